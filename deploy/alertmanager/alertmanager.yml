@@ -19,3 +19,7 @@ inhibit_rules:
   - source_matchers: ['alertname = "MonitorKafkaUnreachable"']
     target_matchers: ['alertname =~ "MonitorLagging|MonitorChecksStale"']
     equal: [instance]
+  # While an alert fires on all traffic, each segment that joins it or leaves would be another notification.
+  - source_matchers: ['model != ""', 'segment = ""']
+    target_matchers: ['segment != ""']
+    equal: [alertname, model, version, metric, feature, severity]

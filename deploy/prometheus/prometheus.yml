@@ -14,6 +14,10 @@ rule_files:
 
 alerting:
   alert_relabel_configs:
+    # Without these two labels a ModelAlert equals what the daemon's `alertmanager` receiver sends, so that
+    # Alertmanager takes the two for one alert.
+    - {source_labels: [alertname], regex: ModelAlert, target_label: job, replacement: ""}
+    - {source_labels: [alertname], regex: ModelAlert, target_label: instance, replacement: ""}
     # A rule's name is fixed, so each ModelAlert takes the daemon's name for it (MetricThreshold, ...) here.
     - source_labels: [alertname, alert]
       regex: ModelAlert;(.+)

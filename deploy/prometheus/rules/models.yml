@@ -3,10 +3,19 @@ groups:
   - name: model-monitor-models
     rules:
       - alert: ModelAlert
-        # The second term holds what was firing while the daemon cannot be scraped. Without it a restart would
+        # A silence keeps an alert from starting here. One that has started goes on, or the silence would be
+        # announced as a recovery.
+        # The term after `or` holds what was firing while the daemon cannot be scraped. Without it a restart would
         # announce a recovery, and then the same incident again.
         expr: |
-          model_monitor_alert_active == 1
+          (
+            model_monitor_alert_active == 1
+            unless
+            (
+              model_monitor_alert_silenced
+              unless ignoring (alertname, alertstate) ALERTS{alertname="ModelAlert", alertstate="firing"}
+            )
+          )
           or
           (
             max without (alertname, alertstate) (ALERTS{alertname="ModelAlert", alertstate="firing"})
@@ -18,6 +27,7 @@ groups:
             {{- with $labels.model }} on {{ . }}{{ end }}
             {{- with $labels.version }} {{ . }}{{ end }}
             {{- with $labels.metric }}: {{ . }}{{ end }}
+            {{- with $labels.feature }}: {{ . }}{{ end }}
             {{- with $labels.window }} over {{ . }}{{ end }}
             {{- with $labels.segment }} where {{ . }} is {{ $labels.value }}{{ end }}
           description: Run `model-monitor report` for the figures behind this alert.

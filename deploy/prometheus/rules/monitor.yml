@@ -43,3 +43,13 @@ groups:
         annotations:
           summary: The model monitor last checked its models {{ $value | humanizeDuration }} ago
           description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+
+      - alert: MonitorCannotNotify
+        # Attempts are at most a minute apart, so one failure leaves the range before `for` is up.
+        expr: increase(model_monitor_notification_failures_total[3m]) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: The model monitor cannot notify {{ $labels.receiver }}
+          description: Its notifications wait until it can. The daemon's log gives the cause.

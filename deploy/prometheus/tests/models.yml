@@ -49,3 +49,22 @@ tests:
             exp_annotations:
               summary: NoPredictions on fraud
               description: Run `model-monitor report` for the figures behind this alert.
+
+  - name: a silenced alert starts when its silence ends, and a later silence does not end it
+    interval: 1m
+    input_series:
+      - series: model_monitor_alert_active{alert="FeatureDrift", model="fraud", feature="amount"}
+        values: 1 1 1 1 1 stale
+      - series: model_monitor_alert_silenced{alert="FeatureDrift", model="fraud", feature="amount"}
+        values: 1 1 stale 1 1 stale
+    alert_rule_test:
+      - {alertname: ModelAlert, eval_time: 1m}
+      - alertname: ModelAlert
+        eval_time: 2m
+        exp_alerts: &drifting
+          - exp_labels: {alert: FeatureDrift, model: fraud, feature: amount}
+            exp_annotations:
+              summary: "FeatureDrift on fraud: amount"
+              description: Run `model-monitor report` for the figures behind this alert.
+      - {alertname: ModelAlert, eval_time: 4m, exp_alerts: *drifting}
+      - {alertname: ModelAlert, eval_time: 5m}

@@ -69,3 +69,20 @@ tests:
             exp_annotations:
               summary: The model monitor last checked its models 25m 0s ago
               description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+
+  - name: a receiver that keeps failing fires, and one that failed once does not
+    interval: 1m
+    input_series:
+      - series: model_monitor_notification_failures_total{receiver="pager"}
+        values: 0+1x15 15x10
+      - series: model_monitor_notification_failures_total{receiver="chat"}
+        values: 0 1x25
+    alert_rule_test:
+      - alertname: MonitorCannotNotify
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {receiver: pager, severity: critical}
+            exp_annotations:
+              summary: The model monitor cannot notify pager
+              description: Its notifications wait until it can. The daemon's log gives the cause.
+      - {alertname: MonitorCannotNotify, eval_time: 20m}
