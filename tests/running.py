@@ -1,5 +1,6 @@
 """The product as users run it: the command in a child process, and a webhook for it to call."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -17,6 +18,16 @@ from tests.services.process import Process, answers
 from tests.services.waiting import free_port, wait_for
 
 COMMAND = [sys.executable, "-m", "monitor"]
+WATCHED = {
+    "task": "binary",
+    "bucket": "1s",
+    "windows": ["4s"],
+    "labels": {"mature_after": "1s"},
+    "alerts": [{"metric": "recall", "below": 0.7}],
+}
+"""A model whose alert comes and goes within seconds."""
+LIMITS_ONLY = {"alert": "MetricThreshold"}
+_ids = itertools.count()
 
 
 def command(*arguments, **options):
@@ -44,6 +55,15 @@ def produce(address, topic, events, timestamp_ms=None, **options):
         assert all(each.succeeded() for each in sent)
 
 
+def positives(score, **fields):
+    return [{"id": next(_ids), "score": score, "label": 1} | fields for _ in range(40)]
+
+
+def send_until(send, score, condition, what):
+    """Keeps the traffic going, as a live model would."""
+    return wait_for(lambda: (send(positives(score)), condition())[1], what)
+
+
 class Daemon:
     def __init__(self, folder, settings, arguments=None):
         self.address = f"127.0.0.1:{free_port()}"
@@ -65,6 +85,9 @@ class Daemon:
 
     def post(self, route, body=None, **options):
         return requests.post(self.url + route, json=body, timeout=60, **options)
+
+    def predict(self, events):
+        self.post("/v1/predictions", events).raise_for_status()
 
     def report(self):
         return self.get("/v1/report").json()
@@ -101,6 +124,7 @@ class Webhook:
 
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server.server_port}/hook"
+        self.apprise_url = self.url.replace("http", "json", 1)
         threading.Thread(target=self.server.serve_forever, args=(0.05,), daemon=True).start()
 
     @property

@@ -4,10 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from monitor.checks.alerts import Alert
+from monitor.checks.silences import Silences
 from monitor.config.model import Severity
 
-Matches = Mapping[str, Mapping[str, str]]
+Routes = Mapping[str, Mapping[str, str]]
 """For each receiver, the labels that its alerts must have."""
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Who is to hear of which alerts."""
+
+    routes: Routes
+    silences: Silences = field(default_factory=Silences)
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,10 @@ class Notice:
     receiver: str
     incident: str
     alerts: list[Alert]
+
+    @property
+    def is_firing(self) -> bool:
+        return any(alert.ended is None for alert in self.alerts)
 
 
 @dataclass
@@ -35,16 +48,21 @@ class Incident:
         self.alerts = [*(earlier for earlier in self.alerts if earlier.subject != alert.subject), alert]
 
     def notices(self, matches: Matches) -> Iterator[Notice]:
-        self.told = {receiver: severity for receiver, severity in self.told.items() if receiver in matches}
-        for receiver, match in matches.items():
-            # Copies, since an alert may end before its notice is stored.
-            theirs = [replace(alert) for alert in self.alerts if match.items() <= alert.labels.items()]
-            firing = [alert for alert in theirs if alert.ended is None]
-            severity: Severity = "critical" if any(alert.severity == "critical" for alert in firing) else "warning"
-            if firing and self.told.get(receiver) not in (severity, "critical"):
+        """A silenced alert opens nothing and raises no severity, but while it fires the incident is not over."""
+        self.told = {receiver: severity for receiver, severity in self.told.items() if receiver in matches.routes}
+        for receiver, labels in matches.routes.items():
+            theirs = [alert for alert in self.alerts if labels.items() <= alert.labels.items()]
+            audible = [alert for alert in theirs if alert.ended is None and not matches.silences.covers(alert)]
+            severity: Severity = "critical" if any(alert.severity == "critical" for alert in audible) else "warning"
+            # A receiver whose `match` has changed since it was told may have none left, and is still owed the end.
+            awaited = theirs or self.alerts
+            if audible and self.told.get(receiver) not in (severity, "critical"):
                 self.told[receiver] = severity
-                yield Notice(receiver, self.id, firing)
-            elif not firing and receiver in self.told:
+                yield self._notice(receiver, audible)
+            elif receiver in self.told and all(alert.ended is not None for alert in awaited):
                 del self.told[receiver]
-                if theirs:
-                    yield Notice(receiver, self.id, theirs)
+                yield self._notice(receiver, awaited)
+
+    def _notice(self, receiver: str, alerts: list[Alert]) -> Notice:
+        # Copies, since an alert may end before its notice is stored.
+        return Notice(receiver, self.id, [replace(alert) for alert in alerts])

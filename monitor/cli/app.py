@@ -7,13 +7,15 @@ from typing import Annotated
 
 import typer
 
-from monitor.cli import check, daemon, replay, report, simulate
+from monitor.cli import check, daemon, notify, replay, report, silence, simulate
 from monitor.daemon.health import VERSION
 from monitor.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (daemon.demo, daemon.run, replay.replay, report.report, check.check, simulate.simulate):
     app.command()(command)
+app.add_typer(silence.app, name="silence")
+app.add_typer(notify.app, name="notify")
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,6 +37,8 @@ def _start_logging() -> None:
     logging.getLogger("monitor").setLevel(logging.INFO)
     # The client logs every attempt to connect. The reader says what matters, once.
     logging.getLogger("kafka").propagate = False
+    # Its warnings quote the URL, and that of a receiver is a secret.
+    logging.getLogger("urllib3").propagate = False
     logging.getLogger("apscheduler.scheduler").setLevel(logging.ERROR)
 
 

@@ -1,14 +1,14 @@
 """The settings of the daemon as a whole."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from kafka import KafkaConsumer
 from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from monitor.config.base import FilePath, Name, Section, duration, listed, named, refuse
-from monitor.config.model import ModelSettings, Severity
+from monitor.config.base import FilePath, Name, Problem, Section, duration, listed, named, refuse
+from monitor.config.model import ModelSettings
+from monitor.config.receivers import Receiver, names_of
 
 OWN_KAFKA_OPTIONS = {
     "enable_auto_commit": False,
@@ -89,26 +89,6 @@ class KafkaSettings(Section):
         return self
 
 
-class Receiver(Section):
-    webhook: SecretStr
-    match: dict[Literal["model", "severity", "alert", "version", "metric"], str] = Field({})
-
-    @field_validator("match")
-    @classmethod
-    def _can_match(cls, match: dict[str, str]) -> dict[str, str]:
-        if match.get("severity", "critical") not in get_args(Severity):
-            refuse([(("severity",), f"should be {' or '.join(get_args(Severity))}")])
-        return match
-
-    @field_validator("webhook")
-    @classmethod
-    def _is_a_url(cls, url: SecretStr) -> SecretStr:
-        parts = urlsplit(url.get_secret_value())
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("should be a URL that starts with http:// or https://")
-        return url
-
-
 class Settings(Section):
     listen: Annotated[Address, BeforeValidator(Address.parse)] = DEFAULT_ADDRESS
     state: FilePath = Field(Path("state"), validate_default=True)
@@ -120,15 +100,21 @@ class Settings(Section):
     @property
     def receivers(self) -> dict[str, Receiver]:
         """By a name that is safe to show: a URL may hold a secret."""
-        return {f"webhook-{at}": receiver for at, receiver in enumerate(self.notify)}
+        return dict(zip(names_of(self.notify), self.notify, strict=True))
 
     @field_validator("notify")
     @classmethod
-    def _of_known_models(cls, receivers: tuple[Receiver, ...], info: ValidationInfo) -> tuple[Receiver, ...]:
-        named = {at: receiver.match["model"] for at, receiver in enumerate(receivers) if "model" in receiver.match}
-        if models := info.data.get("models"):
-            problem = f"no such model; the models are {', '.join(models)}"
-            refuse(((at, "match", "model"), problem) for at, name in named.items() if name not in models)
+    def _of_known_models_and_distinct(
+        cls, receivers: tuple[Receiver, ...], info: ValidationInfo
+    ) -> tuple[Receiver, ...]:
+        problems: list[Problem] = []
+        models, names = info.data.get("models"), names_of(receivers)
+        for at, (name, receiver) in enumerate(zip(names, receivers, strict=True)):
+            if models and "model" in receiver.match and receiver.match["model"] not in models:
+                problems.append(((at, "match", "model"), f"no such model; the models are {', '.join(models)}"))
+            if (first := names.index(name)) < at:
+                problems.append(((at,), f"cannot be told from notify[{first}]; give each a `name` of its own"))
+        refuse(problems)
         return receivers
 
     @field_validator("state", mode="before")

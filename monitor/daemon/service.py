@@ -3,9 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC
+from time import monotonic
 from typing import Self
 
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -20,8 +20,8 @@ from monitor.store.database import Database
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-DELIVERY_THREADS = 32
-"""A receiver that hangs holds one of them."""
+LAST_DELIVERY_SECONDS = 3
+"""How long a stop waits for deliveries under way. One that is cut short is sent again after the next start."""
 
 
 class Service:
@@ -35,7 +35,7 @@ class Service:
             database = opened.enter_context(Database(settings.state))
             self.writer = Writer(settings, read_references(settings.models), database)
             opened.callback(self.writer.stop)
-            self._deliveries = opened.enter_context(ThreadPoolExecutor(DELIVERY_THREADS, "delivery"))
+            opened.callback(self._await_deliveries)
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             for job in (self.writer.wake, self._deliver):
                 self._scheduler.add_job(job, "interval", seconds=TICK_SECONDS)
@@ -81,7 +81,10 @@ class Service:
         log.info("Reloaded the configuration")
 
     def _deliver(self) -> None:
-        """Each receiver gets a thread of its own, so that a dead one delays no other."""
         for courier in self.writer.couriers.values():
-            if courier.pending:
-                self._deliveries.submit(courier.deliver)
+            courier.set_out()
+
+    def _await_deliveries(self) -> None:
+        deadline = monotonic() + LAST_DELIVERY_SECONDS
+        for courier in self.writer.couriers.values():
+            courier.wait(max(deadline - monotonic(), 0))

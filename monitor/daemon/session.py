@@ -14,6 +14,7 @@ from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Effects
 from monitor.events.batch import Batch, Records, References, Reject
 from monitor.events.decoder import Decoder
+from monitor.notify.mirror import Mirror
 from monitor.sources.kafka import Bookmark
 from monitor.sources.reader import Reader
 from monitor.store.database import Database
@@ -43,11 +44,14 @@ class Session:
         self.references = references
         self.database = database
         self._health = health
-        matches = {name: {str(k): v for k, v in r.match.items()} for name, r in settings.receivers.items()}
-        self.engine = Engine(settings.models, database, matches, references)
+        receivers = settings.receivers
+        self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
+        others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
+        self.engine = Engine(settings.models, database, others, references)
         self._decoder = Decoder(settings.models)
         self._documents = Documents(database)
         self._topics = self._documents.open("topics", _Topics())
+        self.mirror = self._documents.open("alertmanagers", Mirror())
         self.bookmark = Bookmark(read_offsets(database), self._topics.ids, self._topics.lost)
         self._until = DAWN
         self._rejects_logged = DAWN
@@ -91,12 +95,15 @@ class Session:
             self.reader.durable = self.bookmark.offsets
 
     def _ingest(self, batch: Batch, wall: int) -> Effects:
+        lifted = self.engine.silences.lifted
         effects = self.engine.ingest(batch, self._until if self.reader else wall, wall)
+        self.changed |= self.engine.silences.lifted != lifted
         for seconds in effects.check_seconds:
             self._health.checks.observe(seconds)
             self._health.last_check, self.changed = wall, True
-        for notice in effects.notices:
+        for notice in (*effects.notices, *self.mirror.notices(self.engine, self._alertmanagers, wall)):
             add_letter(self.database, notice.receiver, msgspec.json.encode(notice))
+            self.changed = True
         if batch.rejects and wall >= self._rejects_logged + LOG_REJECTS_EVERY:
             self._rejects_logged, first = wall, batch.rejects[0]
             log.warning("Rejected an event (%s): %s. /v1/rejects lists the latest", first.origin, first.detail)

@@ -54,5 +54,6 @@ class Snapshots:
         report["notes"][:0] = self._notes
         views = {name: model.view() for name, model in engine.models.items()}
         firing = [alert for alert in engine.alerts if alert.ended is None]
-        exposition = expose(report_series(report, views, firing))
+        silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
+        exposition = expose(report_series(report, views, firing, silenced))
         return Snapshot(report, msgspec.json.encode(report), exposition, list(engine.rejects.entries))

@@ -13,7 +13,7 @@ from monitor.daemon.session import Session
 from monitor.daemon.snapshot import Snapshots
 from monitor.errors import UserError
 from monitor.events.batch import References
-from monitor.notify.courier import Courier
+from monitor.notify.courier import Courier, courier_for
 from monitor.store.database import Database
 from monitor.store.logs import read_letters, remove_letters
 
@@ -40,6 +40,7 @@ class Writer:
         self._awake = threading.Event()
         self._stopping = threading.Event()
         self._firing: set[str] = set()
+        self._newest_letter = 0
         self._open(settings, references)
         self._thread = threading.Thread(target=self._run, name="writer")
         self._thread.start()
@@ -113,9 +114,10 @@ class Writer:
         session = self.session
         session.commit()
         self.health.disk_used, self.health.lost_records = self._database.bytes_used(), session.bookmark.lost
-        letters = read_letters(self._database)
+        letters = read_letters(self._database, after=self._newest_letter)
+        self._newest_letter = letters[-1].id if letters else self._newest_letter
         for courier in self.couriers.values():
-            courier.accept(letters)
+            courier.accept(letters, session.mirror.standing(courier.name))
         self._log_alerts()
 
     def _log_alerts(self) -> None:
@@ -132,9 +134,11 @@ class Writer:
         self.snapshots = Snapshots(self.session.engine)
         couriers = {}
         for name, receiver in settings.receivers.items():
-            couriers[name] = self.couriers.get(name) or Courier(name, receiver, self._delivered)
+            known = self.couriers.get(name)
+            same = known if known and known.receiver.kind == receiver.kind else None
+            couriers[name] = same or courier_for(name, receiver, self._delivered)
             couriers[name].receiver = receiver
-        self.couriers = couriers
+        self.couriers, self._newest_letter = couriers, 0
         if orphans := [letter.id for letter in read_letters(self._database) if letter.receiver not in couriers]:
             log.warning("Dropping %s notifications to receivers that are no longer configured", len(orphans))
             remove_letters(self._database, orphans)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from monitor.checks.alerts import Alert, AllClear
 from monitor.checks.book import AlertBook, BookState
-from monitor.checks.incidents import Matches
+from monitor.checks.incidents import Matches, Routes
+from monitor.checks.silences import Silences
 from monitor.config.model import ModelSettings
 from monitor.engine.model import Effects, Model
-from monitor.engine.schedule import Clock
+from monitor.engine.schedule import LIVE_WITHIN, Clock, Schedule
 from monitor.events.batch import Batch, References, Reject
 from monitor.store import schema
 from monitor.store.database import Database
@@ -47,7 +48,7 @@ class Engine:
         self,
         models: Mapping[str, ModelSettings],
         database: Database,
-        matches: Matches | None = None,
+        routes: Routes | None = None,
         references: References | None = None,
     ) -> None:
         self._database = database
@@ -55,7 +56,11 @@ class Engine:
         self.counts = self._documents.open("events", Counts())
         self.rejects = Recent(database, schema.rejects, KeptReject, REJECTS_KEPT)
         self._ended = Recent(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
-        self._matches = matches or {}
+        self.silences = self._documents.open("silences", Silences())
+        self.up_to_date: set[str] = set()
+        """The models whose receivers were told all there is to tell in the last `ingest`."""
+        self._matches = Matches(routes or {}, self.silences)
+        self._lifted_when_told: int | None = None
         self.models = {
             name: Model(name, settings, database, self._matches, (references or {}).get(name, {}))
             for name, settings in models.items()
@@ -74,11 +79,19 @@ class Engine:
         Only checks close to `wall` are live, and notify. With `only`, the other models stand still.
         """
         effects = Effects(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
+        if wall is not None:
+            self.silences.expire(wall)
         while self._removed:
             self._end_alerts_of(self._removed.pop(), until, effects)
+        self.up_to_date = set()
         for name, model in self.models.items():
             if only in (None, name):
+                checked = model.clock.last_check
                 model.ingest([events for of, events in batch.events if of == name], until, wall, effects)
+                if model.clock.last_check >= max(checked + 1, Schedule(model.clock, model.timing).live_from(wall)):
+                    self.up_to_date.add(name)
+        if wall is not None and until >= wall - LIVE_WITHIN:
+            self._tell_between_checks(effects)
         self.counts.add(effects.statuses, batch.rejects)
         self.rejects.extend([KeptReject(wall, reject) for reject in batch.rejects[-REJECTS_KEPT:]])
         self._ended.extend(effects.ended)
@@ -97,6 +110,14 @@ class Engine:
                 model.save()
         self._documents.save()
         self._database.commit()
+
+    def _tell_between_checks(self, effects: Effects) -> None:
+        """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""
+        if self._lifted_when_told != self.silences.lifted:
+            self._lifted_when_told = self.silences.lifted
+            self.up_to_date = set(self.models)
+            for model in self.models.values():
+                effects.notices += model.alerts.notices(self._matches)
 
     def _end_alerts_of(self, removed: str, until: int, effects: Effects) -> None:
         """The model's metrics stay, in case it is configured again."""

@@ -1,48 +1,71 @@
-"""A notice in Alertmanager's formats."""
+"""Alerts in Alertmanager's two formats: what it posts to a webhook, and what its API takes."""
 
 from typing import Any
 
 from monitor.checks.alerts import Alert
 from monitor.checks.incidents import Notice
-from monitor.times import iso
+from monitor.notify.wording import by_importance, summary
+from monitor.times import SECOND, iso
+
+MOST_IN_A_WEBHOOK = 50
+CLOCK_SKEW = 5 * SECOND
+"""Alertmanager ignores an early end that is still ahead by its own clock."""
 
 _NEVER = "0001-01-01T00:00:00Z"
-_ENDINGS = {
-    "recovered": "Back to normal.",
-    "retired": "Ended, since the version no longer serves.",
-    "removed": "Ended, since it is no longer configured.",
-}
 
 
 def webhook_body(notice: Notice) -> dict[str, Any]:
     """Version 4 of the body that Alertmanager posts, so that its receivers work unchanged."""
-    alerts = [_alert(alert) for alert in notice.alerts]
+    alerts = [_in_webhook(alert) for alert in by_importance(notice.alerts)]
     return {
         "version": "4",
         "groupKey": notice.incident,
-        "truncatedAlerts": 0,
-        "status": "firing" if any(alert.ended is None for alert in notice.alerts) else "resolved",
+        "truncatedAlerts": len(alerts[MOST_IN_A_WEBHOOK:]),
+        "status": "firing" if notice.is_firing else "resolved",
         "receiver": notice.receiver,
         "groupLabels": {"model": notice.alerts[0].model},
         "commonLabels": _common([alert["labels"] for alert in alerts]),
         "commonAnnotations": _common([alert["annotations"] for alert in alerts]),
         "externalURL": "",
-        "alerts": alerts,
+        "alerts": alerts[:MOST_IN_A_WEBHOOK],
     }
 
 
-def _alert(alert: Alert) -> dict[str, Any]:
+def api_firing(alert: Alert, wall: int, lease: int) -> dict[str, Any]:
+    """It starts now: an older start makes Alertmanager skip `group_wait`, and send an incident in two parts.
+
+    Alertmanager keeps the earliest start that it was given.
+    """
+    late = "" if alert.ended is None else f" It has already ended, at {iso(alert.ended)}."
+    annotations = _annotations(alert) | {"summary": alert.summary + late, "started": iso(alert.started)}
+    return {"labels": _labels(alert), "annotations": annotations, "startsAt": iso(wall), "endsAt": iso(wall + lease)}
+
+
+def api_ended(alert: Alert, wall: int) -> dict[str, Any]:
+    end = min(alert.ended or wall, wall - CLOCK_SKEW)
+    times = {"startsAt": iso(min(alert.started, end)), "endsAt": iso(end)}
+    return {"labels": _labels(alert), "annotations": _annotations(alert) | {"started": iso(alert.started)}, **times}
+
+
+def _in_webhook(alert: Alert) -> dict[str, Any]:
     return {
         "status": "firing" if alert.ended is None else "resolved",
-        "labels": {"alertname": alert.subject.name, **alert.labels},
-        "annotations": {
-            "summary": f"{_ENDINGS[alert.ending]} It fired because {alert.summary}" if alert.ending else alert.summary
-        },
+        "labels": _labels(alert),
+        "annotations": _annotations(alert),
         "startsAt": iso(alert.started),
         "endsAt": _NEVER if alert.ended is None else iso(alert.ended),
         "generatorURL": "",
         "fingerprint": alert.id,
     }
+
+
+def _labels(alert: Alert) -> dict[str, str]:
+    return {"alertname": alert.subject.name, **alert.labels}
+
+
+def _annotations(alert: Alert) -> dict[str, str]:
+    suspects = ", ".join(f"{suspect.field}={suspect.value}" for suspect in alert.suspects)
+    return {"summary": summary(alert)} | ({"suspects": suspects} if suspects else {})
 
 
 def _common(mappings: list[dict[str, str]]) -> dict[str, str]:

@@ -1,21 +1,27 @@
-"""Delivering one receiver's letters in order, for as long as it takes."""
+"""Delivering one receiver's letters, for as long as it takes."""
 
 import logging
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
+from monitor.checks.alerts import Alert
 from monitor.checks.incidents import Notice
-from monitor.config.settings import Receiver
-from monitor.notify.send import Undelivered, send
+from monitor.config.receivers import Receiver
+from monitor.notify.bodies import api_ended, api_firing
+from monitor.notify.send import Undelivered, post_alerts, send, time_to_notify
+from monitor.notify.wording import by_importance
 from monitor.store.logs import Letter
-from monitor.times import MINUTE, SECOND, about, now
+from monitor.times import HOUR, MINUTE, SECOND, about, now
 
 log = logging.getLogger(__name__)
 
 LONGEST_PAUSE = MINUTE
+RESEND_EVERY = 10 * SECOND
+"""An Alertmanager that restarts has forgotten its alerts."""
+LEASE = HOUR
+"""How long Alertmanager keeps an alert firing without a word, so that a daemon's outage is not taken for a recovery."""
 
 
 class Courier:
@@ -26,34 +32,99 @@ class Courier:
         self.receiver = receiver
         self.failures = 0
         self._on_delivered = on_delivered
-        self._letters: deque[Letter] = deque()
+        self._lock = threading.Lock()
+        self._letters: dict[int, Notice] = {}
+        self._standing: Sequence[Alert] = ()
         self._newest = 0
         self._pause = self._next_try = 0
-        self._out = threading.Lock()
+        self._thread: threading.Thread | None = None
 
     @property
     def pending(self) -> int:
         return len(self._letters)
 
-    def accept(self, letters: Iterable[Letter]) -> None:
-        for letter in letters:
-            if letter.receiver == self.name and letter.id > self._newest:
-                self._letters.append(letter)
-                self._newest = letter.id
+    def accept(self, letters: Iterable[Letter], standing: Sequence[Alert] = ()) -> None:
+        """Both as of one commit. `standing` has the alerts that an Alertmanager is to keep firing."""
+        with self._lock:
+            self._standing = standing
+            for letter in letters:
+                if letter.receiver == self.name and letter.id > self._newest:
+                    self._letters[letter.id] = msgspec.json.decode(letter.body, type=Notice)
+                    self._newest = letter.id
 
-    def deliver(self) -> None:
-        """Returns at once if another thread is delivering."""
-        if now() < self._next_try or not self._out.acquire(blocking=False):
-            return
+    def set_out(self) -> None:
+        """Delivers what is due on a thread of its own, which neither other receivers nor an exit have to wait for."""
+        if now() >= self._next_try and not (self._thread and self._thread.is_alive()) and self._has_work():
+            self._thread = threading.Thread(target=self._attempt, name=f"notify {self.name}", daemon=True)
+            self._thread.start()
+
+    def wait(self, seconds: float) -> None:
+        if self._thread:
+            self._thread.join(seconds)
+
+    def _attempt(self) -> None:
+        with self._lock:
+            letters, standing = dict(self._letters), self._standing
         try:
-            while self._letters:
-                send(self.receiver, msgspec.json.decode(self._letters[0].body, type=Notice))
-                self._on_delivered(self._letters.popleft().id)
-                self._pause = 0
+            self._deliver(letters, standing)
+            self._pause = 0
         except Undelivered as cause:
             self.failures += 1
             self._pause = min(max(2 * self._pause, SECOND), LONGEST_PAUSE)
             self._next_try = now() + self._pause
             log.warning("Cannot notify %s: %s. Trying again in %s", self.name, cause, about(self._pause))
-        finally:
-            self._out.release()
+
+    def _has_work(self) -> bool:
+        return bool(self._letters)
+
+    def _deliver(self, letters: dict[int, Notice], standing: Sequence[Alert]) -> None:
+        for letter, notice in letters.items():
+            send(self.receiver, notice)
+            self._delivered(letter)
+
+    def _delivered(self, letter: int) -> None:
+        with self._lock:
+            del self._letters[letter]
+        self._on_delivered(letter)
+
+
+class AlertmanagerCourier(Courier):
+    """Each post has every alert that is firing, and the ends that are news.
+
+    Alertmanager says nothing of an alert that ends before its group is next sent. So one that gets there late is kept
+    firing for that long, and the letters about it stay in the outbox meanwhile.
+    """
+
+    def __init__(self, name: str, receiver: Receiver, on_delivered: Callable[[int], object]) -> None:
+        super().__init__(name, receiver, on_delivered)
+        self._kept_until: dict[str, int] = {}
+        self._posted = self._next_post = 0
+
+    def _has_work(self) -> bool:
+        due = now() >= self._next_post and bool(self._standing or self._letters)
+        return due or self._newest > self._posted
+
+    def _deliver(self, letters: dict[int, Notice], standing: Sequence[Alert]) -> None:
+        alerts = [alert for notice in letters.values() for alert in notice.alerts]
+        begun = {alert.id for alert in alerts if alert.ended is None}
+        ended = {alert.id: alert for alert in alerts if alert.ended is not None}
+        late = (begun if self._pause else begun & ended.keys()) - self._kept_until.keys()
+        wall = now()
+        kept = {key for key in ended if key in late or self._kept_until.get(key, 0) > wall}
+        firing = by_importance([*standing, *(alert for key, alert in ended.items() if key in kept)])
+        over = [alert for key, alert in ended.items() if key not in kept]
+        post_alerts(self.receiver, [*(api_firing(a, wall, LEASE) for a in firing), *(api_ended(a, wall) for a in over)])
+
+        if late:
+            self._kept_until |= dict.fromkeys(late, now() + time_to_notify(self.receiver))
+        known = begun | ended.keys() | {alert.id for alert in standing}
+        self._kept_until = {key: until for key, until in self._kept_until.items() if key in known}
+        self._next_post = min([wall + RESEND_EVERY, *(self._kept_until[key] for key in kept)])
+        self._posted = max([self._posted, *letters])
+        for letter, notice in letters.items():
+            if kept.isdisjoint(alert.id for alert in notice.alerts):
+                self._delivered(letter)
+
+
+def courier_for(name: str, receiver: Receiver, on_delivered: Callable[[int], object]) -> Courier:
+    return (AlertmanagerCourier if receiver.kind == "alertmanager" else Courier)(name, receiver, on_delivered)

@@ -1,6 +1,6 @@
 """The report as Prometheus series."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from datetime import datetime
 
 from monitor.checks.alerts import Alert
@@ -25,22 +25,30 @@ WINDOW_END = Family("window_end_timestamp_seconds", "Where the window ends")
 EXPORTED = Family("series_exported", "How many series the model has")
 DROPPED = Family("series_dropped", "Series left out to stay within the model's max_series, by their kind of detail")
 ALERT = Family("alert_active", "1 for each alert that is firing")
+SILENCED = Family("alert_silenced", "1 for each firing alert that a silence covers")
 FIRING = Family("alerts_firing", "How many of the model's alerts are firing")
 
 
-def report_series(report: Report, views: Mapping[str, View], firing: list[Alert]) -> Iterator[Series]:
+def report_series(
+    report: Report, views: Mapping[str, View], firing: list[Alert], silenced: Container[str] = ()
+) -> Iterator[Series]:
+    """`silenced` has ids of alerts."""
     counts = dict(report["events"])
     for status in STATUSES:
         yield Series(EVENTS, {"status": status}, counts[status])  # type: ignore[arg-type]
     for reason, count in report["events"]["rejected_by_reason"].items():
         yield Series(REJECTED, {"reason": reason}, count)
     for name, model in report["models"].items():
-        yield from _of_model(model, {"model": name}, views[name], [alert for alert in firing if alert.model == name])
+        its = [alert for alert in firing if alert.model == name]
+        yield from _of_model(model, {"model": name}, views[name], its, silenced)
 
 
-def _of_model(model: ModelReport, labels: Labels, view: View, firing: list[Alert]) -> list[Series]:
+def _of_model(
+    model: ModelReport, labels: Labels, view: View, firing: list[Alert], silenced: Container[str]
+) -> list[Series]:
     """Alerts and the state of the join are never dropped."""
     always = [Series(FIRING, labels, len(firing)), *(Series(ALERT, alert.labels, 1) for alert in firing)]
+    always += [Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced]
     always += [series for series in _state(model, labels) if series.value is not None]
     taken = len(always) + len(Detail) + 1
     kept, dropped = within(quality_blocks(model, labels, [*view.metrics.values()]), view.settings.max_series - taken)

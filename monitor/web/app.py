@@ -17,6 +17,7 @@ from monitor.outputs.page import page
 from monitor.times import iso
 from monitor.web.history import History
 from monitor.web.intake import Intake
+from monitor.web.silences import SilenceRoutes
 
 
 def create_app(service: Service) -> FastAPI:
@@ -64,6 +65,11 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/outcomes", dependencies=guarded)
     async def outcomes(request: Request) -> dict[str, Any]:
         return await intake.take(request, "outcome")
+
+    silences = SilenceRoutes(service.writer)
+    app.get("/v1/silences")(silences.show)
+    app.post("/v1/silences", dependencies=guarded)(silences.add)
+    app.delete("/v1/silences/{identity}", dependencies=guarded)(silences.remove)
 
     @app.get("/-/healthy")
     async def healthy() -> Response:

@@ -1,5 +1,6 @@
 """The commands' side of the routes."""
 
+import json
 from typing import Any
 
 import requests
@@ -16,6 +17,12 @@ class Client:
 
     def get(self, route: str) -> Any:
         return self._call("GET", route, {})
+
+    def post(self, route: str, body: object) -> Any:
+        return self._call("POST", route, {"Content-Type": "application/json"}, data=json.dumps(body).encode())
+
+    def delete(self, route: str) -> Any:
+        return self._call("DELETE", route, {})
 
     def post_lines(self, route: str, lines: bytes) -> Any:
         return self._call("POST", route, {"Content-Type": "application/x-ndjson"}, data=lines)

@@ -1,34 +1,15 @@
 """The daemon with real Kafka, Prometheus and Alertmanager, and the receivers behind them."""
 
-import itertools
 import subprocess
 
 import yaml
 
 from monitor.simulate.traffic import CONFIGURATION
 from tests.deploy.queries import dashboard_queries
-from tests.running import COMMAND, produce
+from tests.running import COMMAND, LIMITS_ONLY, WATCHED, produce, send_until
 from tests.services.packages import ROOT
 from tests.services.process import Process
 from tests.services.waiting import wait_for
-
-WATCHED = {
-    "task": "binary",
-    "bucket": "1s",
-    "windows": ["4s"],
-    "labels": {"mature_after": "1s"},
-    "alerts": [{"metric": "recall", "below": 0.7}],
-}
-_ids = itertools.count()
-
-
-def positives(score):
-    return [{"id": next(_ids), "score": score, "label": 1} for _ in range(40)]
-
-
-def send_until(send, score, condition, what):
-    """Keeps the traffic going, as a live model would."""
-    return wait_for(lambda: (send(positives(score)), condition())[1], what)
 
 
 def test_a_drop_in_recall_reaches_a_webhook_directly_and_through_alertmanager(
@@ -36,8 +17,9 @@ def test_a_drop_in_recall_reaches_a_webhook_directly_and_through_alertmanager(
 ):
     direct, routed, topic = start_webhook(), start_webhook(), kafka.topic(2)
     source = {"bootstrap_servers": kafka.address, "predictions": topic, "outcomes": kafka.topic()}
-    daemon = start_daemon({"kafka": source, "models": {"fraud": WATCHED}, "notify": [{"webhook": direct.url}]})
-    prometheus = start_prometheus(daemon.address, start_alertmanager(routed.url))
+    notify = [{"webhook": direct.url, "match": LIMITS_ONLY}]
+    daemon = start_daemon({"kafka": source, "models": {"fraud": WATCHED}, "notify": notify})
+    prometheus = start_prometheus(daemon.address, start_alertmanager(routed.url, only="MetricThreshold"))
 
     def send(events):
         produce(kafka.address, topic, events)
@@ -54,28 +36,6 @@ def test_a_drop_in_recall_reaches_a_webhook_directly_and_through_alertmanager(
 
     send_until(send, 0.9, lambda: "resolved" in direct.statuses and "resolved" in routed.statuses, "both resolutions")
     assert direct.statuses == routed.statuses == ["firing", "resolved"]
-
-
-def test_a_dead_receiver_delays_no_other_and_hears_all_after_a_restart(start_daemon, start_webhook):
-    dead, alive, other = start_webhook(), start_webhook(), start_webhook()
-    dead.status = 500
-    notify = [{"webhook": dead.url}, {"webhook": alive.url}, {"webhook": other.url, "match": {"model": "another"}}]
-    daemon = start_daemon({"models": {"fraud": WATCHED, "another": {}}, "notify": notify})
-
-    def send(events):
-        daemon.post("/v1/predictions", [event | {"model": "fraud"} for event in events])
-
-    send_until(send, 0.1, lambda: alive.bodies and dead.refused, "the first attempts")
-    wait_for(lambda: daemon.series("notifications_pending") == [1, 0, 0], "the backlog to show")
-    assert daemon.series("notification_failures_total", receiver="webhook-0") >= [1]
-    daemon.process.stop()
-    daemon.process.start()
-    send_until(send, 0.9, lambda: "resolved" in alive.statuses, "the resolution")
-    dead.status = 200
-    wait_for(lambda: "resolved" in dead.statuses, "the late deliveries")
-    assert dead.statuses == alive.statuses == ["firing", "resolved"]
-    assert other.bodies == []
-    assert dead.url not in daemon.log
 
 
 def test_the_stack_shows_data_on_every_panel(

@@ -1,0 +1,73 @@
+"""`silence add`, `silence list` and `silence remove`."""
+
+import json
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+from rich.console import Console
+
+from monitor.cli.options import DEFAULT_URL, Token, Url
+from monitor.errors import UserError
+from monitor.outputs.cells import literal
+from monitor.web.client import Client
+
+ROUTE = "/v1/silences"
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Keep alerts from notifying for a while.")
+
+
+@app.command()
+def add(
+    length: Annotated[str, typer.Option("--for", metavar="LENGTH", help="Such as 2h.")],
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's alerts.")] = None,
+    alert: Annotated[str | None, typer.Option(metavar="NAME", help="Only this alert, such as FeatureDrift.")] = None,
+    version: Annotated[str | None, typer.Option(metavar="NAME", help="Only this version's.")] = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this metric.")] = None,
+    feature: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
+    segment: Annotated[str | None, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
+    comment: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever is on call next.")] = "",
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Silence the alerts that fit every option given, and print the silence's id."""
+    about = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
+    added = Client(url, token).post(ROUTE, {"for": length, **about, "segment": segment, "comment": comment})
+    print(added["id"])
+    _say(f"Silenced {_described(added)}", stderr=True)
+
+
+@app.command("list")
+def show(url: Url = DEFAULT_URL, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Print the silences that are in force."""
+    found = Client(url).get(ROUTE)
+    if not isinstance(found, dict) or "silences" not in found:
+        raise UserError(f"{url} did not answer with silences. Is --url right?")
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    for silence in found["silences"]:
+        _say(f"{silence['id']}  {_described(silence)}")
+    if not found["silences"]:
+        _say("Nothing is silenced.", stderr=True)
+
+
+@app.command()
+def remove(
+    identity: Annotated[str, typer.Argument(metavar="ID", help="As `silence list` gives it.")],
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """End a silence now."""
+    removed = Client(url, token).delete(f"{ROUTE}/{quote(identity, safe='')}")
+    _say(f"Removed the silence {removed['id']}.", stderr=True)
+
+
+def _described(silence: dict[str, Any]) -> str:
+    what = " ".join(f"{label}={text}" for label, text in silence["match"].items()) or "every alert"
+    comment = f" {silence['comment']}" if silence["comment"] else ""
+    return f"{what} until {silence['ends']} ({silence['firing']} firing now).{comment}"
+
+
+def _say(line: str, stderr: bool = False) -> None:
+    Console(stderr=stderr, highlight=False, soft_wrap=True).print(literal(line))

@@ -1,0 +1,121 @@
+"""The entries of `notify`. Their URLs are secrets, so no message here quotes one."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal, Self, get_args
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from monitor.config.base import Section, refuse
+from monitor.config.model import Severity
+
+if TYPE_CHECKING:
+    from apprise import NotifyBase
+
+ALERT_NAMES = (
+    *("MetricThreshold", "MetricDrop", "EstimatedDrop", "FeatureDrift", "PredictionDrift", "LabelDrift"),
+    *("LabelCoverageDrop", "NoPredictions", "NoOutcomes", "LateOutcomes", "RejectedEvents", "LowDiskSpace"),
+    *("SampleRatioMismatch", "ExperimentDecided"),
+)
+DIGITS_IN_A_NAME = 6
+"""Enough to tell receivers apart, and too few to give a URL away."""
+
+Kind = Literal["webhook", "alertmanager", "apprise"]
+Label = Literal["model", "severity", "alert", "version", "metric", "feature", "segment", "value"]
+
+
+class Receiver(Section):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")] | None = None
+    webhook: SecretStr | None = None
+    alertmanager: SecretStr | None = None
+    apprise: SecretStr | None = None
+    match: dict[Label, str] = Field({})
+
+    @property
+    def kind(self) -> Kind:
+        return "webhook" if self.webhook else "alertmanager" if self.alertmanager else "apprise"
+
+    @property
+    def url(self) -> str:
+        secret: SecretStr = getattr(self, self.kind)
+        return secret.get_secret_value()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Those that its alerts must have."""
+        return {str(label): text for label, text in self.match.items()}
+
+    @field_validator("match")
+    @classmethod
+    def _can_match(cls, match: dict[str, str]) -> dict[str, str]:
+        problems = {}
+        if match.get("severity", "critical") not in get_args(Severity):
+            problems["severity"] = f"should be {' or '.join(get_args(Severity))}"
+        if match.get("alert", ALERT_NAMES[0]) not in ALERT_NAMES:
+            problems["alert"] = f"no such alert; the alerts are {', '.join(ALERT_NAMES)}"
+        if "=" in match.get("segment", ""):
+            problems["segment"] = "should be the field alone, as in {segment: country, value: BR}"
+        refuse(((label,), text) for label, text in problems.items())
+        return match
+
+    @field_validator("webhook", "alertmanager")
+    @classmethod
+    def _is_http(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not _is_http(url.get_secret_value()):
+            raise ValueError("should be a URL that starts with http:// or https://")
+        return url
+
+    @field_validator("apprise")
+    @classmethod
+    def _is_for_apprise(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None:
+            apprise_service(url.get_secret_value())
+        return url
+
+    @model_validator(mode="after")
+    def _of_one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in get_args(Kind)) != 1:
+            raise ValueError("give exactly one of `webhook`, `alertmanager` and `apprise`")
+        return self
+
+
+def names_of(receivers: Sequence[Receiver]) -> list[str]:
+    """The outbox knows a receiver by its name, so that must not depend on its place in the list."""
+    uses = Counter((receiver.kind, receiver.url) for receiver in receivers if not receiver.name)
+
+    def derived(receiver: Receiver) -> str:
+        shared = uses[receiver.kind, receiver.url] > 1
+        identity = repr((receiver.url, sorted(receiver.match.items()) if shared else []))
+        return f"{receiver.kind}-{hashlib.sha256(identity.encode()).hexdigest()[:DIGITS_IN_A_NAME]}"
+
+    return [receiver.name or derived(receiver) for receiver in receivers]
+
+
+def apprise_service(url: str) -> "NotifyBase":
+    """Raises ValueError if Apprise cannot use the URL."""
+    # Loading Apprise and its services takes half a second, which most commands can do without.
+    from apprise import Apprise, AppriseAsset
+
+    # Its log lines quote parts of URLs.
+    logging.getLogger("apprise").propagate = False
+    # A service timeout would move the call to a small shared pool, where receivers that hang hold up the others.
+    # A redirect would turn a POST into a GET, and the 200 of that would pass for a delivery.
+    asset = AppriseAsset(service_timeout=0, http_redirects=False)
+    try:
+        service = Apprise.instantiate(url, asset)
+    except Exception:
+        service = None
+    if service is None:
+        raise ValueError("not a URL that Apprise can use; `apprise --details` lists each service's forms")
+    return service
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

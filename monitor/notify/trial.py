@@ -1,0 +1,37 @@
+"""A test notification, sent the way that a real one is."""
+
+import secrets
+
+from monitor.checks.alerts import Alert, Subject
+from monitor.checks.incidents import Notice
+from monitor.config.receivers import Receiver
+from monitor.notify.bodies import api_firing
+from monitor.notify.send import Undelivered, post_alerts, send, time_to_notify
+from monitor.times import now
+
+SUMMARY = "This is a test of model-monitor's notifications. Nothing is wrong."
+
+
+def why_undelivered(name: str, receiver: Receiver) -> str | None:
+    """Sends one. But for its name it fits the receiver's `match`, so that it is routed onwards like a real one."""
+    labels = receiver.labels
+    about = {key: labels.get(key) for key in ("version", "metric", "feature", "segment", "value")}
+    subject = Subject("TestNotification", **about)
+    critical = labels.get("severity") == "critical"
+    alert = Alert(
+        secrets.token_hex(8),
+        labels.get("model", "test"),
+        subject,
+        now(),
+        "critical" if critical else "warning",
+        SUMMARY,
+    )
+    try:
+        if receiver.kind == "alertmanager":
+            lease = time_to_notify(receiver)
+            post_alerts(receiver, [api_firing(alert, now(), lease)])
+        else:
+            send(receiver, Notice(name, alert.id, [alert]))
+    except Undelivered as cause:
+        return str(cause)
+    return None
