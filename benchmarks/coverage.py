@@ -85,7 +85,7 @@ def estimates(population: Population, random: Generator, runs: int, size: int) -
     parts, versions = [], np.repeat(np.arange(runs), size)
     for chunk in np.array_split(versions, -(-len(versions) // ROWS_AT_ONCE)):
         rows: list[Changes] = []
-        where = Tally(np.zeros_like(chunk), chunk, np.zeros((len(chunk), 0), np.int64), rows)
+        where = Tally(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64), rows)
         population.draw(where, random, len(chunk))
         parts.append(combine(rows).cells())
     sample = Sample(merge(parts), population.task, CLASSES)

@@ -8,15 +8,19 @@ kafka:
 models:
   fraud:
     task: binary
+    features: {amount: numeric, account_days: numeric, device: categorical}
     segments: [country]
     bucket: 5s
-    windows: [30s, 2m, 10m]
+    windows: [30s, 1m, 2m]
+    baseline: 2m
+    checks: {resolve_after: 30s}
     labels: {wait: 5m, grace: 1m}
-    alerts:
-      - {metric: recall, below: 0.7, window: 30s}
   delivery:
     task: regression
+    features: {distance_km: numeric}
     segments: [city]
     bucket: 5s
-    windows: [30s, 2m, 10m]
+    windows: [30s, 1m, 2m]
+    baseline: 2m
+    checks: {resolve_after: 30s}
     labels: {wait: 5m, grace: 1m}

@@ -1,12 +1,14 @@
 """What a check finds, and what an alert is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from monitor.config.model import Severity
+from monitor.times import iso
 from monitor.windows.view import View
 
-Ending = Literal["recovered", "retired", "removed"]
+Ending = Literal["recovered", "retired", "removed", "accepted"]
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,28 @@ class Trouble:
     summary: str
     suspects: tuple[Suspect, ...] = ()
     lasting: int = 0  # how long it must last before it fires
+    size: float = 0  # of a drop or a drift
+
+
+@dataclass(frozen=True)
+class Lingering:
+    """A firing alert's subject is not well yet."""
+
+    subject: Subject
+    until: int
 
 
 @dataclass(frozen=True)
 class AllClear:
-    """Evidence that a subject is well. A subject with neither finding has no evidence, and stays as it is."""
+    """Evidence that a subject is well. A subject with no finding has no evidence, and stays as it is."""
 
     subject: Subject
     until: int
-    lasting: int = 0  # how long it must last before it resolves
+    lasting: int = 0  # how much data must show it before it resolves
     ending: Ending = "recovered"
 
 
-Finding = Trouble | AllClear
+Finding = Trouble | Lingering | AllClear
 
 
 @dataclass
@@ -69,6 +80,8 @@ class Alert:
     ended: int | None = None
     ending: Ending | None = None
     clear_since: int | None = None
+    until: int = 0  # where the data ended that it fired on
+    size: float = 0
 
     @property
     def labels(self) -> dict[str, str]:
@@ -79,10 +92,19 @@ class Alert:
         return {name: text for name, text in labels.items() if text}
 
 
+Firing = Mapping[Subject, Alert]
+
+
 def subject_of(view: View, name: str, version: int, segment: int = 0, **details: str) -> Subject:
     word = view.codebook.segments[segment] if segment else None
     place = {"segment": word.field, "value": word.text} if word else {}
     return Subject(name, view.codebook.versions[version].text, **place, **details)
+
+
+def evidence(view: View, version: int, cases: float, start: int, end: int) -> str:
+    """The end of a summary's first sentence."""
+    retired = " This version has since stopped serving." * (version in view.retired)
+    return f"on {cases:,.0f} cases from {iso(start)} to {iso(end)}.{retired}"
 
 
 def codes_of(view: View, subject: Subject) -> tuple[int, int]:

@@ -1,12 +1,16 @@
 """The life of a model's alerts: pending, firing, ended."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.alerts import Alert, AllClear, Ending, Finding, Subject, Trouble
+from monitor.checks.alerts import Alert, AllClear, Ending, Finding, Lingering, Subject, Trouble
 from monitor.checks.incidents import Incident, Matches, Notice
 from monitor.events.batch import text_hash
 from monitor.times import DAWN, FOREVER
+
+OF_INPUTS = ("FeatureDrift", "PredictionDrift", "EstimatedDrop")
+OF_OUTCOMES = ("MetricDrop", "LabelDrift", "LabelCoverageDrop")
+"""The alerts that rest on each of the two baselines."""
 
 
 @dataclass
@@ -19,7 +23,7 @@ class BookState:
 
 class AlertBook:
     def __init__(self, model: str, state: BookState, incident_span: int) -> None:
-        """An alert that starts over `incident_span` after an incident did is news of its own."""
+        """An alert on data over `incident_span` from where an incident began is news, unless that explains it."""
         self._model = model
         self._state = state
         self._incident_span = incident_span
@@ -28,10 +32,17 @@ class AlertBook:
     def firing(self) -> dict[Subject, Alert]:
         return {a.subject: a for incident in self._state.incidents for a in incident.alerts if a.ended is None}
 
-    def record(self, findings: Iterable[Finding], clock: int, retired: Mapping[str, int], settled: int) -> list[Alert]:
+    def record(
+        self,
+        findings: Iterable[Finding],
+        clock: int,
+        retired: Mapping[str, int],
+        settled: int,
+        withdrawn: Collection[str] = (),
+    ) -> list[Alert]:
         """Returns the alerts that ended. No later finding will rest on data that ends before `settled`."""
         state, firing = self._state, self.firing
-        closed = self._retire(clock, retired, settled)
+        closed = self._retire(clock, retired, settled, withdrawn)
         pending, state.pending = dict(state.pending), []
         seen_until = dict(state.seen_until)
         for finding in findings:
@@ -41,7 +52,7 @@ class AlertBook:
                 continue
             if isinstance(finding, AllClear):
                 _clear(firing[subject], finding, clock)
-            elif subject in firing:
+            elif subject in firing or isinstance(finding, Lingering):
                 firing[subject].clear_since = None
             elif finding.until > retired.get(subject.version or "", FOREVER):
                 continue
@@ -59,19 +70,25 @@ class AlertBook:
         """What the receivers have yet to hear. They are taken to be told."""
         return [notice for incident in self._state.incidents for notice in incident.notices(matches)]
 
-    def _retire(self, clock: int, retired: Mapping[str, int], settled: int) -> set[str]:
+    def _retire(self, clock: int, retired: Mapping[str, int], settled: int, withdrawn: Collection[str]) -> set[str]:
         """Ends the alerts of the versions that need no more checks, and returns those versions.
 
         One that was withdrawn under an alert is dealt with. One that was replaced before its labels came is still
-        checked until its last prediction is mature: a model that is retrained daily would otherwise never be.
+        checked until its last prediction is mature: a model that is retrained daily would otherwise never be. Its
+        successor's scores often differ, so an alert that needs no labels counts only if an older version took over.
         """
         firing = [(alert.subject.version or "", alert) for alert in self.firing.values()]
-        rolled_back = {version for version, alert in firing if version in retired and alert.started <= retired[version]}
+        rolled_back = {
+            version
+            for version, alert in firing
+            if alert.started <= retired.get(version, DAWN)
+            and (version in withdrawn or alert.subject.name not in OF_INPUTS)
+        }
         rolled_back |= retired.keys() & self._state.rolled_back
         matured = {version for version, since in retired.items() if since < settled}
         self._state.rolled_back = sorted(rolled_back - matured)
         for version, alert in firing:
-            if version in rolled_back | matured:
+            if version in rolled_back | matured or (version in retired and alert.subject.name in OF_INPUTS):
                 _end(alert, clock, "retired")
         return rolled_back | matured
 
@@ -79,16 +96,35 @@ class AlertBook:
         subject, incidents = trouble.subject, self._state.incidents
         identity = f"{text_hash(f'{self._model} {subject} {clock}'):016x}"
         alert = Alert(identity, self._model, subject, clock, trouble.severity, trouble.summary, trouble.suspects)
+        alert.until, alert.size = trouble.until, trouble.size
         kind = "quality" if subject.version else "pipeline"
-        joinable = [i for i in incidents if i.kind == kind and i.is_firing and clock - i.opened <= self._incident_span]
+        joinable = [
+            incident
+            for incident in incidents
+            if incident.kind == kind and incident.is_firing
+            if abs(trouble.until - incident.opened) <= self._incident_span
+            or any(_explains(earlier, subject) for earlier in incident.alerts)
+        ]
         if not joinable:
-            incidents.append(Incident(identity, kind, clock))
+            incidents.append(Incident(identity, kind, trouble.until))
         (joinable or incidents)[-1].add(alert)
 
 
+def _explains(alert: Alert, later: Subject) -> bool:
+    """Thin segments, long windows and mature labels can take days to show what is already known."""
+    known = alert.subject
+    if known.name == later.name == "MetricThreshold" or alert.ended is not None:
+        return known == later and alert.severity == "warning"
+    if known.name == "NoOutcomes":
+        return later.name in ("LabelCoverageDrop", "LateOutcomes")
+    same_place = not known.segment or (known.segment, known.value) == (later.segment, later.value)
+    measured = known.name == "MetricDrop" and known.version == later.version and same_place
+    return measured and later.name != "MetricThreshold"
+
+
 def _clear(alert: Alert, finding: AllClear, clock: int) -> None:
-    alert.clear_since = clock if alert.clear_since is None else alert.clear_since
-    if clock - alert.clear_since >= finding.lasting:
+    alert.clear_since = finding.until if alert.clear_since is None else alert.clear_since
+    if finding.until - alert.clear_since >= finding.lasting:
         _end(alert, clock, finding.ending)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from monitor.arrays import Bools
 from monitor.checks.alerts import AllClear, Finding, Subject, Trouble, subject_of
+from monitor.checks.hold import Hold
 from monitor.config.base import period
 from monitor.config.model import Limit
 from monitor.times import FOREVER, format_duration, iso
@@ -14,10 +15,10 @@ from monitor.windows.view import View, Window
 NAME = "MetricThreshold"
 
 
-def check_limits(view: View, firing: Collection[Subject]) -> Iterator[Finding]:
+def check_limits(view: View, firing: Collection[Subject], hold: Hold) -> Iterator[Finding]:
     rules = {_rule(limit): limit for limit in view.settings.alerts}
     for rule, limit in rules.items():
-        yield from _check(view, limit, rule, [subject for subject in firing if subject.rule == rule])
+        yield from _check(view, limit, rule, [subject for subject in firing if subject.rule == rule], hold)
     for subject in firing:
         if subject.name == NAME and subject.rule not in rules:
             yield AllClear(subject, FOREVER, ending="removed")
@@ -27,7 +28,7 @@ def _rule(limit: Limit) -> str:
     return limit.model_dump_json(exclude_defaults=True, exclude={"min_n", "lasting"})
 
 
-def _check(view: View, limit: Limit, rule: str, firing: list[Subject]) -> Iterator[Finding]:
+def _check(view: View, limit: Limit, rule: str, firing: list[Subject], hold: Hold) -> Iterator[Finding]:
     name = limit.window or next(iter(view.timing.windows))
     window = view.window(period(name), limit.basis, segments=bool(limit.segment))
     sample = window.sample
@@ -35,6 +36,8 @@ def _check(view: View, limit: Limit, rule: str, firing: list[Subject]) -> Iterat
     known = _watched(view, window, limit) & (estimate.n >= limit.min_n) & ~np.isnan(estimate.value)
     under = estimate.value < (-np.inf if limit.below is None else limit.below)
     over = estimate.value > (np.inf if limit.above is None else limit.above)
+    if firing or (known & (under | over)).any():
+        known &= ~hold.covers(window, sample.versions)
 
     for at in np.flatnonzero(known if firing else known & (under | over)).tolist():
         version, segment = int(sample.versions[at]), int(sample.segments[at])

@@ -61,7 +61,9 @@ def _model(model: ModelSettings) -> str:
     return (
         f"{model.task or 'no task'}; buckets of {format_duration(timing.bucket)}; "
         f"windows of {', '.join(timing.windows)}; "
-        f"labels count for {format_duration(model.labels.wait)}; fixed limits: {len(model.alerts)}"
+        f"labels count for {format_duration(model.labels.wait)}; "
+        f"baseline: {'the reference' if model.reference else f'the first {format_duration(timing.baseline)}'}; "
+        f"watches {', '.join(model.watched) or 'no metric'}; fixed limits: {len(model.alerts)}"
     )
 
 

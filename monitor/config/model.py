@@ -25,16 +25,20 @@ from monitor.config.base import (
     period,
     refuse,
 )
-from monitor.metrics.catalogue import Better, Task, task_metrics
+from monitor.config.checks import Checks
+from monitor.metrics.catalogue import Better, Task, task_metrics, watched_metrics
 from monitor.times import DAY, HOUR, MINUTE, format_duration
 
 Severity = Literal["warning", "critical"]
 Basis = Literal["mature", "provisional"]
+FeatureKind = Literal["numeric", "categorical"]
 
 DEFAULT_VERSION = "default"
 DEFAULT_THRESHOLD = 0.5
 DEFAULT_WINDOWS = {"15m": 15 * MINUTE, "1h": HOUR, "6h": 6 * HOUR, "24h": DAY}
+DEFAULT_BASELINE = 7 * DAY
 MOST_CLASSES = 1000
+MOST_FEATURES = 200
 FOLD = "fold"
 LIKELY_A_PERCENTAGE = 5
 """A limit just over 1 stays allowed: it is how one makes an alert fire on purpose."""
@@ -121,6 +125,8 @@ class Timing:
     check_every: int
     windows: dict[str, int]  # by name as configured, shortest first
     longest: int  # of those and the limits' own
+    baseline: int
+    resolve_after: int
 
     @property
     def shortest(self) -> int:
@@ -138,6 +144,7 @@ class ModelSettings(Section):
         BeforeValidator(listed),
         Field(max_length=10, validate_default=True),
     ] = ()
+    features: dict[Name, FeatureKind] = Field({}, max_length=MOST_FEATURES)
     segments: Annotated[dict[Name, Segment], BeforeValidator(named)] = Field({}, max_length=20)
     values: Annotated[dict[Name, Value], BeforeValidator(named)] = Field({}, max_length=50)
     fields: dict[str, Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] | None] = Field({})
@@ -147,8 +154,11 @@ class ModelSettings(Section):
     bucket: Period | None = None
     check_every: Period | None = None
     windows: Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1, max_length=10)] | None = None
+    baseline: Period | None = None
+    expect_every: Period | None = None
     retention: Period = 90 * DAY
     max_series: Annotated[int, Field(ge=100)] = 10_000
+    checks: Checks = Checks()
     alerts: tuple[Limit, ...] = ()
 
     @property
@@ -161,7 +171,23 @@ class ModelSettings(Section):
         if not windows:
             windows = {format_duration(count * bucket): count * bucket for count in (1, 7, 30)}
         windows = dict(sorted(windows.items(), key=lambda window: window[1]))
-        return Timing(bucket, self.check_every or bucket, windows, max([*windows.values(), *of_limits]))
+        shortest, longest = min(windows.values()), max([*windows.values(), *of_limits])
+        calm = self.checks.resolve_after
+        calm = max(shortest, min(4 * shortest, HOUR)) if calm is None else calm
+        return Timing(bucket, self.check_every or bucket, windows, longest, self.baseline or DEFAULT_BASELINE, calm)
+
+    @property
+    def watched(self) -> list[str]:
+        """The metrics whose drops raise an alert."""
+        usual = [*watched_metrics(self.task, self.k), *self.values]
+        return list(dict.fromkeys(usual if self.checks.metrics is None else self.checks.metrics))
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _have_kinds(cls, value: object) -> object:
+        if isinstance(value, list | str):
+            raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
+        return value or {}
 
     @field_validator("threshold", mode="before")
     @classmethod
@@ -181,8 +207,7 @@ class ModelSettings(Section):
     @classmethod
     def _can_rank(cls, name: str | None, info: ValidationInfo) -> str | None:
         if name is not None and {"task", "k", "values"} <= info.data.keys():
-            metrics = task_metrics(info.data["task"], info.data["k"])
-            names = [*(metric.name for metric in metrics if metric.better), *info.data["values"]]
+            names = _directed_metrics(info.data)
             if name not in names:
                 raise ValueError(
                     f"{name!r} cannot rank this model's versions; choose from {', '.join(names) or 'none'}"
@@ -230,8 +255,8 @@ class ModelSettings(Section):
     @field_validator("fields")
     @classmethod
     def _known_fields(cls, fields: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if {"segments", "values"} <= info.data.keys():
-            known = [*EVENT_FIELDS, FOLD, *info.data["segments"], *info.data["values"]]
+        if {"features", "segments", "values"} <= info.data.keys():
+            known = [*EVENT_FIELDS, FOLD, *info.data["features"] | info.data["segments"], *info.data["values"]]
             refuse(((name,), f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
         several = [name for name, paths in fields.items() if name != "id" and len(paths or ()) > 1]
         refuse(((name,), "only `id` can be made of several fields") for name in several)
@@ -250,6 +275,19 @@ class ModelSettings(Section):
         refuse(((at,), text) for at, name in enumerate(windows or ()) for text in _window_problems(name, info.data))
         return windows
 
+    @field_validator("checks")
+    @classmethod
+    def _check_what_exists(cls, checks: Checks, info: ValidationInfo) -> Checks:
+        if {"task", "k", "values", "features"} <= info.data.keys():
+            choices = {"metrics": _directed_metrics(info.data), "features": list(info.data["features"])}
+            refuse(
+                ((key, at), f"{name!r} cannot be watched; choose from {', '.join(names) or 'none'}")
+                for key, names in choices.items()
+                for at, name in enumerate(getattr(checks, key) or ())
+                if name not in names
+            )
+        return checks
+
     @field_validator("alerts")
     @classmethod
     def _watch_what_exists(cls, limits: tuple[Limit, ...], info: ValidationInfo) -> tuple[Limit, ...]:
@@ -259,6 +297,11 @@ class ModelSettings(Section):
 
 def _metric_names(valid: dict[str, Any]) -> list[str]:
     return [metric.name for metric in task_metrics(valid.get("task"), valid.get("k", ()))]
+
+
+def _directed_metrics(valid: dict[str, Any]) -> list[str]:
+    """Those that can be said to get worse."""
+    return [*(metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.better), *valid["values"]]
 
 
 def _window_problems(name: str, valid: dict[str, Any]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from monitor.checks.silences import Silences
 from monitor.config.model import ModelSettings
 from monitor.engine.model import Effects, Model
 from monitor.engine.schedule import LIVE_WITHIN, Clock, Schedule
+from monitor.errors import UserError
 from monitor.events.batch import Batch, References, Reject
 from monitor.store import schema
 from monitor.store.database import Database
@@ -39,6 +40,11 @@ class Counts:
 class KeptReject:
     time: int | None
     reject: Reject
+
+
+def reasons_of(model: str, rejects: Iterable[Reject]) -> Counter[str]:
+    """An event whose model could not be told might have been any model's."""
+    return Counter(reject.reason for reject in rejects if reject.model in (None, model))
 
 
 class Engine:
@@ -87,7 +93,10 @@ class Engine:
         for name, model in self.models.items():
             if only in (None, name):
                 checked = model.clock.last_check
+                read = effects.statuses.total()
                 model.ingest([events for of, events in batch.events if of == name], until, wall, effects)
+                if wall is not None and (batch.events or batch.rejects):
+                    model.note_rejects(reasons_of(name, batch.rejects), effects.statuses.total() - read)
                 if model.clock.last_check >= max(checked + 1, Schedule(model.clock, model.timing).live_from(wall)):
                     self.up_to_date.add(name)
         if wall is not None and until >= wall - LIVE_WITHIN:
@@ -102,12 +111,20 @@ class Engine:
         self.models[model].finish(effects, timeless)
         self._ended.extend(effects.ended)
 
+    def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
+        """Returns how many alerts ended; the next `ingest` announces that. Raises UserError, having changed nothing."""
+        if model not in self.models:
+            raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
+        effects = Effects()
+        self.models[model].reset_baseline(start, end, effects)
+        self._ended.extend(effects.ended)
+        self._lifted_when_told = None
+        return len(effects.ended)
+
     def commit(self) -> None:
         """Commits also whatever else was written to the database since the last time, such as input offsets."""
         for model in self.models.values():
-            # Until its first event a model has nothing to continue, so any of its settings may still change.
-            if model.clock.last_event != DAWN:
-                model.save()
+            model.save()
         self._documents.save()
         self._database.commit()
 

@@ -1,31 +1,39 @@
 """One model's state, and moving it through time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 import numpy as np
 
-from monitor.arrays import Array, stack
-from monitor.checks.alerts import Alert
+from monitor.arrays import Array
+from monitor.checks.alerts import Alert, Finding
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.incidents import Matches, Notice
-from monitor.checks.limits import check_limits
+from monitor.checks.pipeline import Pipeline
+from monitor.checks.reset import reset
+from monitor.checks.watch import Watch
 from monitor.config.model import ModelSettings
+from monitor.engine.intake import Queue, encode
 from monitor.engine.schedule import Clock, Schedule
 from monitor.events.batch import Events, HoldOut
+from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
 from monitor.join.join import Join
-from monitor.join.records import FACT, encode_facts, encode_predictions, prediction_dtype
+from monitor.join.records import prediction_dtype
 from monitor.metrics.catalogue import task_metrics, value_metric
 from monitor.metrics.changes import Changes, combine
 from monitor.store.database import Database
 from monitor.store.documents import Documents
+from monitor.store.journal import Journal
 from monitor.store.parts import Parts
 from monitor.times import DAWN, FOREVER, ceil, floor
+from monitor.windows.baseline import STAGES
+from monitor.windows.baselines import Baselines, BaselinesState
 from monitor.windows.buckets import Buckets
 from monitor.windows.maturity import Maturity, MaturityState
+from monitor.windows.pulse import Pulse
 from monitor.windows.reference import count_reference
 from monitor.windows.traffic import Traffic
 from monitor.windows.view import View
@@ -43,20 +51,6 @@ class Effects:
     ended: list[Alert] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     check_seconds: list[float] = field(default_factory=list)
-
-
-class _Queue:
-    """Records in order of arrival, taken from the front."""
-
-    def __init__(self, parts: list[Array], dtype: np.dtype) -> None:
-        records = stack(parts) if parts else np.empty(0, dtype)
-        self._records = records.take(np.argsort(records["arrival"], kind="stable"))
-        self.arrivals = self._records["arrival"].copy()
-
-    def take_before(self, instant: int) -> Array:
-        count = self.arrivals.searchsorted(instant)
-        taken, self._records, self.arrivals = self._records[:count], self._records[count:], self.arrivals[count:]
-        return taken
 
 
 class Model:
@@ -79,26 +73,38 @@ class Model:
         self.alerts = AlertBook(name, documents.open("alerts", BookState()), self.timing.longest)
         values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
         self._metrics = {metric.name: metric for metric in [*task_metrics(settings.task, settings.k), *values]}
+        sample = Journal(database, name, "sample", sample_dtype(codebook))
+        self.binning = Binning(settings, codebook, sample, self.timing.baseline // STAGES)
+        self.binning.fit_to(events.predictions for rows in held.values() for events in rows.events)
         self._references = {
-            version: count_reference(rows, settings, self._metrics, codebook, self.clock.time)
+            version: count_reference(rows, settings, self._metrics, codebook, self.binning)
             for version, rows in held.items()
         }
+        placed = documents.open("baselines", BaselinesState())
+        self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
+        self._pulse = documents.open("pulse", Pulse())
+        self.watch = Watch(settings, self._baselines, Pipeline(self._pulse, settings))
+        self._sampled: list[Changes] = []
         self._end = FOREVER
         self._finished = False
+        self._baselines.update(self.view())
 
     def ends_after(self, last_prediction: int) -> None:
         """For a replay. Windows stop at the last prediction's bucket, however long outcomes go on."""
         self._end = floor(last_prediction, self.timing.bucket) + self.timing.bucket
+        self.watch.pipeline.ends_at = last_prediction
 
     def ingest(self, events: Sequence[Events], until: int, wall: int | None, effects: Effects) -> None:
         """Joins the events in order of arrival, and runs the checks that fall between them and up to `until`."""
-        predictions, facts = self._encode(events)
+        predictions, facts, self._sampled = encode(
+            events, self.settings, self._codebook, self.binning, self.join.state, self.clock.time
+        )
         if self.clock.time == DAWN:
             first = min([until, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])
             self.clock.time = self.clock.last_check = first
-        while (
-            until != DAWN and (due := self._schedule.next_check((predictions.arrivals, facts.arrivals), wall)) <= until
-        ):
+        if self._pulse.since == DAWN:
+            self._pulse.since = self.clock.time
+        while until != DAWN and (due := self._next_check(predictions, facts, wall)) <= until:
             self._join_before(due, predictions, facts, until, effects)
             self._advance(due)
             self._check(effects)
@@ -106,6 +112,18 @@ class Model:
                 effects.notices += self.alerts.notices(self._matches)
         self._join_before(FOREVER, predictions, facts, until, effects)
         self._advance(until)
+
+    def note_rejects(self, reasons: Counter[str], others: int) -> None:
+        """Among that many other events."""
+        rejected = self._pulse.rejected
+        rejected.note(others + reasons.total(), reasons.total(), self.clock.time, self.timing.resolve_after)
+        rejected.cause = max(reasons, key=reasons.__getitem__, default=rejected.cause)
+
+    def reset_baseline(self, start: int | None, end: int | None, effects: Effects) -> None:
+        """Raises UserError, having changed nothing."""
+        view = self.view()
+        self._record(reset(view, self._baselines, self.alerts.firing, start, end), view, effects)
+        self._baselines.update(view)
 
     def finish(self, effects: Effects, timeless: bool) -> None:
         """Ends a replay. If every prediction has its outcome, all of them become mature, and are checked as such."""
@@ -136,33 +154,36 @@ class Model:
             now,
             None if until is None else min(until, self._end),
             self._traffic.retired(self.clock.time, self.timing.shortest),
+            {code: seen.first for code, seen in self._traffic.versions.items()},
             self._references,
+            self._finished,
         )
 
     def save(self) -> None:
+        # Until its first event a model has nothing to continue but its alerts, so any of its settings may still change.
+        if self.clock.last_event == DAWN:
+            self._documents.save(only=("alerts", "pulse"))
+            return
         self.join.save(self.clock.time)
+        self.binning.save(self.clock.time)
         self._buckets.save()
         self._documents.save()
 
     @property
+    def _lag(self) -> int:
+        """The most that maturity lags: by `wait`, and twice by `grace`."""
+        return self.settings.labels.wait + 2 * self.settings.labels.grace
+
+    @property
     def _needed(self) -> int:
-        """How far back a mature window can begin: maturity lags by `wait`, and twice by `grace` at the most."""
-        labels = self.settings.labels
-        return labels.wait + 2 * labels.grace + self.timing.longest + self.timing.bucket
+        """How far back a mature window can begin."""
+        return self._lag + self.timing.longest + self.timing.bucket
 
-    def _encode(self, events: Sequence[Events]) -> tuple[_Queue, _Queue]:
-        predictions, facts, state = [], [], self.join.state
-        for part in events:
-            if part.predictions:
-                predictions.append(encode_predictions(part.predictions, self.settings, self._codebook, self.clock.time))
-            if part.facts:
-                facts.append(encode_facts(part.facts, state.facts_read))
-                state.facts_read += len(part.facts)
-            for kind, count in part.irregular.items():
-                state.count_irregular(kind, count)
-        return _Queue(predictions, self._dtype), _Queue(facts, FACT)
+    def _next_check(self, predictions: Queue, facts: Queue, wall: int | None) -> int:
+        coming = predictions.arrivals, facts.arrivals
+        return self._schedule.next_check(coming, wall, self.watch.pipeline.predictions_due)
 
-    def _join_before(self, end: int, predictions: _Queue, facts: _Queue, until: int, effects: Effects) -> None:
+    def _join_before(self, end: int, predictions: Queue, facts: Queue, until: int, effects: Effects) -> None:
         # The clock moves between stretches, so that what has expired does not depend on the size of a batch.
         stretch = max(self.timing.bucket, (self.settings.labels.wait + self.settings.labels.grace) // 8)
         while (first := min([end, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])) < end:
@@ -181,21 +202,35 @@ class Model:
         for add, portion in portions:
             # Small portions go to the buckets together, since each block there costs every read.
             if sum(map(len, rows)) >= ROWS_HELD_BACK:
-                self._buckets.add(combine(rows))
+                self._count(combine(rows))
                 rows = []
             add(portion, rows, statuses)
             self.clock.unchecked += len(portion)
             self.clock.last_event = max(self.clock.last_event, int(portion["arrival"][-1]))
-        self._buckets.add(combine(rows))
+        self._count(combine(rows))
+
+    def _count(self, changes: Changes) -> None:
+        self._baselines.note(changes)
+        self._buckets.add(changes)
 
     def _add_predictions(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
         accepted = self.join.add_predictions(records, self.clock.time, rows, statuses)
         if len(accepted):
             self._traffic.note(accepted)
+            self._baselines.note_predictions(accepted["ts"], max(self.clock.time, int(accepted["arrival"][0])))
+            self._pulse.predictions.note(accepted["arrival"], self.timing)
             self.maturity.note_predictions(len(accepted), int(accepted["arrival"][0]), int(accepted["arrival"][-1]))
+        if self._sampled and self._baselines.inputs:
+            rows += self._sampled
+            self._sampled = []
+            self._baselines.inputs.revise()
 
     def _add_facts(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
-        self.join.add_facts(records, self.clock.time, rows, statuses)
+        late = self.join.add_facts(records, self.clock.time, rows, statuses)
+        arrivals = records["arrival"][records["first"]]
+        self._pulse.outcomes.note(arrivals, self.timing)
+        self._pulse.late.note(len(arrivals), late, self.clock.time, self.timing.resolve_after)
+        self._baselines.note_outcomes(records["ts"])
         self.maturity.note_outcomes(int(records["arrival"][-1]))
 
     def _advance(self, instant: int) -> None:
@@ -206,11 +241,21 @@ class Model:
 
     def _check(self, effects: Effects) -> None:
         began, clock = perf_counter(), self.clock
+        elapsed, before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
         self.maturity.update(self._buckets, clock.time)
-        view = self.view()
-        findings = check_limits(view, self.alerts.firing)
-        retired = {self._codebook.versions[code].text: since for code, since in view.retired.items()}
-        settled = DAWN if view.mature_until is None else view.mature_until
-        effects.ended += self.alerts.record(findings, clock.time, retired, settled)
+        latest = self.view()
+        if before is None:
+            before, elapsed = floor(max(self._traffic.first, clock.time - self._lag), self.timing.bucket), 0
+        skipped = self._schedule.skipped(before, latest.mature_until, elapsed)
+        for view in [*(replace(latest, mature_until=until) for until in skipped), latest]:
+            self._baselines.update(view)
+            self._record([*self.watch.check(view, self.alerts.firing)], view, effects)
         effects.check_seconds.append(perf_counter() - began)
+
+    def _record(self, findings: Iterable[Finding], view: View, effects: Effects) -> None:
+        names = {code: self._codebook.versions[code].text for code in view.retired}
+        retired = {names[code]: since for code, since in view.retired.items()}
+        withdrawn = {names[code] for code in self._traffic.withdrawn(view.retired)}
+        settled = DAWN if view.mature_until is None else view.mature_until
+        effects.ended += self.alerts.record(findings, view.clock, retired, settled, withdrawn)

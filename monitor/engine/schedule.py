@@ -8,6 +8,7 @@ from monitor.times import DAWN, FOREVER, SECOND, ceil, floor
 
 CHECKS_PER_WINDOW = 4
 EVENTS_PER_CHECK = 30
+MOST_STEPS_IN_A_LEAP = 100
 LIVE_WITHIN = 10 * SECOND
 """A check this soon after its time is on time, even where `check_every` is shorter."""
 
@@ -27,13 +28,14 @@ class Schedule:
         self._clock = clock
         self._every = timing.check_every
         self._step = max(self._every, floor(timing.shortest // CHECKS_PER_WINDOW, self._every))
+        self._shortest = timing.shortest
         self._patience = timing.longest // CHECKS_PER_WINDOW
 
     def live_from(self, wall: int | None) -> int:
         return FOREVER if wall is None else wall - max(self._every, LIVE_WITHIN)
 
-    def next_check(self, coming: tuple[Ints, ...], wall: int | None) -> int:
-        """`coming` has the sorted arrivals of the events at hand that are not taken yet."""
+    def next_check(self, coming: tuple[Ints, ...], wall: int | None, deadline: int) -> int:
+        """`coming` has the sorted arrivals of the events that are not taken yet; predictions are due by `deadline`."""
         clock = self._clock
         soonest = max(clock.last_check + 1, clock.time)
         lacking = EVENTS_PER_CHECK - clock.unchecked
@@ -43,7 +45,16 @@ class Schedule:
         silence = clock.last_check - clock.last_event if clock.last_event != DAWN else 0
         anyway = clock.last_check + max(self._patience, silence)
         backlog = ceil(max(soonest, min(enough, anyway)), self._step)
+        if clock.last_check <= deadline < (coming[0][0] if len(coming[0]) else FOREVER):
+            backlog = min(backlog, ceil(max(soonest, deadline + 1), self._every))
         return min(backlog, ceil(max(soonest, self.live_from(wall)), self._every))
+
+    def skipped(self, before: int, after: int | None, elapsed: int) -> range:
+        """Where else mature windows must end, when maturity has leapt ahead of the clock, as after a nightly batch."""
+        if after is None or after - before <= elapsed + self._shortest:
+            return range(0)
+        step = ceil((after - before) // MOST_STEPS_IN_A_LEAP + 1, self._shortest)
+        return range(before + step, after, step)
 
     def sweep(self, start: int, end: int) -> range:
         """The times to check between two, as on a backlog."""

@@ -68,8 +68,9 @@ class Reject:
 class Events:
     """One model's events, in the order read. Either table may be absent.
 
-    Both have hi and lo (the id's hash), place, ts and arrival. Predictions add version, served, output and
-    segment_<n>. Facts add slot, value, event_id (its hash, or 0), first (of its event) and carried (by a prediction).
+    Both have hi and lo (the id's hash), place, ts and arrival. Predictions add version, served, output,
+    segment_<n> and feature_<n>. Facts add slot, value, event_id (its hash, or 0), first (of its event) and carried (by
+    a prediction).
     """
 
     predictions: pa.Table | None = None

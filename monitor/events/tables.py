@@ -9,7 +9,8 @@ import xxhash
 from monitor.arrays import Array, Bools, Ints
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.events import parse
-from monitor.events.batch import MISSING, NO_TIME, Events, Kind, text_hash
+from monitor.events.batch import NO_TIME, Events, Kind, text_hash
+from monitor.events.features import UNREADABLE, read_categories, read_numbers
 from monitor.events.fields import Columns, Layout
 from monitor.events.outcomes import Facts, read_facts
 from monitor.events.predictions import read_outputs
@@ -55,8 +56,15 @@ class ModelDecoder:
         table["served"] = outputs.served.astype(np.int16)
         table["output"] = pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1])
         for at, name in enumerate(self.settings.segments):
-            values = columns.read(name, parse.category, ("features", "segments"))
-            table[f"segment_{at}"] = pa.array(values, pa.string()).fill_null(MISSING)
+            table[f"segment_{at}"] = read_categories(columns, name)
+        unreadable = np.zeros(len(columns), bool)
+        for at, (name, of_kind) in enumerate(self.settings.features.items()):
+            if of_kind == "numeric":
+                table[f"feature_{at}"] = numbers = read_numbers(columns, name)
+                unreadable |= numbers == UNREADABLE
+            else:
+                table[f"feature_{at}"] = read_categories(columns, name)
+        outputs.irregular["unreadable_features"] = unreadable
         kept = _kept(columns)
         shared |= _timed(outcome_ts, arrivals) | {"event_id": np.zeros(len(columns), np.uint64)}
         predictions = pa.table(table).filter(kept) if kept.any() else None

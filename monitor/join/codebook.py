@@ -1,4 +1,4 @@
-"""The numbers that stand for a model's versions, segment values, business values and past settings."""
+"""The numbers that stand for a model's versions, segment values, features, business values and past settings."""
 
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ from monitor.arrays import Ints
 from monitor.config.model import ModelSettings
 from monitor.errors import UserError
 from monitor.events.batch import MISSING, OTHER
+from monitor.join.features import MOST_STORED_FEATURES, OUTPUT, Feature
 from monitor.metrics.cells import CODE_MASK
 from monitor.store.documents import Documents
 from monitor.times import DAY, format_duration
@@ -38,6 +39,9 @@ class Dictionary:
         self._words = words.entries
         self._days_active = retention // DAY + 1
         self._codes = {(word.field, word.text): code for code, word in enumerate(self._words, 1)}
+
+    def __len__(self) -> int:
+        return len(self._words)
 
     def __getitem__(self, code: int) -> Word:
         return self._words[code - 1]
@@ -90,6 +94,7 @@ class Shape:
     segment_fields: list[str] = field(default_factory=list)
     values: list[StoredValue] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
+    features: list[Feature] = field(default_factory=list)
 
 
 class Codebook:
@@ -118,6 +123,16 @@ class Codebook:
                 changed.append(f"the value {name} had another `combine` or `absent`")
         if len(shape.values) > MOST_VALUES:
             changed.append(f"it would have had more than {MOST_VALUES} values in all")
+        # A feature whose kind has changed starts anew, as another one.
+        wanted_features = [(OUTPUT, "categorical" if settings.task == "multiclass" else "numeric")]
+        wanted_features += settings.features.items()
+        known = [(feature.name, feature.kind) for feature in shape.features]
+        shape.features += [Feature(*each) for each in wanted_features if each not in known]
+        known = [(feature.name, feature.kind) for feature in shape.features]
+        self.features = shape.features
+        self.feature_codes = {name: known.index((name, kind)) for name, kind in wanted_features}
+        if len(shape.features) > MOST_STORED_FEATURES:
+            changed.append(f"it would have had more than {MOST_STORED_FEATURES - 1} features in all")
         if changed:
             raise UserError(
                 f"The stored metrics of the model {model} cannot be continued: {'; '.join(changed)}. "

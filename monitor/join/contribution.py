@@ -60,7 +60,11 @@ class Contribution:
 
     def of_predictions(self, predictions: Array, rows: list[Changes]) -> None:
         """The part that no outcome changes."""
-        self._tally(predictions, rows, 1).add(Stat.PREDICTIONS, 0)
+        where = self._tally(predictions, rows, 1)
+        where.add(Stat.PREDICTIONS, 0)
+        where.add_by_bin(Stat.FEATURE, 0)
+        if self._task in ("binary", "multiclass"):
+            classifiers.tally_outputs(where, predictions["output"], predictions["served"].astype(np.int64))
 
     def of_outcomes(self, predictions: Entries, facts: Entries, rows: list[Changes], sign: int) -> None:
         if not len(predictions.entry) or not (len(facts.entry) or self._assumes):
@@ -80,9 +84,8 @@ class Contribution:
 
     def _tally(self, predictions: Array, rows: list[Changes], sign: int) -> Tally:
         starts = predictions["ts"] // self._bucket * self._bucket
-        return Tally(
-            starts, predictions["version"].astype(np.int64), predictions["segments"].astype(np.int64), rows, sign
-        )
+        versions, segments = predictions["version"].astype(np.int64), predictions["segments"].astype(np.int64)
+        return Tally(starts, versions, segments, predictions["bins"], rows, sign)
 
     def _of_labels(self, standing: _Standing) -> None:
         labels = standing.facts["slot"] == LABEL

@@ -106,8 +106,8 @@ class Join:
         self.remembered.add(new.records["expires"])
         return new.records
 
-    def add_facts(self, records: Array, clock: int, rows: list[Changes], statuses: Counter[str]) -> None:
-        """The facts of an event must be next to each other."""
+    def add_facts(self, records: Array, clock: int, rows: list[Changes], statuses: Counter[str]) -> int:
+        """The facts of an event must be next to each other. Returns how many outcomes were late."""
         keys, entry = Keys.of(records)
         size = len(keys.hi)
         known = self._facts_of(keys, clock)
@@ -135,6 +135,7 @@ class Join:
         self._contribution.of_outcomes(changed, after, rows, +1)
         # Late facts are kept too: a version that scores the id later may be in time for them.
         self._facts.add(new.records, clock)
+        return int(np.count_nonzero(late & records["first"]))
 
     def _expiry(self, records: Array, clock: int) -> Ints:
         step = max(self._span // EXPIRY_STEPS, 1)

@@ -38,6 +38,7 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
             ("served", "<i2"),
             ("output", *output),
             ("segments", "<u2", (len(codebook.segment_fields),)),
+            ("bins", "u1", (len(codebook.features),)),
         ]
     )
 
@@ -50,6 +51,7 @@ def _copied(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
 
 
 def encode_predictions(table: pa.Table, settings: ModelSettings, codebook: Codebook, clock: int) -> Array:
+    """Without their `bins`."""
     records = _copied(table, prediction_dtype(settings, codebook), "served")
     clock = max(clock, int(records["arrival"].max()))
     versions = table["version"].combine_chunks().dictionary_encode()

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
+from monitor.arrays import Floats
 from monitor.metrics import classifiers, confusion, ranking, regression, scores, values
 from monitor.metrics.bins import magnitude_bin
 from monitor.metrics.cells import Stat
@@ -26,6 +29,8 @@ class Metric:
     estimate: Callable[..., Estimate]  # of a Sample; in CATALOGUE, a name that ends in _at_k also takes k
     family: str = ""  # the Prometheus family and its labels, where the family is not the name
     labels: dict[str, str] = field(default_factory=dict)
+    binomial: bool = False  # it is hits over n
+    support: Callable[[Sample], Floats] | None = None  # the cases that it depends on most, where they are not n
 
 
 def _of_matrix(metric: Callable[..., Estimate], *arguments: float) -> Callable[[Sample], Estimate]:
@@ -53,14 +58,24 @@ def _error_quantile(q: float) -> Callable[[Sample], Estimate]:
     return lambda s: quantile(s.absolute_errors, q)
 
 
+def _rarest_class(sample: Sample) -> Floats:
+    """Of the classes that occur as a label."""
+    actual = sample.confusion.actual
+    fewest: Floats = np.minimum(np.where(actual > 0, actual, np.inf).min(axis=1), sample.labelled)
+    return fewest
+
+
+_Proportion = partial(Metric, binomial=True)
+_OverClasses = partial(Metric, support=_rarest_class)
+
 # fmt: off
 _CLASSIFIER = [
-    Metric("accuracy", "higher", "share", "Share of labelled predictions whose class was right",
-           _of_matrix(confusion.accuracy)),
-    Metric("balanced_accuracy", "higher", "share", "Mean recall of the classes that occur as a label",
-           _of_matrix(confusion.balanced_accuracy)),
-    Metric("mcc", "higher", "number", "Matthews correlation of the class served with the label, from -1 to 1",
-           _of_matrix(confusion.mcc)),
+    _Proportion("accuracy", "higher", "share", "Share of labelled predictions whose class was right",
+                _of_matrix(confusion.accuracy)),
+    _OverClasses("balanced_accuracy", "higher", "share", "Mean recall of the classes that occur as a label",
+                 _of_matrix(confusion.balanced_accuracy)),
+    _OverClasses("mcc", "higher", "number", "Matthews correlation of the class served with the label, from -1 to 1",
+                 _of_matrix(confusion.mcc)),
 ]
 _PRECISION = "Share of the predictions of a class that were right: the positive class, or the mean over classes"
 _RECALL = "Share of the cases of a class that were found: the positive class, or the mean over classes"
@@ -72,14 +87,14 @@ _AVERAGED = {"precision": (0, _PRECISION), "recall": (1, _RECALL), "f1": (0.5, _
 CATALOGUE: dict[Task, list[Metric]] = {
     "binary": [
         *_CLASSIFIER,
-        Metric("precision", "higher", "share", _PRECISION, _of_matrix(confusion.precision)),
-        Metric("recall", "higher", "share", _RECALL, _of_matrix(confusion.recall)),
-        Metric("specificity", "higher", "share", "Share of negatives that were predicted negative",
-               _of_matrix(confusion.specificity)),
+        _Proportion("precision", "higher", "share", _PRECISION, _of_matrix(confusion.precision)),
+        _Proportion("recall", "higher", "share", _RECALL, _of_matrix(confusion.recall)),
+        _Proportion("specificity", "higher", "share", "Share of negatives that were predicted negative",
+                    _of_matrix(confusion.specificity)),
         Metric("f1", "higher", "share", _F1, _of_matrix(confusion.f1)),
-        Metric("auc", "higher", "share", _AUC, lambda s: s.auc),
-        Metric("average_precision", "higher", "share", "Mean precision at the score of each positive",
-               _of_scores(scores.average_precision)),
+        _OverClasses("auc", "higher", "share", _AUC, lambda s: s.auc),
+        _OverClasses("average_precision", "higher", "share", "Mean precision at the score of each positive",
+                     _of_scores(scores.average_precision)),
         Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.scored, classifiers.LOG_LOSS)),
         Metric("brier", "lower", "share", "Mean squared difference between score and label",
                lambda s: scores.brier(s.scored, classifiers.SQUARED_ERROR)),
@@ -93,7 +108,7 @@ CATALOGUE: dict[Task, list[Metric]] = {
     ],
     "multiclass": [
         *_CLASSIFIER,
-        *(Metric(name, "higher", "share", text, _of_matrix(confusion.macro, blend))
+        *(_OverClasses(name, "higher", "share", text, _of_matrix(confusion.macro, blend))
           for name, (blend, text) in _AVERAGED.items()),
         *(Metric(f"{name}_weighted", "higher", "share", f"Mean {name} of the classes, weighted by their labels",
                  _of_matrix(confusion.weighted, blend))
@@ -101,10 +116,10 @@ CATALOGUE: dict[Task, list[Metric]] = {
         *(Metric(f"{name}_micro", "higher", "share", f"The {name} of all classes pooled, which equals accuracy",
                  _of_matrix(confusion.accuracy))
           for name in _AVERAGED),
-        Metric("auc", "higher", "share", _AUC, lambda s: scores.macro_auc(s.auc, s.classes)),
+        _OverClasses("auc", "higher", "share", _AUC, lambda s: scores.macro_auc(s.auc, s.classes)),
         Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.rows(Stat.TRUE_CLASS), 1)),
-        Metric("accuracy_at_k", "higher", "share", "Share of labels that are among the k most probable classes",
-               lambda s, k: _share_up_to(s, Stat.RANK, k - 1)),
+        _Proportion("accuracy_at_k", "higher", "share", "Share of labels that are among the k most probable classes",
+                    lambda s, k: _share_up_to(s, Stat.RANK, k - 1)),
     ],
     "regression": [
         Metric("mse", "lower", "number", "Mean squared error", lambda s: regression.mse(s.errors)),
@@ -159,6 +174,13 @@ def task_metrics(task: Task | None, cutoffs: Iterable[int]) -> list[Metric]:
             name, estimate = f"{metric.name[:-1]}{k}", partial(metric.estimate, k=k)
             metrics.append(replace(metric, name=name, estimate=estimate, family=metric.name, labels={"k": str(k)}))
     return metrics
+
+
+def watched_metrics(task: Task | None, cutoffs: Iterable[int]) -> list[str]:
+    """Those whose drops raise an alert, unless the user chooses others."""
+    if task == "ranking":
+        return [f"{family[:-1]}{max(cutoffs)}" for family in KEY_METRICS[task]]
+    return [name for name in KEY_METRICS.get(task, ()) if name not in ("bias", "r2")]
 
 
 def leading_metrics(task: Task | None, cutoffs: Iterable[int]) -> list[str]:

@@ -28,7 +28,7 @@ class Stat(IntEnum):
     PREDICTIONS = 0  # one cell
     LABELLED = 1  # one cell; for models whose labels are not counted by SCORE, CONFUSION or ERROR
     DELAY = 2  # by kind of outcome and its delay
-    OUTPUT = 3  # by what was predicted, labelled or not
+    OUTPUT = 3  # a classifier's, labelled or not: by the bin of its probability, and the class served
     SCORE = 4  # by score bin, label and class served: score, log loss, squared error
     CONFUSION = 5  # by label and class served
     TRUE_CLASS = 6  # by the bin of the true class's probability: log loss
@@ -40,6 +40,10 @@ class Stat(IntEnum):
     LABEL_REST = 12  # as LABEL: the rest of a step, its square, its product with the whole steps
     RANKING = 13  # by cut-off and metric: value, its square
     VALUE = 14  # by business value and signed magnitude: value, its square
+    FEATURE = 15  # by feature and its bin: what a sampled row's weight, and its square, have over 1
+    LOSS = 16  # by kind of loss and its order of magnitude: loss, its square
+    FEATURE_LOSS = 17  # as FEATURE and LOSS together
+    CONFIDENCE = 18  # by the bin of the probability of the class served, and whether that was right
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,13 @@ class Cells:
     @property
     def versions(self) -> Ints:
         return self.keys >> VERSION_SHIFT & CODE_MASK
+
+    @property
+    def segments(self) -> Ints:
+        return self.keys >> SEGMENT_SHIFT
+
+    def of(self, stat: Stat) -> "Cells":
+        return self.where(self.stats == int(stat))
 
     def where(self, chosen: Array) -> "Cells":
         return Cells(self.keys[chosen], self.sums.compress(chosen, axis=1))

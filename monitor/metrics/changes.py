@@ -10,6 +10,8 @@ import numpy as np
 from monitor.arrays import Array, Floats, Ints, firsts
 from monitor.metrics.cells import SEGMENT_SHIFT, STAT_SHIFT, VERSION_SHIFT, Cells, add_up, collect
 
+FEATURE_SHIFT, BIN_SHIFT = 16, 8
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -77,13 +79,14 @@ class Tally:
     starts: Ints
     versions: Ints
     segments: Ints  # a column per segment field; 0 where the prediction was read without that field
+    bins: Array  # a column per feature; 0 where the prediction was read without that feature's bins
     rows: list[Changes]
     sign: int = 1
     flag: int = 0  # ASSUMED, or 0
 
     def of(self, chosen: Array, flag: int = 0) -> "Tally":
         """The same tally for some of the predictions, which may be repeated."""
-        places = self.starts[chosen], self.versions[chosen], self.segments[chosen]
+        places = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
         return Tally(*places, self.rows, self.sign, self.flag | flag)
 
     def add(self, stat: int, cell: Array | int, *values: Array, by_segment: bool = True) -> None:
@@ -100,3 +103,29 @@ class Tally:
         for codes in self.segments.T if by_segment else ():
             part = Changes(self.starts, keys | codes << SEGMENT_SHIFT, overall.sums)
             self.rows.append(part if codes.all() else part.where(codes != 0))
+
+    def add_by_bin(self, stat: int, cell: Ints | int, *values: Array, first: int = 0) -> None:
+        """Counts each prediction once for each feature from `first` on, under its bin and a `cell` of one byte.
+
+        The rows are added up here, by counting: sorting a row for each prediction and feature would cost far more.
+        """
+        bins = self.bins[:, first:]
+        if not bins.any():
+            return
+        bucket = np.searchsorted(np.unique(self.starts), self.starts)
+        groups, one, group = np.unique((bucket << 16 | self.versions) << 8 | cell, True, True)
+        widths = bins.max(axis=0).astype(np.int64) + 1
+        offsets, width = np.cumsum(widths) - widths, int(widths.sum())
+        place = (group[:, None] * width + offsets + bins).ravel()
+        used = np.arange(len(groups) * width) if len(groups) * width <= 4 * len(place) else None
+        if used is None:
+            used, place = np.unique(place, return_inverse=True)
+        sums = np.zeros((4, len(used)))
+        for row, value in enumerate([None, *values]):
+            sums[row] = np.bincount(place, None if value is None else value.repeat(len(widths)), len(used))
+        owner, column = np.divmod(used, width)
+        feature = np.searchsorted(offsets, column, side="right") - 1
+        which = column - offsets[feature]
+        cells = (feature + first) << FEATURE_SHIFT | which << BIN_SHIFT | groups[owner] & 0xFF
+        keys = self.versions[one[owner]] << VERSION_SHIFT | (stat | self.flag) << STAT_SHIFT | cells
+        self.rows.append(Changes(self.starts[one[owner]], keys, self.sign * sums).where((sums[0] > 0) & (which > 0)))

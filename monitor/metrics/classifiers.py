@@ -3,6 +3,7 @@
 import numpy as np
 
 from monitor.arrays import Array, Floats, Ints
+from monitor.metrics import losses
 from monitor.metrics.bins import COARSE_SCORE_EDGES, NO_SCORE, SCORE_EDGES, score_bin
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
@@ -27,10 +28,29 @@ def binary_bin(score: Floats) -> Ints:
     return np.where(np.isnan(score), NO_SCORE, score_bin(score))
 
 
+def score_sums(score: Floats, label: Ints) -> tuple[Floats, Floats, Floats]:
+    return score, log_loss(np.where(label, score, 1 - score)), (score - label) ** 2
+
+
 def tally_binary(where: Tally, score: Floats, served: Ints, label: Ints) -> None:
-    cell = binary_bin(score) << 2 | label << 1 | served
-    score = np.nan_to_num(score)
-    where.add(Stat.SCORE, cell, score, log_loss(np.where(label, score, 1 - score)), (score - label) ** 2)
+    where.add(Stat.SCORE, binary_bin(score) << 2 | label << 1 | served, *score_sums(np.nan_to_num(score), label))
+    wrong = served != label
+    # The score's error moves with AUC, and a wrong class with the metrics of the threshold.
+    losses.tally(where, losses.OF_TASK, (np.where(np.isnan(score), wrong, (score - label) ** 2) + wrong) / 2)
+
+
+def tally_outputs(where: Tally, outputs: Floats, served: Ints) -> None:
+    """`outputs` has a column for a binary model's score, or one for each class."""
+    given = ~np.isnan(outputs[:, 0])
+    outputs, served = outputs[given], served[given]
+    binary = outputs.shape[1] == 1
+    probability = outputs[:, 0] if binary else _confidence(outputs, served)
+    bins = score_bin(probability, SCORE_EDGES if binary else COARSE_SCORE_EDGES)
+    where.of(given).add(Stat.OUTPUT, bins << CLASS_BITS | served, probability, by_segment=False)
+
+
+def _confidence(probabilities: Floats, served: Ints) -> Floats:
+    return np.take_along_axis(probabilities, served[:, None], axis=1)[:, 0]
 
 
 def binary_matrix(rows: Rows) -> Rows:
@@ -47,8 +67,11 @@ def binary_scores(rows: Rows) -> Scores:
 
 def tally_multiclass(where: Tally, probabilities: Floats, served: Ints, label: Ints) -> None:
     where.add(Stat.CONFUSION, label << CLASS_BITS | served)
+    losses.tally(where, losses.OF_TASK, (served != label).astype(np.float64))
 
     given = ~np.isnan(probabilities[:, 0])
+    confidence = score_bin(_confidence(probabilities[given], served[given]), COARSE_SCORE_EDGES)
+    where.of(given).add(Stat.CONFIDENCE, confidence << 1 | (served == label)[given], by_segment=False)
     where, probabilities, label = where.of(given), probabilities[given], label[given, None]
     size, classes = probabilities.shape
     column = np.arange(classes)

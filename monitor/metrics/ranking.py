@@ -1,10 +1,11 @@
 """Ranking metrics as trec_eval defines them: linear gain, and a list with nothing relevant counts 0."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
 from monitor.arrays import Array, Floats, Ints, ratio, totals
+from monitor.metrics import losses
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
 from monitor.metrics.estimate import Estimate, bounded, mean_of
@@ -14,7 +15,7 @@ PRECISION, RECALL, NDCG, MAP, MRR = range(5)
 RELEVANT_GRADE = 1
 
 
-def tally(where: Tally, served: Array, owner: Ints, item: Array, grade: Floats, cutoffs: Iterable[int]) -> None:
+def tally(where: Tally, served: Array, owner: Ints, item: Array, grade: Floats, cutoffs: Sequence[int]) -> None:
     """`served` has a row of item hashes per list. Judgement j gave `grade[j]` to `item[j]`, for list `owner[j]`."""
     size = len(served)
     best_first = np.lexsort((-grade, owner))
@@ -42,6 +43,8 @@ def tally(where: Tally, served: Array, owner: Ints, item: Array, grade: Floats, 
             value = np.nan_to_num(value)
             # Zeros have a cell of their own, so that a mean of zeros is exactly 0 after any correction.
             where.add(Stat.RANKING, (k << 3 | metric) << 1 | (value > 0), value, value**2)
+        if k == max(cutoffs):
+            losses.tally(where, losses.OF_TASK, 1 - np.nan_to_num(values[NDCG]))
 
 
 def at_k(rows: Rows, metric: int, k: int) -> Estimate:

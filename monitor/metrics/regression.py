@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from monitor.arrays import Floats, Ints, ratio
+from monitor.metrics import losses
 from monitor.metrics.bins import LARGEST, magnitude_bin, outer_edge, signed_bin, unsigned
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
@@ -34,6 +35,7 @@ def tally(where: Tally, predicted: Floats, label: Floats) -> None:
     error = predicted - label
     error_bin = signed_bin(error)
     where.add(Stat.ERROR, error_bin, error, error**2)
+    losses.tally(where, losses.OF_TASK, np.abs(error))
 
     nonzero = label != 0
     relative = relative_error(error[nonzero], label[nonzero])

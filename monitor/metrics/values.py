@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.arrays import Floats
+from monitor.metrics import losses
 from monitor.metrics.bins import signed_bin
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
@@ -15,6 +16,7 @@ from monitor.metrics.rows import Rows
 def tally(where: Tally, code: int, value: Floats) -> None:
     # Nothing reads the bins but the sums, so they are 32 times as wide as an error's.
     where.add(Stat.VALUE, code << 16 | (signed_bin(value) + 16) >> 5, value, value**2)
+    losses.tally(where, losses.of_value(code), value)
 
 
 def mean(rows: Rows, code: int) -> Estimate:

@@ -6,13 +6,16 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from monitor.config.model import ModelSettings
+from monitor.metrics.calibration import can_estimate
 from monitor.metrics.catalogue import task_metrics
 from monitor.outputs.series import Series
 from monitor.report.summaries import FEW_CLASSES, PAIRS_LISTED
 
-MOST_STATE_SERIES = 22
+MOST_STATE_SERIES = 28
 MOST_CURVE_SERIES = {"binary": 429, "regression": 44}
 SERIES_PER_CLASS = 5
+SERIES_PER_DRIFT = 8 + 2 * 13
+"""Its distances, and the shares of a numeric feature's bins. Categories may be more."""
 
 
 class Detail(IntEnum):
@@ -20,12 +23,14 @@ class Detail(IntEnum):
 
     METRICS = 0
     COMPARISONS = 1
-    CONFUSION = 2
-    CURVES = 3
-    CLASSES = 4
-    SEGMENTS = 5
-    SEGMENT_EXTRAS = 6
-    PROVISIONAL_DETAIL = 7
+    DRIFT = 2
+    CONFUSION = 3
+    CURVES = 4
+    CLASSES = 5
+    SEGMENTS = 6
+    DRIFT_BINS = 7
+    SEGMENT_EXTRAS = 8
+    PROVISIONAL_DETAIL = 9
 
 
 class Block(NamedTuple):
@@ -61,4 +66,6 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     offline = metrics * (1 + 3 * windows) if settings.reference else 0
     by_value = sum(None in limit.segment.values() for limit in settings.alerts)
     own = MOST_STATE_SERIES + len(settings.alerts) - by_value + 2 * windows * each + offline
+    own += windows * (2 * len(settings.watched) + sum(can_estimate(metric, settings.task) for metric in of_task))
+    own += SERIES_PER_DRIFT * (len(settings.features) + 2 * (settings.task != "ranking"))
     return own, 2 * windows * (2 + metrics) + by_value

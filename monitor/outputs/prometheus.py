@@ -6,6 +6,7 @@ from datetime import datetime
 from monitor.checks.alerts import Alert
 from monitor.engine.engine import STATUSES
 from monitor.outputs.budget import Detail, within
+from monitor.outputs.checks import check_blocks
 from monitor.outputs.quality import quality_blocks, windows_of
 from monitor.outputs.series import Family, Labels, Series
 from monitor.report.schema import ModelReport, Report
@@ -21,6 +22,7 @@ STORED = Family("stored_ids", "Predictions and waiting outcomes that the join re
 CLOCK = Family("clock_timestamp_seconds", "The time up to which the model's input has been read")
 MATURE_UNTIL = Family("mature_until_timestamp_seconds", "Predictions before this time have their labels")
 MATURE_AFTER = Family("mature_after_seconds", "The age at which a prediction's labels are taken as complete")
+LEARNED = Family("baseline_progress", "How much of the baseline of the inputs or the outcomes is learned, from 0 to 1")
 WINDOW_END = Family("window_end_timestamp_seconds", "Where the window ends")
 EXPORTED = Family("series_exported", "How many series the model has")
 DROPPED = Family("series_dropped", "Series left out to stay within the model's max_series, by their kind of detail")
@@ -51,7 +53,8 @@ def _of_model(
     always += [Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced]
     always += [series for series in _state(model, labels) if series.value is not None]
     taken = len(always) + len(Detail) + 1
-    kept, dropped = within(quality_blocks(model, labels, [*view.metrics.values()]), view.settings.max_series - taken)
+    blocks = *quality_blocks(model, labels, [*view.metrics.values()]), *check_blocks(model, labels, view.metrics)
+    kept, dropped = within(blocks, view.settings.max_series - taken)
     always += [Series(DROPPED, labels | {"detail": detail.name.lower()}, dropped[detail]) for detail in Detail]
     return [*always, Series(EXPORTED, labels, taken + len(kept)), *kept]
 
@@ -67,6 +70,8 @@ def _state(model: ModelReport, labels: Labels) -> Iterator[Series]:
     yield Series(CLOCK, labels, _seconds(model["clock"]))
     yield Series(MATURE_UNTIL, labels, _seconds(model["mature_until"]))
     yield Series(MATURE_AFTER, labels, model["mature_after_seconds"])
+    for name, baseline in model["baseline"].items():
+        yield Series(LEARNED, labels | {"of": name}, baseline["progress"])
     for kind, count in model["irregular"].items():
         yield Series(IRREGULAR, labels | {"kind": kind}, count)
     for version, found in model["versions"].items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from monitor.metrics.catalogue import KEY_METRICS
-from monitor.outputs import text_comparisons, text_details
+from monitor.outputs import text_checks, text_comparisons, text_details
 from monitor.outputs.cells import PROVISIONAL, interval, literal, number, table
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
 from monitor.times import SECOND, about
@@ -36,6 +36,7 @@ def _model(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableTyp
         after = model["mature_after_seconds"]
         facts.append(f"Labels are complete up to {model['mature_until']}.")
         facts += [f"They take up to {about(round(after * SECOND))}."] if after else []
+    facts += text_checks.baselines(model)
     if model["waiting_outcomes"] or model["unmatched_outcomes"]:
         facts.append(
             f"{model['waiting_outcomes']:,} outcomes wait for their prediction, "
@@ -58,6 +59,8 @@ def _version(version: str, found: VersionReport, task: str | None, brief: bool) 
     columns = {"mature": mature, "total*": total} if mature and star else {f"total{star}": total}
     columns |= found["windows"] or {f"{name}*": summary for name, summary in found["provisional"].items()}
     yield Group(_metrics(version, columns), *[PROVISIONAL] * any("*" in name for name in columns))
+    yield from text_checks.watched(found)
+    yield from text_checks.drift(found)
     yield from text_details.confusion(main)
     key = [name for name in total["metrics"] if re.sub(r"_at_\d+$", "_at_k", name) in KEY_METRICS.get(task, [name])]
     for field, segments in found["segments"].items():
@@ -102,5 +105,5 @@ def _alerts(alerts: list[AlertReport]) -> Iterator[RenderableType]:
         whose = " ".join(filter(None, (alert["model"], alert["version"])))
         when = f"{alert['started']} to {alert['ended']}" if alert["ended"] else f"FIRING since {alert['started']}"
         colour = "" if alert["ended"] else "red" if alert["severity"] == "critical" else "yellow"
-        yield literal(f"{alert['name']} on {whose}, {when}", f"bold {colour}")
+        yield literal(f"{alert['name']} on {whose}, {when}{' (silenced)' * alert['silenced']}", f"bold {colour}")
         yield literal(f"  {alert['summary']}")

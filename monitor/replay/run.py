@@ -1,13 +1,14 @@
 """A replay: decode every file, then feed the engine in time order."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from monitor.config.model import ModelSettings
-from monitor.engine.engine import Engine
+from monitor.engine.engine import Engine, reasons_of
 from monitor.events.batch import Batch, Events, Kind, Reject
 from monitor.events.decoder import Decoder
 from monitor.replay.periods import with_chosen_periods
@@ -43,20 +44,27 @@ def replay(
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
         spools = {name: opened.enter_context(closing(Spool(folder / f"{at}.duckdb"))) for at, name in enumerate(models)}
         database = opened.enter_context(Database(folder, durable=False))
-        _decode(files, Decoder(models), spools, Engine({}, database), watcher)
+        reasons = _decode(files, Decoder(models), spools, Engine({}, database), watcher)
 
         notes: list[str] = []
         suited = {name: _suited(name, models[name], spool, notes) for name, spool in spools.items()}
         engine = Engine(suited, database, references=references)
         for name, spool in spools.items():
-            _feed(engine, name, spool, watcher)
+            _feed(engine, name, spool, reasons[name], watcher)
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
     report["notes"][:0] = notes
     return report
 
 
-def _decode(files: Files, decoder: Decoder, spools: Mapping[str, Spool], counter: Engine, watcher: Watcher) -> None:
+def _decode(
+    files: Files, decoder: Decoder, spools: Mapping[str, Spool], counter: Engine, watcher: Watcher
+) -> dict[str, Counter[str]]:
+    """Returns the reasons for each model's rejects."""
+    reasons = {name: Counter[str]() for name in spools}
+
     def reject(rejects: list[Reject]) -> None:
+        for name in spools:
+            reasons[name] += reasons_of(name, rejects)
         counter.ingest(Batch(rejects=rejects), DAWN)
         for each in rejects:
             watcher.rejected(each)
@@ -70,6 +78,7 @@ def _decode(files: Files, decoder: Decoder, spools: Mapping[str, Spool], counter
         detail = "the prediction has no ts, though others have"
         reject([Reject("prediction", files.origin(at), "missing_ts", detail, name, "") for at in spool.settle_times()])
     counter.commit()
+    return reasons
 
 
 def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) -> ModelSettings:
@@ -81,24 +90,26 @@ def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) 
             f"{name}: the predictions have no ts, so there are totals and segments only: no windows, and no alerts. "
             "If the time is in another field, name it: `fields: {ts: ...}`."
         )
-    elif settings.bucket is None and settings.windows is None:
+    elif settings.bucket is None and settings.windows is None and settings.baseline is None:
         settings = with_chosen_periods(settings, extent)
         timing = settings.timing
         notes.append(
             f"{name}: chose buckets of {format_duration(timing.bucket)} and windows of {', '.join(timing.windows)} "
-            "from the span and rate of the data. Set `bucket` and `windows` to choose others."
+            f"from the span and rate of the data, and a baseline of {format_duration(timing.baseline)}. "
+            "Set `bucket`, `windows` and `baseline` to choose others."
         )
     return settings
 
 
-def _feed(engine: Engine, name: str, spool: Spool, watcher: Watcher) -> None:
-    """Each model runs on the time of its own events."""
-    model, done = engine.models[name], 0
+def _feed(engine: Engine, name: str, spool: Spool, rejected: Counter[str], watcher: Watcher) -> None:
+    """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
+    model, done, read = engine.models[name], 0, 0
     model.ends_after(spool.extent().last)
     engine.ingest(Batch([(name, Events(irregular=spool.irregular))]), DAWN)
     for events, until in spool.in_time_order():
-        engine.ingest(Batch([(name, events)]), until, only=name)
+        read += engine.ingest(Batch([(name, events)]), until, only=name).statuses.total()
         engine.commit()
         done += len(events.predictions or ()) + len(events.facts or ())
         watcher.progress(f"Replaying {name}", done / len(spool))
+    model.note_rejects(rejected, read)
     engine.finish(name, spool.timeless)

@@ -6,6 +6,8 @@ from monitor.checks.alerts import Alert
 from monitor.config.model import DEFAULT_VERSION, Basis
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Model
+from monitor.report.baselines import baseline_notes, baseline_reports
+from monitor.report.checked import Checks
 from monitor.report.comparisons import Comparisons
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
 from monitor.report.summaries import Summaries
@@ -22,6 +24,7 @@ IRREGULARITIES = {
         "have probabilities that do not sum to 1. Their class counts; log loss, AUC and top-k accuracy leave them out"
     ),
     "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
+    "unreadable_features": "have a numeric feature that is no number, which is counted as `__other__`",
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
 }
 
@@ -46,19 +49,18 @@ def build_report(engine: Engine, timeless: frozenset[str] = frozenset()) -> Repo
         view = model.view()
         comparisons = Comparisons(view, timed=name not in timeless and view.clock != DAWN)
         models[name] = _model(model, comparisons)
-        notes += [
-            f"{name}: {note}" for note in (*_notes(models[name], view), *_reference_notes(view), *comparisons.notes())
-        ]
+        found = *_notes(models[name], view), *_reference_notes(view), *comparisons.notes()
+        notes += [f"{name}: {note}" for note in (*found, *baseline_notes(models[name], view))]
     return {
         "events": event_counts(engine.counts),
         "models": models,
         "experiments": {},
-        "alerts": [alert_report(alert) for alert in engine.alerts],
+        "alerts": [alert_report(alert, engine.silences.covers(alert)) for alert in engine.alerts],
         "notes": notes,
     }
 
 
-def alert_report(alert: Alert) -> AlertReport:
+def alert_report(alert: Alert, silenced: bool) -> AlertReport:
     subject = alert.subject
     return {
         "id": alert.id,
@@ -75,6 +77,7 @@ def alert_report(alert: Alert) -> AlertReport:
         "severity": alert.severity,
         "summary": alert.summary,
         "suspects": [{"field": suspect.field, "value": suspect.value} for suspect in alert.suspects],
+        "silenced": silenced and alert.ended is None,
     }
 
 
@@ -90,7 +93,8 @@ def _model(model: Model, comparisons: Comparisons) -> ModelReport:
         "unmatched_outcomes": waiting.expired,
         "stored_ids": model.join.remembered.count + waiting.count,
         "irregular": dict(model.join.state.irregular),
-        "versions": _versions(comparisons),
+        "baseline": baseline_reports(model),
+        "versions": _versions(comparisons, Checks(model, view, timed)),
         "version_ranking": comparisons.ranking(),
     }
 
@@ -109,7 +113,7 @@ class _Windows:
         return found
 
 
-def _versions(comparisons: Comparisons) -> dict[str, VersionReport]:
+def _versions(comparisons: Comparisons, checks: Checks) -> dict[str, VersionReport]:
     view, timed = comparisons.view, comparisons.timed
     sample = view.total(segments=True)
     total = Summaries(view, sample, is_total=True)
@@ -122,6 +126,7 @@ def _versions(comparisons: Comparisons) -> dict[str, VersionReport]:
     versions: dict[int, VersionReport] = {
         version: {
             **periods(version, 0),
+            **checks.of(version),
             "segments": {field: {} for field in view.settings.segments},
             "mature": comparisons.mature.get(version),
             "offline": comparisons.offline(version),

@@ -17,7 +17,7 @@ def plain(numbers: Floats) -> list[float | None]:
 
 
 def whole(counts: Floats) -> list[int]:
-    numbers: list[int] = counts.astype(np.int64).tolist()
+    numbers: list[int] = np.rint(counts).astype(np.int64).tolist()
     return numbers
 
 

@@ -140,7 +140,61 @@ class Periods(TypedDict):
     provisional: dict[str, Summary]
 
 
-class VersionReport(Periods):
+class DriftBin(TypedDict):
+    bin: int
+    name: str
+    share: float
+    baseline: float
+
+
+class Drifted(TypedDict):
+    drifted: bool
+    distance: float | None
+    limit: float | None
+    psi: float | None
+    jensen_shannon: float | None
+    ks: float | None
+    wasserstein: float | None
+    missing_rate: float | None
+    baseline_missing_rate: float | None
+    unseen_rate: float | None
+    window: str | None
+    n: int
+    bins: list[DriftBin]
+
+
+class Watched(TypedDict):
+    baseline: float | None
+    tolerance: float | None
+    detectable_drop: float | None
+
+
+class Estimated(TypedDict):
+    start: str
+    end: str
+    predictions: int
+    metrics: dict[str, Figure]
+
+
+class Checked(TypedDict):
+    watched: dict[str, dict[str, Watched]]  # by window and metric
+    held: bool
+    estimated: dict[str, Estimated]
+    drift: dict[str, Drifted]
+    prediction_drift: Drifted | None
+    label_drift: Drifted | None
+
+
+class BaselineReport(TypedDict):
+    state: Literal["learning", "growing", "complete"]
+    source: Literal["first days", "reference", "reset"]
+    progress: float
+    start: str | None
+    end: str | None
+    predictions: int
+
+
+class VersionReport(Periods, Checked):
     segments: dict[str, dict[str, Periods]]
     mature: Summary | None
     offline: Offline | None
@@ -155,6 +209,7 @@ class ModelReport(TypedDict):
     unmatched_outcomes: int
     stored_ids: int
     irregular: dict[str, int]
+    baseline: dict[str, BaselineReport]  # of the inputs, and of the outcomes if the model has any
     versions: dict[str, VersionReport]
     version_ranking: VersionRanking | None
 
@@ -174,6 +229,7 @@ class AlertReport(TypedDict):
     severity: str
     summary: str
     suspects: list[dict[str, str]]
+    silenced: bool
 
 
 class Report(TypedDict):

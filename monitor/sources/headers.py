@@ -12,8 +12,9 @@ class Headers:
         for model in models:
             probabilities = [f"proba_{name}" for name in model.classes]
             numeric = ["score", "grade", *probabilities, *model.values, *["prediction", "label"] * (not model.classes)]
+            numeric += [name for name, kind in model.features.items() if kind == "numeric"]
             self.numeric |= _columns(model, numeric)
-            self._wanted |= _columns(model, [*EVENT_FIELDS, *model.segments, *numeric])
+            self._wanted |= _columns(model, [*EVENT_FIELDS, *model.features, *model.segments, *numeric])
         self._by_spelling = {_spelling(name): name for name in sorted(self._wanted)}
 
     def knows(self, name: str) -> bool:

@@ -39,7 +39,12 @@ def _read(name: str, model: ModelSettings, version: str, path: Path) -> dict[str
     """Each version gets all the file's rejects, since a bad row need not say whose it is."""
     parts, rejects = _decode(name, model, version, path)
     chosen = _for_all(parts) if version == DEFAULT_VERSION else {version: _for_one(parts, version, path)}
-    usable = {whose: HoldOut(path, rows, rejects) for whose, rows in chosen.items() if any(part.facts for part in rows)}
+    needs_labels = bool(model.task or model.values)
+    usable = {
+        whose: HoldOut(path, rows, rejects)
+        for whose, rows in chosen.items()
+        if any(part.facts if needs_labels else part.predictions for part in rows)
+    }
     if not usable:
         wanted = [*(["relevance" if model.task == "ranking" else "label"] if model.task else []), *model.values]
         causes = [f"{bad.origin}: {bad.detail}" for bad in rejects[:1]]

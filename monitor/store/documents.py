@@ -1,5 +1,6 @@
 """Small pieces of state, each a dataclass stored as JSON."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
@@ -32,9 +33,9 @@ class Documents:
         self._open[name] = document
         return document
 
-    def save(self) -> None:
-        for name, document in self._open.items():
-            body = msgspec.json.encode(document)
+    def save(self, only: Iterable[str] = ()) -> None:
+        for name in only or self._open:
+            body = msgspec.json.encode(self._open[name])
             if name not in self._stored:
                 self._connection.execute(documents.insert().values(**self._owner, name=name, body=body))
             elif body != self._stored[name]:

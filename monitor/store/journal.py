@@ -34,6 +34,11 @@ class Journal:
         if self._database.durable:
             self._unsaved.append(records)
 
+    def clear(self) -> None:
+        self._database.connection.execute(journal.delete().filter_by(**self._owner))
+        self._small.clear()
+        self._unsaved.clear()
+
     def save(self, clock: int) -> None:
         connection = self._database.connection
         expired = journal.delete().filter_by(**self._owner).where(journal.c.expires <= clock)

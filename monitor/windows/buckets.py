@@ -19,9 +19,19 @@ HISTORY_STEPS = 720
 _TOTAL = 0
 
 
+@dataclass(frozen=True)
+class Pin:
+    """A range that never expires, at this width and the coarser ones."""
+
+    start: int
+    end: int
+    width: int
+
+
 @dataclass
 class Kept:
     since: dict[int, int] = field(default_factory=dict)  # by width
+    pins: dict[str, Pin] = field(default_factory=dict)
 
 
 @dataclass
@@ -37,7 +47,8 @@ class Buckets:
     def __init__(self, parts: Parts, documents: Documents, bucket: int) -> None:
         self._parts = parts
         self._widths = [bucket, *(width for width in (HOUR, DAY) if width > bucket and width % bucket == 0)]
-        self._kept = documents.open("kept", Kept(dict.fromkeys(self._widths, DAWN))).since
+        kept = documents.open("kept", Kept(dict.fromkeys(self._widths, DAWN)))
+        self._kept, self.pins = kept.since, kept.pins
         self._waiting = parts.logged_changes()
         self._logged = len(self._waiting)
         self._spans: dict[Hashable, _Span] = {}
@@ -68,12 +79,17 @@ class Buckets:
         """The finest width that is still kept there."""
         return next((width for width in self._widths if instant >= self._kept[width]), None)
 
-    def read(self, start: int, end: int, segments: bool = False) -> Cells:
-        """The cells of [start, end), each edge rounded down to what is kept there. From DAWN, the total."""
+    def width_over(self, start: int, end: int, least: int) -> int | None:
+        """The finest width from `least` on that is still there for the whole range, pinned or not."""
+        widths = [width for width in self._widths if width >= least]
+        return next((w for w in widths if any(low <= start and end <= high for low, high in self._ranges(w))), None)
+
+    def read(self, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
+        """The cells of [start, end); from DAWN, the total. Unless `pinned`, an edge is rounded down to what is kept."""
         if start == DAWN:
             parts = self._parts.read(_TOTAL, 0, 1, segments)
         else:
-            start, end = self._aligned(start), self._aligned(end)
+            start, end = (start, end) if pinned else (self._aligned(start), self._aligned(end))
             parts = [part for piece in _pieces(start, end, self._widths) for part in self._parts.read(*piece, segments)]
         return merge([*parts, *self._changes(start, end, segments)]).settled()
 
@@ -99,6 +115,17 @@ class Buckets:
         width = self.width_at(instant)
         return FOREVER if instant == FOREVER else floor(instant, width) if width else self.kept_since
 
+    def _ranges(self, width: int) -> list[tuple[int, int]]:
+        """What is kept at a width, in order and apart."""
+        pinned = [(pin.start, pin.end) for pin in self.pins.values() if pin.width <= width]
+        ranges: list[tuple[int, int]] = []
+        for start, end in sorted([*pinned, (self._kept[width], FOREVER)]):
+            if ranges and start <= ranges[-1][1]:
+                start, earlier = ranges.pop()
+                end = max(end, earlier)
+            ranges.append((start, end))
+        return ranges
+
     def _changes(self, start: int, end: int, segments: bool, skipped: int = 0) -> list[Cells]:
         found = []
         for block in self._waiting[skipped:]:
@@ -114,8 +141,11 @@ class Buckets:
         changes = combine(self._waiting)
         for width in self._widths:
             changes = changes if width == self._widths[0] else changes.widened(width)
-            self._parts.delete(width, DAWN, self._kept[width])
-            self._parts.add(width, changes.between(self._kept[width], FOREVER))
+            expired_from = DAWN
+            for start, end in self._ranges(width):
+                self._parts.delete(width, expired_from, start)
+                self._parts.add(width, changes.between(start, end))
+                expired_from = end
         self._parts.add(_TOTAL, combine([Changes(changes.starts * 0, changes.keys, changes.sums)]))
         self._parts.clear_log()
         self._waiting, self._logged = [], 0

@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from monitor.config.model import FOLD, ModelSettings
+from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
 from monitor.events.batch import MISSING, Events, HoldOut, Reject
-from monitor.join.codebook import Codebook
+from monitor.join.binning import Binning
+from monitor.join.codebook import Codebook, Dictionary, Words
 from monitor.join.contribution import Contribution, Entries
+from monitor.join.features import MISSING_BIN
 from monitor.join.records import FACT, encode_facts, encode_predictions
 from monitor.metrics.catalogue import Metric, estimates
-from monitor.metrics.cells import Cells, merge
-from monitor.metrics.changes import Changes, combine
+from monitor.metrics.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
+from monitor.metrics.changes import BIN_SHIFT, FEATURE_SHIFT, Changes, combine
 from monitor.metrics.estimate import Estimate
 from monitor.metrics.sample import Sample
 
@@ -30,6 +32,29 @@ class Reference:
     folds: dict[str, Estimate]  # with an entry for each, if there are several
     rejects: list[Reject]  # of the whole file
     irregular: Counter[str]
+    cells: Cells  # under version code 0, and the file's own segment codes
+    segments: list[tuple[str, str]]  # the field and value of each of those codes, from 1
+
+
+def _without_absent_fields(cells: Cells, words: list[tuple[str, str]]) -> Cells:
+    """A file that lacks a feature or a segment says nothing of it, and not that it is always missing."""
+    given = {name for name, text in words if text != MISSING}
+    of_feature = np.isin(cells.stats, (Stat.FEATURE, Stat.FEATURE_LOSS))
+    feature, which = (cells.keys & CELL_MASK) >> FEATURE_SHIFT, cells.keys >> BIN_SHIFT & 0xFF
+    known = ~of_feature | np.isin(feature, feature[of_feature & (which != MISSING_BIN)])
+    return cells.where(known & np.array([True, *(name in given for name, _ in words)])[cells.segments])
+
+
+def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:
+    """Under the live versions and segment values that they stand for."""
+    parts = []
+    for version in range(1, len(codebook.versions) + 1):
+        if found := references.get(codebook.versions[version].text) or references.get(DEFAULT_VERSION):
+            live = np.array([0, *(codebook.segments.code(*word) or -1 for word in found.segments)])
+            cells = found.cells.where(live[found.cells.segments] >= 0)
+            moved = live[cells.segments] - cells.segments << SEGMENT_SHIFT | version << VERSION_SHIFT
+            parts.append(collect(cells.keys + moved, cells.sums))
+    return merge(parts)
 
 
 def folds_of(events: Events, settings: ModelSettings) -> list[str | None]:
@@ -39,18 +64,18 @@ def folds_of(events: Events, settings: ModelSettings) -> list[str | None]:
 
 
 def count_reference(
-    held: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, clock: int
+    held: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, binning: Binning
 ) -> Reference:
     """A row's fold takes the place of its version, with code 0 for none."""
     contribution, parts = Contribution(settings, codebook), []
     codes: dict[str | None, int] = {None: 0}
-    unsegmented = settings.model_copy(update={"segments": {}})
+    # The codebook has few places, which the file's versions and segment values must not take from live ones.
+    own = copy(codebook)
+    own.versions, own.segments = Dictionary(Words(), 0), Dictionary(Words(), 0)
     for events in held.events:
         assert events.predictions
-        # The codebook has few places, which the file's versions and segment values must not take from live ones.
-        nameless = events.predictions.drop_columns("version")
-        nameless = nameless.append_column("version", pa.repeat(MISSING, len(nameless)))
-        records = encode_predictions(nameless, unsegmented, codebook, clock)
+        records = encode_predictions(events.predictions, settings, own, 0)
+        binning.assign(events.predictions, records)
         records["version"] = [codes.setdefault(fold, len(codes)) for fold in folds_of(events, settings)]
         rows: list[Changes] = []
         facts = Entries(np.empty(0, np.int64), np.empty(0, FACT))
@@ -64,10 +89,12 @@ def count_reference(
         return Sample(cells, settings.task, len(settings.classes))
 
     cells = merge(parts).matured()
-    whole, folds = sample(cells.pooled()), sample(cells.where(cells.versions > 0))
+    overall, _ = cells.split()
+    whole, folds = sample(overall.pooled()), sample(overall.where(overall.versions > 0))
     irregular = sum((events.irregular for events in held.events), Counter[str]())
     # Live traffic says whether a version lacks its threshold.
     del irregular["versions_without_threshold"]
+    words = [(own.segments[at + 1].field, own.segments[at + 1].text) for at in range(len(own.segments))]
     return Reference(
         source=held.path.name,
         predictions=int(whole.predictions[0]),
@@ -76,4 +103,6 @@ def count_reference(
         folds=estimates(metrics, folds) if len(folds) > 1 else {},
         rejects=held.rejects,
         irregular=irregular,
+        cells=_without_absent_fields(cells.pooled(), words),
+        segments=words,
     )

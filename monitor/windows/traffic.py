@@ -1,5 +1,6 @@
 """When each version of a model has been sending."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +37,11 @@ class Traffic:
             gaps = np.diff(times[times > presence.last], prepend=presence.last)
             presence.longest_gap = max(presence.longest_gap, int(gaps.max(initial=0)))
             presence.first, presence.last = min(presence.first, int(times[0])), max(presence.last, int(times[-1]))
+
+    def withdrawn(self, retired: Collection[int]) -> set[int]:
+        """Those of the retired versions that gave way to an older one."""
+        oldest = min((seen.first for code, seen in self.versions.items() if code not in retired), default=FOREVER)
+        return {code for code in retired if self.versions[code].first > oldest}
 
     def retired(self, clock: int, at_least: int) -> dict[int, int]:
         """Since when versions have been silent, while another served, for far longer than they ever were before."""

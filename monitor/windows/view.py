@@ -34,15 +34,18 @@ class View:
     now: int  # where provisional windows end
     mature_until: int | None
     retired: dict[int, int]  # since when, by version
+    first_seen: dict[int, int]  # by version
     references: dict[str, Reference]  # by version
-    _windows: dict[Hashable, Window] = field(default_factory=dict)
+    is_final: bool = False  # a replay has ended
+    _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)
+
+    def end(self, basis: Basis) -> int:
+        return self.mature_until if basis == "mature" and self.mature_until is not None else self.now
 
     def window(self, length: int, basis: Basis, segments: bool = False) -> Window:
         """While nothing is mature, the provisional window stands in, and says so in its basis."""
-        if basis == "mature" and self.mature_until is not None:
-            end = self.mature_until
-        else:
-            basis, end = "provisional", self.now
+        basis = "provisional" if self.mature_until is None else basis
+        end = self.end(basis)
         key = length, basis, segments
         if key not in self._windows:
             cells = self._cells(key, end - length, end, segments)

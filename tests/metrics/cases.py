@@ -35,7 +35,7 @@ class Task:
         size, rows = len(cases), []
         if cases:
             versions = np.ones(size, np.int64) if versions is None else np.array(versions)
-            where = Tally(np.zeros(size, np.int64), versions, np.zeros((size, 0), np.int64), rows, sign)
+            where = Tally(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64), rows, sign)
             self.tally(where, *zip(*cases, strict=True))
         return combine(rows).cells()
 

@@ -1,0 +1,115 @@
+"""Where a drop came from: the bins that hold more of the added loss than their usual share of the traffic.
+
+Bin k has share p and mean loss m now, and q and b in the baseline, whose mean loss is mu. It adds
+e = p (m - mu) - q (b - mu) to the whole rise E. A feature that merely drifts leaves each e near q E.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from monitor.arrays import Floats, Ints
+from monitor.checks.alerts import Subject, Suspect, codes_of
+from monitor.events.batch import MISSING
+from monitor.join.features import FIRST_BIN
+from monitor.metrics import losses
+from monitor.metrics.cells import Cells
+from monitor.metrics.losses import Losses
+from monitor.windows.view import View, Window
+
+MOST_SUSPECTS = 5
+SUSPECTS_IN_A_SUMMARY = 3
+DISCOUNT = 2
+"""Standard errors taken off each bin's excess."""
+STANDS_OUT_AT = 3.2
+"""The standard errors that some bin of a field must reach, which few of several hundred do by chance."""
+VERSION = "version"
+
+
+@dataclass(frozen=True)
+class _Field:
+    score: float
+    worst: int  # the position of a bin
+    excess: Floats
+
+
+def suspects_of(view: View, subject: Subject, window: Window, usual: Cells, own: bool) -> tuple[Suspect, ...]:
+    """Likeliest first. Without a part of its `own` in the baseline, the version is held against all."""
+    version, _ = codes_of(view, subject)
+    now = window.sample.cells.where(window.sample.cells.versions == version)
+    usual = usual.where(usual.versions == version) if own else usual
+    metric = view.metrics[subject.metric or ""]
+    code = view.codebook.value_codes.get(metric.name)
+    kind = losses.OF_TASK if code is None else losses.of_value(code)
+    sign = -1 if code is not None and metric.better == "higher" else 1
+    ranked = [*_of_segments(view, now, usual, kind, sign), *_of_features(view, now, usual, kind, sign)]
+
+    first = [Suspect(subject.segment, subject.value or "")] if subject.segment else []
+    arrived = view.first_seen[version]
+    if arrived > min(view.first_seen.values()) and arrived >= window.start - view.timing.longest:
+        first.insert(0, Suspect(VERSION, subject.version or ""))
+    by_field: dict[str, Suspect] = {}
+    for suspect in [*first, *(suspect for _, suspect in sorted(ranked, key=lambda each: -each[0]))]:
+        by_field.setdefault(suspect.field, suspect)
+    return tuple(by_field.values())[:MOST_SUSPECTS]
+
+
+def advice(suspects: tuple[Suspect, ...]) -> str:
+    if not suspects:
+        return "No version, segment or feature stands out; look at what all traffic shares, and at the labels."
+    places = [
+        f"the new version {each.value}"
+        if each.field == VERSION
+        else f"the cases where {each.field} is {'missing' if each.value == MISSING else each.value}"
+        for each in suspects[:SUSPECTS_IN_A_SUMMARY]
+    ]
+    return f"Look at {'; then '.join(places)}."
+
+
+def _of_segments(view: View, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
+    codes, sums = _side_by_side(losses.by_segment(now, kind), losses.by_segment(usual, kind))
+    words = [view.codebook.segments[code] for code in codes.tolist()]
+    for name in view.settings.segments:
+        mine = np.flatnonzero([word.field == name for word in words])
+        if found := _judge(sums[..., mine], sign):
+            yield found.score, Suspect(name, words[mine[found.worst]].text)
+
+
+def _of_features(view: View, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
+    places, sums = _side_by_side(losses.by_feature(now, kind), losses.by_feature(usual, kind))
+    for name in view.settings.features:
+        code = view.codebook.feature_codes[name]
+        feature, mine = view.codebook.features[code], places >> 8 == code
+        if found := _judge(sums[..., mine], sign):
+            bins = places[mine] & 0xFF
+            first = last = int(bins[found.worst])
+            if feature.kind == "numeric" and first >= FIRST_BIN:
+                alike = set(bins[(found.excess > found.excess.max() / 3) & (bins >= FIRST_BIN)].tolist())
+                while first - 1 in alike:
+                    first -= 1
+                while last + 1 in alike:
+                    last += 1
+            yield found.score, Suspect(name, feature.describe(first, last))
+
+
+def _side_by_side(now: Losses, usual: Losses) -> tuple[Ints, Floats]:
+    places = np.union1d(now.places, usual.places)
+    return places, np.array([now.at(places), usual.at(places)])
+
+
+def _judge(sums: Floats, sign: int) -> _Field | None:
+    """`sums` has the count, sum and sum of squares of each bin, now and in the baseline."""
+    count, total, squares = sums.swapaxes(0, 1)
+    n = count.sum(axis=1, keepdims=True)
+    if not n.all():
+        return None
+    mu, usual_share = total[1].sum() / n[1], count[1] / n[1]
+    means, seconds = (total - mu * count) / n, (squares - 2 * mu * total + mu**2 * count) / n
+    added = sign * (means[0] - means[1])
+    error = np.sqrt(np.maximum((seconds - means**2) / n, 0).sum(axis=0))
+    excess = added - usual_share * added.sum()
+    if not added.sum() or not (excess > STANDS_OUT_AT * error).any():
+        return None
+    believed = np.maximum(excess - DISCOUNT * error, 0)
+    return _Field(float(believed.sum() / abs(added.sum())), int(believed.argmax()), excess)

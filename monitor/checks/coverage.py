@@ -1,0 +1,108 @@
+"""LabelCoverageDrop: mature predictions have fewer labels than usual, so that their metrics cannot be trusted."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from monitor.arrays import Bools
+from monitor.checks.alerts import AllClear, Finding, Firing, Lingering, Subject, Trouble, evidence
+from monitor.checks.comparison import BACK_WITHIN, PAST_TOLERANCE, Comparison, compare
+from monitor.checks.pace import SELDOM, Pace
+from monitor.checks.usual import Measured, Norm
+from monitor.metrics import delays
+from monitor.metrics.catalogue import Metric
+from monitor.metrics.cells import Stat
+from monitor.metrics.estimate import Estimate, proportion
+from monitor.metrics.sample import Sample
+from monitor.windows.baseline import Baseline, Exclusion
+from monitor.windows.view import View
+
+SUBJECT = Subject("LabelCoverageDrop")
+COLLAPSE = 0.2
+"""The share of all labels whose loss is a collapse."""
+SKEW = 0.05
+"""The share of one class's labels whose loss, beyond that of the other's, bends the metrics."""
+
+
+def _received(sample: Sample, streams: range) -> Estimate:
+    rows = sample.rows(Stat.DELAY)
+    stream = rows.cell >> delays.BIN_BITS
+    labels = rows.total(rows.count * ((stream >= streams.start) & (stream < streams.stop)))
+    return proportion(np.minimum(labels if sample.task else sample.labelled, sample.predictions), sample.predictions)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """By version."""
+
+    found: Comparison
+    doubtful: Bools
+    broken: Bools
+    lingering: Bools
+
+
+class Coverage:
+    def __init__(self, view: View, baseline: Baseline) -> None:
+        self._baseline = baseline
+        settings = view.settings
+        by_class = settings.task == "binary" and settings.labels.absent == "unknown"
+        streams = [range(delays.FIRST_VALUE_STREAM), *[range(1), range(1, 2)] * by_class]
+        self._metrics = [
+            Metric("", "higher", "share", "", partial(_received, streams=each), binomial=True) for each in streams
+        ]
+        sample_of = partial(Sample, task=settings.task, classes=len(settings.classes))
+        self._norm = Norm(baseline, self._metrics, sample_of, [*view.timing.windows.values()], segments=False)
+        self._pace = Pace(baseline, "mature", SELDOM, self._judge, lambda verdict: bool(verdict.lingering.any()))
+
+    def doubtful_versions(self, view: View) -> list[int]:
+        """Doubt takes less evidence than any alert, and so comes before the false drop that lost labels would cause."""
+        verdicts = self._pace.comparisons(view, closely=True)
+        return [version for each in verdicts for version in each.found.now.versions[each.doubtful].tolist()]
+
+    def check(self, view: View, firing: Firing) -> Iterator[Finding]:
+        verdicts, until = self._pace.comparisons(view, SUBJECT in firing), view.end("mature")
+        broken = [(each.found, at) for each in verdicts for at in np.flatnonzero(each.broken).tolist()]
+        if SUBJECT in firing and any(each.lingering.any() for each in verdicts):
+            yield Lingering(SUBJECT, until)
+            self._baseline.exclude(Exclusion(until - view.timing.shortest, until), goes_on=True)
+        elif SUBJECT in firing and verdicts:
+            yield AllClear(SUBJECT, until, view.timing.resolve_after)
+        elif broken:
+            found, at = max(broken, key=lambda each: each[0].certainty[0, each[1]])
+            yield Trouble(SUBJECT, until, "warning", _summary(view, found, at))
+            self._baseline.exclude(Exclusion(found.window.start, until), goes_on=False)
+
+    def _judge(self, view: View, length: int) -> _Verdict | None:
+        window = view.window(length, "mature")
+        now = Measured.of(self._metrics, window.sample)
+        if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
+            return None
+        shares = np.array([[COLLAPSE], [SKEW], [SKEW]])[: len(self._metrics)]
+        tolerances = [shares * usual.figures[0] * (1 + usual.unseen) for usual in usuals]
+        found = compare(window, self._metrics, now, usuals, tolerances, view.settings.checks.evidence)
+        # A class has lost labels if it fell further than all did, and the labels that are missing can explain that.
+        lost = np.nan_to_num(found.drop[0] / np.maximum(found.usual[0], 1e-12))
+        allowed = found.tolerance + np.maximum(lost, 0) * found.usual * (np.arange(len(shares)) > 0)[:, None]
+        beyond = np.fmax.reduce(np.where(found.drop[0] >= found.drop / 2, found.z(found.drop, allowed), np.nan))
+        certainty = found.certainty[0]
+        return _Verdict(
+            found,
+            doubtful=(certainty > PAST_TOLERANCE) & (beyond > BACK_WITHIN),
+            broken=(certainty > found.limit) & (beyond > PAST_TOLERANCE + 1),
+            lingering=(certainty > BACK_WITHIN) & (beyond > 1),
+        )
+
+
+def _summary(view: View, found: Comparison, at: int) -> str:
+    version, window = int(found.now.versions[at]), found.window
+    shares = found.value[:, at] / np.maximum(found.usual[:, at], 1e-12)
+    worst = int(shares.argmin()) if shares.min() < shares[0] - SKEW else 0
+    what = f"the label {view.settings.classes[worst - 1]}" if worst else "an outcome"
+    return (
+        f"The share of the predictions of version {view.codebook.versions[version].text} that got {what} fell from "
+        f"{100 * found.usual[worst, at]:.3g}% to {100 * found.value[worst, at]:.3g}%, "
+        f"{evidence(view, version, found.now.figures[2, 0, at], window.start, window.end)} "
+        "Its metric alerts are held. Look at the label feed, and at whether its ids still match."
+    )

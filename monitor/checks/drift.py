@@ -1,0 +1,149 @@
+"""FeatureDrift, PredictionDrift and LabelDrift: a distribution has moved further than it usually does."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from monitor.arrays import Floats, firsts
+from monitor.checks.alerts import (
+    AllClear,
+    Finding,
+    Firing,
+    Lingering,
+    Subject,
+    Suspect,
+    Trouble,
+    codes_of,
+    evidence,
+    subject_of,
+)
+from monitor.checks.hold import Hold
+from monitor.checks.pace import OFTEN, SELDOM, Pace
+from monitor.checks.shifts import Counts, Layout, Shift, Shifts
+from monitor.config.model import Basis
+from monitor.events.batch import MISSING
+from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
+from monitor.metrics.cells import CELL_MASK, Cells, Stat
+from monitor.metrics.changes import BIN_SHIFT, FEATURE_SHIFT
+from monitor.metrics.sample import Sample
+from monitor.windows.baseline import Baseline, Exclusion
+from monitor.windows.view import View
+
+BACK_UNDER = 0.8
+"""The share of its limit under which a distance is back to normal."""
+COULD_SEE = 1.5
+"""A window whose limit is over this many times the drift that fired cannot show that it is over."""
+
+
+def count_features(cells: Cells) -> Counts:
+    """Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965)."""
+    mine = cells.split()[0].of(Stat.FEATURE)
+    cell, (weights, squares) = mine.keys & CELL_MASK, mine.sums[0] + mine.sums[1:3]
+    field = np.cumsum(firsts(mine.keys >> FEATURE_SHIFT)) - 1
+    scale = np.bincount(field, weights) / np.bincount(field, squares)
+    return Counts(mine.versions, cell >> FEATURE_SHIFT, cell >> BIN_SHIFT & 0xFF, weights * scale[field])
+
+
+def label_feature(view: View) -> Feature | None:
+    """A regression's labels take the bins of its predictions."""
+    if view.settings.task == "regression":
+        output = view.codebook.features[0]
+        return output if output.is_ready else None
+    return Feature(OUTPUT, "categorical", categories=[*view.settings.classes]) if view.settings.classes else None
+
+
+def _count_labels(cells: Cells, task: str, feature: Feature) -> Counts:
+    sample = Sample(cells.split()[0], task, len(feature.categories))
+    if task == "regression":
+        rows, bins = sample.labels.rows, feature.bins_of_numbers(sample.labels.means).astype(np.int64)
+    else:
+        rows, bins = sample.confusion.rows, sample.confusion.label + FIRST_BIN
+    return Counts(sample.versions[rows.group], np.zeros_like(bins), bins, rows.count)
+
+
+class Drift:
+    """Of the features and the prediction, or given the `labels`' bins, of those."""
+
+    def __init__(self, view: View, baseline: Baseline, labels: Feature | None = None) -> None:
+        self.features = [labels] if labels else view.codebook.features
+        self._baseline = baseline
+        self._basis: Basis = "mature" if labels else "provisional"
+        self._of_output = "LabelDrift" if labels else "PredictionDrift"
+        count = partial(_count_labels, task=view.settings.task or "", feature=labels) if labels else count_features
+        self._shifts = Shifts(baseline, count, [*view.timing.windows.values()])
+        self._pace = Pace(baseline, self._basis, SELDOM if labels else OFTEN, self.measure, _any_near)
+        checks = view.settings.checks
+        named = () if labels or "FeatureDrift" in checks.disable else view.settings.features
+        names = [name for name in named if checks.features is None or name in checks.features]
+        names += [OUTPUT] * (self._of_output not in checks.disable)
+        self._watched = {name: view.codebook.feature_codes[name] for name in names}
+
+    def measure(self, view: View, length: int) -> list[Shift]:
+        layout = Layout(tuple(feature.width for feature in self.features))
+        return self._shifts.measure(view.window(length, self._basis), layout, view.settings.checks)
+
+    def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
+        names = (self._of_output, *["FeatureDrift"] * (self._basis == "provisional"))
+        mine = {subject: alert for subject, alert in firing.items() if subject.name in names}
+        by_window, until = self._pace.comparisons(view, bool(mine)), view.end(self._basis)
+        if not mine and not any(map(_any_near, by_window)):
+            return
+        shifts = [each for some in by_window for each in some if not hold.covers(each.window, np.array(each.version))]
+        for subject, alert in mine.items():
+            version, field = codes_of(view, subject)[0], self._watched[subject.feature or OUTPUT]
+            sizes = [
+                (each.beyond_noise(each.distance)[field], each.beyond_noise(each.limit)[field])
+                for each in shifts
+                if each.version == version
+            ]
+            if any(size > BACK_UNDER * limit for size, limit in sizes):
+                yield Lingering(subject, until)
+                self._exclude(until - view.timing.shortest, until, version, field, goes_on=True)
+            elif any(limit < COULD_SEE * alert.size for _, limit in sizes):
+                yield AllClear(subject, until, view.timing.resolve_after)
+
+        found = [(each, at) for each in shifts for at in np.flatnonzero(each.distance > each.limit).tolist()]
+        raised = set(mine)
+        for shift, field in sorted(found, key=lambda each: each[0].limit[each[1]] / each[0].distance[each[1]]):
+            subject = self._subject(view, shift.version, field)
+            if self._watched.get(self.features[field].name) == field and subject not in raised:
+                raised.add(subject)
+                yield self._trouble(view, subject, shift, field)
+                self._exclude(shift.window.start, until, shift.version, field, goes_on=False)
+
+    def _subject(self, view: View, version: int, field: int) -> Subject:
+        if field:
+            return subject_of(view, "FeatureDrift", version, feature=self.features[field].name)
+        return subject_of(view, self._of_output, version)
+
+    def _exclude(self, start: int, end: int, version: int, field: int, goes_on: bool) -> None:
+        self._baseline.exclude(Exclusion(start, end, version, 0, None if self._basis == "mature" else field), goes_on)
+
+    def _trouble(self, view: View, subject: Subject, shift: Shift, field: int) -> Trouble:
+        feature, window, (now, usual) = self.features[field], shift.window, shift.of(field)
+        first, last = _most_changed(feature, now, usual)
+        value, bins = feature.describe(first, last), slice(first, last + 1)
+        what = subject.feature or ("The label" if self._basis == "mature" else "The prediction")
+        summary = (
+            f"{what} has drifted: it is {'missing' if value == MISSING else value} in {now[bins].sum():.1%} of cases, "
+            f"against the usual {usual[bins].sum():.1%}. The distance is {shift.distance[field]:.3g} and its limit "
+            f"{shift.limit[field]:.3g}, {evidence(view, shift.version, shift.cases[field], window.start, window.end)}"
+        )
+        suspects = (Suspect(subject.feature, value),) if subject.feature else ()
+        size = float(shift.beyond_noise(shift.distance)[field])
+        return Trouble(subject, view.end(self._basis), "warning", summary, suspects, size=size)
+
+
+def _any_near(shifts: list[Shift]) -> bool:
+    return any((each.beyond_noise(each.distance) > BACK_UNDER * each.beyond_noise(each.limit)).any() for each in shifts)
+
+
+def _most_changed(feature: Feature, now: Floats, usual: Floats) -> tuple[int, int]:
+    """The first and last of the bins that show the drift best: one bin, or a tail with at most half of the cases."""
+    choices = [(at, at) for at in range(MISSING_BIN, len(now))]
+    for at in range(FIRST_BIN, len(now)) if feature.kind == "numeric" else ():
+        choices += [(FIRST_BIN, at), (at, len(now) - 1)]
+    p, q = np.array([[shares[first : last + 1].sum() for first, last in choices] for shares in (now, usual)])
+    change = np.abs(np.sqrt(p) - np.sqrt(q)) * (np.minimum(p, q) <= 0.5)
+    return choices[int(change.argmax())]

@@ -1,0 +1,148 @@
+"""MetricDrop and EstimatedDrop: a metric is worse than its baseline, by more than chance and more than matters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from monitor.arrays import Bools, Floats
+from monitor.checks.alerts import (
+    Alert,
+    AllClear,
+    Finding,
+    Firing,
+    Lingering,
+    Trouble,
+    codes_of,
+    evidence,
+    subject_of,
+)
+from monitor.checks.causes import advice, suspects_of
+from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
+from monitor.checks.hold import Hold
+from monitor.checks.pace import OFTEN, SELDOM, Pace
+from monitor.checks.usual import Measured, Norm, Usual
+from monitor.config.model import Basis
+from monitor.metrics.catalogue import Metric
+from monitor.metrics.cells import Cells
+from monitor.metrics.sample import Sample
+from monitor.windows.baseline import Baseline, Exclusion
+from monitor.windows.view import View
+
+SHARE_TOLERATED = 0.1
+"""Of the way to a perfect score, and of a score near 0."""
+TOLERANCES = 0.001, 0.02
+LOSS_TOLERATED = 0.05
+LENIENCY_WHEN_UNSEEN = 10
+"""At a time that the baseline has not seen, only about a doubling of the errors is news."""
+
+
+def tolerance(metrics: Sequence[Metric], usual: Usual) -> Floats:
+    value = usual.figures[0]
+    of_score = np.minimum(np.clip(SHARE_TOLERATED * (1 - value), *TOLERANCES), SHARE_TOLERATED * np.abs(value))
+    unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
+    found: Floats = np.where(unbounded, LOSS_TOLERATED * np.abs(value), of_score)
+    return found * (LENIENCY_WHEN_UNSEEN if usual.unseen else 1)
+
+
+class Drops:
+    """With `expected`, which turns predictions into the labels that they should have, the drops are estimated."""
+
+    def __init__(
+        self,
+        view: View,
+        baseline: Baseline,
+        metrics: Sequence[Metric],
+        expected: Callable[[Cells], Cells] | None = None,
+    ) -> None:
+        self.metrics = metrics
+        self._baseline = baseline
+        self._expected = expected
+        self._name = "EstimatedDrop" if expected else "MetricDrop"
+        self._basis: Basis = "provisional" if expected else "mature"
+        self._segments = bool(view.settings.segments) and not expected
+        self._task, self._classes = view.settings.task, len(view.settings.classes)
+        self._norm = Norm(baseline, metrics, self._sample_of, [*view.timing.windows.values()], self._segments)
+        compare = partial(self.compare, segments=self._segments)
+        self._pace = Pace(baseline, self._basis, SELDOM if expected else OFTEN, compare, lambda found: found.is_near)
+
+    def compare(self, view: View, length: int, segments: bool = False) -> Comparison | None:
+        window = view.window(length, self._basis, segments)
+        now = Measured.of(self.metrics, self._sample_of(window.sample.cells) if self._expected else window.sample)
+        if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
+            return None
+        checks = view.settings.checks
+        tolerances = [tolerance(self.metrics, usual) * checks.leniency for usual in usuals]
+        return compare(window, self.metrics, now, usuals, tolerances, checks.evidence)
+
+    def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
+        mine = {subject: alert for subject, alert in firing.items() if subject.name == self._name}
+        comparisons = self._pace.comparisons(view, closely=bool(mine))
+        if not mine and not any(each.fires.any() for each in comparisons):
+            return
+        judged = [(each, ~hold.covers(each.window, each.now.versions)) for each in comparisons]
+        for alert in mine.values():
+            yield from self._follow(view, alert, judged)
+
+        found = [
+            (each, int(metric), int(group))
+            for each, sound in judged
+            for metric, group in np.argwhere(each.fires & sound & _stand_out(each))
+        ]
+        raised = set(mine)
+        # All traffic before its segments, and each by its most telling window.
+        for each, metric, group in sorted(found, key=lambda f: (f[0].now.segments[f[2]] > 0, -f[0].certainty[f[1:]])):
+            version, segment = int(each.now.versions[group]), int(each.now.segments[group])
+            subject = subject_of(view, self._name, version, segment, metric=self.metrics[metric].name)
+            if subject not in raised:
+                raised.add(subject)
+                trouble = Trouble(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
+                yield self._described(view, trouble, each, metric, group)
+                self._exclude(each.window.start, trouble.until, version, segment, goes_on=False)
+
+    def _sample_of(self, cells: Cells) -> Sample:
+        return Sample(self._expected(cells) if self._expected else cells, self._task, self._classes)
+
+    def _follow(self, view: View, alert: Alert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
+        """Windows too thin to show the drop that fired cannot show that it is over."""
+        (version, segment), until = codes_of(view, alert.subject), view.end(self._basis)
+        metric = [each.name for each in self.metrics].index(alert.subject.metric or "")
+        places = [
+            (each, group)
+            for each, sound in judged
+            for group in np.flatnonzero(sound & (each.now.versions == version) & (each.now.segments == segment))
+        ]
+        if any(each.lingers[metric, group] for each, group in places):
+            yield Lingering(alert.subject, until)
+            self._exclude(until - view.timing.shortest, until, version, segment, goes_on=True)
+        elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
+            yield AllClear(alert.subject, until, view.timing.resolve_after)
+
+    def _exclude(self, start: int, end: int, version: int, segment: int, goes_on: bool) -> None:
+        self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None), goes_on)
+
+    def _described(self, view: View, trouble: Trouble, found: Comparison, at: int, group: int) -> Trouble:
+        metric, window, version = self.metrics[at], found.window, int(found.now.versions[group])
+        cases = metric.estimate(self._sample_of(window.sample.cells) if self._expected else window.sample).n[group]
+        change = f"{'rose' if metric.better == 'lower' else 'fell'} from {found.usual[at, group]:.4g}"
+        change += f" to {found.value[at, group]:.4g}, {evidence(view, version, cases, window.start, window.end)}"
+        if self._expected:
+            summary = f"Estimated {metric.name} {change} It is judged from the scores alone, and labels will tell."
+            return replace(trouble, severity="warning", summary=summary)
+        _, usual = self._baseline.whole(window.start)
+        own = self._norm.has_own_part(version, window.start)
+        suspects = suspects_of(view, trouble.subject, window, usual, own)
+        summary = f"{metric.name}{trouble.subject.whose} {change} {advice(suspects)}"
+        return replace(trouble, summary=summary, suspects=suspects)
+
+
+def _stand_out(found: Comparison) -> Bools:
+    """While all traffic has dropped, a segment is news only if it has dropped clearly further."""
+    if not found.fires.any():
+        return found.fires
+    overall = found.now.segments == 0
+    of_version = np.searchsorted(found.now.versions[overall], found.now.versions)
+    shared = np.where(found.fires, found.drop, 0)[:, of_version]
+    chosen: Bools = overall | (found.z(found.drop, shared) > found.limit)
+    return chosen

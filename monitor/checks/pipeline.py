@@ -1,0 +1,102 @@
+"""NoPredictions, NoOutcomes, LateOutcomes and RejectedEvents: the events are not coming as they should."""
+
+from collections.abc import Iterator
+
+from scipy.special import bdtrc
+
+from monitor.checks.alerts import AllClear, Finding, Firing, Subject, Trouble
+from monitor.config.model import ModelSettings, Severity
+from monitor.times import DAWN, FOREVER, about, format_duration, iso
+from monitor.windows.pulse import Mishaps, Pulse
+
+NO_PREDICTIONS, NO_OUTCOMES = Subject("NoPredictions"), Subject("NoOutcomes")
+LATE, REJECTED = Subject("LateOutcomes"), Subject("RejectedEvents")
+SLACK = 1.1
+"""On `expect_every`, since a daily job does not end at the same minute each day."""
+LATE_SHARE, REJECTED_SHARE = 0.05, 0.01
+FEWEST_MISHAPS = 10
+BY_CHANCE = 1e-6
+
+
+class Pipeline:
+    def __init__(self, pulse: Pulse, settings: ModelSettings) -> None:
+        self.ends_at = FOREVER
+        """In a replay, the last prediction. The silence after it is only the end of the file."""
+        self._pulse = pulse
+        self._settings = settings
+        self._timing = settings.timing
+
+    @property
+    def predictions_due(self) -> int:
+        rhythm, every = self._pulse.predictions, self._settings.expect_every
+        if every is not None:
+            return max(rhythm.last, self._pulse.since) + round(every * SLACK)
+        return FOREVER if rhythm.last == DAWN else rhythm.last + rhythm.longest_silence(self._timing)
+
+    @property
+    def outcomes_due(self) -> int:
+        """They are missed only if a prediction comes after this."""
+        predictions, outcomes, labels = self._pulse.predictions, self._pulse.outcomes, self._settings.labels
+        if predictions.last == DAWN or not (self._settings.task or self._settings.values):
+            return FOREVER
+        if outcomes.last == DAWN:
+            return predictions.first + labels.wait
+        # A gap in the predictions leaves one in their outcomes, up to `wait` later.
+        began, ended = predictions.outage
+        echo = ended - began if ended + labels.wait >= outcomes.last else 0
+        return outcomes.last + outcomes.longest_silence(self._timing) + echo
+
+    @property
+    def outcomes_stopped(self) -> bool:
+        return self._pulse.predictions.last > self.outcomes_due
+
+    def check(self, clock: int, firing: Firing) -> Iterator[Finding]:
+        pulse, now = self._pulse, min(clock, self.ends_at)
+        silent = now > self.predictions_due
+        yield from _either(NO_PREDICTIONS, clock, firing, "critical", silent and self._no_predictions(now))
+        yield from _either(NO_OUTCOMES, clock, firing, "warning", self.outcomes_stopped and self._no_outcomes())
+        wait = format_duration(self._settings.labels.wait)
+        late = f"outcomes came over {wait} after their prediction, and were left out. Look at the label feed, or raise"
+        yield from self._mishaps(LATE, pulse.late, LATE_SHARE, clock, firing, f"{late} `labels.wait`.")
+        rejected = (
+            f"events were rejected, most as {pulse.rejected.cause}. /v1/rejects has the latest, with their origin."
+        )
+        yield from self._mishaps(REJECTED, pulse.rejected, REJECTED_SHARE, clock, firing, rejected)
+
+    def _no_predictions(self, now: int) -> str:
+        last = self._pulse.predictions.last
+        since = self._pulse.since if last == DAWN else last
+        what = "No prediction has ever come" if last == DAWN else "No prediction has come"
+        return (
+            f"{what} in the {about(now - since)} since {iso(since)}; a silence of over "
+            f"{about(self.predictions_due - since)} is not normal. Look at the model's service and its producer."
+        )
+
+    def _no_outcomes(self) -> str:
+        predictions, last = self._pulse.predictions, self._pulse.outcomes.last
+        if last == DAWN:
+            return (
+                f"No outcome has ever come, for {predictions.count:,} predictions since {iso(predictions.first)}. "
+                "Until one does, only drift and traffic are checked."
+            )
+        return (
+            f"No outcome has come in the {about(predictions.last - last)} since {iso(last)}, while predictions go on. "
+            "Metric alerts are held. Look at the label feed."
+        )
+
+    def _mishaps(
+        self, subject: Subject, mishaps: Mishaps, share: float, clock: int, firing: Firing, what: str
+    ) -> Iterator[Finding]:
+        events, wrong = mishaps.recent(clock, self._timing.resolve_after)
+        share *= self._settings.checks.leniency
+        if wrong >= FEWEST_MISHAPS and bdtrc(wrong - 1, events, share) < BY_CHANCE:
+            yield Trouble(subject, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
+        elif subject in firing and events and wrong <= events * share / 2:
+            yield AllClear(subject, clock)
+
+
+def _either(subject: Subject, clock: int, firing: Firing, severity: Severity, summary: str | bool) -> Iterator[Finding]:
+    if isinstance(summary, str):
+        yield Trouble(subject, clock, severity, summary)
+    elif subject in firing:
+        yield AllClear(subject, clock)

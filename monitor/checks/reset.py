@@ -1,0 +1,36 @@
+"""Accepting a period as the new normal."""
+
+from monitor.checks.alerts import AllClear, Firing
+from monitor.checks.book import OF_INPUTS, OF_OUTCOMES
+from monitor.errors import UserError
+from monitor.times import DAWN, FOREVER, ceil, iso
+from monitor.windows.baselines import INPUTS, OUTCOMES, Baselines
+from monitor.windows.view import View
+
+
+def reset(view: View, baselines: Baselines, firing: Firing, start: int | None, end: int | None) -> list[AllClear]:
+    """Returns the ends of the alerts that rested on the old baselines. Raises UserError, having changed nothing."""
+    if baselines.inputs is None:
+        raise UserError("The model has had no prediction yet, so there is nothing to accept.")
+    length, grain = view.timing.baseline, baselines.inputs.period.grain
+    if start is None and end is None:
+        # The days before an alert began are the old normal, so the new one starts after them and has yet to grow.
+        ranges = {}
+        for name, names, latest in ((INPUTS, OF_INPUTS, view.clock), (OUTCOMES, OF_OUTCOMES, view.end("mature"))):
+            began = max((alert.until for subject, alert in firing.items() if subject.name in names), default=DAWN)
+            first = max(latest - length, ceil(began, grain), baselines.inputs.period.start)
+            ranges[name] = first, first + length
+    else:
+        start = (end or 0) - length if start is None else start
+        end = start + length if end is None else end
+        if start >= end:
+            raise UserError("`from` must be before `to`.")
+        if start > view.clock:
+            raise UserError(f"`from` is ahead of the model's clock, which is at {iso(view.clock)}.")
+        if end <= view.clock and not len(view.buckets.read(start, end, pinned=True)):
+            raise UserError(f"No prediction from {iso(start)} to {iso(end)} is stored. Choose another period.")
+        ranges = dict.fromkeys((INPUTS, OUTCOMES), (start, end))
+    baselines.reset(ranges)
+    return [
+        AllClear(subject, FOREVER, ending="accepted") for subject in firing if subject.name in OF_INPUTS + OF_OUTCOMES
+    ]

@@ -1,0 +1,236 @@
+"""How far each of some binned fields is from its baseline in a window, and how far it may be.
+
+The fields' bins lie side by side along the last axis of an array.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr
+
+from monitor.arrays import Array, Bools, Floats, Ints, ratio, totals
+from monitor.checks.comparison import SPREADS_TOLERATED
+from monitor.checks.scatter import FEWEST_FREEDOM, FEWEST_PAIRS, SURE_AT, beyond_chance, median, sum_by_class
+from monitor.checks.usual import DAYS_TO_SEE_A_CYCLE, FEWEST_CASES
+from monitor.config.checks import Checks
+from monitor.join.features import MISSING_BIN
+from monitor.metrics import distances
+from monitor.metrics.cells import Cells
+from monitor.times import DAY
+from monitor.windows.baseline import Baseline
+from monitor.windows.cycles import ANY_TIME, LEVELS, SAME_DAYS, SAME_HOURS, OwnWindows, Tiling
+from monitor.windows.view import Window
+
+TOLERATED = 0.1
+TOLERATED_UNTIL_MEASURED = 0.3
+TOLERATED_WHEN_UNSEEN = 0.75
+"""Distances: as a rule; until two days have shown how days differ; and at a time that the baseline has not seen."""
+CHANCE_PER_CHECK = 0.1 / 43_200
+"""Shared among the fields and windows: a tenth of an alert in a month of minutes."""
+CONSTANT_FROM = 0.99
+_DEFAULTS = Checks()
+
+
+@dataclass(frozen=True)
+class Counts:
+    versions: Ints
+    fields: Ints
+    bins: Ints
+    counts: Floats
+
+
+@dataclass(frozen=True)
+class Layout:
+    widths: tuple[int, ...]
+
+    @cached_property
+    def offsets(self) -> Ints:
+        return np.cumsum([0, *self.widths[:-1]])
+
+    def bins(self, field: int) -> slice:
+        return slice(self.offsets[field], self.offsets[field] + self.widths[field])
+
+    def dense(self, found: Counts, version: int) -> Floats:
+        """Version 0 is all."""
+        mine = (found.versions == version) | (version == 0)
+        return totals(self.offsets[found.fields[mine]] + found.bins[mine], found.counts[mine], sum(self.widths))
+
+    def total(self, rows: Array) -> Floats:
+        sums: Floats = np.add.reduceat(rows, self.offsets, axis=-1) if rows.size else rows[..., : len(self.widths)]
+        return sums
+
+    def each(self, by_field: Array) -> Array:
+        return np.repeat(by_field, self.widths, axis=-1)
+
+    def shares(self, counts: Floats) -> tuple[Floats, Floats]:
+        n = self.total(counts)
+        return counts / self.each(np.maximum(n, 1)), n
+
+    def apart(self, a: Floats, b: Floats) -> tuple[Floats, Floats]:
+        """D², and the effective size, which is NaN where either side has too few cases."""
+        (p, n), (q, m) = self.shares(a), self.shares(b)
+        size = np.where(np.minimum(n, m) >= FEWEST_CASES, ratio(n * m, n + m), np.nan)
+        return self.total(distances.root_gaps(p, q, self.each(np.minimum(n, m)))), size
+
+
+@dataclass(frozen=True)
+class Shift:
+    """One version in one window. NaN is a field that cannot be compared, or judged."""
+
+    window: Window
+    version: int
+    layout: Layout
+    shares: Floats
+    usual: Floats
+    ever: Floats  # the counts of the baseline at any time
+    cases: Floats
+    distance: Floats
+    limit: Floats
+    noise: Floats  # the distance that sampling alone gives
+
+    def of(self, field: int) -> tuple[Floats, Floats]:
+        return self.shares[self.layout.bins(field)], self.usual[self.layout.bins(field)]
+
+    def unseen(self, field: int) -> Bools:
+        """The bins of values that the baseline never had."""
+        bins = self.layout.bins(field)
+        unseen: Bools = self.ever[bins] + self.usual[bins] == 0
+        unseen[MISSING_BIN] = False
+        return unseen
+
+    def beyond_noise(self, distance: Floats) -> Floats:
+        return np.sqrt(np.maximum(distance**2 - self.noise**2, 0))
+
+
+@dataclass(frozen=True)
+class _Fit:
+    by_class: list[tuple[Ints, Floats]]  # by level
+    spreads: Floats  # by level; NaN where unknown
+    dispersion: Floats
+    whole: Floats
+
+
+class Shifts:
+    def __init__(self, baseline: Baseline, count: Callable[[Cells], Counts], windows: Sequence[int]) -> None:
+        self._baseline = baseline
+        self._count = count
+        self._windows = windows
+        self._own = OwnWindows(baseline, count, segments=False)
+        self._fits: dict[Hashable, tuple[Hashable, _Fit]] = {}
+
+    def measure(self, window: Window, layout: Layout, checks: Checks) -> list[Shift]:
+        """One for each version in the window; none while the baseline has too little."""
+        tiling = Tiling.of(self._baseline.period, window.end - window.start)
+        if not self._own.can_judge(tiling, window.start, window.end):
+            return []
+        found = self._count(window.sample.cells)
+        chance = CHANCE_PER_CHECK / (len(layout.widths) * len(self._windows))
+        chance *= ndtr(-checks.evidence) / ndtr(-_DEFAULTS.evidence)
+        shifts = []
+        for version in np.unique(found.versions).tolist():
+            fit = self._fit(version, tiling, window, layout)
+            p, n = layout.shares(layout.dense(found, version))
+            q, m, tolerated = self._expect(fit, tiling, window, layout, p)
+            size = np.where(np.minimum(n, m) > 0, ratio(n * m, n + m), np.nan) / fit.dispersion
+            distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m))))) + 0 * size
+            freedom = np.maximum(layout.total((p + q > 0) * 1.0) - 1, 1)
+            limit = distances.limit(chance, freedom, size, tolerated * checks.leniency)
+            limit[np.minimum(n, m) < FEWEST_CASES * fit.dispersion] = np.nan
+            shifts.append(Shift(window, version, layout, p, q, fit.whole, n, distance, limit, np.sqrt(freedom / size)))
+        return shifts
+
+    def _expect(self, fit: _Fit, tiling: Tiling, window: Window, layout: Layout, p: Floats) -> tuple[Floats, ...]:
+        """The usual shares, the cases behind them, and the distance that is tolerated."""
+        baseline = self._baseline
+        if baseline.is_reference:
+            seen = baseline.learned_before(window.start) - baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
+            daily = np.sqrt(np.maximum(fit.spreads[ANY_TIME] ** 2 - fit.spreads[SAME_HOURS] ** 2, 0)) * seen
+            return *layout.shares(fit.whole), np.fmax(TOLERATED, SPREADS_TOLERATED * daily)
+
+        sides, unseen = [], False
+        for neighbour in tiling.neighbours(window.start, window.end):
+            counts, spread, seen = fit.whole, fit.spreads[ANY_TIME], False
+            for level in reversed(LEVELS):
+                (classes, sums), wanted = fit.by_class[level], neighbour[level]
+                if seen := wanted in classes:
+                    alike = sums[np.searchsorted(classes, wanted)]
+                    taken = layout.total(alike) >= FEWEST_CASES * fit.dispersion
+                    counts = np.where(layout.each(taken), alike, counts)
+                    spread = np.where(taken, fit.spreads[level], spread)
+            sides.append((*layout.shares(counts), spread))
+            unseen |= not seen
+        # A window between two of the baseline's is a blend of them, in whatever parts suit it best.
+        (a, m_a, spread_a), (b, m_b, spread_b) = sides[0], sides[-1]
+        part = np.clip(np.nan_to_num(ratio(layout.total((p - a) * (b - a)), layout.total((b - a) ** 2))), 0, 1)
+        q, spread = a + layout.each(part) * (b - a), np.fmax(spread_a, spread_b)
+        tolerated = np.fmax(TOLERATED, SPREADS_TOLERATED * spread)
+        if not baseline.is_whole_before(window.start):
+            unsure = unseen | np.isnan(spread)
+            tolerated = np.fmax(tolerated, unsure * (TOLERATED_WHEN_UNSEEN if unseen else TOLERATED_UNTIL_MEASURED))
+            # What varies by the hour may yet turn out to vary by the day.
+            tolerated = np.fmax(tolerated, SPREADS_TOLERATED * fit.spreads[ANY_TIME])
+            # What has been constant so far may be the day of the week.
+            tolerated[unsure & (np.maximum.reduceat(q, layout.offsets) >= CONSTANT_FROM)] = np.nan
+        return q, np.minimum(m_a, m_b), tolerated
+
+    def _fit(self, version: int, tiling: Tiling, window: Window, layout: Layout) -> _Fit:
+        baseline, key = self._baseline, (version, window.end - window.start)
+        before = baseline.learned_before(window.start)
+        of_whole, cells = baseline.whole(before)
+        stamp = baseline.stamp(baseline.period.start, before), of_whole, tiling, layout
+        if self._fits.get(key, [None])[0] != stamp:
+            whole = self._count(cells)
+            own = version in (whole.versions if baseline.is_reference else self._own.established(before))
+            fit = self._fitted(version if own else 0, tiling, before, layout, whole)
+            self._fits[key] = stamp, fit
+        return self._fits[key][1]
+
+    def _fitted(self, version: int, longest: Tiling, before: int, layout: Layout, whole: Counts) -> _Fit:
+        """What the windows of this length are too few to show is taken from the next shorter ones."""
+        size = len(layout.widths)
+        dispersion, spreads, tables = np.full(size, np.nan), np.full((len(LEVELS), size), np.nan), []
+        for tiling in longest.after_shorter(self._baseline.period, self._windows):
+            rows = [layout.dense(found, version) for found in self._own.measured(tiling, before)]
+            table = np.reshape(rows, (-1, sum(layout.widths)))
+            ends = np.array(self._own.ends(tiling, before), np.int64)
+            freedom = np.maximum(layout.total(np.sign(table.sum(axis=0))) - 1, 1)
+            tables.append((tiling, table, ends, freedom))
+            dispersion = np.where(np.isnan(dispersion), _dispersion(layout, tiling, table, ends, freedom), dispersion)
+        dispersion = np.nan_to_num(dispersion, nan=1)
+        for tiling, table, ends, freedom in tables:
+            by_class = []
+            for level in LEVELS:
+                classes = tiling.classes(ends, level)
+                distinct, sums = sum_by_class(classes, table)
+                squares, weights = layout.apart(table, sums[np.searchsorted(distinct, classes)] - table)
+                found = _spread(squares, weights / dispersion, freedom, tiling.overlap)
+                spreads[level] = np.where(np.isnan(found), spreads[level], found)
+                by_class.append((distinct, sums / (tiling.overlap if len(distinct) == 1 else 1)))
+        return _Fit(by_class, spreads, dispersion, layout.dense(whole, version))
+
+
+def _dispersion(layout: Layout, tiling: Tiling, table: Floats, ends: Ints, freedom: Floats) -> Floats:
+    """How many times its nominal variance a share has, as when rows repeat. NaN from too few windows.
+
+    A cycle sets neighbours apart, and a wobble the same hours of two days, so it is the lesser of what the two show.
+    """
+    lag, classes = int(np.ceil(tiling.overlap)), tiling.classes(ends, SAME_DAYS)
+    order = np.argsort(classes, kind="stable")
+    alike = classes[order][1:] == classes[order][:-1]
+    found = np.full(len(freedom), np.nan)
+    for a, b in ((table[lag:], table[:-lag]), (table[order[1:][alike]], table[order[:-1][alike]])):
+        squares, size = layout.apart(a, b)
+        pairs = np.count_nonzero(~np.isnan(size), axis=0) / tiling.overlap
+        estimate = median(squares * size) / (freedom * (1 - 2 / (9 * freedom)) ** 3)
+        sure = estimate > 1 + SURE_AT * np.sqrt(6 / (freedom * np.maximum(pairs, 1)))
+        found = np.fmin(found, np.where(pairs >= FEWEST_PAIRS, np.where(sure, estimate, 1), np.nan))
+    return found
+
+
+def _spread(squares: Floats, size: Floats, freedom: Floats, overlap: float) -> Floats:
+    """The root mean square of each window's true distance from the others of its class. NaN from too few."""
+    windows = np.count_nonzero(~np.isnan(size), axis=0) / overlap
+    excess = np.nansum(size * squares - freedom * beyond_chance(freedom * windows / 2), axis=0)
+    return np.where(windows > FEWEST_FREEDOM, np.sqrt(np.maximum(ratio(excess, np.nansum(size, axis=0)), 0)), np.nan)

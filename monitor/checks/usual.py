@@ -1,0 +1,181 @@
+"""What a baseline leads one to expect of some metrics in a window. Arrays have the shape (metrics, groups)."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from monitor.arrays import Bools, Floats, Ints
+from monitor.checks.scatter import Scatter, believed_dispersion
+from monitor.metrics.catalogue import Metric
+from monitor.metrics.cells import CODE_MASK, Cells, merge
+from monitor.metrics.sample import Sample
+from monitor.times import DAY
+from monitor.windows.baseline import Baseline
+from monitor.windows.cycles import ANY_TIME, LEVELS, SAME_DAYS, SAME_HOURS, Classes, OwnWindows, Tiling
+
+FEWEST_CASES = 30
+DAYS_TO_SEE_A_CYCLE = 2
+_VERSION_BITS = 16
+
+
+@dataclass(frozen=True)
+class Measured:
+    groups: Ints  # each a segment's code, then a version's; ascending
+    figures: Floats  # value, variance and cases; all 0 where a metric is undefined or rests on too few
+
+    @classmethod
+    def of(cls, metrics: Sequence[Metric], sample: Sample) -> "Measured":
+        figures = np.zeros((3, len(metrics), len(sample)))
+        for at, metric in enumerate(metrics):
+            estimate = metric.estimate(sample)
+            cases = metric.support(sample) if metric.support else estimate.n
+            known = (cases >= FEWEST_CASES) & np.isfinite(estimate.value + estimate.variance)
+            figures[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
+        return cls(sample.segments << _VERSION_BITS | sample.versions, figures)
+
+    @property
+    def versions(self) -> Ints:
+        return self.groups & CODE_MASK
+
+    @property
+    def segments(self) -> Ints:
+        return self.groups >> _VERSION_BITS
+
+    def spread_over(self, groups: Ints) -> Floats:
+        figures = np.zeros((*self.figures.shape[:2], len(groups)))
+        figures[..., np.searchsorted(groups, self.groups)] = self.figures
+        return figures
+
+
+@dataclass(frozen=True)
+class Usual:
+    figures: Floats  # as in Measured
+    spread: Floats  # of the true value from one window to the next
+    dispersion: Floats
+    unseen: bool  # the baseline is still learning, and has not seen such a time yet
+
+
+@dataclass(frozen=True)
+class _Fit:
+    groups: Ints  # the last is a group that the baseline lacks
+    established: list[int]
+    scatters: list[Scatter]  # by level
+    spreads: Floats  # by level; NaN where unknown
+    dispersion: Floats
+    whole: Floats
+    is_growing: bool  # then what varies by the hour may yet turn out to vary by the day
+    alike: dict[Classes, tuple[Floats, Floats, bool]] = field(default_factory=dict)
+
+
+class Norm:
+    """`sample_of` makes the sample that the metrics read, from a window's cells."""
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        metrics: Sequence[Metric],
+        sample_of: Callable[[Cells], Sample],
+        windows: Sequence[int],
+        segments: bool,
+    ) -> None:
+        self._baseline = baseline
+        self._metrics = metrics
+        self._sample_of = sample_of
+        self._windows = windows
+        self._segments = segments
+        self._own = OwnWindows(baseline, self._measure, segments)
+        self._relative = np.array([[metric.better == "lower" and metric.family != "value"] for metric in metrics])
+        self._fits: dict[int, tuple[Hashable, _Fit]] = {}
+        self._whole: dict[Hashable, Measured] = {}
+
+    def expect(self, start: int, end: int, now: Measured) -> list[Usual]:
+        """One for each own window that lies nearest in the cycle; none while the baseline has too little."""
+        baseline, tiling = self._baseline, Tiling.of(self._baseline.period, end - start)
+        if not self._own.can_judge(tiling, start, end):
+            return []
+        fit = self._fit(tiling, start, end - start)
+        own = np.isin(now.versions, fit.established) | (baseline.is_reference and self._has(fit, now.groups))
+        wanted = np.where(own, now.groups, now.groups & ~CODE_MASK)
+        columns = np.where(self._has(fit, wanted), np.searchsorted(fit.groups, wanted), -1)
+        spreads, dispersion = fit.spreads[..., columns], fit.dispersion[:, columns]
+        if baseline.is_reference:
+            figures = fit.whole[..., columns]
+            seen = baseline.learned_before(start) - baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
+            daily = np.nan_to_num(np.sqrt(np.maximum(spreads[ANY_TIME] ** 2 - spreads[SAME_HOURS] ** 2, 0))) * seen
+            return [Usual(figures, daily * np.where(self._relative, figures[0], 1), dispersion, False)]
+
+        found = []
+        for classes in tiling.neighbours(start, end):
+            if classes not in fit.alike:
+                fit.alike[classes] = self._alike(fit, classes)
+            figures, spread, seen = fit.alike[classes]
+            found.append(Usual(figures[..., columns], spread[:, columns], dispersion, fit.is_growing and not seen))
+        return found
+
+    def _alike(self, fit: _Fit, classes: Classes) -> tuple[Floats, Floats, bool]:
+        """Each group's figures and spread at the closest level where it has any, and whether the closest was seen."""
+        figures, spread, seen = fit.whole, fit.spreads[ANY_TIME], False
+        for level in reversed(LEVELS):
+            scatter = fit.scatters[level]
+            if seen := classes[level] in scatter.classes:
+                means = scatter.means[:, np.searchsorted(scatter.classes, classes[level])]
+                # Where the windows show no cycle at all, all of them together are the sharper baseline.
+                taken = (means[2] > 0) & ((fit.spreads[ANY_TIME] != 0) | (level == ANY_TIME))
+                figures, spread = np.where(taken, means, figures), np.where(taken, fit.spreads[level], spread)
+        if fit.is_growing:
+            spread = np.fmax(spread, fit.spreads[ANY_TIME])
+        return figures, np.nan_to_num(spread) * np.where(self._relative, figures[0], 1), seen
+
+    def has_own_part(self, version: int, before: int) -> bool:
+        return self._baseline.is_reference or version in self._own.established(before)
+
+    @staticmethod
+    def _has(fit: _Fit, groups: Ints) -> Bools:
+        found: Bools = fit.groups[np.searchsorted(fit.groups, groups)] == groups
+        return found
+
+    def _measure(self, cells: Cells) -> Measured:
+        """Each version, and under code 0 all of them together."""
+        sample = self._sample_of(cells if self._segments else cells.split()[0])
+        if len(np.unique(sample.versions)) > 1:
+            both = merge([sample.cells.pooled(), sample.cells])
+            return Measured.of(self._metrics, Sample(both, sample.task, sample.classes))
+        one = Measured.of(self._metrics, sample)
+        return Measured(np.column_stack([one.groups & ~CODE_MASK, one.groups]).ravel(), one.figures.repeat(2, axis=2))
+
+    def _fit(self, tiling: Tiling, before: int, window: int) -> _Fit:
+        baseline = self._baseline
+        before = baseline.learned_before(before)
+        of_whole, cells = baseline.whole(before)
+        stamp = baseline.stamp(baseline.period.start, before), of_whole, tiling
+        if self._fits.get(window, [None])[0] != stamp:
+            if of_whole not in self._whole:
+                self._whole = dict([*self._whole.items()][-1:]) | {of_whole: self._measure(cells)}
+            self._fits[window] = stamp, self._fitted(tiling, before, self._whole[of_whole])
+        return self._fits[window][1]
+
+    def _fitted(self, longest: Tiling, before: int, whole: Measured) -> _Fit:
+        """What the windows of this length are too few to show is taken from the next shorter ones."""
+        tilings = longest.after_shorter(self._baseline.period, self._windows)
+        measured = [self._own.measured(tiling, before) for tiling in tilings]
+        groups = np.unique(np.concatenate([whole.groups, *(m.groups for some in measured for m in some), [1 << 62]]))
+        shape = len(self._metrics), len(groups)
+        by_length, estimate = [], np.full((2, *shape), np.nan)
+        for tiling, some in zip(tilings, measured, strict=True):
+            table = np.array([m.spread_over(groups) for m in some]).reshape(-1, 3, *shape).swapaxes(0, 1)
+            ends = np.array(self._own.ends(tiling, before), np.int64)
+            scatters = [Scatter.of(table, tiling.classes(ends, at), tiling.overlap, self._relative) for at in LEVELS]
+            by_length.append(scatters)
+            for level in (SAME_DAYS, ANY_TIME):
+                estimate = np.where(np.isnan(estimate), scatters[level].dispersion(), estimate)
+        dispersion = believed_dispersion(estimate[0], estimate[1], of_all_traffic=groups == 0)
+        spreads = np.full((len(LEVELS), *shape), np.nan)
+        for scatters in by_length:
+            found = np.array([scatter.spread(dispersion) for scatter in scatters])
+            spreads = np.where(np.isnan(found), spreads, found)
+        # A segment moves at least as much as all traffic does, though it may have too few cases to show it.
+        spreads = np.where(groups > CODE_MASK, np.fmax(spreads, spreads[..., :1]), spreads)
+        established = [] if self._baseline.is_reference else [*self._own.established(before)]
+        growing = not self._baseline.is_whole_before(before)
+        return _Fit(groups, established, by_length[-1], spreads, dispersion, whole.spread_over(groups), growing)

@@ -1,0 +1,118 @@
+"""All the checks of one model, and what they have worked out from its baselines."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from monitor.checks.alerts import AllClear, Finding, Firing, Subject
+from monitor.checks.coverage import Coverage
+from monitor.checks.drift import Drift, label_feature
+from monitor.checks.drops import Drops
+from monitor.checks.hold import Hold
+from monitor.checks.limits import check_limits
+from monitor.checks.pipeline import Pipeline
+from monitor.config.model import ModelSettings
+from monitor.metrics.calibration import Calibration, can_estimate
+from monitor.times import FOREVER
+from monitor.windows.baselines import Baselines
+from monitor.windows.view import View
+
+T = TypeVar("T")
+
+
+class Watch:
+    """Each getter gives None while what it needs is not there. Nothing here is stored: it follows from the buckets."""
+
+    def __init__(self, settings: ModelSettings, baselines: Baselines, pipeline: Pipeline) -> None:
+        self.baselines = baselines
+        self.pipeline = pipeline
+        self._settings = settings
+        self._checks = settings.checks
+        self._metrics = settings.watched
+        self._made: dict[str, tuple[Hashable, Any]] = {}
+
+    def check(self, view: View, firing: Firing) -> Iterator[Finding]:
+        yield from (AllClear(subject, FOREVER, ending="removed") for subject in firing if self._is_off(subject))
+        firing = {subject: alert for subject, alert in firing.items() if not self._is_off(subject)}
+        hold, off = self.hold(view), self._checks.disable
+        found = [*self.pipeline.check(view.clock, firing)]
+        if coverage := self._coverage(view):
+            found += coverage.check(view, firing)
+        yield from (finding for finding in found if finding.subject.name not in off)
+        yield from check_limits(view, firing, hold)
+        drops = {"MetricDrop": self.drops, "EstimatedDrop": self.estimated_drops}
+        for make in (*(make for name, make in drops.items() if name not in off), self.drift, self.label_drift):
+            if check := make(view):
+                yield from check.check(view, firing, hold)
+
+    def hold(self, view: View) -> Hold:
+        """A check that is turned off holds nothing, since nobody would hear why the metrics had gone quiet."""
+        coverage = self._coverage(view)
+        return Hold(
+            before=self.baselines.outcomes_since,
+            everything="NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped,
+            doubtful_versions=cache(partial(coverage.doubtful_versions, view)) if coverage else list,
+        )
+
+    def drops(self, view: View) -> Drops | None:
+        baseline, metrics = self.baselines.outcomes, [view.metrics[name] for name in self._metrics]
+        if not (metrics and baseline and baseline.is_usable and view.mature_until is not None):
+            return None
+        return self._once("drops", baseline, lambda: Drops(view, baseline, metrics))
+
+    def calibration(self) -> Calibration | None:
+        baselines, task = self.baselines, self._settings.task
+        baseline = baselines.inputs if baselines.uses_reference else baselines.outcomes
+        if not (task in ("binary", "multiclass") and baseline and baseline.is_usable):
+            return None
+        stamp, cells = baseline.whole()
+        return self._once(
+            "calibration", (baseline, stamp), lambda: Calibration(cells, task, len(self._settings.classes))
+        )
+
+    def estimated_drops(self, view: View) -> Drops | None:
+        baseline, calibration = self.baselines.inputs, self.calibration()
+        metrics = [
+            view.metrics[name] for name in self._metrics if can_estimate(view.metrics[name], self._settings.task)
+        ]
+        if not (metrics and baseline and calibration):
+            return None
+        return self._once(
+            "estimated", (baseline, calibration), lambda: Drops(view, baseline, metrics, calibration.expected)
+        )
+
+    def drift(self, view: View) -> Drift | None:
+        if not ((baseline := self.baselines.inputs) and baseline.is_usable):
+            return None
+        return self._once("drift", baseline, lambda: Drift(view, baseline))
+
+    def label_drift(self, view: View) -> Drift | None:
+        baseline, labels = self.baselines.outcomes, label_feature(view)
+        if not (labels and baseline and baseline.is_usable and view.mature_until is not None):
+            return None
+        return self._once("label drift", baseline, lambda: Drift(view, baseline, labels))
+
+    def _coverage(self, view: View) -> Coverage | None:
+        """Where an absent outcome is the model's own doing, as with clicks, fewer outcomes are a drop in the metric."""
+        baseline, settings = self.baselines.coverage, self._settings
+        own_doing = settings.task == "ranking" and settings.labels.absent == "negative"
+        own_doing |= not settings.task and all(value.zero_if_absent for value in settings.values.values())
+        if own_doing or "LabelCoverageDrop" in self._checks.disable:
+            return None
+        if not (baseline and baseline.is_usable and view.mature_until is not None):
+            return None
+        return self._once("coverage", baseline, lambda: Coverage(view, baseline))
+
+    def _is_off(self, subject: Subject) -> bool:
+        features = self._settings.features if self._checks.features is None else self._checks.features
+        if subject.name in ("MetricDrop", "EstimatedDrop"):
+            gone = subject.metric not in self._metrics or subject.segment not in (None, *self._settings.segments)
+        else:
+            gone = subject.feature not in (None, *features)
+        return gone or subject.name in self._checks.disable
+
+    def _once(self, name: str, source: Hashable, make: Callable[[], T]) -> T:
+        if name not in self._made or self._made[name][0] != source:
+            self._made[name] = source, make()
+        made: T = self._made[name][1]
+        return made

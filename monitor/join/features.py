@@ -1,0 +1,89 @@
+"""A feature's bins: ranges that are fitted once, or categories as they come. Bin numbers are part of the format."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from monitor.arrays import Array, Floats, ratio, totals
+from monitor.events.batch import MISSING, OTHER
+from monitor.events.features import UNREADABLE
+
+OUTPUT = ""
+"""The name of the first feature, which is what the model predicted."""
+MOST_STORED_FEATURES = 256
+MOST_CATEGORIES = 250
+QUANTILES = 10
+MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
+"""Bin 0 is for a value that is not counted."""
+CONSTANT_WITHIN = 0.005
+
+
+@dataclass
+class Feature:
+    name: str
+    kind: str
+    edges: list[float] | None = None  # a range holds its lower edge; None until they are fitted
+    centres: list[float] = field(default_factory=list)  # the mean of each range, when it was fitted
+    categories: list[str] = field(default_factory=list)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.kind == "categorical" or self.edges is not None
+
+    @property
+    def width(self) -> int:
+        return FIRST_BIN + (len(self.categories) if self.kind == "categorical" else len(self.centres))
+
+    def fit(self, values: Floats) -> None:
+        values = values[np.isfinite(values)]
+        edges = _edges(values)
+        which, size = np.searchsorted(edges, values, side="right"), len(edges) + 1
+        means = ratio(totals(which, values, size), totals(which, np.ones(len(values)), size))
+        nearest_edge = np.append(edges[:1], edges) if len(edges) else np.zeros(1)
+        self.edges, self.centres = edges.tolist(), np.where(np.isnan(means), nearest_edge, means).tolist()
+
+    def bins_of_numbers(self, values: Floats) -> Array:
+        # For a dozen edges, comparing is faster than searching.
+        bins = np.full(len(values), FIRST_BIN, np.uint8)
+        for edge in self.edges or ():
+            bins += values >= edge
+        bins[np.isnan(values)], bins[values == UNREADABLE] = MISSING_BIN, OTHER_BIN
+        return bins
+
+    def bins_of_categories(self, column: pa.Array) -> Array:
+        encoded = column.dictionary_encode()
+        known = {text: at for at, text in enumerate(self.categories, FIRST_BIN)}
+        known |= {MISSING: MISSING_BIN, OTHER: OTHER_BIN}
+        texts = encoded.dictionary.to_pylist()
+        for text in [text for text in texts if text not in known][: MOST_CATEGORIES - len(self.categories)]:
+            known[text] = self.width
+            self.categories.append(text)
+        return np.take(np.array([known.get(text, OTHER_BIN) for text in texts], np.uint8), np.asarray(encoded.indices))
+
+    def describe(self, first: int, last: int | None = None) -> str:
+        """A bin, or neighbouring ranges."""
+        if first < FIRST_BIN:
+            return MISSING if first == MISSING_BIN else OTHER
+        if self.kind == "categorical":
+            return self.categories[first - FIRST_BIN]
+        edges = [None, *(self.edges or ()), None]
+        low, high = edges[first - FIRST_BIN], edges[(last or first) - FIRST_BIN + 1]
+        if low is None:
+            return "any number" if high is None else f"under {high:.6g}"
+        return f"{low:.6g} or more" if high is None else f"{low:.6g} to {high:.6g}"
+
+
+def _edges(values: Floats) -> Floats:
+    """Halfway between distinct values, so that a jitter moves none across. The two outer ranges start empty."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) < 2:
+        margin = np.maximum(np.abs(distinct) * CONSTANT_WITHIN, 1e-9)
+        return np.concatenate([distinct - margin, distinct + margin])
+    gaps = np.diff(distinct)
+    between = np.concatenate([distinct[:1] - gaps[0] / 2, distinct[:-1] + gaps / 2, distinct[-1:] + gaps[-1] / 2])
+    if len(distinct) <= QUANTILES:
+        return np.unique(between)
+    at_quantiles = np.searchsorted(np.cumsum(counts), np.arange(1, QUANTILES) * len(values) / QUANTILES)
+    common = np.flatnonzero(counts * QUANTILES >= len(values))
+    return np.unique(between[np.concatenate([[0, len(distinct)], at_quantiles + 1, common, common + 1])])

@@ -1,0 +1,64 @@
+"""How far a model's baselines have come."""
+
+from collections.abc import Iterator
+
+from monitor.engine.model import Model
+from monitor.metrics.cells import Stat
+from monitor.report.schema import BaselineReport, ModelReport
+from monitor.times import iso
+from monitor.windows.baseline import Baseline
+from monitor.windows.baselines import INPUTS, OUTCOMES, Baselines
+from monitor.windows.view import View
+
+
+def baseline_reports(model: Model) -> dict[str, BaselineReport]:
+    baselines = model.watch.baselines
+    found = {INPUTS: _report(baselines, baselines.inputs)}
+    if model.settings.task or model.settings.values:
+        found[OUTCOMES] = _report(baselines, baselines.outcomes)
+    return found
+
+
+def baseline_notes(model: ModelReport, view: View) -> Iterator[str]:
+    for version, checked in model["versions"].items():
+        if checked["held"]:
+            yield f"the metric alerts of version {version} are held, since its mature windows lack labels."
+    yield from _feature_notes(model, view)
+
+
+def _feature_notes(model: ModelReport, view: View) -> Iterator[str]:
+    compared = [found for found in model["versions"].values() if found["prediction_drift"]]
+    for name in view.settings.features:
+        rates = {found["drift"][name]["missing_rate"] for found in model["versions"].values()} - {None}
+        if rates == {1}:
+            yield f"no recent prediction has the feature {name}. If it has another name there, say so in `fields`."
+        elif view.codebook.features[view.codebook.feature_codes[name]].edges == []:
+            yield (
+                f"the feature {name} had no number when its bins were fitted, so only its missing rate is watched. "
+                "To fit them again, give it a new name, and point to the data with `fields`."
+            )
+        elif compared and all(found["drift"][name]["distance"] is None for found in compared):
+            yield f"the baseline lacks the feature {name}, so its drift is not checked. `baseline reset` takes it in."
+
+
+def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
+    found: BaselineReport = {
+        "state": "learning",
+        "source": "reset" if baselines.state.was_reset else "first days",
+        "progress": 0.0,
+        "start": None,
+        "end": None,
+        "predictions": 0,
+    }
+    if baselines.uses_reference:
+        cases = baseline.whole()[1].split()[0].of(Stat.PREDICTIONS).sums[0].max(initial=0) if baseline else 0
+        found.update({"state": "complete", "source": "reference", "progress": 1.0, "predictions": int(cases)})
+    elif baseline:
+        period = baseline.period
+        found["state"] = "complete" if baseline.is_complete else "growing" if baseline.is_usable else "learning"
+        found["progress"], found["predictions"] = (
+            (baseline.until - period.start) / period.length,
+            int(baseline.count(Stat.PREDICTIONS)),
+        )
+        found["start"], found["end"] = iso(period.start), iso(period.end)
+    return found

@@ -1,0 +1,173 @@
+"""Where a model's two baselines lie: that of its inputs, which needs no labels, and that of its outcomes."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from monitor.arrays import Ints
+from monitor.config.model import ModelSettings
+from monitor.errors import UserError
+from monitor.join.codebook import Codebook
+from monitor.metrics.cells import EMPTY, Cells, Stat
+from monitor.metrics.changes import Changes
+from monitor.metrics.sample import Sample
+from monitor.times import DAWN, DAY, FOREVER, HOUR, ceil, floor, iso
+from monitor.windows.baseline import Baseline, Period
+from monitor.windows.buckets import Buckets, Pin
+from monitor.windows.reference import Reference, reference_cells
+from monitor.windows.view import View
+
+STRAYS = 30
+"""Fewer predictions than this, long before the rest, do not start the baseline."""
+FULLY_LABELLED = 0.95
+INPUTS, OUTCOMES, COVERAGE = "inputs", "outcomes", "coverage"
+
+
+@dataclass
+class BaselinesState:
+    periods: dict[str, Period] = field(default_factory=dict)
+    earliest: list[int] = field(default_factory=list)  # the times of the first predictions
+    first_outcome: int = FOREVER
+    was_reset: bool = False
+
+
+class Baselines:
+    def __init__(
+        self,
+        state: BaselinesState,
+        settings: ModelSettings,
+        buckets: Buckets,
+        codebook: Codebook,
+        references: Mapping[str, Reference],
+    ) -> None:
+        self.state = state
+        self._settings = settings
+        self._timing = settings.timing
+        self._buckets = buckets
+        self._codebook = codebook
+        self._references = references
+        self._reference: tuple[Hashable, Cells] = None, EMPTY
+        self._lead_seen: Hashable = None
+        self._of: dict[str, Baseline] = {}
+        for name, period in state.periods.items():
+            self._open(name, period)
+
+    @property
+    def inputs(self) -> Baseline | None:
+        return self._of.get(INPUTS)
+
+    @property
+    def outcomes(self) -> Baseline | None:
+        return self._of.get(OUTCOMES)
+
+    @property
+    def coverage(self) -> Baseline | None:
+        """The outcomes' period, even beside a reference, which says nothing of how many labels come."""
+        return self._of.get(COVERAGE)
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self._references) and not self.state.was_reset
+
+    @property
+    def outcomes_since(self) -> int:
+        """The predictions before this have lost the outcomes that came before the outcomes' history starts."""
+        if self.state.was_reset or self.inputs is None:
+            return DAWN
+        if self.outcomes is None:
+            return self.state.first_outcome
+        return self.outcomes.period.start if self.outcomes.period.start > self.inputs.period.start else DAWN
+
+    def note_predictions(self, times: Ints, clock: int) -> None:
+        """Before their changes go to the buckets, so that old ones find their pin."""
+        state, length = self.state, self._timing.baseline
+        if self._is_movable(INPUTS, clock) or (len(state.earliest) < STRAYS and not state.was_reset):
+            state.earliest = np.sort(np.append(times, state.earliest).astype(np.int64))[:STRAYS].tolist()
+            start = next(time for time in state.earliest if time > state.earliest[-1] - length)
+            # The outcomes' baseline may start up to `wait` later.
+            if self._place(INPUTS, start, length, self._grain(length), clock, self._settings.labels.wait):
+                state.periods.pop(OUTCOMES, None)
+                self._of, self._lead_seen = {INPUTS: self._of[INPUTS]}, None
+
+    def note_outcomes(self, times: Ints) -> None:
+        self.state.first_outcome = min(self.state.first_outcome, int(times.min()))
+
+    def note(self, changes: Changes) -> None:
+        for baseline in self._of.values():
+            baseline.note(changes)
+        if self._lead_seen and len(changes) and changes.first < self.state.first_outcome:
+            self._lead_seen = None
+
+    def update(self, view: View) -> None:
+        clock, mature_until = view.clock, view.mature_until
+        if self.inputs is None:
+            return
+        self.inputs.grow(view.now if view.is_final else min(clock, view.now), clock)
+        if mature_until is None:
+            return
+        undecided = mature_until < self.state.first_outcome < FOREVER and not self.state.was_reset
+        if self.state.first_outcome < FOREVER and (undecided or self._is_movable(OUTCOMES, clock)):
+            self._place_outcomes(self.inputs.period, clock, mature_until)
+        for baseline in filter(None, (self.outcomes, self.coverage)):
+            baseline.grow(mature_until, clock)
+
+    def reset(self, ranges: Mapping[str, tuple[int, int]]) -> None:
+        """Raises UserError, having changed nothing, if a range is no longer kept."""
+        grains = {}
+        for name, (start, end) in ranges.items():
+            grains[name] = self._buckets.width_over(start, end, self._grain(end - start)) or 0
+            if not grains[name]:
+                raise UserError(
+                    f"The buckets of {iso(start)} are past `retention`; they reach back to "
+                    f"{iso(self._buckets.kept_since)}. Choose a later period."
+                )
+        self.state.was_reset = True
+        for name, (start, end) in ranges.items():
+            self.state.periods.pop(name, None)
+            self._place(name, start, end - start, grains[name], DAWN)
+
+    def _is_movable(self, name: str, clock: int) -> bool:
+        return name not in self.state.periods or clock < self.state.periods[name].movable_until
+
+    def _grain(self, length: int) -> int:
+        return HOUR if length >= DAY and HOUR % self._timing.bucket == 0 else self._timing.bucket
+
+    def _place_outcomes(self, inputs: Period, clock: int, mature_until: int) -> None:
+        """Predictions from before the first outcome count only if they turn out to have their labels."""
+        first, start = self.state.first_outcome, inputs.start
+        lead = start, floor(min(first, mature_until), inputs.grain), first, inputs.end
+        if lead == self._lead_seen:
+            return
+        self._lead_seen = lead
+        if first >= start + inputs.grain:
+            cells = self._buckets.read(*lead[:2], pinned=True).pooled()
+            sample = Sample(cells, self._settings.task, len(self._settings.classes))
+            enough = 0 < FULLY_LABELLED * sample.predictions.sum() <= sample.labelled.sum()
+            start = start if enough else ceil(first, inputs.grain)
+        grain = self._buckets.width_over(start, start + inputs.length, inputs.grain)
+        self._place(OUTCOMES, start, inputs.length, grain or inputs.grain, clock)
+
+    def _place(self, name: str, start: int, length: int, grain: int, clock: int, beyond: int = 0) -> bool:
+        """Returns whether that changed anything."""
+        start, old = floor(start, grain), self.state.periods.get(name)
+        end = start + ceil(length, grain)
+        if old and (old.start, old.end, old.grain) == (start, end, grain):
+            return False
+        movable_until = old.movable_until if old and start <= old.start else clock + length
+        self.state.periods[name] = Period(start, end, grain, movable_until, old.excluded if old else [])
+        self._buckets.pins[name] = Pin(start, end + beyond, grain)
+        self._open(name, self.state.periods[name])
+        return True
+
+    def _open(self, name: str, period: Period) -> None:
+        counted = Stat.PREDICTIONS if name == INPUTS else Stat.DELAY
+        self._of[name] = Baseline(period, self._buckets, counted, self._of_reference if self.uses_reference else None)
+        if name == OUTCOMES:
+            self._of[COVERAGE] = Baseline(period, self._buckets, counted)
+
+    def _of_reference(self) -> tuple[Hashable, Cells]:
+        stamp = len(self._codebook.versions), len(self._codebook.segments)
+        if stamp != self._reference[0]:
+            self._reference = stamp, reference_cells(self._references, self._codebook)
+        return self._reference
