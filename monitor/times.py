@@ -3,6 +3,7 @@
 import re
 import time
 from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
 
 SECOND = 1_000_000
 MINUTE = 60 * SECOND
@@ -13,6 +14,9 @@ DAWN = -(2**61)
 FOREVER = 2**61
 """After every instant."""
 
+_Instants = TypeVar("_Instants", int, Any)
+_THURSDAY = 3
+"""The day of the epoch, counted from Monday."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1000}
@@ -29,6 +33,11 @@ def floor(instant: int, step: int) -> int:
 
 def ceil(instant: int, step: int) -> int:
     return -floor(-instant, step)
+
+
+def is_weekend(instant: _Instants) -> _Instants:
+    """1 on Saturday and Sunday in UTC, and otherwise 0."""
+    return (instant // DAY + _THURSDAY) % 7 // 5
 
 
 def from_datetime(moment: datetime) -> int:

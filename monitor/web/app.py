@@ -15,6 +15,7 @@ from monitor.daemon.writer import Unavailable
 from monitor.errors import UserError
 from monitor.outputs.page import page
 from monitor.times import iso
+from monitor.web.baseline import BaselineRoute
 from monitor.web.history import History
 from monitor.web.intake import Intake
 from monitor.web.silences import SilenceRoutes
@@ -65,6 +66,8 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/outcomes", dependencies=guarded)
     async def outcomes(request: Request) -> dict[str, Any]:
         return await intake.take(request, "outcome")
+
+    app.post("/v1/baseline/reset", dependencies=guarded)(BaselineRoute(service.writer).reset)
 
     silences = SilenceRoutes(service.writer)
     app.get("/v1/silences")(silences.show)

@@ -14,6 +14,7 @@ from monitor.errors import UserError
 from monitor.events.parse import instant
 from monitor.report import history
 from monitor.times import SECOND, iso
+from monitor.web.reading import parsed
 
 T = TypeVar("T")
 STEPS_AT_ONCE = 50
@@ -41,7 +42,7 @@ class History:
         for name in request.query_params:
             if name not in PARAMETERS:
                 raise UserError(f"{name}: not a parameter; they are {', '.join(PARAMETERS)}.")
-        times = _parsed("from", start, instant), _parsed("to", to, instant), _parsed("step", step, period)
+        times = parsed("from", start, instant), parsed("to", to, instant), parsed("step", step, period)
         query = history.Query(model, metric, *times, version or None, segment or None)
         async with self._turn:
             plan = await self._ask(partial(history.plan, query=query))
@@ -62,13 +63,3 @@ class History:
 
     async def _ask(self, question: Callable[[Engine], T]) -> T:
         return await asyncio.wrap_future(self._writer.submit(lambda session: question(session.engine)))
-
-
-def _parsed(name: str, text: str | None, parse: Callable[[str], int | None]) -> int | None:
-    try:
-        found = parse(text) if text else None
-    except ValueError as error:
-        raise UserError(f"{name}: {error}.") from None
-    if text and found is None:
-        raise UserError(f"{name}: {text!r} is not a time.")
-    return found

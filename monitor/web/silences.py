@@ -18,6 +18,7 @@ from monitor.daemon.writer import Writer
 from monitor.engine.engine import Engine
 from monitor.errors import UserError
 from monitor.times import SECOND, ceil, floor, iso, now
+from monitor.web.reading import read_body
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,7 @@ class SilenceRoutes:
         return {"silences": await self._ask(_active)}
 
     async def add(self, request: Request) -> dict[str, Any]:
-        # A web page can make a browser post any other type to loopback without asking.
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise HTTPException(415, "Send the silence with the Content-Type application/json.")
-        try:
-            wanted = msgspec.json.decode(await request.body(), type=_Wanted)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise UserError(f'{error}. A silence looks like {{"for": "2h", "model": "fraud"}}.') from None
+        wanted = await read_body(request, _Wanted, '{"for": "2h", "model": "fraud"}')
         added = await self._ask(partial(_add, wanted))
         log.info("Added the silence %s of %s, until %s", added["id"], added["match"] or "every alert", added["ends"])
         return added

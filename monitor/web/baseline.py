@@ -1,0 +1,42 @@
+"""`POST /v1/baseline/reset`."""
+
+import asyncio
+import logging
+from functools import partial
+from typing import Any
+
+import msgspec
+from fastapi import Request
+
+from monitor.daemon.session import Session
+from monitor.daemon.writer import Writer
+from monitor.events.parse import instant
+from monitor.report.baselines import baseline_reports
+from monitor.web.reading import parsed, read_body
+
+log = logging.getLogger(__name__)
+
+
+class _Wanted(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+    start: str | int | None = msgspec.field(default=None, name="from")
+    to: str | int | None = None
+
+
+class BaselineRoute:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    async def reset(self, request: Request) -> dict[str, Any]:
+        wanted = await read_body(request, _Wanted, '{"model": "fraud", "from": "2026-03-01T00:00:00Z"}')
+        given = {"from": wanted.start, "to": wanted.to}
+        start, end = (None if time is None else parsed(name, str(time), instant) for name, time in given.items())
+        answer = await asyncio.wrap_future(self._writer.submit(partial(_reset, wanted.model, start, end)))
+        log.info("Reset the baseline of %s", wanted.model)
+        return answer
+
+
+def _reset(model: str, start: int | None, end: int | None, session: Session) -> dict[str, Any]:
+    ended = session.engine.reset_baseline(model, start, end)
+    session.changed = True
+    return {"model": model, "baseline": baseline_reports(session.engine.models[model]), "ended": ended}
