@@ -5,7 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test lint kafka dashboards bench bench-intervals bench-series constraints
+.PHONY: help demo test lint kafka dashboards bench bench-alerts bench-intervals bench-series constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-16s %s\n", $$1, $$2 }'
@@ -31,6 +31,9 @@ dashboards: $(VENV)/.installed-dev ## Rewrite dashboards/json/
 
 bench: $(VENV)/.installed-dev ## Measure the engine
 	$(BIN)/python -m benchmarks.engine $(ARGS)
+
+bench-alerts: $(VENV)/.installed ## Count false alerts, and time true ones
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.alerts $(ARGS)
 
 bench-intervals: $(VENV)/.installed ## Measure how often the intervals hold the truth
 	$(BIN)/python -m benchmarks.coverage

@@ -1,0 +1,138 @@
+"""False notifications on healthy streams, beside two common rules; how soon incidents are seen; and their causes."""
+
+import argparse
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+
+import numpy as np
+from scipy.stats import ks_2samp
+
+from benchmarks.incidents import BREAKS, STRONGEST, causes_named, detection_times
+from benchmarks.streams import Rows, Run, Stream
+from monitor.times import DAY, HOUR, iso
+
+MONTH = 30 * DAY
+BASELINE_HOURS = 7 * 24
+ROWS_PER_HOUR_FOR_KS = 2000
+RULES = "sigma", "ks"
+_ZIPF = 1 / np.arange(1, 301)
+
+HEALTHY = {
+    "200,000 rows an hour": (Stream(200_000), 1),
+    "300 uneven segments": (Stream(segments=tuple(_ZIPF / _ZIPF.sum())), 3),
+    "Daily and weekly cycles, 20,000 rows an hour": (Stream(20_000, cycles=True), 2),
+    "Daily and weekly cycles": (Stream(cycles=True), 3),
+    "20 features": (Stream(features=20), 3),
+    "Rows repeated five times": (Stream(repeats=5), 3),
+    "0.2% positives": (Stream(intercept=-12), 3),
+    "Labels whose delay depends on the class": (Stream(delays="by class"), 3),
+    "Labels in a nightly batch": (Stream(delays="nightly"), 3),
+    "2,000 rows an hour": (Stream(), 3),
+    "200 rows an hour": (Stream(200), 3),
+}
+"""With the number of months, each a new model that has yet to learn its baseline."""
+WOBBLE = {"A slow, harmless wobble in accuracy": (Stream(wobble=True), 2)}
+
+
+class CommonRules:
+    """Hour by hour against the first week, with every label known at once. An alarm that goes on counts once."""
+
+    def __init__(self) -> None:
+        self.alarms: Counter[str] = Counter()
+        self._accuracies: list[float] = []
+        self._features: list[np.ndarray] = []
+        self._alarming: set[tuple[str, int]] = set()
+
+    def see(self, rows: Rows) -> None:
+        accuracy = np.mean(rows.label == (rows.score >= 0.5))
+        features = rows.features[:: len(rows.ts) // (2 * ROWS_PER_HOUR_FOR_KS) + 1]
+        if len(self._accuracies) < BASELINE_HOURS:
+            self._accuracies.append(accuracy)
+            self._features.append(features[:60])
+            return
+        off = abs(accuracy - np.mean(self._accuracies)) > 3 * np.std(self._accuracies)
+        chances = ks_2samp(features, np.concatenate(self._features), method="asymp").pvalue
+        alarming = {("ks", at) for at in np.flatnonzero(chances < 0.05)} | ({("sigma", 0)} if off else set())
+        self.alarms.update(rule for rule, _ in alarming - self._alarming)
+        self._alarming = alarming
+
+
+def healthy_month(name: str, seed: int, every: str) -> Counter[str]:
+    stream, rules = (HEALTHY | WOBBLE)[name][0], CommonRules()
+    with closing(Run(stream, seed, every)) as run:
+        for rows in run.steps(MONTH, HOUR):
+            rules.see(rows)
+        for alert in run.notified:
+            print(f"{name}, seed {seed}, from {iso(run.start)}: {alert.subject.name}: {alert.summary}", file=sys.stderr)
+        return rules.alarms + Counter(ours=len(run.notified))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def quiet(pool: ProcessPoolExecutor, seeds: list[int], every: str, only: str) -> None:
+    streams = {name: months for name, (_, months) in (HEALTHY | WOBBLE).items() if only in name}
+    runs = {
+        name: [pool.submit(healthy_month, name, seeds.pop(), every) for _ in range(n)] for name, n in streams.items()
+    }
+    heading("Stream", "Months", "Notifications", "A month", "Mean ± 3 SD, a month", "KS at 5%, a month")
+    totals = {name: sum((run.result() for run in found), Counter[str]()) for name, found in runs.items()}
+
+    def show(name: str, found: Counter[str], months: int) -> None:
+        row(name, months, found["ours"], f"{found['ours'] / months:.2f}", *(f"{found[r] / months:.1f}" for r in RULES))
+
+    healthy = [name for name in reversed(streams) if name in HEALTHY]
+    for name in healthy:
+        show(name, totals[name], streams[name])
+    if healthy:
+        show("**All**", sum((totals[name] for name in healthy), Counter[str]()), sum(streams[name] for name in healthy))
+    for name in streams.keys() & WOBBLE:
+        show(name, totals[name], streams[name])
+
+
+def detection(pool: ProcessPoolExecutor, seeds: list[int], models: int = 4, rounds: int = 5) -> None:
+    runs = [[pool.submit(detection_times, cycles, seeds.pop(), rounds) for _ in range(models)] for cycles in (0, 1)]
+    heading("Incident", "No cycles: median minutes", "Slowest", "With cycles: median minutes", "Slowest")
+    for name in runs[0][0].result():
+        times = [[time for run in some for time in run.result()[name]] for some in runs]
+        row(name, *(f"{figure(each):.0f}" for each in times for figure in (np.median, max)))
+
+
+def causes(pool: ProcessPoolExecutor, seeds: list[int], models: int = 2, rounds: int = 5) -> None:
+    runs = [pool.submit(causes_named, seeds.pop(), rounds) for _ in range(models)]
+    heading("Feature", "How it breaks", "Ranked first")
+    for name, (feature, *_) in BREAKS.items():
+        named = [found for run in runs for found in run.result()[name]]
+        row("Strongest" if feature == STRONGEST else "Weak", name.strip(), f"{sum(named)} of {len(named)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="quiet, detection or causes; by default all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every", default="15m", help="the bucket and the time between checks, on healthy streams")
+    parser.add_argument("--only", default="", help="the healthy streams whose name has this")
+    parser.add_argument("--processes", type=int, default=2)
+    options = parser.parse_args()
+    parts = {
+        "quiet": lambda *given: quiet(*given, options.every, options.only),
+        "detection": detection,
+        "causes": causes,
+    }
+    with ProcessPoolExecutor(options.processes) as pool:
+        for at, (name, part) in enumerate(parts.items()):
+            if name in (options.parts or parts):
+                part(pool, np.random.default_rng([options.seed, at]).integers(10**6, size=100).tolist())
+
+
+if __name__ == "__main__":
+    main()

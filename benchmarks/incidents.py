@@ -1,0 +1,81 @@
+"""Things that go wrong in a stream, and the trials that inject them."""
+
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from benchmarks.streams import Incident, Rows, Run, Stream
+from monitor.checks.alerts import Subject
+from monitor.times import DAY, HOUR, MINUTE
+
+PATIENCE = 12 * HOUR
+TENTH = (0.1, 0.3, 0.3, 0.3)
+STRONGEST, WEAK, HARMLESS = 0, 3, 4
+
+
+def lose_accuracy(rows: Rows, stream: Stream, points: float = 0.05) -> None:
+    """Right answers turn wrong, at random."""
+    right = np.flatnonzero(rows.label == (stream.score(rows.features) >= 0.5))
+    rows.label[right[rows.random.random(len(right)) < points * len(rows.ts) / max(len(right), 1)]] ^= True
+
+
+def shift(rows: Rows, by: float = 0.5) -> None:
+    rows.features[:, HARMLESS] += by
+
+
+def kill_segment(rows: Rows) -> None:
+    rows.muted = rows.segment == 0
+
+
+def break_feature(rows: Rows, feature: int, share: float, scale: float, offset: float) -> None:
+    """While a feature that the model ignores drifts by a whole standard deviation."""
+    hit = rows.random.random(len(rows.ts)) < share
+    rows.features[hit, feature] = rows.features[hit, feature] * scale + offset
+    shift(rows, 1)
+
+
+BREAKS = {
+    "missing in half the rows": (STRONGEST, 0.5, 1, np.nan),
+    "stuck at one value": (STRONGEST, 1, 0, 0),
+    "ten times too large": (STRONGEST, 1, 10, 0),
+    "-999 in a fifth of the rows": (WEAK, 0.2, 0, -999),
+    "five deviations too high": (WEAK, 1, 1, 5),
+    "ten times too large ": (WEAK, 1, 10, 0),
+}
+
+
+def is_drop(subject: Subject) -> bool:
+    return subject.name == "MetricDrop"
+
+
+def detection_times(cycles: bool, seed: int, rounds: int) -> dict[str, list[float]]:
+    """In minutes of data, which is the time from when it is mature. Infinite where nothing fired."""
+    stream = Stream(cycles=cycles, segments=TENTH)
+    trials: dict[str, tuple[Incident, object]] = {
+        "Accuracy falls by 5 points": (partial(lose_accuracy, stream=stream), is_drop),
+        "A feature shifts by half a deviation": (shift, lambda subject: subject.feature == f"x{HARMLESS}"),
+        "Recall falls to 0 in a tenth of the traffic": (kill_segment, lambda s: is_drop(s) and s.value == "c0"),
+    }
+    times: dict[str, list[float]] = {name: [] for name in trials}
+    with closing(Run(stream, seed, "1m")) as run:
+        run.hurry(9 * DAY)
+        for _ in range(rounds):
+            for name, (incident, wanted) in trials.items():
+                began = run.now
+                alert = run.first_alert(incident, wanted, PATIENCE)
+                times[name].append((alert.until - began) / MINUTE if alert else np.inf)
+    return times
+
+
+def causes_named(seed: int, rounds: int) -> dict[str, list[bool]]:
+    """Whether the first MetricDrop had the broken feature as its first suspect."""
+    named: dict[str, list[bool]] = {name: [] for name in BREAKS}
+    with closing(Run(Stream(features=20, segments=TENTH), seed, "1m")) as run:
+        run.hurry(9 * DAY)
+        for _ in range(rounds):
+            for name, (feature, share, scale, offset) in BREAKS.items():
+                incident = partial(break_feature, feature=feature, share=share, scale=scale, offset=offset)
+                alert = run.first_alert(incident, is_drop, PATIENCE)
+                named[name].append(bool(alert and alert.suspects and alert.suspects[0].field == f"x{feature}"))
+    return named
