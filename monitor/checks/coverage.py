@@ -17,6 +17,7 @@ from monitor.metrics.cells import Stat
 from monitor.metrics.estimate import Estimate, proportion
 from monitor.metrics.sample import Sample
 from monitor.windows.baseline import Baseline, Exclusion
+from monitor.windows.pulse import Rhythm
 from monitor.windows.view import View
 
 SUBJECT = Subject("LabelCoverageDrop")
@@ -24,6 +25,8 @@ COLLAPSE = 0.2
 """The share of all labels whose loss is a collapse."""
 SKEW = 0.05
 """The share of one class's labels whose loss, beyond that of the other's, bends the metrics."""
+AFTER_A_BREAK = 0.02
+"""The share that does where an absent outcome counts as negative or zero, when the feed is known to have broken."""
 
 
 def _received(sample: Sample, streams: range) -> Estimate:
@@ -44,9 +47,18 @@ class _Verdict:
 
 
 class Coverage:
-    def __init__(self, view: View, baseline: Baseline) -> None:
+    def __init__(self, view: View, baseline: Baseline, outcomes: Rhythm) -> None:
         self._baseline = baseline
+        self._outcomes = outcomes
+        self._is_firing = False
         settings = view.settings
+        zeros = [value.zero_if_absent for value in settings.values.values()]
+        self._assumes = settings.labels.absent == "negative" or any(zeros)
+        # Clicks and purchases are the model's own doing, so fewer of them are as a rule a drop in its metrics.
+        own_doing = (settings.task == "ranking" and settings.labels.absent == "negative") or (
+            not settings.task and all(zeros)
+        )
+        self._collapse = 1 if own_doing else COLLAPSE
         by_class = settings.task == "binary" and settings.labels.absent == "unknown"
         streams = [range(delays.FIRST_VALUE_STREAM), *[range(1), range(1, 2)] * by_class]
         self._metrics = [
@@ -58,11 +70,12 @@ class Coverage:
 
     def doubtful_versions(self, view: View) -> list[int]:
         """Doubt takes less evidence than any alert, and so comes before the false drop that lost labels would cause."""
-        verdicts = self._pace.comparisons(view, closely=True)
+        verdicts = filter(None, (self._judge(view, length) for length in view.timing.windows.values()))
         return [version for each in verdicts for version in each.found.now.versions[each.doubtful].tolist()]
 
     def check(self, view: View, firing: Firing) -> Iterator[Finding]:
-        verdicts, until = self._pace.comparisons(view, SUBJECT in firing), view.end("mature")
+        self._is_firing = SUBJECT in firing
+        verdicts, until = self._pace.comparisons(view), view.end("mature")
         broken = [(each.found, at) for each in verdicts for at in np.flatnonzero(each.broken).tolist()]
         if SUBJECT in firing and any(each.lingering.any() for each in verdicts):
             yield Lingering(SUBJECT, until)
@@ -79,7 +92,10 @@ class Coverage:
         now = Measured.of(self._metrics, window.sample)
         if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
             return None
-        shares = np.array([[COLLAPSE], [SKEW], [SKEW]])[: len(self._metrics)]
+        began, ended = self._outcomes.outage
+        broke = self._is_firing or (window.start < ended and window.end > began - view.settings.labels.wait)
+        shares = np.array([[AFTER_A_BREAK if broke and self._assumes else self._collapse], [SKEW], [SKEW]])
+        shares = shares[: len(self._metrics)]
         tolerances = [shares * usual.figures[0] * (1 + usual.unseen) for usual in usuals]
         found = compare(window, self._metrics, now, usuals, tolerances, view.settings.checks.evidence)
         # A class has lost labels if it fell further than all did, and the labels that are missing can explain that.

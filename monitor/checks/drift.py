@@ -86,7 +86,7 @@ class Drift:
     def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
         names = (self._of_output, *["FeatureDrift"] * (self._basis == "provisional"))
         mine = {subject: alert for subject, alert in firing.items() if subject.name in names}
-        by_window, until = self._pace.comparisons(view, bool(mine)), view.end(self._basis)
+        by_window, until = self._pace.comparisons(view), view.end(self._basis)
         if not mine and not any(map(_any_near, by_window)):
             return
         shifts = [each for some in by_window for each in some if not hold.covers(each.window, np.array(each.version))]

@@ -78,7 +78,7 @@ class Drops:
 
     def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
         mine = {subject: alert for subject, alert in firing.items() if subject.name == self._name}
-        comparisons = self._pace.comparisons(view, closely=bool(mine))
+        comparisons = self._pace.comparisons(view)
         if not mine and not any(each.fires.any() for each in comparisons):
             return
         judged = [(each, ~hold.covers(each.window, each.now.versions)) for each in comparisons]

@@ -46,15 +46,16 @@ class Pipeline:
         echo = ended - began if ended + labels.wait >= outcomes.last else 0
         return outcomes.last + outcomes.longest_silence(self._timing) + echo
 
-    @property
-    def outcomes_stopped(self) -> bool:
-        return self._pulse.predictions.last > self.outcomes_due
+    def outcomes_stopped(self, clock: int) -> bool:
+        """On a backlog, predictions may have been read far ahead of the clock."""
+        return min(self._pulse.predictions.last, clock) > self.outcomes_due
 
     def check(self, clock: int, firing: Firing) -> Iterator[Finding]:
         pulse, now = self._pulse, min(clock, self.ends_at)
         silent = now > self.predictions_due
         yield from _either(NO_PREDICTIONS, clock, firing, "critical", silent and self._no_predictions(now))
-        yield from _either(NO_OUTCOMES, clock, firing, "warning", self.outcomes_stopped and self._no_outcomes())
+        stopped = self.outcomes_stopped(clock)
+        yield from _either(NO_OUTCOMES, clock, firing, "warning", stopped and self._no_outcomes(now))
         wait = format_duration(self._settings.labels.wait)
         late = f"outcomes came over {wait} after their prediction, and were left out. Look at the label feed, or raise"
         yield from self._mishaps(LATE, pulse.late, LATE_SHARE, clock, firing, f"{late} `labels.wait`.")
@@ -72,7 +73,7 @@ class Pipeline:
             f"{about(self.predictions_due - since)} is not normal. Look at the model's service and its producer."
         )
 
-    def _no_outcomes(self) -> str:
+    def _no_outcomes(self, now: int) -> str:
         predictions, last = self._pulse.predictions, self._pulse.outcomes.last
         if last == DAWN:
             return (
@@ -80,7 +81,7 @@ class Pipeline:
                 "Until one does, only drift and traffic are checked."
             )
         return (
-            f"No outcome has come in the {about(predictions.last - last)} since {iso(last)}, while predictions go on. "
+            f"No outcome has come in the {about(now - last)} since {iso(last)}, while predictions go on. "
             "Metric alerts are held. Look at the label feed."
         )
 

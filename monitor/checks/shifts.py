@@ -151,8 +151,8 @@ class Shifts:
 
         sides, unseen = [], False
         for neighbour in tiling.neighbours(window.start, window.end):
-            counts, spread, seen = fit.whole, fit.spreads[ANY_TIME], False
-            for level in reversed(LEVELS):
+            counts, spread, seen = fit.whole, fit.spreads[ANY_TIME], True
+            for level in (SAME_HOURS, SAME_DAYS) if tiling.cyclic else ():
                 (classes, sums), wanted = fit.by_class[level], neighbour[level]
                 if seen := wanted in classes:
                     alike = sums[np.searchsorted(classes, wanted)]
@@ -207,7 +207,7 @@ class Shifts:
                 squares, weights = layout.apart(table, sums[np.searchsorted(distinct, classes)] - table)
                 found = _spread(squares, weights / dispersion, freedom, tiling.overlap)
                 spreads[level] = np.where(np.isnan(found), spreads[level], found)
-                by_class.append((distinct, sums / (tiling.overlap if len(distinct) == 1 else 1)))
+                by_class.append((distinct, sums))
         return _Fit(by_class, spreads, dispersion, layout.dense(whole, version))
 
 

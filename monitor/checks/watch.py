@@ -15,6 +15,7 @@ from monitor.config.model import ModelSettings
 from monitor.metrics.calibration import Calibration, can_estimate
 from monitor.times import FOREVER
 from monitor.windows.baselines import Baselines
+from monitor.windows.pulse import Pulse
 from monitor.windows.view import View
 
 T = TypeVar("T")
@@ -23,9 +24,10 @@ T = TypeVar("T")
 class Watch:
     """Each getter gives None while what it needs is not there. Nothing here is stored: it follows from the buckets."""
 
-    def __init__(self, settings: ModelSettings, baselines: Baselines, pipeline: Pipeline) -> None:
+    def __init__(self, settings: ModelSettings, baselines: Baselines, pulse: Pulse) -> None:
         self.baselines = baselines
-        self.pipeline = pipeline
+        self.pipeline = Pipeline(pulse, settings)
+        self._pulse = pulse
         self._settings = settings
         self._checks = settings.checks
         self._metrics = settings.watched
@@ -50,7 +52,7 @@ class Watch:
         coverage = self._coverage(view)
         return Hold(
             before=self.baselines.outcomes_since,
-            everything="NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped,
+            everything="NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped(view.clock),
             doubtful_versions=cache(partial(coverage.doubtful_versions, view)) if coverage else list,
         )
 
@@ -93,15 +95,10 @@ class Watch:
         return self._once("label drift", baseline, lambda: Drift(view, baseline, labels))
 
     def _coverage(self, view: View) -> Coverage | None:
-        """Where an absent outcome is the model's own doing, as with clicks, fewer outcomes are a drop in the metric."""
-        baseline, settings = self.baselines.coverage, self._settings
-        own_doing = settings.task == "ranking" and settings.labels.absent == "negative"
-        own_doing |= not settings.task and all(value.zero_if_absent for value in settings.values.values())
-        if own_doing or "LabelCoverageDrop" in self._checks.disable:
-            return None
+        baseline = None if "LabelCoverageDrop" in self._checks.disable else self.baselines.coverage
         if not (baseline and baseline.is_usable and view.mature_until is not None):
             return None
-        return self._once("coverage", baseline, lambda: Coverage(view, baseline))
+        return self._once("coverage", baseline, lambda: Coverage(view, baseline, self._pulse.outcomes))
 
     def _is_off(self, subject: Subject) -> bool:
         features = self._settings.features if self._checks.features is None else self._checks.features

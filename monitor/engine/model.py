@@ -11,7 +11,6 @@ from monitor.arrays import Array
 from monitor.checks.alerts import Alert, Finding
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.incidents import Matches, Notice
-from monitor.checks.pipeline import Pipeline
 from monitor.checks.reset import reset
 from monitor.checks.watch import Watch
 from monitor.config.model import ModelSettings
@@ -83,7 +82,7 @@ class Model:
         placed = documents.open("baselines", BaselinesState())
         self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
         self._pulse = documents.open("pulse", Pulse())
-        self.watch = Watch(settings, self._baselines, Pipeline(self._pulse, settings))
+        self.watch = Watch(settings, self._baselines, self._pulse)
         self._sampled: list[Changes] = []
         self._end = FOREVER
         self._finished = False
