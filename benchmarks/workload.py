@@ -12,7 +12,7 @@ from monitor.times import DAY, SECOND, iso
 START = 20_454 * DAY
 PREDICTIONS_PER_SECOND = 1000
 MEAN_DELAY = 60 * SECOND
-MODEL = {"task": "binary", "segments": ["country"]}
+MODEL = {"task": "binary", "features": {f"x{which}": "numeric" for which in range(8)}, "segments": ["country"]}
 
 
 @dataclass(frozen=True)

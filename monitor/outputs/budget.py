@@ -14,8 +14,8 @@ from monitor.report.summaries import FEW_CLASSES, PAIRS_LISTED
 MOST_STATE_SERIES = 28
 MOST_CURVE_SERIES = {"binary": 429, "regression": 44}
 SERIES_PER_CLASS = 5
-SERIES_PER_DRIFT = 8 + 2 * 13
-"""Its distances, and the shares of a numeric feature's bins. Categories may be more."""
+DISTANCES, USUAL_BINS = 8, 13
+"""Of a field's drift. A categorical feature may have more bins."""
 
 
 class Detail(IntEnum):
@@ -67,5 +67,7 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     by_value = sum(None in limit.segment.values() for limit in settings.alerts)
     own = MOST_STATE_SERIES + len(settings.alerts) - by_value + 2 * windows * each + offline
     own += windows * (2 * len(settings.watched) + sum(can_estimate(metric, settings.task) for metric in of_task))
-    own += SERIES_PER_DRIFT * (len(settings.features) + 2 * (settings.task != "ranking"))
+    of_outputs = {"binary": [USUAL_BINS, 2], "multiclass": [classes] * 2, "regression": [USUAL_BINS] * 2}
+    bins = [USUAL_BINS] * len(settings.features) + of_outputs.get(settings.task or "", [])
+    own += sum(DISTANCES + 2 * count for count in bins)
     return own, 2 * windows * (2 + metrics) + by_value

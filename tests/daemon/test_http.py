@@ -119,3 +119,18 @@ def test_a_failed_commit_is_not_acknowledged_and_a_retry_counts_once(start_daemo
     assert daemon.get("/-/ready").ok
     events = daemon.wait_until_read(1)["events"]
     assert events["read"] == events["accepted"] == 1
+
+
+def test_a_wrong_baseline_reset_names_its_cause(start_daemon):
+    daemon = start_daemon({"models": {"m": {"task": "binary"}}})
+    daemon.post("/v1/predictions", {"id": 1, "score": 0.5})
+    refusals = {
+        "There is no model 'other'": {"model": "other"},
+        "from: 'monday' is not a time": {"model": "m", "from": "monday"},
+        "No prediction from 2020-01-01T00:00:00Z to 2020-01-08T00:00:00Z": {"model": "m", "from": "2020-01-01"},
+        "unknown field `since`": {"model": "m", "since": "2020-01-01"},
+    }
+    for words, body in refusals.items():
+        reply = daemon.post("/v1/baseline/reset", body)
+        assert (reply.status_code, words in reply.json()["detail"]) == (400, True)
+    assert daemon.report()["models"]["m"]["baseline"]["inputs"]["source"] == "first days"

@@ -88,22 +88,28 @@ def detail_of(name, labels):
         "segment_|class_|threshold|curve|best|dist|calibration_[mpc]", name
     ):
         return "provisional_detail"
+    if labels.get("basis") == "estimated":
+        return "comparisons"
     patterns = {
+        "drift_bins": "drift_share",
+        "drift": "drift_.*",
         "segments": "segment_(window_.*|accuracy|precision|recall|auc)",
         "segment_extras": "segment_.*",
         "curves": "(threshold|curve|best)_.*|distribution|calibration_(mean_score|positive_rate|cases)",
         "confusion": "confusion",
-        "comparisons": "interval|trivial|offline.*",
+        "comparisons": "interval|trivial|offline.*|baseline|detectable_drop",
     }
     return next((detail for detail, pattern in patterns.items() if re.fullmatch(pattern, name)), "metrics")
 
 
 def test_detail_is_dropped_in_the_documented_order_and_counted(tmp_path):
-    order = ["provisional_detail", "segment_extras", "segments", "curves", "confusion", "comparisons", "metrics"]
+    order = ["provisional_detail", "segment_extras", "drift_bins", "segments", "curves", "confusion", "drift"]
+    order += ["comparisons", "metrics"]
     with served(tmp_path, *with_everything(tmp_path, "binary")) as scrapes:
         every, _ = scrapes.series(UNLIMITED)
         whole, reached = Counter(detail_of(*each) for each in every), set()
-        for budget in [len(every), len(every) - 1, *np.geomspace(100, len(every), 40, dtype=int).tolist(), 620, 640]:
+        edges = [len(every) - sum(whole[detail] for detail in order[:at]) - 1 for at in range(len(order))]
+        for budget in [len(every), *edges, *np.geomspace(100, len(every), 40, dtype=int).tolist()]:
             kept, dropped = scrapes.series(budget)
             left, names = Counter(detail_of(*each) for each in kept), Counter(name for name, _ in kept)
             assert len(kept) <= budget
@@ -153,7 +159,9 @@ def test_the_expected_number_holds_for_many_classes(tmp_path):
     label = np.repeat(MANY[:30], 40)
     probabilities = multiclass(1200, classes=MANY[:30])["probabilities"]
     events = rows({"label": label, "probabilities": probabilities})
-    with served(tmp_path, {"task": "multiclass", "classes": MANY[:30]}, events) as scrapes:
+    (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, events)))
+    settings = {"task": "multiclass", "classes": MANY[:30], "reference": str(tmp_path / "held.jsonl")}
+    with served(tmp_path, settings, events) as scrapes:
         own, _ = expected_series(scrapes.view.settings)
         assert 0.9 * own <= len(scrapes.series(UNLIMITED)[0]) <= own
 
