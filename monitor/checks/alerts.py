@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from monitor.config.model import Severity
+from monitor.config.limits import Severity
 from monitor.times import iso
 from monitor.windows.view import View
 

@@ -21,7 +21,7 @@ from monitor.checks.alerts import (
 from monitor.checks.hold import Hold
 from monitor.checks.pace import OFTEN, SELDOM, Pace
 from monitor.checks.shifts import Counts, Layout, Shift, Shifts
-from monitor.config.model import Basis
+from monitor.config.limits import Basis
 from monitor.events.batch import MISSING
 from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
 from monitor.metrics.cells import CELL_MASK, Cells, Stat

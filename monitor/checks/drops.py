@@ -23,7 +23,7 @@ from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
 from monitor.checks.hold import Hold
 from monitor.checks.pace import OFTEN, SELDOM, Pace
 from monitor.checks.usual import Measured, Norm, Usual
-from monitor.config.model import Basis
+from monitor.config.limits import Basis
 from monitor.metrics.catalogue import Metric
 from monitor.metrics.cells import Cells
 from monitor.metrics.sample import Sample

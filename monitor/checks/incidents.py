@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from monitor.checks.alerts import Alert
 from monitor.checks.silences import Silences
-from monitor.config.model import Severity
+from monitor.config.limits import Severity
 
 Routes = Mapping[str, Mapping[str, str]]
 """For each receiver, the labels that its alerts must have."""

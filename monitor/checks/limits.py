@@ -8,7 +8,7 @@ from monitor.arrays import Bools
 from monitor.checks.alerts import AllClear, Finding, Subject, Trouble, subject_of
 from monitor.checks.hold import Hold
 from monitor.config.base import period
-from monitor.config.model import Limit
+from monitor.config.limits import Limit
 from monitor.times import FOREVER, format_duration, iso
 from monitor.windows.view import View, Window
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from monitor.config.model import Basis
+from monitor.config.limits import Basis
 from monitor.windows.baseline import Baseline
 from monitor.windows.view import View
 

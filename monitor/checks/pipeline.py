@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from scipy.special import bdtrc
 
 from monitor.checks.alerts import AllClear, Finding, Firing, Subject, Trouble
-from monitor.config.model import ModelSettings, Severity
+from monitor.config.limits import Severity
+from monitor.config.model import ModelSettings
 from monitor.times import DAWN, FOREVER, about, format_duration, iso
 from monitor.windows.pulse import Mishaps, Pulse
 

@@ -5,18 +5,16 @@ with the errors of other keys. A key is therefore declared after those that it d
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from monitor.config.base import (
     Duration,
     FilePath,
     Name,
     Period,
-    Problem,
     Section,
     Share,
     duration,
@@ -26,11 +24,10 @@ from monitor.config.base import (
     refuse,
 )
 from monitor.config.checks import Checks
+from monitor.config.limits import Limit, limit_problems, metric_names, window_problems
 from monitor.metrics.catalogue import Better, Task, task_metrics, watched_metrics
 from monitor.times import DAY, HOUR, MINUTE, format_duration
 
-Severity = Literal["warning", "critical"]
-Basis = Literal["mature", "provisional"]
 FeatureKind = Literal["numeric", "categorical"]
 
 DEFAULT_VERSION = "default"
@@ -40,8 +37,6 @@ DEFAULT_BASELINE = 7 * DAY
 MOST_CLASSES = 1000
 MOST_FEATURES = 200
 FOLD = "fold"
-LIKELY_A_PERCENTAGE = 5
-"""A limit just over 1 stays allowed: it is how one makes an alert fire on purpose."""
 EVENT_FIELDS = (
     *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items"),
     *("label", "relevance", "item", "grade", "retract", "event_id", "outcome_ts"),
@@ -81,40 +76,6 @@ class Value(Section):
     @property
     def zero_if_absent(self) -> bool:
         return self.combine == "sum" or self.absent == "zero"
-
-
-def _segment_choice(value: object) -> object:
-    """`country` is each of that field's values; `country=BR` and `{country: BR}` are one."""
-    if not isinstance(value, str):
-        return value
-    field, equals, chosen = value.partition("=")
-    return {field: chosen if equals else None}
-
-
-class Limit(Section):
-    metric: str
-    below: float | None = None
-    above: float | None = None
-    window: str | None = None
-    segment: Annotated[dict[str, str | None], BeforeValidator(_segment_choice), Field(max_length=1)] = Field({})
-    basis: Basis = "mature"
-    min_n: Annotated[int, Field(ge=1)] = 30
-    lasting: Duration = Field(0, alias="for")
-    severity: Severity = "critical"
-
-    @field_validator("window")
-    @classmethod
-    def _is_a_period(cls, window: str) -> str:
-        period(window)
-        return window
-
-    @model_validator(mode="after")
-    def _has_a_side(self) -> Self:
-        if self.below is None and self.above is None:
-            raise ValueError("give `below`, `above` or both")
-        if self.below is not None and self.above is not None and self.below >= self.above:
-            raise ValueError("`below` must be less than `above`, or every value raises the alert")
-        return self
 
 
 @dataclass(frozen=True)
@@ -247,7 +208,7 @@ class ModelSettings(Section):
     @field_validator("values")
     @classmethod
     def _own_names(cls, values: dict[str, Value], info: ValidationInfo) -> dict[str, Value]:
-        taken = {*EVENT_FIELDS, *_metric_names(info.data)}
+        taken = {*EVENT_FIELDS, *metric_names(info.data)}
         remedy = "is the name of a metric or an event field; choose another, and point to the data with `fields`"
         refuse(((name,), f"{name!r} {remedy}") for name in values if name in taken)
         return values
@@ -272,7 +233,7 @@ class ModelSettings(Section):
     @field_validator("windows")
     @classmethod
     def _whole_buckets(cls, windows: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
-        refuse(((at,), text) for at, name in enumerate(windows or ()) for text in _window_problems(name, info.data))
+        refuse(((at,), text) for at, name in enumerate(windows or ()) for text in window_problems(name, info.data))
         return windows
 
     @field_validator("checks")
@@ -291,39 +252,10 @@ class ModelSettings(Section):
     @field_validator("alerts")
     @classmethod
     def _watch_what_exists(cls, limits: tuple[Limit, ...], info: ValidationInfo) -> tuple[Limit, ...]:
-        refuse(problem for at, limit in enumerate(limits) for problem in _limit_problems(at, limit, info.data))
+        refuse(problem for at, limit in enumerate(limits) for problem in limit_problems(at, limit, info.data))
         return limits
-
-
-def _metric_names(valid: dict[str, Any]) -> list[str]:
-    return [metric.name for metric in task_metrics(valid.get("task"), valid.get("k", ()))]
 
 
 def _directed_metrics(valid: dict[str, Any]) -> list[str]:
     """Those that can be said to get worse."""
     return [*(metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.better), *valid["values"]]
-
-
-def _window_problems(name: str, valid: dict[str, Any]) -> Iterator[str]:
-    try:
-        if period(name) % (valid.get("bucket") or 1):
-            yield f"{name} is not a whole number of buckets of {format_duration(valid['bucket'])}"
-    except ValueError as error:
-        yield str(error)
-
-
-def _limit_problems(at: int, limit: Limit, valid: dict[str, Any]) -> Iterator[Problem]:
-    if {"task", "k", "values"} <= valid.keys():
-        names = [*_metric_names(valid), *valid["values"]]
-        if limit.metric not in names:
-            remedy = f"it has {', '.join(names)}" if names else "give it a `task`"
-            yield (at, "metric"), f"this model has no metric {limit.metric!r}; {remedy}"
-        shares = [metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.unit == "share"]
-        for side, bound in {"below": limit.below, "above": limit.above}.items():
-            if limit.metric in shares and bound is not None and bound >= LIKELY_A_PERCENTAGE:
-                yield (at, side), f"{limit.metric} runs from 0 to 1; for {bound:g}%, write {bound / 100:g}"
-    for field in limit.segment:
-        if field not in valid.get("segments", limit.segment):
-            yield (at, "segment"), f"{field!r} is not among this model's `segments`"
-    for text in _window_problems(limit.window, valid) if limit.window else ():
-        yield (at, "window"), text

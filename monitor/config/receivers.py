@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from monitor.config.base import Section, refuse
-from monitor.config.model import Severity
+from monitor.config.limits import Severity
 
 if TYPE_CHECKING:
     from apprise import NotifyBase

@@ -38,7 +38,7 @@ from monitor.windows.traffic import Traffic
 from monitor.windows.view import View
 
 NUMBERS_AT_ONCE = 500_000
-"""Bounds the memory of one join, whose work grows with events times classes."""
+"""Bounds the memory of one join, whose work grows with events times classes and features."""
 ROWS_HELD_BACK = 10_000
 
 
@@ -192,7 +192,7 @@ class Model:
             self._join(taken, outcomes, effects.statuses)
 
     def _join(self, predictions: Array, facts: Array, statuses: Counter[str]) -> None:
-        size = NUMBERS_AT_ONCE // self._dtype["output"].shape[0]
+        size = NUMBERS_AT_ONCE // (self._dtype["output"].shape[0] + self._dtype["bins"].shape[0])
         portions = [(self._add_predictions, predictions[at : at + size]) for at in range(0, len(predictions), size)]
         if len(facts):
             cuts = np.flatnonzero(facts["first"])[size::size]

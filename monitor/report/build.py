@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from monitor.checks.alerts import Alert
-from monitor.config.model import DEFAULT_VERSION, Basis
+from monitor.config.limits import Basis
+from monitor.config.model import DEFAULT_VERSION
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Model
 from monitor.report.baselines import baseline_notes, baseline_reports

@@ -1,0 +1,79 @@
+"""Fixed limits, and whether they suit the rest of a model's settings, of which `valid` has those read so far."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from monitor.config.base import Duration, Problem, Section, period
+from monitor.metrics.catalogue import task_metrics
+from monitor.times import format_duration
+
+Severity = Literal["warning", "critical"]
+Basis = Literal["mature", "provisional"]
+
+LIKELY_A_PERCENTAGE = 5
+"""A limit just over 1 stays allowed: it is how one makes an alert fire on purpose."""
+
+
+def _segment_choice(value: object) -> object:
+    """`country` is each of that field's values; `country=BR` and `{country: BR}` are one."""
+    if not isinstance(value, str):
+        return value
+    field, equals, chosen = value.partition("=")
+    return {field: chosen if equals else None}
+
+
+class Limit(Section):
+    metric: str
+    below: float | None = None
+    above: float | None = None
+    window: str | None = None
+    segment: Annotated[dict[str, str | None], BeforeValidator(_segment_choice), Field(max_length=1)] = Field({})
+    basis: Basis = "mature"
+    min_n: Annotated[int, Field(ge=1)] = 30
+    lasting: Duration = Field(0, alias="for")
+    severity: Severity = "critical"
+
+    @field_validator("window")
+    @classmethod
+    def _is_a_period(cls, window: str) -> str:
+        period(window)
+        return window
+
+    @model_validator(mode="after")
+    def _has_a_side(self) -> Self:
+        if self.below is None and self.above is None:
+            raise ValueError("give `below`, `above` or both")
+        if self.below is not None and self.above is not None and self.below >= self.above:
+            raise ValueError("`below` must be less than `above`, or every value raises the alert")
+        return self
+
+
+def metric_names(valid: dict[str, Any]) -> list[str]:
+    return [metric.name for metric in task_metrics(valid.get("task"), valid.get("k", ()))]
+
+
+def window_problems(name: str, valid: dict[str, Any]) -> Iterator[str]:
+    try:
+        if period(name) % (valid.get("bucket") or 1):
+            yield f"{name} is not a whole number of buckets of {format_duration(valid['bucket'])}"
+    except ValueError as error:
+        yield str(error)
+
+
+def limit_problems(at: int, limit: Limit, valid: dict[str, Any]) -> Iterator[Problem]:
+    if {"task", "k", "values"} <= valid.keys():
+        names = [*metric_names(valid), *valid["values"]]
+        if limit.metric not in names:
+            remedy = f"it has {', '.join(names)}" if names else "give it a `task`"
+            yield (at, "metric"), f"this model has no metric {limit.metric!r}; {remedy}"
+        shares = [metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.unit == "share"]
+        for side, bound in {"below": limit.below, "above": limit.above}.items():
+            if limit.metric in shares and bound is not None and bound >= LIKELY_A_PERCENTAGE:
+                yield (at, side), f"{limit.metric} runs from 0 to 1; for {bound:g}%, write {bound / 100:g}"
+    for field in limit.segment:
+        if field not in valid.get("segments", limit.segment):
+            yield (at, "segment"), f"{field!r} is not among this model's `segments`"
+    for text in window_problems(limit.window, valid) if limit.window else ():
+        yield (at, "window"), text
