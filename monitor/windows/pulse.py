@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.arrays import Ints
+from monitor.arrays import Ints, lasts
 from monitor.config.model import Timing
 from monitor.times import DAWN, DAY, HOUR, MINUTE, floor
 from monitor.windows.baseline import STAGES
@@ -34,7 +34,10 @@ class Rhythm:
             self.first = self.last = int(arrivals[0])
         arrivals, before = np.maximum(arrivals, self.last), self.count
         gaps = np.diff(arrivals, prepend=self.last)
-        for at in np.flatnonzero(gaps > _least(timing) // 4).tolist():
+        # Of the silences that are no longer than a normal one, only each day's longest can change anything.
+        order = np.lexsort((gaps, arrivals // DAY)) if gaps.max() > _least(timing) // 4 else gaps[:0]
+        telling = lasts(arrivals[order] // DAY) | (gaps[order] > max(self.normal.values(), default=0))
+        for at in np.sort(order[telling & (gaps[order] > _least(timing) // 4)]).tolist():
             gap, end = int(gaps[at]), int(arrivals[at])
             self.last, self.count = end - gap, before + at
             began, ended = self.outage
