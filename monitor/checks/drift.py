@@ -141,9 +141,9 @@ def _any_near(shifts: list[Shift]) -> bool:
 
 def _most_changed(feature: Feature, now: Floats, usual: Floats) -> tuple[int, int]:
     """The first and last of the bins that show the drift best: one bin, or a tail with at most half of the cases."""
-    choices = [(at, at) for at in range(MISSING_BIN, len(now))]
-    for at in range(FIRST_BIN, len(now)) if feature.kind == "numeric" else ():
-        choices += [(FIRST_BIN, at), (at, len(now) - 1)]
+    ranges = range(FIRST_BIN, len(now) if feature.kind == "numeric" else 0)
+    choices = [*((FIRST_BIN, at) for at in ranges), *((at, len(now) - 1) for at in reversed(ranges))]
+    choices += [(at, at) for at in range(MISSING_BIN, len(now))]
     p, q = np.array([[shares[first : last + 1].sum() for first, last in choices] for shares in (now, usual)])
     change = np.abs(np.sqrt(p) - np.sqrt(q)) * (np.minimum(p, q) <= 0.5)
     return choices[int(change.argmax())]

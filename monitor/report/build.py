@@ -25,7 +25,9 @@ IRREGULARITIES = {
         "have probabilities that do not sum to 1. Their class counts; log loss, AUC and top-k accuracy leave them out"
     ),
     "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
-    "unreadable_features": "have a numeric feature that is no number, which is counted as `__other__`",
+    "unreadable_features": (
+        "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
+    ),
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
 }
 
