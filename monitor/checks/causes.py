@@ -16,6 +16,7 @@ from monitor.join.features import FIRST_BIN
 from monitor.metrics import losses
 from monitor.metrics.cells import Cells
 from monitor.metrics.losses import Losses
+from monitor.times import DAWN
 from monitor.windows.view import View, Window
 
 MOST_SUSPECTS = 5
@@ -46,8 +47,7 @@ def suspects_of(view: View, subject: Subject, window: Window, usual: Cells, own:
     ranked = [*_of_segments(view, now, usual, kind, sign), *_of_features(view, now, usual, kind, sign)]
 
     first = [Suspect(subject.segment, subject.value or "")] if subject.segment else []
-    arrived = view.first_seen[version]
-    if arrived > min(view.first_seen.values()) and arrived >= window.start - view.timing.longest:
+    if view.newcomers.get(version, DAWN) >= window.start - view.timing.longest:
         first.insert(0, Suspect(VERSION, subject.version or ""))
     by_field: dict[str, Suspect] = {}
     for suspect in [*first, *(suspect for _, suspect in sorted(ranked, key=lambda each: -each[0]))]:

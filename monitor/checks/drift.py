@@ -19,8 +19,9 @@ from monitor.checks.alerts import (
     subject_of,
 )
 from monitor.checks.hold import Hold
+from monitor.checks.layout import Counts, Layout
 from monitor.checks.pace import OFTEN, SELDOM, Pace
-from monitor.checks.shifts import Counts, Layout, Shift, Shifts
+from monitor.checks.shifts import Shift, Shifts
 from monitor.config.limits import Basis
 from monitor.events.batch import MISSING
 from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
@@ -80,7 +81,7 @@ class Drift:
         self._watched = {name: view.codebook.feature_codes[name] for name in names}
 
     def measure(self, view: View, length: int) -> list[Shift]:
-        layout = Layout(tuple(feature.width for feature in self.features))
+        layout = Layout(*zip(*((feature.width, feature.overflows) for feature in self.features), strict=True))
         return self._shifts.measure(view.window(length, self._basis), layout, view.settings.checks)
 
     def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:

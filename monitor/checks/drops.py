@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 import numpy as np
 
@@ -118,6 +119,8 @@ class Drops:
             self._exclude(until - view.timing.shortest, until, version, segment, goes_on=True)
         elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
             yield AllClear(alert.subject, until, view.timing.resolve_after)
+        elif segment and _is_gone(view, version, segment):
+            yield AllClear(alert.subject, until, ending="retired")
 
     def _exclude(self, start: int, end: int, version: int, segment: int, goes_on: bool) -> None:
         self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None), goes_on)
@@ -135,6 +138,13 @@ class Drops:
         suspects = suspects_of(view, trouble.subject, window, usual, own)
         summary = f"{metric.name}{trouble.subject.whose} {change} {advice(suspects)}"
         return replace(trouble, summary=summary, suspects=suspects)
+
+
+def _is_gone(view: View, version: int, segment: int) -> bool:
+    """The segment has had no traffic for the longest window or since, while the rest goes on."""
+    length, bases = max(view.timing.windows.values()), get_args(Basis)
+    groups = [view.window(length, basis, segments=True).sample.groups for basis in bases]
+    return all((version, 0) in found and (version, segment) not in found for found in groups)
 
 
 def _stand_out(found: Comparison) -> Bools:

@@ -1,14 +1,32 @@
 """Accepting a period as the new normal."""
 
+from monitor.arrays import totals
 from monitor.checks.alerts import AllClear, Firing
 from monitor.checks.book import OF_INPUTS, OF_OUTCOMES
+from monitor.checks.drift import count_features
 from monitor.errors import UserError
+from monitor.join.features import MOST_STORED_FEATURES, Feature
 from monitor.times import DAWN, FOREVER, ceil, iso
 from monitor.windows.baselines import INPUTS, OUTCOMES, Baselines
 from monitor.windows.view import View
 
 
-def reset(view: View, baselines: Baselines, firing: Firing, start: int | None, end: int | None) -> list[AllClear]:
+def outgrown_features(view: View) -> list[Feature]:
+    """Those that need new bins, as far as there is room for them."""
+    counted = count_features(view.window(view.timing.shortest, "provisional").sample.cells)
+    if not len(counted.counts):
+        counted = count_features(view.window(view.timing.longest, "provisional").sample.cells)
+    outgrown = []
+    for name in view.settings.features:
+        code = view.codebook.feature_codes[name]
+        feature, mine = view.codebook.features[code], counted.fields == code
+        outgrown += [feature] * feature.has_outgrown(totals(counted.bins[mine], counted.counts[mine], feature.width))
+    return outgrown[: MOST_STORED_FEATURES - len(view.codebook.features)]
+
+
+def reset(
+    view: View, baselines: Baselines, firing: Firing, start: int | None, end: int | None, new_bins: bool
+) -> list[AllClear]:
     """Returns the ends of the alerts that rested on the old baselines. Raises UserError, having changed nothing."""
     if baselines.inputs is None:
         raise UserError("The model has had no prediction yet, so there is nothing to accept.")
@@ -18,6 +36,7 @@ def reset(view: View, baselines: Baselines, firing: Firing, start: int | None, e
         ranges = {}
         for name, names, latest in ((INPUTS, OF_INPUTS, view.clock), (OUTCOMES, OF_OUTCOMES, view.end("mature"))):
             began = max((alert.until for subject, alert in firing.items() if subject.name in names), default=DAWN)
+            began = latest if new_bins and name == INPUTS else began
             first = max(latest - length, ceil(began, grain), baselines.inputs.period.start)
             ranges[name] = first, first + length
     else:

@@ -1,17 +1,14 @@
-"""How far each of some binned fields is from its baseline in a window, and how far it may be.
-
-The fields' bins lie side by side along the last axis of an array.
-"""
+"""How far each of some binned fields is from its baseline in a window, and how far it may be."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtr
 
-from monitor.arrays import Array, Bools, Floats, Ints, ratio, totals
+from monitor.arrays import Bools, Floats, Ints, ratio
 from monitor.checks.comparison import SPREADS_TOLERATED
+from monitor.checks.layout import Counts, Layout
 from monitor.checks.scatter import FEWEST_FREEDOM, FEWEST_PAIRS, SURE_AT, beyond_chance, median, sum_by_class
 from monitor.checks.usual import DAYS_TO_SEE_A_CYCLE, FEWEST_CASES
 from monitor.config.checks import Checks
@@ -31,48 +28,6 @@ CHANCE_PER_CHECK = 0.1 / 43_200
 """Shared among the fields and windows: a tenth of an alert in a month of minutes."""
 CONSTANT_FROM = 0.99
 _DEFAULTS = Checks()
-
-
-@dataclass(frozen=True)
-class Counts:
-    versions: Ints
-    fields: Ints
-    bins: Ints
-    counts: Floats
-
-
-@dataclass(frozen=True)
-class Layout:
-    widths: tuple[int, ...]
-
-    @cached_property
-    def offsets(self) -> Ints:
-        return np.cumsum([0, *self.widths[:-1]])
-
-    def bins(self, field: int) -> slice:
-        return slice(self.offsets[field], self.offsets[field] + self.widths[field])
-
-    def dense(self, found: Counts, version: int) -> Floats:
-        """Version 0 is all."""
-        mine = (found.versions == version) | (version == 0)
-        return totals(self.offsets[found.fields[mine]] + found.bins[mine], found.counts[mine], sum(self.widths))
-
-    def total(self, rows: Array) -> Floats:
-        sums: Floats = np.add.reduceat(rows, self.offsets, axis=-1) if rows.size else rows[..., : len(self.widths)]
-        return sums
-
-    def each(self, by_field: Array) -> Array:
-        return np.repeat(by_field, self.widths, axis=-1)
-
-    def shares(self, counts: Floats) -> tuple[Floats, Floats]:
-        n = self.total(counts)
-        return counts / self.each(np.maximum(n, 1)), n
-
-    def apart(self, a: Floats, b: Floats) -> tuple[Floats, Floats]:
-        """D², and the effective size, which is NaN where either side has too few cases."""
-        (p, n), (q, m) = self.shares(a), self.shares(b)
-        size = np.where(np.minimum(n, m) >= FEWEST_CASES, ratio(n * m, n + m), np.nan)
-        return self.total(distances.root_gaps(p, q, self.each(np.minimum(n, m)))), size
 
 
 @dataclass(frozen=True)
@@ -110,6 +65,7 @@ class _Fit:
     spreads: Floats  # by level; NaN where unknown
     dispersion: Floats
     whole: Floats
+    pooling: Ints
 
 
 class Shifts:
@@ -131,7 +87,7 @@ class Shifts:
         shifts = []
         for version in np.unique(found.versions).tolist():
             fit = self._fit(version, tiling, window, layout)
-            p, n = layout.shares(layout.dense(found, version))
+            p, n = layout.shares(layout.dense(found, version, fit.pooling))
             q, m, tolerated = self._expect(fit, tiling, window, layout, p)
             size = np.where(np.minimum(n, m) > 0, ratio(n * m, n + m), np.nan) / fit.dispersion
             distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m))))) + 0 * size
@@ -171,8 +127,9 @@ class Shifts:
             tolerated = np.fmax(tolerated, unsure * (TOLERATED_WHEN_UNSEEN if unseen else TOLERATED_UNTIL_MEASURED))
             # What varies by the hour may yet turn out to vary by the day.
             tolerated = np.fmax(tolerated, SPREADS_TOLERATED * fit.spreads[ANY_TIME])
-            # What has been constant so far may be the day of the week.
-            tolerated[unsure & (np.maximum.reduceat(q, layout.offsets) >= CONSTANT_FROM)] = np.nan
+            # What has been constant so far may be the day of the week, as may anything in a window of a whole day.
+            constant = np.maximum.reduceat(q, layout.offsets) >= CONSTANT_FROM
+            tolerated[(unsure & constant) | (np.isnan(spread) & (tiling.length >= DAY))] = np.nan
         return q, np.minimum(m_a, m_b), tolerated
 
     def _fit(self, version: int, tiling: Tiling, window: Window, layout: Layout) -> _Fit:
@@ -189,10 +146,10 @@ class Shifts:
 
     def _fitted(self, version: int, longest: Tiling, before: int, layout: Layout, whole: Counts) -> _Fit:
         """What the windows of this length are too few to show is taken from the next shorter ones."""
-        size = len(layout.widths)
+        size, pooling = len(layout.widths), layout.pooling(layout.dense(whole, version))
         dispersion, spreads, tables = np.full(size, np.nan), np.full((len(LEVELS), size), np.nan), []
         for tiling in longest.after_shorter(self._baseline.period, self._windows):
-            rows = [layout.dense(found, version) for found in self._own.measured(tiling, before)]
+            rows = [layout.dense(found, version, pooling) for found in self._own.measured(tiling, before)]
             table = np.reshape(rows, (-1, sum(layout.widths)))
             ends = np.array(self._own.ends(tiling, before), np.int64)
             freedom = np.maximum(layout.total(np.sign(table.sum(axis=0))) - 1, 1)
@@ -208,7 +165,7 @@ class Shifts:
                 found = _spread(squares, weights / dispersion, freedom, tiling.overlap)
                 spreads[level] = np.where(np.isnan(found), spreads[level], found)
                 by_class.append((distinct, sums))
-        return _Fit(by_class, spreads, dispersion, layout.dense(whole, version))
+        return _Fit(by_class, spreads, dispersion, layout.dense(whole, version, pooling), pooling)
 
 
 def _dispersion(layout: Layout, tiling: Tiling, table: Floats, ends: Ints, freedom: Floats) -> Floats:

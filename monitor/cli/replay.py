@@ -1,7 +1,7 @@
 """`replay`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -33,8 +33,23 @@ def replay(
     """Run the engine over files, on their own time. The daemon's state is left alone."""
     report = watched_replay(load(config), files, outcomes or [])
     show(report, as_json, brief)
+    for warning in _unjudged(report) if fail_on_alert else ():
+        Console(stderr=True, highlight=False, soft_wrap=True).print(literal(warning, "yellow"))
     if fail_on_alert and report["alerts"]:
         raise typer.Exit(1)
+
+
+def _unjudged(report: Report) -> Iterator[str]:
+    """A gate that passes should say what it could not look at."""
+    for name, model in report["models"].items():
+        if not model["versions"] or "outcomes" not in model["baseline"]:
+            continue
+        if not model["clock"]:
+            yield f"{name}: no alert could fire, since the predictions have no ts."
+        elif not model["mature_until"]:
+            yield f"{name}: no drop could fire, since no window is mature. Set `labels.mature_after`."
+        elif model["baseline"]["outcomes"]["state"] == "learning":
+            yield f"{name}: no drop could fire, since the baseline is not learned. Shorten `baseline`."
 
 
 def watched_replay(settings: Settings, files: Sequence[Path], outcomes: Sequence[Path]) -> Report:

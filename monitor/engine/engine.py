@@ -67,10 +67,8 @@ class Engine:
         """The models whose receivers were told all there is to tell in the last `ingest`."""
         self._matches = Matches(routes or {}, self.silences)
         self._lifted_when_told: int | None = None
-        self.models = {
-            name: Model(name, settings, database, self._matches, (references or {}).get(name, {}))
-            for name, settings in models.items()
-        }
+        self._references = references or {}
+        self.models = {name: self._open(name, settings) for name, settings in models.items()}
         self._removed = [name for name in stored_models(database) if name not in models]
 
     @property
@@ -116,7 +114,9 @@ class Engine:
         if model not in self.models:
             raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
         effects = Effects()
-        self.models[model].reset_baseline(start, end, effects)
+        if self.models[model].reset_baseline(start, end, effects):
+            self.models[model].save()
+            self.models[model] = self._open(model, self.models[model].settings)
         self._ended.extend(effects.ended)
         self._lifted_when_told = None
         return len(effects.ended)
@@ -127,6 +127,9 @@ class Engine:
             model.save()
         self._documents.save()
         self._database.commit()
+
+    def _open(self, name: str, settings: ModelSettings) -> Model:
+        return Model(name, settings, self._database, self._matches, self._references.get(name, {}))
 
     def _tell_between_checks(self, effects: Effects) -> None:
         """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""

@@ -11,7 +11,7 @@ from monitor.arrays import Array
 from monitor.checks.alerts import Alert, Finding
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.incidents import Matches, Notice
-from monitor.checks.reset import reset
+from monitor.checks.reset import outgrown_features, reset
 from monitor.checks.watch import Watch
 from monitor.config.model import ModelSettings
 from monitor.engine.intake import Queue, encode
@@ -74,12 +74,13 @@ class Model:
         self._metrics = {metric.name: metric for metric in [*task_metrics(settings.task, settings.k), *values]}
         sample = Journal(database, name, "sample", sample_dtype(codebook))
         self.binning = Binning(settings, codebook, sample, self.timing.baseline // STAGES)
-        self.binning.fit_to(events.predictions for rows in held.values() for events in rows.events)
+        placed = documents.open("baselines", BaselinesState())
+        if not placed.was_reset:
+            self.binning.fit_to(events.predictions for rows in held.values() for events in rows.events)
         self._references = {
             version: count_reference(rows, settings, self._metrics, codebook, self.binning)
             for version, rows in held.items()
         }
-        placed = documents.open("baselines", BaselinesState())
         self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
         self._pulse = documents.open("pulse", Pulse())
         self.watch = Watch(settings, self._baselines, self._pulse)
@@ -118,11 +119,15 @@ class Model:
         rejected.note(others + reasons.total(), reasons.total(), self.clock.time, self.timing.resolve_after)
         rejected.cause = max(reasons, key=reasons.__getitem__, default=rejected.cause)
 
-    def reset_baseline(self, start: int | None, end: int | None, effects: Effects) -> None:
-        """Raises UserError, having changed nothing."""
+    def reset_baseline(self, start: int | None, end: int | None, effects: Effects) -> bool:
+        """Returns whether the model must be saved and opened again. Raises UserError, having changed nothing."""
         view = self.view()
-        self._record(reset(view, self._baselines, self.alerts.firing, start, end), view, effects)
+        outgrown = outgrown_features(view) if start is None and end is None else []
+        self._record(reset(view, self._baselines, self.alerts.firing, start, end, bool(outgrown)), view, effects)
         self._baselines.update(view)
+        for feature in outgrown:
+            feature.replaced = True
+        return bool(outgrown)
 
     def finish(self, effects: Effects, timeless: bool) -> None:
         """Ends a replay. If every prediction has its outcome, all of them become mature, and are checked as such."""
@@ -153,7 +158,7 @@ class Model:
             now,
             None if until is None else min(until, self._end),
             self._traffic.retired(self.clock.time, self.timing.shortest),
-            {code: seen.first for code, seen in self._traffic.versions.items()},
+            self._traffic.newcomers,
             self._references,
             self._finished,
         )
@@ -215,7 +220,7 @@ class Model:
     def _add_predictions(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
         accepted = self.join.add_predictions(records, self.clock.time, rows, statuses)
         if len(accepted):
-            self._traffic.note(accepted)
+            self._traffic.note(accepted, self.timing.shortest)
             self._baselines.note_predictions(accepted["ts"], max(self.clock.time, int(accepted["arrival"][0])))
             self._pulse.predictions.note(accepted["arrival"], self.timing)
             self.maturity.note_predictions(len(accepted), int(accepted["arrival"][0]), int(accepted["arrival"][-1]))

@@ -126,9 +126,9 @@ class Codebook:
         # A feature whose kind has changed starts anew, as another one.
         wanted_features = [(OUTPUT, "categorical" if settings.task == "multiclass" else "numeric")]
         wanted_features += settings.features.items()
-        known = [(feature.name, feature.kind) for feature in shape.features]
+        known = [None if feature.replaced else (feature.name, feature.kind) for feature in shape.features]
         shape.features += [Feature(*each) for each in wanted_features if each not in known]
-        known = [(feature.name, feature.kind) for feature in shape.features]
+        known = [None if feature.replaced else (feature.name, feature.kind) for feature in shape.features]
         self.features = shape.features
         self.feature_codes = {name: known.index((name, kind)) for name, kind in wanted_features}
         if len(shape.features) > MOST_STORED_FEATURES:

@@ -17,6 +17,7 @@ QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
 """Bin 0 is for a value that is not counted."""
 CONSTANT_WITHIN = 0.005
+OUTGROWN_AT = 0.3
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Feature:
     edges: list[float] | None = None  # a range holds its lower edge; None until they are fitted
     centres: list[float] = field(default_factory=list)  # the mean of each range, when it was fitted
     categories: list[str] = field(default_factory=list)
+    replaced: bool = False  # by one of the same name with new bins
 
     @property
     def is_ready(self) -> bool:
@@ -34,6 +36,15 @@ class Feature:
     @property
     def width(self) -> int:
         return FIRST_BIN + (len(self.categories) if self.kind == "categorical" else len(self.centres))
+
+    @property
+    def overflows(self) -> bool:
+        return len(self.categories) == MOST_CATEGORIES and self.kind == "categorical"
+
+    def has_outgrown(self, counts: Floats) -> bool:
+        """Whether so many of its numbers are beyond the fitted ranges that a further move would not show."""
+        numbers = counts[FIRST_BIN:]
+        return self.edges is not None and bool(max(numbers[0], numbers[-1]) > OUTGROWN_AT * numbers.sum())
 
     def fit(self, values: Floats) -> None:
         values = values[np.isfinite(values)]

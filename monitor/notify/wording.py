@@ -19,7 +19,7 @@ LONGEST_OTHER = 200
 _RANKS = {name: rank for rank, name in enumerate((*MOST_TELLING_FIRST, *DRIFTS))}
 _ENDINGS = {
     "recovered": "Back to normal.",
-    "retired": "Ended, since the version no longer serves.",
+    "retired": "Ended, since its version or segment no longer has traffic.",
     "removed": "Ended, since it is no longer configured.",
     "accepted": "Ended, since the baseline was reset and this is the new normal.",
 }

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from monitor.engine.model import Model
 from monitor.metrics.cells import Stat
-from monitor.report.schema import BaselineReport, ModelReport
+from monitor.report.schema import BaselineReport, Drifted, ModelReport
 from monitor.times import iso
 from monitor.windows.baseline import Baseline
 from monitor.windows.baselines import INPUTS, OUTCOMES, Baselines
@@ -32,13 +34,19 @@ def _feature_notes(model: ModelReport, view: View) -> Iterator[str]:
         rates = {found["drift"][name]["missing_rate"] for found in model["versions"].values()} - {None}
         if rates == {1}:
             yield f"no recent prediction has the feature {name}. If it has another name there, say so in `fields`."
-        elif view.codebook.features[view.codebook.feature_codes[name]].edges == []:
+        elif any(_is_blunt(view, name, found["drift"][name]) for found in model["versions"].values()):
             yield (
-                f"the feature {name} had no number when its bins were fitted, so only its missing rate is watched. "
-                "To fit them again, give it a new name, and point to the data with `fields`."
+                f"many values of the feature {name} are beyond its bins, so a further move would not show. "
+                "`baseline reset` with no times fits them again."
             )
         elif compared and all(found["drift"][name]["distance"] is None for found in compared):
             yield f"the baseline lacks the feature {name}, so its drift is not checked. `baseline reset` takes it in."
+
+
+def _is_blunt(view: View, name: str, found: Drifted) -> bool:
+    feature = view.codebook.features[view.codebook.feature_codes[name]]
+    shares = {each["bin"]: each["share"] for each in found["bins"]}
+    return feature.has_outgrown(np.array([shares.get(at, 0) for at in range(feature.width)]))
 
 
 def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:

@@ -13,6 +13,8 @@ from monitor.times import DAWN, FOREVER, HOUR, ceil, floor
 from monitor.windows.buckets import Buckets
 from monitor.windows.weekends import weekend_zone
 
+STRAYS = 30
+"""Fewer events than this, long before the rest, are no start."""
 STAGES = 7
 """A baseline is usable from the first of this many equal stages."""
 STEPS_IN_A_STAGE = 4, 3, 2, 1

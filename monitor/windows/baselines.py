@@ -11,16 +11,17 @@ from monitor.errors import UserError
 from monitor.join.codebook import Codebook
 from monitor.metrics.cells import EMPTY, Cells, Stat
 from monitor.metrics.changes import Changes
+from monitor.metrics.estimate import Estimate, proportion
 from monitor.metrics.sample import Sample
 from monitor.times import DAWN, DAY, FOREVER, HOUR, ceil, floor, iso
-from monitor.windows.baseline import Baseline, Period
+from monitor.windows.baseline import STRAYS, Baseline, Period
 from monitor.windows.buckets import Buckets, Pin
 from monitor.windows.reference import Reference, reference_cells
 from monitor.windows.view import View
 
-STRAYS = 30
-"""Fewer predictions than this, long before the rest, do not start the baseline."""
-FULLY_LABELLED = 0.95
+LARGEST_PILOT, PILOT_OUTGROWN_AT = 1000, 10
+NEARLY_AS_MANY = 0.95
+LOOKS_IN_A_GRAIN = 4
 INPUTS, OUTCOMES, COVERAGE = "inputs", "outcomes", "coverage"
 
 
@@ -30,6 +31,9 @@ class BaselinesState:
     earliest: list[int] = field(default_factory=list)  # the times of the first predictions
     first_outcome: int = FOREVER
     was_reset: bool = False
+    inside: int = 0  # predictions up to the period's end, counted as far as LARGEST_PILOT
+    resumed: int = FOREVER  # the first one after it
+    after: int = 0  # and those in a like period from there
 
 
 class Baselines:
@@ -84,11 +88,9 @@ class Baselines:
         state, length = self.state, self._timing.baseline
         if self._is_movable(INPUTS, clock) or (len(state.earliest) < STRAYS and not state.was_reset):
             state.earliest = np.sort(np.append(times, state.earliest).astype(np.int64))[:STRAYS].tolist()
-            start = next(time for time in state.earliest if time > state.earliest[-1] - length)
-            # The outcomes' baseline may start up to `wait` later.
-            if self._place(INPUTS, start, length, self._grain(length), clock, self._settings.labels.wait):
-                state.periods.pop(OUTCOMES, None)
-                self._of, self._lead_seen = {INPUTS: self._of[INPUTS]}, None
+            self._place_inputs(next(time for time in state.earliest if time > state.earliest[-1] - length), clock)
+        if not state.was_reset and state.inside < LARGEST_PILOT:
+            self._outgrow_pilot(state.periods[INPUTS], times, clock)
 
     def note_outcomes(self, times: Ints) -> None:
         self.state.first_outcome = min(self.state.first_outcome, int(times.min()))
@@ -96,8 +98,6 @@ class Baselines:
     def note(self, changes: Changes) -> None:
         for baseline in self._of.values():
             baseline.note(changes)
-        if self._lead_seen and len(changes) and changes.first < self.state.first_outcome:
-            self._lead_seen = None
 
     def update(self, view: View) -> None:
         clock, mature_until = view.clock, view.mature_until
@@ -106,9 +106,9 @@ class Baselines:
         self.inputs.grow(view.now if view.is_final else min(clock, view.now), clock)
         if mature_until is None:
             return
-        undecided = mature_until < self.state.first_outcome < FOREVER and not self.state.was_reset
+        undecided = mature_until < self.state.first_outcome + self.inputs.period.stage and not self.state.was_reset
         if self.state.first_outcome < FOREVER and (undecided or self._is_movable(OUTCOMES, clock)):
-            self._place_outcomes(self.inputs.period, clock, mature_until)
+            self._place_outcomes(self.inputs.period, clock)
         for baseline in filter(None, (self.outcomes, self.coverage)):
             baseline.grow(mature_until, clock)
 
@@ -133,20 +133,46 @@ class Baselines:
     def _grain(self, length: int) -> int:
         return HOUR if length >= DAY and HOUR % self._timing.bucket == 0 else self._timing.bucket
 
-    def _place_outcomes(self, inputs: Period, clock: int, mature_until: int) -> None:
-        """Predictions from before the first outcome count only if they turn out to have their labels."""
+    def _place_outcomes(self, inputs: Period, clock: int) -> None:
         first, start = self.state.first_outcome, inputs.start
-        lead = start, floor(min(first, mature_until), inputs.grain), first, inputs.end
-        if lead == self._lead_seen:
+        look = first, clock // (inputs.grain // LOOKS_IN_A_GRAIN)
+        if look == self._lead_seen:
             return
-        self._lead_seen = lead
-        if first >= start + inputs.grain:
-            cells = self._buckets.read(*lead[:2], pinned=True).pooled()
-            sample = Sample(cells, self._settings.task, len(self._settings.classes))
-            enough = 0 < FULLY_LABELLED * sample.predictions.sum() <= sample.labelled.sum()
-            start = start if enough else ceil(first, inputs.grain)
+        self._lead_seen = look
+        if first >= start + inputs.grain and self._lacks_early_outcomes(inputs, floor(first, inputs.grain)):
+            start = ceil(first, inputs.grain)
         grain = self._buckets.width_over(start, start + inputs.length, inputs.grain)
         self._place(OUTCOMES, start, inputs.length, grain or inputs.grain, clock)
+
+    def _lacks_early_outcomes(self, inputs: Period, first: int) -> bool:
+        """However slow labels are, the oldest predictions have the most, unless the outcomes' history is cut short."""
+
+        def coverage(start: int, end: int) -> Estimate:
+            sample = Sample(self._buckets.read(start, end, pinned=True), self._settings.task)
+            return proportion(sample.labelled.sum(keepdims=True), sample.predictions.sum(keepdims=True))
+
+        early = coverage(inputs.start, min(inputs.start + inputs.stage, first))
+        later = coverage(max(first - inputs.stage, inputs.start), first), coverage(first, first + inputs.stage)
+        return not early.value[0] > 0 or any(early.high[0] < NEARLY_AS_MANY * each.low[0] for each in later)
+
+    def _outgrow_pilot(self, period: Period, times: Ints, clock: int) -> None:
+        """A baseline of a few trial requests gives way, once, to the far larger traffic that follows it."""
+        state = self.state
+        state.inside += int(np.count_nonzero(times < period.end))
+        later = times[times >= period.end]
+        if state.inside < LARGEST_PILOT and len(later):
+            state.resumed = min(state.resumed, int(later.min()))
+            state.after += int(np.count_nonzero(later < state.resumed + period.length))
+            if state.after >= max(PILOT_OUTGROWN_AT * state.inside, STRAYS):
+                state.inside, state.earliest = LARGEST_PILOT, [state.resumed] * STRAYS
+                self._place_inputs(state.resumed, clock)
+
+    def _place_inputs(self, start: int, clock: int) -> None:
+        length = self._timing.baseline
+        # The outcomes' baseline may start up to `wait` later.
+        if self._place(INPUTS, start, length, self._grain(length), clock, self._settings.labels.wait):
+            self.state.periods.pop(OUTCOMES, None)
+            self._of, self._lead_seen = {INPUTS: self._of[INPUTS]}, None
 
     def _place(self, name: str, start: int, length: int, grain: int, clock: int, beyond: int = 0) -> bool:
         """Returns whether that changed anything."""

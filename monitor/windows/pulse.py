@@ -7,7 +7,7 @@ import numpy as np
 from monitor.arrays import Ints, lasts
 from monitor.config.model import Timing
 from monitor.times import DAWN, DAY, HOUR, MINUTE, floor
-from monitor.windows.baseline import STAGES
+from monitor.windows.baseline import STAGES, STRAYS
 
 DAYS_REMEMBERED = 35
 LEAST_SILENCE = 15 * MINUTE
@@ -37,9 +37,13 @@ class Rhythm:
         # Of the silences that are no longer than a normal one, only each day's longest can change anything.
         order = np.lexsort((gaps, arrivals // DAY)) if gaps.max() > _least(timing) // 4 else gaps[:0]
         telling = lasts(arrivals[order] // DAY) | (gaps[order] > max(self.normal.values(), default=0))
+        telling |= before + order < STRAYS
         for at in np.sort(order[telling & (gaps[order] > _least(timing) // 4)]).tolist():
             gap, end = int(gaps[at]), int(arrivals[at])
             self.last, self.count = end - gap, before + at
+            if self.count < STRAYS:
+                self.first = end
+                continue
             began, ended = self.outage
             again = self.last - ended <= timing.baseline and gap <= 2 * (ended - began) <= 4 * gap
             if gap <= self.longest_silence(timing) or again:
@@ -52,7 +56,7 @@ class Rhythm:
     def longest_silence(self, timing: Timing) -> int:
         """After which something is wrong."""
         age = self.last - self.first
-        if age < timing.baseline // STAGES:
+        if age < max(timing.baseline // STAGES, min(timing.baseline, DAY)):
             return timing.baseline * 3 // 2
         gap = max(self.normal.values(), default=0)
         limit = max(_least(timing), MEAN_GAPS * age // self.count, min(4 * gap, gap + max(gap // 2, DAY // 2)))

@@ -13,7 +13,8 @@ from monitor.times import DAWN, FOREVER
 class Presence:
     first: int
     last: int
-    longest_gap: int = 0
+    since: int  # when it last came back
+    gaps: tuple[int, int] = (0, 0)  # the second longest and the longest: one alone may be that after a trial
 
 
 @dataclass
@@ -30,13 +31,22 @@ class Traffic:
     def last(self) -> int:
         return max((presence.last for presence in self.versions.values()), default=DAWN)
 
-    def note(self, predictions: Array) -> None:
+    def note(self, predictions: Array, at_least: int) -> None:
         for version in np.unique(predictions["version"]).tolist():
             times = np.sort(predictions["ts"][predictions["version"] == version])
-            presence = self.versions.setdefault(version, Presence(int(times[0]), int(times[0])))
-            gaps = np.diff(times[times > presence.last], prepend=presence.last)
-            presence.longest_gap = max(presence.longest_gap, int(gaps.max(initial=0)))
-            presence.first, presence.last = min(presence.first, int(times[0])), max(presence.last, int(times[-1]))
+            first = int(times[0])
+            presence = self.versions.setdefault(version, Presence(first, first, first))
+            new = times[times > presence.last]
+            gaps = np.diff(new, prepend=presence.last)
+            second, longest = np.sort(np.append(gaps, presence.gaps))[-2:].tolist()
+            presence.gaps = second, longest
+            presence.since = int(new[gaps > max(at_least, 2 * second)].max(initial=presence.since))
+            presence.first, presence.last = min(presence.first, first), max(presence.last, int(times[-1]))
+
+    @property
+    def newcomers(self) -> dict[int, int]:
+        """Since when each version but the first has been serving."""
+        return {code: seen.since for code, seen in self.versions.items() if seen.first > self.first}
 
     def withdrawn(self, retired: Collection[int]) -> set[int]:
         """Those of the retired versions that gave way to an older one."""
@@ -44,6 +54,6 @@ class Traffic:
         return {code for code in retired if self.versions[code].first > oldest}
 
     def retired(self, clock: int, at_least: int) -> dict[int, int]:
-        """Since when versions have been silent, while another served, for far longer than they ever were before."""
-        ends = {code: seen.last + max(at_least, 2 * seen.longest_gap) for code, seen in self.versions.items()}
+        """Since when versions have been silent, while another served, for far longer than they usually are."""
+        ends = {code: seen.last + max(at_least, 2 * seen.gaps[0]) for code, seen in self.versions.items()}
         return {code: end for code, end in ends.items() if end < min(self.last, clock)}

@@ -35,7 +35,7 @@ class View:
     now: int  # where provisional windows end
     mature_until: int | None
     retired: dict[int, int]  # since when, by version
-    first_seen: dict[int, int]  # by version
+    newcomers: dict[int, int]  # since when each version but the first has been serving
     references: dict[str, Reference]  # by version
     is_final: bool = False  # a replay has ended
     _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)

@@ -157,3 +157,38 @@ def test_the_weekend_is_found_from_the_traffic(zone, dip, found):
     hours = START + np.arange(7 * 24) * HOUR
     rates = 1000 * (1 + 0.5 * np.sin(2 * np.pi * (hours % DAY) / DAY)) * (1 - dip * is_weekend(hours + zone * HOUR))
     assert weekend_zone(hours, np.random.default_rng(0).poisson(rates)) == found * HOUR
+
+
+def test_slow_labels_on_part_of_the_traffic_are_no_shorter_history(tmp_path):
+    with Served(tmp_path, labels={"mature_after": "1h"}) as model:
+        coming = []
+        for step in range(30):
+            coming.append([])
+            model.serve(STEP, labelled=coming[-1].append)
+            model.feed(outcomes=coming[step - 10][::2] if step >= 10 else [])
+        assert baseline(model)["start"] == at(0)
+
+
+def test_a_small_pilot_gives_way_to_the_real_traffic(tmp_path):
+    with Served(tmp_path) as model:
+        model.serve(STEP, size=40)
+        model.advance(START + 3 * HOUR)
+        model.learn()
+        assert (baseline(model)["start"], baseline(model)["predictions"]) == (at(180), 24 * 300)
+
+
+def test_reset_gives_new_bins_to_a_feature_that_has_left_its_own(tmp_path):
+    def moved_by(distance):
+        return lambda columns: columns.update(noise=columns["noise"] + distance)
+
+    with Served(tmp_path) as model:
+        model.learn()
+        model.serve(30 * MINUTE, moved_by(10))
+        assert any("the feature noise are beyond its bins" in note for note in model.report()["notes"])
+        model.engine.reset_baseline("m", None, None)
+        model.learn(change=moved_by(10))
+        model.restart()
+        assert (model.names(firing=True), model.report()["notes"]) == (set(), [])
+        model.serve(10 * MINUTE, moved_by(11))
+        assert [alert["feature"] for alert in model.alerts(firing=True)] == ["noise"]
+        assert model.total()["labelled"] == 300 * (model.now - START) // STEP

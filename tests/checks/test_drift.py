@@ -169,3 +169,17 @@ def test_a_sampled_start_weighs_as_much_as_the_time_after_it(tmp_path, monkeypat
             driver.feed([{"id": f"{minute}-{at}", "f": int(minute % 14 < 2)} for at in range(1000)])
             driver.advance(driver.now + MINUTE)
         assert driver.version()["drift"]["f"]["bins"][-1]["baseline"] == pytest.approx(1 / 7, abs=0.02)
+
+
+def test_a_long_tail_of_categories_and_the_day_of_the_week_are_no_drift(tmp_path):
+    random = np.random.default_rng(0)
+    settings = {"features": {"user": "categorical", "day": "categorical"}, "bucket": "1h", "windows": ["6h", "24h"]}
+    with Driver(tmp_path, settings) as driver:
+        for hour in range(0, 10 * 24, 2):
+            users = random.zipf(1.2, 80).astype(str).tolist()
+            rows = [{"id": f"{hour}-{at}", "user": user, "day": hour // 24 % 7} for at, user in enumerate(users)]
+            driver.feed(rows, at=START + hour * HOUR)
+        assert driver.report()["alerts"] == []
+        driver.feed([{"id": at, "user": "1", "day": 2} for at in range(300)])
+        driver.advance(driver.now + 2 * HOUR)
+        assert [alert["feature"] for alert in driver.report()["alerts"]] == ["user"]

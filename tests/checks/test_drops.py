@@ -180,3 +180,22 @@ def test_a_short_incident_is_seen_when_a_batch_of_labels_matures_hours_at_once(t
         model.feed(outcomes=held)
         model.serve(5 * MINUTE)
         assert f"from {at(180)} to {at(190)}" in model.alerts("MetricDrop")[0]["summary"]
+
+
+def test_trial_requests_before_a_deployment_do_not_delay_the_end_of_its_alert(tmp_path):
+    with Served(tmp_path) as model:
+        model.serve(5 * MINUTE, version="v1")
+        model.serve(5 * MINUTE, size=3, version="v2")
+        model.learn(version="v1")
+        model.serve(20 * MINUTE, flip(0.3), version="v2")
+        model.serve(20 * MINUTE, version="v1")
+        assert {(alert["suspects"][0]["value"], alert["ending"]) for alert in model.alerts()} == {("v2", "retired")}
+
+
+def test_turning_a_broken_segment_off_ends_its_alert(tmp_path):
+    with Served(tmp_path) as model:
+        model.learn()
+        model.serve(20 * MINUTE, lambda columns: columns.update(flipped=columns["country"] == "BR"))
+        model.serve(2 * HOUR, lambda columns: columns.update(country=np.char.replace(columns["country"], "BR", "US")))
+        assert {alert["ending"] for alert in model.alerts() if alert["segment"]} == {"retired"}
+        assert model.heard == ["critical", "resolved"]

@@ -154,3 +154,11 @@ def test_rejected_events(tmp_path, bad, fires):
         model.serve(HOUR)
         found = [(alert["ending"], "most as bad_score" in alert["summary"]) for alert in model.alerts("RejectedEvents")]
         assert found == [("recovered", True)] * fires
+
+
+def test_the_silence_after_a_smoke_test_does_not_become_normal(tmp_path):
+    with Driver(tmp_path, {"bucket": "1h"}) as driver:
+        driver.feed([{"id": "smoke"}])
+        send_at(driver, START + 3 * DAY + np.arange(0, 2 * DAY, 20 * MINUTE))
+        driver.advance(driver.now + 3 * HOUR)
+        assert len(times(driver, "NoPredictions")) == 1

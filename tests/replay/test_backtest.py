@@ -72,3 +72,12 @@ def test_without_the_labels_times_their_lack_is_reported_as_that(tmp_path):
     assert {alert["name"] for alert in json.loads(export(tmp_path, timed=False).stdout)["alerts"]} == {
         "LabelCoverageDrop"
     }
+
+
+@pytest.mark.parametrize(("times", "cause"), [({}, "have no ts"), ({"ts": START}, "no window is mature")])
+def test_a_gate_says_when_it_could_not_judge(tmp_path, times, cause):
+    rows = [{"id": 1, "score": 0.9, "label": 1} | times, {"id": 2, "score": 0.9} | times]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "monitor.yml").write_text("models: {m: {task: binary}}")
+    done = command("replay", tmp_path / "monitor.yml", tmp_path / "rows.jsonl", "--json", "--fail-on-alert")
+    assert (done.returncode, cause in done.stderr) == (0, True)
