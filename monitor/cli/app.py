@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from monitor.cli import baseline, check, daemon, notify, replay, report, silence, simulate
+from monitor.cli import baseline, check, daemon, effect, notify, replay, report, silence, simulate
 from monitor.daemon.health import VERSION
 from monitor.errors import UserError
 
@@ -15,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (daemon.demo, daemon.run, replay.replay, report.report, check.check, simulate.simulate):
     app.command()(command)
 app.add_typer(baseline.app, name="baseline")
+app.add_typer(effect.app, name="effect")
 app.add_typer(silence.app, name="silence")
 app.add_typer(notify.app, name="notify")
 

@@ -25,6 +25,10 @@ def show(found: Report, as_json: bool, brief: bool) -> None:
     if as_json:
         print(json.dumps(found, indent=2, allow_nan=False))
         return
+    terminal().print(render(found, brief))
+
+
+def terminal() -> Console:
     console = Console(highlight=False)
     console.width = console.width if console.is_terminal else COLUMNS_IN_A_FILE
-    console.print(render(found, brief))
+    return console

@@ -38,7 +38,7 @@ def replay(
 ) -> Report:
     watcher = watcher or Watcher()
     kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
-    files = Files([(path, kind) for kind, paths in kinds.items() for path in paths], Headers(models.values()))
+    files = Files([(path, kind) for kind, paths in kinds.items() for path in paths], Headers.of(models.values()))
     references = read_references(models)
     with ExitStack() as opened:
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))

@@ -51,7 +51,7 @@ def read_delimited(text: IO[str], headers: Headers) -> Iterator[tuple[int, Docum
 
 
 def _find_header(sample: list[str], headers: Headers) -> tuple[int, str]:
-    """The early line and the delimiter that give the most names that a model looks for."""
+    """The early line and the delimiter that give the most names that are looked for."""
     known = {
         (at, delimiter): sum(
             map(headers.knows, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
@@ -60,7 +60,7 @@ def _find_header(sample: list[str], headers: Headers) -> tuple[int, str]:
         for delimiter in _DELIMITERS
     }
     if not any(known.values()):
-        raise ValueError("no header names a field such as id, score or label; name your columns under `fields`")
+        raise ValueError(headers.if_none)
     return max(known, key=known.__getitem__)
 
 

@@ -1,4 +1,4 @@
-"""The column names that the models look for."""
+"""The column names that are looked for in a file."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,16 +6,25 @@ from monitor.config.model import EVENT_FIELDS, ModelSettings
 
 
 class Headers:
-    def __init__(self, models: Iterable[ModelSettings]) -> None:
-        self.numeric: set[str] = set()
-        self._wanted: set[str] = set()
+    def __init__(self, wanted: Iterable[str], numeric: Iterable[str], if_none: str) -> None:
+        self.numeric = set(numeric)
+        self.if_none = if_none
+        """What to say of a file that has none of them."""
+        self._wanted = set(wanted)
+        self._by_spelling = {_spelling(name): name for name in sorted(self._wanted)}
+
+    @classmethod
+    def of(cls, models: Iterable[ModelSettings]) -> "Headers":
+        wanted, numbers = set[str](), set[str]()
         for model in models:
             probabilities = [f"proba_{name}" for name in model.classes]
             numeric = ["score", "grade", *probabilities, *model.values, *["prediction", "label"] * (not model.classes)]
             numeric += [name for name, kind in model.features.items() if kind == "numeric"]
-            self.numeric |= _columns(model, numeric)
-            self._wanted |= _columns(model, [*EVENT_FIELDS, *model.features, *model.segments, *numeric])
-        self._by_spelling = {_spelling(name): name for name in sorted(self._wanted)}
+            numbers |= _columns(model, numeric)
+            wanted |= _columns(model, [*EVENT_FIELDS, *model.features, *model.segments, *numeric])
+        return cls(
+            wanted, numbers, "no header names a field such as id, score or label; name your columns under `fields`"
+        )
 
     def knows(self, name: str) -> bool:
         return _spelling(name) in self._by_spelling

@@ -62,7 +62,7 @@ def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[
     decoder = Decoder({name: model.model_copy(update={"fields": model.fields | _OWN_FIELDS})})
     parts: _Parts = defaultdict(list)
     rejects: dict[str, Reject] = {}
-    for records in Files([(path, "prediction")], Headers([model])).read():
+    for records in Files([(path, "prediction")], Headers.of([model])).read():
         for named, rows in _by_version(records, model).items():
             # The threshold decides a row's class, so a row for all versions is decoded once for each threshold.
             for_all = [named] if named else list({DEFAULT_VERSION: None} | model.threshold)

@@ -1,0 +1,158 @@
+"""Difference in differences: how much more the treated changed than the others did."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from monitor.arrays import Array, Bools, Floats, Ints, ratio, totals
+from monitor.causal.effect import Column, Effect
+from monitor.errors import UserError
+from monitor.times import DAY
+
+GROUPS = ("control_before", "control_after", "treated_before", "treated_after")
+FEWEST_PERIODS = 3
+"""On each side, for errors from the series of gaps."""
+FEWEST_UNITS, MANY_UNITS = 5, 15
+"""In each group: for clustering to be chosen over a series, and for it to be trusted."""
+MOST_TURNOVER = 0.2
+MOST_AUTOCORRELATION = 0.3
+_SIGNS = np.array([1, -1, -1, 1])
+
+Errors = Literal["units", "periods", "rows"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    estimate: Effect
+    errors: Errors  # what is taken to be independent
+    means: dict[str, float]
+    placebo: Effect | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Rows:
+    outcome: Floats
+    treated: Bools
+    post: Bools
+    unit: Ints
+    period: Ints
+
+    @property
+    def group(self) -> Ints:
+        return 2 * self.treated.astype(np.int64) + self.post
+
+    @property
+    def sizes(self) -> Ints:
+        return np.bincount(self.group, minlength=len(GROUPS))
+
+    @property
+    def means(self) -> Floats:
+        return totals(self.group, self.outcome, len(GROUPS)) / self.sizes
+
+    @property
+    def fewest_units(self) -> int:
+        return min(len(np.unique(self.unit[self.treated == side])) for side in (False, True))
+
+    def gaps(self) -> list[Floats]:
+        """Treated minus control in each period that has both: those before, and those after."""
+        periods, at = np.unique(self.period, return_inverse=True)
+        place, size = at * len(GROUPS) + self.group, len(periods) * len(GROUPS)
+        means = ratio(totals(place, self.outcome, size), np.bincount(place, minlength=size)).reshape(-1, 2, 2)
+        return [gap[~np.isnan(gap)] for gap in (means[:, 1] - means[:, 0]).T]
+
+
+def difference_in_differences(
+    outcome: Column, treated: Column, post: Column, unit: Column | None, time: Column | None
+) -> Difference:
+    """Raises UserError if one of the four groups is empty."""
+    size = len(outcome.values)
+    units = np.unique(unit.values, return_inverse=True)[1] if unit else np.arange(size)
+    periods = _periods(time.values, post.values) if time else post.values.astype(np.int64)
+    rows = _Rows(outcome.values, treated.values, post.values, units, periods)
+    for group in np.flatnonzero(rows.sizes == 0)[:1].tolist():
+        raise UserError(
+            f"No usable row has {treated.name} = {group // 2} and {post.name} = {group % 2}. {treated.name} must mark "
+            f"the treated group at all times, and {post.name} the time after the change in both groups."
+        )
+    errors = _choose_errors(rows, clustered=unit is not None)
+    placebo = _placebo(rows, errors)
+    warnings = [*_error_warnings(rows, errors, unit), *(_unit_warnings(rows, unit) if unit else ())]
+    if placebo is None:
+        warnings.append("The groups are taken to have moved alike. Testing that takes more periods before, and --time.")
+    elif placebo.p is not None and placebo.p < 0.05:
+        warnings.append(
+            f"The groups were moving apart before the change: a placebo finds {placebo.effect:.4g} "
+            f"(p = {placebo.p:.2g}). The effect may be no more than that trend."
+        )
+    means = dict(zip(GROUPS, rows.means.tolist(), strict=True))
+    return Difference(_estimate(rows, errors), errors, means, placebo, warnings)
+
+
+def _periods(times: Array, post: Bools) -> Ints:
+    """Days, where there are enough; the rows of one day are seldom independent."""
+    days: Ints = times // DAY
+    return days if min(len(np.unique(days[post == side])) for side in (False, True)) >= FEWEST_PERIODS else times
+
+
+def _choose_errors(rows: _Rows, clustered: bool) -> Errors:
+    if clustered and rows.fewest_units >= FEWEST_UNITS:
+        return "units"
+    if min(map(len, rows.gaps())) >= FEWEST_PERIODS:
+        return "periods"
+    return "units" if clustered and rows.fewest_units > 1 else "rows"
+
+
+def _estimate(rows: _Rows, errors: Errors) -> Effect:
+    n = len(rows.outcome)
+    if errors == "periods":
+        # Welch's t (1947), on the gaps.
+        before, after = gaps = rows.gaps()
+        counts = np.array([len(gap) for gap in gaps])
+        variances = np.array([gap.var(ddof=1) for gap in gaps]) / counts
+        freedom = ratio(variances.sum() ** 2, (variances**2 / (counts - 1)).sum())
+        return Effect.of(after.mean() - before.mean(), variances.sum(), float(freedom), n)
+    # The sandwich of the saturated regression (Liang and Zeger, 1986), with Stata's small-sample factor.
+    group, means = rows.group, rows.means
+    cluster = np.unique(rows.unit, return_inverse=True)[1] if errors == "units" else np.arange(n)
+    influence = np.bincount(cluster, (_SIGNS / rows.sizes)[group] * (rows.outcome - means[group]))
+    clusters = len(influence)
+    factor = clusters / (clusters - 1) * (n - 1) / (n - len(GROUPS)) if rows.sizes.min() > 1 else np.nan
+    return Effect.of(_SIGNS @ means, factor * (influence**2).sum(), clusters - 1, n)
+
+
+def _placebo(rows: _Rows, errors: Errors) -> Effect | None:
+    """The same estimate, of a change that is pretended halfway through the time before the real one."""
+    before = ~rows.post
+    periods = np.unique(rows.period[before])
+    pretended = rows.period[before] >= periods[len(periods) // 2]
+    early = _Rows(rows.outcome[before], rows.treated[before], pretended, rows.unit[before], rows.period[before])
+    if not early.sizes.all() or (errors == "periods" and min(map(len, early.gaps())) < 2):
+        return None
+    return _estimate(early, errors)
+
+
+def _error_warnings(rows: _Rows, errors: Errors, unit: Column | None) -> Iterator[str]:
+    if errors == "rows":
+        remedy = f"a group has only one {unit.name}; give --time" if unit else "if they repeat, give --unit"
+        yield f"The rows are taken to be independent, or the interval is too narrow: {remedy}."
+    elif errors == "units" and rows.fewest_units < MANY_UNITS:
+        yield f"One group has only {rows.fewest_units} units, so the interval is likely too narrow."
+    elif errors == "periods":
+        residuals = [gap - gap.mean() for gap in rows.gaps()]
+        carried = ratio(sum(each[1:] @ each[:-1] for each in residuals), np.sum([each @ each for each in residuals]))
+        if carried > MOST_AUTOCORRELATION:
+            yield (
+                f"The gap between the groups carries over from one period to the next (autocorrelation {carried:.2f}), "
+                "so the interval is too narrow. Use longer periods."
+            )
+
+
+def _unit_warnings(rows: _Rows, unit: Column) -> Iterator[str]:
+    if both := len(np.intersect1d(rows.unit[rows.treated], rows.unit[~rows.treated])):
+        yield f"{both:,} values of {unit.name} are in both the treated and the control group."
+    turnover = len(np.setxor1d(rows.unit[rows.post], rows.unit[~rows.post])) / len(np.unique(rows.unit))
+    if turnover > MOST_TURNOVER:
+        yield f"{turnover:.0%} of the values of {unit.name} are seen on one side only, so the groups may have changed."

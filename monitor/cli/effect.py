@@ -1,0 +1,98 @@
+"""`effect did` and `effect match`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich.console import Console, RenderableType
+
+from monitor.causal import matching
+from monitor.causal.did import Difference, difference_in_differences
+from monitor.causal.effect import Column
+from monitor.cli.report import terminal
+from monitor.errors import UserError
+from monitor.events import parse
+from monitor.outputs import text_effects
+from monitor.outputs.cells import literal
+from monitor.sources.table import Parser, Table, category, flag
+
+USUAL_TIME = "ts"
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, JSON lines or Parquet.")]
+Outcome = Annotated[str, typer.Option(metavar="COL", help="The number that may have been affected.")]
+Treated = Annotated[str, typer.Option(metavar="COL", help="1 for the treated group, and 0 for the controls.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Estimate an effect where nothing was randomised.")
+
+
+@app.command()
+def did(
+    file: File,
+    outcome: Outcome,
+    treated: Treated,
+    post: Annotated[str, typer.Option(metavar="COL", help="1 after the change, and 0 before, in both groups.")],
+    unit: Annotated[
+        str | None, typer.Option(metavar="COL", help="What several rows may share: a user, a store.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="COL", help="A time or a period's number. Default: ts.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Difference in differences: how much more the treated changed than the controls did."""
+    _must_differ([outcome, treated, post])
+    table = Table(file, [outcome], [treated, post, *filter(None, (unit, time))], optional=[USUAL_TIME])
+    time = time or (USUAL_TIME if table.is_complete(USUAL_TIME, parse.instant) else None)
+    optional: list[tuple[str | None, Parser]] = [(unit, parse.name), (time, parse.instant)]
+    parsers = [(outcome, parse.number), (treated, flag), (post, flag), *((name, how) for name, how in optional if name)]
+    (of_outcome, of_treated, of_post, *rest), left_out = _columns(table, parsers)
+    found = difference_in_differences(
+        of_outcome, of_treated, of_post, rest[0] if unit else None, rest[-1] if time else None
+    )
+    _show(found, left_out, None if as_json else text_effects.difference(outcome, found))
+
+
+@app.command()
+def match(
+    file: File,
+    outcome: Outcome,
+    treated: Treated,
+    covariates: Annotated[str, typer.Option(metavar="A,B,...", help="What was known before the treatment.")],
+    as_json: Json = False,
+) -> None:
+    """Propensity-score matching: each of the treated against the control that was as likely to be treated."""
+    names = [name.strip() for name in covariates.split(",") if name.strip()]
+    if not names:
+        raise UserError("--covariates: name at least one column.")
+    _must_differ([outcome, treated, *names])
+    table = Table(file, [outcome, *names], [treated])
+    parsers: list[tuple[str, Parser]] = [(outcome, parse.number), (treated, flag)]
+    parsers += [(name, parse.number if table.is_numeric(name) else category) for name in names]
+    (of_outcome, of_treated, *of_covariates), left_out = _columns(table, parsers)
+    found = matching.match(of_outcome, of_treated, of_covariates)
+    _show(found, left_out, None if as_json else text_effects.matching(outcome, found))
+
+
+def _must_differ(names: list[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"The column {name} is given twice; each has one part to play.")
+
+
+def _columns(table: Table, parsers: Sequence[tuple[str, Parser]]) -> tuple[list[Column], dict[str, int]]:
+    columns, left_out = table.complete_rows(parsers)
+    return [Column(name, np.array(values)) for (name, _), values in zip(parsers, columns, strict=True)], left_out
+
+
+def _show(found: Difference | matching.Matching, left_out: dict[str, int], text: RenderableType | None) -> None:
+    if text:
+        terminal().print(text)
+    else:
+        fields = asdict(found)
+        print(json.dumps({**fields.pop("estimate"), **fields, "left_out": left_out}, indent=2, allow_nan=False))
+    lacking = [f"Left out {count:,} row{'s' * (count > 1)} with no {name}." for name, count in left_out.items()]
+    for line in (*lacking, *found.warnings):
+        Console(stderr=True, highlight=False, soft_wrap=True).print(literal(line, "yellow"))
