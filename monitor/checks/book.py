@@ -94,7 +94,7 @@ class AlertBook:
 
     def _fire(self, trouble: Trouble, clock: int) -> None:
         subject, incidents = trouble.subject, self._state.incidents
-        identity = f"{text_hash(f'{self._model} {subject} {clock}'):016x}"
+        identity = f"{text_hash(f'{self._model} {subject} {clock} {trouble.until}'):016x}"
         alert = Alert(identity, self._model, subject, clock, trouble.severity, trouble.summary, trouble.suspects)
         alert.until, alert.size = trouble.until, trouble.size
         kind = "quality" if subject.version else "pipeline"

@@ -79,13 +79,13 @@ class Coverage:
         broken = [(each.found, at) for each in verdicts for at in np.flatnonzero(each.broken).tolist()]
         if SUBJECT in firing and any(each.lingering.any() for each in verdicts):
             yield Lingering(SUBJECT, until)
-            self._baseline.exclude(Exclusion(until - view.timing.shortest, until), goes_on=True)
+            self._baseline.exclude(Exclusion(firing[SUBJECT].until, until))
         elif SUBJECT in firing and verdicts:
             yield AllClear(SUBJECT, until, view.timing.resolve_after)
         elif broken:
             found, at = max(broken, key=lambda each: each[0].certainty[0, each[1]])
             yield Trouble(SUBJECT, until, "warning", _summary(view, found, at))
-            self._baseline.exclude(Exclusion(found.window.start, until), goes_on=False)
+            self._baseline.exclude(Exclusion(found.window.start, until))
 
     def _judge(self, view: View, length: int) -> _Verdict | None:
         window = view.window(length, "mature")

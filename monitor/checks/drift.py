@@ -100,7 +100,7 @@ class Drift:
             ]
             if any(size > BACK_UNDER * limit for size, limit in sizes):
                 yield Lingering(subject, until)
-                self._exclude(until - view.timing.shortest, until, version, field, goes_on=True)
+                self._exclude(alert.until, until, version, field)
             elif any(limit < COULD_SEE * alert.size for _, limit in sizes):
                 yield AllClear(subject, until, view.timing.resolve_after)
 
@@ -111,15 +111,15 @@ class Drift:
             if self._watched.get(self.features[field].name) == field and subject not in raised:
                 raised.add(subject)
                 yield self._trouble(view, subject, shift, field)
-                self._exclude(shift.window.start, until, shift.version, field, goes_on=False)
+                self._exclude(shift.window.start, until, shift.version, field)
 
     def _subject(self, view: View, version: int, field: int) -> Subject:
         if field:
             return subject_of(view, "FeatureDrift", version, feature=self.features[field].name)
         return subject_of(view, self._of_output, version)
 
-    def _exclude(self, start: int, end: int, version: int, field: int, goes_on: bool) -> None:
-        self._baseline.exclude(Exclusion(start, end, version, 0, None if self._basis == "mature" else field), goes_on)
+    def _exclude(self, start: int, end: int, version: int, field: int) -> None:
+        self._baseline.exclude(Exclusion(start, end, version, 0, None if self._basis == "mature" else field))
 
     def _trouble(self, view: View, subject: Subject, shift: Shift, field: int) -> Trouble:
         feature, window, (now, usual) = self.features[field], shift.window, shift.of(field)

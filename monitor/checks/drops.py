@@ -100,7 +100,7 @@ class Drops:
                 raised.add(subject)
                 trouble = Trouble(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
                 yield self._described(view, trouble, each, metric, group)
-                self._exclude(each.window.start, trouble.until, version, segment, goes_on=False)
+                self._exclude(each.window.start, trouble.until, version, segment)
 
     def _sample_of(self, cells: Cells) -> Sample:
         return Sample(self._expected(cells) if self._expected else cells, self._task, self._classes)
@@ -116,14 +116,14 @@ class Drops:
         ]
         if any(each.lingers[metric, group] for each, group in places):
             yield Lingering(alert.subject, until)
-            self._exclude(until - view.timing.shortest, until, version, segment, goes_on=True)
+            self._exclude(alert.until, until, version, segment)
         elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
             yield AllClear(alert.subject, until, view.timing.resolve_after)
         elif segment and _is_gone(view, version, segment):
             yield AllClear(alert.subject, until, ending="retired")
 
-    def _exclude(self, start: int, end: int, version: int, segment: int, goes_on: bool) -> None:
-        self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None), goes_on)
+    def _exclude(self, start: int, end: int, version: int, segment: int) -> None:
+        self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None))
 
     def _described(self, view: View, trouble: Trouble, found: Comparison, at: int, group: int) -> Trouble:
         metric, window, version = self.metrics[at], found.window, int(found.now.versions[group])

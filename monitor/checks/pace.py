@@ -33,9 +33,9 @@ class Pace(Generic[T]):
     def comparisons(self, view: View) -> list[T]:
         """One for each window that can be compared."""
         for length in view.timing.windows.values():
-            stride = length // self._looks
-            stamp = view.end(self._basis) // stride, view.clock // stride, self._baseline.revision
-            if view.is_final or self._last.get(length, [None])[0] != stamp:
+            stride, end = length // self._looks, view.end(self._basis)
+            stamp = end // stride, view.clock // stride, self._baseline.revision, view.is_final and end == view.now
+            if self._last.get(length, [None])[0] != stamp:
                 found = self._compare(view, length)
                 self._last[length] = None if found is not None and self._near(found) else stamp, found
         return [found for _, found in self._last.values() if found is not None]

@@ -74,7 +74,7 @@ class Shifts:
         self._count = count
         self._windows = windows
         self._own = OwnWindows(baseline, count, segments=False)
-        self._fits: dict[Hashable, tuple[Hashable, _Fit]] = {}
+        self._fits: dict[tuple[int, int], tuple[Hashable, _Fit]] = {}  # by version and window
 
     def measure(self, window: Window, layout: Layout, checks: Checks) -> list[Shift]:
         """One for each version in the window; none while the baseline has too little."""
@@ -84,8 +84,10 @@ class Shifts:
         found = self._count(window.sample.cells)
         chance = CHANCE_PER_CHECK / (len(layout.widths) * len(self._windows))
         chance *= ndtr(-checks.evidence) / ndtr(-_DEFAULTS.evidence)
-        shifts = []
-        for version in np.unique(found.versions).tolist():
+        versions, length, shifts = np.unique(found.versions).tolist(), window.end - window.start, []
+        if versions:
+            self._fits = {key: fit for key, fit in self._fits.items() if key[0] in versions or key[1] != length}
+        for version in versions:
             fit = self._fit(version, tiling, window, layout)
             p, n = layout.shares(layout.dense(found, version, fit.pooling))
             q, m, tolerated = self._expect(fit, tiling, window, layout, p)

@@ -10,16 +10,13 @@ from urllib.parse import urlsplit
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from monitor.config.base import Section, refuse
+from monitor.config.checks import Automatic
 from monitor.config.limits import Severity
 
 if TYPE_CHECKING:
     from apprise import NotifyBase
 
-ALERT_NAMES = (
-    *("MetricThreshold", "MetricDrop", "EstimatedDrop", "FeatureDrift", "PredictionDrift", "LabelDrift"),
-    *("LabelCoverageDrop", "NoPredictions", "NoOutcomes", "LateOutcomes", "RejectedEvents", "LowDiskSpace"),
-    *("SampleRatioMismatch", "ExperimentDecided"),
-)
+ALERT_NAMES = ("MetricThreshold", *get_args(Automatic), "LowDiskSpace", "SampleRatioMismatch", "ExperimentDecided")
 DIGITS_IN_A_NAME = 6
 """Enough to tell receivers apart, and too few to give a URL away."""
 

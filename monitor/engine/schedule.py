@@ -57,5 +57,6 @@ class Schedule:
         return range(before + step, after, step)
 
     def sweep(self, start: int, end: int) -> range:
-        """The times to check between two, as on a backlog."""
-        return range(ceil(start + 1, self._step), end, self._step)
+        """The times to check between two: as on a backlog, or over a long stretch once in the shortest window."""
+        step = self._step if end - start <= MOST_STEPS_IN_A_LEAP * self._shortest else max(self._step, self._shortest)
+        return range(ceil(start + 1, step), end, step)

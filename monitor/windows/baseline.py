@@ -133,12 +133,12 @@ class Baseline:
         self.revision += 1
         self._unrevised = 0
 
-    def exclude(self, exclusion: Exclusion, goes_on: bool) -> None:
-        """One that `goes_on` lengthens the last one of the same thing."""
+    def exclude(self, exclusion: Exclusion) -> None:
+        """One that touches the last one of the same thing lengthens that."""
         period, what = self.period, (exclusion.version, exclusion.segment, exclusion.feature)
         earlier = [each for each in period.excluded if (each.version, each.segment, each.feature) == what]
         start, end = floor(exclusion.start, period.grain), min(ceil(exclusion.end, period.grain), period.end)
-        if earlier and (goes_on or earlier[-1].end >= start):
+        if earlier and earlier[-1].end >= start:
             earlier[-1].end = max(earlier[-1].end, end)
         elif start < end and not self.is_reference:
             period.excluded.append(Exclusion(start, end, *what))

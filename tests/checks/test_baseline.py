@@ -47,6 +47,17 @@ def test_it_does_not_grow_into_an_incident(tmp_path):
         assert not any(alert["ended"] for alert in model.alerts("MetricDrop"))
 
 
+def test_a_later_incident_takes_nothing_more_out_of_it(tmp_path):
+    with Served(tmp_path) as model:
+        model.serve(25 * MINUTE)
+        model.serve(STEP, flip(0.8))
+        model.serve(3 * HOUR)
+        before = usual_accuracy(model)
+        model.serve(30 * MINUTE, flip(0.5))
+        assert model.heard == ["critical", "resolved", "critical"]
+        assert usual_accuracy(model) == before
+
+
 def test_it_outlives_retention_and_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "FOLD_AT_BLOCKS", 5)
     with Served(tmp_path, retention="1d", labels={"mature_after": "0", "wait": "1h", "grace": "1h"}) as model:
