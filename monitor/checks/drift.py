@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from monitor.arrays import Floats, firsts
+from monitor.arrays import Bools, Floats, firsts
 from monitor.checks.alerts import (
     AllClear,
     Finding,
@@ -34,7 +34,7 @@ from monitor.windows.view import View
 BACK_UNDER = 0.8
 """The share of its limit under which a distance is back to normal."""
 COULD_SEE = 1.5
-"""A window whose limit is over this many times the drift that fired cannot show that it is over."""
+"""A window that could detect only this many times the drift that fired cannot show that it is over."""
 
 
 def count_features(cells: Cells) -> Counts:
@@ -93,15 +93,11 @@ class Drift:
         shifts = [each for some in by_window for each in some if not hold.covers(each.window, np.array(each.version))]
         for subject, alert in mine.items():
             version, field = codes_of(view, subject)[0], self._watched[subject.feature or OUTPUT]
-            sizes = [
-                (each.beyond_noise(each.distance)[field], each.beyond_noise(each.limit)[field])
-                for each in shifts
-                if each.version == version
-            ]
-            if any(size > BACK_UNDER * limit for size, limit in sizes):
+            judged = [each for each in shifts if each.version == version and np.isfinite(each.limit[field])]
+            if any(_is_near(each)[field] for each in judged):
                 yield Lingering(subject, until)
                 self._exclude(alert.until, until, version, field)
-            elif any(limit < COULD_SEE * alert.size for _, limit in sizes):
+            elif any(each.beyond_noise(each.least)[field] < COULD_SEE * alert.size for each in judged):
                 yield AllClear(subject, until, view.timing.resolve_after)
 
         found = [(each, at) for each in shifts for at in np.flatnonzero(each.distance > each.limit).tolist()]
@@ -136,8 +132,12 @@ class Drift:
         return Trouble(subject, view.end(self._basis), "warning", summary, suspects, size=size)
 
 
+def _is_near(shift: Shift) -> Bools:
+    return shift.beyond_noise(shift.distance) > BACK_UNDER * shift.beyond_noise(shift.limit)
+
+
 def _any_near(shifts: list[Shift]) -> bool:
-    return any((each.beyond_noise(each.distance) > BACK_UNDER * each.beyond_noise(each.limit)).any() for each in shifts)
+    return any(_is_near(each).any() for each in shifts)
 
 
 def _most_changed(feature: Feature, now: Floats, usual: Floats) -> tuple[int, int]:

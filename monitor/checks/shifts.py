@@ -43,6 +43,7 @@ class Shift:
     cases: Floats
     distance: Floats
     limit: Floats
+    least: Floats  # the limit, were nothing tolerated
     noise: Floats  # the distance that sampling alone gives
 
     def of(self, field: int) -> tuple[Floats, Floats]:
@@ -94,9 +95,10 @@ class Shifts:
             size = np.where(np.minimum(n, m) > 0, ratio(n * m, n + m), np.nan) / fit.dispersion
             distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m))))) + 0 * size
             freedom = np.maximum(layout.total((p + q > 0) * 1.0) - 1, 1)
-            limit = distances.limit(chance, freedom, size, tolerated * checks.leniency)
+            limit, least = distances.limit(chance, freedom, size, tolerated * np.array([[checks.leniency], [0]]))
             limit[np.minimum(n, m) < FEWEST_CASES * fit.dispersion] = np.nan
-            shifts.append(Shift(window, version, layout, p, q, fit.whole, n, distance, limit, np.sqrt(freedom / size)))
+            noise = np.sqrt(freedom / size)
+            shifts.append(Shift(window, version, layout, p, q, fit.whole, n, distance, limit, least, noise))
         return shifts
 
     def _expect(self, fit: _Fit, tiling: Tiling, window: Window, layout: Layout, p: Floats) -> tuple[Floats, ...]:

@@ -203,3 +203,24 @@ def test_reset_gives_new_bins_to_a_feature_that_has_left_its_own(tmp_path):
         model.serve(10 * MINUTE, moved_by(11))
         assert [alert["feature"] for alert in model.alerts(firing=True)] == ["noise"]
         assert model.total()["labelled"] == 300 * (model.now - START) // STEP
+
+
+def test_beside_a_reference_the_daily_cycle_is_learned_from_live_traffic(tmp_path):
+    def at_hour(hour, more=0.0):
+        def change(columns):
+            columns["noise"] += np.sin(hour / 24 * 2 * np.pi) / 2 + 20 * more
+            flip(0.05 * (1 + np.sin(hour / 24 * 2 * np.pi)) + more)(columns)
+
+        return change
+
+    random = np.random.default_rng(1)
+    rows = [row for hour in range(24) for row in events(random, 500, change=at_hour(hour))]
+    (tmp_path / "holdout.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    periods = {"bucket": "2h", "windows": ["2h"], "baseline": "7d", "checks": {"metrics": ["accuracy"]}}
+    with Served(tmp_path / "state", reference=str(tmp_path / "holdout.jsonl"), **periods) as model:
+        for hour in range(0, 98, 2):
+            model.feed(events(random, 2500, change=at_hour(hour, more=0.3 * (hour == 96))), at=START + hour * HOUR)
+        assert model.alerts("FeatureDrift")
+        assert all(alert["ended"] and alert["started"] <= at(50 * 60) for alert in model.alerts())
+        model.advance(START + 98 * HOUR)
+        assert model.names(firing=True) == {"FeatureDrift", "MetricDrop"}
