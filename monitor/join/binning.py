@@ -25,7 +25,8 @@ SMALLEST_SAMPLE = 100
 def sample_dtype(codebook: Codebook) -> np.dtype:
     size = len(codebook.features)
     identity = [("hi", "<u8"), ("scorer", "<u4"), ("version", "<u2"), ("ts", "<i8"), ("expires", "<i8")]
-    return np.dtype([*identity, ("values", "<f8", (size,)), ("sampled", "?", (size,))])
+    # Each row has the start of the stretch, since the first row itself may leave the sample.
+    return np.dtype([*identity, ("began", "<i8"), ("values", "<f8", (size,)), ("sampled", "?", (size,))])
 
 
 class Binning:
@@ -87,7 +88,8 @@ class Binning:
     def _warm_up(self, records: Array, columns: dict[int, Floats], rows: list[Changes]) -> Bools:
         """Returns which records belong to the sampled stretch."""
         times, unfitted = records["ts"], self._unfitted
-        early: Bools = times < min(times.min(), self._sample["ts"].min(initial=FOREVER)) + self._sampled_for
+        began = min(times.min(), self._sample["began"].min(initial=FOREVER))
+        early: Bools = times < began + self._sampled_for
         early[np.argsort(times, kind="stable")[: max(SMALLEST_SAMPLE - len(self._sample), 0)]] = True
         full = len(self._sample) == LARGEST_SAMPLE
         chosen = early & (records["hi"] < self._sample["hi"][-1]) if full else early
@@ -96,7 +98,7 @@ class Binning:
             added[name] = records[name][chosen]
         for code in unfitted:
             added["values"][:, code], added["sampled"][:, code] = columns[code][chosen], True
-        added["expires"] = FOREVER
+        added["began"], added["expires"] = began, FOREVER
         if len(added):
             added = _lowest(added)
             self._journal.append(added)

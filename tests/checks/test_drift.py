@@ -146,10 +146,11 @@ def test_features_can_be_added_and_removed(tmp_path):
         assert (model.version()["drift"]["noise"]["distance"] > 0, model.alerts()) == (True, [])
 
 
-def test_bins_and_drift_depend_on_neither_batch_size_nor_restarts_nor_repeats(tmp_path, monkeypatch):
-    monkeypatch.setattr(binning, "LARGEST_SAMPLE", 500)
+@pytest.mark.parametrize("prefix", "abc")
+def test_bins_and_drift_depend_on_neither_batch_size_nor_restarts_nor_repeats(tmp_path, monkeypatch, prefix):
+    monkeypatch.setattr(binning, "LARGEST_SAMPLE", 150)
     rows = events(np.random.default_rng(0), 9000)
-    rows = [row | {"ts": START + at * 3 * HOUR // len(rows)} for at, row in enumerate(rows)]
+    rows = [row | {"id": f"{prefix}{at}", "ts": START + at * 3 * HOUR // len(rows)} for at, row in enumerate(rows)]
     reports = []
     for size in (9000, 400):
         with Served(tmp_path / str(size)) as model:
