@@ -46,7 +46,10 @@ def test_replay_prints_json_alone_warns_of_rejects_and_leaves_no_state(run, tmp_
     report = json.loads(done.stdout)
     assert [report["events"][status] for status in ("read", "accepted", "rejected")] == [6, 5, 1]
     assert version_of(report)["total"]["confusion"]["counts"] == [[1, 0], [0, 1]]
-    assert done.stderr == "scores.csv, line 4: rejected (bad_score): score: 'high' is not a number\n"
+    assert done.stderr.splitlines() == [
+        "scores.csv, line 4: rejected (bad_score): score: 'high' is not a number",
+        "m: no drop could fire, since the baseline is not learned. Shorten `baseline`.",
+    ]
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
 
 
@@ -105,7 +108,9 @@ def test_simulated_files_replay_to_their_own_metrics_and_one_incident(run, tmp_p
     assert report["events"]["accepted"] == len(predictions) + len(outcomes)
     assert_metric("fraud", "recall", recall_score, lambda event: event["score"] >= 0.5)
     assert_metric("delivery", "mae", mean_absolute_error, lambda event: event["prediction"])
-    assert [(a["model"], a["metric"], a["ending"]) for a in report["alerts"]] == [("fraud", "recall", "recovered")]
+    assert {alert["model"] for alert in report["alerts"]} == {"fraud"}
+    (recall,) = (alert for alert in report["alerts"] if (alert["name"], alert["metric"]) == ("MetricDrop", "recall"))
+    assert recall["suspects"][0] == {"field": "amount", "value": "__missing__"}
 
 
 def test_the_demo_serves_a_report_and_stops_cleanly(run, start_daemon, tmp_path):
