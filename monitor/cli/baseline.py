@@ -3,10 +3,9 @@
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from monitor.cli.options import DEFAULT_URL, Token, Url
-from monitor.outputs.cells import literal
+from monitor.cli.printing import say
 from monitor.outputs.text_checks import CHECKS
 from monitor.web.client import Client
 
@@ -28,6 +27,4 @@ def reset(
         f"and is {found['progress']:.0%} learned."
         for name, found in answer["baseline"].items()
     ]
-    Console(highlight=False, soft_wrap=True).print(
-        *map(literal, [*lines, f"Alerts ended: {answer['ended']}."]), sep="\n"
-    )
+    say(*lines, f"Alerts ended: {answer['ended']}.")

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from monitor.cli.options import Config, Outcomes
+from monitor.cli.printing import say
 from monitor.cli.replay import watched_replay
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
 from monitor.events.batch import MISSING, OTHER, HoldOut
 from monitor.outputs.budget import expected_series
-from monitor.outputs.cells import literal
 from monitor.report.schema import Report
 from monitor.sources.reference import read_references
 from monitor.times import format_duration
@@ -30,7 +29,7 @@ def check(
     lines = [f"{config} is valid.", *_described(settings)]
     if file or outcomes:
         lines += ["", *_tried(watched_replay(_assuming_nothing(settings), [file] if file else [], outcomes or []))]
-    Console(highlight=False, soft_wrap=True).print(*map(literal, lines), sep="\n")
+    say(*lines)
 
 
 def _described(settings: Settings) -> Iterator[str]:

@@ -8,16 +8,16 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 
 from monitor.causal import matching
 from monitor.causal.did import Difference, difference_in_differences
 from monitor.causal.effect import Column
+from monitor.cli.printing import warn
 from monitor.cli.report import terminal
 from monitor.errors import UserError
 from monitor.events import parse
 from monitor.outputs import text_effects
-from monitor.outputs.cells import literal
 from monitor.sources.table import Parser, Table, category, flag
 
 USUAL_TIME = "ts"
@@ -94,5 +94,4 @@ def _show(found: Difference | matching.Matching, left_out: dict[str, int], text:
         fields = asdict(found)
         print(json.dumps({**fields.pop("estimate"), **fields, "left_out": left_out}, indent=2, allow_nan=False))
     lacking = [f"Left out {count:,} row{'s' * (count > 1)} with no {name}." for name, count in left_out.items()]
-    for line in (*lacking, *found.warnings):
-        Console(stderr=True, highlight=False, soft_wrap=True).print(literal(line, "yellow"))
+    warn(*lacking, *found.warnings)

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from monitor.cli import printing
 from monitor.cli.options import Brief, Config, Json, Outcomes
 from monitor.cli.report import show
 from monitor.config.load import load
@@ -33,8 +34,8 @@ def replay(
     """Run the engine over files, on their own time. The daemon's state is left alone."""
     report = watched_replay(load(config), files, outcomes or [])
     show(report, as_json, brief)
-    for warning in _unjudged(report) if fail_on_alert else ():
-        Console(stderr=True, highlight=False, soft_wrap=True).print(literal(warning, "yellow"))
+    if fail_on_alert:
+        printing.warn(*_unjudged(report))
     if fail_on_alert and report["alerts"]:
         raise typer.Exit(1)
 

@@ -5,11 +5,10 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
-from rich.console import Console
 
 from monitor.cli.options import DEFAULT_URL, Token, Url
+from monitor.cli.printing import say
 from monitor.errors import UserError
-from monitor.outputs.cells import literal
 from monitor.web.client import Client
 
 ROUTE = "/v1/silences"
@@ -34,7 +33,7 @@ def add(
     about = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
     added = Client(url, token).post(ROUTE, {"for": length, **about, "segment": segment, "comment": comment})
     print(added["id"])
-    _say(f"Silenced {_described(added)}", stderr=True)
+    say(f"Silenced {_described(added)}", stderr=True)
 
 
 @app.command("list")
@@ -47,9 +46,9 @@ def show(url: Url = DEFAULT_URL, as_json: Annotated[bool, typer.Option("--json",
         print(json.dumps(found, indent=2))
         return
     for silence in found["silences"]:
-        _say(f"{silence['id']}  {_described(silence)}")
+        say(f"{silence['id']}  {_described(silence)}")
     if not found["silences"]:
-        _say("Nothing is silenced.", stderr=True)
+        say("Nothing is silenced.", stderr=True)
 
 
 @app.command()
@@ -60,14 +59,10 @@ def remove(
 ) -> None:
     """End a silence now."""
     removed = Client(url, token).delete(f"{ROUTE}/{quote(identity, safe='')}")
-    _say(f"Removed the silence {removed['id']}.", stderr=True)
+    say(f"Removed the silence {removed['id']}.", stderr=True)
 
 
 def _described(silence: dict[str, Any]) -> str:
     what = " ".join(f"{label}={text}" for label, text in silence["match"].items()) or "every alert"
     comment = f" {silence['comment']}" if silence["comment"] else ""
     return f"{what} until {silence['ends']} ({silence['firing']} firing now).{comment}"
-
-
-def _say(line: str, stderr: bool = False) -> None:
-    Console(stderr=stderr, highlight=False, soft_wrap=True).print(literal(line))
