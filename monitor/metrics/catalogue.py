@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from monitor.arrays import Floats
-from monitor.metrics import classifiers, confusion, ranking, regression, scores, values
+from monitor.metrics import by_case, classifiers, confusion, measures, ranking, regression, scores, values
 from monitor.metrics.bins import magnitude_bin
 from monitor.metrics.cells import Stat
 from monitor.metrics.estimate import Estimate, proportion, quantile
+from monitor.metrics.measures import Measure, mean
 from monitor.metrics.sample import Sample
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
@@ -31,6 +32,7 @@ class Metric:
     labels: dict[str, str] = field(default_factory=dict)
     binomial: bool = False  # it is hits over n
     support: Callable[[Sample], Floats] | None = None  # the cases that it depends on most, where they are not n
+    measure: Measure | None = None  # for an experiment, if one can test it
 
 
 def _of_matrix(metric: Callable[..., Estimate], *arguments: float) -> Callable[[Sample], Estimate]:
@@ -41,8 +43,11 @@ def _of_scores(metric: Callable[[scores.Scores], Estimate]) -> Callable[[Sample]
     return lambda s: metric(s.scores)
 
 
-def _of_lists(metric: int) -> Callable[[Sample, int], Estimate]:
-    return lambda s, k: ranking.at_k(s.rows(Stat.RANKING), metric, k)
+def _of_lists(name: str, metric: int, text: str) -> Metric:
+    def estimate(sample: Sample, k: int) -> Estimate:
+        return ranking.at_k(sample.rows(Stat.RANKING), metric, k)
+
+    return Metric(name, "higher", "share", text, estimate, measure=mean(lambda c, k: c.lists[k, metric]))
 
 
 def _share_up_to(sample: Sample, stat: Stat, last_cell: int) -> Estimate:
@@ -71,11 +76,12 @@ _OverClasses = partial(Metric, support=_rarest_class)
 # fmt: off
 _CLASSIFIER = [
     _Proportion("accuracy", "higher", "share", "Share of labelled predictions whose class was right",
-                _of_matrix(confusion.accuracy)),
+                _of_matrix(confusion.accuracy), measure=mean(by_case.right)),
     _OverClasses("balanced_accuracy", "higher", "share", "Mean recall of the classes that occur as a label",
-                 _of_matrix(confusion.balanced_accuracy)),
+                 _of_matrix(confusion.balanced_accuracy),
+                 measure=measures.of_matrix(confusion.smooth_balanced_accuracy)),
     _OverClasses("mcc", "higher", "number", "Matthews correlation of the class served with the label, from -1 to 1",
-                 _of_matrix(confusion.mcc)),
+                 _of_matrix(confusion.mcc), measure=measures.of_matrix(confusion.smooth_mcc)),
 ]
 _PRECISION = "Share of the predictions of a class that were right: the positive class, or the mean over classes"
 _RECALL = "Share of the cases of a class that were found: the positive class, or the mean over classes"
@@ -87,17 +93,21 @@ _AVERAGED = {"precision": (0, _PRECISION), "recall": (1, _RECALL), "f1": (0.5, _
 CATALOGUE: dict[Task, list[Metric]] = {
     "binary": [
         *_CLASSIFIER,
-        _Proportion("precision", "higher", "share", _PRECISION, _of_matrix(confusion.precision)),
-        _Proportion("recall", "higher", "share", _RECALL, _of_matrix(confusion.recall)),
+        _Proportion("precision", "higher", "share", _PRECISION, _of_matrix(confusion.precision),
+                    measure=mean(by_case.precision)),
+        _Proportion("recall", "higher", "share", _RECALL, _of_matrix(confusion.recall), measure=mean(by_case.recall)),
         _Proportion("specificity", "higher", "share", "Share of negatives that were predicted negative",
-                    _of_matrix(confusion.specificity)),
-        Metric("f1", "higher", "share", _F1, _of_matrix(confusion.f1)),
-        _OverClasses("auc", "higher", "share", _AUC, lambda s: s.auc),
+                    _of_matrix(confusion.specificity), measure=mean(by_case.specificity)),
+        Metric("f1", "higher", "share", _F1, _of_matrix(confusion.f1), measure=measures.F1),
+        _OverClasses("auc", "higher", "share", _AUC, lambda s: s.auc,
+                     measure=measures.of_scores(scores.auc_influences)),
         _OverClasses("average_precision", "higher", "share", "Mean precision at the score of each positive",
-                     _of_scores(scores.average_precision)),
-        Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.scored, classifiers.LOG_LOSS)),
+                     _of_scores(scores.average_precision),
+                     measure=measures.of_scores(scores.average_precision_influences)),
+        Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.scored, classifiers.LOG_LOSS),
+               measure=mean(by_case.log_loss)),
         Metric("brier", "lower", "share", "Mean squared difference between score and label",
-               lambda s: scores.brier(s.scored, classifiers.SQUARED_ERROR)),
+               lambda s: scores.brier(s.scored, classifiers.SQUARED_ERROR), measure=mean(by_case.squared_error)),
         Metric("calibration_error", "lower", "share",
                "Mean gap between score and positive rate, over ten equal ranges of the score",
                _of_scores(scores.calibration_error)),
@@ -108,7 +118,8 @@ CATALOGUE: dict[Task, list[Metric]] = {
     ],
     "multiclass": [
         *_CLASSIFIER,
-        *(_OverClasses(name, "higher", "share", text, _of_matrix(confusion.macro, blend))
+        *(_OverClasses(name, "higher", "share", text, _of_matrix(confusion.macro, blend),
+                       measure=measures.of_matrix(partial(confusion.smooth_macro, share_actual=blend)))
           for name, (blend, text) in _AVERAGED.items()),
         *(Metric(f"{name}_weighted", "higher", "share", f"Mean {name} of the classes, weighted by their labels",
                  _of_matrix(confusion.weighted, blend))
@@ -117,39 +128,38 @@ CATALOGUE: dict[Task, list[Metric]] = {
                  _of_matrix(confusion.accuracy))
           for name in _AVERAGED),
         _OverClasses("auc", "higher", "share", _AUC, lambda s: scores.macro_auc(s.auc, s.classes)),
-        Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.rows(Stat.TRUE_CLASS), 1)),
+        Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.rows(Stat.TRUE_CLASS), 1),
+               measure=mean(by_case.log_loss)),
         _Proportion("accuracy_at_k", "higher", "share", "Share of labels that are among the k most probable classes",
-                    lambda s, k: _share_up_to(s, Stat.RANK, k - 1)),
+                    lambda s, k: _share_up_to(s, Stat.RANK, k - 1), measure=mean(by_case.among_top)),
     ],
     "regression": [
-        Metric("mse", "lower", "number", "Mean squared error", lambda s: regression.mse(s.errors)),
-        Metric("rmse", "lower", "label", "Root of the mean squared error", lambda s: regression.rmse(s.errors)),
-        Metric("mae", "lower", "label", "Mean absolute error", lambda s: regression.mae(s.errors)),
+        Metric("mse", "lower", "number", "Mean squared error", lambda s: regression.mse(s.errors),
+               measure=mean(by_case.squared_error)),
+        Metric("rmse", "lower", "label", "Root of the mean squared error", lambda s: regression.rmse(s.errors),
+               measure=measures.root_of_mean(by_case.squared_error)),
+        Metric("mae", "lower", "label", "Mean absolute error", lambda s: regression.mae(s.errors),
+               measure=mean(by_case.absolute_error)),
         Metric("bias", None, "label", "Mean of prediction minus label", lambda s: regression.bias(s.errors)),
         Metric("r2", "higher", "number", "Share of the variance of the labels that the predictions explain",
                lambda s: regression.r2(s.errors, s.labels)),
         Metric("mape", "lower", "number", "Mean absolute error as a fraction of the label, without zero labels",
-               lambda s: scores.mean_loss(s.rows(Stat.RELATIVE), 1)),
+               lambda s: scores.mean_loss(s.rows(Stat.RELATIVE), 1), measure=mean(by_case.relative_error)),
         Metric("median_ape", "lower", "number", "Median absolute error as a fraction of the label, without zero labels",
                lambda s: quantile(s.rows(Stat.RELATIVE), 0.5)),
         *(Metric(f"abs_error_p{p}", "lower", "label", f"The absolute error that {p}% of predictions stay within",
                  _error_quantile(p / 100))
           for p in (50, 90, 99)),
         *(Metric(f"within_{p}pct", "higher", "share", f"Share of predictions within {p}% of a label that is not zero",
-                 _within(p / 100))
+                 _within(p / 100), measure=mean(partial(by_case.within, limit=p / 100)))
           for p in (10, 20)),
     ],
     "ranking": [
-        Metric("precision_at_k", "higher", "share", "Share of the first k places that hold a relevant item",
-               _of_lists(ranking.PRECISION)),
-        Metric("recall_at_k", "higher", "share", "Share of the relevant items that are in the first k places",
-               _of_lists(ranking.RECALL)),
-        Metric("ndcg_at_k", "higher", "share", "Discounted gain of the first k places, over that of the best order",
-               _of_lists(ranking.NDCG)),
-        Metric("map_at_k", "higher", "share", "Mean precision at each relevant item, counting 0 past place k",
-               _of_lists(ranking.MAP)),
-        Metric("mrr_at_k", "higher", "share", "One over the place of the first relevant item, or 0 past place k",
-               _of_lists(ranking.MRR)),
+        _of_lists("precision_at_k", ranking.PRECISION, "Share of the first k places that hold a relevant item"),
+        _of_lists("recall_at_k", ranking.RECALL, "Share of the relevant items that are in the first k places"),
+        _of_lists("ndcg_at_k", ranking.NDCG, "Discounted gain of the first k places, over that of the best order"),
+        _of_lists("map_at_k", ranking.MAP, "Mean precision at each relevant item, counting 0 past place k"),
+        _of_lists("mrr_at_k", ranking.MRR, "One over the place of the first relevant item, or 0 past place k"),
     ],
 }
 # fmt: on
@@ -172,7 +182,9 @@ def task_metrics(task: Task | None, cutoffs: Iterable[int]) -> list[Metric]:
             continue
         for k in cutoffs:
             name, estimate = f"{metric.name[:-1]}{k}", partial(metric.estimate, k=k)
-            metrics.append(replace(metric, name=name, estimate=estimate, family=metric.name, labels={"k": str(k)}))
+            measure = metric.measure and replace(metric.measure, of=partial(metric.measure.of, k=k))
+            at_k = replace(metric, name=name, estimate=estimate, measure=measure)
+            metrics.append(replace(at_k, family=metric.name, labels={"k": str(k)}))
     return metrics
 
 
@@ -198,4 +210,5 @@ def value_metric(name: str, code: int, better: Better) -> Metric:
     def estimate(sample: Sample) -> Estimate:
         return values.mean(sample.rows(Stat.VALUE), code)
 
-    return Metric(name, better, "number", "Mean of a business value per prediction", estimate, "value", {"name": name})
+    text, measure = "Mean of a business value per prediction", mean(lambda c: c.values[code])
+    return Metric(name, better, "number", text, estimate, "value", {"name": name}, measure=measure)

@@ -65,6 +65,13 @@ def binary_scores(rows: Rows) -> Scores:
     return Scores(rows.regroup(rows.cell >> 2, rows.count, rows.count * (rows.cell >> 1 & 1), rows.sums[1]))
 
 
+def rank_of_truth(probabilities: Floats, truth: Floats, label: Array) -> Ints:
+    """From 0. Among equal probabilities the later class ranks higher, as in scikit-learn's top-k accuracy."""
+    later = np.arange(probabilities.shape[1]) > label
+    rank: Ints = ((probabilities > truth) | (probabilities == truth) & later).sum(axis=1)
+    return rank
+
+
 def tally_multiclass(where: Tally, probabilities: Floats, served: Ints, label: Ints) -> None:
     where.add(Stat.CONFUSION, label << CLASS_BITS | served)
     losses.tally(where, losses.OF_TASK, (served != label).astype(np.float64))
@@ -77,8 +84,7 @@ def tally_multiclass(where: Tally, probabilities: Floats, served: Ints, label: I
     column = np.arange(classes)
     truth = np.take_along_axis(probabilities, label, axis=1)
     where.add(Stat.TRUE_CLASS, score_bin(truth[:, 0]), log_loss(truth[:, 0]))
-    # Among equal probabilities the later class ranks higher, as in scikit-learn's top-k accuracy.
-    where.add(Stat.RANK, ((probabilities > truth) | (probabilities == truth) & (column > label)).sum(axis=1))
+    where.add(Stat.RANK, rank_of_truth(probabilities, truth, label))
 
     few = classes <= MANY_CLASSES
     bins = score_bin(probabilities, SCORE_EDGES if few else COARSE_SCORE_EDGES)

@@ -13,6 +13,14 @@ CLASS_BITS = 10
 
 
 @dataclass(frozen=True)
+class Smooth:
+    """A metric by group, and for each occupied cell how much one case there moves it."""
+
+    value: Floats
+    slope: Floats
+
+
+@dataclass(frozen=True)
 class Confusion:
     """The occupied cells of each group's matrix. Sums by class have the shape (groups, classes)."""
 
@@ -43,11 +51,15 @@ class Confusion:
         size = self.rows.size * self.classes
         return totals(self.rows.group * self.classes + which, counts, size).reshape(-1, self.classes)
 
-    def variance(self, by_right: Array, by_actual: Array, by_predicted: Array) -> Floats:
-        """The delta method, from a metric's derivatives by the three sums. The metric must not depend on scale."""
+    def smooth(self, value: Floats, by_right: Array, by_actual: Array, by_predicted: Array) -> Smooth:
+        """From a metric's derivatives by the three sums. The metric must not depend on scale."""
         group, label, served = self.rows.group, self.label, self.served
         slope = by_right[group, label] * (label == served) + by_actual[group, label] + by_predicted[group, served]
-        return self.rows.total(self.rows.count * slope**2)
+        return Smooth(value[:, 0], slope)
+
+    def variance(self, metric: Smooth) -> Floats:
+        """The delta method."""
+        return self.rows.total(self.rows.count * metric.slope**2)
 
     def of(self, group: int) -> "Confusion":
         return Confusion(self.rows.of(group), self.classes)
@@ -98,37 +110,51 @@ def f1(c: Confusion, of: int | slice = 1) -> Estimate:
 
 
 def mcc(c: Confusion) -> Estimate:
+    found = smooth_mcc(c)
+    return bounded(found.value, c.variance(found), c.rows.n, least=-1)
+
+
+def smooth_mcc(c: Confusion) -> Smooth:
     """Gorodkin's form (2004). Undefined when only one class is seen or served."""
     n, right = c.rows.n[:, None], c.right.sum(axis=1, keepdims=True)
     label_spread = (c.actual * (n - c.actual)).sum(axis=1, keepdims=True)
     served_spread = (c.predicted * (n - c.predicted)).sum(axis=1, keepdims=True)
     scale = ratio(1, np.sqrt(label_spread * served_spread))
     value = (right * n - (c.actual * c.predicted).sum(axis=1, keepdims=True)) * scale
-    variance = c.variance(
+    return c.smooth(
+        value,
         np.broadcast_to(n * scale, c.right.shape),
         (right - c.predicted) * scale - value * ratio(n - c.actual, label_spread),
         -c.actual * scale - value * ratio(n - c.predicted, served_spread),
     )
-    return bounded(value[:, 0], variance, c.rows.n, least=-1)
 
 
-def _average(c: Confusion, share_actual: float, over: Array, weighted: bool = False) -> Estimate:
+def _blend(c: Confusion, share_actual: float) -> Floats:
+    return share_actual * c.actual + (1 - share_actual) * c.predicted
+
+
+def _smooth_average(c: Confusion, share_actual: float, over: Array, weighted: bool = False) -> Smooth:
     """The mean over classes of right / (a blend of actual and predicted); a class with neither counts 0.
 
     The blend is all actual for recall, all predicted for precision, and half of each for F1.
     """
-    inverse = np.nan_to_num(ratio(1, share_actual * c.actual + (1 - share_actual) * c.predicted))
+    inverse = np.nan_to_num(ratio(1, _blend(c, share_actual)))
     each = c.right * inverse
     weight_sum = over.sum(axis=1, keepdims=True)
     weight = ratio(over, weight_sum)
     value = (weight * each).sum(axis=1, keepdims=True)
     by_blend = -weight * each * inverse
     by_weight = ratio(each - value, weight_sum) if weighted else 0
-    variance = c.variance(weight * inverse, share_actual * by_blend + by_weight, (1 - share_actual) * by_blend)
+    return c.smooth(value, weight * inverse, share_actual * by_blend + by_weight, (1 - share_actual) * by_blend)
+
+
+def _average(c: Confusion, share_actual: float, over: Array, weighted: bool = False) -> Estimate:
+    found, blend = _smooth_average(c, share_actual, over, weighted), _blend(c, share_actual)
+    variance, weight = c.variance(found), ratio(over, over.sum(axis=1, keepdims=True))
     # A class seen once shows no spread of its own; with many such classes the delta method would claim a certainty
     # that is not there.
-    thin = (weight * ((over > 0) & (inverse > 1 / 5))).sum(axis=1) > 0.25
-    estimate = bounded(value[:, 0], np.where(thin, np.nan, variance), c.rows.n)
+    thin = (weight * ((over > 0) & (blend > 0) & (blend < 5))).sum(axis=1) > 0.25
+    estimate = bounded(found.value, np.where(thin, np.nan, variance), c.rows.n)
     return Estimate(estimate.value, estimate.low, estimate.high, estimate.n, variance)
 
 
@@ -136,8 +162,16 @@ def balanced_accuracy(c: Confusion) -> Estimate:
     return _average(c, 1, c.actual > 0)
 
 
+def smooth_balanced_accuracy(c: Confusion) -> Smooth:
+    return _smooth_average(c, 1, c.actual > 0)
+
+
 def macro(c: Confusion, share_actual: float) -> Estimate:
     return _average(c, share_actual, c.actual + c.predicted > 0)
+
+
+def smooth_macro(c: Confusion, share_actual: float) -> Smooth:
+    return _smooth_average(c, share_actual, c.actual + c.predicted > 0)
 
 
 def weighted(c: Confusion, share_actual: float) -> Estimate:

@@ -16,7 +16,20 @@ RELEVANT_GRADE = 1
 
 
 def tally(where: Tally, served: Array, owner: Ints, item: Array, grade: Floats, cutoffs: Sequence[int]) -> None:
-    """`served` has a row of item hashes per list. Judgement j gave `grade[j]` to `item[j]`, for list `owner[j]`."""
+    found = by_list(served, owner, item, grade, cutoffs)
+    for (k, metric), value in found.items():
+        # Zeros have a cell of their own, so that a mean of zeros is exactly 0 after any correction.
+        where.add(Stat.RANKING, (k << 3 | metric) << 1 | (value > 0), value, value**2)
+    losses.tally(where, losses.OF_TASK, 1 - found[max(cutoffs), NDCG])
+
+
+def by_list(
+    served: Array, owner: Ints, item: Array, grade: Floats, cutoffs: Sequence[int]
+) -> dict[tuple[int, int], Floats]:
+    """Each list's metrics, by cut-off and metric.
+
+    `served` has a row of item hashes per list. Judgement j gave `grade[j]` to `item[j]`, for list `owner[j]`.
+    """
     size = len(served)
     best_first = np.lexsort((-grade, owner))
     best_first = best_first[grade[best_first] > 0]
@@ -28,6 +41,7 @@ def tally(where: Tally, served: Array, owner: Ints, item: Array, grade: Floats, 
     for place in range(served.shape[1]):
         gains[:, place] = totals(owner, grade * (served[owner, place] == item), size)
 
+    found: dict[tuple[int, int], Floats] = {}
     for k in cutoffs:
         rank = np.arange(1, k + 1)
         hit = gains[:, :k] >= RELEVANT_GRADE
@@ -39,12 +53,8 @@ def tally(where: Tally, served: Array, owner: Ints, item: Array, grade: Floats, 
             MAP: ratio((hit * hit.cumsum(axis=1) / rank).sum(axis=1), relevant),
             MRR: (hit / rank).max(axis=1),
         }
-        for metric, value in values.items():
-            value = np.nan_to_num(value)
-            # Zeros have a cell of their own, so that a mean of zeros is exactly 0 after any correction.
-            where.add(Stat.RANKING, (k << 3 | metric) << 1 | (value > 0), value, value**2)
-        if k == max(cutoffs):
-            losses.tally(where, losses.OF_TASK, 1 - np.nan_to_num(values[NDCG]))
+        found |= {(k, metric): np.nan_to_num(value) for metric, value in values.items()}
+    return found
 
 
 def at_k(rows: Rows, metric: int, k: int) -> Estimate:

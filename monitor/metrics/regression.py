@@ -13,6 +13,8 @@ from monitor.metrics.changes import Tally
 from monitor.metrics.estimate import Estimate, mean_of, positive, symmetric
 from monitor.metrics.rows import Rows
 
+NUDGE = 1 - 1e-12
+"""Keeps 1.1 against 1.0 within 10%, as its reader would."""
 _ORDER_BITS = 5
 _STEPS = 2**18
 _LEAST_VARIANCE = 1e-9
@@ -39,8 +41,7 @@ def tally(where: Tally, predicted: Floats, label: Floats) -> None:
 
     nonzero = label != 0
     relative = relative_error(error[nonzero], label[nonzero])
-    # The nudge keeps 1.1 against 1.0 within 10%, as its reader would.
-    where.of(nonzero).add(Stat.RELATIVE, magnitude_bin(relative * (1 - 1e-12)), relative)
+    where.of(nonzero).add(Stat.RELATIVE, magnitude_bin(relative * NUDGE), relative)
 
     # Labels may vary little around a large offset. Sums of whole steps are exact, so their variance survives that.
     label_bin = signed_bin(label)

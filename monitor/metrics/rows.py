@@ -41,6 +41,10 @@ class Rows:
     def where(self, chosen: Array) -> "Rows":
         return Rows(self.size, self.group[chosen], self.cell[chosen], self.sums.compress(chosen, axis=1))
 
+    def find(self, group: Ints, cell: Ints) -> Ints:
+        """The rows of those cells, which must be here."""
+        return np.searchsorted(self.group * (CELL_MASK + 1) + self.cell, group * (CELL_MASK + 1) + cell)
+
     def of(self, group: int) -> "Rows":
         """One group alone."""
         low, high = np.searchsorted(self.group, (group, group + 1))

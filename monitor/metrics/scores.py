@@ -45,17 +45,33 @@ class Scores:
         return self.rows.regroup(np.minimum(tenth, CALIBRATION_BINS - 1))
 
 
+@dataclass(frozen=True)
+class Influences:
+    """A metric by group, and for each bin how much one case there moves it."""
+
+    value: Floats
+    of_positive: Floats
+    of_negative: Floats
+
+    def estimate(self, s: Scores, n: Floats) -> Estimate:
+        variance = s.rows.total(s.positives * self.of_positive**2 + s.negatives * self.of_negative**2)
+        variance = np.where(np.isnan(self.value), np.nan, variance)
+        estimate = bounded(self.value, variance, n)
+        return Estimate(estimate.value, estimate.low, estimate.high, s.rows.n, variance)
+
+
 def auc(s: Scores) -> Estimate:
-    """Pairs in one bin count half. The variance is DeLong's (1988), from the placement of each bin."""
+    return auc_influences(s).estimate(s, np.minimum(s.all_positives, s.all_negatives))
+
+
+def auc_influences(s: Scores) -> Influences:
+    """Pairs in one bin count half. The squares add up to DeLong's variance (1988)."""
     rows, p, n = s.rows, s.all_positives, s.all_negatives
     beats = ratio(rows.below(s.negatives) + s.negatives / 2, n[rows.group])
     beaten = ratio(s.at_or_above(s.positives) - s.positives / 2, p[rows.group])
     value = ratio(rows.total(s.positives * beats), p)
-    centre = value[rows.group]
-    variance = ratio(rows.total(s.positives * (beats - centre) ** 2), p * (p - 1))
-    variance += ratio(rows.total(s.negatives * (beaten - centre) ** 2), n * (n - 1))
-    estimate = bounded(value, variance, np.minimum(p, n))
-    return Estimate(estimate.value, estimate.low, estimate.high, rows.n, variance)
+    by_positive, by_negative = (ratio(1, np.sqrt(size * np.maximum(size - 1, 0)))[rows.group] for size in (p, n))
+    return Influences(value, (beats - value[rows.group]) * by_positive, (beaten - value[rows.group]) * by_negative)
 
 
 def auc_error_bound(s: Scores) -> Floats:
@@ -64,17 +80,18 @@ def auc_error_bound(s: Scores) -> Floats:
 
 
 def average_precision(s: Scores) -> Estimate:
-    """The variance is the delta method's: a case moves the precision at its own bin and at every lower one."""
+    return average_precision_influences(s).estimate(s, s.all_positives)
+
+
+def average_precision_influences(s: Scores) -> Influences:
+    """The delta method's: a case moves the precision at its own bin and at every lower one."""
     rows, p = s.rows, s.all_positives
     flagged = s.at_or_above(rows.count)
     precision = s.at_or_above(s.positives) / flagged
     value = ratio(rows.total(s.positives * precision), p)
     gain, loss = s.positives * (1 - precision) / flagged, s.positives * precision / flagged
     by_positive = precision - value[rows.group] + rows.below(gain) + gain
-    by_negative = rows.below(loss) + loss
-    variance = ratio(rows.total(s.positives * by_positive**2 + s.negatives * by_negative**2), p**2)
-    estimate = bounded(value, variance, p)
-    return Estimate(estimate.value, estimate.low, estimate.high, rows.n, variance)
+    return Influences(value, ratio(by_positive, p[rows.group]), ratio(-rows.below(loss) - loss, p[rows.group]))
 
 
 def calibration_error(s: Scores) -> Estimate:
