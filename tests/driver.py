@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.engine.engine import Engine
 from monitor.events.batch import Records
@@ -53,7 +54,10 @@ def printed(report, brief=False, width=120):
 
 
 class Driver:
-    """`settings` is that of one model, called "m", or has the key `models`. `matches` names the receivers."""
+    """`settings` is that of one model, called "m", or has the key `models`; either may have `experiments`.
+
+    `matches` names the receivers.
+    """
 
     def __init__(self, folder, settings, matches=None):
         self.folder = folder
@@ -70,12 +74,17 @@ class Driver:
 
     def _open(self, settings):
         self._settings = settings
-        given = settings.get("models", {MODEL: settings})
+        own = {key: value for key, value in settings.items() if key != "experiments"}
+        experiments = {
+            name: ExperimentSettings.model_validate({"model": MODEL} | experiment)
+            for name, experiment in settings.get("experiments", {}).items()
+        }
+        given = settings.get("models", {MODEL: own})
         models = {name: ModelSettings.model_validate(model) for name, model in given.items()}
         self.decoder = Decoder(models)
         self.database = Database(self.folder)
         try:
-            self.engine = Engine(models, self.database, self._matches, read_references(models))
+            self.engine = Engine(models, self.database, self._matches, read_references(models), experiments)
         except Exception:
             self.database.close()
             raise

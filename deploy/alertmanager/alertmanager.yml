@@ -2,7 +2,8 @@ route:
   receiver: team
   # One fault tends to move several metrics, windows and segments of a model, so they share a notification.
   # The daemon's health alerts have no model, and form one group of their own.
-  group_by: [model]
+  # An experiment's news is no part of an incident.
+  group_by: [model, experiment]
   group_wait: 15s
   group_interval: 1m
   repeat_interval: 12h

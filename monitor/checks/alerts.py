@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from monitor.config.limits import Severity
+from monitor.config.limits import AlertSeverity
 from monitor.times import iso
 from monitor.windows.view import View
 
-Ending = Literal["recovered", "retired", "removed", "accepted"]
+Ending = Literal["recovered", "retired", "removed", "accepted", "announced"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Subject:
     segment: str | None = None
     value: str | None = None  # of the segment
     window: str | None = None
-    rule: str | None = None  # tells apart two limits on one metric
+    rule: str | None = None  # tells apart two limits on one metric, or two verdicts of one experiment
+    experiment: str | None = None
 
     @property
     def whose(self) -> str:
@@ -40,7 +41,7 @@ class Suspect:
 class Trouble:
     subject: Subject
     until: int  # where the data behind it ends
-    severity: Severity
+    severity: AlertSeverity
     summary: str
     suspects: tuple[Suspect, ...] = ()
     lasting: int = 0  # how long it must last before it fires
@@ -74,7 +75,7 @@ class Alert:
     model: str
     subject: Subject
     started: int
-    severity: Severity
+    severity: AlertSeverity
     summary: str
     suspects: tuple[Suspect, ...] = field(default_factory=tuple)
     ended: int | None = None
@@ -89,6 +90,7 @@ class Alert:
         s = self.subject
         labels = {"alert": s.name, "model": self.model, "version": s.version, "metric": s.metric, "feature": s.feature}
         labels |= {"segment": s.segment, "value": s.value, "window": s.window, "severity": self.severity, "id": self.id}
+        labels |= {"experiment": s.experiment}
         return {name: text for name, text in labels.items() if text}
 
 

@@ -97,7 +97,8 @@ class AlertBook:
         identity = f"{text_hash(f'{self._model} {subject} {clock} {trouble.until}'):016x}"
         alert = Alert(identity, self._model, subject, clock, trouble.severity, trouble.summary, trouble.suspects)
         alert.until, alert.size = trouble.until, trouble.size
-        kind = "quality" if subject.version else "pipeline"
+        # News of an experiment belongs with nothing else.
+        kind = identity if subject.experiment else "quality" if subject.version else "pipeline"
         joinable = [
             incident
             for incident in incidents

@@ -61,7 +61,8 @@ class Incident:
                 yield self._notice(receiver, audible)
             elif receiver in self.told and all(alert.ended is not None for alert in awaited):
                 del self.told[receiver]
-                yield self._notice(receiver, awaited)
+                if any(alert.ending != "announced" for alert in awaited):
+                    yield self._notice(receiver, awaited)
 
     def _notice(self, receiver: str, alerts: list[Alert]) -> Notice:
         # Copies, since an alert may end before its notice is stored.

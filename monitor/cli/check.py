@@ -9,6 +9,7 @@ import typer
 from monitor.cli.options import Config, Outcomes
 from monitor.cli.printing import say
 from monitor.cli.replay import watched_replay
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
@@ -16,7 +17,7 @@ from monitor.events.batch import MISSING, OTHER, HoldOut
 from monitor.outputs.budget import expected_series
 from monitor.report.schema import Report
 from monitor.sources.reference import read_references
-from monitor.times import format_duration
+from monitor.times import DAY, format_duration
 
 
 def check(
@@ -44,6 +45,20 @@ def _described(settings: Settings) -> Iterator[str]:
         yield f"  {_series(model)}."
         for version, held in references[name].items():
             yield f"  Reference for version {version}: {_reference(held)}."
+    for name, experiment in settings.experiments.items():
+        yield f"Experiment {name}: {_experiment(experiment)}."
+        if experiment.min_duration % (7 * DAY):
+            yield "  Its `min_duration` is not whole weeks, so some weekdays will weigh more than others."
+
+
+def _experiment(experiment: ExperimentSettings) -> str:
+    first, *guardrails = experiment.metrics
+    arms = ", ".join(experiment.named_arms[1:]) or "every other arm"
+    return (
+        f"{arms} against {experiment.control} on {experiment.model}{', paired by id' * experiment.paired}; "
+        f"{first} decides; guardrails: {', '.join(guardrails) or 'none'}; "
+        f"{'a' if experiment.split and not experiment.paired else 'no'} sample-ratio check"
+    )
 
 
 def _reference(held: HoldOut) -> str:

@@ -67,7 +67,7 @@ def watched_replay(settings: Settings, files: Sequence[Path], outcomes: Sequence
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Reading", total=1)
         watcher = run.Watcher(lambda stage, share: bar.update(task, description=stage, completed=share), warn)
-        report = run.replay(settings.models, files, outcomes, watcher)
+        report = run.replay(settings.models, files, outcomes, watcher, settings.experiments)
     for reason, count in reasons.items():
         if count > WARNINGS_PER_REASON:
             console.print(literal(f"{count:,} rows in all were rejected as {reason}.", "yellow"))

@@ -10,6 +10,7 @@ from monitor.metrics.catalogue import task_metrics
 from monitor.times import format_duration
 
 Severity = Literal["warning", "critical"]
+AlertSeverity = Literal["info", Severity]
 Basis = Literal["mature", "provisional"]
 
 LIKELY_A_PERCENTAGE = 5

@@ -38,7 +38,7 @@ MOST_CLASSES = 1000
 MOST_FEATURES = 200
 FOLD = "fold"
 EVENT_FIELDS = (
-    *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items"),
+    *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items", "arm", "unit"),
     *("label", "relevance", "item", "grade", "retract", "event_id", "outcome_ts"),
 )
 

@@ -11,7 +11,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 
 from monitor.config.base import Section, refuse
 from monitor.config.checks import Automatic
-from monitor.config.limits import Severity
+from monitor.config.limits import AlertSeverity
 
 if TYPE_CHECKING:
     from apprise import NotifyBase
@@ -21,7 +21,7 @@ DIGITS_IN_A_NAME = 6
 """Enough to tell receivers apart, and too few to give a URL away."""
 
 Kind = Literal["webhook", "alertmanager", "apprise"]
-Label = Literal["model", "severity", "alert", "version", "metric", "feature", "segment", "value"]
+Label = Literal["model", "severity", "alert", "version", "metric", "feature", "segment", "value", "experiment"]
 
 
 class Receiver(Section):
@@ -49,8 +49,8 @@ class Receiver(Section):
     @classmethod
     def _can_match(cls, match: dict[str, str]) -> dict[str, str]:
         problems = {}
-        if match.get("severity", "critical") not in get_args(Severity):
-            problems["severity"] = f"should be {' or '.join(get_args(Severity))}"
+        if match.get("severity", "critical") not in get_args(AlertSeverity):
+            problems["severity"] = "should be info, warning or critical"
         if match.get("alert", ALERT_NAMES[0]) not in ALERT_NAMES:
             problems["alert"] = f"no such alert; the alerts are {', '.join(ALERT_NAMES)}"
         if "=" in match.get("segment", ""):

@@ -7,6 +7,7 @@ from kafka import KafkaConsumer
 from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from monitor.config.base import FilePath, Name, Problem, Section, duration, listed, named, refuse
+from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import Receiver, names_of
 
@@ -95,12 +96,28 @@ class Settings(Section):
     token: Annotated[SecretStr, Field(min_length=1)] | None = None
     kafka: KafkaSettings | None = None
     models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1)]
+    experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field({})
     notify: tuple[Receiver, ...] = ()
 
     @property
     def receivers(self) -> dict[str, Receiver]:
         """By a name that is safe to show: a URL may hold a secret."""
         return dict(zip(names_of(self.notify), self.notify, strict=True))
+
+    @field_validator("experiments")
+    @classmethod
+    def _suit_their_models(
+        cls, experiments: dict[str, ExperimentSettings], info: ValidationInfo
+    ) -> dict[str, ExperimentSettings]:
+        problems: list[Problem] = []
+        models = info.data.get("models", {})
+        for name, experiment in experiments.items() if models else ():
+            if experiment.model not in models:
+                problems.append(((name, "model"), f"no such model; the models are {', '.join(models)}"))
+            else:
+                problems += [((name, *at), text) for at, text in model_problems(experiment, models[experiment.model])]
+        refuse(problems)
+        return experiments
 
     @field_validator("notify")
     @classmethod

@@ -47,7 +47,7 @@ class Session:
         receivers = settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
         others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
-        self.engine = Engine(settings.models, database, others, references)
+        self.engine = Engine(settings.models, database, others, references, settings.experiments)
         self._decoder = Decoder(settings.models)
         self._documents = Documents(database)
         self._topics = self._documents.open("topics", _Topics())

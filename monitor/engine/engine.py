@@ -8,6 +8,7 @@ from monitor.checks.alerts import Alert, AllClear
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.incidents import Matches, Routes
 from monitor.checks.silences import Silences
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.engine.model import Effects, Model
 from monitor.engine.schedule import LIVE_WITHIN, Clock, Schedule
@@ -56,6 +57,7 @@ class Engine:
         database: Database,
         routes: Routes | None = None,
         references: References | None = None,
+        experiments: Mapping[str, ExperimentSettings] | None = None,
     ) -> None:
         self._database = database
         self._documents = Documents(database)
@@ -68,6 +70,7 @@ class Engine:
         self._matches = Matches(routes or {}, self.silences)
         self._lifted_when_told: int | None = None
         self._references = references or {}
+        self._experiments = experiments or {}
         self.models = {name: self._open(name, settings) for name, settings in models.items()}
         self._removed = [name for name in stored_models(database) if name not in models]
 
@@ -129,7 +132,8 @@ class Engine:
         self._database.commit()
 
     def _open(self, name: str, settings: ModelSettings) -> Model:
-        return Model(name, settings, self._database, self._matches, self._references.get(name, {}))
+        experiments = {key: each for key, each in self._experiments.items() if each.model == name}
+        return Model(name, settings, self._database, self._matches, self._references.get(name, {}), experiments)
 
     def _tell_between_checks(self, effects: Effects) -> None:
         """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""

@@ -7,6 +7,7 @@ import numpy as np
 from monitor.arrays import Array, stack
 from monitor.config.model import ModelSettings
 from monitor.events.batch import Events
+from monitor.experiments.roster import Roster
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
 from monitor.join.join import JoinState
@@ -29,7 +30,13 @@ class Queue:
 
 
 def encode(
-    events: Sequence[Events], settings: ModelSettings, codebook: Codebook, binning: Binning, join: JoinState, clock: int
+    events: Sequence[Events],
+    settings: ModelSettings,
+    codebook: Codebook,
+    binning: Binning,
+    roster: Roster,
+    join: JoinState,
+    clock: int,
 ) -> tuple[Queue, Queue, list[Changes]]:
     """The predictions, the facts, and the counts of earlier features whose bins these events let be fitted."""
     predictions, facts = [], []
@@ -38,6 +45,7 @@ def encode(
         if part.predictions:
             predictions.append(encode_predictions(part.predictions, settings, codebook, clock))
             binning.assign(part.predictions, predictions[-1], sampled)
+            roster.assign(part.predictions, predictions[-1])
         if part.facts:
             facts.append(encode_facts(part.facts, join.facts_read))
             join.facts_read += len(part.facts)

@@ -13,10 +13,15 @@ from monitor.checks.book import AlertBook, BookState
 from monitor.checks.incidents import Matches, Notice
 from monitor.checks.reset import outgrown_features, reset
 from monitor.checks.watch import Watch
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.engine.intake import Queue, encode
 from monitor.engine.schedule import Clock, Schedule
 from monitor.events.batch import Events, HoldOut
+from monitor.experiments import announcing
+from monitor.experiments.counting import Host
+from monitor.experiments.roster import Roster
+from monitor.experiments.state import RosterState
 from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
 from monitor.join.join import Join
@@ -30,7 +35,7 @@ from monitor.store.parts import Parts
 from monitor.times import DAWN, FOREVER, ceil, floor
 from monitor.windows.baseline import STAGES
 from monitor.windows.baselines import Baselines, BaselinesState
-from monitor.windows.buckets import Buckets
+from monitor.windows.buckets import Buckets, Kept
 from monitor.windows.maturity import Maturity, MaturityState
 from monitor.windows.pulse import Pulse
 from monitor.windows.reference import count_reference
@@ -54,15 +59,21 @@ class Effects:
 
 class Model:
     def __init__(
-        self, name: str, settings: ModelSettings, database: Database, matches: Matches, held: Mapping[str, HoldOut]
+        self,
+        name: str,
+        settings: ModelSettings,
+        database: Database,
+        matches: Matches,
+        held: Mapping[str, HoldOut],
+        experiments: Mapping[str, ExperimentSettings],
     ) -> None:
         self.settings = settings
         self.timing = settings.timing
         self._matches = matches
         self._documents = documents = Documents(database, name)
-        self._codebook = codebook = Codebook(name, settings, documents)
+        self._codebook = codebook = Codebook(name, settings, documents, len(experiments))
         self._dtype = prediction_dtype(settings, codebook)
-        self._buckets = Buckets(Parts(database, name), documents, self.timing.bucket)
+        self._buckets = Buckets(Parts(database, name), documents.open("kept", Kept()), self.timing.bucket)
         self._traffic = documents.open("traffic", Traffic())
         self.clock = documents.open("clock", Clock())
         self._schedule = Schedule(self.clock, self.timing)
@@ -72,6 +83,13 @@ class Model:
         self.alerts = AlertBook(name, documents.open("alerts", BookState()), self.timing.longest)
         values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
         self._metrics = {metric.name: metric for metric in [*task_metrics(settings.task, settings.k), *values]}
+        self.roster = Roster(
+            documents.open("experiments", RosterState()),
+            Host(name, settings, codebook, self._metrics, database),
+            experiments,
+            self.clock.last_event,
+        )
+        self.join.followers += self.roster.experiments.values()
         sample = Journal(database, name, "sample", sample_dtype(codebook))
         self.binning = Binning(settings, codebook, sample, self.timing.baseline // STAGES)
         placed = documents.open("baselines", BaselinesState())
@@ -97,7 +115,7 @@ class Model:
     def ingest(self, events: Sequence[Events], until: int, wall: int | None, effects: Effects) -> None:
         """Joins the events in order of arrival, and runs the checks that fall between them and up to `until`."""
         predictions, facts, self._sampled = encode(
-            events, self.settings, self._codebook, self.binning, self.join.state, self.clock.time
+            events, self.settings, self._codebook, self.binning, self.roster, self.join.state, self.clock.time
         )
         if self.clock.time == DAWN:
             first = min([until, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])
@@ -107,8 +125,9 @@ class Model:
         while until != DAWN and (due := self._next_check(predictions, facts, wall)) <= until:
             self._join_before(due, predictions, facts, until, effects)
             self._advance(due)
-            self._check(effects)
-            if due >= self._schedule.live_from(wall):
+            live = due >= self._schedule.live_from(wall)
+            self._check(effects, live)
+            if live:
                 effects.notices += self.alerts.notices(self._matches)
         self._join_before(FOREVER, predictions, facts, until, effects)
         self._advance(until)
@@ -135,6 +154,7 @@ class Model:
         total = self.view().total()
         if timeless or not len(total):
             self.maturity.reach(self._end)
+            self.roster.check(self.view(), self._needed)
             return
         if (total.labelled == total.predictions).all():
             checked = self.maturity.state.until
@@ -171,6 +191,7 @@ class Model:
         self.join.save(self.clock.time)
         self.binning.save(self.clock.time)
         self._buckets.save()
+        self.roster.save()
         self._documents.save()
 
     @property
@@ -216,6 +237,7 @@ class Model:
     def _count(self, changes: Changes) -> None:
         self._baselines.note(changes)
         self._buckets.add(changes)
+        self.roster.count(self.clock.time)
 
     def _add_predictions(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
         accepted = self.join.add_predictions(records, self.clock.time, rows, statuses)
@@ -236,6 +258,7 @@ class Model:
         self._pulse.late.note(len(arrivals), late, self.clock.time, self.timing.resolve_after)
         self._baselines.note_outcomes(records["ts"])
         self.maturity.note_outcomes(int(records["arrival"][-1]))
+        self.roster.note_outcomes(int(records["arrival"][-1]))
 
     def _advance(self, instant: int) -> None:
         if instant > self.clock.time:
@@ -243,18 +266,22 @@ class Model:
             self.join.advance(instant)
             self._buckets.expire(min(instant, self._end), self._needed, self.settings.retention)
 
-    def _check(self, effects: Effects) -> None:
+    def _check(self, effects: Effects, live: bool = False) -> None:
         began, clock = perf_counter(), self.clock
         elapsed, before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
-        self.maturity.update(self._buckets, clock.time)
+        self.maturity.update(self._buckets.read, clock.time)
         latest = self.view()
         if before is None:
             before, elapsed = floor(max(self._traffic.first, clock.time - self._lag), self.timing.bucket), 0
         skipped = self._schedule.skipped(before, latest.mature_until, elapsed)
         for view in [*(replace(latest, mature_until=until) for until in skipped), latest]:
             self._baselines.update(view)
-            self._record([*self.watch.check(view, self.alerts.firing)], view, effects)
+            found = [*self.watch.check(view, self.alerts.firing)]
+            if view is latest:
+                self.roster.check(view, self._needed)
+                found += announcing.findings(self.roster.experiments, self.alerts.firing, clock.time, live)
+            self._record(found, view, effects)
         effects.check_seconds.append(perf_counter() - began)
 
     def _record(self, findings: Iterable[Finding], view: View, effects: Effects) -> None:

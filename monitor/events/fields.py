@@ -61,6 +61,10 @@ class Columns:
                 ]
         return found
 
+    def lacks(self, name: str) -> bool:
+        """A quick way to tell that no event has the field."""
+        return not any(path in self._keys or steps(path)[0] in self._keys for path in self.layout.paths(name))
+
     def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
         """True also where the field is null."""
         return [value is not _ABSENT for value in self.raw(name, under, _ABSENT)]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from monitor.arrays import Array, Bools, Ints
@@ -45,14 +46,14 @@ class ModelDecoder:
         shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
 
         if not carried:
-            event_ids = [text_hash(found) if found else 0 for found in columns.read("event_id", parse.identifier)]
-            shared |= _timed(outcome_ts, arrivals) | {"event_id": np.array(event_ids, np.uint64)}
+            shared |= _timed(outcome_ts, arrivals) | {"event_id": _hashes(columns, "event_id")}
             return Events(facts=_fact_table(facts, shared, _kept(columns), carried))
 
         versions = [found or DEFAULT_VERSION for found in columns.read("version", parse.version)]
         outputs = read_outputs(columns, self.settings, versions, self._read_class)
         table: dict[str, Any] = shared | _timed(ts, arrivals)
         table["version"] = pa.array(versions, pa.string())
+        table["arm"], table["unit"] = _arms(columns, table["version"]), _hashes(columns, "unit")
         table["served"] = outputs.served.astype(np.int16)
         table["output"] = pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1])
         for at, name in enumerate(self.settings.segments):
@@ -82,6 +83,19 @@ def _ids(columns: Columns) -> list[str | None]:
     if len(parts) < 2:
         return parts[0] if parts else [None] * len(columns)
     return [None if None in row else _ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
+
+
+def _arms(columns: Columns, versions: pa.Array) -> pa.Array:
+    if columns.lacks("arm"):
+        return versions
+    return pc.coalesce(pa.array(columns.read("arm", parse.version), pa.string()), versions)
+
+
+def _hashes(columns: Columns, name: str) -> Array:
+    """Of a field that holds an id; 0 where it is absent."""
+    if columns.lacks(name):
+        return np.zeros(len(columns), np.uint64)
+    return np.array([text_hash(found) if found else 0 for found in columns.read(name, parse.identifier)], np.uint64)
 
 
 def _times(columns: Columns, name: str, latest: int) -> Ints:

@@ -95,12 +95,13 @@ class Shape:
     values: list[StoredValue] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
     features: list[Feature] = field(default_factory=list)
+    experiment_slots: int = 0  # the most experiments that have run at once
 
 
 class Codebook:
     """Raises UserError if the stored sums were made under settings that the new ones cannot continue."""
 
-    def __init__(self, model: str, settings: ModelSettings, documents: Documents) -> None:
+    def __init__(self, model: str, settings: ModelSettings, documents: Documents, experiments: int) -> None:
         fixed = {
             "task": settings.task or "none",
             "classes": str(list(settings.classes)),
@@ -142,6 +143,7 @@ class Codebook:
         epoch = Epoch(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
         shape.epochs += [] if epoch in shape.epochs else [epoch]
         shape.segment_fields += [name for name in settings.segments if name not in shape.segment_fields]
+        shape.experiment_slots = self.experiment_slots = max(shape.experiment_slots, experiments)
         self.epochs = shape.epochs
         self.epoch = shape.epochs.index(epoch)
         self.segment_fields = shape.segment_fields

@@ -6,20 +6,22 @@ outlive one, the fact is recorded again with a later expiry.
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
 from monitor.arrays import Array, Ints, largest, lasts, stack
 from monitor.config.model import ModelSettings
 from monitor.join.codebook import Codebook
-from monitor.join.contribution import Contribution, Entries
+from monitor.join.contribution import Contribution
 from monitor.join.countdown import Countdown
-from monitor.join.index import Index, Keys
+from monitor.join.index import Keys
+from monitor.join.memory import Memory
 from monitor.join.records import FACT, mix, prediction_dtype
+from monitor.join.standing import Entries
 from monitor.metrics.changes import Changes
 from monitor.store.database import Database
 from monitor.store.documents import Documents
-from monitor.store.journal import Journal
 from monitor.times import DAWN, HOUR
 
 EXPIRY_STEPS = 500
@@ -39,17 +41,12 @@ class JoinState:
             self.irregular[kind] = self.irregular.get(kind, 0) + count
 
 
-class _Memory:
-    """Records of one kind: the journal, and the index over it."""
+class Follower(Protocol):
+    """Keeps sums of its own, from the same entries as the buckets."""
 
-    def __init__(self, database: Database, model: str, kind: str, dtype: np.dtype) -> None:
-        self.journal = Journal(database, model, kind, dtype)
-        self.index = Index(dtype, database.folder)
+    def add_predictions(self, known: Entries, new: Entries, facts: Entries) -> None: ...
 
-    def add(self, records: Array, clock: int) -> None:
-        if len(records):
-            self.journal.append(records)
-            self.index.add(records, clock)
+    def change_outcomes(self, predictions: Entries, before: Entries, after: Entries) -> None: ...
 
 
 class Join:
@@ -60,11 +57,12 @@ class Join:
     ) -> None:
         self.state = documents.open("join", JoinState())
         self.remembered = Countdown()
+        self.followers: list[Follower] = []
         self._span = settings.labels.wait + settings.labels.grace
         self._waits = np.array([epoch.wait for epoch in codebook.epochs])
         self._contribution = Contribution(settings, codebook)
-        self._predictions = _Memory(database, model, "predictions", prediction_dtype(settings, codebook))
-        self._facts = _Memory(database, model, "facts", FACT)
+        self._predictions = Memory(database, model, "predictions", prediction_dtype(settings, codebook))
+        self._facts = Memory(database, model, "facts", FACT)
 
     def load(self, clock: int) -> None:
         for records in self._predictions.journal.read():
@@ -100,6 +98,8 @@ class Join:
         facts = self._facts_of(keys, clock)
         self._contribution.of_predictions(new.records, rows)
         self._contribution.of_outcomes(new, facts, rows, +1)
+        for follower in self.followers:
+            follower.add_predictions(Entries(known_entry, known), new, facts)
         if len(facts.entry):
             self._hold(facts, largest(new.entry, new.records["expires"], len(keys.hi), DAWN)[facts.entry], clock)
         self._predictions.add(new.records, clock)
@@ -133,6 +133,8 @@ class Join:
         self._contribution.of_outcomes(changed, known, rows, -1)
         after = Entries(np.concatenate([known.entry, new.entry]), stack([known.records, new.records]))
         self._contribution.of_outcomes(changed, after, rows, +1)
+        for follower in self.followers:
+            follower.change_outcomes(changed, known, after)
         # Late facts are kept too: a version that scores the id later may be in time for them.
         self._facts.add(new.records, clock)
         return int(np.count_nonzero(late & records["first"]))

@@ -39,6 +39,8 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
             ("output", *output),
             ("segments", "<u2", (len(codebook.segment_fields),)),
             ("bins", "u1", (len(codebook.features),)),
+            ("arms", "<u4", (codebook.experiment_slots,)),  # in each experiment: its serial number, and the arm
+            ("unit", "<u8", (min(codebook.experiment_slots, 1),)),  # a hash, or 0
         ]
     )
 
@@ -51,7 +53,7 @@ def _copied(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
 
 
 def encode_predictions(table: pa.Table, settings: ModelSettings, codebook: Codebook, clock: int) -> Array:
-    """Without their `bins`."""
+    """Without their `bins`, `arms` and `unit`."""
     records = _copied(table, prediction_dtype(settings, codebook), "served")
     clock = max(clock, int(records["arrival"].max()))
     versions = table["version"].combine_chunks().dictionary_encode()

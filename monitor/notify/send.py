@@ -90,8 +90,8 @@ def _through_apprise(url: str, notice: Notice) -> None:
     if url.lower().startswith("pagerduty://"):
         # By default, the news that an incident is over would open another.
         service.action, service.dedup = "map", service.dedup or notice.incident
-    critical = any(alert.severity == "critical" for alert in notice.alerts)
-    kind = NotifyType.SUCCESS if not notice.is_firing else NotifyType.FAILURE if critical else NotifyType.WARNING
+    kinds = {"critical": NotifyType.FAILURE, "warning": NotifyType.WARNING, "info": NotifyType.INFO}
+    kind = kinds[wording.by_importance(notice.alerts)[0].severity] if notice.is_firing else NotifyType.SUCCESS
     result = Apprise(service).notify(wording.text(notice), wording.title(notice), kind, body_format=NotifyFormat.TEXT)
     if not result:
         raise Undelivered(_cause(" ".join(entry.message for entry in result.logs())))

@@ -1,9 +1,11 @@
 """A test notification, sent the way that a real one is."""
 
 import secrets
+from typing import cast
 
 from monitor.checks.alerts import Alert, Subject
 from monitor.checks.incidents import Notice
+from monitor.config.limits import AlertSeverity
 from monitor.config.receivers import Receiver
 from monitor.notify.bodies import api_firing
 from monitor.notify.send import Undelivered, post_alerts, send, time_to_notify
@@ -15,17 +17,10 @@ SUMMARY = "This is a test of model-monitor's notifications. Nothing is wrong."
 def why_undelivered(name: str, receiver: Receiver) -> str | None:
     """Sends one. But for its name it fits the receiver's `match`, so that it is routed onwards like a real one."""
     labels = receiver.labels
-    about = {key: labels.get(key) for key in ("version", "metric", "feature", "segment", "value")}
+    about = {key: labels.get(key) for key in ("version", "metric", "feature", "segment", "value", "experiment")}
     subject = Subject("TestNotification", **about)
-    critical = labels.get("severity") == "critical"
-    alert = Alert(
-        secrets.token_hex(8),
-        labels.get("model", "test"),
-        subject,
-        now(),
-        "critical" if critical else "warning",
-        SUMMARY,
-    )
+    severity = cast(AlertSeverity, labels.get("severity", "warning"))
+    alert = Alert(secrets.token_hex(8), labels.get("model", "test"), subject, now(), severity, SUMMARY)
     try:
         if receiver.kind == "alertmanager":
             lease = time_to_notify(receiver)

@@ -22,6 +22,7 @@ _ENDINGS = {
     "retired": "Ended, since its version or segment no longer has traffic.",
     "removed": "Ended, since it is no longer configured.",
     "accepted": "Ended, since the baseline was reset and this is the new normal.",
+    "announced": "Ended, since it is news no longer.",
 }
 _OPENS_MARKUP = re.compile(r"(?<![^\W_])@|<(?=\S)|\](?=\()")
 _ZERO_WIDTH_SPACE = "\u200b"

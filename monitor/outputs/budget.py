@@ -11,7 +11,7 @@ from monitor.metrics.catalogue import task_metrics
 from monitor.outputs.series import Series
 from monitor.report.summaries import FEW_CLASSES, PAIRS_LISTED
 
-MOST_STATE_SERIES = 28
+MOST_STATE_SERIES = 29
 MOST_CURVE_SERIES = {"binary": 429, "regression": 44}
 SERIES_PER_CLASS = 5
 DISTANCES, USUAL_BINS = 8, 13
@@ -22,15 +22,16 @@ class Detail(IntEnum):
     """In the order of keeping: the last is the first to go."""
 
     METRICS = 0
-    COMPARISONS = 1
-    DRIFT = 2
-    CONFUSION = 3
-    CURVES = 4
-    CLASSES = 5
-    SEGMENTS = 6
-    DRIFT_BINS = 7
-    SEGMENT_EXTRAS = 8
-    PROVISIONAL_DETAIL = 9
+    EXPERIMENTS = 1
+    COMPARISONS = 2
+    DRIFT = 3
+    CONFUSION = 4
+    CURVES = 5
+    CLASSES = 6
+    SEGMENTS = 7
+    DRIFT_BINS = 8
+    SEGMENT_EXTRAS = 9
+    PROVISIONAL_DETAIL = 10
 
 
 class Block(NamedTuple):

@@ -6,6 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from monitor.experiments.results import Comparison, Rate
 from monitor.report.schema import Bin, CalibrationBin, Figure
 
 UNDEFINED = "-"
@@ -23,7 +24,7 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}" if value else "0"
 
 
-def interval(figure: Figure) -> str:
+def interval(figure: Figure | Comparison | Rate) -> str:
     return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
 
 

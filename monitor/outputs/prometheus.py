@@ -5,8 +5,9 @@ from datetime import datetime
 
 from monitor.checks.alerts import Alert
 from monitor.engine.engine import STATUSES
-from monitor.outputs.budget import Detail, within
+from monitor.outputs.budget import Block, Detail, within
 from monitor.outputs.checks import check_blocks
+from monitor.outputs.experiments import experiment_blocks
 from monitor.outputs.quality import quality_blocks, windows_of
 from monitor.outputs.series import Family, Labels, Series
 from monitor.report.schema import ModelReport, Report
@@ -42,11 +43,17 @@ def report_series(
         yield Series(REJECTED, {"reason": reason}, count)
     for name, model in report["models"].items():
         its = [alert for alert in firing if alert.model == name]
-        yield from _of_model(model, {"model": name}, views[name], its, silenced)
+        tests = [
+            block
+            for key, each in report["experiments"].items()
+            if each["model"] == name
+            for block in experiment_blocks(key, each)
+        ]
+        yield from _of_model(model, {"model": name}, views[name], its, silenced, tests)
 
 
 def _of_model(
-    model: ModelReport, labels: Labels, view: View, firing: list[Alert], silenced: Container[str]
+    model: ModelReport, labels: Labels, view: View, firing: list[Alert], silenced: Container[str], tests: list[Block]
 ) -> list[Series]:
     """Alerts and the state of the join are never dropped."""
     always = [Series(FIRING, labels, len(firing)), *(Series(ALERT, alert.labels, 1) for alert in firing)]
@@ -54,7 +61,7 @@ def _of_model(
     always += [series for series in _state(model, labels) if series.value is not None]
     taken = len(always) + len(Detail) + 1
     blocks = *quality_blocks(model, labels, [*view.metrics.values()]), *check_blocks(model, labels, view.metrics)
-    kept, dropped = within(blocks, view.settings.max_series - taken)
+    kept, dropped = within([*blocks, *tests], view.settings.max_series - taken)
     always += [Series(DROPPED, labels | {"detail": detail.name.lower()}, dropped[detail]) for detail in Detail]
     return [*always, Series(EXPORTED, labels, taken + len(kept)), *kept]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from monitor.metrics.catalogue import KEY_METRICS
-from monitor.outputs import text_checks, text_comparisons, text_details
+from monitor.outputs import text_checks, text_comparisons, text_details, text_experiments
 from monitor.outputs.cells import PROVISIONAL, interval, literal, number, table
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
 from monitor.times import SECOND, about
@@ -19,6 +19,8 @@ ENDED_ALERTS_SHOWN = 20
 def render(report: Report, brief: bool = False) -> Group:
     """The alerts come last, where a terminal leaves them in sight."""
     parts = [part for name, model in report["models"].items() for part in _model(name, model, brief)]
+    for name, result in report["experiments"].items():
+        parts += text_experiments.experiment(name, result, brief)
     parts.append(Group(_events(report["events"]), *(literal(note, "yellow") for note in report["notes"])))
     parts.append(Group(*_alerts(report["alerts"])))
     return Group(*[line for part in parts for line in (part, "")][:-1])
@@ -104,6 +106,6 @@ def _alerts(alerts: list[AlertReport]) -> Iterator[RenderableType]:
     for alert in [*ended[-ENDED_ALERTS_SHOWN:], *firing]:
         whose = " ".join(filter(None, (alert["model"], alert["version"])))
         when = f"{alert['started']} to {alert['ended']}" if alert["ended"] else f"FIRING since {alert['started']}"
-        colour = "" if alert["ended"] else "red" if alert["severity"] == "critical" else "yellow"
+        colour = "" if alert["ended"] else {"critical": "red", "warning": "yellow"}.get(alert["severity"], "green")
         yield literal(f"{alert['name']} on {whose}, {when}{' (silenced)' * alert['silenced']}", f"bold {colour}")
         yield literal(f"  {alert['summary']}")

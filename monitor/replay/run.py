@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.engine.engine import Engine, reasons_of
 from monitor.events.batch import Batch, Events, Kind, Reject
@@ -35,6 +36,7 @@ def replay(
     predictions: Sequence[Path],
     outcomes: Sequence[Path] = (),
     watcher: Watcher | None = None,
+    experiments: Mapping[str, ExperimentSettings] | None = None,
 ) -> Report:
     watcher = watcher or Watcher()
     kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
@@ -48,7 +50,7 @@ def replay(
 
         notes: list[str] = []
         suited = {name: _suited(name, models[name], spool, notes) for name, spool in spools.items()}
-        engine = Engine(suited, database, references=references)
+        engine = Engine(suited, database, references=references, experiments=experiments)
         for name, spool in spools.items():
             _feed(engine, name, spool, reasons[name], watcher)
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))

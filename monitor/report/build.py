@@ -7,6 +7,7 @@ from monitor.config.limits import Basis
 from monitor.config.model import DEFAULT_VERSION
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Model
+from monitor.experiments.results import Result
 from monitor.report.baselines import baseline_notes, baseline_reports
 from monitor.report.checked import Checks
 from monitor.report.comparisons import Comparisons
@@ -48,16 +49,18 @@ def event_counts(counts: Counts) -> EventCounts:
 def build_report(engine: Engine, timeless: frozenset[str] = frozenset()) -> Report:
     """The models in `timeless` had no times, and get totals only."""
     models, notes = {}, []
+    experiments: dict[str, Result] = {}
     for name, model in engine.models.items():
         view = model.view()
         comparisons = Comparisons(view, timed=name not in timeless and view.clock != DAWN)
         models[name] = _model(model, comparisons)
+        experiments |= {key: each.result(comparisons.timed) for key, each in model.roster.experiments.items()}
         found = *_notes(models[name], view), *_reference_notes(view), *comparisons.notes()
         notes += [f"{name}: {note}" for note in (*found, *baseline_notes(models[name], view))]
     return {
         "events": event_counts(engine.counts),
         "models": models,
-        "experiments": {},
+        "experiments": experiments,
         "alerts": [alert_report(alert, engine.silences.covers(alert)) for alert in engine.alerts],
         "notes": notes,
     }
@@ -74,6 +77,7 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
         "feature": subject.feature,
         "segment": {subject.segment: subject.value or ""} if subject.segment else None,
         "window": subject.window,
+        "experiment": subject.experiment,
         "started": iso(alert.started),
         "ended": None if alert.ended is None else iso(alert.ended),
         "ending": alert.ending,

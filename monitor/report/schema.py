@@ -2,6 +2,8 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from monitor.experiments.results import Result
+
 
 class EventCounts(TypedDict):
     read: int
@@ -223,6 +225,7 @@ class AlertReport(TypedDict):
     feature: str | None
     segment: dict[str, str] | None
     window: str | None
+    experiment: str | None
     started: str
     ended: str | None
     ending: str | None
@@ -235,7 +238,7 @@ class AlertReport(TypedDict):
 class Report(TypedDict):
     events: EventCounts
     models: dict[str, ModelReport]
-    experiments: dict[str, object]
+    experiments: dict[str, Result]
     alerts: list[AlertReport]
     notes: list[str]
 

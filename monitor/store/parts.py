@@ -1,6 +1,6 @@
 """A model's buckets on disk. Adding to a bucket appends a part, so that a late label does not rewrite it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import sqlalchemy as sql
 
@@ -8,7 +8,8 @@ from monitor.metrics.cells import Cells, merge
 from monitor.metrics.changes import Changes
 from monitor.store.blocks import pack_cells, pack_changes, unpack_cells, unpack_changes
 from monitor.store.database import SHARD, Database
-from monitor.store.schema import buckets, changes
+from monitor.store.schema import buckets, changes, journal
+from monitor.times import DAWN, FOREVER
 
 MOST_PARTS = 8
 
@@ -31,6 +32,12 @@ class Parts:
     def read(self, width: int, start: int, end: int, segments: bool) -> list[Cells]:
         rows = self._connection.execute(self._read_all if segments else self._read_overall, _range(width, start, end))
         return [unpack_cells(block) for row in rows for block in row]
+
+    def each(self, width: int) -> Iterator[tuple[int, Cells]]:
+        """Every part of that width with its start, without the segments."""
+        query = self._read_overall.add_columns(buckets.c.start)
+        for block, start in self._connection.execute(query, _range(width, DAWN, FOREVER)):
+            yield start, unpack_cells(block)
 
     def add(self, width: int, added: Changes) -> None:
         if not len(added):
@@ -65,6 +72,12 @@ class Parts:
             overall, segments = map(pack_cells, cells.split())
             rows.append({**self._owner, "width": width, "start": start, "overall": overall, "segments": segments})
         self._connection.execute(buckets.insert(), rows)
+
+
+def forget(database: Database, owner: str) -> None:
+    """Deletes its buckets and its journal."""
+    for table in (buckets, changes, journal):
+        database.connection.execute(table.delete().filter_by(shard=SHARD, model=owner))
 
 
 def _range(width: int, start: int, end: int) -> dict[str, int]:

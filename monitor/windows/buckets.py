@@ -3,12 +3,16 @@
 New changes wait in a list and are *folded* into the stored parts now and then. A read is the parts plus the list.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 
+import numpy as np
+
+from monitor.arrays import Bools, Ints
 from monitor.metrics.cells import SEGMENT_SHIFT, Cells, merge
 from monitor.metrics.changes import Changes, combine
-from monitor.store.documents import Documents
 from monitor.store.parts import Parts
 from monitor.times import DAWN, DAY, FOREVER, HOUR, ceil, floor
 
@@ -44,14 +48,15 @@ class _Span:
 
 
 class Buckets:
-    def __init__(self, parts: Parts, documents: Documents, bucket: int) -> None:
+    def __init__(self, parts: Parts, kept: Kept, bucket: int) -> None:
         self._parts = parts
         self._widths = [bucket, *(width for width in (HOUR, DAY) if width > bucket and width % bucket == 0)]
-        kept = documents.open("kept", Kept(dict.fromkeys(self._widths, DAWN)))
+        kept.since = kept.since or dict.fromkeys(self._widths, DAWN)
         self._kept, self.pins = kept.since, kept.pins
         self._waiting = parts.logged_changes()
         self._logged = len(self._waiting)
         self._spans: dict[Hashable, _Span] = {}
+        self._followed: dict[str, set[int]] = {}
 
     def add(self, changes: Changes) -> None:
         if len(changes):
@@ -84,6 +89,36 @@ class Buckets:
         widths = [width for width in self._widths if width >= least]
         return next((w for w in widths if any(low <= start and end <= high for low, high in self._ranges(w))), None)
 
+    def rounded(self, instants: Ints, up: bool = False) -> Ints:
+        """To the finest width that is kept at each, pinned or not."""
+        width = np.full(len(instants), self._widths[-1])
+        for finer in self._widths[-2::-1]:
+            width[self._are_kept(instants, finer)] = finer
+        edges: Ints = (instants + (width - 1) * up) // width * width
+        return edges
+
+    def pin_edges(self, edges: Iterable[int]) -> None:
+        """Keeps a read exact that begins or ends at these rounded times, in place of all earlier pins."""
+        pins = [
+            Pin(floor(edge, coarser), ceil(edge, coarser), width)
+            for edge in edges
+            for width, coarser in pairwise(self._widths)
+            if DAWN < edge < FOREVER and edge % coarser
+        ]
+        self.pins.clear()
+        self.pins.update({f"{pin.width} {pin.start}": pin for pin in pins})
+
+    def timeline(self, wanted: Callable[[Ints], Bools]) -> Changes:
+        """The keys that are wanted, without segments, by bucket at the finest width that is kept there."""
+        found = [block.where(wanted(block.keys)) for block in self._waiting]
+        for finer, width in pairwise([0, *self._widths]):
+            for start, cells in self._parts.each(width):
+                at = np.array([start])
+                if self._are_kept(at, width)[0] and not (finer and self._are_kept(at, finer)[0]):
+                    cells = cells.where(wanted(cells.keys))
+                    found.append(Changes(at.repeat(len(cells)), cells.keys, cells.sums))
+        return combine(found)
+
     def read(self, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
         """The cells of [start, end); from DAWN, the total. Unless `pinned`, an edge is rounded down to what is kept."""
         if start == DAWN:
@@ -93,22 +128,33 @@ class Buckets:
             parts = [part for piece in _pieces(start, end, self._widths) for part in self._parts.read(*piece, segments)]
         return merge([*parts, *self._changes(start, end, segments)]).settled()
 
-    def follow(self, name: Hashable, start: int, end: int, segments: bool = False) -> Cells:
+    def follow(self, name: Hashable, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
         """As `read`, for a range that moves forwards: reads only what entered, left or changed since last time."""
-        span = self._spans.get((name, segments))
-        if span is None or not self._slides(span, start, end):
-            span = self._spans[name, segments] = _Span(start, end, segments, self.read(start, end, segments), 0)
+        span, read = self._spans.get((name, segments)), partial(self.read, segments=segments, pinned=pinned)
+        if span is None or not self._slides(span, start, end, pinned):
+            span = self._spans[name, segments] = _Span(start, end, segments, read(start, end), 0)
         else:
             moves = self._changes(span.start, span.end, segments, span.applied)
-            moves += [self.read(span.end, end, segments)] if end > span.end else []
-            moves += [-self.read(span.start, start, segments)] if start > span.start else []
+            moves += [read(span.end, end)] if end > span.end else []
+            moves += [-read(span.start, start)] if start > span.start else []
             span.start, span.end = start, end
             span.cells = merge([span.cells, *moves]).settled() if any(map(len, moves)) else span.cells
         span.applied = len(self._waiting)
         return span.cells
 
-    def _slides(self, span: _Span, start: int, end: int) -> bool:
-        exact = span.start >= self._kept[self._widths[0]] or span.start == start == DAWN
+    def follow_between(self, name: str, edges: Sequence[int], segments: bool) -> list[Cells]:
+        """Follows the range between each two pinned edges, and no longer those that were followed under this name."""
+        for start in self._followed.get(name, set()) - set(edges[:-1]):
+            del self._spans[(name, start), segments]
+        self._followed[name] = set(edges[:-1])
+        return [self.follow((name, start), start, end, segments, pinned=True) for start, end in pairwise(edges)]
+
+    def _are_kept(self, instants: Ints, width: int) -> Bools:
+        inside: Bools = np.searchsorted(np.ravel(self._ranges(width)), instants, side="right") % 2 == 1
+        return inside
+
+    def _slides(self, span: _Span, start: int, end: int, pinned: bool) -> bool:
+        exact = pinned or span.start >= self._kept[self._widths[0]] or span.start == start == DAWN
         return exact and span.start <= start <= (span.start + span.end) // 2 and span.end <= end
 
     def _aligned(self, instant: int) -> int:
@@ -137,7 +183,7 @@ class Buckets:
     def _fold(self) -> None:
         for span in self._spans.values():
             moves = self._changes(span.start, span.end, span.segments, span.applied)
-            span.cells, span.applied = merge([span.cells, *moves]).settled(), 0
+            span.cells, span.applied = merge([span.cells, *moves]).settled() if any(map(len, moves)) else span.cells, 0
         changes = combine(self._waiting)
         for width in self._widths:
             changes = changes if width == self._widths[0] else changes.widened(width)

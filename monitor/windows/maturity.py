@@ -5,6 +5,7 @@ a cohort is complete or older than `wait`.
 """
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,6 @@ from monitor.config.model import ModelSettings
 from monitor.metrics import delays
 from monitor.metrics.cells import CELL_MASK, Cells, Stat
 from monitor.times import DAWN, HOUR, floor
-from monitor.windows.buckets import Buckets
 
 COMPLETE = 0.99
 """The share of a cohort that must have its outcome, and the quantile of delay at which labels are mature."""
@@ -21,6 +21,9 @@ COHORT_SIZE = 100
 MOST_OF_RARE_CLASS_MISSING = 0.1
 """The unlabelled rest of a cohort might all belong to the rarer class, so it must also be small beside that class."""
 SHORTEST_HALF_LIFE = 12 * HOUR
+
+Reader = Callable[[int, int], Cells]
+"""Gives the cells between two times."""
 
 
 @dataclass
@@ -63,16 +66,19 @@ class MaturityState:
 
 
 class Maturity:
-    def __init__(self, state: MaturityState, settings: ModelSettings, value_codes: dict[str, int]) -> None:
+    def __init__(
+        self, state: MaturityState, settings: ModelSettings, value_codes: dict[str, int], of: Sequence[str] = ()
+    ) -> None:
+        """With `of`, it waits for the outcomes of those metrics alone, and for the first one's in any case."""
         self.state = state
         self._labels = settings.labels
-        self._task = settings.task
+        self._task = None if of and set(of) <= settings.values.keys() else settings.task
         self._bucket = settings.timing.bucket
         # Beside labels, a value that may stay away for good is not waited for.
         self._awaited_values = [
             delays.FIRST_VALUE_STREAM + value_codes[name]
             for name, value in settings.values.items()
-            if value.zero_if_absent or not settings.task
+            if (not of or name in of) and (value.zero_if_absent or not self._task or name in of[:1])
         ]
         self._expects_outcomes = bool(settings.task or settings.values)
 
@@ -99,14 +105,14 @@ class Maturity:
     def note_outcomes(self, last_arrival: int) -> None:
         self.state.last_outcome = max(self.state.last_outcome, last_arrival)
 
-    def update(self, buckets: Buckets, clock: int) -> None:
+    def update(self, read: Reader, clock: int) -> None:
         state = self.state
         # While predictions go on without outcomes, the labels' own time stands still.
         silence = min(state.last_prediction, clock) - state.last_outcome if self._expects_outcomes else 0
         heard_until = clock - min(max(silence, 0), self._labels.grace)
         if self._labels.mature_after is None and self._expects_outcomes:
             self._close_cohort(clock)
-            state.cohorts = [c for c in state.cohorts if not self._absorb(c, buckets, clock, heard_until)]
+            state.cohorts = [c for c in state.cohorts if not self._absorb(c, read, clock, heard_until)]
         if self.after is not None and state.forming_since != DAWN:
             self.reach(floor(heard_until - self.after, self._bucket))
 
@@ -123,11 +129,11 @@ class Maturity:
             state.cohorts.append(Cohort(state.forming_since, end, clock))
             state.forming_since, state.forming = end, 0
 
-    def _absorb(self, cohort: Cohort, buckets: Buckets, clock: int, heard_until: int) -> bool:
+    def _absorb(self, cohort: Cohort, read: Reader, clock: int, heard_until: int) -> bool:
         waited_out = cohort.end + self._labels.wait <= heard_until
         if clock < cohort.next_look and not waited_out:
             return False
-        cells = buckets.read(cohort.start, cohort.end).pooled()
+        cells = read(cohort.start, cohort.end).pooled()
         found = _delays_by_stream(cells)
         if not waited_out and not self._is_complete(cells, found):
             cohort.next_look = clock + (clock - cohort.end) // 4
@@ -139,7 +145,9 @@ class Maturity:
             if timed := {at: count for at, count in counts.items() if at != delays.UNTIMED}:
                 state.streams.setdefault(stream, Stream()).absorb(timed, clock, half_life)
         state.waited_out |= waited_out
-        awaited = [s for s in state.streams if s < delays.FIRST_VALUE_STREAM or s in self._awaited_values]
+        awaited = [
+            s for s in state.streams if (self._task and s < delays.FIRST_VALUE_STREAM) or s in self._awaited_values
+        ]
         if state.waited_out or (awaited and (self._task != "binary" or {0, 1} <= state.streams.keys())):
             state.learned = max((state.streams[s].quantile() for s in awaited), default=self._labels.wait)
         return True

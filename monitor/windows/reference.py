@@ -11,9 +11,10 @@ from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
 from monitor.events.batch import MISSING, Events, HoldOut, Reject
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook, Dictionary, Words
-from monitor.join.contribution import Contribution, Entries
+from monitor.join.contribution import Contribution
 from monitor.join.features import MISSING_BIN
 from monitor.join.records import FACT, encode_facts, encode_predictions
+from monitor.join.standing import Entries
 from monitor.metrics.catalogue import Metric, estimates
 from monitor.metrics.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
 from monitor.metrics.changes import BIN_SHIFT, FEATURE_SHIFT, Changes, combine

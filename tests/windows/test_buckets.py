@@ -17,7 +17,7 @@ from monitor.store.documents import Documents
 from monitor.store.parts import Parts
 from monitor.times import DAWN, DAY, FOREVER, HOUR, MINUTE
 from monitor.windows import buckets
-from monitor.windows.buckets import Buckets
+from monitor.windows.buckets import Buckets, Kept
 from tests.driver import START
 
 BUCKET, NEEDED, RETENTION = 20 * MINUTE, 30 * HOUR, 4 * DAY
@@ -43,7 +43,7 @@ class Stored:
 
     def open(self):
         self._documents = Documents(self._database, "m")
-        self.buckets = Buckets(Parts(self._database, "m"), self._documents, BUCKET)
+        self.buckets = Buckets(Parts(self._database, "m"), self._documents.open("kept", Kept()), BUCKET)
 
     def save(self):
         self.buckets.save()

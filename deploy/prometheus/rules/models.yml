@@ -26,6 +26,7 @@ groups:
             {{ $labels.alert }}
             {{- with $labels.model }} on {{ . }}{{ end }}
             {{- with $labels.version }} {{ . }}{{ end }}
+            {{- with $labels.experiment }}: {{ . }}{{ end }}
             {{- with $labels.metric }}: {{ . }}{{ end }}
             {{- with $labels.feature }}: {{ . }}{{ end }}
             {{- with $labels.window }} over {{ . }}{{ end }}

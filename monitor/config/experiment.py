@@ -1,0 +1,87 @@
+"""The settings of one experiment, and whether they suit its model."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from monitor.config.base import Duration, Name, Problem, Section, listed, refuse
+from monitor.config.model import ModelSettings
+from monitor.metrics.catalogue import task_metrics
+from monitor.times import from_datetime
+
+MOST_ARMS = 32
+MOST_METRICS = 20
+
+
+def _instant(value: object) -> int:
+    try:
+        return from_datetime(datetime.fromisoformat(str(value)))
+    except ValueError:
+        raise ValueError(f"{value!r} is not a time like 2026-03-01 or 2026-03-01T12:00:00Z") from None
+
+
+Instant = Annotated[int, BeforeValidator(_instant)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class ExperimentSettings(Section):
+    model: Name
+    control: Name
+    metrics: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1, max_length=MOST_METRICS)]
+    split: dict[Name, Positive] = Field({}, max_length=MOST_ARMS)
+    arms: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(max_length=MOST_ARMS - 1)] = ()
+    paired: bool = False
+    alpha: Annotated[float, Field(ge=1e-9, le=0.5)] = 0.05
+    min_effect: Positive | None = None
+    min_duration: Duration = 0
+    cap: dict[Name, Positive] = Field({})
+    start: Instant | None = None
+    end: Instant | None = None
+
+    @property
+    def named_arms(self) -> list[str]:
+        """The control first. Empty if every other arm that turns up is a challenger."""
+        challengers = sorted({*self.split, *self.arms} - {self.control})
+        return [self.control, *challengers] if challengers else []
+
+    @model_validator(mode="after")
+    def _holds_together(self) -> Self:
+        refuse(((key,), text) for key, text in self._problems())
+        return self
+
+    def _problems(self) -> Iterator[tuple[str, str]]:
+        if self.split and self.arms:
+            yield "arms", "`split` names the arms already"
+        if self.split and self.control not in self.split:
+            yield "split", f"the control {self.control} has no share"
+        elif (self.split or self.arms) and not self.named_arms:
+            yield "split" if self.split else "arms", "name at least one arm besides the control"
+        if len(set(self.metrics)) < len(self.metrics):
+            yield "metrics", "a metric is listed twice"
+        if self.end is not None and self.start is not None and self.end - self.start < max(self.min_duration, 1):
+            yield "end", "should be after `start`, by `min_duration` at least"
+
+
+def cappable(model: ModelSettings) -> list[str]:
+    """The means that have no upper bound."""
+    losses = [
+        metric for metric in task_metrics(model.task, model.k) if metric.name in ("mse", "mae", "mape", "log_loss")
+    ]
+    return [*(metric.name for metric in losses), *model.values]
+
+
+def model_problems(experiment: ExperimentSettings, model: ModelSettings) -> Iterator[Problem]:
+    of_task = {metric.name: metric for metric in task_metrics(model.task, model.k) if metric.measure}
+    testable = [*of_task, *model.values]
+    for at, name in enumerate(experiment.metrics):
+        if name not in testable:
+            remedy = f"choose from {', '.join(testable)}" if testable else "give the model a `task` or `values`"
+            yield ("metrics", at), f"{name!r} cannot be tested on the model {experiment.model}; {remedy}"
+    for name in experiment.cap:
+        if name not in experiment.metrics or name not in cappable(model):
+            yield ("cap", name), "only a value, mse, mae, mape or log_loss that is among `metrics` can be capped"
+    first, effect = of_task.get(experiment.metrics[0]), experiment.min_effect or 0
+    if first and first.unit == "share" and effect >= 1:
+        yield ("min_effect",), f"{first.name} runs from 0 to 1; for {effect:g} points, write {effect / 100:g}"

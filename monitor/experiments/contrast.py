@@ -1,0 +1,187 @@
+"""An arm against the control on one metric: the difference, its variance, and whether it may be trusted yet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from scipy.special import stdtr
+
+from monitor.arrays import Array, Bools, Floats, Ints, ratio, totals
+from monitor.experiments.sheet import CONTROL, FIRST_METRIC, JOINT, OTHER_HALF, PAIRED_CONTROL, code
+from monitor.experiments.sides import Samples, Side
+from monitor.metrics.measures import Measure
+
+FEWEST_CASES = 100
+FEWEST_EVENTS = 10
+FEWEST_OF_A_CLASS = 30
+FEWEST_DIFFERING = 20
+FEWEST_GROUPS = 64
+"""Half of them, which about 90 units fill."""
+_ROUNDING = 1e-12
+HALVES = code(CONTROL), code(CONTROL, OTHER_HALF)
+
+
+class Lack(IntEnum):
+    """Why the normal approximation cannot be trusted yet."""
+
+    NOTHING = 0
+    CASES = 1
+    UNITS = 2
+    CLASSES = 3
+    EVENTS = 4
+    DIFFERENCES = 5
+    SPREAD = 6
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """An entry per sample, in the metric's own unit."""
+
+    control: Floats
+    value: Floats
+    variance: Floats  # of the difference
+    by_rows: Floats  # the same, were no two cases related
+    control_variance: Floats
+    covariance: Floats  # of the difference with the control
+    n: Floats  # the independent cases of an even split that would be as precise
+    design_effect: Floats  # how many times the variance by unit is that by row
+    lack: Ints
+    fixed_p: Floats
+    fixed_test: Array
+    sides: tuple[Side, Side]
+
+    @property
+    def difference(self) -> Floats:
+        return self.value - self.control
+
+    def relative(self, margin: Floats) -> tuple[Floats, Floats, Floats]:
+        """The difference over the control's size, and Fieller's interval (1954) at the level of that margin."""
+        k, d, size = ratio(margin**2, self.variance), self.difference, np.abs(self.control)
+        a = size**2 - k * self.control_variance
+        b = d * size - k * self.covariance * np.sign(self.control)
+        a = np.where(a > 0, a, np.nan)
+        reach = np.sqrt(np.maximum(b**2 - a * (d**2 - margin**2), 0))
+        return ratio(d, size), (b - reach) / a, (b + reach) / a
+
+
+def independent(
+    samples: Samples, metric: int, measure: Measure, control: Sequence[int], arm: Sequence[int]
+) -> Contrast:
+    weights = samples.weights(control, arm)
+    a, b = (
+        Side(samples, codes, FIRST_METRIC + metric, measure.form, weight)
+        for codes, weight in zip((control, arm), weights, strict=True)
+    )
+    d, n, smaller = b.value - a.value, a.n + b.n, np.minimum(a.n, b.n)
+    unpooled = a.variance + b.variance
+    # A small arm that has not met its rare cases yet looks too certain, and the pooled variance makes up for that.
+    spread = ratio(a.variance * a.n * (a.n - 1) + b.variance * b.n * (b.n - 1) + d**2 * ratio(a.n * b.n, n), n)
+    pooled = spread * ratio(n, a.n * b.n)
+    by_group, groups = _by_group(a, b)
+    design_effect = np.fmax(ratio(by_group, unpooled), 1)
+    variance = np.maximum(pooled, unpooled) * design_effect
+
+    is_proportion = _is_proportion(a, b, measure)
+    welch = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
+    freedom = np.where(groups > 0, groups - 1, np.where(measure.form.is_mean & ~is_proportion, welch, np.inf))
+    fixed_p = _two_sided(d, np.where(groups > 0, by_group, np.where(is_proportion, pooled, unpooled)), freedom)
+
+    usual = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if measure.form.is_mean else 0
+    lacks = _common_lacks(a, b, variance, design_effect)
+    lacks[Lack.EVENTS] = smaller * (1 - usual) / design_effect < FEWEST_EVENTS - 1e-9
+    scale = measure.scale(a.value, b.value) ** 2
+    of_control = variance * ratio(a.variance, unpooled) * scale
+    return Contrast(
+        control=measure.shown(a.value),
+        value=measure.shown(b.value),
+        variance=variance * scale,
+        by_rows=unpooled * scale,
+        control_variance=of_control,
+        covariance=-of_control,
+        n=ratio(4 * a.n * b.n, n) / design_effect,
+        design_effect=design_effect,
+        lack=_first(lacks),
+        fixed_p=fixed_p,
+        fixed_test=np.select([groups > 0, np.isfinite(freedom)], ["t-test by groups", "Welch's t-test"], "z-test"),
+        sides=(a, b),
+    )
+
+
+def paired(samples: Samples, metric: int, measure: Measure, arm: int) -> Contrast:
+    stat = FIRST_METRIC + metric
+    a, b = (Side(samples, [each], stat, measure.form, None) for each in (code(arm, PAIRED_CONTROL), code(arm)))
+    joint = samples.select([code(arm, JOINT)], stat)
+    sample = samples.of_piece[joint.starts]
+    both, sum_a, sum_b, products = (totals(sample, row, samples.size) for row in joint.sums)
+    differing = totals(sample, joint.sums[0] * (joint.keys & 1), samples.size) + a.rows.n + b.rows.n - 2 * both
+
+    d, n = b.value - a.value, np.minimum(a.n, b.n)
+    centred = products - a.value * sum_b - b.value * sum_a + both * a.value * b.value
+    covariance = ratio(centred, np.sqrt(np.maximum(a.n * (a.n - 1) * b.n * (b.n - 1), 0)))
+    by_row = np.maximum(a.variance + b.variance - 2 * covariance, 0)
+    by_group, groups = _by_group(a, b)
+    observed = np.where(groups > 0, by_group, by_row)
+    observed = np.where(observed > _ROUNDING * (a.variance + b.variance), observed, 0)
+    design_effect = np.fmax(ratio(observed, by_row), 1) if measure.form.is_mean else np.ones(samples.size)
+    # The variance if nothing differs. For a proportion it is McNemar's, (b + c) / n².
+    variance = ratio(observed * (n - 1) + d**2, n)
+
+    is_proportion = _is_proportion(a, b, measure)
+    freedom = np.where(groups > 0, groups - 1, np.where(is_proportion, np.inf, n - 1))
+    fixed_p = _two_sided(d, np.where(is_proportion & (groups == 0), variance, observed), freedom)
+
+    lacks = _common_lacks(a, b, variance, design_effect)
+    lacks[Lack.DIFFERENCES] = differing / design_effect < FEWEST_DIFFERING
+    scale, most = measure.scale(a.value, b.value) ** 2, np.sqrt(variance * a.variance)
+    return Contrast(
+        control=measure.shown(a.value),
+        value=measure.shown(b.value),
+        variance=variance * scale,
+        by_rows=(a.variance + b.variance) * scale,
+        control_variance=a.variance * scale,
+        covariance=np.clip((b.variance - a.variance - variance) / 2, -most, most) * scale,
+        n=2 * n / design_effect,
+        design_effect=design_effect,
+        lack=_first(lacks),
+        fixed_p=fixed_p,
+        fixed_test=np.select([groups > 0, is_proportion], ["t-test by groups", "McNemar's test"], "paired t-test"),
+        sides=(a, b),
+    )
+
+
+def _by_group(a: Side, b: Side) -> tuple[Floats, Ints]:
+    """The difference's variance between groups of units, plus that of the cases in none; and how many groups."""
+    used = (a.grouped_cases + b.grouped_cases) > 0
+    groups, moves = used.sum(axis=1), b.by_group - a.by_group
+    between = ratio(groups * (moves**2).sum(axis=1) - moves.sum(axis=1) ** 2, np.maximum(groups - 1, 0))
+    rest = a.variance - a.grouped_variance + b.variance - b.grouped_variance
+    return np.where(groups > 0, between, 0) + np.maximum(rest, 0), groups
+
+
+def _is_proportion(a: Side, b: Side, measure: Measure) -> Bools:
+    return measure.form.is_mean & (a.zeros + a.ones + b.zeros + b.ones >= (a.n + b.n) * (1 - _ROUNDING))
+
+
+def _two_sided(difference: Floats, variance: Floats, freedom: Floats) -> Floats:
+    p: Floats = 2 * stdtr(freedom, -np.abs(ratio(difference, np.sqrt(variance))))
+    return p
+
+
+def _common_lacks(a: Side, b: Side, variance: Floats, design_effect: Floats) -> dict[Lack, Bools]:
+    smaller = np.minimum(a.n, b.n)
+    few_units = [
+        (2 * side.grouped_cases.sum(axis=1) > side.rows.n) & ((side.grouped_cases > 0).sum(axis=1) < FEWEST_GROUPS)
+        for side in (a, b)
+    ]
+    return {
+        Lack.CASES: ~(smaller >= FEWEST_CASES - 1e-9),
+        Lack.UNITS: few_units[0] | few_units[1],
+        Lack.CLASSES: np.minimum(a.linear.rarest, b.linear.rarest) / design_effect < FEWEST_OF_A_CLASS - 1e-9,
+        Lack.SPREAD: ~(variance * smaller > _ROUNDING * np.maximum(a.value**2, b.value**2)),
+    }
+
+
+def _first(lacks: dict[Lack, Bools]) -> Ints:
+    order = sorted(lacks)
+    return np.select([lacks[lack] for lack in order], order, Lack.NOTHING)

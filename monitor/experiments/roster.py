@@ -1,0 +1,65 @@
+"""A model's experiments. One whose definition has changed starts again, and one that is gone is deleted."""
+
+import logging
+from collections.abc import Mapping
+from itertools import count
+from statistics import fmean
+
+import pyarrow as pa
+
+from monitor.arrays import Array
+from monitor.config.experiment import ExperimentSettings
+from monitor.config.model import DEFAULT_THRESHOLD, DEFAULT_VERSION
+from monitor.experiments.counting import Host
+from monitor.experiments.experiment import Experiment
+from monitor.experiments.state import ExperimentState, RosterState
+from monitor.store.parts import forget
+from monitor.windows.view import View
+
+log = logging.getLogger(__name__)
+
+
+class Roster:
+    def __init__(
+        self, state: RosterState, host: Host, wanted: Mapping[str, ExperimentSettings], last_event: int
+    ) -> None:
+        stored, definitions = state.experiments, {name: _definition(settings) for name, settings in wanted.items()}
+        for name in [name for name, each in stored.items() if definitions.get(name) != each.definition]:
+            change = "has a new definition, and starts again" if name in wanted else "is gone, and its sums are deleted"
+            log.warning("The experiment %s %s", name, change)
+            forget(host.database, host.owner(stored.pop(name)))
+        for name in [name for name in wanted if name not in stored]:
+            state.serials += 1
+            slot = next(free for free in count() if all(free != each.slot for each in stored.values()))
+            arms, thresholds = wanted[name].named_arms or [wanted[name].control], host.settings.threshold
+            tie = fmean(thresholds.get(arm, thresholds.get(DEFAULT_VERSION, DEFAULT_THRESHOLD)) for arm in arms)
+            stored[name] = ExperimentState(state.serials, slot, definitions[name], last_event, arms, tie)
+        self.experiments = {name: Experiment(settings, stored[name], host) for name, settings in wanted.items()}
+
+    def assign(self, table: pa.Table, records: Array) -> None:
+        for experiment in self.experiments.values():
+            records["unit"][:, 0] = table["unit"].to_numpy()
+            experiment.counting.assign(table, records)
+
+    def note_outcomes(self, last_arrival: int) -> None:
+        for experiment in self.experiments.values():
+            experiment.note_outcomes(last_arrival)
+
+    def count(self, clock: int) -> None:
+        for experiment in self.experiments.values():
+            experiment.count(clock)
+
+    def check(self, view: View, needed: int) -> None:
+        for experiment in self.experiments.values():
+            experiment.check(view, needed)
+
+    def save(self) -> None:
+        for experiment in self.experiments.values():
+            experiment.save()
+
+
+def _definition(settings: ExperimentSettings) -> str:
+    """All that the evidence rests on. When the experiment may stop is no part of that."""
+    tidy = {"split": dict(sorted(settings.split.items())), "cap": dict(sorted(settings.cap.items()))}
+    same = settings.model_copy(update=tidy | {"arms": tuple(sorted(settings.arms))})
+    return same.model_dump_json(exclude={"end", "min_duration"}, exclude_defaults=True)

@@ -1,0 +1,60 @@
+"""What is stored of an experiment, besides its cells and its units."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from monitor.windows.buckets import Kept
+from monitor.windows.maturity import MaturityState
+
+Verdict = Literal["collecting", "running", "winner", "equivalent", "invalid"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the looks so far have shown of one comparison."""
+
+    p: float = 1.0  # the smallest, uncorrected
+    sign: int = 0  # of the difference that it is evidence for
+    equivalent: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    winner: str | None
+    time: int
+
+
+@dataclass
+class Announcement:
+    subject: str
+    summary: str
+    heard: int | None = None  # when a live check first had it
+
+
+@dataclass
+class ExperimentState:
+    serial: (
+        int  # never used again by the model, so that an earlier definition's predictions are not mistaken for its own
+    )
+    slot: int  # its column in a prediction's `arms`
+    definition: str
+    opened: int  # the model's clock then
+    arms: list[str]  # the control first
+    tie: float
+    outside: int = 0  # predictions of other arms
+    in_two_arms: int = 0  # units
+    kept: Kept = field(default_factory=Kept)
+    maturity: dict[int, MaturityState] = field(default_factory=dict)  # by arm
+    horizon: int | None = None
+    evidence: dict[str, dict[str, Evidence]] = field(default_factory=dict)  # by arm and metric
+    halves: dict[str, Evidence] = field(default_factory=dict)  # of the A/A check, by metric
+    mismatch: bool = False
+    decision: Decision | None = None
+    announcement: Announcement | None = None
+
+
+@dataclass
+class RosterState:
+    serials: int = 0
+    experiments: dict[str, ExperimentState] = field(default_factory=dict)

@@ -1,0 +1,89 @@
+"""The outcomes that stand for some predictions, once the late, the replaced and the retracted are left out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from monitor.arrays import Array, Bools, Floats, Ints, expand, largest, lasts, totals
+from monitor.config.model import ModelSettings
+from monitor.events.batch import ITEM_SLOTS, LABEL, RETRACT, value_slot
+from monitor.join.codebook import StoredValue
+from monitor.metrics import delays
+from monitor.metrics.changes import Tally
+from monitor.times import DAWN, HOUR
+
+BACKFILL_AFTER = HOUR
+"""A prediction that arrives this long after its time is history being sent."""
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Records, each with the entry of its id."""
+
+    entry: Ints
+    records: Array
+
+    def where(self, chosen: Bools) -> "Entries":
+        return self if chosen.all() else Entries(self.entry[chosen], self.records.compress(chosen))
+
+
+class Given(NamedTuple):
+    """One kind of outcome. `newest` and `value` have an entry for each prediction that has it."""
+
+    to: Bools
+    newest: Ints  # the position of the fact
+    value: Floats
+
+
+class Standing:
+    """The facts that count for each prediction, in order of (prediction, time, reading)."""
+
+    def __init__(self, predictions: Entries, facts: Entries, wait: Ints | int, settings: ModelSettings) -> None:
+        order = np.lexsort((facts.records["seq"], facts.records["ts"], facts.entry))
+        of, records, entry = facts.entry[order], facts.records.take(order), predictions.entry
+        owner, at = expand(of.searchsorted(entry), of.searchsorted(entry, side="right"))
+        in_time = records["ts"][at] <= (predictions.records["ts"] + wait)[owner]
+        retracts = in_time & (records["slot"][at] == RETRACT)
+        counts = in_time & (at > largest(owner[retracts], at[retracts], len(entry), DAWN)[owner])
+        self.predictions = predictions.records
+        self._owner, self._facts = owner[counts], records.take(at[counts])
+        self._settings = settings
+
+    def labels(self) -> Given:
+        """For a ranking, a list has its label once any item of it is judged."""
+        slot = self._facts["slot"]
+        return self._given(
+            (slot == LABEL) | (slot >= ITEM_SLOTS) if self._settings.task == "ranking" else slot == LABEL
+        )
+
+    def grades(self) -> tuple[Ints, Array, Floats]:
+        """The prediction, the item and the grade of each judgement."""
+        slot = self._facts["slot"]
+        at = np.flatnonzero(slot >= ITEM_SLOTS)
+        at = at[np.lexsort((slot[at], self._owner[at]))]
+        at = at[lasts(self._owner[at], slot[at])]
+        return self._owner[at], slot[at], self._facts["value"][at]
+
+    def values(self, value: StoredValue) -> Given:
+        mine = self._facts["slot"] == value_slot(value.name)
+        given = self._given(mine)
+        if not value.summed:
+            return given
+        return given._replace(value=totals(self._owner[mine], self._facts["value"][mine], len(given.to))[given.to])
+
+    def tally_delays(self, where: Tally, given: Given, code: int | None = None) -> None:
+        """Of the labels, or of the business value with that code."""
+        if not len(given.newest):
+            return
+        by_class = given.value.astype(np.int64) if code is None and self._settings.classes else 0
+        ts, arrival, where = self.predictions["ts"][given.to], self._facts["arrival"][given.newest], where.of(given.to)
+        timed = self.predictions["arrival"][given.to] - ts <= max(BACKFILL_AFTER, self._settings.timing.bucket)
+        delays.tally(where, by_class if code is None else delays.FIRST_VALUE_STREAM + code, arrival - ts, timed)
+        if self._settings.labels.absent == "negative":
+            delays.tally(where, delays.DELIVERY_STREAM, arrival - self._facts["ts"][given.newest], timed)
+
+    def _given(self, chosen: Bools) -> Given:
+        at = np.flatnonzero(chosen)
+        at = at[lasts(self._owner[at])]
+        return Given(np.bincount(self._owner[at], minlength=len(self.predictions)) > 0, at, self._facts["value"][at])
