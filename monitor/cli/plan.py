@@ -1,0 +1,101 @@
+"""`plan`."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from monitor.cli.printing import say
+from monitor.errors import UserError
+from monitor.experiments import plan as planning
+from monitor.experiments.sequence import POWER
+
+Number = float | None
+
+
+def plan(
+    effect: Annotated[str, typer.Option(metavar="SIZE", help="The difference to detect: 0.01, or relative, as 5%.")],
+    rate: Annotated[Number, typer.Option(help="The control's proportion, such as its accuracy or conversion.")] = None,
+    mean: Annotated[Number, typer.Option(help="The control's mean; needed only for a relative effect.")] = None,
+    sd: Annotated[Number, typer.Option(help="For a mean: the standard deviation of one case.")] = None,
+    auc: Annotated[Number, typer.Option(help="The control's AUC.")] = None,
+    positives: Annotated[Number, typer.Option(help="For AUC: the share of labels that are positive.")] = None,
+    split: Annotated[str, typer.Option(metavar="A,B,...", help="The arms' shares, the control's first.")] = "50,50",
+    metrics: Annotated[int, typer.Option(min=1, max=1000, help="How many are tested, guardrails included.")] = 1,
+    per_day: Annotated[Number, typer.Option(help="Cases a day, in all arms together.")] = None,
+    alpha: Annotated[float, typer.Option(min=1e-9, max=0.5)] = 0.05,
+    power: Annotated[float, typer.Option(min=0.5, max=0.9999)] = POWER,
+    min_effect: Annotated[bool, typer.Option("--min-effect", help="The effect will be set as `min_effect`.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Work out the cases and days that an experiment needs to detect an effect."""
+    if [rate, sd, auc].count(None) != 2:
+        raise UserError("Describe the control with one of: --rate; --sd, and perhaps --mean; --auc and --positives.")
+    size, shares = _effect(effect, next((each for each in (rate, auc, mean) if each is not None), None)), _shares(split)
+    if rate is not None:
+        outcome = planning.of_rate(_share("--rate", rate), _share("--rate plus --effect", rate + size) - rate)
+    elif auc is not None:
+        moved = _share("--auc plus --effect", _share("--auc", auc) + size) - auc
+        outcome = planning.of_auc(auc, moved, _share("--positives", positives))
+    else:
+        variance = _positive("--sd", sd) ** 2
+        outcome = planning.Outcome(variance, variance)
+    comparisons = metrics * (len(shares) - 1)
+    cases = asdict(planning.sizes(outcome, size, shares, alpha / comparisons, power, min_effect))
+    daily = None if per_day is None else _positive("--per-day", per_day)
+    days = {kind: count / daily for kind, count in cases.items()} if daily else None
+    weeks = math.ceil(days["sequential"] / 7) if days else None
+    if as_json:
+        found = {"effect": size, "comparisons": comparisons, "cases": cases, "days": days, "weeks": weeks}
+        print(json.dumps(found, indent=2))
+        return
+
+    def amount(kind: str) -> str:
+        return f"{cases[kind]:,} cases" + (f" ({days[kind]:,.1f} days)" if days else "")
+
+    family = f" over {comparisons} comparisons" * (comparisons > 1)
+    say(
+        f"To detect a difference of {size:+g} at alpha {alpha:g}{family}, all arms together need:",
+        f"  {amount('sequential')} for {power:.0%} power, looking at any time;",
+        f"  {amount('typical')} until half of such tests have decided;",
+        f"  {amount('fixed')} for a classical test that is looked at once, at its end.",
+    )
+    if weeks:
+        say(f"Allow {weeks} week{'s' * (weeks > 1)} and the labels' delay. Whole weeks give each weekday its share.")
+
+
+def _number(option: str, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        raise UserError(f"{option}: {text!r} is not a number.") from None
+    _positive(option, abs(number))
+    return number
+
+
+def _effect(text: str, control: Number) -> float:
+    number = _number("--effect", text.removesuffix("%"))
+    if not text.endswith("%"):
+        return number
+    return number / 100 * _positive("For a relative --effect, --mean", control and abs(control))
+
+
+def _shares(text: str) -> list[float]:
+    shares = [_positive("--split", _number("--split", part)) for part in text.replace("/", ",").split(",")]
+    if len(shares) < 2:
+        raise UserError("--split: give a share for each arm, as in 90,10.")
+    return [share / sum(shares) for share in shares]
+
+
+def _positive(option: str, number: Number) -> float:
+    if number is None or not 1e-30 < number < 1e30:
+        raise UserError(f"{option} should be a number above 0, and below 1e30.")
+    return number
+
+
+def _share(option: str, number: Number) -> float:
+    if number is None or not 0 < number < 1:
+        raise UserError(f"{option} should be between 0 and 1" + ("." if number is None else f", and is {number:g}."))
+    return number
