@@ -7,16 +7,17 @@ from monitor.experiments import figures, wording
 from monitor.experiments.cautions import cautions
 from monitor.experiments.counting import Counting, Host
 from monitor.experiments.days import Days
-from monitor.experiments.horizon import Horizon, Revisions
+from monitor.experiments.horizon import Horizon
 from monitor.experiments.ledger import Ledger
 from monitor.experiments.look import Design, Look
 from monitor.experiments.results import Result
+from monitor.experiments.revisions import Revisions
 from monitor.experiments.state import Decision, ExperimentState, Verdict
 from monitor.experiments.verdict import decide
 from monitor.join.standing import Entries
 from monitor.metrics.changes import combine
 from monitor.store.parts import Parts
-from monitor.times import DAWN, FOREVER, MINUTE, SECOND, about, iso
+from monitor.times import DAWN, FOREVER, MINUTE, SECOND, about, floor, iso
 from monitor.windows.buckets import Buckets
 from monitor.windows.maturity import Maturity
 from monitor.windows.view import View
@@ -55,7 +56,9 @@ class Experiment:
         """Moves what `counting` has gathered into the cells."""
         if len(changes := combine(self.counting.rows)):
             self._ledger.add(changes)
-            self._revisions.note(changes, DAWN if self.state.horizon is None else self.state.horizon, clock)
+            # Before the first horizon, any past time may turn out to be mature.
+            horizon = floor(clock, self._bucket) if self.state.horizon is None else self.state.horizon
+            self._revisions.note(changes, horizon, clock)
         self.counting.rows.clear()
 
     def save(self) -> None:
@@ -69,10 +72,14 @@ class Experiment:
         reached = now if all_mature else self._horizon.update(self._ledger.of_arm, clock)
         if reached is not None:
             state.horizon = max(min(reached, now), DAWN if state.horizon is None else state.horizon)
-        self._look, self._result = (look := self._take_look()), None
-        self._ledger.buckets.expire(min(clock, now), needed, FOREVER)
-        if view.is_final or self._revisions.are_few(look.mature.predictions.sum(), clock):
+        look = self._take_look()
+        if view.is_final or self._revisions.are_settled(look.samples.cells, clock):
+            if self._revisions.take_rewritten(look.samples.cells):
+                state.evidence, state.halves = {}, {}
+                look = self._take_look()
             self._record(look, clock)
+        self._look, self._result = look, None
+        self._ledger.buckets.expire(min(clock, now), needed, FOREVER)
 
     @property
     def verdict(self) -> Verdict:

@@ -1,17 +1,13 @@
 """Up to when the labels of every arm are complete."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from monitor.arrays import Ints
-from monitor.metrics.cells import Cells, Stat, stat_of
-from monitor.metrics.changes import Changes
+from monitor.metrics.cells import Cells
 from monitor.windows.maturity import Maturity, MaturityState
-
-MOST_REVISED = 0.01
 
 
 class Horizon:
@@ -38,25 +34,3 @@ class Horizon:
             maturity.update(partial(read, arm), clock)
         ends = [state.until for state in self._states.values()]
         return None if None in ends else min((end for end in ends if end is not None), default=None)
-
-
-class Revisions:
-    """Events that have just changed mature time. While history is being sent, one arm's may be in and another's not."""
-
-    def __init__(self, within: int) -> None:
-        self._within = within
-        self._recent: deque[tuple[int, float]] = deque()
-
-    def note(self, changes: Changes, horizon: int, clock: int) -> None:
-        stats = stat_of(changes.keys)
-        events = (changes.starts < horizon) & ((stats == Stat.PREDICTIONS) | (stats == Stat.DELAY))
-        self._forget(clock)
-        self._recent.append((clock, float(np.abs(changes.sums[0, events]).sum())))
-
-    def are_few(self, mature: float, clock: int) -> bool:
-        self._forget(clock)
-        return sum(count for _, count in self._recent) <= MOST_REVISED * mature
-
-    def _forget(self, clock: int) -> None:
-        while self._recent and self._recent[0][0] < clock - self._within:
-            self._recent.popleft()

@@ -64,15 +64,12 @@ def decide(arms: Mapping[str, Sequence[Judged]], control: str, winner: str | Non
     """An arm's first metric decides, and the rest guard. The `winner` so far stays while it qualifies."""
     first = {arm: judged[0] for arm, judged in arms.items()}
     safe = [arm for arm, judged in arms.items() if all(each.standing != "worse" for each in judged[1:])]
-    better = [arm for arm in safe if first[arm].standing == "better"]
-    if winner in better:
-        return "winner", winner
-    if worthwhile := [arm for arm in better if not first[arm].evidence.equivalent]:
-        return "winner", max(worthwhile, key=lambda arm: first[arm].gain)
-    same = [arm for arm, each in first.items() if each.evidence.equivalent]
-    worse = [arm for arm, each in first.items() if each.standing == "worse"]
-    if first and len(worse) == len(first) and (winner == control or not same):
+    same = {arm for arm, each in first.items() if each.evidence.equivalent}
+    worse = {arm for arm, each in first.items() if each.standing == "worse"} - same
+    if better := [arm for arm in safe if first[arm].standing == "better" and arm not in same]:
+        return "winner", winner if winner in better else max(better, key=lambda arm: first[arm].gain)
+    if first and worse == first.keys():
         return "winner", control
-    if {*same, *worse} == first.keys() and set(same) & set(safe):
+    if same | worse == first.keys() and same.intersection(safe):
         return "equivalent", None
     return "running" if any(each.standing != "collecting" for each in first.values()) else "collecting", None
