@@ -5,10 +5,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test lint kafka dashboards bench bench-alerts bench-intervals bench-series constraints
+.PHONY: help demo test lint kafka dashboards bench bench-alerts bench-experiments bench-intervals bench-series constraints
 
 help: ## List these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-16s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
 
 demo: $(VENV)/.installed ## Run the daemon on simulated traffic
 	$(BIN)/model-monitor demo $(ARGS)
@@ -34,6 +34,9 @@ bench: $(VENV)/.installed-dev ## Measure the engine
 
 bench-alerts: $(VENV)/.installed ## Count false alerts, and time true ones
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.alerts $(ARGS)
+
+bench-experiments: $(VENV)/.installed ## Count false winners, and the cases that true ones take
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.experiments $(ARGS)
 
 bench-intervals: $(VENV)/.installed ## Measure how often the intervals hold the truth
 	$(BIN)/python -m benchmarks.coverage
