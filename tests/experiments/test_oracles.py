@@ -33,7 +33,7 @@ def test_each_arm_has_the_value_that_its_version_has(start, random, task):
     cutoffs = {"multiclass": [2], "ranking": [3]}.get(task, [])
     names = [metric.name for metric in task_metrics(task, cutoffs) if metric.measure]
     trial = start(TASKS[task], metrics=names)
-    served = [row | {"version": "ab"[at % 2]} for at, row in enumerate(events(random, 1200, task, lose_x))]
+    served = [row | {"version": "ab"[at // 2 % 2]} for at, row in enumerate(events(random, 1200, task, lose_x))]
     for row in served[::7]:
         del row["relevance" if task == "ranking" else "label"]
     found = trial.hour(served)["arms"]["b"]
