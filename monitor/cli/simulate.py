@@ -12,7 +12,7 @@ from monitor.cli.options import Token
 from monitor.config.base import period
 from monitor.errors import UserError
 from monitor.simulate.sinks import to_daemon, to_folder, to_kafka
-from monitor.simulate.traffic import CYCLE, Traffic
+from monitor.simulate.traffic import CYCLE, HISTORY, Traffic
 from monitor.times import FOREVER, SECOND, floor, now
 from monitor.web.client import Client
 
@@ -27,7 +27,7 @@ def simulate(
     rate: Annotated[float, typer.Option(min=0.01, max=5000, help="Each model's predictions a second.")] = DEFAULT_RATE,
     duration: Annotated[
         int | None,
-        typer.Option(parser=period, metavar="LENGTH", help="Such as 10m. Default: until stopped, or 6m of files."),
+        typer.Option(parser=period, metavar="LENGTH", help="Such as 10m. Default: until stopped, or 9m of files."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="For the same traffic each time.")] = None,
     token: Token = None,
@@ -48,6 +48,8 @@ def simulate(
     with to_kafka(kafka) if kafka else nullcontext(to_daemon(Client(url or "", token))) as sink:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
-        traffic, end = Traffic(now(), rate, seed), now() + (duration or FOREVER)
+        # A Kafka record has a time of its own. Over HTTP, history would look like labels that take minutes.
+        history = HISTORY if kafka and duration is None else 0
+        traffic, end = Traffic(now() - history, rate, seed), now() + (duration or FOREVER)
         while now() < end and not stopping.wait(SEND_EVERY_SECONDS):
             sink(traffic.until(min(now(), end)))

@@ -11,6 +11,7 @@ from typing import Self
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from monitor.config.settings import Settings
+from monitor.daemon.session import Feed
 from monitor.daemon.snapshot import Snapshot
 from monitor.daemon.writer import Writer
 from monitor.errors import UserError
@@ -27,14 +28,17 @@ LAST_DELIVERY_SECONDS = 3
 class Service:
     """`read_settings` is called now, and again for each reload."""
 
-    def __init__(self, read_settings: Callable[[], Settings]) -> None:
+    def __init__(self, read_settings: Callable[[], Settings], feed: Feed | None = None) -> None:
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         settings = read_settings()
         with ExitStack() as opened:
             database = opened.enter_context(Database(settings.state))
-            self.writer = Writer(settings, read_references(settings.models), database)
+            self.writer = Writer(settings, read_references(settings.models), database, feed)
             opened.callback(self.writer.stop)
+            if feed:
+                # So that the first page has the feed's history.
+                self.writer.submit(lambda session: None).result()
             opened.callback(self._await_deliveries)
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             for job in (self.writer.wake, self._deliver):

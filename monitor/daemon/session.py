@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 MOST_AHEAD_OF_CLOCK = HOUR
 LOG_REJECTS_EVERY = MINUTE
 
+Feed = Callable[[int, int], list[Records]]
+"""A source within the process. It gives the records that arrived between two times."""
+
 
 @dataclass
 class _Topics:
@@ -71,14 +74,17 @@ class Session:
         self.changed = True
         return Counts().add(self._ingest(batch, wall).statuses, batch.rejects), batch.rejects
 
-    def catch_up(self) -> None:
-        """Takes what Kafka has brought, and moves the clocks on."""
-        batch, bookmark = Batch(), self.bookmark
+    def catch_up(self, feed: Feed | None = None) -> None:
+        """Takes what Kafka or the feed has brought, and moves the clocks on."""
+        batch, bookmark, wall = Batch(), self.bookmark, now()
+        for records in feed(max(model.clock.time for model in self.engine.models.values()), wall) if feed else ():
+            batch.extend(self._decoder.decode(records))
+            self.changed = True
         for polled in self.reader.take() if self.reader else ():
             for records in polled.records:
                 batch.extend(self._decoder.decode(records, now() + MOST_AHEAD_OF_CLOCK))
             bookmark, self._until = polled.bookmark, polled.until
-        self._ingest(batch, now())
+        self._ingest(batch, wall)
         if bookmark != self.bookmark:
             write_offsets(self.database, dict(bookmark.offsets.items() - self.bookmark.offsets.items()))
             self._topics.ids, self._topics.lost = bookmark.topic_ids, bookmark.lost

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from monitor.config.settings import Settings
 from monitor.daemon.health import Health
-from monitor.daemon.session import Session
+from monitor.daemon.session import Feed, Session
 from monitor.daemon.snapshot import Snapshots
 from monitor.errors import UserError
 from monitor.events.batch import References
@@ -30,11 +30,14 @@ class Unavailable(Exception):
 class Writer:
     """Other threads may read `session.settings`, `session.reader`, `snapshots.latest`, `couriers` and `problem`."""
 
-    def __init__(self, settings: Settings, references: References, database: Database) -> None:
+    def __init__(
+        self, settings: Settings, references: References, database: Database, feed: Feed | None = None
+    ) -> None:
         self.health = Health()
         self.problem: str | None = None
         self.couriers: dict[str, Courier] = {}
         self._database = database
+        self._feed = feed
         self._tasks: queue.SimpleQueue[tuple[Callable[[Session], Any], Future[Any]]] = queue.SimpleQueue()
         self._reloads: queue.SimpleQueue[tuple[Settings, References, Future[None]]] = queue.SimpleQueue()
         self._awake = threading.Event()
@@ -100,7 +103,7 @@ class Writer:
                 results.append((future, task(session)))
             except UserError as error:
                 future.set_exception(error)
-        session.catch_up()
+        session.catch_up(self._feed)
         changed = session.changed
         if changed or commit:
             self._commit()

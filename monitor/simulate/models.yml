@@ -4,17 +4,35 @@ models:
     task: binary
     features: {amount: numeric, account_days: numeric, device: categorical}
     segments: [country]
-    bucket: 5s
-    windows: [30s, 1m, 2m]
-    baseline: 2m
-    checks: {resolve_after: 30s}
-    labels: {wait: 5m, grace: 1m}
+    <<: &periods
+      bucket: 5s
+      check_every: 10s
+      windows: [30s, 1m, 2m]
+      baseline: 2m
+      checks: {resolve_after: 30s}
+      labels: {wait: 5m, grace: 1m}
   delivery:
     task: regression
     features: {distance_km: numeric}
     segments: [city]
-    bucket: 5s
-    windows: [30s, 1m, 2m]
-    baseline: 2m
-    checks: {resolve_after: 30s}
-    labels: {wait: 5m, grace: 1m}
+    <<: *periods
+  tickets:
+    task: multiclass
+    classes: [billing, delivery, login, other]
+    features: {words: numeric}
+    segments: [channel]
+    <<: *periods
+  picks:
+    task: ranking
+    k: [3, 5]
+    values: [revenue]
+    features: {basket_items: numeric}
+    segments: [platform]
+    <<: *periods
+experiments:
+  picks-v2:
+    model: picks
+    control: v1
+    metrics: [ndcg_at_5, revenue]
+    split: {v1: 0.5, v2: 0.5}
+    min_duration: 5m

@@ -39,7 +39,10 @@ def to_kafka(servers: str) -> Iterator[Sink]:
     """Makes the topics `predictions` and `outcomes` if they are missing."""
 
     def sink(events: list[Event]) -> None:
-        sent = [producer.send(_PLURALS[event.kind], msgspec.json.encode(event.document)) for event in events]
+        sent = [
+            producer.send(_PLURALS[kind], msgspec.json.encode(document), timestamp_ms=time // 1000)
+            for time, kind, document in events
+        ]
         producer.flush()
         for each in sent:
             each.get()

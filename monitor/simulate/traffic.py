@@ -1,32 +1,34 @@
-"""The events: a fraud classifier that loses its main feature for a minute in every six, and a delivery-time model."""
+"""The demo's events in time: four healthy minutes, and then an incident that comes back in every cycle."""
 
-import heapq
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Iterator
 from importlib.resources import files
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
-from scipy.special import expit
 
-from monitor.events.batch import Document, Kind
-from monitor.times import MINUTE, SECOND, iso
+from monitor.arrays import Ints
+from monitor.events.batch import Document, Kind, Records
+from monitor.simulate.models import MODELS, Rows
+from monitor.times import MINUTE, SECOND, floor, iso
 
 CONFIGURATION = files("monitor.simulate") / "models.yml"
-CYCLE = 6 * MINUTE
-INCIDENT = range(150 * SECOND, 210 * SECOND)
+HISTORY = 4 * MINUTE
+"""Where it can be sent on its own time, this much of the story has passed at the start."""
+CYCLE = 9 * MINUTE
+INCIDENT = range(HISTORY + 20 * SECOND, HISTORY + 110 * SECOND)
 """Within each cycle."""
+LONGEST_BACKLOG = 2 * HISTORY
 LABEL_DELAY = SECOND, 10 * SECOND
-_COUNTRIES = {"US": 0.4, "BR": 0.25, "DE": 0.2, "IN": 0.15}
-_CITIES = {"Lisbon": 0.5, "Porto": 0.3, "Faro": 0.2}
 
-Columns = dict[str, list[Any]]
+_TIME = attrgetter("time")
 
 
-@dataclass(frozen=True, order=True)
-class Event:
+class Event(NamedTuple):
     time: int
-    kind: Kind = field(compare=False)
-    document: Document = field(compare=False)
+    kind: Kind
+    document: Document
 
 
 class Traffic:
@@ -38,48 +40,46 @@ class Traffic:
         self._random = np.random.default_rng(seed)
         self._coming: list[Event] = []
 
+    def records(self, since: int, until: int) -> list[Records]:
+        """As a daemon's feed. Each event arrives at its own time, so history and a stall are both just a backlog."""
+        self._time = max(floor(since, SECOND), until - LONGEST_BACKLOG, self._time)
+        if floor(until, SECOND) <= self._time:
+            return []
+        events, found = self.until(floor(until, SECOND)), []
+        for kind in get_args(Kind):
+            mine = [event for event in events if event.kind == kind]
+            arrivals, documents = np.array([event.time for event in mine], np.int64), [event.document for event in mine]
+            found.append(Records(kind, documents, np.arange(len(mine)), "simulated event {}".format, arrivals))
+        return found
+
     def until(self, end: int) -> list[Event]:
         """The events since the last call, in time order."""
         end = max(end, self._time)
-        for model, make in {"fraud": self._fraud, "delivery": self._delivery}.items():
+        for name, model in MODELS.items():
             count = self._random.poisson(self._rate * (end - self._time) / SECOND)
             times = self._time + (self._random.random(count) * (end - self._time)).astype(np.int64)
-            self._schedule(model, times.tolist(), *make(times))
+            phase = (times - self._start) % CYCLE
+            self._coming += self._events(
+                name, times, model(self._random, (phase >= INCIDENT.start) & (phase < INCIDENT.stop))
+            )
         self._time = end
-        return [heapq.heappop(self._coming) for _ in range(sum(event.time < end for event in self._coming))]
+        self._coming.sort(key=_TIME)
+        due = bisect_left(self._coming, end, key=_TIME)
+        events, self._coming = self._coming[:due], self._coming[due:]
+        return events
 
-    def _schedule(self, model: str, times: list[int], output: Columns, features: Columns, labels: list[Any]) -> None:
-        for at, time in enumerate(times):
-            shared = {"id": self._random.bytes(8).hex(), "model": model}
-            served = {name: column[at] for name, column in output.items()}
-            seen = {name: column[at] for name, column in features.items()}
-            prediction = {**shared, "version": "v1", "ts": iso(time), **served, "features": seen}
-            known = time + int(self._random.integers(*LABEL_DELAY))
-            heapq.heappush(self._coming, Event(time, "prediction", prediction))
-            heapq.heappush(self._coming, Event(known, "outcome", {**shared, "ts": iso(known), "label": labels[at]}))
+    def _events(self, model: str, times: Ints, rows: Rows) -> Iterator[Event]:
+        ids = self._random.integers(2**63, size=len(times)).tolist()
+        known = (times + self._random.integers(*LABEL_DELAY, size=len(times))).tolist()
+        served, features = (
+            _by_row({name: c.tolist() for name, c in part.items()}) for part in (rows.served, rows.features)
+        )
+        for at, (time, outcome) in enumerate(zip(times.tolist(), _by_row(rows.outcome), strict=True)):
+            shared = {"id": f"{ids[at]:016x}", "model": model}
+            prediction = {**shared, "version": "v1", "ts": iso(time), **served[at], "features": features[at]}
+            yield Event(time, "prediction", prediction)
+            yield Event(known[at], "outcome", {**shared, "ts": iso(known[at]), **outcome})
 
-    def _choice(self, shares: dict[str, float], count: int) -> list[Any]:
-        return list(map(str, self._random.choice(list(shares), count, p=list(shares.values()))))
 
-    def _fraud(self, times: Any) -> tuple[Columns, Columns, list[Any]]:
-        count, random = len(times), self._random
-        size, newness = random.normal(size=(2, count))
-        label = random.random(count) < expit(-4 + 5 * size + 3 * newness)
-        phase = (times - self._start) % CYCLE
-        lost = (phase >= INCIDENT.start) & (phase < INCIDENT.stop) & (random.random(count) < 0.6)
-        score = expit(-4 + 5 * np.where(lost, 0, size) + 3 * newness)
-        features = {
-            "amount": np.where(lost, np.array(None), np.exp(4 + size).round(2)).tolist(),
-            "account_days": np.exp(5.5 - newness).round().tolist(),
-            "device": self._choice({"android": 0.5, "ios": 0.3, "web": 0.2}, count),
-            "country": self._choice(_COUNTRIES, count),
-        }
-        return {"score": score.round(6).tolist()}, features, label.astype(int).tolist()
-
-    def _delivery(self, times: Any) -> tuple[Columns, Columns, list[Any]]:
-        count, random = len(times), self._random
-        distance = random.gamma(3, 1.2, count)
-        minutes = 12 + 4 * distance
-        features = {"distance_km": distance.round(2).tolist(), "city": self._choice(_CITIES, count)}
-        actual = minutes * random.lognormal(0, 0.15, count)
-        return {"prediction": minutes.round(1).tolist()}, features, actual.round(1).tolist()
+def _by_row(columns: dict[str, list[Any]]) -> list[Document]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

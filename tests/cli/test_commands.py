@@ -7,7 +7,7 @@ from sklearn.metrics import mean_absolute_error, recall_score
 
 from tests.driver import version_of
 from tests.running import command
-from tests.services.waiting import free_port, wait_for
+from tests.services.waiting import free_port
 
 CONFIGURATION = """
 models:
@@ -91,8 +91,8 @@ def test_check_shows_how_samples_join(run):
         assert words in printed
 
 
-def test_simulated_files_replay_to_their_own_metrics_and_one_incident(run, tmp_path):
-    run("simulate --out sim --seed 1 --rate 20")
+def test_simulated_files_replay_to_their_own_metrics_one_incident_and_a_winner(run, tmp_path):
+    run("simulate --out sim --seed 1 --rate 25 --duration 6m")
     done = run("replay sim/monitor.yml sim/predictions.jsonl --outcomes sim/outcomes.jsonl --json --fail-on-alert", 1)
     report = json.loads(done.stdout)
     predictions, outcomes = (
@@ -108,22 +108,31 @@ def test_simulated_files_replay_to_their_own_metrics_and_one_incident(run, tmp_p
     assert report["events"]["accepted"] == len(predictions) + len(outcomes)
     assert_metric("fraud", "recall", recall_score, lambda event: event["score"] >= 0.5)
     assert_metric("delivery", "mae", mean_absolute_error, lambda event: event["prediction"])
-    assert {alert["model"] for alert in report["alerts"]} == {"fraud"}
-    (recall,) = (alert for alert in report["alerts"] if (alert["name"], alert["metric"]) == ("MetricDrop", "recall"))
-    assert recall["suspects"][0] == {"field": "amount", "value": "__missing__"}
+    drift, *others = report["alerts"]
+    assert (drift["name"], drift["feature"]) == ("FeatureDrift", "amount")
+    assert {(alert["model"], alert["experiment"]) for alert in others} == {("fraud", None), ("picks", "picks-v2")}
+    drop = next(alert for alert in others if alert["name"] == "MetricDrop")
+    assert {tuple(suspect.values()) for suspect in drop["suspects"][:2]} == {
+        ("amount", "__missing__"),
+        ("country", "BR"),
+    }
+    assert report["experiments"]["picks-v2"]["winner"] == "v2"
 
 
-def test_the_demo_serves_a_report_and_stops_cleanly(run, start_daemon, tmp_path):
+def test_the_demo_has_history_at_once_and_goes_on_after_a_restart(run, start_daemon, tmp_path):
     demo = start_daemon({}, ["demo", "--state", tmp_path / "state"])
+    report = json.loads(run(f"report --url {demo.url} --json").stdout)
+    assert [model["task"] for model in report["models"].values()] == ["binary", "regression", "multiclass", "ranking"]
+    for model in report["models"].values():
+        assert model["baseline"]["outcomes"]["state"] == "complete"
+        assert model["versions"]["v1"]["windows"]["2m"]["labelled"] > 2000
+    assert f"Open {demo.url}" in demo.log
 
-    def labelled(report):
-        return [
-            name for name, m in report["models"].items() if m["versions"].get("v1", {}).get("total", {}).get("labelled")
-        ]
-
-    wait_for(lambda: len(labelled(demo.report())) == 2, "labels of both models")
-    assert labelled(json.loads(run(f"report --url {demo.url} --json").stdout)) == ["fraud", "delivery"]
-    assert "fraud (binary)" in demo.get("/").text
+    demo.process.stop()
+    demo.process.start()
+    read = demo.report()["events"]["read"]
+    assert report["events"]["read"] < read < 1.9 * report["events"]["read"]
+    assert demo.wait_until_read(read + 1)["events"]["rejected"] == 0
     demo.process.stop()
     assert (demo.process.exit_status, "Traceback" in demo.log) == (0, False)
     assert (tmp_path / "state" / "monitor.sqlite").exists()
