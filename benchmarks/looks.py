@@ -133,19 +133,23 @@ def _cells(trial: Trial) -> Changes:
     return combine(rows)
 
 
-def _strata(trial: Trial) -> Iterator[tuple[int, ...]]:
+def _allocation(trial: Trial) -> Allocation:
     place, size = trial.step * trial.arms + trial.arm, trial.looks * trial.arms
     first = slice(None) if trial.unit is None else np.unique(trial.unit, return_index=True)[1]
     predictions, units = (np.bincount(at, minlength=size).reshape(-1, trial.arms) * 1.0 for at in (place, place[first]))
-    whole = Allocation(np.arange(trial.looks), predictions, units)
+    return Allocation(np.arange(trial.looks) * STEP, predictions, units)
+
+
+def _strata(trial: Trial) -> Iterator[tuple[int, ...]]:
+    whole = _allocation(trial)
     for look in range(trial.looks):
-        yield tuple(whole.before(look + 1).strata()) if trial.entry is None else (0,)
+        yield tuple(whole.before((look + 1) * STEP).strata()) if trial.entry is None else (0,)
 
 
 def _horizons(trial: Trial) -> Ints:
     """At each look, how many steps are mature."""
     assert trial.delay is not None
-    rows = list[Changes]()
+    rows, whole = list[Changes](), _allocation(trial)
     where = Sheet(rows).at(trial.step, 0)
     where.add(Stat.PREDICTIONS, 0)
     delays.tally(where, trial.cases.label.astype(np.int64), trial.delay, np.ones(len(trial.step), bool))
@@ -161,6 +165,6 @@ def _horizons(trial: Trial) -> Ints:
     for look in range(trial.looks):
         arm = trial.arm[bounds[look] : bounds[look + 1]]
         horizon.note_predictions(arm, np.full(len(arm), look * STEP))
-        horizon.note_outcomes((look + 1) * STEP)
-        found.append((horizon.update(read, (look + 1) * STEP) or 0) // STEP)
+        horizon.note_outcomes(now := (look + 1) * STEP)
+        found.append((horizon.update(read, whole.before(now), now) or 0) // STEP)
     return np.maximum.accumulate(found)

@@ -71,7 +71,7 @@ def _number(option: str, text: str) -> float:
         number = float(text)
     except ValueError:
         raise UserError(f"{option}: {text!r} is not a number.") from None
-    _positive(option, abs(number))
+    _positive(f"The size of {option}", abs(number))
     return number
 
 
@@ -79,7 +79,9 @@ def _effect(text: str, control: Number) -> float:
     number = _number("--effect", text.removesuffix("%"))
     if not text.endswith("%"):
         return number
-    return number / 100 * _positive("For a relative --effect, --mean", control and abs(control))
+    if not control:
+        raise UserError("A relative --effect needs a --mean, other than 0.")
+    return number / 100 * _positive("The size of --mean", abs(control))
 
 
 def _shares(text: str) -> list[float]:
@@ -96,6 +98,8 @@ def _positive(option: str, number: Number) -> float:
 
 
 def _share(option: str, number: Number) -> float:
-    if number is None or not 0 < number < 1:
-        raise UserError(f"{option} should be between 0 and 1" + ("." if number is None else f", and is {number:g}."))
+    if number is None:
+        raise UserError(f"Give {option} too.")
+    if not 0 < number < 1:
+        raise UserError(f"{option} should be between 0 and 1, and is {number:g}.")
     return number

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from monitor.config.base import Duration, Name, Problem, Section, listed, refuse
 from monitor.config.model import ModelSettings
+from monitor.metrics.bins import LARGEST
 from monitor.metrics.catalogue import task_metrics
 from monitor.times import from_datetime
 
@@ -23,7 +24,7 @@ def _instant(value: object) -> int:
 
 
 Instant = Annotated[int, BeforeValidator(_instant)]
-Positive = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(ge=1 / LARGEST, le=LARGEST)]
 
 
 class ExperimentSettings(Section):

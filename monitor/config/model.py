@@ -256,6 +256,10 @@ class ModelSettings(Section):
         return limits
 
 
+def threshold_of(version: str, thresholds: dict[str, float]) -> float:
+    return thresholds.get(version, thresholds.get(DEFAULT_VERSION, DEFAULT_THRESHOLD))
+
+
 def _directed_metrics(valid: dict[str, Any]) -> list[str]:
     """Those that can be said to get worse."""
     return [*(metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.better), *valid["values"]]

@@ -1,7 +1,9 @@
 """How traffic was shared among the arms: the periods in which that was steady, and whether it was as planned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from scipy.special import chdtri, gammaln
@@ -12,6 +14,8 @@ MOST_STRATA = 50
 CHANGE_BY_CHANCE = 1e-5
 """For one candidate. A needless cut costs almost nothing, but the figures then differ a little from plain totals."""
 BLOCKS, BLOCK_SIZE = 200, 50
+FEWEST_RUNNING = 10
+"""Fewer predictions than this in a stratum are a smoke test."""
 PRIOR_UNITS = 1000
 MISMATCH_AT, MATCH_AT = 1000, 10
 """The evidence at which a mismatch is flagged, and under which the flag is taken back."""
@@ -29,10 +33,15 @@ class Allocation:
         count = self.starts.searchsorted(end)
         return Allocation(self.starts[:count], self.predictions[:count], self.units[:count])
 
-    @property
-    def joint(self) -> int:
-        """The first row by which two arms have been seen; past the last, if they have not."""
-        return int(np.count_nonzero((self.predictions.cumsum(axis=0) > 0).sum(axis=1) < 2))
+    def shared(self, strata: Sequence[int]) -> list[tuple[int, int]]:
+        """The rows, from and to, of those strata in which two arms ran side by side."""
+        rows = pairwise([*(row for row in strata if row < len(self.starts)), len(self.starts)])
+        return [(a, b) for a, b in rows if np.count_nonzero(self.predictions[a:b].sum(axis=0) >= FEWEST_RUNNING) >= 2]
+
+    def joint(self, strata: Sequence[int]) -> int:
+        """The row from which two arms have run, or else have been seen; past the last, if neither."""
+        seen = int(np.count_nonzero((self.predictions.cumsum(axis=0) > 0).sum(axis=1) < 2))
+        return next((start for start, _ in self.shared(strata)), seen)
 
     def strata(self) -> list[int]:
         """The first row of each period of steady allocation: binary segmentation, the plainest change first.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from monitor.config.experiment import cappable
-from monitor.config.model import ModelSettings
+from monitor.config.model import ModelSettings, threshold_of
 from monitor.experiments.contrast import HALVES
 from monitor.experiments.days import Daily
 from monitor.experiments.look import Look
@@ -30,9 +30,16 @@ def cautions(
     look: Look,
     state: ExperimentState,
     model: ModelSettings,
-    days: Mapping[str, Daily],
+    days: Mapping[str, Daily] | None,
     traffic: Mapping[str, ArmTraffic],
 ) -> Cautions:
+    """`days` is None where the predictions have no times."""
+    settings = look.design.settings
+    if days is None and (settings.start is not None or settings.end is not None or settings.min_duration):
+        yield (
+            "no_times",
+            "The predictions have no ts, so `start`, `end` and `min_duration` cannot work. Leave them out.",
+        )
     yield from _of_setup(look, state, model)
     yield from _of_traffic(look, state, traffic)
     yield from _heavy_tails(look, model)
@@ -45,7 +52,7 @@ def cautions(
             f"Two random halves of the control differ in {', '.join(loud)}. {chance}; else the test misfits this data."
         )
         yield "aa_failed", text
-    for arm, daily in days.items():
+    for arm, daily in (days or {}).items():
         if change := daily.change():
             kind, time, early, late = change
             text = f"The effect of {arm} on {names[0]} {kind}: {early:+.3g} before {iso(time)[:10]}, {late:+.3g} since."
@@ -57,6 +64,11 @@ def _of_setup(look: Look, state: ExperimentState, model: ModelSettings) -> Cauti
     if settings.start is not None and state.opened > max(settings.start, DAWN):
         text = f"Predictions read before {iso(state.opened)}, when this definition took effect, are not in it."
         yield "started_late", f"{text} `replay` can test them from files."
+    if moved := [arm for arm in look.arms if threshold_of(arm, model.threshold) != threshold_of(arm, state.thresholds)]:
+        text = (
+            f"The threshold of {', '.join(moved)} has changed since the experiment began, so its results mix the two."
+        )
+        yield "threshold_changed", f"{text} Set `start` to begin again."
     if settings.paired and (shared := [name for name in settings.metrics if name in model.values]):
         yield "shared_values", f"An id has one {', '.join(shared)} whichever version scored it, so no pair can differ."
 
@@ -65,8 +77,11 @@ def _of_traffic(look: Look, state: ExperimentState, traffic: Mapping[str, ArmTra
     if state.in_two_arms:
         text = f"{state.in_two_arms:,} units were seen in more than one arm, which blurs the difference between arms."
         yield "units_in_two_arms", f"{text} Assign each unit by a hash of its id, and set `start` if that began later."
+        if look.split and look.split.earlier > look.split.units.sum():
+            text = f"The sample-ratio check has only the {look.split.units.sum():,.0f} units that were new"
+            yield "few_new_units", f"{text} once a challenger ran. With `start` set, it would have them all."
     mature, compared = (sum(dict(arm)[key] for arm in traffic.values()) for key in ("mature", "compared"))  # type: ignore[misc]
-    if compared and mature - compared > MOST_LEFT_OUT * mature:
+    if sum(arm["mature"] > 0 for arm in traffic.values()) > 1 and mature - compared > MOST_LEFT_OUT * mature:
         whose = "ids that not every version scored" if look.design.settings.paired else "times when one arm ran alone"
         yield "left_out", f"{mature - compared:,} of {mature:,} mature predictions are left out: they are of {whose}."
 

@@ -18,6 +18,8 @@ FEWEST_OF_A_CLASS = 30
 FEWEST_DIFFERING = 20
 FEWEST_GROUPS = 64
 """Half of them, which about 90 units fill."""
+LARGEST_GROUP = 0.25
+"""A share of the cases. A larger group pulls the mean to itself, and so hides its own variance."""
 _ROUNDING = 1e-12
 HALVES = code(CONTROL), code(CONTROL, OTHER_HALF)
 
@@ -108,7 +110,7 @@ def independent(
     )
 
 
-def paired(samples: Samples, metric: int, measure: Measure, arm: int) -> Contrast:
+def paired(samples: Samples, metric: int, measure: Measure, arm: int, for_equivalence: bool) -> Contrast:
     stat = FIRST_METRIC + metric
     a, b = (Side(samples, [each], stat, measure.form, None) for each in (code(arm, PAIRED_CONTROL), code(arm)))
     joint = samples.select([code(arm, JOINT)], stat)
@@ -131,8 +133,11 @@ def paired(samples: Samples, metric: int, measure: Measure, arm: int) -> Contras
     freedom = np.where(groups > 0, groups - 1, np.where(is_proportion, np.inf, n - 1))
     fixed_p = _two_sided(d, np.where(is_proportion & (groups == 0), variance, observed), freedom)
 
+    # Versions that hardly ever differ can be shown equivalent, by taking them to differ as often as the guard asks.
+    bounded = for_equivalence & is_proportion & (groups == 0)
+    variance = np.where(bounded, np.maximum(variance, ratio(FEWEST_DIFFERING, n**2)), variance)
     lacks = _common_lacks(a, b, variance, design_effect)
-    lacks[Lack.DIFFERENCES] = differing / design_effect < FEWEST_DIFFERING
+    lacks[Lack.DIFFERENCES] = (differing / design_effect < FEWEST_DIFFERING) & ~bounded
     scale, most = measure.scale(a.value, b.value) ** 2, np.sqrt(variance * a.variance)
     return Contrast(
         control=measure.shown(a.value),
@@ -170,16 +175,19 @@ def _two_sided(difference: Floats, variance: Floats, freedom: Floats) -> Floats:
 
 def _common_lacks(a: Side, b: Side, variance: Floats, design_effect: Floats) -> dict[Lack, Bools]:
     smaller = np.minimum(a.n, b.n)
-    few_units = [
-        (2 * side.grouped_cases.sum(axis=1) > side.rows.n) & ((side.grouped_cases > 0).sum(axis=1) < FEWEST_GROUPS)
-        for side in (a, b)
-    ]
     return {
         Lack.CASES: ~(smaller >= FEWEST_CASES - 1e-9),
-        Lack.UNITS: few_units[0] | few_units[1],
+        Lack.UNITS: _has_few_units(a) | _has_few_units(b),
         Lack.CLASSES: np.minimum(a.linear.rarest, b.linear.rarest) / design_effect < FEWEST_OF_A_CLASS - 1e-9,
         Lack.SPREAD: ~(variance * smaller > _ROUNDING * np.maximum(a.value**2, b.value**2)),
     }
+
+
+def _has_few_units(side: Side) -> Bools:
+    cases = side.grouped_cases
+    few = (2 * cases.sum(axis=1) > side.rows.n) & ((cases > 0).sum(axis=1) < FEWEST_GROUPS)
+    found: Bools = few | (cases.max(axis=1) > LARGEST_GROUP * side.rows.n)
+    return found
 
 
 def _first(lacks: dict[Lack, Bools]) -> Ints:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
 
 from monitor.arrays import Array, Bools, Floats, Ints, stack
 from monitor.config.experiment import MOST_ARMS, ExperimentSettings
-from monitor.config.model import ModelSettings
+from monitor.config.model import ModelSettings, threshold_of
 from monitor.experiments.pairs import Pairing, Scored
 from monitor.experiments.sheet import CONTROL, UNITS, Sheet, group_of, own_codes
 from monitor.experiments.state import ExperimentState
@@ -60,7 +61,8 @@ class Counting:
         self._negative_if_absent = model.labels.absent == "negative"
         self._assumes = self._negative_if_absent or any(value.zero_if_absent for value in self._values.values())
         forms, required = [measure.form for measure in measures], max(len(settings.named_arms), 2)
-        self._pairing = Pairing(model, forms, self._numbers, required, state.tie) if settings.paired else None
+        tie = fmean(threshold_of(arm, state.thresholds) for arm in settings.named_arms or [settings.control])
+        self._pairing = Pairing(model, forms, self._numbers, required, tie) if settings.paired else None
 
     def assign(self, table: pa.Table, records: Array) -> None:
         """Marks each prediction with its arm. One that is left unmarked never counts, whatever the settings become."""

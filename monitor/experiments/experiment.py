@@ -4,6 +4,7 @@ from functools import partial
 
 from monitor.config.experiment import ExperimentSettings
 from monitor.experiments import figures, wording
+from monitor.experiments.allocation import Allocation
 from monitor.experiments.cautions import cautions
 from monitor.experiments.counting import Counting, Host
 from monitor.experiments.days import Days
@@ -21,6 +22,9 @@ from monitor.times import DAWN, FOREVER, MINUTE, SECOND, about, floor, iso
 from monitor.windows.buckets import Buckets
 from monitor.windows.maturity import Maturity
 from monitor.windows.view import View
+
+NEARLY = 0.99
+"""Of `min_duration`. The first and last predictions seldom fall on its very ends."""
 
 
 class Experiment:
@@ -41,6 +45,10 @@ class Experiment:
         self._revisions = Revisions(min(model.timing.check_every, MINUTE))
         self._look: Look | None = None
         self._result: Result | None = None
+        cut_back = settings.end not in (None, state.end) and (state.horizon or DAWN) > self._end
+        if cut_back or settings.min_duration > state.min_duration:
+            state.evidence = {}
+        state.end, state.min_duration = settings.end, settings.min_duration
 
     def add_predictions(self, known: Entries, new: Entries, facts: Entries) -> None:
         arm, records = self.counting.add_predictions(known, new, facts)
@@ -68,8 +76,10 @@ class Experiment:
     def check(self, view: View, needed: int) -> None:
         """Maturity lags by less than `needed`."""
         state, clock, now = self.state, view.clock, view.now
-        all_mature = view.is_final and view.mature_until == now
-        reached = now if all_mature else self._horizon.update(self._ledger.of_arm, clock)
+        reached = self._horizon.update(self._ledger.of_arm, self._allocation(), clock)
+        if view.is_final and view.mature_until == now:
+            lag = self._horizon.lag_at_end(self._ledger.buckets.read(DAWN, FOREVER))
+            reached = floor(clock - lag, self._bucket) if lag else now
         if reached is not None:
             state.horizon = max(min(reached, now), DAWN if state.horizon is None else state.horizon)
         look = self._take_look()
@@ -93,7 +103,7 @@ class Experiment:
     @property
     def summary(self) -> str:
         look, state, settings = self._latest, self.state, self.settings
-        if state.mismatch and look.split:
+        if state.mismatch and look.split and look.split.is_off(True):
             return wording.mismatch(look.split, look.arms)
         if state.decision:
             return wording.decision(look, state.decision.verdict, state.decision.winner)
@@ -105,10 +115,11 @@ class Experiment:
             seen = f" The arms seen are {', '.join(look.arms[1:])}." * (len(silent) < len(look.arms) and bool(silent))
             whose = ", ".join(silent) or f"an arm other than {settings.control}"
             return f"Waiting for predictions of {whose}.{others}{seen * (settings.control in silent)}"
-        if state.horizon is None:
-            return "Waiting until each arm's label delay is learned. Setting `labels.mature_after` skips that."
-        if 0 < (span := look.span(self._bucket)) < settings.min_duration:
-            return f"No verdict before `min_duration`: {about(settings.min_duration - span)} of mature data to go."
+        if learning := ", ".join(look.arms[arm] for arm in self._horizon.learning(look.allocation)):
+            return f"Waiting until the label delay of {learning} is learned. Setting `labels.mature_after` skips that."
+        if look.edges and self._is_too_soon(look):
+            left = about(settings.min_duration - look.span(self._bucket))
+            return f"No verdict before `min_duration`: the arms need {left} more of mature time side by side."
         ended = " It has ended, so the classical tests are valid if that end was planned." * self._has_ended
         return wording.undecided(look) + ended
 
@@ -130,24 +141,31 @@ class Experiment:
     def _has_ended(self) -> bool:
         return self.state.horizon is not None and self.state.horizon >= self._end
 
+    def _allocation(self) -> Allocation:
+        return self._ledger.allocation(len(self.state.arms)).before(self._end)
+
+    def _is_too_soon(self, look: Look) -> bool:
+        return look.span(self._bucket) < NEARLY * self.settings.min_duration
+
     def _take_look(self) -> Look:
         end, horizon = self._end, self.state.horizon
-        allocation = self._ledger.allocation(len(self.state.arms)).before(end)
-        starts = allocation.starts[
-            [0][: len(allocation.starts)] if self.settings.paired else allocation.strata()
-        ].tolist()
+        allocation = self._allocation()
+        strata = [0][: len(allocation.starts)] if self.settings.paired else allocation.strata()
+        starts = allocation.starts[strata].tolist()
         until = DAWN if horizon is None else min(self._ledger.edge(horizon), end)
         self._ledger.buckets.pin_edges([*starts, until, end])
         edges = [start for start in starts if start < until]
         edges += [until] * bool(edges)
-        return Look(self._design, self.state, allocation, edges, self._ledger.pieces("strata", edges, groups=True))
+        return Look(
+            self._design, self.state, allocation, strata, edges, self._ledger.pieces("strata", edges, groups=True)
+        )
 
     def _record(self, look: Look, clock: int) -> None:
         """Nothing from before `min_duration` is remembered, or a novelty that wore off would still win at its end."""
         state, names = self.state, self.settings.metrics
         state.mismatch = bool(look.split and look.split.is_off(state.mismatch))
         state.halves = {name: each.evidence for name, each in zip(names, look.halves, strict=True)}
-        if state.mismatch or look.span(self._bucket) < self.settings.min_duration:
+        if state.mismatch or self._is_too_soon(look):
             state.decision = None
             return
         for arm, judged in look.judged.items():
@@ -199,6 +217,7 @@ class Experiment:
             "agreement": figures.agreement(look, self._ledger) if settings.paired else None,
             "consensus": figures.consensus(look) if has_consensus else None,
             "warnings": [
-                {"kind": kind, "text": text} for kind, text in cautions(look, state, self._model, days, traffic)
+                {"kind": kind, "text": text}
+                for kind, text in cautions(look, state, self._model, days if timed else None, traffic)
             ],
         }

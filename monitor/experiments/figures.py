@@ -132,7 +132,10 @@ def consensus(look: Look) -> dict[str, Rate]:
 def time_left(look: Look, span: int) -> float | None:
     """Until a challenger's `min_effect`, or else its present difference, would be detected, at the traffic so far."""
     settings, growths = look.design.settings, []
-    for first, *_ in look.judged.values():
+    lately = look.allocation.predictions[look.allocation.starts >= look.edges[-2]].sum(axis=0) if look.edges else ()
+    for (first, *_), is_running in zip(look.judged.values(), lately[1:], strict=False):
+        if not is_running:
+            continue
         effect = settings.min_effect or abs(first.gain)
         growth = 1.0 if first.standing in ("better", "worse") else first.test.precision.growth(effect, look.alpha_each)
         growths += [growth] if growth and growth < LONGEST_WAIT else []

@@ -6,6 +6,9 @@ from functools import partial
 import numpy as np
 
 from monitor.arrays import Ints
+from monitor.experiments.allocation import Allocation
+from monitor.experiments.contrast import FEWEST_CASES
+from monitor.experiments.sheet import CONTROL
 from monitor.metrics.cells import Cells
 from monitor.windows.maturity import Maturity, MaturityState
 
@@ -28,9 +31,25 @@ class Horizon:
         for maturity in self._arms.values():
             maturity.note_outcomes(last_arrival)
 
-    def update(self, read: Callable[[int, int, int], Cells], clock: int) -> int | None:
+    def update(self, read: Callable[[int, int, int], Cells], traffic: Allocation, clock: int) -> int | None:
         """`read` gives an arm's cells between two times. None while an arm's delay is being learned."""
         for arm, maturity in self._arms.items():
             maturity.update(partial(read, arm), clock)
-        ends = [state.until for state in self._states.values()]
-        return None if None in ends else min((end for end in ends if end is not None), default=None)
+        ends = {arm: until for arm, state in self._states.items() if (until := state.until) is not None}
+        if self.learning(traffic) or not ends:
+            return None
+        # An arm whose last prediction is mature holds up no other.
+        waiting = [arm for arm in _weighty(traffic) if traffic.predictions[traffic.starts >= ends[arm], arm].any()]
+        return min(ends[arm] for arm in waiting) if waiting else max(ends.values())
+
+    def learning(self, traffic: Allocation) -> list[int]:
+        return [arm for arm in _weighty(traffic) if self._states[arm].until is None]
+
+    def lag_at_end(self, total: Cells) -> int:
+        return self._make(MaturityState()).lag_at_end(total.pooled())
+
+
+def _weighty(traffic: Allocation) -> list[int]:
+    """A challenger with too few predictions to be tested, such as a stray version, is not waited for."""
+    counts = enumerate(traffic.predictions.sum(axis=0))
+    return [arm for arm, count in counts if count >= (1 if arm == CONTROL else FEWEST_CASES)]

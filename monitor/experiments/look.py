@@ -31,7 +31,7 @@ class Design:
 
     def contrast(self, samples: Samples, metric: int, arm: int) -> Contrast:
         if self.settings.paired:
-            return paired(samples, metric, self.measures[metric], arm)
+            return paired(samples, metric, self.measures[metric], arm, bool(self.settings.min_effect and not metric))
         return independent(samples, metric, self.measures[metric], HALVES, [code(arm)])
 
     def tests(self, samples: Samples, arms: int) -> list[Test]:
@@ -50,32 +50,43 @@ class Split:
     planned: Floats
     units: Floats
     log_evidence: float
+    earlier: float  # units that were first seen before those
 
     @classmethod
-    def of(cls, allocation: Allocation, settings: ExperimentSettings) -> "Split | None":
+    def of(cls, allocation: Allocation, strata: list[int], settings: ExperimentSettings) -> "Split | None":
         """With no `start`, the time before a second arm appeared is no part of the experiment."""
         if settings.paired or not settings.split:
             return None
         planned = np.array([settings.split[arm] for arm in settings.named_arms]) / sum(settings.split.values())
-        joint = allocation.joint if settings.start is None else 0
+        joint = allocation.joint(strata) if settings.start is None else 0
         units = allocation.units[joint + (joint > 0) :].sum(axis=0)
-        return cls(planned, units, mismatch_evidence(units, planned))
+        return cls(planned, units, mismatch_evidence(units, planned), allocation.units.sum() - units.sum())
 
     def is_off(self, was_off: bool) -> bool:
         return self.log_evidence >= float(np.log(MATCH_AT if was_off else MISMATCH_AT))
 
 
 class Look:
-    """`edges` bound the strata, and the last is the horizon. It changes nothing in `state`."""
+    """`strata` has rows of the allocation, and `edges` the mature ones' times and then the horizon.
+
+    It changes nothing in `state`.
+    """
 
     def __init__(
-        self, design: Design, state: ExperimentState, allocation: Allocation, edges: list[int], strata: Sequence[Cells]
+        self,
+        design: Design,
+        state: ExperimentState,
+        allocation: Allocation,
+        strata: list[int],
+        edges: list[int],
+        cells: Sequence[Cells],
     ) -> None:
         self.design, self.allocation, self.edges = design, allocation, edges
         self.mature = allocation.before(edges[-1] if edges else DAWN)
         self.arms = list(state.arms)
-        self.samples = samples_of(strata)
-        self.split = Split.of(allocation, design.settings)
+        self.samples = samples_of(cells)
+        self._strata = strata
+        self.split = Split.of(allocation, strata, design.settings)
         alpha, names = design.settings.alpha, design.settings.metrics
         higher = [metric.better == "higher" for metric in design.metrics]
 
@@ -93,5 +104,5 @@ class Look:
 
     def span(self, bucket: int) -> int:
         """How long the arms have run side by side, in mature time."""
-        starts = self.mature.starts[self.allocation.joint :]
-        return int(starts[-1] - starts[0]) + bucket if len(starts) else 0
+        starts = np.append(self.mature.starts, self.mature.starts[-1:] + bucket)
+        return int(sum(starts[end] - starts[start] for start, end in self.mature.shared(self._strata)))

@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Mapping
 from itertools import count
-from statistics import fmean
 
 import pyarrow as pa
 
 from monitor.arrays import Array
 from monitor.config.experiment import ExperimentSettings
-from monitor.config.model import DEFAULT_THRESHOLD, DEFAULT_VERSION
 from monitor.experiments.counting import Host
 from monitor.experiments.experiment import Experiment
 from monitor.experiments.state import ExperimentState, RosterState
@@ -31,9 +29,17 @@ class Roster:
         for name in [name for name in wanted if name not in stored]:
             state.serials += 1
             slot = next(free for free in count() if all(free != each.slot for each in stored.values()))
-            arms, thresholds = wanted[name].named_arms or [wanted[name].control], host.settings.threshold
-            tie = fmean(thresholds.get(arm, thresholds.get(DEFAULT_VERSION, DEFAULT_THRESHOLD)) for arm in arms)
-            stored[name] = ExperimentState(state.serials, slot, definitions[name], last_event, arms, tie)
+            its, thresholds = wanted[name], dict(host.settings.threshold)
+            stored[name] = ExperimentState(
+                state.serials,
+                slot,
+                definitions[name],
+                last_event,
+                its.named_arms or [its.control],
+                thresholds,
+                its.end,
+                its.min_duration,
+            )
         self.experiments = {name: Experiment(settings, stored[name], host) for name, settings in wanted.items()}
 
     def assign(self, table: pa.Table, records: Array) -> None:

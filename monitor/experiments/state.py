@@ -39,9 +39,11 @@ class ExperimentState:
     )
     slot: int  # its column in a prediction's `arms`
     definition: str
-    opened: int  # the model's clock then
+    opened: int  # the model's last event before it
     arms: list[str]  # the control first
-    tie: float
+    thresholds: dict[str, float]  # the model's, then
+    end: int | None
+    min_duration: int
     outside: int = 0  # predictions of other arms
     in_two_arms: int = 0  # units
     kept: Kept = field(default_factory=Kept)

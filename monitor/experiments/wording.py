@@ -10,7 +10,7 @@ from monitor.experiments.verdict import Judged
 
 WAITING_FOR = {
     Lack.CASES: f"{contrast.FEWEST_CASES} mature cases in each arm",
-    Lack.UNITS: "about 100 units in each arm",
+    Lack.UNITS: "about 100 units in each arm, none with a quarter of its cases",
     Lack.CLASSES: f"{contrast.FEWEST_OF_A_CLASS} cases of each class in each arm",
     Lack.EVENTS: f"enough cases to expect {contrast.FEWEST_EVENTS} of the rarer outcome in each arm",
     Lack.DIFFERENCES: f"{contrast.FEWEST_DIFFERING} ids on which the versions differ",
@@ -23,7 +23,7 @@ def mismatch(split: Split, arms: list[str]) -> str:
     listed = ", ".join(f"{arm} has {share:.1%} (planned {planned:.1%})" for arm, share, planned in shares)
     return (
         f"Of {split.units.sum():,.0f} units, {listed}. That is not chance, so there is no verdict. Look for an arm "
-        "that loses events; if the split was changed on purpose, set `start` or `end` to when that was."
+        "that loses events. After a roll-out, set `end` to when that began; after a ramp, a new `start` begins afresh."
     )
 
 
@@ -35,10 +35,11 @@ def decision(look: Look, verdict: Verdict, winner: str | None) -> str:
     else:
         lead = f"The control {winner} wins." if winner == settings.control else f"{winner} wins."
     shown = [winner] if winner in look.judged else list(look.judged)[:3]
+    guarded = [] if winner == settings.control else [look.judged[str(arm)] for arm in shown]
     unchecked = [
         name
-        for name, each in zip(settings.metrics[1:], look.judged.get(winner or "", [])[1:], strict=False)
-        if each.standing == "collecting"
+        for at, name in enumerate(settings.metrics)
+        if at and any(each[at].standing == "collecting" for each in guarded)
     ]
     caveat = [f"There is too little data to check {', '.join(unchecked)}."] * bool(unchecked)
     return " ".join([lead, *(_difference(look, str(arm), 0) for arm in shown), *caveat])
@@ -51,7 +52,10 @@ def undecided(look: Look) -> str:
     first = [judged[0] for judged in look.judged.values()]
     name = look.design.settings.metrics[0]
     if all(each.standing == "collecting" for each in first):
-        return f"Waiting for {waiting_for(first[0])}, to test {name}."
+        a, b = (round(side.rows.n[0]) for side in first[0].test.contrast.sides)
+        lacking = first[0].test.contrast.lack[0] == Lack.CASES and look.mature.predictions.sum() > 4 * max(a + b, 100)
+        cause = " Most mature predictions do not count for it, as when they lack a score or an outcome." * bool(lacking)
+        return f"Waiting for {waiting_for(first[0])}, to test {name}. The arms have {a:,} and {b:,} cases.{cause}"
     return f"No verdict on {name} so far."
 
 

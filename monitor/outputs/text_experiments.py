@@ -68,7 +68,7 @@ def _facts(result: Result) -> Iterator[str]:
     if result["strata"] > 1:
         yield f"The arms' shares changed over time, so they are compared within {result['strata']} steady periods."
     if (ratio := result["sample_ratio"]) and not ratio["mismatch"] and any(ratio["units"].values()):
-        yield f"The shares fit the planned split (p = {ratio['p']:.2g})."
+        yield f"The shares of {sum(ratio['units'].values()):,} units fit the planned split (p = {ratio['p']:.2g})."
     if result["aa"]["quiet"]:
         yield "A/A check: two random halves of the control show no difference."
     for arm, rate in (result["agreement"] or {}).items():

@@ -63,6 +63,7 @@ class MaturityState:
     cohorts: list[Cohort] = field(default_factory=list)
     streams: dict[int, Stream] = field(default_factory=dict)
     waited_out: bool = False  # a cohort has grown older than `wait`
+    in_vain: int | None = None  # the end of the first complete cohort from which no delay could be learned
 
 
 class Maturity:
@@ -74,12 +75,15 @@ class Maturity:
         self._labels = settings.labels
         self._task = None if of and set(of) <= settings.values.keys() else settings.task
         self._bucket = settings.timing.bucket
+        values = {name: value for name, value in settings.values.items() if not of or name in of}
+        streams = {name: delays.FIRST_VALUE_STREAM + value_codes[name] for name in values}
+        self._zero_if_absent = [streams[name] for name, value in values.items() if value.zero_if_absent]
         # Beside labels, a value that may stay away for good is not waited for.
         self._awaited_values = [
-            delays.FIRST_VALUE_STREAM + value_codes[name]
-            for name, value in settings.values.items()
-            if (not of or name in of) and (value.zero_if_absent or not self._task or name in of[:1])
+            streams[name] for name, value in values.items() if value.zero_if_absent or not self._task or name in of[:1]
         ]
+        # More can always be added to a sum, so a cohort that awaits one is never complete.
+        self._awaits_sum = any(value.combine == "sum" for value in values.values())
         self._expects_outcomes = bool(settings.task or settings.values)
 
     @property
@@ -113,8 +117,17 @@ class Maturity:
         if self._labels.mature_after is None and self._expects_outcomes:
             self._close_cohort(clock)
             state.cohorts = [c for c in state.cohorts if not self._absorb(c, read, clock, heard_until)]
+            if state.learned is None and state.in_vain is not None and state.in_vain + self._labels.wait <= heard_until:
+                state.learned = self._labels.wait
         if self.after is not None and state.forming_since != DAWN:
             self.reach(floor(heard_until - self.after, self._bucket))
+
+    def lag_at_end(self, total: Cells) -> int:
+        """For a replay whose labels are complete: the longest delay seen of the values that may still come."""
+        found, predictions = _delays_by_stream(total), total.sums[0, total.stats == Stat.PREDICTIONS].sum()
+        bins = [found.get(stream, {}) for stream in self._zero_if_absent]
+        unfinished = [each for each in bins if self._awaits_sum or sum(each.values()) < predictions]
+        return max((delays.longest_in(at) for each in unfinished for at in each if at != delays.UNTIMED), default=0)
 
     def reach(self, until: int) -> None:
         self.state.until = until if self.state.until is None else max(self.state.until, until)
@@ -135,7 +148,7 @@ class Maturity:
             return False
         cells = read(cohort.start, cohort.end).pooled()
         found = _delays_by_stream(cells)
-        if not waited_out and not self._is_complete(cells, found):
+        if not waited_out and (self._awaits_sum or not self._is_complete(cells, found)):
             cohort.next_look = clock + (clock - cohort.end) // 4
             return False
 
@@ -150,6 +163,8 @@ class Maturity:
         ]
         if state.waited_out or (awaited and (self._task != "binary" or {0, 1} <= state.streams.keys())):
             state.learned = max((state.streams[s].quantile() for s in awaited), default=self._labels.wait)
+        elif state.in_vain is None:
+            state.in_vain = cohort.end
         return True
 
     def _is_complete(self, cells: Cells, found: dict[int, dict[int, float]]) -> bool:

@@ -158,3 +158,20 @@ def test_a_verdict_on_labels_that_were_then_put_right_is_withdrawn(start, random
     assert trial.hour(broken)["winner"] == "b"
     result = trial.hour(outcomes=[{"id": row["id"], "sale": row["sale"]} for row in served])
     assert (result["verdict"], trial.heard) == ("running", [(DECIDED, True)] * 2)
+
+
+@pytest.mark.parametrize("change", [{"end": iso(START + HOUR)}, {"min_duration": "3h"}])
+def test_evidence_from_time_that_is_then_ruled_out_is_forgotten(start, random, change):
+    trial = start()
+    trial.hour(conversions(random, 400, {"a": 0.3, "b": 0.3}))
+    assert trial.hour(conversions(random, 1000, WINNING))["winner"] == "b"
+    trial.restart(trial.settings(**change))
+    trial.hour(conversions(random, 20_000, {"a": 0.3, "b": 0.29}))
+    assert trial.result["verdict"] == "running"
+
+
+def test_a_changed_threshold_is_warned_of(start):
+    trial = start({"task": "binary"}, metrics=["recall"])
+    trial.hour(rows(version=["a", "b"], score=0.6, label=1))
+    trial.restart(trial.settings() | {"threshold": {"b": 0.8}})
+    assert trial.warnings["threshold_changed"].startswith("The threshold of b has")

@@ -41,7 +41,7 @@ def test_the_sequential_size_gives_the_power_asked_for(random):
         ("--effect 0.1", "one of: --rate"),
         ("--rate 19 --effect 1", "--rate should be between 0 and 1, and is 19"),
         ("--rate 0.95 --effect 10%", "--rate plus --effect"),
-        ("--sd 3 --effect 5%", "--mean should be"),
+        ("--sd 3 --effect 5%", "needs a --mean"),
         ("--auc 0.8 --effect 0.01", "--positives"),
         ("--rate 0.5 --effect 1e-12", "too small"),
     ],

@@ -101,3 +101,11 @@ def test_agreement_needs_no_labels(start, model, outputs, expected):
     trial = start(model | {"labels": {}}, metrics=[metric], paired=True)
     result = trial.hour(rows(id=[1, 1, 2, 2], version=["a", "b"] * 2, **outputs))
     assert (result["mature_until"], result["agreement"]["b"]["value"]) == (None, expected)
+
+
+def test_a_port_that_changes_nothing_is_shown_equivalent(start, random):
+    _, _, (served,), labels = versions(random, 2000, [1.5])
+    trial = start(BINARY, metrics=["accuracy"], paired=True, min_effect=0.02)
+    both = [row | {"version": version} for row in served for version in "ab"]
+    assert trial.hour(both[:400], labels[:200])["verdict"] == "running"
+    assert trial.hour(both[400:], labels[200:])["verdict"] == "equivalent"

@@ -91,7 +91,7 @@ def test_a_few_units_are_few_cases_however_many_rows_they_have(start, random):
     store = np.arange(6000) % 6
     trial = start()
     trial.hour(rows(version=np.where(store < 3, "a", "b"), unit=store, sale=random.normal(store)))
-    assert trial.compared()["waiting_for"] == "about 100 units in each arm"
+    assert trial.compared()["waiting_for"].startswith("about 100 units")
 
 
 def test_the_summary_says_which_arm_is_missing(start, random):
@@ -160,22 +160,22 @@ def test_a_ramp_during_a_trend_is_compared_period_by_period(start, random):
 def test_the_horizon_is_that_of_the_slowest_arm_however_small(start, random):
     trial, coming = start({"task": "binary", "labels": {"wait": "2d"}}, metrics=["accuracy"]), {}
     for hour in range(14):
-        served = rows(version=["b"] * 4 + ["a"] * 996, score=np.full(1000, 0.9))
+        served = rows(version=["b"] * 9 + ["a"] * 991, score=np.full(1000, 0.9))
         for at, row in enumerate(served):
             coming.setdefault(hour + 6 * (row["version"] == "b"), []).append({"id": row["id"], "label": at % 2})
         trial.feed(served)
         trial.feed(outcomes=coming.pop(hour), at=trial.now + MINUTE)
         trial.advance(START + (hour + 1) * HOUR)
     assert trial.model()["mature_until"] >= iso(trial.now - 2 * HOUR)
-    assert trial.result["mature_until"] is None
-    assert "label delay" in trial.result["summary"]
+    assert (trial.result["mature_until"], trial.compared()["verdict"]) == (iso(START + 10 * HOUR), "collecting")
+    assert "label delay of b" in trial.result["summary"]
     for hour in range(14, 36):
         served = rows(version=["b"] * 4 + ["a"] * 96, score=np.full(100, 0.9))
         for at, row in enumerate(served):
             coming.setdefault(hour + 6 * (row["version"] == "b"), []).append({"id": row["id"], "label": at % 2})
         result = trial.hour(served, coming.pop(hour))
     assert result["mature_until"] == iso(trial.now - 7 * HOUR)
-    assert trial.compared()["n"] == result["traffic"]["b"]["mature"] == 4 * 29
+    assert trial.compared()["n"] == result["traffic"]["b"]["mature"] == 9 * 14 + 4 * 15
 
 
 def test_an_absent_outcome_is_zero_only_once_mature(start):
@@ -197,7 +197,7 @@ def test_a_novelty_that_wears_off_within_the_minimum_duration_wins_nothing(start
             trial.hour(served[20:])
         if day == 0:
             assert patient.compared()["verdict"] == "better"
-            assert patient.result["summary"].startswith("No verdict before `min_duration`: 6d")
+            assert patient.result["summary"].startswith("No verdict before `min_duration`: the arms need 6d")
     assert (verdict(hasty.result), verdict(patient.result)) == (("winner", "b"), ("running", None))
     assert patient.heard == []
     assert "before 2026-01-02" in hasty.warnings["effect_fades"]
@@ -238,3 +238,60 @@ def test_only_predictions_from_the_start_to_the_end_count(start, random):
         assert result["ended"] == (hour >= 2)
     assert (trial.compared()["n"], trial.compared()["control"]) == (200, pytest.approx(1.5, abs=0.3))
     assert "It has ended" in result["summary"]
+
+
+def test_a_stray_version_holds_up_nobody(start, random):
+    trial = start({"task": "binary", "labels": {}}, metrics=["accuracy"])
+    for hour in range(4):
+        label, arm = random.random(600) < 0.5, np.arange(600) % 2
+        served = rows(
+            version=np.take(["a", "b"], arm), label=label, prediction=label ^ (random.random(600) < 0.3 - arm / 10)
+        )
+        result = trial.hour(served + rows(version=["canary"], score=0.5) * (hour == 0))
+    assert (*verdict(result), result["mature_until"]) == ("winner", "b", iso(trial.now))
+
+
+def test_history_whose_delays_cannot_be_learned_is_mature_after_the_wait(start, random):
+    trial = start({"values": ["sale"], "labels": {"wait": "1d", "grace": "1h"}})
+    trial.hour([row | {"ts": START - DAY} for row in conversions(random, 2000, {"a": 0.3, "b": 0.5})])
+    assert trial.hour(length=20 * HOUR)["verdict"] == "collecting"
+    assert trial.hour(length=5 * HOUR)["winner"] == "b"
+    assert trial.model()["mature_after_seconds"] == 86_400
+
+
+def test_a_sum_that_starts_at_zero_is_not_taken_as_complete(start, random):
+    trial, coming = start({"values": {"sale": {"combine": "sum"}}, "labels": {"wait": "20h"}}), {}
+    for hour in range(30):
+        served = rows(version=["a", "b"] * 100, sale=0)
+        for at in np.flatnonzero(random.random(200) < 0.5):
+            coming.setdefault(hour + (2, 12)[at % 2], []).append({"id": served[at]["id"], "sale": 1})
+        result = trial.hour(served, coming.pop(hour, []))
+    assert (result["verdict"], trial.heard) == ("running", [])
+    assert trial.compared()["value"] == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_minimum_duration_is_time_side_by_side(start, random):
+    trial = start(min_duration="10h", split=EVEN)
+    trial.feed(rows(version=["b"], sale=1))
+    for _ in range(12):
+        trial.hour(conversions(random, 200, {"a": 0.3}))
+    verdicts = [trial.hour(conversions(random, 400, {"a": 0.3, "b": 0.5}))["verdict"] for _ in range(10)]
+    assert verdicts[1:] == ["running"] * 8 + ["winner"]
+
+
+def test_one_unit_with_much_of_an_arm_blocks_the_verdict(start, random):
+    unit, trial = np.append(np.arange(2000), np.full(1500, 1)), start()
+    trial.hour(rows(version=np.take(["a", "b"], unit % 2), unit=unit, sale=random.normal(3 * (unit == 1))))
+    assert "none with a quarter of its cases" in trial.compared()["waiting_for"]
+
+
+def test_returning_users_from_before_the_challenger_are_said_to_blind_the_ratio_check(start):
+    trial, user = start(split=EVEN), np.arange(1000)
+    for versions in (["a", "a"], ["a", "b"], ["a", "b"]):
+        trial.hour(rows(version=np.take(versions, user % 2), unit=user, sale=0))
+    assert "only the 0 units" in trial.warnings["few_new_units"]
+
+
+def test_equivalence_names_a_guardrail_that_could_not_be_checked(start, random):
+    result = start(min_effect=0.2, metrics=["sale", "kept"]).hour(conversions(random, 2000, {"a": 0.3, "b": 0.3}))
+    assert (result["verdict"], "too little data to check kept" in result["summary"]) == ("equivalent", True)

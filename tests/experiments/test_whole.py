@@ -12,6 +12,7 @@ from benchmarks import experiments as benchmark
 from benchmarks.looks import STEP, p_values
 from monitor.config.load import load
 from monitor.errors import UserError
+from monitor.times import DAY, MINUTE
 from tests import data
 from tests.driver import START
 from tests.experiments.trials import conversions, rows
@@ -47,6 +48,26 @@ def test_a_file_without_times(tmp_path, random):
     done = command("replay", configured(tmp_path, {"values": ["sale"]}, **SALES), tmp_path / "rows.csv")
     assert "Winner. [red]b wins." in done.stdout
     assert "valid only once" in done.stdout
+
+
+def test_a_replay_with_all_its_labels_still_waits_for_a_sum_that_is_slower_in_one_arm(tmp_path, random):
+    ts, arm = START + np.arange(4000) * 2 * MINUTE, np.arange(4000) % 2
+    served = rows(ts=ts, version=np.take(["a", "b"], arm), score=0.5, label=1)
+    paid = ts + np.where(arm, 2 * DAY, MINUTE)
+    sales = rows(id=[row["id"] for row in served], ts=paid, sale=1)
+    sales = [row for row in sales if row["ts"] <= ts[-1] and random.random() < 0.5]
+    for name, events in {"served": served, "sales": sales}.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, events)))
+    model = {"task": "binary", "values": {"sale": {"combine": "sum"}}, "bucket": "1h", "windows": ["24h"]}
+    call = (
+        "replay",
+        configured(tmp_path, model, **SALES),
+        tmp_path / "served.jsonl",
+        "--outcomes",
+        tmp_path / "sales.jsonl",
+    )
+    found = json.loads(command(*call, "--json").stdout)["experiments"]["e"]["arms"]["b"]["sale"]
+    assert (found["verdict"], found["value"]) == ("undecided", pytest.approx(0.5, abs=0.04))
 
 
 def test_the_daemon_notifies_once_and_exports_what_it_reports(start_daemon, start_webhook, promtool, random):
