@@ -60,7 +60,7 @@ class Trial:
     @property
     def design(self) -> Design:
         given = {"model": "m", "control": "0", "metrics": self.metrics, "paired": self.entry is not None}
-        return Design(ExperimentSettings.model_validate(given), [_METRICS[name] for name in self.metrics])
+        return Design(ExperimentSettings.model_validate(given), MODEL, [_METRICS[name] for name in self.metrics])
 
     @property
     def labelled_at(self) -> Ints:

@@ -29,12 +29,11 @@ Cautions = Iterator[tuple[str, str]]
 def cautions(
     look: Look,
     state: ExperimentState,
-    model: ModelSettings,
     days: Mapping[str, Daily] | None,
     traffic: Mapping[str, ArmTraffic],
 ) -> Cautions:
     """`days` is None where the predictions have no times."""
-    settings = look.design.settings
+    settings, model = look.design.settings, look.design.model
     if days is None and (settings.start is not None or settings.end is not None or settings.min_duration):
         yield (
             "no_times",

@@ -129,9 +129,9 @@ def consensus(look: Look) -> dict[str, Rate]:
     return found
 
 
-def time_left(look: Look, span: int) -> float | None:
+def time_left(look: Look) -> float | None:
     """Until a challenger's `min_effect`, or else its present difference, would be detected, at the traffic so far."""
-    settings, growths = look.design.settings, []
+    settings, span, growths = look.design.settings, look.span, []
     lately = look.allocation.predictions[look.allocation.starts >= look.edges[-2]].sum(axis=0) if look.edges else ()
     for (first, *_), is_running in zip(look.judged.values(), lately[1:], strict=False):
         if not is_running:
@@ -140,5 +140,5 @@ def time_left(look: Look, span: int) -> float | None:
         growth = 1.0 if first.standing in ("better", "worse") else first.test.precision.growth(effect, look.alpha_each)
         growths += [growth] if growth and growth < LONGEST_WAIT else []
     waits = [max(span * (min(growths) - 1), settings.min_duration - span)] if growths and span else []
-    waits += [settings.end - look.edges[-1]] if settings.end is not None and look.edges else []
+    waits += [settings.end - look.until] if settings.end is not None and look.edges else []
     return max(min(waits), 0) if waits else None

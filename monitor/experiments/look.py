@@ -7,6 +7,7 @@ import numpy as np
 
 from monitor.arrays import Floats
 from monitor.config.experiment import ExperimentSettings
+from monitor.config.model import ModelSettings
 from monitor.experiments.allocation import MATCH_AT, MISMATCH_AT, Allocation, mismatch_evidence
 from monitor.experiments.contrast import HALVES, Contrast, independent, paired
 from monitor.experiments.ledger import samples_of
@@ -19,10 +20,14 @@ from monitor.metrics.cells import Cells
 from monitor.metrics.measures import Measure
 from monitor.times import DAWN
 
+NEARLY = 0.99
+"""Of `min_duration`. The first and last predictions seldom fall on its very ends."""
+
 
 @dataclass(frozen=True)
 class Design:
     settings: ExperimentSettings
+    model: ModelSettings
     metrics: Sequence[Metric]
 
     @property
@@ -82,7 +87,8 @@ class Look:
         cells: Sequence[Cells],
     ) -> None:
         self.design, self.allocation, self.edges = design, allocation, edges
-        self.mature = allocation.before(edges[-1] if edges else DAWN)
+        self.until = edges[-1] if edges else DAWN
+        self.mature = allocation.before(self.until)
         self.arms = list(state.arms)
         self.samples = samples_of(cells)
         self._strata = strata
@@ -91,7 +97,9 @@ class Look:
         higher = [metric.better == "higher" for metric in design.metrics]
 
         earlier = [state.evidence.get(arm, {}).get(name, Evidence()) for arm in self.arms[1:] for name in names]
-        found = judge(design.tests(self.samples, len(self.arms)), earlier, higher * len(self.arms[1:]), alpha)
+        found = judge(
+            design.tests(self.samples, len(self.arms)), earlier, higher * len(self.arms[1:]), alpha, self.until
+        )
         self.judged: dict[str, list[Judged]] = {
             arm: found[at * len(names) : (at + 1) * len(names)] for at, arm in enumerate(self.arms[1:])
         }
@@ -100,9 +108,24 @@ class Look:
         halves = [
             independent(self.samples, at, each, HALVES[:1], HALVES[1:]) for at, each in enumerate(design.measures)
         ]
-        self.halves = judge([*map(Test, halves)], [state.halves.get(name, Evidence()) for name in names], higher, alpha)
+        self.halves = judge(
+            [*map(Test, halves)], [state.halves.get(name, Evidence()) for name in names], higher, alpha, self.until
+        )
 
-    def span(self, bucket: int) -> int:
+    @property
+    def has_ended(self) -> bool:
+        return self.design.settings.end is not None and self.until >= self.design.settings.end
+
+    @property
+    def is_too_soon(self) -> bool:
+        return self.span < NEARLY * self.design.settings.min_duration
+
+    @property
+    def is_testable(self) -> bool:
+        return any(first.standing != "collecting" for first, *_ in self.judged.values())
+
+    @property
+    def span(self) -> int:
         """How long the arms have run side by side, in mature time."""
-        starts = np.append(self.mature.starts, self.mature.starts[-1:] + bucket)
+        starts = np.append(self.mature.starts, self.mature.starts[-1:] + self.design.model.timing.bucket)
         return int(sum(starts[end] - starts[start] for start, end in self.mature.shared(self._strata)))

@@ -37,7 +37,6 @@ class Roster:
                 last_event,
                 its.named_arms or [its.control],
                 thresholds,
-                its.end,
                 its.min_duration,
             )
         self.experiments = {name: Experiment(settings, stored[name], host) for name, settings in wanted.items()}

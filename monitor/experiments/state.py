@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from monitor.times import DAWN
 from monitor.windows.buckets import Kept
 from monitor.windows.maturity import MaturityState
 
@@ -16,6 +17,7 @@ class Evidence:
     p: float = 1.0  # the smallest, uncorrected
     sign: int = 0  # of the difference that it is evidence for
     equivalent: bool = False
+    until: int = DAWN  # the horizon of the last look that added to it
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,6 @@ class ExperimentState:
     opened: int  # the model's last event before it
     arms: list[str]  # the control first
     thresholds: dict[str, float]  # the model's, then
-    end: int | None
     min_duration: int
     outside: int = 0  # predictions of other arms
     in_two_arms: int = 0  # units

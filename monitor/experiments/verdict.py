@@ -1,7 +1,7 @@
 """From the contrasts of one look, and the evidence of the earlier ones, to verdicts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,13 +30,14 @@ class Test:
         """Of this look alone."""
         return p_value(self.precision.log_evidence(self.contrast.difference))
 
-    def after(self, earlier: Evidence, alpha: float) -> Evidence:
+    def after(self, earlier: Evidence, alpha: float, until: int) -> Evidence:
         """What was once shown stands, unless this look shows the opposite. For one sample."""
         p, d, margin = float(self.p[0]), float(self.contrast.difference[0]), float(self.precision.margin(alpha)[0])
         sign = int(np.sign(d)) if p < max(earlier.p, alpha) else earlier.sign
         effect = self.min_effect or 0
         equivalent = abs(d) + margin < effect or (earlier.equivalent and not abs(d) - margin > effect)
-        return Evidence(min(p, earlier.p), sign, equivalent)
+        found = Evidence(min(p, earlier.p), sign, equivalent, earlier.until)
+        return earlier if found == earlier else replace(found, until=until)
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,11 @@ class Judged:
     gain: float  # the difference, signed so that more is better
 
 
-def judge(tests: Sequence[Test], earlier: Sequence[Evidence], higher: Sequence[bool], alpha: float) -> list[Judged]:
+def judge(
+    tests: Sequence[Test], earlier: Sequence[Evidence], higher: Sequence[bool], alpha: float, until: int
+) -> list[Judged]:
     """The tests are one family: where nothing differs, any of them ever decides with a probability of at most alpha."""
-    evidence = [test.after(each, alpha / len(tests)) for test, each in zip(tests, earlier, strict=True)]
+    evidence = [test.after(each, alpha / len(tests), until) for test, each in zip(tests, earlier, strict=True)]
     found = []
     for test, each, p, up in zip(tests, evidence, holm(np.array([e.p for e in evidence])), higher, strict=True):
         standing: Standing = "collecting" if test.contrast.lack[0] else "undecided"
@@ -60,7 +63,7 @@ def judge(tests: Sequence[Test], earlier: Sequence[Evidence], higher: Sequence[b
     return found
 
 
-def decide(arms: Mapping[str, Sequence[Judged]], control: str, winner: str | None) -> tuple[Verdict, str | None]:
+def decide(arms: Mapping[str, Sequence[Judged]], control: str, winner: str | None) -> tuple[Verdict, str | None] | None:
     """An arm's first metric decides, and the rest guard. The `winner` so far stays while it qualifies."""
     first = {arm: judged[0] for arm, judged in arms.items()}
     safe = [arm for arm, judged in arms.items() if all(each.standing != "worse" for each in judged[1:])]
@@ -72,4 +75,4 @@ def decide(arms: Mapping[str, Sequence[Judged]], control: str, winner: str | Non
         return "winner", control
     if same | worse == first.keys() and same.intersection(safe):
         return "equivalent", None
-    return "running" if any(each.standing != "collecting" for each in first.values()) else "collecting", None
+    return None

@@ -1,12 +1,16 @@
 """An experiment's state in a sentence or two."""
 
 from collections.abc import Iterator
+from itertools import compress
 
+from monitor.arrays import Bools
 from monitor.experiments import contrast
 from monitor.experiments.contrast import Lack
 from monitor.experiments.look import Look, Split
-from monitor.experiments.state import Verdict
+from monitor.experiments.sheet import CONTROL
+from monitor.experiments.state import ExperimentState, Verdict
 from monitor.experiments.verdict import Judged
+from monitor.times import about
 
 WAITING_FOR = {
     Lack.CASES: f"{contrast.FEWEST_CASES} mature cases in each arm",
@@ -18,7 +22,36 @@ WAITING_FOR = {
 }
 
 
-def mismatch(split: Split, arms: list[str]) -> str:
+def summary(look: Look, state: ExperimentState, learning: list[int]) -> str:
+    """`learning` has the arms whose label delay is not known yet."""
+    if state.mismatch and look.split and look.split.is_off(True):
+        return _mismatch(look.split, look.arms)
+    if state.decision:
+        return _decision(look, state.decision.verdict, state.decision.winner)
+    sending = look.allocation.predictions.sum(axis=0) > 0
+    if not (sending[CONTROL] and sending[1:].any()):
+        return _silent(look.arms, sending, state.outside)
+    if learning:
+        whose = ", ".join(look.arms[arm] for arm in learning)
+        return f"Waiting until the label delay of {whose} is learned. Setting `labels.mature_after` skips that."
+    if look.edges and look.is_too_soon:
+        left = about(look.design.settings.min_duration - look.span)
+        return f"No verdict before `min_duration`: the arms need {left} more of mature time side by side."
+    return (
+        _undecided(look) + " It has ended, so the classical tests are valid if that end was planned." * look.has_ended
+    )
+
+
+def _silent(arms: list[str], sending: Bools, outside: int) -> str:
+    silent, seen = (", ".join(compress(arms, chosen)) for chosen in (~sending, sending))
+    return (
+        f"Waiting for predictions of {silent or f'an arm other than {seen}'}."
+        + f" {outside:,} predictions are of other arms." * bool(outside)
+        + f" The arms seen are {seen}." * bool(silent and seen)
+    )
+
+
+def _mismatch(split: Split, arms: list[str]) -> str:
     shares = zip(arms, split.units / split.units.sum(), split.planned, strict=True)
     listed = ", ".join(f"{arm} has {share:.1%} (planned {planned:.1%})" for arm, share, planned in shares)
     return (
@@ -27,7 +60,7 @@ def mismatch(split: Split, arms: list[str]) -> str:
     )
 
 
-def decision(look: Look, verdict: Verdict, winner: str | None) -> str:
+def _decision(look: Look, verdict: Verdict, winner: str | None) -> str:
     """For `winner` and `equivalent`."""
     settings = look.design.settings
     if verdict == "equivalent":
@@ -45,13 +78,12 @@ def decision(look: Look, verdict: Verdict, winner: str | None) -> str:
     return " ".join([lead, *(_difference(look, str(arm), 0) for arm in shown), *caveat])
 
 
-def undecided(look: Look) -> str:
-    """Once there is mature data."""
+def _undecided(look: Look) -> str:
     if blocked := list(_blocked(look)):
         return " ".join(blocked[:3])
     first = [judged[0] for judged in look.judged.values()]
     name = look.design.settings.metrics[0]
-    if all(each.standing == "collecting" for each in first):
+    if not look.is_testable:
         a, b = (round(side.rows.n[0]) for side in first[0].test.contrast.sides)
         lacking = first[0].test.contrast.lack[0] == Lack.CASES and look.mature.predictions.sum() > 4 * max(a + b, 100)
         cause = " Most mature predictions do not count for it, as when they lack a score or an outcome." * bool(lacking)

@@ -175,3 +175,12 @@ def test_a_changed_threshold_is_warned_of(start):
     trial.hour(rows(version=["a", "b"], score=0.6, label=1))
     trial.restart(trial.settings() | {"threshold": {"b": 0.8}})
     assert trial.warnings["threshold_changed"].startswith("The threshold of b has")
+
+
+def test_an_end_that_is_set_after_shipping_keeps_what_was_shown_before_it(start, random):
+    trial = start()
+    before = trial.hour(conversions(random, 1000, WINNING))
+    trial.hour(conversions(random, 10_000, {"a": 0.3, "b": 0.29}))
+    trial.hour(conversions(random, 1000, {"b": 0.3}))
+    trial.restart(trial.settings(end=iso(START + 2 * HOUR)))
+    assert (trial.hour()["decided"], trial.heard) == (before["decided"], [(DECIDED, True)])
