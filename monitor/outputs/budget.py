@@ -11,10 +11,10 @@ from monitor.metrics.catalogue import task_metrics
 from monitor.outputs.series import Series
 from monitor.report.summaries import FEW_CLASSES, PAIRS_LISTED
 
-MOST_STATE_SERIES = 29
+MOST_STATE_SERIES = 30
 MOST_CURVE_SERIES = {"binary": 429, "regression": 44}
 SERIES_PER_CLASS = 5
-DISTANCES, USUAL_BINS = 8, 13
+DISTANCES, USUAL_BINS = 9, 13
 """Of a field's drift. A categorical feature may have more bins."""
 
 
@@ -61,7 +61,7 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     of_task, classes = task_metrics(settings.task, settings.k), len(settings.classes)
     metrics, windows = len(of_task) + len(settings.values), len(settings.timing.windows)
     trivial = 0 if settings.task == "ranking" else sum(metric.better is not None for metric in of_task)
-    each = 3 + 3 * metrics + trivial + MOST_CURVE_SERIES.get(settings.task or "", 0)
+    each = 4 + 3 * metrics + trivial + MOST_CURVE_SERIES.get(settings.task or "", 0)
     each += classes**2 if classes <= FEW_CLASSES else 0
     each += PAIRS_LISTED + SERIES_PER_CLASS * classes if settings.task == "multiclass" else 0
     offline = metrics * (1 + 3 * windows) if settings.reference else 0

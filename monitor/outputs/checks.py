@@ -21,6 +21,7 @@ DRIFT = {
     "ks": "The Kolmogorov-Smirnov statistic against the baseline, at the edges of the bins",
     "wasserstein": "The Wasserstein distance from the baseline, between the bins, in the feature's unit",
     "missing_rate": "The share of values that are missing",
+    "baseline_missing_rate": "The share of values that were missing in the baseline",
     "unseen_rate": "The share of values that the baseline never had",
 }
 SHARE = Family("drift_share", "The share of the values in one bin, now or in the baseline")

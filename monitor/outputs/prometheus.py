@@ -8,13 +8,14 @@ from monitor.engine.engine import STATUSES
 from monitor.outputs.budget import Block, Detail, within
 from monitor.outputs.checks import check_blocks
 from monitor.outputs.experiments import experiment_blocks
-from monitor.outputs.quality import quality_blocks, windows_of
+from monitor.outputs.quality import main_metric, quality_blocks, windows_of
 from monitor.outputs.series import Family, Labels, Series
 from monitor.report.schema import ModelReport, Report
 from monitor.windows.view import View
 
 EVENTS = Family("events", "Events read, by what became of them", "counter")
 REJECTED = Family("rejected_events", "Events rejected, by reason", "counter")
+INFO = Family("model_info", "Always 1; the label gives the model's task")
 PREDICTIONS = Family("predictions", "Predictions accepted", "counter")
 IRREGULAR = Family("irregular_predictions", "Predictions that got a special treatment, by its kind", "counter")
 UNMATCHED = Family("unmatched_outcomes", "Outcomes that expired without meeting a prediction", "counter")
@@ -60,8 +61,9 @@ def _of_model(
     always += [Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced]
     always += [series for series in _state(model, labels) if series.value is not None]
     taken = len(always) + len(Detail) + 1
-    blocks = *quality_blocks(model, labels, [*view.metrics.values()]), *check_blocks(model, labels, view.metrics)
-    kept, dropped = within([*blocks, *tests], view.settings.max_series - taken)
+    quality = quality_blocks(model, labels, [*view.metrics.values()], main_metric(model, view.settings))
+    blocks = [*quality, *check_blocks(model, labels, view.metrics), *tests]
+    kept, dropped = within(blocks, view.settings.max_series - taken)
     always += [Series(DROPPED, labels | {"detail": detail.name.lower()}, dropped[detail]) for detail in Detail]
     return [*always, Series(EXPORTED, labels, taken + len(kept)), *kept]
 
@@ -71,6 +73,7 @@ def _seconds(time: str | None) -> float | None:
 
 
 def _state(model: ModelReport, labels: Labels) -> Iterator[Series]:
+    yield Series(INFO, labels | {"task": model["task"] or "none"}, 1)
     yield Series(WAITING, labels, model["waiting_outcomes"])
     yield Series(UNMATCHED, labels, model["unmatched_outcomes"])
     yield Series(STORED, labels, model["stored_ids"])

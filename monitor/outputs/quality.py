@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from monitor.config.base import period
-from monitor.metrics.catalogue import KEY_METRICS, Metric
+from monitor.config.model import ModelSettings
+from monitor.metrics.catalogue import KEY_METRICS, Metric, leading_metrics
 from monitor.outputs.budget import Block, Detail
 from monitor.outputs.curves import curve_series
 from monitor.outputs.series import Family, Labels, Series
@@ -12,6 +13,7 @@ from monitor.report.summaries import FEW_CLASSES
 
 WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
 WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
+MAIN = Family("main_metric", "The one metric that says best how good the model is")
 INTERVAL = Family("interval", "An end of a metric's 95% interval")
 TRIVIAL = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
 OFFLINE = Family("offline", "A metric on the reference file")
@@ -28,7 +30,15 @@ def windows_of(periods: Periods, labels: Labels) -> Iterator[tuple[Labels, Summa
             yield labels | {"window": name, "basis": basis}, summary
 
 
-def quality_blocks(model: ModelReport, of_model: Labels, metrics: list[Metric]) -> Iterator[Block]:
+def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
+    """By the totals, so that it stays the same when a window happens to lack it."""
+    choices = [settings.main_metric] if settings.main_metric else leading_metrics(settings.task, settings.k)
+    totals = [found["total"]["metrics"] for found in model["versions"].values()]
+    defined = (name for name in choices or settings.values if any(each[name]["value"] is not None for each in totals))
+    return next(defined, None)
+
+
+def quality_blocks(model: ModelReport, of_model: Labels, metrics: list[Metric], main: str | None) -> Iterator[Block]:
     """An empty window has no series, so those of a version that has stopped sending go away."""
     key = [metric for metric in metrics if metric.family in KEY_METRICS.get(model["task"], [metric.family])]
     extra = [metric for metric in metrics if metric not in key]
@@ -36,7 +46,7 @@ def quality_blocks(model: ModelReport, of_model: Labels, metrics: list[Metric]) 
         of_version = of_model | {"version": version}
         filled = [(labels, summary) for labels, summary in windows_of(found, of_version) if summary["predictions"]]
         for labels, summary in filled:
-            yield from _of_all_traffic(summary, labels, metrics)
+            yield from _of_all_traffic(summary, labels, metrics, main)
         if filled and found["offline"]:
             yield Block(Detail.COMPARISONS, 0, 0, list(_offline(found["offline"], of_version)))
         for field, values in found["segments"].items():
@@ -54,9 +64,12 @@ def _block(detail: Detail, labels: Labels, size: int, series: Iterable[Series]) 
     return Block(detail, period(labels["window"]), size, list(series))
 
 
-def _of_all_traffic(summary: Summary, labels: Labels, metrics: list[Metric]) -> Iterator[Block]:
+def _of_all_traffic(summary: Summary, labels: Labels, metrics: list[Metric], main: str | None) -> Iterator[Block]:
     size = summary["predictions"]
-    yield _block(Detail.METRICS, labels, size, [*_counts(summary, labels), *_values(summary, labels, metrics)])
+    series = [*_counts(summary, labels), *_values(summary, labels, metrics)]
+    if main:
+        series.append(Series(MAIN, labels | {"metric": main}, summary["metrics"][main]["value"]))
+    yield _block(Detail.METRICS, labels, size, series)
     yield _block(Detail.COMPARISONS, labels, size, _comparisons(summary, labels))
     yield _block(Detail.CONFUSION, labels, size, _confusion(summary, labels))
     yield _block(Detail.CURVES, labels, size, curve_series(summary, labels))
