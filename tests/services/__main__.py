@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tests.services import programs
 from tests.services.broker import Broker
+from tests.services.grafana_data import grafana_data
 from tests.services.packages import Unavailable
 from tests.services.waiting import wait_for
 
@@ -18,7 +19,7 @@ TOPICS = ("predictions", "outcomes")
 
 def fetch() -> int:
     missing = []
-    for program in programs.ALL:
+    for program in (*programs.ALL, grafana_data):
         print(f"{program.__name__}: ", end="", flush=True)
         try:
             print(program())
