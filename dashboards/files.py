@@ -5,14 +5,20 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
+from dashboards.classification import classification
+from dashboards.drift import drift
+from dashboards.experiments import experiments
+from dashboards.health import health
 from dashboards.overview import overview
+from dashboards.ranking import ranking
+from dashboards.regression import regression
 
 FOLDER = Path(__file__).with_name("json")
-DASHBOARDS = {"overview": overview}
+DASHBOARDS = (overview, classification, regression, ranking, drift, experiments, health)
 
 
 def rendered() -> dict[Path, str]:
     return {
-        FOLDER / f"{name}.json": json.dumps(build().build(), cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
-        for name, build in DASHBOARDS.items()
+        FOLDER / f"{build.__name__}.json": json.dumps(build().build(), cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+        for build in DASHBOARDS
     }

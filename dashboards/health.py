@@ -1,69 +1,165 @@
-"""Panels on the daemon itself."""
+"""The Monitor health dashboard: whether the daemon's numbers are current and complete."""
 
-from dashboards.layout import Line
-from dashboards.panels import graph
-from dashboards.variables import MODEL
+from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-NOT_SCRAPED = "The daemon is not being scraped"
+from dashboards import quality, status, variables
+from dashboards.layout import Line, board
+from dashboards.panels import BAD, GOOD, MEASURED, REFERENCE, WARNING, coloured, graph
+from dashboards.panels import status as number
+from dashboards.promql import MODEL, by, rate, series
+from dashboards.status import NOT_SCRAPED
+from dashboards.tables import COUNT, Column, in_colours, listing
+
+NO_RECEIVER = "No receiver is configured under `notify`"
+NO_REJECTS = "No event has been rejected, or the monitor is not scraped"
+NO_DELAY = "The label delay is not known yet, or no model takes labels"
+STATUS_COLOURS = {"accepted": GOOD, "duplicate": MEASURED, "late": WARNING, "rejected": BAD, "skipped": REFERENCE}
 
 
-def health() -> list[Line]:
-    return [
+def health() -> Dashboard:
+    selectors = [variables.any_of(variables.models()), variables.any_of(variables.versions()), variables.windows()]
+    undelivered = number(
+        "Undelivered",
+        "Notifications that wait for a receiver. If it stays above zero, nobody is being told of alerts.",
+        f"sum({by('receiver', 'notifications_pending')})",
+        colours={0: GOOD, 1: BAD},
+        empty="No receiver, or not scraped",
+    )
+    numbers = [status.monitor_up(), status.kafka_up(), status.backlog(), status.last_check(), status.rejected()]
+    rows = {
+        "Is anything wrong?": [[*numbers, undelivered]],
+        "Input, of all models": _input(),
+        "Labels": _labels(),
+        "The daemon": _daemon(),
+    }
+    return board("health", "Whether the monitor's own numbers are current and complete.", selectors, rows)
+
+
+def _input() -> list[Line]:
+    events = graph(
+        "Events by status",
+        "Events read per second. Each has one status, and most should be accepted.",
+        {"{{status}}": f"sum by (status) (rate({series('events_total')}[$__rate_interval]))"},
+        unit="cps",
+        empty=NOT_SCRAPED,
+        styles={name: coloured(colour) for name, colour in STATUS_COLOURS.items()},
+    )
+    lag = graph(
+        "Lag by partition",
+        "Records yet to be read. A line that keeps rising means that the daemon cannot keep up.",
+        {"{{topic}} {{partition}}": by("topic, partition", "kafka_lag_records")},
+        unit="short",
+        empty="The daemon has no Kafka source, or cannot reach it",
+    )
+    rejects = graph(
+        "Rejects by reason",
+        "Events rejected per second. A step after a release points at the producer. A reason's very first event "
+        "shows only in the table.",
+        {"{{reason}}": f"sum by (reason) (rate({series('rejected_events_total')}[$__rate_interval]))"},
+        unit="cps",
+        empty=NO_REJECTS,
+    )
+    reasons = listing(
+        "Reject reasons",
+        "All that the daemon has rejected since its state was created. Its /v1/rejects has the latest events.",
+        {"reason": "Reason"},
+        [Column("Events", f"sum by (reason) ({series('rejected_events_total')})", COUNT)],
+        order=["-Events", "Reason"],
+        empty=NO_REJECTS,
+    )
+    return [[events.min(0), lag.min(0)], [rejects.min(0), reasons]]
+
+
+def _labels() -> list[Line]:
+    delay = graph(
+        "Label delay",
+        "The age at which a prediction's labels are taken as complete: `mature_after`, or else the learned 99th "
+        "percentile of the delay. Mature metrics, and their alerts, are at least this late.",
+        {"{{model}}": by("model", "mature_after_seconds", MODEL)},
+        unit="s",
+        empty=NO_DELAY,
+    )
+    maturity = graph(
+        "Age of mature metrics",
+        "How long ago the mature window ended. It follows the label delay, and grows when outcomes stop.",
+        {"{{model}}": f"time() - {by('model', 'mature_until_timestamp_seconds', MODEL)}"},
+        unit="s",
+        empty=NO_DELAY,
+    )
+    join = graph(
+        "Join state",
+        "Stored ids level off after `wait` plus `grace`. Waiting outcomes have no prediction yet: if they keep "
+        "rising, the ids of the two streams probably differ.",
+        {
+            "{{model}} stored ids": by("model", "stored_ids", MODEL),
+            "{{model}} waiting outcomes": by("model", "waiting_outcomes", MODEL),
+        },
+        unit="short",
+        empty=NOT_SCRAPED,
+    )
+    unmatched = graph(
+        "Unmatched outcomes",
+        "Outcomes per second that expired without meeting a prediction. They count in no metric.",
+        {"{{model}}": rate("model", "unmatched_outcomes_total", MODEL)},
+        unit="cps",
+        empty=NOT_SCRAPED,
+    )
+    return [[delay.min(0), maturity.min(0), quality.label_coverage()], [join.min(0), unmatched.min(0)]]
+
+
+def _daemon() -> list[Line]:
+    times = graph(
+        "Check and commit time",
+        "The mean time to run one model's checks, and to store a batch. Input waits meanwhile, so checks should "
+        "take a small part of `check_every`.",
+        {step: _mean(f"{step}_duration_seconds") for step in ("check", "commit")},
+        unit="s",
+        empty="No check or commit in 5 minutes, or the monitor is not scraped",
+    )
+    disk = graph(
+        "Disk used",
+        "The size of the daemon's state. It grows with the stored ids, and with history up to `retention`.",
+        {"{{instance}}": by("instance", "disk_used_bytes")},
+        unit="bytes",
+        empty=NOT_SCRAPED,
+    )
+    failed = graph(
+        "Failed commits",
+        "About how often in 5 minutes the daemon had to go back to its last commit. Above zero, read its log.",
+        {"{{instance}}": _lately("instance", "failed_commits_total")},
+        unit="short",
+        empty=NOT_SCRAPED,
+    )
+    delivery = graph(
+        "Delivery failures",
+        "Notifications that wait, and about how many attempts failed in 5 minutes. Both should rest at zero.",
+        {
+            "{{receiver}} failures": _lately("receiver", "notification_failures_total"),
+            "{{receiver}} pending": by("receiver", "notifications_pending"),
+        },
+        unit="short",
+        empty=NO_RECEIVER,
+    )
+    dropped = f"sum by (model) ({by('model, detail', 'series_dropped', MODEL)})"
+    budget = listing(
+        "Series budget",
+        "Series left out to stay within `max_series`. Above zero, some tables and curves of that model are empty or "
+        "lack rows, though its alerts and its report are whole.",
+        {"model": "Model"},
         [
-            graph(
-                "Events by status",
-                "Events read per second, for all models. Each has one status, and most should be accepted.",
-                {"{{status}}": "sum by (status) (rate(model_monitor_events_total[$__rate_interval]))"},
-                unit="cps",
-                empty=NOT_SCRAPED,
-            ),
-            graph(
-                "Lag by partition",
-                "Records yet to be read. A line that keeps rising means that the daemon cannot keep up.",
-                {"{{topic}} {{partition}}": "model_monitor_kafka_lag_records"},
-                unit="short",
-                empty="The daemon reads no Kafka partition",
-            ),
-            graph(
-                "Commit and check time",
-                "The 95th percentile of the time to store a batch, and of the time to evaluate the alerts.",
-                {step: _p95(f"model_monitor_{step}_duration_seconds") for step in ("commit", "check")},
-                unit="s",
-                empty=NOT_SCRAPED,
-            ),
+            Column("Exported", by("model", "series_exported", MODEL), COUNT),
+            Column("Dropped", dropped, COUNT | in_colours({0: GOOD, 1: WARNING})),
         ],
-        [
-            graph(
-                "Join state",
-                "Stored ids level off after `wait` plus `grace`. Waiting outcomes have no prediction yet: if they "
-                "keep rising, the ids of the two streams probably differ.",
-                {
-                    "{{model}} stored ids": f"model_monitor_stored_ids{{{MODEL}}}",
-                    "{{model}} waiting outcomes": f"model_monitor_waiting_outcomes{{{MODEL}}}",
-                },
-                unit="short",
-                empty=NOT_SCRAPED,
-            ),
-            graph(
-                "Disk used",
-                "The size of the daemon's state. It grows with the stored ids, and with history up to `retention`.",
-                {"state": "model_monitor_disk_used_bytes"},
-                unit="bytes",
-                empty=NOT_SCRAPED,
-            ),
-            graph(
-                "Notifications",
-                "The daemon's own deliveries, as set under `notify`. Both lines should rest at zero.",
-                {
-                    "{{receiver}} pending": "model_monitor_notifications_pending",
-                    "{{receiver}} failures in 5m": "ceil(increase(model_monitor_notification_failures_total[5m]))",
-                },
-                unit="short",
-                empty="No receiver is configured under notify",
-            ),
-        ],
-    ]
+        order=["-Dropped", "Model"],
+        empty=NOT_SCRAPED,
+    )
+    return [[times.min(0), disk.min(0), failed.min(0)], [delivery.min(0), budget]]
 
 
-def _p95(histogram: str) -> str:
-    return f"histogram_quantile(0.95, sum by (le) (rate({histogram}_bucket[5m])))"
+def _mean(histogram: str) -> str:
+    seconds, count = (f"sum(rate({series(f'{histogram}_{part}')}[5m]))" for part in ("sum", "count"))
+    return f"{seconds} / ({count} > 0)"
+
+
+def _lately(label: str, counter: str) -> str:
+    return f"ceil(max by ({label}) (increase({series(counter)}[5m])))"

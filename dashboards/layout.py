@@ -1,24 +1,98 @@
-"""Placing panels on Grafana's grid."""
+"""What every dashboard has: links to the others, annotations, and rows of panels on Grafana's grid."""
 
+from collections.abc import Mapping, Sequence
 from itertools import count
 
-from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
+from grafana_foundation_sdk.builders.dashboard import AnnotationQuery, AnnotationTarget, Dashboard, DashboardLink, Row
+from grafana_foundation_sdk.models.common import DataSourceRef
+from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, DashboardLinkType
 
-from dashboards.panels import Panel
+from dashboards.panels import BAD, DATASOURCE, EARLY, MEASURED, Panel
+from dashboards.promql import MODEL, series
+from dashboards.variables import Variable, datasource
 
+TAG = "model-monitor"
+TITLES = {
+    "overview": "Overview",
+    "classification": "Classification",
+    "regression": "Regression",
+    "ranking": "Ranking",
+    "drift": "Drift",
+    "experiments": "Experiments",
+    "health": "Monitor health",
+}
 GRID_COLUMNS = 24
+GRAFANA = DataSourceRef(type_val="grafana", uid="-- Grafana --")
+MOST_ANNOTATIONS = 200
 
 Line = list[Panel]
 
 
-def lay_out(dashboard: Dashboard, rows: dict[str, list[Line]]) -> Dashboard:
-    """Add titled rows. The panels of a line share its width equally, and ids follow reading order."""
+def address(name: str) -> str:
+    """It keeps the data source. The model is left behind, since the next dashboard may be for another task."""
+    return f"/d/{TAG}-{name}?${{datasource:queryparam}}"
+
+
+def board(name: str, description: str, variables: Sequence[Variable], rows: Mapping[str, Sequence[Line]]) -> Dashboard:
+    """The first of `variables` is the model."""
+    links = [
+        DashboardLink(title).type(DashboardLinkType.LINK).icon("dashboard").url(address(other)).keep_time(True)
+        for other, title in TITLES.items()
+        if other != name
+    ]
+    # A tag cannot stand for "All".
+    of_model = [] if variables[0].build().multi else ["model:$model"]
+    dashboard = (
+        Dashboard(f"Model monitor: {TITLES[name]}")
+        .uid(f"{TAG}-{name}")
+        .description(description)
+        .tags([TAG])
+        .time("now-30m", "now")
+        .refresh("10s")
+        .tooltip(DashboardCursorSync.CROSSHAIR)
+        .links(links)
+        .variables([datasource(), *variables])
+        .annotation(while_firing("Alerts", 'severity!="info"', BAD))
+        .annotation(_written("Alert summaries", EARLY, "alert", *of_model))
+        .annotation(_written("New versions", MEASURED, "version", *of_model))
+    )
+    return _lay_out(dashboard, rows)
+
+
+def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
+    """A region for each alert. One that came and went between two steps shows too."""
+    alerts = series("alert_active", MODEL, matcher)
+    about = ["version", "metric", "feature", "segment", "value", "experiment"]
+    labels = ", ".join(["alert", "model", "severity", *about])
+    return (
+        AnnotationQuery()
+        .name(name)
+        .datasource(DATASOURCE)
+        .enable(True)
+        .icon_color(colour)
+        .expr(f"max by ({labels}) ({alerts} or max_over_time({alerts}[$__interval]))")
+        .step("5s")
+        .title_format("{{alert}}")
+        .text_format("{{model}}")
+        .tag_keys(",".join(["severity", *about]))
+    )
+
+
+def _written(name: str, colour: str, *tags: str) -> AnnotationQuery:
+    """Those that the daemon writes into Grafana."""
+    target = AnnotationTarget().type("tags").tags([TAG, *tags]).match_any(False).limit(MOST_ANNOTATIONS)
+    return AnnotationQuery().name(name).datasource(GRAFANA).enable(True).icon_color(colour).target(target)
+
+
+def _lay_out(dashboard: Dashboard, rows: Mapping[str, Sequence[Line]]) -> Dashboard:
+    """The panels of a line share its width equally and have the height of its tallest. Ids follow reading order."""
     ids = count(1)
     for title, lines in rows.items():
         dashboard.with_row(Row(title).id(next(ids)))
         for line in lines:
             if GRID_COLUMNS % len(line):
                 raise ValueError(f"{title}: {len(line)} panels cannot share {GRID_COLUMNS} columns equally")
+            height = max(panel.build().grid_pos.h for panel in line)
             for panel in line:
-                dashboard.with_panel(panel.id(next(ids)).span(GRID_COLUMNS // len(line)))
+                dashboard.with_panel(panel.id(next(ids)).span(GRID_COLUMNS // len(line)).height(height))
     return dashboard

@@ -1,19 +1,23 @@
-"""The kinds of panel, with the look that all dashboards share."""
+"""Single numbers and lines over time, with the look that all dashboards share."""
 
+from collections.abc import Mapping
 from string import ascii_uppercase
+from typing import Any, TypeVar
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.builders import barchart, common, dashboard, prometheus, stat, table, timeseries, xychart
 from grafana_foundation_sdk.models.common import (
     BigValueColorMode,
     BigValueGraphMode,
+    BigValueTextMode,
     DataSourceRef,
+    GraphThresholdsStyleMode,
     LegendDisplayMode,
     LegendPlacement,
     SortOrder,
     TooltipDisplayMode,
+    VisibilityMode,
 )
 from grafana_foundation_sdk.models.dashboard import (
-    DataTransformerConfig,
     DynamicConfigValue,
     Threshold,
     ThresholdsMode,
@@ -22,82 +26,123 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-Panel = stat.Panel | table.Panel | timeseries.Panel
+Panel = barchart.Panel | stat.Panel | table.Panel | timeseries.Panel | xychart.Panel
+Kind = TypeVar("Kind", bound=Panel)
+Words = Mapping[int | str, tuple[str, str]]
+"""The text and the colour that stand for each value."""
+Style = Mapping[str, Any]
+"""Grafana's field options, by their ids."""
 
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 
-GOOD, WARNING, BAD, NEUTRAL = "green", "orange", "red", "text"
-STATUS_HEIGHT = 4
-HEIGHT = 8
+# The first three are judgements, and nothing else has those colours by name.
+GOOD, WARNING, BAD = "green", "orange", "red"
+NEUTRAL, MEASURED, EARLY, REFERENCE = "text", "blue", "purple", "#8e8e8e"
+DASHED = {"custom.lineStyle": {"fill": "dash", "dash": [8, 6]}}
+DOTTED = {"custom.lineStyle": {"fill": "dot", "dash": [0, 6]}}
+STATUS_HEIGHT, HEIGHT = 4, 8
 
 
-def status(title: str, description: str, expr: str, *, unit: str, empty: str, colours: dict[float, str]) -> stat.Panel:
-    """One current number. `colours` gives the colour from each value upward; without data it has none."""
-    steps = [Threshold(None, NEUTRAL), *(Threshold(value, colour) for value, colour in colours.items())]
-    return (
-        _described(stat.Panel(), title, description, unit, empty)
-        .height(STATUS_HEIGHT)
-        .with_target(_query(expr).instant())
-        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-        .thresholds(dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps))
-        .color_mode(BigValueColorMode.VALUE)
-        .graph_mode(BigValueGraphMode.NONE)
-    )
-
-
-def up_or_down(title: str, description: str, expr: str, *, empty: str) -> stat.Panel:
-    words = ValueMap({"0": ValueMappingResult("Down", BAD), "1": ValueMappingResult("Up", GOOD)})
-    return status(title, description, expr, unit="none", empty=empty, colours={0: BAD, 1: GOOD}).mappings([words])
-
-
-def graph(title: str, description: str, series: dict[str, str], *, unit: str, empty: str) -> timeseries.Panel:
-    """Lines over time, from `{legend: query}`. A line whose legend ends in "provisional" is dashed."""
-    legend = common.VizLegendOptions().show_legend(True).display_mode(LegendDisplayMode.LIST)
-    panel = (
-        _described(timeseries.Panel(), title, description, unit, empty)
-        .legend(legend.placement(LegendPlacement.BOTTOM))
-        .tooltip(common.VizTooltipOptions().mode(TooltipDisplayMode.MULTI).sort(SortOrder.DESCENDING))
-        .override_by_regexp(
-            "/.* provisional$/", [DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [6, 6]})]
-        )
-    )
-    for ref_id, (name, expr) in zip(ascii_uppercase, series.items(), strict=False):
-        panel.with_target(_query(expr, ref_id).range().legend_format(name))
-    return panel
-
-
-def listing(title: str, description: str, expr: str, columns: dict[str, str], *, unit: str, empty: str) -> table.Panel:
-    """A row per current series. `columns` gives the heading of each label to show, and of `Value`, in order."""
-    organize = {
-        "excludeByName": {"Time": True, "Value": "Value" not in columns},
-        "indexByName": {name: index for index, name in enumerate(columns)},
-        "renameByName": columns,
-    }
-    panel = _table(title, description, expr, "string", empty)
-    # The unit is for the value alone: on the whole table it would also reformat labels that look like numbers.
-    if "Value" in columns:
-        panel.override_by_name(columns["Value"], [DynamicConfigValue("unit", unit)])
-    # Grafana would repeat the text for an empty table in each empty cell.
-    panel.override_by_field_type("string", [DynamicConfigValue("noValue", "-")])
-    return panel.with_transformation(DataTransformerConfig("organize", options=organize))
-
-
-def matrix(title: str, description: str, expr: str, *, rows: str, columns: str, empty: str) -> table.Panel:
-    """Current counts, by the values of two labels. The query has to return every cell."""
-    pivot = {"rowField": rows, "columnField": columns, "valueField": "Value", "emptyValue": "zero"}
-    return _table(title, description, expr, "none", empty).with_transformation(
-        DataTransformerConfig("groupingToMatrix", options=pivot)
-    )
-
-
-def _table(title: str, description: str, expr: str, unit: str, empty: str) -> table.Panel:
-    query = _query(expr).instant().format(PromQueryFormat.TABLE)
-    return _described(table.Panel(), title, description, unit, empty).with_target(query)
-
-
-def _described(panel, title: str, description: str, unit: str, empty: str):
+def described(panel: Kind, title: str, description: str, unit: str, empty: str) -> Kind:
     return panel.title(title).description(description).unit(unit).no_value(empty).datasource(DATASOURCE).height(HEIGHT)
 
 
-def _query(expr: str, ref_id: str = "A") -> prometheus.Dataquery:
-    return prometheus.Dataquery().datasource(DATASOURCE).expr(expr).ref_id(ref_id)
+def query(expr: str, at: int = 0) -> prometheus.Dataquery:
+    return prometheus.Dataquery().datasource(DATASOURCE).expr(expr).ref_id(ascii_uppercase[at])
+
+
+def properties(style: Style) -> list[DynamicConfigValue]:
+    return [DynamicConfigValue(name, value) for name, value in style.items()]
+
+
+def coloured(colour: str) -> dict[str, Any]:
+    return {"color": {"mode": "fixed", "fixedColor": colour}}
+
+
+def steps(colours: Mapping[float, str]) -> dashboard.ThresholdsConfig:
+    """`colours` gives the colour from each value upward. Without data there is none."""
+    found = [Threshold(None, NEUTRAL), *(Threshold(value, colour) for value, colour in colours.items())]
+    return dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(found)
+
+
+def mapped(words: Words) -> list[ValueMap]:
+    return [ValueMap({str(value): ValueMappingResult(text, colour) for value, (text, colour) in words.items()})]
+
+
+def legend() -> common.VizLegendOptions:
+    listed = common.VizLegendOptions().show_legend(True).display_mode(LegendDisplayMode.LIST)
+    return listed.placement(LegendPlacement.BOTTOM)
+
+
+def tooltip(mode: TooltipDisplayMode = TooltipDisplayMode.MULTI) -> common.VizTooltipOptions:
+    return common.VizTooltipOptions().mode(mode).sort(SortOrder.NONE)
+
+
+def status(
+    title: str,
+    description: str,
+    expr: str,
+    *,
+    empty: str,
+    unit: str = "none",
+    colours: Mapping[float, str] | None = None,
+    words: Words | None = None,
+    name: str | None = None,
+) -> stat.Panel:
+    """One current number, or one for each series if they have a `name`."""
+    target = query(expr).instant()
+    return (
+        _stat(title, description, unit, empty)
+        .with_target(target.legend_format(name) if name else target)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .thresholds(steps(colours or {}))
+        .mappings(mapped(words) if words else [])
+        .text_mode(BigValueTextMode.VALUE_AND_NAME if name else BigValueTextMode.VALUE)
+    )
+
+
+def label_status(title: str, description: str, expr: str, label: str, *, empty: str) -> stat.Panel:
+    """The text of a label of the one current series."""
+    return (
+        _stat(title, description, "string", empty)
+        .with_target(query(expr).instant().format(PromQueryFormat.TABLE))
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]).fields(f"/^{label}$/"))
+        .thresholds(steps({}))
+        .text_mode(BigValueTextMode.VALUE)
+    )
+
+
+def _stat(title: str, description: str, unit: str, empty: str) -> stat.Panel:
+    panel = described(stat.Panel(), title, description, unit, empty).height(STATUS_HEIGHT)
+    return panel.color_mode(BigValueColorMode.VALUE).graph_mode(BigValueGraphMode.NONE)
+
+
+def graph(
+    title: str,
+    description: str,
+    lines: Mapping[str, str],
+    *,
+    unit: str,
+    empty: str,
+    styles: Mapping[str, Style] | None = None,
+) -> timeseries.Panel:
+    """From `{legend: query}`. `styles` go by a pattern for the whole legend. A gap in the data stays a gap."""
+    panel = described(timeseries.Panel(), title, description, unit, empty)
+    panel.legend(legend()).tooltip(tooltip()).line_width(2).show_points(VisibilityMode.AUTO)
+    for at, (name, expr) in enumerate(lines.items()):
+        panel.with_target(query(expr, at).range().legend_format(name))
+    for pattern, style in (styles or {}).items():
+        panel.override_by_regexp(f"/^(?:{pattern})$/", properties(style))
+    return panel
+
+
+def band(low: str, high: str) -> dict[str, Style]:
+    """Styles that shade the space between two lines."""
+    edge = coloured(MEASURED) | {"custom.lineWidth": 0, "custom.showPoints": "never"}
+    return {low: edge, high: edge | {"custom.fillBelowTo": low, "custom.fillOpacity": 15}}
+
+
+def with_line_at(panel: timeseries.Panel, value: float, colour: str = NEUTRAL) -> timeseries.Panel:
+    """The axis always reaches the line."""
+    dashed = common.GraphThresholdsStyleConfig().mode(GraphThresholdsStyleMode.DASHED)
+    return panel.thresholds(steps({value: colour})).thresholds_style(dashed).axis_soft_min(0).axis_soft_max(value)

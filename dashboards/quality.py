@@ -1,82 +1,164 @@
-"""Panels on how well the models predict."""
+"""Panels on how well a model predicts. Names, units, directions and meanings come from the metric catalogue."""
 
-from grafana_foundation_sdk.models.dashboard import DataTransformerConfig
+from collections.abc import Iterable
 
-from dashboards.layout import Line
-from dashboards.panels import Panel, graph, listing, matrix
-from dashboards.variables import BASIS, WINDOW
+from grafana_foundation_sdk.builders import table, timeseries
+
+from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, coloured, graph
+from dashboards.promql import BASIS, MATURE, VERSION, WINDOW, by, coverage, labelled, rate, series
+from dashboards.tables import COUNT, FIGURE, PERCENT, Column, listing
+from monitor.metrics.catalogue import CATALOGUE, Metric, Task
+from monitor.outputs.series import PREFIX
 
 WORST_SEGMENTS = 10
+NO_LABELS = "No labels in this window yet. A mature window appears once the label delay is known"
 
-BASES = "Solid: the newest window whose labels are in. Dashed: the window that ends now, with the labels so far."
-NOT_MATURE = "No labels in this window yet. Mature windows appear once the label delay is known"
+_ACRONYMS = {"auc", "f1", "mae", "map", "mcc", "mrr", "ndcg", "rmse"}
+_TITLES = {"median_ape": "Median percentage error", "r2": "R²"}
+_DIRECTIONS = {"higher": " Higher is better.", "lower": " Lower is better.", None: ""}
+_LINES = (
+    "Solid: the newest window whose labels are in, with its 95% interval, drawn when it was scraped and so later than "
+    "its predictions. Dashed purple: the window that ends now, with the labels so far. Dotted: a classifier's estimate "
+    "without labels. Grey: the baseline, if the metric is watched."
+)
+_BASES = {
+    "mature": coloured(MEASURED),
+    "provisional": coloured(EARLY) | DASHED | {"custom.lineWidth": 1},
+    "estimated": coloured(EARLY) | DOTTED,
+    "baseline": coloured(REFERENCE) | DASHED,
+}
+BY_VERSION = {".* provisional": DASHED | {"custom.lineWidth": 1}, ".* (estimated|baseline)": DOTTED}
+"""Styles for a graph of several versions, whose legends end in the basis."""
 
 
-def binary() -> list[Line]:
-    def metric(name: str, title: str, meaning: str, unit: str = "percentunit") -> Panel:
-        return _metric(name, title, meaning, unit, "classifier")
+def metric_of(task: Task, name: str) -> Metric:
+    return {metric.name: metric for metric in CATALOGUE[task]}[name]
 
+
+def title_of(metric: Metric) -> str:
+    first, *rest = metric.name.split("_")
+    return _TITLES.get(metric.name) or " ".join([first.upper() if first in _ACRONYMS else first.capitalize(), *rest])
+
+
+def unit_of(metric: Metric) -> str:
+    if metric.binomial or metric.name == "median_ape":
+        return "percentunit"
+    return "none" if metric.unit == "share" else "short"
+
+
+def meaning_of(metric: Metric) -> str:
+    return f"{metric.help}{', in the unit of the label' * (metric.unit == 'label')}.{_DIRECTIONS[metric.better]}"
+
+
+def style_of(metric: Metric) -> dict:
+    return PERCENT if unit_of(metric) == "percentunit" else FIGURE
+
+
+def with_interval(metric: Metric) -> timeseries.Panel:
+    """For one version."""
+    named = f'metric="{metric.name}"'
+    usual = labelled(by("", "baseline", WINDOW, named), "basis", "baseline")
+    lines = {"{{basis}}": f"{by('basis', metric.name, WINDOW)} or {usual}"}
+    lines |= {"{{bound}}": by("bound", "interval", MATURE, named)}
+    text, styles = f"{meaning_of(metric)} {_LINES}", _BASES | band("low", "high")
+    empty = "Undefined in this window: it has no labels, or the events lack what this metric needs"
+    return graph(title_of(metric), text, lines, unit=unit_of(metric), empty=empty, styles=styles)
+
+
+def main_metric(title: str, matchers: str = WINDOW) -> timeseries.Panel:
+    """For one model, and any number of its versions."""
+    now = by("version, metric, basis", "main_metric", matchers)
+    usual = f"{by('version, metric', 'baseline', matchers)} and on (version, metric) {now}"
+    return graph(
+        title,
+        "Solid: the newest window whose labels are in, drawn when it was scraped and so later than its predictions. "
+        "Dashed: the window that ends now, with the labels so far. Dotted: the baseline.",
+        {"{{version}} {{metric}} {{basis}}": f"{now} or {labelled(usual, 'basis', 'baseline')}"},
+        unit="short",
+        empty="No labels in this window, or the model has no window of this length",
+        styles=BY_VERSION,
+    )
+
+
+def while_mature(expr: str, labels: str) -> str:
+    """A baseline is that of the mature window, so it stands beside no other."""
+    mature = series("window_labelled", BASIS, 'basis="mature"')
+    return f"{expr} and on ({labels}) {mature} > 0"
+
+
+def interval_columns(labels: str, *matchers: str) -> list[Column]:
     return [
-        [
-            metric("recall", "Recall", "The share of real positives that the model finds. Higher is better."),
-            metric("precision", "Precision", "The share of predicted positives that are real. Higher is better."),
-            metric("f1", "F1", "The harmonic mean of precision and recall. Higher is better."),
-        ],
-        [
-            metric("auc", "AUC", "How well scores put positives above negatives: 0.5 is chance, 1 is perfect.", "none"),
-            metric("accuracy", "Accuracy", "The share of right predictions. A rare class hardly moves it."),
-            metric("log_loss", "Log loss", "Grows with confident mistakes. Lower is better.", "none"),
-        ],
-        [
-            matrix(
-                "Confusion matrix of $classifier",
-                "Labelled predictions in the window, summed over the selected versions. Rows are the actual class "
-                "and columns the predicted one, so the diagonal is right.",
-                f'sum by (actual, predicted) (model_monitor_confusion{{{BASIS}, model=~"$classifier"}})',
-                rows="actual",
-                columns="predicted",
-                empty=NOT_MATURE,
-            )
-            .repeat("classifier")
-            .repeat_direction("h")
-            .height(5)
-        ],
+        Column(bound.capitalize(), by(labels, "interval", BASIS, f'bound="{bound}"', *matchers))
+        for bound in ("low", "high")
     ]
 
 
-def regression() -> Line:
-    def metric(name: str, title: str, meaning: str, unit: str = "short") -> Panel:
-        return _metric(name, title, meaning, unit, "regression model")
-
-    return [
-        metric("rmse", "RMSE", "Root mean squared error, in the label's unit. Large errors weigh most."),
-        metric("mae", "MAE", "Mean absolute error, in the label's unit. Lower is better."),
-        metric("bias", "Bias", "Mean of prediction minus label. Above zero, the model predicts too much."),
-        metric("median_ape", "Median percentage error", "Half of all errors are a smaller share.", "percentunit"),
+def every_metric(tasks: Iterable[Task]) -> table.Panel:
+    families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in CATALOGUE[task]))
+    # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.
+    found = f'{{__name__=~"{PREFIX}({families})", {BASIS}}}'
+    stems = f'label_replace({found}, "metric", "$1$2", "__name__", "{PREFIX}(?:(.+_at_)k|(.+))")'
+    columns = [
+        Column("Measured", f'max by (metric) (label_join({stems}, "metric", "", "metric", "k"))'),
+        *interval_columns("metric"),
+        Column("Baseline", while_mature(by("metric", "baseline", WINDOW), "")),
+        Column("Detectable drop", while_mature(by("metric", "detectable_drop", WINDOW), "")),
+        Column("Trivial predictor", by("metric", "trivial", BASIS)),
     ]
+    return listing(
+        "Every metric",
+        "With its 95% interval. A watched metric has a baseline in the mature window, and the smallest drop that "
+        "would raise an alert: where that is large or missing, silence says little. A model should beat the trivial "
+        "predictor, which ignores its input.",
+        {"metric": "Metric"},
+        columns,
+        empty=NO_LABELS,
+    ).height(12)
 
 
-def segments() -> Line:
-    return [
-        _worst_segments("recall", "Recall", "percentunit", higher_is_better=True),
-        _worst_segments("mae", "MAE", "short", higher_is_better=False),
+def worst_segments(metric: Metric) -> table.Panel:
+    title, cut = title_of(metric), metric.name.endswith("_at_k")
+    labels = {"version": "Version", "segment": "Segment", "value": "Segment value"} | ({"k": "k"} if cut else {})
+    found = by(", ".join(labels), f"segment_{metric.name}", BASIS)
+
+    def beside(name: str, shared: str) -> str:
+        return f"group by ({', '.join(labels)}) ({found}) * on ({shared}) group_left () {by(shared, name, BASIS)}"
+
+    columns = [
+        Column(title, found, style_of(metric)),
+        Column("In all traffic", beside(metric.name, "version, k"), style_of(metric)),
+        Column("Labelled", beside("segment_window_labelled", "version, segment, value"), COUNT),
     ]
-
-
-def _metric(name: str, title: str, meaning: str, unit: str, kind: str) -> Panel:
-    series = {"{{model}} {{version}} {{basis}}": f"model_monitor_{name}{{{WINDOW}}}"}
-    return graph(title, f"{meaning} {BASES}", series, unit=unit, empty=f"No selected {kind} has labels in this window")
-
-
-def _worst_segments(name: str, title: str, unit: str, *, higher_is_better: bool) -> Panel:
-    labels = {"model": "Model", "version": "Version", "segment": "Segment", "value": "Segment value"}
-    pick, worst = ("bottomk", "lowest") if higher_is_better else ("topk", "highest")
-    worst_first = {"sort": [{"field": title, "desc": not higher_is_better}]}
     return listing(
         f"Worst segments by {title}",
-        f"The {WORST_SEGMENTS} segment values with the {worst} {title} in the window. Small ones swing by chance.",
-        f"{pick}({WORST_SEGMENTS}, max by ({', '.join(labels)}) (model_monitor_segment_{name}{{{BASIS}}}))",
-        labels | {"Value": title},
-        unit=unit,
-        empty="No segments are configured, or none has labels in this window yet",
-    ).with_transformation(DataTransformerConfig("sortBy", options=worst_first))
+        f"The {WORST_SEGMENTS} segment values that do worst in the window. One with few labelled cases swings by "
+        "chance, and one may always have been hard: an alert says when a segment has dropped.",
+        labels,
+        columns,
+        order=[f"-{title}" if metric.better == "lower" else title],
+        most=WORST_SEGMENTS,
+        empty="No segment has labels in this window, none is configured, or max_series left them out",
+    )
+
+
+def traffic() -> timeseries.Panel:
+    return graph(
+        "Predictions",
+        "Predictions accepted per second. It runs above the real rate while the daemon works off a backlog.",
+        {"{{model}} {{version}}": rate("model, version", "predictions_total", VERSION)},
+        unit="cps",
+        empty="No predictions yet",
+    ).min(0)
+
+
+def label_coverage() -> timeseries.Panel:
+    panel = graph(
+        "Label coverage",
+        "The share of the window's predictions that have a label. The dashed, provisional line is lower by nature; "
+        "a fall in the mature line means that labels go missing.",
+        {"{{model}} {{version}} {{basis}}": coverage("model, version, basis", WINDOW)},
+        unit="percentunit",
+        empty="No predictions in this window",
+        styles=BY_VERSION,
+    )
+    return panel.min(0).max(1)

@@ -1,82 +1,191 @@
 """Panels that answer "is anything wrong?"."""
 
-from dashboards.layout import Line
-from dashboards.panels import BAD, GOOD, WARNING, listing, status, up_or_down
-from dashboards.variables import MODEL
+from grafana_foundation_sdk.builders import stat, table
 
-# The limits of MonitorLagging and MonitorChecksStale in deploy/prometheus/rules/monitor.yml.
+from dashboards.layout import Line
+from dashboards.panels import BAD, GOOD, MEASURED, NEUTRAL, WARNING, mapped, properties, status
+from dashboards.promql import BASIS, MATURE, MODEL, WINDOW, by, coverage, first_of, labelled, series
+from dashboards.tables import listing
+
+# The limits of MonitorLagging and MonitorChecksStale in deploy/prometheus/rules/monitor.yml, and of RejectedEvents.
 LAG_RECORDS = 10_000
 STALE_SECONDS = 15 * 60
+REJECTED_SHARE = 0.01
 
-ALERT_COLUMNS = {
+NOT_SCRAPED = "Unknown: the monitor is not scraped"
+NO_MODEL = "No such model, or the monitor is not scraped"
+NOT_MATURE = "No mature labels in this window"
+
+STATES = {
+    6: ("Critical alert", BAD),
+    5: ("Warning", WARNING),
+    4: ("Labels lacking", WARNING),
+    3: ("No traffic", WARNING),
+    2: ("No mature labels", MEASURED),
+    1: ("Baseline incomplete", MEASURED),
+    0: ("No alert", GOOD),
+}
+STATE_HELP = (
+    "The first that holds, over all versions and windows: a critical alert; a warning; labels lacking, which holds "
+    "the metric alerts; no traffic; no mature labels to judge by; a baseline that is still being learned; no alert."
+)
+_ALERT_LABELS = {
     "alert": "Alert",
     "severity": "Severity",
     "model": "Model",
     "version": "Version",
     "metric": "Metric",
-    "window": "Window",
+    "feature": "Feature",
     "segment": "Segment",
     "value": "Segment value",
+    "window": "Window",
+    "experiment": "Experiment",
 }
 
 
-def summary() -> Line:
-    return [
-        status(
-            "Firing alerts",
-            "Alerts on the selected models, of any version. Zero is good news only while the rest of this row is.",
-            f"sum(model_monitor_alerts_firing{{{MODEL}}})",
-            unit="none",
-            empty="Unknown",
-            colours={0: GOOD, 1: BAD},
-        ),
-        up_or_down(
-            "Monitor",
-            "Whether Prometheus's last scrape of the job model-monitor succeeded.",
-            'min(up{job="model-monitor"})',
-            empty="No such job",
-        ),
-        up_or_down(
-            "Kafka",
-            "Whether the daemon reaches its brokers. Windows and checks wait while it does not.",
-            "min(model_monitor_kafka_up)",
-            empty="Not connected",
-        ),
-        status(
-            "Backlog",
-            "Records in Kafka that the daemon has yet to read. Metrics and alerts are late by that much.",
-            "sum(model_monitor_kafka_lag_records)",
-            unit="short",
-            empty="Unknown",
-            colours={0: GOOD, LAG_RECORDS: WARNING},
-        ),
-        status(
-            "Since the last check",
-            "Time since the daemon last evaluated its alerts. It should stay near `check_every`.",
-            "clamp_min(time() - min(model_monitor_last_check_timestamp_seconds), 0)",
-            unit="s",
-            empty="No check yet",
-            colours={0: GOOD, STALE_SECONDS: BAD},
-        ),
-        status(
-            "Rejected events",
-            "Bad events in the last five minutes. The daemon's /v1/rejects has the latest, with reason and origin.",
-            'ceil(sum(increase(model_monitor_events_total{status="rejected"}[5m])))',
-            unit="short",
-            empty="Unknown",
-            colours={0: GOOD, 1: WARNING},
-        ),
-    ]
+def state() -> str:
+    """By model, a key of STATES."""
+    known = series("model_info", MODEL)
+    needs_labels = series("model_info", MODEL, 'task!="none"')
+    mature = series("window_labelled", MODEL, 'basis="mature"')
+    cases = {
+        6: series("alert_active", MODEL, 'severity="critical"'),
+        5: series("alert_active", MODEL, 'severity="warning"'),
+        4: f"{series('metric_alerts_held', MODEL)} == 1",
+        3: f"{known} unless on (model) " + series("window_predictions", MODEL, 'basis="provisional"'),
+        2: f"{needs_labels} unless on (model) {mature} > 0",
+        1: f"{series('baseline_progress', MODEL)} < 1",
+        0: known,
+    }
+    return first_of(*cases.items(), labels="model")
 
 
-def alerts() -> Line:
-    return [
-        listing(
-            "What is firing",
-            "One row per alert on the selected models. `model-monitor report` gives the figures behind each.",
-            f"max by ({', '.join(ALERT_COLUMNS)}) (model_monitor_alert_active{{{MODEL}}})",
-            ALERT_COLUMNS,
-            unit="none",
-            empty="No alert is firing",
-        ).height(5)
+def troubles(labels: str = "") -> str:
+    """Zero only where the monitor says so."""
+    alerts = by("model, id", "alert_active", MODEL, 'severity!="info"')
+    return f"count by ({labels}) ({alerts}) or 0 * {by(labels, 'alerts_firing', MODEL)}"
+
+
+def model_state(title: str = "State") -> stat.Panel:
+    return status(title, STATE_HELP, f"max({state()})", words=STATES, empty=NO_MODEL)
+
+
+def firing() -> stat.Panel:
+    text = "Warnings and critical alerts, of any version. Zero is good news only while the rest of this row is."
+    return status("Firing alerts", text, troubles(), colours={0: GOOD, 1: BAD}, empty=NO_MODEL)
+
+
+def alerts() -> table.Panel:
+    colours = {"info": MEASURED, "warning": WARNING, "critical": BAD}
+    quiet = labelled(f"{by('model', 'alerts_firing', MODEL)} == 0", "alert", "None")
+    ranked = [(rank, series("alert_active", MODEL, f'severity="{name}"')) for rank, name in enumerate(colours, 1)]
+    panel = listing(
+        "What is firing",
+        "A row for each alert, of any version, or None for a model that has none. The daemon's own page and "
+        "`model-monitor report` give the figures and the suspects.",
+        _ALERT_LABELS,
+        f"{first_of(*ranked, labels=', '.join(_ALERT_LABELS))} or {quiet}",
+        empty=NO_MODEL,
+    )
+    severities = {"mappings": mapped({name: (name, colour) for name, colour in colours.items()})}
+    plain = {"custom.cellOptions": {"type": "color-text"}, "color": {"mode": "fixed", "fixedColor": NEUTRAL}}
+    return panel.override_by_name("Severity", properties(severities | plain)).height(5)
+
+
+def main_change(labels: str) -> str:
+    """`labels` include the metric."""
+    return f"{by(labels, 'main_metric', MATURE)} - {by(labels, 'baseline', WINDOW)}"
+
+
+def of_one_model() -> list[Line]:
+    name = "{{version}} {{metric}}"
+    numbers = [
+        status(
+            "Main metric",
+            "In the newest window whose labels are in. The graphs below have its interval.",
+            by("version, metric", "main_metric", MATURE),
+            name=name,
+            unit="short",
+            empty=NOT_MATURE,
+        ).decimals(3),
+        status(
+            "Against its baseline",
+            "The main metric minus its usual value. It has no colour, since it may be noise: State is the judgement.",
+            main_change("version, metric"),
+            name=name,
+            unit="short",
+            empty="No baseline yet, or not a watched metric",
+        ).decimals(3),
+        status(
+            "Labelled cases",
+            "How many labelled predictions are behind the tables and curves below. Few make for wide intervals.",
+            f"sum({by('version', 'window_labelled', BASIS)})",
+            unit="locale",
+            empty="No predictions in this window",
+        ),
+        status(
+            "Label coverage",
+            "The share of the mature window's predictions that have a label. The metrics describe only those.",
+            coverage("", MATURE),
+            unit="percentunit",
+            empty="No mature window yet",
+        ),
     ]
+    return [[model_state(), firing(), *numbers], [alerts()]]
+
+
+def monitor_up() -> stat.Panel:
+    return status(
+        "Monitor",
+        "Whether Prometheus's last scrape of the job model-monitor succeeded. While it is down, panels are empty.",
+        'min(up{job="model-monitor"})',
+        words={0: ("Down", BAD), 1: ("Up", GOOD)},
+        empty="No job named model-monitor",
+    )
+
+
+def kafka_up() -> stat.Panel:
+    return status(
+        "Kafka",
+        "Whether the daemon reaches its brokers. Windows and checks wait while it does not.",
+        f"min({series('kafka_up')})",
+        words={0: ("Down", BAD), 1: ("Up", GOOD)},
+        empty="Not used, or not scraped",
+    )
+
+
+def backlog() -> stat.Panel:
+    return status(
+        "Backlog",
+        "Records in Kafka that the daemon has yet to read. Metrics and alerts are late by that much.",
+        f"sum({by('topic, partition', 'kafka_lag_records')})",
+        unit="short",
+        colours={0: GOOD, LAG_RECORDS: WARNING},
+        empty="No Kafka is being read",
+    )
+
+
+def last_check() -> stat.Panel:
+    return status(
+        "Since the last check",
+        "Time since the daemon last evaluated its alerts. It should stay near `check_every`.",
+        f"clamp_min(time() - min({series('last_check_timestamp_seconds')}), 0)",
+        unit="s",
+        colours={0: GOOD, STALE_SECONDS: BAD},
+        empty="No check yet, or not scraped",
+    )
+
+
+def rejected() -> stat.Panel:
+    def recent(*matchers: str) -> str:
+        return f"sum(rate({series('events_total', *matchers)}[5m]))"
+
+    bad = recent('status="rejected"')
+    return status(
+        "Rejected events",
+        "Their share of the last five minutes' events, for all models. The daemon's /v1/rejects has the latest.",
+        f"{bad} / ({recent()} > 0)",
+        unit="percentunit",
+        colours={0: GOOD, REJECTED_SHARE: WARNING},
+        empty="No events in 5 minutes",
+    )

@@ -1,49 +1,70 @@
-"""The selectors at the top of a dashboard, and the label matchers that apply them."""
+"""The selectors at the top of a dashboard."""
 
 from grafana_foundation_sdk.builders.dashboard import CustomVariable, DatasourceVariable, QueryVariable
-from grafana_foundation_sdk.models.dashboard import VariableHide, VariableOption, VariableRefresh, VariableSort
+from grafana_foundation_sdk.models.dashboard import VariableOption, VariableRefresh, VariableSort
 
 from dashboards.panels import DATASOURCE
+from dashboards.promql import MODEL, series
 
-MODEL = 'model=~"$model"'
-VERSION = f'{MODEL}, version=~"$version"'
-WINDOW = f'{VERSION}, window=~"$window"'
-BASIS = f'{WINDOW}, basis=~"$basis"'
+Variable = CustomVariable | DatasourceVariable | QueryVariable
 
-
-def selectors() -> list:
-    return [
-        DatasourceVariable("datasource").label("Data source").type("prometheus"),
-        _any_of(_label_values("model", "Model", "model_monitor_alerts_firing", "model")),
-        _any_of(_label_values("version", "Version", f"model_monitor_predictions_total{{{MODEL}}}", "version")),
-        _label_values("window", "Window", f"model_monitor_window_predictions{{{MODEL}}}", "window").sort(
-            VariableSort.NUMERICAL_ASC
-        ),
-        CustomVariable("basis")
-        .label("Tables show")
-        .description("Mature: the newest window whose labels are in. Provisional: the window that ends now.")
-        .values("mature,provisional")
-        .current(VariableOption(text="mature", value="mature")),
-    ]
+_SO_FAR = 'basis="provisional"'
 
 
-def classifiers() -> QueryVariable:
-    """The selected models that have a confusion matrix, for a panel to repeat over."""
-    variable = _label_values("classifier", "Classifier", f"model_monitor_confusion{{{MODEL}}}", "model")
-    return _any_of(variable).hide(VariableHide.HIDE_VARIABLE)
+def datasource() -> DatasourceVariable:
+    return DatasourceVariable("datasource").label("Data source").type("prometheus")
 
 
-def _label_values(name: str, title: str, series: str, label: str) -> QueryVariable:
+def options(name: str, title: str, expr: str, label: str | None = None) -> QueryVariable:
+    """A label's values, in the order of the query, whose result has no other label. The first is the default.
+
+    One with a backtick is left out, since it would end the string that `chosen` puts it in.
+    """
     return (
         QueryVariable(name)
         .label(title)
         .datasource(DATASOURCE)
-        .query(f"label_values({series}, {label})")
+        .query(f"query_result({expr})")
+        .regex(f'/^\\{{{label or name}="([^`]*)"\\}} /')
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .sort(VariableSort.ALPHABETICAL_ASC)
+        .sort(VariableSort.DISABLED)
     )
 
 
-def _any_of(variable: QueryVariable) -> QueryVariable:
-    # `.*` also matches a series without the label, such as an alert that concerns no one version.
+def names(name: str, title: str, selector: str, label: str | None = None) -> QueryVariable:
+    """Every value that the label had in the time range, alphabetically."""
+    return options(name, title, seen(label or name, selector), label).sort(VariableSort.ALPHABETICAL_ASC)
+
+
+def seen(label: str, selector: str) -> str:
+    return f"max by ({label}) (max_over_time({selector}[$__range]))"
+
+
+def any_of(variable: QueryVariable) -> QueryVariable:
     return variable.multi(True).include_all(True).all_value(".*").current(VariableOption(text="All", value="$__all"))
+
+
+def models(*tasks: str) -> QueryVariable:
+    matchers = [f'task=~"{"|".join(tasks)}"'] if tasks else []
+    return names("model", "Model", series("model_info", *matchers))
+
+
+def versions() -> QueryVariable:
+    """The busiest first, and last those that have stopped within the time range."""
+    traffic = series("window_predictions", MODEL, _SO_FAR)
+    return options("version", "Version", f"sort_desc(max by (version) ({traffic}) or 0 * {seen('version', traffic)})")
+
+
+def windows() -> QueryVariable:
+    """The shortest first, which is the one with the fewest predictions."""
+    return options("window", "Window", f"sort({seen('window', series('window_predictions', MODEL, _SO_FAR))})")
+
+
+def basis() -> CustomVariable:
+    return (
+        CustomVariable("basis")
+        .label("Tables and curves show")
+        .description("Mature: the newest window whose labels are in. Provisional: the window that ends now.")
+        .values("mature,provisional")
+        .current(VariableOption(text="mature", value="mature"))
+    )
