@@ -11,6 +11,7 @@ from dashboards.panels import (
     GOOD,
     MEASURED,
     NEUTRAL,
+    REFERENCE,
     WARNING,
     Words,
     band,
@@ -52,7 +53,7 @@ def experiments() -> Dashboard:
         "Can it be trusted?": [[_sample_ratio(), _warnings()]],
     }
     dashboard = board("experiments", "An experiment's verdict, and the evidence for it.", selectors, rows)
-    return dashboard.annotation(while_firing("Verdicts", 'alert="ExperimentDecided"', GOOD))
+    return dashboard.annotation(while_firing("Verdicts", 'alert="ExperimentDecided"', REFERENCE))
 
 
 def _coded(name: str, matchers: str, colours: dict[str, str], labels: str = "") -> tuple[str, Words]:

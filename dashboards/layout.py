@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from typing import TypeVar
 
 from grafana_foundation_sdk.builders.dashboard import AnnotationQuery, AnnotationTarget, Dashboard, DashboardLink, Row
 from grafana_foundation_sdk.models.common import DataSourceRef
@@ -26,6 +27,7 @@ GRAFANA = DataSourceRef(type_val="grafana", uid="-- Grafana --")
 MOST_ANNOTATIONS = 200
 
 Line = list[Panel]
+Control = TypeVar("Control", AnnotationQuery, DashboardLink)
 
 
 def address(name: str) -> str:
@@ -35,11 +37,6 @@ def address(name: str) -> str:
 
 def board(name: str, description: str, variables: Sequence[Variable], rows: Mapping[str, Sequence[Line]]) -> Dashboard:
     """The first of `variables` is the model."""
-    links = [
-        DashboardLink(title).type(DashboardLinkType.LINK).icon("dashboard").url(address(other)).keep_time(True)
-        for other, title in TITLES.items()
-        if other != name
-    ]
     # A tag cannot stand for "All".
     of_model = [] if variables[0].build().multi else ["model:$model"]
     dashboard = (
@@ -50,7 +47,7 @@ def board(name: str, description: str, variables: Sequence[Variable], rows: Mapp
         .time("now-30m", "now")
         .refresh("10s")
         .tooltip(DashboardCursorSync.CROSSHAIR)
-        .links(links)
+        .links([_link(other) for other in TITLES if other != name])
         .variables([datasource(), *variables])
         .annotation(while_firing("Alerts", 'severity!="info"', BAD))
         .annotation(_written("Alert summaries", EARLY, "alert", *of_model))
@@ -59,13 +56,24 @@ def board(name: str, description: str, variables: Sequence[Variable], rows: Mapp
     return _lay_out(dashboard, rows)
 
 
+def _link(name: str) -> DashboardLink:
+    link = DashboardLink(TITLES[name]).type(DashboardLinkType.LINK).icon("dashboard").url(address(name))
+    return _in_sight(link.keep_time(True))
+
+
+def _in_sight(control: Control) -> Control:
+    """The SDK's default is to tuck it into a menu."""
+    control.build().placement = None
+    return control
+
+
 def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
     """A region for each alert. One that came and went between two steps shows too."""
     alerts = series("alert_active", MODEL, matcher)
     about = ["version", "metric", "feature", "segment", "value", "experiment"]
     labels = ", ".join(["alert", "model", "severity", *about])
     return (
-        AnnotationQuery()
+        _in_sight(AnnotationQuery())
         .name(name)
         .datasource(DATASOURCE)
         .enable(True)
@@ -81,7 +89,7 @@ def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
 def _written(name: str, colour: str, *tags: str) -> AnnotationQuery:
     """Those that the daemon writes into Grafana."""
     target = AnnotationTarget().type("tags").tags([TAG, *tags]).match_any(False).limit(MOST_ANNOTATIONS)
-    return AnnotationQuery().name(name).datasource(GRAFANA).enable(True).icon_color(colour).target(target)
+    return _in_sight(AnnotationQuery().name(name).datasource(GRAFANA).enable(True).icon_color(colour).target(target))
 
 
 def _lay_out(dashboard: Dashboard, rows: Mapping[str, Sequence[Line]]) -> Dashboard:

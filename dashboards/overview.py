@@ -6,7 +6,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 from dashboards import quality, status, variables
 from dashboards.layout import address, board
 from dashboards.panels import BAD, GOOD, properties
-from dashboards.promql import MATURE, MODEL, VERSION, WINDOW, by, coverage, labelled, series
+from dashboards.promql import MATURE, MODEL, VERSION, WINDOW, by, coverage, labelled, rate, series
 from dashboards.tables import COUNT, PERCENT, SECONDS, Column, in_colours, in_words, listing
 
 DASHBOARD_OF_TASKS = {
@@ -39,19 +39,21 @@ def _models() -> table.Panel:
         labelled(by("model", "model_info", MODEL, f'task=~"{tasks}"'), "dashboard", name)
         for name, tasks in DASHBOARD_OF_TASKS.items()
     )
-    predictions = f"max by (model, version) (rate({series('predictions_total', VERSION)}[$__rate_interval]))"
+    predictions = rate("model, version", "predictions_total", VERSION)
     learned = f"min by (model) ({series('baseline_progress', MODEL)})"
     columns = [
         Column("State", f"({status.state()}) * on (model) group_left (dashboard) ({homes})", in_words(status.STATES)),
         Column("Firing alerts", status.troubles("model"), COUNT | in_colours({0: GOOD, 1: BAD})),
-        Column("Predictions", f"sum by (model) ({predictions})", {"unit": "cps"}),
+        Column(
+            "Predictions", f"sum by (model) ({predictions}) and {by('model', 'model_info', MODEL)}", {"unit": "cps"}
+        ),
         Column("Label coverage", coverage("model", MATURE), PERCENT),
         Column("Age of mature metrics", f"time() - {by('model', 'mature_until_timestamp_seconds', MODEL)}", SECONDS),
         Column("Baseline learned", learned, PERCENT | {"decimals": 0}),
     ]
     panel = listing(
         "Models",
-        f"The worst first; Details opens the model's dashboard. Label coverage is that of the mature window. State: "
+        "The worst first; Details opens the model's dashboard. Label coverage is that of the mature window. State: "
         f"{status.STATE_HELP}",
         {"model": "Model", "dashboard": "Details"},
         columns,

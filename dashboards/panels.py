@@ -19,6 +19,7 @@ from grafana_foundation_sdk.models.common import (
 )
 from grafana_foundation_sdk.models.dashboard import (
     DynamicConfigValue,
+    FieldColorModeId,
     Threshold,
     ThresholdsMode,
     ValueMap,
@@ -35,7 +36,6 @@ Style = Mapping[str, Any]
 
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 
-# The first three are judgements, and nothing else has those colours by name.
 GOOD, WARNING, BAD = "green", "orange", "red"
 NEUTRAL, MEASURED, EARLY, REFERENCE = "text", "blue", "purple", "#8e8e8e"
 DASHED = {"custom.lineStyle": {"fill": "dash", "dash": [8, 6]}}
@@ -114,6 +114,7 @@ def label_status(title: str, description: str, expr: str, label: str, *, empty: 
 
 def _stat(title: str, description: str, unit: str, empty: str) -> stat.Panel:
     panel = described(stat.Panel(), title, description, unit, empty).height(STATUS_HEIGHT)
+    panel.color_scheme(dashboard.FieldColor().mode(FieldColorModeId.THRESHOLDS))
     return panel.color_mode(BigValueColorMode.VALUE).graph_mode(BigValueGraphMode.NONE)
 
 
@@ -128,6 +129,7 @@ def graph(
 ) -> timeseries.Panel:
     """From `{legend: query}`. `styles` go by a pattern for the whole legend. A gap in the data stays a gap."""
     panel = described(timeseries.Panel(), title, description, unit, empty)
+    panel.color_scheme(dashboard.FieldColor().mode(FieldColorModeId.PALETTE_CLASSIC))
     panel.legend(legend()).tooltip(tooltip()).line_width(2).show_points(VisibilityMode.AUTO)
     for at, (name, expr) in enumerate(lines.items()):
         panel.with_target(query(expr, at).range().legend_format(name))

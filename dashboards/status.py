@@ -77,7 +77,7 @@ def firing() -> stat.Panel:
 
 def alerts() -> table.Panel:
     colours = {"info": MEASURED, "warning": WARNING, "critical": BAD}
-    quiet = labelled(f"{by('model', 'alerts_firing', MODEL)} == 0", "alert", "None")
+    quiet = labelled(labelled(f"{by('model', 'alerts_firing', MODEL)} == 0", "alert", "None"), "severity", "none")
     ranked = [(rank, series("alert_active", MODEL, f'severity="{name}"')) for rank, name in enumerate(colours, 1)]
     panel = listing(
         "What is firing",
@@ -110,7 +110,8 @@ def of_one_model() -> list[Line]:
         ).decimals(3),
         status(
             "Against its baseline",
-            "The main metric minus its usual value. It has no colour, since it may be noise: State is the judgement.",
+            "The main metric minus its usual value: for an error or a loss, above zero is worse. It has no colour, "
+            "since it may be noise. State is the judgement.",
             main_change("version, metric"),
             name=name,
             unit="short",
@@ -184,8 +185,8 @@ def rejected() -> stat.Panel:
     return status(
         "Rejected events",
         "Their share of the last five minutes' events, for all models. The daemon's /v1/rejects has the latest.",
-        f"{bad} / ({recent()} > 0)",
+        f"{bad} / ({recent()} > 0) and on () {series('events_total')}",
         unit="percentunit",
         colours={0: GOOD, REJECTED_SHARE: WARNING},
-        empty="No events in 5 minutes",
+        empty="No events lately, or not scraped",
     )

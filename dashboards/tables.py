@@ -73,7 +73,11 @@ def listing(
     if isinstance(columns, str):
         return _arrange(_sort(_ask(panel, [columns]), ["-Value", *labels]), labels, [], hidden=["Value"])
     _ask(panel, [column.expr for column in columns])
-    _arrange(_transform(panel, "merge"), labels, columns)
+    _transform(panel, "merge")
+    if "k" in labels:
+        # As text, 10 would come before 2.
+        _transform(panel, "convertFieldType", conversions=[{"targetField": "k", "destinationType": "number"}])
+    _arrange(panel, labels, columns)
     _sort(panel, order or list(labels.values()))
     return _transform(panel, "limit", limitField=most) if most else panel
 
@@ -108,18 +112,15 @@ def curve(
     title: str, description: str, point: str, x: Column, y: Column, *, diagonal: str | None, extra: Column, empty: str
 ) -> xychart.Panel:
     """A line in the unit square, through the values of the label `point`. `extra` shows in the tooltip."""
-    line = coloured(MEASURED) | {"custom.axisLabel": y.heading}
-    columns = [Column(x.heading, x.expr, {**x.style, "custom.axisLabel": x.heading, "min": 0, "max": 1})]
-    columns += [Column(y.heading, y.expr, {**y.style, **line, "min": 0, "max": 1})]
+    across, up = ({**each.style, "custom.axisLabel": each.heading, "min": 0, "max": 1} for each in (x, y))
+    columns = [Column(x.heading, x.expr, across), Column(y.heading, y.expr, up | coloured(MEASURED))]
     if diagonal:
-        faint = coloured(REFERENCE) | DASHED | {"custom.show": "lines", "min": 0, "max": 1}
-        columns += [Column(diagonal, x.expr, {**y.style, **faint})]
+        columns.append(Column(diagonal, x.expr, up | coloured(REFERENCE) | DASHED | {"custom.show": "lines"}))
     drawn = [_xy(x.heading, column.heading) for column in columns[1:]]
     columns.append(extra)
     # A point that lacks a coordinate, such as the precision where nothing is positive, is left out.
     whole = [
-        each.expr + "".join(f" and {other.expr}" for other in (x, y) if other.expr != each.expr)
-        for each in columns
+        each.expr + "".join(f" and {other.expr}" for other in (x, y) if other.expr != each.expr) for each in columns
     ]
     panel = _ask(described(xychart.Panel(), title, description, "string", empty), whole)
     _transform(panel, "filterFieldsByName", exclude={"names": ["Time"]})

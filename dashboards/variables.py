@@ -28,6 +28,7 @@ def options(name: str, title: str, expr: str, label: str | None = None) -> Query
         .regex(f'/^\\{{{label or name}="([^`]*)"\\}} /')
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(VariableSort.DISABLED)
+        .allow_custom_value(False)
     )
 
 
