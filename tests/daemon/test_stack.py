@@ -5,7 +5,6 @@ import subprocess
 import yaml
 
 from monitor.simulate.traffic import CONFIGURATION
-from tests.deploy.queries import dashboard_queries
 from tests.running import COMMAND, LIMITS_ONLY, WATCHED, produce, send_until
 from tests.services.packages import ROOT
 from tests.services.process import Process
@@ -38,7 +37,7 @@ def test_a_drop_in_recall_reaches_a_webhook_directly_and_through_alertmanager(
     assert direct.statuses == routed.statuses == ["firing", "resolved"]
 
 
-def test_the_stack_shows_data_on_every_panel(
+def test_the_simulator_reaches_prometheus_through_kafka_in_a_clean_scrape(
     own_kafka, start_daemon, start_webhook, start_prometheus, promtool, tmp_path
 ):
     models = yaml.safe_load((ROOT / "deploy" / "monitor.yml").read_text())["models"]
@@ -50,16 +49,9 @@ def test_the_stack_shows_data_on_every_panel(
     simulator = Process("simulator", [*COMMAND, "simulate", "--kafka", own_kafka.address], tmp_path, lambda: True)
     simulator.start()
     try:
-        empty = dashboard_queries()
-
-        def all_have_data():
-            empty[:] = [(title, query) for title, query in empty if not prometheus.query(query)]
-            return not empty
-
-        try:
-            wait_for(all_have_data, "data", timeout=180)
-        finally:
-            assert empty == []
+        measured = 'count by (model) (model_monitor_main_metric{basis="mature"})'
+        wait_for(lambda: len(prometheus.query(measured)) == len(models), "each model's main metric", timeout=180)
+        wait_for(lambda: prometheus.query("model_monitor_alert_active"), "the fixed limit's alert")
         scrape = daemon.get("/metrics").content
     finally:
         simulator.stop()

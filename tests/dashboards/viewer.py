@@ -1,32 +1,144 @@
-"""The dashboards' queries, in a form that Prometheus accepts."""
+"""A dashboard as someone would see it at one moment, short of the drawing.
+
+Transformations, field options, legends and escaping are Grafana's own code. The rest stands in for its Prometheus
+data source: filling in variables, and turning replies into frames.
+"""
 
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
-from string import Template
 
-FOLDER = Path(__file__).resolve().parents[2] / "dashboards" / "json"
+import requests
 
-RATE_INTERVAL = "1m"
+from dashboards.files import FOLDER
+from tests.services.grafana_data import node
 
-
-def committed_dashboards() -> list[dict]:
-    return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))]
-
-
-def dashboard_queries() -> list[tuple[str, str]]:
-    """(panel or variable title, PromQL) for every query, with each variable set to match any value."""
-    queries = []
-    for dashboard in committed_dashboards():
-        variables = dashboard["templating"]["list"]
-        written = [(v["label"], _as_promql(v["query"])) for v in variables if v["type"] == "query"]
-        written += [(p["title"], target["expr"]) for p in dashboard["panels"] for target in p.get("targets", [])]
-        values = {variable["name"]: ".*" for variable in variables} | {"__rate_interval": RATE_INTERVAL}
-        queries += [(title, Template(expr).substitute(values)) for title, expr in written]
-    return queries
+DASHBOARDS = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))}
+ALL = "$__all"
+RANGE_SECONDS, STEP_SECONDS = 300, 5
+BUILT_IN = {"__range": f"{RANGE_SECONDS}s", "__interval": f"{STEP_SECONDS}s", "__rate_interval": "20s"}
+REFERENCE = re.compile(r"\$\{([a-z_]\w*)(?::(\w+))?\}|\$([a-z_]\w*)")
 
 
-def _as_promql(variable_query: str) -> str:
-    """A query that returns data exactly when Grafana's `label_values(series, label)` has something to offer."""
-    series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable_query).groups()
-    return f"count by ({label}) ({series}) unless on ({label}) vector(0)"
+def panels_of(dashboard):
+    return [panel for panel in dashboard["panels"] if panel["type"] != "row"]
+
+
+class Grafana:
+    """Calls the functions of grafana.cjs."""
+
+    def __init__(self, modules):
+        command, env = [node(), Path(__file__).with_name("grafana.cjs")], os.environ | {"NODE_PATH": str(modules)}
+        self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def __call__(self, *call):
+        self.process.stdin.write(json.dumps(call).encode() + b"\n")
+        self.process.stdin.flush()
+        reply = json.loads(self.process.stdout.readline())
+        assert "error" not in reply, reply["error"]
+        return reply["result"]
+
+
+class Shown:
+    """A panel's fields by name, each with its `values`, `texts`, `colours` and `config`. Times are left out."""
+
+    def __init__(self, frames, unanswered):
+        self.frames, self.unanswered = frames, unanswered
+        fields = [field for frame in frames for field in frame if field["type"] != "time"]
+        self.fields = {field["name"]: field for field in fields}
+        assert len(self.fields) == len(fields), [field["name"] for field in fields]
+
+    def __getitem__(self, name):
+        return self.fields[name]["values"]
+
+    def rows(self, *names, of="values"):
+        assert len(self.frames) == 1
+        return list(zip(*(self.fields[name][of] for name in names or self.fields), strict=True))
+
+    @property
+    def latest(self):
+        return {name: field["values"][-1] for name, field in self.fields.items() if field["values"]}
+
+    @property
+    def status(self):
+        """The text and the colour of a stat's one number."""
+        (field,) = self.fields.values()
+        return (*field["texts"], *field["colours"])
+
+
+class Viewer:
+    """A variable that is not `chosen` has its default."""
+
+    def __init__(self, grafana, prometheus, time, name, **chosen):
+        self._grafana, self._prometheus, self._time = grafana, prometheus, time
+        self.dashboard = DASHBOARDS[name]
+        self.options, self.values = {}, {}
+        for variable in self.dashboard["templating"]["list"]:
+            if variable["type"] != "datasource":
+                name = variable["name"]
+                self.options[name] = options = self._options(variable)
+                self.values[name] = chosen.get(name) or variable.get("current", {}).get("value") or [*options, ""][0]
+        assert all(value in self.options[name] for name, value in chosen.items()), (chosen, self.options)
+
+    def panel(self, title, empty_frames=True, **repeated):
+        """Without `empty_frames`, a query with no result gives no frame at all, as in some versions of Grafana."""
+        (panel,) = (panel for panel in panels_of(self.dashboard) if panel["title"] == title)
+        if over := panel.get("repeat"):
+            repeated.setdefault(over, [*self.options[over], ""][0] if self.values[over] == ALL else self.values[over])
+        replies = [(each, self.ask(each["expr"], each.get("instant"), **repeated)) for each in panel["targets"]]
+        unanswered = [target["refId"] for target, reply in replies if not reply]
+        replies = [(target, reply) for target, reply in replies if reply or empty_frames]
+        frames = []
+        for target, reply in replies:
+            if target.get("format") == "table":
+                frames.append(_table(target, reply, f"Value #{target['refId']}" if len(replies) > 1 else "Value"))
+            else:
+                frames += [self._line(target, found) for found in reply]
+        return Shown(self._grafana("prepare", panel, frames), unanswered)
+
+    def ask(self, expr, instant, **repeated):
+        query = REFERENCE.sub(lambda found: self._fill(found, self.values | repeated), expr)
+        span = {"start": self._time - RANGE_SECONDS, "end": self._time, "step": STEP_SECONDS}
+        route, when = ("query", {"time": self._time}) if instant else ("query_range", span)
+        reply = requests.post(f"{self._prometheus.url}/api/v1/{route}", {"query": query, **when}, timeout=30).json()
+        assert reply["status"] == "success", (query, reply)
+        return reply["data"]["result"]
+
+    def _fill(self, reference, values):
+        name = reference[1] or reference[3]
+        if name in BUILT_IN:
+            return BUILT_IN[name]
+        assert reference[2] == "regex"
+        return ".*" if values[name] == ALL else self._grafana("escape", [values[name]])[0]
+
+    def _options(self, variable):
+        if variable["type"] == "custom":
+            return variable["query"].split(",")
+        texts = [
+            "{" + ",".join(f'{name}="{text}"' for name, text in found["metric"].items()) + f"}} {found['value'][1]} 0"
+            for found in self.ask(re.fullmatch(r"query_result\((.+)\)", variable["query"])[1], instant=True)
+        ]
+        options = self._grafana("extract", variable["regex"], texts)
+        return sorted(options) if variable["sort"] else options
+
+    def _line(self, target, found):
+        times, values = zip(*(found.get("values") or [found["value"]]), strict=True)
+        name = self._grafana("legend", target.get("legendFormat", "Value"), found["metric"])
+        value = _field("Value", "number", [float(value) for value in values]) | {"config": {"displayNameFromDS": name}}
+        return {"refId": target["refId"], "fields": [_field("Time", "time", [1000 * at for at in times]), value]}
+
+
+def _table(target, reply, value):
+    """In the reverse of Prometheus's order, which no panel may rely on."""
+    reply = reply[::-1]
+    labels = dict.fromkeys(label for found in reply for label in sorted(found["metric"]))
+    fields = [_field("Time", "time", [1000 * found["value"][0] for found in reply])]
+    fields += [_field(label, "string", [found["metric"].get(label, "") for found in reply]) for label in labels]
+    fields += [_field(value, "number", [float(found["value"][1]) for found in reply])]
+    return {"refId": target["refId"], "fields": fields}
+
+
+def _field(name, kind, values):
+    return {"name": name, "type": kind, "values": values, "config": {}}
