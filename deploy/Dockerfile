@@ -5,8 +5,9 @@ FROM base AS build
 WORKDIR /source
 COPY README.md constraints.txt pyproject.toml ./
 COPY monitor monitor
-RUN python -m venv /opt/model-monitor \
-    && /opt/model-monitor/bin/pip install --no-cache-dir -c constraints.txt .
+COPY dashboards/json dashboards/json
+RUN python -m venv --without-pip /opt/model-monitor \
+    && python -m pip --python /opt/model-monitor/bin/python install --no-cache-dir -c constraints.txt .
 
 FROM base
 # A new named volume takes its owner from the folder that it covers.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from monitor.cli import baseline, check, daemon, effect, notify, plan, replay, report, silence, simulate
+from monitor.cli import baseline, check, daemon, effect, grafana, notify, plan, replay, report, silence, simulate
 from monitor.daemon.health import VERSION
 from monitor.errors import UserError
 
@@ -18,6 +18,7 @@ app.add_typer(baseline.app, name="baseline")
 app.add_typer(effect.app, name="effect")
 app.add_typer(silence.app, name="silence")
 app.add_typer(notify.app, name="notify")
+app.add_typer(grafana.app, name="grafana")
 
 
 def _show_version(wanted: bool) -> None:

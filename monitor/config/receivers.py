@@ -61,7 +61,7 @@ class Receiver(Section):
     @field_validator("webhook", "alertmanager")
     @classmethod
     def _is_http(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is not None and not _is_http(url.get_secret_value()):
+        if url is not None and not is_http(url.get_secret_value()):
             raise ValueError("should be a URL that starts with http:// or https://")
         return url
 
@@ -110,7 +110,7 @@ def apprise_service(url: str) -> "NotifyBase":
     return service
 
 
-def _is_http(url: str) -> bool:
+def is_http(url: str) -> bool:
     try:
         parts = urlsplit(url)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

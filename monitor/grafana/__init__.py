@@ -1,0 +1,1 @@
+"""An existing Grafana: installing the dashboards there, and marking alerts and versions on them."""
