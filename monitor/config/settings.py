@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationI
 
 from monitor.config.base import FilePath, Name, Problem, Section, duration, listed, named, refuse
 from monitor.config.experiment import ExperimentSettings, model_problems
+from monitor.config.grafana import GrafanaSettings
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import Receiver, names_of
 
@@ -98,6 +99,7 @@ class Settings(Section):
     models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1)]
     experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field({})
     notify: tuple[Receiver, ...] = ()
+    grafana: GrafanaSettings | None = None
 
     @property
     def receivers(self) -> dict[str, Receiver]:

@@ -14,6 +14,8 @@ from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Effects
 from monitor.events.batch import Batch, Records, References, Reject
 from monitor.events.decoder import Decoder
+from monitor.grafana.annotations import Chronicle
+from monitor.grafana.courier import GRAFANA
 from monitor.notify.mirror import Mirror
 from monitor.sources.kafka import Bookmark
 from monitor.sources.reader import Reader
@@ -55,6 +57,7 @@ class Session:
         self._documents = Documents(database)
         self._topics = self._documents.open("topics", _Topics())
         self.mirror = self._documents.open("alertmanagers", Mirror())
+        self._chronicle = self._documents.open("annotations", Chronicle()) if settings.grafana else None
         self.bookmark = Bookmark(read_offsets(database), self._topics.ids, self._topics.lost)
         self._until = DAWN
         self._rejects_logged = DAWN
@@ -109,6 +112,9 @@ class Session:
             self._health.last_check, self.changed = wall, True
         for notice in (*effects.notices, *self.mirror.notices(self.engine, self._alertmanagers, wall)):
             add_letter(self.database, notice.receiver, msgspec.json.encode(notice))
+            self.changed = True
+        for annotation in self._chronicle.news(self.engine, effects.ended, wall) if self._chronicle else ():
+            add_letter(self.database, GRAFANA, msgspec.json.encode(annotation))
             self.changed = True
         if batch.rejects and wall >= self._rejects_logged + LOG_REJECTS_EVERY:
             self._rejects_logged, first = wall, batch.rejects[0]

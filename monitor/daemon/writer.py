@@ -13,7 +13,8 @@ from monitor.daemon.session import Feed, Session
 from monitor.daemon.snapshot import Snapshots
 from monitor.errors import UserError
 from monitor.events.batch import References
-from monitor.notify.courier import Courier, courier_for
+from monitor.grafana.courier import GRAFANA, GrafanaCourier
+from monitor.notify.courier import AlertmanagerCourier, Courier, NoticeCourier
 from monitor.store.database import Database
 from monitor.store.logs import read_letters, remove_letters
 
@@ -21,6 +22,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RETRY_SECONDS = 2
+COURIERS: dict[str, type[Courier]] = {
+    "webhook": NoticeCourier,
+    "apprise": NoticeCourier,
+    "alertmanager": AlertmanagerCourier,
+    "grafana": GrafanaCourier,
+}
 
 
 class Unavailable(Exception):
@@ -135,11 +142,13 @@ class Writer:
     def _open(self, settings: Settings, references: References) -> None:
         self.session = Session(settings, references, self._database, self.health, self.wake)
         self.snapshots = Snapshots(self.session.engine)
+        # Were it 0 until the first commit, each restart would look like a new loss.
+        self.health.lost_records = self.session.bookmark.lost
         couriers = {}
-        for name, receiver in settings.receivers.items():
+        for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
             known = self.couriers.get(name)
             same = known if known and known.receiver.kind == receiver.kind else None
-            couriers[name] = same or courier_for(name, receiver, self._delivered)
+            couriers[name] = same or COURIERS[receiver.kind](name, receiver, self._delivered)
             couriers[name].receiver = receiver
         self.couriers, self._newest_letter = couriers, 0
         if orphans := [letter.id for letter in read_letters(self._database) if letter.receiver not in couriers]:

@@ -2,7 +2,9 @@
 
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -17,6 +19,9 @@ from monitor.times import HOUR, MINUTE, SECOND, about, now
 
 log = logging.getLogger(__name__)
 
+To = TypeVar("To")
+Body = TypeVar("Body")
+
 LONGEST_PAUSE = MINUTE
 RESEND_EVERY = 10 * SECOND
 """An Alertmanager that restarts has forgotten its alerts."""
@@ -24,16 +29,18 @@ LEASE = HOUR
 """How long Alertmanager keeps an alert firing without a word, so that a daemon's outage is not taken for a recovery."""
 
 
-class Courier:
+class BaseCourier(ABC, Generic[To, Body]):
     """A letter leaves the outbox only after it is delivered, so a crash may send it twice and never loses it."""
 
-    def __init__(self, name: str, receiver: Receiver, on_delivered: Callable[[int], object]) -> None:
+    letter_type: type[Body]
+
+    def __init__(self, name: str, receiver: To, on_delivered: Callable[[int], object]) -> None:
         self.name = name
         self.receiver = receiver
         self.failures = 0
         self._on_delivered = on_delivered
         self._lock = threading.Lock()
-        self._letters: dict[int, Notice] = {}
+        self._letters: dict[int, Body] = {}
         self._standing: Sequence[Alert] = ()
         self._newest = 0
         self._pause = self._next_try = 0
@@ -49,7 +56,7 @@ class Courier:
             self._standing = standing
             for letter in letters:
                 if letter.receiver == self.name and letter.id > self._newest:
-                    self._letters[letter.id] = msgspec.json.decode(letter.body, type=Notice)
+                    self._letters[letter.id] = msgspec.json.decode(letter.body, type=self.letter_type)
                     self._newest = letter.id
 
     def set_out(self) -> None:
@@ -77,10 +84,9 @@ class Courier:
     def _has_work(self) -> bool:
         return bool(self._letters)
 
-    def _deliver(self, letters: dict[int, Notice], standing: Sequence[Alert]) -> None:
-        for letter, notice in letters.items():
-            send(self.receiver, notice)
-            self._delivered(letter)
+    @abstractmethod
+    def _deliver(self, letters: dict[int, Body], standing: Sequence[Alert]) -> None:
+        """Calls `_delivered` for each that got there. Raises Undelivered."""
 
     def _delivered(self, letter: int) -> None:
         with self._lock:
@@ -88,12 +94,23 @@ class Courier:
         self._on_delivered(letter)
 
 
-class AlertmanagerCourier(Courier):
+class NoticeCourier(BaseCourier[Receiver, Notice]):
+    letter_type = Notice
+
+    def _deliver(self, letters: dict[int, Notice], standing: Sequence[Alert]) -> None:
+        for letter, notice in letters.items():
+            send(self.receiver, notice)
+            self._delivered(letter)
+
+
+class AlertmanagerCourier(BaseCourier[Receiver, Notice]):
     """Each post has every alert that is firing, and the ends that are news.
 
     Alertmanager says nothing of an alert that ends before its group is next sent. So one that gets there late is kept
     firing for that long, and the letters about it stay in the outbox meanwhile.
     """
+
+    letter_type = Notice
 
     def __init__(self, name: str, receiver: Receiver, on_delivered: Callable[[int], object]) -> None:
         super().__init__(name, receiver, on_delivered)
@@ -126,5 +143,4 @@ class AlertmanagerCourier(Courier):
                 self._delivered(letter)
 
 
-def courier_for(name: str, receiver: Receiver, on_delivered: Callable[[int], object]) -> Courier:
-    return (AlertmanagerCourier if receiver.kind == "alertmanager" else Courier)(name, receiver, on_delivered)
+Courier = BaseCourier[Any, Any]

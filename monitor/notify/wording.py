@@ -17,7 +17,7 @@ LONGEST_OTHER = 200
 """With these, a message fits the 2,000 characters of the strictest chat services."""
 
 _RANKS = {name: rank for rank, name in enumerate((*MOST_TELLING_FIRST, *DRIFTS))}
-_ENDINGS = {
+ENDINGS = {
     "recovered": "Back to normal.",
     "retired": "Ended, since its version or segment no longer has traffic.",
     "removed": "Ended, since it is no longer configured.",
@@ -39,7 +39,7 @@ def by_importance(alerts: Iterable[Alert]) -> list[Alert]:
 
 
 def summary(alert: Alert) -> str:
-    return f"{_ENDINGS[alert.ending]} The alert was: {alert.summary}" if alert.ending else alert.summary
+    return f"{ENDINGS[alert.ending]} The alert was: {alert.summary}" if alert.ending else alert.summary
 
 
 def title(notice: Notice) -> str:
@@ -65,12 +65,15 @@ def text(notice: Notice) -> str:
     return "\n".join(lines)
 
 
+def printable(line: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
 def _more(count: int) -> str:
     return f"{count:,} more alert{'s' * (count > 1)}"
 
 
 def _inert(line: str, longest: int) -> str:
     """Apprise escapes a service's formatting, but leaves some mentions and links live, such as `@everyone`."""
-    line = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
-    line = _OPENS_MARKUP.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", line)
+    line = _OPENS_MARKUP.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", printable(line))
     return line if len(line) <= longest else f"{line[: longest - 1]}…"
