@@ -2,9 +2,12 @@
 # `SIMULATORS=0 docker compose up` leaves the simulator out. See docs/deployment.md.
 name: model-monitor
 
-x-build: &build
-  context: .
-  dockerfile: deploy/Dockerfile
+x-product: &product
+  build: {context: ., dockerfile: deploy/Dockerfile}
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
 
 x-probe: &probe
   interval: 10s
@@ -37,7 +40,7 @@ services:
       test: [CMD, /opt/kafka/bin/kafka-topics.sh, --bootstrap-server, "kafka:19092", --list]
 
   monitor:
-    build: *build
+    <<: *product
     restart: unless-stopped
     # Time for the last commit after SIGTERM.
     stop_grace_period: 30s
@@ -49,7 +52,7 @@ services:
       kafka: {condition: service_healthy}
 
   simulator:
-    build: *build
+    <<: *product
     restart: unless-stopped
     init: true
     command: [simulate, --kafka, "kafka:19092"]

@@ -6,8 +6,11 @@ WORKDIR /source
 COPY README.md constraints.txt pyproject.toml ./
 COPY monitor monitor
 COPY dashboards/json dashboards/json
+# The libraries' own tests, headers and notebook extensions are a tenth of the size.
 RUN python -m venv --without-pip /opt/model-monitor \
-    && python -m pip --python /opt/model-monitor/bin/python install --no-cache-dir -c constraints.txt .
+    && python -m pip --python /opt/model-monitor/bin/python install --no-cache-dir -c constraints.txt . \
+    && rm -r /opt/model-monitor/share \
+    && find /opt/model-monitor -type d \( -name tests -o -path '*/pyarrow/include' \) -prune -exec rm -r {} +
 
 FROM base
 # A new named volume takes its owner from the folder that it covers.

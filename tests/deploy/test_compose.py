@@ -49,6 +49,20 @@ def test_images_are_pinned_to_a_release(services):
     assert [image for image in images if not re.search(r":v?\d+\.\d+\.\d+$", image)] == []
 
 
+def test_each_server_has_a_health_check_and_keeps_its_data(services):
+    assert "HEALTHCHECK" in (ROOT / "deploy/Dockerfile").read_text()
+    for name, service in services.items():
+        if "ports" in service:
+            assert "test" in service["healthcheck"] if "image" in service else "healthcheck" not in service, name
+            assert "volume" in [mount["type"] for mount in service["volumes"]], name
+
+
+def test_grafana_has_no_account_to_guess_and_visitors_only_look(services):
+    environment = services["grafana"]["environment"]
+    assert environment["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
+    assert environment["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "Viewer"
+
+
 def test_the_simulator_runs_unless_turned_off(docker_compose, services):
     assert services["simulator"]["deploy"]["replicas"] == 1
     assert resolve(docker_compose, SIMULATORS="0")["simulator"]["deploy"]["replicas"] == 0
