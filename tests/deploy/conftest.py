@@ -4,6 +4,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.deploy import tools
+from tests.services.fixtures import require
+
 
 class StandIn(BaseHTTPRequestHandler):
     """The daemon's `/metrics` and a webhook in one, so that the deployment is tested apart from the daemon."""
@@ -33,3 +36,13 @@ def stand_in():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def kustomize():
+    return require(tools.kustomize)
+
+
+@pytest.fixture(scope="session")
+def systemd_analyze():
+    return require(tools.systemd_analyze)

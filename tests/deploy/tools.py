@@ -1,8 +1,10 @@
 """Running the checkers that come with the stack's programs."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
-from tests.services.packages import ROOT
+from tests.services.packages import ROOT, Unavailable, from_conda_forge
 
 
 def check(*command, env=None) -> str:
@@ -10,3 +12,13 @@ def check(*command, env=None) -> str:
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def kustomize() -> Path:
+    return Path(shutil.which("kustomize") or from_conda_forge("kustomize") / "kustomize")
+
+
+def systemd_analyze() -> Path:
+    if found := shutil.which("systemd-analyze"):
+        return Path(found)
+    raise Unavailable("it comes with the system's package systemd")

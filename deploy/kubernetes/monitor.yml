@@ -1,0 +1,7 @@
+# Each ${NAME} is a key of the Secret `model-monitor`.
+listen: 0.0.0.0:8077
+state: /var/lib/model-monitor
+token: ${MONITOR_TOKEN}
+# kafka: {bootstrap_servers: "kafka:9092"}
+models:
+  fraud: {task: binary}
