@@ -32,3 +32,4 @@ groups:
             {{- with $labels.window }} over {{ . }}{{ end }}
             {{- with $labels.segment }} where {{ . }} is {{ $labels.value }}{{ end }}
           description: Run `model-monitor report` for the figures behind this alert.
+          runbook: docs/runbook.md#{{ $labels.alert | toLower }}

@@ -10,6 +10,7 @@ groups:
         annotations:
           summary: Prometheus cannot scrape the model monitor
           description: Check that the daemon runs, and that its `listen` address can be reached from Prometheus.
+          runbook: docs/runbook.md#monitordown
 
       - alert: MonitorKafkaUnreachable
         expr: model_monitor_kafka_up == 0
@@ -19,6 +20,7 @@ groups:
         annotations:
           summary: The model monitor cannot reach Kafka
           description: Metrics and checks stand still until it can. The daemon's log and /-/ready give the reason.
+          runbook: docs/runbook.md#monitorkafkaunreachable
 
       - alert: MonitorLagging
         # A backlog that shrinks, as after a first start, needs nobody.
@@ -33,23 +35,67 @@ groups:
         annotations:
           summary: The model monitor is {{ $value | humanize }} records behind and is not catching up
           description: Metrics and alerts come late. Look at the daemon's CPU use and commit time.
+          runbook: docs/runbook.md#monitorlagging
 
       - alert: MonitorChecksStale
-        # The limit has to exceed the shortest `check_every` among the models.
-        expr: time() - model_monitor_last_check_timestamp_seconds > 15 * 60
+        # The limit has to exceed the shortest `check_every` among the models. A start stands in for a first check.
+        expr: |
+          time() - (model_monitor_last_check_timestamp_seconds or model_monitor_process_start_time_seconds) > 15 * 60
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: The model monitor last checked its models {{ $value | humanizeDuration }} ago
           description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+          runbook: docs/runbook.md#monitorchecksstale
 
       - alert: MonitorCannotNotify
         # Attempts are at most a minute apart, so one failure leaves the range before `for` is up.
-        expr: increase(model_monitor_notification_failures_total[3m]) > 0
+        expr: increase(model_monitor_notification_failures_total{receiver!="grafana:annotations"}[3m]) > 0
         for: 10m
         labels:
           severity: critical
         annotations:
           summary: The model monitor cannot notify {{ $labels.receiver }}
           description: Its notifications wait until it can. The daemon's log gives the cause.
+          runbook: docs/runbook.md#monitorcannotnotify
+
+      - alert: MonitorCannotAnnotate
+        expr: increase(model_monitor_notification_failures_total{receiver="grafana:annotations"}[3m]) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: The model monitor cannot write annotations to Grafana
+          description: They wait until it can. The daemon's log gives the cause.
+          runbook: docs/runbook.md#monitorcannotannotate
+
+      - alert: MonitorCannotCommit
+        # It tries again every few seconds.
+        expr: increase(model_monitor_failed_commits_total[2m]) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The model monitor cannot write its state
+          description: It takes no events until it can. Look at its disk; /-/ready gives the cause.
+          runbook: docs/runbook.md#monitorcannotcommit
+
+  # The long range is too costly to read at each scrape.
+  - name: model-monitor-losses
+    interval: 1m
+    rules:
+      - alert: MonitorLostRecords
+        # Records are mostly lost while the daemon is down, and `increase` would need a sample from just before.
+        expr: |
+          model_monitor_kafka_lost_records_total
+          - (
+            last_over_time(model_monitor_kafka_lost_records_total[15d] offset 1h)
+            or min_over_time(model_monitor_kafka_lost_records_total[1h])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Kafka deleted {{ $value | humanize }} records before the model monitor read them
+          description: The metrics of that time lack them for good. Raise the topics' retention.
+          runbook: docs/runbook.md#monitorlostrecords

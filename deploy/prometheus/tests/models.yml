@@ -30,6 +30,7 @@ tests:
             exp_annotations:
               summary: "MetricThreshold on fraud v2: recall over 1h where country is BR"
               description: Run `model-monitor report` for the figures behind this alert.
+              runbook: docs/runbook.md#metricthreshold
       - {alertname: ModelAlert, eval_time: 3m, exp_alerts: *firing}
       - {alertname: ModelAlert, eval_time: 4m, exp_alerts: *firing}
       - {alertname: ModelAlert, eval_time: 5m}
@@ -49,6 +50,7 @@ tests:
             exp_annotations:
               summary: NoPredictions on fraud
               description: Run `model-monitor report` for the figures behind this alert.
+              runbook: docs/runbook.md#nopredictions
 
   - name: a silenced alert starts when its silence ends, and a later silence does not end it
     interval: 1m
@@ -66,5 +68,6 @@ tests:
             exp_annotations:
               summary: "FeatureDrift on fraud: amount"
               description: Run `model-monitor report` for the figures behind this alert.
+              runbook: docs/runbook.md#featuredrift
       - {alertname: ModelAlert, eval_time: 4m, exp_alerts: *drifting}
       - {alertname: ModelAlert, eval_time: 5m}

@@ -16,6 +16,7 @@ tests:
             exp_annotations:
               summary: Prometheus cannot scrape the model monitor
               description: Check that the daemon runs, and that its `listen` address can be reached from Prometheus.
+              runbook: docs/runbook.md#monitordown
 
   - name: a daemon that is no longer a target is down too
     interval: 1m
@@ -37,6 +38,7 @@ tests:
             exp_annotations:
               summary: The model monitor cannot reach Kafka
               description: Metrics and checks stand still until it can. The daemon's log and /-/ready give the reason.
+              runbook: docs/runbook.md#monitorkafkaunreachable
 
   - name: lag adds up over partitions, and fires only if it is large and not shrinking
     interval: 1m
@@ -54,6 +56,7 @@ tests:
             exp_annotations:
               summary: The model monitor is 14k records behind and is not catching up
               description: Metrics and alerts come late. Look at the daemon's CPU use and commit time.
+              runbook: docs/runbook.md#monitorlagging
 
   - name: checks that stop are noticed
     interval: 1m
@@ -69,6 +72,7 @@ tests:
             exp_annotations:
               summary: The model monitor last checked its models 25m 0s ago
               description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+              runbook: docs/runbook.md#monitorchecksstale
 
   - name: a receiver that keeps failing fires, and one that failed once does not
     interval: 1m
@@ -85,4 +89,71 @@ tests:
             exp_annotations:
               summary: The model monitor cannot notify pager
               description: Its notifications wait until it can. The daemon's log gives the cause.
+              runbook: docs/runbook.md#monitorcannotnotify
       - {alertname: MonitorCannotNotify, eval_time: 20m}
+
+  - name: a daemon that has never checked is stale too
+    interval: 1m
+    input_series:
+      - {series: 'model_monitor_process_start_time_seconds{instance="stuck"}', values: 60+0x30}
+      - {series: 'model_monitor_process_start_time_seconds{instance="running"}', values: 60+0x30}
+      - {series: 'model_monitor_last_check_timestamp_seconds{instance="running"}', values: 0+60x30}
+    alert_rule_test:
+      - alertname: MonitorChecksStale
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {instance: stuck, severity: warning}
+            exp_annotations:
+              summary: The model monitor last checked its models 25m 0s ago
+              description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
+              runbook: docs/runbook.md#monitorchecksstale
+
+  - name: a Grafana that is down is a warning, and pages nobody
+    interval: 1m
+    input_series:
+      - {series: 'model_monitor_notification_failures_total{receiver="grafana:annotations"}', values: 0+1x40}
+    alert_rule_test:
+      - {alertname: MonitorCannotAnnotate, eval_time: 25m}
+      - {alertname: MonitorCannotNotify, eval_time: 35m}
+      - alertname: MonitorCannotAnnotate
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {receiver: "grafana:annotations", severity: warning}
+            exp_annotations:
+              summary: The model monitor cannot write annotations to Grafana
+              description: They wait until it can. The daemon's log gives the cause.
+              runbook: docs/runbook.md#monitorcannotannotate
+
+  - name: commits have to keep failing
+    interval: 30s
+    input_series:
+      - {series: 'model_monitor_failed_commits_total{instance="full"}', values: 0+15x20 300x10}
+      - {series: 'model_monitor_failed_commits_total{instance="once"}', values: 0 0 0 1x27}
+    alert_rule_test:
+      - alertname: MonitorCannotCommit
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {instance: full, severity: critical}
+            exp_annotations:
+              summary: The model monitor cannot write its state
+              description: It takes no events until it can. Look at its disk; /-/ready gives the cause.
+              runbook: docs/runbook.md#monitorcannotcommit
+      - {alertname: MonitorCannotCommit, eval_time: 14m}
+
+  - name: a loss is told for an hour, even after a long outage, and an old one is not
+    interval: 10m
+    input_series:
+      - {series: 'model_monitor_kafka_lost_records_total{instance="back"}', values: 5 5 _x16 25x12}
+      - {series: 'model_monitor_kafka_lost_records_total{instance="new"}', values: _x17 0 20x12}
+      - {series: 'model_monitor_kafka_lost_records_total{instance="long ago"}', values: 5 5 _x16 5x12}
+    alert_rule_test:
+      - alertname: MonitorLostRecords
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {instance: back, severity: warning}
+            exp_annotations: &lost
+              summary: Kafka deleted 20 records before the model monitor read them
+              description: The metrics of that time lack them for good. Raise the topics' retention.
+              runbook: docs/runbook.md#monitorlostrecords
+          - {exp_labels: {instance: new, severity: warning}, exp_annotations: *lost}
+      - {alertname: MonitorLostRecords, eval_time: 4h10m}
