@@ -26,7 +26,7 @@ _SOURCE = "The name or uid of the Prometheus that scrapes the daemon. Default: t
 def push(
     url: Annotated[str, typer.Option("--url", metavar="URL", help="Grafana's root. May hold USER:PASSWORD@.")],
     token: Annotated[
-        str | None, typer.Option("--token", envvar="GRAFANA_TOKEN", help="An Editor's token. Default: GRAFANA_TOKEN.")
+        str | None, typer.Option("--token", envvar="GRAFANA_TOKEN", metavar="TOKEN", help="An Editor's token.")
     ] = None,
     folder: Annotated[str | None, typer.Option(metavar="NAME", help=_FOLDER)] = None,
     datasource: Annotated[str | None, typer.Option(metavar="NAME", help=_SOURCE)] = None,
