@@ -1,7 +1,7 @@
 """False winners in A/A tests that are looked at 1,000 times, and how soon a real effect is found."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -169,8 +169,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000, help="A/A tests a row; the other tables get a fifth")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="the rows whose name has this")
     options = parser.parse_args()
     seeds = range(options.seed * 10**6, options.seed * 10**6 + options.runs)
+
+    def chosen(names: Iterable[str]) -> list[str]:
+        return [name for name in names if options.only in name]
 
     def shares(_: str, found: Array) -> str:
         return " | ".join(f"{share:.1%}" for share in found.mean(axis=0))
@@ -183,11 +187,11 @@ def main() -> None:
 
     with ProcessPoolExecutor() as pool:
         heads = "No difference | False winners | z-test at every look | z-test at the end"
-        _table(pool, heads, list(SAME), _false_winners, seeds, shares)
+        _table(pool, heads, chosen(SAME), _false_winners, seeds, shares)
         heads = "Effect | Fixed test, 80% power | Median at the decision | Ratio"
-        _table(pool, heads, list(DIFFERENT), _with_effect, seeds[::5], against_fixed)
+        _table(pool, heads, chosen(DIFFERENT), _with_effect, seeds[::5], against_fixed)
         heads = "Shadow | Median ids, paired | Unpaired | False winners, paired"
-        _table(pool, heads, ["accuracy", "log_loss", "auc"], _with_pairs, seeds[::5], against_unpaired)
+        _table(pool, heads, chosen(["accuracy", "log_loss", "auc"]), _with_pairs, seeds[::5], against_unpaired)
 
 
 if __name__ == "__main__":

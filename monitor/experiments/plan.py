@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, owens_t
 
 from monitor.errors import UserError
 from monitor.experiments import contrast
@@ -28,10 +28,10 @@ def of_rate(rate: float, effect: float) -> Outcome:
 
 
 def of_auc(auc: float, effect: float, positives: float) -> Outcome:
-    """Hanley and McNeil's variance (1982), for a large sample with that share of positives."""
+    """For a large sample with that share of positives, whose scores are normal in each class, with one spread."""
 
     def variance(a: float) -> float:
-        return (a / (2 - a) - a**2) / positives + (2 * a**2 / (1 + a) - a**2) / (1 - positives)
+        return float(a * (1 - a) - 2 * owens_t(ndtri(a), 3**-0.5)) / (positives * (1 - positives))
 
     return Outcome(variance(auc), variance(auc + effect), contrast.FEWEST_OF_A_CLASS / min(positives, 1 - positives))
 

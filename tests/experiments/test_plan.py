@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
 from statsmodels.stats.power import NormalIndPower
 from statsmodels.stats.proportion import samplesize_proportions_2indep_onetail
 
@@ -18,6 +20,12 @@ def test_a_fixed_test_of_proportions(rate, effect, share):
     found = plan.sizes(plan.of_rate(rate, effect), effect, [1 - share, share], 0.01, 0.9, tuned=False)
     treated = samplesize_proportions_2indep_onetail(effect, rate, 0.9, ratio=(1 - share) / share, alpha=0.01)
     assert found.fixed == pytest.approx(treated / share, abs=1)
+
+
+def test_the_variance_of_an_auc_is_that_of_simulated_samples(random):
+    label = np.arange(2000) < 200
+    aucs = [roc_auc_score(label, random.normal(np.sqrt(2) * norm.ppf(0.8) * label)) for _ in range(600)]
+    assert plan.of_auc(0.8, 0.01, 0.1).control == pytest.approx(2000 * np.var(aucs), rel=0.15)
 
 
 def test_the_command_on_a_mean_with_three_arms_and_two_metrics():
