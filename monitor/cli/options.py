@@ -14,6 +14,9 @@ Outcomes = Annotated[
     list[Path] | None, typer.Option("--outcomes", metavar="FILE", help="A file of outcomes. May be repeated.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Html = Annotated[
+    Path | None, typer.Option("--html", metavar="PATH", help="Also write the report as one self-contained page.")
+]
 Url = Annotated[str, typer.Option("--url", metavar="URL", help="The daemon's address.")]
 Token = Annotated[str | None, typer.Option("--token", envvar="MONITOR_TOKEN", help="The daemon's `token`.")]
 Brief = Annotated[bool, typer.Option("--brief", help="Leave out classes, thresholds, calibration and histograms.")]

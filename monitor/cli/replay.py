@@ -1,7 +1,7 @@
 """`replay`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +10,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from monitor.cli import printing
-from monitor.cli.options import Brief, Config, Json, Outcomes
-from monitor.cli.report import show
+from monitor.cli.options import Brief, Config, Html, Json, Outcomes
+from monitor.cli.report import check_writable, show, write_page
 from monitor.config.load import load
 from monitor.config.settings import Settings
+from monitor.engine.engine import Engine
 from monitor.errors import UserError
 from monitor.events.batch import Reject
 from monitor.outputs.cells import literal
+from monitor.outputs.page.contents import of_engine
+from monitor.outputs.page.render import whole_page
 from monitor.replay import run
 from monitor.report.schema import Report
 
@@ -29,10 +32,21 @@ def replay(
     outcomes: Outcomes = None,
     as_json: Json = False,
     brief: Brief = False,
+    html: Html = None,
     fail_on_alert: Annotated[bool, typer.Option("--fail-on-alert", help="Exit with 1 if any alert fired.")] = False,
 ) -> None:
     """Run the engine over files, on their own time. The daemon's state is left alone."""
-    report = watched_replay(load(config), files, outcomes or [])
+    settings, inputs = load(config), [*files, *(outcomes or [])]
+    pages: list[str] = []
+
+    def draw(engine: Engine, report: Report) -> None:
+        pages.append(whole_page(of_engine(engine, report, files=[path.name for path in inputs])))
+
+    if html:
+        check_writable(html, [config, *inputs])
+    report = watched_replay(settings, files, outcomes or [], draw if html else None)
+    if html:
+        write_page(html, pages[0])
     show(report, as_json, brief)
     if fail_on_alert:
         printing.warn(*_unjudged(report))
@@ -53,7 +67,12 @@ def _unjudged(report: Report) -> Iterator[str]:
             yield f"{name}: no drop could fire, since the baseline is not learned. Shorten `baseline`."
 
 
-def watched_replay(settings: Settings, files: Sequence[Path], outcomes: Sequence[Path]) -> Report:
+def watched_replay(
+    settings: Settings,
+    files: Sequence[Path],
+    outcomes: Sequence[Path],
+    finished: Callable[[Engine, Report], None] | None = None,
+) -> Report:
     """With a progress bar, and warnings about the rows that are rejected."""
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
@@ -66,7 +85,7 @@ def watched_replay(settings: Settings, files: Sequence[Path], outcomes: Sequence
 
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Reading", total=1)
-        watcher = run.Watcher(lambda stage, share: bar.update(task, description=stage, completed=share), warn)
+        watcher = run.Watcher(lambda stage, share: bar.update(task, description=stage, completed=share), warn, finished)
         report = run.replay(settings.models, files, outcomes, watcher, settings.experiments)
     for reason, count in reasons.items():
         if count > WARNINGS_PER_REASON:

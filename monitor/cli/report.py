@@ -1,10 +1,14 @@
 """`report`, and printing a report."""
 
 import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 
-from monitor.cli.options import DEFAULT_URL, Brief, Json, Url
+from monitor.cli import printing
+from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Url
 from monitor.errors import UserError
 from monitor.outputs.text import render
 from monitor.report.schema import Report
@@ -13,11 +17,15 @@ from monitor.web.client import Client
 COLUMNS_IN_A_FILE = 120
 
 
-def report(url: Url = DEFAULT_URL, as_json: Json = False, brief: Brief = False) -> None:
+def report(url: Url = DEFAULT_URL, as_json: Json = False, brief: Brief = False, html: Html = None) -> None:
     """Print the report of a running daemon."""
+    if html:
+        check_writable(html)
     found = Client(url).get("/v1/report")
     if not isinstance(found, dict) or "models" not in found:
         raise UserError(f"{url} did not answer with a report. Is --url right?")
+    if html:
+        write_page(html, Client(url).page("/report.html"))
     show(found, as_json, brief)  # type: ignore[arg-type]
 
 
@@ -26,6 +34,31 @@ def show(found: Report, as_json: bool, brief: bool) -> None:
         print(json.dumps(found, indent=2, allow_nan=False))
         return
     terminal().print(render(found, brief))
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Before the work that would be lost. Leaves the path as it is."""
+    with _writing(path):
+        existed = path.exists()
+        if existed and any(each.exists() and path.samefile(each) for each in inputs):
+            raise UserError(f"--html {path} is one of the files to read. Choose another path.")
+        path.open("a").close()
+        if not existed:
+            path.resolve().unlink()
+
+
+def write_page(path: Path, page: str) -> None:
+    with _writing(path):
+        path.write_bytes(page.encode())
+    printing.say(f"Wrote {path}.", stderr=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Give --html another path.") from None
 
 
 def terminal() -> Console:

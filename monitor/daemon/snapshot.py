@@ -5,12 +5,13 @@ from time import monotonic
 
 import msgspec
 
+from monitor.config.model import ModelSettings
 from monitor.engine.engine import Engine, KeptReject
 from monitor.outputs.prometheus import report_series
 from monitor.outputs.series import expose
 from monitor.report.build import build_report
 from monitor.report.schema import Report
-from monitor.times import SECOND
+from monitor.times import SECOND, now
 
 SHARE_OF_TIME = 0.1
 BURST_SECONDS = 1.0
@@ -24,6 +25,8 @@ class Snapshot:
     report_json: bytes
     metrics: bytes
     rejects: list[KeptReject]
+    settings: dict[str, ModelSettings]  # those that the report was made under
+    taken: int
 
 
 class Snapshots:
@@ -56,4 +59,5 @@ class Snapshots:
         firing = [alert for alert in engine.alerts if alert.ended is None]
         silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
         exposition = expose(report_series(report, views, firing, silenced))
-        return Snapshot(report, msgspec.json.encode(report), exposition, list(engine.rejects.entries))
+        settings = {name: view.settings for name, view in views.items()}
+        return Snapshot(report, msgspec.json.encode(report), exposition, list(engine.rejects.entries), settings, now())

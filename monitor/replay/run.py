@@ -20,7 +20,7 @@ from monitor.sources.files import Files
 from monitor.sources.headers import Headers
 from monitor.sources.reference import read_references
 from monitor.store.database import Database
-from monitor.times import DAWN, format_duration
+from monitor.times import DAWN, FOREVER, format_duration
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Watcher:
 
     progress: Callable[[str, float], None] = lambda stage, share: None
     rejected: Callable[[Reject], None] = lambda reject: None
+    finished: Callable[[Engine, Report], None] | None = None
+    """Is called while the buckets can still be read. They then reach back to the start, whatever `retention` is."""
 
 
 def replay(
@@ -52,9 +54,14 @@ def replay(
         suited = {name: _suited(name, models[name], spool, notes) for name, spool in spools.items()}
         engine = Engine(suited, database, references=references, experiments=experiments)
         for name, spool in spools.items():
+            if watcher.finished:
+                # Set once the model is open, so that its caps on versions and segment values keep their own period.
+                engine.models[name].settings = suited[name].model_copy(update={"retention": FOREVER})
             _feed(engine, name, spool, reasons[name], watcher)
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
-    report["notes"][:0] = notes
+        report["notes"][:0] = notes
+        if watcher.finished:
+            watcher.finished(engine, report)
     return report
 
 

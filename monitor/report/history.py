@@ -1,11 +1,13 @@
 """A metric by the time of the prediction, as late labels have revised it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monitor.engine.engine import Engine
 from monitor.errors import UserError
 from monitor.metrics.cells import SEGMENT_SHIFT, Cells, merge
+from monitor.metrics.sample import Sample
 from monitor.report.figures import NOTHING, figures, whole
 from monitor.report.schema import Point
 from monitor.times import DAWN, DAY, HOUR, MINUTE, ceil, floor, format_duration, iso
@@ -72,13 +74,7 @@ def points(engine: Engine, query: Query, of: Plan, starts: range) -> dict[str, l
     """Some of the plan's steps, by version. A step with no data is a point with no value."""
     view, segment = _view_and_segment(engine, query)
     spans = [(of.start if start == of.starts.start else start, min(start + starts.step, of.end)) for start in starts]
-    steps = []
-    for at, (start, end) in enumerate(spans):
-        cells = view.between(start, end, segments=bool(segment))
-        cells = cells.where(cells.keys >> SEGMENT_SHIFT == segment)
-        # The step takes the segment's place, so that one pass computes them all.
-        steps.append(Cells(cells.keys + (at - segment << SEGMENT_SHIFT), cells.sums))
-    sample = view.sample(merge(steps))
+    sample = by_step(view, (view.between(start, end, segments=bool(segment)) for start, end in spans), segment)
     values = figures(view.metrics[query.metric].estimate(sample))
     predictions, labelled = whole(sample.predictions), whole(sample.labelled)
     found: dict[str, list[Point]] = defaultdict(list)
@@ -96,6 +92,12 @@ def points(engine: Engine, query: Query, of: Plan, starts: range) -> dict[str, l
                 }
             )
     return found
+
+
+def by_step(view: View, steps: Iterable[Cells], segment: int) -> Sample:
+    """One segment's cells. The step's position takes the segment's place, so that one pass computes them all."""
+    own = (cells.where(cells.keys >> SEGMENT_SHIFT == segment) for cells in steps)
+    return view.sample(merge([Cells(c.keys + (at - segment << SEGMENT_SHIFT), c.sums) for at, c in enumerate(own)]))
 
 
 def _view_and_segment(engine: Engine, query: Query) -> tuple[View, int]:

@@ -13,11 +13,11 @@ from monitor.daemon.health import VERSION
 from monitor.daemon.service import Service
 from monitor.daemon.writer import Unavailable
 from monitor.errors import UserError
-from monitor.outputs.page import page
 from monitor.times import iso
 from monitor.web.baseline import BaselineRoute
 from monitor.web.history import History
 from monitor.web.intake import Intake
+from monitor.web.page import PageRoutes
 from monitor.web.silences import SilenceRoutes
 
 
@@ -40,9 +40,10 @@ def create_app(service: Service) -> FastAPI:
 
     guarded = [Depends(authorised)]
 
-    @app.get("/", response_class=HTMLResponse)
-    def front_page() -> str:
-        return page(service.snapshot.report)
+    page = PageRoutes(service)
+    app.get("/", response_class=HTMLResponse)(page.live)
+    app.get("/report.html", response_class=HTMLResponse)(page.file)
+    app.get("/assets/{name}", include_in_schema=False)(page.asset)
 
     @app.get("/metrics")
     def metrics() -> Response:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import requests
+from requests import Response
 
 from monitor.errors import UserError
 
@@ -27,16 +28,26 @@ class Client:
     def post_lines(self, route: str, lines: bytes) -> Any:
         return self._call("POST", route, {"Content-Type": "application/x-ndjson"}, data=lines)
 
+    def page(self, route: str) -> str:
+        reply = self._request("GET", route, {})
+        if not reply.ok or "text/html" not in reply.headers.get("Content-Type", ""):
+            raise UserError(f"{self._url}{route} answered {reply.status_code}, and with no page. Is --url right?")
+        return reply.text
+
     def _call(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Any:
-        url = self._url + route
+        url, reply = self._url + route, self._request(method, route, headers, data)
         try:
-            reply = requests.request(method, url, headers=self._headers | headers, timeout=TIMEOUT_SECONDS, data=data)
             answer = reply.json()
         except requests.JSONDecodeError:
             raise UserError(f"{url} did not answer as the daemon does. Is --url right?") from None
-        except requests.RequestException as error:
-            raise UserError(f"Cannot reach {self._url} ({type(error).__name__}). Is the daemon running?") from None
         if not reply.ok:
             detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
             raise UserError(f"{url} answered {reply.status_code}: {detail}")
         return answer
+
+    def _request(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Response:
+        url = self._url + route
+        try:
+            return requests.request(method, url, headers=self._headers | headers, timeout=TIMEOUT_SECONDS, data=data)
+        except requests.RequestException as error:
+            raise UserError(f"Cannot reach {self._url} ({type(error).__name__}). Is the daemon running?") from None
