@@ -1,12 +1,10 @@
-"""What an engine's state looks like to Prometheus, in a terminal and on the page."""
+"""What an engine's state looks like to Prometheus and in a terminal."""
 
-import html
 import re
 
 import pytest
 
 from monitor.daemon.snapshot import Snapshots
-from monitor.outputs.page import page
 from monitor.times import MINUTE, SECOND
 from tests.driver import START, Driver, printed
 from tests.running import parse_series
@@ -76,7 +74,7 @@ def test_a_version_that_stops_keeps_only_its_counter_once_its_windows_are_empty(
 
 
 def test_a_model_with_no_data(driver):
-    assert "No predictions yet." in page(driver.report())
+    assert "No predictions yet." in printed(driver.report())
     assert scrape(driver)["alerts_firing"] == [({"model": "m"}, 0)]
     assert not {"recall", "clock_timestamp_seconds", "mature_until_timestamp_seconds"} & set(scrape(driver))
 
@@ -95,7 +93,6 @@ def test_users_text_stays_text(driver, text, shown):
     series = scrape(driver)
     for family in ("segment_recall", "alert_active"):
         assert {(labels["version"], labels["value"]) for labels, _ in series[family]} == {(text, text)}
-    on_page = html.unescape(re.sub("<[^>]*>", "", page(driver.report())))
-    for output in (printed(driver.report(), width=200), on_page):
-        assert f"where city is {shown or text} is 0" in output
-        assert f"MetricThreshold on m {shown or text}," in output
+    output = printed(driver.report(), width=200)
+    assert f"where city is {shown or text} is 0" in output
+    assert f"MetricThreshold on m {shown or text}," in output

@@ -75,6 +75,11 @@ def docker_compose():
     return require(programs.docker_compose)
 
 
+@pytest.fixture(scope="session")
+def chromium():
+    return require(programs.chromium)
+
+
 @pytest.fixture
 def start_alertmanager(tmp_path_factory):
     """`start_alertmanager(webhook_url)` gives a running Alertmanager."""

@@ -113,4 +113,11 @@ def _reads_compose_spec(compose: Path) -> bool:
     return version.returncode == 0 and not version.stdout.startswith("1.")
 
 
-ALL = (kafka_jars, prometheus, promtool, alertmanager, amtool, docker_compose)
+def chromium() -> Path:
+    """It needs dozens of the system's libraries, so it is not unpacked like the others."""
+    if found := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None):
+        return Path(found)
+    raise Unavailable("no chromium is on the PATH; install the system's package, as with: apt-get install chromium")
+
+
+ALL = (kafka_jars, prometheus, promtool, alertmanager, amtool, docker_compose, chromium)

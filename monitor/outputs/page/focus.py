@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from monitor.outputs.page.contents import Contents
+from monitor.outputs.page.formats import instant
 from monitor.report.schema import Figure, ModelReport, Summary, VersionReport
 from monitor.report.timeline import chief_metrics
 
@@ -29,6 +30,7 @@ class Glance:
     figure: Figure | None
     baseline: float | None
     predictions: int  # of all versions, in the window that ends now
+    elapsed: int | None  # of that window, whose last bucket is still filling
     coverage: float | None  # the share of the period's predictions that have a label
 
 
@@ -109,6 +111,7 @@ def glance(contents: Contents, name: str) -> Glance | None:
     period = latest_period(found, metric)
     summary = period.summary
     recent = (each["provisional"].get(period.window or "", each["total"]) for each in model["versions"].values())
+    now = found["provisional"].get(period.window or "")
     return Glance(
         version,
         period,
@@ -116,5 +119,6 @@ def glance(contents: Contents, name: str) -> Glance | None:
         summary["metrics"][metric] if metric else None,
         baseline_of(found, period, metric),
         sum(each["predictions"] for each in recent),
+        min(instant(now["end"]), instant(model["clock"] or now["end"])) - instant(now["start"]) if now else None,
         summary["labelled"] / summary["predictions"] if model["task"] and summary["predictions"] else None,
     )

@@ -3,17 +3,22 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import median
 
 from monitor.config.limits import Limit
 from monitor.outputs.cells import interval, number
 from monitor.outputs.page.charts import Json, level, line, trace
 from monitor.outputs.page.formats import instant, value_name
 from monitor.outputs.page.tables import scale_of
+from monitor.report.figures import NOTHING
 from monitor.report.schema import AlertReport, Figure
 from monitor.report.timeline import Segment, Timeline
 from monitor.times import iso
 
 MOST_OTHER_VERSIONS = 4
+THIN_SHARE = 0.2
+"""A step with under this share of a typical step's cases is drawn apart from the line. The newest often has a handful,
+and would look like a plunge or a recovery."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,11 @@ class History:
         timeline = self.timeline
         return [m for m in timeline.metrics if any(f["value"] is not None for f in timeline.figures(self.version, m))]
 
+    @property
+    def has_thin_steps(self) -> bool:
+        lines = (self.timeline.figures(self.version, metric) for metric in self.timeline.metrics)
+        return any(_sound(figures) != figures for figures in lines)
+
     def of_metric(self, metric: str, baseline: float | None) -> Json:
         own, mature = self.timeline.figures(self.version, metric), self.mature_steps
         lines = [(name, self.timeline.figures(name, metric), "--faint", 1.2) for name in self.others]
@@ -59,12 +69,14 @@ class History:
             if bound is not None and limit.metric == metric and not limit.segment
         ]
         marks = [*limits, *([] if baseline is None else [baseline])]
-        scales = [scale_of(figures) for _, figures, *_ in lines if any(each["value"] is not None for each in figures)]
+        scales = [
+            scale_of(_sound(figures)) for _, figures, *_ in lines if any(each["value"] is not None for each in figures)
+        ]
         ends = [*marks, *(end for scale in scales for end in (scale.low, scale.high))]
         margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
         traces = [
-            self._band(own, range(mature), "--band"),
-            self._band(own, range(mature, len(own)), "--band-young"),
+            self._band(_sound(own), range(mature), "--band"),
+            self._band(_sound(own), range(mature, len(own)), "--band-young"),
             *(each for drawn in lines for each in self._lines(*drawn)),
         ]
         shapes = [
@@ -101,7 +113,7 @@ class History:
 
     def _lines(self, name: str, figures: list[Figure], colour: str, width: float) -> Iterator[Json]:
         """Solid while mature, and dotted from there on. A value with no neighbour shows as a dot."""
-        x, y, mature = self._middles, [_rounded(each["value"]) for each in figures], self.mature_steps
+        x, y, mature = self._middles, [_rounded(each["value"]) for each in _sound(figures)], self.mature_steps
         joint = max(mature - 1, 0)
         yield trace(x[:mature], y[:mature], mode="lines", line=line(colour, width))
         yield trace(x[joint:], y[joint:], mode="lines", line=line(colour, width, "dot"))
@@ -110,8 +122,10 @@ class History:
             for at, each in enumerate(figures)
         ]
         padded = [None, *y, None]
-        sizes = [5 * (before is None and after is None) for before, after in zip(padded, padded[2:], strict=False)]
-        yield trace(x, y, text, mode="markers", marker={"color": colour, "size": sizes, "opacity": 1})
+        joined = [own is not None and (padded[at], padded[at + 2]) != (None, None) for at, own in enumerate(y)]
+        symbols = ["circle-open" if own is None else "circle" for own in y]
+        marker = {"color": colour, "size": [0 if each else 5 for each in joined], "symbol": symbols, "opacity": 1}
+        yield trace(x, [_rounded(each["value"]) for each in figures], text, mode="markers", marker=marker)
 
     def _band(self, figures: list[Figure], steps: range, colour: str) -> Json:
         """One closed shape for each run of steps that have an interval."""
@@ -140,6 +154,12 @@ class History:
                 periods.append([max(start, first), end])
         for severity, periods in merged.items():
             yield from (_shade(start, end, f"--{severity}-shade") for start, end in periods)
+
+
+def _sound(figures: list[Figure]) -> list[Figure]:
+    """Without the thin steps."""
+    least = THIN_SHARE * median([each["n"] for each in figures if each["value"] is not None] or [0])
+    return [each if each["n"] >= least or each["value"] is None else NOTHING for each in figures]
 
 
 def _shade(start: int, end: int, colour: str) -> Json:

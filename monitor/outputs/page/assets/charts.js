@@ -12,15 +12,14 @@ const Charts = (() => {
   }
 
   function themed(layout, chart) {
-    const axis = { gridcolor: "--rule", zeroline: false, automargin: true, fixedrange: true };
-    const base = coloured(JSON.stringify({
+    const axis = { gridcolor: "--rule", zeroline: false, ticklabelstandoff: 3, automargin: true, fixedrange: true };
+    const { axis: shared, ...rest } = coloured(JSON.stringify({
       font: { size: 11, color: "--muted", family: getComputedStyle(document.body).fontFamily },
       hoverlabel: { bgcolor: "--card", bordercolor: "--faint", font: { color: "--text" } },
       paper_bgcolor: "--card",
       plot_bgcolor: "--card",
       axis,
     }));
-    const { axis: shared, ...rest } = base;
     const merged = (own) => ({ ...shared, ...own, title: { standoff: 6, font: { size: 11 }, ...own.title } });
     return {
       ...rest,

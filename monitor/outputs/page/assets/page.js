@@ -44,7 +44,8 @@
 
   function settle() {
     const colour = getComputedStyle(byId("light")).color;
-    const icon = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 2 2"><circle cx="1" cy="1" r=".8" fill="${colour}"/></svg>`;
+    const dot = `<circle cx="1" cy="1" r=".8" fill="${colour}"/>`;
+    const icon = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 2 2">${dot}</svg>`;
     const link = document.querySelector("link[rel=icon]"), href = `data:image/svg+xml,${encodeURIComponent(icon)}`;
     if (link.href !== href) link.href = href;
     Charts.update();
@@ -73,8 +74,8 @@
   }
 
   function adopt(page) {
-    const scripts = (of) => [...of.querySelectorAll("script, link[rel=stylesheet]")].map((each) => each.getAttribute("src") ?? each.getAttribute("href")).join();
-    if (scripts(page) !== scripts(document)) location.reload();
+    // A daemon that was upgraded has other scripts.
+    if (page.documentElement.dataset.assets !== document.documentElement.dataset.assets) location.reload();
     const focused = document.activeElement.id;
     if (page.title !== document.title) byId("announcer").textContent = page.querySelector("h1").textContent;
     document.title = page.title;
@@ -89,7 +90,7 @@
     if (page) adopt(page);
     else document.title = "No answer · model-monitor";
     const age = `These figures are from ${byId("taken").textContent} UTC.`;
-    warn(page ? (paused ? `Refreshing is paused. ${age}` : "") : `The daemon does not answer. ${age}${paused ? "" : " Trying again."}`);
+    warn(!page ? `The daemon does not answer. ${age}` : paused ? `Refreshing is paused. ${age}` : "");
     settle();
     if (!paused) timer = setTimeout(refresh, document.hidden ? HIDDEN_REFRESH_MS : REFRESH_MS);
   }
