@@ -140,7 +140,7 @@ def test_users_text_stays_text(visit, tmp_path):
     with Driver(tmp_path, model) as driver:
         for _ in range(12):
             own = [{"label": [ODD + "c", "b"][at % 2], "arm": ["a", ODD + "a"][at % 3 > 0]} for at in range(90)]
-            extra = {"features": {name: "<b>x</b>&lt;\n"}}
+            extra = {"features": {name: "<b>x</b>\n&lt;"}}
             driver.feed([row | each | extra | {"id": f"{driver.now} {at}"} for at, each in enumerate(own)])
             driver.advance(driver.now + 5 * MINUTE)
         page = visit(saved(driver))
@@ -149,7 +149,7 @@ def test_users_text_stays_text(visit, tmp_path):
     for mark, place in places.items():
         expect(page.locator(place)).to_contain_text(ODD_SHOWN + mark)
     expect(section(page, "drift").locator("tbody")).to_contain_text(name)
-    expect(section(page, "drift").locator(".ytick").filter(has_text="x")).to_have_text(r"<b>x</b>&lt;\n")
+    expect(section(page, "drift").locator(".ytick").filter(has_text="lt;")).to_have_text(r"<b>x</b>\n&lt;")
     history_of(page, "accuracy").hover()
     expect(page.locator(".hoverlayer").filter(has_text="country")).to_contain_text(f"country = {ODD_SHOWN}s: 0.5000")
     assert (page.locator("script").count(), page.locator("a[*|href='/y']").count()) == (3, 0)

@@ -92,7 +92,7 @@ def _not_judged(model: ModelReport, settings: ModelSettings) -> tuple[str, str] 
     if baseline["state"] == "learning":
         return "Learning", f"Its baseline is {baseline['progress']:.0%} learned, and is used from {1 / STAGES:.0%}."
     versions = {name: model["versions"][name] for name in serving(model)}
-    if any(found["held"] for found in versions.values()):
+    if "outcomes" in model["baseline"] and any(found["held"] for found in versions.values()):
         return "Held", "Its mature windows lack labels, so metric alerts are held."
     blind = [name for name, found in versions.items() if not (_shows_drops(found) if drops else _shows_drift(found))]
     lack = "too few recent mature labels to show a drop" if drops else "nothing recent to hold against a baseline"
