@@ -91,7 +91,7 @@ def test_models_with_no_task_no_labels_and_no_data_by_keyboard(visit, tmp_path):
             driver.advance(driver.now + 5 * MINUTE)
         page = visit(saved(driver))
     expect(page.locator("h1")).to_have_text("No alert is firing, but not everything can be judged")
-    expect(page.locator(".models .pill")).to_have_text(["Learning", "No data", "No alert"])
+    expect(page.locator(".models .pill")).to_have_text(["No labels", "No data", "No alert"])
     expect(section(page, "evaluation")).to_contain_text("No prediction has a label yet.")
     for _ in range(8):
         page.keyboard.press("Tab")

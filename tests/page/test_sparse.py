@@ -14,10 +14,10 @@ SHADOW = {"experiments": {"e": {"control": "a", "metrics": ["accuracy"], "paired
 CASES = {
     "no scores": (TASKS["binary"], {"prediction": 1, "label": 1}, "The curves need predictions with a score."),
     "one class": (TASKS["binary"], {"score": 0.9, "label": 1}, "need labels of both classes"),
-    "no labels": (TASKS["ranking"], {"items": [1, 2]}, "too few recent mature labels"),
+    "no labels": (TASKS["ranking"], {"items": [1, 2]}, "No prediction has its outcome yet"),
     "no error": (TASKS["regression"], {"prediction": 0, "label": 0}, "Absolute error"),
-    "no value": (TASKS["value"], {}, "too few recent mature labels"),
-    "no features": ({"features": {}, "segments": []}, {}, "Name the model's <code>features</code>"),
+    "no value": (TASKS["value"], {}, "No prediction has its outcome yet"),
+    "no features": (TASKS["ranking"] | {"features": {}}, {"items": [1]}, "Name the model's <code>features</code>"),
     "a shadow": (TASKS["binary"] | SHADOW, {"score": 0.2, "label": 0}, "Consensus of all versions"),
     "a reference": (TASKS["binary"] | {"reference": None}, {"score": 0.9, "label": 1}, "Live against held.jsonl"),
 }

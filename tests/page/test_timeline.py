@@ -5,6 +5,7 @@ import pytest
 from monitor.config.model import ModelSettings
 from monitor.outputs.page.contents import of_engine
 from monitor.outputs.page.formats import instant
+from monitor.outputs.page.pane import Pane
 from monitor.replay.run import Watcher, replay
 from monitor.report import history
 from monitor.report.timeline import Reading, read_timeline
@@ -12,6 +13,7 @@ from monitor.times import DAY, HOUR, MINUTE
 from tests import data
 from tests.checks.serving import Served, flip
 from tests.driver import MODEL, START, alike, version_of
+from tests.page.looking import contents_of
 
 
 @pytest.fixture
@@ -66,3 +68,13 @@ def test_a_replay_draws_all_its_years_and_reports_the_same():
     plain = replay(models, files)
     assert report["models"] == alike(plain["models"])
     assert [alert["summary"] for alert in report["alerts"]] == [alert["summary"] for alert in plain["alerts"]]
+
+
+def test_a_step_with_a_handful_of_labels_is_kept_off_the_line(served):
+    served.serve(20 * MINUTE)
+    served.serve(5 * MINUTE, flip(1), size=5)
+    figure = Pane(contents_of(served), MODEL, "default").history.of_metric("accuracy", None)
+    *_, line, _, points = figure["data"]
+    assert [value is None for value in line["y"]] == [False] * 4 + [True]
+    assert points["marker"]["symbol"][-1] == "circle-open"
+    assert figure["layout"]["yaxis"]["range"][0] < points["y"][-1] < 0.5

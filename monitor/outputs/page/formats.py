@@ -12,6 +12,7 @@ from monitor.outputs.cells import UNDEFINED, literal, number
 from monitor.times import from_datetime, to_datetime
 
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(?:\.\d+)?Z")
+_WITHIN_A_DAY = re.compile(r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) to \1 ")
 
 
 def visible(text: str) -> str:
@@ -40,7 +41,7 @@ def period(start: str | int, end: str | int) -> str:
 
 def sentence(text: str) -> str:
     """With its times as the rest of the page has them."""
-    return _ISO_TIME.sub(r"\1 \2", text)
+    return _WITHIN_A_DAY.sub(r"\1 \2 to ", _ISO_TIME.sub(r"\1 \2", text))
 
 
 def thousands(amount: int) -> str:

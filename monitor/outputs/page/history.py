@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from statistics import median
 
@@ -16,9 +17,9 @@ from monitor.report.timeline import Segment, Timeline
 from monitor.times import iso
 
 MOST_OTHER_VERSIONS = 4
-THIN_SHARE = 0.2
-"""A step with under this share of a typical step's cases is drawn apart from the line. The newest often has a handful,
-and would look like a plunge or a recovery."""
+THIN_SHARE, THIN_CASES = 0.2, 100
+"""A step with under this share of a typical step's cases, and under this many, is drawn apart from the line. The newest
+often has a handful, and would look like a plunge or a recovery."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class History:
 
     @property
     def has_thin_steps(self) -> bool:
-        lines = (self.timeline.figures(self.version, metric) for metric in self.timeline.metrics)
+        tracks = [(self.version, each) for each in (None, *self.segments)] + [(name, None) for name in self.others]
+        lines = (self.timeline.figures(name, metric, each) for name, each in tracks for metric in self.metrics)
         return any(_sound(figures) != figures for figures in lines)
 
     def of_metric(self, metric: str, baseline: float | None) -> Json:
@@ -69,9 +71,8 @@ class History:
             if bound is not None and limit.metric == metric and not limit.segment
         ]
         marks = [*limits, *([] if baseline is None else [baseline])]
-        scales = [
-            scale_of(_sound(figures)) for _, figures, *_ in lines if any(each["value"] is not None for each in figures)
-        ]
+        in_sight = [figures[:mature] + _sound(figures)[mature:] for _, figures, *_ in lines]
+        scales = [scale_of(figures) for figures in in_sight if any(each["value"] is not None for each in figures)]
         ends = [*marks, *(end for scale in scales for end in (scale.low, scale.high))]
         margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
         traces = [
@@ -100,7 +101,7 @@ class History:
         shapes = self._alert_periods(alert for alert in self.alerts if alert["metric"] not in self.metrics)
         return self._figure(bars, [*shapes], {"rangemode": "tozero"}, barmode="overlay")
 
-    @property
+    @cached_property
     def _middles(self) -> list[str]:
         return [_time((start + end) // 2) for start, end in self.timeline.spans]
 
@@ -159,7 +160,7 @@ class History:
 def _sound(figures: list[Figure]) -> list[Figure]:
     """Without the thin steps."""
     least = THIN_SHARE * median([each["n"] for each in figures if each["value"] is not None] or [0])
-    return [each if each["n"] >= least or each["value"] is None else NOTHING for each in figures]
+    return [each if each["n"] >= min(least, THIN_CASES) or each["value"] is None else NOTHING for each in figures]
 
 
 def _shade(start: int, end: int, colour: str) -> Json:

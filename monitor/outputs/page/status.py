@@ -45,8 +45,10 @@ def headline(contents: Contents, models: list[Standing]) -> Headline:
     troubled = [each.name for each in models if each.level in ("critical", "warning")]
     unjudged = [each.name for each in models if each.level == "unjudged"]
     fine = sum(each.level == "ok" for each in models)
+    ended = sum(len(contents.troubles(each.name, firing=False)) for each in models) * contents.is_replay
     detail = " ".join(
-        [f"{_listed(unjudged)} cannot be fully judged."] * bool(unjudged)
+        [f"{ended:,} more fired and ended."] * bool(troubled and ended)
+        + [f"Not fully judged: {_listed(unjudged)}."] * bool(unjudged)
         + [f"{counted(fine, 'model')} {'is' if fine == 1 else 'are'} checked, with no alert."] * bool(fine)
     )
     if troubled:
@@ -54,8 +56,7 @@ def headline(contents: Contents, models: list[Standing]) -> Headline:
         return Headline(worst, f"{firing} firing on {_listed(troubled)}{' at the end' * contents.is_replay}", detail)
     if worst == "past":
         past = [each.name for each in models if each.level == "past"]
-        ended = counted(sum(len(contents.troubles(name, firing=False)) for name in past), "alert")
-        return Headline(worst, f"{ended} fired on {_listed(past)}, and ended", detail)
+        return Headline(worst, f"{counted(ended, 'alert')} fired on {_listed(past)}, and ended", detail)
     if contents.problem:
         return Headline("unjudged", "No alert is firing, but the daemon has a problem", "")
     quiet = "No alert fired" if contents.is_replay else "No alert is firing"
@@ -86,6 +87,9 @@ def _state(contents: Contents, name: str) -> tuple[Level, str, str]:
 
 def _not_judged(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
     drops = _watches_drops(settings)
+    figures = (figure for found in model["versions"].values() for figure in found["total"]["metrics"].values())
+    if drops and not any(figure["n"] for figure in figures):
+        return "No labels", "No prediction has its outcome yet, so no metric is known."
     if drops and not model["mature_until"]:
         return "Learning", "No window is mature: the delay of its labels is still being learned."
     baseline = model["baseline"]["outcomes" if drops else "inputs"]
