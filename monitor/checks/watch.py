@@ -13,7 +13,7 @@ from monitor.checks.limits import check_limits
 from monitor.checks.pipeline import Pipeline
 from monitor.config.model import ModelSettings
 from monitor.metrics.calibration import Calibration, can_estimate
-from monitor.times import FOREVER
+from monitor.times import DAWN, FOREVER
 from monitor.windows.baselines import Baselines
 from monitor.windows.pulse import Pulse
 from monitor.windows.view import View
@@ -51,7 +51,7 @@ class Watch:
         """A check that is turned off holds nothing, since nobody would hear why the metrics had gone quiet."""
         coverage = self._coverage(view)
         return Hold(
-            before=self.baselines.outcomes_since,
+            before=self.baselines.outcomes_since if self._settings.task or self._settings.values else DAWN,
             everything="NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped(view.clock),
             doubtful_versions=cache(partial(coverage.doubtful_versions, view)) if coverage else list,
         )

@@ -74,7 +74,7 @@ class Model:
         self._codebook = codebook = Codebook(name, settings, documents, len(experiments))
         self._dtype = prediction_dtype(settings, codebook)
         self._buckets = Buckets(Parts(database, name), documents.open("kept", Kept()), self.timing.bucket)
-        self._traffic = documents.open("traffic", Traffic())
+        self.traffic = documents.open("traffic", Traffic())
         self.clock = documents.open("clock", Clock())
         self._schedule = Schedule(self.clock, self.timing)
         self.join = Join(name, settings, codebook, database, documents)
@@ -158,7 +158,7 @@ class Model:
             return
         if (total.labelled == total.predictions).all():
             checked = self.maturity.state.until
-            earliest = max(self._end - self._needed, self._traffic.first)
+            earliest = max(self._end - self._needed, self.traffic.first)
             for until in self._schedule.sweep(earliest if checked is None else checked, self._end):
                 self.maturity.reach(floor(until, self.timing.bucket))
                 self._check(effects)
@@ -177,8 +177,8 @@ class Model:
             self.clock.time,
             now,
             None if until is None else min(until, self._end),
-            self._traffic.retired(self.clock.time, self.timing.shortest),
-            self._traffic.newcomers,
+            self.traffic.retired(self.clock.time, self.timing.shortest),
+            self.traffic.newcomers,
             self._references,
             self._finished,
         )
@@ -242,7 +242,7 @@ class Model:
     def _add_predictions(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
         accepted = self.join.add_predictions(records, self.clock.time, rows, statuses)
         if len(accepted):
-            self._traffic.note(accepted, self.timing.shortest)
+            self.traffic.note(accepted, self.timing.shortest)
             self._baselines.note_predictions(accepted["ts"], max(self.clock.time, int(accepted["arrival"][0])))
             self._pulse.predictions.note(accepted["arrival"], self.timing)
             self.maturity.note_predictions(len(accepted), int(accepted["arrival"][0]), int(accepted["arrival"][-1]))
@@ -273,7 +273,7 @@ class Model:
         self.maturity.update(self._buckets.read, clock.time)
         latest = self.view()
         if before is None:
-            before, elapsed = floor(max(self._traffic.first, clock.time - self._lag), self.timing.bucket), 0
+            before, elapsed = floor(max(self.traffic.first, clock.time - self._lag), self.timing.bucket), 0
         skipped = self._schedule.skipped(before, latest.mature_until, elapsed)
         for view in [*(replace(latest, mature_until=until) for until in skipped), latest]:
             self._baselines.update(view)
@@ -287,6 +287,6 @@ class Model:
     def _record(self, findings: Iterable[Finding], view: View, effects: Effects) -> None:
         names = {code: self._codebook.versions[code].text for code in view.retired}
         retired = {names[code]: since for code, since in view.retired.items()}
-        withdrawn = {names[code] for code in self._traffic.withdrawn(view.retired)}
+        withdrawn = {names[code] for code in self.traffic.withdrawn(view.retired)}
         settled = DAWN if view.mature_until is None else view.mature_until
         effects.ended += self.alerts.record(findings, view.clock, retired, settled, withdrawn)

@@ -19,7 +19,7 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
         literal(
             f"{result['verdict'].capitalize()}. {result['summary']}", f"bold {_COLOURS.get(result['verdict'], '')}"
         ),
-        *map(literal, _facts(result)),
+        *map(literal, facts(result)),
     )
     for arm, metrics in result["arms"].items():
         columns = [result["control"], arm, "difference", "interval", "relative", "p", "fixed p†", "verdict"]
@@ -55,7 +55,7 @@ def _row(metric: str, found: Comparison) -> list[str]:
     ]
 
 
-def _facts(result: Result) -> Iterator[str]:
+def facts(result: Result) -> Iterator[str]:
     traffic = result["traffic"]
     yield (
         "Predictions: "

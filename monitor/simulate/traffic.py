@@ -42,7 +42,8 @@ class Traffic:
 
     def records(self, since: int, until: int) -> list[Records]:
         """As a daemon's feed. Each event arrives at its own time, so history and a stall are both just a backlog."""
-        self._time = max(floor(since, SECOND), until - LONGEST_BACKLOG, self._time)
+        # After a restart, `since` is where the stored events end. Later, a request can move it ahead of the feed.
+        self._time = max(since if self._time == self._start else self._time, until - LONGEST_BACKLOG, self._start)
         if floor(until, SECOND) <= self._time:
             return []
         events, found = self.until(floor(until, SECOND)), []

@@ -184,3 +184,11 @@ def test_a_long_tail_of_categories_and_the_day_of_the_week_are_no_drift(tmp_path
         driver.feed([{"id": at, "user": "1", "day": 2} for at in range(300)])
         driver.advance(driver.now + 2 * HOUR)
         assert [alert["feature"] for alert in driver.report()["alerts"]] == ["user"]
+
+
+def test_a_model_that_awaits_no_outcome_is_never_held(tmp_path):
+    with Driver(tmp_path, {"features": {"x": "numeric"}}) as driver:
+        driver.feed([{"id": at, "x": at} for at in range(50)])
+        driver.advance(driver.now + 5 * MINUTE)
+        assert driver.model()["mature_until"] is not None
+        assert (driver.version()["held"], any("held" in note for note in driver.report()["notes"])) == (False, False)

@@ -74,5 +74,5 @@ def _templates() -> Environment:
     templates.filters |= {each.__name__: each for each in filters}
     templates.globals |= {"charts": charts, "tables": tables, "files": files, "SECOND": SECOND}
     templates.globals |= {"key": formats.key, "query": formats.query, "period": formats.period}
-    templates.globals |= {"baseline_facts": text_checks.baselines, "experiment_facts": text_experiments._facts}
+    templates.globals |= {"baseline_facts": text_checks.baselines, "experiment_facts": text_experiments.facts}
     return templates
