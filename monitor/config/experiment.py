@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from monitor.config.base import Duration, Name, Problem, Section, listed, refuse
+from monitor.config.limits import defined_metrics
 from monitor.config.model import ModelSettings
 from monitor.metrics.bins import LARGEST
 from monitor.metrics.catalogue import task_metrics
@@ -74,7 +75,7 @@ def cappable(model: ModelSettings) -> list[str]:
 
 
 def model_problems(experiment: ExperimentSettings, model: ModelSettings) -> Iterator[Problem]:
-    of_task = {metric.name: metric for metric in task_metrics(model.task, model.k) if metric.measure}
+    of_task = {metric.name: metric for metric in defined_metrics(dict(model)) if metric.measure}
     testable = [*of_task, *model.values]
     for at, name in enumerate(experiment.metrics):
         if name not in testable:

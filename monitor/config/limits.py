@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from monitor.config.base import Duration, Problem, Section, period
-from monitor.metrics.catalogue import task_metrics
+from monitor.metrics.catalogue import Metric, task_metrics
+from monitor.metrics.scales import NEED_PROBABILITIES
 from monitor.times import format_duration
 
 Severity = Literal["warning", "critical"]
@@ -51,8 +52,13 @@ class Limit(Section):
         return self
 
 
+def defined_metrics(valid: dict[str, Any]) -> list[Metric]:
+    undefined = () if valid.get("scores", "probability") == "probability" else NEED_PROBABILITIES
+    return [metric for metric in task_metrics(valid.get("task"), valid.get("k", ())) if metric.name not in undefined]
+
+
 def metric_names(valid: dict[str, Any]) -> list[str]:
-    return [metric.name for metric in task_metrics(valid.get("task"), valid.get("k", ()))]
+    return [metric.name for metric in defined_metrics(valid)]
 
 
 def window_problems(name: str, valid: dict[str, Any]) -> Iterator[str]:

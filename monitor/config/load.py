@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -50,15 +51,20 @@ def load(path: Path) -> Settings:
         raise UserError(f"{path} should hold a mapping with at least the key `models`.")
 
     problems: list[Problem] = []
-    document = _expand(document, (), problems)
+    return validated(_expand(document, (), problems), str(path), path.parent, problems)
+
+
+def validated(document: Any, source: str, folder: Path = Path(), known: Sequence[Problem] = ()) -> Settings:
+    """Raises UserError with the problems that are `known`, and all others."""
+    problems = list(known)
     try:
-        settings = Settings.model_validate(document, context={"folder": path.parent})
+        settings = Settings.model_validate(document, context={"folder": folder})
     except ValidationError as error:
         unset = {place for place, _ in problems}
         problems += [(detail["loc"], _explain(detail)) for detail in error.errors() if detail["loc"] not in unset]
     if problems:
         lines = "".join(f"\n  {_key_path(place)}: {text}" for place, text in problems)
-        raise UserError(f"{path} has {len(problems)} error{'s' * (len(problems) > 1)}:{lines}")
+        raise UserError(f"{source} has {len(problems)} error{'s' * (len(problems) > 1)}:{lines}")
     return settings
 
 

@@ -5,10 +5,19 @@ with the errors of other keys. A key is therefore declared after those that it d
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from monitor.config.base import (
     Duration,
@@ -16,7 +25,6 @@ from monitor.config.base import (
     Name,
     Period,
     Section,
-    Share,
     duration,
     listed,
     named,
@@ -24,8 +32,11 @@ from monitor.config.base import (
     refuse,
 )
 from monitor.config.checks import Checks
-from monitor.config.limits import Limit, limit_problems, metric_names, window_problems
-from monitor.metrics.catalogue import Better, Task, task_metrics, watched_metrics
+from monitor.config.limits import Limit, defined_metrics, limit_problems, metric_names, window_problems
+from monitor.config.source import Fields, OutcomeSource, Source, Time
+from monitor.metrics.bins import LARGEST
+from monitor.metrics.catalogue import Better, Task, watched_metrics
+from monitor.metrics.scales import UNBOUNDED, Scale
 from monitor.times import DAY, HOUR, MINUTE, format_duration
 
 FeatureKind = Literal["numeric", "categorical"]
@@ -96,7 +107,8 @@ class Timing:
 
 class ModelSettings(Section):
     task: Task | None = None
-    threshold: dict[str, Share] = Field({DEFAULT_VERSION: DEFAULT_THRESHOLD})
+    scores: Literal["probability", "unbounded"] | tuple[float, float] = "probability"
+    threshold: dict[str, float] = Field(None, validate_default=True)
     beta: Annotated[float, Field(gt=0, le=1000)] | None = None
     costs: Costs | None = None
     classes: Annotated[tuple[Name, ...], Field(max_length=MOST_CLASSES, validate_default=True)] = ()
@@ -108,7 +120,10 @@ class ModelSettings(Section):
     features: dict[Name, FeatureKind] = Field({}, max_length=MOST_FEATURES)
     segments: Annotated[dict[Name, Segment], BeforeValidator(named)] = Field({}, max_length=20)
     values: Annotated[dict[Name, Value], BeforeValidator(named)] = Field({}, max_length=50)
-    fields: dict[str, Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] | None] = Field({})
+    fields: Fields = Field({})
+    time: Time = Time()
+    predictions: Source = Source()
+    outcomes: OutcomeSource = OutcomeSource()
     main_metric: str | None = None
     reference: dict[Name, FilePath] = Field({})
     labels: Labels = Labels()
@@ -121,6 +136,10 @@ class ModelSettings(Section):
     max_series: Annotated[int, Field(ge=100)] = 10_000
     checks: Checks = Checks()
     alerts: tuple[Limit, ...] = ()
+
+    def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:
+        """Under its own thresholds, or earlier ones."""
+        return thresholds.get(version, thresholds.get(DEFAULT_VERSION, self.scale.middle))
 
     @property
     def timing(self) -> Timing:
@@ -138,6 +157,10 @@ class ModelSettings(Section):
         return Timing(bucket, self.check_every or bucket, windows, longest, self.baseline or DEFAULT_BASELINE, calm)
 
     @property
+    def scale(self) -> Scale:
+        return _scale(self.scores)
+
+    @property
     def watched(self) -> list[str]:
         """The metrics whose drops raise an alert."""
         usual = [*watched_metrics(self.task, self.k), *self.values]
@@ -153,9 +176,29 @@ class ModelSettings(Section):
     @field_validator("threshold", mode="before")
     @classmethod
     def _by_version(cls, value: object, info: ValidationInfo) -> object:
+        if value is None:
+            return {DEFAULT_VERSION: DEFAULT_THRESHOLD} if info.data.get("scores") == "probability" else {}
         if info.data.get("task", "binary") != "binary":
             raise ValueError("only a binary model has a threshold")
         return value if isinstance(value, dict) else {DEFAULT_VERSION: value}
+
+    @field_validator("threshold")
+    @classmethod
+    def _on_the_scale(cls, thresholds: dict[str, float], info: ValidationInfo) -> dict[str, float]:
+        scale = _scale(info.data.get("scores", "unbounded"))
+        text = f"should be from {scale.low:g} to {scale.high:g}, or else set `scores`"
+        refuse(((version,), text) for version, cut in thresholds.items() if not scale.low <= cut <= scale.high)
+        return thresholds
+
+    @field_validator("scores", mode="wrap")
+    @classmethod
+    def _is_a_scale(cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
+        if info.data.get("task", "binary") != "binary":
+            raise ValueError("only a binary model's scores have a scale")
+        with suppress(ValidationError):
+            if isinstance(scores := validate(value), str) or -LARGEST < scores[0] < scores[1] < LARGEST:
+                return scores
+        raise ValueError("should be probability, unbounded, or the lowest and the highest score, as in [0, 1000]")
 
     @field_validator("beta", "costs")
     @classmethod
@@ -215,13 +258,19 @@ class ModelSettings(Section):
 
     @field_validator("fields")
     @classmethod
-    def _known_fields(cls, fields: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if {"features", "segments", "values"} <= info.data.keys():
-            known = [*EVENT_FIELDS, FOLD, *info.data["features"] | info.data["segments"], *info.data["values"]]
-            refuse(((name,), f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
-        several = [name for name, paths in fields.items() if name != "id" and len(paths or ()) > 1]
-        refuse(((name,), "only `id` can be made of several fields") for name in several)
+    def _known_fields(cls, fields: Fields, info: ValidationInfo) -> Fields:
+        refuse(((name,), text) for name, text in _field_problems(fields, info.data))
         return fields
+
+    @field_validator("predictions", "outcomes")
+    @classmethod
+    def _known_fields_of_one_kind(cls, source: Source, info: ValidationInfo) -> Source:
+        refuse((("fields", name), text) for name, text in _field_problems(source.fields, info.data))
+        if isinstance(source, OutcomeSource) and {"task", "classes"} <= info.data.keys():
+            refuse(
+                (("label",), text) for text in _label_problems(source.label, info.data["task"], info.data["classes"])
+            )
+        return source
 
     @field_validator("labels")
     @classmethod
@@ -256,10 +305,31 @@ class ModelSettings(Section):
         return limits
 
 
-def threshold_of(version: str, thresholds: dict[str, float]) -> float:
-    return thresholds.get(version, thresholds.get(DEFAULT_VERSION, DEFAULT_THRESHOLD))
+def _scale(scores: str | tuple[float, float]) -> Scale:
+    if isinstance(scores, str):
+        return Scale() if scores == "probability" else UNBOUNDED
+    return Scale(*scores, is_probability=False)
+
+
+def _field_problems(fields: Fields, valid: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if {"features", "segments", "values"} <= valid.keys():
+        known = [*EVENT_FIELDS, FOLD, *valid["features"] | valid["segments"], *valid["values"]]
+        yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
+    several = [name for name, paths in fields.items() if name != "id" and len(paths or ()) > 1]
+    yield from ((name, "only `id` can be made of several fields") for name in several)
+
+
+def _label_problems(
+    rule: str | dict[str, str | None] | None, task: str | None, classes: tuple[str, ...]
+) -> Iterator[str]:
+    meanings = [text for text in (rule.values() if isinstance(rule, dict) else [rule]) if text is not None]
+    known = (*classes, *("0", "1", "false", "true") * (task == "binary"))
+    if meanings and not classes:
+        yield "only a binary or multiclass model's labels can be set or mapped"
+    elif wrong := [text for text in meanings if text not in known]:
+        yield f"{wrong[0]!r} is not one of the `classes` ({', '.join(classes[:10])})"
 
 
 def _directed_metrics(valid: dict[str, Any]) -> list[str]:
     """Those that can be said to get worse."""
-    return [*(metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.better), *valid["values"]]
+    return [*(metric.name for metric in defined_metrics(valid) if metric.better), *valid["values"]]

@@ -11,6 +11,7 @@ from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.grafana import GrafanaSettings
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import Receiver, names_of
+from monitor.config.source import Topics
 
 OWN_KAFKA_OPTIONS = {
     "enable_auto_commit": False,
@@ -21,8 +22,6 @@ OWN_KAFKA_OPTIONS = {
     "group_id": None,
 }
 """Counting each event once rests on these, so `options` cannot change them."""
-
-Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(listed)]
 
 
 class Address(NamedTuple):
@@ -44,6 +43,18 @@ class Address(NamedTuple):
 DEFAULT_ADDRESS = Address("127.0.0.1", 8077)
 
 
+class SchemaRegistry(Section):
+    url: SecretStr
+    ca_file: FilePath | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: SecretStr) -> SecretStr:
+        if not url.get_secret_value().startswith(("http://", "https://")):
+            raise ValueError("should be a URL that starts with http:// or https://")
+        return url
+
+
 class KafkaSettings(Section):
     bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)]
     predictions: Topics = ("predictions",)
@@ -51,6 +62,9 @@ class KafkaSettings(Section):
     group: Name = "model-monitor"
     start: Literal["earliest", "latest"] | int = "earliest"
     options: dict[str, Any] = Field({}, repr=False)
+    schema_registry: Annotated[
+        SchemaRegistry | None, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)
+    ] = None
 
     @property
     def servers(self) -> list[str]:
@@ -100,6 +114,18 @@ class Settings(Section):
     experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field({})
     notify: tuple[Receiver, ...] = ()
     grafana: GrafanaSettings | None = None
+
+    @property
+    def topics(self) -> dict[str, Literal["prediction", "outcome"] | None]:
+        """Each that is read, with what it carries for the models that name no topics of their own."""
+        sources = [(model.predictions, model.outcomes) for model in self.models.values()]
+        found: dict[str, Literal["prediction", "outcome"] | None] = {}
+        found |= {topic: None for both in sources for source in both for topic in source.topics}
+        if self.kafka and not all(predictions.topics for predictions, _ in sources):
+            found |= dict.fromkeys(self.kafka.predictions, "prediction")
+        if self.kafka and not all(outcomes.topics for _, outcomes in sources):
+            found |= dict.fromkeys(self.kafka.outcomes, "outcome")
+        return found
 
     @property
     def receivers(self) -> dict[str, Receiver]:

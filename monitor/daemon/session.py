@@ -62,7 +62,7 @@ class Session:
         self._until = DAWN
         self._rejects_logged = DAWN
         self.changed = False
-        self.reader = Reader(settings.kafka, self.bookmark, wake) if settings.kafka else None
+        self.reader = Reader(settings.kafka, settings.topics, self.bookmark, wake) if settings.kafka else None
 
     def close(self) -> None:
         if self.reader:

@@ -17,7 +17,7 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.engine.intake import Queue, encode
 from monitor.engine.schedule import Clock, Schedule
-from monitor.events.batch import Events, HoldOut
+from monitor.events.batch import NO_TIME, Events, HoldOut
 from monitor.experiments import announcing
 from monitor.experiments.counting import Host
 from monitor.experiments.roster import Roster
@@ -82,7 +82,8 @@ class Model:
         self.maturity = Maturity(documents.open("maturity", MaturityState()), settings, codebook.value_codes)
         self.alerts = AlertBook(name, documents.open("alerts", BookState()), self.timing.longest)
         values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
-        self._metrics = {metric.name: metric for metric in [*task_metrics(settings.task, settings.k), *values]}
+        of_task = task_metrics(settings.task, settings.k, settings.scale.is_probability)
+        self._metrics = {metric.name: metric for metric in [*of_task, *values]}
         self.roster = Roster(
             documents.open("experiments", RosterState()),
             Host(name, settings, codebook, self._metrics, database),
@@ -256,7 +257,9 @@ class Model:
         arrivals = records["arrival"][records["first"]]
         self._pulse.outcomes.note(arrivals, self.timing)
         self._pulse.late.note(len(arrivals), late, self.clock.time, self.timing.resolve_after)
-        self._baselines.note_outcomes(records["ts"])
+        self._baselines.note_outcomes(
+            np.where(records["ts"] == NO_TIME, min(self.traffic.first, self.clock.time), records["ts"])
+        )
         self.maturity.note_outcomes(int(records["arrival"][-1]))
         self.roster.note_outcomes(int(records["arrival"][-1]))
 

@@ -1,7 +1,7 @@
 """What goes into the decoder, and what comes out."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from monitor.arrays import Ints
 from monitor.times import DAWN
 
 Kind = Literal["prediction", "outcome"]
+KINDS: tuple[Kind, ...] = ("prediction", "outcome")
 Document = dict[str, Any]
 
 NO_TIME = DAWN
@@ -45,13 +46,20 @@ class Unreadable:
     text: str
 
 
+Row = tuple[int, Document | Unreadable, int]
+"""Of a file: its line or row number, its content, and roughly how many values it holds."""
+
+
 @dataclass(frozen=True)
 class Records:
-    kind: Kind
+    kind: Kind | None  # None on a topic that only models name
     payloads: Sequence[bytes | Document | Unreadable | None]  # None is a tombstone
     places: Ints  # a number for each record that `origin` can put into words
     origin: Callable[[int], str]
     arrivals: Ints | None = None  # None in a file, where an event arrives at its own time
+    topic: str | None = None
+    envelope: Callable[[int], tuple[Any, Mapping[str, Any]]] | None = None  # a record's key and headers, by position
+    is_history: bool = False  # sent from a file, so that an outcome's arrival says nothing of its time
 
 
 @dataclass(frozen=True)
@@ -68,9 +76,9 @@ class Reject:
 class Events:
     """One model's events, in the order read. Either table may be absent.
 
-    Both have hi and lo (the id's hash), place, ts and arrival. Predictions add version, served, output,
-    segment_<n> and feature_<n>. Facts add slot, value, event_id (its hash, or 0), first (of its event) and carried (by
-    a prediction).
+    Both have hi and lo (the id's hash), place, ts and arrival. Predictions add version, arm, unit, served,
+    output, segment_<n> and feature_<n>. Facts add slot, value, event_id (its hash, or 0), first (of its event) and
+    carried (by a prediction).
     """
 
     predictions: pa.Table | None = None

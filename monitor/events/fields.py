@@ -7,16 +7,29 @@ from typing import Any, TypeVar
 
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.paths import steps
-from monitor.events.batch import Document
+from monitor.events.batch import Document, Kind
+from monitor.events.envelopes import DEFAULTS, HEADERS, KEY
 
 T = TypeVar("T")
 _ABSENT = object()
 
 
 class Layout:
-    def __init__(self, settings: ModelSettings) -> None:
-        self._given = settings.fields
-        self._claimed = {path for paths in settings.fields.values() for path in paths or ()}
+    """Of a model's predictions, or of its outcomes."""
+
+    def __init__(self, settings: ModelSettings, kind: Kind) -> None:
+        self.kind = kind
+        self.source = settings.predictions if kind == "prediction" else settings.outcomes
+        self.time = self.source.time or settings.time
+        self._given = settings.fields | self.source.fields
+        # A part of an id, such as the time, stays what it is.
+        self._claimed = {paths[0] for paths in self._given.values() if paths and len(paths) == 1}
+
+    @property
+    def reads_envelope(self) -> bool:
+        """That is, a message's key or headers."""
+        paths = [*self.source.where, *(path for paths in self._given.values() for path in paths or ())]
+        return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in paths)
 
     def paths(self, name: str) -> tuple[str, ...]:
         """Empty for a field that is ignored, or whose usual place `fields` gives to another."""
@@ -59,7 +72,17 @@ class Columns:
                     inner[name] if type(inner) is dict and name in inner else value
                     for inner, value in zip(self.at(holder), found, strict=True)
                 ]
-        return found
+        return self.or_default(name, found, absent)
+
+    def or_default(self, name: str, found: list[Any], absent: object = None) -> list[Any]:
+        """Fills the gaps with what the events' envelopes offer."""
+        if self.layout.source.format == "plain":
+            return found
+        offered = (document[DEFAULTS].get(name) for document in self.documents)
+        return [
+            own if other is None or own not in (None, absent) else other
+            for own, other in zip(found, offered, strict=True)
+        ]
 
     def lacks(self, name: str) -> bool:
         """A quick way to tell that no event has the field."""

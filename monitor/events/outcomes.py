@@ -1,13 +1,15 @@
 """What an outcome says, as facts."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from monitor.arrays import Array, Floats, Ints
+from monitor.arrays import Array, Bools, Floats, Ints
 from monitor.config.model import ModelSettings
 from monitor.events import parse
-from monitor.events.batch import LABEL, NOTHING, RETRACT, value_slot
+from monitor.events.batch import LABEL, MISSING, NOTHING, RETRACT, value_slot
 from monitor.events.fields import Columns
 from monitor.events.predictions import ClassReader, read_item
 
@@ -16,6 +18,9 @@ class Facts(NamedTuple):
     row: Ints
     slot: Array
     value: Floats
+
+    def where(self, chosen: Bools) -> "Facts":
+        return Facts(self.row[chosen], self.slot[chosen], self.value[chosen])
 
 
 def read_facts(columns: Columns, settings: ModelSettings, read_class: ClassReader, carried: bool) -> Facts:
@@ -26,13 +31,35 @@ def read_facts(columns: Columns, settings: ModelSettings, read_class: ClassReade
     if settings.task == "ranking":
         parts.append(_judgements(columns, carried))
     elif settings.task:
-        parts.append(_facts(LABEL, columns.read("label", read_class if settings.classes else parse.number)))
+        parts.append(_facts(LABEL, _labels(columns, settings, read_class if settings.classes else parse.number)))
     parts += [_facts(value_slot(name), columns.read(name, parse.number, ("values",))) for name in settings.values]
+    if columns.layout.source.format == "debezium" and not carried:
+        # A deleted row comes with the values that it had.
+        parts[1:] = [part.where(~np.isin(part.row, parts[0].row)) for part in parts[1:]]
     if not carried:
         parts.append(_empty_outcomes(columns, settings, np.concatenate([part.row for part in parts])))
     row, slot, value = (np.concatenate(column) for column in zip(_facts(NOTHING, []), *parts, strict=True))
     order = np.argsort(row, kind="stable")
     return Facts(row[order], slot[order], value[order])
+
+
+def _labels(columns: Columns, settings: ModelSettings, read: Callable[[Any], Any]) -> list[Any]:
+    rule = settings.outcomes.label
+    if isinstance(rule, dict):
+        return columns.read("label", partial(_mapped, {parse.spelling(text): to for text, to in rule.items()}, read))
+    if rule is None or columns.layout.kind == "prediction":
+        return columns.read("label", read)
+    return [None if retracts else read(rule) for retracts in columns.read("retract", parse.flag)]
+
+
+def _mapped(meanings: dict[str | float, str | None], read: Callable[[Any], Any], value: Any) -> Any:
+    text = parse.spelling(parse.category(value))
+    if text == MISSING or (text in meanings and meanings[text] is None):
+        return None
+    try:
+        return read(meanings.get(text, value))
+    except ValueError as error:
+        raise ValueError(f"{error}, nor a key of `outcomes.label`") from None
 
 
 def _facts(slot: int, values: list[Any]) -> Facts:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -14,7 +14,6 @@ from uuid import UUID
 
 from monitor.events.batch import MISSING, OTHER
 from monitor.metrics.bins import LARGEST
-from monitor.times import SECOND, from_datetime
 
 LONGEST_NAME = 200
 NULL_WORDS = frozenset({"", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "nat", "\\n"})
@@ -22,8 +21,6 @@ NULL_WORDS = frozenset({"", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", 
 
 _MISSING_WORDS = frozenset({"", "NaN", "nan", "null", "NULL"})
 _TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0}
-_EARLIEST, _LATEST = (from_datetime(datetime(year, 1, 1, tzinfo=UTC)) for year in (1900, 9000))
-_EPOCH_TEXT = re.compile(r"(?!\d{8}$)-?\d+(?:\.\d*)?")  # eight digits are a date
 
 
 def shown(value: object) -> str:
@@ -98,50 +95,11 @@ def number(value: Any) -> float | None:
     raise ValueError(f"{value} is too large; the limit is {LARGEST:g}")
 
 
-def probability(value: Any) -> float | None:
-    found = number(value)
-    if found is not None and not 0 <= found <= 1:
-        raise ValueError(f"{found} is not a probability from 0 to 1")
-    return found
-
-
 def flag(value: Any) -> bool:
     found = number(value)
     if found not in (None, 0, 1):
         raise ValueError(f"{shown(value)} is neither true nor false")
     return bool(found)
-
-
-def instant(value: Any) -> int | None:
-    if isinstance(value, str):
-        value = value.strip()
-        if _EPOCH_TEXT.fullmatch(value):
-            value = Decimal(value)
-        else:
-            try:
-                value = datetime.fromisoformat(value.removesuffix(" UTC"))
-            except ValueError:
-                if value.lower() in NULL_WORDS:
-                    return None
-                raise ValueError(f"{shown(value)} is not a time like 2026-03-01T12:00:00Z, nor an epoch") from None
-    if isinstance(value, datetime):
-        found = from_datetime(value)
-    elif isinstance(value, date):
-        found = from_datetime(datetime(value.year, value.month, value.day, tzinfo=UTC))
-    elif isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-        raise ValueError(f"{shown(value)} is not a time")
-    elif number(value) is None:
-        return None
-    else:
-        size = abs(float(value))
-        found = (
-            int(value // 1000)
-            if size >= 1e17
-            else round(value * (SECOND if size < 1e11 else 1000 if size < 1e14 else 1))
-        )
-    if not _EARLIEST <= found < _LATEST:
-        raise ValueError(f"{value} is not between the years 1900 and 9000")
-    return found
 
 
 def structure(value: Any) -> Any:
@@ -157,15 +115,15 @@ def structure(value: Any) -> Any:
 def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | None]:
     """Gives a class's position. Its exact name wins; then other spellings, where they can mean one class only."""
     exact = {text: at for at, text in enumerate(classes)}
-    spellings = [_spelling(text) for text in classes]
-    loose = {spelling: at for at, spelling in enumerate(spellings) if spellings.count(spelling) == 1}
+    spellings = [spelling(text) for text in classes]
+    loose = {each: at for at, each in enumerate(spellings) if spellings.count(each) == 1}
     if binary and not {0, 1} & set(spellings):
         loose |= {0: 0, 1: 1}
 
     @lru_cache(maxsize=4096, typed=True)
     def position(value: Any) -> int | None:
         text = value if isinstance(value, str) else name(value) or ""
-        found = exact.get(text, loose.get(_spelling(text)))
+        found = exact.get(text, loose.get(spelling(text)))
         if found is None and text.strip().lower() not in NULL_WORDS:
             known = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
             raise ValueError(f"{shown(value)} is not one of the model's `classes` ({known})")
@@ -174,7 +132,8 @@ def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | 
     return lambda value: position(repr(value) if isinstance(value, list | dict) else value)
 
 
-def _spelling(text: str) -> str | float:
+def spelling(text: str) -> str | float:
+    """The same for texts that differ only in case, or are one number or truth value."""
     word = text.strip().casefold()
     if re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?", word):
         return float(word)

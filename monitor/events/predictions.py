@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from monitor.arrays import Array, Bools, Floats
-from monitor.config.model import DEFAULT_THRESHOLD, DEFAULT_VERSION, ModelSettings
+from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.events import parse
 from monitor.events.batch import item_slot
 from monitor.events.fields import Columns
@@ -33,7 +33,7 @@ class Outputs:
 def read_outputs(columns: Columns, settings: ModelSettings, versions: list[str], read_class: ClassReader) -> Outputs:
     match settings.task:
         case "binary":
-            return _binary(columns, settings.threshold, versions, read_class)
+            return _binary(columns, settings, versions, read_class)
         case "multiclass":
             return _multiclass(columns, settings.classes, read_class)
         case "ranking":
@@ -55,14 +55,20 @@ def _require(columns: Columns, present: Bools, *names: str) -> None:
         columns.refuse(row, "missing_output", f"the prediction has no {wanted}")
 
 
-def _binary(columns: Columns, thresholds: dict[str, float], versions: list[str], read_class: ClassReader) -> Outputs:
-    score = _floats(columns.read("score", parse.probability))
+def _binary(columns: Columns, settings: ModelSettings, versions: list[str], read_class: ClassReader) -> Outputs:
+    scale, thresholds = settings.scale, settings.threshold
+    score = _floats(columns.read("score", parse.number))
+    for row in np.flatnonzero((score < scale.low) | (score > scale.high)).tolist():
+        wanted = (
+            "a probability from 0 to 1; for other scores, set `scores`" if scale.is_probability else "within `scores`"
+        )
+        columns.refuse(row, "bad_score", f"{columns.place('score')}: {score[row]} is not {wanted}")
     named = _floats(columns.read("prediction", read_class))
     by_score = np.isnan(named)
     _require(columns, ~(by_score & np.isnan(score)), "score", "prediction")
     fallback = thresholds.get(DEFAULT_VERSION)
     threshold = _floats([thresholds.get(version, fallback) for version in versions])
-    served = np.where(by_score, score >= np.nan_to_num(threshold, nan=DEFAULT_THRESHOLD), named)
+    served = np.where(by_score, score >= np.nan_to_num(threshold, nan=scale.middle), named)
     return Outputs(served, score[:, None], {"versions_without_threshold": by_score & np.isnan(threshold)})
 
 

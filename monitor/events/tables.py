@@ -9,10 +9,10 @@ import xxhash
 
 from monitor.arrays import Array, Bools, Ints
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
-from monitor.events import parse
-from monitor.events.batch import NO_TIME, Events, Kind, text_hash
+from monitor.events import instants, parse
+from monitor.events.batch import NO_TIME, Events, text_hash
 from monitor.events.features import UNREADABLE, read_categories, read_numbers
-from monitor.events.fields import Columns, Layout
+from monitor.events.fields import Columns
 from monitor.events.outcomes import Facts, read_facts
 from monitor.events.predictions import read_outputs
 from monitor.times import iso
@@ -23,13 +23,13 @@ _ID_SEPARATOR = "\x1f"
 class ModelDecoder:
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
-        self.layout = Layout(settings)
         self._read_class = parse.class_reader(settings.classes, settings.task == "binary")
 
-    def decode(self, columns: Columns, kind: Kind, places: Ints, arrivals: Ints | None, latest: int) -> Events:
+    def decode(self, columns: Columns, places: Ints, arrivals: Ints | None, latest: int, is_history: bool) -> Events:
         """Leaves out the events that it notes in `columns.problems`."""
+        kind = columns.layout.kind
         carried = kind == "prediction"
-        ids = _ids(columns)
+        ids = read_ids(columns)
         ts = _times(columns, "ts", latest)
         outcome_ts = _times(columns, "outcome_ts", latest)
         outcome_ts = np.where(outcome_ts == NO_TIME, ts, outcome_ts)
@@ -46,7 +46,7 @@ class ModelDecoder:
         shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
 
         if not carried:
-            shared |= _timed(outcome_ts, arrivals) | {"event_id": _hashes(columns, "event_id")}
+            shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": _hashes(columns, "event_id")}
             return Events(facts=_fact_table(facts, shared, _kept(columns), carried))
 
         versions = [found or DEFAULT_VERSION for found in columns.read("version", parse.version)]
@@ -67,7 +67,7 @@ class ModelDecoder:
                 table[f"feature_{at}"] = read_categories(columns, name)
         outputs.irregular["unreadable_features"] = unreadable
         kept = _kept(columns)
-        shared |= _timed(outcome_ts, arrivals) | {"event_id": np.zeros(len(columns), np.uint64)}
+        shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
         predictions = pa.table(table).filter(kept) if kept.any() else None
         return Events(predictions, _fact_table(facts, shared, kept, carried), outputs.count_irregular(kept))
 
@@ -78,10 +78,13 @@ class ModelDecoder:
         return np.asarray(np.any([columns.has(name, ("values",)) for name in names], axis=0))
 
 
-def _ids(columns: Columns) -> list[str | None]:
+def read_ids(columns: Columns) -> list[str | None]:
     parts = [columns.parsed(columns.at(path), parse.identifier, "bad_id", path) for path in columns.layout.paths("id")]
     if len(parts) < 2:
-        return parts[0] if parts else [None] * len(columns)
+        own: list[str | None] = parts[0] if parts else [None] * len(columns)
+        if columns.layout.source.format == "plain":
+            return own
+        return columns.parsed(columns.or_default("id", own), parse.identifier, "bad_id", "the envelope's id")
     return [None if None in row else _ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
@@ -99,17 +102,21 @@ def _hashes(columns: Columns, name: str) -> Array:
 
 
 def _times(columns: Columns, name: str, latest: int) -> Ints:
-    times = np.array([NO_TIME if found is None else found for found in columns.read(name, parse.instant)], np.int64)
+    times = np.array(
+        [NO_TIME if found is None else found for found in columns.read(name, instants.reader(columns.layout.time))],
+        np.int64,
+    )
     for row in np.flatnonzero(times > latest).tolist():
         detail = f"{columns.place(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
         columns.refuse(row, "future_ts", detail)
     return times
 
 
-def _timed(ts: Ints, arrivals: Ints | None) -> dict[str, Ints]:
+def _timed(ts: Ints, arrivals: Ints | None, stays_untimed: bool = False) -> dict[str, Ints]:
+    """An outcome that stays untimed is never late, gives way to any with a time, and is the same when sent again."""
     if arrivals is None:
         return {"ts": ts, "arrival": ts}
-    return {"ts": np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals}
+    return {"ts": ts if stays_untimed else np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals}
 
 
 def _kept(columns: Columns) -> Bools:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from monitor.config.experiment import cappable
-from monitor.config.model import ModelSettings, threshold_of
+from monitor.config.model import ModelSettings
 from monitor.experiments.contrast import HALVES
 from monitor.experiments.days import Daily
 from monitor.experiments.look import Look
@@ -63,7 +63,11 @@ def _of_setup(look: Look, state: ExperimentState, model: ModelSettings) -> Cauti
     if settings.start is not None and state.opened > max(settings.start, DAWN):
         text = f"Predictions read before {iso(state.opened)}, when this definition took effect, are not in it."
         yield "started_late", f"{text} `replay` can test them from files."
-    if moved := [arm for arm in look.arms if threshold_of(arm, model.threshold) != threshold_of(arm, state.thresholds)]:
+    if moved := [
+        arm
+        for arm in look.arms
+        if model.threshold_of(arm, model.threshold) != model.threshold_of(arm, state.thresholds)
+    ]:
         text = (
             f"The threshold of {', '.join(moved)} has changed since the experiment began, so its results mix the two."
         )

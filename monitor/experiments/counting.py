@@ -1,7 +1,7 @@
 """What predictions and their facts add to an experiment. As for the buckets, it depends on the records alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from monitor.arrays import Array, Bools, Floats, Ints, stack
 from monitor.config.experiment import MOST_ARMS, ExperimentSettings
-from monitor.config.model import ModelSettings, threshold_of
+from monitor.config.model import ModelSettings
 from monitor.experiments.pairs import Pairing, Scored
 from monitor.experiments.sheet import CONTROL, UNITS, Sheet, group_of, own_codes
 from monitor.experiments.state import ExperimentState
@@ -61,7 +61,7 @@ class Counting:
         self._negative_if_absent = model.labels.absent == "negative"
         self._assumes = self._negative_if_absent or any(value.zero_if_absent for value in self._values.values())
         forms, required = [measure.form for measure in measures], max(len(settings.named_arms), 2)
-        tie = fmean(threshold_of(arm, state.thresholds) for arm in settings.named_arms or [settings.control])
+        tie = fmean(model.threshold_of(arm, state.thresholds) for arm in settings.named_arms or [settings.control])
         self._pairing = Pairing(model, forms, self._numbers, required, tie) if settings.paired else None
 
     def assign(self, table: pa.Table, records: Array) -> None:
@@ -141,6 +141,7 @@ class Counting:
             self._pairing.tally(Scored(predictions.entry, arm, starts, records, cases, numbers), sheet)
 
     def _numbers(self, cases: Cases) -> list[Floats]:
+        cases = replace(cases, output=self._model.scale.to_unit(cases.output))
         caps = (self._settings.cap.get(name, np.inf) for name in self._settings.metrics)
         return [np.clip(measure.of(cases), -cap, cap) for measure, cap in zip(self._measures, caps, strict=True)]
 

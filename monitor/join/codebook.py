@@ -105,6 +105,7 @@ class Codebook:
         fixed = {
             "task": settings.task or "none",
             "classes": str(list(settings.classes)),
+            "scores": str(settings.scores),
             "bucket": format_duration(settings.timing.bucket),
             "labels.absent": settings.labels.absent,
         }

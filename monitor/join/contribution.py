@@ -18,7 +18,7 @@ from monitor.metrics.changes import Changes, Tally
 class Contribution:
     def __init__(self, settings: ModelSettings, codebook: Codebook) -> None:
         self._settings = settings
-        self._task = settings.task
+        self._task, self._scale = settings.task, settings.scale
         self._negative_if_absent = settings.labels.absent == "negative"
         self._assumes = self._negative_if_absent or any(value.zero_if_absent for value in codebook.values)
         self._bucket = settings.timing.bucket
@@ -30,7 +30,9 @@ class Contribution:
         where.add(Stat.PREDICTIONS, 0)
         where.add_by_bin(Stat.FEATURE, 0)
         if self._task in ("binary", "multiclass"):
-            classifiers.tally_outputs(where, predictions["output"], predictions["served"].astype(np.int64))
+            classifiers.tally_outputs(
+                where, self._scale.to_unit(predictions["output"]), predictions["served"].astype(np.int64)
+            )
 
     def of_outcomes(self, predictions: Entries, facts: Entries, rows: list[Changes], sign: int) -> None:
         if not len(predictions.entry) or not (len(facts.entry) or self._assumes):
@@ -66,7 +68,7 @@ class Contribution:
         where, output = where.of(which, flag), predictions["output"][which]
         served = predictions["served"][which].astype(np.int64)
         if self._task == "binary":
-            classifiers.tally_binary(where, output[:, 0], served, label.astype(np.int64))
+            classifiers.tally_binary(where, self._scale.to_unit(output[:, 0]), served, label.astype(np.int64))
         elif self._task == "multiclass":
             classifiers.tally_multiclass(where, output, served, label.astype(np.int64))
         else:

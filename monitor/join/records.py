@@ -25,8 +25,18 @@ FACT = np.dtype(
 
 
 def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
+    depth = max(max(epoch.cutoffs, default=0) for epoch in codebook.epochs)
+    return _dtype(settings, depth, len(codebook.segment_fields), len(codebook.features), codebook.experiment_slots)
+
+
+def prediction_size(settings: ModelSettings) -> int:
+    """In bytes, for a new model with one experiment."""
+    return _dtype(settings, max(settings.k, default=0), len(settings.segments), 1 + len(settings.features), 1).itemsize
+
+
+def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, experiments: int) -> np.dtype:
     if settings.task == "ranking":
-        output = "<u8", (max(max(epoch.cutoffs) for epoch in codebook.epochs),)
+        output = "<u8", (depth,)
     else:
         output = "<f8", (len(settings.classes) if settings.task == "multiclass" else 1,)
     return np.dtype(
@@ -37,10 +47,10 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
             ("epoch", "<u2"),
             ("served", "<i2"),
             ("output", *output),
-            ("segments", "<u2", (len(codebook.segment_fields),)),
-            ("bins", "u1", (len(codebook.features),)),
-            ("arms", "<u4", (codebook.experiment_slots,)),  # in each experiment: its serial number, and the arm
-            ("unit", "<u8", (min(codebook.experiment_slots, 1),)),  # a hash, or 0
+            ("segments", "<u2", (segments,)),
+            ("bins", "u1", (features,)),
+            ("arms", "<u4", (experiments,)),  # in each experiment: its serial number, and the arm
+            ("unit", "<u8", (min(experiments, 1),)),  # a hash, or 0
         ]
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from monitor.arrays import Array, Bools, Floats, Ints, expand, largest, lasts, totals
 from monitor.config.model import ModelSettings
-from monitor.events.batch import ITEM_SLOTS, LABEL, RETRACT, value_slot
+from monitor.events.batch import ITEM_SLOTS, LABEL, NO_TIME, RETRACT, value_slot
 from monitor.join.codebook import StoredValue
 from monitor.metrics import delays
 from monitor.metrics.changes import Tally
@@ -81,7 +81,8 @@ class Standing:
         timed = self.predictions["arrival"][given.to] - ts <= max(BACKFILL_AFTER, self._settings.timing.bucket)
         delays.tally(where, by_class if code is None else delays.FIRST_VALUE_STREAM + code, arrival - ts, timed)
         if self._settings.labels.absent == "negative":
-            delays.tally(where, delays.DELIVERY_STREAM, arrival - self._facts["ts"][given.newest], timed)
+            sent = self._facts["ts"][given.newest]
+            delays.tally(where, delays.DELIVERY_STREAM, arrival - sent, timed & (sent != NO_TIME))
 
     def _given(self, chosen: Bools) -> Given:
         at = np.flatnonzero(chosen)

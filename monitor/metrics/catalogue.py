@@ -14,6 +14,7 @@ from monitor.metrics.cells import Stat
 from monitor.metrics.estimate import Estimate, proportion, quantile
 from monitor.metrics.measures import Measure, mean
 from monitor.metrics.sample import Sample
+from monitor.metrics.scales import NEED_PROBABILITIES
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
 Better = Literal["higher", "lower"]
@@ -61,6 +62,10 @@ def _within(share: float) -> Callable[[Sample], Estimate]:
 
 def _error_quantile(q: float) -> Callable[[Sample], Estimate]:
     return lambda s: quantile(s.absolute_errors, q)
+
+
+def _undefined(sample: Sample) -> Estimate:
+    return proportion(np.zeros(len(sample)), np.zeros(len(sample)))
 
 
 def _rarest_class(sample: Sample) -> Floats:
@@ -173,10 +178,12 @@ KEY_METRICS: dict[str | None, tuple[str, ...]] = {
 """The families to show where there is no room for all."""
 
 
-def task_metrics(task: Task | None, cutoffs: Iterable[int]) -> list[Metric]:
+def task_metrics(task: Task | None, cutoffs: Iterable[int], has_probabilities: bool = True) -> list[Metric]:
     """A task's metrics, with one entry for each cut-off of those that take one."""
     metrics = []
     for metric in CATALOGUE[task] if task else ():
+        if not has_probabilities and metric.name in NEED_PROBABILITIES:
+            metric = replace(metric, estimate=_undefined)
         if not metric.name.endswith("_at_k"):
             metrics.append(replace(metric, family=metric.name))
             continue

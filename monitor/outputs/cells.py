@@ -28,6 +28,11 @@ def interval(figure: Figure | Comparison | Rate) -> str:
     return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
 
 
+def step_name(threshold: float) -> str:
+    """Of a row in the threshold table. Scores on a narrow scale need more than two decimals."""
+    return f"{threshold:.2f}" if round(threshold, 2) == threshold else f"{threshold:.6g}"
+
+
 def bin_range(found: Bin | CalibrationBin) -> str:
     start, end = found["start"], found["end"]
     return f"under {end:g}" if start is None else f"over {start:g}" if end is None else f"{start:g} to {end:g}"

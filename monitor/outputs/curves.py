@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from monitor.outputs.cells import bin_range
+from monitor.outputs.cells import bin_range, step_name
 from monitor.outputs.series import Family, Labels, Series
 from monitor.report.details import COUNTS, TABLE_RATES
 from monitor.report.schema import Details
@@ -30,7 +30,7 @@ def curve_series(found: Details, labels: Labels) -> Iterator[Series]:
     steps: Sequence[Mapping[str, Any]] = found.get("thresholds", [])
     curve: Sequence[Mapping[str, Any]] = found.get("curve", [])
     for row in steps:
-        at = labels | {"threshold": f"{row['threshold']:.2f}"}
+        at = labels | {"threshold": step_name(row["threshold"])}
         yield from (Series(CASES, at | {"outcome": name}, row[name]) for name in COUNTS)
         yield from (Series(family, at, row[name]) for name, family in AT_THRESHOLD.items())
     for point, row in enumerate(curve):

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from monitor.outputs.cells import bin_range, interval, literal, number, table
+from monitor.outputs.cells import bin_range, interval, literal, number, step_name, table
 from monitor.report.details import COUNTS, TABLE_RATES
 from monitor.report.schema import Bin, ClassFigures, Summary, ThresholdRow
 from monitor.report.summaries import CLASS_METRICS
@@ -36,6 +36,7 @@ def details(summary: Summary) -> Iterator[RenderableType]:
         yield table("trivial predictors", predictors, rows)
     if "thresholds" in summary:
         yield _thresholds(summary["thresholds"], summary["best_thresholds"])
+    if summary.get("calibration"):
         rows = (
             [bin_range(tenth), f"{rate['n']:,}", number(tenth["mean_score"]), number(rate["value"]), interval(rate)]
             for tenth in summary["calibration"]
@@ -61,7 +62,7 @@ def _thresholds(steps: list[ThresholdRow], best: dict[str, ThresholdRow]) -> Ren
     def cells(name: str, row: Mapping[str, Any]) -> list[str]:
         return [name, *(f"{row[count]:,}" for count in COUNTS), *(number(row[rate]) for rate in TABLE_RATES)]
 
-    rows = [cells(f"{row['threshold']:.2f}", row) for row in reversed(steps)]
+    rows = [cells(step_name(row["threshold"]), row) for row in reversed(steps)]
     lines = [
         f"Best {_GOALS[goal]}: {number(row['value'])} at a threshold of {_threshold(row['threshold'])}, "
         f"with precision {number(row['precision'])} and recall {number(row['recall'])}."
@@ -72,7 +73,7 @@ def _thresholds(steps: list[ThresholdRow], best: dict[str, ThresholdRow]) -> Ren
 
 def _threshold(value: float) -> str:
     """Near 1, what tells thresholds apart comes after the nines."""
-    return f"{value:.8g}" if value < 0.9999 else str(value)
+    return f"{value:.8g}" if not 0.9999 <= value <= 1 else str(value)
 
 
 def _histogram(name: str, bins: list[Bin]) -> RenderableType:

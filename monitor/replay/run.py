@@ -71,10 +71,10 @@ def _decode(
     """Returns the reasons for each model's rejects."""
     reasons = {name: Counter[str]() for name in spools}
 
-    def reject(rejects: list[Reject]) -> None:
+    def reject(rejects: list[Reject], skipped: int = 0) -> None:
         for name in spools:
             reasons[name] += reasons_of(name, rejects)
-        counter.ingest(Batch(rejects=rejects), DAWN)
+        counter.ingest(Batch(rejects=rejects, skipped=skipped), DAWN)
         for each in rejects:
             watcher.rejected(each)
 
@@ -82,7 +82,7 @@ def _decode(
         batch = decoder.decode(records)
         for name, events in batch.events:
             spools[name].add(events)
-        reject(batch.rejects)
+        reject(batch.rejects, batch.skipped)
     for name, spool in spools.items():
         detail = "the prediction has no ts, though others have"
         reject([Reject("prediction", files.origin(at), "missing_ts", detail, name, "") for at in spool.settle_times()])

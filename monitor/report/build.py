@@ -11,11 +11,13 @@ from monitor.experiments.results import Result
 from monitor.report.baselines import baseline_notes, baseline_reports
 from monitor.report.checked import Checks
 from monitor.report.comparisons import Comparisons
+from monitor.report.figures import NOTHING
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
 from monitor.report.summaries import Summaries
 from monitor.times import DAWN, SECOND, iso
 from monitor.windows.view import View
 
+COARSE_AUC = 0.01
 IRREGULARITIES = {
     "conflicting_repeats": (
         "repeated an earlier prediction's id with another output or time, and were left out as duplicates. "
@@ -157,6 +159,9 @@ def _notes(model: ModelReport, view: View) -> Iterator[str]:
             "totals and provisional windows have too many positives: under `absent: negative`, a prediction counts as "
             "negative only once it is mature. Judge the model by its mature figures."
         )
+    bounds = (v["total"]["metrics"].get("auc", NOTHING).get("error_bound") or 0 for v in model["versions"].values())
+    if view.settings.scores == "unbounded" and (bound := max(bounds, default=0)) > COARSE_AUC:
+        yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
     for kind, count in model["irregular"].items():
         yield f"{count:,} predictions {IRREGULARITIES[kind]}."
     if model["versions"] and model["clock"] and not model["mature_until"]:

@@ -1,5 +1,6 @@
 """One group's curves, thresholds and histograms."""
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from monitor.arrays import Floats
 from monitor.config.model import ModelSettings
 from monitor.metrics import curves, histograms
+from monitor.metrics.bins import LARGEST
 from monitor.metrics.cells import Stat
 from monitor.metrics.curves import Sweep
 from monitor.metrics.estimate import proportion
@@ -36,7 +38,17 @@ def details(sample: Sample, group: int, settings: ModelSettings) -> Details:
 
 
 def _of_scores(scores: Scores, settings: ModelSettings) -> Details:
-    every = curves.every_threshold(scores.rows)
+    scale = settings.scale
+
+    def in_scores(sweep: Sweep) -> Sweep:
+        return replace(sweep, threshold=np.clip(scale.from_unit(sweep.threshold), -LARGEST, LARGEST))
+
+    def bins(counts: Floats) -> list[Bin]:
+        found = histograms.of_scores(scores.rows.cell, counts)
+        return _bins(replace(found, edges=scale.from_unit(found.edges)))
+
+    every = in_scores(curves.every_threshold(scores.rows))
+    steps = curves.ROUND_THRESHOLDS if scale.is_bounded else curves.ROUND_THRESHOLDS[1:-1]
     by_class = {"score_of_negatives": scores.negatives, "score_of_positives": scores.positives}
     best = {}
     if scores.all_positives[0] and scores.all_negatives[0]:
@@ -46,11 +58,11 @@ def _of_scores(scores: Scores, settings: ModelSettings) -> Details:
         if costs := settings.costs:
             best["cost"] = _best(every, every.cost(costs.false_positive, costs.false_negative), sign=-1)
     return {
-        "thresholds": _rows(curves.sweep(scores.rows, curves.ROUND_THRESHOLDS)),
+        "thresholds": _rows(in_scores(curves.sweep(scores.rows, steps))),
         "best_thresholds": best,
         "curve": _rows(curves.thinned(every)),
-        "calibration": _calibration(scores),
-        "histograms": {name: _bins(histograms.of_scores(scores.rows.cell, n)) for name, n in by_class.items()},
+        "calibration": _calibration(scores) if scale.is_probability else [],
+        "histograms": {name: bins(counts) for name, counts in by_class.items()},
     }
 
 

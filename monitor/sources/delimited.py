@@ -4,12 +4,12 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO
 
-from monitor.events.batch import Document, Unreadable
+from monitor.events.batch import Row, Unreadable
 from monitor.sources.headers import Headers
 
 SAMPLE_LINES = 2000
+HEADER_WITHIN = 20
 LONGEST_CELL = 1 << 20
 _DELIMITERS = ",;\t|"
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
@@ -17,7 +17,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _POINTED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 
 
-def read_delimited(text: IO[str], headers: Headers) -> Iterator[tuple[int, Document | Unreadable, int]]:
+def read_delimited(text: Iterator[str], headers: Headers) -> Iterator[Row]:
     """Each row with the line that it starts on. Blank rows, and a title above the header, are passed over."""
     csv.field_size_limit(LONGEST_CELL)
     sample = list(islice(text, SAMPLE_LINES))
@@ -56,7 +56,7 @@ def _find_header(sample: list[str], headers: Headers) -> tuple[int, str]:
         (at, delimiter): sum(
             map(headers.knows, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
         )
-        for at, line in enumerate(sample[:20])
+        for at, line in enumerate(sample[:HEADER_WITHIN])
         for delimiter in _DELIMITERS
     }
     if not any(known.values()):

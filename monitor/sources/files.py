@@ -1,7 +1,8 @@
-"""Files of events: JSON lines, CSV and Parquet, compressed or not."""
+"""Files of events: JSON lines, CSV, Parquet and Excel workbooks."""
 
 import io
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -10,20 +11,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from monitor.errors import UserError
-from monitor.events.batch import Document, Kind, Records, Unreadable
-from monitor.events.decoder import as_document, read_json
+from monitor.events.batch import Kind, Records, Row
+from monitor.events.documents import as_document, read_json
+from monitor.sources.dates import year_first
 from monitor.sources.delimited import read_delimited
 from monitor.sources.headers import Headers
+from monitor.sources.workbook import read_workbook
 
 ROWS_AT_ONCE = 20_000
 CELLS_AT_ONCE = 1_000_000
 LONGEST_LINE = 16 << 20
 _LINE_BITS = 40
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feather")
-
-Row = tuple[int, Document | Unreadable, int]
-"""Its line or row number, its content, and roughly how many values it holds."""
+_UNREAD = (".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feather")
 
 
 class Files:
@@ -45,7 +45,8 @@ class Files:
         for at, (path, kind) in enumerate(self._files):
             try:
                 with path.open("rb") as file:
-                    for rows in _chunks(self._rows(path, file)):
+                    read = year_first(self._rows(path, file), self._headers.times, partial(self._read_again, path))
+                    for rows in _chunks(read):
                         places = np.array([line for line, _, _ in rows]) | at << _LINE_BITS
                         yield Records(kind, [content for _, content, _ in rows], places, self.origin)
                         progress((sum(sizes[:at]) + (sizes[at] if file.closed else file.tell())) / sum(sizes))
@@ -54,9 +55,15 @@ class Files:
             except (OSError, ValueError, pa.ArrowException) as error:
                 raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
+    def _read_again(self, path: Path) -> Iterator[Row]:
+        with path.open("rb") as file:
+            yield from self._rows(path, file)
+
     def _rows(self, path: Path, file: IO[bytes]) -> Iterator[Row]:
         if path.suffix.lower() in _UNREAD:
-            raise ValueError(f"{path.suffix} files are not read; save it as CSV, JSON lines or Parquet")
+            raise ValueError(f"{path.suffix} files are not read; save it as CSV, .xlsx, JSON lines or Parquet")
+        if path.suffix.lower() == ".xlsx":
+            return read_workbook(file, self._headers)
         if _is_parquet(path):
             return self._parquet(file)
         stream = io.BufferedReader(pa.input_stream(file, _COMPRESSIONS.get(path.suffix.lower())))

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.errors import UnknownTopicOrPartitionError, for_code
 
 from monitor.config.settings import OWN_KAFKA_OPTIONS, KafkaSettings
 from monitor.events.batch import Kind, Records
+from monitor.sources.messages import arrivals, as_records
 from monitor.sources.progress import Progress
+from monitor.sources.registry import Registry
 from monitor.times import SECOND, now
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,6 @@ GATHER_FOR = SECOND // 5
 PROBE_EVERY = SECOND
 DISCOVER_EVERY = 5 * SECOND
 TIMEOUT_MS = 10_000
-_OFFSET_BITS = 48
 _DEFAULTS = {
     "client_id": "model-monitor",
     "isolation_level": "read_committed",
@@ -35,6 +35,7 @@ _DEFAULTS = {
 }
 
 Offsets = dict[tuple[str, int], int]
+Topics = Mapping[str, Kind | None]
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,11 @@ class Polled:
 class Connection:
     """Joins no group, so it asks nothing of how producers key their messages. After any error, make a new one."""
 
-    def __init__(self, settings: KafkaSettings, bookmark: Bookmark) -> None:
+    def __init__(self, settings: KafkaSettings, topics: Topics, bookmark: Bookmark, registry: Registry | None) -> None:
         self._settings = settings
         self._bookmark = bookmark
-        self._kinds: dict[str, Kind] = dict.fromkeys(settings.predictions, "prediction")
-        self._kinds |= dict.fromkeys(settings.outcomes, "outcome")
+        self._kinds = dict(topics)
+        self._registry = registry
         self._discovered = self._probed = 0
         self.progress: Progress[TopicPartition] = Progress()
         self.missing: list[str] = []
@@ -162,28 +163,8 @@ class Connection:
         for key, before in self.progress.positions.items():
             last = found[key][-1] if key in found else None
             position = max(self._consumer.position(key, 0) or 0, last.offset + 1 if last else before)
-            self.progress.note_read(key, position, *_arrivals([last] if last else [], wall).tolist())
-        parts = {kind: {k: rs for k, rs in found.items() if self._kinds[k.topic] == kind} for kind in _KINDS}
-        return [_as_records(kind, part, wall) for kind, part in parts.items() if part]
-
-
-_KINDS: tuple[Kind, ...] = ("prediction", "outcome")
-
-
-def _arrivals(records: list[Any], wall: int) -> Any:
-    """A producer sets a record's time, and may set none or one in the future."""
-    stamps = np.array([record.timestamp for record in records], np.int64)
-    return np.where((stamps > 0) & (stamps < wall // 1000), stamps * 1000, wall)
-
-
-def _as_records(kind: Kind, by_partition: dict[TopicPartition, list[Any]], wall: int) -> Records:
-    keys = list(by_partition)
-    records = [record for part in by_partition.values() for record in part]
-    which = np.repeat(np.arange(len(keys)), [len(part) for part in by_partition.values()])
-    places = which << _OFFSET_BITS | np.array([record.offset for record in records])
-
-    def origin(place: int) -> str:
-        topic, partition = keys[place >> _OFFSET_BITS]
-        return f"topic {topic}, partition {partition}, offset {place & (1 << _OFFSET_BITS) - 1}"
-
-    return Records(kind, [record.value for record in records], places, origin, _arrivals(records, wall))
+            self.progress.note_read(key, position, *arrivals([last] if last else [], wall).tolist())
+        parts = {topic: [m for key, some in found.items() if key.topic == topic for m in some] for topic in self._kinds}
+        return [
+            as_records(topic, self._kinds[topic], part, wall, self._registry) for topic, part in parts.items() if part
+        ]

@@ -9,7 +9,8 @@ from contextlib import closing, suppress
 from kafka.errors import KafkaError, KafkaTimeoutError
 
 from monitor.config.settings import KafkaSettings
-from monitor.sources.kafka import Bookmark, Connection, Offsets, Polled
+from monitor.sources.kafka import Bookmark, Connection, Offsets, Polled, Topics
+from monitor.sources.registry import Registry
 from monitor.times import MINUTE, SECOND, now
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,12 @@ class _LastComplaint(logging.Handler):
 class Reader:
     """Other threads may read `problem`, `missing` and `lag`, and set `durable`."""
 
-    def __init__(self, settings: KafkaSettings, bookmark: Bookmark, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: KafkaSettings, topics: Topics, bookmark: Bookmark, on_ready: Callable[[], None]
+    ) -> None:
         self._settings = settings
+        self._topics = topics
+        self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
         self._servers = ",".join(settings.servers)
         self._bookmark = bookmark
         self._on_ready = on_ready
@@ -64,7 +69,7 @@ class Reader:
         client_log.addHandler(self._complaint)
         while not self._stopping.is_set():
             try:
-                with closing(Connection(self._settings, self._bookmark)) as connection:
+                with closing(Connection(self._settings, self._topics, self._bookmark, self._registry)) as connection:
                     while not self._stopping.is_set():
                         self._pass_on(connection)
             except Exception as error:

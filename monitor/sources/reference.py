@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings, Segment
+from monitor.config.source import Source
 from monitor.errors import UserError
 from monitor.events import parse
 from monitor.events.batch import Events, HoldOut, Records, References, Reject
@@ -59,10 +60,12 @@ def _read(name: str, model: ModelSettings, version: str, path: Path) -> dict[str
 def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_Parts, list[Reject]]:
     # The fold is decoded as one more segment.
     model = model.model_copy(update={"segments": model.segments | {FOLD: Segment()}})
-    decoder = Decoder({name: model.model_copy(update={"fields": model.fields | _OWN_FIELDS})})
+    # A hold-out file is no message: it has no envelope, and all of its rows are wanted.
+    source = Source(fields=model.predictions.fields | _OWN_FIELDS)
+    decoder = Decoder({name: model.model_copy(update={"predictions": source})})
     parts: _Parts = defaultdict(list)
     rejects: dict[str, Reject] = {}
-    for records in Files([(path, "prediction")], Headers.of([model])).read():
+    for records in Files([(path, "prediction")], replace(Headers.of([model]), times=frozenset())).read():
         for named, rows in _by_version(records, model).items():
             # The threshold decides a row's class, so a row for all versions is decoded once for each threshold.
             for_all = [named] if named else list({DEFAULT_VERSION: None} | model.threshold)
@@ -79,7 +82,7 @@ def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[
 def _by_version(records: Records, model: ModelSettings) -> dict[str, list[int]]:
     documents = [payload if isinstance(payload, dict) else {} for payload in records.payloads]
     rows = defaultdict(list)
-    for at, named in enumerate(Columns(documents, Layout(model)).read("version", parse.version)):
+    for at, named in enumerate(Columns(documents, Layout(model, "prediction")).read("version", parse.version)):
         rows[named or _UNNAMED].append(at)
     return rows
 

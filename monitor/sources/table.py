@@ -33,10 +33,19 @@ def category(value: Any) -> str | None:
 class Table:
     """Raises UserError, naming the place, for a row that cannot be read or a column that is not there."""
 
-    def __init__(self, path: Path, numbers: Sequence[str], others: Sequence[str], optional: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        path: Path,
+        numbers: Sequence[str],
+        others: Sequence[str],
+        optional: Sequence[str] = (),
+        times: Sequence[str] = (),
+    ) -> None:
         wanted = [*numbers, *others]
         hint = f"no header has any of the columns {', '.join(wanted)}"
-        self._files = Files([(path, "prediction")], Headers([*wanted, *optional], numbers, hint))
+        self._files = Files(
+            [(path, "prediction")], Headers(frozenset({*wanted, *optional}), frozenset(numbers), frozenset(times), hint)
+        )
         self._cells: dict[str, list[Any]] = {name: [] for name in [*wanted, *optional]}
         self._places: list[int] = []
         names: dict[str, None] = {}

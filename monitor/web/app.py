@@ -4,6 +4,7 @@ import secrets
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
@@ -13,6 +14,7 @@ from monitor.daemon.health import VERSION
 from monitor.daemon.service import Service
 from monitor.daemon.writer import Unavailable
 from monitor.errors import UserError
+from monitor.sources.headers import Headers
 from monitor.times import iso
 from monitor.web.baseline import BaselineRoute
 from monitor.web.history import History
@@ -57,6 +59,12 @@ def create_app(service: Service) -> FastAPI:
     def rejects() -> dict[str, Any]:
         kept = reversed(service.snapshot.rejects)
         return {"rejects": [{"time": each.time and iso(each.time), **asdict(each.reject)} for each in kept]}
+
+    @app.get("/v1/columns")
+    def columns() -> Response:
+        return Response(
+            msgspec.json.encode(Headers.of(service.settings.models.values())), media_type="application/json"
+        )
 
     app.get("/v1/history")(History(service.writer).answer)
 

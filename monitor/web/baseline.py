@@ -10,7 +10,7 @@ from fastapi import Request
 
 from monitor.daemon.session import Session
 from monitor.daemon.writer import Writer
-from monitor.events.parse import instant
+from monitor.events.instants import instant
 from monitor.report.baselines import baseline_reports
 from monitor.web.reading import parsed, read_body
 

@@ -11,7 +11,7 @@ from monitor.config.base import period
 from monitor.daemon.writer import Writer
 from monitor.engine.engine import Engine
 from monitor.errors import UserError
-from monitor.events.parse import instant
+from monitor.events.instants import instant
 from monitor.report import history
 from monitor.times import SECOND, iso
 from monitor.web.reading import parsed

@@ -1,15 +1,18 @@
 """Events posted over HTTP."""
 
 import asyncio
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from fastapi import HTTPException, Request
 
+from monitor.daemon.session import Session
 from monitor.daemon.writer import Writer
-from monitor.events.batch import Kind, Records
-from monitor.events.decoder import as_document, read_json
+from monitor.engine.engine import Counts
+from monitor.events.batch import Kind, Records, Reject
+from monitor.events.documents import as_document, read_json
 from monitor.report.build import event_counts
 
 LARGEST_BODY = 16 << 20
@@ -17,6 +20,7 @@ MOST_BYTES_WAITING = 64 << 20
 MOST_REQUESTS_WAITING = 256
 REJECTS_SHOWN = 20
 _JSON, _LINES = "application/json", "application/x-ndjson"
+_CLOUDEVENTS = "application/cloudevents+json", "application/cloudevents-batch+json"
 
 
 class Intake:
@@ -28,6 +32,7 @@ class Intake:
 
     async def take(self, request: Request, kind: Kind) -> dict[str, Any]:
         media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        media = _JSON if media in _CLOUDEVENTS else media
         if media not in (_JSON, _LINES) or request.headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, f"Send uncompressed events with the Content-Type {_JSON} or {_LINES}.")
         if self._requests >= MOST_REQUESTS_WAITING or self._bytes >= MOST_BYTES_WAITING:
@@ -41,7 +46,17 @@ class Intake:
                 if len(body) > LARGEST_BODY:
                     raise HTTPException(413, f"The body is over {LARGEST_BODY >> 20} MiB; send it in parts.")
             sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
-            future = self._writer.submit(lambda session: session.post(_records(bytes(body), media, kind, sender)))
+            is_history = request.query_params.get("history") == "true"
+            # As a CloudEvent's are spelt on Kafka.
+            headers = {
+                f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")
+            }
+
+            def post(session: Session) -> tuple[Counts, list[Reject]]:
+                records = _records(bytes(body), media, kind, sender)
+                return session.post(replace(records, envelope=lambda _: (None, headers), is_history=is_history))
+
+            future = self._writer.submit(post)
             counts, rejects = await asyncio.wrap_future(future)
         finally:
             self._requests -= 1

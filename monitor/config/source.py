@@ -1,0 +1,55 @@
+"""How a model's predictions, or its outcomes, differ from plain events."""
+
+from datetime import UTC, datetime, tzinfo
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from monitor.config.base import Name, Section, listed
+
+EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+"""In nanoseconds."""
+
+Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(listed)]
+Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] | None]
+Format = Literal["plain", "cloudevents", "debezium"]
+
+
+class Time(Section):
+    format: Name | None = None
+    zone: Name | None = None
+
+    @property
+    def tzinfo(self) -> tzinfo:
+        return ZoneInfo(self.zone) if self.zone else UTC
+
+    @field_validator("format")
+    @classmethod
+    def _reads_a_date(cls, pattern: str | None) -> str | None:
+        if pattern is not None and pattern not in EPOCH_UNITS:
+            example = datetime(2026, 3, 14, tzinfo=UTC)
+            if datetime.strptime(example.strftime(pattern), pattern).replace(tzinfo=UTC) != example:
+                raise ValueError('should be s, ms, us, ns, or a pattern with a whole date, such as "%d/%m/%Y %H:%M"')
+        return pattern
+
+    @field_validator("zone")
+    @classmethod
+    def _is_known(cls, zone: str | None) -> str | None:
+        try:
+            ZoneInfo(zone or "UTC")
+        except (LookupError, ValueError, OSError):
+            raise ValueError(f"{zone!r} is not a time zone such as Europe/Berlin") from None
+        return zone
+
+
+class Source(Section):
+    topics: Topics = ()
+    format: Format = "plain"
+    where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1)]] = Field({})
+    fields: Fields = Field({})
+    time: Time | None = None
+
+
+class OutcomeSource(Source):
+    label: str | dict[str, str | None] | None = None

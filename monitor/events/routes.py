@@ -1,0 +1,101 @@
+"""Which of some messages are a model's predictions or outcomes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from monitor.config.model import ModelSettings
+from monitor.events import parse
+from monitor.events.batch import KINDS, Document, Kind, Records, Unreadable
+from monitor.events.envelopes import OPENERS
+from monitor.events.fields import Columns, Layout
+
+
+@dataclass
+class Routed:
+    """Messages by their position. One may be an event of several models."""
+
+    events: list[tuple[str, Kind, dict[int, Document]]] = field(default_factory=list)
+    unreadable: dict[int, tuple[str, Kind, Unreadable]] = field(default_factory=dict)
+    unknown: dict[int, str] = field(default_factory=dict)  # with the model that it names, if any
+    unwanted: int = 0
+
+
+class Router:
+    def __init__(self, models: Mapping[str, ModelSettings]) -> None:
+        self._models = models
+        self.layouts = {(name, kind): Layout(model, kind) for name, model in models.items() for kind in KINDS}
+
+    def route(self, documents: dict[int, Document], records: Records) -> Routed:
+        """A model with its own topic, format or filter picks its events. The others go by the model that they name."""
+        routed, plain, taken, passed = Routed(), [], set[int](), set[int]()
+        for name, kind in self.readers(records):
+            source = self.layouts[name, kind].source
+            if source.where or source.format != "plain" or records.topic in source.topics:
+                picked = self._pick(name, kind, documents, routed, passed)
+                routed.events += [(name, kind, picked)] * bool(picked)
+                taken |= picked.keys()
+            else:
+                plain.append(name)
+        rest = {at: document for at, document in documents.items() if at not in taken} if taken else documents
+        unclaimed: dict[int, str] = {}
+        for name, mine in self._by_name(rest, plain, records.kind or "prediction").items():
+            if name in plain and records.kind:
+                routed.events.append((name, records.kind, mine))
+            else:
+                unclaimed |= dict.fromkeys(mine, name)
+        routed.unreadable = {at: found for at, found in routed.unreadable.items() if at in unclaimed.keys() - passed}
+        routed.unknown = {
+            at: name for at, name in unclaimed.items() if at not in passed and at not in routed.unreadable
+        }
+        routed.unwanted = len(passed & unclaimed.keys())
+        return routed
+
+    def readers(self, records: Records) -> Iterator[tuple[str, Kind]]:
+        for (name, kind), layout in self.layouts.items():
+            topics = layout.source.topics
+            if records.topic in topics if topics and records.topic else kind == records.kind:
+                yield name, kind
+
+    def _pick(
+        self, name: str, kind: Kind, documents: dict[int, Document], routed: Routed, passed: set[int]
+    ) -> dict[int, Document]:
+        """Notes in `passed` those that it read and does not want."""
+        layout, opened = self.layouts[name, kind], documents
+        if opener := OPENERS.get(layout.source.format):
+            found = {at: opener(document, kind) for at, document in documents.items()}
+            routed.unreadable |= {at: (name, kind, each) for at, each in found.items() if isinstance(each, Unreadable)}
+            passed |= {at for at, each in found.items() if each is None}
+            opened = {at: each for at, each in found.items() if isinstance(each, dict)}
+        columns = Columns(list(opened.values()), layout)
+        wanted = [named == name or named not in self._models for named in _names(columns)]
+        for path, texts in layout.source.where.items():
+            # A deleted row may come with its key alone.
+            allowed, values = (
+                {*map(parse.spelling, texts)},
+                zip(columns.at(path), columns.or_default("retract", [None] * len(columns)), strict=True),
+            )
+            fits = (
+                parse.spelling(parse.category(value)) in allowed or bool(deleted and value is None)
+                for value, deleted in values
+            )
+            wanted = [both and fit for both, fit in zip(wanted, fits, strict=True)]
+        passed |= {at for at, is_wanted in zip(opened, wanted, strict=True) if not is_wanted and layout.source.where}
+        return {at: document for (at, document), is_wanted in zip(opened.items(), wanted, strict=True) if is_wanted}
+
+    def _by_name(self, documents: dict[int, Document], models: list[str], kind: Kind) -> dict[str, dict[int, Document]]:
+        """Models may keep their name in different fields. The first such field that names one of them decides."""
+        names = [""] * len(documents)
+        layouts = [self.layouts[name, kind] for name in models] or [Layout(ModelSettings(), kind)]
+        for layout in {layout.paths("model"): layout for layout in layouts}.values():
+            found = _names(Columns(list(documents.values()), layout))
+            names = [known if known in models or not new else new for known, new in zip(names, found, strict=True)]
+        only = models[0] if len(models) == 1 else ""
+        by_name: dict[str, dict[int, Document]] = defaultdict(dict)
+        for (at, document), name in zip(documents.items(), names, strict=True):
+            by_name[name or only][at] = document
+        return by_name
+
+
+def _names(columns: Columns) -> list[str]:
+    return [value if type(value) is str else "" if value is None else str(value) for value in columns.raw("model")]

@@ -1,0 +1,46 @@
+"""A topic's Kafka messages as records."""
+
+from typing import Any
+
+import numpy as np
+
+from monitor.arrays import Ints
+from monitor.events.batch import Kind, Records
+from monitor.events.documents import read_json
+from monitor.sources.registry import Registry
+
+_OFFSET_BITS = 48
+
+
+def arrivals(messages: list[Any], wall: int) -> Ints:
+    """A producer sets a message's time, and may set none or one in the future."""
+    stamps = np.array([message.timestamp for message in messages], np.int64)
+    return np.where((stamps > 0) & (stamps < wall // 1000), stamps * 1000, wall)
+
+
+def as_records(topic: str, kind: Kind | None, messages: list[Any], wall: int, registry: Registry | None) -> Records:
+    """Raises RegistryDown."""
+    places = np.array([message.partition << _OFFSET_BITS | message.offset for message in messages], np.int64)
+    values, keys = [message.value for message in messages], None
+    if registry:
+        values, keys = [*map(registry.read, values)], [registry.read(message.key) for message in messages]
+
+    def origin(place: int) -> str:
+        return f"topic {topic}, partition {place >> _OFFSET_BITS}, offset {place & (1 << _OFFSET_BITS) - 1}"
+
+    def envelope(at: int) -> tuple[Any, dict[str, str | None]]:
+        headers = {name: _text(value) for name, value in messages[at].headers}
+        return _key(keys[at] if keys else messages[at].key), headers
+
+    return Records(kind, values, places, origin, arrivals(messages, wall), topic, envelope)
+
+
+def _text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
+
+
+def _key(key: Any) -> Any:
+    """Text, unless it is a JSON object."""
+    if not isinstance(key, bytes):
+        return key
+    return found if key.startswith(b"{") and isinstance(found := read_json(key), dict) else _text(key)

@@ -1,0 +1,86 @@
+"""Messages in Confluent's wire format: a zero byte, a schema's id in four bytes, and then Avro or JSON."""
+
+import io
+import json
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from urllib.parse import quote
+
+import requests
+
+from monitor.config.settings import SchemaRegistry
+from monitor.errors import UserError
+from monitor.events.batch import Unreadable
+from monitor.events.documents import excerpt, read_json
+
+TIMEOUT_SECONDS = 10
+_HEADER = 5
+_NO_SUCH_SCHEMA = 40403
+
+
+class RegistryDown(Exception):
+    """Nothing is known of the message, so it must be read again."""
+
+
+class Registry:
+    def __init__(self, settings: SchemaRegistry) -> None:
+        try:
+            import fastavro
+        except ImportError:
+            raise UserError(
+                "`kafka.schema_registry` needs an extra: pip install 'streaming-model-monitor[avro]'"
+            ) from None
+        self._avro = fastavro
+        self._settings = settings
+        self._reader = cache(self._fetch_reader)
+
+    def read(self, message: bytes | None) -> Any:
+        """The value, or Unreadable. A message in no such format is handed back. Raises RegistryDown."""
+        if not message or message[0] != 0 or len(message) < _HEADER:
+            return message
+        schema = int.from_bytes(message[1:_HEADER])
+        reader = self._reader(schema)
+        if isinstance(reader, str):
+            return Unreadable("unknown_schema", reader, excerpt(message))
+        try:
+            return reader(message[_HEADER:])
+        except Exception as error:  # fastavro raises whatever the bytes lead it into
+            return Unreadable("invalid_avro", f"not Avro of the schema {schema}: {error!r}", excerpt(message))
+
+    def _fetch_reader(self, schema: int) -> Callable[[bytes], Any] | str:
+        """Or why there can be none."""
+        found = self._get(f"/schemas/ids/{schema}")
+        if found is None:
+            return f"the registry has no schema {schema}"
+        kind = found.get("schemaType", "AVRO")
+        if kind != "AVRO":
+            return read_json if kind == "JSON" else f"the schema {schema} is {kind}; only Avro and JSON are read"
+        try:
+            parsed = self._avro.parse_schema(json.loads(found["schema"]), self._named(found, {}))
+        except (ValueError, self._avro.schema.SchemaParseException) as error:
+            return f"the schema {schema} is not valid Avro: {error}"
+        return lambda body: self._avro.schemaless_reader(io.BytesIO(body), parsed, None)
+
+    def _named(self, schema: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+        """The types that the schema refers to."""
+        for each in schema.get("references") or ():
+            if each["name"] not in named:
+                found = self._get(f"/subjects/{quote(each['subject'], safe='')}/versions/{each['version']}")
+                assert found is not None
+                self._avro.parse_schema(json.loads(found["schema"]), self._named(found, named))
+        return named
+
+    def _get(self, route: str) -> dict[str, Any] | None:
+        """The URL may hold a password, so no message quotes it."""
+        url, ca_file = self._settings.url.get_secret_value().rstrip("/"), self._settings.ca_file
+        try:
+            reply = requests.get(url + route, timeout=TIMEOUT_SECONDS, verify=str(ca_file) if ca_file else True)
+            answer = reply.json() if reply.status_code in (200, 404) else None
+        except OSError as error:
+            raise RegistryDown(f"the schema registry does not answer as one ({type(error).__name__})") from None
+        if isinstance(answer, dict) and "schema" in answer:
+            return answer
+        if isinstance(answer, dict) and answer.get("error_code") == _NO_SUCH_SCHEMA:
+            return None
+        raise RegistryDown(f"the schema registry answered {reply.status_code} to {route}")
