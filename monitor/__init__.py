@@ -1,1 +1,20 @@
 """Monitors production ML models from their prediction and outcome events."""
+
+from typing import TYPE_CHECKING, Any
+
+from monitor.client.client import Client
+from monitor.errors import UserError
+
+if TYPE_CHECKING:
+    from monitor.notebook import evaluate
+
+__all__ = ["Client", "UserError", "evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    """A serving process that wants the client must not pay for the engine's imports."""
+    if name == "evaluate":
+        from monitor.notebook import evaluate
+
+        return evaluate
+    raise AttributeError(f"module 'monitor' has no attribute {name!r}")
