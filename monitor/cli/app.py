@@ -7,12 +7,36 @@ from typing import Annotated
 
 import typer
 
-from monitor.cli import baseline, check, daemon, effect, grafana, notify, plan, replay, report, silence, simulate
+from monitor.cli import (
+    baseline,
+    check,
+    daemon,
+    effect,
+    grafana,
+    init,
+    notify,
+    plan,
+    replay,
+    report,
+    send,
+    silence,
+    simulate,
+)
 from monitor.daemon.health import VERSION
 from monitor.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (daemon.demo, daemon.run, replay.replay, report.report, check.check, plan.plan, simulate.simulate):
+for command in (
+    daemon.demo,
+    daemon.run,
+    replay.replay,
+    report.report,
+    check.check,
+    init.init,
+    plan.plan,
+    send.send,
+    simulate.simulate,
+):
     app.command()(command)
 app.add_typer(baseline.app, name="baseline")
 app.add_typer(effect.app, name="effect")

@@ -9,87 +9,81 @@ import typer
 from monitor.cli.options import Config, Outcomes
 from monitor.cli.printing import say
 from monitor.cli.replay import watched_replay
-from monitor.config.experiment import ExperimentSettings
+from monitor.cli.report import terminal
 from monitor.config.load import load
-from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
-from monitor.events.batch import MISSING, OTHER, HoldOut
-from monitor.outputs.budget import expected_series
+from monitor.errors import UserError
+from monitor.events.batch import KINDS, Kind
+from monitor.onboarding import samples
+from monitor.onboarding.description import described, disk_use
+from monitor.onboarding.diagnosis import Diagnosis
+from monitor.onboarding.mistakes import FEW_JOIN, mistakes
+from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
-from monitor.sources.reference import read_references
-from monitor.times import DAY, format_duration
+from monitor.sources.headers import Headers
+from monitor.times import now
 
 
 def check(
     config: Config,
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Sample predictions.")] = None,
     outcomes: Outcomes = None,
+    topics: Annotated[bool, typer.Option("--topics", help="Take the first messages of the topics as samples.")] = False,
 ) -> None:
     """Validate a configuration. Given samples, show how they decode and how many join."""
     settings = load(config)
-    lines = [f"{config} is valid.", *_described(settings)]
-    if file or outcomes:
-        lines += ["", *_tried(watched_replay(_assuming_nothing(settings), [file] if file else [], outcomes or []))]
-    say(*lines)
+    if topics and (file or outcomes):
+        raise UserError("Give either sample files or --topics.")
+    say(f"{config} is valid.", *described(settings))
+    if topics:
+        sample, missing = samples.of_topics(settings)
+        say(*(f"Kafka has no topic {topic}." for topic in missing), style="yellow")
+        diagnosis = Diagnosis(settings.models, sample)
+        _show_fields(diagnosis, settings)
+        say("", *diagnosis.counts())
+        _show_mistakes(diagnosis, settings)
+    elif file or outcomes:
+        _try_files(settings, [file] if file else [], outcomes or [])
 
 
-def _described(settings: Settings) -> Iterator[str]:
-    references = read_references(settings.models)
-    if kafka := settings.kafka:
-        topics = f"predictions from {', '.join(kafka.predictions)}; outcomes from {', '.join(kafka.outcomes)}"
-        yield f"Kafka at {','.join(kafka.servers)}: {topics}."
-    yield f"Listens on {settings.listen}, and keeps its state in {settings.state}."
-    yield f"Notifies {', '.join(settings.receivers) or 'nobody: alerts show in /metrics and the report'}."
+def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]) -> None:
+    """Fields are shown from the first rows, and the join from all of them."""
+    kinds: dict[Kind, list[Path]] = {"prediction": predictions, "outcome": outcomes}
+    paths = [(path, kind) for kind, some in kinds.items() for path in some]
+    diagnosis = Diagnosis(settings.models, samples.of_files(paths, Headers.of(settings.models.values())))
+    _show_fields(diagnosis, settings)
+    report = None
+    try:
+        report = watched_replay(_assuming_nothing(settings), predictions, outcomes)
+        say("", *_tried(report))
+    finally:
+        _show_mistakes(diagnosis, settings, report)
+
+
+def _show_fields(diagnosis: Diagnosis, settings: Settings) -> None:
+    console = terminal()
+    for name, kind in ((name, kind) for name in settings.models for kind in KINDS):
+        if count := len(diagnosis.sides[name, kind].columns):
+            console.print("", literal(f"{name}: {count:,} sample {kind}s", "bold"), sep="\n")
+            console.print(table("field", ["path", "present", "example"], diagnosis.field_rows(name, kind)))
+
+
+def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | None = None) -> None:
+    found = []
     for name, model in settings.models.items():
-        yield f"{name}: {_model(model)}."
-        yield f"  {_series(model)}."
-        for version, held in references[name].items():
-            yield f"  Reference for version {version}: {_reference(held)}."
-    for name, experiment in settings.experiments.items():
-        yield f"Experiment {name}: {_experiment(experiment)}."
-        if experiment.min_duration % (7 * DAY):
-            yield "  Its `min_duration` is not whole weeks, so some weekdays will weigh more than others."
+        served, known = (diagnosis.sides[name, kind] for kind in KINDS)
+        say(f"{name}: {disk_use(model, diagnosis.times(name))}")
+        found += [f"{name}: {line}" for line in mistakes(model, served, known, now(), _joins_well(report, name))]
+    say(*[""] * bool(found), *found, style="yellow")
 
 
-def _experiment(experiment: ExperimentSettings) -> str:
-    first, *guardrails = experiment.metrics
-    arms = ", ".join(experiment.named_arms[1:]) or "every other arm"
-    return (
-        f"{arms} against {experiment.control} on {experiment.model}{', paired by id' * experiment.paired}; "
-        f"{first} decides; guardrails: {', '.join(guardrails) or 'none'}; "
-        f"{'a' if experiment.split and not experiment.paired else 'no'} sample-ratio check"
-    )
-
-
-def _reference(held: HoldOut) -> str:
-    rows = sum(len(events.predictions or ()) for events in held.events)
-    labelled = sum(len(events.facts["place"].unique()) for events in held.events if events.facts)
-    text = f"{rows:,} rows of {held.path}, {labelled:,} with an outcome"
-    for first in held.rejects[:1]:
-        text += f"; the file has {len(held.rejects):,} bad rows, such as {first.origin}: {first.detail}"
-    return text
-
-
-def _model(model: ModelSettings) -> str:
-    timing = model.timing
-    return (
-        f"{model.task or 'no task'}; buckets of {format_duration(timing.bucket)}; "
-        f"windows of {', '.join(timing.windows)}; "
-        f"labels count for {format_duration(model.labels.wait)}; "
-        f"baseline: {'the reference' if model.reference else f'the first {format_duration(timing.baseline)}'}; "
-        f"watches {', '.join(model.watched) or 'no metric'}; fixed limits: {len(model.alerts)}"
-    )
-
-
-def _series(model: ModelSettings) -> str:
-    own, per_value = expected_series(model)
-    text = f"Prometheus series for each version: up to {own:,}"
-    most = own + per_value * sum(segment.max + len((MISSING, OTHER)) for segment in model.segments.values())
-    if model.segments:
-        text += f", and {per_value:,} for each segment value, so {most:,} at the segments' `max`"
-    return f"{text}. `max_series` is {model.max_series:,}" + ", and past it detail is dropped" * (
-        most > model.max_series
-    )
+def _joins_well(report: Report | None, name: str) -> bool:
+    """The first rows of two files may be of different times, though the files go together."""
+    if not report:
+        return False
+    model = report["models"][name]
+    joined = sum(found["total"]["labelled"] for found in model["versions"].values())
+    return joined >= FEW_JOIN * (joined + model["waiting_outcomes"] + model["unmatched_outcomes"]) > 0
 
 
 def _assuming_nothing(settings: Settings) -> Settings:
@@ -112,5 +106,5 @@ def _tried(report: Report) -> Iterator[str]:
             for field, values in found["segments"].items():
                 yield f"  {field}: {', '.join(list(values)[:8])}{', ...' * (len(values) > 8)}"
         if alone := model["waiting_outcomes"] + model["unmatched_outcomes"]:
-            yield f"{name}: {alone:,} outcomes met no prediction. If that is most of them, compare the two ids."
+            yield f"{name}: {alone:,} outcomes met no prediction."
     yield from report["notes"]

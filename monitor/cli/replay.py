@@ -1,29 +1,23 @@
 """`replay`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from monitor.cli import printing
 from monitor.cli.options import Brief, Config, Html, Json, Outcomes
 from monitor.cli.report import check_writable, show, write_page
+from monitor.cli.watching import Watching
 from monitor.config.load import load
 from monitor.config.settings import Settings
 from monitor.engine.engine import Engine
 from monitor.errors import UserError
-from monitor.events.batch import Reject
-from monitor.outputs.cells import literal
 from monitor.outputs.page.contents import of_engine
 from monitor.outputs.page.render import whole_page
 from monitor.replay import run
 from monitor.report.schema import Report
-
-WARNINGS_PER_REASON = 5
 
 
 def replay(
@@ -74,23 +68,10 @@ def watched_replay(
     finished: Callable[[Engine, Report], None] | None = None,
 ) -> Report:
     """With a progress bar, and warnings about the rows that are rejected."""
-    console = Console(stderr=True, highlight=False, soft_wrap=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    reasons: Counter[str] = Counter()
-
-    def warn(reject: Reject) -> None:
-        reasons[reject.reason] += 1
-        if reasons[reject.reason] <= WARNINGS_PER_REASON:
-            console.print(literal(f"{reject.origin}: rejected ({reject.reason}): {reject.detail}", "yellow"))
-
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Reading", total=1)
-        watcher = run.Watcher(lambda stage, share: bar.update(task, description=stage, completed=share), warn, finished)
+    with Watching() as watching:
+        watcher = run.Watcher(watching.progress, watching.rejected, finished)
         report = run.replay(settings.models, files, outcomes, watcher, settings.experiments)
-    for reason, count in reasons.items():
-        if count > WARNINGS_PER_REASON:
-            console.print(literal(f"{count:,} rows in all were rejected as {reason}.", "yellow"))
     if not report["events"]["accepted"]:
-        cause = "every row was rejected" if reasons else "the files hold no rows"
+        cause = "every row was rejected" if watching.reasons else "the files hold no rows, or none that `where` wants"
         raise UserError(f"No event was accepted from {', '.join(map(str, [*files, *outcomes]))}: {cause}.")
     return report

@@ -1,0 +1,66 @@
+"""The first events of files or topics."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kafka.errors import KafkaError
+
+from monitor.config.settings import Settings
+from monitor.errors import UserError
+from monitor.events import parse
+from monitor.events.batch import Kind, Records
+from monitor.sources.files import Files
+from monitor.sources.headers import Headers
+from monitor.sources.kafka import Bookmark, Connection
+from monitor.sources.registry import Registry, RegistryDown
+
+SAMPLE_SIZE = 50_000
+"""Of each file or topic."""
+
+
+@dataclass(frozen=True)
+class AnyHeaders(Headers):
+    """For a file whose columns are not known yet. Its header is the early line with the most words."""
+
+    def knows(self, name: str) -> bool:
+        try:
+            parse.number(name)
+        except ValueError:
+            return True
+        return False
+
+
+ANY = AnyHeaders(frozenset(), frozenset(), frozenset(), "it has no header that names its columns")
+
+
+def of_files(paths: Sequence[tuple[Path, Kind]], headers: Headers) -> list[Records]:
+    return [records for path in paths for records in _first(Files([path], headers).read())]
+
+
+def _first(parts: Iterable[Records]) -> Iterator[Records]:
+    room = SAMPLE_SIZE
+    for records in parts:
+        yield replace(records, payloads=records.payloads[:room], places=records.places[:room])
+        if (room := room - len(records.payloads)) <= 0:
+            return
+
+
+def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
+    """And the topics that do not exist. No offset is stored."""
+    if not (kafka := settings.kafka):
+        raise UserError("--topics: the configuration has no `kafka`.")
+    registry = Registry(kafka.schema_registry) if kafka.schema_registry else None
+    earliest, found, missing = kafka.model_copy(update={"start": "earliest"}), [], []
+    try:
+        for topic, kind in settings.topics.items():
+            with closing(Connection(earliest, {topic: kind}, Bookmark(), registry)) as connection:
+                count, is_first = 0, True
+                while is_first or (count < SAMPLE_SIZE and any(connection.progress.lag.values())):
+                    found += (polled := connection.poll().records)
+                    count, is_first = count + sum(len(records.payloads) for records in polled), False
+                missing += connection.missing
+    except (KafkaError, RegistryDown) as error:
+        raise UserError(f"Cannot read Kafka at {','.join(kafka.servers)}: {error}.") from None
+    return found, missing

@@ -1,0 +1,80 @@
+"""`check` on samples that are wrong on purpose."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import yaml
+
+from monitor.cli.check import check
+from monitor.errors import UserError
+from monitor.times import SECOND
+from tests.driver import START
+
+SECONDS = START // SECOND
+SERVED = [{"txn": {"id": 100 + at}, "ts": SECONDS + at, "score": at / 50, "amount": at} for at in range(50)]
+KNOWN = [{"txn": {"id": 100 + at}, "ts": SECONDS + at + 60, "label": at % 2} for at in range(50)]
+MODEL = {"task": "binary", "features": {"amount": "numeric"}, "fields": {"id": "txn.id"}}
+
+
+def changed(rows, **changes):
+    return [row | {key: change(row) for key, change in changes.items()} for row in rows]
+
+
+@pytest.fixture
+def checked(tmp_path, capsys):
+    def run(served=SERVED, known=KNOWN, **model):
+        (tmp_path / "monitor.yml").write_text(yaml.safe_dump({"models": {"m": MODEL | model}}))
+        for name, rows in {"served": served, "known": known}.items():
+            (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        # With no good event it fails, and has named the mistakes first.
+        with suppress(UserError):
+            check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
+    lines = [" ".join(line.split()) for line in checked().splitlines()]
+    assert "id txn.id 100% '100'" in lines
+    assert "ts ts 100% 1767225600, which is 2026-01-01T00:00:00Z" in lines
+    assert "m default: 50 predictions, 50 with an outcome." in lines
+    assert lines[-1].startswith("m: At the sample's 86,400 predictions a day, 691,200 ids are remembered for 8d.")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ({"fields": {"id": "txn.ide"}}, "No prediction has txn.ide, the path of `id`. Did you mean txn.id?"),
+        ({"features": {"amont": "numeric"}}, "No prediction has amont. Did you mean amount?"),
+        (
+            {"known": changed(KNOWN, txn=lambda row: {"id": f"tx-{row['txn']['id']}"})},
+            "prefix: '' on predictions, and 'tx-'",
+        ),
+        (
+            {"known": changed(KNOWN, txn=lambda row: {"id": "x"})},
+            "ids such as '100', '101', '102', and outcomes such as 'x'",
+        ),
+        ({"time": {"format": "ms"}}, "seconds are taken for milliseconds"),
+        ({"known": changed(KNOWN, ts=lambda row: row["ts"] // 1000)}, "seconds are taken for milliseconds"),
+        (
+            {"time": {"format": "s"}, "served": changed(SERVED, ts=lambda row: row["ts"] * 1000)},
+            "seconds, or milliseconds?",
+        ),
+        ({"served": KNOWN, "known": SERVED}, "look swapped"),
+        (
+            {"known": changed(KNOWN, label=lambda row: ["paid", "fraud"][row["label"]])},
+            "words: 'paid' (25), 'fraud' (25)",
+        ),
+        ({"outcomes": {"where": {"label": "fraud"}}}, "`outcomes.where` keeps no event: label is 0, 1"),
+        ({"known": changed(KNOWN, txn=lambda row: {"id": f"{row['txn']['id']}.0"})}, "differ by a decimal point"),
+        (
+            {"served": [{"specversion": "1.0", "data": row} for row in SERVED]},
+            "set `predictions: {format: cloudevents}`",
+        ),
+        ({"labels": {"wait": "30s"}}, "100% of outcomes come after `labels.wait`"),
+    ],
+)
+def test_each_mistake_is_named(checked, wrong, words):
+    assert words in checked(**wrong)
