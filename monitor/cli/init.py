@@ -22,7 +22,8 @@ def init(
     predictions = _documents([file], "prediction")
     name = re.sub(r"\W+", "_", file.name.partition(".")[0]).strip("_") or "model"
     text = configuration(predictions, _documents(outcomes, "outcome") if outcomes else None, name)
-    print(text)
+    # The configuration is read as UTF-8, whatever the terminal's encoding is.
+    typer.echo(text.encode())
     if questions := text.count("# CHECK"):
         warn(f"Settle the {questions} line{'s' * (questions > 1)} marked CHECK, and then run `model-monitor check`.")
 

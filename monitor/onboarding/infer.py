@@ -146,6 +146,7 @@ def _no_feature(each: Field) -> str:
     tests = {
         "a list or an object": each.is_structure,
         "a time": each.is_time,
+        "numbers with thousands separators or units are not read": each.is_formatted,
         "it looks like an id": each.is_id,
         "it describes the file": each.name in NO_FEATURES,
         "it might be the label": each.name in guessing.NAMES["label"].split() and each.words[:1] != ["features"],

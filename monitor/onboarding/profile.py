@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
@@ -23,6 +23,7 @@ DEEPEST = 6
 WHOLE = ("probabilities", "probs", "proba", "relevance", "items", "recommendations")
 """Objects and lists that are one field, whatever their keys."""
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_FORMATTED = re.compile(r"\W{0,2}\d[\d., ]*(?:[.,]\d+ ?\D{0,5}| \D{1,5})")
 _TIME_WORDS = {"ts", "time", "timestamp", "date", "datetime", "at", "epoch"}
 _ID_WORDS = {"id", "uuid", "guid", "key"}
 _EPOCH_SECONDS = 1.2e9, 2.2e9
@@ -34,6 +35,9 @@ class Field:
     path: str
     size: int  # of the sample
     values: dict[int, Any] = field(default_factory=dict)  # by row, where it is not missing
+
+    def only(self, texts: Container[str]) -> "Field":
+        return Field(self.path, self.size, {row: each for row, each in self.values.items() if self.texts[row] in texts})
 
     @cached_property
     def words(self) -> list[str]:
@@ -80,6 +84,14 @@ class Field:
     def is_numeric(self) -> bool:
         given = sum(count for text, count in self.counts.items() if text.lower() not in parse.NULL_WORDS)
         return not self.is_structure and len(self.numbers) >= NEARLY_ALL * given > 0
+
+    @property
+    def is_formatted(self) -> bool:
+        """As 1,200.50 and 12.5 kg are."""
+        return (
+            not self.is_numeric
+            and 2 * sum(bool(_FORMATTED.fullmatch(text)) for text in self.counts) > len(self.counts) > _TRIED_AS_TIMES
+        )
 
     @property
     def is_whole(self) -> bool:

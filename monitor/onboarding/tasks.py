@@ -14,6 +14,7 @@ from monitor.onboarding.profile import Field
 from monitor.onboarding.roles import FEW_VALUES, Roles
 
 FEW_CLASS_NUMBERS = 10
+ALL_BUT_STRAYS = 0.98
 
 
 def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> str | None:
@@ -34,6 +35,14 @@ def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> str | Non
     is_flag = bool(label and output and output.is_share and len(label.counts) == 2)
     given = [each for each in (label, None if is_flag else output) if each]
     seen = list({parse.spelling(text): text for each in given for text in sorted(each.counts)}.values())
+    if (
+        "score" in found
+        and label
+        and sum(n for _, n in label.counts.most_common(2)) >= ALL_BUT_STRAYS * len(label.values)
+    ):
+        # Such as a row of totals or units.
+        label = label.only(dict(label.counts.most_common(2)))
+        seen = sorted(label.counts) if len(label.counts) == 2 else seen
     if len(seen) <= 2:
         return _binary(draft, served, label, seen)
     if all(each.is_numeric for each in given) and not (output and output.is_whole and len(seen) <= FEW_CLASS_NUMBERS):

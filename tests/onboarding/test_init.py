@@ -237,3 +237,12 @@ def test_fields_that_could_be_mistaken(drafted, samples, metric, features):
 def test_no_label_is_invented(drafted):
     text, _, report = drafted(table(id=ROW, score=SCORE, mobile=COIN))
     assert (total(report)["labelled"], "The sample has no labels" in text) == (0, True)
+
+
+def test_a_row_of_totals_and_numbers_with_separators(tmp_path, capsys):
+    rows = [f'{at},{SCORE[at]},{int(LABEL[at])},"{1000 + 9000 * NOISE[at]:,.2f}"' for at in ROW]
+    (tmp_path / "rows.csv").write_text("\n".join(["id,score,label,größe", *rows, f"Total,,{LABEL.sum()},"]), "utf-8")
+    init(tmp_path / "rows.csv")
+    text = capsys.readouterr().out
+    assert ("task: binary" in text, "classes" in text) == (True, False)
+    assert "größe is left out: numbers with thousands separators" in text
