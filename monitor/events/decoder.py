@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from monitor.config.model import ModelSettings
 from monitor.events import parse
-from monitor.events.batch import Batch, Document, Kind, Records, Reject, Unreadable
-from monitor.events.documents import as_document, excerpt, read_json
+from monitor.events.batch import Batch, Kind, Records, Reject, Unreadable
+from monitor.events.documents import excerpt, read_documents
 from monitor.events.envelopes import HEADERS, KEY
 from monitor.events.fields import Columns
 from monitor.events.routes import Routed, Router
@@ -21,15 +23,7 @@ class Decoder:
 
     def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
         """Also the records that are no JSON object. Tombstones count as unwanted."""
-        documents: dict[int, Document] = {}
-        unreadable: dict[int, Unreadable] = {}
-        for at, payload in enumerate(records.payloads):
-            if payload is not None:
-                document = as_document(read_json(payload) if isinstance(payload, bytes) else payload)
-                if isinstance(document, Unreadable):
-                    unreadable[at] = document
-                else:
-                    documents[at] = document
+        documents, unreadable = read_documents(records.payloads)
         if self._reads_envelopes and (envelope := records.envelope):
             documents = {
                 at: each | dict(zip((KEY, HEADERS), envelope(at), strict=True)) for at, each in documents.items()
@@ -54,12 +48,13 @@ class Decoder:
         for at, name in routed.unknown.items():
             reject(at, "unknown_model", f"{self._not_here(name)}; the models are {', '.join(self._models)}")
         for name, kind, documents in routed.events:
-            rows, columns = list(documents), Columns(list(documents.values()), self.router.layouts[name, kind])
+            rows = np.fromiter(documents, np.int64, len(documents))
+            columns = Columns(list(documents.values()), self.router.layouts[name, kind])
             arrivals = None if records.arrivals is None else records.arrivals[rows]
             events = self._models[name].decode(columns, records.places[rows], arrivals, latest, records.is_history)
             batch.events.append((name, events))
             for row, (reason, detail) in columns.problems.items():
-                reject(rows[row], reason, detail, name, kind)
+                reject(int(rows[row]), reason, detail, name, kind)
         batch.rejects = [each for _, each in sorted(rejects, key=lambda found: found[0])]
         return batch
 

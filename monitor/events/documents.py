@@ -1,6 +1,7 @@
 """Bytes to JSON objects."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ KEPT_OF_A_REJECT = 1000
 """Characters."""
 
 _decode_strictly = msgspec.json.Decoder().decode
+_decode_object = msgspec.json.Decoder(dict).decode
 
 
 def read_json(payload: bytes) -> Any:
@@ -28,6 +30,27 @@ def read_json(payload: bytes) -> Any:
     except (ValueError, RecursionError) as error:
         return Unreadable("invalid_json", f"not JSON: {error}", excerpt(payload))
     return value
+
+
+def read_documents(payloads: Sequence[Any]) -> tuple[dict[int, Document], dict[int, Unreadable]]:
+    """By position. A tombstone is in neither."""
+    values: list[Any] = []
+    rest = iter(payloads)
+    if payloads and isinstance(payloads[0], dict) and set(map(type, payloads)) == {dict}:
+        values += rest
+    while len(values) < len(payloads):
+        # What was read before an error stays in the list, so an odd payload costs the others nothing.
+        try:
+            values.extend(map(_decode_object, rest))
+        except (ValueError, TypeError, RecursionError):
+            odd = payloads[len(values)]
+            values.append(odd if odd is None else as_document(read_json(odd) if isinstance(odd, bytes) else odd))
+    if set(map(type, values)) <= {dict}:
+        return dict(enumerate(values)), {}
+    return (
+        {at: value for at, value in enumerate(values) if isinstance(value, dict)},
+        {at: value for at, value in enumerate(values) if isinstance(value, Unreadable)},
+    )
 
 
 def as_document(value: Any) -> Document | Unreadable:

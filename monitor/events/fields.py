@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from operator import itemgetter
 from types import NoneType
 from typing import Any, TypeVar
 
+import numpy as np
+
+from monitor.arrays import Floats
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.paths import steps
 from monitor.events.batch import Document, Kind
 from monitor.events.envelopes import DEFAULTS, HEADERS, KEY
+from monitor.events.parse import identifier, number
+from monitor.metrics.bins import LARGEST
 
 T = TypeVar("T")
 _ABSENT = object()
+_PARSED_ONCE: tuple[set[type], ...] = (set(), {str}, {int}, {bool})
 
 
 class Layout:
@@ -49,6 +56,7 @@ class Columns:
         self.layout = layout
         self.problems: dict[int, tuple[str, str]] = {}
         self._keys: set[str] = set().union(*documents)
+        self._held: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
         return len(self.documents)
@@ -58,19 +66,23 @@ class Columns:
         route = steps(path)
         if len(route) > 1 and route[0] in self._keys:
             return [d[path] if path in d else _follow(d, route, absent) for d in self.documents]
-        return [d.get(path, absent) for d in self.documents] if path in self._keys else [absent] * len(self)
+        if path not in self._keys:
+            return [absent] * len(self)
+        return _in_all(self.documents, path) or [d.get(path, absent) for d in self.documents]
 
     def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
         """Looks in each of the objects `under`, then at the top level, unless `fields` says where."""
-        paths = self.layout.paths(name)
+        paths, under = self.layout.paths(name), () if self.layout.is_moved(name) else under
+        if under and (everywhere := _in_all(self._holders(under[0]), name)):
+            return self.or_default(name, everywhere, absent)
         found = self.at(paths[0], absent) if paths else [absent] * len(self)
-        for holder in () if self.layout.is_moved(name) else reversed(under):
+        for holder in reversed(under):
             if (flattened := f"{holder}.{name}") in self._keys:
                 found = [d.get(flattened, value) for d, value in zip(self.documents, found, strict=True)]
             if holder in self._keys:
                 found = [
                     inner[name] if type(inner) is dict and name in inner else value
-                    for inner, value in zip(self.at(holder), found, strict=True)
+                    for inner, value in zip(self._holders(holder), found, strict=True)
                 ]
         return self.or_default(name, found, absent)
 
@@ -86,7 +98,9 @@ class Columns:
 
     def lacks(self, name: str) -> bool:
         """A quick way to tell that no event has the field."""
-        return not any(path in self._keys or steps(path)[0] in self._keys for path in self.layout.paths(name))
+        paths = self.layout.paths(name)
+        offered = self.layout.source.format != "plain"
+        return not (offered or any(path in self._keys or steps(path)[0] in self._keys for path in paths))
 
     def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
         """True also where the field is null."""
@@ -96,12 +110,25 @@ class Columns:
         reason = f"bad_{name}" if name in EVENT_FIELDS else "bad_value"
         return self.parsed(self.raw(name, under), parse, reason, self.place(name))
 
+    def numbers(self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = ()) -> Floats:
+        """As `read`, with NaN for what is absent."""
+        if not under and self.lacks(name):
+            return np.full(len(self), np.nan)
+        if parse is number and set(map(type, values := self.raw(name, under))) <= {float, int, NoneType}:
+            with suppress(OverflowError):
+                if not (np.abs(found := np.array(values, np.float64)) >= LARGEST).any():
+                    return found
+        return np.array(self.read(name, parse, under), np.float64)
+
     def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, place: str) -> list[T | None]:
-        # Texts that repeat, such as classes and categories, are parsed once. Only texts: 1, 1.0 and True are one key.
-        if set(map(type, values)) <= {str, NoneType} and len(distinct := set(values)) <= len(values) // 2:
+        kinds = set(map(type, values)) - {NoneType}
+        if parse is identifier and kinds == {str} and "" not in values:
+            return values
+        # What repeats, such as classes and categories, is parsed once. One type at a time: 1 and True are one key.
+        if kinds in _PARSED_ONCE and len(distinct := set(values)) <= len(values) // 2:
             with suppress(ValueError):
                 known = {value: None if value is None else parse(value) for value in distinct}
-                return [known[value] for value in values]
+                return list(map(known.__getitem__, values))
         found: list[T | None] = [None] * len(values)
         for row, value in enumerate(values):
             if value is not None:
@@ -116,6 +143,19 @@ class Columns:
 
     def refuse(self, row: int, reason: str, detail: str) -> None:
         self.problems.setdefault(row, (reason, detail))
+
+    def _holders(self, key: str) -> list[Any]:
+        if key not in self._held:
+            self._held[key] = self.at(key)
+        return self._held[key]
+
+
+def _in_all(objects: list[Any], key: str) -> list[Any] | None:
+    """Each one's value, if each is an object that has one. That is the usual case, and needs no loop in Python."""
+    try:
+        return list(map(itemgetter(key), objects))
+    except (KeyError, TypeError):
+        return None
 
 
 def _follow(node: Any, route: tuple[str | int, ...], absent: object) -> Any:

@@ -5,19 +5,26 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from dateutil import parser
 
+from monitor.arrays import Array, Ints
 from monitor.config.source import EPOCH_UNITS, Time
 from monitor.events.parse import NULL_WORDS, number, shown
 from monitor.times import SECOND, from_datetime
 
 DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})([/-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
-_EARLIEST, _LATEST = (from_datetime(datetime(year, 1, 1, tzinfo=UTC)) for year in (1900, 9000))
+_EARLIEST, _LATEST_IN_A_COLUMN, _LATEST = (from_datetime(datetime(year, 1, 1)) for year in (1900, 2200, 9000))
+_EPOCH_SIZES = (1e11, SECOND), (1e14, 1000), (1e17, 1)
+"""An epoch under each size, and the microseconds in its unit. A larger one is in nanoseconds."""
 _EPOCH_TEXT = re.compile(r"(?!\d{8}$)-?\d+(?:\.\d*)?")  # eight digits are a date
 _DOTTED = re.compile(r"\d{1,2}\.\d{1,2}\.\d{4}")
 _YEAR = re.compile(r"(?<![\d+])(19|2\d)\d\d(?!\d)|[A-Za-z]{3}")
@@ -29,6 +36,38 @@ _NO_DATE = datetime.min
 
 def reader(time: Time) -> Callable[[Any], int | None]:
     return instant if time == Time() else partial(instant, pattern=time.format, zone=time.tzinfo)
+
+
+def column(values: list[Any], time: Time) -> Ints | None:
+    """What `instant` gives for each, if all are epochs or all are plain ISO 8601, from the years 1900 to 2199."""
+    kinds = set(map(type, values))
+    if time.format or kinds not in ({str}, {int}, {float}):
+        return None
+    with suppress(ValueError, OverflowError):
+        found = _from_iso(pa.array(values), time.tzinfo) if kinds == {str} else _from_epochs(np.array(values, *kinds))
+        if found is not None and found.min() >= _EARLIEST and found.max() < _LATEST_IN_A_COLUMN:
+            return found
+    return None
+
+
+def _from_iso(texts: pa.Array, zone: tzinfo) -> Ints | None:
+    """Raises ValueError unless all have an offset, or none has."""
+    first, last = pc.min_max(texts).as_py().values()
+    has_offset = datetime.fromisoformat(first).tzinfo is not None
+    # Nanoseconds, which Java writes, overflow outside these years.
+    if not ("19" < first <= last < "22" and (has_offset or zone is UTC)):
+        return None
+    found: Ints = texts.cast(pa.timestamp("ns", "UTC" if has_offset else None)).cast(pa.int64()).to_numpy() // 1000
+    return found
+
+
+def _from_epochs(numbers: Array) -> Ints | None:
+    """All must be in one unit."""
+    for limit, factor in _EPOCH_SIZES:
+        if limit / 1000 <= numbers.min() and numbers.max() < limit:
+            scaled: Array = numbers * factor
+            return (scaled if scaled.dtype == np.int64 else np.rint(scaled)).astype(np.int64)
+    return numbers // 1000 if numbers.dtype == np.int64 and numbers.min() >= _EPOCH_SIZES[-1][0] else None
 
 
 def instant(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int | None:
@@ -48,12 +87,8 @@ def instant(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int |
     elif pattern in EPOCH_UNITS:
         found = int(Decimal(value) * EPOCH_UNITS[pattern] / 1000)
     else:
-        size = abs(float(value))
-        found = (
-            int(value // 1000)
-            if size >= 1e17
-            else round(value * (SECOND if size < 1e11 else 1000 if size < 1e14 else 1))
-        )
+        factor = next((factor for limit, factor in _EPOCH_SIZES if abs(float(value)) < limit), None)
+        found = round(value * factor) if factor else int(value // 1000)
     if not _EARLIEST <= found < _LATEST:
         unit = f", if it is in {pattern} as `time.format` says" * (pattern in EPOCH_UNITS)
         raise ValueError(f"{value} is not between the years 1900 and 9000{unit}")

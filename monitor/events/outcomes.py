@@ -27,29 +27,33 @@ def read_facts(columns: Columns, settings: ModelSettings, read_class: ClassReade
     """In order of row. A retraction comes before the other facts of its event, so that those stand."""
     parts = []
     if not carried:
-        parts.append(_facts(RETRACT, [1 if wanted else None for wanted in columns.read("retract", parse.flag)]))
+        parts.append(_facts(RETRACT, np.where(_retracts(columns), 1, np.nan)))
     if settings.task == "ranking":
         parts.append(_judgements(columns, carried))
     elif settings.task:
         parts.append(_facts(LABEL, _labels(columns, settings, read_class if settings.classes else parse.number)))
-    parts += [_facts(value_slot(name), columns.read(name, parse.number, ("values",))) for name in settings.values]
+    parts += [_facts(value_slot(name), columns.numbers(name, parse.number, ("values",))) for name in settings.values]
     if columns.layout.source.format == "debezium" and not carried:
         # A deleted row comes with the values that it had.
         parts[1:] = [part.where(~np.isin(part.row, parts[0].row)) for part in parts[1:]]
     if not carried:
         parts.append(_empty_outcomes(columns, settings, np.concatenate([part.row for part in parts])))
-    row, slot, value = (np.concatenate(column) for column in zip(_facts(NOTHING, []), *parts, strict=True))
+    row, slot, value = (np.concatenate(column) for column in zip(_facts(NOTHING, np.empty(0)), *parts, strict=True))
     order = np.argsort(row, kind="stable")
     return Facts(row[order], slot[order], value[order])
 
 
-def _labels(columns: Columns, settings: ModelSettings, read: Callable[[Any], Any]) -> list[Any]:
+def _labels(columns: Columns, settings: ModelSettings, read: Callable[[Any], Any]) -> Floats:
     rule = settings.outcomes.label
     if isinstance(rule, dict):
-        return columns.read("label", partial(_mapped, {parse.spelling(text): to for text, to in rule.items()}, read))
+        return columns.numbers("label", partial(_mapped, {parse.spelling(text): to for text, to in rule.items()}, read))
     if rule is None or columns.layout.kind == "prediction":
-        return columns.read("label", read)
-    return [None if retracts else read(rule) for retracts in columns.read("retract", parse.flag)]
+        return columns.numbers("label", read)
+    return np.where(_retracts(columns), np.nan, np.array(read(rule), np.float64))
+
+
+def _retracts(columns: Columns) -> Bools:
+    return np.asarray(columns.numbers("retract", parse.flag) == 1)
 
 
 def _mapped(meanings: dict[str | float, str | None], read: Callable[[Any], Any], value: Any) -> Any:
@@ -62,8 +66,7 @@ def _mapped(meanings: dict[str | float, str | None], read: Callable[[Any], Any],
         raise ValueError(f"{error}, nor a key of `outcomes.label`") from None
 
 
-def _facts(slot: int, values: list[Any]) -> Facts:
-    numbers = np.array(values, np.float64)
+def _facts(slot: int, numbers: Floats) -> Facts:
     row = np.flatnonzero(~np.isnan(numbers))
     return Facts(row, np.full(len(row), slot, np.uint64), numbers[row])
 

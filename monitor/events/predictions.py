@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from monitor.arrays import Array, Bools, Floats
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
@@ -30,7 +31,7 @@ class Outputs:
         return +Counter({kind: int(np.count_nonzero(marked & kept)) for kind, marked in self.irregular.items()})
 
 
-def read_outputs(columns: Columns, settings: ModelSettings, versions: list[str], read_class: ClassReader) -> Outputs:
+def read_outputs(columns: Columns, settings: ModelSettings, versions: pa.Array, read_class: ClassReader) -> Outputs:
     match settings.task:
         case "binary":
             return _binary(columns, settings, versions, read_class)
@@ -39,10 +40,10 @@ def read_outputs(columns: Columns, settings: ModelSettings, versions: list[str],
         case "ranking":
             return _ranking(columns, max(settings.k))
         case "regression":
-            value = _floats(columns.read("prediction", parse.number))
+            value = columns.numbers("prediction", parse.number)
             _require(columns, ~np.isnan(value), "prediction")
             return Outputs(np.full(len(columns), NO_CLASS), value[:, None])
-    return Outputs(np.full(len(columns), NO_CLASS), _floats(columns.read("score", parse.number))[:, None])
+    return Outputs(np.full(len(columns), NO_CLASS), columns.numbers("score", parse.number)[:, None])
 
 
 def _floats(values: list[Any]) -> Floats:
@@ -55,19 +56,21 @@ def _require(columns: Columns, present: Bools, *names: str) -> None:
         columns.refuse(row, "missing_output", f"the prediction has no {wanted}")
 
 
-def _binary(columns: Columns, settings: ModelSettings, versions: list[str], read_class: ClassReader) -> Outputs:
+def _binary(columns: Columns, settings: ModelSettings, versions: pa.Array, read_class: ClassReader) -> Outputs:
     scale, thresholds = settings.scale, settings.threshold
-    score = _floats(columns.read("score", parse.number))
+    score = columns.numbers("score", parse.number)
     for row in np.flatnonzero((score < scale.low) | (score > scale.high)).tolist():
         wanted = (
             "a probability from 0 to 1; for other scores, set `scores`" if scale.is_probability else "within `scores`"
         )
         columns.refuse(row, "bad_score", f"{columns.place('score')}: {score[row]} is not {wanted}")
-    named = _floats(columns.read("prediction", read_class))
+    named = columns.numbers("prediction", read_class)
     by_score = np.isnan(named)
     _require(columns, ~(by_score & np.isnan(score)), "score", "prediction")
     fallback = thresholds.get(DEFAULT_VERSION)
-    threshold = _floats([thresholds.get(version, fallback) for version in versions])
+    encoded = versions.dictionary_encode()
+    threshold = _floats([thresholds.get(version, fallback) for version in encoded.dictionary.to_pylist()])
+    threshold = threshold[np.asarray(encoded.indices)]
     served = np.where(by_score, score >= np.nan_to_num(threshold, nan=scale.middle), named)
     return Outputs(served, score[:, None], {"versions_without_threshold": by_score & np.isnan(threshold)})
 
@@ -96,7 +99,7 @@ def _multiclass(columns: Columns, classes: tuple[str, ...], read_class: ClassRea
 
     given = ~np.isnan(probabilities).all(axis=1)
     probabilities = np.clip(np.nan_to_num(probabilities), 0, 1)
-    named = _floats(columns.read("prediction", read_class))
+    named = columns.numbers("prediction", read_class)
     _require(columns, probabilities.any(axis=1) | ~np.isnan(named), "probabilities", "prediction")
     served = np.where(np.isnan(named), probabilities.argmax(axis=1), named)
     sound = np.abs(probabilities.sum(axis=1) - 1) <= SUM_TOLERANCE

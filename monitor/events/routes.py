@@ -85,12 +85,14 @@ class Router:
 
     def _by_name(self, documents: dict[int, Document], models: list[str], kind: Kind) -> dict[str, dict[int, Document]]:
         """Models may keep their name in different fields. The first such field that names one of them decides."""
-        names = [""] * len(documents)
         layouts = [self.layouts[name, kind] for name in models] or [Layout(ModelSettings(), kind)]
-        for layout in {layout.paths("model"): layout for layout in layouts}.values():
-            found = _names(Columns(list(documents.values()), layout))
+        distinct = {layout.paths("model"): layout for layout in layouts}.values()
+        names, *others = (_names(Columns(list(documents.values()), layout)) for layout in distinct)
+        for found in others:
             names = [known if known in models or not new else new for known, new in zip(names, found, strict=True)]
         only = models[0] if len(models) == 1 else ""
+        if len(set(names)) == 1:
+            return {names[0] or only: documents}
         by_name: dict[str, dict[int, Document]] = defaultdict(dict)
         for (at, document), name in zip(documents.items(), names, strict=True):
             by_name[name or only][at] = document
@@ -98,4 +100,7 @@ class Router:
 
 
 def _names(columns: Columns) -> list[str]:
-    return [value if type(value) is str else "" if value is None else str(value) for value in columns.raw("model")]
+    values = columns.raw("model")
+    if values.count(None) == len(values):
+        return [""] * len(values)
+    return [value if type(value) is str else "" if value is None else str(value) for value in values]

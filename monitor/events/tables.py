@@ -1,6 +1,6 @@
 """One model's events, from objects to Arrow tables."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -36,24 +36,25 @@ class ModelDecoder:
         facts = read_facts(columns, self.settings, self._read_class, carried)
 
         # A row of a file that needs no join needs no id.
-        whole = carried and arrivals is None and None in ids
+        nameless = [] if all(ids) else [row for row, found in enumerate(ids) if found is None]
+        whole = carried and arrivals is None and nameless
         needless = self._has_its_outcome(columns) if whole else np.zeros(len(columns), bool)
-        for row in [row for row, found in enumerate(ids) if found is None]:
+        for row in nameless:
             if not needless[row]:
                 columns.refuse(row, "missing_id", f"the {kind} has no {columns.place('id')}")
             ids[row] = f"{_ID_SEPARATOR}{places[row]}"
-        keys = np.frombuffer(b"".join([xxhash.xxh3_128_digest(str(found).encode()) for found in ids]), "<u8")
+        keys = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
         shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
 
         if not carried:
             shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": _hashes(columns, "event_id")}
             return Events(facts=_fact_table(facts, shared, _kept(columns), carried))
 
-        versions = [found or DEFAULT_VERSION for found in columns.read("version", parse.version)]
+        versions = _names(columns, "version").fill_null(DEFAULT_VERSION)
         outputs = read_outputs(columns, self.settings, versions, self._read_class)
         table: dict[str, Any] = shared | _timed(ts, arrivals)
-        table["version"] = pa.array(versions, pa.string())
-        table["arm"], table["unit"] = _arms(columns, table["version"]), _hashes(columns, "unit")
+        table["version"], table["arm"] = versions, pc.coalesce(_names(columns, "arm"), versions)
+        table["unit"] = _hashes(columns, "unit")
         table["served"] = outputs.served.astype(np.int16)
         table["output"] = pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1])
         for at, name in enumerate(self.settings.segments):
@@ -68,7 +69,7 @@ class ModelDecoder:
         outputs.irregular["unreadable_features"] = unreadable
         kept = _kept(columns)
         shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
-        predictions = pa.table(table).filter(kept) if kept.any() else None
+        predictions = pa.table(table) if kept.all() else pa.table(table).filter(kept) if kept.any() else None
         return Events(predictions, _fact_table(facts, shared, kept, carried), outputs.count_irregular(kept))
 
     def _has_its_outcome(self, columns: Columns) -> Bools:
@@ -88,10 +89,10 @@ def read_ids(columns: Columns) -> list[str | None]:
     return [None if None in row else _ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
-def _arms(columns: Columns, versions: pa.Array) -> pa.Array:
-    if columns.lacks("arm"):
-        return versions
-    return pc.coalesce(pa.array(columns.read("arm", parse.version), pa.string()), versions)
+def _names(columns: Columns, field: str) -> pa.Array:
+    if columns.lacks(field):
+        return pa.nulls(len(columns), pa.string())
+    return pa.array(columns.read(field, parse.version), pa.string())
 
 
 def _hashes(columns: Columns, name: str) -> Array:
@@ -102,10 +103,12 @@ def _hashes(columns: Columns, name: str) -> Array:
 
 
 def _times(columns: Columns, name: str, latest: int) -> Ints:
-    times = np.array(
-        [NO_TIME if found is None else found for found in columns.read(name, instants.reader(columns.layout.time))],
-        np.int64,
-    )
+    if columns.lacks(name):
+        return np.full(len(columns), NO_TIME)
+    times = instants.column(columns.raw(name), columns.layout.time)
+    if times is None:
+        read = columns.read(name, instants.reader(columns.layout.time))
+        times = np.array([NO_TIME if found is None else found for found in read], np.int64)
     for row in np.flatnonzero(times > latest).tolist():
         detail = f"{columns.place(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
         columns.refuse(row, "future_ts", detail)

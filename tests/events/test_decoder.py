@@ -2,12 +2,15 @@
 
 import math
 import time
+from datetime import datetime
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor.config.model import EVENT_FIELDS, ModelSettings
+from monitor.config.source import Time
+from monitor.events import instants
 from monitor.events.decoder import Decoder
 from tests.driver import START, Driver, column, records
 
@@ -183,3 +186,36 @@ def test_any_event_is_either_taken_or_rejected(task, kind, table, changes):
     batch = decode([GOOD | change for change in changes], kind, task=task, segments="c", values="tip")
     rejected = [int(reject.origin.split()[1]) for reject in batch.rejects]
     assert sorted([*set(column(batch, "place", table)), *rejected]) == list(range(len(changes)))
+
+
+def _iso_texts(offsets):
+    years = st.integers(1890, 2300) | st.integers(2020, 2030)
+    times = st.builds(lambda time, year: time.replace(year=year, day=min(time.day, 28)), st.datetimes(), years)
+    spelt = st.builds(datetime.isoformat, times, st.sampled_from("T "), st.sampled_from(["minutes", "auto"]))
+    return st.builds(str.__add__, spelt, st.sampled_from(offsets))
+
+
+@given(
+    st.one_of(
+        st.lists(times, min_size=1, max_size=4)
+        for times in (
+            _iso_texts(["Z", "+05:30", "-0800", "+02"]),
+            _iso_texts(["", "789"]),
+            _iso_texts(["", "Z", "789Z", "+24:00"]),
+            *(st.integers(10**size // 2000, 10**size * 2) for size in (11, 14, 17, 19)),
+            *(st.floats(10**size / 2000, 10**size * 2) for size in (11, 14, 17)),
+        )
+    ),
+    st.sampled_from([None, "Asia/Tokyo"]),
+)
+@settings(max_examples=500)
+def test_a_column_of_times_reads_as_each_does_alone(values, zone):
+    found = instants.column(values, Time(zone=zone))
+    assert found is None or found.tolist() == [*map(instants.reader(Time(zone=zone)), values)]
+
+
+@pytest.mark.parametrize(
+    "noon", ["2026-03-01T12:00:00Z", "2026-03-01 12:00:00.000000000", NOON, NOON * 1000, NOON * 10**9, float(NOON)]
+)
+def test_the_usual_times_are_read_as_a_column(noon):
+    assert instants.column([noon] * 2, Time()).tolist() == [NOON * 10**6] * 2
