@@ -2,6 +2,7 @@ PYTHON ?= python3
 ARGS ?=
 
 VENV := .venv
+PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -29,8 +30,8 @@ kafka: $(VENV)/.installed ## Run a Kafka broker on loopback until Ctrl-C
 dashboards: $(VENV)/.installed-dev ## Rewrite dashboards/json/
 	$(BIN)/python -m dashboards
 
-bench: $(VENV)/.installed-dev ## Measure the engine
-	$(BIN)/python -m benchmarks.engine $(ARGS)
+bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Measure speed and size beside River and Quix Streams; ARGS name parts
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-alerts: $(VENV)/.installed ## Count false alerts, and time true ones
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.alerts $(ARGS)
@@ -60,6 +61,11 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
+	@touch $@
+
+$(PEERS)/.installed: benchmarks/speed/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip

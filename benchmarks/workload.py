@@ -1,44 +1,91 @@
-"""A binary model's events as JSON bytes: UUID ids, 8 features, 50 segment values, and labels out of order."""
+"""A binary model's events as JSON bytes: UUID ids, 8 features, 50 segment values, and labels out of order.
 
-import json
+An event follows from its number alone, so that ten million of them take no memory until they are asked for.
+"""
+
 import uuid
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.special import ndtri
 
-from monitor.arrays import Ints
-from monitor.times import DAY, SECOND, iso
+from monitor.arrays import Floats, Ints
+from monitor.events.batch import Records
+from monitor.join.records import mix
+from monitor.times import DAY, SECOND
 
 START = 20_454 * DAY
-PREDICTIONS_PER_SECOND = 1000
-MEAN_DELAY = 60 * SECOND
-MODEL = {"task": "binary", "features": {f"x{which}": "numeric" for which in range(8)}, "segments": ["country"]}
+FEATURES, SEGMENT_VALUES = 8, 50
+MODEL = {"task": "binary", "features": {f"x{n}": "numeric" for n in range(FEATURES)}, "segments": ["country"]}
+_DASHES = [len(part) for part in str(uuid.UUID(int=0)).split("-")]
 
 
-@dataclass(frozen=True)
-class Stream:
-    payloads: list[bytes]
-    arrivals: Ints  # ascending
+def _bits(numbers: Ints, purpose: int) -> np.ndarray:
+    return mix(mix(numbers.astype(np.uint64)) + np.uint64(purpose))
 
 
-def streams(size: int, seed: int = 0) -> tuple[Stream, Stream]:
-    """`size` predictions, and an outcome for each."""
-    random = np.random.default_rng(seed)
-    ids = [str(uuid.UUID(bytes=random.bytes(16))) for _ in range(size)]
-    made = START + np.arange(size) * (SECOND // PREDICTIONS_PER_SECOND)
-    known = made + random.exponential(MEAN_DELAY, size).astype(np.int64)
-    scores = random.beta(1, 4, size)
-    labels = (random.random(size) < scores).astype(int).tolist()
-    features, countries = random.normal(size=(size, 8)).round(4), random.integers(50, size=size)
+def _uniform(numbers: Ints, purpose: int) -> Floats:
+    return ((_bits(numbers, purpose) >> np.uint64(12)) + 0.5) / 2**52
 
-    def prediction(at: int) -> dict[str, object]:
-        named = {f"x{which}": value for which, value in enumerate(features[at].tolist())}
-        named["country"] = f"c{countries[at]}"
-        return {"id": ids[at], "ts": iso(int(made[at])), "score": float(scores[at]), "features": named}
 
-    order = np.argsort(known)
-    outcomes = [{"id": ids[at], "ts": iso(int(known[at])), "label": labels[at]} for at in order.tolist()]
-    return (
-        Stream([json.dumps(prediction(at)).encode() for at in range(size)], made),
-        Stream([json.dumps(outcome).encode() for outcome in outcomes], known[order]),
+def ids(numbers: Ints) -> pa.Array:
+    digits = np.frombuffer(np.column_stack([_bits(numbers, 0), _bits(numbers, 1)]).tobytes().hex().encode(), np.uint8)
+    dashed = np.insert(digits.reshape(-1, 32), np.cumsum(_DASHES[:-1]), ord("-"), axis=1)
+    return pa.array(dashed.view("S36").ravel()).cast(pa.string())
+
+
+def scores(numbers: Ints) -> Floats:
+    """Beta(1, 4)."""
+    return 1 - _uniform(numbers, 2) ** 0.25
+
+
+def _json(*parts: object) -> list[bytes]:
+    texts = [part if isinstance(part, str) else pa.array(part).cast(pa.string()) for part in parts]
+    return pc.binary_join_element_wise(*texts, "").cast(pa.binary()).to_pylist()
+
+
+def _head(numbers: Ints, times: Ints) -> list[object]:
+    iso = pc.replace_substring(pa.array(times, pa.timestamp("us")).cast(pa.string()), " ", "T")
+    return ['{"id": "', ids(numbers), '", "ts": "', iso, 'Z", ']
+
+
+def predictions(numbers: Ints, times: Ints, features: int = FEATURES) -> list[bytes]:
+    values = [part for n in range(features) for part in (f'"x{n}": ', ndtri(_uniform(numbers, 10 + n)).round(4), ", ")]
+    country = (_uniform(numbers, 3) * SEGMENT_VALUES).astype(int)
+    return _json(
+        *_head(numbers, times),
+        '"score": ',
+        scores(numbers),
+        ', "features": {',
+        *values,
+        '"country": "c',
+        country,
+        '"}}',
     )
+
+
+def outcomes(numbers: Ints, times: Ints) -> list[bytes]:
+    return _json(*_head(numbers, times), '"label": ', (_uniform(numbers, 4) < scores(numbers)).astype(int), "}")
+
+
+def steady(
+    count: int, step: int, waiting: int = 0, apart: int = SECOND // 1000, start: int = START, features: int = FEATURES
+) -> Iterator[tuple[list[Records], int]]:
+    """`count` predictions, `step` at a time, and the time that each batch reaches.
+
+    Once `waiting` ids have no label, each batch labels as many as it adds, drawn at random from all that wait.
+    """
+    random, unlabelled = np.random.default_rng(0), np.arange(waiting, dtype=np.int32)
+    for first in range(0, count, step):
+        numbers = np.arange(first, min(first + step, count))
+        times = start + numbers * apart
+        batch = [Records("prediction", predictions(numbers, times, features), numbers, str, times)]
+        if len(due := numbers[numbers >= waiting]):
+            chosen = random.choice(waiting + len(due), len(due), replace=False)
+            labelled = np.concatenate([unlabelled[chosen[chosen < waiting]], due[chosen[chosen >= waiting] - waiting]])
+            unlabelled[chosen[chosen < waiting]] = np.setdiff1d(due, labelled)
+            known = np.full(len(due), times[-1])
+            batch.append(Records("outcome", outcomes(labelled, known), labelled, str, known))
+        yield batch, int(times[-1]) + 1

@@ -23,6 +23,7 @@ from monitor.cli import (
     simulate,
 )
 from monitor.daemon.health import VERSION
+from monitor.engine.runtime import suit_batches
 from monitor.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -71,6 +72,7 @@ def _start_logging() -> None:
 
 def main() -> None:
     _start_logging()
+    suit_batches()
     try:
         app(prog_name="model-monitor")
     except UserError as error:

@@ -21,12 +21,23 @@ def read_categories(columns: Columns, name: str) -> pa.Array:
     return pa.array(columns.read(name, parse.category, _UNDER), pa.string()).fill_null(MISSING)
 
 
-def read_numbers(columns: Columns, name: str) -> Floats:
-    values = columns.raw(name, _UNDER)
+def read_numbers(columns: Columns, names: list[str]) -> Floats:
+    """A row for each name. Where every event has them all as numbers, each event is visited once."""
+    with suppress(KeyError, ValueError, TypeError, OverflowError):
+        numbers = _limited(np.fromiter(columns.together(names, _UNDER), np.float64, len(columns) * len(names)))
+        return numbers.reshape(len(columns), len(names)).T.copy()
+    return np.array([_column(columns.raw(name, _UNDER)) for name in names])
+
+
+def _column(values: list[Any]) -> Floats:
     with suppress(ValueError, TypeError, OverflowError):
-        numbers = np.fromiter(values, np.float64, len(values))
-        return np.where(np.isinf(numbers), np.nan, np.clip(numbers, -LARGEST, LARGEST))
+        return _limited(np.fromiter(values, np.float64, len(values)))
     return np.array([_number(value) for value in values], np.float64)
+
+
+def _limited(numbers: Floats) -> Floats:
+    numbers[np.isinf(numbers)] = np.nan
+    return numbers.clip(-LARGEST, LARGEST, out=numbers)
 
 
 def _number(value: Any) -> float | None:

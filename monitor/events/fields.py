@@ -1,7 +1,8 @@
 """Where a model's fields are in its events, and reading them a column at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from operator import itemgetter
 from types import NoneType
 from typing import Any, TypeVar
@@ -85,6 +86,14 @@ class Columns:
                     for inner, value in zip(self._holders(holder), found, strict=True)
                 ]
         return self.or_default(name, found, absent)
+
+    def together(self, names: list[str], under: tuple[str, ...]) -> Iterator[Any]:
+        """What `raw` gives for those names, event by event. Raises KeyError or TypeError if they are apart."""
+        holders = [key for key in self._keys if key.partition(".")[0] in under]
+        usual = all(self.layout.paths(name) == steps(name) and not self.layout.is_moved(name) for name in names)
+        if len(names) < 2 or not usual or (holders and under[0] not in holders) or self.layout.source.format != "plain":
+            raise KeyError(names)
+        return chain.from_iterable(map(itemgetter(*names), self._holders(under[0]) if holders else self.documents))
 
     def or_default(self, name: str, found: list[Any], absent: object = None) -> list[Any]:
         """Fills the gaps with what the events' envelopes offer."""

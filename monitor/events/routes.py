@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from monitor.config.model import ModelSettings
 from monitor.events import parse
@@ -87,6 +88,11 @@ class Router:
         """Models may keep their name in different fields. The first such field that names one of them decides."""
         layouts = [self.layouts[name, kind] for name in models] or [Layout(ModelSettings(), kind)]
         distinct = {layout.paths("model"): layout for layout in layouts}.values()
+        if len(models) == 1 and layouts[0].paths("model") == ("model",):
+            # The usual case, which needs no look at the events' other keys.
+            named = list(map(dict.get, documents.values(), repeat("model")))
+            if len(named) in (named.count(None), named.count(models[0])):
+                return {models[0]: documents} if documents else {}
         names, *others = (_names(Columns(list(documents.values()), layout)) for layout in distinct)
         for found in others:
             names = [known if known in models or not new else new for known, new in zip(names, found, strict=True)]

@@ -59,14 +59,11 @@ class ModelDecoder:
         table["output"] = pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1])
         for at, name in enumerate(self.settings.segments):
             table[f"segment_{at}"] = read_categories(columns, name)
-        unreadable = np.zeros(len(columns), bool)
-        for at, (name, of_kind) in enumerate(self.settings.features.items()):
-            if of_kind == "numeric":
-                table[f"feature_{at}"] = numbers = read_numbers(columns, name)
-                unreadable |= numbers == UNREADABLE
-            else:
-                table[f"feature_{at}"] = read_categories(columns, name)
-        outputs.irregular["unreadable_features"] = unreadable
+        numeric = [name for name, of_kind in self.settings.features.items() if of_kind == "numeric"]
+        numbers = read_numbers(columns, numeric).reshape(len(numeric), len(columns))
+        for at, name in enumerate(self.settings.features):
+            table[f"feature_{at}"] = numbers[numeric.index(name)] if name in numeric else read_categories(columns, name)
+        outputs.irregular["unreadable_features"] = np.any(numbers == UNREADABLE, axis=0)
         kept = _kept(columns)
         shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
         predictions = pa.table(table) if kept.all() else pa.table(table).filter(kept) if kept.any() else None

@@ -1,19 +1,21 @@
-"""Finding records by id: immutable runs sorted by the id's hash. The journal can rebuild them at any time."""
+"""Finding records by id: immutable runs, each with its ids' hashes in order. The journal can rebuild them."""
 
-import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from monitor.arrays import Array, Ints, expand, firsts, stack
+from monitor.join.shelf import Shelf, bounds, mapped
 
 SPILL_BYTES = 8 << 20
-"""A run this large moves from the heap to a mapped scratch file."""
+"""A run this large moves from the heap to mapped scratch files."""
 SEAL_BYTES = 64 << 20
-"""A run this large is merged no further, which bounds both the cost of a merge and the time until it expires."""
-_FILTER_BITS_PER_RECORD = 16
+"""Such runs become one when they are this large together. It is merged no further, so that it expires in time."""
+_POSITION = np.uint64((1 << 24) - 1)
+_RECORDS_PER_FILTER_WORD = 6
 
 
 class Keys(NamedTuple):
@@ -36,68 +38,96 @@ class Keys(NamedTuple):
         return cls(hi[order[first]], lo[order[first]]), entry
 
 
+def _marks(hi: Array) -> Array:
+    """Each hash's three bits in its word of a blocked Bloom filter (Putze, Sanders and Singler, 2007)."""
+    first, second, third = (np.uint64(1) << (hi >> np.uint64(shift) & np.uint64(63)) for shift in (24, 30, 36))
+    marks: Array = first | second | third
+    return marks
+
+
 @dataclass(frozen=True)
 class _Run:
-    records: Array
-    hi: Array
-    present: Array  # a bit for each prefix of `hi`, which spares most searches for ids that are not here
+    records: Array | Shelf  # as they came
+    order: Array  # sorted: each record's `hi`, with its position in place of the low bits
+    present: Array  # the filter, which spares nearly all searches for ids that are not here
     shift: np.uint64
     expires: int
 
-    def find(self, keys: Keys) -> tuple[Ints, Array]:
-        prefix = (keys.hi >> self.shift).view(np.int64)
-        maybe = np.flatnonzero(self.present[prefix >> 3] >> (prefix & 7) & 1)
+    @classmethod
+    def of(cls, records: Array | Shelf, hi: Array, expires: int, scratch: Path) -> "_Run":
+        order = hi & ~_POSITION | np.arange(len(hi), dtype=np.uint64)
+        order.sort()
+        bits = max((len(order) // _RECORDS_PER_FILTER_WORD).bit_length(), 1)
+        shift, present = np.uint64(64 - bits), np.zeros(1 << bits, np.uint64)
+        np.bitwise_or.at(present, (order >> shift).view(np.int64), _marks(order))
+        order = mapped([order], order.dtype, scratch) if isinstance(records, Shelf) else order
+        return cls(records, order, present, shift, expires)
+
+    def find(self, hi: Array, marks: Array) -> tuple[Ints, Array] | None:
+        maybe = np.flatnonzero(self.present.take((hi >> self.shift).view(np.int64)) & marks == marks)
         if not len(maybe):
-            return maybe, self.records[:0]
-        hi = keys.hi[maybe]
-        owner, at = expand(self.hi.searchsorted(hi), self.hi.searchsorted(hi, side="right"))
-        return maybe[owner], self.records.take(at)
+            return None
+        low, high = hi[maybe] & ~_POSITION, hi[maybe] | _POSITION
+        owner, at = expand(self.order.searchsorted(low), self.order.searchsorted(high, side="right"))
+        return (maybe[owner], self.records.take((self.order[at] & _POSITION).view(np.int64))) if len(at) else None
 
 
 class Index:
     def __init__(self, dtype: np.dtype, scratch: Path) -> None:
         self._dtype = dtype
         self._scratch = scratch
-        self._runs: list[_Run] = []
+        self._sealed: list[_Run] = []
+        self._spilled: list[_Run] = []
+        self._fresh: list[_Run] = []
 
     def find(self, keys: Keys, clock: int) -> tuple[Ints, Array]:
         """Every record of these ids that has not expired, with its entry."""
-        hits = [hit for run in self._runs if len((hit := run.find(keys))[0])]
+        marks = _marks(keys.hi)
+        hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.hi, marks))]
         if not hits:
             return np.empty(0, np.int64), np.empty(0, self._dtype)
         entries, found = zip(*hits, strict=True)
         entry, records = np.concatenate(entries), stack(found)
-        wanted = (records["lo"] == keys.lo[entry]) & (records["expires"] > clock)
+        wanted = (records["hi"] == keys.hi[entry]) & (records["lo"] == keys.lo[entry]) & (records["expires"] > clock)
         return entry[wanted], records.compress(wanted)
 
     def add(self, records: Array, clock: int) -> None:
         parts, size = [records], len(records)
-        while self._runs and len(self._runs[-1].hi) <= 2 * size and self._runs[-1].records.nbytes < SEAL_BYTES:
-            parts.append(self._runs.pop().records)
-            size += len(parts[-1])
-        records = stack(parts)
-        order = np.argsort(records["hi"], kind="stable")
-        order = order[(records["expires"] > clock)[order]]
-        if len(order):
-            self._runs.append(self._run(records.take(order)))
+        while self._fresh and len(self._fresh[-1].order) <= 2 * size:
+            parts.insert(0, cast(Array, self._fresh.pop().records))
+            size += len(parts[0])
+        records = _unexpired(stack(parts), clock)
+        if records.nbytes >= SPILL_BYTES:
+            self._spilled.append(self._shelved([records], bounds(records)))
+        elif len(records):
+            self._fresh.append(_Run.of(records, records["hi"], int(records["expires"].max()), self._scratch))
+        if sum(len(run.order) for run in self._spilled) * self._dtype.itemsize >= SEAL_BYTES:
+            self._seal()
 
     def expire(self, clock: int) -> None:
-        self._runs = [run for run in self._runs if run.expires > clock]
+        for runs in (self._sealed, self._spilled, self._fresh):
+            runs[:] = [run for run in runs if run.expires > clock]
 
-    def _run(self, records: Array) -> _Run:
-        hi = records["hi"].copy()
-        bits = (len(hi) * _FILTER_BITS_PER_RECORD // 2).bit_length()
-        shift = np.uint64(64 - bits)
-        present = np.zeros(1 << bits, bool)
-        present[(hi >> shift).view(np.int64)] = True
-        expires = int(records["expires"].max())
-        if records.nbytes >= SPILL_BYTES:
-            records, hi = self._spilled(records), self._spilled(hi)
-        return _Run(records, hi, np.packbits(present, bitorder="little"), shift, expires)
+    def _seal(self) -> None:
+        """One part at a time is on the heap."""
+        extremes = bounds(stack([cast(Shelf, run.records).bounds for run in self._spilled]))
+        parts = (run.records.take(np.arange(len(run.order))) for run in self._spilled)
+        self._sealed.append(self._shelved(parts, extremes))
+        self._spilled.clear()
 
-    def _spilled(self, array: Array) -> Array:
-        # The file has no name, so it goes with its mapping, even if the process is killed.
-        with tempfile.TemporaryFile(dir=self._scratch) as file:
-            array.tofile(file)
-            file.flush()
-            return np.asarray(np.memmap(file, array.dtype, "r"))
+    def _shelved(self, parts: Iterable[Array], extremes: Array) -> _Run:
+        hashes, expiries = [], []
+
+        def noted() -> Iterator[Array]:
+            for part in parts:
+                hashes.append(part["hi"].copy())
+                expiries.append(int(part["expires"].max()))
+                yield part
+
+        shelf = Shelf(noted(), extremes, self._scratch)
+        return _Run.of(shelf, np.concatenate(hashes), max(expiries), self._scratch)
+
+
+def _unexpired(records: Array, clock: int) -> Array:
+    alive = records["expires"] > clock
+    return records if alive.all() else records.compress(alive)

@@ -23,14 +23,19 @@ _codec = _Codec()
 
 
 def pack_records(records: Array) -> bytes:
-    """In numpy's own format, which names the fields, so that later records may have more."""
-    buffer = io.BytesIO()
-    np.save(buffer, records, allow_pickle=False)
-    return _codec.compress(buffer.getvalue())
+    """An empty array in numpy's own format names the fields, so that later records may have more.
+
+    Then come the first bytes of all the records, their second bytes, and so on, which compress better and faster.
+    """
+    header = io.BytesIO()
+    np.save(header, records[:0], allow_pickle=False)
+    return _codec.compress(header.getvalue() + records.view(np.uint8).reshape(-1, records.itemsize).T.tobytes())
 
 
 def unpack_records(block: bytes) -> Array:
-    records: Array = np.load(io.BytesIO(_codec.decompress(block)), allow_pickle=False)
+    content = io.BytesIO(_codec.decompress(block))
+    dtype = np.load(content, allow_pickle=False).dtype
+    records: Array = np.frombuffer(content.read(), np.uint8).reshape(dtype.itemsize, -1).T.flatten().view(dtype)
     return records
 
 

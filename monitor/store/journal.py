@@ -50,7 +50,7 @@ class Journal:
             self._unsaved += [conform(unpack_records(block), self._dtype) for block in connection.scalars(taken)]
             self._small.clear()
         records = stack(self._unsaved)
-        records = records[records["expires"] > clock]
+        records = records.compress(records["expires"] > clock)
         self._unsaved.clear()
         if len(records):
             row = {"size": len(records), "expires": int(records["expires"].max()), "block": pack_records(records)}

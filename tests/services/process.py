@@ -30,6 +30,10 @@ class Process:
     def exit_status(self) -> int | None:
         return self._child.poll()
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     def signal(self, number: int) -> None:
         self._child.send_signal(number)
 

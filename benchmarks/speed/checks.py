@@ -1,0 +1,91 @@
+"""Rounds of checks in a real daemon: 20 models with 50 segment values, 20 features and 30 days of history each."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from time import monotonic, sleep
+
+import numpy as np
+import requests
+import sqlalchemy as sql
+
+from benchmarks import workload
+from benchmarks.speed.measuring import memory, take
+from monitor.config.model import ModelSettings
+from monitor.engine.engine import Engine
+from monitor.events.decoder import Decoder
+from monitor.store import schema
+from monitor.store.database import Database
+from monitor.times import DAY, HOUR, SECOND, now
+from tests.running import Daemon, parse_series
+
+MODELS = [f"m{number}" for number in range(20)]
+FEATURES, DAYS, PER_HOUR = 20, 30, 2000
+MODEL = workload.MODEL | {"features": {f"x{number}": "numeric" for number in range(FEATURES)}}
+SCRAPE_EVERY_SECONDS = 0.5
+
+
+def make_history(folder: Path) -> None:
+    """Of one model, checked seldom to save time, and then copied under each name."""
+    models = {"m": ModelSettings.model_validate(MODEL | {"check_every": "12h"})}
+    with Database(folder) as database:
+        decoder, engine = Decoder(models), Engine(models, database)
+        count, apart = DAYS * 24 * PER_HOUR, HOUR // PER_HOUR
+        for parts, until in workload.steady(count, PER_HOUR // 2, 100, apart, now() - DAYS * DAY, FEATURES):
+            take(engine, decoder, parts, until)
+        for table in (schema.journal, schema.changes, schema.buckets, schema.documents):
+            columns = [column for column in table.c if column.name not in ("id", "model")]
+            for name in MODELS:
+                copy = sql.select(sql.literal(name), *columns).filter_by(model="m")
+                database.connection.execute(table.insert().from_select([table.c.model, *columns], copy))
+            database.connection.execute(table.delete().filter_by(model="m"))
+        database.commit()
+
+
+def send(daemon: Daemon, first: int, count: int) -> None:
+    numbers, times = np.arange(first, first + count), np.full(count, now())
+    sides = {
+        "predictions": workload.predictions(numbers, times, FEATURES),
+        "outcomes": workload.outcomes(numbers, times),
+    }
+    for route, payloads in sides.items():
+        lines = [b'{"model": "%s", %s' % (name.encode(), each[1:]) for name in MODELS for each in payloads]
+        headers = {"Content-Type": "application/x-ndjson"}
+        requests.post(f"{daemon.url}/v1/{route}", b"\n".join(lines), headers=headers, timeout=120).raise_for_status()
+
+
+def watch(daemon: Daemon, rounds: int) -> None:
+    """The first round after a start measures the baselines, and is shown like the others."""
+    scrapes, before, first = [], (0.0, 0.0), DAYS * 24 * PER_HOUR
+    while rounds:
+        sleep(SCRAPE_EVERY_SECONDS)
+        began = monotonic()
+        text = daemon.get("/metrics").text
+        scrapes.append(monotonic() - began)
+        series = parse_series("\n".join(line for line in text.splitlines() if "_check_duration_" in line))
+        count, seconds = (series[f"check_duration_seconds_{part}"][0][1] for part in ("count", "sum"))
+        if count > before[0] and count % len(MODELS) == 0:
+            done = (count - before[0]) / len(MODELS)
+            print(f"{(seconds - before[1]) / done:.2f} s a round, in {done:.0f} since the line before", flush=True)
+            before, rounds = (count, seconds), rounds - 1
+            send(daemon, first := first + PER_HOUR, PER_HOUR * 60 * SECOND // HOUR)
+    print(
+        f"{len(scrapes)} scrapes of {len(text) / 1e6:.1f} MB: median {np.median(scrapes):.2f} s, most {max(scrapes):.2f} s"
+    )
+    print(f"Heap {memory('RssAnon', daemon.process.pid):.0f} MB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        make_history(Path(scratch, "state"))
+        running = Daemon(Path(scratch), {"models": dict.fromkeys(MODELS, MODEL)})
+        started = monotonic()
+        running.process.start()
+        print(f"The daemon answers {monotonic() - started:.0f} s after its start")
+        try:
+            watch(running, options.rounds)
+        finally:
+            running.process.kill()

@@ -1,0 +1,82 @@
+"""The engine from JSON bytes to a durable commit, in turns with River, while ten million ids wait for a label."""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+from time import monotonic, process_time
+
+from benchmarks import workload
+from benchmarks.speed.measuring import decoded, disk, memory, peers, take
+from monitor.config.model import ModelSettings
+from monitor.engine.engine import Engine
+from monitor.engine.runtime import suit_batches
+from monitor.events.decoder import Decoder
+from monitor.report.build import build_report
+from monitor.store.database import Database
+from monitor.times import HOUR, SECOND, floor, now
+from tests.running import Daemon
+from tests.services.process import answers
+from tests.services.waiting import wait_for
+
+
+def race(folder: Path, waiting: int, count: int, step: int) -> None:
+    models = {"m": ModelSettings.model_validate(workload.MODEL)}
+    seconds: Counter[str] = Counter()
+    start, heap = floor(now() - (waiting + count) * SECOND // 1000, HOUR), 0.0
+    with Database(folder) as database, peers() as peer:
+        decoder, engine = Decoder(models), Engine(models, database)
+        for parts, until in workload.steady(waiting + count, step, waiting, start=start):
+            if len(parts) == 1:
+                take(engine, decoder, parts, until)
+                peer(
+                    "river_waits", workload.ids(parts[0].places).to_pylist(), workload.scores(parts[0].places).tolist()
+                )
+                continue
+            seconds["River"] += peer("river", *(records.payloads for records in parts))
+            began = process_time()
+            batch = decoded(decoder, parts)
+            read = process_time()
+            engine.ingest(batch, until)
+            joined = process_time()
+            engine.commit()
+            ended = process_time()
+            seconds.update({"engine": ended - began, "  decode": read - began})
+            seconds.update({"  join, count, check": joined - read, "  commit": ended - joined})
+            heap = max(heap, memory("RssAnon"))
+        total = build_report(engine)["models"]["m"]["versions"]["default"]["total"]
+        assert (total["predictions"], total["labelled"]) == (waiting + count, count)
+        stored, scratch = (size / (waiting + count) for size in disk(folder))
+        print(f"{waiting:,} ids waiting; {2 * count:,} events in batches of {2 * step:,}")
+        for stage, spent in seconds.items():
+            print(
+                f"{stage:22}{2 * count / spent:12,.0f} events a CPU-second{seconds['River'] / spent:8.2f} times River"
+            )
+        print(f"Heap {heap:.0f} MB at most, resident {memory('VmRSS'):.0f} MB")
+        print(f"Disk for each id: {stored:.1f} bytes stored + {scratch:.1f} of index = {stored + scratch:.1f}")
+
+
+def restart(folder: Path) -> None:
+    daemon = Daemon(folder, {"models": {"m": workload.MODEL}})
+    began = monotonic()
+    daemon.process.start()
+    try:
+        wait_for(lambda: answers(f"{daemon.url}/-/ready"), "the daemon")
+        heap, resident = (memory(field, daemon.process.pid) for field in ("RssAnon", "VmRSS"))
+        print(
+            f"A daemon is ready in {monotonic() - began:.1f} s, with heap {heap:.0f} MB and resident {resident:.0f} MB"
+        )
+    finally:
+        daemon.process.kill()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--waiting", type=int, default=10_000_000)
+    parser.add_argument("--predictions", type=int, default=500_000, help="measured, with as many labels")
+    parser.add_argument("--batch", type=int, default=20_000, help="events per commit")
+    options = parser.parse_args()
+    suit_batches()
+    with tempfile.TemporaryDirectory() as scratch:
+        race(Path(scratch, "state"), options.waiting, options.predictions, options.batch // 2)
+        restart(Path(scratch))

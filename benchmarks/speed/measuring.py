@@ -1,0 +1,56 @@
+"""What the parts share. Memory and scratch files are read from /proc, so they need Linux."""
+
+import pickle
+import re
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from monitor.engine.engine import Engine
+from monitor.events.batch import Batch, Records
+from monitor.events.decoder import Decoder
+
+PEERS = [Path(__file__).parents[2] / ".venv-peers/bin/python", "-P", "-Wignore", Path(__file__).with_name("peers.py")]
+MEGABYTE = 1e6
+
+
+@contextmanager
+def peers() -> Iterator[Callable[..., Any]]:
+    """Gives a way to call a function of `peers.py` by name."""
+    with subprocess.Popen(PEERS, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def call(*name_and_arguments: Any) -> Any:
+            pickle.dump(name_and_arguments, process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+
+        yield call
+
+
+def decoded(decoder: Decoder, parts: list[Records]) -> Batch:
+    batch = Batch()
+    for records in parts:
+        batch.extend(decoder.decode(records))
+    return batch
+
+
+def take(engine: Engine, decoder: Decoder, parts: list[Records], until: int) -> None:
+    engine.ingest(decoded(decoder, parts), until)
+    engine.commit()
+
+
+def memory(field: str, pid: int | str = "self") -> float:
+    """In megabytes. RssAnon is the heap; VmRSS adds mapped files, which the system can take back; VmHWM is its peak."""
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / MEGABYTE
+
+
+def disk(folder: Path) -> tuple[int, int]:
+    """The bytes in the state folder's files, and in this process's scratch files there, which have no name."""
+    scratch = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if link.readlink().parent == folder and not link.stat().st_nlink:
+                scratch[link.stat().st_ino] = link.stat().st_size
+    return sum(path.stat().st_size for path in folder.iterdir()), sum(scratch.values())
