@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from itertools import product
 from pathlib import Path
 from time import monotonic, sleep
 
@@ -20,26 +21,28 @@ from monitor.times import DAY, HOUR, SECOND, now
 from tests.running import Daemon, parse_series
 
 MODELS = [f"m{number}" for number in range(20)]
-FEATURES, DAYS, PER_HOUR = 20, 30, 2000
+FEATURES, DAYS, PER_HOUR = 20, 30, 1000
 MODEL = workload.MODEL | {"features": {f"x{number}": "numeric" for number in range(FEATURES)}}
 SCRAPE_EVERY_SECONDS = 0.5
 
 
 def make_history(folder: Path) -> None:
-    """Of one model, checked seldom to save time, and then copied under each name."""
-    models = {"m": ModelSettings.model_validate(MODEL | {"check_every": "12h"})}
+    """Of one model, checked seldom to save time."""
+    models = {MODELS[0]: ModelSettings.model_validate(MODEL | {"check_every": "12h"})}
     with Database(folder) as database:
         decoder, engine = Decoder(models), Engine(models, database)
         count, apart = DAYS * 24 * PER_HOUR, HOUR // PER_HOUR
-        for parts, until in workload.steady(count, PER_HOUR // 2, 100, apart, now() - DAYS * DAY, FEATURES):
+        for parts, until in workload.steady(count, PER_HOUR, 100, apart, now() - DAYS * DAY, FEATURES):
             take(engine, decoder, parts, until)
-        for table in (schema.journal, schema.changes, schema.buckets, schema.documents):
+
+
+def copy_history(folder: Path) -> None:
+    with Database(folder, durable=False) as database:
+        for name, table in product(MODELS[1:], (schema.journal, schema.changes, schema.buckets, schema.documents)):
             columns = [column for column in table.c if column.name not in ("id", "model")]
-            for name in MODELS:
-                copy = sql.select(sql.literal(name), *columns).filter_by(model="m")
-                database.connection.execute(table.insert().from_select([table.c.model, *columns], copy))
-            database.connection.execute(table.delete().filter_by(model="m"))
-        database.commit()
+            copy = sql.select(sql.literal(name), *columns).filter_by(model=MODELS[0])
+            database.connection.execute(table.insert().from_select([table.c.model, *columns], copy))
+            database.commit()
 
 
 def send(daemon: Daemon, first: int, count: int) -> None:
@@ -69,9 +72,7 @@ def watch(daemon: Daemon, rounds: int) -> None:
             print(f"{(seconds - before[1]) / done:.2f} s a round, in {done:.0f} since the line before", flush=True)
             before, rounds = (count, seconds), rounds - 1
             send(daemon, first := first + PER_HOUR, PER_HOUR * 60 * SECOND // HOUR)
-    print(
-        f"{len(scrapes)} scrapes of {len(text) / 1e6:.1f} MB: median {np.median(scrapes):.2f} s, most {max(scrapes):.2f} s"
-    )
+    print(f"Scrapes of {len(text) / 1e6:.1f} MB: median {np.median(scrapes):.2f} s, slowest {max(scrapes):.2f} s")
     print(f"Heap {memory('RssAnon', daemon.process.pid):.0f} MB")
 
 
@@ -81,6 +82,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         make_history(Path(scratch, "state"))
+        copy_history(Path(scratch, "state"))
         running = Daemon(Path(scratch), {"models": dict.fromkeys(MODELS, MODEL)})
         started = monotonic()
         running.process.start()

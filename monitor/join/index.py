@@ -67,8 +67,12 @@ class _Run:
         maybe = np.flatnonzero(self.present.take((hi >> self.shift).view(np.int64)) & marks == marks)
         if not len(maybe):
             return None
-        low, high = hi[maybe] & ~_POSITION, hi[maybe] | _POSITION
-        owner, at = expand(self.order.searchsorted(low), self.order.searchsorted(high, side="right"))
+        high, start = hi[maybe] | _POSITION, self.order.searchsorted(hi[maybe] & ~_POSITION)
+        # Nearly every id has one record or none, which a look at the next two tells without a second search.
+        end = np.minimum(start + (self.order.take(start, mode="clip") <= high), len(self.order))
+        more = self.order.take(end, mode="clip") <= high
+        end[more] = self.order.searchsorted(high[more], side="right")
+        owner, at = expand(start, end)
         return (maybe[owner], self.records.take((self.order[at] & _POSITION).view(np.int64))) if len(at) else None
 
 

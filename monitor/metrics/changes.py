@@ -61,15 +61,24 @@ def combine(parts: Sequence[Changes]) -> Changes:
         return NO_CHANGES
     starts = np.concatenate([part.starts for part in parts])
     keys = np.concatenate([part.keys for part in parts])
-    order = np.argsort(keys)
-    if starts.min() != starts.max():
-        rank = np.searchsorted(np.unique(starts), starts)
-        # numpy sorts 16-bit numbers by radix, several times faster than wider ones.
-        order = order[np.argsort(rank.astype(np.min_scalar_type(rank.max()))[order], kind="stable")]
-    starts, keys = starts[order], keys[order]
+    order = _order(starts, keys)
+    starts, keys = starts.take(order), keys.take(order)
     first = firsts(starts, keys)
     sums = add_up(np.concatenate([part.sums for part in parts], axis=1), order, first)
-    return Changes(starts[first], keys[first], sums).where(np.asarray(sums.any(axis=0)))
+    whole, changed = Changes(starts[first], keys[first], sums), np.asarray(sums.any(axis=0))
+    return whole if changed.all() else whole.where(changed)
+
+
+def _order(starts: Ints, keys: Ints) -> Ints:
+    """By one number for both where that fits. The stable sort only merges the stretches that are in order already."""
+    steps = starts - starts.min()
+    steps //= max(np.gcd.reduce(steps), 1)
+    key_bits = int(keys.max()).bit_length()
+    if int(steps.max()).bit_length() + key_bits < 64:
+        return np.argsort(steps << key_bits | keys, kind="stable")
+    order = np.argsort(keys, kind="stable")
+    # numpy sorts 16-bit numbers by radix, several times faster than wider ones.
+    return order[np.argsort(steps.astype(np.min_scalar_type(steps.max()))[order], kind="stable")]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A model's metrics, classes and segments as blocks of Prometheus series."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from monitor.config.base import period
 from monitor.config.model import ModelSettings
@@ -22,6 +23,7 @@ GAP_INTERVAL = Family("offline_gap_interval", "An end of that gap's 95% interval
 CONFUSION = Family("confusion", "Labelled predictions in the window, by true class and class served")
 CONFUSED = Family("most_confused", "The commonest mistakes in the window, by true class and class served")
 CLASS_LABELLED = Family("class_labelled", "Predictions in the window whose label is the class")
+_length = cache(period)
 
 
 def windows_of(periods: Periods, labels: Labels) -> Iterator[tuple[Labels, Summary]]:
@@ -61,7 +63,7 @@ def quality_blocks(model: ModelReport, of_model: Labels, metrics: list[Metric], 
 def _block(detail: Detail, labels: Labels, size: int, series: Iterable[Series]) -> Block:
     if labels["basis"] == "provisional" and detail >= Detail.CURVES:
         detail = Detail.PROVISIONAL_DETAIL
-    return Block(detail, period(labels["window"]), size, list(series))
+    return Block(detail, _length(labels["window"]), size, list(series))
 
 
 def _of_all_traffic(summary: Summary, labels: Labels, metrics: list[Metric], main: str | None) -> Iterator[Block]:

@@ -23,6 +23,8 @@ class Journal:
         self._unsaved: list[Array] = []
         small = sql.select(journal.c.id).filter_by(**self._owner).where(journal.c.size < SMALL_BLOCK)
         self._small = set(database.connection.scalars(small))
+        expired = journal.delete().filter_by(**self._owner).where(journal.c.expires <= sql.bindparam("clock"))
+        self._expire, self._insert = expired.returning(journal.c.id), journal.insert().returning(journal.c.id)
 
     def read(self) -> Iterator[Array]:
         """In order of expiry."""
@@ -41,8 +43,7 @@ class Journal:
 
     def save(self, clock: int) -> None:
         connection = self._database.connection
-        expired = journal.delete().filter_by(**self._owner).where(journal.c.expires <= clock)
-        self._small -= set(connection.scalars(expired.returning(journal.c.id)))
+        self._small -= set(connection.scalars(self._expire, {"clock": clock}))
         if not self._unsaved:
             return
         if len(self._small) >= SMALL_BLOCKS_KEPT:
@@ -54,6 +55,6 @@ class Journal:
         self._unsaved.clear()
         if len(records):
             row = {"size": len(records), "expires": int(records["expires"].max()), "block": pack_records(records)}
-            added = connection.execute(journal.insert().returning(journal.c.id), self._owner | row).scalar_one()
+            added = connection.execute(self._insert, self._owner | row).scalar_one()
             if len(records) < SMALL_BLOCK:
                 self._small.add(added)
