@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from monitor.arrays import Ints
-from monitor.events.batch import Kind, Records
-from monitor.events.documents import read_json
+from monitor.events.batch import Kind, Records, Unreadable
+from monitor.events.documents import excerpt, read_json
 from monitor.sources.registry import Registry
 
+LARGEST_MESSAGE = 16 << 20
 _OFFSET_BITS = 48
 
 
@@ -22,6 +23,8 @@ def as_records(topic: str, kind: Kind | None, messages: list[Any], wall: int, re
     """Raises RegistryDown."""
     places = np.array([message.partition << _OFFSET_BITS | message.offset for message in messages], np.int64)
     values, keys = [message.value for message in messages], None
+    if max(map(len, filter(None, values)), default=0) > LARGEST_MESSAGE:
+        values = [_too_large(value) if value and len(value) > LARGEST_MESSAGE else value for value in values]
     if registry:
         values, keys = [*map(registry.read, values)], [registry.read(message.key) for message in messages]
 
@@ -33,6 +36,11 @@ def as_records(topic: str, kind: Kind | None, messages: list[Any], wall: int, re
         return _key(keys[at] if keys else messages[at].key), headers
 
     return Records(kind, values, places, origin, arrivals(messages, wall), topic, envelope)
+
+
+def _too_large(value: bytes) -> Unreadable:
+    detail = f"the message has {len(value):,} bytes, and the limit is {LARGEST_MESSAGE >> 20} MiB"
+    return Unreadable("too_large", detail, excerpt(value))
 
 
 def _text(value: bytes | None) -> str | None:

@@ -35,9 +35,9 @@ class Registry:
         self._settings = settings
         self._reader = cache(self._fetch_reader)
 
-    def read(self, message: bytes | None) -> Any:
+    def read(self, message: bytes | Unreadable | None) -> Any:
         """The value, or Unreadable. A message in no such format is handed back. Raises RegistryDown."""
-        if not message or message[0] != 0 or len(message) < _HEADER:
+        if not isinstance(message, bytes) or len(message) < _HEADER or message[0] != 0:
             return message
         schema = int.from_bytes(message[1:_HEADER])
         reader = self._reader(schema)
@@ -77,7 +77,7 @@ class Registry:
         try:
             reply = requests.get(url + route, timeout=TIMEOUT_SECONDS, verify=str(ca_file) if ca_file else True)
             answer = reply.json() if reply.status_code in (200, 404) else None
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise RegistryDown(f"the schema registry does not answer as one ({type(error).__name__})") from None
         if isinstance(answer, dict) and "schema" in answer:
             return answer
