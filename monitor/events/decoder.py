@@ -7,7 +7,7 @@ import numpy as np
 from monitor.config.model import ModelSettings
 from monitor.events import parse
 from monitor.events.batch import Batch, Kind, Records, Reject, Unreadable
-from monitor.events.documents import excerpt, read_documents
+from monitor.events.documents import KEPT_OF_A_REJECT, excerpt, read_documents
 from monitor.events.envelopes import HEADERS, KEY
 from monitor.events.fields import Columns
 from monitor.events.routes import Routed, Router
@@ -39,7 +39,9 @@ class Decoder:
 
         def reject(at: int, reason: str, detail: str, model: str | None = None, kind: Kind | None = None) -> None:
             origin, kind = records.origin(int(records.places[at])), kind or records.kind or "prediction"
-            rejects.append((at, Reject(kind, origin, reason, detail, model, excerpt(records.payloads[at]))))
+            rejects.append(
+                (at, Reject(kind, origin, reason, detail[:KEPT_OF_A_REJECT], model, excerpt(records.payloads[at])))
+            )
 
         for at, problem in unreadable.items():
             reject(at, problem.reason, problem.detail)

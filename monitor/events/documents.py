@@ -8,6 +8,7 @@ import msgspec
 
 from monitor.events import parse
 from monitor.events.batch import Document, Unreadable
+from monitor.events.outline import DEEPEST
 
 KEPT_OF_A_REJECT = 1000
 """Characters."""
@@ -24,10 +25,12 @@ def read_json(payload: bytes) -> Any:
         pass
     try:
         # Python producers write NaN and Infinity, which only the standard library reads.
-        value = json.loads(payload)
+        value = json.loads(payload.decode("utf-8-sig"))
         # It also lets half a surrogate pair through, which is not text.
         msgspec.json.encode(value)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        return Unreadable("too_deep", f"it is nested over {DEEPEST} deep", excerpt(payload))
+    except ValueError as error:
         return Unreadable("invalid_json", f"not JSON: {error}", excerpt(payload))
     return value
 
@@ -62,4 +65,10 @@ def as_document(value: Any) -> Document | Unreadable:
 def excerpt(payload: object) -> str:
     if isinstance(payload, bytes):
         return payload[:KEPT_OF_A_REJECT].decode(errors="backslashreplace")
-    return (payload.text if isinstance(payload, Unreadable) else json.dumps(payload, default=str))[:KEPT_OF_A_REJECT]
+    if isinstance(payload, Unreadable):
+        return payload.text[:KEPT_OF_A_REJECT]
+    try:
+        return json.dumps(payload, default=str)[:KEPT_OF_A_REJECT]
+    except (TypeError, RecursionError):
+        # A Parquet map's keys may be of any type.
+        return parse.shown(payload)

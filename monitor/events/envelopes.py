@@ -18,8 +18,8 @@ Opened = Document | Unreadable | None
 
 def _cloudevent(document: Document, kind: Kind) -> Opened:
     """CloudEvents 1.0: binary, with its attributes in headers, or structured, with the event under `data`."""
-    headers = document.get(HEADERS) or {}
-    if f"{_ATTRIBUTE}specversion" in headers:
+    headers = document.get(HEADERS)
+    if isinstance(headers, dict) and f"{_ATTRIBUTE}specversion" in headers:
         attributes = {
             name.removeprefix(_ATTRIBUTE): text for name, text in headers.items() if name.startswith(_ATTRIBUTE)
         }

@@ -14,7 +14,7 @@ from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.paths import steps
 from monitor.events.batch import Document, Kind
 from monitor.events.envelopes import DEFAULTS, HEADERS, KEY
-from monitor.events.parse import identifier, number
+from monitor.events.parse import LONGEST_ID, identifier, number
 from monitor.metrics.bins import LARGEST
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ class Columns:
 
     def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, place: str) -> list[T | None]:
         kinds = set(map(type, values)) - {NoneType}
-        if parse is identifier and kinds == {str} and "" not in values:
+        if parse is identifier and kinds == {str} and _are_ids(values):
             return values
         # What repeats, such as classes and categories, is parsed once. One type at a time: 1 and True are one key.
         if kinds in _PARSED_ONCE and len(distinct := set(values)) <= len(values) // 2:
@@ -157,6 +157,10 @@ class Columns:
         if key not in self._held:
             self._held[key] = self.at(key)
         return self._held[key]
+
+
+def _are_ids(texts: list[str | None]) -> bool:
+    return "" not in texts and max(map(len, filter(None, texts))) <= LONGEST_ID
 
 
 def _in_all(objects: list[Any], key: str) -> list[Any] | None:

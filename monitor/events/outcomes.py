@@ -13,6 +13,8 @@ from monitor.events.batch import LABEL, MISSING, NOTHING, RETRACT, value_slot
 from monitor.events.fields import Columns
 from monitor.events.predictions import ClassReader, read_item
 
+MOST_GRADES = 100_000
+
 
 class Facts(NamedTuple):
     row: Ints
@@ -86,6 +88,8 @@ def _grades(value: Any) -> dict[int, float] | None:
     given = parse.structure(value)
     if given is None:
         return None
+    if len(given) > MOST_GRADES:
+        raise ValueError(f"it has {len(given):,} items, and the limit is {MOST_GRADES:,}")
     pairs = given.items() if isinstance(given, dict) else ((item, 1.0) for item in given)
     grades = {read_item(item): parse.number(grade) for item, grade in pairs if grade is not None}
     # The label's slot marks the list as judged, even if nothing in it is relevant.

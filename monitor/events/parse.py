@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import reprlib
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from monitor.events.batch import MISSING, OTHER
 from monitor.metrics.bins import LARGEST
 
 LONGEST_NAME = 200
+LONGEST_ID = 10_000
 NULL_WORDS = frozenset({"", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "nat", "\\n"})
 """How exports write an absent number, label or time. In a segment, NA and None are ordinary values."""
 
@@ -24,25 +26,30 @@ _TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0}
 
 
 def shown(value: object) -> str:
-    text = repr(value)
+    try:
+        text = repr(value)
+    except RecursionError:
+        text = reprlib.repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def identifier(value: Any) -> str | None:
     """Text as it is, and a whole number as its digits."""
     if isinstance(value, str):
+        if len(value) > LONGEST_ID:
+            raise ValueError(f"{shown(value)} is longer than {LONGEST_ID:,} characters")
         return value or None
     if type(value) is int or isinstance(value, UUID):
         return str(value)
     if isinstance(value, bytes):
-        return value.decode()
+        return identifier(value.decode())
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, float) and math.isnan(value):
         return None
     if isinstance(value, float) and abs(value) > 2**53:
         raise ValueError(f"{value!r} is a floating-point number that has lost digits; send it as text")
-    if isinstance(value, float | Decimal) and value == int(value):
+    if isinstance(value, float | Decimal) and math.isfinite(value) and value == int(value):
         return str(int(value))
     raise ValueError(f"{shown(value)} is neither text nor a whole number")
 
@@ -68,6 +75,9 @@ def version(value: Any) -> str | None:
 def category(value: Any) -> str:
     """An odd value is no reason to lose the prediction, so it goes with the overflow."""
     if isinstance(value, str):
+        if len(value) > LONGEST_ID:
+            # Normalising a run of accents takes the square of its length.
+            return OTHER
         # Differences that nobody can see must not split a segment.
         value = unicodedata.normalize("NFC", value).replace("\xa0", " ").strip()
     try:
@@ -129,7 +139,12 @@ def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | 
             raise ValueError(f"{shown(value)} is not one of the model's `classes` ({known})")
         return found
 
-    return lambda value: position(repr(value) if isinstance(value, list | dict) else value)
+    def read(value: Any) -> int | None:
+        # The cache takes no list, and would keep a long text.
+        is_bulky = isinstance(value, list | dict) or (isinstance(value, str) and len(value) > LONGEST_ID)
+        return position(shown(value) if is_bulky else value)
+
+    return read
 
 
 def spelling(text: str) -> str | float:

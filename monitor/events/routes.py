@@ -109,4 +109,8 @@ def _names(columns: Columns) -> list[str]:
     values = columns.raw("model")
     if values.count(None) == len(values):
         return [""] * len(values)
-    return [value if type(value) is str else "" if value is None else str(value) for value in values]
+    return [value if type(value) is str else "" if value is None else _text(value) for value in values]
+
+
+def _text(value: object) -> str:
+    return parse.shown(value) if isinstance(value, list | dict) else str(value)

@@ -69,7 +69,7 @@ class Files:
         stream = io.BufferedReader(pa.input_stream(file, _COMPRESSIONS.get(path.suffix.lower())))
         if stream.peek().lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in b"{[" or {".jsonl", ".ndjson"} & set(path.suffixes):
             return _json_lines(stream)
-        return read_delimited(io.TextIOWrapper(stream, "utf-8-sig", newline=""), self._headers)
+        return read_delimited(_lines(io.TextIOWrapper(stream, "utf-8-sig", newline="")), self._headers)
 
     def _parquet(self, file: IO[bytes]) -> Iterator[Row]:
         parquet = pq.ParquetFile(file)
@@ -88,6 +88,17 @@ def _is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
+def _lines(text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
+        if len(line) >= LONGEST_LINE:
+            raise _too_long(number)
+        yield line
+
+
+def _too_long(number: int) -> ValueError:
+    return ValueError(f"line {number} is longer than {LONGEST_LINE >> 20} MiB; put one event on each line")
+
+
 def _json_lines(stream: IO[bytes]) -> Iterator[Row]:
     """Also one JSON array or one indented object, if the file is no larger than a line may be."""
     head = stream.read(LONGEST_LINE).removeprefix(b"\xef\xbb\xbf")
@@ -103,7 +114,7 @@ def _json_lines(stream: IO[bytes]) -> Iterator[Row]:
         for line in (head + rest).splitlines():
             number += 1
             if len(line) >= LONGEST_LINE:
-                raise ValueError(f"line {number} is longer than {LONGEST_LINE >> 20} MiB; put one event on each line")
+                raise _too_long(number)
             if line.strip():
                 yield number, as_document(read_json(line.removeprefix(b"\xef\xbb\xbf"))), len(line) // 16
         head = stream.read(LONGEST_LINE)
