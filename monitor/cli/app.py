@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import traceback
 from typing import Annotated
 
 import typer
@@ -22,6 +23,7 @@ from monitor.cli import (
     silence,
     simulate,
 )
+from monitor.config.secrets import SEEN
 from monitor.daemon.health import VERSION
 from monitor.engine.runtime import suit_batches
 from monitor.errors import UserError
@@ -59,9 +61,16 @@ def _about(
     """Joins a model's predictions with their late labels, measures it, and alerts when it gets worse."""
 
 
+class _Discreet(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return SEEN.hide(super().format(record))
+
+
 def _start_logging() -> None:
     logging.Formatter.converter = time.gmtime
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%SZ")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Discreet("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("monitor").setLevel(logging.INFO)
     # The client logs every attempt to connect. The reader says what matters, once.
     logging.getLogger("kafka").propagate = False
@@ -76,5 +85,8 @@ def main() -> None:
     try:
         app(prog_name="model-monitor")
     except UserError as error:
-        print(error, file=sys.stderr)
+        print(SEEN.hide(str(error)), file=sys.stderr)
         sys.exit(2)
+    except Exception:
+        print(SEEN.hide(traceback.format_exc()), end="", file=sys.stderr)
+        sys.exit(1)

@@ -11,6 +11,7 @@ from monitor.cli.printing import say
 from monitor.cli.replay import watched_replay
 from monitor.cli.report import terminal
 from monitor.config.load import load
+from monitor.config.secrets import SEEN
 from monitor.config.settings import Settings
 from monitor.errors import UserError
 from monitor.events.batch import KINDS, Kind
@@ -22,6 +23,7 @@ from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
 from monitor.sources.headers import Headers
 from monitor.times import now
+from monitor.web.access import warn_if_open
 
 
 def check(
@@ -34,7 +36,8 @@ def check(
     settings = load(config)
     if topics and (file or outcomes):
         raise UserError("Give either sample files or --topics.")
-    say(f"{config} is valid.", *described(settings))
+    say(f"{config} is valid.", *map(SEEN.hide, described(settings)))
+    warn_if_open(settings)
     if topics:
         sample, missing = samples.of_topics(settings)
         say(*(f"Kafka has no topic {topic}." for topic in missing), style="yellow")

@@ -22,6 +22,7 @@ from monitor.daemon.writer import Unavailable
 from monitor.errors import UserError
 from monitor.simulate.traffic import CONFIGURATION, HISTORY, Traffic
 from monitor.times import now
+from monitor.web.access import warn_if_open
 from monitor.web.server import serving
 
 log = logging.getLogger(__name__)
@@ -57,10 +58,15 @@ def demo(
 
 
 def _serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greeting: str = "") -> None:
+    def read_and_warn() -> Settings:
+        settings = read_settings()
+        warn_if_open(settings)
+        return settings
+
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.put(received))
-    with Service(read_settings, feed) as service, serving(service) as address:
+    with Service(read_and_warn, feed) as service, serving(service) as address:
         log.info("Watching %s on http://%s", ", ".join(service.settings.models), address)
         say(*greeting.format(address=address).splitlines())
         while signals.get() == signal.SIGHUP:

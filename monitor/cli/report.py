@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 
 from monitor.cli import printing
-from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Url
+from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Token, Url
 from monitor.errors import UserError
 from monitor.outputs.text import render
 from monitor.report.schema import Report
@@ -17,15 +17,18 @@ from monitor.web.client import Client
 COLUMNS_IN_A_FILE = 120
 
 
-def report(url: Url = DEFAULT_URL, as_json: Json = False, brief: Brief = False, html: Html = None) -> None:
+def report(
+    url: Url = DEFAULT_URL, as_json: Json = False, brief: Brief = False, html: Html = None, token: Token = None
+) -> None:
     """Print the report of a running daemon."""
     if html:
         check_writable(html)
-    found = Client(url).get("/v1/report")
+    client = Client(url, token)
+    found = client.get("/v1/report")
     if not isinstance(found, dict) or "models" not in found:
-        raise UserError(f"{url} did not answer with a report. Is --url right?")
+        raise UserError(f"{client.address} did not answer with a report. Is --url right?")
     if html:
-        write_page(html, Client(url).page("/report.html"))
+        write_page(html, client.page("/report.html"))
     show(found, as_json, brief)  # type: ignore[arg-type]
 
 

@@ -37,11 +37,16 @@ def add(
 
 
 @app.command("list")
-def show(url: Url = DEFAULT_URL, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def show(
+    url: Url = DEFAULT_URL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    token: Token = None,
+) -> None:
     """Print the silences that are in force."""
-    found = Client(url).get(ROUTE)
+    client = Client(url, token)
+    found = client.get(ROUTE)
     if not isinstance(found, dict) or "silences" not in found:
-        raise UserError(f"{url} did not answer with silences. Is --url right?")
+        raise UserError(f"{client.address} did not answer with silences. Is --url right?")
     if as_json:
         print(json.dumps(found, indent=2))
         return

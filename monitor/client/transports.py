@@ -1,6 +1,7 @@
 """The two ways by which a client's events leave."""
 
 import json
+import re
 import urllib.request
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -24,9 +25,15 @@ class Transport(Protocol):
 class Http:
     def __init__(self, url: str, token: str | None) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
-        self._headers = {"Content-Type": "application/x-ndjson"} | (
-            {"Authorization": f"Bearer {token}"} if token else {}
-        )
+        self._headers = {"Content-Type": "application/x-ndjson"}
+        # urllib could send neither of these, and its errors, which are logged, would quote them.
+        if "@" in self._url:
+            raise ValueError("url should have no user or password; give the daemon's token as token")
+        if token := (token or "").strip():
+            if re.search(r"[\x00-\x1f\ud800-\udfff]", token):
+                raise ValueError("token should be one line of text")
+            # The daemon compares UTF-8, and urllib writes a header as Latin-1.
+            self._headers["Authorization"] = f"Bearer {token}".encode().decode("latin-1")
 
     def send(self, kind: str, lines: Sequence[bytes]) -> list[str]:
         request = urllib.request.Request(f"{self._url}/v1/{kind}", b"\n".join(lines), self._headers)

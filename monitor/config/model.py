@@ -47,6 +47,7 @@ DEFAULT_WINDOWS = {"15m": 15 * MINUTE, "1h": HOUR, "6h": 6 * HOUR, "24h": DAY}
 DEFAULT_BASELINE = 7 * DAY
 MOST_CLASSES = 1000
 MOST_FEATURES = 200
+MOST_ALERTS = 1000
 FOLD = "fold"
 EVENT_FIELDS = (
     *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items", "arm", "unit"),
@@ -135,7 +136,7 @@ class ModelSettings(Section):
     retention: Period = 90 * DAY
     max_series: Annotated[int, Field(ge=100)] = 10_000
     checks: Checks = Checks()
-    alerts: tuple[Limit, ...] = ()
+    alerts: tuple[Limit, ...] = Field((), max_length=MOST_ALERTS)
 
     def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:
         """Under its own thresholds, or earlier ones."""

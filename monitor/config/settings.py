@@ -1,7 +1,10 @@
 """The settings of the daemon as a whole."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import unquote, urlsplit
 
 from kafka import KafkaConsumer
 from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationInfo, field_validator, model_validator
@@ -10,7 +13,7 @@ from monitor.config.base import FilePath, Name, Problem, Section, duration, list
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.grafana import GrafanaSettings
 from monitor.config.model import ModelSettings
-from monitor.config.receivers import Receiver, names_of
+from monitor.config.receivers import Receiver, is_http, names_of
 from monitor.config.source import Topics
 
 OWN_KAFKA_OPTIONS = {
@@ -22,6 +25,11 @@ OWN_KAFKA_OPTIONS = {
     "group_id": None,
 }
 """Counting each event once rests on these, so `options` cannot change them."""
+SECURITY_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
+"""The client takes any other word for PLAINTEXT."""
+MOST_MODELS = 1000
+MOST_EXPERIMENTS = 1000
+MOST_RECEIVERS = 1000
 
 
 class Address(NamedTuple):
@@ -32,6 +40,8 @@ class Address(NamedTuple):
     def parse(cls, text: object) -> "Address":
         """With no host, the address is on loopback."""
         host, _, port = str(text).rpartition(":")
+        if "@" in host:
+            raise ValueError("an address has no user or password; write host:port, such as 127.0.0.1:8077")
         if not port.isdecimal() or int(port) > 65535:
             raise ValueError(f"{text!r} is not an address; write host:port, such as 127.0.0.1:8077")
         return cls(host.strip("[]") or "127.0.0.1", int(port))
@@ -50,7 +60,7 @@ class SchemaRegistry(Section):
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: SecretStr) -> SecretStr:
-        if not url.get_secret_value().startswith(("http://", "https://")):
+        if not is_http(url.get_secret_value()):
             raise ValueError("should be a URL that starts with http:// or https://")
         return url
 
@@ -70,6 +80,13 @@ class KafkaSettings(Section):
     def servers(self) -> list[str]:
         return [server.strip() for entry in self.bootstrap_servers for server in entry.split(",")]
 
+    @field_validator("bootstrap_servers")
+    @classmethod
+    def _have_no_login(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
+        if any("@" in server for server in servers):
+            raise ValueError("should be host:port; a user and a password go under `options`")
+        return servers
+
     @field_validator("start", mode="before")
     @classmethod
     def _start(cls, value: object) -> object:
@@ -88,6 +105,8 @@ class KafkaSettings(Section):
                 problems.append(((name,), "kafka-python has no such option; its names are like security_protocol"))
             elif name in OWN_KAFKA_OPTIONS or name == "bootstrap_servers":
                 problems.append(((name,), "the daemon sets this option itself"))
+            elif name == "security_protocol" and value not in SECURITY_PROTOCOLS:
+                problems.append(((name,), f"should be one of {', '.join(SECURITY_PROTOCOLS)}"))
             elif isinstance(default, int | float):
                 try:
                     typed[name] = TypeAdapter(type(default)).validate_python(value)
@@ -108,11 +127,14 @@ class KafkaSettings(Section):
 class Settings(Section):
     listen: Annotated[Address, BeforeValidator(Address.parse)] = DEFAULT_ADDRESS
     state: FilePath = Field(Path("state"), validate_default=True)
-    token: Annotated[SecretStr, Field(min_length=1)] | None = None
+    token: SecretStr | None = None
+    token_guards: Literal["changes", "everything"] = "changes"
     kafka: KafkaSettings | None = None
-    models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1)]
-    experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field({})
-    notify: tuple[Receiver, ...] = ()
+    models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MOST_MODELS)]
+    experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field(
+        {}, max_length=MOST_EXPERIMENTS
+    )
+    notify: tuple[Receiver, ...] = Field((), max_length=MOST_RECEIVERS)
     grafana: GrafanaSettings | None = None
 
     @property
@@ -131,6 +153,36 @@ class Settings(Section):
     def receivers(self) -> dict[str, Receiver]:
         """By a name that is safe to show: a URL may hold a secret."""
         return dict(zip(names_of(self.notify), self.notify, strict=True))
+
+    @property
+    def secrets(self) -> Iterator[str]:
+        registry, grafana = self.kafka and self.kafka.schema_registry, self.grafana
+        yield from (token.get_secret_value() for token in (self.token, grafana and grafana.token) if token)
+        options = self.kafka.options if self.kafka else {}
+        yield from (str(value) for name, value in options.items() if value and name.endswith("password"))
+        yield from (receiver.url for receiver in self.notify)
+        urls = [service.url.get_secret_value() for service in (registry, grafana) if service]
+        for url in [*urls, *(receiver.url for receiver in self.notify if receiver.kind != "apprise")]:
+            password = urlsplit(url).password or ""
+            yield from (password, unquote(password))
+
+    @field_validator("token")
+    @classmethod
+    def _can_be_sent(cls, token: SecretStr | None) -> SecretStr:
+        """YAML makes nothing of `token: #abc` and `token: &abc`, and that must not leave the daemon open."""
+        text = token.get_secret_value().strip() if token else ""
+        if not text:
+            raise ValueError("is empty; put it in quotes if it starts with # or &, or leave the key out to have none")
+        if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", text):
+            raise ValueError("should be one line of text, or no request could carry it")
+        return SecretStr(text)
+
+    @field_validator("token_guards")
+    @classmethod
+    def _has_a_token(cls, guards: str, info: ValidationInfo) -> str:
+        if guards == "everything" and info.data.get("token", True) is None:
+            raise ValueError("there is no `token` to guard with; set one")
+        return guards
 
     @field_validator("experiments")
     @classmethod

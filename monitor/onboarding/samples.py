@@ -61,6 +61,6 @@ def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
                     found += (polled := connection.poll().records)
                     count, is_first = count + sum(len(records.payloads) for records in polled), False
                 missing += connection.missing
-    except (KafkaError, RegistryDown) as error:
+    except (KafkaError, RegistryDown, ValueError, OSError) as error:
         raise UserError(f"Cannot read Kafka at {','.join(kafka.servers)}: {error}.") from None
     return found, missing

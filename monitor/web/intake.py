@@ -6,18 +6,25 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from fastapi import HTTPException, Request
+from fastapi import Request
 
 from monitor.daemon.session import Session
 from monitor.daemon.writer import Writer
 from monitor.engine.engine import Counts
 from monitor.events.batch import Kind, Records, Reject
 from monitor.events.documents import as_document, read_json
+from monitor.events.outline import DEEPEST, outline
 from monitor.report.build import event_counts
+from monitor.web.reading import chunks
+from monitor.web.refusals import Refusal
 
 LARGEST_BODY = 16 << 20
+MOST_EVENTS = 200_000
 MOST_BYTES_WAITING = 64 << 20
+MOST_EVENTS_WAITING = 1_000_000
 MOST_REQUESTS_WAITING = 256
+EVENTS_AT_ONCE = 20_000
+"""Each gets a row as wide as its model's classes and features, however short its text."""
 REJECTS_SHOWN = 20
 _JSON, _LINES = "application/json", "application/x-ndjson"
 _CLOUDEVENTS = "application/cloudevents+json", "application/cloudevents-batch+json"
@@ -28,41 +35,81 @@ class Intake:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._requests = self._bytes = 0
+        self._requests = self._bytes = self._events = 0
 
     async def take(self, request: Request, kind: Kind) -> dict[str, Any]:
         media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         media = _JSON if media in _CLOUDEVENTS else media
         if media not in (_JSON, _LINES) or request.headers.get("content-encoding", "identity") != "identity":
-            raise HTTPException(415, f"Send uncompressed events with the Content-Type {_JSON} or {_LINES}.")
-        if self._requests >= MOST_REQUESTS_WAITING or self._bytes >= MOST_BYTES_WAITING:
-            raise HTTPException(429, "The daemon is busy; send these events again.", {"Retry-After": "1"})
-        body = bytearray()
+            raise Refusal("wrong_type", f"Send uncompressed events with the Content-Type {_JSON} or {_LINES}.")
+        parts: list[bytes] = []
+        size = count = 0
         self._requests += 1
         try:
-            async for chunk in request.stream():
-                body += chunk
+            self._require_room()
+            async for chunk in chunks(request, LARGEST_BODY, "send it in parts"):
+                parts.append(chunk)
+                size += len(chunk)
                 self._bytes += len(chunk)
-                if len(body) > LARGEST_BODY:
-                    raise HTTPException(413, f"The body is over {LARGEST_BODY >> 20} MiB; send it in parts.")
-            sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
-            is_history = request.query_params.get("history") == "true"
-            # As a CloudEvent's are spelt on Kafka.
-            headers = {
-                f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")
-            }
-
-            def post(session: Session) -> tuple[Counts, list[Reject]]:
-                records = _records(bytes(body), media, kind, sender)
-                return session.post(replace(records, envelope=lambda _: (None, headers), is_history=is_history))
-
-            future = self._writer.submit(post)
-            counts, rejects = await asyncio.wrap_future(future)
+                self._require_room()
+            body = b"".join(parts)
+            parts.clear()
+            count = _count_events(body, media)
+            self._events += count
+            self._require_room()
+            counts, rejects = await self._store(request, body, media, kind)
         finally:
+            parts.clear()
             self._requests -= 1
-            self._bytes -= len(body)
+            self._bytes -= size
+            self._events -= count
         events = event_counts(counts)
-        return {**events, "events": events, "rejects": [asdict(reject) for reject in rejects[:REJECTS_SHOWN]]}
+        return {**events, "events": events, "rejects": [asdict(reject) for reject in rejects]}
+
+    def _require_room(self) -> None:
+        if (
+            self._requests > MOST_REQUESTS_WAITING
+            or self._bytes > MOST_BYTES_WAITING
+            or self._events > MOST_EVENTS_WAITING
+        ):
+            raise Refusal("overloaded", "The daemon is busy; send these events again.", {"Retry-After": "1"})
+
+    async def _store(self, request: Request, body: bytes, media: str, kind: Kind) -> tuple[Counts, list[Reject]]:
+        sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
+        is_history = request.query_params.get("history") == "true"
+        # As a CloudEvent's are spelt on Kafka.
+        headers = {f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")}
+
+        def post(session: Session) -> tuple[Counts, list[Reject]]:
+            whole = replace(
+                _records(body, media, kind, sender), envelope=lambda _: (None, headers), is_history=is_history
+            )
+            counts, shown = Counts(), list[Reject]()
+            for at in range(0, len(whole.payloads), EVENTS_AT_ONCE):
+                part = slice(at, at + EVENTS_AT_ONCE)
+                found, rejects = session.post(replace(whole, payloads=whole.payloads[part], places=whole.places[part]))
+                counts.add(found.statuses, rejects)
+                shown += rejects[: REJECTS_SHOWN - len(shown)]
+            return counts, shown
+
+        return await asyncio.wrap_future(self._writer.submit(post))
+
+
+def _count_events(body: bytes, media: str) -> int:
+    """Before anything is parsed, since an event takes a hundred times more memory than its shortest text."""
+    if media == _LINES:
+        count = body.count(b"\n") + (body.count(b"\r") - body.count(b"\r\n") if b"\r" in body else 0)
+        count += not body.endswith((b"\n", b"\r"))
+    elif body.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
+        depth, count = outline(body)
+        if depth > DEEPEST + 1:
+            raise Refusal("too_deep", f"An event in the array is nested over {DEEPEST} deep; leave it out.")
+    else:
+        count = 1
+    if count > MOST_EVENTS:
+        what = "lines" if media == _LINES else "events"
+        raise Refusal("too_many_events", f"The body has {count:,} {what}; send at most {MOST_EVENTS:,} at a time.")
+    return count
 
 
 def _records(body: bytes, media: str, kind: Kind, sender: str) -> Records:

@@ -9,6 +9,7 @@ from functools import cache
 from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from monitor.config.secrets import SEEN
 from monitor.daemon.service import Service
 from monitor.daemon.snapshot import IDLE_SECONDS
 from monitor.outputs.page.contents import Contents
@@ -57,7 +58,7 @@ class PageRoutes:
         snapshot, problem = self._service.snapshot, self._service.why_not_ready
         if not problem and (age := now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
-        return Contents(snapshot.report, snapshot.settings, {}, snapshot.taken, problem=problem)
+        return Contents(snapshot.report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
 
     async def _send(self, request: Request, make: Callable[[], str]) -> Response:
         async with self._turn:

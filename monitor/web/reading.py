@@ -1,22 +1,49 @@
-"""A request's parameters and small bodies. What is wrong with them raises UserError."""
+"""A request's parameters and body. What is wrong with them raises UserError or Refusal."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import msgspec
-from fastapi import HTTPException, Request
+from fastapi import Request
+from starlette.requests import ClientDisconnect
 
 from monitor.errors import UserError
+from monitor.web.refusals import Refusal
 
 T = TypeVar("T")
+LARGEST_SMALL_BODY = 64 << 10
+BODY_SECONDS = 60
+"""A sender that hangs would otherwise keep its place among the waiting for ever."""
+
+
+async def chunks(request: Request, largest: int, remedy: str) -> AsyncIterator[bytes]:
+    """Of the body. Raises Refusal as soon as it is known to be too large, or once it has taken too long."""
+    size = f"{largest >> 20} MiB" if largest >> 20 else f"{largest >> 10} KiB"
+    too_large = Refusal("too_large", f"The body is over {size}; {remedy}.")
+    if int(request.headers.get("content-length", 0)) > largest:
+        raise too_large
+    deadline, stream, read = asyncio.get_running_loop().time() + BODY_SECONDS, request.stream(), 0
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(stream, None)
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal("incomplete", f"The body did not come within {BODY_SECONDS} s; send it again.") from None
+        if chunk is None:
+            return
+        if (read := read + len(chunk)) > largest:
+            raise too_large
+        yield chunk
 
 
 async def read_body(request: Request, kind: type[T], example: str) -> T:
     # A web page can make a browser post any other type to loopback without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise HTTPException(415, "Send the body with the Content-Type application/json.")
+        raise Refusal("wrong_type", "Send the body with the Content-Type application/json.")
+    body = b"".join([chunk async for chunk in chunks(request, LARGEST_SMALL_BODY, f"it looks like {example}")])
     try:
-        return msgspec.json.decode(await request.body(), type=kind)
+        return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{error}. The body looks like {example}.") from None
 

@@ -112,10 +112,10 @@ def test_durations(read, text, seconds):
 
 
 def test_a_variable_fills_in_a_value_and_adds_no_structure(read, monkeypatch):
-    monkeypatch.setenv("SECRET", "a: b # ${CUT}\nstate: elsewhere")
+    monkeypatch.setenv("SECRET", "a: b # ${CUT}, state: elsewhere")
     monkeypatch.setenv("CUT", "0.8")
     settings = read("token: x${SECRET}\nmodels:\n  m:\n    task: binary\n    threshold: ${CUT}  # ${NOT_READ}")
-    assert settings.token.get_secret_value() == "xa: b # ${CUT}\nstate: elsewhere"
+    assert settings.token.get_secret_value() == "xa: b # ${CUT}, state: elsewhere"
     assert (settings.state.name, settings.models["m"].threshold) == ("state", {"default": 0.8})
 
 

@@ -27,6 +27,10 @@ class Process:
         return self._child is not None and self._child.poll() is None
 
     @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
     def exit_status(self) -> int | None:
         return self._child.poll()
 
