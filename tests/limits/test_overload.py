@@ -86,17 +86,19 @@ def test_short_events_are_bounded_by_their_number(start_daemon):
 
 
 def test_kafka_lags_behind_a_stalled_writer_and_nothing_is_lost(kafka, start_daemon):
+    """The records compress so well that one fetch holds them all."""
     topic, count = kafka.topic(), 10_000
     daemon = start_daemon(SETTINGS | {"kafka": {"bootstrap_servers": kafka.address, "predictions": topic}})
-    produce(kafka.address, topic, [event("first", 0)])
+    produce(kafka.address, topic, [event("first", 100_000)])
     daemon.wait_until_read(1)
     grown = growth(daemon)
     with locked(daemon):
-        produce(kafka.address, topic, (event(number, 100_000) for number in range(count)), compression_type=None)
-        failed = daemon.series("failed_commits_total")[0]
+        backlog = (event(number, 100_000) for number in range(count))
+        produce(kafka.address, topic, backlog, compression_type="zstd", batch_size=1_000_000)
+        (failed,) = daemon.series("failed_commits_total")
         wait_for(lambda: sum(daemon.series("kafka_lag_records", topic=topic)) > count / 2, "the lag")
-        wait_for(lambda: daemon.series("failed_commits_total")[0] >= failed + 3, "more attempts")
+        wait_for(lambda: daemon.series("failed_commits_total")[0] >= failed + 6, "more attempts")
         assert daemon.report()["events"]["read"] == 1
-        assert grown() < 400, "of the 1,000 MB that wait"
+        assert grown() < 500, "of the 1,000 MB that wait"
     events = daemon.wait_until_read(count + 1, 180)["events"]
     assert events["read"] == events["accepted"] == count + 1
