@@ -1,5 +1,6 @@
 """The one thread that changes anything. Others hand it tasks, and hear back once the result is durable."""
 
+import gc
 import logging
 import queue
 import threading
@@ -186,4 +187,6 @@ class Writer:
         self.health.failed_commits += 1
         for future in waiting:
             future.set_exception(Unavailable(problem))
+        # Each attempt drops a session and a Kafka client. Both are cycles, of too few objects to prompt a collection.
+        gc.collect()
         self._stopping.wait(RETRY_SECONDS)

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 RECORDS_AT_ONCE = 20_000
 BYTES_AT_ONCE = 32 << 20
+RECORDS_IN_A_POLL = 2000
+"""The client bounds a fetch by its compressed size, which says little of what its records take."""
 GATHER_FOR = SECOND // 5
 PROBE_EVERY = SECOND
 DISCOVER_EVERY = 5 * SECOND
@@ -63,6 +65,7 @@ class Connection:
         self._kinds = dict(topics)
         self._registry = registry
         self._discovered = self._probed = 0
+        self._record_size = BYTES_AT_ONCE  # of the latest
         self.progress: Progress[TopicPartition] = Progress()
         self.missing: list[str] = []
         options = _DEFAULTS | settings.options | OWN_KAFKA_OPTIONS | {"bootstrap_servers": settings.servers}
@@ -154,10 +157,12 @@ class Connection:
         found: dict[TopicPartition, list[Any]] = {}
         count, size, deadline = 0, 0, now() + GATHER_FOR
         while count < RECORDS_AT_ONCE and size < BYTES_AT_ONCE and (left := deadline - now()) > 0:
-            for key, records in self._consumer.poll(left / 1000, RECORDS_AT_ONCE - count).items():
+            most = min(RECORDS_AT_ONCE - count, RECORDS_IN_A_POLL, BYTES_AT_ONCE // self._record_size + 1)
+            for key, records in self._consumer.poll(left / 1000, most).items():
                 found.setdefault(key, []).extend(records)
                 count += len(records)
-                size += len(records) * records[-1].serialized_value_size
+                self._record_size = max(records[-1].serialized_value_size, 1)
+                size += len(records) * self._record_size
         wall = now()
         # A position also moves past transaction markers and aborted records, which no poll returns.
         for key, before in self.progress.positions.items():
