@@ -34,7 +34,7 @@ def test_each_link_leads_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    assert {*re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text())} == {page.name for page in PAGES[1:]}
+    assert {*re.findall(r"\(docs/([\w-]+\.md)\)", PAGES[0].read_text())} == {page.name for page in PAGES[1:]}
 
 
 def test_every_metric_is_described():
