@@ -56,7 +56,8 @@ class Columns:
         self.documents = documents
         self.layout = layout
         self.problems: dict[int, tuple[str, str]] = {}
-        self._keys: set[str] = set().union(*documents)
+        # An envelope's event may be a Parquet map, whose keys need not be text.
+        self._keys = {key for key in set[object]().union(*documents) if isinstance(key, str)}
         self._held: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:

@@ -85,7 +85,9 @@ def _multiclass(columns: Columns, classes: tuple[str, ...], read_class: ClassRea
             given = [by_position.get(at, 0.0) for at in range(len(classes))]
         if len(given) != len(classes):
             raise ValueError(f"{len(given)} probabilities for {len(classes)} classes")
-        return _floats(given if set(map(type, given)) == {float} else [p and parse.number(p) for p in given])
+        if set(map(type, given)) != {float}:
+            given = [None if p is None else parse.number(p) for p in given]
+        return _floats(given)
 
     probabilities = np.full((len(columns), len(classes)), np.nan)
     if not columns.layout.is_moved("probabilities"):

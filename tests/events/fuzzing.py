@@ -103,14 +103,18 @@ def _spoilt(source, document, keys, is_typed):
     return document
 
 
-def _payload(source, task, shape, is_typed):
-    event = {"id": source.below(3), "score": 0.5, "label": 1, "v": 2, "x": 1.5, "c": "p", "s": "q", "t": {"n": [1, 1]}}
-    event |= {
+def valid(task, number):
+    """As a prediction and as an outcome."""
+    event = {"id": number, "score": 0.5, "label": 1, "v": 2, "x": 1.5, "c": "p", "s": "q", "t": {"n": [1, 1]}}
+    return event | {
         "multiclass": {"probabilities": [0.2, 0.3, 0.5]},
         "regression": {"prediction": 2.5},
         "ranking": {"items": ["a", "b"], "relevance": {"a": 1}},
     }.get(task, {})
-    event = _spoilt(source, event, FIELDS, is_typed)
+
+
+def _payload(source, task, shape, is_typed):
+    event = _spoilt(source, valid(task, source.below(3)), FIELDS, is_typed)
     if shape == "cloudevents":
         text = json.dumps(event, default=str, skipkeys=True)
         data = pick(

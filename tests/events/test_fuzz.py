@@ -10,7 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor.events import outline
-from tests.events.fuzzing import Case, case, check_counting, check_decoding, check_path, decoded
+from tests.events.fuzzing import (
+    FIELDS,
+    ODD,
+    SHARED,
+    TASKS,
+    TYPED,
+    WRAPPING,
+    Case,
+    case,
+    check_counting,
+    check_decoding,
+    check_path,
+    decoded,
+    valid,
+)
 
 TEXT = st.text('019-:TZ. e"[]{}\\aé,+', max_size=12)
 GOOD = {"id": 1, "score": 0.5, "label": 1}
@@ -44,6 +58,25 @@ def test_what_is_accepted_can_be_counted_and_reported(tmp_path_factory, found):
     check_counting(found, tmp_path_factory.mktemp("state"))
 
 
+def with_each_odd_value(event, keys):
+    """Chance is slow to bring one value to one field."""
+    written = [json.dumps(event | {"id": f"{key} {at}", key: v}).encode() for key in keys for at, v in enumerate(ODD)]
+    return written + [event | {"id": f"{key} {value!r}", key: value} for key in keys for value in TYPED]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_odd_value_in_each_field(tmp_path, task):
+    payloads = with_each_odd_value(valid(task.get("task"), 0), FIELDS)
+    check_counting(Case(SHARED | task, "prediction", payloads), tmp_path)
+
+
+@pytest.mark.parametrize("shape", ["cloudevents", "debezium"])
+def test_each_odd_value_in_each_part_of_an_envelope(tmp_path, shape):
+    envelope = {"specversion": "1.0", "data": {"score": 0.5, "label": 1}, "op": "c", "after": GOOD}
+    model = BINARY | {"predictions": {"format": shape}, "outcomes": {"format": shape}}
+    check_counting(Case(model, "prediction", with_each_odd_value(envelope, WRAPPING)), tmp_path)
+
+
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(["a", "b.", ".", "[", "]", "[0]", "[12]", "[01]", "[٣]", "[-1]", " ", "\n"])))
 def test_any_text_is_a_path(parts):
@@ -55,7 +88,10 @@ def depth(value):
     return 1 + max(map(depth, inner), default=0) if isinstance(value, list | dict) else 0
 
 
-@given(st.lists(st.recursive(TEXT | st.floats(), lambda x: st.lists(x) | st.dictionaries(TEXT, x)), min_size=1))
+VALUES = st.recursive(TEXT | st.floats(), lambda x: st.lists(x) | st.dictionaries(TEXT, x), max_leaves=8)
+
+
+@given(st.lists(VALUES, min_size=1, max_size=5))
 def test_the_outline_agrees_with_parsing(values):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(outline, "_MARKS_AT_ONCE", 7)
@@ -63,6 +99,7 @@ def test_the_outline_agrees_with_parsing(values):
 
 
 FOUND = [
+    ({"task": "multiclass", "classes": ["a", "b"]}, {"id": 1, "probabilities": [{}, 1]}, "bad_probabilities"),
     (BINARY, {"id": 1, "map": {b"key": 1}}, "missing_output"),
     (BINARY, GOOD | {"id": Decimal("Infinity")}, "bad_id"),
     (CLOUD, {"specversion": "1.0", "data": GOOD, "$headers": math.nan}, None),

@@ -34,10 +34,6 @@ class Process:
     def exit_status(self) -> int | None:
         return self._child.poll()
 
-    @property
-    def pid(self) -> int:
-        return self._child.pid
-
     def signal(self, number: int) -> None:
         self._child.send_signal(number)
 
