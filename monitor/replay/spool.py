@@ -1,5 +1,6 @@
 """One model's decoded events, put in time order on disk, so that memory does not grow with the files."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from monitor.times import FOREVER
 ROWS_AT_ONCE = 50_000
 NUMBERS_AT_ONCE = 2_000_000
 MEMORY_LIMIT = "512MB"
+THREADS = 2
+"""Each needs its own share of that memory."""
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4")
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class Extent:
 
 class Spool:
     def __init__(self, path: Path) -> None:
-        self._database = duckdb.connect(path, config={"memory_limit": MEMORY_LIMIT})
+        self._database = duckdb.connect(path, config={"memory_limit": MEMORY_LIMIT, "threads": THREADS})
+        self._folder = path.parent
         self._database.execute("SET enable_progress_bar = false")
         self._sizes: Counter[str] = Counter()
         self._width = 1
@@ -90,9 +95,15 @@ class Spool:
             yield Events(predictions.take(until), facts.take(until)), until
 
     def _batches(self, name: str, size: int) -> Iterator[pa.Table]:
+        """Through a file, since a sort keeps its memory until it is read to the end, and the next would find none."""
         if self._sizes[name]:
-            ordered = self._database.cursor().sql(f"SELECT * FROM {name} ORDER BY arrival, seq")
-            yield from (pa.table(batch) for batch in ordered.to_arrow_reader(size))
+            ordered = self._database.sql(f"SELECT * FROM {name} ORDER BY arrival, seq").to_arrow_reader(size)
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                with pa.ipc.new_stream(file, ordered.schema, options=_COMPRESSED) as writer:
+                    for batch in ordered:
+                        writer.write_batch(batch)
+                file.seek(0)
+                yield from map(pa.table, pa.ipc.open_stream(file))
 
     def _run(self, table: str, statement: str) -> None:
         if self._sizes[table]:
