@@ -97,7 +97,7 @@ class Spool:
     def _batches(self, name: str, size: int) -> Iterator[pa.Table]:
         """Through a file, since a sort keeps its memory until it is read to the end, and the next would find none."""
         if self._sizes[name]:
-            ordered = self._database.sql(f"SELECT * FROM {name} ORDER BY arrival, seq").to_arrow_reader(size)
+            ordered = self._database.cursor().sql(f"SELECT * FROM {name} ORDER BY arrival, seq").to_arrow_reader(size)
             with tempfile.TemporaryFile(dir=self._folder) as file:
                 with pa.ipc.new_stream(file, ordered.schema, options=_COMPRESSED) as writer:
                     for batch in ordered:
