@@ -1,6 +1,11 @@
-"""The tables as they are today. A change here needs a migration; a test compares the two."""
+"""The tables as they are today. A change here needs a migration; a test compares the two.
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+So that damage shows, a column is either sealed or in an index, whose copy of it is compared at each start.
+"""
+
+from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text
+
+from monitor.store.seals import Sealed
 
 metadata = MetaData()
 
@@ -18,7 +23,7 @@ journal = Table(
     Column("kind", Text, nullable=False),
     Column("size", Integer, nullable=False),
     Column("expires", BigInteger, nullable=False),
-    Column("block", LargeBinary, nullable=False),
+    Column("block", Sealed, nullable=False),
     Index("journal_by_expiry", "shard", "model", "kind", "expires"),
 )
 
@@ -28,7 +33,8 @@ changes = Table(
     _serial(),
     Column("shard", Integer, nullable=False),
     Column("model", Text, nullable=False),
-    Column("block", LargeBinary, nullable=False),
+    Column("block", Sealed, nullable=False),
+    Index("changes_by_model", "shard", "model"),
 )
 
 # A bucket is the sum of its rows. Width 0 holds the totals.
@@ -40,8 +46,8 @@ buckets = Table(
     Column("model", Text, nullable=False),
     Column("width", BigInteger, nullable=False),
     Column("start", BigInteger, nullable=False),
-    Column("overall", LargeBinary, nullable=False),
-    Column("segments", LargeBinary, nullable=False),
+    Column("overall", Sealed, nullable=False),
+    Column("segments", Sealed, nullable=False),
     Index("buckets_by_time", "shard", "model", "width", "start"),
 )
 
@@ -51,7 +57,7 @@ documents = Table(
     Column("shard", Integer, primary_key=True),
     Column("model", Text, primary_key=True),
     Column("name", Text, primary_key=True),
-    Column("body", LargeBinary, nullable=False),
+    Column("body", Sealed, nullable=False),
 )
 
 offsets = Table(
@@ -60,17 +66,19 @@ offsets = Table(
     Column("topic", Text, primary_key=True),
     Column("partition", Integer, primary_key=True),
     Column("position", BigInteger, nullable=False),
+    Index("offsets_by_position", "position"),
 )
 
-rejects = Table("rejects", metadata, _serial(), Column("body", LargeBinary, nullable=False))
+rejects = Table("rejects", metadata, _serial(), Column("body", Sealed, nullable=False))
 
-ended_alerts = Table("ended_alerts", metadata, _serial(), Column("body", LargeBinary, nullable=False))
+ended_alerts = Table("ended_alerts", metadata, _serial(), Column("body", Sealed, nullable=False))
 
 outbox = Table(
     "outbox",
     metadata,
     _serial(),
     Column("receiver", Text, nullable=False),
-    Column("body", LargeBinary, nullable=False),
+    Column("body", Sealed, nullable=False),
+    Index("outbox_by_receiver", "receiver"),
     sqlite_autoincrement=True,
 )

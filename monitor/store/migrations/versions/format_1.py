@@ -19,6 +19,7 @@ def upgrade() -> None:
     _rows("journal", {**owner, "kind": Text, "size": Integer, "expires": BigInteger, "block": LargeBinary})
     op.create_index("journal_by_expiry", "journal", ["shard", "model", "kind", "expires"])
     _rows("changes", {**owner, "block": LargeBinary})
+    op.create_index("changes_by_model", "changes", ["shard", "model"])
     _rows(
         "buckets", {**owner, "width": BigInteger, "start": BigInteger, "overall": LargeBinary, "segments": LargeBinary}
     )
@@ -26,6 +27,7 @@ def upgrade() -> None:
     _rows("rejects", {"body": LargeBinary})
     _rows("ended_alerts", {"body": LargeBinary})
     _rows("outbox", {"receiver": Text, "body": LargeBinary}, sqlite_autoincrement=True)
+    op.create_index("outbox_by_receiver", "outbox", ["receiver"])
     op.create_table(
         "documents",
         Column("shard", Integer, primary_key=True),
@@ -39,3 +41,4 @@ def upgrade() -> None:
         Column("partition", Integer, primary_key=True),
         Column("position", BigInteger, nullable=False),
     )
+    op.create_index("offsets_by_position", "offsets", ["position"])
