@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from monitor.cli import (
+    backup,
     baseline,
     check,
     daemon,
@@ -32,6 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     daemon.demo,
     daemon.run,
+    backup.backup,
     replay.replay,
     report.report,
     check.check,

@@ -1,9 +1,9 @@
 """Opening the state folder, and the one transaction that everything is written in."""
 
-import sqlite3
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import sqlalchemy as sql
 from alembic import command
@@ -13,10 +13,21 @@ from alembic.script import ScriptDirectory
 from filelock import FileLock, Timeout
 
 from monitor.errors import UserError
+from monitor.store import schema, sqlite
+from monitor.store.seals import Damaged
 
-FILE_NAME = "monitor.sqlite"
 SHARD = 0
 """A single daemon is the case of one shard."""
+STORE_ERRORS = (Damaged, OSError, sql.exc.DBAPIError, sqlite.Error)
+"""Of the disk or the database. After one of these, the transaction may be gone."""
+_IF_DAMAGED = "Stop the daemon, move that folder aside, and put a backup in its place or start with none"
+
+
+class Room(NamedTuple):
+    """Of the volume that holds the state, in bytes."""
+
+    free: int
+    total: int
 
 
 class Database:
@@ -29,16 +40,18 @@ class Database:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 opened.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
-                engine = sql.create_engine("sqlite://", creator=self._connect, poolclass=sql.NullPool)
-                sql.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
-                self.connection = opened.enter_context(engine.connect())
-                self._migrate()
+                if sqlite.has_state(folder):
+                    with sqlite.reading(folder) as connection:
+                        verify(connection, folder)
+                self.connection = opened.enter_context(sqlite.writing(folder, durable))
+                command.upgrade(_migrations(self.connection), "head")
+                self.commit()
             except Timeout:
                 raise UserError(
                     f"Another daemon is using {folder}. Stop it, or give this one its own `state`."
                 ) from None
-            except (OSError, sql.exc.DatabaseError) as error:
-                raise UserError(f"Cannot open the state in {folder}: {getattr(error, 'orig', error)}.") from None
+            except STORE_ERRORS as error:
+                raise UserError(f"Cannot open the state in {folder}: {explain(error)}.") from None
             self._opened = opened.pop_all()
 
     def __enter__(self) -> Self:
@@ -56,27 +69,56 @@ class Database:
 
     def rollback(self) -> None:
         self.connection.rollback()
+        # SQLAlchemy takes a COMMIT that failed to have ended the transaction, which it may not have.
+        self.connection.connection.rollback()
 
     def bytes_used(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob(f"{FILE_NAME}*"))
+        return sqlite.bytes_used(self.folder)
 
-    def _connect(self) -> sqlite3.Connection:
-        # The driver would leave schema changes outside the transaction, so it is told to begin none of its own.
-        connection = sqlite3.connect(self.folder / FILE_NAME, isolation_level=None, check_same_thread=False)
-        connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA journal_size_limit = 67108864")
-        connection.execute(f"PRAGMA synchronous = {'FULL' if self.durable else 'OFF'}")
-        return connection
+    def room(self) -> Room:
+        usage = shutil.disk_usage(self.folder)
+        return Room(usage.free, usage.total)
 
-    def _migrate(self) -> None:
-        config = Config(attributes={"connection": self.connection})
-        config.set_main_option("script_location", "monitor.store:migrations")
-        found = MigrationContext.configure(self.connection).get_current_revision()
-        known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+
+def explain(error: BaseException) -> str:
+    """One of STORE_ERRORS, without the statement or its values."""
+    cause = str(getattr(error, "orig", error))
+    return f"it is damaged ({cause}). {_IF_DAMAGED}" if sqlite.is_damage(error) else cause
+
+
+def verify(connection: sql.Connection, folder: Path) -> None:
+    """Reads everything. Raises one of STORE_ERRORS, or UserError for a newer format."""
+    try:
+        sqlite.check_pages(connection)
+        tables = sql.inspect(connection).get_table_names()
+        found = MigrationContext.configure(connection).get_current_revision()
+        known = [script.revision for script in ScriptDirectory.from_config(_migrations(connection)).walk_revisions()]
+        if found is None and tables:
+            raise Damaged("it names no format")
         if found is not None and found not in known:
             raise UserError(
-                f"The state in {self.folder} has format {found}, and this version reads up to format {known[0]}. "
+                f"The state in {folder} has format {found}, and this version reads up to format {known[0]}. "
                 "Run the newer version that wrote it."
             )
-        command.upgrade(config, "head")
-        self.commit()
+        for table in schema.metadata.sorted_tables if found == known[0] else ():
+            _read_whole(connection, table)
+    except UnicodeDecodeError:
+        raise Damaged("its list of tables cannot be read") from None
+
+
+def _read_whole(connection: sql.Connection, table: sql.Table) -> None:
+    inspector = sql.inspect(connection)
+    columns = inspector.get_columns(table.name) if inspector.has_table(table.name) else []
+    if [column["name"] for column in columns] != table.columns.keys():
+        raise Damaged(f"the table {table.name} lacks its columns")
+    try:
+        for _ in connection.execute(table.select()):
+            pass
+    except Damaged as error:
+        raise Damaged(f"in the table {table.name}, {error}") from None
+
+
+def _migrations(connection: sql.Connection) -> Config:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "monitor.store:migrations")
+    return config

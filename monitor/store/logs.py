@@ -1,7 +1,7 @@
 """The daemon's lists: recent rejects and alerts, notifications to deliver, and input offsets."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -59,9 +59,14 @@ def read_offsets(database: Database) -> Offsets:
     return {(row.topic, row.partition): row.position for row in database.connection.execute(offsets.select())}
 
 
+def remove_offsets(database: Database, partitions: Collection[tuple[str, int]]) -> None:
+    if partitions:
+        chosen = sql.tuple_(offsets.c.topic, offsets.c.partition).in_(list(partitions))
+        database.connection.execute(offsets.delete().where(chosen))
+
+
 def write_offsets(database: Database, positions: Mapping[tuple[str, int], int]) -> None:
     if positions:
         rows = [{"topic": topic, "partition": number, "position": at} for (topic, number), at in positions.items()]
-        moved = sql.tuple_(offsets.c.topic, offsets.c.partition).in_(list(positions))
-        database.connection.execute(offsets.delete().where(moved))
+        remove_offsets(database, positions)
         database.connection.execute(offsets.insert(), rows)

@@ -9,7 +9,8 @@ from alembic.runtime.migration import MigrationContext
 
 from monitor.errors import UserError
 from monitor.store import logs, schema
-from monitor.store.database import FILE_NAME, Database
+from monitor.store.database import Database
+from monitor.store.sqlite import FILE_NAME
 
 
 def test_the_migrations_give_the_declared_schema(tmp_path):

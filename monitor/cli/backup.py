@@ -1,0 +1,20 @@
+"""`backup`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from monitor.cli.options import Config
+from monitor.cli.printing import say
+from monitor.config.load import load
+from monitor.store.backup import back_up
+
+
+def backup(
+    config: Config, destination: Annotated[Path, typer.Argument(metavar="DEST", help="A folder to make.")]
+) -> None:
+    """Copy the daemon's state as of one commit, while it runs or not. The copy can serve as `state`."""
+    state = load(config).state
+    say(f"Backed up {state} to {destination}, and verified the copy ({decimal(back_up(state, destination))}).")

@@ -1,0 +1,84 @@
+"""What is particular to SQLite: its file, telling whether that is sound, and copying it while it is in use."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import sqlalchemy as sql
+
+from monitor.store.seals import Damaged
+
+FILE_NAME = "monitor.sqlite"
+Error = sqlite3.Error
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_PRIMARY_CODE = 0xFF
+
+
+@contextmanager
+def writing(folder: Path, durable: bool) -> Iterator[sql.Connection]:
+    with _engine(partial(_open_to_write, folder, durable)).connect() as connection:
+        yield connection
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[sql.Connection]:
+    """Changes no data, whereas closing a connection that may write moves the write-ahead log into the file."""
+    with _engine(partial(_open_to_read, folder)).connect() as connection:
+        yield connection
+
+
+def has_state(folder: Path) -> bool:
+    """A rollback journal is left only by a kill while the file was being made."""
+    return (folder / FILE_NAME).exists() and not (folder / f"{FILE_NAME}-journal").exists()
+
+
+def bytes_used(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob(f"{FILE_NAME}*"))
+
+
+def check_pages(connection: sql.Connection) -> None:
+    """Raises Damaged. Unlike `quick_check`, this holds each index against its table."""
+    try:
+        found = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()
+    except sql.exc.OperationalError as error:
+        # Such as "unsupported file format", of a damaged header.
+        if _code(error) == sqlite3.SQLITE_ERROR:
+            raise Damaged(str(error.orig)) from None
+        raise
+    if found != "ok":
+        raise Damaged(found.splitlines()[-1])
+
+
+def is_damage(error: BaseException) -> bool:
+    return isinstance(error, Damaged) or _code(error) in _DAMAGE
+
+
+def copy(folder: Path, to: Path) -> None:
+    """As of one commit: the copy is made in a single step, within one read transaction that holds up no writer."""
+    with closing(_open_to_read(folder)) as source, closing(sqlite3.connect(to / FILE_NAME)) as target:
+        source.backup(target)
+
+
+def _code(error: BaseException) -> int:
+    return getattr(getattr(error, "orig", error), "sqlite_errorcode", 0) & _PRIMARY_CODE
+
+
+def _engine(connect: partial[sqlite3.Connection]) -> sql.Engine:
+    engine = sql.create_engine("sqlite://", creator=connect, poolclass=sql.NullPool)
+    sql.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    return engine
+
+
+def _open_to_read(folder: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{(folder / FILE_NAME).absolute().as_uri()}?mode=ro", isolation_level=None, uri=True)
+
+
+def _open_to_write(folder: Path, durable: bool) -> sqlite3.Connection:
+    # The driver would leave schema changes outside the transaction, so it is told to begin none of its own.
+    connection = sqlite3.connect(folder / FILE_NAME, isolation_level=None, check_same_thread=False)
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA journal_size_limit = 67108864")
+    connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+    return connection
