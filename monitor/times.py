@@ -13,6 +13,11 @@ DAWN = -(2**61)
 """Before every instant."""
 FOREVER = 2**61
 """After every instant."""
+LEAST_JUMP = MINUTE
+"""A smaller step of the system's clock is a correction, and is followed at once."""
+JUMP_SETTLES = HOUR
+LONGEST_JUMP_FOLLOWED = DAY
+"""The default `grace`: an id that such a jump expires was past its `wait` anyway."""
 
 _Instants = TypeVar("_Instants", int, Any)
 _THURSDAY = 3
@@ -23,8 +28,39 @@ _UNITS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 100
 _TERM = r"(\d{1,30}(?:\.\d+)?)\s*(ms|[wdhms])\s*"
 
 
+class WallClock:
+    """The system's clock, held against the monotonic one. After a jump it goes on counting as if there were none.
+
+    To follow a wrong jump forwards would expire ids for good. One that lasts may be true, as after a paused machine.
+    """
+
+    def __init__(self) -> None:
+        self.offset = 0
+        """How far the system's clock is ahead of this one."""
+        self.jumps = 0
+        self._jumped = 0
+        self.follow()
+
+    def follow(self) -> None:
+        self._origin, self.offset = time.time_ns() // 1000 - time.monotonic_ns() // 1000, 0
+
+    def read(self) -> int:
+        elapsed, system = time.monotonic_ns() // 1000, time.time_ns() // 1000
+        offset = system - elapsed - self._origin
+        if abs(offset - self.offset) > LEAST_JUMP:
+            self.offset, self._jumped, self.jumps = offset, elapsed, self.jumps + 1
+        settled = 0 < offset <= LONGEST_JUMP_FOLLOWED and elapsed - self._jumped >= JUMP_SETTLES
+        if settled or abs(offset) <= LEAST_JUMP:
+            self._origin, self.offset = system - elapsed, 0
+            return system
+        return self._origin + elapsed
+
+
+WALL = WallClock()
+
+
 def now() -> int:
-    return time.time_ns() // 1000
+    return WALL.read()
 
 
 def floor(instant: int, step: int) -> int:

@@ -9,6 +9,8 @@ from monitor.times import iso
 from monitor.windows.view import View
 
 Ending = Literal["recovered", "retired", "removed", "accepted", "announced"]
+NO_MODEL = ""
+"""The model of an alert about the daemon itself."""
 
 
 @dataclass(frozen=True)

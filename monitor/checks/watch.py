@@ -8,6 +8,7 @@ from monitor.checks.alerts import AllClear, Finding, Firing, Subject
 from monitor.checks.coverage import Coverage
 from monitor.checks.drift import Drift, label_feature
 from monitor.checks.drops import Drops
+from monitor.checks.guard import Guard
 from monitor.checks.hold import Hold
 from monitor.checks.limits import check_limits
 from monitor.checks.pipeline import Pipeline
@@ -24,7 +25,8 @@ T = TypeVar("T")
 class Watch:
     """Each getter gives None while what it needs is not there. Nothing here is stored: it follows from the buckets."""
 
-    def __init__(self, settings: ModelSettings, baselines: Baselines, pulse: Pulse) -> None:
+    def __init__(self, settings: ModelSettings, baselines: Baselines, pulse: Pulse, guard: Guard) -> None:
+        self.guard = guard
         self.baselines = baselines
         self.pipeline = Pipeline(pulse, settings)
         self._pulse = pulse
@@ -37,23 +39,35 @@ class Watch:
         yield from (AllClear(subject, FOREVER, ending="removed") for subject in firing if self._is_off(subject))
         firing = {subject: alert for subject, alert in firing.items() if not self._is_off(subject)}
         hold, off = self.hold(view), self._checks.disable
-        found = [*self.pipeline.check(view.clock, firing)]
-        if coverage := self._coverage(view):
-            found += coverage.check(view, firing)
+
+        def against_baseline(make: Callable[[View], Drops | Drift | None]) -> list[Finding]:
+            return [*check.check(view, firing, hold)] if (check := make(view)) else []
+
+        run = self.guard.run
+        found = run("pipeline", lambda: [*self.pipeline.check(view.clock, firing)]) or []
+        found += run("coverage", lambda: [*each.check(view, firing)] if (each := self._coverage(view)) else []) or []
         yield from (finding for finding in found if finding.subject.name not in off)
-        yield from check_limits(view, firing, hold)
-        drops = {"MetricDrop": self.drops, "EstimatedDrop": self.estimated_drops}
-        for make in (*(make for name, make in drops.items() if name not in off), self.drift, self.label_drift):
-            if check := make(view):
-                yield from check.check(view, firing, hold)
+        yield from run("limits", lambda: [*check_limits(view, firing, hold)]) or []
+        if "MetricDrop" not in off:
+            yield from run("drops", partial(against_baseline, self.drops)) or []
+        if "EstimatedDrop" not in off:
+            yield from run("estimated drops", partial(against_baseline, self.estimated_drops)) or []
+        yield from run("drift", partial(against_baseline, self.drift)) or []
+        yield from run("label drift", partial(against_baseline, self.label_drift)) or []
 
     def hold(self, view: View) -> Hold:
         """A check that is turned off holds nothing, since nobody would hear why the metrics had gone quiet."""
-        coverage = self._coverage(view)
+
+        def doubtful() -> list[int]:
+            return coverage.doubtful_versions(view) if (coverage := self._coverage(view)) else []
+
+        def stopped() -> bool:
+            return "NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped(view.clock)
+
         return Hold(
             before=self.baselines.outcomes_since if self._settings.task or self._settings.values else DAWN,
-            everything="NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped(view.clock),
-            doubtful_versions=cache(partial(coverage.doubtful_versions, view)) if coverage else list,
+            everything=self.guard.run("hold without outcomes", stopped) or False,
+            doubtful_versions=cache(lambda: self.guard.run("hold on coverage", doubtful) or []),
         )
 
     def drops(self, view: View) -> Drops | None:

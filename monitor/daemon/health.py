@@ -5,10 +5,11 @@ from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 
+from monitor.checks.guard import Guard
 from monitor.notify.courier import Courier
 from monitor.outputs.series import PREFIX, Family, Series, expose
 from monitor.sources.reader import Reader
-from monitor.times import SECOND
+from monitor.times import SECOND, WALL
 
 VERSION = version("streaming-model-monitor")
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -20,6 +21,10 @@ FAILED = Family("failed_commits", "Times that the daemon dropped its memory and 
 KAFKA_UP = Family("kafka_up", "1 while Kafka can be read")
 LAG = Family("kafka_lag_records", "Records that have not been read yet")
 LOST = Family("kafka_lost_records", "Records that Kafka deleted before they were read", "counter")
+REMADE = Family("kafka_remade_topics", "Times that a topic was found deleted and made again", "counter")
+FREE = Family("disk_free_bytes", "The room left on the volume that holds the state")
+FAILED_CHECKS = Family("check_failures", "Times that a check raised an error, and was passed over", "counter")
+OFFSET = Family("system_clock_offset_seconds", "How far a jump has put the system clock ahead of the daemon's")
 PENDING = Family("notifications_pending", "Notifications that have not been delivered yet")
 UNDELIVERED = Family("notification_failures", "Failed attempts to deliver a notification", "counter")
 
@@ -33,7 +38,10 @@ class Health:
         self.last_check: int | None = None
         self.disk_used = 0
         self.failed_commits = 0
+        self.disk_free: int | None = None
         self.lost_records = 0
+        self.remade_topics = 0
+        self.guards: dict[str, Guard] = {}
 
     def expose(self, reader: Reader | None, couriers: Iterable[Courier]) -> bytes:
         return expose(self._series(reader, couriers)) + generate_latest(self._registry)
@@ -46,9 +54,15 @@ class Health:
         yield Series(LAST_CHECK, {}, self.last_check and self.last_check / SECOND)
         yield Series(DISK, {}, self.disk_used)
         yield Series(FAILED, {}, self.failed_commits)
+        yield Series(FREE, {}, self.disk_free)
+        yield Series(OFFSET, {}, WALL.offset / SECOND)
+        for model, guard in self.guards.items():
+            for check, count in dict(guard.counts).items():
+                yield Series(FAILED_CHECKS, {"model": model, "check": check}, count)
         if reader:
             yield Series(KAFKA_UP, {}, reader.problem is None)
             yield Series(LOST, {}, self.lost_records)
+            yield Series(REMADE, {}, self.remade_topics)
             for (topic, partition), lag in () if reader.problem else reader.lag.items():
                 yield Series(LAG, {"topic": topic, "partition": str(partition)}, lag)
         for courier in couriers:

@@ -4,11 +4,12 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 from time import monotonic
 from typing import Self
 
 from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.base import BaseTrigger
 
 from monitor.config.settings import Settings
 from monitor.daemon.session import Feed
@@ -25,6 +26,13 @@ LAST_DELIVERY_SECONDS = 3
 """How long a stop waits for deliveries under way. One that is cut short is sent again after the next start."""
 
 
+class _Tick(BaseTrigger):  # type: ignore[misc]
+    """An interval trigger would list every tick that it missed, which after a jump of years are billions."""
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        return now + timedelta(seconds=TICK_SECONDS)
+
+
 class Service:
     """`read_settings` is called now, and again for each reload."""
 
@@ -34,15 +42,15 @@ class Service:
         settings = read_settings()
         with ExitStack() as opened:
             database = opened.enter_context(Database(settings.state))
-            self.writer = Writer(settings, read_references(settings.models), database, feed)
+            self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
+            self.writer = Writer(settings, read_references(settings.models), database, feed, self._reschedule)
             opened.callback(self.writer.stop)
             if feed:
                 # So that the first page has the feed's history.
                 self.writer.submit(lambda session: None).result()
             opened.callback(self._await_deliveries)
-            self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             for job in (self.writer.wake, self._deliver):
-                self._scheduler.add_job(job, "interval", seconds=TICK_SECONDS)
+                self._scheduler.add_job(job, _Tick())
             self._scheduler.start()
             opened.callback(self._scheduler.shutdown)
             self._opened = opened.pop_all()
@@ -83,6 +91,11 @@ class Service:
                 raise UserError("A change of `listen` or `state` takes a restart.")
             self.writer.reload(new, read_references(new.models)).result()
         log.info("Reloaded the configuration")
+
+    def _reschedule(self) -> None:
+        """After the system's clock has jumped back, the next tick would be that far off."""
+        for job in self._scheduler.get_jobs():
+            job.reschedule(_Tick())
 
     def _deliver(self) -> None:
         for courier in self.writer.couriers.values():

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from time import perf_counter
 
 import msgspec
 import numpy as np
 
+from monitor.checks.disk import DiskWatch
+from monitor.checks.guard import Guard
 from monitor.config.settings import Settings
 from monitor.daemon.health import Health
+from monitor.daemon.topics import Topics
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Effects
 from monitor.events.batch import Batch, Records, References, Reject
@@ -21,8 +24,8 @@ from monitor.sources.kafka import Bookmark
 from monitor.sources.reader import Reader
 from monitor.store.database import Database
 from monitor.store.documents import Documents
-from monitor.store.logs import add_letter, read_offsets, write_offsets
-from monitor.times import DAWN, HOUR, MINUTE, now
+from monitor.store.logs import add_letter, read_offsets, remove_offsets, write_offsets
+from monitor.times import DAWN, HOUR, MINUTE, WALL, now
 
 log = logging.getLogger(__name__)
 
@@ -33,32 +36,35 @@ Feed = Callable[[int, int], list[Records]]
 """A source within the process. It gives the records that arrived between two times."""
 
 
-@dataclass
-class _Topics:
-    ids: dict[str, str] = field(default_factory=dict)
-    lost: int = 0
-
-
 class Session:
     """For the writing thread alone. Raises UserError if the stored state cannot be continued under these settings."""
 
     def __init__(
-        self, settings: Settings, references: References, database: Database, health: Health, wake: Callable[[], None]
+        self,
+        settings: Settings,
+        references: References,
+        database: Database,
+        health: Health,
+        disk: DiskWatch,
+        wake: Callable[[], None],
     ) -> None:
         self.settings = settings
         self.references = references
         self.database = database
         self._health = health
+        self._disk = disk
+        guards = {name: replace(health.guards.get(name) or Guard(name), failing={}) for name in settings.models}
         receivers = settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
         others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
-        self.engine = Engine(settings.models, database, others, references, settings.experiments)
+        self.engine = Engine(settings.models, database, others, references, settings.experiments, guards)
+        health.guards = guards
         self._decoder = Decoder(settings.models)
         self._documents = Documents(database)
-        self._topics = self._documents.open("topics", _Topics())
+        self.topics = self._documents.open("topics", Topics())
         self.mirror = self._documents.open("alertmanagers", Mirror())
         self._chronicle = self._documents.open("annotations", Chronicle()) if settings.grafana else None
-        self.bookmark = Bookmark(read_offsets(database), self._topics.ids, self._topics.lost)
+        self.bookmark = Bookmark(read_offsets(database), self.topics.ids, self.topics.lost)
         self._until = DAWN
         self._rejects_logged = DAWN
         self.changed = False
@@ -69,28 +75,34 @@ class Session:
             self.reader.stop()
         self.database.rollback()
 
+    @property
+    def clock(self) -> int:
+        """The latest of the models'."""
+        return max(model.clock.time for model in self.engine.models.values())
+
     def post(self, records: Records) -> tuple[Counts, list[Reject]]:
         """Takes the events of one request, and says what became of them."""
         wall = now()
         records = replace(records, arrivals=np.full(len(records.payloads), wall))
-        batch = self._decoder.decode(records, wall + MOST_AHEAD_OF_CLOCK)
+        batch = self._decoder.decode(records, self._latest_ts())
         self.changed = True
         return Counts().add(self._ingest(batch, wall).statuses, batch.rejects), batch.rejects
 
     def catch_up(self, feed: Feed | None = None) -> None:
         """Takes what Kafka or the feed has brought, and moves the clocks on."""
         batch, bookmark, wall = Batch(), self.bookmark, now()
-        for records in feed(max(model.clock.time for model in self.engine.models.values()), wall) if feed else ():
+        for records in feed(self.clock, wall) if feed else ():
             batch.extend(self._decoder.decode(records))
             self.changed = True
         for polled in self.reader.take() if self.reader else ():
             for records in polled.records:
-                batch.extend(self._decoder.decode(records, now() + MOST_AHEAD_OF_CLOCK))
+                batch.extend(self._decoder.decode(records, self._latest_ts()))
             bookmark, self._until = polled.bookmark, polled.until
         self._ingest(batch, wall)
         if bookmark != self.bookmark:
+            remove_offsets(self.database, self.bookmark.offsets.keys() - bookmark.offsets.keys())
             write_offsets(self.database, dict(bookmark.offsets.items() - self.bookmark.offsets.items()))
-            self._topics.ids, self._topics.lost = bookmark.topic_ids, bookmark.lost
+            self.topics.follow(bookmark, wall)
             self.bookmark, self.changed = bookmark, True
 
     def commit(self) -> None:
@@ -103,10 +115,18 @@ class Session:
         if self.reader:
             self.reader.durable = self.bookmark.offsets
 
+    def _latest_ts(self) -> int:
+        """Where the clocks disagree any may be right, and a rejected event is gone for good."""
+        return max(now() + max(WALL.offset, 0), self.clock) + MOST_AHEAD_OF_CLOCK
+
     def _ingest(self, batch: Batch, wall: int) -> Effects:
         lifted = self.engine.silences.lifted
         effects = self.engine.ingest(batch, self._until if self.reader else wall, wall)
         self.changed |= self.engine.silences.lifted != lifted
+        room = self.database.room()
+        self._health.disk_free = room.free
+        findings = [*self._disk.check(room, wall, self.engine.own_alerts.firing)]
+        self.changed |= self.engine.record_own(findings, wall, effects)
         for seconds in effects.check_seconds:
             self._health.checks.observe(seconds)
             self._health.last_check, self.changed = wall, True

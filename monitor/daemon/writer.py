@@ -8,7 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from monitor.checks.disk import DiskWatch
 from monitor.config.settings import Settings
+from monitor.daemon.clock import ClockWatch
 from monitor.daemon.health import Health
 from monitor.daemon.session import Feed, Session
 from monitor.daemon.snapshot import Snapshots
@@ -16,13 +18,15 @@ from monitor.errors import UserError
 from monitor.events.batch import References
 from monitor.grafana.courier import GRAFANA, GrafanaCourier
 from monitor.notify.courier import AlertmanagerCourier, Courier, NoticeCourier
-from monitor.store.database import Database
+from monitor.store.database import STORE_ERRORS, Database, explain
 from monitor.store.logs import read_letters, remove_letters
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RETRY_SECONDS = 2
+LONGEST_SLEEP_SECONDS = 1
+"""The ticks follow the system's clock, and stop when it jumps back."""
 COURIERS: dict[str, type[Courier]] = {
     "webhook": NoticeCourier,
     "apprise": NoticeCourier,
@@ -39,7 +43,12 @@ class Writer:
     """Other threads may read `session.settings`, `session.reader`, `snapshots.latest`, `couriers` and `problem`."""
 
     def __init__(
-        self, settings: Settings, references: References, database: Database, feed: Feed | None = None
+        self,
+        settings: Settings,
+        references: References,
+        database: Database,
+        feed: Feed | None,
+        on_clock_jump: Callable[[], object],
     ) -> None:
         self.health = Health()
         self.problem: str | None = None
@@ -52,7 +61,13 @@ class Writer:
         self._stopping = threading.Event()
         self._firing: set[str] = set()
         self._newest_letter = 0
-        self._open(settings, references)
+        self._delivered_letters: set[int] = set()
+        self._disk = DiskWatch(str(database.folder))
+        self._clock = ClockWatch(on_clock_jump)
+        try:
+            self._open(settings, references)
+        except STORE_ERRORS as error:
+            raise UserError(f"Cannot load the state in {database.folder}: {explain(error)}.") from None
         self._thread = threading.Thread(target=self._run, name="writer")
         self._thread.start()
 
@@ -87,7 +102,7 @@ class Writer:
     def _run(self) -> None:
         last = False
         while not last:
-            self._awake.wait()
+            self._awake.wait(LONGEST_SLEEP_SECONDS)
             self._awake.clear()
             last = self._stopping.is_set()
             tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
@@ -112,11 +127,18 @@ class Writer:
             except UserError as error:
                 future.set_exception(error)
         session.catch_up(self._feed)
-        changed = session.changed
+        delivered = set(self._delivered_letters)
+        if delivered:
+            remove_letters(self._database, delivered)
+        changed = session.changed or bool(delivered)
         if changed or commit:
             self._commit()
+        self._delivered_letters -= delivered
         missing = session.reader.missing if session.reader else []
-        self.snapshots.refresh(changed, [f"Kafka has no topic {topic}." for topic in missing])
+        notes = [*self._clock.notes(session.clock), *(f"Kafka has no topic {topic}." for topic in missing)]
+        self.snapshots.refresh(changed, [*notes, *session.topics.notes()])
+        if self.problem:
+            log.info("The state can be updated again")
         self.problem = None
         for future, result in results:
             future.set_result(result)
@@ -124,27 +146,33 @@ class Writer:
     def _commit(self) -> None:
         session = self.session
         session.commit()
-        self.health.disk_used, self.health.lost_records = self._database.bytes_used(), session.bookmark.lost
+        self.health.disk_used = self._database.bytes_used()
+        self._show_losses()
         letters = read_letters(self._database, after=self._newest_letter)
         self._newest_letter = letters[-1].id if letters else self._newest_letter
         for courier in self.couriers.values():
             courier.accept(letters, session.mirror.standing(courier.name))
         self._log_alerts()
 
+    def _show_losses(self) -> None:
+        topics = self.session.topics
+        self.health.lost_records, self.health.remade_topics = topics.lost, topics.times_remade
+
     def _log_alerts(self) -> None:
         alerts = self.session.engine.alerts
         for alert in alerts:
+            whose = alert.model or "the monitor"
             if alert.ended is None and alert.id not in self._firing:
-                log.warning("%s on %s: %s", alert.subject.name, alert.model, alert.summary)
+                log.warning("%s on %s: %s", alert.subject.name, whose, alert.summary)
             elif alert.ended is not None and alert.id in self._firing:
-                log.info("%s on %s has ended (%s)", alert.subject.name, alert.model, alert.ending)
+                log.info("%s on %s has ended (%s)", alert.subject.name, whose, alert.ending)
         self._firing = {alert.id for alert in alerts if alert.ended is None}
 
     def _open(self, settings: Settings, references: References) -> None:
-        self.session = Session(settings, references, self._database, self.health, self.wake)
+        self.session = Session(settings, references, self._database, self.health, self._disk, self.wake)
         self.snapshots = Snapshots(self.session.engine)
         # Were it 0 until the first commit, each restart would look like a new loss.
-        self.health.lost_records = self.session.bookmark.lost
+        self._show_losses()
         couriers = {}
         for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
             known = self.couriers.get(name)
@@ -172,17 +200,16 @@ class Writer:
             future.set_result(None)
 
     def _delivered(self, letter: int) -> None:
-        def forget(session: Session) -> None:
-            remove_letters(session.database, [letter])
-            session.changed = True
-
-        self.submit(forget)
+        """Remembered until its removal is committed. Left behind, it would be sent after its own sequel."""
+        self._delivered_letters.add(letter)
+        self.wake()
 
     def _fail(self, error: Exception, waiting: list[Future[Any]]) -> None:
         """Memory may be ahead of the database, so the next step loads it again."""
-        problem = f"Cannot update the state in {self._database.folder}: {getattr(error, 'orig', None) or repr(error)}"
+        expected = isinstance(error, STORE_ERRORS)
+        problem = f"Cannot update the state in {self._database.folder}: {explain(error) if expected else repr(error)}"
         if problem != self.problem:
-            log.exception("%s. Nothing is lost: going back to the last commit", problem)
+            log.error("%s. Going back to the last commit", problem, exc_info=not expected)
         self.problem = problem
         self.health.failed_commits += 1
         for future in waiting:

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.alerts import Alert, AllClear
+from monitor.checks.alerts import NO_MODEL, Alert, AllClear, Finding
 from monitor.checks.book import AlertBook, BookState
+from monitor.checks.guard import Guard, NoGuard
 from monitor.checks.incidents import Matches, Routes
 from monitor.checks.silences import Silences
 from monitor.config.experiment import ExperimentSettings
@@ -58,13 +59,18 @@ class Engine:
         routes: Routes | None = None,
         references: References | None = None,
         experiments: Mapping[str, ExperimentSettings] | None = None,
+        guards: Mapping[str, Guard] | None = None,
     ) -> None:
+        """A check that raises stops the engine, unless its model has a guard."""
+        self._guards = guards or {}
         self._database = database
         self._documents = Documents(database)
         self.counts = self._documents.open("events", Counts())
         self.rejects = Recent(database, schema.rejects, KeptReject, REJECTS_KEPT)
         self._ended = Recent(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
         self.silences = self._documents.open("silences", Silences())
+        self.own_alerts = AlertBook(NO_MODEL, self._documents.open("alerts", BookState()), FOREVER)
+        """Those about the daemon itself. They go by the wall clock, since a backlog is when the disk fills fastest."""
         self.up_to_date: set[str] = set()
         """The models whose receivers were told all there is to tell in the last `ingest`."""
         self._matches = Matches(routes or {}, self.silences)
@@ -77,8 +83,12 @@ class Engine:
     @property
     def alerts(self) -> list[Alert]:
         """Firing and past, in the order that they started."""
-        firing = [alert for model in self.models.values() for alert in model.alerts.firing.values()]
-        return sorted([*self._ended.entries, *firing], key=lambda alert: alert.started)
+        return sorted([*self._ended.entries, *self.firing], key=lambda alert: alert.started)
+
+    @property
+    def firing(self) -> list[Alert]:
+        books = [self.own_alerts, *(model.alerts for model in self.models.values())]
+        return [alert for book in books for alert in book.firing.values()]
 
     def ingest(self, batch: Batch, until: int, wall: int | None = None, only: str | None = None) -> Effects:
         """Every event that arrived before `until` is in this batch or an earlier one; DAWN if that is not known.
@@ -107,6 +117,17 @@ class Engine:
         self._ended.extend(effects.ended)
         return effects
 
+    def record_own(self, findings: Iterable[Finding], wall: int, effects: Effects) -> bool:
+        """After `ingest`, for findings about the daemon itself. Returns whether an alert began or ended."""
+        before = self.own_alerts.firing.keys()
+        ended = self.own_alerts.record(findings, wall, {}, settled=FOREVER)
+        self._ended.extend(ended)
+        effects.ended += ended
+        effects.notices += self.own_alerts.notices(self._matches)
+        if ended or self.own_alerts.firing:
+            self.up_to_date.add(NO_MODEL)
+        return before != self.own_alerts.firing.keys()
+
     def finish(self, model: str, timeless: bool = False) -> None:
         effects = Effects()
         self.models[model].finish(effects, timeless)
@@ -133,7 +154,8 @@ class Engine:
 
     def _open(self, name: str, settings: ModelSettings) -> Model:
         experiments = {key: each for key, each in self._experiments.items() if each.model == name}
-        return Model(name, settings, self._database, self._matches, self._references.get(name, {}), experiments)
+        held, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
+        return Model(name, settings, self._database, self._matches, held, experiments, guard)
 
     def _tell_between_checks(self, effects: Effects) -> None:
         """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""

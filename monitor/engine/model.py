@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from monitor.arrays import Array
 from monitor.checks.alerts import Alert, Finding
 from monitor.checks.book import AlertBook, BookState
+from monitor.checks.guard import Guard
 from monitor.checks.incidents import Matches, Notice
 from monitor.checks.reset import outgrown_features, reset
 from monitor.checks.watch import Watch
@@ -66,6 +68,7 @@ class Model:
         matches: Matches,
         held: Mapping[str, HoldOut],
         experiments: Mapping[str, ExperimentSettings],
+        guard: Guard,
     ) -> None:
         self.settings = settings
         self.timing = settings.timing
@@ -102,7 +105,7 @@ class Model:
         }
         self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
         self._pulse = documents.open("pulse", Pulse())
-        self.watch = Watch(settings, self._baselines, self._pulse)
+        self.watch = Watch(settings, self._baselines, self._pulse, guard)
         self._sampled: list[Changes] = []
         self._end = FOREVER
         self._finished = False
@@ -155,7 +158,7 @@ class Model:
         total = self.view().total()
         if timeless or not len(total):
             self.maturity.reach(self._end)
-            self.roster.check(self.view(), self._needed)
+            self.roster.check(self.view(), self._needed, self.watch.guard)
             return
         if (total.labelled == total.predictions).all():
             checked = self.maturity.state.until
@@ -282,8 +285,9 @@ class Model:
             self._baselines.update(view)
             found = [*self.watch.check(view, self.alerts.firing)]
             if view is latest:
-                self.roster.check(view, self._needed)
-                found += announcing.findings(self.roster.experiments, self.alerts.firing, clock.time, live)
+                self.roster.check(view, self._needed, self.watch.guard)
+                news = announcing.findings(self.roster.experiments, self.alerts.firing, clock.time, live)
+                found += self.watch.guard.run("verdicts", partial(list[Finding], news)) or []
             self._record(found, view, effects)
         effects.check_seconds.append(perf_counter() - began)
 

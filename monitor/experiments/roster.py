@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from itertools import count
 
 import pyarrow as pa
 
 from monitor.arrays import Array
+from monitor.checks.guard import Guard
 from monitor.config.experiment import ExperimentSettings
 from monitor.experiments.counting import Host
 from monitor.experiments.experiment import Experiment
@@ -54,9 +56,9 @@ class Roster:
         for experiment in self.experiments.values():
             experiment.count(clock)
 
-    def check(self, view: View, needed: int) -> None:
-        for experiment in self.experiments.values():
-            experiment.check(view, needed)
+    def check(self, view: View, needed: int, guard: Guard) -> None:
+        for name, experiment in self.experiments.items():
+            guard.run(f"experiment {name}", partial(experiment.check, view, needed))
 
     def save(self) -> None:
         for experiment in self.experiments.values():

@@ -59,7 +59,7 @@ class Chronicle:
     def _of_alerts(self, engine: Engine, ended: Iterable[Alert], wall: int) -> Iterator[Annotation]:
         for alert in ended:
             yield _closed(self.firing.pop(alert.id, _opened(alert)), alert)
-        firing = {alert.id: alert for model in engine.models.values() for alert in model.alerts.firing.values()}
+        firing = {alert.id: alert for alert in engine.firing}
         # These ended outside an ingest, by a reset of the baseline, or while Grafana was not configured.
         if gone := self.firing.keys() - firing.keys():
             remembered = {alert.id: alert for alert in engine.alerts}
@@ -73,7 +73,7 @@ class Chronicle:
 
 
 def _opened(alert: Alert) -> Annotation:
-    whose = " ".join(filter(None, (alert.model, alert.subject.version)))
+    whose = " ".join(filter(None, (alert.model, alert.subject.version))) or "the monitor"
     line = _as_html(f"{alert.subject.name} ({alert.severity}) on {whose}: {alert.summary}")
     return Annotation("alert", alert.model, alert.started, f"{line} [{alert.id}]")
 

@@ -23,7 +23,7 @@ def webhook_body(notice: Notice) -> dict[str, Any]:
         "truncatedAlerts": len(alerts[MOST_IN_A_WEBHOOK:]),
         "status": "firing" if notice.is_firing else "resolved",
         "receiver": notice.receiver,
-        "groupLabels": {"model": notice.alerts[0].model},
+        "groupLabels": {"model": model} if (model := notice.alerts[0].model) else {},
         "commonLabels": _common([alert["labels"] for alert in alerts]),
         "commonAnnotations": _common([alert["annotations"] for alert in alerts]),
         "externalURL": "",

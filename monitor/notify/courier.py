@@ -15,7 +15,7 @@ from monitor.notify.bodies import api_ended, api_firing
 from monitor.notify.send import Undelivered, post_alerts, send, time_to_notify
 from monitor.notify.wording import by_importance
 from monitor.store.logs import Letter
-from monitor.times import HOUR, MINUTE, SECOND, about, now
+from monitor.times import HOUR, MINUTE, SECOND, WALL, about, now
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,9 @@ class AlertmanagerCourier(BaseCourier[Receiver, Notice]):
         kept = {key for key in ended if key in late or self._kept_until.get(key, 0) > wall}
         firing = by_importance([*standing, *(alert for key, alert in ended.items() if key in kept)])
         over = [alert for key, alert in ended.items() if key not in kept]
-        post_alerts(self.receiver, [*(api_firing(a, wall, LEASE) for a in firing), *(api_ended(a, wall) for a in over)])
+        # After a jump of the system's clock, Alertmanager may agree with either.
+        lease = LEASE + max(WALL.offset, 0)
+        post_alerts(self.receiver, [*(api_firing(a, wall, lease) for a in firing), *(api_ended(a, wall) for a in over)])
 
         if late:
             self._kept_until |= dict.fromkeys(late, now() + time_to_notify(self.receiver))

@@ -47,7 +47,7 @@ def title(notice: Notice) -> str:
     lead, *others = by_importance(notice.alerts)
     state = lead.severity if notice.is_firing else "resolved"
     more = f" and {_more(len(others))}" if others else ""
-    return _inert(f"[{state.upper()}] {lead.model}: {lead.subject.name}{more}", LONGEST_OTHER)
+    return _inert(f"[{state.upper()}] {lead.model or 'model-monitor'}: {lead.subject.name}{more}", LONGEST_OTHER)
 
 
 def text(notice: Notice) -> str:

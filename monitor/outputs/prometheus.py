@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from datetime import datetime
 
-from monitor.checks.alerts import Alert
+from monitor.checks.alerts import NO_MODEL, Alert
 from monitor.engine.engine import STATUSES
 from monitor.outputs.budget import Block, Detail, within
 from monitor.outputs.checks import check_blocks
@@ -42,6 +42,7 @@ def report_series(
         yield Series(EVENTS, {"status": status}, counts[status])  # type: ignore[arg-type]
     for reason, count in report["events"]["rejected_by_reason"].items():
         yield Series(REJECTED, {"reason": reason}, count)
+    yield from _of_alerts([alert for alert in firing if alert.model == NO_MODEL], silenced)
     for name, model in report["models"].items():
         its = [alert for alert in firing if alert.model == name]
         tests = [
@@ -57,8 +58,7 @@ def _of_model(
     model: ModelReport, labels: Labels, view: View, firing: list[Alert], silenced: Container[str], tests: list[Block]
 ) -> list[Series]:
     """Alerts and the state of the join are never dropped."""
-    always = [Series(FIRING, labels, len(firing)), *(Series(ALERT, alert.labels, 1) for alert in firing)]
-    always += [Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced]
+    always = [Series(FIRING, labels, len(firing)), *_of_alerts(firing, silenced)]
     always += [series for series in _state(model, labels) if series.value is not None]
     taken = len(always) + len(Detail) + 1
     quality = quality_blocks(model, labels, [*view.metrics.values()], main_metric(model, view.settings))
@@ -66,6 +66,11 @@ def _of_model(
     kept, dropped = within(blocks, view.settings.max_series - taken)
     always += [Series(DROPPED, labels | {"detail": detail.name.lower()}, dropped[detail]) for detail in Detail]
     return [*always, Series(EXPORTED, labels, taken + len(kept)), *kept]
+
+
+def _of_alerts(firing: list[Alert], silenced: Container[str]) -> Iterator[Series]:
+    yield from (Series(ALERT, alert.labels, 1) for alert in firing)
+    yield from (Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced)
 
 
 def _seconds(time: str | None) -> float | None:

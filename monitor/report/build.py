@@ -1,6 +1,7 @@
 """The report of an engine as it stands."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from monitor.checks.alerts import Alert
 from monitor.config.limits import Basis
@@ -56,8 +57,12 @@ def build_report(engine: Engine, timeless: frozenset[str] = frozenset()) -> Repo
         view = model.view()
         comparisons = Comparisons(view, timed=name not in timeless and view.clock != DAWN)
         models[name] = _model(model, comparisons)
-        experiments |= {key: each.result(comparisons.timed) for key, each in model.roster.experiments.items()}
-        found = *_notes(models[name], view), *_reference_notes(view), *comparisons.notes()
+        guard = model.watch.guard
+        for key, each in model.roster.experiments.items():
+            if result := guard.run(f"experiment {key} in the report", partial(each.result, comparisons.timed)):
+                experiments[key] = result
+        models[name]["failing_checks"] = sorted(guard.failing)
+        found = *guard.notes(), *_notes(models[name], view), *_reference_notes(view), *comparisons.notes()
         notes += [f"{name}: {note}" for note in (*found, *baseline_notes(models[name], view))]
     return {
         "events": event_counts(engine.counts),
@@ -73,7 +78,7 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
     return {
         "id": alert.id,
         "name": subject.name,
-        "model": alert.model,
+        "model": alert.model or None,
         "version": subject.version,
         "metric": subject.metric,
         "feature": subject.feature,
@@ -102,6 +107,7 @@ def _model(model: Model, comparisons: Comparisons) -> ModelReport:
         "unmatched_outcomes": waiting.expired,
         "stored_ids": model.join.remembered.count + waiting.count,
         "irregular": dict(model.join.state.irregular),
+        "failing_checks": [],
         "baseline": baseline_reports(model),
         "versions": _versions(comparisons, Checks(model, view, timed)),
         "version_ranking": comparisons.ranking(),

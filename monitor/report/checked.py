@@ -31,11 +31,13 @@ class Checks:
         self._model, self._view, watch = model, view, model.watch
         self._windows = view.timing.windows if timed else {}
         self._hold = watch.hold(view)
-        self._labels = watch.label_drift(view)
-        self._of_inputs, self._of_labels = self._shifts(watch.drift(view)), self._shifts(self._labels)
+        run = watch.guard.run
+        self._labels = run("label drift in the report", lambda: watch.label_drift(view))
+        self._of_inputs = run("drift in the report", lambda: self._shifts(watch.drift(view))) or []
+        self._of_labels = run("label shifts in the report", lambda: self._shifts(self._labels)) or []
         self._counted = count_features(view.window(max(view.timing.windows.values()), "provisional").sample.cells)
-        self._watched = self._find_watched()
-        self._estimated = self._find_estimated()
+        self._watched = run("drops in the report", self._find_watched) or {}
+        self._estimated = run("estimates in the report", self._find_estimated) or {}
 
     def of(self, version: int) -> Checked:
         view, features = self._view, self._view.codebook.features

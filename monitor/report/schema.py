@@ -211,6 +211,7 @@ class ModelReport(TypedDict):
     unmatched_outcomes: int
     stored_ids: int
     irregular: dict[str, int]
+    failing_checks: list[str]
     baseline: dict[str, BaselineReport]  # of the inputs, and of the outcomes if the model has any
     versions: dict[str, VersionReport]
     version_ranking: VersionRanking | None
@@ -219,7 +220,7 @@ class ModelReport(TypedDict):
 class AlertReport(TypedDict):
     id: str
     name: str
-    model: str
+    model: str | None  # None for an alert about the daemon itself
     version: str | None
     metric: str | None
     feature: str | None

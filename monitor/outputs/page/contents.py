@@ -23,7 +23,7 @@ class Contents:
     def is_replay(self) -> bool:
         return self.files is not None
 
-    def troubles(self, model: str, firing: bool) -> list[AlertReport]:
+    def troubles(self, model: str | None, firing: bool) -> list[AlertReport]:
         """An announcement, such as an experiment's verdict, is no trouble."""
         mine = (alert for alert in self.report["alerts"] if alert["model"] == model and alert["severity"] != "info")
         return [alert for alert in mine if (alert["ended"] is None) == firing]

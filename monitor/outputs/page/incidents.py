@@ -19,7 +19,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Incident:
-    model: str
+    model: str | None
     alerts: list[AlertReport]  # the gravest first, and all traffic before its segments
     suspects: list[Suspect]
 
@@ -38,7 +38,7 @@ class Incident:
 
 
 def firing_incidents(alerts: list[AlertReport]) -> list[Incident]:
-    by_model: dict[str, list[AlertReport]] = {}
+    by_model: dict[str | None, list[AlertReport]] = {}
     for alert in alerts:
         if not alert["ended"]:
             by_model.setdefault(alert["model"], []).append(alert)
@@ -48,7 +48,7 @@ def firing_incidents(alerts: list[AlertReport]) -> list[Incident]:
 def past_incidents(alerts: list[AlertReport]) -> list[Incident]:
     """Alerts of one model that overlapped are one. The latest first."""
     groups: list[list[AlertReport]] = []
-    latest: dict[str, tuple[list[AlertReport], int]] = {}
+    latest: dict[str | None, tuple[list[AlertReport], int]] = {}
     for alert in alerts:
         if alert["ended"]:
             start, end = instant(alert["started"]), instant(alert["ended"])

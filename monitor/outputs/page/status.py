@@ -51,9 +51,10 @@ def headline(contents: Contents, models: list[Standing]) -> Headline:
         + [f"Not fully judged: {_listed(unjudged)}."] * bool(unjudged)
         + [f"{counted(fine, 'model')} {'is' if fine == 1 else 'are'} checked, with no alert."] * bool(fine)
     )
-    if troubled:
-        firing = counted(sum(len(contents.troubles(name, firing=True)) for name in troubled), "alert")
-        return Headline(worst, f"{firing} firing on {_listed(troubled)}{' at the end' * contents.is_replay}", detail)
+    if alerts := [alert for name in (*troubled, None) for alert in contents.troubles(name, firing=True)]:
+        whose = _listed(troubled + ["the monitor itself"] * (alerts[-1]["model"] is None))
+        text = f"{counted(len(alerts), 'alert')} firing on {whose}{' at the end' * contents.is_replay}"
+        return Headline(_level(alerts), text, detail)
     if worst == "past":
         past = [each.name for each in models if each.level == "past"]
         return Headline(worst, f"{counted(ended, 'alert')} fired on {_listed(past)}, and ended", detail)
@@ -70,7 +71,7 @@ def headline(contents: Contents, models: list[Standing]) -> Headline:
 def _state(contents: Contents, name: str) -> tuple[Level, str, str]:
     model, settings = contents.report["models"][name], contents.settings[name]
     if firing := contents.troubles(name, firing=True):
-        level: Level = "critical" if any(alert["severity"] == "critical" for alert in firing) else "warning"
+        level = _level(firing)
         return level, level.capitalize(), _tally(firing) + " (silenced)" * all(alert["silenced"] for alert in firing)
     if contents.is_replay and (ended := contents.troubles(name, firing=False)):
         return "past", "Alerts ended", _tally(ended)
@@ -80,9 +81,17 @@ def _state(contents: Contents, name: str) -> tuple[Level, str, str]:
         return "unjudged", "Totals only", "The predictions have no times, so nothing is checked."
     if not contents.is_replay and (lag := contents.taken - instant(model["clock"])) > BEHIND_AFTER:
         return "unjudged", "Behind", f"Its events have been read up to {about(lag)} ago."
+    if failing := model["failing_checks"]:
+        return "unjudged", "Check failing", f"Failing: {_listed(failing)}. The notes say more."
+    if not contents.is_replay and instant(model["clock"]) - contents.taken > BEHIND_AFTER:
+        return "unjudged", "Clock ahead", "Its clock is in the future, so nothing is checked. The notes say more."
     if found := _not_judged(model, settings):
         return "unjudged", *found
     return "ok", "No alert", "" if _watches_drops(settings) else "Metric drops are not checked."
+
+
+def _level(firing: list[AlertReport]) -> Level:
+    return "critical" if any(alert["severity"] == "critical" for alert in firing) else "warning"
 
 
 def _not_judged(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
