@@ -1,0 +1,255 @@
+"""Kills the daemon again and again under traffic, and holds what it counted against an undisturbed daemon.
+
+python -m benchmarks.soak [--kills N] [--restarts N] [--incidents N] [--seed N]
+"""
+
+import argparse
+import math
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from benchmarks.soak_traffic import Traffic
+from monitor.store.sqlite import FILE_NAME
+from tests.running import COMMAND, Daemon, Webhook
+from tests.services.broker import Broker
+from tests.services.process import answers
+from tests.services.waiting import wait_for
+
+MODEL = {
+    "task": "binary",
+    "features": {"amount": "numeric"},
+    "segments": ["country"],
+    "bucket": "1s",
+    "windows": ["4s"],
+    "labels": {"mature_after": "2s"},
+    "alerts": [{"metric": "recall", "below": 0.6}],
+}
+HEALTHY = "healthy"
+MOMENTS = ("starting", "reading", "committing")
+LONGEST_START, LONGEST_READ, LONGEST_COMMIT = 0.5, 3.0, 0.002
+"""Seconds after the daemon opens its database, has read something new, and touches its write-ahead log."""
+KILLS_TO_REPAIR = 3
+"""An incident is repaired this long after it is heard of, since one that ends during a backlog notifies nobody."""
+PATIENCE = 180
+HISTORY_STEP = 10
+ROUNDING = 1e-9
+"""Sums of floats depend on the size of the batches, in their last digits."""
+
+
+@dataclass
+class Result:
+    kills: Counter[str] = field(default_factory=Counter)
+    events: int = 0
+    figures: int = 0
+    notifications: int = 0
+    repeats: int = 0
+    faults: list[str] = field(default_factory=list)
+
+
+class Victim:
+    """Starts the daemon, and kills it at a moment of the kind asked for, or as a new notification arrives."""
+
+    def __init__(self, daemon: Daemon, webhook: Webhook, chance: random.Random) -> None:
+        self._daemon, self._webhook, self._chance = daemon, webhook, chance
+        self._state = daemon.config.parent / "state"
+
+    def live_once(self, moment: str, meanwhile: Callable[[], object] | None) -> str:
+        """Returns the kind of moment that it died at."""
+        opened = self._changes(f"{FILE_NAME}-shm")
+        with self._daemon.process.log.open("ab") as log:
+            self._child = subprocess.Popen([*COMMAND, "run", self._daemon.config], stdout=log, stderr=log)
+        try:
+            if moment == "starting":
+                self._until(opened, "the database to be opened")
+                time.sleep(self._chance.uniform(0, LONGEST_START))
+            else:
+                moment = self._serve(moment, meanwhile)
+        finally:
+            self._child.kill()
+            status = self._child.wait()
+        if status != -signal.SIGKILL:
+            raise RuntimeError(f"The daemon exited by itself:\n{self._daemon.process.last_output()}")
+        return moment
+
+    def _serve(self, moment: str, meanwhile: Callable[[], object] | None) -> str:
+        self._until(lambda: answers(f"{self._daemon.url}/-/healthy"), "the daemon to answer", 0.05)
+        if meanwhile:
+            meanwhile()
+        read = self._daemon.report()["events"]["read"]
+        self._until(lambda: self._daemon.report()["events"]["read"] > read, "more events", 0.1)
+        news, end = self._news(), time.monotonic() + self._chance.uniform(0, LONGEST_READ)
+        self._until(lambda: self._news() > news or time.monotonic() >= end, "the moment")
+        if self._news() > news:
+            return "notifying"
+        if moment == "committing":
+            self._until(self._changes(f"{FILE_NAME}-wal"), "a commit", 0.0001)
+            time.sleep(self._chance.uniform(0, LONGEST_COMMIT))
+        return moment
+
+    def _news(self) -> int:
+        return len({(body["groupKey"], body["status"]) for body in self._webhook.bodies})
+
+    def _changes(self, name: str) -> Callable[[], bool]:
+        def stamp() -> int:
+            return path.stat().st_mtime_ns if (path := self._state / name).exists() else 0
+
+        before = stamp()
+        return lambda: stamp() != before
+
+    def _until(self, condition: Callable[[], bool], what: str, every: float = 0.001) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            if self._child.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"Waited in vain for {what}:\n{self._daemon.process.last_output()}")
+            time.sleep(every)
+
+
+def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int, seed: int) -> Result:
+    chance, result, began = random.Random(seed), Result(), time.time()
+    planted = {kills * (at + 1) // (incidents + 2): f"incident-{at + 1}" for at in range(incidents)}
+    if len(planted) < incidents:
+        raise ValueError(f"{incidents} incidents need at least {incidents + 2} kills")
+    models, topics = [HEALTHY, *planted.values()], (broker.topic(3), broker.topic(2))
+    kafka = {"bootstrap_servers": broker.address, "predictions": topics[0], "outcomes": topics[1]}
+    settings = {"kafka": kafka, "models": dict.fromkeys(models, MODEL)}
+    moments = [MOMENTS[at % len(MOMENTS)] for at in range(kills)]
+    chance.shuffle(moments)
+    restart_at = chance.sample([at for at, moment in enumerate(moments) if moment != "starting"], restarts)
+    with ExitStack() as stack:
+        webhook = Webhook()
+        stack.callback(webhook.server.shutdown)
+        disturbed = _daemon(stack, folder / "disturbed", settings | {"notify": [{"webhook": webhook.url}]})
+        traffic = Traffic(broker.address, topics, models, seed)
+        stack.callback(traffic.stop)
+
+        def heard(status: str) -> set[str]:
+            return {body["groupLabels"].get("model") for body in webhook.bodies if body["status"] == status}
+
+        def restart_broker() -> None:
+            broker.stop()
+            broker.start()
+
+        victim, repair_at = Victim(disturbed, webhook, chance), {}
+        for at, moment in enumerate(moments):
+            repair_at = dict.fromkeys(heard("firing"), at + KILLS_TO_REPAIR) | repair_at
+            traffic.broken = {name for start, name in planted.items() if start <= at < repair_at.get(name, kills)}
+            result.kills[victim.live_once(moment, restart_broker if at in restart_at else None)] += 1
+            print(f"kill {at + 1} of {kills}, after {time.time() - began:.0f} s", file=sys.stderr)
+
+        disturbed.process.start()
+        wait_for(lambda: heard("firing") >= {*planted.values()}, "every incident to be notified", PATIENCE)
+        traffic.broken = set()
+        wait_for(lambda: heard("resolved") >= {*planted.values()}, "every incident to be resolved", PATIENCE)
+        traffic.stop()
+        if traffic.undelivered:
+            raise RuntimeError(f"The producer failed, so the soak shows nothing: {traffic.undelivered[0]!r}")
+        span = int(began) // HISTORY_STEP * HISTORY_STEP, time.time()
+        found = _figures(disturbed, span)
+        disturbed.process.stop()
+        undisturbed = _daemon(stack, folder / "undisturbed", settings)
+        undisturbed.process.start()
+        expected = _figures(undisturbed, span)
+
+    result.events, result.figures = traffic.statuses.total(), len(expected)
+    result.notifications = len({(body["groupKey"], body["status"]) for body in webhook.bodies})
+    result.repeats = len(webhook.bodies) - result.notifications
+    result.faults += differences(found, expected, "undisturbed")
+    sent = _as_sent(traffic)
+    result.faults += differences({key: found.get(key) for key in sent}, sent, "sent")
+    result.faults += wrong_notifications(webhook.bodies, [*planted.values()])
+    result.faults += ["The daemon's log has a traceback"] * ("Traceback" in disturbed.log)
+    return result
+
+
+def differences(found: dict[str, object], expected: dict[str, object], whose: str) -> Iterator[str]:
+    for key in sorted(found.keys() | expected.keys()):
+        pair = found.get(key, "absent"), expected.get(key, "absent")
+        are_floats = all(isinstance(value, float) for value in pair)
+        if not (math.isclose(*pair, rel_tol=ROUNDING, abs_tol=ROUNDING) if are_floats else pair[0] == pair[1]):
+            yield f"{key} is {pair[0]}; {whose}, {pair[1]}"
+
+
+def wrong_notifications(bodies: list[dict], incidents: list[str]) -> Iterator[str]:
+    """Each incident is told as firing and then as resolved, under one identity, and nothing else is told."""
+    for model in sorted({*incidents, *(str(body["groupLabels"].get("model")) for body in bodies)}):
+        its = [body for body in bodies if str(body["groupLabels"].get("model")) == model]
+        identities = {(body["groupKey"], alert["fingerprint"]) for body in its for alert in body["alerts"]}
+        statuses = [body["status"] for body in its]
+        in_order = statuses == sorted(statuses) and {*statuses} == {"firing", "resolved"}
+        if model not in incidents or len(identities) != 1 or not in_order:
+            yield f"The notifications of {model} were {statuses}, under {len(identities)} identities"
+
+
+def _daemon(stack: ExitStack, folder: Path, settings: dict) -> Daemon:
+    folder.mkdir()
+    daemon = Daemon(folder, settings)
+    stack.callback(daemon.process.kill)
+    return daemon
+
+
+def _figures(daemon: Daemon, span: tuple[int, float]) -> dict[str, object]:
+    """All that does not depend on when it is asked for, once the daemon has read to the end of the span."""
+
+    def caught_up() -> bool:
+        clocks = [model["clock"] for model in daemon.report()["models"].values()]
+        return all(clock and datetime.fromisoformat(clock).timestamp() > span[1] for clock in clocks)
+
+    wait_for(caught_up, "the daemon to catch up", 10 * PATIENCE)
+    report = daemon.report()
+    figures = {"events": report["events"]}
+    for name, model in report["models"].items():
+        version = model["versions"]["default"]
+        query = {"model": name, "metric": "recall", "from": span[0], "to": int(span[1]), "step": f"{HISTORY_STEP}s"}
+        points = daemon.get("/v1/history", **query).json()["versions"]["default"]
+        figures[name] = {
+            **{key: model[key] for key in ("waiting_outcomes", "unmatched_outcomes", "stored_ids", "irregular")},
+            "total": version["total"],
+            "segments": {value: each["total"] for value, each in version["segments"]["country"].items()},
+            "history": [{key: point[key] for key in ("start", "predictions", "labelled", "value")} for point in points],
+        }
+    return dict(_flat(figures))
+
+
+def _as_sent(traffic: Traffic) -> dict[str, object]:
+    figures = {"events": {"read": traffic.statuses.total(), **traffic.statuses}}
+    for name, counts in traffic.confusion.items():
+        total = {"predictions": traffic.predictions[name], "confusion": {"counts": counts}}
+        figures[name] = {"waiting_outcomes": traffic.orphans[name], "total": total}
+    return dict(_flat(figures))
+
+
+def _flat(document: object, path: str = "") -> Iterator[tuple[str, object]]:
+    if isinstance(document, dict | list):
+        for key, value in document.items() if isinstance(document, dict) else enumerate(document):
+            yield from _flat(value, f"{path}/{key}")
+    else:
+        yield path, document
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, default in {"kills": 100, "restarts": 5, "incidents": 4, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options, began = parser.parse_args(), time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="soak-") as scratch, Broker(Path(scratch)) as broker:
+        result = soak(Path(scratch), broker, **vars(options))
+    kills = ", ".join(f"{count} while {moment}" for moment, count in result.kills.items())
+    print(f"{options.kills} kills ({kills}) and {options.restarts} broker restarts in {time.monotonic() - began:.0f} s")
+    print(f"{result.events:,} events; {result.figures:,} figures compared")
+    print(f"{options.incidents} incidents; {result.notifications} notifications, and {result.repeats} repeats")
+    print(*result.faults, f"{len(result.faults)} faults", sep="\n")
+    sys.exit(bool(result.faults))
+
+
+if __name__ == "__main__":
+    main()
