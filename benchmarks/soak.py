@@ -5,9 +5,10 @@ python -m benchmarks.soak [--kills N] [--restarts N] [--incidents N] [--seed N]
 
 import argparse
 import math
+import multiprocessing
+import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,8 +20,9 @@ from datetime import datetime
 from pathlib import Path
 
 from benchmarks.soak_traffic import Traffic
+from monitor.cli import app
 from monitor.store.sqlite import FILE_NAME
-from tests.running import COMMAND, Daemon, Webhook
+from tests.running import Daemon, Webhook
 from tests.services.broker import Broker
 from tests.services.process import answers
 from tests.services.waiting import wait_for
@@ -29,14 +31,14 @@ MODEL = {
     "task": "binary",
     "features": {"amount": "numeric"},
     "segments": ["country"],
-    "bucket": "1s",
-    "windows": ["4s"],
+    "bucket": "2s",
+    "windows": ["8s"],
     "labels": {"mature_after": "2s"},
     "alerts": [{"metric": "recall", "below": 0.6}],
 }
 HEALTHY = "healthy"
 MOMENTS = ("starting", "reading", "committing")
-LONGEST_START, LONGEST_READ, LONGEST_COMMIT = 0.5, 3.0, 0.002
+LONGEST_START, LONGEST_READ, LONGEST_COMMIT = 0.5, 2.0, 0.002
 """Seconds after the daemon opens its database, has read something new, and touches its write-ahead log."""
 KILLS_TO_REPAIR = 3
 """An incident is repaired this long after it is heard of, since one that ends during a backlog notifies nobody."""
@@ -56,18 +58,28 @@ class Result:
     faults: list[str] = field(default_factory=list)
 
 
+def run_daemon(config: Path, log: Path) -> None:
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    sys.argv[1:] = "run", str(config)
+    app.main()
+
+
 class Victim:
     """Starts the daemon, and kills it at a moment of the kind asked for, or as a new notification arrives."""
 
     def __init__(self, daemon: Daemon, webhook: Webhook, chance: random.Random) -> None:
         self._daemon, self._webhook, self._chance = daemon, webhook, chance
         self._state = daemon.config.parent / "state"
+        # Forked with its imports done, since they are most of a start and a kill among them shows nothing.
+        self._forks = multiprocessing.get_context("forkserver")
+        self._forks.set_forkserver_preload(["benchmarks.soak"])
 
     def live_once(self, moment: str, meanwhile: Callable[[], object] | None) -> str:
         """Returns the kind of moment that it died at."""
         opened = self._changes(f"{FILE_NAME}-shm")
-        with self._daemon.process.log.open("ab") as log:
-            self._child = subprocess.Popen([*COMMAND, "run", self._daemon.config], stdout=log, stderr=log)
+        self._child = self._forks.Process(target=run_daemon, args=(self._daemon.config, self._daemon.process.log))
+        self._child.start()
         try:
             if moment == "starting":
                 self._until(opened, "the database to be opened")
@@ -76,8 +88,8 @@ class Victim:
                 moment = self._serve(moment, meanwhile)
         finally:
             self._child.kill()
-            status = self._child.wait()
-        if status != -signal.SIGKILL:
+            self._child.join()
+        if self._child.exitcode != -signal.SIGKILL:
             raise RuntimeError(f"The daemon exited by itself:\n{self._daemon.process.last_output()}")
         return moment
 
@@ -109,7 +121,7 @@ class Victim:
     def _until(self, condition: Callable[[], bool], what: str, every: float = 0.001) -> None:
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            if self._child.poll() is not None or time.monotonic() > deadline:
+            if not self._child.is_alive() or time.monotonic() > deadline:
                 raise RuntimeError(f"Waited in vain for {what}:\n{self._daemon.process.last_output()}")
             time.sleep(every)
 

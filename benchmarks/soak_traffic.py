@@ -8,7 +8,7 @@ import numpy as np
 from kafka import KafkaProducer
 
 TICK_SECONDS = 0.25
-PREDICTIONS_PER_TICK = 30
+PREDICTIONS_PER_TICK = 15
 """Of each model."""
 COUNTRIES = ("BR", "DE", "IN", "US")
 LABEL_TICKS = 4
