@@ -6,7 +6,7 @@ PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test lint kafka dashboards bench bench-alerts bench-experiments bench-intervals bench-series soak constraints
+.PHONY: help demo test lint kafka dashboards bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -47,6 +47,9 @@ bench-series: $(VENV)/.installed ## Count the series of two large models
 
 soak: $(VENV)/.installed-dev ## Kill the daemon 100 times under traffic, and compare it with an undisturbed one
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fixture: $(VENV)/.installed-dev ## Rewrite the test state of today's format
+	$(BIN)/python -m tests.faults.fixture
 
 # A new environment, so that neither the old pins nor a stray package end up in the result.
 constraints: ## Pin the newest versions that pyproject.toml allows

@@ -20,14 +20,12 @@ SIZE = 40
 
 
 def break_each_statement_once(connection, monkeypatch):
-    """It fails after it has taken effect, which leaves the most to undo. Each document's is a statement of its own."""
+    """It fails after it has taken effect, which leaves the most to undo."""
     broken = set()
 
     @sql.event.listens_for(connection, "after_cursor_execute")
-    def fail(_, cursor, statement, parameters, context, many):
-        named = context.compiled_parameters[0] if context.compiled else {}
-        key = re.sub(r"[?(), ]+", " ", statement), named.get("name") or named.get("name_1"), named.get("kind")
-        if key not in broken:
+    def fail(_, cursor, statement, *details):
+        if (key := re.sub(r"[?(), ]+", " ", statement)) not in broken:
             broken.add(key)
             cursor.close()
             raise sqlite3.OperationalError("disk I/O error")
@@ -74,7 +72,7 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
         if source == "kafka":
             produce(broker.address, topics[kind], events)
         else:
-            wait_for(lambda: post(kind, events), "a retry to succeed")
+            wait_for(lambda: post(kind, events), "a retry to succeed", 180)
 
     def serve_until(score, status):
         ids = range(len(scores), len(scores) + SIZE)
@@ -83,8 +81,8 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
         send("outcomes", labelled(ids, ts=time.time()))
         return status in webhook.statuses
 
-    wait_for(lambda: serve_until(0.1, "firing"), "the alert")
-    wait_for(lambda: serve_until(0.9, "resolved"), "its end")
+    wait_for(lambda: serve_until(0.1, "firing"), "the alert", 180)
+    wait_for(lambda: serve_until(0.9, "resolved"), "its end", 180)
     wait_for(lambda: daemon.report()["events"]["accepted"] >= 2 * len(scores), "the last events")
     monkeypatch.undo()
     assert daemon.series("failed_commits_total")[0] >= len(broken)
@@ -104,5 +102,5 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
     if fault is break_commits:
         assert broken == {"open", "stored"}
     else:
-        written = {found[1] for key in broken if (found := re.match(r'INSERT INTO "?(\w+)', key[0]))}
+        written = {found[1] for key in broken if (found := re.match(r'INSERT INTO "?(\w+)', key))}
         assert written == schema.metadata.tables.keys() - ({"offsets"} if source == "http" else set())

@@ -4,6 +4,7 @@ import resource
 import shutil
 import subprocess
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -56,15 +57,17 @@ def test_a_database_that_cannot_grow_says_so_and_goes_on_when_it_can(start_insid
     assert daemon.post("/v1/predictions", scored(range(5000))).json()["accepted"] == 4900
 
 
-def test_no_room_for_the_index_is_like_any_full_disk_and_no_file_of_it_outlives_a_kill(start_daemon):
-    """Many equal probabilities take room in the index, and next to none in the database."""
+def test_no_room_for_the_index_is_like_any_full_disk_and_damage_to_it_ends_with_the_process(start_daemon):
+    """Probabilities that repeat take room in the index, and next to none in the database."""
     classes, size, limit = [f"c{at}" for at in range(100)], 4000, 4 << 20
     daemon = start_daemon({"models": {"m": PLAIN | {"task": "multiclass", "classes": classes}}})
     state, stored = daemon.config.parent / "state", 0
 
+    peaks = [[0.6 if at == peak else 0.4 / 99 for at in range(100)] for peak in range(100)]
+
     def post():
         return daemon.post(
-            "/v1/predictions", [{"id": stored + at, "probabilities": [0.01] * 100} for at in range(size)]
+            "/v1/predictions", [{"id": stored + at, "probabilities": peaks[at % 100]} for at in range(size)]
         )
 
     limit_files(daemon.process.pid, limit)
@@ -76,6 +79,14 @@ def test_no_room_for_the_index_is_like_any_full_disk_and_no_file_of_it_outlives_
     assert wait_for(post, "a retry to succeed").json()["accepted"] == size
     stored += size
 
+    opened = Path(f"/proc/{daemon.process.pid}/fd").iterdir()
+    scratch = [
+        path for path in opened if path.is_file() and path.stat().st_nlink == 0 and path.readlink().parent == state
+    ]
+    assert max(path.stat().st_size for path in scratch) > limit
+    for path in scratch:
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
     daemon.process.kill()
     assert {path.name.partition("-")[0] for path in state.iterdir()} == {"lock", "monitor.sqlite"}
     run = [*COMMAND, "run", daemon.config]

@@ -81,6 +81,25 @@ groups:
           description: It takes no events until it can. Look at its disk; /-/ready gives the cause.
           runbook: docs/runbook.md#monitorcannotcommit
 
+      - alert: MonitorCheckFailing
+        expr: increase(model_monitor_check_failures_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The check "{{ $labels.check }}" of {{ $labels.model }} is failing
+          description: Its alerts neither start nor end. The daemon's log has the traceback.
+          runbook: docs/runbook.md#monitorcheckfailing
+
+      - alert: MonitorClockJumped
+        expr: abs(model_monitor_system_clock_offset_seconds) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The system clock of the model monitor has jumped by {{ $value | humanizeDuration }}
+          description: The daemon keeps its own time. Set the clock right, or restart the daemon if it is right now.
+          runbook: docs/runbook.md#monitorclockjumped
+
   # The long range is too costly to read at each scrape.
   - name: model-monitor-losses
     interval: 1m

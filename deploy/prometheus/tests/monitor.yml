@@ -140,6 +140,37 @@ tests:
               runbook: docs/runbook.md#monitorcannotcommit
       - {alertname: MonitorCannotCommit, eval_time: 14m}
 
+  - name: a check that fails is told until it has worked for a while
+    interval: 1m
+    input_series:
+      - {series: 'model_monitor_check_failures_total{model="m", check="drift"}', values: 1+1x5 6x30}
+    alert_rule_test:
+      - alertname: MonitorCheckFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {model: m, check: drift, severity: warning}
+            exp_annotations:
+              summary: The check "drift" of m is failing
+              description: Its alerts neither start nor end. The daemon's log has the traceback.
+              runbook: docs/runbook.md#monitorcheckfailing
+      - {alertname: MonitorCheckFailing, eval_time: 25m}
+
+  - name: a jump of the clock has to last
+    interval: 1m
+    input_series:
+      - {series: 'model_monitor_system_clock_offset_seconds{instance="back"}', values: 0 -7200x8 0x5}
+      - {series: 'model_monitor_system_clock_offset_seconds{instance="brief"}', values: 0x4 7200x2 0x6}
+    alert_rule_test:
+      - alertname: MonitorClockJumped
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {instance: back, severity: warning}
+            exp_annotations:
+              summary: The system clock of the model monitor has jumped by 2h 0m 0s
+              description: The daemon keeps its own time. Set the clock right, or restart the daemon if it is right now.
+              runbook: docs/runbook.md#monitorclockjumped
+      - {alertname: MonitorClockJumped, eval_time: 12m}
+
   - name: a loss is told for an hour, even after a long outage, and an old one is not
     interval: 10m
     input_series:
