@@ -37,6 +37,6 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         assert driver.notices == []
         assert after["experiment"]["n"] == before["experiment"]["n"] + SIZE // 2 + 2
 
-        for step in range(12):
+        for step in range(24):
             serve(driver, np.random.default_rng(2 + step))
         assert [notice.is_firing for notice in driver.notices] == [False]

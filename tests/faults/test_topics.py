@@ -1,12 +1,14 @@
 """What Kafka can do to its topics under a running daemon."""
 
 import signal
+import threading
 
 import pytest
 from kafka import KafkaAdminClient, TopicPartition
 
 from monitor.store.database import Database
 from monitor.store.logs import read_offsets
+from monitor.times import HOUR
 from tests.daemon.test_kafka import wait_until_caught_up
 from tests.faults.inside import PLAIN, kafka_settings, note, scored
 from tests.running import produce
@@ -36,17 +38,24 @@ def test_records_lost_to_retention_are_counted_and_said(kafka, start_daemon):
     assert note(daemon, "Kafka deleted").startswith(f"Kafka deleted {lost} records before they were read")
 
 
-@pytest.mark.parametrize("size", [3, 300], ids=["shorter", "longer"])
-def test_a_topic_that_is_made_again_is_read_once_from_its_start(kafka, start_inside, size):
-    topic = kafka.topic(3)
+@pytest.mark.parametrize(("partitions", "size"), [(3, 3), (1, 300)], ids=["smaller", "past the old offset"])
+def test_a_topic_that_is_made_again_is_read_once_from_its_start(kafka, start_inside, monkeypatch, partitions, size):
+    """While the writer is busy, and before the reader would look at its topics again."""
+    monkeypatch.setattr("monitor.sources.kafka.DISCOVER_EVERY", HOUR)
+    topic, done = kafka.topic(partitions), threading.Event()
     daemon = start_inside({"models": {"m": PLAIN}} | kafka_settings(kafka, topic, kafka.topic()))
     produce(kafka.address, topic, scored(range(60)))
     daemon.wait_until_read(60)
+    daemon.service.writer.submit(lambda session: done.wait(60))
+    wait_for(daemon.service.writer.session.reader._polls.full, "the reader to be held up")
     with KafkaAdminClient(bootstrap_servers=kafka.address) as admin:
         admin.delete_topics([topic])
         wait_for(lambda: topic not in admin.list_topics(), "the deletion")
     kafka.create(topic)
     produce(kafka.address, topic, scored(range(100, 100 + size)))
+    done.set()
+    wait_for(lambda: daemon.report()["events"]["read"] > 60, "the new records")
+    monkeypatch.undo()
 
     assert topic in note(daemon, "deleted and made again")
     events = wait_until_caught_up(daemon)["events"]
