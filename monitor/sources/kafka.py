@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition
-from kafka.errors import UnknownTopicOrPartitionError, for_code
+from kafka.errors import InconsistentTopicIdError, UnknownTopicOrPartitionError, for_code
 
 from monitor.config.settings import OWN_KAFKA_OPTIONS, KafkaSettings
 from monitor.events.batch import Kind, Records
@@ -87,6 +87,8 @@ class Connection:
         self._consumer.pause(*ahead)
         self._consumer.resume(*self._consumer.paused() - ahead)
         records = self._fetch()
+        if records:
+            self._confirm([part.topic for part in records])
         self._bookmark = replace(self._bookmark, offsets=self._bookmark.offsets | self.progress.positions)
         return Polled(records, self._bookmark, self.progress.until)
 
@@ -96,6 +98,12 @@ class Connection:
         for error in self._admin.alter_group_offsets(self._settings.group, mine).values() if mine else ():
             if error.errno:
                 raise error
+
+    def _confirm(self, names: list[str | None]) -> None:
+        """The client fetches by name, so these records may be from the middle of a topic that was made anew."""
+        for topic in self._admin.describe_topics(names):
+            if not topic["error_code"] and str(topic.get("topic_id")) != self._bookmark.topic_ids[topic["name"]]:
+                raise InconsistentTopicIdError(f"topic {topic['name']} was made again")
 
     def _discover(self) -> None:
         """Follows topics that appear, grow, go, or are made anew."""
