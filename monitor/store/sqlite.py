@@ -67,8 +67,13 @@ def _code(error: BaseException) -> int:
 
 def _engine(connect: partial[sqlite3.Connection]) -> sql.Engine:
     engine = sql.create_engine("sqlite://", creator=connect, poolclass=sql.NullPool)
-    sql.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    # Not the "begin" event: once that has raised, SQLAlchemy begins no more, and each statement commits by itself.
+    engine.dialect.do_begin = _begin  # type: ignore[method-assign]
     return engine
+
+
+def _begin(dbapi_connection: sql.PoolProxiedConnection) -> None:
+    dbapi_connection.execute("BEGIN")
 
 
 def _open_to_read(folder: Path) -> sqlite3.Connection:

@@ -21,7 +21,7 @@ SIZE = 40
 
 def break_each_statement_once(connection, monkeypatch):
     """It fails after it has taken effect, which leaves the most to undo."""
-    broken = set()
+    broken, begin = set(), connection.dialect.do_begin
 
     @sql.event.listens_for(connection, "after_cursor_execute")
     def fail(_, cursor, statement, *details):
@@ -30,6 +30,11 @@ def break_each_statement_once(connection, monkeypatch):
             cursor.close()
             raise sqlite3.OperationalError("disk I/O error")
 
+    def fail_to_begin(raw):
+        begin(raw)
+        fail(None, raw.cursor(), "BEGIN")
+
+    monkeypatch.setattr(connection.dialect, "do_begin", fail_to_begin)
     return broken
 
 
@@ -103,4 +108,5 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
         assert broken == {"open", "stored"}
     else:
         written = {found[1] for key in broken if (found := re.match(r'INSERT INTO "?(\w+)', key))}
+        assert "BEGIN" in broken
         assert written == schema.metadata.tables.keys() - ({"offsets"} if source == "http" else set())

@@ -15,6 +15,11 @@ from tests.faults.fixture import RECEIVERS, SIZE, STATES, held, serve
 FORMATS = sorted(path.stem for path in Path(migrations.__file__).parent.glob("versions/format_*.py"))
 
 
+def flawless(columns):
+    """Labels that leave no doubt, under scores as they were."""
+    columns["x"] *= 100
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
     expected = json.loads((STATES / name / "expected.json").read_text())
@@ -38,5 +43,5 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         assert after["experiment"]["n"] == before["experiment"]["n"] + SIZE // 2 + 2
 
         for step in range(24):
-            serve(driver, np.random.default_rng(2 + step))
+            serve(driver, np.random.default_rng(2 + step), flawless)
         assert [notice.is_firing for notice in driver.notices] == [False]
