@@ -1,7 +1,10 @@
-"""Opening the state folder, and the one transaction that everything is written in."""
+"""Opening the state, and the one transaction that everything is written in."""
 
 import shutil
+import tempfile
 from contextlib import ExitStack
+from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,48 +14,69 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from filelock import FileLock, Timeout
+from pydantic import SecretStr
 
 from monitor.errors import UserError
-from monitor.store import schema, sqlite
+from monitor.store import postgres, schema, sqlite
 from monitor.store.seals import Damaged
 
-SHARD = 0
-"""A single daemon is the case of one shard."""
-STORE_ERRORS = (Damaged, OSError, sql.exc.DBAPIError, sqlite.Error)
+State = Path | SecretStr
+"""A folder, or the URL of a PostgreSQL database."""
+STORE_ERRORS = (Damaged, OSError, sql.exc.StatementError, sqlite.Error, postgres.InUse)
 """Of the disk or the database. After one of these, the transaction may be gone."""
 _IF_DAMAGED = "Stop the daemon, move that folder aside, and put a backup in its place or start with none"
 
 
 class Room(NamedTuple):
-    """Of the volume that holds the state, in bytes."""
+    """Of the volume that holds the state, or with PostgreSQL the scratch files, in bytes."""
 
     free: int
     total: int
 
 
-class Database:
-    """Used by one thread at a time. A database that is not `durable` is for a run that nobody will resume."""
+class Taken(UserError):
+    """Another daemon is writing to the state."""
 
-    def __init__(self, folder: Path, durable: bool = True) -> None:
-        self.folder = folder
+
+class Database:
+    """Used by one thread at a time. A database that is not `durable` is for a run that nobody will resume.
+
+    One that is not `exclusive` is a cluster's, in PostgreSQL, which lets go of a worker that is silent for `patience`.
+    """
+
+    shard = 0
+    """Whose rows are read and written. 0 is a single daemon, or the evaluator of a cluster."""
+
+    def __init__(self, state: State, durable: bool = True, exclusive: bool = True, patience: int | None = None) -> None:
+        self.name = name_of(state)
         self.durable = durable
+        self.is_local = isinstance(state, Path)
+        self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
+        """For the index's scratch files."""
         with ExitStack() as opened:
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                opened.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
-                if sqlite.has_state(folder):
-                    with sqlite.reading(folder) as connection:
-                        verify(connection, folder)
-                self.connection = opened.enter_context(sqlite.writing(folder, durable))
-                command.upgrade(_migrations(self.connection), "head")
+                if isinstance(state, Path):
+                    self.connection = _open_folder(state, durable, opened)
+                else:
+                    connection = postgres.connect(state.get_secret_value(), exclusive, patience)
+                    self.connection = opened.enter_context(connection)
+                    postgres.lock_schema(connection)
+                if not _is_current(self.connection, self.name):
+                    command.upgrade(_migrations(self.connection), "head")
                 self.commit()
-            except Timeout:
-                raise UserError(
-                    f"Another daemon is using {folder}. Stop it, or give this one its own `state`."
+            except (Timeout, postgres.InUse):
+                raise Taken(
+                    f"Another daemon is using {self.name}. Stop it, or give this one its own `state`."
                 ) from None
             except STORE_ERRORS as error:
-                raise UserError(f"Cannot open the state in {folder}: {explain(error)}.") from None
+                raise UserError(f"Cannot open the state in {self.name}: {explain(error)}.") from None
             self._opened = opened.pop_all()
+
+    def of_shard(self, shard: int) -> Self:
+        """In the same transaction."""
+        view = copy(self)
+        view.shard = shard
+        return view
 
     def __enter__(self) -> Self:
         return self
@@ -69,20 +93,37 @@ class Database:
 
     def rollback(self) -> None:
         self.connection.rollback()
-        # SQLAlchemy takes a COMMIT that failed to have ended the transaction, which it may not have.
-        self.connection.connection.rollback()
+        if self.is_local:
+            # SQLAlchemy takes a COMMIT that failed to have ended the transaction, which it may not have.
+            self.connection.connection.rollback()
 
     def bytes_used(self) -> int:
-        return sqlite.bytes_used(self.folder)
+        if self.is_local:
+            return sqlite.bytes_used(self.folder)
+        return postgres.bytes_used(self.connection, [*schema.metadata.tables])
 
     def room(self) -> Room:
         usage = shutil.disk_usage(self.folder)
         return Room(usage.free, usage.total)
 
 
+def name_of(state: State) -> str:
+    """Safe to show."""
+    return str(state) if isinstance(state, Path) else postgres.shown(state.get_secret_value())
+
+
+def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connection:
+    folder.mkdir(parents=True, exist_ok=True)
+    opened.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
+    if sqlite.has_state(folder):
+        with sqlite.reading(folder) as connection:
+            verify(connection, folder)
+    return opened.enter_context(sqlite.writing(folder, durable))
+
+
 def explain(error: BaseException) -> str:
     """One of STORE_ERRORS, without the statement or its values."""
-    cause = str(getattr(error, "orig", error))
+    cause = " ".join(str(getattr(error, "orig", error)).split())
     return f"it is damaged ({cause}). {_IF_DAMAGED}" if sqlite.is_damage(error) else cause
 
 
@@ -90,17 +131,9 @@ def verify(connection: sql.Connection, folder: Path) -> None:
     """Reads everything. Raises one of STORE_ERRORS, or UserError for a newer format."""
     try:
         sqlite.check_pages(connection)
-        tables = sql.inspect(connection).get_table_names()
-        found = MigrationContext.configure(connection).get_current_revision()
-        known = [script.revision for script in ScriptDirectory.from_config(_migrations(connection)).walk_revisions()]
-        if found is None and tables:
+        if sql.inspect(connection).get_table_names() and _format(connection) is None:
             raise Damaged("it names no format")
-        if found is not None and found not in known:
-            raise UserError(
-                f"The state in {folder} has format {found}, and this version reads up to format {known[0]}. "
-                "Run the newer version that wrote it."
-            )
-        for table in schema.metadata.sorted_tables if found == known[0] else ():
+        for table in schema.metadata.sorted_tables if _is_current(connection, folder) else ():
             _read_whole(connection, table)
     except UnicodeDecodeError:
         raise Damaged("its list of tables cannot be read") from None
@@ -118,7 +151,28 @@ def _read_whole(connection: sql.Connection, table: sql.Table) -> None:
         raise Damaged(f"in the table {table.name}, {error}") from None
 
 
-def _migrations(connection: sql.Connection) -> Config:
+def _is_current(connection: sql.Connection, name: object) -> bool:
+    """Raises UserError for a newer format."""
+    found, known = _format(connection), _formats()
+    if found is not None and found not in known:
+        raise UserError(
+            f"The state in {name} has format {found}, and this version reads up to format {known[0]}. "
+            "Run the newer version that wrote it."
+        )
+    return found == known[0]
+
+
+def _format(connection: sql.Connection) -> str | None:
+    return MigrationContext.configure(connection).get_current_revision()
+
+
+@cache
+def _formats() -> list[str]:
+    """The newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_migrations(None)).walk_revisions()]
+
+
+def _migrations(connection: sql.Connection | None) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "monitor.store:migrations")
     return config

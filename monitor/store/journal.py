@@ -7,18 +7,19 @@ import sqlalchemy as sql
 
 from monitor.arrays import Array, conform, stack
 from monitor.store.blocks import pack_records, unpack_records
-from monitor.store.database import SHARD, Database
+from monitor.store.database import Database
 from monitor.store.schema import journal
 
 SMALL_BLOCK = 4096
 """Records. A quiet stream writes a block for each event, so small ones are joined."""
 SMALL_BLOCKS_KEPT = 64
+BLOCKS_AT_ONCE = 32
 
 
 class Journal:
     def __init__(self, database: Database, model: str, kind: str, dtype: np.dtype) -> None:
         self._database = database
-        self._owner = {"shard": SHARD, "model": model, "kind": kind}
+        self._owner = {"shard": database.shard, "model": model, "kind": kind}
         self._dtype = dtype
         self._unsaved: list[Array] = []
         small = sql.select(journal.c.id).filter_by(**self._owner).where(journal.c.size < SMALL_BLOCK)
@@ -29,7 +30,7 @@ class Journal:
     def read(self) -> Iterator[Array]:
         """In order of expiry."""
         query = sql.select(journal.c.block).filter_by(**self._owner).order_by(journal.c.expires)
-        for block in self._database.connection.scalars(query):
+        for block in self._database.connection.scalars(query.execution_options(yield_per=BLOCKS_AT_ONCE)):
             yield conform(unpack_records(block), self._dtype)
 
     def append(self, records: Array) -> None:

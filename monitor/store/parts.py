@@ -7,7 +7,7 @@ import sqlalchemy as sql
 from monitor.metrics.cells import Cells, merge
 from monitor.metrics.changes import Changes
 from monitor.store.blocks import pack_cells, pack_changes, unpack_cells, unpack_changes
-from monitor.store.database import SHARD, Database
+from monitor.store.database import Database
 from monitor.store.schema import buckets, changes, journal
 from monitor.times import DAWN, FOREVER
 
@@ -18,9 +18,9 @@ class Parts:
     def __init__(self, database: Database, model: str) -> None:
         self._database = database
         self._connection = database.connection
-        self._owner = {"shard": SHARD, "model": model}
+        self._owner = {"shard": database.shard, "model": model}
         self._in_range = sql.and_(
-            buckets.c.shard == SHARD,
+            buckets.c.shard == database.shard,
             buckets.c.model == model,
             buckets.c.width == sql.bindparam("of_width"),
             buckets.c.start >= sql.bindparam("low"),
@@ -77,7 +77,7 @@ class Parts:
 def forget(database: Database, owner: str) -> None:
     """Deletes its buckets and its journal."""
     for table in (buckets, changes, journal):
-        database.connection.execute(table.delete().filter_by(shard=SHARD, model=owner))
+        database.connection.execute(table.delete().filter_by(shard=database.shard, model=owner))
 
 
 def _range(width: int, start: int, end: int) -> dict[str, int]:

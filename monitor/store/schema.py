@@ -82,3 +82,32 @@ outbox = Table(
     Index("outbox_by_receiver", "receiver"),
     sqlite_autoincrement=True,
 )
+
+# The rest is a cluster's, and so only ever filled in PostgreSQL.
+charter = Table(
+    "charter",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("shards", Integer, nullable=False),
+    Column("wanted", Text, nullable=False),
+    Column("prepared", Text, nullable=False),
+    Column("revision", BigInteger, nullable=False),
+    Column("evaluator", Text, nullable=False),
+)
+
+shards = Table(
+    "shards",
+    metadata,
+    Column("shard", Integer, primary_key=True, autoincrement=False),
+    Column("owner", Text, nullable=False),
+    Column("until", BigInteger, nullable=False),
+)
+
+digests = Table(
+    "digests",
+    metadata,
+    _serial(),
+    Column("first", BigInteger, nullable=False),
+    Column("reach", BigInteger, nullable=False),
+    Column("body", Sealed, nullable=False),
+)

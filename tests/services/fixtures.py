@@ -15,6 +15,7 @@ from tests.services import programs
 from tests.services.alertmanager import Alertmanager
 from tests.services.broker import Broker, SecureBroker
 from tests.services.packages import Unavailable
+from tests.services.postgres import Postgres
 from tests.services.prometheus import Prometheus
 
 
@@ -58,6 +59,22 @@ def secure_kafka(tmp_path_factory):
     require(programs.kafka_jars)
     with SecureBroker(tmp_path_factory.mktemp("kafka")) as broker:
         yield broker
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    """A server shared by all tests. Take URLs from `.database()`, and leave it running."""
+    require(programs.postgres)
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def own_postgres(tmp_path_factory):
+    """A running server that the test may `.stop()`, and start again."""
+    require(programs.postgres)
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

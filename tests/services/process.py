@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from signal import SIGTERM
 
 import requests
 
@@ -14,7 +15,16 @@ LOG_LINES = 30
 
 
 class Process:
-    def __init__(self, name: str, command: list, folder: Path, ready: Callable[[], bool], cwd: Path | None = None):
+    def __init__(
+        self,
+        name: str,
+        command: list,
+        folder: Path,
+        ready: Callable[[], bool],
+        cwd: Path | None = None,
+        user: str | None = None,
+    ):
+        self._user = user
         self.name = name
         self.log = folder / f"{name}.log"
         self._command = command
@@ -43,7 +53,7 @@ class Process:
             return
         with self.log.open("ab") as log:
             self._child = subprocess.Popen(
-                self._command, cwd=self._cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                self._command, cwd=self._cwd, user=self._user, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
             wait_for(self._started, f"{self.name} to start (see {self.log})", START_SECONDS)
@@ -51,10 +61,10 @@ class Process:
             self.kill()
             raise
 
-    def stop(self) -> None:
+    def stop(self, how: int = SIGTERM) -> None:
         """Shut down in good order, so that the data can be used again."""
         if self.running:
-            self._child.terminate()
+            self._child.send_signal(how)
             try:
                 self._child.wait(STOP_SECONDS)
             except subprocess.TimeoutExpired:

@@ -113,6 +113,12 @@ def _reads_compose_spec(compose: Path) -> bool:
     return version.returncode == 0 and not version.stdout.startswith("1.")
 
 
+def postgres() -> Path:
+    """Debian keeps its servers off the PATH."""
+    installed = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin/postgres")), reverse=True)
+    return _find(["postgres", *installed], partial(from_conda_forge, "postgresql", ">=14")).resolve()
+
+
 def chromium() -> Path:
     """It needs dozens of the system's libraries, so it is not unpacked like the others."""
     if found := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None):
@@ -120,4 +126,4 @@ def chromium() -> Path:
     raise Unavailable("no chromium is on the PATH; install the system's package, as with: apt-get install chromium")
 
 
-ALL = (kafka_jars, prometheus, promtool, alertmanager, amtool, docker_compose, chromium)
+ALL = (kafka_jars, prometheus, promtool, alertmanager, amtool, docker_compose, postgres, chromium)

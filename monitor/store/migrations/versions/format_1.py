@@ -9,9 +9,13 @@ revision = "1"
 down_revision = None
 
 
+def _required(columns: dict[str, Any]) -> list[Column[Any]]:
+    return [Column(key, kind, nullable=False) for key, kind in columns.items()]
+
+
 def _rows(name: str, columns: dict[str, Any], **options: Any) -> None:
     serial = Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
-    op.create_table(name, serial, *(Column(key, kind, nullable=False) for key, kind in columns.items()), **options)
+    op.create_table(name, serial, *_required(columns), **options)
 
 
 def upgrade() -> None:
@@ -42,3 +46,11 @@ def upgrade() -> None:
         Column("position", BigInteger, nullable=False),
     )
     op.create_index("offsets_by_position", "offsets", ["position"])
+    op.create_table(
+        "charter",
+        Column("id", Text, primary_key=True),
+        *_required({"shards": Integer, "wanted": Text, "prepared": Text, "revision": BigInteger, "evaluator": Text}),
+    )
+    number = Column("shard", Integer, primary_key=True, autoincrement=False)
+    op.create_table("shards", number, *_required({"owner": Text, "until": BigInteger}))
+    _rows("digests", {"first": BigInteger, "reach": BigInteger, "body": LargeBinary})

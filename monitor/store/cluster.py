@@ -1,0 +1,84 @@
+"""What a cluster's workers tell each other through the database."""
+
+from collections.abc import Collection
+from itertools import accumulate
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import sqlalchemy as sql
+
+from monitor.store.database import Database
+from monitor.store.schema import charter, digests, shards
+from monitor.times import DAWN, FOREVER
+
+DIGESTS_AT_ONCE = 2000
+BYTES_AT_ONCE = 16 << 20
+_ADVANCE = shards.update().where(shards.c.shard == sql.bindparam("number"), shards.c.owner == sql.bindparam("token"))
+
+
+class Charter(NamedTuple):
+    id: str  # tells this cluster's messages and offsets from those of an earlier one
+    shards: int
+    wanted: str  # the fingerprint of the newest settings
+    prepared: str  # and of those that an evaluator has stored the codebooks for
+    revision: int  # of the codebooks, which change only while this row is locked
+    evaluator: str  # its address
+
+
+class Fenced(Exception):
+    """Another worker has claimed the shard."""
+
+
+def found_cluster(database: Database, count: int) -> None:
+    database.connection.execute(charter.insert(), Charter(uuid4().hex, count, "", "", 0, "")._asdict())
+    database.connection.execute(
+        shards.insert(), [{"shard": n, "owner": "", "until": DAWN} for n in range(1, count + 1)]
+    )
+
+
+def is_cluster(database: Database) -> bool:
+    return database.connection.scalar(sql.select(charter.c.id)) is not None
+
+
+def read_charter(database: Database, lock: bool = False) -> Charter:
+    query = charter.select()
+    return Charter(*database.connection.execute(query.with_for_update() if lock else query).one())
+
+
+def amend_charter(database: Database, **values: Any) -> None:
+    database.connection.execute(charter.update().values(values))
+
+
+def claim_shard(database: Database, owner: str) -> int:
+    """Returns its clock. It waits for a commit under way, after which the former owner can make no other."""
+    claim = shards.update().filter_by(shard=database.shard).values(owner=owner).returning(shards.c.until)
+    return int(database.connection.execute(claim).scalar_one())
+
+
+def advance_shard(database: Database, owner: str, until: int) -> None:
+    """Comes first in each of a shard's transactions. Raises Fenced."""
+    if not database.connection.execute(_ADVANCE, {"number": database.shard, "token": owner, "until": until}).rowcount:
+        raise Fenced(f"shard {database.shard} has another owner")
+
+
+def add_digest(database: Database, body: bytes, first: int = FOREVER, reach: int = DAWN) -> None:
+    """Its events arrived from `first` to `reach`. A shard's `reach` must never fall, which keeps them in order."""
+    database.connection.execute(digests.insert(), {"first": first, "reach": reach, "body": body})
+
+
+def take_digests(database: Database) -> tuple[list[bytes], int]:
+    """Those that the slowest shard has passed, and the time before which no event is still to come."""
+    connection = database.connection
+    # The clocks are read first, since a digest is committed with the clock that passes its events.
+    slowest = connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one()
+    due = sql.select(digests.c.id, sql.func.length(digests.c.body)).where(digests.c.reach <= slowest)
+    found = connection.execute(due.order_by(digests.c.id).limit(DIGESTS_AT_ONCE)).all()
+    before = accumulate((size for _, size in found), initial=0)
+    bodies = _remove(database, [row[0] for row, taken in zip(found, before, strict=False) if taken < BYTES_AT_ONCE])
+    left = connection.scalar(sql.select(sql.func.min(digests.c.first)))
+    return bodies, slowest if left is None else min(slowest, left)
+
+
+def _remove(database: Database, ids: Collection[int]) -> list[bytes]:
+    removal = digests.delete().where(digests.c.id.in_(ids)).returning(digests.c.id, digests.c.body)
+    return [row.body for row in sorted(database.connection.execute(removal), key=lambda row: row.id)] if ids else []
