@@ -60,9 +60,11 @@ class Engine:
         references: References | None = None,
         experiments: Mapping[str, ExperimentSettings] | None = None,
         guards: Mapping[str, Guard] | None = None,
+        model_kind: type[Model] = Model,
     ) -> None:
         """A check that raises stops the engine, unless its model has a guard."""
         self._guards = guards or {}
+        self._model_kind = model_kind
         self._database = database
         self._documents = Documents(database)
         self.counts = self._documents.open("events", Counts())
@@ -106,7 +108,7 @@ class Engine:
                 checked = model.clock.last_check
                 read = effects.statuses.total()
                 model.ingest([events for of, events in batch.events if of == name], until, wall, effects)
-                if wall is not None and (batch.events or batch.rejects):
+                if wall is not None and (effects.statuses.total() > read or batch.rejects):
                     model.note_rejects(reasons_of(name, batch.rejects), effects.statuses.total() - read)
                 if model.clock.last_check >= max(checked + 1, Schedule(model.clock, model.timing).live_from(wall)):
                     self.up_to_date.add(name)
@@ -155,7 +157,7 @@ class Engine:
     def _open(self, name: str, settings: ModelSettings) -> Model:
         experiments = {key: each for key, each in self._experiments.items() if each.model == name}
         held, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
-        return Model(name, settings, self._database, self._matches, held, experiments, guard)
+        return self._model_kind(name, settings, self._database, self._matches, held, experiments, guard)
 
     def _tell_between_checks(self, effects: Effects) -> None:
         """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""

@@ -1,25 +1,72 @@
-"""A model's decoded events as records, waiting in order of arrival."""
+"""A model's decoded events as records, and the order in which those are joined."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.arrays import Array, stack
+from monitor.arrays import Array, firsts, stack
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.events.batch import Events
-from monitor.experiments.roster import Roster
-from monitor.join.binning import Binning
+from monitor.experiments.marking import mark
+from monitor.experiments.state import RosterState
+from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
-from monitor.join.join import JoinState
 from monitor.join.records import FACT, encode_facts, encode_predictions, prediction_dtype
 from monitor.metrics.changes import Changes
+from monitor.store.database import Database
+from monitor.store.journal import Journal
+from monitor.times import floor
+from monitor.windows.baseline import STAGES
+
+NUMBERS_AT_ONCE = 500_000
+"""Bounds the memory of one join, whose work grows with events times classes and features."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """In the order of reading."""
+
+    predictions: Array
+    facts: Array
+    sampled: list[Changes] = field(default_factory=list)  # of earlier features, whose bins these events let be fitted
+    irregular: Counter[str] = field(default_factory=Counter)
+
+
+class Encoder:
+    def __init__(
+        self,
+        name: str,
+        settings: ModelSettings,
+        codebook: Codebook,
+        database: Database,
+        experiments: Mapping[str, ExperimentSettings],
+        roster: RosterState,
+    ) -> None:
+        self._settings, self._codebook, self._experiments, self._roster = settings, codebook, experiments, roster
+        sample = Journal(database, name, "sample", sample_dtype(codebook))
+        self.binning = Binning(settings, codebook, sample, settings.timing.baseline // STAGES)
+
+    def encode(self, events: Sequence[Events], clock: int) -> Encoded:
+        predictions, facts = [np.empty(0, prediction_dtype(self._settings, self._codebook))], [np.empty(0, FACT)]
+        sampled, irregular = list[Changes](), Counter[str]()
+        for part in events:
+            if part.predictions:
+                predictions.append(encode_predictions(part.predictions, self._settings, self._codebook, clock))
+                self.binning.assign(part.predictions, predictions[-1], sampled)
+                mark(self._experiments, self._roster, part.predictions, predictions[-1])
+            if part.facts:
+                facts.append(encode_facts(part.facts))
+            irregular += part.irregular
+        return Encoded(stack(predictions), stack(facts), sampled, irregular)
 
 
 class Queue:
-    """Taken from the front."""
+    """In order of arrival, and taken from the front."""
 
-    def __init__(self, parts: list[Array], dtype: np.dtype) -> None:
-        records = stack(parts) if parts else np.empty(0, dtype)
+    def __init__(self, records: Array) -> None:
         self._records = records.take(np.argsort(records["arrival"], kind="stable"))
         self.arrivals = self._records["arrival"].copy()
 
@@ -29,26 +76,23 @@ class Queue:
         return taken
 
 
-def encode(
-    events: Sequence[Events],
-    settings: ModelSettings,
-    codebook: Codebook,
-    binning: Binning,
-    roster: Roster,
-    join: JoinState,
-    clock: int,
-) -> tuple[Queue, Queue, list[Changes]]:
-    """The predictions, the facts, and the counts of earlier features whose bins these events let be fitted."""
-    predictions, facts = [], []
-    sampled: list[Changes] = []
-    for part in events:
-        if part.predictions:
-            predictions.append(encode_predictions(part.predictions, settings, codebook, clock))
-            binning.assign(part.predictions, predictions[-1], sampled)
-            roster.assign(part.predictions, predictions[-1])
-        if part.facts:
-            facts.append(encode_facts(part.facts, join.facts_read))
-            join.facts_read += len(part.facts)
-        for kind, count in part.irregular.items():
-            join.count_irregular(kind, count)
-    return Queue(predictions, prediction_dtype(settings, codebook)), Queue(facts, FACT), sampled
+def stretches(
+    predictions: Queue, facts: Queue, end: int, settings: ModelSettings
+) -> Iterator[tuple[int, Array, Array]]:
+    """Each with its start. The clock moves between them, so that what has expired does not depend on a batch's size."""
+    length = max(settings.timing.bucket, (settings.labels.wait + settings.labels.grace) // 8)
+    while (first := min([end, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])) < end:
+        stop = min(end, floor(first, length) + length)
+        yield floor(first, length), predictions.take_before(stop), facts.take_before(stop)
+
+
+def portion_size(dtype: np.dtype) -> int:
+    return NUMBERS_AT_ONCE // int(dtype["output"].shape[0] + dtype["bins"].shape[0])
+
+
+def portions(predictions: Array, facts: Array, size: int) -> Iterator[tuple[bool, Array]]:
+    """Each with whether it is of predictions. An event's facts stay together."""
+    yield from ((True, predictions[at : at + size]) for at in range(0, len(predictions), size))
+    if len(facts):
+        starts = np.flatnonzero(facts["first"])
+        yield from ((False, part) for part in np.split(facts, starts[firsts(starts // size)][1:]))

@@ -17,25 +17,22 @@ from monitor.checks.reset import outgrown_features, reset
 from monitor.checks.watch import Watch
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.engine.intake import Queue, encode
+from monitor.engine.intake import Encoded, Encoder, Queue, portion_size, portions, stretches
 from monitor.engine.schedule import Clock, Schedule
 from monitor.events.batch import NO_TIME, Events, HoldOut
 from monitor.experiments import announcing
 from monitor.experiments.counting import Host
 from monitor.experiments.roster import Roster
 from monitor.experiments.state import RosterState
-from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
-from monitor.join.join import Join
+from monitor.join.join import Join, Joining
 from monitor.join.records import prediction_dtype
 from monitor.metrics.catalogue import task_metrics, value_metric
 from monitor.metrics.changes import Changes, combine
 from monitor.store.database import Database
 from monitor.store.documents import Documents
-from monitor.store.journal import Journal
 from monitor.store.parts import Parts
 from monitor.times import DAWN, FOREVER, ceil, floor
-from monitor.windows.baseline import STAGES
 from monitor.windows.baselines import Baselines, BaselinesState
 from monitor.windows.buckets import Buckets, Kept
 from monitor.windows.maturity import Maturity, MaturityState
@@ -44,8 +41,6 @@ from monitor.windows.reference import count_reference
 from monitor.windows.traffic import Traffic
 from monitor.windows.view import View
 
-NUMBERS_AT_ONCE = 500_000
-"""Bounds the memory of one join, whose work grows with events times classes and features."""
 ROWS_HELD_BACK = 10_000
 
 
@@ -80,22 +75,21 @@ class Model:
         self.traffic = documents.open("traffic", Traffic())
         self.clock = documents.open("clock", Clock())
         self._schedule = Schedule(self.clock, self.timing)
-        self.join = Join(name, settings, codebook, database, documents)
-        self.join.load(self.clock.time)
+        self.join = self._open_join(name, database)
         self.maturity = Maturity(documents.open("maturity", MaturityState()), settings, codebook.value_codes)
         self.alerts = AlertBook(name, documents.open("alerts", BookState()), self.timing.longest)
         values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
         of_task = task_metrics(settings.task, settings.k, settings.scale.is_probability)
         self._metrics = {metric.name: metric for metric in [*of_task, *values]}
         self.roster = Roster(
-            documents.open("experiments", RosterState()),
+            roster := documents.open("experiments", RosterState()),
             Host(name, settings, codebook, self._metrics, database),
             experiments,
             self.clock.last_event,
         )
         self.join.followers += self.roster.experiments.values()
-        sample = Journal(database, name, "sample", sample_dtype(codebook))
-        self.binning = Binning(settings, codebook, sample, self.timing.baseline // STAGES)
+        self._encoder = Encoder(name, settings, codebook, database, experiments, roster)
+        self.binning = self._encoder.binning
         placed = documents.open("baselines", BaselinesState())
         if not placed.was_reset:
             self.binning.fit_to(events.predictions for rows in held.values() for events in rows.events)
@@ -118,9 +112,11 @@ class Model:
 
     def ingest(self, events: Sequence[Events], until: int, wall: int | None, effects: Effects) -> None:
         """Joins the events in order of arrival, and runs the checks that fall between them and up to `until`."""
-        predictions, facts, self._sampled = encode(
-            events, self.settings, self._codebook, self.binning, self.roster, self.join.state, self.clock.time
-        )
+        self._take(self._encoder.encode(events, self.clock.time), until, wall, effects)
+
+    def _take(self, events: Encoded, until: int, wall: int | None, effects: Effects) -> None:
+        self.join.admit(events.facts, events.irregular)
+        predictions, facts, self._sampled = Queue(events.predictions), Queue(events.facts), events.sampled
         if self.clock.time == DAWN:
             first = min([until, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])
             self.clock.time = self.clock.last_check = first
@@ -188,8 +184,7 @@ class Model:
         )
 
     def save(self) -> None:
-        # Until its first event a model has nothing to continue but its alerts, so any of its settings may still change.
-        if self.clock.last_event == DAWN:
+        if not self._has_begun:
             self._documents.save(only=("alerts", "pulse"))
             return
         self.join.save(self.clock.time)
@@ -197,6 +192,16 @@ class Model:
         self._buckets.save()
         self.roster.save()
         self._documents.save()
+
+    def _open_join(self, name: str, database: Database) -> Joining:
+        join = Join(name, self.settings, self._codebook, database, self._documents)
+        join.load(self.clock.time)
+        return join
+
+    @property
+    def _has_begun(self) -> bool:
+        """Until its first event a model has nothing to continue but its alerts, so any of its settings may change."""
+        return self.clock.last_event != DAWN
 
     @property
     def _lag(self) -> int:
@@ -213,27 +218,18 @@ class Model:
         return self._schedule.next_check(coming, wall, self.watch.pipeline.predictions_due)
 
     def _join_before(self, end: int, predictions: Queue, facts: Queue, until: int, effects: Effects) -> None:
-        # The clock moves between stretches, so that what has expired does not depend on the size of a batch.
-        stretch = max(self.timing.bucket, (self.settings.labels.wait + self.settings.labels.grace) // 8)
-        while (first := min([end, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])) < end:
-            self._advance(min(floor(first, stretch), until))
-            stop = min(end, floor(first, stretch) + stretch)
-            taken, outcomes = predictions.take_before(stop), facts.take_before(stop)
+        for start, taken, outcomes in stretches(predictions, facts, end, self.settings):
+            self._advance(min(start, until))
             self._join(taken, outcomes, effects.statuses)
 
     def _join(self, predictions: Array, facts: Array, statuses: Counter[str]) -> None:
-        size = NUMBERS_AT_ONCE // (self._dtype["output"].shape[0] + self._dtype["bins"].shape[0])
-        portions = [(self._add_predictions, predictions[at : at + size]) for at in range(0, len(predictions), size)]
-        if len(facts):
-            cuts = np.flatnonzero(facts["first"])[size::size]
-            portions += [(self._add_facts, part) for part in np.split(facts, cuts)]
         rows: list[Changes] = []
-        for add, portion in portions:
+        for are_predictions, portion in portions(predictions, facts, portion_size(self._dtype)):
             # Small portions go to the buckets together, since each block there costs every read.
             if sum(map(len, rows)) >= ROWS_HELD_BACK:
                 self._count(combine(rows))
                 rows = []
-            add(portion, rows, statuses)
+            (self._add_predictions if are_predictions else self._add_facts)(portion, rows, statuses)
             self.clock.unchecked += len(portion)
             self.clock.last_event = max(self.clock.last_event, int(portion["arrival"][-1]))
         self._count(combine(rows))

@@ -105,6 +105,21 @@ class Batch:
     rejects: list[Reject] = field(default_factory=list)
     skipped: int = 0
 
+    @property
+    def count(self) -> int:
+        """Of the events that were read. An outcome that a prediction carries is none of its own."""
+        own = (
+            events.facts["first"].to_numpy().sum()
+            for _, events in self.events
+            if events.facts and not events.predictions
+        )
+        return (
+            sum(len(events.predictions or ()) for _, events in self.events)
+            + int(sum(own))
+            + len(self.rejects)
+            + self.skipped
+        )
+
     def extend(self, other: "Batch") -> None:
         self.events += other.events
         self.rejects += other.rejects

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
-import pyarrow as pa
 
 from monitor.arrays import Array, Bools, Floats, Ints, stack
-from monitor.config.experiment import MOST_ARMS, ExperimentSettings
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
+from monitor.experiments.marking import ARM_BITS, OUTSIDE
 from monitor.experiments.pairs import Pairing, Scored
 from monitor.experiments.sheet import CONTROL, UNITS, Sheet, group_of, own_codes
 from monitor.experiments.state import ExperimentState
@@ -22,10 +22,6 @@ from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Changes, Tally
 from monitor.metrics.measures import Cases, Measure
 from monitor.store.database import Database
-from monitor.times import DAWN, FOREVER
-
-_ARM_BITS = 8
-_OUTSIDE = (1 << _ARM_BITS) - 1
 
 
 @dataclass(frozen=True)
@@ -64,24 +60,9 @@ class Counting:
         tie = fmean(model.threshold_of(arm, state.thresholds) for arm in settings.named_arms or [settings.control])
         self._pairing = Pairing(model, forms, self._numbers, required, tie) if settings.paired else None
 
-    def assign(self, table: pa.Table, records: Array) -> None:
-        """Marks each prediction with its arm. One that is left unmarked never counts, whatever the settings become."""
-        settings, arms = self._settings, self._state.arms
-        start, end = (
-            (DAWN if settings.start is None else settings.start),
-            (FOREVER if settings.end is None else settings.end),
-        )
-        inside = (records["ts"] >= start) & (records["ts"] < end)
-        names = table["version" if settings.paired else "arm"].filter(inside).combine_chunks().dictionary_encode()
-        texts = names.dictionary.to_pylist()
-        if not settings.named_arms:
-            arms += [text for text in texts if text not in arms][: MOST_ARMS - len(arms)]
-        found = np.array([arms.index(text) if text in arms else _OUTSIDE for text in texts], np.int64)
-        records["arms"][inside, self._state.slot] = self._state.serial << _ARM_BITS | found[names.indices.to_numpy()]
-
     def add_predictions(self, known: Entries, new: Entries, facts: Entries) -> tuple[Ints, Array]:
         """`known` has the earlier predictions of the same ids. Returns the arms and records of those that count."""
-        self._state.outside += int(np.count_nonzero(self._arm(new.records) == _OUTSIDE))
+        self._state.outside += int(np.count_nonzero(self._arm(new.records) == OUTSIDE))
         new = self._own(new)
         records, arm = new.records, self._arm(new.records)
         if not len(records):
@@ -110,11 +91,11 @@ class Counting:
     def _arm(self, records: Array) -> Ints:
         """Negative for a prediction that is not this experiment's."""
         mark = records["arms"][:, self._state.slot].astype(np.int64)
-        return np.where(mark >> _ARM_BITS == self._state.serial, mark & _OUTSIDE, -1)
+        return np.where(mark >> ARM_BITS == self._state.serial, mark & OUTSIDE, -1)
 
     def _own(self, predictions: Entries) -> Entries:
         arm = self._arm(predictions.records)
-        return predictions.where((arm >= 0) & (arm != _OUTSIDE))
+        return predictions.where((arm >= 0) & (arm != OUTSIDE))
 
     def _starts(self, records: Array) -> Ints:
         starts: Ints = records["ts"] // self._bucket * self._bucket

@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from functools import partial
 from itertools import count
 
-import pyarrow as pa
-
-from monitor.arrays import Array
 from monitor.checks.guard import Guard
 from monitor.config.experiment import ExperimentSettings
 from monitor.experiments.counting import Host
@@ -42,11 +39,6 @@ class Roster:
                 its.min_duration,
             )
         self.experiments = {name: Experiment(settings, stored[name], host) for name, settings in wanted.items()}
-
-    def assign(self, table: pa.Table, records: Array) -> None:
-        for experiment in self.experiments.values():
-            records["unit"][:, 0] = table["unit"].to_numpy()
-            experiment.counting.assign(table, records)
 
     def note_outcomes(self, last_arrival: int) -> None:
         for experiment in self.experiments.values():

@@ -38,7 +38,10 @@ class Binning:
         self._journal = journal
         self._sampled_for = sampled_for
         self._dtype = sample_dtype(codebook)
-        self._sample = _lowest(stack([np.empty(0, self._dtype), *journal.read()]))
+        self.read_sample()
+
+    def read_sample(self) -> None:
+        self._sample = _lowest(stack([np.empty(0, self._dtype), *self._journal.read()]))
 
     def fit_to(self, tables: Iterable[pa.Table]) -> None:
         """Fits whatever is not fitted yet to a reference file, where that has values for it."""

@@ -38,6 +38,10 @@ class Dictionary:
     def __init__(self, words: Words, retention: int) -> None:
         self._words = words.entries
         self._days_active = retention // DAY + 1
+        self.become(words)
+
+    def become(self, words: Words) -> None:
+        self._words[:] = words.entries
         self._codes = {(word.field, word.text): code for code, word in enumerate(self._words, 1)}
 
     def __len__(self) -> int:
@@ -62,7 +66,7 @@ class Dictionary:
                 self._words.append(Word(field, text, today))
                 self._codes[field, text] = len(self._words)
             codes.append(self._codes[field, text])
-            self[codes[-1]].day = today
+            self[codes[-1]].day = max(self[codes[-1]].day, today)
         return np.take(np.array(codes, np.int64), np.asarray(encoded.indices))
 
     def _count_active(self, field: str, today: int) -> int:
@@ -150,3 +154,10 @@ class Codebook:
         self.segment_fields = shape.segment_fields
         self.versions = Dictionary(documents.open("versions", Words()), settings.retention)
         self.segments = Dictionary(documents.open("segments", Words()), settings.retention)
+
+    def refresh(self, documents: Documents) -> None:
+        """Takes in, in place, the words and bins that other processes have stored under the same settings."""
+        self.versions.become(documents.reread("versions", Words))
+        self.segments.become(documents.reread("segments", Words))
+        for mine, stored in zip(self.features, documents.reread("shape", Shape).features, strict=True):
+            vars(mine).update(vars(stored))

@@ -5,6 +5,7 @@ outlive one, the fact is recorded again with a later expiry.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -41,12 +42,43 @@ class JoinState:
             self.irregular[kind] = self.irregular.get(kind, 0) + count
 
 
+@dataclass(frozen=True)
+class Census:
+    waiting: int = 0  # outcomes
+    unmatched: int = 0
+    remembered: int = 0  # predictions
+    irregular: dict[str, int] = field(default_factory=dict)
+
+    def __add__(self, other: "Census") -> "Census":
+        counts = self.waiting + other.waiting, self.unmatched + other.unmatched, self.remembered + other.remembered
+        return Census(*counts, dict(Counter(self.irregular) + Counter(other.irregular)))
+
+
 class Follower(Protocol):
     """Keeps sums of its own, from the same entries as the buckets."""
 
     def add_predictions(self, known: Entries, new: Entries, facts: Entries) -> None: ...
 
     def change_outcomes(self, predictions: Entries, before: Entries, after: Entries) -> None: ...
+
+
+class Joining(Protocol):
+    """What a model needs of its join. In a cluster the shards have done the work."""
+
+    followers: list[Follower]
+
+    @property
+    def census(self) -> Census: ...
+
+    def admit(self, facts: Array, irregular: Mapping[str, int]) -> None: ...
+
+    def add_predictions(self, records: Array, clock: int, rows: list[Changes], statuses: Counter[str]) -> Array: ...
+
+    def add_facts(self, records: Array, clock: int, rows: list[Changes], statuses: Counter[str]) -> int: ...
+
+    def advance(self, clock: int) -> None: ...
+
+    def save(self, clock: int) -> None: ...
 
 
 class Join:
@@ -63,6 +95,18 @@ class Join:
         self._contribution = Contribution(settings, codebook)
         self._predictions = Memory(database, model, "predictions", prediction_dtype(settings, codebook))
         self._facts = Memory(database, model, "facts", FACT)
+
+    @property
+    def census(self) -> Census:
+        waiting = self.state.waiting
+        return Census(waiting.count, waiting.expired, self.remembered.count, dict(self.state.irregular))
+
+    def admit(self, facts: Array, irregular: Mapping[str, int]) -> None:
+        """Numbers the facts, which are still in the order that they were read in."""
+        facts["seq"] = self.state.facts_read + np.arange(len(facts))
+        self.state.facts_read += len(facts)
+        for kind, count in irregular.items():
+            self.state.count_irregular(kind, count)
 
     def load(self, clock: int) -> None:
         for records in self._predictions.journal.read():

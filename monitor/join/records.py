@@ -79,9 +79,9 @@ def encode_predictions(table: pa.Table, settings: ModelSettings, codebook: Codeb
     return records
 
 
-def encode_facts(table: pa.Table, first_seq: int) -> Array:
+def encode_facts(table: pa.Table) -> Array:
+    """Without their `seq`."""
     facts = _copied(table, FACT, "slot", "value", "first", "carried")
-    facts["seq"] = first_seq + np.arange(len(facts))
     # A sum, so that the order of an event's fields does not matter. Adding 0.0 makes -0.0 the same as 0.0.
     each = mix(facts["slot"] ^ mix((facts["value"] + 0.0).view(np.uint64)))
     content = np.add.reduceat(each, np.flatnonzero(facts["first"]))[np.cumsum(facts["first"]) - 1]

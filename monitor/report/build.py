@@ -97,16 +97,16 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
 
 def _model(model: Model, comparisons: Comparisons) -> ModelReport:
     view, timed = comparisons.view, comparisons.timed
-    waiting, after = model.join.state.waiting, model.maturity.after
+    census, after = model.join.census, model.maturity.after
     return {
         "task": model.settings.task,
         "clock": iso(view.clock) if timed else None,
         "mature_until": iso(view.mature_until) if timed and view.mature_until is not None else None,
         "mature_after_seconds": after / SECOND if timed and after is not None else None,
-        "waiting_outcomes": waiting.count,
-        "unmatched_outcomes": waiting.expired,
-        "stored_ids": model.join.remembered.count + waiting.count,
-        "irregular": dict(model.join.state.irregular),
+        "waiting_outcomes": census.waiting,
+        "unmatched_outcomes": census.unmatched,
+        "stored_ids": census.remembered + census.waiting,
+        "irregular": census.irregular,
         "failing_checks": [],
         "baseline": baseline_reports(model),
         "versions": _versions(comparisons, Checks(model, view, timed)),

@@ -59,10 +59,11 @@ class Buckets:
         self._followed: dict[str, set[int]] = {}
 
     def add(self, changes: Changes) -> None:
+        """They are not folded before the next changes come, so a pin that is placed until then still keeps them."""
         if len(changes):
+            if len(self._waiting) >= FOLD_AT_BLOCKS or sum(map(len, self._waiting)) >= FOLD_AT_ROWS:
+                self._fold()
             self._waiting.append(changes)
-        if len(self._waiting) >= FOLD_AT_BLOCKS or sum(map(len, self._waiting)) >= FOLD_AT_ROWS:
-            self._fold()
 
     def save(self) -> None:
         unlogged = self._waiting[self._logged :]

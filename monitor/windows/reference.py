@@ -81,7 +81,7 @@ def count_reference(
         rows: list[Changes] = []
         facts = Entries(np.empty(0, np.int64), np.empty(0, FACT))
         if events.facts:
-            facts = Entries(events.facts["place"].to_numpy(), encode_facts(events.facts, 0))
+            facts = Entries(events.facts["place"].to_numpy(), encode_facts(events.facts))
         contribution.of_predictions(records, rows)
         contribution.of_outcomes(Entries(events.predictions["place"].to_numpy(), records), facts, rows, 1)
         parts.append(combine(rows).cells())

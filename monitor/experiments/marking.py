@@ -1,0 +1,28 @@
+"""Marking each prediction with its arms. One that is left unmarked never counts, whatever the settings become."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from monitor.arrays import Array
+from monitor.config.experiment import MOST_ARMS, ExperimentSettings
+from monitor.experiments.state import RosterState
+from monitor.times import DAWN, FOREVER
+
+ARM_BITS = 8
+OUTSIDE = (1 << ARM_BITS) - 1
+
+
+def mark(experiments: Mapping[str, ExperimentSettings], roster: RosterState, table: pa.Table, records: Array) -> None:
+    for name, settings in experiments.items():
+        state = roster.experiments[name]
+        start = DAWN if settings.start is None else settings.start
+        inside = (records["ts"] >= start) & (records["ts"] < (FOREVER if settings.end is None else settings.end))
+        names = table["version" if settings.paired else "arm"].filter(inside).combine_chunks().dictionary_encode()
+        texts = names.dictionary.to_pylist()
+        if not settings.named_arms:
+            state.arms += [text for text in texts if text not in state.arms][: MOST_ARMS - len(state.arms)]
+        found = np.array([state.arms.index(text) if text in state.arms else OUTSIDE for text in texts], np.int64)
+        records["arms"][inside, state.slot] = state.serial << ARM_BITS | found[names.indices.to_numpy()]
+        records["unit"][:, 0] = table["unit"].to_numpy()
