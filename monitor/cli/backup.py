@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from monitor.cli.options import Config
 from monitor.cli.printing import say
 from monitor.config.load import load
+from monitor.errors import UserError
 from monitor.store.backup import back_up
 
 
@@ -17,4 +18,6 @@ def backup(
 ) -> None:
     """Copy the daemon's state as of one commit, while it runs or not. The copy can serve as `state`."""
     state = load(config).state
+    if not isinstance(state, Path):
+        raise UserError("This state is in PostgreSQL. Back it up with pg_dump, which also gives it as of one commit.")
     say(f"Backed up {state} to {destination}, and verified the copy ({decimal(back_up(state, destination))}).")

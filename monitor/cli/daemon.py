@@ -14,8 +14,10 @@ import typer
 from monitor.cli.options import Config
 from monitor.cli.printing import say
 from monitor.cli.simulate import DEFAULT_RATE
+from monitor.cluster.worker import Worker
+from monitor.config.address import Address
 from monitor.config.load import load
-from monitor.config.settings import DEFAULT_ADDRESS, Address, Settings
+from monitor.config.settings import DEFAULT_ADDRESS, Settings
 from monitor.daemon.service import Service
 from monitor.daemon.session import Feed
 from monitor.daemon.writer import Unavailable
@@ -66,7 +68,12 @@ def _serve(read_settings: Callable[[], Settings], feed: Feed | None = None, gree
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.put(received))
-    with Service(read_and_warn, feed) as service, serving(service) as address:
+    first = [read_and_warn()]
+
+    def read() -> Settings:
+        return first.pop() if first else read_and_warn()
+
+    with Worker(read) if first[0].cluster else Service(read, feed) as service, serving(service) as address:
         log.info("Watching %s on http://%s", ", ".join(service.settings.models), address)
         say(*greeting.format(address=address).splitlines())
         while signals.get() == signal.SIGHUP:

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from kafka import KafkaConsumer
 from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationInfo, field_validator, model_validator
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
 
+from monitor.config.address import Address
 from monitor.config.base import FilePath, Name, Problem, Section, duration, listed, named, refuse
+from monitor.config.cluster import ClusterSettings
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.grafana import GrafanaSettings
 from monitor.config.model import ModelSettings
@@ -32,25 +36,8 @@ MOST_EXPERIMENTS = 1000
 MOST_RECEIVERS = 1000
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: object) -> "Address":
-        """With no host, the address is on loopback."""
-        host, _, port = str(text).rpartition(":")
-        if "@" in host:
-            raise ValueError("an address has no user or password; write host:port, such as 127.0.0.1:8077")
-        if not port.isdecimal() or int(port) > 65535:
-            raise ValueError(f"{text!r} is not an address; write host:port, such as 127.0.0.1:8077")
-        return cls(host.strip("[]") or "127.0.0.1", int(port))
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
 DEFAULT_ADDRESS = Address("127.0.0.1", 8077)
+_FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
 
 
 class SchemaRegistry(Section):
@@ -126,7 +113,7 @@ class KafkaSettings(Section):
 
 class Settings(Section):
     listen: Annotated[Address, BeforeValidator(Address.parse)] = DEFAULT_ADDRESS
-    state: FilePath = Field(Path("state"), validate_default=True)
+    state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
     token: SecretStr | None = None
     token_guards: Literal["changes", "everything"] = "changes"
     kafka: KafkaSettings | None = None
@@ -136,6 +123,10 @@ class Settings(Section):
     )
     notify: tuple[Receiver, ...] = Field((), max_length=MOST_RECEIVERS)
     grafana: GrafanaSettings | None = None
+    cluster: ClusterSettings | None = None
+
+    def experiments_of(self, model: str) -> dict[str, ExperimentSettings]:
+        return {name: each for name, each in self.experiments.items() if each.model == model}
 
     @property
     def topics(self) -> dict[str, Literal["prediction", "outcome"] | None]:
@@ -162,6 +153,9 @@ class Settings(Section):
         yield from (str(value) for name, value in options.items() if value and name.endswith("password"))
         yield from (receiver.url for receiver in self.notify)
         urls = [service.url.get_secret_value() for service in (registry, grafana) if service]
+        if isinstance(self.state, SecretStr):
+            database = make_url(self.state.get_secret_value())
+            yield from (database.password or "", *database.normalized_query.get("password", ()))
         for url in [*urls, *(receiver.url for receiver in self.notify if receiver.kind != "apprise")]:
             password = urlsplit(url).password or ""
             yield from (password, unquote(password))
@@ -214,9 +208,29 @@ class Settings(Section):
         refuse(problems)
         return receivers
 
-    @field_validator("state", mode="before")
+    @field_validator("state", mode="plain")
     @classmethod
-    def _is_a_folder(cls, state: object) -> object:
-        if "://" in str(state):
-            raise ValueError("this version keeps its state in a folder, and takes no database URL")
-        return state
+    def _a_folder_or_postgres(cls, state: object, info: ValidationInfo) -> object:
+        if "://" not in str(state):
+            return _FOLDER.validate_python(state, context=info.context)
+        try:
+            if make_url(str(state)).drivername in ("postgresql", "postgres"):
+                return SecretStr(str(state))
+        except (ArgumentError, ValueError):
+            pass
+        raise ValueError("should be a folder, or a URL like postgresql://user:password@host:5432/database")
+
+    @field_validator("cluster")
+    @classmethod
+    def _has_what_it_needs(cls, cluster: ClusterSettings | None, info: ValidationInfo) -> ClusterSettings | None:
+        problems: list[Problem] = []
+        if cluster and info.data.get("kafka", True) is None:
+            problems.append(((), "needs `kafka`, which shares out the work"))
+        if cluster and isinstance(info.data.get("state"), Path):
+            problems.append(((), "needs a postgresql:// URL as `state`, which all the workers use"))
+        if cluster and "listen" in info.data and not (cluster.advertise or info.data["listen"].port):
+            problems.append(((), "needs a fixed port in `listen`, where the other workers can reach this one"))
+        unnamed = [name for name, each in info.data.get("experiments", {}).items() if cluster and not each.named_arms]
+        problems += [((), f"needs the arms of the experiment {name} named, by `split` or `arms`") for name in unnamed]
+        refuse(problems)
+        return cluster

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 
 from monitor.checks.guard import Guard
 from monitor.notify.courier import Courier
 from monitor.outputs.series import PREFIX, Family, Series, expose
-from monitor.sources.reader import Reader
+from monitor.sources.kafka import Offsets
 from monitor.times import SECOND, WALL
 
 VERSION = version("streaming-model-monitor")
@@ -29,6 +30,13 @@ PENDING = Family("notifications_pending", "Notifications that have not been deli
 UNDELIVERED = Family("notification_failures", "Failed attempts to deliver a notification", "counter")
 
 
+class Reading(Protocol):
+    """Whatever reads the input topics."""
+
+    problem: str | None
+    lag: Offsets
+
+
 class Health:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
@@ -36,20 +44,20 @@ class Health:
         self.commits = self._histogram("commit_duration_seconds", "Time to make a batch durable")
         self.checks = self._histogram("check_duration_seconds", "Time to run one model's checks once")
         self.last_check: int | None = None
-        self.disk_used = 0
+        self.disk_used: int | None = None
         self.failed_commits = 0
         self.disk_free: int | None = None
-        self.lost_records = 0
-        self.remade_topics = 0
+        self.lost_records: int | None = None
+        self.remade_topics: int | None = None
         self.guards: dict[str, Guard] = {}
 
-    def expose(self, reader: Reader | None, couriers: Iterable[Courier]) -> bytes:
+    def expose(self, reader: Reading | None, couriers: Iterable[Courier]) -> bytes:
         return expose(self._series(reader, couriers)) + generate_latest(self._registry)
 
     def _histogram(self, name: str, text: str) -> Histogram:
         return Histogram(PREFIX + name, text, buckets=_SECONDS, registry=self._registry)
 
-    def _series(self, reader: Reader | None, couriers: Iterable[Courier]) -> Iterator[Series]:
+    def _series(self, reader: Reading | None, couriers: Iterable[Courier]) -> Iterator[Series]:
         yield Series(BUILD, {"version": VERSION}, 1)
         yield Series(LAST_CHECK, {}, self.last_check and self.last_check / SECOND)
         yield Series(DISK, {}, self.disk_used)

@@ -3,24 +3,28 @@
 import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from time import monotonic
-from typing import Self
+from typing import Self, TypeVar
 
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
 from monitor.config.settings import Settings
-from monitor.daemon.session import Feed
+from monitor.daemon.health import Reading
+from monitor.daemon.session import Feed, Post, Session
 from monitor.daemon.snapshot import Snapshot
 from monitor.daemon.writer import Writer
 from monitor.errors import UserError
 from monitor.sources.reference import read_references
+from monitor.store.cluster import is_cluster
 from monitor.store.database import Database
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 TICK_SECONDS = 0.25
 LAST_DELIVERY_SECONDS = 3
 """How long a stop waits for deliveries under way. One that is cut short is sent again after the next start."""
@@ -33,17 +37,33 @@ class _Tick(BaseTrigger):  # type: ignore[misc]
         return now + timedelta(seconds=TICK_SECONDS)
 
 
+def require_same_place(old: Settings, new: Settings) -> None:
+    if (new.listen, new.state) != (old.listen, old.state):
+        raise UserError("A change of `listen` or `state` takes a restart.")
+    if new.cluster != old.cluster:
+        raise UserError("A change of `cluster` takes a restart.")
+
+
 class Service:
     """`read_settings` is called now, and again for each reload."""
 
-    def __init__(self, read_settings: Callable[[], Settings], feed: Feed | None = None) -> None:
+    def __init__(
+        self, read_settings: Callable[[], Settings], feed: Feed | None = None, session_kind: type[Session] = Session
+    ) -> None:
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         settings = read_settings()
         with ExitStack() as opened:
-            database = opened.enter_context(Database(settings.state))
+            patience = settings.cluster.session_timeout if settings.cluster else None
+            database = opened.enter_context(Database(settings.state, patience=patience))
+            if not settings.cluster and is_cluster(database):
+                raise UserError(
+                    f"The state in {database.name} is a cluster's. Add `cluster`, which may be of one worker."
+                )
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
-            self.writer = Writer(settings, read_references(settings.models), database, feed, self._reschedule)
+            self.writer = Writer(
+                settings, read_references(settings.models), database, feed, self._reschedule, session_kind
+            )
             opened.callback(self.writer.stop)
             if feed:
                 # So that the first page has the feed's history.
@@ -78,17 +98,20 @@ class Service:
     def why_not_healthy(self) -> str | None:
         return None if self.writer.is_alive else "The thread that writes has stopped; restart the daemon"
 
-    def metrics(self) -> bytes:
+    def accept(self, task: Callable[[Post], T]) -> Future[T]:
+        """The future has its result once the events are durable."""
+        return self.writer.submit(lambda session: task(session.post))
+
+    def metrics(self, reading: Reading | None = None) -> bytes:
         writer = self.writer
-        return self.snapshot.metrics + writer.health.expose(writer.session.reader, writer.couriers.values())
+        return self.snapshot.metrics + writer.health.expose(reading or writer.session.reader, writer.couriers.values())
 
     def reload(self) -> None:
         """Raises UserError, and goes on as before, if the new settings are wrong."""
         # One at a time, or a reload with large files to read could finish after a newer one and undo it.
         with self._reloading:
-            old, new = self.settings, self._read_settings()
-            if (new.listen, new.state) != (old.listen, old.state):
-                raise UserError("A change of `listen` or `state` takes a restart.")
+            new = self._read_settings()
+            require_same_place(self.settings, new)
             self.writer.reload(new, read_references(new.models)).result()
         log.info("Reloaded the configuration")
 

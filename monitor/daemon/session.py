@@ -1,7 +1,7 @@
 """Everything that is loaded from the database, and dropped again if a commit fails or the settings change."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter
 
@@ -14,7 +14,7 @@ from monitor.config.settings import Settings
 from monitor.daemon.health import Health
 from monitor.daemon.topics import Topics
 from monitor.engine.engine import Counts, Engine
-from monitor.engine.model import Effects
+from monitor.engine.model import Effects, Model
 from monitor.events.batch import Batch, Records, References, Reject
 from monitor.events.decoder import Decoder
 from monitor.grafana.annotations import Chronicle
@@ -34,10 +34,14 @@ LOG_REJECTS_EVERY = MINUTE
 
 Feed = Callable[[int, int], list[Records]]
 """A source within the process. It gives the records that arrived between two times."""
+Post = Callable[[Records], tuple[Counts, list[Reject]]]
+"""Takes the events of one request, and says what became of them."""
 
 
 class Session:
     """For the writing thread alone. Raises UserError if the stored state cannot be continued under these settings."""
+
+    model_kind = Model
 
     def __init__(
         self,
@@ -57,7 +61,9 @@ class Session:
         receivers = settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
         others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
-        self.engine = Engine(settings.models, database, others, references, settings.experiments, guards)
+        self.engine = Engine(
+            settings.models, database, others, references, settings.experiments, guards, self.model_kind
+        )
         health.guards = guards
         self._decoder = Decoder(settings.models)
         self._documents = Documents(database)
@@ -68,7 +74,7 @@ class Session:
         self._until = DAWN
         self._rejects_logged = DAWN
         self.changed = False
-        self.reader = Reader(settings.kafka, settings.topics, self.bookmark, wake) if settings.kafka else None
+        self.reader = self._open_reader(wake)
 
     def close(self) -> None:
         if self.reader:
@@ -80,8 +86,21 @@ class Session:
         """The latest of the models'."""
         return max(model.clock.time for model in self.engine.models.values())
 
+    @property
+    def losses(self) -> tuple[int, int]:
+        """Records that Kafka deleted unread, and topics that were made anew."""
+        return self.topics.lost, self.topics.times_remade
+
+    def notes(self) -> Iterator[str]:
+        yield from (f"Kafka has no topic {topic}." for topic in (self.reader.missing if self.reader else ()))
+        yield from self.topics.notes()
+
+    def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
+        ended = self.engine.reset_baseline(model, start, end)
+        self.changed = True
+        return ended
+
     def post(self, records: Records) -> tuple[Counts, list[Reject]]:
-        """Takes the events of one request, and says what became of them."""
         wall = now()
         records = replace(records, arrivals=np.full(len(records.payloads), wall))
         batch = self._decoder.decode(records, self._latest_ts())
@@ -99,6 +118,9 @@ class Session:
                 batch.extend(self._decoder.decode(records, self._latest_ts()))
             bookmark, self._until = polled.bookmark, polled.until
         self._ingest(batch, wall)
+        self._keep(bookmark, wall)
+
+    def _keep(self, bookmark: Bookmark, wall: int) -> None:
         if bookmark != self.bookmark:
             remove_offsets(self.database, self.bookmark.offsets.keys() - bookmark.offsets.keys())
             write_offsets(self.database, dict(bookmark.offsets.items() - self.bookmark.offsets.items()))
@@ -115,13 +137,17 @@ class Session:
         if self.reader:
             self.reader.durable = self.bookmark.offsets
 
+    def _open_reader(self, wake: Callable[[], None]) -> Reader | None:
+        kafka = self.settings.kafka
+        return Reader(kafka, self.settings.topics, self.bookmark, wake) if kafka else None
+
     def _latest_ts(self) -> int:
         """Where the clocks disagree any may be right, and a rejected event is gone for good."""
         return max(now() + max(WALL.offset, 0), self.clock) + MOST_AHEAD_OF_CLOCK
 
     def _ingest(self, batch: Batch, wall: int) -> Effects:
         lifted = self.engine.silences.lifted
-        effects = self.engine.ingest(batch, self._until if self.reader else wall, wall)
+        effects = self.engine.ingest(batch, self._until if self.settings.kafka else wall, wall)
         self.changed |= self.engine.silences.lifted != lifted
         room = self.database.room()
         self._health.disk_free = room.free

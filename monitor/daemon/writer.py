@@ -49,7 +49,9 @@ class Writer:
         database: Database,
         feed: Feed | None,
         on_clock_jump: Callable[[], object],
+        session_kind: type[Session],
     ) -> None:
+        self._session_kind = session_kind
         self.health = Health()
         self.problem: str | None = None
         self.couriers: dict[str, Courier] = {}
@@ -67,7 +69,7 @@ class Writer:
         try:
             self._open(settings, references)
         except STORE_ERRORS as error:
-            raise UserError(f"Cannot load the state in {database.folder}: {explain(error)}.") from None
+            raise UserError(f"Cannot load the state in {database.name}: {explain(error)}.") from None
         self._thread = threading.Thread(target=self._run, name="writer")
         self._thread.start()
 
@@ -134,9 +136,7 @@ class Writer:
         if changed or commit:
             self._commit()
         self._delivered_letters -= delivered
-        missing = session.reader.missing if session.reader else []
-        notes = [*self._clock.notes(session.clock), *(f"Kafka has no topic {topic}." for topic in missing)]
-        self.snapshots.refresh(changed, [*notes, *session.topics.notes()])
+        self.snapshots.refresh(changed, [*self._clock.notes(session.clock), *session.notes()])
         if self.problem:
             log.info("The state can be updated again")
         self.problem = None
@@ -155,8 +155,7 @@ class Writer:
         self._log_alerts()
 
     def _show_losses(self) -> None:
-        topics = self.session.topics
-        self.health.lost_records, self.health.remade_topics = topics.lost, topics.times_remade
+        self.health.lost_records, self.health.remade_topics = self.session.losses
 
     def _log_alerts(self) -> None:
         alerts = self.session.engine.alerts
@@ -169,7 +168,7 @@ class Writer:
         self._firing = {alert.id for alert in alerts if alert.ended is None}
 
     def _open(self, settings: Settings, references: References) -> None:
-        self.session = Session(settings, references, self._database, self.health, self._disk, self.wake)
+        self.session = self._session_kind(settings, references, self._database, self.health, self._disk, self.wake)
         self.snapshots = Snapshots(self.session.engine)
         # Were it 0 until the first commit, each restart would look like a new loss.
         self._show_losses()
@@ -207,7 +206,7 @@ class Writer:
     def _fail(self, error: Exception, waiting: list[Future[Any]]) -> None:
         """Memory may be ahead of the database, so the next step loads it again."""
         expected = isinstance(error, STORE_ERRORS)
-        problem = f"Cannot update the state in {self._database.folder}: {explain(error) if expected else repr(error)}"
+        problem = f"Cannot update the state in {self._database.name}: {explain(error) if expected else repr(error)}"
         if problem != self.problem:
             log.error("%s. Going back to the last commit", problem, exc_info=not expected)
         self.problem = problem

@@ -13,6 +13,7 @@ from monitor.events.batch import MISSING, OTHER, HoldOut
 from monitor.join.records import FACT, prediction_size
 from monitor.outputs.budget import expected_series
 from monitor.sources.reference import read_references
+from monitor.store.database import name_of
 from monitor.times import DAY, about, format_duration
 
 COPIES = 2
@@ -24,7 +25,7 @@ def described(settings: Settings) -> Iterator[str]:
     if kafka := settings.kafka:
         topics = ", ".join(f"{topic} ({kind}s)" if kind else topic for topic, kind in settings.topics.items())
         yield f"Kafka at {','.join(kafka.servers)}: reads {topics}."
-    yield f"Listens on {settings.listen}, and keeps its state in {settings.state}."
+    yield f"Listens on {settings.listen}, and keeps its state in {name_of(settings.state)}."
     yield f"Notifies {', '.join(settings.receivers) or 'nobody: alerts show in /metrics and the report'}."
     for name, model in settings.models.items():
         yield f"{name}: {_model(model)}."

@@ -1,7 +1,7 @@
 """One connection to Kafka, reading every partition of the configured topics from offsets that the caller keeps."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -54,12 +54,28 @@ class Polled:
     records: list[Records]
     bookmark: Bookmark  # just after those records
     until: int
+    partitions: list[tuple[str, int]]  # all that the topics have, read here or not
+
+
+def client_options(settings: KafkaSettings, client: Any) -> dict[str, Any]:
+    """Those that this kind of client takes."""
+    options = _DEFAULTS | settings.options | OWN_KAFKA_OPTIONS | {"bootstrap_servers": settings.servers}
+    return {name: value for name, value in options.items() if name in client.DEFAULT_CONFIG}
 
 
 class Connection:
     """Joins no group, so it asks nothing of how producers key their messages. After any error, make a new one."""
 
-    def __init__(self, settings: KafkaSettings, topics: Topics, bookmark: Bookmark, registry: Registry | None) -> None:
+    def __init__(
+        self,
+        settings: KafkaSettings,
+        topics: Topics,
+        bookmark: Bookmark,
+        registry: Registry | None,
+        only: Set[tuple[str, int]] | None = None,
+    ) -> None:
+        self._only = only
+        self._partitions: list[tuple[str, int]] = []
         self._settings = settings
         self._bookmark = bookmark
         self._kinds = dict(topics)
@@ -68,11 +84,9 @@ class Connection:
         self._record_size = BYTES_AT_ONCE  # of the latest
         self.progress: Progress[TopicPartition] = Progress()
         self.missing: list[str] = []
-        options = _DEFAULTS | settings.options | OWN_KAFKA_OPTIONS | {"bootstrap_servers": settings.servers}
         with ExitStack() as opened:
-            shared = {name: value for name, value in options.items() if name in KafkaAdminClient.DEFAULT_CONFIG}
-            self._admin = opened.enter_context(KafkaAdminClient(**shared))
-            self._consumer = opened.enter_context(KafkaConsumer(**options))
+            self._admin = opened.enter_context(KafkaAdminClient(**client_options(settings, KafkaAdminClient)))
+            self._consumer = opened.enter_context(KafkaConsumer(**client_options(settings, KafkaConsumer)))
             self._opened = opened.pop_all()
 
     def close(self) -> None:
@@ -90,7 +104,12 @@ class Connection:
         if records:
             self._confirm([part.topic for part in records])
         self._bookmark = replace(self._bookmark, offsets=self._bookmark.offsets | self.progress.positions)
-        return Polled(records, self._bookmark, self.progress.until)
+        return Polled(records, self._bookmark, self.progress.until, self._partitions)
+
+    def survey(self) -> Bookmark:
+        """Where reading would begin."""
+        self._discover()
+        return replace(self._bookmark, offsets=self._bookmark.offsets | self.progress.positions)
 
     def publish(self, offsets: Offsets) -> None:
         """Sets the group's offsets, which only lag tools read."""
@@ -116,6 +135,7 @@ class Connection:
             ids[name] = known.get(name, "") if error.errno else str(topic.get("topic_id"))
             partitions |= {TopicPartition(name, partition["partition_index"]) for partition in topic["partitions"]}
         self.missing = sorted(self._kinds.keys() - {partition.topic for partition in partitions})
+        self._partitions, partitions = sorted(partitions), partitions if self._only is None else partitions & self._only
         remade = {name for name in ids if known.get(name) not in (None, "", ids[name])}
         for name in remade:
             log.warning("The topic %s was deleted and made again; reading it from its start", name)

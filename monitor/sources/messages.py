@@ -38,6 +38,10 @@ def as_records(topic: str, kind: Kind | None, messages: list[Any], wall: int, re
     return Records(kind, values, places, origin, arrivals(messages, wall), topic, envelope)
 
 
+def partitions_of(records: Records) -> Ints:
+    return records.places >> _OFFSET_BITS
+
+
 def _too_large(value: bytes) -> Unreadable:
     detail = f"the message has {len(value):,} bytes, and the limit is {LARGEST_MESSAGE >> 20} MiB"
     return Unreadable("too_large", detail, excerpt(value))

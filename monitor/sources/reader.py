@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import closing, suppress
 
 from kafka.errors import KafkaError, KafkaTimeoutError
@@ -38,8 +38,15 @@ class Reader:
     """Other threads may read `problem`, `missing` and `lag`, and set `durable`."""
 
     def __init__(
-        self, settings: KafkaSettings, topics: Topics, bookmark: Bookmark, on_ready: Callable[[], None]
+        self,
+        settings: KafkaSettings,
+        topics: Topics,
+        bookmark: Bookmark,
+        on_ready: Callable[[], None],
+        only: Set[tuple[str, int]] | None = None,
     ) -> None:
+        """With `only`, those partitions are a group's share, and the group keeps its own offsets."""
+        self._only = only
         self._settings = settings
         self._topics = topics
         self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
@@ -51,11 +58,16 @@ class Reader:
         self._complaint = _LastComplaint(logging.WARNING)
         self._logged = self._published = 0
         self._may_publish = True
-        self.problem: str | None = f"Connecting to Kafka at {self._servers}"
+        self._connecting = f"Connecting to Kafka at {self._servers}"
+        self.problem: str | None = self._connecting
         self.missing: list[str] = []
         self.lag: Offsets = {}
         self.durable = bookmark.offsets
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
+
+    @property
+    def failure(self) -> str | None:
+        return None if self.problem is self._connecting else self.problem
 
     def take(self) -> list[Polled]:
         return [self._polls.get() for _ in range(self._polls.qsize())]
@@ -69,7 +81,8 @@ class Reader:
         client_log.addHandler(self._complaint)
         while not self._stopping.is_set():
             try:
-                with closing(Connection(self._settings, self._topics, self._bookmark, self._registry)) as connection:
+                connection = Connection(self._settings, self._topics, self._bookmark, self._registry, self._only)
+                with closing(connection):
                     while not self._stopping.is_set():
                         self._pass_on(connection)
             except Exception as error:
@@ -92,7 +105,7 @@ class Reader:
         self._bookmark = polled.bookmark
         if polled.records:
             self._on_ready()
-        if now() >= self._published + PUBLISH_EVERY:
+        if self._only is None and now() >= self._published + PUBLISH_EVERY:
             self._publish(connection)
 
     def _publish(self, connection: Connection) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from monitor.cluster.worker import Worker
 from monitor.config.settings import Settings
 from monitor.daemon.service import Service
 from monitor.web.refusals import Refusal, Refusals
@@ -23,7 +24,7 @@ _SEND_IT = "Send the daemon's token: Authorization: Bearer ..."
 class Guard:
     """Stands before all routes, so that a new one is guarded without asking to be."""
 
-    def __init__(self, app: ASGIApp, service: Service, refusals: Refusals) -> None:
+    def __init__(self, app: ASGIApp, service: Service | Worker, refusals: Refusals) -> None:
         self._app, self._service, self._refusals = app, service, refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,6 +9,7 @@ from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from monitor.cluster.worker import Worker
 from monitor.config.secrets import SEEN
 from monitor.daemon.health import VERSION
 from monitor.daemon.service import Service
@@ -22,49 +23,25 @@ from monitor.web.history import History
 from monitor.web.intake import Intake
 from monitor.web.page import PageRoutes
 from monitor.web.refusals import Refusal, Refusals
+from monitor.web.relay import Relay
 from monitor.web.silences import SilenceRoutes
 
 
-def create_app(service: Service) -> FastAPI:
-    # The interactive documentation pages load their scripts from the internet.
-    app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None)
-    app.add_middleware(GZipMiddleware, compresslevel=1)
+def create_app(service: Service | Worker) -> FastAPI:
     refusals = Refusals()
-
-    async def refuse(_: Request, refusal: Exception) -> Response:
-        return refusals.answer(cast(Refusal, refusal))
-
+    app, intake = _new_app(refusals), Intake(service)
+    app.add_middleware(GZipMiddleware, compresslevel=1)
     app.add_middleware(Guard, service=service, refusals=refusals)
-    app.add_exception_handler(Refusal, refuse)
-    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 400))
-    app.add_exception_handler(Unavailable, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 503))
-    intake = Intake(service.writer)
-
-    page = PageRoutes(service)
-    app.get("/", response_class=HTMLResponse)(page.live)
-    app.get("/report.html", response_class=HTMLResponse)(page.file)
-    app.get("/assets/{name}", include_in_schema=False)(page.asset)
 
     @app.get("/metrics")
     def metrics() -> Response:
         return Response(service.metrics() + refusals.expose(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    @app.get("/v1/report")
-    def report() -> Response:
-        return Response(service.snapshot.report_json, media_type="application/json")
-
-    @app.get("/v1/rejects")
-    def rejects() -> dict[str, Any]:
-        kept = reversed(service.snapshot.rejects)
-        return {"rejects": [{"time": each.time and iso(each.time), **asdict(each.reject)} for each in kept]}
 
     @app.get("/v1/columns")
     def columns() -> Response:
         return Response(
             msgspec.json.encode(Headers.of(service.settings.models.values())), media_type="application/json"
         )
-
-    app.get("/v1/history")(History(service.writer).answer)
 
     @app.post("/v1/predictions")
     async def predictions(request: Request) -> dict[str, Any]:
@@ -73,13 +50,6 @@ def create_app(service: Service) -> FastAPI:
     @app.post("/v1/outcomes")
     async def outcomes(request: Request) -> dict[str, Any]:
         return await intake.take(request, "outcome")
-
-    app.post("/v1/baseline/reset")(BaselineRoute(service.writer).reset)
-
-    silences = SilenceRoutes(service.writer)
-    app.get("/v1/silences")(silences.show)
-    app.post("/v1/silences")(silences.add)
-    app.delete("/v1/silences/{identity}")(silences.remove)
 
     def verdict(request: Request, problem: str | None) -> Response:
         if problem and not may_read(service.settings, request.headers):
@@ -98,5 +68,48 @@ def create_app(service: Service) -> FastAPI:
     def reload(request: Request) -> Response:
         service.reload()
         return verdict(request, None)
+
+    if isinstance(service, Service):
+        return _add_models_routes(app, service)
+    app.router.default = Relay(service, lambda evaluating: _add_models_routes(_new_app(refusals), evaluating))
+    return app
+
+
+def _new_app(refusals: Refusals) -> FastAPI:
+    async def refuse(_: Request, refusal: Exception) -> Response:
+        return refusals.answer(cast(Refusal, refusal))
+
+    # The interactive documentation pages load their scripts from the internet.
+    app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None)
+    app.add_exception_handler(Refusal, refuse)
+    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 400))
+    app.add_exception_handler(Unavailable, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 503))
+    return app
+
+
+def _add_models_routes(app: FastAPI, service: Service) -> FastAPI:
+    """Those that in a cluster only the evaluator can answer."""
+    page = PageRoutes(service)
+    app.get("/", response_class=HTMLResponse)(page.live)
+    app.get("/report.html", response_class=HTMLResponse)(page.file)
+    app.get("/assets/{name}", include_in_schema=False)(page.asset)
+
+    @app.get("/v1/report")
+    def report() -> Response:
+        return Response(service.snapshot.report_json, media_type="application/json")
+
+    @app.get("/v1/rejects")
+    def rejects() -> dict[str, Any]:
+        kept = reversed(service.snapshot.rejects)
+        return {"rejects": [{"time": each.time and iso(each.time), **asdict(each.reject)} for each in kept]}
+
+    app.get("/v1/history")(History(service.writer).answer)
+
+    app.post("/v1/baseline/reset")(BaselineRoute(service.writer).reset)
+
+    silences = SilenceRoutes(service.writer)
+    app.get("/v1/silences")(silences.show)
+    app.post("/v1/silences")(silences.add)
+    app.delete("/v1/silences/{identity}")(silences.remove)
 
     return app

@@ -37,6 +37,5 @@ class BaselineRoute:
 
 
 def _reset(model: str, start: int | None, end: int | None, session: Session) -> dict[str, Any]:
-    ended = session.engine.reset_baseline(model, start, end)
-    session.changed = True
+    ended = session.reset_baseline(model, start, end)
     return {"model": model, "baseline": baseline_reports(session.engine.models[model]), "ended": ended}

@@ -8,8 +8,9 @@ from urllib.parse import unquote
 import numpy as np
 from fastapi import Request
 
-from monitor.daemon.session import Session
-from monitor.daemon.writer import Writer
+from monitor.cluster.worker import Worker
+from monitor.daemon.service import Service
+from monitor.daemon.session import Post
 from monitor.engine.engine import Counts
 from monitor.events.batch import Kind, Records, Reject
 from monitor.events.documents import as_document, read_json
@@ -33,8 +34,8 @@ _CLOUDEVENTS = "application/cloudevents+json", "application/cloudevents-batch+js
 class Intake:
     """Used on the server's event loop alone."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, service: Service | Worker) -> None:
+        self._service = service
         self._requests = self._bytes = self._events = 0
 
     async def take(self, request: Request, kind: Kind) -> dict[str, Any]:
@@ -80,19 +81,19 @@ class Intake:
         # As a CloudEvent's are spelt on Kafka.
         headers = {f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")}
 
-        def post(session: Session) -> tuple[Counts, list[Reject]]:
+        def task(post: Post) -> tuple[Counts, list[Reject]]:
             whole = replace(
                 _records(body, media, kind, sender), envelope=lambda _: (None, headers), is_history=is_history
             )
             counts, shown = Counts(), list[Reject]()
             for at in range(0, len(whole.payloads), EVENTS_AT_ONCE):
                 part = slice(at, at + EVENTS_AT_ONCE)
-                found, rejects = session.post(replace(whole, payloads=whole.payloads[part], places=whole.places[part]))
+                found, rejects = post(replace(whole, payloads=whole.payloads[part], places=whole.places[part]))
                 counts.add(found.statuses, rejects)
                 shown += rejects[: REJECTS_SHOWN - len(shown)]
             return counts, shown
 
-        return await asyncio.wrap_future(self._writer.submit(post))
+        return await asyncio.wrap_future(self._service.accept(task))
 
 
 def _count_events(body: bytes, media: str) -> int:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from monitor.config.settings import Address
+from monitor.cluster.worker import Worker
+from monitor.config.address import Address
 from monitor.daemon.service import Service
 from monitor.errors import UserError
 from monitor.web.app import create_app
@@ -16,7 +17,7 @@ SHUTDOWN_SECONDS = 10
 
 
 @contextmanager
-def serving(service: Service) -> Iterator[Address]:
+def serving(service: Service | Worker) -> Iterator[Address]:
     """Gives the address that was bound, which tells the port where the settings leave that to the system."""
     address = service.settings.listen
     try:

@@ -1,0 +1,170 @@
+"""Decoding a worker's input, and passing it on to the shards in one Kafka transaction with its offsets."""
+
+import logging
+import queue
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import numpy as np
+from kafka import KafkaProducer
+from kafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
+from kafka.errors import KafkaError
+
+from monitor.cluster.encoders import Encoders
+from monitor.cluster.inputs import Inputs
+from monitor.cluster.membership import Membership
+from monitor.cluster.messages import Mark, Remarks
+from monitor.cluster.parcels import parcels
+from monitor.cluster.role import RETRY_SECONDS, Role
+from monitor.cluster.terms import Terms
+from monitor.daemon.session import MOST_AHEAD_OF_CLOCK, Post
+from monitor.daemon.writer import Unavailable
+from monitor.engine.engine import Counts
+from monitor.events.batch import Batch, Records, Reject
+from monitor.events.decoder import Decoder
+from monitor.sources.kafka import Offsets
+from monitor.store.database import Database
+from monitor.times import SECOND, WALL, now
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+TICK_SECONDS = 0.1
+SEND_EVERY = SECOND
+SEND_AT_EVENTS = 40_000
+"""A transaction costs the same however little is in it, so input is gathered. A request is not kept waiting."""
+
+
+class Forwarder(Role):
+    doing = "forward events"
+
+    def __init__(self, terms: Terms) -> None:
+        super().__init__(terms)
+        self.lag: Offsets = {}
+        self.forwarded = 0
+        self._decoder = Decoder(terms.settings.models)
+        self._tasks: queue.SimpleQueue[tuple[Callable[[Post], Any], Future[Any]]] = queue.SimpleQueue()
+        self._waiting: list[tuple[Future[Any], Any]] = []
+        self._batch = Batch()
+        self._inputs: Inputs | None = None
+        # A new producer under the same id aborts what the last one left open.
+        self._identity = f"{terms.kafka.group}-{uuid4().hex}"
+
+    def accept(self, task: Callable[[Post], T]) -> Future[T]:
+        """The future has its result once Kafka has the events."""
+        if self.problem or self._stopping.is_set():
+            raise Unavailable(self.problem or "The worker is stopping")
+        future: Future[T] = Future()
+        self._tasks.put((task, future))
+        self._awake.set()
+        return future
+
+    def _work(self) -> None:
+        terms = self._terms
+        with terms.connect() as database:
+            cluster = terms.charter(database).id
+            with Membership(terms, terms.kafka.group, terms.settings.topics, RoundRobinPartitionAssignor) as membership:
+                while not self._stopping.is_set():
+                    seat = membership.seat
+                    try:
+                        self._forward(cluster, membership, database)
+                    except KafkaError as error:
+                        # A rebalance refuses the transaction under way. Leaving the group would cause the next one.
+                        self._refuse_requests(f"Kafka did not take the events: {error}")
+                        if self._inputs is None or self._inputs.seat is membership.seat is seat:
+                            self._fail(error)
+                            self._stopping.wait(RETRY_SECONDS)
+
+    def _fail(self, error: Exception) -> None:
+        super()._fail(error)
+        self.lag = {}
+        self._refuse_requests(str(self.problem))
+
+    def _forward(self, cluster: str, membership: Membership, database: Database) -> None:
+        terms, encoders = self._terms, Encoders(self._terms, database)
+        own = {"transactional_id": self._identity, "transaction_timeout_ms": terms.timeout_ms, "linger_ms": 5}
+        producer = KafkaProducer(**terms.options(KafkaProducer) | own | {"max_block_ms": terms.timeout_ms})
+        self._inputs, self._batch = None, Batch()
+        try:
+            producer.init_transactions()
+            while not self._stopping.is_set():
+                if (seat := membership.seat) is not (self._inputs and self._inputs.seat):
+                    self._stop_reading()
+                    self._inputs = Inputs(terms, cluster, seat, database, self._awake.set) if seat else None
+                remarks, mark = self._gather()
+                if self._inputs and self._inputs.seat is not membership.seat and not self._waiting:
+                    self._batch = Batch()
+                    continue
+                batch, self._batch = self._batch, Batch()
+                remarks.rejects, remarks.skipped = batch.rejects, batch.skipped
+                self._commit(producer, parcels(cluster, terms.cluster.shards, encoders.encode(batch), remarks, mark))
+                self.forwarded += batch.count
+                self._answer()
+        finally:
+            self._stop_reading()
+            with closing(producer), suppress(KafkaError):
+                producer.abort_transaction()
+
+    def _gather(self) -> tuple[Remarks, Mark | None]:
+        inputs, remarks, mark, due = self._inputs, Remarks(), None, now() + SEND_EVERY
+        while not (self._waiting or now() >= due or self._batch.count >= SEND_AT_EVENTS or self._stopping.is_set()):
+            self._awake.wait(TICK_SECONDS)
+            self._awake.clear()
+            for task, future in self._requests():
+                self._waiting.append((future, None))
+                self._waiting[-1] = future, task(self._post)
+            found, more, newer = inputs.take() if inputs else ([], Remarks(), None)
+            for records in found:
+                self._batch.extend(self._decoder.decode(records, self._latest_ts()))
+            remarks.offsets += more.offsets
+            remarks.topic_ids |= more.topic_ids
+            remarks.lost_records += more.lost_records
+            mark = newer or mark
+        return remarks, mark
+
+    def _post(self, records: Records) -> tuple[Counts, list[Reject]]:
+        batch = self._decoder.decode(
+            replace(records, arrivals=np.full(len(records.payloads), now())), self._latest_ts()
+        )
+        self._batch.extend(batch)
+        others = {"rejected": len(batch.rejects), "skipped": batch.skipped}
+        return Counts().add({"accepted": batch.count - sum(others.values()), **others}, batch.rejects), batch.rejects
+
+    def _commit(self, producer: KafkaProducer, messages: Iterator[tuple[int, bytes]]) -> None:
+        producer.begin_transaction()
+        sent = [producer.send(self._terms.topic, message, partition=partition) for partition, message in messages]
+        # Even offsets that have not moved: they are what stops the marks of a worker that has lost its partitions.
+        if self._inputs and (offsets := self._inputs.offsets):
+            producer.send_offsets_to_transaction(offsets, self._inputs.seat.generation)
+        for each in sent:
+            each.get()
+        producer.commit_transaction()
+
+    def _answer(self) -> None:
+        reader = self._inputs and self._inputs.reader
+        self.problem, self.lag = (reader.failure, reader.lag) if reader else (None, {})
+        while self._waiting:
+            future, result = self._waiting.pop()
+            future.set_result(result)
+
+    def _requests(self) -> list[tuple[Callable[[Post], Any], Future[Any]]]:
+        """Without those whose caller has gone away."""
+        tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
+        return [(task, future) for task, future in tasks if future.set_running_or_notify_cancel()]
+
+    def _refuse_requests(self, why: str) -> None:
+        for future in [future for future, _ in self._waiting] + [future for _, future in self._requests()]:
+            future.set_exception(Unavailable(why))
+        self._waiting = []
+
+    def _stop_reading(self) -> None:
+        if self._inputs:
+            self._inputs.reader.stop()
+
+    @staticmethod
+    def _latest_ts() -> int:
+        return now() + max(WALL.offset, 0) + MOST_AHEAD_OF_CLOCK

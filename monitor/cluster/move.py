@@ -1,0 +1,67 @@
+"""Carrying a single daemon's whole state into an empty database, for one daemon or for a cluster."""
+
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sql
+
+from monitor.cluster.parcels import by_partition
+from monitor.config.settings import Settings
+from monitor.errors import UserError
+from monitor.join.join import JoinState
+from monitor.store import schema, sqlite
+from monitor.store.blocks import pack_records, unpack_records
+from monitor.store.cluster import found_cluster, is_cluster
+from monitor.store.database import STORE_ERRORS, Database, explain
+from monitor.store.documents import Documents, stored_models
+from monitor.store.journal import BLOCKS_AT_ONCE
+
+_JOINED = ("predictions", "facts")
+
+
+def move(old: Settings, new: Settings) -> str:
+    """In one transaction, and the old state stays as it is. Returns the name of the new place."""
+    if isinstance(old.state, Path) and not sqlite.has_state(old.state):
+        raise UserError(f"There is no state in {old.state} to move.")
+    shards = new.cluster.shards if new.cluster else 0
+    with Database(old.state) as source, Database(new.state) as target:
+        try:
+            if is_cluster(source):
+                raise UserError(f"The state in {source.name} is a cluster's. Only a single daemon's can be moved.")
+            if is_cluster(target) or target.connection.scalar(sql.select(schema.documents.c.name).limit(1)):
+                raise UserError(f"There is state in {target.name} already. Name an empty database or folder.")
+            for table in schema.metadata.sorted_tables:
+                _copy(table, source, target, shards)
+            if shards:
+                _share_out(target, shards)
+            target.commit()
+        except STORE_ERRORS as error:
+            raise UserError(f"Cannot move the state to {target.name}: {explain(error)}. Nothing was stored.") from None
+        return target.name
+
+
+def _copy(table: sql.Table, source: Database, target: Database, shards: int) -> None:
+    """Serial numbers are given anew, in the same order."""
+    query = sql.select(*(column for column in table.c if column is not table.autoincrement_column))
+    found = source.connection.execute(query.order_by(*table.primary_key).execution_options(yield_per=BLOCKS_AT_ONCE))
+    for some in found.mappings().partitions():
+        rows = [dict(row) for row in some]
+        if shards and table is schema.journal:
+            rows = [part for row in rows for part in (_split(row, shards) if row["kind"] in _JOINED else [row])]
+        target.connection.execute(table.insert(), rows)
+
+
+def _split(row: dict[str, Any], shards: int) -> list[dict[str, Any]]:
+    parts = enumerate(by_partition(unpack_records(row["block"]), shards), 1)
+    return [row | {"shard": n, "size": len(part), "block": pack_records(part)} for n, part in parts if len(part)]
+
+
+def _share_out(database: Database, shards: int) -> None:
+    """The join's counts are only ever added up over the shards, so the first takes them all."""
+    found_cluster(database, shards)
+    for model in stored_models(database):
+        whole = Documents(database, model).read("join", JoinState())
+        for number in range(1, shards + 1):
+            documents = Documents(database.of_shard(number), model)
+            documents.open("join", whole if number == 1 else JoinState(whole.facts_read))
+            documents.save()

@@ -1,0 +1,67 @@
+"""One of a worker's three jobs, on a thread that starts it afresh after any failure."""
+
+import gc
+import logging
+import threading
+from abc import ABC, abstractmethod
+
+from kafka.errors import KafkaError
+
+from monitor.cluster.terms import NotInForce, Terms
+from monitor.errors import UserError
+from monitor.store.database import STORE_ERRORS, explain
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1
+STOP_SECONDS = 10
+"""A Kafka transaction can wait for a broker without end. What is cut short is done again by another worker."""
+
+
+class Role(ABC):
+    """Other threads may read `problem`."""
+
+    doing: str
+
+    def __init__(self, terms: Terms) -> None:
+        self.problem: str | None = "Joining the cluster"
+        self._terms = terms
+        self._stopping = threading.Event()
+        self._awake = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=self.doing, daemon=True)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._awake.set()
+
+    def wait(self) -> None:
+        self._thread.join(STOP_SECONDS)
+
+    @abstractmethod
+    def _work(self) -> None:
+        """Returns once it is stopping. It sets `problem` to None while it gets on."""
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self._work()
+            except Exception as error:
+                self._fail(error)
+                gc.collect()
+                self._stopping.wait(RETRY_SECONDS)
+
+    def _fail(self, error: Exception) -> None:
+        stored, expected = isinstance(error, STORE_ERRORS), isinstance(error, UserError | KafkaError)
+        problem = f"Cannot {self.doing}: {explain(error) if stored else error if expected else repr(error)}"
+        if isinstance(error, NotInForce):
+            problem = str(error)
+        elif problem != self.problem and not self._stopping.is_set():
+            log.warning("%s (trying again)", problem, exc_info=not (stored or expected))
+        self.problem = problem

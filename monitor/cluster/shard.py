@@ -1,0 +1,141 @@
+"""One shard: it joins the ids that hash to it, and leaves a digest of the result for the evaluator."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+from monitor.arrays import Array, conform, stack
+from monitor.cluster.messages import OUTCOME_NOTE, PREDICTION_NOTE, Block, Call, Digest, Parcel, Remarks, Share
+from monitor.cluster.terms import Terms
+from monitor.engine.intake import Queue, portion_size, portions, stretches
+from monitor.join.codebook import Codebook
+from monitor.join.join import Census, Join
+from monitor.join.records import FACT, prediction_dtype
+from monitor.join.standing import Entries
+from monitor.metrics.changes import Changes, combine
+from monitor.store.blocks import pack_changes, pack_records, unpack_records
+from monitor.store.cluster import add_digest, advance_shard, claim_shard
+from monitor.store.database import Database
+from monitor.store.documents import Documents
+from monitor.times import DAWN, FOREVER
+
+
+@dataclass
+class Progress:
+    position: int | None = None  # in the cluster's topic
+    topic_id: str = ""
+    marks: dict[str, int] = field(default_factory=dict)  # by input partition
+    reach: int = DAWN  # the latest arrival
+
+
+class _Recorder:
+    """Follows the join for the experiments. A unit's predictions are in many shards, so the evaluator counts."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def add_predictions(self, known: Entries, new: Entries, facts: Entries) -> None:
+        self._record(True, known, new, facts)
+
+    def change_outcomes(self, predictions: Entries, before: Entries, after: Entries) -> None:
+        if len(predictions.entry):
+            self._record(False, predictions, before, after)
+
+    def _record(self, are_predictions: bool, *entries: Entries) -> None:
+        self.calls.append(Call(are_predictions, [(pack_records(e.entry), pack_records(e.records)) for e in entries]))
+
+
+class _Joiner:
+    """Of one model."""
+
+    def __init__(self, terms: Terms, name: str, codebook: Codebook, database: Database, clock: int) -> None:
+        self._settings = terms.settings.models[name]
+        self._dtype = prediction_dtype(self._settings, codebook)
+        self._documents = Documents(database, name)
+        self._join = Join(name, self._settings, codebook, database, self._documents)
+        self._join.load(clock)
+        self._recorder = _Recorder()
+        self._join.followers += [self._recorder] if terms.settings.experiments_of(name) else []
+        self._told: Census | None = None
+
+    def take(self, blocks: Sequence[Block], clock: int, until: int) -> tuple[Share, Array] | None:
+        """Also the arrivals. None if there is nothing to tell, and then nothing needs saving either."""
+        join, rows, statuses, late = self._join, list[Changes](), Counter[str](), 0
+        predictions = self._stacked([block.predictions for block in blocks], self._dtype)
+        facts = self._stacked([block.facts for block in blocks], FACT)
+        join.admit(facts, sum((Counter(block.irregular) for block in blocks), Counter()))
+        accepted = [predictions[:0]]
+        for start, scored, outcomes in stretches(Queue(predictions), Queue(facts), FOREVER, self._settings):
+            join.advance(clock := max(clock, min(start, until)))
+            for are_predictions, records in portions(scored, outcomes, portion_size(self._dtype)):
+                if are_predictions:
+                    accepted.append(join.add_predictions(records, clock, rows, statuses))
+                else:
+                    late += join.add_facts(records, clock, rows, statuses)
+        join.advance(until)
+        if not blocks and join.census == self._told:
+            return None
+        join.save(until)
+        self._documents.save()
+        self._told, calls, self._recorder.calls = join.census, self._recorder.calls, []
+        notes = _notes(stack(accepted), PREDICTION_NOTE), _notes(facts.compress(facts["first"]), OUTCOME_NOTE)
+        share = Share(self._told, dict(statuses), late, pack_changes(combine(rows)), *notes, calls)
+        return share, np.concatenate([predictions["arrival"], facts["arrival"]])
+
+    @staticmethod
+    def _stacked(packed: list[bytes], dtype: np.dtype) -> Array:
+        return stack([np.empty(0, dtype), *(conform(unpack_records(block), dtype) for block in packed if block)])
+
+
+def _notes(records: Array, dtype: np.dtype) -> bytes:
+    return pack_records(records[list(dtype.names or ())].astype(dtype))
+
+
+class Shard:
+    """Nothing is durable before the database's commit. After any error, drop it."""
+
+    def __init__(self, terms: Terms, database: Database, owner: str, codebooks: dict[str, Codebook]) -> None:
+        self.events = 0
+        self._database, self._owner = database, owner
+        self._until = claim_shard(database, owner)
+        self._documents = Documents(database)
+        self.progress = self._documents.open("progress", Progress())
+        self._joiners = {name: _Joiner(terms, name, each, database, self._until) for name, each in codebooks.items()}
+
+    def take(self, parcels: Sequence[Parcel], position: int | None, remarks: list[Remarks]) -> None:
+        """`position` is just after the parcels. Raises Fenced, having written nothing."""
+        progress, before = self.progress, self._until
+        blocks: dict[str, list[Block]] = defaultdict(list)
+        for parcel in parcels:
+            remarks = [*remarks, parcel.remarks] if parcel.remarks else remarks
+            for block in parcel.blocks:
+                blocks[block.model].append(block)
+            if mark := parcel.mark:
+                progress.marks = {str(key): progress.marks.get(str(key), DAWN) for key in mark.every}
+                progress.marks |= {str(key): max(progress.marks[str(key)], mark.until) for key in mark.mine}
+                self._until = max(self._until, min(progress.marks.values(), default=mark.until))
+        advance_shard(self._database, self._owner, self._until)
+
+        found = {name: joiner.take(blocks.pop(name, []), before, self._until) for name, joiner in self._joiners.items()}
+        shares = {name: each[0] for name, each in found.items() if each}
+        arrivals = np.concatenate([np.empty(0, np.int64), *(each[1] for each in found.values() if each)])
+        remarks = [*remarks, Remarks(skipped=_count_events(blocks))] if blocks else remarks
+        progress.position, progress.reach = position, int(arrivals.max(initial=progress.reach))
+        if shares or remarks:
+            # An event that is read after the clock has passed it holds nothing back.
+            first = max(int(arrivals.min(initial=FOREVER)), before)
+            digest = Digest(self._database.shard, shares, remarks)
+            add_digest(self._database, msgspec.msgpack.encode(digest), first, progress.reach)
+        self._documents.save()
+        self.events += sum(sum(share.statuses.values()) for share in shares.values())
+
+
+def _count_events(blocks: dict[str, list[Block]]) -> int:
+    """Those of models that were removed while the blocks were under way."""
+    every = [block for some in blocks.values() for block in some]
+    facts = [unpack_records(block.facts) for block in every if block.facts]
+    outcomes = sum(int(np.count_nonzero(each["first"] & ~each["carried"])) for each in facts)
+    return outcomes + sum(len(unpack_records(block.predictions)) for block in every if block.predictions)

@@ -1,0 +1,97 @@
+"""What the workers must agree on, and how a new one comes to be among them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from monitor.config.cluster import ClusterSettings
+from monitor.config.settings import KafkaSettings, Settings
+from monitor.errors import UserError
+from monitor.join.codebook import Codebook
+from monitor.sources.kafka import client_options
+from monitor.store import postgres
+from monitor.store.cluster import Charter, amend_charter, found_cluster, is_cluster, read_charter
+from monitor.store.database import STORE_ERRORS, Database, explain
+from monitor.store.documents import Documents, stored_models
+
+
+class NotInForce(Exception):
+    """The cluster is not running under this worker's settings."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    settings: Settings
+    kafka: KafkaSettings
+    cluster: ClusterSettings
+    fingerprint: str  # of the settings that decide what is counted
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Terms":
+        assert settings.kafka
+        assert settings.cluster
+        models = {name: model.model_dump_json(exclude={"reference"}) for name, model in settings.models.items()}
+        experiments = {name: each.model_dump_json() for name, each in settings.experiments.items()}
+        shared = repr([models, experiments, settings.topics, settings.kafka.group, settings.cluster.topic])
+        return cls(settings, settings.kafka, settings.cluster, xxh3_64_hexdigest(shared.encode()))
+
+    @property
+    def topic(self) -> str:
+        """Between the workers. The consumer group that shares out its partitions has the same name."""
+        return self.cluster.topic or f"{self.kafka.group}-shards"
+
+    @property
+    def timeout_ms(self) -> int:
+        return self.cluster.session_timeout // 1000
+
+    def options(self, client: Any) -> dict[str, Any]:
+        return client_options(self.kafka, client)
+
+    def connect(self) -> Database:
+        return Database(self.settings.state, exclusive=False, patience=self.cluster.session_timeout)
+
+    def codebook(self, model: str, documents: Documents) -> Codebook:
+        return Codebook(model, self.settings.models[model], documents, len(self.settings.experiments_of(model)))
+
+    def charter(self, database: Database, lock: bool = False) -> Charter:
+        """Raises NotInForce."""
+        charter = read_charter(database, lock)
+        if charter.wanted != self.fingerprint:
+            raise NotInForce(
+                "Another worker was started with other models, experiments or topics, so this one stands by. "
+                "Give it the same configuration, and reload it"
+            )
+        if charter.prepared != self.fingerprint:
+            raise NotInForce("Waiting for a worker to become the evaluator")
+        return charter
+
+
+def enlist(terms: Terms) -> None:
+    """The newest settings are the cluster's. Raises UserError, having changed nothing, if they cannot be."""
+    with terms.connect() as database:
+        try:
+            postgres.lock_schema(database.connection)
+            if not is_cluster(database):
+                _require_unused(database)
+                found_cluster(database, terms.cluster.shards)
+            if (shards := read_charter(database).shards) != terms.cluster.shards:
+                raise UserError(
+                    f"The cluster in {database.name} has {shards} shards, and `cluster.shards` is "
+                    f"{terms.cluster.shards}. Change that back, or start a new cluster with an empty database and "
+                    "another `cluster.topic`; it reads Kafka's history again."
+                )
+            for model in terms.settings.models:
+                terms.codebook(model, Documents(database, model))
+            amend_charter(database, wanted=terms.fingerprint)
+            database.commit()
+        except STORE_ERRORS as error:
+            raise UserError(f"Cannot join the cluster in {database.name}: {explain(error)}.") from None
+
+
+def _require_unused(database: Database) -> None:
+    if stored_models(database) or postgres.has_writer(database.connection):
+        raise UserError(
+            f"The state in {database.name} is a single daemon's. Give the cluster an empty database, and carry the "
+            "state over with `model-monitor move`."
+        )

@@ -1,0 +1,116 @@
+"""Workers of one cluster as child processes, and seeded traffic for them."""
+
+import json
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+import requests
+from kafka import KafkaProducer
+
+from tests.services.waiting import wait_for
+
+SHARDS = 6
+PATIENCE = 180
+
+
+def clustered(broker, url, topics, **more):
+    kafka = {"bootstrap_servers": broker.address, "predictions": topics[0], "outcomes": topics[1], "group": topics[0]}
+    return {"state": url, "kafka": kafka, "cluster": {"shards": SHARDS, "session_timeout": "6s"}, **more}
+
+
+def evaluators(workers):
+    return [worker for worker in workers if worker.series("cluster_evaluator") == [1]]
+
+
+def settle(workers):
+    """Waits until these workers are ready, share all the shards evenly and have one evaluator, which it returns."""
+
+    def settled():
+        owned = [len(worker.series("shard_events_total")) for worker in workers]
+        shared = sum(owned) == SHARDS and max(owned) - min(owned) <= 1
+        found = evaluators(workers)
+        return shared and len(found) == 1 and all(worker.get("/-/ready").ok for worker in workers) and found[0]
+
+    return wait_for(settled, f"the workers to settle (see {[str(w.process.log) for w in workers]})", PATIENCE)
+
+
+def report_when(worker, condition, what):
+    def found():
+        with suppress(requests.ConnectionError):
+            reply = worker.get("/v1/report")
+            return reply.ok and condition(reply.json()) and reply.json()
+
+    return wait_for(found, f"{what} (see {worker.process.log})", PATIENCE)
+
+
+def report_after(worker, count):
+    return report_when(worker, lambda report: report["events"]["read"] >= count, f"{count} events")
+
+
+class Load:
+    """A thread that sends predictions and their labels, out of order, with repeats, corrections and broken events."""
+
+    def __init__(self, broker, topics):
+        self.sent, self.recall = 0, 0.95
+        self._broker, self._topics = broker, topics
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self):
+        random, number = np.random.default_rng(0), 0
+        with KafkaProducer(bootstrap_servers=self._broker.address, linger_ms=50) as producer:
+
+            def send(side, event):
+                producer.send(self._topics[side], json.dumps(event).encode())
+                self.sent += 1
+
+            while not self._stopping.wait(0.1):
+                now = time.time()
+                for _ in range(20):
+                    number, label, arm = number + 1, int(random.random() < 0.5), int(random.integers(2))
+                    served = label if random.random() < (self.recall if label else 0.9) else 1 - label
+                    features = {"x": random.normal(), "shop": f"s{random.integers(2 + number // 400)}"}
+                    prediction = {
+                        "id": number,
+                        "ts": now,
+                        "score": (served + random.random()) / 2,
+                        "features": features,
+                    }
+                    prediction |= {"arm": "ab"[arm], "unit": 2 * int(random.integers(300)) + arm}
+                    events = [(0, prediction), (1, {"id": number, "ts": now, "label": label})]
+                    events += events[: number % 7 == 0] + [(1, {"id": number, "ts": now - 1, "label": 1 - label})] * (
+                        number % 11 == 0
+                    )
+                    events += [(0, {"id": number, "score": 7})] * (number % 500 == 0)
+                    events += [(1, {"id": f"stray {number}", "ts": now, "label": 1})] * (number % 13 == 0)
+                    for at in random.permutation(len(events)):
+                        send(*events[at])
+
+
+def counts_of(report):
+    """All that must not depend on how the work was shared."""
+
+    def counted(summary):
+        means = {
+            name: round(each["value"], 9) for name, each in summary["metrics"].items() if each["value"] is not None
+        }
+        return summary["predictions"], summary["labelled"], summary["confusion"], means
+
+    found = {"events": report["events"]}
+    for name, model in report["models"].items():
+        found[name] = {key: model[key] for key in ("waiting_outcomes", "unmatched_outcomes", "stored_ids", "irregular")}
+        for version, each in model["versions"].items():
+            found[name, version] = counted(each["total"])
+            for field, values in each["segments"].items():
+                found |= {(name, version, field, value): counted(one["total"]) for value, one in values.items()}
+    return found
