@@ -137,10 +137,11 @@ def start_daemon(tmp_path_factory):
     """`start_daemon(settings)` gives a daemon that answers. It may still be connecting to Kafka."""
     with ExitStack() as started:
 
-        def start(settings, arguments=None):
+        def start(settings, arguments=None, start=True):
             daemon = Daemon(tmp_path_factory.mktemp("daemon"), settings, arguments)
             started.callback(daemon.process.kill)
-            daemon.process.start()
+            if start:
+                daemon.process.start()
             return daemon
 
         yield start

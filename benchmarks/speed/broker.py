@@ -20,14 +20,12 @@ PARTITIONS = 4
 SCRAPE_EVERY_SECONDS = 1
 
 
-def fill(broker: Broker, peer: Callable[..., Any], count: int, waiting: int) -> None:
+def fill(address: str, topics: list[str], peer: Callable[..., Any], count: int, waiting: int) -> None:
     """Keyed by id, which Quix Streams needs."""
-    for topic in TOPICS:
-        broker.create(topic, PARTITIONS)
     for parts, _ in workload.steady(count, 10_000, waiting, start=now() - HOUR):
-        for topic, records in zip(TOPICS, parts, strict=False):
-            keys, late = workload.ids(records.places).to_pylist(), 1000 * (topic == "outcomes")
-            peer("produce", broker.address, topic, keys, records.payloads, (records.arrivals + late).tolist())
+        for topic, records in zip(topics, parts, strict=False):
+            keys, late = workload.ids(records.places).to_pylist(), 1000 * (records.kind == "outcome")
+            peer("produce", address, topic, keys, records.payloads, (records.arrivals + late).tolist())
 
 
 def bare_poll(address: str, count: int) -> float:
@@ -66,7 +64,9 @@ if __name__ == "__main__":
     labels = options.predictions - options.waiting
     events = options.predictions + labels
     with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch)) as broker, peers() as peer:
-        fill(broker, peer, options.predictions, options.waiting)
+        for name in TOPICS:
+            broker.create(name, PARTITIONS)
+        fill(broker.address, TOPICS, peer, options.predictions, options.waiting)
         print(f"{events:,} events in {PARTITIONS} partitions of each topic")
         ours = None
         for name, read in {

@@ -1,5 +1,6 @@
 """What the parts share. Memory and scratch files are read from /proc, so they need Linux."""
 
+import os
 import pickle
 import re
 import subprocess
@@ -44,6 +45,16 @@ def take(engine: Engine, decoder: Decoder, parts: list[Records], until: int) -> 
 def memory(field: str, pid: int | str = "self") -> float:
     """In megabytes. RssAnon is the heap; VmRSS adds mapped files, which the system can take back; VmHWM is its peak."""
     return int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / MEGABYTE
+
+
+def cpu_with_children(pid: int) -> float:
+    """In seconds, of a process and its children, living or ended."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            fields = path.read_text().rpartition(")")[2].split()
+            ticks += sum(map(int, fields[11:15])) if str(pid) in (path.parent.name, fields[1]) else 0
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def disk(folder: Path) -> tuple[int, int]:

@@ -1,16 +1,14 @@
 """Decoding a worker's input, and passing it on to the shards in one Kafka transaction with its offsets."""
 
-import logging
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 from uuid import uuid4
 
 import numpy as np
-from kafka import KafkaProducer
 from kafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from kafka.errors import KafkaError
 
@@ -21,6 +19,7 @@ from monitor.cluster.messages import Mark, Remarks
 from monitor.cluster.parcels import parcels
 from monitor.cluster.role import RETRY_SECONDS, Role
 from monitor.cluster.terms import Terms
+from monitor.cluster.transactions import Transactions
 from monitor.daemon.session import MOST_AHEAD_OF_CLOCK, Post
 from monitor.daemon.writer import Unavailable
 from monitor.engine.engine import Counts
@@ -29,8 +28,6 @@ from monitor.events.decoder import Decoder
 from monitor.sources.kafka import Offsets
 from monitor.store.database import Database
 from monitor.times import SECOND, WALL, now
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 TICK_SECONDS = 0.1
@@ -51,7 +48,6 @@ class Forwarder(Role):
         self._waiting: list[tuple[Future[Any], Any]] = []
         self._batch = Batch()
         self._inputs: Inputs | None = None
-        # A new producer under the same id aborts what the last one left open.
         self._identity = f"{terms.kafka.group}-{uuid4().hex}"
 
     def accept(self, task: Callable[[Post], T]) -> Future[T]:
@@ -86,28 +82,24 @@ class Forwarder(Role):
 
     def _forward(self, cluster: str, membership: Membership, database: Database) -> None:
         terms, encoders = self._terms, Encoders(self._terms, database)
-        own = {"transactional_id": self._identity, "transaction_timeout_ms": terms.timeout_ms, "linger_ms": 5}
-        producer = KafkaProducer(**terms.options(KafkaProducer) | own | {"max_block_ms": terms.timeout_ms})
         self._inputs, self._batch = None, Batch()
-        try:
-            producer.init_transactions()
+        with Transactions(terms, self._identity) as transactions, ExitStack() as reading:
             while not self._stopping.is_set():
                 if (seat := membership.seat) is not (self._inputs and self._inputs.seat):
-                    self._stop_reading()
+                    reading.close()
                     self._inputs = Inputs(terms, cluster, seat, database, self._awake.set) if seat else None
+                    if self._inputs:
+                        reading.callback(self._inputs.reader.stop)
                 remarks, mark = self._gather()
-                if self._inputs and self._inputs.seat is not membership.seat and not self._waiting:
-                    self._batch = Batch()
-                    continue
                 batch, self._batch = self._batch, Batch()
+                if seat is not membership.seat and not self._waiting:
+                    continue
                 remarks.rejects, remarks.skipped = batch.rejects, batch.skipped
-                self._commit(producer, parcels(cluster, terms.cluster.shards, encoders.encode(batch), remarks, mark))
+                messages = [*parcels(cluster, terms.cluster.shards, encoders.encode(batch), remarks, mark)]
+                # Even offsets that have not moved: they are what stops the marks of a worker that has lost its seat.
+                transactions.commit(messages, self._inputs.offsets if self._inputs else {}, seat and seat.generation)
                 self.forwarded += batch.count
                 self._answer()
-        finally:
-            self._stop_reading()
-            with closing(producer), suppress(KafkaError):
-                producer.abort_transaction()
 
     def _gather(self) -> tuple[Remarks, Mark | None]:
         inputs, remarks, mark, due = self._inputs, Remarks(), None, now() + SEND_EVERY
@@ -134,16 +126,6 @@ class Forwarder(Role):
         others = {"rejected": len(batch.rejects), "skipped": batch.skipped}
         return Counts().add({"accepted": batch.count - sum(others.values()), **others}, batch.rejects), batch.rejects
 
-    def _commit(self, producer: KafkaProducer, messages: Iterator[tuple[int, bytes]]) -> None:
-        producer.begin_transaction()
-        sent = [producer.send(self._terms.topic, message, partition=partition) for partition, message in messages]
-        # Even offsets that have not moved: they are what stops the marks of a worker that has lost its partitions.
-        if self._inputs and (offsets := self._inputs.offsets):
-            producer.send_offsets_to_transaction(offsets, self._inputs.seat.generation)
-        for each in sent:
-            each.get()
-        producer.commit_transaction()
-
     def _answer(self) -> None:
         reader = self._inputs and self._inputs.reader
         self.problem, self.lag = (reader.failure, reader.lag) if reader else (None, {})
@@ -160,10 +142,6 @@ class Forwarder(Role):
         for future in [future for future, _ in self._waiting] + [future for _, future in self._requests()]:
             future.set_exception(Unavailable(why))
         self._waiting = []
-
-    def _stop_reading(self) -> None:
-        if self._inputs:
-            self._inputs.reader.stop()
 
     @staticmethod
     def _latest_ts() -> int:

@@ -40,7 +40,11 @@ class Inputs:
         self._bookmark = after = polls[-1].bookmark
         mine = [key for key in polls[-1].partitions if key in self.seat.partitions]
         moved = [(key, after.offsets[key]) for key in mine if after.offsets[key] != before.offsets.get(key)]
-        ids = after.topic_ids if moved or after.topic_ids != before.topic_ids else {}
+        # Only the ids that it is sure of, since it may not have noticed yet that another topic was made anew.
+        read = {topic for (topic, _), _ in moved}
+        ids = {
+            name: each for name, each in after.topic_ids.items() if name in read or each != before.topic_ids.get(name)
+        }
         remarks = Remarks(offsets=moved, topic_ids=ids, lost_records=after.lost - before.lost)
         mark = Mark(mine, polls[-1].partitions, polls[-1].until)
         return [records for polled in polls for records in polled.records], remarks, mark

@@ -1,6 +1,8 @@
 """Being in a consumer group, for the partitions that it gives out. Another connection reads them.
 
-kafka-python drops a group join that ends between two polls, so this consumer does nothing but poll.
+kafka-python drops a group join that ends between two polls, so this consumer does nothing but poll. It also never
+finishes one that new partitions have prompted if a poll ends first. So it learns the partitions before it joins, and
+gives up on a rebalance that outlasts any real one.
 """
 
 import threading
@@ -10,10 +12,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kafka import ConsumerRebalanceListener, KafkaConsumer, TopicPartition
+from kafka.errors import KafkaTimeoutError
 
 from monitor.cluster.terms import Terms
+from monitor.times import now
 
-POLL_MS = 200
+POLL_MS = 1000
 LEAVE_SECONDS = 5
 METADATA_AGE_MS = 5000
 HEARTBEATS_IN_A_SESSION = 10
@@ -41,8 +45,9 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._error: Exception | None = None
         self._leaving = threading.Event()
         self._consumer = KafkaConsumer(**terms.options(KafkaConsumer) | own)
-        self._consumer.subscribe(list(topics), listener=self)
-        self._thread = threading.Thread(target=self._run, name=f"group {group}", daemon=True)
+        self._longest_rebalance = 2 * terms.cluster.session_timeout
+        self._seated = now()
+        self._thread = threading.Thread(target=self._run, args=(list(topics),), name=f"group {group}", daemon=True)
         self._thread.start()
 
     def __enter__(self) -> Self:
@@ -57,6 +62,8 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         """None during a rebalance. Raises what has ended the membership."""
         if self._error:
             raise self._error
+        if self._seat is None and now() > self._seated + self._longest_rebalance:
+            raise KafkaTimeoutError("the consumer group has not given out its partitions")
         return self._seat
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
@@ -64,14 +71,17 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
         self._seat = Seat(frozenset(assigned), self._consumer.group_metadata())
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
-        self._seat = None
+        self._seated, self._seat = now(), None
 
     def on_partitions_lost(self, lost: Collection[TopicPartition]) -> None:
-        self._seat = None
+        self.on_partitions_revoked(lost)
 
-    def _run(self) -> None:
+    def _run(self, topics: list[str]) -> None:
         try:
             with closing(self._consumer):
+                self._consumer.subscribe(topics, listener=self)
+                for topic in topics:
+                    self._consumer.partitions_for_topic(topic)
                 while not self._leaving.is_set():
                     self._consumer.poll(POLL_MS)
         except Exception as error:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 STOP_SECONDS = 10
-"""A Kafka transaction can wait for a broker without end. What is cut short is done again by another worker."""
+"""What is cut short is done again by another worker."""
 
 
 class Role(ABC):

@@ -47,7 +47,7 @@ class Worker:
 
     @property
     def why_not_ready(self) -> str | None:
-        return self.why_not_healthy or next((role.problem for role in self._roles if role.problem), None)
+        return self.why_not_healthy or next(filter(None, (role.problem for role in self._roles)), None)
 
     @property
     def why_not_healthy(self) -> str | None:
@@ -59,8 +59,8 @@ class Worker:
 
     def metrics(self) -> bytes:
         """Only the evaluator has the models' series, so that no sum over the workers counts twice."""
-        service = self.candidate.service
-        shared = service.metrics(self._forwarder) if service else self._idle.expose(self._forwarder, ())
+        service, reading = self.candidate.service, self._forwarder
+        shared = service.metrics(reading) if service else self._idle.expose(reading, ())
         return shared + expose(self._series(service is not None))
 
     def reload(self) -> None:

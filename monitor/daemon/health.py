@@ -19,6 +19,7 @@ BUILD = Family("build_info", "Always 1; the label gives the daemon's version")
 LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last checked, by the wall clock")
 DISK = Family("disk_used_bytes", "The size of the database")
 FAILED = Family("failed_commits", "Times that the daemon dropped its memory and loaded the database again", "counter")
+WRITER_CPU = Family("writer_cpu_seconds", "CPU time of the one thread that counts and checks", "counter")
 KAFKA_UP = Family("kafka_up", "1 while Kafka can be read")
 LAG = Family("kafka_lag_records", "Records that have not been read yet")
 LOST = Family("kafka_lost_records", "Records that Kafka deleted before they were read", "counter")
@@ -46,6 +47,7 @@ class Health:
         self.last_check: int | None = None
         self.disk_used: int | None = None
         self.failed_commits = 0
+        self.writer_cpu: float | None = None
         self.disk_free: int | None = None
         self.lost_records: int | None = None
         self.remade_topics: int | None = None
@@ -62,6 +64,7 @@ class Health:
         yield Series(LAST_CHECK, {}, self.last_check and self.last_check / SECOND)
         yield Series(DISK, {}, self.disk_used)
         yield Series(FAILED, {}, self.failed_commits)
+        yield Series(WRITER_CPU, {}, self.writer_cpu)
         yield Series(FREE, {}, self.disk_free)
         yield Series(OFFSET, {}, WALL.offset / SECOND)
         for model, guard in self.guards.items():

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from time import thread_time
 from typing import Any, TypeVar
 
 from monitor.checks.disk import DiskWatch
@@ -106,6 +107,7 @@ class Writer:
         while not last:
             self._awake.wait(LONGEST_SLEEP_SECONDS)
             self._awake.clear()
+            self.health.writer_cpu = thread_time()
             last = self._stopping.is_set()
             tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
             reloads = [self._reloads.get() for _ in range(self._reloads.qsize())]

@@ -20,7 +20,10 @@ EXPERIMENT = {"model": "m", "control": "a", "metrics": ["accuracy"], "split": {"
 WATCHING = {"models": {"m": MODEL}, "experiments": {"e": EXPERIMENT}}
 
 
-def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(kafka, own_postgres, start_daemon, start_webhook):
+def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(
+    own_kafka, own_postgres, start_daemon, start_webhook
+):
+    kafka = own_kafka
     topics, webhook = (kafka.topic(3), kafka.topic(4)), start_webhook()
     notify = [{"webhook": webhook.url, "match": LIMITS_ONLY}]
     settings = clustered(kafka, own_postgres.database(), topics, **WATCHING, notify=notify)
@@ -58,8 +61,16 @@ def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(kafka, own_
         wait_for(lambda: not any(worker.get("/-/ready").ok for worker in workers), "the outage to show")
         own_postgres.process.start()
         goes_on(workers)
+
+        kafka.stop()
+        wait_for(lambda: all(worker.series("kafka_up") == [0] for worker in workers), "the outage to show")
+        assert workers[0].post("/v1/predictions", {"id": "refused", "score": 1}).status_code == 503
+        kafka.start()
+        goes_on(workers)
         load.recall = 0.95
         wait_for(lambda: "resolved" in webhook.statuses, "the all-clear", PATIENCE)
+        drift = report_after(workers[0], load.sent)["models"]["m"]["versions"]["default"]["drift"]["x"]
+        assert (drift["drifted"], drift["missing_rate"]) == (False, 0)
 
     def is_whole(report):
         if report["events"]["read"] < load.sent:
@@ -75,7 +86,6 @@ def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(kafka, own_
     assert counts_of(found) == counts_of(expected)
     for arm, traffic in expected["experiments"]["e"]["traffic"].items():
         assert found["experiments"]["e"]["traffic"][arm]["units"] == traffic["units"]
-    assert found["models"]["m"]["versions"]["default"]["drift"]["x"]["distance"] is not None
 
     alerts = [alert for body in webhook.bodies for alert in body["alerts"]]
     assert len({(alert["fingerprint"], alert["startsAt"]) for alert in alerts}) == 1

@@ -104,7 +104,7 @@ def counts_of(report):
         means = {
             name: round(each["value"], 9) for name, each in summary["metrics"].items() if each["value"] is not None
         }
-        return summary["predictions"], summary["labelled"], summary["confusion"], means
+        return summary["predictions"], summary["labelled"], summary.get("confusion"), means
 
     found = {"events": report["events"]}
     for name, model in report["models"].items():
