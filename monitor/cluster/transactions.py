@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from kafka import KafkaProducer
@@ -13,6 +14,7 @@ from monitor.cluster.terms import Terms
 
 LINGER_MS = 5
 CLOSE_SECONDS = 1
+EXPIRED_AFTER_SECONDS = 150
 
 
 class Transactions:
@@ -27,7 +29,7 @@ class Transactions:
         try:
             _within(self._patience, self._producer.init_transactions)
         except KafkaError:
-            self._producer.close(CLOSE_SECONDS)
+            self._close()
             raise
         return self
 
@@ -35,7 +37,12 @@ class Transactions:
         # The shards can read nothing past an open transaction.
         with suppress(KafkaError):
             _within(CLOSE_SECONDS, self._producer.abort_transaction)
-        self._producer.close(CLOSE_SECONDS)
+        self._close()
+
+    def _close(self) -> None:
+        """A producer closes only once its messages are sent or have expired, so that is left to go on behind."""
+        with suppress(KafkaError):
+            _within(CLOSE_SECONDS, partial(self._producer.close, EXPIRED_AFTER_SECONDS))
 
     def commit(self, messages: Sequence[tuple[int, bytes]], offsets: Mapping[Any, Any], generation: Any) -> None:
         """Each message with its partition. After a KafkaError it may or may not have been committed."""
@@ -58,7 +65,8 @@ def _within(seconds: float, call: Callable[[], None]) -> None:
 
     def run() -> None:
         try:
-            done.set_result(call())
+            call()
+            done.set_result(None)
         except Exception as error:
             done.set_exception(error)
 
