@@ -44,12 +44,12 @@ class Candidate(Role):
                     self._evaluate()
 
     def _await_turn(self, database: Database) -> None:
-        """If the worker with the newest settings has gone for a session, the others' settings are in force again."""
+        """If the worker with the newest settings has not evaluated for a session, the others' settings return."""
         terms, last_seen = self._terms, monotonic()
         while not self._stopping.is_set():
             charter, taken = read_charter(database), postgres.has_writer(database.connection)
             self.problem, self.evaluator = None, charter.evaluator if taken else None
-            last_seen = monotonic() if taken else last_seen
+            last_seen = monotonic() if taken and charter.prepared == charter.wanted else last_seen
             if not taken and monotonic() - last_seen > terms.cluster.session_timeout / SECOND:
                 amend_charter(database, wanted=terms.fingerprint)
             database.commit()

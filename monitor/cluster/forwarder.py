@@ -1,6 +1,7 @@
 """Decoding a worker's input, and passing it on to the shards in one Kafka transaction with its offsets."""
 
 import queue
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -26,10 +27,12 @@ from monitor.engine.engine import Counts
 from monitor.events.batch import Batch, Records, Reject
 from monitor.events.decoder import Decoder
 from monitor.sources.kafka import Offsets
+from monitor.store.cluster import slowest_clock
 from monitor.store.database import Database
 from monitor.times import SECOND, WALL, now
 
 T = TypeVar("T")
+_STOPPING = "The worker is stopping or reloading. Send the events again"
 TICK_SECONDS = 0.1
 SEND_EVERY = SECOND
 SEND_AT_EVENTS = 40_000
@@ -43,6 +46,7 @@ class Forwarder(Role):
         super().__init__(terms)
         self.lag: Offsets = {}
         self.forwarded = 0
+        self._accepting = threading.Lock()
         self._decoder = Decoder(terms.settings.models)
         self._tasks: queue.SimpleQueue[tuple[Callable[[Post], Any], Future[Any]]] = queue.SimpleQueue()
         self._waiting: list[tuple[Future[Any], Any]] = []
@@ -52,12 +56,17 @@ class Forwarder(Role):
 
     def accept(self, task: Callable[[Post], T]) -> Future[T]:
         """The future has its result once Kafka has the events."""
-        if self.problem or self._stopping.is_set():
-            raise Unavailable(self.problem or "The worker is stopping")
         future: Future[T] = Future()
-        self._tasks.put((task, future))
+        with self._accepting:
+            if self.problem or self._stopping.is_set():
+                raise Unavailable(self.problem or _STOPPING)
+            self._tasks.put((task, future))
         self._awake.set()
         return future
+
+    def _run(self) -> None:
+        super()._run()
+        self._refuse_requests(_STOPPING)
 
     def _work(self) -> None:
         terms = self._terms
@@ -73,6 +82,7 @@ class Forwarder(Role):
                         self._refuse_requests(f"Kafka did not take the events: {error}")
                         if self._inputs is None or self._inputs.seat is membership.seat is seat:
                             self._fail(error)
+                            self._require_progress()
                             self._stopping.wait(RETRY_SECONDS)
 
     def _fail(self, error: Exception) -> None:
@@ -94,12 +104,15 @@ class Forwarder(Role):
                 batch, self._batch = self._batch, Batch()
                 if seat is not membership.seat and not self._waiting:
                     continue
+                if self._inputs:
+                    self._inputs.reader.elsewhere = slowest_clock(database)
                 remarks.rejects, remarks.skipped = batch.rejects, batch.skipped
                 messages = [*parcels(cluster, terms.cluster.shards, encoders.encode(batch), remarks, mark)]
                 # Even offsets that have not moved: they are what stops the marks of a worker that has lost its seat.
                 transactions.commit(messages, self._inputs.offsets if self._inputs else {}, seat and seat.generation)
                 self.forwarded += batch.count
                 self._answer()
+                self._require_progress()
 
     def _gather(self) -> tuple[Remarks, Mark | None]:
         inputs, remarks, mark, due = self._inputs, Remarks(), None, now() + SEND_EVERY
@@ -139,7 +152,9 @@ class Forwarder(Role):
         return [(task, future) for task, future in tasks if future.set_running_or_notify_cancel()]
 
     def _refuse_requests(self, why: str) -> None:
-        for future in [future for future, _ in self._waiting] + [future for _, future in self._requests()]:
+        with self._accepting:
+            queued = self._requests()
+        for future in [future for future, _ in self._waiting] + [future for _, future in queued]:
             future.set_exception(Unavailable(why))
         self._waiting = []
 

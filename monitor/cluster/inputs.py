@@ -15,6 +15,7 @@ from monitor.sources.reader import Reader
 from monitor.store.database import Database
 from monitor.store.documents import Documents
 from monitor.store.logs import read_offsets
+from monitor.times import DAWN
 
 
 class Inputs:
@@ -24,7 +25,7 @@ class Inputs:
         self.seat = seat
         self._cluster = cluster
         self._bookmark = self._resume(terms, database)
-        self.reader = Reader(terms.kafka, terms.settings.topics, self._bookmark, wake, only=seat.partitions)
+        self.reader = Reader(terms.kafka, terms.settings.topics, self._bookmark, wake, seat.partitions, DAWN)
 
     @property
     def offsets(self) -> dict[TopicPartition, OffsetAndMetadata]:

@@ -15,6 +15,7 @@ from monitor.cluster.role import RETRY_SECONDS, Role
 from monitor.cluster.shard import Shard
 from monitor.cluster.terms import Terms
 from monitor.cluster.topic import ensure_topic
+from monitor.engine.schedule import LIVE_WITHIN
 from monitor.join.codebook import Codebook
 from monitor.join.records import prediction_dtype
 from monitor.sources.kafka import Bookmark, Offsets, Polled
@@ -30,6 +31,9 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 COMMIT_EVERY = SECOND
 COMMIT_AT_BYTES = 16 << 20
+GATHER_FOR_JOINS = 10
+"""Each shard's commit has a fixed cost, so a busy worker gathers for this many times as long as its last join took."""
+COMMITS_IN_A_SESSION = 6
 
 
 class Owner(Role):
@@ -41,7 +45,7 @@ class Owner(Role):
         super().__init__(terms)
         self.shards: dict[int, Shard] = {}
         self.lag: Offsets = {}
-        self._revision = -1
+        self._revision, self._join_took = -1, 0
         self._codebooks: dict[str, Codebook] = {}
 
     def _work(self) -> None:
@@ -76,10 +80,13 @@ class Owner(Role):
                 if self._follow_codebooks(database):
                     return
                 if polls:
+                    began = now()
                     self._join(cluster, polls, polls[-1].bookmark.lost - bookmark.lost)
+                    self._join_took = now() - began
                     bookmark = polls[-1].bookmark
                 database.commit()
                 self.problem, self.lag = reader.failure, reader.lag
+                self._require_progress()
                 if len(self.shards) < len(mine):
                     # The group's word on that is about to come. If it does not, the claim was a stale one.
                     self._stopping.wait(
@@ -101,7 +108,9 @@ class Owner(Role):
         log.info("This worker has %s of the %s shards", len(numbers), self._terms.cluster.shards)
 
     def _gather(self, reader: Reader) -> list[Polled]:
-        polls, size, due = list[Polled](), 0, now() + COMMIT_EVERY
+        longest = min(self._terms.cluster.session_timeout // COMMITS_IN_A_SESSION, LIVE_WITHIN // 3)
+        polls, size = list[Polled](), 0
+        due = now() + min(max(COMMIT_EVERY, GATHER_FOR_JOINS * self._join_took), longest)
         while now() < due and size < COMMIT_AT_BYTES and not self._stopping.is_set():
             self._awake.wait(TICK_SECONDS)
             self._awake.clear()

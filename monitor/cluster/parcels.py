@@ -1,4 +1,4 @@
-"""Splitting a batch by the hash of its ids, into messages that a broker's default size limit lets through."""
+"""Splitting a batch by the hash of its ids, into messages of a bounded size."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,7 +11,8 @@ from monitor.engine.intake import Encoded, portions
 from monitor.store.blocks import pack_records
 
 BLOCK_BYTES = 400_000
-"""A parcel is closed when it has this much, so it stays under twice that."""
+"""A parcel is closed when it has this much. Only one event's facts can make it larger than twice that."""
+LARGEST_PARCEL = 8 << 20
 REJECTS_IN_A_PARCEL = 50
 
 

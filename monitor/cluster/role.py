@@ -10,12 +10,17 @@ from kafka.errors import KafkaError
 from monitor.cluster.terms import NotInForce, Terms
 from monitor.errors import UserError
 from monitor.store.database import STORE_ERRORS, explain
+from monitor.times import now
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 STOP_SECONDS = 10
 """What is cut short is done again by another worker."""
+
+
+class _GaveUp(Exception):
+    """Others may be able to do what this worker cannot."""
 
 
 class Role(ABC):
@@ -26,6 +31,7 @@ class Role(ABC):
     def __init__(self, terms: Terms) -> None:
         self.problem: str | None = "Joining the cluster"
         self._terms = terms
+        self._failing_since: int | None = None
         self._stopping = threading.Event()
         self._awake = threading.Event()
         self._thread = threading.Thread(target=self._run, name=self.doing, daemon=True)
@@ -48,10 +54,21 @@ class Role(ABC):
     def _work(self) -> None:
         """Returns once it is stopping. It sets `problem` to None while it gets on."""
 
+    def _require_progress(self) -> None:
+        """A worker that keeps its partitions and cannot serve them would hold up the whole cluster."""
+        self._failing_since = (self._failing_since or now()) if self.problem else None
+        if self._failing_since and now() - self._failing_since > self._terms.cluster.session_timeout:
+            raise _GaveUp
+
     def _run(self) -> None:
         while not self._stopping.is_set():
+            self._failing_since = None
             try:
                 self._work()
+            except _GaveUp:
+                log.warning("Leaving it to the other workers to %s for a while", self.doing)
+                self._fail(NotInForce(self.problem))
+                self._stopping.wait(self._terms.timeout_ms / 1000)
             except Exception as error:
                 self._fail(error)
                 gc.collect()

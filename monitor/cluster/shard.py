@@ -28,7 +28,6 @@ class Progress:
     position: int | None = None  # in the cluster's topic
     topic_id: str = ""
     marks: dict[str, int] = field(default_factory=dict)  # by input partition
-    reach: int = DAWN  # the latest arrival
 
 
 class _Recorder:
@@ -123,12 +122,12 @@ class Shard:
         shares = {name: each[0] for name, each in found.items() if each}
         arrivals = np.concatenate([np.empty(0, np.int64), *(each[1] for each in found.values() if each)])
         remarks = [*remarks, Remarks(skipped=_count_events(blocks))] if blocks else remarks
-        progress.position, progress.reach = position, int(arrivals.max(initial=progress.reach))
+        progress.position = position
         if shares or remarks:
             # An event that is read after the clock has passed it holds nothing back.
             first = max(int(arrivals.min(initial=FOREVER)), before)
             digest = Digest(self._database.shard, shares, remarks)
-            add_digest(self._database, msgspec.msgpack.encode(digest), first, progress.reach)
+            add_digest(self._database, msgspec.msgpack.encode(digest), first, self._until)
         self._documents.save()
         self.events += sum(sum(share.statuses.values()) for share in shares.values())
 

@@ -33,7 +33,7 @@ class Terms:
         assert settings.cluster
         models = {name: model.model_dump_json(exclude={"reference"}) for name, model in settings.models.items()}
         experiments = {name: each.model_dump_json() for name, each in settings.experiments.items()}
-        shared = repr([models, experiments, settings.topics, settings.kafka.group, settings.cluster.topic])
+        shared = repr([models, experiments, settings.topics])
         return cls(settings, settings.kafka, settings.cluster, xxh3_64_hexdigest(shared.encode()))
 
     @property
@@ -75,7 +75,13 @@ def enlist(terms: Terms) -> None:
             if not is_cluster(database):
                 _require_unused(database)
                 found_cluster(database, terms.cluster.shards)
-            if (shards := read_charter(database).shards) != terms.cluster.shards:
+            charter, names = read_charter(database), f"the group {terms.kafka.group} and the topic {terms.topic}"
+            if charter.names not in ("", names):
+                raise UserError(
+                    f"The cluster in {database.name} has its offsets in {charter.names}, and this configuration names "
+                    f"{names}. Change `kafka.group` and `cluster.topic` back."
+                )
+            if (shards := charter.shards) != terms.cluster.shards:
                 raise UserError(
                     f"The cluster in {database.name} has {shards} shards, and `cluster.shards` is "
                     f"{terms.cluster.shards}. Change that back, or start a new cluster with an empty database and "
@@ -83,7 +89,7 @@ def enlist(terms: Terms) -> None:
                 )
             for model in terms.settings.models:
                 terms.codebook(model, Documents(database, model))
-            amend_charter(database, wanted=terms.fingerprint)
+            amend_charter(database, names=names, wanted=terms.fingerprint)
             database.commit()
         except STORE_ERRORS as error:
             raise UserError(f"Cannot join the cluster in {database.name}: {explain(error)}.") from None

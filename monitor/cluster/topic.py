@@ -5,10 +5,11 @@ from contextlib import suppress
 from kafka import KafkaAdminClient
 from kafka.errors import KafkaError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
 
+from monitor.cluster.parcels import LARGEST_PARCEL
 from monitor.cluster.terms import Terms
 from monitor.errors import UserError
 
-CONFIGS = {"cleanup.policy": "delete"}
+CONFIGS = {"cleanup.policy": "delete", "max.message.bytes": str(LARGEST_PARCEL)}
 """Parcels have no key, so a broker whose default is to compact would refuse them."""
 
 
@@ -31,7 +32,8 @@ def ensure_topic(terms: Terms) -> str:
             raise UserError(
                 f"Kafka will not make or show the topic {name} ({type(error).__name__}). Have it made, and allow this "
                 f"client to read and write it: kafka-topics.sh --bootstrap-server {terms.kafka.servers[0]} --create "
-                f"--topic {name} --partitions {shards} --config cleanup.policy=delete"
+                f"--topic {name} --partitions {shards}"
+                + "".join(f" --config {key}={value}" for key, value in CONFIGS.items())
             ) from None
     if len(found["partitions"]) < shards:
         raise UserError(

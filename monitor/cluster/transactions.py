@@ -10,6 +10,7 @@ from typing import Any, Self
 from kafka import KafkaProducer
 from kafka.errors import KafkaError, KafkaTimeoutError
 
+from monitor.cluster.parcels import LARGEST_PARCEL
 from monitor.cluster.terms import Terms
 
 LINGER_MS = 5
@@ -23,7 +24,8 @@ class Transactions:
     def __init__(self, terms: Terms, identity: str) -> None:
         self._topic, self._patience = terms.topic, terms.timeout_ms / 1000
         own = {"transactional_id": identity, "transaction_timeout_ms": terms.timeout_ms, "linger_ms": LINGER_MS}
-        self._producer = KafkaProducer(**terms.options(KafkaProducer) | own | {"max_block_ms": terms.timeout_ms})
+        own |= {"max_block_ms": terms.timeout_ms, "max_request_size": LARGEST_PARCEL}
+        self._producer = KafkaProducer(**terms.options(KafkaProducer) | own)
 
     def __enter__(self) -> Self:
         try:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from monitor.times import DAWN, HOUR
+from monitor.times import DAWN, FOREVER, HOUR
 
 MOST_AHEAD = HOUR
 """A partition further ahead of the slowest is paused, so that ids do not pile up unjoined."""
@@ -30,6 +30,8 @@ class Progress(Generic[P]):
     def __init__(self) -> None:
         self._partitions: dict[P, _Partition] = {}
         self._probed = DAWN
+        self.elsewhere = FOREVER
+        """How far the partitions have been read that other workers have."""
 
     @property
     def until(self) -> int:
@@ -48,7 +50,8 @@ class Progress(Generic[P]):
     def ahead(self) -> set[P]:
         """Only a partition with records left to read can hold the others back."""
         lagging = [partition.reached for partition in self._partitions.values() if partition.position < partition.end]
-        return {key for key, p in self._partitions.items() if lagging and p.reached > min(lagging) + MOST_AHEAD}
+        slowest = min([*lagging, self.elsewhere])
+        return {key for key, partition in self._partitions.items() if partition.reached > slowest + MOST_AHEAD}
 
     def start(self, key: P, position: int) -> None:
         self._partitions[key] = _Partition(position, position)

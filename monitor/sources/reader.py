@@ -11,7 +11,7 @@ from kafka.errors import KafkaError, KafkaTimeoutError
 from monitor.config.settings import KafkaSettings
 from monitor.sources.kafka import Bookmark, Connection, Offsets, Polled, Topics
 from monitor.sources.registry import Registry
-from monitor.times import MINUTE, SECOND, now
+from monitor.times import FOREVER, MINUTE, SECOND, now
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _LastComplaint(logging.Handler):
 
 
 class Reader:
-    """Other threads may read `problem`, `missing` and `lag`, and set `durable`."""
+    """Other threads may read `problem`, `missing` and `lag`, and set `durable` and `elsewhere`."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Reader:
         bookmark: Bookmark,
         on_ready: Callable[[], None],
         only: Set[tuple[str, int]] | None = None,
+        elsewhere: int = FOREVER,
     ) -> None:
         """With `only`, those partitions are a group's share, and the group keeps its own offsets."""
         self._only = only
@@ -63,6 +64,7 @@ class Reader:
         self.missing: list[str] = []
         self.lag: Offsets = {}
         self.durable = bookmark.offsets
+        self.elsewhere = elsewhere
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
 
     @property
@@ -91,6 +93,7 @@ class Reader:
         client_log.removeHandler(self._complaint)
 
     def _pass_on(self, connection: Connection) -> None:
+        connection.progress.elsewhere = self.elsewhere
         polled = connection.poll()
         if self.problem:
             log.info("Connected to Kafka at %s", self._servers)

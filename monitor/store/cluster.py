@@ -19,6 +19,7 @@ _ADVANCE = shards.update().where(shards.c.shard == sql.bindparam("number"), shar
 class Charter(NamedTuple):
     id: str  # tells this cluster's messages and offsets from those of an earlier one
     shards: int
+    names: str  # of its consumer group and its topic; empty until a worker has enlisted
     wanted: str  # the fingerprint of the newest settings
     prepared: str  # and of those that an evaluator has stored the codebooks for
     revision: int  # of the codebooks, which change only while this row is locked
@@ -30,7 +31,7 @@ class Fenced(Exception):
 
 
 def found_cluster(database: Database, count: int) -> None:
-    database.connection.execute(charter.insert(), Charter(uuid4().hex, count, "", "", 0, "")._asdict())
+    database.connection.execute(charter.insert(), Charter(uuid4().hex, count, "", "", "", 0, "")._asdict())
     database.connection.execute(
         shards.insert(), [{"shard": n, "owner": "", "until": DAWN} for n in range(1, count + 1)]
     )
@@ -61,8 +62,12 @@ def advance_shard(database: Database, owner: str, until: int) -> None:
         raise Fenced(f"shard {database.shard} has another owner")
 
 
+def slowest_clock(database: Database) -> int:
+    return int(database.connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one())
+
+
 def add_digest(database: Database, body: bytes, first: int = FOREVER, reach: int = DAWN) -> None:
-    """Its events arrived from `first` to `reach`. A shard's `reach` must never fall, which keeps them in order."""
+    """None of its events that the clock must wait for arrived before `first`, and it took its shard's to `reach`."""
     database.connection.execute(digests.insert(), {"first": first, "reach": reach, "body": body})
 
 
@@ -70,7 +75,7 @@ def take_digests(database: Database) -> tuple[list[bytes], int]:
     """Those that the slowest shard has passed, and the time before which no event is still to come."""
     connection = database.connection
     # The clocks are read first, since a digest is committed with the clock that passes its events.
-    slowest = connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one()
+    slowest = slowest_clock(database)
     due = sql.select(digests.c.id, sql.func.length(digests.c.body)).where(digests.c.reach <= slowest)
     found = connection.execute(due.order_by(digests.c.id).limit(DIGESTS_AT_ONCE)).all()
     before = accumulate((size for _, size in found), initial=0)

@@ -89,6 +89,7 @@ charter = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("shards", Integer, nullable=False),
+    Column("names", Text, nullable=False),
     Column("wanted", Text, nullable=False),
     Column("prepared", Text, nullable=False),
     Column("revision", BigInteger, nullable=False),

@@ -1,5 +1,8 @@
 """Workers on a real broker and a real PostgreSQL."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 
 from tests.cluster.workers import PATIENCE, clustered, report_after, report_when, settle
@@ -75,6 +78,7 @@ def test_the_newest_settings_are_in_force_until_their_worker_is_gone(kafka, post
     for change, remedy in [
         ({"cluster": settings["cluster"] | {"shards": 7}}, "takes a restart"),
         ({"models": {"m": {"task": "regression"}}}, "cannot be continued"),
+        ({"kafka": settings["kafka"] | {"group": "other"}}, "Change `kafka.group` and `cluster.topic` back"),
     ]:
         old.configure(settings | change)
         assert remedy in old.post("/-/reload").text
@@ -147,6 +151,30 @@ def test_a_new_cluster_reads_history_despite_a_daemons_offsets_and_then_new_part
     wait_for(lambda: len(worker.series("kafka_lag_records", topic=topics[0])) == 4, "the new partitions", PATIENCE)
     produce(kafka.address, topics[0], scored(range(10, 50)))
     assert report_after(worker, 50)["events"]["accepted"] == 50
+
+
+def test_the_largest_outcome_goes_through_and_no_request_is_left_hanging_by_a_reload(kafka, postgres, start_daemon):
+    topics = kafka.topic(), kafka.topic()
+    worker = start_daemon(clustered(kafka, postgres.database(), topics, models={"m": {"task": "ranking", "k": [3]}}))
+    settle([worker])
+    grades = dict(enumerate(np.random.default_rng(0).random(100_000).tolist()))
+    assert worker.post("/v1/outcomes", {"id": 0, "relevance": grades}).json()["accepted"] == 1
+
+    with ThreadPoolExecutor(9) as pool:
+        reload = pool.submit(worker.post, "/-/reload")
+
+        def send_until_reloaded(sender):
+            statuses = []
+            while not reload.done():
+                statuses.append(worker.post("/v1/predictions", {"id": sender, "items": [1, 2]}).status_code)
+            return statuses
+
+        statuses = {status for some in pool.map(send_until_reloaded, range(8)) for status in some}
+    assert reload.result().ok
+    assert statuses <= {200, 503}
+    settle([worker])
+    worker.predict({"id": 0, "items": [1, 2]})
+    report_when(worker, lambda report: report["models"]["m"]["versions"] and total(report)["labelled"], "the join")
 
 
 def test_the_clusters_topic_that_cannot_be_made_is_cut_short_or_is_deleted(kafka, postgres, start_daemon):

@@ -24,7 +24,7 @@ from monitor.report.build import build_report
 from monitor.store.cluster import Fenced, read_charter
 from monitor.store.database import Database
 from monitor.store.documents import Documents
-from monitor.times import DAY, HOUR, floor, now
+from monitor.times import DAY, HOUR, floor, iso, now
 from tests.cluster.workers import counts_of
 
 SHARDS, INPUT = 3, ("predictions", 0)
@@ -149,6 +149,16 @@ def test_the_evaluator_goes_no_further_than_the_slowest_shard(start_cluster):
     assert (report["events"]["read"], report["models"]["m"]["clock"]) == (0, None)
     cluster.join(messages, [2])
     assert cluster.report()["events"]["read"] == 100
+
+
+def test_an_event_from_far_ahead_of_the_clock_holds_nothing_back(start_cluster):
+    cluster = start_cluster(models={"m": {"task": "binary"}})
+    for step, arrival in enumerate([now(), START + HOUR]):
+        events = [{"id": f"{step} {number}", "score": 0.5} for number in range(30)]
+        batch = batch_of(cluster.terms.settings.models, arrival, events)
+        cluster.join(cluster.messages(batch, START + (step + 1) * HOUR))
+    report = cluster.report()
+    assert (report["events"]["accepted"], report["models"]["m"]["clock"]) == (60, iso(START + 2 * HOUR))
 
 
 def test_a_worker_that_has_lost_a_shard_cannot_commit_to_it(start_cluster):

@@ -64,3 +64,14 @@ def test_a_partition_far_ahead_is_paused_only_while_another_has_records_left(pro
     assert progress.ahead == {"b"}
     progress.note_read("a", 10, arrival=HOUR)
     assert "b" not in progress.ahead
+
+
+def test_a_partition_waits_for_those_of_other_workers(progress):
+    progress.note_ends({"a": 9, "b": 9}, asked=100 * HOUR)
+    progress.note_read("a", 1, 50 * HOUR)
+    progress.note_read("b", 1, 50 * HOUR)
+    assert progress.ahead == set()
+    progress.elsewhere = 48 * HOUR
+    assert progress.ahead == {"a", "b"}
+    progress.elsewhere = 49 * HOUR
+    assert progress.ahead == set()

@@ -49,7 +49,8 @@ def upgrade() -> None:
     op.create_table(
         "charter",
         Column("id", Text, primary_key=True),
-        *_required({"shards": Integer, "wanted": Text, "prepared": Text, "revision": BigInteger, "evaluator": Text}),
+        *_required({"shards": Integer, "names": Text, "wanted": Text, "prepared": Text}),
+        *_required({"revision": BigInteger, "evaluator": Text}),
     )
     number = Column("shard", Integer, primary_key=True, autoincrement=False)
     op.create_table("shards", number, *_required({"owner": Text, "until": BigInteger}))
