@@ -22,6 +22,7 @@ from monitor.onboarding.mistakes import FEW_JOIN, mistakes
 from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
 from monitor.sources.headers import Headers
+from monitor.store.postgres import require_driver
 from monitor.times import now
 from monitor.web.access import warn_if_open
 
@@ -36,6 +37,8 @@ def check(
     settings = load(config)
     if topics and (file or outcomes):
         raise UserError("Give either sample files or --topics.")
+    if not isinstance(settings.state, Path):
+        require_driver()
     say(f"{config} is valid.", *map(SEEN.hide, described(settings)))
     warn_if_open(settings)
     if topics:

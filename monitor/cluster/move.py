@@ -23,12 +23,16 @@ def move(old: Settings, new: Settings) -> str:
     """In one transaction, and the old state stays as it is. Returns the name of the new place."""
     if isinstance(old.state, Path) and not sqlite.has_state(old.state):
         raise UserError(f"There is no state in {old.state} to move.")
+    if old.state == new.state:
+        raise UserError("Both configurations have the same `state`. Name an empty database or folder in the new one.")
     shards = new.cluster.shards if new.cluster else 0
     with Database(old.state) as source, Database(new.state) as target:
         try:
             if is_cluster(source):
                 raise UserError(f"The state in {source.name} is a cluster's. Only a single daemon's can be moved.")
-            if is_cluster(target) or target.connection.scalar(sql.select(schema.documents.c.name).limit(1)):
+            if not _is_used(source):
+                raise UserError(f"There is no state in {source.name} to move.")
+            if is_cluster(target) or _is_used(target):
                 raise UserError(f"There is state in {target.name} already. Name an empty database or folder.")
             for table in schema.metadata.sorted_tables:
                 _copy(table, source, target, shards)
@@ -38,6 +42,10 @@ def move(old: Settings, new: Settings) -> str:
         except STORE_ERRORS as error:
             raise UserError(f"Cannot move the state to {target.name}: {explain(error)}. Nothing was stored.") from None
         return target.name
+
+
+def _is_used(database: Database) -> bool:
+    return database.connection.scalar(sql.select(schema.documents.c.name).limit(1)) is not None
 
 
 def _copy(table: sql.Table, source: Database, target: Database, shards: int) -> None:

@@ -38,6 +38,8 @@ MOST_RECEIVERS = 1000
 
 DEFAULT_ADDRESS = Address("127.0.0.1", 8077)
 _FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
+_UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
+"""After a URL's scheme. A part of the password could then be taken for the host, and shown."""
 
 
 class SchemaRegistry(Section):
@@ -155,7 +157,10 @@ class Settings(Section):
         urls = [service.url.get_secret_value() for service in (registry, grafana) if service]
         if isinstance(self.state, SecretStr):
             database = make_url(self.state.get_secret_value())
-            yield from (database.password or "", *database.normalized_query.get("password", ()))
+            yield database.password or ""
+            yield from (
+                text for name in ("password", "sslpassword") for text in database.normalized_query.get(name, ())
+            )
         for url in [*urls, *(receiver.url for receiver in self.notify if receiver.kind != "apprise")]:
             password = urlsplit(url).password or ""
             yield from (password, unquote(password))
@@ -211,14 +216,16 @@ class Settings(Section):
     @field_validator("state", mode="plain")
     @classmethod
     def _a_folder_or_postgres(cls, state: object, info: ValidationInfo) -> object:
-        if "://" not in str(state):
+        if "://" not in str(state) and not str(state).startswith(("postgresql:", "postgres:")):
             return _FOLDER.validate_python(state, context=info.context)
+        if _UNESCAPED.search(str(state).partition("://")[2]):
+            raise ValueError("in a URL's user, password and parameters, write @ as %40, / as %2F, ? as %3F, % as %25")
         try:
             if make_url(str(state)).drivername in ("postgresql", "postgres"):
                 return SecretStr(str(state))
         except (ArgumentError, ValueError):
             pass
-        raise ValueError("should be a folder, or a URL like postgresql://user:password@host:5432/database")
+        raise ValueError("should be a folder, or a URL like postgresql://host:5432/database")
 
     @field_validator("cluster")
     @classmethod

@@ -60,6 +60,7 @@ class Service:
                 raise UserError(
                     f"The state in {database.name} is a cluster's. Add `cluster`, which may be of one worker."
                 )
+            database.rest()
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             self.writer = Writer(
                 settings, read_references(settings.models), database, feed, self._reschedule, session_kind

@@ -139,6 +139,7 @@ class Writer:
             self._commit()
         self._delivered_letters -= delivered
         self.snapshots.refresh(changed, [*self._clock.notes(session.clock), *session.notes()])
+        session.changed |= not self._database.rest()
         if self.problem:
             log.info("The state can be updated again")
         self.problem = None

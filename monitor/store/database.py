@@ -68,7 +68,7 @@ class Database:
                 raise Taken(
                     f"Another daemon is using {self.name}. Stop it, or give this one its own `state`."
                 ) from None
-            except STORE_ERRORS as error:
+            except (*STORE_ERRORS, sql.exc.ArgumentError) as error:
                 raise UserError(f"Cannot open the state in {self.name}: {explain(error)}.") from None
             self._opened = opened.pop_all()
 
@@ -97,6 +97,16 @@ class Database:
             # SQLAlchemy takes a COMMIT that failed to have ended the transaction, which it may not have.
             self.connection.connection.rollback()
 
+    def rest(self) -> bool:
+        """Ends a transaction that has only read, as a server may not let one stay open. False if it has written."""
+        if self.is_local or not self.connection.in_transaction():
+            return True
+        if postgres.has_written(self.connection):
+            return False
+        # After a rollback, the driver would prepare its statements anew.
+        self.commit()
+        return True
+
     def bytes_used(self) -> int:
         if self.is_local:
             return sqlite.bytes_used(self.folder)
@@ -123,7 +133,7 @@ def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connecti
 
 def explain(error: BaseException) -> str:
     """One of STORE_ERRORS, without the statement or its values."""
-    cause = " ".join(str(getattr(error, "orig", error)).split())
+    cause = " ".join(str(getattr(error, "orig", error)).partition("\nLINE ")[0].split())
     return f"it is damaged ({cause}). {_IF_DAMAGED}" if sqlite.is_damage(error) else cause
 
 

@@ -32,8 +32,9 @@ class Recent(Generic[T]):
         self.entries.extend(added)
         self._connection.execute(table.insert(), [{"body": msgspec.json.encode(entry)} for entry in added])
         if limit:
-            newest = sql.select(sql.func.max(table.c.id)).scalar_subquery()
-            self._connection.execute(table.delete().where(table.c.id <= newest - limit))
+            # PostgreSQL's serial numbers have gaps.
+            too_old = sql.select(table.c.id).order_by(table.c.id.desc()).offset(limit).limit(1).scalar_subquery()
+            self._connection.execute(table.delete().where(table.c.id <= too_old))
 
 
 class Letter(NamedTuple):

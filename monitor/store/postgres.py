@@ -10,6 +10,8 @@ from monitor.errors import UserError
 _WRITER, _MIGRATION = 0x6D6D_0001, 0x6D6D_0002
 """Each advisory lock is one of these and the schema, so that monitors in different schemas do not meet."""
 _SCHEMA = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
+_ONLY_THAT_SCHEMA = "SELECT set_config('search_path', coalesce(quote_ident(current_schema()), ''), false)"
+"""Or the tables of a monitor further down the path would be taken for this one's."""
 _CLIENT = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
 _SERVER = {"tcp_keepalives_idle": 10, "tcp_keepalives_interval": 5, "tcp_user_timeout": 30_000}
 """So that either end notices a machine that is gone, and its locks go too."""
@@ -26,24 +28,32 @@ def shown(url: str) -> str:
     return sql.URL.create("postgresql", host=parts.host, port=parts.port, database=parts.database).render_as_string()
 
 
+def require_driver() -> None:
+    if not find_spec("psycopg"):
+        raise UserError("A PostgreSQL `state` needs the extra `postgres`: pip install '.[postgres]' in the project.")
+
+
 def connect(url: str, exclusive: bool, patience: int | None) -> sql.Connection:
     """A connection that was lost is made again after a rollback, and then takes the lock again or raises InUse.
 
     The server ends one that has been silent for `patience`, which frees the locks of a frozen process.
+    Without that, it must not end one for resting between transactions, since the lock would go with it.
     """
-    if not find_spec("psycopg"):
-        raise UserError("A PostgreSQL `state` needs the extra `postgres`: pip install '.[postgres]' in the project.")
+    require_driver()
     parts = sql.make_url(url).set(drivername="postgresql+psycopg")
     defaults = {name: value for name, value in _CLIENT.items() if name not in parts.query}
-    engine = sql.create_engine(parts, poolclass=sql.NullPool, connect_args=defaults, isolation_level="READ COMMITTED")
+    idle = dict.fromkeys(_IDLE, patience // 1000) if patience else {"idle_session_timeout": 0}
+    engine = sql.create_engine(
+        parts, poolclass=sql.NullPool, connect_args=defaults, isolation_level="READ COMMITTED", client_encoding="utf8"
+    )
 
     @sql.event.listens_for(engine, "connect")
     def prepare(connection: Any, _: object) -> None:
-        for name, value in (_SERVER | (dict.fromkeys(_IDLE, patience // 1000) if patience else {})).items():
+        for name, value in (_SERVER | idle).items():
             connection.execute(f"SET {name} = {value}")
-        if exclusive and connection.execute(f"SELECT pg_try_advisory_lock({_WRITER}, {_SCHEMA})").fetchone() == (
-            False,
-        ):
+        connection.execute(_ONLY_THAT_SCHEMA)
+        lock = f"SELECT pg_try_advisory_lock({_WRITER}, {_SCHEMA})"
+        if exclusive and connection.execute(lock).fetchone()[0] is False:
             connection.close()
             raise InUse("another daemon is using it")
         connection.commit()
@@ -55,6 +65,11 @@ def has_writer(connection: sql.Connection) -> bool:
     here = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"
     mine = f"locktype = 'advisory' AND granted AND classid = {_WRITER} AND objid::int = {_SCHEMA}"
     return bool(connection.exec_driver_sql(f"SELECT count(*) FROM pg_locks WHERE {here} AND {mine}").scalar_one())
+
+
+def has_written(connection: sql.Connection) -> bool:
+    """In the open transaction. To lock a row is to write it."""
+    return bool(connection.exec_driver_sql("SELECT pg_current_xact_id_if_assigned() IS NOT NULL").scalar_one())
 
 
 def lock_schema(connection: sql.Connection) -> None:

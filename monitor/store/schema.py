@@ -5,6 +5,7 @@ So that damage shows, a column is either sealed or in an index, whose copy of it
 
 from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text
 
+from monitor.store.names import Name
 from monitor.store.seals import Sealed
 
 metadata = MetaData()
@@ -19,8 +20,8 @@ journal = Table(
     metadata,
     _serial(),
     Column("shard", Integer, nullable=False),
-    Column("model", Text, nullable=False),
-    Column("kind", Text, nullable=False),
+    Column("model", Name, nullable=False),
+    Column("kind", Name, nullable=False),
     Column("size", Integer, nullable=False),
     Column("expires", BigInteger, nullable=False),
     Column("block", Sealed, nullable=False),
@@ -32,7 +33,7 @@ changes = Table(
     metadata,
     _serial(),
     Column("shard", Integer, nullable=False),
-    Column("model", Text, nullable=False),
+    Column("model", Name, nullable=False),
     Column("block", Sealed, nullable=False),
     Index("changes_by_model", "shard", "model"),
 )
@@ -43,7 +44,7 @@ buckets = Table(
     metadata,
     _serial(),
     Column("shard", Integer, nullable=False),
-    Column("model", Text, nullable=False),
+    Column("model", Name, nullable=False),
     Column("width", BigInteger, nullable=False),
     Column("start", BigInteger, nullable=False),
     Column("overall", Sealed, nullable=False),
@@ -55,15 +56,15 @@ documents = Table(
     "documents",
     metadata,
     Column("shard", Integer, primary_key=True),
-    Column("model", Text, primary_key=True),
-    Column("name", Text, primary_key=True),
+    Column("model", Name, primary_key=True),
+    Column("name", Name, primary_key=True),
     Column("body", Sealed, nullable=False),
 )
 
 offsets = Table(
     "offsets",
     metadata,
-    Column("topic", Text, primary_key=True),
+    Column("topic", Name, primary_key=True),
     Column("partition", Integer, primary_key=True),
     Column("position", BigInteger, nullable=False),
     Index("offsets_by_position", "position"),
@@ -77,7 +78,7 @@ outbox = Table(
     "outbox",
     metadata,
     _serial(),
-    Column("receiver", Text, nullable=False),
+    Column("receiver", Name, nullable=False),
     Column("body", Sealed, nullable=False),
     Index("outbox_by_receiver", "receiver"),
     sqlite_autoincrement=True,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from monitor.cluster.worker import Worker
 from monitor.config.load import load
 from monitor.daemon.service import Service
 from monitor.errors import UserError
@@ -63,6 +64,7 @@ CHANGES = {
     **{"notify.*.alertmanager": f"http://{NOBODY}", "notify.*.apprise": f"json://{NOBODY}"},
     **{"grafana.url": f"http://{NOBODY}/other", "grafana.token": "sesame", "grafana.ca_file": "ca.pem"},
 }
+OF_A_CLUSTER = {"shards": 4, "topic": "another", "advertise": NOBODY, "session_timeout": "1m"}
 ALONG_WITH = {
     "token_guards": {"token": "sesame"},
     "models.*.task": {"models.*.classes": ["0", "1"]},
@@ -148,7 +150,7 @@ def totals(report):
 
 
 def test_every_setting_is_tried_and_documented():
-    assert sorted([*CHANGES, *OF_KAFKA]) == sorted(EVERY_SETTING)
+    assert sorted([*CHANGES, *OF_KAFKA, *(f"cluster.{key}" for key in OF_A_CLUSTER)]) == sorted(EVERY_SETTING)
     assert {*map(documented, EVERY_SETTING)} == {*REMEDIES, "At once", "From then on", "Starts again"}
 
 
@@ -201,3 +203,17 @@ def test_no_change_of_kafka_skips_a_record_or_reads_one_again(tmp_path, kafka):
             produce(kafka.address, topics["outcomes"], [{"id": count, "label": 1}])
             wait_for(lambda count=count: daemon.report()["events"]["accepted"] == 2 * count, setting)
             assert daemon.report()["events"]["read"] == 2 * count, setting
+
+
+def test_a_worker_refuses_any_change_of_the_cluster(tmp_path, kafka, postgres):
+    topics = {"predictions": kafka.topic(), "outcomes": kafka.topic(), "group": kafka.topic()}
+    settings = {"kafka": {"bootstrap_servers": kafka.address} | topics, "models": {"m": {"task": "binary"}}}
+    settings |= {"state": postgres.database(), "cluster": {"shards": 2}}
+    (config := tmp_path / "monitor.yml").write_text(json.dumps(settings))
+    with Worker(lambda: load(config)) as worker:
+        old = worker.settings
+        for key, value in OF_A_CLUSTER.items():
+            config.write_text(json.dumps(changed(settings, {f"cluster.{key}": value})))
+            with pytest.raises(UserError, match=REMEDIES[documented(f"cluster.{key}")]):
+                worker.reload()
+        assert worker.settings == old

@@ -2,7 +2,7 @@
 
 import pytest
 
-from monitor.engine import model
+from monitor.engine import intake, model
 from monitor.store import journal
 from monitor.times import DAY, HOUR, MINUTE
 from tests.driver import START, Driver, alike, values
@@ -13,8 +13,8 @@ PREDICTION = {"id": 1, "ts": START, "score": 0.9}
 
 
 @pytest.fixture
-def driver(tmp_path):
-    with Driver(tmp_path, {"task": "binary", "labels": LABELS}) as driver:
+def driver(state):
+    with Driver(state, {"task": "binary", "labels": LABELS}) as driver:
         yield driver
 
 
@@ -86,7 +86,7 @@ def test_a_batch_may_be_joined_in_portions(tmp_path, monkeypatch):
     outcomes = [{"id": at % 22, "label": at * 2, "tip": at} for at in range(30)]
     reports = []
     for size in (1000, 3):
-        monkeypatch.setattr(model, "NUMBERS_AT_ONCE", size)
+        monkeypatch.setattr(intake, "NUMBERS_AT_ONCE", size)
         monkeypatch.setattr(model, "ROWS_HELD_BACK", size)
         with Driver(tmp_path / str(size), {"task": "regression", "values": "tip"}) as driver:
             driver.feed(predictions, outcomes)

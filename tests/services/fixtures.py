@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from pydantic import SecretStr
 
 from tests.services import programs
 from tests.services.alertmanager import Alertmanager
@@ -75,6 +76,12 @@ def own_postgres(tmp_path_factory):
     require(programs.postgres)
     with Postgres(tmp_path_factory.mktemp("postgres")) as server:
         yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def state(request, tmp_path):
+    """An empty place for a `Database`, of each kind."""
+    return tmp_path if request.param == "sqlite" else SecretStr(request.getfixturevalue("postgres").database())
 
 
 @pytest.fixture(scope="session")

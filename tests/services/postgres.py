@@ -25,11 +25,12 @@ class Postgres:
     def __init__(self, folder: Path):
         self.port, self.password = free_port(), secrets.token_hex(12)
         self._numbers = itertools.count(1)
+        server = programs.postgres()
         self._home = Path(tempfile.mkdtemp(prefix="postgres-"))
         (self._home / "password").write_text(self.password)
         if USER:
             shutil.chown(self._home, USER)
-        server, data = programs.postgres(), self._home / "data"
+        data = self._home / "data"
         options = ["--username=monitor", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8", "--no-locale"]
         initdb = [server.with_name("initdb"), *options, "--no-sync", data]
         subprocess.run(initdb, cwd=self._home, user=USER, check=True, stdout=subprocess.DEVNULL)
@@ -48,11 +49,11 @@ class Postgres:
         """As in a crash: no connection is waited for, and the next start recovers from the log."""
         self.process.stop(signal.SIGQUIT)
 
-    def database(self) -> str:
+    def database(self, options: str = "") -> str:
         """Create an empty database that no other test uses, and return its URL."""
         name = f"monitor{next(self._numbers)}"
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return self._url(name)
 
     def _url(self, name: str) -> str:

@@ -22,8 +22,8 @@ def prediction(number):
 
 
 @pytest.fixture
-def driver(tmp_path):
-    with Driver(tmp_path, SETTINGS) as driver:
+def driver(state):
+    with Driver(state, SETTINGS) as driver:
         driver.feed([prediction(1)], [{"id": 1, "label": 1, "tip": 4}])
         yield driver
 
@@ -38,8 +38,8 @@ def test_a_change_that_would_mix_sums_is_refused_and_can_be_undone(driver, chang
 
 
 @pytest.mark.parametrize("change", [change for change, _ in BREAKING])
-def test_anything_may_change_before_the_first_event(tmp_path, change):
-    with Driver(tmp_path, SETTINGS) as driver:
+def test_anything_may_change_before_the_first_event(state, change):
+    with Driver(state, SETTINGS) as driver:
         driver.advance(START)
         driver.advance(START + HOUR)
         driver.restart(SETTINGS | change)
@@ -48,8 +48,8 @@ def test_anything_may_change_before_the_first_event(tmp_path, change):
         assert driver.total()["labelled"] == 1
 
 
-def test_a_waiting_outcome_is_data_too(tmp_path):
-    with Driver(tmp_path, SETTINGS) as driver:
+def test_a_waiting_outcome_is_data_too(state):
+    with Driver(state, SETTINGS) as driver:
         driver.feed(outcomes=[{"id": 1, "label": 1}])
         with pytest.raises(UserError, match="`task` was binary"):
             driver.restart(SETTINGS | {"task": "regression"})

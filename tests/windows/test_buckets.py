@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import SecretStr
 
 from monitor.metrics.cells import SEGMENT_SHIFT
 from monitor.metrics.changes import Changes, combine
@@ -72,10 +73,24 @@ def as_dict(cells):
     return dict(zip(cells.keys.tolist(), cells.sums.T.tolist(), strict=True))
 
 
+HISTORIES = {"history": st.lists(steps, min_size=10, max_size=30), "fold_at": st.sampled_from([1, 3, 200])}
+
+
 @settings(max_examples=60)
-@given(st.lists(steps, min_size=10, max_size=30), st.sampled_from([1, 3, 200]))
+@given(**HISTORIES)
 def test_follow_equals_read_equals_a_plain_sum(history, fold_at):
-    with TemporaryDirectory() as folder, Database(Path(folder)) as database, pytest.MonkeyPatch.context() as patch:
+    with TemporaryDirectory() as folder:
+        check_history(Path(folder), history, fold_at)
+
+
+@settings(max_examples=8)
+@given(**HISTORIES)
+def test_so_it_is_in_postgres(postgres, history, fold_at):
+    check_history(SecretStr(postgres.database()), history, fold_at)
+
+
+def check_history(state, history, fold_at):
+    with Database(state) as database, pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "FOLD_AT_BLOCKS", fold_at)
         patch.setattr(buckets, "HISTORY_STEPS", 6)
         patch.setattr(parts, "MOST_PARTS", 3)
@@ -98,10 +113,10 @@ def test_follow_equals_read_equals_a_plain_sum(history, fold_at):
                 assert as_dict(stored.buckets.read(start, start + DAY)) == stored.expected(start, start + DAY, False)
 
 
-def test_old_time_grows_coarser_and_then_goes_but_the_total_stays(tmp_path, monkeypatch):
+def test_old_time_grows_coarser_and_then_goes_but_the_total_stays(state, monkeypatch):
     monkeypatch.setattr(buckets, "FOLD_AT_BLOCKS", 1)
     monkeypatch.setattr(buckets, "HISTORY_STEPS", 24)
-    with Database(tmp_path) as database:
+    with Database(state) as database:
         stored, widths = Stored(database), []
         stored.add([(START, 1, 5)], False)
         for age in (NEEDED, 2 * DAY, RETENTION, RETENTION + DAY):
