@@ -6,7 +6,7 @@ PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test lint kafka dashboards bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
+.PHONY: help demo test lint kafka postgres dashboards bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
 
 kafka: $(VENV)/.installed ## Run a Kafka broker on loopback until Ctrl-C
 	@$(BIN)/python -m tests.services kafka
+
+postgres: $(VENV)/.installed-dev ## Run PostgreSQL on loopback until Ctrl-C
+	@$(BIN)/python -m tests.services postgres
 
 dashboards: $(VENV)/.installed-dev ## Rewrite dashboards/json/
 	$(BIN)/python -m dashboards

@@ -1,4 +1,4 @@
-"""`python -m tests.services fetch` gets every service; `python -m tests.services kafka` runs a broker."""
+"""`python -m tests.services fetch` gets every service; `kafka` and `postgres` each run a server."""
 
 import argparse
 import os
@@ -53,8 +53,27 @@ def kafka() -> int:
     return 1
 
 
+def postgres() -> int:
+    # Only here, since `make kafka` does without the driver.
+    from tests.services.postgres import Postgres
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print("Starting PostgreSQL...", file=sys.stderr)
+    try:
+        with tempfile.TemporaryDirectory(prefix="postgres-") as folder, Postgres(Path(folder)) as server:
+            print("This URL can serve as `state`. Ctrl-C stops the server and deletes its data.", file=sys.stderr)
+            print(server.database(), flush=True)
+            wait_for(lambda: not server.process.running, "the server to exit", timeout=inf)
+            print(f"PostgreSQL has exited:\n{server.process.last_output()}", file=sys.stderr)
+    except Unavailable as error:
+        print(f"PostgreSQL cannot be started: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 0
+    return 1
+
+
 if __name__ == "__main__":
-    commands = {"fetch": fetch, "kafka": kafka}
+    commands = {"fetch": fetch, "kafka": kafka, "postgres": postgres}
     parser = argparse.ArgumentParser(prog="python -m tests.services", description=__doc__)
     parser.add_argument("command", choices=commands)
     sys.exit(commands[parser.parse_args().command]())
