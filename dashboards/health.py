@@ -6,13 +6,14 @@ from dashboards import quality, status, variables
 from dashboards.layout import Line, board
 from dashboards.panels import BAD, GOOD, MEASURED, REFERENCE, WARNING, coloured, graph
 from dashboards.panels import status as number
-from dashboards.promql import MODEL, by, rate, series
+from dashboards.promql import MODEL, by, rate, series, total, total_rate
 from dashboards.status import NOT_SCRAPED
 from dashboards.tables import COUNT, Column, in_colours, listing
 
 NO_RECEIVER = "No receiver is configured under `notify`"
 NO_REJECTS = "No event has been rejected, or the monitor is not scraped"
 NO_DELAY = "The label delay is not known yet, or no model takes labels"
+NO_CLUSTER = "Not a cluster, or not scraped"
 STATUS_COLOURS = {"accepted": GOOD, "duplicate": MEASURED, "late": WARNING, "rejected": BAD, "skipped": REFERENCE}
 
 
@@ -31,6 +32,7 @@ def health() -> Dashboard:
         "Input, of all models": _input(),
         "Labels": _labels(),
         "The daemon": _daemon(),
+        "The cluster: for several workers": _cluster(),
     }
     return board("health", "Whether the monitor's own numbers are current and complete.", selectors, rows)
 
@@ -39,7 +41,7 @@ def _input() -> list[Line]:
     events = graph(
         "Events by status",
         "Events read per second. Each has one status, and most should be accepted.",
-        {"{{status}}": f"sum by (status) (rate({series('events_total')}[$__rate_interval]))"},
+        {"{{status}}": total_rate("status", "events_total")},
         unit="cps",
         empty=NOT_SCRAPED,
         styles={name: coloured(colour) for name, colour in STATUS_COLOURS.items()},
@@ -55,7 +57,7 @@ def _input() -> list[Line]:
         "Rejects by reason",
         "Events rejected per second. A step after a release points at the producer. A reason's very first event "
         "shows only in the table.",
-        {"{{reason}}": f"sum by (reason) (rate({series('rejected_events_total')}[$__rate_interval]))"},
+        {"{{reason}}": total_rate("reason", "rejected_events_total")},
         unit="cps",
         empty=NO_REJECTS,
     )
@@ -63,7 +65,7 @@ def _input() -> list[Line]:
         "Reject reasons",
         "All that the daemon has rejected since its state was created. Its /v1/rejects has the latest events.",
         {"reason": "Reason"},
-        [Column("Events", f"sum by (reason) ({series('rejected_events_total')})", COUNT)],
+        [Column("Events", total("reason", series("rejected_events_total")), COUNT)],
         order=["-Events", "Reason"],
         empty=NO_REJECTS,
     )
@@ -154,6 +156,36 @@ def _daemon() -> list[Line]:
         empty=NOT_SCRAPED,
     )
     return [[times.min(0), disk.min(0), failed.min(0)], [delivery.min(0), budget]]
+
+
+def _cluster() -> list[Line]:
+    workers = number(
+        "Workers", "Those that Prometheus can scrape.", f"count({series('cluster_evaluator')})", empty=NO_CLUSTER
+    )
+    shards = by("", "cluster_shards")
+    unowned = number(
+        "Shards without an owner",
+        "Above zero for a moment when workers come or go. Metrics and checks wait for every shard.",
+        f"{shards} - (count({by('shard', 'shard_events_total')}) or 0 * {shards})",
+        colours={0: GOOD, 1: BAD},
+        empty=NO_CLUSTER,
+    )
+    forwarded = graph(
+        "Events read by worker",
+        "Per second. Workers share the input by partition, so more workers than partitions leave some at zero.",
+        {"{{instance}}": rate("instance", "cluster_forwarded_events_total")},
+        unit="cps",
+        empty=NO_CLUSTER,
+    )
+    lag = graph(
+        "Lag by shard",
+        "Messages of the cluster's own topic, each of many events, that are yet to be joined. A line that keeps "
+        "rising means that its worker cannot keep up.",
+        {"{{shard}}": by("shard", "shard_lag_records")},
+        unit="short",
+        empty=NO_CLUSTER,
+    )
+    return [[workers, unowned], [forwarded.min(0), lag.min(0)]]
 
 
 def _mean(histogram: str) -> str:

@@ -69,7 +69,8 @@ def _in_sight(control: Control) -> Control:
 
 def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
     """A region for each alert. One that came and went between two steps shows too."""
-    alerts = series("alert_active", MODEL, matcher)
+    selectors = [series("alert_active", whose, matcher) for whose in (MODEL, 'model=""')]
+    alerts = " or ".join(f"{each} or max_over_time({each}[$__interval])" for each in selectors)
     about = ["version", "metric", "feature", "segment", "value", "experiment"]
     labels = ", ".join(["alert", "model", "severity", *about])
     return (
@@ -78,7 +79,7 @@ def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
         .datasource(DATASOURCE)
         .enable(True)
         .icon_color(colour)
-        .expr(f"max by ({labels}) ({alerts} or max_over_time({alerts}[$__interval]))")
+        .expr(f"max by ({labels}) ({alerts})")
         .step("5s")
         .title_format("{{alert}}")
         .text_format("{{model}}")

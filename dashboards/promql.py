@@ -22,6 +22,11 @@ def series(name: str, *matchers: str) -> str:
     return f"{PREFIX}{name}{{{', '.join(matchers)}}}" if matchers else PREFIX + name
 
 
+def firing_alerts(*matchers: str) -> str:
+    """Those of the chosen models, and the monitor's own, which have no model."""
+    return " or ".join(series("alert_active", whose, *matchers) for whose in (MODEL, 'model=""'))
+
+
 def by(labels: str, name: str, *matchers: str) -> str:
     """With `max`, so that a daemon that is scraped twice is not counted twice."""
     return f"max by ({labels}) ({series(name, *matchers)})"
@@ -35,13 +40,27 @@ def rate(labels: str, counter: str, *matchers: str) -> str:
     return f"max by ({labels}) (rate({series(counter, *matchers)}[$__rate_interval]))"
 
 
+def total(labels: str, expr: str, span: str = "") -> str:
+    """The sum over single daemons and a cluster, of what only the evaluator has. `span` is the range that `expr` reads.
+
+    A former evaluator may still have it too, so of the workers only the largest counts.
+    """
+    workers = f"last_over_time({series('cluster_evaluator')}[{span}])" if span else series("cluster_evaluator")
+    singles, cluster = (f"{expr} {word} on (job, instance) {workers}" for word in ("unless", "and"))
+    return f"sum by ({labels}) (({singles}) or max without (instance) ({cluster}))"
+
+
+def total_rate(labels: str, counter: str, *matchers: str, span: str = "$__rate_interval") -> str:
+    return total(labels, f"rate({series(counter, *matchers)}[{span}])", span)
+
+
 def coverage(labels: str, *matchers: str) -> str:
     """The share of the predictions that have a label, pooled over whatever `labels` leaves out."""
 
-    def total(name: str) -> str:
+    def pooled(name: str) -> str:
         return f"sum by ({labels}) ({by('model, version, basis', name, *matchers)})"
 
-    return f"{total('window_labelled')} / {total('window_predictions')}"
+    return f"{pooled('window_labelled')} / {pooled('window_predictions')}"
 
 
 def first_of(*cases: tuple[int, str], labels: str = "") -> str:

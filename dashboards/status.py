@@ -4,7 +4,19 @@ from grafana_foundation_sdk.builders import stat, table
 
 from dashboards.layout import Line
 from dashboards.panels import BAD, GOOD, MEASURED, NEUTRAL, WARNING, mapped, properties, status
-from dashboards.promql import BASIS, MATURE, MODEL, WINDOW, by, coverage, first_of, labelled, series
+from dashboards.promql import (
+    BASIS,
+    MATURE,
+    MODEL,
+    WINDOW,
+    by,
+    coverage,
+    firing_alerts,
+    first_of,
+    labelled,
+    series,
+    total_rate,
+)
 from dashboards.tables import listing
 
 # The limits of MonitorLagging and MonitorChecksStale in deploy/prometheus/rules/monitor.yml, and of RejectedEvents.
@@ -61,9 +73,10 @@ def state() -> str:
 
 
 def troubles(labels: str = "") -> str:
-    """Zero only where the monitor says so."""
-    alerts = by("model, id", "alert_active", MODEL, 'severity!="info"')
-    return f"count by ({labels}) ({alerts}) or 0 * {by(labels, 'alerts_firing', MODEL)}"
+    """Zero only where the monitor says so. Its own alerts count in the total, and under no model."""
+    serious = 'severity!="info"'
+    alerts = series("alert_active", MODEL, 'model!=""', serious) if labels else firing_alerts(serious)
+    return f"count by ({labels}) (max by (model, id) ({alerts})) or 0 * {by(labels, 'alerts_firing', MODEL)}"
 
 
 def model_state(title: str = "State") -> stat.Panel:
@@ -78,7 +91,7 @@ def firing() -> stat.Panel:
 def alerts() -> table.Panel:
     colours = {"info": MEASURED, "warning": WARNING, "critical": BAD}
     quiet = labelled(labelled(f"{by('model', 'alerts_firing', MODEL)} == 0", "alert", "None"), "severity", "none")
-    ranked = [(rank, series("alert_active", MODEL, f'severity="{name}"')) for rank, name in enumerate(colours, 1)]
+    ranked = [(rank, firing_alerts(f'severity="{name}"')) for rank, name in enumerate(colours, 1)]
     panel = listing(
         "What is firing",
         "A row for each alert, of any version, or None for a model that has none. The daemon's own page and "
@@ -136,10 +149,12 @@ def of_one_model() -> list[Line]:
 
 
 def monitor_up() -> stat.Panel:
+    workers = series("cluster_evaluator")
     return status(
         "Monitor",
-        "Whether Prometheus's last scrape of the job model-monitor succeeded. While it is down, panels are empty.",
-        'min(up{job="model-monitor"})',
+        "Whether Prometheus's last scrape of the job model-monitor succeeded; in a cluster, that of the evaluator. "
+        "While it is down, panels are empty.",
+        f'min((up{{job="model-monitor"}} unless on (job) {workers}) or max by (job) ({workers}))',
         words={0: ("Down", BAD), 1: ("Up", GOOD)},
         empty="No job named model-monitor",
     )
@@ -179,7 +194,7 @@ def last_check() -> stat.Panel:
 
 def rejected() -> stat.Panel:
     def recent(*matchers: str) -> str:
-        return f"sum(rate({series('events_total', *matchers)}[5m]))"
+        return total_rate("", "events_total", *matchers, span="5m")
 
     bad = recent('status="rejected"')
     return status(

@@ -14,7 +14,14 @@ MODELS = {
     "experiments": "picks",
 }
 MULTICLASS = {"Classes", "Commonest mistakes"}
-PANELS = [(name, panel) for name, dashboard in DASHBOARDS.items() for panel in panels_of(dashboard)]
+OF_A_CLUSTER = {"Workers", "Shards without an owner", "Events read by worker", "Lag by shard"}
+"""The demo has nothing for these; test_cluster.py has."""
+PANELS = [
+    (name, panel)
+    for name, dashboard in DASHBOARDS.items()
+    for panel in panels_of(dashboard)
+    if panel["title"] not in OF_A_CLUSTER
+]
 
 
 def of_demo(view, name, title=None):
