@@ -1,5 +1,6 @@
 # The whole stack on simulated traffic: `docker compose up`, then open http://127.0.0.1:3000.
-# `SIMULATORS=0 docker compose up` leaves the simulator out. See docs/deployment.md.
+# `SIMULATORS=0 docker compose up` leaves the simulator out, and `--profile cluster` runs several workers on PostgreSQL.
+# See docs/deployment.md.
 name: model-monitor
 
 x-product: &product
@@ -41,6 +42,8 @@ services:
 
   monitor:
     <<: *product
+    # The empty name is the profile in force when none is chosen, so `cluster` replaces this service.
+    profiles: [""]
     restart: unless-stopped
     # Time for the last commit after SIGTERM.
     stop_grace_period: 30s
@@ -50,6 +53,39 @@ services:
       - monitor:/var/lib/model-monitor
     depends_on:
       kafka: {condition: service_healthy}
+
+  postgres:
+    image: postgres:17.6
+    profiles: [cluster]
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: monitor
+      # There is no default: without one, the server refuses to start and says so.
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-}
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    healthcheck:
+      <<: *probe
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, monitor]
+
+  worker:
+    <<: *product
+    profiles: [cluster]
+    restart: unless-stopped
+    stop_grace_period: 60s
+    deploy:
+      replicas: ${WORKERS:-3}
+    environment:
+      PGPASSWORD: ${POSTGRES_PASSWORD:-}
+      # The index's scratch files belong on a disk, and /tmp is memory.
+      TMPDIR: /var/lib/model-monitor
+    # Each gets a free port: `docker compose port worker 8077`.
+    ports: ["127.0.0.1::8077"]
+    volumes:
+      - ./deploy/cluster.yml:/etc/model-monitor/monitor.yml:ro
+      - /var/lib/model-monitor
+    depends_on:
+      kafka: {condition: service_healthy}
+      postgres: {condition: service_healthy}
 
   simulator:
     <<: *product
@@ -109,6 +145,7 @@ services:
 volumes:
   kafka:
   monitor:
+  postgres:
   prometheus:
   alertmanager:
   grafana:

@@ -32,6 +32,10 @@ inhibit_rules:
   - source_matchers: ['alertname =~ "MonitorKafkaUnreachable|MonitorCannotCommit"']
     target_matchers: ['alertname =~ "MonitorLagging|MonitorChecksStale"']
     equal: [instance]
+  # A cluster's checks wait for every shard.
+  - source_matchers: ['alertname = "MonitorShardUnowned"']
+    target_matchers: ['alertname = "MonitorChecksStale"']
+    equal: [job]
   # An alert on all traffic hides the same alert on segments.
   - source_matchers: ['model != ""', 'segment = ""']
     target_matchers: ['segment != ""']

@@ -6,8 +6,12 @@ global:
 scrape_configs:
   # The rules and the dashboard find the daemon's `up` by this job name.
   - job_name: model-monitor
-    static_configs:
-      - targets: ["monitor:8077"]
+    # Compose runs either the single daemon or the workers, and a service's name gives each container's address.
+    dns_sd_configs:
+      - {names: [monitor, worker], type: A, port: 8077, refresh_interval: 15s}
+    relabel_configs:
+      # The single daemon stays one `instance` when its address changes.
+      - {source_labels: [__meta_dns_name], regex: monitor, target_label: instance, replacement: "monitor:8077"}
 
 rule_files:
   - rules/*.yml

@@ -14,7 +14,7 @@ def test_prometheus_accepts_its_configuration_and_finds_the_rules(promtool):
     assert "rules/monitor.yml" in output
 
 
-@pytest.mark.parametrize("rules", ["models", "monitor"])
+@pytest.mark.parametrize("rules", ["models", "monitor", "cluster"])
 def test_the_rules_fire_when_they_should(promtool, rules):
     check(promtool, "test", "rules", f"deploy/prometheus/tests/{rules}.yml")
 

@@ -4,6 +4,7 @@ import re
 
 import yaml
 
+from monitor.cluster import worker
 from monitor.config.receivers import ALERT_NAMES
 from monitor.daemon import health
 from monitor.grafana.courier import GRAFANA
@@ -17,7 +18,8 @@ def read(folder):
     return [yaml.safe_load(path.read_text()) for path in (ROOT / "deploy/prometheus" / folder).glob("*.yml")]
 
 
-RULES = {rule["alert"]: rule for file in read("rules") for group in file["groups"] for rule in group["rules"]}
+WITH_RECORDS = [rule for file in read("rules") for group in file["groups"] for rule in group["rules"]]
+RULES = {rule["alert"]: rule for rule in WITH_RECORDS if "alert" in rule}
 
 
 def test_the_runbook_has_an_entry_for_each_rule_and_alert_and_no_other():
@@ -44,8 +46,10 @@ def test_alertmanager_names_no_alert_that_does_not_exist():
 
 
 def test_the_rules_read_only_series_that_the_daemon_has():
-    families = [each for module in (health, prometheus) for each in vars(module).values() if isinstance(each, Family)]
+    families = [
+        each for module in (health, prometheus, worker) for each in vars(module).values() if isinstance(each, Family)
+    ]
     exposition = expose(Series(family, {}, 1) for family in families) + health.Health().expose(None, [])
-    used = {name for rule in RULES.values() for name in re.findall(r"model_monitor_(\w+)", rule["expr"])}
+    used = {name for rule in WITH_RECORDS for name in re.findall(r"model_monitor_(\w+)", rule["expr"])}
     assert set() < used <= parse_series(exposition.decode()).keys()
     assert f'receiver="{GRAFANA}"' in RULES["MonitorCannotAnnotate"]["expr"]

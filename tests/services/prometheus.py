@@ -25,6 +25,7 @@ class Prometheus:
         config["global"] |= {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(CONFIG.parent / pattern) for pattern in config["rule_files"]]
         (scrape,) = config["scrape_configs"]
+        del scrape["dns_sd_configs"]
         scrape |= _only(target)
         if isinstance(alertmanager, Alertmanager):
             alertmanager = alertmanager.address

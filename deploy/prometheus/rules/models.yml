@@ -5,8 +5,9 @@ groups:
       - alert: ModelAlert
         # A silence keeps an alert from starting here. One that has started goes on, or the silence would be
         # announced as a recovery.
-        # The term after `or` holds what was firing while the daemon cannot be scraped. Without it a restart would
-        # announce a recovery, and then the same incident again.
+        # The second term is the first for a cluster, whose alerts have no `instance`, since the evaluator changes.
+        # The last two hold what was firing while its daemon cannot be scraped, or the job has neither a single daemon
+        # nor an evaluator. Without them a restart would announce a recovery, and then the same incident again.
         expr: |
           (
             model_monitor_alert_active == 1
@@ -15,11 +16,26 @@ groups:
               model_monitor_alert_silenced
               unless ignoring (alertname, alertstate) ALERTS{alertname="ModelAlert", alertstate="firing"}
             )
+            unless on (job, instance) model_monitor_cluster_evaluator
+          )
+          or
+          max without (instance) (
+            (model_monitor_alert_active == 1 and on (job, instance) model_monitor_cluster_evaluator)
+            unless
+            (
+              model_monitor_alert_silenced
+              unless ignoring (alertname, alertstate, instance) ALERTS{alertname="ModelAlert", alertstate="firing"}
+            )
           )
           or
           (
             max without (alertname, alertstate) (ALERTS{alertname="ModelAlert", alertstate="firing"})
             and on (job, instance) up == 0
+          )
+          or
+          (
+            max without (alertname, alertstate) (ALERTS{alertname="ModelAlert", alertstate="firing"})
+            unless on (job) (up == 1 unless on (job, instance) model_monitor_cluster_evaluator == 0)
           )
         annotations:
           summary: >-

@@ -1,9 +1,12 @@
 # The daemon's own health: while one of these fires, a quiet model proves nothing.
+# A cluster's workers are the targets that have `cluster_evaluator`. They must differ in no label but `instance`.
 groups:
   - name: model-monitor-health
     rules:
       - alert: MonitorDown
-        expr: up{job="model-monitor"} == 0 or absent(up{job="model-monitor"})
+        expr: |
+          (up{job="model-monitor"} == 0 unless on (job) model_monitor_cluster_evaluator)
+          or absent(up{job="model-monitor"})
         for: 2m
         labels:
           severity: critical
@@ -13,7 +16,9 @@ groups:
           runbook: docs/runbook.md#monitordown
 
       - alert: MonitorKafkaUnreachable
-        expr: model_monitor_kafka_up == 0
+        expr: |
+          model_monitor_kafka_up == 0
+          unless on (job) (model_monitor_kafka_up == 1 and model_monitor_cluster_evaluator)
         for: 2m
         labels:
           severity: critical
@@ -22,13 +27,21 @@ groups:
           description: Metrics and checks stand still until it can. The daemon's log and /-/ready give the reason.
           runbook: docs/runbook.md#monitorkafkaunreachable
 
+      # Of a single daemon, or of a whole cluster, whose partitions move between the workers.
+      - record: monitor:kafka_lag_records:sum
+        expr: |
+          sum without (topic, partition) (
+            (model_monitor_kafka_lag_records unless on (job, instance) model_monitor_cluster_evaluator)
+            or max without (instance) (
+              model_monitor_kafka_lag_records and on (job, instance) model_monitor_cluster_evaluator
+            )
+          )
+
       - alert: MonitorLagging
         # A backlog that shrinks, as after a first start, needs nobody.
         expr: |
-          sum without (topic, partition) (model_monitor_kafka_lag_records) > 10000
-          and
-          sum without (topic, partition) (model_monitor_kafka_lag_records)
-            >= sum without (topic, partition) (model_monitor_kafka_lag_records offset 5m)
+          monitor:kafka_lag_records:sum > 10000
+          and monitor:kafka_lag_records:sum >= monitor:kafka_lag_records:sum offset 5m
         for: 10m
         labels:
           severity: warning
@@ -39,8 +52,10 @@ groups:
 
       - alert: MonitorChecksStale
         # The limit has to exceed the shortest `check_every` among the models. A start stands in for a first check.
+        # A worker is judged once it has been the evaluator for that long.
         expr: |
           time() - (model_monitor_last_check_timestamp_seconds or model_monitor_process_start_time_seconds) > 15 * 60
+          unless min_over_time(model_monitor_cluster_evaluator[15m]) == 0
         for: 5m
         labels:
           severity: warning
@@ -51,7 +66,9 @@ groups:
 
       - alert: MonitorCannotNotify
         # Attempts are at most a minute apart, so one failure leaves the range before `for` is up.
-        expr: increase(model_monitor_notification_failures_total{receiver!="grafana:annotations"}[3m]) > 0
+        expr: |
+          max without (instance) (increase(model_monitor_notification_failures_total{receiver!="grafana:annotations"}[3m]))
+          > 0
         for: 10m
         labels:
           severity: critical
@@ -61,7 +78,9 @@ groups:
           runbook: docs/runbook.md#monitorcannotnotify
 
       - alert: MonitorCannotAnnotate
-        expr: increase(model_monitor_notification_failures_total{receiver="grafana:annotations"}[3m]) > 0
+        expr: |
+          max without (instance) (increase(model_monitor_notification_failures_total{receiver="grafana:annotations"}[3m]))
+          > 0
         for: 30m
         labels:
           severity: warning
@@ -82,7 +101,7 @@ groups:
           runbook: docs/runbook.md#monitorcannotcommit
 
       - alert: MonitorCheckFailing
-        expr: increase(model_monitor_check_failures_total[15m]) > 0
+        expr: max without (instance) (increase(model_monitor_check_failures_total[15m])) > 0
         labels:
           severity: warning
         annotations:
@@ -100,17 +119,65 @@ groups:
           description: The daemon keeps its own time. Set the clock right, or restart the daemon if it is right now.
           runbook: docs/runbook.md#monitorclockjumped
 
+  - name: model-monitor-cluster
+    rules:
+      - alert: MonitorNoEvaluator
+        # A takeover is `cluster.session_timeout` and the loading of the state.
+        expr: max without (instance) (model_monitor_cluster_evaluator) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No worker of the model monitor is the evaluator
+          description: Nothing is checked or notified. The workers' /-/ready and logs give the cause.
+          runbook: docs/runbook.md#monitornoevaluator
+
+      - alert: MonitorShardUnowned
+        expr: |
+          max without (instance) (model_monitor_cluster_shards)
+          - (
+            count without (shard) (max without (instance) (model_monitor_shard_events_total))
+            or 0 * max without (instance) (model_monitor_cluster_shards)
+          ) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No worker has {{ $value }} of the model monitor's shards
+          description: Metrics and checks wait for every shard. The workers' /-/ready and logs give the cause.
+          runbook: docs/runbook.md#monitorshardunowned
+
+      - alert: MonitorWorkerOut
+        expr: |
+          (up == 0 and on (job) model_monitor_cluster_evaluator)
+          or (model_monitor_kafka_up == 0 and on (job) (model_monitor_kafka_up == 1 and model_monitor_cluster_evaluator))
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A worker of the model monitor is down or reads nothing
+          description: The others have its work. Its /-/ready and log give the cause.
+          runbook: docs/runbook.md#monitorworkerout
+
   # The long range is too costly to read at each scrape.
   - name: model-monitor-losses
     interval: 1m
     rules:
+      # A cluster's count is in its state, and so appears on each evaluator in turn.
+      - record: monitor:kafka_lost_records:max
+        expr: |
+          (model_monitor_kafka_lost_records_total unless on (job, instance) model_monitor_cluster_evaluator)
+          or max without (instance) (
+            model_monitor_kafka_lost_records_total and on (job, instance) model_monitor_cluster_evaluator
+          )
+
       - alert: MonitorLostRecords
         # Records are mostly lost while the daemon is down, and `increase` would need a sample from just before.
         expr: |
-          model_monitor_kafka_lost_records_total
+          monitor:kafka_lost_records:max
           - (
-            last_over_time(model_monitor_kafka_lost_records_total[15d] offset 1h)
-            or min_over_time(model_monitor_kafka_lost_records_total[1h])
+            last_over_time(monitor:kafka_lost_records:max[15d] offset 1h)
+            or min_over_time(monitor:kafka_lost_records:max[1h])
           ) > 0
         labels:
           severity: warning

@@ -55,6 +55,7 @@ tests:
   - name: a silenced alert starts when its silence ends, and a later silence does not end it
     interval: 1m
     input_series:
+      - {series: up, values: 1x5}
       - series: model_monitor_alert_active{alert="FeatureDrift", model="fraud", feature="amount"}
         values: 1 1 1 1 1 stale
       - series: model_monitor_alert_silenced{alert="FeatureDrift", model="fraud", feature="amount"}

@@ -1,0 +1,45 @@
+# The workers of the profile `cluster` in docker-compose.yml. Their password comes from PGPASSWORD.
+listen: 0.0.0.0:8077
+state: postgresql://monitor@postgres:5432/monitor
+cluster: {shards: 6}
+kafka:
+  bootstrap_servers: kafka:19092
+
+# The simulator's models. Their labels take seconds, so the periods are far shorter than real models need.
+models:
+  fraud:
+    task: binary
+    features: {amount: numeric, account_days: numeric, device: categorical}
+    segments: [country]
+    <<: &periods
+      bucket: 5s
+      check_every: 10s
+      windows: [30s, 1m, 2m]
+      baseline: 2m
+      checks: {resolve_after: 30s}
+      labels: {wait: 5m, grace: 1m}
+  delivery:
+    task: regression
+    features: {distance_km: numeric}
+    segments: [city]
+    <<: *periods
+  tickets:
+    task: multiclass
+    classes: [billing, delivery, login, other]
+    features: {words: numeric}
+    segments: [channel]
+    <<: *periods
+  picks:
+    task: ranking
+    k: [3, 5]
+    values: [revenue]
+    features: {basket_items: numeric}
+    segments: [platform]
+    <<: *periods
+experiments:
+  picks-v2:
+    model: picks
+    control: v1
+    metrics: [ndcg_at_5, revenue]
+    split: {v1: 0.5, v2: 0.5}
+    min_duration: 5m
