@@ -124,7 +124,7 @@ def test_an_empty_token_is_an_error_and_not_an_open_door(errors, monkeypatch):
     assert list(errors(MODELS + "token: ${SECRET}")) == ["token"]
 
 
-@pytest.mark.parametrize("line", ["token: 'hunter2", "notify: [{webhook: hunter2}]", "state: postgresql://u:hunter2@h"])
+@pytest.mark.parametrize("line", ["token: 'hunter2", "notify: [{webhook: hunter2}]", "state: mysql://u:hunter2@h"])
 def test_an_error_shows_no_secret(read, line):
     with pytest.raises(UserError) as raised:
         read(MODELS + line)

@@ -20,7 +20,9 @@ from tests.services.waiting import wait_for
 
 PAGE = 4096
 REMEDY = "it is damaged .* move that folder aside, and put a backup in its place"
-SEALED = [column for table in schema.metadata.sorted_tables for column in table.c if isinstance(column.type, Sealed)]
+TABLES = [table for table in schema.metadata.sorted_tables if table.name not in ("charter", "shards", "digests")]
+"""The others are a cluster's, and stay empty in a folder."""
+SEALED = [column for table in TABLES for column in table.c if isinstance(column.type, Sealed)]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def sound(tmp_path_factory):
         logs.write_offsets(driver.database, {("topic", 0): 0x1234567})
         logs.add_letter(driver.database, "pager", b"a letter")
         driver.database.commit()
-    assert all(rows_of(folder).values())
+    assert {name for name, rows in rows_of(folder).items() if rows} == {table.name for table in TABLES}
     return folder
 
 
@@ -102,7 +104,7 @@ def test_a_damaged_block_or_document_is_refused_with_its_table(state, column):
 def test_every_other_column_has_a_copy_in_an_index():
     bare = [
         str(column)
-        for table in schema.metadata.sorted_tables
+        for table in TABLES
         for column in table.c
         if not (isinstance(column.type, Sealed) or column.primary_key)
         if not any(column.name in index.columns for index in table.indexes)
