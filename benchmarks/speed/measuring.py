@@ -12,7 +12,7 @@ from monitor.engine.engine import Engine
 from monitor.events.batch import Batch, Records
 from monitor.events.decoder import Decoder
 
-PEERS = [Path(__file__).parents[2] / ".venv-peers/bin/python", "-P", "-Wignore", Path(__file__).with_name("peers.py")]
+PEERS = [Path(__file__).parents[2] / ".venv-peers/bin/python", "-P", Path(__file__).with_name("peers.py")]
 MEGABYTE = 1e6
 
 

@@ -16,8 +16,8 @@ from monitor.times import FOREVER
 ROWS_AT_ONCE = 50_000
 NUMBERS_AT_ONCE = 2_000_000
 MEMORY_LIMIT = "512MB"
-THREADS = 2
-"""Each needs its own share of that memory."""
+THREADS = 1
+"""With more, DuckDB's sort of a table larger than that memory can fail for the lack of it."""
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4")
 
 
