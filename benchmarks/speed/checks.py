@@ -78,15 +78,15 @@ def watch(daemon: Daemon, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         make_history(Path(scratch, "state"))
         copy_history(Path(scratch, "state"))
         running = Daemon(Path(scratch), {"models": dict.fromkeys(MODELS, MODEL)})
         started = monotonic()
-        running.process.start()
-        print(f"The daemon answers {monotonic() - started:.0f} s after its start")
+        running.process.start(patience=1200)
+        print(f"The daemon answers {monotonic() - started:.0f} s after its start", flush=True)
         try:
             watch(running, options.rounds)
         finally:

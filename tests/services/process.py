@@ -37,7 +37,7 @@ class Process:
     def signal(self, number: int) -> None:
         self._child.send_signal(number)
 
-    def start(self) -> None:
+    def start(self, patience: float = START_SECONDS) -> None:
         """Return once the server is ready. A server that is running is left alone."""
         if self.running:
             return
@@ -46,7 +46,7 @@ class Process:
                 self._command, cwd=self._cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
-            wait_for(self._started, f"{self.name} to start (see {self.log})", START_SECONDS)
+            wait_for(self._started, f"{self.name} to start (see {self.log})", patience)
         except BaseException:
             self.kill()
             raise
