@@ -53,6 +53,8 @@ class Service:
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         settings = read_settings()
+        # Before the database, which in a cluster ends a connection that is silent for long.
+        references = read_references(settings.models)
         with ExitStack() as opened:
             patience = settings.cluster.session_timeout if settings.cluster else None
             database = opened.enter_context(Database(settings.state, patience=patience))
@@ -62,9 +64,7 @@ class Service:
                 )
             database.rest()
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
-            self.writer = Writer(
-                settings, read_references(settings.models), database, feed, self._reschedule, session_kind
-            )
+            self.writer = Writer(settings, references, database, feed, self._reschedule, session_kind)
             opened.callback(self.writer.stop)
             if feed:
                 # So that the first page has the feed's history.
