@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from time import monotonic, sleep, time
+from time import monotonic, sleep
 from typing import Any
 
 from benchmarks import workload
@@ -50,13 +50,17 @@ def cost(daemons: list[Daemon], send: Callable[[], None], events: int) -> list[f
 
 def take_over(workers: list[Daemon], how: signal.Signals) -> None:
     [leaving] = [worker for worker in workers if worker.series("cluster_evaluator") == [1]]
-    rest, began, left = [worker for worker in workers if worker is not leaving], monotonic(), time()
+    rest = [worker for worker in workers if worker is not leaving]
+    read, began = sum(*scrape(workers, "events_total")), monotonic()
     leaving.process.signal(how)
     wait_for(lambda: sum(*scrape(rest, "cluster_evaluator")), "an evaluator", PATIENCE)
     evaluating = monotonic() - began
     wait_for(lambda: is_whole(rest), "the shards", PATIENCE)
     owning = monotonic() - began
-    wait_for(lambda: sum(*scrape(rest, "clock_timestamp_seconds")) > left + 1, "the clock to go on", PATIENCE)
+    wait_for(
+        lambda: rest[0].post("/v1/predictions", {"id": how.name, "score": 0.5}).ok, "an event to be taken", PATIENCE
+    )
+    wait_for(lambda: sum(*scrape(rest, "events_total")) > read, "it to be counted", PATIENCE)
     counting = monotonic() - began
     print(
         f"{how.name}: an evaluator in {evaluating:.1f} s, all shards in {owning:.1f} s, new counts in {counting:.1f} s"

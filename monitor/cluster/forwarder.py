@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -39,12 +39,20 @@ SEND_AT_EVENTS = 40_000
 """A transaction costs the same however little is in it, so input is gathered. A request is not kept waiting."""
 
 
+@dataclass
+class Contact:
+    """With Kafka, when it was last tried."""
+
+    problem: str | None = None
+    lag: Offsets = field(default_factory=dict)
+
+
 class Forwarder(Role):
     doing = "forward events"
 
     def __init__(self, terms: Terms) -> None:
         super().__init__(terms)
-        self.lag: Offsets = {}
+        self.kafka = Contact()
         self.forwarded = 0
         self._accepting = threading.Lock()
         self._decoder = Decoder(terms.settings.models)
@@ -87,7 +95,7 @@ class Forwarder(Role):
 
     def _fail(self, error: Exception) -> None:
         super()._fail(error)
-        self.lag = {}
+        self.kafka = Contact(self.problem if isinstance(error, KafkaError) else self.kafka.problem)
         self._refuse_requests(str(self.problem))
 
     def _forward(self, cluster: str, membership: Membership, database: Database) -> None:
@@ -141,7 +149,8 @@ class Forwarder(Role):
 
     def _answer(self) -> None:
         reader = self._inputs and self._inputs.reader
-        self.problem, self.lag = (reader.failure, reader.lag) if reader else (None, {})
+        self.kafka = Contact(reader.failure, reader.lag) if reader else Contact()
+        self.problem = self.kafka.problem
         while self._waiting:
             future, result = self._waiting.pop()
             future.set_result(result)

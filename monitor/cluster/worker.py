@@ -59,7 +59,7 @@ class Worker:
 
     def metrics(self) -> bytes:
         """Only the evaluator has the models' series, so that no sum over the workers counts twice."""
-        service, reading = self.candidate.service, self._forwarder
+        service, reading = self.candidate.service, self._forwarder.kafka
         shared = service.metrics(reading) if service else self._idle.expose(reading, ())
         return shared + expose(self._series(service is not None))
 

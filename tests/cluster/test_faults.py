@@ -59,6 +59,7 @@ def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(
 
         own_postgres.stop()
         wait_for(lambda: not any(worker.get("/-/ready").ok for worker in workers), "the outage to show")
+        assert workers[0].series("kafka_up") == [1]
         own_postgres.process.start()
         goes_on(workers)
 
