@@ -12,7 +12,10 @@ def browser(chromium):
 
 @pytest.fixture
 def visit(browser):
-    """`visit(url, **options)` gives a page. The test fails if that logs an error, or asks for anything elsewhere."""
+    """`visit(url, **options)` gives a page. The test fails if that logs an error, or asks for anything elsewhere.
+
+    Name it after `start_daemon`, so that its pages are closed before the daemon is gone.
+    """
     pages = []
 
     def open_page(url, **options):

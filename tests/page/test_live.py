@@ -15,7 +15,7 @@ from tests.running import WATCHED, command, positives
 LASTING = WATCHED | {"windows": ["10m"], "segments": ["country"], "alerts": [{"metric": "recall", "below": 0.7}]}
 
 
-def test_the_demos_incident_comes_to_the_page_and_to_its_file(visit, start_daemon, tmp_path):
+def test_the_demos_incident_comes_to_the_page_and_to_its_file(start_daemon, visit, tmp_path):
     def finds_the_incident(page):
         incident = page.locator(".incident.critical")
         expect(incident.locator(".row .suspect").filter(has_text="country = BR")).to_be_visible(timeout=180_000)
@@ -35,7 +35,7 @@ def test_the_demos_incident_comes_to_the_page_and_to_its_file(visit, start_daemo
     finds_the_incident(visit((tmp_path / "page.html").as_uri(), offline=True))
 
 
-def test_a_refresh_keeps_the_readers_place_and_a_silent_daemon_is_noticed(visit, start_daemon):
+def test_a_refresh_keeps_the_readers_place_and_a_silent_daemon_is_noticed(start_daemon, visit):
     daemon = start_daemon({"models": {"first": LASTING, "second": LASTING}})
     page = visit(daemon.url, viewport={"width": 1000, "height": 500})
     expect(page.locator("h1")).to_have_text("No predictions yet")

@@ -6,7 +6,7 @@ from tests.page.looking import draw_all
 from tests.running import WATCHED, positives
 
 
-def test_the_token_as_a_password_opens_the_page_and_keeps_it_fresh(visit, start_daemon):
+def test_the_token_as_a_password_opens_the_page_and_keeps_it_fresh(start_daemon, visit):
     model = WATCHED | {"windows": ["10m"]}
     daemon = start_daemon({"token": "sesame", "token_guards": "everything", "models": {"fraud": model}})
     page = visit(daemon.url, http_credentials={"username": "anyone", "password": "sesame"})
