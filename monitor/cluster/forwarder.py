@@ -21,15 +21,15 @@ from monitor.cluster.parcels import parcels
 from monitor.cluster.role import RETRY_SECONDS, Role
 from monitor.cluster.terms import Terms
 from monitor.cluster.transactions import Transactions
-from monitor.daemon.session import MOST_AHEAD_OF_CLOCK, Post
-from monitor.daemon.writer import Unavailable
+from monitor.daemon.session import Post, latest_ts
+from monitor.daemon.writer import Unavailable, take_tasks
 from monitor.engine.engine import Counts
 from monitor.events.batch import Batch, Records, Reject
 from monitor.events.decoder import Decoder
 from monitor.sources.kafka import Offsets
 from monitor.store.cluster import slowest_clock
 from monitor.store.database import Database
-from monitor.times import SECOND, WALL, now
+from monitor.times import SECOND, now
 
 T = TypeVar("T")
 _STOPPING = "The worker is stopping or reloading. Send the events again"
@@ -127,12 +127,12 @@ class Forwarder(Role):
         while not (self._waiting or now() >= due or self._batch.count >= SEND_AT_EVENTS or self._stopping.is_set()):
             self._awake.wait(TICK_SECONDS)
             self._awake.clear()
-            for task, future in self._requests():
+            for task, future in take_tasks(self._tasks):
                 self._waiting.append((future, None))
                 self._waiting[-1] = future, task(self._post)
             found, more, newer = inputs.take() if inputs else ([], Remarks(), None)
             for records in found:
-                self._batch.extend(self._decoder.decode(records, self._latest_ts()))
+                self._batch.extend(self._decoder.decode(records, latest_ts()))
             remarks.offsets += more.offsets
             remarks.topic_ids |= more.topic_ids
             remarks.lost_records += more.lost_records
@@ -140,9 +140,7 @@ class Forwarder(Role):
         return remarks, mark
 
     def _post(self, records: Records) -> tuple[Counts, list[Reject]]:
-        batch = self._decoder.decode(
-            replace(records, arrivals=np.full(len(records.payloads), now())), self._latest_ts()
-        )
+        batch = self._decoder.decode(replace(records, arrivals=np.full(len(records.payloads), now())), latest_ts())
         self._batch.extend(batch)
         others = {"rejected": len(batch.rejects), "skipped": batch.skipped}
         return Counts().add({"accepted": batch.count - sum(others.values()), **others}, batch.rejects), batch.rejects
@@ -155,18 +153,9 @@ class Forwarder(Role):
             future, result = self._waiting.pop()
             future.set_result(result)
 
-    def _requests(self) -> list[tuple[Callable[[Post], Any], Future[Any]]]:
-        """Without those whose caller has gone away."""
-        tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
-        return [(task, future) for task, future in tasks if future.set_running_or_notify_cancel()]
-
     def _refuse_requests(self, why: str) -> None:
         with self._accepting:
-            queued = self._requests()
+            queued = take_tasks(self._tasks)
         for future in [future for future, _ in self._waiting] + [future for _, future in queued]:
             future.set_exception(Unavailable(why))
         self._waiting = []
-
-    @staticmethod
-    def _latest_ts() -> int:
-        return now() + max(WALL.offset, 0) + MOST_AHEAD_OF_CLOCK

@@ -60,8 +60,8 @@ class _Joiner:
         self._join.followers += [self._recorder] if terms.settings.experiments_of(name) else []
         self._told: Census | None = None
 
-    def take(self, blocks: Sequence[Block], clock: int, until: int) -> tuple[Share, Array] | None:
-        """Also the arrivals. None if there is nothing to tell, and then nothing needs saving either."""
+    def take(self, blocks: Sequence[Block], clock: int, until: int) -> tuple[Share, int] | None:
+        """Also the first arrival. None if there is nothing to tell, and then nothing needs saving either."""
         join, rows, statuses, late = self._join, list[Changes](), Counter[str](), 0
         predictions = self._stacked([block.predictions for block in blocks], self._dtype)
         facts = self._stacked([block.facts for block in blocks], FACT)
@@ -82,7 +82,7 @@ class _Joiner:
         self._told, calls, self._recorder.calls = join.census, self._recorder.calls, []
         notes = _notes(stack(accepted), PREDICTION_NOTE), _notes(facts.compress(facts["first"]), OUTCOME_NOTE)
         share = Share(self._told, dict(statuses), late, pack_changes(combine(rows)), *notes, calls)
-        return share, np.concatenate([predictions["arrival"], facts["arrival"]])
+        return share, int(min(records["arrival"].min(initial=FOREVER) for records in (predictions, facts)))
 
     @staticmethod
     def _stacked(packed: list[bytes], dtype: np.dtype) -> Array:
@@ -120,12 +120,11 @@ class Shard:
 
         found = {name: joiner.take(blocks.pop(name, []), before, self._until) for name, joiner in self._joiners.items()}
         shares = {name: each[0] for name, each in found.items() if each}
-        arrivals = np.concatenate([np.empty(0, np.int64), *(each[1] for each in found.values() if each)])
         remarks = [*remarks, Remarks(skipped=_count_events(blocks))] if blocks else remarks
         progress.position = position
         if shares or remarks:
             # An event that is read after the clock has passed it holds nothing back.
-            first = max(int(arrivals.min(initial=FOREVER)), before)
+            first = max(min((each[1] for each in found.values() if each), default=FOREVER), before)
             digest = Digest(self._database.shard, shares, remarks)
             add_digest(self._database, msgspec.msgpack.encode(digest), first, self._until)
         self._documents.save()

@@ -38,6 +38,11 @@ Post = Callable[[Records], tuple[Counts, list[Reject]]]
 """Takes the events of one request, and says what became of them."""
 
 
+def latest_ts(stored: int = DAWN) -> int:
+    """Of an event that is accepted. Where the clocks disagree any may be right, and a rejected one is gone for good."""
+    return max(now() + max(WALL.offset, 0), stored) + MOST_AHEAD_OF_CLOCK
+
+
 class Session:
     """For the writing thread alone. Raises UserError if the stored state cannot be continued under these settings."""
 
@@ -103,7 +108,7 @@ class Session:
     def post(self, records: Records) -> tuple[Counts, list[Reject]]:
         wall = now()
         records = replace(records, arrivals=np.full(len(records.payloads), wall))
-        batch = self._decoder.decode(records, self._latest_ts())
+        batch = self._decoder.decode(records, latest_ts(self.clock))
         self.changed = True
         return Counts().add(self._ingest(batch, wall).statuses, batch.rejects), batch.rejects
 
@@ -115,7 +120,7 @@ class Session:
             self.changed = True
         for polled in self.reader.take() if self.reader else ():
             for records in polled.records:
-                batch.extend(self._decoder.decode(records, self._latest_ts()))
+                batch.extend(self._decoder.decode(records, latest_ts(self.clock)))
             bookmark, self._until = polled.bookmark, polled.until
         self._ingest(batch, wall)
         self._keep(bookmark, wall)
@@ -140,10 +145,6 @@ class Session:
     def _open_reader(self, wake: Callable[[], None]) -> Reader | None:
         kafka = self.settings.kafka
         return Reader(kafka, self.settings.topics, self.bookmark, wake) if kafka else None
-
-    def _latest_ts(self) -> int:
-        """Where the clocks disagree any may be right, and a rejected event is gone for good."""
-        return max(now() + max(WALL.offset, 0), self.clock) + MOST_AHEAD_OF_CLOCK
 
     def _ingest(self, batch: Batch, wall: int) -> Effects:
         lifted = self.engine.silences.lifted

@@ -40,6 +40,12 @@ class Unavailable(Exception):
     """A task may or may not have been stored. Events can be sent again, since repeats are recognised."""
 
 
+def take_tasks(waiting: queue.SimpleQueue[tuple[T, Future[Any]]]) -> list[tuple[T, Future[Any]]]:
+    """A future whose caller has gone away is cancelled and can take no result, so its task is left out."""
+    tasks = [waiting.get() for _ in range(waiting.qsize())]
+    return [(task, future) for task, future in tasks if future.set_running_or_notify_cancel()]
+
+
 class Writer:
     """Other threads may read `session.settings`, `session.reader`, `snapshots.latest`, `couriers` and `problem`."""
 
@@ -109,10 +115,8 @@ class Writer:
             self._awake.clear()
             self.health.writer_cpu = thread_time()
             last = self._stopping.is_set()
-            tasks = [self._tasks.get() for _ in range(self._tasks.qsize())]
+            tasks = take_tasks(self._tasks)
             reloads = [self._reloads.get() for _ in range(self._reloads.qsize())]
-            # A future whose caller has gone away is cancelled, and can take no result.
-            tasks = [(task, future) for task, future in tasks if future.set_running_or_notify_cancel()]
             try:
                 if self.problem:
                     self._reopen(self.session.settings, self.session.references)
