@@ -35,41 +35,38 @@ def fetch() -> int:
     return 0
 
 
-def kafka() -> int:
+def _serve(name: str, kind, prepare) -> int:
+    """`prepare` gives a line about the running server, and its address."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print("Starting Kafka...", file=sys.stderr)
+    print(f"Starting {name}...", file=sys.stderr)
     try:
-        with tempfile.TemporaryDirectory(prefix="kafka-") as folder, Broker(Path(folder)) as broker:
-            for topic in TOPICS:
-                broker.create(topic)
-            print(f"It has the topics {' and '.join(TOPICS)}. Ctrl-C stops it and deletes its data.", file=sys.stderr)
-            print(broker.address, flush=True)
-            wait_for(lambda: not broker.process.running, "the broker to exit", timeout=inf)
-            print(f"Kafka has exited:\n{broker.process.last_output()}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix=f"{name.lower()}-") as folder, kind(Path(folder)) as server:
+            about, address = prepare(server)
+            print(f"{about} Ctrl-C stops it and deletes its data.", file=sys.stderr)
+            print(address, flush=True)
+            wait_for(lambda: not server.process.running, f"{name} to exit", timeout=inf)
+            print(f"{name} has exited:\n{server.process.last_output()}", file=sys.stderr)
     except Unavailable as error:
-        print(f"Kafka cannot be started: {error}", file=sys.stderr)
+        print(f"{name} cannot be started: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         return 0
     return 1
+
+
+def kafka() -> int:
+    def prepare(broker):
+        for topic in TOPICS:
+            broker.create(topic)
+        return f"It has the topics {' and '.join(TOPICS)}.", broker.address
+
+    return _serve("Kafka", Broker, prepare)
 
 
 def postgres() -> int:
     # Only here, since `make kafka` does without the driver.
     from tests.services.postgres import Postgres
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print("Starting PostgreSQL...", file=sys.stderr)
-    try:
-        with tempfile.TemporaryDirectory(prefix="postgres-") as folder, Postgres(Path(folder)) as server:
-            print("This URL can serve as `state`. Ctrl-C stops the server and deletes its data.", file=sys.stderr)
-            print(server.database(), flush=True)
-            wait_for(lambda: not server.process.running, "the server to exit", timeout=inf)
-            print(f"PostgreSQL has exited:\n{server.process.last_output()}", file=sys.stderr)
-    except Unavailable as error:
-        print(f"PostgreSQL cannot be started: {error}", file=sys.stderr)
-    except KeyboardInterrupt:
-        return 0
-    return 1
+    return _serve("PostgreSQL", Postgres, lambda server: ("Its URL can serve as `state`.", server.database()))
 
 
 if __name__ == "__main__":
