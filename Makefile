@@ -6,7 +6,7 @@ PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test lint kafka postgres dashboards bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
+.PHONY: help demo test lint kafka postgres dashboards docs bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -32,6 +32,9 @@ postgres: $(VENV)/.installed-dev ## Run PostgreSQL on loopback until Ctrl-C
 
 dashboards: $(VENV)/.installed-dev ## Rewrite dashboards/json/
 	$(BIN)/python -m dashboards
+
+docs: $(VENV)/.installed ## Rewrite the manual's tables of settings and metrics, and the JSON Schema
+	$(BIN)/python -m docs.reference
 
 bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Measure speed and size beside River and Quix Streams; ARGS name parts
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -26,6 +26,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1000}
 _TERM = r"(\d{1,30}(?:\.\d+)?)\s*(ms|[wdhms])\s*"
+DURATION_PATTERN = f"(?:{_TERM})+"
 
 
 class WallClock:
@@ -90,7 +91,7 @@ def iso(instant: int) -> str:
 
 
 def parse_duration(text: str) -> int:
-    if not re.fullmatch(f"(?:{_TERM})+", text):
+    if not re.fullmatch(DURATION_PATTERN, text):
         raise ValueError(f"{text!r} is not a duration; write a number and a unit, such as 30s, 5m, 6h or 7d")
     return sum(round(float(number) * _UNITS[unit]) for number, unit in re.findall(_TERM, text))
 

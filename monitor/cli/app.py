@@ -1,55 +1,55 @@
 """The commands, and how they end."""
 
 import logging
+import os
 import sys
 import time
 import traceback
+from collections.abc import Container
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from monitor.cli import (
-    backup,
-    baseline,
-    check,
-    daemon,
-    effect,
-    grafana,
-    init,
-    move,
-    notify,
-    plan,
-    replay,
-    report,
-    send,
-    silence,
-    simulate,
-)
 from monitor.config.secrets import SEEN
-from monitor.daemon.health import VERSION
 from monitor.engine.runtime import suit_batches
 from monitor.errors import UserError
+from monitor.version import VERSION
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    daemon.demo,
-    daemon.run,
-    backup.backup,
-    replay.replay,
-    report.report,
-    check.check,
-    init.init,
-    move.move,
-    plan.plan,
-    send.send,
-    simulate.simulate,
-):
-    app.command()(command)
-app.add_typer(baseline.app, name="baseline")
-app.add_typer(effect.app, name="effect")
-app.add_typer(silence.app, name="silence")
-app.add_typer(notify.app, name="notify")
-app.add_typer(grafana.app, name="grafana")
+COMMANDS = {
+    "demo": "Run the daemon on simulated traffic.",
+    "init": "Print a configuration that suits some sample events.",
+    "check": "Validate a configuration, and try it on samples.",
+    "replay": "Evaluate files, and list the alerts that would fire.",
+    "run": "Run the daemon.",
+    "send": "Send files to a running daemon.",
+    "report": "Print the report of a running daemon.",
+    "notify": "Try the receivers of a configuration.",
+    "silence": "Keep alerts from notifying for a while.",
+    "baseline": "Change what a model is held against.",
+    "plan": "Work out how long an experiment needs.",
+    "effect": "Estimate an effect where nothing was randomised.",
+    "grafana": "Set up an existing Grafana.",
+    "backup": "Copy the daemon's state.",
+    "move": "Carry a daemon's state over to PostgreSQL or a cluster.",
+    "schema": "Print the configuration's JSON Schema.",
+    "simulate": "Send or write the demo's traffic.",
+}
+"""Each is the module of that name here, and in it the function of that name, or else the group `app`."""
+
+
+def create_app(wanted: Container[str] = COMMANDS) -> typer.Typer:
+    """The commands that are not wanted are only listed: importing them all takes seconds."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_about)
+    for name, summary in COMMANDS.items():
+        if name not in wanted:
+            app.command(name, short_help=summary)(lambda: None)
+        elif hasattr(module := import_module(f"monitor.cli.{name}"), "app"):
+            app.add_typer(module.app, name=name, help=summary, no_args_is_help=True)
+        else:
+            app.command(name, short_help=summary)(getattr(module, name))
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -58,7 +58,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _about(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
@@ -85,12 +84,14 @@ def _start_logging() -> None:
 
 def main() -> None:
     _start_logging()
-    suit_batches()
     try:
+        app = create_app(sys.argv[1:])
+        suit_batches()
         app(prog_name="model-monitor")
     except UserError as error:
         print(SEEN.hide(str(error)), file=sys.stderr)
         sys.exit(2)
     except Exception:
         print(SEEN.hide(traceback.format_exc()), end="", file=sys.stderr)
-        sys.exit(1)
+        # Not 1, which a gate would take for an alert.
+        sys.exit(os.EX_SOFTWARE)

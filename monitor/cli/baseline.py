@@ -9,7 +9,7 @@ from monitor.cli.printing import say
 from monitor.outputs.text_checks import CHECKS
 from monitor.web.client import Client
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Change what a model is held against.")
+app = typer.Typer()
 
 
 @app.command()

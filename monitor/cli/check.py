@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from monitor.cli.options import Config, Outcomes
-from monitor.cli.printing import say
+from monitor.cli.printing import say, terminal
 from monitor.cli.replay import watched_replay
-from monitor.cli.report import terminal
 from monitor.config.load import load
 from monitor.config.secrets import SEEN
 from monitor.config.settings import Settings

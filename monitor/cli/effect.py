@@ -13,8 +13,7 @@ from rich.console import RenderableType
 from monitor.causal import matching
 from monitor.causal.did import Difference, difference_in_differences
 from monitor.causal.effect import Column
-from monitor.cli.printing import warn
-from monitor.cli.report import terminal
+from monitor.cli.printing import terminal, warn
 from monitor.errors import UserError
 from monitor.events import parse
 from monitor.events.instants import instant
@@ -28,7 +27,7 @@ Outcome = Annotated[str, typer.Option(metavar="COL", help="The number that may h
 Treated = Annotated[str, typer.Option(metavar="COL", help="1 for the treated group, and 0 for the controls.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Estimate an effect where nothing was randomised.")
+app = typer.Typer()
 
 
 @app.command()

@@ -10,13 +10,13 @@ from pydantic import ValidationError
 from monitor.cli.printing import say
 from monitor.config.base import period
 from monitor.config.grafana import GrafanaSettings
-from monitor.daemon.health import VERSION
 from monitor.errors import UserError
 from monitor.grafana.client import Grafana
 from monitor.grafana.push import DEFAULT_FOLDER, Push
 from monitor.times import SECOND
+from monitor.version import VERSION
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Set up an existing Grafana.")
+app = typer.Typer()
 
 _FOLDER = f"A title or uid; made if absent. Default: that of the last push, or {DEFAULT_FOLDER}."
 _SOURCE = "The name or uid of the Prometheus that scrapes the daemon. Default: that of the last push, or Grafana's."

@@ -10,7 +10,7 @@ from monitor.config.load import load
 from monitor.errors import UserError
 from monitor.notify.trial import why_undelivered
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Try the receivers of a configuration.")
+app = typer.Typer()
 
 
 @app.command("test")

@@ -5,16 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rich.console import Console
-
 from monitor.cli import printing
 from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Token, Url
 from monitor.errors import UserError
 from monitor.outputs.text import render
 from monitor.report.schema import Report
 from monitor.web.client import Client
-
-COLUMNS_IN_A_FILE = 120
 
 
 def report(
@@ -36,7 +32,7 @@ def show(found: Report, as_json: bool, brief: bool) -> None:
     if as_json:
         print(json.dumps(found, indent=2, allow_nan=False))
         return
-    terminal().print(render(found, brief))
+    printing.terminal().print(render(found, brief))
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -62,9 +58,3 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Give --html another path.") from None
-
-
-def terminal() -> Console:
-    console = Console(highlight=False)
-    console.width = console.width if console.is_terminal else COLUMNS_IN_A_FILE
-    return console

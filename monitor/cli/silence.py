@@ -13,7 +13,7 @@ from monitor.web.client import Client
 
 ROUTE = "/v1/silences"
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Keep alerts from notifying for a while.")
+app = typer.Typer()
 
 
 @app.command()

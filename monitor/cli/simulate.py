@@ -12,11 +12,10 @@ from monitor.cli.options import Token
 from monitor.config.base import period
 from monitor.errors import UserError
 from monitor.simulate.sinks import to_daemon, to_folder, to_kafka
-from monitor.simulate.traffic import CYCLE, HISTORY, Traffic
+from monitor.simulate.traffic import CYCLE, DEFAULT_RATE, HISTORY, Traffic
 from monitor.times import FOREVER, SECOND, floor, now
 from monitor.web.client import Client
 
-DEFAULT_RATE = 50.0
 SEND_EVERY_SECONDS = 0.5
 
 

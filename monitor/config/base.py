@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from monitor.config.address import Address
 from monitor.times import DAY, SECOND, parse_duration
 
 LONGEST_DURATION = 36_500 * DAY
@@ -16,7 +17,11 @@ Problem = tuple[tuple[str | int, ...], str]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    """A key's docstring is its text in the JSON Schema and in the manual."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 def duration(value: object) -> int:
@@ -65,6 +70,6 @@ def refuse(problems: Iterable[Problem]) -> None:
 
 Duration = Annotated[int, BeforeValidator(duration)]
 Period = Annotated[int, BeforeValidator(period)]
+HostAndPort = Annotated[Address, BeforeValidator(Address.parse, json_schema_input_type=str)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-Share = Annotated[float, Field(ge=0, le=1)]
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]

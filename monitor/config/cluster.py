@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
-from monitor.config.address import Address
-from monitor.config.base import Section, duration
+from monitor.config.base import Duration, HostAndPort, Section
 from monitor.times import MINUTE, SECOND
 
 MOST_SHARDS = 1024
@@ -13,9 +12,15 @@ MOST_SHARDS = 1024
 
 class ClusterSettings(Section):
     shards: int = Field(16, ge=1, le=MOST_SHARDS)
+    """The parts that the ids are divided into, and so the most workers that can join events. Fixed at the first
+    start."""
     topic: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    advertise: Annotated[Address, BeforeValidator(Address.parse)] | None = None
-    session_timeout: Annotated[int, BeforeValidator(duration)] = 30 * SECOND
+    """The topic between the workers, with a partition for each shard. By default `kafka.group`, then `-shards`."""
+    advertise: HostAndPort | None = None
+    """The `host:port` at which the other workers reach this one. By default `listen`, or the host's address if that is
+    `0.0.0.0` or `::`."""
+    session_timeout: Duration = 30 * SECOND
+    """How long a worker may be silent before the others take its work. From `6s` to `15m`."""
 
     @field_validator("session_timeout")
     @classmethod

@@ -24,23 +24,36 @@ def _instant(value: object) -> int:
         raise ValueError(f"{value!r} is not a time like 2026-03-01 or 2026-03-01T12:00:00Z") from None
 
 
-Instant = Annotated[int, BeforeValidator(_instant)]
+Instant = Annotated[int, BeforeValidator(_instant, json_schema_input_type=str)]
 Positive = Annotated[float, Field(ge=1 / LARGEST, le=LARGEST)]
 
 
 class ExperimentSettings(Section):
     model: Name
+    """The model whose traffic is compared."""
     control: Name
+    """The arm that the others are compared with."""
     metrics: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1, max_length=MOST_METRICS)]
+    """The first decides, and the rest are guardrails."""
     split: dict[Name, Positive] = Field({}, max_length=MOST_ARMS)
+    """The planned shares, on any scale. It names the arms, and turns on the sample-ratio check."""
     arms: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(max_length=MOST_ARMS - 1)] = ()
+    """Names the challengers, without that check. By default, every arm that turns up is one."""
     paired: bool = False
+    """Every version scores the same ids: a shadow deployment."""
     alpha: Annotated[float, Field(ge=1e-9, le=0.5)] = 0.05
+    """The most that the chance of any false verdict may be, over all arms, metrics and looks."""
     min_effect: Positive | None = None
+    """The smallest difference in the first metric that matters, in its own unit. It allows the verdict `equivalent`,
+    and makes the test quickest near that size."""
     min_duration: Duration = 0
+    """No verdict until the arms have this much mature time side by side, to within 1%. Use whole weeks."""
     cap: dict[Name, Positive] = Field({})
+    """`{revenue: 500}` clips each case to that size. For values, `mse`, `mae`, `mape` and `log_loss`."""
     start: Instant | None = None
+    """Only predictions from this time on count, by their `ts`. ISO 8601."""
     end: Instant | None = None
+    """Only predictions before this time count."""
 
     @property
     def named_arms(self) -> list[str]:

@@ -14,8 +14,11 @@ class GrafanaSettings(Section):
     kind: ClassVar[str] = "grafana"
 
     url: SecretStr
+    """Grafana's root, with its sub-path if it has one. May hold `USER:PASSWORD@`."""
     token: SecretStr | None = None
+    """The token of a service account with the Editor role."""
     ca_file: FilePath | None = None
+    """A private CA's certificate, in PEM."""
 
     @property
     def address(self) -> str:

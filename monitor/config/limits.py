@@ -26,16 +26,29 @@ def _segment_choice(value: object) -> object:
     return {field: chosen if equals else None}
 
 
+_Choice = dict[str, str | None]
+_Segment = Annotated[_Choice, BeforeValidator(_segment_choice, json_schema_input_type=str | _Choice)]
+
+
 class Limit(Section):
     metric: str
+    """A metric or a value."""
     below: float | None = None
+    """The alert fires under this."""
     above: float | None = None
+    """The alert fires over this. Give one side or both."""
     window: str | None = None
-    segment: Annotated[dict[str, str | None], BeforeValidator(_segment_choice), Field(max_length=1)] = Field({})
+    """Any whole number of buckets. By default the shortest of `windows`."""
+    segment: _Segment = Field({}, max_length=1)
+    """`country` watches each of its values, and `country=BR` one. By default all traffic."""
     basis: Basis = "mature"
+    """Or `provisional`: the window that ends now, whose labels are incomplete."""
     min_n: Annotated[int, Field(ge=1)] = 30
+    """The fewest cases that the metric must rest on. For recall, the cases are the positives."""
     lasting: Duration = Field(0, alias="for")
+    """How long the limit must stay passed before the alert fires."""
     severity: Severity = "critical"
+    """Or `warning`."""
 
     @field_validator("window")
     @classmethod

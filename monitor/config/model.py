@@ -4,10 +4,8 @@ Rules that span several keys are field validators, and not one model validator, 
 with the errors of other keys. A key is therefore declared after those that it depends on.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -20,31 +18,28 @@ from pydantic import (
 )
 
 from monitor.config.base import (
-    Duration,
     FilePath,
     Name,
     Period,
     Section,
-    duration,
     listed,
     named,
-    period,
     refuse,
 )
 from monitor.config.checks import Checks
 from monitor.config.limits import Limit, defined_metrics, limit_problems, metric_names, window_problems
+from monitor.config.sections import Costs, Labels, Segment, Value
 from monitor.config.source import Fields, OutcomeSource, Source, Time
+from monitor.config.timing import Timing, filled_in
 from monitor.metrics.bins import LARGEST
-from monitor.metrics.catalogue import Better, Task, watched_metrics
+from monitor.metrics.catalogue import Task, watched_metrics
 from monitor.metrics.scales import UNBOUNDED, Scale
-from monitor.times import DAY, HOUR, MINUTE, format_duration
+from monitor.times import DAY
 
 FeatureKind = Literal["numeric", "categorical"]
 
 DEFAULT_VERSION = "default"
 DEFAULT_THRESHOLD = 0.5
-DEFAULT_WINDOWS = {"15m": 15 * MINUTE, "1h": HOUR, "6h": 6 * HOUR, "24h": DAY}
-DEFAULT_BASELINE = 7 * DAY
 MOST_CLASSES = 1000
 MOST_FEATURES = 200
 MOST_ALERTS = 1000
@@ -55,88 +50,65 @@ EVENT_FIELDS = (
 )
 
 
-class Labels(Section):
-    wait: Period = 7 * DAY
-    grace: Duration = DAY
-    mature_after: int | None = None  # None is `auto`
-    absent: Literal["unknown", "negative"] = "unknown"
-
-    @field_validator("mature_after", mode="before")
-    @classmethod
-    def _within_wait(cls, value: object, info: ValidationInfo) -> int | None:
-        if value in (None, "auto"):
-            return None
-        if duration(value) > info.data.get("wait", math.inf):
-            raise ValueError(f"{value} is longer than `wait`, after which no outcome counts")
-        return duration(value)
-
-
-class Costs(Section):
-    false_positive: Annotated[float, Field(gt=0, le=1e12)]
-    false_negative: Annotated[float, Field(gt=0, le=1e12)]
-
-
-class Segment(Section):
-    max: Annotated[int, Field(ge=1, le=5000)] = 100
-
-
-class Value(Section):
-    combine: Literal["last", "sum"] = "last"
-    absent: Literal["unknown", "zero"] = "unknown"
-    better: Better = "higher"
-
-    @property
-    def zero_if_absent(self) -> bool:
-        return self.combine == "sum" or self.absent == "zero"
-
-
-@dataclass(frozen=True)
-class Timing:
-    """The periods of a model, with the defaults filled in."""
-
-    bucket: int
-    check_every: int
-    windows: dict[str, int]  # by name as configured, shortest first
-    longest: int  # of those and the limits' own
-    baseline: int
-    resolve_after: int
-
-    @property
-    def shortest(self) -> int:
-        return min(self.windows.values())
-
-
 class ModelSettings(Section):
     task: Task | None = None
+    """`binary`, `multiclass`, `regression` or `ranking`. Without one, a model has drift and `values` only."""
     scores: Literal["probability", "unbounded"] | tuple[float, float] = "probability"
+    """Binary: or `unbounded`, or a range such as `[0, 1000]`."""
     threshold: dict[str, float] = Field(None, validate_default=True)
+    """Binary: a score at or above it is positive; by default 0.5. By version: `{v1: 0.5, v2: 0.8, default: 0.6}`."""
     beta: Annotated[float, Field(gt=0, le=1000)] | None = None
+    """Binary: also find the best threshold for this F-beta."""
     costs: Costs | None = None
+    """Binary: also find the threshold with the least cost."""
     classes: Annotated[tuple[Name, ...], Field(max_length=MOST_CLASSES, validate_default=True)] = ()
+    """Binary: `[negative, positive]`, by default 0 and 1. Multiclass: required."""
     k: Annotated[
         tuple[Annotated[int, Field(ge=1, le=1000)], ...],
         BeforeValidator(listed),
         Field(max_length=10, validate_default=True),
     ] = ()
+    """Cut-offs. Ranking: by default `[5, 10]`. Multiclass: by default those of `[2, 3, 5]` below the number of
+    classes."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MOST_FEATURES)
+    """For drift and suspects: `{amount: numeric, device: categorical}`."""
     segments: Annotated[dict[Name, Segment], BeforeValidator(named)] = Field({}, max_length=20)
+    """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`."""
     values: Annotated[dict[Name, Value], BeforeValidator(named)] = Field({}, max_length=50)
+    """Business outcomes, each a metric under its own name: `[rating]`, or `{revenue: {combine: sum}}`."""
     fields: Fields = Field({})
+    """The path of each field that is not under its usual name: `{id: txn.id}`. `null` ignores a field."""
     time: Time = Time()
+    """How times are written."""
     predictions: Source = Source()
+    """Where its predictions are, and how they are written."""
     outcomes: OutcomeSource = OutcomeSource()
+    """The same for its outcomes."""
     main_metric: str | None = None
+    """What versions are ranked by. By default AUC (F1 without scores), accuracy, RMSE, NDCG at the largest `k`, or the
+    first value."""
     reference: dict[Name, FilePath] = Field({})
+    """A labelled hold-out file, or one for each version. It is also the baseline."""
     labels: Labels = Labels()
+    """When labels come, and what their absence means."""
     bucket: Period | None = None
+    """The resolution in time. By default `1m`."""
     check_every: Period | None = None
+    """How often the checks run. By default `bucket`."""
     windows: Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1, max_length=10)] | None = None
+    """Each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
     baseline: Period | None = None
+    """How much of the model's first traffic is its normal. By default `7d`."""
     expect_every: Period | None = None
+    """The longest normal silence, as of a batch model. By default it is learned."""
     retention: Period = 90 * DAY
+    """How long history is kept."""
     max_series: Annotated[int, Field(ge=100)] = 10_000
+    """The model's budget of Prometheus series."""
     checks: Checks = Checks()
+    """The automatic alerts."""
     alerts: tuple[Limit, ...] = Field((), max_length=MOST_ALERTS)
+    """Fixed limits, on top of the automatic alerts."""
 
     def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:
         """Under its own thresholds, or earlier ones."""
@@ -144,18 +116,10 @@ class ModelSettings(Section):
 
     @property
     def timing(self) -> Timing:
-        of_limits = [period(limit.window) for limit in self.alerts if limit.window]
-        windows = {name: period(name) for name in self.windows or ()}
-        bucket = self.bucket or math.gcd(MINUTE, *windows.values(), *of_limits)
-        if not windows:
-            windows = {name: size for name, size in DEFAULT_WINDOWS.items() if size % bucket == 0 and size > bucket}
-        if not windows:
-            windows = {format_duration(count * bucket): count * bucket for count in (1, 7, 30)}
-        windows = dict(sorted(windows.items(), key=lambda window: window[1]))
-        shortest, longest = min(windows.values()), max([*windows.values(), *of_limits])
-        calm = self.checks.resolve_after
-        calm = max(shortest, min(4 * shortest, HOUR)) if calm is None else calm
-        return Timing(bucket, self.check_every or bucket, windows, longest, self.baseline or DEFAULT_BASELINE, calm)
+        of_limits = [limit.window for limit in self.alerts if limit.window]
+        return filled_in(
+            self.bucket, self.check_every, self.windows or (), of_limits, self.baseline, self.checks.resolve_after
+        )
 
     @property
     def scale(self) -> Scale:
@@ -167,14 +131,14 @@ class ModelSettings(Section):
         usual = [*watched_metrics(self.task, self.k), *self.values]
         return list(dict.fromkeys(usual if self.checks.metrics is None else self.checks.metrics))
 
-    @field_validator("features", mode="before")
+    @field_validator("features", mode="before", json_schema_input_type=dict[str, FeatureKind] | None)
     @classmethod
     def _have_kinds(cls, value: object) -> object:
         if isinstance(value, list | str):
             raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
         return value or {}
 
-    @field_validator("threshold", mode="before")
+    @field_validator("threshold", mode="before", json_schema_input_type=float | dict[str, float] | None)
     @classmethod
     def _by_version(cls, value: object, info: ValidationInfo) -> object:
         if value is None:
@@ -219,7 +183,7 @@ class ModelSettings(Section):
                 )
         return name
 
-    @field_validator("reference", mode="before")
+    @field_validator("reference", mode="before", json_schema_input_type=str | dict[str, str] | None)
     @classmethod
     def _files_by_version(cls, value: object) -> object:
         return value if isinstance(value, dict) else {DEFAULT_VERSION: value} if value else {}

@@ -26,10 +26,16 @@ Label = Literal["model", "severity", "alert", "version", "metric", "feature", "s
 
 class Receiver(Section):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")] | None = None
+    """Letters, digits, `_`, `.` and `-`. By default the kind and a short hash of the URL, such as `webhook-3fa9c1`."""
     webhook: SecretStr | None = None
+    """A URL that gets the body that Alertmanager would send (version 4)."""
     alertmanager: SecretStr | None = None
+    """The URL of an Alertmanager. For a cluster of them, give each member an entry."""
     apprise: SecretStr | None = None
+    """An Apprise URL: Slack, Teams, e-mail, PagerDuty and more. `apprise --details` lists their forms."""
     match: dict[Label, str] = Field({})
+    """Labels that an alert must all have: `model`, `severity`, `alert`, `version`, `metric`, `feature`, `experiment`,
+    `segment` (the field) and `value`. By default it gets every alert."""
 
     @property
     def kind(self) -> Kind:

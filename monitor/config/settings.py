@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationI
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
-from monitor.config.address import Address
-from monitor.config.base import FilePath, Name, Problem, Section, duration, listed, named, refuse
+from monitor.config.address import DEFAULT_ADDRESS
+from monitor.config.base import Duration, FilePath, HostAndPort, Name, Problem, Section, duration, listed, named, refuse
 from monitor.config.cluster import ClusterSettings
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.grafana import GrafanaSettings
@@ -35,8 +35,6 @@ MOST_MODELS = 1000
 MOST_EXPERIMENTS = 1000
 MOST_RECEIVERS = 1000
 
-
-DEFAULT_ADDRESS = Address("127.0.0.1", 8077)
 _FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
 _UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
 """After a URL's scheme. A part of the password could then be taken for the host, and shown."""
@@ -44,7 +42,9 @@ _UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
 
 class SchemaRegistry(Section):
     url: SecretStr
+    """May hold `USER:PASSWORD@`."""
     ca_file: FilePath | None = None
+    """A private CA's certificate, in PEM."""
 
     @field_validator("url")
     @classmethod
@@ -56,18 +56,28 @@ class SchemaRegistry(Section):
 
 class KafkaSettings(Section):
     bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)]
+    """`host:port`, or a list."""
     predictions: Topics = ("predictions",)
+    """A topic or a list, for the models that name none of their own."""
     outcomes: Topics = ("outcomes",)
+    """The same for outcomes. A topic cannot be under both."""
     group: Name = "model-monitor"
+    """The consumer group whose offsets are set, for lag tools."""
     start: Literal["earliest", "latest"] | int = "earliest"
+    """Or `latest`, or a duration back. Applies to a topic that the daemon has not looked for before."""
     options: dict[str, Any] = Field({}, repr=False)
-    schema_registry: Annotated[
-        SchemaRegistry | None, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)
-    ] = None
+    """Handed to kafka-python's consumer: TLS, SASL and more."""
+    schema_registry: SchemaRegistry | None = None
+    """For Avro, or JSON under a schema: the URL alone, or these keys."""
 
     @property
     def servers(self) -> list[str]:
         return [server.strip() for entry in self.bootstrap_servers for server in entry.split(",")]
+
+    @field_validator("schema_registry", mode="before", json_schema_input_type=SchemaRegistry | str | None)
+    @classmethod
+    def _url_alone(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
 
     @field_validator("bootstrap_servers")
     @classmethod
@@ -76,7 +86,7 @@ class KafkaSettings(Section):
             raise ValueError("should be host:port; a user and a password go under `options`")
         return servers
 
-    @field_validator("start", mode="before")
+    @field_validator("start", mode="before", json_schema_input_type=Literal["earliest", "latest"] | Duration)
     @classmethod
     def _start(cls, value: object) -> object:
         try:
@@ -114,18 +124,28 @@ class KafkaSettings(Section):
 
 
 class Settings(Section):
-    listen: Annotated[Address, BeforeValidator(Address.parse)] = DEFAULT_ADDRESS
+    listen: HostAndPort = DEFAULT_ADDRESS
+    """Where HTTP is served, as `host:port`."""
     state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
+    """The folder for the database, or a `postgresql://` URL."""
     token: SecretStr | None = None
+    """A bearer token that every `POST` and `DELETE` must send."""
     token_guards: Literal["changes", "everything"] = "changes"
+    """With `everything`, reading needs the token too."""
     kafka: KafkaSettings | None = None
+    """Without it, events come over HTTP only."""
     models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MOST_MODELS)]
+    """Each model's settings, by its name."""
     experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field(
         {}, max_length=MOST_EXPERIMENTS
     )
+    """Each experiment's settings, by its name."""
     notify: tuple[Receiver, ...] = Field((), max_length=MOST_RECEIVERS)
+    """The receivers of notifications. Each has exactly one of `webhook`, `alertmanager` and `apprise`."""
     grafana: GrafanaSettings | None = None
+    """A Grafana to write annotations to."""
     cluster: ClusterSettings | None = None
+    """Only to share the work among several daemons. `{}` takes every default."""
 
     def experiments_of(self, model: str) -> dict[str, ExperimentSettings]:
         return {name: each for name, each in self.experiments.items() if each.model == model}
@@ -213,7 +233,7 @@ class Settings(Section):
         refuse(problems)
         return receivers
 
-    @field_validator("state", mode="plain")
+    @field_validator("state", mode="plain", json_schema_input_type=str)
     @classmethod
     def _a_folder_or_postgres(cls, state: object, info: ValidationInfo) -> object:
         if "://" not in str(state) and not str(state).startswith(("postgresql:", "postgres:")):

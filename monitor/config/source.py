@@ -18,7 +18,10 @@ Format = Literal["plain", "cloudevents", "debezium"]
 
 class Time(Section):
     format: Name | None = None
+    """A `strptime` pattern, or the unit of an epoch: `s`, `ms`, `us` or `ns`. ISO 8601 is still read."""
     zone: Name | None = None
+    """Of times that have none, such as `Europe/Berlin`; by default UTC. In the hour that comes twice, a time is the
+    earlier."""
 
     @property
     def tzinfo(self) -> tzinfo:
@@ -45,11 +48,19 @@ class Time(Section):
 
 class Source(Section):
     topics: Topics = ()
+    """Its own, in place of those under `kafka`. Their events need not name the model."""
     format: Format = "plain"
+    """Or `cloudevents`, or `debezium`."""
     where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1)]] = Field({})
+    """Each path must have that value, or one of those, in any case or spelling of a number. It applies to files and
+    HTTP too."""
     fields: Fields = Field({})
+    """As the model's `fields`, for this kind of event alone."""
     time: Time | None = None
+    """As the model's `time`, for this kind of event alone."""
 
 
 class OutcomeSource(Source):
     label: str | dict[str, str | None] | None = None
+    """The class of every outcome, such as `1` for chargebacks; or the label's words and their classes, as in
+    `{chargeback: 1, paid: 0, pending: null}`."""

@@ -1,7 +1,6 @@
 """The daemon's own series. They are read at the scrape, so that they can show a writer that is stuck."""
 
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
@@ -11,8 +10,8 @@ from monitor.notify.courier import Courier
 from monitor.outputs.series import PREFIX, Family, Series, expose
 from monitor.sources.kafka import Offsets
 from monitor.times import SECOND, WALL
+from monitor.version import VERSION
 
-VERSION = version("streaming-model-monitor")
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 
 BUILD = Family("build_info", "Always 1; the label gives the daemon's version")

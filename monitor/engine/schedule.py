@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from monitor.arrays import Ints
-from monitor.config.model import Timing
+from monitor.config.timing import Timing
 from monitor.times import DAWN, FOREVER, SECOND, ceil, floor
 
 CHECKS_PER_WINDOW = 4

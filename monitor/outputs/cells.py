@@ -1,13 +1,17 @@
 """Numbers and users' text as they appear in a table."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from monitor.experiments.results import Comparison, Rate
-from monitor.report.schema import Bin, CalibrationBin, Figure
+if TYPE_CHECKING:
+    from monitor.experiments.results import Comparison, Rate
+    from monitor.report.schema import Bin, CalibrationBin, Figure
 
 UNDEFINED = "-"
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")

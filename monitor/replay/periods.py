@@ -3,7 +3,8 @@
 import math
 
 from monitor.config.base import period
-from monitor.config.model import DEFAULT_BASELINE, ModelSettings
+from monitor.config.model import ModelSettings
+from monitor.config.timing import DEFAULT_BASELINE
 from monitor.replay.spool import Extent
 from monitor.times import DAY, floor
 

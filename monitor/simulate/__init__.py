@@ -1,1 +1,1 @@
-"""Made-up traffic for two models, one of which breaks now and then."""
+"""Made-up traffic for four models, one of which breaks now and then."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings, Segment
+from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
+from monitor.config.sections import Segment
 from monitor.config.source import Source
 from monitor.errors import UserError
 from monitor.events import parse

@@ -29,7 +29,7 @@ class Registry:
             import fastavro
         except ImportError:
             raise UserError(
-                "`kafka.schema_registry` needs an extra: pip install 'streaming-model-monitor[avro]'"
+                "`kafka.schema_registry` needs the extra `avro`: pip install '.[avro]' in the project."
             ) from None
         self._avro = fastavro
         self._settings = settings

@@ -11,12 +11,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from monitor.cluster.worker import Worker
 from monitor.config.secrets import SEEN
-from monitor.daemon.health import VERSION
 from monitor.daemon.service import Service
 from monitor.daemon.writer import Unavailable
 from monitor.errors import UserError
 from monitor.sources.headers import Headers
 from monitor.times import iso
+from monitor.version import VERSION
 from monitor.web.access import Guard, may_read
 from monitor.web.baseline import BaselineRoute
 from monitor.web.history import History

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from monitor.arrays import Ints, lasts
-from monitor.config.model import Timing
+from monitor.config.timing import Timing
 from monitor.times import DAWN, DAY, HOUR, MINUTE, floor
 from monitor.windows.baseline import STAGES, STRAYS
 

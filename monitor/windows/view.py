@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from monitor.config.limits import Basis
-from monitor.config.model import DEFAULT_VERSION, ModelSettings, Timing
+from monitor.config.model import DEFAULT_VERSION, ModelSettings
+from monitor.config.timing import Timing
 from monitor.join.codebook import Codebook
 from monitor.metrics.catalogue import Metric
 from monitor.metrics.cells import ASSUMED, Cells

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from monitor.config.load import load
-from monitor.daemon.health import VERSION
+from monitor.version import VERSION
 from tests.deploy.tools import check
 from tests.services.packages import ROOT
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from monitor.cli.app import app
+from monitor.cli.app import create_app
 from monitor.errors import UserError
 from tests.grafana.stand_in import DENIED, HANG, IN_A_URL, TOKEN, source
 from tests.running import command
@@ -23,7 +23,7 @@ BAD_GATEWAY = 502, f"<html><h1>502 Bad Gateway</h1>No message for Authorization:
 def push(url, *flags, token=TOKEN):
     """Returns the first word for each dashboard."""
     arguments = ["grafana", "push", "--url", url, *map(str, flags)]
-    ran = CliRunner().invoke(app, arguments, env={"GRAFANA_TOKEN": token}, catch_exceptions=False)
+    ran = CliRunner().invoke(create_app(["grafana"]), arguments, env={"GRAFANA_TOKEN": token}, catch_exceptions=False)
     assert ran.exit_code == 0, ran.output
     assert "hunter2" not in ran.output
     return [line.split()[0] for line in ran.stdout.splitlines() if "/d/" in line]

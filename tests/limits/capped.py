@@ -29,9 +29,10 @@ def capped_command(*arguments):
 if __name__ == "__main__":
     import pyarrow as pa
 
-    from monitor.cli.app import main
+    from monitor.cli.app import create_app, main
 
     # Arrow reserves a gigabyte at its first use.
     pa.array([0])
+    create_app(sys.argv)
     cap(os.getpid())
     main()

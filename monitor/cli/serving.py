@@ -1,0 +1,45 @@
+"""Running the daemon in this process, until a signal ends it."""
+
+import logging
+import queue
+import signal
+from collections.abc import Callable
+
+from monitor.cli.printing import say
+from monitor.cluster.worker import Worker
+from monitor.config.settings import Settings
+from monitor.daemon.service import Service
+from monitor.daemon.session import Feed
+from monitor.daemon.writer import Unavailable
+from monitor.errors import UserError
+from monitor.web.access import warn_if_open
+from monitor.web.server import serving
+
+log = logging.getLogger(__name__)
+
+
+def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greeting: str = "") -> None:
+    def read_and_warn() -> Settings:
+        settings = read_settings()
+        warn_if_open(settings)
+        return settings
+
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda received, _: signals.put(received))
+    first = [read_and_warn()]
+
+    def read() -> Settings:
+        return first.pop() if first else read_and_warn()
+
+    with Worker(read) if first[0].cluster else Service(read, feed) as service, serving(service) as address:
+        log.info("Watching %s on http://%s", ", ".join(service.settings.models), address)
+        say(*greeting.format(address=address).splitlines())
+        while signals.get() == signal.SIGHUP:
+            try:
+                service.reload()
+            except (UserError, Unavailable) as error:
+                log.error("The configuration was not reloaded. %s", error)
+            except Exception:
+                log.exception("The configuration was not reloaded")
+    log.info("Stopped")

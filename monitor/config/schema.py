@@ -1,0 +1,73 @@
+"""The JSON Schema of a configuration as it is written. It cannot hold the rules that span several keys."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from monitor.config.address import Address
+from monitor.config.base import Section, duration, listed, named, period
+from monitor.config.settings import Settings
+from monitor.times import DURATION_PATTERN, format_duration
+
+_VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
+_DURATION = {"type": "string", "pattern": f"^{DURATION_PATTERN}$"}
+_NULL = {"type": "null"}
+
+
+def json_schema() -> JsonSchemaValue:
+    found = Settings.model_json_schema(schema_generator=_AsWritten)
+    return {"$schema": _AsWritten.schema_dialect, **found, "title": "model-monitor"}
+
+
+class _AsWritten(GenerateJsonSchema):
+    """An editor types a scalar that the daemon reads as text, and sees a ${NAME} before it is filled in."""
+
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
+        return self._or_variable(super().str_schema(schema) | {"type": ["string", "number", "boolean"]})
+
+    def int_schema(self, schema: core_schema.IntSchema) -> JsonSchemaValue:
+        return self._or_variable(super().int_schema(schema))
+
+    def float_schema(self, schema: core_schema.FloatSchema) -> JsonSchemaValue:
+        return self._or_variable(super().float_schema(schema))
+
+    def bool_schema(self, schema: core_schema.BoolSchema) -> JsonSchemaValue:
+        return self._or_variable(super().bool_schema(schema))
+
+    def literal_schema(self, schema: core_schema.LiteralSchema) -> JsonSchemaValue:
+        return self._or_variable(super().literal_schema(schema))
+
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
+        function, inner = schema["function"]["function"], super().function_before_schema(schema)
+        if function in (duration, period):
+            return self._any_of(_DURATION, _VARIABLE, *[{"const": 0}] * (function is duration))
+        if function is listed:
+            return self._any_of(inner, inner["items"])
+        if function is named:
+            mapping = {"type": "object", "additionalProperties": self._any_of(inner["additionalProperties"], _NULL)}
+            name = {"type": "string"}
+            return self._any_of(mapping, {"type": "array", "items": self._any_of(name, mapping)}, name, _NULL)
+        return inner
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        """A default that is empty, or is worked out from other keys, is left to the description."""
+        found, default = self.generate_inner(schema["schema"]), schema.get("default")
+        if default in (None, (), {}) or isinstance(default, Section):
+            return found
+        if isinstance(default, int) and _DURATION in found.get("anyOf", ()):
+            return found | {"default": format_duration(default) if default else 0}
+        return found | {"default": str(default) if isinstance(default, Address) else self.encode_default(default)}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
+        return value
+
+    def _any_of(self, *schemas: JsonSchemaValue) -> JsonSchemaValue:
+        return self.get_flattened_anyof(list(schemas))
+
+    def _or_variable(self, schema: JsonSchemaValue) -> JsonSchemaValue:
+        takes_any_text = "string" in schema.get("type", ()) and not {"pattern", "enum", "const"} & schema.keys()
+        return schema if takes_any_text else self._any_of(schema, _VARIABLE)
