@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from monitor.config.base import Name, Section, listed
 
-EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+EPOCH_UNITS = {"d": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """In nanoseconds."""
 
 Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(listed)]
@@ -18,7 +18,7 @@ Format = Literal["plain", "cloudevents", "debezium"]
 
 class Time(Section):
     format: Name | None = None
-    """A `strptime` pattern, or the unit of an epoch: `s`, `ms`, `us` or `ns`. ISO 8601 is still read."""
+    """A `strptime` pattern, or the unit of an epoch: `d`, `s`, `ms`, `us` or `ns`. ISO 8601 is still read."""
     zone: Name | None = None
     """Of times that have none, such as `Europe/Berlin`; by default UTC. In the hour that comes twice, a time is the
     earlier."""
@@ -33,7 +33,7 @@ class Time(Section):
         if pattern is not None and pattern not in EPOCH_UNITS:
             example = datetime(2026, 3, 14, tzinfo=UTC)
             if datetime.strptime(example.strftime(pattern), pattern).replace(tzinfo=UTC) != example:
-                raise ValueError('should be s, ms, us, ns, or a pattern with a whole date, such as "%d/%m/%Y %H:%M"')
+                raise ValueError('should be d, s, ms, us, ns, or a pattern with a whole date, such as "%d/%m/%Y %H:%M"')
         return pattern
 
     @field_validator("zone")

@@ -59,6 +59,11 @@ def _debezium(document: Document, kind: Kind) -> Opened:
     return _wrapped(row, document, change, defaults)
 
 
+def is_filler(value: Any, defaults: Document) -> bool:
+    """Where a deleted row comes with its key alone, Debezium gives the epoch for a time that cannot be null."""
+    return bool(defaults.get("retract")) and (value == 0 or str(value).startswith("1970-01-01"))
+
+
 def _wrapped(event: Document, message: Document, envelope: Document, defaults: Document) -> Document:
     return event | {ENVELOPE: envelope, DEFAULTS: defaults} | {name: message.get(name) for name in (KEY, HEADERS)}
 

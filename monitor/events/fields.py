@@ -13,7 +13,7 @@ from monitor.arrays import Floats
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.paths import steps
 from monitor.events.batch import Document, Kind
-from monitor.events.envelopes import DEFAULTS, HEADERS, KEY
+from monitor.events.envelopes import DEFAULTS, HEADERS, KEY, is_filler
 from monitor.events.parse import LONGEST_ID, identifier, number
 from monitor.metrics.bins import LARGEST
 
@@ -100,10 +100,10 @@ class Columns:
         """Fills the gaps with what the events' envelopes offer."""
         if self.layout.source.format == "plain":
             return found
-        offered = (document[DEFAULTS].get(name) for document in self.documents)
+        offers = (document[DEFAULTS] for document in self.documents)
         return [
-            own if other is None or own not in (None, absent) else other
-            for own, other in zip(found, offered, strict=True)
+            offer[name] if offer.get(name) is not None and (own in (None, absent) or is_filler(own, offer)) else own
+            for own, offer in zip(found, offers, strict=True)
         ]
 
     def lacks(self, name: str) -> bool:

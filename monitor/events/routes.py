@@ -71,13 +71,11 @@ class Router:
         columns = Columns(list(opened.values()), layout)
         wanted = [named == name or named not in self._models for named in _names(columns)]
         for path, texts in layout.source.where.items():
+            allowed = {*map(parse.spelling, texts)}
+            values = zip(columns.at(path), columns.or_default("retract", [None] * len(columns)), strict=True)
             # A deleted row may come with its key alone.
-            allowed, values = (
-                {*map(parse.spelling, texts)},
-                zip(columns.at(path), columns.or_default("retract", [None] * len(columns)), strict=True),
-            )
             fits = (
-                parse.spelling(parse.category(value)) in allowed or bool(deleted and value is None)
+                parse.spelling(parse.category(value)) in allowed or bool(deleted and value in (None, ""))
                 for value, deleted in values
             )
             wanted = [both and fit for both, fit in zip(wanted, fits, strict=True)]

@@ -57,19 +57,20 @@ class Registry:
         if kind != "AVRO":
             return read_json if kind == "JSON" else f"the schema {schema} is {kind}; only Avro and JSON are read"
         try:
-            parsed = self._avro.parse_schema(json.loads(found["schema"]), self._named(found, {}))
+            parsed = self._parse(found, {})
         except (ValueError, self._avro.schema.SchemaParseException) as error:
             return f"the schema {schema} is not valid Avro: {error}"
         return lambda body: self._avro.schemaless_reader(io.BytesIO(body), parsed, None)
 
-    def _named(self, schema: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
-        """The types that the schema refers to."""
+    def _parse(self, schema: dict[str, Any], named: dict[str, Any]) -> Any:
+        """`named` gains the types that the schema refers to."""
         for each in schema.get("references") or ():
             if each["name"] not in named:
                 found = self._get(f"/subjects/{quote(each['subject'], safe='')}/versions/{each['version']}")
                 assert found is not None
-                self._avro.parse_schema(json.loads(found["schema"]), self._named(found, named))
-        return named
+                self._parse(found, named)
+        # A registry takes a default of the wrong type, and reading with the writer's schema uses no default.
+        return self._avro.parse_schema(json.loads(schema["schema"]), named, _ignore_default_error=True)
 
     def _get(self, route: str) -> dict[str, Any] | None:
         """The URL may hold a password, so no message quotes it."""

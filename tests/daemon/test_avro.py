@@ -25,7 +25,8 @@ SCORED = {
 }
 ROUTES = {
     "/schemas/ids/1": {
-        "schema": json.dumps(SCORED),
+        # As old producers have registered them, with a default that its type does not allow.
+        "schema": json.dumps(SCORED).replace('"double"', '"double", "default": null'),
         "references": [{"name": "shop.Place", "subject": "place", "version": 1}],
     },
     "/schemas/ids/2": {"schema": '{"type": "object"}', "schemaType": "JSON"},

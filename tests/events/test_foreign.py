@@ -12,7 +12,7 @@ from sklearn import metrics
 from monitor.config.model import ModelSettings
 from monitor.config.source import Time
 from monitor.events.batch import Batch
-from monitor.events.instants import reader
+from monitor.events.instants import instant, reader
 from monitor.times import DAY, HOUR, MINUTE, iso
 from tests.driver import START, Driver, alike, printed, records
 
@@ -104,6 +104,20 @@ def test_debezium_rows_with_updates_and_deletes(tmp_path, plain):
     total = found["models"]["m"]["versions"]["default"]["total"]
     assert (total["predictions"], total["labelled"]) == (SIZE, SIZE - 1)
     assert (found["events"]["skipped"], found["events"]["rejected_by_reason"]) == (3, {"bad_envelope": 1})
+
+
+@pytest.mark.parametrize("filler", [None, 0, "1970-01-01T00:00:00.000000Z"])
+def test_a_deleted_debezium_row_with_its_key_alone_retracts(tmp_path, filler):
+    settings = BINARY | {"outcomes": {"format": "debezium", "where": {"kind": "chargeback"}}}
+    deleted = change("d", KNOWN[0] | {"ts": KNOWN[0]["ts"] + MINUTE}, wrapped=False)
+    deleted["before"] = {"id": KNOWN[0]["id"], "ts": filler, "kind": "", "label": 0}
+    known = [change("c", row | {"kind": "chargeback"}) for row in KNOWN]
+    found = reported(tmp_path, settings, ("prediction", SERVED, {}), ("outcome", [*known, deleted], {}))
+    assert found["models"]["m"]["versions"]["default"]["total"]["labelled"] == SIZE - 1
+
+
+def test_debeziums_dates_are_days():
+    assert iso(instant(20_718, Time(format="d").format)) == "2026-09-22T00:00:00Z"
 
 
 def test_paths_times_and_words_of_each_kinds_own(tmp_path, plain):
