@@ -1,5 +1,6 @@
 PYTHON ?= python3
 ARGS ?=
+WORKERS ?= auto
 
 VENV := .venv
 PEERS := .venv-peers
@@ -16,7 +17,7 @@ demo: $(VENV)/.installed ## Run the daemon on simulated traffic
 
 test: $(VENV)/.installed-dev ## Fetch the real services and run the tests; ARGS go to pytest
 	$(BIN)/python -m tests.services fetch
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .

@@ -38,6 +38,12 @@ def period(value: object) -> int:
     return length
 
 
+def period_name(value: object) -> str:
+    """A window goes by its length as that is written."""
+    period(value)
+    return str(value)
+
+
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), path.expanduser())
 
@@ -70,6 +76,7 @@ def refuse(problems: Iterable[Problem]) -> None:
 
 Duration = Annotated[int, BeforeValidator(duration)]
 Period = Annotated[int, BeforeValidator(period)]
+PeriodName = Annotated[str, BeforeValidator(period_name)]
 HostAndPort = Annotated[Address, BeforeValidator(Address.parse, json_schema_input_type=str)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 FilePath = Annotated[Path, AfterValidator(_beside_the_file)]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from monitor.config.base import Duration, Problem, Section, period
+from monitor.config.base import Duration, PeriodName, Problem, Section, period
 from monitor.metrics.catalogue import Metric, task_metrics
 from monitor.metrics.scales import NEED_PROBABILITIES
 from monitor.times import format_duration
@@ -37,7 +37,7 @@ class Limit(Section):
     """The alert fires under this."""
     above: float | None = None
     """The alert fires over this. Give one side or both."""
-    window: str | None = None
+    window: PeriodName | None = None
     """Any whole number of buckets. By default the shortest of `windows`."""
     segment: _Segment = Field({}, max_length=1)
     """`country` watches each of its values, and `country=BR` one. By default all traffic."""
@@ -49,12 +49,6 @@ class Limit(Section):
     """How long the limit must stay passed before the alert fires."""
     severity: Severity = "critical"
     """Or `warning`."""
-
-    @field_validator("window")
-    @classmethod
-    def _is_a_period(cls, window: str) -> str:
-        period(window)
-        return window
 
     @model_validator(mode="after")
     def _has_a_side(self) -> Self:
@@ -75,11 +69,8 @@ def metric_names(valid: dict[str, Any]) -> list[str]:
 
 
 def window_problems(name: str, valid: dict[str, Any]) -> Iterator[str]:
-    try:
-        if period(name) % (valid.get("bucket") or 1):
-            yield f"{name} is not a whole number of buckets of {format_duration(valid['bucket'])}"
-    except ValueError as error:
-        yield str(error)
+    if period(name) % (valid.get("bucket") or 1):
+        yield f"{name} is not a whole number of buckets of {format_duration(valid['bucket'])}"
 
 
 def limit_problems(at: int, limit: Limit, valid: dict[str, Any]) -> Iterator[Problem]:

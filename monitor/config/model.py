@@ -21,6 +21,7 @@ from monitor.config.base import (
     FilePath,
     Name,
     Period,
+    PeriodName,
     Section,
     listed,
     named,
@@ -95,7 +96,9 @@ class ModelSettings(Section):
     """The resolution in time. By default `1m`."""
     check_every: Period | None = None
     """How often the checks run. By default `bucket`."""
-    windows: Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1, max_length=10)] | None = None
+    windows: Annotated[tuple[PeriodName, ...], BeforeValidator(listed), Field(min_length=1, max_length=10)] | None = (
+        None
+    )
     """Each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
     baseline: Period | None = None
     """How much of the model's first traffic is its normal. By default `7d`."""

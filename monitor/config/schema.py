@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from monitor.config.address import Address
-from monitor.config.base import Section, duration, listed, named, period
+from monitor.config.base import Section, duration, listed, named, period, period_name
 from monitor.config.settings import Settings
 from monitor.times import DURATION_PATTERN, format_duration
 
@@ -40,7 +40,7 @@ class _AsWritten(GenerateJsonSchema):
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
         function, inner = schema["function"]["function"], super().function_before_schema(schema)
-        if function in (duration, period):
+        if function in (duration, period, period_name):
             return self._any_of(_DURATION, _VARIABLE, *[{"const": 0}] * (function is duration))
         if function is listed:
             return self._any_of(inner, inner["items"])

@@ -1,11 +1,17 @@
 """Waiting on a condition instead of a fixed time, and choosing ports."""
 
+import os
+import random
 import socket
 import time
+from contextlib import suppress
 
 POLL_SECONDS = 0.1
+MOST_WORKERS = 16
 
-_handed_out: set[int] = set()
+# Below those that the system gives to outgoing connections. Each worker of pytest-xdist has a share of its own.
+_own_ports = range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 32_000, MOST_WORKERS)
+_unused_ports = random.SystemRandom().sample(_own_ports, len(_own_ports))
 
 
 def wait_for(condition, what: str, timeout: float = 60):
@@ -21,9 +27,6 @@ def wait_for(condition, what: str, timeout: float = 60):
 def free_port() -> int:
     """A free loopback port. None is returned twice, since its first taker may not have bound it yet."""
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        if port not in _handed_out:
-            _handed_out.add(port)
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := _unused_ports.pop()))
             return port
