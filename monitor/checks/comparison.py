@@ -75,18 +75,23 @@ class Comparison:
         A proportion takes the two-sample G test, since a thin one may read exactly 0 or 1 and then shows no variance.
         """
         n, m, excess = self.cases, self.usual_cases, drop - allowed
-        now, then = np.clip(self.usual - drop, 0, 1), np.clip(self.usual - allowed, 0, 1)
+        now, then = np.clip(self._usual_good - drop, 0, 1), np.clip(self._usual_good - allowed, 0, 1)
         both = np.clip((n * now + m * then) / (n + m), 1e-12, 1 - 1e-12)
         g = 2 * n * _divergence(now, both) + 2 * m * _divergence(then, both)
         return np.where(self.binomial, np.sign(excess) * np.sqrt(np.maximum(g, 0)), excess / self._error)
 
     def detectable(self) -> Floats:
         """The smallest drop that would fire. NaN if none would."""
-        drops = _SHARES_OF_A_VALUE * self.usual
+        drops = _SHARES_OF_A_VALUE * self._usual_good
         fire = (self.z(drops, 0) > self.limit) & (self.z(drops, self.tolerance) > PAST_TOLERANCE)
         of_proportion = np.fmin.reduce(np.where(fire, drops, np.nan))
         otherwise = np.maximum(self.limit * self._error, self.tolerance + PAST_TOLERANCE * self._error)
         return np.where(self.binomial, of_proportion, otherwise)
+
+    @cached_property
+    def _usual_good(self) -> Floats:
+        """For a proportion, the usual share of good cases, which is what a drop lowers."""
+        return np.where(self.sign > 0, self.usual, 1 - self.usual)
 
     @cached_property
     def _error(self) -> Floats:

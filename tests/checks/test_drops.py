@@ -1,6 +1,7 @@
 """MetricDrop, its suspects, and its life."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -116,6 +117,19 @@ def test_a_proportion_takes_the_g_test(hits, n):
     usual = Usual(np.array([1.0, 0, 80]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
     g = chi2_contingency([[hits, n - hits], [80, 0]], correction=False, lambda_="log-likelihood").statistic
     assert compare(None, [accuracy], now, [usual], [np.zeros((1, 1))], 4.5).certainty.item() == pytest.approx(g**0.5)
+
+
+def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
+    (accuracy,) = (metric for metric in task_metrics("binary", ()) if metric.name == "accuracy")
+
+    def judged(metric, usually, now):
+        now = Measured(np.array([1]), np.array([now, 0, 1000]).reshape(3, 1, 1))
+        usual = Usual(np.array([usually, 0, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
+        found = compare(None, [metric], now, [usual], [np.full((1, 1), 0.001)], 4.5)
+        return found.certainty.item(), found.past_tolerance.item(), found.detectable().item()
+
+    error_rate = replace(accuracy, name="error_rate", better="lower")
+    assert judged(error_rate, 0.01, 0.1) == pytest.approx(judged(accuracy, 0.99, 0.9))
 
 
 def test_missing_data_resolves_nothing(tmp_path):
