@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from monitor.config.base import Duration, PeriodName, Problem, Section, period
-from monitor.metrics.catalogue import Metric, task_metrics
-from monitor.metrics.scales import NEED_PROBABILITIES
+from monitor.metrics.catalogue import NEED_PROBABILITIES, Metric, task_metrics
 from monitor.times import format_duration
 
 Severity = Literal["warning", "critical"]

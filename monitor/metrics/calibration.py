@@ -21,10 +21,8 @@ FEWEST_OF_EACH = 10
 
 
 def can_estimate(metric: Metric, task: str | None) -> bool:
-    """Calibration itself is what the estimates assume. With several classes, only the class served is known."""
-    if metric.family == "value" or metric.name.startswith("calibration"):
-        return False
-    return task == "binary" or (task == "multiclass" and metric.family not in ("auc", "log_loss", "accuracy_at_k"))
+    """Not calibration, which the estimates assume; and with several classes, only what the class served decides."""
+    return metric.estimable and task in ("binary", "multiclass")
 
 
 @dataclass(frozen=True)

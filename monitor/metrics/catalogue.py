@@ -14,7 +14,6 @@ from monitor.metrics.cells import Stat
 from monitor.metrics.estimate import Estimate, proportion, quantile
 from monitor.metrics.measures import Measure, mean
 from monitor.metrics.sample import Sample
-from monitor.metrics.scales import NEED_PROBABILITIES
 
 Task = Literal["binary", "multiclass", "regression", "ranking"]
 Better = Literal["higher", "lower"]
@@ -24,6 +23,8 @@ Unit = Literal["share", "number", "label"]
 
 @dataclass(frozen=True)
 class Metric:
+    """Its drops can be found only if its estimate has a variance, and an experiment can test it only by a `measure`."""
+
     name: str
     better: Better | None  # None where neither direction is good as such
     unit: Unit
@@ -33,7 +34,9 @@ class Metric:
     labels: dict[str, str] = field(default_factory=dict)
     binomial: bool = False  # it is hits over n
     support: Callable[[Sample], Floats] | None = None  # the cases that it depends on most, where they are not n
-    measure: Measure | None = None  # for an experiment, if one can test it
+    measure: Measure | None = None  # what each case adds to it in an experiment
+    needs_probabilities: bool = False  # it is undefined for a binary model whose scores are of another kind
+    estimable: bool = True  # a classifier's can be told without labels, from calibrated scores
 
 
 def _of_matrix(metric: Callable[..., Estimate], *arguments: float) -> Callable[[Sample], Estimate]:
@@ -77,6 +80,7 @@ def _rarest_class(sample: Sample) -> Floats:
 
 _Proportion = partial(Metric, binomial=True)
 _OverClasses = partial(Metric, support=_rarest_class)
+_OfProbability = partial(Metric, needs_probabilities=True)
 
 # fmt: off
 _CLASSIFIER = [
@@ -109,17 +113,18 @@ CATALOGUE: dict[Task, list[Metric]] = {
         _OverClasses("average_precision", "higher", "share", "Mean precision at the score of each positive",
                      _of_scores(scores.average_precision),
                      measure=measures.of_scores(scores.average_precision_influences)),
-        Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.scored, classifiers.LOG_LOSS),
-               measure=mean(by_case.log_loss)),
-        Metric("brier", "lower", "share", "Mean squared difference between score and label",
-               lambda s: scores.brier(s.scored, classifiers.SQUARED_ERROR), measure=mean(by_case.squared_error)),
-        Metric("calibration_error", "lower", "share",
-               "Mean gap between score and positive rate, over ten equal ranges of the score",
-               _of_scores(scores.calibration_error)),
+        _OfProbability("log_loss", "lower", "number", _LOG_LOSS,
+                       lambda s: scores.mean_loss(s.scored, classifiers.LOG_LOSS), measure=mean(by_case.log_loss)),
+        _OfProbability("brier", "lower", "share", "Mean squared difference between score and label",
+                       lambda s: scores.brier(s.scored, classifiers.SQUARED_ERROR),
+                       measure=mean(by_case.squared_error)),
+        _OfProbability("calibration_error", "lower", "share",
+                       "Mean gap between score and positive rate, over ten equal ranges of the score",
+                       _of_scores(scores.calibration_error), estimable=False),
         Metric("positive_rate", None, "share", "Share of labels that are positive",
                _of_matrix(confusion.positive_rate)),
-        Metric("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
-               _of_scores(scores.calibration_ratio)),
+        _OfProbability("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
+                       _of_scores(scores.calibration_ratio), estimable=False),
     ],
     "multiclass": [
         *_CLASSIFIER,
@@ -132,11 +137,11 @@ CATALOGUE: dict[Task, list[Metric]] = {
         *(Metric(f"{name}_micro", "higher", "share", f"The {name} of all classes pooled, which equals accuracy",
                  _of_matrix(confusion.accuracy))
           for name in _AVERAGED),
-        _OverClasses("auc", "higher", "share", _AUC, lambda s: scores.macro_auc(s.auc, s.classes)),
+        _OverClasses("auc", "higher", "share", _AUC, lambda s: scores.macro_auc(s.auc, s.classes), estimable=False),
         Metric("log_loss", "lower", "number", _LOG_LOSS, lambda s: scores.mean_loss(s.rows(Stat.TRUE_CLASS), 1),
-               measure=mean(by_case.log_loss)),
+               measure=mean(by_case.log_loss), estimable=False),
         _Proportion("accuracy_at_k", "higher", "share", "Share of labels that are among the k most probable classes",
-                    lambda s, k: _share_up_to(s, Stat.RANK, k - 1), measure=mean(by_case.among_top)),
+                    lambda s, k: _share_up_to(s, Stat.RANK, k - 1), measure=mean(by_case.among_top), estimable=False),
     ],
     "regression": [
         Metric("mse", "lower", "number", "Mean squared error", lambda s: regression.mse(s.errors),
@@ -169,6 +174,7 @@ CATALOGUE: dict[Task, list[Metric]] = {
 }
 # fmt: on
 
+NEED_PROBABILITIES = tuple(metric.name for metric in CATALOGUE["binary"] if metric.needs_probabilities)
 KEY_METRICS: dict[str | None, tuple[str, ...]] = {
     "binary": ("accuracy", "precision", "recall", "auc"),
     "multiclass": ("accuracy", "f1", "log_loss"),
@@ -182,7 +188,7 @@ def task_metrics(task: Task | None, cutoffs: Iterable[int], has_probabilities: b
     """A task's metrics, with one entry for each cut-off of those that take one."""
     metrics = []
     for metric in CATALOGUE[task] if task else ():
-        if not has_probabilities and metric.name in NEED_PROBABILITIES:
+        if not has_probabilities and metric.needs_probabilities:
             metric = replace(metric, estimate=_undefined)
         if not metric.name.endswith("_at_k"):
             metrics.append(replace(metric, family=metric.name))
@@ -218,4 +224,4 @@ def value_metric(name: str, code: int, better: Better) -> Metric:
         return values.mean(sample.rows(Stat.VALUE), code)
 
     text, measure = "Mean of a business value per prediction", mean(lambda c: c.values[code])
-    return Metric(name, better, "number", text, estimate, "value", {"name": name}, measure=measure)
+    return Metric(name, better, "number", text, estimate, "value", {"name": name}, measure=measure, estimable=False)

@@ -7,7 +7,6 @@ from scipy.special import expit, logit
 
 from monitor.arrays import Floats
 
-NEED_PROBABILITIES = ("log_loss", "brier", "calibration_error", "calibration_ratio")
 _DIGITS = 12
 
 
