@@ -1,7 +1,8 @@
 """How far each of some binned fields is from its baseline in a window, and how far it may be."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtr
@@ -10,14 +11,15 @@ from monitor.arrays import Bools, Floats, Ints, ratio
 from monitor.checks.comparison import SPREADS_TOLERATED
 from monitor.checks.layout import Counts, Layout
 from monitor.checks.scatter import FEWEST_FREEDOM, FEWEST_PAIRS, SURE_AT, beyond_chance, median, sum_by_class
-from monitor.checks.usual import DAYS_TO_SEE_A_CYCLE, FEWEST_CASES
+from monitor.checks.usual import FEWEST_CASES
 from monitor.config.checks import Checks
 from monitor.join.features import MISSING_BIN
 from monitor.metrics import distances
 from monitor.metrics.cells import Cells
 from monitor.times import DAY
 from monitor.windows.baseline import Baseline
-from monitor.windows.cycles import ANY_TIME, LEVELS, SAME_DAYS, SAME_HOURS, OwnWindows, Tiling
+from monitor.windows.cycles import ANY_TIME, LEVELS, SAME_DAYS, SAME_HOURS, OwnWindows, Tiling, daily_spread
+from monitor.windows.memo import Memo
 from monitor.windows.view import Window
 
 TOLERATED = 0.1
@@ -75,25 +77,29 @@ class Shifts:
         self._count = count
         self._windows = windows
         self._own = OwnWindows(baseline, count, segments=False)
-        self._fits: dict[tuple[int, int], tuple[Hashable, _Fit]] = {}  # by version and window
+        self._fits = Memo[tuple[int, int], _Fit]()  # by version and the window's length
 
     def measure(self, window: Window, layout: Layout, checks: Checks) -> list[Shift]:
         """One for each version in the window; none while the baseline has too little."""
-        tiling = Tiling.of(self._baseline.period, window.end - window.start)
+        length = window.end - window.start
+        tiling = Tiling.of(self._baseline.period, length)
         if not self._own.can_judge(tiling, window.start, window.end):
             return []
         found = self._count(window.sample.cells)
         chance = CHANCE_PER_CHECK / (len(layout.widths) * len(self._windows))
         chance *= ndtr(-checks.evidence) / ndtr(-_DEFAULTS.evidence)
-        versions, length, shifts = np.unique(found.versions).tolist(), window.end - window.start, []
-        if versions:
-            self._fits = {key: fit for key, fit in self._fits.items() if key[0] in versions or key[1] != length}
+        if not (versions := np.unique(found.versions).tolist()):
+            return []
+        self._fits.keep(lambda key: key[0] in versions or key[1] != length)
+        before = self._baseline.learned_before(window.start)
+        stamp, shifts = (self._baseline.stamp_before(before), tiling, layout), []
         for version in versions:
-            fit = self._fit(version, tiling, window, layout)
+            fit = self._fits.get((version, length), stamp, partial(self._fit, version, tiling, before, layout))
             p, n = layout.shares(layout.dense(found, version, fit.pooling))
             q, m, tolerated = self._expect(fit, tiling, window, layout, p)
             size = np.where(np.minimum(n, m) > 0, ratio(n * m, n + m), np.nan) / fit.dispersion
-            distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m))))) + 0 * size
+            distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m)))))
+            distance[np.isnan(size)] = np.nan
             freedom = np.maximum(layout.total((p + q > 0) * 1.0) - 1, 1)
             limit, least = distances.limit(chance, freedom, size, tolerated * np.array([[checks.leniency], [0]]))
             limit[np.minimum(n, m) < FEWEST_CASES * fit.dispersion] = np.nan
@@ -105,8 +111,7 @@ class Shifts:
         """The usual shares, the cases behind them, and the distance that is tolerated."""
         baseline = self._baseline
         if baseline.is_reference:
-            seen = baseline.learned_before(window.start) - baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
-            daily = np.sqrt(np.maximum(fit.spreads[ANY_TIME] ** 2 - fit.spreads[SAME_HOURS] ** 2, 0)) * seen
+            daily = daily_spread(baseline, window.start, fit.spreads)
             return *layout.shares(fit.whole), np.fmax(TOLERATED, SPREADS_TOLERATED * daily)
 
         sides, unseen = [], False
@@ -136,20 +141,11 @@ class Shifts:
             tolerated[(unsure & constant) | (np.isnan(spread) & (tiling.length >= DAY))] = np.nan
         return q, np.minimum(m_a, m_b), tolerated
 
-    def _fit(self, version: int, tiling: Tiling, window: Window, layout: Layout) -> _Fit:
-        baseline, key = self._baseline, (version, window.end - window.start)
-        before = baseline.learned_before(window.start)
-        of_whole, cells = baseline.whole(before)
-        stamp = baseline.stamp(baseline.period.start, before), of_whole, tiling, layout
-        if self._fits.get(key, [None])[0] != stamp:
-            whole = self._count(cells)
-            own = version in (whole.versions if baseline.is_reference else self._own.established(before))
-            fit = self._fitted(version if own else 0, tiling, before, layout, whole)
-            self._fits[key] = stamp, fit
-        return self._fits[key][1]
-
-    def _fitted(self, version: int, longest: Tiling, before: int, layout: Layout, whole: Counts) -> _Fit:
+    def _fit(self, version: int, longest: Tiling, before: int, layout: Layout) -> _Fit:
         """What the windows of this length are too few to show is taken from the next shorter ones."""
+        whole = self._count(self._baseline.whole(before)[1])
+        if version not in (whole.versions if self._baseline.is_reference else self._own.established(before)):
+            version = 0  # it has no normal of its own, and is held against all versions together
         size, pooling = len(layout.widths), layout.pooling(layout.dense(whole, version))
         dispersion, spreads, tables = np.full(size, np.nan), np.full((len(LEVELS), size), np.nan), []
         for tiling in longest.after_shorter(self._baseline.period, self._windows):

@@ -10,12 +10,11 @@ from monitor.checks.scatter import Scatter, believed_dispersion
 from monitor.metrics.catalogue import Metric
 from monitor.metrics.cells import CODE_MASK, Cells, merge
 from monitor.metrics.sample import Sample
-from monitor.times import DAY
 from monitor.windows.baseline import Baseline
-from monitor.windows.cycles import ANY_TIME, LEVELS, SAME_DAYS, SAME_HOURS, Classes, OwnWindows, Tiling
+from monitor.windows.cycles import ANY_TIME, LEVELS, SAME_DAYS, Classes, OwnWindows, Tiling, daily_spread
+from monitor.windows.memo import Memo
 
 FEWEST_CASES = 30
-DAYS_TO_SEE_A_CYCLE = 2
 _VERSION_BITS = 16
 
 
@@ -86,23 +85,23 @@ class Norm:
         self._segments = segments
         self._own = OwnWindows(baseline, self._measure, segments)
         self._relative = np.array([[metric.better == "lower" and metric.family != "value"] for metric in metrics])
-        self._fits: dict[int, tuple[Hashable, _Fit]] = {}
-        self._whole: dict[Hashable, Measured] = {}
+        self._fits = Memo[int, _Fit]()  # by the window's length
+        self._wholes: dict[Hashable, Measured] = {}
 
     def expect(self, start: int, end: int, now: Measured) -> list[Usual]:
         """One for each own window that lies nearest in the cycle; none while the baseline has too little."""
         baseline, tiling = self._baseline, Tiling.of(self._baseline.period, end - start)
         if not self._own.can_judge(tiling, start, end):
             return []
-        fit = self._fit(tiling, start, end - start)
+        before = baseline.learned_before(start)
+        fit = self._fits.get(end - start, (baseline.stamp_before(before), tiling), lambda: self._fit(tiling, before))
         own = np.isin(now.versions, fit.established) | (baseline.is_reference and self._has(fit, now.groups))
         wanted = np.where(own, now.groups, now.groups & ~CODE_MASK)
         columns = np.where(self._has(fit, wanted), np.searchsorted(fit.groups, wanted), -1)
         spreads, dispersion = fit.spreads[..., columns], fit.dispersion[:, columns]
         if baseline.is_reference:
             figures = fit.whole[..., columns]
-            seen = baseline.learned_before(start) - baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
-            daily = np.nan_to_num(np.sqrt(np.maximum(spreads[ANY_TIME] ** 2 - spreads[SAME_HOURS] ** 2, 0))) * seen
+            daily = daily_spread(baseline, start, spreads)
             return [Usual(figures, daily * np.where(self._relative, figures[0], 1), dispersion, False)]
 
         found = []
@@ -112,6 +111,9 @@ class Norm:
             figures, spread, seen = fit.alike[classes]
             found.append(Usual(figures[..., columns], spread[:, columns], dispersion, fit.is_growing and not seen))
         return found
+
+    def has_own_part(self, version: int, before: int) -> bool:
+        return self._baseline.is_reference or version in self._own.established(before)
 
     def _alike(self, fit: _Fit, classes: Classes) -> tuple[Floats, Floats, bool]:
         """Each group's figures and spread at the closest level where it has any, and whether the closest was seen."""
@@ -127,9 +129,6 @@ class Norm:
             spread = np.fmax(spread, fit.spreads[ANY_TIME])
         return figures, np.nan_to_num(spread) * np.where(self._relative, figures[0], 1), seen
 
-    def has_own_part(self, version: int, before: int) -> bool:
-        return self._baseline.is_reference or version in self._own.established(before)
-
     @staticmethod
     def _has(fit: _Fit, groups: Ints) -> Bools:
         found: Bools = fit.groups[np.searchsorted(fit.groups, groups)] == groups
@@ -144,19 +143,16 @@ class Norm:
         one = Measured.of(self._metrics, sample)
         return Measured(np.column_stack([one.groups & ~CODE_MASK, one.groups]).ravel(), one.figures.repeat(2, axis=2))
 
-    def _fit(self, tiling: Tiling, before: int, window: int) -> _Fit:
-        baseline = self._baseline
-        before = baseline.learned_before(before)
-        of_whole, cells = baseline.whole(before)
-        stamp = baseline.stamp(baseline.period.start, before), of_whole, tiling
-        if self._fits.get(window, [None])[0] != stamp:
-            if of_whole not in self._whole:
-                self._whole = dict([*self._whole.items()][-1:]) | {of_whole: self._measure(cells)}
-            self._fits[window] = stamp, self._fitted(tiling, before, self._whole[of_whole])
-        return self._fits[window][1]
+    def _whole(self, before: int) -> Measured:
+        """The last two are kept, since a long window may begin in an earlier stage than a short one."""
+        stamp, cells = self._baseline.whole(before)
+        if stamp not in self._wholes:
+            self._wholes = dict([*self._wholes.items()][-1:]) | {stamp: self._measure(cells)}
+        return self._wholes[stamp]
 
-    def _fitted(self, longest: Tiling, before: int, whole: Measured) -> _Fit:
+    def _fit(self, longest: Tiling, before: int) -> _Fit:
         """What the windows of this length are too few to show is taken from the next shorter ones."""
+        whole = self._whole(before)
         tilings = longest.after_shorter(self._baseline.period, self._windows)
         measured = [self._own.measured(tiling, before) for tiling in tilings]
         groups = np.unique(np.concatenate([whole.groups, *(m.groups for some in measured for m in some), [1 << 62]]))

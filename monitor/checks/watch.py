@@ -16,6 +16,7 @@ from monitor.config.model import ModelSettings
 from monitor.metrics.calibration import Calibration, can_estimate
 from monitor.times import DAWN, FOREVER
 from monitor.windows.baselines import Baselines
+from monitor.windows.memo import Memo
 from monitor.windows.pulse import Pulse
 from monitor.windows.view import View
 
@@ -33,7 +34,7 @@ class Watch:
         self._settings = settings
         self._checks = settings.checks
         self._metrics = settings.watched
-        self._made: dict[str, tuple[Hashable, Any]] = {}
+        self._made = Memo[str, Any]()
 
     def check(self, view: View, firing: Firing) -> Iterator[Finding]:
         yield from (AllClear(subject, FOREVER, ending="removed") for subject in firing if self._is_off(subject))
@@ -123,7 +124,5 @@ class Watch:
         return gone or subject.name in self._checks.disable
 
     def _once(self, name: str, source: Hashable, make: Callable[[], T]) -> T:
-        if name not in self._made or self._made[name][0] != source:
-            self._made[name] = source, make()
-        made: T = self._made[name][1]
+        made: T = self._made.get(name, source, make)
         return made

@@ -148,6 +148,10 @@ class Baseline:
         found = [(e.version, e.segment, e.feature, e.start, min(e.end, end)) for e in self._overlapping(start, end)]
         return self.revision, start, end, *found
 
+    def stamp_before(self, end: int) -> Hashable:
+        """The stamp of all that a fit may rest on: the windows up to `end`, and the whole."""
+        return self.stamp(self.period.start, end), self.whole(end)[0]
+
     def read(self, start: int, end: int, segments: bool) -> Cells:
         """Without whatever had an incident at any time in the range."""
         cells = self._buckets.read(start, end, segments, pinned=True)

@@ -1,16 +1,18 @@
 """A baseline's own windows, and which of them are like a present one: of the same hours, on the same kind of day."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from monitor.arrays import Ints
+from monitor.arrays import Floats, Ints
 from monitor.metrics.cells import Cells
 from monitor.times import DAY, HOUR, ceil, floor, is_weekend
 from monitor.windows.baseline import STAGES, Baseline, Period
+from monitor.windows.memo import Memo
 
 T = TypeVar("T")
 Ends = TypeVar("Ends", int, Ints)
@@ -21,6 +23,7 @@ SAME_DAYS, SAME_HOURS, ANY_TIME = LEVELS = range(3)
 """Ever looser ways of being alike."""
 MOST_UNITS_IN_A_SHORT_BASELINE = 200
 MOST_OVERLAP = 6
+DAYS_TO_SEE_A_CYCLE = 2
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,19 @@ class Tiling:
         return list({tuple(self.classes(each, level) for level in LEVELS): None for each in ends})
 
 
+def daily_spread(baseline: Baseline, before: int, spreads: Floats) -> Floats:
+    """From the spreads by level, the part that the hour of the day explains. A reference cannot show that itself."""
+    seen = baseline.learned_before(before) - baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
+    daily: Floats = np.sqrt(np.maximum(spreads[ANY_TIME] ** 2 - spreads[SAME_HOURS] ** 2, 0))
+    return np.nan_to_num(daily) * seen
+
+
+@dataclass(frozen=True)
+class _OwnWindow(Generic[T]):
+    versions: list[int]
+    measured: T
+
+
 class OwnWindows(Generic[T]):
     """Each is read and measured once, and again only if the baseline changes there."""
 
@@ -75,7 +91,7 @@ class OwnWindows(Generic[T]):
         self._baseline = baseline
         self._measure = measure
         self._segments = segments
-        self._known: dict[tuple[int, int], tuple[Hashable, list[int], T]] = {}
+        self._known = Memo[tuple[int, int], _OwnWindow[T]]()
 
     def ends(self, tiling: Tiling, before: int) -> range:
         start, until = self._baseline.period.start, min(self._baseline.until, before)
@@ -90,19 +106,19 @@ class OwnWindows(Generic[T]):
         )
 
     def measured(self, tiling: Tiling, before: int) -> list[T]:
-        return [self._get(end - tiling.length, end)[2] for end in self.ends(tiling, before)]
+        return [window.measured for window in self._windows(tiling, before)]
 
     def established(self, before: int) -> set[int]:
         """The versions that served for at least half of the time with traffic, and so have a normal of their own."""
-        tiling = Tiling.of(self._baseline.period, 0)
-        served = [found for end in self.ends(tiling, before) if (found := self._get(end - tiling.length, end)[1])]
+        shortest = Tiling.of(self._baseline.period, 0)
+        served = [window.versions for window in self._windows(shortest, before) if window.versions]
         counts = Counter(version for versions in served for version in versions)
         return {version for version, count in counts.items() if 2 * count >= len(served)}
 
-    def _get(self, start: int, end: int) -> tuple[Hashable, list[int], T]:
-        stamp = self._baseline.stamp(start, end)
-        if self._known.get((start, end), [None])[0] != stamp:
-            cells = self._baseline.read(start, end, self._segments)
-            versions = np.unique(cells.split()[0].versions).tolist()
-            self._known[start, end] = stamp, versions, self._measure(cells)
-        return self._known[start, end]
+    def _windows(self, tiling: Tiling, before: int) -> list[_OwnWindow[T]]:
+        spans = ((end - tiling.length, end) for end in self.ends(tiling, before))
+        return [self._known.get(span, self._baseline.stamp(*span), partial(self._read, *span)) for span in spans]
+
+    def _read(self, start: int, end: int) -> _OwnWindow[T]:
+        cells = self._baseline.read(start, end, self._segments)
+        return _OwnWindow(np.unique(cells.split()[0].versions).tolist(), self._measure(cells))
