@@ -1,7 +1,7 @@
 """What a check finds, and what an alert is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from monitor.config.limits import AlertSeverity
@@ -79,7 +79,7 @@ class Alert:
     started: int
     severity: AlertSeverity
     summary: str
-    suspects: tuple[Suspect, ...] = field(default_factory=tuple)
+    suspects: tuple[Suspect, ...] = ()
     ended: int | None = None
     ending: Ending | None = None
     clear_since: int | None = None
@@ -107,8 +107,11 @@ def subject_of(view: View, name: str, version: int, segment: int = 0, **details:
 
 def evidence(view: View, version: int, cases: float, start: int, end: int) -> str:
     """The end of a summary's first sentence."""
-    retired = " This version has since stopped serving." * (version in view.retired)
-    return f"on {cases:,.0f} cases from {iso(start)} to {iso(end)}.{retired}"
+    return f"on {cases:,.0f} cases from {iso(start)} to {iso(end)}.{if_retired(view, version)}"
+
+
+def if_retired(view: View, version: int) -> str:
+    return " This version has since stopped serving." if version in view.retired else ""
 
 
 def codes_of(view: View, subject: Subject) -> tuple[int, int]:

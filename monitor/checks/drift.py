@@ -39,7 +39,7 @@ COULD_SEE = 1.5
 
 def count_features(cells: Cells) -> Counts:
     """Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965)."""
-    mine = cells.split()[0].of(Stat.FEATURE)
+    mine = cells.overall().of(Stat.FEATURE)
     cell, (weights, squares) = mine.keys & CELL_MASK, mine.sums[0] + mine.sums[1:3]
     field = np.cumsum(firsts(mine.keys >> FEATURE_SHIFT)) - 1
     scale = np.bincount(field, weights) / np.bincount(field, squares)
@@ -55,7 +55,7 @@ def label_feature(view: View) -> Feature | None:
 
 
 def _count_labels(cells: Cells, task: str, feature: Feature) -> Counts:
-    sample = Sample(cells.split()[0], task, len(feature.categories))
+    sample = Sample(cells.overall(), task, len(feature.categories))
     if task == "regression":
         rows, bins = sample.labels.rows, feature.bins_of_numbers(sample.labels.means).astype(np.int64)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from monitor.arrays import Bools
-from monitor.checks.alerts import AllClear, Finding, Subject, Trouble, subject_of
+from monitor.checks.alerts import AllClear, Finding, Subject, Trouble, if_retired, subject_of
 from monitor.checks.hold import Hold
 from monitor.config.base import period
 from monitor.config.limits import Limit
@@ -48,7 +48,7 @@ def _check(view: View, limit: Limit, rule: str, firing: list[Subject], hold: Hol
                 f"{limit.metric}{subject.whose} is {estimate.value[at]:.4g}, {side}, on {estimate.n[at]:,.0f} cases "
                 f"in the {format_duration(window.end - window.start)} up to {iso(window.end)}.{_caveat(window, limit)}"
             )
-            summary += " This version has since stopped serving." * (version in view.retired)
+            summary += if_retired(view, version)
             yield Trouble(subject, window.end, limit.severity, summary, lasting=limit.lasting)
         elif subject in firing:
             yield AllClear(subject, window.end)

@@ -136,7 +136,7 @@ class Norm:
 
     def _measure(self, cells: Cells) -> Measured:
         """Each version, and under code 0 all of them together."""
-        sample = self._sample_of(cells if self._segments else cells.split()[0])
+        sample = self._sample_of(cells if self._segments else cells.overall())
         if len(np.unique(sample.versions)) > 1:
             both = merge([sample.cells.pooled(), sample.cells])
             return Measured.of(self._metrics, Sample(both, sample.task, sample.classes))

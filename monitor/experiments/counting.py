@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from monitor.arrays import Array, Bools, Floats, Ints, stack
+from monitor.arrays import Array, Bools, Floats, Ints
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.experiments.marking import ARM_BITS, OUTSIDE
@@ -51,7 +51,7 @@ class Counting:
         self._measures = measures
         self.units = Units(host.database, host.owner(state))
         self._bucket = model.timing.bucket
-        self._waits = np.array([epoch.wait for epoch in codebook.epochs])
+        self._waits = codebook.waits
         codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
         self._values = {code: codebook.values[code] for code in codes}
         self._negative_if_absent = model.labels.absent == "negative"
@@ -76,9 +76,8 @@ class Counting:
         where.of(first).add(UNITS, 0)
         if self._pairing:
             known = self._own(known)
-            after = Entries(np.concatenate([known.entry, new.entry]), stack([known.records, new.records]))
             self._of_outcomes(known, facts, -1)
-            self._of_outcomes(after, facts, +1)
+            self._of_outcomes(known + new, facts, +1)
         else:
             self._of_outcomes(new, facts, +1)
         return arm, records

@@ -155,6 +155,11 @@ class Codebook:
         self.versions = Dictionary(documents.open("versions", Words()), settings.retention)
         self.segments = Dictionary(documents.open("segments", Words()), settings.retention)
 
+    @property
+    def waits(self) -> Ints:
+        """By epoch."""
+        return np.array([epoch.wait for epoch in self.epochs])
+
     def refresh(self, documents: Documents) -> None:
         """Takes in, in place, the words and bins that other processes have stored under the same settings."""
         self.versions.become(documents.reread("versions", Words))

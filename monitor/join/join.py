@@ -91,7 +91,7 @@ class Join:
         self.remembered = Countdown()
         self.followers: list[Follower] = []
         self._span = settings.labels.wait + settings.labels.grace
-        self._waits = np.array([epoch.wait for epoch in codebook.epochs])
+        self._waits = codebook.waits
         self._contribution = Contribution(settings, codebook)
         self._predictions = Memory(database, model, "predictions", prediction_dtype(settings, codebook))
         self._facts = Memory(database, model, "facts", FACT)
@@ -175,7 +175,7 @@ class Join:
         new = Entries(entry, records).where(is_new)
         changed = predictions.where(np.bincount(entry[is_new & ~late], minlength=size)[of] > 0)
         self._contribution.of_outcomes(changed, known, rows, -1)
-        after = Entries(np.concatenate([known.entry, new.entry]), stack([known.records, new.records]))
+        after = known + new
         self._contribution.of_outcomes(changed, after, rows, +1)
         for follower in self.followers:
             follower.change_outcomes(changed, known, after)

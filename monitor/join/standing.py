@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monitor.arrays import Array, Bools, Floats, Ints, expand, largest, lasts, totals
+from monitor.arrays import Array, Bools, Floats, Ints, expand, largest, lasts, stack, totals
 from monitor.config.model import ModelSettings
 from monitor.events.batch import ITEM_SLOTS, LABEL, NO_TIME, RETRACT, value_slot
 from monitor.join.codebook import StoredValue
@@ -23,6 +23,9 @@ class Entries:
 
     entry: Ints
     records: Array
+
+    def __add__(self, other: "Entries") -> "Entries":
+        return Entries(np.concatenate([self.entry, other.entry]), stack([self.records, other.records]))
 
     def where(self, chosen: Bools) -> "Entries":
         return self if chosen.all() else Entries(self.entry[chosen], self.records.compress(chosen))

@@ -39,14 +39,14 @@ class Calibration:
 
     def __init__(self, baseline: Cells, task: str, classes: int) -> None:
         self._task, self._classes = task, classes
-        overall, _ = baseline.split()
+        overall = baseline.overall()
         sample = Sample(merge([overall.pooled(), overall]), task, classes)
         curves = {version: _fit(sample, at) for at, version in enumerate(sample.versions.tolist())}
         self._curves = {version: curve for version, curve in curves.items() if curve}
 
     def expected(self, cells: Cells) -> Cells:
         """For all traffic, without the segments."""
-        sample, parts = Sample(cells.split()[0].of(Stat.OUTPUT), self._task), [EMPTY]
+        sample, parts = Sample(cells.overall().of(Stat.OUTPUT), self._task), [EMPTY]
         for at, version in enumerate(sample.versions.tolist()):
             if curve := self._curves.get(version) or self._curves.get(0):
                 outputs = sample.rows(Stat.OUTPUT).of(at)

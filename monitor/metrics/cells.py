@@ -86,6 +86,13 @@ class Cells:
         occupied = self.sums[0] != 0
         return self if occupied.all() else self.where(occupied)
 
+    def count(self, stat: Stat) -> float:
+        return float(self.of(stat).sums[0].sum())
+
+    def overall(self) -> "Cells":
+        """Those of all traffic, without the segments."""
+        return self.split()[0]
+
     def split(self) -> tuple["Cells", "Cells"]:
         """The cells of all traffic, and those of the segments."""
         at = np.searchsorted(self.keys, 1 << SEGMENT_SHIFT)

@@ -59,7 +59,7 @@ def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
         "predictions": 0,
     }
     if baselines.uses_reference:
-        cases = baseline.whole()[1].split()[0].of(Stat.PREDICTIONS).sums[0].max(initial=0) if baseline else 0
+        cases = baseline.whole()[1].overall().of(Stat.PREDICTIONS).sums[0].max(initial=0) if baseline else 0
         found.update({"state": "complete", "source": "reference", "progress": 1.0, "predictions": int(cases)})
     elif baseline:
         period = baseline.period

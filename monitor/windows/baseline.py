@@ -100,7 +100,7 @@ class Baseline:
         """In what it has learned so far."""
         if self._learned[0] != (self.until, self.revision):
             self._learned = (self.until, self.revision), self._buckets.read(self.period.start, self.until, pinned=True)
-        return float(self._learned[1].of(stat).sums[0].sum())
+        return self._learned[1].count(stat)
 
     def learned_before(self, instant: int) -> int:
         """In steps, since each costs the checks a new fit."""
@@ -126,7 +126,7 @@ class Baseline:
         self.until = max(self.until, min(floor(ready, period.grain), period.end))
         if period.zone is None and self.until >= period.end:
             hours = range(period.start, period.end, HOUR) if period.grain == HOUR else range(0)
-            counts = [self._buckets.read(at, at + HOUR, pinned=True).of(Stat.PREDICTIONS).sums[0].sum() for at in hours]
+            counts = [self._buckets.read(at, at + HOUR, pinned=True).count(Stat.PREDICTIONS) for at in hours]
             period.zone = weekend_zone(np.array(hours, np.int64), np.array(counts))
 
     def revise(self) -> None:

@@ -121,4 +121,4 @@ class OwnWindows(Generic[T]):
 
     def _read(self, start: int, end: int) -> _OwnWindow[T]:
         cells = self._baseline.read(start, end, self._segments)
-        return _OwnWindow(np.unique(cells.split()[0].versions).tolist(), self._measure(cells))
+        return _OwnWindow(np.unique(cells.overall().versions).tolist(), self._measure(cells))

@@ -124,7 +124,7 @@ class Maturity:
 
     def lag_at_end(self, total: Cells) -> int:
         """For a replay whose labels are complete: the longest delay seen of the values that may still come."""
-        found, predictions = _delays_by_stream(total), total.sums[0, total.stats == Stat.PREDICTIONS].sum()
+        found, predictions = _delays_by_stream(total), total.count(Stat.PREDICTIONS)
         bins = [found.get(stream, {}) for stream in self._zero_if_absent]
         unfinished = [each for each in bins if self._awaits_sum or sum(each.values()) < predictions]
         return max((delays.longest_in(at) for each in unfinished for at in each if at != delays.UNTIMED), default=0)
@@ -168,21 +168,20 @@ class Maturity:
         return True
 
     def _is_complete(self, cells: Cells, found: dict[int, dict[int, float]]) -> bool:
-        predictions = float(cells.sums[0, cells.stats == Stat.PREDICTIONS].sum())
+        predictions = cells.count(Stat.PREDICTIONS)
         counts = Counter({stream: sum(bins.values()) for stream, bins in found.items()})
         awaited: list[float] = [counts[stream] for stream in self._awaited_values]
         if self._task:
             awaited.append(sum(count for stream, count in counts.items() if stream < delays.FIRST_VALUE_STREAM))
-        if self._task == "binary" and predictions - awaited[-1] > MOST_OF_RARE_CLASS_MISSING * min(
-            counts[0], counts[1]
-        ):
+        rarer = min(counts[0], counts[1])
+        if self._task == "binary" and predictions - awaited[-1] > MOST_OF_RARE_CLASS_MISSING * rarer:
             return False
         return min(awaited) >= COMPLETE * predictions
 
 
 def _delays_by_stream(cells: Cells) -> dict[int, dict[int, float]]:
     found: dict[int, dict[int, float]] = {}
-    mine = cells.where(cells.stats == Stat.DELAY)
+    mine = cells.of(Stat.DELAY)
     for cell, count in zip((mine.keys & CELL_MASK).tolist(), mine.sums[0].tolist(), strict=True):
         found.setdefault(cell >> delays.BIN_BITS, {})[cell & delays.UNTIMED] = count
     return found

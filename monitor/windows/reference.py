@@ -46,11 +46,15 @@ def _without_absent_fields(cells: Cells, words: list[tuple[str, str]]) -> Cells:
     return cells.where(known & np.array([True, *(name in given for name, _ in words)])[cells.segments])
 
 
+def reference_of(references: Mapping[str, Reference], version: str) -> Reference | None:
+    return references.get(version) or references.get(DEFAULT_VERSION)
+
+
 def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:
     """Under the live versions and segment values that they stand for."""
     parts = []
     for version in range(1, len(codebook.versions) + 1):
-        if found := references.get(codebook.versions[version].text) or references.get(DEFAULT_VERSION):
+        if found := reference_of(references, codebook.versions[version].text):
             live = np.array([0, *(codebook.segments.code(*word) or -1 for word in found.segments)])
             cells = found.cells.where(live[found.cells.segments] >= 0)
             moved = live[cells.segments] - cells.segments << SEGMENT_SHIFT | version << VERSION_SHIFT
@@ -90,7 +94,7 @@ def count_reference(
         return Sample(cells, settings.task, len(settings.classes))
 
     cells = merge(parts).matured()
-    overall, _ = cells.split()
+    overall = cells.overall()
     whole, folds = sample(overall.pooled()), sample(overall.where(overall.versions > 0))
     irregular = sum((events.irregular for events in held.events), Counter[str]())
     # Live traffic says whether a version lacks its threshold.

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from monitor.config.limits import Basis
-from monitor.config.model import DEFAULT_VERSION, ModelSettings
+from monitor.config.model import ModelSettings
 from monitor.config.timing import Timing
 from monitor.join.codebook import Codebook
 from monitor.metrics.catalogue import Metric
@@ -12,7 +12,7 @@ from monitor.metrics.cells import ASSUMED, Cells
 from monitor.metrics.sample import Sample
 from monitor.times import DAWN, FOREVER
 from monitor.windows.buckets import Buckets
-from monitor.windows.reference import Reference
+from monitor.windows.reference import Reference, reference_of
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class View:
         return Window(DAWN, self.now, "provisional", self.sample(cells))
 
     def reference(self, version: str) -> Reference | None:
-        return self.references.get(version) or self.references.get(DEFAULT_VERSION)
+        return reference_of(self.references, version)
 
     def between(self, start: int, end: int, segments: bool = False) -> Cells:
         return self._cells(None, start, end, segments)
