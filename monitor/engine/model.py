@@ -1,26 +1,24 @@
-"""One model's state, and moving it through time."""
+"""One model's state, and moving it through time: its events are joined in order, with each check in its place."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from time import perf_counter
 
 import numpy as np
 
 from monitor.arrays import Array
-from monitor.checks.alerts import Alert, Finding
+from monitor.checks.alerts import Alert
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.guard import Guard
 from monitor.checks.incidents import Matches, Notice
-from monitor.checks.reset import outgrown_features, reset
 from monitor.checks.watch import Watch
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
+from monitor.engine.checker import Checker
 from monitor.engine.intake import Encoded, Encoder, Queue, portion_size, portions, stretches
 from monitor.engine.schedule import Clock, Schedule
 from monitor.events.batch import NO_TIME, Events, HoldOut
-from monitor.experiments import announcing
 from monitor.experiments.counting import Host
 from monitor.experiments.roster import Roster
 from monitor.experiments.state import RosterState
@@ -35,7 +33,7 @@ from monitor.store.parts import Parts
 from monitor.times import DAWN, FOREVER, ceil, floor
 from monitor.windows.baselines import Baselines, BaselinesState
 from monitor.windows.buckets import Buckets, Kept
-from monitor.windows.maturity import Maturity, MaturityState
+from monitor.windows.maturity import Maturity, MaturityState, longest_lag, mature_reach
 from monitor.windows.pulse import Pulse
 from monitor.windows.reference import count_reference
 from monitor.windows.traffic import Traffic
@@ -81,12 +79,9 @@ class Model:
         values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
         of_task = task_metrics(settings.task, settings.k, settings.scale.is_probability)
         self._metrics = {metric.name: metric for metric in [*of_task, *values]}
-        self.roster = Roster(
-            roster := documents.open("experiments", RosterState()),
-            Host(name, settings, codebook, self._metrics, database),
-            experiments,
-            self.clock.last_event,
-        )
+        roster = documents.open("experiments", RosterState())
+        host = Host(name, settings, codebook, self._metrics, database)
+        self.roster = Roster(roster, host, experiments, self.clock.last_event)
         self.join.followers += self.roster.experiments.values()
         self._encoder = Encoder(name, settings, codebook, database, experiments, roster)
         self.binning = self._encoder.binning
@@ -100,6 +95,8 @@ class Model:
         self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
         self._pulse = documents.open("pulse", Pulse())
         self.watch = Watch(settings, self._baselines, self._pulse, guard)
+        self._checker = Checker(self.watch, self.roster, self.alerts, self.traffic)
+        self._reach = mature_reach(settings)
         self._sampled: list[Changes] = []
         self._end = FOREVER
         self._finished = False
@@ -140,13 +137,9 @@ class Model:
 
     def reset_baseline(self, start: int | None, end: int | None, effects: Effects) -> bool:
         """Returns whether the model must be saved and opened again. Raises UserError, having changed nothing."""
-        view = self.view()
-        outgrown = outgrown_features(view) if start is None and end is None else []
-        self._record(reset(view, self._baselines, self.alerts.firing, start, end, bool(outgrown)), view, effects)
-        self._baselines.update(view)
-        for feature in outgrown:
-            feature.replaced = True
-        return bool(outgrown)
+        ended, has_new_bins = self._checker.reset_baseline(self.view(), start, end)
+        effects.ended += ended
+        return has_new_bins
 
     def finish(self, effects: Effects, timeless: bool) -> None:
         """Ends a replay. If every prediction has its outcome, all of them become mature, and are checked as such."""
@@ -154,11 +147,11 @@ class Model:
         total = self.view().total()
         if timeless or not len(total):
             self.maturity.reach(self._end)
-            self.roster.check(self.view(), self._needed, self.watch.guard)
+            self.roster.check(self.view(), self.watch.guard)
             return
         if (total.labelled == total.predictions).all():
             checked = self.maturity.state.until
-            earliest = max(self._end - self._needed, self.traffic.first)
+            earliest = max(self._end - self._reach, self.traffic.first)
             for until in self._schedule.sweep(earliest if checked is None else checked, self._end):
                 self.maturity.reach(floor(until, self.timing.bucket))
                 self._check(effects)
@@ -169,18 +162,18 @@ class Model:
         now = self._end if self._finished else min(ceil(self.clock.time, self.timing.bucket), self._end)
         until = self.maturity.state.until
         return View(
-            self.settings,
-            self.timing,
-            self._metrics,
-            self._codebook,
-            self._buckets,
-            self.clock.time,
-            now,
-            None if until is None else min(until, self._end),
-            self.traffic.retired(self.clock.time, self.timing.shortest),
-            self.traffic.newcomers,
-            self._references,
-            self._finished,
+            settings=self.settings,
+            timing=self.timing,
+            metrics=self._metrics,
+            codebook=self._codebook,
+            buckets=self._buckets,
+            clock=self.clock.time,
+            now=now,
+            mature_until=None if until is None else min(until, self._end),
+            retired=self.traffic.retired(self.clock.time, self.timing.shortest),
+            newcomers=self.traffic.newcomers,
+            references=self._references,
+            is_final=self._finished,
         )
 
     def save(self) -> None:
@@ -202,16 +195,6 @@ class Model:
     def _has_begun(self) -> bool:
         """Until its first event a model has nothing to continue but its alerts, so any of its settings may change."""
         return self.clock.last_event != DAWN
-
-    @property
-    def _lag(self) -> int:
-        """The most that maturity lags: by `wait`, and twice by `grace`."""
-        return self.settings.labels.wait + 2 * self.settings.labels.grace
-
-    @property
-    def _needed(self) -> int:
-        """How far back a mature window can begin."""
-        return self._lag + self.timing.longest + self.timing.bucket
 
     def _next_check(self, predictions: Queue, facts: Queue, wall: int | None) -> int:
         coming = predictions.arrivals, facts.arrivals
@@ -266,7 +249,7 @@ class Model:
         if instant > self.clock.time:
             self.clock.time = instant
             self.join.advance(instant)
-            self._buckets.expire(min(instant, self._end), self._needed, self.settings.retention)
+            self._buckets.expire(min(instant, self._end), self._reach, self.settings.retention)
 
     def _check(self, effects: Effects, live: bool = False) -> None:
         began, clock = perf_counter(), self.clock
@@ -275,21 +258,9 @@ class Model:
         self.maturity.update(self._buckets.read, clock.time)
         latest = self.view()
         if before is None:
-            before, elapsed = floor(max(self.traffic.first, clock.time - self._lag), self.timing.bucket), 0
-        skipped = self._schedule.skipped(before, latest.mature_until, elapsed)
-        for view in [*(replace(latest, mature_until=until) for until in skipped), latest]:
-            self._baselines.update(view)
-            found = [*self.watch.check(view, self.alerts.firing)]
-            if view is latest:
-                self.roster.check(view, self._needed, self.watch.guard)
-                news = announcing.findings(self.roster.experiments, self.alerts.firing, clock.time, live)
-                found += self.watch.guard.run("verdicts", partial(list[Finding], news)) or []
-            self._record(found, view, effects)
+            oldest = max(self.traffic.first, clock.time - longest_lag(self.settings))
+            before, elapsed = floor(oldest, self.timing.bucket), 0
+        for until in self._schedule.skipped(before, latest.mature_until, elapsed):
+            effects.ended += self._checker.check_skipped(replace(latest, mature_until=until))
+        effects.ended += self._checker.check(latest, live)
         effects.check_seconds.append(perf_counter() - began)
-
-    def _record(self, findings: Iterable[Finding], view: View, effects: Effects) -> None:
-        names = {code: self._codebook.versions[code].text for code in view.retired}
-        retired = {names[code]: since for code, since in view.retired.items()}
-        withdrawn = {names[code] for code in self.traffic.withdrawn(view.retired)}
-        settled = DAWN if view.mature_until is None else view.mature_until
-        effects.ended += self.alerts.record(findings, view.clock, retired, settled, withdrawn)

@@ -20,7 +20,7 @@ from monitor.metrics.changes import combine
 from monitor.store.parts import Parts
 from monitor.times import DAWN, FOREVER, MINUTE, floor
 from monitor.windows.buckets import Buckets
-from monitor.windows.maturity import Maturity
+from monitor.windows.maturity import Maturity, mature_reach
 from monitor.windows.view import View
 
 
@@ -30,7 +30,7 @@ class Experiment:
     def __init__(self, settings: ExperimentSettings, state: ExperimentState, host: Host) -> None:
         model = host.settings
         self.settings, self.state = settings, state
-        self._bucket = model.timing.bucket
+        self._bucket, self._reach = model.timing.bucket, mature_reach(model)
         self._design = Design(settings, model, [host.metrics[name] for name in settings.metrics])
         self.counting = Counting(settings, state, host, self._design.measures)
         self._ledger = Ledger(Buckets(Parts(host.database, host.owner(state)), state.kept, self._bucket))
@@ -67,8 +67,7 @@ class Experiment:
         self._ledger.buckets.save()
         self.counting.units.save()
 
-    def check(self, view: View, needed: int) -> None:
-        """Maturity lags by less than `needed`."""
+    def check(self, view: View) -> None:
         state, clock, now = self.state, view.clock, view.now
         reached = self._horizon.update(self._ledger.of_arm, self._allocation(), clock)
         if view.is_final and view.mature_until == now:
@@ -83,7 +82,7 @@ class Experiment:
                 look = self._take_look()
             self._record(look, clock)
         self._look, self._result = look, None
-        self._ledger.buckets.expire(min(clock, now), needed, FOREVER)
+        self._ledger.buckets.expire(min(clock, now), self._reach, FOREVER)
 
     @property
     def summary(self) -> str:

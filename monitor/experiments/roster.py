@@ -30,13 +30,13 @@ class Roster:
             slot = next(free for free in count() if all(free != each.slot for each in stored.values()))
             its, thresholds = wanted[name], dict(host.settings.threshold)
             stored[name] = ExperimentState(
-                state.serials,
-                slot,
-                definitions[name],
-                last_event,
-                its.named_arms or [its.control],
-                thresholds,
-                its.min_duration,
+                serial=state.serials,
+                slot=slot,
+                definition=definitions[name],
+                opened=last_event,
+                arms=its.named_arms or [its.control],
+                thresholds=thresholds,
+                min_duration=its.min_duration,
             )
         self.experiments = {name: Experiment(settings, stored[name], host) for name, settings in wanted.items()}
 
@@ -48,9 +48,9 @@ class Roster:
         for experiment in self.experiments.values():
             experiment.count(clock)
 
-    def check(self, view: View, needed: int, guard: Guard) -> None:
+    def check(self, view: View, guard: Guard) -> None:
         for name, experiment in self.experiments.items():
-            guard.run(f"experiment {name}", partial(experiment.check, view, needed))
+            guard.run(f"experiment {name}", partial(experiment.check, view))
 
     def save(self) -> None:
         for experiment in self.experiments.values():

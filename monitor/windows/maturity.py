@@ -66,6 +66,16 @@ class MaturityState:
     in_vain: int | None = None  # the end of the first complete cohort from which no delay could be learned
 
 
+def longest_lag(settings: ModelSettings) -> int:
+    """The most that maturity is behind the clock: by `wait`, and twice by `grace`."""
+    return settings.labels.wait + 2 * settings.labels.grace
+
+
+def mature_reach(settings: ModelSettings) -> int:
+    """How far behind the clock a mature window can begin."""
+    return longest_lag(settings) + settings.timing.longest + settings.timing.bucket
+
+
 class Maturity:
     def __init__(
         self, state: MaturityState, settings: ModelSettings, value_codes: dict[str, int], of: Sequence[str] = ()
