@@ -1,5 +1,6 @@
 """The numbers that stand for a model's versions, segment values, features, business values and past settings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -106,47 +107,19 @@ class Codebook:
     """Raises UserError if the stored sums were made under settings that the new ones cannot continue."""
 
     def __init__(self, model: str, settings: ModelSettings, documents: Documents, experiments: int) -> None:
-        fixed = {
-            "task": settings.task or "none",
-            "classes": str(list(settings.classes)),
-            "scores": str(settings.scores),
-            "bucket": format_duration(settings.timing.bucket),
-            "labels.absent": settings.labels.absent,
-        }
+        fixed = _fixed_settings(settings)
         shape = documents.open("shape", Shape(fixed))
-        changed = [
-            f"`{key}` was {shape.fixed[key]} and is now {now}" for key, now in fixed.items() if shape.fixed[key] != now
-        ]
-        self.values = shape.values
-        self.value_codes: dict[str, int] = {}
-        for name, value in settings.values.items():
-            wanted = StoredValue(name, value.combine == "sum", value.zero_if_absent)
-            if all(stored.name != name for stored in shape.values):
-                shape.values.append(wanted)
-            if wanted in shape.values:
-                self.value_codes[name] = shape.values.index(wanted)
-            else:
-                changed.append(f"the value {name} had another `combine` or `absent`")
-        if len(shape.values) > MOST_VALUES:
-            changed.append(f"it would have had more than {MOST_VALUES} values in all")
-        # A feature whose kind has changed starts anew, as another one.
-        wanted_features = [(OUTPUT, "categorical" if settings.task == "multiclass" else "numeric")]
-        wanted_features += settings.features.items()
-        known = [None if feature.replaced else (feature.name, feature.kind) for feature in shape.features]
-        shape.features += [Feature(*each) for each in wanted_features if each not in known]
-        known = [None if feature.replaced else (feature.name, feature.kind) for feature in shape.features]
-        self.features = shape.features
-        self.feature_codes = {name: known.index((name, kind)) for name, kind in wanted_features}
-        if len(shape.features) > MOST_STORED_FEATURES:
-            changed.append(f"it would have had more than {MOST_STORED_FEATURES - 1} features in all")
-        if changed:
+        self.values, self.value_codes = shape.values, _value_codes(shape.values, settings)
+        self.features, self.feature_codes = shape.features, _feature_codes(shape.features, settings)
+        if changed := [*_conflicts(shape, fixed, [name for name in settings.values if name not in self.value_codes])]:
             raise UserError(
                 f"The stored metrics of the model {model} cannot be continued: {'; '.join(changed)}. "
                 "Change that back, or start afresh with another model name or `state` folder."
             )
 
         epoch = Epoch(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
-        shape.epochs += [] if epoch in shape.epochs else [epoch]
+        if epoch not in shape.epochs:
+            shape.epochs.append(epoch)
         shape.segment_fields += [name for name in settings.segments if name not in shape.segment_fields]
         shape.experiment_slots = self.experiment_slots = max(shape.experiment_slots, experiments)
         self.epochs = shape.epochs
@@ -166,3 +139,46 @@ class Codebook:
         self.segments.become(documents.reread("segments", Words))
         for mine, stored in zip(self.features, documents.reread("shape", Shape).features, strict=True):
             vars(mine).update(vars(stored))
+
+
+def _fixed_settings(settings: ModelSettings) -> dict[str, str]:
+    """Those that the meaning of the stored sums rests on."""
+    return {
+        "task": settings.task or "none",
+        "classes": str(list(settings.classes)),
+        "scores": str(settings.scores),
+        "bucket": format_duration(settings.timing.bucket),
+        "labels.absent": settings.labels.absent,
+    }
+
+
+def _value_codes(stored: list[StoredValue], settings: ModelSettings) -> dict[str, int]:
+    """Appends the new values to `stored`. One that is stored under another definition gets no code."""
+    wanted = [StoredValue(name, each.combine == "sum", each.zero_if_absent) for name, each in settings.values.items()]
+    known = {value.name for value in stored}
+    stored += [value for value in wanted if value.name not in known]
+    return {value.name: stored.index(value) for value in wanted if value in stored}
+
+
+def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, int]:
+    """Appends the new features to `stored`. One whose kind has changed starts anew, as another feature."""
+    output = OUTPUT, "categorical" if settings.task == "multiclass" else "numeric"
+    known = {(feature.name, feature.kind): code for code, feature in enumerate(stored) if not feature.replaced}
+    codes = {}
+    for name, kind in (output, *settings.features.items()):
+        codes[name] = known.get((name, kind), len(stored))
+        if codes[name] == len(stored):
+            stored.append(Feature(name, kind))
+    return codes
+
+
+def _conflicts(shape: Shape, fixed: dict[str, str], redefined_values: list[str]) -> Iterator[str]:
+    for key, now in fixed.items():
+        if shape.fixed[key] != now:
+            yield f"`{key}` was {shape.fixed[key]} and is now {now}"
+    for name in redefined_values:
+        yield f"the value {name} had another `combine` or `absent`"
+    if len(shape.values) > MOST_VALUES:
+        yield f"it would have had more than {MOST_VALUES} values in all"
+    if len(shape.features) > MOST_STORED_FEATURES:
+        yield f"it would have had more than {MOST_STORED_FEATURES - 1} features in all"
