@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from monitor.checks.alerts import Alert, AllClear, Ending, Finding, Lingering, Subject, Trouble
-from monitor.checks.incidents import Incident, Matches, Notice
+from monitor.checks.incidents import Audience, Incident, Notice
 from monitor.events.batch import text_hash
 from monitor.times import DAWN, FOREVER
 
@@ -66,9 +66,9 @@ class AlertBook:
         state.incidents = [incident for incident in state.incidents if incident.is_firing or incident.told]
         return [alert for alert in firing.values() if alert.ended is not None]
 
-    def notices(self, matches: Matches) -> list[Notice]:
+    def notices(self, audience: Audience) -> list[Notice]:
         """What the receivers have yet to hear. They are taken to be told."""
-        return [notice for incident in self._state.incidents for notice in incident.notices(matches)]
+        return [notice for incident in self._state.incidents for notice in incident.notices(audience)]
 
     def _retire(self, clock: int, retired: Mapping[str, int], settled: int, withdrawn: Collection[str]) -> set[str]:
         """Ends the alerts of the versions that need no more checks, and returns those versions.

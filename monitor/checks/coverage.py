@@ -37,7 +37,7 @@ def _received(sample: Sample, streams: range) -> Estimate:
 
 
 @dataclass(frozen=True)
-class _Verdict:
+class _Assessment:
     """By version."""
 
     found: Comparison
@@ -66,28 +66,28 @@ class Coverage:
         ]
         sample_of = partial(Sample, task=settings.task, classes=len(settings.classes))
         self._norm = Norm(baseline, self._metrics, sample_of, [*view.timing.windows.values()], segments=False)
-        self._pace = Pace(baseline, "mature", SELDOM, self._judge, lambda verdict: bool(verdict.lingering.any()))
+        self._pace = Pace(baseline, "mature", SELDOM, self._judge, lambda each: bool(each.lingering.any()))
 
     def doubtful_versions(self, view: View) -> list[int]:
         """Doubt takes less evidence than any alert, and so comes before the false drop that lost labels would cause."""
-        verdicts = filter(None, (self._judge(view, length) for length in view.timing.windows.values()))
-        return [version for each in verdicts for version in each.found.now.versions[each.doubtful].tolist()]
+        assessments = filter(None, (self._judge(view, length) for length in view.timing.windows.values()))
+        return [version for each in assessments for version in each.found.now.versions[each.doubtful].tolist()]
 
     def check(self, view: View, firing: Firing) -> Iterator[Finding]:
         self._is_firing = SUBJECT in firing
-        verdicts, until = self._pace.comparisons(view), view.end("mature")
-        broken = [(each.found, at) for each in verdicts for at in np.flatnonzero(each.broken).tolist()]
-        if SUBJECT in firing and any(each.lingering.any() for each in verdicts):
+        assessments, until = self._pace.comparisons(view), view.end("mature")
+        broken = [(each.found, at) for each in assessments for at in np.flatnonzero(each.broken).tolist()]
+        if SUBJECT in firing and any(each.lingering.any() for each in assessments):
             yield Lingering(SUBJECT, until)
             self._baseline.exclude(Exclusion(firing[SUBJECT].until, until))
-        elif SUBJECT in firing and verdicts:
+        elif SUBJECT in firing and assessments:
             yield AllClear(SUBJECT, until, view.timing.resolve_after)
         elif broken:
             found, at = max(broken, key=lambda each: each[0].certainty[0, each[1]])
             yield Trouble(SUBJECT, until, "warning", _summary(view, found, at))
             self._baseline.exclude(Exclusion(found.window.start, until))
 
-    def _judge(self, view: View, length: int) -> _Verdict | None:
+    def _judge(self, view: View, length: int) -> _Assessment | None:
         window = view.window(length, "mature")
         now = Measured.of(self._metrics, window.sample)
         if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
@@ -103,7 +103,7 @@ class Coverage:
         allowed = found.tolerance + np.maximum(lost, 0) * found.usual * (np.arange(len(shares)) > 0)[:, None]
         beyond = np.fmax.reduce(np.where(found.drop[0] >= found.drop / 2, found.z(found.drop, allowed), np.nan))
         certainty = found.certainty[0]
-        return _Verdict(
+        return _Assessment(
             found,
             doubtful=(certainty > PAST_TOLERANCE) & (beyond > BACK_WITHIN),
             broken=(certainty > found.limit) & (beyond > PAST_TOLERANCE + 1),

@@ -19,7 +19,7 @@ from monitor.checks.alerts import (
     subject_of,
 )
 from monitor.checks.hold import Hold
-from monitor.checks.layout import Counts, Layout
+from monitor.checks.layout import BinCounts, Layout
 from monitor.checks.pace import OFTEN, SELDOM, Pace
 from monitor.checks.shifts import Shift, Shifts
 from monitor.config.limits import Basis
@@ -37,13 +37,13 @@ COULD_SEE = 1.5
 """A window that could detect only this many times the drift that fired cannot show that it is over."""
 
 
-def count_features(cells: Cells) -> Counts:
+def count_features(cells: Cells) -> BinCounts:
     """Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965)."""
     mine = cells.overall().of(Stat.FEATURE)
     cell, (weights, squares) = mine.keys & CELL_MASK, mine.sums[0] + mine.sums[1:3]
     field = np.cumsum(firsts(mine.keys >> FEATURE_SHIFT)) - 1
     scale = np.bincount(field, weights) / np.bincount(field, squares)
-    return Counts(mine.versions, cell >> FEATURE_SHIFT, cell >> BIN_SHIFT & 0xFF, weights * scale[field])
+    return BinCounts(mine.versions, cell >> FEATURE_SHIFT, cell >> BIN_SHIFT & 0xFF, weights * scale[field])
 
 
 def label_feature(view: View) -> Feature | None:
@@ -54,13 +54,13 @@ def label_feature(view: View) -> Feature | None:
     return Feature(OUTPUT, "categorical", categories=[*view.settings.classes]) if view.settings.classes else None
 
 
-def _count_labels(cells: Cells, task: str, feature: Feature) -> Counts:
+def _count_labels(cells: Cells, task: str, feature: Feature) -> BinCounts:
     sample = Sample(cells.overall(), task, len(feature.categories))
     if task == "regression":
         rows, bins = sample.labels.rows, feature.bins_of_numbers(sample.labels.means).astype(np.int64)
     else:
         rows, bins = sample.confusion.rows, sample.confusion.label + FIRST_BIN
-    return Counts(sample.versions[rows.group], np.zeros_like(bins), bins, rows.count)
+    return BinCounts(sample.versions[rows.group], np.zeros_like(bins), bins, rows.count)
 
 
 class Drift:

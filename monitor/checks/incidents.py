@@ -12,7 +12,7 @@ Routes = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
-class Matches:
+class Audience:
     """Who is to hear of which alerts."""
 
     routes: Routes
@@ -47,12 +47,12 @@ class Incident:
     def add(self, alert: Alert) -> None:
         self.alerts = [*(earlier for earlier in self.alerts if earlier.subject != alert.subject), alert]
 
-    def notices(self, matches: Matches) -> Iterator[Notice]:
+    def notices(self, audience: Audience) -> Iterator[Notice]:
         """A silenced alert opens nothing and raises no severity, but while it fires the incident is not over."""
-        self.told = {receiver: severity for receiver, severity in self.told.items() if receiver in matches.routes}
-        for receiver, labels in matches.routes.items():
+        self.told = {receiver: severity for receiver, severity in self.told.items() if receiver in audience.routes}
+        for receiver, labels in audience.routes.items():
             theirs = [alert for alert in self.alerts if labels.items() <= alert.labels.items()]
-            audible = [alert for alert in theirs if alert.ended is None and not matches.silences.covers(alert)]
+            audible = [alert for alert in theirs if alert.ended is None and not audience.silences.covers(alert)]
             severity: Severity = "critical" if any(alert.severity == "critical" for alert in audible) else "warning"
             # A receiver whose `match` has changed since it was told may have none left, and is still owed the end.
             awaited = theirs or self.alerts

@@ -14,7 +14,9 @@ RARE = 0.005
 
 
 @dataclass(frozen=True)
-class Counts:
+class BinCounts:
+    """An entry for each occupied bin of each version."""
+
     versions: Ints
     fields: Ints
     bins: Ints
@@ -33,7 +35,7 @@ class Layout:
     def bins(self, field: int) -> slice:
         return slice(self.offsets[field], self.offsets[field] + self.widths[field])
 
-    def dense(self, found: Counts, version: int, pooling: Ints | None = None) -> Floats:
+    def dense(self, found: BinCounts, version: int, pooling: Ints | None = None) -> Floats:
         """Version 0 is all."""
         mine = (found.versions == version) | (version == 0)
         columns = self.offsets[found.fields[mine]] + found.bins[mine]

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from monitor.arrays import Bools, Floats, Ints, ratio
 from monitor.checks.comparison import SPREADS_TOLERATED
-from monitor.checks.layout import Counts, Layout
+from monitor.checks.layout import BinCounts, Layout
 from monitor.checks.scatter import FEWEST_FREEDOM, FEWEST_PAIRS, SURE_AT, beyond_chance, median, sum_by_class
 from monitor.checks.usual import FEWEST_CASES
 from monitor.config.checks import Checks
@@ -72,7 +72,7 @@ class _Fit:
 
 
 class Shifts:
-    def __init__(self, baseline: Baseline, count: Callable[[Cells], Counts], windows: Sequence[int]) -> None:
+    def __init__(self, baseline: Baseline, count: Callable[[Cells], BinCounts], windows: Sequence[int]) -> None:
         self._baseline = baseline
         self._count = count
         self._windows = windows

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from monitor.checks.alerts import NO_MODEL, Alert, AllClear, Finding
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.guard import Guard, NoGuard
-from monitor.checks.incidents import Matches, Routes
+from monitor.checks.incidents import Audience, Routes
 from monitor.checks.silences import Silences
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
@@ -75,7 +75,7 @@ class Engine:
         """Those about the daemon itself. They go by the wall clock, since a backlog is when the disk fills fastest."""
         self.up_to_date: set[str] = set()
         """The models whose receivers were told all there is to tell in the last `ingest`."""
-        self._matches = Matches(routes or {}, self.silences)
+        self._audience = Audience(routes or {}, self.silences)
         self._lifted_when_told: int | None = None
         self._references = references or {}
         self._experiments = experiments or {}
@@ -125,7 +125,7 @@ class Engine:
         ended = self.own_alerts.record(findings, wall, {}, settled=FOREVER)
         self._ended.extend(ended)
         effects.ended += ended
-        effects.notices += self.own_alerts.notices(self._matches)
+        effects.notices += self.own_alerts.notices(self._audience)
         if ended or self.own_alerts.firing:
             self.up_to_date.add(NO_MODEL)
         return before != self.own_alerts.firing.keys()
@@ -156,8 +156,8 @@ class Engine:
 
     def _open(self, name: str, settings: ModelSettings) -> Model:
         experiments = {key: each for key, each in self._experiments.items() if each.model == name}
-        held, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
-        return self._model_kind(name, settings, self._database, self._matches, held, experiments, guard)
+        hold_outs, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
+        return self._model_kind(name, settings, self._database, self._audience, hold_outs, experiments, guard)
 
     def _tell_between_checks(self, effects: Effects) -> None:
         """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""
@@ -165,7 +165,7 @@ class Engine:
             self._lifted_when_told = self.silences.lifted
             self.up_to_date = set(self.models)
             for model in self.models.values():
-                effects.notices += model.alerts.notices(self._matches)
+                effects.notices += model.alerts.notices(self._audience)
 
     def _end_alerts_of(self, removed: str, until: int, effects: Effects) -> None:
         """The model's metrics stay, in case it is configured again."""
@@ -173,5 +173,5 @@ class Engine:
         book = AlertBook(removed, documents.open("alerts", BookState()), incident_span=0)
         findings = [AllClear(subject, FOREVER, ending="removed") for subject in book.firing]
         effects.ended += book.record(findings, max(documents.open("clock", Clock()).time, until), {}, DAWN)
-        effects.notices += book.notices(self._matches)
+        effects.notices += book.notices(self._audience)
         documents.save()

@@ -11,7 +11,7 @@ from monitor.arrays import Array
 from monitor.checks.alerts import Alert
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.guard import Guard
-from monitor.checks.incidents import Matches, Notice
+from monitor.checks.incidents import Audience, Notice
 from monitor.checks.watch import Watch
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
@@ -58,14 +58,14 @@ class Model:
         name: str,
         settings: ModelSettings,
         database: Database,
-        matches: Matches,
-        held: Mapping[str, HoldOut],
+        audience: Audience,
+        hold_outs: Mapping[str, HoldOut],
         experiments: Mapping[str, ExperimentSettings],
         guard: Guard,
     ) -> None:
         self.settings = settings
         self.timing = settings.timing
-        self._matches = matches
+        self._audience = audience
         self._documents = documents = Documents(database, name)
         self._codebook = codebook = Codebook(name, settings, documents, len(experiments))
         self._dtype = prediction_dtype(settings, codebook)
@@ -87,10 +87,10 @@ class Model:
         self.binning = self._encoder.binning
         placed = documents.open("baselines", BaselinesState())
         if not placed.was_reset:
-            self.binning.fit_to(events.predictions for rows in held.values() for events in rows.events)
+            self.binning.fit_to(events.predictions for rows in hold_outs.values() for events in rows.events)
         self._references = {
             version: count_reference(rows, settings, self._metrics, codebook, self.binning)
-            for version, rows in held.items()
+            for version, rows in hold_outs.items()
         }
         self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
         self._pulse = documents.open("pulse", Pulse())
@@ -125,7 +125,7 @@ class Model:
             live = due >= self._schedule.live_from(wall)
             self._check(effects, live)
             if live:
-                effects.notices += self.alerts.notices(self._matches)
+                effects.notices += self.alerts.notices(self._audience)
         self._join_before(FOREVER, predictions, facts, until, effects)
         self._advance(until)
 

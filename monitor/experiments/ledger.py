@@ -20,7 +20,7 @@ def _of_traffic(keys: Ints) -> Bools:
 class Ledger:
     def __init__(self, buckets: Buckets) -> None:
         self.buckets = buckets
-        self._traffic = [buckets.timeline(_of_traffic)]
+        self._traffic = [buckets.by_bucket(_of_traffic)]
 
     def add(self, changes: Changes) -> None:
         self.buckets.add(changes)

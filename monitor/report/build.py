@@ -10,7 +10,7 @@ from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Model
 from monitor.experiments.results import Result
 from monitor.report.baselines import baseline_notes, baseline_reports
-from monitor.report.checked import Checks
+from monitor.report.checked import CheckedVersions
 from monitor.report.comparisons import Comparisons
 from monitor.report.figures import NOTHING
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
@@ -109,7 +109,7 @@ def _model(model: Model, comparisons: Comparisons) -> ModelReport:
         "irregular": census.irregular,
         "failing_checks": [],
         "baseline": baseline_reports(model),
-        "versions": _versions(comparisons, Checks(model, view, timed)),
+        "versions": _versions(comparisons, CheckedVersions(model, view, timed)),
         "version_ranking": comparisons.ranking(),
     }
 
@@ -128,7 +128,7 @@ class _Windows:
         return found
 
 
-def _versions(comparisons: Comparisons, checks: Checks) -> dict[str, VersionReport]:
+def _versions(comparisons: Comparisons, checks: CheckedVersions) -> dict[str, VersionReport]:
     view, timed = comparisons.view, comparisons.timed
     sample = view.total(segments=True)
     total = Summaries(view, sample, is_total=True)

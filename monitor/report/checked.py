@@ -26,7 +26,7 @@ _Shifts = list[tuple[str, Shift]]
 """With the window's name, the longest first."""
 
 
-class Checks:
+class CheckedVersions:
     def __init__(self, model: Model, view: View, timed: bool) -> None:
         self._model, self._view, watch = model, view, model.watch
         self._windows = view.timing.windows if timed else {}

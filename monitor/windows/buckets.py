@@ -109,7 +109,7 @@ class Buckets:
         self.pins.clear()
         self.pins.update({f"{pin.width} {pin.start}": pin for pin in pins})
 
-    def timeline(self, wanted: Callable[[Ints], Bools]) -> Changes:
+    def by_bucket(self, wanted: Callable[[Ints], Bools]) -> Changes:
         """The keys that are wanted, without segments, by bucket at the finest width that is kept there."""
         found = [block.where(wanted(block.keys)) for block in self._waiting]
         for finer, width in pairwise([0, *self._widths]):

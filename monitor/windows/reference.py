@@ -69,7 +69,7 @@ def folds_of(events: Events, settings: ModelSettings) -> list[str | None]:
 
 
 def count_reference(
-    held: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, binning: Binning
+    hold_out: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, binning: Binning
 ) -> Reference:
     """A row's fold takes the place of its version, with code 0 for none."""
     contribution, parts = Contribution(settings, codebook), []
@@ -77,7 +77,7 @@ def count_reference(
     # The codebook has few places, which the file's versions and segment values must not take from live ones.
     own = copy(codebook)
     own.versions, own.segments = Dictionary(Words(), 0), Dictionary(Words(), 0)
-    for events in held.events:
+    for events in hold_out.events:
         assert events.predictions
         records = encode_predictions(events.predictions, settings, own, 0)
         binning.assign(events.predictions, records)
@@ -96,17 +96,17 @@ def count_reference(
     cells = merge(parts).matured()
     overall = cells.overall()
     whole, folds = sample(overall.pooled()), sample(overall.where(overall.versions > 0))
-    irregular = sum((events.irregular for events in held.events), Counter[str]())
+    irregular = sum((events.irregular for events in hold_out.events), Counter[str]())
     # Live traffic says whether a version lacks its threshold.
     del irregular["versions_without_threshold"]
     words = [(own.segments[at + 1].field, own.segments[at + 1].text) for at in range(len(own.segments))]
     return Reference(
-        source=held.path.name,
+        source=hold_out.path.name,
         predictions=int(whole.predictions[0]),
         labelled=int(whole.labelled[0]),
         whole=estimates(metrics, whole),
         folds=estimates(metrics, folds) if len(folds) > 1 else {},
-        rejects=held.rejects,
+        rejects=hold_out.rejects,
         irregular=irregular,
         cells=_without_absent_fields(cells.pooled(), words),
         segments=words,
