@@ -72,7 +72,8 @@ def difference_in_differences(
     units = np.unique(unit.values, return_inverse=True)[1] if unit else np.arange(size)
     periods = _periods(time.values, post.values) if time else post.values.astype(np.int64)
     rows = _Rows(outcome.values, treated.values, post.values, units, periods)
-    for group in np.flatnonzero(rows.sizes == 0)[:1].tolist():
+    if not rows.sizes.all():
+        group = int(rows.sizes.argmin())
         raise UserError(
             f"No usable row has {treated.name} = {group // 2} and {post.name} = {group % 2}. {treated.name} must mark "
             f"the treated group at all times, and {post.name} the time after the change in both groups."

@@ -1,8 +1,8 @@
 """One window's metrics against their usual values. Arrays have the shape (metrics, groups), and a drop is positive."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy.special import rel_entr
@@ -34,12 +34,12 @@ class Comparison:
 
     @property
     def value(self) -> Floats:
-        return self.now.figures[0, :]
+        return self.now.value
 
     @cached_property
     def cases(self) -> Floats:
         """Effective. NaN where there is nothing to compare."""
-        cases = self.now.figures[2] / self.dispersion
+        cases = self.now.cases / self.dispersion
         return np.where((cases >= FEWEST_CASES) & (self.usual_cases > 0), cases, np.nan)
 
     @cached_property
@@ -96,9 +96,7 @@ class Comparison:
     @cached_property
     def _error(self) -> Floats:
         """A window that happens to show little variance gets the baseline's."""
-        variance = np.maximum(
-            self.now.figures[1] * self.dispersion, self.usual_variance * self.usual_cases / self.cases
-        )
+        variance = np.maximum(self.now.variance * self.dispersion, self.usual_variance * self.usual_cases / self.cases)
         error: Floats = np.sqrt(variance + self.usual_variance) + 1e-12 * (np.abs(self.usual) + np.abs(self.value))
         return np.maximum(error, 1e-100)
 
@@ -110,26 +108,36 @@ def compare(
     sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
     binomial = np.array([[metric.binomial] for metric in metrics])
     tests = len(metrics) * np.where(now.segments > 0, len(np.unique(now.segments)), 1)
-    best, *others = [
-        Comparison(
+    limit = np.sqrt(z**2 + 2 * np.log(tests))
+
+    def against(usual: Usual, tolerance: Floats) -> Comparison:
+        value, variance, cases = usual.figures
+        return Comparison(
             window,
             now,
             sign,
             binomial,
-            limit=np.sqrt(z**2 + 2 * np.log(tests)),
-            usual=usual.figures[0],
-            usual_variance=usual.figures[1] * usual.dispersion,
-            usual_cases=ratio(usual.figures[2], usual.dispersion),
+            limit,
+            usual=value,
+            usual_variance=variance * usual.dispersion,
+            usual_cases=ratio(cases, usual.dispersion),
             dispersion=usual.dispersion,
             tolerance=tolerance + SPREADS_TOLERATED * usual.spread,
         )
-        for usual, tolerance in zip(usuals, tolerances, strict=True)
-    ]
-    for other in others:
-        nearer = (other.drop - other.tolerance < best.drop - best.tolerance) | np.isnan(best.cases)
-        names = [field.name for field in fields(Comparison) if field.name.startswith(("usual", "tolerance"))]
-        best = replace(best, **{name: np.where(nearer, getattr(other, name), getattr(best, name)) for name in names})
-    return best
+
+    return reduce(_nearer, (against(usual, tolerance) for usual, tolerance in zip(usuals, tolerances, strict=True)))
+
+
+def _nearer(a: Comparison, b: Comparison) -> Comparison:
+    """For each metric and group, the usual value of the two that it has fallen from the least."""
+    take_b = (b.drop - b.tolerance < a.drop - a.tolerance) | np.isnan(a.cases)
+    return replace(
+        a,
+        usual=np.where(take_b, b.usual, a.usual),
+        usual_variance=np.where(take_b, b.usual_variance, a.usual_variance),
+        usual_cases=np.where(take_b, b.usual_cases, a.usual_cases),
+        tolerance=np.where(take_b, b.tolerance, a.tolerance),
+    )
 
 
 def _divergence(p: Floats, q: Floats) -> Floats:

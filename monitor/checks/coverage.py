@@ -60,7 +60,8 @@ class Coverage:
         )
         self._collapse = 1 if own_doing else COLLAPSE
         by_class = settings.task == "binary" and settings.labels.absent == "unknown"
-        streams = [range(delays.FIRST_VALUE_STREAM), *[range(1), range(1, 2)] * by_class]
+        of_any_class, of_each_class = range(delays.FIRST_VALUE_STREAM), [range(1), range(1, 2)]
+        streams = [of_any_class, *of_each_class] if by_class else [of_any_class]
         self._metrics = [
             Metric("", "higher", "share", "", partial(_received, streams=each), binomial=True) for each in streams
         ]
@@ -96,7 +97,7 @@ class Coverage:
         broke = self._is_firing or (window.start < ended and window.end > began - view.settings.labels.wait)
         shares = np.array([[AFTER_A_BREAK if broke and self._assumes else self._collapse], [SKEW], [SKEW]])
         shares = shares[: len(self._metrics)]
-        tolerances = [shares * usual.figures[0] * (1 + usual.unseen) for usual in usuals]
+        tolerances = [shares * usual.value * (1 + usual.unseen) for usual in usuals]
         found = compare(window, self._metrics, now, usuals, tolerances, view.settings.checks.evidence)
         # A class has lost labels if it fell further than all did, and the labels that are missing can explain that.
         lost = np.nan_to_num(found.drop[0] / np.maximum(found.usual[0], 1e-12))
@@ -119,6 +120,6 @@ def _summary(view: View, found: Comparison, at: int) -> str:
     return (
         f"The share of the predictions of version {view.codebook.versions[version].text} that got {what} fell from "
         f"{100 * found.usual[worst, at]:.3g}% to {100 * found.value[worst, at]:.3g}%, "
-        f"{evidence(view, version, found.now.figures[2, 0, at], window.start, window.end)} "
+        f"{evidence(view, version, found.now.cases[0, at], window.start, window.end)} "
         "Its metric alerts are held. Look at the label feed, and at whether its ids still match."
     )

@@ -71,13 +71,15 @@ class Drift:
         self._baseline = baseline
         self._basis: Basis = "mature" if labels else "provisional"
         self._of_output = "LabelDrift" if labels else "PredictionDrift"
+        self._alert_names = ["LabelDrift"] if labels else ["PredictionDrift", "FeatureDrift"]
         count = partial(_count_labels, task=view.settings.task or "", feature=labels) if labels else count_features
         self._shifts = Shifts(baseline, count, [*view.timing.windows.values()])
         self._pace = Pace(baseline, self._basis, SELDOM if labels else OFTEN, self.measure, _any_near)
         checks = view.settings.checks
         named = () if labels or "FeatureDrift" in checks.disable else view.settings.features
         names = [name for name in named if checks.features is None or name in checks.features]
-        names += [OUTPUT] * (self._of_output not in checks.disable)
+        if self._of_output not in checks.disable:
+            names.append(OUTPUT)
         self._watched = {name: view.codebook.feature_codes[name] for name in names}
 
     def measure(self, view: View, length: int) -> list[Shift]:
@@ -85,8 +87,7 @@ class Drift:
         return self._shifts.measure(view.window(length, self._basis), layout, view.settings.checks)
 
     def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
-        names = (self._of_output, *["FeatureDrift"] * (self._basis == "provisional"))
-        mine = {subject: alert for subject, alert in firing.items() if subject.name in names}
+        mine = {subject: alert for subject, alert in firing.items() if subject.name in self._alert_names}
         by_window, until = self._pace.comparisons(view), view.end(self._basis)
         if not mine and not any(map(_any_near, by_window)):
             return

@@ -40,7 +40,7 @@ LENIENCY_WHEN_UNSEEN = 10
 
 
 def tolerance(metrics: Sequence[Metric], usual: Usual) -> Floats:
-    value = usual.figures[0]
+    value = usual.value
     of_score = np.minimum(np.clip(SHARE_TOLERATED * (1 - value), *TOLERANCES), SHARE_TOLERATED * np.abs(value))
     unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
     found: Floats = np.where(unbounded, LOSS_TOLERATED * np.abs(value), of_score)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from scipy.special import bdtrc
 
 from monitor.checks.alerts import AllClear, Finding, Firing, Subject, Trouble
-from monitor.config.limits import Severity
 from monitor.config.model import ModelSettings
 from monitor.times import DAWN, FOREVER, about, format_duration, iso
 from monitor.windows.pulse import Mishaps, Pulse
@@ -53,10 +52,14 @@ class Pipeline:
 
     def check(self, clock: int, firing: Firing) -> Iterator[Finding]:
         pulse, now = self._pulse, min(clock, self.ends_at)
-        silent = now > self.predictions_due
-        yield from _either(NO_PREDICTIONS, clock, firing, "critical", silent and self._no_predictions(now))
-        stopped = self.outcomes_stopped(clock)
-        yield from _either(NO_OUTCOMES, clock, firing, "warning", stopped and self._no_outcomes(now))
+        if now > self.predictions_due:
+            yield Trouble(NO_PREDICTIONS, clock, "critical", self._no_predictions(now))
+        elif NO_PREDICTIONS in firing:
+            yield AllClear(NO_PREDICTIONS, clock)
+        if self.outcomes_stopped(clock):
+            yield Trouble(NO_OUTCOMES, clock, "warning", self._no_outcomes(now))
+        elif NO_OUTCOMES in firing:
+            yield AllClear(NO_OUTCOMES, clock)
         wait = format_duration(self._settings.labels.wait)
         late = f"outcomes came over {wait} after their prediction, and were left out. Look at the label feed, or raise"
         yield from self._mishaps(LATE, pulse.late, LATE_SHARE, clock, firing, f"{late} `labels.wait`.")
@@ -95,10 +98,3 @@ class Pipeline:
             yield Trouble(subject, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
         elif subject in firing and events and wrong <= events * share / 2:
             yield AllClear(subject, clock)
-
-
-def _either(subject: Subject, clock: int, firing: Firing, severity: Severity, summary: str | bool) -> Iterator[Finding]:
-    if isinstance(summary, str):
-        yield Trouble(subject, clock, severity, summary)
-    elif subject in firing:
-        yield AllClear(subject, clock)

@@ -20,7 +20,8 @@ def outgrown_features(view: View) -> list[Feature]:
     for name in view.settings.features:
         code = view.codebook.feature_codes[name]
         feature, mine = view.codebook.features[code], counted.fields == code
-        outgrown += [feature] * feature.has_outgrown(totals(counted.bins[mine], counted.counts[mine], feature.width))
+        if feature.has_outgrown(totals(counted.bins[mine], counted.counts[mine], feature.width)):
+            outgrown.append(feature)
     return outgrown[: MOST_STORED_FEATURES - len(view.codebook.features)]
 
 

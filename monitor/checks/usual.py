@@ -34,6 +34,18 @@ class Measured:
         return cls(sample.segments << _VERSION_BITS | sample.versions, figures)
 
     @property
+    def value(self) -> Floats:
+        return self.figures[0, :]
+
+    @property
+    def variance(self) -> Floats:
+        return self.figures[1, :]
+
+    @property
+    def cases(self) -> Floats:
+        return self.figures[2, :]
+
+    @property
     def versions(self) -> Ints:
         return self.groups & CODE_MASK
 
@@ -53,6 +65,10 @@ class Usual:
     spread: Floats  # of the true value from one window to the next
     dispersion: Floats
     unseen: bool  # the baseline is still learning, and has not seen such a time yet
+
+    @property
+    def value(self) -> Floats:
+        return self.figures[0, :]
 
 
 @dataclass(frozen=True)

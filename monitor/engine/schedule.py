@@ -40,7 +40,9 @@ class Schedule:
         soonest = max(clock.last_check + 1, clock.time)
         lacking = EVENTS_PER_CHECK - clock.unchecked
         ahead = sorted(arrival for arrivals in coming for arrival in arrivals[: max(lacking, 0)].tolist())
-        enough = DAWN if lacking <= 0 else ahead[lacking - 1] + 1 if len(ahead) >= lacking else FOREVER
+        enough = DAWN  # when enough events for a check will have come
+        if lacking > 0:
+            enough = ahead[lacking - 1] + 1 if len(ahead) >= lacking else FOREVER
         # In a silence the checks grow ever further apart, so that a gap of years costs few.
         silence = clock.last_check - clock.last_event if clock.last_event != DAWN else 0
         anyway = clock.last_check + max(self._patience, silence)

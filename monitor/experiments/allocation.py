@@ -43,13 +43,16 @@ class Allocation:
         seen = int(np.count_nonzero((self.predictions.cumsum(axis=0) > 0).sum(axis=1) < 2))
         return next((start for start, _ in self.shared(strata)), seen)
 
+    def one_stratum(self) -> list[int]:
+        return [0] if len(self.starts) else []
+
     def strata(self) -> list[int]:
         """The first row of each period of steady allocation: binary segmentation, the plainest change first.
 
         It reads no outcome, so it cannot favour an arm.
         """
         if len(self.starts) < 2 or self.predictions.shape[1] < 2:
-            return [0] * len(self.starts[:1])
+            return self.one_stratum()
         running = np.zeros((self.predictions.shape[1], len(self.starts) + 1))
         running[:, 1:] = self.predictions.T.cumsum(axis=1)
         limit = _limit(CHANGE_BY_CHANCE, len(running)) * self._burstiness(running)

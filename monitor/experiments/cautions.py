@@ -83,7 +83,8 @@ def _of_traffic(look: Look, state: ExperimentState, traffic: Mapping[str, ArmTra
         if look.split and look.split.earlier > look.split.units.sum():
             text = f"The sample-ratio check has only the {look.split.units.sum():,.0f} units that were new"
             yield "few_new_units", f"{text} once a challenger ran. With `start` set, it would have them all."
-    mature, compared = (sum(dict(arm)[key] for arm in traffic.values()) for key in ("mature", "compared"))  # type: ignore[misc]
+    mature = sum(arm["mature"] for arm in traffic.values())
+    compared = sum(arm["compared"] for arm in traffic.values())
     if sum(arm["mature"] > 0 for arm in traffic.values()) > 1 and mature - compared > MOST_LEFT_OUT * mature:
         whose = "ids that not every version scored" if look.design.settings.paired else "times when one arm ran alone"
         yield "left_out", f"{mature - compared:,} of {mature:,} mature predictions are left out: they are of {whose}."
@@ -97,7 +98,7 @@ def _heavy_tails(look: Look, model: ModelSettings) -> Cautions:
             share, bound = max(tails)
             text = f"{name} has heavy tails: the largest {TAIL:.0%} of cases make {share:.0%} of its variance."
             remedy = f" A new test with `cap: {{{name}: {float(f'{bound:.2g}'):g}}}` would decide sooner."
-            yield "heavy_tails", text + remedy * (name in cappable(model))
+            yield "heavy_tails", text + remedy if name in cappable(model) else text
 
 
 def _tail(side: Side) -> tuple[float, float] | None:

@@ -25,7 +25,7 @@ from monitor.windows.view import View
 
 
 class Experiment:
-    """It follows the join."""
+    """A `Follower` of the join."""
 
     def __init__(self, settings: ExperimentSettings, state: ExperimentState, host: Host) -> None:
         model = host.settings
@@ -119,12 +119,13 @@ class Experiment:
     def _take_look(self) -> Look:
         end, horizon = self._end, self.state.horizon
         allocation = self._allocation()
-        strata = [0][: len(allocation.starts)] if self.settings.paired else allocation.strata()
+        strata = allocation.one_stratum() if self.settings.paired else allocation.strata()
         starts = allocation.starts[strata].tolist()
         until = DAWN if horizon is None else min(self._ledger.edge(horizon), end)
         self._ledger.buckets.pin_edges([*starts, until, end])
         edges = [start for start in starts if start < until]
-        edges += [until] * bool(edges)
+        if edges:
+            edges.append(until)
         return Look(
             self._design, self.state, allocation, strata, edges, self._ledger.pieces("strata", edges, groups=True)
         )

@@ -110,9 +110,8 @@ def agreement(look: Look, ledger: Ledger) -> dict[str, Rate]:
         cells -= ledger.buckets.read(ledger.edge(end, up=True), FOREVER, pinned=True)
     found: dict[str, Rate] = {}
     for arm, name in enumerate(look.arms[1:], 1):
-        n, hits, squares = cells.sums[:3, (cells.stats == AGREEMENT) & (cells.versions == code(arm))].sum(axis=1)[
-            :, None
-        ]
+        mine = (cells.stats == AGREEMENT) & (cells.versions == code(arm))
+        n, hits, squares = cells.sums[:3, mine].sum(axis=1, keepdims=True)
         found[name] = _rate(ratio(hits, n), ratio(squares - ratio(hits**2, n), n * (n - 1)), n[0])
         if hits == squares:
             share = proportion(hits, n)

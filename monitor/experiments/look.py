@@ -72,7 +72,8 @@ class Split:
 
 
 class Look:
-    """`strata` has rows of the allocation, and `edges` the mature ones' times and then the horizon.
+    """`strata` has the allocation's first row of each stratum. `edges` has the start of each mature stratum and then
+    the horizon, and `cells` what lies between them.
 
     It changes nothing in `state`.
     """

@@ -36,9 +36,7 @@ class Announcement:
 
 @dataclass
 class ExperimentState:
-    serial: (
-        int  # never used again by the model, so that an earlier definition's predictions are not mistaken for its own
-    )
+    serial: int  # never used again, so that an earlier definition's predictions are not mistaken for its own
     slot: int  # its column in a prediction's `arms`
     definition: str
     opened: int  # the model's last event before it

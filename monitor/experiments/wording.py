@@ -37,9 +37,8 @@ def summary(look: Look, state: ExperimentState, learning: list[int]) -> str:
     if look.edges and look.is_too_soon:
         left = about(look.design.settings.min_duration - look.span)
         return f"No verdict before `min_duration`: the arms need {left} more of mature time side by side."
-    return (
-        _undecided(look) + " It has ended, so the classical tests are valid if that end was planned." * look.has_ended
-    )
+    ended = " It has ended, so the classical tests are valid if that end was planned." if look.has_ended else ""
+    return _undecided(look) + ended
 
 
 def _silent(arms: list[str], sending: Bools, outside: int) -> str:

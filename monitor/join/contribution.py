@@ -40,10 +40,8 @@ class Contribution:
         for code in np.unique(predictions.records["epoch"]).tolist():
             epoch = self._codebook.epochs[code]
             chosen = predictions.where(predictions.records["epoch"] == code)
-            standing, where = (
-                Standing(chosen, facts, epoch.wait, self._settings),
-                self._tally(chosen.records, rows, sign),
-            )
+            standing = Standing(chosen, facts, epoch.wait, self._settings)
+            where = self._tally(chosen.records, rows, sign)
             if self._task == "ranking":
                 self._of_judgements(standing, where, epoch)
             elif self._task:
@@ -78,7 +76,9 @@ class Contribution:
         judged, served = standing.labels(), standing.predictions["output"]
         owner, item, grade = standing.grades()
         owner = (np.cumsum(judged.to) - 1)[owner]
-        groups = [(judged.to, 0, slice(None))] + [(~judged.to, ASSUMED, slice(0))] * self._negative_if_absent
+        groups = [(judged.to, 0, slice(None))]
+        if self._negative_if_absent:
+            groups.append((~judged.to, ASSUMED, slice(0)))  # the other lists, with no judgement
         for lists, flag, used in groups:
             theirs = where.of(lists, flag)
             theirs.add(Stat.LABELLED, 0)

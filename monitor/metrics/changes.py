@@ -122,12 +122,14 @@ class Tally:
         if not bins.any():
             return
         bucket = np.searchsorted(np.unique(self.starts), self.starts)
-        groups, one, group = np.unique((bucket << 16 | self.versions) << 8 | cell, True, True)
+        packed = (bucket << 16 | self.versions) << 8 | cell
+        groups, one, group = np.unique(packed, return_index=True, return_inverse=True)
         widths = bins.max(axis=0).astype(np.int64) + 1
         offsets, width = np.cumsum(widths) - widths, int(widths.sum())
         place = (group[:, None] * width + offsets + bins).ravel()
-        used = np.arange(len(groups) * width) if len(groups) * width <= 4 * len(place) else None
-        if used is None:
+        if len(groups) * width <= 4 * len(place):
+            used = np.arange(len(groups) * width)
+        else:
             used, place = np.unique(place, return_inverse=True)
         sums = np.zeros((4, len(used)))
         for row, value in enumerate([None, *values]):

@@ -64,9 +64,7 @@ def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
     elif baseline:
         period = baseline.period
         found["state"] = "complete" if baseline.is_complete else "growing" if baseline.is_usable else "learning"
-        found["progress"], found["predictions"] = (
-            (baseline.until - period.start) / period.length,
-            int(baseline.count(Stat.PREDICTIONS)),
-        )
+        found["progress"] = (baseline.until - period.start) / period.length
+        found["predictions"] = int(baseline.count(Stat.PREDICTIONS))
         found["start"], found["end"] = iso(period.start), iso(period.end)
     return found

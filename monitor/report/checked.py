@@ -16,8 +16,16 @@ from monitor.windows.view import View
 
 _NOT_YET: Drifted = {
     "drifted": False,
-    **dict.fromkeys(("distance", "limit", "psi", "jensen_shannon", "ks", "wasserstein")),  # type: ignore[typeddict-item]
-    **dict.fromkeys(("missing_rate", "baseline_missing_rate", "unseen_rate", "window")),
+    "distance": None,
+    "limit": None,
+    "psi": None,
+    "jensen_shannon": None,
+    "ks": None,
+    "wasserstein": None,
+    "missing_rate": None,
+    "baseline_missing_rate": None,
+    "unseen_rate": None,
+    "window": None,
     "n": 0,
     "bins": [],
 }
@@ -84,9 +92,10 @@ class CheckedVersions:
     def _find_estimated(self) -> dict[int, dict[str, Estimated]]:
         found: dict[int, dict[str, Estimated]] = {}
         view, calibration = self._view, self._model.watch.calibration()
+        if calibration is None:
+            return found
         metrics = [metric for metric in view.metrics.values() if can_estimate(metric, view.settings.task)]
-        for name, length in self._windows.items() if calibration else ():
-            assert calibration
+        for name, length in self._windows.items():
             window = view.window(length, "provisional")
             sample = view.sample(calibration.expected(window.sample.cells))
             columns = {metric.name: figures(metric.estimate(sample)) for metric in metrics}
