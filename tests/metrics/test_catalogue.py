@@ -17,6 +17,10 @@ def test_every_task_is_covered():
     assert {task.name for task in TASKS} >= CATALOGUE.keys()
 
 
+def test_what_an_experiment_can_test_has_a_good_direction():
+    assert [m.name for metrics in CATALOGUE.values() for m in metrics if m.measure and m.better is None] == []
+
+
 @each_task
 @settings(max_examples=60)
 @given(data=st.data())
