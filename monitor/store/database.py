@@ -128,6 +128,8 @@ def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connecti
     if sqlite.has_state(folder):
         with sqlite.reading(folder) as connection:
             verify(connection, folder)
+    else:
+        sqlite.create(folder)
     return opened.enter_context(sqlite.writing(folder, durable))
 
 

@@ -14,6 +14,18 @@ FILE_NAME = "monitor.sqlite"
 Error = sqlite3.Error
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _PRIMARY_CODE = 0xFF
+_HEADER_BYTES = 100
+
+
+def create(folder: Path) -> None:
+    """The file gets its name only once it has a header, so that an empty one is damage and never a first start."""
+    unfinished = folder / f"{FILE_NAME}-new"
+    # SQLite would apply the log of a file that was deleted to the new one.
+    for leftover in ("new", "new-journal", "journal", "wal", "shm"):
+        (folder / f"{FILE_NAME}-{leftover}").unlink(missing_ok=True)
+    with closing(sqlite3.connect(unfinished)) as connection:
+        connection.execute("PRAGMA journal_mode = WAL")
+    unfinished.rename(folder / FILE_NAME)
 
 
 @contextmanager
@@ -30,8 +42,7 @@ def reading(folder: Path) -> Iterator[sql.Connection]:
 
 
 def has_state(folder: Path) -> bool:
-    """A rollback journal is left only by a kill while the file was being made."""
-    return (folder / FILE_NAME).exists() and not (folder / f"{FILE_NAME}-journal").exists()
+    return (folder / FILE_NAME).exists()
 
 
 def bytes_used(folder: Path) -> int:
@@ -77,6 +88,9 @@ def _begin(dbapi_connection: sql.PoolProxiedConnection) -> None:
 
 
 def _open_to_read(folder: Path) -> sqlite3.Connection:
+    # SQLite would take an emptied file for a new database, and delete its write-ahead log.
+    if (folder / FILE_NAME).stat().st_size < _HEADER_BYTES:
+        raise Damaged(f"{FILE_NAME} is empty or cut short")
     return sqlite3.connect(f"{(folder / FILE_NAME).absolute().as_uri()}?mode=ro", isolation_level=None, uri=True)
 
 

@@ -1,15 +1,19 @@
 """A database whose bytes have changed."""
 
+import resource
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
 
 from monitor.errors import UserError
 from monitor.store import logs, schema
+from monitor.store.backup import back_up
 from monitor.store.database import Database
+from monitor.store.documents import stored_models
 from monitor.store.seals import Sealed
 from monitor.store.sqlite import FILE_NAME
 from monitor.times import MINUTE
@@ -84,14 +88,41 @@ def assert_refused_untouched(folder, words=REMEDY):
         lambda data: bytes(16) + data[16:],
         lambda data: data[: 5 * PAGE] + bytes(PAGE) + data[6 * PAGE :],
         lambda data: data[:-PAGE],
+        lambda data: data[:1],
+        lambda data: b"",
         lambda data: data.replace(b"\x01\x23\x45\x67", b"\x01\x23\x45\x68", 1),
         lambda data: data.replace(b'"accepted":2400', b'"accepted":2500'),
     ],
-    ids=["header", "page", "cut short", "offset", "count"],
+    ids=["header", "page", "cut short", "one byte", "emptied", "offset", "count"],
 )
 def test_a_damaged_file_is_refused_with_the_remedy(state, change):
     (state / FILE_NAME).write_bytes(change((state / FILE_NAME).read_bytes()))
     assert_refused_untouched(state)
+
+
+def test_an_emptied_file_is_not_backed_up(state, tmp_path):
+    (state / FILE_NAME).write_bytes(b"")
+    with pytest.raises(UserError, match=REMEDY):
+        back_up(state, tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
+
+
+def test_a_first_start_that_finds_no_room_leaves_no_file_that_looks_damaged(tmp_path):
+    (config := tmp_path / "monitor.yml").write_text("{listen: '127.0.0.1:0', models: [m]}")
+    done = command("run", config, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (0, 0)))
+    assert (done.returncode, "Cannot open the state in" in done.stderr) == (2, True), done.stderr
+    with Database(tmp_path / "state") as database:
+        assert stored_models(database) == []
+
+
+def test_a_log_whose_file_was_deleted_is_not_applied_to_a_new_one(state, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    with Database(state) as database:
+        logs.write_offsets(database, {("topic", 0): 1})
+        database.commit()
+        shutil.copy(state / f"{FILE_NAME}-wal", other)
+    with Database(other) as database:
+        assert logs.read_offsets(database) == {}
 
 
 @pytest.mark.parametrize("column", SEALED, ids=str)
