@@ -10,7 +10,7 @@ from monitor.cluster.worker import Worker
 from monitor.config.settings import Settings
 from monitor.daemon.service import Service
 from monitor.daemon.session import Feed
-from monitor.daemon.writer import Unavailable
+from monitor.daemon.tasks import Unavailable
 from monitor.errors import UserError
 from monitor.web.access import warn_if_open
 from monitor.web.server import serving

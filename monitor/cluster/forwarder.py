@@ -1,7 +1,5 @@
 """Decoding a worker's input, and passing it on to the shards in one Kafka transaction with its offsets."""
 
-import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -22,7 +20,7 @@ from monitor.cluster.role import RETRY_SECONDS, Role
 from monitor.cluster.terms import Terms
 from monitor.cluster.transactions import Transactions
 from monitor.daemon.session import Post, latest_ts
-from monitor.daemon.writer import Unavailable, take_tasks
+from monitor.daemon.tasks import Tasks, Unavailable, refuse
 from monitor.engine.engine import Counts
 from monitor.events.batch import Batch, Records, Reject
 from monitor.events.decoder import Decoder
@@ -54,26 +52,22 @@ class Forwarder(Role):
         super().__init__(terms)
         self.kafka = Contact()
         self.forwarded = 0
-        self._accepting = threading.Lock()
         self._decoder = Decoder(terms.settings.models)
-        self._tasks: queue.SimpleQueue[tuple[Callable[[Post], Any], Future[Any]]] = queue.SimpleQueue()
-        self._waiting: list[tuple[Future[Any], Any]] = []
+        self._requests: Tasks[Callable[[Post], Any]] = Tasks(self._awake.set)
+        self._waiting: dict[Future[Any], Any] = {}  # with their answers, until Kafka has their events
         self._batch = Batch()
         self._inputs: Inputs | None = None
         self._identity = f"{terms.kafka.group}-{uuid4().hex}"
 
     def accept(self, task: Callable[[Post], T]) -> Future[T]:
         """The future has its result once Kafka has the events."""
-        future: Future[T] = Future()
-        with self._accepting:
-            if self.problem or self._stopping.is_set():
-                raise Unavailable(self.problem or _STOPPING)
-            self._tasks.put((task, future))
-        self._awake.set()
-        return future
+        if problem := self.problem or (self._stopping.is_set() and _STOPPING):
+            raise Unavailable(problem)
+        return self._requests.add(task)
 
     def _run(self) -> None:
         super()._run()
+        self._requests.close(_STOPPING)
         self._refuse_requests(_STOPPING)
 
     def _work(self) -> None:
@@ -127,9 +121,11 @@ class Forwarder(Role):
         while not (self._waiting or now() >= due or self._batch.count >= SEND_AT_EVENTS or self._stopping.is_set()):
             self._awake.wait(TICK_SECONDS)
             self._awake.clear()
-            for task, future in take_tasks(self._tasks):
-                self._waiting.append((future, None))
-                self._waiting[-1] = future, task(self._post)
+            requests = self._requests.take()
+            # All of them wait before any is read, so that an error in one is answered to all.
+            self._waiting = dict.fromkeys(requests)
+            for future, task in requests.items():
+                self._waiting[future] = task(self._post)
             found, more, newer = inputs.take() if inputs else ([], Remarks(), None)
             for records in found:
                 self._batch.extend(self._decoder.decode(records, latest_ts()))
@@ -150,12 +146,9 @@ class Forwarder(Role):
         self.kafka = Contact(reader.failure, reader.lag) if reader else Contact()
         self.problem = self.kafka.problem
         while self._waiting:
-            future, result = self._waiting.pop()
+            future, result = self._waiting.popitem()
             future.set_result(result)
 
     def _refuse_requests(self, why: str) -> None:
-        with self._accepting:
-            queued = take_tasks(self._tasks)
-        for future in [future for future, _ in self._waiting] + [future for _, future in queued]:
-            future.set_exception(Unavailable(why))
-        self._waiting = []
+        refuse([*self._waiting, *self._requests.take()], why)
+        self._waiting = {}

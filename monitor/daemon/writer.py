@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from monitor.daemon.clock import ClockWatch
 from monitor.daemon.health import Health
 from monitor.daemon.session import Feed, Session
 from monitor.daemon.snapshot import Snapshots
+from monitor.daemon.tasks import Tasks, refuse
 from monitor.errors import UserError
 from monitor.events.batch import References
 from monitor.grafana.courier import GRAFANA, GrafanaCourier
@@ -28,22 +28,13 @@ T = TypeVar("T")
 RETRY_SECONDS = 2
 LONGEST_SLEEP_SECONDS = 1
 """The ticks follow the system's clock, and stop when it jumps back."""
+_STOPPING = "The daemon is stopping, or is no longer its cluster's evaluator. Try again"
 COURIERS: dict[str, type[Courier]] = {
     "webhook": NoticeCourier,
     "apprise": NoticeCourier,
     "alertmanager": AlertmanagerCourier,
     "grafana": GrafanaCourier,
 }
-
-
-class Unavailable(Exception):
-    """A task may or may not have been stored. Events can be sent again, since repeats are recognised."""
-
-
-def take_tasks(waiting: queue.SimpleQueue[tuple[T, Future[Any]]]) -> list[tuple[T, Future[Any]]]:
-    """A future whose caller has gone away is cancelled and can take no result, so its task is left out."""
-    tasks = [waiting.get() for _ in range(waiting.qsize())]
-    return [(task, future) for task, future in tasks if future.set_running_or_notify_cancel()]
 
 
 class Writer:
@@ -64,9 +55,9 @@ class Writer:
         self.couriers: dict[str, Courier] = {}
         self._database = database
         self._feed = feed
-        self._tasks: queue.SimpleQueue[tuple[Callable[[Session], Any], Future[Any]]] = queue.SimpleQueue()
-        self._reloads: queue.SimpleQueue[tuple[Settings, References, Future[None]]] = queue.SimpleQueue()
         self._awake = threading.Event()
+        self._tasks: Tasks[Callable[[Session], Any]] = Tasks(self.wake)
+        self._reloads: Tasks[tuple[Settings, References]] = Tasks(self.wake)
         self._stopping = threading.Event()
         self._firing: set[str] = set()
         self._newest_letter = 0
@@ -89,17 +80,11 @@ class Writer:
 
     def submit(self, task: Callable[[Session], T]) -> Future[T]:
         """A task may raise UserError, before it has changed anything."""
-        future: Future[T] = Future()
-        self._tasks.put((task, future))
-        self.wake()
-        return future
+        return self._tasks.add(task)
 
     def reload(self, settings: Settings, references: References) -> Future[None]:
         """If the state cannot be continued under the new settings, the old ones stay."""
-        future: Future[None] = Future()
-        self._reloads.put((settings, references, future))
-        self.wake()
-        return future
+        return self._reloads.add((settings, references))
 
     def stop(self) -> None:
         """Returns after a last commit."""
@@ -115,21 +100,21 @@ class Writer:
             self._awake.clear()
             self.health.writer_cpu = thread_time()
             last = self._stopping.is_set()
-            tasks = take_tasks(self._tasks)
-            reloads = [self._reloads.get() for _ in range(self._reloads.qsize())]
+            tasks, reloads = self._tasks.take(), self._reloads.take()
             try:
                 if self.problem:
                     self._reopen(self.session.settings, self.session.references)
                 self._step(tasks, commit=last)
-                for settings, references, future in reloads:
+                for future, (settings, references) in reloads.items():
                     self._reload(settings, references, future)
             except Exception as error:
-                futures = [future for _, future in tasks] + [future for _, _, future in reloads]
-                self._fail(error, [future for future in futures if not future.done()])
+                self._fail(error, [*tasks, *reloads])
+        self._tasks.close(_STOPPING)
+        self._reloads.close(_STOPPING)
 
-    def _step(self, tasks: list[tuple[Callable[[Session], Any], Future[Any]]], commit: bool) -> None:
+    def _step(self, tasks: dict[Future[Any], Callable[[Session], Any]], commit: bool) -> None:
         session, results = self.session, []
-        for task, future in tasks:
+        for future, task in tasks.items():
             try:
                 results.append((future, task(session)))
             except UserError as error:
@@ -218,8 +203,7 @@ class Writer:
             log.error("%s. Going back to the last commit", problem, exc_info=not expected)
         self.problem = problem
         self.health.failed_commits += 1
-        for future in waiting:
-            future.set_exception(Unavailable(problem))
+        refuse(waiting, problem)
         # Each attempt drops a session and a Kafka client. Both are cycles, of too few objects to prompt a collection.
         gc.collect()
         self._stopping.wait(RETRY_SECONDS)

@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from monitor.cluster.worker import Worker
 from monitor.config.secrets import SEEN
 from monitor.daemon.service import Service
-from monitor.daemon.writer import Unavailable
+from monitor.daemon.tasks import Unavailable
 from monitor.errors import UserError
 from monitor.sources.headers import Headers
 from monitor.times import iso

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monitor.cluster.worker import Worker
 from monitor.daemon.service import Service
-from monitor.daemon.writer import Unavailable
+from monitor.daemon.tasks import Unavailable
 from monitor.web.reading import LARGEST_SMALL_BODY, chunks
 
 RELAYED = "x-model-monitor-relayed"

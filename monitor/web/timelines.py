@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from monitor.daemon.service import Service
 from monitor.daemon.session import Session
-from monitor.daemon.writer import Unavailable
+from monitor.daemon.tasks import Unavailable
 from monitor.engine.model import Model
 from monitor.errors import UserError
 from monitor.report.timeline import Reading, Timeline
