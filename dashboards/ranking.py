@@ -22,10 +22,10 @@ def ranking() -> Dashboard:
     )
     values = variables.any_of(variables.names("value", "Business value", series("value", MODEL), "name"))
     selectors = [models, variables.any_of(variables.versions()), variables.windows(), variables.basis()]
-    precision, recall, ndcg, mean_precision, mrr = map(_by_k, CATALOGUE["ranking"])
+    precision, recall, ndcg, mean_precision, mrr, hit_rate = map(_by_k, CATALOGUE["ranking"])
     rows = {
         "Is anything wrong?": status.of_one_model(),
-        "Metrics by k": [[_table()], [ndcg, recall], [precision, mean_precision, mrr]],
+        "Metrics by k": [[_table()], [ndcg, recall, hit_rate], [precision, mean_precision, mrr]],
         "Business values": [[_values()], [_value().repeat("value").repeat_direction("h").max_per_row(3)]],
         "Segments": [[quality.worst_segments(quality.metric_of("ranking", "ndcg_at_k"))]],
     }

@@ -170,6 +170,8 @@ CATALOGUE: dict[Task, list[Metric]] = {
         _of_lists("ndcg_at_k", ranking.NDCG, "Discounted gain of the first k places, over that of the best order"),
         _of_lists("map_at_k", ranking.MAP, "Mean precision at each relevant item, counting 0 past place k"),
         _of_lists("mrr_at_k", ranking.MRR, "One over the place of the first relevant item, or 0 past place k"),
+        _of_lists("hit_rate_at_k", ranking.HIT_RATE,
+                  "Share of lists with a relevant item in the first k places; of clicks, the click-through rate"),
     ],
 }
 # fmt: on

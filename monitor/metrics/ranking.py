@@ -11,7 +11,7 @@ from monitor.metrics.changes import Tally
 from monitor.metrics.estimate import Estimate, bounded, mean_of
 from monitor.metrics.rows import Rows
 
-PRECISION, RECALL, NDCG, MAP, MRR = range(5)
+PRECISION, RECALL, NDCG, MAP, MRR, HIT_RATE = range(6)
 RELEVANT_GRADE = 1
 
 
@@ -52,6 +52,7 @@ def by_list(
             NDCG: ratio((gains[:, :k] / np.log2(rank + 1)).sum(axis=1), ideal),
             MAP: ratio((hit * hit.cumsum(axis=1) / rank).sum(axis=1), relevant),
             MRR: (hit / rank).max(axis=1),
+            HIT_RATE: hit.any(axis=1).astype(float),
         }
         found |= {(k, metric): np.nan_to_num(value) for metric, value in values.items()}
     return found

@@ -154,7 +154,7 @@ def test_ranking_metrics_by_k_and_business_values(view, moment, basis):
     viewer = view("ranking", model="picks", window=WINDOW, basis=basis)
     versions = moment.report["models"]["picks"]["versions"]
     metrics = {name: versions[name][KEYS[basis]][WINDOW]["metrics"] for name in ("v1", "v2")}
-    stems = ("precision", "recall", "ndcg", "map", "mrr")
+    stems = ("precision", "recall", "ndcg", "map", "mrr", "hit_rate")
     assert viewer.panel("Each metric by k").rows() == [
         (k, name, *(found[f"{stem}_at_{k}"]["value"] for stem in stems))
         for k in (3, 5)

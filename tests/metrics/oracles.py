@@ -95,7 +95,7 @@ def ranking(lists, judgements, cutoffs):
     qrels = {str(at): {"unjudged": 0} | grades for at, grades in enumerate(judgements)}
     for k in cutoffs:
         names = {"precision": f"P_{k}", "recall": f"recall_{k}", "ndcg": f"ndcg_cut_{k}", "map": f"map_cut_{k}"}
-        names["mrr"] = "recip_rank"
+        names |= {"mrr": "recip_rank", "hit_rate": f"success_{k}"}
         run = {str(at): {item: -place for place, item in enumerate(items[:k])} for at, items in enumerate(lists)}
         queries = pytrec_eval.RelevanceEvaluator(qrels, set(names.values())).evaluate(run)
         for ours, theirs in names.items():
