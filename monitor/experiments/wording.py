@@ -74,7 +74,15 @@ def _decision(look: Look, verdict: Verdict, winner: str | None) -> str:
         if at and any(each[at].standing == "collecting" for each in guarded)
     ]
     caveat = [f"There is too little data to check {', '.join(unchecked)}."] * bool(unchecked)
-    return " ".join([lead, *(_difference(look, str(arm), 0) for arm in shown), *caveat])
+    doubts = [] if winner == settings.control else [text for arm in shown for text in _in_doubt(look, str(arm))]
+    return " ".join([lead, *(_difference(look, str(arm), 0) for arm in shown), *doubts[:3], *caveat])
+
+
+def _in_doubt(look: Look, arm: str) -> Iterator[str]:
+    """A guardrail that does not block may still be worse."""
+    for at, judged in enumerate(look.judged[arm]):
+        if at and judged.standing == "undecided" and judged.gain < 0:
+            yield f"A guardrail is behind, which may be chance: {_difference(look, arm, at)}"
 
 
 def _undecided(look: Look) -> str:
@@ -105,7 +113,9 @@ def _difference(look: Look, arm: str, metric: int) -> str:
     c = judged.test.contrast
     d, margin = c.difference[0], judged.test.precision.margin(look.alpha_each)[0]
     interval = f", from {d - margin:+.3g} to {d + margin:+.3g}" if margin > 0 else ""
+    relative = f"{d / abs(c.control[0]):+.1%}, or " if c.control[0] else ""
+    cases = " and ".join(f"{side.rows.n[0]:,.0f}" for side in reversed(c.sides))
     return (
-        f"{settings.metrics[metric]} is {c.value[0]:.4g} for {arm} and {c.control[0]:.4g} for {settings.control} "
-        f"({d:+.3g}{interval}; p = {judged.p:.2g})."
+        f"{settings.metrics[metric]} is {c.value[0]:.4g} for {arm} and {c.control[0]:.4g} for {settings.control}, "
+        f"on {cases} cases ({relative}{d:+.3g}{interval}; p = {judged.p:.2g})."
     )

@@ -295,3 +295,15 @@ def test_returning_users_from_before_the_challenger_are_said_to_blind_the_ratio_
 def test_equivalence_names_a_guardrail_that_could_not_be_checked(start, random):
     result = start(min_effect=0.2, metrics=["sale", "kept"]).hour(conversions(random, 2000, {"a": 0.3, "b": 0.3}))
     assert (result["verdict"], "too little data to check kept" in result["summary"]) == ("equivalent", True)
+
+
+@pytest.mark.parametrize(("kept_by_b", "is_named"), [(1560, True), (1640, False)])
+def test_a_winners_summary_names_a_guardrail_that_is_behind(start, random, kept_by_b, is_named):
+    served = conversions(random, 5000, {"a": 0.3, "b": 0.5})
+    for arm, size, kept in [("a", 2000, 1600), ("b", 2000, kept_by_b)]:
+        for at, row in enumerate([row for row in served if row["version"] == arm][:size]):
+            row["kept"] = int(at < kept)
+    result = start(metrics=["sale", "kept"]).hour(served)
+    assert verdict(result) == ("winner", "b")
+    behind = "which may be chance: kept is 0.78 for b and 0.8 for a, on 2,000 and 2,000 cases (-2.5%, or -0.02, from"
+    assert (behind in result["summary"], "kept" in result["summary"]) == (is_named, is_named)
