@@ -27,7 +27,8 @@ def plan(
     per_day: Annotated[Number, typer.Option(help="Cases a day, in all arms together.")] = None,
     alpha: Annotated[float, typer.Option(min=1e-9, max=0.5)] = 0.05,
     power: Annotated[float, typer.Option(min=0.5, max=0.9999)] = POWER,
-    min_effect: Annotated[bool, typer.Option("--min-effect", help="The effect will be set as `min_effect`.")] = False,
+    design_effect: Annotated[float, typer.Option(min=1, max=1e9, help="Where units repeat: an earlier test's.")] = 1,
+    tuned: Annotated[bool, typer.Option("--as-min-effect", help="The effect will be set as `min_effect`.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Work out the cases and days that an experiment needs to detect an effect."""
@@ -43,7 +44,8 @@ def plan(
         variance = _positive("--sd", sd) ** 2
         outcome = planning.Outcome(variance, variance)
     comparisons = metrics * (len(shares) - 1)
-    cases = asdict(planning.sizes(outcome, size, shares, alpha / comparisons, power, min_effect))
+    sizes = planning.sizes(outcome, size, shares, alpha / comparisons, power, tuned)
+    cases = {kind: math.ceil(count * design_effect) for kind, count in asdict(sizes).items()}
     daily = None if per_day is None else _positive("--per-day", per_day)
     days = {kind: count / daily for kind, count in cases.items()} if daily else None
     weeks = math.ceil(days["sequential"] / 7) if days else None

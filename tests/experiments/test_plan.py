@@ -35,6 +35,8 @@ def test_the_command_on_a_mean_with_three_arms_and_two_metrics():
     assert found["cases"]["fixed"] == pytest.approx(2 * control, abs=2)
     assert found["days"]["sequential"] == found["cases"]["sequential"] / 3000
     assert f"Allow {np.ceil(found['days']['sequential'] / 7):.0f} weeks" in command(*call).stdout
+    repeating = json.loads(command(*call, "--design-effect", 3, "--json").stdout)
+    assert repeating["cases"] == {kind: 3 * count for kind, count in found["cases"].items()}
 
 
 def test_the_sequential_size_gives_the_power_asked_for(random):
