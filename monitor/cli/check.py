@@ -47,6 +47,7 @@ def check(
         _show_fields(diagnosis, settings)
         say("", *diagnosis.counts())
         _show_mistakes(diagnosis, settings)
+        _require_events(diagnosis)
     elif file or outcomes:
         _try_files(settings, [file] if file else [], outcomes or [])
 
@@ -63,6 +64,13 @@ def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]
         say("", *_tried(report))
     finally:
         _show_mistakes(diagnosis, settings, report)
+    _require_events(diagnosis)
+
+
+def _require_events(diagnosis: Diagnosis) -> None:
+    for (name, kind), side in diagnosis.sides.items():
+        if side.is_all_rejected:
+            raise UserError(f"{name}: every sample {kind} was rejected, as with {side.rejects[0].detail}")
 
 
 def _show_fields(diagnosis: Diagnosis, settings: Settings) -> None:

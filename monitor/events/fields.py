@@ -11,10 +11,10 @@ import numpy as np
 
 from monitor.arrays import Floats
 from monitor.config.model import EVENT_FIELDS, ModelSettings
-from monitor.config.paths import steps
+from monitor.config.paths import EACH, steps
 from monitor.events.batch import Document, Kind
 from monitor.events.envelopes import DEFAULTS, HEADERS, KEY, is_filler
-from monitor.events.parse import LONGEST_ID, identifier, number
+from monitor.events.parse import LONGEST_ID, identifier, number, structure
 from monitor.metrics.bins import LARGEST
 
 T = TypeVar("T")
@@ -67,7 +67,8 @@ class Columns:
         """A key spelt like the whole path, as in a CSV header, comes before the path's steps."""
         route = steps(path)
         if len(route) > 1 and route[0] in self._keys:
-            return [d[path] if path in d else _follow(d, route, absent) for d in self.documents]
+            follow = _follow_each if EACH in route else _follow
+            return [d[path] if path in d else follow(d, route, absent) for d in self.documents]
         if path not in self._keys:
             return [absent] * len(self)
         return _in_all(self.documents, path) or [d.get(path, absent) for d in self.documents]
@@ -181,3 +182,14 @@ def _follow(node: Any, route: tuple[str | int, ...], absent: object) -> Any:
         except LookupError:
             return absent
     return node
+
+
+def _follow_each(node: Any, route: tuple[str | int, ...], absent: object) -> Any:
+    """An entry that lacks the rest of the path gives None, so that those after it keep their places."""
+    if EACH not in route:
+        return _follow(node, route, absent)
+    at = route.index(EACH)
+    entries = _follow(node, route[:at], None)
+    with suppress(ValueError):
+        entries = structure(entries)
+    return [_follow_each(entry, route[at + 1 :], None) for entry in entries] if isinstance(entries, list) else absent

@@ -110,6 +110,8 @@ def _multiclass(columns: Columns, classes: tuple[str, ...], read_class: ClassRea
 
 
 def read_item(value: Any) -> int:
+    if isinstance(value, dict):
+        raise ValueError(f"an item is an object, {parse.shown(value)}; add [*] and its id's key to the field's path")
     item = parse.identifier(value)
     if item is None:
         raise ValueError("an item has no id")

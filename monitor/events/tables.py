@@ -17,7 +17,7 @@ from monitor.events.outcomes import Facts, read_facts
 from monitor.events.predictions import read_outputs
 from monitor.times import iso
 
-_ID_SEPARATOR = "\x1f"
+ID_SEPARATOR = "\x1f"
 
 
 class ModelDecoder:
@@ -42,7 +42,7 @@ class ModelDecoder:
         for row in nameless:
             if not needless[row]:
                 columns.refuse(row, "missing_id", f"the {kind} has no {columns.place('id')}")
-            ids[row] = f"{_ID_SEPARATOR}{places[row]}"
+            ids[row] = f"{ID_SEPARATOR}{places[row]}"
         keys = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
         shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
 
@@ -83,7 +83,7 @@ def read_ids(columns: Columns) -> list[str | None]:
         if columns.layout.source.format == "plain":
             return own
         return columns.parsed(columns.or_default("id", own), parse.identifier, "bad_id", "the envelope's id")
-    return [None if None in row else _ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
+    return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
 def _names(columns: Columns, field: str) -> pa.Array:

@@ -16,7 +16,7 @@ from monitor.events.decoder import Decoder
 from monitor.events.documents import read_json
 from monitor.events.fields import Columns, Layout
 from monitor.events.instants import reader
-from monitor.events.tables import read_ids
+from monitor.events.tables import ID_SEPARATOR, read_ids
 from monitor.times import iso
 
 PROFILED = 200
@@ -42,8 +42,13 @@ class Side:
         self.ids = read_ids(self.columns)
 
     def present(self, name: str) -> list[object]:
-        values = self.ids if name == "id" else self.columns.raw(name, UNDER)
-        return [value for value in values if value is not None]
+        if name == "id":
+            return [key.replace(ID_SEPARATOR, ", ") for key in self.ids if key is not None]
+        return [value for value in self.columns.raw(name, UNDER) if value is not None]
+
+    @property
+    def is_all_rejected(self) -> bool:
+        return len(self.rejects) >= len(self.columns) > 0
 
     @property
     def times(self) -> dict[str, int]:

@@ -7,16 +7,19 @@ from typing import Any
 from monitor.config.limits import metric_names
 from monitor.config.model import EVENT_FIELDS, FOLD, MOST_FEATURES
 from monitor.events.batch import Document
+from monitor.metrics.catalogue import leading_metrics
 from monitor.onboarding import roles as guessing
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.labels import date_pattern, guess_labels
 from monitor.onboarding.profile import Field, opened, profile
 from monitor.onboarding.roles import FEW_VALUES, NO_FEATURES, Roles
-from monitor.onboarding.tasks import guess_task
+from monitor.onboarding.samples import SAMPLE_SIZE
+from monitor.onboarding.tasks import guess_task, guessed_cutoffs
 
 MOST_CATEGORIES = 200
 MOST_SEGMENTS, MOST_SEGMENT_VALUES, MOST_VALUES = 2, 100, 20
 SEGMENT_WORDS = {"country", "region", "city", "market", "device", "platform", "channel", "segment", "tier", "language"}
+EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
 
 
 def configuration(predictions: list[Document], outcomes: list[Document] | None, name: str) -> str:
@@ -37,7 +40,10 @@ def configuration(predictions: list[Document], outcomes: list[Document] | None, 
     whole.remark("kafka: {bootstrap_servers: localhost:9092}  # without it, events come over HTTP or from files")
     whole.remark("notify: [{webhook: http://127.0.0.1:9000/hook}]")
     head = f"# From {len(predictions):,} predictions" + f" and {len(known):,} outcomes" * bool(known)
-    return "\n".join([f"{head}. Read each `guess`, and settle each `CHECK`.", *whole.lines()])
+    heads = [f"{head}. Read each `guess`, and settle each `CHECK`."]
+    if len(predictions) >= SAMPLE_SIZE:
+        heads.append("# Those are the first in the file, so a version or an experiment that begins later is not seen.")
+    return "\n".join([*heads, *whole.lines()])
 
 
 def _by_model(
@@ -66,23 +72,20 @@ def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> 
     task = guess_task(draft, served, outcomes)
     served.give("unit", [each for each in served.free if each.path == "unit" and len(each.counts) > FEW_VALUES])
     if "arm" in served.found:
-        served.by_name("unit", lambda each: not each.is_unique)
+        guessing.unit(served)
+        if task and "unit" not in served.found:
+            draft.remark("CHECK: if one user makes many predictions, name the user's id as `unit` under `fields`.")
         if "version" not in served.found:
             served.found["version"] = served.found["arm"]
     reserved = {*EVENT_FIELDS, FOLD, *metric_names({"task": task})}
-    # The numbers on a bare chargeback or click describe it, and are no outcomes of their own.
-    has_labels = bool(outcomes and {"label", "relevance"} & outcomes.found.keys())
-    values = _values(draft, (outcomes if has_labels else None) if task else outcomes or served, reserved)
+    values = _values(draft, outcomes if task else outcomes or served, task, reserved)
     _features(draft, served, reserved | {*values})
     _fields(draft, served, outcomes)
     guess_labels(draft, served, outcomes, task)
     arm = served.found.get("arm")
-    deciding = {
-        "binary": ["auc" if "score" in served.found else "f1"],
-        "multiclass": ["accuracy"],
-        "regression": ["rmse"],
-    }
-    metrics = [*deciding.get(task or "", []), *values]
+    cutoffs = guessed_cutoffs(served) if task == "ranking" else []
+    leading = [name for name in leading_metrics(task, cutoffs) if name != "auc" or "score" in served.found]
+    metrics = [*leading[:1], *values]
     if not (arm and metrics):
         return {}
     control = min(arm.counts, key=lambda text: (not re.search("control|base", text.lower()), text))
@@ -103,13 +106,22 @@ def _own_name(draft: Draft, each: Field, taken: set[str], section: str = "fields
     return name
 
 
-def _values(draft: Draft, roles: Roles | None, reserved: set[str]) -> list[str]:
-    numbers = [each for each in roles.free if each.is_numeric and not (each.is_id or each.is_time)] if roles else []
-    numbers = [each for each in numbers if each.name not in NO_FEATURES][:MOST_VALUES]
+def _values(draft: Draft, roles: Roles | None, task: str | None, reserved: set[str]) -> list[str]:
+    if not roles:
+        return []
+    numbers = [each for each in roles.free if each.is_numeric and not (each.is_id or each.is_time)]
+    are_clicks = task == "ranking" and "item" in roles.found
+    if task and not {"label", "relevance"} & roles.found.keys():
+        # The numbers on a bare chargeback or click describe it, but for what a click earned.
+        numbers = [each for each in numbers if are_clicks and EARNINGS & {*each.words}]
+    numbers = roles.rivals["values"] = [each for each in numbers if each.name not in NO_FEATURES][:MOST_VALUES]
     taken = set(reserved)
     names = [_own_name(draft, each, taken) for each in numbers]
-    if roles and names:
-        roles.rivals["values"] = numbers
+    if names and are_clicks:
+        draft.guess(
+            "values", {name: {"combine": "sum"} for name in names}, "added up over a list's clicks; 0 with none"
+        )
+    elif names:
         draft.guess("values", names, "numbers that come with the outcome; more is taken as better")
     return names
 

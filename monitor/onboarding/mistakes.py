@@ -13,6 +13,7 @@ from monitor.events.batch import KINDS, Kind
 from monitor.events.fields import Columns, Layout
 from monitor.onboarding.diagnosis import OUTPUTS, PROFILED, UNDER, Side, fields_of, is_expected, joined, outcome_fields
 from monitor.onboarding.profile import opened, profile
+from monitor.onboarding.roles import Roles, shared_id
 from monitor.times import DAY, about, iso
 
 FEW_JOIN = 0.5
@@ -111,7 +112,17 @@ def _few_join(served: Side, known: Side, joined: int) -> Iterator[str]:
         return
     examples = (", ".join(map(parse.shown, ids[:SHOWN])) for ids in (made, about_))
     sides = "Predictions have ids such as {}, and outcomes such as {}.".format(*examples)
-    yield f"Few outcomes meet a prediction. {sides} {_id_difference(made, about_, joined)}"
+    remedy = _id_difference(made, about_, joined) or _other_id(served, known)
+    yield f"Few outcomes meet a prediction. {sides} {remedy}"
+
+
+def _other_id(served: Side, known: Side) -> str:
+    sides = [Roles(profile(side.columns.documents)) for side in (served, known)]
+    shared_id(*sides)
+    paths = [roles.found["id"].path for roles in sides if "id" in roles.found]
+    if paths and paths != [side.columns.place("id") for side in (served, known)]:
+        return "The predictions' {} and the outcomes' {} have values in common: name them as `id`.".format(*paths)
+    return "Name the field that both have as `id`, or take samples of the same period."
 
 
 def _prefix(ids: list[str]) -> str:
@@ -119,7 +130,7 @@ def _prefix(ids: list[str]) -> str:
     return "".join(first for first, _ in shared).rstrip("0123456789")
 
 
-def _id_difference(made: list[str], known: list[str], joined: int) -> str:
+def _id_difference(made: list[str], known: list[str], joined: int) -> str | None:
     def meet(ours: Sequence[str], theirs: Sequence[str]) -> bool:
         return len({*ours} & {*theirs}) > max(2 * joined, FEW_JOIN * min(len(made), len(known)))
 
@@ -136,7 +147,7 @@ def _id_difference(made: list[str], known: list[str], joined: int) -> str:
     for how, change in changes.items():
         if meet([*map(change, made)], [*map(change, known)]):
             return f"The ids differ {how}, and are compared as text."
-    return "Name the field that both have as `id`, or take samples of the same period."
+    return None
 
 
 def _odd_delays(model: ModelSettings, served: Side, known: Side) -> Iterator[str]:

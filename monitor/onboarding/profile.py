@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from monitor.arrays import Floats
+from monitor.config.paths import EACH
 from monitor.config.source import Format
 from monitor.events import parse
 from monitor.events.batch import MISSING, Document, Kind
@@ -65,6 +66,24 @@ class Field:
     def is_structure(self) -> bool:
         first = next(iter(self.values.values()), None)
         return isinstance(first, list | dict) or (isinstance(first, str) and first.startswith(("[", "{")))
+
+    @cached_property
+    def lists(self) -> list[list[Any]]:
+        found = []
+        for value in self.values.values() if self.is_structure else ():
+            with suppress(ValueError):
+                found.append(parse.structure(value))
+        return [each for each in found if isinstance(each, list)]
+
+    @cached_property
+    def entries(self) -> set[str]:
+        """Of its lists."""
+        return {str(entry) for entries in self.lists for entry in entries}
+
+    @property
+    def root(self) -> str:
+        """The path of the list that it is taken from, or else its own."""
+        return self.path.partition("[")[0]
 
     @cached_property
     def by_row(self) -> Floats:
@@ -166,6 +185,7 @@ def _leaves(entries: Iterable[tuple[str, Any]], prefix: str, depth: int) -> Iter
     """A list of objects, or of one number that is not whole, is gone into at its first entry."""
     for key, value in entries:
         path = f"{prefix}{key}"
+        yield from _across(path, value)
         while (
             key not in WHOLE
             and isinstance(value, list)
@@ -177,6 +197,16 @@ def _leaves(entries: Iterable[tuple[str, Any]], prefix: str, depth: int) -> Iter
             yield from _leaves(value.items(), f"{path}.", depth - 1)
         else:
             yield path, value
+
+
+def _across(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each key of a list of objects, as a list of its own."""
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(ValueError):
+            value = parse.structure(value)
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(entry, dict) for entry in value):
+        for key in [key for key, first in value[0].items() if isinstance(first, str | int)]:
+            yield f"{path}{EACH}.{key}", [entry.get(key) for entry in value]
 
 
 def _is_one_number(value: list[Any]) -> bool:

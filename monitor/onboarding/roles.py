@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from monitor.config.paths import EACH
 from monitor.onboarding.profile import NEARLY_ALL, Field
 
 FEW_VALUES = 20
@@ -16,7 +17,7 @@ NAMES = {
     "score": "score probability prob proba y_score y_prob y_proba pred_proba pred_prob p confidence",
     "prediction": "prediction predicted pred y_pred yhat y_hat predicted_label predicted_class forecast estimate",
     "probabilities": "probabilities probs proba",
-    "items": "items recommendations recommended ranked_items results",
+    "items": "items recommendations recommended ranked_items results recs slate ranking",
     "label": "label target y y_true actual truth ground_truth true_label outcome class",
     "relevance": "relevance relevant clicked clicks clicked_items",
     "item": "item item_id clicked_item",
@@ -30,6 +31,7 @@ WORDS = {
 """That a name may have among others."""
 OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec"}
 EVENT_WORDS = {"run", "score", "scored", "scoring", "prediction", "predicted", "event", "snapshot", "request"}
+UNIT_WORDS = {"user", "visitor", "customer", "member", "account", "shopper"}
 NO_FEATURES = ("split", "fold", "set", "dataset", "partition", "grade", "retract", "event_id")
 
 
@@ -75,7 +77,7 @@ class Roles:
 def of_predictions(fields: list[Field], outcomes: "Roles | None") -> Roles:
     roles = Roles(fields)
     if outcomes:
-        _shared_id(roles, outcomes)
+        shared_id(roles, outcomes)
     _common(roles)
     roles.by_name("outcome_ts", lambda each: each.is_time)
     _time(roles)
@@ -83,7 +85,7 @@ def of_predictions(fields: list[Field], outcomes: "Roles | None") -> Roles:
     roles.by_name("version", lambda each: _is_few(each) and not OTHER_VERSIONS & {*each.words}, loosely=True)
     roles.by_name("arm", lambda each: _is_few(each) and len(each.counts) > 1)
     roles.by_name("probabilities", lambda each: each.is_structure)
-    roles.by_name("items", lambda each: each.is_structure)
+    _items(roles, outcomes)
     if columns := [each for each in roles.free if each.path.startswith("proba_") and each.is_share]:
         roles.rivals["proba_"] = columns
     roles.by_name("label", _is_scalar, loosely=not outcomes)
@@ -129,6 +131,34 @@ def model_name(roles: Roles) -> Field | None:
     return roles.found.get("model")
 
 
+def _items(roles: Roles, outcomes: Roles | None) -> None:
+    """The list whose entries unlabelled outcomes name, or else one with a likely name."""
+    lists = [each for each in roles.free if each.lists and each.words[:1] != ["features"]]
+    if outcomes and not any(WORDS["label"] & {*each.words} for each in outcomes.fields):
+        named = [(shown, each) for shown in lists for each in outcomes.free if _are_among(each, shown)]
+        for shown, each in sorted(named, key=lambda pair: -len(pair[0].entries))[:1]:
+            roles.give("items", [shown])
+            outcomes.give("relevance" if each.is_structure else "item", [each])
+    likely = [each for each in lists if Field(each.root, 0).name in NAMES["items"].split()]
+    roles.give("items", sorted(likely, key=lambda each: (EACH not in each.path, -len(each.entries)))[:1])
+    if (items := roles.found.get("items")) and EACH in items.path:
+        roles.rivals["entries"] = [each for each in roles.free if each.root == items.root]
+
+
+def _are_among(each: Field, shown: Field) -> bool:
+    """Few values, such as positions, are in common by chance."""
+    named = each.entries or each.counts.keys()
+    return 2 * len(named & shown.entries) > len(named) and len(shown.entries) > 2 * max(map(len, shown.lists))
+
+
+def unit(roles: Roles) -> None:
+    """Who was randomised."""
+    roles.by_name("unit", lambda each: not each.is_unique)
+    roles.give(
+        "unit", [each for each in roles.free if each.is_id and UNIT_WORDS & {*each.words} and not each.is_unique]
+    )
+
+
 def _time(roles: Roles) -> None:
     roles.by_name("ts", lambda each: each.is_time)
     times = [each for each in roles.free if each.is_time]
@@ -156,7 +186,7 @@ def _scored_again(roles: Roles, outcomes: Roles | None) -> None:
             outcomes.doubts["id"] = "must be the same as the predictions' id"
 
 
-def _shared_id(predictions: Roles, outcomes: Roles) -> None:
+def shared_id(predictions: Roles, outcomes: Roles) -> None:
     """The two fields that have the most values in common, if they look like ids."""
 
     def candidates(roles: Roles) -> list[Field]:
@@ -167,8 +197,10 @@ def _shared_id(predictions: Roles, outcomes: Roles) -> None:
         common = len(own.counts.keys() & other.counts.keys())
         if not common:
             return None
-        most = 2 * common > min(len(own.counts), len(other.counts))
-        return most, not (own.path == other.path == "id" and own.is_serial), own.is_unique, own.name == other.name
+        # Two samples may be of different periods. Users still recur in both then, and predictions seldom.
+        is_no_chance = own.is_unique and (not own.is_whole or own.name == other.name != "id")
+        is_likely = is_no_chance or 2 * common > min(len(own.counts), len(other.counts))
+        return is_likely, not (own.path == other.path == "id" and own.is_serial), own.is_unique, own.name == other.name
 
     pairs = [(found, a, b) for a in candidates(predictions) for b in candidates(outcomes) if (found := rank(a, b))]
     for _, own, other in sorted(pairs, key=lambda pair: pair[0], reverse=True)[:1]:

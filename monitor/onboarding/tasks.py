@@ -8,6 +8,7 @@ import numpy as np
 
 from monitor.config.model import MOST_CLASSES
 from monitor.events import parse
+from monitor.metrics.catalogue import Task
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.outputs import find_label, settle_outputs
 from monitor.onboarding.profile import Field
@@ -17,10 +18,11 @@ FEW_CLASS_NUMBERS = 10
 ALL_BUT_STRAYS = 0.98
 
 
-def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> str | None:
+def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> Task | None:
     """Writes the task's settings, and may hand out or take back the roles of outputs and labels."""
     found = served.found
-    if "items" in found and not {"score", "prediction", "probabilities"} & found.keys():
+    has_clicks = bool(outcomes and {"item", "relevance"} & outcomes.found.keys() and "label" not in outcomes.found)
+    if "items" in found and (has_clicks or not {"score", "prediction", "probabilities"} & found.keys()):
         return _ranking(draft, served, outcomes)
     served.unseat("items")
     if not ({"score", "prediction", "probabilities"} & found.keys() or "proba_" in served.rivals):
@@ -62,13 +64,19 @@ def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> str | Non
     return "multiclass"
 
 
-def _ranking(draft: Draft, served: Roles, outcomes: Roles | None) -> str:
-    lists = list(_structures(served.found["items"]))
-    longest, shown = max(map(len, lists), default=1), {str(item) for items in lists for item in items}
+def guessed_cutoffs(served: Roles) -> list[int]:
+    longest = max(map(len, served.found["items"].lists), default=1)
+    return sorted({min(k, longest) or 1 for k in (5, 10)})
+
+
+def _ranking(draft: Draft, served: Roles, outcomes: Roles | None) -> Task:
+    for role in ("score", "prediction", "probabilities"):
+        served.unseat(role)
+    shown = served.found["items"].entries
     draft.guess("task", "ranking", f"{served.found['items'].path} is a list")
-    draft.guess("k", sorted({min(k, longest) or 1 for k in (5, 10)}), f"the longest list has {longest} items")
-    if any(isinstance(item, dict) for items in lists for item in items):
-        served.doubts["items"] = "this must be a list of ids, and has objects; log the ids in a field of their own"
+    draft.guess("k", guessed_cutoffs(served), "no more than the longest list has")
+    if any(isinstance(item, dict) for items in served.found["items"].lists for item in items):
+        served.doubts["items"] = "its entries are objects, so add [*] and the key of their ids, as in slate[*].sku"
     if outcomes and "relevance" not in outcomes.found:
         outcomes.give(
             "item", [each for each in outcomes.free if 2 * len(each.counts.keys() & shown) > len(each.counts)][:1]
@@ -82,7 +90,7 @@ def _structures(each: Field) -> Iterator[Any]:
             yield parse.structure(value) or ()
 
 
-def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> str:
+def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> Task:
     served.found.pop("score", None)
     given = list(_structures(served.found["probabilities"])) if "probabilities" in served.found else []
     named = [each.path.removeprefix("proba_") for each in served.rivals.get("proba_", [])]
@@ -101,7 +109,7 @@ def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> str
     return "multiclass"
 
 
-def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -> str:
+def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -> Task:
     draft.guess(
         "task",
         "binary",
@@ -121,7 +129,7 @@ def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -
     return "binary"
 
 
-def _mapped(draft: Draft, served: Roles, label: Field) -> str:
+def _mapped(draft: Draft, served: Roles, label: Field) -> Task:
     """One score, and labels in several words."""
     draft.guess("task", "binary", "there is one score")
     words = [text for text, _ in label.counts.most_common(FEW_VALUES)]

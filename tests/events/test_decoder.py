@@ -1,5 +1,6 @@
 """Each way of writing a field, and each reason for a reject."""
 
+import json
 import math
 import time
 from datetime import datetime
@@ -219,3 +220,15 @@ def test_a_column_of_times_reads_as_each_does_alone(values, zone):
 )
 def test_the_usual_times_are_read_as_a_column(noon):
     assert instants.column([noon] * 2, Time()).tolist() == [NOON * 10**6] * 2
+
+
+def test_a_path_takes_one_key_of_every_object_in_a_list():
+    slate = [{"sku": "a", "rank": 1}, {"sku": 7, "rank": 2}]
+    given = [slate, json.dumps(slate), [{"rank": 1}], "a", None]
+    ranking = {"task": "ranking", "k": [2]}
+    batch = decode(
+        [{"id": 1, "page": {"slate": each}} for each in given], **ranking, fields={"items": "page.slate[*].sku"}
+    )
+    assert column(batch, "output") == column(decode([{"id": 1, "items": ["a", "7"]}], **ranking), "output") * 2
+    assert [reject.reason for reject in batch.rejects] == ["bad_items", "missing_output", "missing_output"]
+    assert "add [*] and its id's key" in decode([{"id": 1, "items": slate}], **ranking).rejects[0].detail

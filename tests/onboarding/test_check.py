@@ -74,7 +74,17 @@ def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
             "set `predictions: {format: cloudevents}`",
         ),
         ({"labels": {"wait": "30s"}}, "100% of outcomes come after `labels.wait`"),
+        (
+            {"fields": {"id": ["txn.id", "ts"]}},
+            "'100, 1767225660', '101, 1767225661', '102, 1767225662'. The predictions' txn.id and the outcomes'",
+        ),
     ],
 )
 def test_each_mistake_is_named(checked, wrong, words):
     assert words in checked(**wrong)
+
+
+def test_it_fails_if_every_prediction_is_rejected_though_the_outcomes_are_good(checked, tmp_path):
+    checked(served=changed(SERVED, score=lambda _: "high"))
+    with pytest.raises(UserError, match="m: every sample prediction was rejected, as with score: 'high'"):
+        check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])

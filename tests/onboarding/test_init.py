@@ -246,3 +246,33 @@ def test_a_row_of_totals_and_numbers_with_separators(tmp_path, capsys):
     text = capsys.readouterr().out
     assert ("task: binary" in text, "classes" in text) == (True, False)
     assert "größe is left out: numbers with thousands separators" in text
+
+
+@pytest.mark.parametrize(
+    ("shown", "path"),
+    [
+        (lambda skus: {"skus": skus}, "skus"),
+        (
+            lambda skus: {"shelf": [{"rank": at, "sku": sku, "score": 0.5} for at, sku in enumerate(skus)]},
+            "shelf[*].sku",
+        ),
+        (lambda skus: {"items": json.dumps([{"rank": at, "sku": sku} for at, sku in enumerate(skus)])}, "items[*].sku"),
+    ],
+)
+def test_a_recommender_whose_clicks_cover_more_time_than_its_lists(drafted, shown, path):
+    """The users recur in both samples, and most of the requests do not."""
+    random = np.random.default_rng(0)
+    lists = [[f"s{each}" for each in random.permutation(90)[:6]] for _ in range(4 * SIZE)]
+    common = [
+        {"request_id": f"r{at}", "visitor_id": f"u{at % 70}", "ts": iso(START + at * MINUTE)} for at in range(4 * SIZE)
+    ]
+    served = [common[at] | {"variant": ["new", "control"][at % 2]} | shown(lists[at]) for at in range(SIZE)]
+    known = [common[at] | {"sku": lists[at][1], "position": 1, "revenue": 2.5} for at in range(0, 4 * SIZE, 5)]
+    _, settings, report = drafted(served, known)
+    model, experiment = only(settings.models), only(settings.experiments)
+    assert (model.task, model.labels.absent, model.features) == ("ranking", "negative", {})
+    found = model.predictions.fields
+    assert (found["id"], found["items"], found["unit"]) == (("request_id",), (path,), ("visitor_id",))
+    assert {name: value.combine for name, value in model.values.items()} == {"revenue": "sum"}
+    assert (experiment.control, [*experiment.metrics]) == ("control", ["ndcg_at_6", "revenue"])
+    assert sum(each["total"]["labelled"] for each in only(report["models"])["versions"].values()) >= SIZE / 5
