@@ -7,7 +7,7 @@ PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: help demo test lint kafka postgres dashboards docs bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
+.PHONY: help demo test lint kafka postgres dashboards docs surface bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -36,6 +36,9 @@ dashboards: $(VENV)/.installed-dev ## Rewrite dashboards/json/
 
 docs: $(VENV)/.installed ## Rewrite the manual's tables of settings and metrics, and the JSON Schema
 	$(BIN)/python -m docs.reference
+
+surface: $(VENV)/.installed-dev ## Add new public names to tests/surface/public.txt
+	$(BIN)/python -m tests.surface.public
 
 bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Measure speed and size beside River and Quix Streams; ARGS name parts
 	$(BIN)/python -m benchmarks.speed $(ARGS)

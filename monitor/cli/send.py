@@ -32,7 +32,7 @@ def send(
     if not paths:
         raise UserError("Name a file of predictions, or one of outcomes after --outcomes.")
     client, counts = Client(url, token), Counter[str]()
-    source = Files(paths, msgspec.convert(client.get("/v1/columns"), Headers))
+    source = Files(paths, msgspec.convert(client.get("/-/columns"), Headers))
     with Watching() as watching:
         # A file that cannot be read to its end is refused before any of it is sent.
         for _ in source.read(lambda share: watching.progress("Reading", share)):

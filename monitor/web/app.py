@@ -37,7 +37,7 @@ def create_app(service: Service | Worker) -> FastAPI:
     def metrics() -> Response:
         return Response(service.metrics() + refusals.expose(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @app.get("/v1/columns")
+    @app.get("/-/columns", include_in_schema=False)
     def columns() -> Response:
         return Response(
             msgspec.json.encode(Headers.of(service.settings.models.values())), media_type="application/json"

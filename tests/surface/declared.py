@@ -1,0 +1,95 @@
+"""The public names that can be read off the code. Each function yields (owner, name)."""
+
+import inspect
+from pathlib import Path
+from typing import get_args, get_origin, get_type_hints, is_typeddict
+
+import typer
+import yaml
+
+import monitor
+from monitor.cli.app import create_app
+from monitor.config.model import EVENT_FIELDS
+from monitor.config.receivers import ALERT_NAMES
+from monitor.config.schema import json_schema
+from monitor.metrics.catalogue import CATALOGUE
+from monitor.report.schema import Report
+
+ROOT = Path(__file__).parents[2]
+
+
+def commands(command=None, called="model-monitor"):
+    command = command or typer.main.get_command(create_app())
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    yield from ((called, f"argument{at}") for at, _ in enumerate(arguments, 1))
+    for option in (each for each in command.params if each not in arguments):
+        yield from ((called, flag + "=" * (not option.is_flag)) for flag in option.opts)
+        yield from [(called, f"${option.envvar}")] if option.envvar else []
+    for name, inner in getattr(command, "commands", {}).items():
+        yield called, name
+        yield from commands(inner, f"{called} {name}")
+
+
+def settings():
+    schema = json_schema()
+
+    def walk(node, path):
+        node = node | schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+        choices = node.get("enum", [node.get("const")])
+        yield from ((path, f"={choice}") for choice in choices if isinstance(choice, str))
+        for key, inner in node.get("properties", {}).items():
+            yield path, key
+            yield from walk(inner, f"{path.rstrip('.')}.{key}")
+        for inner in [*node.get("anyOf", []), *node.get("oneOf", []), *node.get("allOf", [])]:
+            yield from walk(inner, path)
+        for inner in (node.get("items"), node.get("additionalProperties")):
+            yield from walk(inner, path.removesuffix(".*") + ".*") if isinstance(inner, dict) else ()
+
+    return walk(schema, ".")
+
+
+def report_keys():
+    """A type that recurs has its own keys listed each time, and those below them once."""
+    seen = set()
+
+    def walk(kind, path):
+        if not is_typeddict(kind):
+            step = ".*" * (get_origin(kind) in (dict, list))
+            for inner in get_args(kind):
+                yield from [(path, f"={inner}")] if isinstance(inner, str) else walk(inner, path + step)
+            return
+        yield from ((path, key) for key in get_type_hints(kind))
+        if kind not in seen:
+            seen.add(kind)
+            for key, inner in get_type_hints(kind).items():
+                yield from walk(inner, f"{path.rstrip('.')}.{key}")
+
+    return walk(Report, ".")
+
+
+def metrics():
+    return ((task, metric.name) for task, listed in CATALOGUE.items() for metric in listed)
+
+
+def event_fields():
+    return (("event", name) for name in EVENT_FIELDS)
+
+
+def alerts():
+    yield from (("daemon", name) for name in ALERT_NAMES)
+    for path in sorted(ROOT.glob("deploy/prometheus/rules/*.yml")):
+        rules = [rule for group in yaml.safe_load(path.read_text())["groups"] for rule in group["rules"]]
+        yield from (("prometheus", rule["alert"]) for rule in rules if "alert" in rule)
+
+
+def python_names():
+    for name in monitor.__all__:
+        yield "monitor", name
+    client = monitor.Client("http://127.0.0.1:8077")
+    members = {name: getattr(client, name) for name in dir(client) if not name.startswith("_")}
+    yield from (("Client", name) for name in members)
+    yield from (("Client.counts", name) for name in client.counts)
+    methods = {f"Client.{name}": member for name, member in members.items() if callable(member)}
+    for name, function in ({"Client": monitor.Client, "evaluate": monitor.evaluate} | methods).items():
+        for at, each in enumerate(inspect.signature(function).parameters.values(), 1):
+            yield f"{name}()", f"{at}:" * (each.kind == each.POSITIONAL_OR_KEYWORD) + each.name
