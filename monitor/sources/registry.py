@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 from urllib.parse import quote
 
@@ -13,8 +12,11 @@ from monitor.config.settings import SchemaRegistry
 from monitor.errors import UserError
 from monitor.events.batch import Unreadable
 from monitor.events.documents import excerpt, read_json
+from monitor.times import MINUTE, now
 
 TIMEOUT_SECONDS = 10
+ASK_AGAIN_AFTER = MINUTE
+"""For a schema that was absent: a registry's replica may be behind, or being restored."""
 _HEADER = 5
 _NO_SUCH_SCHEMA = 40403
 
@@ -33,7 +35,8 @@ class Registry:
             ) from None
         self._avro = fastavro
         self._settings = settings
-        self._reader = cache(self._fetch_reader)
+        self._readers: dict[int, Callable[[bytes], Any] | str] = {}
+        self._found_absent: dict[int, int] = {}
 
     def read(self, message: bytes | Unreadable | None) -> Any:
         """The value, or Unreadable. A message in no such format is handed back. Raises RegistryDown."""
@@ -48,11 +51,16 @@ class Registry:
         except Exception as error:  # fastavro raises whatever the bytes lead it into
             return Unreadable("invalid_avro", f"not Avro of the schema {schema}: {error!r}", excerpt(message))
 
-    def _fetch_reader(self, schema: int) -> Callable[[bytes], Any] | str:
-        """Or why there can be none."""
-        found = self._get(f"/schemas/ids/{schema}")
-        if found is None:
-            return f"the registry has no schema {schema}"
+    def _reader(self, schema: int) -> Callable[[bytes], Any] | str:
+        """Or why there is none."""
+        if schema not in self._readers and now() >= self._found_absent.get(schema, 0) + ASK_AGAIN_AFTER:
+            if found := self._get(f"/schemas/ids/{schema}"):
+                self._readers[schema] = self._new_reader(schema, found)
+            else:
+                self._found_absent[schema] = now()
+        return self._readers.get(schema) or f"the registry has no schema {schema}"
+
+    def _new_reader(self, schema: int, found: dict[str, Any]) -> Callable[[bytes], Any] | str:
         kind = found.get("schemaType", "AVRO")
         if kind != "AVRO":
             return read_json if kind == "JSON" else f"the schema {schema} is {kind}; only Avro and JSON are read"

@@ -9,6 +9,9 @@ import fastavro
 import pytest
 from kafka import KafkaProducer
 
+from monitor.config.settings import SchemaRegistry
+from monitor.sources.registry import Registry
+from monitor.times import MINUTE, now
 from tests.driver import alike
 from tests.running import command, produce
 from tests.services.waiting import wait_for
@@ -108,3 +111,16 @@ def test_avro_gives_the_plain_events_report_once_the_registry_is_back(kafka, reg
     checked = command("check", daemon.config, "--topics").stdout
     assert "avro: 40 of 40 outcomes meet one of 40 predictions." in checked
     assert "2 as unknown_schema, such as topic" in checked
+
+
+def test_a_schema_that_was_absent_is_asked_for_again_but_not_for_each_message(registry, monkeypatch):
+    registry.is_down = False
+    reader = Registry(SchemaRegistry(url=f"http://127.0.0.1:{registry.server_port}"))
+    message = framed(7, avro("string", "t1"))
+    assert [reader.read(message).reason for _ in range(3)] == ["unknown_schema"] * 3
+    assert registry.asked == 1
+
+    monkeypatch.setitem(ROUTES, "/schemas/ids/7", {"schema": '"string"'})
+    for later in (MINUTE, 2 * MINUTE):
+        monkeypatch.setattr("monitor.sources.registry.now", lambda later=later: now() + later)
+        assert (reader.read(message), registry.asked) == ("t1", 2)
