@@ -17,6 +17,7 @@ from monitor.config.settings import Settings
 from monitor.daemon.health import Health
 from monitor.daemon.service import require_same_place
 from monitor.daemon.session import Post
+from monitor.errors import UserError
 from monitor.outputs.series import Family, Series, expose
 from monitor.sources.reference import read_references
 
@@ -37,7 +38,9 @@ class Worker:
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         self._idle = Health()
-        self._start(self._enlisted(read_settings()))
+        settings = read_settings()
+        self._address = str(_advertised(settings))
+        self._start(self._enlisted(settings))
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +86,7 @@ class Worker:
     def _start(self, terms: Terms) -> None:
         self.settings, self._shards = terms.settings, terms.cluster.shards
         self._forwarder, self._owner = Forwarder(terms), Owner(terms)
-        self.candidate = Candidate(terms, str(terms.cluster.advertise or _reachable(terms.settings.listen)))
+        self.candidate = Candidate(terms, self._address)
         self._roles: list[Role] = [self.candidate, self._owner, self._forwarder]
         for role in self._roles:
             role.start()
@@ -104,7 +107,15 @@ class Worker:
             yield Series(SHARD_LAG, {"shard": str(number)}, lag.get(number))
 
 
-def _reachable(listen: Address) -> Address:
+def _advertised(settings: Settings) -> Address:
     """A worker that listens everywhere is found under its host's own address."""
-    everywhere = listen.host in ("0.0.0.0", "::")
-    return Address(socket.gethostbyname(socket.gethostname()), listen.port) if everywhere else listen
+    assert settings.cluster
+    if settings.cluster.advertise or settings.listen.host not in ("0.0.0.0", "::"):
+        return settings.cluster.advertise or settings.listen
+    try:
+        return Address(socket.gethostbyname(socket.gethostname()), settings.listen.port)
+    except OSError as error:
+        raise UserError(
+            f"This host's name, {socket.gethostname()}, has no address ({error.strerror}). "
+            "Say where the other workers reach this one, in `cluster.advertise`."
+        ) from None
