@@ -57,6 +57,12 @@ class Client:
     def _request(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Response:
         url = self._url + route
         try:
-            return requests.request(method, url, headers=self._headers | headers, timeout=TIMEOUT_SECONDS, data=data)
+            reply = requests.request(method, url, headers=self._headers | headers, timeout=TIMEOUT_SECONDS, data=data)
         except (requests.RequestException, ValueError) as error:
             raise UserError(f"Cannot reach {self.address} ({type(error).__name__}). Is the daemon running?") from None
+        if reply.request.method != method:
+            raise UserError(
+                f"{self.address} answered with a redirect that turns a change into a read, so nothing was changed. "
+                "Give --url the address that it leads to, such as the one with https."
+            )
+        return reply
