@@ -53,7 +53,9 @@ def read_letters(database: Database, after: int = 0) -> list[Letter]:
 
 
 def remove_letters(database: Database, ids: Iterable[int]) -> None:
-    database.connection.execute(outbox.delete().where(outbox.c.id.in_(ids)))
+    """One by one, since there may be more than a statement can have parameters."""
+    removal = outbox.delete().where(outbox.c.id == sql.bindparam("letter"))
+    database.connection.execute(removal, [{"letter": each} for each in ids])
 
 
 def read_offsets(database: Database) -> Offsets:

@@ -5,6 +5,9 @@ import pytest
 from monitor.config.settings import Settings
 from monitor.daemon.service import Service
 from monitor.daemon.tasks import Unavailable
+from monitor.store import schema
+from monitor.store.database import Database
+from monitor.store.logs import read_letters
 
 
 def test_a_task_that_comes_after_the_stop_is_refused(tmp_path):
@@ -13,3 +16,14 @@ def test_a_task_that_comes_after_the_stop_is_refused(tmp_path):
         assert service.writer.submit(lambda session: "done").result(30) == "done"
     with pytest.raises(Unavailable, match="stopping"):
         service.writer.submit(lambda session: "done").result(5)
+
+
+def test_a_removed_receiver_may_leave_more_letters_than_a_statement_has_parameters(postgres):
+    settings = Settings.model_validate({"state": postgres.database(), "models": ["m"]})
+    with Database(settings.state) as database:
+        database.connection.execute(schema.outbox.insert(), [{"receiver": "gone", "body": b"{}"}] * 2**16)
+        database.commit()
+    with Service(lambda: settings):
+        pass
+    with Database(settings.state) as database:
+        assert read_letters(database) == []
