@@ -24,9 +24,9 @@ from monitor.daemon.tasks import Tasks, Unavailable, refuse
 from monitor.engine.engine import Counts
 from monitor.events.batch import Batch, Records, Reject
 from monitor.events.decoder import Decoder
-from monitor.sources.kafka import Offsets
 from monitor.store.cluster import slowest_clock
 from monitor.store.database import Database
+from monitor.store.logs import Offsets
 from monitor.times import SECOND, now
 
 T = TypeVar("T")

@@ -18,12 +18,13 @@ from monitor.cluster.topic import ensure_topic
 from monitor.engine.schedule import LIVE_WITHIN
 from monitor.join.codebook import Codebook
 from monitor.join.records import prediction_dtype
-from monitor.sources.kafka import Bookmark, Offsets, Polled
+from monitor.sources.kafka import Bookmark, Polled
 from monitor.sources.messages import partitions_of
 from monitor.sources.reader import Reader
 from monitor.store.cluster import Fenced
 from monitor.store.database import Database
 from monitor.store.documents import Documents
+from monitor.store.logs import Offsets
 from monitor.times import SECOND, now
 
 log = logging.getLogger(__name__)

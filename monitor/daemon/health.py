@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from monitor.checks.guard import Guard
 from monitor.notify.courier import Courier
 from monitor.outputs.series import PREFIX, Family, Series, expose
-from monitor.sources.kafka import Offsets
+from monitor.store.logs import Offsets
 from monitor.times import SECOND, WALL
 from monitor.version import VERSION
 

@@ -1,5 +1,6 @@
 """The one thread that changes anything. Others hand it tasks, and hear back once the result is durable."""
 
+import asyncio
 import gc
 import logging
 import threading
@@ -82,6 +83,9 @@ class Writer:
         """A task may raise UserError, before it has changed anything."""
         return self._tasks.add(task)
 
+    async def ask(self, task: Callable[[Session], T]) -> T:
+        return await asyncio.wrap_future(self.submit(task))
+
     def reload(self, settings: Settings, references: References) -> Future[None]:
         """If the state cannot be continued under the new settings, the old ones stay."""
         return self._reloads.add((settings, references))
@@ -154,7 +158,8 @@ class Writer:
         for alert in alerts:
             whose = alert.model or "the monitor"
             if alert.ended is None and alert.id not in self._firing:
-                log.warning("%s on %s: %s", alert.subject.name, whose, alert.summary)
+                level = logging.INFO if alert.severity == "info" else logging.WARNING
+                log.log(level, "%s on %s: %s", alert.subject.name, whose, alert.summary)
             elif alert.ended is not None and alert.id in self._firing:
                 log.info("%s on %s has ended (%s)", alert.subject.name, whose, alert.ending)
         self._firing = {alert.id for alert in alerts if alert.ended is None}

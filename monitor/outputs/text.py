@@ -105,7 +105,8 @@ def _alerts(alerts: list[AlertReport]) -> Iterator[RenderableType]:
         yield f"The latest {ENDED_ALERTS_SHOWN} that ended follow; --json has them all."
     for alert in [*ended[-ENDED_ALERTS_SHOWN:], *firing]:
         whose = " ".join(filter(None, (alert["model"], alert["version"]))) or "the monitor"
-        when = f"{alert['started']} to {alert['ended']}" if alert["ended"] else f"FIRING since {alert['started']}"
+        since = "since" if alert["severity"] == "info" else "FIRING since"
+        when = f"{alert['started']} to {alert['ended']}" if alert["ended"] else f"{since} {alert['started']}"
         colour = "" if alert["ended"] else {"critical": "red", "warning": "yellow"}.get(alert["severity"], "green")
         yield literal(f"{alert['name']} on {whose}, {when}{' (silenced)' * alert['silenced']}", f"bold {colour}")
         yield literal(f"  {alert['summary']}")

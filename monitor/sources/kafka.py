@@ -14,6 +14,7 @@ from monitor.events.batch import Kind, Records
 from monitor.sources.messages import arrivals, as_records
 from monitor.sources.progress import Progress
 from monitor.sources.registry import Registry
+from monitor.store.logs import Offsets
 from monitor.times import SECOND, now
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,6 @@ _DEFAULTS = {
     "metrics_enabled": False,
 }
 
-Offsets = dict[tuple[str, int], int]
 Topics = Mapping[str, Kind | None]
 
 

@@ -9,8 +9,9 @@ from contextlib import closing, suppress
 from kafka.errors import KafkaError, KafkaTimeoutError
 
 from monitor.config.settings import KafkaSettings
-from monitor.sources.kafka import Bookmark, Connection, Offsets, Polled, Topics
+from monitor.sources.kafka import Bookmark, Connection, Polled, Topics
 from monitor.sources.registry import Registry
+from monitor.store.logs import Offsets
 from monitor.times import FOREVER, MINUTE, SECOND, now
 
 log = logging.getLogger(__name__)

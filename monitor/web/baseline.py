@@ -1,6 +1,5 @@
 """`POST /v1/baseline/reset`."""
 
-import asyncio
 import logging
 from functools import partial
 from typing import Any
@@ -31,7 +30,7 @@ class BaselineRoute:
         wanted = await read_body(request, _Wanted, '{"model": "fraud", "from": "2026-03-01T00:00:00Z"}')
         given = {"from": wanted.start, "to": wanted.to}
         start, end = (None if time is None else parsed(name, str(time), instant) for name, time in given.items())
-        answer = await asyncio.wrap_future(self._writer.submit(partial(_reset, wanted.model, start, end)))
+        answer = await self._writer.ask(partial(_reset, wanted.model, start, end))
         log.info("Reset the baseline of %s", wanted.model)
         return answer
 

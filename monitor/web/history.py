@@ -62,4 +62,4 @@ class History:
         }
 
     async def _ask(self, question: Callable[[Engine], T]) -> T:
-        return await asyncio.wrap_future(self._writer.submit(lambda session: question(session.engine)))
+        return await self._writer.ask(lambda session: question(session.engine))

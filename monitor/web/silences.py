@@ -1,11 +1,9 @@
 """The routes under `/v1/silences`. The writer does the work, so an answer comes only once it is durable."""
 
-import asyncio
 import logging
 import secrets
-from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import HTTPException, Request
@@ -22,7 +20,6 @@ from monitor.web.reading import read_body
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 MOST_SILENCES = 1000
 LONGEST_TEXT = 1000
 
@@ -52,23 +49,20 @@ class SilenceRoutes:
         self._writer = writer
 
     async def show(self) -> dict[str, Any]:
-        return {"silences": await self._ask(_active)}
+        return {"silences": await self._writer.ask(_active)}
 
     async def add(self, request: Request) -> dict[str, Any]:
         wanted = await read_body(request, _Wanted, '{"for": "2h", "model": "fraud"}')
-        added = await self._ask(partial(_add, wanted))
+        added = await self._writer.ask(partial(_add, wanted))
         log.info("Added the silence %s of %s, until %s", added["id"], added["match"] or "every alert", added["ends"])
         return added
 
     async def remove(self, identity: str) -> dict[str, Any]:
-        removed = await self._ask(partial(_remove, identity))
+        removed = await self._writer.ask(partial(_remove, identity))
         if removed is None:
             raise HTTPException(404, f"No silence has the id {identity}. It may have expired.")
         log.info("Removed the silence %s", identity)
         return removed
-
-    async def _ask(self, task: Callable[[Session], T]) -> T:
-        return await asyncio.wrap_future(self._writer.submit(task))
 
 
 def _active(session: Session) -> list[dict[str, Any]]:

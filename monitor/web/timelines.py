@@ -76,4 +76,4 @@ class Timelines:
             finally:
                 self._spent += monotonic() - began
 
-        return await asyncio.wrap_future(self._service.writer.submit(task))
+        return await self._service.writer.ask(task)
