@@ -17,6 +17,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Html = Annotated[
     Path | None, typer.Option("--html", metavar="PATH", help="Also write the report as one self-contained page.")
 ]
-Url = Annotated[str, typer.Option("--url", metavar="URL", help="The daemon's address.")]
+Url = Annotated[str, typer.Option("--url", envvar="MONITOR_URL", metavar="URL", help="The daemon's address.")]
 Token = Annotated[str | None, typer.Option("--token", envvar="MONITOR_TOKEN", help="The daemon's `token`.")]
 Brief = Annotated[bool, typer.Option("--brief", help="Leave out classes, thresholds, calibration and histograms.")]
