@@ -171,10 +171,13 @@ def _notes(model: ModelReport, view: View) -> Iterator[str]:
     for kind, count in model["irregular"].items():
         yield f"{count:,} predictions {IRREGULARITIES[kind]}."
     if model["versions"] and model["clock"] and not model["mature_until"]:
-        yield (
-            "no window is mature yet, since the delay of its labels is still being learned. "
-            "Setting `labels.mature_after` skips that."
-        )
+        yield f"no window is mature yet, since {why_not_mature(model)}."
+
+
+def why_not_mature(model: ModelReport) -> str:
+    if model["mature_after_seconds"] is None:
+        return "the delay of its labels is still being learned. Setting `labels.mature_after` skips that"
+    return "it has not been checked since its first events came. A check runs once in each `check_every`"
 
 
 def _reference_notes(view: View) -> Iterator[str]:

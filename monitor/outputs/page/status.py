@@ -8,6 +8,7 @@ from monitor.config.model import ModelSettings
 from monitor.outputs.page.contents import Contents
 from monitor.outputs.page.focus import Glance, glance, serving
 from monitor.outputs.page.formats import counted, instant
+from monitor.report.build import why_not_mature
 from monitor.report.schema import AlertReport, ModelReport, VersionReport
 from monitor.times import MINUTE, about
 from monitor.windows.baseline import STAGES
@@ -100,7 +101,7 @@ def _not_judged(model: ModelReport, settings: ModelSettings) -> tuple[str, str] 
     if drops and not any(figure["n"] for figure in figures):
         return "No labels", "No prediction has its outcome yet, so no metric is known."
     if drops and not model["mature_until"]:
-        return "Learning", "No window is mature: the delay of its labels is still being learned."
+        return "Learning", f"No window is mature, since {why_not_mature(model)}."
     baseline = model["baseline"]["outcomes" if drops else "inputs"]
     if baseline["state"] == "learning":
         return "Learning", f"Its baseline is {baseline['progress']:.0%} learned, and is used from {1 / STAGES:.0%}."
