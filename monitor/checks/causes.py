@@ -55,6 +55,14 @@ def suspects_of(view: View, subject: Subject, window: Window, usual: Cells, own:
     return tuple(by_field.values())[:MOST_SUSPECTS]
 
 
+def dropped_segments(subject: Subject, peers: list[Subject]) -> tuple[Suspect, ...]:
+    """Those of its version that have a drop of their own, which a few cases of a rare class can show."""
+    found = (
+        Suspect(each.segment, each.value or "") for each in peers if each.segment and each.version == subject.version
+    )
+    return tuple(dict.fromkeys(found))[:MOST_SUSPECTS]
+
+
 def advice(suspects: tuple[Suspect, ...]) -> str:
     if not suspects:
         return "No version, segment or feature stands out; look at what all traffic shares, and at the labels."

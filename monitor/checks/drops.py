@@ -14,12 +14,13 @@ from monitor.checks.alerts import (
     Finding,
     Firing,
     Lingering,
+    Subject,
     Trouble,
     codes_of,
     evidence,
     subject_of,
 )
-from monitor.checks.causes import advice, suspects_of
+from monitor.checks.causes import advice, dropped_segments, suspects_of
 from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
 from monitor.checks.hold import Hold
 from monitor.checks.pace import OFTEN, SELDOM, Pace
@@ -91,16 +92,17 @@ class Drops:
             for each, sound in judged
             for metric, group in np.argwhere(each.fires & sound & _stand_out(each))
         ]
-        raised = set(mine)
+        new: dict[Subject, tuple[Comparison, int, int]] = {}
         # All traffic before its segments, and each by its most telling window.
         for each, metric, group in sorted(found, key=lambda f: (f[0].now.segments[f[2]] > 0, -f[0].certainty[f[1:]])):
             version, segment = int(each.now.versions[group]), int(each.now.segments[group])
             subject = subject_of(view, self._name, version, segment, metric=self.metrics[metric].name)
-            if subject not in raised:
-                raised.add(subject)
-                trouble = Trouble(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
-                yield self._described(view, trouble, each, metric, group)
-                self._exclude(each.window.start, trouble.until, version, segment)
+            if subject not in mine:
+                new.setdefault(subject, (each, metric, group))
+        for subject, (each, metric, group) in new.items():
+            trouble = Trouble(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
+            yield self._described(view, trouble, each, metric, group, [*mine, *new])
+            self._exclude(each.window.start, trouble.until, *codes_of(view, subject))
 
     def _sample_of(self, cells: Cells) -> Sample:
         return Sample(self._expected(cells) if self._expected else cells, self._task, self._classes)
@@ -125,7 +127,9 @@ class Drops:
     def _exclude(self, start: int, end: int, version: int, segment: int) -> None:
         self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None))
 
-    def _described(self, view: View, trouble: Trouble, found: Comparison, at: int, group: int) -> Trouble:
+    def _described(
+        self, view: View, trouble: Trouble, found: Comparison, at: int, group: int, peers: list[Subject]
+    ) -> Trouble:
         metric, window, version = self.metrics[at], found.window, int(found.now.versions[group])
         cases = metric.estimate(self._sample_of(window.sample.cells) if self._expected else window.sample).n[group]
         change = f"{'rose' if metric.better == 'lower' else 'fell'} from {found.usual[at, group]:.4g}"
@@ -135,7 +139,7 @@ class Drops:
             return replace(trouble, severity="warning", summary=summary)
         _, usual = self._baseline.whole(window.start)
         own = self._norm.has_own_part(version, window.start)
-        suspects = suspects_of(view, trouble.subject, window, usual, own)
+        suspects = suspects_of(view, trouble.subject, window, usual, own) or dropped_segments(trouble.subject, peers)
         summary = f"{metric.name}{trouble.subject.whose} {change} {advice(suspects)}"
         return replace(trouble, summary=summary, suspects=suspects)
 
