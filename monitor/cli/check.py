@@ -22,7 +22,7 @@ from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
 from monitor.sources.headers import Headers
 from monitor.store.postgres import require_driver
-from monitor.times import now
+from monitor.times import DAY, now
 from monitor.web.access import warn_if_open
 
 
@@ -60,7 +60,7 @@ def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]
     _show_fields(diagnosis, settings)
     report = None
     try:
-        report = watched_replay(_assuming_nothing(settings), predictions, outcomes)
+        report = watched_replay(_only_joining(settings), predictions, outcomes)
         say("", *_tried(report))
     finally:
         _show_mistakes(diagnosis, settings, report)
@@ -99,12 +99,11 @@ def _joins_well(report: Report | None, name: str) -> bool:
     return joined >= FEW_JOIN * (joined + model["waiting_outcomes"] + model["unmatched_outcomes"]) > 0
 
 
-def _assuming_nothing(settings: Settings) -> Settings:
-    """So that a prediction has a label only if an outcome joined it."""
+def _only_joining(settings: Settings) -> Settings:
+    """A prediction then has a label only if an outcome joined it, and little time goes into checks."""
+    coarse: dict[str, object] = {"bucket": DAY, "check_every": None, "windows": ("30d",), "alerts": (), "reference": {}}
     models = {
-        name: model.model_copy(
-            update={"labels": model.labels.model_copy(update={"absent": "unknown"}), "reference": {}}
-        )
+        name: model.model_copy(update=coarse | {"labels": model.labels.model_copy(update={"absent": "unknown"})})
         for name, model in settings.models.items()
     }
     return settings.model_copy(update={"models": models})

@@ -10,11 +10,11 @@ from monitor.events.batch import Document
 from monitor.metrics.catalogue import leading_metrics
 from monitor.onboarding import roles as guessing
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.labels import date_pattern, guess_labels
 from monitor.onboarding.profile import Field, opened, profile
 from monitor.onboarding.roles import FEW_VALUES, NO_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
+from monitor.onboarding.timing import date_pattern, guess_labels, guess_periods, lacks_zone
 
 MOST_CATEGORIES = 200
 MOST_SEGMENTS, MOST_SEGMENT_VALUES, MOST_VALUES = 2, 100, 20
@@ -81,6 +81,7 @@ def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> 
     values = _values(draft, outcomes if task else outcomes or served, task, reserved)
     _features(draft, served, reserved | {*values})
     _fields(draft, served, outcomes)
+    guess_periods(draft, served)
     guess_labels(draft, served, outcomes, task)
     arm = served.found.get("arm")
     cutoffs = guessed_cutoffs(served) if task == "ranking" else []
@@ -189,8 +190,11 @@ def _fields(draft: Draft, served: Roles, outcomes: Roles | None) -> None:
                 and each not in roles.found.values()
             ):
                 draft.put((*place, each.name), None, "not used")
+        time = (*place[:-1], "time")
         if pattern := date_pattern(roles.found.get("ts"), served.found.get("ts")):
-            draft.ask((section, "time") if outcomes else "time", {"format": pattern}, "is the day first, or the month?")
+            draft.ask((*time, "format"), pattern, "is the day first, or the month?")
+        if lacks_zone(roles.found.get("ts"), pattern):
+            draft.ask((*time, "zone"), "UTC", "the times have no zone; name theirs, such as Europe/Berlin")
     if "id" not in served.found and outcomes:
         draft.remark(
             "CHECK: no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."

@@ -17,6 +17,7 @@ from monitor.onboarding.roles import Roles, shared_id
 from monitor.times import DAY, about, iso
 
 FEW_JOIN = 0.5
+FEW_CASES = 500
 SHOWN = 3
 YEAR_2000 = 10_957 * DAY
 
@@ -30,6 +31,7 @@ def mistakes(model: ModelSettings, served: Side, known: Side, now: int, joins_we
         yield from _absent_fields(model, side, kind, others=known if side is served else served)
         yield from _odd_times(side, kind, now)
         yield from _unknown_labels(model, side)
+    yield from _thin_windows(model, served)
     if served.present("id") and known.present("id"):
         yield from () if joins_well else _few_join(served, known, joined(served, known))
         yield from _odd_delays(model, served, known)
@@ -90,6 +92,15 @@ def _odd_times(side: Side, kind: Kind, now: int) -> Iterator[str]:
     elif side.present("ts") and (bad := [each for each in side.rejects if each.reason == "bad_ts"]):
         unit = ". Are they seconds, or milliseconds?" * ("years" in bad[0].detail)
         yield f"No {kind}'s time can be read: {bad[0].detail}{unit or '.'}"
+
+
+def _thin_windows(model: ModelSettings, served: Side) -> Iterator[str]:
+    times, (name, length) = list(served.times.values()), [*model.timing.windows.items()][-1]
+    if times and (span := np.ptp(times)) > length and (held := len(times) * length / span) < FEW_CASES:
+        yield (
+            f"At the sample's rate the longest window, {name}, holds {held:,.0f} predictions, so only a large drop "
+            "would show. Unless the sample is thinned, set longer `windows`."
+        )
 
 
 def _unknown_labels(model: ModelSettings, side: Side) -> Iterator[str]:

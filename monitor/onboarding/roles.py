@@ -27,6 +27,7 @@ WORDS = {
     "prediction": {"prediction", "predictions", "predicted", "pred", "forecast", "estimated", "eta"},
     "label": {"label", "actual", "true", "truth", "target"},
     "version": {"version"},
+    "outcome_ts": {"outcome", "delivered", "arrived", "completed", "finished", "resolved", "closed", "settled"},
 }
 """That a name may have among others."""
 OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec"}
@@ -79,7 +80,8 @@ def of_predictions(fields: list[Field], outcomes: "Roles | None") -> Roles:
     if outcomes:
         shared_id(roles, outcomes)
     _common(roles)
-    roles.by_name("outcome_ts", lambda each: each.is_time)
+    has_two_times = sum(each.is_time for each in fields) > 1
+    roles.by_name("outcome_ts", lambda each: each.is_time, loosely=has_two_times and not outcomes)
     _time(roles)
     _scored_again(roles, outcomes)
     roles.by_name("version", lambda each: _is_few(each) and not OTHER_VERSIONS & {*each.words}, loosely=True)

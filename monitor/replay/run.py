@@ -12,7 +12,7 @@ from monitor.config.model import ModelSettings
 from monitor.engine.engine import Engine, reasons_of
 from monitor.events.batch import Batch, Events, Kind, Reject
 from monitor.events.decoder import Decoder
-from monitor.replay.periods import with_chosen_periods
+from monitor.replay.periods import chosen_periods
 from monitor.replay.spool import Spool
 from monitor.report.build import build_report
 from monitor.report.schema import Report
@@ -100,12 +100,12 @@ def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) 
             "If the time is in another field, name it: `fields: {ts: ...}`."
         )
     elif settings.bucket is None and settings.windows is None and settings.baseline is None:
-        settings = with_chosen_periods(settings, extent)
+        settings = settings.model_copy(update=chosen_periods(extent.count, extent.core_span, settings.alerts)._asdict())
         timing = settings.timing
         notes.append(
             f"{name}: chose buckets of {format_duration(timing.bucket)} and windows of {', '.join(timing.windows)} "
             f"from the span and rate of the data, and a baseline of {format_duration(timing.baseline)}. "
-            "Set `bucket`, `windows` and `baseline` to choose others."
+            "Set `bucket`, `windows` and `baseline` to choose others, or for a daemon to use these."
         )
     return settings
 

@@ -73,6 +73,7 @@ def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
             {"served": [{"specversion": "1.0", "data": row} for row in SERVED]},
             "set `predictions: {format: cloudevents}`",
         ),
+        ({"bucket": "1s", "windows": ["10s"]}, "the longest window, 10s, holds 10 predictions"),
         ({"labels": {"wait": "30s"}}, "100% of outcomes come after `labels.wait`"),
         (
             {"fields": {"id": ["txn.id", "ts"]}},

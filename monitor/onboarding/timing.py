@@ -1,19 +1,23 @@
-"""Guessing when labels come, and what their absence means."""
+"""Guessing from the events' times: how they are written, which periods suit them, and when labels come."""
 
 import re
 from contextlib import suppress
+from datetime import timedelta, timezone
 from typing import Any
 
 import numpy as np
 
+from monitor.config.base import period
+from monitor.config.timing import DEFAULT_WINDOWS
 from monitor.events.instants import DAY_OR_MONTH_FIRST, instant
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.profile import Field
 from monitor.onboarding.roles import Roles
-from monitor.times import DAY, HOUR, format_duration
+from monitor.replay.periods import chosen_periods
+from monitor.times import DAY, HOUR, about, format_duration
 
-WAITS = (HOUR, 6 * HOUR, DAY, 3 * DAY, 7 * DAY, 14 * DAY, 30 * DAY, 60 * DAY, 90 * DAY, 180 * DAY, 365 * DAY)
-WAIT_MARGIN = 1.5
+WAITS = (HOUR, 6 * HOUR, *(days * DAY for days in (1, 3, 7, 14, 30, 45, 60, 90, 120, 180, 365)))
+WAIT_MARGIN = 1.25
 
 
 def date_pattern(time: Field | None, like: Field | None) -> str | None:
@@ -30,6 +34,14 @@ def date_pattern(time: Field | None, like: Field | None) -> str | None:
     return first[2].join([*order, "%Y" if len(first[4]) == 4 else "%y"]) + re.sub("[AP]M", "%p", rest)
 
 
+def lacks_zone(time: Field | None, pattern: str | None) -> bool:
+    """A time of day that means another instant in another zone."""
+    value = next(iter(time.values.values())) if time else None
+    with suppress(ValueError):
+        return ":" in str(value) and instant(value, pattern) != instant(value, pattern, timezone(timedelta(hours=1)))
+    return False
+
+
 def _times(roles: Roles, role: str, like: Field | None) -> dict[Any, int]:
     """By id, or else by row."""
     time, found = roles.found.get(role), {}
@@ -41,18 +53,28 @@ def _times(roles: Roles, role: str, like: Field | None) -> dict[Any, int]:
     return found
 
 
+def guess_periods(draft: Draft, served: Roles) -> None:
+    """As a replay chooses them, where the traffic is too thin for a daemon's default windows."""
+    if not (times := list(_times(served, "ts", None).values())):
+        return
+    span = int(np.ptp(np.quantile(times, [0.01, 0.99])))
+    periods = chosen_periods(len(times), span)
+    if period(periods.windows[-1]) > max(DEFAULT_WINDOWS.values()):
+        rate = (
+            f"for {len(times) * DAY / span:,.0f} predictions a day; remove this and `baseline` if the sample is thinned"
+        )
+        draft.guess("windows", list(periods.windows), rate)
+        draft.guess("baseline", format_duration(periods.baseline), "no drop is looked for until it is learned")
+
+
 def guess_labels(draft: Draft, served: Roles, outcomes: Roles | None, task: str | None) -> None:
     like = served.found.get("ts")
     made, known = _times(served, "ts", like), _times(outcomes or served, "ts" if outcomes else "outcome_ts", like)
     if any(delays := [known[key] - made[key] for key in known.keys() & made.keys()]):
         longest = max(int(np.quantile(delays, 0.999, method="higher")), 0)
         wait = next((wait for wait in WAITS if wait >= WAIT_MARGIN * longest), WAITS[-1])
-        seen = (
-            f"the slowest took {longest / HOUR:.3g} hours"
-            if longest < 2 * DAY
-            else f"the slowest took {longest / DAY:.3g} days"
-        )
-        draft.guess("labels.wait", format_duration(wait), f"{seen}; a short sample hides slower ones")
+        seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
+        draft.guess("labels.wait", format_duration(wait), seen)
     if not outcomes:
         if task and not {"label", "relevance"} & served.found.keys():
             draft.remark(
@@ -66,6 +88,5 @@ def guess_labels(draft: Draft, served: Roles, outcomes: Roles | None, task: str 
         draft.ask("outcomes.label", 1, "the outcomes have no label, so each was taken as a positive")
     only_positives = task == "binary" and (not label or len(label.counts) == 1)
     if only_positives or (task == "ranking" and "item" in outcomes.found):
-        draft.ask(
-            "labels.absent", "negative", "only positives seem to be reported, so no outcome by `wait` is a negative"
-        )
+        why = "only positives seem to be reported, so no outcome by `wait` is a negative. Alerts lag by that long"
+        draft.ask("labels.absent", "negative", why)
