@@ -3,7 +3,6 @@
 import json
 import re
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 import yaml
@@ -14,14 +13,9 @@ from monitor.config.load import load
 from monitor.config.schema import json_schema
 from monitor.errors import UserError
 from monitor.metrics.catalogue import CATALOGUE
+from tests.docs.pages import PAGES, ROOT, found_in_pages
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DEPLOYED = [*sorted(ROOT.glob("deploy/*/monitor.yml")), ROOT / "deploy/monitor.yml", ROOT / "deploy/cluster.yml"]
-
-
-def found_in_pages(pattern):
-    return [(page, found) for page in PAGES for found in re.findall(pattern, page.read_text(), re.DOTALL)]
 
 
 @pytest.mark.parametrize(("page", "example"), found_in_pages(r"```yaml\n(.*?)```"), ids=lambda _: "")

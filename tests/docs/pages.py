@@ -1,0 +1,11 @@
+"""The pages of the manual."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def found_in_pages(pattern):
+    return [(page, found) for page in PAGES for found in re.findall(pattern, page.read_text(), re.DOTALL)]
