@@ -25,6 +25,7 @@ class Comparison:
     now: Measured
     sign: Floats  # 1 where higher is better
     binomial: Bools
+    is_share: Bools  # it stays between 0 and 1
     limit: Floats  # of z, for a drop of any size
     usual: Floats
     usual_variance: Floats
@@ -86,11 +87,12 @@ class Comparison:
         fire = (self.z(drops, 0) > self.limit) & (self.z(drops, self.tolerance) > PAST_TOLERANCE)
         of_proportion = np.fmin.reduce(np.where(fire, drops, np.nan))
         otherwise = np.maximum(self.limit * self._error, self.tolerance + PAST_TOLERANCE * self._error)
-        return np.where(self.binomial, of_proportion, otherwise)
+        out_of_reach = self.is_share & (otherwise > self._usual_good)
+        return np.where(self.binomial, of_proportion, np.where(out_of_reach, np.nan, otherwise))
 
     @cached_property
     def _usual_good(self) -> Floats:
-        """For a proportion, the usual share of good cases, which is what a drop lowers."""
+        """For a share, the way from its usual value to its worst: of a proportion, the share of good cases."""
         return np.where(self.sign > 0, self.usual, 1 - self.usual)
 
     @cached_property
@@ -107,6 +109,7 @@ def compare(
     """Against whichever of the usual values it has fallen from the least. `z` is the limit for a single test."""
     sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
     binomial = np.array([[metric.binomial] for metric in metrics])
+    is_share = np.array([[metric.unit == "share"] for metric in metrics])
     tests = len(metrics) * np.where(now.segments > 0, len(np.unique(now.segments)), 1)
     limit = np.sqrt(z**2 + 2 * np.log(tests))
 
@@ -117,6 +120,7 @@ def compare(
             now,
             sign,
             binomial,
+            is_share,
             limit,
             usual=value,
             usual_variance=variance * usual.dispersion,

@@ -132,6 +132,15 @@ def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
     assert judged(error_rate, 0.01, 0.1) == pytest.approx(judged(accuracy, 0.99, 0.9))
 
 
+@pytest.mark.parametrize(("usually", "detectable"), [(0.1, False), (0.9, True)])
+def test_no_drop_is_detectable_that_would_take_a_share_below_zero(usually, detectable):
+    (ndcg,) = (metric for metric in task_metrics("ranking", [5]) if metric.name == "ndcg_at_5")
+    now = Measured(np.array([1]), np.array([usually, 0.04**2, 50]).reshape(3, 1, 1))
+    usual = Usual(np.array([usually, 0.004**2, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
+    found = compare(None, [ndcg], now, [usual], [np.zeros((1, 1))], 4.5)
+    assert (found.z(usually, 0) > found.limit).item() == np.isfinite(found.detectable()).item() == detectable
+
+
 def test_missing_data_resolves_nothing(tmp_path):
     with Served(tmp_path, checks={"metrics": ["accuracy"], "disable": ["NoPredictions"]}) as model:
         model.learn()
