@@ -159,6 +159,7 @@ def _no_feature(each: Field) -> str:
     tests = {
         "a list or an object": each.is_structure,
         "a time": each.is_time,
+        "it looks like a spreadsheet's day numbers; save the column as dates": each.is_day_number,
         "numbers with thousands separators or units are not read": each.is_formatted,
         "it looks like an id": each.is_id,
         "it describes the file": each.name in NO_FEATURES,

@@ -28,6 +28,7 @@ _FORMATTED = re.compile(r"\W{0,2}\d[\d., ]*(?:[.,]\d+ ?\D{0,5}| \D{1,5})")
 _TIME_WORDS = {"ts", "time", "timestamp", "date", "datetime", "at", "epoch"}
 _ID_WORDS = {"id", "uuid", "guid", "key"}
 _EPOCH_SECONDS = 1.2e9, 2.2e9
+_SPREADSHEET_DAYS = 36_526, 54_789  # the years 2000 to 2050
 _TRIED_AS_TIMES = 50
 
 
@@ -134,6 +135,13 @@ class Field:
             return not self._has_id_name and bool(is_epoch or (_TIME_WORDS & {*self.words[-2:]} and low > 1e7))
         tried = list(self.values.values())[:_TRIED_AS_TIMES]
         return sum(map(_is_time, tried)) >= NEARLY_ALL * len(tried)
+
+    @property
+    def is_day_number(self) -> bool:
+        """A date as a spreadsheet saves it from a cell that is formatted as a number."""
+        first, last = _SPREADSHEET_DAYS
+        is_named = self.is_numeric and bool(_TIME_WORDS & {*self.words[-2:]})
+        return is_named and bool(first < self.numbers.min() and self.numbers.max() < last)
 
     @property
     def is_id(self) -> bool:

@@ -36,9 +36,10 @@ def date_pattern(time: Field | None, like: Field | None) -> str | None:
 
 def lacks_zone(time: Field | None, pattern: str | None) -> bool:
     """A time of day that means another instant in another zone."""
-    value = next(iter(time.values.values())) if time else None
-    with suppress(ValueError):
-        return ":" in str(value) and instant(value, pattern) != instant(value, pattern, timezone(timedelta(hours=1)))
+    for value in time.values.values() if time else ():
+        with suppress(ValueError):
+            if (moment := instant(value, pattern)) is not None:
+                return ":" in str(value) and moment != instant(value, pattern, timezone(timedelta(hours=1)))
     return False
 
 

@@ -276,3 +276,21 @@ def test_a_recommender_whose_clicks_cover_more_time_than_its_lists(drafted, show
     assert {name: value.combine for name, value in model.values.items()} == {"revenue": "sum"}
     assert (experiment.control, [*experiment.metrics]) == ("control", ["ndcg_at_6", "revenue"])
     assert sum(each["total"]["labelled"] for each in only(report["models"])["versions"].values()) >= SIZE / 5
+
+
+def test_a_spreadsheets_day_numbers_are_no_feature(drafted):
+    rows = [
+        {"created_at": 46095 + at / 100, "price": 46095.5 + at % 50, "prediction": at / 7, "label": at / 9}
+        for at in range(SIZE)
+    ]
+    text, settings, _ = drafted(rows)
+    assert [*only(settings.models).features] == ["price"]
+    assert "created_at is left out: it looks like a spreadsheet's day numbers" in text
+
+
+@pytest.mark.parametrize("first", ["", "n/a"])
+def test_a_first_row_without_a_time_does_not_hide_that_the_zone_is_unknown(tmp_path, capsys, first):
+    times = [first, *(iso(START + at * MINUTE).removesuffix("Z") for at in range(SIZE))]
+    (tmp_path / "a.csv").write_text("ts,prediction\n" + "".join(f"{ts},{at / 7}\n" for at, ts in enumerate(times)))
+    init(tmp_path / "a.csv", [])
+    assert "zone: UTC  # CHECK" in capsys.readouterr().out
