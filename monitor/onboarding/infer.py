@@ -14,7 +14,7 @@ from monitor.onboarding.profile import Field, opened, profile
 from monitor.onboarding.roles import FEW_VALUES, NO_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
-from monitor.onboarding.timing import date_pattern, guess_labels, guess_periods, lacks_zone
+from monitor.onboarding.timing import date_pattern, guess_labels, guess_timing, lacks_zone
 
 MOST_CATEGORIES = 200
 MOST_SEGMENTS, MOST_SEGMENT_VALUES, MOST_VALUES = 2, 100, 20
@@ -81,7 +81,7 @@ def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> 
     values = _values(draft, outcomes if task else outcomes or served, task, reserved)
     _features(draft, served, reserved | {*values})
     _fields(draft, served, outcomes)
-    guess_periods(draft, served)
+    guess_timing(draft, served, outcomes)
     guess_labels(draft, served, outcomes, task)
     arm = served.found.get("arm")
     cutoffs = guessed_cutoffs(served) if task == "ranking" else []

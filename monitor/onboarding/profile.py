@@ -132,7 +132,7 @@ class Field:
             is_epoch = any(
                 _EPOCH_SECONDS[0] * unit < low and high < _EPOCH_SECONDS[1] * unit for unit in (1, 1e3, 1e6, 1e9)
             )
-            return not self._has_id_name and bool(is_epoch or (_TIME_WORDS & {*self.words[-2:]} and low > 1e7))
+            return not self._has_id_name and bool(is_epoch or (self._has_time_name and low > 1e7))
         tried = list(self.values.values())[:_TRIED_AS_TIMES]
         return sum(map(_is_time, tried)) >= NEARLY_ALL * len(tried)
 
@@ -140,8 +140,9 @@ class Field:
     def is_day_number(self) -> bool:
         """A date as a spreadsheet saves it from a cell that is formatted as a number."""
         first, last = _SPREADSHEET_DAYS
-        is_named = self.is_numeric and bool(_TIME_WORDS & {*self.words[-2:]})
-        return is_named and bool(first < self.numbers.min() and self.numbers.max() < last)
+        return (
+            self.is_numeric and self._has_time_name and bool(first < self.numbers.min() and self.numbers.max() < last)
+        )
 
     @property
     def is_id(self) -> bool:
@@ -152,6 +153,10 @@ class Field:
     @property
     def is_serial(self) -> bool:
         return self.is_whole and bool((np.diff(self.numbers) > 0).all())
+
+    @property
+    def _has_time_name(self) -> bool:
+        return bool(_TIME_WORDS & {*self.words[-2:]})
 
     @property
     def _has_id_name(self) -> bool:

@@ -54,10 +54,17 @@ def _times(roles: Roles, role: str, like: Field | None) -> dict[Any, int]:
     return found
 
 
-def guess_periods(draft: Draft, served: Roles) -> None:
+def guess_timing(draft: Draft, served: Roles, outcomes: Roles | None) -> None:
+    like = served.found.get("ts")
+    made, known = _times(served, "ts", like), _times(outcomes or served, "ts" if outcomes else "outcome_ts", like)
+    if made:
+        _guess_periods(draft, list(made.values()))
+    if any(delays := [known[key] - made[key] for key in known.keys() & made.keys()]):
+        _guess_wait(draft, delays)
+
+
+def _guess_periods(draft: Draft, times: list[int]) -> None:
     """As a replay chooses them, where the traffic is too thin for a daemon's default windows."""
-    if not (times := list(_times(served, "ts", None).values())):
-        return
     span = int(np.ptp(np.quantile(times, [0.01, 0.99])))
     periods = chosen_periods(len(times), span)
     if period(periods.windows[-1]) > max(DEFAULT_WINDOWS.values()):
@@ -68,14 +75,14 @@ def guess_periods(draft: Draft, served: Roles) -> None:
         draft.guess("baseline", format_duration(periods.baseline), "no drop is looked for until it is learned")
 
 
+def _guess_wait(draft: Draft, delays: list[int]) -> None:
+    longest = max(int(np.quantile(delays, 0.999, method="higher")), 0)
+    wait = next((wait for wait in WAITS if wait >= WAIT_MARGIN * longest), WAITS[-1])
+    seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
+    draft.guess("labels.wait", format_duration(wait), seen)
+
+
 def guess_labels(draft: Draft, served: Roles, outcomes: Roles | None, task: str | None) -> None:
-    like = served.found.get("ts")
-    made, known = _times(served, "ts", like), _times(outcomes or served, "ts" if outcomes else "outcome_ts", like)
-    if any(delays := [known[key] - made[key] for key in known.keys() & made.keys()]):
-        longest = max(int(np.quantile(delays, 0.999, method="higher")), 0)
-        wait = next((wait for wait in WAITS if wait >= WAIT_MARGIN * longest), WAITS[-1])
-        seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
-        draft.guess("labels.wait", format_duration(wait), seen)
     if not outcomes:
         if task and not {"label", "relevance"} & served.found.keys():
             draft.remark(
