@@ -9,8 +9,8 @@ import yaml
 
 from monitor.times import now
 from tests.docs import jobs
-from tests.docs.pages import ROOT
 from tests.running import command, produce
+from tests.services.packages import ROOT
 from tests.services.waiting import wait_for
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)

@@ -13,7 +13,8 @@ from monitor.config.load import load
 from monitor.config.schema import json_schema
 from monitor.errors import UserError
 from monitor.metrics.catalogue import CATALOGUE
-from tests.docs.pages import PAGES, ROOT, found_in_pages
+from tests.docs.pages import PAGES, found_in_pages
+from tests.services.packages import ROOT
 
 DEPLOYED = [*sorted(ROOT.glob("deploy/*/monitor.yml")), ROOT / "deploy/monitor.yml", ROOT / "deploy/cluster.yml"]
 

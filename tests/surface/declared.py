@@ -1,7 +1,6 @@
 """The public names that can be read off the code. Each function yields (owner, name)."""
 
 import inspect
-from pathlib import Path
 from typing import get_args, get_origin, get_type_hints, is_typeddict
 
 import typer
@@ -14,8 +13,7 @@ from monitor.config.receivers import ALERT_NAMES
 from monitor.config.schema import json_schema
 from monitor.metrics.catalogue import CATALOGUE
 from monitor.report.schema import Report
-
-ROOT = Path(__file__).parents[2]
+from tests.services.packages import ROOT
 
 
 def commands(command=None, called="model-monitor"):
