@@ -6,8 +6,12 @@ VENV := .venv
 PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup
 
-.PHONY: help demo test lint kafka postgres dashboards docs surface bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
+# The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -15,9 +19,12 @@ help: ## List these targets
 demo: $(VENV)/.installed ## Run the daemon on simulated traffic
 	$(BIN)/model-monitor demo $(ARGS)
 
-test: $(VENV)/.installed-dev ## Fetch the real services and run the tests; ARGS go to pytest
+test: $(VENV)/.installed-dev ## Run the tests that need no outside service; ARGS go to pytest
+	$(PYTEST) -m 'not system' $(ARGS)
+
+test-system: $(VENV)/.installed-dev ## Fetch Kafka and the other services, and run the tests that need them
 	$(BIN)/python -m tests.services fetch
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(PYTEST) -m system $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .

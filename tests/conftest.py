@@ -1,7 +1,13 @@
+import os
+
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.services.fixtures", "tests.running"]
+# The workers and their child processes already fill the cores, so further BLAS threads only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+pytest_plugins = ["tests.services.marker", "tests.services.fixtures", "tests.running"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

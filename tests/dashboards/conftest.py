@@ -16,7 +16,6 @@ from tests.dashboards.viewer import Grafana, Viewer
 from tests.running import Daemon, Webhook, produce
 from tests.services import programs
 from tests.services.fixtures import require
-from tests.services.grafana_data import grafana_data
 from tests.services.prometheus import CONFIG, Prometheus
 from tests.services.waiting import wait_for
 
@@ -24,8 +23,8 @@ STORY_SECONDS = 300
 
 
 @pytest.fixture(scope="session")
-def grafana():
-    grafana = Grafana(require(grafana_data))
+def grafana(grafana_library):
+    grafana = Grafana(grafana_library)
     with grafana.process:
         yield grafana
 

@@ -53,7 +53,7 @@ def break_commits(connection, monkeypatch):
     return broken
 
 
-@pytest.mark.parametrize("source", ["http", "kafka"])
+@pytest.mark.parametrize("source", ["http", pytest.param("kafka", marks=pytest.mark.system)])
 @pytest.mark.parametrize("fault", [break_each_statement_once, break_commits])
 def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_webhook, monkeypatch, request, caplog):
     monkeypatch.setattr("monitor.windows.buckets.FOLD_AT_BLOCKS", 3)

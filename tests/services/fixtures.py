@@ -15,6 +15,8 @@ from pydantic import SecretStr
 from tests.services import programs
 from tests.services.alertmanager import Alertmanager
 from tests.services.broker import Broker, SecureBroker
+from tests.services.grafana_data import grafana_data
+from tests.services.marker import fail_unless_marked
 from tests.services.packages import Unavailable
 from tests.services.postgres import Postgres
 from tests.services.prometheus import Prometheus
@@ -29,6 +31,7 @@ def _fetch_once(program: Callable[[], Path]) -> Path | Unavailable:
 
 
 def require(program: Callable[[], Path]) -> Path:
+    fail_unless_marked(program.__name__)
     found = _fetch_once(program)
     if isinstance(found, Unavailable):
         reason = f"{program.__name__} is missing: {found}"
@@ -78,7 +81,7 @@ def own_postgres(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.system)])
 def state(request, tmp_path):
     """An empty place for a `Database`, of each kind."""
     return tmp_path if request.param == "sqlite" else SecretStr(request.getfixturevalue("postgres").database())
@@ -102,6 +105,12 @@ def docker_compose():
 @pytest.fixture(scope="session")
 def chromium():
     return require(programs.chromium)
+
+
+@pytest.fixture(scope="session")
+def grafana_library():
+    """The `node_modules` folder that holds `@grafana/data`."""
+    return require(grafana_data)
 
 
 @pytest.fixture
