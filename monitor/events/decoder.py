@@ -1,6 +1,8 @@
 """Raw records to a batch: each becomes an event of a model, a reject or a skip."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,12 +16,15 @@ from monitor.events.routes import Routed, Router
 from monitor.events.tables import ModelDecoder
 from monitor.times import FOREVER
 
+log = logging.getLogger(__name__)
+
 
 class Decoder:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self._models = {name: ModelDecoder(settings) for name, settings in models.items()}
         self.router = Router(models)
         self._reads_envelopes = any(layout.reads_envelope for layout in self.router.layouts.values())
+        self._logged: set[type[Exception]] = set()
 
     def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
         """Also the records that are no JSON object. Tombstones count as unwanted."""
@@ -33,7 +38,28 @@ class Decoder:
         return routed, unreadable
 
     def decode(self, records: Records, latest: int = FOREVER) -> Batch:
-        """An event with a time after `latest` is rejected."""
+        """An event with a time after `latest` is rejected. So is a record that makes decoding raise."""
+        try:
+            return self._decode(records, latest)
+        except MemoryError:
+            raise
+        except Exception as error:
+            if len(records.payloads) <= 1:
+                return Batch(rejects=[self._undecodable(records, error)])
+        middle = len(records.payloads) // 2
+        batch = self.decode(_part(records, 0, middle), latest)
+        batch.extend(self.decode(_part(records, middle, len(records.payloads)), latest))
+        return batch
+
+    def _undecodable(self, records: Records, error: Exception) -> Reject:
+        origin = records.origin(int(records.places[0]))
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            log.error("Decoding failed at %s, so that record is rejected", origin, exc_info=error)
+        detail = f"decoding it failed: {error!r}"[:KEPT_OF_A_REJECT]
+        return Reject(records.kind or "prediction", origin, "undecodable", detail, None, excerpt(records.payloads[0]))
+
+    def _decode(self, records: Records, latest: int) -> Batch:
         routed, unreadable = self.route(records)
         batch, rejects = Batch(skipped=routed.unwanted), list[tuple[int, Reject]]()
 
@@ -64,3 +90,14 @@ class Decoder:
         if name in self._models:
             return f"the model {parse.shown(name)} reads other topics"
         return f"the model {parse.shown(name)} is not configured" if name else "the event names no model"
+
+
+def _part(records: Records, start: int, end: int) -> Records:
+    envelope = records.envelope
+    return replace(
+        records,
+        payloads=records.payloads[start:end],
+        places=records.places[start:end],
+        arrivals=None if records.arrivals is None else records.arrivals[start:end],
+        envelope=envelope and (lambda at: envelope(start + at)),
+    )

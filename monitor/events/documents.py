@@ -69,6 +69,6 @@ def excerpt(payload: object) -> str:
         return payload.text[:KEPT_OF_A_REJECT]
     try:
         return json.dumps(payload, default=str)[:KEPT_OF_A_REJECT]
-    except (TypeError, RecursionError):
+    except (TypeError, ValueError, RecursionError):
         # A Parquet map's keys may be of any type.
         return parse.shown(payload)
