@@ -30,14 +30,18 @@ class Layout:
         self.source = settings.predictions if kind == "prediction" else settings.outcomes
         self.time = self.source.time or settings.time
         self._given = settings.fields | self.source.fields
+        self._stated = [*self.source.where, *(path for paths in self._given.values() for path in paths or ())]
         # A part of an id, such as the time, stays what it is.
         self._claimed = {paths[0] for paths in self._given.values() if paths and len(paths) == 1}
 
     @property
     def reads_envelope(self) -> bool:
         """That is, a message's key or headers."""
-        paths = [*self.source.where, *(path for paths in self._given.values() for path in paths or ())]
-        return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in paths)
+        return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in self._stated)
+
+    @property
+    def reads_key(self) -> bool:
+        return any(path.startswith(KEY) for path in self._stated)
 
     def paths(self, name: str) -> tuple[str, ...]:
         """Empty for a field that is ignored, or whose usual place `fields` gives to another."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from monitor.config.model import ModelSettings
+from monitor.config.settings import Settings
 from monitor.events import parse
 from monitor.events.batch import KINDS, Document, Kind, Records, Unreadable
 from monitor.events.envelopes import OPENERS
@@ -101,6 +102,17 @@ class Router:
         for (at, document), name in zip(documents.items(), names, strict=True):
             by_name[name or only][at] = document
         return by_name
+
+
+def keyed_topics(settings: Settings) -> set[str]:
+    """The topics whose message keys some model reads, through a path that starts with `$key`."""
+    layouts = [Layout(model, kind) for model in settings.models.values() for kind in KINDS]
+    return {
+        topic
+        for layout in layouts
+        if layout.reads_key
+        for topic in layout.source.topics or [name for name, kind in settings.topics.items() if kind == layout.kind]
+    }
 
 
 def _names(columns: Columns) -> list[str]:

@@ -11,6 +11,7 @@ from monitor.config.settings import Settings
 from monitor.errors import UserError
 from monitor.events import parse
 from monitor.events.batch import Kind, Records
+from monitor.events.routes import keyed_topics
 from monitor.sources.files import Files
 from monitor.sources.headers import Headers
 from monitor.sources.kafka import Bookmark, Connection
@@ -53,9 +54,10 @@ def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
         raise UserError("--topics: the configuration has no `kafka`.")
     registry = Registry(kafka.schema_registry) if kafka.schema_registry else None
     earliest, found, missing = kafka.model_copy(update={"start": "earliest"}), [], []
+    keyed = keyed_topics(settings)
     try:
         for topic, kind in settings.topics.items():
-            with closing(Connection(earliest, {topic: kind}, Bookmark(), registry)) as connection:
+            with closing(Connection(earliest, {topic: kind}, Bookmark(), registry, keyed=keyed)) as connection:
                 count, is_first = 0, True
                 while is_first or (count < SAMPLE_SIZE and any(connection.progress.lag.values())):
                     found += (polled := connection.poll().records)

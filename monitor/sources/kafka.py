@@ -11,6 +11,7 @@ from kafka.errors import InconsistentTopicIdError, UnknownTopicOrPartitionError,
 
 from monitor.config.settings import OWN_KAFKA_OPTIONS, KafkaSettings
 from monitor.events.batch import Kind, Records
+from monitor.sources.batches import checked_batches
 from monitor.sources.messages import arrivals, as_records
 from monitor.sources.progress import Progress
 from monitor.sources.registry import Registry
@@ -73,7 +74,10 @@ class Connection:
         bookmark: Bookmark,
         registry: Registry | None,
         only: Set[tuple[str, int]] | None = None,
+        keyed: Set[str] | None = None,
     ) -> None:
+        """`keyed` has the topics whose message keys a model reads. By default it is all of them."""
+        self._keyed = topics.keys() if keyed is None else keyed
         self._only = only
         self._partitions: list[tuple[str, int]] = []
         self._settings = settings
@@ -181,16 +185,21 @@ class Connection:
         partitions = list(self.progress.positions)
         self.progress.note_ends(self._consumer.end_offsets(partitions, TIMEOUT_MS) if partitions else {}, self._probed)
 
-    def _fetch(self) -> list[Records]:
+    def _gather(self) -> dict[TopicPartition, list[Any]]:
         found: dict[TopicPartition, list[Any]] = {}
-        count, size, deadline = 0, 0, now() + GATHER_FOR
-        while count < RECORDS_AT_ONCE and size < BYTES_AT_ONCE and (left := deadline - now()) > 0:
-            most = min(RECORDS_AT_ONCE - count, RECORDS_IN_A_POLL, BYTES_AT_ONCE // self._record_size + 1)
-            for key, records in self._consumer.poll(left / 1000, most).items():
-                found.setdefault(key, []).extend(records)
-                count += len(records)
-                self._record_size = max(records[-1].serialized_value_size, 1)
-                size += len(records) * self._record_size
+        count, deadline = 0, now() + GATHER_FOR
+        # Reaching the budget's limit discards what was fetched, so the loop aims at half of it.
+        with checked_batches(2 * BYTES_AT_ONCE) as budget:
+            while count < RECORDS_AT_ONCE and budget.used < BYTES_AT_ONCE and (left := deadline - now()) > 0:
+                most = min(RECORDS_AT_ONCE - count, RECORDS_IN_A_POLL, BYTES_AT_ONCE // self._record_size + 1)
+                for key, records in self._consumer.poll(left / 1000, most).items():
+                    found.setdefault(key, []).extend(records)
+                    count += len(records)
+                    self._record_size = max(records[-1].serialized_value_size, 1)
+        return found
+
+    def _fetch(self) -> list[Records]:
+        found = self._gather()
         wall = now()
         # A position also moves past transaction markers and aborted records, which no poll returns.
         for key, before in self.progress.positions.items():
@@ -199,5 +208,7 @@ class Connection:
             self.progress.note_read(key, position, *arrivals([last] if last else [], wall).tolist())
         parts = {topic: [m for key, some in found.items() if key.topic == topic for m in some] for topic in self._kinds}
         return [
-            as_records(topic, self._kinds[topic], part, wall, self._registry) for topic, part in parts.items() if part
+            as_records(topic, self._kinds[topic], part, wall, self._registry, topic in self._keyed)
+            for topic, part in parts.items()
+            if part
         ]

@@ -7,6 +7,7 @@ import numpy as np
 from monitor.arrays import Ints
 from monitor.events.batch import Kind, Records, Unreadable
 from monitor.events.documents import excerpt, read_json
+from monitor.sources.batches import LostValue
 from monitor.sources.registry import Registry
 
 LARGEST_MESSAGE = 16 << 20
@@ -19,21 +20,26 @@ def arrivals(messages: list[Any], wall: int) -> Ints:
     return np.where((stamps > 0) & (stamps < wall // 1000), stamps * 1000, wall)
 
 
-def as_records(topic: str, kind: Kind | None, messages: list[Any], wall: int, registry: Registry | None) -> Records:
-    """Raises RegistryDown."""
+def as_records(
+    topic: str, kind: Kind | None, messages: list[Any], wall: int, registry: Registry | None, reads_keys: bool
+) -> Records:
+    """Keys are looked up in the registry only if `reads_keys`. Raises RegistryDown."""
     places = np.array([message.partition << _OFFSET_BITS | message.offset for message in messages], np.int64)
     values, keys = [message.value for message in messages], None
     if max(map(len, filter(None, values)), default=0) > LARGEST_MESSAGE:
-        values = [_too_large(value) if value and len(value) > LARGEST_MESSAGE else value for value in values]
+        values = [*map(_within_limit, values)]
+    if LostValue in set(map(type, values)):
+        values = [value.problem if isinstance(value, LostValue) else value for value in values]
     if registry:
-        values, keys = [*map(registry.read, values)], [registry.read(message.key) for message in messages]
+        values = [*map(registry.read, values)]
+        keys = [registry.read_key(_within_limit(message.key)) for message in messages] if reads_keys else None
 
     def origin(place: int) -> str:
         return f"topic {topic}, partition {place >> _OFFSET_BITS}, offset {place & (1 << _OFFSET_BITS) - 1}"
 
     def envelope(at: int) -> tuple[Any, dict[str, str | None]]:
         headers = {name: _text(value) for name, value in messages[at].headers}
-        return _key(keys[at] if keys else messages[at].key), headers
+        return _key(keys[at] if keys else _within_limit(messages[at].key)), headers
 
     return Records(kind, values, places, origin, arrivals(messages, wall), topic, envelope)
 
@@ -42,7 +48,9 @@ def partitions_of(records: Records) -> Ints:
     return records.places >> _OFFSET_BITS
 
 
-def _too_large(value: bytes) -> Unreadable:
+def _within_limit(value: bytes | None) -> bytes | Unreadable | None:
+    if value is None or len(value) <= LARGEST_MESSAGE:
+        return value
     detail = f"the message has {len(value):,} bytes, and the limit is {LARGEST_MESSAGE >> 20} MiB"
     return Unreadable("too_large", detail, excerpt(value))
 

@@ -46,9 +46,14 @@ class Reader:
         on_ready: Callable[[], None],
         only: Set[tuple[str, int]] | None = None,
         elsewhere: int = FOREVER,
+        keyed: Set[str] | None = None,
     ) -> None:
-        """With `only`, those partitions are a group's share, and the group keeps its own offsets."""
+        """With `only`, those partitions are a group's share, and the group keeps its own offsets.
+
+        `keyed` has the topics whose message keys a model reads. By default it is all of them.
+        """
         self._only = only
+        self._keyed = keyed
         self._settings = settings
         self._topics = topics
         self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
@@ -84,7 +89,9 @@ class Reader:
         client_log.addHandler(self._complaint)
         while not self._stopping.is_set():
             try:
-                connection = Connection(self._settings, self._topics, self._bookmark, self._registry, self._only)
+                connection = Connection(
+                    self._settings, self._topics, self._bookmark, self._registry, self._only, self._keyed
+                )
                 with closing(connection):
                     while not self._stopping.is_set():
                         self._pass_on(connection)

@@ -1,28 +1,66 @@
-"""Messages in Confluent's wire format: a zero byte, a schema's id in four bytes, and then Avro or JSON."""
+"""Messages in Confluent's wire format: a zero byte, a schema's id in four bytes, and then Avro or JSON.
+
+While the whole registry is down, reading waits. When the registry works but cannot give one schema, only the messages
+of that schema are rejected. A request for another schema tells the two cases apart.
+"""
 
 import io
 import json
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
 import requests
+from urllib3.exceptions import HTTPError
 
 from monitor.config.settings import SchemaRegistry
 from monitor.errors import UserError
 from monitor.events.batch import Unreadable
 from monitor.events.documents import excerpt, read_json
+from monitor.sources.avro import Named, TooLarge, avro_reader
 from monitor.times import MINUTE, now
 
 TIMEOUT_SECONDS = 10
+LARGEST_REPLY = 4 << 20
+MOST_REFERENCES = 100
+ATTEMPTS = 5
+"""How often a request that may succeed later must fail, while others succeed, before its schema is given up."""
 ASK_AGAIN_AFTER = MINUTE
-"""For a schema that was absent: a registry's replica may be behind, or being restored."""
+"""For a schema that could not be had: a registry's replica may be behind, or being restored."""
+_MOST_REMEMBERED = 10_000
 _HEADER = 5
-_NO_SUCH_SCHEMA = 40403
+_UNUSED_ID = 2**31 - 1
+_NOT_FOUND = (40401, 40402, 40403)
+"""The registry's own codes for a subject, a version and a schema that it does not have."""
+_FINAL_STATUSES = (400, 404, 410, 422)
+
+_Reader = Callable[[io.BytesIO], Any]
 
 
 class RegistryDown(Exception):
     """Nothing is known of the message, so it must be read again."""
+
+
+class _NoSchema(Exception):
+    """The registry works, but cannot give this schema. The text says why."""
+
+
+@dataclass(frozen=True)
+class _Reply:
+    status: int | None
+    body: dict[str, Any]
+    summary: str  # completes "the schema registry ..."
+
+    @property
+    def has_schema(self) -> bool:
+        return self.status == requests.codes.ok and "schema" in self.body
+
+    @property
+    def is_not_found(self) -> bool:
+        return self.status == requests.codes.not_found and self.body.get("error_code") in _NOT_FOUND
 
 
 class Registry:
@@ -35,61 +73,114 @@ class Registry:
             ) from None
         self._avro = fastavro
         self._settings = settings
-        self._readers: dict[int, Callable[[bytes], Any] | str] = {}
-        self._found_absent: dict[int, int] = {}
+        self._readers: dict[int, _Reader] = {}
+        self._unavailable: dict[int, tuple[int, str]] = {}  # when it was asked for, and why there is no reader
+        self._failures: Counter[str] = Counter()  # by route
+        self._control = f"/schemas/ids/{_UNUSED_ID}"
 
     def read(self, message: bytes | Unreadable | None) -> Any:
-        """The value, or Unreadable. A message in no such format is handed back. Raises RegistryDown."""
+        """Returns the value, or Unreadable. A message in no such format is handed back. Raises RegistryDown."""
         if not isinstance(message, bytes) or len(message) < _HEADER or message[0] != 0:
             return message
-        schema = int.from_bytes(message[1:_HEADER])
+        return self._decode(message, io.BytesIO(message[_HEADER:]))
+
+    def read_key(self, key: bytes | Unreadable | None) -> Any:
+        """As `read`, but a key that fits no schema is handed back: a binary UUID or number may start with 0 too."""
+        if not isinstance(key, bytes) or len(key) < _HEADER or key[0] != 0:
+            return key
+        value = self._decode(key, body := io.BytesIO(key[_HEADER:]))
+        return key if isinstance(value, Unreadable) or body.read(1) else value
+
+    def _decode(self, message: bytes, body: io.BytesIO) -> Any:
+        schema = int.from_bytes(message[1:_HEADER], signed=True)
         reader = self._reader(schema)
         if isinstance(reader, str):
-            return Unreadable("unknown_schema", reader, excerpt(message))
+            return Unreadable("unknown_schema", f"schema {schema}: {reader}", excerpt(message))
         try:
-            return reader(message[_HEADER:])
+            return reader(body)
+        except TooLarge as error:
+            return Unreadable("too_large", str(error), excerpt(message))
         except Exception as error:  # fastavro raises whatever the bytes lead it into
             return Unreadable("invalid_avro", f"not Avro of the schema {schema}: {error!r}", excerpt(message))
 
-    def _reader(self, schema: int) -> Callable[[bytes], Any] | str:
-        """Or why there is none."""
-        if schema not in self._readers and now() >= self._found_absent.get(schema, 0) + ASK_AGAIN_AFTER:
-            if found := self._get(f"/schemas/ids/{schema}"):
-                self._readers[schema] = self._new_reader(schema, found)
-            else:
-                self._found_absent[schema] = now()
-        return self._readers.get(schema) or f"the registry has no schema {schema}"
-
-    def _new_reader(self, schema: int, found: dict[str, Any]) -> Callable[[bytes], Any] | str:
-        kind = found.get("schemaType", "AVRO")
-        if kind != "AVRO":
-            return read_json if kind == "JSON" else f"the schema {schema} is {kind}; only Avro and JSON are read"
+    def _reader(self, schema: int) -> _Reader | str:
+        """Returns the schema's reader, or why there is none."""
+        if schema in self._readers:
+            return self._readers[schema]
+        if schema < 0:
+            return "no schema has a negative id"
+        asked, why = self._unavailable.get(schema, (0, ""))
+        if now() < asked + ASK_AGAIN_AFTER:
+            return why
         try:
-            parsed = self._parse(found, {})
-        except (ValueError, self._avro.schema.SchemaParseException) as error:
-            return f"the schema {schema} is not valid Avro: {error}"
-        return lambda body: self._avro.schemaless_reader(io.BytesIO(body), parsed, None)
+            self._readers[schema] = self._new_reader(self._get(route := f"/schemas/ids/{schema}"))
+        except _NoSchema as error:
+            if len(self._unavailable) >= _MOST_REMEMBERED:
+                self._unavailable.clear()
+            self._unavailable[schema] = now(), str(error)
+            return str(error)
+        self._control = route
+        return self._readers[schema]
 
-    def _parse(self, schema: dict[str, Any], named: dict[str, Any]) -> Any:
-        """`named` gains the types that the schema refers to."""
+    def _new_reader(self, found: dict[str, Any]) -> _Reader:
+        kind = found.get("schemaType", "AVRO")
+        if kind == "JSON":
+            return lambda body: read_json(body.read())
+        if kind != "AVRO":
+            raise _NoSchema(f"it is {kind}; only Avro and JSON are read")
+        named: Named = {}
+        try:
+            return avro_reader(self._parse(found, named, set()), named)
+        except (RegistryDown, _NoSchema):
+            raise
+        except Exception as error:  # a reply may hold anything
+            raise _NoSchema(f"it is not valid Avro: {error!r}") from None
+
+    def _parse(self, schema: dict[str, Any], named: Named, fetched: set[str]) -> Any:
+        """`named` gains the types that the schema refers to, and `fetched` their routes."""
         for each in schema.get("references") or ():
-            if each["name"] not in named:
-                found = self._get(f"/subjects/{quote(each['subject'], safe='')}/versions/{each['version']}")
-                assert found is not None
-                self._parse(found, named)
+            # A soft-deleted version still serves the schemas that refer to it.
+            route = f"/subjects/{quote(each['subject'], safe='')}/versions/{int(each['version'])}?deleted=true"
+            if each["name"] not in named and route not in fetched:
+                fetched.add(route)
+                if len(fetched) > MOST_REFERENCES:
+                    raise _NoSchema(f"it refers to over {MOST_REFERENCES} other schemas")
+                self._parse(self._get(route), named, fetched)
         # A registry takes a default of the wrong type, and reading with the writer's schema uses no default.
         return self._avro.parse_schema(json.loads(schema["schema"]), named, _ignore_default_error=True)
 
-    def _get(self, route: str) -> dict[str, Any] | None:
-        """The URL may hold a password, so no message quotes it."""
+    def _get(self, route: str) -> dict[str, Any]:
+        """Returns the registry's entry. Raises _NoSchema or RegistryDown."""
+        reply = self._ask(route)
+        if reply.has_schema:
+            self._failures.pop(route, None)
+            return reply.body
+        if reply.is_not_found:
+            raise _NoSchema(f"the registry has nothing at {route}")
+        problem, control = f"the schema registry {reply.summary} to {route}", self._ask(self._control)
+        if not (control.has_schema or control.is_not_found):
+            self._failures.clear()
+            raise RegistryDown(problem)
+        if reply.status not in _FINAL_STATUSES:
+            self._failures[route] += 1
+            if self._failures[route] < ATTEMPTS:
+                raise RegistryDown(problem)
+        raise _NoSchema(problem)
+
+    def _ask(self, route: str) -> _Reply:
+        """The URL may hold a password, so no summary quotes it."""
         url, ca_file = self._settings.url.get_secret_value().rstrip("/"), self._settings.ca_file
+        verify, deadline, text = str(ca_file) if ca_file else True, monotonic() + TIMEOUT_SECONDS, bytearray()
         try:
-            reply = requests.get(url + route, timeout=TIMEOUT_SECONDS, verify=str(ca_file) if ca_file else True)
-            answer = reply.json() if reply.status_code in (200, 404) else None
-        except (OSError, ValueError) as error:
-            raise RegistryDown(f"the schema registry does not answer as one ({type(error).__name__})") from None
-        if isinstance(answer, dict) and "schema" in answer:
-            return answer
-        if isinstance(answer, dict) and answer.get("error_code") == _NO_SUCH_SCHEMA:
-            return None
-        raise RegistryDown(f"the schema registry answered {reply.status_code} to {route}")
+            with requests.get(url + route, timeout=TIMEOUT_SECONDS, verify=verify, stream=True) as reply:
+                while block := reply.raw.read1(1 << 16, decode_content=True):
+                    text += block
+                    if len(text) > LARGEST_REPLY:
+                        return _Reply(None, {}, f"answered over {LARGEST_REPLY >> 20} MiB")
+                    if monotonic() > deadline:
+                        raise TimeoutError
+        except (OSError, ValueError, HTTPError) as error:
+            return _Reply(None, {}, f"gave no answer ({type(error).__name__})")
+        body = read_json(bytes(text))
+        summary = f"answered {reply.status_code}{' with no schema' if reply.ok else ''}"
+        return _Reply(reply.status_code, body if isinstance(body, dict) else {}, summary)

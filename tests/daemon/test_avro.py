@@ -1,20 +1,18 @@
-"""Confluent's wire format through the real broker. The registry is a stand-in with its two routes."""
+"""Confluent's wire format through the real broker. The registry is a stand-in."""
 
 import io
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import random
 
 import fastavro
 import pytest
 from kafka import KafkaProducer
 
-from monitor.config.settings import SchemaRegistry
-from monitor.sources.registry import Registry
-from monitor.times import MINUTE, now
 from tests.driver import alike
+from tests.limits.capped import cap
 from tests.running import command, produce
 from tests.services.waiting import wait_for
+from tests.sources.registry import StandIn, framed, zigzag
 
 PLACE = {"type": "record", "name": "shop.Place", "fields": [{"name": "country", "type": ["null", "string"]}]}
 SCORED = {
@@ -46,26 +44,8 @@ KNOWN = [{"id": row["id"], "ts": row["ts"] + 5, "label": int(at % 3 > 0)} for at
 
 @pytest.fixture
 def registry():
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.asked += 1
-            self.send_response(503 if server.is_down else 200 if self.path in ROUTES else 404)
-            self.end_headers()
-            answer = ROUTES.get(self.path, {"error_code": 40403, "message": "Schema not found"})
-            self.wfile.write(b"<html>" if server.is_down else json.dumps(answer).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.is_down = 0, True
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    with StandIn(ROUTES) as server:
         yield server
-        server.shutdown()
-
-
-def framed(schema_id, body):
-    return b"\0" + schema_id.to_bytes(4) + body
 
 
 def avro(schema, value):
@@ -76,6 +56,7 @@ def avro(schema, value):
 
 
 def test_avro_gives_the_plain_events_report_once_the_registry_is_back(kafka, registry, start_daemon):
+    registry.is_down = True
     scored, settled, *plain = (kafka.topic(1) for _ in range(4))
     produce(kafka.address, plain[0], SERVED)
     produce(kafka.address, plain[1], KNOWN)
@@ -96,7 +77,10 @@ def test_avro_gives_the_plain_events_report_once_the_registry_is_back(kafka, reg
     source = {"bootstrap_servers": kafka.address, "predictions": plain[0], "outcomes": plain[1]}
     source["schema_registry"] = f"http://user:hunter2@127.0.0.1:{registry.server_port}"
     daemon = start_daemon({"kafka": source, "models": {"avro": model | own, "plain": model}})
-    wait_for(lambda: registry.asked >= 3 and "registry answered 503" in daemon.get("/-/ready").text, "three attempts")
+    wait_for(
+        lambda: registry.asked.count("/schemas/ids/1") >= 3 and "registry answered 503" in daemon.get("/-/ready").text,
+        "three attempts",
+    )
     assert daemon.report()["events"]["rejected"] == 0
 
     registry.is_down = False
@@ -113,14 +97,48 @@ def test_avro_gives_the_plain_events_report_once_the_registry_is_back(kafka, reg
     assert "2 as unknown_schema, such as topic" in checked
 
 
-def test_a_schema_that_was_absent_is_asked_for_again_but_not_for_each_message(registry, monkeypatch):
-    registry.is_down = False
-    reader = Registry(SchemaRegistry(url=f"http://127.0.0.1:{registry.server_port}"))
-    message = framed(7, avro("string", "t1"))
-    assert [reader.read(message).reason for _ in range(3)] == ["unknown_schema"] * 3
-    assert registry.asked == 1
+def watch(kafka, registry, start_daemon, topic):
+    source = {"bootstrap_servers": kafka.address, "predictions": topic, "schema_registry": registry.url}
+    return start_daemon({"kafka": source, "models": {"m": {"task": "binary"}}})
 
-    monkeypatch.setitem(ROUTES, "/schemas/ids/7", {"schema": '"string"'})
-    for later in (MINUTE, 2 * MINUTE):
-        monkeypatch.setattr("monitor.sources.registry.now", lambda later=later: now() + later)
-        assert (reader.read(message), registry.asked) == ("t1", 2)
+
+def test_binary_keys_that_look_like_the_wire_format_hold_up_nothing(kafka, registry, start_daemon):
+    topic, keys = kafka.topic(), random.Random(0)
+    with KafkaProducer(bootstrap_servers=kafka.address, linger_ms=20) as producer:
+        for at in range(2000):
+            key = b"\0" + keys.randbytes(15) if at % 100 == 0 else keys.randbytes(16)
+            producer.send(topic, framed(2, json.dumps({"id": at, "score": 0.5}).encode()), key)
+        producer.flush()
+    daemon = watch(kafka, registry, start_daemon, topic)
+    assert daemon.wait_until_read(2000, 30)["events"]["accepted"] == 2000
+
+    registry.asked.clear()
+    assert command("check", daemon.config, "--topics").stderr == ""
+    assert registry.asked == ["/schemas/ids/2"]
+
+
+def test_no_answer_about_one_schema_holds_up_the_other_messages(kafka, registry, start_daemon):
+    def referring(subject):
+        return {"schema": json.dumps(SCORED), "references": [{"name": "shop.Place", "subject": subject, "version": 1}]}
+
+    nulls = {"type": "record", "name": "R", "fields": [{"name": "a", "type": {"type": "array", "items": "null"}}]}
+    registry.soft_deleted["/subjects/old/versions/1"] = ROUTES["/subjects/place/versions/1"]
+    registry.routes |= {
+        "/schemas/ids/10": referring("old"),
+        "/schemas/ids/11": referring("gone"),
+        "/schemas/ids/12": (500, b"{}"),
+        "/schemas/ids/13": {"schema": json.dumps(nulls)},
+    }
+    scored = avro(SCORED, SERVED[1])
+    odd = [*(framed(schema, scored) for schema in (10, 11, 12, -5)), framed(13, zigzag(200_000_000) + b"\0")]
+    topic = kafka.topic()
+    daemon = watch(kafka, registry, start_daemon, topic)
+    produce(kafka.address, topic, [{"id": "first", "score": 0.5}])
+    daemon.wait_until_read(1)
+    cap(daemon.process.pid)
+    produce(kafka.address, topic, [*odd, *({"id": at, "score": 0.5} for at in range(2000))])
+
+    events = daemon.wait_until_read(2006, 40)["events"]
+    # The message of schema 10 is decoded, and has no id.
+    assert events["rejected_by_reason"] == {"missing_id": 1, "unknown_schema": 3, "too_large": 1}
+    assert events["accepted"] == 2001
