@@ -3,9 +3,9 @@
 import itertools
 import json
 import subprocess
-import sys
 import threading
 from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -14,10 +14,11 @@ import yaml
 from kafka import KafkaProducer
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.services import forkserver
+from tests.services.forkserver import COMMAND
 from tests.services.process import Process, answers
 from tests.services.waiting import free_port, wait_for
 
-COMMAND = [sys.executable, "-m", "monitor"]
 WATCHED = {
     "task": "binary",
     "bucket": "1s",
@@ -31,7 +32,11 @@ _ids = itertools.count()
 
 
 def command(*arguments, **options):
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+    """Run `model-monitor` in a child process. Any option but `cwd` and `env` costs the start of a new interpreter."""
+    words = [*COMMAND, *map(str, arguments)]
+    if options.keys() <= {"cwd", "env"}:
+        return forkserver.run(words, timeout=300, **options)
+    return subprocess.run(words, capture_output=True, text=True, timeout=300, **options)
 
 
 def parse_series(exposition):
@@ -65,13 +70,15 @@ def send_until(send, score, condition, what):
 
 
 class Daemon:
-    def __init__(self, folder, settings, arguments=None):
+    def __init__(self, folder, settings, arguments=None, fork=False):
+        """With `fork` the daemon starts sooner, but shares memory with the fork server, which a benchmark must not."""
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
         self.config = folder / "monitor.yml"
         self.configure(settings)
         arguments = [*arguments, "--listen", self.address] if arguments else ["run", self.config]
-        self.process = Process("daemon", [*COMMAND, *arguments], folder, lambda: answers(f"{self.url}/-/healthy"))
+        healthy = partial(answers, f"{self.url}/-/healthy")
+        self.process = Process("daemon", [*COMMAND, *arguments], folder, healthy, fork=fork)
 
     def configure(self, settings):
         self.config.write_text(yaml.safe_dump({"listen": self.address, **settings}))
@@ -134,11 +141,14 @@ class Webhook:
 
 @pytest.fixture
 def start_daemon(tmp_path_factory):
-    """`start_daemon(settings)` gives a daemon that answers. It may still be connecting to Kafka."""
+    """`start_daemon(settings)` gives a daemon that answers. It may still be connecting to Kafka.
+
+    The daemon is forked from a process that has imported the package. `fork=False` starts a new interpreter.
+    """
     with ExitStack() as started:
 
-        def start(settings, arguments=None, start=True):
-            daemon = Daemon(tmp_path_factory.mktemp("daemon"), settings, arguments)
+        def start(settings, arguments=None, start=True, fork=True):
+            daemon = Daemon(tmp_path_factory.mktemp("daemon"), settings, arguments, fork)
             started.callback(daemon.process.kill)
             if start:
                 daemon.process.start()

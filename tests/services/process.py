@@ -7,6 +7,7 @@ from signal import SIGTERM
 
 import requests
 
+from tests.services import forkserver
 from tests.services.waiting import wait_for
 
 START_SECONDS = 120
@@ -23,14 +24,17 @@ class Process:
         ready: Callable[[], bool],
         cwd: Path | None = None,
         user: str | None = None,
+        fork: bool = False,
     ):
+        """With `fork`, the command must be `model-monitor`, and the fork server starts it."""
+        self._fork = fork
         self._user = user
         self.name = name
         self.log = folder / f"{name}.log"
         self._command = command
         self._ready = ready
         self._cwd = cwd
-        self._child: subprocess.Popen | None = None
+        self._child: subprocess.Popen | forkserver.ForkedChild | None = None
 
     @property
     def running(self) -> bool:
@@ -52,9 +56,11 @@ class Process:
         if self.running:
             return
         with self.log.open("ab") as log:
-            self._child = subprocess.Popen(
-                self._command, cwd=self._cwd, user=self._user, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            options = {"cwd": self._cwd, "stdout": log, "stderr": log}
+            if self._fork:
+                self._child = forkserver.start(self._command, **options)
+            else:
+                self._child = subprocess.Popen(self._command, user=self._user, stdin=subprocess.DEVNULL, **options)
         try:
             wait_for(self._started, f"{self.name} to start (see {self.log})", patience)
         except BaseException:
