@@ -63,12 +63,23 @@ class AlertBook:
                 self._fire(finding, clock)
             seen_until[subject] = finding.until
         state.seen_until = [(subject, until) for subject, until in seen_until.items() if settled < until < FOREVER]
-        state.incidents = [incident for incident in state.incidents if incident.is_firing or incident.told]
+        self._drop_closed_incidents()
         return [alert for alert in firing.values() if alert.ended is not None]
+
+    def end(self, subjects: Iterable[Subject], clock: int, ending: Ending) -> list[Alert]:
+        """Ends the firing alerts of these subjects, and returns them. Pending alerts keep their waiting time."""
+        alerts = [self.firing[subject] for subject in subjects]
+        for alert in alerts:
+            _end(alert, clock, ending)
+        self._drop_closed_incidents()
+        return alerts
 
     def notices(self, audience: Audience) -> list[Notice]:
         """What the receivers have yet to hear. They are taken to be told."""
         return [notice for incident in self._state.incidents for notice in incident.notices(audience)]
+
+    def _drop_closed_incidents(self) -> None:
+        self._state.incidents = [incident for incident in self._state.incidents if incident.is_firing or incident.told]
 
     def _retire(self, clock: int, retired: Mapping[str, int], settled: int, withdrawn: Collection[str]) -> set[str]:
         """Ends the alerts of the versions that need no more checks, and returns those versions.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import get_args
 
 import numpy as np
 
@@ -59,6 +58,8 @@ class Drops:
         expected: Callable[[Cells], Cells] | None = None,
     ) -> None:
         self.metrics = metrics
+        self.could_fire = False
+        """Whether any check so far had a window in which a large enough drop would have raised an alert."""
         self._baseline = baseline
         self._expected = expected
         self._name = "EstimatedDrop" if expected else "MetricDrop"
@@ -81,6 +82,7 @@ class Drops:
     def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
         mine = {subject: alert for subject, alert in firing.items() if subject.name == self._name}
         comparisons = self._pace.comparisons(view)
+        self.could_fire = self.could_fire or any(_can_fire(each, hold) for each in comparisons)
         if not mine and not any(each.fires.any() for each in comparisons):
             return
         judged = [(each, ~hold.covers(each.window, each.now.versions)) for each in comparisons]
@@ -121,7 +123,7 @@ class Drops:
             self._exclude(alert.until, until, version, segment)
         elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
             yield AllClear(alert.subject, until, view.timing.resolve_after)
-        elif segment and _is_gone(view, version, segment):
+        elif segment and view.segment_is_gone(version, segment):
             yield AllClear(alert.subject, until, ending="retired")
 
     def _exclude(self, start: int, end: int, version: int, segment: int) -> None:
@@ -144,11 +146,11 @@ class Drops:
         return replace(trouble, summary=summary, suspects=suspects)
 
 
-def _is_gone(view: View, version: int, segment: int) -> bool:
-    """The segment has had no traffic for the longest window or since, while the rest goes on."""
-    length, bases = max(view.timing.windows.values()), get_args(Basis)
-    groups = [view.window(length, basis, segments=True).sample.groups for basis in bases]
-    return all((version, 0) in found and (version, segment) not in found for found in groups)
+def _can_fire(found: Comparison, hold: Hold) -> bool:
+    if np.isnan(found.cases).all():
+        return False
+    detectable = np.isfinite(found.detectable())
+    return bool(detectable.any() and (detectable & ~hold.covers(found.window, found.now.versions)).any())
 
 
 def _stand_out(found: Comparison) -> Bools:

@@ -1,12 +1,12 @@
 """Accepting a period as the new normal."""
 
 from monitor.arrays import totals
-from monitor.checks.alerts import AllClear, Firing
+from monitor.checks.alerts import Firing, Subject
 from monitor.checks.book import OF_INPUTS, OF_OUTCOMES
 from monitor.checks.drift import count_features
 from monitor.errors import UserError
 from monitor.join.features import MOST_STORED_FEATURES, Feature
-from monitor.times import DAWN, FOREVER, ceil, iso
+from monitor.times import DAWN, ceil, iso
 from monitor.windows.baselines import INPUTS, OUTCOMES, Baselines
 from monitor.windows.view import View
 
@@ -27,8 +27,8 @@ def outgrown_features(view: View) -> list[Feature]:
 
 def reset(
     view: View, baselines: Baselines, firing: Firing, start: int | None, end: int | None, new_bins: bool
-) -> list[AllClear]:
-    """Returns the ends of the alerts that rested on the old baselines. Raises UserError, having changed nothing."""
+) -> list[Subject]:
+    """Returns the subjects of the alerts that rested on the old baselines. Raises UserError, having changed nothing."""
     if baselines.inputs is None:
         raise UserError("The model has had no prediction yet, so there is nothing to accept.")
     length, grain = view.timing.baseline, baselines.inputs.period.grain
@@ -51,6 +51,4 @@ def reset(
             raise UserError(f"No prediction from {iso(start)} to {iso(end)} is stored. Choose another period.")
         ranges = dict.fromkeys((INPUTS, OUTCOMES), (start, end))
     baselines.reset(ranges)
-    return [
-        AllClear(subject, FOREVER, ending="accepted") for subject in firing if subject.name in OF_INPUTS + OF_OUTCOMES
-    ]
+    return [subject for subject in firing if subject.name in OF_INPUTS + OF_OUTCOMES]

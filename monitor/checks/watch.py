@@ -10,7 +10,7 @@ from monitor.checks.drift import Drift, label_feature
 from monitor.checks.drops import Drops
 from monitor.checks.guard import Guard
 from monitor.checks.hold import Hold
-from monitor.checks.limits import check_limits
+from monitor.checks.limits import Limits
 from monitor.checks.pipeline import Pipeline
 from monitor.config.model import ModelSettings
 from monitor.metrics.calibration import Calibration, can_estimate
@@ -30,6 +30,7 @@ class Watch:
         self.guard = guard
         self.baselines = baselines
         self.pipeline = Pipeline(pulse, settings)
+        self.limits = Limits(settings.alerts)
         self._pulse = pulse
         self._settings = settings
         self._checks = settings.checks
@@ -48,7 +49,7 @@ class Watch:
         found = run("pipeline", lambda: [*self.pipeline.check(view.clock, firing)]) or []
         found += run("coverage", lambda: [*each.check(view, firing)] if (each := self._coverage(view)) else []) or []
         yield from (finding for finding in found if finding.subject.name not in off)
-        yield from run("limits", lambda: [*check_limits(view, firing, hold)]) or []
+        yield from run("limits", lambda: [*self.limits.check(view, firing, hold)]) or []
         if "MetricDrop" not in off:
             yield from run("drops", partial(against_baseline, self.drops)) or []
         if "EstimatedDrop" not in off:

@@ -1,6 +1,6 @@
 """`replay`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -27,38 +27,29 @@ def replay(
     as_json: Json = False,
     brief: Brief = False,
     html: Html = None,
-    fail_on_alert: Annotated[bool, typer.Option("--fail-on-alert", help="Exit with 1 if any alert fired.")] = False,
+    fail_on_alert: Annotated[
+        bool, typer.Option("--fail-on-alert", help="Exit with 1 if any alert fired, and with 2 if no drop could have.")
+    ] = False,
 ) -> None:
     """Run the engine over files, on their own time. The daemon's state is left alone."""
     settings, inputs = load(config), [*files, *(outcomes or [])]
     pages: list[str] = []
+    unjudged: list[str] = []
 
     def draw(engine: Engine, report: Report) -> None:
         pages.append(whole_page(of_engine(engine, report, files=[path.name for path in inputs])))
 
     if html:
         check_writable(html, [config, *inputs])
-    report = watched_replay(settings, files, outcomes or [], draw if html else None)
+    report = watched_replay(settings, files, outcomes or [], draw if html else None, unjudged.append)
     if html:
         write_page(html, pages[0])
     show(report, as_json, brief)
-    if fail_on_alert:
-        printing.warn(*_unjudged(report))
     if fail_on_alert and report["alerts"]:
+        printing.warn(*unjudged)
         raise typer.Exit(1)
-
-
-def _unjudged(report: Report) -> Iterator[str]:
-    """A gate that passes should say what it could not look at."""
-    for name, model in report["models"].items():
-        if not model["versions"] or "outcomes" not in model["baseline"]:
-            continue
-        if not model["clock"]:
-            yield f"{name}: no alert could fire, since the predictions have no ts."
-        elif not model["mature_until"]:
-            yield f"{name}: no drop could fire, since no window is mature. Set `labels.mature_after`."
-        elif model["baseline"]["outcomes"]["state"] == "learning":
-            yield f"{name}: no drop could fire, since the baseline is not learned. Shorten `baseline`."
+    if fail_on_alert and unjudged:
+        raise UserError("\n".join(unjudged))
 
 
 def watched_replay(
@@ -66,10 +57,11 @@ def watched_replay(
     files: Sequence[Path],
     outcomes: Sequence[Path],
     finished: Callable[[Engine, Report], None] | None = None,
+    unjudged: Callable[[str], None] = lambda reason: None,
 ) -> Report:
     """With a progress bar, and warnings about the rows that are rejected."""
     with Watching() as watching:
-        watcher = run.Watcher(watching.progress, watching.rejected, finished)
+        watcher = run.Watcher(watching.progress, watching.rejected, unjudged, finished)
         report = run.replay(settings.models, files, outcomes, watcher, settings.experiments)
     if not report["events"]["accepted"]:
         cause = "every row was rejected" if watching.reasons else "the files hold no rows, or none that `where` wants"

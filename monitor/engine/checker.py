@@ -38,7 +38,8 @@ class Checker:
         """Also whether some features are to get new bins. Raises UserError, having changed nothing."""
         baselines = self._watch.baselines
         outgrown = outgrown_features(view) if start is None and end is None else []
-        ended = self._record(reset(view, baselines, self._alerts.firing, start, end, bool(outgrown)), view)
+        accepted = reset(view, baselines, self._alerts.firing, start, end, bool(outgrown))
+        ended = self._alerts.end(accepted, view.clock, "accepted")
         baselines.update(view)
         for feature in outgrown:
             feature.replaced = True

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.alerts import NO_MODEL, Alert, AllClear, Finding
+from monitor.checks.alerts import NO_MODEL, Alert, Finding
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.guard import Guard, NoGuard
 from monitor.checks.incidents import Audience, Routes
@@ -19,7 +19,7 @@ from monitor.store import schema
 from monitor.store.database import Database
 from monitor.store.documents import Documents, stored_models
 from monitor.store.logs import Recent
-from monitor.times import DAWN, FOREVER
+from monitor.times import FOREVER
 
 STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
 REJECTS_KEPT = 1000
@@ -171,7 +171,6 @@ class Engine:
         """The model's metrics stay, in case it is configured again."""
         documents = Documents(self._database, removed)
         book = AlertBook(removed, documents.open("alerts", BookState()), incident_span=0)
-        findings = [AllClear(subject, FOREVER, ending="removed") for subject in book.firing]
-        effects.ended += book.record(findings, max(documents.open("clock", Clock()).time, until), {}, DAWN)
+        effects.ended += book.end(book.firing, max(documents.open("clock", Clock()).time, until), "removed")
         effects.notices += book.notices(self._audience)
         documents.save()

@@ -12,6 +12,7 @@ from monitor.config.model import ModelSettings
 from monitor.engine.engine import Engine, reasons_of
 from monitor.events.batch import Batch, Events, Kind, Reject
 from monitor.events.decoder import Decoder
+from monitor.replay.gate import unjudged_models
 from monitor.replay.periods import chosen_periods
 from monitor.replay.spool import Spool
 from monitor.report.build import build_report
@@ -29,6 +30,8 @@ class Watcher:
 
     progress: Callable[[str, float], None] = lambda stage, share: None
     rejected: Callable[[Reject], None] = lambda reject: None
+    unjudged: Callable[[str], None] = lambda reason: None
+    """Is told of each model that could not have raised a drop, with the cause and the remedy."""
     finished: Callable[[Engine, Report], None] | None = None
     """Is called while the buckets can still be read. They then reach back to the start, whatever `retention` is."""
 
@@ -60,6 +63,8 @@ def replay(
             _feed(engine, name, spool, reasons[name], watcher)
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
         report["notes"][:0] = notes
+        for reason in unjudged_models(engine, report):
+            watcher.unjudged(reason)
         if watcher.finished:
             watcher.finished(engine, report)
     return report
@@ -114,6 +119,7 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: Counter[str], watch
     """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
     model, done, read = engine.models[name], 0, 0
     model.ends_after(spool.extent().last)
+    spool.bring_forward_late_outcomes(model.settings.labels.wait)
     engine.ingest(Batch([(name, Events(irregular=spool.irregular))]), DAWN)
     for events, until in spool.in_time_order():
         read += engine.ingest(Batch([(name, events)]), until, only=name).statuses.total()

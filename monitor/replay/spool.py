@@ -82,6 +82,15 @@ class Spool:
         self._run("facts", f"UPDATE facts SET ts = {last}, arrival = {last} WHERE ts = {NO_TIME}")
         return places
 
+    def bring_forward_late_outcomes(self, wait: int) -> None:
+        """Lets an outcome on a prediction's own row arrive by `wait`, while the join can still count it as late."""
+        if self._sizes["predictions"]:
+            self._run(
+                "facts",
+                f"""UPDATE facts SET arrival = predictions.ts + {wait} FROM predictions
+                    WHERE carried AND facts.place = predictions.place AND facts.arrival > predictions.ts + {wait}""",
+            )
+
     def extent(self) -> Extent:
         measures = "count(*)", "max(ts)", "quantile_disc(ts, 0.99) - quantile_disc(ts, 0.01)"
         return Extent(*(self._one("predictions", f"SELECT {measure} FROM predictions") for measure in measures))

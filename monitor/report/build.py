@@ -172,6 +172,11 @@ def _notes(model: ModelReport, view: View) -> Iterator[str]:
         yield f"{count:,} predictions {IRREGULARITIES[kind]}."
     if model["versions"] and model["clock"] and not model["mature_until"]:
         yield f"no window is mature yet, since {why_not_mature(model)}."
+        if any(limit.basis == "mature" for limit in view.settings.alerts):
+            yield (
+                "until a window is mature, fixed limits judge only windows in which every prediction has its outcome. "
+                "A limit with `basis: provisional` judges the others too."
+            )
 
 
 def why_not_mature(model: ModelReport) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import get_args
 
 from monitor.config.limits import Basis
 from monitor.config.model import ModelSettings
@@ -65,6 +66,12 @@ class View:
             if len(mature := (cells - young.where(young.stats < ASSUMED)).settled()):
                 return Window(DAWN, self.mature_until, "mature", self.sample(mature))
         return Window(DAWN, self.now, "provisional", self.sample(cells))
+
+    def segment_is_gone(self, version: int, segment: int, length: int = 0) -> bool:
+        """Whether the segment has had no traffic for `length` and the longest window, while the version goes on."""
+        length = max(length, *self.timing.windows.values())
+        groups = [self.window(length, basis, segments=True).sample.groups for basis in get_args(Basis)]
+        return all((version, 0) in found and (version, segment) not in found for found in groups)
 
     def reference(self, version: str) -> Reference | None:
         return reference_of(self.references, version)
