@@ -1,14 +1,20 @@
 """A simulated model served to a Driver, a few minutes at a time."""
 
+import tempfile
+from copy import deepcopy
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 from scipy.special import expit, softmax
 
+from monitor.store.sqlite import FILE_NAME
 from monitor.times import HOUR, MINUTE, iso
 from tests.driver import START, Driver
 
 STEP = 5 * MINUTE
+LEARNING = 2 * HOUR + 30 * MINUTE
+"""Long enough to complete the baseline, and to fill the longest window after it."""
 CLASSES = ["a", "b", "c"]
 COUNTRIES = ["BR", "DE", "IN", "US"]
 TASKS = {
@@ -28,6 +34,8 @@ SETTINGS = {
 }
 OUTCOME_FIELDS = ("label", "relevance", "rating")
 _ids = count()
+_histories = {}
+"""For `Served.learned`: the database file, time, notices and random generator after each history served so far."""
 
 
 def events(random, size, task="binary", change=None):
@@ -89,6 +97,28 @@ class Served(Driver):
         self.settings = TASKS[task] | SETTINGS | settings
         super().__init__(folder, self.settings, {"all": {}})
 
+    @classmethod
+    def learned(cls, folder, task="binary", *, length=LEARNING, serving=None, **settings):
+        """A model that has been through `serve(length, **serving)` and a restart.
+
+        Each distinct history is served once in a process, and later calls copy its state. `checks` takes effect at the
+        restart, so tests that differ only in `checks` share a history. Use `learn` or `serve` instead if the test
+        patches the engine, or if it is about the learning itself.
+        """
+        shared = {key: value for key, value in settings.items() if key != "checks"}
+        key = task, length, repr(shared), frozenset((serving or {}).items())
+        if key not in _histories:
+            with tempfile.TemporaryDirectory() as scratch:
+                with cls(Path(scratch), task, **shared) as first:
+                    first.serve(length, **serving or {})
+                _histories[key] = Path(scratch, FILE_NAME).read_bytes(), first.now, first.notices, first.random
+        database, *rest = deepcopy(_histories[key])
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / FILE_NAME).write_bytes(database)
+        model = cls(folder, task, **settings)
+        model.now, model.notices, model.random = rest
+        return model
+
     def serve(self, length, change=None, size=300, labelled=lambda outcome: True, **fields):
         for _ in range(length // STEP):
             predictions, outcomes = apart(events(self.random, size, self.task, change))
@@ -96,7 +126,7 @@ class Served(Driver):
             self.advance(self.now + STEP)
 
     def learn(self, **options):
-        self.serve(2 * HOUR + 30 * MINUTE, **options)
+        self.serve(LEARNING, **options)
 
     def alerts(self, name=None, firing=False):
         found = [alert for alert in self.report()["alerts"] if name in (None, alert["name"])]

@@ -96,8 +96,7 @@ def test_history_sent_soon_moves_it_and_late_labels_revise_it(tmp_path):
 
 
 def test_history_sent_after_it_is_frozen_leaves_it(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.feed([row | {"ts": START - DAY} for row in events(model.random, 100)])
         model.serve(STEP)
         assert baseline(model)["start"] == at(0)
@@ -114,8 +113,7 @@ def test_it_starts_with_the_outcomes_unless_the_earlier_predictions_have_theirs(
 
 
 def test_reset_accepts_the_present_and_not_the_days_before_it(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(20 * MINUTE, flip(0.3))
         assert model.engine.reset_baseline("m", None, None) == len(model.alerts())
         model.serve(3 * HOUR, flip(0.3))
@@ -192,8 +190,7 @@ def test_reset_gives_new_bins_to_a_feature_that_has_left_its_own(tmp_path):
     def moved_by(distance):
         return lambda columns: columns.update(noise=columns["noise"] + distance)
 
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(30 * MINUTE, moved_by(10))
         assert any("the feature noise are beyond its bins" in note for note in model.report()["notes"])
         model.engine.reset_baseline("m", None, None)

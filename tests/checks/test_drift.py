@@ -115,8 +115,7 @@ def test_label_drift(tmp_path, task):
     def moves(columns):
         columns["x"] += 1
 
-    with Served(tmp_path, task) as model:
-        model.learn()
+    with Served.learned(tmp_path, task) as model:
         model.serve(20 * MINUTE, moves)
         assert model.version()["label_drift"]["drifted"]
         assert model.names() == {"LabelDrift", "MetricDrop"}
@@ -126,8 +125,7 @@ def test_only_the_chosen_features_alert_and_all_are_reported(tmp_path):
     def moves(columns):
         columns["noise"] += 1
 
-    with Served(tmp_path, checks={"features": ["x"]}) as model:
-        model.learn()
+    with Served.learned(tmp_path, checks={"features": ["x"]}) as model:
         model.serve(20 * MINUTE, moves)
         assert (model.alerts(), model.version()["drift"]["noise"]["drifted"]) == ([], True)
 

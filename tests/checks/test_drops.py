@@ -28,8 +28,7 @@ def test_a_broken_feature_is_one_incident_that_names_it(tmp_path, task):
         lose_x(columns)
         columns["noise"] += 1
 
-    with Served(tmp_path, task) as model:
-        model.learn()
+    with Served.learned(tmp_path, task) as model:
         assert model.alerts() == []
         model.serve(30 * MINUTE, incident)
         (alert,) = (each for each in model.alerts("MetricDrop") if each["metric"] == LEADING[task])
@@ -63,8 +62,7 @@ def test_a_segment_whose_recall_falls_to_zero(tmp_path):
     def dead(columns):
         columns["seen"][columns["country"] == "BR"] = -3
 
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(30 * MINUTE, dead)
         assert model.version()["segments"]["country"]["BR"]["windows"]["30m"]["metrics"]["recall"]["value"] == 0
         of_segments = [alert for alert in model.alerts("MetricDrop") if alert["segment"]]
@@ -74,8 +72,7 @@ def test_a_segment_whose_recall_falls_to_zero(tmp_path):
 
 
 def test_a_segment_that_only_shares_the_drop_of_all_traffic_is_not_listed(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(30 * MINUTE, flip(0.5))
         assert {alert["segment"] for alert in model.alerts("MetricDrop")} == {None}
 
@@ -85,16 +82,14 @@ def test_a_segment_that_only_shares_the_drop_of_all_traffic_is_not_listed(tmp_pa
 )
 def test_the_detectable_drop_is_about_where_alerts_begin(tmp_path, sensitivity, times, fires):
     checks = {"metrics": ["accuracy"], "sensitivity": sensitivity}
-    with Served(tmp_path, windows=["30m"], checks=checks) as model:
-        model.learn()
+    with Served.learned(tmp_path, windows=["30m"], checks=checks) as model:
         watched = model.version()["watched"]["30m"]["accuracy"]
         model.serve(30 * MINUTE, flip(times * watched["detectable_drop"] / (2 * watched["baseline"] - 1)))
         assert bool(model.alerts("MetricDrop")) == fires
 
 
 def test_sensitivity_orders_the_detectable_drops(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         drops = []
         for sensitivity in ("high", "normal", "low"):
             model.restart(model.settings | {"checks": {"sensitivity": sensitivity}})
@@ -142,8 +137,7 @@ def test_no_drop_is_detectable_that_would_take_a_share_below_zero(usually, detec
 
 
 def test_missing_data_resolves_nothing(tmp_path):
-    with Served(tmp_path, checks={"metrics": ["accuracy"], "disable": ["NoPredictions"]}) as model:
-        model.learn()
+    with Served.learned(tmp_path, checks={"metrics": ["accuracy"], "disable": ["NoPredictions"]}) as model:
         model.serve(30 * MINUTE, flip(0.12))
         model.serve(2 * HOUR, flip(0.12), size=6)
         model.advance(model.now + 3 * HOUR)
@@ -164,8 +158,7 @@ def test_a_bad_version_is_named_and_rolling_it_back_ends_its_alerts(tmp_path):
 
 @pytest.mark.parametrize(("successor", "paged"), [("v1", False), ("v3", True)])
 def test_slow_labels_page_for_a_drifting_version_only_if_it_was_not_rolled_back(tmp_path, successor, paged):
-    with Served(tmp_path, labels={"mature_after": "1h"}) as model:
-        model.serve(4 * HOUR, version="v1")
+    with Served.learned(tmp_path, length=4 * HOUR, serving={"version": "v1"}, labels={"mature_after": "1h"}) as model:
         model.serve(20 * MINUTE, lose_x, version="v2")
         model.serve(80 * MINUTE, version=successor)
         assert {alert["ending"] for alert in model.alerts("FeatureDrift")} == {"retired"}
@@ -185,8 +178,7 @@ def test_a_version_in_the_baseline_is_held_against_its_own_part(tmp_path):
 
 @pytest.mark.parametrize("checks", [{"disable": ["MetricDrop"]}, {"metrics": []}])
 def test_turning_a_check_off_ends_its_alerts(tmp_path, checks):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(10 * MINUTE, flip(0.5))
         model.restart(model.settings | {"checks": checks})
         model.serve(10 * MINUTE, flip(0.5))
@@ -216,8 +208,7 @@ def test_trial_requests_before_a_deployment_do_not_delay_the_end_of_its_alert(tm
 
 
 def test_turning_a_broken_segment_off_ends_its_alert(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(20 * MINUTE, lambda columns: columns.update(flipped=columns["country"] == "BR"))
         model.serve(2 * HOUR, lambda columns: columns.update(country=np.char.replace(columns["country"], "BR", "US")))
         assert {alert["ending"] for alert in model.alerts() if alert["segment"]} == {"retired"}

@@ -66,8 +66,7 @@ def test_an_estimate_warns_before_the_labels_come_and_they_raise_the_severity(tm
 
 
 def test_an_estimate_is_blind_to_changed_labels_and_ends_no_measured_alert(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(90 * MINUTE, flip(0.4))
         assert model.names() == model.names(firing=True) == {"MetricDrop"}
         assert values(model.version()["estimated"]["30m"])["accuracy"] > 0.84

@@ -1,5 +1,7 @@
 """Alerts on the flow of events, and holding the metric alerts while labels are lacking."""
 
+from operator import itemgetter
+
 import numpy as np
 import pytest
 
@@ -23,8 +25,7 @@ def send_at(driver, instants):
 
 
 def test_predictions_stop(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.advance(model.now + 2 * HOUR)
         model.serve(HOUR)
         assert [(alert["name"], alert["started"], alert["ended"]) for alert in model.alerts()] == [
@@ -75,15 +76,15 @@ def test_outcomes_that_never_come_warn_once(tmp_path):
         assert (model.names(), model.heard) == ({"NoOutcomes"}, ["warning"])
 
 
-@pytest.mark.parametrize("absent", ["unknown", "negative"])
+@pytest.mark.parametrize(
+    ("absent", "sent"), [("unknown", bool), ("negative", itemgetter("label"))], ids=["unknown", "negative"]
+)
 @pytest.mark.parametrize("resent", [True, False])
-def test_a_paused_label_feed_is_reported_as_that(tmp_path, absent, resent):
-    def sent(outcome):
-        return absent == "unknown" or outcome["label"]
-
+def test_a_paused_label_feed_is_reported_as_that(tmp_path, absent, sent, resent):
     labels = {"wait": "10m", "grace": "20m", "absent": absent}
-    with Served(tmp_path, labels=labels, alerts=PRECISION) as model:
-        model.serve(3 * HOUR, labelled=sent)
+    with Served.learned(
+        tmp_path, length=3 * HOUR, serving={"labelled": sent}, labels=labels, alerts=PRECISION
+    ) as model:
         held = []
         for _ in range(24):
             model.serve(5 * MINUTE, labelled=lambda outcome: held.append(outcome | {"ts": model.now}))
@@ -113,8 +114,7 @@ def test_the_labels_of_one_class_stop(tmp_path, share):
 
 
 def test_a_small_even_loss_of_labels_holds_nothing(tmp_path):
-    with Served(tmp_path) as model:
-        model.learn()
+    with Served.learned(tmp_path) as model:
         model.serve(HOUR, flip(0.3), labelled=lambda outcome: outcome["id"] % 12)
         assert model.names() == {"MetricDrop"}
 

@@ -34,7 +34,7 @@ def python(code, *arguments):
 
 
 def test_the_manuals_service_answers_while_the_daemon_is_down_and_loses_nothing(tmp_path):
-    daemon, port = Daemon(tmp_path, CHURN), free_port()
+    daemon, port = Daemon(tmp_path, CHURN, fork=True), free_port()
 
     def listens():
         with socket.socket() as probe:

@@ -155,7 +155,9 @@ def test_every_setting_is_tried_and_documented():
 
 
 @pytest.mark.parametrize("setting", CHANGES)
-def test_a_change_carries_on_or_is_refused_with_the_remedy(tmp_path, setting):
+def test_a_change_carries_on_or_is_refused_with_the_remedy(tmp_path, monkeypatch, setting):
+    # The daemon then takes a snapshot at each reload, instead of after each request too.
+    monkeypatch.setattr("monitor.daemon.snapshot.BURST_SECONDS", 0)
     path = "models.r.k" if setting == "models.*.k" else setting
     after, effect = changed(BEFORE, {path: CHANGES[setting]} | ALONG_WITH.get(setting, {})), documented(setting)
     began = now() - 2 * MINUTE

@@ -15,11 +15,13 @@ from typer.main import get_command
 from monitor.cli.app import create_app
 from monitor.cli.options import DEFAULT_URL
 from tests.docs.pages import found_in_pages
+from tests.running import command
 
 BLOCKS = [block for page, block in found_in_pages(r"```sh\n(.*?)```") if page.name != "examples.md"]
 LINES = [line for block in BLOCKS for line in block.replace("\\\n", "").splitlines()]
 OURS = [line for line in dict.fromkeys(LINES) if line.startswith(("model-monitor ", "curl "))]
 NEEDING_MORE = re.compile(r"model-monitor (run|move|backup|grafana|silence remove|check .*--topics|init)")
+SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~{\[]")
 SIZE = 400
 
 
@@ -49,23 +51,28 @@ def write_files(folder):
         pd.DataFrame(noise | panel | {"opted_in": coin, "plan": rows % 3}).to_csv(folder / name, index=False)
 
 
+def run_line(line, **options):
+    """A line that needs no shell is forked, which saves the start of an interpreter."""
+    name, *words = shlex.split(line, comments=True)
+    if words[:1] == ["simulate"] and "--duration" not in words:
+        # By default it writes nine minutes of traffic, which a later line replays.
+        words += ["--duration", "30s"]
+    if name == "model-monitor" and not SHELL_SYNTAX.search(" ".join(words)):
+        return command(*words, **options)
+    line = line.replace("curl ", "curl --fail-with-body ")
+    return subprocess.run(line, shell=True, capture_output=True, text=True, **options)
+
+
 def test_they_run(start_daemon, start_webhook):
     model = {"task": "binary", "segments": ["country"], "bucket": "1d", "windows": ["7d"], "labels": {"wait": "3650d"}}
     daemon = start_daemon({"models": {"fraud": model}, "notify": [{"webhook": start_webhook().url}]})
     write_files(folder := daemon.config.parent)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    failed = {}
+    env, failed = os.environ | {"PATH": path, "MONITOR_URL": daemon.url}, {}
     # Sending comes first, so that the rest has something to work on.
     for line in sorted(OURS, key=lambda line: not line.startswith("model-monitor send")):
         if not NEEDING_MORE.match(line):
-            ran = subprocess.run(
-                line.replace(DEFAULT_URL, daemon.url).replace("curl ", "curl --fail-with-body "),
-                shell=True,
-                cwd=folder,
-                env=os.environ | {"PATH": path, "MONITOR_URL": daemon.url},
-                capture_output=True,
-                text=True,
-            )
+            ran = run_line(line.replace(DEFAULT_URL, daemon.url), cwd=folder, env=env)
             failed |= {line: ran.stdout + ran.stderr} if ran.returncode else {}
     assert failed == {}
     assert daemon.report()["events"]["accepted"] > 2 * SIZE

@@ -18,6 +18,12 @@ def served(tmp_path):
         yield served
 
 
+@pytest.fixture
+def learned(tmp_path):
+    with Served.learned(tmp_path) as served:
+        yield served
+
+
 def told(contents):
     (model,) = standings(contents)
     return model.word, headline(contents, [model]).level
@@ -40,17 +46,16 @@ def test_a_model_is_called_well_only_while_it_could_raise_an_alert(served):
     assert told(contents_of(served)) == ("Not judged", "unjudged")
 
 
-def test_the_card_has_the_reports_figures_and_a_replay_remembers_what_ended(served):
-    served.learn()
-    served.serve(10 * MINUTE, flip(0.3))
-    (model,), version = standings(contents_of(served)), served.version()
+def test_the_card_has_the_reports_figures_and_a_replay_remembers_what_ended(learned):
+    learned.serve(10 * MINUTE, flip(0.3))
+    (model,), version = standings(contents_of(learned)), learned.version()
     assert (model.level, model.glance.metric, model.glance.period.title) == ("critical", "auc", "Mature 10m")
     assert model.glance.figure == version["windows"]["10m"]["metrics"]["auc"]
     assert model.glance.baseline == version["watched"]["10m"]["auc"]["baseline"]
 
-    served.serve(90 * MINUTE)
-    assert told(contents_of(served)) == ("No alert", "ok")
-    assert told(replace(contents_of(served), files=["rows.csv"])) == ("Alerts ended", "past")
+    learned.serve(90 * MINUTE)
+    assert told(contents_of(learned)) == ("No alert", "ok")
+    assert told(replace(contents_of(learned), files=["rows.csv"])) == ("Alerts ended", "past")
 
 
 def test_alerts_that_overlapped_are_one_incident_with_its_commonest_suspect_first():

@@ -70,9 +70,8 @@ def declared_series():
 def daemon_answers():
     """Its routes with their parameters, the keys of their answers, and its histograms."""
     with TemporaryDirectory() as folder:
-        daemon = Daemon(
-            Path(folder), {"models": {"m": {"task": "binary", "features": {"x": "numeric"}, "segments": "c"}}}
-        )
+        model = {"task": "binary", "features": {"x": "numeric"}, "segments": "c"}
+        daemon = Daemon(Path(folder), {"models": {"m": model}}, fork=True)
         with ExitStack() as running:
             running.callback(daemon.process.kill)
             daemon.process.start()
