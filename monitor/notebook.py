@@ -71,14 +71,21 @@ def _plain(column: pa.ChunkedArray) -> Any:
     if not pa.types.is_dictionary(column.type):
         return column
     values = column.to_pylist()
-    return [None if value is None else str(value) for value in values]
+    # Such as the intervals of pandas.cut.
+    return [None if value is None else str(value) for value in values] if _is_foreign(column.type) else values
+
+
+def _is_foreign(categorical: pa.DataType) -> bool:
+    return isinstance(categorical.value_type, pa.BaseExtensionType) or pa.types.is_nested(categorical.value_type)
 
 
 def _saved(table: Any, path: Path) -> Path:
     try:
         # A pandas index with a name, such as the id, is a column.
         table = pa.table(table.reset_index() if any(getattr(getattr(table, "index", None), "names", ())) else table)
-        pq.write_table(pa.table(dict(zip(table.column_names, map(_plain, table.columns), strict=True))), path)
+        table = pa.table(dict(zip(table.column_names, map(_plain, table.columns), strict=True)))
+        # Uncompressed, so that the limit on a file's expansion does not apply to what is in memory already.
+        pq.write_table(table, path, compression="none", use_dictionary=False)
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise UserError(f"The {path.name} are no table that Arrow can read: {error}") from None
     return path

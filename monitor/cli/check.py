@@ -17,7 +17,7 @@ from monitor.events.batch import KINDS, Kind
 from monitor.onboarding import samples
 from monitor.onboarding.description import described, disk_use
 from monitor.onboarding.diagnosis import Diagnosis
-from monitor.onboarding.mistakes import FEW_JOIN, mistakes
+from monitor.onboarding.mistakes import FEW_JOIN, lookalikes, mistakes
 from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
 from monitor.sources.headers import Headers
@@ -82,11 +82,12 @@ def _show_fields(diagnosis: Diagnosis, settings: Settings) -> None:
 
 
 def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | None = None) -> None:
-    found = []
+    found, said = [], "\n".join(report["notes"]) if report else ""
     for name, model in settings.models.items():
         served, known = (diagnosis.sides[name, kind] for kind in KINDS)
         say(f"{name}: {disk_use(model, diagnosis.times(name))}")
         found += [f"{name}: {line}" for line in mistakes(model, served, known, now(), _joins_well(report, name))]
+        found += [f"{name}: {line}" for line in lookalikes(model, served) if line not in said]
     say(*[""] * bool(found), *found, style="yellow")
 
 

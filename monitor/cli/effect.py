@@ -18,7 +18,7 @@ from monitor.errors import UserError
 from monitor.events import parse
 from monitor.events.instants import instant
 from monitor.outputs import text_effects
-from monitor.sources.table import Parser, Table, category, flag
+from monitor.sources.table import Parser, Table, category, flag, unit_name
 
 USUAL_TIME = "ts"
 
@@ -46,7 +46,7 @@ def did(
     _must_differ([outcome, treated, post])
     table = Table(file, [outcome], [treated, post, *filter(None, (unit, time))], [USUAL_TIME], [time or USUAL_TIME])
     time = time or (USUAL_TIME if table.is_complete(USUAL_TIME, instant) else None)
-    optional: list[tuple[str | None, Parser]] = [(unit, parse.name), (time, instant)]
+    optional: list[tuple[str | None, Parser]] = [(unit, unit_name), (time, instant)]
     parsers = [(outcome, parse.number), (treated, flag), (post, flag), *((name, how) for name, how in optional if name)]
     (of_outcome, of_treated, of_post, *rest), left_out = _columns(table, parsers)
     found = difference_in_differences(

@@ -1,6 +1,6 @@
 """What every section of the settings shares."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from monitor.config.address import Address
+from monitor.config.spelling import CROSS
 from monitor.times import DAY, SECOND, parse_duration
 
 LONGEST_DURATION = 36_500 * DAY
@@ -55,12 +56,36 @@ def listed(value: object) -> object:
 
 def named(value: Any) -> Any:
     """Lets a list of names stand for a mapping from each name to its default options."""
+    return _by_name(value, _plain_name)
+
+
+def named_or_crossed(value: Any) -> Any:
+    """As `named`. In place of a name, the list [country, device] stands for the name country/device."""
+    return _by_name(value, crossed_name)
+
+
+def crossed_name(entry: object) -> str:
+    if not isinstance(entry, list | tuple):
+        return _plain_name(entry)
+    parts = [_plain_name(part) for part in entry]
+    if not parts or not all(parts) or len(set(parts)) < len(parts):
+        raise ValueError("a crossed segment is a list of different fields, as in [country, device]")
+    if any(CROSS in part for part in parts):
+        raise ValueError(f"a field of a crossed segment cannot have {CROSS} in its name; name it anew under `fields`")
+    return CROSS.join(parts)
+
+
+def _plain_name(entry: object) -> str:
+    if entry is None or isinstance(entry, list | tuple | dict):
+        raise ValueError("each entry should be a name")
+    return str(entry)
+
+
+def _by_name(value: Any, name_of: Callable[[object], str]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for entry in value if isinstance(value, list | tuple) else [value or {}]:
-        if isinstance(entry, dict):
-            merged |= {name: {} if options is None else options for name, options in entry.items()}
-        else:
-            merged[str(entry)] = {}
+        for name, options in entry.items() if isinstance(entry, dict) else [(entry, None)]:
+            merged[name_of(name)] = {} if options is None else options
     return merged
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from monitor.config.base import Duration, PeriodName, Problem, Section, period
+from monitor.config.base import Duration, PeriodName, Problem, Section, crossed_name, period
+from monitor.config.spelling import canonical_segment_value
 from monitor.metrics.catalogue import NEED_PROBABILITIES, Metric, task_metrics
 from monitor.times import format_duration
 
@@ -19,6 +20,10 @@ LIKELY_A_PERCENTAGE = 5
 
 def _segment_choice(value: object) -> object:
     """`country` is each of that field's values; `country=BR` and `{country: BR}` are one."""
+    if isinstance(value, list | tuple):
+        return {crossed_name(value): None}
+    if isinstance(value, dict):
+        return {field: str(chosen) if isinstance(chosen, bool) else chosen for field, chosen in value.items()}
     if not isinstance(value, str):
         return value
     field, equals, chosen = value.partition("=")
@@ -26,7 +31,17 @@ def _segment_choice(value: object) -> object:
 
 
 _Choice = dict[str, str | None]
-_Segment = Annotated[_Choice, BeforeValidator(_segment_choice, json_schema_input_type=str | _Choice)]
+
+
+def _in_canonical_spelling(choice: _Choice) -> _Choice:
+    return {field: None if value is None else canonical_segment_value(field, value) for field, value in choice.items()}
+
+
+_Segment = Annotated[
+    _Choice,
+    BeforeValidator(_segment_choice, json_schema_input_type=str | list[str] | _Choice),
+    AfterValidator(_in_canonical_spelling),
+]
 
 
 class Limit(Section):
@@ -39,7 +54,8 @@ class Limit(Section):
     window: PeriodName | None = None
     """Any whole number of buckets. By default the shortest of `windows`."""
     segment: _Segment = Field({}, max_length=1)
-    """`country` watches each of its values, and `country=BR` one. By default all traffic."""
+    """`country` watches each of its values, and `country=BR` one; so do `country/device` and `country/device=BR/iOS`.
+    By default all traffic."""
     basis: Basis = "mature"
     """Or `provisional`: the window that ends now, whose labels are incomplete."""
     min_n: Annotated[int, Field(ge=1)] = 30

@@ -4,9 +4,9 @@ Rules that span several keys are field validators, and not one model validator, 
 with the errors of other keys. A key is therefore declared after those that it depends on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -25,18 +25,21 @@ from monitor.config.base import (
     Section,
     listed,
     named,
+    named_or_crossed,
     refuse,
 )
 from monitor.config.checks import Checks
 from monitor.config.limits import Limit, defined_metrics, limit_problems, metric_names, window_problems
 from monitor.config.sections import Costs, Labels, Segment, Value
 from monitor.config.source import Fields, OutcomeSource, Source, Time
+from monitor.config.spelling import CROSS, canonical_text
 from monitor.config.timing import Timing, filled_in
 from monitor.metrics.bins import LARGEST
 from monitor.metrics.catalogue import Task, watched_metrics
 from monitor.metrics.scales import UNBOUNDED, Scale
 from monitor.times import DAY
 
+T = TypeVar("T")
 FeatureKind = Literal["numeric", "categorical"]
 
 DEFAULT_VERSION = "default"
@@ -73,8 +76,9 @@ class ModelSettings(Section):
     classes."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MOST_FEATURES)
     """For drift and suspects: `{amount: numeric, device: categorical}`."""
-    segments: Annotated[dict[Name, Segment], BeforeValidator(named)] = Field({}, max_length=20)
-    """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`."""
+    segments: Annotated[dict[Name, Segment], BeforeValidator(named_or_crossed)] = Field({}, max_length=20)
+    """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`. A list within the list,
+    `[[country, device]]`, crosses fields into the segment `country/device`, with values such as `BR/iOS`."""
     values: Annotated[dict[Name, Value], BeforeValidator(named)] = Field({}, max_length=50)
     """Business outcomes, each a metric under its own name: `[rating]`, or `{revenue: {combine: sum}}`."""
     fields: Fields = Field({})
@@ -115,7 +119,13 @@ class ModelSettings(Section):
 
     def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:
         """Under its own thresholds, or earlier ones."""
-        return thresholds.get(version, thresholds.get(DEFAULT_VERSION, self.scale.middle))
+        found = for_version(thresholds, version)
+        return self.scale.middle if found is None else found
+
+    @property
+    def inputs(self) -> list[str]:
+        """The fields that are read for features and segments. A crossed segment is followed by its parts."""
+        return _inputs(self.features, self.segments)
 
     @property
     def timing(self) -> Timing:
@@ -273,6 +283,20 @@ class ModelSettings(Section):
         return limits
 
 
+def for_version(by_version: Mapping[str, T], version: str) -> T | None:
+    """Returns the entry with the version's own spelling, else with another (2.0 for 2), else the default one."""
+    if version in by_version:
+        return by_version[version]
+    wanted = canonical_text(version)
+    alike = (entry for name, entry in by_version.items() if canonical_text(name) == wanted)
+    return next(alike, by_version.get(DEFAULT_VERSION))
+
+
+def _inputs(features: Iterable[str], segments: Iterable[str]) -> list[str]:
+    of_segments = (field for name in segments for field in (name, *name.split(CROSS)) if field)
+    return list(dict.fromkeys([*features, *of_segments]))
+
+
 def _scale(scores: str | tuple[float, float]) -> Scale:
     if isinstance(scores, str):
         return Scale() if scores == "probability" else UNBOUNDED
@@ -281,7 +305,7 @@ def _scale(scores: str | tuple[float, float]) -> Scale:
 
 def _field_problems(fields: Fields, valid: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if {"features", "segments", "values"} <= valid.keys():
-        known = [*EVENT_FIELDS, FOLD, *valid["features"] | valid["segments"], *valid["values"]]
+        known = [*EVENT_FIELDS, FOLD, *_inputs(valid["features"], valid["segments"]), *valid["values"]]
         yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
     several = [name for name, paths in fields.items() if name != "id" and len(paths or ()) > 1]
     yield from ((name, "only `id` can be made of several fields") for name in several)
@@ -291,10 +315,10 @@ def _label_problems(
     rule: str | dict[str, str | None] | None, task: str | None, classes: tuple[str, ...]
 ) -> Iterator[str]:
     meanings = [text for text in (rule.values() if isinstance(rule, dict) else [rule]) if text is not None]
-    known = (*classes, *("0", "1", "false", "true") * (task == "binary"))
+    known = {*map(canonical_text, classes), *("0", "1", "false", "true") * (task == "binary")}
     if meanings and not classes:
         yield "only a binary or multiclass model's labels can be set or mapped"
-    elif wrong := [text for text in meanings if text not in known]:
+    elif wrong := [text for text in meanings if canonical_text(text) not in known]:
         yield f"{wrong[0]!r} is not one of the `classes` ({', '.join(classes[:10])})"
 
 

@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from monitor.config.address import Address
-from monitor.config.base import Section, duration, listed, named, period, period_name
+from monitor.config.base import Section, duration, listed, named, named_or_crossed, period, period_name
 from monitor.config.settings import Settings
 from monitor.times import DURATION_PATTERN, format_duration
 
@@ -44,10 +44,12 @@ class _AsWritten(GenerateJsonSchema):
             return self._any_of(_DURATION, _VARIABLE, *[{"const": 0}] * (function is duration))
         if function is listed:
             return self._any_of(inner, inner["items"])
-        if function is named:
+        if function in (named, named_or_crossed):
             mapping = {"type": "object", "additionalProperties": self._any_of(inner["additionalProperties"], _NULL)}
             name = {"type": "string"}
-            return self._any_of(mapping, {"type": "array", "items": self._any_of(name, mapping)}, name, _NULL)
+            crossed = [{"type": "array", "items": name, "minItems": 1}] if function is named_or_crossed else []
+            entries = {"type": "array", "items": self._any_of(name, mapping, *crossed)}
+            return self._any_of(mapping, entries, name, _NULL)
         return inner
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:

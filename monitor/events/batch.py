@@ -10,6 +10,8 @@ import pyarrow as pa
 import xxhash
 
 from monitor.arrays import Ints
+from monitor.config.spelling import MISSING as MISSING
+from monitor.config.spelling import OTHER as OTHER
 from monitor.times import DAWN
 
 Kind = Literal["prediction", "outcome"]
@@ -17,8 +19,6 @@ KINDS: tuple[Kind, ...] = ("prediction", "outcome")
 Document = dict[str, Any]
 
 NO_TIME = DAWN
-MISSING = "__missing__"
-OTHER = "__other__"
 
 # An outcome is a list of facts, each of which puts a number in a slot. Slots are part of the stored format.
 NOTHING, RETRACT, LABEL = 0, 1, 2

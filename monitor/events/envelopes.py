@@ -12,6 +12,7 @@ KEY, HEADERS, ENVELOPE = "$key", "$headers", "$envelope"
 DEFAULTS = "$defaults"
 """Holds, by field, what the envelope offers where the event itself has nothing."""
 _ATTRIBUTE = "ce_"
+_STRUCTURED = "application/cloudevents"
 
 Opened = Document | Unreadable | None
 
@@ -19,7 +20,7 @@ Opened = Document | Unreadable | None
 def _cloudevent(document: Document, kind: Kind) -> Opened:
     """CloudEvents 1.0: binary, with its attributes in headers, or structured, with the event under `data`."""
     headers = document.get(HEADERS)
-    if isinstance(headers, dict) and f"{_ATTRIBUTE}specversion" in headers:
+    if isinstance(headers, dict) and _is_binary(document, headers):
         attributes = {
             name.removeprefix(_ATTRIBUTE): text for name, text in headers.items() if name.startswith(_ATTRIBUTE)
         }
@@ -34,6 +35,16 @@ def _cloudevent(document: Document, kind: Kind) -> Opened:
     about = attributes.get("subject") if kind == "outcome" else None
     defaults = {"id": about or attributes.get("id"), "ts": attributes.get("time")}
     return data if isinstance(data, Unreadable) else _wrapped(data, document, attributes, defaults)
+
+
+def _is_binary(document: Document, headers: Document) -> bool:
+    """The content type decides, since a structured event may repeat its attributes in headers."""
+    if f"{_ATTRIBUTE}specversion" not in headers:
+        return False
+    for name, media in headers.items():
+        if media and str(name).lower() == "content-type":
+            return not str(media).strip().lower().startswith(_STRUCTURED)
+    return not ("specversion" in document and {"data", "data_base64"} & document.keys())
 
 
 def _data(event: Document) -> Document | Unreadable:

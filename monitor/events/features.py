@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from monitor.arrays import Floats
+from monitor.config.spelling import CROSS, MISSING, OTHER, crossed_value
 from monitor.events import parse
-from monitor.events.batch import MISSING
 from monitor.events.fields import Columns
 from monitor.metrics.bins import LARGEST
 
@@ -19,6 +20,18 @@ _UNDER = ("features", "segments")
 
 def read_categories(columns: Columns, name: str) -> pa.Array:
     return pa.array(columns.read(name, parse.category, _UNDER), pa.string()).fill_null(MISSING)
+
+
+def read_segment(columns: Columns, name: str) -> pa.Array:
+    """A name such as country/device crosses those fields, unless the event has a field with that very name."""
+    own = read_categories(columns, name)
+    if CROSS not in name or columns.layout.is_moved(name):
+        return own
+    rows = list(zip(*(read_categories(columns, part).to_pylist() for part in name.split(CROSS)), strict=True))
+    joined = {parts: crossed_value(parts) for parts in set(rows)}
+    joined = {parts: text if len(text) <= parse.LONGEST_NAME else OTHER for parts, text in joined.items()}
+    crossed = pa.array(map(joined.__getitem__, rows), pa.string())
+    return pc.if_else(pa.array(columns.has(name, _UNDER), pa.bool_()), own, crossed)
 
 
 def read_numbers(columns: Columns, names: list[str]) -> Floats:

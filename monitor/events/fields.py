@@ -12,9 +12,10 @@ import numpy as np
 from monitor.arrays import Floats
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.paths import EACH, steps
+from monitor.config.spelling import MISSING_WORDS
 from monitor.events.batch import Document, Kind
 from monitor.events.envelopes import DEFAULTS, HEADERS, KEY, is_filler
-from monitor.events.parse import LONGEST_ID, identifier, number, structure
+from monitor.events.parse import LONGEST_ID, number, optional_id, structure
 from monitor.metrics.bins import LARGEST
 
 T = TypeVar("T")
@@ -107,7 +108,7 @@ class Columns:
             return found
         offers = (document[DEFAULTS] for document in self.documents)
         return [
-            offer[name] if offer.get(name) is not None and (own in (None, absent) or is_filler(own, offer)) else own
+            offer[name] if offer.get(name) is not None and (own in (None, "", absent) or is_filler(own, offer)) else own
             for own, offer in zip(found, offers, strict=True)
         ]
 
@@ -137,7 +138,7 @@ class Columns:
 
     def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, place: str) -> list[T | None]:
         kinds = set(map(type, values)) - {NoneType}
-        if parse is identifier and kinds == {str} and _are_ids(values):
+        if parse is optional_id and kinds == {str} and _are_ids(values):
             return values
         # What repeats, such as classes and categories, is parsed once. One type at a time: 1 and True are one key.
         if kinds in _PARSED_ONCE and len(distinct := set(values)) <= len(values) // 2:
@@ -166,7 +167,7 @@ class Columns:
 
 
 def _are_ids(texts: list[str | None]) -> bool:
-    return "" not in texts and max(map(len, filter(None, texts))) <= LONGEST_ID
+    return MISSING_WORDS.isdisjoint(texts) and max(map(len, filter(None, texts))) <= LONGEST_ID
 
 
 def _in_all(objects: list[Any], key: str) -> list[Any] | None:

@@ -96,10 +96,14 @@ def _grades(value: Any) -> dict[int, float] | None:
     return {LABEL: 0.0} | {slot: grade for slot, grade in grades.items() if grade is not None}
 
 
+def _clicked_item(value: Any) -> int | None:
+    return read_item(value) if isinstance(value, dict) or parse.optional_id(value) else None
+
+
 def _judgements(columns: Columns, carried: bool) -> Facts:
     judged = columns.read("relevance", _grades)
     if not carried:
-        clicks = zip(columns.read("item", read_item), columns.read("grade", parse.number), strict=True)
+        clicks = zip(columns.read("item", _clicked_item), columns.read("grade", parse.number), strict=True)
         for row, (item, grade) in enumerate(clicks):
             if item is not None:
                 judged[row] = (judged[row] or {}) | {item: 1.0 if grade is None else grade}

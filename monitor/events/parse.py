@@ -1,10 +1,10 @@
 """One field's value, from any of the ways it is written. None is absent; ValueError says what is wrong."""
 
+import ast
 import json
 import math
 import re
 import reprlib
-import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
@@ -13,7 +13,8 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from monitor.events.batch import MISSING, OTHER
+from monitor.config.spelling import MISSING, MISSING_WORDS, OTHER, canonical_text
+from monitor.events.separators import readings
 from monitor.metrics.bins import LARGEST
 
 LONGEST_NAME = 200
@@ -21,7 +22,7 @@ LONGEST_ID = 10_000
 NULL_WORDS = frozenset({"", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "nat", "\\n"})
 """How exports write an absent number, label or time. In a segment, NA and None are ordinary values."""
 
-_MISSING_WORDS = frozenset({"", "NaN", "nan", "null", "NULL"})
+_LONGEST_PYTHON_LIST = 100_000
 _TRUTH = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0}
 
 
@@ -33,12 +34,21 @@ def shown(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def is_missing(value: Any) -> bool:
+    """Whether the value is null, NaN, an empty cell or an export's word for one."""
+    if isinstance(value, str):
+        return value.strip() in MISSING_WORDS
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def identifier(value: Any) -> str | None:
     """Text as it is, and a whole number as its digits."""
     if isinstance(value, str):
         if len(value) > LONGEST_ID:
             raise ValueError(f"{shown(value)} is longer than {LONGEST_ID:,} characters")
         return value or None
+    if value is None:
+        return None
     if type(value) is int or isinstance(value, UUID):
         return str(value)
     if isinstance(value, bytes):
@@ -54,15 +64,21 @@ def identifier(value: Any) -> str | None:
     raise ValueError(f"{shown(value)} is neither text nor a whole number")
 
 
+def optional_id(value: Any) -> str | None:
+    """As `identifier`, for a whole field: an export's word for an empty cell, such as NULL, is no id."""
+    text = identifier(value)
+    return None if text in MISSING_WORDS else text
+
+
 def name(value: Any) -> str | None:
     """A version, a class or a category, as text."""
     if isinstance(value, str):
-        return None if value in _MISSING_WORDS else value
+        return None if value.strip() in MISSING_WORDS else value
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float | Decimal):
         return None if not math.isfinite(value) else str(int(value)) if value == int(value) else str(value)
-    return identifier(value)
+    return optional_id(value)
 
 
 def version(value: Any) -> str | None:
@@ -74,16 +90,16 @@ def version(value: Any) -> str | None:
 
 def category(value: Any) -> str:
     """An odd value is no reason to lose the prediction, so it goes with the overflow."""
-    if isinstance(value, str):
-        if len(value) > LONGEST_ID:
-            # Normalising a run of accents takes the square of its length.
-            return OTHER
-        # Differences that nobody can see must not split a segment.
-        value = unicodedata.normalize("NFC", value).replace("\xa0", " ").strip()
     try:
-        text = name(value) or MISSING
+        text = name(value)
     except ValueError:
         return OTHER
+    if text is None:
+        return MISSING
+    if len(text) > LONGEST_ID:
+        # Normalising a run of accents takes the square of its length.
+        return OTHER
+    text = canonical_text(text)
     return text if len(text) <= LONGEST_NAME else OTHER
 
 
@@ -97,12 +113,21 @@ def number(value: Any) -> float | None:
         try:
             value = float(value)
         except (ValueError, TypeError, OverflowError):
-            raise ValueError(f"{shown(value)} is not a number") from None
+            value = _with_separators(value)
     if -LARGEST < value < LARGEST:
         return value  # type: ignore[no-any-return]
     if math.isnan(value):
         return None
     raise ValueError(f"{value} is too large; the limit is {LARGEST:g}")
+
+
+def _with_separators(value: Any) -> float:
+    found = sorted(set(readings(value).values())) if isinstance(value, str) else []
+    if len(found) > 1:
+        raise ValueError(f"{shown(value)} may be {' or '.join(found)}; write it without thousands separators")
+    if not found:
+        raise ValueError(f"{shown(value)} is not a number")
+    return float(found[0])
 
 
 def flag(value: Any) -> bool:
@@ -113,20 +138,33 @@ def flag(value: Any) -> bool:
 
 
 def structure(value: Any) -> Any:
-    """A list or a mapping, which a CSV cell holds as JSON."""
+    """A list or a mapping, which a CSV cell holds as JSON or as pandas writes it."""
     if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
+        try:
             value = None if value.strip().lower() in NULL_WORDS else json.loads(value)
+        except (ValueError, RecursionError):
+            value = _python_structure(value)
+    if isinstance(value, float) and math.isnan(value):
+        return None
     if value is not None and not isinstance(value, list | dict):
         raise ValueError(f"{shown(value)} is neither a JSON list nor an object")
     return value
+
+
+def _python_structure(text: str) -> Any:
+    """Reads only what Python itself would have written: numpy's ['a' 'b'] would otherwise pass for ['ab']."""
+    if text.startswith(("[", "{")) and len(text) <= _LONGEST_PYTHON_LIST:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if repr(value := ast.literal_eval(text)) == text:
+                return value
+    return text
 
 
 def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | None]:
     """Gives a class's position. Its exact name wins; then other spellings, where they can mean one class only."""
     exact = {text: at for at, text in enumerate(classes)}
     spellings = [spelling(text) for text in classes]
-    loose = {each: at for at, each in enumerate(spellings) if spellings.count(each) == 1}
+    loose = {each: at for at, each in enumerate(spellings) if spellings.count(each) == 1 and each != MISSING}
     if binary and not {0, 1} & set(spellings):
         loose |= {0: 0, 1: 1}
 
@@ -149,7 +187,7 @@ def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | 
 
 def spelling(text: str) -> str | float:
     """The same for texts that differ only in case, or are one number or truth value."""
-    word = text.strip().casefold()
+    word = canonical_text(text).casefold()
     if re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?", word):
         return float(word)
     return _TRUTH.get(word, word)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from monitor.arrays import Array, Bools, Floats
-from monitor.config.model import DEFAULT_VERSION, ModelSettings
+from monitor.config.model import ModelSettings, for_version
 from monitor.events import parse
 from monitor.events.batch import item_slot
 from monitor.events.fields import Columns
@@ -67,9 +67,8 @@ def _binary(columns: Columns, settings: ModelSettings, versions: pa.Array, read_
     named = columns.numbers("prediction", read_class)
     by_score = np.isnan(named)
     _require(columns, ~(by_score & np.isnan(score)), "score", "prediction")
-    fallback = thresholds.get(DEFAULT_VERSION)
     encoded = versions.dictionary_encode()
-    threshold = _floats([thresholds.get(version, fallback) for version in encoded.dictionary.to_pylist()])
+    threshold = _floats([for_version(thresholds, version) for version in encoded.dictionary.to_pylist()])
     threshold = threshold[np.asarray(encoded.indices)]
     served = np.where(by_score, score >= np.nan_to_num(threshold, nan=scale.middle), named)
     return Outputs(served, score[:, None], {"versions_without_threshold": by_score & np.isnan(threshold)})

@@ -7,6 +7,7 @@ from itertools import repeat
 
 from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
+from monitor.config.spelling import MISSING_WORDS
 from monitor.events import parse
 from monitor.events.batch import KINDS, Document, Kind, Records, Unreadable
 from monitor.events.envelopes import OPENERS
@@ -119,8 +120,11 @@ def _names(columns: Columns) -> list[str]:
     values = columns.raw("model")
     if values.count(None) == len(values):
         return [""] * len(values)
-    return [value if type(value) is str else "" if value is None else _text(value) for value in values]
+    return [value if type(value) is str and value not in MISSING_WORDS else _text(value) for value in values]
 
 
 def _text(value: object) -> str:
-    return parse.shown(value) if isinstance(value, list | dict) else str(value)
+    try:
+        return "" if value is None else parse.name(value) or ""
+    except ValueError:
+        return parse.shown(value)

@@ -11,7 +11,7 @@ from monitor.arrays import Array, Bools, Ints
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.events import instants, parse
 from monitor.events.batch import NO_TIME, Events, text_hash
-from monitor.events.features import UNREADABLE, read_categories, read_numbers
+from monitor.events.features import UNREADABLE, read_categories, read_numbers, read_segment
 from monitor.events.fields import Columns
 from monitor.events.outcomes import Facts, read_facts
 from monitor.events.predictions import read_outputs
@@ -58,7 +58,7 @@ class ModelDecoder:
         table["served"] = outputs.served.astype(np.int16)
         table["output"] = pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1])
         for at, name in enumerate(self.settings.segments):
-            table[f"segment_{at}"] = read_categories(columns, name)
+            table[f"segment_{at}"] = read_segment(columns, name)
         numeric = [name for name, of_kind in self.settings.features.items() if of_kind == "numeric"]
         numbers = read_numbers(columns, numeric).reshape(len(numeric), len(columns))
         for at, name in enumerate(self.settings.features):
@@ -77,12 +77,12 @@ class ModelDecoder:
 
 
 def read_ids(columns: Columns) -> list[str | None]:
-    parts = [columns.parsed(columns.at(path), parse.identifier, "bad_id", path) for path in columns.layout.paths("id")]
+    parts = [columns.parsed(columns.at(path), parse.optional_id, "bad_id", path) for path in columns.layout.paths("id")]
     if len(parts) < 2:
         own: list[str | None] = parts[0] if parts else [None] * len(columns)
         if columns.layout.source.format == "plain":
             return own
-        return columns.parsed(columns.or_default("id", own), parse.identifier, "bad_id", "the envelope's id")
+        return columns.parsed(columns.or_default("id", own), parse.optional_id, "bad_id", "the envelope's id")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
@@ -96,7 +96,7 @@ def _hashes(columns: Columns, name: str) -> Array:
     """Of a field that holds an id; 0 where it is absent."""
     if columns.lacks(name):
         return np.zeros(len(columns), np.uint64)
-    return np.array([text_hash(found) if found else 0 for found in columns.read(name, parse.identifier)], np.uint64)
+    return np.array([text_hash(found) if found else 0 for found in columns.read(name, parse.optional_id)], np.uint64)
 
 
 def _times(columns: Columns, name: str, latest: int) -> Ints:

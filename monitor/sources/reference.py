@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
+
 from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
 from monitor.config.sections import Segment
 from monitor.config.source import Source
+from monitor.config.spelling import CROSS, MISSING, canonical_text, crossed_parts
 from monitor.errors import UserError
 from monitor.events import parse
 from monitor.events.batch import Events, HoldOut, Records, References, Reject
@@ -43,7 +46,7 @@ def _read(name: str, model: ModelSettings, version: str, path: Path) -> dict[str
     chosen = _for_all(parts) if version == DEFAULT_VERSION else {version: _for_one(parts, version, path)}
     needs_labels = bool(model.task or model.values)
     usable = {
-        whose: HoldOut(path, rows, rejects)
+        whose: HoldOut(path, _without_partial_crosses(rows, model), rejects)
         for whose, rows in chosen.items()
         if any(part.facts if needs_labels else part.predictions for part in rows)
     }
@@ -66,8 +69,9 @@ def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[
     decoder = Decoder({name: model.model_copy(update={"predictions": source})})
     parts: _Parts = defaultdict(list)
     rejects: dict[str, Reject] = {}
+    spellings = {canonical_text(each): each for each in model.reference}
     for records in Files([(path, "prediction")], replace(Headers.of([model]), times=frozenset())).read():
-        for named, rows in _by_version(records, model).items():
+        for named, rows in _by_version(records, model, spellings).items():
             # The threshold decides a row's class, so a row for all versions is decoded once for each threshold.
             for_all = [named] if named else list({DEFAULT_VERSION: None} | model.threshold)
             for whose in for_all if version == DEFAULT_VERSION else [version]:
@@ -80,11 +84,24 @@ def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[
     return parts, list(rejects.values())
 
 
-def _by_version(records: Records, model: ModelSettings) -> dict[str, list[int]]:
+def _without_partial_crosses(rows: list[Events], model: ModelSettings) -> list[Events]:
+    """A file with no device says nothing of country/device: its BR/__missing__ is all of BR."""
+    tables = [events.predictions for events in rows if events.predictions]
+    for at, name in enumerate(model.segments):
+        column = f"segment_{at}"
+        values = {value for table in tables for value in table[column].unique().to_pylist()} if CROSS in name else ()
+        crossed = [parts for parts in map(crossed_parts, values) if len(parts) == name.count(CROSS) + 1]
+        if any(set(part) == {MISSING} for part in zip(*crossed, strict=True)):
+            tables = [t.set_column(t.column_names.index(column), column, pa.repeat(MISSING, len(t))) for t in tables]
+    return [replace(events, predictions=table) for events, table in zip(rows, tables, strict=True)]
+
+
+def _by_version(records: Records, model: ModelSettings, spellings: dict[str, str]) -> dict[str, list[int]]:
+    """`spellings` has one spelling for each version, by its canonical text. It gains those that are new."""
     documents = [payload if isinstance(payload, dict) else {} for payload in records.payloads]
     rows = defaultdict(list)
     for at, named in enumerate(Columns(documents, Layout(model, "prediction")).read("version", parse.version)):
-        rows[named or _UNNAMED].append(at)
+        rows[spellings.setdefault(canonical_text(named), named) if named else _UNNAMED].append(at)
     return rows
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from monitor.config.spelling import canonical_text
 from monitor.errors import UserError
 from monitor.events import parse
 from monitor.events.batch import MISSING, Unreadable
@@ -23,6 +24,12 @@ def flag(value: Any) -> bool | None:
     with suppress(ValueError):
         return None if parse.number(value) is None else parse.flag(value)
     raise ValueError(f"{parse.shown(value)} is not 0, 1, true or false")
+
+
+def unit_name(value: Any) -> str | None:
+    """Unlike a category, a long or odd name is never pooled with others."""
+    text = parse.name(value)
+    return text and canonical_text(text) if len(text or "") <= parse.LONGEST_ID else text
 
 
 def category(value: Any) -> str | None:

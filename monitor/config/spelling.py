@@ -1,0 +1,87 @@
+"""One spelling for each value, so that it means the same in settings, in any kind of file and in live events."""
+
+import math
+import re
+import struct
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+MISSING = "__missing__"
+OTHER = "__other__"
+MISSING_WORDS = frozenset({"", "NaN", "nan", "null", "NULL", "<NA>", "NaT", "\\N", "#N/A"})
+"""How exports write an empty cell. `NA` and `None` are not among them: they may be a country or a plan."""
+CROSS = "/"
+"""Joins the fields of a crossed segment, and their values."""
+
+_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0+)?")
+_FRACTION = re.compile(r"-?(?:0|[1-9][0-9]*)\.[0-9]*[1-9]|-?[1-9](?:\.[0-9]+)?[eE][-+][0-9]{1,2}")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6}0*)?(?:Z|[-+]\d\d:\d\d)?")
+_DOUBLE_DIGITS = 17
+_CROSSED_PART = re.compile(r"/((?:\\.|[^/])*)", re.DOTALL)
+
+
+def canonical_text(text: str) -> str:
+    """Returns the spelling that `text` shares with all other spellings of its value. Applying it twice changes nothing.
+
+    >>> [canonical_text(text) for text in ("2.0", "True", " BR ", "NULL", "2026-03-04 00:00:00")]
+    ['2', 'true', 'BR', '__missing__', '2026-03-04']
+
+    Texts that may be different values stay apart: `007` and `7`, `1.10` and `1.1`, `GERMANY` and `Germany`.
+
+    The decoder gives segment values and categories in this spelling. Versions and arms keep the spelling that they
+    came in, so that the version `1.0` is not shown as `1`: compare their canonical texts, and do not rewrite them.
+    """
+    text = unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
+    if text in MISSING_WORDS:
+        return MISSING
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    if text[0] not in "-0123456789":
+        return text
+    if whole := _WHOLE.fullmatch(text):
+        return "0" if whole[1] == "-0" else whole[1]
+    if _FRACTION.fullmatch(text) and len(re.sub(r"[eE].*|\D", "", text).lstrip("0")) <= _DOUBLE_DIGITS:
+        return _of_float(float(text))
+    if _TIME.fullmatch(text):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.fromisoformat(text)
+            in_utc = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+            return in_utc.isoformat().removesuffix("T00:00:00")
+    return text
+
+
+def _of_float(number: float) -> str:
+    """A 32-bit 0.1 that was widened to 0.10000000149011612 is 0.1 again, also after Excel has cut it to 15 digits."""
+    if number.is_integer():
+        return str(int(number))
+    short = float(f"{number:.6g}")
+    (widened,) = struct.unpack("f", struct.pack("f", short))
+    return _of_float(short) if short != number and math.isclose(widened, number, rel_tol=1e-14) else repr(number)
+
+
+def crossed_value(parts: Sequence[str]) -> str:
+    r"""Joins canonical texts into a value of a crossed segment. A `/` or `\` within one gets a `\` before it.
+
+    >>> crossed_value(["BR", "iOS"]), crossed_value(["BR", MISSING]), crossed_value([MISSING, MISSING])
+    ('BR/iOS', 'BR/__missing__', '__missing__')
+    """
+    if OTHER in parts:
+        return OTHER
+    if all(part == MISSING for part in parts):
+        return MISSING
+    return CROSS.join(part.replace("\\", "\\\\").replace(CROSS, f"\\{CROSS}") for part in parts)
+
+
+def crossed_parts(value: str) -> list[str]:
+    """Undoes `crossed_value`."""
+    return [re.sub(r"\\([\\/])", r"\1", part) for part in _CROSSED_PART.findall(CROSS + value)]
+
+
+def canonical_segment_value(field: str, text: str) -> str:
+    """As `canonical_text`, for a value that a user names. Each part of a crossed segment's value is respelt."""
+    parts = crossed_parts(text)
+    if CROSS not in field or len(parts) != field.count(CROSS) + 1:
+        return canonical_text(text)
+    return crossed_value([canonical_text(part) for part in parts])
