@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from monitor.arrays import Ints
 from monitor.config.model import ModelSettings
+from monitor.config.spelling import CROSS
 from monitor.events import parse
 from monitor.events.batch import KINDS, NO_TIME, Batch, Document, Kind, Records, Reject
 from monitor.events.decoder import Decoder
@@ -44,7 +45,7 @@ class Side:
     def present(self, name: str) -> list[object]:
         if name == "id":
             return [key.replace(ID_SEPARATOR, ", ") for key in self.ids if key is not None]
-        return [value for value in self.columns.raw(name, UNDER) if value is not None]
+        return [value for value in self.columns.raw(name, UNDER) if not parse.is_missing(value)]
 
     @property
     def is_all_rejected(self) -> bool:
@@ -135,7 +136,7 @@ def outcome_fields(model: ModelSettings) -> list[str]:
 def fields_of(model: ModelSettings, kind: Kind) -> list[str]:
     if kind == "outcome":
         return ["id", "model", "ts", *outcome_fields(model), "event_id", "retract"]
-    inputs = [*OUTPUTS.get(model.task or "", ("score",)), *(model.features | model.segments), "arm", "unit"]
+    inputs = [*OUTPUTS.get(model.task or "", ("score",)), *model.inputs, "arm", "unit"]
     return ["id", "model", "version", "ts", *inputs, *outcome_fields(model), "outcome_ts"]
 
 
@@ -146,4 +147,13 @@ def is_expected(name: str, model: ModelSettings, side: Side, kind: Kind) -> bool
         return False
     if name in outcome_fields(model):
         return kind == "outcome" and (layout.is_moved(name) or name in model.values)
-    return layout.is_moved(name) or (kind == "prediction" and name in model.features | model.segments)
+    return layout.is_moved(name) or (kind == "prediction" and name in _needed_inputs(model, side))
+
+
+def _needed_inputs(model: ModelSettings, side: Side) -> set[str]:
+    """A segment such as country/device needs its parts, unless the events have a field with that very name."""
+    needed = set(model.features)
+    for name in model.segments:
+        is_crossed = CROSS in name and not side.columns.layout.is_moved(name) and not side.present(name)
+        needed.update(name.split(CROSS) if is_crossed else [name])
+    return needed

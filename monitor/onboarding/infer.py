@@ -89,7 +89,8 @@ def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> 
     metrics = [*leading[:1], *values]
     if not (arm and metrics):
         return {}
-    control = min(arm.counts, key=lambda text: (not re.search("control|base", text.lower()), text))
+    arms = {str(value) for value in arm.values.values() if isinstance(value, str)} or arm.counts.keys()
+    control = min(arms, key=lambda text: (not re.search("control|base", text.lower()), text))
     return {
         "control": (control, f"of the values of {arm.path}"),
         "metrics": (metrics, "the first decides, and the rest guard"),
@@ -160,7 +161,7 @@ def _no_feature(each: Field) -> str:
         "a list or an object": each.is_structure,
         "a time": each.is_time,
         "it looks like a spreadsheet's day numbers; save the column as dates": each.is_day_number,
-        "numbers with thousands separators or units are not read": each.is_formatted,
+        "numbers with units or currency signs are not read": each.is_formatted,
         "it looks like an id": each.is_id,
         "it describes the file": each.name in NO_FEATURES,
         "it might be the label": each.name in guessing.NAMES["label"].split() and each.words[:1] != ["features"],

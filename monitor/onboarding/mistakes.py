@@ -11,6 +11,7 @@ from monitor.config.model import ModelSettings
 from monitor.events import parse
 from monitor.events.batch import KINDS, Kind
 from monitor.events.fields import Columns, Layout
+from monitor.events.lookalikes import lookalike_notes
 from monitor.onboarding.diagnosis import OUTPUTS, PROFILED, UNDER, Side, fields_of, is_expected, joined, outcome_fields
 from monitor.onboarding.profile import opened, profile
 from monitor.onboarding.roles import Roles, shared_id
@@ -37,10 +38,16 @@ def mistakes(model: ModelSettings, served: Side, known: Side, now: int, joins_we
         yield from _odd_delays(model, served, known)
 
 
+def lookalikes(model: ModelSettings, served: Side) -> Iterator[str]:
+    for name in model.inputs:
+        if model.features.get(name) != "numeric" or name in model.segments:
+            yield from lookalike_notes(name, map(parse.category, served.present(name)))
+
+
 def _are_swapped(model: ModelSettings, served: Side, known: Side) -> bool:
     def has(side: Side, kind: Kind, names: Sequence[str]) -> bool:
         columns = Columns(side.columns.documents, Layout(model, kind))
-        return any(value is not None for name in names for value in columns.raw(name, UNDER))
+        return not all(parse.is_missing(value) for name in names for value in columns.raw(name, UNDER))
 
     outputs = OUTPUTS.get(model.task or "", ())
     if not outputs or has(served, "prediction", outputs):
@@ -152,6 +159,7 @@ def _id_difference(made: list[str], known: list[str], joined: int) -> str | None
         )
     changes = {
         "by a decimal point, as pandas writes a column with gaps": lambda key: key.removesuffix(".0"),
+        "in how a date or a time is written": lambda key: ", ".join(map(parse.category, key.split(", "))),
         "by leading zeros": lambda key: key.lstrip("0"),
         "in case, spaces or hyphens": lambda key: key.strip().casefold().replace("-", ""),
     }

@@ -15,7 +15,7 @@ from monitor.arrays import Floats
 from monitor.config.paths import EACH
 from monitor.config.source import Format
 from monitor.events import parse
-from monitor.events.batch import MISSING, Document, Kind
+from monitor.events.batch import Document, Kind
 from monitor.events.envelopes import DEFAULTS, ENVELOPE, OPENERS
 from monitor.events.instants import DAY_OR_MONTH_FIRST, instant
 
@@ -40,6 +40,11 @@ class Field:
 
     def only(self, texts: Container[str]) -> "Field":
         return Field(self.path, self.size, {row: each for row, each in self.values.items() if self.texts[row] in texts})
+
+    def known(self) -> "Field":
+        """The field without the words, such as NA, that stand for no number, label or time."""
+        kept = {text for text in self.counts if text.lower() not in parse.NULL_WORDS}
+        return self if len(kept) == len(self.counts) else self.only(kept)
 
     @cached_property
     def words(self) -> list[str]:
@@ -107,7 +112,7 @@ class Field:
 
     @property
     def is_formatted(self) -> bool:
-        """As 1,200.50 and 12.5 kg are."""
+        """As $12.50 and 12.5 kg are."""
         return (
             not self.is_numeric
             and 2 * sum(bool(_FORMATTED.fullmatch(text)) for text in self.counts) > len(self.counts) > _TRIED_AS_TIMES
@@ -187,11 +192,17 @@ def profile(documents: list[Document]) -> list[Field]:
     fields: dict[str, Field] = {}
     for row, document in enumerate(documents):
         for path, value in _leaves(document.items(), "", DEEPEST):
-            if path and (isinstance(value, list | dict) or parse.category(value) != MISSING):
+            if path and not parse.is_missing(value):
                 if path not in fields:
                     fields[path] = Field(path, len(documents))
                 fields[path].values[row] = value
-    return list(fields.values())
+    return [found for each in fields.values() if (found := _without_null_words(each)).values]
+
+
+def _without_null_words(each: Field) -> Field:
+    """NA and None may be categories, but among numbers, truth values or times they are empty cells."""
+    known = each.known()
+    return known if not known.values or known.is_numeric or known.is_time else each
 
 
 def _leaves(entries: Iterable[tuple[str, Any]], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

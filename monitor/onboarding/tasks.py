@@ -29,6 +29,8 @@ def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> Task | No
         draft.remark("No field looks like a model's output, so there is no `task`. If one is, name it under `fields`.")
         return None
     label = find_label(served, outcomes)
+    if label and "score" in found and len(label.known().counts) == 2:
+        label = label.known()
     if "probabilities" in found or "proba_" in served.rivals:
         return _with_probabilities(draft, served, label)
     settle_outputs(served, outcomes, label)

@@ -89,3 +89,20 @@ def test_it_fails_if_every_prediction_is_rejected_though_the_outcomes_are_good(c
     checked(served=changed(SERVED, score=lambda _: "high"))
     with pytest.raises(UserError, match="m: every sample prediction was rejected, as with score: 'high'"):
         check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])
+
+
+def test_values_that_differ_only_by_case_are_named_once(checked):
+    served = changed(SERVED, country=lambda row: "GERMANY" if row["amount"] == 7 else "Germany")
+    assert checked(served, segments="country").count("'GERMANY' and 'Germany'") == 1
+
+
+def test_the_absent_part_of_a_crossed_segment_is_named(checked):
+    out = checked(changed(SERVED, country=lambda row: "BR", devise=lambda row: "iOS"), segments=[["country", "device"]])
+    assert [line for line in out.splitlines() if "No prediction has" in line] == [
+        "m: No prediction has device. Did you mean devise?"
+    ]
+
+
+def test_ids_whose_dates_are_written_differently_are_explained(checked):
+    served, known = changed(SERVED, day=lambda row: "2026-03-04"), changed(KNOWN, day=lambda row: "2026-03-04 00:00:00")
+    assert "differ in how a date or a time is written" in checked(served, known, fields={"id": ["txn.id", "day"]})

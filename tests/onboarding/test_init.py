@@ -2,10 +2,13 @@
 
 import gzip
 import json
+from functools import partial
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from monitor.cli.init import init
 from monitor.config.load import load
@@ -240,12 +243,14 @@ def test_no_label_is_invented(drafted):
 
 
 def test_a_row_of_totals_and_numbers_with_separators(tmp_path, capsys):
-    rows = [f'{at},{SCORE[at]},{int(LABEL[at])},"{1000 + 9000 * NOISE[at]:,.2f}"' for at in ROW]
-    (tmp_path / "rows.csv").write_text("\n".join(["id,score,label,größe", *rows, f"Total,,{LABEL.sum()},"]), "utf-8")
+    rows = [f'{at},{SCORE[at]},{int(LABEL[at])},"{1000 + 9000 * NOISE[at]:,.2f}",{NOISE[at]:.3f} kg' for at in ROW]
+    lines = ["id,score,label,amount,größe", *rows, f"Total,,{LABEL.sum()},,"]
+    (tmp_path / "rows.csv").write_text("\n".join(lines), "utf-8")
     init(tmp_path / "rows.csv")
     text = capsys.readouterr().out
     assert ("task: binary" in text, "classes" in text) == (True, False)
-    assert "größe is left out: numbers with thousands separators" in text
+    assert "amount: numeric" in text
+    assert "größe is left out: numbers with units" in text
 
 
 @pytest.mark.parametrize(
@@ -294,3 +299,30 @@ def test_a_first_row_without_a_time_does_not_hide_that_the_zone_is_unknown(tmp_p
     (tmp_path / "a.csv").write_text("ts,prediction\n" + "".join(f"{ts},{at / 7}\n" for at, ts in enumerate(times)))
     init(tmp_path / "a.csv", [])
     assert "zone: UTC  # CHECK" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "empty"),
+    [
+        ("a.csv", (0, 1), ""),
+        ("a.csv", (0.0, 1.0), ""),
+        ("a.csv", (False, True), ""),
+        ("a.csv", (0, 1), "NA"),
+        ("a.csv", ("fine", "fraud"), "NA"),
+        ("a.jsonl", (0, 1), None),
+        ("a.parquet", (False, True), None),
+    ],
+)
+def test_labels_that_are_still_empty_and_a_feature_with_gaps(drafted, tmp_path, name, classes, empty):
+    positive = (SCORE + NOISE > 1.2).astype(int)
+    rows = pd.DataFrame({"id": [f"p{at}" for at in ROW], "score": SCORE.round(2)})
+    rows["label"] = pd.Series([empty if at % 10 == 9 else classes[positive[at]] for at in ROW], dtype=object)
+    rows["amount"] = pd.Series([empty if at % 5 == 0 else round(at * 7 % 101 / 3, 2) for at in ROW], dtype=object)
+    save = {"a.csv": rows.to_csv, "a.jsonl": partial(rows.to_json, orient="records", lines=True)}
+    save.get(name, rows.to_parquet)(tmp_path / name, index=False)
+    text, settings, report = drafted(tmp_path / name)
+    model, known = only(settings.models), rows.index % 10 != 9
+    assert (model.task, model.outcomes.label, model.features) == ("binary", None, {"amount": "numeric"}), text
+    assert ("# CHECK" in text) == isinstance(classes[0], str)
+    assert total(report)["labelled"] == known.sum()
+    assert total(report)["metrics"]["auc"]["value"] == pytest.approx(roc_auc_score(positive[known], rows.score[known]))
