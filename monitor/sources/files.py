@@ -8,19 +8,20 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from monitor.errors import UserError
 from monitor.events.batch import Kind, Records, Row
 from monitor.events.documents import as_document, read_json
 from monitor.sources.dates import year_first
 from monitor.sources.delimited import read_delimited
+from monitor.sources.expansion import LONGEST_ROW, decompressed
 from monitor.sources.headers import Headers
+from monitor.sources.parquet import read_parquet
 from monitor.sources.workbook import read_workbook
 
 ROWS_AT_ONCE = 20_000
 CELLS_AT_ONCE = 1_000_000
-LONGEST_LINE = 16 << 20
+LONGEST_LINE = LONGEST_ROW
 _LINE_BITS = 40
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _UNREAD = (".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feather")
@@ -63,24 +64,14 @@ class Files:
         if path.suffix.lower() in _UNREAD:
             raise ValueError(f"{path.suffix} files are not read; save it as CSV, .xlsx, JSON lines or Parquet")
         if path.suffix.lower() == ".xlsx":
-            return read_workbook(file, self._headers)
+            return read_workbook(file, path.stat().st_size, self._headers)
         if _is_parquet(path):
-            return self._parquet(file)
-        stream = io.BufferedReader(pa.input_stream(file, _COMPRESSIONS.get(path.suffix.lower())))
+            return read_parquet(file, path.stat().st_size, self._headers)
+        codec = _COMPRESSIONS.get(path.suffix.lower())
+        stream = decompressed(file, codec) if codec else io.BufferedReader(pa.input_stream(file))
         if stream.peek().lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in b"{[" or {".jsonl", ".ndjson"} & set(path.suffixes):
             return _json_lines(stream)
         return read_delimited(_lines(io.TextIOWrapper(stream, "utf-8-sig", newline="")), self._headers)
-
-    def _parquet(self, file: IO[bytes]) -> Iterator[Row]:
-        parquet = pq.ParquetFile(file)
-        names, number = self._headers.rename(parquet.schema_arrow.names), 0
-        for batch in parquet.iter_batches(1000):
-            # Python's times hold microseconds.
-            fields = [f.with_type(pa.timestamp("us")) if pa.types.is_timestamp(f.type) else f for f in batch.schema]
-            batch = batch.cast(pa.schema(fields), safe=False).rename_columns(names)
-            for row in batch.to_pylist(maps_as_pydicts="lossy"):
-                number += 1
-                yield number, row, batch.nbytes // 8 // len(batch)
 
 
 def _is_parquet(path: Path) -> bool:

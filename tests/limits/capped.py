@@ -3,9 +3,12 @@
 import os
 import re
 import resource
-import subprocess
-import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
+from subprocess import CompletedProcess
+
+from tests.services import forkserver
 
 MEGABYTES = 400
 CPU_SECONDS = 30
@@ -23,16 +26,16 @@ def cap(pid, room=MEGABYTES):
 
 
 def capped_command(*arguments):
-    return subprocess.run([sys.executable, __file__, *map(str, arguments)], capture_output=True, text=True, timeout=600)
-
-
-if __name__ == "__main__":
-    import pyarrow as pa
-
-    from monitor.cli.app import create_app, main
-
-    # Arrow reserves a gigabyte at its first use.
-    pa.array([0])
-    create_app(sys.argv)
-    cap(os.getpid())
-    main()
+    """The child is forked with its imports done, and capped as it begins. Both of its outputs come as `stderr`."""
+    words = [*forkserver.COMMAND, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as output:
+        child = forkserver.start(words, stdout=output, stderr=output)
+        try:
+            # A child that has ended already has no memory to look up.
+            with suppress(TypeError):
+                cap(child.pid)
+            child.wait(600)
+        finally:
+            child.kill()
+        output.seek(0)
+        return CompletedProcess(words, child.returncode, "", output.read())

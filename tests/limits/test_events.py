@@ -1,6 +1,5 @@
 """Requests, messages and events past a limit, sent to a daemon whose memory and CPU time are capped."""
 
-import gzip
 import json
 import socket
 
@@ -11,7 +10,7 @@ from monitor.config.settings import Settings
 from monitor.daemon.service import Service
 from monitor.web import reading
 from monitor.web.server import serving
-from tests.limits.capped import cap, capped_command
+from tests.limits.capped import cap
 from tests.running import produce
 
 MIB = 1 << 20
@@ -131,19 +130,3 @@ def test_a_sender_that_hangs_loses_its_place(tmp_path, monkeypatch):
     with Service(lambda: settings) as service, serving(service) as address, socket.create_connection(address) as link:
         link.sendall(b"POST /v1/outcomes HTTP/1.1\nHost: h\nContent-Type: application/json\nContent-Length: 9\n\n{")
         assert link.recv(100).startswith(b"HTTP/1.1 408")
-
-
-FILES = {
-    "line.jsonl.gz": (b'{"id": "', b"x", "longer than 16 MiB"),
-    "cell.csv.gz": (b"id,score\n", b"x", "longer than 16 MiB"),
-    "quoted.csv.gz": (b'id,score\n"', b"x" * 63 + b"\n", "field larger than field limit"),
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_a_file_with_an_endless_line_is_refused(tmp_path, name):
-    head, filling, words = FILES[name]
-    (tmp_path / name).write_bytes(gzip.compress(head) + gzip.compress(filling * (MIB // len(filling))) * 1000)
-    (tmp_path / "monitor.yml").write_text("models: {m: {task: binary}}")
-    done = capped_command("replay", tmp_path / "monitor.yml", tmp_path / name)
-    assert (done.returncode, words in done.stderr) == (2, True), done.stderr[-1000:]
