@@ -13,25 +13,29 @@ from monitor.web.client import Client
 
 ROUTE = "/v1/silences"
 
+Given = list[str] | None
+"""Every value of an option. With a plain `str`, a second value would silently replace the first."""
+
 app = typer.Typer()
 
 
 @app.command()
 def add(
     length: Annotated[str, typer.Option("--for", metavar="LENGTH", help="Such as 2h.")],
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's alerts.")] = None,
-    alert: Annotated[str | None, typer.Option(metavar="NAME", help="Only this alert, such as FeatureDrift.")] = None,
-    version: Annotated[str | None, typer.Option(metavar="NAME", help="Only this version's.")] = None,
-    metric: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this metric.")] = None,
-    feature: Annotated[str | None, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
-    segment: Annotated[str | None, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
+    model: Annotated[Given, typer.Option(metavar="NAME", help="Only this model's alerts.")] = None,
+    alert: Annotated[Given, typer.Option(metavar="NAME", help="Only this alert, such as FeatureDrift.")] = None,
+    version: Annotated[Given, typer.Option(metavar="NAME", help="Only this version's.")] = None,
+    metric: Annotated[Given, typer.Option(metavar="NAME", help="Only those on this metric.")] = None,
+    feature: Annotated[Given, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
+    segment: Annotated[Given, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
     comment: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever is on call next.")] = "",
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
     """Silence the alerts that fit every option given, and print the silence's id."""
     about = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
-    added = Client(url, token).post(ROUTE, {"for": length, **about, "segment": segment, "comment": comment})
+    match = {name: _only(name, values) for name, values in (about | {"segment": segment}).items()}
+    added = Client(url, token).post(ROUTE, {"for": length, **match, "comment": comment})
     print(added["id"])
     say(f"Silenced {_described(added)}", stderr=True)
 
@@ -65,6 +69,12 @@ def remove(
     """End a silence now."""
     removed = Client(url, token).delete(f"{ROUTE}/{quote(identity, safe='')}")
     say(f"Removed the silence {removed['id']}.", stderr=True)
+
+
+def _only(option: str, values: Given) -> str | None:
+    if values and len(values) > 1:
+        raise UserError(f"--{option} is given more than once. A silence takes one value; add a silence for each.")
+    return values[0] if values else None
 
 
 def _described(silence: dict[str, Any]) -> str:

@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from kafka import KafkaConsumer
-from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    HttpUrl,
+    SecretStr,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
@@ -126,12 +135,15 @@ class KafkaSettings(Section):
 class Settings(Section):
     listen: HostAndPort = DEFAULT_ADDRESS
     """Where HTTP is served, as `host:port`."""
+    url: str | None = None
+    """Where people reach the daemon, such as `https://monitor.example.com`. Requests may name it as their `Host` and
+    `Origin`. By default `listen`."""
     state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
     """The folder for the database, or a `postgresql://` URL."""
     token: SecretStr | None = None
-    """A bearer token that every `POST` and `DELETE` must send."""
+    """A bearer token that every `POST` and `DELETE` must send, and every request for the contents of events."""
     token_guards: Literal["changes", "everything"] = "changes"
-    """With `everything`, reading needs the token too."""
+    """With `everything`, reading metrics and reports needs the token too."""
     kafka: KafkaSettings | None = None
     """Without it, events come over HTTP only."""
     models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MOST_MODELS)]
@@ -184,6 +196,16 @@ class Settings(Section):
         for url in [*urls, *(receiver.url for receiver in self.notify if receiver.kind != "apprise")]:
             password = urlsplit(url).password or ""
             yield from (password, unquote(password))
+
+    @field_validator("url")
+    @classmethod
+    def _as_a_browser_writes_it(cls, url: str | None) -> str | None:
+        """Normalises the host's case and encoding and drops a default port, so that it can be compared with headers."""
+        if url is None:
+            return None
+        if not is_http(url) or re.search("[@?#]", url):
+            raise ValueError("should be like https://HOST[:PORT][/SUB-PATH], with no user, ? or #")
+        return str(HttpUrl(url)).rstrip("/")
 
     @field_validator("token")
     @classmethod

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any, cast
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -22,6 +22,8 @@ from monitor.web.baseline import BaselineRoute
 from monitor.web.history import History
 from monitor.web.intake import Intake
 from monitor.web.page import PageRoutes
+from monitor.web.quotes import readable_report
+from monitor.web.reading import refuse_repeated_parameters
 from monitor.web.refusals import Refusal, Refusals
 from monitor.web.relay import Relay
 from monitor.web.silences import SilenceRoutes
@@ -80,7 +82,8 @@ def _new_app(refusals: Refusals) -> FastAPI:
         return refusals.answer(cast(Refusal, refusal))
 
     # The interactive documentation pages load their scripts from the internet.
-    app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None)
+    checks = [Depends(refuse_repeated_parameters)]
+    app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None, dependencies=checks)
     app.add_exception_handler(Refusal, refuse)
     app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 400))
     app.add_exception_handler(Unavailable, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 503))
@@ -95,8 +98,11 @@ def _add_models_routes(app: FastAPI, service: Service) -> FastAPI:
     app.get("/assets/{name}", include_in_schema=False)(page.asset)
 
     @app.get("/v1/report")
-    def report() -> Response:
-        return Response(service.snapshot.report_json, media_type="application/json")
+    def report(request: Request) -> Response:
+        snapshot = service.snapshot
+        shown = readable_report(snapshot.report, service, request.headers)
+        body = snapshot.report_json if shown is snapshot.report else msgspec.json.encode(shown)
+        return Response(body, media_type="application/json")
 
     @app.get("/v1/rejects")
     def rejects() -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Intake:
         media = _JSON if media in _CLOUDEVENTS else media
         if media not in (_JSON, _LINES) or request.headers.get("content-encoding", "identity") != "identity":
             raise Refusal("wrong_type", f"Send uncompressed events with the Content-Type {_JSON} or {_LINES}.")
+        if request.query_params.get("history", "false") not in ("true", "false"):
+            raise Refusal("bad_parameter", "history: should be true or false.")
         parts: list[bytes] = []
         size = count = 0
         self._requests += 1
@@ -80,6 +82,7 @@ class Intake:
         is_history = request.query_params.get("history") == "true"
         # As a CloudEvent's are spelt on Kafka.
         headers = {f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")}
+        headers["content-type"] = request.headers["content-type"]
 
         def task(post: Post) -> tuple[Counts, list[Reject]]:
             whole = replace(

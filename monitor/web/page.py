@@ -17,6 +17,7 @@ from monitor.outputs.page.files import ASSETS, asset
 from monitor.outputs.page.render import live_page, whole_page
 from monitor.outputs.page.status import standings
 from monitor.times import SECOND, about, now
+from monitor.web.quotes import readable_report
 from monitor.web.timelines import Timelines
 
 LIVE_PATIENCE_SECONDS = 0.7
@@ -34,7 +35,7 @@ class PageRoutes:
         self._turn = asyncio.Lock()
 
     async def live(self, request: Request, model: str = "", version: str | None = None, span: str = "") -> Response:
-        contents = self._contents()
+        contents = self._contents(request)
         name = model if model in contents.settings else standings(contents)[0].name
         timelines = await self._timelines.get([name], span == "all", LIVE_PATIENCE_SECONDS)
         contents = replace(contents, timelines=timelines)
@@ -42,7 +43,7 @@ class PageRoutes:
 
     async def file(self, request: Request) -> Response:
         timelines = await self._timelines.get(self._service.snapshot.settings, False, FILE_PATIENCE_SECONDS)
-        contents = replace(self._contents(), timelines=timelines)
+        contents = replace(self._contents(request), timelines=timelines)
         return await self._send(request, lambda: whole_page(contents))
 
     def asset(self, request: Request, name: str) -> Response:
@@ -54,11 +55,12 @@ class PageRoutes:
             return Response(_compressed(name), media_type=ASSETS[name], headers=headers | _GZIP)
         return Response(asset(name), media_type=ASSETS[name], headers=headers)
 
-    def _contents(self) -> Contents:
+    def _contents(self, request: Request) -> Contents:
         snapshot, problem = self._service.snapshot, self._service.why_not_ready
         if not problem and (age := now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
-        return Contents(snapshot.report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
+        report = readable_report(snapshot.report, self._service, request.headers)
+        return Contents(report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
 
     async def _send(self, request: Request, make: Callable[[], str]) -> Response:
         async with self._turn:

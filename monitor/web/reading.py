@@ -1,7 +1,9 @@
 """A request's parameters and body. What is wrong with them raises UserError or Refusal."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import json
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -43,9 +45,23 @@ async def read_body(request: Request, kind: type[T], example: str) -> T:
         raise Refusal("wrong_type", "Send the body with the Content-Type application/json.")
     body = b"".join([chunk async for chunk in chunks(request, LARGEST_SMALL_BODY, f"it looks like {example}")])
     try:
-        return msgspec.json.decode(body, type=kind)
+        wanted = msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{error}. The body looks like {example}.") from None
+    # msgspec keeps the last value of a repeated key.
+    if name := _repeated(key for key, _ in json.loads(body, object_pairs_hook=list)):
+        raise UserError(f"{name}: the body has this key more than once; give one value.")
+    return wanted
+
+
+async def refuse_repeated_parameters(request: Request) -> None:
+    """A dependency of every route. FastAPI would use the last value and ignore the others."""
+    if name := _repeated(name for name, _ in request.query_params.multi_items()):
+        raise Refusal("bad_parameter", f"{name}: this parameter is given more than once; give one value.")
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, times in Counter(names).items() if times > 1), None)
 
 
 def parsed(name: str, text: str | None, parse: Callable[[str], int | None]) -> int | None:

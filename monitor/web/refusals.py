@@ -7,9 +7,23 @@ from fastapi.responses import JSONResponse
 
 from monitor.outputs.series import Family, Series, expose
 
-Reason = Literal["no_token", "incomplete", "too_large", "too_many_events", "too_deep", "wrong_type", "overloaded"]
+Reason = Literal[
+    "bad_parameter",
+    "no_token",
+    "foreign_origin",
+    "unknown_host",
+    "incomplete",
+    "too_large",
+    "too_many_events",
+    "too_deep",
+    "wrong_type",
+    "overloaded",
+]
 STATUSES: dict[Reason, int] = {
+    "bad_parameter": 400,
     "no_token": 401,
+    "foreign_origin": 403,
+    "unknown_host": 403,
     "incomplete": 408,
     "too_large": 413,
     "too_many_events": 413,

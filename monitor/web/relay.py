@@ -15,7 +15,8 @@ from monitor.web.reading import LARGEST_SMALL_BODY, chunks
 RELAYED = "x-model-monitor-relayed"
 TIMEOUT_SECONDS = 5, 60
 """To connect, and to answer."""
-_ASKED = ("authorization", "content-type", "accept", "if-none-match")
+_ASKED = ("authorization", "host", "origin", "content-type", "accept", "if-none-match")
+"""The evaluator decides on access again, so it must see the client's `Host` and not its own address."""
 _NOT_ANSWERED = ("connection", "content-encoding", "content-length", "date", "server", "transfer-encoding", "vary")
 
 
@@ -40,7 +41,7 @@ class Relay:
 
 
 def _ask(address: str, request: Request, body: bytes) -> Response:
-    headers = {name: text for name, text in request.headers.items() if name in _ASKED}
+    headers = {name: request.headers[name] for name in _ASKED if name in request.headers}
     headers |= {RELAYED: "1", "accept-encoding": "identity"}
     url = f"http://{address}/{request.scope['raw_path'].decode().lstrip('/')}?{request.scope['query_string'].decode()}"
     try:

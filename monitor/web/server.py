@@ -12,6 +12,7 @@ from monitor.config.address import Address
 from monitor.daemon.service import Service
 from monitor.errors import UserError
 from monitor.web.app import create_app
+from monitor.web.connections import TimedConnection
 
 SHUTDOWN_SECONDS = 10
 
@@ -26,7 +27,12 @@ def serving(service: Service | Worker) -> Iterator[Address]:
         raise UserError(f"Cannot listen on {address}: {error.strerror}. Choose another `listen` address.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     options = uvicorn.Config(
-        create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS
+        create_app(service),
+        http=TimedConnection,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(options)
     bound = Address(address.host, listener.getsockname()[1])

@@ -22,6 +22,7 @@ KEY = {"Authorization": f"Bearer {TOKEN}".encode()}
 PASSWORD = (b"anyone", TOKEN.encode())
 GUARDED = {"token": TOKEN, "models": {"fraud": {"task": "binary"}}}
 PRIVATE = GUARDED | {"token_guards": "everything"}
+EVENTS = {("GET", "/v1/rejects")}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def test_each_route_is_guarded(start_daemon, routes, settings):
     daemon = start_daemon(settings)
     changes = {route for route in routes if route[0] not in ("GET", "HEAD")}
     assert {("POST", "/-/reload"), ("DELETE", "/v1/silences/page.css")} < changes
-    guarded = routes - {("GET", "/-/healthy"), ("GET", "/-/ready")} if settings is PRIVATE else changes
+    guarded = routes - {("GET", "/-/healthy"), ("GET", "/-/ready")} if settings is PRIVATE else changes | EVENTS
     wrong = ["", "Bearer", "Bearer other", f"Bearer {TOKEN}x", TOKEN, "Basic", "Basic =é", f"Basic {TOKEN}"]
     for text in wrong:
         assert refused(daemon, routes, headers={"Authorization": text.encode() or None}) == guarded, text

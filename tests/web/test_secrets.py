@@ -51,7 +51,7 @@ def test_no_output_of_a_daemon_in_trouble_has_a_secret(start_daemon, start_webho
 
     def look():
         routes = ("/", "/report.html", "/metrics", "/v1/report", "/v1/rejects", "/-/ready", "/openapi.json")
-        output.extend(daemon.get(route).text for route in routes)
+        output.extend(requests.get(daemon.url + route, headers=key, timeout=30).text for route in routes)
 
     def every_receiver_failed():
         daemon.post("/v1/predictions", [*positives(0.1), {}], headers=key).raise_for_status()
