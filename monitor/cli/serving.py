@@ -5,7 +5,7 @@ import queue
 import signal
 from collections.abc import Callable
 
-from monitor.cli.printing import say
+from monitor.cli.printing import escape_log_record, say
 from monitor.cluster.worker import Worker
 from monitor.config.settings import Settings
 from monitor.daemon.service import Service
@@ -24,6 +24,8 @@ def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greet
         warn_if_open(settings)
         return settings
 
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(escape_log_record)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.put(received))
@@ -39,7 +41,8 @@ def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greet
             try:
                 service.reload()
             except (UserError, Unavailable) as error:
-                log.error("The configuration was not reloaded. %s", error)
+                for line in f"The configuration was not reloaded. {error}".splitlines():
+                    log.error("%s", line)
             except Exception:
                 log.exception("The configuration was not reloaded")
     log.info("Stopped")
