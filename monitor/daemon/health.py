@@ -28,6 +28,7 @@ FAILED_CHECKS = Family("check_failures", "Times that a check raised an error, an
 OFFSET = Family("system_clock_offset_seconds", "How far a jump has put the system clock ahead of the daemon's")
 PENDING = Family("notifications_pending", "Notifications that have not been delivered yet")
 UNDELIVERED = Family("notification_failures", "Failed attempts to deliver a notification", "counter")
+REFUSED = Family("notifications_refused", "Notifications that the receiver refused for good", "counter")
 
 
 class Reading(Protocol):
@@ -78,3 +79,4 @@ class Health:
         for courier in couriers:
             yield Series(PENDING, {"receiver": courier.name}, courier.pending)
             yield Series(UNDELIVERED, {"receiver": courier.name}, courier.failures)
+            yield Series(REFUSED, {"receiver": courier.name}, courier.refused)

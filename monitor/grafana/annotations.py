@@ -11,7 +11,7 @@ from monitor.events.batch import OTHER
 from monitor.notify.wording import ENDINGS, printable
 
 LONGEST_TAG_VALUE = 100
-"""The width of Grafana's column. MySQL and PostgreSQL would refuse more for ever, and hold up all that follow."""
+"""The width of Grafana's column. MySQL and PostgreSQL would refuse more."""
 LONGEST_LINE = 2000
 NEW_LINE = "<br>"
 

@@ -8,7 +8,8 @@ from monitor.config.grafana import GrafanaSettings
 from monitor.grafana.annotations import NEW_LINE, Annotation
 from monitor.grafana.client import Grafana, GrafanaError
 from monitor.notify.courier import BaseCourier
-from monitor.notify.send import TIMEOUT_SECONDS, Undelivered
+from monitor.notify.failures import Unreachable, failure_of
+from monitor.notify.send import TIMEOUT_SECONDS
 
 GRAFANA = "grafana:annotations"
 """In the outbox and as the label `receiver`. No entry of `notify` can have a colon in its name."""
@@ -22,17 +23,19 @@ class GrafanaCourier(BaseCourier[GrafanaSettings, Annotation]):
     def _deliver(self, letters: dict[int, Annotation], standing: Sequence[Alert]) -> None:
         # Many alerts start in one check, and one search serves them all.
         searched: dict[tuple[int, tuple[str, ...]], dict[str, int]] = {}
-        try:
-            with closing(Grafana(self.receiver, TIMEOUT_SECONDS)) as grafana:
-                for letter, mark in letters.items():
-                    place = _milliseconds(mark.time), mark.tags
-                    if place not in searched:
-                        there = grafana.annotations_at(*place)
-                        searched[place] = {each.text.partition(NEW_LINE)[0]: each.id for each in there}
-                    _write(grafana, mark, searched[place])
-                    self._delivered(letter)
-        except GrafanaError as cause:
-            raise Undelivered(str(cause)) from None
+
+        def write(mark: Annotation) -> None:
+            place = _milliseconds(mark.time), mark.tags
+            try:
+                if place not in searched:
+                    there = grafana.annotations_at(*place)
+                    searched[place] = {each.text.partition(NEW_LINE)[0]: each.id for each in there}
+                _write(grafana, mark, searched[place])
+            except GrafanaError as cause:
+                raise failure_of(cause.status, str(cause)) if cause.status else Unreachable(str(cause)) from None
+
+        with closing(Grafana(self.receiver, TIMEOUT_SECONDS)) as grafana:
+            self._deliver_each(letters, write, lambda mark: mark.opening)
 
 
 def _write(grafana: Grafana, mark: Annotation, ids: dict[str, int]) -> None:

@@ -1,9 +1,10 @@
-"""Delivering one receiver's letters, for as long as it takes."""
+"""Delivering one receiver's outbox entries, with retries."""
 
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -12,7 +13,8 @@ from monitor.checks.alerts import Alert
 from monitor.checks.incidents import Notice
 from monitor.config.receivers import Receiver
 from monitor.notify.bodies import api_ended, api_firing
-from monitor.notify.send import Undelivered, post_alerts, send, time_to_notify
+from monitor.notify.failures import Refused, Undelivered, Unreachable
+from monitor.notify.send import post_alerts, send, time_to_notify
 from monitor.notify.wording import by_importance
 from monitor.store.logs import Letter
 from monitor.times import HOUR, MINUTE, SECOND, WALL, about, now
@@ -23,6 +25,8 @@ To = TypeVar("To")
 Body = TypeVar("Body")
 
 LONGEST_PAUSE = MINUTE
+ATTEMPTS_IN_ORDER = 3
+"""After this many failures of one notification, those of other incidents no longer wait for it."""
 RESEND_EVERY = 10 * SECOND
 """An Alertmanager that restarts has forgotten its alerts."""
 LEASE = HOUR
@@ -30,7 +34,7 @@ LEASE = HOUR
 
 
 class BaseCourier(ABC, Generic[To, Body]):
-    """A letter leaves the outbox only after it is delivered, so a crash may send it twice and never loses it."""
+    """An entry leaves the outbox only once it is delivered or refused, so a crash may send it twice and loses none."""
 
     letter_type: type[Body]
 
@@ -38,12 +42,15 @@ class BaseCourier(ABC, Generic[To, Body]):
         self.name = name
         self.receiver = receiver
         self.failures = 0
+        self.refused = 0
         self._on_delivered = on_delivered
         self._lock = threading.Lock()
         self._letters: dict[int, Body] = {}
         self._standing: Sequence[Alert] = ()
         self._newest = 0
         self._pause = self._next_try = 0
+        self._attempts: Counter[int] = Counter()  # failed ones, by entry
+        self._is_down = False
         self._thread: threading.Thread | None = None
 
     @property
@@ -58,6 +65,8 @@ class BaseCourier(ABC, Generic[To, Body]):
                 if letter.receiver == self.name and letter.id > self._newest:
                     self._letters[letter.id] = msgspec.json.decode(letter.body, type=self.letter_type)
                     self._newest = letter.id
+                    if not self._is_down:
+                        self._next_try = 0
 
     def set_out(self) -> None:
         """Delivers what is due on a thread of its own, which neither other receivers nor an exit have to wait for."""
@@ -71,14 +80,17 @@ class BaseCourier(ABC, Generic[To, Body]):
 
     def _attempt(self) -> None:
         with self._lock:
-            letters, standing = dict(self._letters), self._standing
+            letters, standing, newest = dict(self._letters), self._standing, self._newest
         try:
             self._deliver(letters, standing)
-            self._pause = 0
+            self._pause, self._is_down = 0, False
         except Undelivered as cause:
             self.failures += 1
             self._pause = min(max(2 * self._pause, SECOND), LONGEST_PAUSE)
-            self._next_try = now() + self._pause
+            with self._lock:
+                self._is_down = isinstance(cause, Unreachable)
+                if self._is_down or self._newest == newest:
+                    self._next_try = now() + self._pause
             log.warning("Cannot notify %s: %s. Trying again in %s", self.name, cause, about(self._pause))
 
     def _has_work(self) -> bool:
@@ -88,7 +100,39 @@ class BaseCourier(ABC, Generic[To, Body]):
     def _deliver(self, letters: dict[int, Body], standing: Sequence[Alert]) -> None:
         """Calls `_delivered` for each that got there. Raises Undelivered."""
 
+    def _deliver_each(
+        self, letters: dict[int, Body], send_one: Callable[[Body], None], subject_of: Callable[[Body], Hashable]
+    ) -> None:
+        """Sends oldest first. An entry that keeps failing holds back only the later entries on the same subject."""
+        failing: dict[Hashable, Undelivered] = {}
+        for letter, body in letters.items():
+            if subject_of(body) in failing:
+                continue
+            try:
+                send_one(body)
+            except Unreachable:
+                raise
+            except Refused as cause:
+                self._count_refusal(cause, subject_of(body))
+            except Undelivered as cause:
+                self._attempts[letter] += 1
+                if self._attempts[letter] == 1:
+                    self._pause = 0
+                if self._attempts[letter] < ATTEMPTS_IN_ORDER:
+                    raise
+                failing[subject_of(body)] = cause
+                continue
+            self._delivered(letter)
+        if failing:
+            raise next(iter(failing.values()))
+
+    def _count_refusal(self, cause: Refused, subject: object) -> None:
+        self.failures += 1
+        self.refused += 1
+        log.error("%s refused the notification about %s: %s. It is passed over", self.name, subject, cause)
+
     def _delivered(self, letter: int) -> None:
+        self._attempts.pop(letter, None)
         with self._lock:
             del self._letters[letter]
         self._on_delivered(letter)
@@ -98,9 +142,11 @@ class NoticeCourier(BaseCourier[Receiver, Notice]):
     letter_type = Notice
 
     def _deliver(self, letters: dict[int, Notice], standing: Sequence[Alert]) -> None:
-        for letter, notice in letters.items():
-            send(self.receiver, notice)
-            self._delivered(letter)
+        self._deliver_each(letters, lambda notice: send(self.receiver, notice), _incident)
+
+
+def _incident(notice: Notice) -> str:
+    return f"incident {notice.incident} of {notice.alerts[0].model or 'the monitor'}"
 
 
 class AlertmanagerCourier(BaseCourier[Receiver, Notice]):
@@ -116,6 +162,7 @@ class AlertmanagerCourier(BaseCourier[Receiver, Notice]):
         super().__init__(name, receiver, on_delivered)
         self._kept_until: dict[str, int] = {}
         self._posted = self._next_post = 0
+        self._refused_alerts: set[str] = set()
 
     def _has_work(self) -> bool:
         due = now() >= self._next_post and bool(self._standing or self._letters)
@@ -132,7 +179,7 @@ class AlertmanagerCourier(BaseCourier[Receiver, Notice]):
         over = [alert for key, alert in ended.items() if key not in kept]
         # After a jump of the system's clock, Alertmanager may agree with either.
         lease = LEASE + max(WALL.offset, 0)
-        post_alerts(self.receiver, [*(api_firing(a, wall, lease) for a in firing), *(api_ended(a, wall) for a in over)])
+        self._post([*(api_firing(a, wall, lease) for a in firing), *(api_ended(a, wall) for a in over)])
 
         if late:
             self._kept_until |= dict.fromkeys(late, now() + time_to_notify(self.receiver))
@@ -143,6 +190,24 @@ class AlertmanagerCourier(BaseCourier[Receiver, Notice]):
         for letter, notice in letters.items():
             if kept.isdisjoint(alert.id for alert in notice.alerts):
                 self._delivered(letter)
+
+    def _post(self, alerts: list[dict[str, Any]]) -> None:
+        """Posts the alerts. A firing alert that is refused is offered again each time, and counted once."""
+        refused = dict(self._refusals(alerts))
+        for subject in refused.keys() - self._refused_alerts:
+            self._count_refusal(refused[subject], subject)
+        self._refused_alerts = set(refused)
+
+    def _refusals(self, alerts: list[dict[str, Any]]) -> Iterator[tuple[str, Refused]]:
+        """Posts a refused batch again in halves, until each alert is either accepted or refused alone."""
+        try:
+            post_alerts(self.receiver, alerts)
+        except Refused as cause:
+            if len(alerts) > 1:
+                yield from self._refusals(alerts[: len(alerts) // 2])
+                yield from self._refusals(alerts[len(alerts) // 2 :])
+            elif alerts:
+                yield "{alertname} {id}".format_map(alerts[0]["labels"]), cause
 
 
 Courier = BaseCourier[Any, Any]

@@ -8,7 +8,8 @@ from monitor.checks.incidents import Notice
 from monitor.config.limits import AlertSeverity
 from monitor.config.receivers import Receiver
 from monitor.notify.bodies import api_firing
-from monitor.notify.send import Undelivered, post_alerts, send, time_to_notify
+from monitor.notify.failures import Undelivered
+from monitor.notify.send import post_alerts, send, time_to_notify
 from monitor.times import now
 
 SUMMARY = "This is a test of model-monitor's notifications. Nothing is wrong."

@@ -1,0 +1,1 @@
+from tests.faults.conftest import start_inside  # noqa: F401
