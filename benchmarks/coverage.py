@@ -44,6 +44,16 @@ def _regression(noise: Callable[[Generator, int], Floats]) -> Callable[[Tally, G
     return draw
 
 
+def _prices(where: Tally, random: Generator, size: int) -> None:
+    label = random.lognormal(3, 1, size)
+    regression.tally(where, label * random.lognormal(0, 0.3, size), label)
+
+
+def _skewed_labels(where: Tally, random: Generator, size: int) -> None:
+    label = random.lognormal(3, 1, size)
+    regression.tally(where, label + random.normal(0, 10, size), label)
+
+
 def _ranking(where: Tally, random: Generator, size: int) -> None:
     """Eight items, of which the first three are served and are the likeliest to be relevant."""
     items = np.arange(1, 9, dtype=np.uint64)
@@ -69,11 +79,16 @@ ORDINARY = {
     "ranking": Population("ranking", _ranking),
     "a rating": Population(None, _value(lambda random, n: 1.0 + random.binomial(4, 0.75, n))),
 }
-HARD = {
-    "binary, 3% positives": Population("binary", _binary(0.03)),
+RARE_CLASS = {"binary, 3% positives": Population("binary", _binary(0.03))}
+HEAVY_TAILED = {
     "regression, Student's t(3) errors": Population(
         "regression", _regression(lambda random, n: random.standard_t(3, n))
     ),
+    "regression, lognormal errors": Population("regression", _regression(lambda random, n: random.lognormal(0, 1, n))),
+    "lognormal labels, errors in proportion": Population("regression", _prices),
+    "lognormal labels, normal errors": Population("regression", _skewed_labels),
+    "an amount: Pareto(1.5)": Population(None, _value(lambda random, n: 1 + random.pareto(1.5, n))),
+    "profit: a fee less a Pareto(2) loss": Population(None, _value(lambda random, n: 2 - random.pareto(2, n))),
     "revenue: 5% buy, lognormal": Population(
         None, _value(lambda random, n: (random.random(n) < 0.05) * random.lognormal(3, 1.5, n))
     ),
@@ -114,7 +129,7 @@ def coverage(population: Population, size: int, runs: int = RUNS, seed: int = 0)
 
 
 def main() -> None:
-    for title, population in (ORDINARY | HARD).items():
+    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED).items():
         print(f"\n{title:40}{'n = 100':>22}{'n = 1,000':>22}")
         small, large = coverage(population, 100), coverage(population, 1000)
         for name in small:

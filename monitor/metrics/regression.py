@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from monitor.arrays import Floats, Ints, ratio
-from monitor.metrics import losses
+from monitor.metrics import losses, tails
 from monitor.metrics.bins import LARGEST, magnitude_bin, outer_edge, signed_bin, unsigned
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
-from monitor.metrics.estimate import Estimate, mean_of, positive, symmetric
+from monitor.metrics.estimate import Estimate, mean_of, positive
 from monitor.metrics.rows import Rows
 
 NUDGE = 1 - 1e-12
@@ -87,31 +87,45 @@ class Labels:
         resolved = self.rows.total(squares) > _LEAST_VARIANCE * self.rows.total(count * step**2)
         return np.where(resolved[self.rows.group], squares, 0)
 
+    @property
+    def next_record(self) -> Floats:
+        """Per group, the squared distance from the mean of a label that is further out than any so far."""
+        distances = magnitude_bin(np.sqrt(self.squares / self.rows.count))
+        by_distance = self.rows.regroup(distances, self.rows.count, self.squares)
+        return tails.next_record(by_distance, by_distance.sums[1])
+
 
 def absolute(errors: Rows) -> Rows:
     return errors.regroup(unsigned(errors.cell), errors.count, np.abs(errors.sums[1]), errors.sums[2])
 
 
-def mse(errors: Rows) -> Estimate:
-    return positive(*mean_of(errors, errors.sums[2]))
+def mse(errors: Rows, sizes: Rows) -> Estimate:
+    """`sizes` is `absolute(errors)`."""
+    return tails.positive_mean(mean_of(errors, errors.sums[2]), sizes, sizes.sums[2])
 
 
-def rmse(errors: Rows) -> Estimate:
-    squared = mse(errors)
+def rmse(squared: Estimate) -> Estimate:
     value, low, high = np.sqrt([squared.value, squared.low, squared.high])
     return Estimate(value, low, high, squared.n, ratio(squared.variance, 4 * squared.value))
 
 
-def mae(errors: Rows) -> Estimate:
-    return positive(*mean_of(errors, np.abs(errors.sums[1]), errors.sums[2]))
+def mae(errors: Rows, sizes: Rows) -> Estimate:
+    return tails.positive_mean(mean_of(errors, np.abs(errors.sums[1]), errors.sums[2]), sizes, sizes.sums[1])
+
+
+def mape(relative: Rows) -> Estimate:
+    return tails.positive_mean(mean_of(relative, relative.sums[1]), relative, relative.sums[1])
 
 
 def bias(errors: Rows) -> Estimate:
-    return symmetric(*mean_of(errors, errors.sums[1], errors.sums[2]))
+    return tails.signed_mean(mean_of(errors, errors.sums[1], errors.sums[2]), errors)
 
 
-def r2(errors: Rows, labels: Labels) -> Estimate:
-    """1 - SSE / SST. The interval is the delta method's, on the logarithm of that ratio."""
+def r2(errors: Rows, sizes: Rows, labels: Labels) -> Estimate:
+    """1 - SSE / SST. The interval is the delta method's, on the logarithm of that ratio.
+
+    For heavy tails, its lower end allows for one more very large error, and its upper end for a very distant label.
+    """
     rows = labels.rows
     total = rows.total(labels.squares)
     unexplained = ratio(errors.total(errors.sums[2]), total)
@@ -119,5 +133,14 @@ def r2(errors: Rows, labels: Labels) -> Estimate:
     share = ratio(labels.squares, total[rows.group])
     cross = ratio(rows.total(rows.sums[3] * share / rows.count), total)
     variance = error_fourths - 2 * unexplained * cross + unexplained**2 * rows.total(share**2 / rows.count)
-    left = positive(unexplained, np.maximum(variance, 0), errors.n)
+    variance = np.maximum(variance, 0)
+    # Both additions are in units of SST.
+    error = ratio(tails.next_record(sizes, sizes.sums[2]), total)
+    distance = ratio(labels.next_record, total)
+    diluted = unexplained / (1 + distance)
+    left = tails.widened(
+        positive(unexplained, variance, errors.n),
+        positive(diluted, (variance + (diluted * distance) ** 2) / (1 + distance) ** 2, errors.n + 1),
+        positive(unexplained + error, variance + error**2, errors.n + 1),
+    )
     return Estimate(1 - left.value, 1 - left.high, 1 - left.low, left.n, left.variance)

@@ -86,5 +86,9 @@ class Sample:
         return regression.absolute(self.errors)
 
     @cached_property
+    def mse(self) -> Estimate:
+        return regression.mse(self.errors, self.absolute_errors)
+
+    @cached_property
     def labels(self) -> regression.Labels:
         return regression.Labels(self.rows(Stat.LABEL), self.rows(Stat.LABEL_REST))

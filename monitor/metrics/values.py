@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.arrays import Floats
-from monitor.metrics import losses
+from monitor.metrics import losses, tails
 from monitor.metrics.bins import signed_bin
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
-from monitor.metrics.estimate import Estimate, mean_of, positive, symmetric
+from monitor.metrics.estimate import Estimate, mean_of
 from monitor.metrics.rows import Rows
 
 
 def tally(where: Tally, code: int, value: Floats) -> None:
-    # Nothing reads the bins but the sums, so they are 32 times as wide as an error's.
+    # Only the fit of the tail reads the bins, so they are 32 times as wide as an error's.
     where.add(Stat.VALUE, code << 16 | (signed_bin(value) + 16) >> 5, value, value**2)
     losses.tally(where, losses.of_value(code), value)
 
@@ -23,7 +23,7 @@ def mean(rows: Rows, code: int) -> Estimate:
     """Values that are never negative, such as revenue, tend to have a long upper tail, and get a skewed interval."""
     mine = rows.where(rows.cell >> 16 == code)
     moments = mean_of(mine, mine.sums[1], mine.sums[2])
-    either, skewed = symmetric(*moments), positive(*moments)
+    either, skewed = tails.signed_mean(moments, mine), tails.positive_mean(moments, mine, mine.sums[1])
     signed = mine.total(mine.sums[1] < 0) > 0
     return replace(
         either, low=np.where(signed, either.low, skewed.low), high=np.where(signed, either.high, skewed.high)
