@@ -1,12 +1,12 @@
 """Metrics of the confusion matrix, for any number of classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from monitor.arrays import Array, Floats, Ints, ratio, totals
-from monitor.metrics.estimate import Estimate, bounded, proportion
+from monitor.metrics.estimate import Estimate, bounded, difference, proportion, widened
 from monitor.metrics.rows import Rows
 
 CLASS_BITS = 10
@@ -110,6 +110,21 @@ def f1(c: Confusion, of: int | slice = 1) -> Estimate:
 
 
 def mcc(c: Confusion) -> Estimate:
+    """With few positives a cell is often empty by chance, and the delta method takes that for certainty.
+
+    So a binary interval also spans that of the matrix with one more case in each cell, after Agresti and Caffo.
+    """
+    if c.classes != 2:
+        return _mcc(c)
+    size = c.rows.size
+    counts = np.ones((size, 2, 2))
+    counts[c.rows.group, c.label, c.served] += c.rows.count
+    cells = np.tile([label << CLASS_BITS | served for label in (0, 1) for served in (0, 1)], size)
+    padded = _mcc(Confusion(Rows(size, np.repeat(np.arange(size), 4), cells, counts.reshape(1, -1)), 2))
+    return widened(_mcc(c), padded, padded)
+
+
+def _mcc(c: Confusion) -> Estimate:
     found = smooth_mcc(c)
     return bounded(found.value, c.variance(found), c.rows.n, least=-1)
 
@@ -159,7 +174,14 @@ def _average(c: Confusion, share_actual: float, over: Array, weighted: bool = Fa
 
 
 def balanced_accuracy(c: Confusion) -> Estimate:
-    return _average(c, 1, c.actual > 0)
+    """A binary interval is combined from those of the two recalls, which holds with few positives (Newcombe)."""
+    plain = _average(c, 1, c.actual > 0)
+    if c.classes != 2:
+        return plain
+    youden = difference(recall(c), proportion(c.actual[:, 0] - c.right[:, 0], c.actual[:, 0]))
+    # Rounding must not put the value outside.
+    low, high = np.minimum((1 + youden.low) / 2, plain.value), np.maximum((1 + youden.high) / 2, plain.value)
+    return replace(plain, low=low, high=high)
 
 
 def smooth_balanced_accuracy(c: Confusion) -> Smooth:

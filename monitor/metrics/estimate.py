@@ -1,6 +1,6 @@
 """A metric's value with its uncertainty, and the ways of getting a 95% interval from aggregates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, logit, stdtrit
@@ -60,6 +60,13 @@ def bounded(value: Floats, variance: Floats, n: Floats, least: float = 0) -> Est
     margin = ratio(_margin(variance, n) / width, share * (1 - share))
     low, high = (least + width * expit(logit(share) + side * margin) for side in (-1, 1))
     return Estimate(value, low, high, n, variance)
+
+
+def widened(plain: Estimate, lower: Estimate, upper: Estimate) -> Estimate:
+    """Extends each interval of `plain` to the low end of `lower` and to the high end of `upper`."""
+    low, high = np.fmin(plain.low, lower.low), np.fmax(plain.high, upper.high)
+    absent = np.isnan(plain.low)
+    return replace(plain, low=np.where(absent, np.nan, low), high=np.where(absent, np.nan, high))
 
 
 def difference(a: Estimate, b: Estimate) -> Estimate:

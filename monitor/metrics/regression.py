@@ -10,7 +10,7 @@ from monitor.metrics import losses, tails
 from monitor.metrics.bins import LARGEST, magnitude_bin, outer_edge, signed_bin, unsigned
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Tally
-from monitor.metrics.estimate import Estimate, mean_of, positive
+from monitor.metrics.estimate import Estimate, mean_of, positive, widened
 from monitor.metrics.rows import Rows
 
 NUDGE = 1 - 1e-12
@@ -138,7 +138,7 @@ def r2(errors: Rows, sizes: Rows, labels: Labels) -> Estimate:
     error = ratio(tails.next_record(sizes, sizes.sums[2]), total)
     distance = ratio(labels.next_record, total)
     diluted = unexplained / (1 + distance)
-    left = tails.widened(
+    left = widened(
         positive(unexplained, variance, errors.n),
         positive(diluted, (variance + (diluted * distance) ** 2) / (1 + distance) ** 2, errors.n + 1),
         positive(unexplained + error, variance + error**2, errors.n + 1),

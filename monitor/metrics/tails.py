@@ -5,13 +5,11 @@ low. The outer end of an interval is therefore computed as if one more value had
 A generalised Pareto fit to the tail says how far beyond. Values and variances stay as they were measured.
 """
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.special import exprel
 
 from monitor.arrays import Floats, ratio
-from monitor.metrics.estimate import Estimate, positive, symmetric
+from monitor.metrics.estimate import Estimate, positive, symmetric, widened
 from monitor.metrics.rows import Rows
 
 Moments = tuple[Floats, Floats, Floats]
@@ -58,13 +56,6 @@ def signed_mean(moments: Moments, rows: Rows) -> Estimate:
     # Where no value has that sign, there is no tail to extend.
     ends = (symmetric(*_with_one_more(moments, np.where(end == 0, np.nan, end))) for end in (lowest, highest))
     return widened(symmetric(*moments), *ends)
-
-
-def widened(plain: Estimate, lower: Estimate, upper: Estimate) -> Estimate:
-    """Extends each interval of `plain` to the low end of `lower` and to the high end of `upper`."""
-    low, high = np.fmin(plain.low, lower.low), np.fmax(plain.high, upper.high)
-    absent = np.isnan(plain.low)
-    return replace(plain, low=np.where(absent, np.nan, low), high=np.where(absent, np.nan, high))
 
 
 def _with_one_more(moments: Moments, value: Floats) -> Moments:

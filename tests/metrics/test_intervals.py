@@ -4,8 +4,10 @@ from functools import cache
 
 import numpy as np
 import pytest
+from sklearn.metrics import matthews_corrcoef
 
-from benchmarks.coverage import LEAST_POPULATION, ORDINARY, RUNS, estimates
+from benchmarks.coverage import LEAST_POPULATION, ORDINARY, RUNS, Population, estimates
+from monitor.metrics import classifiers
 from monitor.metrics.catalogue import CATALOGUE
 from monitor.metrics.estimate import difference
 
@@ -31,6 +33,19 @@ def test_each_interval_covers_at_a_thousand_cases(name):
         key: np.mean((each.low <= truths[key].value) & (truths[key].value <= each.high)) for key, each in found.items()
     }
     assert {metric: share for metric, share in held.items() if share < LEAST} == {}
+
+
+def test_mcc_and_balanced_accuracy_cover_with_three_positives_in_a_hundred():
+    def draw(where, random, size):
+        label = (random.random(size) < 0.03).astype(np.int64)
+        served = (random.random(size) < np.where(label, 0.7, 0.15)).astype(np.int64)
+        classifiers.tally_binary(where, served.astype(float), served, label)
+
+    expected = {"y_true": [1, 1, 0, 0], "y_pred": [1, 0, 1, 0], "sample_weight": [21, 9, 145.5, 824.5]}
+    found = estimates(Population("binary", draw), np.random.default_rng(0), 4 * RUNS, 100)
+    for name, truth in {"mcc": matthews_corrcoef(**expected), "balanced_accuracy": (0.7 + 0.85) / 2}.items():
+        given = found[name].at(~np.isnan(found[name].low))
+        assert np.mean((given.low <= truth) & (truth <= given.high)) >= LEAST, name
 
 
 @pytest.mark.parametrize("name", ORDINARY)
