@@ -7,6 +7,7 @@ from monitor.experiments.results import Comparison, Result
 from monitor.experiments.state import Verdict
 from monitor.outputs.budget import Block, Detail
 from monitor.outputs.series import Family, Labels, Series
+from monitor.outputs.validity import displayable
 
 VERDICT = Family("experiment_verdict", "1 for the experiment's verdict, and 0 for the others")
 WINNER = Family("experiment_winner", "1 for the arm that has won")
@@ -39,6 +40,7 @@ COMPARED = {
 
 
 def experiment_blocks(name: str, result: Result) -> Iterator[Block]:
+    result = displayable(result)
     labels = {"model": result["model"], "experiment": name}
     yield Block(Detail.EXPERIMENTS, 1, 0, list(_of_whole(result, labels)))
     for arm, metrics in result["arms"].items():

@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from monitor.metrics.catalogue import KEY_METRICS
 from monitor.outputs import text_checks, text_comparisons, text_details, text_experiments
 from monitor.outputs.cells import PROVISIONAL, interval, literal, number, table
-from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
+from monitor.report.schema import AlertReport, EventCounts, ModelReport, Report, Summary, VersionReport
+from monitor.report.summaries import longest_mature_window
 from monitor.times import SECOND, about
 
 SEGMENT_VALUES_SHOWN = 12
@@ -65,8 +66,8 @@ def _version(version: str, found: VersionReport, task: str | None, brief: bool) 
     yield from text_checks.drift(found)
     yield from text_details.confusion(main)
     key = [name for name in total["metrics"] if re.sub(r"_at_\d+$", "_at_k", name) in KEY_METRICS.get(task, [name])]
-    for field, segments in found["segments"].items():
-        yield _segments(field + star, segments, key[:SEGMENT_METRICS_SHOWN])
+    for field in found["segments"]:
+        yield _segments(*_segment_summaries(field, found, bool(star)), key[:SEGMENT_METRICS_SHOWN])
     if found["offline"]:
         yield text_comparisons.offline(found["offline"])
     if not brief:
@@ -87,8 +88,16 @@ def _metrics(version: str, columns: dict[str, Summary]) -> RenderableType:
     return table(f"version {version}", [title, "95% interval", "trivial" * bool(first.get("trivial")), *titles], rows)
 
 
-def _segments(field: str, segments: dict[str, Periods], metrics: list[str]) -> RenderableType:
-    totals = sorted(((value, found["total"]) for value, found in segments.items()), key=lambda s: -s[1]["predictions"])
+def _segment_summaries(field: str, found: VersionReport, is_provisional: bool) -> tuple[str, dict[str, Summary]]:
+    """A title, and each value's summary: the longest mature window if the totals are provisional and there is one."""
+    segments = found["segments"][field].items()
+    if is_provisional and (window := longest_mature_window(found)):
+        return f"{field}, mature {window}", {value: each["windows"][window] for value, each in segments}
+    return f"{field}*" if is_provisional else field, {value: each["total"] for value, each in segments}
+
+
+def _segments(field: str, segments: dict[str, Summary], metrics: list[str]) -> RenderableType:
+    totals = sorted(segments.items(), key=lambda each: -each[1]["predictions"])
     rows = [
         [value, f"{total['labelled']:,}", *(number(total["metrics"][name]["value"]) for name in metrics)]
         for value, total in totals[:SEGMENT_VALUES_SHOWN]

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 
 from monitor.experiments.results import Comparison, Result
 from monitor.outputs.cells import UNDEFINED, interval, literal, number, table
+from monitor.outputs.validity import displayable
 from monitor.times import SECOND, about
 
 DAYS_SHOWN = 14
@@ -13,6 +14,7 @@ _COLOURS = {"winner": "green", "equivalent": "green", "invalid": "red"}
 
 
 def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableType]:
+    result = displayable(result)
     kind = "shadow deployment" if result["paired"] else "experiment"
     yield Group(
         literal(f"{name} ({kind} on {result['model']})", "bold underline"),
@@ -24,7 +26,7 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
     for arm, metrics in result["arms"].items():
         columns = [result["control"], arm, "difference", "interval", "relative", "p", "fixed p†", "verdict"]
         yield table("", columns, (_row(metric, comparison) for metric, comparison in metrics.items()))
-    if result["arms"]:
+    if result["arms"] and result["verdict"] != "invalid":
         level = f"{100 * (1 - result['alpha']):.10g}%"
         yield Group(
             literal(f"p and the {level} intervals hold at any time, for all comparisons together.", "dim"),

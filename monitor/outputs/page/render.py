@@ -11,6 +11,7 @@ from monitor.outputs.page import charts, files, focus, formats, incidents, table
 from monitor.outputs.page.contents import Contents
 from monitor.outputs.page.pane import Pane
 from monitor.outputs.page.status import headline, standings
+from monitor.outputs.validity import displayable
 from monitor.times import SECOND, about, format_duration
 
 VERSIONS_IN_A_FILE = 4
@@ -47,6 +48,7 @@ def _render(contents: Contents, panes: list[Pane], live: bool, everything: bool)
         firing=incidents.firing_incidents(alerts),
         past=incidents.past_incidents(alerts),
         panes=panes,
+        experiments={name: displayable(result) for name, result in contents.report["experiments"].items()},
     )
 
 
