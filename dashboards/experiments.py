@@ -27,10 +27,10 @@ from dashboards.tables import COUNT, PERCENT, Column, in_words, listing
 EXPERIMENT = f"{MODEL}, {chosen('experiment')}"
 ARM = f"{EXPERIMENT}, {chosen('version', 'arm')}"
 NO_EXPERIMENT = "No experiment is configured, or the monitor is not scraped"
-COLLECTING = "Still collecting: too few mature cases for a test"
+COLLECTING = "No test: there are too few mature cases so far, or the experiment is invalid"
 
 VERDICTS = {"collecting": NEUTRAL, "running": MEASURED, "winner": GOOD, "equivalent": GOOD, "invalid": BAD}
-STANDINGS = {"collecting": NEUTRAL, "undecided": MEASURED, "better": GOOD, "worse": BAD}
+STANDINGS = {"collecting": NEUTRAL, "undecided": MEASURED, "better": GOOD, "worse": BAD, "invalid": NEUTRAL}
 _DECIDED = -1
 
 
@@ -68,7 +68,7 @@ def _summary() -> Line:
     known = by("", "experiment_verdict", EXPERIMENT)
     decided = series("experiment_verdict", EXPERIMENT, 'verdict=~"winner|equivalent"') + " == 1"
     guards = ("experiment_metric_verdict", EXPERIMENT, 'role="guardrail"')
-    worse, tested = (by("arm, metric", *guards, match) for match in ('verdict="worse"', 'verdict!="collecting"'))
+    worse, tested = (by("arm, metric", *guards, each) for each in ('verdict="worse"', 'verdict!~"collecting|invalid"'))
     return [
         status(
             "Verdict",
@@ -91,7 +91,7 @@ def _summary() -> Line:
             "read the intervals before you ship.",
             f"count({worse}) or 0 * count({tested})",
             colours={0: GOOD, 1: BAD},
-            empty="None is set, or testable yet",
+            empty="None is set or testable, or the experiment is invalid",
         ),
         status(
             "Sample ratio",
@@ -145,8 +145,17 @@ def _comparisons() -> table.Panel:
     ).height(6)
 
 
+def _unless_invalid(labels: str, name: str, role: str) -> str:
+    """A line that is hidden over the whole time range if the experiment is invalid at its end.
+
+    A sample ratio mismatch is found some time after it began, so the intervals from before that are void too.
+    """
+    invalid = series("experiment_verdict", EXPERIMENT, 'verdict="invalid"')
+    return f"{by(labels, f'experiment_{name}', ARM, role)} unless on () ({invalid} @ end() == 1)"
+
+
 def _difference() -> timeseries.Panel:
-    lines = {name: by("", f"experiment_{name}", ARM, 'role="decides"') for name in ("difference", "low", "high")}
+    lines = {name: _unless_invalid("", name, 'role="decides"') for name in ("difference", "low", "high")}
     panel = graph(
         "$version minus the control",
         "On the metric that decides, over all mature cases so far. The band narrows as they add up, and once it is "
@@ -162,7 +171,7 @@ def _difference() -> timeseries.Panel:
 def _guardrails() -> timeseries.Panel:
     ends = {"": "relative", " low": "relative_low", " high": "relative_high"}
     lines = {
-        "{{arm}} {{metric}}" + end: by("arm, metric", f"experiment_{name}", ARM, 'role="guardrail"')
+        "{{arm}} {{metric}}" + end: _unless_invalid("arm, metric", name, 'role="guardrail"')
         for end, name in ends.items()
     }
     panel = graph(
@@ -171,7 +180,7 @@ def _guardrails() -> timeseries.Panel:
         "end on the bad side is the most harm that the data still allow.",
         lines,
         unit="percentunit",
-        empty="The experiment has only one metric, or is still collecting",
+        empty="The experiment has only one metric, is still collecting, or is invalid",
         styles={".* (low|high)": DOTTED},
     )
     return with_line_at(panel, 0)

@@ -26,6 +26,7 @@ from dashboards.panels import (
     steps,
     tooltip,
 )
+from dashboards.promql import labelled
 
 COUNT = {"unit": "locale", "decimals": 0}
 FIGURE = {"unit": "none", "decimals": 4}
@@ -111,7 +112,11 @@ def bars(
 def curve(
     title: str, description: str, point: str, x: Column, y: Column, *, diagonal: str | None, extra: Column, empty: str
 ) -> xychart.Panel:
-    """A line in the unit square, through the values of the label `point`. `extra` shows in the tooltip."""
+    """A line in the unit square, through the values of the label `point`. `extra` shows in the tooltip.
+
+    An xychart ignores `noValue`, and shows "Err" when it has nothing to draw. So while there are no points, a last
+    query gives one invisible point, whose name in the legend is the text `empty`.
+    """
     across, up = ({**each.style, "custom.axisLabel": each.heading, "min": 0, "max": 1} for each in (x, y))
     columns = [Column(x.heading, x.expr, across), Column(y.heading, y.expr, up | coloured(MEASURED))]
     if diagonal:
@@ -122,6 +127,10 @@ def curve(
     whole = [
         each.expr + "".join(f" and {other.expr}" for other in (x, y) if other.expr != each.expr) for each in columns
     ]
+    placeholder = f"{labelled('vector(0)', point, '0')} unless on () ({whole[0]})"
+    whole = [f"{whole[0]} or ({placeholder})", *whole[1:], placeholder]
+    columns.append(Column(empty, placeholder, up | coloured("transparent")))
+    drawn.append(_xy(x.heading, empty))
     panel = _ask(described(xychart.Panel(), title, description, "string", empty), whole)
     _transform(panel, "filterFieldsByName", exclude={"names": ["Time"]})
     _transform(panel, "joinByField", byField=point, mode="outer")

@@ -12,7 +12,9 @@ _SO_FAR = 'basis="provisional"'
 
 
 def datasource() -> DatasourceVariable:
-    return DatasourceVariable("datasource").label("Data source").type("prometheus")
+    """Without a current value Grafana takes the first by name. Both the text and the value have to be `default`."""
+    default = VariableOption(text="default", value="default")
+    return DatasourceVariable("datasource").label("Data source").type("prometheus").current(default)
 
 
 def options(name: str, title: str, expr: str, label: str | None = None) -> QueryVariable:
