@@ -1,5 +1,5 @@
 # The whole stack on simulated traffic: `docker compose up`, then open http://127.0.0.1:3000.
-# `SIMULATORS=0 docker compose up` leaves the simulator out, and `--profile cluster` runs several workers on PostgreSQL.
+# `SIMULATORS=0 docker compose up` leaves the simulator out, and deploy/compose-cluster.yml runs several workers.
 # See docs/deployment.md.
 name: model-monitor
 
@@ -42,8 +42,6 @@ services:
 
   monitor:
     <<: *product
-    # The empty name is the profile in force when none is chosen, so `cluster` replaces this service.
-    profiles: [""]
     restart: unless-stopped
     # Time for the last commit after SIGTERM.
     stop_grace_period: 30s
@@ -53,39 +51,6 @@ services:
       - monitor:/var/lib/model-monitor
     depends_on:
       kafka: {condition: service_healthy}
-
-  postgres:
-    image: postgres:17.6
-    profiles: [cluster]
-    restart: unless-stopped
-    environment:
-      POSTGRES_USER: monitor
-      # There is no default: without one, the server refuses to start and says so.
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-}
-    volumes: ["postgres:/var/lib/postgresql/data"]
-    healthcheck:
-      <<: *probe
-      test: [CMD, pg_isready, --host, 127.0.0.1, --username, monitor]
-
-  worker:
-    <<: *product
-    profiles: [cluster]
-    restart: unless-stopped
-    stop_grace_period: 60s
-    deploy:
-      replicas: ${WORKERS:-3}
-    environment:
-      PGPASSWORD: ${POSTGRES_PASSWORD:-}
-      # The index's scratch files belong on a disk, and /tmp is memory.
-      TMPDIR: /var/lib/model-monitor
-    # Each gets a free port: `docker compose port worker 8077`.
-    ports: ["127.0.0.1::8077"]
-    volumes:
-      - ./deploy/cluster.yml:/etc/model-monitor/monitor.yml:ro
-      - /var/lib/model-monitor
-    depends_on:
-      kafka: {condition: service_healthy}
-      postgres: {condition: service_healthy}
 
   simulator:
     <<: *product
@@ -102,6 +67,11 @@ services:
   prometheus:
     image: prom/prometheus:v3.13.5
     restart: unless-stopped
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      # By default, a page on any site may read the results of queries.
+      - --web.cors.origin=http://127\.0\.0\.1:9090
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
@@ -113,13 +83,39 @@ services:
   alertmanager:
     image: prom/alertmanager:v0.34.2
     restart: unless-stopped
-    ports: ["127.0.0.1:9093:9093"]
+    # A browser on the host can reach a container's own address too, so Alertmanager listens on the proxy's loopback.
+    network_mode: service:alertmanager-proxy
+    command:
+      - --config.file=/etc/alertmanager/alertmanager.yml
+      - --storage.path=/alertmanager
+      - --web.listen-address=127.0.0.1:9095
+      - --web.external-url=http://127.0.0.1:9093
+      - --cluster.listen-address=
     volumes:
       - ./deploy/alertmanager:/etc/alertmanager:ro
       - alertmanager:/alertmanager
     healthcheck:
       <<: *probe
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9093/-/ready"]
+    depends_on:
+      alertmanager-proxy: {condition: service_started, restart: true}
+
+  alertmanager-proxy:
+    image: nginx:1.28.0
+    restart: unless-stopped
+    user: nginx
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    networks:
+      default: {aliases: [alertmanager]}
+    ports: ["127.0.0.1:9093:9093"]
+    volumes:
+      - ./deploy/alertmanager-proxy/nginx.conf:/etc/nginx/nginx.conf:ro
+      - /tmp
+    healthcheck:
+      <<: *probe
+      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:9093/-/ready"]
 
   grafana:
     image: grafana/grafana:13.2.3
@@ -129,6 +125,9 @@ services:
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      # Any other host name is redirected here, so a page that points its own name at this address is no visitor.
+      GF_SERVER_DOMAIN: 127.0.0.1
+      GF_SERVER_ENFORCE_DOMAIN: "true"
       # The Prometheus data source is a plugin, which would otherwise update itself at each start.
       GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/overview.json
@@ -147,7 +146,6 @@ services:
 volumes:
   kafka:
   monitor:
-  postgres:
   prometheus:
   alertmanager:
   grafana:

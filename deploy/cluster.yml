@@ -1,4 +1,4 @@
-# The workers of the profile `cluster` in docker-compose.yml. Their password comes from PGPASSWORD.
+# The workers of deploy/compose-cluster.yml. Their password comes from PGPASSWORD.
 listen: 0.0.0.0:8077
 state: postgresql://monitor@postgres:5432/monitor
 cluster: {shards: 6}

@@ -15,7 +15,7 @@ from tests.deploy.tools import check
 from tests.services.packages import ROOT
 
 VARIABLES = ("SIMULATORS", "WORKERS", "POSTGRES_PASSWORD", "COMPOSE_PROFILES")
-CLUSTER = ("--profile", "cluster")
+CLUSTER = ("--file", "deploy/compose-cluster.yml")
 
 
 def resolve(docker_compose, *flags, **variables):
@@ -76,6 +76,11 @@ def test_grafana_has_no_account_to_guess_and_visitors_only_look(services):
     assert environment["GF_AUTH_ANONYMOUS_ORG_ROLE"] == "Viewer"
 
 
+def test_grafana_serves_only_its_own_host_name(services):
+    environment = services["grafana"]["environment"]
+    assert (environment["GF_SERVER_DOMAIN"], environment["GF_SERVER_ENFORCE_DOMAIN"]) == ("127.0.0.1", "true")
+
+
 def test_the_simulator_runs_unless_turned_off(docker_compose, services):
     assert services["simulator"]["deploy"]["replicas"] == 1
     assert resolve(docker_compose, SIMULATORS="0")["simulator"]["deploy"]["replicas"] == 0
@@ -93,11 +98,18 @@ def test_the_daemon_finds_kafka_keeps_its_state_and_is_scraped(docker_compose):
     assert daemon["listen"] == scraped_at(services, "monitor")
 
 
+@pytest.mark.parametrize(("flags", "profiles"), [((), "debug"), ((), "tools,cluster"), (("--profile", "debug"), "")])
+def test_a_profile_of_another_project_changes_nothing(docker_compose, flags, profiles):
+    assert resolve(docker_compose, *flags, COMPOSE_PROFILES=profiles) == resolve(docker_compose)
+
+
 def test_the_workers_replace_the_daemon_find_their_database_and_are_scraped(docker_compose):
     services = resolve(docker_compose, *CLUSTER, POSTGRES_PASSWORD="mine")
     worker, server = services["worker"], services["postgres"]["environment"]
     settings, single = load(mounted(worker, "/etc/model-monitor/monitor.yml")), load(ROOT / "deploy/monitor.yml")
-    assert "monitor" not in services
+    assert services["monitor"]["deploy"]["replicas"] == 0
+    for key in ("build", "read_only", "tmpfs", "cap_drop", "security_opt"):
+        assert worker[key] == services["monitor"][key]
     assert worker["deploy"]["replicas"] == 3 <= settings.cluster.shards
     assert settings.model_copy(update={"state": single.state, "cluster": None}) == single
     assert str(settings.listen) == scraped_at(services, "worker")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from monitor.config.load import load
 from tests.deploy.tools import check
 from tests.services.packages import ROOT
 from tests.services.waiting import wait_for
@@ -30,6 +31,15 @@ def test_systemd_accepts_it_and_finds_it_hardened(systemd_analyze, tmp_path):
     verified = subprocess.run([systemd_analyze, "verify", unit], capture_output=True, text=True)
     assert (verified.returncode, unit.name in verified.stderr) == (0, False), verified.stderr
     check(systemd_analyze, "security", "--offline=true", f"--threshold={MOST_EXPOSURE}", unit)
+
+
+def test_a_tls_key_that_only_root_reads_reaches_the_daemon_and_may_be_absent(tmp_path, monkeypatch):
+    ((name, source),) = (each.split(":") for each in setting("LoadCredential"))
+    assert Path(source).parent == Path(setting("ExecStart")[0].split()[-1]).parent
+    assert [each.partition(":")[0] for each in setting("SetCredential")] == [name]
+    monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
+    (tmp_path / "monitor.yml").write_text(re.sub("(?m)^# (?=kafka:|  )", "", (FOLDER / "monitor.yml").read_text()))
+    assert load(tmp_path / "monitor.yml").kafka.options["ssl_keyfile"] == str(tmp_path / name)
 
 
 def test_a_reload_applies_a_good_file_and_fails_on_a_wrong_one(start_daemon):

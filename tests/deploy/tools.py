@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.services.packages import ROOT, Unavailable, from_conda_forge
+from tests.services.packages import ROOT, Unavailable, from_conda_forge, from_debian
 
 
 def check(*command, env=None) -> str:
@@ -16,6 +16,10 @@ def check(*command, env=None) -> str:
 
 def kustomize() -> Path:
     return Path(shutil.which("kustomize") or from_conda_forge("kustomize") / "kustomize")
+
+
+def nginx() -> Path:
+    return Path(shutil.which("nginx") or from_debian("nginx").with_name("sbin") / "nginx")
 
 
 def systemd_analyze() -> Path:
