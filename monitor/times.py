@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
@@ -58,6 +59,24 @@ class WallClock:
 
 
 WALL = WallClock()
+
+
+@dataclass
+class UndoPeriod:
+    """The day for which an edit of the configuration destroys nothing, so that a mistake can be taken back."""
+
+    start: int | None = None  # by the wall clock; None until the daemon has run with the edit
+
+    @property
+    def end(self) -> int:
+        return FOREVER if self.start is None else self.start + DAY
+
+    def begin(self, wall: int) -> None:
+        """May be called again. An earlier time then replaces one that a wrong clock gave."""
+        self.start = wall if self.start is None else min(self.start, wall)
+
+    def describe_end(self) -> str:
+        return "for 24 hours" if self.start is None else f"until {iso(floor(self.end, MINUTE))}"
 
 
 def now() -> int:

@@ -74,6 +74,14 @@ class AlertBook:
         self._drop_closed_incidents()
         return alerts
 
+    def rewind(self, now: int) -> None:
+        """Firing alerts stay, and end when a check under the right clock finds them over."""
+        self._state.pending, self._state.seen_until = [], []
+        for incident in self._state.incidents:
+            incident.opened = min(incident.opened, now)
+            for alert in incident.alerts:
+                alert.started, alert.until, alert.clear_since = min(alert.started, now), min(alert.until, now), None
+
     def notices(self, audience: Audience) -> list[Notice]:
         """What the receivers have yet to hear. They are taken to be told."""
         return [notice for incident in self._state.incidents for notice in incident.notices(audience)]

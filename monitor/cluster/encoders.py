@@ -54,7 +54,6 @@ class Encoders:
             yield name, self._open[name][1].encode([events for of, events in batch.events if of == name], DAWN)
 
     def _read(self, name: str) -> tuple[Documents, Encoder]:
-        settings, documents = self._terms.settings, Documents(self._database, name)
+        documents = Documents(self._database, name)
         codebook, roster = self._terms.codebook(name, documents), documents.read("experiments", RosterState())
-        experiments = settings.experiments_of(name)
-        return documents, Encoder(name, settings.models[name], codebook, self._database, experiments, roster)
+        return documents, Encoder(name, codebook.settings, codebook, self._database, roster)

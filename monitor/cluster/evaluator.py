@@ -36,7 +36,7 @@ class Gaps:
 
 
 class Evaluator(Session):
-    """It writes to the codebooks only while it has the charter's lock: when it opens, and for a baseline reset."""
+    """It writes to the codebooks only while it has the charter's lock: when it opens, resets or maintains."""
 
     model_kind = MergedModel
 
@@ -70,7 +70,9 @@ class Evaluator(Session):
 
     def catch_up(self, feed: Feed | None = None) -> None:
         bodies, self._until = take_digests(self.database)
-        self._follow_codebooks()
+        self._follow_codebooks(lock=self.engine.needs_maintenance)
+        if self._has_lock:
+            self.engine.maintain()
         batch, bookmark, wall = Batch(), self.bookmark, now()
         for digest in (msgspec.msgpack.decode(body, type=Digest) for body in bodies):
             for name, share in digest.shares.items():

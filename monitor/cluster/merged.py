@@ -84,6 +84,7 @@ class MergedModel(Model):
     """Fill `shares` and `samples`, and the next `ingest` takes them."""
 
     join: Merger
+    owns_codebook = False
 
     def _open_join(self, name: str, database: Database) -> Merger:
         self.shares: list[tuple[int, Share]] = []

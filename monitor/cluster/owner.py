@@ -15,6 +15,7 @@ from monitor.cluster.role import RETRY_SECONDS, Role
 from monitor.cluster.shard import Shard
 from monitor.cluster.terms import Terms
 from monitor.cluster.topic import ensure_topic
+from monitor.config.sections import Labels
 from monitor.engine.schedule import LIVE_WITHIN
 from monitor.join.codebook import Codebook
 from monitor.join.records import prediction_dtype
@@ -100,7 +101,7 @@ class Owner(Role):
     def _claim(self, numbers: list[int], topic_id: str, database: Database) -> None:
         self.shards = {number: shard for number, shard in self.shards.items() if number in numbers}
         for number in [number for number in numbers if number not in self.shards]:
-            shard = Shard(self._terms, database.of_shard(number), uuid4().hex, self._codebooks)
+            shard = Shard(database.of_shard(number), uuid4().hex, self._codebooks)
             if shard.progress.topic_id != topic_id:
                 remade, shard.progress.topic_id = bool(shard.progress.topic_id), topic_id
                 shard.take([], None, [Remarks(remade_as=topic_id)] if remade else [])
@@ -139,17 +140,18 @@ class Owner(Role):
 
     def _follow_codebooks(self, database: Database) -> bool:
         """After the parcels are read, so that it is as new as they are. Returns whether the shards were dropped."""
-        terms, before = self._terms, self._dtypes
+        terms, before = self._terms, self._join_settings
         if (revision := terms.charter(database).revision) != self._revision:
             self._codebooks = {name: terms.codebook(name, Documents(database, name)) for name in terms.settings.models}
             self._revision = revision
-        if changed := self._dtypes != before:
+        if changed := self._join_settings != before:
             self.shards = {}
         return changed
 
     @property
-    def _dtypes(self) -> list[np.dtype]:
-        return [prediction_dtype(self._terms.settings.models[name], each) for name, each in self._codebooks.items()]
+    def _join_settings(self) -> list[tuple[np.dtype, Labels]]:
+        """What a shard is opened with."""
+        return [(prediction_dtype(each.settings, each), each.settings.labels) for each in self._codebooks.values()]
 
 
 def _opened(payload: object) -> Parcel | None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from monitor.arrays import Array, conform, stack
 from monitor.cluster.messages import OUTCOME_NOTE, PREDICTION_NOTE, Block, Call, Digest, Parcel, Remarks, Share
-from monitor.cluster.terms import Terms
 from monitor.engine.intake import Queue, portion_size, portions, stretches
+from monitor.experiments.state import RosterState
 from monitor.join.codebook import Codebook
 from monitor.join.join import Census, Join
 from monitor.join.records import FACT, prediction_dtype
@@ -50,14 +50,15 @@ class _Recorder:
 class _Joiner:
     """Of one model."""
 
-    def __init__(self, terms: Terms, name: str, codebook: Codebook, database: Database, clock: int) -> None:
-        self._settings = terms.settings.models[name]
+    def __init__(self, name: str, codebook: Codebook, database: Database, clock: int) -> None:
+        self._settings = codebook.settings
         self._dtype = prediction_dtype(self._settings, codebook)
         self._documents = Documents(database, name)
         self._join = Join(name, self._settings, codebook, database, self._documents)
         self._join.load(clock)
         self._recorder = _Recorder()
-        self._join.followers += [self._recorder] if terms.settings.experiments_of(name) else []
+        if Documents(database.of_shard(0), name).read("experiments", RosterState()).counting:
+            self._join.followers.append(self._recorder)
         self._told: Census | None = None
 
     def take(self, blocks: Sequence[Block], clock: int, until: int) -> tuple[Share, int] | None:
@@ -96,13 +97,13 @@ def _notes(records: Array, dtype: np.dtype) -> bytes:
 class Shard:
     """Nothing is durable before the database's commit. After any error, drop it."""
 
-    def __init__(self, terms: Terms, database: Database, owner: str, codebooks: dict[str, Codebook]) -> None:
+    def __init__(self, database: Database, owner: str, codebooks: dict[str, Codebook]) -> None:
         self.events = 0
         self._database, self._owner = database, owner
         self._until = claim_shard(database, owner)
         self._documents = Documents(database)
         self.progress = self._documents.open("progress", Progress())
-        self._joiners = {name: _Joiner(terms, name, each, database, self._until) for name, each in codebooks.items()}
+        self._joiners = {name: _Joiner(name, each, database, self._until) for name, each in codebooks.items()}
 
     def take(self, parcels: Sequence[Parcel], position: int | None, remarks: list[Remarks]) -> None:
         """`position` is just after the parcels. Raises Fenced, having written nothing."""

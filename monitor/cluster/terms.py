@@ -7,6 +7,7 @@ from xxhash import xxh3_64_hexdigest
 
 from monitor.config.cluster import ClusterSettings
 from monitor.config.settings import KafkaSettings, Settings
+from monitor.engine.delayed_settings import DelayedSettings
 from monitor.errors import UserError
 from monitor.join.codebook import Codebook
 from monitor.sources.kafka import client_options
@@ -14,6 +15,9 @@ from monitor.store import postgres
 from monitor.store.cluster import Charter, amend_charter, found_cluster, is_cluster, read_charter
 from monitor.store.database import STORE_ERRORS, Database, explain
 from monitor.store.documents import Documents, stored_models
+from monitor.times import MINUTE, about, from_datetime, now
+
+MAX_CLOCK_AHEAD = 10 * MINUTE
 
 
 class NotInForce(Exception):
@@ -52,7 +56,9 @@ class Terms:
         return Database(self.settings.state, exclusive=False, patience=self.cluster.session_timeout)
 
     def codebook(self, model: str, documents: Documents) -> Codebook:
-        return Codebook(model, self.settings.models[model], documents, len(self.settings.experiments_of(model)))
+        """Under the settings that the evaluator has put in force."""
+        settings = documents.read("delayed settings", DelayedSettings()).applied_to(self.settings.models[model])
+        return Codebook(model, settings, documents, len(self.settings.experiments_of(model)))
 
     def charter(self, database: Database, lock: bool = False) -> Charter:
         """Raises NotInForce."""
@@ -72,6 +78,7 @@ def enlist(terms: Terms) -> None:
     with terms.connect() as database:
         try:
             postgres.lock_schema(database.connection)
+            _require_right_clock(database)
             if not is_cluster(database):
                 _require_unused(database)
                 found_cluster(database, terms.cluster.shards)
@@ -93,6 +100,16 @@ def enlist(terms: Terms) -> None:
             database.commit()
         except STORE_ERRORS as error:
             raise UserError(f"Cannot join the cluster in {database.name}: {explain(error)}.") from None
+
+
+def _require_right_clock(database: Database) -> None:
+    """A worker whose clock is far ahead would expire the ids of every shard."""
+    ahead = now() - from_datetime(postgres.current_time(database.connection))
+    if ahead > MAX_CLOCK_AHEAD:
+        raise UserError(
+            f"This machine's clock is {about(ahead)} ahead of the clock of {database.name}. "
+            "Correct whichever is wrong, and start the worker again."
+        )
 
 
 def _require_unused(database: Database) -> None:

@@ -1,7 +1,7 @@
 """Everything that is loaded from the database, and dropped again if a commit fails or the settings change."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from time import perf_counter
 
@@ -11,7 +11,10 @@ import numpy as np
 from monitor.checks.disk import DiskWatch
 from monitor.checks.guard import Guard
 from monitor.config.settings import Settings
+from monitor.daemon.commits import Commits
 from monitor.daemon.health import Health
+from monitor.daemon.leaps import Leaps, agrees_with
+from monitor.daemon.receivers import Receivers
 from monitor.daemon.topics import Topics
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Effects, Model
@@ -25,7 +28,7 @@ from monitor.sources.reader import Reader
 from monitor.store.database import Database
 from monitor.store.documents import Documents
 from monitor.store.logs import add_letter, read_offsets, remove_offsets, write_offsets
-from monitor.times import DAWN, HOUR, MINUTE, WALL, now
+from monitor.times import DAWN, FOREVER, HOUR, LEAST_JUMP, MINUTE, WALL, iso, now
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,11 @@ Post = Callable[[Records], tuple[Counts, list[Reject]]]
 def latest_ts(stored: int = DAWN) -> int:
     """Of an event that is accepted. Where the clocks disagree any may be right, and a rejected one is gone for good."""
     return max(now() + max(WALL.offset, 0), stored) + MOST_AHEAD_OF_CLOCK
+
+
+def _arrived_by(instant: int, records: Records) -> Records:
+    assert records.arrivals is not None
+    return replace(records, arrivals=np.minimum(records.arrivals, instant))
 
 
 class Session:
@@ -66,12 +74,18 @@ class Session:
         receivers = settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
         others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
+        self._documents = Documents(database)
+        self._receivers = self._documents.open("receivers", Receivers())
+        self._receivers.configure([*receivers, GRAFANA] if settings.grafana else receivers, others, database)
         self.engine = Engine(
-            settings.models, database, others, references, settings.experiments, guards, self.model_kind
+            settings.models, database, self._receivers.routes, references, settings.experiments, guards, self.model_kind
         )
         health.guards = guards
         self._decoder = Decoder(settings.models)
-        self._documents = Documents(database)
+        self._leaps = self._documents.open("leaps", Leaps(self.clock))
+        self._commits = self._documents.open("commits", Commits())
+        if database.is_local:
+            self._commits.compare_with_file(database.folder)
         self.topics = self._documents.open("topics", Topics())
         self.mirror = self._documents.open("alertmanagers", Mirror())
         self._chronicle = self._documents.open("annotations", Chronicle()) if settings.grafana else None
@@ -79,6 +93,7 @@ class Session:
         self._until = DAWN
         self._rejects_logged = DAWN
         self.changed = False
+        self._wake = wake
         self.reader = self._open_reader(wake)
 
     def close(self) -> None:
@@ -99,6 +114,8 @@ class Session:
     def notes(self) -> Iterator[str]:
         yield from (f"Kafka has no topic {topic}." for topic in (self.reader.missing if self.reader else ()))
         yield from self.topics.notes()
+        yield from self._commits.notes()
+        yield from self._leaps.notes()
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         ended = self.engine.reset_baseline(model, start, end)
@@ -106,24 +123,63 @@ class Session:
         return ended
 
     def post(self, records: Records) -> tuple[Counts, list[Reject]]:
-        wall = now()
-        records = replace(records, arrivals=np.full(len(records.payloads), wall))
-        batch = self._decoder.decode(records, latest_ts(self.clock))
+        wall = self._read_clock()
+        batch = self._decode([replace(records, arrivals=np.full(len(records.payloads), wall))], wall)
         self.changed = True
         return Counts().add(self._ingest(batch, wall).statuses, batch.rejects), batch.rejects
 
     def catch_up(self, feed: Feed | None = None) -> None:
         """Takes what Kafka or the feed has brought, and moves the clocks on."""
-        batch, bookmark, wall = Batch(), self.bookmark, now()
-        for records in feed(self.clock, wall) if feed else ():
-            batch.extend(self._decoder.decode(records))
-            self.changed = True
+        bookmark, wall = self.bookmark, self._read_clock()
+        parts = feed(self.clock, wall) if feed else []
+        self.changed |= bool(parts)
         for polled in self.reader.take() if self.reader else ():
-            for records in polled.records:
-                batch.extend(self._decoder.decode(records, latest_ts(self.clock)))
+            parts += polled.records
             bookmark, self._until = polled.bookmark, polled.until
-        self._ingest(batch, wall)
+        self._ingest(self._decode(parts, wall), wall)
         self._keep(bookmark, wall)
+
+    def _read_clock(self) -> int:
+        """Returns the wall clock, after rewinding the models if it has been set back from a leap."""
+        leaps, silences = self._leaps, self.engine.silences
+        if WALL.offset < 0 and leaps.disproved_by(now() + WALL.offset):
+            WALL.follow()
+        wall = now()
+        if disproved := leaps.disproved_by(wall):
+            ended = [each for each in disproved[0].silences if each not in silences.active]
+            silences.active += [each for each in ended if wall < each.ends <= leaps.last_seen + MINUTE]
+            self._rewind(wall)
+            if self.reader:
+                # The reader's own times are ahead too.
+                self.reader.stop()
+                self.reader, self._until = self._open_reader(self._wake), DAWN
+        doubted = len(leaps.doubted)
+        leaps.note_wall(wall, silences.active)
+        if len(leaps.doubted) > doubted:
+            log.warning(next(leaps.notes()))
+            self.changed = True
+        return wall
+
+    def _rewind(self, wall: int) -> None:
+        log.warning("The system clock was ahead, and has been set back. Going on from %s", iso(wall))
+        self._leaps.rewind(wall)
+        self.engine.rewind(wall)
+        self.changed = True
+
+    def _decode(self, parts: list[Records], wall: int) -> Batch:
+        def decoded(parts: Iterable[Records]) -> Batch:
+            batch, latest = Batch(), latest_ts(self.clock)
+            for records in parts:
+                batch.extend(self._decoder.decode(records, latest))
+            return batch
+
+        batch = decoded(parts)
+        if self.clock > wall + LEAST_JUMP and agrees_with(batch, wall):
+            self._rewind(wall)
+        self._leaps.note_events(batch, wall)
+        if (paused_at := self._leaps.paused_at) < FOREVER:
+            return decoded(_arrived_by(paused_at, records) for records in parts)
+        return batch
 
     def _keep(self, bookmark: Bookmark, wall: int) -> None:
         if bookmark != self.bookmark:
@@ -135,8 +191,11 @@ class Session:
     def commit(self) -> None:
         """Events, offsets, alerts and the outbox become durable together."""
         began = perf_counter()
+        self._commits.count(now())
         self._documents.save()
         self.engine.commit()
+        if self.database.is_local:
+            self._commits.write_file(self.database.folder)
         self._health.commits.observe(perf_counter() - began)
         self.changed = False
         if self.reader:
@@ -148,7 +207,9 @@ class Session:
 
     def _ingest(self, batch: Batch, wall: int) -> Effects:
         lifted = self.engine.silences.lifted
-        effects = self.engine.ingest(batch, self._until if self.settings.kafka else wall, wall)
+        until, confirmed = self._until if self.settings.kafka else wall, self._leaps.confirmed_until
+        effects = self.engine.ingest(batch, min(until, self._leaps.paused_at), wall, confirmed=confirmed)
+        self.changed |= self._receivers.expire(wall, confirmed, self.database)
         self.changed |= self.engine.silences.lifted != lifted
         room = self.database.room()
         self._health.disk_free = room.free

@@ -176,9 +176,6 @@ class Writer:
             couriers[name] = same or COURIERS[receiver.kind](name, receiver, self._delivered)
             couriers[name].receiver = receiver
         self.couriers, self._newest_letter = couriers, 0
-        if orphans := [letter.id for letter in read_letters(self._database) if letter.receiver not in couriers]:
-            log.warning("Dropping %s notifications to receivers that are no longer configured", len(orphans))
-            remove_letters(self._database, orphans)
         self.session.changed = True
 
     def _reopen(self, settings: Settings, references: References) -> None:

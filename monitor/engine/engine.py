@@ -79,7 +79,8 @@ class Engine:
         self._lifted_when_told: int | None = None
         self._references = references or {}
         self._experiments = experiments or {}
-        self.models = {name: self._open(name, settings) for name, settings in models.items()}
+        self._configured = models
+        self.models = {name: self._open(name) for name in models}
         self._removed = [name for name in stored_models(database) if name not in models]
 
     @property
@@ -92,20 +93,25 @@ class Engine:
         books = [self.own_alerts, *(model.alerts for model in self.models.values())]
         return [alert for book in books for alert in book.firing.values()]
 
-    def ingest(self, batch: Batch, until: int, wall: int | None = None, only: str | None = None) -> Effects:
+    def ingest(
+        self, batch: Batch, until: int, wall: int | None = None, only: str | None = None, confirmed: int = FOREVER
+    ) -> Effects:
         """Every event that arrived before `until` is in this batch or an earlier one; DAWN if that is not known.
 
         Only checks close to `wall` are live, and notify. With `only`, the other models stand still.
+        Nothing expires beyond `confirmed`.
         """
         effects = Effects(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
         if wall is not None:
             self.silences.expire(wall)
         while self._removed:
             self._end_alerts_of(self._removed.pop(), until, effects)
+        if self._model_kind.owns_codebook:
+            self.maintain()
         self.up_to_date = set()
         for name, model in self.models.items():
             if only in (None, name):
-                checked = model.clock.last_check
+                checked, model.confirmed_until = model.clock.last_check, confirmed
                 read = effects.statuses.total()
                 model.ingest([events for of, events in batch.events if of == name], until, wall, effects)
                 if wall is not None and (effects.statuses.total() > read or batch.rejects):
@@ -141,11 +147,27 @@ class Engine:
             raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
         effects = Effects()
         if self.models[model].reset_baseline(start, end, effects):
-            self.models[model].save()
-            self.models[model] = self._open(model, self.models[model].settings)
+            self._reopen(model)
         self._ended.extend(effects.ended)
         self._lifted_when_told = None
         return len(effects.ended)
+
+    @property
+    def needs_maintenance(self) -> bool:
+        return any(model.must_reopen for model in self.models.values())
+
+    def maintain(self) -> None:
+        """Does the occasional work that changes codebooks."""
+        for name, model in self.models.items():
+            if model.must_reopen:
+                self._reopen(name)
+
+    def rewind(self, now: int) -> None:
+        """Takes the state back to `now` from the future to which a wrong clock moved it."""
+        self.own_alerts.rewind(now)
+        for name, model in self.models.items():
+            model.rewind(now)
+            self._reopen(name)
 
     def commit(self) -> None:
         """Commits also whatever else was written to the database since the last time, such as input offsets."""
@@ -154,7 +176,12 @@ class Engine:
         self._documents.save()
         self._database.commit()
 
-    def _open(self, name: str, settings: ModelSettings) -> Model:
+    def _reopen(self, name: str) -> None:
+        self.models[name].save()
+        self.models[name] = self._open(name)
+
+    def _open(self, name: str) -> Model:
+        settings = self._configured[name]
         experiments = {key: each for key, each in self._experiments.items() if each.model == name}
         hold_outs, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
         return self._model_kind(name, settings, self._database, self._audience, hold_outs, experiments, guard)

@@ -1,13 +1,12 @@
 """A model's decoded events as records, and the order in which those are joined."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from monitor.arrays import Array, firsts, stack
-from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.events.batch import Events
 from monitor.experiments.marking import mark
@@ -42,10 +41,9 @@ class Encoder:
         settings: ModelSettings,
         codebook: Codebook,
         database: Database,
-        experiments: Mapping[str, ExperimentSettings],
         roster: RosterState,
     ) -> None:
-        self._settings, self._codebook, self._experiments, self._roster = settings, codebook, experiments, roster
+        self._settings, self._codebook, self._roster = settings, codebook, roster
         sample = Journal(database, name, "sample", sample_dtype(codebook))
         self.binning = Binning(settings, codebook, sample, settings.timing.baseline // STAGES)
 
@@ -56,7 +54,7 @@ class Encoder:
             if part.predictions:
                 predictions.append(encode_predictions(part.predictions, self._settings, self._codebook, clock))
                 self.binning.assign(part.predictions, predictions[-1], sampled)
-                mark(self._experiments, self._roster, part.predictions, predictions[-1])
+                mark(self._roster, part.predictions, predictions[-1])
             if part.facts:
                 facts.append(encode_facts(part.facts))
             irregular += part.irregular

@@ -1,7 +1,7 @@
 """One model's state, and moving it through time: its events are joined in order, with each check in its place."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 
@@ -16,10 +16,12 @@ from monitor.checks.watch import Watch
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.engine.checker import Checker
+from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.intake import Encoded, Encoder, Queue, portion_size, portions, stretches
 from monitor.engine.schedule import Clock, Schedule
 from monitor.events.batch import NO_TIME, Events, HoldOut
 from monitor.experiments.counting import Host
+from monitor.experiments.edits import configure_experiments
 from monitor.experiments.roster import Roster
 from monitor.experiments.state import RosterState
 from monitor.join.codebook import Codebook
@@ -29,7 +31,7 @@ from monitor.metrics.catalogue import task_metrics, value_metric
 from monitor.metrics.changes import Changes, combine
 from monitor.store.database import Database
 from monitor.store.documents import Documents
-from monitor.store.parts import Parts
+from monitor.store.parts import Parts, forget
 from monitor.times import DAWN, FOREVER, ceil, floor
 from monitor.windows.baselines import Baselines, BaselinesState
 from monitor.windows.buckets import Buckets, Kept
@@ -53,6 +55,9 @@ class Effects:
 
 
 class Model:
+    owns_codebook = True
+    """Whether the model may change its codebook at any time. In a cluster, that takes a lock."""
+
     def __init__(
         self,
         name: str,
@@ -63,27 +68,40 @@ class Model:
         experiments: Mapping[str, ExperimentSettings],
         guard: Guard,
     ) -> None:
-        self.settings = settings
+        """`settings` are as configured, and `self.settings` as they are in force."""
         self.timing = settings.timing
         self._audience = audience
         self._documents = documents = Documents(database, name)
-        self._codebook = codebook = Codebook(name, settings, documents, len(experiments))
-        self._dtype = prediction_dtype(settings, codebook)
-        self._buckets = Buckets(Parts(database, name), documents.open("kept", Kept()), self.timing.bucket)
-        self.traffic = documents.open("traffic", Traffic())
         self.clock = documents.open("clock", Clock())
+        if self.clock.confirmed == DAWN:
+            self.clock.confirmed = self.clock.time
+        self.confirmed_until = FOREVER
+        """Nothing expires beyond this time, while the daemon doubts its clock."""
+        maturity = documents.open("maturity", MaturityState())
+        self._delayed = documents.open("delayed settings", DelayedSettings())
+        learned = settings.labels.wait if settings.labels.absent == "negative" else maturity.learned
+        self._delayed.configure(name, settings, learned, self.clock.confirmed)
+        self.settings = settings = self._delayed.applied_to(settings)
+        roster = documents.open("experiments", RosterState())
+        deleted = configure_experiments(roster, experiments, settings, self.clock.last_event, self.clock.confirmed)
+        self._codebook = codebook = Codebook(name, settings, documents, max(roster.slots, default=-1) + 1)
+        self._dtype = prediction_dtype(settings, codebook)
+        self._kept = documents.open("kept", Kept())
+        self._buckets = Buckets(Parts(database, name), self._kept, self.timing.bucket)
+        self.traffic = documents.open("traffic", Traffic())
         self._schedule = Schedule(self.clock, self.timing)
         self.join = self._open_join(name, database)
-        self.maturity = Maturity(documents.open("maturity", MaturityState()), settings, codebook.value_codes)
+        self.maturity = Maturity(maturity, settings, codebook.value_codes)
         self.alerts = AlertBook(name, documents.open("alerts", BookState()), self.timing.longest)
         values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
         of_task = task_metrics(settings.task, settings.k, settings.scale.is_probability)
         self._metrics = {metric.name: metric for metric in [*of_task, *values]}
-        roster = documents.open("experiments", RosterState())
         host = Host(name, settings, codebook, self._metrics, database)
-        self.roster = Roster(roster, host, experiments, self.clock.last_event)
-        self.join.followers += self.roster.experiments.values()
-        self._encoder = Encoder(name, settings, codebook, database, experiments, roster)
+        for each in deleted:
+            forget(database, host.owner(each))
+        self.roster = Roster(roster, host)
+        self.join.followers += self.roster.counting
+        self._encoder = Encoder(name, settings, codebook, database, roster)
         self.binning = self._encoder.binning
         placed = documents.open("baselines", BaselinesState())
         if not placed.was_reset:
@@ -96,7 +114,7 @@ class Model:
         self._pulse = documents.open("pulse", Pulse())
         self.watch = Watch(settings, self._baselines, self._pulse, guard)
         self._checker = Checker(self.watch, self.roster, self.alerts, self.traffic)
-        self._reach = mature_reach(settings)
+        self._reach = mature_reach(settings) + self._delayed.longest_window - self.timing.longest
         self._sampled: list[Changes] = []
         self._end = FOREVER
         self._finished = False
@@ -128,6 +146,24 @@ class Model:
                 effects.notices += self.alerts.notices(self._audience)
         self._join_before(FOREVER, predictions, facts, until, effects)
         self._advance(until)
+        if wall is not None:
+            self._delayed.note_time(wall, self.clock.confirmed)
+            self.roster.note_time(wall, self.clock.confirmed)
+
+    @property
+    def must_reopen(self) -> bool:
+        """Whether the time to undo an edit is over. The edit takes effect when the model is opened again."""
+        return self._delayed.is_due(self.clock.confirmed) or self.roster.is_deletion_due(self.clock.confirmed)
+
+    def rewind(self, now: int) -> None:
+        """Takes the state back from the future to which a wrong clock moved it. Save the model, and open it again."""
+        for part in (self.clock, self._kept, self.traffic, self.maturity, self._pulse, self._baselines, self.alerts):
+            part.rewind(now)
+        self.roster.rewind(now)
+
+    def notes(self) -> Iterator[str]:
+        yield from self._delayed.notes()
+        yield from self.roster.notes()
 
     def note_rejects(self, reasons: Counter[str], others: int) -> None:
         """Among that many other events."""
@@ -168,6 +204,7 @@ class Model:
             codebook=self._codebook,
             buckets=self._buckets,
             clock=self.clock.time,
+            confirmed=self.clock.confirmed,
             now=now,
             mature_until=None if until is None else min(until, self._end),
             retired=self.traffic.retired(self.clock.time, self.timing.shortest),
@@ -180,7 +217,7 @@ class Model:
         if not self._has_begun:
             self._documents.save(only=("alerts", "pulse"))
             return
-        self.join.save(self.clock.time)
+        self.join.save(self.clock.confirmed)
         self.binning.save(self.clock.time)
         self._buckets.save()
         self.roster.save()
@@ -188,7 +225,7 @@ class Model:
 
     def _open_join(self, name: str, database: Database) -> Joining:
         join = Join(name, self.settings, self._codebook, database, self._documents)
-        join.load(self.clock.time)
+        join.load(self.clock.confirmed)
         return join
 
     @property
@@ -214,6 +251,7 @@ class Model:
                 rows = []
             (self._add_predictions if are_predictions else self._add_facts)(portion, rows, statuses)
             self.clock.unchecked += len(portion)
+            self.roster.note_events(len(portion) if are_predictions else int(portion["first"].sum()))
             self.clock.last_event = max(self.clock.last_event, int(portion["arrival"][-1]))
         self._count(combine(rows))
 
@@ -223,7 +261,7 @@ class Model:
         self.roster.count(self.clock.time)
 
     def _add_predictions(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
-        accepted = self.join.add_predictions(records, self.clock.time, rows, statuses)
+        accepted = self.join.add_predictions(records, self.clock.confirmed, rows, statuses)
         if len(accepted):
             self.traffic.note(accepted, self.timing.shortest)
             self._baselines.note_predictions(accepted["ts"], max(self.clock.time, int(accepted["arrival"][0])))
@@ -235,7 +273,7 @@ class Model:
             self._baselines.inputs.revise()
 
     def _add_facts(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
-        late = self.join.add_facts(records, self.clock.time, rows, statuses)
+        late = self.join.add_facts(records, self.clock.confirmed, rows, statuses)
         arrivals = records["arrival"][records["first"]]
         self._pulse.outcomes.note(arrivals, self.timing)
         self._pulse.late.note(len(arrivals), late, self.clock.time, self.timing.resolve_after)
@@ -246,16 +284,18 @@ class Model:
         self.roster.note_outcomes(int(records["arrival"][-1]))
 
     def _advance(self, instant: int) -> None:
-        if instant > self.clock.time:
-            self.clock.time = instant
-            self.join.advance(instant)
-            self._buckets.expire(min(instant, self._end), self._reach, self.settings.retention)
+        clock = self.clock
+        clock.time = max(clock.time, instant)
+        if (confirmed := min(clock.time, self.confirmed_until)) > clock.confirmed:
+            clock.confirmed = confirmed
+            self.join.advance(confirmed)
+            self._buckets.expire(min(confirmed, self._end), self._reach, self.settings.retention)
 
     def _check(self, effects: Effects, live: bool = False) -> None:
         began, clock = perf_counter(), self.clock
         elapsed, before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
-        self.maturity.update(self._buckets.read, clock.time)
+        self.maturity.update(self._buckets.read, clock.time, clock.confirmed)
         latest = self.view()
         if before is None:
             oldest = max(self.traffic.first, clock.time - longest_lag(self.settings))

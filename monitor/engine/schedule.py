@@ -19,6 +19,11 @@ class Clock:
     last_check: int = DAWN
     last_event: int = DAWN
     unchecked: int = 0  # events since the last check
+    confirmed: int = DAWN  # `time`, without a leap that no input has confirmed yet. Ids and buckets expire by this
+
+    def rewind(self, now: int) -> None:
+        self.time, self.confirmed = min(self.time, now), min(self.confirmed, now)
+        self.last_check, self.last_event = min(self.last_check, now), min(self.last_event, now)
 
 
 class Schedule:

@@ -69,7 +69,7 @@ class Experiment:
 
     def check(self, view: View) -> None:
         state, clock, now = self.state, view.clock, view.now
-        reached = self._horizon.update(self._ledger.of_arm, self._allocation(), clock)
+        reached = self._horizon.update(self._ledger.of_arm, self._allocation(), clock, view.confirmed)
         if view.is_final and view.mature_until == now:
             lag = self._horizon.lag_at_end(self._ledger.buckets.read(DAWN, FOREVER))
             reached = floor(clock - lag, self._bucket) if lag else now
@@ -78,11 +78,23 @@ class Experiment:
         look = self._take_look()
         if view.is_final or self._revisions.are_settled(look.samples.cells, clock):
             if self._revisions.take_rewritten(look.samples.cells):
-                state.evidence, state.halves = {}, {}
+                state.evidence, state.halves, state.before_edit = {}, {}, None
                 look = self._take_look()
             self._record(look, clock)
         self._look, self._result = look, None
-        self._ledger.buckets.expire(min(clock, now), self._reach, FOREVER)
+        self._ledger.buckets.expire(min(view.confirmed, now), self._reach, FOREVER)
+
+    def rewind(self, now: int) -> None:
+        """Forgets the looks that took time for mature because the clock was ahead."""
+        state = self.state
+        state.kept.rewind(now)
+        until = self._horizon.rewind(now)
+        if state.horizon is not None and state.horizon > until:
+            state.horizon, state.decision, state.before_edit = None, None, None
+            for arm, shown in state.evidence.items():
+                state.evidence[arm] = {name: each for name, each in shown.items() if each.until <= until}
+        if state.announcement and state.announcement.heard:
+            state.announcement.heard = min(state.announcement.heard, now)
 
     @property
     def summary(self) -> str:

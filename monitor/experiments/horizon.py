@@ -10,6 +10,7 @@ from monitor.experiments.allocation import Allocation
 from monitor.experiments.contrast import FEWEST_CASES
 from monitor.experiments.sheet import CONTROL
 from monitor.metrics.cells import Cells
+from monitor.times import DAWN, FOREVER
 from monitor.windows.maturity import Maturity, MaturityState
 
 
@@ -31,16 +32,24 @@ class Horizon:
         for maturity in self._arms.values():
             maturity.note_outcomes(last_arrival)
 
-    def update(self, read: Callable[[int, int, int], Cells], traffic: Allocation, clock: int) -> int | None:
+    def update(
+        self, read: Callable[[int, int, int], Cells], traffic: Allocation, clock: int, confirmed: int = FOREVER
+    ) -> int | None:
         """`read` gives an arm's cells between two times. None while an arm's delay is being learned."""
         for arm, maturity in self._arms.items():
-            maturity.update(partial(read, arm), clock)
+            maturity.update(partial(read, arm), clock, confirmed)
         ends = {arm: until for arm, state in self._states.items() if (until := state.until) is not None}
         if self.learning(traffic) or not ends:
             return None
         # An arm whose last prediction is mature holds up no other.
         waiting = [arm for arm in _weighty(traffic) if traffic.predictions[traffic.starts >= ends[arm], arm].any()]
         return min(ends[arm] for arm in waiting) if waiting else max(ends.values())
+
+    def rewind(self, now: int) -> int:
+        """Returns the latest time that is still mature in any arm."""
+        for maturity in self._arms.values():
+            maturity.rewind(now)
+        return max((state.until for state in self._states.values() if state.until is not None), default=DAWN)
 
     def learning(self, traffic: Allocation) -> list[int]:
         return [arm for arm in _weighty(traffic) if self._states[arm].until is None]

@@ -1,12 +1,10 @@
 """Marking each prediction with its arms. One that is left unmarked never counts, whatever the settings become."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pyarrow as pa
 
 from monitor.arrays import Array
-from monitor.config.experiment import MOST_ARMS, ExperimentSettings
+from monitor.config.experiment import MOST_ARMS
 from monitor.experiments.state import RosterState
 from monitor.times import DAWN, FOREVER
 
@@ -14,9 +12,9 @@ ARM_BITS = 8
 OUTSIDE = (1 << ARM_BITS) - 1
 
 
-def mark(experiments: Mapping[str, ExperimentSettings], roster: RosterState, table: pa.Table, records: Array) -> None:
-    for name, settings in experiments.items():
-        state = roster.experiments[name]
+def mark(roster: RosterState, table: pa.Table, records: Array) -> None:
+    for state in roster.counting:
+        settings = state.settings
         start = DAWN if settings.start is None else settings.start
         inside = (records["ts"] >= start) & (records["ts"] < (FOREVER if settings.end is None else settings.end))
         names = table["version" if settings.paired else "arm"].filter(inside).combine_chunks().dictionary_encode()

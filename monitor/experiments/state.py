@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from monitor.times import DAWN
+import msgspec
+
+from monitor.config.experiment import ExperimentSettings
+from monitor.times import DAWN, UndoPeriod
 from monitor.windows.buckets import Kept
 from monitor.windows.maturity import MaturityState
 
@@ -35,10 +38,22 @@ class Announcement:
 
 
 @dataclass
+class EarlierEvidence:
+    """What the looks had shown before an edit that kept the sums. Undoing the edit brings it back."""
+
+    definition: str
+    evidence: dict[str, dict[str, Evidence]]
+    mismatch: bool
+    decision: Decision | None
+    min_duration: int
+    undo: UndoPeriod = field(default_factory=UndoPeriod)
+
+
+@dataclass
 class ExperimentState:
     serial: int  # never used again, so that an earlier definition's predictions are not mistaken for its own
     slot: int  # its column in a prediction's `arms`
-    definition: str
+    definition: str  # its settings, as JSON
     opened: int  # the model's last event before it
     arms: list[str]  # the control first
     thresholds: dict[str, float]  # the model's, then
@@ -53,9 +68,36 @@ class ExperimentState:
     mismatch: bool = False
     decision: Decision | None = None
     announcement: Announcement | None = None
+    before_edit: EarlierEvidence | None = None
+    missed: int = 0  # events that were read while it was removed and could not count
+
+    @property
+    def settings(self) -> ExperimentSettings:
+        stored = msgspec.json.decode(self.definition)
+        lists = {name: tuple(stored.get(name, ())) for name in ("metrics", "arms")}
+        return ExperimentSettings.model_construct(**stored | lists)
+
+
+@dataclass
+class RemovedExperiment:
+    """An experiment that was removed or redefined. It goes on counting out of sight, in case it is put back."""
+
+    name: str
+    state: ExperimentState
+    can_count: bool = True  # False if the model has lost one of its metrics too
+    undo: UndoPeriod = field(default_factory=UndoPeriod)
 
 
 @dataclass
 class RosterState:
     serials: int = 0
     experiments: dict[str, ExperimentState] = field(default_factory=dict)
+    removed: list[RemovedExperiment] = field(default_factory=list)
+
+    @property
+    def counting(self) -> list[ExperimentState]:
+        return [*self.experiments.values(), *(each.state for each in self.removed if each.can_count)]
+
+    @property
+    def slots(self) -> list[int]:
+        return [each.slot for each in (*self.experiments.values(), *(each.state for each in self.removed))]

@@ -107,6 +107,7 @@ class Codebook:
     """Raises UserError if the stored sums were made under settings that the new ones cannot continue."""
 
     def __init__(self, model: str, settings: ModelSettings, documents: Documents, experiments: int) -> None:
+        self.settings = settings
         fixed = _fixed_settings(settings)
         shape = documents.open("shape", Shape(fixed))
         self.values, self.value_codes = shape.values, _value_codes(shape.values, settings)

@@ -62,7 +62,13 @@ def build_report(engine: Engine, timeless: frozenset[str] = frozenset()) -> Repo
             if result := guard.run(f"experiment {key} in the report", partial(each.result, comparisons.timed)):
                 experiments[key] = result
         models[name]["failing_checks"] = sorted(guard.failing)
-        found = *guard.notes(), *_notes(models[name], view), *_reference_notes(view), *comparisons.notes()
+        found = (
+            *guard.notes(),
+            *model.notes(),
+            *_notes(models[name], view),
+            *_reference_notes(view),
+            *comparisons.notes(),
+        )
         notes += [f"{name}: {note}" for note in (*found, *baseline_notes(models[name], view))]
     return {
         "events": event_counts(engine.counts),

@@ -1,5 +1,6 @@
 """What is particular to PostgreSQL: connecting, and the lock that allows one writer."""
 
+from datetime import datetime
 from importlib.util import find_spec
 from typing import Any
 
@@ -70,6 +71,11 @@ def has_writer(connection: sql.Connection) -> bool:
 def has_written(connection: sql.Connection) -> bool:
     """In the open transaction. To lock a row is to write it."""
     return bool(connection.exec_driver_sql("SELECT pg_current_xact_id_if_assigned() IS NOT NULL").scalar_one())
+
+
+def current_time(connection: sql.Connection) -> datetime:
+    moment: datetime = connection.exec_driver_sql("SELECT clock_timestamp()").scalar_one()
+    return moment
 
 
 def lock_schema(connection: sql.Connection) -> None:

@@ -11,6 +11,7 @@ import sqlalchemy as sql
 from monitor.store.seals import Damaged
 
 FILE_NAME = "monitor.sqlite"
+LAST_COMMIT_FILE = "last-commit"
 Error = sqlite3.Error
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _PRIMARY_CODE = 0xFF
@@ -23,6 +24,7 @@ def create(folder: Path) -> None:
     # SQLite would apply the log of a file that was deleted to the new one.
     for leftover in ("new", "new-journal", "journal", "wal", "shm"):
         (folder / f"{FILE_NAME}-{leftover}").unlink(missing_ok=True)
+    (folder / LAST_COMMIT_FILE).unlink(missing_ok=True)
     with closing(sqlite3.connect(unfinished)) as connection:
         connection.execute("PRAGMA journal_mode = WAL")
     unfinished.rename(folder / FILE_NAME)

@@ -127,6 +127,13 @@ class Baselines:
             self.state.periods.pop(name, None)
             self._place(name, start, end - start, grains[name], DAWN)
 
+    def rewind(self, now: int) -> None:
+        for period in self.state.periods.values():
+            period.movable_until = min(period.movable_until, now + period.length)
+            period.excluded = [each for each in period.excluded if each.start <= now]
+            if period.end > now:
+                period.zone = None
+
     def _is_movable(self, name: str, clock: int) -> bool:
         return name not in self.state.periods or clock < self.state.periods[name].movable_until
 

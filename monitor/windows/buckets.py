@@ -37,6 +37,12 @@ class Kept:
     since: dict[int, int] = field(default_factory=dict)  # by width
     pins: dict[str, Pin] = field(default_factory=dict)
 
+    def rewind(self, now: int) -> None:
+        """Makes sure that new buckets are kept, after a clock that was ahead has expired their time."""
+        for width, since in self.since.items():
+            if since > now:
+                self.since[width] = floor(now, max(self.since))
+
 
 @dataclass
 class _Span:

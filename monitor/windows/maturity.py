@@ -13,7 +13,7 @@ import numpy as np
 from monitor.config.model import ModelSettings
 from monitor.metrics import delays
 from monitor.metrics.cells import CELL_MASK, Cells, Stat
-from monitor.times import DAWN, HOUR, floor
+from monitor.times import DAWN, FOREVER, HOUR, floor
 
 COMPLETE = 0.99
 """The share of a cohort that must have its outcome, and the quantile of delay at which labels are mature."""
@@ -119,18 +119,26 @@ class Maturity:
     def note_outcomes(self, last_arrival: int) -> None:
         self.state.last_outcome = max(self.state.last_outcome, last_arrival)
 
-    def update(self, read: Reader, clock: int) -> None:
+    def update(self, read: Reader, clock: int, confirmed: int = FOREVER) -> None:
+        """Delays are learned only up to `confirmed`, since what a wrong clock teaches could not be unlearned."""
         state = self.state
         # While predictions go on without outcomes, the labels' own time stands still.
         silence = min(state.last_prediction, clock) - state.last_outcome if self._expects_outcomes else 0
         heard_until = clock - min(max(silence, 0), self._labels.grace)
         if self._labels.mature_after is None and self._expects_outcomes:
-            self._close_cohort(clock)
-            state.cohorts = [c for c in state.cohorts if not self._absorb(c, read, clock, heard_until)]
-            if state.learned is None and state.in_vain is not None and state.in_vain + self._labels.wait <= heard_until:
-                state.learned = self._labels.wait
+            self._learn(read, min(clock, confirmed), min(heard_until, confirmed))
         if self.after is not None and state.forming_since != DAWN:
             self.reach(floor(heard_until - self.after, self._bucket))
+
+    def rewind(self, now: int) -> None:
+        state = self.state
+        if state.until is not None:
+            state.until = min(state.until, floor(now - (self.after or 0), self._bucket))
+        state.last_prediction, state.last_outcome = min(state.last_prediction, now), min(state.last_outcome, now)
+        state.forming_since = min(state.forming_since, floor(now, self._bucket))
+        state.cohorts = [Cohort(each.start, each.end, now) for each in state.cohorts if each.end <= now]
+        for stream in state.streams.values():
+            stream.updated = min(stream.updated, now)
 
     def lag_at_end(self, total: Cells) -> int:
         """For a replay whose labels are complete: the longest delay seen of the values that may still come."""
@@ -141,6 +149,13 @@ class Maturity:
 
     def reach(self, until: int) -> None:
         self.state.until = until if self.state.until is None else max(self.state.until, until)
+
+    def _learn(self, read: Reader, clock: int, heard_until: int) -> None:
+        state = self.state
+        self._close_cohort(clock)
+        state.cohorts = [c for c in state.cohorts if not self._absorb(c, read, clock, heard_until)]
+        if state.learned is None and state.in_vain is not None and state.in_vain + self._labels.wait <= heard_until:
+            state.learned = self._labels.wait
 
     def _close_cohort(self, clock: int) -> None:
         state = self.state

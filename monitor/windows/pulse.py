@@ -53,6 +53,12 @@ class Rhythm:
         self.last, self.count = int(arrivals[-1]), before + len(arrivals)
         self.normal = dict([*self.normal.items()][-DAYS_REMEMBERED:])
 
+    def rewind(self, now: int) -> None:
+        self.first, self.last = min(self.first, now), min(self.last, now)
+        self.normal = {day: gap for day, gap in self.normal.items() if day <= now // DAY}
+        if self.outage[1] > now:
+            self.outage = DAWN, DAWN
+
     def longest_silence(self, timing: Timing) -> int:
         """After which something is wrong."""
         age = self.last - self.first
@@ -96,3 +102,10 @@ class Pulse:
     outcomes: Rhythm = field(default_factory=Rhythm)
     late: Mishaps = field(default_factory=Mishaps)
     rejected: Mishaps = field(default_factory=Mishaps)
+
+    def rewind(self, now: int) -> None:
+        self.since = min(self.since, now)
+        for rhythm in (self.predictions, self.outcomes):
+            rhythm.rewind(now)
+        for mishaps in (self.late, self.rejected):
+            mishaps.steps = {step: counts for step, counts in mishaps.steps.items() if step <= now}

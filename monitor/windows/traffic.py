@@ -43,6 +43,10 @@ class Traffic:
             presence.since = int(new[gaps > max(at_least, 2 * second)].max(initial=presence.since))
             presence.first, presence.last = min(presence.first, first), max(presence.last, int(times[-1]))
 
+    def rewind(self, now: int) -> None:
+        for seen in self.versions.values():
+            seen.first, seen.last, seen.since = min(seen.first, now), min(seen.last, now), min(seen.since, now)
+
     @property
     def newcomers(self) -> dict[int, int]:
         """Since when each version but the first has been serving."""

@@ -34,6 +34,7 @@ class View:
     codebook: Codebook
     buckets: Buckets
     clock: int
+    confirmed: int  # the clock, without a leap that no input has confirmed yet
     now: int  # where provisional windows end
     mature_until: int | None
     retired: dict[int, int]  # since when, by version

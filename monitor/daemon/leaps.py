@@ -1,0 +1,101 @@
+"""Protects the state from a start under a system clock that is far ahead.
+
+Such a start looks like the end of a long outage. So the daemon records the leap of its clock, and doubts it until an
+event's own timestamp confirms it:
+
+1. For up to 10 minutes the models' clocks stand still. Events without a timestamp end this pause at once.
+2. For the rest of 24 hours, checks run on the new time, but no id and no bucket expires.
+
+If the clock is set back meanwhile, the models are rewound, and nothing is lost.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from monitor.arrays import Ints
+from monitor.checks.silences import Silence
+from monitor.events.batch import NO_TIME, Batch
+from monitor.times import DAWN, DAY, FOREVER, HOUR, LEAST_JUMP, MINUTE, about, floor, iso
+
+MIN_LEAP = HOUR
+PAUSE = 10 * MINUTE
+DOUBT = DAY
+AGREES_WITHIN = 5 * MINUTE
+
+
+@dataclass
+class Leap:
+    before: int  # the latest time that is known to have passed
+    after: int  # what the system clock said
+    paused: bool = True
+    silences: list[Silence] = field(default_factory=list)  # those in force before it, which it may have ended
+
+
+@dataclass
+class Leaps:
+    last_seen: int = DAWN  # the wall clock, to the minute
+    doubted: list[Leap] = field(default_factory=list)
+
+    @property
+    def confirmed_until(self) -> int:
+        return self.doubted[0].before if self.doubted else FOREVER
+
+    @property
+    def paused_at(self) -> int:
+        """The time at which the models' clocks stand, or FOREVER if they run."""
+        return self.doubted[-1].before if self.doubted and self.doubted[-1].paused else FOREVER
+
+    def disproved_by(self, wall: int) -> list[Leap]:
+        """The leaps that a clock at `wall` takes back. A clock behind the confirmed time is itself the wrong one."""
+        if wall + LEAST_JUMP < self.confirmed_until:
+            return []
+        return [leap for leap in self.doubted if wall + LEAST_JUMP < leap.after]
+
+    def rewind(self, wall: int) -> None:
+        self.last_seen = min([wall, *(leap.before for leap in self.disproved_by(wall))])
+        self.doubted = [leap for leap in self.doubted if leap.after <= wall + LEAST_JUMP]
+
+    def note_wall(self, wall: int, silences: list[Silence]) -> None:
+        if self.last_seen != DAWN and wall - self.last_seen > MIN_LEAP:
+            self.doubted.append(Leap(self.last_seen, wall, silences=list(silences)))
+        self.last_seen = max(self.last_seen, floor(wall, MINUTE))
+        self.doubted = [leap for leap in self.doubted if wall < leap.after + DOUBT]
+        for leap in self.doubted:
+            leap.paused &= wall < leap.after + PAUSE
+
+    def note_events(self, batch: Batch, wall: int) -> None:
+        """`wall` is the time that the daemon gave to the events that have none."""
+        if not self.doubted or not batch.events:
+            return
+        times = np.concatenate([_column(batch, "ts"), _column(batch, "arrival")])
+        own = times[times != wall]
+        latest = int(own.max(initial=DAWN))
+        self.doubted = [leap for leap in self.doubted if latest < leap.after - MIN_LEAP]
+        for leap in self.doubted:
+            leap.before = max(leap.before, latest)
+            leap.paused &= len(own) > 0 or not len(times)
+
+    def notes(self) -> Iterator[str]:
+        for leap in self.doubted[-1:]:
+            effect = "nothing expires"
+            if leap.paused:
+                effect = f"nothing is checked before {iso(floor(leap.after + PAUSE, MINUTE))}, and {effect}"
+            yield (
+                f"The system clock is {about(leap.after - leap.before)} ahead of the state's last time, "
+                f"{iso(leap.before)}. Until an event's own timestamp confirms that, {effect} before "
+                f"{iso(floor(leap.after + DOUBT, MINUTE))}. If the system clock is wrong, set it right: nothing is lost."
+            )
+
+
+def agrees_with(batch: Batch, wall: int) -> bool:
+    """Whether most of the events that have a `ts` of their own have one close to `wall`."""
+    ts = _column(batch, "ts")
+    own = ts[(ts != _column(batch, "arrival")) & (ts != NO_TIME)]
+    return bool(2 * np.count_nonzero(np.abs(own - wall) <= AGREES_WITHIN) > len(own))
+
+
+def _column(batch: Batch, name: str) -> Ints:
+    tables = [table for _, events in batch.events for table in (events.predictions, events.facts) if table]
+    return np.concatenate([np.empty(0, np.int64), *(table[name].to_numpy() for table in tables)])

@@ -1,0 +1,84 @@
+"""Brings a model's stored experiments in line with the configuration, losing nothing that an undo would need."""
+
+import logging
+from collections.abc import Hashable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from itertools import count
+
+from monitor.config.experiment import ExperimentSettings, model_problems
+from monitor.config.model import ModelSettings
+from monitor.experiments.state import EarlierEvidence, ExperimentState, RemovedExperiment, RosterState
+
+log = logging.getLogger(__name__)
+
+
+def configure_experiments(
+    state: RosterState, wanted: Mapping[str, ExperimentSettings], model: ModelSettings, last_event: int, clock: int
+) -> list[ExperimentState]:
+    """Changes `state`. Returns the removed experiments whose sums are now to be deleted."""
+    for name, stored in list(state.experiments.items()):
+        if name not in wanted or _sums_key(wanted[name]) != _sums_key(stored.settings):
+            change = "has a new definition, and starts again" if name in wanted else "was removed"
+            log.warning("The experiment %s %s. Undoing the edit within 24 hours brings its sums back", name, change)
+            state.removed.append(RemovedExperiment(name, state.experiments.pop(name)))
+    for name, settings in wanted.items():
+        for each in [each for each in state.removed if each.name == name]:
+            if _sums_key(each.state.settings) == _sums_key(settings):
+                state.removed.remove(each)
+                state.experiments[name] = each.state
+
+    # An experiment that has no arm's maturity has counted no prediction.
+    deleted = [each for each in state.removed if clock >= each.undo.end or not each.state.maturity]
+    state.removed = [each for each in state.removed if each not in deleted]
+    for each in state.removed:
+        each.can_count = not any(model_problems(each.state.settings, model))
+
+    for name, settings in wanted.items():
+        if name in state.experiments:
+            _change_test(state.experiments[name], settings)
+            continue
+        state.serials += 1
+        state.experiments[name] = ExperimentState(
+            serial=state.serials,
+            slot=next(free for free in count() if free not in state.slots),
+            definition=_definition(settings),
+            opened=last_event,
+            arms=settings.named_arms or [settings.control],
+            thresholds=dict(model.threshold),
+            min_duration=settings.min_duration,
+        )
+    return [each.state for each in deleted]
+
+
+def _definition(settings: ExperimentSettings) -> str:
+    return settings.model_dump_json(exclude_defaults=True)
+
+
+def _sums_key(settings: ExperimentSettings) -> Hashable:
+    """The settings that decide what is summed. The others only decide how the sums are tested."""
+    arms, cap = tuple(settings.named_arms), frozenset(settings.cap.items())
+    return settings.control, settings.metrics, arms, settings.paired, cap, settings.start
+
+
+def _change_test(state: ExperimentState, settings: ExperimentSettings) -> None:
+    """Forgets the evidence that does not hold under the new settings. The next look tests all the sums again."""
+    old, definition, earlier = state.settings, _definition(settings), state.before_edit
+    if definition == state.definition:
+        return
+    if earlier and earlier.definition == definition:
+        state.evidence, state.mismatch, state.decision = earlier.evidence, earlier.mismatch, earlier.decision
+        state.min_duration, state.before_edit = earlier.min_duration, None
+    else:
+        state.before_edit = earlier or EarlierEvidence(
+            state.definition, deepcopy(state.evidence), state.mismatch, state.decision, state.min_duration
+        )
+        if settings.min_effect != old.min_effect:
+            # The test is tuned to `min_effect`, and the best p-value of two tests is no valid p-value.
+            state.evidence = {}
+        elif settings.alpha != old.alpha:
+            state.evidence = {
+                arm: {metric: replace(each, equivalent=False) for metric, each in shown.items()}
+                for arm, shown in state.evidence.items()
+            }
+    state.definition = definition
