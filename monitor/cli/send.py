@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from monitor.cli.options import DEFAULT_URL, Outcomes, Token, Url
-from monitor.cli.printing import say
+from monitor.cli.printing import say, warn
 from monitor.cli.watching import Watching
 from monitor.engine.engine import STATUSES
 from monitor.errors import UserError
@@ -26,7 +26,7 @@ def send(
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
-    """Send files to a running daemon. Sending them again counts nothing twice, while their ids are remembered."""
+    """Send files to a running daemon. Sending them again counts nothing twice."""
     kinds: dict[Kind, list[Path]] = {"prediction": files or [], "outcome": outcomes or []}
     paths = [(path, kind) for kind, some in kinds.items() for path in some]
     if not paths:
@@ -40,6 +40,11 @@ def send(
         for records in source.read(lambda share: watching.progress("Sending", share)):
             _send(records, client, counts, watching)
     say("Sent: " + ", ".join(f"{counts[status]:,} {status}" for status in STATUSES) + ".")
+    if late := counts["late predictions"]:
+        warn(
+            f"{late:,} predictions were left out as late: the daemon has predictions of the same version and time, "
+            "and has forgotten their ids, so these may be repeats."
+        )
     if not counts["accepted"] + counts["duplicate"] + counts["late"]:
         raise UserError("The daemon took no event from these files.")
 
@@ -50,6 +55,7 @@ def _send(records: Records, client: Client, counts: Counter[str], watching: Watc
     def post() -> None:
         answer = client.post_lines(f"/v1/{kind}s?history=true", b"\n".join(lines))
         counts.update({status: answer[status] for status in STATUSES})
+        counts[f"late {kind}s"] += answer["late"]
         for each in answer["rejects"]:
             origin = records.origin(places[int(each["origin"].rpartition(" ")[2]) - 1])
             watching.rejected(Reject(**each | {"origin": origin}))

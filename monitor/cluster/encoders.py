@@ -1,6 +1,6 @@
 """Turning events into records under codebooks that all workers share.
 
-A codebook only grows, so a batch that adds nothing to it needs no lock. One that does is encoded again under the lock.
+A batch that changes no codebook needs no lock. A batch that does is encoded again under the lock.
 """
 
 from collections.abc import Iterator
@@ -12,9 +12,11 @@ from monitor.cluster.terms import Terms
 from monitor.engine.intake import Encoded, Encoder
 from monitor.events.batch import Batch
 from monitor.experiments.state import RosterState
+from monitor.join.dictionary import TrafficCounts
+from monitor.join.records import FieldTraffic, count_traffic
 from monitor.metrics.changes import combine
 from monitor.store.blocks import pack_changes
-from monitor.store.cluster import add_digest, amend_charter
+from monitor.store.cluster import add_digest, amend_charter, slowest_clock
 from monitor.store.database import Database
 from monitor.store.documents import Documents
 from monitor.times import DAWN
@@ -26,14 +28,18 @@ class Encoders:
         self._database = database
         self._revision = -1
         self._open: dict[str, tuple[Documents, Encoder]] = {}
+        self._traffic = {name: FieldTraffic(TrafficCounts) for name in terms.settings.models}
 
     def encode(self, batch: Batch) -> dict[str, Encoded]:
         """What it adds to the codebooks is committed. Encoding the same events again adds nothing more."""
-        encoded = dict(self._attempt(batch, lock=False))
+        for name, events in batch.events:
+            count_traffic([events], self._terms.settings.models[name], self._traffic[name])
+        clock = slowest_clock(self._database) if batch.events else DAWN
+        encoded = dict(self._attempt(batch, clock, lock=False))
         if any(self._open[name][0].changed for name in encoded):
             self._database.rollback()
             self._open.clear()
-            encoded = dict(self._attempt(batch, lock=True))
+            encoded = dict(self._attempt(batch, clock, lock=True))
             for documents, _ in self._open.values():
                 documents.save()
             self._revision += 1
@@ -45,13 +51,14 @@ class Encoders:
         self._database.commit()
         return encoded
 
-    def _attempt(self, batch: Batch, lock: bool) -> Iterator[tuple[str, Encoded]]:
+    def _attempt(self, batch: Batch, clock: int, lock: bool) -> Iterator[tuple[str, Encoded]]:
         if (revision := self._terms.charter(self._database, lock).revision) != self._revision:
             self._revision, self._open = revision, {}
         for name in dict(batch.events):
             if name not in self._open:
                 self._open[name] = self._read(name)
-            yield name, self._open[name][1].encode([events for of, events in batch.events if of == name], DAWN)
+            mine = [events for of, events in batch.events if of == name]
+            yield name, self._open[name][1].encode(mine, self._traffic[name], clock)
 
     def _read(self, name: str) -> tuple[Documents, Encoder]:
         documents = Documents(self._database, name)

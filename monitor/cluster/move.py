@@ -8,6 +8,7 @@ import sqlalchemy as sql
 from monitor.cluster.parcels import by_partition
 from monitor.config.settings import Settings
 from monitor.errors import UserError
+from monitor.join import forgotten
 from monitor.join.join import JoinState
 from monitor.store import schema, sqlite
 from monitor.store.blocks import pack_records, unpack_records
@@ -55,11 +56,15 @@ def _copy(table: sql.Table, source: Database, target: Database, shards: int) -> 
     for some in found.mappings().partitions():
         rows = [dict(row) for row in some]
         if shards and table is schema.journal:
-            rows = [part for row in rows for part in (_split(row, shards) if row["kind"] in _JOINED else [row])]
+            rows = [part for row in rows for part in _split(row, shards)]
         target.connection.execute(table.insert(), rows)
 
 
 def _split(row: dict[str, Any], shards: int) -> list[dict[str, Any]]:
+    if row["kind"] == forgotten.JOURNAL_KIND:
+        return [row | {"shard": number} for number in range(1, shards + 1)]
+    if row["kind"] not in _JOINED:
+        return [row]
     parts = enumerate(by_partition(unpack_records(row["block"]), shards), 1)
     return [row | {"shard": n, "size": len(part), "block": pack_records(part)} for n, part in parts if len(part)]
 

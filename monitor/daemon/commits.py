@@ -5,7 +5,6 @@ the number of the latest commit is kept twice: in the database, and in a small f
 """
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,7 +43,8 @@ class Commits:
 
     def write_file(self, folder: Path) -> None:
         """Overwrites in place, which needs no free space. The commit is durable, so an error here must not fail it."""
-        with suppress(OSError), open(os.open(folder / LAST_COMMIT_FILE, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+        path = folder / LAST_COMMIT_FILE
+        with suppress(OSError), path.open("r+b" if path.exists() else "wb") as file:
             file.write(f"{self.number:20} {self.time:20}\n".encode())
 
     def notes(self) -> Iterator[str]:

@@ -85,7 +85,7 @@ class Leaps:
             yield (
                 f"The system clock is {about(leap.after - leap.before)} ahead of the state's last time, "
                 f"{iso(leap.before)}. Until an event's own timestamp confirms that, {effect} before "
-                f"{iso(floor(leap.after + DOUBT, MINUTE))}. If the system clock is wrong, set it right: nothing is lost."
+                f"{iso(floor(leap.after + DOUBT, MINUTE))}. If the system clock is wrong, set it right."
             )
 
 

@@ -1,17 +1,18 @@
 """What readers see, made ahead of time so that a scrape computes nothing and never waits for the writer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 
 import msgspec
 
+from monitor.checks.guard import Guard
 from monitor.config.model import ModelSettings
 from monitor.engine.engine import Engine, KeptReject
 from monitor.outputs.prometheus import report_series
 from monitor.outputs.series import expose
 from monitor.report.build import build_report
 from monitor.report.schema import Report
-from monitor.times import SECOND, now
+from monitor.times import SECOND, iso, now
 
 SHARE_OF_TIME = 0.1
 BURST_SECONDS = 1.0
@@ -39,7 +40,8 @@ class Snapshots:
         self._taken = monotonic()
         self._notes: list[str] = []
         self._stale = False
-        self.latest = self._take()
+        self._guard = Guard("the monitor")
+        self.latest = self._take(None)
 
     def refresh(self, changed: bool, notes: list[str]) -> None:
         began = monotonic()
@@ -47,13 +49,20 @@ class Snapshots:
         self._notes = notes
         allowance = min(self._allowance + (began - self._taken) * SHARE_OF_TIME, BURST_SECONDS)
         if self._stale and (allowance > 0 or began - self._taken >= self._oldest / 2):
-            self.latest = self._take()
+            self.latest = self._guard.run("report", lambda: self._take(self.latest.report)) or self._marked_stale()
             self._taken, self._stale = monotonic(), False
             self._allowance = max(allowance, 0) - (self._taken - began)
 
-    def _take(self) -> Snapshot:
+    def _marked_stale(self) -> Snapshot:
+        """For an error outside any one model's part of the report."""
+        latest = self.latest
+        note = f"This report is stale: none could be made since {iso(latest.taken)}. The log has the traceback."
+        report = latest.report | {"notes": [note, *(each for each in latest.report["notes"] if each != note)]}
+        return replace(latest, report=report, report_json=msgspec.json.encode(report))
+
+    def _take(self, previous: Report | None) -> Snapshot:
         engine = self._engine
-        report = build_report(engine)
+        report = build_report(engine, previous=previous)
         report["notes"][:0] = self._notes
         views = {name: model.view() for name, model in engine.models.items()}
         firing = [alert for alert in engine.alerts if alert.ended is None]

@@ -46,7 +46,7 @@ class Checker:
         return ended, bool(outgrown)
 
     def _watched(self, view: View) -> list[Finding]:
-        self._watch.baselines.update(view)
+        self._watch.guard.run("baseline", partial(self._watch.baselines.update, view))
         return [*self._watch.check(view, self._alerts.firing)]
 
     def _record(self, findings: Iterable[Finding], view: View) -> list[Alert]:

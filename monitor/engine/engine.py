@@ -154,11 +154,13 @@ class Engine:
 
     @property
     def needs_maintenance(self) -> bool:
-        return any(model.must_reopen for model in self.models.values())
+        return any(model.must_reopen or model.must_recycle for model in self.models.values())
 
     def maintain(self) -> None:
         """Does the occasional work that changes codebooks."""
         for name, model in self.models.items():
+            if model.must_recycle:
+                model.recycle()
             if model.must_reopen:
                 self._reopen(name)
 

@@ -13,7 +13,7 @@ from monitor.experiments.marking import mark
 from monitor.experiments.state import RosterState
 from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
-from monitor.join.records import FACT, encode_facts, encode_predictions, prediction_dtype
+from monitor.join.records import FACT, FieldTraffic, encode_facts, encode_predictions, prediction_dtype
 from monitor.metrics.changes import Changes
 from monitor.store.database import Database
 from monitor.store.journal import Journal
@@ -47,14 +47,15 @@ class Encoder:
         sample = Journal(database, name, "sample", sample_dtype(codebook))
         self.binning = Binning(settings, codebook, sample, settings.timing.baseline // STAGES)
 
-    def encode(self, events: Sequence[Events], clock: int) -> Encoded:
+    def encode(self, events: Sequence[Events], traffic: FieldTraffic, clock: int) -> Encoded:
+        """`traffic` must include these events."""
         predictions, facts = [np.empty(0, prediction_dtype(self._settings, self._codebook))], [np.empty(0, FACT)]
         sampled, irregular = list[Changes](), Counter[str]()
         for part in events:
             if part.predictions:
-                predictions.append(encode_predictions(part.predictions, self._settings, self._codebook, clock))
-                self.binning.assign(part.predictions, predictions[-1], sampled)
-                mark(self._roster, part.predictions, predictions[-1])
+                predictions.append(encode_predictions(part.predictions, self._settings, self._codebook, traffic, clock))
+                self.binning.assign(part.predictions, predictions[-1], traffic, sampled)
+                mark(self._roster, part.predictions, predictions[-1], traffic)
             if part.facts:
                 facts.append(encode_facts(part.facts))
             irregular += part.irregular

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -18,6 +19,7 @@ from monitor.config.model import ModelSettings
 from monitor.engine.checker import Checker
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.intake import Encoded, Encoder, Queue, portion_size, portions, stretches
+from monitor.engine.recycling import recycle_codes
 from monitor.engine.schedule import Clock, Schedule
 from monitor.events.batch import NO_TIME, Events, HoldOut
 from monitor.experiments.counting import Host
@@ -25,14 +27,15 @@ from monitor.experiments.edits import configure_experiments
 from monitor.experiments.roster import Roster
 from monitor.experiments.state import RosterState
 from monitor.join.codebook import Codebook
+from monitor.join.dictionary import TrafficCounts
 from monitor.join.join import Join, Joining
-from monitor.join.records import prediction_dtype
+from monitor.join.records import FieldTraffic, count_traffic, prediction_dtype
 from monitor.metrics.catalogue import task_metrics, value_metric
 from monitor.metrics.changes import Changes, combine
 from monitor.store.database import Database
 from monitor.store.documents import Documents
 from monitor.store.parts import Parts, forget
-from monitor.times import DAWN, FOREVER, ceil, floor
+from monitor.times import DAWN, DAY, FOREVER, ceil, floor
 from monitor.windows.baselines import Baselines, BaselinesState
 from monitor.windows.buckets import Buckets, Kept
 from monitor.windows.maturity import Maturity, MaturityState, longest_lag, mature_reach
@@ -103,6 +106,8 @@ class Model:
         self.join.followers += self.roster.counting
         self._encoder = Encoder(name, settings, codebook, database, roster)
         self.binning = self._encoder.binning
+        self._field_traffic = FieldTraffic(TrafficCounts)
+        self._recycled_on = DAWN // DAY
         placed = documents.open("baselines", BaselinesState())
         if not placed.was_reset:
             self.binning.fit_to(events.predictions for rows in hold_outs.values() for events in rows.events)
@@ -127,7 +132,8 @@ class Model:
 
     def ingest(self, events: Sequence[Events], until: int, wall: int | None, effects: Effects) -> None:
         """Joins the events in order of arrival, and runs the checks that fall between them and up to `until`."""
-        self._take(self._encoder.encode(events, self.clock.time), until, wall, effects)
+        count_traffic(events, self.settings, self._field_traffic)
+        self._take(self._encoder.encode(events, self._field_traffic, self.clock.confirmed), until, wall, effects)
 
     def _take(self, events: Encoded, until: int, wall: int | None, effects: Effects) -> None:
         self.join.admit(events.facts, events.irregular)
@@ -154,6 +160,20 @@ class Model:
     def must_reopen(self) -> bool:
         """Whether the time to undo an edit is over. The edit takes effect when the model is opened again."""
         return self._delayed.is_due(self.clock.confirmed) or self.roster.is_deletion_due(self.clock.confirmed)
+
+    @property
+    def must_recycle(self) -> bool:
+        """Whether there are codes to look after. That is done once a day."""
+        if self.clock.confirmed // DAY <= self._recycled_on:
+            return False
+        if not (needed := self._codebook.versions.needs_cleaning or self._codebook.segments.needs_cleaning):
+            self._recycled_on = self.clock.confirmed // DAY
+        return needed
+
+    def recycle(self) -> None:
+        self._recycled_on = self.clock.confirmed // DAY
+        if merged := recycle_codes(self.view(), self.alerts.firing):
+            self.traffic.remove(set(merged))
 
     def rewind(self, now: int) -> None:
         """Takes the state back from the future to which a wrong clock moved it. Save the model, and open it again."""
@@ -295,7 +315,7 @@ class Model:
         began, clock = perf_counter(), self.clock
         elapsed, before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
-        self.maturity.update(self._buckets.read, clock.time, clock.confirmed)
+        self.watch.guard.run("maturity", partial(self.maturity.update, self._buckets.read, clock.time, clock.confirmed))
         latest = self.view()
         if before is None:
             oldest = max(self.traffic.first, clock.time - longest_lag(self.settings))

@@ -6,21 +6,25 @@ import pyarrow as pa
 from monitor.arrays import Array
 from monitor.config.experiment import MOST_ARMS
 from monitor.experiments.state import RosterState
+from monitor.join.records import FieldTraffic
 from monitor.times import DAWN, FOREVER
 
+RESERVED_ARMS = 8
 ARM_BITS = 8
 OUTSIDE = (1 << ARM_BITS) - 1
 
 
-def mark(roster: RosterState, table: pa.Table, records: Array) -> None:
+def mark(roster: RosterState, table: pa.Table, records: Array, traffic: FieldTraffic) -> None:
     for state in roster.counting:
         settings = state.settings
         start = DAWN if settings.start is None else settings.start
         inside = (records["ts"] >= start) & (records["ts"] < (FOREVER if settings.end is None else settings.end))
-        names = table["version" if settings.paired else "arm"].filter(inside).combine_chunks().dictionary_encode()
+        column = table["version" if settings.paired else "arm"].filter(inside).combine_chunks()
+        names = column.dictionary_encode()
         texts = names.dictionary.to_pylist()
         if not settings.named_arms:
-            state.arms += [text for text in texts if text not in state.arms][: MOST_ARMS - len(state.arms)]
+            new = [text for text in texts if text not in state.arms]
+            state.arms += traffic[f"arms {state.serial}"].admit(column, new, MOST_ARMS - len(state.arms), RESERVED_ARMS)
         found = np.array([state.arms.index(text) if text in state.arms else OUTSIDE for text in texts], np.int64)
         records["arms"][inside, state.slot] = state.serial << ARM_BITS | found[names.indices.to_numpy()]
         records["unit"][:, 0] = table["unit"].to_numpy()

@@ -13,6 +13,7 @@ from monitor.arrays import Array, Bools, Floats, firsts, stack
 from monitor.config.model import ModelSettings
 from monitor.join.codebook import Codebook
 from monitor.join.features import OUTPUT
+from monitor.join.records import FieldTraffic
 from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Changes, Tally
 from monitor.store.journal import Journal
@@ -51,16 +52,17 @@ class Binning:
             if np.isfinite(values).any():
                 self._features[code].fit(values)
 
-    def assign(self, table: pa.Table, records: Array, rows: list[Changes] | None = None) -> None:
+    def assign(self, table: pa.Table, records: Array, traffic: FieldTraffic, rows: list[Changes] | None = None) -> None:
         """Fills in the records' bins. With `rows`, they are live, and a sample that they complete is counted there."""
         columns = dict(self._columns(table))
         unfitted = self._unfitted
         sampled = self._warm_up(records, columns, rows) if unfitted and rows is not None else slice(None)
         for code, column in columns.items():
             feature = self._features[code]
-            if feature.is_ready:
-                binned = feature.bins_of_numbers if feature.kind == "numeric" else feature.bins_of_categories
-                records["bins"][:, code] = binned(column)
+            if feature.kind == "categorical":
+                records["bins"][:, code] = feature.bins_of_categories(column, traffic[f"feature {code}"])
+            elif feature.is_ready:
+                records["bins"][:, code] = feature.bins_of_numbers(column)
             if code in unfitted:
                 records["bins"][sampled, code] = 0
 

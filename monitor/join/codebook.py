@@ -4,75 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
 
 from monitor.arrays import Ints
 from monitor.config.model import ModelSettings
 from monitor.errors import UserError
-from monitor.events.batch import MISSING, OTHER
+from monitor.join.dictionary import Dictionary, Words
 from monitor.join.features import MOST_STORED_FEATURES, OUTPUT, Feature
-from monitor.metrics.cells import CODE_MASK
 from monitor.store.documents import Documents
-from monitor.times import DAY, format_duration
+from monitor.times import format_duration
 
-MOST_VERSIONS = 200
 MOST_VALUES = 256
-_SPARE_CODES = 1000
-"""Kept back, so that each field can always get its OTHER and MISSING."""
-
-
-@dataclass
-class Word:
-    field: str
-    text: str
-    day: int  # when it was last seen
-
-
-@dataclass
-class Words:
-    """A word's code is its position plus one. A code is never used again, since totals never expire."""
-
-    entries: list[Word] = field(default_factory=list)
-
-
-class Dictionary:
-    def __init__(self, words: Words, retention: int) -> None:
-        self._words = words.entries
-        self._days_active = retention // DAY + 1
-        self.become(words)
-
-    def become(self, words: Words) -> None:
-        self._words[:] = words.entries
-        self._codes = {(word.field, word.text): code for code, word in enumerate(self._words, 1)}
-
-    def __len__(self) -> int:
-        return len(self._words)
-
-    def __getitem__(self, code: int) -> Word:
-        return self._words[code - 1]
-
-    def code(self, field: str, text: str) -> int | None:
-        return self._codes.get((field, text))
-
-    def encode(self, field: str, column: pa.ChunkedArray, most: int, clock: int) -> Ints:
-        """While `most` words of the field are active, a new one becomes OTHER."""
-        encoded = column.combine_chunks().dictionary_encode()
-        today, room, codes = clock // DAY, None, []
-        for text in encoded.dictionary.to_pylist():
-            if (field, text) not in self._codes and text not in (OTHER, MISSING):
-                room = (most - self._count_active(field, today) if room is None else room) - 1
-                if room < 0 or len(self._words) >= CODE_MASK - _SPARE_CODES:
-                    text = OTHER
-            if (field, text) not in self._codes:
-                self._words.append(Word(field, text, today))
-                self._codes[field, text] = len(self._words)
-            codes.append(self._codes[field, text])
-            self[codes[-1]].day = max(self[codes[-1]].day, today)
-        return np.take(np.array(codes, np.int64), np.asarray(encoded.indices))
-
-    def _count_active(self, field: str, today: int) -> int:
-        oldest = today - self._days_active
-        return sum(w.field == field and w.day >= oldest and w.text not in (OTHER, MISSING) for w in self._words)
 
 
 @dataclass(frozen=True)
@@ -126,8 +67,8 @@ class Codebook:
         self.epochs = shape.epochs
         self.epoch = shape.epochs.index(epoch)
         self.segment_fields = shape.segment_fields
-        self.versions = Dictionary(documents.open("versions", Words()), settings.retention)
-        self.segments = Dictionary(documents.open("segments", Words()), settings.retention)
+        self.versions = Dictionary(documents.open("versions", Words()))
+        self.segments = Dictionary(documents.open("segments", Words()))
 
     @property
     def waits(self) -> Ints:

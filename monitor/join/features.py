@@ -8,11 +8,13 @@ import pyarrow as pa
 from monitor.arrays import Array, Floats, ratio, totals
 from monitor.events.batch import MISSING, OTHER
 from monitor.events.features import UNREADABLE
+from monitor.join.dictionary import TrafficCounts
 
 OUTPUT = ""
 """The name of the first feature, which is what the model predicted."""
 MOST_STORED_FEATURES = 256
 MOST_CATEGORIES = 250
+RESERVED_CATEGORIES = 50
 QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
 """Bin 0 is for a value that is not counted."""
@@ -39,7 +41,7 @@ class Feature:
 
     @property
     def overflows(self) -> bool:
-        return len(self.categories) == MOST_CATEGORIES and self.kind == "categorical"
+        return len(self.categories) >= MOST_CATEGORIES - RESERVED_CATEGORIES and self.kind == "categorical"
 
     def has_outgrown(self, counts: Floats) -> bool:
         """Whether so many of its numbers are beyond the fitted ranges that a further move would not show."""
@@ -62,12 +64,13 @@ class Feature:
         bins[np.isnan(values)], bins[values == UNREADABLE] = MISSING_BIN, OTHER_BIN
         return bins
 
-    def bins_of_categories(self, column: pa.Array) -> Array:
+    def bins_of_categories(self, column: pa.Array, traffic: TrafficCounts) -> Array:
         encoded = column.dictionary_encode()
         known = {text: at for at, text in enumerate(self.categories, FIRST_BIN)}
         known |= {MISSING: MISSING_BIN, OTHER: OTHER_BIN}
         texts = encoded.dictionary.to_pylist()
-        for text in [text for text in texts if text not in known][: MOST_CATEGORIES - len(self.categories)]:
+        new = [text for text in texts if text not in known]
+        for text in traffic.admit(column, new, MOST_CATEGORIES - len(self.categories), RESERVED_CATEGORIES):
             known[text] = self.width
             self.categories.append(text)
         return np.take(np.array([known.get(text, OTHER_BIN) for text in texts], np.uint8), np.asarray(encoded.indices))

@@ -16,6 +16,7 @@ from monitor.config.model import ModelSettings
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
 from monitor.join.countdown import Countdown
+from monitor.join.forgotten import ForgottenPeriods
 from monitor.join.index import Keys
 from monitor.join.memory import Memory
 from monitor.join.records import FACT, mix, prediction_dtype
@@ -95,6 +96,7 @@ class Join:
         self._contribution = Contribution(settings, codebook)
         self._predictions = Memory(database, model, "predictions", prediction_dtype(settings, codebook))
         self._facts = Memory(database, model, "facts", FACT)
+        self._forgotten = ForgottenPeriods(database, model, settings.timing.bucket)
 
     @property
     def census(self) -> Census:
@@ -112,6 +114,7 @@ class Join:
         for records in self._predictions.journal.read():
             self._predictions.index.add(records, clock)
             self.remembered.add(records["expires"])
+            self._forgotten.remember(records)
         for records in self._facts.journal.read():
             self._facts.index.add(records, clock)
         self.advance(clock)
@@ -119,12 +122,14 @@ class Join:
     def advance(self, clock: int) -> None:
         self.state.waiting.advance(clock)
         self.remembered.advance(clock)
+        self._forgotten.advance(clock)
         self._predictions.index.expire(clock)
         self._facts.index.expire(clock)
 
     def save(self, clock: int) -> None:
         self._predictions.journal.save(clock)
         self._facts.journal.save(clock)
+        self._forgotten.save()
 
     def add_predictions(self, records: Array, clock: int, rows: list[Changes], statuses: Counter[str]) -> Array:
         """Appends what changes to `rows`, and returns the predictions that were accepted."""
@@ -136,8 +141,11 @@ class Join:
         is_new = first == len(known) + np.arange(len(records))
         if not is_new.all():
             self.state.count_irregular("conflicting_repeats", _count_unlike(records[~is_new], both[first[~is_new]]))
-        new = Entries(entry, records).where(is_new)
-        statuses.update(accepted=len(new.entry), duplicate=len(records) - len(new.entry))
+        new = Entries(entry, records).where(is_new & ~self._forgotten.covers(records))
+        duplicate = len(records) - int(np.count_nonzero(is_new))
+        late = len(records) - duplicate - len(new.entry)
+        statuses.update(accepted=len(new.entry), duplicate=duplicate, late=late)
+        self.state.count_irregular("late_predictions", late)
 
         facts = self._facts_of(keys, clock)
         self._contribution.of_predictions(new.records, rows)
@@ -148,6 +156,7 @@ class Join:
             self._hold(facts, largest(new.entry, new.records["expires"], len(keys.hi), DAWN)[facts.entry], clock)
         self._predictions.add(new.records, clock)
         self.remembered.add(new.records["expires"])
+        self._forgotten.remember(new.records)
         return new.records
 
     def add_facts(self, records: Array, clock: int, rows: list[Changes], statuses: Counter[str]) -> int:

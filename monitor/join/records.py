@@ -1,12 +1,23 @@
 """The records that the join remembers, and making them from decoded events. Their fields are part of the format."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
 from monitor.arrays import Array
 from monitor.config.model import ModelSettings
-from monitor.events.batch import text_hash
-from monitor.join.codebook import MOST_VERSIONS, Codebook
+from monitor.events.batch import Events, text_hash
+from monitor.join.codebook import Codebook
+from monitor.join.dictionary import Limits, TrafficCounts
+from monitor.times import DAY, HOUR
+
+MAX_VERSIONS = 200
+VERSION_STOPS_AFTER = HOUR
+
+FieldTraffic = defaultdict[str, TrafficCounts]
+"""By a name for each column whose values are counted."""
 
 _SHARED = [("hi", "<u8"), ("lo", "<u8"), ("ts", "<i8"), ("arrival", "<i8"), ("expires", "<i8")]
 
@@ -62,19 +73,34 @@ def _copied(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
     return records
 
 
-def encode_predictions(table: pa.Table, settings: ModelSettings, codebook: Codebook, clock: int) -> Array:
+def count_traffic(events: Iterable[Events], settings: ModelSettings, traffic: FieldTraffic) -> None:
+    """Counts each version and segment value, once for each batch and before it is encoded."""
+    places = {f"segment_{at}": segment.max for at, segment in enumerate(settings.segments.values())}
+    for table in filter(None, (part.predictions for part in events)):
+        clock = int(table["arrival"].to_numpy().max())
+        for column, count in {"version": MAX_VERSIONS, **places}.items():
+            traffic[column].add(table[column], count, clock)
+
+
+def encode_predictions(
+    table: pa.Table, settings: ModelSettings, codebook: Codebook, traffic: FieldTraffic, clock: int
+) -> Array:
     """Without their `bins`, `arms` and `unit`."""
     records = _copied(table, prediction_dtype(settings, codebook), "served")
-    clock = max(clock, int(records["arrival"].max()))
+    times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
+    needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest
     versions = table["version"].combine_chunks().dictionary_encode()
     hashes = np.array([text_hash(text) >> 32 for text in versions.dictionary.to_pylist()])
     records["scorer"] = hashes[versions.indices.to_numpy()]
-    records["version"] = codebook.versions.encode("", table["version"], MOST_VERSIONS, clock)
+    limits = Limits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
+    records["version"] = codebook.versions.encode("", table["version"], times, traffic["version"], limits)
     records["epoch"] = codebook.epoch
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
     for at, (name, segment) in enumerate(settings.segments.items()):
-        codes = codebook.segments.encode(name, table[f"segment_{at}"], segment.max, clock)
+        column = f"segment_{at}"
+        limits = Limits(segment.max, len(settings.segments), max(settings.retention, DAY), needed_for)
+        codes = codebook.segments.encode(name, table[column], times, traffic[column], limits)
         records["segments"][:, codebook.segment_fields.index(name)] = codes
     return records
 

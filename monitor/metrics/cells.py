@@ -5,7 +5,7 @@ a count and three sums. Each statistic chooses its cells so that the numbers add
 why taking an outlier back out leaves no residue among the ordinary values.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -101,6 +101,15 @@ class Cells:
     def matured(self) -> "Cells":
         """With what was assumed of absent outcomes taken as fact."""
         return collect(self.keys & ~(ASSUMED << STAT_SHIFT), self.sums)
+
+    def recoded(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> "Cells":
+        """With some version and segment codes replaced by others."""
+        keys = self.keys.copy()
+        for old, changes, shift in ((self.versions, versions, VERSION_SHIFT), (self.segments, segments, SEGMENT_SHIFT)):
+            new = np.arange(CODE_MASK + 1)
+            new[list(changes)] = list(changes.values())
+            keys += new[old] - old << shift
+        return collect(keys, self.sums)
 
     def pooled(self) -> "Cells":
         """All versions as one, under version code 0."""

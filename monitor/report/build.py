@@ -1,6 +1,7 @@
 """The report of an engine as it stands."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from monitor.checks.alerts import Alert
@@ -13,6 +14,7 @@ from monitor.report.baselines import baseline_notes, baseline_reports
 from monitor.report.checked import CheckedVersions
 from monitor.report.comparisons import Comparisons
 from monitor.report.figures import NOTHING
+from monitor.report.pooling import pooling_notes
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
 from monitor.report.summaries import Summaries
 from monitor.times import DAWN, SECOND, iso
@@ -33,6 +35,10 @@ IRREGULARITIES = {
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
     ),
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
+    "late_predictions": (
+        "were left out as `late`: their version has predictions of the same time whose ids are forgotten, so they are "
+        "probably repeats. Ids are remembered for `labels.wait` + `labels.grace`"
+    ),
 }
 
 
@@ -49,27 +55,25 @@ def event_counts(counts: Counts) -> EventCounts:
     }
 
 
-def build_report(engine: Engine, timeless: frozenset[str] = frozenset()) -> Report:
-    """The models in `timeless` had no times, and get totals only."""
+@dataclass(frozen=True)
+class _Section:
+    """The part of the report that is about one model."""
+
+    model: ModelReport
+    experiments: dict[str, Result]
+    notes: list[str]
+
+
+def build_report(engine: Engine, timeless: frozenset[str] = frozenset(), previous: Report | None = None) -> Report:
+    """The models in `timeless` had no times, and get totals only. A model whose part fails keeps that of `previous`."""
     models, notes = {}, []
     experiments: dict[str, Result] = {}
     for name, model in engine.models.items():
-        view = model.view()
-        comparisons = Comparisons(view, timed=name not in timeless and view.clock != DAWN)
-        models[name] = _model(model, comparisons)
         guard = model.watch.guard
-        for key, each in model.roster.experiments.items():
-            if result := guard.run(f"experiment {key} in the report", partial(each.result, comparisons.timed)):
-                experiments[key] = result
-        models[name]["failing_checks"] = sorted(guard.failing)
-        found = (
-            *guard.notes(),
-            *model.notes(),
-            *_notes(models[name], view),
-            *_reference_notes(view),
-            *comparisons.notes(),
-        )
-        notes += [f"{name}: {note}" for note in (*found, *baseline_notes(models[name], view))]
+        section = guard.run("report", partial(_section, model, name not in timeless)) or _stale(name, model, previous)
+        models[name] = section.model | {"failing_checks": sorted(guard.failing)}
+        experiments |= section.experiments
+        notes += [f"{name}: {note}" for note in (*guard.notes(), *model.notes(), *section.notes)]
     return {
         "events": event_counts(engine.counts),
         "models": models,
@@ -101,8 +105,31 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
     }
 
 
-def _model(model: Model, comparisons: Comparisons) -> ModelReport:
-    view, timed = comparisons.view, comparisons.timed
+def _section(model: Model, has_times: bool) -> _Section:
+    view = model.view()
+    comparisons = Comparisons(view, timed=has_times and view.clock != DAWN)
+    found = _without_figures(model, view, comparisons.timed)
+    found["baseline"] = baseline_reports(model)
+    found["versions"] = _versions(comparisons, CheckedVersions(model, view, comparisons.timed))
+    found["version_ranking"] = comparisons.ranking()
+    experiments = {}
+    for name, each in model.roster.experiments.items():
+        if result := model.watch.guard.run(f"experiment {name} in the report", partial(each.result, comparisons.timed)):
+            experiments[name] = result
+    notes = [*_notes(found, view), *pooling_notes(found, view), *_reference_notes(view), *comparisons.notes()]
+    return _Section(found, experiments, [*notes, *baseline_notes(found, view)])
+
+
+def _stale(name: str, model: Model, previous: Report | None) -> _Section:
+    goes_on = "Its events are still counted and checked."
+    if previous and name in previous["models"] and (old := previous["models"][name])["versions"]:
+        experiments = {key: each for key, each in previous["experiments"].items() if each["model"] == name}
+        return _Section(old, experiments, [f"its figures are stale: they are those of {old['clock']}. {goes_on}"])
+    view = model.view()
+    return _Section(_without_figures(model, view, view.clock != DAWN), {}, [f"its figures are missing. {goes_on}"])
+
+
+def _without_figures(model: Model, view: View, timed: bool) -> ModelReport:
     census, after = model.join.census, model.maturity.after
     return {
         "task": model.settings.task,
@@ -114,9 +141,9 @@ def _model(model: Model, comparisons: Comparisons) -> ModelReport:
         "stored_ids": census.remembered + census.waiting,
         "irregular": census.irregular,
         "failing_checks": [],
-        "baseline": baseline_reports(model),
-        "versions": _versions(comparisons, CheckedVersions(model, view, timed)),
-        "version_ranking": comparisons.ranking(),
+        "baseline": {},
+        "versions": {},
+        "version_ranking": None,
     }
 
 
@@ -142,7 +169,15 @@ def _versions(comparisons: Comparisons, checks: CheckedVersions) -> dict[str, Ve
     provisional = _Windows(view, "provisional", timed)
 
     def periods(*group: int) -> Periods:
-        return {"total": total.of(*group), "windows": mature.of(*group), "provisional": provisional.of(*group)}
+        found: Periods = {
+            "total": total.of(*group),
+            "windows": mature.of(*group),
+            "provisional": provisional.of(*group),
+        }
+        version, segment = group
+        if since := (view.codebook.segments[segment] if segment else view.codebook.versions[version]).since:
+            found["since"] = iso(since)
+        return found
 
     versions: dict[int, VersionReport] = {
         version: {

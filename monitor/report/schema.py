@@ -140,6 +140,7 @@ class Periods(TypedDict):
     total: Summary
     windows: dict[str, Summary]
     provisional: dict[str, Summary]
+    since: NotRequired[str]  # its earlier predictions may be pooled in `__other__`
 
 
 class DriftBin(TypedDict):

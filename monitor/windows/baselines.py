@@ -200,7 +200,7 @@ class Baselines:
             self._of[COVERAGE] = Baseline(period, self._buckets, counted)
 
     def _of_reference(self) -> tuple[Hashable, Cells]:
-        stamp = len(self._codebook.versions), len(self._codebook.segments)
+        stamp = self._codebook.versions.revision, self._codebook.segments.revision
         if stamp != self._reference[0]:
             self._reference = stamp, reference_cells(self._references, self._codebook)
         return self._reference

@@ -3,7 +3,7 @@
 New changes wait in a list and are *folded* into the stored parts now and then. A read is the parts plus the list.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -68,7 +68,7 @@ class Buckets:
         """They are not folded before the next changes come, so a pin that is placed until then still keeps them."""
         if len(changes):
             if len(self._waiting) >= FOLD_AT_BLOCKS or sum(map(len, self._waiting)) >= FOLD_AT_ROWS:
-                self._fold()
+                self.fold()
             self._waiting.append(changes)
 
     def save(self) -> None:
@@ -76,6 +76,14 @@ class Buckets:
         if unlogged:
             self._parts.log_changes(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
         self._logged = len(self._waiting)
+
+    def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
+        """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
+        self.fold()
+        total = self.read(DAWN, FOREVER, segments=True).recoded(versions, segments)
+        self._parts.delete(_TOTAL, 0, 1)
+        self._parts.add(_TOTAL, Changes(np.zeros(len(total), np.int64), total.keys, total.sums))
+        self._spans = {key: span for key, span in self._spans.items() if span.start != DAWN}
 
     def expire(self, now: int, needed: int, retention: int) -> None:
         """The last `needed` stays exact. Older time is kept at coarser widths, until `retention`."""
@@ -187,7 +195,8 @@ class Buckets:
                 found.append((inside if segments else inside.where(inside.keys < 1 << SEGMENT_SHIFT)).cells())
         return found
 
-    def _fold(self) -> None:
+    def fold(self) -> None:
+        """Moves the waiting changes into the stored parts, and deletes the parts that have expired."""
         for span in self._spans.values():
             moves = self._changes(span.start, span.end, span.segments, span.applied)
             span.cells, span.applied = merge([span.cells, *moves]).settled() if any(map(len, moves)) else span.cells, 0

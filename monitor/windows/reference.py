@@ -10,10 +10,11 @@ import numpy as np
 from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
 from monitor.events.batch import MISSING, Events, HoldOut, Reject
 from monitor.join.binning import Binning
-from monitor.join.codebook import Codebook, Dictionary, Words
+from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
+from monitor.join.dictionary import Dictionary, TrafficCounts, Words
 from monitor.join.features import MISSING_BIN
-from monitor.join.records import FACT, encode_facts, encode_predictions
+from monitor.join.records import FACT, FieldTraffic, count_traffic, encode_facts, encode_predictions
 from monitor.join.standing import Entries
 from monitor.metrics.catalogue import Metric, estimates
 from monitor.metrics.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
@@ -53,9 +54,9 @@ def reference_of(references: Mapping[str, Reference], version: str) -> Reference
 def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:
     """Under the live versions and segment values that they stand for."""
     parts = []
-    for version in range(1, len(codebook.versions) + 1):
-        if found := reference_of(references, codebook.versions[version].text):
-            live = np.array([0, *(codebook.segments.code(*word) or -1 for word in found.segments)])
+    for version, word in codebook.versions.items():
+        if found := reference_of(references, word.text):
+            live = np.array([0, *(codebook.segments.code(*each) or -1 for each in found.segments)])
             cells = found.cells.where(live[found.cells.segments] >= 0)
             moved = live[cells.segments] - cells.segments << SEGMENT_SHIFT | version << VERSION_SHIFT
             parts.append(collect(cells.keys + moved, cells.sums))
@@ -76,11 +77,13 @@ def count_reference(
     codes: dict[str | None, int] = {None: 0}
     # The codebook has few places, which the file's versions and segment values must not take from live ones.
     own = copy(codebook)
-    own.versions, own.segments = Dictionary(Words(), 0), Dictionary(Words(), 0)
+    own.versions, own.segments = Dictionary(Words()), Dictionary(Words())
+    traffic = FieldTraffic(TrafficCounts)
+    count_traffic(hold_out.events, settings, traffic)
     for events in hold_out.events:
         assert events.predictions
-        records = encode_predictions(events.predictions, settings, own, 0)
-        binning.assign(events.predictions, records)
+        records = encode_predictions(events.predictions, settings, own, traffic, 0)
+        binning.assign(events.predictions, records, traffic)
         records["version"] = [codes.setdefault(fold, len(codes)) for fold in folds_of(events, settings)]
         rows: list[Changes] = []
         facts = Entries(np.empty(0, np.int64), np.empty(0, FACT))
@@ -99,7 +102,7 @@ def count_reference(
     irregular = sum((events.irregular for events in hold_out.events), Counter[str]())
     # Live traffic says whether a version lacks its threshold.
     del irregular["versions_without_threshold"]
-    words = [(own.segments[at + 1].field, own.segments[at + 1].text) for at in range(len(own.segments))]
+    words = [(word.field, word.text) for _, word in own.segments.items()]
     return Reference(
         source=hold_out.path.name,
         predictions=int(whole.predictions[0]),

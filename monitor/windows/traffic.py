@@ -22,10 +22,11 @@ class Traffic:
     """By the predictions' own times."""
 
     versions: dict[int, Presence] = field(default_factory=dict)
+    earliest: int = FOREVER  # the first prediction of the versions that were removed
 
     @property
     def first(self) -> int:
-        return min((presence.first for presence in self.versions.values()), default=FOREVER)
+        return min([self.earliest, *(presence.first for presence in self.versions.values())])
 
     @property
     def last(self) -> int:
@@ -43,6 +44,10 @@ class Traffic:
             presence.since = int(new[gaps > max(at_least, 2 * second)].max(initial=presence.since))
             presence.first, presence.last = min(presence.first, first), max(presence.last, int(times[-1]))
 
+    def remove(self, versions: Collection[int]) -> None:
+        self.earliest = self.first
+        self.versions = {code: seen for code, seen in self.versions.items() if code not in versions}
+
     def rewind(self, now: int) -> None:
         for seen in self.versions.values():
             seen.first, seen.last, seen.since = min(seen.first, now), min(seen.last, now), min(seen.since, now)
@@ -50,7 +55,8 @@ class Traffic:
     @property
     def newcomers(self) -> dict[int, int]:
         """Since when each version but the first has been serving."""
-        return {code: seen.since for code, seen in self.versions.items() if seen.first > self.first}
+        first = self.first
+        return {code: seen.since for code, seen in self.versions.items() if seen.first > first}
 
     def withdrawn(self, retired: Collection[int]) -> set[int]:
         """Those of the retired versions that gave way to an older one."""
@@ -60,4 +66,5 @@ class Traffic:
     def retired(self, clock: int, at_least: int) -> dict[int, int]:
         """Since when versions have been silent, while another served, for far longer than they usually are."""
         ends = {code: seen.last + max(at_least, 2 * seen.gaps[0]) for code, seen in self.versions.items()}
-        return {code: end for code, end in ends.items() if end < min(self.last, clock)}
+        latest = min(self.last, clock)
+        return {code: end for code, end in ends.items() if end < latest}

@@ -1,0 +1,129 @@
+"""A start under a system clock that is far ahead, and a start after a real outage, which looks the same."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from monitor.cluster.terms import Terms, enlist
+from monitor.config.load import validated
+from monitor.errors import UserError
+from monitor.times import DAY, HOUR, MINUTE, SECOND, WALL, now
+from tests.driver import version_of
+from tests.faults.inside import labelled, note, scored
+from tests.faults.test_clock import YEAR, system  # noqa: F401
+from tests.running import WATCHED, positives, send_until
+from tests.services.waiting import wait_for
+
+MODEL = WATCHED | {"labels": {"mature_after": "1s", "wait": "1d"}}
+
+
+@pytest.fixture
+def site(system, start_inside):  # noqa: F811
+    """A daemon with a waiting prediction, a waiting outcome and a silence, and a way to restart it at another time."""
+    daemon = start_inside({"models": {"m": MODEL}})
+    daemon.predict(scored(["waits"]))
+    daemon.post("/v1/outcomes", labelled(["early"])).raise_for_status()
+    daemon.post("/v1/silences", {"alert": "FeatureDrift", "for": "2h"}).raise_for_status()
+
+    def restart(ahead):
+        daemon.stop()
+        system.ahead = ahead
+        WALL.follow()
+        daemon.start()
+
+    def let_pass(duration):
+        system.ahead += duration
+        WALL.follow()
+
+    return SimpleNamespace(daemon=daemon, restart=restart, let_pass=let_pass, system=system)
+
+
+def model(daemon):
+    return daemon.report()["models"]["m"]
+
+
+def await_clock(daemon):
+    wait_for(lambda: abs(daemon.series("clock_timestamp_seconds")[0] - now() / SECOND) < 30, "the clock to follow")
+
+
+def assert_nothing_was_lost(daemon):
+    await_clock(daemon)
+    daemon.predict(scored(["early"]))
+    daemon.post("/v1/outcomes", labelled(["waits"]))
+    wait_for(lambda: daemon.report()["events"]["read"] >= 4, "the report")
+    wait_for(lambda: model(daemon)["waiting_outcomes"] == 0, "the waiting outcome to join")
+    total = version_of(daemon.report())["total"]
+    assert (total["labelled"], model(daemon)["unmatched_outcomes"]) == (total["predictions"], 0)
+    assert len(daemon.get("/v1/silences").json()["silences"]) == 1
+
+    def limit_fires():
+        return [alert for alert in daemon.report()["alerts"] if alert["name"] == "MetricThreshold"]
+
+    send_until(daemon.predict, 0.1, limit_fires, "the limit to fire")
+    assert "clock" not in str(daemon.report()["notes"])
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "events with a ts", "events without", "an hour"])
+def test_one_start_under_a_clock_a_year_ahead_loses_nothing(site, meanwhile):
+    site.restart(YEAR)
+    if meanwhile.startswith("events"):
+        site.daemon.predict(positives(0.9, **({"ts": time.time()} if "ts" in meanwhile.split() else {})))
+    if meanwhile == "an hour":
+        note(site.daemon, "The system clock is")
+        site.let_pass(50 * MINUTE)
+    if meanwhile in ("an hour", "events without"):
+        await_clock(site.daemon)
+    site.restart(0)
+    assert_nothing_was_lost(site.daemon)
+
+
+def test_the_doubt_is_said_and_a_correction_needs_no_restart(site):
+    site.restart(YEAR)
+    assert "nothing is checked before" in note(site.daemon, "The system clock is 365d ahead")
+    site.system.ahead = 0
+    wait_for(lambda: abs(now() / SECOND - time.time()) < 30, "the daemon to follow")
+    assert_nothing_was_lost(site.daemon)
+
+
+def test_after_a_real_outage_the_first_event_with_a_ts_lets_ids_expire(site):
+    site.restart(10 * DAY)
+    note(site.daemon, "The system clock is")
+    assert model(site.daemon)["stored_ids"] == 2
+    site.daemon.predict(scored(["new"], ts=now() - SECOND))
+    wait_for(lambda: model(site.daemon)["unmatched_outcomes"] == 1, "the old ids to expire")
+    assert model(site.daemon)["stored_ids"] == 1
+    assert "clock" not in str(site.daemon.report()["notes"])
+
+
+def test_after_a_real_outage_ids_expire_a_day_later_if_no_event_has_a_ts(site):
+    site.restart(10 * DAY)
+    site.daemon.predict(scored(["new"]))
+    await_clock(site.daemon)
+    assert model(site.daemon)["stored_ids"] == 3
+    site.restart(10 * DAY + 25 * HOUR)
+    wait_for(lambda: model(site.daemon)["unmatched_outcomes"] == 1, "the old ids to expire")
+
+
+def test_a_state_that_is_stuck_in_the_future_returns_when_events_agree_with_the_clock(site):
+    """The producer's clock was wrong too, so that the leap was believed."""
+    site.restart(YEAR)
+    site.daemon.predict(scored(["future"], ts=now() - SECOND))
+    await_clock(site.daemon)
+    site.restart(0)
+    note(site.daemon, "The state's clock")
+
+    def limit_fires():
+        site.daemon.predict(positives(0.1, ts=time.time()))
+        return [alert for alert in site.daemon.report()["alerts"] if alert["name"] == "MetricThreshold"]
+
+    wait_for(limit_fires, "the limit to fire")
+
+
+def test_a_worker_whose_clock_is_far_ahead_of_the_database_does_not_join(system, postgres):  # noqa: F811
+    settings = {"models": {"m": MODEL}, "state": postgres.database(), "kafka": {"bootstrap_servers": "127.0.0.1:1"}}
+    terms = Terms.of(validated(settings | {"cluster": {"shards": 2}}, "The test"))
+    system.ahead = YEAR
+    WALL.follow()
+    with pytest.raises(UserError, match="clock is 365d ahead"):
+        enlist(terms)
