@@ -115,6 +115,7 @@ def if_retired(view: View, version: int) -> str:
 
 
 def codes_of(view: View, subject: Subject) -> tuple[int, int]:
-    """The subject's (version, segment), with 0 for all."""
+    """The subject's (version, segment), with 0 for all. A segment value that has no code is -1, and matches nothing."""
     version = view.codebook.versions.code("", subject.version or "")
-    return version or 0, view.codebook.segments.code(subject.segment or "", subject.value or "") or 0
+    segment = (view.codebook.segments.code(subject.segment, subject.value or "") or -1) if subject.segment else 0
+    return version or 0, segment

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.alerts import Alert, AllClear, Ending, Finding, Lingering, Subject, Trouble
+from monitor.checks.alerts import NO_MODEL, Alert, AllClear, Ending, Finding, Lingering, Subject, Trouble
 from monitor.checks.incidents import Audience, Incident, Notice
 from monitor.events.batch import text_hash
 from monitor.times import DAWN, FOREVER
@@ -118,6 +118,8 @@ class AlertBook:
         alert.until, alert.size = trouble.until, trouble.size
         # News of an experiment belongs with nothing else.
         kind = identity if subject.experiment else "quality" if subject.version else "pipeline"
+        if self._model == NO_MODEL and subject.name == "RejectedEvents":
+            kind = "rejects"
         joinable = [
             incident
             for incident in incidents

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 
-from scipy.special import bdtrc
-
 from monitor.checks.alerts import AllClear, Finding, Firing, Subject, Trouble
+from monitor.checks.rejects import check_rejects, mishap_findings
 from monitor.config.model import ModelSettings
 from monitor.times import DAWN, FOREVER, about, format_duration, iso
-from monitor.windows.pulse import Mishaps, Pulse
+from monitor.windows.pulse import Pulse
 
 NO_PREDICTIONS, NO_OUTCOMES = Subject("NoPredictions"), Subject("NoOutcomes")
-LATE, REJECTED = Subject("LateOutcomes"), Subject("RejectedEvents")
+LATE = Subject("LateOutcomes")
 SLACK = 1.1
 """On `expect_every`, since a daily job does not end at the same minute each day."""
-LATE_SHARE, REJECTED_SHARE = 0.05, 0.01
-FEWEST_MISHAPS = 10
-BY_CHANCE = 1e-6
+LATE_SHARE = 0.05
 
 
 class Pipeline:
@@ -62,11 +59,10 @@ class Pipeline:
             yield AllClear(NO_OUTCOMES, clock)
         wait = format_duration(self._settings.labels.wait)
         late = f"outcomes came over {wait} after their prediction, and were left out. Look at the label feed, or raise"
-        yield from self._mishaps(LATE, pulse.late, LATE_SHARE, clock, firing, f"{late} `labels.wait`.")
-        rejected = (
-            f"events were rejected, most as {pulse.rejected.cause}. /v1/rejects has the latest, with their origin."
-        )
-        yield from self._mishaps(REJECTED, pulse.rejected, REJECTED_SHARE, clock, firing, rejected)
+        span, leniency = self._timing.resolve_after, self._settings.checks.leniency
+        counts = pulse.late.recent(clock, span)
+        yield from mishap_findings(LATE, counts, LATE_SHARE * leniency, clock, firing, f"{late} `labels.wait`.")
+        yield from check_rejects(pulse.rejected, clock, span, leniency, firing)
 
     def _no_predictions(self, now: int) -> str:
         last = self._pulse.predictions.last
@@ -88,13 +84,3 @@ class Pipeline:
             f"No outcome has come in the {about(now - last)} since {iso(last)}, while predictions go on. "
             "Metric alerts are held. Look at the label feed."
         )
-
-    def _mishaps(
-        self, subject: Subject, mishaps: Mishaps, share: float, clock: int, firing: Firing, what: str
-    ) -> Iterator[Finding]:
-        events, wrong = mishaps.recent(clock, self._timing.resolve_after)
-        share *= self._settings.checks.leniency
-        if wrong >= FEWEST_MISHAPS and bdtrc(wrong - 1, events, share) < BY_CHANCE:
-            yield Trouble(subject, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
-        elif subject in firing and events and wrong <= events * share / 2:
-            yield AllClear(subject, clock)

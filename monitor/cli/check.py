@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from monitor.cli.options import Config, Outcomes
 from monitor.cli.printing import say, terminal
 from monitor.cli.replay import watched_replay
 from monitor.config.load import load
+from monitor.config.model import ModelSettings
 from monitor.config.secrets import SEEN
 from monitor.config.settings import Settings
 from monitor.errors import UserError
@@ -22,8 +24,9 @@ from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
 from monitor.sources.headers import Headers
 from monitor.store.postgres import require_driver
-from monitor.times import DAY, now
+from monitor.times import DAY, MINUTE, about, now
 from monitor.web.access import warn_if_open
+from monitor.windows.offsets import offset_notes
 
 
 def check(
@@ -88,7 +91,22 @@ def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | No
         say(f"{name}: {disk_use(model, diagnosis.times(name))}")
         found += [f"{name}: {line}" for line in mistakes(model, served, known, now(), _joins_well(report, name))]
         found += [f"{name}: {line}" for line in lookalikes(model, served) if line not in said]
+        found += [f"{name}: {line}" for line in _clock_offsets(diagnosis, name, model)]
     say(*[""] * bool(found), *found, style="yellow")
+
+
+def _clock_offsets(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Iterator[str]:
+    """A Kafka message's `ts` is compared with its record's time. A file's can only be compared with the present."""
+    tables = [events.predictions for of, events in diagnosis.batch.events if of == name and events.predictions]
+    if not tables:
+        return
+    ts, arrival = (np.concatenate([each[column].to_numpy() for each in tables]) for column in ("ts", "arrival"))
+    yield from offset_notes(ts - arrival, model.timing)
+    if (ts == arrival).all() and MINUTE < (ahead := int(ts.max()) - now()) < DAY:
+        yield (
+            f"The latest prediction's `ts` is {about(ahead)} ahead of this machine's clock. "
+            "Look at the producer's clock and at `time.zone`."
+        )
 
 
 def _joins_well(report: Report | None, name: str) -> bool:

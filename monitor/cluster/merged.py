@@ -105,8 +105,8 @@ class MergedModel(Model):
         for shard, share in self.shares:
             self.join.hold(shard, share)
             effects.statuses.update(share.statuses)
-            predictions.append(unpack_records(share.predictions))
-            outcomes.append(unpack_records(share.outcomes))
+            predictions.append(conform(unpack_records(share.predictions), PREDICTION_NOTE))
+            outcomes.append(conform(unpack_records(share.outcomes), OUTCOME_NOTE))
         self.shares, self.samples = [], []
         self._take(Encoded(stack(predictions), stack(outcomes)), until, wall, effects)
 

@@ -10,8 +10,8 @@ from monitor.events.batch import Reject
 from monitor.join.join import Census
 from monitor.times import DAWN
 
-PREDICTION_NOTE = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("version", "<u2")])
-OUTCOME_NOTE = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("first", "?")])
+PREDICTION_NOTE = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("version", "<u2"), ("lag_seconds", "<u4")])
+OUTCOME_NOTE = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("first", "?"), ("lag", "<i8")])
 """All that the evaluator needs of each event, to know the rhythm of the traffic."""
 
 Partition = tuple[str, int]

@@ -48,7 +48,7 @@ def latest_ts(stored: int = DAWN) -> int:
 
 def _arrived_by(instant: int, records: Records) -> Records:
     assert records.arrivals is not None
-    return replace(records, arrivals=np.minimum(records.arrivals, instant))
+    return replace(records, arrivals=np.minimum(records.arrivals, instant), read_at=None)
 
 
 class Session:

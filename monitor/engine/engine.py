@@ -1,13 +1,15 @@
 """All the models, the counts of events, and the commit."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.alerts import NO_MODEL, Alert, Finding
+from monitor.checks.alerts import NO_MODEL, Alert, AllClear, Finding
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.guard import Guard, NoGuard
 from monitor.checks.incidents import Audience, Routes
+from monitor.checks.rejects import SUBJECT as REJECTED
+from monitor.checks.rejects import RejectCounts, UnclaimedRejects
 from monitor.checks.silences import Silences
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
@@ -44,9 +46,12 @@ class KeptReject:
     reject: Reject
 
 
-def reasons_of(model: str, rejects: Iterable[Reject]) -> Counter[str]:
-    """An event whose model could not be told might have been any model's."""
-    return Counter(reject.reason for reject in rejects if reject.model in (None, model))
+def rejects_by_model(rejects: Iterable[Reject], models: Collection[str]) -> dict[str, list[Reject]]:
+    """A reject that names no known model belongs to the only model, or with several to NO_MODEL."""
+    found, unclaimed = defaultdict(list), next(iter(models)) if len(models) == 1 else NO_MODEL
+    for reject in rejects:
+        found[reject.model or unclaimed].append(reject)
+    return found
 
 
 class Engine:
@@ -73,6 +78,7 @@ class Engine:
         self.silences = self._documents.open("silences", Silences())
         self.own_alerts = AlertBook(NO_MODEL, self._documents.open("alerts", BookState()), FOREVER)
         """Those about the daemon itself. They go by the wall clock, since a backlog is when the disk fills fastest."""
+        self._unclaimed = self._documents.open("unclaimed rejects", UnclaimedRejects())
         self.up_to_date: set[str] = set()
         """The models whose receivers were told all there is to tell in the last `ingest`."""
         self._audience = Audience(routes or {}, self.silences)
@@ -108,14 +114,14 @@ class Engine:
             self._end_alerts_of(self._removed.pop(), until, effects)
         if self._model_kind.owns_codebook:
             self.maintain()
-        self.up_to_date = set()
+        self.up_to_date, rejects = set(), rejects_by_model(batch.rejects, self.models)
         for name, model in self.models.items():
             if only in (None, name):
                 checked, model.confirmed_until = model.clock.last_check, confirmed
                 read = effects.statuses.total()
                 model.ingest([events for of, events in batch.events if of == name], until, wall, effects)
-                if wall is not None and (effects.statuses.total() > read or batch.rejects):
-                    model.note_rejects(reasons_of(name, batch.rejects), effects.statuses.total() - read)
+                if wall is not None and (effects.statuses.total() > read or name in rejects):
+                    model.note_rejects(RejectCounts().add(rejects.get(name, [])), effects.statuses.total() - read)
                 if model.clock.last_check >= max(checked + 1, Schedule(model.clock, model.timing).live_from(wall)):
                     self.up_to_date.add(name)
         if wall is not None and until >= wall - LIVE_WITHIN:
@@ -123,7 +129,25 @@ class Engine:
         self.counts.add(effects.statuses, batch.rejects)
         self.rejects.extend([KeptReject(wall, reject) for reject in batch.rejects[-REJECTS_KEPT:]])
         self._ended.extend(effects.ended)
+        if wall is not None:
+            unclaimed = rejects.get(NO_MODEL, [])
+            self.check_unclaimed(
+                RejectCounts().add(unclaimed), effects.statuses.total() - len(unclaimed), wall, effects
+            )
         return effects
+
+    def check_unclaimed(self, counts: RejectCounts, others: int, wall: int, effects: Effects) -> None:
+        """Takes the rejects of no known model, among that many other events."""
+        firing = self.own_alerts.firing
+        watching = [each for each in self.models.values() if REJECTED.name not in each.settings.checks.disable]
+        if not watching:
+            findings = [AllClear(REJECTED, FOREVER, ending="removed")] if REJECTED in firing else []
+            self.record_own(findings, wall, effects)
+        elif others or counts.reasons or REJECTED in firing:
+            span = max(each.timing.resolve_after for each in watching)
+            leniency = min(each.settings.checks.leniency for each in watching)
+            self._unclaimed.note(counts, others, wall, span)
+            self.record_own(self._unclaimed.check(wall, span, leniency, firing), wall, effects)
 
     def record_own(self, findings: Iterable[Finding], wall: int, effects: Effects) -> bool:
         """After `ingest`, for findings about the daemon itself. Returns whether an alert began or ended."""
@@ -167,6 +191,7 @@ class Engine:
     def rewind(self, now: int) -> None:
         """Takes the state back to `now` from the future to which a wrong clock moved it."""
         self.own_alerts.rewind(now)
+        self._unclaimed.of_unknown_models.steps, self._unclaimed.others.steps = {}, {}
         for name, model in self.models.items():
             model.rewind(now)
             self._reopen(name)

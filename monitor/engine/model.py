@@ -13,6 +13,7 @@ from monitor.checks.alerts import Alert
 from monitor.checks.book import AlertBook, BookState
 from monitor.checks.guard import Guard
 from monitor.checks.incidents import Audience, Notice
+from monitor.checks.rejects import RejectCounts
 from monitor.checks.watch import Watch
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
@@ -29,7 +30,7 @@ from monitor.experiments.state import RosterState
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import TrafficCounts
 from monitor.join.join import Join, Joining
-from monitor.join.records import FieldTraffic, count_traffic, prediction_dtype
+from monitor.join.records import FieldTraffic, count_traffic, prediction_dtype, received
 from monitor.metrics.catalogue import task_metrics, value_metric
 from monitor.metrics.changes import Changes, combine
 from monitor.store.database import Database
@@ -39,6 +40,7 @@ from monitor.times import DAWN, DAY, FOREVER, ceil, floor
 from monitor.windows.baselines import Baselines, BaselinesState
 from monitor.windows.buckets import Buckets, Kept
 from monitor.windows.maturity import Maturity, MaturityState, longest_lag, mature_reach
+from monitor.windows.offsets import offset_notes
 from monitor.windows.pulse import Pulse
 from monitor.windows.reference import count_reference
 from monitor.windows.traffic import Traffic
@@ -184,12 +186,12 @@ class Model:
     def notes(self) -> Iterator[str]:
         yield from self._delayed.notes()
         yield from self.roster.notes()
+        if self._pulse.predictions.last > self.clock.time - self.timing.longest:
+            yield from offset_notes(np.array(self._pulse.offsets.latest, np.int64), self.timing)
 
-    def note_rejects(self, reasons: Counter[str], others: int) -> None:
+    def note_rejects(self, counts: RejectCounts, others: int) -> None:
         """Among that many other events."""
-        rejected = self._pulse.rejected
-        rejected.note(others + reasons.total(), reasons.total(), self.clock.time, self.timing.resolve_after)
-        rejected.cause = max(reasons, key=reasons.__getitem__, default=rejected.cause)
+        counts.note_in(self._pulse.rejected, others, self.clock.time, self.timing.resolve_after)
 
     def reset_baseline(self, start: int | None, end: int | None, effects: Effects) -> bool:
         """Returns whether the model must be saved and opened again. Raises UserError, having changed nothing."""
@@ -285,7 +287,8 @@ class Model:
         if len(accepted):
             self.traffic.note(accepted, self.timing.shortest)
             self._baselines.note_predictions(accepted["ts"], max(self.clock.time, int(accepted["arrival"][0])))
-            self._pulse.predictions.note(accepted["arrival"], self.timing)
+            self._pulse.predictions.note(np.sort(times := received(accepted)), self.timing)
+            self._pulse.offsets.note(accepted["ts"] - times)
             self.maturity.note_predictions(len(accepted), int(accepted["arrival"][0]), int(accepted["arrival"][-1]))
         if self._sampled and self._baselines.inputs:
             rows += self._sampled
@@ -294,14 +297,14 @@ class Model:
 
     def _add_facts(self, records: Array, rows: list[Changes], statuses: Counter[str]) -> None:
         late = self.join.add_facts(records, self.clock.confirmed, rows, statuses)
-        arrivals = records["arrival"][records["first"]]
+        arrivals = np.sort(received(records)[records["first"]])
         self._pulse.outcomes.note(arrivals, self.timing)
         self._pulse.late.note(len(arrivals), late, self.clock.time, self.timing.resolve_after)
         self._baselines.note_outcomes(
             np.where(records["ts"] == NO_TIME, min(self.traffic.first, self.clock.time), records["ts"])
         )
-        self.maturity.note_outcomes(int(records["arrival"][-1]))
-        self.roster.note_outcomes(int(records["arrival"][-1]))
+        self.maturity.note_outcomes(int(arrivals[-1]))
+        self.roster.note_outcomes(int(arrivals[-1]))
 
     def _advance(self, instant: int) -> None:
         clock = self.clock

@@ -59,6 +59,7 @@ class Records:
     arrivals: Ints | None = None  # None in a file, where an event arrives at its own time
     topic: str | None = None
     envelope: Callable[[int], tuple[Any, Mapping[str, Any]]] | None = None  # a record's key and headers, by position
+    read_at: Ints | None = None  # for Kafka: when each was read, or NO_TIME on a backlog
     is_history: bool = False  # sent from a file, so that an outcome's arrival says nothing of its time
 
 
@@ -70,13 +71,15 @@ class Reject:
     detail: str
     model: str | None
     event: str
+    unknown_model: str | None = None  # the name that the event gives, if no such model is configured
 
 
 @dataclass(frozen=True)
 class Events:
     """One model's events, in the order read. Either table may be absent.
 
-    Both have hi and lo (the id's hash), place, ts and arrival. Predictions add version, arm, unit, served,
+    Both have hi and lo (the id's hash), place, ts, arrival and lag (from its arrival until it was received).
+    Predictions add version, arm, unit, served,
     output, segment_<n> and feature_<n>. Facts add slot, value, event_id (its hash, or 0), first (of its event) and
     carried (by a prediction).
     """

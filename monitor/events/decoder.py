@@ -1,6 +1,7 @@
 """Raw records to a batch: each becomes an event of a model, a reject or a skip."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -61,30 +62,36 @@ class Decoder:
 
     def _decode(self, records: Records, latest: int) -> Batch:
         routed, unreadable = self.route(records)
-        batch, rejects = Batch(skipped=routed.unwanted), list[tuple[int, Reject]]()
+        batch, rejects = Batch(skipped=routed.unwanted), defaultdict[int, list[Reject]](list)
 
-        def reject(at: int, reason: str, detail: str, model: str | None = None, kind: Kind | None = None) -> None:
+        def reject(at: int, reason: str, detail: str, model: str | None, kind: Kind | None = None) -> Reject:
             origin, kind = records.origin(int(records.places[at])), kind or records.kind or "prediction"
-            rejects.append(
-                (at, Reject(kind, origin, reason, detail[:KEPT_OF_A_REJECT], model, excerpt(records.payloads[at])))
-            )
+            return Reject(kind, origin, reason, detail[:KEPT_OF_A_REJECT], model, excerpt(records.payloads[at]))
 
+        owner = self._owner_of_topic(records) if unreadable else None
         for at, problem in unreadable.items():
-            reject(at, problem.reason, problem.detail)
+            rejects[at].append(reject(at, problem.reason, problem.detail, owner))
         for at, (name, kind, problem) in routed.unreadable.items():
-            reject(at, problem.reason, problem.detail, name, kind)
+            rejects[at].append(reject(at, problem.reason, problem.detail, name, kind))
         for at, name in routed.unknown.items():
-            reject(at, "unknown_model", f"{self._not_here(name)}; the models are {', '.join(self._models)}")
+            found = reject(
+                at, "unknown_model", f"{self._not_here(name)}; the models are {', '.join(self._models)}", None
+            )
+            rejects[at].append(replace(found, unknown_model=name[: parse.LONGEST_NAME] or None))
         for name, kind, documents in routed.events:
             rows = np.fromiter(documents, np.int64, len(documents))
             columns = Columns(list(documents.values()), self.router.layouts[name, kind])
-            arrivals = None if records.arrivals is None else records.arrivals[rows]
-            events = self._models[name].decode(columns, records.places[rows], arrivals, latest, records.is_history)
+            events = self._models[name].decode(columns, records, rows, latest)
             batch.events.append((name, events))
             for row, (reason, detail) in columns.problems.items():
-                reject(int(rows[row]), reason, detail, name, kind)
-        batch.rejects = [each for _, each in sorted(rejects, key=lambda found: found[0])]
+                rejects[int(rows[row])].append(reject(int(rows[row]), reason, detail, name, kind))
+        batch.rejects = [each for at in sorted(rejects) for each in rejects[at]]
         return batch
+
+    def _owner_of_topic(self, records: Records) -> str | None:
+        """Of several models, the only one that reads these records."""
+        readers = {name for name, _ in self.router.readers(records)}
+        return readers.pop() if len(readers) == 1 < len(self._models) else None
 
     def _not_here(self, name: str) -> str:
         if name in self._models:
@@ -99,5 +106,6 @@ def _part(records: Records, start: int, end: int) -> Records:
         payloads=records.payloads[start:end],
         places=records.places[start:end],
         arrivals=None if records.arrivals is None else records.arrivals[start:end],
+        read_at=None if records.read_at is None else records.read_at[start:end],
         envelope=envelope and (lambda at: envelope(start + at)),
     )

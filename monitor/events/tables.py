@@ -10,7 +10,7 @@ import xxhash
 from monitor.arrays import Array, Bools, Ints
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.events import instants, parse
-from monitor.events.batch import NO_TIME, Events, text_hash
+from monitor.events.batch import NO_TIME, Events, Records, text_hash
 from monitor.events.features import UNREADABLE, read_categories, read_numbers, read_segment
 from monitor.events.fields import Columns
 from monitor.events.outcomes import Facts, read_facts
@@ -25,8 +25,11 @@ class ModelDecoder:
         self.settings = settings
         self._read_class = parse.class_reader(settings.classes, settings.task == "binary")
 
-    def decode(self, columns: Columns, places: Ints, arrivals: Ints | None, latest: int, is_history: bool) -> Events:
-        """Leaves out the events that it notes in `columns.problems`."""
+    def decode(self, columns: Columns, records: Records, rows: Ints, latest: int) -> Events:
+        """Decodes those `rows` of the records. Leaves out the events that it notes in `columns.problems`."""
+        places, is_history = records.places[rows], records.is_history
+        arrivals = None if records.arrivals is None else records.arrivals[rows]
+        read_at = None if records.read_at is None else records.read_at[rows]
         kind = columns.layout.kind
         carried = kind == "prediction"
         ids = read_ids(columns)
@@ -47,12 +50,12 @@ class ModelDecoder:
         shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
 
         if not carried:
-            shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": _hashes(columns, "event_id")}
+            shared |= _timed(outcome_ts, arrivals, read_at, is_history) | {"event_id": _hashes(columns, "event_id")}
             return Events(facts=_fact_table(facts, shared, _kept(columns), carried))
 
         versions = _names(columns, "version").fill_null(DEFAULT_VERSION)
         outputs = read_outputs(columns, self.settings, versions, self._read_class)
-        table: dict[str, Any] = shared | _timed(ts, arrivals)
+        table: dict[str, Any] = shared | _timed(ts, arrivals, read_at)
         table["version"], table["arm"] = versions, pc.coalesce(_names(columns, "arm"), versions)
         table["unit"] = _hashes(columns, "unit")
         table["served"] = outputs.served.astype(np.int16)
@@ -65,7 +68,7 @@ class ModelDecoder:
             table[f"feature_{at}"] = numbers[numeric.index(name)] if name in numeric else read_categories(columns, name)
         outputs.irregular["unreadable_features"] = np.any(numbers == UNREADABLE, axis=0)
         kept = _kept(columns)
-        shared |= _timed(outcome_ts, arrivals, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
+        shared |= _timed(outcome_ts, arrivals, read_at, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
         predictions = pa.table(table) if kept.all() else pa.table(table).filter(kept) if kept.any() else None
         return Events(predictions, _fact_table(facts, shared, kept, carried), outputs.count_irregular(kept))
 
@@ -112,11 +115,17 @@ def _times(columns: Columns, name: str, latest: int) -> Ints:
     return times
 
 
-def _timed(ts: Ints, arrivals: Ints | None, stays_untimed: bool = False) -> dict[str, Ints]:
-    """An outcome that stays untimed is never late, gives way to any with a time, and is the same when sent again."""
+def _timed(ts: Ints, arrivals: Ints | None, read_at: Ints | None, stays_untimed: bool = False) -> dict[str, Ints]:
+    """An outcome that stays untimed is never late, gives way to any with a time, and is the same when sent again.
+
+    A Kafka record's time may be the event's own, so the event was received when it was read. On a backlog, the best
+    guess is the later of its `ts` and its record's time.
+    """
+    no_lag = np.zeros(len(ts), np.int64)
     if arrivals is None:
-        return {"ts": ts, "arrival": ts}
-    return {"ts": ts if stays_untimed else np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals}
+        return {"ts": ts, "arrival": ts, "lag": no_lag}
+    lag = no_lag if read_at is None else np.maximum(np.where(read_at == NO_TIME, ts, read_at) - arrivals, 0)
+    return {"ts": ts if stays_untimed else np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals, "lag": lag}
 
 
 def _kept(columns: Columns) -> Bools:

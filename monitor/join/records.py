@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from monitor.arrays import Array
+from monitor.arrays import Array, Ints
 from monitor.config.model import ModelSettings
 from monitor.events.batch import Events, text_hash
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import Limits, TrafficCounts
-from monitor.times import DAY, HOUR
+from monitor.times import DAY, HOUR, SECOND
 
 MAX_VERSIONS = 200
 VERSION_STOPS_AFTER = HOUR
@@ -31,6 +31,7 @@ FACT = np.dtype(
         ("first", "?"),
         ("carried", "?"),
         ("held", "?"),  # it has met a prediction
+        ("lag", "<i8"),  # from its arrival until it was received, in whole milliseconds so that it compresses
     ]
 )
 
@@ -62,6 +63,7 @@ def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, ex
             ("bins", "u1", (features,)),
             ("arms", "<u4", (experiments,)),  # in each experiment: its serial number, and the arm
             ("unit", "<u8", (min(experiments, 1),)),  # a hash, or 0
+            ("lag_seconds", "<u4"),  # from its arrival until it was received
         ]
     )
 
@@ -95,6 +97,7 @@ def encode_predictions(
     limits = Limits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
     records["version"] = codebook.versions.encode("", table["version"], times, traffic["version"], limits)
     records["epoch"] = codebook.epoch
+    records["lag_seconds"] = table["lag"].to_numpy() // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
     for at, (name, segment) in enumerate(settings.segments.items()):
@@ -108,12 +111,20 @@ def encode_predictions(
 def encode_facts(table: pa.Table) -> Array:
     """Without their `seq`."""
     facts = _copied(table, FACT, "slot", "value", "first", "carried")
+    facts["lag"] = table["lag"].to_numpy() // 1000 * 1000
     # A sum, so that the order of an event's fields does not matter. Adding 0.0 makes -0.0 the same as 0.0.
     each = mix(facts["slot"] ^ mix((facts["value"] + 0.0).view(np.uint64)))
     content = np.add.reduceat(each, np.flatnonzero(facts["first"]))[np.cumsum(facts["first"]) - 1]
     event_id = table["event_id"].to_numpy()
     facts["identity"] = np.where(event_id != 0, event_id, mix(content ^ facts["ts"].view(np.uint64)))
     return facts
+
+
+def received(records: Array) -> Ints:
+    """When each prediction or fact reached the monitor. That is after its arrival if Kafka has the event's own time."""
+    is_fact = "lag" in (records.dtype.names or ())
+    times: Ints = records["arrival"] + (records["lag"] if is_fact else records["lag_seconds"].astype(np.int64) * SECOND)
+    return times
 
 
 def mix(numbers: Array) -> Array:

@@ -9,9 +9,10 @@ from monitor.arrays import Array, Bools, Floats, Ints, expand, largest, lasts, s
 from monitor.config.model import ModelSettings
 from monitor.events.batch import ITEM_SLOTS, LABEL, NO_TIME, RETRACT, value_slot
 from monitor.join.codebook import StoredValue
+from monitor.join.records import received
 from monitor.metrics import delays
 from monitor.metrics.changes import Tally
-from monitor.times import DAWN, HOUR
+from monitor.times import DAWN, HOUR, SECOND
 
 BACKFILL_AFTER = HOUR
 """A prediction that arrives this long after its time is history being sent."""
@@ -80,11 +81,15 @@ class Standing:
         if not len(given.newest):
             return
         by_class = given.value.astype(np.int64) if code is None and self._settings.classes else 0
-        ts, arrival, where = self.predictions["ts"][given.to], self._facts["arrival"][given.newest], where.of(given.to)
-        timed = self.predictions["arrival"][given.to] - ts <= max(BACKFILL_AFTER, self._settings.timing.bucket)
+        ts, where, facts = self.predictions["ts"][given.to], where.of(given.to), self._facts.take(given.newest)
+        backfill_after = max(BACKFILL_AFTER, self._settings.timing.bucket)
+        timed = self.predictions["arrival"][given.to] - ts <= backfill_after
+        # History that is produced to a live topic with its old record times is a backlog too.
+        is_backlog = self.predictions["lag_seconds"][given.to] > backfill_after // SECOND
+        arrival = np.where(is_backlog, np.maximum(facts["arrival"], facts["ts"]), received(facts))
         delays.tally(where, by_class if code is None else delays.FIRST_VALUE_STREAM + code, arrival - ts, timed)
         if self._settings.labels.absent == "negative":
-            sent = self._facts["ts"][given.newest]
+            sent = facts["ts"]
             delays.tally(where, delays.DELIVERY_STREAM, arrival - sent, timed & (sent != NO_TIME))
 
     def _given(self, chosen: Bools) -> Given:

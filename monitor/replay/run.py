@@ -1,15 +1,17 @@
 """A replay: decode every file, then feed the engine in time order."""
 
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from monitor.checks.alerts import NO_MODEL
+from monitor.checks.rejects import RejectCounts
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.engine.engine import Engine, reasons_of
+from monitor.engine.engine import Engine, rejects_by_model
+from monitor.engine.model import Effects
 from monitor.events.batch import Batch, Events, Kind, Reject
 from monitor.events.decoder import Decoder
 from monitor.replay.gate import unjudged_models
@@ -61,6 +63,10 @@ def replay(
                 # Set once the model is open, so that its caps on versions and segment values keep their own period.
                 engine.models[name].settings = suited[name].model_copy(update={"retention": FOREVER})
             _feed(engine, name, spool, reasons[name], watcher)
+        if (unclaimed := reasons[NO_MODEL]).reasons:
+            others = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
+            end = max(0, *(model.clock.time for model in engine.models.values()))
+            engine.check_unclaimed(unclaimed, others, end, Effects())
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
         report["notes"][:0] = notes
         for reason in unjudged_models(engine, report):
@@ -72,13 +78,13 @@ def replay(
 
 def _decode(
     files: Files, decoder: Decoder, spools: Mapping[str, Spool], counter: Engine, watcher: Watcher
-) -> dict[str, Counter[str]]:
-    """Returns the reasons for each model's rejects."""
-    reasons = {name: Counter[str]() for name in spools}
+) -> dict[str, RejectCounts]:
+    """Returns the counts of each model's rejects, and under NO_MODEL of the others."""
+    reasons = {name: RejectCounts() for name in (*spools, NO_MODEL)}
 
     def reject(rejects: list[Reject], skipped: int = 0) -> None:
-        for name in spools:
-            reasons[name] += reasons_of(name, rejects)
+        for name, its in rejects_by_model(rejects, spools).items():
+            reasons[name].add(its)
         counter.ingest(Batch(rejects=rejects, skipped=skipped), DAWN)
         for each in rejects:
             watcher.rejected(each)
@@ -115,7 +121,7 @@ def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) 
     return settings
 
 
-def _feed(engine: Engine, name: str, spool: Spool, rejected: Counter[str], watcher: Watcher) -> None:
+def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watcher: Watcher) -> None:
     """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
     model, done, read = engine.models[name], 0, 0
     model.ends_after(spool.extent().last)

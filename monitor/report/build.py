@@ -9,7 +9,9 @@ from monitor.config.limits import Basis
 from monitor.config.model import DEFAULT_VERSION
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Model
+from monitor.events.lookalikes import lookalike_notes
 from monitor.experiments.results import Result
+from monitor.join.dictionary import Status
 from monitor.report.baselines import baseline_notes, baseline_reports
 from monitor.report.checked import CheckedVersions
 from monitor.report.comparisons import Comparisons
@@ -209,6 +211,8 @@ def _notes(model: ModelReport, view: View) -> Iterator[str]:
     bounds = (v["total"]["metrics"].get("auc", NOTHING).get("error_bound") or 0 for v in model["versions"].values())
     if view.settings.scores == "unbounded" and (bound := max(bounds, default=0)) > COARSE_AUC:
         yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
+    for field, values in _categories(view).items():
+        yield from lookalike_notes(field, values)
     for kind, count in model["irregular"].items():
         yield f"{count:,} predictions {IRREGULARITIES[kind]}."
     if model["versions"] and model["clock"] and not model["mature_until"]:
@@ -218,6 +222,16 @@ def _notes(model: ModelReport, view: View) -> Iterator[str]:
                 "until a window is mature, fixed limits judge only windows in which every prediction has its outcome. "
                 "A limit with `basis: provisional` judges the others too."
             )
+
+
+def _categories(view: View) -> dict[str, list[str]]:
+    """The values seen of each segment and categorical feature."""
+    codebook = view.codebook
+    found = {name: [*codebook.features[codebook.feature_codes[name]].categories] for name in view.settings.features}
+    for _, word in codebook.segments.items():
+        if word.field in view.settings.segments and word.status is not Status.MERGED:
+            found.setdefault(word.field, []).append(word.text)
+    return found
 
 
 def why_not_mature(model: ModelReport) -> str:

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.errors import InconsistentTopicIdError, UnknownTopicOrPartitionError, for_code
 
 from monitor.config.settings import OWN_KAFKA_OPTIONS, KafkaSettings
 from monitor.events.batch import Kind, Records
 from monitor.sources.batches import checked_batches
-from monitor.sources.messages import arrivals, as_records
+from monitor.sources.messages import as_records
 from monitor.sources.progress import Progress
 from monitor.sources.registry import Registry
 from monitor.store.logs import Offsets
@@ -200,15 +201,21 @@ class Connection:
 
     def _fetch(self) -> list[Records]:
         found = self._gather()
-        wall = now()
+        wall, times = now(), {}
         # A position also moves past transaction markers and aborted records, which no poll returns.
         for key, before in self.progress.positions.items():
-            last = found[key][-1] if key in found else None
-            position = max(self._consumer.position(key, 0) or 0, last.offset + 1 if last else before)
-            self.progress.note_read(key, position, *arrivals([last] if last else [], wall).tolist())
-        parts = {topic: [m for key, some in found.items() if key.topic == topic for m in some] for topic in self._kinds}
-        return [
-            as_records(topic, self._kinds[topic], part, wall, self._registry, topic in self._keyed)
-            for topic, part in parts.items()
-            if part
-        ]
+            messages = found.get(key, [])
+            position = max(self._consumer.position(key, 0) or 0, messages[-1].offset + 1 if messages else before)
+            if messages:
+                stamps = np.array([message.timestamp for message in messages], np.int64).clip(0, wall // 1000 + 1)
+                times[key] = self.progress.note_records(key, position, stamps * 1000, wall)
+            else:
+                self.progress.note_read(key, position)
+        parts = []
+        for topic, kind in self._kinds.items():
+            if keys := [key for key in times if key.topic == topic]:
+                messages = [message for key in keys for message in found[key]]
+                arrivals, read_at = map(np.concatenate, zip(*(times[key] for key in keys), strict=True))
+                records = as_records(topic, kind, messages, self._registry, topic in self._keyed)
+                parts.append(replace(records, arrivals=arrivals, read_at=read_at))
+        return parts

@@ -14,16 +14,10 @@ LARGEST_MESSAGE = 16 << 20
 _OFFSET_BITS = 48
 
 
-def arrivals(messages: list[Any], wall: int) -> Ints:
-    """A producer sets a message's time, and may set none or one in the future."""
-    stamps = np.array([message.timestamp for message in messages], np.int64)
-    return np.where((stamps > 0) & (stamps < wall // 1000), stamps * 1000, wall)
-
-
 def as_records(
-    topic: str, kind: Kind | None, messages: list[Any], wall: int, registry: Registry | None, reads_keys: bool
+    topic: str, kind: Kind | None, messages: list[Any], registry: Registry | None, reads_keys: bool
 ) -> Records:
-    """Keys are looked up in the registry only if `reads_keys`. Raises RegistryDown."""
+    """The records have no times yet. Keys are looked up in the registry only if `reads_keys`. Raises RegistryDown."""
     places = np.array([message.partition << _OFFSET_BITS | message.offset for message in messages], np.int64)
     values, keys = [message.value for message in messages], None
     if max(map(len, filter(None, values)), default=0) > LARGEST_MESSAGE:
@@ -41,7 +35,7 @@ def as_records(
         headers = {name: _text(value) for name, value in messages[at].headers}
         return _key(keys[at] if keys else _within_limit(messages[at].key)), headers
 
-    return Records(kind, values, places, origin, arrivals(messages, wall), topic, envelope)
+    return Records(kind, values, places, origin, topic=topic, envelope=envelope)
 
 
 def partitions_of(records: Records) -> Ints:

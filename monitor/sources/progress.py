@@ -4,10 +4,19 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from monitor.times import DAWN, FOREVER, HOUR
+import numpy as np
+
+from monitor.arrays import Ints
+from monitor.times import DAWN, DAY, FOREVER, HOUR, SECOND
 
 MOST_AHEAD = HOUR
 """A partition further ahead of the slowest is paused, so that ids do not pile up unjoined."""
+
+CAUGHT_UP_WITHIN = 30 * SECOND
+EARLIEST_STAMP = 3652 * DAY
+"""A record time before 1980 is a placeholder, or seconds that were taken for milliseconds."""
+STAMPS_IN_WATERMARK = 21
+"""The watermark is the median of this many of the latest record times, so that a stray one cannot expire ids."""
 
 P = TypeVar("P", bound=Hashable)
 
@@ -17,11 +26,14 @@ class _Partition:
     position: int
     end: int
     reached: int = DAWN
+    caught_up: int = DAWN  # the latest time whose records have all been read
+    stamp: int = DAWN  # the latest usable record time
     goal: tuple[int, int] | None = None  # an end offset, and when it was the end
 
     def settle(self) -> None:
         if self.goal and self.position >= self.goal[0]:
-            self.reached, self.goal = max(self.reached, self.goal[1]), None
+            self.caught_up = self.goal[1]
+            self.reached, self.goal = max(self.reached, self.caught_up), None
 
 
 class Progress(Generic[P]):
@@ -67,6 +79,23 @@ class Progress(Generic[P]):
             if partition.goal is None or partition.position >= end:
                 partition.goal = end, asked
             partition.settle()
+
+    def note_records(self, key: P, position: int, stamps: Ints, wall: int) -> tuple[Ints, Ints]:
+        """Takes the times of the records that were read up to `position`. Returns their arrivals and times of reading.
+
+        A producer may set no time, or one in the future. On a backlog such a record arrives with its neighbours.
+        """
+        partition, usable = self._partitions[key], (stamps >= EARLIEST_STAMP) & (stamps < wall)
+        is_live, known = wall - partition.caught_up <= CAUGHT_UP_WITHIN, stamps[usable]
+        if is_live or (partition.stamp == DAWN and not len(known)):
+            arrivals = np.where(usable, stamps, wall)
+        else:
+            before = known[0] if partition.stamp == DAWN else partition.stamp
+            arrivals = np.append(before, known)[np.cumsum(usable)]
+        latest = np.sort(known[-STAMPS_IN_WATERMARK:])
+        partition.stamp = int(known[-1]) if len(known) else partition.stamp
+        self.note_read(key, position, int(latest[(len(latest) - 1) // 2]) if len(latest) else DAWN)
+        return arrivals, np.full(len(stamps), wall if is_live else DAWN)
 
     def note_read(self, key: P, position: int, arrival: int = DAWN) -> None:
         partition = self._partitions[key]

@@ -145,7 +145,9 @@ def verify(connection: sql.Connection, folder: Path) -> None:
         sqlite.check_pages(connection)
         if sql.inspect(connection).get_table_names() and _format(connection) is None:
             raise Damaged("it names no format")
-        for table in schema.metadata.sorted_tables if _is_current(connection, folder) else ():
+        _is_current(connection, folder)
+        # Every format so far has the same tables.
+        for table in schema.metadata.sorted_tables if _format(connection) else ():
             _read_whole(connection, table)
     except UnicodeDecodeError:
         raise Damaged("its list of tables cannot be read") from None

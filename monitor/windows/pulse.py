@@ -8,6 +8,7 @@ from monitor.arrays import Ints, lasts
 from monitor.config.timing import Timing
 from monitor.times import DAWN, DAY, HOUR, MINUTE, floor
 from monitor.windows.baseline import STAGES, STRAYS
+from monitor.windows.offsets import Offsets
 
 DAYS_REMEMBERED = 35
 LEAST_SILENCE = 15 * MINUTE
@@ -102,9 +103,10 @@ class Pulse:
     outcomes: Rhythm = field(default_factory=Rhythm)
     late: Mishaps = field(default_factory=Mishaps)
     rejected: Mishaps = field(default_factory=Mishaps)
+    offsets: Offsets = field(default_factory=Offsets)
 
     def rewind(self, now: int) -> None:
-        self.since = min(self.since, now)
+        self.since, self.offsets = min(self.since, now), Offsets()
         for rhythm in (self.predictions, self.outcomes):
             rhythm.rewind(now)
         for mishaps in (self.late, self.rejected):

@@ -166,3 +166,9 @@ def test_junk_arms_leave_room_for_a_real_challenger(tmp_path):
     with Trial(tmp_path) as trial:
         trial.feed(each_once("version", "junk", 40))
         assert trial.hour(conversions(np.random.default_rng(0), 4000, {"a": 0.3, "b": 0.5}))["winner"] == "b"
+
+
+def test_the_report_names_values_that_differ_only_by_case(tmp_path):
+    with Driver(tmp_path, {"task": "binary", "segments": ["country"]}) as driver:
+        driver.feed([{"id": name, "score": 0.9, "country": name} for name in ("Germany", "GERMANY", "France")])
+        assert "'GERMANY' and 'Germany'" in "".join(driver.report()["notes"])
