@@ -1,11 +1,10 @@
 """Each configuration in `deploy/` passes the checker of the program that reads it."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.deploy.tools import check
+from tests.running import command
+from tests.services.packages import ROOT
 
 
 def test_prometheus_accepts_its_configuration_and_finds_the_rules(promtool):
@@ -24,4 +23,5 @@ def test_alertmanager_accepts_its_configuration(amtool):
 
 
 def test_the_daemon_accepts_its_configuration():
-    check(Path(sys.executable).with_name("model-monitor"), "check", "deploy/monitor.yml")
+    done = command("check", ROOT / "deploy/monitor.yml")
+    assert done.returncode == 0, done.stderr

@@ -35,7 +35,10 @@ def routes(tmp_path_factory):
 
 
 def refused(daemon, routes, **options):
-    replies = {(method, path): requests.request(method, daemon.url + path, **options) for method, path in routes}
+    with requests.Session() as session:
+        # Compressing the page as a file would take longer than all else.
+        session.headers["Accept-Encoding"] = "identity"
+        replies = {(method, path): session.request(method, daemon.url + path, **options) for method, path in routes}
     assert all(reply.status_code < 500 for reply in replies.values())
     return {route for route, reply in replies.items() if reply.status_code == 401}
 
