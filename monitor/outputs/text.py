@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from monitor.metrics.catalogue import KEY_METRICS
 from monitor.outputs import text_checks, text_comparisons, text_details, text_experiments
 from monitor.outputs.cells import PROVISIONAL, interval, literal, number, table
-from monitor.report.schema import AlertReport, EventCounts, ModelReport, Report, Summary, VersionReport
+from monitor.outputs.validity import displayable_ranking
+from monitor.report.schema import AlertReport, EventCounts, Report, Summary, VersionReport
 from monitor.report.summaries import longest_mature_window
 from monitor.times import SECOND, about
 
@@ -19,7 +20,7 @@ ENDED_ALERTS_SHOWN = 20
 
 def render(report: Report, brief: bool = False) -> Group:
     """The alerts come last, where a terminal leaves them in sight."""
-    parts = [part for name, model in report["models"].items() for part in _model(name, model, brief)]
+    parts = [part for name in report["models"] for part in _model(name, report, brief)]
     for name, result in report["experiments"].items():
         parts += text_experiments.experiment(name, result, brief)
     parts.append(Group(_events(report["events"]), *(literal(note, "yellow") for note in report["notes"])))
@@ -33,8 +34,8 @@ def _events(events: EventCounts) -> RenderableType:
     return literal(f"Events: {', '.join(counts) or 'none yet'}." + f" Rejected as: {reasons}." * bool(reasons))
 
 
-def _model(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableType]:
-    facts = []
+def _model(name: str, report: Report, brief: bool) -> Iterator[RenderableType]:
+    model, facts = report["models"][name], []
     if model["mature_until"]:
         after = model["mature_after_seconds"]
         facts.append(f"Labels are complete up to {model['mature_until']}.")
@@ -50,8 +51,8 @@ def _model(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableTyp
     yield Group(literal(f"{name} ({model['task'] or 'no task'})", "bold underline"), *map(literal, facts))
     for version, found in model["versions"].items():
         yield from _version(version, found, model["task"], brief)
-    if model["version_ranking"]:
-        yield text_comparisons.ranking(model["version_ranking"])
+    if ranking := displayable_ranking(report, name):
+        yield text_comparisons.ranking(ranking)
 
 
 def _version(version: str, found: VersionReport, task: str | None, brief: bool) -> Iterator[RenderableType]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from monitor.experiments.results import Result
+from monitor.report.schema import Report, VersionRanking
 
 _NO_TEST: Any = {
     "verdict": "invalid",
@@ -20,3 +21,13 @@ def displayable(result: Result) -> Result:
         return result
     arms = {arm: {name: found | _NO_TEST for name, found in each.items()} for arm, each in result["arms"].items()}
     return {**result, "arms": arms, "by_day": {}}
+
+
+def displayable_ranking(report: Report, model: str) -> VersionRanking | None:
+    """A model's ranking of versions, or None if an invalid experiment compares two of them: it would name a winner."""
+    ranking = report["models"][model]["version_ranking"]
+    versions = {each["version"] for each in ranking["versions"]} if ranking else set()
+    invalid = (
+        each for each in report["experiments"].values() if (each["model"], each["verdict"]) == (model, "invalid")
+    )
+    return None if any(len(versions & each["traffic"].keys()) > 1 for each in invalid) else ranking

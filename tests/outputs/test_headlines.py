@@ -94,6 +94,11 @@ def test_the_page_tests_only_a_valid_experiment(trial):
     assert bool(re.search(r"\de-\d", html.partition("<tbody>")[2].partition("</tbody>")[0])) == trial.is_valid
 
 
+def test_the_versions_of_an_invalid_experiment_are_not_ranked(trial):
+    for shown in (printed(trial.report(), width=200), live_page(contents_of(trial), MODEL, None, everything=False)):
+        assert ("gap to the first" in shown.lower()) == trial.is_valid
+
+
 def test_prometheus_gets_a_test_only_of_a_valid_experiment(trial):
     views = {MODEL: trial.engine.models[MODEL].view()}
     series = parse_series(expose(report_series(trial.report(), views, [])).decode())

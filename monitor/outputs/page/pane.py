@@ -10,7 +10,8 @@ from monitor.outputs.page.contents import Contents
 from monitor.outputs.page.focus import Period
 from monitor.outputs.page.formats import key
 from monitor.outputs.page.history import History
-from monitor.report.schema import ModelReport, VersionReport
+from monitor.outputs.validity import displayable_ranking
+from monitor.report.schema import ModelReport, VersionRanking, VersionReport
 from monitor.report.summaries import longest_mature_window
 from monitor.report.timeline import chief_metrics
 
@@ -42,6 +43,10 @@ class Pane:
     @cached_property
     def versions(self) -> list[str]:
         return focus.versions_by_interest(self.contents, self.name)
+
+    @property
+    def ranking(self) -> VersionRanking | None:
+        return displayable_ranking(self.contents.report, self.name)
 
     @cached_property
     def main(self) -> str | None:
