@@ -33,7 +33,7 @@ def canonical_text(text: str) -> str:
     The decoder gives segment values and categories in this spelling. Versions and arms keep the spelling that they
     came in, so that the version `1.0` is not shown as `1`: compare their canonical texts, and do not rewrite them.
     """
-    text = unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
+    text = unicodedata.normalize("NFC", text.replace("\0", "")).replace("\xa0", " ").strip()
     if text in MISSING_WORDS:
         return MISSING
     if text.lower() in ("true", "false"):

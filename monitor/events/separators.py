@@ -7,6 +7,7 @@ _GROUPS = r"[1-9]\d{0,2}(?:%s\d{3})+"
 _INDIAN_GROUPS = r"[1-9]\d?(?:,\d\d)+,\d{3}"
 _WITH_POINT = re.compile(rf"[-+]?(?:\d+|{_GROUPS % ','}|{_INDIAN_GROUPS}|{_GROUPS % f'[{_SPACES}]'})(?:\.\d+)?")
 _WITH_COMMA = re.compile(rf"[-+]?(?:\d+|{_GROUPS % '[.]'}|{_GROUPS % f'[{_SPACES}]'})(?:,\d+(?:[eE][-+]?\d+)?)?")
+_PLAIN_SIGNS = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH FULL STOP}", "--.")
 _LONGEST = 80
 
 
@@ -18,7 +19,7 @@ def readings(text: str) -> dict[str, str]:
     """
     if len(text) > _LONGEST:
         return {}
-    text, found = text.strip().replace("\N{MINUS SIGN}", "-"), {}
+    text, found = text.strip().translate(_PLAIN_SIGNS), {}
     if _WITH_POINT.fullmatch(text):
         found["."] = re.sub(f"[,{_SPACES}]", "", text)
     if _WITH_COMMA.fullmatch(text):

@@ -32,6 +32,11 @@ class AnyHeaders(Headers):
             return True
         return False
 
+    def rename(self, names: Sequence[str]) -> list[str]:
+        """Stray spaces around a header must not become part of a feature's name."""
+        stripped = [name.strip() for name in names]
+        return stripped if len(set(stripped)) == len(set(names)) else list(names)
+
 
 ANY = AnyHeaders(frozenset(), frozenset(), frozenset(), "it has no header that names its columns")
 

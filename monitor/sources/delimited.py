@@ -17,11 +17,34 @@ LONGEST_CELL = 1 << 20
 MOST_COLUMNS = 20_000
 CHARACTERS_PER_VALUE = 16
 _DELIMITERS = ",;\t|"
+_TOTALS = re.compile(r"((grand )?totals?|sum|summe|gesamt|average):?", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def read_delimited(text: Iterator[str], headers: Headers) -> Iterator[Row]:
     """Each row with the line that it starts on. Blank rows, and a title above the header, are passed over."""
+    rows = _rows(text, headers)
+    if last := next(rows, None):
+        for row in rows:
+            yield last
+            last = row
+        yield _unless_totals(last)
+
+
+def _unless_totals(row: Row) -> Row:
+    """A spreadsheet's last row may hold sums, which would pass for one huge event."""
+    line, content, size = row
+    cells = [cell for cell in content.values() if cell] if isinstance(content, dict) else []
+    if cells and _TOTALS.fullmatch(cells[0]):
+        return (
+            line,
+            Unreadable("bad_row", f"the last row starts with {cells[0]}, so it is no event", ",".join(cells)),
+            size,
+        )
+    return row
+
+
+def _rows(text: Iterator[str], headers: Headers) -> Iterator[Row]:
     csv.field_size_limit(LONGEST_CELL)
     sample = list(_sample(text))
     if any("\0" in line for line in sample[:1]):

@@ -9,7 +9,7 @@ from monitor.config.spelling import canonical_text, crossed_parts, crossed_value
 from monitor.events.lookalikes import lookalike_notes
 
 SPELLINGS = {
-    "2": ["2.0", "2.00", " 2 "],
+    "2": ["2.0", "2.00", " 2 ", "2\0\0"],
     "0": ["-0.0", "0.0", "-0"],
     "12345678901234567890": ["12345678901234567890.0"],
     "100000": ["1E+05"],

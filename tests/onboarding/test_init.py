@@ -326,3 +326,9 @@ def test_labels_that_are_still_empty_and_a_feature_with_gaps(drafted, tmp_path, 
     assert ("# CHECK" in text) == isinstance(classes[0], str)
     assert total(report)["labelled"] == known.sum()
     assert total(report)["metrics"]["auc"]["value"] == pytest.approx(roc_auc_score(positive[known], rows.score[known]))
+
+
+def test_spaces_around_a_header_are_no_part_of_a_features_name(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("score ,amount \n" + "".join(f"{SCORE[at]},{NOISE[at]}\n" for at in ROW))
+    init(tmp_path / "a.csv")
+    assert "      amount: numeric" in capsys.readouterr().out

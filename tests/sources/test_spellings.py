@@ -186,6 +186,7 @@ NUMBERS = {
     "0,125": 0.125,
     "1234,567": 1234.567,
     "\N{MINUS SIGN}1.5": -1.5,
+    "\uff10\uff0e\uff15": 0.5,
     "1.234": 1.234,
 }
 
@@ -279,3 +280,10 @@ def test_a_record_that_makes_the_decoder_raise_is_rejected_alone(tmp_path, monke
         del rows[70]
         expected = roc_auc_score([row["label"] for row in rows], [row["score"] for row in rows])
         assert values(driver.total())["auc"] == pytest.approx(expected)
+
+
+def test_a_last_row_of_totals_is_counted_and_is_no_event(tmp_path):
+    (tmp_path / "a.csv").write_text("id,prediction,label\ntotal,1,2\nb,3,4\nGrand Total,4,6\n,,\n")
+    batch = read(tmp_path / "a.csv", task="regression")
+    assert column(batch, "output") == [[1], [3]]
+    assert [(each.origin[-6:], each.reason) for each in batch.rejects] == [("line 4", "bad_row")]
