@@ -43,8 +43,12 @@ class Field:
 
     def known(self) -> "Field":
         """The field without the words, such as NA, that stand for no number, label or time."""
-        kept = {text for text in self.counts if text.lower() not in parse.NULL_WORDS}
-        return self if len(kept) == len(self.counts) else self.only(kept)
+        kept = {
+            row: value
+            for row, value in self.values.items()
+            if not (isinstance(value, str) and value.strip().lower() in parse.NULL_WORDS)
+        }
+        return self if len(kept) == len(self.values) else Field(self.path, self.size, kept)
 
     @cached_property
     def words(self) -> list[str]:
@@ -202,7 +206,7 @@ def profile(documents: list[Document]) -> list[Field]:
 def _without_null_words(each: Field) -> Field:
     """NA and None may be categories, but among numbers, truth values or times they are empty cells."""
     known = each.known()
-    return known if not known.values or known.is_numeric or known.is_time else each
+    return known if known is each or not known.values or known.is_numeric or known.is_time else each
 
 
 def _leaves(entries: Iterable[tuple[str, Any]], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

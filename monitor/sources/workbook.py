@@ -70,11 +70,14 @@ def _lines(rows: Iterable[tuple[Any, ...]], width: int, size: int) -> Iterator[s
     for number, row in enumerate(rows, 1):
         if number > MOST_ROWS:
             raise ValueError(f"a sheet has over {MOST_ROWS:,} rows; {_REMEDY}")
+        if not row:
+            yield "\n"
+            continue
         length = len(row) + sum(len(cell) for cell in row if isinstance(cell, str))
         if length > LONGEST_ROW:
             raise ValueError(f"row {number} is longer than {LONGEST_ROW >> 20} MiB")
         require_ratio(expanded := expanded + length, size, RATIO, _REMEDY)
-        yield _line(row, width, number) if row else "\n"
+        yield _line(row, width, number)
 
 
 def _line(row: tuple[Any, ...], width: int, number: int) -> str:
