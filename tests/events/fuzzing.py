@@ -170,8 +170,11 @@ def check_decoding(found):
     assert all(len(msgspec.json.encode(reject)) < 20_000 for reject in batch.rejects)
 
 
-def check_counting(found, folder):
-    """Each payload comes as a prediction and as an outcome, so that they join."""
+def check_counting(found, folder, versions_printed=None):
+    """Each payload comes as a prediction and as an outcome, so that they join.
+
+    Printing a version is slow, so `versions_printed` may limit it to those with the most predictions.
+    """
     found, places = replace(found, in_a_file=False), list(range(len(found.payloads)))
     with Driver(folder, found.model | {"bucket": "1h", "labels": {"wait": "1h", "grace": "0"}}) as driver:
         for kind in ("prediction", "outcome"):
@@ -180,7 +183,9 @@ def check_counting(found, folder):
         report = driver.report()
         assert report["events"]["read"] == 2 * len(places)
         json.dumps(report, allow_nan=False, ensure_ascii=False).encode()
-        printed(report)
+        model = report["models"]["m"]
+        busiest = sorted(model["versions"].items(), key=lambda entry: -entry[1]["total"]["predictions"])
+        printed(report | {"models": {"m": model | {"versions": dict(busiest[:versions_printed])}}})
         exposition = expose(report_series(report, {"m": driver.engine.models["m"].view()}, [], set()))
         assert not any(line.endswith((b" NaN", b"Inf")) for line in exposition.split(b"\n"))
 

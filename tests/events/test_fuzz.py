@@ -67,7 +67,8 @@ def with_each_odd_value(event, keys):
 @pytest.mark.parametrize("task", TASKS)
 def test_each_odd_value_in_each_field(tmp_path, task):
     payloads = with_each_odd_value(valid(task.get("task"), 0), FIELDS)
-    check_counting(Case(SHARED | task, "prediction", payloads), tmp_path)
+    # A version's name is printed alike for every task, so one model prints them all.
+    check_counting(Case(SHARED | task, "prediction", payloads), tmp_path, 3 if task else None)
 
 
 @pytest.mark.parametrize("shape", ["cloudevents", "debezium"])

@@ -36,7 +36,9 @@ def drafted(tmp_path, capsys):
         init(paths[0], paths[1:])
         (tmp_path / "monitor.yml").write_text(text := capsys.readouterr().out)
         settings = load(tmp_path / "monitor.yml")
-        report = replay(settings.models, paths[:1], paths[1:], experiments=settings.experiments)
+        # These tests read totals, which do not depend on how often the checks run.
+        models = {name: model.model_copy(update={"check_every": 365 * DAY}) for name, model in settings.models.items()}
+        report = replay(models, paths[:1], paths[1:], experiments=settings.experiments)
         assert report["events"]["accepted"] == report["events"]["read"], text
         return text, settings, report
 
