@@ -7,7 +7,7 @@ from monitor.arrays import Array
 from monitor.config.experiment import MOST_ARMS
 from monitor.experiments.state import RosterState
 from monitor.join.records import FieldTraffic
-from monitor.times import DAWN, FOREVER
+from monitor.times import DAWN
 
 RESERVED_ARMS = 8
 ARM_BITS = 8
@@ -18,7 +18,7 @@ def mark(roster: RosterState, table: pa.Table, records: Array, traffic: FieldTra
     for state in roster.counting:
         settings = state.settings
         start = DAWN if settings.start is None else settings.start
-        inside = (records["ts"] >= start) & (records["ts"] < (FOREVER if settings.end is None else settings.end))
+        inside = (records["ts"] >= start) & (records["ts"] < state.counts_until)
         column = table["version" if settings.paired else "arm"].filter(inside).combine_chunks()
         names = column.dictionary_encode()
         texts = names.dictionary.to_pylist()

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from monitor.config.experiment import ExperimentSettings
-from monitor.times import DAWN, UndoPeriod
+from monitor.times import DAWN, FOREVER, UndoPeriod
 from monitor.windows.buckets import Kept
 from monitor.windows.maturity import MaturityState
 
@@ -73,9 +73,19 @@ class ExperimentState:
 
     @property
     def settings(self) -> ExperimentSettings:
-        stored = msgspec.json.decode(self.definition)
-        lists = {name: tuple(stored.get(name, ())) for name in ("metrics", "arms")}
-        return ExperimentSettings.model_construct(**stored | lists)
+        return _settings(self.definition)
+
+    @property
+    def counts_until(self) -> int:
+        """Its `end`. While an edit can be undone, predictions are also summed up to the `end` from before the edit."""
+        ends = [self.settings.end, *([_settings(self.before_edit.definition).end] if self.before_edit else [])]
+        return max(FOREVER if end is None else end for end in ends)
+
+
+def _settings(definition: str) -> ExperimentSettings:
+    stored = msgspec.json.decode(definition)
+    lists = {name: tuple(stored.get(name, ())) for name in ("metrics", "arms")}
+    return ExperimentSettings.model_construct(**stored | lists)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from monitor.events.batch import OTHER
+from monitor.events.batch import MISSING, OTHER
 from monitor.join.records import MAX_VERSIONS
 from monitor.report.schema import ModelReport, Periods
 from monitor.windows.view import View
@@ -21,6 +21,8 @@ def pooling_notes(model: ModelReport, view: View) -> Iterator[str]:
         )
     for field, segment in view.settings.segments.items():
         values = [item for version in versions.values() for item in version["segments"][field].items()]
+        if {text for text, _ in values} == {MISSING}:
+            yield f"no prediction has the segment {field}. If it has another name there, say so in `fields`."
         if shares := _pooled_shares(values, window):
             yield (
                 f"{shares} are pooled as {OTHER} in the segment {field}. The {segment.max:,} values with the most "

@@ -172,3 +172,11 @@ def test_the_report_names_values_that_differ_only_by_case(tmp_path):
     with Driver(tmp_path, {"task": "binary", "segments": ["country"]}) as driver:
         driver.feed([{"id": name, "score": 0.9, "country": name} for name in ("Germany", "GERMANY", "France")])
         assert "'GERMANY' and 'Germany'" in "".join(driver.report()["notes"])
+
+
+def test_a_segment_that_no_prediction_has_is_noted(tmp_path):
+    with Driver(tmp_path, QUICK | {"segments": ["country"]}) as driver:
+        driver.feed(rows(10, land="BR"))
+        assert notes(driver, "no prediction has the segment country")
+        driver.feed(rows(1, country="BR"))
+        assert not notes(driver, "no prediction has the segment")

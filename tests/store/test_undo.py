@@ -181,3 +181,10 @@ def test_a_receiver_that_is_put_back_gets_what_it_missed(start_daemon, start_web
     daemon.post("/-/reload").raise_for_status()
     wait_for(lambda: webhook.statuses[-1:] == ["resolved"], "the end to be delivered")
     assert webhook.statuses[0] == "firing"
+
+
+def test_predictions_read_past_a_mistaken_end_count_once_it_is_undone(won):
+    won.restart(won.settings(end=iso(START)))
+    won.hour(rows(version=["a", "b"] * 50, sale=1))
+    won.restart(won.settings())
+    assert sum(arm["predictions"] for arm in won.hour()["traffic"].values()) == 4100
