@@ -1,12 +1,14 @@
 PYTHON ?= python3
 ARGS ?=
-WORKERS ?= auto
+# Many tests wait for a daemon, the system tests most of all, so there are more workers than the two cores they need.
+WORKERS ?= 3
+SYSTEM_WORKERS ?= 4
 
 VENV := .venv
 PEERS := .venv-peers
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadgroup
+PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,11 +22,11 @@ demo: $(VENV)/.installed ## Run the daemon on simulated traffic
 	$(BIN)/model-monitor demo $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the tests that need no outside service; ARGS go to pytest
-	$(PYTEST) -m 'not system' $(ARGS)
+	$(PYTEST) --numprocesses $(WORKERS) -m 'not system' $(ARGS)
 
 test-system: $(VENV)/.installed-dev ## Fetch Kafka and the other services, and run the tests that need them
 	$(BIN)/python -m tests.services fetch
-	$(PYTEST) -m system $(ARGS)
+	$(PYTEST) --numprocesses $(SYSTEM_WORKERS) -m system $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,15 +13,46 @@ pytest_plugins = ["tests.services.marker", "tests.services.fixtures", "tests.run
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-SHARING_A_FIXTURE = ("dashboards", "page")
-"""The folders whose files have a slow one in common."""
+SHARING_A_FIXTURE = ("dashboards",)
+"""The folders whose files have a slow fixture in common."""
+LONGEST_GROUPS = (
+    "dashboards",
+    "cluster.test_faults",
+    "cluster.test_cluster",
+    "daemon.test_kafka",
+    "daemon.test_quiet",
+    "deploy.test_wheel",
+    "faults.test_soak",
+    "page.test_live",
+    "daemon.test_stack",
+    "replay.test_backtest",
+    "checks.test_drops",
+    "checks.test_cycles",
+    "checks.test_baseline",
+    "checks.test_pipeline",
+    "config.test_reload",
+    "cli.test_commands",
+)
+"""These start first, so that no worker is left with a long group at the end of the run."""
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def _group(item):
+    folder = item.path.parent.name
+    return folder if folder in SHARING_A_FIXTURE else f"{folder}.{item.path.stem}"
+
+
+def pytest_itemcollected(item):
     """Tests that may share a fixture go to one worker, which makes it once."""
-    for item in items:
-        folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group(folder if folder in SHARING_A_FIXTURE else f"{folder}.{item.path.stem}")
-        )
+    item.add_marker(pytest.mark.xdist_group(_group(item)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    ranks = {group: rank for rank, group in enumerate(LONGEST_GROUPS)}
+    items.sort(key=lambda item: ranks.get(_group(item), len(ranks)))
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from searching the imported libraries again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -101,7 +101,9 @@ class Daemon:
 
     def series(self, name, **labels):
         """The values of the series that have those labels."""
-        found = parse_series(self.get("/metrics").text).get(name, [])
+        # Tests call this in a loop, and parsing the other series would take most of their time.
+        lines = [line for line in self.get("/metrics").text.split("\n") if name in line]
+        found = parse_series("\n".join(lines)).get(name, [])
         return [value for its_labels, value in found if labels.items() <= its_labels.items()]
 
     def wait_until_read(self, count, timeout=60):

@@ -41,8 +41,8 @@ def moment(kafka, grafana, tmp_path_factory):
             daemons.callback(webhook.server.shutdown)
             source = {"bootstrap_servers": kafka.address, "predictions": topic, "outcomes": kafka.topic()}
             settings = awkward.SETTINGS | {"kafka": source, "notify": [{"webhook": webhook.url}]}
-            other = _started(daemons, Daemon(tmp_path_factory.mktemp("awkward"), settings))
-            demo = _started(daemons, Daemon(tmp_path_factory.mktemp("demo"), {}, ["demo"]))
+            other = _started(daemons, Daemon(tmp_path_factory.mktemp("awkward"), settings, fork=True))
+            demo = _started(daemons, Daemon(tmp_path_factory.mktemp("demo"), {}, ["demo"], fork=True))
             prometheus = _started(kept, _prometheus(tmp_path_factory.mktemp("prometheus"), demo, other))
             produce(kafka.address, topic, awkward.events())
 

@@ -1,13 +1,18 @@
 """A single Apache Kafka node on loopback."""
 
 import base64
+import fcntl
 import itertools
+import os
 import secrets
 import subprocess
+import tempfile
 import uuid
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from filelock import FileLock
 from kafka import KafkaAdminClient
 
 from tests.services import programs
@@ -42,17 +47,19 @@ SETTINGS = {
 class Broker:
     """Keeps its port and its data across `stop` and `start`. As a context manager it runs for the block."""
 
-    def __init__(self, folder: Path):
-        self.address = f"127.0.0.1:{free_port()}"
+    def __init__(self, folder: Path, address: str | None = None):
+        """With `address`, this only connects to the broker that another process runs in `folder`."""
+        self.address = address or f"127.0.0.1:{free_port()}"
         self._folder = folder
         self._topic_numbers = itertools.count(1)
         self._starts_logged = 0
 
         java = [programs.java(), *JVM_OPTIONS, "-cp", programs.kafka_jars() / "*"]
         properties = folder / "server.properties"
-        properties.write_text("".join(f"{key}={value}\n" for key, value in self._settings().items()))
-        cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-        _run(*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", f"--config={properties}")
+        if address is None:
+            properties.write_text("".join(f"{key}={value}\n" for key, value in self._settings().items()))
+            cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+            _run(*java, "kafka.tools.StorageTool", "format", f"--cluster-id={cluster_id}", f"--config={properties}")
         self.process = Process("kafka", [*java, "kafka.Kafka", properties], folder, self._serves)
 
     def __enter__(self):
@@ -77,7 +84,7 @@ class Broker:
 
     def topic(self, partitions: int = 1) -> str:
         """Create a topic that no other test uses, and return its name."""
-        name = f"topic-{next(self._topic_numbers)}"
+        name = f"topic-{os.getpid()}-{next(self._topic_numbers)}"
         self.create(name, partitions)
         return name
 
@@ -134,6 +141,28 @@ class SecureBroker(Broker):
             "ssl.keystore.location": self._keystore,
             "ssl.keystore.password": self._password,
         }
+
+
+@contextmanager
+def shared_broker(folder: Path) -> Iterator[Broker]:
+    """One running broker for all the processes that give this folder.
+
+    The first process starts the broker. On leaving the block, it waits until the others have left, and then stops it.
+    """
+    record = folder / "kafka.address"
+    with (folder / "kafka.users").open("w") as users, ExitStack() as owned:
+        with FileLock(folder / "kafka.lock"):
+            fcntl.flock(users, fcntl.LOCK_SH)
+            if record.exists():
+                home, address = record.read_text().splitlines()
+                broker = Broker(Path(home), address)
+            else:
+                home = tempfile.mkdtemp(prefix="kafka-", dir=folder)
+                broker = owned.enter_context(Broker(Path(home)))
+                record.write_text(f"{home}\n{broker.address}")
+                owned.callback(record.unlink)
+                owned.callback(fcntl.flock, users, fcntl.LOCK_EX)
+        yield broker
 
 
 def _run(*command) -> None:

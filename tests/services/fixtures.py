@@ -14,7 +14,7 @@ from pydantic import SecretStr
 
 from tests.services import programs
 from tests.services.alertmanager import Alertmanager
-from tests.services.broker import Broker, SecureBroker
+from tests.services.broker import Broker, SecureBroker, shared_broker
 from tests.services.grafana_data import grafana_data
 from tests.services.marker import fail_unless_marked
 from tests.services.packages import Unavailable
@@ -43,9 +43,11 @@ def require(program: Callable[[], Path]) -> Path:
 
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory):
-    """A broker shared by all tests. Take topics from `.topic()`, and leave it running."""
+    """A broker shared by all tests on all workers. Take topics from `.topic()`, and leave it running."""
     require(programs.kafka_jars)
-    with Broker(tmp_path_factory.mktemp("kafka")) as broker:
+    # The folders of the pytest-xdist workers lie in one folder for the whole run.
+    folder = tmp_path_factory.getbasetemp()
+    with shared_broker(folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) as broker:
         yield broker
 
 
