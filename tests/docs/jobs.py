@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 from scipy.special import expit
 
-from monitor.times import DAY, HOUR, MINUTE, SECOND, iso
+from monitor.times import DAY, HOUR, MINUTE, SECOND, floor, iso
 
 
 def _write_lines(path, rows):
@@ -44,7 +44,11 @@ def _local(instant):
 
 
 def deliveries(folder, random, end, size=60_000):
-    """Over 12 days. Errors are three times as large at meals. In the last day, Osaka's take half as long again."""
+    """Over 12 days. Errors are three times as large at meals. For a day or more, Osaka's take half as long again.
+
+    That starts at 19:00 in Tokyo, whatever the time of `end`. A quiet hour has too few cases to name a suspect.
+    """
+    slow_since = floor(end - DAY - 10 * HOUR, DAY) + 10 * HOUR
     times = np.sort(random.integers(end - 12 * DAY, end - 2 * HOUR, size))
     hours = np.array([_local(time).hour for time in times])
     is_rush = np.isin(hours, [12, 13, 18, 19, 20])
@@ -52,7 +56,7 @@ def deliveries(folder, random, end, size=60_000):
     cities, distances = random.choice(["Tokyo", "Osaka", "Kyoto"], size), random.gamma(4, 0.7, size)
     estimates = 15 + 4 * distances + 8 * is_rush
     actual = np.maximum(estimates + random.normal(0, np.where(is_rush, 7.5, 2.5)), 3)
-    actual *= np.where((cities == "Osaka") & (times > end - DAY), 1.5, 1)
+    actual *= np.where((cities == "Osaka") & (times > slow_since), 1.5, 1)
     with (folder / "orders.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["order_id", "ordered_at", "city", "distance_km", "eta_min", "delivered_at", "actual_min"])
