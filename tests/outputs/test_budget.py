@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from monitor.outputs.budget import expected_series
 from monitor.outputs.prometheus import report_series
-from monitor.outputs.series import expose
+from monitor.outputs.series import PREFIX, expose
 from tests.driver import Driver, printed
 from tests.report.samples import AT_ONCE, DRAW, TASKS, binary, multiclass, report_of, rows, serve
 from tests.running import command, parse_series
@@ -27,6 +28,7 @@ class Scrapes:
     def __init__(self, driver):
         self.report, self.view = driver.report(), driver.engine.models["m"].view()
         self.firing = driver.engine.alerts
+        self._samples = {}
 
     def text(self, budget=None):
         settings = self.view.settings.model_copy(update={"max_series": budget} if budget else {})
@@ -34,11 +36,22 @@ class Scrapes:
 
     def series(self, budget=None):
         """The model's series as (name, labels), with the numbers that it says it dropped."""
-        parsed = parse_series(self.text(budget).decode())
+        parsed = self._parse(self.text(budget).decode())
         found = [(name, labels) for name, of in parsed.items() for labels, _ in of if "model" in labels]
         assert len({(name, *sorted(labels.items())) for name, labels in found}) == len(found)
         assert parsed["series_exported"] == [({"model": "m"}, len(found))]
         return found, +Counter({labels["detail"]: count for labels, count in parsed["series_dropped"]})
+
+    def _parse(self, text):
+        """Like `parse_series`, but parses each distinct line once. Scrapes of one state share nearly all lines."""
+        lines = [line for line in text.split("\n") if line and not line.startswith("#")]
+        new = [line for line in lines if line not in self._samples]
+        families = text_string_to_metric_families("\n".join(new))
+        self._samples.update(zip(new, (sample for family in families for sample in family.samples), strict=True))
+        found = {}
+        for sample in map(self._samples.get, lines):
+            found.setdefault(sample.name.removeprefix(PREFIX), []).append((sample.labels, sample.value))
+        return found
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from tests.driver import values, version_of
 from tests.metrics import oracles
 from tests.metrics.oracles import close_to
 
+NO_COMPARISONS = {"disable": ["MetricDrop", "EstimatedDrop", "PredictionDrift", "LabelDrift", "LabelCoverageDrop"]}
+"""Comparing four years of windows with the baseline takes a minute, and test_backtest.py does that."""
 CENSUS_MODELS = {
     "score_strong": {"task": "binary", "fields": {"score": "score_strong"}, "segments": ["SEX", "CIT"]},
     "score_weak": {"task": "binary", "fields": {"score": "score_weak", "prediction": None}},
@@ -47,7 +49,7 @@ def summaries_with_rows(version, columns):
 @pytest.fixture(scope="module")
 def census():
     files = [data.path(name) for name in data.CENSUS]
-    return {name: replayed(settings, files) for name, settings in CENSUS_MODELS.items()}
+    return {name: replayed(settings | {"checks": NO_COMPARISONS}, files) for name, settings in CENSUS_MODELS.items()}
 
 
 @pytest.fixture(scope="module")
