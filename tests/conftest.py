@@ -28,10 +28,16 @@ LONGEST_GROUPS = (
     "replay.test_backtest",
     "checks.test_drops",
     "checks.test_cycles",
+    "join.test_against_reference",
     "checks.test_baseline",
     "checks.test_pipeline",
     "config.test_reload",
     "cli.test_commands",
+    "checks.test_drift",
+    "replay.test_real_data",
+    "metrics.test_intervals",
+    "events.test_fuzz",
+    "windows.test_buckets",
 )
 """These start first, so that no worker is left with a long group at the end of the run."""
 
