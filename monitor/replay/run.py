@@ -125,6 +125,7 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watch
     """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
     model, done, read = engine.models[name], 0, 0
     model.ends_after(spool.extent().last)
+    newest = spool.newest_time()
     spool.bring_forward_late_outcomes(model.settings.labels.wait)
     engine.ingest(Batch([(name, Events(irregular=spool.irregular))]), DAWN)
     for events, until in spool.in_time_order():
@@ -132,5 +133,6 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watch
         engine.commit()
         done += len(events.predictions or ()) + len(events.facts or ())
         watcher.progress(f"Replaying {name}", done / len(spool))
+    engine.ingest(Batch(), newest, only=name)
     model.note_rejects(rejected, read)
     engine.finish(name, spool.timeless)

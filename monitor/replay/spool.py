@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from monitor.events.batch import NO_TIME, Events
-from monitor.times import FOREVER
+from monitor.times import DAWN, FOREVER
 
 ROWS_AT_ONCE = 50_000
 NUMBERS_AT_ONCE = 2_000_000
@@ -90,6 +90,10 @@ class Spool:
                 f"""UPDATE facts SET arrival = predictions.ts + {wait} FROM predictions
                     WHERE carried AND facts.place = predictions.place AND facts.arrival > predictions.ts + {wait}""",
             )
+
+    def newest_time(self) -> int:
+        tables = [name for name, size in self._sizes.items() if size]
+        return max((self._one(name, f"SELECT max(arrival) FROM {name}") for name in tables), default=DAWN)
 
     def extent(self) -> Extent:
         measures = "count(*)", "max(ts)", "quantile_disc(ts, 0.99) - quantile_disc(ts, 0.01)"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from monitor.times import DAY, HOUR, MINUTE
+from monitor.times import DAY, HOUR, MINUTE, iso
 from tests.checks.serving import events
 from tests.driver import START
 from tests.running import command
@@ -62,5 +62,6 @@ def test_labels_on_the_row_that_came_long_after_the_wait_are_counted(tmp_path):
     report = json.loads(replay(tmp_path, rows, {"labels": {"wait": "1d"}}).stdout)
     model = report["models"]["m"]
     assert model["versions"]["default"]["total"]["labelled"] == 100
+    assert model["clock"] == iso(max(row["outcome_ts"] for row in rows))
     assert model["irregular"] == {"late_carried_outcomes": 100}
     assert any("100 predictions carry an outcome" in note for note in report["notes"])
