@@ -1,12 +1,15 @@
-"""The list of public names, in public.txt. Running this module adds to it, and never takes from it.
+"""The names that the manual shows, by word or by pattern, in public.txt. `make surface` brings the list up to date.
 
 A line is `KIND OWNER: NAME ...`. A flag that takes a value ends in `=`, a choice begins with it, and `~` is a space.
+A name leaves the list only when an upgrade step in CHANGELOG.md gives it in backticks.
 """
 
+import re
 from collections import defaultdict
 from itertools import chain
 from pathlib import Path
 
+from tests.services.packages import ROOT
 from tests.surface import declared, observed
 
 LIST = Path(__file__).with_suffix(".txt")
@@ -34,11 +37,31 @@ def listed(kind):
     return {(owner, name) for owner, _, names in parts for name in ["", *names.split()]}
 
 
+def _word(owner, name):
+    """The name as the manual writes it. A positional argument is as public as its command."""
+    text = name if name and not re.fullmatch(r"argument\d", name) else owner
+    return re.findall(r"\w[\w-]*", text.rpartition(":")[2])[-1:]
+
+
+def with_upgrade_step(names, changelog):
+    steps = " ".join(re.findall(r"^### Upgrading\n(.*?)(?=^#|\Z)", changelog, re.MULTILINE | re.DOTALL))
+    quoted = set(re.findall(r"\w[\w-]*", " ".join(re.findall(r"`([^`]*)`", steps)).replace("model_monitor_", "")))
+    return {name for name in names if quoted.intersection(_word(*name))}
+
+
+def compare(kind):
+    """Returns the listed names that are lost with no upgrade step, those that have one, and the unlisted ones."""
+    promised, found = listed(kind), present(kind)
+    withdrawn = with_upgrade_step(promised - found, (ROOT / "CHANGELOG.md").read_text())
+    return promised - found - withdrawn, withdrawn, found - promised
+
+
 def _lines(kind):
+    _, withdrawn, new = compare(kind)
     names = defaultdict(list)
-    for owner, name in sorted(listed(kind) | present(kind)):
-        names[owner].append(name)
-    return [f"{kind} {owner}:{' '.join(its)}\n" for owner, its in names.items()]
+    for owner, name in sorted(listed(kind) - withdrawn | new):
+        names[owner] += [name] if name else []
+    return [f"{kind} {owner}:{''.join(f' {name}' for name in its)}\n" for owner, its in names.items()]
 
 
 if __name__ == "__main__":
