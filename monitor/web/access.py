@@ -22,11 +22,8 @@ from monitor.web.refusals import Refusal, Refusals
 log = logging.getLogger(__name__)
 
 PROBES = ("/-/healthy", "/-/ready")
-AGGREGATE_ROUTES = (
-    *("/", "/report.html", "/metrics", "/openapi.json", "/-/columns"),
-    *("/v1/report", "/v1/history", "/v1/silences"),
-)
-"""Every other route is taken to return the contents of events, so a new route starts out protected."""
+AGGREGATE_ROUTES = ("/v1/report", "/v1/history", "/v1/silences")
+"""Every other route under /v1/ is taken to return the contents of events, so a new one starts out protected."""
 _READING = ("GET", "HEAD")
 _SEND_IT = "Send the daemon's token: Authorization: Bearer ..."
 _SET_URL = "If that is where people reach the daemon, set `url` to it."
@@ -51,7 +48,7 @@ class Guard:
             if settings.token and not _has_token(settings, headers, or_password=False):
                 return Refusal("no_token", _SEND_IT, {"WWW-Authenticate": "Bearer"})
             return None
-        is_aggregate = path in AGGREGATE_ROUTES or path.startswith("/assets/")
+        is_aggregate = not path.startswith("/v1/") or path.rstrip("/") in AGGREGATE_ROUTES
         if path in PROBES or (may_read if is_aggregate else may_read_events)(settings, headers):
             return None
         if not settings.token:

@@ -102,6 +102,7 @@ def test_with_a_token_rejects_need_it_under_every_name(start_inside):
     assert (without.status_code, without.headers["WWW-Authenticate"][:5]) == (401, "Basic")
     assert CARD in requests.get(f"{daemon.url}/v1/rejects", auth=("anyone", "sesame"), timeout=30).text
     assert [route for route in READS if not daemon.get(route).ok or CARD in daemon.get(route).text] == []
+    assert daemon.get("/nothing").status_code == 404
     assert ask(daemon, "/-/reload", "POST", Origin="http://other.test", **KEY).status_code == 403
 
 
