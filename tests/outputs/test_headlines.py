@@ -7,6 +7,7 @@ import pytest
 
 from monitor.outputs.page.contents import of_engine
 from monitor.outputs.page.render import live_page, whole_page
+from monitor.outputs.page.status import standings
 from monitor.outputs.prometheus import report_series
 from monitor.outputs.series import expose
 from monitor.times import HOUR
@@ -53,6 +54,12 @@ def test_the_page_gives_each_segment_its_mature_precision(chargebacks, is_replay
         (country, float(re.findall(r"<td(?: class=\"young\")?>([^<]*)", cells)[column])) for country, cells in rows
     }
     assert shown == {(country, frauds / 20) for country, frauds in FRAUDS.items()}
+
+
+def test_a_model_whose_report_fails_is_not_shown_as_one_without_data(chargebacks):
+    contents = contents_of(chargebacks)
+    contents.report["models"][MODEL] |= {"versions": {}, "failing_checks": ["report"]}
+    assert [each.word for each in standings(contents)] == ["Check failing"]
 
 
 @pytest.fixture(scope="module", params=[0.5, 0.6], ids=["valid", "invalid"])

@@ -76,14 +76,14 @@ def _state(contents: Contents, name: str) -> tuple[Level, str, str]:
         return level, level.capitalize(), _tally(firing) + " (silenced)" * all(alert["silenced"] for alert in firing)
     if contents.is_replay and (ended := contents.troubles(name, firing=False)):
         return "past", "Alerts ended", _tally(ended)
+    if failing := model["failing_checks"]:
+        return "unjudged", "Check failing", f"Failing: {_listed(failing)}. The notes say more."
     if not model["versions"]:
         return "unjudged", "No data", "No predictions yet."
     if not model["clock"]:
         return "unjudged", "Totals only", "The predictions have no times, so nothing is checked."
     if not contents.is_replay and (lag := contents.taken - instant(model["clock"])) > BEHIND_AFTER:
         return "unjudged", "Behind", f"Its events have been read up to {about(lag)} ago."
-    if failing := model["failing_checks"]:
-        return "unjudged", "Check failing", f"Failing: {_listed(failing)}. The notes say more."
     if not contents.is_replay and instant(model["clock"]) - contents.taken > BEHIND_AFTER:
         return "unjudged", "Clock ahead", "Its clock is in the future, so nothing is checked. The notes say more."
     if found := _not_judged(model, settings):
