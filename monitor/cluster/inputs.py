@@ -10,6 +10,7 @@ from monitor.cluster.messages import Mark, Remarks
 from monitor.cluster.terms import Terms
 from monitor.daemon.topics import Topics
 from monitor.events.batch import Records
+from monitor.events.routes import keyed_topics
 from monitor.sources.kafka import TIMEOUT_MS, Bookmark
 from monitor.sources.reader import Reader
 from monitor.store.database import Database
@@ -25,7 +26,8 @@ class Inputs:
         self.seat = seat
         self._cluster = cluster
         self._bookmark = self._resume(terms, database)
-        self.reader = Reader(terms.kafka, terms.settings.topics, self._bookmark, wake, seat.partitions, DAWN)
+        keyed = keyed_topics(terms.settings)
+        self.reader = Reader(terms.kafka, terms.settings.topics, self._bookmark, wake, seat.partitions, DAWN, keyed)
 
     @property
     def offsets(self) -> dict[TopicPartition, OffsetAndMetadata]:

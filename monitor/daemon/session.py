@@ -20,6 +20,7 @@ from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Effects, Model
 from monitor.events.batch import Batch, Records, References, Reject
 from monitor.events.decoder import Decoder
+from monitor.events.routes import keyed_topics
 from monitor.grafana.annotations import Chronicle
 from monitor.grafana.courier import GRAFANA
 from monitor.notify.mirror import Mirror
@@ -203,7 +204,8 @@ class Session:
 
     def _open_reader(self, wake: Callable[[], None]) -> Reader | None:
         kafka = self.settings.kafka
-        return Reader(kafka, self.settings.topics, self.bookmark, wake) if kafka else None
+        keyed = keyed_topics(self.settings)
+        return Reader(kafka, self.settings.topics, self.bookmark, wake, keyed=keyed) if kafka else None
 
     def _ingest(self, batch: Batch, wall: int) -> Effects:
         lifted = self.engine.silences.lifted

@@ -6,6 +6,7 @@ import pyarrow as pa
 from monitor.arrays import Array
 from monitor.config.experiment import MOST_ARMS
 from monitor.experiments.state import RosterState
+from monitor.join.dictionary import in_known_spellings
 from monitor.join.records import FieldTraffic
 from monitor.times import DAWN
 
@@ -19,7 +20,8 @@ def mark(roster: RosterState, table: pa.Table, records: Array, traffic: FieldTra
         settings = state.settings
         start = DAWN if settings.start is None else settings.start
         inside = (records["ts"] >= start) & (records["ts"] < state.counts_until)
-        column = table["version" if settings.paired else "arm"].filter(inside).combine_chunks()
+        arms = table["version" if settings.paired else "arm"].filter(inside)
+        column = in_known_spellings(arms, state.arms, traffic[f"arms {state.serial}"]).combine_chunks()
         names = column.dictionary_encode()
         texts = names.dictionary.to_pylist()
         if not settings.named_arms:

@@ -9,14 +9,16 @@ lost its place leaves in two steps:
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from monitor.arrays import Ints, firsts
+from monitor.config.spelling import canonical_text
 from monitor.events.batch import MISSING, OTHER
 from monitor.metrics.cells import CODE_MASK
 from monitor.times import DAY, HOUR, floor
@@ -97,6 +99,19 @@ class TrafficCounts:
         ranked = sorted(new, key=self.of, reverse=True)
         proven = [text for text in ranked[open_places:] if self.of(text) >= MIN_TRAFFIC]
         return (ranked[:open_places] + proven)[:free]
+
+
+def in_known_spellings(column: pa.ChunkedArray, known: Iterable[str], traffic: TrafficCounts) -> pa.ChunkedArray:
+    """Respells versions or arms as they are `known`, or else as they first come: 2.0 joins 2, and 1.0 stays 1.0."""
+    texts, stored = column.unique().to_pylist(), list(known)
+    if not (new := set(texts).difference(stored)):
+        return column
+    first = {canonical_text(text): text for text in reversed([*stored, *texts])}
+    respelt = [first[canonical_text(text)] if text in new else text for text in texts]
+    for text, spelling in zip(texts, respelt, strict=True):
+        if text != spelling:
+            traffic.counts[spelling] = traffic.of(spelling) + traffic.counts.pop(text, 0)
+    return pa.array(respelt, pa.string()).take(pc.index_in(column, pa.array(texts, pa.string())))
 
 
 @dataclass(frozen=True)

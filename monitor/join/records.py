@@ -10,7 +10,7 @@ from monitor.arrays import Array, Ints
 from monitor.config.model import ModelSettings
 from monitor.events.batch import Events, text_hash
 from monitor.join.codebook import Codebook
-from monitor.join.dictionary import Limits, TrafficCounts
+from monitor.join.dictionary import Limits, TrafficCounts, in_known_spellings
 from monitor.times import DAY, HOUR, SECOND
 
 MAX_VERSIONS = 200
@@ -91,11 +91,13 @@ def encode_predictions(
     records = _copied(table, prediction_dtype(settings, codebook), "served")
     times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
     needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest
-    versions = table["version"].combine_chunks().dictionary_encode()
+    known = (word.text for _, word in codebook.versions.items())
+    names = in_known_spellings(table["version"], known, traffic["version"])
+    versions = names.combine_chunks().dictionary_encode()
     hashes = np.array([text_hash(text) >> 32 for text in versions.dictionary.to_pylist()])
     records["scorer"] = hashes[versions.indices.to_numpy()]
     limits = Limits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
-    records["version"] = codebook.versions.encode("", table["version"], times, traffic["version"], limits)
+    records["version"] = codebook.versions.encode("", names, times, traffic["version"], limits)
     records["epoch"] = codebook.epoch
     records["lag_seconds"] = table["lag"].to_numpy() // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)

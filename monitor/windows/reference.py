@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.config.model import DEFAULT_VERSION, FOLD, ModelSettings
+from monitor.config.model import FOLD, ModelSettings, for_version
 from monitor.events.batch import MISSING, Events, HoldOut, Reject
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
@@ -48,7 +48,7 @@ def _without_absent_fields(cells: Cells, words: list[tuple[str, str]]) -> Cells:
 
 
 def reference_of(references: Mapping[str, Reference], version: str) -> Reference | None:
-    return references.get(version) or references.get(DEFAULT_VERSION)
+    return for_version(references, version)
 
 
 def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:

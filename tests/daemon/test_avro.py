@@ -111,6 +111,7 @@ def test_binary_keys_that_look_like_the_wire_format_hold_up_nothing(kafka, regis
         producer.flush()
     daemon = watch(kafka, registry, start_daemon, topic)
     assert daemon.wait_until_read(2000, 30)["events"]["accepted"] == 2000
+    assert registry.asked == ["/schemas/ids/2"]
 
     registry.asked.clear()
     assert command("check", daemon.config, "--topics").stderr == ""

@@ -287,3 +287,20 @@ def test_a_last_row_of_totals_is_counted_and_is_no_event(tmp_path):
     batch = read(tmp_path / "a.csv", task="regression")
     assert column(batch, "output") == [[1], [3]]
     assert [(each.origin[-6:], each.reason) for each in batch.rejects] == [("line 4", "bad_row")]
+
+
+def test_a_version_and_an_arm_are_one_in_any_spelling_and_keep_the_first(tmp_path):
+    (tmp_path / "held.csv").write_text("score,label\n0.9,1\n0.1,0\n")
+    experiment = {"control": "1", "arms": "2", "metrics": "accuracy"}
+    settings = {"task": "binary", "reference": {"2": tmp_path / "held.csv"}, "experiments": {"x": experiment}}
+    settings["labels"] = {"mature_after": "1m"}
+    with Driver(tmp_path, settings) as driver:
+        for given in (["1.0", "2.0", 2], [1, "2", "2.0", "1.0"]):
+            driver.feed([row | {"id": f"{given}{row['id']}", "label": 1} for row in scored("version", given)])
+        assert driver.feed([{"id": "['1.0', '2.0', 2]0", "score": 0.5, "version": 1}]) == {"duplicate": 1}
+        driver.advance(START + HOUR)
+        versions = driver.model()["versions"]
+        assert {name: each["total"]["predictions"] for name, each in versions.items()} == {"1.0": 3, "2.0": 4}
+        assert [bool(each["offline"]) for each in versions.values()] == [False, True]
+        arms = driver.report()["experiments"]["x"]["traffic"]
+        assert {name: each["predictions"] for name, each in arms.items()} == {"1": 3, "2": 4}

@@ -2,7 +2,7 @@
 
 import shutil
 
-from monitor.times import MINUTE
+from monitor.times import MINUTE, iso
 from tests.driver import START, Driver
 from tests.faults.fixture import STATES
 
@@ -14,10 +14,11 @@ SETTINGS = {
     "labels": {"mature_after": "0"},
     "segments": ["plan"],
     "features": {"member": "categorical"},
+    "alerts": [{"metric": "recall", "above": 0.5, "segment": "plan"}],
 }
 STORED = STATES / "format_1_spellings"
 """Eight buckets of 200 true positives, with ids from `0-0` to `7-199`. In turn, their plans were `2.0`, `2`, `3.0` and
-`007`, and `member` was `True`, `true`, `False` and `False`."""
+`007`, and `member` was `True`, `true`, `False` and `False`. The limit fires on each plan, and `3.0` is silenced."""
 
 
 def test_the_spellings_of_a_value_go_on_as_one(tmp_path):
@@ -38,4 +39,7 @@ def test_the_spellings_of_a_value_go_on_as_one(tmp_path):
         drift = driver.version()["drift"]["member"]
         shares = {each["name"]: (each["baseline"], each["share"]) for each in drift["bins"]}
         assert (shares, drift["unseen_rate"]) == ({"true": (0.5, 0.5), "false": (0.5, 0.5)}, 0)
-        assert (driver.report()["alerts"], "differ only" in str(driver.report()["notes"])) == ([], False)
+        assert "differ only" not in str(driver.report()["notes"])
+        alerts = {each["segment"]["plan"]: (each["ending"], each["silenced"]) for each in driver.report()["alerts"]}
+        assert alerts == {"2": (None, False), "2.0": ("retired", False), "3": (None, True), "007": ("retired", False)}
+        assert {each["started"] for each in driver.report()["alerts"]} == {iso(START + 10 * MINUTE)}

@@ -26,7 +26,7 @@ down_revision = "1"
 # The layout of a cell's key in format 1.
 _SEGMENT_SHIFT, _STAT_SHIFT, _FEATURE_SHIFT, _BIN_SHIFT = 47, 24, 16, 8
 _STATS_BY_BIN = 15, 17
-_FIRST_BIN = 3
+_MISSING_BIN, _FIRST_BIN = 1, 3
 
 
 def _table(name: str, *blobs: str) -> sql.TableClause:
@@ -41,13 +41,26 @@ def upgrade() -> None:
     shapes = sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="shape")
     for model in op.get_bind().scalars(shapes).all():
         _upgrade_model(model)
+    stored = _read("", "silences")
+    for silence in stored.get("silences", {}).get("active", ()):
+        if "value" in silence["labels"]:
+            silence["labels"]["value"] = canonical_text(silence["labels"]["value"])
+    _write("", stored)
+
+
+def _read(model: str, *names: str) -> dict[str, Any]:
+    query = sql.select(_DOCUMENTS.c.name, _DOCUMENTS.c.body).filter_by(shard=0, model=model)
+    return {name: json.loads(body) for name, body in op.get_bind().execute(query) if name in names}
+
+
+def _write(model: str, documents: dict[str, Any]) -> None:
+    for name, document in documents.items():
+        update = _DOCUMENTS.update().filter_by(shard=0, model=model, name=name)
+        op.get_bind().execute(update.values(body=json.dumps(document).encode()))
 
 
 def _upgrade_model(model: str) -> None:
-    connection, names = op.get_bind(), ("shape", "segments", "baselines")
-    query = sql.select(_DOCUMENTS.c.name, _DOCUMENTS.c.body).filter_by(shard=0, model=model)
-    stored = {name: json.loads(body) for name, body in connection.execute(query) if name in names}
-
+    stored = _read(model, "shape", "segments", "baselines", "alerts")
     segments, words = np.arange(1 << 16), stored["segments"]["entries"]
     for field in {word["field"] for word in words}:
         codes = [code for code, word in enumerate(words, 1) if word["field"] == field]
@@ -60,22 +73,26 @@ def _upgrade_model(model: str) -> None:
     # The first feature is the model's output, whose categories are the configured classes.
     for code, feature in list(enumerate(stored["shape"]["features"]))[1:]:
         texts, targets = _respelt(feature["categories"])
-        feature["categories"] = [text if targets[at] == at else OTHER for at, text in enumerate(texts)]
-        bins[code, _FIRST_BIN : _FIRST_BIN + len(targets)] = np.add(targets, _FIRST_BIN)
+        moved = [_MISSING_BIN if texts[target] == MISSING else target + _FIRST_BIN for target in targets]
+        feature["categories"] = [text if moved[at] == at + _FIRST_BIN else OTHER for at, text in enumerate(texts)]
+        bins[code, _FIRST_BIN : _FIRST_BIN + len(moved)] = moved
     for period in stored["baselines"]["periods"].values():
         for exclusion in period["excluded"]:
             exclusion["segment"] = int(segments[exclusion["segment"]])
+    subjects = [alert["subject"] for incident in stored["alerts"]["incidents"] for alert in incident["alerts"]]
+    for subject in subjects:
+        # If two spellings have the same alert, the second keeps its spelling, and is retired at the next check.
+        if subject["value"] and (respelt := subject | {"value": canonical_text(subject["value"])}) not in subjects:
+            subject.update(respelt)
 
-    for name, document in stored.items():
-        update = _DOCUMENTS.update().filter_by(shard=0, model=model, name=name)
-        connection.execute(update.values(body=json.dumps(document).encode()))
+    _write(model, stored)
     if (segments != np.arange(len(segments))).any() or (bins != np.arange(256)).any():
         _merge_counts(model, segments, bins)
 
 
 def _respelt(texts: Sequence[str]) -> tuple[list[str], list[int]]:
     """Returns the new texts, and for each the position of the first spelling of its value. The texts stay distinct."""
-    canonical = [text if (found := canonical_text(text)) in (MISSING, OTHER) else found for text in texts]
+    canonical = [canonical_text(text) for text in texts]
     firsts = {text: at for at, text in reversed(list(enumerate(canonical)))}
     positions, respelt = {text: at for at, text in enumerate(texts)}, list(texts)
     for text, first in firsts.items():
