@@ -10,7 +10,7 @@ import yaml
 from monitor.cluster import worker
 from monitor.outputs.series import PREFIX, Series, expose
 from tests.dashboards.test_queries import OF_A_CLUSTER, of_demo
-from tests.dashboards.viewer import DASHBOARDS, Viewer, panels_of
+from tests.dashboards.viewer import DASHBOARDS, Viewer, panels_of, placeholder_query
 from tests.deploy.tools import check
 from tests.driver import alike
 from tests.running import parse_series
@@ -81,7 +81,7 @@ def test_every_query_gives_what_it_does_for_one_daemon(views, name):
         viewers = [of_demo(view, name, panel["title"]) for view in views]
         for target in panel["targets"]:
             single, cluster = (answer(viewer, target["expr"]) for viewer in viewers)
-            assert single, panel["title"]
+            assert bool(single) == (target is not placeholder_query(panel)), panel["title"]
             if panel["title"] in BY_INSTANCE:
                 assert [*cluster.values()] == [*single.values()] * 2
             else:

@@ -199,6 +199,6 @@ def test_what_a_model_lacks_is_empty_and_not_zero(view):
     scoreless, unlabelled = (view("classification", model=name) for name in ("scoreless", "unlabelled"))
     assert scoreless.panel("Confusion matrix").latest
     for title in ("AUC", "ROC curve", "Calibration curve", "Thresholds", "Against its baseline"):
-        assert scoreless.panel(title).latest == {}, title
+        assert scoreless.panel(title).visible == {}, title
     for title in ("Main metric", "Accuracy", "Confusion matrix", "Every metric"):
         assert unlabelled.panel(title).latest == {}, title

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.dashboards.viewer import ALL, DASHBOARDS, panels_of
+from tests.dashboards.viewer import ALL, DASHBOARDS, panels_of, placeholder_fields, placeholder_query
 
 MODELS = {
     "classification": "fraud",
@@ -39,7 +39,8 @@ def test_every_variable_has_options(view, name):
 def test_every_query_returns_data_and_the_panel_finds_its_fields(view, name, panel):
     repeated = {"model": "fraud"} if panel.get("repeat") == "model" else {}
     shown = of_demo(view, name, panel["title"]).panel(panel["title"], **repeated)
-    assert shown.unanswered == []
+    placeholder = placeholder_query(panel)
+    assert shown.unanswered == ([placeholder["refId"]] if placeholder else [])
     assert all(any(value is not None for value in field["values"]) for field in shown.fields.values())
 
     options = panel["options"]
@@ -47,7 +48,7 @@ def test_every_query_returns_data_and_the_panel_finds_its_fields(view, name, pan
     matchers += [series[axis]["matcher"] for series in options.get("series", []) for axis in "xy"]
     named = {matcher["options"] for matcher in matchers if matcher["id"] == "byName"}
     named |= {field["config"].get("custom", {}).get("fillBelowTo") for field in shown.fields.values()}
-    assert (named | {options.get("xField")}) - {None} <= shown.fields.keys()
+    assert (named | {options.get("xField")}) - {None, *placeholder_fields(panel)[1:]} <= shown.fields.keys()
     if panel["type"] in ("table", "barchart", "xychart"):
         (frame,) = shown.frames
         assert not [field["name"] for field in frame if re.match("Time$|Value( #|$)", field["name"])]
@@ -73,7 +74,7 @@ def test_nothing_looks_well_once_the_daemon_is_gone(view_unscraped, grafana, nam
     viewer = of_demo(view_unscraped, name)
     assert viewer.values["model"] in (ALL, MODELS.get(name))
     current = [panel["title"] for panel in panels_of(viewer.dashboard) if panel["type"] != "timeseries"]
-    showing = {title for title in current if viewer.panel(title).latest}
+    showing = {title for title in current if viewer.panel(title).visible}
     assert showing == ({"Monitor"} if name not in MODELS else set())
     if showing:
         assert viewer.panel("Monitor").status == ("Down", grafana("colour", "red"))

@@ -26,6 +26,18 @@ def panels_of(dashboard):
     return [panel for panel in dashboard["panels"] if panel["type"] != "row"]
 
 
+def placeholder_query(panel):
+    """A curve's last query, which gives one invisible point while the curve has none. None for other panels."""
+    return panel["targets"][-1] if panel["type"] == "xychart" else None
+
+
+def placeholder_fields(panel):
+    """The names of that point's x and y. The name of y is the text in the legend."""
+    if not placeholder_query(panel):
+        return []
+    return [panel["options"]["series"][-1][axis]["matcher"]["options"] for axis in "xy"]
+
+
 class Grafana:
     """Calls the functions of grafana.cjs."""
 
@@ -44,8 +56,9 @@ class Grafana:
 class Shown:
     """A panel's fields by name, each with its `values`, `texts`, `colours` and `config`. Times are left out."""
 
-    def __init__(self, frames, unanswered):
+    def __init__(self, frames, unanswered, placeholder=()):
         self.frames, self.unanswered = frames, unanswered
+        self._placeholder = dict.fromkeys(placeholder, 0)
         fields = [field for frame in frames for field in frame if field["type"] != "time"]
         self.fields = {field["name"]: field for field in fields}
         assert len(self.fields) == len(fields), [field["name"] for field in fields]
@@ -60,6 +73,11 @@ class Shown:
     @property
     def latest(self):
         return {name: field["values"][-1] for name, field in self.fields.items() if field["values"]}
+
+    @property
+    def visible(self):
+        """`latest`, or nothing if that is only a curve's invisible point."""
+        return {} if self.latest == self._placeholder else self.latest
 
     @property
     def status(self):
@@ -96,7 +114,7 @@ class Viewer:
                 frames.append(_table(target, reply, f"Value #{target['refId']}" if len(replies) > 1 else "Value"))
             else:
                 frames += [self._line(target, found) for found in reply]
-        return Shown(self._grafana("prepare", panel, frames), unanswered)
+        return Shown(self._grafana("prepare", panel, frames), unanswered, placeholder_fields(panel))
 
     def ask(self, expr, instant, **repeated):
         query = REFERENCE.sub(lambda found: self._fill(found, self.values | repeated), expr)
