@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import requests
 from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 
 from tests.cluster.workers import PATIENCE, clustered, report_after, report_when, settle
@@ -45,7 +46,9 @@ def test_any_worker_takes_events_and_answers_and_only_one_exports_the_models(kaf
     other.post("/v1/silences", silence, headers=token).raise_for_status()
     assert len(other.get("/v1/silences").json()["silences"]) == 1
     assert other.get("/v1/silences").json() == evaluator.get("/v1/silences").json()
-    assert other.get("/v1/rejects").json()["rejects"][0]["reason"] == "missing_output"
+    assert other.get("/v1/rejects").status_code == 401
+    rejects = requests.get(f"{other.url}/v1/rejects", headers=token, timeout=30).json()["rejects"]
+    assert rejects[0]["reason"] == "missing_output"
     assert other.get("/v1/history", model="m", metric="recall").json()["versions"].keys() == {"default"}
     assert other.get("/v1/history", model="no such & co").status_code == 400
     assert other.get("/").headers["content-type"].startswith("text/html")

@@ -77,6 +77,15 @@ groups:
           description: Its notifications wait until it can. The daemon's log gives the cause.
           runbook: docs/runbook.md#monitorcannotnotify
 
+      - alert: MonitorNotificationRefused
+        expr: max without (instance) (increase(model_monitor_notifications_refused_total[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.receiver }} refused a notification of the model monitor"
+          description: That notification is not sent again. The daemon's log names it and gives the cause.
+          runbook: docs/runbook.md#monitornotificationrefused
+
       - alert: MonitorCannotAnnotate
         expr: |
           max without (instance) (increase(model_monitor_notification_failures_total{receiver="grafana:annotations"}[3m]))

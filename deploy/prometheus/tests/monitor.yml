@@ -108,6 +108,22 @@ tests:
               description: No model alert starts or ends until it checks again. Look for errors in the daemon's log.
               runbook: docs/runbook.md#monitorchecksstale
 
+  - name: a single refused notification is told for an hour
+    interval: 1m
+    input_series:
+      - {series: 'model_monitor_notifications_refused_total{receiver="pager"}', values: 0x4 1x80}
+      - {series: 'model_monitor_notifications_refused_total{receiver="chat"}', values: 0x85}
+    alert_rule_test:
+      - alertname: MonitorNotificationRefused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {receiver: pager, severity: warning}
+            exp_annotations:
+              summary: pager refused a notification of the model monitor
+              description: That notification is not sent again. The daemon's log names it and gives the cause.
+              runbook: docs/runbook.md#monitornotificationrefused
+      - {alertname: MonitorNotificationRefused, eval_time: 70m}
+
   - name: a Grafana that is down is a warning, and pages nobody
     interval: 1m
     input_series:
