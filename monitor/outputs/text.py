@@ -10,7 +10,6 @@ from monitor.outputs import text_checks, text_comparisons, text_details, text_ex
 from monitor.outputs.cells import PROVISIONAL, interval, literal, number, table
 from monitor.outputs.validity import displayable_ranking
 from monitor.report.schema import AlertReport, EventCounts, Report, Summary, VersionReport
-from monitor.report.summaries import longest_mature_window
 from monitor.times import SECOND, about
 
 SEGMENT_VALUES_SHOWN = 12
@@ -67,8 +66,9 @@ def _version(version: str, found: VersionReport, task: str | None, brief: bool) 
     yield from text_checks.drift(found)
     yield from text_details.confusion(main)
     key = [name for name in total["metrics"] if re.sub(r"_at_\d+$", "_at_k", name) in KEY_METRICS.get(task, [name])]
-    for field in found["segments"]:
-        yield _segments(*_segment_summaries(field, found, bool(star)), key[:SEGMENT_METRICS_SHOWN])
+    for field, segments in found["segments"].items():
+        summaries = {value: each["mature"] or each["total"] for value, each in segments.items()}
+        yield _segments(f"{field}, mature" if mature and star else field + star, summaries, key[:SEGMENT_METRICS_SHOWN])
     if found["offline"]:
         yield text_comparisons.offline(found["offline"])
     if not brief:
@@ -87,14 +87,6 @@ def _metrics(version: str, columns: dict[str, Summary]) -> RenderableType:
         values = (number(each["metrics"][name]["value"]) for each in others)
         rows.append([name, number(figure["value"]), interval(figure), trivial, *values])
     return table(f"version {version}", [title, "95% interval", "trivial" * bool(first.get("trivial")), *titles], rows)
-
-
-def _segment_summaries(field: str, found: VersionReport, is_provisional: bool) -> tuple[str, dict[str, Summary]]:
-    """A title, and each value's summary: the longest mature window if the totals are provisional and there is one."""
-    segments = found["segments"][field].items()
-    if is_provisional and (window := longest_mature_window(found)):
-        return f"{field}, mature {window}", {value: each["windows"][window] for value, each in segments}
-    return f"{field}*" if is_provisional else field, {value: each["total"] for value, each in segments}
 
 
 def _segments(field: str, segments: dict[str, Summary], metrics: list[str]) -> RenderableType:

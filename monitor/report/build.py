@@ -192,10 +192,14 @@ def _versions(comparisons: Comparisons, checks: CheckedVersions) -> dict[str, Ve
         for version, segment in sample.groups
         if not segment
     }
+    settled = Summaries(view, view.mature_total(segments=bool(view.settings.segments)).sample)
     words = {segment: view.codebook.segments[segment] for _, segment in sample.groups if segment}
     for version, segment in sorted((g for g in sample.groups if g[1]), key=lambda group: words[group[1]].text):
         if (word := words[segment]).field in view.settings.segments:
-            versions[version]["segments"][word.field][word.text] = periods(version, segment)
+            versions[version]["segments"][word.field][word.text] = {
+                **periods(version, segment),
+                "mature": settled.of(version, segment) if version in comparisons.mature else None,
+            }
     return dict(sorted((view.codebook.versions[code].text, found) for code, found in versions.items()))
 
 

@@ -197,8 +197,12 @@ class BaselineReport(TypedDict):
     predictions: int
 
 
+class SegmentReport(Periods):
+    mature: Summary | None
+
+
 class VersionReport(Periods, Checked):
-    segments: dict[str, dict[str, Periods]]
+    segments: dict[str, dict[str, SegmentReport]]
     mature: Summary | None
     offline: Offline | None
 

@@ -7,7 +7,7 @@ from monitor.metrics import confusion, trivial
 from monitor.metrics.sample import Sample
 from monitor.report.details import details
 from monitor.report.figures import NOTHING, figures, plain, verdict, whole
-from monitor.report.schema import ClassFigures, Figure, Mistake, Summary, VersionReport
+from monitor.report.schema import ClassFigures, Figure, Mistake, Summary
 from monitor.windows.view import View
 
 FEW_CLASSES = 20
@@ -16,11 +16,6 @@ MOST_CLASSES_IN_A_WINDOW = 100
 PAIRS_LISTED = 20
 _CLASS_RATES = {"precision": confusion.precision, "recall": confusion.recall, "f1": confusion.f1}
 CLASS_METRICS = (*_CLASS_RATES, "auc")
-
-
-def longest_mature_window(found: VersionReport) -> str | None:
-    """The name of a version's longest mature window, or None if that has no predictions."""
-    return next((name for name, each in reversed(found["windows"].items()) if each["predictions"]), None)
 
 
 class Summaries:

@@ -59,11 +59,11 @@ class View:
     def total(self, segments: bool = False) -> Sample:
         return self.sample(self._cells("total", DAWN, FOREVER, segments))
 
-    def mature_total(self) -> Window:
+    def mature_total(self, segments: bool = False) -> Window:
         """Everything that is mature. While nothing is, everything stands in."""
-        cells = self._cells("total", DAWN, FOREVER, False)
+        cells = self._cells("total", DAWN, FOREVER, segments)
         if self.mature_until is not None:
-            young = self.buckets.follow(("total", "young"), self.mature_until, FOREVER)
+            young = self.buckets.follow(("total", "young"), self.mature_until, FOREVER, segments)
             if len(mature := (cells - young.where(young.stats < ASSUMED)).settled()):
                 return Window(DAWN, self.mature_until, "mature", self.sample(mature))
         return Window(DAWN, self.now, "provisional", self.sample(cells))

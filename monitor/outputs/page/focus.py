@@ -13,7 +13,7 @@ MINOR_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Period:
-    """One of a version's summaries. Its segments have the same, unless `part` is "mature"."""
+    """One of a version's summaries. Its segments have the same."""
 
     title: str
     part: str  # the key in the report

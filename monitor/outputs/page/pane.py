@@ -12,7 +12,6 @@ from monitor.outputs.page.formats import key
 from monitor.outputs.page.history import History
 from monitor.outputs.validity import displayable_ranking
 from monitor.report.schema import ModelReport, VersionRanking, VersionReport
-from monitor.report.summaries import longest_mature_window
 from monitor.report.timeline import chief_metrics
 
 SEGMENT_METRICS = 4
@@ -94,11 +93,7 @@ class Pane:
 
     @property
     def segmented(self) -> list[Period]:
-        """The periods of the segment tables. Provisional totals are offered only while nothing is mature."""
-        longest = focus.total_period(self.found)
-        if longest.provisional and (window := longest_mature_window(self.found)):
-            longest = next(each for each in focus.window_periods(self.found) if each.window == window)
-        return [each for each in self._choice(longest) if each.summary["predictions"]]
+        return [each for each in self._choice(focus.settled_period(self.found)) if each.summary["predictions"]]
 
     def segment_rows(self, field: str, period: Period) -> list[tables.SegmentRow]:
         firing = [each for each in self.contents.troubles(self.name, firing=True) if each["version"] == self.version]
@@ -115,6 +110,6 @@ class Pane:
 
     def _choice(self, everything: Period) -> list[Period]:
         """The first is shown at first: a daemon is asked about now, and a replay about the whole."""
-        if self.latest.window in (None, everything.window):
+        if self.latest.window is None:
             return [everything]
         return [everything, self.latest] if self.contents.is_replay else [self.latest, everything]

@@ -7,7 +7,7 @@ from math import inf
 from monitor.experiments.results import Comparison
 from monitor.metrics.catalogue import Better
 from monitor.outputs.page.focus import Period
-from monitor.report.schema import AlertReport, ClassFigures, Drifted, Figure, Periods, Summary, VersionReport
+from monitor.report.schema import AlertReport, ClassFigures, Drifted, Figure, SegmentReport, Summary, VersionReport
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def scale_about_zero(found: Comparison) -> Scale:
 
 def segment_rows(
     field: str,
-    segments: Mapping[str, Periods],
+    segments: Mapping[str, SegmentReport],
     period: Period,
     metric: str | None,
     better: Better | None,
@@ -66,9 +66,9 @@ def segment_rows(
     return sorted((row for row in rows if row.summary["predictions"] or row.alerting), key=order)
 
 
-def _part(found: Periods, period: Period) -> Summary:
+def _part(found: SegmentReport, period: Period) -> Summary:
     if period.window is None:
-        return found["total"]
+        return (found["mature"] if period.part == "mature" else None) or found["total"]
     return (found["windows"] if period.part == "windows" else found["provisional"])[period.window]
 
 
