@@ -44,6 +44,8 @@ class Evaluator(Session):
         self._terms = Terms.of(settings)
         self._revision, self._has_lock, self._followed = read_charter(database, lock=True).revision, True, now()
         super().__init__(settings, references, database, *others)
+        # A single daemon's doubts may have come with `move`. Workers compare their clocks with the database's instead.
+        self._leaps.doubted.clear()
         self._gaps = self._documents.open("gaps", Gaps())
         self._find_starts()
         self.commit()

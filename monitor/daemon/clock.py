@@ -26,8 +26,8 @@ class ClockWatch:
         if now() + LEAST_JUMP < stored:
             notes.append(
                 f"The state's clock is at {iso(stored)}, which is still to come, so nothing is checked until then. "
-                "Events are taken. Set the system clock right. If it is right now, the state's clock is set back as "
-                "soon as events come whose `ts` agrees with it."
+                "Events are taken. Set the system clock right. If it is right now, and this note stays although "
+                "events come with a `ts`, restore a backup from before it was wrong, or start with an empty `state`."
             )
         if notes != self._logged:
             for note in notes:

@@ -23,6 +23,7 @@ MIN_LEAP = HOUR
 PAUSE = 10 * MINUTE
 DOUBT = DAY
 AGREES_WITHIN = 5 * MINUTE
+MAX_RECENT = 10
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Leap:
 class Leaps:
     last_seen: int = DAWN  # the wall clock, to the minute
     doubted: list[Leap] = field(default_factory=list)
+    recent: list[tuple[int, int]] = field(default_factory=list)  # the times before and after the latest, doubted or not
 
     @property
     def confirmed_until(self) -> int:
@@ -53,29 +55,32 @@ class Leaps:
             return []
         return [leap for leap in self.doubted if wall + LEAST_JUMP < leap.after]
 
+    def leapt_over(self, wall: int) -> bool:
+        return any(before <= wall < after for before, after in self.recent)
+
     def rewind(self, wall: int) -> None:
         self.last_seen = min([wall, *(leap.before for leap in self.disproved_by(wall))])
         self.doubted = [leap for leap in self.doubted if leap.after <= wall + LEAST_JUMP]
+        self.recent = [(before, after) for before, after in self.recent if after <= wall + LEAST_JUMP]
 
     def note_wall(self, wall: int, silences: list[Silence]) -> None:
         if self.last_seen != DAWN and wall - self.last_seen > MIN_LEAP:
             self.doubted.append(Leap(self.last_seen, wall, silences=list(silences)))
+            self.recent = [*self.recent, (self.last_seen, wall)][-MAX_RECENT:]
         self.last_seen = max(self.last_seen, floor(wall, MINUTE))
         self.doubted = [leap for leap in self.doubted if wall < leap.after + DOUBT]
         for leap in self.doubted:
             leap.paused &= wall < leap.after + PAUSE
 
-    def note_events(self, batch: Batch, wall: int) -> None:
-        """`wall` is the time that the daemon gave to the events that have none."""
-        if not self.doubted or not batch.events:
+    def note_events(self, batch: Batch, newest_stamp: int) -> None:
+        """`newest_stamp` is the latest time of the batch's Kafka records, or NO_TIME."""
+        if not self.doubted or not len(_column(batch, "ts")):
             return
-        times = np.concatenate([_column(batch, "ts"), _column(batch, "arrival")])
-        own = times[times != wall]
-        latest = int(own.max(initial=DAWN))
+        latest = int(_own_times(batch).max(initial=newest_stamp))
         self.doubted = [leap for leap in self.doubted if latest < leap.after - MIN_LEAP]
         for leap in self.doubted:
             leap.before = max(leap.before, latest)
-            leap.paused &= len(own) > 0 or not len(times)
+            leap.paused &= latest != NO_TIME
 
     def notes(self) -> Iterator[str]:
         for leap in self.doubted[-1:]:
@@ -91,9 +96,15 @@ class Leaps:
 
 def agrees_with(batch: Batch, wall: int) -> bool:
     """Whether most of the events that have a `ts` of their own have one close to `wall`."""
-    ts = _column(batch, "ts")
-    own = ts[(ts != _column(batch, "arrival")) & (ts != NO_TIME)]
+    own = _own_times(batch)
     return bool(2 * np.count_nonzero(np.abs(own - wall) <= AGREES_WITHIN) > len(own))
+
+
+def _own_times(batch: Batch) -> Ints:
+    """An event without a `ts` has its arrival there."""
+    ts = _column(batch, "ts")
+    own: Ints = ts[(ts != _column(batch, "arrival")) & (ts != NO_TIME)]
+    return own
 
 
 def _column(batch: Batch, name: str) -> Ints:

@@ -18,7 +18,7 @@ from monitor.daemon.receivers import Receivers
 from monitor.daemon.topics import Topics
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.model import Effects, Model
-from monitor.events.batch import Batch, Records, References, Reject
+from monitor.events.batch import NO_TIME, Batch, Records, References, Reject
 from monitor.events.decoder import Decoder
 from monitor.events.routes import keyed_topics
 from monitor.grafana.annotations import Chronicle
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 MOST_AHEAD_OF_CLOCK = HOUR
 LOG_REJECTS_EVERY = MINUTE
+COMMIT_AT_LEAST_EVERY = 10 * MINUTE
 
 Feed = Callable[[int, int], list[Records]]
 """A source within the process. It gives the records that arrived between two times."""
@@ -47,9 +48,9 @@ def latest_ts(stored: int = DAWN) -> int:
     return max(now() + max(WALL.offset, 0), stored) + MOST_AHEAD_OF_CLOCK
 
 
-def _arrived_by(instant: int, records: Records) -> Records:
-    assert records.arrivals is not None
-    return replace(records, arrivals=np.minimum(records.arrivals, instant), read_at=None)
+def _as_read_at(instant: int, records: Records) -> Records:
+    """While the clock is in doubt, a label's age must not run to it. Kafka's records then count as a backlog."""
+    return replace(records, read_at=np.full(len(records.payloads), instant if records.read_at is None else NO_TIME))
 
 
 class Session:
@@ -159,7 +160,14 @@ class Session:
         if len(leaps.doubted) > doubted:
             log.warning(next(leaps.notes()))
             self.changed = True
+        # The stored time must be recent, or the next start would look like a leap.
+        self.changed |= wall - self._commits.time > COMMIT_AT_LEAST_EVERY
         return wall
+
+    def _may_have_leapt_over(self, wall: int) -> bool:
+        """If the state has lived through this time, it is the system clock that is wrong, whatever events say."""
+        latest = max(model.traffic.last for model in self.engine.models.values())
+        return latest <= wall + MOST_AHEAD_OF_CLOCK or self._leaps.leapt_over(wall)
 
     def _rewind(self, wall: int) -> None:
         log.warning("The system clock was ahead, and has been set back. Going on from %s", iso(wall))
@@ -175,11 +183,11 @@ class Session:
             return batch
 
         batch = decoded(parts)
-        if self.clock > wall + LEAST_JUMP and agrees_with(batch, wall):
+        if self.clock > wall + LEAST_JUMP and self._may_have_leapt_over(wall) and agrees_with(batch, wall):
             self._rewind(wall)
-        self._leaps.note_events(batch, wall)
+        self._leaps.note_events(batch, max((records.newest_stamp for records in parts), default=NO_TIME))
         if (paused_at := self._leaps.paused_at) < FOREVER:
-            return decoded(_arrived_by(paused_at, records) for records in parts)
+            return decoded(_as_read_at(paused_at, records) for records in parts)
         return batch
 
     def _keep(self, bookmark: Bookmark, wall: int) -> None:

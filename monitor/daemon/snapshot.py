@@ -67,6 +67,7 @@ class Snapshots:
         views = {name: model.view() for name, model in engine.models.items()}
         firing = [alert for alert in engine.alerts if alert.ended is None]
         silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
-        exposition = expose(report_series(report, views, firing, silenced))
+        guards = {name: model.watch.guard for name, model in engine.models.items()}
+        exposition = expose(report_series(report, views, firing, silenced, guards))
         settings = {name: view.settings for name, view in views.items()}
         return Snapshot(report, msgspec.json.encode(report), exposition, list(engine.rejects.entries), settings, now())

@@ -16,6 +16,7 @@ from monitor.daemon.health import Health
 from monitor.daemon.session import Feed, Session
 from monitor.daemon.snapshot import Snapshots
 from monitor.daemon.tasks import Tasks, refuse
+from monitor.engine.engine import Engine
 from monitor.errors import UserError
 from monitor.events.batch import References
 from monitor.grafana.courier import GRAFANA, GrafanaCourier
@@ -85,6 +86,21 @@ class Writer:
 
     async def ask(self, task: Callable[[Session], T]) -> T:
         return await asyncio.wrap_future(self.submit(task))
+
+    async def read(self, question: Callable[[Engine], T]) -> T:
+        """As `ask`, for a question that changes nothing. An error in it fails no other task."""
+
+        def task(session: Session) -> T | Exception:
+            try:
+                return question(session.engine)
+            except STORE_ERRORS:
+                raise
+            except Exception as error:
+                return error
+
+        if isinstance(answer := await self.ask(task), Exception):
+            raise answer
+        return answer
 
     def reload(self, settings: Settings, references: References) -> Future[None]:
         """If the state cannot be continued under the new settings, the old ones stay."""

@@ -39,7 +39,9 @@ class DelayedSettings:
             if edited:
                 each.configured, each.undo = value, UndoPeriod()
             current = learned_delay if each.in_force is None else each.in_force
-            is_shorter = value is not None and current is not None and value < current
+            # A delay that is still to be learned may turn out to be 0.
+            wanted = (learned_delay or 0) if value is None else value
+            is_shorter = current is not None and wanted < current
             if not is_shorter or value == each.established or clock >= each.undo.end:
                 each.in_force = value
             elif edited:
@@ -88,8 +90,8 @@ def _values(settings: ModelSettings) -> dict[str, int | None]:
 
 
 def _describe(name: str, setting: DelayedSetting) -> str:
-    old = "auto" if setting.in_force is None else format_duration(setting.in_force)
+    old, new = ("auto" if each is None else format_duration(each) for each in (setting.in_force, setting.configured))
     return (
-        f"{name} was shortened from {old} to {format_duration(setting.configured or 0)}. What is stored is kept as "
+        f"{name} was shortened from {old} to {new}. What is stored is kept as "
         f"under {old} {setting.undo.describe_end()}, so that the edit can still be undone."
     )

@@ -273,6 +273,7 @@ class Model:
                 rows = []
             (self._add_predictions if are_predictions else self._add_facts)(portion, rows, statuses)
             self.clock.unchecked += len(portion)
+            self.clock.last_join = self.clock.time
             self.roster.note_events(len(portion) if are_predictions else int(portion["first"].sum()))
             self.clock.last_event = max(self.clock.last_event, int(portion["arrival"][-1]))
         self._count(combine(rows))

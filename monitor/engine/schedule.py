@@ -18,11 +18,13 @@ class Clock:
     time: int = DAWN
     last_check: int = DAWN
     last_event: int = DAWN
+    last_join: int = DAWN  # `time` when that event was joined, which is earlier if it was read ahead
     unchecked: int = 0  # events since the last check
     confirmed: int = DAWN  # `time`, without a leap that no input has confirmed yet. Ids and buckets expire by this
 
     def rewind(self, now: int) -> None:
         self.time, self.confirmed = min(self.time, now), min(self.confirmed, now)
+        self.last_join = min(self.last_join, now)
         self.last_check, self.last_event = min(self.last_check, now), min(self.last_event, now)
 
 
@@ -49,7 +51,8 @@ class Schedule:
         if lacking > 0:
             enough = ahead[lacking - 1] + 1 if len(ahead) >= lacking else FOREVER
         # In a silence the checks grow ever further apart, so that a gap of years costs few.
-        silence = clock.last_check - clock.last_event if clock.last_event != DAWN else 0
+        quiet_since = clock.last_event if clock.last_event <= clock.last_check else clock.last_join
+        silence = clock.last_check - quiet_since if quiet_since != DAWN else 0
         anyway = clock.last_check + max(self._patience, silence)
         backlog = ceil(max(soonest, min(enough, anyway)), self._step)
         if clock.last_check <= deadline < (coming[0][0] if len(coming[0]) else FOREVER):

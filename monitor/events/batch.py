@@ -59,7 +59,8 @@ class Records:
     arrivals: Ints | None = None  # None in a file, where an event arrives at its own time
     topic: str | None = None
     envelope: Callable[[int], tuple[Any, Mapping[str, Any]]] | None = None  # a record's key and headers, by position
-    read_at: Ints | None = None  # for Kafka: when each was read, or NO_TIME on a backlog
+    read_at: Ints | None = None  # when each was read, or NO_TIME on a backlog; by default its arrival
+    newest_stamp: int = NO_TIME  # for Kafka: the latest record time that a producer or the broker set
     is_history: bool = False  # sent from a file, so that an outcome's arrival says nothing of its time
 
 

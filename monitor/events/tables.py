@@ -124,7 +124,7 @@ def _timed(ts: Ints, arrivals: Ints | None, read_at: Ints | None, stays_untimed:
     no_lag = np.zeros(len(ts), np.int64)
     if arrivals is None:
         return {"ts": ts, "arrival": ts, "lag": no_lag}
-    lag = no_lag if read_at is None else np.maximum(np.where(read_at == NO_TIME, ts, read_at) - arrivals, 0)
+    lag = no_lag if read_at is None else np.where(read_at == NO_TIME, np.maximum(ts, arrivals), read_at) - arrivals
     return {"ts": ts if stays_untimed else np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals, "lag": lag}
 
 

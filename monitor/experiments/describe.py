@@ -7,8 +7,9 @@ from monitor.experiments.cautions import cautions
 from monitor.experiments.days import Daily
 from monitor.experiments.ledger import Ledger
 from monitor.experiments.look import Look
-from monitor.experiments.results import Result
+from monitor.experiments.results import Comparison, Result
 from monitor.experiments.state import ExperimentState, Verdict
+from monitor.experiments.verdict import Judged
 from monitor.times import SECOND, iso
 
 
@@ -25,6 +26,12 @@ def describe(
 
     def time(instant: int | None) -> str | None:
         return None if days is None or instant is None else iso(instant)
+
+    def comparison(judged: Judged) -> Comparison:
+        found = figures.comparison(judged, look)
+        if state.mismatch:
+            found["verdict"], found["equivalent"] = "invalid", False
+        return found
 
     return {
         "model": settings.model,
@@ -48,7 +55,7 @@ def describe(
         "units_in_two_arms": state.in_two_arms,
         "strata": len(look.edges[1:]),
         "arms": {
-            arm: {name: figures.comparison(each, look) for name, each in zip(settings.metrics, judged, strict=True)}
+            arm: {name: comparison(each) for name, each in zip(settings.metrics, judged, strict=True)}
             for arm, judged in look.judged.items()
         },
         "aa": figures.halves(look),

@@ -63,22 +63,23 @@ def _sums_key(settings: ExperimentSettings) -> Hashable:
 
 def _change_test(state: ExperimentState, settings: ExperimentSettings) -> None:
     """Forgets the evidence that does not hold under the new settings. The next look tests all the sums again."""
-    old, definition, earlier = state.settings, _definition(settings), state.before_edit
+    old, definition = state.settings, _definition(settings)
     if definition == state.definition:
         return
-    if earlier and earlier.definition == definition:
-        state.evidence, state.mismatch, state.decision = earlier.evidence, earlier.mismatch, earlier.decision
-        state.min_duration, state.before_edit = earlier.min_duration, None
-    else:
-        state.before_edit = earlier or EarlierEvidence(
-            state.definition, deepcopy(state.evidence), state.mismatch, state.decision, state.min_duration
-        )
-        if settings.min_effect != old.min_effect:
-            # The test is tuned to `min_effect`, and the best p-value of two tests is no valid p-value.
-            state.evidence = {}
-        elif settings.alpha != old.alpha:
-            state.evidence = {
-                arm: {metric: replace(each, equivalent=False) for metric, each in shown.items()}
-                for arm, shown in state.evidence.items()
-            }
+    earlier = next((each for each in state.before_edits if each.definition == definition), None)
+    current = EarlierEvidence(
+        state.definition, deepcopy(state.evidence), state.mismatch, state.decision, state.min_duration
+    )
+    state.before_edits = [*(each for each in state.before_edits if each is not earlier), current]
     state.definition = definition
+    if earlier:
+        state.evidence, state.mismatch, state.decision = earlier.evidence, earlier.mismatch, earlier.decision
+        state.min_duration = earlier.min_duration
+    elif settings.min_effect != old.min_effect:
+        # The test is tuned to `min_effect`, and the best p-value of two tests is no valid p-value.
+        state.evidence = {}
+    elif settings.alpha != old.alpha:
+        state.evidence = {
+            arm: {metric: replace(each, equivalent=False) for metric, each in shown.items()}
+            for arm, shown in state.evidence.items()
+        }

@@ -78,7 +78,7 @@ class Experiment:
         look = self._take_look()
         if view.is_final or self._revisions.are_settled(look.samples.cells, clock):
             if self._revisions.take_rewritten(look.samples.cells):
-                state.evidence, state.halves, state.before_edit = {}, {}, None
+                state.evidence, state.halves, state.before_edits = {}, {}, []
                 look = self._take_look()
             self._record(look, clock)
         self._look, self._result = look, None
@@ -90,7 +90,7 @@ class Experiment:
         state.kept.rewind(now)
         until = self._horizon.rewind(now)
         if state.horizon is not None and state.horizon > until:
-            state.horizon, state.decision, state.before_edit = None, None, None
+            state.horizon, state.decision, state.before_edits = None, None, []
             for arm, shown in state.evidence.items():
                 state.evidence[arm] = {name: each for name, each in shown.items() if each.until <= until}
         if state.announcement and state.announcement.heard:

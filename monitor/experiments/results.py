@@ -19,7 +19,7 @@ class Comparison(TypedDict):
     p: float
     fixed_p: float | None
     fixed_test: str
-    verdict: Standing
+    verdict: Standing | Literal["invalid"]
     equivalent: bool
     detectable: float | None
     n: int

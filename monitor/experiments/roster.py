@@ -32,10 +32,9 @@ class Roster:
         for each in self._state.removed:
             each.undo.begin(wall)
         for state in self._state.experiments.values():
-            if state.before_edit:
-                state.before_edit.undo.begin(wall)
-                if clock >= state.before_edit.undo.end:
-                    state.before_edit = None
+            for earlier in state.before_edits:
+                earlier.undo.begin(wall)
+            state.before_edits = [earlier for earlier in state.before_edits if clock < earlier.undo.end]
 
     def is_deletion_due(self, clock: int) -> bool:
         return any(clock >= each.undo.end for each in self._state.removed)

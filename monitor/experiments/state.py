@@ -68,7 +68,7 @@ class ExperimentState:
     mismatch: bool = False
     decision: Decision | None = None
     announcement: Announcement | None = None
-    before_edit: EarlierEvidence | None = None
+    before_edits: list[EarlierEvidence] = field(default_factory=list)  # those of the last day
     missed: int = 0  # events that were read while it was removed and could not count
 
     @property
@@ -78,7 +78,7 @@ class ExperimentState:
     @property
     def counts_until(self) -> int:
         """Its `end`. While an edit can be undone, predictions are also summed up to the `end` from before the edit."""
-        ends = [self.settings.end, *([_settings(self.before_edit.definition).end] if self.before_edit else [])]
+        ends = [self.settings.end, *(_settings(each.definition).end for each in self.before_edits)]
         return max(FOREVER if end is None else end for end in ends)
 
 

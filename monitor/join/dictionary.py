@@ -88,7 +88,7 @@ class TrafficCounts:
         return self.counts.get(text, 0)
 
     def admit(self, column: pa.Array, new: list[str], free: int, reserved: int) -> list[str]:
-        """Chooses among the `new` values of a column, for `free` places that are never given up.
+        """Chooses among the `new` values of a column, for `free` places.
 
         The last `reserved` places go only to values with traffic, so that junk cannot take all of them.
         """

@@ -14,7 +14,8 @@ OUTPUT = ""
 """The name of the first feature, which is what the model predicted."""
 MOST_STORED_FEATURES = 256
 MOST_CATEGORIES = 250
-RESERVED_CATEGORIES = 50
+CONFIRMED_AT = 3
+"""A category that has been seen fewer times may be junk, and gives its bin up to one with traffic."""
 QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
 """Bin 0 is for a value that is not counted."""
@@ -29,6 +30,7 @@ class Feature:
     edges: list[float] | None = None  # a range holds its lower edge; None until they are fitted
     centres: list[float] = field(default_factory=list)  # the mean of each range, when it was fitted
     categories: list[str] = field(default_factory=list)
+    unconfirmed: dict[str, int] = field(default_factory=dict)  # how often each doubtful category has been seen
     replaced: bool = False  # by one of the same name with new bins
 
     @property
@@ -41,7 +43,7 @@ class Feature:
 
     @property
     def overflows(self) -> bool:
-        return len(self.categories) >= MOST_CATEGORIES - RESERVED_CATEGORIES and self.kind == "categorical"
+        return len(self.categories) == MOST_CATEGORIES and self.kind == "categorical"
 
     def has_outgrown(self, counts: Floats) -> bool:
         """Whether so many of its numbers are beyond the fitted ranges that a further move would not show."""
@@ -66,14 +68,27 @@ class Feature:
 
     def bins_of_categories(self, column: pa.Array, traffic: TrafficCounts) -> Array:
         encoded = column.dictionary_encode()
+        texts, rows = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
+        if self.unconfirmed or not {*self.categories, MISSING, OTHER}.issuperset(texts):
+            self._admit(column, dict(zip(texts, np.bincount(rows).tolist(), strict=True)), traffic)
         known = {text: at for at, text in enumerate(self.categories, FIRST_BIN)}
         known |= {MISSING: MISSING_BIN, OTHER: OTHER_BIN}
-        texts = encoded.dictionary.to_pylist()
-        new = [text for text in texts if text not in known]
-        for text in traffic.admit(column, new, MOST_CATEGORIES - len(self.categories), RESERVED_CATEGORIES):
-            known[text] = self.width
-            self.categories.append(text)
-        return np.take(np.array([known.get(text, OTHER_BIN) for text in texts], np.uint8), np.asarray(encoded.indices))
+        return np.take(np.array([known.get(text, OTHER_BIN) for text in texts], np.uint8), rows)
+
+    def _admit(self, column: pa.Array, counts: dict[str, int], traffic: TrafficCounts) -> None:
+        """Gives bins to the new categories of a column."""
+        seen = {text: before + counts.get(text, 0) for text, before in self.unconfirmed.items()}
+        doubtful = sorted((text for text in seen if seen[text] < CONFIRMED_AT), key=seen.__getitem__)
+        known, free = {*self.categories, MISSING, OTHER}, MOST_CATEGORIES - len(self.categories)
+        admitted = traffic.admit(
+            column, [text for text in counts if text not in known], free + len(doubtful), len(doubtful)
+        )
+        self.categories += admitted[:free]
+        for old, new in zip(doubtful, admitted[free:], strict=False):
+            self.categories[self.categories.index(old)] = new
+            del seen[old]
+        seen |= {text: counts[text] for text in admitted[:free]}
+        self.unconfirmed = {text: count for text, count in seen.items() if count < CONFIRMED_AT}
 
     def describe(self, first: int, last: int | None = None) -> str:
         """A bin, or neighbouring ranges."""

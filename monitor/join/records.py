@@ -99,7 +99,7 @@ def encode_predictions(
     limits = Limits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
     records["version"] = codebook.versions.encode("", names, times, traffic["version"], limits)
     records["epoch"] = codebook.epoch
-    records["lag_seconds"] = table["lag"].to_numpy() // SECOND
+    records["lag_seconds"] = np.maximum(table["lag"].to_numpy(), 0) // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
     for at, (name, segment) in enumerate(settings.segments.items()):

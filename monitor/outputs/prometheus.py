@@ -2,10 +2,12 @@
 
 from collections.abc import Container, Iterator, Mapping
 from datetime import datetime
+from functools import partial
 
 from monitor.checks.alerts import NO_MODEL, Alert
+from monitor.checks.guard import Guard, NoGuard
 from monitor.engine.engine import STATUSES
-from monitor.outputs.budget import Block, Detail, within
+from monitor.outputs.budget import Detail, within
 from monitor.outputs.checks import check_blocks
 from monitor.outputs.experiments import experiment_blocks
 from monitor.outputs.quality import main_metric, quality_blocks, windows_of
@@ -34,32 +36,32 @@ FIRING = Family("alerts_firing", "How many of the model's alerts are firing")
 
 
 def report_series(
-    report: Report, views: Mapping[str, View], firing: list[Alert], silenced: Container[str] = ()
+    report: Report,
+    views: Mapping[str, View],
+    firing: list[Alert],
+    silenced: Container[str] = (),
+    guards: Mapping[str, Guard] | None = None,
 ) -> Iterator[Series]:
-    """`silenced` has ids of alerts."""
+    """`silenced` has ids of alerts. A model whose series fail under its guard keeps those of its alerts."""
     counts = dict(report["events"])
     for status in STATUSES:
         yield Series(EVENTS, {"status": status}, counts[status])  # type: ignore[arg-type]
     for reason, count in report["events"]["rejected_by_reason"].items():
         yield Series(REJECTED, {"reason": reason}, count)
     yield from _of_alerts([alert for alert in firing if alert.model == NO_MODEL], silenced)
-    for name, model in report["models"].items():
+    for name in report["models"]:
         its = [alert for alert in firing if alert.model == name]
-        tests = [
-            block
-            for key, each in report["experiments"].items()
-            if each["model"] == name
-            for block in experiment_blocks(key, each)
-        ]
-        yield from _of_model(model, {"model": name}, views[name], its, silenced, tests)
+        alerts = [Series(FIRING, {"model": name}, len(its)), *_of_alerts(its, silenced)]
+        guard = guards[name] if guards else NoGuard(name)
+        yield from guard.run("series", partial(_of_model, report, name, views[name], alerts)) or alerts
 
 
-def _of_model(
-    model: ModelReport, labels: Labels, view: View, firing: list[Alert], silenced: Container[str], tests: list[Block]
-) -> list[Series]:
+def _of_model(report: Report, name: str, view: View, alerts: list[Series]) -> list[Series]:
     """Alerts and the state of the join are never dropped."""
-    always = [Series(FIRING, labels, len(firing)), *_of_alerts(firing, silenced)]
-    always += [series for series in _state(model, labels) if series.value is not None]
+    model, labels = report["models"][name], {"model": name}
+    experiments = {key: each for key, each in report["experiments"].items() if each["model"] == name}
+    tests = [block for key, each in experiments.items() for block in experiment_blocks(key, each)]
+    always = [*alerts, *(series for series in _state(model, labels, view) if series.value is not None)]
     taken = len(always) + len(Detail) + 1
     quality = quality_blocks(model, labels, [*view.metrics.values()], main_metric(model, view.settings))
     blocks = [*quality, *check_blocks(model, labels, view.metrics), *tests]
@@ -77,7 +79,7 @@ def _seconds(time: str | None) -> float | None:
     return None if time is None else datetime.fromisoformat(time).timestamp()
 
 
-def _state(model: ModelReport, labels: Labels) -> Iterator[Series]:
+def _state(model: ModelReport, labels: Labels, view: View) -> Iterator[Series]:
     yield Series(INFO, labels | {"task": model["task"] or "none"}, 1)
     yield Series(WAITING, labels, model["waiting_outcomes"])
     yield Series(UNMATCHED, labels, model["unmatched_outcomes"])
@@ -90,7 +92,10 @@ def _state(model: ModelReport, labels: Labels) -> Iterator[Series]:
     for kind, count in model["irregular"].items():
         yield Series(IRREGULAR, labels | {"kind": kind}, count)
     for version, found in model["versions"].items():
-        yield Series(PREDICTIONS, labels | {"version": version}, found["total"]["predictions"])
+        # Totals that were merged into `__other__` have been counted before, and would show as a burst of traffic.
+        code = view.codebook.versions.code("", version)
+        merged = view.codebook.versions[code].merged if code else 0
+        yield Series(PREDICTIONS, labels | {"version": version}, found["total"]["predictions"] - merged)
     for found in list(model["versions"].values())[:1]:
         for window, summary in windows_of(found, labels):
             yield Series(WINDOW_END, window, _seconds(summary["end"]))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from monitor.config.spelling import canonical_segment_value
 from monitor.engine.engine import Engine
 from monitor.errors import UserError
 from monitor.metrics.cells import SEGMENT_SHIFT, Cells, merge
@@ -113,7 +114,7 @@ def _view_and_segment(engine: Engine, query: Query) -> tuple[View, int]:
     field, equals, value = query.segment.partition("=")
     if not equals or field not in view.settings.segments:
         raise UserError(f"segment: write field=value; the fields are {_listed([*view.settings.segments])}.")
-    if (code := view.codebook.segments.code(field, value)) is None:
+    if (code := view.codebook.segments.code(field, canonical_segment_value(field, value))) is None:
         raise UserError(f"segment: no prediction of {query.model} has had the {field} {value!r}.")
     return view, code
 

@@ -11,7 +11,7 @@ from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicParti
 from kafka.errors import InconsistentTopicIdError, UnknownTopicOrPartitionError, for_code
 
 from monitor.config.settings import OWN_KAFKA_OPTIONS, KafkaSettings
-from monitor.events.batch import Kind, Records
+from monitor.events.batch import NO_TIME, Kind, Records
 from monitor.sources.batches import checked_batches
 from monitor.sources.messages import as_records
 from monitor.sources.progress import Progress
@@ -217,5 +217,6 @@ class Connection:
                 messages = [message for key in keys for message in found[key]]
                 arrivals, read_at = map(np.concatenate, zip(*(times[key] for key in keys), strict=True))
                 records = as_records(topic, kind, messages, self._registry, topic in self._keyed)
-                parts.append(replace(records, arrivals=arrivals, read_at=read_at))
+                newest = int(arrivals[arrivals != wall].max(initial=NO_TIME))
+                parts.append(replace(records, arrivals=arrivals, read_at=read_at, newest_stamp=newest))
         return parts

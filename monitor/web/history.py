@@ -1,22 +1,19 @@
 """`GET /v1/history`."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Query, Request
 
 from monitor.config.base import period
 from monitor.daemon.writer import Writer
-from monitor.engine.engine import Engine
 from monitor.errors import UserError
 from monitor.events.instants import instant
 from monitor.report import history
 from monitor.times import SECOND, iso
 from monitor.web.reading import parsed
 
-T = TypeVar("T")
 STEPS_AT_ONCE = 50
 PARAMETERS = ("model", "metric", "from", "to", "step", "version", "segment")
 
@@ -45,11 +42,11 @@ class History:
         times = parsed("from", start, instant), parsed("to", to, instant), parsed("step", step, period)
         query = history.Query(model, metric, *times, version or None, segment or None)
         async with self._turn:
-            plan = await self._ask(partial(history.plan, query=query))
+            plan = await self._writer.read(partial(history.plan, query=query))
             found: dict[str, list[object]] = {name: [] for name in plan.versions}
             for at in range(0, len(plan.starts), STEPS_AT_ONCE):
                 starts = plan.starts[at : at + STEPS_AT_ONCE]
-                some = await self._ask(partial(history.points, query=query, of=plan, starts=starts))
+                some = await self._writer.read(partial(history.points, query=query, of=plan, starts=starts))
                 for name, points in some.items():
                     found[name] += points
         return {
@@ -60,6 +57,3 @@ class History:
             "mature_until": None if plan.mature_until is None else iso(plan.mature_until),
             "versions": found,
         }
-
-    async def _ask(self, question: Callable[[Engine], T]) -> T:
-        return await self._writer.ask(lambda session: question(session.engine))

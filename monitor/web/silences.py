@@ -11,6 +11,7 @@ from fastapi import HTTPException, Request
 from monitor.checks.silences import Silence
 from monitor.config.base import period
 from monitor.config.receivers import ALERT_NAMES
+from monitor.config.spelling import canonical_segment_value
 from monitor.daemon.session import Session
 from monitor.daemon.writer import Writer
 from monitor.engine.engine import Engine
@@ -40,7 +41,7 @@ class _Wanted(msgspec.Struct, forbid_unknown_fields=True):
     def labels(self) -> dict[str, str]:
         field, _, value = (self.segment or "").partition("=")
         labels = {"model": self.model, "alert": self.alert, "version": self.version, "metric": self.metric}
-        labels |= {"feature": self.feature, "segment": field, "value": value}
+        labels |= {"feature": self.feature, "segment": field, "value": value and canonical_segment_value(field, value)}
         return {label: text for label, text in labels.items() if text}
 
 

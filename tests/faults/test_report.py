@@ -2,6 +2,7 @@
 
 import pytest
 
+from monitor.outputs import prometheus
 from monitor.report import build
 from tests.faults.inside import note, scored
 from tests.running import LIMITS_ONLY, WATCHED, positives
@@ -29,7 +30,7 @@ def break_the_report_of_bad(patch):
 def test_only_the_failing_model_is_stale_and_it_says_so(start_inside, start_webhook):
     webhook = start_webhook()
     daemon = start_inside({"models": MODELS, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]})
-    daemon.predict(scored([1], model="bad"))
+    daemon.predict(scored(["first"], model="bad"))
     wait_for(lambda: predictions(daemon, "bad") == 1, "the first report")
     with pytest.MonkeyPatch.context() as patch:
         break_the_report_of_bad(patch)
@@ -58,3 +59,20 @@ def test_an_error_outside_the_models_leaves_the_last_report_and_says_so(start_in
     daemon.predict(scored([1], model="good"))
     note(daemon, "This report is stale")
     assert daemon.get("/-/ready").ok
+
+
+def test_series_that_fail_cost_only_their_model_its_figures(start_inside, monkeypatch):
+    check_blocks = prometheus.check_blocks
+    monkeypatch.setattr(prometheus, "check_blocks", lambda *a: 1 / 0 if a[1]["model"] == "bad" else check_blocks(*a))
+    daemon = start_inside({"models": MODELS})
+    daemon.predict(scored([1], model="good") + scored([1], model="bad"))
+    assert note(daemon, "the check 'series' is failing").startswith("bad: ")
+    wait_for(lambda: daemon.series("predictions_total", model="good") == [1], "the other model's series")
+    assert daemon.series("alerts_firing", model="bad") == [0]
+
+
+def test_a_history_query_that_fails_costs_no_commit(start_inside, monkeypatch):
+    daemon = start_inside({"models": MODELS})
+    monkeypatch.setattr("monitor.report.history.plan", lambda engine, query: 1 / 0)
+    assert daemon.get("/v1/history", model="good", metric="recall").status_code == 500
+    assert (daemon.get("/-/ready").ok, daemon.series("failed_commits_total")) == (True, [0])

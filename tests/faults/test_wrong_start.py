@@ -10,9 +10,9 @@ from monitor.config.load import validated
 from monitor.errors import UserError
 from monitor.times import DAY, HOUR, MINUTE, SECOND, WALL, now
 from tests.driver import version_of
-from tests.faults.inside import labelled, note, scored
+from tests.faults.inside import kafka_settings, labelled, note, scored
 from tests.faults.test_clock import YEAR, system  # noqa: F401
-from tests.running import WATCHED, positives, send_until
+from tests.running import WATCHED, positives, produce, send_until
 from tests.services.waiting import wait_for
 
 MODEL = WATCHED | {"labels": {"mature_after": "1s", "wait": "1d"}}
@@ -127,3 +127,58 @@ def test_a_worker_whose_clock_is_far_ahead_of_the_database_does_not_join(system,
     WALL.follow()
     with pytest.raises(UserError, match="clock is 365d ahead"):
         enlist(terms)
+
+
+def test_a_start_under_a_clock_that_is_behind_keeps_the_baseline_although_events_agree(system, start_inside):  # noqa: F811
+    daemon = start_inside({"models": {"m": MODEL | {"baseline": "1h"}}})
+    daemon.predict(positives(0.9, ts=now() - SECOND))
+    daemon.stop()
+    system.ahead = 2 * HOUR
+    WALL.follow()
+    daemon.start()
+    daemon.predict(positives(0.9, ts=now() - SECOND))
+    await_clock(daemon)
+    before = model(daemon)["baseline"]["inputs"]["start"]
+    for ahead in (-YEAR, 2 * HOUR):
+        daemon.stop()
+        system.ahead = ahead
+        WALL.follow()
+        daemon.start()
+        daemon.predict(positives(0.9, ts=now() - SECOND))
+    daemon.wait_until_read(160)
+    assert model(daemon)["baseline"]["inputs"]["start"] == before
+
+
+def test_history_that_is_sent_first_after_a_long_stop_waits_for_its_labels(site):
+    old = now() + HOUR
+    site.restart(30 * DAY)
+    site.daemon.predict(scored(["buffered"], ts=old))
+    site.daemon.predict(scored(["live"], ts=now() - SECOND))
+    site.daemon.post("/v1/outcomes", labelled(["buffered"], ts=old + MINUTE))
+    assert version_of(site.daemon.wait_until_read(5))["total"]["labelled"] == 1
+
+
+def test_a_kafka_record_with_no_time_does_not_confirm_a_wrong_clock(system, kafka, start_inside):  # noqa: F811
+    topics = kafka.topic(), kafka.topic()
+    daemon = start_inside({"models": {"m": MODEL}} | kafka_settings(kafka, *topics))
+    daemon.predict(scored(["waits"]))
+    wait_for(lambda: model(daemon)["clock"], "the daemon to catch up")
+    daemon.stop()
+    system.ahead = YEAR
+    WALL.follow()
+    daemon.start()
+    produce(kafka.address, topics[0], scored(["untimed"], ts=time.time()), lambda event: 0)
+    report = daemon.wait_until_read(2)
+    assert (report["models"]["m"]["stored_ids"], "The system clock is" in str(report["notes"])) == (2, True)
+
+
+def test_a_reload_after_idle_hours_is_no_leap(system, start_inside):  # noqa: F811
+    daemon = start_inside({"models": {"m": {"task": "binary", "bucket": "1d", "check_every": "30d"}}})
+    daemon.predict(scored([1]))
+    for _ in range(4):
+        system.ahead += 30 * MINUTE
+        WALL.follow()
+        daemon.get("/v1/silences").raise_for_status()
+    daemon.post("/-/reload").raise_for_status()
+    daemon.get("/v1/silences").raise_for_status()
+    assert not [*daemon.service.writer.session.notes()]

@@ -5,9 +5,12 @@ from itertools import count
 import numpy as np
 import pytest
 
+from monitor.outputs.prometheus import report_series
+from monitor.outputs.series import expose
 from monitor.times import DAY, HOUR, MINUTE, iso
 from tests.driver import START, Driver, records
 from tests.experiments.trials import Trial, conversions
+from tests.running import parse_series
 
 OTHER = "__other__"
 QUICK = {
@@ -96,6 +99,9 @@ def test_versions_that_have_stopped_give_way(tmp_path, hours_at_once):
         found = totals(driver.model()["versions"])
         assert [found[f"v{hour}"] for hour in range(180, 330)] == [30] * 150
         assert (len(found), sum(found.values())) == (201, 330 * 30)
+        views = {"m": driver.engine.models["m"].view()}
+        series = parse_series(expose(report_series(driver.report(), views, [])).decode())
+        assert [count for labels, count in series["predictions_total"] if labels["version"] == OTHER] == [0]
 
 
 def test_a_flood_of_junk_versions_leaves_room_for_a_real_one(tmp_path):
@@ -180,3 +186,11 @@ def test_a_segment_that_no_prediction_has_is_noted(tmp_path):
         assert notes(driver, "no prediction has the segment country")
         driver.feed(rows(1, country="BR"))
         assert not notes(driver, "no prediction has the segment")
+
+
+def test_a_new_category_stands_out_among_220_others(tmp_path):
+    with Driver(tmp_path, QUICK | {"features": {"country": "categorical"}, "check_every": "1h"}) as driver:
+        for hour in range(4):
+            usual = [row for at in range(220) for row in rows(9, country=f"c{at}")]
+            driver.feed(usual + rows(220 if hour == 3 else 0, country="new"), at=START + hour * HOUR + 1)
+        assert driver.version()["drift"]["country"]["unseen_rate"] == pytest.approx(0.1)

@@ -93,6 +93,11 @@ def test_the_terminal_tests_only_a_valid_experiment(trial):
     assert [(" to " in row, "e-" in row) for row in rows] == [(trial.is_valid, trial.is_valid)] * 2
 
 
+def test_the_report_has_a_verdict_on_each_metric_only_in_a_valid_experiment(trial):
+    verdicts = [each["verdict"] for each in trial.report()["experiments"]["e"]["arms"]["b"].values()]
+    assert verdicts == (["better", "worse"] if trial.is_valid else ["invalid"] * 2)
+
+
 def test_the_page_tests_only_a_valid_experiment(trial):
     html = section(live_page(contents_of(trial), MODEL, None, everything=False), '<section id="experiments">')
     assert set(re.findall(r'class="(?:pill|whisker) (better|worse)', html)) == (

@@ -188,3 +188,29 @@ def test_predictions_read_past_a_mistaken_end_count_once_it_is_undone(won):
     won.hour(rows(version=["a", "b"] * 50, sale=1))
     won.restart(won.settings())
     assert sum(arm["predictions"] for arm in won.hour()["traffic"].values()) == 4100
+
+
+def test_a_second_edit_within_the_day_can_be_undone_too(won):
+    won.restart(won.settings(end=iso(START + HOUR)))
+    for _ in range(2):
+        won.hour(length=DAY)
+    won.restart(won.settings(end=iso(START + 9 * DAY)))
+    won.hour()
+    won.restart(won.settings(end=iso(START)))
+    won.hour(rows(version=["a", "b"] * 50, sale=1))
+    won.restart(won.settings(end=iso(START + 9 * DAY)))
+    assert sum(arm["predictions"] for arm in won.hour()["traffic"].values()) == 4100
+
+
+def test_dropping_mature_after_makes_nothing_mature(tmp_path):
+    learning = {"task": "binary", "bucket": "1h", "windows": ["6h"]}
+    with Driver(tmp_path, learning) as driver:
+        driver.feed([{"id": at, "score": 0.9, "label": at % 2} for at in range(200)])
+        driver.advance(START + HOUR)
+        assert driver.model()["mature_after_seconds"] == 0
+        driver.restart(learning | {"labels": {"mature_after": "3d"}})
+        for day in (1, 3, 5):
+            driver.advance(START + day * DAY)
+        driver.restart(learning)
+        driver.advance(driver.now + HOUR)
+        assert driver.model()["mature_until"] == iso(START + 2 * DAY + HOUR)
