@@ -152,7 +152,12 @@ class Run:
         size = len(rows.ts)
         ids = dict(zip(("hi", "lo"), self._random.integers(2**64, size=(2, size), dtype=np.uint64), strict=True))
         names = pa.array([f"c{at}" for at in range(len(self.stream.segments) or 1)])
-        predictions = ids | {"ts": rows.ts, "arrival": rows.ts, "version": pa.repeat("v1", size)}
+        predictions = ids | {
+            "ts": rows.ts,
+            "arrival": rows.ts,
+            "lag": np.zeros(size, np.int64),
+            "version": pa.repeat("v1", size),
+        }
         predictions |= {"served": (rows.score >= 0.5).astype(np.int16), "segment_0": names.take(rows.segment)}
         predictions |= {"output": pa.FixedSizeListArray.from_arrays(rows.score, 1)}
         predictions |= {f"feature_{at}": np.ascontiguousarray(column) for at, column in enumerate(rows.features.T)}
@@ -160,6 +165,7 @@ class Run:
         facts = ids | {
             "ts": known,
             "arrival": known,
+            "lag": np.zeros(len(known), np.int64),
             "slot": np.full(size, LABEL, np.uint64),
             "value": rows.label * 1.0,
         }

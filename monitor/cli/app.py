@@ -14,6 +14,7 @@ import typer
 from monitor.config.secrets import SEEN
 from monitor.engine.runtime import suit_batches
 from monitor.errors import UserError
+from monitor.outputs.cells import literal
 from monitor.version import VERSION
 
 COMMANDS = {
@@ -82,6 +83,12 @@ def _start_logging() -> None:
     logging.getLogger("apscheduler.scheduler").setLevel(logging.ERROR)
 
 
+def _print_error(message: str) -> None:
+    """A message may quote a user's file, so its control characters are spelt out."""
+    for line in SEEN.hide(message).split("\n"):
+        print(literal(line).plain, file=sys.stderr)
+
+
 def main() -> None:
     _start_logging()
     try:
@@ -89,9 +96,9 @@ def main() -> None:
         suit_batches()
         app(prog_name="model-monitor")
     except UserError as error:
-        print(SEEN.hide(str(error)), file=sys.stderr)
+        _print_error(str(error))
         sys.exit(2)
     except Exception:
-        print(SEEN.hide(traceback.format_exc()), end="", file=sys.stderr)
+        _print_error(traceback.format_exc().rstrip("\n"))
         # Not 1, which a gate would take for an alert.
         sys.exit(os.EX_SOFTWARE)

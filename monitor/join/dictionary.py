@@ -49,7 +49,7 @@ class Word:
     text: str
     day: int  # when it was last seen
     status: Status = Status.PLACED
-    traffic: float = 0  # as of `day`. It is stored only when it has doubled, since a cluster locks for each change
+    traffic: float = 0.0  # as of `day`. It is stored only when it has doubled, since a cluster locks for each change
     hour: int = 0  # for a version, the hour of `day` in which it was last seen
     needed_until: int = 0  # the day by which its ids have expired, and no window has its predictions
     merged: int = 0  # for the version `__other__`, the predictions that were first counted under other versions
@@ -80,12 +80,12 @@ class TrafficCounts:
             self.counts = {text: count * fade for text, count in self.counts.items()}
         texts, counts = column.value_counts().flatten()
         for text, count in zip(texts.to_pylist(), counts.to_pylist(), strict=True):
-            self.counts[text] = self.counts.get(text, 0) + count
+            self.counts[text] = self.of(text) + count
         if len(self.counts) > 2 * (kept := max(2 * places, MIN_CANDIDATES)):
             self.counts = dict(Counter(self.counts).most_common(kept))
 
     def of(self, text: str) -> float:
-        return self.counts.get(text, 0)
+        return self.counts.get(text, 0.0)
 
     def admit(self, column: pa.Array, new: list[str], free: int, reserved: int) -> list[str]:
         """Chooses among the `new` values of a column, for `free` places.

@@ -40,8 +40,10 @@ class Documents:
     def reread(self, name: str, kind: type[T]) -> T:
         """As another has saved it since. Make the open one the same, or `save` would undo that."""
         query = sql.select(documents.c.body).filter_by(**self._owner, name=name)
-        self._stored[name] = self._connection.execute(query).scalar_one()
-        return msgspec.json.decode(self._stored[name], type=kind)
+        document = msgspec.json.decode(self._connection.execute(query).scalar_one(), type=kind)
+        # Other bytes for the same content, such as 1 for 1.0, must not pass for a change that `save` writes back.
+        self._stored[name] = msgspec.json.encode(document)
+        return document
 
     @property
     def changed(self) -> bool:

@@ -42,13 +42,14 @@ def run(tmp_path):
 
 
 def test_replay_prints_json_alone_warns_of_rejects_and_leaves_no_state(run, tmp_path):
-    done = run("replay monitor.yml scores.csv --outcomes right.csv --json --fail-on-alert")
+    done = run("replay monitor.yml scores.csv --outcomes right.csv --json --fail-on-alert", status=2)
     report = json.loads(done.stdout)
     assert [report["events"][status] for status in ("read", "accepted", "rejected")] == [6, 5, 1]
     assert version_of(report)["total"]["confusion"]["counts"] == [[1, 0], [0, 1]]
     assert done.stderr.splitlines() == [
         "scores.csv, line 4: rejected (bad_score): score: 'high' is not a number",
-        "m: no drop could fire, since the baseline is not learned. Shorten `baseline`.",
+        "m: no drop could fire, since the baseline is not learned. Shorten `baseline`, or give a `reference`. "
+        "To gate on the fixed limits alone, set `checks: {disable: [MetricDrop]}`.",
     ]
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
 

@@ -78,3 +78,14 @@ def test_junk_gives_way_and_is_merged_and_a_forgotten_period_counts_once(site):
     countries = report["models"]["m"]["versions"]["a"]["segments"]["country"]
     totals = {name: each["total"]["predictions"] for name, each in countries.items()}
     assert (totals["BR"], totals["__other__"], sum(totals.values()), report["events"]["late"]) == (200, 1, 202, 2)
+
+
+def test_the_evaluator_does_not_overwrite_a_value_that_a_forwarder_has_just_added(site):
+    site.configure(MODEL | {"segments": ["country"]})
+    cluster, models = site.cluster, site.cluster.terms.settings.models
+    cluster.join(cluster.messages(batch_of(models, START, scored([0], country="BR")), START))
+    cluster.evaluator.catch_up()
+    meanwhile = cluster.messages(batch_of(models, START, scored([2], country="DE")), START)
+    cluster.evaluator.commit()
+    cluster.join(meanwhile)
+    assert cluster.report()["models"]["m"]["versions"]["a"]["segments"]["country"].keys() == {"BR", "DE"}

@@ -48,7 +48,7 @@ class Cluster:
         codebooks = {
             name: self.terms.codebook(name, Documents(self.database, name)) for name in self.terms.settings.models
         }
-        shard = Shard(self.terms, self.database.of_shard(number), owner, codebooks)
+        shard = Shard(self.database.of_shard(number), owner, codebooks)
         self.database.commit()
         return shard
 

@@ -61,7 +61,8 @@ def test_a_roll_out_is_a_mismatch_until_the_end_is_set(start, random):
 
 
 @pytest.mark.parametrize(
-    "change", [{"alpha": 0.1}, {"metrics": ["sale", "kept"]}, {"control": "b"}, {"start": iso(START)}, {"arms": ["b"]}]
+    "change",
+    [{"cap": {"sale": 5}}, {"metrics": ["sale", "kept"]}, {"control": "b"}, {"start": iso(START)}, {"arms": ["b"]}],
 )
 def test_a_changed_definition_inherits_nothing(start, random, change):
     trial = start()
@@ -73,7 +74,7 @@ def test_a_changed_definition_inherits_nothing(start, random, change):
     assert (result["verdict"], found["p"], found["n"], found["value"]) == ("collecting", 1, 1, 1)
 
 
-def test_removing_an_experiment_deletes_its_state_and_leaves_the_others(start, random):
+def test_removing_an_experiment_deletes_its_state_a_day_later_and_leaves_the_others(start, random):
     trial = start()
 
     def owners():
@@ -85,6 +86,9 @@ def test_removing_an_experiment_deletes_its_state_and_leaves_the_others(start, r
     before = trial.hour([row | {"unit": row["id"]} for row in conversions(random, 2000, WINNING)])
     assert len(owners()) == 3
     trial.restart(trial.settings())
+    assert trial.hour()["arms"] == alike(before["arms"])
+    assert len(owners()) == 3
+    trial.hour(length=DAY)
     assert trial.hour()["arms"] == alike(before["arms"])
     assert len(owners()) == 2
     trial.restart(both)

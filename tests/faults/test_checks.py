@@ -47,7 +47,7 @@ def test_the_alert_of_a_failing_check_neither_ends_nor_repeats(start_inside, sta
     daemon = start_inside({"models": {"m": WATCHED}, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]})
     send_until(daemon.predict, 0.1, lambda: webhook.bodies, "the alert")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("monitor.checks.watch.check_limits", broken)
+        patch.setattr("monitor.checks.limits.Limits.check", broken)
         send_until(daemon.predict, 0.9, lambda: sum(daemon.series("check_failures_total")) > 10, "ten checks")
         assert daemon.series("alert_active", alert="MetricThreshold") == [1]
     wait_for(lambda: (daemon.predict(positives(0.9)), "resolved" in webhook.statuses)[1], "its end")
@@ -55,7 +55,7 @@ def test_the_alert_of_a_failing_check_neither_ends_nor_repeats(start_inside, sta
 
 
 def test_outside_the_daemon_it_stops_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("monitor.checks.watch.check_limits", broken)
+    monkeypatch.setattr("monitor.checks.limits.Limits.check", broken)
     with Served(tmp_path) as served, pytest.raises(ZeroDivisionError):
         served.learn()
 

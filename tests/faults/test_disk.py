@@ -88,7 +88,7 @@ def test_no_room_for_the_index_is_like_any_full_disk_and_damage_to_it_ends_with_
         with path.open("r+b") as file:
             file.write(bytes(path.stat().st_size))
     daemon.process.kill()
-    assert {path.name.partition("-")[0] for path in state.iterdir()} == {"lock", "monitor.sqlite"}
+    assert {path.name for path in state.iterdir() if "monitor.sqlite" not in path.name} == {"lock", "last-commit"}
     run = [*COMMAND, "run", daemon.config]
     refused = subprocess.run(
         run, capture_output=True, text=True, timeout=120, preexec_fn=partial(limit_files, 0, limit)

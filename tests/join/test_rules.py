@@ -28,7 +28,8 @@ def test_an_id_is_remembered_for_wait_and_grace(driver):
     assert driver.model()["stored_ids"] == 1
     driver.advance(FORGOTTEN)
     assert driver.model()["stored_ids"] == 0
-    assert driver.feed([PREDICTION]) == {"accepted": 1}
+    assert driver.feed([PREDICTION]) == {"late": 1}
+    assert driver.feed([PREDICTION | {"ts": FORGOTTEN}]) == {"accepted": 1}
 
 
 def test_history_is_remembered_from_its_arrival(driver):

@@ -80,4 +80,4 @@ def test_a_gate_says_when_it_could_not_judge(tmp_path, times, cause):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "monitor.yml").write_text("models: {m: {task: binary}}")
     done = command("replay", tmp_path / "monitor.yml", tmp_path / "rows.jsonl", "--json", "--fail-on-alert")
-    assert (done.returncode, cause in done.stderr) == (0, True)
+    assert (done.returncode, cause in done.stderr) == (2, True)
