@@ -10,6 +10,8 @@ from monitor.windows.view import View
 T = TypeVar("T")
 OFTEN, SELDOM = 8, 2
 """Looks in the length of a window."""
+REVISED_SHARE = 0.1
+"""A window is compared again at once when events for time that is already mature reach this share of its size."""
 
 
 class Pace(Generic[T]):
@@ -29,13 +31,16 @@ class Pace(Generic[T]):
         self._compare = compare
         self._near = near
         self._last: dict[int, tuple[Hashable, T | None]] = {}
+        self._stale_at: dict[int, float] = {}  # the value of `View.revised` beyond which a comparison is out of date
 
     def comparisons(self, view: View) -> list[T]:
         """One for each window that can be compared."""
         for length in view.timing.windows.values():
             stride, end = length // self._looks, view.end(self._basis)
             stamp = end // stride, view.clock // stride, self._baseline.revision, view.is_final and end == view.now
-            if self._last.get(length, [None])[0] != stamp:
+            if self._last.get(length, [None])[0] != stamp or view.revised > self._stale_at[length]:
                 found = self._compare(view, length)
                 self._last[length] = None if found is not None and self._near(found) else stamp, found
+                size = view.window(length, self._basis).sample.predictions.sum()
+                self._stale_at[length] = view.revised + REVISED_SHARE * float(size)
         return [found for _, found in self._last.values() if found is not None]

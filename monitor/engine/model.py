@@ -32,6 +32,7 @@ from monitor.join.dictionary import TrafficCounts
 from monitor.join.join import Join, Joining
 from monitor.join.records import FieldTraffic, count_traffic, prediction_dtype, received
 from monitor.metrics.catalogue import task_metrics, value_metric
+from monitor.metrics.cells import Stat
 from monitor.metrics.changes import Changes, combine
 from monitor.store.database import Database
 from monitor.store.documents import Documents
@@ -123,6 +124,7 @@ class Model:
         self._checker = Checker(self.watch, self.roster, self.alerts, self.traffic)
         self._reach = mature_reach(settings) + self._delayed.longest_window - self.timing.longest
         self._sampled: list[Changes] = []
+        self._revised = 0.0
         self._end = FOREVER
         self._finished = False
         self._baselines.update(self.view())
@@ -232,6 +234,7 @@ class Model:
             retired=self.traffic.retired(self.clock.time, self.timing.shortest),
             newcomers=self.traffic.newcomers,
             references=self._references,
+            revised=self._revised,
             is_final=self._finished,
         )
 
@@ -280,6 +283,9 @@ class Model:
 
     def _count(self, changes: Changes) -> None:
         self._baselines.note(changes)
+        if (until := self.maturity.state.until) is not None and len(changes) and changes.first < until:
+            mature = changes.between(DAWN, until).cells().overall()
+            self._revised += abs(mature.count(Stat.PREDICTIONS)) + abs(mature.count(Stat.DELAY))
         self._buckets.add(changes)
         self.roster.count(self.clock.time)
 

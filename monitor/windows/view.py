@@ -40,6 +40,7 @@ class View:
     retired: dict[int, int]  # since when, by version
     newcomers: dict[int, int]  # since when each version but the first has been serving
     references: dict[str, Reference]  # by version
+    revised: float  # a running count of the predictions and outcomes that came for time that was already mature
     is_final: bool = False  # a replay has ended
     _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)
 

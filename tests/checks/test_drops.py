@@ -10,8 +10,9 @@ from scipy.stats import chi2_contingency
 from monitor.checks.comparison import compare
 from monitor.checks.usual import Measured, Usual
 from monitor.metrics.catalogue import task_metrics
-from monitor.times import HOUR, MINUTE
-from tests.checks.serving import TASKS, Served, at, flip, lose_x
+from monitor.times import DAY, HOUR, MINUTE
+from tests.checks.serving import TASKS, Served, at, events, flip, lose_x
+from tests.driver import START, Driver
 
 LEADING = {
     "binary": "auc",
@@ -213,3 +214,19 @@ def test_turning_a_broken_segment_off_ends_its_alert(tmp_path):
         model.serve(2 * HOUR, lambda columns: columns.update(country=np.char.replace(columns["country"], "BR", "US")))
         assert {alert["ending"] for alert in model.alerts() if alert["segment"]} == {"retired"}
         assert model.heard == ["critical", "resolved"]
+
+
+def test_history_that_comes_after_a_check_is_judged_at_the_next_one(tmp_path):
+    settings = {"task": "binary", "bucket": "1h", "check_every": "1m", "windows": ["2d"], "baseline": "7d"}
+    random = np.random.default_rng(0)
+
+    def days(first, last, change=None):
+        times = np.linspace(START + first * DAY, START + last * DAY - 1, 300 * (last - first), dtype=np.int64).tolist()
+        return [row | {"ts": ts} for row, ts in zip(events(random, len(times), change=change), times, strict=True)]
+
+    with Driver(tmp_path, settings | {"labels": {"mature_after": "0"}}) as driver:
+        driver.feed(days(0, 10), at=START + 12 * DAY)
+        driver.advance(driver.now + MINUTE)
+        driver.feed(days(10, 12, flip(0.4)))
+        driver.advance(driver.now + MINUTE)
+        assert "MetricDrop" in {alert["name"] for alert in driver.report()["alerts"]}
