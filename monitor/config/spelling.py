@@ -18,6 +18,7 @@ CROSS = "/"
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))(?:\.0+)?")
 _FRACTION = re.compile(r"-?(?:0|[1-9][0-9]*)\.[0-9]*[1-9]|-?[1-9](?:\.[0-9]+)?[eE][-+][0-9]{1,2}")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6}0*)?(?:Z|[-+]\d\d:\d\d)?")
+_PADDING = "".join(char for char in map(chr, range(0x3001)) if char.isspace() or char == "\0")
 _DOUBLE_DIGITS = 17
 _CROSSED_PART = re.compile(r"/((?:\\.|[^/])*)", re.DOTALL)
 
@@ -33,7 +34,7 @@ def canonical_text(text: str) -> str:
     The decoder gives segment values and categories in this spelling. Versions and arms keep the spelling that they
     came in, so that the version `1.0` is not shown as `1`: compare their canonical texts, and do not rewrite them.
     """
-    text = unicodedata.normalize("NFC", text.replace("\0", "")).replace("\xa0", " ").strip()
+    text = unicodedata.normalize("NFC", text).replace("\xa0", " ").strip(_PADDING)
     if text in MISSING_WORDS:
         return MISSING
     if text.lower() in ("true", "false"):

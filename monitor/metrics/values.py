@@ -23,8 +23,10 @@ def mean(rows: Rows, code: int) -> Estimate:
     """Values that are never negative, such as revenue, tend to have a long upper tail, and get a skewed interval."""
     mine = rows.where(rows.cell >> 16 == code)
     moments = mean_of(mine, mine.sums[1], mine.sums[2])
-    either, skewed = tails.signed_mean(moments, mine), tails.positive_mean(moments, mine, mine.sums[1])
-    signed = mine.total(mine.sums[1] < 0) > 0
+    skewed, signed = tails.positive_mean(moments, mine, mine.sums[1]), mine.total(mine.sums[1] < 0) > 0
+    if not signed.any():
+        return skewed
+    either = tails.signed_mean(moments, mine)
     return replace(
         either, low=np.where(signed, either.low, skewed.low), high=np.where(signed, either.high, skewed.high)
     )

@@ -3,11 +3,14 @@
 import pytest
 
 from monitor.config.settings import Settings
+from monitor.daemon.receivers import Receivers
 from monitor.daemon.service import Service
 from monitor.daemon.tasks import Unavailable
 from monitor.store import schema
 from monitor.store.database import Database
+from monitor.store.documents import Documents
 from monitor.store.logs import read_letters
+from monitor.times import DAY, FOREVER, now
 
 
 def test_a_task_that_comes_after_the_stop_is_refused(tmp_path):
@@ -26,4 +29,6 @@ def test_a_removed_receiver_may_leave_more_letters_than_a_statement_has_paramete
     with Service(lambda: settings):
         pass
     with Database(settings.state) as database:
+        assert len(read_letters(database)) == 2**16
+        assert Documents(database).read("receivers", Receivers()).expire(now() + DAY, FOREVER, database)
         assert read_letters(database) == []

@@ -75,9 +75,11 @@ def test_slow_deliveries_are_traced_to_their_city_and_a_rush_hour_raises_nothing
     daemon, webhook = watch(yaml.safe_load(DELIVERIES))
     sent = command("send", *write_samples(DELIVERIES, tmp_path), "--url", daemon.url, cwd=tmp_path)
     assert sent.returncode == 0, sent.stderr
-    assert heard(webhook, "MetricDrop")[0]["annotations"]["suspects"].startswith("city=Osaka")
+    # Depending on the time of day, the first window to fire in all traffic is too thin to name a suspect itself.
+    suspects = [alert["annotations"].get("suspects") for alert in heard(webhook, "MetricDrop")]
+    assert any(each.startswith("city=Osaka") for each in filter(None, suspects))
     drops = [alert for alert in daemon.report()["alerts"] if alert["name"] == "MetricDrop"]
-    assert {alert["suspects"][0]["value"] for alert in drops} == {"Osaka"}
+    assert {alert["suspects"][0]["value"] for alert in drops if alert["suspects"]} == {"Osaka"}
     assert webhook.statuses == ["firing"]
 
 
