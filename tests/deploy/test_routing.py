@@ -44,13 +44,16 @@ def said(stand_in):
 
 def show(stand_in, *gauges):
     """Returns once Alertmanager has had its chance to notify: another model's alert has come and gone meanwhile."""
-    for witness in (gauge("NoPredictions", model="witness", id=len(stand_in.notifications)), ""):
-        before = len(stand_in.notifications)
-        stand_in.exposition = "".join(gauges) + witness
-        wait_for(
-            lambda before=before: {"model": "witness"} in [n["groupLabels"] for n in stand_in.notifications[before:]],
-            "the witness",
-        )
+    # Each witness has a group of its own, so that no notification about an earlier one can pass for its news.
+    witness = f"witness-{len(stand_in.notifications)}"
+
+    def latest_status():
+        return [each["status"] for each in stand_in.notifications if each["groupLabels"]["model"] == witness][-1:]
+
+    stand_in.exposition = "".join(gauges) + gauge("NoPredictions", model=witness)
+    wait_for(lambda: latest_status() == ["firing"], "the witness to fire")
+    stand_in.exposition = "".join(gauges)
+    wait_for(lambda: latest_status() == ["resolved"], "the witness to resolve")
 
 
 def test_a_verdict_is_sent_once_and_never_resolved(stand_in, start_alertmanager, start_prometheus):
