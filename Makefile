@@ -68,7 +68,7 @@ soak: $(VENV)/.installed-dev ## Kill the daemon 100 times under traffic, and com
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 fixture: $(VENV)/.installed-dev ## Rewrite the test state of today's format
-	$(BIN)/python -m tests.faults.fixture
+	$(BIN)/python -m tests.scenario.faults.fixture
 
 # A new environment, so that neither the old pins nor a stray package end up in the result.
 constraints: ## Pin the newest versions that pyproject.toml allows

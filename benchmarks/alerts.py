@@ -11,7 +11,7 @@ from scipy.stats import ks_2samp
 
 from benchmarks.incidents import BREAKS, STRONGEST, causes_named, detection_times
 from benchmarks.streams import Rows, Run, Stream
-from monitor.times import DAY, HOUR, iso
+from monitor.core.times import DAY, HOUR, iso
 
 MONTH = 30 * DAY
 BASELINE_HOURS = 7 * 24

@@ -6,23 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from monitor.arrays import Floats
-from monitor.metrics import classifiers, confusion, ranking, regression, values
-from monitor.metrics.catalogue import Task, task_metrics, value_metric
-from monitor.metrics.cells import merge
-from monitor.metrics.changes import Changes, Tally, combine
-from monitor.metrics.estimate import Estimate
-from monitor.metrics.sample import Sample
+from monitor.aggregates.cells import merge
+from monitor.aggregates.deltas import CellDeltas, DeltaBuilder, combine
+from monitor.core.arrays import Floats
+from monitor.stats import confusion
+from monitor.stats.intervals import Estimate
+from monitor.tasks import classifiers, ranking, regression, values
+from monitor.tasks.catalogue import Task, task_metrics, value_metric
+from monitor.tasks.grouped import GroupedStats
 
 RUNS = 1000
 CLASSES = 5
 CUTOFFS = (3,)
-ROWS_AT_ONCE = 100_000
-LEAST_POPULATION = 1_000_000
+ROW_BATCH_SIZE = 100_000
+MIN_POPULATION = 1_000_000
 
 
-def _binary(rate: float) -> Callable[[Tally, Generator, int], None]:
-    def draw(where: Tally, random: Generator, size: int) -> None:
+def _binary(rate: float) -> Callable[[DeltaBuilder, Generator, int], None]:
+    def draw(where: DeltaBuilder, random: Generator, size: int) -> None:
         label = (random.random(size) < rate).astype(np.int64)
         score = 1 / (1 + np.exp(-random.normal(1.8 * label - 1.2, 1.2)))
         classifiers.tally_binary(where, score, (score >= 0.5).astype(np.int64), label)
@@ -30,31 +31,31 @@ def _binary(rate: float) -> Callable[[Tally, Generator, int], None]:
     return draw
 
 
-def _multiclass(where: Tally, random: Generator, size: int) -> None:
+def _multiclass(where: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.choice(CLASSES, size, p=[0.35, 0.25, 0.2, 0.12, 0.08])
     odds = np.exp(random.normal(size=(size, CLASSES)) + 1.5 * np.eye(CLASSES)[label])
     classifiers.tally_multiclass(where, odds / odds.sum(axis=1, keepdims=True), odds.argmax(axis=1), label)
 
 
-def _regression(noise: Callable[[Generator, int], Floats]) -> Callable[[Tally, Generator, int], None]:
-    def draw(where: Tally, random: Generator, size: int) -> None:
+def _regression(noise: Callable[[Generator, int], Floats]) -> Callable[[DeltaBuilder, Generator, int], None]:
+    def draw(where: DeltaBuilder, random: Generator, size: int) -> None:
         label = 10 + random.gamma(4, 8, size)
         regression.tally(where, label + 1 + 5 * noise(random, size), label)
 
     return draw
 
 
-def _prices(where: Tally, random: Generator, size: int) -> None:
+def _prices(where: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.lognormal(3, 1, size)
     regression.tally(where, label * random.lognormal(0, 0.3, size), label)
 
 
-def _skewed_labels(where: Tally, random: Generator, size: int) -> None:
+def _skewed_labels(where: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.lognormal(3, 1, size)
     regression.tally(where, label + random.normal(0, 10, size), label)
 
 
-def _ranking(where: Tally, random: Generator, size: int) -> None:
+def _ranking(where: DeltaBuilder, random: Generator, size: int) -> None:
     """Eight items, of which the first three are served and are the likeliest to be relevant."""
     items = np.arange(1, 9, dtype=np.uint64)
     owner, place = np.nonzero(random.random((size, len(items))) < 0.4 / np.sqrt(items))
@@ -62,14 +63,14 @@ def _ranking(where: Tally, random: Generator, size: int) -> None:
     ranking.tally(where, np.tile(items[:3], (size, 1)), owner, items[place], grades, CUTOFFS)
 
 
-def _value(amounts: Callable[[Generator, int], Floats]) -> Callable[[Tally, Generator, int], None]:
+def _value(amounts: Callable[[Generator, int], Floats]) -> Callable[[DeltaBuilder, Generator, int], None]:
     return lambda where, random, size: values.tally(where, 0, amounts(random, size))
 
 
 @dataclass(frozen=True)
 class Population:
     task: Task | None
-    draw: Callable[[Tally, Generator, int], None]
+    draw: Callable[[DeltaBuilder, Generator, int], None]
 
 
 ORDINARY = {
@@ -98,12 +99,12 @@ HEAVY_TAILED = {
 def estimates(population: Population, random: Generator, runs: int, size: int) -> dict[str, Estimate]:
     """Each run is a version, so that the product's own code computes them all in one pass."""
     parts, versions = [], np.repeat(np.arange(runs), size)
-    for chunk in np.array_split(versions, -(-len(versions) // ROWS_AT_ONCE)):
-        rows: list[Changes] = []
-        where = Tally(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64), rows)
+    for chunk in np.array_split(versions, -(-len(versions) // ROW_BATCH_SIZE)):
+        rows: list[CellDeltas] = []
+        where = DeltaBuilder(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64), rows)
         population.draw(where, random, len(chunk))
         parts.append(combine(rows).cells())
-    sample = Sample(merge(parts), population.task, CLASSES)
+    sample = GroupedStats(merge(parts), population.task, CLASSES)
     metrics = task_metrics(population.task, CUTOFFS) or [value_metric("mean", 0, "higher")]
     found = {metric.name: metric.estimate(sample) for metric in metrics}
     if population.task == "multiclass":
@@ -119,7 +120,7 @@ def coverage(population: Population, size: int, runs: int = RUNS, seed: int = 0)
     The truth is the metric on one sample at least a thousand times as large.
     """
     random = np.random.default_rng(seed)
-    truths = estimates(population, random, 1, max(LEAST_POPULATION, runs * size))
+    truths = estimates(population, random, 1, max(MIN_POPULATION, runs * size))
     found = {}
     for name, estimate in estimates(population, random, runs, size).items():
         given, truth = np.count_nonzero(~np.isnan(estimate.low)), truths[name].value[0]

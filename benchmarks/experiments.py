@@ -11,10 +11,10 @@ from numpy.random import Generator
 from scipy.special import expit, ndtri
 
 from benchmarks.looks import STEP, Trial, p_values, plain_p_values
-from monitor.arrays import Array, Floats, Ints
+from monitor.core.arrays import Array, Floats, Ints
+from monitor.core.times import HOUR, MINUTE
 from monitor.experiments import plan
-from monitor.metrics.measures import Cases
-from monitor.times import HOUR, MINUTE
+from monitor.stats.linearization import Cases
 
 LOOKS = 1000
 ALPHA = 0.05

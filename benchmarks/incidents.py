@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from benchmarks.streams import Incident, Rows, Run, Stream
-from monitor.checks.alerts import Subject
-from monitor.times import DAY, HOUR, MINUTE
+from monitor.checks.findings import AlertKey
+from monitor.core.times import DAY, HOUR, MINUTE
 
 PATIENCE = 12 * HOUR
 TENTH = (0.1, 0.3, 0.3, 0.3)
@@ -45,7 +45,7 @@ BREAKS = {
 }
 
 
-def is_drop(subject: Subject) -> bool:
+def is_drop(subject: AlertKey) -> bool:
     return subject.name == "MetricDrop"
 
 

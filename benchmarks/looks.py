@@ -12,22 +12,22 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtr
 
-from monitor.arrays import Array, Floats, Ints, ratio, totals
+from monitor.aggregates import delays
+from monitor.aggregates.cells import Cells, Stat, collect
+from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
+from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
+from monitor.core.times import MINUTE
+from monitor.experiments.aggregator import Pairing, Scored
 from monitor.experiments.allocation import Allocation
-from monitor.experiments.horizon import Horizon
-from monitor.experiments.look import Design
-from monitor.experiments.pairs import Pairing, Scored
-from monitor.experiments.sequence import holm
-from monitor.experiments.sheet import Sheet, group_of, own_codes
-from monitor.experiments.sides import Samples
-from monitor.metrics import delays
-from monitor.metrics.catalogue import task_metrics, value_metric
-from monitor.metrics.cells import Cells, Stat, collect
-from monitor.metrics.changes import Changes, combine
-from monitor.metrics.measures import Cases
-from monitor.times import MINUTE
+from monitor.experiments.analysis import Design
+from monitor.experiments.arm_cells import ArmCells, group_of, own_codes
+from monitor.experiments.estimates import Strata
+from monitor.experiments.experiment import ArmMaturity
+from monitor.stats.linearization import Cases
+from monitor.stats.sequential import holm
+from monitor.tasks.catalogue import task_metrics, value_metric
 from monitor.windows.maturity import Maturity
 
 STEP = 10 * MINUTE
@@ -84,7 +84,7 @@ def plain_p_values(trial: Trial) -> Floats:
     for measure in trial.design.measures:
         y = measure.of(trial.cases)
         n, sums, squares = (
-            totals(place, y**k, trial.arms * size).reshape(-1, size)[:, :-1].cumsum(1) for k in range(3)
+            group_sum(place, y**k, trial.arms * size).reshape(-1, size)[:, :-1].cumsum(1) for k in range(3)
         )
         mean = ratio(sums, np.where(n >= 30, n, 0))
         variance = ratio(np.maximum(ratio(squares, n) - mean**2, 0), n - 1)
@@ -92,7 +92,7 @@ def plain_p_values(trial: Trial) -> Floats:
     return np.vstack(found)
 
 
-def _samples(trial: Trial) -> Iterator[tuple[list[int], Samples]]:
+def _samples(trial: Trial) -> Iterator[tuple[list[int], Strata]]:
     """The looks that have the same strata, with a sample for each."""
     cells, by_strata = _cells(trial), defaultdict(list)
     for look, strata in enumerate(_strata(trial)):
@@ -102,21 +102,21 @@ def _samples(trial: Trial) -> Iterator[tuple[list[int], Samples]]:
     for strata, looks in by_strata.items():
         piece = np.searchsorted(looks, entered) * len(strata) + np.searchsorted(strata, step, side="right") - 1
         shape = len(looks) + 1, len(strata) * len(keys)
-        sums = [totals(piece * len(keys) + key, row, shape[0] * shape[1]).reshape(shape)[:-1] for row in cells.sums]
+        sums = [group_sum(piece * len(keys) + key, row, shape[0] * shape[1]).reshape(shape)[:-1] for row in cells.sums]
         running = np.cumsum(sums, axis=1).reshape(4, -1)
         piece, at = np.divmod(filled := np.flatnonzero(running[0]), len(keys))
         of_piece = np.arange(len(looks)).repeat(len(strata))
-        yield looks, Samples(Changes(piece, keys[at], running[:, filled]), of_piece, len(looks))
+        yield looks, Strata(CellDeltas(piece, keys[at], running[:, filled]), of_piece, len(looks))
 
 
-def _cells(trial: Trial) -> Changes:
+def _cells(trial: Trial) -> CellDeltas:
     """A row's start holds the look that first has it, and its step."""
-    design, rows = trial.design, list[Changes]()
+    design, rows = trial.design, list[CellDeltas]()
     ids = np.random.default_rng(0).integers(1, 2**63, len(trial.step), np.uint64)
     unit = np.zeros(len(ids), np.uint64) if trial.unit is None else trial.unit
     codes = own_codes(trial.arm, np.where(unit == 0, ids, unit))
     mature = trial.step if trial.delay is None else np.searchsorted(_horizons(trial), trial.step, side="right")
-    sheet, starts = Sheet(rows), np.maximum(mature, trial.labelled_at) * trial.looks + trial.step
+    sheet, starts = ArmCells(rows), np.maximum(mature, trial.labelled_at) * trial.looks + trial.step
     sheet.at(mature * trial.looks + trial.step, codes).add(Stat.PREDICTIONS, 0)
 
     def measure(cases: Cases) -> list[Floats]:
@@ -149,8 +149,8 @@ def _strata(trial: Trial) -> Iterator[tuple[int, ...]]:
 def _horizons(trial: Trial) -> Ints:
     """At each look, how many steps are mature."""
     assert trial.delay is not None
-    rows, whole = list[Changes](), _allocation(trial)
-    where = Sheet(rows).at(trial.step, 0)
+    rows, whole = list[CellDeltas](), _allocation(trial)
+    where = ArmCells(rows).at(trial.step, 0)
     where.add(Stat.PREDICTIONS, 0)
     delays.tally(where, trial.cases.label.astype(np.int64), trial.delay, np.ones(len(trial.step), bool))
     bounds, labelled_at, look = np.searchsorted(trial.step, np.arange(trial.looks + 1)), trial.labelled_at, 0
@@ -161,7 +161,7 @@ def _horizons(trial: Trial) -> Ints:
         keys = np.concatenate([rows[0].keys[at], rows[1].keys[at[labelled_at[at] <= look]]])
         return collect(keys, np.ones((4, len(keys))))
 
-    horizon, found = Horizon({}, partial(Maturity, settings=MODEL, value_codes={}, of=trial.metrics)), []
+    horizon, found = ArmMaturity({}, partial(Maturity, settings=MODEL, value_codes={}, of=trial.metrics)), []
     for look in range(trial.looks):
         arm = trial.arm[bounds[look] : bounds[look + 1]]
         horizon.note_predictions(arm, np.full(len(arm), look * STEP))

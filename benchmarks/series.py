@@ -11,12 +11,12 @@ from numpy.random import Generator
 
 from benchmarks.workload import START
 from monitor.config.model import ModelSettings
-from monitor.daemon.snapshot import Snapshots
+from monitor.core.times import DAY, MINUTE
 from monitor.engine.engine import Engine
-from monitor.events.batch import Document, Records
-from monitor.events.decoder import Decoder
+from monitor.ingest.batch import Document, Records
+from monitor.ingest.decoder import Decoder
+from monitor.runtime.daemon.snapshot import Snapshots
 from monitor.store.database import Database
-from monitor.times import DAY, MINUTE
 
 STEP = 5 * MINUTE
 CLASSES = [f"c{at}" for at in range(1000)]

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit
 
-from monitor.arrays import Array, Floats, Ints
-from monitor.checks.alerts import Alert, Subject
-from monitor.checks.incidents import Notice
+from monitor.alerting.incidents import Notification
+from monitor.checks.findings import Alert, AlertKey
 from monitor.config.model import ModelSettings
+from monitor.core.arrays import Array, Floats, Ints
+from monitor.core.times import DAY, HOUR, MINUTE, ceil, is_weekend
 from monitor.engine.engine import Engine
-from monitor.events.batch import LABEL, Batch, Events
+from monitor.ingest.batch import LABEL, Batch, Events
 from monitor.store.database import Database
-from monitor.times import DAY, HOUR, MINUTE, ceil, is_weekend
 
 MONDAY = 20_458 * DAY
 """2026-01-05T00:00:00Z."""
@@ -100,7 +100,7 @@ class Run:
 
     def __init__(self, stream: Stream, seed: int, every: str) -> None:
         self.stream = stream
-        self.notices: list[Notice] = []
+        self.notices: list[Notification] = []
         self._random = np.random.default_rng(seed)
         self.start = self.now = MONDAY + int(self._random.integers(7 * 24)) * HOUR
         self._phases = self._random.random(max(stream.features, 3)) * 2 * np.pi
@@ -137,7 +137,7 @@ class Run:
         for _ in self.steps(length, step, hurried=True):
             pass
 
-    def first_alert(self, incident: Incident, wanted: Callable[[Subject], bool], patience: int) -> Alert | None:
+    def first_alert(self, incident: Incident, wanted: Callable[[AlertKey], bool], patience: int) -> Alert | None:
         """Lets the incident go on until an alert of that kind fires, and then waits until none does."""
         book, found = self.engine.models["m"].alerts, None
         for _ in self.steps(patience, 15 * MINUTE, incident):

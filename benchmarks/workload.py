@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import ndtri
 
-from monitor.arrays import Floats, Ints
-from monitor.events.batch import Records
+from monitor.core.arrays import Floats, Ints
+from monitor.core.times import DAY, SECOND
+from monitor.ingest.batch import Records
 from monitor.join.records import mix
-from monitor.times import DAY, SECOND
 
 START = 20_454 * DAY
 FEATURES, SEGMENT_VALUES = 8, 50

@@ -8,9 +8,9 @@ from dashboards.layout import Line, board
 from dashboards.panels import EARLY, MEASURED, coloured
 from dashboards.promql import BASIS, by
 from dashboards.tables import COUNT, FIGURE, PERCENT, Column, bars, curve, listing, matrix
-from monitor.metrics.catalogue import Metric
 from monitor.report.details import TABLE_RATES
 from monitor.report.summaries import FEW_CLASSES
+from monitor.tasks.catalogue import Metric
 
 NO_SCORES = "Needs a binary model with scores, and labels in this window"
 NO_CLASSES = "Needs a multiclass model, and labels in this window"

@@ -24,7 +24,7 @@ TITLES = {
 }
 GRID_COLUMNS = 24
 GRAFANA = DataSourceRef(type_val="grafana", uid="-- Grafana --")
-MOST_ANNOTATIONS = 200
+MAX_ANNOTATIONS = 200
 
 Line = list[Panel]
 Control = TypeVar("Control", AnnotationQuery, DashboardLink)
@@ -89,7 +89,7 @@ def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
 
 def _written(name: str, colour: str, *tags: str) -> AnnotationQuery:
     """Those that the daemon writes into Grafana."""
-    target = AnnotationTarget().type("tags").tags([TAG, *tags]).match_any(False).limit(MOST_ANNOTATIONS)
+    target = AnnotationTarget().type("tags").tags([TAG, *tags]).match_any(False).limit(MAX_ANNOTATIONS)
     return _in_sight(AnnotationQuery().name(name).datasource(GRAFANA).enable(True).icon_color(colour).target(target))
 
 

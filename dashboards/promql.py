@@ -1,6 +1,6 @@
 """The pieces of PromQL that the panels share."""
 
-from monitor.outputs.series import PREFIX
+from monitor.export.prometheus.series import PREFIX
 
 
 def chosen(variable: str, label: str | None = None) -> str:

@@ -7,8 +7,8 @@ from grafana_foundation_sdk.builders import table, timeseries
 from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, coloured, graph
 from dashboards.promql import BASIS, MATURE, VERSION, WINDOW, by, coverage, labelled, rate, series
 from dashboards.tables import COUNT, FIGURE, PERCENT, Column, listing
-from monitor.metrics.catalogue import CATALOGUE, Metric, Task
-from monitor.outputs.series import PREFIX
+from monitor.export.prometheus.series import PREFIX
+from monitor.tasks.catalogue import CATALOGUE, Metric, Task
 
 WORST_SEGMENTS = 10
 NO_LABELS = "No labels in this window yet. A mature window appears once the label delay is known"

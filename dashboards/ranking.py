@@ -9,7 +9,7 @@ from dashboards.layout import board
 from dashboards.panels import graph
 from dashboards.promql import BASIS, MODEL, WINDOW, by, chosen, labelled, series
 from dashboards.tables import Column, listing
-from monitor.metrics.catalogue import CATALOGUE, Metric
+from monitor.tasks.catalogue import CATALOGUE, Metric
 
 NO_LISTS = "Needs a ranking model, and outcomes in this window"
 NO_VALUES = "The model has no `values`, or none has arrived in this window"

@@ -8,7 +8,7 @@ from dashboards.layout import board
 from dashboards.panels import MEASURED, coloured, graph, with_line_at
 from dashboards.promql import BASIS, WINDOW, by
 from dashboards.tables import COUNT, Column, bars
-from monitor.metrics.catalogue import CATALOGUE, Metric
+from monitor.tasks.catalogue import CATALOGUE, Metric
 
 QUANTILE = "abs_error_"
 

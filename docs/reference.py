@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from monitor.config.schema import json_schema
-from monitor.metrics.catalogue import CATALOGUE, Task, watched_metrics
+from monitor.tasks.catalogue import CATALOGUE, Task, watched_metrics
 
 FOLDER = Path(__file__).parent
 SCHEMA = FOLDER / "monitor.schema.json"

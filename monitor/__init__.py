@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from monitor.client.client import Client
-from monitor.errors import UserError
+from monitor.core.errors import UserError
 
 if TYPE_CHECKING:
-    from monitor.notebook import evaluate
+    from monitor.runtime.notebook import evaluate
 
 __all__ = ["Client", "UserError", "evaluate"]
 
@@ -14,7 +14,7 @@ __all__ = ["Client", "UserError", "evaluate"]
 def __getattr__(name: str) -> Any:
     """A serving process that wants the client must not pay for the engine's imports."""
     if name == "evaluate":
-        from monitor.notebook import evaluate
+        from monitor.runtime.notebook import evaluate
 
         return evaluate
     raise AttributeError(f"module 'monitor' has no attribute {name!r}")

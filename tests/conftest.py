@@ -36,7 +36,7 @@ LONGEST_GROUPS = (
     "checks.test_drift",
     "replay.test_real_data",
     "metrics.test_intervals",
-    "events.test_fuzz",
+    "ingest.test_fuzz",
     "windows.test_buckets",
 )
 """These start first, so that no worker is left with a long group at the end of the run."""

@@ -10,14 +10,14 @@ from rich.console import Console
 
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
+from monitor.core.times import DAY
 from monitor.engine.engine import Engine
-from monitor.events.batch import Records
-from monitor.events.decoder import Decoder
-from monitor.outputs.text import render
+from monitor.export.terminal.report import render
+from monitor.ingest.batch import Records
+from monitor.ingest.decoder import Decoder
+from monitor.ingest.files.reference import read_references
 from monitor.report.build import build_report
-from monitor.sources.reference import read_references
 from monitor.store.database import Database
-from monitor.times import DAY
 
 START = 20_454 * DAY
 """2026-01-01T00:00:00Z. Times are microseconds, which an event's `ts` may also be."""

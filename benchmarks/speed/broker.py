@@ -11,7 +11,7 @@ from kafka import KafkaConsumer
 
 from benchmarks import workload
 from benchmarks.speed.measuring import peers
-from monitor.times import HOUR, now
+from monitor.core.times import HOUR, now
 from tests.running import Daemon, parse_series
 from tests.services.broker import Broker
 

@@ -13,11 +13,11 @@ import sqlalchemy as sql
 from benchmarks import workload
 from benchmarks.speed.measuring import memory, take
 from monitor.config.model import ModelSettings
+from monitor.core.times import DAY, HOUR, SECOND, now
 from monitor.engine.engine import Engine
-from monitor.events.decoder import Decoder
+from monitor.ingest.decoder import Decoder
 from monitor.store import schema
 from monitor.store.database import Database
-from monitor.times import DAY, HOUR, SECOND, now
 from tests.running import Daemon, parse_series
 
 MODELS = [f"m{number}" for number in range(20)]

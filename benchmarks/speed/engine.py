@@ -8,13 +8,13 @@ from time import monotonic, process_time
 
 from benchmarks import workload
 from benchmarks.speed.measuring import decoded, disk, memory, peers, take
+from monitor.cli.app import tune_process
 from monitor.config.model import ModelSettings
+from monitor.core.times import HOUR, SECOND, floor, now
 from monitor.engine.engine import Engine
-from monitor.engine.runtime import suit_batches
-from monitor.events.decoder import Decoder
+from monitor.ingest.decoder import Decoder
 from monitor.report.build import build_report
 from monitor.store.database import Database
-from monitor.times import HOUR, SECOND, floor, now
 from tests.running import Daemon
 from tests.services.process import answers
 from tests.services.waiting import wait_for
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("--predictions", type=int, default=500_000, help="measured, with as many labels")
     parser.add_argument("--batch", type=int, default=20_000, help="events per commit")
     options = parser.parse_args()
-    suit_batches()
+    tune_process()
     with tempfile.TemporaryDirectory() as scratch:
         race(Path(scratch, "state"), options.waiting, options.predictions, options.batch // 2)
         restart(Path(scratch))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from monitor.engine.engine import Engine
-from monitor.events.batch import Batch, Records
-from monitor.events.decoder import Decoder
+from monitor.ingest.batch import Batch, Records
+from monitor.ingest.decoder import Decoder
 
 PEERS = [Path(__file__).parents[2] / ".venv-peers/bin/python", "-P", Path(__file__).with_name("peers.py")]
 MEGABYTE = 1e6

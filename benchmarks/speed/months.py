@@ -6,12 +6,12 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.speed.measuring import MEGABYTE, disk, memory, take
+from monitor.cli.app import tune_process
 from monitor.config.model import ModelSettings
+from monitor.core.times import DAY, HOUR
 from monitor.engine.engine import Engine
-from monitor.engine.runtime import suit_batches
-from monitor.events.decoder import Decoder
+from monitor.ingest.decoder import Decoder
 from monitor.store.database import Database
-from monitor.times import DAY, HOUR
 
 PER_HOUR, SHOWN_EVERY = 2000, 10 * DAY
 
@@ -19,7 +19,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=int, default=120)
     options = parser.parse_args()
-    suit_batches()
+    tune_process()
     models = {"m": ModelSettings.model_validate(workload.MODEL | {"check_every": "6h"})}
     with tempfile.TemporaryDirectory() as scratch, Database(Path(scratch)) as database:
         decoder, engine = Decoder(models), Engine(models, database)

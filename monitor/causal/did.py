@@ -6,18 +6,18 @@ from typing import Literal
 
 import numpy as np
 
-from monitor.arrays import Array, Bools, Floats, Ints, ratio, totals
 from monitor.causal.effect import Column, Effect
-from monitor.errors import UserError
-from monitor.times import DAY
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
+from monitor.core.errors import UserError
+from monitor.core.times import DAY
 
 GROUPS = ("control_before", "control_after", "treated_before", "treated_after")
-FEWEST_PERIODS = 3
+MIN_PERIODS = 3
 """On each side, for errors from the series of gaps."""
-FEWEST_UNITS, MANY_UNITS = 5, 15
+MIN_UNITS, MANY_UNITS = 5, 15
 """In each group: for clustering to be chosen over a series, and for it to be trusted."""
-MOST_TURNOVER = 0.2
-MOST_AUTOCORRELATION = 0.3
+MAX_TURNOVER = 0.2
+MAX_AUTOCORRELATION = 0.3
 _SIGNS = np.array([1, -1, -1, 1])
 
 Errors = Literal["units", "periods", "rows"]
@@ -50,7 +50,7 @@ class _Rows:
 
     @property
     def means(self) -> Floats:
-        return totals(self.group, self.outcome, len(GROUPS)) / self.sizes
+        return group_sum(self.group, self.outcome, len(GROUPS)) / self.sizes
 
     @property
     def fewest_units(self) -> int:
@@ -60,7 +60,7 @@ class _Rows:
         """Treated minus control in each period that has both: those before, and those after."""
         periods, at = np.unique(self.period, return_inverse=True)
         place, size = at * len(GROUPS) + self.group, len(periods) * len(GROUPS)
-        means = ratio(totals(place, self.outcome, size), np.bincount(place, minlength=size)).reshape(-1, 2, 2)
+        means = ratio(group_sum(place, self.outcome, size), np.bincount(place, minlength=size)).reshape(-1, 2, 2)
         return [gap[~np.isnan(gap)] for gap in (means[:, 1] - means[:, 0]).T]
 
 
@@ -95,13 +95,13 @@ def difference_in_differences(
 def _periods(times: Array, post: Bools) -> Ints:
     """Days, where there are enough; the rows of one day are seldom independent."""
     days: Ints = times // DAY
-    return days if min(len(np.unique(days[post == side])) for side in (False, True)) >= FEWEST_PERIODS else times
+    return days if min(len(np.unique(days[post == side])) for side in (False, True)) >= MIN_PERIODS else times
 
 
 def _choose_errors(rows: _Rows, clustered: bool) -> Errors:
-    if clustered and rows.fewest_units >= FEWEST_UNITS:
+    if clustered and rows.fewest_units >= MIN_UNITS:
         return "units"
-    if min(map(len, rows.gaps())) >= FEWEST_PERIODS:
+    if min(map(len, rows.gaps())) >= MIN_PERIODS:
         return "periods"
     return "units" if clustered and rows.fewest_units > 1 else "rows"
 
@@ -144,7 +144,7 @@ def _error_warnings(rows: _Rows, errors: Errors, unit: Column | None) -> Iterato
     elif errors == "periods":
         residuals = [gap - gap.mean() for gap in rows.gaps()]
         carried = ratio(sum(each[1:] @ each[:-1] for each in residuals), np.sum([each @ each for each in residuals]))
-        if carried > MOST_AUTOCORRELATION:
+        if carried > MAX_AUTOCORRELATION:
             yield (
                 f"The gap between the groups carries over from one period to the next (autocorrelation {carried:.2f}), "
                 "so the interval is too narrow. Use longer periods."
@@ -155,5 +155,5 @@ def _unit_warnings(rows: _Rows, unit: Column) -> Iterator[str]:
     if both := len(np.intersect1d(rows.unit[rows.treated], rows.unit[~rows.treated])):
         yield f"{both:,} values of {unit.name} are in both the treated and the control group."
     turnover = len(np.setxor1d(rows.unit[rows.post], rows.unit[~rows.post])) / len(np.unique(rows.unit))
-    if turnover > MOST_TURNOVER:
+    if turnover > MAX_TURNOVER:
         yield f"{turnover:.0%} of the values of {unit.name} are seen on one side only, so the groups may have changed."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from monitor.arrays import Array
+from monitor.core.arrays import Array
 
 
 @dataclass(frozen=True)

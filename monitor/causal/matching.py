@@ -7,16 +7,16 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from monitor.arrays import Bools, Floats, ratio
 from monitor.causal.effect import Column, Effect
-from monitor.errors import UserError
+from monitor.core.arrays import Bools, Floats, ratio
+from monitor.core.errors import UserError
 
-MOST_CATEGORIES = 100
+MAX_CATEGORIES = 100
 RIDGE = 1e-6
 """Only so that the fit ends where covariates are collinear, or a category is in one group alone."""
-MOST_IMBALANCE = 0.1
-MOST_OFF_SUPPORT = 0.05
-FEWEST_CONTROLS_PER_TREATED = 0.2
+MAX_IMBALANCE = 0.1
+MAX_OFF_SUPPORT = 0.05
+MIN_CONTROLS_PER_TREATED = 0.2
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ def _terms(covariate: Column) -> list[Column]:
     if covariate.values.dtype.kind == "f":
         return [covariate]
     categories = np.unique(covariate.values)
-    if len(categories) > MOST_CATEGORIES:
-        raise UserError(f"{covariate.name} is text with {len(categories):,} values; the most is {MOST_CATEGORIES}.")
+    if len(categories) > MAX_CATEGORIES:
+        raise UserError(f"{covariate.name} is text with {len(categories):,} values; the most is {MAX_CATEGORIES}.")
     return [Column(f"{covariate.name}={text}", (covariate.values == text) * 1.0) for text in categories]
 
 
@@ -126,13 +126,13 @@ def _separating(covariates: Sequence[Column], treated: Bools) -> str:
 
 def _warnings(balance: dict[str, Balance], matched: int, dropped: int, effective: float) -> Iterator[str]:
     if uneven := [
-        f"{name} ({each.after:+.2f})" for name, each in balance.items() if abs(each.after or 0) > MOST_IMBALANCE
+        f"{name} ({each.after:+.2f})" for name, each in balance.items() if abs(each.after or 0) > MAX_IMBALANCE
     ]:
         yield (
             f"The matched groups still differ in {', '.join(uneven)}, which may be part of the effect. "
             "Add columns for squares or products of those."
         )
-    if dropped > MOST_OFF_SUPPORT * (matched + dropped):
+    if dropped > MAX_OFF_SUPPORT * (matched + dropped):
         yield f"{dropped / (matched + dropped):.0%} of the treated are like no control. The effect is on the rest."
-    if effective < FEWEST_CONTROLS_PER_TREATED * matched:
+    if effective < MIN_CONTROLS_PER_TREATED * matched:
         yield f"A few controls stand for most of the treated: they weigh as much as {effective:.0f} would."

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.arrays import Floats, Ints
-from monitor.checks.alerts import Subject, Suspect, codes_of
-from monitor.events.batch import MISSING
+from monitor.aggregates.cells import Cells
+from monitor.checks.findings import AlertKey, Suspect, codes_of
+from monitor.core.arrays import Floats, Ints
+from monitor.core.times import MIN_TIME
+from monitor.ingest.batch import MISSING
 from monitor.join.features import FIRST_BIN
-from monitor.metrics import losses
-from monitor.metrics.cells import Cells
-from monitor.metrics.losses import Losses
-from monitor.times import DAWN
-from monitor.windows.view import View, Window
+from monitor.tasks import losses
+from monitor.tasks.losses import Losses
+from monitor.windows.view import ModelView, Window
 
-MOST_SUSPECTS = 5
+MAX_SUSPECTS = 5
 SUSPECTS_IN_A_SUMMARY = 3
 DISCOUNT = 2
 """Standard errors taken off each bin's excess."""
@@ -35,7 +35,7 @@ class _Field:
     excess: Floats
 
 
-def suspects_of(view: View, subject: Subject, window: Window, usual: Cells, own: bool) -> tuple[Suspect, ...]:
+def suspects_of(view: ModelView, subject: AlertKey, window: Window, usual: Cells, own: bool) -> tuple[Suspect, ...]:
     """Likeliest first. Without a part of its `own` in the baseline, the version is held against all."""
     version, _ = codes_of(view, subject)
     now = window.sample.cells.where(window.sample.cells.versions == version)
@@ -47,20 +47,20 @@ def suspects_of(view: View, subject: Subject, window: Window, usual: Cells, own:
     ranked = [*_of_segments(view, now, usual, kind, sign), *_of_features(view, now, usual, kind, sign)]
 
     first = [Suspect(subject.segment, subject.value or "")] if subject.segment else []
-    if view.newcomers.get(version, DAWN) >= window.start - view.timing.longest:
+    if view.newcomers.get(version, MIN_TIME) >= window.start - view.timing.longest:
         first.insert(0, Suspect(VERSION, subject.version or ""))
     by_field: dict[str, Suspect] = {}
     for suspect in [*first, *(suspect for _, suspect in sorted(ranked, key=lambda each: -each[0]))]:
         by_field.setdefault(suspect.field, suspect)
-    return tuple(by_field.values())[:MOST_SUSPECTS]
+    return tuple(by_field.values())[:MAX_SUSPECTS]
 
 
-def dropped_segments(subject: Subject, peers: list[Subject]) -> tuple[Suspect, ...]:
+def dropped_segments(subject: AlertKey, peers: list[AlertKey]) -> tuple[Suspect, ...]:
     """Those of its version that have a drop of their own, which a few cases of a rare class can show."""
     found = (
         Suspect(each.segment, each.value or "") for each in peers if each.segment and each.version == subject.version
     )
-    return tuple(dict.fromkeys(found))[:MOST_SUSPECTS]
+    return tuple(dict.fromkeys(found))[:MAX_SUSPECTS]
 
 
 def advice(suspects: tuple[Suspect, ...]) -> str:
@@ -75,7 +75,7 @@ def advice(suspects: tuple[Suspect, ...]) -> str:
     return f"Look at {'; then '.join(places)}."
 
 
-def _of_segments(view: View, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
+def _of_segments(view: ModelView, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
     codes, sums = _side_by_side(losses.by_segment(now, kind), losses.by_segment(usual, kind))
     words = [view.codebook.segments[code] for code in codes.tolist()]
     for name in view.settings.segments:
@@ -84,7 +84,7 @@ def _of_segments(view: View, now: Cells, usual: Cells, kind: int, sign: int) -> 
             yield found.score, Suspect(name, words[mine[found.worst]].text)
 
 
-def _of_features(view: View, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
+def _of_features(view: ModelView, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
     places, sums = _side_by_side(losses.by_feature(now, kind), losses.by_feature(usual, kind))
     for name in view.settings.features:
         code = view.codebook.feature_codes[name]

@@ -7,9 +7,9 @@ from functools import cached_property, reduce
 import numpy as np
 from scipy.special import rel_entr
 
-from monitor.arrays import Bools, Floats, ratio
-from monitor.checks.usual import FEWEST_CASES, Measured, Usual
-from monitor.metrics.catalogue import Metric
+from monitor.baseline.model import MIN_CASES, Expected, Observed
+from monitor.core.arrays import Bools, Floats, ratio
+from monitor.tasks.catalogue import Metric
 from monitor.windows.view import Window
 
 SPREADS_TOLERATED = 4
@@ -22,7 +22,7 @@ _SHARES_OF_A_VALUE = np.geomspace(1e-4, 1, 400)[:, None, None]
 @dataclass(frozen=True)
 class Comparison:
     window: Window
-    now: Measured
+    now: Observed
     sign: Floats  # 1 where higher is better
     binomial: Bools
     is_share: Bools  # it stays between 0 and 1
@@ -41,7 +41,7 @@ class Comparison:
     def cases(self) -> Floats:
         """Effective. NaN where there is nothing to compare."""
         cases = self.now.cases / self.dispersion
-        return np.where((cases >= FEWEST_CASES) & (self.usual_cases > 0), cases, np.nan)
+        return np.where((cases >= MIN_CASES) & (self.usual_cases > 0), cases, np.nan)
 
     @cached_property
     def drop(self) -> Floats:
@@ -104,7 +104,7 @@ class Comparison:
 
 
 def compare(
-    window: Window, metrics: Sequence[Metric], now: Measured, usuals: list[Usual], tolerances: list[Floats], z: float
+    window: Window, metrics: Sequence[Metric], now: Observed, usuals: list[Expected], tolerances: list[Floats], z: float
 ) -> Comparison:
     """Against whichever of the usual values it has fallen from the least. `z` is the limit for a single test."""
     sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
@@ -113,7 +113,7 @@ def compare(
     tests = len(metrics) * np.where(now.segments > 0, len(np.unique(now.segments)), 1)
     limit = np.sqrt(z**2 + 2 * np.log(tests))
 
-    def against(usual: Usual, tolerance: Floats) -> Comparison:
+    def against(usual: Expected, tolerance: Floats) -> Comparison:
         value, variance, cases = usual.figures
         return Comparison(
             window,

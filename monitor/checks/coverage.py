@@ -6,21 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from monitor.arrays import Bools
-from monitor.checks.alerts import AllClear, Finding, Firing, Lingering, Subject, Trouble, evidence
+from monitor.aggregates import delays
+from monitor.aggregates.cells import Stat
+from monitor.baseline.model import BaselineModel, Observed
+from monitor.baseline.period import Baseline, Exclusion
 from monitor.checks.comparison import BACK_WITHIN, PAST_TOLERANCE, Comparison, compare
-from monitor.checks.pace import SELDOM, Pace
-from monitor.checks.usual import Measured, Norm
-from monitor.metrics import delays
-from monitor.metrics.catalogue import Metric
-from monitor.metrics.cells import Stat
-from monitor.metrics.estimate import Estimate, proportion
-from monitor.metrics.sample import Sample
-from monitor.windows.baseline import Baseline, Exclusion
-from monitor.windows.pulse import Rhythm
-from monitor.windows.view import View
+from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered, StillBreached, evidence
+from monitor.checks.throttle import SLOW_EVALS_PER_WINDOW, EvalThrottle
+from monitor.core.arrays import Bools
+from monitor.stats.intervals import Estimate, proportion
+from monitor.tasks.catalogue import Metric
+from monitor.tasks.grouped import GroupedStats
+from monitor.windows.health import ArrivalStats
+from monitor.windows.view import ModelView
 
-SUBJECT = Subject("LabelCoverageDrop")
+SUBJECT = AlertKey("LabelCoverageDrop")
 COLLAPSE = 0.2
 """The share of all labels whose loss is a collapse."""
 SKEW = 0.05
@@ -29,7 +29,7 @@ AFTER_A_BREAK = 0.02
 """The share that does where an absent outcome counts as negative or zero, when the feed is known to have broken."""
 
 
-def _received(sample: Sample, streams: range) -> Estimate:
+def _received(sample: GroupedStats, streams: range) -> Estimate:
     rows = sample.rows(Stat.DELAY)
     stream = rows.cell >> delays.BIN_BITS
     labels = rows.total(rows.count * ((stream >= streams.start) & (stream < streams.stop)))
@@ -47,7 +47,7 @@ class _Assessment:
 
 
 class Coverage:
-    def __init__(self, view: View, baseline: Baseline, outcomes: Rhythm) -> None:
+    def __init__(self, view: ModelView, baseline: Baseline, outcomes: ArrivalStats) -> None:
         self._baseline = baseline
         self._outcomes = outcomes
         self._is_firing = False
@@ -65,32 +65,34 @@ class Coverage:
         self._metrics = [
             Metric("", "higher", "share", "", partial(_received, streams=each), binomial=True) for each in streams
         ]
-        sample_of = partial(Sample, task=settings.task, classes=len(settings.classes))
-        self._norm = Norm(baseline, self._metrics, sample_of, [*view.timing.windows.values()], segments=False)
-        self._pace = Pace(baseline, "mature", SELDOM, self._judge, lambda each: bool(each.lingering.any()))
+        sample_of = partial(GroupedStats, task=settings.task, classes=len(settings.classes))
+        self._norm = BaselineModel(baseline, self._metrics, sample_of, [*view.timing.windows.values()], segments=False)
+        self._pace = EvalThrottle(
+            baseline, "mature", SLOW_EVALS_PER_WINDOW, self._judge, lambda each: bool(each.lingering.any())
+        )
 
-    def doubtful_versions(self, view: View) -> list[int]:
+    def doubtful_versions(self, view: ModelView) -> list[int]:
         """Doubt takes less evidence than any alert, and so comes before the false drop that lost labels would cause."""
         assessments = filter(None, (self._judge(view, length) for length in view.timing.windows.values()))
         return [version for each in assessments for version in each.found.now.versions[each.doubtful].tolist()]
 
-    def check(self, view: View, firing: Firing) -> Iterator[Finding]:
+    def check(self, view: ModelView, firing: Firing) -> Iterator[Finding]:
         self._is_firing = SUBJECT in firing
         assessments, until = self._pace.comparisons(view), view.end("mature")
         broken = [(each.found, at) for each in assessments for at in np.flatnonzero(each.broken).tolist()]
         if SUBJECT in firing and any(each.lingering.any() for each in assessments):
-            yield Lingering(SUBJECT, until)
+            yield StillBreached(SUBJECT, until)
             self._baseline.exclude(Exclusion(firing[SUBJECT].until, until))
         elif SUBJECT in firing and assessments:
-            yield AllClear(SUBJECT, until, view.timing.resolve_after)
+            yield Recovered(SUBJECT, until, view.timing.resolve_after)
         elif broken:
             found, at = max(broken, key=lambda each: each[0].certainty[0, each[1]])
-            yield Trouble(SUBJECT, until, "warning", _summary(view, found, at))
+            yield Breach(SUBJECT, until, "warning", _summary(view, found, at))
             self._baseline.exclude(Exclusion(found.window.start, until))
 
-    def _judge(self, view: View, length: int) -> _Assessment | None:
+    def _judge(self, view: ModelView, length: int) -> _Assessment | None:
         window = view.window(length, "mature")
-        now = Measured.of(self._metrics, window.sample)
+        now = Observed.of(self._metrics, window.sample)
         if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
             return None
         began, ended = self._outcomes.outage
@@ -112,7 +114,7 @@ class Coverage:
         )
 
 
-def _summary(view: View, found: Comparison, at: int) -> str:
+def _summary(view: ModelView, found: Comparison, at: int) -> str:
     version, window = int(found.now.versions[at]), found.window
     shares = found.value[:, at] / np.maximum(found.usual[:, at], 1e-12)
     worst = int(shares.argmin()) if shares.min() < shares[0] - SKEW else 0

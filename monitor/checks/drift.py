@@ -5,31 +5,30 @@ from functools import partial
 
 import numpy as np
 
-from monitor.arrays import Bools, Floats, firsts
-from monitor.checks.alerts import (
-    AllClear,
+from monitor.aggregates.cells import CELL_MASK, Cells, Stat
+from monitor.aggregates.deltas import BIN_SHIFT, FEATURE_SHIFT
+from monitor.baseline.distributions import BinCounts, BinLayout, DistributionModel, DriftResult
+from monitor.baseline.period import Baseline, Exclusion
+from monitor.checks.findings import (
+    AlertKey,
+    Breach,
     Finding,
     Firing,
-    Lingering,
-    Subject,
+    Recovered,
+    StillBreached,
     Suspect,
-    Trouble,
     codes_of,
     evidence,
     subject_of,
 )
-from monitor.checks.hold import Hold
-from monitor.checks.layout import BinCounts, Layout
-from monitor.checks.pace import OFTEN, SELDOM, Pace
-from monitor.checks.shifts import Shift, Shifts
+from monitor.checks.inhibition import Inhibition
+from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
 from monitor.config.limits import Basis
-from monitor.events.batch import MISSING
+from monitor.core.arrays import Bools, Floats, run_starts
+from monitor.ingest.batch import MISSING
 from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
-from monitor.metrics.cells import CELL_MASK, Cells, Stat
-from monitor.metrics.changes import BIN_SHIFT, FEATURE_SHIFT
-from monitor.metrics.sample import Sample
-from monitor.windows.baseline import Baseline, Exclusion
-from monitor.windows.view import View
+from monitor.tasks.grouped import GroupedStats
+from monitor.windows.view import ModelView
 
 BACK_UNDER = 0.8
 """The share of its limit under which a distance is back to normal."""
@@ -41,12 +40,12 @@ def count_features(cells: Cells) -> BinCounts:
     """Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965)."""
     mine = cells.overall().of(Stat.FEATURE)
     cell, (weights, squares) = mine.keys & CELL_MASK, mine.sums[0] + mine.sums[1:3]
-    field = np.cumsum(firsts(mine.keys >> FEATURE_SHIFT)) - 1
+    field = np.cumsum(run_starts(mine.keys >> FEATURE_SHIFT)) - 1
     scale = np.bincount(field, weights) / np.bincount(field, squares)
     return BinCounts(mine.versions, cell >> FEATURE_SHIFT, cell >> BIN_SHIFT & 0xFF, weights * scale[field])
 
 
-def label_feature(view: View) -> Feature | None:
+def label_feature(view: ModelView) -> Feature | None:
     """A regression's labels take the bins of its predictions."""
     if view.settings.task == "regression":
         output = view.codebook.features[0]
@@ -55,7 +54,7 @@ def label_feature(view: View) -> Feature | None:
 
 
 def _count_labels(cells: Cells, task: str, feature: Feature) -> BinCounts:
-    sample = Sample(cells.overall(), task, len(feature.categories))
+    sample = GroupedStats(cells.overall(), task, len(feature.categories))
     if task == "regression":
         rows, bins = sample.labels.rows, feature.bins_of_numbers(sample.labels.means).astype(np.int64)
     else:
@@ -66,15 +65,17 @@ def _count_labels(cells: Cells, task: str, feature: Feature) -> BinCounts:
 class Drift:
     """Of the features and the prediction, or given the `labels`' bins, of those."""
 
-    def __init__(self, view: View, baseline: Baseline, labels: Feature | None = None) -> None:
+    def __init__(self, view: ModelView, baseline: Baseline, labels: Feature | None = None) -> None:
         self.features = [labels] if labels else view.codebook.features
         self._baseline = baseline
         self._basis: Basis = "mature" if labels else "provisional"
         self._of_output = "LabelDrift" if labels else "PredictionDrift"
         self._alert_names = ["LabelDrift"] if labels else ["PredictionDrift", "FeatureDrift"]
         count = partial(_count_labels, task=view.settings.task or "", feature=labels) if labels else count_features
-        self._shifts = Shifts(baseline, count, [*view.timing.windows.values()])
-        self._pace = Pace(baseline, self._basis, SELDOM if labels else OFTEN, self.measure, _any_near)
+        self._shifts = DistributionModel(baseline, count, [*view.timing.windows.values()])
+        self._pace = EvalThrottle(
+            baseline, self._basis, SLOW_EVALS_PER_WINDOW if labels else EVALS_PER_WINDOW, self.measure, _any_near
+        )
         checks = view.settings.checks
         named = () if labels or "FeatureDrift" in checks.disable else view.settings.features
         names = [name for name in named if checks.features is None or name in checks.features]
@@ -82,11 +83,11 @@ class Drift:
             names.append(OUTPUT)
         self._watched = {name: view.codebook.feature_codes[name] for name in names}
 
-    def measure(self, view: View, length: int) -> list[Shift]:
-        layout = Layout(*zip(*((feature.width, feature.overflows) for feature in self.features), strict=True))
+    def measure(self, view: ModelView, length: int) -> list[DriftResult]:
+        layout = BinLayout(*zip(*((feature.width, feature.overflows) for feature in self.features), strict=True))
         return self._shifts.measure(view.window(length, self._basis), layout, view.settings.checks)
 
-    def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
+    def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
         mine = {subject: alert for subject, alert in firing.items() if subject.name in self._alert_names}
         by_window, until = self._pace.comparisons(view), view.end(self._basis)
         if not mine and not any(map(_any_near, by_window)):
@@ -96,10 +97,10 @@ class Drift:
             version, field = codes_of(view, subject)[0], self._watched[subject.feature or OUTPUT]
             judged = [each for each in shifts if each.version == version and np.isfinite(each.limit[field])]
             if any(_is_near(each)[field] for each in judged):
-                yield Lingering(subject, until)
+                yield StillBreached(subject, until)
                 self._exclude(alert.until, until, version, field)
             elif any(each.beyond_noise(each.least)[field] < COULD_SEE * alert.size for each in judged):
-                yield AllClear(subject, until, view.timing.resolve_after)
+                yield Recovered(subject, until, view.timing.resolve_after)
 
         found = [(each, at) for each in shifts for at in np.flatnonzero(each.distance > each.limit).tolist()]
         raised = set(mine)
@@ -110,7 +111,7 @@ class Drift:
                 yield self._trouble(view, subject, shift, field)
                 self._exclude(shift.window.start, until, shift.version, field)
 
-    def _subject(self, view: View, version: int, field: int) -> Subject:
+    def _subject(self, view: ModelView, version: int, field: int) -> AlertKey:
         if field:
             return subject_of(view, "FeatureDrift", version, feature=self.features[field].name)
         return subject_of(view, self._of_output, version)
@@ -118,7 +119,7 @@ class Drift:
     def _exclude(self, start: int, end: int, version: int, field: int) -> None:
         self._baseline.exclude(Exclusion(start, end, version, 0, None if self._basis == "mature" else field))
 
-    def _trouble(self, view: View, subject: Subject, shift: Shift, field: int) -> Trouble:
+    def _trouble(self, view: ModelView, subject: AlertKey, shift: DriftResult, field: int) -> Breach:
         feature, window, (now, usual) = self.features[field], shift.window, shift.of(field)
         first, last = _most_changed(feature, now, usual)
         value, bins = feature.describe(first, last), slice(first, last + 1)
@@ -130,14 +131,14 @@ class Drift:
         )
         suspects = (Suspect(subject.feature, value),) if subject.feature else ()
         size = float(shift.beyond_noise(shift.distance)[field])
-        return Trouble(subject, view.end(self._basis), "warning", summary, suspects, size=size)
+        return Breach(subject, view.end(self._basis), "warning", summary, suspects, size=size)
 
 
-def _is_near(shift: Shift) -> Bools:
+def _is_near(shift: DriftResult) -> Bools:
     return shift.beyond_noise(shift.distance) > BACK_UNDER * shift.beyond_noise(shift.limit)
 
 
-def _any_near(shifts: list[Shift]) -> bool:
+def _any_near(shifts: list[DriftResult]) -> bool:
     return any(_is_near(each).any() for each in shifts)
 
 

@@ -6,30 +6,30 @@ from functools import partial
 
 import numpy as np
 
-from monitor.arrays import Bools, Floats
-from monitor.checks.alerts import (
+from monitor.aggregates.cells import Cells
+from monitor.baseline.model import BaselineModel, Expected, Observed
+from monitor.baseline.period import Baseline, Exclusion
+from monitor.checks.causes import advice, dropped_segments, suspects_of
+from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
+from monitor.checks.findings import (
     Alert,
-    AllClear,
+    AlertKey,
+    Breach,
     Finding,
     Firing,
-    Lingering,
-    Subject,
-    Trouble,
+    Recovered,
+    StillBreached,
     codes_of,
     evidence,
     subject_of,
 )
-from monitor.checks.causes import advice, dropped_segments, suspects_of
-from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
-from monitor.checks.hold import Hold
-from monitor.checks.pace import OFTEN, SELDOM, Pace
-from monitor.checks.usual import Measured, Norm, Usual
+from monitor.checks.inhibition import Inhibition
+from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
 from monitor.config.limits import Basis
-from monitor.metrics.catalogue import Metric
-from monitor.metrics.cells import Cells
-from monitor.metrics.sample import Sample
-from monitor.windows.baseline import Baseline, Exclusion
-from monitor.windows.view import View
+from monitor.core.arrays import Bools, Floats
+from monitor.tasks.catalogue import Metric
+from monitor.tasks.grouped import GroupedStats
+from monitor.windows.view import ModelView
 
 SHARE_TOLERATED = 0.1
 """Of the way to a perfect score, and of a score near 0."""
@@ -39,7 +39,7 @@ LENIENCY_WHEN_UNSEEN = 10
 """At a time that the baseline has not seen, only about a doubling of the errors is news."""
 
 
-def tolerance(metrics: Sequence[Metric], usual: Usual) -> Floats:
+def tolerance(metrics: Sequence[Metric], usual: Expected) -> Floats:
     value = usual.value
     of_score = np.minimum(np.clip(SHARE_TOLERATED * (1 - value), *TOLERANCES), SHARE_TOLERATED * np.abs(value))
     unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
@@ -52,7 +52,7 @@ class Drops:
 
     def __init__(
         self,
-        view: View,
+        view: ModelView,
         baseline: Baseline,
         metrics: Sequence[Metric],
         expected: Callable[[Cells], Cells] | None = None,
@@ -66,20 +66,26 @@ class Drops:
         self._basis: Basis = "provisional" if expected else "mature"
         self._segments = bool(view.settings.segments) and not expected
         self._task, self._classes = view.settings.task, len(view.settings.classes)
-        self._norm = Norm(baseline, metrics, self._sample_of, [*view.timing.windows.values()], self._segments)
+        self._norm = BaselineModel(baseline, metrics, self._sample_of, [*view.timing.windows.values()], self._segments)
         compare = partial(self.compare, segments=self._segments)
-        self._pace = Pace(baseline, self._basis, SELDOM if expected else OFTEN, compare, lambda found: found.is_near)
+        self._pace = EvalThrottle(
+            baseline,
+            self._basis,
+            SLOW_EVALS_PER_WINDOW if expected else EVALS_PER_WINDOW,
+            compare,
+            lambda found: found.is_near,
+        )
 
-    def compare(self, view: View, length: int, segments: bool = False) -> Comparison | None:
+    def compare(self, view: ModelView, length: int, segments: bool = False) -> Comparison | None:
         window = view.window(length, self._basis, segments)
-        now = Measured.of(self.metrics, self._sample_of(window.sample.cells) if self._expected else window.sample)
+        now = Observed.of(self.metrics, self._sample_of(window.sample.cells) if self._expected else window.sample)
         if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
             return None
         checks = view.settings.checks
         tolerances = [tolerance(self.metrics, usual) * checks.leniency for usual in usuals]
         return compare(window, self.metrics, now, usuals, tolerances, checks.evidence)
 
-    def check(self, view: View, firing: Firing, hold: Hold) -> Iterator[Finding]:
+    def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
         mine = {subject: alert for subject, alert in firing.items() if subject.name == self._name}
         comparisons = self._pace.comparisons(view)
         self.could_fire = self.could_fire or any(_can_fire(each, hold) for each in comparisons)
@@ -94,7 +100,7 @@ class Drops:
             for each, sound in judged
             for metric, group in np.argwhere(each.fires & sound & _stand_out(each))
         ]
-        new: dict[Subject, tuple[Comparison, int, int]] = {}
+        new: dict[AlertKey, tuple[Comparison, int, int]] = {}
         # All traffic before its segments, and each by its most telling window.
         for each, metric, group in sorted(found, key=lambda f: (f[0].now.segments[f[2]] > 0, -f[0].certainty[f[1:]])):
             version, segment = int(each.now.versions[group]), int(each.now.segments[group])
@@ -102,14 +108,14 @@ class Drops:
             if subject not in mine:
                 new.setdefault(subject, (each, metric, group))
         for subject, (each, metric, group) in new.items():
-            trouble = Trouble(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
+            trouble = Breach(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
             yield self._described(view, trouble, each, metric, group, [*mine, *new])
             self._exclude(each.window.start, trouble.until, *codes_of(view, subject))
 
-    def _sample_of(self, cells: Cells) -> Sample:
-        return Sample(self._expected(cells) if self._expected else cells, self._task, self._classes)
+    def _sample_of(self, cells: Cells) -> GroupedStats:
+        return GroupedStats(self._expected(cells) if self._expected else cells, self._task, self._classes)
 
-    def _follow(self, view: View, alert: Alert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
+    def _follow(self, view: ModelView, alert: Alert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
         """Windows too thin to show the drop that fired cannot show that it is over."""
         (version, segment), until = codes_of(view, alert.subject), view.end(self._basis)
         metric = [each.name for each in self.metrics].index(alert.subject.metric or "")
@@ -119,19 +125,19 @@ class Drops:
             for group in np.flatnonzero(sound & (each.now.versions == version) & (each.now.segments == segment))
         ]
         if any(each.lingers[metric, group] for each, group in places):
-            yield Lingering(alert.subject, until)
+            yield StillBreached(alert.subject, until)
             self._exclude(alert.until, until, version, segment)
         elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
-            yield AllClear(alert.subject, until, view.timing.resolve_after)
+            yield Recovered(alert.subject, until, view.timing.resolve_after)
         elif segment and view.segment_is_gone(version, segment):
-            yield AllClear(alert.subject, until, ending="retired")
+            yield Recovered(alert.subject, until, ending="retired")
 
     def _exclude(self, start: int, end: int, version: int, segment: int) -> None:
         self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None))
 
     def _described(
-        self, view: View, trouble: Trouble, found: Comparison, at: int, group: int, peers: list[Subject]
-    ) -> Trouble:
+        self, view: ModelView, trouble: Breach, found: Comparison, at: int, group: int, peers: list[AlertKey]
+    ) -> Breach:
         metric, window, version = self.metrics[at], found.window, int(found.now.versions[group])
         cases = metric.estimate(self._sample_of(window.sample.cells) if self._expected else window.sample).n[group]
         change = f"{'rose' if metric.better == 'lower' else 'fell'} from {found.usual[at, group]:.4g}"
@@ -146,7 +152,7 @@ class Drops:
         return replace(trouble, summary=summary, suspects=suspects)
 
 
-def _can_fire(found: Comparison, hold: Hold) -> bool:
+def _can_fire(found: Comparison, hold: Inhibition) -> bool:
     if np.isnan(found.cases).all():
         return False
     detectable = np.isfinite(found.detectable())

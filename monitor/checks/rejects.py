@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from scipy.special import bdtrc
 
-from monitor.checks.alerts import AllClear, Finding, Firing, Subject, Trouble
-from monitor.events.batch import Reject
-from monitor.events.parse import shown
-from monitor.windows.pulse import Mishaps
+from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered
+from monitor.ingest.batch import Reject
+from monitor.ingest.parse import short_repr
+from monitor.windows.health import RollingErrorRate
 
-SUBJECT = Subject("RejectedEvents")
+SUBJECT = AlertKey("RejectedEvents")
 TOLERATED_SHARE = 0.01
 MIN_MISHAPS = 10
 BY_CHANCE = 1e-6
@@ -32,19 +32,19 @@ class RejectCounts:
         self.names = Counter(dict(self.names.most_common(MAX_NAMES)))
         return self
 
-    def note_in(self, rejected: Mishaps, others: int, clock: int, span: int) -> None:
+    def note_in(self, rejected: RollingErrorRate, others: int, clock: int, span: int) -> None:
         """Records these rejects, and that many other events."""
         rejected.note(others + self.reasons.total(), self.reasons.total(), clock, span)
         for reason, _ in self.reasons.most_common(1):
-            rejected.cause = f"{reason} ({', '.join(map(shown, self.names))})" if self.names else reason
+            rejected.cause = f"{reason} ({', '.join(map(short_repr, self.names))})" if self.names else reason
 
 
 @dataclass
 class UnclaimedRejects:
     """The rejects of no known model. A model that is not configured is news however small its share of all events."""
 
-    of_unknown_models: Mishaps = field(default_factory=Mishaps)
-    others: Mishaps = field(default_factory=Mishaps)
+    of_unknown_models: RollingErrorRate = field(default_factory=RollingErrorRate)
+    others: RollingErrorRate = field(default_factory=RollingErrorRate)
 
     def note(self, counts: RejectCounts, others: int, clock: int, span: int) -> None:
         unknown = Counter({UNKNOWN_MODEL: counts.reasons[UNKNOWN_MODEL]})
@@ -60,22 +60,24 @@ class UnclaimedRejects:
                 f"{unknown:,} of the latest events were rejected as {self.of_unknown_models.cause}: they name no "
                 "configured model. Add the model, or correct its name. /v1/rejects has the latest, with their origin."
             )
-            yield Trouble(SUBJECT, clock, "warning", summary)
+            yield Breach(SUBJECT, clock, "warning", summary)
         else:
-            yield from (each for each in found if not (unknown and isinstance(each, AllClear)))
+            yield from (each for each in found if not (unknown and isinstance(each, Recovered)))
 
 
-def check_rejects(rejected: Mishaps, clock: int, span: int, leniency: float, firing: Firing) -> Iterator[Finding]:
+def check_rejects(
+    rejected: RollingErrorRate, clock: int, span: int, leniency: float, firing: Firing
+) -> Iterator[Finding]:
     what = f"events were rejected, most as {rejected.cause}. /v1/rejects has the latest, with their origin."
     return mishap_findings(SUBJECT, rejected.recent(clock, span), TOLERATED_SHARE * leniency, clock, firing, what)
 
 
 def mishap_findings(
-    subject: Subject, counts: tuple[int, int], share: float, clock: int, firing: Firing, what: str
+    subject: AlertKey, counts: tuple[int, int], share: float, clock: int, firing: Firing, what: str
 ) -> Iterator[Finding]:
     """Finds whether clearly more than `share` of some events went wrong. `counts` is (events, wrong ones)."""
     events, wrong = counts
     if wrong >= MIN_MISHAPS and bdtrc(wrong - 1, events, share) < BY_CHANCE:
-        yield Trouble(subject, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
+        yield Breach(subject, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
     elif subject in firing and events and wrong <= events * share / 2:
-        yield AllClear(subject, clock)
+        yield Recovered(subject, clock)

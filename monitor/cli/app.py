@@ -1,7 +1,12 @@
-"""The commands, and how they end."""
+"""The commands, and how they end.
 
+Settings of the whole process, for the command and the benchmarks. Importing the package changes none.
+"""
+
+import gc
 import logging
 import os
+import resource
 import sys
 import time
 import traceback
@@ -12,10 +17,13 @@ from typing import Annotated
 import typer
 
 from monitor.config.secrets import SEEN
-from monitor.engine.runtime import suit_batches
-from monitor.errors import UserError
-from monitor.outputs.cells import literal
-from monitor.version import VERSION
+from monitor.core.errors import UserError
+from monitor.core.version import VERSION
+from monitor.export.format import literal
+
+OBJECTS_BETWEEN_COLLECTIONS = 500_000
+OPEN_FILES = 65_536
+"""Each large run of an index keeps two open, and a shell's usual limit is 1,024."""
 
 COMMANDS = {
     "demo": "Run the daemon on simulated traffic.",
@@ -37,6 +45,14 @@ COMMANDS = {
     "simulate": "Send or write the demo's traffic.",
 }
 """Each is the module of that name here, and in it the function of that name, or else the group `app`."""
+
+
+def tune_process() -> None:
+    """A batch is many objects with no cycles, which the collector would search several times in vain."""
+    gc.freeze()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 def create_app(wanted: Container[str] = COMMANDS) -> typer.Typer:
@@ -93,7 +109,7 @@ def main() -> None:
     _start_logging()
     try:
         app = create_app(sys.argv[1:])
-        suit_batches()
+        tune_process()
         app(prog_name="model-monitor")
     except UserError as error:
         _print_error(str(error))

@@ -9,8 +9,8 @@ from rich.filesize import decimal
 from monitor.cli.options import Config
 from monitor.cli.printing import say
 from monitor.config.load import load
-from monitor.errors import UserError
-from monitor.store.backup import back_up
+from monitor.core.errors import UserError
+from monitor.store.database import back_up
 
 
 def backup(

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from monitor.api.client import Client
 from monitor.cli.options import DEFAULT_URL, Token, Url
 from monitor.cli.printing import say
-from monitor.outputs.text_checks import CHECKS
-from monitor.web.client import Client
+from monitor.export.terminal.checks import CHECKS
 
 app = typer.Typer()
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from monitor.api.access import warn_if_open
 from monitor.cli.options import Config, Outcomes
 from monitor.cli.printing import say, terminal
 from monitor.cli.replay import watched_replay
@@ -14,19 +15,18 @@ from monitor.config.load import load
 from monitor.config.model import ModelSettings
 from monitor.config.secrets import SEEN
 from monitor.config.settings import Settings
-from monitor.errors import UserError
-from monitor.events.batch import KINDS, Kind
+from monitor.core.errors import UserError
+from monitor.core.times import DAY, MINUTE, about, now
+from monitor.export.format import literal, table
+from monitor.ingest.batch import KINDS, Kind
+from monitor.ingest.files.headers import Headers
 from monitor.onboarding import samples
 from monitor.onboarding.description import described, disk_use
 from monitor.onboarding.diagnosis import Diagnosis
 from monitor.onboarding.mistakes import FEW_JOIN, lookalikes, mistakes
-from monitor.outputs.cells import literal, table
 from monitor.report.schema import Report
-from monitor.sources.headers import Headers
 from monitor.store.postgres import require_driver
-from monitor.times import DAY, MINUTE, about, now
-from monitor.web.access import warn_if_open
-from monitor.windows.offsets import offset_notes
+from monitor.windows.health import offset_notes
 
 
 def check(

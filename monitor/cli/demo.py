@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from monitor.cli.serving import serve
-from monitor.config.address import DEFAULT_ADDRESS, Address
+from monitor.cli.run import serve
+from monitor.config.base import DEFAULT_ADDRESS, Address
 from monitor.config.load import load
-from monitor.errors import UserError
+from monitor.core.errors import UserError
+from monitor.core.times import now
 from monitor.simulate.traffic import CONFIGURATION, DEFAULT_RATE, HISTORY, Traffic
-from monitor.times import now
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from monitor.causal import matching
 from monitor.causal.did import Difference, difference_in_differences
 from monitor.causal.effect import Column
 from monitor.cli.printing import terminal, warn
-from monitor.errors import UserError
-from monitor.events import parse
-from monitor.events.instants import instant
-from monitor.outputs import text_effects
-from monitor.sources.table import Parser, Table, category, flag, unit_name
+from monitor.core.errors import UserError
+from monitor.export.terminal import effects
+from monitor.ingest import parse
+from monitor.ingest.files.table import Parser, Table, category, flag, unit_name
+from monitor.ingest.timestamps import instant
 
 USUAL_TIME = "ts"
 
@@ -52,7 +52,7 @@ def did(
     found = difference_in_differences(
         of_outcome, of_treated, of_post, rest[0] if unit else None, rest[-1] if time else None
     )
-    _show(found, left_out, None if as_json else text_effects.difference(outcome, found))
+    _show(found, left_out, None if as_json else effects.difference(outcome, found))
 
 
 @app.command()
@@ -73,7 +73,7 @@ def match(
     parsers += [(name, parse.number if table.is_numeric(name) else category) for name in names]
     (of_outcome, of_treated, *of_covariates), left_out = _columns(table, parsers)
     found = matching.match(of_outcome, of_treated, of_covariates)
-    _show(found, left_out, None if as_json else text_effects.matching(outcome, found))
+    _show(found, left_out, None if as_json else effects.matching(outcome, found))
 
 
 def _must_differ(names: list[str]) -> None:

@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
+from monitor.alerting.receivers.grafana_api import Grafana
 from monitor.cli.printing import say
 from monitor.config.base import period
-from monitor.config.grafana import GrafanaSettings
-from monitor.errors import UserError
-from monitor.grafana.client import Grafana
-from monitor.grafana.push import DEFAULT_FOLDER, Push
-from monitor.times import SECOND
-from monitor.version import VERSION
+from monitor.config.receivers import GrafanaSettings
+from monitor.core.errors import UserError
+from monitor.core.times import SECOND
+from monitor.core.version import VERSION
+from monitor.export.grafana import DEFAULT_FOLDER, Push
 
 app = typer.Typer()
 

@@ -8,8 +8,8 @@ import typer
 
 from monitor.cli.options import Outcomes
 from monitor.cli.printing import warn
-from monitor.errors import UserError
-from monitor.events.batch import Document, Kind, Unreadable
+from monitor.core.errors import UserError
+from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.onboarding import samples
 from monitor.onboarding.infer import configuration
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from monitor.cli.printing import say
-from monitor.cluster.move import move as move_state
 from monitor.config.load import load
+from monitor.runtime.cluster.move import move as move_state
 
 
 def move(

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from monitor.alerting.receivers.test_notification import why_undelivered
 from monitor.cli.options import Config
 from monitor.config.load import load
-from monitor.errors import UserError
-from monitor.notify.trial import why_undelivered
+from monitor.core.errors import UserError
 
 app = typer.Typer()
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from monitor.config.address import DEFAULT_ADDRESS
+from monitor.config.base import DEFAULT_ADDRESS
 
 DEFAULT_URL = f"http://{DEFAULT_ADDRESS}"
 

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from monitor.cli.printing import say
-from monitor.errors import UserError
+from monitor.core.errors import UserError
 from monitor.experiments import plan as planning
-from monitor.experiments.sequence import POWER
+from monitor.stats.sequential import POWER
 
 Number = float | None
 

@@ -8,16 +8,16 @@ import typer
 
 from monitor.cli import printing
 from monitor.cli.options import Brief, Config, Html, Json, Outcomes
+from monitor.cli.printing import Watching
 from monitor.cli.report import check_writable, show, write_page
-from monitor.cli.watching import Watching
 from monitor.config.load import load
 from monitor.config.settings import Settings
+from monitor.core.errors import UserError
 from monitor.engine.engine import Engine
-from monitor.errors import UserError
-from monitor.outputs.page.contents import of_engine
-from monitor.outputs.page.render import whole_page
-from monitor.replay import run
+from monitor.export.page.contents import of_engine
+from monitor.export.page.render import whole_page
 from monitor.report.schema import Report
+from monitor.runtime.replay import run
 
 
 def replay(

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from monitor.api.client import Client
 from monitor.cli import printing
 from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Token, Url
-from monitor.errors import UserError
-from monitor.outputs.text import render
+from monitor.core.errors import UserError
+from monitor.export.terminal.report import render
 from monitor.report.schema import Report
-from monitor.web.client import Client
 
 
 def report(

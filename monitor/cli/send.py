@@ -7,17 +7,16 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from monitor.api.client import Client
 from monitor.cli.options import DEFAULT_URL, Outcomes, Token, Url
-from monitor.cli.printing import say, warn
-from monitor.cli.watching import Watching
+from monitor.cli.printing import Watching, say, warn
+from monitor.core.errors import UserError
 from monitor.engine.engine import STATUSES
-from monitor.errors import UserError
-from monitor.events.batch import Kind, Records, Reject, Unreadable
-from monitor.sources.files import Files
-from monitor.sources.headers import Headers
-from monitor.web.client import Client
+from monitor.ingest.batch import Kind, Records, Reject, Unreadable
+from monitor.ingest.files.headers import Headers
+from monitor.ingest.files.reader import Files
 
-BYTES_AT_ONCE = 4 << 20
+MAX_BATCH_BYTES = 4 << 20
 
 
 def send(
@@ -71,7 +70,7 @@ def _send(records: Records, client: Client, counts: Counter[str], watching: Watc
         lines.append(msgspec.json.encode(_plain(row)))
         places.append(place)
         size += len(lines[-1])
-        if size >= BYTES_AT_ONCE:
+        if size >= MAX_BATCH_BYTES:
             post()
             lines, places, size = [], [], 0
     if lines:

@@ -6,10 +6,10 @@ from urllib.parse import quote
 
 import typer
 
+from monitor.api.client import Client
 from monitor.cli.options import DEFAULT_URL, Token, Url
 from monitor.cli.printing import say
-from monitor.errors import UserError
-from monitor.web.client import Client
+from monitor.core.errors import UserError
 
 ROUTE = "/v1/silences"
 

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from monitor.api.client import Client
 from monitor.cli.options import Token
 from monitor.config.base import period
-from monitor.errors import UserError
+from monitor.core.errors import UserError
+from monitor.core.times import MAX_TIME, SECOND, floor, now
 from monitor.simulate.sinks import to_daemon, to_folder, to_kafka
 from monitor.simulate.traffic import CYCLE, DEFAULT_RATE, HISTORY, Traffic
-from monitor.times import FOREVER, SECOND, floor, now
-from monitor.web.client import Client
 
 SEND_EVERY_SECONDS = 0.5
 
@@ -49,6 +49,6 @@ def simulate(
             signal.signal(number, lambda *_: stopping.set())
         # A Kafka record has a time of its own. Over HTTP, history would look like labels that take minutes.
         history = HISTORY if kafka and duration is None else 0
-        traffic, end = Traffic(now() - history, rate, seed), now() + (duration or FOREVER)
+        traffic, end = Traffic(now() - history, rate, seed), now() + (duration or MAX_TIME)
         while now() < end and not stopping.wait(SEND_EVERY_SECONDS):
             sink(traffic.until(min(now(), end)))

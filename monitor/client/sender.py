@@ -9,7 +9,7 @@ from monitor.client.transports import Refused, Transport
 
 log = logging.getLogger("monitor.client")
 
-BYTES_AT_ONCE = 1 << 20
+MAX_BATCH_BYTES = 1 << 20
 BYTES_PER_EVENT = 100
 """What Python needs to hold one, besides its text."""
 LONGEST_PAUSE_SECONDS = 5
@@ -41,7 +41,7 @@ class Sender:
                     self._thread.start()
                 self._queue.append((kind, line))
                 self._bytes += len(line) + BYTES_PER_EVENT
-                if self._bytes >= min(BYTES_AT_ONCE, self._max_bytes // 2):
+                if self._bytes >= min(MAX_BATCH_BYTES, self._max_bytes // 2):
                     self._changed.notify_all()
         if cause:
             self.note("dropped", 1, cause)
@@ -73,8 +73,8 @@ class Sender:
     def _why_not(self, line: bytes) -> str | None:
         if self._closed:
             return "the client is closed"
-        if len(line) > BYTES_AT_ONCE:
-            return f"one is larger than {BYTES_AT_ONCE >> 20} MiB"
+        if len(line) > MAX_BATCH_BYTES:
+            return f"one is larger than {MAX_BATCH_BYTES >> 20} MiB"
         return "the queue is full" if self._bytes + len(line) + BYTES_PER_EVENT > self._max_bytes else None
 
     def _run(self) -> None:
@@ -95,7 +95,7 @@ class Sender:
         self._transport.close()
 
     def _is_urgent(self) -> bool:
-        large = self._bytes >= min(BYTES_AT_ONCE, self._max_bytes // 2)
+        large = self._bytes >= min(MAX_BATCH_BYTES, self._max_bytes // 2)
         return self._closed or (bool(self._queue) and (large or self._flushing > 0))
 
     def _batch(self) -> list[tuple[str, bytes]]:
@@ -103,7 +103,7 @@ class Sender:
         batch, size = [], 0
         for event in self._queue:
             batch.append(event)
-            if (size := size + len(event[1])) >= BYTES_AT_ONCE:
+            if (size := size + len(event[1])) >= MAX_BATCH_BYTES:
                 break
         return batch
 

@@ -1,20 +1,43 @@
-"""What every section of the settings shares."""
+"""What every section of the settings shares.
+
+A host and a port.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from monitor.config.address import Address
 from monitor.config.spelling import CROSS
-from monitor.times import DAY, SECOND, parse_duration
+from monitor.core.times import DAY, SECOND, parse_duration
 
 LONGEST_DURATION = 36_500 * DAY
 
 Problem = tuple[tuple[str | int, ...], str]
 """A key path, and what is wrong there."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: object) -> "Address":
+        """With no host, the address is on loopback."""
+        host, _, port = str(text).rpartition(":")
+        if "@" in host:
+            raise ValueError("an address has no user or password; write host:port, such as 127.0.0.1:8077")
+        if not port.isdecimal() or int(port) > 65535:
+            raise ValueError(f"{text!r} is not an address; write host:port, such as 127.0.0.1:8077")
+        return cls(host.strip("[]") or "127.0.0.1", int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+DEFAULT_ADDRESS = Address("127.0.0.1", 8077)
 
 
 class Section(BaseModel):

@@ -6,15 +6,15 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from monitor.aggregates.bins import LARGEST
 from monitor.config.base import Duration, Name, Problem, Section, listed, refuse
 from monitor.config.limits import defined_metrics
 from monitor.config.model import ModelSettings
-from monitor.metrics.bins import LARGEST
-from monitor.metrics.catalogue import task_metrics
-from monitor.times import from_datetime
+from monitor.core.times import from_datetime
+from monitor.tasks.catalogue import task_metrics
 
-MOST_ARMS = 32
-MOST_METRICS = 20
+MAX_ARMS = 32
+MAX_METRICS = 20
 
 
 def _instant(value: object) -> int:
@@ -33,11 +33,11 @@ class ExperimentSettings(Section):
     """The model whose traffic is compared."""
     control: Name
     """The arm that the others are compared with."""
-    metrics: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1, max_length=MOST_METRICS)]
+    metrics: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1, max_length=MAX_METRICS)]
     """The first decides, and the rest are guardrails."""
-    split: dict[Name, Positive] = Field({}, max_length=MOST_ARMS)
+    split: dict[Name, Positive] = Field({}, max_length=MAX_ARMS)
     """The planned shares, on any scale. It names the arms, and turns on the sample-ratio check."""
-    arms: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(max_length=MOST_ARMS - 1)] = ()
+    arms: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(max_length=MAX_ARMS - 1)] = ()
     """Names the challengers, without that check. By default, every arm that turns up is one."""
     paired: bool = False
     """Every version scores the same ids: a shadow deployment."""

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from monitor.config.base import Duration, PeriodName, Problem, Section, crossed_name, period
 from monitor.config.spelling import canonical_segment_value
-from monitor.metrics.catalogue import NEED_PROBABILITIES, Metric, task_metrics
-from monitor.times import format_duration
+from monitor.core.times import format_duration
+from monitor.tasks.catalogue import NEED_PROBABILITIES, Metric, task_metrics
 
 Severity = Literal["warning", "critical"]
 AlertSeverity = Literal["info", Severity]

@@ -17,6 +17,7 @@ from pydantic import (
     field_validator,
 )
 
+from monitor.aggregates.bins import LARGEST, UNBOUNDED, Scale
 from monitor.config.base import (
     FilePath,
     Name,
@@ -28,25 +29,21 @@ from monitor.config.base import (
     named_or_crossed,
     refuse,
 )
-from monitor.config.checks import Checks
 from monitor.config.limits import Limit, defined_metrics, limit_problems, metric_names, window_problems
-from monitor.config.sections import Costs, Labels, Segment, Value
+from monitor.config.sections import Checks, Costs, Labels, Segment, Timing, Value, filled_in
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
-from monitor.config.timing import Timing, filled_in
-from monitor.metrics.bins import LARGEST
-from monitor.metrics.catalogue import Task, watched_metrics
-from monitor.metrics.scales import UNBOUNDED, Scale
-from monitor.times import DAY
+from monitor.core.times import DAY
+from monitor.tasks.catalogue import Task, watched_metrics
 
 T = TypeVar("T")
 FeatureKind = Literal["numeric", "categorical"]
 
 DEFAULT_VERSION = "default"
 DEFAULT_THRESHOLD = 0.5
-MOST_CLASSES = 1000
-MOST_FEATURES = 200
-MOST_ALERTS = 1000
+MAX_CLASSES = 1000
+MAX_FEATURES = 200
+MAX_ALERTS = 1000
 FOLD = "fold"
 EVENT_FIELDS = (
     *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items", "arm", "unit"),
@@ -65,7 +62,7 @@ class ModelSettings(Section):
     """Binary: also find the best threshold for this F-beta."""
     costs: Costs | None = None
     """Binary: also find the threshold with the least cost."""
-    classes: Annotated[tuple[Name, ...], Field(max_length=MOST_CLASSES, validate_default=True)] = ()
+    classes: Annotated[tuple[Name, ...], Field(max_length=MAX_CLASSES, validate_default=True)] = ()
     """Binary: `[negative, positive]`, by default 0 and 1. Multiclass: required."""
     k: Annotated[
         tuple[Annotated[int, Field(ge=1, le=1000)], ...],
@@ -74,7 +71,7 @@ class ModelSettings(Section):
     ] = ()
     """Cut-offs. Ranking: by default `[5, 10]`. Multiclass: by default those of `[2, 3, 5]` below the number of
     classes."""
-    features: dict[Name, FeatureKind] = Field({}, max_length=MOST_FEATURES)
+    features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
     """For drift and suspects: `{amount: numeric, device: categorical}`."""
     segments: Annotated[dict[Name, Segment], BeforeValidator(named_or_crossed)] = Field({}, max_length=20)
     """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`. A list within the list,
@@ -114,7 +111,7 @@ class ModelSettings(Section):
     """The model's budget of Prometheus series."""
     checks: Checks = Checks()
     """The automatic alerts."""
-    alerts: tuple[Limit, ...] = Field((), max_length=MOST_ALERTS)
+    alerts: tuple[Limit, ...] = Field((), max_length=MAX_ALERTS)
     """Fixed limits, on top of the automatic alerts."""
 
     def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:

@@ -5,10 +5,9 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from monitor.config.address import Address
-from monitor.config.base import Section, duration, listed, named, named_or_crossed, period, period_name
+from monitor.config.base import Address, Section, duration, listed, named, named_or_crossed, period, period_name
 from monitor.config.settings import Settings
-from monitor.times import DURATION_PATTERN, format_duration
+from monitor.core.times import DURATION_PATTERN, format_duration
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{\w+\}"}
 _DURATION = {"type": "string", "pattern": f"^{DURATION_PATTERN}$"}

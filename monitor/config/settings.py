@@ -1,4 +1,7 @@
-"""The settings of the daemon as a whole."""
+"""The settings of the daemon as a whole.
+
+The settings that several daemons share their work under.
+"""
 
 import re
 from collections.abc import Iterator
@@ -20,14 +23,26 @@ from pydantic import (
 from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
-from monitor.config.address import DEFAULT_ADDRESS
-from monitor.config.base import Duration, FilePath, HostAndPort, Name, Problem, Section, duration, listed, named, refuse
-from monitor.config.cluster import ClusterSettings
+from monitor.config.base import (
+    DEFAULT_ADDRESS,
+    Duration,
+    FilePath,
+    HostAndPort,
+    Name,
+    Problem,
+    Section,
+    duration,
+    listed,
+    named,
+    refuse,
+)
 from monitor.config.experiment import ExperimentSettings, model_problems
-from monitor.config.grafana import GrafanaSettings
 from monitor.config.model import ModelSettings
-from monitor.config.receivers import Receiver, is_http, names_of
+from monitor.config.receivers import GrafanaSettings, Receiver, is_http, names_of
 from monitor.config.source import Topics
+from monitor.core.times import MINUTE, SECOND
+
+MAX_SHARDS = 1024
 
 OWN_KAFKA_OPTIONS = {
     "enable_auto_commit": False,
@@ -40,13 +55,33 @@ OWN_KAFKA_OPTIONS = {
 """Counting each event once rests on these, so `options` cannot change them."""
 SECURITY_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
 """The client takes any other word for PLAINTEXT."""
-MOST_MODELS = 1000
-MOST_EXPERIMENTS = 1000
-MOST_RECEIVERS = 1000
+MAX_MODELS = 1000
+MAX_EXPERIMENTS = 1000
+MAX_RECEIVERS = 1000
 
 _FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
 _UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
 """After a URL's scheme. A part of the password could then be taken for the host, and shown."""
+
+
+class ClusterSettings(Section):
+    shards: int = Field(16, ge=1, le=MAX_SHARDS)
+    """The parts that the ids are divided into, and so the most workers that can join events. Fixed at the first
+    start."""
+    topic: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """The topic between the workers, with a partition for each shard. By default `kafka.group`, then `-shards`."""
+    advertise: HostAndPort | None = None
+    """The `host:port` at which the other workers reach this one. By default `listen`, or the host's address if that is
+    `0.0.0.0` or `::`."""
+    session_timeout: Duration = 30 * SECOND
+    """How long a worker may be silent before the others take its work. From `6s` to `15m`."""
+
+    @field_validator("session_timeout")
+    @classmethod
+    def _as_brokers_allow(cls, timeout: int) -> int:
+        if not 6 * SECOND <= timeout <= 15 * MINUTE:
+            raise ValueError("should be from 6s to 15m, which is what a broker allows by default")
+        return timeout
 
 
 class SchemaRegistry(Section):
@@ -146,13 +181,13 @@ class Settings(Section):
     """With `everything`, reading metrics and reports needs the token too."""
     kafka: KafkaSettings | None = None
     """Without it, events come over HTTP only."""
-    models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MOST_MODELS)]
+    models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MAX_MODELS)]
     """Each model's settings, by its name."""
     experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field(
-        {}, max_length=MOST_EXPERIMENTS
+        {}, max_length=MAX_EXPERIMENTS
     )
     """Each experiment's settings, by its name."""
-    notify: tuple[Receiver, ...] = Field((), max_length=MOST_RECEIVERS)
+    notify: tuple[Receiver, ...] = Field((), max_length=MAX_RECEIVERS)
     """The receivers of notifications. Each has exactly one of `webhook`, `alertmanager` and `apprise`."""
     grafana: GrafanaSettings | None = None
     """A Grafana to write annotations to."""

@@ -1,5 +1,9 @@
-"""How a model's predictions, or its outcomes, differ from plain events."""
+"""How a model's predictions, or its outcomes, differ from plain events.
 
+Field paths, such as `txn.id`, `outputs[0].data[0]` and `slate[*].sku`.
+"""
+
+import re
 from datetime import UTC, datetime, tzinfo
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
@@ -8,12 +12,23 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from monitor.config.base import Name, Section, listed
 
+_STEP = r"[^.\[\]]+(?:\[(?:\d{1,9}|\*)\])*"
+EACH = "[*]"
+"""The step to every entry of a list. No key of a path is spelt so."""
+
 EPOCH_UNITS = {"d": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """In nanoseconds."""
 
 Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(listed)]
 Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] | None]
 Format = Literal["plain", "cloudevents", "debezium"]
+
+
+def steps(path: str) -> tuple[str | int, ...]:
+    """The keys and positions along a path. Text that is no such path is one key: a column may have any name."""
+    if not re.fullmatch(rf"{_STEP}(?:\.{_STEP})*", path):
+        return (path,)
+    return tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|(\[\*\]|[^.\[\]]+)", path))
 
 
 class Time(Section):

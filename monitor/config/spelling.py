@@ -1,12 +1,19 @@
-"""One spelling for each value, so that it means the same in settings, in any kind of file and in live events."""
+"""One spelling for each value, so that it means the same in settings, in any kind of file and in live events.
+
+Values of one field that differ only by case or width. They stay apart, since `a` and `A` may be two grades.
+"""
 
 import math
 import re
 import struct
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+
+GROUPS_NAMED = 5
+SPELLINGS_NAMED = 4
 
 MISSING = "__missing__"
 OTHER = "__other__"
@@ -21,6 +28,23 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6}0*)?(?:Z|[-+]\
 _PADDING = "".join(char for char in map(chr, range(0x3001)) if char.isspace() or char == "\0")
 _DOUBLE_DIGITS = 17
 _CROSSED_PART = re.compile(r"/((?:\\.|[^/])*)", re.DOTALL)
+
+
+def lookalike_notes(field: str, values: Iterable[str]) -> list[str]:
+    """Returns the sentences of a note that names such values, or nothing if the field has none."""
+    by_folded: dict[str, list[str]] = defaultdict(list)
+    for value in sorted(set(values)):
+        by_folded[unicodedata.normalize("NFKC", value).casefold()].append(value)
+    groups = [group for group in by_folded.values() if len(group) > 1]
+    if not groups:
+        return []
+    named = [" and ".join(map(repr, group[:SPELLINGS_NAMED])) for group in groups[:GROUPS_NAMED]]
+    if len(groups) > GROUPS_NAMED:
+        named.append(f"{len(groups) - GROUPS_NAMED:,} more like them")
+    return [
+        f"The field {field} has values that differ only by case or character width, and are counted apart: "
+        f"{'; '.join(named)}. If they mean the same, send one spelling."
+    ]
 
 
 def canonical_text(text: str) -> str:

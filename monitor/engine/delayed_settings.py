@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from monitor.config.model import ModelSettings
-from monitor.times import UndoPeriod, format_duration
+from monitor.core.times import UndoPeriod, format_duration
 
 log = logging.getLogger(__name__)
 

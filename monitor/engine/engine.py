@@ -4,24 +4,24 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.alerts import NO_MODEL, Alert, AllClear, Finding
-from monitor.checks.book import AlertBook, BookState
-from monitor.checks.guard import Guard, NoGuard
-from monitor.checks.incidents import Audience, Routes
+from monitor.alerting.incidents import Router, Routes
+from monitor.alerting.silences import Silences
+from monitor.alerting.tracker import AlertTracker, TrackerState
+from monitor.checks.findings import NO_MODEL, Alert, Finding, Recovered
+from monitor.checks.isolation import CheckIsolation, NoGuard
 from monitor.checks.rejects import SUBJECT as REJECTED
 from monitor.checks.rejects import RejectCounts, UnclaimedRejects
-from monitor.checks.silences import Silences
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.engine.model import Effects, Model
+from monitor.core.errors import UserError
+from monitor.core.times import MAX_TIME
+from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, Clock, Schedule
-from monitor.errors import UserError
-from monitor.events.batch import Batch, References, Reject
+from monitor.ingest.batch import Batch, References, Reject
 from monitor.store import schema
 from monitor.store.database import Database
-from monitor.store.documents import Documents, stored_models
-from monitor.store.logs import Recent
-from monitor.times import FOREVER
+from monitor.store.logs import CappedLog
+from monitor.store.state import StateStore, stored_models
 
 STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
 REJECTS_KEPT = 1000
@@ -64,24 +64,24 @@ class Engine:
         routes: Routes | None = None,
         references: References | None = None,
         experiments: Mapping[str, ExperimentSettings] | None = None,
-        guards: Mapping[str, Guard] | None = None,
-        model_kind: type[Model] = Model,
+        guards: Mapping[str, CheckIsolation] | None = None,
+        model_kind: type[ModelPipeline] = ModelPipeline,
     ) -> None:
         """A check that raises stops the engine, unless its model has a guard."""
         self._guards = guards or {}
         self._model_kind = model_kind
         self._database = database
-        self._documents = Documents(database)
+        self._documents = StateStore(database)
         self.counts = self._documents.open("events", Counts())
-        self.rejects = Recent(database, schema.rejects, KeptReject, REJECTS_KEPT)
-        self._ended = Recent(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
+        self.rejects = CappedLog(database, schema.rejects, KeptReject, REJECTS_KEPT)
+        self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
         self.silences = self._documents.open("silences", Silences())
-        self.own_alerts = AlertBook(NO_MODEL, self._documents.open("alerts", BookState()), FOREVER)
+        self.own_alerts = AlertTracker(NO_MODEL, self._documents.open("alerts", TrackerState()), MAX_TIME)
         """Those about the daemon itself. They go by the wall clock, since a backlog is when the disk fills fastest."""
         self._unclaimed = self._documents.open("unclaimed rejects", UnclaimedRejects())
         self.up_to_date: set[str] = set()
         """The models whose receivers were told all there is to tell in the last `ingest`."""
-        self._audience = Audience(routes or {}, self.silences)
+        self._audience = Router(routes or {}, self.silences)
         self._lifted_when_told: int | None = None
         self._references = references or {}
         self._experiments = experiments or {}
@@ -100,14 +100,14 @@ class Engine:
         return [alert for book in books for alert in book.firing.values()]
 
     def ingest(
-        self, batch: Batch, until: int, wall: int | None = None, only: str | None = None, confirmed: int = FOREVER
-    ) -> Effects:
+        self, batch: Batch, until: int, wall: int | None = None, only: str | None = None, confirmed: int = MAX_TIME
+    ) -> StepResult:
         """Every event that arrived before `until` is in this batch or an earlier one; DAWN if that is not known.
 
         Only checks close to `wall` are live, and notify. With `only`, the other models stand still.
         Nothing expires beyond `confirmed`.
         """
-        effects = Effects(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
+        effects = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
         if wall is not None:
             self.silences.expire(wall)
         while self._removed:
@@ -136,12 +136,12 @@ class Engine:
             )
         return effects
 
-    def check_unclaimed(self, counts: RejectCounts, others: int, wall: int, effects: Effects) -> None:
+    def check_unclaimed(self, counts: RejectCounts, others: int, wall: int, effects: StepResult) -> None:
         """Takes the rejects of no known model, among that many other events."""
         firing = self.own_alerts.firing
         watching = [each for each in self.models.values() if REJECTED.name not in each.settings.checks.disable]
         if not watching:
-            findings = [AllClear(REJECTED, FOREVER, ending="removed")] if REJECTED in firing else []
+            findings = [Recovered(REJECTED, MAX_TIME, ending="removed")] if REJECTED in firing else []
             self.record_own(findings, wall, effects)
         elif others or counts.reasons or REJECTED in firing:
             span = max(each.timing.resolve_after for each in watching)
@@ -149,10 +149,10 @@ class Engine:
             self._unclaimed.note(counts, others, wall, span)
             self.record_own(self._unclaimed.check(wall, span, leniency, firing), wall, effects)
 
-    def record_own(self, findings: Iterable[Finding], wall: int, effects: Effects) -> bool:
+    def record_own(self, findings: Iterable[Finding], wall: int, effects: StepResult) -> bool:
         """After `ingest`, for findings about the daemon itself. Returns whether an alert began or ended."""
         before = self.own_alerts.firing.keys()
-        ended = self.own_alerts.record(findings, wall, {}, settled=FOREVER)
+        ended = self.own_alerts.record(findings, wall, {}, settled=MAX_TIME)
         self._ended.extend(ended)
         effects.ended += ended
         effects.notices += self.own_alerts.notices(self._audience)
@@ -161,7 +161,7 @@ class Engine:
         return before != self.own_alerts.firing.keys()
 
     def finish(self, model: str, timeless: bool = False) -> None:
-        effects = Effects()
+        effects = StepResult()
         self.models[model].finish(effects, timeless)
         self._ended.extend(effects.ended)
 
@@ -169,7 +169,7 @@ class Engine:
         """Returns how many alerts ended; the next `ingest` announces that. Raises UserError, having changed nothing."""
         if model not in self.models:
             raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
-        effects = Effects()
+        effects = StepResult()
         if self.models[model].reset_baseline(start, end, effects):
             self._reopen(model)
         self._ended.extend(effects.ended)
@@ -207,13 +207,13 @@ class Engine:
         self.models[name].save()
         self.models[name] = self._open(name)
 
-    def _open(self, name: str) -> Model:
+    def _open(self, name: str) -> ModelPipeline:
         settings = self._configured[name]
         experiments = {key: each for key, each in self._experiments.items() if each.model == name}
         hold_outs, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
         return self._model_kind(name, settings, self._database, self._audience, hold_outs, experiments, guard)
 
-    def _tell_between_checks(self, effects: Effects) -> None:
+    def _tell_between_checks(self, effects: StepResult) -> None:
         """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""
         if self._lifted_when_told != self.silences.lifted:
             self._lifted_when_told = self.silences.lifted
@@ -221,10 +221,10 @@ class Engine:
             for model in self.models.values():
                 effects.notices += model.alerts.notices(self._audience)
 
-    def _end_alerts_of(self, removed: str, until: int, effects: Effects) -> None:
+    def _end_alerts_of(self, removed: str, until: int, effects: StepResult) -> None:
         """The model's metrics stay, in case it is configured again."""
-        documents = Documents(self._database, removed)
-        book = AlertBook(removed, documents.open("alerts", BookState()), incident_span=0)
+        documents = StateStore(self._database, removed)
+        book = AlertTracker(removed, documents.open("alerts", TrackerState()), incident_span=0)
         effects.ended += book.end(book.firing, max(documents.open("clock", Clock()).time, until), "removed")
         effects.notices += book.notices(self._audience)
         documents.save()

@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.arrays import Array, firsts, stack
+from monitor.aggregates.deltas import CellDeltas
+from monitor.baseline.period import STAGES
 from monitor.config.model import ModelSettings
-from monitor.events.batch import Events
-from monitor.experiments.marking import mark
-from monitor.experiments.state import RosterState
+from monitor.core.arrays import Array, run_starts, stack
+from monitor.core.times import floor
+from monitor.experiments.assignment import mark
+from monitor.experiments.state import ExperimentSetState
+from monitor.ingest.batch import Events
 from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
-from monitor.join.records import FACT, FieldTraffic, encode_facts, encode_predictions, prediction_dtype
-from monitor.metrics.changes import Changes
+from monitor.join.records import OUTCOME_FIELD, FieldTraffic, encode_facts, encode_predictions, prediction_dtype
 from monitor.store.database import Database
 from monitor.store.journal import Journal
-from monitor.times import floor
-from monitor.windows.baseline import STAGES
 
-NUMBERS_AT_ONCE = 500_000
+NUMBER_BATCH_SIZE = 500_000
 """Bounds the memory of one join, whose work grows with events times classes and features."""
 
 
@@ -30,7 +30,9 @@ class Encoded:
 
     predictions: Array
     facts: Array
-    sampled: list[Changes] = field(default_factory=list)  # of earlier features, whose bins these events let be fitted
+    sampled: list[CellDeltas] = field(
+        default_factory=list
+    )  # of earlier features, whose bins these events let be fitted
     irregular: Counter[str] = field(default_factory=Counter)
 
 
@@ -41,7 +43,7 @@ class Encoder:
         settings: ModelSettings,
         codebook: Codebook,
         database: Database,
-        roster: RosterState,
+        roster: ExperimentSetState,
     ) -> None:
         self._settings, self._codebook, self._roster = settings, codebook, roster
         sample = Journal(database, name, "sample", sample_dtype(codebook))
@@ -49,8 +51,11 @@ class Encoder:
 
     def encode(self, events: Sequence[Events], traffic: FieldTraffic, clock: int) -> Encoded:
         """`traffic` must include these events."""
-        predictions, facts = [np.empty(0, prediction_dtype(self._settings, self._codebook))], [np.empty(0, FACT)]
-        sampled, irregular = list[Changes](), Counter[str]()
+        predictions, facts = (
+            [np.empty(0, prediction_dtype(self._settings, self._codebook))],
+            [np.empty(0, OUTCOME_FIELD)],
+        )
+        sampled, irregular = list[CellDeltas](), Counter[str]()
         for part in events:
             if part.predictions:
                 predictions.append(encode_predictions(part.predictions, self._settings, self._codebook, traffic, clock))
@@ -75,7 +80,7 @@ class Queue:
         return taken
 
 
-def stretches(
+def time_slices(
     predictions: Queue, facts: Queue, end: int, settings: ModelSettings
 ) -> Iterator[tuple[int, Array, Array]]:
     """Each with its start. The clock moves between them, so that what has expired does not depend on a batch's size."""
@@ -86,12 +91,12 @@ def stretches(
 
 
 def portion_size(dtype: np.dtype) -> int:
-    return NUMBERS_AT_ONCE // int(dtype["output"].shape[0] + dtype["bins"].shape[0])
+    return NUMBER_BATCH_SIZE // int(dtype["output"].shape[0] + dtype["bins"].shape[0])
 
 
-def portions(predictions: Array, facts: Array, size: int) -> Iterator[tuple[bool, Array]]:
+def chunks(predictions: Array, facts: Array, size: int) -> Iterator[tuple[bool, Array]]:
     """Each with whether it is of predictions. An event's facts stay together."""
     yield from ((True, predictions[at : at + size]) for at in range(0, len(predictions), size))
     if len(facts):
         starts = np.flatnonzero(facts["first"])
-        yield from ((False, part) for part in np.split(facts, starts[firsts(starts // size)][1:]))
+        yield from ((False, part) for part in np.split(facts, starts[run_starts(starts // size)][1:]))

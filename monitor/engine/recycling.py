@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from monitor.checks.alerts import Subject, codes_of
-from monitor.events.batch import OTHER
+from monitor.aggregates.cells import merge
+from monitor.checks.findings import AlertKey, codes_of
+from monitor.core.times import DAY
+from monitor.ingest.batch import OTHER
 from monitor.join.dictionary import Dictionary, Status
-from monitor.metrics.cells import merge
-from monitor.times import DAY
 from monitor.windows.maturity import mature_reach
-from monitor.windows.view import View
+from monitor.windows.view import ModelView
 
 
-def recycle_codes(view: View, firing: Iterable[Subject]) -> list[int]:
+def recycle_codes(view: ModelView, firing: Iterable[AlertKey]) -> list[int]:
     """Returns the codes of the versions whose totals were merged. A value with a firing alert is left alone."""
     versions, segments, buckets = view.codebook.versions, view.codebook.segments, view.buckets
     alerting = [codes_of(view, subject) for subject in firing]
@@ -39,7 +39,7 @@ def recycle_codes(view: View, firing: Iterable[Subject]) -> list[int]:
     return list(of_versions)
 
 
-def _merge(dictionary: Dictionary, view: View, kept: Collection[int]) -> dict[int, int]:
+def _merge(dictionary: Dictionary, view: ModelView, kept: Collection[int]) -> dict[int, int]:
     """Marks the displaced values that nothing recent refers to. Returns the code of `__other__` for each."""
     today = view.confirmed // DAY
     settled = min(view.confirmed - mature_reach(view.settings), view.end("mature")) // DAY

@@ -8,13 +8,13 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import chdtri, gammaln
 
-from monitor.arrays import Floats, Ints, firsts
+from monitor.core.arrays import Floats, Ints, run_starts
 
-MOST_STRATA = 50
+MAX_STRATA = 50
 CHANGE_BY_CHANCE = 1e-5
 """For one candidate. A needless cut costs almost nothing, but the figures then differ a little from plain totals."""
 BLOCKS, BLOCK_SIZE = 200, 50
-FEWEST_RUNNING = 10
+MIN_RUNNING = 10
 """Fewer predictions than this in a stratum are a smoke test."""
 PRIOR_UNITS = 1000
 MISMATCH_AT, MATCH_AT = 1000, 10
@@ -36,7 +36,7 @@ class Allocation:
     def shared(self, strata: Sequence[int]) -> list[tuple[int, int]]:
         """The rows, from and to, of those strata in which two arms ran side by side."""
         rows = pairwise([*(row for row in strata if row < len(self.starts)), len(self.starts)])
-        return [(a, b) for a, b in rows if np.count_nonzero(self.predictions[a:b].sum(axis=0) >= FEWEST_RUNNING) >= 2]
+        return [(a, b) for a, b in rows if np.count_nonzero(self.predictions[a:b].sum(axis=0) >= MIN_RUNNING) >= 2]
 
     def joint(self, strata: Sequence[int]) -> int:
         """The row from which two arms have run, or else have been seen; past the last, if neither."""
@@ -57,7 +57,7 @@ class Allocation:
         running[:, 1:] = self.predictions.T.cumsum(axis=1)
         limit = _limit(CHANGE_BY_CHANCE, len(running)) * self._burstiness(running)
         cuts = {(0, len(self.starts)): _best_cut(running, 0, len(self.starts))}
-        while len(cuts) < MOST_STRATA:
+        while len(cuts) < MAX_STRATA:
             (start, end), (gain, at) = max(cuts.items(), key=lambda cut: cut[1])
             if gain <= limit:
                 break
@@ -71,7 +71,7 @@ class Allocation:
         per_unit = total[-1] / max(self.units.sum(), 1)
         if per_unit <= 1:
             return 1.0
-        blocks = np.diff(running[:, firsts(total // max(total[-1] / BLOCKS, BLOCK_SIZE))])
+        blocks = np.diff(running[:, run_starts(total // max(total[-1] / BLOCKS, BLOCK_SIZE))])
         gains = _gain(blocks[:, :-1], blocks[:, 1:])
         return float(np.clip(np.median(gains) / _limit(0.5, len(running)), 1, per_unit)) if len(gains) else 1.0
 

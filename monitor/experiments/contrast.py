@@ -7,16 +7,16 @@ from enum import IntEnum
 import numpy as np
 from scipy.special import stdtr
 
-from monitor.arrays import Array, Bools, Floats, Ints, ratio, totals
-from monitor.experiments.sheet import CONTROL, FIRST_METRIC, JOINT, OTHER_HALF, PAIRED_CONTROL, code
-from monitor.experiments.sides import Samples, Side
-from monitor.metrics.measures import Measure
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
+from monitor.experiments.arm_cells import CONTROL, FIRST_METRIC, JOINT, OTHER_HALF, PAIRED_CONTROL, code
+from monitor.experiments.estimates import ArmEstimate, Strata
+from monitor.stats.linearization import Linearization
 
-FEWEST_CASES = 100
-FEWEST_EVENTS = 10
-FEWEST_OF_A_CLASS = 30
-FEWEST_DIFFERING = 20
-FEWEST_GROUPS = 64
+MIN_CASES = 100
+MIN_EVENTS = 10
+MIN_OF_A_CLASS = 30
+MIN_DIFFERING = 20
+MIN_GROUPS = 64
 """Half of them, which about 90 units fill."""
 LARGEST_GROUP = 0.25
 """A share of the cases. A larger group pulls the mean to itself, and so hides its own variance."""
@@ -24,7 +24,7 @@ _ROUNDING = 1e-12
 HALVES = code(CONTROL), code(CONTROL, OTHER_HALF)
 
 
-class Lack(IntEnum):
+class InsufficientData(IntEnum):
     """Why the normal approximation cannot be trusted yet."""
 
     NOTHING = 0
@@ -51,7 +51,7 @@ class Contrast:
     lack: Ints
     fixed_p: Floats
     fixed_test: Array
-    sides: tuple[Side, Side]
+    sides: tuple[ArmEstimate, ArmEstimate]
 
     @property
     def difference(self) -> Floats:
@@ -68,11 +68,11 @@ class Contrast:
 
 
 def independent(
-    samples: Samples, metric: int, measure: Measure, control: Sequence[int], arm: Sequence[int]
+    samples: Strata, metric: int, measure: Linearization, control: Sequence[int], arm: Sequence[int]
 ) -> Contrast:
     weights = samples.weights(control, arm)
     a, b = (
-        Side(samples, codes, FIRST_METRIC + metric, measure.form, weight)
+        ArmEstimate(samples, codes, FIRST_METRIC + metric, measure.form, weight)
         for codes, weight in zip((control, arm), weights, strict=True)
     )
     d, n, smaller = b.value - a.value, a.n + b.n, np.minimum(a.n, b.n)
@@ -91,7 +91,7 @@ def independent(
 
     usual = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if measure.form.is_mean else 0
     lacks = _common_lacks(a, b, variance, design_effect)
-    lacks[Lack.EVENTS] = smaller * (1 - usual) / design_effect < FEWEST_EVENTS - 1e-9
+    lacks[InsufficientData.EVENTS] = smaller * (1 - usual) / design_effect < MIN_EVENTS - 1e-9
     scale = measure.scale(a.value, b.value) ** 2
     of_control = variance * ratio(a.variance, unpooled) * scale
     return Contrast(
@@ -110,13 +110,13 @@ def independent(
     )
 
 
-def paired(samples: Samples, metric: int, measure: Measure, arm: int, for_equivalence: bool) -> Contrast:
+def paired(samples: Strata, metric: int, measure: Linearization, arm: int, for_equivalence: bool) -> Contrast:
     stat = FIRST_METRIC + metric
-    a, b = (Side(samples, [each], stat, measure.form, None) for each in (code(arm, PAIRED_CONTROL), code(arm)))
+    a, b = (ArmEstimate(samples, [each], stat, measure.form, None) for each in (code(arm, PAIRED_CONTROL), code(arm)))
     joint = samples.select([code(arm, JOINT)], stat)
     sample = samples.of_piece[joint.starts]
-    both, sum_a, sum_b, products = (totals(sample, row, samples.size) for row in joint.sums)
-    differing = totals(sample, joint.sums[0] * (joint.keys & 1), samples.size) + a.rows.n + b.rows.n - 2 * both
+    both, sum_a, sum_b, products = (group_sum(sample, row, samples.size) for row in joint.sums)
+    differing = group_sum(sample, joint.sums[0] * (joint.keys & 1), samples.size) + a.rows.n + b.rows.n - 2 * both
 
     d, n = b.value - a.value, np.minimum(a.n, b.n)
     centred = products - a.value * sum_b - b.value * sum_a + both * a.value * b.value
@@ -135,9 +135,9 @@ def paired(samples: Samples, metric: int, measure: Measure, arm: int, for_equiva
 
     # Versions that hardly ever differ can be shown equivalent, by taking them to differ as often as the guard asks.
     bounded = for_equivalence & is_proportion & (groups == 0)
-    variance = np.where(bounded, np.maximum(variance, ratio(FEWEST_DIFFERING, n**2)), variance)
+    variance = np.where(bounded, np.maximum(variance, ratio(MIN_DIFFERING, n**2)), variance)
     lacks = _common_lacks(a, b, variance, design_effect)
-    lacks[Lack.DIFFERENCES] = (differing / design_effect < FEWEST_DIFFERING) & ~bounded
+    lacks[InsufficientData.DIFFERENCES] = (differing / design_effect < MIN_DIFFERING) & ~bounded
     scale, most = measure.scale(a.value, b.value) ** 2, np.sqrt(variance * a.variance)
     return Contrast(
         control=measure.shown(a.value),
@@ -155,7 +155,7 @@ def paired(samples: Samples, metric: int, measure: Measure, arm: int, for_equiva
     )
 
 
-def _by_group(a: Side, b: Side) -> tuple[Floats, Ints]:
+def _by_group(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
     """The difference's variance between groups of units, plus that of the cases in none; and how many groups."""
     used = (a.grouped_cases + b.grouped_cases) > 0
     groups, moves = used.sum(axis=1), b.by_group - a.by_group
@@ -164,7 +164,7 @@ def _by_group(a: Side, b: Side) -> tuple[Floats, Ints]:
     return np.where(groups > 0, between, 0) + np.maximum(rest, 0), groups
 
 
-def _is_proportion(a: Side, b: Side, measure: Measure) -> Bools:
+def _is_proportion(a: ArmEstimate, b: ArmEstimate, measure: Linearization) -> Bools:
     return measure.form.is_mean & (a.zeros + a.ones + b.zeros + b.ones >= (a.n + b.n) * (1 - _ROUNDING))
 
 
@@ -173,23 +173,25 @@ def _two_sided(difference: Floats, variance: Floats, freedom: Floats) -> Floats:
     return p
 
 
-def _common_lacks(a: Side, b: Side, variance: Floats, design_effect: Floats) -> dict[Lack, Bools]:
+def _common_lacks(
+    a: ArmEstimate, b: ArmEstimate, variance: Floats, design_effect: Floats
+) -> dict[InsufficientData, Bools]:
     smaller = np.minimum(a.n, b.n)
     return {
-        Lack.CASES: ~(smaller >= FEWEST_CASES - 1e-9),
-        Lack.UNITS: _has_few_units(a) | _has_few_units(b),
-        Lack.CLASSES: np.minimum(a.linear.rarest, b.linear.rarest) / design_effect < FEWEST_OF_A_CLASS - 1e-9,
-        Lack.SPREAD: ~(variance * smaller > _ROUNDING * np.maximum(a.value**2, b.value**2)),
+        InsufficientData.CASES: ~(smaller >= MIN_CASES - 1e-9),
+        InsufficientData.UNITS: _has_few_units(a) | _has_few_units(b),
+        InsufficientData.CLASSES: np.minimum(a.linear.rarest, b.linear.rarest) / design_effect < MIN_OF_A_CLASS - 1e-9,
+        InsufficientData.SPREAD: ~(variance * smaller > _ROUNDING * np.maximum(a.value**2, b.value**2)),
     }
 
 
-def _has_few_units(side: Side) -> Bools:
+def _has_few_units(side: ArmEstimate) -> Bools:
     cases = side.grouped_cases
-    few = (2 * cases.sum(axis=1) > side.rows.n) & ((cases > 0).sum(axis=1) < FEWEST_GROUPS)
+    few = (2 * cases.sum(axis=1) > side.rows.n) & ((cases > 0).sum(axis=1) < MIN_GROUPS)
     found: Bools = few | (cases.max(axis=1) > LARGEST_GROUP * side.rows.n)
     return found
 
 
-def _first(lacks: dict[Lack, Bools]) -> Ints:
+def _first(lacks: dict[InsufficientData, Bools]) -> Ints:
     order = sorted(lacks)
-    return np.select([lacks[lack] for lack in order], order, Lack.NOTHING)
+    return np.select([lacks[lack] for lack in order], order, InsufficientData.NOTHING)

@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from monitor.arrays import Floats, Ints
-from monitor.experiments.contrast import Lack
-from monitor.experiments.ledger import Ledger, samples_of
-from monitor.experiments.look import Look
-from monitor.metrics.cells import Cells
-from monitor.times import DAY, floor
+from monitor.aggregates.cells import Cells
+from monitor.core.arrays import Floats, Ints
+from monitor.core.times import DAY, floor
+from monitor.experiments.analysis import InterimAnalysis
+from monitor.experiments.buckets import ExperimentBuckets, samples_of
+from monitor.experiments.contrast import InsufficientData
 
 CHANGED = 3.5
 """Standard errors between the earlier days and the later ones, at the cut that sets them furthest apart."""
@@ -48,11 +48,11 @@ class Daily:
 class Days:
     """Keeps what it has worked out for each day, until that day's cells change."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: ExperimentBuckets) -> None:
         self._ledger = ledger
         self._known: dict[tuple[int, int], tuple[list[Cells], list[float]]] = {}
 
-    def of(self, look: Look) -> dict[str, Daily]:
+    def of(self, look: InterimAnalysis) -> dict[str, Daily]:
         starts = look.mature.starts
         edges = sorted({*starts[np.unique(starts // DAY, return_index=True)[1]].tolist(), *look.edges})
         pieces = zip(edges, self._ledger.pieces("days", edges, groups=False), strict=False)
@@ -68,11 +68,15 @@ class Days:
             found[name] = Daily(np.array([*days], np.int64)[~np.isnan(figures[:, 0])], difference, by_rows * factor, n)
         return found
 
-    def _day(self, look: Look, day: int, arm: int, pieces: list[Cells]) -> list[float]:
+    def _day(self, look: InterimAnalysis, day: int, arm: int, pieces: list[Cells]) -> list[float]:
         earlier, figures = self._known.get((day, arm), ([], []))
         if [*map(id, earlier)] != [*map(id, pieces)]:
             c = look.design.contrast(samples_of(pieces), 0, arm)
-            by_rows = np.nan if c.lack[0] in (Lack.CASES, Lack.CLASSES, Lack.EVENTS) else c.by_rows[0]
+            by_rows = (
+                np.nan
+                if c.lack[0] in (InsufficientData.CASES, InsufficientData.CLASSES, InsufficientData.EVENTS)
+                else c.by_rows[0]
+            )
             figures = [c.difference[0], by_rows, c.sides[1].rows.n[0]]
             self._known[day, arm] = pieces, figures
         return figures

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri, owens_t
 
-from monitor.errors import UserError
+from monitor.core.errors import UserError
 from monitor.experiments import contrast
-from monitor.experiments.sequence import Precision
+from monitor.stats.sequential import ConfidenceSequence
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Outcome:
 
     control: float
     treated: float
-    fewest: float = contrast.FEWEST_CASES
+    fewest: float = contrast.MIN_CASES
     is_proportion: bool = False
 
 
 def of_rate(rate: float, effect: float) -> Outcome:
     after, middle = rate + effect, rate + effect / 2
-    fewest = max(contrast.FEWEST_CASES, contrast.FEWEST_EVENTS / min(middle, 1 - middle))
+    fewest = max(contrast.MIN_CASES, contrast.MIN_EVENTS / min(middle, 1 - middle))
     return Outcome(rate * (1 - rate), after * (1 - after), fewest, is_proportion=True)
 
 
@@ -33,7 +33,7 @@ def of_auc(auc: float, effect: float, positives: float) -> Outcome:
     def variance(a: float) -> float:
         return float(a * (1 - a) - 2 * owens_t(ndtri(a), 3**-0.5)) / (positives * (1 - positives))
 
-    return Outcome(variance(auc), variance(auc + effect), contrast.FEWEST_OF_A_CLASS / min(positives, 1 - positives))
+    return Outcome(variance(auc), variance(auc + effect), contrast.MIN_OF_A_CLASS / min(positives, 1 - positives))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def sizes(outcome: Outcome, effect: float, shares: list[float], alpha: float, po
 
     least = outcome.fewest / min(a, b)
     variance, n = max(pooled, unpooled) / least, least * 4 * a * b / (a + b)
-    start = Precision(np.array([variance]), np.array([n]), abs(effect) if tuned else None)
+    start = ConfidenceSequence(np.array([variance]), np.array([n]), abs(effect) if tuned else None)
     typical, enough = (start.growth(abs(effect), alpha, each) for each in (0.5, power))
     if typical is None or enough is None:
         raise UserError(f"An effect of {effect:g} is too small for any experiment to detect.")

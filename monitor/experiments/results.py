@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 from monitor.experiments.state import Verdict
 
-Standing = Literal["collecting", "undecided", "better", "worse"]
+TestStatus = Literal["collecting", "undecided", "better", "worse"]
 
 
 class Comparison(TypedDict):
@@ -19,7 +19,7 @@ class Comparison(TypedDict):
     p: float
     fixed_p: float | None
     fixed_test: str
-    verdict: Standing | Literal["invalid"]
+    verdict: TestStatus | Literal["invalid"]
     equivalent: bool
     detectable: float | None
     n: int

@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 
 from monitor.config.experiment import ExperimentSettings
-from monitor.times import DAWN, FOREVER, UndoPeriod
-from monitor.windows.buckets import Kept
+from monitor.core.times import MAX_TIME, MIN_TIME, UndoPeriod
+from monitor.windows.buckets import RetentionState
 from monitor.windows.maturity import MaturityState
 
 Verdict = Literal["collecting", "running", "winner", "equivalent", "invalid"]
@@ -20,7 +20,7 @@ class Evidence:
     p: float = 1.0  # the smallest, uncorrected
     sign: int = 0  # of the difference that it is evidence for
     equivalent: bool = False
-    until: int = DAWN  # the horizon of the last look that added to it
+    until: int = MIN_TIME  # the horizon of the last look that added to it
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ExperimentState:
     min_duration: int
     outside: int = 0  # predictions of other arms
     in_two_arms: int = 0  # units
-    kept: Kept = field(default_factory=Kept)
+    kept: RetentionState = field(default_factory=RetentionState)
     maturity: dict[int, MaturityState] = field(default_factory=dict)  # by arm
     horizon: int | None = None
     evidence: dict[str, dict[str, Evidence]] = field(default_factory=dict)  # by arm and metric
@@ -79,7 +79,7 @@ class ExperimentState:
     def counts_until(self) -> int:
         """Its `end`. While an edit can be undone, predictions are also summed up to the `end` from before the edit."""
         ends = [self.settings.end, *(_settings(each.definition).end for each in self.before_edits)]
-        return max(FOREVER if end is None else end for end in ends)
+        return max(MAX_TIME if end is None else end for end in ends)
 
 
 def _settings(definition: str) -> ExperimentSettings:
@@ -99,7 +99,7 @@ class RemovedExperiment:
 
 
 @dataclass
-class RosterState:
+class ExperimentSetState:
     serials: int = 0
     experiments: dict[str, ExperimentState] = field(default_factory=dict)
     removed: list[RemovedExperiment] = field(default_factory=list)

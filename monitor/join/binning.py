@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from monitor.arrays import Array, Bools, Floats, firsts, stack
+from monitor.aggregates.cells import Stat
+from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.config.model import ModelSettings
+from monitor.core.arrays import Array, Bools, Floats, run_starts, stack
+from monitor.core.times import MAX_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.features import OUTPUT
 from monitor.join.records import FieldTraffic
-from monitor.metrics.cells import Stat
-from monitor.metrics.changes import Changes, Tally
 from monitor.store.journal import Journal
-from monitor.times import FOREVER
 
 LARGEST_SAMPLE = 10_000
 SMALLEST_SAMPLE = 100
@@ -52,7 +52,9 @@ class Binning:
             if np.isfinite(values).any():
                 self._features[code].fit(values)
 
-    def assign(self, table: pa.Table, records: Array, traffic: FieldTraffic, rows: list[Changes] | None = None) -> None:
+    def assign(
+        self, table: pa.Table, records: Array, traffic: FieldTraffic, rows: list[CellDeltas] | None = None
+    ) -> None:
         """Fills in the records' bins. With `rows`, they are live, and a sample that they complete is counted there."""
         columns = dict(self._columns(table))
         unfitted = self._unfitted
@@ -90,10 +92,10 @@ class Binning:
             column = table[f"feature_{at}"]
             yield self._codes[name], column.to_numpy() if kind == "numeric" else column.combine_chunks()
 
-    def _warm_up(self, records: Array, columns: dict[int, Floats], rows: list[Changes]) -> Bools:
+    def _warm_up(self, records: Array, columns: dict[int, Floats], rows: list[CellDeltas]) -> Bools:
         """Returns which records belong to the sampled stretch."""
         times, unfitted = records["ts"], self._unfitted
-        began = min(times.min(), self._sample["began"].min(initial=FOREVER))
+        began = min(times.min(), self._sample["began"].min(initial=MAX_TIME))
         early: Bools = times < began + self._sampled_for
         early[np.argsort(times, kind="stable")[: max(SMALLEST_SAMPLE - len(self._sample), 0)]] = True
         full = len(self._sample) == LARGEST_SAMPLE
@@ -103,7 +105,7 @@ class Binning:
             added[name] = records[name][chosen]
         for code in unfitted:
             added["values"][:, code], added["sampled"][:, code] = columns[code][chosen], True
-        added["began"], added["expires"] = began, FOREVER
+        added["began"], added["expires"] = began, MAX_TIME
         if len(added):
             added = _lowest(added)
             self._journal.append(added)
@@ -112,7 +114,7 @@ class Binning:
             self._fit(unfitted, rows)
         return early
 
-    def _fit(self, unfitted: list[int], rows: list[Changes]) -> None:
+    def _fit(self, unfitted: list[int], rows: list[CellDeltas]) -> None:
         sample = self._sample
         bins = np.zeros(sample["values"].shape, np.uint8)
         for code in unfitted:
@@ -121,7 +123,7 @@ class Binning:
                 self._features[code].fit(sample["values"][given, code])
                 bins[given, code] = self._features[code].bins_of_numbers(sample["values"][given, code])
         starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
-        where = Tally(starts, sample["version"].astype(np.int64), no_segments, bins, rows)
+        where = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins, rows)
         # Each row stands for several, or a window that reaches past the sample would lean to its later hours.
         weight = np.full(len(sample), 2.0**64 / sample["hi"][-1] if len(sample) == LARGEST_SAMPLE else 1)
         where.add_by_bin(Stat.FEATURE, 0, weight - 1, weight**2 - 1)
@@ -132,4 +134,4 @@ class Binning:
 def _lowest(sample: Array) -> Array:
     """In order of hash, without repeats."""
     sample = sample.take(np.lexsort((sample["scorer"], sample["hi"])))
-    return sample.compress(firsts(sample["hi"], sample["scorer"]))[:LARGEST_SAMPLE]
+    return sample.compress(run_starts(sample["hi"], sample["scorer"]))[:LARGEST_SAMPLE]

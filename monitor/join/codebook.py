@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.arrays import Ints
 from monitor.config.model import ModelSettings
-from monitor.errors import UserError
-from monitor.join.dictionary import Dictionary, Words
-from monitor.join.features import MOST_STORED_FEATURES, OUTPUT, Feature
-from monitor.store.documents import Documents
-from monitor.times import format_duration
+from monitor.core.arrays import Ints
+from monitor.core.errors import UserError
+from monitor.core.times import format_duration
+from monitor.join.dictionary import Dictionary, DictState
+from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
+from monitor.store.state import StateStore
 
-MOST_VALUES = 256
+MAX_VALUES = 256
 
 
 @dataclass(frozen=True)
-class Epoch:
+class SettingsVersion:
     """The settings that a prediction was read under. What it added is taken back under the same ones."""
 
     wait: int
@@ -33,13 +33,13 @@ class StoredValue:
 
 
 @dataclass
-class Shape:
+class StoredSchema:
     """The lists only grow, and a position in one is a code."""
 
     fixed: dict[str, str]
     segment_fields: list[str] = field(default_factory=list)
     values: list[StoredValue] = field(default_factory=list)
-    epochs: list[Epoch] = field(default_factory=list)
+    epochs: list[SettingsVersion] = field(default_factory=list)
     features: list[Feature] = field(default_factory=list)
     experiment_slots: int = 0  # the most experiments that have run at once
 
@@ -47,10 +47,10 @@ class Shape:
 class Codebook:
     """Raises UserError if the stored sums were made under settings that the new ones cannot continue."""
 
-    def __init__(self, model: str, settings: ModelSettings, documents: Documents, experiments: int) -> None:
+    def __init__(self, model: str, settings: ModelSettings, documents: StateStore, experiments: int) -> None:
         self.settings = settings
         fixed = _fixed_settings(settings)
-        shape = documents.open("shape", Shape(fixed))
+        shape = documents.open("shape", StoredSchema(fixed))
         self.values, self.value_codes = shape.values, _value_codes(shape.values, settings)
         self.features, self.feature_codes = shape.features, _feature_codes(shape.features, settings)
         if changed := [*_conflicts(shape, fixed, [name for name in settings.values if name not in self.value_codes])]:
@@ -59,7 +59,7 @@ class Codebook:
                 "Change that back, or start afresh with another model name or `state` folder."
             )
 
-        epoch = Epoch(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
+        epoch = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
         if epoch not in shape.epochs:
             shape.epochs.append(epoch)
         shape.segment_fields += [name for name in settings.segments if name not in shape.segment_fields]
@@ -67,19 +67,19 @@ class Codebook:
         self.epochs = shape.epochs
         self.epoch = shape.epochs.index(epoch)
         self.segment_fields = shape.segment_fields
-        self.versions = Dictionary(documents.open("versions", Words()))
-        self.segments = Dictionary(documents.open("segments", Words()))
+        self.versions = Dictionary(documents.open("versions", DictState()))
+        self.segments = Dictionary(documents.open("segments", DictState()))
 
     @property
     def waits(self) -> Ints:
         """By epoch."""
         return np.array([epoch.wait for epoch in self.epochs])
 
-    def refresh(self, documents: Documents) -> None:
+    def refresh(self, documents: StateStore) -> None:
         """Takes in, in place, the words and bins that other processes have stored under the same settings."""
-        self.versions.become(documents.reread("versions", Words))
-        self.segments.become(documents.reread("segments", Words))
-        for mine, stored in zip(self.features, documents.reread("shape", Shape).features, strict=True):
+        self.versions.become(documents.reread("versions", DictState))
+        self.segments.become(documents.reread("segments", DictState))
+        for mine, stored in zip(self.features, documents.reread("shape", StoredSchema).features, strict=True):
             vars(mine).update(vars(stored))
 
 
@@ -114,13 +114,13 @@ def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, 
     return codes
 
 
-def _conflicts(shape: Shape, fixed: dict[str, str], redefined_values: list[str]) -> Iterator[str]:
+def _conflicts(shape: StoredSchema, fixed: dict[str, str], redefined_values: list[str]) -> Iterator[str]:
     for key, now in fixed.items():
         if shape.fixed[key] != now:
             yield f"`{key}` was {shape.fixed[key]} and is now {now}"
     for name in redefined_values:
         yield f"the value {name} had another `combine` or `absent`"
-    if len(shape.values) > MOST_VALUES:
-        yield f"it would have had more than {MOST_VALUES} values in all"
-    if len(shape.features) > MOST_STORED_FEATURES:
-        yield f"it would have had more than {MOST_STORED_FEATURES - 1} features in all"
+    if len(shape.values) > MAX_VALUES:
+        yield f"it would have had more than {MAX_VALUES} values in all"
+    if len(shape.features) > MAX_STORED_FEATURES:
+        yield f"it would have had more than {MAX_STORED_FEATURES - 1} features in all"

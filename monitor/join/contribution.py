@@ -6,13 +6,13 @@ corrected and retracted outcomes need no cases of their own.
 
 import numpy as np
 
-from monitor.arrays import Array, Bools, Floats
+from monitor.aggregates.cells import ASSUMED, Stat
+from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.config.model import ModelSettings
-from monitor.join.codebook import Codebook, Epoch
-from monitor.join.standing import Entries, Standing
-from monitor.metrics import classifiers, ranking, regression, values
-from monitor.metrics.cells import ASSUMED, Stat
-from monitor.metrics.changes import Changes, Tally
+from monitor.core.arrays import Array, Bools, Floats
+from monitor.join.codebook import Codebook, SettingsVersion
+from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords
+from monitor.tasks import classifiers, ranking, regression, values
 
 
 class Contribution:
@@ -24,7 +24,7 @@ class Contribution:
         self._bucket = settings.timing.bucket
         self._codebook = codebook
 
-    def of_predictions(self, predictions: Array, rows: list[Changes]) -> None:
+    def of_predictions(self, predictions: Array, rows: list[CellDeltas]) -> None:
         """The part that no outcome changes."""
         where = self._tally(predictions, rows, 1)
         where.add(Stat.PREDICTIONS, 0)
@@ -34,13 +34,13 @@ class Contribution:
                 where, self._scale.to_unit(predictions["output"]), predictions["served"].astype(np.int64)
             )
 
-    def of_outcomes(self, predictions: Entries, facts: Entries, rows: list[Changes], sign: int) -> None:
+    def of_outcomes(self, predictions: KeyedRecords, facts: KeyedRecords, rows: list[CellDeltas], sign: int) -> None:
         if not len(predictions.entry) or not (len(facts.entry) or self._assumes):
             return
         for code in np.unique(predictions.records["epoch"]).tolist():
             epoch = self._codebook.epochs[code]
             chosen = predictions.where(predictions.records["epoch"] == code)
-            standing = Standing(chosen, facts, epoch.wait, self._settings)
+            standing = EffectiveOutcomes(chosen, facts, epoch.wait, self._settings)
             where = self._tally(chosen.records, rows, sign)
             if self._task == "ranking":
                 self._of_judgements(standing, where, epoch)
@@ -48,19 +48,19 @@ class Contribution:
                 self._of_labels(standing, where)
             self._of_values(standing, where, epoch)
 
-    def _tally(self, predictions: Array, rows: list[Changes], sign: int) -> Tally:
+    def _tally(self, predictions: Array, rows: list[CellDeltas], sign: int) -> DeltaBuilder:
         starts = predictions["ts"] // self._bucket * self._bucket
         versions, segments = predictions["version"].astype(np.int64), predictions["segments"].astype(np.int64)
-        return Tally(starts, versions, segments, predictions["bins"], rows, sign)
+        return DeltaBuilder(starts, versions, segments, predictions["bins"], rows, sign)
 
-    def _of_labels(self, standing: Standing, where: Tally) -> None:
+    def _of_labels(self, standing: EffectiveOutcomes, where: DeltaBuilder) -> None:
         labels = standing.labels()
         self._of_labelled(standing.predictions, where, labels.to, labels.value)
         standing.tally_delays(where, labels)
         if self._negative_if_absent:
             self._of_labelled(standing.predictions, where, ~labels.to, np.zeros(np.count_nonzero(~labels.to)), ASSUMED)
 
-    def _of_labelled(self, predictions: Array, where: Tally, which: Bools, label: Floats, flag: int = 0) -> None:
+    def _of_labelled(self, predictions: Array, where: DeltaBuilder, which: Bools, label: Floats, flag: int = 0) -> None:
         if not len(label):
             return
         where, output = where.of(which, flag), predictions["output"][which]
@@ -72,7 +72,7 @@ class Contribution:
         else:
             regression.tally(where, output[:, 0], label)
 
-    def _of_judgements(self, standing: Standing, where: Tally, epoch: Epoch) -> None:
+    def _of_judgements(self, standing: EffectiveOutcomes, where: DeltaBuilder, epoch: SettingsVersion) -> None:
         judged, served = standing.labels(), standing.predictions["output"]
         owner, item, grade = standing.grades()
         owner = (np.cumsum(judged.to) - 1)[owner]
@@ -85,7 +85,7 @@ class Contribution:
             ranking.tally(theirs, served[lists], owner[used], item[used], grade[used], epoch.cutoffs)
         standing.tally_delays(where, judged)
 
-    def _of_values(self, standing: Standing, where: Tally, epoch: Epoch) -> None:
+    def _of_values(self, standing: EffectiveOutcomes, where: DeltaBuilder, epoch: SettingsVersion) -> None:
         any_value = np.zeros(len(standing.predictions), bool)
         for code in epoch.values:
             given = standing.values(self._codebook.values[code])

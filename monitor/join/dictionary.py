@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monitor.arrays import Ints, firsts
+from monitor.aggregates.cells import CODE_MASK
 from monitor.config.spelling import canonical_text
-from monitor.events.batch import MISSING, OTHER
-from monitor.metrics.cells import CODE_MASK
-from monitor.times import DAY, HOUR, floor
+from monitor.core.arrays import Ints, run_starts
+from monitor.core.times import DAY, HOUR, floor
+from monitor.ingest.batch import MISSING, OTHER
 
 HALF_LIFE_DAYS = 7
 """Traffic is a count of predictions in which each counts half as much after this many days."""
@@ -44,7 +44,7 @@ class Status(StrEnum):
 
 
 @dataclass
-class Word:
+class DictEntry:
     field: str
     text: str
     day: int  # when it was last seen
@@ -61,10 +61,10 @@ class Word:
 
 
 @dataclass
-class Words:
+class DictState:
     """A word's code is its position plus one."""
 
-    entries: list[Word] = field(default_factory=list)
+    entries: list[DictEntry] = field(default_factory=list)
 
 
 @dataclass
@@ -123,22 +123,22 @@ class Limits:
 
 
 class Dictionary:
-    def __init__(self, words: Words) -> None:
+    def __init__(self, words: DictState) -> None:
         self._words = words.entries
         self.revision = 0
         """Changes whenever a code gets or loses its text."""
         self.become(words)
 
-    def become(self, words: Words) -> None:
+    def become(self, words: DictState) -> None:
         self._words[:] = words.entries
         self._codes = {(word.field, word.text): code for code, word in self.items()}
         self._free = [code for code, word in enumerate(self._words, 1) if word.status is Status.FREE]
         self.revision += 1
 
-    def __getitem__(self, code: int) -> Word:
+    def __getitem__(self, code: int) -> DictEntry:
         return self._words[code - 1]
 
-    def items(self) -> Iterator[tuple[int, Word]]:
+    def items(self) -> Iterator[tuple[int, DictEntry]]:
         """The codes that are in use, in order."""
         return ((code, word) for code, word in enumerate(self._words, 1) if word.status is not Status.FREE)
 
@@ -153,7 +153,7 @@ class Dictionary:
             return self._encode(field, encoded, times, traffic, limits)
         # On a backlog, a value may stop and give way within one batch.
         codes, order = np.empty(len(times), np.int64), np.argsort(steps, kind="stable")
-        for rows in np.split(order, np.flatnonzero(firsts(steps[order]))[1:]):
+        for rows in np.split(order, np.flatnonzero(run_starts(steps[order]))[1:]):
             part = encoded.take(rows).dictionary_decode().dictionary_encode()
             codes[rows] = self._encode(field, part, times[rows], traffic, limits)
         return codes
@@ -195,16 +195,16 @@ class Dictionary:
         """Returns the value's code, which is new if it had none."""
         if (field, text) not in self._codes:
             if not self._free:
-                self._words.append(Word("", "", 0))
+                self._words.append(DictEntry("", "", 0))
                 self._free.append(len(self._words))
             code = self._codes[field, text] = self._free.pop()
-            self._words[code - 1] = Word(field, text, 0)
+            self._words[code - 1] = DictEntry(field, text, 0)
             self.revision += 1
         return self._codes[field, text]
 
     def release(self, code: int) -> None:
         del self._codes[self[code].field, self[code].text]
-        self._words[code - 1] = Word("", "", 0, Status.FREE)
+        self._words[code - 1] = DictEntry("", "", 0, Status.FREE)
         self._free.append(code)
         self.revision += 1
 
@@ -229,7 +229,7 @@ class Dictionary:
 class _Vacancies:
     """Finds places in one field for the new values of one batch, which must come in order of falling traffic."""
 
-    def __init__(self, words: list[Word], traffic: TrafficCounts, clock: int, limits: Limits) -> None:
+    def __init__(self, words: list[DictEntry], traffic: TrafficCounts, clock: int, limits: Limits) -> None:
         self._traffic, self._limits, self._today = traffic, limits, clock // DAY
         words = [word for word in words if not word.is_special]
         placed = sorted((word for word in words if word.status is Status.PLACED), key=self._rank, reverse=True)
@@ -263,11 +263,11 @@ class _Vacancies:
         self._codes += not has_code
         return True
 
-    def _displace(self, word: Word) -> None:
+    def _displace(self, word: DictEntry) -> None:
         word.status = Status.DISPLACED
         self._junk += word.traffic < MIN_TRAFFIC / 2
 
-    def _rank(self, word: Word) -> tuple[float, int, int]:
+    def _rank(self, word: DictEntry) -> tuple[float, int, int]:
         return max(word.traffic * _fade(self._today - word.day), self._traffic.of(word.text)), word.day, word.hour
 
 
@@ -275,7 +275,7 @@ def _fade(days: int) -> float:
     return float(0.5 ** (max(days, 0) / HALF_LIFE_DAYS))
 
 
-def _note_seen(word: Word, traffic: TrafficCounts, clock: int, limits: Limits) -> None:
+def _note_seen(word: DictEntry, traffic: TrafficCounts, clock: int, limits: Limits) -> None:
     today, count = clock // DAY, traffic.of(word.text)
     if today > word.day:
         word.traffic, word.day, word.hour = max(word.traffic * _fade(today - word.day), count), today, 0

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from monitor.arrays import Array, Floats, ratio, totals
-from monitor.events.batch import MISSING, OTHER
-from monitor.events.features import UNREADABLE
+from monitor.core.arrays import Array, Floats, group_sum, ratio
+from monitor.ingest.batch import MISSING, OTHER
+from monitor.ingest.tables import UNREADABLE
 from monitor.join.dictionary import TrafficCounts
 
 OUTPUT = ""
 """The name of the first feature, which is what the model predicted."""
-MOST_STORED_FEATURES = 256
-MOST_CATEGORIES = 250
+MAX_STORED_FEATURES = 256
+MAX_CATEGORIES = 250
 CONFIRMED_AT = 3
 """A category that has been seen fewer times may be junk, and gives its bin up to one with traffic."""
 QUANTILES = 10
@@ -43,7 +43,7 @@ class Feature:
 
     @property
     def overflows(self) -> bool:
-        return len(self.categories) == MOST_CATEGORIES and self.kind == "categorical"
+        return len(self.categories) == MAX_CATEGORIES and self.kind == "categorical"
 
     def has_outgrown(self, counts: Floats) -> bool:
         """Whether so many of its numbers are beyond the fitted ranges that a further move would not show."""
@@ -54,7 +54,7 @@ class Feature:
         values = values[np.isfinite(values)]
         edges = _edges(values)
         which, size = np.searchsorted(edges, values, side="right"), len(edges) + 1
-        means = ratio(totals(which, values, size), totals(which, np.ones(len(values)), size))
+        means = ratio(group_sum(which, values, size), group_sum(which, np.ones(len(values)), size))
         nearest_edge = np.append(edges[:1], edges) if len(edges) else np.zeros(1)
         self.edges, self.centres = edges.tolist(), np.where(np.isnan(means), nearest_edge, means).tolist()
 
@@ -79,7 +79,7 @@ class Feature:
         """Gives bins to the new categories of a column."""
         seen = {text: before + counts.get(text, 0) for text, before in self.unconfirmed.items()}
         doubtful = sorted((text for text in seen if seen[text] < CONFIRMED_AT), key=seen.__getitem__)
-        known, free = {*self.categories, MISSING, OTHER}, MOST_CATEGORIES - len(self.categories)
+        known, free = {*self.categories, MISSING, OTHER}, MAX_CATEGORIES - len(self.categories)
         admitted = traffic.admit(
             column, [text for text in counts if text not in known], free + len(doubtful), len(doubtful)
         )

@@ -6,10 +6,10 @@ A prediction of such a period cannot be told from a repeat, so it is left out. F
 
 import numpy as np
 
-from monitor.arrays import Array, Bools, firsts, stack
+from monitor.core.arrays import Array, Bools, run_starts, stack
+from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.database import Database
 from monitor.store.journal import Journal
-from monitor.times import DAWN, FOREVER
 
 JOURNAL_KIND = "forgotten"
 PERIOD = np.dtype([("scorer", "<u4"), ("first", "<i8"), ("last", "<i8"), ("expires", "<i8")])
@@ -24,12 +24,12 @@ class ForgottenPeriods:
         self._bucket = bucket
         self._journal = Journal(database, model, JOURNAL_KIND, PERIOD)
         self._forgotten = stack([np.empty(0, PERIOD), *self._journal.read()])
-        self._latest = int(self._forgotten["last"].max(initial=DAWN))
+        self._latest = int(self._forgotten["last"].max(initial=MIN_TIME))
         self._unsaved = False
         # The periods whose ids are still remembered. They are not stored, since the ids give them again at a start.
         self._remembered = [np.empty(0, PERIOD)]
         self._unsummarised = 0
-        self._next_expiry = FOREVER
+        self._next_expiry = MAX_TIME
 
     def remember(self, predictions: Array) -> None:
         if not len(predictions):
@@ -49,7 +49,7 @@ class ForgottenPeriods:
         periods = stack(self._remembered)
         expired = periods["expires"] <= clock
         self._remembered = [periods.compress(~expired)]
-        self._next_expiry = int(self._remembered[0]["expires"].min(initial=FOREVER))
+        self._next_expiry = int(self._remembered[0]["expires"].min(initial=MAX_TIME))
         self._forgotten = self._merged(stack([self._forgotten, periods.compress(expired)]))
         self._latest, self._unsaved = int(self._forgotten["last"].max()), True
 
@@ -68,25 +68,25 @@ class ForgottenPeriods:
         if self._unsaved:
             self._journal.clear()
             self._journal.append(self._forgotten)
-            self._journal.save(DAWN)
+            self._journal.save(MIN_TIME)
             self._unsaved = False
 
     def _by_bucket(self, periods: Array) -> Array:
         key = periods["first"] // self._bucket ^ periods["scorer"].astype(np.int64) << 31
         periods = periods.take(np.argsort(key, kind="stable"))
-        return _joined(periods, firsts(periods["scorer"], periods["first"] // self._bucket))
+        return _joined(periods, run_starts(periods["scorer"], periods["first"] // self._bucket))
 
     def _merged(self, periods: Array) -> Array:
         """Sorts the periods by version and time, and merges those that are at most a bucket apart."""
         periods = periods.take(np.lexsort((periods["first"], periods["scorer"])))
-        periods["expires"] = FOREVER
-        starts = np.flatnonzero(firsts(periods["scorer"]))
+        periods["expires"] = MAX_TIME
+        starts = np.flatnonzero(run_starts(periods["scorer"]))
         reached = np.concatenate([np.maximum.accumulate(part) for part in np.split(periods["last"], starts[1:])])
         gaps = periods["first"] - np.roll(reached, 1)
-        gaps[starts] = FOREVER
+        gaps[starts] = MAX_TIME
         widest_merged = self._bucket
         if len(gaps) > MAX_PERIODS:
-            widest_merged = max(widest_merged, min(int(np.sort(gaps)[-MAX_PERIODS - 1]), FOREVER - 1))
+            widest_merged = max(widest_merged, min(int(np.sort(gaps)[-MAX_PERIODS - 1]), MAX_TIME - 1))
         periods = _joined(periods, gaps > widest_merged)
         return periods.take(np.sort(np.argsort(periods["last"])[-MAX_PERIODS:]))
 

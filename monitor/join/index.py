@@ -1,5 +1,11 @@
-"""Finding records by id: immutable runs, each with its ids' hashes in order. The journal can rebuild them."""
+"""Records of one kind: the journal, and the index over it.
 
+Arrays in mapped scratch files, which keeps them off the heap.
+
+Finding records by id: immutable runs, each with its ids' hashes in order. The journal can rebuild them.
+"""
+
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +13,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from monitor.arrays import Array, Ints, expand, firsts, stack
-from monitor.join.shelf import Shelf, bounds, mapped
+from monitor.core.arrays import Array, Ints, expand, run_starts, stack
+from monitor.store.database import Database
+from monitor.store.journal import Journal
 
 SPILL_BYTES = 8 << 20
 """A run this large moves from the heap to mapped scratch files."""
@@ -16,6 +23,42 @@ SEAL_BYTES = 64 << 20
 """Such runs become one when they are this large together. It is merged no further, so that it expires in time."""
 _POSITION = np.uint64((1 << 24) - 1)
 _RECORDS_PER_FILTER_WORD = 6
+
+
+def mapped(parts: Iterable[Array], dtype: np.dtype, folder: Path) -> Array:
+    # The file has no name, so it goes with its mapping, even if the process is killed.
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.writelines(part.view(np.uint8).data for part in parts)
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r"))
+
+
+def bounds(records: Array) -> Array:
+    """Two records, with the least and the most of each byte."""
+    octets = records.view(np.uint8).reshape(len(records), -1)
+    return np.concatenate([octets.min(axis=0), octets.max(axis=0)]).view(records.dtype)
+
+
+class SpillFile:
+    """Records without the bytes that all of them share, such as their version and the high end of their times."""
+
+    def __init__(self, parts: Iterable[Array], extremes: Array, folder: Path) -> None:
+        """`extremes` are the `bounds` of all the parts."""
+        self.bounds = extremes
+        least, most = extremes.view(np.uint8).reshape(2, -1)
+        kept = least != most
+        kept[0] = True
+        stretches = np.flatnonzero(np.diff(kept, prepend=0, append=0)).reshape(-1, 2).tolist()
+        names, formats = [f"at{start}" for start, _ in stretches], [f"V{end - start}" for start, end in stretches]
+        offsets = [start for start, _ in stretches]
+        narrow = np.dtype({"names": names, "formats": formats})
+        self._wide = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": extremes.itemsize})
+        self._stored = mapped((part.view(self._wide).astype(narrow) for part in parts), narrow, folder)
+
+    def take(self, at: Ints) -> Array:
+        records = self.bounds[:1].repeat(len(at))
+        records.view(self._wide)[:] = self._stored.take(at)
+        return records
 
 
 class Keys(NamedTuple):
@@ -29,10 +72,10 @@ class Keys(NamedTuple):
         """Also each record's entry."""
         hi, lo = records["hi"], records["lo"]
         order = np.argsort(hi)
-        first = firsts(hi[order])
-        if (first != firsts(hi[order], lo[order])).any():
+        first = run_starts(hi[order])
+        if (first != run_starts(hi[order], lo[order])).any():
             order = np.lexsort((lo, hi))
-            first = firsts(hi[order], lo[order])
+            first = run_starts(hi[order], lo[order])
         entry = np.empty(len(order), np.int64)
         entry[order] = np.cumsum(first) - 1
         return cls(hi[order[first]], lo[order[first]]), entry
@@ -47,20 +90,20 @@ def _marks(hi: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Run:
-    records: Array | Shelf  # as they came
+    records: Array | SpillFile  # as they came
     order: Array  # sorted: each record's `hi`, with its position in place of the low bits
     present: Array  # the filter, which spares nearly all searches for ids that are not here
     shift: np.uint64
     expires: int
 
     @classmethod
-    def of(cls, records: Array | Shelf, hi: Array, expires: int, scratch: Path) -> "_Run":
+    def of(cls, records: Array | SpillFile, hi: Array, expires: int, scratch: Path) -> "_Run":
         order = hi & ~_POSITION | np.arange(len(hi), dtype=np.uint64)
         order.sort()
         bits = max((len(order) // _RECORDS_PER_FILTER_WORD).bit_length(), 1)
         shift, present = np.uint64(64 - bits), np.zeros(1 << bits, np.uint64)
         np.bitwise_or.at(present, (order >> shift).view(np.int64), _marks(order))
-        order = mapped([order], order.dtype, scratch) if isinstance(records, Shelf) else order
+        order = mapped([order], order.dtype, scratch) if isinstance(records, SpillFile) else order
         return cls(records, order, present, shift, expires)
 
     def find(self, hi: Array, marks: Array) -> tuple[Ints, Array] | None:
@@ -114,7 +157,7 @@ class Index:
 
     def _seal(self) -> None:
         """One part at a time is on the heap."""
-        extremes = bounds(stack([cast(Shelf, run.records).bounds for run in self._spilled]))
+        extremes = bounds(stack([cast(SpillFile, run.records).bounds for run in self._spilled]))
         parts = (run.records.take(np.arange(len(run.order))) for run in self._spilled)
         self._sealed.append(self._shelved(parts, extremes))
         self._spilled.clear()
@@ -128,10 +171,21 @@ class Index:
                 expiries.append(int(part["expires"].max()))
                 yield part
 
-        shelf = Shelf(noted(), extremes, self._scratch)
+        shelf = SpillFile(noted(), extremes, self._scratch)
         return _Run.of(shelf, np.concatenate(hashes), max(expiries), self._scratch)
 
 
 def _unexpired(records: Array, clock: int) -> Array:
     alive = records["expires"] > clock
     return records if alive.all() else records.compress(alive)
+
+
+class KeyedStore:
+    def __init__(self, database: Database, owner: str, kind: str, dtype: np.dtype) -> None:
+        self.journal = Journal(database, owner, kind, dtype)
+        self.index = Index(dtype, database.folder)
+
+    def add(self, records: Array, clock: int) -> None:
+        if len(records):
+            self.journal.append(records)
+            self.index.add(records, clock)

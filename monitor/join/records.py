@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from monitor.arrays import Array, Ints
 from monitor.config.model import ModelSettings
-from monitor.events.batch import Events, text_hash
+from monitor.core.arrays import Array, Ints
+from monitor.core.times import DAY, HOUR, SECOND
+from monitor.ingest.batch import Events, text_hash
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import Limits, TrafficCounts, in_known_spellings
-from monitor.times import DAY, HOUR, SECOND
 
 MAX_VERSIONS = 200
 VERSION_STOPS_AFTER = HOUR
@@ -21,7 +21,7 @@ FieldTraffic = defaultdict[str, TrafficCounts]
 
 _SHARED = [("hi", "<u8"), ("lo", "<u8"), ("ts", "<i8"), ("arrival", "<i8"), ("expires", "<i8")]
 
-FACT = np.dtype(
+OUTCOME_FIELD = np.dtype(
     [
         *_SHARED,
         ("seq", "<i8"),  # the order of reading
@@ -112,7 +112,7 @@ def encode_predictions(
 
 def encode_facts(table: pa.Table) -> Array:
     """Without their `seq`."""
-    facts = _copied(table, FACT, "slot", "value", "first", "carried")
+    facts = _copied(table, OUTCOME_FIELD, "slot", "value", "first", "carried")
     facts["lag"] = table["lag"].to_numpy() // 1000 * 1000
     # A sum, so that the order of an event's fields does not matter. Adding 0.0 makes -0.0 the same as 0.0.
     each = mix(facts["slot"] ^ mix((facts["value"] + 0.0).view(np.uint64)))

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 from rich.filesize import decimal
 
-from monitor.arrays import Ints
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
-from monitor.events.batch import MISSING, OTHER, HoldOut
-from monitor.join.records import FACT, prediction_size
-from monitor.outputs.budget import expected_series
-from monitor.sources.reference import read_references
+from monitor.core.arrays import Ints
+from monitor.core.times import DAY, about, format_duration
+from monitor.export.prometheus.budget import expected_series
+from monitor.ingest.batch import MISSING, OTHER, HoldOut
+from monitor.ingest.files.reference import read_references
+from monitor.join.records import OUTCOME_FIELD, prediction_size
 from monitor.store.database import name_of
-from monitor.times import DAY, about, format_duration
 
 COPIES = 2
 """Of a record: one in the journal, and one in the index."""
@@ -81,7 +81,7 @@ def _series(model: ModelSettings) -> str:
 
 def disk_use(model: ModelSettings, times: Ints) -> str:
     """From the times of some predictions, if each gets its outcomes."""
-    each = COPIES * (prediction_size(model) + FACT.itemsize * (bool(model.task) + len(model.values)))
+    each = COPIES * (prediction_size(model) + OUTCOME_FIELD.itemsize * (bool(model.task) + len(model.values)))
     span, kept = int(np.ptp(times)) if len(times) else 0, model.labels.wait + model.labels.grace
     if span:
         rate = (len(times) - 1) / span

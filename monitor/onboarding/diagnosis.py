@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from monitor.arrays import Ints
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import CROSS
-from monitor.events import parse
-from monitor.events.batch import KINDS, NO_TIME, Batch, Document, Kind, Records, Reject
-from monitor.events.decoder import Decoder
-from monitor.events.documents import read_json
-from monitor.events.fields import Columns, Layout
-from monitor.events.instants import reader
-from monitor.events.tables import ID_SEPARATOR, read_ids
-from monitor.times import iso
+from monitor.core.arrays import Ints
+from monitor.core.times import iso
+from monitor.ingest import parse
+from monitor.ingest.batch import KINDS, NO_TIME, Batch, Document, Kind, Records, Reject
+from monitor.ingest.decoder import Decoder
+from monitor.ingest.fields import Columns, FieldMapping
+from monitor.ingest.json import read_json
+from monitor.ingest.tables import ID_SEPARATOR, read_ids
+from monitor.ingest.timestamps import reader
 
 PROFILED = 200
 OUTPUTS = {
@@ -69,7 +69,7 @@ class Diagnosis:
                 documents[name, kind] += found.values()
         self.sides = {
             (name, kind): Side(
-                Columns(documents[name, kind], Layout(model, kind)),
+                Columns(documents[name, kind], FieldMapping(model, kind)),
                 [each for each in self.batch.rejects if (each.model, each.kind) == (name, kind)],
                 [
                     each
@@ -89,7 +89,7 @@ class Diagnosis:
         for each in fields_of(model, kind):
             values = side.present(each)
             if values or is_expected(each, model, side, kind):
-                example = parse.shown(values[0]) if values else ""
+                example = parse.short_repr(values[0]) if values else ""
                 with suppress(ValueError):
                     time = (
                         reader(side.columns.layout.time)(values[0]) if values and each in ("ts", "outcome_ts") else None

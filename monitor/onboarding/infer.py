@@ -5,9 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from monitor.config.limits import metric_names
-from monitor.config.model import EVENT_FIELDS, FOLD, MOST_FEATURES
-from monitor.events.batch import Document
-from monitor.metrics.catalogue import leading_metrics
+from monitor.config.model import EVENT_FIELDS, FOLD, MAX_FEATURES
+from monitor.ingest.batch import Document
 from monitor.onboarding import roles as guessing
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.profile import Field, opened, profile
@@ -15,9 +14,10 @@ from monitor.onboarding.roles import FEW_VALUES, NO_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
 from monitor.onboarding.timing import date_pattern, guess_labels, guess_timing, lacks_zone
+from monitor.tasks.catalogue import leading_metrics
 
-MOST_CATEGORIES = 200
-MOST_SEGMENTS, MOST_SEGMENT_VALUES, MOST_VALUES = 2, 100, 20
+MAX_CATEGORIES = 200
+MAX_SEGMENTS, MAX_SEGMENT_VALUES, MAX_VALUES = 2, 100, 20
 SEGMENT_WORDS = {"country", "region", "city", "market", "device", "platform", "channel", "segment", "tier", "language"}
 EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
 
@@ -116,7 +116,7 @@ def _values(draft: Draft, roles: Roles | None, task: str | None, reserved: set[s
     if task and not {"label", "relevance"} & roles.found.keys():
         # The numbers on a bare chargeback or click describe it, but for what a click earned.
         numbers = [each for each in numbers if are_clicks and EARNINGS & {*each.words}]
-    numbers = roles.rivals["values"] = [each for each in numbers if each.name not in NO_FEATURES][:MOST_VALUES]
+    numbers = roles.rivals["values"] = [each for each in numbers if each.name not in NO_FEATURES][:MAX_VALUES]
     taken = set(reserved)
     names = [_own_name(draft, each, taken) for each in numbers]
     if names and are_clicks:
@@ -136,7 +136,7 @@ def _features(draft: Draft, served: Roles, taken: set[str]) -> None:
     }
     chosen: dict[str, tuple[Field, str]] = {}
     for each in served.free:
-        if why := _no_feature(each) or ("past the limit" if len(chosen) == MOST_FEATURES else ""):
+        if why := _no_feature(each) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
             left_out[each.path] = why
         else:
             few = each.is_whole and len(each.counts) <= min(FEW_VALUES, len(each.values) / 5)
@@ -146,9 +146,9 @@ def _features(draft: Draft, served: Roles, taken: set[str]) -> None:
     likely = [
         (not SEGMENT_WORDS & {*each.words}, each.is_numeric, len(each.counts), name)
         for name, (each, kind) in chosen.items()
-        if kind == "categorical" and len(each.counts) <= MOST_SEGMENT_VALUES
+        if kind == "categorical" and len(each.counts) <= MAX_SEGMENT_VALUES
     ]
-    if segments := [name for unnamed, numeric, _, name in sorted(likely) if not (unnamed and numeric)][:MOST_SEGMENTS]:
+    if segments := [name for unnamed, numeric, _, name in sorted(likely) if not (unnamed and numeric)][:MAX_SEGMENTS]:
         draft.guess("segments", segments, "each value gets metrics and alerts of its own")
     elif likely:
         draft.remark(f"segments: [{min(likely)[3]}]  # to give each value metrics and alerts of its own")
@@ -166,7 +166,7 @@ def _no_feature(each: Field) -> str:
         "it describes the file": each.name in NO_FEATURES,
         "it might be the label": each.name in guessing.NAMES["label"].split() and each.words[:1] != ["features"],
         "it has one value": len(each.counts) == 1 and len(each.values) == each.size > FEW_VALUES,
-        "text with too many values": not each.is_numeric and len(each.counts) > MOST_CATEGORIES,
+        "text with too many values": not each.is_numeric and len(each.counts) > MAX_CATEGORIES,
     }
     return next((why for why, holds in tests.items() if holds), "")
 

@@ -8,14 +8,14 @@ from itertools import takewhile
 import numpy as np
 
 from monitor.config.model import ModelSettings
-from monitor.events import parse
-from monitor.events.batch import KINDS, Kind
-from monitor.events.fields import Columns, Layout
-from monitor.events.lookalikes import lookalike_notes
+from monitor.config.spelling import lookalike_notes
+from monitor.core.times import DAY, about, iso
+from monitor.ingest import parse
+from monitor.ingest.batch import KINDS, Kind
+from monitor.ingest.fields import Columns, FieldMapping
 from monitor.onboarding.diagnosis import OUTPUTS, PROFILED, UNDER, Side, fields_of, is_expected, joined, outcome_fields
 from monitor.onboarding.profile import opened, profile
 from monitor.onboarding.roles import Roles, shared_id
-from monitor.times import DAY, about, iso
 
 FEW_JOIN = 0.5
 FEW_CASES = 500
@@ -46,7 +46,7 @@ def lookalikes(model: ModelSettings, served: Side) -> Iterator[str]:
 
 def _are_swapped(model: ModelSettings, served: Side, known: Side) -> bool:
     def has(side: Side, kind: Kind, names: Sequence[str]) -> bool:
-        columns = Columns(side.columns.documents, Layout(model, kind))
+        columns = Columns(side.columns.documents, FieldMapping(model, kind))
         return not all(parse.is_missing(value) for name in names for value in columns.raw(name, UNDER))
 
     outputs = OUTPUTS.get(model.task or "", ())
@@ -93,7 +93,7 @@ def _odd_times(side: Side, kind: Kind, now: int) -> Iterator[str]:
                 "seconds are taken for milliseconds" if middle < YEAR_2000 else "milliseconds are taken for seconds"
             )
             yield (
-                f"The {kind}s' times are around {iso(middle)}, such as {parse.shown(raw)}. {how}; "
+                f"The {kind}s' times are around {iso(middle)}, such as {parse.short_repr(raw)}. {how}; "
                 f"it may be that {likely}, here or by the producer. If it is no epoch, set `time.format`."
             )
     elif side.present("ts") and (bad := [each for each in side.rejects if each.reason == "bad_ts"]):
@@ -128,7 +128,7 @@ def _few_join(served: Side, known: Side, joined: int) -> Iterator[str]:
     made, about_ = ([str(key) for key in dict.fromkeys(side.present("id"))] for side in (served, known))
     if joined >= FEW_JOIN * len(known.present("id")):
         return
-    examples = (", ".join(map(parse.shown, ids[:SHOWN])) for ids in (made, about_))
+    examples = (", ".join(map(parse.short_repr, ids[:SHOWN])) for ids in (made, about_))
     sides = "Predictions have ids such as {}, and outcomes such as {}.".format(*examples)
     remedy = _id_difference(made, about_, joined) or _other_id(served, known)
     yield f"Few outcomes meet a prediction. {sides} {remedy}"

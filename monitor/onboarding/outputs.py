@@ -4,8 +4,8 @@ from itertools import product
 
 import numpy as np
 
-from monitor.arrays import Floats
-from monitor.events import parse
+from monitor.core.arrays import Floats
+from monitor.ingest import parse
 from monitor.onboarding.profile import Field
 from monitor.onboarding.roles import Roles
 

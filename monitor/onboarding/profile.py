@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from monitor.arrays import Floats
-from monitor.config.paths import EACH
-from monitor.config.source import Format
-from monitor.events import parse
-from monitor.events.batch import Document, Kind
-from monitor.events.envelopes import DEFAULTS, ENVELOPE, OPENERS
-from monitor.events.instants import DAY_OR_MONTH_FIRST, instant
+from monitor.config.source import EACH, Format
+from monitor.core.arrays import Floats
+from monitor.ingest import parse
+from monitor.ingest.batch import Document, Kind
+from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
+from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, instant
 
 NEARLY_ALL = 0.95
 DEEPEST = 6
@@ -183,7 +182,7 @@ def _is_time(value: Any) -> bool:
 
 def opened(documents: list[Document], kind: Kind) -> tuple[Format, list[Document]]:
     """The format that opens most of them, and their events with what the envelopes offer."""
-    for found, opener in OPENERS.items():
+    for found, opener in UNWRAPPERS.items():
         events = [each for document in documents if isinstance(each := opener(document, kind), dict)]
         if 2 * len(events) > len(documents):
             offered = [{key: each[DEFAULTS].get(key) for key in ("id", "ts")} | each for each in events]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from monitor.config.paths import EACH
+from monitor.config.source import EACH
 from monitor.onboarding.profile import NEARLY_ALL, Field
 
 FEW_VALUES = 20

@@ -8,14 +8,14 @@ from pathlib import Path
 from kafka.errors import KafkaError
 
 from monitor.config.settings import Settings
-from monitor.errors import UserError
-from monitor.events import parse
-from monitor.events.batch import Kind, Records
-from monitor.events.routes import keyed_topics
-from monitor.sources.files import Files
-from monitor.sources.headers import Headers
-from monitor.sources.kafka import Bookmark, Connection
-from monitor.sources.registry import Registry, RegistryDown
+from monitor.core.errors import UserError
+from monitor.ingest import parse
+from monitor.ingest.batch import Kind, Records
+from monitor.ingest.decoder import keyed_topics
+from monitor.ingest.files.headers import Headers
+from monitor.ingest.files.reader import Files
+from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
+from monitor.ingest.kafka.registry import Registry, RegistryDown
 
 SAMPLE_SIZE = 50_000
 """Of each file or topic."""
@@ -62,7 +62,7 @@ def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
     keyed = keyed_topics(settings)
     try:
         for topic, kind in settings.topics.items():
-            with closing(Connection(earliest, {topic: kind}, Bookmark(), registry, keyed=keyed)) as connection:
+            with closing(Connection(earliest, {topic: kind}, SourceCheckpoint(), registry, keyed=keyed)) as connection:
                 count, is_first = 0, True
                 while is_first or (count < SAMPLE_SIZE and any(connection.progress.lag.values())):
                     found += (polled := connection.poll().records)

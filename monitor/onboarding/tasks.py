@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from monitor.config.model import MOST_CLASSES
-from monitor.events import parse
-from monitor.metrics.catalogue import Task
+from monitor.config.model import MAX_CLASSES
+from monitor.ingest import parse
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.outputs import find_label, settle_outputs
 from monitor.onboarding.profile import Field
 from monitor.onboarding.roles import FEW_VALUES, Roles
+from monitor.tasks.catalogue import Task
 
 FEW_CLASS_NUMBERS = 10
 ALL_BUT_STRAYS = 0.98
@@ -62,7 +62,7 @@ def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> Task | No
         draft.ask("task", "multiclass", "or regression, without `classes`, if these numbers are amounts")
     else:
         draft.guess("task", "multiclass", f"there are {len(seen)} classes")
-    draft.guess("classes", seen[:MOST_CLASSES], "those in the sample; a class that is not listed is rejected")
+    draft.guess("classes", seen[:MAX_CLASSES], "those in the sample; a class that is not listed is rejected")
     return "multiclass"
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from monitor.config.base import period
-from monitor.config.timing import DEFAULT_WINDOWS
-from monitor.events.instants import DAY_OR_MONTH_FIRST, instant
+from monitor.config.sections import DEFAULT_WINDOWS
+from monitor.core.times import DAY, HOUR, about, format_duration
+from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, instant
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.profile import Field
 from monitor.onboarding.roles import Roles
-from monitor.replay.periods import chosen_periods
-from monitor.times import DAY, HOUR, about, format_duration
+from monitor.runtime.replay.periods import chosen_periods
 
 WAITS = (HOUR, 6 * HOUR, *(days * DAY for days in (1, 3, 7, 14, 30, 45, 60, 90, 120, 180, 365)))
 WAIT_MARGIN = 1.25

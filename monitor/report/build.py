@@ -1,26 +1,33 @@
-"""The report of an engine as it stands."""
+"""The report of an engine as it stands.
 
-from collections.abc import Iterator
+Notes on the predictions whose version or segment value has no metrics of its own.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from monitor.checks.alerts import Alert
+from monitor.checks.findings import Alert
 from monitor.config.limits import Basis
 from monitor.config.model import DEFAULT_VERSION
+from monitor.config.spelling import lookalike_notes
+from monitor.core.times import MIN_TIME, SECOND, iso
 from monitor.engine.engine import Counts, Engine
-from monitor.engine.model import Model
-from monitor.events.lookalikes import lookalike_notes
+from monitor.engine.pipeline import ModelPipeline
 from monitor.experiments.results import Result
+from monitor.ingest.batch import MISSING, OTHER
 from monitor.join.dictionary import Status
-from monitor.report.baselines import baseline_notes, baseline_reports
-from monitor.report.checked import CheckedVersions
+from monitor.join.records import MAX_VERSIONS
+from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports
 from monitor.report.comparisons import Comparisons
-from monitor.report.figures import NOTHING
-from monitor.report.pooling import pooling_notes
 from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
+from monitor.report.serialize import NOTHING
 from monitor.report.summaries import Summaries
-from monitor.times import DAWN, SECOND, iso
-from monitor.windows.view import View
+from monitor.windows.view import ModelView
+
+MAX_NAMED = 5
+
+_Values = Sequence[tuple[str, Periods]]
 
 COARSE_AUC = 0.01
 IRREGULARITIES = {
@@ -42,6 +49,48 @@ IRREGULARITIES = {
         "probably repeats. Ids are remembered for `labels.wait` + `labels.grace`"
     ),
 }
+
+
+def pooling_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    versions, window = model["versions"], list(view.timing.windows)[-1]
+    if shares := _pooled_shares([*versions.items()], window):
+        yield (
+            f"{shares} are pooled as the version {OTHER}. At most {MAX_VERSIONS} versions have metrics of their own, "
+            f"and those that have stopped give way.{_late_starters([*versions.items()])}"
+        )
+    for field, segment in view.settings.segments.items():
+        values = [item for version in versions.values() for item in version["segments"][field].items()]
+        if {text for text, _ in values} == {MISSING}:
+            yield f"no prediction has the segment {field}. If it has another name there, say so in `fields`."
+        if shares := _pooled_shares(values, window):
+            yield (
+                f"{shares} are pooled as {OTHER} in the segment {field}. The {segment.max:,} values with the most "
+                f"traffic have metrics of their own; `segments: {{{field}: {{max: ...}}}}` allows more."
+                f"{_late_starters(values)}"
+            )
+
+
+def _pooled_shares(values: _Values, window: str) -> str | None:
+    totals = [(text, each["total"]["predictions"]) for text, each in values]
+    recent = [(text, each["provisional"][window]["predictions"]) for text, each in values if each["provisional"]]
+    if not any(count for text, count in totals if text == OTHER):
+        return None
+    lately = f", and {_percent(recent)} of those of the last {window}," if any(count for _, count in recent) else ""
+    return f"{_percent(totals)} of all predictions{lately}"
+
+
+def _percent(counts: list[tuple[str, int]]) -> str:
+    return f"{100 * sum(count for text, count in counts if text == OTHER) / sum(count for _, count in counts):.3g}%"
+
+
+def _late_starters(values: _Values) -> str:
+    """Names the largest of the values that got their place after others had been pooled."""
+    ranked = sorted(values, key=lambda value: -value[1]["total"]["predictions"])
+    since = {text: each["since"] for text, each in ranked if "since" in each}
+    named = [f"{text} since {time}" for text, time in list(since.items())[:MAX_NAMED]]
+    if len(since) > MAX_NAMED:
+        named.append(f"{len(since) - MAX_NAMED:,} more since the time in their `since`")
+    return f" Counted apart only in part: {', '.join(named)}." if named else ""
 
 
 def event_counts(counts: Counts) -> EventCounts:
@@ -107,9 +156,9 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
     }
 
 
-def _section(model: Model, has_times: bool) -> _Section:
+def _section(model: ModelPipeline, has_times: bool) -> _Section:
     view = model.view()
-    comparisons = Comparisons(view, timed=has_times and view.clock != DAWN)
+    comparisons = Comparisons(view, timed=has_times and view.clock != MIN_TIME)
     found = _without_figures(model, view, comparisons.timed)
     found["baseline"] = baseline_reports(model)
     found["versions"] = _versions(comparisons, CheckedVersions(model, view, comparisons.timed))
@@ -122,16 +171,16 @@ def _section(model: Model, has_times: bool) -> _Section:
     return _Section(found, experiments, [*notes, *baseline_notes(found, view)])
 
 
-def _stale(name: str, model: Model, previous: Report | None) -> _Section:
+def _stale(name: str, model: ModelPipeline, previous: Report | None) -> _Section:
     goes_on = "Its events are still counted and checked."
     if previous and name in previous["models"] and (old := previous["models"][name])["versions"]:
         experiments = {key: each for key, each in previous["experiments"].items() if each["model"] == name}
         return _Section(old, experiments, [f"its figures are stale: they are those of {old['clock']}. {goes_on}"])
     view = model.view()
-    return _Section(_without_figures(model, view, view.clock != DAWN), {}, [f"its figures are missing. {goes_on}"])
+    return _Section(_without_figures(model, view, view.clock != MIN_TIME), {}, [f"its figures are missing. {goes_on}"])
 
 
-def _without_figures(model: Model, view: View, timed: bool) -> ModelReport:
+def _without_figures(model: ModelPipeline, view: ModelView, timed: bool) -> ModelReport:
     census, after = model.join.census, model.maturity.after
     return {
         "task": model.settings.task,
@@ -150,7 +199,7 @@ def _without_figures(model: Model, view: View, timed: bool) -> ModelReport:
 
 
 class _Windows:
-    def __init__(self, view: View, basis: Basis, wanted: bool) -> None:
+    def __init__(self, view: ModelView, basis: Basis, wanted: bool) -> None:
         lengths = view.timing.windows if wanted else {}
         windows = {name: view.window(length, basis, segments=True) for name, length in lengths.items()}
         self._windows = {name: (iso(w.start), iso(w.end), Summaries(view, w.sample)) for name, w in windows.items()}
@@ -203,7 +252,7 @@ def _versions(comparisons: Comparisons, checks: CheckedVersions) -> dict[str, Ve
     return dict(sorted((view.codebook.versions[code].text, found) for code, found in versions.items()))
 
 
-def _notes(model: ModelReport, view: View) -> Iterator[str]:
+def _notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     young = any(
         v["total"]["labelled"] > (v["mature"]["labelled"] if v["mature"] else 0) for v in model["versions"].values()
     )
@@ -228,7 +277,7 @@ def _notes(model: ModelReport, view: View) -> Iterator[str]:
             )
 
 
-def _categories(view: View) -> dict[str, list[str]]:
+def _categories(view: ModelView) -> dict[str, list[str]]:
     """The values seen of each segment and categorical feature."""
     codebook = view.codebook
     found = {name: [*codebook.features[codebook.feature_codes[name]].categories] for name in view.settings.features}
@@ -244,7 +293,7 @@ def why_not_mature(model: ModelReport) -> str:
     return "it has not been checked since its first events came. A check runs once in each `check_every`"
 
 
-def _reference_notes(view: View) -> Iterator[str]:
+def _reference_notes(view: ModelView) -> Iterator[str]:
     for file in {each.rejects[0].origin: each for each in view.references.values() if each.rejects}.values():
         first = file.rejects[0]
         yield f"{len(file.rejects):,} rows of {file.source} are left out, such as {first.origin}: {first.detail}."

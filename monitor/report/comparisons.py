@@ -5,21 +5,21 @@ from functools import cached_property
 
 import numpy as np
 
-from monitor.arrays import Floats, Ints
-from monitor.metrics import trivial
-from monitor.metrics.catalogue import Metric, estimates, leading_metrics
-from monitor.metrics.estimate import Estimate, difference
-from monitor.metrics.sample import Sample
-from monitor.report.figures import figures, verdict
+from monitor.core.arrays import Floats, Ints
 from monitor.report.schema import Gap, Offline, Ranked, Spread, Summary, VersionRanking
+from monitor.report.serialize import figures, verdict
 from monitor.report.summaries import Summaries
-from monitor.windows.view import View
+from monitor.stats.intervals import Estimate, difference
+from monitor.tasks import dummy_predictors
+from monitor.tasks.catalogue import Metric, estimates, leading_metrics
+from monitor.tasks.grouped import GroupedStats
+from monitor.windows.view import ModelView
 
-FEWEST_TO_JUDGE = 30
+MIN_TO_JUDGE = 30
 
 
 class Comparisons:
-    def __init__(self, view: View, timed: bool) -> None:
+    def __init__(self, view: ModelView, timed: bool) -> None:
         self.view = view
         self.timed = timed
         self._live = view.mature_total()
@@ -76,7 +76,7 @@ class Comparisons:
         return estimates(self.view.metrics, self._live.sample)
 
     @cached_property
-    def _of_windows(self) -> dict[str, tuple[Sample, dict[str, Estimate]]]:
+    def _of_windows(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:
         lengths = self.view.timing.windows if self.timed and self.view.mature_until is not None else {}
         samples = {name: self.view.window(length, "mature").sample for name, length in lengths.items()}
         return {name: (sample, estimates(self.view.metrics, sample)) for name, sample in samples.items()}
@@ -100,15 +100,15 @@ class Comparisons:
         ]
 
     def _unbeaten(self, summary: Summary) -> list[str]:
-        if not trivial.labels_vary(summary.get("trivial", {}).values()):
+        if not dummy_predictors.labels_vary(summary.get("trivial", {}).values()):
             return []
         lost: dict[str, list[str]] = {}
         for name, figure in summary["metrics"].items():
             metric, value, best = self.view.metrics[name], figure["value"], figure.get("trivial")
-            if best is None or value is None or figure["n"] < FEWEST_TO_JUDGE:
+            if best is None or value is None or figure["n"] < MIN_TO_JUDGE:
                 continue
             mark = best["value"]
-            if trivial.is_perfect(metric, value) or trivial.is_perfect(metric, mark):
+            if dummy_predictors.is_perfect(metric, value) or dummy_predictors.is_perfect(metric, mark):
                 continue
             ahead = (value - mark) * (1 if metric.better == "higher" else -1)
             if ahead <= 0 or (figure["low"] is not None and best["verdict"] != "better"):
@@ -120,7 +120,7 @@ class Comparisons:
 _UNDEFINED = Estimate(*np.array([[np.nan], [np.nan], [np.nan], [0], [np.nan]]))
 
 
-def _of_version(of_all: dict[str, Estimate], sample: Sample, version: int) -> dict[str, Estimate]:
+def _of_version(of_all: dict[str, Estimate], sample: GroupedStats, version: int) -> dict[str, Estimate]:
     at = sample.groups.get((version, 0))
     return {name: _UNDEFINED if at is None else found.at(slice(at, at + 1)) for name, found in of_all.items()}
 

@@ -5,17 +5,17 @@ from typing import cast
 
 import numpy as np
 
-from monitor.arrays import Floats
+from monitor.aggregates.bins import LARGEST
+from monitor.aggregates.cells import Stat
 from monitor.config.model import ModelSettings
-from monitor.metrics import curves, histograms
-from monitor.metrics.bins import LARGEST
-from monitor.metrics.cells import Stat
-from monitor.metrics.curves import Sweep
-from monitor.metrics.estimate import proportion
-from monitor.metrics.sample import Sample
-from monitor.metrics.scores import CALIBRATION_BINS, Scores
-from monitor.report.figures import figures, plain, whole
+from monitor.core.arrays import Floats
 from monitor.report.schema import Bin, CalibrationBin, Details, ThresholdRow
+from monitor.report.serialize import figures, plain, whole
+from monitor.stats import curves
+from monitor.stats.curves import Sweep
+from monitor.stats.intervals import proportion
+from monitor.stats.scores import CALIBRATION_BINS, Scores
+from monitor.tasks.grouped import GroupedStats
 
 COUNTS = ("tp", "fp", "fn", "tn")
 RATES = ("accuracy", "precision", "recall", "specificity", "false_positive_rate", "f1")
@@ -23,16 +23,16 @@ TABLE_RATES = ("accuracy", "precision", "recall", "specificity", "f1")
 """Those that the threshold table shows."""
 
 
-def details(sample: Sample, group: int, settings: ModelSettings) -> Details:
+def details(sample: GroupedStats, group: int, settings: ModelSettings) -> Details:
     if sample.task == "binary" and sample.scored.n[group]:
         return _of_scores(Scores(sample.scores.rows.of(group)), settings)
     if sample.task == "regression" and sample.labelled[group]:
         found = {
-            "error": histograms.of_signed(sample.errors.of(group)),
-            "absolute_error": histograms.of_magnitudes(sample.absolute_errors.of(group)),
+            "error": curves.of_signed(sample.errors.of(group)),
+            "absolute_error": curves.of_magnitudes(sample.absolute_errors.of(group)),
         }
         if sample.rows(Stat.RELATIVE).n[group]:
-            found["relative_error"] = histograms.of_magnitudes(sample.rows(Stat.RELATIVE).of(group))
+            found["relative_error"] = curves.of_magnitudes(sample.rows(Stat.RELATIVE).of(group))
         return {"histograms": {name: _bins(histogram) for name, histogram in found.items()}}
     return {}
 
@@ -44,7 +44,7 @@ def _of_scores(scores: Scores, settings: ModelSettings) -> Details:
         return replace(sweep, threshold=np.clip(scale.from_unit(sweep.threshold), -LARGEST, LARGEST))
 
     def bins(counts: Floats) -> list[Bin]:
-        found = histograms.of_scores(scores.rows.cell, counts)
+        found = curves.of_scores(scores.rows.cell, counts)
         return _bins(replace(found, edges=scale.from_unit(found.edges)))
 
     every = in_scores(curves.every_threshold(scores.rows))
@@ -89,6 +89,6 @@ def _calibration(scores: Scores) -> list[CalibrationBin]:
     ]
 
 
-def _bins(histogram: histograms.Histogram) -> list[Bin]:
+def _bins(histogram: curves.Histogram) -> list[Bin]:
     edges = plain(histogram.edges)
     return [{"start": edges[at], "end": edges[at + 1], "count": n} for at, n in enumerate(whole(histogram.counts))]

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from monitor.config.model import MOST_CLASSES
-from monitor.metrics import confusion, trivial
-from monitor.metrics.sample import Sample
+from monitor.config.model import MAX_CLASSES
 from monitor.report.details import details
-from monitor.report.figures import NOTHING, figures, plain, verdict, whole
 from monitor.report.schema import ClassFigures, Figure, Mistake, Summary
-from monitor.windows.view import View
+from monitor.report.serialize import NOTHING, figures, plain, verdict, whole
+from monitor.stats import confusion
+from monitor.tasks import dummy_predictors
+from monitor.tasks.grouped import GroupedStats
+from monitor.windows.view import ModelView
 
 FEW_CLASSES = 20
-MOST_CLASSES_IN_A_WINDOW = 100
+MAX_CLASSES_IN_A_WINDOW = 100
 """Beyond these, a full matrix for every segment, or every window, would dwarf the rest of the report."""
 PAIRS_LISTED = 20
 _CLASS_RATES = {"precision": confusion.precision, "recall": confusion.recall, "f1": confusion.f1}
@@ -21,11 +22,11 @@ CLASS_METRICS = (*_CLASS_RATES, "auc")
 class Summaries:
     """A group with no data has counts of zero and undefined metrics."""
 
-    def __init__(self, view: View, sample: Sample, is_total: bool = False) -> None:
+    def __init__(self, view: ModelView, sample: GroupedStats, is_total: bool = False) -> None:
         self._view = view
         self._sample = sample
         self._classes = view.settings.classes
-        self._most_classes = MOST_CLASSES if is_total else MOST_CLASSES_IN_A_WINDOW
+        self._most_classes = MAX_CLASSES if is_total else MAX_CLASSES_IN_A_WINDOW
         self._figures = {name: figures(metric.estimate(sample)) for name, metric in view.metrics.items()}
         self._counts = np.array([sample.predictions, sample.labelled], np.int64).T.tolist()
         if sample.task == "binary":
@@ -59,14 +60,14 @@ class Summaries:
         return [{"actual": classes[actual], "predicted": classes[served], "count": n} for actual, served, n in pairs]
 
     def _add_trivial(self, summary: Summary, at: int) -> None:
-        candidates = trivial.predictors(self._sample, at, self._classes, self._view.settings.k)
+        candidates = dummy_predictors.predictors(self._sample, at, self._classes, self._view.settings.k)
         summary["trivial"] = {
             each.name: dict(zip(each.metrics, plain(np.array([*each.metrics.values()], float)), strict=True))
             for each in candidates
         }
         for name, figure in summary["metrics"].items():
             metric = self._view.metrics[name]
-            if figure["value"] is not None and (best := trivial.to_beat(metric, candidates)):
+            if figure["value"] is not None and (best := dummy_predictors.to_beat(metric, candidates)):
                 mark = float(best.metrics[name])
                 found = verdict(metric, figure, mark)
                 figure["trivial"] = {

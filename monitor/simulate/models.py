@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import expit, softmax
 
-from monitor.arrays import Array, Bools
+from monitor.core.arrays import Array, Bools
 
 BROKEN_COUNTRY = "BR"
 TOPICS = ("billing", "delivery", "login", "other")

@@ -9,10 +9,10 @@ import msgspec
 from kafka import KafkaAdminClient, KafkaProducer
 from kafka.errors import KafkaError
 
-from monitor.errors import UserError
-from monitor.events.batch import Kind
+from monitor.api.client import Client
+from monitor.core.errors import UserError
+from monitor.ingest.batch import Kind
 from monitor.simulate.traffic import CONFIGURATION, Event
-from monitor.web.client import Client
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from monitor.arrays import Ints
-from monitor.events.batch import Document, Kind, Records
+from monitor.core.arrays import Ints
+from monitor.core.times import MINUTE, SECOND, floor, iso
+from monitor.ingest.batch import Document, Kind, Records
 from monitor.simulate.models import MODELS, Rows
-from monitor.times import MINUTE, SECOND, floor, iso
 
 CONFIGURATION = files("monitor.simulate") / "models.yml"
 HISTORY = 4 * MINUTE

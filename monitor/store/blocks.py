@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import zstandard
 
-from monitor.arrays import Array
-from monitor.metrics.cells import EMPTY, Cells
-from monitor.metrics.changes import Changes
+from monitor.aggregates.cells import EMPTY, Cells
+from monitor.aggregates.deltas import CellDeltas
+from monitor.core.arrays import Array
 
 
 class _Codec(threading.local):
@@ -58,10 +58,10 @@ def unpack_cells(block: bytes) -> Cells:
     return Cells(rows[0], rows[1:].view("<f8"))
 
 
-def pack_changes(changes: Changes) -> bytes:
+def pack_deltas(changes: CellDeltas) -> bytes:
     return _pack_rows(changes.starts, changes.keys, changes.sums)
 
 
-def unpack_changes(block: bytes) -> Changes:
+def unpack_deltas(block: bytes) -> CellDeltas:
     rows = _unpack_rows(block, 6)
-    return Changes(rows[0], rows[1], rows[2:].view("<f8"))
+    return CellDeltas(rows[0], rows[1], rows[2:].view("<f8"))

@@ -7,16 +7,16 @@ from uuid import uuid4
 
 import sqlalchemy as sql
 
+from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.database import Database
 from monitor.store.schema import charter, digests, shards
-from monitor.times import DAWN, FOREVER
 
-DIGESTS_AT_ONCE = 2000
-BYTES_AT_ONCE = 16 << 20
+DIGEST_BATCH_SIZE = 2000
+MAX_BATCH_BYTES = 16 << 20
 _ADVANCE = shards.update().where(shards.c.shard == sql.bindparam("number"), shards.c.owner == sql.bindparam("token"))
 
 
-class Charter(NamedTuple):
+class ClusterMetadata(NamedTuple):
     id: str  # tells this cluster's messages and offsets from those of an earlier one
     shards: int
     names: str  # of its consumer group and its topic; empty until a worker has enlisted
@@ -30,10 +30,10 @@ class Fenced(Exception):
     """Another worker has claimed the shard."""
 
 
-def found_cluster(database: Database, count: int) -> None:
-    database.connection.execute(charter.insert(), Charter(uuid4().hex, count, "", "", "", 0, "")._asdict())
+def create_cluster(database: Database, count: int) -> None:
+    database.connection.execute(charter.insert(), ClusterMetadata(uuid4().hex, count, "", "", "", 0, "")._asdict())
     database.connection.execute(
-        shards.insert(), [{"shard": n, "owner": "", "until": DAWN} for n in range(1, count + 1)]
+        shards.insert(), [{"shard": n, "owner": "", "until": MIN_TIME} for n in range(1, count + 1)]
     )
 
 
@@ -41,12 +41,12 @@ def is_cluster(database: Database) -> bool:
     return database.connection.scalar(sql.select(charter.c.id)) is not None
 
 
-def read_charter(database: Database, lock: bool = False) -> Charter:
+def read_metadata(database: Database, lock: bool = False) -> ClusterMetadata:
     query = charter.select()
-    return Charter(*database.connection.execute(query.with_for_update() if lock else query).one())
+    return ClusterMetadata(*database.connection.execute(query.with_for_update() if lock else query).one())
 
 
-def amend_charter(database: Database, **values: Any) -> None:
+def update_metadata(database: Database, **values: Any) -> None:
     database.connection.execute(charter.update().values(values))
 
 
@@ -66,7 +66,7 @@ def slowest_clock(database: Database) -> int:
     return int(database.connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one())
 
 
-def add_digest(database: Database, body: bytes, first: int = FOREVER, reach: int = DAWN) -> None:
+def add_digest(database: Database, body: bytes, first: int = MAX_TIME, reach: int = MIN_TIME) -> None:
     """None of its events that the clock must wait for arrived before `first`, and it took its shard's to `reach`."""
     database.connection.execute(digests.insert(), {"first": first, "reach": reach, "body": body})
 
@@ -77,9 +77,9 @@ def take_digests(database: Database) -> tuple[list[bytes], int]:
     # The clocks are read first, since a digest is committed with the clock that passes its events.
     slowest = slowest_clock(database)
     due = sql.select(digests.c.id, sql.func.length(digests.c.body)).where(digests.c.reach <= slowest)
-    found = connection.execute(due.order_by(digests.c.id).limit(DIGESTS_AT_ONCE)).all()
+    found = connection.execute(due.order_by(digests.c.id).limit(DIGEST_BATCH_SIZE)).all()
     before = accumulate((size for _, size in found), initial=0)
-    bodies = _remove(database, [row[0] for row, taken in zip(found, before, strict=False) if taken < BYTES_AT_ONCE])
+    bodies = _remove(database, [row[0] for row, taken in zip(found, before, strict=False) if taken < MAX_BATCH_BYTES])
     left = connection.scalar(sql.select(sql.func.min(digests.c.first)))
     return bodies, slowest if left is None else min(slowest, left)
 

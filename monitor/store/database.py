@@ -1,5 +1,9 @@
-"""Opening the state, and the one transaction that everything is written in."""
+"""A copy of the state, made while a daemon may be using it.
 
+Opening the state, and the one transaction that everything is written in.
+"""
+
+import os
 import shutil
 import tempfile
 from contextlib import ExitStack
@@ -16,25 +20,25 @@ from alembic.script import ScriptDirectory
 from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
-from monitor.errors import UserError
+from monitor.core.errors import UserError
 from monitor.store import postgres, schema, sqlite
-from monitor.store.seals import Damaged
+from monitor.store.columns import CorruptState
 
 State = Path | SecretStr
 """A folder, or the URL of a PostgreSQL database."""
-STORE_ERRORS = (Damaged, OSError, sql.exc.StatementError, sqlite.Error, postgres.InUse)
+STORE_ERRORS = (CorruptState, OSError, sql.exc.StatementError, sqlite.Error, postgres.InUse)
 """Of the disk or the database. After one of these, the transaction may be gone."""
 _IF_DAMAGED = "Stop the daemon, move that folder aside, and put a backup in its place or start with none"
 
 
-class Room(NamedTuple):
+class DiskUsage(NamedTuple):
     """Of the volume that holds the state, or with PostgreSQL the scratch files, in bytes."""
 
     free: int
     total: int
 
 
-class Taken(UserError):
+class StateLocked(UserError):
     """Another daemon is writing to the state."""
 
 
@@ -65,7 +69,7 @@ class Database:
                     command.upgrade(_migrations(self.connection), "head")
                 self.commit()
             except (Timeout, postgres.InUse):
-                raise Taken(
+                raise StateLocked(
                     f"Another daemon is using {self.name}. Stop it, or give this one its own `state`."
                 ) from None
             except (*STORE_ERRORS, sql.exc.ArgumentError) as error:
@@ -112,9 +116,9 @@ class Database:
             return sqlite.bytes_used(self.folder)
         return postgres.bytes_used(self.connection, [*schema.metadata.tables])
 
-    def room(self) -> Room:
+    def room(self) -> DiskUsage:
         usage = shutil.disk_usage(self.folder)
-        return Room(usage.free, usage.total)
+        return DiskUsage(usage.free, usage.total)
 
 
 def name_of(state: State) -> str:
@@ -144,25 +148,25 @@ def verify(connection: sql.Connection, folder: Path) -> None:
     try:
         sqlite.check_pages(connection)
         if sql.inspect(connection).get_table_names() and _format(connection) is None:
-            raise Damaged("it names no format")
+            raise CorruptState("it names no format")
         _is_current(connection, folder)
         # Every format so far has the same tables.
         for table in schema.metadata.sorted_tables if _format(connection) else ():
             _read_whole(connection, table)
     except UnicodeDecodeError:
-        raise Damaged("its list of tables cannot be read") from None
+        raise CorruptState("its list of tables cannot be read") from None
 
 
 def _read_whole(connection: sql.Connection, table: sql.Table) -> None:
     inspector = sql.inspect(connection)
     columns = inspector.get_columns(table.name) if inspector.has_table(table.name) else []
     if [column["name"] for column in columns] != table.columns.keys():
-        raise Damaged(f"the table {table.name} lacks its columns")
+        raise CorruptState(f"the table {table.name} lacks its columns")
     try:
         for _ in connection.execute(table.select()):
             pass
-    except Damaged as error:
-        raise Damaged(f"in the table {table.name}, {error}") from None
+    except CorruptState as error:
+        raise CorruptState(f"in the table {table.name}, {error}") from None
 
 
 def _is_current(connection: sql.Connection, name: object) -> bool:
@@ -190,3 +194,31 @@ def _migrations(connection: sql.Connection | None) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "monitor.store:migrations")
     return config
+
+
+def back_up(state: Path, destination: Path) -> int:
+    """Makes a new folder that can serve as `state`, and returns its size. It appears only once it is whole."""
+    if not sqlite.has_state(state):
+        raise UserError(f"There is no state in {state} to back up.")
+    if os.path.lexists(destination):
+        raise UserError(f"{destination} exists already, and a backup overwrites nothing. Name a new folder.")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=destination.parent) as scratch:
+            (copy := Path(scratch, "state")).mkdir()
+            sqlite.copy(state, copy)
+            with sqlite.writing(copy, durable=True) as connection:
+                verify(connection, state)
+            copy.rename(destination)
+        _sync(destination.parent)
+    except STORE_ERRORS as error:
+        raise UserError(f"Cannot back up the state in {state}: {explain(error)}. {destination} was not made.") from None
+    return sqlite.bytes_used(destination)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import sqlalchemy as sql
 
-from monitor.arrays import Array, conform, stack
+from monitor.core.arrays import Array, conform, stack
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.database import Database
 from monitor.store.schema import journal
@@ -13,7 +13,7 @@ from monitor.store.schema import journal
 SMALL_BLOCK = 4096
 """Records. A quiet stream writes a block for each event, so small ones are joined."""
 SMALL_BLOCKS_KEPT = 64
-BLOCKS_AT_ONCE = 32
+BLOCK_BATCH_SIZE = 32
 
 
 class Journal:
@@ -30,7 +30,7 @@ class Journal:
     def read(self) -> Iterator[Array]:
         """In order of expiry."""
         query = sql.select(journal.c.block).filter_by(**self._owner).order_by(journal.c.expires)
-        for block in self._database.connection.scalars(query.execution_options(yield_per=BLOCKS_AT_ONCE)):
+        for block in self._database.connection.scalars(query.execution_options(yield_per=BLOCK_BATCH_SIZE)):
             yield conform(unpack_records(block), self._dtype)
 
     def append(self, records: Array) -> None:

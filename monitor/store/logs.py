@@ -15,7 +15,7 @@ Offsets = dict[tuple[str, int], int]
 """The next record to read, by topic and partition."""
 
 
-class Recent(Generic[T]):
+class CappedLog(Generic[T]):
     """The latest entries of a table, oldest first; all of them if there is no `limit`."""
 
     def __init__(self, database: Database, table: sql.Table, kind: type[T], limit: int | None) -> None:
@@ -37,22 +37,22 @@ class Recent(Generic[T]):
             self._connection.execute(table.delete().where(table.c.id <= too_old))
 
 
-class Letter(NamedTuple):
+class OutboxEntry(NamedTuple):
     id: int
     receiver: str
     body: bytes
 
 
-def add_letter(database: Database, receiver: str, body: bytes) -> None:
+def add_to_outbox(database: Database, receiver: str, body: bytes) -> None:
     database.connection.execute(outbox.insert().values(receiver=receiver, body=body))
 
 
-def read_letters(database: Database, after: int = 0) -> list[Letter]:
+def read_outbox(database: Database, after: int = 0) -> list[OutboxEntry]:
     rows = database.connection.execute(outbox.select().where(outbox.c.id > after).order_by(outbox.c.id))
-    return [Letter(*row) for row in rows]
+    return [OutboxEntry(*row) for row in rows]
 
 
-def remove_letters(database: Database, ids: Iterable[int]) -> None:
+def remove_from_outbox(database: Database, ids: Iterable[int]) -> None:
     """One by one, since there may be more than a statement can have parameters."""
     removal = outbox.delete().where(outbox.c.id == sql.bindparam("letter"))
     database.connection.execute(removal, [{"letter": each} for each in ids])

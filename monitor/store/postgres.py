@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from monitor.errors import UserError
+from monitor.core.errors import UserError
 
 _WRITER, _MIGRATION = 0x6D6D_0001, 0x6D6D_0002
 """Each advisory lock is one of these and the schema, so that monitors in different schemas do not meet."""

@@ -5,8 +5,7 @@ So that damage shows, a column is either sealed or in an index, whose copy of it
 
 from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text
 
-from monitor.store.names import Name
-from monitor.store.seals import Sealed
+from monitor.store.columns import Checksummed, Name
 
 metadata = MetaData()
 
@@ -24,7 +23,7 @@ journal = Table(
     Column("kind", Name, nullable=False),
     Column("size", Integer, nullable=False),
     Column("expires", BigInteger, nullable=False),
-    Column("block", Sealed, nullable=False),
+    Column("block", Checksummed, nullable=False),
     Index("journal_by_expiry", "shard", "model", "kind", "expires"),
 )
 
@@ -34,7 +33,7 @@ changes = Table(
     _serial(),
     Column("shard", Integer, nullable=False),
     Column("model", Name, nullable=False),
-    Column("block", Sealed, nullable=False),
+    Column("block", Checksummed, nullable=False),
     Index("changes_by_model", "shard", "model"),
 )
 
@@ -47,8 +46,8 @@ buckets = Table(
     Column("model", Name, nullable=False),
     Column("width", BigInteger, nullable=False),
     Column("start", BigInteger, nullable=False),
-    Column("overall", Sealed, nullable=False),
-    Column("segments", Sealed, nullable=False),
+    Column("overall", Checksummed, nullable=False),
+    Column("segments", Checksummed, nullable=False),
     Index("buckets_by_time", "shard", "model", "width", "start"),
 )
 
@@ -58,7 +57,7 @@ documents = Table(
     Column("shard", Integer, primary_key=True),
     Column("model", Name, primary_key=True),
     Column("name", Name, primary_key=True),
-    Column("body", Sealed, nullable=False),
+    Column("body", Checksummed, nullable=False),
 )
 
 offsets = Table(
@@ -70,16 +69,16 @@ offsets = Table(
     Index("offsets_by_position", "position"),
 )
 
-rejects = Table("rejects", metadata, _serial(), Column("body", Sealed, nullable=False))
+rejects = Table("rejects", metadata, _serial(), Column("body", Checksummed, nullable=False))
 
-ended_alerts = Table("ended_alerts", metadata, _serial(), Column("body", Sealed, nullable=False))
+ended_alerts = Table("ended_alerts", metadata, _serial(), Column("body", Checksummed, nullable=False))
 
 outbox = Table(
     "outbox",
     metadata,
     _serial(),
     Column("receiver", Name, nullable=False),
-    Column("body", Sealed, nullable=False),
+    Column("body", Checksummed, nullable=False),
     Index("outbox_by_receiver", "receiver"),
     sqlite_autoincrement=True,
 )
@@ -111,5 +110,5 @@ digests = Table(
     _serial(),
     Column("first", BigInteger, nullable=False),
     Column("reach", BigInteger, nullable=False),
-    Column("body", Sealed, nullable=False),
+    Column("body", Checksummed, nullable=False),
 )

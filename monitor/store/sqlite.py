@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
-from monitor.store.seals import Damaged
+from monitor.store.columns import CorruptState
 
 FILE_NAME = "monitor.sqlite"
 LAST_COMMIT_FILE = "last-commit"
@@ -58,14 +58,14 @@ def check_pages(connection: sql.Connection) -> None:
     except sql.exc.OperationalError as error:
         # Such as "unsupported file format", of a damaged header.
         if _code(error) == sqlite3.SQLITE_ERROR:
-            raise Damaged(str(error.orig)) from None
+            raise CorruptState(str(error.orig)) from None
         raise
     if found != "ok":
-        raise Damaged(found.splitlines()[-1])
+        raise CorruptState(found.splitlines()[-1])
 
 
 def is_damage(error: BaseException) -> bool:
-    return isinstance(error, Damaged) or _code(error) in _DAMAGE
+    return isinstance(error, CorruptState) or _code(error) in _DAMAGE
 
 
 def copy(folder: Path, to: Path) -> None:
@@ -92,7 +92,7 @@ def _begin(dbapi_connection: sql.PoolProxiedConnection) -> None:
 def _open_to_read(folder: Path) -> sqlite3.Connection:
     # SQLite would take an emptied file for a new database, and delete its write-ahead log.
     if (folder / FILE_NAME).stat().st_size < _HEADER_BYTES:
-        raise Damaged(f"{FILE_NAME} is empty or cut short")
+        raise CorruptState(f"{FILE_NAME} is empty or cut short")
     return sqlite3.connect(f"{(folder / FILE_NAME).absolute().as_uri()}?mode=ro", isolation_level=None, uri=True)
 
 

@@ -10,11 +10,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from monitor.arrays import Bools, Ints
-from monitor.metrics.cells import SEGMENT_SHIFT, Cells, merge
-from monitor.metrics.changes import Changes, combine
-from monitor.store.parts import Parts
-from monitor.times import DAWN, DAY, FOREVER, HOUR, ceil, floor
+from monitor.aggregates.cells import SEGMENT_SHIFT, Cells, merge
+from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.core.arrays import Bools, Ints
+from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
+from monitor.store.buckets import BucketStore
 
 FOLD_AT_ROWS = 500_000
 FOLD_AT_BLOCKS = 200
@@ -33,7 +33,7 @@ class Pin:
 
 
 @dataclass
-class Kept:
+class RetentionState:
     since: dict[int, int] = field(default_factory=dict)  # by width
     pins: dict[str, Pin] = field(default_factory=dict)
 
@@ -54,17 +54,17 @@ class _Span:
 
 
 class Buckets:
-    def __init__(self, parts: Parts, kept: Kept, bucket: int) -> None:
+    def __init__(self, parts: BucketStore, kept: RetentionState, bucket: int) -> None:
         self._parts = parts
         self._widths = [bucket, *(width for width in (HOUR, DAY) if width > bucket and width % bucket == 0)]
-        kept.since = kept.since or dict.fromkeys(self._widths, DAWN)
+        kept.since = kept.since or dict.fromkeys(self._widths, MIN_TIME)
         self._kept, self.pins = kept.since, kept.pins
         self._waiting = parts.logged_changes()
         self._logged = len(self._waiting)
         self._spans: dict[Hashable, _Span] = {}
         self._followed: dict[str, set[int]] = {}
 
-    def add(self, changes: Changes) -> None:
+    def add(self, changes: CellDeltas) -> None:
         """They are not folded before the next changes come, so a pin that is placed until then still keeps them."""
         if len(changes):
             if len(self._waiting) >= FOLD_AT_BLOCKS or sum(map(len, self._waiting)) >= FOLD_AT_ROWS:
@@ -80,10 +80,10 @@ class Buckets:
     def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
         """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
         self.fold()
-        total = self.read(DAWN, FOREVER, segments=True).recoded(versions, segments)
+        total = self.read(MIN_TIME, MAX_TIME, segments=True).recoded(versions, segments)
         self._parts.delete(_TOTAL, 0, 1)
-        self._parts.add(_TOTAL, Changes(np.zeros(len(total), np.int64), total.keys, total.sums))
-        self._spans = {key: span for key, span in self._spans.items() if span.start != DAWN}
+        self._parts.add(_TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))
+        self._spans = {key: span for key, span in self._spans.items() if span.start != MIN_TIME}
 
     def expire(self, now: int, needed: int, retention: int) -> None:
         """The last `needed` stays exact. Older time is kept at coarser widths, until `retention`."""
@@ -118,12 +118,12 @@ class Buckets:
             Pin(floor(edge, coarser), ceil(edge, coarser), width)
             for edge in edges
             for width, coarser in pairwise(self._widths)
-            if DAWN < edge < FOREVER and edge % coarser
+            if MIN_TIME < edge < MAX_TIME and edge % coarser
         ]
         self.pins.clear()
         self.pins.update({f"{pin.width} {pin.start}": pin for pin in pins})
 
-    def by_bucket(self, wanted: Callable[[Ints], Bools]) -> Changes:
+    def by_bucket(self, wanted: Callable[[Ints], Bools]) -> CellDeltas:
         """The keys that are wanted, without segments, by bucket at the finest width that is kept there."""
         found = [block.where(wanted(block.keys)) for block in self._waiting]
         for finer, width in pairwise([0, *self._widths]):
@@ -131,12 +131,12 @@ class Buckets:
                 at = np.array([start])
                 if self._are_kept(at, width)[0] and not (finer and self._are_kept(at, finer)[0]):
                     cells = cells.where(wanted(cells.keys))
-                    found.append(Changes(at.repeat(len(cells)), cells.keys, cells.sums))
+                    found.append(CellDeltas(at.repeat(len(cells)), cells.keys, cells.sums))
         return combine(found)
 
     def read(self, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
         """The cells of [start, end); from DAWN, the total. Unless `pinned`, an edge is rounded down to what is kept."""
-        if start == DAWN:
+        if start == MIN_TIME:
             parts = self._parts.read(_TOTAL, 0, 1, segments)
         else:
             start, end = (start, end) if pinned else (self._aligned(start), self._aligned(end))
@@ -169,18 +169,18 @@ class Buckets:
         return inside
 
     def _slides(self, span: _Span, start: int, end: int, pinned: bool) -> bool:
-        exact = pinned or span.start >= self._kept[self._widths[0]] or span.start == start == DAWN
+        exact = pinned or span.start >= self._kept[self._widths[0]] or span.start == start == MIN_TIME
         return exact and span.start <= start <= (span.start + span.end) // 2 and span.end <= end
 
     def _aligned(self, instant: int) -> int:
         width = self.width_at(instant)
-        return FOREVER if instant == FOREVER else floor(instant, width) if width else self.kept_since
+        return MAX_TIME if instant == MAX_TIME else floor(instant, width) if width else self.kept_since
 
     def _ranges(self, width: int) -> list[tuple[int, int]]:
         """What is kept at a width, in order and apart."""
         pinned = [(pin.start, pin.end) for pin in self.pins.values() if pin.width <= width]
         ranges: list[tuple[int, int]] = []
-        for start, end in sorted([*pinned, (self._kept[width], FOREVER)]):
+        for start, end in sorted([*pinned, (self._kept[width], MAX_TIME)]):
             if ranges and start <= ranges[-1][1]:
                 start, earlier = ranges.pop()
                 end = max(end, earlier)
@@ -203,12 +203,12 @@ class Buckets:
         changes = combine(self._waiting)
         for width in self._widths:
             changes = changes if width == self._widths[0] else changes.widened(width)
-            expired_from = DAWN
+            expired_from = MIN_TIME
             for start, end in self._ranges(width):
                 self._parts.delete(width, expired_from, start)
                 self._parts.add(width, changes.between(start, end))
                 expired_from = end
-        self._parts.add(_TOTAL, combine([Changes(changes.starts * 0, changes.keys, changes.sums)]))
+        self._parts.add(_TOTAL, combine([CellDeltas(changes.starts * 0, changes.keys, changes.sums)]))
         self._parts.clear_log()
         self._waiting, self._logged = [], 0
 

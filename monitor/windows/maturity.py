@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from monitor.aggregates import delays
+from monitor.aggregates.cells import CELL_MASK, Cells, Stat
 from monitor.config.model import ModelSettings
-from monitor.metrics import delays
-from monitor.metrics.cells import CELL_MASK, Cells, Stat
-from monitor.times import DAWN, FOREVER, HOUR, floor
+from monitor.core.times import HOUR, MAX_TIME, MIN_TIME, floor
 
 COMPLETE = 0.99
 """The share of a cohort that must have its outcome, and the quantile of delay at which labels are mature."""
 COHORT_SIZE = 100
-MOST_OF_RARE_CLASS_MISSING = 0.1
+MAX_OF_RARE_CLASS_MISSING = 0.1
 """The unlabelled rest of a cohort might all belong to the rarer class, so it must also be small beside that class."""
 SHORTEST_HALF_LIFE = 12 * HOUR
 
@@ -34,11 +34,11 @@ class Cohort:
 
 
 @dataclass
-class Stream:
+class DelayHistogram:
     """A histogram of delays in which the past fades."""
 
     weights: dict[int, float] = field(default_factory=dict)
-    updated: int = DAWN
+    updated: int = MIN_TIME
 
     def absorb(self, counts: dict[int, float], clock: int, half_life: int) -> None:
         fade = 0.5 ** min((clock - self.updated) / half_life, 100)
@@ -56,12 +56,12 @@ class Stream:
 class MaturityState:
     until: int | None = None
     learned: int | None = None
-    last_prediction: int = DAWN  # arrivals
-    last_outcome: int = DAWN
-    forming_since: int = DAWN
+    last_prediction: int = MIN_TIME  # arrivals
+    last_outcome: int = MIN_TIME
+    forming_since: int = MIN_TIME
     forming: int = 0  # predictions that are in no cohort yet
     cohorts: list[Cohort] = field(default_factory=list)
-    streams: dict[int, Stream] = field(default_factory=dict)
+    streams: dict[int, DelayHistogram] = field(default_factory=dict)
     waited_out: bool = False  # a cohort has grown older than `wait`
     in_vain: int | None = None  # the end of the first complete cohort from which no delay could be learned
 
@@ -110,7 +110,7 @@ class Maturity:
 
     def note_predictions(self, count: int, first_arrival: int, last_arrival: int) -> None:
         state = self.state
-        if state.forming_since == DAWN:
+        if state.forming_since == MIN_TIME:
             state.forming_since = floor(first_arrival - HOUR, self._bucket)
             state.last_outcome = max(state.last_outcome, first_arrival)
         state.forming += count
@@ -119,7 +119,7 @@ class Maturity:
     def note_outcomes(self, last_arrival: int) -> None:
         self.state.last_outcome = max(self.state.last_outcome, last_arrival)
 
-    def update(self, read: Reader, clock: int, confirmed: int = FOREVER) -> None:
+    def update(self, read: Reader, clock: int, confirmed: int = MAX_TIME) -> None:
         """Delays are learned only up to `confirmed`, since what a wrong clock teaches could not be unlearned."""
         state = self.state
         # While predictions go on without outcomes, the labels' own time stands still.
@@ -127,7 +127,7 @@ class Maturity:
         heard_until = clock - min(max(silence, 0), self._labels.grace)
         if self._labels.mature_after is None and self._expects_outcomes:
             self._learn(read, min(clock, confirmed), min(heard_until, confirmed))
-        if self.after is not None and state.forming_since != DAWN:
+        if self.after is not None and state.forming_since != MIN_TIME:
             self.reach(floor(heard_until - self.after, self._bucket))
 
     def rewind(self, now: int) -> None:
@@ -181,7 +181,7 @@ class Maturity:
         half_life = max(SHORTEST_HALF_LIFE, 2 * (state.learned or 0))
         for stream, counts in found.items():
             if timed := {at: count for at, count in counts.items() if at != delays.UNTIMED}:
-                state.streams.setdefault(stream, Stream()).absorb(timed, clock, half_life)
+                state.streams.setdefault(stream, DelayHistogram()).absorb(timed, clock, half_life)
         state.waited_out |= waited_out
         awaited = [
             s for s in state.streams if (self._task and s < delays.FIRST_VALUE_STREAM) or s in self._awaited_values
@@ -199,7 +199,7 @@ class Maturity:
         if self._task:
             awaited.append(sum(count for stream, count in counts.items() if stream < delays.FIRST_VALUE_STREAM))
         rarer = min(counts[0], counts[1])
-        if self._task == "binary" and predictions - awaited[-1] > MOST_OF_RARE_CLASS_MISSING * rarer:
+        if self._task == "binary" and predictions - awaited[-1] > MAX_OF_RARE_CLASS_MISSING * rarer:
             return False
         return min(awaited) >= COMPLETE * predictions
 

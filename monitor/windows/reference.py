@@ -7,22 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from monitor.aggregates.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
+from monitor.aggregates.deltas import BIN_SHIFT, FEATURE_SHIFT, CellDeltas, combine
 from monitor.config.model import FOLD, ModelSettings, for_version
-from monitor.events.batch import MISSING, Events, HoldOut, Reject
+from monitor.ingest.batch import MISSING, Events, HoldOut, Reject
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
-from monitor.join.dictionary import Dictionary, TrafficCounts, Words
+from monitor.join.dictionary import Dictionary, DictState, TrafficCounts
 from monitor.join.features import MISSING_BIN
-from monitor.join.records import FACT, FieldTraffic, count_traffic, encode_facts, encode_predictions
-from monitor.join.standing import Entries
-from monitor.metrics.catalogue import Metric, estimates
-from monitor.metrics.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
-from monitor.metrics.changes import BIN_SHIFT, FEATURE_SHIFT, Changes, combine
-from monitor.metrics.estimate import Estimate
-from monitor.metrics.sample import Sample
+from monitor.join.outcomes import KeyedRecords
+from monitor.join.records import OUTCOME_FIELD, FieldTraffic, count_traffic, encode_facts, encode_predictions
+from monitor.stats.intervals import Estimate
+from monitor.tasks.catalogue import Metric, estimates
+from monitor.tasks.grouped import GroupedStats
 
-MOST_FOLDS = 100
+MAX_FOLDS = 100
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def count_reference(
     codes: dict[str | None, int] = {None: 0}
     # The codebook has few places, which the file's versions and segment values must not take from live ones.
     own = copy(codebook)
-    own.versions, own.segments = Dictionary(Words()), Dictionary(Words())
+    own.versions, own.segments = Dictionary(DictState()), Dictionary(DictState())
     traffic = FieldTraffic(TrafficCounts)
     count_traffic(hold_out.events, settings, traffic)
     for events in hold_out.events:
@@ -85,16 +85,16 @@ def count_reference(
         records = encode_predictions(events.predictions, settings, own, traffic, 0)
         binning.assign(events.predictions, records, traffic)
         records["version"] = [codes.setdefault(fold, len(codes)) for fold in folds_of(events, settings)]
-        rows: list[Changes] = []
-        facts = Entries(np.empty(0, np.int64), np.empty(0, FACT))
+        rows: list[CellDeltas] = []
+        facts = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
         if events.facts:
-            facts = Entries(events.facts["place"].to_numpy(), encode_facts(events.facts))
+            facts = KeyedRecords(events.facts["place"].to_numpy(), encode_facts(events.facts))
         contribution.of_predictions(records, rows)
-        contribution.of_outcomes(Entries(events.predictions["place"].to_numpy(), records), facts, rows, 1)
+        contribution.of_outcomes(KeyedRecords(events.predictions["place"].to_numpy(), records), facts, rows, 1)
         parts.append(combine(rows).cells())
 
-    def sample(cells: Cells) -> Sample:
-        return Sample(cells, settings.task, len(settings.classes))
+    def sample(cells: Cells) -> GroupedStats:
+        return GroupedStats(cells, settings.task, len(settings.classes))
 
     cells = merge(parts).matured()
     overall = cells.overall()

@@ -4,14 +4,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import get_args
 
+from monitor.aggregates.cells import ASSUMED, Cells
 from monitor.config.limits import Basis
 from monitor.config.model import ModelSettings
-from monitor.config.timing import Timing
+from monitor.config.sections import Timing
+from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.join.codebook import Codebook
-from monitor.metrics.catalogue import Metric
-from monitor.metrics.cells import ASSUMED, Cells
-from monitor.metrics.sample import Sample
-from monitor.times import DAWN, FOREVER
+from monitor.tasks.catalogue import Metric
+from monitor.tasks.grouped import GroupedStats
 from monitor.windows.buckets import Buckets
 from monitor.windows.reference import Reference, reference_of
 
@@ -21,11 +21,11 @@ class Window:
     start: int
     end: int
     basis: Basis
-    sample: Sample
+    sample: GroupedStats
 
 
 @dataclass(frozen=True)
-class View:
+class ModelView:
     """Valid until the model next takes events."""
 
     settings: ModelSettings
@@ -57,17 +57,17 @@ class View:
             self._windows[key] = Window(end - length, end, basis, self.sample(cells))
         return self._windows[key]
 
-    def total(self, segments: bool = False) -> Sample:
-        return self.sample(self._cells("total", DAWN, FOREVER, segments))
+    def total(self, segments: bool = False) -> GroupedStats:
+        return self.sample(self._cells("total", MIN_TIME, MAX_TIME, segments))
 
     def mature_total(self, segments: bool = False) -> Window:
         """Everything that is mature. While nothing is, everything stands in."""
-        cells = self._cells("total", DAWN, FOREVER, segments)
+        cells = self._cells("total", MIN_TIME, MAX_TIME, segments)
         if self.mature_until is not None:
-            young = self.buckets.follow(("total", "young"), self.mature_until, FOREVER, segments)
+            young = self.buckets.follow(("total", "young"), self.mature_until, MAX_TIME, segments)
             if len(mature := (cells - young.where(young.stats < ASSUMED)).settled()):
-                return Window(DAWN, self.mature_until, "mature", self.sample(mature))
-        return Window(DAWN, self.now, "provisional", self.sample(cells))
+                return Window(MIN_TIME, self.mature_until, "mature", self.sample(mature))
+        return Window(MIN_TIME, self.now, "provisional", self.sample(cells))
 
     def segment_is_gone(self, version: int, segment: int, length: int = 0) -> bool:
         """Whether the segment has had no traffic for `length` and the longest window, while the version goes on."""
@@ -81,8 +81,8 @@ class View:
     def between(self, start: int, end: int, segments: bool = False) -> Cells:
         return self._cells(None, start, end, segments)
 
-    def sample(self, cells: Cells) -> Sample:
-        return Sample(cells, self.settings.task, len(self.settings.classes))
+    def sample(self, cells: Cells) -> GroupedStats:
+        return GroupedStats(cells, self.settings.task, len(self.settings.classes))
 
     def _cells(self, name: Hashable, start: int, end: int, segments: bool) -> Cells:
         """An absent outcome counts as negative, or as zero, only where it is mature."""

@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 
 POLL_SECONDS = 0.1
-MOST_WORKERS = 16
+MAX_WORKERS = 16
 
 # Below those that the system gives to outgoing connections. Each worker of pytest-xdist has a share of its own.
-_own_ports = range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 32_000, MOST_WORKERS)
+_own_ports = range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 32_000, MAX_WORKERS)
 _unused_ports = random.SystemRandom().sample(_own_ports, len(_own_ports))
 
 

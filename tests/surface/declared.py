@@ -11,8 +11,8 @@ from monitor.cli.app import create_app
 from monitor.config.model import EVENT_FIELDS
 from monitor.config.receivers import ALERT_NAMES
 from monitor.config.schema import json_schema
-from monitor.metrics.catalogue import CATALOGUE
 from monitor.report.schema import Report
+from monitor.tasks.catalogue import CATALOGUE
 from tests.services.packages import ROOT
 
 

@@ -15,11 +15,11 @@ from typer.testing import CliRunner
 
 import monitor
 from monitor.cli.app import create_app
-from monitor.events.batch import Batch
-from monitor.outputs.prometheus import report_series
-from monitor.outputs.series import Family, expose
+from monitor.core.times import MINUTE
+from monitor.export.prometheus.report import report_series
+from monitor.export.prometheus.series import Family, expose
+from monitor.ingest.batch import Batch
 from monitor.simulate.traffic import CONFIGURATION, HISTORY, Traffic
-from monitor.times import MINUTE
 from tests.driver import START, Driver
 from tests.running import Daemon, parse_series, positives
 

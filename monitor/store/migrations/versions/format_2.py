@@ -12,13 +12,12 @@ import numpy as np
 import sqlalchemy as sql
 from alembic import op
 
-from monitor.arrays import Ints
+from monitor.aggregates.cells import collect
+from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.config.spelling import MISSING, OTHER, canonical_text
-from monitor.metrics.cells import collect
-from monitor.metrics.changes import Changes, combine
+from monitor.core.arrays import Ints
 from monitor.store import blocks
-from monitor.store.names import Name
-from monitor.store.seals import Sealed
+from monitor.store.columns import Checksummed, Name
 
 revision = "2"
 down_revision = "1"
@@ -31,7 +30,9 @@ _MISSING_BIN, _FIRST_BIN = 1, 3
 
 def _table(name: str, *blobs: str) -> sql.TableClause:
     names = (sql.column(each, Name) for each in ("model", "name", "kind"))
-    return sql.table(name, sql.column("id"), sql.column("shard"), *names, *(sql.column(each, Sealed) for each in blobs))
+    return sql.table(
+        name, sql.column("id"), sql.column("shard"), *names, *(sql.column(each, Checksummed) for each in blobs)
+    )
 
 
 _DOCUMENTS = _table("documents", "body")
@@ -113,8 +114,8 @@ def _merge_counts(model: str, segments: Ints, bins: Ints) -> None:
         return blocks.pack_cells(collect(moved(cells.keys), cells.sums))
 
     def of_changes(block: bytes) -> bytes:
-        changes = blocks.unpack_changes(block)
-        return blocks.pack_changes(combine([Changes(changes.starts, moved(changes.keys), changes.sums)]))
+        changes = blocks.unpack_deltas(block)
+        return blocks.pack_deltas(combine([CellDeltas(changes.starts, moved(changes.keys), changes.sums)]))
 
     def of_predictions(block: bytes) -> bytes:
         records = blocks.unpack_records(block).copy()

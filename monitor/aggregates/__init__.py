@@ -1,0 +1,1 @@
+"""Cells: the counts and sums that every metric is computed from."""

@@ -1,0 +1,1 @@
+"""Formats and sends notifications to each kind of receiver."""

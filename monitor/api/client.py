@@ -1,0 +1,68 @@
+"""The commands' side of the routes."""
+
+import json
+import re
+from typing import Any
+
+import requests
+from requests import Response
+
+from monitor.core.errors import UserError
+
+TIMEOUT_SECONDS = 60
+_GIVE_THE_TOKEN = "Give the daemon's token with --token, or in MONITOR_TOKEN."
+
+
+class Client:
+    def __init__(self, url: str, token: str | None = None) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.address = re.sub("(?s)://.*@", "://", self._url)
+        """Without a user and a password, so that it can be shown."""
+        # One that was read from a file often ends in a newline.
+        token = (token or "").strip()
+        if re.search(r"[\x00-\x1f\ud800-\udfff]", token):
+            raise UserError("--token or MONITOR_TOKEN should be one line of text.")
+        self._headers = {"Authorization": f"Bearer {token}".encode()} if token else {}
+
+    def get(self, route: str) -> Any:
+        return self._call("GET", route, {})
+
+    def post(self, route: str, body: object) -> Any:
+        return self._call("POST", route, {"Content-Type": "application/json"}, data=json.dumps(body).encode())
+
+    def delete(self, route: str) -> Any:
+        return self._call("DELETE", route, {})
+
+    def post_lines(self, route: str, lines: bytes) -> Any:
+        return self._call("POST", route, {"Content-Type": "application/x-ndjson"}, data=lines)
+
+    def page(self, route: str) -> str:
+        reply = self._request("GET", route, {})
+        if not reply.ok or "text/html" not in reply.headers.get("Content-Type", ""):
+            raise UserError(f"{self.address}{route} answered {reply.status_code}, and with no page. Is --url right?")
+        return reply.text
+
+    def _call(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Any:
+        url, reply = self.address + route, self._request(method, route, headers, data)
+        try:
+            answer = reply.json()
+        except requests.JSONDecodeError:
+            raise UserError(f"{url} did not answer as the daemon does. Is --url right?") from None
+        if not reply.ok:
+            detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
+            detail = _GIVE_THE_TOKEN if reply.status_code == 401 else detail
+            raise UserError(f"{url} answered {reply.status_code}: {detail}")
+        return answer
+
+    def _request(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Response:
+        url = self._url + route
+        try:
+            reply = requests.request(method, url, headers=self._headers | headers, timeout=TIMEOUT_SECONDS, data=data)
+        except (requests.RequestException, ValueError) as error:
+            raise UserError(f"Cannot reach {self.address} ({type(error).__name__}). Is the daemon running?") from None
+        if reply.request.method != method:
+            raise UserError(
+                f"{self.address} answered with a redirect that turns a change into a read, so nothing was changed. "
+                "Give --url the address that it leads to, such as the one with https."
+            )
+        return reply

@@ -1,0 +1,83 @@
+"""Serving the routes from a thread, which leaves signals to the main one.
+
+HTTP connections that time out when the client stalls.
+"""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from monitor.api.app import create_app
+from monitor.config.base import Address
+from monitor.core.errors import UserError
+from monitor.runtime.cluster.worker import Worker
+from monitor.runtime.daemon.service import Service
+
+IDLE_SECONDS = 20
+
+
+SHUTDOWN_SECONDS = 10
+
+
+class TimedConnection(H11Protocol):
+    """Closes a connection that sends no complete request headers, or stops reading a response, for IDLE_SECONDS.
+
+    Uvicorn's own timeout starts only after a response, and a single byte cancels it. Routes limit the time for a body.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def on_response_complete(self) -> None:
+        self._timer.cancel()
+        self._start_timer()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> None:
+        self._timer = self.loop.call_later(IDLE_SECONDS, self._close_if_stalled, self.transport.get_write_buffer_size())
+
+    def _close_if_stalled(self, unsent_before: int) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        is_handling = self.cycle is not None and not self.cycle.response_complete
+        if unsent != unsent_before or (is_handling and not unsent):
+            self._start_timer()
+        else:
+            self.transport.abort()
+
+
+@contextmanager
+def serving(service: Service | Worker) -> Iterator[Address]:
+    """Gives the address that was bound, which tells the port where the settings leave that to the system."""
+    address = service.settings.listen
+    try:
+        listener = socket.create_server(address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET)
+    except OSError as error:
+        raise UserError(f"Cannot listen on {address}: {error.strerror}. Choose another `listen` address.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    options = uvicorn.Config(
+        create_app(service),
+        http=TimedConnection,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(options)
+    bound = Address(address.host, listener.getsockname()[1])
+    thread = threading.Thread(target=server.run, args=([listener],), name="http")
+    thread.start()
+    try:
+        yield bound
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -1,0 +1,1 @@
+"""Learns what a model's metrics and distributions normally are."""

@@ -1,0 +1,1 @@
+"""Arrays, time and errors, which every other package uses."""

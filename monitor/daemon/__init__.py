@@ -1,1 +1,0 @@
-"""The running service: one thread writes, and everything else reads a snapshot."""

@@ -1,1 +1,0 @@
-"""Decoding: from raw records to columns, with no state."""

@@ -1,0 +1,1 @@
+"""Renders the report for Prometheus, the terminal, the web page and Grafana."""

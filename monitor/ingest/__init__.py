@@ -1,0 +1,1 @@
+"""Reads Kafka and files, and decodes their records into batches of events."""

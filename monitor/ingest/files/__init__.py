@@ -1,0 +1,1 @@
+"""Reads JSON lines, CSV, Parquet and Excel files."""

@@ -1,0 +1,1 @@
+"""Reads Kafka topics and tracks their watermarks."""

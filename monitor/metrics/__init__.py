@@ -1,1 +1,0 @@
-"""Mergeable statistics and the metrics computed from them. Pure numpy: no clock, settings or storage."""

@@ -1,1 +1,0 @@
-"""What the report becomes: Prometheus series, and text for a terminal or a browser."""

@@ -1,1 +1,0 @@
-"""The engine over files, on their own time."""

@@ -1,0 +1,1 @@
+"""Splits the pipeline across several daemons that share Kafka and PostgreSQL."""

@@ -1,0 +1,1 @@
+"""Runs the engine on the wall clock, with Kafka input, commits and notifications."""

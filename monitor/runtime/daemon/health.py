@@ -1,0 +1,82 @@
+"""The daemon's own series. They are read at the scrape, so that they can show a writer that is stuck."""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+
+from monitor.alerting.notifier import Notifier
+from monitor.checks.isolation import CheckIsolation
+from monitor.core.times import SECOND, WALL
+from monitor.core.version import VERSION
+from monitor.export.prometheus.series import PREFIX, Family, Series, expose
+from monitor.store.logs import Offsets
+
+_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
+
+BUILD = Family("build_info", "Always 1; the label gives the daemon's version")
+LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last checked, by the wall clock")
+DISK = Family("disk_used_bytes", "The size of the database")
+FAILED = Family("failed_commits", "Times that the daemon dropped its memory and loaded the database again", "counter")
+WRITER_CPU = Family("writer_cpu_seconds", "CPU time of the one thread that counts and checks", "counter")
+KAFKA_UP = Family("kafka_up", "1 while Kafka can be read")
+LAG = Family("kafka_lag_records", "Records that have not been read yet")
+LOST = Family("kafka_lost_records", "Records that Kafka deleted before they were read", "counter")
+REMADE = Family("kafka_remade_topics", "Times that a topic was found deleted and made again", "counter")
+FREE = Family("disk_free_bytes", "The room left on the volume that holds the state")
+FAILED_CHECKS = Family("check_failures", "Times that a check raised an error, and was passed over", "counter")
+OFFSET = Family("system_clock_offset_seconds", "How far a jump has put the system clock ahead of the daemon's")
+PENDING = Family("notifications_pending", "Notifications that have not been delivered yet")
+UNDELIVERED = Family("notification_failures", "Failed attempts to deliver a notification", "counter")
+REFUSED = Family("notifications_refused", "Notifications that the receiver refused for good", "counter")
+
+
+class SourceStatus(Protocol):
+    """Whatever reads the input topics."""
+
+    problem: str | None
+    lag: Offsets
+
+
+class Health:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(PREFIX.rstrip("_"), registry=self._registry)
+        self.commits = self._histogram("commit_duration_seconds", "Time to make a batch durable")
+        self.checks = self._histogram("check_duration_seconds", "Time to run one model's checks once")
+        self.last_check: int | None = None
+        self.disk_used: int | None = None
+        self.failed_commits = 0
+        self.writer_cpu: float | None = None
+        self.disk_free: int | None = None
+        self.lost_records: int | None = None
+        self.remade_topics: int | None = None
+        self.guards: dict[str, CheckIsolation] = {}
+
+    def expose(self, reader: SourceStatus | None, couriers: Iterable[Notifier]) -> bytes:
+        return expose(self._series(reader, couriers)) + generate_latest(self._registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(PREFIX + name, text, buckets=_SECONDS, registry=self._registry)
+
+    def _series(self, reader: SourceStatus | None, couriers: Iterable[Notifier]) -> Iterator[Series]:
+        yield Series(BUILD, {"version": VERSION}, 1)
+        yield Series(LAST_CHECK, {}, self.last_check and self.last_check / SECOND)
+        yield Series(DISK, {}, self.disk_used)
+        yield Series(FAILED, {}, self.failed_commits)
+        yield Series(WRITER_CPU, {}, self.writer_cpu)
+        yield Series(FREE, {}, self.disk_free)
+        yield Series(OFFSET, {}, WALL.offset / SECOND)
+        for model, guard in self.guards.items():
+            for check, count in dict(guard.counts).items():
+                yield Series(FAILED_CHECKS, {"model": model, "check": check}, count)
+        if reader:
+            yield Series(KAFKA_UP, {}, reader.problem is None)
+            yield Series(LOST, {}, self.lost_records)
+            yield Series(REMADE, {}, self.remade_topics)
+            for (topic, partition), lag in () if reader.problem else reader.lag.items():
+                yield Series(LAG, {"topic": topic, "partition": str(partition)}, lag)
+        for courier in couriers:
+            yield Series(PENDING, {"receiver": courier.name}, courier.pending)
+            yield Series(UNDELIVERED, {"receiver": courier.name}, courier.failures)
+            yield Series(REFUSED, {"receiver": courier.name}, courier.refused)

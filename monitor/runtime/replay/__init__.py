@@ -1,0 +1,1 @@
+"""Runs the engine over files, on the events' own clock."""

@@ -1,0 +1,185 @@
+"""A replay: decode every file, then feed the engine in time order.
+
+Finds the models that a replay could not judge, so that a gate does not pass them unseen.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from monitor.checks.findings import NO_MODEL
+from monitor.checks.rejects import RejectCounts
+from monitor.config.experiment import ExperimentSettings
+from monitor.config.model import ModelSettings
+from monitor.core.times import MAX_TIME, MIN_TIME, format_duration
+from monitor.engine.engine import Engine, rejects_by_model
+from monitor.engine.pipeline import ModelPipeline, StepResult
+from monitor.ingest.batch import Batch, Events, Kind, Reject
+from monitor.ingest.decoder import Decoder
+from monitor.ingest.files.headers import Headers
+from monitor.ingest.files.reader import Files
+from monitor.ingest.files.reference import read_references
+from monitor.report.build import build_report
+from monitor.report.schema import ModelReport, Report
+from monitor.runtime.replay.periods import chosen_periods
+from monitor.runtime.replay.spool import Spool
+from monitor.store.database import Database
+
+
+def unjudged_models(engine: Engine, report: Report) -> Iterator[str]:
+    """Yields a sentence for each such model. A model that has no row in the files is not being gated."""
+    gated = {name: found for name, found in report["models"].items() if found["versions"]}
+    if not gated:
+        yield "No alert could fire, since the files hold no prediction. Give the predictions before --outcomes."
+    for name, found in gated.items():
+        if reason := _why_unjudged(engine.models[name], found):
+            yield f"{name}: {reason}"
+
+
+def _why_unjudged(model: ModelPipeline, report: ModelReport) -> str | None:
+    settings = model.settings
+    if not report["clock"]:
+        return "no alert could fire, since the predictions have no ts. Name their time with `fields: {ts: ...}`."
+    if settings.watched and "MetricDrop" not in settings.checks.disable:
+        drops = model.watch.drops(model.view())
+        if drops and drops.could_fire:
+            return None
+        alone = " To gate on the fixed limits alone, set `checks: {disable: [MetricDrop]}`." if settings.alerts else ""
+        return f"no drop could fire, since {_why_no_drop(report)}{alone}"
+    if settings.alerts and not model.watch.limits.could_fire:
+        cause = _why_no_window(report) or "no window has `min_n` cases. Give the limits a longer `window`."
+        return f"no fixed limit could fire, since {cause}"
+    return None
+
+
+def _why_no_drop(report: ModelReport) -> str:
+    if cause := _why_no_window(report):
+        return cause
+    if report["baseline"]["outcomes"]["state"] == "learning":
+        return "the baseline is not learned. Shorten `baseline`, or give a `reference`."
+    return "no window after the baseline's start has enough labelled cases. Use longer `windows`, or more rows."
+
+
+def _why_no_window(report: ModelReport) -> str | None:
+    versions = report["versions"].values()
+    if not any(version["total"]["labelled"] for version in versions):
+        return "no prediction has an outcome. Check the labels' field and ids with `model-monitor check`."
+    if not any(version["mature"] for version in versions) or not report["mature_until"]:
+        return "no window is mature. Set `labels.mature_after`."
+    if all(version["held"] for version in versions):
+        return "the mature windows lack labels. Give the outcomes of the whole period."
+    return None
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Hears how a replay is going."""
+
+    progress: Callable[[str, float], None] = lambda stage, share: None
+    rejected: Callable[[Reject], None] = lambda reject: None
+    unjudged: Callable[[str], None] = lambda reason: None
+    """Is told of each model that could not have raised a drop, with the cause and the remedy."""
+    finished: Callable[[Engine, Report], None] | None = None
+    """Is called while the buckets can still be read. They then reach back to the start, whatever `retention` is."""
+
+
+def replay(
+    models: Mapping[str, ModelSettings],
+    predictions: Sequence[Path],
+    outcomes: Sequence[Path] = (),
+    watcher: Watcher | None = None,
+    experiments: Mapping[str, ExperimentSettings] | None = None,
+) -> Report:
+    watcher = watcher or Watcher()
+    kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
+    files = Files([(path, kind) for kind, paths in kinds.items() for path in paths], Headers.of(models.values()))
+    references = read_references(models)
+    with ExitStack() as opened:
+        folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
+        spools = {name: opened.enter_context(closing(Spool(folder / f"{at}.duckdb"))) for at, name in enumerate(models)}
+        database = opened.enter_context(Database(folder, durable=False))
+        reasons = _decode(files, Decoder(models), spools, Engine({}, database), watcher)
+
+        notes: list[str] = []
+        suited = {name: _suited(name, models[name], spool, notes) for name, spool in spools.items()}
+        engine = Engine(suited, database, references=references, experiments=experiments)
+        for name, spool in spools.items():
+            if watcher.finished:
+                # Set once the model is open, so that its caps on versions and segment values keep their own period.
+                engine.models[name].settings = suited[name].model_copy(update={"retention": MAX_TIME})
+            _feed(engine, name, spool, reasons[name], watcher)
+        if (unclaimed := reasons[NO_MODEL]).reasons:
+            others = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
+            end = max(0, *(model.clock.time for model in engine.models.values()))
+            engine.check_unclaimed(unclaimed, others, end, StepResult())
+        report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
+        report["notes"][:0] = notes
+        for reason in unjudged_models(engine, report):
+            watcher.unjudged(reason)
+        if watcher.finished:
+            watcher.finished(engine, report)
+    return report
+
+
+def _decode(
+    files: Files, decoder: Decoder, spools: Mapping[str, Spool], counter: Engine, watcher: Watcher
+) -> dict[str, RejectCounts]:
+    """Returns the counts of each model's rejects, and under NO_MODEL of the others."""
+    reasons = {name: RejectCounts() for name in (*spools, NO_MODEL)}
+
+    def reject(rejects: list[Reject], skipped: int = 0) -> None:
+        for name, its in rejects_by_model(rejects, spools).items():
+            reasons[name].add(its)
+        counter.ingest(Batch(rejects=rejects, skipped=skipped), MIN_TIME)
+        for each in rejects:
+            watcher.rejected(each)
+
+    for records in files.read(lambda share: watcher.progress("Reading", share)):
+        batch = decoder.decode(records)
+        for name, events in batch.events:
+            spools[name].add(events)
+        reject(batch.rejects, batch.skipped)
+    for name, spool in spools.items():
+        detail = "the prediction has no ts, though others have"
+        reject([Reject("prediction", files.origin(at), "missing_ts", detail, name, "") for at in spool.settle_times()])
+    counter.commit()
+    return reasons
+
+
+def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) -> ModelSettings:
+    extent = spool.extent()
+    if not extent.count:
+        notes.append(f"{name}: the files hold no prediction of this model.")
+    elif spool.timeless:
+        notes.append(
+            f"{name}: the predictions have no ts, so there are totals and segments only: no windows, and no alerts. "
+            "If the time is in another field, name it: `fields: {ts: ...}`."
+        )
+    elif settings.bucket is None and settings.windows is None and settings.baseline is None:
+        settings = settings.model_copy(update=chosen_periods(extent.count, extent.core_span, settings.alerts)._asdict())
+        timing = settings.timing
+        notes.append(
+            f"{name}: chose buckets of {format_duration(timing.bucket)} and windows of {', '.join(timing.windows)} "
+            f"from the span and rate of the data, and a baseline of {format_duration(timing.baseline)}. "
+            "Set `bucket`, `windows` and `baseline` to choose others, or for a daemon to use these."
+        )
+    return settings
+
+
+def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watcher: Watcher) -> None:
+    """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
+    model, done, read = engine.models[name], 0, 0
+    model.ends_after(spool.extent().last)
+    newest = spool.newest_time()
+    spool.bring_forward_late_outcomes(model.settings.labels.wait)
+    engine.ingest(Batch([(name, Events(irregular=spool.irregular))]), MIN_TIME)
+    for events, until in spool.in_time_order():
+        read += engine.ingest(Batch([(name, events)]), until, only=name).statuses.total()
+        engine.commit()
+        done += len(events.predictions or ()) + len(events.facts or ())
+        watcher.progress(f"Replaying {name}", done / len(spool))
+    engine.ingest(Batch(), newest, only=name)
+    model.note_rejects(rejected, read)
+    engine.finish(name, spool.timeless)

@@ -1,1 +1,0 @@
-"""Where records come from: Kafka and files."""

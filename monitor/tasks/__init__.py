@@ -1,0 +1,1 @@
+"""Everything that differs between binary, multiclass, regression, ranking and value-only models."""

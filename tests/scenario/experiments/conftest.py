@@ -1,0 +1,18 @@
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.scenario.experiments.trials import Trial
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def start(tmp_path_factory):
+    """`start(model, **experiment)` gives a Trial."""
+    with ExitStack() as opened:
+        yield lambda *model, **given: opened.enter_context(Trial(tmp_path_factory.mktemp("state"), *model, **given))

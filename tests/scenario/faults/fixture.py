@@ -1,0 +1,76 @@
+"""Makes a small state of today's format in `states/`, with what it must hold: `make fixture`.
+
+Once a format is released its state is never made again, since it stands for the states of that release's users.
+"""
+
+import json
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from monitor.store.sqlite import FILE_NAME
+from tests.driver import Driver
+from tests.scenario.checks.serving import SETTINGS, STEP, apart, events, flip
+
+STATES = Path(__file__).parent / "states"
+VERSIONS = ("v1", "v2")
+MODEL = SETTINGS | {
+    "task": "binary",
+    "labels": {"mature_after": "0", "wait": "20m", "grace": "10m"},
+    "experiments": {"e": {"control": "v1", "metrics": ["accuracy"]}},
+}
+RECEIVERS = {"pager": {}}
+HEALTHY_STEPS, BROKEN_STEPS, SIZE = 30, 4, 100
+
+
+def held(report):
+    """What a later version must still find, whatever else its report has gained."""
+    model, experiment = report["models"]["m"], report["experiments"]["e"]
+    versions = {
+        name: {
+            "predictions": found["total"]["predictions"],
+            "confusion": found["total"]["confusion"]["counts"],
+            "auc": found["total"]["metrics"]["auc"]["value"],
+            "usual accuracy": found["watched"]["30m"]["accuracy"]["baseline"],
+            "usual x": [each["baseline"] for each in found["drift"]["x"]["bins"]],
+            "countries": {key: each["total"]["labelled"] for key, each in found["segments"]["country"].items()},
+        }
+        for name, found in model["versions"].items()
+    }
+    return {
+        "events": report["events"],
+        "join": {key: model[key] for key in ("clock", "stored_ids", "waiting_outcomes")},
+        "baseline": model["baseline"],
+        "versions": versions,
+        "firing": [[alert["id"], alert["name"], alert["started"]] for alert in report["alerts"] if not alert["ended"]],
+        "experiment": {key: experiment["arms"]["v2"]["accuracy"][key] for key in ("control", "value", "n")},
+    }
+
+
+def serve(driver, random, change=None):
+    rows = [row | {"version": VERSIONS[at % 2]} for at, row in enumerate(events(random, SIZE, change=change))]
+    driver.feed(*apart([row | {"id": f"{driver.now}-{at}"} for at, row in enumerate(rows)]))
+    driver.advance(driver.now + STEP)
+
+
+def main():
+    random = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        with Driver(Path(scratch), MODEL, RECEIVERS) as driver:
+            for step in range(HEALTHY_STEPS + BROKEN_STEPS):
+                serve(driver, random, flip(0.5) if step >= HEALTHY_STEPS else None)
+            driver.feed([{"id": "unlabelled", "version": "v2", "score": 0.9}, b"{"], [{"id": "early", "label": 0}])
+            expected = {"settings": MODEL, "now": driver.now, "held": held(driver.report())}
+        with closing(sqlite3.connect(Path(scratch, FILE_NAME))) as connection:
+            (number,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
+            (folder := STATES / f"format_{number}").mkdir(exist_ok=True)
+            (folder / FILE_NAME).unlink(missing_ok=True)
+            connection.execute("VACUUM INTO ?", (str(folder / FILE_NAME),))
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The committed state of each format is opened whole, and carried on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from monitor.store import migrations
+from tests.driver import Driver, alike
+from tests.scenario.checks.serving import flip
+from tests.scenario.faults.fixture import RECEIVERS, SIZE, STATES, held, serve
+
+FORMATS = sorted(path.stem for path in Path(migrations.__file__).parent.glob("versions/format_*.py"))
+
+
+def flawless(columns):
+    """Labels that leave no doubt, under scores as they were."""
+    columns["x"] *= 100
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
+    expected = json.loads((STATES / name / "expected.json").read_text())
+    before = expected["held"]
+    with Driver(shutil.copytree(STATES / name, tmp_path / "state"), expected["settings"], RECEIVERS) as driver:
+        driver.now = expected["now"]
+        assert held(driver.report()) == alike(before)
+        assert {each["state"] for each in before["baseline"].values()} == {"complete"}
+        assert "MetricDrop" in [alert for _, alert, _ in before["firing"]]
+
+        late = [{"id": "early", "version": "v2", "score": 0.9}, {"id": "unlabelled", "version": "v2", "score": 0.9}]
+        assert driver.feed(late, [{"id": "unlabelled", "label": 1}]) == {"accepted": 2, "duplicate": 1}
+        after = held(driver.report())
+        gained = np.subtract(after["versions"]["v2"]["confusion"], before["versions"]["v2"]["confusion"])
+        assert (gained.tolist(), after["join"]["waiting_outcomes"]) == ([[0, 1], [0, 1]], 0)
+
+        serve(driver, np.random.default_rng(1), flip(0.5))
+        after = held(driver.report())
+        assert all(alert in after["firing"] for alert in before["firing"])
+        assert driver.notices == []
+        assert after["experiment"]["n"] == before["experiment"]["n"] + SIZE // 2 + 2
+
+        for step in range(24):
+            serve(driver, np.random.default_rng(2 + step), flawless)
+        assert [notice.is_firing for notice in driver.notices] == [False]

@@ -1,0 +1,73 @@
+"""`move`, to a single daemon on PostgreSQL."""
+
+import json
+import shutil
+
+import pytest
+from pydantic import SecretStr
+
+from monitor.config.load import load
+from monitor.core.errors import UserError
+from monitor.runtime.cluster.move import move
+from monitor.store.cluster import create_cluster
+from monitor.store.database import Database
+from monitor.store.state import stored_models
+from tests.driver import Driver, alike
+from tests.running import command
+from tests.scenario.faults.fixture import RECEIVERS, STATES, held
+
+FIXTURE = max(STATES.iterdir())
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(state, name):
+        (path := tmp_path / f"{name}.yml").write_text(json.dumps({"state": str(state), "models": ["m"]}))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "old")
+
+
+def test_the_stored_state_arrives_whole_and_can_go_back(config, folder, postgres, tmp_path):
+    url, expected = postgres.database(), json.loads((FIXTURE / "expected.json").read_text())
+    done = command("move", config(folder, "old"), config(url, "new"))
+    assert done.returncode == 0, done.stderr
+    assert postgres.password not in done.stdout + done.stderr
+    move(load(config(url, "new")), load(config(tmp_path / "back", "back")))
+
+    for state in (SecretStr(url), tmp_path / "back", folder):
+        with Driver(state, expected["settings"], RECEIVERS) as driver:
+            driver.now = expected["now"]
+            assert held(driver.report()) == alike(expected["held"])
+            late = [{"id": name, "version": "v2", "score": 0.9} for name in ("early", "unlabelled")]
+            assert driver.feed(late, [{"id": "unlabelled", "label": 1}]) == {"accepted": 2, "duplicate": 1}
+            assert (driver.model()["waiting_outcomes"], driver.notices) == (0, [])
+
+
+def test_what_it_refuses(config, folder, postgres, tmp_path):
+    target, clusters, empty = (postgres.database() for _ in range(3))
+    with Database(SecretStr(clusters)) as database:
+        create_cluster(database, 2)
+        database.commit()
+
+    def refused(old, new, words):
+        with pytest.raises(UserError, match=words):
+            move(load(config(old, "old")), load(config(new, "new")))
+
+    with Database(folder):
+        refused(folder, target, "Another daemon is using .*old")
+    refused(clusters, target, "is a cluster's")
+    refused(empty, target, "There is no state in postgresql://")
+    refused(tmp_path / "absent", target, "There is no state in")
+    refused(folder, folder, "the same `state`")
+    refused(folder, clusters, "There is state in .* already")
+    with Database(SecretStr(target)) as database:
+        assert stored_models(database) == []
+        refused(folder, target, "Another daemon is using postgresql://")
+    move(load(config(folder, "old")), load(config(target, "new")))
+    refused(folder, target, "There is state in .* already")

@@ -1,0 +1,108 @@
+"""`check` on samples that are wrong on purpose."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import yaml
+
+from monitor.cli.check import check
+from monitor.core.errors import UserError
+from monitor.core.times import SECOND
+from tests.driver import START
+
+SECONDS = START // SECOND
+SERVED = [{"txn": {"id": 100 + at}, "ts": SECONDS + at, "score": at / 50, "amount": at} for at in range(50)]
+KNOWN = [{"txn": {"id": 100 + at}, "ts": SECONDS + at + 60, "label": at % 2} for at in range(50)]
+MODEL = {"task": "binary", "features": {"amount": "numeric"}, "fields": {"id": "txn.id"}}
+
+
+def changed(rows, **changes):
+    return [row | {key: change(row) for key, change in changes.items()} for row in rows]
+
+
+@pytest.fixture
+def checked(tmp_path, capsys):
+    def run(served=SERVED, known=KNOWN, **model):
+        (tmp_path / "monitor.yml").write_text(yaml.safe_dump({"models": {"m": MODEL | model}}))
+        for name, rows in {"served": served, "known": known}.items():
+            (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        # With no good event it fails, and has named the mistakes first.
+        with suppress(UserError):
+            check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
+    lines = [" ".join(line.split()) for line in checked().splitlines()]
+    assert "id txn.id 100% '100'" in lines
+    assert "ts ts 100% 1767225600, which is 2026-01-01T00:00:00Z" in lines
+    assert "m default: 50 predictions, 50 with an outcome." in lines
+    assert lines[-1].startswith("m: At the sample's 86,400 predictions a day, 691,200 ids are remembered for 8d.")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ({"fields": {"id": "txn.ide"}}, "No prediction has txn.ide, the path of `id`. Did you mean txn.id?"),
+        ({"features": {"amont": "numeric"}}, "No prediction has amont. Did you mean amount?"),
+        (
+            {"known": changed(KNOWN, txn=lambda row: {"id": f"tx-{row['txn']['id']}"})},
+            "prefix: '' on predictions, and 'tx-'",
+        ),
+        (
+            {"known": changed(KNOWN, txn=lambda row: {"id": "x"})},
+            "ids such as '100', '101', '102', and outcomes such as 'x'",
+        ),
+        ({"time": {"format": "ms"}}, "seconds are taken for milliseconds"),
+        ({"known": changed(KNOWN, ts=lambda row: row["ts"] // 1000)}, "seconds are taken for milliseconds"),
+        (
+            {"time": {"format": "s"}, "served": changed(SERVED, ts=lambda row: row["ts"] * 1000)},
+            "seconds, or milliseconds?",
+        ),
+        ({"served": KNOWN, "known": SERVED}, "look swapped"),
+        (
+            {"known": changed(KNOWN, label=lambda row: ["paid", "fraud"][row["label"]])},
+            "words: 'paid' (25), 'fraud' (25)",
+        ),
+        ({"outcomes": {"where": {"label": "fraud"}}}, "`outcomes.where` keeps no event: label is 0, 1"),
+        ({"known": changed(KNOWN, txn=lambda row: {"id": f"{row['txn']['id']}.0"})}, "differ by a decimal point"),
+        (
+            {"served": [{"specversion": "1.0", "data": row} for row in SERVED]},
+            "set `predictions: {format: cloudevents}`",
+        ),
+        ({"bucket": "1s", "windows": ["10s"]}, "the longest window, 10s, holds 10 predictions"),
+        ({"labels": {"wait": "30s"}}, "100% of outcomes come after `labels.wait`"),
+        (
+            {"fields": {"id": ["txn.id", "ts"]}},
+            "'100, 1767225660', '101, 1767225661', '102, 1767225662'. The predictions' txn.id and the outcomes'",
+        ),
+    ],
+)
+def test_each_mistake_is_named(checked, wrong, words):
+    assert words in checked(**wrong)
+
+
+def test_it_fails_if_every_prediction_is_rejected_though_the_outcomes_are_good(checked, tmp_path):
+    checked(served=changed(SERVED, score=lambda _: "high"))
+    with pytest.raises(UserError, match="m: every sample prediction was rejected, as with score: 'high'"):
+        check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])
+
+
+def test_values_that_differ_only_by_case_are_named_once(checked):
+    served = changed(SERVED, country=lambda row: "GERMANY" if row["amount"] == 7 else "Germany")
+    assert checked(served, segments="country").count("'GERMANY' and 'Germany'") == 1
+
+
+def test_the_absent_part_of_a_crossed_segment_is_named(checked):
+    out = checked(changed(SERVED, country=lambda row: "BR", devise=lambda row: "iOS"), segments=[["country", "device"]])
+    assert [line for line in out.splitlines() if "No prediction has" in line] == [
+        "m: No prediction has device. Did you mean devise?"
+    ]
+
+
+def test_ids_whose_dates_are_written_differently_are_explained(checked):
+    served, known = changed(SERVED, day=lambda row: "2026-03-04"), changed(KNOWN, day=lambda row: "2026-03-04 00:00:00")
+    assert "differ in how a date or a time is written" in checked(served, known, fields={"id": ["txn.id", "day"]})

@@ -1,0 +1,216 @@
+"""The forwarders, shards and evaluator on a real PostgreSQL, with the parcels handed from one to the other."""
+
+import json
+from contextlib import ExitStack
+
+import msgspec
+import numpy as np
+import pytest
+
+from monitor.checks.disk import DiskWatch
+from monitor.config.load import validated
+from monitor.core.errors import UserError
+from monitor.core.times import DAY, HOUR, floor, iso, now
+from monitor.engine.engine import Engine
+from monitor.ingest.batch import Batch, Records
+from monitor.ingest.decoder import Decoder
+from monitor.report.build import build_report
+from monitor.runtime.cluster.config import ClusterConfig, enlist
+from monitor.runtime.cluster.evaluator import Evaluator
+from monitor.runtime.cluster.forwarder import Encoders
+from monitor.runtime.cluster.messages import ControlData, ShuffleMessage, WatermarkMessage, parcels
+from monitor.runtime.cluster.shard import Shard
+from monitor.runtime.daemon.health import Health
+from monitor.store.cluster import Fenced, read_metadata
+from monitor.store.database import Database
+from monitor.store.state import StateStore
+from tests.system.cluster.workers import counts_of
+
+SHARDS, INPUT = 3, ("predictions", 0)
+START = floor(now(), DAY) - 30 * DAY
+
+
+class Cluster:
+    """With two forwarders, which take turns."""
+
+    def __init__(self, opened, url, broker, **watching):
+        kafka = {"bootstrap_servers": broker.address, "predictions": broker.topic(), "outcomes": broker.topic()}
+        cluster = {"shards": SHARDS, "session_timeout": "10m"}
+        self.terms = ClusterConfig.of(
+            validated({"state": url, "kafka": kafka, "cluster": cluster, **watching}, "the test")
+        )
+        enlist(self.terms)
+        self.evaluator = Evaluator(self.terms.settings, {}, opened(self.terms.connect()), Health(), DiskWatch(""), None)
+        self.encoders = [Encoders(self.terms, opened(self.terms.connect())) for _ in range(2)]
+        self.database = opened(self.terms.connect())
+        self.shards = [self.claim(number, "first") for number in range(1, SHARDS + 1)]
+
+    def claim(self, number, owner):
+        codebooks = {
+            name: self.terms.codebook(name, StateStore(self.database, name)) for name in self.terms.settings.models
+        }
+        shard = Shard(self.database.of_shard(number), owner, codebooks)
+        self.database.commit()
+        return shard
+
+    def messages(self, batch, until):
+        self.encoders.reverse()
+        encoded, remarks = self.encoders[0].encode(batch), ControlData(batch.rejects, batch.skipped)
+        return list(
+            parcels(
+                read_metadata(self.database).id, SHARDS, encoded, remarks, WatermarkMessage([INPUT], [INPUT], until)
+            )
+        )
+
+    def join(self, messages, partitions=range(SHARDS)):
+        for partition in partitions:
+            mine = [msgspec.msgpack.decode(message, type=ShuffleMessage) for at, message in messages if at == partition]
+            self.shards[partition].take(mine, None, [])
+        self.database.commit()
+
+    def report(self):
+        self.evaluator.catch_up()
+        self.evaluator.commit()
+        return build_report(self.evaluator.engine)
+
+
+@pytest.fixture
+def start_cluster(postgres, kafka):
+    with ExitStack() as stack:
+        yield lambda **watching: Cluster(stack.enter_context, postgres.database(), kafka, **watching)
+
+
+def batch_of(models, arrival, predictions=(), outcomes=()):
+    batch, decoder = Batch(), Decoder(models)
+    for kind, events in {"prediction": predictions, "outcome": outcomes}.items():
+        payloads = [json.dumps(event).encode() for event in events]
+        batch.extend(
+            decoder.decode(Records(kind, payloads, np.arange(len(events)), str, np.full(len(events), arrival)))
+        )
+    return batch
+
+
+TASKS = {
+    "binary": ({}, "auc", lambda r: {"score": r.random()}, lambda r: {"label": int(r.integers(2))}),
+    "multiclass": (
+        {"classes": ["a", "b", "c"]},
+        "accuracy",
+        lambda r: {"probabilities": r.dirichlet([1, 1, 1]).tolist()},
+        lambda r: {"label": "abc"[r.integers(3)]},
+    ),
+    "regression": ({}, "mae", lambda r: {"prediction": r.normal()}, lambda r: {"label": r.normal()}),
+    "ranking": (
+        {"k": [3]},
+        "ndcg_at_3",
+        lambda r: {"items": r.permutation(6)[:3].tolist()},
+        lambda r: {"relevance": r.permutation(6)[:2].tolist()},
+    ),
+}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_days_of_traffic_give_the_report_of_one_engine(start_cluster, tmp_path, task):
+    own, metric, output, outcome = TASKS[task]
+    model = {"task": task, "bucket": "1h", "windows": ["1d"], "baseline": "2d", "segments": ["shop"], **own}
+    model |= {"features": {"x": "numeric", "shop": "categorical"}, "labels": {"wait": "1d", "mature_after": "12h"}}
+    experiment = {"model": "m", "control": "a", "arms": ["b"], "metrics": [metric], "paired": task == "regression"}
+    cluster = start_cluster(models={"m": model}, experiments={"e": experiment})
+    settings, random = cluster.terms.settings, np.random.default_rng(0)
+    with Database(tmp_path) as database:
+        engine = Engine(settings.models, database, experiments=settings.experiments)
+        for step in range(20):
+            at = START + step * 6 * HOUR
+            features = [{"x": random.normal(), "shop": f"s{random.integers(step + 1)}"} for _ in range(100)]
+            predictions = [
+                {"id": 60 * step + n % 60, "version": "ab"[random.integers(2)], "unit": n, **each, **output(random)}
+                for n, each in enumerate(features)
+            ]
+            outcomes = [
+                {"id": int(random.integers(60 * step - 400, 60 * step + 120)), **outcome(random)} for _ in range(90)
+            ]
+            batch = batch_of(settings.models, at, [*predictions, {"id": []}], outcomes)
+            engine.ingest(batch, at + 6 * HOUR)
+            cluster.join(cluster.messages(batch, at + 6 * HOUR))
+            found = cluster.report()
+        expected = build_report(engine)
+
+    assert min(expected["events"][status] for status in ("duplicate", "late", "rejected")) > 0
+    assert expected["models"]["m"]["unmatched_outcomes"] > 0
+    assert counts_of(found) == counts_of(expected)
+    assert found["experiments"]["e"]["traffic"] == expected["experiments"]["e"]["traffic"]
+    ours, theirs = (report["experiments"]["e"]["arms"]["b"][metric] for report in (found, expected))
+    assert (ours["difference"], ours["fixed_p"]) == pytest.approx((theirs["difference"], theirs["fixed_p"]))
+    for feature in ("x", "shop"):
+        ours, theirs = (report["models"]["m"]["versions"]["a"]["drift"][feature] for report in (found, expected))
+        assert ours["distance"] == pytest.approx(float(theirs["distance"]))
+
+
+def test_the_evaluator_goes_no_further_than_the_slowest_shard(start_cluster):
+    cluster = start_cluster(models={"m": {"task": "binary"}})
+    events = [{"id": number, "score": 0.5} for number in range(100)]
+    messages = cluster.messages(batch_of(cluster.terms.settings.models, START, events), START + HOUR)
+    cluster.join(messages, [0, 1])
+    report = cluster.report()
+    assert (report["events"]["read"], report["models"]["m"]["clock"]) == (0, None)
+    cluster.join(messages, [2])
+    assert cluster.report()["events"]["read"] == 100
+
+
+def test_an_event_from_far_ahead_of_the_clock_holds_nothing_back(start_cluster):
+    cluster = start_cluster(models={"m": {"task": "binary"}})
+    for step, arrival in enumerate([now(), START + HOUR]):
+        events = [{"id": f"{step} {number}", "score": 0.5} for number in range(30)]
+        batch = batch_of(cluster.terms.settings.models, arrival, events)
+        cluster.join(cluster.messages(batch, START + (step + 1) * HOUR))
+    report = cluster.report()
+    assert (report["events"]["accepted"], report["models"]["m"]["clock"]) == (60, iso(START + 2 * HOUR))
+
+
+def test_a_worker_that_has_lost_a_shard_cannot_commit_to_it(start_cluster):
+    cluster = start_cluster(models={"m": {"task": "binary"}})
+    events = [{"id": number, "score": 0.5} for number in range(100)]
+    messages = cluster.messages(batch_of(cluster.terms.settings.models, START, events), START + HOUR)
+    successor = cluster.claim(1, "second")
+    with pytest.raises(Fenced):
+        cluster.join(messages, [0])
+    cluster.shards[0] = successor
+    cluster.join(messages)
+    assert [cluster.report()["events"][status] for status in ("accepted", "duplicate")] == [100, 0]
+
+
+def test_wide_events_and_long_rejects_go_in_messages_that_a_broker_takes(start_cluster):
+    classes, random = [f"c{n}" for n in range(500)], np.random.default_rng(0)
+    cluster = start_cluster(models={"m": {"task": "multiclass", "classes": classes}})
+    events = [{"id": n, "probabilities": random.dirichlet(np.ones(500)).tolist()} for n in range(1500)]
+    broken = [{"id": n, "prediction": "é" * 2000} for n in range(1500)]
+    messages = cluster.messages(batch_of(cluster.terms.settings.models, START, events + broken), START + HOUR)
+    sizes = [len(message) for _, message in messages]
+    assert max(sizes) < 1_000_000 < sum(sizes) / SHARDS
+    cluster.join(messages)
+    assert [cluster.report()["events"][status] for status in ("accepted", "rejected")] == [1500, 1500]
+
+
+def test_a_baseline_reset_that_refits_a_feature_reaches_the_forwarders(start_cluster):
+    model = {"task": "binary", "features": {"x": "numeric"}, "bucket": "1h", "windows": ["6h"], "baseline": "1d"}
+    cluster, random = start_cluster(models={"m": model}), np.random.default_rng(0)
+
+    def hours(first, last, mean):
+        for hour in range(first, last, 3):
+            events = [{"id": f"{hour} {n}", "score": 0.5, "x": random.normal(mean)} for n in range(300)]
+            batch = batch_of(cluster.terms.settings.models, START + hour * HOUR, events)
+            cluster.join(cluster.messages(batch, START + (hour + 3) * HOUR))
+            report = cluster.report()
+        return report["models"]["m"]["versions"]["default"]["drift"]["x"]["drifted"]
+
+    assert (hours(0, 36, 0), hours(36, 66, 50)) == (False, True)
+    cluster.evaluator.reset_baseline("m", None, None)
+    cluster.evaluator.commit()
+    cluster.shards = [cluster.claim(number, "again") for number in range(1, SHARDS + 1)]
+    assert (hours(66, 108, 50), hours(108, 120, 52)) == (False, True)
+
+
+def test_a_cluster_names_all_that_it_lacks():
+    experiments = {"e": {"model": "m", "control": "a", "metrics": ["auc"]}}
+    with pytest.raises(UserError) as raised:
+        validated({"models": {"m": {"task": "binary"}}, "experiments": experiments, "cluster": {}}, "the test")
+    assert all(words in str(raised.value) for words in ("needs `kafka`", "postgresql://", "experiment e named"))

@@ -1,0 +1,64 @@
+"""What panels show where there is no result. A real Prometheus is loaded with a few made-up series."""
+
+import pytest
+import yaml
+
+from tests.services.prometheus import CONFIG, Prometheus
+from tests.system.dashboards.viewer import DASHBOARDS, Viewer, panels_of
+from tests.system.deploy.tools import check
+
+END = 1_700_000_000 // 7200 * 7200 + 3600
+CURVES = ("ROC curve", "Precision-recall curve", "Calibration curve")
+
+
+def samples(age):
+    """A multiclass model with two experiments. One of them was found to be invalid a minute ago."""
+    yield 'model_info{model="m",task="multiclass"}', 1
+    yield 'window_predictions{model="m",version="a",window="1h",basis="provisional"}', 100
+    for name, is_invalid in {"sound": False, "skewed": age < 60}.items():
+        of = f'model="m",experiment="{name}"'
+        yield f'experiment_verdict{{{of},verdict="invalid"}}', int(is_invalid)
+        for role in ("decides", "guardrail"):
+            arm = f'{of},arm="b",metric="{role}",role="{role}"'
+            yield from ((f"experiment_{key}{{{arm}}}", 0.2) for key in ("difference", "relative"))
+            yield f'experiment_metric_verdict{{{arm},verdict="{"invalid" if name == "skewed" else "better"}"}}', 1
+            if not is_invalid:
+                yield from ((f"experiment_{key}{{{arm}}}", 0.1) for key in ("low", "high", "relative_low"))
+
+
+@pytest.fixture(scope="module")
+def look(grafana, promtool, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    lines = (f"model_monitor_{key} {value} {END - age}\n" for age in range(240, -1, -30) for key, value in samples(age))
+    (folder / "history").write_text("".join(lines) + "# EOF\n")
+    check(promtool, "tsdb", "create-blocks-from", "openmetrics", folder / "history", folder / "data")
+    prometheus = Prometheus(folder, "127.0.0.1:1")
+    (folder / CONFIG.name).write_text(yaml.safe_dump({}))
+    prometheus.process.start()
+    yield lambda name, **chosen: Viewer(grafana, prometheus, END, name, **chosen)
+    prometheus.process.kill()
+
+
+@pytest.mark.parametrize("empty_frames", [True, False])
+@pytest.mark.parametrize("title", CURVES)
+def test_a_curve_without_points_says_what_it_needs(look, title, empty_frames):
+    """An xychart draws each series whose x and y it finds, under the name of y. With none, it shows "Err"."""
+    (panel,) = (each for each in panels_of(DASHBOARDS["classification"]) if each["title"] == title)
+    shown = look("classification").panel(title, empty_frames)
+    series = [[each[axis]["matcher"]["options"] for axis in "xy"] for each in panel["options"]["series"]]
+    drawn = [y for x, y in series if {x, y} <= shown.fields.keys()]
+    assert drawn == ["Needs a binary model with scores, and labels in this window"]
+    assert shown.fields[drawn[0]]["config"]["color"]["fixedColor"] == "transparent"
+
+
+def test_an_invalid_experiment_shows_no_verdict_and_no_earlier_interval(look):
+    sound, skewed = (look("experiments", experiment=name) for name in ("sound", "skewed"))
+    for title in ("$version minus the control", "Guardrails", "Guardrails broken"):
+        assert (bool(sound.panel(title).latest), skewed.panel(title).latest) == (True, {}), title
+    assert skewed.panel("Each challenger against the control").rows("Verdict", of="texts") == [("Invalid",)] * 2
+
+
+@pytest.mark.parametrize("name", DASHBOARDS)
+def test_a_dashboard_opens_on_the_default_data_source(name):
+    (variable,) = (each for each in DASHBOARDS[name]["templating"]["list"] if each["type"] == "datasource")
+    assert [variable["current"][key] for key in ("text", "value")] == ["default", "default"]

@@ -1,0 +1,80 @@
+"""The history that the page draws."""
+
+import pytest
+
+from monitor.config.model import ModelSettings
+from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.export.page.contents import of_engine
+from monitor.export.page.formats import instant
+from monitor.export.page.pane import Pane
+from monitor.report import history
+from monitor.report.history import HistoryCursor, read_timeline
+from monitor.runtime.replay.run import Watcher, replay
+from tests import data
+from tests.driver import MODEL, START, alike, version_of
+from tests.scenario.checks.serving import Served, flip
+from tests.system.page.looking import contents_of
+
+
+@pytest.fixture
+def served(tmp_path):
+    limit = {"metric": "brier", "above": 0, "segment": "country=BR"}
+    with Served(tmp_path, alerts=[limit]) as served:
+        yield served
+
+
+def test_it_agrees_with_the_history_route_and_follows_what_alerts_name(served):
+    served.serve(HOUR)
+    served.serve(10 * MINUTE, flip(0.3))
+    timeline = read_timeline(served.engine, MODEL, served.report()["alerts"])
+    assert timeline.segments == [("country", "BR")]
+    for metric, segment in [("auc", None), ("brier", ("country", "BR"))]:
+        query = history.Query(MODEL, metric, START, served.now, timeline.step, segment=segment and "=".join(segment))
+        plan = history.plan(served.engine, query)
+        points = history.points(served.engine, query, plan, plan.starts)["default"]
+        expected = [{key: point[key] for key in ("value", "low", "high", "n")} for point in points]
+        assert len(expected) == 14
+        assert timeline.figures("default", metric, segment) == alike(expected)
+
+
+def test_recent_history_is_read_in_slices_while_events_go_on(served):
+    served.serve(4 * HOUR, size=20)
+    model, slices = served.engine.models[MODEL], 0
+    reading, end = HistoryCursor(MODEL, model, [], everything=False), served.now
+    while not reading.is_done:
+        reading.advance(model)
+        served.serve(5 * MINUTE, size=20)
+        slices += 1
+    assert slices > 3
+    assert (reading.timeline.spans[0][0], reading.timeline.spans[-1][1]) == (end - 150 * MINUTE, end)
+    assert sum(step.predictions for step in reading.timeline.tracks["default", None].values()) == 30 * 20
+
+
+def test_a_stray_prediction_does_not_squeeze_the_rest(served):
+    served.feed([{"id": "trial", "score": 0.5, "ts": START - 60 * DAY}])
+    served.serve(HOUR)
+    timeline = read_timeline(served.engine, MODEL, [])
+    assert timeline.first_prediction == START - 60 * DAY
+    assert START - 2 * HOUR <= timeline.spans[0][0] <= START
+
+
+def test_a_replay_draws_all_its_years_and_reports_the_same():
+    models, files, found = {MODEL: ModelSettings(task="regression")}, [data.path("bike.csv.gz")], []
+    report = replay(models, files, watcher=Watcher(finished=lambda *both: found.append(of_engine(*both, ["bike"]))))
+    timeline = found[0].timelines[MODEL]
+    drawn = sum(step.predictions for step in timeline.tracks["default", None].values())
+    assert timeline.spans[0][0] < instant("2012-01-01") < timeline.spans[-1][1] - 300 * DAY
+    assert drawn == version_of(report)["total"]["predictions"]
+    plain = replay(models, files)
+    assert report["models"] == alike(plain["models"])
+    assert [alert["summary"] for alert in report["alerts"]] == [alert["summary"] for alert in plain["alerts"]]
+
+
+def test_a_step_with_a_handful_of_labels_is_kept_off_the_line(served):
+    served.serve(20 * MINUTE)
+    served.serve(5 * MINUTE, flip(1), size=5)
+    figure = Pane(contents_of(served), MODEL, "default").history.of_metric("accuracy", None)
+    *_, line, _, points = figure["data"]
+    assert [value is None for value in line["y"]] == [False] * 4 + [True]
+    assert points["marker"]["symbol"][-1] == "circle-open"
+    assert figure["layout"]["yaxis"]["range"][0] < points["y"][-1] < 0.5

@@ -1,0 +1,103 @@
+"""Labelled predictions of every task: how to draw them, and the cells that they add."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import strategies as st
+
+from monitor.aggregates.deltas import DeltaBuilder, combine
+from monitor.ingest.batch import item_slot
+from monitor.tasks import classifiers, ranking, regression, values
+from monitor.tasks.catalogue import task_metrics, value_metric
+from monitor.tasks.grouped import GroupedStats
+from tests.unit.metrics import oracles
+
+CLASSES = 4
+CUTOFFS = (1, 3)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A case is a pair of what was observed and what was predicted; `tally` and `oracle` take a column of each."""
+
+    name: str | None
+    case: st.SearchStrategy
+    tally: Callable
+    oracle: Callable
+
+    @property
+    def metrics(self):
+        return task_metrics(self.name, CUTOFFS) or [value_metric("tip", 0, "higher")]
+
+    def cells(self, cases, versions=None, sign=1):
+        size, rows = len(cases), []
+        if cases:
+            versions = np.ones(size, np.int64) if versions is None else np.array(versions)
+            where = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64), rows, sign)
+            self.tally(where, *zip(*cases, strict=True))
+        return combine(rows).cells()
+
+    def estimates(self, cells):
+        sample = GroupedStats(cells, self.name, CLASSES)
+        return {metric.name: metric.estimate(sample) for metric in self.metrics}
+
+    def values(self, cells, group=0):
+        found = {name: estimate.value[group] for name, estimate in self.estimates(cells).items()}
+        return {name: None if np.isnan(value) else float(value) for name, value in found.items()}
+
+    def expected(self, cases):
+        return self.oracle(*zip(*cases, strict=True))
+
+
+def _binary(where, label, score):
+    classifiers.tally_binary(where, np.array(score), (np.array(score) >= 0.5).astype(np.int64), np.array(label))
+
+
+def _multiclass(where, label, probabilities):
+    classifiers.tally_multiclass(where, np.array(probabilities), np.argmax(probabilities, axis=1), np.array(label))
+
+
+def _ranking(where, judgements, lists):
+    served = np.array([[*map(item_slot, items), 0, 0, 0][: max(CUTOFFS)] for items in lists], np.uint64)
+    owner = np.array([at for at, grades in enumerate(judgements) for _ in grades], np.int64)
+    item = np.array([item_slot(name) for grades in judgements for name in grades], np.uint64)
+    grade = np.array([grade for grades in judgements for grade in grades.values()], float)
+    ranking.tally(where, served, owner, item, grade, CUTOFFS)
+
+
+# Scores lie on bin edges, where AUC and average precision are exact. The short lists make ties common.
+_scores = st.integers(0, 2000).map(lambda k: k / 2000) | st.sampled_from([0.0, 0.3, 0.5, 1.0])
+_cuts = st.lists(st.integers(0, 20), min_size=CLASSES - 1, max_size=CLASSES - 1)
+_probabilities = _cuts.map(lambda cuts: (np.diff([0, *sorted(cuts), 20]) / 20).tolist())
+_numbers = st.integers(-(10**6), 10**6).map(lambda k: k / 1000) | st.sampled_from([0.0, 1.0, 1.1, 100.0, 1e9])
+_items = st.sampled_from("abcdef")
+
+TASKS = [
+    Task("binary", st.tuples(st.integers(0, 1), _scores), _binary, oracles.binary),
+    Task(
+        "multiclass",
+        st.tuples(st.integers(0, CLASSES - 1), _probabilities),
+        _multiclass,
+        lambda label, probabilities: oracles.multiclass(label, probabilities, CUTOFFS),
+    ),
+    Task(
+        "regression",
+        st.tuples(_numbers, _numbers),
+        lambda where, label, predicted: regression.tally(where, np.array(predicted), np.array(label)),
+        oracles.regression,
+    ),
+    Task(
+        "ranking",
+        st.tuples(st.dictionaries(_items, st.integers(-1, 3)), st.lists(_items, unique=True, min_size=1)),
+        _ranking,
+        lambda judgements, lists: oracles.ranking(lists, judgements, CUTOFFS),
+    ),
+    Task(
+        None,
+        st.tuples(_numbers, st.none()),
+        lambda where, amount, _: values.tally(where, 0, np.array(amount)),
+        lambda amount, _: {"tip": math.fsum(amount) / len(amount)},
+    ),
+]

@@ -1,1 +1,0 @@
-from tests.faults.conftest import start_inside  # noqa: F401
