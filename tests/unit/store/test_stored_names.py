@@ -1,0 +1,91 @@
+"""Pins the names under which state is stored.
+
+msgspec ignores unknown keys, so a renamed field would silently come back as its default. To rename a field in the code,
+keep its stored name with `msgspec.field(name=...)`. To change a stored name, write a migration and edit the list.
+"""
+
+from pathlib import Path
+
+from msgspec import inspect
+
+from monitor.alerting.alertmanager import Mirror
+from monitor.alerting.incidents import Notification
+from monitor.alerting.receivers.grafana import Annotation, Chronicle
+from monitor.alerting.silences import Silences
+from monitor.alerting.tracker import TrackerState
+from monitor.baseline.placement import BaselinesState
+from monitor.checks.findings import Alert
+from monitor.checks.rejects import UnclaimedRejects
+from monitor.engine.delayed_settings import DelayedSettings
+from monitor.engine.engine import Counts, KeptReject
+from monitor.engine.schedule import Clock
+from monitor.experiments.state import ExperimentSetState
+from monitor.join.codebook import StoredSchema
+from monitor.join.dictionary import DictState
+from monitor.join.joiner import JoinState
+from monitor.runtime.cluster.evaluator import Gaps
+from monitor.runtime.cluster.merged import ShardJoinStats
+from monitor.runtime.cluster.messages import ShardOutput, ShuffleMessage
+from monitor.runtime.cluster.shard import Progress
+from monitor.runtime.daemon.clock import Leaps
+from monitor.runtime.daemon.commits import Commits
+from monitor.runtime.daemon.receivers import Receivers
+from monitor.runtime.daemon.topics import Topics
+from monitor.windows.activity import VersionActivity
+from monitor.windows.buckets import RetentionState
+from monitor.windows.health import IngestHealth
+from monitor.windows.maturity import MaturityState
+
+PINNED = Path(__file__).with_name("stored_names.txt")
+STORED_TYPES = {
+    "alertmanagers": Mirror,
+    "alerts": TrackerState,
+    "annotations": Chronicle,
+    "baselines": BaselinesState,
+    "censuses": ShardJoinStats,
+    "clock": Clock,
+    "cluster topic": ShuffleMessage,
+    "commits": Commits,
+    "delayed settings": DelayedSettings,
+    "digests table": ShardOutput,
+    "ended_alerts table": Alert,
+    "events": Counts,
+    "experiments": ExperimentSetState,
+    "gaps": Gaps,
+    "join": JoinState,
+    "kept": RetentionState,
+    "leaps": Leaps,
+    "maturity": MaturityState,
+    "outbox annotation": Annotation,
+    "outbox notification": Notification,
+    "progress": Progress,
+    "pulse": IngestHealth,
+    "receivers": Receivers,
+    "rejects table": KeptReject,
+    "shape": StoredSchema,
+    "silences": Silences,
+    "topics": Topics,
+    "traffic": VersionActivity,
+    "unclaimed rejects": UnclaimedRejects,
+    "versions": DictState,
+}
+
+
+def paths(kind, prefix):
+    """Yield the path of every stored key and enumerated value under a type."""
+    if isinstance(kind, inspect.LiteralType):
+        yield from (f"{prefix}={value}" for value in kind.values)
+    for field in getattr(kind, "fields", ()):
+        yield f"{prefix}.{field.encode_name}"
+        yield from paths(field.type, f"{prefix}.{field.encode_name}")
+    single = [getattr(kind, name) for name in ("item_type", "key_type", "value_type", "type") if hasattr(kind, name)]
+    for inner in (*single, *getattr(kind, "types", ()), *getattr(kind, "item_types", ())):
+        yield from paths(inner, prefix)
+
+
+def stored_names():
+    return sorted({path for name, kind in STORED_TYPES.items() for path in paths(inspect.type_info(kind), name)})
+
+
+def test_stored_names_are_the_pinned_ones():
+    assert stored_names() == PINNED.read_text().splitlines()
