@@ -24,7 +24,7 @@ def fill(address: str, topics: list[str], peer: Callable[..., Any], count: int, 
     """Keyed by id, which Quix Streams needs."""
     for parts, _ in workload.steady(count, 10_000, waiting, start=now() - HOUR):
         for topic, records in zip(topics, parts, strict=False):
-            keys, late = workload.ids(records.places).to_pylist(), 1000 * (records.kind == "outcome")
+            keys, late = workload.ids(records.positions).to_pylist(), 1000 * (records.kind == "outcome")
             peer("produce", address, topic, keys, records.payloads, (records.arrivals + late).tolist())
 
 

@@ -30,7 +30,9 @@ def race(folder: Path, waiting: int, count: int, step: int) -> None:
             if len(parts) == 1:
                 take(engine, decoder, parts, until)
                 peer(
-                    "river_waits", workload.ids(parts[0].places).to_pylist(), workload.scores(parts[0].places).tolist()
+                    "river_waits",
+                    workload.ids(parts[0].positions).to_pylist(),
+                    workload.scores(parts[0].positions).tolist(),
                 )
                 continue
             seconds["River"] += peer("river", *(records.payloads for records in parts))

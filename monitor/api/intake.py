@@ -11,7 +11,7 @@ from fastapi import Request
 from monitor.api.requests import Refusal, chunks
 from monitor.engine.engine import Counts
 from monitor.ingest.batch import Kind, Records, Reject
-from monitor.ingest.json import MAX_DEPTH, as_document, outline, read_json
+from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
 from monitor.report.build import event_counts
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.service import Service
@@ -89,7 +89,7 @@ class Intake:
             counts, shown = Counts(), list[Reject]()
             for at in range(0, len(whole.payloads), EVENT_BATCH_SIZE):
                 part = slice(at, at + EVENT_BATCH_SIZE)
-                found, rejects = post(replace(whole, payloads=whole.payloads[part], places=whole.places[part]))
+                found, rejects = post(replace(whole, payloads=whole.payloads[part], positions=whole.positions[part]))
                 counts.add(found.statuses, rejects)
                 shown += rejects[: REJECTS_SHOWN - len(shown)]
             return counts, shown
@@ -103,7 +103,7 @@ def _count_events(body: bytes, media: str) -> int:
         count = body.count(b"\n") + (body.count(b"\r") - body.count(b"\r\n") if b"\r" in body else 0)
         count += not body.endswith((b"\n", b"\r"))
     elif body.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
-        depth, count = outline(body)
+        depth, count = json_shape(body)
         if depth > MAX_DEPTH + 1:
             raise Refusal("too_deep", f"An event in the array is nested over {MAX_DEPTH} deep; leave it out.")
     else:

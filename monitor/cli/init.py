@@ -31,7 +31,7 @@ def init(
 def _documents(paths: list[Path], kind: Kind) -> list[Document]:
     read = samples.of_files([(path, kind) for path in paths], samples.ANY)
     rows = [(records, at, row) for records in read for at, row in enumerate(records.payloads)]
-    bad = [f"{of.origin(int(of.places[at]))}: {row.detail}" for of, at, row in rows if isinstance(row, Unreadable)]
+    bad = [f"{of.origin(int(of.positions[at]))}: {row.detail}" for of, at, row in rows if isinstance(row, Unreadable)]
     if len(bad) == len(rows):
         raise UserError(
             f"No event could be read from {', '.join(map(str, paths))}: {bad[0] if bad else 'it is empty'}."

@@ -62,7 +62,7 @@ def _send(records: Records, client: Client, counts: Counter[str], watching: Watc
             each["reason"] for each in answer["rejects"]
         )
 
-    for place, row in zip(records.places.tolist(), records.payloads, strict=True):
+    for place, row in zip(records.positions.tolist(), records.payloads, strict=True):
         if isinstance(row, Unreadable):
             counts["rejected"] += 1
             watching.rejected(Reject(kind, records.origin(place), row.reason, row.detail, None, row.text))

@@ -22,19 +22,19 @@ NO_TIME = MIN_TIME
 
 # An outcome is a list of facts, each of which puts a number in a slot. Slots are part of the stored format.
 NOTHING, RETRACT, LABEL = 0, 1, 2
-VALUE_SLOTS, ITEM_SLOTS = 1 << 62, 1 << 63
+FIRST_VALUE_ID, FIRST_ITEM_ID = 1 << 62, 1 << 63
 
 
 def text_hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
-def value_slot(name: str) -> int:
-    return text_hash(name) >> 2 | VALUE_SLOTS
+def value_field_id(name: str) -> int:
+    return text_hash(name) >> 2 | FIRST_VALUE_ID
 
 
-def item_slot(item: str) -> int:
-    return text_hash(item) | ITEM_SLOTS
+def item_field_id(item: str) -> int:
+    return text_hash(item) | FIRST_ITEM_ID
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ Row = tuple[int, Document | Unreadable, int]
 class Records:
     kind: Kind | None  # None on a topic that only models name
     payloads: Sequence[bytes | Document | Unreadable | None]  # None is a tombstone
-    places: Ints  # a number for each record that `origin` can put into words
+    positions: Ints  # a number for each record that `origin` can put into words
     origin: Callable[[int], str]
     arrivals: Ints | None = None  # None in a file, where an event arrives at its own time
     topic: str | None = None

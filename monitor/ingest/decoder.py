@@ -38,13 +38,13 @@ class Routed:
 class EventRouter:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self._models = models
-        self.layouts = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
+        self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
 
     def route(self, documents: dict[int, Document], records: Records) -> Routed:
         """A model with its own topic, format or filter picks its events. The others go by the model that they name."""
         routed, plain, taken, passed = Routed(), [], set[int](), set[int]()
         for name, kind in self.readers(records):
-            source = self.layouts[name, kind].source
+            source = self.mappings[name, kind].source
             if source.where or source.format != "plain" or records.topic in source.topics:
                 picked = self._pick(name, kind, documents, routed, passed)
                 routed.events += [(name, kind, picked)] * bool(picked)
@@ -66,7 +66,7 @@ class EventRouter:
         return routed
 
     def readers(self, records: Records) -> Iterator[tuple[str, Kind]]:
-        for (name, kind), layout in self.layouts.items():
+        for (name, kind), layout in self.mappings.items():
             topics = layout.source.topics
             if records.topic in topics if topics and records.topic else kind == records.kind:
                 yield name, kind
@@ -75,7 +75,7 @@ class EventRouter:
         self, name: str, kind: Kind, documents: dict[int, Document], routed: Routed, passed: set[int]
     ) -> dict[int, Document]:
         """Notes in `passed` those that it read and does not want."""
-        layout, opened = self.layouts[name, kind], documents
+        layout, opened = self.mappings[name, kind], documents
         if opener := UNWRAPPERS.get(layout.source.format):
             found = {at: opener(document, kind) for at, document in documents.items()}
             routed.unreadable |= {at: (name, kind, each) for at, each in found.items() if isinstance(each, Unreadable)}
@@ -84,11 +84,11 @@ class EventRouter:
         columns = Columns(list(opened.values()), layout)
         wanted = [named == name or named not in self._models for named in _names(columns)]
         for path, texts in layout.source.where.items():
-            allowed = {*map(parse.spelling, texts)}
+            allowed = {*map(parse.normalize, texts)}
             values = zip(columns.at(path), columns.or_default("retract", [None] * len(columns)), strict=True)
             # A deleted row may come with its key alone.
             fits = (
-                parse.spelling(parse.category(value)) in allowed or bool(deleted and value in (None, ""))
+                parse.normalize(parse.category(value)) in allowed or bool(deleted and value in (None, ""))
                 for value, deleted in values
             )
             wanted = [both and fit for both, fit in zip(wanted, fits, strict=True)]
@@ -97,7 +97,7 @@ class EventRouter:
 
     def _by_name(self, documents: dict[int, Document], models: list[str], kind: Kind) -> dict[str, dict[int, Document]]:
         """Models may keep their name in different fields. The first such field that names one of them decides."""
-        layouts = [self.layouts[name, kind] for name in models] or [FieldMapping(ModelSettings(), kind)]
+        layouts = [self.mappings[name, kind] for name in models] or [FieldMapping(ModelSettings(), kind)]
         distinct = {layout.paths("model"): layout for layout in layouts}.values()
         if len(models) == 1 and layouts[0].paths("model") == ("model",):
             # The usual case, which needs no look at the events' other keys.
@@ -145,7 +145,7 @@ class Decoder:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self._models = {name: ModelDecoder(settings) for name, settings in models.items()}
         self.router = EventRouter(models)
-        self._reads_envelopes = any(layout.reads_envelope for layout in self.router.layouts.values())
+        self._reads_envelopes = any(layout.reads_envelope for layout in self.router.mappings.values())
         self._logged: set[type[Exception]] = set()
 
     def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
@@ -174,7 +174,7 @@ class Decoder:
         return batch
 
     def _undecodable(self, records: Records, error: Exception) -> Reject:
-        origin = records.origin(int(records.places[0]))
+        origin = records.origin(int(records.positions[0]))
         if type(error) not in self._logged:
             self._logged.add(type(error))
             log.error("Decoding failed at %s, so that record is rejected", origin, exc_info=error)
@@ -186,7 +186,7 @@ class Decoder:
         batch, rejects = Batch(skipped=routed.unwanted), defaultdict[int, list[Reject]](list)
 
         def reject(at: int, reason: str, detail: str, model: str | None, kind: Kind | None = None) -> Reject:
-            origin, kind = records.origin(int(records.places[at])), kind or records.kind or "prediction"
+            origin, kind = records.origin(int(records.positions[at])), kind or records.kind or "prediction"
             return Reject(kind, origin, reason, detail[:KEPT_OF_A_REJECT], model, excerpt(records.payloads[at]))
 
         owner = self._owner_of_topic(records) if unreadable else None
@@ -198,10 +198,10 @@ class Decoder:
             found = reject(
                 at, "unknown_model", f"{self._not_here(name)}; the models are {', '.join(self._models)}", None
             )
-            rejects[at].append(replace(found, unknown_model=name[: parse.LONGEST_NAME] or None))
+            rejects[at].append(replace(found, unknown_model=name[: parse.MAX_NAME_LENGTH] or None))
         for name, kind, documents in routed.events:
             rows = np.fromiter(documents, np.int64, len(documents))
-            columns = Columns(list(documents.values()), self.router.layouts[name, kind])
+            columns = Columns(list(documents.values()), self.router.mappings[name, kind])
             events = self._models[name].decode(columns, records, rows, latest)
             batch.events.append((name, events))
             for row, (reason, detail) in columns.problems.items():
@@ -225,7 +225,7 @@ def _part(records: Records, start: int, end: int) -> Records:
     return replace(
         records,
         payloads=records.payloads[start:end],
-        places=records.places[start:end],
+        positions=records.positions[start:end],
         arrivals=None if records.arrivals is None else records.arrivals[start:end],
         read_at=None if records.read_at is None else records.read_at[start:end],
         envelope=envelope and (lambda at: envelope(start + at)),

@@ -16,7 +16,7 @@ from monitor.config.spelling import MISSING_WORDS
 from monitor.core.arrays import Floats
 from monitor.ingest.batch import Document, Kind
 from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_filler
-from monitor.ingest.parse import LONGEST_ID, number, optional_id, structure
+from monitor.ingest.parse import MAX_ID_LENGTH, number, optional_id, structure
 
 T = TypeVar("T")
 _ABSENT = object()
@@ -57,9 +57,9 @@ class FieldMapping:
 class Columns:
     """Some events of one model. `problems` gathers the first thing wrong with each, as (reason, detail)."""
 
-    def __init__(self, documents: list[Document], layout: FieldMapping) -> None:
+    def __init__(self, documents: list[Document], mapping: FieldMapping) -> None:
         self.documents = documents
-        self.layout = layout
+        self.mapping = mapping
         self.problems: dict[int, tuple[str, str]] = {}
         # An envelope's event may be a Parquet map, whose keys need not be text.
         self._keys = {key for key in set[object]().union(*documents) if isinstance(key, str)}
@@ -80,7 +80,7 @@ class Columns:
 
     def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
         """Looks in each of the objects `under`, then at the top level, unless `fields` says where."""
-        paths, under = self.layout.paths(name), () if self.layout.is_moved(name) else under
+        paths, under = self.mapping.paths(name), () if self.mapping.is_moved(name) else under
         if under and (everywhere := _in_all(self._holders(under[0]), name)):
             return self.or_default(name, everywhere, absent)
         found = self.at(paths[0], absent) if paths else [absent] * len(self)
@@ -97,14 +97,19 @@ class Columns:
     def together(self, names: list[str], under: tuple[str, ...]) -> Iterator[Any]:
         """What `raw` gives for those names, event by event. Raises KeyError or TypeError if they are apart."""
         holders = [key for key in self._keys if key.partition(".")[0] in under]
-        usual = all(self.layout.paths(name) == steps(name) and not self.layout.is_moved(name) for name in names)
-        if len(names) < 2 or not usual or (holders and under[0] not in holders) or self.layout.source.format != "plain":
+        usual = all(self.mapping.paths(name) == steps(name) and not self.mapping.is_moved(name) for name in names)
+        if (
+            len(names) < 2
+            or not usual
+            or (holders and under[0] not in holders)
+            or self.mapping.source.format != "plain"
+        ):
             raise KeyError(names)
         return chain.from_iterable(map(itemgetter(*names), self._holders(under[0]) if holders else self.documents))
 
     def or_default(self, name: str, found: list[Any], absent: object = None) -> list[Any]:
         """Fills the gaps with what the events' envelopes offer."""
-        if self.layout.source.format == "plain":
+        if self.mapping.source.format == "plain":
             return found
         offers = (document[DEFAULTS] for document in self.documents)
         return [
@@ -114,8 +119,8 @@ class Columns:
 
     def lacks(self, name: str) -> bool:
         """A quick way to tell that no event has the field."""
-        paths = self.layout.paths(name)
-        offered = self.layout.source.format != "plain"
+        paths = self.mapping.paths(name)
+        offered = self.mapping.source.format != "plain"
         return not (offered or any(path in self._keys or steps(path)[0] in self._keys for path in paths))
 
     def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
@@ -124,7 +129,7 @@ class Columns:
 
     def read(self, name: str, parse: Callable[[Any], T], under: tuple[str, ...] = ()) -> list[T | None]:
         reason = f"bad_{name}" if name in EVENT_FIELDS else "bad_value"
-        return self.parsed(self.raw(name, under), parse, reason, self.place(name))
+        return self.parsed(self.raw(name, under), parse, reason, self.describe(name))
 
     def numbers(self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = ()) -> Floats:
         """As `read`, with NaN for what is absent."""
@@ -151,13 +156,13 @@ class Columns:
                 try:
                     found[row] = parse(value)
                 except ValueError as error:
-                    self.refuse(row, reason, f"{place}: {error}")
+                    self.reject(row, reason, f"{place}: {error}")
         return found
 
-    def place(self, name: str) -> str:
-        return " and ".join(self.layout.paths(name)) or name
+    def describe(self, name: str) -> str:
+        return " and ".join(self.mapping.paths(name)) or name
 
-    def refuse(self, row: int, reason: str, detail: str) -> None:
+    def reject(self, row: int, reason: str, detail: str) -> None:
         self.problems.setdefault(row, (reason, detail))
 
     def _holders(self, key: str) -> list[Any]:
@@ -167,7 +172,7 @@ class Columns:
 
 
 def _are_ids(texts: list[str | None]) -> bool:
-    return MISSING_WORDS.isdisjoint(texts) and max(map(len, filter(None, texts))) <= LONGEST_ID
+    return MISSING_WORDS.isdisjoint(texts) and max(map(len, filter(None, texts))) <= MAX_ID_LENGTH
 
 
 def _in_all(objects: list[Any], key: str) -> list[Any] | None:

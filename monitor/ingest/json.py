@@ -32,7 +32,7 @@ class JsonShape(NamedTuple):
     entries: int  # one more than the commas at the first level
 
 
-def outline(text: bytes) -> JsonShape:
+def json_shape(text: bytes) -> JsonShape:
     """Means nothing past the first place where the text is not JSON."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")

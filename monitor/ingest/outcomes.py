@@ -9,7 +9,7 @@ import numpy as np
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.ingest import parse
-from monitor.ingest.batch import LABEL, MISSING, NOTHING, RETRACT, value_slot
+from monitor.ingest.batch import LABEL, MISSING, NOTHING, RETRACT, value_field_id
 from monitor.ingest.fields import Columns
 from monitor.ingest.predictions import ClassReader, read_item
 
@@ -34,8 +34,10 @@ def read_facts(columns: Columns, settings: ModelSettings, read_class: ClassReade
         parts.append(_judgements(columns, carried))
     elif settings.task:
         parts.append(_facts(LABEL, _labels(columns, settings, read_class if settings.classes else parse.number)))
-    parts += [_facts(value_slot(name), columns.numbers(name, parse.number, ("values",))) for name in settings.values]
-    if columns.layout.source.format == "debezium" and not carried:
+    parts += [
+        _facts(value_field_id(name), columns.numbers(name, parse.number, ("values",))) for name in settings.values
+    ]
+    if columns.mapping.source.format == "debezium" and not carried:
         # A deleted row comes with the values that it had.
         parts[1:] = [part.where(~np.isin(part.row, parts[0].row)) for part in parts[1:]]
     if not carried:
@@ -48,8 +50,10 @@ def read_facts(columns: Columns, settings: ModelSettings, read_class: ClassReade
 def _labels(columns: Columns, settings: ModelSettings, read: Callable[[Any], Any]) -> Floats:
     rule = settings.outcomes.label
     if isinstance(rule, dict):
-        return columns.numbers("label", partial(_mapped, {parse.spelling(text): to for text, to in rule.items()}, read))
-    if rule is None or columns.layout.kind == "prediction":
+        return columns.numbers(
+            "label", partial(_mapped, {parse.normalize(text): to for text, to in rule.items()}, read)
+        )
+    if rule is None or columns.mapping.kind == "prediction":
         return columns.numbers("label", read)
     return np.where(_retracts(columns), np.nan, np.array(read(rule), np.float64))
 
@@ -59,7 +63,7 @@ def _retracts(columns: Columns) -> Bools:
 
 
 def _mapped(meanings: dict[str | float, str | None], read: Callable[[Any], Any], value: Any) -> Any:
-    text = parse.spelling(parse.category(value))
+    text = parse.normalize(parse.category(value))
     if text == MISSING or (text in meanings and meanings[text] is None):
         return None
     try:
@@ -80,7 +84,7 @@ def _empty_outcomes(columns: Columns, settings: ModelSettings, filled: Ints) -> 
         names = [*(("relevance", "item") if settings.task == "ranking" else ("label",)), *settings.values]
         present = np.any([columns.has(name, ("values",)) for name in (*names, "retract")], axis=0)
         for row in empty[~present[empty]].tolist():
-            columns.refuse(row, "missing_label", f"the outcome has no {' or '.join(map(columns.place, names))}")
+            columns.reject(row, "missing_label", f"the outcome has no {' or '.join(map(columns.describe, names))}")
     return OutcomeFields(empty, np.full(len(empty), NOTHING, np.uint64), np.zeros(len(empty)))
 
 

@@ -27,8 +27,8 @@ _WITH_COMMA = re.compile(rf"[-+]?(?:\d+|{_GROUPS % '[.]'}|{_GROUPS % f'[{_SPACES
 _PLAIN_SIGNS = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}\N{FULLWIDTH FULL STOP}", "--.")
 _LONGEST = 80
 
-LONGEST_NAME = 200
-LONGEST_ID = 10_000
+MAX_NAME_LENGTH = 200
+MAX_ID_LENGTH = 10_000
 NULL_WORDS = frozenset({"", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "nat", "\\n"})
 """How exports write an absent number, label or time. In a segment, NA and None are ordinary values."""
 
@@ -70,8 +70,8 @@ def is_missing(value: Any) -> bool:
 def identifier(value: Any) -> str | None:
     """Text as it is, and a whole number as its digits."""
     if isinstance(value, str):
-        if len(value) > LONGEST_ID:
-            raise ValueError(f"{short_repr(value)} is longer than {LONGEST_ID:,} characters")
+        if len(value) > MAX_ID_LENGTH:
+            raise ValueError(f"{short_repr(value)} is longer than {MAX_ID_LENGTH:,} characters")
         return value or None
     if value is None:
         return None
@@ -109,8 +109,8 @@ def name(value: Any) -> str | None:
 
 def version(value: Any) -> str | None:
     text = name(value)
-    if text and len(text) > LONGEST_NAME:
-        raise ValueError(f"{short_repr(text)} is longer than {LONGEST_NAME} characters")
+    if text and len(text) > MAX_NAME_LENGTH:
+        raise ValueError(f"{short_repr(text)} is longer than {MAX_NAME_LENGTH} characters")
     return text
 
 
@@ -122,11 +122,11 @@ def category(value: Any) -> str:
         return OTHER
     if text is None:
         return MISSING
-    if len(text) > LONGEST_ID:
+    if len(text) > MAX_ID_LENGTH:
         # Normalising a run of accents takes the square of its length.
         return OTHER
     text = canonical_text(text)
-    return text if len(text) <= LONGEST_NAME else OTHER
+    return text if len(text) <= MAX_NAME_LENGTH else OTHER
 
 
 def number(value: Any) -> float | None:
@@ -189,7 +189,7 @@ def _python_structure(text: str) -> Any:
 def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | None]:
     """Gives a class's position. Its exact name wins; then other spellings, where they can mean one class only."""
     exact = {text: at for at, text in enumerate(classes)}
-    spellings = [spelling(text) for text in classes]
+    spellings = [normalize(text) for text in classes]
     loose = {each: at for at, each in enumerate(spellings) if spellings.count(each) == 1 and each != MISSING}
     if binary and not {0, 1} & set(spellings):
         loose |= {0: 0, 1: 1}
@@ -197,7 +197,7 @@ def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | 
     @lru_cache(maxsize=4096, typed=True)
     def position(value: Any) -> int | None:
         text = value if isinstance(value, str) else name(value) or ""
-        found = exact.get(text, loose.get(spelling(text)))
+        found = exact.get(text, loose.get(normalize(text)))
         if found is None and text.strip().lower() not in NULL_WORDS:
             known = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
             raise ValueError(f"{short_repr(value)} is not one of the model's `classes` ({known})")
@@ -205,13 +205,13 @@ def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | 
 
     def read(value: Any) -> int | None:
         # The cache takes no list, and would keep a long text.
-        is_bulky = isinstance(value, list | dict) or (isinstance(value, str) and len(value) > LONGEST_ID)
+        is_bulky = isinstance(value, list | dict) or (isinstance(value, str) and len(value) > MAX_ID_LENGTH)
         return position(short_repr(value) if is_bulky else value)
 
     return read
 
 
-def spelling(text: str) -> str | float:
+def normalize(text: str) -> str | float:
     """The same for texts that differ only in case, or are one number or truth value."""
     word = canonical_text(text).casefold()
     if re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?", word):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from monitor.config.model import ModelSettings, for_version
 from monitor.core.arrays import Array, Bools, Floats
 from monitor.ingest import parse
-from monitor.ingest.batch import item_slot
+from monitor.ingest.batch import item_field_id
 from monitor.ingest.fields import Columns
 
 SUM_TOLERANCE = 0.02
@@ -51,9 +51,9 @@ def _floats(values: list[Any]) -> Floats:
 
 
 def _require(columns: Columns, present: Bools, *names: str) -> None:
-    wanted = " or ".join(columns.place(name) for name in names)
+    wanted = " or ".join(columns.describe(name) for name in names)
     for row in np.flatnonzero(~present).tolist():
-        columns.refuse(row, "missing_output", f"the prediction has no {wanted}")
+        columns.reject(row, "missing_output", f"the prediction has no {wanted}")
 
 
 def _binary(columns: Columns, settings: ModelSettings, versions: pa.Array, read_class: ClassReader) -> Outputs:
@@ -63,7 +63,7 @@ def _binary(columns: Columns, settings: ModelSettings, versions: pa.Array, read_
         wanted = (
             "a probability from 0 to 1; for other scores, set `scores`" if scale.is_probability else "within `scores`"
         )
-        columns.refuse(row, "bad_score", f"{columns.place('score')}: {score[row]} is not {wanted}")
+        columns.reject(row, "bad_score", f"{columns.describe('score')}: {score[row]} is not {wanted}")
     named = columns.numbers("prediction", read_class)
     by_score = np.isnan(named)
     _require(columns, ~(by_score & np.isnan(score)), "score", "prediction")
@@ -89,14 +89,14 @@ def _multiclass(columns: Columns, classes: tuple[str, ...], read_class: ClassRea
         return _floats(given)
 
     probabilities = np.full((len(columns), len(classes)), np.nan)
-    if not columns.layout.is_moved("probabilities"):
+    if not columns.mapping.is_moved("probabilities"):
         for at, name in enumerate(classes):
             probabilities[:, at] = columns.parsed(columns.raw(f"proba_{name}"), parse.number, "bad_probabilities", name)
     for row, found in enumerate(columns.read("probabilities", in_class_order)):
         if found is not None:
             probabilities[row] = found
     for row in np.flatnonzero(((probabilities < 0) | (probabilities > 1)).any(axis=1)).tolist():
-        columns.refuse(row, "bad_probabilities", "a probability is outside 0 to 1")
+        columns.reject(row, "bad_probabilities", "a probability is outside 0 to 1")
 
     given = ~np.isnan(probabilities).all(axis=1)
     probabilities = np.clip(np.nan_to_num(probabilities), 0, 1)
@@ -116,7 +116,7 @@ def read_item(value: Any) -> int:
     item = parse.identifier(value)
     if item is None:
         raise ValueError("an item has no id")
-    return item_slot(item)
+    return item_field_id(item)
 
 
 def _ranking(columns: Columns, depth: int) -> Outputs:

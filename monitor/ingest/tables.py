@@ -36,11 +36,11 @@ def read_categories(columns: Columns, name: str) -> pa.Array:
 def read_segment(columns: Columns, name: str) -> pa.Array:
     """A name such as country/device crosses those fields, unless the event has a field with that very name."""
     own = read_categories(columns, name)
-    if CROSS not in name or columns.layout.is_moved(name):
+    if CROSS not in name or columns.mapping.is_moved(name):
         return own
     rows = list(zip(*(read_categories(columns, part).to_pylist() for part in name.split(CROSS)), strict=True))
     joined = {parts: crossed_value(parts) for parts in set(rows)}
-    joined = {parts: text if len(text) <= parse.LONGEST_NAME else OTHER for parts, text in joined.items()}
+    joined = {parts: text if len(text) <= parse.MAX_NAME_LENGTH else OTHER for parts, text in joined.items()}
     crossed = pa.array(map(joined.__getitem__, rows), pa.string())
     return pc.if_else(pa.array(columns.has(name, _UNDER), pa.bool_()), own, crossed)
 
@@ -81,10 +81,10 @@ class ModelDecoder:
 
     def decode(self, columns: Columns, records: Records, rows: Ints, latest: int) -> Events:
         """Decodes those `rows` of the records. Leaves out the events that it notes in `columns.problems`."""
-        places, is_history = records.places[rows], records.is_history
+        places, is_history = records.positions[rows], records.is_history
         arrivals = None if records.arrivals is None else records.arrivals[rows]
         read_at = None if records.read_at is None else records.read_at[rows]
-        kind = columns.layout.kind
+        kind = columns.mapping.kind
         carried = kind == "prediction"
         ids = read_ids(columns)
         ts = _times(columns, "ts", latest)
@@ -98,7 +98,7 @@ class ModelDecoder:
         needless = self._has_its_outcome(columns) if whole else np.zeros(len(columns), bool)
         for row in nameless:
             if not needless[row]:
-                columns.refuse(row, "missing_id", f"the {kind} has no {columns.place('id')}")
+                columns.reject(row, "missing_id", f"the {kind} has no {columns.describe('id')}")
             ids[row] = f"{ID_SEPARATOR}{places[row]}"
         keys = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
         shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
@@ -134,10 +134,12 @@ class ModelDecoder:
 
 
 def read_ids(columns: Columns) -> list[str | None]:
-    parts = [columns.parsed(columns.at(path), parse.optional_id, "bad_id", path) for path in columns.layout.paths("id")]
+    parts = [
+        columns.parsed(columns.at(path), parse.optional_id, "bad_id", path) for path in columns.mapping.paths("id")
+    ]
     if len(parts) < 2:
         own: list[str | None] = parts[0] if parts else [None] * len(columns)
-        if columns.layout.source.format == "plain":
+        if columns.mapping.source.format == "plain":
             return own
         return columns.parsed(columns.or_default("id", own), parse.optional_id, "bad_id", "the envelope's id")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
@@ -159,13 +161,13 @@ def _hashes(columns: Columns, name: str) -> Array:
 def _times(columns: Columns, name: str, latest: int) -> Ints:
     if columns.lacks(name):
         return np.full(len(columns), NO_TIME)
-    times = timestamps.column(columns.raw(name), columns.layout.time)
+    times = timestamps.column(columns.raw(name), columns.mapping.time)
     if times is None:
-        read = columns.read(name, timestamps.reader(columns.layout.time))
+        read = columns.read(name, timestamps.reader(columns.mapping.time))
         times = np.array([NO_TIME if found is None else found for found in read], np.int64)
     for row in np.flatnonzero(times > latest).tolist():
-        detail = f"{columns.place(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
-        columns.refuse(row, "future_ts", detail)
+        detail = f"{columns.describe(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
+        columns.reject(row, "future_ts", detail)
     return times
 
 

@@ -10,7 +10,7 @@ from monitor.aggregates.deltas import DeltaBuilder
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME, SECOND
-from monitor.ingest.batch import ITEM_SLOTS, LABEL, NO_TIME, RETRACT, value_slot
+from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, value_field_id
 from monitor.join.codebook import StoredValue
 from monitor.join.records import received
 
@@ -60,19 +60,19 @@ class EffectiveOutcomes:
         """For a ranking, a list has its label once any item of it is judged."""
         slot = self._facts["slot"]
         return self._given(
-            (slot == LABEL) | (slot >= ITEM_SLOTS) if self._settings.task == "ranking" else slot == LABEL
+            (slot == LABEL) | (slot >= FIRST_ITEM_ID) if self._settings.task == "ranking" else slot == LABEL
         )
 
     def grades(self) -> tuple[Ints, Array, Floats]:
         """The prediction, the item and the grade of each judgement."""
         slot = self._facts["slot"]
-        at = np.flatnonzero(slot >= ITEM_SLOTS)
+        at = np.flatnonzero(slot >= FIRST_ITEM_ID)
         at = at[np.lexsort((slot[at], self._owner[at]))]
         at = at[run_ends(self._owner[at], slot[at])]
         return self._owner[at], slot[at], self._facts["value"][at]
 
     def values(self, value: StoredValue) -> OutcomeColumn:
-        mine = self._facts["slot"] == value_slot(value.name)
+        mine = self._facts["slot"] == value_field_id(value.name)
         given = self._given(mine)
         if not value.summed:
             return given

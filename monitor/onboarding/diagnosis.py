@@ -54,7 +54,7 @@ class Side:
     @property
     def times(self) -> dict[str, int]:
         """By id."""
-        times = self.columns.read("ts", reader(self.columns.layout.time))
+        times = self.columns.read("ts", reader(self.columns.mapping.time))
         return {key: time for key, time in zip(self.ids, times, strict=True) if key and time is not None}
 
 
@@ -92,10 +92,12 @@ class Diagnosis:
                 example = parse.short_repr(values[0]) if values else ""
                 with suppress(ValueError):
                     time = (
-                        reader(side.columns.layout.time)(values[0]) if values and each in ("ts", "outcome_ts") else None
+                        reader(side.columns.mapping.time)(values[0])
+                        if values and each in ("ts", "outcome_ts")
+                        else None
                     )
                     example += f", which is {iso(time)}" if time is not None and iso(time) not in example else ""
-                yield [each, side.columns.place(each), f"{len(values) / len(side.columns):.0%}", example]
+                yield [each, side.columns.describe(each), f"{len(values) / len(side.columns):.0%}", example]
 
     def times(self, name: str) -> Ints:
         """Of the predictions that decode."""
@@ -142,7 +144,7 @@ def fields_of(model: ModelSettings, kind: Kind) -> list[str]:
 
 def is_expected(name: str, model: ModelSettings, side: Side, kind: Kind) -> bool:
     """A path that was given for both kinds is expected of the kind that the field belongs to."""
-    layout = side.columns.layout
+    layout = side.columns.mapping
     if not layout.paths(name):
         return False
     if name in outcome_fields(model):
@@ -154,6 +156,6 @@ def _needed_inputs(model: ModelSettings, side: Side) -> set[str]:
     """A segment such as country/device needs its parts, unless the events have a field with that very name."""
     needed = set(model.features)
     for name in model.segments:
-        is_crossed = CROSS in name and not side.columns.layout.is_moved(name) and not side.present(name)
+        is_crossed = CROSS in name and not side.columns.mapping.is_moved(name) and not side.present(name)
         needed.update(name.split(CROSS) if is_crossed else [name])
     return needed

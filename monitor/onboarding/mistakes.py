@@ -56,7 +56,7 @@ def _are_swapped(model: ModelSettings, served: Side, known: Side) -> bool:
 
 
 def _not_read(side: Side, kind: Kind) -> Iterator[str]:
-    source = side.columns.layout.source
+    source = side.columns.mapping.source
     if source.format == "plain" and side.rejects and (found := opened(side.offered, kind)[0]) != "plain":
         yield f"The {kind}s come in an envelope: set `{kind}s: {{format: {found}}}`."
     if source.where and side.offered and not len(side.columns):
@@ -74,10 +74,10 @@ def _absent_fields(model: ModelSettings, side: Side, kind: Kind, others: Side) -
     needed += OUTPUTS.get(model.task or "", ())[:1] * ("missing_output" in reasons)
     needed += outcome_fields(model)[:1] * ("missing_label" in reasons)
     if not len(others.columns) and kind == "prediction":
-        needed += [name for name in outcome_fields(model) if name in side.columns.layout.source.fields | model.fields]
+        needed += [name for name in outcome_fields(model) if name in side.columns.mapping.source.fields | model.fields]
     for name in fields_of(model, kind):
         if (name in needed or is_expected(name, model, side, kind)) and not side.present(name):
-            place = side.columns.place(name)
+            place = side.columns.describe(name)
             near = difflib.get_close_matches(place, paths, 1) or [path for path in paths if path.endswith(f".{place}")]
             hint = f"Did you mean {near[0]}?" if near else f"They have {', '.join(paths[:20])}."
             yield f"No {kind} has {place}{f', the path of `{name}`' * (place != name)}. {hint}"
@@ -87,7 +87,7 @@ def _odd_times(side: Side, kind: Kind, now: int) -> Iterator[str]:
     if times := list(side.times.values()):
         middle, raw = int(np.median(times)), side.present("ts")[0]
         if middle < YEAR_2000 or middle > now + 365 * DAY:
-            unit = side.columns.layout.time.format
+            unit = side.columns.mapping.time.format
             how = f"`time.format` reads it as {unit}" if unit else "An epoch's unit is told by its size"
             likely = (
                 "seconds are taken for milliseconds" if middle < YEAR_2000 else "milliseconds are taken for seconds"
@@ -138,7 +138,7 @@ def _other_id(served: Side, known: Side) -> str:
     sides = [Roles(profile(side.columns.documents)) for side in (served, known)]
     shared_id(*sides)
     paths = [roles.found["id"].path for roles in sides if "id" in roles.found]
-    if paths and paths != [side.columns.place("id") for side in (served, known)]:
+    if paths and paths != [side.columns.describe("id") for side in (served, known)]:
         return "The predictions' {} and the outcomes' {} have values in common: name them as `id`.".format(*paths)
     return "Name the field that both have as `id`, or take samples of the same period."
 

@@ -137,4 +137,4 @@ def settle_outputs(served: Roles, outcomes: Roles | None, label: Field | None) -
 
 
 def _spellings(each: Field) -> set[str | float]:
-    return set(map(parse.spelling, each.counts))
+    return set(map(parse.normalize, each.counts))

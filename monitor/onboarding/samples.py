@@ -48,7 +48,7 @@ def of_files(paths: Sequence[tuple[Path, Kind]], headers: Headers) -> list[Recor
 def _first(parts: Iterable[Records]) -> Iterator[Records]:
     room = SAMPLE_SIZE
     for records in parts:
-        yield replace(records, payloads=records.payloads[:room], places=records.places[:room])
+        yield replace(records, payloads=records.payloads[:room], positions=records.positions[:room])
         if (room := room - len(records.payloads)) <= 0:
             return
 

@@ -38,7 +38,7 @@ def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> Task | No
     # A yes or no is read as the second class or the first, whatever the labels call them.
     is_flag = bool(label and output and output.is_share and len(label.counts) == 2)
     given = [each for each in (label, None if is_flag else output) if each]
-    seen = list({parse.spelling(text): text for each in given for text in sorted(each.counts)}.values())
+    seen = list({parse.normalize(text): text for each in given for text in sorted(each.counts)}.values())
     if (
         "score" in found
         and label

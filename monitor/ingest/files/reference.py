@@ -77,7 +77,7 @@ def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[
             for whose in for_all if version == DEFAULT_VERSION else [version]:
                 own = {_ID: "-", _VERSION: whose}
                 payloads = [p | own if isinstance(p := records.payloads[at], dict) else p for at in rows]
-                batch = decoder.decode(replace(records, payloads=payloads, places=records.places[rows]))
+                batch = decoder.decode(replace(records, payloads=payloads, positions=records.positions[rows]))
                 for events in (events for _, events in batch.events if events.predictions):
                     parts[named, whose].append(events)
                 rejects |= {reject.origin: reject for reject in batch.rejects}

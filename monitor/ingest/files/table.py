@@ -29,7 +29,7 @@ def flag(value: Any) -> bool | None:
 def unit_name(value: Any) -> str | None:
     """Unlike a category, a long or odd name is never pooled with others."""
     text = parse.name(value)
-    return text and canonical_text(text) if len(text or "") <= parse.LONGEST_ID else text
+    return text and canonical_text(text) if len(text or "") <= parse.MAX_ID_LENGTH else text
 
 
 def category(value: Any) -> str | None:
@@ -57,14 +57,14 @@ class Table:
         self._places: list[int] = []
         names: dict[str, None] = {}
         for records in self._files.read():
-            for place, row in zip(records.places.tolist(), records.payloads, strict=True):
+            for place, row in zip(records.positions.tolist(), records.payloads, strict=True):
                 if isinstance(row, Unreadable):
                     raise UserError(f"{self._files.origin(place)}: {row.detail}.")
                 assert isinstance(row, dict)
                 names |= dict.fromkeys(row)
                 for name, cells in self._cells.items():
                     cells.append(row.get(name))
-            self._places += records.places.tolist()
+            self._places += records.positions.tolist()
             if len(self._places) * len(self._cells) > MAX_CELLS:
                 raise UserError(f"{path} has over {MAX_CELLS:,} cells in these columns. Take a sample of its rows.")
         if not self._places:

@@ -198,7 +198,7 @@ def as_records(
 
 
 def partitions_of(records: Records) -> Ints:
-    return records.places >> _OFFSET_BITS
+    return records.positions >> _OFFSET_BITS
 
 
 def _within_limit(value: bytes | None) -> bytes | Unreadable | None:

@@ -96,7 +96,7 @@ VALUES = st.recursive(TEXT | st.floats(), lambda x: st.lists(x) | st.dictionarie
 def test_the_outline_agrees_with_parsing(values):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_limits, "_MARK_BATCH_SIZE", 7)
-        assert json_limits.outline(json.dumps(values).encode()) == (depth(values), len(values))
+        assert json_limits.json_shape(json.dumps(values).encode()) == (depth(values), len(values))
 
 
 FOUND = [

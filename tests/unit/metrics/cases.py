@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from monitor.aggregates.deltas import DeltaBuilder, combine
-from monitor.ingest.batch import item_slot
+from monitor.ingest.batch import item_field_id
 from monitor.tasks import classifiers, ranking, regression, values
 from monitor.tasks.catalogue import task_metrics, value_metric
 from monitor.tasks.grouped import GroupedStats
@@ -60,9 +60,9 @@ def _multiclass(where, label, probabilities):
 
 
 def _ranking(where, judgements, lists):
-    served = np.array([[*map(item_slot, items), 0, 0, 0][: max(CUTOFFS)] for items in lists], np.uint64)
+    served = np.array([[*map(item_field_id, items), 0, 0, 0][: max(CUTOFFS)] for items in lists], np.uint64)
     owner = np.array([at for at, grades in enumerate(judgements) for _ in grades], np.int64)
-    item = np.array([item_slot(name) for grades in judgements for name in grades], np.uint64)
+    item = np.array([item_field_id(name) for grades in judgements for name in grades], np.uint64)
     grade = np.array([grade for grades in judgements for grade in grades.values()], float)
     ranking.tally(where, served, owner, item, grade, CUTOFFS)
 
