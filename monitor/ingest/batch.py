@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pyarrow as pa
 import xxhash
 
+from monitor.config.model import FOLD, ModelSettings
 from monitor.config.spelling import MISSING as MISSING
 from monitor.config.spelling import OTHER as OTHER
 from monitor.core.arrays import Ints
@@ -97,6 +98,13 @@ class HoldOut:
     path: Path
     events: list[Events] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
+
+
+def fold_names(events: Events, settings: ModelSettings) -> list[str | None]:
+    """Return the cross-validation fold of each prediction of a hold-out set, or None where its row names no fold."""
+    assert events.predictions
+    folds = events.predictions[f"segment_{[*settings.segments, FOLD].index(FOLD)}"].to_pylist()
+    return [None if fold == MISSING else fold for fold in folds]
 
 
 References = dict[str, dict[str, HoldOut]]

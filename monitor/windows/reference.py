@@ -10,7 +10,7 @@ import numpy as np
 from monitor.aggregates.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
 from monitor.aggregates.deltas import BIN_SHIFT, FEATURE_SHIFT, CellDeltas, combine
 from monitor.config.model import FOLD, ModelSettings, for_version
-from monitor.ingest.batch import MISSING, Events, HoldOut, Reject
+from monitor.ingest.batch import MISSING, Events, HoldOut, Reject, fold_names
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
@@ -22,7 +22,6 @@ from monitor.stats.intervals import Estimate
 from monitor.tasks.catalogue import Metric, estimates
 from monitor.tasks.grouped import GroupedStats
 
-MAX_FOLDS = 100
 
 
 @dataclass(frozen=True)
@@ -63,12 +62,6 @@ def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> 
     return merge(parts)
 
 
-def folds_of(events: Events, settings: ModelSettings) -> list[str | None]:
-    assert events.predictions
-    folds = events.predictions[f"segment_{[*settings.segments, FOLD].index(FOLD)}"].to_pylist()
-    return [None if fold == MISSING else fold for fold in folds]
-
-
 def count_reference(
     hold_out: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, binning: Binning
 ) -> Reference:
@@ -84,7 +77,7 @@ def count_reference(
         assert events.predictions
         records = encode_predictions(events.predictions, settings, own, traffic, 0)
         binning.assign(events.predictions, records, traffic)
-        records["version"] = [codes.setdefault(fold, len(codes)) for fold in folds_of(events, settings)]
+        records["version"] = [codes.setdefault(fold, len(codes)) for fold in fold_names(events, settings)]
         rows: list[CellDeltas] = []
         facts = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
         if events.facts:

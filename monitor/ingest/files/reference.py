@@ -13,13 +13,13 @@ from monitor.config.source import Source
 from monitor.config.spelling import CROSS, MISSING, canonical_text, crossed_parts
 from monitor.core.errors import UserError
 from monitor.ingest import parse
-from monitor.ingest.batch import Events, HoldOut, Records, References, Reject
+from monitor.ingest.batch import Events, HoldOut, Records, References, Reject, fold_names
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
-from monitor.windows.reference import MAX_FOLDS, folds_of
 
+MAX_FOLDS = 100
 _ID, _VERSION = "__id__", "__version__"
 _OWN_FIELDS = {"id": (_ID,), "version": (_VERSION,), "ts": None, "outcome_ts": None}
 _UNNAMED = ""
@@ -56,7 +56,7 @@ def _read(name: str, model: ModelSettings, version: str, path: Path) -> dict[str
         causes += [f"no {'other ' * bool(rejects)}row has a value for {' or '.join(wanted) or 'label'}"] * bool(parts)
         raise UserError(f"{path} has no row with a prediction and its label ({'; '.join(causes) or 'it is empty'}).")
     for held in usable.values():
-        if len({fold for part in held.events for fold in folds_of(part, model)} - {None}) > MAX_FOLDS:
+        if len({fold for part in held.events for fold in fold_names(part, model)} - {None}) > MAX_FOLDS:
             raise UserError(f"{path} has over {MAX_FOLDS} folds. To ignore the column: `fields: {{fold: null}}`.")
     return usable
 
