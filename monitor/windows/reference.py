@@ -9,8 +9,8 @@ import numpy as np
 
 from monitor.aggregates.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
 from monitor.aggregates.deltas import BIN_SHIFT, FEATURE_SHIFT, CellDeltas, combine
-from monitor.config.model import FOLD, ModelSettings, for_version
-from monitor.ingest.batch import MISSING, Events, HoldOut, Reject, fold_names
+from monitor.config.model import ModelSettings, for_version
+from monitor.ingest.batch import MISSING, HoldOut, Reject, fold_names
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
@@ -21,7 +21,6 @@ from monitor.join.records import OUTCOME_FIELD, FieldTraffic, count_traffic, enc
 from monitor.stats.intervals import Estimate
 from monitor.tasks.catalogue import Metric, estimates
 from monitor.tasks.grouped import GroupedStats
-
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tests.driver import alike
 from tests.running import command, produce
 from tests.scenario.limits.capped import cap
 from tests.services.waiting import wait_for
-from tests.unit.sources.registry import StandIn, framed, zigzag
+from tests.unit.ingest.registry import StandIn, framed, zigzag
 
 PLACE = {"type": "record", "name": "shop.Place", "fields": [{"name": "country", "type": ["null", "string"]}]}
 SCORED = {

@@ -11,7 +11,7 @@ import pytest
 from monitor.config.settings import SchemaRegistry
 from monitor.core.times import MINUTE, now
 from monitor.ingest.kafka.registry import Registry, RegistryDown
-from tests.unit.sources.registry import StandIn, framed, zigzag
+from tests.unit.ingest.registry import StandIn, framed, zigzag
 
 TEXT = {"schema": '"string"'}
 MESSAGE = framed(7, b"\x04t1")
