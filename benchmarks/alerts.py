@@ -65,7 +65,7 @@ def healthy_month(name: str, seed: int, every: str) -> Counter[str]:
         for rows in run.steps(MONTH, HOUR):
             rules.see(rows)
         for alert in run.notified:
-            print(f"{name}, seed {seed}, from {iso(run.start)}: {alert.subject.name}: {alert.summary}", file=sys.stderr)
+            print(f"{name}, seed {seed}, from {iso(run.start)}: {alert.key.name}: {alert.summary}", file=sys.stderr)
         return rules.alarms + Counter(ours=len(run.notified))
 
 

@@ -45,8 +45,8 @@ BREAKS = {
 }
 
 
-def is_drop(subject: AlertKey) -> bool:
-    return subject.name == "MetricDrop"
+def is_drop(key: AlertKey) -> bool:
+    return key.name == "MetricDrop"
 
 
 def detection_times(cycles: bool, seed: int, rounds: int) -> dict[str, list[float]]:
@@ -54,7 +54,7 @@ def detection_times(cycles: bool, seed: int, rounds: int) -> dict[str, list[floa
     stream = Stream(cycles=cycles, segments=TENTH)
     trials: dict[str, tuple[Incident, object]] = {
         "Accuracy falls by 5 points": (partial(lose_accuracy, stream=stream), is_drop),
-        "A feature shifts by half a deviation": (shift, lambda subject: subject.feature == f"x{HARMLESS}"),
+        "A feature shifts by half a deviation": (shift, lambda key: key.feature == f"x{HARMLESS}"),
         "Recall falls to 0 in a tenth of the traffic": (kill_segment, lambda s: is_drop(s) and s.value == "c0"),
     }
     times: dict[str, list[float]] = {name: [] for name in trials}
@@ -64,7 +64,7 @@ def detection_times(cycles: bool, seed: int, rounds: int) -> dict[str, list[floa
             for name, (incident, wanted) in trials.items():
                 began = run.now
                 alert = run.first_alert(incident, wanted, PATIENCE)
-                times[name].append((alert.until - began) / MINUTE if alert else np.inf)
+                times[name].append((alert.window_end - began) / MINUTE if alert else np.inf)
     return times
 
 

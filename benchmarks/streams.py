@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.checks.findings import Alert, AlertKey
+from monitor.checks.findings import AlertKey
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Floats, Ints
 from monitor.core.times import DAY, HOUR, MINUTE, ceil, is_weekend
@@ -141,7 +142,7 @@ class Run:
         """Lets the incident go on until an alert of that kind fires, and then waits until none does."""
         book, found = self.engine.models["m"].alerts, None
         for _ in self.steps(patience, 15 * MINUTE, incident):
-            if found := next((alert for subject, alert in book.firing.items() if wanted(subject)), None):
+            if found := next((alert for key, alert in book.firing_alerts.items() if wanted(key)), None):
                 break
         self.hurry(DAY)
         while book.firing:

@@ -1,10 +1,12 @@
 """What each Alertmanager has been told. It groups alerts itself, so it hears of every one that starts or ends."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification, Routes
-from monitor.checks.findings import Alert
 from monitor.engine.engine import Engine
 
 

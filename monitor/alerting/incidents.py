@@ -1,10 +1,12 @@
 """Incidents: the alerts of a model that belong together, and what each receiver has been told of them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from monitor.alerting.alert import Alert
 from monitor.alerting.silences import Silences
-from monitor.checks.findings import Alert
 from monitor.config.limits import Severity
 
 Routes = Mapping[str, Mapping[str, str]]
@@ -45,7 +47,7 @@ class Incident:
         return any(alert.ended is None for alert in self.alerts)
 
     def add(self, alert: Alert) -> None:
-        self.alerts = [*(earlier for earlier in self.alerts if earlier.subject != alert.subject), alert]
+        self.alerts = [*(earlier for earlier in self.alerts if earlier.key != alert.key), alert]
 
     def notices(self, audience: Router) -> Iterator[Notification]:
         """A silenced alert opens nothing and raises no severity, but while it fires the incident is not over."""

@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.receivers.payloads import api_ended, api_firing
 from monitor.alerting.receivers.send import Refused, Undelivered, Unreachable, post_alerts, send, time_to_notify
 from monitor.alerting.templates import by_importance
-from monitor.checks.findings import Alert
 from monitor.config.receivers import Receiver
 from monitor.core.times import HOUR, MINUTE, SECOND, WALL, about, now
 from monitor.store.logs import OutboxEntry

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from monitor.checks.findings import Alert
+from monitor.alerting.alert import Alert
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.checks.findings import Alert
 
 MOST_TELLING_FIRST = (
     *("MetricDrop", "MetricThreshold", "NoPredictions", "EstimatedDrop", "NoOutcomes", "LabelCoverageDrop"),
@@ -32,8 +32,8 @@ def by_importance(alerts: Iterable[Alert]) -> list[Alert]:
     """Critical first; then harm before drift, and all traffic before segments. Ties keep their order."""
 
     def place(alert: Alert) -> tuple[bool, bool, bool, int]:
-        name = alert.subject.name
-        return alert.severity != "critical", name in DRIFTS, bool(alert.subject.segment), _RANKS.get(name, len(_RANKS))
+        name = alert.key.name
+        return alert.severity != "critical", name in DRIFTS, bool(alert.key.segment), _RANKS.get(name, len(_RANKS))
 
     return sorted(alerts, key=place)
 
@@ -47,19 +47,19 @@ def title(notice: Notification) -> str:
     lead, *others = by_importance(notice.alerts)
     state = lead.severity if notice.is_firing else "resolved"
     more = f" and {_more(len(others))}" if others else ""
-    return _inert(f"[{state.upper()}] {lead.model or 'model-monitor'}: {lead.subject.name}{more}", LONGEST_OTHER)
+    return _inert(f"[{state.upper()}] {lead.model or 'model-monitor'}: {lead.key.name}{more}", LONGEST_OTHER)
 
 
 def text(notice: Notification) -> str:
     lead, *others = by_importance(notice.alerts)
     lines = [_inert(summary(lead), LONGEST_LEAD)]
-    if lead.subject.version:
-        lines.append(_inert(f"Version: {lead.subject.version}", LONGEST_OTHER))
+    if lead.key.version:
+        lines.append(_inert(f"Version: {lead.key.version}", LONGEST_OTHER))
     if others:
         lines += ["", "Also firing:" if notice.is_firing else "Also ended:"]
     for alert in others[:OTHERS_LISTED]:
-        version = f" ({alert.subject.version})" if alert.subject.version not in (None, lead.subject.version) else ""
-        lines.append(_inert(f"- {alert.subject.name}{version}: {alert.summary}", LONGEST_OTHER))
+        version = f" ({alert.key.version})" if alert.key.version not in (None, lead.key.version) else ""
+        lines.append(_inert(f"- {alert.key.name}{version}: {alert.summary}", LONGEST_OTHER))
     if rest := len(others[OTHERS_LISTED:]):
         lines.append(f"And {_more(rest)}: `model-monitor report` lists them all.")
     return "\n".join(lines)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor.aggregates.cells import Cells
-from monitor.checks.findings import AlertKey, Suspect, codes_of
+from monitor.checks.findings import AlertKey, Suspect, key_codes
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MIN_TIME
 from monitor.ingest.batch import MISSING
@@ -35,31 +35,29 @@ class _Field:
     excess: Floats
 
 
-def suspects_of(view: ModelView, subject: AlertKey, window: Window, usual: Cells, own: bool) -> tuple[Suspect, ...]:
+def suspects_of(view: ModelView, key: AlertKey, window: Window, usual: Cells, own: bool) -> tuple[Suspect, ...]:
     """Likeliest first. Without a part of its `own` in the baseline, the version is held against all."""
-    version, _ = codes_of(view, subject)
+    version, _ = key_codes(view, key)
     now = window.sample.cells.where(window.sample.cells.versions == version)
     usual = usual.where(usual.versions == version) if own else usual
-    metric = view.metrics[subject.metric or ""]
+    metric = view.metrics[key.metric or ""]
     code = view.codebook.value_codes.get(metric.name)
     kind = losses.OF_TASK if code is None else losses.of_value(code)
     sign = -1 if code is not None and metric.better == "higher" else 1
     ranked = [*_of_segments(view, now, usual, kind, sign), *_of_features(view, now, usual, kind, sign)]
 
-    first = [Suspect(subject.segment, subject.value or "")] if subject.segment else []
+    first = [Suspect(key.segment, key.value or "")] if key.segment else []
     if view.newcomers.get(version, MIN_TIME) >= window.start - view.timing.longest:
-        first.insert(0, Suspect(VERSION, subject.version or ""))
+        first.insert(0, Suspect(VERSION, key.version or ""))
     by_field: dict[str, Suspect] = {}
     for suspect in [*first, *(suspect for _, suspect in sorted(ranked, key=lambda each: -each[0]))]:
         by_field.setdefault(suspect.field, suspect)
     return tuple(by_field.values())[:MAX_SUSPECTS]
 
 
-def dropped_segments(subject: AlertKey, peers: list[AlertKey]) -> tuple[Suspect, ...]:
+def dropped_segments(key: AlertKey, peers: list[AlertKey]) -> tuple[Suspect, ...]:
     """Those of its version that have a drop of their own, which a few cases of a rare class can show."""
-    found = (
-        Suspect(each.segment, each.value or "") for each in peers if each.segment and each.version == subject.version
-    )
+    found = (Suspect(each.segment, each.value or "") for each in peers if each.segment and each.version == key.version)
     return tuple(dict.fromkeys(found))[:MAX_SUSPECTS]
 
 

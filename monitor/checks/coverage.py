@@ -11,7 +11,7 @@ from monitor.aggregates.cells import Stat
 from monitor.baseline.model import BaselineModel, Observed
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.checks.comparison import BACK_WITHIN, PAST_TOLERANCE, Comparison, compare
-from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered, StillBreached, evidence
+from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered, StillBreached, evidence_phrase
 from monitor.checks.throttle import SLOW_EVALS_PER_WINDOW, EvalThrottle
 from monitor.core.arrays import Bools
 from monitor.stats.intervals import Estimate, proportion
@@ -20,7 +20,7 @@ from monitor.tasks.grouped import GroupedStats
 from monitor.windows.health import ArrivalStats
 from monitor.windows.view import ModelView
 
-SUBJECT = AlertKey("LabelCoverageDrop")
+KEY = AlertKey("LabelCoverageDrop")
 COLLAPSE = 0.2
 """The share of all labels whose loss is a collapse."""
 SKEW = 0.05
@@ -77,17 +77,17 @@ class Coverage:
         return [version for each in assessments for version in each.found.now.versions[each.doubtful].tolist()]
 
     def check(self, view: ModelView, firing: Firing) -> Iterator[Finding]:
-        self._is_firing = SUBJECT in firing
+        self._is_firing = KEY in firing
         assessments, until = self._pace.comparisons(view), view.end("mature")
         broken = [(each.found, at) for each in assessments for at in np.flatnonzero(each.broken).tolist()]
-        if SUBJECT in firing and any(each.lingering.any() for each in assessments):
-            yield StillBreached(SUBJECT, until)
-            self._baseline.exclude(Exclusion(firing[SUBJECT].until, until))
-        elif SUBJECT in firing and assessments:
-            yield Recovered(SUBJECT, until, view.timing.resolve_after)
+        if KEY in firing and any(each.lingering.any() for each in assessments):
+            yield StillBreached(KEY, until)
+            self._baseline.exclude(Exclusion(firing[KEY].window_end, until))
+        elif KEY in firing and assessments:
+            yield Recovered(KEY, until, view.timing.resolve_after)
         elif broken:
             found, at = max(broken, key=lambda each: each[0].certainty[0, each[1]])
-            yield Breach(SUBJECT, until, "warning", _summary(view, found, at))
+            yield Breach(KEY, until, "warning", _summary(view, found, at))
             self._baseline.exclude(Exclusion(found.window.start, until))
 
     def _judge(self, view: ModelView, length: int) -> _Assessment | None:
@@ -122,6 +122,6 @@ def _summary(view: ModelView, found: Comparison, at: int) -> str:
     return (
         f"The share of the predictions of version {view.codebook.versions[version].text} that got {what} fell from "
         f"{100 * found.usual[worst, at]:.3g}% to {100 * found.value[worst, at]:.3g}%, "
-        f"{evidence(view, version, found.now.cases[0, at], window.start, window.end)} "
+        f"{evidence_phrase(view, version, found.now.cases[0, at], window.start, window.end)} "
         "Its metric alerts are held. Look at the label feed, and at whether its ids still match."
     )

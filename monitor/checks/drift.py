@@ -17,9 +17,9 @@ from monitor.checks.findings import (
     Recovered,
     StillBreached,
     Suspect,
-    codes_of,
-    evidence,
-    subject_of,
+    alert_key,
+    evidence_phrase,
+    key_codes,
 )
 from monitor.checks.inhibition import Inhibition
 from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
@@ -88,50 +88,51 @@ class Drift:
         return self._shifts.measure(view.window(length, self._basis), layout, view.settings.checks)
 
     def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
-        mine = {subject: alert for subject, alert in firing.items() if subject.name in self._alert_names}
+        mine = {key: alert for key, alert in firing.items() if key.name in self._alert_names}
         by_window, until = self._pace.comparisons(view), view.end(self._basis)
         if not mine and not any(map(_any_near, by_window)):
             return
         shifts = [each for some in by_window for each in some if not hold.covers(each.window, np.array(each.version))]
-        for subject, alert in mine.items():
-            version, field = codes_of(view, subject)[0], self._watched[subject.feature or OUTPUT]
+        for key, alert in mine.items():
+            version, field = key_codes(view, key)[0], self._watched[key.feature or OUTPUT]
             judged = [each for each in shifts if each.version == version and np.isfinite(each.limit[field])]
             if any(_is_near(each)[field] for each in judged):
-                yield StillBreached(subject, until)
-                self._exclude(alert.until, until, version, field)
+                yield StillBreached(key, until)
+                self._exclude(alert.window_end, until, version, field)
             elif any(each.beyond_noise(each.least)[field] < COULD_SEE * alert.size for each in judged):
-                yield Recovered(subject, until, view.timing.resolve_after)
+                yield Recovered(key, until, view.timing.resolve_after)
 
         found = [(each, at) for each in shifts for at in np.flatnonzero(each.distance > each.limit).tolist()]
         raised = set(mine)
         for shift, field in sorted(found, key=lambda each: each[0].limit[each[1]] / each[0].distance[each[1]]):
-            subject = self._subject(view, shift.version, field)
-            if self._watched.get(self.features[field].name) == field and subject not in raised:
-                raised.add(subject)
-                yield self._trouble(view, subject, shift, field)
+            key = self._key(view, shift.version, field)
+            if self._watched.get(self.features[field].name) == field and key not in raised:
+                raised.add(key)
+                yield self._breach(view, key, shift, field)
                 self._exclude(shift.window.start, until, shift.version, field)
 
-    def _subject(self, view: ModelView, version: int, field: int) -> AlertKey:
+    def _key(self, view: ModelView, version: int, field: int) -> AlertKey:
         if field:
-            return subject_of(view, "FeatureDrift", version, feature=self.features[field].name)
-        return subject_of(view, self._of_output, version)
+            return alert_key(view, "FeatureDrift", version, feature=self.features[field].name)
+        return alert_key(view, self._of_output, version)
 
     def _exclude(self, start: int, end: int, version: int, field: int) -> None:
         self._baseline.exclude(Exclusion(start, end, version, 0, None if self._basis == "mature" else field))
 
-    def _trouble(self, view: ModelView, subject: AlertKey, shift: DriftResult, field: int) -> Breach:
+    def _breach(self, view: ModelView, key: AlertKey, shift: DriftResult, field: int) -> Breach:
         feature, window, (now, usual) = self.features[field], shift.window, shift.of(field)
         first, last = _most_changed(feature, now, usual)
         value, bins = feature.describe(first, last), slice(first, last + 1)
-        what = subject.feature or ("The label" if self._basis == "mature" else "The prediction")
+        what = key.feature or ("The label" if self._basis == "mature" else "The prediction")
         summary = (
             f"{what} has drifted: it is {'missing' if value == MISSING else value} in {now[bins].sum():.1%} of cases, "
             f"against the usual {usual[bins].sum():.1%}. The distance is {shift.distance[field]:.3g} and its limit "
-            f"{shift.limit[field]:.3g}, {evidence(view, shift.version, shift.cases[field], window.start, window.end)}"
+            f"{shift.limit[field]:.3g}, "
+            f"{evidence_phrase(view, shift.version, shift.cases[field], window.start, window.end)}"
         )
-        suspects = (Suspect(subject.feature, value),) if subject.feature else ()
+        suspects = (Suspect(key.feature, value),) if key.feature else ()
         size = float(shift.beyond_noise(shift.distance)[field])
-        return Breach(subject, view.end(self._basis), "warning", summary, suspects, size=size)
+        return Breach(key, view.end(self._basis), "warning", summary, suspects, size=size)
 
 
 def _is_near(shift: DriftResult) -> Bools:

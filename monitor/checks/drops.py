@@ -12,16 +12,16 @@ from monitor.baseline.period import Baseline, Exclusion
 from monitor.checks.causes import advice, dropped_segments, suspects_of
 from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
 from monitor.checks.findings import (
-    Alert,
     AlertKey,
     Breach,
     Finding,
     Firing,
+    FiringAlert,
     Recovered,
     StillBreached,
-    codes_of,
-    evidence,
-    subject_of,
+    alert_key,
+    evidence_phrase,
+    key_codes,
 )
 from monitor.checks.inhibition import Inhibition
 from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
@@ -86,7 +86,7 @@ class Drops:
         return compare(window, self.metrics, now, usuals, tolerances, checks.evidence)
 
     def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
-        mine = {subject: alert for subject, alert in firing.items() if subject.name == self._name}
+        mine = {key: alert for key, alert in firing.items() if key.name == self._name}
         comparisons = self._pace.comparisons(view)
         self.could_fire = self.could_fire or any(_can_fire(each, hold) for each in comparisons)
         if not mine and not any(each.fires.any() for each in comparisons):
@@ -104,52 +104,52 @@ class Drops:
         # All traffic before its segments, and each by its most telling window.
         for each, metric, group in sorted(found, key=lambda f: (f[0].now.segments[f[2]] > 0, -f[0].certainty[f[1:]])):
             version, segment = int(each.now.versions[group]), int(each.now.segments[group])
-            subject = subject_of(view, self._name, version, segment, metric=self.metrics[metric].name)
-            if subject not in mine:
-                new.setdefault(subject, (each, metric, group))
-        for subject, (each, metric, group) in new.items():
-            trouble = Breach(subject, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
-            yield self._described(view, trouble, each, metric, group, [*mine, *new])
-            self._exclude(each.window.start, trouble.until, *codes_of(view, subject))
+            key = alert_key(view, self._name, version, segment, metric=self.metrics[metric].name)
+            if key not in mine:
+                new.setdefault(key, (each, metric, group))
+        for key, (each, metric, group) in new.items():
+            breach = Breach(key, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
+            yield self._described(view, breach, each, metric, group, [*mine, *new])
+            self._exclude(each.window.start, breach.window_end, *key_codes(view, key))
 
     def _sample_of(self, cells: Cells) -> GroupedStats:
         return GroupedStats(self._expected(cells) if self._expected else cells, self._task, self._classes)
 
-    def _follow(self, view: ModelView, alert: Alert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
+    def _follow(self, view: ModelView, alert: FiringAlert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
         """Windows too thin to show the drop that fired cannot show that it is over."""
-        (version, segment), until = codes_of(view, alert.subject), view.end(self._basis)
-        metric = [each.name for each in self.metrics].index(alert.subject.metric or "")
+        (version, segment), until = key_codes(view, alert.key), view.end(self._basis)
+        metric = [each.name for each in self.metrics].index(alert.key.metric or "")
         places = [
             (each, group)
             for each, sound in judged
             for group in np.flatnonzero(sound & (each.now.versions == version) & (each.now.segments == segment))
         ]
         if any(each.lingers[metric, group] for each, group in places):
-            yield StillBreached(alert.subject, until)
-            self._exclude(alert.until, until, version, segment)
+            yield StillBreached(alert.key, until)
+            self._exclude(alert.window_end, until, version, segment)
         elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
-            yield Recovered(alert.subject, until, view.timing.resolve_after)
+            yield Recovered(alert.key, until, view.timing.resolve_after)
         elif segment and view.segment_is_gone(version, segment):
-            yield Recovered(alert.subject, until, ending="retired")
+            yield Recovered(alert.key, until, ending="retired")
 
     def _exclude(self, start: int, end: int, version: int, segment: int) -> None:
         self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None))
 
     def _described(
-        self, view: ModelView, trouble: Breach, found: Comparison, at: int, group: int, peers: list[AlertKey]
+        self, view: ModelView, breach: Breach, found: Comparison, at: int, group: int, peers: list[AlertKey]
     ) -> Breach:
         metric, window, version = self.metrics[at], found.window, int(found.now.versions[group])
         cases = metric.estimate(self._sample_of(window.sample.cells) if self._expected else window.sample).n[group]
         change = f"{'rose' if metric.better == 'lower' else 'fell'} from {found.usual[at, group]:.4g}"
-        change += f" to {found.value[at, group]:.4g}, {evidence(view, version, cases, window.start, window.end)}"
+        change += f" to {found.value[at, group]:.4g}, {evidence_phrase(view, version, cases, window.start, window.end)}"
         if self._expected:
             summary = f"Estimated {metric.name} {change} It is judged from the scores alone, and labels will tell."
-            return replace(trouble, severity="warning", summary=summary)
+            return replace(breach, severity="warning", summary=summary)
         _, usual = self._baseline.whole(window.start)
         own = self._norm.has_own_part(version, window.start)
-        suspects = suspects_of(view, trouble.subject, window, usual, own) or dropped_segments(trouble.subject, peers)
-        summary = f"{metric.name}{trouble.subject.whose} {change} {advice(suspects)}"
-        return replace(trouble, summary=summary, suspects=suspects)
+        suspects = suspects_of(view, breach.key, window, usual, own) or dropped_segments(breach.key, peers)
+        summary = f"{metric.name}{breach.key.segment_phrase} {change} {advice(suspects)}"
+        return replace(breach, summary=summary, suspects=suspects)
 
 
 def _can_fire(found: Comparison, hold: Inhibition) -> bool:

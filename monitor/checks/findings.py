@@ -1,4 +1,12 @@
-"""What a check finds, and what an alert is."""
+"""Defines what a check returns, and what it is told about the alerts that are already firing.
+
+A check reads a view of a model and returns findings. Each finding names one possible alert by its `AlertKey`, and says
+that its condition is breached, still breached, or over. Checks do not start or end alerts themselves:
+`monitor.alerting.tracker` applies their findings. A key with no finding has no new evidence, and its alert stays as is.
+
+Every `window_end` here is in event time: the exclusive end of the data that a finding rests on. A finding that rests
+on no window, such as one about a removed setting, uses `MAX_TIME`, so that it is never taken for an outdated one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,113 +17,119 @@ from monitor.core.times import iso
 from monitor.windows.view import ModelView
 
 Ending = Literal["recovered", "retired", "removed", "accepted", "announced"]
-NO_MODEL = ""
-"""The model of an alert about the daemon itself."""
+"""Why an alert ended.
+
+- recovered: the data is back to normal.
+- retired: the alert's version or segment has no more traffic.
+- removed: the check, metric or limit is no longer configured.
+- accepted: the user reset the baseline, which makes the current level the new normal.
+- announced: the alert only carried news, such as an experiment's verdict, and its time is up.
+"""
 
 
 @dataclass(frozen=True)
 class AlertKey:
-    """What an alert is about. There is at most one firing alert for each."""
+    """Identifies what an alert is about, within one model. At most one alert fires for a key at a time."""
 
-    name: str
+    name: str  # such as "MetricDrop"
     version: str | None = None
     metric: str | None = None
     feature: str | None = None
-    segment: str | None = None
-    value: str | None = None  # of the segment
+    segment: str | None = None  # the segment's field, such as "country"
+    value: str | None = None  # the segment's value, such as "IN"
     window: str | None = None
     rule: str | None = None  # tells apart two limits on one metric, or two verdicts of one experiment
     experiment: str | None = None
 
     @property
-    def whose(self) -> str:
-        """For a sentence, after the metric or feature."""
+    def segment_phrase(self) -> str:
+        """The words that follow the metric in a summary, such as " where country is IN". Empty for all traffic."""
         return f" where {self.segment} is {self.value}" if self.segment else ""
 
 
 @dataclass(frozen=True)
 class Suspect:
+    """A segment, feature or version that may explain a breach, such as field "country" with value "IN"."""
+
     field: str
     value: str
 
 
 @dataclass(frozen=True)
 class Breach:
-    subject: AlertKey
-    until: int  # where the data behind it ends
+    """Finds that an alert's condition holds. The alert fires once it has held at every check for `for_duration`."""
+
+    key: AlertKey
+    window_end: int
     severity: AlertSeverity
     summary: str
     suspects: tuple[Suspect, ...] = ()
-    lasting: int = 0  # how long it must last before it fires
-    size: float = 0  # of a drop or a drift
+    for_duration: int = 0  # measured on the model's clock
+    size: float = 0  # how large the drop or the drift is; later checks judge recovery against it
 
 
 @dataclass(frozen=True)
 class StillBreached:
-    """A firing alert's subject is not well yet."""
+    """Finds that a firing alert has not recovered. Any recovery that had begun must start again."""
 
-    subject: AlertKey
-    until: int
+    key: AlertKey
+    window_end: int
 
 
 @dataclass(frozen=True)
 class Recovered:
-    """Evidence that a subject is well. A subject with no finding has no evidence, and stays as it is."""
+    """Finds that a firing alert's condition no longer holds.
 
-    subject: AlertKey
-    until: int
-    lasting: int = 0  # how much data must show it before it resolves
+    The alert ends once `for_duration` of data has shown this. With 10 minutes, and a first such finding on data up to
+    12:00, a finding on data up to 12:10 or later ends it.
+    """
+
+    key: AlertKey
+    window_end: int
+    for_duration: int = 0
     ending: Ending = "recovered"
 
 
 Finding = Breach | StillBreached | Recovered
 
 
-@dataclass
-class Alert:
-    id: str
-    model: str
-    subject: AlertKey
-    started: int
-    severity: AlertSeverity
-    summary: str
-    suspects: tuple[Suspect, ...] = ()
-    ended: int | None = None
-    ending: Ending | None = None
-    clear_since: int | None = None
-    until: int = 0  # where the data ended that it fired on
+@dataclass(frozen=True)
+class FiringAlert:
+    """What a check needs to know of an alert that is firing. The values are those of the `Breach` that fired it."""
+
+    key: AlertKey
+    window_end: int
     size: float = 0
 
-    @property
-    def labels(self) -> dict[str, str]:
-        """The same for the alert's whole life: to Alertmanager, other labels are another alert."""
-        s = self.subject
-        labels = {"alert": s.name, "model": self.model, "version": s.version, "metric": s.metric, "feature": s.feature}
-        labels |= {"segment": s.segment, "value": s.value, "window": s.window, "severity": self.severity, "id": self.id}
-        labels |= {"experiment": s.experiment}
-        return {name: text for name, text in labels.items() if text}
+
+Firing = Mapping[AlertKey, FiringAlert]
 
 
-Firing = Mapping[AlertKey, Alert]
+def alert_key(view: ModelView, name: str, version: int, segment: int = 0, **details: str) -> AlertKey:
+    """Build a key from the codebook's codes of a version and a segment. Segment 0 is all traffic."""
+    version_name = view.codebook.versions[version].text
+    entry = view.codebook.segments[segment] if segment else None
+    if entry:
+        return AlertKey(name, version_name, segment=entry.field, value=entry.text, **details)
+    return AlertKey(name, version_name, **details)
 
 
-def subject_of(view: ModelView, name: str, version: int, segment: int = 0, **details: str) -> AlertKey:
-    word = view.codebook.segments[segment] if segment else None
-    place = {"segment": word.field, "value": word.text} if word else {}
-    return AlertKey(name, view.codebook.versions[version].text, **place, **details)
+def key_codes(view: ModelView, key: AlertKey) -> tuple[int, int]:
+    """Return the codes of a key's version and segment, where 0 stands for all.
+
+    A segment value that has no code gets -1, which matches nothing.
+    """
+    version = view.codebook.versions.code("", key.version or "") or 0
+    if not key.segment:
+        return version, 0
+    return version, view.codebook.segments.code(key.segment, key.value or "") or -1
 
 
-def evidence(view: ModelView, version: int, cases: float, start: int, end: int) -> str:
-    """The end of a summary's first sentence."""
-    return f"on {cases:,.0f} cases from {iso(start)} to {iso(end)}.{if_retired(view, version)}"
+def evidence_phrase(view: ModelView, version: int, cases: float, start: int, end: int) -> str:
+    """Return the end of a summary's first sentence, such as "on 1,200 cases from ... to ...."."""
+    return f"on {cases:,.0f} cases from {iso(start)} to {iso(end)}.{retired_note(view, version)}"
 
 
-def if_retired(view: ModelView, version: int) -> str:
+def retired_note(view: ModelView, version: int) -> str:
+    """Return a sentence to append to a summary if the version has stopped serving, and otherwise nothing."""
     return " This version has since stopped serving." if version in view.retired else ""
-
-
-def codes_of(view: ModelView, subject: AlertKey) -> tuple[int, int]:
-    """The subject's (version, segment), with 0 for all. A segment value that has no code is -1, and matches nothing."""
-    version = view.codebook.versions.code("", subject.version or "")
-    segment = (view.codebook.segments.code(subject.segment, subject.value or "") or -1) if subject.segment else 0
-    return version or 0, segment

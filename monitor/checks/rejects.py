@@ -11,7 +11,7 @@ from monitor.ingest.batch import Reject
 from monitor.ingest.parse import short_repr
 from monitor.windows.health import RollingErrorRate
 
-SUBJECT = AlertKey("RejectedEvents")
+KEY = AlertKey("RejectedEvents")
 TOLERATED_SHARE = 0.01
 MIN_MISHAPS = 10
 BY_CHANCE = 1e-6
@@ -60,7 +60,7 @@ class UnclaimedRejects:
                 f"{unknown:,} of the latest events were rejected as {self.of_unknown_models.cause}: they name no "
                 "configured model. Add the model, or correct its name. /v1/rejects has the latest, with their origin."
             )
-            yield Breach(SUBJECT, clock, "warning", summary)
+            yield Breach(KEY, clock, "warning", summary)
         else:
             yield from (each for each in found if not (unknown and isinstance(each, Recovered)))
 
@@ -69,15 +69,15 @@ def check_rejects(
     rejected: RollingErrorRate, clock: int, span: int, leniency: float, firing: Firing
 ) -> Iterator[Finding]:
     what = f"events were rejected, most as {rejected.cause}. /v1/rejects has the latest, with their origin."
-    return mishap_findings(SUBJECT, rejected.recent(clock, span), TOLERATED_SHARE * leniency, clock, firing, what)
+    return mishap_findings(KEY, rejected.recent(clock, span), TOLERATED_SHARE * leniency, clock, firing, what)
 
 
 def mishap_findings(
-    subject: AlertKey, counts: tuple[int, int], share: float, clock: int, firing: Firing, what: str
+    key: AlertKey, counts: tuple[int, int], share: float, clock: int, firing: Firing, what: str
 ) -> Iterator[Finding]:
     """Finds whether clearly more than `share` of some events went wrong. `counts` is (events, wrong ones)."""
     events, wrong = counts
     if wrong >= MIN_MISHAPS and bdtrc(wrong - 1, events, share) < BY_CHANCE:
-        yield Breach(subject, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
-    elif subject in firing and events and wrong <= events * share / 2:
-        yield Recovered(subject, clock)
+        yield Breach(key, clock, "warning", f"{wrong:,} of the latest {events:,} {what}")
+    elif key in firing and events and wrong <= events * share / 2:
+        yield Recovered(key, clock)

@@ -40,8 +40,8 @@ class CheckRunner:
         self._made = VersionedCache[str, Any]()
 
     def check(self, view: ModelView, firing: Firing) -> Iterator[Finding]:
-        yield from (Recovered(subject, MAX_TIME, ending="removed") for subject in firing if self._is_off(subject))
-        firing = {subject: alert for subject, alert in firing.items() if not self._is_off(subject)}
+        yield from (Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key))
+        firing = {key: alert for key, alert in firing.items() if not self._is_off(key)}
         hold, off = self.hold(view), self._checks.disable
 
         def against_baseline(make: Callable[[ModelView], Drops | Drift | None]) -> list[Finding]:
@@ -50,7 +50,7 @@ class CheckRunner:
         run = self.guard.run
         found = run("pipeline", lambda: [*self.pipeline.check(view.clock, firing)]) or []
         found += run("coverage", lambda: [*each.check(view, firing)] if (each := self._coverage(view)) else []) or []
-        yield from (finding for finding in found if finding.subject.name not in off)
+        yield from (finding for finding in found if finding.key.name not in off)
         yield from run("limits", lambda: [*self.limits.check(view, firing, hold)]) or []
         if "MetricDrop" not in off:
             yield from run("drops", partial(against_baseline, self.drops)) or []
@@ -118,13 +118,13 @@ class CheckRunner:
             return None
         return self._once("coverage", baseline, lambda: Coverage(view, baseline, self._pulse.outcomes))
 
-    def _is_off(self, subject: AlertKey) -> bool:
+    def _is_off(self, key: AlertKey) -> bool:
         features = self._settings.features if self._checks.features is None else self._checks.features
-        if subject.name in ("MetricDrop", "EstimatedDrop"):
-            gone = subject.metric not in self._metrics or subject.segment not in (None, *self._settings.segments)
+        if key.name in ("MetricDrop", "EstimatedDrop"):
+            gone = key.metric not in self._metrics or key.segment not in (None, *self._settings.segments)
         else:
-            gone = subject.feature not in (None, *features)
-        return gone or subject.name in self._checks.disable
+            gone = key.feature not in (None, *features)
+        return gone or key.name in self._checks.disable
 
     def _once(self, name: str, source: Hashable, make: Callable[[], T]) -> T:
         made: T = self._made.get(name, source, make)

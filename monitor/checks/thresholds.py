@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from monitor.checks.findings import AlertKey, Breach, Finding, Recovered, codes_of, if_retired, subject_of
+from monitor.checks.findings import AlertKey, Breach, Finding, Recovered, alert_key, key_codes, retired_note
 from monitor.checks.inhibition import Inhibition
 from monitor.config.base import period
 from monitor.config.limits import Limit
@@ -27,10 +27,10 @@ class Limits:
 
     def check(self, view: ModelView, firing: Collection[AlertKey], hold: Inhibition) -> Iterator[Finding]:
         for rule, limit in self._rules.items():
-            yield from self._check(view, limit, rule, [subject for subject in firing if subject.rule == rule], hold)
-        for subject in firing:
-            if subject.name == NAME and subject.rule not in self._rules:
-                yield Recovered(subject, MAX_TIME, ending="removed")
+            yield from self._check(view, limit, rule, [key for key in firing if key.rule == rule], hold)
+        for key in firing:
+            if key.name == NAME and key.rule not in self._rules:
+                yield Recovered(key, MAX_TIME, ending="removed")
 
     def _check(
         self, view: ModelView, limit: Limit, rule: str, firing: list[AlertKey], hold: Inhibition
@@ -49,22 +49,22 @@ class Limits:
         self.could_fire |= bool(known.any())
         for at in np.flatnonzero(known if firing else known & (under | over)).tolist():
             version, segment = int(sample.versions[at]), int(sample.segments[at])
-            subject = subject_of(view, NAME, version, segment, metric=limit.metric, window=name, rule=rule)
+            key = alert_key(view, NAME, version, segment, metric=limit.metric, window=name, rule=rule)
             if under[at] or over[at]:
                 side = f"below the limit of {limit.below:g}" if under[at] else f"above the limit of {limit.above:g}"
                 summary = (
-                    f"{limit.metric}{subject.whose} is {estimate.value[at]:.4g}, {side}, on {estimate.n[at]:,.0f} "
+                    f"{limit.metric}{key.segment_phrase} is {estimate.value[at]:.4g}, {side}, on {estimate.n[at]:,.0f} "
                     f"cases in the {format_duration(window.end - window.start)} up to {iso(window.end)}."
                 )
                 if limit.basis == "provisional":
                     summary += " The window is provisional: some of its labels are still to come."
-                summary += if_retired(view, version)
-                yield Breach(subject, window.end, limit.severity, summary, lasting=limit.lasting)
-            elif subject in firing:
-                yield Recovered(subject, window.end)
-        for subject in firing:
-            if subject.segment and view.segment_is_gone(*codes_of(view, subject), period(name)):
-                yield Recovered(subject, window.end, ending="retired")
+                summary += retired_note(view, version)
+                yield Breach(key, window.end, limit.severity, summary, for_duration=limit.lasting)
+            elif key in firing:
+                yield Recovered(key, window.end)
+        for key in firing:
+            if key.segment and view.segment_is_gone(*key_codes(view, key), period(name)):
+                yield Recovered(key, window.end, ending="retired")
 
 
 def _rule(limit: Limit) -> str:

@@ -6,10 +6,11 @@ Accepting a period as the new normal.
 from collections.abc import Iterable
 from functools import partial
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.tracker import OF_INPUTS, OF_OUTCOMES, AlertTracker
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
 from monitor.checks.drift import count_features
-from monitor.checks.findings import Alert, AlertKey, Finding, Firing
+from monitor.checks.findings import AlertKey, Finding, Firing
 from monitor.checks.runner import CheckRunner
 from monitor.core.arrays import group_sum
 from monitor.core.errors import UserError
@@ -38,7 +39,7 @@ def outgrown_features(view: ModelView) -> list[Feature]:
 def reset(
     view: ModelView, baselines: Baselines, firing: Firing, start: int | None, end: int | None, new_bins: bool
 ) -> list[AlertKey]:
-    """Returns the subjects of the alerts that rested on the old baselines. Raises UserError, having changed nothing."""
+    """Returns the keys of the alerts that rested on the old baselines. Raises UserError, having changed nothing."""
     if baselines.inputs is None:
         raise UserError("The model has had no prediction yet, so there is nothing to accept.")
     length, grain = view.timing.baseline, baselines.inputs.period.grain
@@ -46,7 +47,7 @@ def reset(
         # The days before an alert began are the old normal, so the new one starts after them and has yet to grow.
         ranges = {}
         for name, names, latest in ((INPUTS, OF_INPUTS, view.clock), (OUTCOMES, OF_OUTCOMES, view.end("mature"))):
-            began = max((alert.until for subject, alert in firing.items() if subject.name in names), default=MIN_TIME)
+            began = max((alert.window_end for key, alert in firing.items() if key.name in names), default=MIN_TIME)
             began = latest if new_bins and name == INPUTS else began
             first = max(latest - length, ceil(began, grain), baselines.inputs.period.start)
             ranges[name] = first, first + length
@@ -61,7 +62,7 @@ def reset(
             raise UserError(f"No prediction from {iso(start)} to {iso(end)} is stored. Choose another period.")
         ranges = dict.fromkeys((INPUTS, OUTCOMES), (start, end))
     baselines.reset(ranges)
-    return [subject for subject in firing if subject.name in OF_INPUTS + OF_OUTCOMES]
+    return [key for key in firing if key.name in OF_INPUTS + OF_OUTCOMES]
 
 
 class Checker:

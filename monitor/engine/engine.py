@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.alerting.incidents import Router, Routes
 from monitor.alerting.silences import Silences
 from monitor.alerting.tracker import AlertTracker, TrackerState
-from monitor.checks.findings import NO_MODEL, Alert, Finding, Recovered
+from monitor.checks.findings import Finding, Recovered
 from monitor.checks.isolation import CheckIsolation, NoGuard
-from monitor.checks.rejects import SUBJECT as REJECTED
+from monitor.checks.rejects import KEY as REJECTED
 from monitor.checks.rejects import RejectCounts, UnclaimedRejects
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
@@ -97,7 +98,7 @@ class Engine:
     @property
     def firing(self) -> list[Alert]:
         books = [self.own_alerts, *(model.alerts for model in self.models.values())]
-        return [alert for book in books for alert in book.firing.values()]
+        return [alert for book in books for alert in book.firing_alerts.values()]
 
     def ingest(
         self, batch: Batch, until: int, wall: int | None = None, only: str | None = None, confirmed: int = MAX_TIME

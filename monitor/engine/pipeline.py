@@ -10,10 +10,10 @@ import numpy as np
 
 from monitor.aggregates.cells import Stat
 from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification, Router
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.baseline.placement import Baselines, BaselinesState
-from monitor.checks.findings import Alert
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.rejects import RejectCounts
 from monitor.checks.runner import CheckRunner

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from monitor.aggregates.cells import merge
-from monitor.checks.findings import AlertKey, codes_of
+from monitor.checks.findings import AlertKey, key_codes
 from monitor.core.times import DAY
 from monitor.ingest.batch import OTHER
 from monitor.join.dictionary import Dictionary, Status
@@ -16,7 +16,7 @@ from monitor.windows.view import ModelView
 def recycle_codes(view: ModelView, firing: Iterable[AlertKey]) -> list[int]:
     """Returns the codes of the versions whose totals were merged. A value with a firing alert is left alone."""
     versions, segments, buckets = view.codebook.versions, view.codebook.segments, view.buckets
-    alerting = [codes_of(view, subject) for subject in firing]
+    alerting = [key_codes(view, key) for key in firing]
     segments.make_room((view.confirmed - view.settings.retention) // DAY - 1)
     of_versions = _merge(versions, view, {version for version, _ in alerting})
     of_segments = _merge(segments, view, {segment for _, segment in alerting})

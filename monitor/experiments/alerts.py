@@ -14,27 +14,25 @@ WITHDRAWN = "withdrawn"
 
 
 def findings(experiments: Mapping[str, Experiment], firing: Firing, clock: int, live: bool) -> Iterator[Finding]:
-    troubles = [trouble for name, each in experiments.items() for trouble in _troubles(name, each, clock, live)]
-    for subject in firing.keys() - {trouble.subject for trouble in troubles}:
-        if subject.name == DECIDED:
-            yield Recovered(subject, MAX_TIME, ending="announced")
-        elif subject.name == MISMATCH:
-            same = experiments.get(subject.experiment or "")
-            yield Recovered(
-                subject, MAX_TIME, ending="recovered" if same and subject.rule == _rule(same) else "removed"
-            )
-    yield from troubles
+    breaches = [breach for name, each in experiments.items() for breach in _breaches(name, each, clock, live)]
+    for key in firing.keys() - {breach.key for breach in breaches}:
+        if key.name == DECIDED:
+            yield Recovered(key, MAX_TIME, ending="announced")
+        elif key.name == MISMATCH:
+            same = experiments.get(key.experiment or "")
+            yield Recovered(key, MAX_TIME, ending="recovered" if same and key.rule == _rule(same) else "removed")
+    yield from breaches
 
 
 def _rule(experiment: Experiment, *details: object) -> str:
     return " ".join(map(str, (experiment.state.serial, *details)))
 
 
-def _troubles(name: str, experiment: Experiment, clock: int, live: bool) -> Iterator[Breach]:
+def _breaches(name: str, experiment: Experiment, clock: int, live: bool) -> Iterator[Breach]:
     state, decision = experiment.state, experiment.state.decision
     if state.mismatch:
-        subject = AlertKey(MISMATCH, experiment=name, rule=_rule(experiment))
-        yield Breach(subject, MAX_TIME, "warning", f"Experiment {name}: {experiment.summary}")
+        key = AlertKey(MISMATCH, experiment=name, rule=_rule(experiment))
+        yield Breach(key, MAX_TIME, "warning", f"Experiment {name}: {experiment.summary}")
     if decision or state.announcement:
         rule = _rule(experiment, decision.verdict, decision.winner) if decision else _rule(experiment, WITHDRAWN)
         if not state.announcement or state.announcement.subject != rule:

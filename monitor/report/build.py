@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from monitor.checks.findings import Alert
+from monitor.alerting.alert import Alert
 from monitor.config.limits import Basis
 from monitor.config.model import DEFAULT_VERSION
 from monitor.config.spelling import lookalike_notes
@@ -135,17 +135,17 @@ def build_report(engine: Engine, timeless: frozenset[str] = frozenset(), previou
 
 
 def alert_report(alert: Alert, silenced: bool) -> AlertReport:
-    subject = alert.subject
+    key = alert.key
     return {
         "id": alert.id,
-        "name": subject.name,
+        "name": key.name,
         "model": alert.model or None,
-        "version": subject.version,
-        "metric": subject.metric,
-        "feature": subject.feature,
-        "segment": {subject.segment: subject.value or ""} if subject.segment else None,
-        "window": subject.window,
-        "experiment": subject.experiment,
+        "version": key.version,
+        "metric": key.metric,
+        "feature": key.feature,
+        "segment": {key.segment: key.value or ""} if key.segment else None,
+        "window": key.window,
+        "experiment": key.experiment,
         "started": iso(alert.started),
         "ended": None if alert.ended is None else iso(alert.ended),
         "ending": alert.ending,

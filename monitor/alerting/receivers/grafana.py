@@ -9,11 +9,11 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.notifier import BaseNotifier
 from monitor.alerting.receivers.grafana_api import Grafana, GrafanaError
 from monitor.alerting.receivers.send import TIMEOUT_SECONDS, Unreachable, failure_of
 from monitor.alerting.templates import ENDINGS, printable
-from monitor.checks.findings import Alert
 from monitor.config.receivers import GrafanaSettings
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import OTHER
@@ -84,8 +84,8 @@ class Chronicle:
 
 
 def _opened(alert: Alert) -> Annotation:
-    whose = " ".join(filter(None, (alert.model, alert.subject.version))) or "the monitor"
-    line = _as_html(f"{alert.subject.name} ({alert.severity}) on {whose}: {alert.summary}")
+    whose = " ".join(filter(None, (alert.model, alert.key.version))) or "the monitor"
+    line = _as_html(f"{alert.key.name} ({alert.severity}) on {whose}: {alert.summary}")
     return Annotation("alert", alert.model, alert.started, f"{line} [{alert.id}]")
 
 

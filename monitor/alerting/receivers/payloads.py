@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.templates import by_importance, summary
-from monitor.checks.findings import Alert
 from monitor.core.times import SECOND, iso
 
 MAX_IN_A_WEBHOOK = 50
@@ -60,7 +60,7 @@ def _in_webhook(alert: Alert) -> dict[str, Any]:
 
 
 def _labels(alert: Alert) -> dict[str, str]:
-    return {"alertname": alert.subject.name, **alert.labels}
+    return {"alertname": alert.key.name, **alert.labels}
 
 
 def _annotations(alert: Alert) -> dict[str, str]:

@@ -3,10 +3,11 @@
 import secrets
 from typing import cast
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.receivers.payloads import api_firing
 from monitor.alerting.receivers.send import Undelivered, post_alerts, send, time_to_notify
-from monitor.checks.findings import Alert, AlertKey
+from monitor.checks.findings import AlertKey
 from monitor.config.limits import AlertSeverity
 from monitor.config.receivers import Receiver
 from monitor.core.times import now
@@ -18,9 +19,9 @@ def why_undelivered(name: str, receiver: Receiver) -> str | None:
     """Sends one. But for its name it fits the receiver's `match`, so that it is routed onwards like a real one."""
     labels = receiver.labels
     about = {key: labels.get(key) for key in ("version", "metric", "feature", "segment", "value", "experiment")}
-    subject = AlertKey("TestNotification", **about)
+    key = AlertKey("TestNotification", **about)
     severity = cast(AlertSeverity, labels.get("severity", "warning"))
-    alert = Alert(secrets.token_hex(8), labels.get("model", "test"), subject, now(), severity, SUMMARY)
+    alert = Alert(secrets.token_hex(8), labels.get("model", "test"), key, now(), severity, SUMMARY)
     try:
         if receiver.kind == "alertmanager":
             lease = time_to_notify(receiver)

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 
-from monitor.checks.findings import NO_MODEL, Alert
+from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.checks.isolation import CheckIsolation, NoGuard
 from monitor.config.base import period
 from monitor.engine.engine import STATUSES

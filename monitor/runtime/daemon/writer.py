@@ -175,9 +175,9 @@ class Writer:
             whose = alert.model or "the monitor"
             if alert.ended is None and alert.id not in self._firing:
                 level = logging.INFO if alert.severity == "info" else logging.WARNING
-                log.log(level, "%s on %s: %s", alert.subject.name, whose, alert.summary)
+                log.log(level, "%s on %s: %s", alert.key.name, whose, alert.summary)
             elif alert.ended is not None and alert.id in self._firing:
-                log.info("%s on %s has ended (%s)", alert.subject.name, whose, alert.ending)
+                log.info("%s on %s has ended (%s)", alert.key.name, whose, alert.ending)
         self._firing = {alert.id for alert in alerts if alert.ended is None}
 
     def _open(self, settings: Settings, references: References) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from monitor.checks.findings import NO_MODEL
+from monitor.alerting.alert import NO_MODEL
 from monitor.checks.rejects import RejectCounts
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings

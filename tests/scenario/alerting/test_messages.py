@@ -1,25 +1,26 @@
 """What a notification says, and what Apprise makes of it for the services that people use."""
 
 import json
-from dataclasses import replace
 from typing import get_args
 
 import pytest
 import requests
+from msgspec.structs import replace
 
 from monitor.alerting import templates
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.receivers.payloads import webhook_body
 from monitor.alerting.receivers.send import send
-from monitor.checks.findings import Alert, AlertKey, Ending, Suspect
+from monitor.checks.findings import AlertKey, Ending, Suspect
 from monitor.config.receivers import ALERT_NAMES, Receiver
 
 MARKUP = "<!channel> <@U1> @everyone <at>ann</at> [click](http://x) <b>bold</b>\nsecond line"
 
 
 def alert(name, severity="critical", value=None, summary=None):
-    subject = AlertKey(name, "v1", segment=value and "country", value=value)
-    return Alert(f"{name}{value}", "fraud", subject, 0, severity, summary or f"{name} in {value or 'all'}.")
+    key = AlertKey(name, "v1", segment=value and "country", value=value)
+    return Alert(f"{name}{value}", "fraud", key, 0, severity, summary or f"{name} in {value or 'all'}.")
 
 
 def notice(*alerts):

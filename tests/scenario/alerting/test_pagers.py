@@ -6,15 +6,16 @@ No request leaves the process. `Pager` keeps the incidents that a service would 
 import json
 import re
 import uuid
-from dataclasses import replace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 import requests
+from msgspec.structs import replace
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.receivers.send import send
-from monitor.checks.findings import Alert, AlertKey
+from monitor.checks.findings import AlertKey
 from monitor.config.receivers import Receiver
 from tests.running import LIMITS_ONLY, WATCHED, send_until
 

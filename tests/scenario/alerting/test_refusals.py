@@ -10,10 +10,11 @@ from itertools import count
 import msgspec
 import pytest
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.notifier import AlertmanagerNotifier, IncidentNotifier
 from monitor.alerting.receivers.grafana import Annotation, GrafanaNotifier
-from monitor.checks.findings import Alert, AlertKey
+from monitor.checks.findings import AlertKey
 from monitor.config.receivers import GrafanaSettings, Receiver
 from monitor.core.times import MINUTE, SECOND, now
 from monitor.store.logs import OutboxEntry
@@ -74,7 +75,7 @@ def alert(word):
 
 
 def notice(word, ended=None):
-    return Notification("team", word, [replace(alert(word), ended=ended, ending=ended and "recovered")])
+    return Notification("team", word, [msgspec.structs.replace(alert(word), ended=ended, ending=ended and "recovered")])
 
 
 def loaded(courier, *bodies, standing=()):

@@ -30,7 +30,7 @@ def heard(driver):
 
 
 def limits_passed(driver):
-    return [alert for alert in driver.engine.alerts if alert.subject.name == "MetricThreshold"]
+    return [alert for alert in driver.engine.alerts if alert.key.name == "MetricThreshold"]
 
 
 def test_an_alert_within_a_silence_is_recorded_and_sends_nothing(tmp_path):
@@ -72,7 +72,7 @@ def test_a_silence_covers_only_what_it_names(tmp_path):
     with Driver(tmp_path, model, RECEIVER) as driver:
         silence(driver, DAY, segment="country", value="BR")
         serve(driver, positives(0.1, country="BR") + positives(0.1, country="IN"))
-        assert [alert.subject.value for notice in driver.notices for alert in notice.alerts] == ["IN"]
+        assert [alert.key.value for notice in driver.notices for alert in notice.alerts] == ["IN"]
 
 
 def test_a_silence_holds_every_receiver_back_across_a_kill(start_daemon, start_webhook, start_alertmanager):

@@ -62,5 +62,5 @@ class Trial(Driver):
     @property
     def heard(self):
         """Each notification about the experiment, as (name, whether it fires)."""
-        leads = [(notice.alerts[0].subject, notice.is_firing) for notice in self.notices]
-        return [(subject.name, firing) for subject, firing in leads if subject.experiment]
+        leads = [(notice.alerts[0].key, notice.is_firing) for notice in self.notices]
+        return [(key.name, firing) for key, firing in leads if key.experiment]

@@ -146,7 +146,7 @@ def alerts_of(free, length, total=100 * GB, restart_at=None):
         ended += book.record(findings, START + time, {}, MAX_TIME)
     return [
         (each.severity, (each.started - START) // MINUTE, each.ended and (each.ended - START) // MINUTE)
-        for each in (*ended, *book.firing.values())
+        for each in (*ended, *book.firing_alerts.values())
     ]
 
 

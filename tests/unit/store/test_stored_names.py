@@ -8,13 +8,13 @@ from pathlib import Path
 
 from msgspec import inspect
 
+from monitor.alerting.alert import Alert
 from monitor.alerting.alertmanager import Mirror
 from monitor.alerting.incidents import Notification
 from monitor.alerting.receivers.grafana import Annotation, Chronicle
 from monitor.alerting.silences import Silences
 from monitor.alerting.tracker import TrackerState
 from monitor.baseline.placement import BaselinesState
-from monitor.checks.findings import Alert
 from monitor.checks.rejects import UnclaimedRejects
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
