@@ -1,4 +1,4 @@
-"""Alembic runs this file. The store hands it a connection, and commits afterwards."""
+"""The entry point that Alembic runs. `Database` provides the connection, and commits all migrations at once."""
 
 from alembic import context
 

@@ -1,4 +1,4 @@
-"""Format 1."""
+"""Creates the tables of format 1 in an empty database. A released migration never changes what it does."""
 
 from typing import Any
 
@@ -13,24 +13,26 @@ def _required(columns: dict[str, Any]) -> list[Column[Any]]:
     return [Column(key, kind, nullable=False) for key, kind in columns.items()]
 
 
-def _rows(name: str, columns: dict[str, Any], **options: Any) -> None:
+def _create_with_serial_id(name: str, columns: dict[str, Any], **options: Any) -> None:
     serial = Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
     op.create_table(name, serial, *_required(columns), **options)
 
 
 def upgrade() -> None:
     owner = {"shard": Integer, "model": Text}
-    _rows("journal", {**owner, "kind": Text, "size": Integer, "expires": BigInteger, "block": LargeBinary})
+    _create_with_serial_id(
+        "journal", {**owner, "kind": Text, "size": Integer, "expires": BigInteger, "block": LargeBinary}
+    )
     op.create_index("journal_by_expiry", "journal", ["shard", "model", "kind", "expires"])
-    _rows("changes", {**owner, "block": LargeBinary})
+    _create_with_serial_id("changes", {**owner, "block": LargeBinary})
     op.create_index("changes_by_model", "changes", ["shard", "model"])
-    _rows(
+    _create_with_serial_id(
         "buckets", {**owner, "width": BigInteger, "start": BigInteger, "overall": LargeBinary, "segments": LargeBinary}
     )
     op.create_index("buckets_by_time", "buckets", ["shard", "model", "width", "start"])
-    _rows("rejects", {"body": LargeBinary})
-    _rows("ended_alerts", {"body": LargeBinary})
-    _rows("outbox", {"receiver": Text, "body": LargeBinary}, sqlite_autoincrement=True)
+    _create_with_serial_id("rejects", {"body": LargeBinary})
+    _create_with_serial_id("ended_alerts", {"body": LargeBinary})
+    _create_with_serial_id("outbox", {"receiver": Text, "body": LargeBinary}, sqlite_autoincrement=True)
     op.create_index("outbox_by_receiver", "outbox", ["receiver"])
     op.create_table(
         "documents",
@@ -54,4 +56,4 @@ def upgrade() -> None:
     )
     number = Column("shard", Integer, primary_key=True, autoincrement=False)
     op.create_table("shards", number, *_required({"owner": Text, "until": BigInteger}))
-    _rows("digests", {"first": BigInteger, "reach": BigInteger, "body": LargeBinary})
+    _create_with_serial_id("digests", {"first": BigInteger, "reach": BigInteger, "body": LargeBinary})

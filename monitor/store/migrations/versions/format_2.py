@@ -1,13 +1,19 @@
-"""Format 2 has one spelling for each segment value and category, such as `2` for `2.0`.
+"""Migrates a state from format 1 to format 2, which has one spelling for each segment value and category.
 
-Where format 1 stored several spellings of a value, their counts are merged under the first one's code. The tables are
-those of format 1. Records and documents have more fields, which are read as their defaults where they are absent.
+Format 1 stored `2` and `2.0` as two values. The migration gives the first of them the canonical spelling, and moves the
+counts of the others to its code. That touches every place that holds a code: documents, buckets, the change log,
+waiting predictions, and the shard outputs that a cluster's evaluator has not merged yet.
+
+The tables are those of format 1. Records and documents have more fields, which are read as their defaults where they
+are absent. This file works on the stored names, and not on the classes that read them.
 """
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import sqlalchemy as sql
 from alembic import op
@@ -25,74 +31,128 @@ down_revision = "1"
 # The layout of a cell's key in format 1.
 _SEGMENT_SHIFT, _STAT_SHIFT, _FEATURE_SHIFT, _BIN_SHIFT = 47, 24, 16, 8
 _STATS_BY_BIN = 15, 17
+"""The statistics whose keys hold a feature's bin."""
 _MISSING_BIN, _FIRST_BIN = 1, 3
 
 
 def _table(name: str, *blobs: str) -> sql.TableClause:
-    names = (sql.column(each, Name) for each in ("model", "name", "kind"))
+    names = (sql.column(column, Name) for column in ("model", "name", "kind"))
     return sql.table(
-        name, sql.column("id"), sql.column("shard"), *names, *(sql.column(each, Checksummed) for each in blobs)
+        name, sql.column("id"), sql.column("shard"), *names, *(sql.column(blob, Checksummed) for blob in blobs)
     )
 
 
 _DOCUMENTS = _table("documents", "body")
 
 
+@dataclass(frozen=True)
+class _Recoding:
+    """Rewrites one model's stored blocks with the new segment codes and bins."""
+
+    segments: Ints  # the new code, by old code
+    bins: Ints  # the new bin, by feature and old bin
+
+    @property
+    def is_identity(self) -> bool:
+        return bool((self.segments == np.arange(len(self.segments))).all() and (self.bins == np.arange(256)).all())
+
+    def cells(self, block: bytes) -> bytes:
+        cells = blocks.unpack_cells(block)
+        return blocks.pack_cells(collect(self._keys(cells.keys), cells.sums))
+
+    def deltas(self, block: bytes) -> bytes:
+        deltas = blocks.unpack_deltas(block)
+        return blocks.pack_deltas(combine([CellDeltas(deltas.starts, self._keys(deltas.keys), deltas.sums)]))
+
+    def predictions(self, block: bytes) -> bytes:
+        records = blocks.unpack_records(block).copy()
+        records["segments"] = self.segments[records["segments"]]
+        records["bins"] = self.bins[np.arange(records["bins"].shape[1]), records["bins"]]
+        return blocks.pack_records(records)
+
+    def shard_output(self, body: bytes, model: str) -> bytes:
+        output = msgspec.msgpack.decode(body)
+        if model in output.get("sampled", {}):
+            output["sampled"][model] = self.deltas(output["sampled"][model])
+        if share := output.get("shares", {}).get(model):
+            share["changes"] = self.deltas(share["changes"])
+            for call in share["calls"]:
+                # A call has three pairs of key indexes and records. Predictions come before outcome fields.
+                for pair in call["entries"][: 2 if call["are_predictions"] else 1]:
+                    pair[1] = self.predictions(pair[1])
+        return msgspec.msgpack.encode(output)
+
+    def _keys(self, keys: Ints) -> Ints:
+        segment, feature, old_bin = keys >> _SEGMENT_SHIFT, keys >> _FEATURE_SHIFT & 0xFF, keys >> _BIN_SHIFT & 0xFF
+        has_bin = np.isin(keys >> _STAT_SHIFT & 0x3F, _STATS_BY_BIN)
+        new_bin = np.where(has_bin, self.bins[feature, old_bin], old_bin)
+        new: Ints = keys + (self.segments[segment] - segment << _SEGMENT_SHIFT) + (new_bin - old_bin << _BIN_SHIFT)
+        return new
+
+
 def upgrade() -> None:
-    shapes = sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="shape")
-    for model in op.get_bind().scalars(shapes).all():
+    models = sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="shape")
+    for model in op.get_bind().scalars(models).all():
         _upgrade_model(model)
-    stored = _read("", "silences")
-    for silence in stored.get("silences", {}).get("active", ()):
+    documents = _read_documents("", "silences")
+    for silence in documents.get("silences", {}).get("active", ()):
         if "value" in silence["labels"]:
             silence["labels"]["value"] = canonical_text(silence["labels"]["value"])
-    _write("", stored)
-
-
-def _read(model: str, *names: str) -> dict[str, Any]:
-    query = sql.select(_DOCUMENTS.c.name, _DOCUMENTS.c.body).filter_by(shard=0, model=model)
-    return {name: json.loads(body) for name, body in op.get_bind().execute(query) if name in names}
-
-
-def _write(model: str, documents: dict[str, Any]) -> None:
-    for name, document in documents.items():
-        update = _DOCUMENTS.update().filter_by(shard=0, model=model, name=name)
-        op.get_bind().execute(update.values(body=json.dumps(document).encode()))
+    _write_documents("", documents)
 
 
 def _upgrade_model(model: str) -> None:
-    stored = _read(model, "shape", "segments", "baselines", "alerts")
-    segments, words = np.arange(1 << 16), stored["segments"]["entries"]
-    for field in {word["field"] for word in words}:
-        codes = [code for code, word in enumerate(words, 1) if word["field"] == field]
-        texts, targets = _respelt([words[code - 1]["text"] for code in codes])
-        for code, text, target in zip(codes, texts, targets, strict=True):
-            word, first = words[code - 1], words[codes[target] - 1]
-            word["text"], first["day"], segments[code] = text, max(first["day"], word["day"]), codes[target]
-            word["status"] = "placed" if word is first else "merged"
-    bins = np.tile(np.arange(256), (256, 1))
-    # The first feature is the model's output, whose categories are the configured classes.
-    for code, feature in list(enumerate(stored["shape"]["features"]))[1:]:
-        texts, targets = _respelt(feature["categories"])
-        moved = [_MISSING_BIN if texts[target] == MISSING else target + _FIRST_BIN for target in targets]
-        feature["categories"] = [text if moved[at] == at + _FIRST_BIN else OTHER for at, text in enumerate(texts)]
-        bins[code, _FIRST_BIN : _FIRST_BIN + len(moved)] = moved
-    for period in stored["baselines"]["periods"].values():
+    documents = _read_documents(model, "shape", "segments", "baselines", "alerts")
+    documents["segments"]["entries"], segments = _respell_segments(documents["segments"]["entries"])
+    documents["shape"]["features"], bins = _respell_categories(documents["shape"]["features"])
+    for period in documents["baselines"]["periods"].values():
         for exclusion in period["excluded"]:
             exclusion["segment"] = int(segments[exclusion["segment"]])
-    subjects = [alert["subject"] for incident in stored["alerts"]["incidents"] for alert in incident["alerts"]]
-    for subject in subjects:
+    keys = [alert["subject"] for incident in documents["alerts"]["incidents"] for alert in incident["alerts"]]
+    for key in keys:
         # If two spellings have the same alert, the second keeps its spelling, and is retired at the next check.
-        if subject["value"] and (respelt := subject | {"value": canonical_text(subject["value"])}) not in subjects:
-            subject.update(respelt)
+        if key["value"] and (respelt := key | {"value": canonical_text(key["value"])}) not in keys:
+            key.update(respelt)
+    _write_documents(model, documents)
 
-    _write(model, stored)
-    if (segments != np.arange(len(segments))).any() or (bins != np.arange(256)).any():
-        _merge_counts(model, segments, bins)
+    recoding = _Recoding(segments, bins)
+    if not recoding.is_identity:
+        _rewrite("buckets", ("overall", "segments"), recoding.cells, model=model)
+        _rewrite("changes", ("block",), recoding.deltas, model=model)
+        _rewrite("journal", ("block",), recoding.predictions, model=model, kind="predictions")
+        _rewrite("digests", ("body",), lambda body: recoding.shard_output(body, model))
 
 
-def _respelt(texts: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Returns the new texts, and for each the position of the first spelling of its value. The texts stay distinct."""
+def _respell_segments(stored: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Ints]:
+    """Returns the new entries of the segment dictionary, and the new code for each old one. Codes count from 1."""
+    entries, new_codes = [dict(entry) for entry in stored], np.arange(1 << 16)
+    for field in {entry["field"] for entry in entries}:
+        codes = [code for code, entry in enumerate(entries, 1) if entry["field"] == field]
+        texts, targets = _respell([entries[code - 1]["text"] for code in codes])
+        for code, text, target in zip(codes, texts, targets, strict=True):
+            entry, first = entries[code - 1], entries[codes[target] - 1]
+            entry["text"], first["day"], new_codes[code] = text, max(first["day"], entry["day"]), codes[target]
+            entry["status"] = "placed" if entry is first else "merged"
+    return entries, new_codes
+
+
+def _respell_categories(stored: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Ints]:
+    """Returns the new features, and the new bin for each feature and old bin."""
+    features, new_bins = [dict(feature) for feature in stored], np.tile(np.arange(256), (256, 1))
+    # The first feature is the model's output, whose categories are the configured classes.
+    for code, feature in enumerate(features[1:], 1):
+        texts, targets = _respell(feature["categories"])
+        bins = [_MISSING_BIN if texts[target] == MISSING else target + _FIRST_BIN for target in targets]
+        feature["categories"] = [text if bins[at] == at + _FIRST_BIN else OTHER for at, text in enumerate(texts)]
+        new_bins[code, _FIRST_BIN : _FIRST_BIN + len(bins)] = bins
+    return features, new_bins
+
+
+def _respell(texts: Sequence[str]) -> tuple[list[str], list[int]]:
+    """Returns the new texts, and for each the position of the first spelling of its value.
+
+    The texts stay distinct: `["2.0", "3", "2"]` gives `["2", "3", "2.0"]` and `[0, 1, 0]`.
+    """
     canonical = [canonical_text(text) for text in texts]
     firsts = {text: at for at, text in reversed(list(enumerate(canonical)))}
     positions, respelt = {text: at for at, text in enumerate(texts)}, list(texts)
@@ -101,36 +161,20 @@ def _respelt(texts: Sequence[str]) -> tuple[list[str], list[int]]:
     return respelt, [firsts[text] for text in canonical]
 
 
-def _merge_counts(model: str, segments: Ints, bins: Ints) -> None:
-    def moved(keys: Ints) -> Ints:
-        segment, feature, old = keys >> _SEGMENT_SHIFT, keys >> _FEATURE_SHIFT & 0xFF, keys >> _BIN_SHIFT & 0xFF
-        has_bin = np.isin(keys >> _STAT_SHIFT & 0x3F, _STATS_BY_BIN)
-        new_bin = np.where(has_bin, bins[feature, old], old)
-        new: Ints = keys + (segments[segment] - segment << _SEGMENT_SHIFT) + (new_bin - old << _BIN_SHIFT)
-        return new
-
-    def of_cells(block: bytes) -> bytes:
-        cells = blocks.unpack_cells(block)
-        return blocks.pack_cells(collect(moved(cells.keys), cells.sums))
-
-    def of_changes(block: bytes) -> bytes:
-        changes = blocks.unpack_deltas(block)
-        return blocks.pack_deltas(combine([CellDeltas(changes.starts, moved(changes.keys), changes.sums)]))
-
-    def of_predictions(block: bytes) -> bytes:
-        records = blocks.unpack_records(block).copy()
-        records["segments"] = segments[records["segments"]]
-        records["bins"] = bins[np.arange(records["bins"].shape[1]), records["bins"]]
-        return blocks.pack_records(records)
-
-    _rewrite("buckets", ("overall", "segments"), of_cells, model=model)
-    _rewrite("changes", ("block",), of_changes, model=model)
-    _rewrite("journal", ("block",), of_predictions, model=model, kind="predictions")
+def _read_documents(model: str, *names: str) -> dict[str, Any]:
+    query = sql.select(_DOCUMENTS.c.name, _DOCUMENTS.c.body).filter_by(shard=0, model=model)
+    return {name: json.loads(body) for name, body in op.get_bind().execute(query) if name in names}
 
 
-def _rewrite(name: str, columns: Sequence[str], change: Callable[[bytes], bytes], **owner: Any) -> None:
-    """One row at a time, since the blocks may not fit in memory together."""
+def _write_documents(model: str, documents: dict[str, Any]) -> None:
+    for name, document in documents.items():
+        update = _DOCUMENTS.update().filter_by(shard=0, model=model, name=name)
+        op.get_bind().execute(update.values(body=json.dumps(document).encode()))
+
+
+def _rewrite(name: str, columns: Sequence[str], change: Callable[[bytes], bytes], **filters: Any) -> None:
+    """Applies `change` to some blob columns of a table, one row at a time: the blobs may not fit in memory together."""
     connection, table = op.get_bind(), _table(name, *columns)
-    for row in connection.scalars(sql.select(table.c.id).filter_by(**owner)).all():
+    for row in connection.scalars(sql.select(table.c.id).filter_by(**filters)).all():
         old = connection.execute(sql.select(*(table.c[column] for column in columns)).filter_by(id=row)).one()
         connection.execute(table.update().filter_by(id=row).values(dict(zip(columns, map(change, old), strict=True))))
