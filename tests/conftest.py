@@ -19,6 +19,7 @@ LONGEST_GROUPS = (
     "dashboards",
     "cluster.test_faults",
     "cluster.test_cluster",
+    "upgrade.test_upgrade",
     "daemon.test_kafka",
     "daemon.test_quiet",
     "deploy.test_wheel",

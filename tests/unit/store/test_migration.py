@@ -2,9 +2,12 @@
 
 import shutil
 
+import pytest
+
 from monitor.core.times import MINUTE, iso
 from tests.driver import START, Driver
 from tests.scenario.faults.fixture import STATES
+from tests.unit.store.killed_migration import kill_migrations
 
 SETTINGS = {
     "task": "binary",
@@ -21,13 +24,17 @@ STORED = STATES / "format_1_spellings"
 `007`, and `member` was `True`, `true`, `False` and `False`. The limit fires on each plan, and `3.0` is silenced."""
 
 
-def test_the_spellings_of_a_value_go_on_as_one(tmp_path):
+@pytest.mark.parametrize("killed", [False, True], ids=["at the first try", "after killed migrations"])
+def test_the_spellings_of_a_value_go_on_as_one(tmp_path, killed):
     def plans():
         return {
             plan: each["total"]["confusion"]["counts"] for plan, each in driver.version()["segments"]["plan"].items()
         }
 
-    with Driver(shutil.copytree(STORED, tmp_path / "state"), SETTINGS) as driver:
+    state = shutil.copytree(STORED, tmp_path / "state")
+    if killed:
+        kill_migrations(state)
+    with Driver(state, SETTINGS) as driver:
         assert plans() == {"2": [[0, 0], [0, 800]], "3": [[0, 0], [0, 400]], "007": [[0, 0], [0, 400]]}
 
         live = [{"id": at, "score": 0.9, "label": 1, "plan": 2 + at % 2, "member": at % 2 == 0} for at in range(400)]
