@@ -1,13 +1,15 @@
-"""Raw records to a batch: each becomes an event of a model, a reject or a skip.
+"""Decodes a source's `Records` into a `Batch` for the join. Each record becomes events, a reject or a skip.
 
-Which of some messages are a model's predictions or outcomes.
+`Decoder` parses the records as JSON. `EventRouter` then decides which models each record belongs to, and whether as a
+prediction or an outcome. Last, each model's `ModelDecoder` turns its events into Arrow tables.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,208 +21,119 @@ from monitor.ingest import parse
 from monitor.ingest.batch import KINDS, Batch, Document, Kind, Records, Reject, Unreadable
 from monitor.ingest.envelopes import HEADERS, KEY, UNWRAPPERS
 from monitor.ingest.fields import Columns, FieldMapping
-from monitor.ingest.json import KEPT_OF_A_REJECT, excerpt, read_documents
+from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt, read_documents
 from monitor.ingest.tables import ModelDecoder
 
 log = logging.getLogger(__name__)
 
+_Documents = dict[int, Document]
+"""Parsed records, by their index in the batch."""
 
-@dataclass
+
+@dataclass(frozen=True)
 class Routed:
-    """Messages by their position. One may be an event of several models."""
+    """Where a batch's records belong, by their index in it. One record may be an event of several models."""
 
-    events: list[tuple[str, Kind, dict[int, Document]]] = field(default_factory=list)
-    unreadable: dict[int, tuple[str, Kind, Unreadable]] = field(default_factory=dict)
-    unknown: dict[int, str] = field(default_factory=dict)  # with the model that it names, if any
-    unwanted: int = 0
-
-
-class EventRouter:
-    def __init__(self, models: Mapping[str, ModelSettings]) -> None:
-        self._models = models
-        self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
-
-    def route(self, documents: dict[int, Document], records: Records) -> Routed:
-        """A model with its own topic, format or filter picks its events. The others go by the model that they name."""
-        routed, plain, taken, passed = Routed(), [], set[int](), set[int]()
-        for name, kind in self.readers(records):
-            source = self.mappings[name, kind].source
-            if source.where or source.format != "plain" or records.topic in source.topics:
-                picked = self._pick(name, kind, documents, routed, passed)
-                routed.events += [(name, kind, picked)] * bool(picked)
-                taken |= picked.keys()
-            else:
-                plain.append(name)
-        rest = {at: document for at, document in documents.items() if at not in taken} if taken else documents
-        unclaimed: dict[int, str] = {}
-        for name, mine in self._by_name(rest, plain, records.kind or "prediction").items():
-            if name in plain and records.kind:
-                routed.events.append((name, records.kind, mine))
-            else:
-                unclaimed |= dict.fromkeys(mine, name)
-        routed.unreadable = {at: found for at, found in routed.unreadable.items() if at in unclaimed.keys() - passed}
-        routed.unknown = {
-            at: name for at, name in unclaimed.items() if at not in passed and at not in routed.unreadable
-        }
-        routed.unwanted = len(passed & unclaimed.keys())
-        return routed
-
-    def readers(self, records: Records) -> Iterator[tuple[str, Kind]]:
-        for (name, kind), layout in self.mappings.items():
-            topics = layout.source.topics
-            if records.topic in topics if topics and records.topic else kind == records.kind:
-                yield name, kind
-
-    def _pick(
-        self, name: str, kind: Kind, documents: dict[int, Document], routed: Routed, passed: set[int]
-    ) -> dict[int, Document]:
-        """Notes in `passed` those that it read and does not want."""
-        layout, opened = self.mappings[name, kind], documents
-        if opener := UNWRAPPERS.get(layout.source.format):
-            found = {at: opener(document, kind) for at, document in documents.items()}
-            routed.unreadable |= {at: (name, kind, each) for at, each in found.items() if isinstance(each, Unreadable)}
-            passed |= {at for at, each in found.items() if each is None}
-            opened = {at: each for at, each in found.items() if isinstance(each, dict)}
-        columns = Columns(list(opened.values()), layout)
-        wanted = [named == name or named not in self._models for named in _names(columns)]
-        for path, texts in layout.source.where.items():
-            allowed = {*map(parse.normalize, texts)}
-            values = zip(columns.at(path), columns.or_default("retract", [None] * len(columns)), strict=True)
-            # A deleted row may come with its key alone.
-            fits = (
-                parse.normalize(parse.category(value)) in allowed or bool(deleted and value in (None, ""))
-                for value, deleted in values
-            )
-            wanted = [both and fit for both, fit in zip(wanted, fits, strict=True)]
-        passed |= {at for at, is_wanted in zip(opened, wanted, strict=True) if not is_wanted and layout.source.where}
-        return {at: document for (at, document), is_wanted in zip(opened.items(), wanted, strict=True) if is_wanted}
-
-    def _by_name(self, documents: dict[int, Document], models: list[str], kind: Kind) -> dict[str, dict[int, Document]]:
-        """Models may keep their name in different fields. The first such field that names one of them decides."""
-        layouts = [self.mappings[name, kind] for name in models] or [FieldMapping(ModelSettings(), kind)]
-        distinct = {layout.paths("model"): layout for layout in layouts}.values()
-        if len(models) == 1 and layouts[0].paths("model") == ("model",):
-            # The usual case, which needs no look at the events' other keys.
-            named = list(map(dict.get, documents.values(), repeat("model")))
-            if len(named) in (named.count(None), named.count(models[0])):
-                return {models[0]: documents} if documents else {}
-        names, *others = (_names(Columns(list(documents.values()), layout)) for layout in distinct)
-        for found in others:
-            names = [known if known in models or not new else new for known, new in zip(names, found, strict=True)]
-        only = models[0] if len(models) == 1 else ""
-        if len(set(names)) == 1:
-            return {names[0] or only: documents}
-        by_name: dict[str, dict[int, Document]] = defaultdict(dict)
-        for (at, document), name in zip(documents.items(), names, strict=True):
-            by_name[name or only][at] = document
-        return by_name
-
-
-def keyed_topics(settings: Settings) -> set[str]:
-    """The topics whose message keys some model reads, through a path that starts with `$key`."""
-    layouts = [FieldMapping(model, kind) for model in settings.models.values() for kind in KINDS]
-    return {
-        topic
-        for layout in layouts
-        if layout.reads_key
-        for topic in layout.source.topics or [name for name, kind in settings.topics.items() if kind == layout.kind]
-    }
-
-
-def _names(columns: Columns) -> list[str]:
-    values = columns.raw("model")
-    if values.count(None) == len(values):
-        return [""] * len(values)
-    return [value if type(value) is str and value not in MISSING_WORDS else _text(value) for value in values]
-
-
-def _text(value: object) -> str:
-    try:
-        return "" if value is None else parse.name(value) or ""
-    except ValueError:
-        return parse.short_repr(value)
+    events: list[tuple[str, Kind, _Documents]]
+    """The events of each model and kind."""
+    bad_envelopes: dict[int, tuple[str, Kind, Unreadable]]
+    """The records that no model took, and that the named model could not unwrap."""
+    unknown: dict[int, str]
+    """The other records that belong to no model, each with the model name that it gives, or an empty name."""
+    skipped: int
+    """The number of records that are left out on purpose: filtered by `where`, or holding no event."""
 
 
 class Decoder:
+    """Decodes records for all configured models."""
+
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self._models = {name: ModelDecoder(settings) for name, settings in models.items()}
         self.router = EventRouter(models)
-        self._reads_envelopes = any(layout.reads_envelope for layout in self.router.mappings.values())
-        self._logged: set[type[Exception]] = set()
-
-    def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
-        """Also the records that are no JSON object. Tombstones count as unwanted."""
-        documents, unreadable = read_documents(records.payloads)
-        if self._reads_envelopes and (envelope := records.envelope):
-            documents = {
-                at: each | dict(zip((KEY, HEADERS), envelope(at), strict=True)) for at, each in documents.items()
-            }
-        routed = self.router.route(documents, records)
-        routed.unwanted += len(records.payloads) - len(documents) - len(unreadable)
-        return routed, unreadable
+        self._reads_envelopes = any(mapping.reads_envelope for mapping in self.router.mappings.values())
+        self._logged_error_types: set[type[Exception]] = set()
 
     def decode(self, records: Records, latest: int = MAX_TIME) -> Batch:
-        """An event with a time after `latest` is rejected. So is a record that makes decoding raise."""
+        """Decode the records. An event whose own timestamp is strictly later than `latest` is rejected.
+
+        If a bug makes decoding raise, the batch is halved until the record that causes it is alone. Only that record
+        is rejected.
+        """
         try:
             return self._decode(records, latest)
         except MemoryError:
             raise
         except Exception as error:
             if len(records.payloads) <= 1:
-                return Batch(rejects=[self._undecodable(records, error)])
+                return Batch(rejects=[self._reject_undecodable(records, error)])
         middle = len(records.payloads) // 2
-        batch = self.decode(_part(records, 0, middle), latest)
-        batch.extend(self.decode(_part(records, middle, len(records.payloads)), latest))
+        batch = self.decode(_slice(records, 0, middle), latest)
+        batch.extend(self.decode(_slice(records, middle, len(records.payloads)), latest))
         return batch
 
-    def _undecodable(self, records: Records, error: Exception) -> Reject:
-        origin = records.origin(int(records.positions[0]))
-        if type(error) not in self._logged:
-            self._logged.add(type(error))
-            log.error("Decoding failed at %s, so that record is rejected", origin, exc_info=error)
-        detail = f"decoding it failed: {error!r}"[:KEPT_OF_A_REJECT]
-        return Reject(records.kind or "prediction", origin, "undecodable", detail, None, excerpt(records.payloads[0]))
+    def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
+        """Parse and route the records. The second result has the records that are not JSON objects, by index."""
+        documents, unreadable = read_documents(records.payloads)
+        if self._reads_envelopes and (envelope := records.envelope):
+            documents = {
+                index: document | dict(zip((KEY, HEADERS), envelope(index), strict=True))
+                for index, document in documents.items()
+            }
+        routed = self.router.route(documents, records)
+        tombstones = len(records.payloads) - len(documents) - len(unreadable)
+        return replace(routed, skipped=routed.skipped + tombstones), unreadable
 
     def _decode(self, records: Records, latest: int) -> Batch:
         routed, unreadable = self.route(records)
-        batch, rejects = Batch(skipped=routed.unwanted), defaultdict[int, list[Reject]](list)
+        events, rejects = [], defaultdict[int, list[Reject]](list)
 
-        def reject(at: int, reason: str, detail: str, model: str | None, kind: Kind | None = None) -> Reject:
-            origin, kind = records.origin(int(records.positions[at])), kind or records.kind or "prediction"
-            return Reject(kind, origin, reason, detail[:KEPT_OF_A_REJECT], model, excerpt(records.payloads[at]))
-
-        owner = self._owner_of_topic(records) if unreadable else None
-        for at, problem in unreadable.items():
-            rejects[at].append(reject(at, problem.reason, problem.detail, owner))
-        for at, (name, kind, problem) in routed.unreadable.items():
-            rejects[at].append(reject(at, problem.reason, problem.detail, name, kind))
-        for at, name in routed.unknown.items():
-            found = reject(
-                at, "unknown_model", f"{self._not_here(name)}; the models are {', '.join(self._models)}", None
-            )
-            rejects[at].append(replace(found, unknown_model=name[: parse.MAX_NAME_LENGTH] or None))
+        topic_owner = self._sole_reader(records) if unreadable else None
+        for index, problem in unreadable.items():
+            rejects[index].append(_reject(records, index, problem.reason, problem.detail, topic_owner))
+        for index, (name, kind, problem) in routed.bad_envelopes.items():
+            rejects[index].append(_reject(records, index, problem.reason, problem.detail, name, kind))
+        for index, name in routed.unknown.items():
+            reject = _reject(records, index, "unknown_model", self._explain_unknown_model(name))
+            rejects[index].append(replace(reject, unknown_model=name[: parse.MAX_NAME_LENGTH] or None))
         for name, kind, documents in routed.events:
-            rows = np.fromiter(documents, np.int64, len(documents))
+            indexes = np.fromiter(documents, np.int64, len(documents))
             columns = Columns(list(documents.values()), self.router.mappings[name, kind])
-            events = self._models[name].decode(columns, records, rows, latest)
-            batch.events.append((name, events))
+            events.append((name, self._models[name].decode(columns, records, indexes, latest)))
             for row, (reason, detail) in columns.problems.items():
-                rejects[int(rows[row])].append(reject(int(rows[row]), reason, detail, name, kind))
-        batch.rejects = [each for at in sorted(rejects) for each in rejects[at]]
-        return batch
+                index = int(indexes[row])
+                rejects[index].append(_reject(records, index, reason, detail, name, kind))
+        return Batch(events, [reject for index in sorted(rejects) for reject in rejects[index]], routed.skipped)
 
-    def _owner_of_topic(self, records: Records) -> str | None:
-        """Of several models, the only one that reads these records."""
+    def _reject_undecodable(self, records: Records, error: Exception) -> Reject:
+        reject = _reject(records, 0, "undecodable", f"decoding it failed: {error!r}")
+        if type(error) not in self._logged_error_types:
+            self._logged_error_types.add(type(error))
+            log.error("Decoding failed at %s, so that record is rejected", reject.origin, exc_info=error)
+        return reject
+
+    def _sole_reader(self, records: Records) -> str | None:
+        """Return the model that unreadable records count against: the only one of several that reads their source."""
         readers = {name for name, _ in self.router.readers(records)}
-        return readers.pop() if len(readers) == 1 < len(self._models) else None
+        return readers.pop() if len(readers) == 1 and len(self._models) > 1 else None
 
-    def _not_here(self, name: str) -> str:
+    def _explain_unknown_model(self, name: str) -> str:
         if name in self._models:
-            return f"the model {parse.short_repr(name)} reads other topics"
-        return f"the model {parse.short_repr(name)} is not configured" if name else "the event names no model"
+            cause = f"the model {parse.short_repr(name)} reads other topics"
+        elif name:
+            cause = f"the model {parse.short_repr(name)} is not configured"
+        else:
+            cause = "the event names no model"
+        return f"{cause}; the models are {', '.join(self._models)}"
 
 
-def _part(records: Records, start: int, end: int) -> Records:
+def _reject(
+    records: Records, index: int, reason: str, detail: str, model: str | None = None, kind: Kind | None = None
+) -> Reject:
+    origin, kind = records.origin(int(records.positions[index])), kind or records.kind or "prediction"
+    return Reject(kind, origin, reason, detail[:MAX_EXCERPT_LENGTH], model, excerpt(records.payloads[index]))
+
+
+def _slice(records: Records, start: int, end: int) -> Records:
     envelope = records.envelope
     return replace(
         records,
@@ -228,5 +141,143 @@ def _part(records: Records, start: int, end: int) -> Records:
         positions=records.positions[start:end],
         arrivals=None if records.arrivals is None else records.arrivals[start:end],
         read_at=None if records.read_at is None else records.read_at[start:end],
-        envelope=envelope and (lambda at: envelope(start + at)),
+        envelope=envelope and (lambda index: envelope(start + index)),
     )
+
+
+class _Selection(NamedTuple):
+    """What one model makes of a batch: its events, the records that it skips, and those it cannot unwrap."""
+
+    events: _Documents
+    skipped: set[int]
+    bad_envelopes: dict[int, Unreadable]
+
+
+class EventRouter:
+    """Decides which models each record belongs to.
+
+    A model with its own topic, format or `where` filter selects its events, and several models may select the same
+    record. Each remaining record goes to the model that its `model` field names. It need not name one if only one model
+    could be meant.
+    """
+
+    def __init__(self, models: Mapping[str, ModelSettings]) -> None:
+        self._models = models
+        self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
+
+    def readers(self, records: Records) -> Iterator[tuple[str, Kind]]:
+        """Yield each model that reads the records' source, with the kind of event that it expects there."""
+        for (name, kind), mapping in self.mappings.items():
+            topics = mapping.source.topics
+            if (records.topic in topics) if topics and records.topic else (kind == records.kind):
+                yield name, kind
+
+    def route(self, documents: _Documents, records: Records) -> Routed:
+        events: list[tuple[str, Kind, _Documents]] = []
+        bad_envelopes: dict[int, tuple[str, Kind, Unreadable]] = {}
+        plain_models, selected, skipped = [], set[int](), set[int]()
+        for name, kind in self.readers(records):
+            source = self.mappings[name, kind].source
+            if source.where or source.format != "plain" or records.topic in source.topics:
+                selection = self._select(name, kind, documents)
+                if selection.events:
+                    events.append((name, kind, selection.events))
+                selected |= selection.events.keys()
+                skipped |= selection.skipped
+                bad_envelopes |= {index: (name, kind, problem) for index, problem in selection.bad_envelopes.items()}
+            else:
+                plain_models.append(name)
+
+        if selected:
+            documents = {index: document for index, document in documents.items() if index not in selected}
+        unclaimed: dict[int, str] = {}
+        for name, group in self._group_by_model(documents, plain_models, records.kind or "prediction").items():
+            if name in plain_models and records.kind:
+                events.append((name, records.kind, group))
+            else:
+                unclaimed |= dict.fromkeys(group, name)
+
+        rejected = {index: name for index, name in unclaimed.items() if index not in skipped}
+        return Routed(
+            events,
+            bad_envelopes={index: problem for index, problem in bad_envelopes.items() if index in rejected},
+            unknown={index: name for index, name in rejected.items() if index not in bad_envelopes},
+            skipped=len(unclaimed) - len(rejected),
+        )
+
+    def _select(self, name: str, kind: Kind, documents: _Documents) -> _Selection:
+        """Unwrap the records for one model. Select those that pass its filter and name no other configured model."""
+        mapping, skipped, bad_envelopes = self.mappings[name, kind], set[int](), {}
+        if unwrap := UNWRAPPERS.get(mapping.source.format):
+            unwrapped = {index: unwrap(document, kind) for index, document in documents.items()}
+            bad_envelopes = {index: result for index, result in unwrapped.items() if isinstance(result, Unreadable)}
+            skipped = {index for index, result in unwrapped.items() if result is None}
+            documents = {index: result for index, result in unwrapped.items() if isinstance(result, dict)}
+        columns = Columns(list(documents.values()), mapping)
+        wanted = [named == name or named not in self._models for named in _model_names(columns)]
+        for path, allowed in mapping.source.where.items():
+            wanted = list(map(all, zip(wanted, _passes_filter(columns, path, allowed), strict=True)))
+        events = {index: event for (index, event), keep in zip(documents.items(), wanted, strict=True) if keep}
+        if mapping.source.where:
+            skipped |= documents.keys() - events.keys()
+        return _Selection(events, skipped, bad_envelopes)
+
+    def _group_by_model(self, documents: _Documents, models: list[str], kind: Kind) -> dict[str, _Documents]:
+        """Group the records by the model that they name, which need not be one of `models`.
+
+        Models may keep their name in different fields. The first such field that names one of `models` decides.
+        """
+        mappings = [self.mappings[name, kind] for name in models] or [FieldMapping(ModelSettings(), kind)]
+        if len(models) == 1 and mappings[0].paths("model") == ("model",):
+            # The usual case needs no `Columns`, which would collect all the keys of all the events.
+            given = list(map(dict.get, documents.values(), repeat("model")))
+            if len(given) in (given.count(None), given.count(models[0])):
+                return {models[0]: documents} if documents else {}
+        distinct = {mapping.paths("model"): mapping for mapping in mappings}.values()
+        names, *other_fields = (_model_names(Columns(list(documents.values()), mapping)) for mapping in distinct)
+        for others in other_fields:
+            names = [name if name in models or not other else other for name, other in zip(names, others, strict=True)]
+        default = models[0] if len(models) == 1 else ""
+        if len(set(names)) == 1:
+            return {names[0] or default: documents}
+        groups: dict[str, _Documents] = defaultdict(dict)
+        for (index, document), name in zip(documents.items(), names, strict=True):
+            groups[name or default][index] = document
+        return groups
+
+
+def _passes_filter(columns: Columns, path: str, allowed: tuple[str, ...]) -> Iterator[bool]:
+    """Yield whether each event has one of the allowed values at `path`.
+
+    A deleted database row also passes if it has no value there, because a delete may carry the row's key alone.
+    """
+    normalized = set(map(parse.normalize, allowed))
+    deleted = columns.with_defaults("retract", [None] * len(columns))
+    for value, is_deleted in zip(columns.at_path(path), deleted, strict=True):
+        yield parse.normalize(parse.category(value)) in normalized or bool(is_deleted and value in (None, ""))
+
+
+def _model_names(columns: Columns) -> list[str]:
+    """Return the model name that each event gives, or an empty name."""
+    values = columns.raw("model")
+    if values.count(None) == len(values):
+        return [""] * len(values)
+    return [value if type(value) is str and value not in MISSING_WORDS else _as_name(value) for value in values]
+
+
+def _as_name(value: object) -> str:
+    try:
+        return "" if value is None else parse.name(value) or ""
+    except ValueError:
+        return parse.short_repr(value)
+
+
+def keyed_topics(settings: Settings) -> set[str]:
+    """Return the topics whose message keys some model reads, through a path that starts with `$key`."""
+    mappings = [FieldMapping(model, kind) for model in settings.models.values() for kind in KINDS]
+    return {
+        topic
+        for mapping in mappings
+        if mapping.reads_key
+        for topic in mapping.source.topics or [name for name, kind in settings.topics.items() if kind == mapping.kind]
+    }

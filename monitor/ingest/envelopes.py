@@ -1,4 +1,8 @@
-"""Foreign formats, each turned into a plain event. None is an envelope with no event in it."""
+"""Unwraps CloudEvents and Debezium messages into plain events, before the decoder reads their fields.
+
+The plain event gains four reserved keys. Field paths can refer to `$key`, `$headers` and `$envelope`. The fourth,
+`$defaults`, holds the values that the envelope offers for fields that the event lacks, such as its id and timestamp.
+"""
 
 import base64
 from collections.abc import Callable
@@ -8,75 +12,89 @@ from monitor.config.source import Format
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.json import as_document, excerpt, read_json
 
-KEY, HEADERS, ENVELOPE = "$key", "$headers", "$envelope"
-DEFAULTS = "$defaults"
-"""Holds, by field, what the envelope offers where the event itself has nothing."""
-_ATTRIBUTE = "ce_"
-_STRUCTURED = "application/cloudevents"
+KEY, HEADERS, ENVELOPE, DEFAULTS = "$key", "$headers", "$envelope", "$defaults"
+_ATTRIBUTE_PREFIX = "ce_"
+_STRUCTURED_CONTENT_TYPE = "application/cloudevents"
 
 Unwrapped = Document | Unreadable | None
+"""None stands for a valid message that holds no event."""
 
 
-def _cloudevent(document: Document, kind: Kind) -> Unwrapped:
-    """CloudEvents 1.0: binary, with its attributes in headers, or structured, with the event under `data`."""
-    headers = document.get(HEADERS)
-    if isinstance(headers, dict) and _is_binary(document, headers):
+def _unwrap_cloudevent(message: Document, kind: Kind) -> Unwrapped:
+    """Unwrap CloudEvents 1.0, in binary mode (attributes in Kafka headers) or structured mode (event under `data`)."""
+    headers = message.get(HEADERS)
+    if isinstance(headers, dict) and _is_binary_mode(message, headers):
         attributes = {
-            name.removeprefix(_ATTRIBUTE): text for name, text in headers.items() if name.startswith(_ATTRIBUTE)
+            name.removeprefix(_ATTRIBUTE_PREFIX): text
+            for name, text in headers.items()
+            if name.startswith(_ATTRIBUTE_PREFIX)
         }
-        data: Document | Unreadable = document
-    elif "specversion" in document:
-        attributes, data = document, _data(document)
+        event: Document | Unreadable = message
+    elif "specversion" in message:
+        attributes, event = message, _structured_data(message)
     else:
         return Unreadable(
-            "bad_envelope", "not a CloudEvent: it has no specversion, nor a header for it", excerpt(document)
+            "bad_envelope", "not a CloudEvent: it has no specversion, nor a header for it", excerpt(message)
         )
-    # An outcome is an event of its own, and its subject is what it is about.
-    about = attributes.get("subject") if kind == "outcome" else None
-    defaults = {"id": about or attributes.get("id"), "ts": attributes.get("time")}
-    return data if isinstance(data, Unreadable) else _wrapped(data, document, attributes, defaults)
+    # An outcome's CloudEvent has an id of its own, so the id of its prediction is in `subject`.
+    subject = attributes.get("subject") if kind == "outcome" else None
+    defaults = {"id": subject or attributes.get("id"), "ts": attributes.get("time")}
+    return event if isinstance(event, Unreadable) else _with_reserved_keys(event, message, attributes, defaults)
 
 
-def _is_binary(document: Document, headers: Document) -> bool:
-    """The content type decides, since a structured event may repeat its attributes in headers."""
-    if f"{_ATTRIBUTE}specversion" not in headers:
+def _is_binary_mode(message: Document, headers: Document) -> bool:
+    """Decide by the content type where there is one, since a structured event may repeat its attributes in headers."""
+    if f"{_ATTRIBUTE_PREFIX}specversion" not in headers:
         return False
-    for name, media in headers.items():
-        if media and str(name).lower() == "content-type":
-            return not str(media).strip().lower().startswith(_STRUCTURED)
-    return not ("specversion" in document and {"data", "data_base64"} & document.keys())
+    for name, value in headers.items():
+        if value and str(name).lower() == "content-type":
+            return not str(value).strip().lower().startswith(_STRUCTURED_CONTENT_TYPE)
+    return not ("specversion" in message and {"data", "data_base64"} & message.keys())
 
 
-def _data(event: Document) -> Document | Unreadable:
-    data: Any = event.get("data")
-    try:
-        data = base64.b64decode(event["data_base64"], validate=True) if "data_base64" in event else data
-    except (ValueError, TypeError):
-        return Unreadable("bad_envelope", "the CloudEvent's data_base64 is not Base64", excerpt(event))
-    data = data.encode() if isinstance(data, str) else data
+def _structured_data(message: Document) -> Document | Unreadable:
+    """Return the event in a structured CloudEvent, which may be an object, JSON text, or JSON in Base64."""
+    data: Any = message.get("data")
+    if "data_base64" in message:
+        try:
+            data = base64.b64decode(message["data_base64"], validate=True)
+        except (ValueError, TypeError):
+            return Unreadable("bad_envelope", "the CloudEvent's data_base64 is not Base64", excerpt(message))
+    if isinstance(data, str):
+        data = data.encode()
     return as_document(read_json(data) if isinstance(data, bytes) else data or {})
 
 
-def _debezium(document: Document, kind: Kind) -> Unwrapped:
-    """A row's change. Deleting an outcome's row retracts it; a prediction, once made, stands."""
-    change = document["payload"] if isinstance(document.get("payload"), dict) else document
+def _unwrap_debezium(message: Document, kind: Kind) -> Unwrapped:
+    """Unwrap a change to a database row.
+
+    Creating (c), snapshotting (r) or updating (u) a row gives that row as the event. Deleting (d) an outcome's row
+    retracts the outcome. Deleting a prediction's row is ignored, as are truncations (t) and logical messages (m).
+    """
+    change = message["payload"] if isinstance(message.get("payload"), dict) else message
     operation, source = change.get("op"), change.get("source")
     if operation in ("t", "m") or (operation == "d" and kind == "prediction"):
         return None
     row = change.get("before" if operation == "d" else "after")
     if operation not in ("c", "r", "u", "d") or not isinstance(row, dict):
-        return Unreadable("bad_envelope", "not a Debezium change: it has no op with its row", excerpt(document))
+        return Unreadable("bad_envelope", "not a Debezium change: it has no op with its row", excerpt(message))
     defaults = {"ts": source.get("ts_ms") if isinstance(source, dict) else None, "retract": operation == "d"}
-    return _wrapped(row, document, change, defaults)
+    return _with_reserved_keys(row, message, change, defaults)
 
 
-def is_filler(value: Any, defaults: Document) -> bool:
-    """Where a deleted row comes with its key alone, Debezium gives the epoch for a time that cannot be null."""
+def is_placeholder(value: Any, defaults: Document) -> bool:
+    """Return whether a value only stands in for a column of a deleted row.
+
+    Where a delete carries the row's key alone, Debezium fills a NOT NULL timestamp column with the epoch.
+    """
     return bool(defaults.get("retract")) and (value == 0 or str(value).startswith("1970-01-01"))
 
 
-def _wrapped(event: Document, message: Document, envelope: Document, defaults: Document) -> Document:
+def _with_reserved_keys(event: Document, message: Document, envelope: Document, defaults: Document) -> Document:
     return event | {ENVELOPE: envelope, DEFAULTS: defaults} | {name: message.get(name) for name in (KEY, HEADERS)}
 
 
-UNWRAPPERS: dict[Format, Callable[[Document, Kind], Unwrapped]] = {"cloudevents": _cloudevent, "debezium": _debezium}
+UNWRAPPERS: dict[Format, Callable[[Document, Kind], Unwrapped]] = {
+    "cloudevents": _unwrap_cloudevent,
+    "debezium": _unwrap_debezium,
+}

@@ -1,4 +1,8 @@
-"""Where a model's fields are in its events, and reading them a column at a time."""
+"""Finds a model's fields in its events, and reads them a column at a time.
+
+`FieldMapping` says where each field is, according to the setting `fields`. `Columns` follows that mapping through a
+batch of parsed events, and applies the parsers of `parse`. The decoder builds its tables from the resulting columns.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,168 +19,188 @@ from monitor.config.source import EACH, steps
 from monitor.config.spelling import MISSING_WORDS
 from monitor.core.arrays import Floats
 from monitor.ingest.batch import Document, Kind
-from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_filler
+from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_placeholder
 from monitor.ingest.parse import MAX_ID_LENGTH, number, optional_id, structure
 
 T = TypeVar("T")
 _ABSENT = object()
-_PARSED_ONCE: tuple[set[type], ...] = (set(), {str}, {int}, {bool})
+_CACHEABLE_TYPES: tuple[set[type], ...] = (set(), {str}, {int}, {bool})
+"""A column of just one of these types can be parsed once per distinct value. In a mix, 1 and True would be one key."""
 
 
 class FieldMapping:
-    """Of a model's predictions, or of its outcomes."""
+    """Says where each field is in a model's predictions, or in its outcomes."""
 
     def __init__(self, settings: ModelSettings, kind: Kind) -> None:
         self.kind = kind
         self.source = settings.predictions if kind == "prediction" else settings.outcomes
         self.time = self.source.time or settings.time
-        self._given = settings.fields | self.source.fields
-        self._stated = [*self.source.where, *(path for paths in self._given.values() for path in paths or ())]
-        # A part of an id, such as the time, stays what it is.
-        self._claimed = {paths[0] for paths in self._given.values() if paths and len(paths) == 1}
+        self._configured = settings.fields | self.source.fields
+        self._all_paths = [*self.source.where, *(path for paths in self._configured.values() for path in paths or ())]
+        # A path that is only one part of a composite id is not taken: with `id: [customer, ts]`, `ts` is still read.
+        self._taken_paths = {paths[0] for paths in self._configured.values() if paths and len(paths) == 1}
 
     @property
     def reads_envelope(self) -> bool:
-        """That is, a message's key or headers."""
-        return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in self._stated)
+        """Whether decoding needs the key or the headers of a Kafka message."""
+        return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in self._all_paths)
 
     @property
     def reads_key(self) -> bool:
-        return any(path.startswith(KEY) for path in self._stated)
+        return any(path.startswith(KEY) for path in self._all_paths)
 
     def paths(self, name: str) -> tuple[str, ...]:
-        """Empty for a field that is ignored, or whose usual place `fields` gives to another."""
-        if name in self._given:
-            return self._given[name] or ()
-        return () if name in EVENT_FIELDS and name in self._claimed else (name,)
+        """Return the paths of a field. Only a composite id has more than one.
+
+        A field has none if it is ignored, or if its default path is taken by another field. With
+        `fields: {score: prediction}`, for example, the field `prediction` has no path.
+        """
+        if name in self._configured:
+            return self._configured[name] or ()
+        return () if name in EVENT_FIELDS and name in self._taken_paths else (name,)
 
     def is_moved(self, name: str) -> bool:
-        return name in self._given
+        """Return whether the setting `fields` gives the field a path of its own, or ignores it."""
+        return name in self._configured
 
 
 class Columns:
-    """Some events of one model. `problems` gathers the first thing wrong with each, as (reason, detail)."""
+    """A batch of one model's events, read field by field. Each method returns one value per event.
+
+    A bad value raises nothing. It reads as None, and `problems` keeps the first (reason, detail) for each row. The
+    decoder rejects those rows once all fields are read.
+
+    The argument `under` names nested objects, such as `features`, in which to look before the event's top level.
+    The argument `absent` is the value to give for an event that lacks the field.
+    """
 
     def __init__(self, documents: list[Document], mapping: FieldMapping) -> None:
         self.documents = documents
         self.mapping = mapping
         self.problems: dict[int, tuple[str, str]] = {}
-        # An envelope's event may be a Parquet map, whose keys need not be text.
+        # The event in an envelope may be a Parquet map, whose keys need not be text.
         self._keys = {key for key in set[object]().union(*documents) if isinstance(key, str)}
-        self._held: dict[str, list[Any]] = {}
+        self._nested_cache: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
         return len(self.documents)
 
-    def at(self, path: str, absent: object = None) -> list[Any]:
-        """A key spelt like the whole path, as in a CSV header, comes before the path's steps."""
+    def read(self, name: str, parse: Callable[[Any], T], under: tuple[str, ...] = ()) -> list[T | None]:
+        """Return a field's parsed values, with None where it is missing or bad."""
+        reason = f"bad_{name}" if name in EVENT_FIELDS else "bad_value"
+        return self.parsed(self.raw(name, under), parse, reason, self.describe(name))
+
+    def numbers(self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = ()) -> Floats:
+        """Return a field's parsed values as an array, with NaN where it is missing or bad."""
+        if not under and self.lacks(name):
+            return np.full(len(self), np.nan)
+        if parse is number and set(map(type, values := self.raw(name, under))) <= {float, int, NoneType}:
+            with suppress(OverflowError):
+                numbers = np.array(values, np.float64)
+                if not (np.abs(numbers) >= LARGEST).any():
+                    return numbers
+        return np.array(self.read(name, parse, under), np.float64)
+
+    def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
+        """Return whether each event has the field, even if its value is null."""
+        return [value is not _ABSENT for value in self.raw(name, under, _ABSENT)]
+
+    def lacks(self, name: str) -> bool:
+        """Return True if the events' keys show that none has the field. False does not prove that any has it."""
+        paths = self.mapping.paths(name)
+        has_defaults = self.mapping.source.format != "plain"
+        return not (has_defaults or any(path in self._keys or steps(path)[0] in self._keys for path in paths))
+
+    def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
+        """Return a field's unparsed values. `under` is ignored for a field whose path is configured."""
+        paths, under = self.mapping.paths(name), () if self.mapping.is_moved(name) else under
+        if under and (nested_values := _get_from_all(self._nested(under[0]), name)):
+            return self.with_defaults(name, nested_values, absent)
+        values = self.at_path(paths[0], absent) if paths else [absent] * len(self)
+        for parent in reversed(under):
+            if (flattened := f"{parent}.{name}") in self._keys:
+                values = [d.get(flattened, value) for d, value in zip(self.documents, values, strict=True)]
+            if parent in self._keys:
+                values = [
+                    nested[name] if type(nested) is dict and name in nested else value
+                    for nested, value in zip(self._nested(parent), values, strict=True)
+                ]
+        return self.with_defaults(name, values, absent)
+
+    def at_path(self, path: str, absent: object = None) -> list[Any]:
+        """Return the values at a path. A key spelled like the whole path, as in a CSV header, takes precedence."""
         route = steps(path)
         if len(route) > 1 and route[0] in self._keys:
             follow = _follow_each if EACH in route else _follow
             return [d[path] if path in d else follow(d, route, absent) for d in self.documents]
         if path not in self._keys:
             return [absent] * len(self)
-        return _in_all(self.documents, path) or [d.get(path, absent) for d in self.documents]
+        return _get_from_all(self.documents, path) or [d.get(path, absent) for d in self.documents]
 
-    def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
-        """Looks in each of the objects `under`, then at the top level, unless `fields` says where."""
-        paths, under = self.mapping.paths(name), () if self.mapping.is_moved(name) else under
-        if under and (everywhere := _in_all(self._holders(under[0]), name)):
-            return self.or_default(name, everywhere, absent)
-        found = self.at(paths[0], absent) if paths else [absent] * len(self)
-        for holder in reversed(under):
-            if (flattened := f"{holder}.{name}") in self._keys:
-                found = [d.get(flattened, value) for d, value in zip(self.documents, found, strict=True)]
-            if holder in self._keys:
-                found = [
-                    inner[name] if type(inner) is dict and name in inner else value
-                    for inner, value in zip(self._holders(holder), found, strict=True)
-                ]
-        return self.or_default(name, found, absent)
+    def interleaved(self, names: list[str], under: tuple[str, ...]) -> Iterator[Any]:
+        """Iterate over what `raw` gives for several fields, event by event, which is faster than field by field.
 
-    def together(self, names: list[str], under: tuple[str, ...]) -> Iterator[Any]:
-        """What `raw` gives for those names, event by event. Raises KeyError or TypeError if they are apart."""
-        holders = [key for key in self._keys if key.partition(".")[0] in under]
-        usual = all(self.mapping.paths(name) == steps(name) and not self.mapping.is_moved(name) for name in names)
-        if (
-            len(names) < 2
-            or not usual
-            or (holders and under[0] not in holders)
-            or self.mapping.source.format != "plain"
-        ):
+        Raises KeyError or TypeError, possibly midway, unless every event has all the fields in the same object.
+        """
+        parents = [key for key in self._keys if key.partition(".")[0] in under]
+        has_default_paths = all(
+            self.mapping.paths(name) == steps(name) and not self.mapping.is_moved(name) for name in names
+        )
+        is_plain = self.mapping.source.format == "plain"
+        if len(names) < 2 or not has_default_paths or not is_plain or (parents and under[0] not in parents):
             raise KeyError(names)
-        return chain.from_iterable(map(itemgetter(*names), self._holders(under[0]) if holders else self.documents))
+        return chain.from_iterable(map(itemgetter(*names), self._nested(under[0]) if parents else self.documents))
 
-    def or_default(self, name: str, found: list[Any], absent: object = None) -> list[Any]:
-        """Fills the gaps with what the events' envelopes offer."""
+    def with_defaults(self, name: str, values: list[Any], absent: object = None) -> list[Any]:
+        """Fill the gaps in a field's values with the defaults that the events' envelopes offer."""
         if self.mapping.source.format == "plain":
-            return found
-        offers = (document[DEFAULTS] for document in self.documents)
+            return values
         return [
-            offer[name] if offer.get(name) is not None and (own in (None, "", absent) or is_filler(own, offer)) else own
-            for own, offer in zip(found, offers, strict=True)
+            defaults[name]
+            if defaults.get(name) is not None and (value in (None, "", absent) or is_placeholder(value, defaults))
+            else value
+            for value, defaults in zip(values, map(itemgetter(DEFAULTS), self.documents), strict=True)
         ]
 
-    def lacks(self, name: str) -> bool:
-        """A quick way to tell that no event has the field."""
-        paths = self.mapping.paths(name)
-        offered = self.mapping.source.format != "plain"
-        return not (offered or any(path in self._keys or steps(path)[0] in self._keys for path in paths))
-
-    def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
-        """True also where the field is null."""
-        return [value is not _ABSENT for value in self.raw(name, under, _ABSENT)]
-
-    def read(self, name: str, parse: Callable[[Any], T], under: tuple[str, ...] = ()) -> list[T | None]:
-        reason = f"bad_{name}" if name in EVENT_FIELDS else "bad_value"
-        return self.parsed(self.raw(name, under), parse, reason, self.describe(name))
-
-    def numbers(self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = ()) -> Floats:
-        """As `read`, with NaN for what is absent."""
-        if not under and self.lacks(name):
-            return np.full(len(self), np.nan)
-        if parse is number and set(map(type, values := self.raw(name, under))) <= {float, int, NoneType}:
-            with suppress(OverflowError):
-                if not (np.abs(found := np.array(values, np.float64)) >= LARGEST).any():
-                    return found
-        return np.array(self.read(name, parse, under), np.float64)
-
-    def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, place: str) -> list[T | None]:
-        kinds = set(map(type, values)) - {NoneType}
-        if parse is optional_id and kinds == {str} and _are_ids(values):
+    def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, field: str) -> list[T | None]:
+        """Parse one value per event. A bad value rejects its row for `reason`, with a detail that names `field`."""
+        types = set(map(type, values)) - {NoneType}
+        if parse is optional_id and types == {str} and _are_valid_ids(values):
             return values
-        # What repeats, such as classes and categories, is parsed once. One type at a time: 1 and True are one key.
-        if kinds in _PARSED_ONCE and len(distinct := set(values)) <= len(values) // 2:
+        # Values that repeat, such as classes and categories, are parsed once each.
+        if types in _CACHEABLE_TYPES and len(distinct := set(values)) <= len(values) // 2:
             with suppress(ValueError):
-                known = {value: None if value is None else parse(value) for value in distinct}
-                return list(map(known.__getitem__, values))
-        found: list[T | None] = [None] * len(values)
+                by_value = {value: None if value is None else parse(value) for value in distinct}
+                return list(map(by_value.__getitem__, values))
+        results: list[T | None] = [None] * len(values)
         for row, value in enumerate(values):
             if value is not None:
                 try:
-                    found[row] = parse(value)
+                    results[row] = parse(value)
                 except ValueError as error:
-                    self.reject(row, reason, f"{place}: {error}")
-        return found
+                    self.reject(row, reason, f"{field}: {error}")
+        return results
 
     def describe(self, name: str) -> str:
+        """Return what a message calls a field: its path in the user's events."""
         return " and ".join(self.mapping.paths(name)) or name
 
     def reject(self, row: int, reason: str, detail: str) -> None:
+        """Mark a row as rejected, unless an earlier problem has done so."""
         self.problems.setdefault(row, (reason, detail))
 
-    def _holders(self, key: str) -> list[Any]:
-        if key not in self._held:
-            self._held[key] = self.at(key)
-        return self._held[key]
+    def _nested(self, key: str) -> list[Any]:
+        if key not in self._nested_cache:
+            self._nested_cache[key] = self.at_path(key)
+        return self._nested_cache[key]
 
 
-def _are_ids(texts: list[str | None]) -> bool:
+def _are_valid_ids(texts: list[str | None]) -> bool:
     return MISSING_WORDS.isdisjoint(texts) and max(map(len, filter(None, texts))) <= MAX_ID_LENGTH
 
 
-def _in_all(objects: list[Any], key: str) -> list[Any] | None:
-    """Each one's value, if each is an object that has one. That is the usual case, and needs no loop in Python."""
+def _get_from_all(objects: list[Any], key: str) -> list[Any] | None:
+    """Return each object's value for `key`, or None if any lacks it. This is the usual case, without a Python loop."""
     try:
         return list(map(itemgetter(key), objects))
     except (KeyError, TypeError):
@@ -195,11 +219,14 @@ def _follow(node: Any, route: tuple[str | int, ...], absent: object) -> Any:
 
 
 def _follow_each(node: Any, route: tuple[str | int, ...], absent: object) -> Any:
-    """An entry that lacks the rest of the path gives None, so that those after it keep their places."""
+    """Follow a path such as `slate[*].sku`, which gives a list.
+
+    An entry that lacks the rest of the path gives None, so that the entries after it keep their ranks.
+    """
     if EACH not in route:
         return _follow(node, route, absent)
-    at = route.index(EACH)
-    entries = _follow(node, route[:at], None)
+    split = route.index(EACH)
+    entries = _follow(node, route[:split], None)
     with suppress(ValueError):
         entries = structure(entries)
-    return [_follow_each(entry, route[at + 1 :], None) for entry in entries] if isinstance(entries, list) else absent
+    return [_follow_each(entry, route[split + 1 :], None) for entry in entries] if isinstance(entries, list) else absent

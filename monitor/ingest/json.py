@@ -1,6 +1,6 @@
-"""Bytes to JSON objects.
+"""Parses the bytes of records as JSON, which is the decoder's first step.
 
-How deep some JSON is and how long its outermost list, found without making an object of any of it.
+Bad JSON raises nothing here. It becomes an `Unreadable`, so that one bad record does not hold up the others.
 """
 
 import json
@@ -14,42 +14,22 @@ from monitor.ingest import parse
 from monitor.ingest.batch import Document, Unreadable
 
 MAX_DEPTH = 500
-"""An event this deep is always read. The parsers give up somewhere past it, and looking first would slow each event."""
+"""An event that is nested this deep is always read. The parsers give up at some greater depth.
+
+The limit is not enforced exactly, because measuring each event's depth first would slow down every event.
+"""
+MAX_EXCERPT_LENGTH = 1000
+"""The number of characters that a reject keeps of its event, and of its explanation."""
+
 _MARK_BATCH_SIZE = 1 << 20
-_NO_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-
-
-KEPT_OF_A_REJECT = 1000
-"""Characters."""
-
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE_BY_BYTE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _decode_strictly = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict).decode
 
 
-class JsonShape(NamedTuple):
-    depth: int
-    entries: int  # one more than the commas at the first level
-
-
-def json_shape(text: bytes) -> JsonShape:
-    """Means nothing past the first place where the text is not JSON."""
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # Two quotation marks in a row change nothing about what is within a string, and most strings leave just those.
-    marks = np.frombuffer(text.translate(None, _NO_MARKS).replace(b'""', b""), np.uint8)
-    deepest, entries, depth, is_quoted = 0, 1, 0, False
-    for at in range(0, len(marks), _MARK_BATCH_SIZE):
-        some = marks[at : at + _MARK_BATCH_SIZE]
-        quoted = np.logical_xor.accumulate(some == ord('"')) ^ is_quoted
-        depths = np.cumsum(_STEPS[some] * ~quoted, dtype=np.int32) + depth
-        entries += int(np.count_nonzero((some == ord(",")) & ~quoted & (depths == 1)))
-        deepest, depth, is_quoted = max(deepest, int(depths.max())), int(depths[-1]), bool(quoted[-1])
-    return JsonShape(deepest, entries)
-
-
 def read_json(payload: bytes) -> Any:
-    """The value, or Unreadable."""
+    """Return the JSON value in `payload`, or an `Unreadable` that says what is wrong with it."""
     try:
         return _decode_strictly(payload)
     except (ValueError, RecursionError):
@@ -57,7 +37,7 @@ def read_json(payload: bytes) -> Any:
     try:
         # Python producers write NaN and Infinity, which only the standard library reads.
         value = json.loads(payload.decode("utf-8-sig"))
-        # It also lets half a surrogate pair through, which is not text.
+        # The standard library also accepts half a surrogate pair, which is not text. Encoding it raises.
         msgspec.json.encode(value)
     except RecursionError:
         return Unreadable("too_deep", f"it is nested over {MAX_DEPTH} deep", excerpt(payload))
@@ -67,39 +47,76 @@ def read_json(payload: bytes) -> Any:
 
 
 def read_documents(payloads: Sequence[Any]) -> tuple[dict[int, Document], dict[int, Unreadable]]:
-    """By position. A tombstone is in neither."""
+    """Parse a batch of payloads. Return the JSON objects and the unreadable payloads, both by index in the batch.
+
+    A payload may be bytes, or a value that its source has already parsed. A tombstone (None) is in neither result.
+    """
     values: list[Any] = []
-    rest = iter(payloads)
+    remaining = iter(payloads)
     if payloads and isinstance(payloads[0], dict) and set(map(type, payloads)) == {dict}:
-        values += rest
+        values += remaining
     while len(values) < len(payloads):
-        # What was read before an error stays in the list, so an odd payload costs the others nothing.
+        # `extend` keeps what it read before an error, so the fast path resumes after each unusual payload.
         try:
-            values.extend(map(_decode_object, rest))
+            values.extend(map(_decode_object, remaining))
         except (ValueError, TypeError, RecursionError):
-            odd = payloads[len(values)]
-            values.append(odd if odd is None else as_document(read_json(odd) if isinstance(odd, bytes) else odd))
+            payload = payloads[len(values)]
+            if payload is not None:
+                payload = as_document(read_json(payload) if isinstance(payload, bytes) else payload)
+            values.append(payload)
     if set(map(type, values)) <= {dict}:
         return dict(enumerate(values)), {}
     return (
-        {at: value for at, value in enumerate(values) if isinstance(value, dict)},
-        {at: value for at, value in enumerate(values) if isinstance(value, Unreadable)},
+        {index: value for index, value in enumerate(values) if isinstance(value, dict)},
+        {index: value for index, value in enumerate(values) if isinstance(value, Unreadable)},
     )
 
 
 def as_document(value: Any) -> Document | Unreadable:
+    """Return a parsed value unchanged if it is an object, and an `Unreadable` otherwise."""
     if isinstance(value, dict | Unreadable):
         return value
     return Unreadable("not_an_object", "an event is one JSON object", parse.short_repr(value))
 
 
 def excerpt(payload: object) -> str:
+    """Return the start of a payload as text, to be kept with its reject."""
     if isinstance(payload, bytes):
-        return payload[:KEPT_OF_A_REJECT].decode(errors="backslashreplace")
+        return payload[:MAX_EXCERPT_LENGTH].decode(errors="backslashreplace")
     if isinstance(payload, Unreadable):
-        return payload.text[:KEPT_OF_A_REJECT]
+        return payload.text[:MAX_EXCERPT_LENGTH]
     try:
-        return json.dumps(payload, default=str)[:KEPT_OF_A_REJECT]
+        return json.dumps(payload, default=str)[:MAX_EXCERPT_LENGTH]
     except (TypeError, ValueError, RecursionError):
-        # A Parquet map's keys may be of any type.
+        # The keys of a Parquet map may be of a type that JSON does not allow.
         return parse.short_repr(payload)
+
+
+class JsonShape(NamedTuple):
+    depth: int
+    """The deepest nesting of arrays and objects."""
+    entries: int
+    """The number of entries in the outermost array or object, counted as its commas plus one."""
+
+
+def json_shape(text: bytes) -> JsonShape:
+    """Measure JSON without parsing it, so that an oversized HTTP body can be refused before it takes up memory.
+
+    The result is meaningless for the part of `text` after the first syntax error.
+
+    >>> json_shape(b'[{"a": [1, 2]}, "x,y", 3]')
+    JsonShape(depth=3, entries=3)
+    """
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Only quotation marks, brackets and commas matter. Most strings are then reduced to two quotation marks, which can
+    # be dropped without changing what is inside a string.
+    all_marks = np.frombuffer(text.translate(None, _ALL_BUT_MARKS).replace(b'""', b""), np.uint8)
+    max_depth, entries, depth, in_string = 0, 1, 0, False
+    for start in range(0, len(all_marks), _MARK_BATCH_SIZE):
+        marks = all_marks[start : start + _MARK_BATCH_SIZE]
+        quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+        depths = np.cumsum(_DEPTH_CHANGE_BY_BYTE[marks] * ~quoted, dtype=np.int32) + depth
+        entries += int(np.count_nonzero((marks == ord(",")) & ~quoted & (depths == 1)))
+        max_depth, depth, in_string = max(max_depth, int(depths.max())), int(depths[-1]), bool(quoted[-1])
+    return JsonShape(max_depth, entries)

@@ -48,7 +48,7 @@ def read_segment(columns: Columns, name: str) -> pa.Array:
 def read_numbers(columns: Columns, names: list[str]) -> Floats:
     """A row for each name. Where every event has them all as numbers, each event is visited once."""
     with suppress(KeyError, ValueError, TypeError, OverflowError):
-        numbers = _limited(np.fromiter(columns.together(names, _UNDER), np.float64, len(columns) * len(names)))
+        numbers = _limited(np.fromiter(columns.interleaved(names, _UNDER), np.float64, len(columns) * len(names)))
         return numbers.reshape(len(columns), len(names)).T.copy()
     return np.array([_column(columns.raw(name, _UNDER)) for name in names])
 
@@ -135,13 +135,13 @@ class ModelDecoder:
 
 def read_ids(columns: Columns) -> list[str | None]:
     parts = [
-        columns.parsed(columns.at(path), parse.optional_id, "bad_id", path) for path in columns.mapping.paths("id")
+        columns.parsed(columns.at_path(path), parse.optional_id, "bad_id", path) for path in columns.mapping.paths("id")
     ]
     if len(parts) < 2:
         own: list[str | None] = parts[0] if parts else [None] * len(columns)
         if columns.mapping.source.format == "plain":
             return own
-        return columns.parsed(columns.or_default("id", own), parse.optional_id, "bad_id", "the envelope's id")
+        return columns.parsed(columns.with_defaults("id", own), parse.optional_id, "bad_id", "the envelope's id")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
@@ -161,7 +161,7 @@ def _hashes(columns: Columns, name: str) -> Array:
 def _times(columns: Columns, name: str, latest: int) -> Ints:
     if columns.lacks(name):
         return np.full(len(columns), NO_TIME)
-    times = timestamps.column(columns.raw(name), columns.mapping.time)
+    times = timestamps.parse_column(columns.raw(name), columns.mapping.time)
     if times is None:
         read = columns.read(name, timestamps.reader(columns.mapping.time))
         times = np.array([NO_TIME if found is None else found for found in read], np.int64)

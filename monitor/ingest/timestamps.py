@@ -1,6 +1,11 @@
-"""A time, from any of the ways it is written. None is absent; ValueError says what is wrong."""
+"""Parses the timestamps of events into microseconds since the Unix epoch.
 
-# A time is naive here until `instant` gives it the zone that was stated.
+Arrow and numpy convert a whole column of ISO 8601 texts or epoch numbers at once. Any other column is parsed value by
+value, with `strptime`, `fromisoformat` or dateutil. The code around those libraries refuses what they would guess at,
+such as the order of day and month in 03/04/2026, or the offset of the zone CST.
+"""
+
+# A datetime is naive here until `instant` gives it the configured zone.
 # ruff: noqa: DTZ001, DTZ007, DTZ901
 
 import re
@@ -22,62 +27,80 @@ from monitor.core.times import SECOND, from_datetime
 from monitor.ingest.parse import NULL_WORDS, number, short_repr
 
 DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})([/-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
-_EARLIEST, _LATEST_IN_A_COLUMN, _LATEST = (from_datetime(datetime(year, 1, 1)) for year in (1900, 2200, 9000))
-_EPOCH_SIZES = (1e11, SECOND), (1e14, 1000), (1e17, 1)
-"""An epoch under each size, and the microseconds in its unit. A larger one is in nanoseconds."""
-_EPOCH_TEXT = re.compile(r"(?!\d{8}$)-?\d+(?:\.\d*)?")  # eight digits are a date
-_DOTTED = re.compile(r"\d{1,2}\.\d{1,2}\.\d{4}")
-_YEAR = re.compile(r"(?<![\d+])(19|2\d)\d\d(?!\d)|[A-Za-z]{3}")
-_BEFORE_AN_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| \([\w ]+\)$")
-"""dateutil takes GMT+0500 as POSIX does, for the opposite of what its writers mean."""
-_LONGEST = 80
+"""Matches a date such as 03/04/2026 or 3-4-26. The groups are the first part, the separator, the second, the year."""
+
+_MIN_TIMESTAMP, _MAX_COLUMN_TIMESTAMP, _MAX_TIMESTAMP = (from_datetime(datetime(y, 1, 1)) for y in (1900, 2200, 9000))
+_EPOCH_UNITS_BY_SIZE = (1e11, SECOND), (1e14, 1000), (1e17, 1)
+"""Pairs of a limit and the microseconds in a unit, by which an epoch number's size tells its unit.
+
+A number under 1e11 is in seconds, under 1e14 in milliseconds, under 1e17 in microseconds, and otherwise in nanoseconds.
+"""
+_EPOCH_TEXT = re.compile(r"(?!\d{8}$)-?\d+(?:\.\d*)?")  # eight digits are a date, such as 20260301
+_DOTTED_DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{4}")  # always has the day first
+_YEAR_OR_MONTH_NAME = re.compile(r"(?<![\d+])(19|2\d)\d\d(?!\d)|[A-Za-z]{3}")
+"""A free-form date must have one of these. Otherwise dateutil would read a date into text such as 1.2.10."""
+_ZONE_NAME_BESIDE_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| \([\w ]+\)$")
+"""Removed before parsing, because dateutil reads GMT+0500 as POSIX does: five hours behind UTC instead of ahead."""
+_MAX_TEXT_LENGTH = 80
 _NO_DATE = datetime.min
 
 
 def reader(time: Time) -> Callable[[Any], int | None]:
+    """Return a parser of single timestamps that applies a model's `time` settings."""
     return instant if time == Time() else partial(instant, pattern=time.format, zone=time.tzinfo)
 
 
-def column(values: list[Any], time: Time) -> Ints | None:
-    """What `instant` gives for each, if all are epochs or all are plain ISO 8601, from the years 1900 to 2199."""
-    kinds = set(map(type, values))
-    if time.format or kinds not in ({str}, {int}, {float}):
+def parse_column(values: list[Any], time: Time) -> Ints | None:
+    """Parse a whole column at once, with the same result as `instant` gives for each value.
+
+    Returns None unless the values are all epoch numbers or all plain ISO 8601, and all in the years 1900 to 2199. The
+    caller then parses them one by one.
+    """
+    types = set(map(type, values))
+    if time.format or types not in ({str}, {int}, {float}):
         return None
     with suppress(ValueError, OverflowError):
-        found = _from_iso(pa.array(values), time.tzinfo) if kinds == {str} else _from_epochs(np.array(values, *kinds))
-        if found is not None and found.min() >= _EARLIEST and found.max() < _LATEST_IN_A_COLUMN:
-            return found
+        times = (
+            _iso_column(pa.array(values), time.tzinfo) if types == {str} else _epoch_column(np.array(values, *types))
+        )
+        if times is not None and times.min() >= _MIN_TIMESTAMP and times.max() < _MAX_COLUMN_TIMESTAMP:
+            return times
     return None
 
 
-def _from_iso(texts: pa.Array, zone: tzinfo) -> Ints | None:
-    """Raises ValueError unless all have an offset, or none has."""
+def _iso_column(texts: pa.Array, zone: tzinfo) -> Ints | None:
+    """Convert ISO 8601 texts with Arrow. Raises ValueError if some have a UTC offset and others do not."""
     first, last = pc.min_max(texts).as_py().values()
     has_offset = datetime.fromisoformat(first).tzinfo is not None
-    # Nanoseconds, which Java writes, overflow outside these years.
+    # The cast is to nanoseconds, which Java writes. Those overflow not far outside the years 1900 to 2199.
     if not ("19" < first <= last < "22" and (has_offset or zone is UTC)):
         return None
-    found: Ints = texts.cast(pa.timestamp("ns", "UTC" if has_offset else None)).cast(pa.int64()).to_numpy() // 1000
-    return found
+    times: Ints = texts.cast(pa.timestamp("ns", "UTC" if has_offset else None)).cast(pa.int64()).to_numpy() // 1000
+    return times
 
 
-def _from_epochs(numbers: Array) -> Ints | None:
-    """All must be in one unit."""
-    for limit, factor in _EPOCH_SIZES:
+def _epoch_column(numbers: Array) -> Ints | None:
+    """Convert epoch numbers, or return None unless they are all in the same unit."""
+    for limit, factor in _EPOCH_UNITS_BY_SIZE:
         if limit / 1000 <= numbers.min() and numbers.max() < limit:
             scaled: Array = numbers * factor
             return (scaled if scaled.dtype == np.int64 else np.rint(scaled)).astype(np.int64)
-    return numbers // 1000 if numbers.dtype == np.int64 and numbers.min() >= _EPOCH_SIZES[-1][0] else None
+    return numbers // 1000 if numbers.dtype == np.int64 and numbers.min() >= _EPOCH_UNITS_BY_SIZE[-1][0] else None
 
 
 def instant(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int | None:
+    """Parse one timestamp. Returns None for a missing value, and raises ValueError for a bad or ambiguous one.
+
+    `pattern` is the setting `time.format`: a `strptime` pattern, or the unit of epoch numbers. `zone` applies only to
+    a timestamp that has no offset of its own.
+    """
     if isinstance(value, str):
-        value = _from_text(value.strip(), pattern)
+        value = _parse_text(value.strip(), pattern)
     elif pattern and pattern not in EPOCH_UNITS and type(value) is int:
-        value = _from_text(str(value), pattern)
+        value = _parse_text(str(value), pattern)
     if isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-        found = from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=zone))
+        timestamp = from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=zone))
     elif value is None:
         return None
     elif isinstance(value, bool) or not isinstance(value, int | float | Decimal):
@@ -85,18 +108,21 @@ def instant(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int |
     elif number(value) is None:
         return None
     elif pattern in EPOCH_UNITS:
-        found = int(Decimal(value) * EPOCH_UNITS[pattern] / 1000)
+        timestamp = int(Decimal(value) * EPOCH_UNITS[pattern] / 1000)
     else:
-        factor = next((factor for limit, factor in _EPOCH_SIZES if abs(float(value)) < limit), None)
-        found = round(value * factor) if factor else int(value // 1000)
-    if not _EARLIEST <= found < _LATEST:
-        unit = f", if it is in {pattern} as `time.format` says" * (pattern in EPOCH_UNITS)
+        factor = next((factor for limit, factor in _EPOCH_UNITS_BY_SIZE if abs(float(value)) < limit), None)
+        timestamp = round(value * factor) if factor else int(value // 1000)
+    if not _MIN_TIMESTAMP <= timestamp < _MAX_TIMESTAMP:
+        unit = f", if it is in {pattern} as `time.format` says" if pattern in EPOCH_UNITS else ""
         raise ValueError(f"{value} is not between the years 1900 and 9000{unit}")
-    return found
+    return timestamp
 
 
-def _from_text(text: str, pattern: str | None) -> datetime | Decimal | None:
-    """ISO 8601 is always read, so that a stated format for one file does not shut out plain events."""
+def _parse_text(text: str, pattern: str | None) -> datetime | Decimal | None:
+    """Parse text into a datetime or an epoch number.
+
+    ISO 8601 is read even under a `pattern`, so that a format meant for one file does not shut out ordinary events.
+    """
     if pattern and pattern not in EPOCH_UNITS:
         try:
             return datetime.strptime(text, pattern)
@@ -115,30 +141,36 @@ def _from_text(text: str, pattern: str | None) -> datetime | Decimal | None:
         raise ValueError(
             f'{short_repr(text)} may have its day or its month first; say which, as in `time: {{format: "%d/%m/%Y"}}`'
         )
-    return _spelt_out(text)
+    return _parse_free_form(text)
 
 
-def _spelt_out(text: str) -> datetime:
-    def offset(name: str | None, seconds: int | None) -> int | None:
-        if name and seconds is None:
-            raise LookupError(name)
+def _parse_free_form(text: str) -> datetime:
+    """Parse text such as `4 Mar 2026 2:05 PM` with dateutil. The text must state its year and its day."""
+
+    def require_offset(zone_name: str | None, seconds: int | None) -> int | None:
+        if zone_name and seconds is None:
+            raise LookupError(zone_name)
         return seconds
 
-    read = partial(
-        parser.parse, _BEFORE_AN_OFFSET.sub("", text[:_LONGEST]), dayfirst=bool(_DOTTED.match(text)), tzinfos=offset
+    parse = partial(
+        parser.parse,
+        _ZONE_NAME_BESIDE_OFFSET.sub("", text[:_MAX_TEXT_LENGTH]),
+        dayfirst=bool(_DOTTED_DATE.match(text)),
+        tzinfos=require_offset,
     )
     try:
-        found = read(default=_NO_DATE)
-        if found.day == _NO_DATE.day and read(default=_NO_DATE.replace(day=2)) != found:
-            found = _NO_DATE
-    except LookupError as name:
+        # dateutil takes a missing part from `default`. If another default day changes the result, the text has no day.
+        moment = parse(default=_NO_DATE)
+        if moment.day == _NO_DATE.day and parse(default=_NO_DATE.replace(day=2)) != moment:
+            moment = _NO_DATE
+    except LookupError as zone_name:
         raise ValueError(
-            f"the zone {name} in {short_repr(text)} can mean several; give `time.format` and `time.zone`"
+            f"the zone {zone_name} in {short_repr(text)} can mean several; give `time.format` and `time.zone`"
         ) from None
     except (ValueError, ArithmeticError):
-        found = _NO_DATE
-    if found.year == _NO_DATE.year or not _YEAR.search(text) or len(text) > _LONGEST:
+        moment = _NO_DATE
+    if moment.year == _NO_DATE.year or not _YEAR_OR_MONTH_NAME.search(text) or len(text) > _MAX_TEXT_LENGTH:
         raise ValueError(
             f"{short_repr(text)} is not a time like 2026-03-01T12:00:00Z, nor an epoch; `time.format` reads others"
         )
-    return found
+    return moment

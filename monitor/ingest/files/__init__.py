@@ -1,1 +1,1 @@
-"""Reads JSON lines, CSV, Parquet and Excel files."""
+"""Reads files of events: JSON lines, CSV, Parquet and Excel. `reader.Files` is the entry point."""

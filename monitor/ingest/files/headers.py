@@ -1,4 +1,8 @@
-"""The column names that are looked for in a file."""
+"""Lists the columns that a file's reader looks for, and matches a file's header against them.
+
+The readers use these names to find the header row, to accept `Score` for `score`, and to know which columns hold
+numbers, times and ids.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,53 +13,83 @@ from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.ingest.batch import KINDS
 from monitor.ingest.fields import FieldMapping
 
-NAME_YOUR_COLUMNS = "no header names a field such as id, score or label; name your columns under `fields`"
+NO_HEADER_MESSAGE = "no header names a field such as id, score or label; name your columns under `fields`"
 
 
 @dataclass(frozen=True)
 class Headers:
+    """The column names to look for in a file.
+
+    The daemon serves this class as JSON to the `send` command, so the field names are part of that exchange.
+    """
+
     wanted: frozenset[str]
+    """Every column that is read."""
     numeric: frozenset[str]
-    times: frozenset[str]  # those with no stated format
-    if_none: str = NAME_YOUR_COLUMNS  # what to say of a file that has none of them
-    ids: frozenset[str] = frozenset()  # that make up an id, but for times that `time.zone` applies to
+    """The columns of numbers, in which a comma may be a decimal mark."""
+    times: frozenset[str]
+    """The columns of timestamps that have no `time.format`, in which the order of day and month must be inferred."""
+    if_none: str = NO_HEADER_MESSAGE
+    """The error message for a file that has none of the wanted columns."""
+    ids: frozenset[str] = frozenset()
+    """The columns that make up an id, except timestamp columns to which a `time.zone` other than UTC applies."""
 
     @classmethod
     def of(cls, models: Iterable[ModelSettings]) -> "Headers":
-        wanted, numbers, times, stated = set[str](), set[str](), set[str](), set[str]()
-        ids, zoned = set[str](), set[str]()
-        for model, layout in ((model, FieldMapping(model, kind)) for model in models for kind in KINDS):
-            probabilities = [f"proba_{name}" for name in model.classes]
-            numeric = ["score", "grade", *probabilities, *model.values, *["prediction", "label"] * (not model.classes)]
-            numeric += [name for name, kind in model.features.items() if kind == "numeric"]
-            numbers |= _columns(layout, numeric)
-            wanted |= _columns(layout, [*EVENT_FIELDS, *model.inputs, *numeric]) | {*layout.source.where}
-            (stated if layout.time.format else times).update(_columns(layout, ["ts", "outcome_ts"]))
-            ids |= _columns(layout, ["id", "unit", "event_id"])
-            zoned |= _columns(layout, ["ts", "outcome_ts"] if layout.time.tzinfo.utcoffset(None) != timedelta() else [])
-        return cls(frozenset(wanted), frozenset(numbers), frozenset(times - stated), ids=frozenset(ids - zoned))
+        """Collect the columns that any of the models reads, in predictions or in outcomes."""
+        wanted, numeric, times, formatted_times = set[str](), set[str](), set[str](), set[str]()
+        ids, zoned_times = set[str](), set[str]()
+        for model in models:
+            numeric_fields = _numeric_fields(model)
+            for mapping in (FieldMapping(model, kind) for kind in KINDS):
+                wanted |= _columns(mapping, [*EVENT_FIELDS, *model.inputs, *numeric_fields]) | {*mapping.source.where}
+                numeric |= _columns(mapping, numeric_fields)
+                ids |= _columns(mapping, ["id", "unit", "event_id"])
+                time_columns = _columns(mapping, ["ts", "outcome_ts"])
+                times |= time_columns
+                if mapping.time.format:
+                    formatted_times |= time_columns
+                if mapping.time.tzinfo.utcoffset(None) != timedelta():
+                    zoned_times |= time_columns
+        return cls(
+            frozenset(wanted), frozenset(numeric), frozenset(times - formatted_times), ids=frozenset(ids - zoned_times)
+        )
 
     @cached_property
-    def _by_spelling(self) -> dict[str, str]:
-        return {_spelling(name): name for name in sorted(self.wanted)}
+    def _by_normalized_name(self) -> dict[str, str]:
+        return {_normalize(name): name for name in sorted(self.wanted)}
 
     def knows(self, name: str) -> bool:
-        return _spelling(name) in self._by_spelling
+        """Return whether a header cell names a wanted column, ignoring case and spacing."""
+        return _normalize(name) in self._by_normalized_name
 
     def rename(self, names: Sequence[str]) -> list[str]:
-        """Case and stray spaces do not matter, unless another column has the very name."""
-        likely = [name if name in self.wanted else self._by_spelling.get(_spelling(name), name) for name in names]
-        given = set(names)
-        renamed = [name if wanted in given else wanted for name, wanted in zip(names, likely, strict=True)]
+        """Return a file's column names, with each wanted column spelled as the settings spell it.
+
+        `Event ID` becomes `event_id`, unless another column already has that exact name. Raises ValueError if two
+        columns end up with the same wanted name.
+        """
+        matches = [
+            name if name in self.wanted else self._by_normalized_name.get(_normalize(name), name) for name in names
+        ]
+        in_file = set(names)
+        renamed = [name if match in in_file else match for name, match in zip(names, matches, strict=True)]
         for name in self.wanted.intersection(renamed):
             if renamed.count(name) > 1:
                 raise ValueError(f"{renamed.count(name)} columns are called {name}; rename or remove all but one")
         return renamed
 
 
-def _columns(layout: FieldMapping, fields: Iterable[str]) -> set[str]:
-    return {path for name in fields for path in layout.paths(name)}
+def _numeric_fields(model: ModelSettings) -> list[str]:
+    fields = ["score", "grade", *(f"proba_{name}" for name in model.classes), *model.values]
+    if not model.classes:
+        fields += ["prediction", "label"]
+    return fields + [name for name, kind in model.features.items() if kind == "numeric"]
 
 
-def _spelling(name: str) -> str:
+def _columns(mapping: FieldMapping, fields: Iterable[str]) -> set[str]:
+    return {path for name in fields for path in mapping.paths(name)}
+
+
+def _normalize(name: str) -> str:
     return "_".join(name.casefold().split())

@@ -1,4 +1,8 @@
-"""A Parquet file's rows. Each row group is measured before it is read, since Parquet stores a repeated value once."""
+"""Reads the rows of a Parquet file, for `reader.Files`.
+
+Parquet stores a repeated value once, so a small file can expand to more than the machine's memory. Each row group is
+therefore measured before it is read.
+"""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -8,90 +12,104 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from monitor.ingest.batch import Row
-from monitor.ingest.files.expansion import ALWAYS_READ, LONGEST_ROW, require_ratio
+from monitor.ingest.files.expansion import ALWAYS_ALLOWED_BYTES, MAX_ROW_BYTES, check_expansion
 from monitor.ingest.files.headers import Headers
 
-RATIO = 1000
+MAX_RATIO = 1000
+"""The maximum ratio of a file's expanded size to its stored size."""
 BYTES_PER_VALUE = 8
 ROW_BATCH_SIZE = 1000
-_MEASURED_BATCH_SIZE, _MEASURED_AT_ONCE_IF_EXPANDED = 100_000, 16
+_DICTIONARY_BATCH_SIZE = 100_000
+"""The rows that are measured at once in a column whose strings are read as indexes into a dictionary."""
+_PREFIX_BATCH_SIZE = 16
+"""The rows that are measured at once in a column whose strings must be expanded to be measured."""
 _REMEDY = "save it with only the columns that are used"
 
 
-def read_parquet(file: IO[bytes], size: int, headers: Headers) -> Iterator[Row]:
-    """`size` is the file's, in bytes."""
+def read_parquet(file: IO[bytes], file_bytes: int, headers: Headers) -> Iterator[Row]:
+    """Yield each row, numbered from 1. Raises ValueError if the file or a row expands too far."""
     parquet = pq.ParquetFile(file)
-    names, number = headers.rename(parquet.schema_arrow.names), 0
-    groups = [parquet.metadata.row_group(at) for at in range(parquet.num_row_groups)]
-    declared = [_declared_size(group, parquet.schema) for group in groups]
-    require_ratio(expanded := sum(declared), size, RATIO, _REMEDY)
-    for at, group in enumerate(groups):
-        text = longest = 0
-        for total, most in _text_sizes(file, parquet, at):
-            text, longest = text + total, max(longest, most)
-            require_ratio(expanded + text, size, RATIO, _REMEDY)
-        expanded += text
-        row_size = max((declared[at] + text) // max(group.num_rows, 1), longest, 1)
-        if row_size > LONGEST_ROW:
-            raise _too_large(number + 1, number + group.num_rows, LONGEST_ROW, "a row")
-        for batch in parquet.iter_batches(min(LONGEST_ROW // row_size, ROW_BATCH_SIZE), [at]):
-            if batch.nbytes > ALWAYS_READ:
-                raise _too_large(number + 1, number + len(batch), ALWAYS_READ, "a few rows")
-            fields = [_as_read(field, name in headers.ids) for field, name in zip(batch.schema, names, strict=True)]
+    names, row_number = headers.rename(parquet.schema_arrow.names), 0
+    groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    declared_bytes = [_declared_bytes(group, parquet.schema) for group in groups]
+    expanded_bytes = sum(declared_bytes)
+    check_expansion(expanded_bytes, file_bytes, MAX_RATIO, _REMEDY)
+    for index, group in enumerate(groups):
+        string_bytes = longest_string = 0
+        for total, longest in _measure_strings(file, parquet, index):
+            string_bytes, longest_string = string_bytes + total, max(longest_string, longest)
+            check_expansion(expanded_bytes + string_bytes, file_bytes, MAX_RATIO, _REMEDY)
+        expanded_bytes += string_bytes
+        row_bytes = max((declared_bytes[index] + string_bytes) // max(group.num_rows, 1), longest_string, 1)
+        if row_bytes > MAX_ROW_BYTES:
+            raise _too_large(row_number + 1, row_number + group.num_rows, MAX_ROW_BYTES, "a row")
+        for batch in parquet.iter_batches(min(MAX_ROW_BYTES // row_bytes, ROW_BATCH_SIZE), [index]):
+            if batch.nbytes > ALWAYS_ALLOWED_BYTES:
+                raise _too_large(row_number + 1, row_number + len(batch), ALWAYS_ALLOWED_BYTES, "a few rows")
+            fields = [_cast_field(field, name in headers.ids) for field, name in zip(batch.schema, names, strict=True)]
             batch = batch.cast(pa.schema(fields), safe=False).rename_columns(names)
-            values = max(batch.nbytes // BYTES_PER_VALUE // len(batch), len(names))
+            values_per_row = max(batch.nbytes // BYTES_PER_VALUE // len(batch), len(names))
             for row in batch.to_pylist(maps_as_pydicts="lossy"):
-                number += 1
-                yield number, row, values
+                row_number += 1
+                yield row_number, row, values_per_row
 
 
-def _as_read(field: pa.Field, is_id: bool) -> pa.Field:
-    """Python's times hold microseconds. A time within an id is spelt without its zone, as stored ids have it."""
+def _cast_field(field: pa.Field, is_id: bool) -> pa.Field:
+    """Return the field with the type to read it as. Only timestamps change.
+
+    Timestamps are cut to microseconds, which is all that `datetime` holds. A timestamp that is part of an id loses its
+    zone, because the ids of stored predictions were hashed without one.
+    """
     if not pa.types.is_timestamp(field.type):
         return field
     return field.with_type(pa.timestamp("us", "UTC" if field.type.tz and not is_id else None))
 
 
-def _too_large(first: int, last: int, limit: int, what: str) -> ValueError:
-    return ValueError(f"in rows {first:,} to {last:,}, {what} would expand to over {limit >> 20} MiB; {_REMEDY}")
+def _too_large(first_row: int, last_row: int, limit: int, subject: str) -> ValueError:
+    return ValueError(
+        f"in rows {first_row:,} to {last_row:,}, {subject} would expand to over {limit >> 20} MiB; {_REMEDY}"
+    )
 
 
-def _declared_size(group: Any, schema: Any) -> int:
-    """The bytes of a row group's values, as far as the file's metadata tells. A repeated text counts once."""
-    chunks = [(group.column(at), max(schema.column(at).length, BYTES_PER_VALUE)) for at in range(group.num_columns)]
+def _declared_bytes(group: Any, schema: Any) -> int:
+    """Return the size of a row group's values according to the file's metadata, where a repeated string counts once."""
+    chunks = [(group.column(i), max(schema.column(i).length, BYTES_PER_VALUE)) for i in range(group.num_columns)]
     return sum(max(chunk.total_uncompressed_size, chunk.num_values * width) for chunk, width in chunks)
 
 
-def _text_sizes(file: IO[bytes], parquet: pq.ParquetFile, at: int) -> Iterator[tuple[int, int]]:
-    """Yields the total and the greatest length of a row group's repeated texts, a part of a column at a time."""
-    group = parquet.metadata.row_group(at)
-    texts = [chunk for chunk in map(group.column, range(group.num_columns)) if chunk.physical_type == "BYTE_ARRAY"]
-    # Texts that are stored by their common prefixes cannot be read as a dictionary.
-    by_prefix = [chunk.path_in_schema for chunk in texts if "DELTA_BYTE_ARRAY" in chunk.encodings]
-    by_index = [
+def _measure_strings(file: IO[bytes], parquet: pq.ParquetFile, group_index: int) -> Iterator[tuple[int, int]]:
+    """Yield the total and the maximum length of the strings that a row group stores compactly, a batch at a time."""
+    group = parquet.metadata.row_group(group_index)
+    chunks = [chunk for chunk in map(group.column, range(group.num_columns)) if chunk.physical_type == "BYTE_ARRAY"]
+    # Strings that are stored by their common prefixes cannot be read as a dictionary.
+    prefix_columns = [chunk.path_in_schema for chunk in chunks if "DELTA_BYTE_ARRAY" in chunk.encodings]
+    dictionary_columns = [
         chunk.path_in_schema
-        for chunk in texts
+        for chunk in chunks
         if any("DICTIONARY" in name for name in chunk.encodings)
         and not any("DELTA" in name for name in chunk.encodings)
     ]
-    encoded = pq.ParquetFile(file, metadata=parquet.metadata, read_dictionary=by_index)
-    for paths, rows in ((by_index, _MEASURED_BATCH_SIZE), (by_prefix, _MEASURED_AT_ONCE_IF_EXPANDED)):
-        for batch in encoded.iter_batches(rows, [at], paths) if paths else ():
-            for lengths in (found for column in batch.columns for found in _lengths(column)):
-                yield pc.sum(lengths).as_py() or 0, pc.max(lengths).as_py() or 0
+    encoded = pq.ParquetFile(file, metadata=parquet.metadata, read_dictionary=dictionary_columns)
+    for columns, batch_size in ((dictionary_columns, _DICTIONARY_BATCH_SIZE), (prefix_columns, _PREFIX_BATCH_SIZE)):
+        if not columns:
+            continue
+        for batch in encoded.iter_batches(batch_size, [group_index], columns):
+            for column in batch.columns:
+                for lengths in _string_lengths(column):
+                    yield pc.sum(lengths).as_py() or 0, pc.max(lengths).as_py() or 0
 
 
-def _lengths(array: pa.Array) -> Iterator[pa.Array]:
-    """Yields the lengths of the texts at each leaf of a column."""
+def _string_lengths(array: pa.Array) -> Iterator[pa.Array]:
+    """Yield an array of string lengths for each leaf of a column, which may be nested."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        yield from (lengths.take(array.indices) for lengths in _lengths(array.dictionary))
+        yield from (lengths.take(array.indices) for lengths in _string_lengths(array.dictionary))
     elif pa.types.is_struct(kind):
-        yield from (lengths for child in array.flatten() for lengths in _lengths(child))
+        yield from (lengths for child in array.flatten() for lengths in _string_lengths(child))
     elif isinstance(kind, pa.BaseExtensionType):
-        yield from _lengths(array.storage)
+        yield from _string_lengths(array.storage)
     elif pa.types.is_nested(kind):
-        yield from _lengths(array.values)
+        yield from _string_lengths(array.values)
     elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         yield pc.binary_length(array)
     elif kind in (pa.string_view(), pa.binary_view()):

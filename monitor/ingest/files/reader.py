@@ -1,6 +1,8 @@
-"""Files of events: JSON lines, CSV, Parquet and Excel workbooks.
+"""Reads files of events into `Records` for the decoder. This is where a replay's input enters the pipeline.
 
-Dates such as 03/04/2026, whose order of day and month the rest of their file may settle.
+`Files` picks the reader for each file's format (JSON lines, CSV, Parquet or Excel), and batches its rows. It also
+rewrites dates such as 03/04/2026, because only the rest of the file can tell whether the day or the month comes first.
+DuckDB's detection of dates is no substitute: where the file does not tell, it silently picks an order.
 """
 
 import io
@@ -14,62 +16,34 @@ import numpy as np
 import pyarrow as pa
 
 from monitor.core.errors import UserError
-from monitor.ingest.batch import Kind, Records, Row
-from monitor.ingest.files.delimited import read_delimited
-from monitor.ingest.files.expansion import LONGEST_ROW, decompressed
+from monitor.ingest.batch import Document, Kind, Records, Row
+from monitor.ingest.files.delimited import CHARACTERS_PER_VALUE, NOT_UTF8_MESSAGE, read_delimited
+from monitor.ingest.files.expansion import MAX_ROW_BYTES, decompress
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.parquet import read_parquet
 from monitor.ingest.files.workbook import read_workbook
 from monitor.ingest.json import as_document, read_json
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST
 
-MONTHS = 12
-
 ROW_BATCH_SIZE = 20_000
-CELL_BATCH_SIZE = 1_000_000
-LONGEST_LINE = LONGEST_ROW
+VALUE_BATCH_SIZE = 1_000_000
+"""A batch ends at ROW_BATCH_SIZE rows or at about this many values, whichever comes first."""
+MAX_LINE_LENGTH = MAX_ROW_BYTES
+_VALUES_PER_ARRAY_ENTRY = 10
+"""The assumed size of an event in a JSON array, which has no line to measure."""
 _LINE_BITS = 40
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_UNREAD = (".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feather")
-
-
-def year_first(rows: Iterable[Row], columns: Collection[str], read_again: Callable[[], Iterable[Row]]) -> Iterator[Row]:
-    """Rewrites them in those columns. Raises ValueError if no date of the file tells the order."""
-    is_day_first = cache(partial(_is_day_first, read_again, columns))
-    for row in rows:
-        for name, found in _dates(row, columns):
-            first, _, second, year = found.groups()
-            day, month = (first, second) if is_day_first() else (second, first)
-            assert isinstance(row[1], dict)
-            row[1][name] = f"{'20' * (len(year) == 2)}{year}-{month:0>2}-{day:0>2}{found.string[found.end() :]}"
-        yield row
-
-
-def _dates(row: Row, columns: Collection[str]) -> list[tuple[str, Match[str]]]:
-    document = row[1] if isinstance(row[1], dict) else {}
-    texts = [(name, text) for name in columns if isinstance(text := document.get(name), str)]
-    return [(name, found) for name, text in texts if (found := DAY_OR_MONTH_FIRST.match(text))]
-
-
-def _is_day_first(read: Callable[[], Iterable[Row]], columns: Collection[str]) -> bool:
-    example, dates = "", set[tuple[int, ...]]()
-    for row in read():
-        for name, found in _dates(row, columns):
-            dates.add(tuple(map(int, found.group(1, 3, 4))))
-            example = example or f"line {row[0]}: {name} is {found.string}"
-    firsts, seconds, years = map(set, zip(*dates, strict=True))
-    # In 26/03/01 and 26/03/02, the year comes first.
-    year_may_be_first = max(years) < 100 and len(years) > len(firsts)
-    if (max(firsts) > MONTHS) == (max(seconds) > MONTHS) or year_may_be_first:
-        raise ValueError(
-            f"{example}, and the file's dates do not tell in which order the day, the month and the year come. "
-            'Write them like 2026-03-04, or say it in the model, as in `time: {format: "%d/%m/%Y %H:%M"}`'
-        )
-    return bool(max(firsts) > MONTHS)
+"""A record's position has the line number in this many low bits, and the file's index above them."""
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_UNSUPPORTED_SUFFIXES = (".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feather")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_MONTHS = 12
 
 
 class Files:
-    """A record's place is its file's position here, and its line."""
+    """Reads a list of files, each of which holds predictions or outcomes.
+
+    A bad row becomes an `Unreadable` record. A file that cannot be read raises UserError, which names the file.
+    """
 
     def __init__(self, files: Sequence[tuple[Path, Kind]], headers: Headers) -> None:
         self._files = files
@@ -78,41 +52,45 @@ class Files:
             if not path.is_file():
                 raise UserError(f"Cannot read {path}: {'it is not a plain file' if path.exists() else 'no such file'}.")
 
-    def origin(self, place: int) -> str:
-        path, _ = self._files[place >> _LINE_BITS]
-        return f"{path}, {'row' if _is_parquet(path) else 'line'} {place & (1 << _LINE_BITS) - 1}"
+    def origin(self, position: int) -> str:
+        """Describe a record's position for a message, as in `scores.csv, line 7`."""
+        path, _ = self._files[position >> _LINE_BITS]
+        return f"{path}, {'row' if _is_parquet(path) else 'line'} {position & (1 << _LINE_BITS) - 1}"
 
     def read(self, progress: Callable[[float], None] = lambda share: None) -> Iterator[Records]:
+        """Yield batches of records in file order. After each, call `progress` with the share of all bytes read."""
         sizes = [path.stat().st_size for path, _ in self._files]
-        for at, (path, kind) in enumerate(self._files):
+        for index, (path, kind) in enumerate(self._files):
             try:
                 with path.open("rb") as file:
-                    read = year_first(self._rows(path, file), self._headers.times, partial(self._read_again, path))
-                    for rows in _chunks(read):
-                        places = np.array([line for line, _, _ in rows]) | at << _LINE_BITS
-                        yield Records(kind, [content for _, content, _ in rows], places, self.origin)
-                        progress((sum(sizes[:at]) + (sizes[at] if file.closed else file.tell())) / sum(sizes))
+                    rows = _with_iso_dates(self._rows(path, file), self._headers.times, partial(self._reread, path))
+                    for batch in _batches(rows):
+                        positions = np.array([line for line, _, _ in batch]) | index << _LINE_BITS
+                        yield Records(kind, [content for _, content, _ in batch], positions, self.origin)
+                        progress((sum(sizes[:index]) + (sizes[index] if file.closed else file.tell())) / sum(sizes))
             except UnicodeDecodeError:
                 raise UserError(f"Cannot read {path}: it is not UTF-8 text. Save it with the UTF-8 encoding.") from None
             except (OSError, ValueError, pa.ArrowException) as error:
                 raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
-    def _read_again(self, path: Path) -> Iterator[Row]:
+    def _reread(self, path: Path) -> Iterator[Row]:
         with path.open("rb") as file:
             yield from self._rows(path, file)
 
     def _rows(self, path: Path, file: IO[bytes]) -> Iterator[Row]:
-        if path.suffix.lower() in _UNREAD:
+        """Pick the reader for the file's format, from its suffix and its first bytes."""
+        suffix = path.suffix.lower()
+        if suffix in _UNSUPPORTED_SUFFIXES:
             raise ValueError(f"{path.suffix} files are not read; save it as CSV, .xlsx, JSON lines or Parquet")
-        if path.suffix.lower() == ".xlsx":
+        if suffix == ".xlsx":
             return read_workbook(file, path.stat().st_size, self._headers)
         if _is_parquet(path):
             return read_parquet(file, path.stat().st_size, self._headers)
-        codec = _COMPRESSIONS.get(path.suffix.lower())
-        stream = decompressed(file, codec) if codec else io.BufferedReader(pa.input_stream(file))
-        if stream.peek().lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in b"{[" or {".jsonl", ".ndjson"} & set(path.suffixes):
-            return _json_lines(stream)
-        return read_delimited(_lines(io.TextIOWrapper(stream, "utf-8-sig", newline="")), self._headers)
+        stream = decompress(file, _CODECS[suffix]) if suffix in _CODECS else io.BufferedReader(pa.input_stream(file))
+        first_byte = stream.peek().lstrip(_BYTE_ORDER_MARK + b" \t\r\n")[:1]
+        if first_byte in (b"{", b"[", b"") or {".jsonl", ".ndjson"} & set(path.suffixes):
+            return _read_json_lines(stream)
+        return read_delimited(_read_lines(io.TextIOWrapper(stream, "utf-8-sig", newline="")), self._headers)
 
 
 def _is_parquet(path: Path) -> bool:
@@ -120,45 +98,100 @@ def _is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def _lines(text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
-        if len(line) >= LONGEST_LINE:
-            raise _too_long(number)
+def _read_lines(text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH), ""), 1):
+        if len(line) >= MAX_LINE_LENGTH:
+            raise _line_too_long(number)
         yield line
 
 
-def _too_long(number: int) -> ValueError:
-    return ValueError(f"line {number} is longer than {LONGEST_LINE >> 20} MiB; put one event on each line")
+def _line_too_long(number: int) -> ValueError:
+    return ValueError(f"line {number} is longer than {MAX_LINE_LENGTH >> 20} MiB; put one event on each line")
 
 
-def _json_lines(stream: IO[bytes]) -> Iterator[Row]:
-    """Also one JSON array or one indented object, if the file is no larger than a line may be."""
-    head = stream.read(LONGEST_LINE).removeprefix(b"\xef\xbb\xbf")
-    if b"\0" in head[:4]:
-        raise ValueError("it is not UTF-8 text; save it with the UTF-8 encoding")
-    whole = read_json(head) if head.strip()[:1] == b"[" or head.strip().split(b"\n", 1)[0].strip() == b"{" else None
-    if isinstance(whole, list | dict):
-        yield from ((at, as_document(v), 10) for at, v in enumerate(whole if isinstance(whole, list) else [whole], 1))
+def _read_json_lines(stream: IO[bytes]) -> Iterator[Row]:
+    """Yield the event on each line. A file within MAX_LINE_LENGTH may instead be one array or one indented object."""
+    block = stream.read(MAX_LINE_LENGTH).removeprefix(_BYTE_ORDER_MARK)
+    # A file in UTF-16 or UTF-32 is refused once, where parsing would reject every line as invalid JSON.
+    if b"\0" in block[:4]:
+        raise ValueError(NOT_UTF8_MESSAGE)
+    may_be_one_value = block.strip()[:1] == b"[" or block.strip().split(b"\n", 1)[0].strip() == b"{"
+    if may_be_one_value and isinstance(value := read_json(block), list | dict):
+        for number, event in enumerate(value if isinstance(value, list) else [value], 1):
+            yield number, as_document(event), _VALUES_PER_ARRAY_ENTRY
         return
     number = 0
-    while head:
-        rest = stream.readline(LONGEST_LINE)
-        for line in (head + rest).splitlines():
+    while block:
+        rest_of_line = stream.readline(MAX_LINE_LENGTH)
+        for line in (block + rest_of_line).splitlines():
             number += 1
-            if len(line) >= LONGEST_LINE:
-                raise _too_long(number)
+            if len(line) >= MAX_LINE_LENGTH:
+                raise _line_too_long(number)
             if line.strip():
-                yield number, as_document(read_json(line.removeprefix(b"\xef\xbb\xbf"))), len(line) // 16
-        head = stream.read(LONGEST_LINE)
+                document = as_document(read_json(line.removeprefix(_BYTE_ORDER_MARK)))
+                yield number, document, len(line) // CHARACTERS_PER_VALUE
+        block = stream.read(MAX_LINE_LENGTH)
 
 
-def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    chunk, cells = [], 0
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch, values = [], 0
     for row in rows:
-        chunk.append(row)
-        cells += row[2]
-        if len(chunk) >= ROW_BATCH_SIZE or cells >= CELL_BATCH_SIZE:
-            yield chunk
-            chunk, cells = [], 0
-    if chunk:
-        yield chunk
+        batch.append(row)
+        values += row[2]
+        if len(batch) >= ROW_BATCH_SIZE or values >= VALUE_BATCH_SIZE:
+            yield batch
+            batch, values = [], 0
+    if batch:
+        yield batch
+
+
+def _with_iso_dates(
+    rows: Iterable[Row], columns: Collection[str], reread: Callable[[], Iterable[Row]]
+) -> Iterator[Row]:
+    """Yield the rows, with each date such as 25/03/2026 in `columns` rewritten as 2026-03-25.
+
+    At the first such date, `reread` gives the whole file once more to infer the order of day and month.
+    """
+    is_day_first = cache(partial(_is_day_first, reread, columns))
+    for row in rows:
+        line, content, size = row
+        if isinstance(content, dict) and (dates := _ambiguous_dates(content, columns)):
+            yield line, content | {name: _iso_date(date, is_day_first()) for name, date in dates}, size
+        else:
+            yield row
+
+
+def _ambiguous_dates(document: Document, columns: Collection[str]) -> list[tuple[str, Match[str]]]:
+    texts = [(name, text) for name in columns if isinstance(text := document.get(name), str)]
+    return [(name, date) for name, text in texts if (date := DAY_OR_MONTH_FIRST.match(text))]
+
+
+def _iso_date(date: Match[str], is_day_first: bool) -> str:
+    """Put a date's year first, and keep the time of day after it. A two-digit year is in the 2000s."""
+    first, _, second, year = date.groups()
+    day, month = (first, second) if is_day_first else (second, first)
+    if len(year) == 2:
+        year = f"20{year}"
+    return f"{year}-{month:0>2}-{day:0>2}{date.string[date.end() :]}"
+
+
+def _is_day_first(read: Callable[[], Iterable[Row]], columns: Collection[str]) -> bool:
+    """Infer the order of a file's dates: the day is the part that exceeds 12 in some date.
+
+    Raises ValueError if neither part does, if both do, or if the year may come first.
+    """
+    example, dates = "", set[tuple[int, ...]]()
+    for line, content, _ in read():
+        if isinstance(content, dict):
+            for name, date in _ambiguous_dates(content, columns):
+                dates.add(tuple(map(int, date.group(1, 3, 4))))
+                example = example or f"line {line}: {name} is {date.string}"
+    firsts, seconds, years = map(set, zip(*dates, strict=True))
+    # A year varies less than a day. In 26/03/01 and 26/03/02, the year probably comes first.
+    year_may_be_first = max(years) < 100 and len(years) > len(firsts)
+    if (max(firsts) > _MONTHS) == (max(seconds) > _MONTHS) or year_may_be_first:
+        raise ValueError(
+            f"{example}, and the file's dates do not tell in which order the day, the month and the year come. "
+            'Write them like 2026-03-04, or say it in the model, as in `time: {format: "%d/%m/%Y %H:%M"}`'
+        )
+    return bool(max(firsts) > _MONTHS)

@@ -211,7 +211,7 @@ def _iso_texts(offsets):
 )
 @settings(max_examples=500)
 def test_a_column_of_times_reads_as_each_does_alone(values, zone):
-    found = timestamps.column(values, Time(zone=zone))
+    found = timestamps.parse_column(values, Time(zone=zone))
     assert found is None or found.tolist() == [*map(timestamps.reader(Time(zone=zone)), values)]
 
 
@@ -219,7 +219,7 @@ def test_a_column_of_times_reads_as_each_does_alone(values, zone):
     "noon", ["2026-03-01T12:00:00Z", "2026-03-01 12:00:00.000000000", NOON, NOON * 1000, NOON * 10**9, float(NOON)]
 )
 def test_the_usual_times_are_read_as_a_column(noon):
-    assert timestamps.column([noon] * 2, Time()).tolist() == [NOON * 10**6] * 2
+    assert timestamps.parse_column([noon] * 2, Time()).tolist() == [NOON * 10**6] * 2
 
 
 def test_a_path_takes_one_key_of_every_object_in_a_list():

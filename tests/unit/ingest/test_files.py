@@ -119,7 +119,7 @@ def test_a_bad_row_is_placed_and_the_rest_are_read(read, monkeypatch, name, cont
 
 
 def test_no_line_is_lost_between_blocks(read, monkeypatch):
-    monkeypatch.setattr(reader, "LONGEST_LINE", 200)
+    monkeypatch.setattr(reader, "MAX_LINE_LENGTH", 200)
     assert column(read("a.jsonl", LINES * 50), "place") == list(range(1, 101))
 
 
