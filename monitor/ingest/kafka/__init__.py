@@ -1,1 +1,1 @@
-"""Reads Kafka topics and tracks their watermarks."""
+"""Reads Kafka topics and tracks their watermarks. `reader.Reader` is the entry point."""

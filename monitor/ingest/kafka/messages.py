@@ -1,9 +1,9 @@
-"""A topic's Kafka messages as records.
+"""Turns what kafka-python fetches into `Records`, so that no damaged or oversized message can stop the reading.
 
-Kafka record batches, expanded within a size limit. The records of an unreadable batch are marked and passed over.
-
-kafka-python expands a compressed batch whole, and raises at a damaged one without saying where it ends. It has no
-setting or callback for either, so `checked_batches` gives it subclasses of its two classes that parse a fetch.
+kafka-python decompresses a record batch whole, however large it gets, and raises at a damaged batch without saying
+where it ends. It has no setting or callback for either. `checked_batches` therefore swaps in subclasses of the two
+classes that parse a fetch. They give a placeholder for each record that cannot be read, and `as_records` turns the
+placeholders into `Unreadable` payloads, which the decoder rejects.
 """
 
 from collections.abc import Iterator
@@ -29,41 +29,93 @@ from monitor.ingest.batch import Kind, Records, Unreadable
 from monitor.ingest.json import excerpt, read_json
 from monitor.ingest.kafka.registry import Registry
 
-LARGEST_BATCH = 64 << 20
-"""Bytes, once expanded."""
-_BLOCK = 1 << 17
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_RECORD_BATCH_BYTES = 64 << 20
+"""The maximum size of one Kafka record batch, after decompression."""
+_OFFSET_BITS = 48
+"""A record's position has its offset in this many low bits, and its partition above them."""
+_BLOCK_BYTES = 1 << 17
 _HEADER = DefaultRecordBatch.HEADER_STRUCT
-_ATTRIBUTES = 5  # a position in the header
+_ATTRIBUTES_INDEX = 5
+"""The index, among the fields of a batch's header, of the field that names the codec."""
 _STREAM_CODECS = {
     DefaultRecordBatch.CODEC_GZIP: "gzip",
     DefaultRecordBatch.CODEC_LZ4: "lz4",
     DefaultRecordBatch.CODEC_ZSTD: "zstd",
 }
 
-LARGEST_MESSAGE = 16 << 20
-_OFFSET_BITS = 48
+
+def as_records(
+    topic: str, kind: Kind | None, messages: list[Any], registry: Registry | None, reads_keys: bool
+) -> Records:
+    """Convert one topic's messages. The caller adds their arrival times.
+
+    Values are decoded through the schema registry if there is one, and keys too if `reads_keys`. Raises RegistryDown.
+    """
+    positions = np.array([message.partition << _OFFSET_BITS | message.offset for message in messages], np.int64)
+    values, keys = [message.value for message in messages], None
+    if max(map(len, filter(None, values)), default=0) > MAX_MESSAGE_BYTES:
+        values = [*map(_limit_size, values)]
+    if _UnreadableValue in set(map(type, values)):
+        values = [value.problem if isinstance(value, _UnreadableValue) else value for value in values]
+    if registry:
+        values = [*map(registry.read, values)]
+        keys = [registry.read_key(_limit_size(message.key)) for message in messages] if reads_keys else None
+
+    def origin(position: int) -> str:
+        return f"topic {topic}, partition {position >> _OFFSET_BITS}, offset {position & (1 << _OFFSET_BITS) - 1}"
+
+    def envelope(index: int) -> tuple[Any, dict[str, str | None]]:
+        headers = {name: _as_text(value) for name, value in messages[index].headers}
+        return _parse_key(keys[index] if keys else _limit_size(messages[index].key)), headers
+
+    return Records(kind, values, positions, origin, topic=topic, envelope=envelope)
 
 
-class LostValue(bytes):
-    """The value of a record that could not be read. It is empty bytes, because the client takes its length."""
+def partitions_of(records: Records) -> Ints:
+    """Return the Kafka partition that each record was read from."""
+    return records.positions >> _OFFSET_BITS
+
+
+def _limit_size(value: bytes | None) -> bytes | Unreadable | None:
+    if value is None or len(value) <= MAX_MESSAGE_BYTES:
+        return value
+    detail = f"the message has {len(value):,} bytes, and the limit is {MAX_MESSAGE_BYTES >> 20} MiB"
+    return Unreadable("too_large", detail, excerpt(value))
+
+
+def _as_text(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
+
+
+def _parse_key(key: Any) -> Any:
+    """Return a raw key as a JSON object if it is one, and otherwise as text."""
+    if not isinstance(key, bytes):
+        return key
+    return parsed if key.startswith(b"{") and isinstance(parsed := read_json(key), dict) else _as_text(key)
+
+
+class _UnreadableValue(bytes):
+    """The placeholder for a record that could not be read. It is empty bytes, because the client takes its length."""
 
     problem: Unreadable
 
 
 @dataclass
 class Budget:
-    """Bytes of batches that have been expanded. Past `limit`, further batches are left for a later fetch."""
+    """Counts the decompressed bytes of record batches. At `limit`, further batches are left for a later fetch."""
 
     limit: int
     used: int = 0
 
 
 _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+"""The client constructs the subclasses below itself, so the budget cannot reach them as an argument."""
 
 
 @contextmanager
 def checked_batches(limit: int) -> Iterator[Budget]:
-    """Polls within this block stop expanding batches at `limit` bytes, and give a LostValue for each bad record."""
+    """Make polls within this block stop decompressing at `limit` bytes, and give a placeholder for each bad record."""
     fetcher.MemoryRecords, memory_records.DefaultRecordBatch = _BudgetedRecords, _CheckedBatch
     token = _budget.set(budget := Budget(limit))
     try:
@@ -74,6 +126,7 @@ def checked_batches(limit: int) -> Iterator[Budget]:
 
 @lru_cache(maxsize=10_000)
 def _checksum_failures(base_offset: int, checksum: int) -> Iterator[int]:
+    """Return the counter of one batch's failed checksums. It must outlive the connection, which a failure ends."""
     return count(1)
 
 
@@ -84,6 +137,8 @@ class _BudgetedRecords(MemoryRecords):  # type: ignore[misc]
 
 
 class _CheckedBatch(DefaultRecordBatch):  # type: ignore[misc]
+    """A record batch that yields placeholders where it is damaged or too large, instead of raising."""
+
     is_intact = True
 
     def __init__(self, buffer: memoryview) -> None:
@@ -91,129 +146,88 @@ class _CheckedBatch(DefaultRecordBatch):  # type: ignore[misc]
         self.raw = buffer
 
     def validate_crc(self) -> bool:
-        """The first failure makes the client raise, so a batch that was damaged in transit is fetched again."""
+        """Fail a bad checksum only the first time.
+
+        The client then raises, so a batch that was damaged in transit is fetched again. A second failure means that
+        the broker's copy is damaged, and its records become placeholders.
+        """
         self.is_intact = DefaultRecordBatch.validate_crc(self)
         return self.is_intact or next(_checksum_failures(self.base_offset, self.crc)) > 1
 
     def __iter__(self) -> Iterator[Any]:
-        body = self._expanded()
+        body = self._decompressed_body()
         if isinstance(body, Unreadable):
-            # A damaged header may be wrong in either number.
-            size = max(min(self.records_count, self.last_offset_delta + 1), 1)
-            yield from (self._lost(self.base_offset + at, body) for at in range(size))
+            # In a damaged header either count may be wrong, so the smaller is used.
+            record_count = max(min(self.records_count, self.last_offset_delta + 1), 1)
+            yield from (self._placeholder(self.base_offset + index, body) for index in range(record_count))
             return
         if budget := _budget.get():
             budget.used += len(body)
-        batch = self._uncompressed(body, self.records_count) if self.compression_type else self
+        batch = self._plain_batch(body, self.records_count) if self.compression_type else self
         done, record = 0, None
         try:
             for record in iter(batch.next, None):
                 yield record
                 done += 1
         except CorruptRecordError:
-            yield from self._one_by_one(body, done, record.offset + 1 if record else self.base_offset)
+            yield from self._read_singly(body, done, record.offset + 1 if record else self.base_offset)
 
-    def _expanded(self) -> bytes | memoryview | Unreadable:
+    def _decompressed_body(self) -> bytes | memoryview | Unreadable:
         if not self.is_intact:
             return Unreadable("bad_batch", "its Kafka batch is damaged: the checksum is wrong", "")
         body, codec = self.raw[_HEADER.size :], self.compression_type
         try:
-            expanded = _decompress(body, codec) if codec else body
+            decompressed = _decompress(body, codec) if codec else body
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own
             return Unreadable("bad_batch", f"its Kafka batch cannot be decompressed: {error!r}", "")
-        if len(expanded) > LARGEST_BATCH:
-            return Unreadable("too_large", f"its Kafka batch expands to over {LARGEST_BATCH >> 20} MiB", "")
-        return expanded
+        if len(decompressed) > MAX_RECORD_BATCH_BYTES:
+            return Unreadable("too_large", f"its Kafka batch expands to over {MAX_RECORD_BATCH_BYTES >> 20} MiB", "")
+        return decompressed
 
-    def _one_by_one(self, body: bytes | memoryview, done: int, offset: int) -> Iterator[Any]:
-        """Reads the records after the first `done` separately, so that a bad record costs the others nothing."""
-        records = islice(_split(body), done, None)
+    def _read_singly(self, body: bytes | memoryview, done: int, offset: int) -> Iterator[Any]:
+        """Read each record after the first `done` separately, so that a bad record does not take others with it."""
+        records = islice(_split_records(body), done, None)
         for _ in range(min(self.records_count, self.last_offset_delta + 1) - done):
             try:
-                record = next(self._uncompressed(next(records, b""), 1))
+                record = next(self._plain_batch(next(records, b""), 1))
             except CorruptRecordError as error:
-                record = self._lost(offset, Unreadable("bad_batch", f"not a valid Kafka record: {error}", ""))
+                record = self._placeholder(offset, Unreadable("bad_batch", f"not a valid Kafka record: {error}", ""))
             offset = record.offset + 1
             yield record
 
-    def _uncompressed(self, body: bytes | memoryview, size: int) -> Any:
-        """A batch with this one's header, and `size` records in `body`."""
+    def _plain_batch(self, body: bytes | memoryview, record_count: int) -> Any:
+        """Return an uncompressed batch that has this batch's header and the records in `body`."""
         header = list(_HEADER.unpack_from(self.raw))
-        header[_ATTRIBUTES] &= ~self.CODEC_MASK
-        return DefaultRecordBatch(_HEADER.pack(*header[:-1], size) + body)
+        header[_ATTRIBUTES_INDEX] &= ~self.CODEC_MASK
+        return DefaultRecordBatch(_HEADER.pack(*header[:-1], record_count) + body)
 
-    def _lost(self, offset: int, problem: Unreadable) -> Any:
-        value = LostValue()
+    def _placeholder(self, offset: int, problem: Unreadable) -> Any:
+        value = _UnreadableValue()
         value.problem = problem
-        # A damaged header's time could be anything, so the earliest time stands in: it moves no clock.
+        # A damaged header's timestamp could be anything, so it is replaced by one that is too early to move any clock.
         return DefaultRecord(0, offset, self.first_timestamp if self.is_intact else 1, 0, None, value, [])
 
 
 def _decompress(body: memoryview, codec: int) -> bytes:
-    """Stops just past LARGEST_BATCH. Snappy has no stream to stop, but cannot expand more than 22 times."""
+    """Decompress up to just past MAX_RECORD_BATCH_BYTES. Snappy cannot stop early, but expands at most 22 times."""
     if codec == DefaultRecordBatch.CODEC_SNAPPY:
         return bytes(snappy_decode(bytes(body)))
     with pa.input_stream(pa.py_buffer(body), _STREAM_CODECS[codec]) as stream:
-        return b"".join(islice(iter(partial(stream.read, _BLOCK), b""), LARGEST_BATCH // _BLOCK + 1))
+        blocks = iter(partial(stream.read, _BLOCK_BYTES), b"")
+        return b"".join(islice(blocks, MAX_RECORD_BATCH_BYTES // _BLOCK_BYTES + 1))
 
 
-def _split(body: bytes | memoryview) -> Iterator[bytes | memoryview]:
-    """Each record starts with its length. Ends where that cannot be read."""
+def _split_records(body: bytes | memoryview) -> Iterator[bytes | memoryview]:
+    """Yield the bytes of each record, which start with its length. Stop at a length that cannot be read."""
     start = 0
     while start < len(body):
         try:
-            length, after = decode_varint(body, start)
+            length, after_length = decode_varint(body, start)
         except (ValueError, IndexError):
             return
         if length < 0:
             return
-        yield body[start : after + length]
-        start = after + length
-
-
-def as_records(
-    topic: str, kind: Kind | None, messages: list[Any], registry: Registry | None, reads_keys: bool
-) -> Records:
-    """The records have no times yet. Keys are looked up in the registry only if `reads_keys`. Raises RegistryDown."""
-    places = np.array([message.partition << _OFFSET_BITS | message.offset for message in messages], np.int64)
-    values, keys = [message.value for message in messages], None
-    if max(map(len, filter(None, values)), default=0) > LARGEST_MESSAGE:
-        values = [*map(_within_limit, values)]
-    if LostValue in set(map(type, values)):
-        values = [value.problem if isinstance(value, LostValue) else value for value in values]
-    if registry:
-        values = [*map(registry.read, values)]
-        keys = [registry.read_key(_within_limit(message.key)) for message in messages] if reads_keys else None
-
-    def origin(place: int) -> str:
-        return f"topic {topic}, partition {place >> _OFFSET_BITS}, offset {place & (1 << _OFFSET_BITS) - 1}"
-
-    def envelope(at: int) -> tuple[Any, dict[str, str | None]]:
-        headers = {name: _text(value) for name, value in messages[at].headers}
-        return _key(keys[at] if keys else _within_limit(messages[at].key)), headers
-
-    return Records(kind, values, places, origin, topic=topic, envelope=envelope)
-
-
-def partitions_of(records: Records) -> Ints:
-    return records.positions >> _OFFSET_BITS
-
-
-def _within_limit(value: bytes | None) -> bytes | Unreadable | None:
-    if value is None or len(value) <= LARGEST_MESSAGE:
-        return value
-    detail = f"the message has {len(value):,} bytes, and the limit is {LARGEST_MESSAGE >> 20} MiB"
-    return Unreadable("too_large", detail, excerpt(value))
-
-
-def _text(value: bytes | None) -> str | None:
-    return None if value is None else value.decode(errors="backslashreplace")
-
-
-def _key(key: Any) -> Any:
-    """Text, unless it is a JSON object."""
-    if not isinstance(key, bytes):
-        return key
-    return found if key.startswith(b"{") and isinstance(found := read_json(key), dict) else _text(key)
+        yield body[start : after_length + length]
+        start = after_length + length

@@ -1,4 +1,8 @@
-"""The thread that reads Kafka ahead of the engine, and connects again for as long as it takes."""
+"""Reads Kafka on a thread of its own, ahead of the thread that processes events.
+
+The reader keeps a few polls in a queue. After any error it opens a new `Connection` at the last queued checkpoint, and
+it keeps trying for as long as it takes.
+"""
 
 import logging
 import queue
@@ -16,120 +20,133 @@ from monitor.store.logs import Offsets
 
 log = logging.getLogger(__name__)
 
-POLLS_AHEAD = 2
+MAX_QUEUED_POLLS = 2
 RETRY_SECONDS = 1
 PUBLISH_EVERY = 5 * SECOND
-REMIND_EVERY = MINUTE
-_HUNG_UP = ". A broker also hangs up when authentication fails or it expects TLS: check `kafka.options`"
+"""How often to set the consumer group's offsets."""
+LOG_FAILURE_EVERY = MINUTE
+_CLOSED_BY_BROKER = ("socket disconnected",)
+"""The arguments of the client's error when the broker closes a socket. That error has no type of its own."""
+_CLOSED_BY_BROKER_HINT = "A broker also hangs up when authentication fails or it expects TLS: check `kafka.options`"
 """The client drops the broker's reason if it comes in the same read as the end of the connection."""
 
 
-class _LastComplaint(logging.Handler):
-    """The client raises a bare timeout, and only logs that a password or a certificate was refused."""
-
-    text = ""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        for logged in record.args or ():
-            if isinstance(logged, Exception) and not isinstance(logged, KafkaTimeoutError):
-                self.text = str(logged) + _HUNG_UP * ("socket disconnected" in str(logged))
-
-
 class Reader:
-    """Other threads may read `problem`, `missing` and `lag`, and set `durable` and `elsewhere`."""
+    """Starts a thread that polls Kafka until `stop` is called.
+
+    Other threads may call `take`, read the public attributes, and set `durable` and `elsewhere`.
+    """
 
     def __init__(
         self,
         settings: KafkaSettings,
         topics: Topics,
-        bookmark: SourceCheckpoint,
+        checkpoint: SourceCheckpoint,
         on_ready: Callable[[], None],
         only: Set[tuple[str, int]] | None = None,
         elsewhere: int = MAX_TIME,
         keyed: Set[str] | None = None,
     ) -> None:
-        """With `only`, those partitions are a group's share, and the group keeps its own offsets.
+        """Start reading at `checkpoint`. `on_ready` is called on the reader's thread whenever records are queued.
 
-        `keyed` has the topics whose message keys a model reads. By default it is all of them.
+        `only` limits reading to a cluster worker's share of the partitions. The reader then leaves the consumer group's
+        offsets to the cluster. `keyed` has the topics whose message keys some model reads, by default all.
         """
-        self._only = only
-        self._keyed = keyed
         self._settings = settings
         self._topics = topics
+        self._checkpoint = checkpoint
+        self._on_ready = on_ready
+        self._only = only
+        self._keyed = keyed
         self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
         self._servers = ",".join(settings.servers)
-        self._bookmark = bookmark
-        self._on_ready = on_ready
-        self._polls: queue.Queue[Polled] = queue.Queue(POLLS_AHEAD)
+        self._polls: queue.Queue[Polled] = queue.Queue(MAX_QUEUED_POLLS)
         self._stopping = threading.Event()
-        self._complaint = _LastComplaint(logging.WARNING)
-        self._logged = self._published = 0
-        self._may_publish = True
-        self._connecting = f"Connecting to Kafka at {self._servers}"
-        self.problem: str | None = self._connecting
+        self._disconnect_cause = ""
+        self._failure_logged_at = self._published_at = 0
+        self._publish_refusal_logged = False
+        self.failure: str | None = None
+        """Why the latest attempt to read failed, or None if it did not."""
+        self.problem: str | None = f"Connecting to Kafka at {self._servers}"
+        """Why Kafka is not being read: that failure, or a first connection that is still being made."""
         self.missing: list[str] = []
+        """The topics that do not exist."""
         self.lag: Offsets = {}
-        self.durable = bookmark.offsets
+        """The number of unread records in each partition."""
+        self.durable = checkpoint.offsets
+        """The offsets that were last committed with the state, which the reader publishes to the consumer group."""
         self.elsewhere = elsewhere
+        """In a cluster, the watermark of the other workers. A partition that is too far ahead of it is paused."""
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
 
-    @property
-    def failure(self) -> str | None:
-        return None if self.problem is self._connecting else self.problem
-
     def take(self) -> list[Polled]:
+        """Return the queued polls in order, without waiting."""
         return [self._polls.get() for _ in range(self._polls.qsize())]
 
     def stop(self) -> None:
-        """Does not wait: what was not taken is read again, from the stored offsets."""
+        """Ask the thread to stop, without waiting. The next reader reads any queued polls again."""
         self._stopping.set()
 
     def _run(self) -> None:
-        client_log = logging.getLogger("kafka")
-        client_log.addHandler(self._complaint)
         while not self._stopping.is_set():
             try:
-                connection = Connection(
-                    self._settings, self._topics, self._bookmark, self._registry, self._only, self._keyed
-                )
-                with closing(connection):
+                with closing(self._connect()) as connection:
                     while not self._stopping.is_set():
-                        self._pass_on(connection)
+                        self._poll(connection)
             except Exception as error:
-                self._report(error)
+                self._note_failure(error)
                 self._stopping.wait(RETRY_SECONDS)
-        client_log.removeHandler(self._complaint)
 
-    def _pass_on(self, connection: Connection) -> None:
-        connection.progress.elsewhere = self.elsewhere
+    def _connect(self) -> Connection:
+        return Connection(
+            self._settings,
+            self._topics,
+            self._checkpoint,
+            self._registry,
+            self._only,
+            self._keyed,
+            self._note_disconnect,
+        )
+
+    def _poll(self, connection: Connection) -> None:
+        """Poll once, and wait for room in the queue."""
+        connection.progress.peer_watermark = self.elsewhere
         polled = connection.poll()
         if self.problem:
             log.info("Connected to Kafka at %s", self._servers)
         for topic in sorted({*connection.missing} - {*self.missing}):
             log.warning("Kafka has no topic %s; it will be read once it exists", topic)
-        self.problem, self.missing, self.lag = None, connection.missing, connection.progress.lag
-        self._complaint.text, self._logged = "", 0
+        self.problem, self.failure, self.missing, self.lag = None, None, connection.missing, connection.progress.lag
+        self._disconnect_cause, self._failure_logged_at = "", 0
         while not self._stopping.is_set():
             with suppress(queue.Full):
                 self._polls.put(polled, timeout=RETRY_SECONDS)
                 break
-        self._bookmark = polled.bookmark
+        self._checkpoint = polled.bookmark
         if polled.records:
             self._on_ready()
-        if self._only is None and now() >= self._published + PUBLISH_EVERY:
-            self._publish(connection)
+        if self._only is None and now() >= self._published_at + PUBLISH_EVERY:
+            self._publish_offsets(connection)
 
-    def _publish(self, connection: Connection) -> None:
-        self._published = now()
+    def _publish_offsets(self, connection: Connection) -> None:
+        self._published_at = now()
         try:
             connection.publish(self.durable)
         except KafkaError as error:
-            if self._may_publish and not error.retriable:
+            if not self._publish_refusal_logged and not error.retriable:
                 log.warning("Cannot set the offsets of the group %s, for lag tools: %s", self._settings.group, error)
-                self._may_publish = False
+                self._publish_refusal_logged = True
 
-    def _report(self, error: Exception) -> None:
-        self.problem = f"Cannot read Kafka at {self._servers}: {error}. {self._complaint.text}".strip()
-        if now() >= self._logged + REMIND_EVERY and not self._stopping.is_set():
-            self._logged = now()
-            log.warning("%s (waiting for it, and trying again)", self.problem)
+    def _note_disconnect(self, error: Exception) -> None:
+        """Keep the reason why a socket closed, to explain the bare timeout that the client raises afterwards."""
+        if error.args == _CLOSED_BY_BROKER:
+            self._disconnect_cause = f"{error}. {_CLOSED_BY_BROKER_HINT}"
+        elif not isinstance(error, KafkaTimeoutError):
+            self._disconnect_cause = str(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.failure = f"Cannot read Kafka at {self._servers}: {error}. {self._disconnect_cause}".strip()
+        self.problem = self.failure
+        if now() >= self._failure_logged_at + LOG_FAILURE_EVERY and not self._stopping.is_set():
+            self._failure_logged_at = now()
+            log.warning("%s (waiting for it, and trying again)", self.failure)

@@ -1,7 +1,9 @@
-"""Messages in Confluent's wire format: a zero byte, a schema's id in four bytes, and then Avro or JSON.
+"""Decodes Kafka messages whose schemas are in a Confluent Schema Registry, before they reach the decoder.
 
-While the whole registry is down, reading waits. When the registry works but cannot give one schema, only the messages
-of that schema are rejected. A request for another schema tells the two cases apart.
+Such a message is a zero byte, a schema id in four bytes, and then Avro or JSON.
+
+While the whole registry is down, reading waits, and no message is lost. When the registry works but cannot give one
+schema, only the messages of that schema are rejected. A control request for another schema tells the two cases apart.
 """
 
 import io
@@ -21,38 +23,40 @@ from monitor.core.errors import UserError
 from monitor.core.times import MINUTE, now
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.json import excerpt, read_json
-from monitor.ingest.kafka.avro import Named, TooLarge, avro_reader
+from monitor.ingest.kafka.avro import NamedTypes, TooLarge, avro_reader
 
 TIMEOUT_SECONDS = 10
-LARGEST_REPLY = 4 << 20
+MAX_REPLY_BYTES = 4 << 20
 MAX_REFERENCES = 100
-ATTEMPTS = 5
-"""How often a request that may succeed later must fail, while others succeed, before its schema is given up."""
-ASK_AGAIN_AFTER = MINUTE
-"""For a schema that could not be had: a registry's replica may be behind, or being restored."""
-_MAX_REMEMBERED = 10_000
-_HEADER = 5
+MAX_ATTEMPTS = 5
+"""A schema is given up after this many retryable failures, if the control request succeeded each time."""
+RETRY_UNAVAILABLE_AFTER = MINUTE
+"""A schema that was given up is requested again after this long, since a replica may be behind or being restored."""
+_MAX_UNAVAILABLE_SCHEMAS = 10_000
+_HEADER_BYTES = 5
 _UNUSED_ID = 2**31 - 1
-_NOT_FOUND = (40401, 40402, 40403)
-"""The registry's own codes for a subject, a version and a schema that it does not have."""
-_FINAL_STATUSES = (400, 404, 410, 422)
+"""The control request asks for this id until a real schema has been fetched. A working registry answers "not found"."""
+_NOT_FOUND_CODES = (40401, 40402, 40403)
+"""The registry's own error codes for a subject, a version and a schema that it does not have."""
+_NON_RETRYABLE_STATUSES = (400, 404, 410, 422)
 
 _Reader = Callable[[io.BytesIO], Any]
 
 
 class RegistryDown(Exception):
-    """Nothing is known of the message, so it must be read again."""
+    """The registry gave no usable answer. The message may be valid, so it must be read again later."""
 
 
-class _NoSchema(Exception):
-    """The registry works, but cannot give this schema. The text says why."""
+class _SchemaUnavailable(Exception):
+    """The registry works, but cannot give this schema. The exception's text says why."""
 
 
 @dataclass(frozen=True)
 class _Reply:
     status: int | None
     body: dict[str, Any]
-    summary: str  # completes "the schema registry ..."
+    summary: str
+    """Completes the sentence "the schema registry ..."."""
 
     @property
     def has_schema(self) -> bool:
@@ -60,10 +64,12 @@ class _Reply:
 
     @property
     def is_not_found(self) -> bool:
-        return self.status == requests.codes.not_found and self.body.get("error_code") in _NOT_FOUND
+        return self.status == requests.codes.not_found and self.body.get("error_code") in _NOT_FOUND_CODES
 
 
 class Registry:
+    """Decodes messages, fetching each schema from the registry once."""
+
     def __init__(self, settings: SchemaRegistry) -> None:
         try:
             import fastavro
@@ -74,113 +80,125 @@ class Registry:
         self._avro = fastavro
         self._settings = settings
         self._readers: dict[int, _Reader] = {}
-        self._unavailable: dict[int, tuple[int, str]] = {}  # when it was asked for, and why there is no reader
-        self._failures: Counter[str] = Counter()  # by route
-        self._control = f"/schemas/ids/{_UNUSED_ID}"
+        self._unavailable: dict[int, tuple[int, str]] = {}  # by schema id: the wall-clock time of giving up, and why
+        self._failures_by_route: Counter[str] = Counter()
+        self._control_route = f"/schemas/ids/{_UNUSED_ID}"
 
     def read(self, message: bytes | Unreadable | None) -> Any:
-        """Returns the value, or Unreadable. A message in no such format is handed back. Raises RegistryDown."""
-        if not isinstance(message, bytes) or len(message) < _HEADER or message[0] != 0:
+        """Return a message's value, or an `Unreadable`. Raises RegistryDown.
+
+        A message that is not in the registry's format, such as plain JSON, is returned unchanged.
+        """
+        if not isinstance(message, bytes) or len(message) < _HEADER_BYTES or message[0] != 0:
             return message
-        return self._decode(message, io.BytesIO(message[_HEADER:]))
+        return self._decode(message, io.BytesIO(message[_HEADER_BYTES:]))
 
     def read_key(self, key: bytes | Unreadable | None) -> Any:
-        """As `read`, but a key that fits no schema is handed back: a binary UUID or number may start with 0 too."""
-        if not isinstance(key, bytes) or len(key) < _HEADER or key[0] != 0:
+        """Decode a message's key. Raises RegistryDown.
+
+        A key that fits no schema is returned unchanged, because a binary UUID or number may also start with a zero.
+        """
+        if not isinstance(key, bytes) or len(key) < _HEADER_BYTES or key[0] != 0:
             return key
-        value = self._decode(key, body := io.BytesIO(key[_HEADER:]))
+        value = self._decode(key, body := io.BytesIO(key[_HEADER_BYTES:]))
         return key if isinstance(value, Unreadable) or body.read(1) else value
 
     def _decode(self, message: bytes, body: io.BytesIO) -> Any:
-        schema = int.from_bytes(message[1:_HEADER], signed=True)
-        reader = self._reader(schema)
-        if isinstance(reader, str):
-            return Unreadable("unknown_schema", f"schema {schema}: {reader}", excerpt(message))
+        schema_id = int.from_bytes(message[1:_HEADER_BYTES], signed=True)
+        try:
+            reader = self._readers.get(schema_id) or self._load_reader(schema_id)
+        except _SchemaUnavailable as error:
+            return Unreadable("unknown_schema", f"schema {schema_id}: {error}", excerpt(message))
         try:
             return reader(body)
         except TooLarge as error:
             return Unreadable("too_large", str(error), excerpt(message))
-        except Exception as error:  # fastavro raises whatever the bytes lead it into
-            return Unreadable("invalid_avro", f"not Avro of the schema {schema}: {error!r}", excerpt(message))
+        except Exception as error:  # fastavro can raise any type of exception on bad bytes
+            return Unreadable("invalid_avro", f"not Avro of the schema {schema_id}: {error!r}", excerpt(message))
 
-    def _reader(self, schema: int) -> _Reader | str:
-        """Returns the schema's reader, or why there is none."""
-        if schema in self._readers:
-            return self._readers[schema]
-        if schema < 0:
-            return "no schema has a negative id"
-        asked, why = self._unavailable.get(schema, (0, ""))
-        if now() < asked + ASK_AGAIN_AFTER:
-            return why
+    def _load_reader(self, schema_id: int) -> _Reader:
+        """Fetch a schema and cache its reader. Raises _SchemaUnavailable, which is cached too, or RegistryDown."""
+        if schema_id < 0:
+            raise _SchemaUnavailable("no schema has a negative id")
+        given_up_at, reason = self._unavailable.get(schema_id, (0, ""))
+        if now() < given_up_at + RETRY_UNAVAILABLE_AFTER:
+            raise _SchemaUnavailable(reason)
+        route = f"/schemas/ids/{schema_id}"
         try:
-            self._readers[schema] = self._new_reader(self._get(route := f"/schemas/ids/{schema}"))
-        except _NoSchema as error:
-            if len(self._unavailable) >= _MAX_REMEMBERED:
+            self._readers[schema_id] = self._build_reader(self._fetch(route))
+        except _SchemaUnavailable as error:
+            if len(self._unavailable) >= _MAX_UNAVAILABLE_SCHEMAS:
                 self._unavailable.clear()
-            self._unavailable[schema] = now(), str(error)
-            return str(error)
-        self._control = route
-        return self._readers[schema]
+            self._unavailable[schema_id] = now(), str(error)
+            raise
+        self._control_route = route
+        return self._readers[schema_id]
 
-    def _new_reader(self, found: dict[str, Any]) -> _Reader:
-        kind = found.get("schemaType", "AVRO")
-        if kind == "JSON":
+    def _build_reader(self, entry: dict[str, Any]) -> _Reader:
+        schema_type = entry.get("schemaType", "AVRO")
+        if schema_type == "JSON":
             return lambda body: read_json(body.read())
-        if kind != "AVRO":
-            raise _NoSchema(f"it is {kind}; only Avro and JSON are read")
-        named: Named = {}
+        if schema_type != "AVRO":
+            raise _SchemaUnavailable(f"it is {schema_type}; only Avro and JSON are read")
         try:
-            return avro_reader(self._parse(found, named, set()), named)
-        except (RegistryDown, _NoSchema):
+            return avro_reader(*self._parse_avro(entry))
+        except (RegistryDown, _SchemaUnavailable):
             raise
         except Exception as error:  # a reply may hold anything
-            raise _NoSchema(f"it is not valid Avro: {error!r}") from None
+            raise _SchemaUnavailable(f"it is not valid Avro: {error!r}") from None
 
-    def _parse(self, schema: dict[str, Any], named: Named, fetched: set[str]) -> Any:
-        """`named` gains the types that the schema refers to, and `fetched` their routes."""
-        for each in schema.get("references") or ():
-            # A soft-deleted version still serves the schemas that refer to it.
-            route = f"/subjects/{quote(each['subject'], safe='')}/versions/{int(each['version'])}?deleted=true"
-            if each["name"] not in named and route not in fetched:
-                fetched.add(route)
-                if len(fetched) > MAX_REFERENCES:
-                    raise _NoSchema(f"it refers to over {MAX_REFERENCES} other schemas")
-                self._parse(self._get(route), named, fetched)
-        # A registry takes a default of the wrong type, and reading with the writer's schema uses no default.
-        return self._avro.parse_schema(json.loads(schema["schema"]), named, _ignore_default_error=True)
+    def _parse_avro(self, root: dict[str, Any]) -> tuple[Any, NamedTypes]:
+        """Parse an entry's schema after the schemas that it refers to. Returns it with all the named types."""
+        named_types: NamedTypes = {}
+        fetched_routes = set[str]()
 
-    def _get(self, route: str) -> dict[str, Any]:
-        """Returns the registry's entry. Raises _NoSchema or RegistryDown."""
-        reply = self._ask(route)
+        def parse(entry: dict[str, Any]) -> Any:
+            for reference in entry.get("references") or ():
+                subject, version = quote(reference["subject"], safe=""), int(reference["version"])
+                # A soft-deleted version still serves the schemas that refer to it.
+                route = f"/subjects/{subject}/versions/{version}?deleted=true"
+                if reference["name"] not in named_types and route not in fetched_routes:
+                    fetched_routes.add(route)
+                    if len(fetched_routes) > MAX_REFERENCES:
+                        raise _SchemaUnavailable(f"it refers to over {MAX_REFERENCES} other schemas")
+                    parse(self._fetch(route))
+            # A registry accepts a default of the wrong type, and reading with the writer's schema uses no default.
+            return self._avro.parse_schema(json.loads(entry["schema"]), named_types, _ignore_default_error=True)
+
+        return parse(root), named_types
+
+    def _fetch(self, route: str) -> dict[str, Any]:
+        """Return the registry's entry at a route. Raises _SchemaUnavailable or RegistryDown."""
+        reply = self._request(route)
         if reply.has_schema:
-            self._failures.pop(route, None)
+            self._failures_by_route.pop(route, None)
             return reply.body
         if reply.is_not_found:
-            raise _NoSchema(f"the registry has nothing at {route}")
-        problem, control = f"the schema registry {reply.summary} to {route}", self._ask(self._control)
+            raise _SchemaUnavailable(f"the registry has nothing at {route}")
+        problem, control = f"the schema registry {reply.summary} to {route}", self._request(self._control_route)
         if not (control.has_schema or control.is_not_found):
-            self._failures.clear()
+            self._failures_by_route.clear()
             raise RegistryDown(problem)
-        if reply.status not in _FINAL_STATUSES:
-            self._failures[route] += 1
-            if self._failures[route] < ATTEMPTS:
+        if reply.status not in _NON_RETRYABLE_STATUSES:
+            self._failures_by_route[route] += 1
+            if self._failures_by_route[route] < MAX_ATTEMPTS:
                 raise RegistryDown(problem)
-        raise _NoSchema(problem)
+        raise _SchemaUnavailable(problem)
 
-    def _ask(self, route: str) -> _Reply:
-        """The URL may hold a password, so no summary quotes it."""
+    def _request(self, route: str) -> _Reply:
+        """Send one GET, within limits on time and size. The URL may hold a password, so no summary quotes it."""
         url, ca_file = self._settings.url.get_secret_value().rstrip("/"), self._settings.ca_file
-        verify, deadline, text = str(ca_file) if ca_file else True, monotonic() + TIMEOUT_SECONDS, bytearray()
+        verify, deadline, content = str(ca_file) if ca_file else True, monotonic() + TIMEOUT_SECONDS, bytearray()
         try:
             with requests.get(url + route, timeout=TIMEOUT_SECONDS, verify=verify, stream=True) as reply:
                 while block := reply.raw.read1(1 << 16, decode_content=True):
-                    text += block
-                    if len(text) > LARGEST_REPLY:
-                        return _Reply(None, {}, f"answered over {LARGEST_REPLY >> 20} MiB")
+                    content += block
+                    if len(content) > MAX_REPLY_BYTES:
+                        return _Reply(None, {}, f"answered over {MAX_REPLY_BYTES >> 20} MiB")
                     if monotonic() > deadline:
                         raise TimeoutError
         except (OSError, ValueError, HTTPError) as error:
             return _Reply(None, {}, f"gave no answer ({type(error).__name__})")
-        body = read_json(bytes(text))
+        body = read_json(bytes(content))
         summary = f"answered {reply.status_code}{' with no schema' if reply.ok else ''}"
         return _Reply(reply.status_code, body if isinstance(body, dict) else {}, summary)

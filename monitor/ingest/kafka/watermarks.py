@@ -1,4 +1,9 @@
-"""How far in time each Kafka partition has been read. The slowest one sets the models' clock."""
+"""Tracks how far in time each Kafka partition has been read.
+
+A partition's watermark is the arrival time before which all of its records have been read. The lowest watermark drives
+the models' clock, so a backlog or an outage empties no window and expires no id. All times are microseconds since the
+Unix epoch.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -10,13 +15,13 @@ from monitor.core.arrays import Ints
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, SECOND
 
 MAX_AHEAD = HOUR
-"""A partition further ahead of the slowest is paused, so that ids do not pile up unjoined."""
-
-CAUGHT_UP_WITHIN = 30 * SECOND
-EARLIEST_STAMP = 3652 * DAY
+"""A partition that is further ahead of the slowest is paused, so that its ids do not pile up unjoined."""
+LIVE_WITHIN = 30 * SECOND
+"""A partition is live, and not on a backlog, if it was caught up at most this long ago by the wall clock."""
+MIN_RECORD_TIME = 3652 * DAY
 """A record time before 1980 is a placeholder, or seconds that were taken for milliseconds."""
-STAMPS_IN_WATERMARK = 21
-"""The watermark is the median of this many of the latest record times, so that a stray one cannot expire ids."""
+MEDIAN_OVER_RECORDS = 21
+"""The watermark follows the median time of this many latest records, so that one outlier cannot expire ids."""
 
 P = TypeVar("P", bound=Hashable)
 
@@ -24,31 +29,42 @@ P = TypeVar("P", bound=Hashable)
 @dataclass
 class _Partition:
     position: int
+    """The offset of the next record to read."""
     end: int
-    reached: int = MIN_TIME
-    caught_up: int = MIN_TIME  # the latest time whose records have all been read
-    stamp: int = MIN_TIME  # the latest usable record time
-    goal: tuple[int, int] | None = None  # an end offset, and when it was the end
+    """The end offset at the latest probe."""
+    watermark: int = MIN_TIME
+    caught_up_at: int = MIN_TIME
+    """The wall-clock time of the latest probe whose end offset has been reached."""
+    last_record_time: int = MIN_TIME
+    """The time of the last record that had a usable time."""
+    target: tuple[int, int] | None = None
+    """An end offset that has yet to be reached, and the wall-clock time of its probe."""
 
-    def settle(self) -> None:
-        if self.goal and self.position >= self.goal[0]:
-            self.caught_up = self.goal[1]
-            self.reached, self.goal = max(self.reached, self.caught_up), None
+    def check_target(self) -> None:
+        """Advance the watermark to the time of the target's probe, if the position has reached the target."""
+        if self.target and self.position >= self.target[0]:
+            self.caught_up_at = self.target[1]
+            self.watermark, self.target = max(self.watermark, self.caught_up_at), None
 
 
 class WatermarkTracker(Generic[P]):
-    """A busy partition is never at its end, so each is held against the end that it had a moment ago."""
+    """Keeps the position and the watermark of each partition that one connection reads.
+
+    A watermark advances with the times of the records that are read, and with probes of the partition's end offset. If
+    the end was offset 500 at 12:00:00, the watermark is at least 12:00:00 once the position reaches 500. That works for
+    an idle partition, which has no records, and for a busy one, which is never at its current end.
+    """
 
     def __init__(self) -> None:
         self._partitions: dict[P, _Partition] = {}
-        self._probed = MIN_TIME
-        self.elsewhere = MAX_TIME
-        """How far the partitions have been read that other workers have."""
+        self._probed_at = MIN_TIME
+        self.peer_watermark = MAX_TIME
+        """In a cluster, the watermark of the partitions that other workers read."""
 
     @property
-    def until(self) -> int:
-        """Every record that arrived before this has been read."""
-        return min((partition.reached for partition in self._partitions.values()), default=self._probed)
+    def watermark(self) -> int:
+        """Every record that arrived before this time has been read. With no partitions, the latest probe's time."""
+        return min((partition.watermark for partition in self._partitions.values()), default=self._probed_at)
 
     @property
     def positions(self) -> dict[P, int]:
@@ -56,14 +72,15 @@ class WatermarkTracker(Generic[P]):
 
     @property
     def lag(self) -> dict[P, int]:
+        """The number of unread records in each partition, as of the latest probe."""
         return {key: max(partition.end - partition.position, 0) for key, partition in self._partitions.items()}
 
     @property
     def ahead(self) -> set[P]:
-        """Only a partition with records left to read can hold the others back."""
-        lagging = [partition.reached for partition in self._partitions.values() if partition.position < partition.end]
-        slowest = min([*lagging, self.elsewhere])
-        return {key for key, partition in self._partitions.items() if partition.reached > slowest + MAX_AHEAD}
+        """The partitions to pause. Only a partition with records left to read can hold the others back."""
+        lagging = [partition.watermark for partition in self._partitions.values() if partition.position < partition.end]
+        slowest = min([*lagging, self.peer_watermark])
+        return {key for key, partition in self._partitions.items() if partition.watermark > slowest + MAX_AHEAD}
 
     def start(self, key: P, position: int) -> None:
         self._partitions[key] = _Partition(position, position)
@@ -72,32 +89,39 @@ class WatermarkTracker(Generic[P]):
         del self._partitions[key]
 
     def note_ends(self, ends: Mapping[P, int], asked: int) -> None:
-        self._probed = asked
+        """Record the end offsets from a probe that was sent at the wall-clock time `asked`."""
+        self._probed_at = asked
         for key, end in ends.items():
             partition = self._partitions[key]
             partition.end = end
-            if partition.goal is None or partition.position >= end:
-                partition.goal = end, asked
-            partition.settle()
+            if partition.target is None or partition.position >= end:
+                partition.target = end, asked
+            partition.check_target()
 
-    def note_records(self, key: P, position: int, stamps: Ints, wall: int) -> tuple[Ints, Ints]:
-        """Takes the times of the records that were read up to `position`. Returns their arrivals and times of reading.
+    def note_records(self, key: P, position: int, record_times: Ints, wall: int) -> tuple[Ints, Ints]:
+        """Record that records with these Kafka timestamps were read up to `position`, at the wall-clock time `wall`.
 
-        A producer may set no time, or one in the future. On a backlog such a record arrives with its neighbours.
+        Returns each record's arrival time, and the time at which it was read, which is MIN_TIME on a backlog.
+
+        A record arrives at its Kafka timestamp. A producer may set none, or one in the future. Such a record arrives at
+        `wall` if the partition is live, and with the nearest earlier usable record on a backlog.
         """
-        partition, usable = self._partitions[key], (stamps >= EARLIEST_STAMP) & (stamps < wall)
-        is_live, known = wall - partition.caught_up <= CAUGHT_UP_WITHIN, stamps[usable]
-        if is_live or (partition.stamp == MIN_TIME and not len(known)):
-            arrivals = np.where(usable, stamps, wall)
+        partition, is_usable = self._partitions[key], (record_times >= MIN_RECORD_TIME) & (record_times < wall)
+        is_live, usable_times = wall - partition.caught_up_at <= LIVE_WITHIN, record_times[is_usable]
+        if is_live or (partition.last_record_time == MIN_TIME and not len(usable_times)):
+            arrivals = np.where(is_usable, record_times, wall)
         else:
-            before = known[0] if partition.stamp == MIN_TIME else partition.stamp
-            arrivals = np.append(before, known)[np.cumsum(usable)]
-        latest = np.sort(known[-STAMPS_IN_WATERMARK:])
-        partition.stamp = int(known[-1]) if len(known) else partition.stamp
-        self.note_read(key, position, int(latest[(len(latest) - 1) // 2]) if len(latest) else MIN_TIME)
-        return arrivals, np.full(len(stamps), wall if is_live else MIN_TIME)
+            previous = usable_times[0] if partition.last_record_time == MIN_TIME else partition.last_record_time
+            arrivals = np.append(previous, usable_times)[np.cumsum(is_usable)]
+        median = MIN_TIME
+        if len(usable_times):
+            latest = np.sort(usable_times[-MEDIAN_OVER_RECORDS:])
+            median, partition.last_record_time = int(latest[(len(latest) - 1) // 2]), int(usable_times[-1])
+        self.note_read(key, position, median)
+        return arrivals, np.full(len(record_times), wall if is_live else MIN_TIME)
 
     def note_read(self, key: P, position: int, arrival: int = MIN_TIME) -> None:
+        """Move a partition to `position`, and its watermark forward to `arrival`."""
         partition = self._partitions[key]
-        partition.position, partition.reached = position, max(partition.reached, arrival)
-        partition.settle()
+        partition.position, partition.watermark = position, max(partition.watermark, arrival)
+        partition.check_target()

@@ -50,13 +50,13 @@ def test_records_with_no_time_in_a_backlog_lose_no_join(kafka, start_daemon):
 
 @pytest.mark.parametrize("stray", [0, -1000, 1_700_000 * SECOND, START + 10 * DAY, START + 99 * DAY])
 def test_a_stray_record_time_does_not_move_the_watermark(stray):
-    progress, wall = WatermarkTracker(), START + 10 * DAY + 1
-    progress.start("a", 0)
-    progress.note_ends({"a": 1000}, wall)
+    tracker, wall = WatermarkTracker(), START + 10 * DAY + 1
+    tracker.start("a", 0)
+    tracker.note_ends({"a": 1000}, wall)
     stamps = START + np.arange(100) * SECOND
     stamps[[0, 50, 99]] = stray
-    arrivals, _ = progress.note_records("a", 100, stamps, wall)
-    assert START + 80 * SECOND < progress.until < START + 100 * SECOND
+    arrivals, _ = tracker.note_records("a", 100, stamps, wall)
+    assert START + 80 * SECOND < tracker.watermark < START + 100 * SECOND
     if stray != START + 10 * DAY:
         assert (arrivals[[0, 50, 99]] - START).tolist() == [SECOND, 49 * SECOND, 98 * SECOND]
 
