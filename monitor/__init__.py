@@ -12,7 +12,7 @@ __all__ = ["Client", "UserError", "evaluate"]
 
 
 def __getattr__(name: str) -> Any:
-    """A serving process that wants the client must not pay for the engine's imports."""
+    """Imports `evaluate` on first use, so that a serving process that wants only the client never loads the engine."""
     if name == "evaluate":
         from monitor.runtime.notebook import evaluate
 

@@ -1,4 +1,4 @@
-"""`python -m monitor` is `model-monitor`."""
+"""Makes `python -m monitor` the same as the command `model-monitor`."""
 
 from monitor.cli.app import main
 

@@ -1,1 +1,1 @@
-"""The HTTP server, its routes, and the client that the commands use."""
+"""The daemon's HTTP interface: the server, its routes, access control, and the client that the commands use."""

@@ -1,9 +1,8 @@
-"""Who may read and change what.
+"""Decides which HTTP requests may read aggregates, read the contents of events, or change something.
 
-A web page in a user's browser can reach the daemon in two ways. A cross-origin request names the page in `Origin`.
-A page that has pointed its own host name at the daemon's address (DNS rebinding) sends that name in `Host`.
-
-The report for a reader who may not see the contents of events.
+Besides checking the token, this module keeps web pages out. A page in a user's browser can reach the daemon in two
+ways. A cross-origin request names the page in `Origin`. A page that has pointed its own host name at the daemon's
+address (DNS rebinding) sends that name in `Host`.
 """
 
 import base64
@@ -16,7 +15,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from monitor.api.requests import Refusal, Refusals
+from monitor.api.requests import Refusal, RefusalCounter
 from monitor.config.settings import Settings
 from monitor.report.schema import Report
 from monitor.runtime.cluster.worker import Worker
@@ -25,15 +24,19 @@ from monitor.runtime.daemon.service import Service
 log = logging.getLogger(__name__)
 
 PROBES = ("/-/healthy", "/-/ready")
+"""The health checks, which anyone may call."""
 AGGREGATE_ROUTES = ("/v1/report", "/v1/history", "/v1/silences")
 """Every other route under /v1/ is taken to return the contents of events, so a new one starts out protected."""
-_READING = ("GET", "HEAD")
-_SEND_IT = "Send the daemon's token: Authorization: Bearer ..."
-_SET_URL = "If that is where people reach the daemon, set `url` to it."
+_READ_METHODS = ("GET", "HEAD")
+_TOKEN_REMEDY = "Send the daemon's token: Authorization: Bearer ..."
+_URL_REMEDY = "If that is where people reach the daemon, set `url` to it."
 
 
-def readable_report(report: Report, service: Service, headers: Headers) -> Report:
-    """Returns `report` itself if the request may see all of it, and otherwise a copy that quotes no row."""
+def redact_report(report: Report, service: Service, headers: Headers) -> Report:
+    """Hides the contents of rejected reference rows from a request that may not read events.
+
+    Returns `report` itself if there is nothing to hide, so that the caller can reuse its encoded form.
+    """
     if may_read_events(service.settings, headers):
         return report
     files = (file for by_version in service.writer.session.references.values() for file in by_version.values())
@@ -46,7 +49,7 @@ def readable_report(report: Report, service: Service, headers: Headers) -> Repor
 class AccessControl:
     """Middleware that checks each request's origin, host and token before any route runs."""
 
-    def __init__(self, app: ASGIApp, service: Service | Worker, refusals: Refusals) -> None:
+    def __init__(self, app: ASGIApp, service: Service | Worker, refusals: RefusalCounter) -> None:
         self._app, self._service, self._refusals = app, service, refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,29 +59,29 @@ class AccessControl:
     def _refusal(self, scope: Scope) -> Refusal | None:
         settings, headers, path = self._service.settings, Headers(scope=scope), scope["path"]
         if "origin" in headers and not _is_own_origin(settings, headers):
-            return Refusal("foreign_origin", f"Pages at {headers['origin']!r} may not call the daemon. {_SET_URL}")
-        if scope.get("method") not in _READING:
-            # Never by password: a browser that has it would send it with a form on any other site.
-            if settings.token and not _has_token(settings, headers, or_password=False):
-                return Refusal("no_token", _SEND_IT, {"WWW-Authenticate": "Bearer"})
+            return Refusal("foreign_origin", f"Pages at {headers['origin']!r} may not call the daemon. {_URL_REMEDY}")
+        if scope.get("method") not in _READ_METHODS:
+            # A change never accepts Basic auth, which a browser would also send with a form on any other site.
+            if settings.token and not _has_token(settings, headers, allow_basic=False):
+                return Refusal("no_token", _TOKEN_REMEDY, {"WWW-Authenticate": "Bearer"})
             return None
         is_aggregate = not path.startswith("/v1/") or path.rstrip("/") in AGGREGATE_ROUTES
         if path in PROBES or (may_read if is_aggregate else may_read_events)(settings, headers):
             return None
         if not settings.token:
-            return Refusal("unknown_host", f"{path} is not served to the host {headers.get('host')!r}. {_SET_URL}")
+            return Refusal("unknown_host", f"{path} is not served to the host {headers.get('host')!r}. {_URL_REMEDY}")
         challenge = {"WWW-Authenticate": 'Basic realm="model-monitor", charset="UTF-8"'}
-        return Refusal("no_token", f"{_SEND_IT} In a browser it is the password, with any user name.", challenge)
+        return Refusal("no_token", f"{_TOKEN_REMEDY} In a browser it is the password, with any user name.", challenge)
 
 
 def may_read(settings: Settings, headers: Headers) -> bool:
     """Whether the request may read metrics and other aggregates."""
-    return settings.token_guards == "changes" or _has_token(settings, headers, or_password=True)
+    return settings.token_guards == "changes" or _has_token(settings, headers, allow_basic=True)
 
 
 def may_read_events(settings: Settings, headers: Headers) -> bool:
     """Whether the request may read the contents of single events."""
-    return _has_token(settings, headers, or_password=True) if settings.token else _is_own_host(settings, headers)
+    return _has_token(settings, headers, allow_basic=True) if settings.token else _is_own_host(settings, headers)
 
 
 def _is_own_origin(settings: Settings, headers: Headers) -> bool:
@@ -87,7 +90,7 @@ def _is_own_origin(settings: Settings, headers: Headers) -> bool:
     if settings.url and origin == f"{public.scheme}://{public.netloc}":
         return True
     is_same_origin = origin.partition("://")[2] == headers.get("host")
-    return is_same_origin and (_is_own_host(settings, headers) or _has_token(settings, headers, or_password=True))
+    return is_same_origin and (_is_own_host(settings, headers) or _has_token(settings, headers, allow_basic=True))
 
 
 def _is_own_host(settings: Settings, headers: Headers) -> bool:
@@ -99,18 +102,20 @@ def _is_own_host(settings: Settings, headers: Headers) -> bool:
     return False
 
 
-def _has_token(settings: Settings, headers: Headers, or_password: bool) -> bool:
+def _has_token(settings: Settings, headers: Headers, allow_basic: bool) -> bool:
+    """Whether the request has the token: as a bearer token or, with `allow_basic`, as the password of Basic auth."""
     if not settings.token:
         return False
     scheme, _, text = headers.get("authorization", "").encode("latin-1").partition(b" ")
     given = text.strip() if scheme.lower() == b"bearer" else b""
-    if or_password and scheme.lower() == b"basic":
+    if allow_basic and scheme.lower() == b"basic":
         with suppress(ValueError):
             given = base64.b64decode(text).partition(b":")[2]
     return secrets.compare_digest(given, settings.token.get_secret_value().encode())
 
 
 def warn_if_open(settings: Settings) -> None:
+    """Logs a warning if the daemon listens beyond loopback without a token."""
     if not settings.token and not _is_loopback(settings.listen.host):
         log.warning(
             "`listen` is %s and there is no `token`: whoever can reach it can send events, silence alerts and read "

@@ -1,22 +1,28 @@
-"""The routes."""
+"""Builds the FastAPI application, and lists every route of the daemon.
 
+Any process takes events, and answers for its own metrics and health. The *state routes*, such as the report and the
+silences, need the models' state. In a cluster only the evaluator has that state, so the other workers relay those
+routes to it.
+"""
+
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, cast
 
 import msgspec
+import requests
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from monitor.api.access import AccessControl, may_read, readable_report
-from monitor.api.baseline import BaselineRoute
-from monitor.api.history import History
+from monitor.api.access import AccessControl, may_read, redact_report
 from monitor.api.intake import Intake
 from monitor.api.page import PageRoutes
-from monitor.api.relay import Relay
-from monitor.api.requests import Refusal, Refusals, refuse_repeated_parameters
-from monitor.api.silences import SilenceRoutes
+from monitor.api.requests import MAX_SMALL_BODY_BYTES, Refusal, RefusalCounter, body_chunks, refuse_repeated_parameters
+from monitor.api.writer_routes import BaselineRoute, HistoryRoute, SilenceRoutes
 from monitor.config.secrets import SEEN
 from monitor.core.errors import UserError
 from monitor.core.times import iso
@@ -26,9 +32,26 @@ from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
 
+RELAYED_HEADER = "x-model-monitor-relayed"
+"""Marks a relayed request, so that it is never relayed a second time."""
+RELAY_TIMEOUT_SECONDS = 5, 60
+"""The timeouts for connecting to the evaluator and for its answer."""
+_FORWARDED_HEADERS = ("authorization", "host", "origin", "content-type", "accept", "if-none-match")
+"""The evaluator checks access again, so it must see the client's `Host` and not its own address."""
+_DROPPED_REPLY_HEADERS = (
+    "connection",
+    "content-encoding",
+    "content-length",
+    "date",
+    "server",
+    "transfer-encoding",
+    "vary",
+)
+
 
 def create_app(service: Service | Worker) -> FastAPI:
-    refusals = Refusals()
+    """Returns the application of a single daemon, or of a cluster's worker."""
+    refusals = RefusalCounter()
     app, intake = _new_app(refusals), Intake(service)
     app.add_middleware(GZipMiddleware, compresslevel=1)
     app.add_middleware(AccessControl, service=service, refusals=refusals)
@@ -51,31 +74,33 @@ def create_app(service: Service | Worker) -> FastAPI:
     async def outcomes(request: Request) -> dict[str, Any]:
         return await intake.take(request, "outcome")
 
-    def verdict(request: Request, problem: str | None) -> Response:
+    def probe_response(request: Request, problem: str | None) -> Response:
         if problem and not may_read(service.settings, request.headers):
             problem = "Not OK. Send the daemon's token to see why"
         return PlainTextResponse(f"{SEEN.hide(problem or 'OK')}\n", 503 if problem else 200)
 
     @app.get("/-/healthy")
     async def healthy(request: Request) -> Response:
-        return verdict(request, service.why_not_healthy)
+        return probe_response(request, service.why_not_healthy)
 
     @app.get("/-/ready")
     async def ready(request: Request) -> Response:
-        return verdict(request, service.why_not_ready)
+        return probe_response(request, service.why_not_ready)
 
     @app.post("/-/reload")
     def reload(request: Request) -> Response:
         service.reload()
-        return verdict(request, None)
+        return probe_response(request, None)
 
     if isinstance(service, Service):
-        return _add_models_routes(app, service)
-    app.router.default = Relay(service, lambda evaluating: _add_models_routes(_new_app(refusals), evaluating))
+        return _add_state_routes(app, service)
+    app.router.default = Relay(service, lambda evaluator: _add_state_routes(_new_app(refusals), evaluator))
     return app
 
 
-def _new_app(refusals: Refusals) -> FastAPI:
+def _new_app(refusals: RefusalCounter) -> FastAPI:
+    """Returns an application without routes, which turns the daemon's errors into status codes."""
+
     async def refuse(_: Request, refusal: Exception) -> Response:
         return refusals.answer(cast(Refusal, refusal))
 
@@ -88,8 +113,8 @@ def _new_app(refusals: Refusals) -> FastAPI:
     return app
 
 
-def _add_models_routes(app: FastAPI, service: Service) -> FastAPI:
-    """Those that in a cluster only the evaluator can answer."""
+def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
+    """Adds the routes that only a single daemon or a cluster's evaluator can answer."""
     page = PageRoutes(service)
     app.get("/", response_class=HTMLResponse)(page.live)
     app.get("/report.html", response_class=HTMLResponse)(page.file)
@@ -98,22 +123,68 @@ def _add_models_routes(app: FastAPI, service: Service) -> FastAPI:
     @app.get("/v1/report")
     def report(request: Request) -> Response:
         snapshot = service.snapshot
-        shown = readable_report(snapshot.report, service, request.headers)
-        body = snapshot.report_json if shown is snapshot.report else msgspec.json.encode(shown)
+        redacted = redact_report(snapshot.report, service, request.headers)
+        body = snapshot.report_json if redacted is snapshot.report else msgspec.json.encode(redacted)
         return Response(body, media_type="application/json")
 
     @app.get("/v1/rejects")
     def rejects() -> dict[str, Any]:
-        kept = reversed(service.snapshot.rejects)
-        return {"rejects": [{"time": each.time and iso(each.time), **asdict(each.reject)} for each in kept]}
+        newest_first = reversed(service.snapshot.rejects)
+        return {"rejects": [{"time": entry.time and iso(entry.time), **asdict(entry.reject)} for entry in newest_first]}
 
-    app.get("/v1/history")(History(service.writer).answer)
+    app.get("/v1/history")(HistoryRoute(service.writer).answer)
 
     app.post("/v1/baseline/reset")(BaselineRoute(service.writer).reset)
 
     silences = SilenceRoutes(service.writer)
-    app.get("/v1/silences")(silences.show)
+    app.get("/v1/silences")(silences.list_active)
     app.post("/v1/silences")(silences.add)
     app.delete("/v1/silences/{identity}")(silences.remove)
 
     return app
+
+
+class Relay:
+    """Handles a cluster worker's state routes: locally if this worker is the evaluator, or else by a call to the
+    evaluator.
+    """
+
+    def __init__(self, worker: Worker, build_routes: Callable[[Service], ASGIApp]) -> None:
+        self._worker = worker
+        self._build_routes = build_routes
+        self._local: tuple[Service, ASGIApp] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._worker.candidate.service
+        if not self._local or self._local[0] is not service:
+            self._local = (service, self._build_routes(service)) if service else None
+        app = self._local[1] if self._local else await self._relay(Request(scope, receive))
+        await app(scope, receive, send)
+
+    async def _relay(self, request: Request) -> Response:
+        address = self._worker.candidate.evaluator
+        if not address or RELAYED_HEADER in request.headers:
+            raise Unavailable("No worker is the evaluator at the moment. Try again shortly")
+        body = b"".join(
+            [chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, "it should be a few fields")]
+        )
+        return await run_in_threadpool(_call_evaluator, address, request, body)
+
+
+def _call_evaluator(address: str, request: Request, body: bytes) -> Response:
+    headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
+    headers |= {RELAYED_HEADER: "1", "accept-encoding": "identity"}
+    url = f"http://{address}/{request.scope['raw_path'].decode().lstrip('/')}?{request.scope['query_string'].decode()}"
+    try:
+        with requests.Session() as session:
+            session.trust_env = False
+            reply = session.request(
+                request.method, url, data=body, headers=headers, timeout=RELAY_TIMEOUT_SECONDS, allow_redirects=False
+            )
+    except requests.RequestException as error:
+        raise Unavailable(
+            f"The evaluator at {address} does not answer ({type(error).__name__}). If that is not how the workers "
+            "reach it, set `cluster.advertise`"
+        ) from None
+    reply_headers = {name: text for name, text in reply.headers.items() if name.lower() not in _DROPPED_REPLY_HEADERS}
+    return Response(reply.content, reply.status_code, reply_headers)

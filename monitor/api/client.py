@@ -1,4 +1,4 @@
-"""The commands' side of the routes."""
+"""Calls a running daemon's routes for the commands. A serving process uses `monitor.Client` instead."""
 
 import json
 import re
@@ -10,15 +10,17 @@ from requests import Response
 from monitor.core.errors import UserError
 
 TIMEOUT_SECONDS = 60
-_GIVE_THE_TOKEN = "Give the daemon's token with --token, or in MONITOR_TOKEN."
+_TOKEN_REMEDY = "Give the daemon's token with --token, or in MONITOR_TOKEN."
 
 
-class Client:
+class DaemonClient:
+    """Makes blocking requests, and raises UserError with a remedy for any failure."""
+
     def __init__(self, url: str, token: str | None = None) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.address = re.sub("(?s)://.*@", "://", self._url)
-        """Without a user and a password, so that it can be shown."""
-        # One that was read from a file often ends in a newline.
+        """The URL without its user and password, which is safe to show."""
+        # A token that was read from a file often ends in a newline.
         token = (token or "").strip()
         if re.search(r"[\x00-\x1f\ud800-\udfff]", token):
             raise UserError("--token or MONITOR_TOKEN should be one line of text.")
@@ -34,9 +36,11 @@ class Client:
         return self._call("DELETE", route, {})
 
     def post_lines(self, route: str, lines: bytes) -> Any:
+        """Posts events as JSON lines, and returns the decoded answer."""
         return self._call("POST", route, {"Content-Type": "application/x-ndjson"}, data=lines)
 
     def page(self, route: str) -> str:
+        """Returns a route's HTML."""
         reply = self._request("GET", route, {})
         if not reply.ok or "text/html" not in reply.headers.get("Content-Type", ""):
             raise UserError(f"{self.address}{route} answered {reply.status_code}, and with no page. Is --url right?")
@@ -50,7 +54,7 @@ class Client:
             raise UserError(f"{url} did not answer as the daemon does. Is --url right?") from None
         if not reply.ok:
             detail = answer.get("detail", answer) if isinstance(answer, dict) else answer
-            detail = _GIVE_THE_TOKEN if reply.status_code == 401 else detail
+            detail = _TOKEN_REMEDY if reply.status_code == 401 else detail
             raise UserError(f"{url} answered {reply.status_code}: {detail}")
         return answer
 

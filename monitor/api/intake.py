@@ -1,4 +1,8 @@
-"""Events posted over HTTP."""
+"""Takes the events that are posted to `/v1/predictions` and `/v1/outcomes`, and hands them to the pipeline.
+
+The limits here bound the memory of one request, and of all requests that are waiting together. Past the second kind, a
+request gets status 429.
+"""
 
 import asyncio
 from dataclasses import asdict, replace
@@ -8,7 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 from fastapi import Request
 
-from monitor.api.requests import Refusal, chunks
+from monitor.api.requests import Refusal, body_chunks
 from monitor.engine.engine import Counts
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
@@ -17,26 +21,27 @@ from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.state import Post
 
-LARGEST_BODY = 16 << 20
+MAX_BODY_BYTES = 16 << 20
 MAX_EVENTS = 200_000
 MAX_BYTES_WAITING = 64 << 20
 MAX_EVENTS_WAITING = 1_000_000
 MAX_REQUESTS_WAITING = 256
 EVENT_BATCH_SIZE = 20_000
-"""Each gets a row as wide as its model's classes and features, however short its text."""
-REJECTS_SHOWN = 20
+"""A request is decoded in batches, because each event becomes a row as wide as its model's classes and features."""
+MAX_REJECTS_IN_ANSWER = 20
 _JSON, _LINES = "application/json", "application/x-ndjson"
 _CLOUDEVENTS = "application/cloudevents+json", "application/cloudevents-batch+json"
 
 
 class Intake:
-    """Used on the server's event loop alone."""
+    """Counts the requests, bytes and events that are waiting. Only the server's event loop may use it."""
 
     def __init__(self, service: Service | Worker) -> None:
         self._service = service
         self._requests = self._bytes = self._events = 0
 
     async def take(self, request: Request, kind: Kind) -> dict[str, Any]:
+        """Reads a request, and answers with the count of each status once its events are durable."""
         media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         media = _JSON if media in _CLOUDEVENTS else media
         if media not in (_JSON, _LINES) or request.headers.get("content-encoding", "identity") != "identity":
@@ -47,17 +52,17 @@ class Intake:
         size = count = 0
         self._requests += 1
         try:
-            self._require_room()
-            async for chunk in chunks(request, LARGEST_BODY, "send it in parts"):
+            self._require_capacity()
+            async for chunk in body_chunks(request, MAX_BODY_BYTES, "send it in parts"):
                 parts.append(chunk)
                 size += len(chunk)
                 self._bytes += len(chunk)
-                self._require_room()
+                self._require_capacity()
             body = b"".join(parts)
             parts.clear()
             count = _count_events(body, media)
             self._events += count
-            self._require_room()
+            self._require_capacity()
             counts, rejects = await self._store(request, body, media, kind)
         finally:
             parts.clear()
@@ -67,7 +72,7 @@ class Intake:
         events = event_counts(counts)
         return {**events, "events": events, "rejects": [asdict(reject) for reject in rejects]}
 
-    def _require_room(self) -> None:
+    def _require_capacity(self) -> None:
         if (
             self._requests > MAX_REQUESTS_WAITING
             or self._bytes > MAX_BYTES_WAITING
@@ -78,27 +83,32 @@ class Intake:
     async def _store(self, request: Request, body: bytes, media: str, kind: Kind) -> tuple[Counts, list[Reject]]:
         sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
         is_history = request.query_params.get("history") == "true"
-        # As a CloudEvent's are spelt on Kafka.
+        # The decoder expects a CloudEvent's headers as Kafka spells them: ce_id for ce-id.
         headers = {f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")}
         headers["content-type"] = request.headers["content-type"]
 
         def task(post: Post) -> tuple[Counts, list[Reject]]:
             whole = replace(
-                _records(body, media, kind, sender), envelope=lambda _: (None, headers), is_history=is_history
+                _to_records(body, media, kind, sender), envelope=lambda _: (None, headers), is_history=is_history
             )
-            counts, shown = Counts(), list[Reject]()
-            for at in range(0, len(whole.payloads), EVENT_BATCH_SIZE):
-                part = slice(at, at + EVENT_BATCH_SIZE)
-                found, rejects = post(replace(whole, payloads=whole.payloads[part], positions=whole.positions[part]))
-                counts.add(found.statuses, rejects)
-                shown += rejects[: REJECTS_SHOWN - len(shown)]
-            return counts, shown
+            counts, listed = Counts(), list[Reject]()
+            for offset in range(0, len(whole.payloads), EVENT_BATCH_SIZE):
+                part = slice(offset, offset + EVENT_BATCH_SIZE)
+                batch_counts, rejects = post(
+                    replace(whole, payloads=whole.payloads[part], positions=whole.positions[part])
+                )
+                counts.add(batch_counts.statuses, rejects)
+                listed += rejects[: MAX_REJECTS_IN_ANSWER - len(listed)]
+            return counts, listed
 
         return await asyncio.wrap_future(self._service.accept(task))
 
 
 def _count_events(body: bytes, media: str) -> int:
-    """Before anything is parsed, since an event takes a hundred times more memory than its shortest text."""
+    """Counts a body's events without parsing it, and raises Refusal for too many.
+
+    A parsed event takes a hundred times more memory than its shortest text.
+    """
     if media == _LINES:
         count = body.count(b"\n") + (body.count(b"\r") - body.count(b"\r\n") if b"\r" in body else 0)
         count += not body.endswith((b"\n", b"\r"))
@@ -114,10 +124,12 @@ def _count_events(body: bytes, media: str) -> int:
     return count
 
 
-def _records(body: bytes, media: str, kind: Kind, sender: str) -> Records:
+def _to_records(body: bytes, media: str, kind: Kind, sender: str) -> Records:
     if media == _LINES:
-        lines = {at: line for at, line in enumerate(body.splitlines(), 1) if line.strip()}
-        return Records(kind, list(lines.values()), np.array(list(lines), np.int64), lambda at: f"{sender}, line {at}")
+        lines = {number: line for number, line in enumerate(body.splitlines(), 1) if line.strip()}
+        return Records(
+            kind, list(lines.values()), np.array(list(lines), np.int64), lambda number: f"{sender}, line {number}"
+        )
     whole = read_json(body)
     events = [as_document(value) for value in (whole if isinstance(whole, list) else [whole])]
-    return Records(kind, events, np.arange(len(events)) + 1, lambda at: f"{sender}, event {at}")
+    return Records(kind, events, np.arange(len(events)) + 1, lambda number: f"{sender}, event {number}")

@@ -1,6 +1,7 @@
-"""`GET /`, its assets, and `GET /report.html`.
+"""Serves the daemon's web page: `GET /`, its assets, and the self-contained `GET /report.html`.
 
-The page's history, read on the writer's thread only while someone looks, and shared among all who do.
+The page's graphs need each model's history, which only the writer thread can read. `Timelines` reads it only while
+someone has the page open, and shares the result among all viewers. Times here are seconds on the monotonic clock.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from typing import TypeVar
 from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from monitor.api.access import readable_report
+from monitor.api.access import redact_report
 from monitor.config.secrets import SEEN
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, about, now
@@ -32,100 +33,110 @@ from monitor.runtime.daemon.state import LoadedState
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SHARE_OF_TIME = 0.05
-"""Of the writer's, that keeping one timeline fresh may take."""
+MAX_WRITER_SHARE = 0.05
+"""The share of the writer's time that refreshing one timeline may take. A read of 0.5 s is repeated after 10 s."""
 FRESH_SECONDS = 2
-OLDEST_SECONDS = 60
-"""A timeline that has been due for longer than this is not shown beside a fresh report."""
+"""The shortest time between two reads of a timeline."""
+MAX_OVERDUE_SECONDS = 60
+"""A timeline whose refresh is overdue by more than this is not shown beside a fresh report."""
 
 
-LIVE_PATIENCE_SECONDS = 0.7
-FILE_PATIENCE_SECONDS = 45
+LIVE_TIMEOUT_SECONDS = 0.7
+FILE_TIMEOUT_SECONDS = 45
 STALE_SECONDS = 3 * IDLE_SECONDS
+"""With an older snapshot, the page says that the daemon is busy or stuck."""
 _GZIP = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
 
 
 @dataclass
-class _Kept:
+class _CachedTimeline:
     timeline: Timeline | None = None
     due: float = 0
-    reading: asyncio.Task[None] | None = None
+    refresh: asyncio.Task[None] | None = None
 
 
 class Timelines:
+    """Caches each model's timeline, and refreshes one at a time."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._kept: dict[tuple[str, bool], _Kept] = {}
-        self._turn = asyncio.Lock()
-        self._spent = 0.0
+        self._cache: dict[tuple[str, bool], _CachedTimeline] = {}
+        self._lock = asyncio.Lock()
+        self._writer_seconds = 0.0
 
-    async def get(self, names: Iterable[str], everything: bool, patience: float) -> dict[str, Timeline]:
-        """Waits that many seconds at most. What is not read by then is given as it last was, or left out."""
-        wanted = {name: self._kept.setdefault((name, everything), _Kept()) for name in names}
-        for name, kept in wanted.items():
-            if not kept.reading and monotonic() >= kept.due:
-                kept.timeline = kept.timeline if monotonic() < kept.due + OLDEST_SECONDS else None
-                kept.reading = asyncio.create_task(self._refresh(name, everything, kept))
-        if readings := [kept.reading for kept in wanted.values() if kept.reading]:
-            await asyncio.wait(readings, timeout=patience)
-        return {name: kept.timeline for name, kept in wanted.items() if kept.timeline}
+    async def get(self, names: Iterable[str], all_time: bool, timeout: float) -> dict[str, Timeline]:
+        """Returns the models' timelines, after waiting at most `timeout` seconds for those being refreshed.
 
-    async def _refresh(self, name: str, everything: bool, kept: _Kept) -> None:
-        async with self._turn:
-            self._spent = 0
+        A timeline that is not ready by then is returned as it last was, or left out.
+        """
+        wanted = {name: self._cache.setdefault((name, all_time), _CachedTimeline()) for name in names}
+        for name, cached in wanted.items():
+            if not cached.refresh and monotonic() >= cached.due:
+                cached.timeline = cached.timeline if monotonic() < cached.due + MAX_OVERDUE_SECONDS else None
+                cached.refresh = asyncio.create_task(self._refresh(name, all_time, cached))
+        if refreshes := [cached.refresh for cached in wanted.values() if cached.refresh]:
+            await asyncio.wait(refreshes, timeout=timeout)
+        return {name: cached.timeline for name, cached in wanted.items() if cached.timeline}
+
+    async def _refresh(self, name: str, all_time: bool, cached: _CachedTimeline) -> None:
+        async with self._lock:
+            self._writer_seconds = 0
             try:
                 alerts = self._service.snapshot.report["alerts"]
-                reading = await self._ask(name, lambda model: HistoryCursor(name, model, alerts, everything))
-                while not reading.is_done:
-                    await self._ask(name, reading.advance)
-                kept.timeline = reading.timeline
+                cursor = await self._on_writer(name, lambda model: HistoryCursor(name, model, alerts, all_time))
+                while not cursor.is_done:
+                    await self._on_writer(name, cursor.advance)
+                cached.timeline = cursor.timeline
             except (UserError, Unavailable):
-                kept.timeline = None
+                cached.timeline = None
             finally:
-                kept.reading, kept.due = None, monotonic() + max(FRESH_SECONDS, self._spent / SHARE_OF_TIME)
+                cached.refresh, cached.due = (
+                    None,
+                    monotonic() + max(FRESH_SECONDS, self._writer_seconds / MAX_WRITER_SHARE),
+                )
 
-    async def _ask(self, name: str, question: Callable[[ModelPipeline], T]) -> T:
-        def task(session: LoadedState) -> T:
+    async def _on_writer(self, name: str, read: Callable[[ModelPipeline], T]) -> T:
+        def task(state: LoadedState) -> T:
             began = monotonic()
             try:
-                return question(session.engine.models[name])
+                return read(state.engine.models[name])
             except Exception as error:
-                # A reload may have taken the model or a metric away. Any error but UserError would cost the writer
-                # its memory, and fail the requests that share its step.
+                # A reload may have removed the model or a metric. Any error but UserError would make the writer reload
+                # its state, and would fail the other requests of its step.
                 log.warning("Cannot read the history of %s for the page: %r", name, error)
                 raise UserError(str(error)) from error
             finally:
-                self._spent += monotonic() - began
+                self._writer_seconds += monotonic() - began
 
         return await self._service.writer.ask(task)
 
 
 class PageRoutes:
-    """Pages are made and compressed one at a time, away from the loop that takes events and from the writer."""
+    """Renders and compresses one page at a time on a pool thread, which holds up neither intake nor the writer."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._timelines = Timelines(service)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def live(self, request: Request, model: str = "", version: str | None = None, span: str = "") -> Response:
         contents = self._contents(request)
         name = model if model in contents.settings else standings(contents)[0].name
-        timelines = await self._timelines.get([name], span == "all", LIVE_PATIENCE_SECONDS)
+        timelines = await self._timelines.get([name], span == "all", LIVE_TIMEOUT_SECONDS)
         contents = replace(contents, timelines=timelines)
         return await self._send(request, lambda: live_page(contents, name, version, span == "all"))
 
     async def file(self, request: Request) -> Response:
-        timelines = await self._timelines.get(self._service.snapshot.settings, False, FILE_PATIENCE_SECONDS)
+        timelines = await self._timelines.get(self._service.snapshot.settings, False, FILE_TIMEOUT_SECONDS)
         contents = replace(self._contents(request), timelines=timelines)
         return await self._send(request, lambda: whole_page(contents))
 
     def asset(self, request: Request, name: str) -> Response:
         if name not in ASSETS:
             raise HTTPException(404)
-        # The page asks for each with a digest of its content.
+        # The page puts a hash of each asset's content in its URL, so a browser may keep it for ever.
         headers = {"Cache-Control": "public, max-age=31536000, immutable"}
-        if _takes_gzip(request):
+        if _accepts_gzip(request):
             return Response(_compressed(name), media_type=ASSETS[name], headers=headers | _GZIP)
         return Response(asset(name), media_type=ASSETS[name], headers=headers)
 
@@ -133,19 +144,19 @@ class PageRoutes:
         snapshot, problem = self._service.snapshot, self._service.why_not_ready
         if not problem and (age := now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
-        report = readable_report(snapshot.report, self._service, request.headers)
+        report = redact_report(snapshot.report, self._service, request.headers)
         return Contents(report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
 
-    async def _send(self, request: Request, make: Callable[[], str]) -> Response:
-        async with self._turn:
-            body = await run_in_threadpool(lambda: make().encode())
+    async def _send(self, request: Request, render_page: Callable[[], str]) -> Response:
+        async with self._lock:
+            body = await run_in_threadpool(lambda: render_page().encode())
         headers = {"Cache-Control": "no-store"}
-        if _takes_gzip(request):
+        if _accepts_gzip(request):
             body, headers = await run_in_threadpool(gzip.compress, body, 1), headers | _GZIP
         return Response(body, media_type="text/html", headers=headers)
 
 
-def _takes_gzip(request: Request) -> bool:
+def _accepts_gzip(request: Request) -> bool:
     return "gzip" in request.headers.get("accept-encoding", "")
 
 

@@ -1,6 +1,7 @@
-"""A request's parameters and body. What is wrong with them raises UserError or Refusal.
+"""Reads a request's parameters and body within limits, and counts the requests that are refused.
 
-Requests that are turned away whole, and their count.
+A `Refusal` turns a request away before any of its events is read, with the status that `STATUSES` gives its reason. A
+wrong value in a parameter or a small body raises UserError instead.
 """
 
 import asyncio
@@ -45,9 +46,10 @@ REFUSED = Family("http_refusals", "Requests that were turned away, with none of 
 
 
 T = TypeVar("T")
-LARGEST_SMALL_BODY = 64 << 10
+MAX_SMALL_BODY_BYTES = 64 << 10
+"""The limit for a body that holds no events, such as a silence."""
 BODY_SECONDS = 60
-"""A sender that hangs would otherwise keep its place among the waiting for ever."""
+"""The time limit for a whole body. A sender that hangs would otherwise count among the waiting requests for ever."""
 
 
 class Refusal(Exception):
@@ -57,12 +59,14 @@ class Refusal(Exception):
         self.headers = headers
 
 
-class Refusals:
+class RefusalCounter:
+    """Answers refused requests, and counts them by reason for `/metrics`."""
+
     def __init__(self) -> None:
         self._counts: Counter[Reason] = Counter()
 
     def answer(self, refusal: Refusal) -> JSONResponse:
-        """On the server's event loop alone."""
+        """Counts the refusal and returns its response. Only the server's event loop may call this."""
         self._counts[refusal.reason] += 1
         return JSONResponse({"detail": str(refusal)}, STATUSES[refusal.reason], refusal.headers)
 
@@ -70,11 +74,11 @@ class Refusals:
         return expose(Series(REFUSED, {"reason": reason}, self._counts[reason]) for reason in STATUSES)
 
 
-async def chunks(request: Request, largest: int, remedy: str) -> AsyncIterator[bytes]:
-    """Of the body. Raises Refusal as soon as it is known to be too large, or once it has taken too long."""
-    size = f"{largest >> 20} MiB" if largest >> 20 else f"{largest >> 10} KiB"
+async def body_chunks(request: Request, max_bytes: int, remedy: str) -> AsyncIterator[bytes]:
+    """Yields the body. Raises Refusal as soon as the body is known to be too large, or has taken too long."""
+    size = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
     too_large = Refusal("too_large", f"The body is over {size}; {remedy}.")
-    if int(request.headers.get("content-length", 0)) > largest:
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     deadline, stream, read = asyncio.get_running_loop().time() + BODY_SECONDS, request.stream(), 0
     while True:
@@ -85,41 +89,43 @@ async def chunks(request: Request, largest: int, remedy: str) -> AsyncIterator[b
             raise Refusal("incomplete", f"The body did not come within {BODY_SECONDS} s; send it again.") from None
         if chunk is None:
             return
-        if (read := read + len(chunk)) > largest:
+        if (read := read + len(chunk)) > max_bytes:
             raise too_large
         yield chunk
 
 
 async def read_body(request: Request, kind: type[T], example: str) -> T:
+    """Decodes a small JSON body as `kind`. The error message for a wrong body shows `example`."""
     # A web page can make a browser post any other type to loopback without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal("wrong_type", "Send the body with the Content-Type application/json.")
-    body = b"".join([chunk async for chunk in chunks(request, LARGEST_SMALL_BODY, f"it looks like {example}")])
+    body = b"".join([chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, f"it looks like {example}")])
     try:
-        wanted = msgspec.json.decode(body, type=kind)
+        decoded = msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{error}. The body looks like {example}.") from None
     # msgspec keeps the last value of a repeated key.
-    if name := _repeated(key for key, _ in json.loads(body, object_pairs_hook=list)):
+    if name := _first_repeated(key for key, _ in json.loads(body, object_pairs_hook=list)):
         raise UserError(f"{name}: the body has this key more than once; give one value.")
-    return wanted
+    return decoded
 
 
 async def refuse_repeated_parameters(request: Request) -> None:
-    """A dependency of every route. FastAPI would use the last value and ignore the others."""
-    if name := _repeated(name for name, _ in request.query_params.multi_items()):
+    """Refuses a repeated query parameter on any route. FastAPI would use the last value and ignore the others."""
+    if name := _first_repeated(name for name, _ in request.query_params.multi_items()):
         raise Refusal("bad_parameter", f"{name}: this parameter is given more than once; give one value.")
 
 
-def _repeated(names: Iterable[str]) -> str | None:
+def _first_repeated(names: Iterable[str]) -> str | None:
     return next((name for name, times in Counter(names).items() if times > 1), None)
 
 
-def parsed(name: str, text: str | None, parse: Callable[[str], int | None]) -> int | None:
+def parse_time_parameter(name: str, text: str | None, parse: Callable[[str], int | None]) -> int | None:
+    """Parses an optional time or duration. Raises UserError, with the parameter's name, for a bad one."""
     try:
-        found = parse(text) if text else None
+        value = parse(text) if text else None
     except ValueError as error:
         raise UserError(f"{name}: {error}.") from None
-    if text and found is None:
+    if text and value is None:
         raise UserError(f"{name}: {text!r} is not a time.")
-    return found
+    return value

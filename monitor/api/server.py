@@ -1,7 +1,4 @@
-"""Serving the routes from a thread, which leaves signals to the main one.
-
-HTTP connections that time out when the client stalls.
-"""
+"""Runs the HTTP server on a thread of its own, which leaves signals to the main thread."""
 
 import asyncio
 import socket
@@ -19,8 +16,6 @@ from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.service import Service
 
 IDLE_SECONDS = 20
-
-
 SHUTDOWN_SECONDS = 10
 
 
@@ -57,7 +52,7 @@ class TimedConnection(H11Protocol):
 
 @contextmanager
 def serving(service: Service | Worker) -> Iterator[Address]:
-    """Gives the address that was bound, which tells the port where the settings leave that to the system."""
+    """Serves the routes during the block, and yields the bound address. With port 0, the system chooses the port."""
     address = service.settings.listen
     try:
         listener = socket.create_server(address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET)

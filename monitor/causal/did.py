@@ -1,4 +1,8 @@
-"""Difference in differences: how much more the treated changed than the others did."""
+"""Estimates a difference in differences: how much more the treated group changed than the control group.
+
+If the treated go from 10 to 15 and the controls from 8 to 10, the effect is 3. The standard error treats units, periods
+or rows as independent, whichever the data allow. A placebo test looks for diverging trends before the change.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,18 +17,22 @@ from monitor.core.times import DAY
 
 GROUPS = ("control_before", "control_after", "treated_before", "treated_after")
 MIN_PERIODS = 3
-"""On each side, for errors from the series of gaps."""
+"""The periods needed both before and after the change, to take the error from the series of gaps between the groups."""
 MIN_UNITS, MANY_UNITS = 5, 15
-"""In each group: for clustering to be chosen over a series, and for it to be trusted."""
+"""The units needed in each group to prefer clustering by unit over the series of gaps, and to trust the clustering."""
 MAX_TURNOVER = 0.2
+"""A warning is given if a larger share of the units is seen only before or only after the change."""
 MAX_AUTOCORRELATION = 0.3
 _SIGNS = np.array([1, -1, -1, 1])
+"""The weight of each of `GROUPS` in the effect."""
 
 Errors = Literal["units", "periods", "rows"]
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The result. Its field names are keys of the command's JSON."""
+
     estimate: Effect
     errors: Errors  # what is taken to be independent
     means: dict[str, float]
@@ -42,6 +50,7 @@ class _Rows:
 
     @property
     def group(self) -> Ints:
+        """Each row's index in `GROUPS`."""
         return 2 * self.treated.astype(np.int64) + self.post
 
     @property
@@ -53,21 +62,27 @@ class _Rows:
         return group_sum(self.group, self.outcome, len(GROUPS)) / self.sizes
 
     @property
-    def fewest_units(self) -> int:
+    def min_units_per_group(self) -> int:
         return min(len(np.unique(self.unit[self.treated == side])) for side in (False, True))
 
     def gaps(self) -> list[Floats]:
-        """Treated minus control in each period that has both: those before, and those after."""
-        periods, at = np.unique(self.period, return_inverse=True)
-        place, size = at * len(GROUPS) + self.group, len(periods) * len(GROUPS)
-        means = ratio(group_sum(place, self.outcome, size), np.bincount(place, minlength=size)).reshape(-1, 2, 2)
+        """Returns the treated mean minus the control mean by period: one array before the change, and one after.
+
+        Periods that lack one of the groups are left out.
+        """
+        periods, period_index = np.unique(self.period, return_inverse=True)
+        cell, size = period_index * len(GROUPS) + self.group, len(periods) * len(GROUPS)
+        means = ratio(group_sum(cell, self.outcome, size), np.bincount(cell, minlength=size)).reshape(-1, 2, 2)
         return [gap[~np.isnan(gap)] for gap in (means[:, 1] - means[:, 0]).T]
 
 
 def difference_in_differences(
     outcome: Column, treated: Column, post: Column, unit: Column | None, time: Column | None
 ) -> Difference:
-    """Raises UserError if one of the four groups is empty."""
+    """Estimates the effect on `outcome`. `treated` and `post` are boolean.
+
+    Raises UserError if one of the four groups is empty.
+    """
     size = len(outcome.values)
     units = np.unique(unit.values, return_inverse=True)[1] if unit else np.arange(size)
     periods = _periods(time.values, post.values) if time else post.values.astype(np.int64)
@@ -93,17 +108,17 @@ def difference_in_differences(
 
 
 def _periods(times: Array, post: Bools) -> Ints:
-    """Days, where there are enough; the rows of one day are seldom independent."""
+    """Groups the times by day if that leaves enough periods, since the rows of one day are seldom independent."""
     days: Ints = times // DAY
     return days if min(len(np.unique(days[post == side])) for side in (False, True)) >= MIN_PERIODS else times
 
 
 def _choose_errors(rows: _Rows, clustered: bool) -> Errors:
-    if clustered and rows.fewest_units >= MIN_UNITS:
+    if clustered and rows.min_units_per_group >= MIN_UNITS:
         return "units"
     if min(map(len, rows.gaps())) >= MIN_PERIODS:
         return "periods"
-    return "units" if clustered and rows.fewest_units > 1 else "rows"
+    return "units" if clustered and rows.min_units_per_group > 1 else "rows"
 
 
 def _estimate(rows: _Rows, errors: Errors) -> Effect:
@@ -113,23 +128,23 @@ def _estimate(rows: _Rows, errors: Errors) -> Effect:
         before, after = gaps = rows.gaps()
         counts = np.array([len(gap) for gap in gaps])
         variances = np.array([gap.var(ddof=1) for gap in gaps]) / counts
-        freedom = ratio(variances.sum() ** 2, (variances**2 / (counts - 1)).sum())
-        return Effect.of(after.mean() - before.mean(), variances.sum(), float(freedom), n)
+        degrees_of_freedom = ratio(variances.sum() ** 2, (variances**2 / (counts - 1)).sum())
+        return Effect.from_variance(after.mean() - before.mean(), variances.sum(), float(degrees_of_freedom), n)
     # The sandwich of the saturated regression (Liang and Zeger, 1986), with Stata's small-sample factor.
     group, means = rows.group, rows.means
     cluster = np.unique(rows.unit, return_inverse=True)[1] if errors == "units" else np.arange(n)
     influence = np.bincount(cluster, (_SIGNS / rows.sizes)[group] * (rows.outcome - means[group]))
     clusters = len(influence)
     factor = clusters / (clusters - 1) * (n - 1) / (n - len(GROUPS)) if rows.sizes.min() > 1 else np.nan
-    return Effect.of(_SIGNS @ means, factor * (influence**2).sum(), clusters - 1, n)
+    return Effect.from_variance(_SIGNS @ means, factor * (influence**2).sum(), clusters - 1, n)
 
 
 def _placebo(rows: _Rows, errors: Errors) -> Effect | None:
-    """The same estimate, of a change that is pretended halfway through the time before the real one."""
+    """Estimates the effect of a fake change halfway through the time before the real change. It should be near zero."""
     before = ~rows.post
     periods = np.unique(rows.period[before])
-    pretended = rows.period[before] >= periods[len(periods) // 2]
-    early = _Rows(rows.outcome[before], rows.treated[before], pretended, rows.unit[before], rows.period[before])
+    fake_post = rows.period[before] >= periods[len(periods) // 2]
+    early = _Rows(rows.outcome[before], rows.treated[before], fake_post, rows.unit[before], rows.period[before])
     if not early.sizes.all() or (errors == "periods" and min(map(len, early.gaps())) < 2):
         return None
     return _estimate(early, errors)
@@ -139,15 +154,18 @@ def _error_warnings(rows: _Rows, errors: Errors, unit: Column | None) -> Iterato
     if errors == "rows":
         remedy = f"a group has only one {unit.name}; give --time" if unit else "if they repeat, give --unit"
         yield f"The rows are taken to be independent, or the interval is too narrow: {remedy}."
-    elif errors == "units" and rows.fewest_units < MANY_UNITS:
-        yield f"One group has only {rows.fewest_units} units, so the interval is likely too narrow."
+    elif errors == "units" and rows.min_units_per_group < MANY_UNITS:
+        yield f"One group has only {rows.min_units_per_group} units, so the interval is likely too narrow."
     elif errors == "periods":
         residuals = [gap - gap.mean() for gap in rows.gaps()]
-        carried = ratio(sum(each[1:] @ each[:-1] for each in residuals), np.sum([each @ each for each in residuals]))
-        if carried > MAX_AUTOCORRELATION:
+        autocorrelation = ratio(
+            sum(residual[1:] @ residual[:-1] for residual in residuals),
+            np.sum([residual @ residual for residual in residuals]),
+        )
+        if autocorrelation > MAX_AUTOCORRELATION:
             yield (
-                f"The gap between the groups carries over from one period to the next (autocorrelation {carried:.2f}), "
-                "so the interval is too narrow. Use longer periods."
+                "The gap between the groups carries over from one period to the next "
+                f"(autocorrelation {autocorrelation:.2f}), so the interval is too narrow. Use longer periods."
             )
 
 

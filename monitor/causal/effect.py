@@ -1,4 +1,4 @@
-"""An estimated effect, and the columns that it is estimated from."""
+"""Defines the input columns and the result that both estimators share."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,18 @@ from monitor.core.arrays import Array
 
 @dataclass(frozen=True)
 class Column:
+    """One value per row. The name is the file's, for messages."""
+
     name: str
     values: Array
 
 
 @dataclass(frozen=True)
 class Effect:
-    """With a 95% interval. Without any spread to go by, that and `p` are undefined."""
+    """An estimate with its standard error, 95% confidence interval and two-sided p-value, from `n` rows.
+
+    All but the estimate are None if the data give no variance.
+    """
 
     effect: float
     se: float | None
@@ -26,9 +31,13 @@ class Effect:
     n: int
 
     @classmethod
-    def of(cls, effect: float, variance: float, freedom: float, n: int) -> "Effect":
-        if not (variance > 0 and freedom > 0):
+    def from_variance(cls, effect: float, variance: float, degrees_of_freedom: float, n: int) -> "Effect":
+        """Derives the interval and the p-value from Student's t distribution."""
+        if not (variance > 0 and degrees_of_freedom > 0):
             return cls(float(effect), None, None, None, None, n)
         error = float(np.sqrt(variance))
-        margin, p = float(stdtrit(freedom, 0.975)) * error, 2 * float(stdtr(freedom, -abs(effect) / error))
+        margin, p = (
+            float(stdtrit(degrees_of_freedom, 0.975)) * error,
+            2 * float(stdtr(degrees_of_freedom, -abs(effect) / error)),
+        )
         return cls(float(effect), error, float(effect) - margin, float(effect) + margin, p, n)

@@ -1,1 +1,1 @@
-"""The `model-monitor` command. Results go to standard output, and all else to standard error."""
+"""The command `model-monitor`. `app.py` lists its subcommands, and each other module implements a few related ones."""

@@ -1,6 +1,7 @@
-"""The commands, and how they end.
+"""The entry point of `model-monitor`: it lists the commands, sets up the process, and turns errors into exit statuses.
 
-Settings of the whole process, for the command and the benchmarks. Importing the package changes none.
+A command's docstring is its `--help`. Settings of the whole process, such as logging and garbage collection, are made
+here only. Importing the package changes none of them.
 """
 
 import gc
@@ -23,32 +24,37 @@ from monitor.export.format import literal
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
 OPEN_FILES = 65_536
-"""Each large run of an index keeps two open, and a shell's usual limit is 1,024."""
+"""The limit on open files to ask for. Each large run of a join index keeps two open, and a shell's usual limit is
+1,024.
+"""
 
 COMMANDS = {
-    "demo": "Run the daemon on simulated traffic.",
-    "init": "Print a configuration that suits some sample events.",
-    "check": "Validate a configuration, and try it on samples.",
-    "replay": "Evaluate files, and list the alerts that would fire.",
-    "run": "Run the daemon.",
-    "send": "Send files to a running daemon.",
-    "report": "Print the report of a running daemon.",
-    "notify": "Try the receivers of a configuration.",
-    "silence": "Keep alerts from notifying for a while.",
-    "baseline": "Change what a model is held against.",
-    "plan": "Work out how long an experiment needs.",
-    "effect": "Estimate an effect where nothing was randomised.",
-    "grafana": "Set up an existing Grafana.",
-    "backup": "Copy the daemon's state.",
-    "move": "Carry a daemon's state over to PostgreSQL or a cluster.",
-    "schema": "Print the configuration's JSON Schema.",
-    "simulate": "Send or write the demo's traffic.",
+    "demo": ("run", "Run the daemon on simulated traffic."),
+    "init": ("init", "Print a configuration that suits some sample events."),
+    "check": ("check", "Validate a configuration, and try it on samples."),
+    "replay": ("replay", "Evaluate files, and list the alerts that would fire."),
+    "run": ("run", "Run the daemon."),
+    "send": ("send", "Send files to a running daemon."),
+    "report": ("report", "Print the report of a running daemon."),
+    "notify": ("alerts", "Try the receivers of a configuration."),
+    "silence": ("alerts", "Keep alerts from notifying for a while."),
+    "baseline": ("alerts", "Change what a model is held against."),
+    "plan": ("plan", "Work out how long an experiment needs."),
+    "effect": ("effect", "Estimate an effect where nothing was randomised."),
+    "grafana": ("grafana", "Set up an existing Grafana."),
+    "backup": ("state", "Copy the daemon's state."),
+    "move": ("state", "Carry a daemon's state over to PostgreSQL or a cluster."),
+    "schema": ("init", "Print the configuration's JSON Schema."),
+    "simulate": ("simulate", "Send or write the demo's traffic."),
 }
-"""Each is the module of that name here, and in it the function of that name, or else the group `app`."""
+"""Each command's module and summary. The module has a function, or a group of subcommands, under the command's name."""
 
 
 def tune_process() -> None:
-    """A batch is many objects with no cycles, which the collector would search several times in vain."""
+    """Makes garbage collection rare, and raises the limit on open files.
+
+    A batch is many objects without cycles, which the collector would search several times for nothing.
+    """
     gc.freeze()
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -56,16 +62,16 @@ def tune_process() -> None:
 
 
 def create_app(wanted: Container[str] = COMMANDS) -> typer.Typer:
-    """The commands that are not wanted are only listed: importing them all takes seconds."""
+    """Returns the application. A command that is not in `wanted` is only listed, since importing all takes seconds."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_about)
-    for name, summary in COMMANDS.items():
+    for name, (module, summary) in COMMANDS.items():
         if name not in wanted:
             app.command(name, short_help=summary)(lambda: None)
-        elif hasattr(module := import_module(f"monitor.cli.{name}"), "app"):
-            app.add_typer(module.app, name=name, help=summary, no_args_is_help=True)
+        elif isinstance(command := getattr(import_module(f"monitor.cli.{module}"), name), typer.Typer):
+            app.add_typer(command, name=name, help=summary, no_args_is_help=True)
         else:
-            app.command(name, short_help=summary)(getattr(module, name))
+            app.command(name, short_help=summary)(command)
     return app
 
 
@@ -81,7 +87,7 @@ def _about(
     """Joins a model's predictions with their late labels, measures it, and alerts when it gets worse."""
 
 
-class _Discreet(logging.Formatter):
+class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return SEEN.hide(super().format(record))
 
@@ -89,23 +95,24 @@ class _Discreet(logging.Formatter):
 def _start_logging() -> None:
     logging.Formatter.converter = time.gmtime
     handler = logging.StreamHandler()
-    handler.setFormatter(_Discreet("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
+    handler.setFormatter(_RedactingFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("monitor").setLevel(logging.INFO)
-    # The client logs every attempt to connect. The reader says what matters, once.
+    # kafka-python logs every attempt to connect. Our own reader logs each problem once.
     logging.getLogger("kafka").propagate = False
-    # Its warnings quote the URL, and that of a receiver is a secret.
+    # urllib3's warnings quote the URL, and a receiver's URL is a secret.
     logging.getLogger("urllib3").propagate = False
     logging.getLogger("apscheduler.scheduler").setLevel(logging.ERROR)
 
 
 def _print_error(message: str) -> None:
-    """A message may quote a user's file, so its control characters are spelt out."""
+    """Prints without secrets, and with control characters escaped, since a message may quote a user's file."""
     for line in SEEN.hide(message).split("\n"):
         print(literal(line).plain, file=sys.stderr)
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`. A UserError exits with 2, and any other error with 70."""
     _start_logging()
     try:
         app = create_app(sys.argv[1:])
@@ -116,5 +123,5 @@ def main() -> None:
         sys.exit(2)
     except Exception:
         _print_error(traceback.format_exc().rstrip("\n"))
-        # Not 1, which a gate would take for an alert.
+        # The status must not be 1, which `replay --fail-on-alert` uses for an alert.
         sys.exit(os.EX_SOFTWARE)

@@ -10,7 +10,7 @@ import typer
 from monitor.api.access import warn_if_open
 from monitor.cli.options import Config, Outcomes
 from monitor.cli.printing import say, terminal
-from monitor.cli.replay import watched_replay
+from monitor.cli.replay import replay_with_progress
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
 from monitor.config.secrets import SEEN
@@ -63,7 +63,7 @@ def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]
     _show_fields(diagnosis, settings)
     report = None
     try:
-        report = watched_replay(_only_joining(settings), predictions, outcomes)
+        report = replay_with_progress(_only_joining(settings), predictions, outcomes)
         say("", *_tried(report))
     finally:
         _show_mistakes(diagnosis, settings, report)

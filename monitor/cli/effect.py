@@ -1,4 +1,4 @@
-"""`effect did` and `effect match`."""
+"""Implements `effect did` and `effect match`, which read a file's columns and pass them to `monitor.causal`."""
 
 import json
 from collections.abc import Sequence
@@ -13,24 +13,24 @@ from rich.console import RenderableType
 from monitor.causal import matching
 from monitor.causal.did import Difference, difference_in_differences
 from monitor.causal.effect import Column
-from monitor.cli.printing import terminal, warn
+from monitor.cli.printing import plural, terminal, warn
 from monitor.core.errors import UserError
 from monitor.export.terminal import effects
 from monitor.ingest import parse
 from monitor.ingest.files.table import Parser, Table, category, flag, unit_name
 from monitor.ingest.timestamps import instant
 
-USUAL_TIME = "ts"
+DEFAULT_TIME_COLUMN = "ts"
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, JSON lines or Parquet.")]
 Outcome = Annotated[str, typer.Option(metavar="COL", help="The number that may have been affected.")]
 Treated = Annotated[str, typer.Option(metavar="COL", help="1 for the treated group, and 0 for the controls.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-app = typer.Typer()
+effect = typer.Typer()
 
 
-@app.command()
+@effect.command()
 def did(
     file: File,
     outcome: Outcome,
@@ -43,19 +43,30 @@ def did(
     as_json: Json = False,
 ) -> None:
     """Difference in differences: how much more the treated changed than the controls did."""
-    _must_differ([outcome, treated, post])
-    table = Table(file, [outcome], [treated, post, *filter(None, (unit, time))], [USUAL_TIME], [time or USUAL_TIME])
-    time = time or (USUAL_TIME if table.is_complete(USUAL_TIME, instant) else None)
-    optional: list[tuple[str | None, Parser]] = [(unit, unit_name), (time, instant)]
-    parsers = [(outcome, parse.number), (treated, flag), (post, flag), *((name, how) for name, how in optional if name)]
-    (of_outcome, of_treated, of_post, *rest), left_out = _columns(table, parsers)
-    found = difference_in_differences(
-        of_outcome, of_treated, of_post, rest[0] if unit else None, rest[-1] if time else None
+    _require_distinct([outcome, treated, post])
+    table = Table(
+        file,
+        [outcome],
+        [treated, post, *filter(None, (unit, time))],
+        [DEFAULT_TIME_COLUMN],
+        [time or DEFAULT_TIME_COLUMN],
     )
-    _show(found, left_out, None if as_json else effects.difference(outcome, found))
+    time = time or (DEFAULT_TIME_COLUMN if table.is_complete(DEFAULT_TIME_COLUMN, instant) else None)
+    optional: list[tuple[str | None, Parser]] = [(unit, unit_name), (time, instant)]
+    parsers = [
+        (outcome, parse.number),
+        (treated, flag),
+        (post, flag),
+        *((name, parser) for name, parser in optional if name),
+    ]
+    (outcome_column, treated_column, post_column, *rest), left_out = _read_columns(table, parsers)
+    result = difference_in_differences(
+        outcome_column, treated_column, post_column, rest[0] if unit else None, rest[-1] if time else None
+    )
+    _print_result(result, left_out, None if as_json else effects.difference(outcome, result))
 
 
-@app.command()
+@effect.command()
 def match(
     file: File,
     outcome: Outcome,
@@ -67,31 +78,35 @@ def match(
     names = [name.strip() for name in covariates.split(",") if name.strip()]
     if not names:
         raise UserError("--covariates: name at least one column.")
-    _must_differ([outcome, treated, *names])
+    _require_distinct([outcome, treated, *names])
     table = Table(file, [outcome, *names], [treated])
     parsers: list[tuple[str, Parser]] = [(outcome, parse.number), (treated, flag)]
     parsers += [(name, parse.number if table.is_numeric(name) else category) for name in names]
-    (of_outcome, of_treated, *of_covariates), left_out = _columns(table, parsers)
-    found = matching.match(of_outcome, of_treated, of_covariates)
-    _show(found, left_out, None if as_json else effects.matching(outcome, found))
+    (outcome_column, treated_column, *covariate_columns), left_out = _read_columns(table, parsers)
+    result = matching.match(outcome_column, treated_column, covariate_columns)
+    _print_result(result, left_out, None if as_json else effects.matching(outcome, result))
 
 
-def _must_differ(names: list[str]) -> None:
+def _require_distinct(names: list[str]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise UserError(f"The column {name} is given twice; each has one part to play.")
 
 
-def _columns(table: Table, parsers: Sequence[tuple[str, Parser]]) -> tuple[list[Column], dict[str, int]]:
+def _read_columns(table: Table, parsers: Sequence[tuple[str, Parser]]) -> tuple[list[Column], dict[str, int]]:
+    """Returns the columns of the complete rows, and for each column how many rows were left out for lacking it."""
     columns, left_out = table.complete_rows(parsers)
     return [Column(name, np.array(values)) for (name, _), values in zip(parsers, columns, strict=True)], left_out
 
 
-def _show(found: Difference | matching.Matching, left_out: dict[str, int], text: RenderableType | None) -> None:
+def _print_result(
+    result: Difference | matching.Matching, left_out: dict[str, int], text: RenderableType | None
+) -> None:
+    """Prints `text`, or the result as JSON if there is no text. Warnings go to standard error."""
     if text:
         terminal().print(text)
     else:
-        fields = asdict(found)
+        fields = asdict(result)
         print(json.dumps({**fields.pop("estimate"), **fields, "left_out": left_out}, indent=2, allow_nan=False))
-    lacking = [f"Left out {count:,} row{'s' * (count > 1)} with no {name}." for name, count in left_out.items()]
-    warn(*lacking, *found.warnings)
+    notes = [f"Left out {plural(count, 'row')} with no {name}." for name, count in left_out.items()]
+    warn(*notes, *result.warnings)

@@ -1,4 +1,4 @@
-"""`grafana push`."""
+"""Implements `grafana push`, which installs the packaged dashboards in an existing Grafana."""
 
 from contextlib import closing
 from pathlib import Path
@@ -16,20 +16,22 @@ from monitor.core.times import SECOND
 from monitor.core.version import VERSION
 from monitor.export.grafana import DEFAULT_FOLDER, Push
 
-app = typer.Typer()
+grafana = typer.Typer()
 
-_FOLDER = f"A title or uid; made if absent. Default: that of the last push, or {DEFAULT_FOLDER}."
-_SOURCE = "The name or uid of the Prometheus that scrapes the daemon. Default: that of the last push, or Grafana's."
+_FOLDER_HELP = f"A title or uid; made if absent. Default: that of the last push, or {DEFAULT_FOLDER}."
+_DATASOURCE_HELP = (
+    "The name or uid of the Prometheus that scrapes the daemon. Default: that of the last push, or Grafana's."
+)
 
 
-@app.command()
+@grafana.command()
 def push(
     url: Annotated[str, typer.Option("--url", metavar="URL", help="Grafana's root. May hold USER:PASSWORD@.")],
     token: Annotated[
         str | None, typer.Option("--token", envvar="GRAFANA_TOKEN", metavar="TOKEN", help="An Editor's token.")
     ] = None,
-    folder: Annotated[str | None, typer.Option(metavar="NAME", help=_FOLDER)] = None,
-    datasource: Annotated[str | None, typer.Option(metavar="NAME", help=_SOURCE)] = None,
+    folder: Annotated[str | None, typer.Option(metavar="NAME", help=_FOLDER_HELP)] = None,
+    datasource: Annotated[str | None, typer.Option(metavar="NAME", help=_DATASOURCE_HELP)] = None,
     ca_file: Annotated[Path | None, typer.Option(metavar="FILE", help="A private CA's certificate, in PEM.")] = None,
     timeout: Annotated[str, typer.Option(metavar="LENGTH", help="How long to wait for each answer.")] = "30s",
 ) -> None:
@@ -39,22 +41,23 @@ def push(
         seconds = period(timeout) / SECOND
     except ValueError as error:
         raise UserError(f"--timeout: {error}.") from None
-    with closing(Grafana(settings, seconds)) as grafana:
-        pushing = Push(grafana, settings.address, datasource, folder)
+    with closing(Grafana(settings, seconds)) as api:
+        pushing = Push(api, settings.address, datasource, folder)
         say(f"Folder: {pushing.folder.title}")
         if pushing.data_source:
             say(f"Data source: {pushing.data_source.name}")
-        for done, dashboard in pushing.install(f"model-monitor {VERSION}"):
-            say(f"{done:9}  {dashboard['title']}  {settings.address}/d/{dashboard['uid']}")
+        for action, dashboard in pushing.install(f"model-monitor {VERSION}"):
+            say(f"{action:9}  {dashboard['title']}  {settings.address}/d/{dashboard['uid']}")
 
 
 def _settings(**flags: object) -> GrafanaSettings:
+    """Validates the flags as the `grafana` section of a configuration would be validated."""
     try:
         return GrafanaSettings.model_validate(flags)
     except ValidationError as error:
-        # The error's own text quotes the values.
+        # The error's own text would quote the values, which may be secrets.
         lines = [
-            f"--{each['loc'][0] if each['loc'] else 'token or GRAFANA_TOKEN'}: {each['ctx']['error']}."
-            for each in error.errors()
+            f"--{problem['loc'][0] if problem['loc'] else 'token or GRAFANA_TOKEN'}: {problem['ctx']['error']}."
+            for problem in error.errors()
         ]
         raise UserError("\n".join(lines)) from None

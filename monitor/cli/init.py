@@ -1,5 +1,6 @@
-"""`init`."""
+"""Implements `init` and `schema`, which help to write a configuration."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from monitor.cli.options import Outcomes
 from monitor.cli.printing import warn
+from monitor.config.schema import json_schema
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.onboarding import samples
@@ -38,3 +40,8 @@ def _documents(paths: list[Path], kind: Kind) -> list[Document]:
         )
     warn(*(f"Left out {len(bad):,} rows that cannot be read, such as {first}." for first in bad[:1]))
     return [row for _, _, row in rows if isinstance(row, dict)]
+
+
+def schema() -> None:
+    """Print the configuration's JSON Schema, with which an editor completes and checks the file."""
+    print(json.dumps(json_schema(), indent=2))

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""Implements `plan`, which checks its options and asks `monitor.experiments.plan` for an experiment's sample size."""
 
 import json
 import math
@@ -34,30 +34,35 @@ def plan(
     """Work out the cases and days that an experiment needs to detect an effect."""
     if [rate, sd, auc].count(None) != 2:
         raise UserError("Describe the control with one of: --rate; --sd, and perhaps --mean; --auc and --positives.")
-    size, shares = _effect(effect, next((each for each in (rate, auc, mean) if each is not None), None)), _shares(split)
+    size, shares = (
+        _parse_effect(effect, next((value for value in (rate, auc, mean) if value is not None), None)),
+        _parse_split(split),
+    )
     if rate is not None:
-        outcome = planning.of_rate(_share("--rate", rate), _share("--rate plus --effect", rate + size) - rate)
+        outcome = planning.of_rate(
+            _require_share("--rate", rate), _require_share("--rate plus --effect", rate + size) - rate
+        )
     elif auc is not None:
-        moved = _share("--auc plus --effect", _share("--auc", auc) + size) - auc
-        outcome = planning.of_auc(auc, moved, _share("--positives", positives))
+        moved = _require_share("--auc plus --effect", _require_share("--auc", auc) + size) - auc
+        outcome = planning.of_auc(auc, moved, _require_share("--positives", positives))
     else:
-        variance = _positive("--sd", sd) ** 2
+        variance = _require_positive("--sd", sd) ** 2
         outcome = planning.Outcome(variance, variance)
     comparisons = metrics * (len(shares) - 1)
     sizes = planning.sizes(outcome, size, shares, alpha / comparisons, power, tuned)
     cases = {kind: math.ceil(count * design_effect) for kind, count in asdict(sizes).items()}
-    daily = None if per_day is None else _positive("--per-day", per_day)
+    daily = None if per_day is None else _require_positive("--per-day", per_day)
     days = {kind: count / daily for kind, count in cases.items()} if daily else None
     weeks = math.ceil(days["sequential"] / 7) if days else None
     if as_json:
-        found = {"effect": size, "comparisons": comparisons, "cases": cases, "days": days, "weeks": weeks}
-        print(json.dumps(found, indent=2))
+        document = {"effect": size, "comparisons": comparisons, "cases": cases, "days": days, "weeks": weeks}
+        print(json.dumps(document, indent=2))
         return
 
     def amount(kind: str) -> str:
         return f"{cases[kind]:,} cases" + (f" ({days[kind]:,.1f} days)" if days else "")
 
-    family = f" over {comparisons} comparisons" * (comparisons > 1)
+    family = f" over {comparisons} comparisons" if comparisons > 1 else ""
     say(
         f"To detect a difference of {size:+g} at alpha {alpha:g}{family}, all arms together need:",
         f"  {amount('sequential')} for {power:.0%} power, looking at any time;",
@@ -65,41 +70,46 @@ def plan(
         f"  {amount('fixed')} for a classical test that is looked at once, at its end.",
     )
     if weeks:
-        say(f"Allow {weeks} week{'s' * (weeks > 1)} and the labels' delay. Whole weeks give each weekday its share.")
+        unit = "weeks" if weeks > 1 else "week"
+        say(f"Allow {weeks} {unit} and the labels' delay. Whole weeks give each weekday its share.")
 
 
-def _number(option: str, text: str) -> float:
+def _parse_number(option: str, text: str) -> float:
     try:
         number = float(text)
     except ValueError:
         raise UserError(f"{option}: {text!r} is not a number.") from None
-    _positive(f"The size of {option}", abs(number))
+    _require_positive(f"The size of {option}", abs(number))
     return number
 
 
-def _effect(text: str, control: Number) -> float:
-    number = _number("--effect", text.removesuffix("%"))
+def _parse_effect(text: str, control: Number) -> float:
+    """Returns the absolute effect: "5%" of a control of 0.2 is 0.01."""
+    number = _parse_number("--effect", text.removesuffix("%"))
     if not text.endswith("%"):
         return number
     if not control:
         raise UserError("A relative --effect needs a --mean, other than 0.")
-    return number / 100 * _positive("The size of --mean", abs(control))
+    return number / 100 * _require_positive("The size of --mean", abs(control))
 
 
-def _shares(text: str) -> list[float]:
-    shares = [_positive("--split", _number("--split", part)) for part in text.replace("/", ",").split(",")]
+def _parse_split(text: str) -> list[float]:
+    """Returns shares that add up to 1: "90,10" and "9/1" both give `[0.9, 0.1]`."""
+    shares = [
+        _require_positive("--split", _parse_number("--split", part)) for part in text.replace("/", ",").split(",")
+    ]
     if len(shares) < 2:
         raise UserError("--split: give a share for each arm, as in 90,10.")
     return [share / sum(shares) for share in shares]
 
 
-def _positive(option: str, number: Number) -> float:
+def _require_positive(option: str, number: Number) -> float:
     if number is None or not 1e-30 < number < 1e30:
         raise UserError(f"{option} should be a number above 0, and below 1e30.")
     return number
 
 
-def _share(option: str, number: Number) -> float:
+def _require_share(option: str, number: Number) -> float:
     if number is None:
         raise UserError(f"Give {option} too.")
     if not 0 < number < 1:

@@ -1,6 +1,6 @@
-"""A progress bar on standard error, and warnings about the rows that are rejected.
+"""Prints the commands' messages, warnings and progress.
 
-Lines for people. Users' text in them stays text.
+Text from users' files and events is printed literally: it is never read as markup, and control characters are escaped.
 """
 
 import logging
@@ -14,25 +14,32 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from monitor.export.format import literal
 from monitor.ingest.batch import Reject
 
-COLUMNS_IN_A_FILE = 120
-
-WARNINGS_PER_REASON = 5
+WIDTH_WHEN_REDIRECTED = 120
+MAX_WARNINGS_PER_REASON = 5
 
 
 def terminal() -> Console:
+    """Returns a console on standard output, for tables."""
     console = Console(highlight=False)
-    console.width = console.width if console.is_terminal else COLUMNS_IN_A_FILE
+    console.width = console.width if console.is_terminal else WIDTH_WHEN_REDIRECTED
     return console
 
 
 def say(*lines: str, stderr: bool = False, style: str = "") -> None:
+    """Prints each line without wrapping it."""
     console = Console(stderr=stderr, highlight=False, soft_wrap=True)
     for line in lines:
         console.print(literal(line, style))
 
 
 def warn(*lines: str) -> None:
+    """Prints each line in yellow on standard error."""
     say(*lines, stderr=True, style="yellow")
+
+
+def plural(count: int, noun: str) -> str:
+    """Returns "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}s" if count > 1 else f"{count:,} {noun}"
 
 
 def escape_log_record(record: logging.LogRecord) -> bool:
@@ -44,7 +51,12 @@ def escape_log_record(record: logging.LogRecord) -> bool:
     return True
 
 
-class Watching:
+class ProgressDisplay:
+    """Shows a progress bar on standard error, with a warning for the first few rejected rows of each reason.
+
+    On exit, it prints the total for each reason that had more.
+    """
+
     def __init__(self) -> None:
         self.reasons: Counter[str] = Counter()
         self._console = console = Console(stderr=True, highlight=False, soft_wrap=True)
@@ -59,7 +71,7 @@ class Watching:
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
         for reason, count in self.reasons.items():
-            if count > WARNINGS_PER_REASON:
+            if count > MAX_WARNINGS_PER_REASON:
                 self._console.print(literal(f"{count:,} rows in all were rejected as {reason}.", "yellow"))
 
     def progress(self, stage: str, share: float) -> None:
@@ -67,5 +79,5 @@ class Watching:
 
     def rejected(self, reject: Reject) -> None:
         self.reasons[reject.reason] += 1
-        if self.reasons[reject.reason] <= WARNINGS_PER_REASON:
+        if self.reasons[reject.reason] <= MAX_WARNINGS_PER_REASON:
             self._console.print(literal(f"{reject.origin}: rejected ({reject.reason}): {reject.detail}", "yellow"))

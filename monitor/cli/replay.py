@@ -1,4 +1,4 @@
-"""`replay`."""
+"""Implements `replay`, which runs the pipeline over files and prints the report."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,8 +8,8 @@ import typer
 
 from monitor.cli import printing
 from monitor.cli.options import Brief, Config, Html, Json, Outcomes
-from monitor.cli.printing import Watching
-from monitor.cli.report import check_writable, show, write_page
+from monitor.cli.printing import ProgressDisplay
+from monitor.cli.report import check_writable, print_report, write_page
 from monitor.config.load import load
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
@@ -41,10 +41,10 @@ def replay(
 
     if html:
         check_writable(html, [config, *inputs])
-    report = watched_replay(settings, files, outcomes or [], draw if html else None, unjudged.append)
+    report = replay_with_progress(settings, files, outcomes or [], draw if html else None, unjudged.append)
     if html:
         write_page(html, pages[0])
-    show(report, as_json, brief)
+    print_report(report, as_json, brief)
     if fail_on_alert and report["alerts"]:
         printing.warn(*unjudged)
         raise typer.Exit(1)
@@ -52,18 +52,18 @@ def replay(
         raise UserError("\n".join(unjudged))
 
 
-def watched_replay(
+def replay_with_progress(
     settings: Settings,
     files: Sequence[Path],
     outcomes: Sequence[Path],
     finished: Callable[[Engine, Report], None] | None = None,
     unjudged: Callable[[str], None] = lambda reason: None,
 ) -> Report:
-    """With a progress bar, and warnings about the rows that are rejected."""
-    with Watching() as watching:
-        watcher = run.Watcher(watching.progress, watching.rejected, unjudged, finished)
+    """Replays with a progress bar, and with warnings about rejected rows. Raises UserError if no event is accepted."""
+    with ProgressDisplay() as display:
+        watcher = run.Watcher(display.progress, display.rejected, unjudged, finished)
         report = run.replay(settings.models, files, outcomes, watcher, settings.experiments)
     if not report["events"]["accepted"]:
-        cause = "every row was rejected" if watching.reasons else "the files hold no rows, or none that `where` wants"
+        cause = "every row was rejected" if display.reasons else "the files hold no rows, or none that `where` wants"
         raise UserError(f"No event was accepted from {', '.join(map(str, [*files, *outcomes]))}: {cause}.")
     return report

@@ -1,11 +1,11 @@
-"""`report`, and printing a report."""
+"""Implements `report`, and the output of a report as text, JSON or a page, which `replay` shares."""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from monitor.api.client import Client
+from monitor.api.client import DaemonClient
 from monitor.cli import printing
 from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Token, Url
 from monitor.core.errors import UserError
@@ -19,27 +19,30 @@ def report(
     """Print the report of a running daemon."""
     if html:
         check_writable(html)
-    client = Client(url, token)
-    found = client.get("/v1/report")
-    if not isinstance(found, dict) or "models" not in found:
+    client = DaemonClient(url, token)
+    document = client.get("/v1/report")
+    if not isinstance(document, dict) or "models" not in document:
         raise UserError(f"{client.address} did not answer with a report. Is --url right?")
     if html:
         write_page(html, client.page("/report.html"))
-    show(found, as_json, brief)  # type: ignore[arg-type]
+    print_report(document, as_json, brief)  # type: ignore[arg-type]
 
 
-def show(found: Report, as_json: bool, brief: bool) -> None:
+def print_report(document: Report, as_json: bool, brief: bool) -> None:
     if as_json:
-        print(json.dumps(found, indent=2, allow_nan=False))
+        print(json.dumps(document, indent=2, allow_nan=False))
         return
-    printing.terminal().print(render(found, brief))
+    printing.terminal().print(render(document, brief))
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Before the work that would be lost. Leaves the path as it is."""
+    """Raises UserError if the page could not be written to `path`, or would replace one of `inputs`.
+
+    Call this before the work that would be lost. It leaves the path as it is.
+    """
     with _writing(path):
         existed = path.exists()
-        if existed and any(each.exists() and path.samefile(each) for each in inputs):
+        if existed and any(other.exists() and path.samefile(other) for other in inputs):
             raise UserError(f"--html {path} is one of the files to read. Choose another path.")
         path.open("a").close()
         if not existed:

@@ -1,29 +1,50 @@
-"""`run`.
-
-Running the daemon in this process, until a signal ends it.
-"""
+"""Implements `run` and `demo`, which run the daemon in this process until a signal ends it."""
 
 import logging
 import queue
 import signal
+import tempfile
 from collections.abc import Callable
+from importlib.resources import as_file
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from monitor.api.access import warn_if_open
 from monitor.api.server import serving
 from monitor.cli.options import Config
 from monitor.cli.printing import escape_log_record, say
+from monitor.config.base import DEFAULT_ADDRESS, Address
 from monitor.config.load import load
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
+from monitor.core.times import now
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.state import Feed
+from monitor.simulate.traffic import CONFIGURATION, DEFAULT_RATE, HISTORY, Traffic
 
 log = logging.getLogger(__name__)
 
+DEMO_GREETING = """
+Open http://{address}, or run `model-monitor report --url {address}`. Ctrl-C stops the demo.
+Four models are serving, and their labels come up to 10 seconds late. What to watch for:
+  in about 20 s   payments from Brazil lose the feature `amount`, and the fraud model's drift shows it
+  in about 40 s   the labels confirm a drop, and the alert names where to look
+  in about 70 s   v2 of the recommender `picks` wins its A/B test
+  in about 4 min  the feature is back, and the alerts have ended. It breaks again every 9 minutes
+"""
+
 
 def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greeting: str = "") -> None:
+    """Runs a single daemon, or a cluster's worker, with its HTTP server. Returns after SIGTERM or SIGINT.
+
+    `read_settings` is called at the start and for each reload. `feed` is a source of events within the process.
+    `greeting` is printed once the server listens, with `{address}` filled in.
+    """
+
     def read_and_warn() -> Settings:
         settings = read_settings()
         warn_if_open(settings)
@@ -34,6 +55,7 @@ def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greet
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.put(received))
+    # The first settings decide between a daemon and a worker, which then gets them without a second read.
     first = [read_and_warn()]
 
     def read() -> Settings:
@@ -56,3 +78,18 @@ def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greet
 def run(config: Config) -> None:
     """Run the daemon. SIGTERM commits and exits; SIGHUP reloads the configuration."""
     serve(lambda: load(config))
+
+
+def demo(
+    listen: Annotated[str, typer.Option(metavar="ADDR", help="Where to serve.")] = str(DEFAULT_ADDRESS),
+    state: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the state there, for a restart.")] = None,
+) -> None:
+    """Run the daemon on simulated traffic, with no other service."""
+    try:
+        address = Address.parse(listen)
+    except ValueError as error:
+        raise UserError(f"--listen: {error}.") from None
+    with tempfile.TemporaryDirectory(prefix="model-monitor-") as scratch, as_file(CONFIGURATION) as path:
+        settings = load(path).model_copy(update={"listen": address, "state": state or Path(scratch)})
+        log.info("Replaying the simulated history")
+        serve(lambda: settings, Traffic(now() - HISTORY, DEFAULT_RATE).records, DEMO_GREETING)

@@ -1,4 +1,4 @@
-"""`send`."""
+"""Implements `send`, which reads files and posts their rows to a running daemon as history."""
 
 from collections import Counter
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from monitor.api.client import Client
+from monitor.api.client import DaemonClient
 from monitor.cli.options import DEFAULT_URL, Outcomes, Token, Url
-from monitor.cli.printing import Watching, say, warn
+from monitor.cli.printing import ProgressDisplay, say, warn
 from monitor.core.errors import UserError
 from monitor.engine.engine import STATUSES
 from monitor.ingest.batch import Kind, Records, Reject, Unreadable
@@ -27,17 +27,17 @@ def send(
 ) -> None:
     """Send files to a running daemon. Sending them again counts nothing twice."""
     kinds: dict[Kind, list[Path]] = {"prediction": files or [], "outcome": outcomes or []}
-    paths = [(path, kind) for kind, some in kinds.items() for path in some]
+    paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
     if not paths:
         raise UserError("Name a file of predictions, or one of outcomes after --outcomes.")
-    client, counts = Client(url, token), Counter[str]()
+    client, counts = DaemonClient(url, token), Counter[str]()
     source = Files(paths, msgspec.convert(client.get("/-/columns"), Headers))
-    with Watching() as watching:
+    with ProgressDisplay() as display:
         # A file that cannot be read to its end is refused before any of it is sent.
-        for _ in source.read(lambda share: watching.progress("Reading", share)):
+        for _ in source.read(lambda share: display.progress("Reading", share)):
             pass
-        for records in source.read(lambda share: watching.progress("Sending", share)):
-            _send(records, client, counts, watching)
+        for records in source.read(lambda share: display.progress("Sending", share)):
+            counts.update(_send(records, client, display))
     say("Sent: " + ", ".join(f"{counts[status]:,} {status}" for status in STATUSES) + ".")
     if late := counts["late predictions"]:
         warn(
@@ -48,37 +48,40 @@ def send(
         raise UserError("The daemon took no event from these files.")
 
 
-def _send(records: Records, client: Client, counts: Counter[str], watching: Watching) -> None:
-    kind, lines, places, size = records.kind or "prediction", list[bytes](), list[int](), 0
+def _send(records: Records, client: DaemonClient, display: ProgressDisplay) -> Counter[str]:
+    """Posts the rows in requests of about `MAX_BATCH_BYTES`, and returns how many rows got each status."""
+    kind, counts = records.kind or "prediction", Counter[str]()
+    lines, positions, size = list[bytes](), list[int](), 0
 
     def post() -> None:
         answer = client.post_lines(f"/v1/{kind}s?history=true", b"\n".join(lines))
         counts.update({status: answer[status] for status in STATUSES})
         counts[f"late {kind}s"] += answer["late"]
-        for each in answer["rejects"]:
-            origin = records.origin(places[int(each["origin"].rpartition(" ")[2]) - 1])
-            watching.rejected(Reject(**each | {"origin": origin}))
-        watching.reasons += Counter(answer["rejected_by_reason"]) - Counter(
-            each["reason"] for each in answer["rejects"]
-        )
+        for reject in answer["rejects"]:
+            # The daemon's origin ends in the line's number within the request. The user needs its place in the file.
+            line_number = int(reject["origin"].rpartition(" ")[2])
+            display.rejected(Reject(**reject | {"origin": records.origin(positions[line_number - 1])}))
+        listed = Counter(reject["reason"] for reject in answer["rejects"])
+        display.reasons += Counter(answer["rejected_by_reason"]) - listed
 
-    for place, row in zip(records.positions.tolist(), records.payloads, strict=True):
+    for position, row in zip(records.positions.tolist(), records.payloads, strict=True):
         if isinstance(row, Unreadable):
             counts["rejected"] += 1
-            watching.rejected(Reject(kind, records.origin(place), row.reason, row.detail, None, row.text))
+            display.rejected(Reject(kind, records.origin(position), row.reason, row.detail, None, row.text))
             continue
-        lines.append(msgspec.json.encode(_plain(row)))
-        places.append(place)
+        lines.append(msgspec.json.encode(_bytes_as_text(row)))
+        positions.append(position)
         size += len(lines[-1])
         if size >= MAX_BATCH_BYTES:
             post()
-            lines, places, size = [], [], 0
+            lines, positions, size = [], [], 0
     if lines:
         post()
+    return counts
 
 
-def _plain(row: Any) -> Any:
-    """Parquet may hold text as bytes, which JSON would carry as Base64."""
+def _bytes_as_text(row: Any) -> Any:
+    """Decodes a row's bytes values. Parquet may hold text as bytes, which JSON would carry as Base64."""
     return {
         key: value.decode(errors="backslashreplace") if type(value) is bytes else value for key, value in row.items()
     }

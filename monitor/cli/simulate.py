@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""Implements `simulate`, which sends the demo's traffic to Kafka or to a daemon, or writes it to files."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from monitor.api.client import Client
+from monitor.api.client import DaemonClient
 from monitor.cli.options import Token
 from monitor.config.base import period
 from monitor.core.errors import UserError
@@ -44,7 +44,7 @@ def simulate(
         return
 
     stopping = threading.Event()
-    with to_kafka(kafka) if kafka else nullcontext(to_daemon(Client(url or "", token))) as sink:
+    with to_kafka(kafka) if kafka else nullcontext(to_daemon(DaemonClient(url or "", token))) as sink:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
         # A Kafka record has a time of its own. Over HTTP, history would look like labels that take minutes.

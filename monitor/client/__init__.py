@@ -1,1 +1,4 @@
-"""Logging events from a serving process. It imports nothing but the standard library, unless it is to use Kafka."""
+"""The client with which a serving process logs its predictions and outcomes.
+
+This package imports only the standard library, and kafka-python if it is asked to send to Kafka.
+"""

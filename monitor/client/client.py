@@ -1,4 +1,4 @@
-"""The client that a serving process logs to."""
+"""Defines `monitor.Client`, which encodes a serving process's events as JSON and queues them for a `Sender`."""
 
 import atexit
 import json
@@ -11,17 +11,16 @@ from typing import Any, Self
 from uuid import UUID
 from weakref import WeakSet
 
-from monitor.client.sender import Sender
-from monitor.client.transports import Http, Kafka
+from monitor.client.sender import HttpTransport, KafkaTransport, Sender
 
 CLOSE_SECONDS = 5.0
 
 
 class Client:
-    """Sends events in the background, to a daemon's `url` or else to the Kafka brokers in `kafka`.
+    """Sends events in the background, either to a daemon's `url` or to the Kafka brokers in `kafka`.
 
-    Logging never waits for the network and never raises. What cannot be queued within `max_bytes` is dropped, and
-    counted in `counts`. `model` and `version` go with each event that names none.
+    Logging never waits for the network and never raises. An event that does not fit into the queue of `max_bytes` is
+    dropped, and counted in `counts`. `model` and `version` are added to each event that does not name its own.
     """
 
     def __init__(
@@ -46,7 +45,7 @@ class Client:
         topics = {"predictions": predictions_topic, "outcomes": outcomes_topic}
 
         def new_sender() -> Sender:
-            transport = Http(url, token) if url else Kafka(kafka or "", topics, kafka_options or {})
+            transport = HttpTransport(url, token) if url else KafkaTransport(kafka or "", topics, kafka_options or {})
             return Sender(transport, max_bytes, send_every)
 
         self._new_sender, self._sender = new_sender, new_sender()
@@ -60,11 +59,11 @@ class Client:
         self.close()
 
     def log_prediction(self, id: Any = None, **fields: Any) -> None:
-        """Takes an event's fields, such as `score`, `prediction` and `features`. `ts` is now, unless it is given."""
+        """Queues a prediction with fields such as `score`, `prediction` and `features`. `ts` defaults to now."""
         self._log("predictions", {"id": id, "version": self._version}, fields)
 
     def log_outcome(self, id: Any = None, label: Any = None, **fields: Any) -> None:
-        """Takes an event's fields, such as `relevance` and `values`. `ts` is now, unless it is given."""
+        """Queues an outcome with fields such as `relevance` and `values`. `ts` defaults to now."""
         self._log("outcomes", {"id": id, "label": label}, fields)
 
     @property
@@ -73,40 +72,40 @@ class Client:
         return self._sender.counts
 
     def flush(self, timeout: float = CLOSE_SECONDS) -> bool:
-        """Waits until nothing is queued, and says whether that came about."""
+        """Waits up to `timeout` seconds for the queue to empty, and returns whether it did."""
         return self._sender.flush(timeout)
 
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        """Flushes, and drops what is left. It is called at exit."""
+        """Flushes for up to `timeout` seconds, and drops what is left. It also runs when the process exits."""
         atexit.unregister(self.close)
         self._sender.close(timeout)
 
-    def _log(self, kind: str, own: dict[str, Any], fields: dict[str, Any]) -> None:
-        # Encoded at once, since the caller may go on to change its arrays.
+    def _log(self, kind: str, arguments: dict[str, Any], fields: dict[str, Any]) -> None:
+        # The event is encoded at once, since the caller may change its arrays afterwards.
         try:
-            known = {"model": self._model, "ts": time.time_ns() // 1000, **own}
-            event = {name: value for name, value in known.items() if value is not None} | fields
+            defaults = {"model": self._model, "ts": time.time_ns() // 1000, **arguments}
+            event = {name: value for name, value in defaults.items() if value is not None} | fields
             self._sender.put(kind, _encode(event))
         except Exception as error:
-            self._sender.note("dropped", 1, f"one cannot be written as JSON ({error!r})")
+            self._sender.count_lost("dropped", 1, f"one cannot be written as JSON ({error!r})")
 
 
 def _encode(event: dict[str, Any]) -> bytes:
     try:
-        return json.dumps(event, default=_plain, separators=(",", ":")).encode()
+        return json.dumps(event, default=_to_json_value, separators=(",", ":")).encode()
     except TypeError:
-        # Such as dict(zip(model.classes_, probabilities)), whose keys are numpy's.
-        return json.dumps(_with_plain_keys(event), default=_plain).encode()
+        # `default` does not apply to keys, and those of dict(zip(model.classes_, probabilities)) are numpy values.
+        return json.dumps(_with_json_keys(event), default=_to_json_value).encode()
 
 
-def _with_plain_keys(value: Any) -> Any:
+def _with_json_keys(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
-    return {key.item() if hasattr(key, "item") else str(key): _with_plain_keys(each) for key, each in value.items()}
+    return {key.item() if hasattr(key, "item") else str(key): _with_json_keys(item) for key, item in value.items()}
 
 
-def _plain(value: Any) -> Any:
-    """By what a value can do, so that neither numpy nor pandas is imported."""
+def _to_json_value(value: Any) -> Any:
+    """Converts a value that `json` does not know. Duck typing avoids importing numpy or pandas."""
     if isinstance(value, date):
         return value.isoformat()
     if isinstance(value, UUID | Decimal):
@@ -126,11 +125,11 @@ def _plain(value: Any) -> Any:
 _clients: WeakSet[Client] = WeakSet()
 
 
-def _start_afresh() -> None:
-    """A child has none of its parent's threads, and must not send its parent's queue."""
+def _reset_after_fork() -> None:
+    """Gives each client a new sender. A child has no sending thread, and must not send its parent's queue."""
     for client in _clients:
         client._sender = client._new_sender()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)

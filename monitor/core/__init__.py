@@ -1,1 +1,1 @@
-"""Arrays, time and errors, which every other package uses."""
+"""The basics that every other package uses: array helpers, time, a cache, and the error that users see."""

@@ -1,4 +1,7 @@
-"""Array types, and operations on stretches of equal neighbours in sorted arrays."""
+"""Provides the numpy types and the array operations that the whole pipeline shares.
+
+A *run* is a stretch of equal neighbours in a sorted array. *Records* are a numpy array with named fields.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,44 +16,54 @@ Array = NDArray[Any]
 
 
 def run_starts(*columns: Array) -> Bools:
-    """Marks each row that differs from the one before it in any column."""
-    first = np.zeros(len(columns[0]), dtype=bool)
-    first[:1] = True
+    """Marks the first row of each run. A row starts a run if any column differs from the row before.
+
+    `[4, 4, 7]` gives `[True, False, True]`.
+    """
+    is_start = np.zeros(len(columns[0]), dtype=bool)
+    is_start[:1] = True
     for column in columns:
-        first[1:] |= column[1:] != column[:-1]
-    return first
+        is_start[1:] |= column[1:] != column[:-1]
+    return is_start
 
 
 def run_ends(*columns: Array) -> Bools:
-    """Marks each row that differs from the one after it in any column."""
+    """Marks the last row of each run: `[4, 4, 7]` gives `[False, True, True]`."""
     return np.append(run_starts(*columns)[1:], True)[: len(columns[0])]
 
 
 def expand(starts: Array, ends: Array) -> tuple[Ints, Ints]:
-    """Every position in the ranges [start, end), as (which range, position)."""
+    """Lists every position in the half-open ranges [start, end), with the index of its range.
+
+    The starts `[2, 7]` and ends `[4, 8]` give the indexes `[0, 0, 1]` and the positions `[2, 3, 7]`.
+    """
     sizes = ends - starts
-    owner = np.repeat(np.arange(len(sizes)), sizes)
-    return owner, np.arange(len(owner)) + (ends - np.cumsum(sizes))[owner]
+    range_index = np.repeat(np.arange(len(sizes)), sizes)
+    return range_index, np.arange(len(range_index)) + (ends - np.cumsum(sizes))[range_index]
 
 
 def group_sum(group: Array, values: Array, size: int) -> Floats:
+    """Sums `values` by `group`, whose numbers run from 0 to `size - 1`."""
     return np.bincount(group, values, size).astype(np.float64, copy=False)
 
 
 def ratio(numerator: Array | float, denominator: Array) -> Floats:
-    """The quotient, and NaN (undefined) where the denominator is zero."""
+    """Divides, and gives NaN (undefined) where the denominator is zero."""
     quotient: Floats = numerator / np.where(denominator == 0, np.nan, denominator)
     return quotient
 
 
 def group_max(group: Array, values: Array, size: int, otherwise: int) -> Ints:
-    found = np.full(size, otherwise)
-    np.maximum.at(found, group, values)
-    return found
+    """Returns the maximum of `values` for each of `size` groups. `otherwise` is the floor, and so an empty group's
+    result.
+    """
+    maxima = np.full(size, otherwise)
+    np.maximum.at(maxima, group, values)
+    return maxima
 
 
 def conform(records: Array, dtype: np.dtype) -> Array:
-    """The records with more or wider fields, which are padded with zeros."""
+    """Converts records to a `dtype` that has more or wider fields. The new parts are filled with zeros."""
     if records.dtype == dtype:
         return records
     padded = np.zeros(len(records), dtype)
@@ -60,7 +73,7 @@ def conform(records: Array, dtype: np.dtype) -> Array:
 
 
 def stack(parts: Sequence[Array]) -> Array:
-    """Concatenates records as plain bytes; numpy would copy them field by field, many times slower."""
+    """Concatenates records as plain bytes. numpy would copy them field by field, which is many times slower."""
     dtype = parts[0].dtype
-    whole = np.dtype((np.void, dtype.itemsize))
-    return np.concatenate([part.view(whole) for part in parts]).view(dtype)
+    raw = np.dtype((np.void, dtype.itemsize))
+    return np.concatenate([part.view(raw) for part in parts]).view(dtype)

@@ -1,4 +1,4 @@
-"""Keeping what was worked out, for as long as what it rests on stays the same."""
+"""Caches results for as long as their inputs stay the same."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -8,15 +8,17 @@ T = TypeVar("T")
 
 
 class VersionedCache(Generic[K, T]):
-    """One result for each key, with a *stamp* of all that it rests on."""
+    """Holds one result for each key. `cache_key` stands for the inputs that the result was computed from."""
 
     def __init__(self) -> None:
-        self._known: dict[K, tuple[Hashable, T]] = {}
+        self._entries: dict[K, tuple[Hashable, T]] = {}
 
-    def get(self, key: K, stamp: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._known or self._known[key][0] != stamp:
-            self._known[key] = stamp, make()
-        return self._known[key][1]
+    def get(self, key: K, cache_key: Hashable, compute: Callable[[], T]) -> T:
+        """Returns the cached result, or replaces it with `compute()` if it was made under another `cache_key`."""
+        if key not in self._entries or self._entries[key][0] != cache_key:
+            self._entries[key] = cache_key, compute()
+        return self._entries[key][1]
 
-    def keep(self, wanted: Callable[[K], bool]) -> None:
-        self._known = {key: known for key, known in self._known.items() if wanted(key)}
+    def keep(self, is_wanted: Callable[[K], bool]) -> None:
+        """Drops the results of all keys for which `is_wanted` is false."""
+        self._entries = {key: entry for key, entry in self._entries.items() if is_wanted(key)}

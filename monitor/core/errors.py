@@ -1,5 +1,8 @@
-"""The one error that users are meant to read."""
+"""Defines the one error that users are meant to read."""
 
 
 class UserError(Exception):
-    """A wrong call, configuration or file. The message says what happened, where, and what to do."""
+    """A wrong call, configuration or file. The message says what happened, where, and what to do.
+
+    A command prints the message and exits with 2. A route answers with status 400.
+    """

@@ -1,1 +1,1 @@
-"""Made-up traffic for four models, one of which breaks now and then."""
+"""Simulates traffic for the commands `demo` and `simulate`: four models, one of which breaks at regular intervals."""

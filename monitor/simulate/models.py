@@ -1,4 +1,7 @@
-"""The demo's four models, one of each task. Each draws some predictions with their outcomes."""
+"""Simulates the demo's four models, one per task. `models.yml` is their configuration.
+
+Each function draws predictions with their features and outcomes. `traffic.py` gives them ids and times.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,24 +19,24 @@ USERS, ITEMS_SHOWN, CANDIDATES = 50_000, 5, 8
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Columns by field."""
+class SimulatedRows:
+    """The columns of some predictions and of their outcomes, by field name."""
 
-    served: dict[str, Array]
+    outputs: dict[str, Array]
     features: dict[str, Array]
     outcome: dict[str, Any]
 
 
-Model = Callable[[Generator, Bools], Rows]
-"""Takes, for each prediction, whether the incident is going on."""
+SimulatedModel = Callable[[Generator, Bools], SimulatedRows]
+"""Draws one row per entry of the mask, which says whether the incident is going on at that row's time."""
 
 
 def _choice(random: Generator, shares: dict[str, float], count: int) -> Array:
     return random.choice(list(shares), count, p=list(shares.values()))
 
 
-def fraud(random: Generator, incident: Bools) -> Rows:
-    """In the incident, one country's payments come without their amount."""
+def fraud(random: Generator, incident: Bools) -> SimulatedRows:
+    """A binary classifier. During the incident, the payments of one country lack their amount."""
     count = len(incident)
     size, newness = random.normal(size=(2, count))
     country = _choice(random, {"US": 0.4, BROKEN_COUNTRY: 0.25, "DE": 0.2, "IN": 0.15}, count)
@@ -46,31 +49,36 @@ def fraud(random: Generator, incident: Bools) -> Rows:
     }
     score = expit(-4 + 5 * np.where(lost, 0, size) + 3 * newness)
     label = random.random(count) < expit(-4 + 5 * size + 3 * newness)
-    return Rows({"score": score.round(6)}, features, {"label": label.astype(int).tolist()})
+    return SimulatedRows({"score": score.round(6)}, features, {"label": label.astype(int).tolist()})
 
 
-def delivery(random: Generator, incident: Bools) -> Rows:
+def delivery(random: Generator, incident: Bools) -> SimulatedRows:
+    """A regression of the delivery time in minutes."""
     count = len(incident)
     distance = random.gamma(3, 1.2, count)
     minutes = 12 + 4 * distance
     city = _choice(random, {"Lisbon": 0.5, "Porto": 0.3, "Faro": 0.2}, count)
     actual = minutes * random.lognormal(0, 0.15, count)
     features = {"distance_km": distance.round(2), "city": city}
-    return Rows({"prediction": minutes.round(1)}, features, {"label": actual.round(1).tolist()})
+    return SimulatedRows({"prediction": minutes.round(1)}, features, {"label": actual.round(1).tolist()})
 
 
-def tickets(random: Generator, incident: Bools) -> Rows:
-    """Longer tickets are easier to route."""
+def tickets(random: Generator, incident: Bools) -> SimulatedRows:
+    """A multiclass classifier that routes support tickets. Longer tickets are easier to route."""
     count = len(incident)
     words = random.lognormal(3.5, 0.6, count).round()
-    chances = softmax(random.normal(size=(count, len(TOPICS))) * np.log(words + 2)[:, None] + [1, 0.5, 0, -1], axis=1)
-    label = (np.log(chances) + random.gumbel(size=chances.shape)).argmax(axis=1)
+    probabilities = softmax(
+        random.normal(size=(count, len(TOPICS))) * np.log(words + 2)[:, None] + [1, 0.5, 0, -1], axis=1
+    )
+    label = (np.log(probabilities) + random.gumbel(size=probabilities.shape)).argmax(axis=1)
     features = {"words": words, "channel": _choice(random, {"email": 0.6, "chat": 0.4}, count)}
-    return Rows({"probabilities": chances.round(4)}, features, {"label": np.take(TOPICS, label).tolist()})
+    return SimulatedRows(
+        {"probabilities": probabilities.round(4)}, features, {"label": np.take(TOPICS, label).tolist()}
+    )
 
 
-def picks(random: Generator, incident: Bools) -> Rows:
-    """Each user is in one arm. The challenger sees more clearly what they like."""
+def picks(random: Generator, incident: Bools) -> SimulatedRows:
+    """A recommender in an A/B test. Each user is in one arm, and v2 sees the user's taste with less noise."""
     count = len(incident)
     user = random.integers(USERS, size=count)
     liking = random.normal(size=(count, CANDIDATES))
@@ -79,7 +87,7 @@ def picks(random: Generator, incident: Bools) -> Rows:
     shown = np.take_along_axis(items, np.argsort(-guess, axis=1)[:, :ITEMS_SHOWN], axis=1)
     liked = liking > 1
     bought = (liked & (items[:, :, None] == shown[:, None, :]).any(axis=2)).any(axis=1) & (random.random(count) < 0.3)
-    served = {"version": np.where(user % 2, "v2", "v1"), "unit": user, "items": shown}
+    outputs = {"version": np.where(user % 2, "v2", "v1"), "unit": user, "items": shown}
     features = {
         "basket_items": random.poisson(2, count),
         "platform": _choice(random, {"app": 0.7, "web": 0.3}, count),
@@ -88,7 +96,7 @@ def picks(random: Generator, incident: Bools) -> Rows:
         "relevance": [row[mask].tolist() for row, mask in zip(items, liked, strict=True)],
         "revenue": (bought * random.gamma(4, 6, count)).round(2).tolist(),
     }
-    return Rows(served, features, outcome)
+    return SimulatedRows(outputs, features, outcome)
 
 
-MODELS: dict[str, Model] = {model.__name__: model for model in (fraud, delivery, tickets, picks)}
+MODELS: dict[str, SimulatedModel] = {model.__name__: model for model in (fraud, delivery, tickets, picks)}

@@ -1,4 +1,4 @@
-"""Where simulated events can go."""
+"""Delivers simulated events to a daemon, to Kafka or to files. A sink is a function that takes a list of events."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import msgspec
 from kafka import KafkaAdminClient, KafkaProducer
 from kafka.errors import KafkaError
 
-from monitor.api.client import Client
+from monitor.api.client import DaemonClient
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Kind
 from monitor.simulate.traffic import CONFIGURATION, Event
@@ -25,7 +25,7 @@ def _lines(events: list[Event], kind: Kind) -> bytes:
     return msgspec.json.Encoder().encode_lines([event.document for event in events if event.kind == kind])
 
 
-def to_daemon(client: Client) -> Sink:
+def to_daemon(client: DaemonClient) -> Sink:
     def sink(events: list[Event]) -> None:
         for kind, plural in _PLURALS.items():
             if lines := _lines(events, kind):
@@ -36,16 +36,16 @@ def to_daemon(client: Client) -> Sink:
 
 @contextmanager
 def to_kafka(servers: str) -> Iterator[Sink]:
-    """Makes the topics `predictions` and `outcomes` if they are missing."""
+    """Yields a sink that produces to the topics `predictions` and `outcomes`, and creates them if they are missing."""
 
     def sink(events: list[Event]) -> None:
-        sent = [
+        futures = [
             producer.send(_PLURALS[kind], msgspec.json.encode(document), timestamp_ms=time // 1000)
             for time, kind, document in events
         ]
         producer.flush()
-        for each in sent:
-            each.get()
+        for future in futures:
+            future.get()
 
     try:
         with KafkaAdminClient(bootstrap_servers=servers.split(",")) as admin:
@@ -59,7 +59,7 @@ def to_kafka(servers: str) -> Iterator[Sink]:
 
 @contextmanager
 def to_folder(folder: Path) -> Iterator[Sink]:
-    """Writes predictions.jsonl, outcomes.jsonl and monitor.yml, and overwrites none of them."""
+    """Yields a sink that writes predictions.jsonl and outcomes.jsonl, beside a monitor.yml. No file is overwritten."""
 
     def sink(events: list[Event]) -> None:
         for kind, file in files.items():
@@ -67,8 +67,8 @@ def to_folder(folder: Path) -> Iterator[Sink]:
 
     paths = {kind: folder / f"{plural}.jsonl" for kind, plural in _PLURALS.items()}
     configuration = folder / "monitor.yml"
-    if taken := [path for path in (configuration, *paths.values()) if path.exists()]:
-        raise UserError(f"{taken[0]} exists already. Delete it, or choose another folder.")
+    if existing := [path for path in (configuration, *paths.values()) if path.exists()]:
+        raise UserError(f"{existing[0]} exists already. Delete it, or choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         configuration.write_bytes(CONFIGURATION.read_bytes())

@@ -1,4 +1,7 @@
-"""The demo's events in time: four healthy minutes, and then an incident that comes back in every cycle."""
+"""Places the simulated events in time: four healthy minutes, and then an incident that returns in every cycle.
+
+Times are on the wall clock, in microseconds.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -11,17 +14,19 @@ import numpy as np
 from monitor.core.arrays import Ints
 from monitor.core.times import MINUTE, SECOND, floor, iso
 from monitor.ingest.batch import Document, Kind, Records
-from monitor.simulate.models import MODELS, Rows
+from monitor.simulate.models import MODELS, SimulatedRows
 
 CONFIGURATION = files("monitor.simulate") / "models.yml"
 HISTORY = 4 * MINUTE
-"""Where it can be sent on its own time, this much of the story has passed at the start."""
+"""Where events can carry their own arrival time, the simulation starts this long ago, so that there is a baseline."""
 CYCLE = 9 * MINUTE
 INCIDENT = range(HISTORY + 20 * SECOND, HISTORY + 110 * SECOND)
-"""Within each cycle."""
+"""When the fraud model is broken, counted from the start of each cycle."""
 DEFAULT_RATE = 50.0
-LONGEST_BACKLOG = 2 * HISTORY
+MAX_BACKLOG = 2 * HISTORY
+"""After a longer stall or stop, the feed skips ahead."""
 LABEL_DELAY = SECOND, 10 * SECOND
+"""The shortest and the longest time from a prediction to its outcome."""
 
 _TIME = attrgetter("time")
 
@@ -33,54 +38,60 @@ class Event(NamedTuple):
 
 
 class Traffic:
-    """`rate` is each model's predictions a second."""
+    """A stream of events that begins at `start`. Each model makes `rate` predictions a second, on average."""
 
     def __init__(self, start: int, rate: float, seed: int | None = None) -> None:
         self._start = self._time = start
         self._rate = rate
         self._random = np.random.default_rng(seed)
-        self._coming: list[Event] = []
+        self._future_events: list[Event] = []
 
     def records(self, since: int, until: int) -> list[Records]:
-        """As a daemon's feed. Each event arrives at its own time, so history and a stall are both just a backlog."""
+        """Returns the events before `until`, in whole seconds. This method is a daemon's feed.
+
+        Each event arrives at its own time, so both the history and a stall look like a backlog.
+        """
         # After a restart, `since` is where the stored events end. Later, a request can move it ahead of the feed.
-        self._time = max(since if self._time == self._start else self._time, until - LONGEST_BACKLOG, self._start)
+        self._time = max(since if self._time == self._start else self._time, until - MAX_BACKLOG, self._start)
         if floor(until, SECOND) <= self._time:
             return []
-        events, found = self.until(floor(until, SECOND)), []
+        events, records = self.until(floor(until, SECOND)), []
         for kind in get_args(Kind):
-            mine = [event for event in events if event.kind == kind]
-            arrivals, documents = np.array([event.time for event in mine], np.int64), [event.document for event in mine]
-            found.append(Records(kind, documents, np.arange(len(mine)), "simulated event {}".format, arrivals))
-        return found
+            of_kind = [event for event in events if event.kind == kind]
+            arrivals, documents = (
+                np.array([event.time for event in of_kind], np.int64),
+                [event.document for event in of_kind],
+            )
+            records.append(Records(kind, documents, np.arange(len(of_kind)), "simulated event {}".format, arrivals))
+        return records
 
     def until(self, end: int) -> list[Event]:
-        """The events since the last call, in time order."""
+        """Returns the events since the last call, in time order. `end` is exclusive."""
         end = max(end, self._time)
         for name, model in MODELS.items():
             count = self._random.poisson(self._rate * (end - self._time) / SECOND)
             times = self._time + (self._random.random(count) * (end - self._time)).astype(np.int64)
             phase = (times - self._start) % CYCLE
-            self._coming += self._events(
+            self._future_events += self._events(
                 name, times, model(self._random, (phase >= INCIDENT.start) & (phase < INCIDENT.stop))
             )
         self._time = end
-        self._coming.sort(key=_TIME)
-        due = bisect_left(self._coming, end, key=_TIME)
-        events, self._coming = self._coming[:due], self._coming[due:]
+        self._future_events.sort(key=_TIME)
+        due = bisect_left(self._future_events, end, key=_TIME)
+        events, self._future_events = self._future_events[:due], self._future_events[due:]
         return events
 
-    def _events(self, model: str, times: Ints, rows: Rows) -> Iterator[Event]:
+    def _events(self, model: str, times: Ints, rows: SimulatedRows) -> Iterator[Event]:
         ids = self._random.integers(2**63, size=len(times)).tolist()
-        known = (times + self._random.integers(*LABEL_DELAY, size=len(times))).tolist()
-        served, features = (
-            _by_row({name: c.tolist() for name, c in part.items()}) for part in (rows.served, rows.features)
+        outcome_times = (times + self._random.integers(*LABEL_DELAY, size=len(times))).tolist()
+        outputs, features = (
+            _by_row({name: column.tolist() for name, column in part.items()}) for part in (rows.outputs, rows.features)
         )
         for at, (time, outcome) in enumerate(zip(times.tolist(), _by_row(rows.outcome), strict=True)):
             shared = {"id": f"{ids[at]:016x}", "model": model}
-            prediction = {**shared, "version": "v1", "ts": iso(time), **served[at], "features": features[at]}
+            prediction = {**shared, "version": "v1", "ts": iso(time), **outputs[at], "features": features[at]}
             yield Event(time, "prediction", prediction)
-            yield Event(known[at], "outcome", {**shared, "ts": iso(known[at]), **outcome})
+            yield Event(outcome_times[at], "outcome", {**shared, "ts": iso(outcome_times[at]), **outcome})
 
 
 def _by_row(columns: dict[str, list[Any]]) -> list[Document]:

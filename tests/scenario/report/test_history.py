@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from monitor.api.history import STEP_BATCH_SIZE
+from monitor.api.writer_routes import STEP_BATCH_SIZE
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, floor, from_datetime, iso, now
 from monitor.report import history

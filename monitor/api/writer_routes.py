@@ -1,0 +1,210 @@
+"""Implements the routes that need the daemon's live state: history, the baseline reset, and silences.
+
+Only the writer thread may touch that state, so each route queues a function for it and awaits the result. A route that
+changes something answers only after the change is committed.
+"""
+
+import asyncio
+import logging
+import secrets
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import HTTPException, Query, Request
+
+from monitor.alerting.silences import Silence
+from monitor.api.requests import parse_time_parameter, read_body
+from monitor.config.base import period
+from monitor.config.receivers import ALERT_NAMES
+from monitor.config.spelling import canonical_segment_value
+from monitor.core.errors import UserError
+from monitor.core.times import SECOND, ceil, floor, iso, now
+from monitor.engine.engine import Engine
+from monitor.ingest.timestamps import instant
+from monitor.report import history
+from monitor.report.checks import baseline_reports
+from monitor.runtime.daemon.state import LoadedState
+from monitor.runtime.daemon.writer import Writer
+
+log = logging.getLogger(__name__)
+
+MAX_SILENCES = 1000
+MAX_TEXT_LENGTH = 1000
+
+_Text = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TEXT_LENGTH)] | None
+STEP_BATCH_SIZE = 50
+"""The steps of a history that the writer reads in one turn."""
+HISTORY_PARAMETERS = ("model", "metric", "from", "to", "step", "version", "segment")
+
+
+class HistoryRoute:
+    """`GET /v1/history`. The writer reads one query at a time, in batches, so that it keeps taking events."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._lock = asyncio.Lock()
+
+    async def answer(
+        self,
+        request: Request,
+        model: str = "",
+        metric: str = "",
+        start: Annotated[str | None, Query(alias="from")] = None,
+        to: str | None = None,
+        step: str | None = None,
+        version: str | None = None,
+        segment: str | None = None,
+    ) -> dict[str, Any]:
+        for name in request.query_params:
+            if name not in HISTORY_PARAMETERS:
+                raise UserError(f"{name}: not a parameter; they are {', '.join(HISTORY_PARAMETERS)}.")
+        times = (
+            parse_time_parameter("from", start, instant),
+            parse_time_parameter("to", to, instant),
+            parse_time_parameter("step", step, period),
+        )
+        query = history.Query(model, metric, *times, version or None, segment or None)
+        async with self._lock:
+            plan = await self._writer.read(partial(history.plan, query=query))
+            points_by_version: dict[str, list[object]] = {name: [] for name in plan.versions}
+            for offset in range(0, len(plan.starts), STEP_BATCH_SIZE):
+                starts = plan.starts[offset : offset + STEP_BATCH_SIZE]
+                batch = await self._writer.read(partial(history.points, query=query, of=plan, starts=starts))
+                for name, points in batch.items():
+                    points_by_version[name] += points
+        return {
+            "model": model,
+            "metric": metric,
+            "segment": query.segment,
+            "step_seconds": plan.starts.step / SECOND,
+            "mature_until": None if plan.mature_until is None else iso(plan.mature_until),
+            "versions": points_by_version,
+        }
+
+
+class _ResetRequest(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+    start: str | int | None = msgspec.field(default=None, name="from")
+    to: str | int | None = None
+
+
+class BaselineRoute:
+    """`POST /v1/baseline/reset`."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    async def reset(self, request: Request) -> dict[str, Any]:
+        body = await read_body(request, _ResetRequest, '{"model": "fraud", "from": "2026-03-01T00:00:00Z"}')
+        times = {"from": body.start, "to": body.to}
+        start, end = (
+            None if time is None else parse_time_parameter(name, str(time), instant) for name, time in times.items()
+        )
+        answer = await self._writer.ask(partial(_reset_baseline, body.model, start, end))
+        log.info("Reset the baseline of %s", body.model)
+        return answer
+
+
+def _reset_baseline(model: str, start: int | None, end: int | None, state: LoadedState) -> dict[str, Any]:
+    ended = state.reset_baseline(model, start, end)
+    return {"model": model, "baseline": baseline_reports(state.engine.models[model]), "ended": ended}
+
+
+class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
+    length: str = msgspec.field(name="for")
+    model: _Text = None
+    alert: _Text = None
+    version: _Text = None
+    metric: _Text = None
+    feature: _Text = None
+    segment: _Text = None
+    comment: Annotated[str, msgspec.Meta(max_length=MAX_TEXT_LENGTH)] = ""
+
+    @property
+    def labels(self) -> dict[str, str]:
+        field, _, value = (self.segment or "").partition("=")
+        labels = {"model": self.model, "alert": self.alert, "version": self.version, "metric": self.metric}
+        labels |= {"feature": self.feature, "segment": field, "value": value and canonical_segment_value(field, value)}
+        return {label: text for label, text in labels.items() if text}
+
+
+class SilenceRoutes:
+    """`GET` and `POST /v1/silences`, and `DELETE /v1/silences/{identity}`."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    async def list_active(self) -> dict[str, Any]:
+        return {"silences": await self._writer.ask(_active_silences)}
+
+    async def add(self, request: Request) -> dict[str, Any]:
+        body = await read_body(request, _SilenceRequest, '{"for": "2h", "model": "fraud"}')
+        added = await self._writer.ask(partial(_add_silence, body))
+        log.info("Added the silence %s of %s, until %s", added["id"], added["match"] or "every alert", added["ends"])
+        return added
+
+    async def remove(self, identity: str) -> dict[str, Any]:
+        removed = await self._writer.ask(partial(_remove_silence, identity))
+        if removed is None:
+            raise HTTPException(404, f"No silence has the id {identity}. It may have expired.")
+        log.info("Removed the silence %s", identity)
+        return removed
+
+
+def _active_silences(state: LoadedState) -> list[dict[str, Any]]:
+    return [_silence_json(silence, state.engine) for silence in state.engine.silences.active if silence.ends > now()]
+
+
+def _add_silence(body: _SilenceRequest, state: LoadedState) -> dict[str, Any]:
+    engine, wall = state.engine, now()
+    try:
+        length = period(body.length)
+    except ValueError as error:
+        raise UserError(f"for: {error}.") from None
+    _check_names(body, engine)
+    if len(engine.silences.active) >= MAX_SILENCES:
+        raise UserError(f"There are {MAX_SILENCES:,} silences already. Replace some with a broader one.")
+    times = floor(wall, SECOND), ceil(wall + length, SECOND)
+    silence = Silence(secrets.token_hex(4), body.labels, *times, body.comment)
+    engine.silences.add(silence)
+    state.changed = True
+    return _silence_json(silence, engine)
+
+
+def _check_names(body: _SilenceRequest, engine: Engine) -> None:
+    """Refuses an unknown model, alert or segment. Such a silence would match nothing, and its owner would be paged."""
+    _require_known("model", body.model, list(engine.models))
+    _require_known("alert", body.alert, list(ALERT_NAMES))
+    models = [model for name, model in engine.models.items() if body.model in (None, name)]
+    if body.segment:
+        field, equals, value = body.segment.partition("=")
+        _require_known("segment", field, sorted({name for model in models for name in model.settings.segments}))
+        if equals and not value:
+            raise UserError(f"segment: write {field}=VALUE, or {field} alone for all of its values.")
+
+
+def _require_known(key: str, given: str | None, known: list[str]) -> None:
+    if given is not None and given not in known:
+        choice = f"the {key}s are {', '.join(known)}" if known else "none is configured"
+        raise UserError(f"{key}: there is no {key} {given!r}; {choice}.")
+
+
+def _remove_silence(identity: str, state: LoadedState) -> dict[str, Any] | None:
+    for silence in state.engine.silences.active:
+        if silence.id == identity:
+            state.engine.silences.remove(silence)
+            state.changed = True
+            return _silence_json(silence, state.engine)
+    return None
+
+
+def _silence_json(silence: Silence, engine: Engine) -> dict[str, Any]:
+    return {
+        "id": silence.id,
+        "match": dict(silence.labels),
+        "started": iso(silence.started),
+        "ends": iso(silence.ends),
+        "comment": silence.comment,
+        "firing": sum(alert.ended is None and silence.covers(alert) for alert in engine.alerts),
+    }

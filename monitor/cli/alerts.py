@@ -1,0 +1,130 @@
+"""Implements the commands for whoever is on call: `silence`, `baseline reset` and `notify test`.
+
+The first two call a running daemon. The last reads a configuration, and calls its receivers directly.
+"""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from monitor.api.client import DaemonClient
+from monitor.cli.options import DEFAULT_URL, Config, Token, Url
+from monitor.cli.printing import say
+from monitor.core.errors import UserError
+from monitor.export.terminal.checks import CHECKS
+
+SILENCES_ROUTE = "/v1/silences"
+
+Repeatable = list[str] | None
+"""Collects every value of an option. With a plain `str`, a second value would silently replace the first."""
+
+silence, baseline, notify = typer.Typer(), typer.Typer(), typer.Typer()
+
+
+@silence.command()
+def add(
+    length: Annotated[str, typer.Option("--for", metavar="LENGTH", help="Such as 2h.")],
+    model: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this model's alerts.")] = None,
+    alert: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this alert, such as FeatureDrift.")] = None,
+    version: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only this version's.")] = None,
+    metric: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this metric.")] = None,
+    feature: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
+    segment: Annotated[Repeatable, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
+    comment: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever is on call next.")] = "",
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Silence the alerts that fit every option given, and print the silence's id."""
+    labels = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
+    match = {name: _single_value(name, values) for name, values in (labels | {"segment": segment}).items()}
+    added = DaemonClient(url, token).post(SILENCES_ROUTE, {"for": length, **match, "comment": comment})
+    print(added["id"])
+    say(f"Silenced {_describe_silence(added)}", stderr=True)
+
+
+@silence.command("list")
+def list_silences(
+    url: Url = DEFAULT_URL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    token: Token = None,
+) -> None:
+    """Print the silences that are in force."""
+    client = DaemonClient(url, token)
+    answer = client.get(SILENCES_ROUTE)
+    if not isinstance(answer, dict) or "silences" not in answer:
+        raise UserError(f"{client.address} did not answer with silences. Is --url right?")
+    if as_json:
+        print(json.dumps(answer, indent=2))
+        return
+    for active in answer["silences"]:
+        say(f"{active['id']}  {_describe_silence(active)}")
+    if not answer["silences"]:
+        say("Nothing is silenced.", stderr=True)
+
+
+@silence.command()
+def remove(
+    identity: Annotated[str, typer.Argument(metavar="ID", help="As `silence list` gives it.")],
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """End a silence now."""
+    removed = DaemonClient(url, token).delete(f"{SILENCES_ROUTE}/{quote(identity, safe='')}")
+    say(f"Removed the silence {removed['id']}.", stderr=True)
+
+
+def _single_value(option: str, values: Repeatable) -> str | None:
+    if values and len(values) > 1:
+        raise UserError(f"--{option} is given more than once. A silence takes one value; add a silence for each.")
+    return values[0] if values else None
+
+
+def _describe_silence(entry: dict[str, Any]) -> str:
+    what = " ".join(f"{label}={text}" for label, text in entry["match"].items()) or "every alert"
+    comment = f" {entry['comment']}" if entry["comment"] else ""
+    return f"{what} until {entry['ends']} ({entry['firing']} firing now).{comment}"
+
+
+@baseline.command()
+def reset(
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    start: Annotated[str | None, typer.Option("--from", metavar="TIME", help="ISO 8601, or an epoch.")] = None,
+    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="By default, `baseline` later.")] = None,
+    url: Url = DEFAULT_URL,
+    token: Token = None,
+) -> None:
+    """Accept a period, by default the latest, as the new normal. Drop and drift alerts end."""
+    answer = DaemonClient(url, token).post("/v1/baseline/reset", {"model": model, "from": start, "to": end})
+    lines = [
+        f"The baseline for {CHECKS[name]} runs from {period['start']} to {period['end']}, "
+        f"and is {period['progress']:.0%} learned."
+        for name, period in answer["baseline"].items()
+    ]
+    say(*lines, f"Alerts ended: {answer['ended']}.")
+
+
+@notify.command("test")
+def try_receivers(
+    config: Config,
+    only: Annotated[str | None, typer.Option("--receiver", metavar="NAME", help="Default: every receiver.")] = None,
+) -> None:
+    """Send a test notification to each receiver, whatever its `match`. No daemon is needed."""
+    # The other commands of this module start sooner without these imports.
+    from monitor.alerting.receivers.test_notification import why_undelivered
+    from monitor.config.load import load
+
+    receivers = load(config).receivers
+    if not receivers:
+        raise UserError(f"{config} has no receivers. Add one under `notify`.")
+    if only is not None and only not in receivers:
+        raise UserError(f"--receiver: {config} has no receiver of that name; they are {', '.join(receivers)}.")
+    positions = {name: position for position, name in enumerate(receivers) if only in (None, name)}
+    with ThreadPoolExecutor(len(positions)) as threads:
+        causes = list(threads.map(lambda name: why_undelivered(name, receivers[name]), positions))
+    for (name, position), cause in zip(positions.items(), causes, strict=True):
+        print(f"{name} (notify[{position}]): {f'not delivered: {cause}' if cause else 'delivered'}")
+    if failed := sum(map(bool, causes)):
+        raise UserError(f"{failed} of {len(causes)} test notifications failed.")
