@@ -62,7 +62,7 @@ def model_series():
 def declared_series():
     """By name alone. Some take a broker, a cluster or a fault to show."""
     for module in pkgutil.walk_packages(monitor.__path__, "monitor."):
-        if module.name.split(".")[1] in ("outputs", "daemon", "cluster", "web"):
+        if module.name.split(".")[1] in ("export", "runtime", "api"):
             families = [each for each in vars(import_module(module.name)).values() if isinstance(each, Family)]
             yield from ((each.name + "_total" * (each.kind == "counter"), "") for each in families)
 
