@@ -1,6 +1,6 @@
-"""What every section of the settings shares.
+"""Provides what all sections of the settings share: their base class, value types and way of reporting errors.
 
-A host and a port.
+The types accept the shorthands that people write in YAML, such as `15m` for a duration, or one item for a list.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,10 +13,10 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from monitor.config.spelling import CROSS
 from monitor.core.times import DAY, SECOND, parse_duration
 
-LONGEST_DURATION = 36_500 * DAY
+MAX_DURATION = 36_500 * DAY
 
 Problem = tuple[tuple[str | int, ...], str]
-"""A key path, and what is wrong there."""
+"""The path of keys to a setting, and a message that says what is wrong with it."""
 
 
 class Address(NamedTuple):
@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: object) -> "Address":
-        """With no host, the address is on loopback."""
+        """Parse `host:port`. Without a host, as in `:8077`, the address is on loopback."""
         host, _, port = str(text).rpartition(":")
         if "@" in host:
             raise ValueError("an address has no user or password; write host:port, such as 127.0.0.1:8077")
@@ -41,7 +41,10 @@ DEFAULT_ADDRESS = Address("127.0.0.1", 8077)
 
 
 class Section(BaseModel):
-    """A key's docstring is its text in the JSON Schema and in the manual."""
+    """The base class of all sections. A section is immutable, and refuses unknown keys.
+
+    The docstring under each key is published as its description, in the JSON Schema and in the manual.
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -49,13 +52,15 @@ class Section(BaseModel):
 
 
 def duration(value: object) -> int:
+    """Parse a duration such as `15m` into microseconds. Zero may be written without a unit."""
     length = 0 if str(value) == "0" else parse_duration(str(value))
-    if length > LONGEST_DURATION:
+    if length > MAX_DURATION:
         raise ValueError(f"{value} is longer than 100 years")
     return length
 
 
 def period(value: object) -> int:
+    """Parse a duration of at least one second into microseconds."""
     length = duration(value)
     if length < SECOND:
         raise ValueError(f"{value} is too short; the least is 1s")
@@ -63,31 +68,32 @@ def period(value: object) -> int:
 
 
 def period_name(value: object) -> str:
-    """A window goes by its length as that is written."""
+    """Validate a period and keep its text, because a window is named as it was written: `24h` does not become `1d`."""
     period(value)
     return str(value)
 
 
-def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+def _relative_to_config(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), path.expanduser())
 
 
 def listed(value: object) -> object:
-    """Lets one item stand for a list of one."""
+    """Accept a single item in place of a list of one."""
     return [value] if isinstance(value, str | int) else value
 
 
 def named(value: Any) -> Any:
-    """Lets a list of names stand for a mapping from each name to its default options."""
-    return _by_name(value, _plain_name)
+    """Accept a list of names in place of a mapping from each name to its default options."""
+    return _options_by_name(value, _plain_name)
 
 
 def named_or_crossed(value: Any) -> Any:
-    """As `named`. In place of a name, the list [country, device] stands for the name country/device."""
-    return _by_name(value, crossed_name)
+    """Accept what `named` does, and also a nested list: [country, device] stands for the name country/device."""
+    return _options_by_name(value, crossed_name)
 
 
 def crossed_name(entry: object) -> str:
+    """Return a segment's name, given as a name or as a list of the fields that it crosses."""
     if not isinstance(entry, list | tuple):
         return _plain_name(entry)
     parts = [_plain_name(part) for part in entry]
@@ -104,7 +110,7 @@ def _plain_name(entry: object) -> str:
     return str(entry)
 
 
-def _by_name(value: Any, name_of: Callable[[object], str]) -> dict[str, Any]:
+def _options_by_name(value: Any, name_of: Callable[[object], str]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for entry in value if isinstance(value, list | tuple) else [value or {}]:
         for name, options in entry.items() if isinstance(entry, dict) else [(entry, None)]:
@@ -113,10 +119,10 @@ def _by_name(value: Any, name_of: Callable[[object], str]) -> dict[str, Any]:
 
 
 def refuse(problems: Iterable[Problem]) -> None:
-    """Raises all of them at once, each under its own key."""
+    """Raise one ValidationError that reports each problem under its own key. Do nothing if there are none."""
     details = [
-        InitErrorDetails(type=PydanticCustomError("setting", "{text}", {"text": text}), loc=place, input=None)
-        for place, text in problems
+        InitErrorDetails(type=PydanticCustomError("setting", "{text}", {"text": text}), loc=key_path, input=None)
+        for key_path, text in problems
     ]
     if details:
         raise ValidationError.from_exception_data("settings", details)
@@ -127,4 +133,4 @@ Period = Annotated[int, BeforeValidator(period)]
 PeriodName = Annotated[str, BeforeValidator(period_name)]
 HostAndPort = Annotated[Address, BeforeValidator(Address.parse, json_schema_input_type=str)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
+FilePath = Annotated[Path, AfterValidator(_relative_to_config)]

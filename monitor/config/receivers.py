@@ -1,6 +1,6 @@
-"""The entries of `notify`. Their URLs are secrets, so no message here quotes one.
+"""Defines the settings of the destinations for alerts: the receivers under `notify`, and Grafana.
 
-Where Grafana is, and how to sign in. The URL may hold a password, so no message here quotes it.
+Their URLs may hold secrets, so no message here quotes one.
 """
 
 import hashlib
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from apprise import NotifyBase
 
 ALERT_NAMES = ("MetricThreshold", *get_args(Automatic), "LowDiskSpace", "SampleRatioMismatch", "ExperimentDecided")
-DIGITS_IN_A_NAME = 6
-"""Enough to tell receivers apart, and too few to give a URL away."""
+NAME_HASH_DIGITS = 6
+"""A receiver's default name has this many digits of its URL's hash: enough to tell receivers apart, and too few to
+reveal the URL."""
 
 Kind = Literal["webhook", "alertmanager", "apprise"]
 Label = Literal["model", "severity", "alert", "version", "metric", "feature", "segment", "value", "experiment"]
@@ -32,11 +33,11 @@ class GrafanaSettings(Section):
     kind: ClassVar[str] = "grafana"
 
     url: SecretStr
-    """Grafana's root, with its sub-path if it has one. May hold `USER:PASSWORD@`."""
+    """Grafana's root URL, with its sub-path if it has one. It may hold `USER:PASSWORD@`."""
     token: SecretStr | None = None
     """The token of a service account with the Editor role."""
     ca_file: FilePath | None = None
-    """A private CA's certificate, in PEM."""
+    """The file with a private CA's certificate, in PEM format."""
 
     @property
     def address(self) -> str:
@@ -51,9 +52,9 @@ class GrafanaSettings(Section):
 
     @field_validator("url")
     @classmethod
-    def _is_a_root(cls, url: SecretStr) -> SecretStr:
+    def _validate_url(cls, url: SecretStr) -> SecretStr:
         text = url.get_secret_value().strip()
-        # After a bare / in a password, the rest of it would pass for the path, and be shown.
+        # After an unescaped / in a password, the rest of the password would pass for the path, and be shown.
         if not is_http(text) or re.search("[?#]", text) or "@" in urlsplit(text).path:
             raise ValueError(
                 "should be like https://HOST[:PORT][/SUB-PATH], with no ? or #; "
@@ -63,8 +64,9 @@ class GrafanaSettings(Section):
 
     @field_validator("token")
     @classmethod
-    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
-        """A token that was read from a file often ends in a newline."""
+    def _validate_token(cls, token: SecretStr | None) -> SecretStr | None:
+        """Strip the token, which often ends in a newline if it came from a file, and require it to fit an HTTP
+        header."""
         if token is None:
             return None
         text = token.get_secret_value().strip()
@@ -73,7 +75,7 @@ class GrafanaSettings(Section):
         return SecretStr(text)
 
     @model_validator(mode="after")
-    def _one_way_in(self) -> Self:
+    def _require_one_credential(self) -> Self:
         if self.token and self.login:
             raise ValueError("give a token or a user in the URL, not both")
         return self
@@ -81,16 +83,18 @@ class GrafanaSettings(Section):
 
 class Receiver(Section):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,100}$")] | None = None
-    """Letters, digits, `_`, `.` and `-`. By default the kind and a short hash of the URL, such as `webhook-3fa9c1`."""
+    """The receiver's name, in letters, digits, `_`, `.` and `-`. By default its kind and a short hash of its URL, such
+    as `webhook-3fa9c1`."""
     webhook: SecretStr | None = None
-    """A URL that gets the body that Alertmanager would send (version 4)."""
+    """A URL that is sent the same body as Alertmanager's webhooks send (version 4)."""
     alertmanager: SecretStr | None = None
-    """The URL of an Alertmanager. For a cluster of them, give each member an entry."""
+    """The URL of an Alertmanager. For a cluster of Alertmanagers, give each member an entry."""
     apprise: SecretStr | None = None
-    """An Apprise URL: Slack, Teams, e-mail, PagerDuty and more. `apprise --details` lists their forms."""
+    """An Apprise URL, for Slack, Teams, e-mail, PagerDuty and more. `apprise --details` lists the forms of these
+    URLs."""
     match: dict[Label, str] = Field({})
-    """Labels that an alert must all have: `model`, `severity`, `alert`, `version`, `metric`, `feature`, `experiment`,
-    `segment` (the field) and `value`. By default it gets every alert."""
+    """The receiver gets only the alerts that have all of these labels: `model`, `severity`, `alert`, `version`,
+    `metric`, `feature`, `experiment`, `segment` (the field) and `value`. By default it gets every alert."""
 
     @property
     def kind(self) -> Kind:
@@ -103,12 +107,12 @@ class Receiver(Section):
 
     @property
     def labels(self) -> dict[str, str]:
-        """Those that its alerts must have."""
+        """The labels that an alert must have to reach this receiver."""
         return {str(label): text for label, text in self.match.items()}
 
     @field_validator("match")
     @classmethod
-    def _can_match(cls, match: dict[str, str]) -> dict[str, str]:
+    def _validate_match(cls, match: dict[str, str]) -> dict[str, str]:
         problems = {}
         if match.get("severity", "critical") not in get_args(AlertSeverity):
             problems["severity"] = "should be info, warning or critical"
@@ -121,46 +125,50 @@ class Receiver(Section):
 
     @field_validator("webhook", "alertmanager")
     @classmethod
-    def _is_http(cls, url: SecretStr | None) -> SecretStr | None:
+    def _validate_http_url(cls, url: SecretStr | None) -> SecretStr | None:
         if url is not None and not is_http(url.get_secret_value()):
             raise ValueError("should be a URL that starts with http:// or https://")
         return url
 
     @field_validator("apprise")
     @classmethod
-    def _is_for_apprise(cls, url: SecretStr | None) -> SecretStr | None:
+    def _validate_apprise_url(cls, url: SecretStr | None) -> SecretStr | None:
         if url is not None:
             apprise_service(url.get_secret_value())
         return url
 
     @model_validator(mode="after")
-    def _of_one_kind(self) -> Self:
+    def _require_one_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in get_args(Kind)) != 1:
             raise ValueError("give exactly one of `webhook`, `alertmanager` and `apprise`")
         return self
 
 
-def names_of(receivers: Sequence[Receiver]) -> list[str]:
-    """The outbox knows a receiver by its name, so that must not depend on its place in the list."""
+def receiver_names(receivers: Sequence[Receiver]) -> list[str]:
+    """Return each receiver's name, deriving one from the URL where none is given.
+
+    The outbox stores notifications by receiver name, so a derived name must not depend on the order of the list.
+    Receivers that share a URL are told apart by their `match`.
+    """
     uses = Counter((receiver.kind, receiver.url) for receiver in receivers if not receiver.name)
 
-    def derived(receiver: Receiver) -> str:
+    def default_name(receiver: Receiver) -> str:
         shared = uses[receiver.kind, receiver.url] > 1
         identity = repr((receiver.url, sorted(receiver.match.items()) if shared else []))
-        return f"{receiver.kind}-{hashlib.sha256(identity.encode()).hexdigest()[:DIGITS_IN_A_NAME]}"
+        return f"{receiver.kind}-{hashlib.sha256(identity.encode()).hexdigest()[:NAME_HASH_DIGITS]}"
 
-    return [receiver.name or derived(receiver) for receiver in receivers]
+    return [receiver.name or default_name(receiver) for receiver in receivers]
 
 
 def apprise_service(url: str) -> "NotifyBase":
-    """Raises ValueError if Apprise cannot use the URL."""
+    """Return Apprise's sender for a URL. Raises ValueError if Apprise cannot use the URL."""
     # Loading Apprise and its services takes half a second, which most commands can do without.
     from apprise import Apprise, AppriseAsset
 
-    # Its log lines quote parts of URLs.
+    # Apprise's log lines quote parts of URLs.
     logging.getLogger("apprise").propagate = False
     # A service timeout would move the call to a small shared pool, where receivers that hang hold up the others.
-    # A redirect would turn a POST into a GET, and the 200 of that would pass for a delivery.
+    # A redirect would turn a POST into a GET, and that GET's status 200 would pass for a delivery.
     asset = AppriseAsset(service_timeout=0, http_redirects=False)
     try:
         service = Apprise.instantiate(url, asset)

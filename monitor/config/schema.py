@@ -1,4 +1,8 @@
-"""The JSON Schema of a configuration as it is written. It cannot hold the rules that span several keys."""
+"""Generates the JSON Schema of a configuration file, for editors and for the manual.
+
+The schema describes the file as people write it, with its shorthands, and not the parsed settings. It cannot express
+rules that span several keys.
+"""
 
 from typing import Any
 
@@ -15,12 +19,15 @@ _NULL = {"type": "null"}
 
 
 def json_schema() -> JsonSchemaValue:
-    found = Settings.model_json_schema(schema_generator=_AsWritten)
-    return {"$schema": _AsWritten.schema_dialect, **found, "title": "model-monitor"}
+    generated = Settings.model_json_schema(schema_generator=_FileSchemaGenerator)
+    return {"$schema": _FileSchemaGenerator.schema_dialect, **generated, "title": "model-monitor"}
 
 
-class _AsWritten(GenerateJsonSchema):
-    """An editor types a scalar that the daemon reads as text, and sees a ${NAME} before it is filled in."""
+class _FileSchemaGenerator(GenerateJsonSchema):
+    """Widens pydantic's schema to what an editor sees in a valid file.
+
+    An editor reads `1.10` as a number where the daemon reads text, and it sees a ${NAME} before that is filled in.
+    """
 
     def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
         return self._or_variable(super().str_schema(schema) | {"type": ["string", "number", "boolean"]})
@@ -38,9 +45,11 @@ class _AsWritten(GenerateJsonSchema):
         return self._or_variable(super().literal_schema(schema))
 
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> JsonSchemaValue:
+        """Describe the shorthands that the validators in `base` accept."""
         function, inner = schema["function"]["function"], super().function_before_schema(schema)
         if function in (duration, period, period_name):
-            return self._any_of(_DURATION, _VARIABLE, *[{"const": 0}] * (function is duration))
+            zero = [{"const": 0}] if function is duration else []
+            return self._any_of(_DURATION, _VARIABLE, *zero)
         if function is listed:
             return self._any_of(inner, inner["items"])
         if function in (named, named_or_crossed):
@@ -52,18 +61,19 @@ class _AsWritten(GenerateJsonSchema):
         return inner
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """A default that is empty, or is worked out from other keys, is left to the description."""
-        found, default = self.generate_inner(schema["schema"]), schema.get("default")
+        """Show a default as it would be written. An empty or derived default is left to the key's description."""
+        generated, default = self.generate_inner(schema["schema"]), schema.get("default")
         if default in (None, (), {}) or isinstance(default, Section):
-            return found
-        if isinstance(default, int) and _DURATION in found.get("anyOf", ()):
-            return found | {"default": format_duration(default) if default else 0}
-        return found | {"default": str(default) if isinstance(default, Address) else self.encode_default(default)}
+            return generated
+        if isinstance(default, int) and _DURATION in generated.get("anyOf", ()):
+            return generated | {"default": format_duration(default) if default else 0}
+        return generated | {"default": str(default) if isinstance(default, Address) else self.encode_default(default)}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def sort(self, value: JsonSchemaValue, parent_key: str | None = None) -> JsonSchemaValue:
+        """Keep the keys in the order in which they are declared, which the manual follows."""
         return value
 
     def _any_of(self, *schemas: JsonSchemaValue) -> JsonSchemaValue:

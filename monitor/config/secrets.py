@@ -1,38 +1,43 @@
-"""Taking secrets out of messages.
+"""Removes secrets from text before it is logged or shown.
 
-The settings keep their own secrets out of every message. This is for what they cannot know to be one, a value from the
-environment, and for what a library's error may quote.
+The settings keep the values that they know to be secret out of their own messages. This module covers the two other
+cases: any value from an environment variable, and a secret that a library quotes in an error.
 """
 
 import re
 from collections.abc import Mapping
 
-SHORTEST_SECRET = 8
-"""A shorter text is too likely to be part of a message by chance."""
+MIN_SECRET_LENGTH = 8
+"""A shorter text is not hidden by default, because it is too likely to be part of a message by chance."""
 STARS = "***"
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 
 
 class Secrets:
-    """Texts, each with what is shown in its place."""
+    """A set of secret texts, each with the replacement that is shown in its place."""
 
     def __init__(self) -> None:
-        self._stand_ins: dict[str, str] = {}
+        self._replacements: dict[str, str] = {}
 
-    def add(self, stand_ins: Mapping[str, str], shortest: int = SHORTEST_SECRET) -> None:
-        forms = {form: shown for text, shown in stand_ins.items() for form in _forms(text) if len(form) >= shortest}
-        # Replaced whole, since other threads may be reading it.
-        self._stand_ins = self._stand_ins | forms
+    def add(self, replacements: Mapping[str, str], min_length: int = MIN_SECRET_LENGTH) -> None:
+        forms = {form: shown for text, shown in replacements.items() for form in _quoted_forms(text)}
+        # The dict is replaced and never changed, because other threads may be reading it.
+        self._replacements = self._replacements | {form: forms[form] for form in forms if len(form) >= min_length}
 
     def hide(self, message: str) -> str:
-        stand_ins = self._stand_ins
-        if found := sorted((text for text in stand_ins if text in message), key=len, reverse=True):
-            message = re.sub("|".join(map(_pattern, found)), lambda match: stand_ins[match[0]], message)
+        """Return the message with each secret replaced, and with the user and password of any URL starred out."""
+        replacements = self._replacements
+        if present := sorted((text for text in replacements if text in message), key=len, reverse=True):
+            message = re.sub("|".join(map(_pattern, present)), lambda match: replacements[match[0]], message)
         return _URL_LOGIN.sub(f"{STARS}@", message)
 
 
-def _forms(text: str) -> set[str]:
-    """Base64 loses its last signs where a setting is split at `=`. In a list that is quoted, it is escaped twice."""
+def _quoted_forms(text: str) -> set[str]:
+    """Return the forms in which a message may quote a secret.
+
+    Base64 loses its padding where a setting is split at `=`. A text is escaped once by `repr`, and twice if it is in a
+    list that is itself quoted.
+    """
     forms = {text.strip(), text.strip().rstrip("=")}
     for _ in range(2):
         forms |= {escaped for form in forms for escaped in (repr(form)[1:-1], repr(f'{form}"')[1:-2])}
@@ -40,8 +45,12 @@ def _forms(text: str) -> set[str]:
 
 
 def _pattern(text: str) -> str:
-    return re.escape(text) if len(text) >= SHORTEST_SECRET else rf"(?<![\w.]){re.escape(text)}(?!\.?\w)"
+    """Return a regular expression for a secret. A short secret matches only as a whole word or number."""
+    return re.escape(text) if len(text) >= MIN_SECRET_LENGTH else rf"(?<![\w.]){re.escape(text)}(?!\.?\w)"
 
 
 SEEN = Secrets()
-"""Of every configuration that this process has read, so also of a former one and of one that was refused."""
+"""The secrets of every configuration that this process has read, including replaced and refused ones.
+
+This is process-wide because logging is: any thread may log an error that quotes a secret, even after a reload.
+"""

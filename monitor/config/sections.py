@@ -1,8 +1,6 @@
-"""The small sections of a model's settings.
+"""Defines the small sections of a model's settings, such as `checks` and `labels`.
 
-The settings of a model's automatic checks.
-
-A model's periods, whose defaults depend on each other.
+It also derives the model's `Timing`: its bucket, windows and other periods, whose defaults depend on each other.
 """
 
 import math
@@ -28,8 +26,10 @@ Automatic = Literal[
     "LateOutcomes",
     "RejectedEvents",
 ]
+"""The alerts that every model gets without configuring them."""
 
 _SENSITIVITIES = {"low": (2.0, 5.5), "normal": (1.0, 4.5), "high": (0.5, 3.75)}
+"""The tolerance factor and the z threshold of each sensitivity."""
 
 Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
 
@@ -39,35 +39,42 @@ DEFAULT_BASELINE = 7 * DAY
 
 class Checks(Section):
     sensitivity: Literal["low", "normal", "high"] = "normal"
-    """`low` doubles each tolerance and asks for more evidence; `high` halves them and asks for less. The tolerances of
-    label coverage, and the limits on silence, stay as they are."""
+    """How readily the checks alert: `low`, `normal` or `high`. `low` doubles each tolerance and asks for more evidence.
+    `high` halves each tolerance and asks for less. The tolerances of label coverage and the limits on silence do not
+    change."""
     metrics: Names | None = None
-    """Those whose drops raise an alert. By default the task's watched metrics, and each of `values`."""
+    """The metrics whose drops raise an alert. By default the task's watched metrics, and each of `values`."""
     features: Names | None = None
-    """Those whose drift raises an alert; by default all. The others are still reported, and can still be suspects."""
+    """The features whose drift raises an alert. By default all. The others are still reported, and can still be
+    suspects."""
     disable: Annotated[tuple[Automatic, ...], BeforeValidator(listed)] = ()
-    """Alerts to turn off, by name. Without `NoOutcomes` and `LabelCoverageDrop`, nothing holds the metric alerts."""
+    """The automatic alerts to turn off, by name. With both `NoOutcomes` and `LabelCoverageDrop` off, metric alerts are
+    no longer held back while labels are missing."""
     resolve_after: Duration | None = None
-    """How much data must be normal before an alert ends. By default 4 times the shortest window, up to `1h`, and at
-    least that window."""
+    """How long the data must be normal before an alert resolves. By default 4 times the shortest window, but at most
+    `1h` and at least that window."""
 
     @property
     def leniency(self) -> float:
-        """Multiplies every tolerance."""
+        """The factor by which every tolerance is multiplied."""
         return _SENSITIVITIES[self.sensitivity][0]
 
     @property
     def evidence(self) -> float:
-        """The standard errors by which a single watched metric must fall."""
+        """The number of standard errors by which a metric must fall, if it is the only one watched."""
         return _SENSITIVITIES[self.sensitivity][1]
 
 
 @dataclass(frozen=True)
 class Timing:
+    """A model's periods with their defaults filled in, in microseconds."""
+
     bucket: int
     check_every: int
-    windows: dict[str, int]  # by name as configured, shortest first
-    longest: int  # of those and the limits' own
+    windows: dict[str, int]
+    """The length of each window by its configured name, shortest first."""
+    longest: int
+    """The longest window, counting those that only a fixed limit uses."""
     baseline: int
     resolve_after: int
 
@@ -80,19 +87,25 @@ def filled_in(
     bucket: int | None,
     check_every: int | None,
     window_names: Iterable[str],
-    windows_of_limits: Iterable[str],
+    limit_window_names: Iterable[str],
     baseline: int | None,
     resolve_after: int | None,
 ) -> Timing:
-    of_limits = [period(name) for name in windows_of_limits]
+    """Fill in the periods that the settings leave out.
+
+    The default bucket is the longest that divides a minute and every window: a window of `90s` gives `30s`. The default
+    windows are those of DEFAULT_WINDOWS that are a whole number of buckets, and more than one. If none is, they are 1,
+    7 and 30 buckets, so a bucket of `1d` gives `1d`, `7d` and `30d`.
+    """
+    limit_windows = [period(name) for name in limit_window_names]
     windows = {name: period(name) for name in window_names}
-    bucket = bucket or math.gcd(MINUTE, *windows.values(), *of_limits)
+    bucket = bucket or math.gcd(MINUTE, *windows.values(), *limit_windows)
     if not windows:
         windows = {name: size for name, size in DEFAULT_WINDOWS.items() if size % bucket == 0 and size > bucket}
     if not windows:
         windows = {format_duration(count * bucket): count * bucket for count in (1, 7, 30)}
     windows = dict(sorted(windows.items(), key=lambda window: window[1]))
-    shortest, longest = min(windows.values()), max([*windows.values(), *of_limits])
+    shortest, longest = min(windows.values()), max([*windows.values(), *limit_windows])
     if resolve_after is None:
         resolve_after = max(shortest, min(4 * shortest, HOUR))
     return Timing(bucket, check_every or bucket, windows, longest, baseline or DEFAULT_BASELINE, resolve_after)
@@ -102,15 +115,17 @@ class Labels(Section):
     wait: Period = 7 * DAY
     """How long after a prediction its outcome still counts."""
     grace: Duration = DAY
-    """How much later than that such an outcome may still be delivered."""
+    """How long after the end of `wait` an outcome that happened in time may still be delivered."""
     mature_after: int | None = None
-    """The age, up to `wait`, at which labels are taken as complete. By default `auto`, which learns it."""
+    """The age of a prediction at which its labels are taken as complete, at most `wait`. By default `auto`, which
+    learns that age."""
     absent: Literal["unknown", "negative"] = "unknown"
-    """With `negative`, no outcome by `wait` means the negative class, or nothing relevant."""
+    """What it means if a prediction has no outcome by `wait`: `unknown`, or `negative` for the negative class (in
+    ranking, that nothing was relevant)."""
 
     @field_validator("mature_after", mode="before", json_schema_input_type=Literal["auto"] | Duration | None)
     @classmethod
-    def _within_wait(cls, value: object, info: ValidationInfo) -> int | None:
+    def _parse_mature_after(cls, value: object, info: ValidationInfo) -> int | None:
         if value in (None, "auto"):
             return None
         if duration(value) > info.data.get("wait", math.inf):
@@ -120,9 +135,9 @@ class Labels(Section):
 
 class Costs(Section):
     false_positive: Annotated[float, Field(gt=0, le=1e12)]
-    """The cost of one, in any unit."""
+    """The cost of one false positive, in any unit."""
     false_negative: Annotated[float, Field(gt=0, le=1e12)]
-    """The cost of one, in the same unit."""
+    """The cost of one false negative, in the same unit."""
 
 
 class Segment(Section):
@@ -132,12 +147,12 @@ class Segment(Section):
 
 class Value(Section):
     combine: Literal["last", "sum"] = "last"
-    """The newest outcome stands. `sum` adds a prediction's outcomes up."""
+    """How a prediction's outcomes combine: `last` keeps the newest, and `sum` adds them up."""
     absent: Literal["unknown", "zero"] = "unknown"
-    """A value that never comes is left out. With `zero`, or under `sum`, it counts as 0 once the prediction is
-    mature."""
+    """What it means if the value never comes. With `unknown`, the prediction is left out. With `zero`, or under
+    `combine: sum`, the value counts as 0 once the prediction is mature."""
     better: Better = "higher"
-    """Or `lower`."""
+    """Which direction is an improvement: `higher` or `lower`."""
 
     @property
     def zero_if_absent(self) -> bool:

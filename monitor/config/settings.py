@@ -1,6 +1,6 @@
-"""The settings of the daemon as a whole.
+"""Defines `Settings`, the root of the configuration, and its sections for Kafka and the cluster.
 
-The settings that several daemons share their work under.
+The validators here check the rules that span sections, such as that an experiment's model exists.
 """
 
 import re
@@ -38,7 +38,7 @@ from monitor.config.base import (
 )
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.model import ModelSettings
-from monitor.config.receivers import GrafanaSettings, Receiver, is_http, names_of
+from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
 from monitor.config.source import Topics
 from monitor.core.times import MINUTE, SECOND
 
@@ -52,33 +52,35 @@ OWN_KAFKA_OPTIONS = {
     "value_deserializer": None,
     "group_id": None,
 }
-"""Counting each event once rests on these, so `options` cannot change them."""
+"""The client options that counting each event exactly once depends on. `kafka.options` cannot change them."""
 SECURITY_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
-"""The client takes any other word for PLAINTEXT."""
+"""These are validated here, because the client silently treats any other word as PLAINTEXT."""
 MAX_MODELS = 1000
 MAX_EXPERIMENTS = 1000
 MAX_RECEIVERS = 1000
 
 _FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
 _UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
-"""After a URL's scheme. A part of the password could then be taken for the host, and shown."""
+"""Matches an unescaped character in a URL after its scheme. Part of the password could then be taken for the host, and
+be shown."""
 
 
 class ClusterSettings(Section):
     shards: int = Field(16, ge=1, le=MAX_SHARDS)
-    """The parts that the ids are divided into, and so the most workers that can join events. Fixed at the first
-    start."""
+    """The number of parts that ids are divided into, which is also the maximum number of workers that can join events.
+    It is fixed at the first start."""
     topic: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    """The topic between the workers, with a partition for each shard. By default `kafka.group`, then `-shards`."""
+    """The topic that carries events between the workers, with one partition for each shard. By default `kafka.group`
+    followed by `-shards`."""
     advertise: HostAndPort | None = None
-    """The `host:port` at which the other workers reach this one. By default `listen`, or the host's address if that is
-    `0.0.0.0` or `::`."""
+    """The `host:port` at which the other workers reach this one. By default `listen`, with the machine's own address in
+    place of `0.0.0.0` or `::`."""
     session_timeout: Duration = 30 * SECOND
-    """How long a worker may be silent before the others take its work. From `6s` to `15m`."""
+    """How long a worker may be silent before the others take over its work. From `6s` to `15m`."""
 
     @field_validator("session_timeout")
     @classmethod
-    def _as_brokers_allow(cls, timeout: int) -> int:
+    def _validate_session_timeout(cls, timeout: int) -> int:
         if not 6 * SECOND <= timeout <= 15 * MINUTE:
             raise ValueError("should be from 6s to 15m, which is what a broker allows by default")
         return timeout
@@ -86,13 +88,13 @@ class ClusterSettings(Section):
 
 class SchemaRegistry(Section):
     url: SecretStr
-    """May hold `USER:PASSWORD@`."""
+    """The registry's URL. It may hold `USER:PASSWORD@`."""
     ca_file: FilePath | None = None
-    """A private CA's certificate, in PEM."""
+    """The file with a private CA's certificate, in PEM format."""
 
     @field_validator("url")
     @classmethod
-    def _is_http(cls, url: SecretStr) -> SecretStr:
+    def _validate_url(cls, url: SecretStr) -> SecretStr:
         if not is_http(url.get_secret_value()):
             raise ValueError("should be a URL that starts with http:// or https://")
         return url
@@ -100,19 +102,20 @@ class SchemaRegistry(Section):
 
 class KafkaSettings(Section):
     bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)]
-    """`host:port`, or a list."""
+    """The brokers to connect to: one `host:port`, or a list."""
     predictions: Topics = ("predictions",)
-    """A topic or a list, for the models that name none of their own."""
+    """The topic of predictions, or a list of topics, for the models that name no topics of their own."""
     outcomes: Topics = ("outcomes",)
-    """The same for outcomes. A topic cannot be under both."""
+    """The topic of outcomes, or a list of topics. A topic cannot be under both `predictions` and `outcomes`."""
     group: Name = "model-monitor"
-    """The consumer group whose offsets are set, for lag tools."""
+    """The consumer group whose offsets the daemon sets, so that tools can show its lag."""
     start: Literal["earliest", "latest"] | int = "earliest"
-    """Or `latest`, or a duration back. Applies to a topic that the daemon has not looked for before."""
+    """Where to start in a topic that the daemon has not looked for before: `earliest`, `latest`, or a duration back
+    such as `6h`."""
     options: dict[str, Any] = Field({}, repr=False)
-    """Handed to kafka-python's consumer: TLS, SASL and more."""
+    """Options for kafka-python's consumer, such as those for TLS and SASL."""
     schema_registry: SchemaRegistry | None = None
-    """For Avro, or JSON under a schema: the URL alone, or these keys."""
+    """A Confluent Schema Registry, for Avro or for JSON under a schema. Give its URL alone, or its keys."""
 
     @property
     def servers(self) -> list[str]:
@@ -120,19 +123,19 @@ class KafkaSettings(Section):
 
     @field_validator("schema_registry", mode="before", json_schema_input_type=SchemaRegistry | str | None)
     @classmethod
-    def _url_alone(cls, value: object) -> object:
+    def _accept_bare_url(cls, value: object) -> object:
         return {"url": value} if isinstance(value, str) else value
 
     @field_validator("bootstrap_servers")
     @classmethod
-    def _have_no_login(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
+    def _refuse_credentials(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
         if any("@" in server for server in servers):
             raise ValueError("should be host:port; a user and a password go under `options`")
         return servers
 
     @field_validator("start", mode="before", json_schema_input_type=Literal["earliest", "latest"] | Duration)
     @classmethod
-    def _start(cls, value: object) -> object:
+    def _parse_start(cls, value: object) -> object:
         try:
             return value if value in ("earliest", "latest") else duration(value)
         except ValueError:
@@ -140,7 +143,8 @@ class KafkaSettings(Section):
 
     @field_validator("options")
     @classmethod
-    def _as_the_client_takes_them(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _validate_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Refuse unknown and reserved options. Convert each number and flag, which YAML left as text, to its type."""
         typed, problems = {}, []
         for name, value in options.items():
             default = KafkaConsumer.DEFAULT_CONFIG.get(name)
@@ -161,7 +165,7 @@ class KafkaSettings(Section):
         return typed
 
     @model_validator(mode="after")
-    def _topics_apart(self) -> Self:
+    def _require_separate_topics(self) -> Self:
         if shared := set(self.predictions) & set(self.outcomes):
             raise ValueError(f"the topic {min(shared)} is under both `predictions` and `outcomes`")
         return self
@@ -169,18 +173,19 @@ class KafkaSettings(Section):
 
 class Settings(Section):
     listen: HostAndPort = DEFAULT_ADDRESS
-    """Where HTTP is served, as `host:port`."""
+    """The `host:port` on which the daemon serves HTTP."""
     url: str | None = None
-    """Where people reach the daemon, such as `https://monitor.example.com`. Requests may name it as their `Host` and
-    `Origin`. By default `listen`."""
+    """The URL at which people reach the daemon, such as `https://monitor.example.com`. Requests may name it as their
+    `Host` and `Origin`. By default `listen`."""
     state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
     """The folder for the database, or a `postgresql://` URL."""
     token: SecretStr | None = None
     """A bearer token that every `POST` and `DELETE` must send, and every request for the contents of events."""
     token_guards: Literal["changes", "everything"] = "changes"
-    """With `everything`, reading metrics and reports needs the token too."""
+    """What the token protects: `changes`, or `everything`, with which reading metrics and reports needs the token
+    too."""
     kafka: KafkaSettings | None = None
-    """Without it, events come over HTTP only."""
+    """The connection to Kafka. Without it, events come over HTTP only."""
     models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MAX_MODELS)]
     """Each model's settings, by its name."""
     experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field(
@@ -192,30 +197,34 @@ class Settings(Section):
     grafana: GrafanaSettings | None = None
     """A Grafana to write annotations to."""
     cluster: ClusterSettings | None = None
-    """Only to share the work among several daemons. `{}` takes every default."""
+    """Shares the work among several daemons. Leave it out for a single daemon. `{}` takes every default."""
 
     def experiments_of(self, model: str) -> dict[str, ExperimentSettings]:
-        return {name: each for name, each in self.experiments.items() if each.model == model}
+        return {name: experiment for name, experiment in self.experiments.items() if experiment.model == model}
 
     @property
     def topics(self) -> dict[str, Literal["prediction", "outcome"] | None]:
-        """Each that is read, with what it carries for the models that name no topics of their own."""
+        """The topics to read, each with the kind of event that it carries for models that name no topics of their own.
+
+        The kind is None for a topic that only some models' own settings name.
+        """
         sources = [(model.predictions, model.outcomes) for model in self.models.values()]
-        found: dict[str, Literal["prediction", "outcome"] | None] = {}
-        found |= {topic: None for both in sources for source in both for topic in source.topics}
+        topics: dict[str, Literal["prediction", "outcome"] | None] = {}
+        topics |= {topic: None for both in sources for source in both for topic in source.topics}
         if self.kafka and not all(predictions.topics for predictions, _ in sources):
-            found |= dict.fromkeys(self.kafka.predictions, "prediction")
+            topics |= dict.fromkeys(self.kafka.predictions, "prediction")
         if self.kafka and not all(outcomes.topics for _, outcomes in sources):
-            found |= dict.fromkeys(self.kafka.outcomes, "outcome")
-        return found
+            topics |= dict.fromkeys(self.kafka.outcomes, "outcome")
+        return topics
 
     @property
     def receivers(self) -> dict[str, Receiver]:
-        """By a name that is safe to show: a URL may hold a secret."""
-        return dict(zip(names_of(self.notify), self.notify, strict=True))
+        """The receivers by name. A name is safe to show, whereas a URL may hold a secret."""
+        return dict(zip(receiver_names(self.notify), self.notify, strict=True))
 
     @property
     def secrets(self) -> Iterator[str]:
+        """The tokens, passwords and receiver URLs, which no message may show."""
         registry, grafana = self.kafka and self.kafka.schema_registry, self.grafana
         yield from (token.get_secret_value() for token in (self.token, grafana and grafana.token) if token)
         options = self.kafka.options if self.kafka else {}
@@ -234,8 +243,11 @@ class Settings(Section):
 
     @field_validator("url")
     @classmethod
-    def _as_a_browser_writes_it(cls, url: str | None) -> str | None:
-        """Normalises the host's case and encoding and drops a default port, so that it can be compared with headers."""
+    def _normalize_url(cls, url: str | None) -> str | None:
+        """Write the URL as a browser would, with the host's case and encoding normalized and no default port.
+
+        The result can be compared with a request's `Host` and `Origin` headers.
+        """
         if url is None:
             return None
         if not is_http(url) or re.search("[@?#]", url):
@@ -244,8 +256,9 @@ class Settings(Section):
 
     @field_validator("token")
     @classmethod
-    def _can_be_sent(cls, token: SecretStr | None) -> SecretStr:
-        """YAML makes nothing of `token: #abc` and `token: &abc`, and that must not leave the daemon open."""
+    def _validate_token(cls, token: SecretStr | None) -> SecretStr:
+        """Refuse an empty token. YAML reads `token: #abc` and `token: &abc` as null, which would leave the daemon
+        open."""
         text = token.get_secret_value().strip() if token else ""
         if not text:
             raise ValueError("is empty; put it in quotes if it starts with # or &, or leave the key out to have none")
@@ -255,19 +268,21 @@ class Settings(Section):
 
     @field_validator("token_guards")
     @classmethod
-    def _has_a_token(cls, guards: str, info: ValidationInfo) -> str:
+    def _require_token(cls, guards: str, info: ValidationInfo) -> str:
         if guards == "everything" and info.data.get("token", True) is None:
             raise ValueError("there is no `token` to guard with; set one")
         return guards
 
     @field_validator("experiments")
     @classmethod
-    def _suit_their_models(
+    def _validate_experiments(
         cls, experiments: dict[str, ExperimentSettings], info: ValidationInfo
     ) -> dict[str, ExperimentSettings]:
         problems: list[Problem] = []
-        models = info.data.get("models", {})
-        for name, experiment in experiments.items() if models else ():
+        models = info.data.get("models")
+        if not models:  # their own errors are reported instead
+            return experiments
+        for name, experiment in experiments.items():
             if experiment.model not in models:
                 problems.append(((name, "model"), f"no such model; the models are {', '.join(models)}"))
             else:
@@ -277,11 +292,9 @@ class Settings(Section):
 
     @field_validator("notify")
     @classmethod
-    def _of_known_models_and_distinct(
-        cls, receivers: tuple[Receiver, ...], info: ValidationInfo
-    ) -> tuple[Receiver, ...]:
+    def _validate_receivers(cls, receivers: tuple[Receiver, ...], info: ValidationInfo) -> tuple[Receiver, ...]:
         problems: list[Problem] = []
-        models, names = info.data.get("models"), names_of(receivers)
+        models, names = info.data.get("models"), receiver_names(receivers)
         for at, (name, receiver) in enumerate(zip(names, receivers, strict=True)):
             if models and "model" in receiver.match and receiver.match["model"] not in models:
                 problems.append(((at, "match", "model"), f"no such model; the models are {', '.join(models)}"))
@@ -292,7 +305,7 @@ class Settings(Section):
 
     @field_validator("state", mode="plain", json_schema_input_type=str)
     @classmethod
-    def _a_folder_or_postgres(cls, state: object, info: ValidationInfo) -> object:
+    def _parse_state(cls, state: object, info: ValidationInfo) -> object:
         if "://" not in str(state) and not str(state).startswith(("postgresql:", "postgres:")):
             return _FOLDER.validate_python(state, context=info.context)
         if _UNESCAPED.search(str(state).partition("://")[2]):
@@ -306,15 +319,18 @@ class Settings(Section):
 
     @field_validator("cluster")
     @classmethod
-    def _has_what_it_needs(cls, cluster: ClusterSettings | None, info: ValidationInfo) -> ClusterSettings | None:
-        problems: list[Problem] = []
-        if cluster and info.data.get("kafka", True) is None:
-            problems.append(((), "needs `kafka`, which shares out the work"))
-        if cluster and isinstance(info.data.get("state"), Path):
-            problems.append(((), "needs a postgresql:// URL as `state`, which all the workers use"))
-        if cluster and "listen" in info.data and not (cluster.advertise or info.data["listen"].port):
-            problems.append(((), "needs a fixed port in `listen`, where the other workers can reach this one"))
-        unnamed = [name for name, each in info.data.get("experiments", {}).items() if cluster and not each.named_arms]
-        problems += [((), f"needs the arms of the experiment {name} named, by `split` or `arms`") for name in unnamed]
-        refuse(problems)
+    def _validate_cluster(cls, cluster: ClusterSettings | None, info: ValidationInfo) -> ClusterSettings | None:
+        if cluster is None:
+            return None
+        problems = []
+        if info.data.get("kafka", True) is None:
+            problems.append("needs `kafka`, which shares out the work")
+        if isinstance(info.data.get("state"), Path):
+            problems.append("needs a postgresql:// URL as `state`, which all the workers use")
+        if "listen" in info.data and not (cluster.advertise or info.data["listen"].port):
+            problems.append("needs a fixed port in `listen`, where the other workers can reach this one")
+        for name, experiment in info.data.get("experiments", {}).items():
+            if not experiment.named_arms:
+                problems.append(f"needs the arms of the experiment {name} named, by `split` or `arms`")
+        refuse(((), text) for text in problems)
         return cluster

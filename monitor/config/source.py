@@ -1,6 +1,7 @@
-"""How a model's predictions, or its outcomes, differ from plain events.
+"""Defines the settings that say where a model's events come from and how they are written.
 
-Field paths, such as `txn.id`, `outputs[0].data[0]` and `slate[*].sku`.
+The decoder follows these settings. They refer to fields by paths such as `txn.id`, `outputs[0].data[0]` and
+`slate[*].sku`, whose syntax is defined here too.
 """
 
 import re
@@ -14,10 +15,10 @@ from monitor.config.base import Name, Section, listed
 
 _STEP = r"[^.\[\]]+(?:\[(?:\d{1,9}|\*)\])*"
 EACH = "[*]"
-"""The step to every entry of a list. No key of a path is spelt so."""
+"""The step of a path that visits every entry of a list. No key within a path can be spelled this way."""
 
 EPOCH_UNITS = {"d": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-"""In nanoseconds."""
+"""The units of epoch timestamps, each with its length in nanoseconds."""
 
 Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(listed)]
 Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] | None]
@@ -25,7 +26,11 @@ Format = Literal["plain", "cloudevents", "debezium"]
 
 
 def steps(path: str) -> tuple[str | int, ...]:
-    """The keys and positions along a path. Text that is no such path is one key: a column may have any name."""
+    """Split a path into its keys and list indexes. Text that is not a valid path is one key.
+
+    >>> steps("outputs[0].data"), steps("slate[*].sku"), steps("price [EUR]")
+    (('outputs', 0, 'data'), ('slate', '[*]', 'sku'), ('price [EUR]',))
+    """
     if not re.fullmatch(rf"{_STEP}(?:\.{_STEP})*", path):
         return (path,)
     return tuple(int(index) if index else key for index, key in re.findall(r"\[(\d+)\]|(\[\*\]|[^.\[\]]+)", path))
@@ -33,10 +38,11 @@ def steps(path: str) -> tuple[str | int, ...]:
 
 class Time(Section):
     format: Name | None = None
-    """A `strptime` pattern, or the unit of an epoch: `d`, `s`, `ms`, `us` or `ns`. ISO 8601 is still read."""
+    """How timestamps are written: a `strptime` pattern, or the unit of an epoch number (`d`, `s`, `ms`, `us` or `ns`).
+    ISO 8601 is always read too."""
     zone: Name | None = None
-    """Of times that have none, such as `Europe/Berlin`; by default UTC. In the hour that comes twice, a time is the
-    earlier."""
+    """The time zone of timestamps that have no offset, such as `Europe/Berlin`. By default UTC. When clocks go back and
+    an hour comes twice, the earlier one is meant."""
 
     @property
     def tzinfo(self) -> tzinfo:
@@ -44,7 +50,8 @@ class Time(Section):
 
     @field_validator("format")
     @classmethod
-    def _reads_a_date(cls, pattern: str | None) -> str | None:
+    def _validate_format(cls, pattern: str | None) -> str | None:
+        """Require a pattern to give a whole date, by writing a date with it and reading that back."""
         if pattern is not None and pattern not in EPOCH_UNITS:
             example = datetime(2026, 3, 14, tzinfo=UTC)
             if datetime.strptime(example.strftime(pattern), pattern).replace(tzinfo=UTC) != example:
@@ -53,7 +60,7 @@ class Time(Section):
 
     @field_validator("zone")
     @classmethod
-    def _is_known(cls, zone: str | None) -> str | None:
+    def _validate_zone(cls, zone: str | None) -> str | None:
         try:
             ZoneInfo(zone or "UTC")
         except (LookupError, ValueError, OSError):
@@ -63,19 +70,19 @@ class Time(Section):
 
 class Source(Section):
     topics: Topics = ()
-    """Its own, in place of those under `kafka`. Their events need not name the model."""
+    """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
-    """Or `cloudevents`, or `debezium`."""
+    """The envelope around each event: `plain` (none), `cloudevents` or `debezium`."""
     where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1)]] = Field({})
-    """Each path must have that value, or one of those, in any case or spelling of a number. It applies to files and
-    HTTP too."""
+    """A filter. An event is read only if each path has the given value, or one of a list of values. Case and the
+    spelling of numbers do not matter. The filter applies to files and HTTP too."""
     fields: Fields = Field({})
-    """As the model's `fields`, for this kind of event alone."""
+    """Overrides entries of the model's `fields`, for this kind of event only."""
     time: Time | None = None
-    """As the model's `time`, for this kind of event alone."""
+    """Replaces the model's `time`, for this kind of event only."""
 
 
 class OutcomeSource(Source):
     label: str | dict[str, str | None] | None = None
-    """The class of every outcome, such as `1` for chargebacks; or the label's words and their classes, as in
-    `{chargeback: 1, paid: 0, pending: null}`."""
+    """The class that every outcome stands for, such as `1` on a topic of chargebacks. Alternatively, a mapping from the
+    label's values to classes, such as `{chargeback: 1, paid: 0, pending: null}`."""

@@ -137,7 +137,7 @@ def test_a_secret_that_is_written_wrongly_is_refused_and_not_shown(tmp_path, lin
 
 def test_a_short_value_is_hidden_only_as_a_whole_word():
     secrets = Secrets()
-    secrets.add({"1": "${N}", "": "${EMPTY}"}, shortest=1)
+    secrets.add({"1": "${N}", "": "${EMPTY}"}, min_length=1)
     assert secrets.hide("'1' is not 1s, 0.1 or 1.5") == "'${N}' is not 1s, 0.1 or 1.5"
 
 
