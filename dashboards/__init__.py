@@ -1,1 +1,1 @@
-"""The Grafana dashboards as code. `python -m dashboards` writes them to `json/`."""
+"""Defines the Grafana dashboards as code. `python -m dashboards` writes them to `json/`, which is committed."""

@@ -1,3 +1,5 @@
+"""Writes every dashboard to `json/`, and prints the paths."""
+
 from dashboards.files import rendered
 
 for path, text in rendered().items():

@@ -1,13 +1,13 @@
-"""The Classification dashboard: one version of a binary or multiclass model."""
+"""Builds the Classification dashboard, which shows one version of a binary or multiclass model."""
 
 from grafana_foundation_sdk.builders import barchart, table
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from dashboards import quality, status, variables
-from dashboards.layout import Line, board
-from dashboards.panels import EARLY, MEASURED, coloured
-from dashboards.promql import BASIS, by
-from dashboards.tables import COUNT, FIGURE, PERCENT, Column, bars, curve, listing, matrix
+from dashboards.layout import PanelLine, build_dashboard
+from dashboards.panels import EARLY, MEASURED, fixed_colour
+from dashboards.promql import BASIS, max_by
+from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, bar_chart, curve_panel, matrix_panel, table_panel
 from monitor.report.details import TABLE_RATES
 from monitor.report.summaries import FEW_CLASSES
 from monitor.tasks.catalogue import Metric
@@ -22,7 +22,7 @@ def classification() -> Dashboard:
     selectors = [variables.models("binary", "multiclass"), variables.versions(), variables.windows(), variables.basis()]
     graphs = [("auc", "accuracy", "log_loss"), ("precision", "recall", "f1")]
     rows = {
-        "Is anything wrong?": status.of_one_model(),
+        "Is anything wrong?": status.model_summary(),
         "Metrics": [[quality.with_interval(_metric(name)) for name in line] for line in graphs],
         "The window in figures": [
             [_confusion(), quality.every_metric(["binary", "multiclass"])],
@@ -31,34 +31,34 @@ def classification() -> Dashboard:
         "Curves and thresholds: for binary models with scores": [_curves(), [_thresholds()], [_scores()]],
         "Classes: for multiclass models": [[_classes(), _mistakes()]],
     }
-    return board("classification", "How well a classifier does, and where it errs.", selectors, rows)
+    return build_dashboard("classification", "How well a classifier does, and where it errs.", selectors, rows)
 
 
 def _metric(name: str) -> Metric:
-    return quality.metric_of("binary", name)
+    return quality.find_metric("binary", name)
 
 
 def _confusion() -> table.Panel:
-    return matrix(
+    return matrix_panel(
         "Confusion matrix",
         "Labelled predictions in the window. Rows are the actual class and columns the predicted one, so the "
         "diagonal is right and the rest are mistakes.",
-        by("actual, predicted", "confusion", BASIS),
+        max_by("actual, predicted", "confusion", BASIS),
         rows="actual",
         columns="predicted",
         empty=f"No labels in this window, or more than {FEW_CLASSES} classes: see Commonest mistakes",
     )
 
 
-def _curves() -> Line:
+def _curves() -> PanelLine:
     def on_curve(heading: str) -> Column:
-        return Column(heading, by("point", f"curve_{heading.lower().replace(' ', '_')}", BASIS), _PLAIN)
+        return Column(heading, max_by("point", f"curve_{heading.lower().replace(' ', '_')}", BASIS), _PLAIN)
 
-    def in_tenth(heading: str, name: str, style: dict = _PLAIN) -> Column:
-        return Column(heading, by("start", f"calibration_{name}", BASIS), style)
+    def per_score_bin(heading: str, name: str, style: dict = _PLAIN) -> Column:
+        return Column(heading, max_by("start", f"calibration_{name}", BASIS), style)
 
     return [
-        curve(
+        curve_panel(
             "ROC curve",
             "Each point is a threshold. The nearer the top left corner, the better; the diagonal is chance.",
             "point",
@@ -68,7 +68,7 @@ def _curves() -> Line:
             extra=on_curve("Threshold"),
             empty=NO_SCORES,
         ),
-        curve(
+        curve_panel(
             "Precision-recall curve",
             "Each point is a threshold: what finding more positives costs in precision. Top right is best.",
             "point",
@@ -78,15 +78,15 @@ def _curves() -> Line:
             extra=on_curve("Threshold"),
             empty=NO_SCORES,
         ),
-        curve(
+        curve_panel(
             "Calibration curve",
             "Each point is a tenth of the score's range. Below the diagonal the scores are too high, and above it too "
             "low. A point with few cases strays by chance: its tooltip has the count.",
             "start",
-            in_tenth("Mean score", "mean_score"),
-            in_tenth("Positive rate", "positive_rate"),
+            per_score_bin("Mean score", "mean_score"),
+            per_score_bin("Positive rate", "positive_rate"),
             diagonal="Calibrated",
-            extra=in_tenth("Cases", "cases", COUNT),
+            extra=per_score_bin("Cases", "cases", COUNT),
             empty=NO_SCORES,
         ),
     ]
@@ -94,14 +94,18 @@ def _curves() -> Line:
 
 def _thresholds() -> table.Panel:
     counts = [
-        Column(heading, by("threshold", "threshold_cases", BASIS, f'outcome="{name}"'), COUNT)
+        Column(heading, max_by("threshold", "threshold_cases", BASIS, f'outcome="{name}"'), COUNT)
         for name, heading in OUTCOMES.items()
     ]
     rates = [
-        Column(quality.title_of(metric), by("threshold", f"threshold_{metric.name}", BASIS), quality.style_of(metric))
+        Column(
+            quality.metric_title(metric),
+            max_by("threshold", f"threshold_{metric.name}", BASIS),
+            quality.metric_style(metric),
+        )
         for metric in map(_metric, TABLE_RATES)
     ]
-    return listing(
+    return table_panel(
         "Thresholds",
         "What the window would have given if every score at or above the threshold had counted as positive. A dash "
         "is undefined, as is precision where nothing is positive.",
@@ -113,35 +117,39 @@ def _thresholds() -> table.Panel:
 
 def _scores() -> barchart.Panel:
     columns = [
-        Column(name.capitalize(), by("bin, range", "distribution", BASIS, f'of="score_of_{name}"'), COUNT | coloured(c))
-        for name, c in {"negatives": MEASURED, "positives": EARLY}.items()
+        Column(
+            name.capitalize(),
+            max_by("bin, range", "distribution", BASIS, f'of="score_of_{name}"'),
+            COUNT | fixed_colour(colour),
+        )
+        for name, colour in {"negatives": MEASURED, "positives": EARLY}.items()
     ]
     text = "Labelled predictions by score. The less the two classes overlap, the better a threshold can part them."
-    return bars("Scores by class", text, "range", columns, order="bin", empty=NO_SCORES)
+    return bar_chart("Scores by class", text, "range", columns, order="bin", empty=NO_SCORES)
 
 
 def _classes() -> table.Panel:
-    styles = {"precision": PERCENT, "recall": PERCENT, "f1": FIGURE, "auc": FIGURE}
+    styles = {"precision": PERCENT, "recall": PERCENT, "f1": DECIMAL, "auc": DECIMAL}
     rates = [
-        Column(quality.title_of(_metric(name)), by("class", f"class_{name}", BASIS), style)
+        Column(quality.metric_title(_metric(name)), max_by("class", f"class_{name}", BASIS), style)
         for name, style in styles.items()
     ]
-    return listing(
+    return table_panel(
         "Classes",
         "Each class against the rest, with the lowest F1 first. Labelled is how often it was the true class.",
         {"class": "Class"},
-        [Column("Labelled", by("class", "class_labelled", BASIS), COUNT), *rates],
+        [Column("Labelled", max_by("class", "class_labelled", BASIS), COUNT), *rates],
         order=["F1", "Class"],
         empty=NO_CLASSES,
     )
 
 
 def _mistakes() -> table.Panel:
-    return listing(
+    return table_panel(
         "Commonest mistakes",
         "The pairs of classes that are confused most often in the window.",
         {"actual": "Actual", "predicted": "Predicted"},
-        [Column("Cases", by("actual, predicted", "most_confused", BASIS), COUNT)],
+        [Column("Cases", max_by("actual, predicted", "most_confused", BASIS), COUNT)],
         order=["-Cases", "Actual", "Predicted"],
         empty="Needs a multiclass model that has made a mistake in this window",
     )

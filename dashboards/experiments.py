@@ -1,10 +1,10 @@
-"""The Experiments dashboard: one experiment's verdict, and the evidence for it."""
+"""Builds the Experiments dashboard, which shows one experiment's verdict and the evidence for it."""
 
 from grafana_foundation_sdk.builders import table, timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from dashboards import quality, variables
-from dashboards.layout import Line, board, while_firing
+from dashboards.layout import PanelLine, alert_regions, build_dashboard
 from dashboards.panels import (
     BAD,
     DOTTED,
@@ -13,37 +13,38 @@ from dashboards.panels import (
     NEUTRAL,
     REFERENCE,
     WARNING,
-    Words,
+    ValueTexts,
     band,
-    coloured,
-    graph,
-    label_status,
-    status,
+    fixed_colour,
+    label_stat_panel,
+    stat_panel,
+    time_series,
     with_line_at,
 )
-from dashboards.promql import MODEL, by, chosen, first_of, labelled, series
-from dashboards.tables import COUNT, PERCENT, Column, in_words, listing
+from dashboards.promql import MODEL, first_match, max_by, selected, series, with_label
+from dashboards.tables import COUNT, PERCENT, Column, as_coloured_text, table_panel
 
-EXPERIMENT = f"{MODEL}, {chosen('experiment')}"
-ARM = f"{EXPERIMENT}, {chosen('version', 'arm')}"
+EXPERIMENT = f"{MODEL}, {selected('experiment')}"
+ARM = f"{EXPERIMENT}, {selected('version', 'arm')}"
 NO_EXPERIMENT = "No experiment is configured, or the monitor is not scraped"
 COLLECTING = "No test: there are too few mature cases so far, or the experiment is invalid"
 
 VERDICTS = {"collecting": NEUTRAL, "running": MEASURED, "winner": GOOD, "equivalent": GOOD, "invalid": BAD}
-STANDINGS = {"collecting": NEUTRAL, "undecided": MEASURED, "better": GOOD, "worse": BAD, "invalid": NEUTRAL}
+METRIC_VERDICTS = {"collecting": NEUTRAL, "undecided": MEASURED, "better": GOOD, "worse": BAD, "invalid": NEUTRAL}
 _DECIDED = -1
+"""Stands in for the time left once there is a verdict."""
 
 
 def experiments() -> Dashboard:
     selectors = [
-        variables.names("model", "Model", series("experiment_verdict")),
-        variables.names("experiment", "Experiment", series("experiment_verdict", MODEL)),
-        variables.any_of(
-            variables.names("version", "Challenger", series("experiment_metric_verdict", EXPERIMENT), "arm")
+        variables.label_variable("model", "Model", series("experiment_verdict")),
+        variables.label_variable("experiment", "Experiment", series("experiment_verdict", MODEL)),
+        variables.multi_select(
+            variables.label_variable("version", "Challenger", series("experiment_metric_verdict", EXPERIMENT), "arm")
         ),
         variables.windows(),
     ]
-    by_version = quality.main_metric("The model's main metric by version", f"{MODEL}, {chosen('window')}")
+    by_version = quality.main_metric("The model's main metric by version", f"{MODEL}, {selected('window')}")
     rows = {
         "Is anything wrong?": [_summary(), [_comparisons()]],
         "The difference over time": [
@@ -52,40 +53,42 @@ def experiments() -> Dashboard:
         ],
         "Can it be trusted?": [[_sample_ratio(), _warnings()]],
     }
-    dashboard = board("experiments", "An experiment's verdict, and the evidence for it.", selectors, rows)
-    return dashboard.annotation(while_firing("Verdicts", 'alert="ExperimentDecided"', REFERENCE))
+    dashboard = build_dashboard("experiments", "An experiment's verdict, and the evidence for it.", selectors, rows)
+    return dashboard.annotation(alert_regions("Verdicts", 'alert="ExperimentDecided"', REFERENCE))
 
 
-def _coded(name: str, matchers: str, colours: dict[str, str], labels: str = "") -> tuple[str, Words]:
-    """A query that gives the label `verdict` as a number, and the words for those numbers."""
+def _verdict_codes(name: str, matchers: str, colours: dict[str, str], labels: str = "") -> tuple[str, ValueTexts]:
+    """Returns a query that turns the label `verdict` into a number, and the text to show for each number."""
     cases = [(code, series(name, matchers, f'verdict="{word}"') + " == 1") for code, word in enumerate(colours)]
-    words = {code: (word.capitalize(), colour) for code, (word, colour) in enumerate(colours.items())}
-    return first_of(*cases, labels=labels), words
+    texts = {code: (word.capitalize(), colour) for code, (word, colour) in enumerate(colours.items())}
+    return first_match(*cases, labels=labels), texts
 
 
-def _summary() -> Line:
-    verdict, words = _coded("experiment_verdict", EXPERIMENT, VERDICTS)
-    known = by("", "experiment_verdict", EXPERIMENT)
+def _summary() -> PanelLine:
+    verdict, texts = _verdict_codes("experiment_verdict", EXPERIMENT, VERDICTS)
+    known = max_by("", "experiment_verdict", EXPERIMENT)
     decided = series("experiment_verdict", EXPERIMENT, 'verdict=~"winner|equivalent"') + " == 1"
     guards = ("experiment_metric_verdict", EXPERIMENT, 'role="guardrail"')
-    worse, tested = (by("arm, metric", *guards, each) for each in ('verdict="worse"', 'verdict!~"collecting|invalid"'))
+    worse, tested = (
+        max_by("arm, metric", *guards, matcher) for matcher in ('verdict="worse"', 'verdict!~"collecting|invalid"')
+    )
     return [
-        status(
+        stat_panel(
             "Verdict",
             "Collecting: too few cases to test. Running: no verdict so far. Winner: an arm has won, which may be the "
             "control. Equivalent: no difference that matters. Invalid: the arms' shares are not those planned.",
             verdict,
-            words=words,
+            texts=texts,
             empty=NO_EXPERIMENT,
         ),
-        label_status(
+        label_stat_panel(
             "Winner",
             "The arm that is better on the first metric and worse on no guardrail.",
-            f"{by('arm', 'experiment_winner', EXPERIMENT)} or on () {labelled(known, 'arm', 'None')}",
+            f"{max_by('arm', 'experiment_winner', EXPERIMENT)} or on () {with_label(known, 'arm', 'None')}",
             "arm",
             empty=NO_EXPERIMENT,
         ),
-        status(
+        stat_panel(
             "Guardrails broken",
             "Comparisons in which a challenger is significantly worse on a guardrail. Zero does not rule out harm: "
             "read the intervals before you ship.",
@@ -93,28 +96,28 @@ def _summary() -> Line:
             colours={0: GOOD, 1: BAD},
             empty="None is set or testable, or the experiment is invalid",
         ),
-        status(
+        stat_panel(
             "Sample ratio",
             "Whether the arms have their planned shares. A mismatch means a fault in assignment or logging, and then "
             "no result can be trusted.",
-            by("", "experiment_sample_ratio_mismatch", EXPERIMENT),
-            words={0: ("As planned", GOOD), 1: ("Mismatch", BAD)},
+            max_by("", "experiment_sample_ratio_mismatch", EXPERIMENT),
+            texts={0: ("As planned", GOOD), 1: ("Mismatch", BAD)},
             empty="Not checked: no split is set",
         ),
-        status(
+        stat_panel(
             "A/A check",
             "The control, split in two and tested against itself. If the halves differ, the test is too eager here.",
-            by("", "experiment_aa_quiet", EXPERIMENT),
-            words={0: ("Halves differ", WARNING), 1: ("Quiet", GOOD)},
+            max_by("", "experiment_aa_quiet", EXPERIMENT),
+            texts={0: ("Halves differ", WARNING), 1: ("Quiet", GOOD)},
             empty="Too few cases yet",
         ),
-        status(
+        stat_panel(
             "Time left",
             "Until `min_effect`, or else the present difference, would be detected at the traffic so far; or until "
             "`end`. It is an estimate, and moves with the difference.",
-            f"{first_of((_DECIDED, decided))} or {by('', 'experiment_time_left_seconds', EXPERIMENT)}",
+            f"{first_match((_DECIDED, decided))} or {max_by('', 'experiment_time_left_seconds', EXPERIMENT)}",
             unit="s",
-            words={_DECIDED: ("Decided", GOOD)},
+            texts={_DECIDED: ("Decided", GOOD)},
             empty="No estimate",
         ),
     ]
@@ -122,19 +125,19 @@ def _summary() -> Line:
 
 def _comparisons() -> table.Panel:
     labels = "arm, metric, role"
-    standing, words = _coded("experiment_metric_verdict", ARM, STANDINGS, labels)
+    verdict, texts = _verdict_codes("experiment_metric_verdict", ARM, METRIC_VERDICTS, labels)
 
     def figure(name: str) -> str:
-        return by(labels, f"experiment_{name}", ARM)
+        return max_by(labels, f"experiment_{name}", ARM)
 
     plain = {"control": "Control", "value": "Challenger", "difference": "Difference", "low": "Low", "high": "High"}
-    columns = [Column("Verdict", standing, in_words(words))]
+    columns = [Column("Verdict", verdict, as_coloured_text(texts))]
     columns += [Column(heading, figure(name)) for name, heading in plain.items()]
     columns += [
         Column("Relative", figure("relative"), PERCENT),
         Column("p", figure("p"), {"unit": "sci", "decimals": 1}),
     ]
-    return listing(
+    return table_panel(
         "Each challenger against the control",
         "The first metric decides, and the rest are guardrails. The difference is the challenger minus the control, "
         "on mature cases since the start. Its interval and p hold however often you look, and allow for all rows.",
@@ -146,24 +149,24 @@ def _comparisons() -> table.Panel:
 
 
 def _unless_invalid(labels: str, name: str, role: str) -> str:
-    """A line that is hidden over the whole time range if the experiment is invalid at its end.
+    """Returns a query that is empty over the whole time range if the experiment is invalid at its end.
 
-    A sample ratio mismatch is found some time after it began, so the intervals from before that are void too.
+    A sample ratio mismatch is detected some time after it begins, so the earlier intervals are void too.
     """
     invalid = series("experiment_verdict", EXPERIMENT, 'verdict="invalid"')
-    return f"{by(labels, f'experiment_{name}', ARM, role)} unless on () ({invalid} @ end() == 1)"
+    return f"{max_by(labels, f'experiment_{name}', ARM, role)} unless on () ({invalid} @ end() == 1)"
 
 
 def _difference() -> timeseries.Panel:
     lines = {name: _unless_invalid("", name, 'role="decides"') for name in ("difference", "low", "high")}
-    panel = graph(
+    panel = time_series(
         "$version minus the control",
         "On the metric that decides, over all mature cases so far. The band narrows as they add up, and once it is "
         "clear of the zero line the arms differ. For a loss or an error, below zero is better.",
         lines,
         unit="short",
         empty=COLLECTING,
-        styles={"difference": coloured(MEASURED)} | band("low", "high"),
+        styles={"difference": fixed_colour(MEASURED)} | band("low", "high"),
     )
     return with_line_at(panel, 0).height(10)
 
@@ -174,7 +177,7 @@ def _guardrails() -> timeseries.Panel:
         "{{arm}} {{metric}}" + end: _unless_invalid("arm, metric", name, 'role="guardrail"')
         for end, name in ends.items()
     }
-    panel = graph(
+    panel = time_series(
         "Guardrails",
         "Each guardrail's difference as a share of the control's value, between the dotted ends of its interval. The "
         "end on the bad side is the most harm that the data still allow.",
@@ -187,23 +190,23 @@ def _guardrails() -> timeseries.Panel:
 
 
 def _sample_ratio() -> table.Panel:
-    units = by("arm", "experiment_units", EXPERIMENT)
+    units = max_by("arm", "experiment_units", EXPERIMENT)
     columns = [
         Column("Units", units, COUNT),
         Column("Share", f"{units} / on () group_left () (sum({units}) > 0)", PERCENT),
-        Column("Planned", by("arm", "experiment_planned_share", EXPERIMENT), PERCENT),
-        Column("Predictions", by("arm", "experiment_predictions", EXPERIMENT), COUNT),
+        Column("Planned", max_by("arm", "experiment_planned_share", EXPERIMENT), PERCENT),
+        Column("Predictions", max_by("arm", "experiment_predictions", EXPERIMENT), COUNT),
     ]
     text = "Each arm's share of the units, against the `split`. Small gaps are chance: the top row has the test."
-    return listing("Arms", text, {"arm": "Arm"}, columns, empty="No arm has sent a prediction yet").height(6)
+    return table_panel("Arms", text, {"arm": "Arm"}, columns, empty="No arm has sent a prediction yet").height(6)
 
 
 def _warnings() -> table.Panel:
-    none = labelled(by("", "experiment_verdict", EXPERIMENT), "kind", "None")
-    return listing(
+    none = with_label(max_by("", "experiment_verdict", EXPERIMENT), "kind", "None")
+    return table_panel(
         "Warnings",
         "Reasons to doubt the result, such as heavy tails or an effect that fades. The report explains each.",
         {"kind": "Warning"},
-        f"{by('kind', 'experiment_warning', EXPERIMENT)} or on () {none}",
+        f"{max_by('kind', 'experiment_warning', EXPERIMENT)} or on () {none}",
         empty=NO_EXPERIMENT,
     ).height(6)

@@ -1,4 +1,4 @@
-"""The JSON files that Grafana loads."""
+"""Lists the dashboards, and renders each as the JSON file that Grafana loads."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,7 @@ DASHBOARDS = (overview, classification, regression, ranking, drift, experiments,
 
 
 def rendered() -> dict[Path, str]:
+    """Returns the text of each file, by its path. A file is named after the function that builds it."""
     return {
         FOLDER / f"{build.__name__}.json": json.dumps(build().build(), cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
         for build in DASHBOARDS

@@ -1,14 +1,13 @@
-"""The Monitor health dashboard: whether the daemon's numbers are current and complete."""
+"""Builds the Monitor health dashboard, which shows whether the daemon's own numbers are current and complete."""
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from dashboards import quality, status, variables
-from dashboards.layout import Line, board
-from dashboards.panels import BAD, GOOD, MEASURED, REFERENCE, WARNING, coloured, graph
-from dashboards.panels import status as number
-from dashboards.promql import MODEL, by, rate, series, total, total_rate
+from dashboards.layout import PanelLine, build_dashboard
+from dashboards.panels import BAD, GOOD, MEASURED, REFERENCE, WARNING, fixed_colour, stat_panel, time_series
+from dashboards.promql import MODEL, max_by, rate, series, total, total_rate
 from dashboards.status import NOT_SCRAPED
-from dashboards.tables import COUNT, Column, in_colours, listing
+from dashboards.tables import COUNT, Column, as_coloured_number, table_panel
 
 NO_RECEIVER = "No receiver is configured under `notify`"
 NO_REJECTS = "No event has been rejected, or the monitor is not scraped"
@@ -18,11 +17,15 @@ STATUS_COLOURS = {"accepted": GOOD, "duplicate": MEASURED, "late": WARNING, "rej
 
 
 def health() -> Dashboard:
-    selectors = [variables.any_of(variables.models()), variables.any_of(variables.versions()), variables.windows()]
-    undelivered = number(
+    selectors = [
+        variables.multi_select(variables.models()),
+        variables.multi_select(variables.versions()),
+        variables.windows(),
+    ]
+    undelivered = stat_panel(
         "Undelivered",
         "Notifications that wait for a receiver. If it stays above zero, nobody is being told of alerts.",
-        f"sum({by('receiver', 'notifications_pending')})",
+        f"sum({max_by('receiver', 'notifications_pending')})",
         colours={0: GOOD, 1: BAD},
         empty="No receiver, or not scraped",
     )
@@ -34,26 +37,26 @@ def health() -> Dashboard:
         "The daemon": _daemon(),
         "The cluster: for several workers": _cluster(),
     }
-    return board("health", "Whether the monitor's own numbers are current and complete.", selectors, rows)
+    return build_dashboard("health", "Whether the monitor's own numbers are current and complete.", selectors, rows)
 
 
-def _input() -> list[Line]:
-    events = graph(
+def _input() -> list[PanelLine]:
+    events = time_series(
         "Events by status",
         "Events read per second. Each has one status, and most should be accepted.",
         {"{{status}}": total_rate("status", "events_total")},
         unit="cps",
         empty=NOT_SCRAPED,
-        styles={name: coloured(colour) for name, colour in STATUS_COLOURS.items()},
+        styles={name: fixed_colour(colour) for name, colour in STATUS_COLOURS.items()},
     )
-    lag = graph(
+    lag = time_series(
         "Lag by partition",
         "Records yet to be read. A line that keeps rising means that the daemon cannot keep up.",
-        {"{{topic}} {{partition}}": by("topic, partition", "kafka_lag_records")},
+        {"{{topic}} {{partition}}": max_by("topic, partition", "kafka_lag_records")},
         unit="short",
         empty="The daemon has no Kafka source, or cannot reach it",
     )
-    rejects = graph(
+    rejects = time_series(
         "Rejects by reason",
         "Events rejected per second. A step after a release points at the producer. A reason's very first event "
         "shows only in the table.",
@@ -61,7 +64,7 @@ def _input() -> list[Line]:
         unit="cps",
         empty=NO_REJECTS,
     )
-    reasons = listing(
+    reasons = table_panel(
         "Reject reasons",
         "All that the daemon has rejected since its state was created. Its /v1/rejects has the latest events.",
         {"reason": "Reason"},
@@ -72,34 +75,34 @@ def _input() -> list[Line]:
     return [[events.min(0), lag.min(0)], [rejects.min(0), reasons]]
 
 
-def _labels() -> list[Line]:
-    delay = graph(
+def _labels() -> list[PanelLine]:
+    delay = time_series(
         "Label delay",
         "The age at which a prediction's labels are taken as complete: `mature_after`, or else the learned 99th "
         "percentile of the delay. Mature metrics, and their alerts, are at least this late.",
-        {"{{model}}": by("model", "mature_after_seconds", MODEL)},
+        {"{{model}}": max_by("model", "mature_after_seconds", MODEL)},
         unit="s",
         empty=NO_DELAY,
     )
-    maturity = graph(
+    maturity = time_series(
         "Age of mature metrics",
         "How long ago the mature window ended. It follows the label delay, and grows when outcomes stop.",
-        {"{{model}}": f"time() - {by('model', 'mature_until_timestamp_seconds', MODEL)}"},
+        {"{{model}}": f"time() - {max_by('model', 'mature_until_timestamp_seconds', MODEL)}"},
         unit="s",
         empty=NO_DELAY,
     )
-    join = graph(
+    join = time_series(
         "Join state",
         "Stored ids level off after `wait` plus `grace`. Waiting outcomes have no prediction yet: if they keep "
         "rising, the ids of the two streams probably differ.",
         {
-            "{{model}} stored ids": by("model", "stored_ids", MODEL),
-            "{{model}} waiting outcomes": by("model", "waiting_outcomes", MODEL),
+            "{{model}} stored ids": max_by("model", "stored_ids", MODEL),
+            "{{model}} waiting outcomes": max_by("model", "waiting_outcomes", MODEL),
         },
         unit="short",
         empty=NOT_SCRAPED,
     )
-    unmatched = graph(
+    unmatched = time_series(
         "Unmatched outcomes",
         "Outcomes per second that expired without meeting a prediction. They count in no metric.",
         {"{{model}}": rate("model", "unmatched_outcomes_total", MODEL)},
@@ -109,8 +112,8 @@ def _labels() -> list[Line]:
     return [[delay.min(0), maturity.min(0), quality.label_coverage()], [join.min(0), unmatched.min(0)]]
 
 
-def _daemon() -> list[Line]:
-    times = graph(
+def _daemon() -> list[PanelLine]:
+    times = time_series(
         "Check and commit time",
         "The mean time to run one model's checks, and to store a batch. Input waits meanwhile, so checks should "
         "take a small part of `check_every`.",
@@ -118,39 +121,39 @@ def _daemon() -> list[Line]:
         unit="s",
         empty="No check or commit in 5 minutes, or the monitor is not scraped",
     )
-    disk = graph(
+    disk = time_series(
         "Disk used",
         "The size of the daemon's state. It grows with the stored ids, and with history up to `retention`.",
-        {"{{instance}}": by("instance", "disk_used_bytes")},
+        {"{{instance}}": max_by("instance", "disk_used_bytes")},
         unit="bytes",
         empty=NOT_SCRAPED,
     )
-    failed = graph(
+    failed = time_series(
         "Failed commits",
         "About how often in 5 minutes the daemon had to go back to its last commit. Above zero, read its log.",
-        {"{{instance}}": _lately("instance", "failed_commits_total")},
+        {"{{instance}}": _recent_increase("instance", "failed_commits_total")},
         unit="short",
         empty=NOT_SCRAPED,
     )
-    delivery = graph(
+    delivery = time_series(
         "Delivery failures",
         "Notifications that wait, and about how many attempts failed in 5 minutes. Both should rest at zero.",
         {
-            "{{receiver}} failures": _lately("receiver", "notification_failures_total"),
-            "{{receiver}} pending": by("receiver", "notifications_pending"),
+            "{{receiver}} failures": _recent_increase("receiver", "notification_failures_total"),
+            "{{receiver}} pending": max_by("receiver", "notifications_pending"),
         },
         unit="short",
         empty=NO_RECEIVER,
     )
-    dropped = f"sum by (model) ({by('model, detail', 'series_dropped', MODEL)})"
-    budget = listing(
+    dropped = f"sum by (model) ({max_by('model, detail', 'series_dropped', MODEL)})"
+    budget = table_panel(
         "Series budget",
         "Series left out to stay within `max_series`. Above zero, some tables and curves of that model are empty or "
         "lack rows, though its alerts and its report are whole.",
         {"model": "Model"},
         [
-            Column("Exported", by("model", "series_exported", MODEL), COUNT),
-            Column("Dropped", dropped, COUNT | in_colours({0: GOOD, 1: WARNING})),
+            Column("Exported", max_by("model", "series_exported", MODEL), COUNT),
+            Column("Dropped", dropped, COUNT | as_coloured_number({0: GOOD, 1: WARNING})),
         ],
         order=["-Dropped", "Model"],
         empty=NOT_SCRAPED,
@@ -158,30 +161,30 @@ def _daemon() -> list[Line]:
     return [[times.min(0), disk.min(0), failed.min(0)], [delivery.min(0), budget]]
 
 
-def _cluster() -> list[Line]:
-    workers = number(
+def _cluster() -> list[PanelLine]:
+    workers = stat_panel(
         "Workers", "Those that Prometheus can scrape.", f"count({series('cluster_evaluator')})", empty=NO_CLUSTER
     )
-    shards = by("", "cluster_shards")
-    unowned = number(
+    shards = max_by("", "cluster_shards")
+    unowned = stat_panel(
         "Shards without an owner",
         "Above zero for a moment when workers come or go. Metrics and checks wait for every shard.",
-        f"{shards} - (count({by('shard', 'shard_events_total')}) or 0 * {shards})",
+        f"{shards} - (count({max_by('shard', 'shard_events_total')}) or 0 * {shards})",
         colours={0: GOOD, 1: BAD},
         empty=NO_CLUSTER,
     )
-    forwarded = graph(
+    forwarded = time_series(
         "Events read by worker",
         "Per second. Workers share the input by partition, so more workers than partitions leave some at zero.",
         {"{{instance}}": rate("instance", "cluster_forwarded_events_total")},
         unit="cps",
         empty=NO_CLUSTER,
     )
-    lag = graph(
+    lag = time_series(
         "Lag by shard",
         "Messages of the cluster's own topic, each of many events, that are yet to be joined. A line that keeps "
         "rising means that its worker cannot keep up.",
-        {"{{shard}}": by("shard", "shard_lag_records")},
+        {"{{shard}}": max_by("shard", "shard_lag_records")},
         unit="short",
         empty=NO_CLUSTER,
     )
@@ -193,5 +196,5 @@ def _mean(histogram: str) -> str:
     return f"{seconds} / ({count} > 0)"
 
 
-def _lately(label: str, counter: str) -> str:
+def _recent_increase(label: str, counter: str) -> str:
     return f"ceil(max by ({label}) (increase({series(counter)}[5m])))"

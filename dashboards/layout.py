@@ -1,4 +1,4 @@
-"""What every dashboard has: links to the others, annotations, and rows of panels on Grafana's grid."""
+"""Builds what every dashboard has: links to the others, annotations, and rows of panels on Grafana's grid."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -26,19 +26,25 @@ GRID_COLUMNS = 24
 GRAFANA = DataSourceRef(type_val="grafana", uid="-- Grafana --")
 MAX_ANNOTATIONS = 200
 
-Line = list[Panel]
+PanelLine = list[Panel]
+"""Panels that stand side by side. A row of a dashboard is a title and one or more lines."""
 Control = TypeVar("Control", AnnotationQuery, DashboardLink)
 
 
-def address(name: str) -> str:
-    """It keeps the data source. The model is left behind, since the next dashboard may be for another task."""
+def dashboard_url(name: str) -> str:
+    """Returns a link to a dashboard that keeps the selected data source.
+
+    The link drops the selected model, because the other dashboard may be for another task.
+    """
     return f"/d/{TAG}-{name}?${{datasource:queryparam}}"
 
 
-def board(name: str, description: str, variables: Sequence[Variable], rows: Mapping[str, Sequence[Line]]) -> Dashboard:
-    """The first of `variables` is the model."""
+def build_dashboard(
+    name: str, description: str, variables: Sequence[Variable], rows: Mapping[str, Sequence[PanelLine]]
+) -> Dashboard:
+    """Builds a dashboard from its rows, by title. The first of `variables` must select the model."""
     # A tag cannot stand for "All".
-    of_model = [] if variables[0].build().multi else ["model:$model"]
+    model_tags = [] if variables[0].build().multi else ["model:$model"]
     dashboard = (
         Dashboard(f"Model monitor: {TITLES[name]}")
         .uid(f"{TAG}-{name}")
@@ -49,32 +55,35 @@ def board(name: str, description: str, variables: Sequence[Variable], rows: Mapp
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .links([_link(other) for other in TITLES if other != name])
         .variables([datasource(), *variables])
-        .annotation(while_firing("Alerts", 'severity!="info"', BAD))
-        .annotation(_written("Alert summaries", EARLY, "alert", *of_model))
-        .annotation(_written("New versions", MEASURED, "version", *of_model))
+        .annotation(alert_regions("Alerts", 'severity!="info"', BAD))
+        .annotation(_daemon_annotations("Alert summaries", EARLY, "alert", *model_tags))
+        .annotation(_daemon_annotations("New versions", MEASURED, "version", *model_tags))
     )
     return _lay_out(dashboard, rows)
 
 
 def _link(name: str) -> DashboardLink:
-    link = DashboardLink(TITLES[name]).type(DashboardLinkType.LINK).icon("dashboard").url(address(name))
-    return _in_sight(link.keep_time(True))
+    link = DashboardLink(TITLES[name]).type(DashboardLinkType.LINK).icon("dashboard").url(dashboard_url(name))
+    return _always_visible(link.keep_time(True))
 
 
-def _in_sight(control: Control) -> Control:
-    """The SDK's default is to tuck it into a menu."""
+def _always_visible(control: Control) -> Control:
+    """Shows a link or an annotation toggle on the dashboard. By default the SDK hides it in a menu."""
     control.build().placement = None
     return control
 
 
-def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
-    """A region for each alert. One that came and went between two steps shows too."""
-    selectors = [series("alert_active", whose, matcher) for whose in (MODEL, 'model=""')]
-    alerts = " or ".join(f"{each} or max_over_time({each}[$__interval])" for each in selectors)
-    about = ["version", "metric", "feature", "segment", "value", "experiment"]
-    labels = ", ".join(["alert", "model", "severity", *about])
+def alert_regions(name: str, matcher: str, colour: str) -> AnnotationQuery:
+    """Returns an annotation that shades the time during which each matching alert fired.
+
+    An alert that starts and ends between two steps of the query shows too.
+    """
+    selectors = [series("alert_active", owner, matcher) for owner in (MODEL, 'model=""')]
+    alerts = " or ".join(f"{selector} or max_over_time({selector}[$__interval])" for selector in selectors)
+    detail_labels = ["version", "metric", "feature", "segment", "value", "experiment"]
+    labels = ", ".join(["alert", "model", "severity", *detail_labels])
     return (
-        _in_sight(AnnotationQuery())
+        _always_visible(AnnotationQuery())
         .name(name)
         .datasource(DATASOURCE)
         .enable(True)
@@ -83,18 +92,23 @@ def while_firing(name: str, matcher: str, colour: str) -> AnnotationQuery:
         .step("5s")
         .title_format("{{alert}}")
         .text_format("{{model}}")
-        .tag_keys(",".join(["severity", *about]))
+        .tag_keys(",".join(["severity", *detail_labels]))
     )
 
 
-def _written(name: str, colour: str, *tags: str) -> AnnotationQuery:
-    """Those that the daemon writes into Grafana."""
+def _daemon_annotations(name: str, colour: str, *tags: str) -> AnnotationQuery:
+    """Shows the annotations with these tags that the daemon writes into Grafana."""
     target = AnnotationTarget().type("tags").tags([TAG, *tags]).match_any(False).limit(MAX_ANNOTATIONS)
-    return _in_sight(AnnotationQuery().name(name).datasource(GRAFANA).enable(True).icon_color(colour).target(target))
+    return _always_visible(
+        AnnotationQuery().name(name).datasource(GRAFANA).enable(True).icon_color(colour).target(target)
+    )
 
 
-def _lay_out(dashboard: Dashboard, rows: Mapping[str, Sequence[Line]]) -> Dashboard:
-    """The panels of a line share its width equally and have the height of its tallest. Ids follow reading order."""
+def _lay_out(dashboard: Dashboard, rows: Mapping[str, Sequence[PanelLine]]) -> Dashboard:
+    """Adds the rows, and numbers the panels in reading order.
+
+    The panels of a line share its width equally, and all get the height of the tallest.
+    """
     ids = count(1)
     for title, lines in rows.items():
         dashboard.with_row(Row(title).id(next(ids)))

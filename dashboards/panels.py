@@ -1,4 +1,4 @@
-"""Single numbers and lines over time, with the look that all dashboards share."""
+"""Builds stat panels and time series panels, with the colours and line styles that all dashboards share."""
 
 from collections.abc import Mapping
 from string import ascii_uppercase
@@ -28,8 +28,8 @@ from grafana_foundation_sdk.models.dashboard import (
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 Panel = barchart.Panel | stat.Panel | table.Panel | timeseries.Panel | xychart.Panel
-Kind = TypeVar("Kind", bound=Panel)
-Words = Mapping[int | str, tuple[str, str]]
+PanelType = TypeVar("Kind", bound=Panel)
+ValueTexts = Mapping[int | str, tuple[str, str]]
 """The text and the colour that stand for each value."""
 Style = Mapping[str, Any]
 """Grafana's field options, by their ids."""
@@ -43,30 +43,35 @@ DOTTED = {"custom.lineStyle": {"fill": "dot", "dash": [0, 6]}}
 STATUS_HEIGHT, HEIGHT = 4, 8
 
 
-def described(panel: Kind, title: str, description: str, unit: str, empty: str) -> Kind:
+def with_common_options(panel: PanelType, title: str, description: str, unit: str, empty: str) -> PanelType:
+    """Sets the options that every panel has. `empty` is the text to show when there is no data."""
     return panel.title(title).description(description).unit(unit).no_value(empty).datasource(DATASOURCE).height(HEIGHT)
 
 
-def query(expr: str, at: int = 0) -> prometheus.Dataquery:
-    return prometheus.Dataquery().datasource(DATASOURCE).expr(expr).ref_id(ascii_uppercase[at])
+def query(expr: str, index: int = 0) -> prometheus.Dataquery:
+    """Returns a Prometheus query. Grafana names a panel's queries A, B, C and so on, by `index`."""
+    return prometheus.Dataquery().datasource(DATASOURCE).expr(expr).ref_id(ascii_uppercase[index])
 
 
 def properties(style: Style) -> list[DynamicConfigValue]:
     return [DynamicConfigValue(name, value) for name, value in style.items()]
 
 
-def coloured(colour: str) -> dict[str, Any]:
+def fixed_colour(colour: str) -> dict[str, Any]:
     return {"color": {"mode": "fixed", "fixedColor": colour}}
 
 
-def steps(colours: Mapping[float, str]) -> dashboard.ThresholdsConfig:
-    """`colours` gives the colour from each value upward. Without data there is none."""
-    found = [Threshold(None, NEUTRAL), *(Threshold(value, colour) for value, colour in colours.items())]
-    return dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(found)
+def thresholds(colours: Mapping[float, str]) -> dashboard.ThresholdsConfig:
+    """Returns Grafana thresholds. `{0: GOOD, 1: BAD}` colours values from 0 green, and from 1 red.
+
+    A panel without data stays neutral.
+    """
+    steps = [Threshold(None, NEUTRAL), *(Threshold(value, colour) for value, colour in colours.items())]
+    return dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps)
 
 
-def mapped(words: Words) -> list[ValueMap]:
-    return [ValueMap({str(value): ValueMappingResult(text, colour) for value, (text, colour) in words.items()})]
+def value_mappings(texts: ValueTexts) -> list[ValueMap]:
+    return [ValueMap({str(value): ValueMappingResult(text, colour) for value, (text, colour) in texts.items()})]
 
 
 def legend() -> common.VizLegendOptions:
@@ -78,7 +83,7 @@ def tooltip(mode: TooltipDisplayMode = TooltipDisplayMode.MULTI) -> common.VizTo
     return common.VizTooltipOptions().mode(mode).sort(SortOrder.NONE)
 
 
-def status(
+def stat_panel(
     title: str,
     description: str,
     expr: str,
@@ -86,39 +91,39 @@ def status(
     empty: str,
     unit: str = "none",
     colours: Mapping[float, str] | None = None,
-    words: Words | None = None,
+    texts: ValueTexts | None = None,
     name: str | None = None,
 ) -> stat.Panel:
-    """One current number, or one for each series if they have a `name`."""
+    """Returns a panel that shows one current number. With the legend format `name`, it shows one per series."""
     target = query(expr).instant()
     return (
         _stat(title, description, unit, empty)
         .with_target(target.legend_format(name) if name else target)
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-        .thresholds(steps(colours or {}))
-        .mappings(mapped(words) if words else [])
+        .thresholds(thresholds(colours or {}))
+        .mappings(value_mappings(texts) if texts else [])
         .text_mode(BigValueTextMode.VALUE_AND_NAME if name else BigValueTextMode.VALUE)
     )
 
 
-def label_status(title: str, description: str, expr: str, label: str, *, empty: str) -> stat.Panel:
-    """The text of a label of the one current series."""
+def label_stat_panel(title: str, description: str, expr: str, label: str, *, empty: str) -> stat.Panel:
+    """Returns a panel that shows one label of a query's only series, as text."""
     return (
         _stat(title, description, "string", empty)
         .with_target(query(expr).instant().format(PromQueryFormat.TABLE))
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]).fields(f"/^{label}$/"))
-        .thresholds(steps({}))
+        .thresholds(thresholds({}))
         .text_mode(BigValueTextMode.VALUE)
     )
 
 
 def _stat(title: str, description: str, unit: str, empty: str) -> stat.Panel:
-    panel = described(stat.Panel(), title, description, unit, empty).height(STATUS_HEIGHT)
+    panel = with_common_options(stat.Panel(), title, description, unit, empty).height(STATUS_HEIGHT)
     panel.color_scheme(dashboard.FieldColor().mode(FieldColorModeId.THRESHOLDS))
     return panel.color_mode(BigValueColorMode.VALUE).graph_mode(BigValueGraphMode.NONE)
 
 
-def graph(
+def time_series(
     title: str,
     description: str,
     lines: Mapping[str, str],
@@ -127,24 +132,27 @@ def graph(
     empty: str,
     styles: Mapping[str, Style] | None = None,
 ) -> timeseries.Panel:
-    """From `{legend: query}`. `styles` go by a pattern for the whole legend. A gap in the data stays a gap."""
-    panel = described(timeseries.Panel(), title, description, unit, empty)
+    """Returns a graph over time, from `{legend: query}`. A gap in the data stays a gap.
+
+    Each key of `styles` is a regular expression that must match a whole legend.
+    """
+    panel = with_common_options(timeseries.Panel(), title, description, unit, empty)
     panel.color_scheme(dashboard.FieldColor().mode(FieldColorModeId.PALETTE_CLASSIC))
     panel.legend(legend()).tooltip(tooltip()).line_width(2).show_points(VisibilityMode.AUTO)
-    for at, (name, expr) in enumerate(lines.items()):
-        panel.with_target(query(expr, at).range().legend_format(name))
+    for index, (name, expr) in enumerate(lines.items()):
+        panel.with_target(query(expr, index).range().legend_format(name))
     for pattern, style in (styles or {}).items():
         panel.override_by_regexp(f"/^(?:{pattern})$/", properties(style))
     return panel
 
 
 def band(low: str, high: str) -> dict[str, Style]:
-    """Styles that shade the space between two lines."""
-    edge = coloured(MEASURED) | {"custom.lineWidth": 0, "custom.showPoints": "never"}
+    """Returns the styles that shade the space between the lines with the legends `low` and `high`."""
+    edge = fixed_colour(MEASURED) | {"custom.lineWidth": 0, "custom.showPoints": "never"}
     return {low: edge, high: edge | {"custom.fillBelowTo": low, "custom.fillOpacity": 15}}
 
 
 def with_line_at(panel: timeseries.Panel, value: float, colour: str = NEUTRAL) -> timeseries.Panel:
-    """The axis always reaches the line."""
+    """Adds a dashed horizontal line, and extends the axis so that the line is always in view."""
     dashed = common.GraphThresholdsStyleConfig().mode(GraphThresholdsStyleMode.DASHED)
-    return panel.thresholds(steps({value: colour})).thresholds_style(dashed).axis_soft_min(0).axis_soft_max(value)
+    return panel.thresholds(thresholds({value: colour})).thresholds_style(dashed).axis_soft_min(0).axis_soft_max(value)

@@ -1,20 +1,21 @@
-"""The pieces of PromQL that the panels share."""
+"""Builds the PromQL fragments that the panels share. Series names are given without the daemon's prefix."""
 
 from monitor.export.prometheus.series import PREFIX
 
 
-def chosen(variable: str, label: str | None = None) -> str:
-    """A matcher for a variable's values.
+def selected(variable: str, label: str | None = None) -> str:
+    """Returns a label matcher for the values that are selected in a dashboard variable.
 
-    The string is raw, so Grafana's regex escaping is all it needs. In double quotes, a quote in a name would end it.
+    The matcher uses a raw string, so Grafana's regex escaping is all that it needs. In double quotes, a quote in a name
+    would end the string.
     """
     return f"{label or variable}=~`${{{variable}:regex}}`"
 
 
-MODEL = chosen("model")
-VERSION = f"{MODEL}, {chosen('version')}"
-WINDOW = f"{VERSION}, {chosen('window')}"
-BASIS = f"{WINDOW}, {chosen('basis')}"
+MODEL = selected("model")
+VERSION = f"{MODEL}, {selected('version')}"
+WINDOW = f"{VERSION}, {selected('window')}"
+BASIS = f"{WINDOW}, {selected('basis')}"
 MATURE = f'{WINDOW}, basis="mature"'
 
 
@@ -23,16 +24,17 @@ def series(name: str, *matchers: str) -> str:
 
 
 def firing_alerts(*matchers: str) -> str:
-    """Those of the chosen models, and the monitor's own, which have no model."""
-    return " or ".join(series("alert_active", whose, *matchers) for whose in (MODEL, 'model=""'))
+    """Selects the alerts of the selected models, and the monitor's own alerts, which have no model."""
+    return " or ".join(series("alert_active", owner, *matchers) for owner in (MODEL, 'model=""'))
 
 
-def by(labels: str, name: str, *matchers: str) -> str:
-    """With `max`, so that a daemon that is scraped twice is not counted twice."""
+def max_by(labels: str, name: str, *matchers: str) -> str:
+    """Aggregates a series by `labels`. `max` keeps a daemon that is scraped twice from counting twice."""
     return f"max by ({labels}) ({series(name, *matchers)})"
 
 
-def labelled(expr: str, label: str, text: str) -> str:
+def with_label(expr: str, label: str, text: str) -> str:
+    """Sets a label to a constant text on every series of `expr`."""
     return f'label_replace({expr}, "{label}", "{text}", "", "")'
 
 
@@ -41,9 +43,10 @@ def rate(labels: str, counter: str, *matchers: str) -> str:
 
 
 def total(labels: str, expr: str, span: str = "") -> str:
-    """The sum over single daemons and a cluster, of what only the evaluator has. `span` is the range that `expr` reads.
+    """Sums `expr` over single daemons and a cluster, for series that only a cluster's evaluator exports.
 
-    A former evaluator may still have it too, so of the workers only the largest counts.
+    A former evaluator may still have the series, so only the largest value among the workers counts. `span` is the
+    range that `expr` reads, if any.
     """
     workers = f"last_over_time({series('cluster_evaluator')}[{span}])" if span else series("cluster_evaluator")
     singles, cluster = (f"{expr} {word} on (job, instance) {workers}" for word in ("unless", "and"))
@@ -55,14 +58,14 @@ def total_rate(labels: str, counter: str, *matchers: str, span: str = "$__rate_i
 
 
 def coverage(labels: str, *matchers: str) -> str:
-    """The share of the predictions that have a label, pooled over whatever `labels` leaves out."""
+    """Returns the share of predictions that have a label, pooled over the labels that `labels` leaves out."""
 
     def pooled(name: str) -> str:
-        return f"sum by ({labels}) ({by('model, version, basis', name, *matchers)})"
+        return f"sum by ({labels}) ({max_by('model, version, basis', name, *matchers)})"
 
     return f"{pooled('window_labelled')} / {pooled('window_predictions')}"
 
 
-def first_of(*cases: tuple[int, str], labels: str = "") -> str:
-    """The code of the first case whose query has a series."""
+def first_match(*cases: tuple[int, str], labels: str = "") -> str:
+    """Takes `(code, query)` pairs, and returns the code of the first query that has a series."""
     return " or ".join(f"{code} * group by ({labels}) ({expr})" for code, expr in cases)

@@ -1,12 +1,15 @@
-"""Panels on how well a model predicts. Names, units, directions and meanings come from the metric catalogue."""
+"""Builds the panels that show how well a model predicts. Several dashboards share them.
+
+The names, units, directions and descriptions of metrics come from the tasks' definitions.
+"""
 
 from collections.abc import Iterable
 
 from grafana_foundation_sdk.builders import table, timeseries
 
-from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, coloured, graph
-from dashboards.promql import BASIS, MATURE, VERSION, WINDOW, by, coverage, labelled, rate, series
-from dashboards.tables import COUNT, FIGURE, PERCENT, Column, listing
+from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, fixed_colour, time_series
+from dashboards.promql import BASIS, MATURE, VERSION, WINDOW, coverage, max_by, rate, series, with_label
+from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, table_panel
 from monitor.export.prometheus.series import PREFIX
 from monitor.tasks.catalogue import CATALOGUE, Metric, Task
 
@@ -22,73 +25,74 @@ _LINES = (
     "without labels. Grey: the baseline, if the metric is watched."
 )
 _BASES = {
-    "mature": coloured(MEASURED),
-    "provisional": coloured(EARLY) | DASHED | {"custom.lineWidth": 1},
-    "estimated": coloured(EARLY) | DOTTED,
-    "baseline": coloured(REFERENCE) | DASHED,
+    "mature": fixed_colour(MEASURED),
+    "provisional": fixed_colour(EARLY) | DASHED | {"custom.lineWidth": 1},
+    "estimated": fixed_colour(EARLY) | DOTTED,
+    "baseline": fixed_colour(REFERENCE) | DASHED,
 }
 BY_VERSION = {".* provisional": DASHED | {"custom.lineWidth": 1}, ".* (estimated|baseline)": DOTTED}
 """Styles for a graph of several versions, whose legends end in the basis."""
 
 
-def metric_of(task: Task, name: str) -> Metric:
+def find_metric(task: Task, name: str) -> Metric:
     return {metric.name: metric for metric in CATALOGUE[task]}[name]
 
 
-def title_of(metric: Metric) -> str:
+def metric_title(metric: Metric) -> str:
     first, *rest = metric.name.split("_")
     return _TITLES.get(metric.name) or " ".join([first.upper() if first in _ACRONYMS else first.capitalize(), *rest])
 
 
-def unit_of(metric: Metric) -> str:
+def metric_unit(metric: Metric) -> str:
     if metric.binomial or metric.name == "median_ape":
         return "percentunit"
     return "none" if metric.unit == "share" else "short"
 
 
-def meaning_of(metric: Metric) -> str:
-    return f"{metric.help}{', in the unit of the label' * (metric.unit == 'label')}.{_DIRECTIONS[metric.better]}"
+def metric_description(metric: Metric) -> str:
+    unit = ", in the unit of the label" if metric.unit == "label" else ""
+    return f"{metric.help}{unit}.{_DIRECTIONS[metric.better]}"
 
 
-def style_of(metric: Metric) -> dict:
-    return PERCENT if unit_of(metric) == "percentunit" else FIGURE
+def metric_style(metric: Metric) -> dict:
+    return PERCENT if metric_unit(metric) == "percentunit" else DECIMAL
 
 
 def with_interval(metric: Metric) -> timeseries.Panel:
-    """For one version."""
+    """Graphs one version's metric on each basis, with its confidence interval and its baseline."""
     named = f'metric="{metric.name}"'
-    usual = labelled(by("", "baseline", WINDOW, named), "basis", "baseline")
-    lines = {"{{basis}}": f"{by('basis', metric.name, WINDOW)} or {usual}"}
-    lines |= {"{{bound}}": by("bound", "interval", MATURE, named)}
-    text, styles = f"{meaning_of(metric)} {_LINES}", _BASES | band("low", "high")
+    baseline = with_label(max_by("", "baseline", WINDOW, named), "basis", "baseline")
+    lines = {"{{basis}}": f"{max_by('basis', metric.name, WINDOW)} or {baseline}"}
+    lines |= {"{{bound}}": max_by("bound", "interval", MATURE, named)}
+    text, styles = f"{metric_description(metric)} {_LINES}", _BASES | band("low", "high")
     empty = "Undefined in this window: it has no labels, or the events lack what this metric needs"
-    return graph(title_of(metric), text, lines, unit=unit_of(metric), empty=empty, styles=styles)
+    return time_series(metric_title(metric), text, lines, unit=metric_unit(metric), empty=empty, styles=styles)
 
 
 def main_metric(title: str, matchers: str = WINDOW) -> timeseries.Panel:
-    """For one model, and any number of its versions."""
-    now = by("version, metric, basis", "main_metric", matchers)
-    usual = f"{by('version, metric', 'baseline', matchers)} and on (version, metric) {now}"
-    return graph(
+    """Graphs the main metric of one model, for any number of its versions."""
+    current = max_by("version, metric, basis", "main_metric", matchers)
+    baseline = f"{max_by('version, metric', 'baseline', matchers)} and on (version, metric) {current}"
+    return time_series(
         title,
         "Solid: the newest window whose labels are in, drawn when it was scraped and so later than its predictions. "
         "Dashed: the window that ends now, with the labels so far. Dotted: the baseline.",
-        {"{{version}} {{metric}} {{basis}}": f"{now} or {labelled(usual, 'basis', 'baseline')}"},
+        {"{{version}} {{metric}} {{basis}}": f"{current} or {with_label(baseline, 'basis', 'baseline')}"},
         unit="short",
         empty="No labels in this window, or the model has no window of this length",
         styles=BY_VERSION,
     )
 
 
-def while_mature(expr: str, labels: str) -> str:
-    """A baseline is that of the mature window, so it stands beside no other."""
+def only_when_mature(expr: str, labels: str) -> str:
+    """Hides `expr` unless the mature basis is selected, since a baseline applies only to a mature window."""
     mature = series("window_labelled", BASIS, 'basis="mature"')
     return f"{expr} and on ({labels}) {mature} > 0"
 
 
 def interval_columns(labels: str, *matchers: str) -> list[Column]:
     return [
-        Column(bound.capitalize(), by(labels, "interval", BASIS, f'bound="{bound}"', *matchers))
+        Column(bound.capitalize(), max_by(labels, "interval", BASIS, f'bound="{bound}"', *matchers))
         for bound in ("low", "high")
     ]
 
@@ -96,16 +100,16 @@ def interval_columns(labels: str, *matchers: str) -> list[Column]:
 def every_metric(tasks: Iterable[Task]) -> table.Panel:
     families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in CATALOGUE[task]))
     # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.
-    found = f'{{__name__=~"{PREFIX}({families})", {BASIS}}}'
-    stems = f'label_replace({found}, "metric", "$1$2", "__name__", "{PREFIX}(?:(.+_at_)k|(.+))")'
+    selector = f'{{__name__=~"{PREFIX}({families})", {BASIS}}}'
+    stems = f'label_replace({selector}, "metric", "$1$2", "__name__", "{PREFIX}(?:(.+_at_)k|(.+))")'
     columns = [
         Column("Measured", f'max by (metric) (label_join({stems}, "metric", "", "metric", "k"))'),
         *interval_columns("metric"),
-        Column("Baseline", while_mature(by("metric", "baseline", WINDOW), "")),
-        Column("Detectable drop", while_mature(by("metric", "detectable_drop", WINDOW), "")),
-        Column("Trivial predictor", by("metric", "trivial", BASIS)),
+        Column("Baseline", only_when_mature(max_by("metric", "baseline", WINDOW), "")),
+        Column("Detectable drop", only_when_mature(max_by("metric", "detectable_drop", WINDOW), "")),
+        Column("Trivial predictor", max_by("metric", "trivial", BASIS)),
     ]
-    return listing(
+    return table_panel(
         "Every metric",
         "With its 95% interval. A watched metric has a baseline in the mature window, and the smallest drop that "
         "would raise an alert: where that is large or missing, silence says little. A model should beat the trivial "
@@ -117,32 +121,34 @@ def every_metric(tasks: Iterable[Task]) -> table.Panel:
 
 
 def worst_segments(metric: Metric) -> table.Panel:
-    title, cut = title_of(metric), metric.name.endswith("_at_k")
-    labels = {"version": "Version", "segment": "Segment", "value": "Segment value"} | ({"k": "k"} if cut else {})
-    found = by(", ".join(labels), f"segment_{metric.name}", BASIS)
+    title, has_cutoff = metric_title(metric), metric.name.endswith("_at_k")
+    labels = {"version": "Version", "segment": "Segment", "value": "Segment value"} | ({"k": "k"} if has_cutoff else {})
+    selector = max_by(", ".join(labels), f"segment_{metric.name}", BASIS)
 
-    def beside(name: str, shared: str) -> str:
-        return f"group by ({', '.join(labels)}) ({found}) * on ({shared}) group_left () {by(shared, name, BASIS)}"
+    def joined_on(name: str, shared: str) -> str:
+        return (
+            f"group by ({', '.join(labels)}) ({selector}) * on ({shared}) group_left () {max_by(shared, name, BASIS)}"
+        )
 
     columns = [
-        Column(title, found, style_of(metric)),
-        Column("In all traffic", beside(metric.name, "version, k"), style_of(metric)),
-        Column("Labelled", beside("segment_window_labelled", "version, segment, value"), COUNT),
+        Column(title, selector, metric_style(metric)),
+        Column("In all traffic", joined_on(metric.name, "version, k"), metric_style(metric)),
+        Column("Labelled", joined_on("segment_window_labelled", "version, segment, value"), COUNT),
     ]
-    return listing(
+    return table_panel(
         f"Worst segments by {title}",
         f"The {WORST_SEGMENTS} segment values that do worst in the window. One with few labelled cases swings by "
         "chance, and one may always have been hard: an alert says when a segment has dropped.",
         labels,
         columns,
         order=[f"-{title}" if metric.better == "lower" else title],
-        most=WORST_SEGMENTS,
+        max_rows=WORST_SEGMENTS,
         empty="No segment has labels in this window, none is configured, or max_series left them out",
     )
 
 
 def traffic() -> timeseries.Panel:
-    return graph(
+    return time_series(
         "Predictions",
         "Predictions accepted per second. It runs above the real rate while the daemon works off a backlog.",
         {"{{model}} {{version}}": rate("model, version", "predictions_total", VERSION)},
@@ -152,7 +158,7 @@ def traffic() -> timeseries.Panel:
 
 
 def label_coverage() -> timeseries.Panel:
-    panel = graph(
+    panel = time_series(
         "Label coverage",
         "The share of the window's predictions that have a label. The dashed, provisional line is lower by nature; "
         "a fall in the mature line means that labels go missing.",

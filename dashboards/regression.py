@@ -1,13 +1,13 @@
-"""The Regression dashboard: one version of a model that predicts a number."""
+"""Builds the Regression dashboard, which shows one version of a model that predicts a number."""
 
 from grafana_foundation_sdk.builders import barchart, timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from dashboards import quality, status, variables
-from dashboards.layout import board
-from dashboards.panels import MEASURED, coloured, graph, with_line_at
-from dashboards.promql import BASIS, WINDOW, by
-from dashboards.tables import COUNT, Column, bars
+from dashboards.layout import build_dashboard
+from dashboards.panels import MEASURED, fixed_colour, time_series, with_line_at
+from dashboards.promql import BASIS, WINDOW, max_by
+from dashboards.tables import COUNT, Column, bar_chart
 from monitor.tasks.catalogue import CATALOGUE, Metric
 
 QUANTILE = "abs_error_"
@@ -28,30 +28,32 @@ def regression() -> Dashboard:
         "Labelled predictions by absolute error as a fraction of the label: 0.1 is 10%. Zero labels are left out.",
     )
     rows = {
-        "Is anything wrong?": status.of_one_model(),
+        "Is anything wrong?": status.model_summary(),
         "Metrics": [[rmse, mae], [with_line_at(bias, 0), median]],
         "Errors": [[errors.height(10), relative], [_quantiles(), quality.every_metric(["regression"])]],
         "Segments": [[quality.worst_segments(_metric(name)) for name in ("rmse", "mae")]],
     }
-    return board("regression", "How far a regression model is off, and where.", selectors, rows)
+    return build_dashboard("regression", "How far a regression model is off, and where.", selectors, rows)
 
 
 def _metric(name: str) -> Metric:
-    return quality.metric_of("regression", name)
+    return quality.find_metric("regression", name)
 
 
-def _histogram(title: str, of: str, description: str) -> barchart.Panel:
-    cases = Column("Cases", by("bin, range", "distribution", BASIS, f'of="{of}"'), COUNT | coloured(MEASURED))
-    return bars(title, description, "range", [cases], order="bin", empty=quality.NO_LABELS)
+def _histogram(title: str, subject: str, description: str) -> barchart.Panel:
+    cases = Column(
+        "Cases", max_by("bin, range", "distribution", BASIS, f'of="{subject}"'), COUNT | fixed_colour(MEASURED)
+    )
+    return bar_chart(title, description, "range", [cases], order="bin", empty=quality.NO_LABELS)
 
 
 def _quantiles() -> timeseries.Panel:
     names = [metric.name for metric in CATALOGUE["regression"] if metric.name.startswith(QUANTILE)]
-    return graph(
+    return time_series(
         "Error quantiles",
         "The absolute error that each share of the predictions stays within, in the unit of the label. If only the "
         "top line rises, a few cases have got much worse. Dashed: the window that ends now, with the labels so far.",
-        {name.removeprefix(QUANTILE) + " {{basis}}": by("basis", name, WINDOW) for name in names},
+        {name.removeprefix(QUANTILE) + " {{basis}}": max_by("basis", name, WINDOW) for name in names},
         unit="short",
         empty=quality.NO_LABELS,
         styles=quality.BY_VERSION,

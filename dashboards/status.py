@@ -1,23 +1,23 @@
-"""Panels that answer "is anything wrong?"."""
+"""Builds the panels that answer "is anything wrong?", about the models and about the monitor itself."""
 
 from grafana_foundation_sdk.builders import stat, table
 
-from dashboards.layout import Line
-from dashboards.panels import BAD, GOOD, MEASURED, NEUTRAL, WARNING, mapped, properties, status
+from dashboards.layout import PanelLine
+from dashboards.panels import BAD, GOOD, MEASURED, NEUTRAL, WARNING, properties, stat_panel, value_mappings
 from dashboards.promql import (
     BASIS,
     MATURE,
     MODEL,
     WINDOW,
-    by,
     coverage,
     firing_alerts,
-    first_of,
-    labelled,
+    first_match,
+    max_by,
     series,
     total_rate,
+    with_label,
 )
-from dashboards.tables import listing
+from dashboards.tables import table_panel
 
 # The limits of MonitorLagging and MonitorChecksStale in deploy/prometheus/rules/monitor.yml, and of RejectedEvents.
 LAG_RECORDS = 10_000
@@ -56,7 +56,7 @@ _ALERT_LABELS = {
 
 
 def state() -> str:
-    """By model, a key of STATES."""
+    """Returns a query that gives each model's key in `STATES`."""
     known = series("model_info", MODEL)
     needs_labels = series("model_info", MODEL, 'task!="none"')
     mature = series("window_labelled", MODEL, 'basis="mature"')
@@ -69,59 +69,65 @@ def state() -> str:
         1: f"{series('baseline_progress', MODEL)} < 1",
         0: known,
     }
-    return first_of(*cases.items(), labels="model")
+    return first_match(*cases.items(), labels="model")
 
 
-def troubles(labels: str = "") -> str:
-    """Zero only where the monitor says so. Its own alerts count in the total, and under no model."""
+def firing_count(labels: str = "") -> str:
+    """Returns a query that counts warnings and critical alerts. It gives zero only while the monitor is scraped.
+
+    The monitor's own alerts count in the total, and not under any model.
+    """
     serious = 'severity!="info"'
     alerts = series("alert_active", MODEL, 'model!=""', serious) if labels else firing_alerts(serious)
-    return f"count by ({labels}) (max by (model, id) ({alerts})) or 0 * {by(labels, 'alerts_firing', MODEL)}"
+    return f"count by ({labels}) (max by (model, id) ({alerts})) or 0 * {max_by(labels, 'alerts_firing', MODEL)}"
 
 
 def model_state(title: str = "State") -> stat.Panel:
-    return status(title, STATE_HELP, f"max({state()})", words=STATES, empty=NO_MODEL)
+    return stat_panel(title, STATE_HELP, f"max({state()})", texts=STATES, empty=NO_MODEL)
 
 
 def firing() -> stat.Panel:
     text = "Warnings and critical alerts, of any version. Zero is good news only while the rest of this row is."
-    return status("Firing alerts", text, troubles(), colours={0: GOOD, 1: BAD}, empty=NO_MODEL)
+    return stat_panel("Firing alerts", text, firing_count(), colours={0: GOOD, 1: BAD}, empty=NO_MODEL)
 
 
 def alerts() -> table.Panel:
     colours = {"info": MEASURED, "warning": WARNING, "critical": BAD}
-    quiet = labelled(labelled(f"{by('model', 'alerts_firing', MODEL)} == 0", "alert", "None"), "severity", "none")
+    quiet = with_label(
+        with_label(f"{max_by('model', 'alerts_firing', MODEL)} == 0", "alert", "None"), "severity", "none"
+    )
     ranked = [(rank, firing_alerts(f'severity="{name}"')) for rank, name in enumerate(colours, 1)]
-    panel = listing(
+    panel = table_panel(
         "What is firing",
         "A row for each alert, of any version, or None for a model that has none. The daemon's own page and "
         "`model-monitor report` give the figures and the suspects.",
         _ALERT_LABELS,
-        f"{first_of(*ranked, labels=', '.join(_ALERT_LABELS))} or {quiet}",
+        f"{first_match(*ranked, labels=', '.join(_ALERT_LABELS))} or {quiet}",
         empty=NO_MODEL,
     )
-    severities = {"mappings": mapped({name: (name, colour) for name, colour in colours.items()})}
+    severities = {"mappings": value_mappings({name: (name, colour) for name, colour in colours.items()})}
     plain = {"custom.cellOptions": {"type": "color-text"}, "color": {"mode": "fixed", "fixedColor": NEUTRAL}}
     return panel.override_by_name("Severity", properties(severities | plain)).height(5)
 
 
 def main_change(labels: str) -> str:
-    """`labels` include the metric."""
-    return f"{by(labels, 'main_metric', MATURE)} - {by(labels, 'baseline', WINDOW)}"
+    """Returns a query for the mature main metric minus its baseline. `labels` must include `metric`."""
+    return f"{max_by(labels, 'main_metric', MATURE)} - {max_by(labels, 'baseline', WINDOW)}"
 
 
-def of_one_model() -> list[Line]:
+def model_summary() -> list[PanelLine]:
+    """Returns the top row of a model's dashboard."""
     name = "{{version}} {{metric}}"
     numbers = [
-        status(
+        stat_panel(
             "Main metric",
             "In the newest window whose labels are in. The graphs below have its interval.",
-            by("version, metric", "main_metric", MATURE),
+            max_by("version, metric", "main_metric", MATURE),
             name=name,
             unit="short",
             empty=NOT_MATURE,
         ).decimals(3),
-        status(
+        stat_panel(
             "Against its baseline",
             "The main metric minus its usual value: for an error or a loss, above zero is worse. It has no colour, "
             "since it may be noise. State is the judgement.",
@@ -130,14 +136,14 @@ def of_one_model() -> list[Line]:
             unit="short",
             empty="No baseline yet, or not a watched metric",
         ).decimals(3),
-        status(
+        stat_panel(
             "Labelled cases",
             "How many labelled predictions are behind the tables and curves below. Few make for wide intervals.",
-            f"sum({by('version', 'window_labelled', BASIS)})",
+            f"sum({max_by('version', 'window_labelled', BASIS)})",
             unit="locale",
             empty="No predictions in this window",
         ),
-        status(
+        stat_panel(
             "Label coverage",
             "The share of the mature window's predictions that have a label. The metrics describe only those.",
             coverage("", MATURE),
@@ -150,31 +156,31 @@ def of_one_model() -> list[Line]:
 
 def monitor_up() -> stat.Panel:
     workers = series("cluster_evaluator")
-    return status(
+    return stat_panel(
         "Monitor",
         "Whether Prometheus's last scrape of the job model-monitor succeeded; in a cluster, that of the evaluator. "
         "While it is down, panels are empty.",
         f'min((up{{job="model-monitor"}} unless on (job) {workers}) or max by (job) ({workers}))',
-        words={0: ("Down", BAD), 1: ("Up", GOOD)},
+        texts={0: ("Down", BAD), 1: ("Up", GOOD)},
         empty="No job named model-monitor",
     )
 
 
 def kafka_up() -> stat.Panel:
-    return status(
+    return stat_panel(
         "Kafka",
         "Whether the daemon reaches its brokers. Windows and checks wait while it does not.",
         f"min({series('kafka_up')})",
-        words={0: ("Down", BAD), 1: ("Up", GOOD)},
+        texts={0: ("Down", BAD), 1: ("Up", GOOD)},
         empty="Not used, or not scraped",
     )
 
 
 def backlog() -> stat.Panel:
-    return status(
+    return stat_panel(
         "Backlog",
         "Records in Kafka that the daemon has yet to read. Metrics and alerts are late by that much.",
-        f"sum({by('topic, partition', 'kafka_lag_records')})",
+        f"sum({max_by('topic, partition', 'kafka_lag_records')})",
         unit="short",
         colours={0: GOOD, LAG_RECORDS: WARNING},
         empty="No Kafka is being read",
@@ -182,7 +188,7 @@ def backlog() -> stat.Panel:
 
 
 def last_check() -> stat.Panel:
-    return status(
+    return stat_panel(
         "Since the last check",
         "Time since the daemon last evaluated its alerts. It should stay near `check_every`.",
         f"clamp_min(time() - min({series('last_check_timestamp_seconds')}), 0)",
@@ -197,7 +203,7 @@ def rejected() -> stat.Panel:
         return total_rate("", "events_total", *matchers, span="5m")
 
     bad = recent('status="rejected"')
-    return status(
+    return stat_panel(
         "Rejected events",
         "Their share of the last five minutes' events, for all models. The daemon's /v1/rejects has the latest.",
         f"{bad} / ({recent()} > 0) and on () {series('events_total')}",

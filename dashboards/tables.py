@@ -1,4 +1,7 @@
-"""Panels that draw a table of the current series: as it is, or as a matrix, bars or a curve."""
+"""Builds the panels that show the current value of many series: tables, matrices, bar charts and curves.
+
+Each runs instant queries, and shapes their results with Grafana's transformations.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,22 +17,22 @@ from dashboards.panels import (
     DASHED,
     MEASURED,
     REFERENCE,
-    Kind,
+    PanelType,
     Style,
-    Words,
-    coloured,
-    described,
+    ValueTexts,
+    fixed_colour,
     legend,
-    mapped,
     properties,
     query,
-    steps,
+    thresholds,
     tooltip,
+    value_mappings,
+    with_common_options,
 )
-from dashboards.promql import labelled
+from dashboards.promql import with_label
 
 COUNT = {"unit": "locale", "decimals": 0}
-FIGURE = {"unit": "none", "decimals": 4}
+DECIMAL = {"unit": "none", "decimals": 4}
 PERCENT = {"unit": "percentunit", "decimals": 1}
 SECONDS = {"unit": "s"}
 UNDEFINED = "-"
@@ -41,22 +44,22 @@ _COLOURED_TEXT = {"custom.cellOptions": {"type": "color-text"}}
 
 @dataclass(frozen=True)
 class Column:
-    """A query with one series for each row. A table's first has to have data whenever another has."""
+    """A query with one series per row. A table's first column must have data whenever another column has."""
 
     heading: str
     expr: str
-    style: Style = field(default_factory=lambda: FIGURE)
+    style: Style = field(default_factory=lambda: DECIMAL)
 
 
-def in_words(words: Words) -> Style:
-    return _COLOURED_TEXT | {"mappings": mapped(words), "thresholds": steps({}).build()}
+def as_coloured_text(texts: ValueTexts) -> Style:
+    return _COLOURED_TEXT | {"mappings": value_mappings(texts), "thresholds": thresholds({}).build()}
 
 
-def in_colours(colours: Mapping[float, str]) -> dict:
-    return _COLOURED_TEXT | {"thresholds": steps(colours).build()}
+def as_coloured_number(colours: Mapping[float, str]) -> dict:
+    return _COLOURED_TEXT | {"thresholds": thresholds(colours).build()}
 
 
-def listing(
+def table_panel(
     title: str,
     description: str,
     labels: Mapping[str, str],
@@ -64,28 +67,29 @@ def listing(
     *,
     empty: str,
     order: Sequence[str] = (),
-    most: int | None = None,
+    max_rows: int | None = None,
 ) -> table.Panel:
-    """A row for each set of `labels`, which gives their headings. A bare query's values only rank its rows.
+    """Returns a table with one row per combination of `labels`, which maps each label to its heading.
 
-    `order` has headings, the weightiest first, with "-" before one that descends. By default it is the labels'.
+    If `columns` is a single query, its values only rank the rows and are not shown. `order` lists the headings to sort
+    by, the most significant first, with "-" before a descending one. By default the rows are sorted by the labels.
     """
-    panel = described(table.Panel(), title, description, "string", empty)
+    panel = with_common_options(table.Panel(), title, description, "string", empty)
     if isinstance(columns, str):
-        return _arrange(_sort(_ask(panel, [columns]), ["-Value", *labels]), labels, [], hidden=["Value"])
-    _ask(panel, [column.expr for column in columns])
+        return _arrange(_sort(_add_queries(panel, [columns]), ["-Value", *labels]), labels, [], hidden=["Value"])
+    _add_queries(panel, [column.expr for column in columns])
     _transform(panel, "merge")
     if "k" in labels:
         # As text, 10 would come before 2.
         _transform(panel, "convertFieldType", conversions=[{"targetField": "k", "destinationType": "number"}])
     _arrange(panel, labels, columns)
     _sort(panel, order or list(labels.values()))
-    return _transform(panel, "limit", limitField=most) if most else panel
+    return _transform(panel, "limit", limitField=max_rows) if max_rows else panel
 
 
-def matrix(title: str, description: str, expr: str, *, rows: str, columns: str, empty: str) -> table.Panel:
-    """Counts by the values of two labels. The query has to return every cell."""
-    panel = _ask(described(table.Panel(), title, description, "string", empty), [expr])
+def matrix_panel(title: str, description: str, expr: str, *, rows: str, columns: str, empty: str) -> table.Panel:
+    """Returns a shaded table of counts by two labels. The query must return every cell."""
+    panel = _add_queries(with_common_options(table.Panel(), title, description, "string", empty), [expr])
     # Rows and columns follow first appearance, and Prometheus promises no order.
     _sort(panel, [rows, columns])
     shaded = {"color": {"mode": "continuous-blues"}, "custom.cellOptions": {"type": "color-background"}, "min": 0}
@@ -95,11 +99,16 @@ def matrix(title: str, description: str, expr: str, *, rows: str, columns: str, 
     )
 
 
-def bars(
+def bar_chart(
     title: str, description: str, label: str, columns: Sequence[Column], *, order: str, empty: str
 ) -> barchart.Panel:
-    """A group of bars for each value of `label`. `order` is a label that is not shown, or "-" and a heading."""
-    panel = _ask(described(barchart.Panel(), title, description, "string", empty), [each.expr for each in columns])
+    """Returns a chart with a group of bars for each value of `label`.
+
+    `order` is either a hidden label to sort by, or "-" and the heading of a column to sort by in descending order.
+    """
+    panel = _add_queries(
+        with_common_options(barchart.Panel(), title, description, "string", empty), [column.expr for column in columns]
+    )
     _transform(panel, "merge")
     if order.startswith("-"):
         _sort(_arrange(panel, {label: label}, columns), [order])
@@ -109,34 +118,37 @@ def bars(
     return panel.show_value(VisibilityMode.NEVER).min(0).legend(legend()).tooltip(tooltip())
 
 
-def curve(
+def curve_panel(
     title: str, description: str, point: str, x: Column, y: Column, *, diagonal: str | None, extra: Column, empty: str
 ) -> xychart.Panel:
-    """A line in the unit square, through the values of the label `point`. `extra` shows in the tooltip.
+    """Returns a line in the unit square, with one point per value of the label `point`.
+
+    `extra` shows in the tooltip, and `diagonal` names a dashed line y = x.
 
     An xychart ignores `noValue`, and shows "Err" when it has nothing to draw. So while there are no points, a last
     query gives one invisible point, whose name in the legend is the text `empty`.
     """
-    across, up = ({**each.style, "custom.axisLabel": each.heading, "min": 0, "max": 1} for each in (x, y))
-    columns = [Column(x.heading, x.expr, across), Column(y.heading, y.expr, up | coloured(MEASURED))]
+    x_style, y_style = ({**column.style, "custom.axisLabel": column.heading, "min": 0, "max": 1} for column in (x, y))
+    columns = [Column(x.heading, x.expr, x_style), Column(y.heading, y.expr, y_style | fixed_colour(MEASURED))]
     if diagonal:
-        columns.append(Column(diagonal, x.expr, up | coloured(REFERENCE) | DASHED | {"custom.show": "lines"}))
-    drawn = [_xy(x.heading, column.heading) for column in columns[1:]]
+        columns.append(Column(diagonal, x.expr, y_style | fixed_colour(REFERENCE) | DASHED | {"custom.show": "lines"}))
+    xy_series = [_xy(x.heading, column.heading) for column in columns[1:]]
     columns.append(extra)
     # A point that lacks a coordinate, such as the precision where nothing is positive, is left out.
-    whole = [
-        each.expr + "".join(f" and {other.expr}" for other in (x, y) if other.expr != each.expr) for each in columns
+    queries = [
+        column.expr + "".join(f" and {other.expr}" for other in (x, y) if other.expr != column.expr)
+        for column in columns
     ]
-    placeholder = f"{labelled('vector(0)', point, '0')} unless on () ({whole[0]})"
-    whole = [f"{whole[0]} or ({placeholder})", *whole[1:], placeholder]
-    columns.append(Column(empty, placeholder, up | coloured("transparent")))
-    drawn.append(_xy(x.heading, empty))
-    panel = _ask(described(xychart.Panel(), title, description, "string", empty), whole)
+    placeholder = f"{with_label('vector(0)', point, '0')} unless on () ({queries[0]})"
+    queries = [f"{queries[0]} or ({placeholder})", *queries[1:], placeholder]
+    columns.append(Column(empty, placeholder, y_style | fixed_colour("transparent")))
+    xy_series.append(_xy(x.heading, empty))
+    panel = _add_queries(with_common_options(xychart.Panel(), title, description, "string", empty), queries)
     _transform(panel, "filterFieldsByName", exclude={"names": ["Time"]})
     _transform(panel, "joinByField", byField=point, mode="outer")
     _arrange(_sort(panel, [point]), {}, columns, hidden=[point])
     panel.build().plugin_version = XYCHART_VERSION
-    panel.mapping(SeriesMapping.MANUAL).series(drawn).show(XYShowMode.POINTS_AND_LINES).line_width(2)
+    panel.mapping(SeriesMapping.MANUAL).series(xy_series).show(XYShowMode.POINTS_AND_LINES).line_width(2)
     return panel.legend(legend()).tooltip(tooltip(TooltipDisplayMode.SINGLE)).height(10)
 
 
@@ -152,34 +164,41 @@ def _xy(x: str, y: str) -> xychart.XYSeriesConfig:
     )
 
 
-def _ask(panel: Kind, exprs: Sequence[str]) -> Kind:
-    for at, expr in enumerate(exprs):
-        panel.with_target(query(expr, at).instant().format(PromQueryFormat.TABLE))
+def _add_queries(panel: PanelType, exprs: Sequence[str]) -> PanelType:
+    for index, expr in enumerate(exprs):
+        panel.with_target(query(expr, index).instant().format(PromQueryFormat.TABLE))
     return panel
 
 
-def _arrange(panel: Kind, labels: Mapping[str, str], columns: Sequence[Column], hidden: Sequence[str] = ()) -> Kind:
-    """The panel's own unit is `string`, which keeps a label such as "1.10" as it is. Each column has its own."""
+def _arrange(
+    panel: PanelType, labels: Mapping[str, str], columns: Sequence[Column], hidden: Sequence[str] = ()
+) -> PanelType:
+    """Renames, orders and styles the columns.
+
+    The panel's own unit is `string`, which keeps a label such as "1.10" as it is. Each column sets its own unit.
+    """
     headings = dict(labels)
-    for at, column in enumerate(columns):
-        # A value is called plain "Value" when no other query has answered.
-        headings |= dict.fromkeys([f"Value #{ascii_uppercase[at]}", *["Value"] * (at == 0)], column.heading)
+    for index, column in enumerate(columns):
+        headings[f"Value #{ascii_uppercase[index]}"] = column.heading
+        if index == 0:
+            # The first value is called plain "Value" when no other query has answered.
+            headings["Value"] = column.heading
         panel.override_by_name(column.heading, properties(column.style))
     # Grafana would repeat the text for an empty panel in each empty cell.
     for kind in ("string", "number"):
         panel.override_by_field_type(kind, properties({"noValue": UNDEFINED}))
-    places = {name: at for at, name in enumerate(headings)}
-    # Time goes only now: it is all that an empty reply shares with the others, and `merge` needs something shared.
+    order = {name: index for index, name in enumerate(headings)}
+    # Time is dropped only after `merge`, which needs a shared field. An empty reply has no other.
     excluded = dict.fromkeys(["Time", *hidden], True)
-    return _transform(panel, "organize", excludeByName=excluded, indexByName=places, renameByName=headings)
+    return _transform(panel, "organize", excludeByName=excluded, indexByName=order, renameByName=headings)
 
 
-def _sort(panel: Kind, order: Sequence[str]) -> Kind:
-    """`sortBy` reads only its first field, but it is stable."""
+def _sort(panel: PanelType, order: Sequence[str]) -> PanelType:
+    """Sorts by several fields. Grafana's `sortBy` reads only its first field, but is stable, so it is repeated."""
     for name in reversed(order):
         _transform(panel, "sortBy", sort=[{"field": name.removeprefix("-"), "desc": name.startswith("-")}])
     return panel
 
 
-def _transform(panel: Kind, name: str, **options: object) -> Kind:
+def _transform(panel: PanelType, name: str, **options: object) -> PanelType:
     return panel.with_transformation(DataTransformerConfig(name, options=options))

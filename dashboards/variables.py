@@ -1,4 +1,4 @@
-"""The selectors at the top of a dashboard."""
+"""Builds the dashboard variables: the selectors for data source, model, version, window and basis."""
 
 from grafana_foundation_sdk.builders.dashboard import CustomVariable, DatasourceVariable, QueryVariable
 from grafana_foundation_sdk.models.dashboard import VariableOption, VariableRefresh, VariableSort
@@ -8,19 +8,23 @@ from dashboards.promql import MODEL, series
 
 Variable = CustomVariable | DatasourceVariable | QueryVariable
 
-_SO_FAR = 'basis="provisional"'
+_PROVISIONAL = 'basis="provisional"'
 
 
 def datasource() -> DatasourceVariable:
-    """Without a current value Grafana takes the first by name. Both the text and the value have to be `default`."""
+    """Selects Grafana's default data source. Without a current value, Grafana would take the first by name.
+
+    Both the text and the value have to be `default`.
+    """
     default = VariableOption(text="default", value="default")
     return DatasourceVariable("datasource").label("Data source").type("prometheus").current(default)
 
 
-def options(name: str, title: str, expr: str, label: str | None = None) -> QueryVariable:
-    """A label's values, in the order of the query, whose result has no other label. The first is the default.
+def query_variable(name: str, title: str, expr: str, label: str | None = None) -> QueryVariable:
+    """Offers the values of one label, in the order of the query's result. The first is the default.
 
-    One with a backtick is left out, since it would end the string that `chosen` puts it in.
+    The result must have no other label. A value with a backtick is left out, because it would end the raw string that
+    `promql.selected` puts it in.
     """
     return (
         QueryVariable(name)
@@ -34,33 +38,40 @@ def options(name: str, title: str, expr: str, label: str | None = None) -> Query
     )
 
 
-def names(name: str, title: str, selector: str, label: str | None = None) -> QueryVariable:
-    """Every value that the label had in the time range, alphabetically."""
-    return options(name, title, seen(label or name, selector), label).sort(VariableSort.ALPHABETICAL_ASC)
+def label_variable(name: str, title: str, selector: str, label: str | None = None) -> QueryVariable:
+    """Offers every value that a label had in the time range, alphabetically."""
+    return query_variable(name, title, seen_in_range(label or name, selector), label).sort(
+        VariableSort.ALPHABETICAL_ASC
+    )
 
 
-def seen(label: str, selector: str) -> str:
+def seen_in_range(label: str, selector: str) -> str:
     return f"max by ({label}) (max_over_time({selector}[$__range]))"
 
 
-def any_of(variable: QueryVariable) -> QueryVariable:
+def multi_select(variable: QueryVariable) -> QueryVariable:
+    """Lets the user select several values, and selects all by default."""
     return variable.multi(True).include_all(True).all_value(".*").current(VariableOption(text="All", value="$__all"))
 
 
 def models(*tasks: str) -> QueryVariable:
     matchers = [f'task=~"{"|".join(tasks)}"'] if tasks else []
-    return names("model", "Model", series("model_info", *matchers))
+    return label_variable("model", "Model", series("model_info", *matchers))
 
 
 def versions() -> QueryVariable:
-    """The busiest first, and last those that have stopped within the time range."""
-    traffic = series("window_predictions", MODEL, _SO_FAR)
-    return options("version", "Version", f"sort_desc(max by (version) ({traffic}) or 0 * {seen('version', traffic)})")
+    """Offers the busiest version first. Versions that stopped within the time range come last."""
+    traffic = series("window_predictions", MODEL, _PROVISIONAL)
+    return query_variable(
+        "version", "Version", f"sort_desc(max by (version) ({traffic}) or 0 * {seen_in_range('version', traffic)})"
+    )
 
 
 def windows() -> QueryVariable:
-    """The shortest first, which is the one with the fewest predictions."""
-    return options("window", "Window", f"sort({seen('window', series('window_predictions', MODEL, _SO_FAR))})")
+    """Offers the shortest window first, which is recognised by having the fewest predictions."""
+    return query_variable(
+        "window", "Window", f"sort({seen_in_range('window', series('window_predictions', MODEL, _PROVISIONAL))})"
+    )
 
 
 def basis() -> CustomVariable:
