@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from benchmarks.workload import START
 from monitor.config.model import ModelSettings
-from monitor.core.times import DAY, MINUTE
+from monitor.core.times import DAY, MINUTE, WallClock
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import Document, Records
 from monitor.ingest.decoder import Decoder
@@ -42,9 +42,9 @@ def _measure(title: str, given: Document, event: Callable[[Generator], Document]
             events = [event(random) | {"id": f"{now}-{at}"} for at in range(per_step)]
             records = Records("prediction", events, np.arange(per_step), str, np.full(per_step, now))
             engine.ingest(decoder.decode(records), now)
-        Snapshots(engine)  # The first one also reads the windows from the database.
+        Snapshots(engine, WallClock())  # The first one also reads the windows from the database.
         began = process_time()
-        snapshot = Snapshots(engine).latest
+        snapshot = Snapshots(engine, WallClock()).latest
         seconds = process_time() - began
     lines = [line for line in snapshot.metrics.decode().splitlines() if 'model="m"' in line]
     dropped = sum(float(line.split()[-1]) for line in lines if line.startswith("model_monitor_series_dropped"))

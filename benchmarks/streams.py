@@ -130,7 +130,7 @@ class Run:
                 incident(rows)
             rows.score = self.stream.score(np.nan_to_num(rows.features)) * np.where(rows.muted, 1e-3, 1)
             # With the wall clock at the step's start, none of its checks is on a backlog.
-            self.notices += self.engine.ingest(Batch([("m", self._events(rows))]), self.now, start).notices
+            self.notices += self.engine.ingest(Batch([("m", self._events(rows))]), self.now, start).notifications
             self.engine.commit()
             yield rows
 

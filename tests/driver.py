@@ -99,14 +99,14 @@ class Driver:
         batch.extend(self.decoder.decode(records("outcome", outcomes, self.now)))
         return self.ingest(batch, self.now, wall, commit)
 
-    def ingest(self, batch, until, wall=None, commit=True):
+    def ingest(self, batch, watermark, wall=None, commit=True):
         """For a decoded batch, whose events may each have their own arrival."""
-        self.now = max(self.now, until)
-        effects = self.engine.ingest(batch, until, self.now if wall is None else wall)
-        self.notices += effects.notices
+        self.now = max(self.now, watermark)
+        result = self.engine.ingest(batch, watermark, self.now if wall is None else wall)
+        self.notices += result.notifications
         if commit:
             self.engine.commit()
-        return dict(+Counter(effects.statuses))
+        return dict(+Counter(result.statuses))
 
     def advance(self, to):
         """Lets time pass with no events."""

@@ -17,7 +17,7 @@ MAX_TIME = 2**61
 MIN_JUMP = MINUTE
 """A smaller step of the system's clock is a correction, and is followed at once."""
 JUMP_SETTLES = HOUR
-LONGEST_JUMP_FOLLOWED = DAY
+MAX_JUMP_FOLLOWED = DAY
 """The default `grace`: an id that such a jump expires was past its `wait` anyway."""
 
 _Instants = TypeVar("_Instants", int, Any)
@@ -41,17 +41,17 @@ class WallClock:
         """How far the system's clock is ahead of this one."""
         self.jumps = 0
         self._jumped = 0
-        self.follow()
+        self.follow_system()
 
-    def follow(self) -> None:
+    def follow_system(self) -> None:
         self._origin, self.offset = time.time_ns() // 1000 - time.monotonic_ns() // 1000, 0
 
-    def read(self) -> int:
+    def now(self) -> int:
         elapsed, system = time.monotonic_ns() // 1000, time.time_ns() // 1000
         offset = system - elapsed - self._origin
         if abs(offset - self.offset) > MIN_JUMP:
             self.offset, self._jumped, self.jumps = offset, elapsed, self.jumps + 1
-        settled = 0 < offset <= LONGEST_JUMP_FOLLOWED and elapsed - self._jumped >= JUMP_SETTLES
+        settled = 0 < offset <= MAX_JUMP_FOLLOWED and elapsed - self._jumped >= JUMP_SETTLES
         if settled or abs(offset) <= MIN_JUMP:
             self._origin, self.offset = system - elapsed, 0
             return system
@@ -80,7 +80,12 @@ class UndoPeriod:
 
 
 def now() -> int:
-    return WALL.read()
+    return WALL.now()
+
+
+def monotonic_us() -> int:
+    """Returns the monotonic clock in microseconds. Only the difference between two readings has a meaning."""
+    return time.monotonic_ns() // 1000
 
 
 def floor(instant: int, step: int) -> int:

@@ -1,1 +1,4 @@
-"""The one engine behind `run`, `demo` and `replay`. It takes batches and a time, and knows no source or wall clock."""
+"""Runs each model's pipeline, for the daemon, a replay and a cluster's evaluator alike.
+
+The engine is handed batches and times. It knows no source of events, and it reads no wall clock.
+"""

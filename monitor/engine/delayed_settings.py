@@ -1,4 +1,4 @@
-"""Delays the settings whose shortening would delete stored data or make it mature.
+"""Delays, by 24 hours, an edit that shortens a setting and would so delete stored data or make it mature.
 
 For example, after `retention: 90d` becomes `90m`, the model keeps 90 days of history for another 24 hours. A longer
 value applies at once, and so does a return to the value from before the edit.
@@ -10,16 +10,19 @@ from dataclasses import dataclass, field
 
 from monitor.config.model import ModelSettings
 from monitor.core.times import UndoPeriod, format_duration
+from monitor.store.state import StateStore
+from monitor.windows.maturity import MaturityState
 
 log = logging.getLogger(__name__)
 
+# These names appear in the notes, and are also the stored keys.
 WAIT, GRACE, MATURE_AFTER, RETENTION = "`labels.wait`", "`labels.grace`", "`labels.mature_after`", "`retention`"
 LONGEST_WINDOW = "the longest window"
 
 
 @dataclass
 class DelayedSetting:
-    """Each value is a duration, or None for `mature_after: auto`."""
+    """One setting's configured and effective values. Each is a duration, or None for `mature_after: auto`."""
 
     configured: int | None
     in_force: int | None
@@ -29,38 +32,43 @@ class DelayedSetting:
 
 @dataclass
 class DelayedSettings:
+    """One model's delayed settings. Every `clock` argument is the model's confirmed clock."""
+
     by_name: dict[str, DelayedSetting] = field(default_factory=dict)
 
     def configure(self, model: str, settings: ModelSettings, learned_delay: int | None, clock: int) -> None:
         """Takes in the configured values. `learned_delay` is what `mature_after: auto` stands for, if that is known."""
         for name, value in _values(settings).items():
-            each = self.by_name.setdefault(name, DelayedSetting(value, value, value))
-            edited = value != each.configured
+            setting = self.by_name.setdefault(name, DelayedSetting(value, value, value))
+            edited = value != setting.configured
             if edited:
-                each.configured, each.undo = value, UndoPeriod()
-            current = learned_delay if each.in_force is None else each.in_force
+                setting.configured, setting.undo = value, UndoPeriod()
+            current = learned_delay if setting.in_force is None else setting.in_force
             # A delay that is still to be learned may turn out to be 0.
             wanted = (learned_delay or 0) if value is None else value
             is_shorter = current is not None and wanted < current
-            if not is_shorter or value == each.established or clock >= each.undo.end:
-                each.in_force = value
+            if not is_shorter or value == setting.established or clock >= setting.undo.end:
+                setting.in_force = value
             elif edited:
-                log.warning("%s: %s", model, _describe(name, each))
+                log.warning("%s: %s", model, _describe(name, setting))
 
     def note_time(self, wall: int, clock: int) -> None:
-        for each in self.by_name.values():
-            if each.established != each.configured:
-                each.undo.begin(wall)
-                if each.in_force == each.configured and clock >= each.undo.end:
-                    each.established = each.configured
+        """Starts the undo period of each new edit, and establishes a value that has outlasted its period."""
+        for setting in self.by_name.values():
+            if setting.established != setting.configured:
+                setting.undo.begin(wall)
+                if setting.in_force == setting.configured and clock >= setting.undo.end:
+                    setting.established = setting.configured
 
     def is_due(self, clock: int) -> bool:
-        """Whether a delay is over, so that `configure` would put another value in force."""
-        return any(each.in_force != each.configured and clock >= each.undo.end for each in self.by_name.values())
+        """Returns whether a delay is over, so that `configure` would put another value in force."""
+        return any(
+            setting.in_force != setting.configured and clock >= setting.undo.end for setting in self.by_name.values()
+        )
 
     def applied_to(self, settings: ModelSettings) -> ModelSettings:
-        """The settings with the values that are in force."""
-        values = _values(settings) | {name: each.in_force for name, each in self.by_name.items()}
+        """Returns a copy of the settings with the values that are in force."""
+        values = _values(settings) | {name: setting.in_force for name, setting in self.by_name.items()}
         wait, mature_after = values[WAIT] or 0, values[MATURE_AFTER]
         labels = {"wait": wait, "grace": values[GRACE], "mature_after": mature_after and min(mature_after, wait)}
         return settings.model_copy(
@@ -69,13 +77,24 @@ class DelayedSettings:
 
     @property
     def longest_window(self) -> int:
-        """A shorter window applies at once, but the buckets that the longer one needs are kept."""
+        """The longest window to keep buckets for. A shorter window applies at once, but the old one's buckets stay."""
         return self.by_name[LONGEST_WINDOW].in_force or 0
 
     def notes(self) -> Iterator[str]:
-        for name, each in self.by_name.items():
-            if each.in_force != each.configured and name != LONGEST_WINDOW:
-                yield _describe(name, each)
+        for name, setting in self.by_name.items():
+            if setting.in_force != setting.configured and name != LONGEST_WINDOW:
+                yield _describe(name, setting)
+
+
+def load_delayed_settings(store: StateStore, model: str, configured: ModelSettings, clock: int) -> DelayedSettings:
+    """Loads a model's delayed settings, and compares them with the configured ones."""
+    if configured.labels.absent == "negative":
+        learned_delay: int | None = configured.labels.wait
+    else:
+        learned_delay = store.load("maturity", MaturityState()).learned
+    delayed = store.load("delayed settings", DelayedSettings())
+    delayed.configure(model, configured, learned_delay, clock)
+    return delayed
 
 
 def _values(settings: ModelSettings) -> dict[str, int | None]:
@@ -90,7 +109,7 @@ def _values(settings: ModelSettings) -> dict[str, int | None]:
 
 
 def _describe(name: str, setting: DelayedSetting) -> str:
-    old, new = ("auto" if each is None else format_duration(each) for each in (setting.in_force, setting.configured))
+    old, new = ("auto" if at is None else format_duration(at) for at in (setting.in_force, setting.configured))
     return (
         f"{name} was shortened from {old} to {new}. What is stored is kept as "
         f"under {old} {setting.undo.describe_end()}, so that the edit can still be undone."

@@ -1,7 +1,11 @@
-"""All the models, the counts of events, and the commit."""
+"""Hands each batch to the pipelines of its models, and keeps the state that belongs to no single model.
+
+That state is the count of events by status, the latest rejects, the ended alerts, the silences, and the alerts about
+the daemon itself.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from monitor.alerting.alert import NO_MODEL, Alert
@@ -17,8 +21,9 @@ from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
 from monitor.engine.pipeline import ModelPipeline, StepResult
-from monitor.engine.schedule import LIVE_WITHIN, Clock, Schedule
+from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
 from monitor.ingest.batch import Batch, References, Reject
+from monitor.join.delta import JoinDelta
 from monitor.store import schema
 from monitor.store.database import Database
 from monitor.store.logs import CappedLog
@@ -27,10 +32,13 @@ from monitor.store.state import StateStore, stored_models
 STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
 REJECTS_KEPT = 1000
 ENDED_ALERTS_KEPT = 1000
+"""A replay keeps all of its alerts."""
 
 
 @dataclass
 class Counts:
+    """How many events got each status, and how many were rejected for each reason."""
+
     statuses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
     reasons: dict[str, int] = field(default_factory=dict)
 
@@ -43,20 +51,26 @@ class Counts:
 
 @dataclass(frozen=True)
 class KeptReject:
-    time: int | None
+    time: int | None  # by the wall clock; None in a replay
     reject: Reject
 
 
 def rejects_by_model(rejects: Iterable[Reject], models: Collection[str]) -> dict[str, list[Reject]]:
-    """A reject that names no known model belongs to the only model, or with several to NO_MODEL."""
-    found, unclaimed = defaultdict(list), next(iter(models)) if len(models) == 1 else NO_MODEL
+    """Groups rejects by model. One that names no known model goes to the only model or, with several, to NO_MODEL."""
+    by_model, fallback = defaultdict(list), next(iter(models)) if len(models) == 1 else NO_MODEL
     for reject in rejects:
-        found[reject.model or unclaimed].append(reject)
-    return found
+        by_model[reject.model or fallback].append(reject)
+    return by_model
 
 
 class Engine:
-    """Nothing is durable before `commit`. After any error, drop the engine, roll back, and make a new one."""
+    """All the models' pipelines, loaded from one database.
+
+    Nothing is durable before the database's commit. After any error, drop the engine, roll back, and load a new one.
+
+    A check that raises stops the engine, unless `isolations` has an entry for its model. An engine that is `sharded` is
+    a cluster's evaluator: it takes join deltas in place of events, and its caller decides when to `maintain` it.
+    """
 
     def __init__(
         self,
@@ -65,167 +79,214 @@ class Engine:
         routes: Routes | None = None,
         references: References | None = None,
         experiments: Mapping[str, ExperimentSettings] | None = None,
-        guards: Mapping[str, CheckIsolation] | None = None,
-        model_kind: type[ModelPipeline] = ModelPipeline,
+        isolations: Mapping[str, CheckIsolation] | None = None,
+        sharded: bool = False,
     ) -> None:
-        """A check that raises stops the engine, unless its model has a guard."""
-        self._guards = guards or {}
-        self._model_kind = model_kind
+        self._configured = models
         self._database = database
-        self._documents = StateStore(database)
-        self.counts = self._documents.open("events", Counts())
-        self.rejects = CappedLog(database, schema.rejects, KeptReject, REJECTS_KEPT)
-        self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
-        self.silences = self._documents.open("silences", Silences())
-        self.own_alerts = AlertTracker(NO_MODEL, self._documents.open("alerts", TrackerState()), MAX_TIME)
-        """Those about the daemon itself. They go by the wall clock, since a backlog is when the disk fills fastest."""
-        self._unclaimed = self._documents.open("unclaimed rejects", UnclaimedRejects())
-        self.up_to_date: set[str] = set()
-        """The models whose receivers were told all there is to tell in the last `ingest`."""
-        self._audience = Router(routes or {}, self.silences)
-        self._lifted_when_told: int | None = None
         self._references = references or {}
         self._experiments = experiments or {}
-        self._configured = models
-        self.models = {name: self._open(name) for name in models}
-        self._removed = [name for name in stored_models(database) if name not in models]
+        self._isolations = isolations or {}
+        self._sharded = sharded
+
+        self._store = store = StateStore(database)
+        self.counts = store.load("events", Counts())
+        self.rejects = CappedLog(database, schema.rejects, KeptReject, REJECTS_KEPT)
+        self._unclaimed_rejects = store.load("unclaimed rejects", UnclaimedRejects())
+        self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
+        self.silences = store.load("silences", Silences())
+        self._own_alert_state = store.load("alerts", TrackerState())
+        self.own_alerts = AlertTracker(NO_MODEL, self._own_alert_state, MAX_TIME)
+        """Alerts about the daemon itself. They go by the wall clock, since the disk fills fastest on a backlog."""
+        self.up_to_date: set[str] = set()
+        """The models for which the last `ingest` produced every notification that was due."""
+        self._router = Router(routes or {}, self.silences)
+        self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
+
+        self.models = {name: self._load(name) for name in models}
+        self._removed_models = [name for name in stored_models(database) if name not in models]
 
     @property
     def alerts(self) -> list[Alert]:
-        """Firing and past, in the order that they started."""
+        """The firing and the ended alerts, in the order in which they started."""
         return sorted([*self._ended.entries, *self.firing], key=lambda alert: alert.started)
 
     @property
     def firing(self) -> list[Alert]:
-        books = [self.own_alerts, *(model.alerts for model in self.models.values())]
-        return [alert for book in books for alert in book.firing_alerts.values()]
+        trackers = [self.own_alerts, *(model.alerts for model in self.models.values())]
+        return [alert for tracker in trackers for alert in tracker.firing_alerts.values()]
+
+    @property
+    def latest_clock(self) -> int:
+        """The latest of the models' clocks."""
+        return max(model.clock.time for model in self.models.values())
 
     def ingest(
-        self, batch: Batch, until: int, wall: int | None = None, only: str | None = None, confirmed: int = MAX_TIME
+        self,
+        batch: Batch,
+        watermark: int,
+        wall: int | None = None,
+        only: str | None = None,
+        confirmed_until: int = MAX_TIME,
+        deltas: Mapping[str, JoinDelta] | None = None,
     ) -> StepResult:
-        """Every event that arrived before `until` is in this batch or an earlier one; DAWN if that is not known.
+        """Counts a batch, moves the models' clocks to the watermark, and runs the checks that are due on the way.
 
-        Only checks close to `wall` are live, and notify. With `only`, the other models stand still.
-        Nothing expires beyond `confirmed`.
+        `BatchTimes` explains the three times. With `only`, the clocks of the other models stand still. A sharded engine
+        takes `deltas`, by model, in place of the batch's events.
         """
-        effects = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
+        times = BatchTimes(watermark, wall, confirmed_until)
+        result = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
         if wall is not None:
             self.silences.expire(wall)
-        while self._removed:
-            self._end_alerts_of(self._removed.pop(), until, effects)
-        if self._model_kind.owns_codebook:
+        while self._removed_models:
+            result.extend(self._end_alerts_of(self._removed_models.pop(), watermark))
+        if not self._sharded:
             self.maintain()
         self.up_to_date, rejects = set(), rejects_by_model(batch.rejects, self.models)
-        for name, model in self.models.items():
+        for name in self.models:
             if only in (None, name):
-                checked, model.confirmed_until = model.clock.last_check, confirmed
-                read = effects.statuses.total()
-                model.ingest([events for of, events in batch.events if of == name], until, wall, effects)
-                if wall is not None and (effects.statuses.total() > read or name in rejects):
-                    model.note_rejects(RejectCounts().add(rejects.get(name, [])), effects.statuses.total() - read)
-                if model.clock.last_check >= max(checked + 1, Schedule(model.clock, model.timing).live_from(wall)):
-                    self.up_to_date.add(name)
-        if wall is not None and until >= wall - LIVE_WITHIN:
-            self._tell_between_checks(effects)
-        self.counts.add(effects.statuses, batch.rejects)
+                result.extend(self._run_model(name, batch, deltas or {}, rejects.get(name, []), times))
+        if wall is not None and watermark >= wall - LIVE_WITHIN:
+            result.extend(self._notify_between_checks())
+        self.counts.add(result.statuses, batch.rejects)
         self.rejects.extend([KeptReject(wall, reject) for reject in batch.rejects[-REJECTS_KEPT:]])
-        self._ended.extend(effects.ended)
+        self._ended.extend(result.ended)
         if wall is not None:
             unclaimed = rejects.get(NO_MODEL, [])
-            self.check_unclaimed(
-                RejectCounts().add(unclaimed), effects.statuses.total() - len(unclaimed), wall, effects
-            )
-        return effects
+            other_events = result.statuses.total() - len(unclaimed)
+            result.extend(self.check_unclaimed_rejects(RejectCounts().add(unclaimed), other_events, wall))
+        return result
 
-    def check_unclaimed(self, counts: RejectCounts, others: int, wall: int, effects: StepResult) -> None:
-        """Takes the rejects of no known model, among that many other events."""
+    def check_unclaimed_rejects(self, rejects: RejectCounts, other_events: int, wall: int) -> StepResult:
+        """Records the rejects that belong to no known model, among `other_events`, and checks their share."""
         firing = self.own_alerts.firing
-        watching = [each for each in self.models.values() if REJECTED.name not in each.settings.checks.disable]
+        watching = [model for model in self.models.values() if REJECTED.name not in model.settings.checks.disable]
         if not watching:
             findings = [Recovered(REJECTED, MAX_TIME, ending="removed")] if REJECTED in firing else []
-            self.record_own(findings, wall, effects)
-        elif others or counts.reasons or REJECTED in firing:
-            span = max(each.timing.resolve_after for each in watching)
-            leniency = min(each.settings.checks.leniency for each in watching)
-            self._unclaimed.note(counts, others, wall, span)
-            self.record_own(self._unclaimed.check(wall, span, leniency, firing), wall, effects)
+            return self.record_own_findings(findings, wall)
+        if not (other_events or rejects.reasons or REJECTED in firing):
+            return StepResult()
+        span = max(model.timing.resolve_after for model in watching)
+        leniency = min(model.settings.checks.leniency for model in watching)
+        self._unclaimed_rejects.note(rejects, other_events, wall, span)
+        return self.record_own_findings(self._unclaimed_rejects.check(wall, span, leniency, firing), wall)
 
-    def record_own(self, findings: Iterable[Finding], wall: int, effects: StepResult) -> bool:
-        """After `ingest`, for findings about the daemon itself. Returns whether an alert began or ended."""
-        before = self.own_alerts.firing.keys()
+    def record_own_findings(self, findings: Iterable[Finding], wall: int) -> StepResult:
+        """Applies findings about the daemon itself to its own alerts. Call this after `ingest`."""
         ended = self.own_alerts.record(findings, wall, {}, settled=MAX_TIME)
         self._ended.extend(ended)
-        effects.ended += ended
-        effects.notices += self.own_alerts.notices(self._audience)
+        result = StepResult(ended=ended, notifications=[*self.own_alerts.notices(self._router)])
         if ended or self.own_alerts.firing:
             self.up_to_date.add(NO_MODEL)
-        return before != self.own_alerts.firing.keys()
+        return result
 
     def finish(self, model: str, timeless: bool = False) -> None:
-        effects = StepResult()
-        self.models[model].finish(effects, timeless)
-        self._ended.extend(effects.ended)
+        """Ends a model's replay. See `ModelPipeline.finish`."""
+        self._ended.extend(self.models[model].finish(timeless))
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
-        """Returns how many alerts ended; the next `ingest` announces that. Raises UserError, having changed nothing."""
+        """Accepts a period as a model's new baseline. Raises UserError, having changed nothing.
+
+        Returns how many alerts ended. The next `ingest` notifies the receivers of that.
+        """
         if model not in self.models:
             raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
-        effects = StepResult()
-        if self.models[model].reset_baseline(start, end, effects):
+        ended, has_new_bins = self.models[model].reset_baseline(start, end)
+        if has_new_bins:
             self._reopen(model)
-        self._ended.extend(effects.ended)
-        self._lifted_when_told = None
-        return len(effects.ended)
+        self._ended.extend(ended)
+        self._lifted_when_notified = None
+        return len(ended)
 
     @property
     def needs_maintenance(self) -> bool:
         return any(model.must_reopen or model.must_recycle for model in self.models.values())
 
     def maintain(self) -> None:
-        """Does the occasional work that changes codebooks."""
+        """Recycles codes and puts delayed edits in force. Both change codebooks, so a cluster must hold its lock."""
         for name, model in self.models.items():
             if model.must_recycle:
-                model.recycle()
+                model.recycle_codes()
             if model.must_reopen:
                 self._reopen(name)
 
     def rewind(self, now: int) -> None:
-        """Takes the state back to `now` from the future to which a wrong clock moved it."""
+        """Takes the state back to `now` from a future to which a wrong clock moved it."""
         self.own_alerts.rewind(now)
-        self._unclaimed.of_unknown_models.steps, self._unclaimed.others.steps = {}, {}
+        self._unclaimed_rejects.of_unknown_models.steps, self._unclaimed_rejects.others.steps = {}, {}
         for name, model in self.models.items():
             model.rewind(now)
             self._reopen(name)
 
-    def commit(self) -> None:
-        """Commits also whatever else was written to the database since the last time, such as input offsets."""
+    def save(self) -> None:
+        """Writes the state of every model, and the engine's own, into the database's open transaction."""
         for model in self.models.values():
             model.save()
-        self._documents.save()
+        self._store.save(
+            {
+                "events": self.counts,
+                "unclaimed rejects": self._unclaimed_rejects,
+                "silences": self.silences,
+                "alerts": self._own_alert_state,
+            }
+        )
+
+    def commit(self) -> None:
+        """Saves and commits, for a caller that has no state of its own to commit with the engine's."""
+        self.save()
         self._database.commit()
+
+    def _run_model(
+        self, name: str, batch: Batch, deltas: Mapping[str, JoinDelta], rejects: Sequence[Reject], times: BatchTimes
+    ) -> StepResult:
+        model = self.models[name]
+        previous_check = model.clock.last_check
+        if self._sharded:
+            result = model.apply(deltas.get(name) or JoinDelta(), times)
+        else:
+            result = model.ingest([events for owner, events in batch.events if owner == name], times)
+        if times.wall is not None and (result.statuses.total() or rejects):
+            model.count_rejects(RejectCounts().add(rejects), result.statuses.total())
+        if model.clock.last_check >= max(previous_check + 1, Schedule(model.clock, model.timing).live_from(times.wall)):
+            self.up_to_date.add(name)
+        return result
 
     def _reopen(self, name: str) -> None:
         self.models[name].save()
-        self.models[name] = self._open(name)
+        self.models[name] = self._load(name)
 
-    def _open(self, name: str) -> ModelPipeline:
-        settings = self._configured[name]
-        experiments = {key: each for key, each in self._experiments.items() if each.model == name}
-        hold_outs, guard = self._references.get(name, {}), self._guards.get(name) or NoGuard(name)
-        return self._model_kind(name, settings, self._database, self._audience, hold_outs, experiments, guard)
+    def _load(self, name: str) -> ModelPipeline:
+        return ModelPipeline(
+            name,
+            self._configured[name],
+            self._database,
+            self._router,
+            hold_outs=self._references.get(name, {}),
+            experiments={key: experiment for key, experiment in self._experiments.items() if experiment.model == name},
+            isolation=self._isolations.get(name) or NoGuard(name),
+            sharded=self._sharded,
+        )
 
-    def _tell_between_checks(self, effects: StepResult) -> None:
-        """After a silence ends, and after a start, which may bring new receivers. The next check may be a day away."""
-        if self._lifted_when_told != self.silences.lifted:
-            self._lifted_when_told = self.silences.lifted
+    def _notify_between_checks(self) -> StepResult:
+        """Notifies after a silence has ended, and after a start, which may bring new receivers.
+
+        Waiting for the next check would not do, since that may be a day away.
+        """
+        result = StepResult()
+        if self._lifted_when_notified != self.silences.lifted:
+            self._lifted_when_notified = self.silences.lifted
             self.up_to_date = set(self.models)
             for model in self.models.values():
-                effects.notices += model.alerts.notices(self._audience)
+                result.notifications += model.alerts.notices(self._router)
+        return result
 
-    def _end_alerts_of(self, removed: str, until: int, effects: StepResult) -> None:
-        """The model's metrics stay, in case it is configured again."""
-        documents = StateStore(self._database, removed)
-        book = AlertTracker(removed, documents.open("alerts", TrackerState()), incident_span=0)
-        effects.ended += book.end(book.firing, max(documents.open("clock", Clock()).time, until), "removed")
-        effects.notices += book.notices(self._audience)
-        documents.save()
+    def _end_alerts_of(self, removed_model: str, watermark: int) -> StepResult:
+        """Ends the alerts of a model that has left the configuration. Its metrics stay, in case it is put back."""
+        store = StateStore(self._database, removed_model)
+        state = store.load("alerts", TrackerState())
+        tracker = AlertTracker(removed_model, state, incident_span=0)
+        ended = tracker.end(tracker.firing, max(load_clock(store).time, watermark), "removed")
+        result = StepResult(ended=ended, notifications=[*tracker.notices(self._router)])
+        store.save({"alerts": state})
+        return result

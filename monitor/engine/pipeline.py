@@ -1,4 +1,10 @@
-"""One model's state, and moving it through time: its events are joined in order, with each check in its place."""
+"""Moves one model's events through its stages, and runs its checks at their times between the events.
+
+    Events -> Encoder -> Joiner -> JoinDelta -> Aggregator, experiments -> ModelView -> checks -> alerts
+
+Events are taken in order of arrival, so a check sees what it would have seen live, however large the batch is. In a
+cluster, the first two stages run on other workers, and the evaluator's pipeline starts at the `JoinDelta`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,327 +14,296 @@ from time import perf_counter
 
 import numpy as np
 
-from monitor.aggregates.cells import Stat
-from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification, Router
 from monitor.alerting.tracker import AlertTracker, TrackerState
-from monitor.baseline.placement import Baselines, BaselinesState
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.rejects import RejectCounts
 from monitor.checks.runner import CheckRunner
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array
-from monitor.core.times import DAY, MAX_TIME, MIN_TIME, ceil, floor
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
+from monitor.engine.aggregator import Aggregator
 from monitor.engine.checker import Checker
-from monitor.engine.delayed_settings import DelayedSettings
-from monitor.engine.intake import Encoded, Encoder, Queue, chunks, portion_size, time_slices
-from monitor.engine.recycling import recycle_codes
-from monitor.engine.schedule import Clock, Schedule
+from monitor.engine.delayed_settings import load_delayed_settings
+from monitor.engine.encoder import Encoder
+from monitor.engine.schedule import BatchTimes, Schedule, load_clock
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
 from monitor.experiments.state import ExperimentSetState
-from monitor.ingest.batch import NO_TIME, Events, HoldOut
+from monitor.ingest.batch import Events, HoldOut
 from monitor.join.codebook import Codebook
+from monitor.join.delta import JoinDelta
 from monitor.join.dictionary import TrafficCounts
-from monitor.join.joiner import Joiner, Joining
-from monitor.join.records import FieldTraffic, count_traffic, prediction_dtype, received
+from monitor.join.joiner import Joiner, JoinStats
+from monitor.join.queues import DeltaQueue, EventQueue
+from monitor.join.records import FieldTraffic, count_traffic
 from monitor.store.buckets import BucketStore, forget
 from monitor.store.database import Database
 from monitor.store.state import StateStore
-from monitor.tasks.catalogue import task_metrics, value_metric
-from monitor.windows.activity import VersionActivity
-from monitor.windows.buckets import Buckets, RetentionState
-from monitor.windows.health import IngestHealth, offset_notes
-from monitor.windows.maturity import Maturity, MaturityState, longest_lag, mature_reach
-from monitor.windows.reference import count_reference
+from monitor.windows.health import offset_notes
+from monitor.windows.maturity import longest_lag
 from monitor.windows.view import ModelView
-
-ROWS_HELD_BACK = 10_000
 
 
 @dataclass
 class StepResult:
-    """What some work gave rise to, besides the models' own state."""
+    """What a step of the engine produced, apart from the changes to the models' own state."""
 
-    statuses: Counter[str] = field(default_factory=Counter)
+    statuses: Counter[str] = field(default_factory=Counter)  # how many events got each status
     ended: list[Alert] = field(default_factory=list)
-    notices: list[Notification] = field(default_factory=list)
-    check_seconds: list[float] = field(default_factory=list)
+    notifications: list[Notification] = field(default_factory=list)
+    check_seconds: list[float] = field(default_factory=list)  # how long each check took
+
+    def extend(self, other: "StepResult") -> None:
+        self.statuses.update(other.statuses)
+        self.ended += other.ended
+        self.notifications += other.notifications
+        self.check_seconds += other.check_seconds
+
+
+@dataclass
+class ShardJoinStats:
+    """The join gauges that each shard of a cluster last reported for a model."""
+
+    by_shard: dict[int, JoinStats] = field(default_factory=dict)
 
 
 class ModelPipeline:
-    owns_codebook = True
-    """Whether the model may change its codebook at any time. In a cluster, that takes a lock."""
+    """One model's stages, loaded from the database.
+
+    A pipeline that is `sharded` belongs to a cluster's evaluator. It has no joiner, and takes deltas with `apply`.
+    Any other pipeline takes events with `ingest`.
+    """
 
     def __init__(
         self,
         name: str,
-        settings: ModelSettings,
+        configured: ModelSettings,
         database: Database,
-        audience: Router,
+        router: Router,
         hold_outs: Mapping[str, HoldOut],
         experiments: Mapping[str, ExperimentSettings],
-        guard: CheckIsolation,
+        isolation: CheckIsolation,
+        sharded: bool = False,
     ) -> None:
-        """`settings` are as configured, and `self.settings` as they are in force."""
-        self.timing = settings.timing
-        self._audience = audience
-        self._documents = documents = StateStore(database, name)
-        self.clock = documents.open("clock", Clock())
-        if self.clock.confirmed == MIN_TIME:
-            self.clock.confirmed = self.clock.time
-        self.confirmed_until = MAX_TIME
-        """Nothing expires beyond this time, while the daemon doubts its clock."""
-        maturity = documents.open("maturity", MaturityState())
-        self._delayed = documents.open("delayed settings", DelayedSettings())
-        learned = settings.labels.wait if settings.labels.absent == "negative" else maturity.learned
-        self._delayed.configure(name, settings, learned, self.clock.confirmed)
-        self.settings = settings = self._delayed.applied_to(settings)
-        roster = documents.open("experiments", ExperimentSetState())
-        deleted = configure_experiments(roster, experiments, settings, self.clock.last_event, self.clock.confirmed)
-        self._codebook = codebook = Codebook(name, settings, documents, max(roster.slots, default=-1) + 1)
-        self._dtype = prediction_dtype(settings, codebook)
-        self._kept = documents.open("kept", RetentionState())
-        self._buckets = Buckets(BucketStore(database, name), self._kept, self.timing.bucket)
-        self.traffic = documents.open("traffic", VersionActivity())
-        self._schedule = Schedule(self.clock, self.timing)
-        self.join = self._open_join(name, database)
-        self.maturity = Maturity(maturity, settings, codebook.value_codes)
-        self.alerts = AlertTracker(name, documents.open("alerts", TrackerState()), self.timing.longest)
-        values = [value_metric(key, code, settings.values[key].better) for key, code in codebook.value_codes.items()]
-        of_task = task_metrics(settings.task, settings.k, settings.scale.is_probability)
-        self._metrics = {metric.name: metric for metric in [*of_task, *values]}
-        host = ModelContext(name, settings, codebook, self._metrics, database)
-        for each in deleted:
-            forget(database, host.owner(each))
-        self.roster = ExperimentSet(roster, host)
-        self.join.followers += self.roster.counting
-        self._encoder = Encoder(name, settings, codebook, database, roster)
-        self.binning = self._encoder.binning
+        self.timing = configured.timing
+        self._router = router
+        self._store = store = StateStore(database, name)
+        self.clock = clock = load_clock(store)
+        self._schedule = Schedule(clock, self.timing)
+        self._delayed = load_delayed_settings(store, name, configured, clock.confirmed)
+        settings = self._delayed.applied_to(configured)
+        self._experiment_state = running = store.load("experiments", ExperimentSetState())
+        deleted = configure_experiments(running, experiments, settings, clock.last_event, clock.confirmed)
+        self.codebook = Codebook(name, settings, store, max(running.slots, default=-1) + 1)
+        self._recycled_on_day = MIN_TIME // DAY
+
         self._field_traffic = FieldTraffic(TrafficCounts)
-        self._recycled_on = MIN_TIME // DAY
-        placed = documents.open("baselines", BaselinesState())
-        if not placed.was_reset:
-            self.binning.fit_to(events.predictions for rows in hold_outs.values() for events in rows.events)
-        self._references = {
-            version: count_reference(rows, settings, self._metrics, codebook, self.binning)
-            for version, rows in hold_outs.items()
-        }
-        self._baselines = Baselines(placed, settings, self._buckets, codebook, self._references)
-        self._pulse = documents.open("pulse", IngestHealth())
-        self.watch = CheckRunner(settings, self._baselines, self._pulse, guard)
-        self._checker = Checker(self.watch, self.roster, self.alerts, self.traffic)
-        self._reach = mature_reach(settings) + self._delayed.longest_window - self.timing.longest
-        self._sampled: list[CellDeltas] = []
-        self._revised = 0.0
-        self._end = MAX_TIME
-        self._finished = False
-        self._baselines.update(self.view())
+        self.encoder = Encoder(name, self.codebook, database, running)
+        self._joiner = None if sharded else Joiner(name, self.codebook, database, store, clock.confirmed)
+        self._shard_stats = store.load("censuses", ShardJoinStats())
+        buckets = BucketStore(database, name)
+        self.aggregator = aggregator = Aggregator(self.encoder, buckets, store, hold_outs, self._delayed.longest_window)
+        context = ModelContext(name, settings, self.codebook, aggregator.metrics, database)
+        for experiment in deleted:
+            forget(database, context.owner(experiment))
+        self.experiments = ExperimentSet(running, context)
+        self.watch = CheckRunner(settings, aggregator.baselines, aggregator.health, isolation)
+        self._alert_state = store.load("alerts", TrackerState())
+        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest)
+        self._checker = Checker(self.watch, self.experiments, self.alerts, aggregator.activity)
+        aggregator.baselines.update(self.view())
 
-    def ends_after(self, last_prediction: int) -> None:
-        """For a replay. Windows stop at the last prediction's bucket, however long outcomes go on."""
-        self._end = floor(last_prediction, self.timing.bucket) + self.timing.bucket
-        self.watch.pipeline.ends_at = last_prediction
+    # Taking a batch
 
-    def ingest(self, events: Sequence[Events], until: int, wall: int | None, effects: StepResult) -> None:
-        """Joins the events in order of arrival, and runs the checks that fall between them and up to `until`."""
+    def ingest(self, events: Sequence[Events], times: BatchTimes) -> StepResult:
+        """Encodes, joins and counts a batch of events, and runs the checks that are due up to the watermark."""
+        assert self._joiner, "a cluster's events are joined by its shards"
         count_traffic(events, self.settings, self._field_traffic)
-        self._take(self._encoder.encode(events, self._field_traffic, self.clock.confirmed), until, wall, effects)
+        encoded = self.encoder.encode(events, self._field_traffic, self.clock.confirmed)
+        return self._run(EventQueue(encoded, self._joiner, min(times.watermark, times.confirmed_until)), times)
 
-    def _take(self, events: Encoded, until: int, wall: int | None, effects: StepResult) -> None:
-        self.join.admit(events.facts, events.irregular)
-        predictions, facts, self._sampled = Queue(events.predictions), Queue(events.facts), events.sampled
-        if self.clock.time == MIN_TIME:
-            first = min([until, *predictions.arrivals[:1].tolist(), *facts.arrivals[:1].tolist()])
-            self.clock.time = self.clock.last_check = first
-        if self._pulse.since == MIN_TIME:
-            self._pulse.since = self.clock.time
-        while until != MIN_TIME and (due := self._next_check(predictions, facts, wall)) <= until:
-            self._join_before(due, predictions, facts, until, effects)
-            self._advance(due)
-            live = due >= self._schedule.live_from(wall)
-            self._check(effects, live)
-            if live:
-                effects.notices += self.alerts.notices(self._audience)
-        self._join_before(MAX_TIME, predictions, facts, until, effects)
-        self._advance(until)
-        if wall is not None:
-            self._delayed.note_time(wall, self.clock.confirmed)
-            self.roster.note_time(wall, self.clock.confirmed)
+    def apply(self, delta: JoinDelta, times: BatchTimes) -> StepResult:
+        """Counts what a cluster's shards have joined, and runs the checks that are due up to the watermark."""
+        return self._run(DeltaQueue(delta, self.settings), times)
+
+    def _run(self, queue: EventQueue | DeltaQueue, times: BatchTimes) -> StepResult:
+        clock, result = self.clock, StepResult()
+        if clock.time == MIN_TIME:
+            clock.time = clock.last_check = min(times.watermark, queue.first_arrival)
+        if self.aggregator.health.since == MIN_TIME:
+            self.aggregator.health.since = clock.time
+        self._advance(clock.time, times)  # The confirmed clock catches up, if a leap has just been confirmed.
+        while times.watermark != MIN_TIME:
+            due = self._schedule.next_check(queue.arrivals, times.wall, self.watch.pipeline.predictions_due)
+            if due > times.watermark:
+                break
+            for delta in queue.deltas_before(due):
+                self._count(delta, times)
+                result.statuses.update(delta.statuses)
+            self._advance(due, times)
+            result.extend(self._check(is_live=due >= self._schedule.live_from(times.wall)))
+        for delta in queue.deltas_before(MAX_TIME):
+            self._count(delta, times)
+            result.statuses.update(delta.statuses)
+        self._advance(times.watermark, times)
+        if times.wall is not None:
+            self._delayed.note_time(times.wall, clock.confirmed)
+            self.experiments.note_time(times.wall, clock.confirmed)
+        return result
+
+    def _count(self, delta: JoinDelta, times: BatchTimes) -> None:
+        self._advance(min(delta.start, times.watermark), times)
+        self.aggregator.apply(delta, self.clock.time)
+        self.experiments.apply(delta, self.clock.time)
+        self.clock.count_records(delta.predictions_read + delta.fields_read, delta.last_arrival)
+
+    def _advance(self, instant: int, times: BatchTimes) -> None:
+        """Moves the model's clock forward to `instant`, and expires ids and buckets as far as time is confirmed."""
+        clock = self.clock
+        clock.time = max(clock.time, instant)
+        if (confirmed := min(clock.time, times.confirmed_until)) > clock.confirmed:
+            clock.confirmed = confirmed
+            if self._joiner:
+                self._joiner.advance(confirmed)
+            self.aggregator.expire(confirmed)
+
+    def _check(self, is_live: bool = False) -> StepResult:
+        """Runs the checks and experiments once, at the model's clock. Only a live check notifies."""
+        began, clock, result = perf_counter(), self.clock, StepResult()
+        elapsed, mature_before = clock.time - clock.last_check, self.view().mature_until
+        clock.last_check, clock.unchecked = clock.time, 0
+        self.watch.guard.run("maturity", partial(self.aggregator.update_maturity, clock))
+        view = self.view()
+        if mature_before is None:
+            oldest = max(self.aggregator.activity.first, clock.time - longest_lag(self.settings))
+            mature_before, elapsed = floor(oldest, self.timing.bucket), 0
+        for window_end in self._schedule.skipped_window_ends(mature_before, view.mature_until, elapsed):
+            result.ended += self._checker.check_skipped(replace(view, mature_until=window_end))
+        result.ended += self._checker.check(view, is_live)
+        result.check_seconds.append(perf_counter() - began)
+        if is_live:
+            result.notifications += self.alerts.notices(self._router)
+        return result
+
+    def count_rejects(self, rejects: RejectCounts, other_events: int) -> None:
+        """Records the model's rejected events among its `other_events`, for the check on their share."""
+        rejects.note_in(self.aggregator.health.rejected, other_events, self.clock.time, self.timing.resolve_after)
+
+    def save(self) -> None:
+        """Writes each stage's changes and documents. They become durable with the database's commit."""
+        if self._joiner and self.clock.last_event == MIN_TIME:
+            # A model that has had no event stores no codebook, so that any of its settings may still change. A cluster
+            # cannot wait, since its forwarders need the codebook for the first event.
+            self._store.save({"alerts": self._alert_state, "pulse": self.aggregator.health})
+            return
+        join = self._joiner.save(self.clock.confirmed) if self._joiner else {"censuses": self._shard_stats}
+        self.encoder.binning.save(self.clock.time)
+        aggregates = self.aggregator.save()
+        self.experiments.save()
+        own = {
+            "clock": self.clock,
+            "delayed settings": self._delayed,
+            "experiments": self._experiment_state,
+            "alerts": self._alert_state,
+        }
+        self._store.save({**own, **self.codebook.documents, **join, **aggregates})
+
+    # Reading
+
+    @property
+    def settings(self) -> ModelSettings:
+        """The settings in force. They differ from the configured ones for a day after a destructive edit."""
+        return self.aggregator.settings
+
+    @property
+    def join_stats(self) -> JoinStats:
+        return self._joiner.stats if self._joiner else sum(self._shard_stats.by_shard.values(), JoinStats())
+
+    def view(self) -> ModelView:
+        return self.aggregator.view(self.clock)
+
+    def notes(self) -> Iterator[str]:
+        """Yields the report's notes on delayed edits and on producers whose clocks are off."""
+        yield from self._delayed.notes()
+        yield from self.experiments.notes()
+        health = self.aggregator.health
+        if health.predictions.last > self.clock.time - self.timing.longest:
+            yield from offset_notes(np.array(health.offsets.latest, np.int64), self.timing)
+
+    # Occasional work
 
     @property
     def must_reopen(self) -> bool:
-        """Whether the time to undo an edit is over. The edit takes effect when the model is opened again."""
-        return self._delayed.is_due(self.clock.confirmed) or self.roster.is_deletion_due(self.clock.confirmed)
+        """Whether the time to undo an edit is over. The edit takes effect when the pipeline is saved and loaded."""
+        return self._delayed.is_due(self.clock.confirmed) or self.experiments.is_deletion_due(self.clock.confirmed)
 
     @property
     def must_recycle(self) -> bool:
-        """Whether there are codes to look after. That is done once a day."""
-        if self.clock.confirmed // DAY <= self._recycled_on:
+        """Whether `recycle_codes` has work to do. The codebook is examined at most once a day."""
+        today = self.clock.confirmed // DAY
+        if today <= self._recycled_on_day:
             return False
-        if not (needed := self._codebook.versions.needs_cleaning or self._codebook.segments.needs_cleaning):
-            self._recycled_on = self.clock.confirmed // DAY
-        return needed
+        if not (is_needed := self.codebook.versions.needs_cleaning or self.codebook.segments.needs_cleaning):
+            self._recycled_on_day = today
+        return is_needed
 
-    def recycle(self) -> None:
-        self._recycled_on = self.clock.confirmed // DAY
-        if merged := recycle_codes(self.view(), self.alerts.firing):
-            self.traffic.remove(set(merged))
+    def recycle_codes(self) -> None:
+        self._recycled_on_day = self.clock.confirmed // DAY
+        self.aggregator.recycle_codes(self.clock, self.alerts.firing)
+
+    def reset_baseline(self, start: int | None, end: int | None) -> tuple[list[Alert], bool]:
+        """Accepts a period as the new baseline. Raises UserError, having changed nothing.
+
+        Returns the alerts that ended, and whether the pipeline must be saved and loaded again to fit new feature bins.
+        """
+        return self._checker.reset_baseline(self.view(), start, end)
 
     def rewind(self, now: int) -> None:
-        """Takes the state back from the future to which a wrong clock moved it. Save the model, and open it again."""
-        for part in (self.clock, self._kept, self.traffic, self.maturity, self._pulse, self._baselines, self.alerts):
-            part.rewind(now)
-        self.roster.rewind(now)
+        """Takes the state back from a future to which a wrong clock moved it. Then save and load the pipeline."""
+        for stage in (self.clock, self.aggregator, self.alerts, self.experiments):
+            stage.rewind(now)
 
-    def notes(self) -> Iterator[str]:
-        yield from self._delayed.notes()
-        yield from self.roster.notes()
-        if self._pulse.predictions.last > self.clock.time - self.timing.longest:
-            yield from offset_notes(np.array(self._pulse.offsets.latest, np.int64), self.timing)
+    # For a cluster's evaluator
 
-    def note_rejects(self, counts: RejectCounts, others: int) -> None:
-        """Among that many other events."""
-        counts.note_in(self._pulse.rejected, others, self.clock.time, self.timing.resolve_after)
+    def set_shard_stats(self, shard: int, stats: JoinStats) -> None:
+        self._shard_stats.by_shard[shard] = stats
 
-    def reset_baseline(self, start: int | None, end: int | None, effects: StepResult) -> bool:
-        """Returns whether the model must be saved and opened again. Raises UserError, having changed nothing."""
-        ended, has_new_bins = self._checker.reset_baseline(self.view(), start, end)
-        effects.ended += ended
-        return has_new_bins
+    def reload_codebook(self) -> None:
+        """Takes in the codes, bins and sampled rows that the forwarders have stored."""
+        self.codebook.reload(self._store)
+        self.encoder.binning.read_sample()
 
-    def finish(self, effects: StepResult, timeless: bool) -> None:
-        """Ends a replay. If every prediction has its outcome, all of them become mature, and are checked as such."""
-        self._finished = True
+    # For a replay
+
+    def keep_all_buckets(self) -> None:
+        """Lifts `retention` for the buckets. The caps on versions and segment values keep the configured period."""
+        self.aggregator.settings = self.settings.model_copy(update={"retention": MAX_TIME})
+
+    def end_at(self, last_prediction: int) -> None:
+        """Stops the windows at the bucket of the last prediction's timestamp, however long outcomes go on."""
+        self.aggregator.end = floor(last_prediction, self.timing.bucket) + self.timing.bucket
+        self.watch.pipeline.ends_at = last_prediction
+
+    def finish(self, timeless: bool) -> list[Alert]:
+        """Runs the last checks, and returns the alerts that ended. `timeless` means that no prediction had a `ts`.
+
+        If every prediction has its outcome, all the predictions become mature, and are checked as such.
+        """
+        aggregator, maturity, ended = self.aggregator, self.aggregator.maturity, list[Alert]()
+        aggregator.is_final = True
         total = self.view().total()
         if timeless or not len(total):
-            self.maturity.reach(self._end)
-            self.roster.check(self.view(), self.watch.guard)
-            return
+            maturity.reach(aggregator.end)
+            self.experiments.check(self.view(), self.watch.guard)
+            return []
         if (total.labelled == total.predictions).all():
-            checked = self.maturity.state.until
-            earliest = max(self._end - self._reach, self.traffic.first)
-            for until in self._schedule.sweep(earliest if checked is None else checked, self._end):
-                self.maturity.reach(floor(until, self.timing.bucket))
-                self._check(effects)
-            self.maturity.reach(self._end)
-        self._check(effects)
-
-    def view(self) -> ModelView:
-        now = self._end if self._finished else min(ceil(self.clock.time, self.timing.bucket), self._end)
-        until = self.maturity.state.until
-        return ModelView(
-            settings=self.settings,
-            timing=self.timing,
-            metrics=self._metrics,
-            codebook=self._codebook,
-            buckets=self._buckets,
-            clock=self.clock.time,
-            confirmed=self.clock.confirmed,
-            now=now,
-            mature_until=None if until is None else min(until, self._end),
-            retired=self.traffic.retired(self.clock.time, self.timing.shortest),
-            newcomers=self.traffic.newcomers,
-            references=self._references,
-            revised=self._revised,
-            is_final=self._finished,
-        )
-
-    def save(self) -> None:
-        if not self._has_begun:
-            self._documents.save(only=("alerts", "pulse"))
-            return
-        self.join.save(self.clock.confirmed)
-        self.binning.save(self.clock.time)
-        self._buckets.save()
-        self.roster.save()
-        self._documents.save()
-
-    def _open_join(self, name: str, database: Database) -> Joining:
-        join = Joiner(name, self.settings, self._codebook, database, self._documents)
-        join.load(self.clock.confirmed)
-        return join
-
-    @property
-    def _has_begun(self) -> bool:
-        """Until its first event a model has nothing to continue but its alerts, so any of its settings may change."""
-        return self.clock.last_event != MIN_TIME
-
-    def _next_check(self, predictions: Queue, facts: Queue, wall: int | None) -> int:
-        coming = predictions.arrivals, facts.arrivals
-        return self._schedule.next_check(coming, wall, self.watch.pipeline.predictions_due)
-
-    def _join_before(self, end: int, predictions: Queue, facts: Queue, until: int, effects: StepResult) -> None:
-        for start, taken, outcomes in time_slices(predictions, facts, end, self.settings):
-            self._advance(min(start, until))
-            self._join(taken, outcomes, effects.statuses)
-
-    def _join(self, predictions: Array, facts: Array, statuses: Counter[str]) -> None:
-        rows: list[CellDeltas] = []
-        for are_predictions, portion in chunks(predictions, facts, portion_size(self._dtype)):
-            # Small portions go to the buckets together, since each block there costs every read.
-            if sum(map(len, rows)) >= ROWS_HELD_BACK:
-                self._count(combine(rows))
-                rows = []
-            (self._add_predictions if are_predictions else self._add_facts)(portion, rows, statuses)
-            self.clock.unchecked += len(portion)
-            self.clock.last_join = self.clock.time
-            self.roster.note_events(len(portion) if are_predictions else int(portion["first"].sum()))
-            self.clock.last_event = max(self.clock.last_event, int(portion["arrival"][-1]))
-        self._count(combine(rows))
-
-    def _count(self, changes: CellDeltas) -> None:
-        self._baselines.note(changes)
-        if (until := self.maturity.state.until) is not None and len(changes) and changes.first < until:
-            mature = changes.between(MIN_TIME, until).cells().overall()
-            self._revised += abs(mature.count(Stat.PREDICTIONS)) + abs(mature.count(Stat.DELAY))
-        self._buckets.add(changes)
-        self.roster.count(self.clock.time)
-
-    def _add_predictions(self, records: Array, rows: list[CellDeltas], statuses: Counter[str]) -> None:
-        accepted = self.join.add_predictions(records, self.clock.confirmed, rows, statuses)
-        if len(accepted):
-            self.traffic.note(accepted, self.timing.shortest)
-            self._baselines.note_predictions(accepted["ts"], max(self.clock.time, int(accepted["arrival"][0])))
-            self._pulse.predictions.note(np.sort(times := received(accepted)), self.timing)
-            self._pulse.offsets.note(accepted["ts"] - times)
-            self.maturity.note_predictions(len(accepted), int(accepted["arrival"][0]), int(accepted["arrival"][-1]))
-        if self._sampled and self._baselines.inputs:
-            rows += self._sampled
-            self._sampled = []
-            self._baselines.inputs.revise()
-
-    def _add_facts(self, records: Array, rows: list[CellDeltas], statuses: Counter[str]) -> None:
-        late = self.join.add_facts(records, self.clock.confirmed, rows, statuses)
-        arrivals = np.sort(received(records)[records["first"]])
-        self._pulse.outcomes.note(arrivals, self.timing)
-        self._pulse.late.note(len(arrivals), late, self.clock.time, self.timing.resolve_after)
-        self._baselines.note_outcomes(
-            np.where(records["ts"] == NO_TIME, min(self.traffic.first, self.clock.time), records["ts"])
-        )
-        self.maturity.note_outcomes(int(arrivals[-1]))
-        self.roster.note_outcomes(int(arrivals[-1]))
-
-    def _advance(self, instant: int) -> None:
-        clock = self.clock
-        clock.time = max(clock.time, instant)
-        if (confirmed := min(clock.time, self.confirmed_until)) > clock.confirmed:
-            clock.confirmed = confirmed
-            self.join.advance(confirmed)
-            self._buckets.expire(min(confirmed, self._end), self._reach, self.settings.retention)
-
-    def _check(self, effects: StepResult, live: bool = False) -> None:
-        began, clock = perf_counter(), self.clock
-        elapsed, before = clock.time - clock.last_check, self.view().mature_until
-        clock.last_check, clock.unchecked = clock.time, 0
-        self.watch.guard.run("maturity", partial(self.maturity.update, self._buckets.read, clock.time, clock.confirmed))
-        latest = self.view()
-        if before is None:
-            oldest = max(self.traffic.first, clock.time - longest_lag(self.settings))
-            before, elapsed = floor(oldest, self.timing.bucket), 0
-        for until in self._schedule.skipped(before, latest.mature_until, elapsed):
-            effects.ended += self._checker.check_skipped(replace(latest, mature_until=until))
-        effects.ended += self._checker.check(latest, live)
-        effects.check_seconds.append(perf_counter() - began)
+            checked_until = maturity.state.until
+            if checked_until is None:
+                checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)
+            for window_end in self._schedule.sweep(checked_until, aggregator.end):
+                maturity.reach(floor(window_end, self.timing.bucket))
+                ended += self._check().ended
+            maturity.reach(aggregator.end)
+        return ended + self._check().ended

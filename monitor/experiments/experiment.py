@@ -27,7 +27,8 @@ from monitor.experiments.days import Days
 from monitor.experiments.results import Result
 from monitor.experiments.state import Decision, ExperimentState
 from monitor.experiments.summary import describe
-from monitor.join.outcomes import KeyedRecords
+from monitor.join.delta import JoinDelta, PredictionsAdded
+from monitor.join.records import received
 from monitor.stats.linearization import ZERO
 from monitor.store.buckets import BucketStore
 from monitor.windows.buckets import Buckets
@@ -123,8 +124,6 @@ def _cases(changes: CellDeltas) -> Floats:
 
 
 class Experiment:
-    """A `Follower` of the join."""
-
     def __init__(self, settings: ExperimentSettings, state: ExperimentState, host: ModelContext) -> None:
         model = host.settings
         self.settings, self.state = settings, state
@@ -144,18 +143,16 @@ class Experiment:
         self._result: Result | None = None
         self._forget_what_is_ruled_out()
 
-    def add_predictions(self, known: KeyedRecords, new: KeyedRecords, facts: KeyedRecords) -> None:
-        arm, records = self.counting.add_predictions(known, new, facts)
-        self._horizon.note_predictions(arm, records["arrival"])
-
-    def change_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, after: KeyedRecords) -> None:
-        self.counting.change_outcomes(predictions, before, after)
-
-    def note_outcomes(self, last_arrival: int) -> None:
-        self._horizon.note_outcomes(last_arrival)
-
-    def count(self, clock: int) -> None:
-        """Moves what `counting` has gathered into the cells."""
+    def apply(self, delta: JoinDelta, clock: int) -> None:
+        """Counts the joined rows that a delta changed. `clock` is the model's clock."""
+        for change in delta.row_changes:
+            if isinstance(change, PredictionsAdded):
+                arm, records = self.counting.add_predictions(change.known, change.new, change.outcomes)
+                self._horizon.note_predictions(arm, records["arrival"])
+            else:
+                self.counting.change_outcomes(change.predictions, change.before, change.after)
+        if len(delta.outcomes):
+            self._horizon.note_outcomes(int(received(delta.outcomes).max()))
         if len(changes := combine(self.counting.rows)):
             self._ledger.add(changes)
             # Before the first horizon, any past time may turn out to be mature.

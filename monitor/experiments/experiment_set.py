@@ -16,6 +16,7 @@ from monitor.config.model import ModelSettings
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment import Experiment
 from monitor.experiments.state import EarlierEvidence, ExperimentSetState, ExperimentState, RemovedExperiment
+from monitor.join.delta import JoinDelta
 from monitor.windows.view import ModelView
 
 log = logging.getLogger(__name__)
@@ -106,14 +107,13 @@ class ExperimentSet:
         removed = [Experiment(each.state.settings, each.state, host) for each in state.removed if each.can_count]
         self.counting = [*self.experiments.values(), *removed]
 
-    def note_events(self, count: int) -> None:
-        for each in self._state.removed:
-            if not each.can_count:
-                each.state.missed += count
-
-    def note_outcomes(self, last_arrival: int) -> None:
+    def apply(self, delta: JoinDelta, clock: int) -> None:
+        """Counts a join delta in each experiment. `clock` is the model's clock."""
         for experiment in self.counting:
-            experiment.note_outcomes(last_arrival)
+            experiment.apply(delta, clock)
+        for removed in self._state.removed:
+            if not removed.can_count:
+                removed.state.missed += delta.predictions_read + len(delta.outcomes)
 
     def note_time(self, wall: int, clock: int) -> None:
         for each in self._state.removed:
@@ -125,10 +125,6 @@ class ExperimentSet:
 
     def is_deletion_due(self, clock: int) -> bool:
         return any(clock >= each.undo.end for each in self._state.removed)
-
-    def count(self, clock: int) -> None:
-        for experiment in self.counting:
-            experiment.count(clock)
 
     def check(self, view: ModelView, guard: CheckIsolation) -> None:
         for name, experiment in self.experiments.items():

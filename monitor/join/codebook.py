@@ -11,7 +11,7 @@ from monitor.core.errors import UserError
 from monitor.core.times import format_duration
 from monitor.join.dictionary import Dictionary, DictState
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
-from monitor.store.state import StateStore
+from monitor.store.state import Documents, StateStore
 
 MAX_VALUES = 256
 
@@ -47,10 +47,10 @@ class StoredSchema:
 class Codebook:
     """Raises UserError if the stored sums were made under settings that the new ones cannot continue."""
 
-    def __init__(self, model: str, settings: ModelSettings, documents: StateStore, experiments: int) -> None:
+    def __init__(self, model: str, settings: ModelSettings, store: StateStore, experiments: int) -> None:
         self.settings = settings
         fixed = _fixed_settings(settings)
-        shape = documents.open("shape", StoredSchema(fixed))
+        self._schema = shape = store.load("shape", StoredSchema(fixed))
         self.values, self.value_codes = shape.values, _value_codes(shape.values, settings)
         self.features, self.feature_codes = shape.features, _feature_codes(shape.features, settings)
         if changed := [*_conflicts(shape, fixed, [name for name in settings.values if name not in self.value_codes])]:
@@ -67,19 +67,23 @@ class Codebook:
         self.epochs = shape.epochs
         self.epoch = shape.epochs.index(epoch)
         self.segment_fields = shape.segment_fields
-        self.versions = Dictionary(documents.open("versions", DictState()))
-        self.segments = Dictionary(documents.open("segments", DictState()))
+        self.versions = Dictionary(store.load("versions", DictState()))
+        self.segments = Dictionary(store.load("segments", DictState()))
 
     @property
     def waits(self) -> Ints:
         """By epoch."""
         return np.array([epoch.wait for epoch in self.epochs])
 
-    def refresh(self, documents: StateStore) -> None:
+    @property
+    def documents(self) -> Documents:
+        return {"shape": self._schema, "versions": self.versions.state, "segments": self.segments.state}
+
+    def reload(self, store: StateStore) -> None:
         """Takes in, in place, the words and bins that other processes have stored under the same settings."""
-        self.versions.become(documents.reread("versions", DictState))
-        self.segments.become(documents.reread("segments", DictState))
-        for mine, stored in zip(self.features, documents.reread("shape", StoredSchema).features, strict=True):
+        self.versions.become(store.reload("versions", DictState))
+        self.segments.become(store.reload("segments", DictState))
+        for mine, stored in zip(self.features, store.reload("shape", StoredSchema).features, strict=True):
             vars(mine).update(vars(stored))
 
 

@@ -124,6 +124,7 @@ class Limits:
 
 class Dictionary:
     def __init__(self, words: DictState) -> None:
+        self.state = words
         self._words = words.entries
         self.revision = 0
         """Changes whenever a code gets or loses its text."""

@@ -1,44 +1,57 @@
-"""The join rules: what is a duplicate, what is late, what waits, and for how long an id is remembered.
+"""Joins one model's predictions with their outcomes by id, whichever arrives first.
 
-A fact outlives every prediction that it applies to, or a correction could not take it back. Where a prediction would
-outlive one, the fact is recorded again with a later expiry.
+The joiner takes encoded records and returns a `JoinDelta`. It decides each event's status:
 
-Counting things that expire, without keeping the things.
+- A prediction is a *duplicate* if the same version has scored its id before. It is *late* if the ids of its period
+  have been forgotten, since it could then be a repeat.
+- An outcome is a *duplicate* if it has the identity of an earlier outcome of its id. It is *late* if its timestamp is
+  more than `wait` after that of every prediction of its id. If its id has no prediction yet, it waits for one.
+
+A record is remembered for `wait` + `grace`. An outcome field must outlive every prediction that it applies to, or a
+correction could not take it back. If a new prediction would outlive a field, the field is stored again with a later
+expiry.
 """
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
+import msgspec
 import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas
-from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Ints, group_max, run_ends, stack
+from monitor.core.arrays import Array, Bools, Ints, group_max, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
+from monitor.join.delta import JoinDelta, OutcomesChanged, PredictionsAdded, merge_deltas
 from monitor.join.forgotten import ForgottenPeriods
 from monitor.join.index import KeyedStore, Keys
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD, mix, prediction_dtype
+from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, mix, prediction_dtype
 from monitor.store.database import Database
-from monitor.store.state import StateStore
+from monitor.store.state import Documents, StateStore
 
 EXPIRY_STEPS = 500
-"""Expiry times are rounded up to this many steps of `wait` + `grace`, which keeps the countdowns small."""
+"""Expiry times are rounded up to one of this many steps of `wait` + `grace`, which keeps an `ExpiryCounter` small."""
 RETRY_WITHIN = HOUR
-"""A repeat further than this from the first in time was scored anew, even if its output is the same."""
+"""A repeat whose timestamp is further than this from the first one's was scored anew, even if its output is equal."""
+NUMBER_BATCH_SIZE = 500_000
+"""The most outputs and feature bins that are joined at once. This bounds the memory for a model with many classes."""
+MIN_CELLS_PER_DELTA = 10_000
+"""Chunks share one delta until it has this many cell rows, since each block in the buckets slows every read."""
 
 
 @dataclass
 class ExpiryCounter:
+    """Counts things that expire, without keeping the things."""
+
     by_expiry: dict[int, int] = field(default_factory=dict)
     expired: int = 0
 
     @property
     def count(self) -> int:
+        """How many have not expired yet."""
         return sum(self.by_expiry.values())
 
     def add(self, expiries: Ints, sign: int = 1) -> None:
@@ -55,206 +68,226 @@ class ExpiryCounter:
             self.expired += self.by_expiry.pop(time)
 
 
-@dataclass
-class JoinState:
-    facts_read: int = 0
-    waiting: ExpiryCounter = field(default_factory=ExpiryCounter)
-    irregular: dict[str, int] = field(default_factory=dict)
+class JoinState(msgspec.Struct):
+    """The joiner's counters, which cannot be rebuilt from its records."""
 
-    def count_irregular(self, kind: str, count: int) -> None:
+    fields_read: int = msgspec.field(default=0, name="facts_read")
+    waiting: ExpiryCounter = msgspec.field(default_factory=ExpiryCounter)  # outcomes that have no prediction
+    data_warnings: dict[str, int] = msgspec.field(default_factory=dict, name="irregular")
+
+    def count_warning(self, kind: str, count: int) -> None:
         if count:
-            self.irregular[kind] = self.irregular.get(kind, 0) + count
+            self.data_warnings[kind] = self.data_warnings.get(kind, 0) + count
 
 
-@dataclass(frozen=True)
-class JoinStats:
-    waiting: int = 0  # outcomes
-    unmatched: int = 0
-    remembered: int = 0  # predictions
-    irregular: dict[str, int] = field(default_factory=dict)
+class JoinStats(msgspec.Struct, frozen=True):
+    """The join's gauges, for the report. A cluster adds up those of its shards."""
+
+    waiting: int = 0  # outcomes that are waiting for a prediction
+    unmatched: int = 0  # outcomes that expired without a prediction
+    remembered: int = 0  # predictions that have not expired
+    data_warnings: dict[str, int] = msgspec.field(default_factory=dict, name="irregular")
 
     def __add__(self, other: "JoinStats") -> "JoinStats":
         counts = self.waiting + other.waiting, self.unmatched + other.unmatched, self.remembered + other.remembered
-        return JoinStats(*counts, dict(Counter(self.irregular) + Counter(other.irregular)))
-
-
-class Follower(Protocol):
-    """Keeps sums of its own, from the same entries as the buckets."""
-
-    def add_predictions(self, known: KeyedRecords, new: KeyedRecords, facts: KeyedRecords) -> None: ...
-
-    def change_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, after: KeyedRecords) -> None: ...
-
-
-class Joining(Protocol):
-    """What a model needs of its join. In a cluster the shards have done the work."""
-
-    followers: list[Follower]
-
-    @property
-    def census(self) -> JoinStats: ...
-
-    def admit(self, facts: Array, irregular: Mapping[str, int]) -> None: ...
-
-    def add_predictions(self, records: Array, clock: int, rows: list[CellDeltas], statuses: Counter[str]) -> Array: ...
-
-    def add_facts(self, records: Array, clock: int, rows: list[CellDeltas], statuses: Counter[str]) -> int: ...
-
-    def advance(self, clock: int) -> None: ...
-
-    def save(self, clock: int) -> None: ...
+        return JoinStats(*counts, dict(Counter(self.data_warnings) + Counter(other.data_warnings)))
 
 
 class Joiner:
-    """The `clock` given to it must never run backwards, also across restarts."""
+    """The join of one model, or of one shard of its ids. Creating a joiner rebuilds its index from the journal.
 
-    def __init__(
-        self, model: str, settings: ModelSettings, codebook: Codebook, database: Database, documents: StateStore
-    ) -> None:
-        self.state = documents.open("join", JoinState())
-        self.remembered = ExpiryCounter()
-        self.followers: list[Follower] = []
-        self._span = settings.labels.wait + settings.labels.grace
+    `clock` is the time by which records expire. It must never run backwards, even across restarts.
+    """
+
+    def __init__(self, model: str, codebook: Codebook, database: Database, store: StateStore, clock: int) -> None:
+        self.settings = settings = codebook.settings
+        dtype = prediction_dtype(settings, codebook)
+        self._state = store.load("join", JoinState())
+        self._clock = clock
+        self._lifetime = settings.labels.wait + settings.labels.grace
         self._waits = codebook.waits
+        self._chunk_size = NUMBER_BATCH_SIZE // int(dtype["output"].shape[0] + dtype["bins"].shape[0])
         self._contribution = Contribution(settings, codebook)
-        self._predictions = KeyedStore(database, model, "predictions", prediction_dtype(settings, codebook))
-        self._facts = KeyedStore(database, model, "facts", OUTCOME_FIELD)
+        self._predictions = KeyedStore(database, model, "predictions", dtype)
+        self._outcome_fields = KeyedStore(database, model, "facts", OUTCOME_FIELD)
         self._forgotten = ForgottenPeriods(database, model, settings.timing.bucket)
-
-    @property
-    def census(self) -> JoinStats:
-        waiting = self.state.waiting
-        return JoinStats(waiting.count, waiting.expired, self.remembered.count, dict(self.state.irregular))
-
-    def admit(self, facts: Array, irregular: Mapping[str, int]) -> None:
-        """Numbers the facts, which are still in the order that they were read in."""
-        facts["seq"] = self.state.facts_read + np.arange(len(facts))
-        self.state.facts_read += len(facts)
-        for kind, count in irregular.items():
-            self.state.count_irregular(kind, count)
-
-    def load(self, clock: int) -> None:
+        self._remembered = ExpiryCounter()
         for records in self._predictions.journal.read():
             self._predictions.index.add(records, clock)
-            self.remembered.add(records["expires"])
+            self._remembered.add(records["expires"])
             self._forgotten.remember(records)
-        for records in self._facts.journal.read():
-            self._facts.index.add(records, clock)
-        self.advance(clock)
+        for records in self._outcome_fields.journal.read():
+            self._outcome_fields.index.add(records, clock)
+        self._expire()
+
+    @property
+    def stats(self) -> JoinStats:
+        waiting = self._state.waiting
+        return JoinStats(waiting.count, waiting.expired, self._remembered.count, dict(self._state.data_warnings))
+
+    def admit(self, events: EncodedEvents) -> Array:
+        """Counts a batch's data warnings, and returns its outcome fields, numbered in place in order of reading."""
+        for kind, count in events.data_warnings.items():
+            self._state.count_warning(kind, count)
+        fields = events.outcome_fields
+        fields["seq"] = self._state.fields_read + np.arange(len(fields))
+        self._state.fields_read += len(fields)
+        return fields
+
+    def join(self, predictions: Array, outcome_fields: Array, start: int) -> Iterator[JoinDelta]:
+        """Joins the records of the time slice that begins at `start`, predictions first, and yields what they change.
+
+        Both arrays are in order of arrival, and the outcome fields have been through `admit`.
+        """
+        deltas: list[JoinDelta] = []
+        for are_predictions, chunk in chunks(predictions, outcome_fields, self._chunk_size):
+            if sum(len(cells) for delta in deltas for cells in delta.cells) >= MIN_CELLS_PER_DELTA:
+                yield replace(merge_deltas(deltas), start=start)
+                deltas = []
+            deltas.append(self._add_predictions(chunk) if are_predictions else self._add_outcomes(chunk))
+        yield replace(merge_deltas(deltas), start=start)
 
     def advance(self, clock: int) -> None:
-        self.state.waiting.advance(clock)
-        self.remembered.advance(clock)
-        self._forgotten.advance(clock)
-        self._predictions.index.expire(clock)
-        self._facts.index.expire(clock)
+        """Forgets the records that expire at or before `clock`. An earlier time than the last changes nothing."""
+        if clock > self._clock:
+            self._clock = clock
+            self._expire()
 
-    def save(self, clock: int) -> None:
+    def save(self, clock: int) -> Documents:
+        """Writes the new records to the journal, deletes those expired by `clock`, and returns the document."""
         self._predictions.journal.save(clock)
-        self._facts.journal.save(clock)
+        self._outcome_fields.journal.save(clock)
         self._forgotten.save()
+        return {"join": self._state}
 
-    def add_predictions(self, records: Array, clock: int, rows: list[CellDeltas], statuses: Counter[str]) -> Array:
-        """Appends what changes to `rows`, and returns the predictions that were accepted."""
-        records["expires"] = self._expiry(records, clock)
-        keys, entry = Keys.of(records)
-        known_entry, known = self._predictions.index.find(keys, clock)
-        both = stack([known, records])
-        first = _first_like(np.concatenate([known_entry, entry]) << 32 | both["scorer"])[len(known) :]
-        is_new = first == len(known) + np.arange(len(records))
+    def _expire(self) -> None:
+        self._state.waiting.advance(self._clock)
+        self._remembered.advance(self._clock)
+        self._forgotten.advance(self._clock)
+        self._predictions.index.expire(self._clock)
+        self._outcome_fields.index.expire(self._clock)
+
+    def _add_predictions(self, records: Array) -> JoinDelta:
+        records["expires"] = self._expiry(records)
+        keys, key_index = Keys.of(records)
+        known = KeyedRecords(*self._predictions.index.find(keys, self._clock))
+
+        # A prediction is new if no earlier record, stored or in this chunk, has the same id and version.
+        both, stored = stack([known.records, records]), len(known.records)
+        first = _first_occurrence(np.concatenate([known.entry, key_index]) << 32 | both["scorer"])[stored:]
+        is_new = first == stored + np.arange(len(records))
         if not is_new.all():
-            self.state.count_irregular("conflicting_repeats", _count_unlike(records[~is_new], both[first[~is_new]]))
-        new = KeyedRecords(entry, records).where(is_new & ~self._forgotten.covers(records))
+            self._state.count_warning("conflicting_repeats", _count_conflicts(records[~is_new], both[first[~is_new]]))
+        new = KeyedRecords(key_index, records).where(is_new & ~self._forgotten.covers(records))
         duplicate = len(records) - int(np.count_nonzero(is_new))
-        late = len(records) - duplicate - len(new.entry)
-        statuses.update(accepted=len(new.entry), duplicate=duplicate, late=late)
-        self.state.count_irregular("late_predictions", late)
+        late = len(records) - duplicate - len(new.records)
+        self._state.count_warning("late_predictions", late)
 
-        facts = self._facts_of(keys, clock)
-        self._contribution.of_predictions(new.records, rows)
-        self._contribution.of_outcomes(new, facts, rows, +1)
-        for follower in self.followers:
-            follower.add_predictions(KeyedRecords(known_entry, known), new, facts)
-        if len(facts.entry):
-            self._hold(facts, group_max(new.entry, new.records["expires"], len(keys.hi), MIN_TIME)[facts.entry], clock)
-        self._predictions.add(new.records, clock)
-        self.remembered.add(new.records["expires"])
+        fields = self._find_outcome_fields(keys)
+        cells: list[CellDeltas] = []
+        self._contribution.of_predictions(new.records, cells)
+        self._contribution.of_outcomes(new, fields, cells, +1)
+        if len(fields.records):
+            expiries = group_max(new.entry, new.records["expires"], len(keys.hi), MIN_TIME)
+            self._match(fields.records, expiries[fields.entry])
+        self._predictions.add(new.records, self._clock)
+        self._remembered.add(new.records["expires"])
         self._forgotten.remember(new.records)
-        return new.records
-
-    def add_facts(self, records: Array, clock: int, rows: list[CellDeltas], statuses: Counter[str]) -> int:
-        """The facts of an event must be next to each other. Returns how many outcomes were late."""
-        keys, entry = Keys.of(records)
-        size = len(keys.hi)
-        known = self._facts_of(keys, clock)
-        event = np.concatenate([np.zeros(len(known.entry), np.int64), np.cumsum(records["first"])])
-        identity = np.concatenate([known.records["identity"], records["identity"]])
-        identity ^= mix(np.concatenate([known.entry, entry]).view(np.uint64))
-        is_new = (event[_first_like(identity)] == event)[len(known.entry) :]
-
-        predictions = KeyedRecords(*self._predictions.index.find(keys, clock))
-        of, found = predictions.entry, predictions.records
-        deadline = group_max(of, found["ts"] + self._waits[found["epoch"]], size, MIN_TIME)[entry]
-        records["held"] = deadline != MIN_TIME
-        records["expires"] = np.maximum(
-            self._expiry(records, clock), group_max(of, found["expires"], size, MIN_TIME)[entry]
+        return JoinDelta(
+            predictions=new.records,
+            row_changes=[PredictionsAdded(known, new, fields)],
+            cells=cells,
+            statuses={"accepted": len(new.records), "duplicate": duplicate, "late": late},
+            predictions_read=len(records),
+            last_arrival=int(records["arrival"][-1]),
         )
 
-        counted, late = _are_events(records), is_new & records["held"] & (records["ts"] > deadline)
-        for status, chosen in {"duplicate": ~is_new, "late": late, "accepted": is_new & ~late}.items():
-            statuses[status] += int(np.count_nonzero(counted & chosen))
-        self.state.count_irregular("late_carried_outcomes", int(np.count_nonzero(late & records["first"] & ~counted)))
-        self.state.waiting.add(records["expires"][counted & is_new & ~records["held"]])
+    def _add_outcomes(self, fields: Array) -> JoinDelta:
+        """The fields of one outcome must be next to each other."""
+        keys, key_index = Keys.of(fields)
+        key_count = len(keys.hi)
+        before = self._find_outcome_fields(keys)
 
-        new = KeyedRecords(entry, records).where(is_new)
-        changed = predictions.where(np.bincount(entry[is_new & ~late], minlength=size)[of] > 0)
-        self._contribution.of_outcomes(changed, known, rows, -1)
-        after = known + new
-        self._contribution.of_outcomes(changed, after, rows, +1)
-        for follower in self.followers:
-            follower.change_outcomes(changed, known, after)
-        # Late facts are kept too: a version that scores the id later may be in time for them.
-        self._facts.add(new.records, clock)
-        return int(np.count_nonzero(late & records["first"]))
+        # A field is new if its identity first occurs in its own event. The stored fields count as event 0.
+        event = np.concatenate([np.zeros(len(before.records), np.int64), np.cumsum(fields["first"])])
+        identity = np.concatenate([before.records["identity"], fields["identity"]])
+        identity ^= mix(np.concatenate([before.entry, key_index]).view(np.uint64))
+        is_new = (event[_first_occurrence(identity)] == event)[len(before.records) :]
 
-    def _expiry(self, records: Array, clock: int) -> Ints:
-        step = max(self._span // EXPIRY_STEPS, 1)
-        due: Ints = np.maximum(np.maximum(records["ts"], records["arrival"]), clock) + self._span
+        predictions = KeyedRecords(*self._predictions.index.find(keys, self._clock))
+        deadlines = predictions.records["ts"] + self._waits[predictions.records["epoch"]]
+        deadline = group_max(predictions.entry, deadlines, key_count, MIN_TIME)[key_index]
+        needed_until = group_max(predictions.entry, predictions.records["expires"], key_count, MIN_TIME)[key_index]
+        fields["held"] = deadline != MIN_TIME
+        fields["expires"] = np.maximum(self._expiry(fields), needed_until)
+
+        is_event, is_late = _is_event(fields), is_new & fields["held"] & (fields["ts"] > deadline)
+        statuses = {"duplicate": ~is_new, "late": is_late, "accepted": is_new & ~is_late}
+        self._state.count_warning("late_carried_outcomes", int(np.count_nonzero(is_late & fields["first"] & ~is_event)))
+        self._state.waiting.add(fields["expires"][is_event & is_new & ~fields["held"]])
+
+        new = KeyedRecords(key_index, fields).where(is_new)
+        after = before + new
+        changed = predictions.where(
+            np.bincount(key_index[is_new & ~is_late], minlength=key_count)[predictions.entry] > 0
+        )
+        cells: list[CellDeltas] = []
+        self._contribution.of_outcomes(changed, before, cells, -1)
+        self._contribution.of_outcomes(changed, after, cells, +1)
+        # Late fields are stored too: a version that scores the id later may be in time for them.
+        self._outcome_fields.add(new.records, self._clock)
+        return JoinDelta(
+            outcomes=fields if fields["first"].all() else fields.compress(fields["first"]),
+            row_changes=[OutcomesChanged(changed, before, after)] if len(changed.records) else [],
+            cells=cells,
+            statuses={status: int(np.count_nonzero(is_event & has)) for status, has in statuses.items()},
+            late_outcomes=int(np.count_nonzero(is_late & fields["first"])),
+            fields_read=len(fields),
+            last_arrival=int(fields["arrival"][-1]),
+        )
+
+    def _expiry(self, records: Array) -> Ints:
+        """Returns `wait` + `grace` after the latest of each record's timestamp, its arrival and the clock."""
+        step = max(self._lifetime // EXPIRY_STEPS, 1)
+        due: Ints = np.maximum(np.maximum(records["ts"], records["arrival"]), self._clock) + self._lifetime
         return due // step * step + step
 
-    def _facts_of(self, keys: Keys, clock: int) -> KeyedRecords:
-        """Of a fact that was recorded more than once, the last record."""
-        entry, facts = self._facts.index.find(keys, clock)
-        if not len(entry):
-            return KeyedRecords(entry, facts)
-        order = np.lexsort((facts["held"], facts["expires"], facts["seq"]))
-        order = order[run_ends(facts["seq"][order])]
-        return KeyedRecords(entry[order], facts.take(order))
+    def _find_outcome_fields(self, keys: Keys) -> KeyedRecords:
+        """Returns the stored outcome fields of these ids. Of a field that was stored again, only the last copy."""
+        key_index, fields = self._outcome_fields.index.find(keys, self._clock)
+        if not len(fields):
+            return KeyedRecords(key_index, fields)
+        order = np.lexsort((fields["held"], fields["expires"], fields["seq"]))
+        order = order[run_ends(fields["seq"][order])]
+        return KeyedRecords(key_index[order], fields.take(order))
 
-    def _hold(self, facts: KeyedRecords, until: Ints, clock: int) -> None:
-        """Keeps each fact until its new predictions expire; `until` is DAWN for one that has none."""
-        records = facts.records
-        waited = ~records["held"] & (until != MIN_TIME)
-        self.state.waiting.add(records["expires"][waited & _are_events(records)], -1)
-        again = waited | (until > records["expires"])
-        copies = records.compress(again)
-        copies["held"], copies["expires"] = True, np.maximum(copies["expires"], until[again])
-        self._facts.add(copies, clock)
+    def _match(self, fields: Array, needed_until: Ints) -> None:
+        """Marks stored outcome fields as matched, and keeps each until its id's new predictions expire.
 
-
-def _are_events(facts: Array) -> Array:
-    """One fact of each outcome event. An outcome that a prediction carries is no event of its own."""
-    chosen: Array = facts["first"] & ~facts["carried"]
-    return chosen
+        `needed_until` is that expiry, or MIN_TIME for a field whose id has no new prediction.
+        """
+        was_waiting = ~fields["held"] & (needed_until != MIN_TIME)
+        self._state.waiting.add(fields["expires"][was_waiting & _is_event(fields)], -1)
+        store_again = was_waiting | (needed_until > fields["expires"])
+        copies = fields.compress(store_again)
+        copies["held"], copies["expires"] = True, np.maximum(copies["expires"], needed_until[store_again])
+        self._outcome_fields.add(copies, self._clock)
 
 
-def _first_like(values: Array) -> Ints:
-    """For each value, where it first occurs."""
+def _is_event(fields: Array) -> Bools:
+    """Marks one field of each outcome event. An outcome that is inline in a prediction is not an event of its own."""
+    is_event: Bools = fields["first"] & ~fields["carried"]
+    return is_event
+
+
+def _first_occurrence(values: Array) -> Ints:
+    """Returns the position at which each value first occurs: [7, 8, 7] gives [0, 1, 0]."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
 
 
-def _count_unlike(repeats: Array, firsts: Array) -> int:
-    outputs_differ = (repeats["output"].view(np.uint64) != firsts["output"].view(np.uint64)).any(axis=1)
-    far_apart = np.abs(repeats["ts"] - firsts["ts"]) > RETRY_WITHIN
-    return int(np.count_nonzero(outputs_differ | far_apart | (repeats["served"] != firsts["served"])))
+def _count_conflicts(repeats: Array, originals: Array) -> int:
+    """Counts the duplicate predictions that are no mere retry, since their output or their time differs."""
+    outputs_differ = (repeats["output"].view(np.uint64) != originals["output"].view(np.uint64)).any(axis=1)
+    far_apart = np.abs(repeats["ts"] - originals["ts"]) > RETRY_WITHIN
+    return int(np.count_nonzero(outputs_differ | far_apart | (repeats["served"] != originals["served"])))

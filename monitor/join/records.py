@@ -1,13 +1,15 @@
 """The records that the join remembers, and making them from decoded events. Their fields are part of the format."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
+from monitor.aggregates.deltas import CellDeltas
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Ints
+from monitor.core.arrays import Array, Ints, run_starts
 from monitor.core.times import DAY, HOUR, SECOND
 from monitor.ingest.batch import Events, text_hash
 from monitor.join.codebook import Codebook
@@ -34,6 +36,29 @@ OUTCOME_FIELD = np.dtype(
         ("lag", "<i8"),  # from its arrival until it was received, in whole milliseconds so that it compresses
     ]
 )
+
+
+@dataclass(frozen=True)
+class EncodedEvents:
+    """One model's events as records, in the order in which they were read. This is the join's input."""
+
+    predictions: Array
+    outcome_fields: Array
+    sampled_cells: Sequence[CellDeltas] = ()  # see `JoinDelta`
+    data_warnings: Mapping[str, int] = field(default_factory=dict)
+
+
+def chunks(predictions: Array, outcome_fields: Array, size: int) -> Iterator[tuple[bool, Array]]:
+    """Yields chunks of about `size` records, predictions first, each with whether it holds predictions.
+
+    The fields of one outcome stay in one chunk, which may therefore be larger.
+    """
+    for start in range(0, len(predictions), size):
+        yield True, predictions[start : start + size]
+    if len(outcome_fields):
+        starts = np.flatnonzero(outcome_fields["first"])
+        for chunk in np.split(outcome_fields, starts[run_starts(starts // size)][1:]):
+            yield False, chunk
 
 
 def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:

@@ -164,7 +164,7 @@ def _section(model: ModelPipeline, has_times: bool) -> _Section:
     found["versions"] = _versions(comparisons, CheckedVersions(model, view, comparisons.timed))
     found["version_ranking"] = comparisons.ranking()
     experiments = {}
-    for name, each in model.roster.experiments.items():
+    for name, each in model.experiments.experiments.items():
         if result := model.watch.guard.run(f"experiment {name} in the report", partial(each.result, comparisons.timed)):
             experiments[name] = result
     notes = [*_notes(found, view), *pooling_notes(found, view), *_reference_notes(view), *comparisons.notes()]
@@ -181,16 +181,16 @@ def _stale(name: str, model: ModelPipeline, previous: Report | None) -> _Section
 
 
 def _without_figures(model: ModelPipeline, view: ModelView, timed: bool) -> ModelReport:
-    census, after = model.join.census, model.maturity.after
+    join_stats, after = model.join_stats, model.aggregator.maturity.after
     return {
         "task": model.settings.task,
         "clock": iso(view.clock) if timed else None,
         "mature_until": iso(view.mature_until) if timed and view.mature_until is not None else None,
         "mature_after_seconds": after / SECOND if timed and after is not None else None,
-        "waiting_outcomes": census.waiting,
-        "unmatched_outcomes": census.unmatched,
-        "stored_ids": census.remembered + census.waiting,
-        "irregular": census.irregular,
+        "waiting_outcomes": join_stats.waiting,
+        "unmatched_outcomes": join_stats.unmatched,
+        "stored_ids": join_stats.remembered + join_stats.waiting,
+        "irregular": join_stats.data_warnings,
         "failing_checks": [],
         "baseline": {},
         "versions": {},

@@ -136,7 +136,7 @@ class CheckedVersions:
         counted = self._counted
         counts = counted.counts * ((counted.versions == version) & (counted.fields == code))
         (rate,) = plain(ratio(counts[counted.bins == MISSING_BIN].sum(), counts.sum(keepdims=True)))
-        sampled = self._model.binning.sampled_missing_rate(code, version)
+        sampled = self._model.encoder.binning.sampled_missing_rate(code, version)
         return {**_NOT_YET, "missing_rate": sampled if rate is None else rate}
 
     def _find_watched(self) -> dict[int, dict[str, dict[str, Watched]]]:

@@ -189,7 +189,7 @@ class HistoryCursor:
         chosen = [metric for metric in wanted if metric in view.metrics][:MAX_METRICS]
         self._metrics = [metric for metric in dict.fromkeys([*chief, *chosen]) if metric in chosen]
         self._segments = _named_segments(view, mine)
-        self._first = model.traffic.first
+        self._first = model.aggregator.activity.first
         self._at_once = 1
         reach = view.end("mature") - RECENT_WINDOWS * view.timing.longest
         self._begin(view, self._first if everything else max(self._first, reach))

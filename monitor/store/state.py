@@ -1,61 +1,69 @@
-"""Small pieces of state, each a dataclass stored as JSON."""
+"""Stores small pieces of state as named JSON documents.
 
-from collections.abc import Iterable
+Each stage loads its own documents, owns the objects that it gets, and returns them by name to the commit. The store
+keeps no reference to those objects, so only what is passed to `save` is ever written.
+"""
+
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
 import sqlalchemy as sql
 
+from monitor.store import schema
 from monitor.store.database import Database
-from monitor.store.schema import documents
 
 T = TypeVar("T")
-_UPDATE = documents.update().filter_by(shard=sql.bindparam("of"), model=sql.bindparam("by"), name=sql.bindparam("key"))
+Documents = Mapping[str, object]
+"""Dataclasses or msgspec Structs, by the names under which they are stored."""
+
+_TABLE = schema.documents
+_UPDATE = _TABLE.update().filter_by(
+    shard=sql.bindparam("of_shard"), model=sql.bindparam("of_model"), name=sql.bindparam("of_name")
+)
 
 
 def stored_models(database: Database) -> list[str]:
-    names = sql.select(documents.c.model).distinct().filter_by(shard=database.shard).where(documents.c.model != "")
+    """Returns the names of the models that have state in the database, whether or not they are still configured."""
+    names = sql.select(_TABLE.c.model).distinct().filter_by(shard=database.shard).where(_TABLE.c.model != "")
     return list(database.connection.scalars(names))
 
 
 class StateStore:
-    """Those of one model, or with no name, of the daemon. Change what `open` returned in place, then `save`."""
+    """The documents of one model or, without a model's name, those of the daemon. All are read on creation."""
 
     def __init__(self, database: Database, model: str = "") -> None:
         self._connection = database.connection
         self._owner = {"shard": database.shard, "model": model}
-        rows = self._connection.execute(sql.select(documents.c.name, documents.c.body).filter_by(**self._owner))
+        rows = self._connection.execute(sql.select(_TABLE.c.name, _TABLE.c.body).filter_by(**self._owner))
         self._stored: dict[str, bytes] = {row.name: row.body for row in rows}
-        self._open: dict[str, object] = {}
 
-    def open(self, name: str, new: T) -> T:
-        """The stored document, or `new` if there is none."""
-        self._open[name] = document = self.read(name, new)
-        return document
+    def load(self, name: str, default: T) -> T:
+        """Returns a new copy of the stored document, of the same type as `default`, or `default` if there is none."""
+        return msgspec.json.decode(self._stored[name], type=type(default)) if name in self._stored else default
 
-    def read(self, name: str, new: T) -> T:
-        """As `open`, for a document that is another's to save."""
-        return msgspec.json.decode(self._stored[name], type=type(new)) if name in self._stored else new
+    def reload(self, name: str, kind: type[T]) -> T:
+        """Reads a document again, since another process may have saved it.
 
-    def reread(self, name: str, kind: type[T]) -> T:
-        """As another has saved it since. Make the open one the same, or `save` would undo that."""
-        query = sql.select(documents.c.body).filter_by(**self._owner, name=name)
+        The caller must bring its own copy up to date, or its next `save` would undo the other process's change.
+        """
+        query = sql.select(_TABLE.c.body).filter_by(**self._owner, name=name)
         document = msgspec.json.decode(self._connection.execute(query).scalar_one(), type=kind)
         # Other bytes for the same content, such as 1 for 1.0, must not pass for a change that `save` writes back.
         self._stored[name] = msgspec.json.encode(document)
         return document
 
-    @property
-    def changed(self) -> bool:
-        return any(msgspec.json.encode(document) != self._stored.get(name) for name, document in self._open.items())
+    def has_changed(self, documents: Documents) -> bool:
+        """Returns whether `save` would write anything."""
+        return any(msgspec.json.encode(document) != self._stored.get(name) for name, document in documents.items())
 
-    def save(self, only: Iterable[str] = ()) -> None:
-        for name in only or self._open:
-            body = msgspec.json.encode(self._open[name])
+    def save(self, documents: Documents) -> None:
+        """Writes the documents that differ from the stored ones. They become durable with the database's commit."""
+        for name, document in documents.items():
+            body = msgspec.json.encode(document)
             if name not in self._stored:
-                self._connection.execute(documents.insert(), self._owner | {"name": name, "body": body})
+                self._connection.execute(_TABLE.insert(), self._owner | {"name": name, "body": body})
             elif body != self._stored[name]:
-                self._connection.execute(
-                    _UPDATE, {"of": self._owner["shard"], "by": self._owner["model"], "key": name, "body": body}
-                )
+                key = {"of_shard": self._owner["shard"], "of_model": self._owner["model"], "of_name": name}
+                self._connection.execute(_UPDATE, key | {"body": body})
             self._stored[name] = body

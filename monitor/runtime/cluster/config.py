@@ -1,13 +1,18 @@
-"""What the workers must agree on, and how a new one comes to be among them."""
+"""Holds the configuration that a cluster's workers must agree on, and registers a worker under it.
+
+The cluster's metadata row has two fingerprints of the settings. `wanted` is that of the worker that registered last.
+`prepared` is that of the settings for which an evaluator has stored the codebooks. A worker forwards and joins events
+only while both equal its own.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from xxhash import xxh3_64_hexdigest
 
 from monitor.config.settings import ClusterSettings, KafkaSettings, Settings
 from monitor.core.errors import UserError
-from monitor.core.times import MINUTE, about, from_datetime, now
+from monitor.core.times import MINUTE, WallClock, about, from_datetime
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.ingest.kafka.connection import client_options
 from monitor.join.codebook import Codebook
@@ -17,6 +22,7 @@ from monitor.store.database import STORE_ERRORS, Database, explain
 from monitor.store.state import StateStore, stored_models
 
 MAX_CLOCK_AHEAD = 10 * MINUTE
+"""How far a worker's clock may be ahead of the database's."""
 
 
 class ConfigMismatch(Exception):
@@ -25,85 +31,93 @@ class ConfigMismatch(Exception):
 
 @dataclass(frozen=True)
 class ClusterConfig:
+    """A worker's settings, with the `kafka` and `cluster` sections known to be present."""
+
     settings: Settings
     kafka: KafkaSettings
     cluster: ClusterSettings
-    fingerprint: str  # of the settings that decide what is counted
+    fingerprint: str  # a hash of the settings that decide what is counted
 
     @classmethod
-    def of(cls, settings: Settings) -> "ClusterConfig":
+    def from_settings(cls, settings: Settings) -> Self:
         assert settings.kafka
         assert settings.cluster
         models = {name: model.model_dump_json(exclude={"reference"}) for name, model in settings.models.items()}
-        experiments = {name: each.model_dump_json() for name, each in settings.experiments.items()}
+        experiments = {name: experiment.model_dump_json() for name, experiment in settings.experiments.items()}
         shared = repr([models, experiments, settings.topics])
         return cls(settings, settings.kafka, settings.cluster, xxh3_64_hexdigest(shared.encode()))
 
     @property
     def topic(self) -> str:
-        """Between the workers. The consumer group that shares out its partitions has the same name."""
+        """The cluster's topic, from the forwarders to the shards. The shards' consumer group has the same name."""
         return self.cluster.topic or f"{self.kafka.group}-shards"
 
     @property
     def timeout_ms(self) -> int:
         return self.cluster.session_timeout // 1000
 
-    def options(self, client: Any) -> dict[str, Any]:
-        return client_options(self.kafka, client)
+    def client_options(self, client_class: Any) -> dict[str, Any]:
+        """Returns the connection options that this kafka-python class accepts."""
+        return client_options(self.kafka, client_class)
 
     def connect(self) -> Database:
+        """Opens the shared database, without the writer's lock."""
         return Database(self.settings.state, exclusive=False, patience=self.cluster.session_timeout)
 
-    def codebook(self, model: str, documents: StateStore) -> Codebook:
-        """Under the settings that the evaluator has put in force."""
-        settings = documents.read("delayed settings", DelayedSettings()).applied_to(self.settings.models[model])
-        return Codebook(model, settings, documents, len(self.settings.experiments_of(model)))
+    def load_codebook(self, model: str, store: StateStore) -> Codebook:
+        """Loads a model's codebook under the settings that the evaluator has put in force."""
+        settings = store.load("delayed settings", DelayedSettings()).applied_to(self.settings.models[model])
+        return Codebook(model, settings, store, len(self.settings.experiments_of(model)))
 
-    def charter(self, database: Database, lock: bool = False) -> ClusterMetadata:
-        """Raises NotInForce."""
-        charter = read_metadata(database, lock)
-        if charter.wanted != self.fingerprint:
+    def agreed_metadata(self, database: Database, lock: bool = False) -> ClusterMetadata:
+        """Reads the cluster's metadata. Raises ConfigMismatch unless the cluster runs under this configuration."""
+        metadata = read_metadata(database, lock)
+        if metadata.wanted != self.fingerprint:
             raise ConfigMismatch(
                 "Another worker was started with other models, experiments or topics, so this one stands by. "
                 "Give it the same configuration, and reload it"
             )
-        if charter.prepared != self.fingerprint:
+        if metadata.prepared != self.fingerprint:
             raise ConfigMismatch("Waiting for a worker to become the evaluator")
-        return charter
+        return metadata
 
 
-def enlist(terms: ClusterConfig) -> None:
-    """The newest settings are the cluster's. Raises UserError, having changed nothing, if they cannot be."""
-    with terms.connect() as database:
+def register(config: ClusterConfig, clock: WallClock) -> None:
+    """Makes this configuration the one that the cluster wants, and creates the cluster if the database is empty.
+
+    Raises UserError, having changed nothing, if the worker cannot join.
+    """
+    with config.connect() as database:
         try:
             postgres.lock_schema(database.connection)
-            _require_right_clock(database)
+            _require_right_clock(database, clock.now())
             if not is_cluster(database):
                 _require_unused(database)
-                create_cluster(database, terms.cluster.shards)
-            charter, names = read_metadata(database), f"the group {terms.kafka.group} and the topic {terms.topic}"
-            if charter.names not in ("", names):
+                create_cluster(database, config.cluster.shards)
+            metadata, names = read_metadata(database), f"the group {config.kafka.group} and the topic {config.topic}"
+            if metadata.names not in ("", names):
                 raise UserError(
-                    f"The cluster in {database.name} has its offsets in {charter.names}, and this configuration names "
+                    f"The cluster in {database.name} has its offsets in {metadata.names}, and this configuration names "
                     f"{names}. Change `kafka.group` and `cluster.topic` back."
                 )
-            if (shards := charter.shards) != terms.cluster.shards:
+            if metadata.shards != config.cluster.shards:
                 raise UserError(
-                    f"The cluster in {database.name} has {shards} shards, and `cluster.shards` is "
-                    f"{terms.cluster.shards}. Change that back, or start a new cluster with an empty database and "
+                    f"The cluster in {database.name} has {metadata.shards} shards, and `cluster.shards` is "
+                    f"{config.cluster.shards}. Change that back, or start a new cluster with an empty database and "
                     "another `cluster.topic`; it reads Kafka's history again."
                 )
-            for model in terms.settings.models:
-                terms.codebook(model, StateStore(database, model))
-            update_metadata(database, names=names, wanted=terms.fingerprint)
+            # Loading a codebook raises UserError if the stored sums cannot be continued under the new settings.
+            for model in config.settings.models:
+                config.load_codebook(model, StateStore(database, model))
+            update_metadata(database, names=names, wanted=config.fingerprint)
             database.commit()
         except STORE_ERRORS as error:
             raise UserError(f"Cannot join the cluster in {database.name}: {explain(error)}.") from None
 
 
-def _require_right_clock(database: Database) -> None:
+def _require_right_clock(database: Database, wall: int) -> None:
     """A worker whose clock is far ahead would expire the ids of every shard."""
-    ahead = now() - from_datetime(postgres.current_time(database.connection))
+    ahead = wall - from_datetime(postgres.current_time(database.connection))
     if ahead > MAX_CLOCK_AHEAD:
         raise UserError(
             f"This machine's clock is {about(ahead)} ahead of the clock of {database.name}. "

@@ -1,139 +1,233 @@
-"""The session of the one worker that merges the shards' digests, checks and notifies."""
+"""Elects the cluster's evaluator, and feeds its engine with the shards' outputs.
+
+The evaluator is whichever worker holds the database's writer lock. That worker runs an ordinary daemon `Service`, whose
+source is a `ShardSource` in place of Kafka.
+"""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from time import monotonic
 
 import msgspec
 from kafka.errors import KafkaError
 
-from monitor.config.settings import Settings
 from monitor.core.errors import UserError
-from monitor.core.times import MIN_TIME, MINUTE, iso, now
-from monitor.ingest.batch import Batch, References
+from monitor.core.times import MIN_TIME, MINUTE, SECOND, WallClock, iso
+from monitor.ingest.batch import Batch
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
+from monitor.join.delta import JoinDelta, merge_deltas
+from monitor.join.records import prediction_dtype
 from monitor.runtime.cluster.config import ClusterConfig
-from monitor.runtime.cluster.merged import MergedModel
 from monitor.runtime.cluster.messages import ControlData, ShardOutput
-from monitor.runtime.daemon.state import Feed, LoadedState
+from monitor.runtime.cluster.role import Role
+from monitor.runtime.daemon.service import Service
+from monitor.runtime.daemon.source import CheckpointStore, Input, Losses, SourceContext
+from monitor.store import postgres
+from monitor.store.blocks import unpack_deltas
 from monitor.store.cluster import read_metadata, take_digests, update_metadata
-from monitor.store.database import Database
+from monitor.store.database import Database, StateLocked
+from monitor.store.state import Documents
 
 log = logging.getLogger(__name__)
 
-READ_SAMPLES_EVERY = MINUTE
+POLL_SECONDS = 0.5
+RELOAD_SAMPLES_EVERY = MINUTE
+"""The forwarders add to the feature samples without a new revision, so the evaluator reloads them this often."""
 
 
-@dataclass
-class Gaps:
-    """In the cluster's own topic."""
+class ShuffleLosses(msgspec.Struct):
+    """What the cluster's topic has lost before the shards had read it."""
 
-    parcels: int = 0
-    remade_as: list[str] = field(default_factory=list)
-    found: int = MIN_TIME
+    messages: int = msgspec.field(default=0, name="parcels")
+    remade_as: list[str] = []  # the topic's new id, for each time that it was deleted and created again
+    noticed_at: int = msgspec.field(default=MIN_TIME, name="found")
 
 
-class Evaluator(LoadedState):
-    """It writes to the codebooks only while it has the charter's lock: when it opens, resets or maintains."""
+class ShardSource:
+    """The evaluator's `Source`: the outputs that the shards have left in the database.
 
-    model_kind = MergedModel
+    The forwarders add to the codebooks too, so the evaluator changes a codebook only while it has locked the cluster's
+    metadata row. It has that lock when the state is loaded, and takes it again for a baseline reset or for maintenance.
+    The next commit releases the lock and publishes a new revision of the codebooks.
+    """
 
-    def __init__(self, settings: Settings, references: References, database: Database, *others: Any) -> None:
-        self._terms = ClusterConfig.of(settings)
-        self._revision, self._has_lock, self._followed = read_metadata(database, lock=True).revision, True, now()
-        super().__init__(settings, references, database, *others)
-        # A single daemon's doubts may have come with `move`. Workers compare their clocks with the database's instead.
-        self._leaps.doubted.clear()
-        self._gaps = self._documents.open("gaps", Gaps())
-        self._find_starts()
-        self.commit()
+    reader = None
+
+    def __init__(self, context: SourceContext) -> None:
+        self._config = ClusterConfig.from_settings(context.settings)
+        self._engine, self._database, self._clock = context.engine, context.database, context.clock
+        self._revision, self._has_lock = read_metadata(self._database, lock=True).revision, True
+        self._reloaded_at = self._clock.now()
+        self._checkpoints = CheckpointStore(self._database, context.store)
+        self._shuffle_losses = context.store.load("gaps", ShuffleLosses())
+        self._place_new_topics()
 
     @property
-    def losses(self) -> tuple[int, int]:
-        records, topics = super().losses
-        return records + self._gaps.parcels, topics + len(self._gaps.remade_as)
+    def losses(self) -> Losses:
+        inputs, shuffle = self._checkpoints.losses, self._shuffle_losses
+        return Losses(inputs.records + shuffle.messages, inputs.remade_topics + len(shuffle.remade_as))
 
     def notes(self) -> Iterator[str]:
-        yield from super().notes()
-        yield from (f"Kafka has no topic {name}." for name in self.settings.topics if not self.topics.ids.get(name))
-        gaps, topic = self._gaps, self._terms.topic
-        if gaps.parcels or gaps.remade_as:
-            what = "was deleted" if gaps.remade_as else f"lost {gaps.parcels:,} messages"
+        yield from self._checkpoints.notes()
+        topic_ids, losses = self._checkpoints.latest.topic_ids, self._shuffle_losses
+        yield from (f"Kafka has no topic {name}." for name in self._config.settings.topics if not topic_ids.get(name))
+        if losses.messages or losses.remade_as:
+            what = "was deleted" if losses.remade_as else f"lost {losses.messages:,} messages"
             yield (
-                f"The cluster's topic {topic} {what} before the shards had read it all, as found at {iso(gaps.found)}. "
-                "No metric has the events that were in it."
+                f"The cluster's topic {self._config.topic} {what} before the shards had read it all, as found at "
+                f"{iso(losses.noticed_at)}. No metric has the events that were in it."
             )
 
-    def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
-        self._follow_codebooks(lock=True)
-        return super().reset_baseline(model, start, end)
-
-    def catch_up(self, feed: Feed | None = None) -> None:
-        bodies, self._until = take_digests(self.database)
-        self._follow_codebooks(lock=self.engine.needs_maintenance)
+    def poll(self) -> Input:
+        """Takes the outputs that the slowest shard has passed, and merges their deltas by model."""
+        bodies, watermark = take_digests(self._database)
+        # The codebooks are reloaded after the outputs are read, so that they have every code that the outputs use.
+        self._reload_codebooks(lock=self._engine.needs_maintenance)
         if self._has_lock:
-            self.engine.maintain()
-        batch, bookmark, wall = Batch(), self.bookmark, now()
-        for digest in (msgspec.msgpack.decode(body, type=ShardOutput) for body in bodies):
-            for name, share in digest.shares.items():
-                if name in self._models:
-                    self._models[name].shares.append((digest.shard, share))
+            self._engine.maintain()
+        batch, checkpoint, wall = Batch(), self._checkpoints.latest, self._clock.now()
+        deltas: dict[str, list[JoinDelta]] = defaultdict(list)
+        for output in (msgspec.msgpack.decode(body, type=ShardOutput) for body in bodies):
+            for name, packed in output.deltas.items():
+                if model := self._engine.models.get(name):
+                    model.set_shard_stats(output.shard, packed.stats)
+                    deltas[name].append(packed.unpack(prediction_dtype(model.settings, model.codebook)))
                 else:
-                    batch.skipped += sum(share.statuses.values())
-            for name in digest.sampled.keys() & self._models.keys():
-                self._models[name].samples.append(digest.sampled[name])
-            for remarks in digest.remarks:
-                batch.extend(Batch(rejects=remarks.rejects, skipped=remarks.skipped))
-                bookmark = _moved(bookmark, remarks)
-                self._note_gaps(remarks, wall)
-        self.changed |= bool(bodies) or self._has_lock
-        self._ingest(batch, wall)
-        self._keep(bookmark, wall)
+                    batch.skipped += sum(packed.statuses.values())
+            for name, cells in output.sampled_cells.items():
+                deltas[name].append(JoinDelta(sampled_cells=[unpack_deltas(cells)]))
+            for control in output.control:
+                batch.extend(Batch(rejects=control.rejects, skipped=control.skipped))
+                checkpoint = _advanced(checkpoint, control)
+                self._count_shuffle_losses(control, wall)
+        has_moved = self._checkpoints.update(checkpoint, wall)
+        merged = {name: merge_deltas(parts) for name, parts in deltas.items()}
+        return Input(batch, wall, watermark, deltas=merged, needs_commit=has_moved or bool(bodies) or self._has_lock)
 
-    def commit(self) -> None:
+    def lock_codebooks(self) -> None:
+        self._reload_codebooks(lock=True)
+
+    def save(self) -> Documents:
         if self._has_lock:
             self._revision, self._has_lock = self._revision + 1, False
-            update_metadata(self.database, revision=self._revision, prepared=self._terms.fingerprint)
-        super().commit()
+            update_metadata(self._database, revision=self._revision, prepared=self._config.fingerprint)
+        return {**self._checkpoints.documents, "gaps": self._shuffle_losses}
 
-    @property
-    def _models(self) -> dict[str, MergedModel]:
-        return cast(dict[str, MergedModel], self.engine.models)
+    def on_commit(self) -> None:
+        """Does nothing: the forwarders commit their own offsets to Kafka."""
 
-    def _open_reader(self, wake: Callable[[], None]) -> None:
-        """The forwarders read."""
+    def close(self) -> None:
+        """Does nothing: the database belongs to the service."""
 
-    def _follow_codebooks(self, lock: bool = False) -> None:
-        """After the digests are read, so that they have no code that it lacks."""
-        revision = read_metadata(self.database, lock).revision
-        if not self._has_lock and (revision != self._revision or now() >= self._followed + READ_SAMPLES_EVERY):
-            for model in self._models.values():
-                model.follow_codebook()
-            self._revision, self._followed = revision, now()
+    def _reload_codebooks(self, lock: bool) -> None:
+        """Takes in what the forwarders have added to the codebooks. While the lock is held, they can add nothing."""
+        revision = read_metadata(self._database, lock).revision
+        is_stale = revision != self._revision or self._clock.now() >= self._reloaded_at + RELOAD_SAMPLES_EVERY
+        if is_stale and not self._has_lock:
+            for model in self._engine.models.values():
+                model.reload_codebook()
+            self._revision, self._reloaded_at = revision, self._clock.now()
         self._has_lock |= lock
 
-    def _find_starts(self) -> None:
-        """Where `kafka.start` puts each partition of a new topic is settled once, for all the workers."""
-        if new := {name: kind for name, kind in self.settings.topics.items() if name not in self.topics.ids}:
+    def _place_new_topics(self) -> None:
+        """Decides once, for all the workers, where `kafka.start` puts each partition of a new input topic."""
+        kafka, checkpoint = self._config.kafka, self._checkpoints.latest
+        if new := {
+            name: kind for name, kind in self._config.settings.topics.items() if name not in checkpoint.topic_ids
+        }:
             try:
-                with closing(Connection(self._terms.kafka, new, self.bookmark, None)) as connection:
-                    self._keep(connection.survey(), now())
+                with closing(Connection(kafka, new, checkpoint, None)) as connection:
+                    self._checkpoints.update(connection.survey(), self._clock.now())
             except KafkaError as error:
-                raise UserError(f"Kafka at {','.join(self._terms.kafka.servers)} cannot be read: {error}") from None
+                raise UserError(f"Kafka at {','.join(kafka.servers)} cannot be read: {error}") from None
 
-    def _note_gaps(self, remarks: ControlData, wall: int) -> None:
-        remade = [remarks.remade_as] if remarks.remade_as not in ("", *self._gaps.remade_as) else []
-        if remarks.lost_parcels or remade:
-            log.error("The cluster's topic %s lost events before the shards had read them", self._terms.topic)
-            self._gaps.parcels += remarks.lost_parcels
-            self._gaps.remade_as += remade
-            self._gaps.found = wall
+    def _count_shuffle_losses(self, control: ControlData, wall: int) -> None:
+        losses = self._shuffle_losses
+        is_remade = control.remade_as not in ("", *losses.remade_as)
+        if is_remade:
+            losses.remade_as.append(control.remade_as)
+        if control.lost_messages or is_remade:
+            log.error("The cluster's topic %s lost events before the shards had read them", self._config.topic)
+            losses.messages += control.lost_messages
+            losses.noticed_at = wall
 
 
-def _moved(bookmark: SourceCheckpoint, remarks: ControlData) -> SourceCheckpoint:
-    ids = bookmark.topic_ids | {name: each for name, each in remarks.topic_ids.items() if each}
-    offsets = {key: at for key, at in bookmark.offsets.items() if bookmark.topic_ids.get(key[0]) == ids.get(key[0])}
-    lost = bookmark.lost + remarks.lost_records
-    return replace(bookmark, offsets=offsets | dict(remarks.offsets), topic_ids=ids, lost=lost)
+def _advanced(checkpoint: SourceCheckpoint, control: ControlData) -> SourceCheckpoint:
+    """Returns the checkpoint with a forwarder's progress. A topic that has a new id loses its old offsets."""
+    ids = checkpoint.topic_ids | {name: topic_id for name, topic_id in control.topic_ids.items() if topic_id}
+    kept = {key: at for key, at in checkpoint.offsets.items() if checkpoint.topic_ids.get(key[0]) == ids.get(key[0])}
+    lost = checkpoint.lost + control.lost_records
+    return replace(checkpoint, offsets=kept | dict(control.offsets), topic_ids=ids, lost=lost)
+
+
+class LeaderElection(Role):
+    """Waits for the database's writer lock, and then runs the evaluator's service on this worker.
+
+    Other threads may read `service`, and `evaluator`, which says where the current evaluator is.
+    """
+
+    name = "evaluate"
+
+    def __init__(self, config: ClusterConfig, clock: WallClock, address: str) -> None:
+        super().__init__(config, clock)
+        self.evaluator: str | None = None
+        self._address = address
+        self._service: Service | None = None
+
+    @property
+    def service(self) -> Service | None:
+        """The evaluator's service, if it runs on this worker and is ready.
+
+        A service that has failed may have been replaced, and its figures must not appear beside its successor's.
+        """
+        service = self._service
+        return service if service and not service.why_not_ready else None
+
+    def _work(self) -> None:
+        while not self._stopping.is_set():
+            with self._config.connect() as database:
+                self._await_vacancy(database)
+            with suppress(StateLocked):
+                if not self._stopping.is_set():
+                    self._evaluate()
+
+    def _await_vacancy(self, database: Database) -> None:
+        """Returns when the cluster has no evaluator and wants this worker's settings.
+
+        If no worker with the newest settings has evaluated for a session timeout, this worker's settings replace them.
+        """
+        config, last_seen = self._config, monotonic()
+        while not self._stopping.is_set():
+            metadata, is_taken = read_metadata(database), postgres.has_writer(database.connection)
+            self.problem, self.evaluator = None, metadata.evaluator if is_taken else None
+            if is_taken and metadata.prepared == metadata.wanted:
+                last_seen = monotonic()
+            if not is_taken and monotonic() - last_seen > config.cluster.session_timeout / SECOND:
+                update_metadata(database, wanted=config.fingerprint)
+            database.commit()
+            if not is_taken and metadata.wanted == config.fingerprint:
+                break
+            self._stopping.wait(POLL_SECONDS)
+
+    def _evaluate(self) -> None:
+        """Runs the service until it fails, the cluster wants other settings, or the worker stops."""
+        config = self._config
+        with (
+            Service(lambda: config.settings, open_source=ShardSource, clock=self._clock) as service,
+            config.connect() as database,
+        ):
+            update_metadata(database, evaluator=self._address)
+            database.commit()
+            log.info("This worker is the evaluator")
+            self._service = service
+            try:
+                while self.service and read_metadata(database).wanted == config.fingerprint:
+                    database.rollback()
+                    if self._stopping.wait(POLL_SECONDS):
+                        break
+            finally:
+                self._service = None
+                log.info("This worker is no longer the evaluator")

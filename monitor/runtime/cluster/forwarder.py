@@ -1,11 +1,10 @@
-"""Decoding a worker's input, and passing it on to the shards in one Kafka transaction with its offsets.
+"""Reads a worker's share of the input, decodes and encodes it, and shuffles it to the shards by id.
 
-Turning events into records under codebooks that all workers share.
-
-A batch that changes no codebook needs no lock. A batch that does is encoded again under the lock.
+The shuffle messages and the input offsets are committed in one Kafka transaction, so each event is forwarded exactly
+once. Events that are posted over HTTP go the same way, and their request is answered once Kafka has them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -14,25 +13,29 @@ from uuid import uuid4
 
 import msgspec
 import numpy as np
+from kafka import KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from kafka.errors import KafkaError
 
 from monitor.aggregates.deltas import combine
-from monitor.core.times import MIN_TIME, SECOND, now
+from monitor.core.times import MIN_TIME, SECOND, WallClock, monotonic_us
+from monitor.engine.encoder import Encoder
 from monitor.engine.engine import Counts
-from monitor.engine.intake import Encoded, Encoder
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Batch, Records, Reject
-from monitor.ingest.decoder import Decoder
+from monitor.ingest.decoder import Decoder, keyed_topics
+from monitor.ingest.kafka.connection import TIMEOUT_MS, SourceCheckpoint
+from monitor.ingest.kafka.reader import Reader
 from monitor.join.dictionary import TrafficCounts
-from monitor.join.records import FieldTraffic, count_traffic
+from monitor.join.records import EncodedEvents, FieldTraffic, count_traffic
 from monitor.runtime.cluster.config import ClusterConfig
-from monitor.runtime.cluster.membership import Inputs, Membership
-from monitor.runtime.cluster.messages import ControlData, ShardOutput, WatermarkMessage, parcels
+from monitor.runtime.cluster.kafka import Assignment, Membership, TransactionalProducer
+from monitor.runtime.cluster.messages import ControlData, ShardOutput, WatermarkMessage, shuffle_messages
 from monitor.runtime.cluster.role import RETRY_SECONDS, Role
-from monitor.runtime.cluster.transactions import Transactions
+from monitor.runtime.daemon.clock import max_event_time
 from monitor.runtime.daemon.commands import CommandQueue, Unavailable, refuse
-from monitor.runtime.daemon.state import Post, latest_ts
+from monitor.runtime.daemon.source import CheckpointStore
+from monitor.runtime.daemon.state import Post
 from monitor.store.blocks import pack_deltas
 from monitor.store.cluster import add_digest, slowest_clock, update_metadata
 from monitor.store.database import Database
@@ -40,84 +43,156 @@ from monitor.store.logs import Offsets
 from monitor.store.state import StateStore
 
 T = TypeVar("T")
-_STOPPING = "The worker is stopping or reloading. Send the events again"
 TICK_SECONDS = 0.1
 SEND_EVERY = SECOND
 SEND_AT_EVENTS = 40_000
-"""A transaction costs the same however little is in it, so input is gathered. A request is not kept waiting."""
+"""A transaction costs the same however small it is, so Kafka's input is gathered. An HTTP request is sent at once."""
+_STOPPING = "The worker is stopping or reloading. Send the events again"
 
 
-class Encoders:
-    def __init__(self, terms: ClusterConfig, database: Database) -> None:
-        self._terms = terms
+class SharedEncoder:
+    """Encodes batches under the codebooks that all the workers share.
+
+    A batch that changes no codebook needs no lock. A batch that does is encoded again, with the cluster's metadata row
+    locked and from the latest codebooks, so that no two workers give the same code to different values.
+    """
+
+    def __init__(self, config: ClusterConfig, database: Database) -> None:
+        self._config = config
         self._database = database
         self._revision = -1
-        self._open: dict[str, tuple[StateStore, Encoder]] = {}
-        self._traffic = {name: FieldTraffic(TrafficCounts) for name in terms.settings.models}
+        self._loaded: dict[str, tuple[StateStore, Encoder]] = {}
+        self._traffic = {name: FieldTraffic(TrafficCounts) for name in config.settings.models}
 
-    def encode(self, batch: Batch) -> dict[str, Encoded]:
-        """What it adds to the codebooks is committed. Encoding the same events again adds nothing more."""
+    def encode(self, batch: Batch) -> dict[str, EncodedEvents]:
+        """Returns the records by model, and commits the codes that they add. Encoding them again adds no more."""
         for name, events in batch.events:
-            count_traffic([events], self._terms.settings.models[name], self._traffic[name])
+            count_traffic([events], self._config.settings.models[name], self._traffic[name])
         clock = slowest_clock(self._database) if batch.events else MIN_TIME
-        encoded = dict(self._attempt(batch, clock, lock=False))
-        if any(self._open[name][0].changed for name in encoded):
+        encoded = self._encode(batch, clock, lock=False)
+        if any(
+            store.has_changed(encoder.codebook.documents) for store, encoder in map(self._loaded.__getitem__, encoded)
+        ):
             self._database.rollback()
-            self._open.clear()
-            encoded = dict(self._attempt(batch, clock, lock=True))
-            for documents, _ in self._open.values():
-                documents.save()
+            self._loaded.clear()
+            encoded = self._encode(batch, clock, lock=True)
+            for store, encoder in self._loaded.values():
+                store.save(encoder.codebook.documents)
             self._revision += 1
             update_metadata(self._database, revision=self._revision)
-        for name in encoded:
-            self._open[name][1].binning.save(MIN_TIME)
-        if sampled := {name: pack_deltas(combine(each.sampled)) for name, each in encoded.items() if each.sampled}:
-            add_digest(self._database, msgspec.msgpack.encode(ShardOutput(sampled=sampled)))
+        sampled_cells = {}
+        for name, records in encoded.items():
+            self._loaded[name][1].binning.save(MIN_TIME)
+            if records.sampled_cells:
+                sampled_cells[name] = pack_deltas(combine(records.sampled_cells))
+        if sampled_cells:
+            add_digest(self._database, msgspec.msgpack.encode(ShardOutput(sampled_cells=sampled_cells)))
         self._database.commit()
         return encoded
 
-    def _attempt(self, batch: Batch, clock: int, lock: bool) -> Iterator[tuple[str, Encoded]]:
-        if (revision := self._terms.charter(self._database, lock).revision) != self._revision:
-            self._revision, self._open = revision, {}
+    def _encode(self, batch: Batch, clock: int, lock: bool) -> dict[str, EncodedEvents]:
+        if (revision := self._config.agreed_metadata(self._database, lock).revision) != self._revision:
+            self._revision, self._loaded = revision, {}
+        encoded = {}
         for name in dict(batch.events):
-            if name not in self._open:
-                self._open[name] = self._read(name)
-            mine = [events for of, events in batch.events if of == name]
-            yield name, self._open[name][1].encode(mine, self._traffic[name], clock)
+            if name not in self._loaded:
+                self._loaded[name] = self._load(name)
+            own_events = [events for model, events in batch.events if model == name]
+            encoded[name] = self._loaded[name][1].encode(own_events, self._traffic[name], clock)
+        return encoded
 
-    def _read(self, name: str) -> tuple[StateStore, Encoder]:
-        documents = StateStore(self._database, name)
-        codebook, roster = self._terms.codebook(name, documents), documents.read("experiments", ExperimentSetState())
-        return documents, Encoder(name, codebook.settings, codebook, self._database, roster)
+    def _load(self, model: str) -> tuple[StateStore, Encoder]:
+        store = StateStore(self._database, model)
+        experiments = store.load("experiments", ExperimentSetState())
+        return store, Encoder(model, self._config.load_codebook(model, store), self._database, experiments)
+
+
+class InputPartitions:
+    """Reads one assignment of input partitions, from where their last owner's transactions left off.
+
+    If what `take` returned is not committed, drop this object.
+    """
+
+    def __init__(
+        self,
+        config: ClusterConfig,
+        cluster_id: str,
+        assignment: Assignment,
+        database: Database,
+        wake: Callable[[], None],
+    ) -> None:
+        self.assignment = assignment
+        self._cluster_id = cluster_id
+        self._checkpoint = self._resume(config, database)
+        topics, keyed = config.settings.topics, keyed_topics(config.settings)
+        self.reader = Reader(config.kafka, topics, self._checkpoint, wake, assignment.partitions, MIN_TIME, keyed)
+
+    @property
+    def offsets(self) -> dict[TopicPartition, OffsetAndMetadata]:
+        """The offsets to commit. The metadata of each has the cluster's id and the topic's id."""
+        ids, positions = self._checkpoint.topic_ids, self._checkpoint.offsets
+        read = [key for key in self.assignment.partitions if key in positions]
+        return {key: OffsetAndMetadata(positions[key], f"{self._cluster_id} {ids[key.topic]}", -1) for key in read}
+
+    def take(self) -> tuple[list[Records], ControlData, WatermarkMessage | None]:
+        """Returns the records that were read since the last call, the progress that they make, and the watermark."""
+        polls, before = self.reader.take(), self._checkpoint
+        if not polls:
+            return [], ControlData(), None
+        self._checkpoint = after = polls[-1].bookmark
+        own = [key for key in polls[-1].partitions if key in self.assignment.partitions]
+        moved = [(key, after.offsets[key]) for key in own if after.offsets[key] != before.offsets.get(key)]
+        # Report only the topic ids that are certain: this reader may not have noticed that another topic was remade.
+        read = {topic for (topic, _), _ in moved}
+        ids = {name: id_ for name, id_ in after.topic_ids.items() if name in read or id_ != before.topic_ids.get(name)}
+        control = ControlData(offsets=moved, topic_ids=ids, lost_records=after.lost - before.lost)
+        watermark = WatermarkMessage(own, polls[-1].partitions, polls[-1].until)
+        return [records for polled in polls for records in polled.records], control, watermark
+
+    def _resume(self, config: ClusterConfig, database: Database) -> SourceCheckpoint:
+        """Returns the group's offsets, or the evaluator's copy where the group has none of this cluster's."""
+        stored = CheckpointStore(database, StateStore(database)).latest
+        database.rollback()
+        # A consumer of committed records waits here for a transaction that is still open.
+        options = {"group_id": config.kafka.group, "isolation_level": "read_committed"}
+        with KafkaConsumer(**config.client_options(KafkaConsumer) | options) as consumer:
+            timeout_ms = config.timeout_ms + TIMEOUT_MS
+            committed = {key: consumer.committed(key, True, timeout_ms) for key in self.assignment.partitions}
+        ours = {key: at for key, at in committed.items() if at and at.metadata.startswith(self._cluster_id)}
+        ids = stored.topic_ids | {key.topic: at.metadata.partition(" ")[2] for key, at in ours.items()}
+        offsets = {key: at for key, at in stored.offsets.items() if stored.topic_ids.get(key[0]) == ids.get(key[0])}
+        return SourceCheckpoint(offsets | {key: at.offset for key, at in ours.items()}, ids)
 
 
 @dataclass
 class KafkaStatus:
-    """With Kafka, when it was last tried."""
+    """The result of the forwarder's last attempt to use Kafka."""
 
     problem: str | None = None
     lag: Offsets = field(default_factory=dict)
 
 
 class Forwarder(Role):
-    doing = "forward events"
+    """Gathers a batch, and sends it in one transaction. Other threads may read `kafka_status` and `forwarded`."""
 
-    def __init__(self, terms: ClusterConfig) -> None:
-        super().__init__(terms)
-        self.kafka = KafkaStatus()
+    name = "forward events"
+
+    def __init__(self, config: ClusterConfig, clock: WallClock) -> None:
+        super().__init__(config, clock)
+        self.kafka_status = KafkaStatus()
         self.forwarded = 0
-        self._decoder = Decoder(terms.settings.models)
+        self._decoder = Decoder(config.settings.models)
         self._requests: CommandQueue[Callable[[Post], Any]] = CommandQueue(self._awake.set)
-        self._waiting: dict[Future[Any], Any] = {}  # with their answers, until Kafka has their events
+        self._replies: dict[Future[Any], Any] = {}  # held back until Kafka has the requests' events
         self._batch = Batch()
-        self._inputs: Inputs | None = None
-        self._identity = f"{terms.kafka.group}-{uuid4().hex}"
+        self._inputs: InputPartitions | None = None
+        self._transactional_id = f"{config.kafka.group}-{uuid4().hex}"
 
-    def accept(self, task: Callable[[Post], T]) -> Future[T]:
-        """The future has its result once Kafka has the events."""
+    def accept(self, request: Callable[[Post], T]) -> Future[T]:
+        """Runs a request that posts events. The future gets its result once Kafka has the events."""
         if problem := self.problem or (self._stopping.is_set() and _STOPPING):
             raise Unavailable(problem)
-        return self._requests.add(task)
+        return self._requests.add(request)
 
     def _run(self) -> None:
         super()._run()
@@ -125,84 +200,96 @@ class Forwarder(Role):
         self._refuse_requests(_STOPPING)
 
     def _work(self) -> None:
-        terms = self._terms
-        with terms.connect() as database:
-            cluster = terms.charter(database).id
-            with Membership(terms, terms.kafka.group, terms.settings.topics, RoundRobinPartitionAssignor) as membership:
+        config = self._config
+        with config.connect() as database:
+            cluster_id, group = config.agreed_metadata(database).id, config.kafka.group
+            with Membership(config, group, config.settings.topics, RoundRobinPartitionAssignor) as membership:
                 while not self._stopping.is_set():
-                    seat = membership.seat
+                    assignment = membership.assignment
                     try:
-                        self._forward(cluster, membership, database)
+                        self._forward(cluster_id, membership, database)
                     except KafkaError as error:
-                        # A rebalance refuses the transaction under way. Leaving the group would cause the next one.
+                        # A rebalance aborts the transaction under way. Leaving the group would cause another rebalance.
                         self._refuse_requests(f"Kafka did not take the events: {error}")
-                        if self._inputs is None or self._inputs.seat is membership.seat is seat:
+                        if self._inputs is None or self._inputs.assignment is membership.assignment is assignment:
                             self._fail(error)
                             self._require_progress()
                             self._stopping.wait(RETRY_SECONDS)
 
     def _fail(self, error: Exception) -> None:
         super()._fail(error)
-        self.kafka = KafkaStatus(self.problem if isinstance(error, KafkaError) else self.kafka.problem)
+        self.kafka_status = KafkaStatus(self.problem if isinstance(error, KafkaError) else self.kafka_status.problem)
         self._refuse_requests(str(self.problem))
 
-    def _forward(self, cluster: str, membership: Membership, database: Database) -> None:
-        terms, encoders = self._terms, Encoders(self._terms, database)
+    def _forward(self, cluster_id: str, membership: Membership, database: Database) -> None:
+        config, encoder = self._config, SharedEncoder(self._config, database)
         self._inputs, self._batch = None, Batch()
-        with Transactions(terms, self._identity) as transactions, ExitStack() as reading:
+        with TransactionalProducer(config, self._transactional_id) as producer, ExitStack() as reading:
             while not self._stopping.is_set():
-                if (seat := membership.seat) is not (self._inputs and self._inputs.seat):
+                if (assignment := membership.assignment) is not (self._inputs and self._inputs.assignment):
                     reading.close()
-                    self._inputs = Inputs(terms, cluster, seat, database, self._awake.set) if seat else None
-                    if self._inputs:
+                    if assignment:
+                        self._inputs = InputPartitions(config, cluster_id, assignment, database, self._awake.set)
                         reading.callback(self._inputs.reader.stop)
-                remarks, mark = self._gather()
+                    else:
+                        self._inputs = None
+                control, watermark = self._gather()
                 batch, self._batch = self._batch, Batch()
-                if seat is not membership.seat and not self._waiting:
+                if assignment is not membership.assignment and not self._replies:
                     continue
                 if self._inputs:
                     self._inputs.reader.elsewhere = slowest_clock(database)
-                remarks.rejects, remarks.skipped = batch.rejects, batch.skipped
-                messages = [*parcels(cluster, terms.cluster.shards, encoders.encode(batch), remarks, mark)]
-                # Even offsets that have not moved: they are what stops the marks of a worker that has lost its seat.
-                transactions.commit(messages, self._inputs.offsets if self._inputs else {}, seat and seat.generation)
+                control.rejects, control.skipped = batch.rejects, batch.skipped
+                encoded = encoder.encode(batch)
+                messages = list(shuffle_messages(cluster_id, config.cluster.shards, encoded, control, watermark))
+                # Offsets are committed even if they have not moved. The broker refuses those of a worker that has lost
+                # its partitions, and that keeps the worker's watermark from reaching the shards.
+                offsets = self._inputs.offsets if self._inputs else {}
+                producer.commit(messages, offsets, assignment and assignment.generation)
                 self.forwarded += batch.count
-                self._answer()
+                self._reply()
                 self._require_progress()
 
     def _gather(self) -> tuple[ControlData, WatermarkMessage | None]:
-        inputs, remarks, mark, due = self._inputs, ControlData(), None, now() + SEND_EVERY
-        while not (self._waiting or now() >= due or self._batch.count >= SEND_AT_EVENTS or self._stopping.is_set()):
+        """Fills the batch until it is due to be sent, and returns the input's progress and its latest watermark."""
+        control, watermark, due = ControlData(), None, monotonic_us() + SEND_EVERY
+        while not (
+            self._replies or monotonic_us() >= due or self._batch.count >= SEND_AT_EVENTS or self._stopping.is_set()
+        ):
             self._awake.wait(TICK_SECONDS)
             self._awake.clear()
             requests = self._requests.take()
-            # All of them wait before any is read, so that an error in one is answered to all.
-            self._waiting = dict.fromkeys(requests)
-            for future, task in requests.items():
-                self._waiting[future] = task(self._post)
-            found, more, newer = inputs.take() if inputs else ([], ControlData(), None)
-            for records in found:
-                self._batch.extend(self._decoder.decode(records, latest_ts()))
-            remarks.offsets += more.offsets
-            remarks.topic_ids |= more.topic_ids
-            remarks.lost_records += more.lost_records
-            mark = newer or mark
-        return remarks, mark
+            # All the requests are listed before any runs, so that all get an answer if one of them raises.
+            self._replies = dict.fromkeys(requests)
+            for future, request in requests.items():
+                self._replies[future] = request(self._post)
+            if self._inputs:
+                parts, progress, newer = self._inputs.take()
+                for records in parts:
+                    self._batch.extend(self._decoder.decode(records, max_event_time(self._clock)))
+                control.offsets += progress.offsets
+                control.topic_ids |= progress.topic_ids
+                control.lost_records += progress.lost_records
+                watermark = newer or watermark
+        return control, watermark
 
     def _post(self, records: Records) -> tuple[Counts, list[Reject]]:
-        batch = self._decoder.decode(replace(records, arrivals=np.full(len(records.payloads), now())), latest_ts())
+        """Only the shards can tell a duplicate or late event, so the reply counts every valid event as accepted."""
+        records = replace(records, arrivals=np.full(len(records.payloads), self._clock.now()))
+        batch = self._decoder.decode(records, max_event_time(self._clock))
         self._batch.extend(batch)
         others = {"rejected": len(batch.rejects), "skipped": batch.skipped}
         return Counts().add({"accepted": batch.count - sum(others.values()), **others}, batch.rejects), batch.rejects
 
-    def _answer(self) -> None:
+    def _reply(self) -> None:
+        """Updates the status after a transaction, and answers the requests that were in it."""
         reader = self._inputs and self._inputs.reader
-        self.kafka = KafkaStatus(reader.failure, reader.lag) if reader else KafkaStatus()
-        self.problem = self.kafka.problem
-        while self._waiting:
-            future, result = self._waiting.popitem()
+        self.kafka_status = KafkaStatus(reader.failure, reader.lag) if reader else KafkaStatus()
+        self.problem = self.kafka_status.problem
+        while self._replies:
+            future, result = self._replies.popitem()
             future.set_result(result)
 
-    def _refuse_requests(self, why: str) -> None:
-        refuse([*self._waiting, *self._requests.take()], why)
-        self._waiting = {}
+    def _refuse_requests(self, reason: str) -> None:
+        refuse([*self._replies, *self._requests.take()], reason)
+        self._replies = {}

@@ -1,135 +1,194 @@
-"""Splitting a batch by the hash of its ids, into messages of a bounded size.
+"""Defines what travels in a cluster, and splits a batch into messages of bounded size.
 
-What travels in a cluster: parcels from the forwarders to the shards, and digests from the shards to the evaluator.
-
-Both are MessagePack, and part of the stored format.
+A `ShuffleMessage` goes from a forwarder to a shard through the cluster's topic. A `ShardOutput` goes from a shard to
+the evaluator through the database. Both are MessagePack. Either may wait there through an upgrade, so their field names
+are part of the stored format.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
-from monitor.core.arrays import Array, Ints
+from monitor.aggregates.deltas import combine
+from monitor.core.arrays import Array, conform
 from monitor.core.times import MIN_TIME
-from monitor.engine.intake import Encoded, chunks
 from monitor.ingest.batch import Reject
+from monitor.join.delta import OUTCOME_TIMES, PREDICTION_TIMES, JoinDelta, OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.joiner import JoinStats
-from monitor.store.blocks import pack_records
-
-PREDICTION_NOTE = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("version", "<u2"), ("lag_seconds", "<u4")])
-OUTCOME_NOTE = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("first", "?"), ("lag", "<i8")])
-"""All that the evaluator needs of each event, to know the rhythm of the traffic."""
+from monitor.join.outcomes import KeyedRecords
+from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks
+from monitor.store.blocks import pack_deltas, pack_records, unpack_deltas, unpack_records
 
 Partition = tuple[str, int]
+"""A topic's name and a partition's number."""
 
-BLOCK_BYTES = 400_000
-"""A parcel is closed when it has this much. Only one event's facts can make it larger than twice that."""
+TARGET_MESSAGE_BYTES = 400_000
+"""A shuffle message is closed at this size. Only a single outcome's fields can make it more than twice as large."""
 MAX_MESSAGE_BYTES = 8 << 20
 REJECTS_PER_MESSAGE = 50
 
 
 class Block(Struct, omit_defaults=True):
-    """Some packed records of one model."""
+    """Some packed records of one model, or its data warnings."""
 
     model: str
     predictions: bytes = b""
-    facts: bytes = b""
-    irregular: dict[str, int] = {}
+    outcome_fields: bytes = field(default=b"", name="facts")
+    data_warnings: dict[str, int] = field(default_factory=dict, name="irregular")
 
 
 class ControlData(Struct, omit_defaults=True):
-    """What belongs to no id."""
+    """Information for the evaluator that belongs to no id. A shard only passes it on."""
 
     rejects: list[Reject] = []
     skipped: int = 0
-    offsets: list[tuple[Partition, int]] = []
+    offsets: list[tuple[Partition, int]] = []  # how far the input partitions have been read
     topic_ids: dict[str, str] = {}
-    lost_records: int = 0
-    lost_parcels: int = 0
-    remade_as: str = ""  # the new id of the cluster's own topic
+    lost_records: int = 0  # that Kafka deleted from the input topics before they were read
+    lost_messages: int = field(default=0, name="lost_parcels")  # and likewise from the cluster's topic
+    remade_as: str = ""  # the new id of the cluster's topic, if that was deleted and created again
 
 
 class WatermarkMessage(Struct):
-    """Every record of `mine` that arrived before `until` is in this parcel or an earlier one."""
+    """Says that every record of `own_partitions` that arrived before `watermark` has been sent to the shard."""
 
-    mine: list[Partition]
-    every: list[Partition]
-    until: int = MIN_TIME
+    own_partitions: list[Partition] = field(name="mine")
+    all_partitions: list[Partition] = field(name="every")  # of the input topics, whichever forwarder reads them
+    watermark: int = field(default=MIN_TIME, name="until")
 
 
 class ShuffleMessage(Struct, omit_defaults=True):
-    cluster: str
+    """One message of the cluster's topic. The watermark covers the blocks of this message too."""
+
+    cluster_id: str = field(name="cluster")
     blocks: list[Block] = []
-    remarks: ControlData | None = None
-    mark: WatermarkMessage | None = None
+    control: ControlData | None = field(default=None, name="remarks")
+    watermark: WatermarkMessage | None = field(default=None, name="mark")
 
 
-class Call(Struct):
-    """Of one of a Follower's methods, with its three Entries packed."""
+class PackedRowChange(Struct):
+    """A `RowChange` as bytes."""
 
-    are_predictions: bool
-    entries: list[tuple[bytes, bytes]]
+    adds_predictions: bool = field(name="are_predictions")
+    parts: list[tuple[bytes, bytes]] = field(name="entries")  # the key indexes and the records of its three parts
+
+    @classmethod
+    def pack(cls, change: RowChange) -> Self:
+        parts = [(pack_records(part.entry), pack_records(part.records)) for part in change]
+        return cls(isinstance(change, PredictionsAdded), parts)
+
+    def unpack(self, prediction_dtype: np.dtype) -> RowChange:
+        dtypes = prediction_dtype, prediction_dtype if self.adds_predictions else OUTCOME_FIELD, OUTCOME_FIELD
+        parts = [
+            KeyedRecords(unpack_records(key_index), conform(unpack_records(records), dtype))
+            for (key_index, records), dtype in zip(self.parts, dtypes, strict=True)
+        ]
+        return PredictionsAdded(*parts) if self.adds_predictions else OutcomesChanged(*parts)
 
 
-class Share(Struct):
-    """What one shard's join made of one model's events."""
+class PackedDelta(Struct):
+    """One model's `JoinDelta` as bytes, with the shard's join gauges.
 
-    census: JoinStats
+    The shard sums the cells and sends only the times of each event, so that the evaluator has little left to do.
+    """
+
+    stats: JoinStats = field(name="census")
     statuses: dict[str, int]
-    late: int
-    changes: bytes
-    predictions: bytes  # notes
+    late_outcomes: int = field(name="late")
+    cells: bytes = field(name="changes")
+    predictions: bytes
     outcomes: bytes
-    calls: list[Call]
+    row_changes: list[PackedRowChange] = field(name="calls")
+
+    @classmethod
+    def pack(cls, delta: JoinDelta, stats: JoinStats) -> Self:
+        return cls(
+            stats=stats,
+            statuses=dict(delta.statuses),
+            late_outcomes=delta.late_outcomes,
+            cells=pack_deltas(combine(delta.cells)),
+            predictions=_pack_fields(delta.predictions, PREDICTION_TIMES),
+            outcomes=_pack_fields(delta.outcomes, OUTCOME_TIMES),
+            row_changes=[PackedRowChange.pack(change) for change in delta.row_changes],
+        )
+
+    def unpack(self, prediction_dtype: np.dtype) -> JoinDelta:
+        """Returns the delta, for a `DeltaQueue`. Records that were packed with fewer fields are padded with zeros."""
+        return JoinDelta(
+            predictions=conform(unpack_records(self.predictions), PREDICTION_TIMES),
+            outcomes=conform(unpack_records(self.outcomes), OUTCOME_TIMES),
+            row_changes=[change.unpack(prediction_dtype) for change in self.row_changes],
+            cells=[unpack_deltas(self.cells)],
+            statuses=self.statuses,
+            late_outcomes=self.late_outcomes,
+        )
+
+
+def _pack_fields(records: Array, dtype: np.dtype) -> bytes:
+    return pack_records(records[list(dtype.names or ())].astype(dtype))
 
 
 class ShardOutput(Struct, omit_defaults=True):
+    """What one commit of a shard leaves for the evaluator. A forwarder writes one too, with only `sampled_cells`."""
+
     shard: int = 0
-    shares: dict[str, Share] = {}
-    remarks: list[ControlData] = []
-    sampled: dict[str, bytes] = {}  # from a forwarder: the changes of a sample that has had its bins fitted
+    deltas: dict[str, PackedDelta] = field(default_factory=dict, name="shares")  # by model
+    control: list[ControlData] = field(default_factory=list, name="remarks")
+    sampled_cells: dict[str, bytes] = field(default_factory=dict, name="sampled")  # by model; see `JoinDelta`
 
 
-def partition_of(records: Array, shards: int) -> Ints:
-    """By `lo`, since the index and the sample rest on `hi` being even."""
-    found: Ints = (records["lo"] % np.uint64(shards)).astype(np.int64)
-    return found
+def split_by_shard(records: Array, shards: int) -> list[Array]:
+    """Splits records by the hash of their ids into one array for each partition of the cluster's topic.
 
-
-def by_partition(records: Array, shards: int) -> list[Array]:
-    partition = partition_of(records, shards)
+    The split uses the low half of the hash, since the index and the feature sample need the high half to stay uniform.
+    """
+    partition = (records["lo"] % np.uint64(shards)).astype(np.int64)
     in_order = records.take(np.argsort(partition.astype(np.uint16), kind="stable"))
     return np.split(in_order, np.cumsum(np.bincount(partition, minlength=shards))[:-1])
 
 
-def parcels(
-    cluster: str, shards: int, encoded: Mapping[str, Encoded], remarks: ControlData, mark: WatermarkMessage | None
+def shuffle_messages(
+    cluster_id: str,
+    shards: int,
+    encoded: Mapping[str, EncodedEvents],
+    control: ControlData,
+    watermark: WatermarkMessage | None,
 ) -> Iterator[tuple[int, bytes]]:
-    """Each with its partition. The mark is in the last one of each, and the remarks go to the first partition."""
-    blocks: list[list[Block]] = [[] for _ in range(shards)]
-    for model, events in encoded.items():
-        blocks[0] += [Block(model, irregular=dict(events.irregular))] if events.irregular else []
-        split = by_partition(events.predictions, shards), by_partition(events.facts, shards)
-        size = max(BLOCK_BYTES // max(events.predictions.itemsize, events.facts.itemsize), 1)
-        for mine, predictions, facts in zip(blocks, *split, strict=True):
-            for are_predictions, records in chunks(predictions, facts, size):
-                packed = pack_records(records)
-                mine.append(Block(model, predictions=packed) if are_predictions else Block(model, facts=packed))
+    """Yields the messages for one batch, each with its partition. `encoded` has the batch's events by model.
 
-    for at in range(0, len(remarks.rejects), REJECTS_PER_MESSAGE):
-        some = ControlData(remarks.rejects[at : at + REJECTS_PER_MESSAGE])
-        yield 0, msgspec.msgpack.encode(ShuffleMessage(cluster, remarks=some))
-    rest = msgspec.structs.replace(remarks, rejects=[])
-    for partition, mine in enumerate(blocks):
-        parcel, size = ShuffleMessage(cluster, remarks=rest if partition == 0 and rest != ControlData() else None), 0
-        for block in mine:
-            if size >= BLOCK_BYTES:
-                yield partition, msgspec.msgpack.encode(parcel)
-                parcel, size = ShuffleMessage(cluster), 0
-            parcel.blocks.append(block)
-            size += len(block.predictions) + len(block.facts)
-        parcel.mark = mark
-        if parcel != ShuffleMessage(cluster):
-            yield partition, msgspec.msgpack.encode(parcel)
+    The control data goes to partition 0, and the watermark goes in the last message of every partition.
+    """
+    for at in range(0, len(control.rejects), REJECTS_PER_MESSAGE):
+        rejects = ControlData(control.rejects[at : at + REJECTS_PER_MESSAGE])
+        yield 0, msgspec.msgpack.encode(ShuffleMessage(cluster_id, control=rejects))
+    control = msgspec.structs.replace(control, rejects=[])
+    for partition, blocks in enumerate(_blocks_by_partition(encoded, shards)):
+        message, size = ShuffleMessage(cluster_id), 0
+        if partition == 0 and control != ControlData():
+            message.control = control
+        for block in blocks:
+            if size >= TARGET_MESSAGE_BYTES:
+                yield partition, msgspec.msgpack.encode(message)
+                message, size = ShuffleMessage(cluster_id), 0
+            message.blocks.append(block)
+            size += len(block.predictions) + len(block.outcome_fields)
+        message.watermark = watermark
+        if message != ShuffleMessage(cluster_id):
+            yield partition, msgspec.msgpack.encode(message)
+
+
+def _blocks_by_partition(encoded: Mapping[str, EncodedEvents], shards: int) -> Sequence[list[Block]]:
+    partitions: list[list[Block]] = [[] for _ in range(shards)]
+    for model, events in encoded.items():
+        if events.data_warnings:
+            partitions[0].append(Block(model, data_warnings=dict(events.data_warnings)))
+        split = split_by_shard(events.predictions, shards), split_by_shard(events.outcome_fields, shards)
+        size = max(TARGET_MESSAGE_BYTES // max(events.predictions.itemsize, events.outcome_fields.itemsize), 1)
+        for blocks, predictions, outcome_fields in zip(partitions, *split, strict=True):
+            for are_predictions, records in chunks(predictions, outcome_fields, size):
+                packed = pack_records(records)
+                blocks.append(Block(model, packed) if are_predictions else Block(model, outcome_fields=packed))
+    return partitions

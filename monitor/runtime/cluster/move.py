@@ -1,4 +1,7 @@
-"""Carrying a single daemon's whole state into an empty database, for one daemon or for a cluster."""
+"""Copies a single daemon's whole state into an empty database, for one daemon or for a cluster.
+
+For a cluster, the join's records are split among the shards by id. Everything else goes to the evaluator as it is.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.join import forgotten
 from monitor.join.joiner import JoinState
-from monitor.runtime.cluster.messages import by_partition
+from monitor.runtime.cluster.messages import split_by_shard
 from monitor.store import schema, sqlite
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.cluster import create_cluster, is_cluster
@@ -17,11 +20,12 @@ from monitor.store.database import STORE_ERRORS, Database, explain
 from monitor.store.journal import BLOCK_BATCH_SIZE
 from monitor.store.state import StateStore, stored_models
 
-_JOINED = ("predictions", "facts")
+_JOIN_JOURNALS = ("predictions", "facts")
+"""The kinds of journal block whose records belong to a shard by their id."""
 
 
 def move(old: Settings, new: Settings) -> str:
-    """In one transaction, and the old state stays as it is. Returns the name of the new place."""
+    """Copies the state in one transaction, and returns the name of the target. The old state is left as it is."""
     if isinstance(old.state, Path) and not sqlite.has_state(old.state):
         raise UserError(f"There is no state in {old.state} to move.")
     if old.state == new.state:
@@ -38,7 +42,7 @@ def move(old: Settings, new: Settings) -> str:
             for table in schema.metadata.sorted_tables:
                 _copy(table, source, target, shards)
             if shards:
-                _share_out(target, shards)
+                _create_shards(target, shards)
             target.commit()
         except STORE_ERRORS as error:
             raise UserError(f"Cannot move the state to {target.name}: {explain(error)}. Nothing was stored.") from None
@@ -50,31 +54,31 @@ def _is_used(database: Database) -> bool:
 
 
 def _copy(table: sql.Table, source: Database, target: Database, shards: int) -> None:
-    """Serial numbers are given anew, in the same order."""
+    """Copies one table. The target assigns new serial numbers, in the same order."""
     query = sql.select(*(column for column in table.c if column is not table.autoincrement_column))
-    found = source.connection.execute(query.order_by(*table.primary_key).execution_options(yield_per=BLOCK_BATCH_SIZE))
-    for some in found.mappings().partitions():
-        rows = [dict(row) for row in some]
+    result = source.connection.execute(query.order_by(*table.primary_key).execution_options(yield_per=BLOCK_BATCH_SIZE))
+    for chunk in result.mappings().partitions():
+        rows = [dict(row) for row in chunk]
         if shards and table is schema.journal:
             rows = [part for row in rows for part in _split(row, shards)]
         target.connection.execute(table.insert(), rows)
 
 
 def _split(row: dict[str, Any], shards: int) -> list[dict[str, Any]]:
+    """Returns the rows that one journal row becomes in a cluster. Every shard needs all the forgotten periods."""
     if row["kind"] == forgotten.JOURNAL_KIND:
         return [row | {"shard": number} for number in range(1, shards + 1)]
-    if row["kind"] not in _JOINED:
+    if row["kind"] not in _JOIN_JOURNALS:
         return [row]
-    parts = enumerate(by_partition(unpack_records(row["block"]), shards), 1)
+    parts = enumerate(split_by_shard(unpack_records(row["block"]), shards), 1)
     return [row | {"shard": n, "size": len(part), "block": pack_records(part)} for n, part in parts if len(part)]
 
 
-def _share_out(database: Database, shards: int) -> None:
-    """The join's counts are only ever added up over the shards, so the first takes them all."""
+def _create_shards(database: Database, shards: int) -> None:
+    """Creates the cluster. The join's counts are only ever summed over the shards, so shard 1 takes them all."""
     create_cluster(database, shards)
     for model in stored_models(database):
-        whole = StateStore(database, model).read("join", JoinState())
+        state = StateStore(database, model).load("join", JoinState())
         for number in range(1, shards + 1):
-            documents = StateStore(database.of_shard(number), model)
-            documents.open("join", whole if number == 1 else JoinState(whole.facts_read))
-            documents.save()
+            own_state = state if number == 1 else JoinState(state.fields_read)
+            StateStore(database.of_shard(number), model).save({"join": own_state})

@@ -1,4 +1,7 @@
-"""One of a worker's three jobs, on a thread that starts it afresh after any failure."""
+"""Runs one of a worker's three roles (forwarder, shard runner, leader election) on a thread of its own.
+
+After any failure, a role drops what it has in memory and starts again from what is committed.
+"""
 
 import gc
 import logging
@@ -8,7 +11,7 @@ from abc import ABC, abstractmethod
 from kafka.errors import KafkaError
 
 from monitor.core.errors import UserError
-from monitor.core.times import now
+from monitor.core.times import WallClock, monotonic_us
 from monitor.runtime.cluster.config import ClusterConfig, ConfigMismatch
 from monitor.store.database import STORE_ERRORS, explain
 
@@ -16,25 +19,27 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 STOP_SECONDS = 10
-"""What is cut short is done again by another worker."""
+"""How long a stop waits for a role's thread. Another worker repeats any work that is cut short."""
 
 
 class _GaveUp(Exception):
-    """Others may be able to do what this worker cannot."""
+    """The role has been failing for a whole session timeout, and other workers may be able to do its work."""
 
 
 class Role(ABC):
-    """Other threads may read `problem`."""
+    """The thread, the retries and the readiness of one role. Other threads may read `problem`."""
 
-    doing: str
+    name: str
+    """The thread's name. It is a verb phrase, since messages use it too: "Cannot join events"."""
 
-    def __init__(self, terms: ClusterConfig) -> None:
+    def __init__(self, config: ClusterConfig, clock: WallClock) -> None:
         self.problem: str | None = "Joining the cluster"
-        self._terms = terms
+        self._config = config
+        self._clock = clock
         self._failing_since: int | None = None
         self._stopping = threading.Event()
         self._awake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=self.doing, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=self.name, daemon=True)
 
     @property
     def is_alive(self) -> bool:
@@ -44,6 +49,7 @@ class Role(ABC):
         self._thread.start()
 
     def stop(self) -> None:
+        """Asks the thread to stop, and returns at once."""
         self._stopping.set()
         self._awake.set()
 
@@ -52,12 +58,12 @@ class Role(ABC):
 
     @abstractmethod
     def _work(self) -> None:
-        """Returns once it is stopping. It sets `problem` to None while it gets on."""
+        """Does the role's work until it is asked to stop, and sets `problem` to None while all is well."""
 
     def _require_progress(self) -> None:
-        """A worker that keeps its partitions and cannot serve them would hold up the whole cluster."""
-        self._failing_since = (self._failing_since or now()) if self.problem else None
-        if self._failing_since and now() - self._failing_since > self._terms.cluster.session_timeout:
+        """Gives up after a session timeout of problems: partitions that are held and not served stall the cluster."""
+        self._failing_since = (self._failing_since or monotonic_us()) if self.problem else None
+        if self._failing_since and monotonic_us() - self._failing_since > self._config.cluster.session_timeout:
             raise _GaveUp
 
     def _run(self) -> None:
@@ -66,19 +72,27 @@ class Role(ABC):
             try:
                 self._work()
             except _GaveUp:
-                log.warning("Leaving it to the other workers to %s for a while", self.doing)
+                log.warning("Leaving it to the other workers to %s for a while", self.name)
                 self._fail(ConfigMismatch(self.problem))
-                self._stopping.wait(self._terms.timeout_ms / 1000)
+                self._stopping.wait(self._config.timeout_ms / 1000)
             except Exception as error:
                 self._fail(error)
+                # The Kafka clients that were dropped are reference cycles, too small to prompt a collection.
                 gc.collect()
                 self._stopping.wait(RETRY_SECONDS)
 
     def _fail(self, error: Exception) -> None:
-        stored, expected = isinstance(error, STORE_ERRORS), isinstance(error, UserError | KafkaError)
-        problem = f"Cannot {self.doing}: {explain(error) if stored else error if expected else repr(error)}"
+        """Shows the error as the role's problem, and logs it unless it repeats the last one."""
         if isinstance(error, ConfigMismatch):
-            problem = str(error)
-        elif problem != self.problem and not self._stopping.is_set():
-            log.warning("%s (trying again)", problem, exc_info=not (stored or expected))
+            self.problem = str(error)
+            return
+        if isinstance(error, STORE_ERRORS):
+            cause, is_bug = explain(error), False
+        elif isinstance(error, UserError | KafkaError):
+            cause, is_bug = str(error), False
+        else:
+            cause, is_bug = repr(error), True
+        problem = f"Cannot {self.name}: {cause}"
+        if problem != self.problem and not self._stopping.is_set():
+            log.warning("%s (trying again)", problem, exc_info=is_bug)
         self.problem = problem

@@ -1,149 +1,138 @@
-"""One shard: it joins the ids that hash to it, and leaves a digest of the result for the evaluator."""
+"""Joins the ids that hash to one shard, and leaves the resulting deltas in the database for the evaluator.
+
+A shard runs the same `Joiner` as a single daemon. Its records, its output and its position in the cluster's topic are
+written in one transaction, so each message counts exactly once.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import msgspec
 import numpy as np
 
-from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.core.arrays import Array, conform, stack
 from monitor.core.times import MAX_TIME, MIN_TIME
-from monitor.engine.intake import Queue, chunks, portion_size, time_slices
 from monitor.experiments.state import ExperimentSetState
 from monitor.join.codebook import Codebook
+from monitor.join.delta import merge_deltas
 from monitor.join.joiner import Joiner, JoinStats
-from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD, prediction_dtype
+from monitor.join.queues import EventQueue
+from monitor.join.records import OUTCOME_FIELD, EncodedEvents, prediction_dtype
 from monitor.runtime.cluster.messages import (
-    OUTCOME_NOTE,
-    PREDICTION_NOTE,
     Block,
-    Call,
     ControlData,
+    PackedDelta,
     ShardOutput,
-    Share,
     ShuffleMessage,
+    WatermarkMessage,
 )
-from monitor.store.blocks import pack_deltas, pack_records, unpack_records
+from monitor.store.blocks import unpack_records
 from monitor.store.cluster import add_digest, advance_shard, claim_shard
 from monitor.store.database import Database
 from monitor.store.state import StateStore
 
 
-@dataclass
-class Progress:
-    position: int | None = None  # in the cluster's topic
+class ShardProgress(msgspec.Struct):
+    """How far a shard has read its partition of the cluster's topic."""
+
+    position: int | None = None  # the next offset to read
     topic_id: str = ""
-    marks: dict[str, int] = field(default_factory=dict)  # by input partition
+    watermarks: dict[str, int] = msgspec.field(default_factory=dict, name="marks")  # by input partition
+
+    def update(self, message: WatermarkMessage) -> int:
+        """Takes in one forwarder's watermark, and returns the lowest watermark of all the input partitions."""
+        self.watermarks = {str(key): self.watermarks.get(str(key), MIN_TIME) for key in message.all_partitions}
+        for key in map(str, message.own_partitions):
+            self.watermarks[key] = max(self.watermarks[key], message.watermark)
+        return min(self.watermarks.values(), default=message.watermark)
 
 
-class _Recorder:
-    """Follows the join for the experiments. A unit's predictions are in many shards, so the evaluator counts."""
+class _ModelShard:
+    """One model's join within a shard."""
 
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
+    def __init__(self, model: str, codebook: Codebook, database: Database, clock: int) -> None:
+        self._dtype = prediction_dtype(codebook.settings, codebook)
+        self._store = StateStore(database, model)
+        self._joiner = Joiner(model, codebook, database, self._store, clock)
+        # A unit's predictions are spread over the shards, so experiments are counted by the evaluator, from the rows.
+        experiments = StateStore(database.of_shard(0), model).load("experiments", ExperimentSetState())
+        self._sends_rows = bool(experiments.counting)
+        self._sent_stats: JoinStats | None = None
 
-    def add_predictions(self, known: KeyedRecords, new: KeyedRecords, facts: KeyedRecords) -> None:
-        self._record(True, known, new, facts)
+    def join(self, blocks: Sequence[Block], watermark: int) -> tuple[PackedDelta, int] | None:
+        """Joins and saves the blocks' events, and returns their delta and their first arrival time.
 
-    def change_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, after: KeyedRecords) -> None:
-        if len(predictions.entry):
-            self._record(False, predictions, before, after)
-
-    def _record(self, are_predictions: bool, *entries: KeyedRecords) -> None:
-        self.calls.append(Call(are_predictions, [(pack_records(e.entry), pack_records(e.records)) for e in entries]))
-
-
-class _Joiner:
-    """Of one model."""
-
-    def __init__(self, name: str, codebook: Codebook, database: Database, clock: int) -> None:
-        self._settings = codebook.settings
-        self._dtype = prediction_dtype(self._settings, codebook)
-        self._documents = StateStore(database, name)
-        self._join = Joiner(name, self._settings, codebook, database, self._documents)
-        self._join.load(clock)
-        self._recorder = _Recorder()
-        if StateStore(database.of_shard(0), name).read("experiments", ExperimentSetState()).counting:
-            self._join.followers.append(self._recorder)
-        self._told: JoinStats | None = None
-
-    def take(self, blocks: Sequence[Block], clock: int, until: int) -> tuple[Share, int] | None:
-        """Also the first arrival. None if there is nothing to tell, and then nothing needs saving either."""
-        join, rows, statuses, late = self._join, list[CellDeltas](), Counter[str](), 0
-        predictions = self._stacked([block.predictions for block in blocks], self._dtype)
-        facts = self._stacked([block.facts for block in blocks], OUTCOME_FIELD)
-        join.admit(facts, sum((Counter(block.irregular) for block in blocks), Counter()))
-        accepted = [predictions[:0]]
-        for start, scored, outcomes in time_slices(Queue(predictions), Queue(facts), MAX_TIME, self._settings):
-            join.advance(clock := max(clock, min(start, until)))
-            for are_predictions, records in chunks(scored, outcomes, portion_size(self._dtype)):
-                if are_predictions:
-                    accepted.append(join.add_predictions(records, clock, rows, statuses))
-                else:
-                    late += join.add_facts(records, clock, rows, statuses)
-        join.advance(until)
-        if not blocks and join.census == self._told:
+        Returns None, and saves nothing, if there are no blocks and the join's gauges have not changed.
+        """
+        events = EncodedEvents(
+            predictions=_unpack((block.predictions for block in blocks), self._dtype),
+            outcome_fields=_unpack((block.outcome_fields for block in blocks), OUTCOME_FIELD),
+            data_warnings=sum((Counter(block.data_warnings) for block in blocks), Counter[str]()),
+        )
+        queue = EventQueue(events, self._joiner, watermark)
+        first_arrival, deltas = queue.first_arrival, queue.deltas_before(MAX_TIME)
+        delta = merge_deltas(deltas if self._sends_rows else (replace(part, row_changes=()) for part in deltas))
+        self._joiner.advance(watermark)
+        if not blocks and self._joiner.stats == self._sent_stats:
             return None
-        join.save(until)
-        self._documents.save()
-        self._told, calls, self._recorder.calls = join.census, self._recorder.calls, []
-        notes = _notes(stack(accepted), PREDICTION_NOTE), _notes(facts.compress(facts["first"]), OUTCOME_NOTE)
-        share = Share(self._told, dict(statuses), late, pack_deltas(combine(rows)), *notes, calls)
-        return share, int(min(records["arrival"].min(initial=MAX_TIME) for records in (predictions, facts)))
-
-    @staticmethod
-    def _stacked(packed: list[bytes], dtype: np.dtype) -> Array:
-        return stack([np.empty(0, dtype), *(conform(unpack_records(block), dtype) for block in packed if block)])
+        self._store.save(self._joiner.save(watermark))
+        self._sent_stats = self._joiner.stats
+        return PackedDelta.pack(delta, self._sent_stats), first_arrival
 
 
-def _notes(records: Array, dtype: np.dtype) -> bytes:
-    return pack_records(records[list(dtype.names or ())].astype(dtype))
+def _unpack(packed: Iterable[bytes], dtype: np.dtype) -> Array:
+    return stack([np.empty(0, dtype), *(conform(unpack_records(block), dtype) for block in packed if block)])
 
 
 class Shard:
-    """Nothing is durable before the database's commit. After any error, drop it."""
+    """One shard of every model. Creating it claims the shard for `owner`, and so fences out its previous owner.
 
-    def __init__(self, database: Database, owner: str, codebooks: dict[str, Codebook]) -> None:
-        self.events = 0
+    Nothing is durable before the database's commit. After any error, drop this object.
+    """
+
+    def __init__(self, database: Database, owner: str, codebooks: Mapping[str, Codebook]) -> None:
+        self.events_joined = 0
         self._database, self._owner = database, owner
-        self._until = claim_shard(database, owner)
-        self._documents = StateStore(database)
-        self.progress = self._documents.open("progress", Progress())
-        self._joiners = {name: _Joiner(name, each, database, self._until) for name, each in codebooks.items()}
+        self._watermark = claim_shard(database, owner)
+        self._store = StateStore(database)
+        self.progress = self._store.load("progress", ShardProgress())
+        self._models = {name: _ModelShard(name, book, database, self._watermark) for name, book in codebooks.items()}
 
-    def take(self, parcels: Sequence[ShuffleMessage], position: int | None, remarks: list[ControlData]) -> None:
-        """`position` is just after the parcels. Raises Fenced, having written nothing."""
-        progress, before = self.progress, self._until
+    def process(self, messages: Sequence[ShuffleMessage], position: int | None, control: Sequence[ControlData]) -> None:
+        """Joins the messages' events, and writes one output with their deltas, their control data and `control`.
+
+        `position` is the offset just after the messages. Raises Fenced, having written nothing, if the shard has
+        another owner.
+        """
+        previous_watermark = self._watermark
+        control = [*control, *(message.control for message in messages if message.control)]
         blocks: dict[str, list[Block]] = defaultdict(list)
-        for parcel in parcels:
-            remarks = [*remarks, parcel.remarks] if parcel.remarks else remarks
-            for block in parcel.blocks:
+        for message in messages:
+            for block in message.blocks:
                 blocks[block.model].append(block)
-            if mark := parcel.mark:
-                progress.marks = {str(key): progress.marks.get(str(key), MIN_TIME) for key in mark.every}
-                progress.marks |= {str(key): max(progress.marks[str(key)], mark.until) for key in mark.mine}
-                self._until = max(self._until, min(progress.marks.values(), default=mark.until))
-        advance_shard(self._database, self._owner, self._until)
+            if message.watermark:
+                self._watermark = max(self._watermark, self.progress.update(message.watermark))
+        advance_shard(self._database, self._owner, self._watermark)
 
-        found = {name: joiner.take(blocks.pop(name, []), before, self._until) for name, joiner in self._joiners.items()}
-        shares = {name: each[0] for name, each in found.items() if each}
-        remarks = [*remarks, ControlData(skipped=_count_events(blocks))] if blocks else remarks
-        progress.position = position
-        if shares or remarks:
-            # An event that is read after the clock has passed it holds nothing back.
-            first = max(min((each[1] for each in found.values() if each), default=MAX_TIME), before)
-            digest = ShardOutput(self._database.shard, shares, remarks)
-            add_digest(self._database, msgspec.msgpack.encode(digest), first, self._until)
-        self._documents.save()
-        self.events += sum(sum(share.statuses.values()) for share in shares.values())
+        deltas, first_arrival = {}, MAX_TIME
+        for name, model in self._models.items():
+            if joined := model.join(blocks.pop(name, []), self._watermark):
+                deltas[name], first_arrival = joined[0], min(first_arrival, joined[1])
+        if blocks:
+            # These blocks belong to models that were removed while the messages were under way.
+            control.append(ControlData(skipped=_count_events([block for left in blocks.values() for block in left])))
+        if deltas or control:
+            # An event that is read after the watermark has passed it must not hold the evaluator's clock back.
+            first_arrival = max(first_arrival, previous_watermark)
+            output = msgspec.msgpack.encode(ShardOutput(self._database.shard, deltas, control))
+            add_digest(self._database, output, first_arrival, self._watermark)
+        self.progress.position = position
+        self._store.save({"progress": self.progress})
+        self.events_joined += sum(sum(delta.statuses.values()) for delta in deltas.values())
 
 
-def _count_events(blocks: dict[str, list[Block]]) -> int:
-    """Those of models that were removed while the blocks were under way."""
-    every = [block for some in blocks.values() for block in some]
-    facts = [unpack_records(block.facts) for block in every if block.facts]
-    outcomes = sum(int(np.count_nonzero(each["first"] & ~each["carried"])) for each in facts)
-    return outcomes + sum(len(unpack_records(block.predictions)) for block in every if block.predictions)
+def _count_events(blocks: Sequence[Block]) -> int:
+    fields = [unpack_records(block.outcome_fields) for block in blocks if block.outcome_fields]
+    outcomes = sum(int(np.count_nonzero(part["first"] & ~part["carried"])) for part in fields)
+    return outcomes + sum(len(unpack_records(block.predictions)) for block in blocks if block.predictions)

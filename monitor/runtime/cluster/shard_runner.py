@@ -1,28 +1,20 @@
-"""Owning the shards whose partitions the consumer group gives to this worker.
+"""Runs the shards that this worker owns.
 
-The cluster's own topic, with a partition for each shard.
+The cluster's topic has one partition for each shard, and a consumer group assigns those partitions to the workers.
+Shards are numbered from 1, so shard 1 reads partition 0. One database commit covers all of a worker's shards.
 """
 
 import logging
 from collections import defaultdict
-from contextlib import suppress
 from uuid import uuid4
 
 import msgspec
 import numpy as np
-from kafka import KafkaAdminClient
 from kafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
-from kafka.errors import (
-    InconsistentTopicIdError,
-    KafkaError,
-    TopicAlreadyExistsError,
-    UnknownTopicOrPartitionError,
-    for_code,
-)
+from kafka.errors import InconsistentTopicIdError
 
 from monitor.config.sections import Labels
-from monitor.core.errors import UserError
-from monitor.core.times import SECOND, now
+from monitor.core.times import SECOND, WallClock, monotonic_us
 from monitor.engine.schedule import LIVE_WITHIN
 from monitor.ingest.kafka.connection import Polled, SourceCheckpoint
 from monitor.ingest.kafka.messages import partitions_of
@@ -30,8 +22,8 @@ from monitor.ingest.kafka.reader import Reader
 from monitor.join.codebook import Codebook
 from monitor.join.records import prediction_dtype
 from monitor.runtime.cluster.config import ClusterConfig
-from monitor.runtime.cluster.membership import HEARTBEATS_IN_A_SESSION, Membership
-from monitor.runtime.cluster.messages import MAX_MESSAGE_BYTES, ControlData, ShuffleMessage
+from monitor.runtime.cluster.kafka import HEARTBEATS_PER_SESSION, Membership, ensure_topic
+from monitor.runtime.cluster.messages import ControlData, ShuffleMessage
 from monitor.runtime.cluster.role import RETRY_SECONDS, Role
 from monitor.runtime.cluster.shard import Shard
 from monitor.store.cluster import Fenced
@@ -39,169 +31,149 @@ from monitor.store.database import Database
 from monitor.store.logs import Offsets
 from monitor.store.state import StateStore
 
-CONFIGS = {"cleanup.policy": "delete", "max.message.bytes": str(MAX_MESSAGE_BYTES)}
-"""Parcels have no key, so a broker whose default is to compact would refuse them."""
-
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 COMMIT_EVERY = SECOND
 COMMIT_AT_BYTES = 16 << 20
-GATHER_FOR_JOINS = 10
+GATHER_PER_JOIN = 10
 """Each shard's commit has a fixed cost, so a busy worker gathers for this many times as long as its last join took."""
-COMMITS_IN_A_SESSION = 6
-
-
-def ensure_topic(terms: ClusterConfig) -> str:
-    """Returns its id. Raises UserError if it is missing and may not be made, or does not fit."""
-    name, shards = terms.topic, terms.cluster.shards
-    with KafkaAdminClient(**terms.options(KafkaAdminClient)) as admin:
-        [found] = admin.describe_topics([name])
-        try:
-            if found["error_code"] == UnknownTopicOrPartitionError.errno:
-                with suppress(TopicAlreadyExistsError):
-                    wanted = {"num_partitions": shards, "replication_factor": -1, "configs": CONFIGS}
-                    admin.create_topics({name: wanted}, wait_for_metadata=True)
-                [found] = admin.describe_topics([name])
-            if found["error_code"]:
-                raise for_code(found["error_code"])()
-        except KafkaError as error:
-            if error.retriable:
-                raise
-            raise UserError(
-                f"Kafka will not make or show the topic {name} ({type(error).__name__}). Have it made, and allow this "
-                f"client to read and write it: kafka-topics.sh --bootstrap-server {terms.kafka.servers[0]} --create "
-                f"--topic {name} --partitions {shards}"
-                + "".join(f" --config {key}={value}" for key, value in CONFIGS.items())
-            ) from None
-    if len(found["partitions"]) < shards:
-        raise UserError(
-            f"the topic {name} has {len(found['partitions'])} partitions, and needs one for each of the {shards} "
-            "shards. Add the others, or name another as `cluster.topic`"
-        )
-    return str(found["topic_id"])
+MIN_COMMITS_PER_SESSION = 6
+"""The database ends a connection that is idle for a session timeout, so gathering must end well before that."""
 
 
 class ShardRunner(Role):
-    """Shard 1 has partition 0, and so on. Other threads may read `shards` and `lag`."""
+    """Reads this worker's partitions of the cluster's topic into its shards. Others may read `shards` and `lag`."""
 
-    doing = "join events"
+    name = "join events"
 
-    def __init__(self, terms: ClusterConfig) -> None:
-        super().__init__(terms)
+    def __init__(self, config: ClusterConfig, clock: WallClock) -> None:
+        super().__init__(config, clock)
         self.shards: dict[int, Shard] = {}
         self.lag: Offsets = {}
-        self._revision, self._join_took = -1, 0
+        self._revision, self._last_join_duration = -1, 0
         self._codebooks: dict[str, Codebook] = {}
 
     def _work(self) -> None:
-        terms = self._terms
+        config = self._config
         self.shards, self.lag, self._revision = {}, {}, -1
-        with terms.connect() as database:
-            cluster = terms.charter(database).id
-            topic_id = ensure_topic(terms)
-            with Membership(terms, terms.topic, [terms.topic], StickyPartitionAssignor) as membership:
+        with config.connect() as database:
+            cluster_id = config.agreed_metadata(database).id
+            topic_id = ensure_topic(config)
+            with Membership(config, config.topic, [config.topic], StickyPartitionAssignor) as membership:
                 while not self._stopping.is_set():
-                    self._serve(cluster, topic_id, membership, database)
+                    self._serve(cluster_id, topic_id, membership, database)
 
-    def _serve(self, cluster: str, topic_id: str, membership: Membership, database: Database) -> None:
-        """Returns when the shards to serve are others. During a rebalance it goes on, as a new claim would stop it."""
-        terms, seat = self._terms, membership.seat
-        self._follow_codebooks(database)
+    def _serve(self, cluster_id: str, topic_id: str, membership: Membership, database: Database) -> None:
+        """Joins and commits until the set of shards changes.
+
+        Joining goes on during a rebalance. That is safe, because another worker's claim fences this worker out.
+        """
+        config, assignment = self._config, membership.assignment
+        self._reload_codebooks(database)
         database.rollback()
-        if seat is None:
+        if assignment is None:
             self._stopping.wait(TICK_SECONDS)
             return
-        mine = frozenset(key for key in seat.partitions if key.partition < terms.cluster.shards)
-        self._claim(sorted(key.partition + 1 for key in mine), topic_id, database)
-        positions = {(terms.topic, n - 1): shard.progress.position for n, shard in self.shards.items()}
-        bookmark = SourceCheckpoint(
-            {key: at for key, at in positions.items() if at is not None}, {terms.topic: topic_id}
-        )
-        kafka = terms.kafka.model_copy(update={"schema_registry": None})
-        reader = Reader(kafka, {terms.topic: None}, bookmark, self._awake.set, only=mine)
+        partitions = frozenset(key for key in assignment.partitions if key.partition < config.cluster.shards)
+        self._claim(sorted(key.partition + 1 for key in partitions), topic_id, database)
+        positions = {(config.topic, number - 1): shard.progress.position for number, shard in self.shards.items()}
+        offsets = {key: position for key, position in positions.items() if position is not None}
+        checkpoint = SourceCheckpoint(offsets, {config.topic: topic_id})
+        kafka = config.kafka.model_copy(update={"schema_registry": None})
+        reader = Reader(kafka, {config.topic: None}, checkpoint, self._awake.set, only=partitions)
         try:
-            while not self._stopping.is_set() and (membership.seat or seat).partitions == seat.partitions:
+            while (
+                not self._stopping.is_set()
+                and (membership.assignment or assignment).partitions == assignment.partitions
+            ):
                 polls = self._gather(reader)
-                if reader.missing or any(polled.bookmark.topic_ids[terms.topic] != topic_id for polled in polls):
-                    raise InconsistentTopicIdError(f"the topic {terms.topic} was deleted")
-                if self._follow_codebooks(database):
+                if reader.missing or any(polled.bookmark.topic_ids[config.topic] != topic_id for polled in polls):
+                    raise InconsistentTopicIdError(f"the topic {config.topic} was deleted")
+                # The codebooks are reloaded after the messages are read, so that they are as new as the messages.
+                if self._reload_codebooks(database):
                     return
                 if polls:
-                    began = now()
-                    self._join(cluster, polls, polls[-1].bookmark.lost - bookmark.lost)
-                    self._join_took = now() - began
-                    bookmark = polls[-1].bookmark
+                    began = monotonic_us()
+                    self._join(cluster_id, polls, polls[-1].bookmark.lost - checkpoint.lost)
+                    self._last_join_duration = monotonic_us() - began
+                    checkpoint = polls[-1].bookmark
                 database.commit()
                 self.problem, self.lag = reader.failure, reader.lag
                 self._require_progress()
-                if len(self.shards) < len(mine):
-                    # The group's word on that is about to come. If it does not, the claim was a stale one.
-                    self._stopping.wait(
-                        terms.cluster.session_timeout / HEARTBEATS_IN_A_SESSION / SECOND + RETRY_SECONDS
-                    )
+                if len(self.shards) < len(partitions):
+                    # A shard was fenced, so a rebalance should come with the next heartbeat. If none comes, the other
+                    # worker's claim was stale, and the shard is claimed again.
+                    heartbeat_seconds = config.cluster.session_timeout / HEARTBEATS_PER_SESSION / SECOND
+                    self._stopping.wait(heartbeat_seconds + RETRY_SECONDS)
                     return
         finally:
             reader.stop()
 
     def _claim(self, numbers: list[int], topic_id: str, database: Database) -> None:
+        """Keeps exactly the shards with these numbers, and loads those that are new to this worker."""
         self.shards = {number: shard for number, shard in self.shards.items() if number in numbers}
         for number in [number for number in numbers if number not in self.shards]:
             shard = Shard(database.of_shard(number), uuid4().hex, self._codebooks)
             if shard.progress.topic_id != topic_id:
-                remade, shard.progress.topic_id = bool(shard.progress.topic_id), topic_id
-                shard.take([], None, [ControlData(remade_as=topic_id)] if remade else [])
+                is_remade, shard.progress.topic_id = bool(shard.progress.topic_id), topic_id
+                shard.process([], None, [ControlData(remade_as=topic_id)] if is_remade else [])
             database.commit()
+            # A new dict, since another thread may be iterating over the old one.
             self.shards = self.shards | {number: shard}
-        log.info("This worker has %s of the %s shards", len(numbers), self._terms.cluster.shards)
+        log.info("This worker has %s of the %s shards", len(numbers), self._config.cluster.shards)
 
     def _gather(self, reader: Reader) -> list[Polled]:
-        longest = min(self._terms.cluster.session_timeout // COMMITS_IN_A_SESSION, LIVE_WITHIN // 3)
+        """Collects messages until the next commit is due."""
+        max_wait = min(self._config.cluster.session_timeout // MIN_COMMITS_PER_SESSION, LIVE_WITHIN // 3)
+        due = monotonic_us() + min(max(COMMIT_EVERY, GATHER_PER_JOIN * self._last_join_duration), max_wait)
         polls, size = list[Polled](), 0
-        due = now() + min(max(COMMIT_EVERY, GATHER_FOR_JOINS * self._join_took), longest)
-        while now() < due and size < COMMIT_AT_BYTES and not self._stopping.is_set():
+        while monotonic_us() < due and size < COMMIT_AT_BYTES and not self._stopping.is_set():
             self._awake.wait(TICK_SECONDS)
             self._awake.clear()
             for polled in reader.take():
                 polls.append(polled)
-                size += sum(len(each) for part in polled.records for each in part.payloads if isinstance(each, bytes))
+                payloads = (payload for records in polled.records for payload in records.payloads)
+                size += sum(len(payload) for payload in payloads if isinstance(payload, bytes))
         return polls
 
-    def _join(self, cluster: str, polls: list[Polled], lost: int) -> None:
-        found: dict[int, list[ShuffleMessage]] = defaultdict(list)
+    def _join(self, cluster_id: str, polls: list[Polled], lost: int) -> None:
+        """Hands each shard its messages. `lost` counts the messages that Kafka deleted before they were read."""
+        by_shard: dict[int, list[ShuffleMessage]] = defaultdict(list)
         for records in (records for polled in polls for records in polled.records):
             for partition, payload in zip(partitions_of(records).tolist(), records.payloads, strict=True):
-                if parcel := _opened(payload):
-                    found[partition + 1] += [parcel] if parcel.cluster == cluster else []
-                else:
+                if (message := _decode(payload)) is None:
                     lost += 1
+                elif message.cluster_id == cluster_id:
+                    by_shard[partition + 1].append(message)
         for number, shard in sorted(self.shards.items()):
-            position = polls[-1].bookmark.offsets.get((self._terms.topic, number - 1))
+            position = polls[-1].bookmark.offsets.get((self._config.topic, number - 1))
             if lost or position != shard.progress.position:
                 try:
-                    shard.take(found[number], position, [ControlData(lost_parcels=lost)] if lost else [])
+                    shard.process(by_shard[number], position, [ControlData(lost_messages=lost)] if lost else [])
                     lost = 0
                 except Fenced:
-                    self.shards = {other: each for other, each in self.shards.items() if other != number}
+                    self.shards = {other: kept for other, kept in self.shards.items() if other != number}
 
-    def _follow_codebooks(self, database: Database) -> bool:
-        """After the parcels are read, so that it is as new as they are. Returns whether the shards were dropped."""
-        terms, before = self._terms, self._join_settings
-        if (revision := terms.charter(database).revision) != self._revision:
-            self._codebooks = {name: terms.codebook(name, StateStore(database, name)) for name in terms.settings.models}
+    def _reload_codebooks(self, database: Database) -> bool:
+        """Loads the codebooks' latest revision. Returns whether the shards were dropped, to be loaded under it."""
+        config, before = self._config, self._join_settings
+        if (revision := config.agreed_metadata(database).revision) != self._revision:
+            models = config.settings.models
+            self._codebooks = {name: config.load_codebook(name, StateStore(database, name)) for name in models}
             self._revision = revision
-        if changed := self._join_settings != before:
+        if has_changed := self._join_settings != before:
             self.shards = {}
-        return changed
+        return has_changed
 
     @property
     def _join_settings(self) -> list[tuple[np.dtype, Labels]]:
-        """What a shard is opened with."""
-        return [(prediction_dtype(each.settings, each), each.settings.labels) for each in self._codebooks.values()]
+        """The parts of the codebooks that a loaded shard depends on."""
+        return [(prediction_dtype(book.settings, book), book.settings.labels) for book in self._codebooks.values()]
 
 
-def _opened(payload: object) -> ShuffleMessage | None:
-    """None for what someone else has written to the topic."""
+def _decode(payload: object) -> ShuffleMessage | None:
+    """Returns None for a message that some other program wrote to the topic."""
     try:
         return msgspec.msgpack.decode(payload, type=ShuffleMessage) if isinstance(payload, bytes) else None
     except msgspec.DecodeError:

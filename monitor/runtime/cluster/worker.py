@@ -1,4 +1,7 @@
-"""A daemon in a cluster, without its HTTP server."""
+"""Runs one worker of a cluster: its forwarder, its shards and its bid to be the evaluator.
+
+A `Worker` takes the place of a single daemon's `Service` behind the HTTP server.
+"""
 
 import logging
 import socket
@@ -10,15 +13,16 @@ from typing import Self, TypeVar
 from monitor.config.base import Address
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
+from monitor.core.times import WALL
 from monitor.export.prometheus.series import Family, Series, expose
 from monitor.ingest.files.reference import read_references
-from monitor.runtime.cluster.config import ClusterConfig, enlist
-from monitor.runtime.cluster.election import LeaderElection
+from monitor.runtime.cluster.config import ClusterConfig, register
+from monitor.runtime.cluster.evaluator import LeaderElection
 from monitor.runtime.cluster.forwarder import Forwarder
 from monitor.runtime.cluster.role import Role
 from monitor.runtime.cluster.shard_runner import ShardRunner
 from monitor.runtime.daemon.health import Health
-from monitor.runtime.daemon.service import require_same_place
+from monitor.runtime.daemon.service import require_reloadable
 from monitor.runtime.daemon.state import Post
 
 log = logging.getLogger(__name__)
@@ -32,15 +36,16 @@ SHARD_LAG = Family("shard_lag_records", "Messages of the cluster's topic that th
 
 
 class Worker:
-    """`read_settings` is called now, and again for each reload."""
+    """Registers with the cluster and starts the three roles. `read_settings` is called now and at each reload."""
 
     def __init__(self, read_settings: Callable[[], Settings]) -> None:
+        self.clock = WALL
         self._read_settings = read_settings
         self._reloading = threading.Lock()
-        self._idle = Health()
+        self._standby_health = Health(self.clock)  # exported while another worker is the evaluator
         settings = read_settings()
-        self._address = str(_advertised(settings))
-        self._start(self._enlisted(settings))
+        self._address = str(_advertised_address(settings))
+        self._start(self._register(settings))
 
     def __enter__(self) -> Self:
         return self
@@ -55,39 +60,40 @@ class Worker:
     @property
     def why_not_healthy(self) -> str | None:
         dead = [role for role in self._roles if not role.is_alive and not self._reloading.locked()]
-        return f"The thread that is to {dead[0].doing} has stopped; restart the daemon" if dead else None
+        return f"The thread that is to {dead[0].name} has stopped; restart the daemon" if dead else None
 
-    def accept(self, task: Callable[[Post], T]) -> Future[T]:
-        return self._forwarder.accept(task)
+    def accept(self, request: Callable[[Post], T]) -> Future[T]:
+        """Runs a request that posts events. The future gets its result once Kafka has the events."""
+        return self._forwarder.accept(request)
 
     def metrics(self) -> bytes:
-        """Only the evaluator has the models' series, so that no sum over the workers counts twice."""
-        service, reading = self.candidate.service, self._forwarder.kafka
-        shared = service.metrics(reading) if service else self._idle.expose(reading, ())
-        return shared + expose(self._series(service is not None))
+        """Returns the Prometheus exposition. Only the evaluator has the models' series, so no sum counts them twice."""
+        service, status = self.candidate.service, self._forwarder.kafka_status
+        daemon_series = service.metrics(status) if service else self._standby_health.expose(status, ())
+        return daemon_series + expose(self._series(is_evaluator=service is not None))
 
     def reload(self) -> None:
-        """Raises UserError, and goes on as before, if the new settings are wrong."""
+        """Restarts the roles under new settings. Raises UserError, and goes on as before, if those are wrong."""
         with self._reloading:
-            new = self._read_settings()
-            require_same_place(self.settings, new)
-            terms = self._enlisted(new)
+            settings = self._read_settings()
+            require_reloadable(self.settings, settings)
+            config = self._register(settings)
             self._stop()
-            self._start(terms)
+            self._start(config)
         log.info("Reloaded the configuration")
 
-    @staticmethod
-    def _enlisted(settings: Settings) -> ClusterConfig:
-        # Any worker may have to evaluate, so each shows now that it can read the files for that.
+    def _register(self, settings: Settings) -> ClusterConfig:
+        # Any worker may become the evaluator, so each proves now that it can read the reference files.
         read_references(settings.models)
-        enlist(terms := ClusterConfig.of(settings))
-        return terms
+        config = ClusterConfig.from_settings(settings)
+        register(config, self.clock)
+        return config
 
-    def _start(self, terms: ClusterConfig) -> None:
-        self.settings, self._shards = terms.settings, terms.cluster.shards
-        self._forwarder, self._owner = Forwarder(terms), ShardRunner(terms)
-        self.candidate = LeaderElection(terms, self._address)
-        self._roles: list[Role] = [self.candidate, self._owner, self._forwarder]
+    def _start(self, config: ClusterConfig) -> None:
+        self.settings, self._shard_count = config.settings, config.cluster.shards
+        self._forwarder, self._shard_runner = Forwarder(config, self.clock), ShardRunner(config, self.clock)
+        self.candidate = LeaderElection(config, self.clock, self._address)
+        self._roles: list[Role] = [self.candidate, self._shard_runner, self._forwarder]
         for role in self._roles:
             role.start()
 
@@ -97,18 +103,18 @@ class Worker:
         for role in self._roles:
             role.wait()
 
-    def _series(self, evaluates: bool) -> Iterator[Series]:
-        yield Series(EVALUATOR, {}, evaluates)
+    def _series(self, is_evaluator: bool) -> Iterator[Series]:
+        yield Series(EVALUATOR, {}, is_evaluator)
         yield Series(FORWARDED, {}, self._forwarder.forwarded)
-        yield Series(SHARDS, {}, self._shards)
-        lag = {partition + 1: count for (_, partition), count in self._owner.lag.items()}
-        for number, shard in self._owner.shards.items():
-            yield Series(JOINED, {"shard": str(number)}, shard.events)
+        yield Series(SHARDS, {}, self._shard_count)
+        lag = {partition + 1: count for (_, partition), count in self._shard_runner.lag.items()}
+        for number, shard in self._shard_runner.shards.items():
+            yield Series(JOINED, {"shard": str(number)}, shard.events_joined)
             yield Series(SHARD_LAG, {"shard": str(number)}, lag.get(number))
 
 
-def _advertised(settings: Settings) -> Address:
-    """A worker that listens everywhere is found under its host's own address."""
+def _advertised_address(settings: Settings) -> Address:
+    """Returns where the other workers reach this one. A worker that listens on all interfaces gives its host's."""
     assert settings.cluster
     if settings.cluster.advertise or settings.listen.host not in ("0.0.0.0", "::"):
         return settings.cluster.advertise or settings.listen

@@ -1,1 +1,1 @@
-"""Runs the engine on the wall clock, with Kafka input, commits and notifications."""
+"""Runs the engine on the wall clock, with input from Kafka and HTTP, durable commits and notifications."""

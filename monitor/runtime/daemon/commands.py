@@ -1,4 +1,7 @@
-"""Work that other threads hand to one thread. Each task gets an answer, if only that the thread has stopped."""
+"""Queues the commands that other threads hand to one thread, such as an HTTP request's events for the writer.
+
+Every command gets an answer, even if that is only that the thread has stopped.
+"""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -9,41 +12,43 @@ Command = TypeVar("Command")
 
 
 class Unavailable(Exception):
-    """A task may or may not have been stored. Events can be sent again, since repeats are recognised."""
+    """A command may or may not have taken effect. Events can be sent again, since duplicates are recognised."""
 
 
 class CommandQueue(Generic[Command]):
+    """A thread-safe queue of commands, each with the future for its result. `wake` is called for each new command."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self._lock = threading.Lock()
         self._queued: dict[Future[Any], Command] = {}
         self._why_closed: str | None = None
 
-    def add(self, task: Command) -> Future[Any]:
-        """Raises Unavailable after `close`."""
+    def add(self, command: Command) -> Future[Any]:
+        """Queues a command. Raises Unavailable after `close`."""
         future: Future[Any] = Future()
         with self._lock:
             if self._why_closed:
                 raise Unavailable(self._why_closed)
-            self._queued[future] = task
+            self._queued[future] = command
         self._wake()
         return future
 
     def take(self) -> dict[Future[Any], Command]:
-        """The oldest first. A future whose caller has gone away is cancelled, and its task is left out."""
+        """Removes and returns the queued commands, oldest first. One whose caller has cancelled it is left out."""
         with self._lock:
             queued, self._queued = self._queued, {}
-        return {future: task for future, task in queued.items() if future.set_running_or_notify_cancel()}
+        return {future: command for future, command in queued.items() if future.set_running_or_notify_cancel()}
 
-    def close(self, why: str) -> None:
-        """Refuses those that are queued, and all to come."""
+    def close(self, reason: str) -> None:
+        """Refuses the queued commands, and all later ones."""
         with self._lock:
-            self._why_closed = why
-        refuse(self.take(), why)
+            self._why_closed = reason
+        refuse(self.take(), reason)
 
 
-def refuse(futures: Iterable[Future[Any]], why: str) -> None:
-    """Those that have their answer keep it."""
+def refuse(futures: Iterable[Future[Any]], reason: str) -> None:
+    """Fails with Unavailable each future that has no result yet."""
     for future in futures:
         if not future.done():
-            future.set_exception(Unavailable(why))
+            future.set_exception(Unavailable(reason))

@@ -1,4 +1,7 @@
-"""The daemon's own series. They are read at the scrape, so that they can show a writer that is stuck."""
+"""Exports the Prometheus series about the daemon itself.
+
+Unlike the models' series, these are read at the scrape and not from the snapshot, so they can show a stuck writer.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Protocol
@@ -7,12 +10,12 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 
 from monitor.alerting.notifier import Notifier
 from monitor.checks.isolation import CheckIsolation
-from monitor.core.times import SECOND, WALL
+from monitor.core.times import SECOND, WallClock
 from monitor.core.version import VERSION
 from monitor.export.prometheus.series import PREFIX, Family, Series, expose
 from monitor.store.logs import Offsets
 
-_SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
+_DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 
 BUILD = Family("build_info", "Always 1; the label gives the daemon's version")
 LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last checked, by the wall clock")
@@ -32,14 +35,17 @@ REFUSED = Family("notifications_refused", "Notifications that the receiver refus
 
 
 class SourceStatus(Protocol):
-    """Whatever reads the input topics."""
+    """The status of whatever reads the input topics: a daemon's Kafka source, or a worker's forwarder."""
 
     problem: str | None
     lag: Offsets
 
 
 class Health:
-    def __init__(self) -> None:
+    """The daemon's own measurements. The writer sets them, and a series whose value is None is left out."""
+
+    def __init__(self, clock: WallClock) -> None:
+        self._clock = clock
         self._registry = CollectorRegistry()
         ProcessCollector(PREFIX.rstrip("_"), registry=self._registry)
         self.commits = self._histogram("commit_duration_seconds", "Time to make a batch durable")
@@ -51,32 +57,33 @@ class Health:
         self.disk_free: int | None = None
         self.lost_records: int | None = None
         self.remade_topics: int | None = None
-        self.guards: dict[str, CheckIsolation] = {}
+        self.isolations: dict[str, CheckIsolation] = {}  # by model
 
-    def expose(self, reader: SourceStatus | None, couriers: Iterable[Notifier]) -> bytes:
-        return expose(self._series(reader, couriers)) + generate_latest(self._registry)
+    def expose(self, source: SourceStatus | None, notifiers: Iterable[Notifier]) -> bytes:
+        return expose(self._series(source, notifiers)) + generate_latest(self._registry)
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(PREFIX + name, text, buckets=_SECONDS, registry=self._registry)
+        return Histogram(PREFIX + name, text, buckets=_DURATION_BUCKETS, registry=self._registry)
 
-    def _series(self, reader: SourceStatus | None, couriers: Iterable[Notifier]) -> Iterator[Series]:
+    def _series(self, source: SourceStatus | None, notifiers: Iterable[Notifier]) -> Iterator[Series]:
         yield Series(BUILD, {"version": VERSION}, 1)
         yield Series(LAST_CHECK, {}, self.last_check and self.last_check / SECOND)
         yield Series(DISK, {}, self.disk_used)
         yield Series(FAILED, {}, self.failed_commits)
         yield Series(WRITER_CPU, {}, self.writer_cpu)
         yield Series(FREE, {}, self.disk_free)
-        yield Series(OFFSET, {}, WALL.offset / SECOND)
-        for model, guard in self.guards.items():
-            for check, count in dict(guard.counts).items():
+        yield Series(OFFSET, {}, self._clock.offset / SECOND)
+        for model, isolation in self.isolations.items():
+            for check, count in dict(isolation.counts).items():
                 yield Series(FAILED_CHECKS, {"model": model, "check": check}, count)
-        if reader:
-            yield Series(KAFKA_UP, {}, reader.problem is None)
+        if source:
+            yield Series(KAFKA_UP, {}, source.problem is None)
             yield Series(LOST, {}, self.lost_records)
             yield Series(REMADE, {}, self.remade_topics)
-            for (topic, partition), lag in () if reader.problem else reader.lag.items():
+        if source and not source.problem:
+            for (topic, partition), lag in source.lag.items():
                 yield Series(LAG, {"topic": topic, "partition": str(partition)}, lag)
-        for courier in couriers:
-            yield Series(PENDING, {"receiver": courier.name}, courier.pending)
-            yield Series(UNDELIVERED, {"receiver": courier.name}, courier.failures)
-            yield Series(REFUSED, {"receiver": courier.name}, courier.refused)
+        for notifier in notifiers:
+            yield Series(PENDING, {"receiver": notifier.name}, notifier.pending)
+            yield Series(UNDELIVERED, {"receiver": notifier.name}, notifier.failures)
+            yield Series(REFUSED, {"receiver": notifier.name}, notifier.refused)

@@ -1,4 +1,8 @@
-"""The daemon without its HTTP server: the database, the writer and the schedule."""
+"""Runs a single daemon, apart from its HTTP server.
+
+A `Service` opens the database, starts the writer, and ticks four times a second to wake the writer and the notifiers.
+The HTTP routes reach the daemon only through it. A cluster's evaluator is a `Service` too, with another source.
+"""
 
 import logging
 import threading
@@ -6,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from time import monotonic
 from typing import Self, TypeVar
 
@@ -14,10 +19,12 @@ from apscheduler.triggers.base import BaseTrigger
 
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
+from monitor.core.times import WALL, WallClock
 from monitor.ingest.files.reference import read_references
 from monitor.runtime.daemon.health import SourceStatus
 from monitor.runtime.daemon.snapshot import Snapshot
-from monitor.runtime.daemon.state import Feed, LoadedState, Post
+from monitor.runtime.daemon.source import DirectSource, Feed, OpenSource
+from monitor.runtime.daemon.state import Post
 from monitor.runtime.daemon.writer import Writer
 from monitor.store.cluster import is_cluster
 from monitor.store.database import Database
@@ -27,17 +34,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 TICK_SECONDS = 0.25
 LAST_DELIVERY_SECONDS = 3
-"""How long a stop waits for deliveries under way. One that is cut short is sent again after the next start."""
+"""How long a stop waits for deliveries under way. A delivery that is cut short is sent again after the next start."""
 
 
 class _Tick(BaseTrigger):  # type: ignore[misc]
-    """An interval trigger would list every tick that it missed, which after a jump of years are billions."""
+    """Fires a tick after now. An interval trigger would list every tick that it missed: billions, after a long jump."""
 
     def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
         return now + timedelta(seconds=TICK_SECONDS)
 
 
-def require_same_place(old: Settings, new: Settings) -> None:
+def require_reloadable(old: Settings, new: Settings) -> None:
+    """Raises UserError if the change from the old settings to the new takes a restart."""
     if (new.listen, new.state) != (old.listen, old.state):
         raise UserError("A change of `listen` or `state` takes a restart.")
     if new.cluster != old.cluster:
@@ -45,33 +53,40 @@ def require_same_place(old: Settings, new: Settings) -> None:
 
 
 class Service:
-    """`read_settings` is called now, and again for each reload."""
+    """A running daemon. `read_settings` is called now and at each reload.
+
+    By default the service reads Kafka and `feed` itself, and has a wall clock of its own. A cluster's worker passes
+    `open_source` and `clock` instead.
+    """
 
     def __init__(
         self,
         read_settings: Callable[[], Settings],
         feed: Feed | None = None,
-        session_kind: type[LoadedState] = LoadedState,
+        open_source: OpenSource | None = None,
+        clock: WallClock | None = None,
     ) -> None:
+        self.clock = clock or WALL
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         settings = read_settings()
-        # Before the database, which in a cluster ends a connection that is silent for long.
+        # The files are read first, because a cluster's database ends a connection that is idle for long.
         references = read_references(settings.models)
         with ExitStack() as opened:
-            patience = settings.cluster.session_timeout if settings.cluster else None
-            database = opened.enter_context(Database(settings.state, patience=patience))
+            idle_timeout = settings.cluster.session_timeout if settings.cluster else None
+            database = opened.enter_context(Database(settings.state, patience=idle_timeout))
             if not settings.cluster and is_cluster(database):
                 raise UserError(
                     f"The state in {database.name} is a cluster's. Add `cluster`, which may be of one worker."
                 )
             database.rest()
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
-            self.writer = Writer(settings, references, database, feed, self._reschedule, session_kind)
+            open_source = open_source or partial(DirectSource, feed=feed)
+            self.writer = Writer(settings, references, database, self.clock, open_source, self._reschedule)
             opened.callback(self.writer.stop)
             if feed:
-                # So that the first page has the feed's history.
-                self.writer.submit(lambda session: None).result()
+                # Wait for one step, so that the first page has the feed's history.
+                self.writer.submit(lambda state: None).result()
             opened.callback(self._await_deliveries)
             for job in (self.writer.wake, self._deliver):
                 self._scheduler.add_job(job, _Tick())
@@ -95,40 +110,42 @@ class Service:
 
     @property
     def why_not_ready(self) -> str | None:
-        reader = self.writer.session.reader
+        reader = self.writer.session.source.reader
         return self.why_not_healthy or self.writer.problem or (reader.problem if reader else None)
 
     @property
     def why_not_healthy(self) -> str | None:
         return None if self.writer.is_alive else "The thread that writes has stopped; restart the daemon"
 
-    def accept(self, task: Callable[[Post], T]) -> Future[T]:
-        """The future has its result once the events are durable."""
-        return self.writer.submit(lambda session: task(session.post))
+    def accept(self, request: Callable[[Post], T]) -> Future[T]:
+        """Runs a request that posts events. The future gets its result once the events are durable."""
+        return self.writer.submit(lambda state: request(state.post))
 
-    def metrics(self, reading: SourceStatus | None = None) -> bytes:
+    def metrics(self, status: SourceStatus | None = None) -> bytes:
+        """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
-        return self.snapshot.metrics + writer.health.expose(reading or writer.session.reader, writer.couriers.values())
+        own_series = writer.health.expose(status or writer.session.source.reader, writer.notifiers.values())
+        return self.snapshot.metrics + own_series
 
     def reload(self) -> None:
-        """Raises UserError, and goes on as before, if the new settings are wrong."""
+        """Applies the configuration anew. Raises UserError, and goes on as before, if the new settings are wrong."""
         # One at a time, or a reload with large files to read could finish after a newer one and undo it.
         with self._reloading:
             new = self._read_settings()
-            require_same_place(self.settings, new)
+            require_reloadable(self.settings, new)
             self.writer.reload(new, read_references(new.models)).result()
         log.info("Reloaded the configuration")
 
     def _reschedule(self) -> None:
-        """After the system's clock has jumped back, the next tick would be that far off."""
+        """Restarts the ticks. After the system clock has jumped back by an hour, the next would be an hour away."""
         for job in self._scheduler.get_jobs():
             job.reschedule(_Tick())
 
     def _deliver(self) -> None:
-        for courier in self.writer.couriers.values():
-            courier.set_out()
+        for notifier in self.writer.notifiers.values():
+            notifier.set_out()
 
     def _await_deliveries(self) -> None:
         deadline = monotonic() + LAST_DELIVERY_SECONDS
-        for courier in self.writer.couriers.values():
-            courier.wait(max(deadline - monotonic(), 0))
+        for notifier in self.writer.notifiers.values():
+            notifier.wait(max(deadline - monotonic(), 0))

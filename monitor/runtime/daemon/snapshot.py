@@ -1,4 +1,8 @@
-"""What readers see, made ahead of time so that a scrape computes nothing and never waits for the writer."""
+"""Builds the snapshot that readers see: the report and the models' Prometheus series.
+
+This is the last stage of a batch. The writer builds the snapshot after a commit, so a scrape or a request for the
+report computes nothing and never waits for the writer.
+"""
 
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -7,7 +11,7 @@ import msgspec
 
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
-from monitor.core.times import SECOND, iso, now
+from monitor.core.times import SECOND, WallClock, iso
 from monitor.engine.engine import Engine, KeptReject
 from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
@@ -15,9 +19,11 @@ from monitor.report.build import build_report
 from monitor.report.schema import Report
 
 SHARE_OF_TIME = 0.1
+"""The share of the writer's time that snapshots may take. A snapshot that takes 2 s is followed by a pause of 20 s."""
 BURST_SECONDS = 1.0
+"""The most unused time that can be saved up for snapshots."""
 IDLE_SECONDS = 10
-"""The clocks move on without events or checks, and readers should see that they do."""
+"""An idle daemon takes a snapshot this often, since its clocks move on without events or checks."""
 
 
 @dataclass(frozen=True)
@@ -26,38 +32,40 @@ class Snapshot:
     report_json: bytes
     metrics: bytes
     rejects: list[KeptReject]
-    settings: dict[str, ModelSettings]  # those that the report was made under
-    taken: int
+    settings: dict[str, ModelSettings]  # the settings that the report was built under
+    taken: int  # by the wall clock
 
 
 class Snapshots:
-    """Follows every commit while that takes a small share of the time, and each `check_every` in any case."""
+    """Takes a snapshot after every commit while that is cheap, and at least twice each `check_every` after a change."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, clock: WallClock) -> None:
         self._engine = engine
-        self._oldest = min(model.timing.check_every for model in engine.models.values()) / SECOND
+        self._clock = clock
+        self._max_age = min(model.timing.check_every for model in engine.models.values()) / SECOND / 2
         self._allowance = BURST_SECONDS
-        self._taken = monotonic()
+        self._taken_at = monotonic()
         self._notes: list[str] = []
         self._stale = False
-        self._guard = CheckIsolation("the monitor")
+        self._isolation = CheckIsolation("the monitor")
         self.latest = self._take(None)
 
     def refresh(self, changed: bool, notes: list[str]) -> None:
+        """Takes a new snapshot if one is due. `notes` are the daemon's own, which go first in the report."""
         began = monotonic()
-        self._stale |= changed or notes != self._notes or began - self._taken >= IDLE_SECONDS
+        self._stale |= changed or notes != self._notes or began - self._taken_at >= IDLE_SECONDS
         self._notes = notes
-        allowance = min(self._allowance + (began - self._taken) * SHARE_OF_TIME, BURST_SECONDS)
-        if self._stale and (allowance > 0 or began - self._taken >= self._oldest / 2):
-            self.latest = self._guard.run("report", lambda: self._take(self.latest.report)) or self._marked_stale()
-            self._taken, self._stale = monotonic(), False
-            self._allowance = max(allowance, 0) - (self._taken - began)
+        allowance = min(self._allowance + (began - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
+        if self._stale and (allowance > 0 or began - self._taken_at >= self._max_age):
+            self.latest = self._isolation.run("report", lambda: self._take(self.latest.report)) or self._marked_stale()
+            self._taken_at, self._stale = monotonic(), False
+            self._allowance = max(allowance, 0) - (self._taken_at - began)
 
     def _marked_stale(self) -> Snapshot:
-        """For an error outside any one model's part of the report."""
+        """Returns the last snapshot with a note, after an error outside any one model's part of the report."""
         latest = self.latest
         note = f"This report is stale: none could be made since {iso(latest.taken)}. The log has the traceback."
-        report = latest.report | {"notes": [note, *(each for each in latest.report["notes"] if each != note)]}
+        report = latest.report | {"notes": [note, *(old for old in latest.report["notes"] if old != note)]}
         return replace(latest, report=report, report_json=msgspec.json.encode(report))
 
     def _take(self, previous: Report | None) -> Snapshot:
@@ -67,7 +75,8 @@ class Snapshots:
         views = {name: model.view() for name, model in engine.models.items()}
         firing = [alert for alert in engine.alerts if alert.ended is None]
         silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
-        guards = {name: model.watch.guard for name, model in engine.models.items()}
-        exposition = expose(report_series(report, views, firing, silenced, guards))
+        isolations = {name: model.watch.guard for name, model in engine.models.items()}
+        exposition = expose(report_series(report, views, firing, silenced, isolations))
         settings = {name: view.settings for name, view in views.items()}
-        return Snapshot(report, msgspec.json.encode(report), exposition, list(engine.rejects.entries), settings, now())
+        rejects = list(engine.rejects.entries)
+        return Snapshot(report, msgspec.json.encode(report), exposition, rejects, settings, self._clock.now())

@@ -1,240 +1,235 @@
-"""Everything that is loaded from the database, and dropped again if a commit fails or the settings change."""
+"""Holds everything that the daemon loads from its database, runs one batch through it, and commits it.
+
+    Source.poll -> Engine.ingest -> outbox -> commit
+
+If a commit fails or the settings change, the writer drops the `LoadedState` and loads a new one.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from time import perf_counter
 
 import msgspec
-import numpy as np
 
 from monitor.alerting.alertmanager import Mirror
 from monitor.alerting.receivers.grafana import GRAFANA, Chronicle
 from monitor.checks.disk import DiskWatch
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
-from monitor.core.times import HOUR, MAX_TIME, MIN_JUMP, MIN_TIME, MINUTE, WALL, iso, now
+from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
 from monitor.engine.engine import Counts, Engine
-from monitor.engine.pipeline import ModelPipeline, StepResult
-from monitor.ingest.batch import NO_TIME, Batch, Records, References, Reject
-from monitor.ingest.decoder import Decoder, keyed_topics
-from monitor.ingest.kafka.connection import SourceCheckpoint
-from monitor.ingest.kafka.reader import Reader
-from monitor.runtime.daemon.clock import Leaps, agrees_with
-from monitor.runtime.daemon.commits import Commits
+from monitor.engine.pipeline import StepResult
+from monitor.ingest.batch import Records, References, Reject
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.receivers import Receivers
-from monitor.runtime.daemon.topics import Topics
+from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
+from monitor.runtime.daemon.source import Feed as Feed
+from monitor.store.cluster import read_metadata
 from monitor.store.database import Database
-from monitor.store.logs import add_to_outbox, read_offsets, remove_offsets, write_offsets
+from monitor.store.logs import add_to_outbox, remove_from_outbox
+from monitor.store.sqlite import FILE_NAME, LAST_COMMIT_FILE
 from monitor.store.state import StateStore
 
 log = logging.getLogger(__name__)
 
-MAX_AHEAD_OF_CLOCK = HOUR
 LOG_REJECTS_EVERY = MINUTE
 COMMIT_AT_LEAST_EVERY = 10 * MINUTE
+"""The stored time must be recent, or the next start would look like a leap of the clock."""
 
-Feed = Callable[[int, int], list[Records]]
-"""A source within the process. It gives the records that arrived between two times."""
 Post = Callable[[Records], tuple[Counts, list[Reject]]]
-"""Takes the events of one request, and says what became of them."""
+"""Takes the events of one HTTP request, and returns what became of them."""
 
 
-def latest_ts(stored: int = MIN_TIME) -> int:
-    """Of an event that is accepted. Where the clocks disagree any may be right, and a rejected one is gone for good."""
-    return max(now() + max(WALL.offset, 0), stored) + MAX_AHEAD_OF_CLOCK
+@dataclass(frozen=True)
+class DaemonContext:
+    """The parts of a daemon that outlive a `LoadedState`."""
 
-
-def _as_read_at(instant: int, records: Records) -> Records:
-    """While the clock is in doubt, a label's age must not run to it. Kafka's records then count as a backlog."""
-    return replace(records, read_at=np.full(len(records.payloads), instant if records.read_at is None else NO_TIME))
+    database: Database
+    clock: WallClock
+    health: Health
+    disk: DiskWatch
+    open_source: OpenSource
+    wake: Callable[[], None]  # asks the writer to take a step
 
 
 class LoadedState:
-    """For the writing thread alone. Raises UserError if the stored state cannot be continued under these settings."""
+    """The engine, its source and its receivers. Only the writer's thread may use this object.
 
-    model_kind = ModelPipeline
+    Loading raises UserError if the stored state cannot be continued under these settings.
+    """
 
-    def __init__(
-        self,
-        settings: Settings,
-        references: References,
-        database: Database,
-        health: Health,
-        disk: DiskWatch,
-        wake: Callable[[], None],
-    ) -> None:
-        self.settings = settings
-        self.references = references
-        self.database = database
-        self._health = health
-        self._disk = disk
-        guards = {
-            name: replace(health.guards.get(name) or CheckIsolation(name), failing={}) for name in settings.models
-        }
+    def __init__(self, settings: Settings, references: References, context: DaemonContext) -> None:
+        self.settings, self.references = settings, references
+        self.database = database = context.database
+        self.clock = context.clock
+        self.changed = False
+        """Whether there is something to commit."""
+        self._health, self._disk = context.health, context.disk
+        self._rejects_logged_at = MIN_TIME
+        if sharded := settings.cluster is not None:
+            # Loading may extend the codebooks, so the other workers must not change them before the commit below.
+            read_metadata(database, lock=True)
+
+        self._store = store = StateStore(database)
         receivers = settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
         others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
-        self._documents = StateStore(database)
-        self._receivers = self._documents.open("receivers", Receivers())
+        self._receivers = store.load("receivers", Receivers())
         self._receivers.configure([*receivers, GRAFANA] if settings.grafana else receivers, others, database)
-        self.engine = Engine(
-            settings.models, database, self._receivers.routes, references, settings.experiments, guards, self.model_kind
-        )
-        health.guards = guards
-        self._decoder = Decoder(settings.models)
-        self._leaps = self._documents.open("leaps", Leaps(self.clock))
-        self._commits = self._documents.open("commits", Commits())
+        self.mirror = store.load("alertmanagers", Mirror())
+        self._chronicle = store.load("annotations", Chronicle()) if settings.grafana else None
+
+        # The counts of failed checks are those of the process, so they carry over from the previous engine.
+        previous = self._health.isolations
+        isolations = {name: replace(previous.get(name) or CheckIsolation(name), failing={}) for name in settings.models}
+        routes = self._receivers.routes
+        self.engine = Engine(settings.models, database, routes, references, settings.experiments, isolations, sharded)
+        self._health.isolations = isolations
+        self._commits = store.load("commits", CommitCounter())
         if database.is_local:
             self._commits.compare_with_file(database.folder)
-        self.topics = self._documents.open("topics", Topics())
-        self.mirror = self._documents.open("alertmanagers", Mirror())
-        self._chronicle = self._documents.open("annotations", Chronicle()) if settings.grafana else None
-        self.bookmark = SourceCheckpoint(read_offsets(database), self.topics.ids, self.topics.lost)
-        self._until = MIN_TIME
-        self._rejects_logged = MIN_TIME
-        self.changed = False
-        self._wake = wake
-        self.reader = self._open_reader(wake)
+        self.source = context.open_source(
+            SourceContext(settings, self.engine, database, store, self.clock, context.wake)
+        )
+        if sharded:
+            self.commit()
 
     def close(self) -> None:
-        if self.reader:
-            self.reader.stop()
+        """Stops reading, and drops what is not committed."""
+        self.source.close()
         self.database.rollback()
 
-    @property
-    def clock(self) -> int:
-        """The latest of the models'."""
-        return max(model.clock.time for model in self.engine.models.values())
-
-    @property
-    def losses(self) -> tuple[int, int]:
-        """Records that Kafka deleted unread, and topics that were made anew."""
-        return self.topics.lost, self.topics.times_remade
-
     def notes(self) -> Iterator[str]:
-        yield from (f"Kafka has no topic {topic}." for topic in (self.reader.missing if self.reader else ()))
-        yield from self.topics.notes()
+        """Yields the report's notes on lost input, lost commits and a doubted clock."""
+        yield from self.source.notes()
         yield from self._commits.notes()
-        yield from self._leaps.notes()
+
+    def catch_up(self) -> None:
+        """Takes what the source has brought, and moves the models' clocks on."""
+        self._process(self.source.poll())
+
+    def post(self, records: Records) -> tuple[Counts, list[Reject]]:
+        """Takes the events of one HTTP request, and returns what became of them."""
+        assert isinstance(self.source, DirectSource), "in a cluster, the forwarders take the requests"
+        received = self.source.receive(records)
+        rejects = received.batch.rejects
+        return Counts().add(self._process(received).statuses, rejects), rejects
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
+        """Accepts a period as a model's new baseline, and returns how many alerts ended."""
+        self.source.lock_codebooks()
         ended = self.engine.reset_baseline(model, start, end)
         self.changed = True
         return ended
 
-    def post(self, records: Records) -> tuple[Counts, list[Reject]]:
-        wall = self._read_clock()
-        batch = self._decode([replace(records, arrivals=np.full(len(records.payloads), wall))], wall)
-        self.changed = True
-        return Counts().add(self._ingest(batch, wall).statuses, batch.rejects), batch.rejects
-
-    def catch_up(self, feed: Feed | None = None) -> None:
-        """Takes what Kafka or the feed has brought, and moves the clocks on."""
-        bookmark, wall = self.bookmark, self._read_clock()
-        parts = feed(self.clock, wall) if feed else []
-        self.changed |= bool(parts)
-        for polled in self.reader.take() if self.reader else ():
-            parts += polled.records
-            bookmark, self._until = polled.bookmark, polled.until
-        self._ingest(self._decode(parts, wall), wall)
-        self._keep(bookmark, wall)
-
-    def _read_clock(self) -> int:
-        """Returns the wall clock, after rewinding the models if it has been set back from a leap."""
-        leaps, silences = self._leaps, self.engine.silences
-        if WALL.offset < 0 and leaps.disproved_by(now() + WALL.offset):
-            WALL.follow()
-        wall = now()
-        if disproved := leaps.disproved_by(wall):
-            ended = [each for each in disproved[0].silences if each not in silences.active]
-            silences.active += [each for each in ended if wall < each.ends <= leaps.last_seen + MINUTE]
-            self._rewind(wall)
-            if self.reader:
-                # The reader's own times are ahead too.
-                self.reader.stop()
-                self.reader, self._until = self._open_reader(self._wake), MIN_TIME
-        doubted = len(leaps.doubted)
-        leaps.note_wall(wall, silences.active)
-        if len(leaps.doubted) > doubted:
-            log.warning(next(leaps.notes()))
-            self.changed = True
-        # The stored time must be recent, or the next start would look like a leap.
-        self.changed |= wall - self._commits.time > COMMIT_AT_LEAST_EVERY
-        return wall
-
-    def _may_have_leapt_over(self, wall: int) -> bool:
-        """If the state has lived through this time, it is the system clock that is wrong, whatever events say."""
-        latest = max(model.traffic.last for model in self.engine.models.values())
-        return latest <= wall + MAX_AHEAD_OF_CLOCK or self._leaps.leapt_over(wall)
-
-    def _rewind(self, wall: int) -> None:
-        log.warning("The system clock was ahead, and has been set back. Going on from %s", iso(wall))
-        self._leaps.rewind(wall)
-        self.engine.rewind(wall)
-        self.changed = True
-
-    def _decode(self, parts: list[Records], wall: int) -> Batch:
-        def decoded(parts: Iterable[Records]) -> Batch:
-            batch, latest = Batch(), latest_ts(self.clock)
-            for records in parts:
-                batch.extend(self._decoder.decode(records, latest))
-            return batch
-
-        batch = decoded(parts)
-        if self.clock > wall + MIN_JUMP and self._may_have_leapt_over(wall) and agrees_with(batch, wall):
-            self._rewind(wall)
-        self._leaps.note_events(batch, max((records.newest_stamp for records in parts), default=NO_TIME))
-        if (paused_at := self._leaps.paused_at) < MAX_TIME:
-            return decoded(_as_read_at(paused_at, records) for records in parts)
-        return batch
-
-    def _keep(self, bookmark: SourceCheckpoint, wall: int) -> None:
-        if bookmark != self.bookmark:
-            remove_offsets(self.database, self.bookmark.offsets.keys() - bookmark.offsets.keys())
-            write_offsets(self.database, dict(bookmark.offsets.items() - self.bookmark.offsets.items()))
-            self.topics.follow(bookmark, wall)
-            self.bookmark, self.changed = bookmark, True
-
-    def commit(self) -> None:
-        """Events, offsets, alerts and the outbox become durable together."""
-        began = perf_counter()
-        self._commits.count(now())
-        self._documents.save()
-        self.engine.commit()
-        if self.database.is_local:
-            self._commits.write_file(self.database.folder)
-        self._health.commits.observe(perf_counter() - began)
+    def commit(self, delivered: Collection[int] = ()) -> None:
+        """Makes events, offsets, alerts and the outbox durable together. `delivered` has the ids of sent entries."""
+        began, database = perf_counter(), self.database
+        # 1. Remove the delivered notifications from the outbox. New ones were added as they arose.
+        if delivered:
+            remove_from_outbox(database, delivered)
+        # 2. Write the source's position, the receivers' state and the number of this commit.
+        self._commits.count(self.clock.now())
+        documents = {"commits": self._commits, "receivers": self._receivers, "alertmanagers": self.mirror}
+        if self._chronicle:
+            documents["annotations"] = self._chronicle
+        self._store.save({**self.source.save(), **documents})
+        # 3. Write every model's records, buckets and documents.
+        self.engine.save()
+        # 4. Commit. A crash before this point loses all of the above, and Kafka's events are then read again.
+        database.commit()
         self.changed = False
-        if self.reader:
-            self.reader.durable = self.bookmark.offsets
+        # 5. Record the commit outside the database: in the file that shows a lost commit, and in Kafka's offsets.
+        if database.is_local:
+            self._commits.write_file(database.folder)
+        self.source.on_commit()
+        self._health.commits.observe(perf_counter() - began)
 
-    def _open_reader(self, wake: Callable[[], None]) -> Reader | None:
-        kafka = self.settings.kafka
-        keyed = keyed_topics(self.settings)
-        return Reader(kafka, self.settings.topics, self.bookmark, wake, keyed=keyed) if kafka else None
-
-    def _ingest(self, batch: Batch, wall: int) -> StepResult:
-        lifted = self.engine.silences.lifted
-        until, confirmed = self._until if self.settings.kafka else wall, self._leaps.confirmed_until
-        effects = self.engine.ingest(batch, min(until, self._leaps.paused_at), wall, confirmed=confirmed)
-        self.changed |= self._receivers.expire(wall, confirmed, self.database)
-        self.changed |= self.engine.silences.lifted != lifted
-        room = self.database.room()
-        self._health.disk_free = room.free
-        findings = [*self._disk.check(room, wall, self.engine.own_alerts.firing)]
-        self.changed |= self.engine.record_own(findings, wall, effects)
-        for seconds in effects.check_seconds:
+    def _process(self, given: Input) -> StepResult:
+        """Runs the engine and the check of the disk, and puts the resulting notifications in the outbox."""
+        engine, wall, lifted_before = self.engine, given.wall, self.engine.silences.lifted
+        result = engine.ingest(
+            given.batch, given.watermark, wall, confirmed_until=given.confirmed_until, deltas=given.deltas
+        )
+        self.changed |= given.needs_commit or wall - self._commits.time > COMMIT_AT_LEAST_EVERY
+        self.changed |= engine.silences.lifted != lifted_before
+        self.changed |= self._receivers.expire(wall, given.confirmed_until, self.database)
+        result.extend(self._check_disk(wall))
+        for seconds in result.check_seconds:
             self._health.checks.observe(seconds)
             self._health.last_check, self.changed = wall, True
-        for notice in (*effects.notices, *self.mirror.notices(self.engine, self._alertmanagers, wall)):
-            add_to_outbox(self.database, notice.receiver, msgspec.json.encode(notice))
-            self.changed = True
-        for annotation in self._chronicle.news(self.engine, effects.ended, wall) if self._chronicle else ():
-            add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
-            self.changed = True
-        if batch.rejects and wall >= self._rejects_logged + LOG_REJECTS_EVERY:
-            self._rejects_logged, first = wall, batch.rejects[0]
+        self._fill_outbox(result, wall)
+        if given.batch.rejects and wall >= self._rejects_logged_at + LOG_REJECTS_EVERY:
+            self._rejects_logged_at, first = wall, given.batch.rejects[0]
             log.warning("Rejected an event (%s): %s. /v1/rejects lists the latest", first.origin, first.detail)
-        return effects
+        return result
+
+    def _check_disk(self, wall: int) -> StepResult:
+        usage, own_alerts = self.database.room(), self.engine.own_alerts
+        self._health.disk_free = usage.free
+        firing_before = set(own_alerts.firing)
+        result = self.engine.record_own_findings([*self._disk.check(usage, wall, own_alerts.firing)], wall)
+        self.changed |= set(own_alerts.firing) != firing_before
+        return result
+
+    def _fill_outbox(self, result: StepResult, wall: int) -> None:
+        for notification in (*result.notifications, *self.mirror.notices(self.engine, self._alertmanagers, wall)):
+            add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))
+            self.changed = True
+        if self._chronicle:
+            for annotation in self._chronicle.news(self.engine, result.ended, wall):
+                add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
+                self.changed = True
+
+
+@dataclass(frozen=True)
+class LostCommits:
+    commits: int
+    after: int  # the wall time of the last commit that survived
+    until: int  # and of the last one that did not
+
+    def describe(self) -> str:
+        since = "the first start" if self.after == MIN_TIME else iso(self.after)
+        return (
+            f"{self.commits:,} commits are missing from the state, from {since} to {iso(self.until)}: {FILE_NAME}-wal "
+            "was lost or damaged, or the database was replaced by an older copy. Kafka's events are read again. Send "
+            "the HTTP events of that time again, and repeat its silences and baseline resets."
+        )
+
+
+@dataclass
+class CommitCounter:
+    """Notices that commits are missing from a SQLite state.
+
+    SQLite takes a lost or damaged write-ahead log for commits that never finished, and silently opens an earlier state.
+    So the number of the latest commit is kept twice: in the database, and in a small file beside it.
+    """
+
+    number: int = 0
+    time: int = MIN_TIME  # by the wall clock
+    losses: list[LostCommits] = field(default_factory=list)
+
+    def count(self, wall: int) -> None:
+        self.number, self.time = self.number + 1, wall
+
+    def compare_with_file(self, folder: Path) -> None:
+        """Records a loss if the file is ahead. It is written after the commit, so a crash can only leave it behind."""
+        with suppress(FileNotFoundError, ValueError):
+            number, time = map(int, (folder / LAST_COMMIT_FILE).read_bytes().split())
+            if number > self.number:
+                self.losses.append(LostCommits(number - self.number, self.time, time))
+                self.number = number
+                log.error(self.losses[-1].describe())
+
+    def write_file(self, folder: Path) -> None:
+        """Overwrites the file in place, which needs no free space. The commit is durable, so an error is ignored."""
+        path = folder / LAST_COMMIT_FILE
+        with suppress(OSError), path.open("r+b" if path.exists() else "wb") as file:
+            file.write(f"{self.number:20} {self.time:20}\n".encode())
+
+    def notes(self) -> Iterator[str]:
+        """Yields a note for each loss. These notes never go away, since the totals may lack those events for good."""
+        return (loss.describe() for loss in self.losses)

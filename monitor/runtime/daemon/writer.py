@@ -1,4 +1,9 @@
-"""The one thread that changes anything. Others hand it tasks, and hear back once the result is durable."""
+"""Runs the writer, the only thread that changes the daemon's state.
+
+Each step of the writer runs the queued commands, catches up with the source, commits, and refreshes the snapshot. Other
+threads hand it commands, and get their results only once those are durable. After any error, the writer drops what it
+has in memory and loads the last commit again.
+"""
 
 import asyncio
 import gc
@@ -14,22 +19,24 @@ from monitor.alerting.receivers.grafana import GRAFANA, GrafanaNotifier
 from monitor.checks.disk import DiskWatch
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
+from monitor.core.times import WallClock
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import References
-from monitor.runtime.daemon.clock import ClockWatch
+from monitor.runtime.daemon.clock import ClockNotes
 from monitor.runtime.daemon.commands import CommandQueue, refuse
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.snapshot import Snapshots
-from monitor.runtime.daemon.state import Feed, LoadedState
+from monitor.runtime.daemon.source import OpenSource
+from monitor.runtime.daemon.state import DaemonContext, LoadedState
 from monitor.store.database import STORE_ERRORS, Database, explain
-from monitor.store.logs import read_outbox, remove_from_outbox
+from monitor.store.logs import read_outbox
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RETRY_SECONDS = 2
-LONGEST_SLEEP_SECONDS = 1
-"""The ticks follow the system's clock, and stop when it jumps back."""
+MAX_SLEEP_SECONDS = 1
+"""The writer also wakes by itself, since the service's ticks stop when the system clock jumps back."""
 _STOPPING = "The daemon is stopping, or is no longer its cluster's evaluator. Try again"
 NOTIFIERS: dict[str, type[Notifier]] = {
     "webhook": IncidentNotifier,
@@ -40,34 +47,39 @@ NOTIFIERS: dict[str, type[Notifier]] = {
 
 
 class Writer:
-    """Other threads may read `session.settings`, `session.reader`, `snapshots.latest`, `couriers` and `problem`."""
+    """Loads the state and starts the thread. Raises UserError if the state cannot be loaded.
+
+    Other threads may read `session.settings`, `session.source.reader`, `snapshots.latest`, `notifiers`, `health`,
+    `clock` and `problem`.
+    """
 
     def __init__(
         self,
         settings: Settings,
         references: References,
         database: Database,
-        feed: Feed | None,
+        clock: WallClock,
+        open_source: OpenSource,
         on_clock_jump: Callable[[], object],
-        session_kind: type[LoadedState],
     ) -> None:
-        self._session_kind = session_kind
-        self.health = Health()
+        self.clock = clock
+        self.health = Health(clock)
         self.problem: str | None = None
-        self.couriers: dict[str, Notifier] = {}
+        """Why the last step failed, if it did."""
+        self.notifiers: dict[str, Notifier] = {}
         self._database = database
-        self._feed = feed
+        disk = DiskWatch(str(database.folder))
+        self._context = DaemonContext(database, clock, self.health, disk, open_source, self.wake)
+        self._clock_notes = ClockNotes(clock, on_clock_jump)
         self._awake = threading.Event()
-        self._tasks: CommandQueue[Callable[[LoadedState], Any]] = CommandQueue(self.wake)
-        self._reloads: CommandQueue[tuple[Settings, References]] = CommandQueue(self.wake)
         self._stopping = threading.Event()
-        self._firing: set[str] = set()
-        self._newest_letter = 0
-        self._delivered_letters: set[int] = set()
-        self._disk = DiskWatch(str(database.folder))
-        self._clock = ClockWatch(on_clock_jump)
+        self._commands: CommandQueue[Callable[[LoadedState], Any]] = CommandQueue(self.wake)
+        self._reloads: CommandQueue[tuple[Settings, References]] = CommandQueue(self.wake)
+        self._logged_as_firing: set[str] = set()
+        self._newest_outbox_id = 0  # the notifiers have been handed the entries up to this one
+        self._delivered_ids: set[int] = set()
         try:
-            self._open(settings, references)
+            self._load(settings, references)
         except STORE_ERRORS as error:
             raise UserError(f"Cannot load the state in {database.name}: {explain(error)}.") from None
         self._thread = threading.Thread(target=self._run, name="writer")
@@ -80,148 +92,149 @@ class Writer:
     def wake(self) -> None:
         self._awake.set()
 
-    def submit(self, task: Callable[[LoadedState], T]) -> Future[T]:
-        """A task may raise UserError, before it has changed anything."""
-        return self._tasks.add(task)
+    def submit(self, command: Callable[[LoadedState], T]) -> Future[T]:
+        """Queues a command for the next step. A command may raise UserError, but only before it changes anything."""
+        return self._commands.add(command)
 
-    async def ask(self, task: Callable[[LoadedState], T]) -> T:
-        return await asyncio.wrap_future(self.submit(task))
+    async def ask(self, command: Callable[[LoadedState], T]) -> T:
+        """Submits a command, and awaits its result."""
+        return await asyncio.wrap_future(self.submit(command))
 
-    async def read(self, question: Callable[[Engine], T]) -> T:
-        """As `ask`, for a question that changes nothing. An error in it fails no other task."""
+    async def read(self, query: Callable[[Engine], T]) -> T:
+        """Runs a query that changes nothing, and awaits its result. An error in the query fails no other command."""
 
-        def task(session: LoadedState) -> T | Exception:
+        def command(state: LoadedState) -> T | Exception:
             try:
-                return question(session.engine)
+                return query(state.engine)
             except STORE_ERRORS:
                 raise
             except Exception as error:
                 return error
 
-        if isinstance(answer := await self.ask(task), Exception):
+        if isinstance(answer := await self.ask(command), Exception):
             raise answer
         return answer
 
     def reload(self, settings: Settings, references: References) -> Future[None]:
-        """If the state cannot be continued under the new settings, the old ones stay."""
+        """Loads the state under new settings. If it cannot be continued under them, the old settings stay."""
         return self._reloads.add((settings, references))
 
     def stop(self) -> None:
-        """Returns after a last commit."""
+        """Stops the thread, and returns after its last commit."""
         self._stopping.set()
         self.wake()
         self._thread.join()
         self.session.close()
 
     def _run(self) -> None:
-        last = False
-        while not last:
-            self._awake.wait(LONGEST_SLEEP_SECONDS)
+        is_last = False
+        while not is_last:
+            self._awake.wait(MAX_SLEEP_SECONDS)
             self._awake.clear()
             self.health.writer_cpu = thread_time()
-            last = self._stopping.is_set()
-            tasks, reloads = self._tasks.take(), self._reloads.take()
+            is_last = self._stopping.is_set()
+            commands, reloads = self._commands.take(), self._reloads.take()
             try:
                 if self.problem:
-                    self._reopen(self.session.settings, self.session.references)
-                self._step(tasks, commit=last)
+                    self._replace_state(self.session.settings, self.session.references)
+                self._step(commands, must_commit=is_last)
                 for future, (settings, references) in reloads.items():
                     self._reload(settings, references, future)
             except Exception as error:
-                self._fail(error, [*tasks, *reloads])
-        self._tasks.close(_STOPPING)
+                self._fail(error, [*commands, *reloads])
+        self._commands.close(_STOPPING)
         self._reloads.close(_STOPPING)
 
-    def _step(self, tasks: dict[Future[Any], Callable[[LoadedState], Any]], commit: bool) -> None:
-        session, results = self.session, []
-        for future, task in tasks.items():
+    def _step(self, commands: dict[Future[Any], Callable[[LoadedState], Any]], must_commit: bool) -> None:
+        state, results = self.session, []
+        # 1. Run the commands, and take the source's input.
+        for future, command in commands.items():
             try:
-                results.append((future, task(session)))
+                results.append((future, command(state)))
             except UserError as error:
                 future.set_exception(error)
-        session.catch_up(self._feed)
-        delivered = set(self._delivered_letters)
-        if delivered:
-            remove_from_outbox(self._database, delivered)
-        changed = session.changed or bool(delivered)
-        if changed or commit:
-            self._commit()
-        self._delivered_letters -= delivered
-        self.snapshots.refresh(changed, [*self._clock.notes(session.clock), *session.notes()])
-        session.changed |= not self._database.rest()
+        state.catch_up()
+        # 2. Commit.
+        delivered = set(self._delivered_ids)
+        has_changed = state.changed or bool(delivered)
+        if has_changed or must_commit:
+            state.commit(delivered)
+            self._publish_commit()
+        self._delivered_ids -= delivered
+        # 3. Refresh what readers see. A transaction that has written anything stays open for the next commit.
+        self.snapshots.refresh(has_changed, [*self._clock_notes.update(state.engine.latest_clock), *state.notes()])
+        state.changed |= not self._database.rest()
         if self.problem:
             log.info("The state can be updated again")
         self.problem = None
+        # 4. Answer the commands, now that their effects are durable.
         for future, result in results:
             future.set_result(result)
 
-    def _commit(self) -> None:
-        session = self.session
-        session.commit()
+    def _publish_commit(self) -> None:
+        """Hands the committed outbox entries to the notifiers, and updates the daemon's own series and its log."""
         self.health.disk_used = self._database.bytes_used()
-        self._show_losses()
-        letters = read_outbox(self._database, after=self._newest_letter)
-        self._newest_letter = letters[-1].id if letters else self._newest_letter
-        for courier in self.couriers.values():
-            courier.accept(letters, session.mirror.standing(courier.name))
+        self.health.lost_records, self.health.remade_topics = self.session.source.losses
+        entries = read_outbox(self._database, after=self._newest_outbox_id)
+        if entries:
+            self._newest_outbox_id = entries[-1].id
+        for notifier in self.notifiers.values():
+            notifier.accept(entries, self.session.mirror.standing(notifier.name))
         self._log_alerts()
-
-    def _show_losses(self) -> None:
-        self.health.lost_records, self.health.remade_topics = self.session.losses
 
     def _log_alerts(self) -> None:
         alerts = self.session.engine.alerts
         for alert in alerts:
-            whose = alert.model or "the monitor"
-            if alert.ended is None and alert.id not in self._firing:
+            owner = alert.model or "the monitor"
+            if alert.ended is None and alert.id not in self._logged_as_firing:
                 level = logging.INFO if alert.severity == "info" else logging.WARNING
-                log.log(level, "%s on %s: %s", alert.key.name, whose, alert.summary)
-            elif alert.ended is not None and alert.id in self._firing:
-                log.info("%s on %s has ended (%s)", alert.key.name, whose, alert.ending)
-        self._firing = {alert.id for alert in alerts if alert.ended is None}
+                log.log(level, "%s on %s: %s", alert.key.name, owner, alert.summary)
+            elif alert.ended is not None and alert.id in self._logged_as_firing:
+                log.info("%s on %s has ended (%s)", alert.key.name, owner, alert.ending)
+        self._logged_as_firing = {alert.id for alert in alerts if alert.ended is None}
 
-    def _open(self, settings: Settings, references: References) -> None:
-        self.session = self._session_kind(settings, references, self._database, self.health, self._disk, self.wake)
-        self.snapshots = Snapshots(self.session.engine)
-        # Were it 0 until the first commit, each restart would look like a new loss.
-        self._show_losses()
-        couriers = {}
+    def _load(self, settings: Settings, references: References) -> None:
+        self.session = LoadedState(settings, references, self._context)
+        self.snapshots = Snapshots(self.session.engine, self.clock)
+        # If these counters were 0 until the first commit, each restart would look like a new loss.
+        self.health.lost_records, self.health.remade_topics = self.session.source.losses
+        notifiers = {}
         for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
-            known = self.couriers.get(name)
+            known = self.notifiers.get(name)
             same = known if known and known.receiver.kind == receiver.kind else None
-            couriers[name] = same or NOTIFIERS[receiver.kind](name, receiver, self._delivered)
-            couriers[name].receiver = receiver
-        self.couriers, self._newest_letter = couriers, 0
+            notifiers[name] = same or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered)
+            notifiers[name].receiver = receiver
+        self.notifiers, self._newest_outbox_id = notifiers, 0
         self.session.changed = True
 
-    def _reopen(self, settings: Settings, references: References) -> None:
+    def _replace_state(self, settings: Settings, references: References) -> None:
         self.session.close()
-        self._open(settings, references)
+        self._load(settings, references)
 
     def _reload(self, settings: Settings, references: References, future: Future[None]) -> None:
-        before = self.session
+        previous = self.session
         try:
-            self._reopen(settings, references)
+            self._replace_state(settings, references)
         except UserError as error:
-            self._reopen(before.settings, before.references)
+            self._replace_state(previous.settings, previous.references)
             future.set_exception(error)
         else:
             future.set_result(None)
 
-    def _delivered(self, letter: int) -> None:
-        """Remembered until its removal is committed. Left behind, it would be sent after its own sequel."""
-        self._delivered_letters.add(letter)
+    def _on_delivered(self, outbox_id: int) -> None:
+        """Remembers an entry until its removal is committed. Left in the outbox, it would be resent out of order."""
+        self._delivered_ids.add(outbox_id)
         self.wake()
 
-    def _fail(self, error: Exception, waiting: list[Future[Any]]) -> None:
-        """Memory may be ahead of the database, so the next step loads it again."""
-        expected = isinstance(error, STORE_ERRORS)
-        problem = f"Cannot update the state in {self._database.name}: {explain(error) if expected else repr(error)}"
+    def _fail(self, error: Exception, unanswered: list[Future[Any]]) -> None:
+        """Refuses the step's commands. Memory may be ahead of the database, so the next step loads the state again."""
+        is_expected = isinstance(error, STORE_ERRORS)
+        problem = f"Cannot update the state in {self._database.name}: {explain(error) if is_expected else repr(error)}"
         if problem != self.problem:
-            log.error("%s. Going back to the last commit", problem, exc_info=not expected)
+            log.error("%s. Going back to the last commit", problem, exc_info=not is_expected)
         self.problem = problem
         self.health.failed_commits += 1
-        refuse(waiting, problem)
-        # Each attempt drops a session and a Kafka client. Both are cycles, of too few objects to prompt a collection.
+        refuse(unanswered, problem)
+        # Each attempt drops a state and a Kafka client. Both are reference cycles, too small to prompt a collection.
         gc.collect()
         self._stopping.wait(RETRY_SECONDS)

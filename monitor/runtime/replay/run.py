@@ -13,9 +13,9 @@ from monitor.alerting.alert import NO_MODEL
 from monitor.checks.rejects import RejectCounts
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.times import MAX_TIME, MIN_TIME, format_duration
+from monitor.core.times import MIN_TIME, format_duration
 from monitor.engine.engine import Engine, rejects_by_model
-from monitor.engine.pipeline import ModelPipeline, StepResult
+from monitor.engine.pipeline import ModelPipeline
 from monitor.ingest.batch import Batch, Events, Kind, Reject
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.files.headers import Headers
@@ -107,13 +107,12 @@ def replay(
         engine = Engine(suited, database, references=references, experiments=experiments)
         for name, spool in spools.items():
             if watcher.finished:
-                # Set once the model is open, so that its caps on versions and segment values keep their own period.
-                engine.models[name].settings = suited[name].model_copy(update={"retention": MAX_TIME})
+                engine.models[name].keep_all_buckets()
             _feed(engine, name, spool, reasons[name], watcher)
         if (unclaimed := reasons[NO_MODEL]).reasons:
             others = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
             end = max(0, *(model.clock.time for model in engine.models.values()))
-            engine.check_unclaimed(unclaimed, others, end, StepResult())
+            engine.check_unclaimed_rejects(unclaimed, others, end)
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
         report["notes"][:0] = notes
         for reason in unjudged_models(engine, report):
@@ -171,7 +170,7 @@ def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) 
 def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watcher: Watcher) -> None:
     """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
     model, done, read = engine.models[name], 0, 0
-    model.ends_after(spool.extent().last)
+    model.end_at(spool.extent().last)
     newest = spool.newest_time()
     spool.bring_forward_late_outcomes(model.settings.labels.wait)
     engine.ingest(Batch([(name, Events(irregular=spool.irregular))]), MIN_TIME)
@@ -181,5 +180,5 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watch
         done += len(events.predictions or ()) + len(events.facts or ())
         watcher.progress(f"Replaying {name}", done / len(spool))
     engine.ingest(Batch(), newest, only=name)
-    model.note_rejects(rejected, read)
+    model.count_rejects(rejected, read)
     engine.finish(name, spool.timeless)

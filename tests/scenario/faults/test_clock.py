@@ -32,7 +32,7 @@ def system():
         for module in ("schedulers.base", "executors.base", "triggers.interval"):
             patch.setattr(f"apscheduler.{module}.datetime", Moved)
         yield system
-    WALL.follow()
+    WALL.follow_system()
 
 
 def clock(daemon):
@@ -87,7 +87,7 @@ def test_a_start_under_a_clock_that_is_behind_is_said_and_mends_with_the_clock(s
     daemon.predict(scored([1]))
     daemon.stop()
     system.ahead = -YEAR
-    WALL.follow()
+    WALL.follow_system()
     daemon.start()
     assert "nothing is checked until then" in note(daemon, "The state's clock")
     assert "Clock ahead" in daemon.get("/").text
@@ -109,4 +109,4 @@ def test_which_jumps_are_followed(monkeypatch, jump, at_once, in_the_end):
     elapsed = ahead = 0
     wall, ahead = WallClock(), jump
     for elapsed, followed in ((SECOND, at_once), (HOUR, at_once), (HOUR + SECOND, in_the_end), (YEAR, in_the_end)):
-        assert (wall.read(), wall.offset) == (START + elapsed + jump * followed, jump * (not followed))
+        assert (wall.now(), wall.offset) == (START + elapsed + jump * followed, jump * (not followed))

@@ -47,7 +47,7 @@ def test_a_topic_that_is_made_again_is_read_once_from_its_start(kafka, start_ins
     produce(kafka.address, topic, scored(range(60)))
     daemon.wait_until_read(60)
     daemon.service.writer.submit(lambda session: done.wait(60))
-    wait_for(daemon.service.writer.session.reader._polls.full, "the reader to be held up")
+    wait_for(daemon.service.writer.session.source.reader._polls.full, "the reader to be held up")
     with KafkaAdminClient(bootstrap_servers=kafka.address) as admin:
         admin.delete_topics([topic])
         wait_for(lambda: topic not in admin.list_topics(), "the deletion")

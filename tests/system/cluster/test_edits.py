@@ -13,22 +13,22 @@ EXPERIMENT = {"e": {"model": "m", "control": "a", "arms": ["b"], "metrics": ["ac
 
 
 @pytest.fixture
-def site(postgres, kafka, monkeypatch):
+def site(postgres, kafka):
     """`configure` restarts the cluster on the same database and topics, and `feed` also sets the wall clock."""
     url, topics, site = postgres.database(), (kafka.topic(), kafka.topic()), SimpleNamespace(now=START)
-    monkeypatch.setattr("monitor.runtime.cluster.evaluator.now", lambda: site.now)
+    clock = SimpleNamespace(now=lambda: site.now)
     with ExitStack() as opened:
 
         def configure(model, experiments=None):
             opened.close()
             broker = SimpleNamespace(address=kafka.address, topic=iter(topics).__next__)
             site.cluster = Cluster(
-                opened.enter_context, url, broker, models={"m": model}, experiments=experiments or {}
+                opened.enter_context, url, broker, clock, models={"m": model}, experiments=experiments or {}
             )
 
         def feed(at, predictions=(), outcomes=()):
             cluster, site.now = site.cluster, at
-            messages = cluster.messages(batch_of(cluster.terms.settings.models, at, predictions, outcomes), at)
+            messages = cluster.messages(batch_of(cluster.config.settings.models, at, predictions, outcomes), at)
             cluster.shards = [cluster.claim(number, "first") for number in range(1, SHARDS + 1)]
             cluster.join(messages)
             return cluster.report()
@@ -82,7 +82,7 @@ def test_junk_gives_way_and_is_merged_and_a_forgotten_period_counts_once(site):
 
 def test_the_evaluator_does_not_overwrite_a_value_that_a_forwarder_has_just_added(site):
     site.configure(MODEL | {"segments": ["country"]})
-    cluster, models = site.cluster, site.cluster.terms.settings.models
+    cluster, models = site.cluster, site.cluster.config.settings.models
     cluster.join(cluster.messages(batch_of(models, START, scored([0], country="BR")), START))
     cluster.evaluator.catch_up()
     meanwhile = cluster.messages(batch_of(models, START, scored([2], country="DE")), START)

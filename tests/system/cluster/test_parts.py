@@ -1,4 +1,4 @@
-"""The forwarders, shards and evaluator on a real PostgreSQL, with the parcels handed from one to the other."""
+"""The forwarders, shards and evaluator on a real PostgreSQL, with the messages handed from one to the other."""
 
 import json
 from contextlib import ExitStack
@@ -10,17 +10,18 @@ import pytest
 from monitor.checks.disk import DiskWatch
 from monitor.config.load import validated
 from monitor.core.errors import UserError
-from monitor.core.times import DAY, HOUR, floor, iso, now
+from monitor.core.times import DAY, HOUR, WallClock, floor, iso, now
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import Batch, Records
 from monitor.ingest.decoder import Decoder
 from monitor.report.build import build_report
-from monitor.runtime.cluster.config import ClusterConfig, enlist
-from monitor.runtime.cluster.evaluator import Evaluator
-from monitor.runtime.cluster.forwarder import Encoders
-from monitor.runtime.cluster.messages import ControlData, ShuffleMessage, WatermarkMessage, parcels
+from monitor.runtime.cluster.config import ClusterConfig, register
+from monitor.runtime.cluster.evaluator import ShardSource
+from monitor.runtime.cluster.forwarder import SharedEncoder
+from monitor.runtime.cluster.messages import ControlData, ShuffleMessage, WatermarkMessage, shuffle_messages
 from monitor.runtime.cluster.shard import Shard
 from monitor.runtime.daemon.health import Health
+from monitor.runtime.daemon.state import DaemonContext, LoadedState
 from monitor.store.cluster import Fenced, read_metadata
 from monitor.store.database import Database
 from monitor.store.state import StateStore
@@ -33,39 +34,42 @@ START = floor(now(), DAY) - 30 * DAY
 class Cluster:
     """With two forwarders, which take turns."""
 
-    def __init__(self, opened, url, broker, **watching):
+    def __init__(self, opened, url, broker, clock=None, **watching):
+        clock = clock or WallClock()
         kafka = {"bootstrap_servers": broker.address, "predictions": broker.topic(), "outcomes": broker.topic()}
         cluster = {"shards": SHARDS, "session_timeout": "10m"}
-        self.terms = ClusterConfig.of(
+        self.config = ClusterConfig.from_settings(
             validated({"state": url, "kafka": kafka, "cluster": cluster, **watching}, "the test")
         )
-        enlist(self.terms)
-        self.evaluator = Evaluator(self.terms.settings, {}, opened(self.terms.connect()), Health(), DiskWatch(""), None)
-        self.encoders = [Encoders(self.terms, opened(self.terms.connect())) for _ in range(2)]
-        self.database = opened(self.terms.connect())
+        register(self.config, clock)
+        context = DaemonContext(opened(self.config.connect()), clock, Health(clock), DiskWatch(""), ShardSource, None)
+        self.evaluator = LoadedState(self.config.settings, {}, context)
+        self.encoders = [SharedEncoder(self.config, opened(self.config.connect())) for _ in range(2)]
+        self.database = opened(self.config.connect())
         self.shards = [self.claim(number, "first") for number in range(1, SHARDS + 1)]
 
     def claim(self, number, owner):
         codebooks = {
-            name: self.terms.codebook(name, StateStore(self.database, name)) for name in self.terms.settings.models
+            name: self.config.load_codebook(name, StateStore(self.database, name))
+            for name in self.config.settings.models
         }
         shard = Shard(self.database.of_shard(number), owner, codebooks)
         self.database.commit()
         return shard
 
-    def messages(self, batch, until):
+    def messages(self, batch, watermark):
         self.encoders.reverse()
-        encoded, remarks = self.encoders[0].encode(batch), ControlData(batch.rejects, batch.skipped)
+        encoded, control = self.encoders[0].encode(batch), ControlData(batch.rejects, batch.skipped)
         return list(
-            parcels(
-                read_metadata(self.database).id, SHARDS, encoded, remarks, WatermarkMessage([INPUT], [INPUT], until)
+            shuffle_messages(
+                read_metadata(self.database).id, SHARDS, encoded, control, WatermarkMessage([INPUT], [INPUT], watermark)
             )
         )
 
     def join(self, messages, partitions=range(SHARDS)):
         for partition in partitions:
             mine = [msgspec.msgpack.decode(message, type=ShuffleMessage) for at, message in messages if at == partition]
-            self.shards[partition].take(mine, None, [])
+            self.shards[partition].process(mine, None, [])
         self.database.commit()
 
     def report(self):
@@ -115,7 +119,7 @@ def test_days_of_traffic_give_the_report_of_one_engine(start_cluster, tmp_path, 
     model |= {"features": {"x": "numeric", "shop": "categorical"}, "labels": {"wait": "1d", "mature_after": "12h"}}
     experiment = {"model": "m", "control": "a", "arms": ["b"], "metrics": [metric], "paired": task == "regression"}
     cluster = start_cluster(models={"m": model}, experiments={"e": experiment})
-    settings, random = cluster.terms.settings, np.random.default_rng(0)
+    settings, random = cluster.config.settings, np.random.default_rng(0)
     with Database(tmp_path) as database:
         engine = Engine(settings.models, database, experiments=settings.experiments)
         for step in range(20):
@@ -148,7 +152,7 @@ def test_days_of_traffic_give_the_report_of_one_engine(start_cluster, tmp_path, 
 def test_the_evaluator_goes_no_further_than_the_slowest_shard(start_cluster):
     cluster = start_cluster(models={"m": {"task": "binary"}})
     events = [{"id": number, "score": 0.5} for number in range(100)]
-    messages = cluster.messages(batch_of(cluster.terms.settings.models, START, events), START + HOUR)
+    messages = cluster.messages(batch_of(cluster.config.settings.models, START, events), START + HOUR)
     cluster.join(messages, [0, 1])
     report = cluster.report()
     assert (report["events"]["read"], report["models"]["m"]["clock"]) == (0, None)
@@ -160,7 +164,7 @@ def test_an_event_from_far_ahead_of_the_clock_holds_nothing_back(start_cluster):
     cluster = start_cluster(models={"m": {"task": "binary"}})
     for step, arrival in enumerate([now(), START + HOUR]):
         events = [{"id": f"{step} {number}", "score": 0.5} for number in range(30)]
-        batch = batch_of(cluster.terms.settings.models, arrival, events)
+        batch = batch_of(cluster.config.settings.models, arrival, events)
         cluster.join(cluster.messages(batch, START + (step + 1) * HOUR))
     report = cluster.report()
     assert (report["events"]["accepted"], report["models"]["m"]["clock"]) == (60, iso(START + 2 * HOUR))
@@ -169,7 +173,7 @@ def test_an_event_from_far_ahead_of_the_clock_holds_nothing_back(start_cluster):
 def test_a_worker_that_has_lost_a_shard_cannot_commit_to_it(start_cluster):
     cluster = start_cluster(models={"m": {"task": "binary"}})
     events = [{"id": number, "score": 0.5} for number in range(100)]
-    messages = cluster.messages(batch_of(cluster.terms.settings.models, START, events), START + HOUR)
+    messages = cluster.messages(batch_of(cluster.config.settings.models, START, events), START + HOUR)
     successor = cluster.claim(1, "second")
     with pytest.raises(Fenced):
         cluster.join(messages, [0])
@@ -183,7 +187,7 @@ def test_wide_events_and_long_rejects_go_in_messages_that_a_broker_takes(start_c
     cluster = start_cluster(models={"m": {"task": "multiclass", "classes": classes}})
     events = [{"id": n, "probabilities": random.dirichlet(np.ones(500)).tolist()} for n in range(1500)]
     broken = [{"id": n, "prediction": "é" * 2000} for n in range(1500)]
-    messages = cluster.messages(batch_of(cluster.terms.settings.models, START, events + broken), START + HOUR)
+    messages = cluster.messages(batch_of(cluster.config.settings.models, START, events + broken), START + HOUR)
     sizes = [len(message) for _, message in messages]
     assert max(sizes) < 1_000_000 < sum(sizes) / SHARDS
     cluster.join(messages)
@@ -197,7 +201,7 @@ def test_a_baseline_reset_that_refits_a_feature_reaches_the_forwarders(start_clu
     def hours(first, last, mean):
         for hour in range(first, last, 3):
             events = [{"id": f"{hour} {n}", "score": 0.5, "x": random.normal(mean)} for n in range(300)]
-            batch = batch_of(cluster.terms.settings.models, START + hour * HOUR, events)
+            batch = batch_of(cluster.config.settings.models, START + hour * HOUR, events)
             cluster.join(cluster.messages(batch, START + (hour + 3) * HOUR))
             report = cluster.report()
         return report["models"]["m"]["versions"]["default"]["drift"]["x"]["drifted"]

@@ -12,7 +12,7 @@ from monitor.store.database import Database
 from tests.services.waiting import free_port
 
 
-def test_a_host_whose_name_has_no_address_is_told_to_advertise_one_and_does_not_enlist(postgres, monkeypatch):
+def test_a_host_whose_name_has_no_address_is_told_to_advertise_one_and_does_not_register(postgres, monkeypatch):
     def unknown(name):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 

@@ -16,9 +16,9 @@ from monitor.store.state import StateStore
 def test_a_task_that_comes_after_the_stop_is_refused(tmp_path):
     """A worker that is no longer the evaluator stops its writer, and goes on serving the requests under way."""
     with Service(lambda: Settings.model_validate({"state": tmp_path, "models": ["m"]})) as service:
-        assert service.writer.submit(lambda session: "done").result(30) == "done"
+        assert service.writer.submit(lambda state: "done").result(30) == "done"
     with pytest.raises(Unavailable, match="stopping"):
-        service.writer.submit(lambda session: "done").result(5)
+        service.writer.submit(lambda state: "done").result(5)
 
 
 def test_a_removed_receiver_may_leave_more_letters_than_a_statement_has_parameters(postgres):
@@ -30,5 +30,5 @@ def test_a_removed_receiver_may_leave_more_letters_than_a_statement_has_paramete
         pass
     with Database(settings.state) as database:
         assert len(read_outbox(database)) == 2**16
-        assert StateStore(database).read("receivers", Receivers()).expire(now() + DAY, MAX_TIME, database)
+        assert StateStore(database).load("receivers", Receivers()).expire(now() + DAY, MAX_TIME, database)
         assert read_outbox(database) == []

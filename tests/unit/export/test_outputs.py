@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from monitor.core.times import MINUTE, SECOND
+from monitor.core.times import MINUTE, SECOND, WallClock
 from monitor.runtime.daemon.snapshot import Snapshots
 from tests.driver import START, Driver, printed
 from tests.running import parse_series
@@ -33,7 +33,7 @@ def serve(driver, *predictions):
 
 
 def scrape(driver):
-    return parse_series(Snapshots(driver.engine).latest.metrics.decode())
+    return parse_series(Snapshots(driver.engine, WallClock()).latest.metrics.decode())
 
 
 def test_zero_has_a_series_and_undefined_has_none(driver):

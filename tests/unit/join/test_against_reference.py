@@ -100,7 +100,7 @@ def test_the_join_equals_the_reference(batches):
         for scored, observed, statuses in deliver(driver, batches):
             expected = Counter([*map(reference.predict, scored), *map(reference.observe, observed)])
             assert statuses == expected
-            assert driver.engine.models["m"].join.state.waiting.count == reference.waiting
+            assert driver.engine.models["m"].join_stats.waiting == reference.waiting
             counts += expected
         # Late enough for all to be mature, and early enough for the windows to begin among the predictions.
         driver.advance(START + 30 * HOUR)

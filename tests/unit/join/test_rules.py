@@ -3,7 +3,7 @@
 import pytest
 
 from monitor.core.times import DAY, HOUR, MINUTE
-from monitor.engine import intake, pipeline
+from monitor.join import joiner
 from monitor.store import journal
 from tests.driver import START, Driver, alike, values
 
@@ -82,13 +82,13 @@ def test_every_id_survives_a_restart_after_small_blocks_are_joined(driver, monke
     assert driver.total()["labelled"] == 15
 
 
-def test_a_batch_may_be_joined_in_portions(tmp_path, monkeypatch):
+def test_a_batch_may_be_joined_in_chunks(tmp_path, monkeypatch):
     predictions = [{"id": at % 20, "prediction": at} for at in range(25)]
     outcomes = [{"id": at % 22, "label": at * 2, "tip": at} for at in range(30)]
     reports = []
     for size in (1000, 3):
-        monkeypatch.setattr(intake, "NUMBER_BATCH_SIZE", size)
-        monkeypatch.setattr(pipeline, "ROWS_HELD_BACK", size)
+        monkeypatch.setattr(joiner, "NUMBER_BATCH_SIZE", size)
+        monkeypatch.setattr(joiner, "MIN_CELLS_PER_DELTA", size)
         with Driver(tmp_path / str(size), {"task": "regression", "values": "tip"}) as driver:
             driver.feed(predictions, outcomes)
             reports.append(driver.report())

@@ -79,9 +79,7 @@ def test_names_that_differ_only_in_odd_characters_stay_apart(state):
     with Database(state) as database:
         for name in names:
             logs.add_to_outbox(database, name, b"")
-            documents = StateStore(database, name)
-            documents.open(name, [name])
-            documents.save()
+            StateStore(database, name).save({name: [name]})
         assert [letter.receiver for letter in logs.read_outbox(database)] == names
         assert sorted(stored_models(database)) == sorted(names)
-        assert [StateStore(database, name).read(name, []) for name in names] == [[name] for name in names]
+        assert [StateStore(database, name).load(name, []) for name in names] == [[name] for name in names]

@@ -18,19 +18,19 @@ from monitor.baseline.placement import BaselinesState
 from monitor.checks.rejects import UnclaimedRejects
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
+from monitor.engine.pipeline import ShardJoinStats
 from monitor.engine.schedule import Clock
 from monitor.experiments.state import ExperimentSetState
 from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState
 from monitor.join.joiner import JoinState
-from monitor.runtime.cluster.evaluator import Gaps
-from monitor.runtime.cluster.merged import ShardJoinStats
+from monitor.runtime.cluster.evaluator import ShuffleLosses
 from monitor.runtime.cluster.messages import ShardOutput, ShuffleMessage
-from monitor.runtime.cluster.shard import Progress
+from monitor.runtime.cluster.shard import ShardProgress
 from monitor.runtime.daemon.clock import Leaps
-from monitor.runtime.daemon.commits import Commits
 from monitor.runtime.daemon.receivers import Receivers
-from monitor.runtime.daemon.topics import Topics
+from monitor.runtime.daemon.source import TopicHistory
+from monitor.runtime.daemon.state import CommitCounter
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import RetentionState
 from monitor.windows.health import IngestHealth
@@ -45,26 +45,26 @@ STORED_TYPES = {
     "censuses": ShardJoinStats,
     "clock": Clock,
     "cluster topic": ShuffleMessage,
-    "commits": Commits,
+    "commits": CommitCounter,
     "delayed settings": DelayedSettings,
     "digests table": ShardOutput,
     "ended_alerts table": Alert,
     "events": Counts,
     "experiments": ExperimentSetState,
-    "gaps": Gaps,
+    "gaps": ShuffleLosses,
     "join": JoinState,
     "kept": RetentionState,
     "leaps": Leaps,
     "maturity": MaturityState,
     "outbox annotation": Annotation,
     "outbox notification": Notification,
-    "progress": Progress,
+    "progress": ShardProgress,
     "pulse": IngestHealth,
     "receivers": Receivers,
     "rejects table": KeptReject,
     "shape": StoredSchema,
     "silences": Silences,
-    "topics": Topics,
+    "topics": TopicHistory,
     "traffic": VersionActivity,
     "unclaimed rejects": UnclaimedRejects,
     "versions": DictState,

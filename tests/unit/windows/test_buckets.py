@@ -43,11 +43,12 @@ class Stored:
 
     def open(self):
         self._documents = StateStore(self._database, "m")
-        self.buckets = Buckets(BucketStore(self._database, "m"), self._documents.open("kept", RetentionState()), BUCKET)
+        self._retention = self._documents.load("kept", RetentionState())
+        self.buckets = Buckets(BucketStore(self._database, "m"), self._retention, BUCKET)
 
     def save(self):
         self.buckets.save()
-        self._documents.save()
+        self._documents.save({"kept": self._retention})
         self._database.commit()
 
     def add(self, rows, take_back):

@@ -1,0 +1,56 @@
+"""Encodes a model's decoded events as the fixed-size records that the join stores.
+
+This is the stage between decoding and the join. It replaces versions and segment values with their codes, gives each
+feature its bin, and marks each prediction with its experiment arms. In a cluster, the forwarders run it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from monitor.aggregates.deltas import CellDeltas
+from monitor.baseline.period import STAGES
+from monitor.core.arrays import stack
+from monitor.experiments.assignment import mark
+from monitor.experiments.state import ExperimentSetState
+from monitor.ingest.batch import Events
+from monitor.join.binning import Binning, sample_dtype
+from monitor.join.codebook import Codebook
+from monitor.join.records import (
+    OUTCOME_FIELD,
+    EncodedEvents,
+    FieldTraffic,
+    encode_facts,
+    encode_predictions,
+    prediction_dtype,
+)
+from monitor.store.database import Database
+from monitor.store.journal import Journal
+
+
+class Encoder:
+    """Encodes one model's events, and adds the new values that it meets to the model's codebook."""
+
+    def __init__(self, model: str, codebook: Codebook, database: Database, experiments: ExperimentSetState) -> None:
+        self.codebook = codebook
+        self._experiments = experiments
+        sample = Journal(database, model, "sample", sample_dtype(codebook))
+        self.binning = Binning(codebook.settings, codebook, sample, codebook.settings.timing.baseline // STAGES)
+
+    def encode(self, events: Sequence[Events], traffic: FieldTraffic, clock: int) -> EncodedEvents:
+        """Encodes a batch. `count_traffic` must have added the batch to `traffic`, and `clock` is the join's clock."""
+        codebook, settings = self.codebook, self.codebook.settings
+        predictions = [np.empty(0, prediction_dtype(settings, codebook))]
+        outcome_fields = [np.empty(0, OUTCOME_FIELD)]
+        sampled_cells, data_warnings = list[CellDeltas](), Counter[str]()
+        for part in events:
+            if part.predictions:
+                records = encode_predictions(part.predictions, settings, codebook, traffic, clock)
+                self.binning.assign(part.predictions, records, traffic, sampled_cells)
+                mark(self._experiments, part.predictions, records, traffic)
+                predictions.append(records)
+            if part.facts:
+                outcome_fields.append(encode_facts(part.facts))
+            data_warnings += part.irregular
+        return EncodedEvents(stack(predictions), stack(outcome_fields), sampled_cells, data_warnings)
