@@ -7,91 +7,102 @@ import numpy as np
 from numpy.random import Generator
 
 from monitor.aggregates.cells import merge
-from monitor.aggregates.deltas import CellDeltas, DeltaBuilder, combine
-from monitor.core.arrays import Floats
+from monitor.aggregates.deltas import DeltaBuilder, combine
+from monitor.core.arrays import Array, Floats
 from monitor.stats import confusion
 from monitor.stats.intervals import Estimate
-from monitor.tasks import classifiers, ranking, regression, values
-from monitor.tasks.catalogue import Task, task_metrics, value_metric
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.base import NO_GRADES, Grades, Task
+from monitor.tasks.binary import Binary
+from monitor.tasks.multiclass import Multiclass
+from monitor.tasks.ranking import Ranking
+from monitor.tasks.regression import Regression
+from monitor.tasks.values import add_values, value_metric
 
 RUNS = 1000
 CLASSES = 5
 CUTOFFS = (3,)
 ROW_BATCH_SIZE = 100_000
 MIN_POPULATION = 1_000_000
+BINARY, REGRESSION, RANKING, NO_TASK = Binary(("0", "1")), Regression(), Ranking(cutoffs=CUTOFFS), Task()
+MULTICLASS = Multiclass(tuple("abcde"), CUTOFFS)
+
+
+def add_labelled(builder: DeltaBuilder, task: Task, label: Array, output: Array, grades: Grades = NO_GRADES) -> None:
+    """Counts labelled predictions as the join would. A classifier serves its most probable class, and yes at 0.5."""
+    output = output.reshape(len(label), -1)
+    served = (output[:, 0] >= 0.5).astype(np.int64) if task.has_positive_class else output.argmax(axis=1)
+    task.add_predictions(builder, served, output)
+    task.add_labels(builder, task.cases(served, output, label.astype(np.float64), grades, task.cutoffs))
 
 
 def _binary(rate: float) -> Callable[[DeltaBuilder, Generator, int], None]:
-    def draw(where: DeltaBuilder, random: Generator, size: int) -> None:
+    def draw(builder: DeltaBuilder, random: Generator, size: int) -> None:
         label = (random.random(size) < rate).astype(np.int64)
         score = 1 / (1 + np.exp(-random.normal(1.8 * label - 1.2, 1.2)))
-        classifiers.tally_binary(where, score, (score >= 0.5).astype(np.int64), label)
+        add_labelled(builder, BINARY, label, score)
 
     return draw
 
 
-def _multiclass(where: DeltaBuilder, random: Generator, size: int) -> None:
+def _multiclass(builder: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.choice(CLASSES, size, p=[0.35, 0.25, 0.2, 0.12, 0.08])
     odds = np.exp(random.normal(size=(size, CLASSES)) + 1.5 * np.eye(CLASSES)[label])
-    classifiers.tally_multiclass(where, odds / odds.sum(axis=1, keepdims=True), odds.argmax(axis=1), label)
+    add_labelled(builder, MULTICLASS, label, odds / odds.sum(axis=1, keepdims=True))
 
 
 def _regression(noise: Callable[[Generator, int], Floats]) -> Callable[[DeltaBuilder, Generator, int], None]:
-    def draw(where: DeltaBuilder, random: Generator, size: int) -> None:
+    def draw(builder: DeltaBuilder, random: Generator, size: int) -> None:
         label = 10 + random.gamma(4, 8, size)
-        regression.tally(where, label + 1 + 5 * noise(random, size), label)
+        add_labelled(builder, REGRESSION, label, label + 1 + 5 * noise(random, size))
 
     return draw
 
 
-def _prices(where: DeltaBuilder, random: Generator, size: int) -> None:
+def _prices(builder: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.lognormal(3, 1, size)
-    regression.tally(where, label * random.lognormal(0, 0.3, size), label)
+    add_labelled(builder, REGRESSION, label, label * random.lognormal(0, 0.3, size))
 
 
-def _skewed_labels(where: DeltaBuilder, random: Generator, size: int) -> None:
+def _skewed_labels(builder: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.lognormal(3, 1, size)
-    regression.tally(where, label + random.normal(0, 10, size), label)
+    add_labelled(builder, REGRESSION, label, label + random.normal(0, 10, size))
 
 
-def _ranking(where: DeltaBuilder, random: Generator, size: int) -> None:
+def _ranking(builder: DeltaBuilder, random: Generator, size: int) -> None:
     """Eight items, of which the first three are served and are the likeliest to be relevant."""
     items = np.arange(1, 9, dtype=np.uint64)
     owner, place = np.nonzero(random.random((size, len(items))) < 0.4 / np.sqrt(items))
     grades = random.integers(1, 4, len(owner)).astype(float)
-    ranking.tally(where, np.tile(items[:3], (size, 1)), owner, items[place], grades, CUTOFFS)
+    add_labelled(builder, RANKING, np.zeros(size), np.tile(items[:3], (size, 1)), Grades(owner, items[place], grades))
 
 
 def _value(amounts: Callable[[Generator, int], Floats]) -> Callable[[DeltaBuilder, Generator, int], None]:
-    return lambda where, random, size: values.tally(where, 0, amounts(random, size))
+    return lambda builder, random, size: add_values(builder, 0, amounts(random, size))
 
 
 @dataclass(frozen=True)
 class Population:
-    task: Task | None
+    task: Task
     draw: Callable[[DeltaBuilder, Generator, int], None]
 
 
 ORDINARY = {
-    "binary, 30% positives": Population("binary", _binary(0.3)),
-    "5 uneven classes": Population("multiclass", _multiclass),
-    "regression, normal errors": Population("regression", _regression(lambda random, n: random.normal(size=n))),
-    "ranking": Population("ranking", _ranking),
-    "a rating": Population(None, _value(lambda random, n: 1.0 + random.binomial(4, 0.75, n))),
+    "binary, 30% positives": Population(BINARY, _binary(0.3)),
+    "5 uneven classes": Population(MULTICLASS, _multiclass),
+    "regression, normal errors": Population(REGRESSION, _regression(lambda random, n: random.normal(size=n))),
+    "ranking": Population(RANKING, _ranking),
+    "a rating": Population(NO_TASK, _value(lambda random, n: 1.0 + random.binomial(4, 0.75, n))),
 }
-RARE_CLASS = {"binary, 3% positives": Population("binary", _binary(0.03))}
+RARE_CLASS = {"binary, 3% positives": Population(BINARY, _binary(0.03))}
 HEAVY_TAILED = {
-    "regression, Student's t(3) errors": Population(
-        "regression", _regression(lambda random, n: random.standard_t(3, n))
-    ),
-    "regression, lognormal errors": Population("regression", _regression(lambda random, n: random.lognormal(0, 1, n))),
-    "lognormal labels, errors in proportion": Population("regression", _prices),
-    "lognormal labels, normal errors": Population("regression", _skewed_labels),
-    "an amount: Pareto(1.5)": Population(None, _value(lambda random, n: 1 + random.pareto(1.5, n))),
-    "profit: a fee less a Pareto(2) loss": Population(None, _value(lambda random, n: 2 - random.pareto(2, n))),
+    "regression, Student's t(3) errors": Population(REGRESSION, _regression(lambda random, n: random.standard_t(3, n))),
+    "regression, lognormal errors": Population(REGRESSION, _regression(lambda random, n: random.lognormal(0, 1, n))),
+    "lognormal labels, errors in proportion": Population(REGRESSION, _prices),
+    "lognormal labels, normal errors": Population(REGRESSION, _skewed_labels),
+    "an amount: Pareto(1.5)": Population(NO_TASK, _value(lambda random, n: 1 + random.pareto(1.5, n))),
+    "profit: a fee less a Pareto(2) loss": Population(NO_TASK, _value(lambda random, n: 2 - random.pareto(2, n))),
     "revenue: 5% buy, lognormal": Population(
-        None, _value(lambda random, n: (random.random(n) < 0.05) * random.lognormal(3, 1.5, n))
+        NO_TASK, _value(lambda random, n: (random.random(n) < 0.05) * random.lognormal(3, 1.5, n))
     ),
 }
 
@@ -100,14 +111,13 @@ def estimates(population: Population, random: Generator, runs: int, size: int) -
     """Each run is a version, so that the product's own code computes them all in one pass."""
     parts, versions = [], np.repeat(np.arange(runs), size)
     for chunk in np.array_split(versions, -(-len(versions) // ROW_BATCH_SIZE)):
-        rows: list[CellDeltas] = []
-        where = DeltaBuilder(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64), rows)
-        population.draw(where, random, len(chunk))
-        parts.append(combine(rows).cells())
-    sample = GroupedStats(merge(parts), population.task, CLASSES)
-    metrics = task_metrics(population.task, CUTOFFS) or [value_metric("mean", 0, "higher")]
+        builder = DeltaBuilder(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64))
+        population.draw(builder, random, len(chunk))
+        parts.append(combine(builder.parts).cells())
+    sample = population.task.group(merge(parts))
+    metrics = population.task.metrics or [value_metric("mean", 0, "higher")]
     found = {metric.name: metric.estimate(sample) for metric in metrics}
-    if population.task == "multiclass":
+    if population.task is MULTICLASS:
         for rate in (confusion.precision, confusion.recall, confusion.f1):
             found[f"{rate.__name__} of the rarest class"] = rate(sample.confusion, CLASSES - 1)
         found["auc of the rarest class"] = sample.auc.at(slice(CLASSES - 1, None, CLASSES))

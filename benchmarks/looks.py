@@ -12,9 +12,12 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtr
 
-from monitor.aggregates import delays
-from monitor.aggregates.cells import Cells, Stat, collect
+from monitor.aggregates.cells import Cells, collect
 from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.aggregates.statistics import (
+    Stat,
+    add_delays,
+)
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
@@ -27,7 +30,7 @@ from monitor.experiments.estimates import Strata
 from monitor.experiments.experiment import ArmMaturity
 from monitor.stats.linearization import Cases
 from monitor.stats.sequential import holm
-from monitor.tasks.catalogue import task_metrics, value_metric
+from monitor.tasks.values import value_metric
 from monitor.windows.maturity import Maturity
 
 STEP = 10 * MINUTE
@@ -36,7 +39,7 @@ VALUES = ("first", "second")
 MODEL = ModelSettings.model_validate({"task": "binary", "values": VALUES, "bucket": "10m"})
 _METRICS = {
     metric.name: metric
-    for metric in [*task_metrics("binary", ()), *(value_metric(name, at, "higher") for at, name in enumerate(VALUES))]
+    for metric in [*MODEL.ml_task.metrics, *(value_metric(name, at, "higher") for at, name in enumerate(VALUES))]
 }
 
 
@@ -82,7 +85,7 @@ def plain_p_values(trial: Trial) -> Floats:
     place, size = trial.arm * (trial.looks + 1) + np.minimum(trial.labelled_at, trial.looks), trial.looks + 1
     found = []
     for measure in trial.design.measures:
-        y = measure.of(trial.cases)
+        y = measure.per_row(trial.cases)
         n, sums, squares = (
             group_sum(place, y**k, trial.arms * size).reshape(-1, size)[:, :-1].cumsum(1) for k in range(3)
         )
@@ -117,12 +120,12 @@ def _cells(trial: Trial) -> CellDeltas:
     codes = own_codes(trial.arm, np.where(unit == 0, ids, unit))
     mature = trial.step if trial.delay is None else np.searchsorted(_horizons(trial), trial.step, side="right")
     sheet, starts = ArmCells(rows), np.maximum(mature, trial.labelled_at) * trial.looks + trial.step
-    sheet.at(mature * trial.looks + trial.step, codes).add(Stat.PREDICTIONS, 0)
+    sheet.at(mature * trial.looks + trial.step, codes).add(Stat.PREDICTIONS)
 
     def measure(cases: Cases) -> list[Floats]:
-        return [each.of(cases) for each in design.measures]
+        return [each.per_row(cases) for each in design.measures]
 
-    forms, numbers = [each.form for each in design.measures], measure(trial.cases)
+    forms, numbers = [each.binning for each in design.measures], measure(trial.cases)
     if trial.entry is None:
         for at, (form, y) in enumerate(zip(forms, numbers, strict=True)):
             sheet.add_metric(at, form, y, starts, codes, group_of(unit))
@@ -151,8 +154,8 @@ def _horizons(trial: Trial) -> Ints:
     assert trial.delay is not None
     rows, whole = list[CellDeltas](), _allocation(trial)
     where = ArmCells(rows).at(trial.step, 0)
-    where.add(Stat.PREDICTIONS, 0)
-    delays.tally(where, trial.cases.label.astype(np.int64), trial.delay, np.ones(len(trial.step), bool))
+    where.add(Stat.PREDICTIONS)
+    add_delays(where, trial.cases.label.astype(np.int64), trial.delay, np.ones(len(trial.step), bool))
     bounds, labelled_at, look = np.searchsorted(trial.step, np.arange(trial.looks + 1)), trial.labelled_at, 0
 
     def read(arm: int, start: int, end: int) -> Cells:

@@ -10,7 +10,7 @@ from dashboards.promql import BASIS, max_by
 from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, bar_chart, curve_panel, matrix_panel, table_panel
 from monitor.report.details import TABLE_RATES
 from monitor.report.summaries import FEW_CLASSES
-from monitor.tasks.catalogue import Metric
+from monitor.tasks.metric import Metric
 
 NO_SCORES = "Needs a binary model with scores, and labels in this window"
 NO_CLASSES = "Needs a multiclass model, and labels in this window"

@@ -11,7 +11,8 @@ from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, 
 from dashboards.promql import BASIS, MATURE, VERSION, WINDOW, coverage, max_by, rate, series, with_label
 from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, table_panel
 from monitor.export.prometheus.series import PREFIX
-from monitor.tasks.catalogue import CATALOGUE, Metric, Task
+from monitor.tasks.catalogue import TASKS, TaskName
+from monitor.tasks.metric import Metric
 
 WORST_SEGMENTS = 10
 NO_LABELS = "No labels in this window yet. A mature window appears once the label delay is known"
@@ -34,8 +35,8 @@ BY_VERSION = {".* provisional": DASHED | {"custom.lineWidth": 1}, ".* (estimated
 """Styles for a graph of several versions, whose legends end in the basis."""
 
 
-def find_metric(task: Task, name: str) -> Metric:
-    return {metric.name: metric for metric in CATALOGUE[task]}[name]
+def find_metric(task: TaskName, name: str) -> Metric:
+    return {metric.name: metric for metric in TASKS[task].catalogue}[name]
 
 
 def metric_title(metric: Metric) -> str:
@@ -97,8 +98,8 @@ def interval_columns(labels: str, *matchers: str) -> list[Column]:
     ]
 
 
-def every_metric(tasks: Iterable[Task]) -> table.Panel:
-    families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in CATALOGUE[task]))
+def every_metric(tasks: Iterable[TaskName]) -> table.Panel:
+    families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in TASKS[task].catalogue))
     # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.
     selector = f'{{__name__=~"{PREFIX}({families})", {BASIS}}}'
     stems = f'label_replace({selector}, "metric", "$1$2", "__name__", "{PREFIX}(?:(.+_at_)k|(.+))")'

@@ -9,7 +9,8 @@ from dashboards.layout import build_dashboard
 from dashboards.panels import time_series
 from dashboards.promql import BASIS, MODEL, WINDOW, max_by, selected, series, with_label
 from dashboards.tables import Column, table_panel
-from monitor.tasks.catalogue import CATALOGUE, Metric
+from monitor.tasks.catalogue import TASKS
+from monitor.tasks.metric import Metric
 
 NO_LISTS = "Needs a ranking model, and outcomes in this window"
 NO_VALUES = "The model has no `values`, or none has arrived in this window"
@@ -22,7 +23,7 @@ def ranking() -> Dashboard:
     )
     values = variables.multi_select(variables.label_variable("value", "Business value", series("value", MODEL), "name"))
     selectors = [models, variables.multi_select(variables.versions()), variables.windows(), variables.basis()]
-    precision, recall, ndcg, mean_precision, mrr, hit_rate = map(_by_k, CATALOGUE["ranking"])
+    precision, recall, ndcg, mean_precision, mrr, hit_rate = map(_by_k, TASKS["ranking"].catalogue)
     rows = {
         "Is anything wrong?": status.model_summary(),
         "Metrics by k": [[_table()], [ndcg, recall, hit_rate], [precision, mean_precision, mrr]],
@@ -56,7 +57,7 @@ def _table() -> table.Panel:
         {"k": "k", "version": "Version"},
         [
             Column(quality.metric_title(metric), max_by("version, k", metric.name, BASIS))
-            for metric in CATALOGUE["ranking"]
+            for metric in TASKS["ranking"].catalogue
         ],
         empty=NO_LISTS,
     ).height(7)

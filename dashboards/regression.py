@@ -8,7 +8,8 @@ from dashboards.layout import build_dashboard
 from dashboards.panels import MEASURED, fixed_colour, time_series, with_line_at
 from dashboards.promql import BASIS, WINDOW, max_by
 from dashboards.tables import COUNT, Column, bar_chart
-from monitor.tasks.catalogue import CATALOGUE, Metric
+from monitor.tasks.catalogue import TASKS
+from monitor.tasks.metric import Metric
 
 QUANTILE = "abs_error_"
 
@@ -48,7 +49,7 @@ def _histogram(title: str, subject: str, description: str) -> barchart.Panel:
 
 
 def _quantiles() -> timeseries.Panel:
-    names = [metric.name for metric in CATALOGUE["regression"] if metric.name.startswith(QUANTILE)]
+    names = [metric.name for metric in TASKS["regression"].catalogue if metric.name.startswith(QUANTILE)]
     return time_series(
         "Error quantiles",
         "The absolute error that each share of the predictions stays within, in the unit of the label. If only the "

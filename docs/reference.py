@@ -7,10 +7,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from monitor.config.schema import json_schema
-from monitor.tasks.catalogue import CATALOGUE, Task, watched_metrics
+from monitor.tasks.catalogue import TASKS
 
 FOLDER = Path(__file__).parent
 SCHEMA = FOLDER / "monitor.schema.json"
@@ -42,17 +42,17 @@ def _settings(name: str) -> str:
 
 
 def _metrics(name: str) -> str:
-    task = cast(Task, name)
-    watched = {re.sub(r"_at_\d+$", "_at_k", each) for each in watched_metrics(task, [1])}
+    task = TASKS[name](cutoffs=(1,))
+    watched = {re.sub(r"_at_\d+$", "_at_k", each) for each in task.watched_metrics}
     rows = [
         [
             f"`{metric.name.replace('_at_k', '_at_<k>')}`",
             metric.help,
             metric.better or "",
             "yes" * (metric.name in watched),
-            "yes" * bool(metric.measure),
+            "yes" * bool(metric.linearization),
         ]
-        for metric in CATALOGUE[task]
+        for metric in task.catalogue
     ]
     return _table(["Name", "Is", "Better", "Watched", "Testable"], rows)
 

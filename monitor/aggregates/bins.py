@@ -1,6 +1,6 @@
-"""Fixed bins for scores and for numbers of any size. They need no fitting, and are part of the stored format.
+"""Fixed bins for scores and for numbers of any size.
 
-Scores that are no probabilities, laid onto the bins from 0 to 1 in their order. Part of the stored format.
+The bins need no fitting, so histograms from any time or any worker can be added up. They are part of the stored format.
 """
 
 from dataclasses import dataclass
@@ -13,12 +13,16 @@ from monitor.core.arrays import Array, Floats, Ints
 _DIGITS = 12
 
 LARGEST = 1e39
-"""Numbers beyond this are refused, so that their fourth powers stay finite."""
+"""Larger numbers are refused, so that the fourth power of any accepted number is finite."""
 
 
 @dataclass(frozen=True)
 class Scale:
-    """With infinite ends, small scores are spread evenly and large ones by their logarithm."""
+    """The range of a binary model's scores. It maps them onto 0 to 1, where the score bins lie, and keeps their order.
+
+    On the range [0, 1000], the score 250 maps to 0.25. On an unbounded range, small scores are spread evenly and large
+    scores by their logarithm.
+    """
 
     low: float = 0
     high: float = 1
@@ -30,6 +34,7 @@ class Scale:
 
     @property
     def middle(self) -> float:
+        """The default threshold."""
         return (self.low + self.high) / 2 if self.is_bounded else 0
 
     def to_unit(self, scores: Floats) -> Floats:
@@ -42,6 +47,7 @@ class Scale:
         return np.round((scores - self.low) / (self.high - self.low), _DIGITS)
 
     def from_unit(self, edges: Floats) -> Floats:
+        """Maps bin edges back to the model's own scores."""
         if self.is_probability:
             return edges
         scores = self.low + edges * (self.high - self.low) if self.is_bounded else np.sinh(logit(edges))
@@ -52,21 +58,24 @@ UNBOUNDED = Scale(-np.inf, np.inf, is_probability=False)
 
 
 def _logistic(steps: int) -> Floats:
+    """Returns probabilities whose logits are evenly spaced from -32 to 32."""
     # Rounded, so that an edge is the same number whichever maths library computed it.
     odds: Floats = np.array([float(f"{value:.6g}") for value in np.exp(np.linspace(-32, 32, steps + 1))])
     return odds / (1 + odds)
 
 
 SCORE_EDGES = np.unique(np.concatenate([np.arange(2001) / 2000, _logistic(2048)]))
-"""Lower edges: every k/2000, so that round thresholds are exact, and even steps of the logit for the two tails."""
+"""The score bins' lower edges. Multiples of 1/2000 make round thresholds exact, and logit steps cover the tails."""
 COARSE_SCORE_EDGES = np.concatenate([[0], _logistic(256)])
+"""Fewer bins, for statistics that are kept once per class."""
 NO_SCORE = 4095
-"""The bin of a prediction that gave only its class."""
+"""The bin of a prediction that has a class but no score."""
 
 _MANTISSAS = [*range(100, 200), *range(200, 500, 2), *range(500, 1000, 5)]
 MAGNITUDE_EDGES = np.array([0, *(float(f"{m}e{power}") for power in range(-42, 38) for m in _MANTISSAS)])
-"""Upper edges, at round decimal numbers at most 1% apart. Bin 0 holds zero alone."""
-_ZERO = 1 << 15
+"""The upper edges of the magnitude bins: round decimal numbers at most 1% apart. Bin 0 holds only zero."""
+_ZERO = 2**15
+"""The signed bin of zero."""
 
 
 def score_bin(scores: Array, edges: Floats = SCORE_EDGES) -> Ints:
@@ -78,17 +87,23 @@ def magnitude_bin(sizes: Array | float) -> Ints:
 
 
 def signed_bin(values: Array) -> Ints:
-    """A 16-bit bin that rises with the value."""
+    """Returns a 16-bit bin that rises with the value: the magnitude bin, mirrored for negative values."""
     bins: Ints = _ZERO + np.sign(values).astype(np.int64) * magnitude_bin(np.abs(values))
     return bins
 
 
 def unsigned(bins: Ints) -> Ints:
-    """The magnitude bin of a signed bin."""
+    """Returns the magnitude bin of each signed bin."""
     return np.abs(bins - _ZERO)
 
 
 def outer_edge(bins: Ints) -> Floats:
-    """The edge of a signed bin that is farther from zero."""
+    """Returns the edge of each signed bin that is farther from zero."""
     edges: Floats = np.sign(bins - _ZERO) * MAGNITUDE_EDGES[unsigned(bins)]
     return edges
+
+
+def relative_error(error: Floats, label: Floats) -> Floats:
+    """Returns |error / label| for labels other than zero. It is capped, so that a tiny label cannot overflow a sum."""
+    relative: Floats = np.abs(error) / np.maximum(np.abs(label), np.abs(error) / LARGEST)
+    return relative

@@ -1,58 +1,82 @@
-"""The one aggregate: a sparse table of counts and sums that merges by addition.
+"""Cells, the aggregate that every metric is computed from.
 
-A key packs (segment, version, statistic, cell), in that order of significance; segment 0 is all traffic. A key holds
-a count and three sums. Each statistic chooses its cells so that the numbers added into one are of like size, which is
-why taking an outlier back out leaves no residue among the ordinary values.
+`Cells` is a sparse table. Each cell has a key (see keys.py), a count of the rows that fell into it, and up to three
+sums. Two tables merge by addition, so a window is the sum of its buckets, and a correction is a subtraction.
+
+Each statistic chooses its cells so that the numbers summed in one cell are of similar size. Subtracting an outlier
+therefore leaves no rounding error among the ordinary values.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 
-from monitor.core.arrays import Array, Floats, Ints, run_starts
+from monitor.aggregates import keys as key
+from monitor.aggregates.keys import Statistic
+from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts
 
-STAT_SHIFT = 24
-VERSION_SHIFT = 31
-SEGMENT_SHIFT = 47
-CELL_MASK = (1 << STAT_SHIFT) - 1
-CODE_MASK = 0xFFFF
-ASSUMED = 64
-"""Added to a statistic that rests on an absent outcome, and so holds only once the prediction is mature."""
+SUM_ROWS = 1 + key.MAX_COLUMNS
+"""The rows of `sums`: the count, and then a statistic's columns."""
 
 
-class Stat(IntEnum):
-    """What a cell counts. The numbers are part of the stored format."""
+class CellTable:
+    """Reads the keys and sums of `Cells` or `CellDeltas` by name. Each array has one entry per cell."""
 
-    PREDICTIONS = 0  # one cell
-    LABELLED = 1  # one cell; for models whose labels are not counted by SCORE, CONFUSION or ERROR
-    DELAY = 2  # by kind of outcome and its delay
-    OUTPUT = 3  # a classifier's, labelled or not: by the bin of its probability, and the class served
-    SCORE = 4  # by score bin, label and class served: score, log loss, squared error
-    CONFUSION = 5  # by label and class served
-    TRUE_CLASS = 6  # by the bin of the true class's probability: log loss
-    RANK = 7  # by the true class's place among the probabilities
-    CLASS_SCORE = 8  # by class, the bin of its probability, and whether it is the label
-    ERROR = 9  # by signed magnitude: error, squared error
-    RELATIVE = 10  # by magnitude: absolute error over the label
-    LABEL = 11  # by signed magnitude and the error's order: whole steps from the bin's edge, their squares, error²
-    LABEL_REST = 12  # as LABEL: the rest of a step, its square, its product with the whole steps
-    RANKING = 13  # by cut-off and metric: value, its square
-    VALUE = 14  # by business value and signed magnitude: value, its square
-    FEATURE = 15  # by feature and its bin: what a sampled row's weight, and its square, have over 1
-    LOSS = 16  # by kind of loss and its order of magnitude: loss, its square
-    FEATURE_LOSS = 17  # as FEATURE and LOSS together
-    CONFIDENCE = 18  # by the bin of the probability of the class served, and whether that was right
-
-
-@dataclass(frozen=True)
-class Cells:
-    keys: Ints  # ascending, distinct
-    sums: Floats  # shape (4, len(keys)); row 0 is the count
+    keys: Ints
+    sums: Floats  # shape (SUM_ROWS, number of cells)
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    @property
+    def count(self) -> Floats:
+        """The number of rows in each cell, whatever their weights."""
+        return self.sums[0, :]
+
+    @property
+    def versions(self) -> Ints:
+        return key.version_of(self.keys)
+
+    @property
+    def segments(self) -> Ints:
+        return key.segment_of(self.keys)
+
+    @property
+    def cell(self) -> Ints:
+        """The number of each cell within its statistic."""
+        return key.cell_of(self.keys)
+
+    @property
+    def statistic_codes(self) -> Ints:
+        return key.statistic_of(self.keys)
+
+    @property
+    def is_overall(self) -> Bools:
+        """Marks the cells of all traffic, as opposed to those of a segment."""
+        return self.keys < key.FIRST_SEGMENT_KEY
+
+    @property
+    def is_imputed(self) -> Bools:
+        """Marks the cells that assume a missing outcome to be negative or zero. They hold only once it is mature."""
+        return key.is_imputed(self.keys)
+
+    def holds(self, statistic: Statistic) -> Bools:
+        """Marks the cells of a statistic, without its imputed ones."""
+        chosen: Bools = self.statistic_codes == statistic.code
+        return chosen
+
+    def read(self, statistic: Statistic, name: str) -> Array:
+        """Returns a field or a column. The entries of cells that hold another statistic have no meaning."""
+        return statistic.read(name, self.keys, self.sums)
+
+
+@dataclass(frozen=True)
+class Cells(CellTable):
+    """The aggregates of some predictions, such as those of one bucket or one window."""
+
+    keys: Ints  # ascending and distinct
+    sums: Floats
 
     def __neg__(self) -> "Cells":
         return Cells(self.keys, -self.sums)
@@ -63,79 +87,75 @@ class Cells:
     def __sub__(self, other: "Cells") -> "Cells":
         return merge([self, -other])
 
-    @property
-    def stats(self) -> Ints:
-        return stat_of(self.keys)
-
-    @property
-    def versions(self) -> Ints:
-        return self.keys >> VERSION_SHIFT & CODE_MASK
-
-    @property
-    def segments(self) -> Ints:
-        return self.keys >> SEGMENT_SHIFT
-
-    def of(self, stat: Stat) -> "Cells":
-        return self.where(self.stats == int(stat))
-
     def where(self, chosen: Array) -> "Cells":
         return Cells(self.keys[chosen], self.sums.compress(chosen, axis=1))
 
-    def settled(self) -> "Cells":
-        """Without the cells that count nothing. For a complete state only: in a change, such a cell is a correction."""
-        occupied = self.sums[0] != 0
+    def select(self, statistic: Statistic) -> "Cells":
+        return self.where(self.holds(statistic))
+
+    def total(self, statistic: Statistic) -> float:
+        """Counts the rows of a statistic, over every version and segment that the table has."""
+        return float(self.select(statistic).count.sum())
+
+    def without_empty(self) -> "Cells":
+        """Drops the cells that count no row. Do not use it on a difference, where such a cell is a correction."""
+        occupied = self.count != 0
         return self if occupied.all() else self.where(occupied)
 
-    def count(self, stat: Stat) -> float:
-        return float(self.of(stat).sums[0].sum())
-
     def overall(self) -> "Cells":
-        """Those of all traffic, without the segments."""
+        """Returns the cells of all traffic, without those of the segments."""
         return self.split()[0]
 
     def split(self) -> tuple["Cells", "Cells"]:
-        """The cells of all traffic, and those of the segments."""
-        at = np.searchsorted(self.keys, 1 << SEGMENT_SHIFT)
+        """Returns the cells of all traffic, and the cells of the segments."""
+        at = np.searchsorted(self.keys, key.FIRST_SEGMENT_KEY)
         return Cells(self.keys[:at], self.sums[:, :at]), Cells(self.keys[at:], self.sums[:, at:])
 
-    def matured(self) -> "Cells":
-        """With what was assumed of absent outcomes taken as fact."""
-        return collect(self.keys & ~(ASSUMED << STAT_SHIFT), self.sums)
+    def with_imputed(self) -> "Cells":
+        """Counts the imputed cells as observed ones. Call it only on predictions that are mature."""
+        return collect(key.as_observed(self.keys), self.sums)
 
     def recoded(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> "Cells":
-        """With some version and segment codes replaced by others."""
-        keys = self.keys.copy()
-        for old, changes, shift in ((self.versions, versions, VERSION_SHIFT), (self.segments, segments, SEGMENT_SHIFT)):
-            new = np.arange(CODE_MASK + 1)
-            new[list(changes)] = list(changes.values())
-            keys += new[old] - old << shift
-        return collect(keys, self.sums)
+        """Replaces some version codes and segment codes. Cells that get the same key are added up."""
+        keys = key.with_version(self.keys, _replaced(self.versions, versions))
+        return collect(key.with_segment(keys, _replaced(self.segments, segments)), self.sums)
 
     def pooled(self) -> "Cells":
-        """All versions as one, under version code 0."""
-        return collect(self.keys & ~(CODE_MASK << VERSION_SHIFT), self.sums)
+        """Adds up all versions under version code 0."""
+        return collect(key.with_version(self.keys, 0), self.sums)
 
 
-EMPTY = Cells(np.empty(0, np.int64), np.empty((4, 0)))
+EMPTY = Cells(np.empty(0, np.int64), np.empty((SUM_ROWS, 0)))
 
 
-def stat_of(keys: Ints) -> Ints:
-    return (keys >> STAT_SHIFT) & (2 * ASSUMED - 1)
+def _replaced(codes: Ints, replacements: Mapping[int, int]) -> Ints:
+    table = np.arange(key.MAX_CODE + 1)
+    table[list(replacements)] = list(replacements.values())
+    return table[codes]
+
+
+def sums_of(statistic: Statistic, count: Array, columns: Mapping[str, Array]) -> Floats:
+    """Lays out a count and some named columns as `sums`. A column that is left out is 0."""
+    sums = np.zeros((SUM_ROWS, len(count)))
+    sums[0] = count
+    for name, values in columns.items():
+        sums[1 + statistic.columns.index(name)] = values
+    return sums
 
 
 def add_up(sums: Floats, order: Array, first: Array) -> Floats:
-    """Adds the columns of `sums`, taken in `order`, over the stretches that begin where `first` is set."""
-    stretch = np.empty(len(order), np.int64)
-    stretch[order] = np.cumsum(first) - 1
+    """Sorts the entries of `sums` by `order`, and adds up each run of them. A run starts where `first` is set."""
+    run = np.empty(len(order), np.int64)
+    run[order] = np.cumsum(first) - 1
     size = int(np.count_nonzero(first))
     added = np.empty((len(sums), size))
     for at, row in enumerate(sums):
-        added[at] = np.bincount(stretch, row, size)
+        added[at] = np.bincount(run, row, size)
     return added
 
 
 def collect(keys: Ints, sums: Floats) -> Cells:
-    """Cells from keys in any order, with repeats."""
+    """Builds cells from keys in any order. The sums of equal keys are added up."""
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
     first = run_starts(keys)
@@ -143,6 +163,7 @@ def collect(keys: Ints, sums: Floats) -> Cells:
 
 
 def merge(parts: Iterable[Cells]) -> Cells:
+    """Adds up several tables."""
     filled = [part for part in parts if len(part)]
     if len(filled) < 2:
         return filled[0] if filled else EMPTY

@@ -1,36 +1,44 @@
-"""Cells by time bucket: what a batch of events adds to the buckets, or takes back."""
+"""Cell deltas: what a batch of events adds to the time buckets, or subtracts from them.
+
+The join writes rows into a `DeltaBuilder`, `combine` adds them up into `CellDeltas`, and the buckets apply those.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from monitor.aggregates.cells import SEGMENT_SHIFT, STAT_SHIFT, VERSION_SHIFT, Cells, add_up, collect
+from monitor.aggregates import keys as key
+from monitor.aggregates.cells import SUM_ROWS, Cells, CellTable, add_up, collect, sums_of
+from monitor.aggregates.keys import Statistic
 from monitor.core.arrays import Array, Floats, Ints, run_starts
 
-FEATURE_SHIFT, BIN_SHIFT = 16, 8
+_CELLS_PER_BIN = 256
+"""A statistic that is counted by feature has one byte for its fields besides the feature and the bin."""
 
 
 @dataclass(frozen=True)
-class CellDeltas:
-    starts: Ints  # each row's bucket; rows are in order of (start, key), with no repeats
+class CellDeltas(CellTable):
+    """Cells with a bucket each. After `combine`, they are in order of (bucket, key), with no repeats."""
+
+    starts: Ints  # the start of each cell's bucket, on the predictions' clock
     keys: Ints
     sums: Floats
 
-    def __len__(self) -> int:
-        return len(self.keys)
-
     @cached_property
     def first(self) -> int:
+        """The start of the earliest bucket."""
         return int(self.starts[0])
 
     @cached_property
     def last(self) -> int:
+        """The start of the latest bucket."""
         return int(self.starts[-1])
 
     def between(self, start: int, end: int) -> "CellDeltas":
+        """Returns the buckets that start from `start`, inclusive, to `end`, exclusive."""
         low, high = self.starts.searchsorted((start, end))
         return CellDeltas(self.starts[low:high], self.keys[low:high], self.sums[:, low:high])
 
@@ -38,25 +46,27 @@ class CellDeltas:
         return CellDeltas(self.starts[chosen], self.keys[chosen], self.sums.compress(chosen, axis=1))
 
     def cells(self) -> Cells:
-        """All buckets together."""
+        """Adds up all buckets."""
         if len(self) and self.starts[0] != self.starts[-1]:
             return collect(self.keys, self.sums)
         return Cells(self.keys, self.sums)
 
     def by_bucket(self) -> Iterator[tuple[int, Cells]]:
+        """Yields the start and the cells of each bucket."""
         edges = [*np.flatnonzero(run_starts(self.starts)).tolist(), len(self)]
         for low, high in pairwise(edges):
             yield int(self.starts[low]), Cells(self.keys[low:high], self.sums[:, low:high])
 
-    def widened(self, width: int) -> "CellDeltas":
-        return combine([CellDeltas(self.starts // width * width, self.keys, self.sums)])
+    def widened(self, resolution: int) -> "CellDeltas":
+        """Rolls the buckets up to a coarser resolution, such as from minutes to hours."""
+        return combine([CellDeltas(self.starts // resolution * resolution, self.keys, self.sums)])
 
 
-NO_DELTAS = CellDeltas(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((4, 0)))
+NO_DELTAS = CellDeltas(np.empty(0, np.int64), np.empty(0, np.int64), np.empty((SUM_ROWS, 0)))
 
 
 def combine(parts: Sequence[CellDeltas]) -> CellDeltas:
-    """The sum of parts whose rows may be in any order. What cancels out is left out."""
+    """Adds up parts whose cells may be in any order. A cell whose count and sums all cancel out is dropped."""
     if not any(map(len, parts)):
         return NO_DELTAS
     starts = np.concatenate([part.starts for part in parts])
@@ -65,16 +75,17 @@ def combine(parts: Sequence[CellDeltas]) -> CellDeltas:
     starts, keys = starts.take(order), keys.take(order)
     first = run_starts(starts, keys)
     sums = add_up(np.concatenate([part.sums for part in parts], axis=1), order, first)
-    whole, changed = CellDeltas(starts[first], keys[first], sums), np.asarray(sums.any(axis=0))
-    return whole if changed.all() else whole.where(changed)
+    combined, changed = CellDeltas(starts[first], keys[first], sums), np.asarray(sums.any(axis=0))
+    return combined if changed.all() else combined.where(changed)
 
 
 def _order(starts: Ints, keys: Ints) -> Ints:
-    """By one number for both where that fits. The stable sort only merges the stretches that are in order already."""
+    """Returns the order by (start, key). The sorts are stable, which is quick on runs that are in order already."""
     steps = starts - starts.min()
     steps //= max(np.gcd.reduce(steps), 1)
     key_bits = int(keys.max()).bit_length()
     if int(steps.max()).bit_length() + key_bits < 64:
+        # Both fit in one number, so one sort is enough.
         return np.argsort(steps << key_bits | keys, kind="stable")
     order = np.argsort(keys, kind="stable")
     # numpy sorts 16-bit numbers by radix, several times faster than wider ones.
@@ -83,60 +94,84 @@ def _order(starts: Ints, keys: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class DeltaBuilder:
-    """Where each of some predictions is counted, and the rows written for them so far."""
+    """Counts some predictions into cells, and gathers the results in `parts`. Each array has a row per prediction.
 
-    starts: Ints
+    With `sign` -1 it subtracts the predictions, which is how an outcome is corrected or retracted.
+    """
+
+    starts: Ints  # the start of the prediction's bucket
     versions: Ints
-    segments: Ints  # a column per segment field; 0 where the prediction was read without that field
-    bins: Array  # a column per feature; 0 where the prediction was read without that feature's bins
-    rows: list[CellDeltas]
+    segments: Ints  # a column per segment field; 0 if the prediction was read before that field was configured
+    bins: Array  # a column per feature; 0 if the prediction was read before that feature had bins
+    parts: list[CellDeltas] = field(default_factory=list)
     sign: int = 1
-    flag: int = 0  # ASSUMED, or 0
+    imputed: bool = False  # whether the cells assume that a missing outcome is negative or zero
 
-    def of(self, chosen: Array, flag: int = 0) -> "DeltaBuilder":
-        """The same tally for some of the predictions, which may be repeated."""
-        places = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
-        return DeltaBuilder(*places, self.rows, self.sign, self.flag | flag)
+    def subset(self, chosen: Array, imputed: bool = False) -> "DeltaBuilder":
+        """Returns a builder for some of the predictions, which may repeat. It writes to the same `parts`."""
+        columns = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
+        return DeltaBuilder(*columns, self.parts, self.sign, self.imputed or imputed)
 
-    def add(self, stat: int, cell: Array | int, *values: Array, by_segment: bool = True) -> None:
-        """Counts each prediction in its cell, with up to three values to be summed there."""
-        if not len(self.starts):
-            return
-        keys = self.versions << VERSION_SHIFT | (stat | self.flag) << STAT_SHIFT | cell
-        sums = np.zeros((4, len(keys)))
-        sums[0] = 1
-        for row, value in enumerate(values, 1):
-            sums[row] = value
-        overall = CellDeltas(self.starts, keys, sums if self.sign > 0 else -sums)
-        self.rows.append(overall)
-        for codes in self.segments.T if by_segment else ():
-            part = CellDeltas(self.starts, keys | codes << SEGMENT_SHIFT, overall.sums)
-            self.rows.append(part if codes.all() else part.where(codes != 0))
+    def add(self, statistic: Statistic, *, by_segment: bool = True, **values: Array | int) -> None:
+        """Counts each prediction once in all traffic, and once in each of its segments.
 
-    def add_by_bin(self, stat: int, cell: Ints | int, *values: Array, first: int = 0) -> None:
-        """Counts each prediction once for each feature from `first` on, under its bin and a `cell` of one byte.
-
-        The rows are added up here, by counting: sorting a row for each prediction and feature would cost far more.
+        `values` has the statistic's fields, which choose the cell, and its columns, which are summed there.
         """
-        bins = self.bins[:, first:]
+        if len(self.starts):
+            overall = self._rows(statistic, values)
+            self.parts.append(overall)
+            if by_segment:
+                self._add_by_segment(overall)
+
+    def add_to_segments(self, statistic: Statistic, **values: Array | int) -> None:
+        """Counts each prediction in its segments only. `values` is as for `add`."""
+        if len(self.starts):
+            self._add_by_segment(self._rows(statistic, values))
+
+    def _rows(self, statistic: Statistic, values: dict[str, Array | int]) -> CellDeltas:
+        cell, columns = _cell_and_columns(statistic, values)
+        keys = key.pack(self.versions, statistic, cell, self.imputed)
+        sums = sums_of(statistic, np.ones(len(keys)), columns)
+        return CellDeltas(self.starts, keys, sums if self.sign > 0 else -sums)
+
+    def _add_by_segment(self, overall: CellDeltas) -> None:
+        for codes in self.segments.T:
+            part = CellDeltas(self.starts, key.in_segment(overall.keys, codes), overall.sums)
+            self.parts.append(part if codes.all() else part.where(codes != 0))
+
+    def add_by_feature(self, statistic: Statistic, *, first_feature: int = 0, **values: Array | int) -> None:
+        """Counts each prediction in all traffic once per feature, under the statistic's fields `feature` and `bin`.
+
+        The rows are added up here with `bincount`. Sorting a row for each prediction and feature would cost far more.
+        """
+        bins = self.bins[:, first_feature:]
         if not bins.any():
             return
+        cell, columns = _cell_and_columns(statistic, values)
+        # 1. Number the groups of predictions that share a bucket, a version and the other fields.
         bucket = np.searchsorted(np.unique(self.starts), self.starts)
-        packed = (bucket << 16 | self.versions) << 8 | cell
-        groups, one, group = np.unique(packed, return_index=True, return_inverse=True)
+        packed = (bucket * (key.MAX_CODE + 1) + self.versions) * _CELLS_PER_BIN + cell
+        groups, example, group = np.unique(packed, return_index=True, return_inverse=True)
+        # 2. Give each group one counter for each bin of each feature. If most would stay empty, keep the used ones.
         widths = bins.max(axis=0).astype(np.int64) + 1
         offsets, width = np.cumsum(widths) - widths, int(widths.sum())
-        place = (group[:, None] * width + offsets + bins).ravel()
-        if len(groups) * width <= 4 * len(place):
+        counter = (group[:, None] * width + offsets + bins).ravel()
+        if len(groups) * width <= 4 * len(counter):
             used = np.arange(len(groups) * width)
         else:
-            used, place = np.unique(place, return_inverse=True)
-        sums = np.zeros((4, len(used)))
-        for row, value in enumerate([None, *values]):
-            sums[row] = np.bincount(place, None if value is None else value.repeat(len(widths)), len(used))
-        owner, column = np.divmod(used, width)
-        feature = np.searchsorted(offsets, column, side="right") - 1
-        which = column - offsets[feature]
-        cells = (feature + first) << FEATURE_SHIFT | which << BIN_SHIFT | groups[owner] & 0xFF
-        keys = self.versions[one[owner]] << VERSION_SHIFT | (stat | self.flag) << STAT_SHIFT | cells
-        self.rows.append(CellDeltas(self.starts[one[owner]], keys, self.sign * sums).where((sums[0] > 0) & (which > 0)))
+            used, counter = np.unique(counter, return_inverse=True)
+        summed = {name: np.bincount(counter, each.repeat(len(widths)), len(used)) for name, each in columns.items()}
+        sums = sums_of(statistic, np.bincount(counter, None, len(used)), summed)
+        # 3. Turn each counter back into a key.
+        owner, position = np.divmod(used, width)
+        feature = np.searchsorted(offsets, position, side="right") - 1
+        feature_bin = position - offsets[feature]
+        cells = statistic.pack(feature=feature + first_feature, bin=feature_bin) + groups[owner] % _CELLS_PER_BIN
+        keys = key.pack(self.versions[example[owner]], statistic, cells, self.imputed)
+        deltas = CellDeltas(self.starts[example[owner]], keys, self.sign * sums)
+        self.parts.append(deltas.where((sums[0] > 0) & (feature_bin > 0)))
+
+
+def _cell_and_columns(statistic: Statistic, values: dict[str, Array | int]) -> tuple[Array, dict[str, Array]]:
+    cell = statistic.pack(**{name: value for name, value in values.items() if name in statistic.fields})
+    return cell, {name: np.asarray(value) for name, value in values.items() if name not in statistic.fields}

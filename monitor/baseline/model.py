@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.aggregates.cells import CODE_MASK, Cells, merge
+from monitor.aggregates import keys as key
+from monitor.aggregates.cells import Cells, merge
 from monitor.baseline.period import Baseline
 from monitor.baseline.seasonality import ANY_TIME, LEVELS, SAME_DAYS, BaselineWindows, Classes, WindowGrid, daily_spread
 from monitor.core.arrays import Bools, Floats, Ints, ratio, run_starts
 from monitor.core.cache import VersionedCache
-from monitor.tasks.catalogue import Metric
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats, Metric
 
 MIN_FREEDOM = 3
 MIN_PAIRS = 10
@@ -25,7 +25,6 @@ SURE_AT = 2
 _MEDIAN_OF_A_SQUARE = 0.455
 
 MIN_CASES = 30
-_VERSION_BITS = 16
 
 
 def sum_by_class(classes: Ints, rows: Floats) -> tuple[Ints, Floats]:
@@ -121,7 +120,7 @@ class Observed:
             cases = metric.support(sample) if metric.support else estimate.n
             known = (cases >= MIN_CASES) & np.isfinite(estimate.value + estimate.variance)
             figures[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
-        return cls(sample.segments << _VERSION_BITS | sample.versions, figures)
+        return cls(sample.group_codes, figures)
 
     @property
     def value(self) -> Floats:
@@ -137,11 +136,11 @@ class Observed:
 
     @property
     def versions(self) -> Ints:
-        return self.groups & CODE_MASK
+        return key.group_version(self.groups)
 
     @property
     def segments(self) -> Ints:
-        return self.groups >> _VERSION_BITS
+        return key.group_segment(self.groups)
 
     def spread_over(self, groups: Ints) -> Floats:
         figures = np.zeros((*self.figures.shape[:2], len(groups)))
@@ -202,7 +201,7 @@ class BaselineModel:
         before = baseline.learned_before(start)
         fit = self._fits.get(end - start, (baseline.stamp_before(before), tiling), lambda: self._fit(tiling, before))
         own = np.isin(now.versions, fit.established) | (baseline.is_reference and self._has(fit, now.groups))
-        wanted = np.where(own, now.groups, now.groups & ~CODE_MASK)
+        wanted = np.where(own, now.groups, key.pooled_group(now.groups))
         columns = np.where(self._has(fit, wanted), np.searchsorted(fit.groups, wanted), -1)
         spreads, dispersion = fit.spreads[..., columns], fit.dispersion[:, columns]
         if baseline.is_reference:
@@ -245,9 +244,11 @@ class BaselineModel:
         sample = self._sample_of(cells if self._segments else cells.overall())
         if len(np.unique(sample.versions)) > 1:
             both = merge([sample.cells.pooled(), sample.cells])
-            return Observed.of(self._metrics, GroupedStats(both, sample.task, sample.classes))
+            return Observed.of(self._metrics, sample.regrouped(both))
         one = Observed.of(self._metrics, sample)
-        return Observed(np.column_stack([one.groups & ~CODE_MASK, one.groups]).ravel(), one.figures.repeat(2, axis=2))
+        return Observed(
+            np.column_stack([key.pooled_group(one.groups), one.groups]).ravel(), one.figures.repeat(2, axis=2)
+        )
 
     def _whole(self, before: int) -> Observed:
         """The last two are kept, since a long window may begin in an earlier stage than a short one."""
@@ -279,7 +280,7 @@ class BaselineModel:
             found = np.array([scatter.spread(dispersion) for scatter in scatters])
             spreads = np.where(np.isnan(found), spreads, found)
         # A segment moves at least as much as all traffic does, though it may have too few cases to show it.
-        spreads = np.where(groups > CODE_MASK, np.fmax(spreads, spreads[..., :1]), spreads)
+        spreads = np.where(key.group_segment(groups) > 0, np.fmax(spreads, spreads[..., :1]), spreads)
         established = [] if self._baseline.is_reference else [*self._own.established(before)]
         growing = not self._baseline.is_whole_before(before)
         return _Fit(groups, established, by_length[-1], spreads, dispersion, whole.spread_over(groups), growing)

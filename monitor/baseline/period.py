@@ -9,8 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from monitor.aggregates.cells import CELL_MASK, EMPTY, SEGMENT_SHIFT, Cells, Stat, merge, stat_of
-from monitor.aggregates.deltas import FEATURE_SHIFT, CellDeltas
+from monitor.aggregates.cells import EMPTY, Cells, merge
+from monitor.aggregates.deltas import CellDeltas
+from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import Stat
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, is_weekend
 from monitor.windows.buckets import Buckets
@@ -56,9 +58,7 @@ class Exclusion:
         if self.segment:
             covered &= cells.segments == self.segment
         if self.feature is not None:
-            covered &= (
-                np.where(cells.stats == Stat.FEATURE, (cells.keys & CELL_MASK) >> FEATURE_SHIFT, 0) == self.feature
-            )
+            covered &= np.where(cells.holds(Stat.FEATURE), cells.read(Stat.FEATURE, "feature"), 0) == self.feature
         return covered
 
 
@@ -92,7 +92,7 @@ class Baseline:
         self,
         period: Period,
         buckets: Buckets,
-        counted: Stat,
+        counted: Statistic,
         reference: Callable[[], tuple[Hashable, Cells]] | None = None,
     ) -> None:
         self.period = period
@@ -115,11 +115,11 @@ class Baseline:
     def is_usable(self) -> bool:
         return self.is_complete or self.until >= self.period.start + self.period.stage
 
-    def count(self, stat: Stat) -> float:
+    def total(self, stat: Statistic) -> float:
         """In what it has learned so far."""
         if self._learned[0] != (self.until, self.revision):
             self._learned = (self.until, self.revision), self._buckets.read(self.period.start, self.until, pinned=True)
-        return self._learned[1].count(stat)
+        return self._learned[1].total(stat)
 
     def learned_before(self, instant: int) -> int:
         """In steps, since each costs the checks a new fit."""
@@ -131,21 +131,21 @@ class Baseline:
     def note(self, changes: CellDeltas) -> None:
         if len(changes) and changes.first < self.until and changes.last >= self.period.start:
             inside = changes.between(self.period.start, self.until)
-            counted = (inside.keys < 1 << SEGMENT_SHIFT) & (stat_of(inside.keys) == self._counted)
-            self._unrevised += np.abs(inside.sums[0, counted]).sum()
+            counted = inside.is_overall & inside.holds(self._counted)
+            self._unrevised += np.abs(inside.count[counted]).sum()
 
     def grow(self, ready: int, clock: int) -> None:
         """The data before `ready` is complete."""
         period = self.period
         if self._unrevised and (
-            clock >= self._revised_at + period.stage or self._unrevised > REVISE_AT_SHARE * self.count(self._counted)
+            clock >= self._revised_at + period.stage or self._unrevised > REVISE_AT_SHARE * self.total(self._counted)
         ):
             self._revised_at, period.zone = clock, None
             self.revise()
         self.until = max(self.until, min(floor(ready, period.grain), period.end))
         if period.zone is None and self.until >= period.end:
             hours = range(period.start, period.end, HOUR) if period.grain == HOUR else range(0)
-            counts = [self._buckets.read(at, at + HOUR, pinned=True).count(Stat.PREDICTIONS) for at in hours]
+            counts = [self._buckets.read(at, at + HOUR, pinned=True).total(Stat.PREDICTIONS) for at in hours]
             period.zone = weekend_zone(np.array(hours, np.int64), np.array(counts))
 
     def revise(self) -> None:
@@ -176,7 +176,7 @@ class Baseline:
         cells = self._buckets.read(start, end, segments, pinned=True)
         for exclusion in self._overlapping(start, end):
             cells = cells.where(~exclusion.covers(cells))
-        return cells.matured() if self._counted == Stat.DELAY else cells
+        return cells.with_imputed() if self._counted == Stat.DELAY else cells
 
     def whole(self, before: int = MAX_TIME) -> tuple[Hashable, Cells]:
         """The stages that end by then, or the reference; with a stamp."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.aggregates.cells import EMPTY, Cells, Stat
+from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
+from monitor.aggregates.statistics import Stat
 from monitor.baseline.period import MIN_START_EVENTS, Baseline, Period
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Ints
@@ -14,7 +15,6 @@ from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, iso
 from monitor.join.codebook import Codebook
 from monitor.stats.intervals import Estimate, proportion
-from monitor.tasks.grouped import GroupedStats
 from monitor.windows.buckets import Buckets, Pin
 from monitor.windows.reference import Reference, reference_cells
 from monitor.windows.view import ModelView
@@ -155,7 +155,7 @@ class Baselines:
         """However slow labels are, the oldest predictions have the most, unless the outcomes' history is cut short."""
 
         def coverage(start: int, end: int) -> Estimate:
-            sample = GroupedStats(self._buckets.read(start, end, pinned=True), self._settings.task)
+            sample = self._settings.ml_task.group(self._buckets.read(start, end, pinned=True))
             return proportion(sample.labelled.sum(keepdims=True), sample.predictions.sum(keepdims=True))
 
         early = coverage(inputs.start, min(inputs.start + inputs.stage, first))

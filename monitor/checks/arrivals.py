@@ -34,7 +34,7 @@ class Pipeline:
     def outcomes_due(self) -> int:
         """They are missed only if a prediction comes after this."""
         predictions, outcomes, labels = self._pulse.predictions, self._pulse.outcomes, self._settings.labels
-        if predictions.last == MIN_TIME or not (self._settings.task or self._settings.values):
+        if predictions.last == MIN_TIME or not self._settings.expects_outcomes:
             return MAX_TIME
         if outcomes.last == MIN_TIME:
             return predictions.first + labels.wait

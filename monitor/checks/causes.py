@@ -10,13 +10,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor.aggregates.cells import Cells
+from monitor.aggregates.statistics import (
+    FEATURE_BIN,
+    TASK_LOSS,
+    Losses,
+    losses_by_feature,
+    losses_by_segment,
+    value_loss,
+)
 from monitor.checks.findings import AlertKey, Suspect, key_codes
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MIN_TIME
 from monitor.ingest.batch import MISSING
 from monitor.join.features import FIRST_BIN
-from monitor.tasks import losses
-from monitor.tasks.losses import Losses
 from monitor.windows.view import ModelView, Window
 
 MAX_SUSPECTS = 5
@@ -42,7 +48,7 @@ def suspects_of(view: ModelView, key: AlertKey, window: Window, usual: Cells, ow
     usual = usual.where(usual.versions == version) if own else usual
     metric = view.metrics[key.metric or ""]
     code = view.codebook.value_codes.get(metric.name)
-    kind = losses.OF_TASK if code is None else losses.of_value(code)
+    kind = TASK_LOSS if code is None else value_loss(code)
     sign = -1 if code is not None and metric.better == "higher" else 1
     ranked = [*_of_segments(view, now, usual, kind, sign), *_of_features(view, now, usual, kind, sign)]
 
@@ -74,7 +80,7 @@ def advice(suspects: tuple[Suspect, ...]) -> str:
 
 
 def _of_segments(view: ModelView, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
-    codes, sums = _side_by_side(losses.by_segment(now, kind), losses.by_segment(usual, kind))
+    codes, sums = _side_by_side(losses_by_segment(now, kind), losses_by_segment(usual, kind))
     words = [view.codebook.segments[code] for code in codes.tolist()]
     for name in view.settings.segments:
         mine = np.flatnonzero([word.field == name for word in words])
@@ -83,12 +89,12 @@ def _of_segments(view: ModelView, now: Cells, usual: Cells, kind: int, sign: int
 
 
 def _of_features(view: ModelView, now: Cells, usual: Cells, kind: int, sign: int) -> Iterator[tuple[float, Suspect]]:
-    places, sums = _side_by_side(losses.by_feature(now, kind), losses.by_feature(usual, kind))
+    places, sums = _side_by_side(losses_by_feature(now, kind), losses_by_feature(usual, kind))
     for name in view.settings.features:
         code = view.codebook.feature_codes[name]
-        feature, mine = view.codebook.features[code], places >> 8 == code
+        feature, mine = view.codebook.features[code], FEATURE_BIN.unpack(places, "feature") == code
         if found := _judge(sums[..., mine], sign):
-            bins = places[mine] & 0xFF
+            bins = FEATURE_BIN.unpack(places[mine], "bin")
             first = last = int(bins[found.worst])
             if feature.kind == "numeric" and first >= FIRST_BIN:
                 alike = set(bins[(found.excess > found.excess.max() / 3) & (bins >= FIRST_BIN)].tolist())
@@ -100,8 +106,8 @@ def _of_features(view: ModelView, now: Cells, usual: Cells, kind: int, sign: int
 
 
 def _side_by_side(now: Losses, usual: Losses) -> tuple[Ints, Floats]:
-    places = np.union1d(now.places, usual.places)
-    return places, np.array([now.at(places), usual.at(places)])
+    places = np.union1d(now.slices, usual.slices)
+    return places, np.array([now.totals(places), usual.totals(places)])
 
 
 def _judge(sums: Floats, sign: int) -> _Field | None:

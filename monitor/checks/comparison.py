@@ -9,7 +9,7 @@ from scipy.special import rel_entr
 
 from monitor.baseline.model import MIN_CASES, Expected, Observed
 from monitor.core.arrays import Bools, Floats, ratio
-from monitor.tasks.catalogue import Metric
+from monitor.tasks.metric import Metric
 from monitor.windows.view import Window
 
 SPREADS_TOLERATED = 4

@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from monitor.aggregates import delays
-from monitor.aggregates.cells import Stat
+from monitor.aggregates.statistics import (
+    FIRST_VALUE_STREAM,
+    Stat,
+)
 from monitor.baseline.model import BaselineModel, Observed
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.checks.comparison import BACK_WITHIN, PAST_TOLERANCE, Comparison, compare
@@ -15,8 +17,7 @@ from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered
 from monitor.checks.throttle import SLOW_EVALS_PER_WINDOW, EvalThrottle
 from monitor.core.arrays import Bools
 from monitor.stats.intervals import Estimate, proportion
-from monitor.tasks.catalogue import Metric
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.health import ArrivalStats
 from monitor.windows.view import ModelView
 
@@ -29,11 +30,11 @@ AFTER_A_BREAK = 0.02
 """The share that does where an absent outcome counts as negative or zero, when the feed is known to have broken."""
 
 
-def _received(sample: GroupedStats, streams: range) -> Estimate:
-    rows = sample.rows(Stat.DELAY)
-    stream = rows.cell >> delays.BIN_BITS
+def _received(sample: GroupedStats, streams: range, has_labels: bool) -> Estimate:
+    rows = sample.histogram(Stat.DELAY)
+    stream = rows["stream"]
     labels = rows.total(rows.count * ((stream >= streams.start) & (stream < streams.stop)))
-    return proportion(np.minimum(labels if sample.task else sample.labelled, sample.predictions), sample.predictions)
+    return proportion(np.minimum(labels if has_labels else sample.labelled, sample.predictions), sample.predictions)
 
 
 @dataclass(frozen=True)
@@ -51,22 +52,24 @@ class Coverage:
         self._baseline = baseline
         self._outcomes = outcomes
         self._is_firing = False
-        settings = view.settings
+        settings, task = view.settings, view.settings.ml_task
         zeros = [value.zero_if_absent for value in settings.values.values()]
         self._assumes = settings.labels.absent == "negative" or any(zeros)
         # Clicks and purchases are the model's own doing, so fewer of them are as a rule a drop in its metrics.
-        own_doing = (settings.task == "ranking" and settings.labels.absent == "negative") or (
-            not settings.task and all(zeros)
+        own_doing = (task.has_graded_items and settings.labels.absent == "negative") or (
+            not task.has_labels and all(zeros)
         )
         self._collapse = 1 if own_doing else COLLAPSE
-        by_class = settings.task == "binary" and settings.labels.absent == "unknown"
-        of_any_class, of_each_class = range(delays.FIRST_VALUE_STREAM), [range(1), range(1, 2)]
+        by_class = task.has_positive_class and settings.labels.absent == "unknown"
+        of_any_class, of_each_class = range(FIRST_VALUE_STREAM), [range(1), range(1, 2)]
         streams = [of_any_class, *of_each_class] if by_class else [of_any_class]
         self._metrics = [
-            Metric("", "higher", "share", "", partial(_received, streams=each), binomial=True) for each in streams
+            Metric(
+                "", "higher", "share", "", partial(_received, streams=each, has_labels=task.has_labels), binomial=True
+            )
+            for each in streams
         ]
-        sample_of = partial(GroupedStats, task=settings.task, classes=len(settings.classes))
-        self._norm = BaselineModel(baseline, self._metrics, sample_of, [*view.timing.windows.values()], segments=False)
+        self._norm = BaselineModel(baseline, self._metrics, task.group, [*view.timing.windows.values()], segments=False)
         self._pace = EvalThrottle(
             baseline, "mature", SLOW_EVALS_PER_WINDOW, self._judge, lambda each: bool(each.lingering.any())
         )

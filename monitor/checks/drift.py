@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from monitor.aggregates.cells import CELL_MASK, Cells, Stat
-from monitor.aggregates.deltas import BIN_SHIFT, FEATURE_SHIFT
+from monitor.aggregates.cells import Cells
+from monitor.aggregates.statistics import Stat, feature_weights
 from monitor.baseline.distributions import BinCounts, BinLayout, DistributionModel, DriftResult
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.checks.findings import (
@@ -27,7 +27,7 @@ from monitor.config.limits import Basis
 from monitor.core.arrays import Bools, Floats, run_starts
 from monitor.ingest.batch import MISSING
 from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.base import Task
 from monitor.windows.view import ModelView
 
 BACK_UNDER = 0.8
@@ -38,27 +38,25 @@ COULD_SEE = 1.5
 
 def count_features(cells: Cells) -> BinCounts:
     """Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965)."""
-    mine = cells.overall().of(Stat.FEATURE)
-    cell, (weights, squares) = mine.keys & CELL_MASK, mine.sums[0] + mine.sums[1:3]
-    field = np.cumsum(run_starts(mine.keys >> FEATURE_SHIFT)) - 1
+    mine = cells.overall().select(Stat.FEATURE)
+    feature, (weights, squares) = mine.read(Stat.FEATURE, "feature"), feature_weights(mine)
+    field = np.cumsum(run_starts(mine.versions, feature)) - 1
     scale = np.bincount(field, weights) / np.bincount(field, squares)
-    return BinCounts(mine.versions, cell >> FEATURE_SHIFT, cell >> BIN_SHIFT & 0xFF, weights * scale[field])
+    return BinCounts(mine.versions, feature, mine.read(Stat.FEATURE, "bin"), weights * scale[field])
 
 
 def label_feature(view: ModelView) -> Feature | None:
     """A regression's labels take the bins of its predictions."""
-    if view.settings.task == "regression":
+    if view.settings.ml_task.has_numeric_labels:
         output = view.codebook.features[0]
         return output if output.is_ready else None
     return Feature(OUTPUT, "categorical", categories=[*view.settings.classes]) if view.settings.classes else None
 
 
-def _count_labels(cells: Cells, task: str, feature: Feature) -> BinCounts:
-    sample = GroupedStats(cells.overall(), task, len(feature.categories))
-    if task == "regression":
-        rows, bins = sample.labels.rows, feature.bins_of_numbers(sample.labels.means).astype(np.int64)
-    else:
-        rows, bins = sample.confusion.rows, sample.confusion.label + FIRST_BIN
+def _count_labels(cells: Cells, task: Task, feature: Feature) -> BinCounts:
+    sample = task.group(cells.overall())
+    rows, labels = sample.label_distribution()
+    bins = feature.bins_of_numbers(labels).astype(np.int64) if feature.kind == "numeric" else labels + FIRST_BIN
     return BinCounts(sample.versions[rows.group], np.zeros_like(bins), bins, rows.count)
 
 
@@ -71,7 +69,7 @@ class Drift:
         self._basis: Basis = "mature" if labels else "provisional"
         self._of_output = "LabelDrift" if labels else "PredictionDrift"
         self._alert_names = ["LabelDrift"] if labels else ["PredictionDrift", "FeatureDrift"]
-        count = partial(_count_labels, task=view.settings.task or "", feature=labels) if labels else count_features
+        count = partial(_count_labels, task=view.settings.ml_task, feature=labels) if labels else count_features
         self._shifts = DistributionModel(baseline, count, [*view.timing.windows.values()])
         self._pace = EvalThrottle(
             baseline, self._basis, SLOW_EVALS_PER_WINDOW if labels else EVALS_PER_WINDOW, self.measure, _any_near

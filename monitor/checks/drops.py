@@ -27,8 +27,7 @@ from monitor.checks.inhibition import Inhibition
 from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
 from monitor.config.limits import Basis
 from monitor.core.arrays import Bools, Floats
-from monitor.tasks.catalogue import Metric
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.view import ModelView
 
 SHARE_TOLERATED = 0.1
@@ -65,7 +64,7 @@ class Drops:
         self._name = "EstimatedDrop" if expected else "MetricDrop"
         self._basis: Basis = "provisional" if expected else "mature"
         self._segments = bool(view.settings.segments) and not expected
-        self._task, self._classes = view.settings.task, len(view.settings.classes)
+        self._task = view.settings.ml_task
         self._norm = BaselineModel(baseline, metrics, self._sample_of, [*view.timing.windows.values()], self._segments)
         compare = partial(self.compare, segments=self._segments)
         self._pace = EvalThrottle(
@@ -113,7 +112,7 @@ class Drops:
             self._exclude(each.window.start, breach.window_end, *key_codes(view, key))
 
     def _sample_of(self, cells: Cells) -> GroupedStats:
-        return GroupedStats(self._expected(cells) if self._expected else cells, self._task, self._classes)
+        return self._task.group(self._expected(cells) if self._expected else cells)
 
     def _follow(self, view: ModelView, alert: FiringAlert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
         """Windows too thin to show the drop that fired cannot show that it is over."""

@@ -16,7 +16,7 @@ from monitor.checks.thresholds import Limits
 from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
-from monitor.tasks.calibration import Calibration, can_estimate
+from monitor.tasks.base import LabelEstimator
 from monitor.windows.health import IngestHealth
 from monitor.windows.view import ModelView
 
@@ -69,7 +69,7 @@ class CheckRunner:
             return "NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped(view.clock)
 
         return Inhibition(
-            before=self.baselines.outcomes_since if self._settings.task or self._settings.values else MIN_TIME,
+            before=self.baselines.outcomes_since if self._settings.expects_outcomes else MIN_TIME,
             everything=self.guard.run("hold without outcomes", stopped) or False,
             doubtful_versions=cache(lambda: self.guard.run("hold on coverage", doubtful) or []),
         )
@@ -80,26 +80,20 @@ class CheckRunner:
             return None
         return self._once("drops", baseline, lambda: Drops(view, baseline, metrics))
 
-    def calibration(self) -> Calibration | None:
-        baselines, task = self.baselines, self._settings.task
+    def calibration(self) -> LabelEstimator | None:
+        baselines, task = self.baselines, self._settings.ml_task
         baseline = baselines.inputs if baselines.uses_reference else baselines.outcomes
-        if not (task in ("binary", "multiclass") and baseline and baseline.is_usable):
+        if not (any(metric.estimable for metric in task.metrics) and baseline and baseline.is_usable):
             return None
         stamp, cells = baseline.whole()
-        return self._once(
-            "calibration", (baseline, stamp), lambda: Calibration(cells, task, len(self._settings.classes))
-        )
+        return self._once("calibration", (baseline, stamp), lambda: task.label_estimator(cells))
 
     def estimated_drops(self, view: ModelView) -> Drops | None:
         baseline, calibration = self.baselines.inputs, self.calibration()
-        metrics = [
-            view.metrics[name] for name in self._metrics if can_estimate(view.metrics[name], self._settings.task)
-        ]
+        metrics = [view.metrics[name] for name in self._metrics if view.metrics[name].estimable]
         if not (metrics and baseline and calibration):
             return None
-        return self._once(
-            "estimated", (baseline, calibration), lambda: Drops(view, baseline, metrics, calibration.expected)
-        )
+        return self._once("estimated", (baseline, calibration), lambda: Drops(view, baseline, metrics, calibration))
 
     def drift(self, view: ModelView) -> Drift | None:
         if not ((baseline := self.baselines.inputs) and baseline.is_usable):

@@ -11,7 +11,7 @@ from monitor.config.limits import Limit
 from monitor.core.arrays import Bools
 from monitor.core.times import MAX_TIME, format_duration, iso
 from monitor.stats.intervals import Estimate
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats
 from monitor.windows.view import ModelView, Window
 
 NAME = "MetricThreshold"
@@ -77,7 +77,7 @@ def _has_every_outcome(view: ModelView, limit: Limit, sample: GroupedStats, esti
         complete: Bools = (estimate.n >= sample.predictions) & (value.combine != "sum")
     else:
         # One click labels a ranked list, and more clicks may follow.
-        complete = (sample.labelled >= sample.predictions) & (view.settings.task != "ranking")
+        complete = (sample.labelled >= sample.predictions) & (not view.settings.ml_task.has_graded_items)
     return complete
 
 

@@ -8,10 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from monitor.aggregates.bins import LARGEST
 from monitor.config.base import Duration, Name, Problem, Section, listed, refuse
-from monitor.config.limits import defined_metrics
 from monitor.config.model import ModelSettings
 from monitor.core.times import from_datetime
-from monitor.tasks.catalogue import task_metrics
 
 MAX_ARMS = 32
 MAX_METRICS = 20
@@ -81,14 +79,12 @@ class ExperimentSettings(Section):
 
 def cappable(model: ModelSettings) -> list[str]:
     """The means that have no upper bound."""
-    losses = [
-        metric for metric in task_metrics(model.task, model.k) if metric.name in ("mse", "mae", "mape", "log_loss")
-    ]
+    losses = [metric for metric in model.ml_task.metrics if metric.unbounded_mean]
     return [*(metric.name for metric in losses), *model.values]
 
 
 def model_problems(experiment: ExperimentSettings, model: ModelSettings) -> Iterator[Problem]:
-    of_task = {metric.name: metric for metric in defined_metrics(dict(model)) if metric.measure}
+    of_task = {metric.name: metric for metric in model.ml_task.defined_metrics if metric.linearization}
     testable = [*of_task, *model.values]
     for at, name in enumerate(experiment.metrics):
         if name not in testable:

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from monitor.aggregates.bins import Scale
 from monitor.config.base import Duration, PeriodName, Problem, Section, crossed_name, period
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.times import format_duration
-from monitor.tasks.catalogue import NEED_PROBABILITIES, Metric, task_metrics
+from monitor.tasks.catalogue import task_class
+from monitor.tasks.metric import Metric
 
 Severity = Literal["warning", "critical"]
 AlertSeverity = Literal["info", Severity]
@@ -75,8 +77,12 @@ class Limit(Section):
 
 
 def defined_metrics(valid: dict[str, Any]) -> list[Metric]:
-    undefined = () if valid.get("scores", "probability") == "probability" else NEED_PROBABILITIES
-    return [metric for metric in task_metrics(valid.get("task"), valid.get("k", ())) if metric.name not in undefined]
+    """Returns the metrics that a model can have, from those of its settings that have been validated so far."""
+    scale = Scale(is_probability=valid.get("scores", "probability") == "probability")
+    task = task_class(valid.get("task"))(
+        cutoffs=valid.get("k", ()), scale=scale, value_names=tuple(valid.get("values", ()))
+    )
+    return task.defined_metrics
 
 
 def metric_names(valid: dict[str, Any]) -> list[str]:
@@ -94,7 +100,7 @@ def limit_problems(at: int, limit: Limit, valid: dict[str, Any]) -> Iterator[Pro
         if limit.metric not in names:
             remedy = f"it has {', '.join(names)}" if names else "give it a `task`"
             yield (at, "metric"), f"this model has no metric {limit.metric!r}; {remedy}"
-        shares = [metric.name for metric in task_metrics(valid["task"], valid["k"]) if metric.unit == "share"]
+        shares = [metric.name for metric in defined_metrics(valid) if metric.unit == "share"]
         for side, bound in {"below": limit.below, "above": limit.above}.items():
             if limit.metric in shares and bound is not None and bound >= LIKELY_A_PERCENTAGE:
                 yield (at, side), f"{limit.metric} runs from 0 to 1; for {bound:g}%, write {bound / 100:g}"

@@ -6,6 +6,7 @@ with the errors of other keys. A key is therefore declared after those that it d
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -29,12 +30,13 @@ from monitor.config.base import (
     named_or_crossed,
     refuse,
 )
-from monitor.config.limits import Limit, defined_metrics, limit_problems, metric_names, window_problems
+from monitor.config.limits import Limit, defined_metrics, limit_problems, window_problems
 from monitor.config.sections import Checks, Costs, Labels, Segment, Timing, Value, filled_in
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
 from monitor.core.times import DAY
-from monitor.tasks.catalogue import Task, watched_metrics
+from monitor.tasks.base import Task
+from monitor.tasks.catalogue import TaskName, task_class
 
 T = TypeVar("T")
 FeatureKind = Literal["numeric", "categorical"]
@@ -52,7 +54,7 @@ EVENT_FIELDS = (
 
 
 class ModelSettings(Section):
-    task: Task | None = None
+    task: TaskName | None = None
     """`binary`, `multiclass`, `regression` or `ranking`. Without one, a model has drift and `values` only."""
     scores: Literal["probability", "unbounded"] | tuple[float, float] = "probability"
     """Binary: or `unbounded`, or a range such as `[0, 1000]`."""
@@ -136,9 +138,19 @@ class ModelSettings(Section):
         return _scale(self.scores)
 
     @property
+    def ml_task(self) -> Task:
+        """The object that knows how this model's task is decoded, aggregated and measured."""
+        return _task(self.task, self.classes, self.k, self.scores, tuple(self.values))
+
+    @property
+    def expects_outcomes(self) -> bool:
+        """Whether the model has labels or business values to wait for."""
+        return bool(self.task or self.values)
+
+    @property
     def watched(self) -> list[str]:
         """The metrics whose drops raise an alert."""
-        usual = [*watched_metrics(self.task, self.k), *self.values]
+        usual = [*self.ml_task.watched_metrics, *self.values]
         return list(dict.fromkeys(usual if self.checks.metrics is None else self.checks.metrics))
 
     @field_validator("features", mode="before", json_schema_input_type=dict[str, FeatureKind] | None)
@@ -226,7 +238,7 @@ class ModelSettings(Section):
     @field_validator("values")
     @classmethod
     def _own_names(cls, values: dict[str, Value], info: ValidationInfo) -> dict[str, Value]:
-        taken = {*EVENT_FIELDS, *metric_names(info.data)}
+        taken = {*EVENT_FIELDS, *(metric.name for metric in defined_metrics(info.data) if metric.reserved)}
         remedy = "is the name of a metric or an event field; choose another, and point to the data with `fields`"
         refuse(((name,), f"{name!r} {remedy}") for name in values if name in taken)
         return values
@@ -292,6 +304,17 @@ def for_version(by_version: Mapping[str, T], version: str) -> T | None:
 def _inputs(features: Iterable[str], segments: Iterable[str]) -> list[str]:
     of_segments = (field for name in segments for field in (name, *name.split(CROSS)) if field)
     return list(dict.fromkeys([*features, *of_segments]))
+
+
+@cache
+def _task(
+    name: TaskName | None,
+    classes: tuple[str, ...],
+    cutoffs: tuple[int, ...],
+    scores: str | tuple[float, float],
+    values: tuple[str, ...],
+) -> Task:
+    return task_class(name)(classes, cutoffs, _scale(scores), values)
 
 
 def _scale(scores: str | tuple[float, float]) -> Scale:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from monitor.config.base import Duration, Name, Period, Section, duration, listed, period
 from monitor.core.times import DAY, HOUR, MINUTE, format_duration
-from monitor.tasks.catalogue import Better
+from monitor.tasks.metric import Better
 
 Automatic = Literal[
     "MetricDrop",

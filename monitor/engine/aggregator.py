@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from monitor.aggregates.cells import Stat, merge
+from monitor.aggregates.cells import merge
 from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.aggregates.statistics import Stat
 from monitor.baseline.placement import Baselines, BaselinesState
 from monitor.checks.findings import AlertKey, key_codes
 from monitor.core.arrays import Array
@@ -22,7 +23,7 @@ from monitor.join.dictionary import Dictionary, Status
 from monitor.join.records import received
 from monitor.store.buckets import BucketStore
 from monitor.store.state import Documents, StateStore
-from monitor.tasks.catalogue import task_metrics, value_metric
+from monitor.tasks.values import value_metric
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, RetentionState
 from monitor.windows.health import IngestHealth
@@ -50,7 +51,7 @@ class Aggregator:
         self.settings = settings = codebook.settings
         self._timing = settings.timing
         values = [value_metric(name, code, settings.values[name].better) for name, code in codebook.value_codes.items()]
-        of_task = task_metrics(settings.task, settings.k, settings.scale.is_probability)
+        of_task = settings.ml_task.metrics
         self.metrics = {metric.name: metric for metric in [*of_task, *values]}
 
         self._retention = store.load("kept", RetentionState())
@@ -172,7 +173,7 @@ class Aggregator:
         mature_until = self.maturity.state.until
         if mature_until is not None and len(deltas) and deltas.first < mature_until:
             mature = deltas.between(MIN_TIME, mature_until).cells().overall()
-            self._revised += abs(mature.count(Stat.PREDICTIONS)) + abs(mature.count(Stat.DELAY))
+            self._revised += abs(mature.total(Stat.PREDICTIONS)) + abs(mature.total(Stat.DELAY))
         self._buckets.add(deltas)
 
     def _release_codes(self) -> None:

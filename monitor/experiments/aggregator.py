@@ -11,11 +11,11 @@ from statistics import fmean
 
 import numpy as np
 
-from monitor.aggregates.cells import Stat
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
+from monitor.aggregates.statistics import Stat
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Bools, Floats, Ints, group_max, ratio
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_max
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.experiments.arm_cells import (
     AGREEMENT,
@@ -36,14 +36,10 @@ from monitor.join.index import KeyedStore, Keys
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, OutcomeColumn
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
-from monitor.tasks import ranking
-from monitor.tasks.catalogue import Metric
+from monitor.tasks.metric import Metric
 
 _SEEN = np.dtype([("hi", "<u8"), ("lo", "u1"), ("expires", "<i8"), ("arm", "u1")])
 _ARM_BITS = 8
-
-CLOSE = 0.05
-"""Two numbers agree if they are within this share of the larger."""
 
 
 class Units:
@@ -103,17 +99,17 @@ class Pairing:
         for arm in np.unique(scored.arm[scored.arm != CONTROL]).tolist():
             b = np.flatnonzero((scored.arm == arm) & complete[row])
             self._tally_arm(scored, arm, control[row[b]], b, starts[row[b]], sheet)
-        if self.model.task not in (None, "ranking"):
-            agreed = self.measure(self._consensus(scored.cases, row, control))
+        if self.model.ml_task.has_single_label:
+            agreed = self.measure(self.model.ml_task.consensus(scored.cases, row, control, self.tie))
             for metric, (form, y) in enumerate(zip(self.forms, agreed, strict=True)):
                 sheet.add_metric(metric, form, np.where(complete, y, np.nan), starts, code(CONSENSUS), 0 * starts)
 
     def _tally_arm(self, scored: Scored, arm: int, a: Ints, b: Ints, starts: Ints, sheet: ArmCells) -> None:
         where, cases = sheet.at(starts, code(arm)), scored.cases
-        where.add(PAIRS, 0)
-        agreement = self._agreement(cases, a, b)
+        where.add(PAIRS)
+        agreement = self.model.ml_task.agreement(cases, a, b)
         known = ~np.isnan(agreement)
-        where.of(known).add(AGREEMENT, 0, agreement[known], agreement[known] ** 2)
+        where.subset(known).add(AGREEMENT, value=agreement[known], squared=agreement[known] ** 2)
         # A label can be in time for the later prediction alone.
         alike = np.where(np.isnan(cases.label[a]) == np.isnan(cases.label[b]), 1, np.nan)
         unit = scored.records["unit"][a, 0]
@@ -123,32 +119,6 @@ class Pairing:
             sheet.add_metric(metric, form, y[a] * alike, starts, code(arm, PAIRED_CONTROL), groups)
             sheet.add_metric(metric, form, y[b] * alike, starts, code(arm), groups)
             sheet.add_joint(metric, form, y[a] * alike, y[b], starts, arm)
-
-    def _agreement(self, cases: Cases, a: Ints, b: Ints) -> Floats:
-        if self.model.classes:
-            return np.where(cases.served[a] == cases.served[b], 1.0, 0.0)
-        one, other = cases.output[a], cases.output[b]
-        if self.model.task == "ranking":
-            items = np.sort(np.hstack([one, other]), axis=1)
-            common = ((items[:, 1:] == items[:, :-1]) & (items[:, 1:] != 0)).sum(axis=1)
-            return ratio(common, np.maximum(np.count_nonzero(one, axis=1), np.count_nonzero(other, axis=1)))
-        gap = np.abs(one - other)[:, 0]
-        return np.where(np.isnan(gap), np.nan, gap <= CLOSE * np.maximum(np.abs(one), np.abs(other))[:, 0])
-
-    def _consensus(self, cases: Cases, row: Ints, control: Ints) -> Cases:
-        """The mean of the outputs, and the class with the most votes."""
-        output = np.zeros((len(control), cases.output.shape[1]))
-        np.add.at(output, row, cases.output)
-        output /= np.bincount(row)[:, None]
-        served = cases.served[control]
-        if classes := len(self.model.classes):
-            votes = np.zeros((len(control), classes))
-            np.add.at(votes, (row, cases.served), 1)
-            binary = self.model.task == "binary"
-            leaning = np.hstack([output < self.tie, output >= self.tie]) if binary else output
-            leaning = np.where(np.isnan(output[:, :1]), served[:, None] == np.arange(classes), leaning)
-            served = (votes + leaning / 2).argmax(axis=1)
-        return Cases(served, output, cases.label[control], values={key: y[control] for key, y in cases.values.items()})
 
 
 @dataclass(frozen=True)
@@ -187,7 +157,7 @@ class ExperimentAggregator:
         self._values = {code: codebook.values[code] for code in codes}
         self._negative_if_absent = model.labels.absent == "negative"
         self._assumes = self._negative_if_absent or any(value.zero_if_absent for value in self._values.values())
-        forms, required = [measure.form for measure in measures], max(len(settings.named_arms), 2)
+        forms, required = [measure.binning for measure in measures], max(len(settings.named_arms), 2)
         tie = fmean(model.threshold_of(arm, state.thresholds) for arm in settings.named_arms or [settings.control])
         self._pairing = Pairing(model, forms, self._numbers, required, tie) if settings.paired else None
 
@@ -203,8 +173,8 @@ class ExperimentAggregator:
             first[unit != 0], crossed = self.units.note(unit[unit != 0], arm[unit != 0])
             self._state.in_two_arms += crossed
         where = ArmCells(self.rows).at(self._starts(records), self._codes(records))
-        where.add(Stat.PREDICTIONS, 0)
-        where.of(first).add(UNITS, 0)
+        where.add(Stat.PREDICTIONS)
+        where.subset(first).add(UNITS)
         if self._pairing:
             known = self._own(known)
             self._of_outcomes(known, facts, -1)
@@ -247,29 +217,27 @@ class ExperimentAggregator:
         own: Bools = arm == CONTROL if self._pairing else arm >= 0
         groups = group_of(records["unit"][own, 0])
         for metric, (measure, y) in enumerate(zip(self._measures, numbers, strict=True)):
-            sheet.add_metric(metric, measure.form, y[own], starts[own], codes[own], groups)
+            sheet.add_metric(metric, measure.binning, y[own], starts[own], codes[own], groups)
         if self._pairing:
             self._pairing.tally(Scored(predictions.entry, arm, starts, records, cases, numbers), sheet)
 
     def _numbers(self, cases: Cases) -> list[Floats]:
         cases = replace(cases, output=self._model.scale.to_unit(cases.output))
         caps = (self._settings.cap.get(name, np.inf) for name in self._settings.metrics)
-        return [np.clip(measure.of(cases), -cap, cap) for measure, cap in zip(self._measures, caps, strict=True)]
+        return [np.clip(measure.per_row(cases), -cap, cap) for measure, cap in zip(self._measures, caps, strict=True)]
 
     def _cases(self, standing: EffectiveOutcomes, where: DeltaBuilder) -> Cases:
         """Also counts the outcomes and their delays. Only mature time is ever read, so an absence is taken as final."""
         labels, output = standing.labels(), standing.predictions["output"]
-        where.of(labels.to).add(Stat.LABELLED, 0)
+        where.subset(labels.to).add(Stat.LABELLED)
         standing.tally_delays(where, labels)
-        label, lists, values = _filled(labels, self._negative_if_absent), {}, {}
-        if self._model.task == "ranking":
-            scored = ranking.by_list(output, *standing.grades(), self._model.k)
-            lists = {key: np.where(np.isnan(label), np.nan, each) for key, each in scored.items()}
+        label, values = _filled(labels, self._negative_if_absent), {}
         for value_code, value in self._values.items():
             given = standing.values(value)
             standing.tally_delays(where, given, value_code)
             values[value_code] = _filled(given, value.zero_if_absent)
-        return Cases(standing.predictions["served"].astype(np.int64), output, label, lists, values)
+        task, served = self._model.ml_task, standing.predictions["served"].astype(np.int64)
+        return replace(task.cases(served, output, label, standing.grades(), task.cutoffs), values=values)
 
 
 def _filled(given: OutcomeColumn, zero_if_absent: bool) -> Floats:

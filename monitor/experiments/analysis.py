@@ -22,7 +22,7 @@ from monitor.experiments.results import TestStatus
 from monitor.experiments.state import Evidence, ExperimentState, Verdict
 from monitor.stats.linearization import Linearization
 from monitor.stats.sequential import ConfidenceSequence, holm, p_value
-from monitor.tasks.catalogue import Metric
+from monitor.tasks.metric import Metric
 
 NEARLY = 0.99
 """Of `min_duration`. The first and last predictions seldom fall on its very ends."""
@@ -106,7 +106,7 @@ class Design:
 
     @property
     def measures(self) -> list[Linearization]:
-        return [metric.measure for metric in self.metrics if metric.measure]
+        return [metric.linearization for metric in self.metrics if metric.linearization]
 
     def contrast(self, samples: Strata, metric: int, arm: int) -> Contrast:
         if self.settings.paired:

@@ -3,15 +3,17 @@
 A cell's version is an arm and a role. Segment 0 has every case, and the others are groups of units.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
-from monitor.aggregates.cells import SEGMENT_SHIFT, VERSION_SHIFT
+from monitor.aggregates.cells import CellTable
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
+from monitor.aggregates.keys import Statistic
 from monitor.config.experiment import MAX_ARMS
-from monitor.core.arrays import Array, Floats, Ints
-from monitor.stats.linearization import COARSE_BITS, Binning
+from monitor.core.arrays import Array, Bools, Floats, Ints
+from monitor.stats.linearization import COARSE_FACTOR, Binning
 
 CONTROL, CONSENSUS = 0, MAX_ARMS
 """Arms. The challengers are between them."""
@@ -20,9 +22,26 @@ OWN, OTHER_HALF = 0, 1
 PAIRED_CONTROL, JOINT = 2, 3
 """Roles in a shadow deployment: the control's cases on the ids that this arm scored, and the two together."""
 ROLE_BITS = 2
-PAIRS, UNITS, AGREEMENT, FIRST_METRIC = 29, 30, 31, 32
+PAIRS, UNITS, AGREEMENT = Statistic(29), Statistic(30), Statistic(31, columns=("value", "squared"))
 """Statistics, beside Stat.PREDICTIONS, Stat.LABELLED and Stat.DELAY."""
+_FIRST_METRIC_CODE = 32
 GROUPS = 128
+
+
+@cache
+def metric_statistic(metric: int) -> Statistic:
+    """Returns the histogram of the experiment's metric at that position."""
+    return Statistic(_FIRST_METRIC_CODE + metric, {"bin": 24}, ("value", "squared"))
+
+
+@cache
+def joint_statistic(metric: int) -> Statistic:
+    """Returns what `metric_statistic` holds under the role JOINT: both versions' values on the same id."""
+    return Statistic(_FIRST_METRIC_CODE + metric, {"bin": 23, "differs": 1}, ("control", "arm", "product"))
+
+
+def holds_metric(cells: CellTable) -> Bools:
+    return cells.statistic_codes >= _FIRST_METRIC_CODE
 
 
 def code(arm: int, role: int = OWN) -> int:
@@ -53,18 +72,19 @@ class ArmCells:
         """Leaves out the cases where `y` is NaN."""
         counts = ~np.isnan(y)
         y, starts, codes, groups = (np.broadcast_to(each, counts.shape)[counts] for each in (y, starts, codes, groups))
-        cell, sums = form.cell(y), (y, y**2) if form.is_mean else ()
-        self.at(starts, codes).add(FIRST_METRIC + metric, cell, *sums)
-        grouped = groups > 0
-        by_unit = self.at(starts, codes | groups << SEGMENT_SHIFT - VERSION_SHIFT).of(grouped)
-        by_unit.add(FIRST_METRIC + metric, cell[grouped] >> COARSE_BITS, *(each[grouped] for each in sums))
+        cell, sums = form.cell(y), {"value": y, "squared": y**2} if form.is_mean else {}
+        builder, grouped = self.at(starts, codes), groups > 0
+        builder.add(metric_statistic(metric), by_segment=False, bin=cell, **sums)
+        by_unit = replace(builder, segments=groups[:, None]).subset(grouped)
+        in_groups = {name: column[grouped] for name, column in sums.items()}
+        by_unit.add_to_segments(metric_statistic(metric), bin=cell[grouped] // COARSE_FACTOR, **in_groups)
 
     def add_joint(self, metric: int, form: Binning, a: Floats, b: Floats, starts: Ints, arm: int) -> None:
         """For the ids that count under both versions. A cell's last bit says that they differ."""
         both = ~np.isnan(a + b)
         a, b, where = a[both], b[both], self.at(starts[both], code(arm, JOINT))
         if form.is_mean:
-            size = form.cell(np.maximum(np.abs(a), np.abs(b))) >> COARSE_BITS
-            where.add(FIRST_METRIC + metric, size << 1 | (a != b), a, b, a * b)
+            size = form.cell(np.maximum(np.abs(a), np.abs(b))) // COARSE_FACTOR
+            where.add(joint_statistic(metric), bin=size, differs=a != b, control=a, arm=b, product=a * b)
         else:
-            where.add(FIRST_METRIC + metric, (a != b).astype(np.int64))
+            where.add(joint_statistic(metric), differs=a != b)

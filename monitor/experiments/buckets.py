@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monitor.aggregates.cells import VERSION_SHIFT, Cells, Stat, stat_of
+from monitor.aggregates import keys as key
+from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import NO_DELTAS, CellDeltas, combine
+from monitor.aggregates.statistics import Stat
 from monitor.core.arrays import Bools, Floats, Ints
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.arm_cells import ROLE_BITS, UNITS
@@ -14,7 +16,7 @@ from monitor.windows.buckets import Buckets
 
 
 def _of_traffic(keys: Ints) -> Bools:
-    return np.isin(stat_of(keys), (Stat.PREDICTIONS, UNITS))
+    return np.isin(key.statistic_of(keys), (Stat.PREDICTIONS.code, UNITS.code))
 
 
 class ExperimentBuckets:
@@ -32,8 +34,8 @@ class ExperimentBuckets:
         self._traffic = [found]
         starts, row = np.unique(found.starts, return_inverse=True)
         counts: Floats = np.zeros((2, len(starts), arms))
-        kind = (stat_of(found.keys) == UNITS).astype(np.int64)
-        np.add.at(counts, (kind, row, found.keys >> VERSION_SHIFT + ROLE_BITS), found.sums[0])
+        kind = found.holds(UNITS).astype(np.int64)
+        np.add.at(counts, (kind, row, found.versions >> ROLE_BITS), found.count)
         return Allocation(starts, counts[0], counts[1])
 
     def edge(self, instant: int, up: bool = False) -> int:

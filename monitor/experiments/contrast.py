@@ -8,7 +8,15 @@ import numpy as np
 from scipy.special import stdtr
 
 from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
-from monitor.experiments.arm_cells import CONTROL, FIRST_METRIC, JOINT, OTHER_HALF, PAIRED_CONTROL, code
+from monitor.experiments.arm_cells import (
+    CONTROL,
+    JOINT,
+    OTHER_HALF,
+    PAIRED_CONTROL,
+    code,
+    joint_statistic,
+    metric_statistic,
+)
 from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.stats.linearization import Linearization
 
@@ -72,7 +80,7 @@ def independent(
 ) -> Contrast:
     weights = samples.weights(control, arm)
     a, b = (
-        ArmEstimate(samples, codes, FIRST_METRIC + metric, measure.form, weight)
+        ArmEstimate(samples, codes, metric_statistic(metric), measure.binning, weight)
         for codes, weight in zip((control, arm), weights, strict=True)
     )
     d, n, smaller = b.value - a.value, a.n + b.n, np.minimum(a.n, b.n)
@@ -86,17 +94,17 @@ def independent(
 
     is_proportion = _is_proportion(a, b, measure)
     welch = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
-    freedom = np.where(groups > 0, groups - 1, np.where(measure.form.is_mean & ~is_proportion, welch, np.inf))
+    freedom = np.where(groups > 0, groups - 1, np.where(measure.binning.is_mean & ~is_proportion, welch, np.inf))
     fixed_p = _two_sided(d, np.where(groups > 0, by_group, np.where(is_proportion, pooled, unpooled)), freedom)
 
-    usual = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if measure.form.is_mean else 0
+    usual = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if measure.binning.is_mean else 0
     lacks = _common_lacks(a, b, variance, design_effect)
     lacks[InsufficientData.EVENTS] = smaller * (1 - usual) / design_effect < MIN_EVENTS - 1e-9
-    scale = measure.scale(a.value, b.value) ** 2
+    scale = measure.difference_scale(a.value, b.value) ** 2
     of_control = variance * ratio(a.variance, unpooled) * scale
     return Contrast(
-        control=measure.shown(a.value),
-        value=measure.shown(b.value),
+        control=measure.to_metric(a.value),
+        value=measure.to_metric(b.value),
         variance=variance * scale,
         by_rows=unpooled * scale,
         control_variance=of_control,
@@ -111,12 +119,19 @@ def independent(
 
 
 def paired(samples: Strata, metric: int, measure: Linearization, arm: int, for_equivalence: bool) -> Contrast:
-    stat = FIRST_METRIC + metric
-    a, b = (ArmEstimate(samples, [each], stat, measure.form, None) for each in (code(arm, PAIRED_CONTROL), code(arm)))
+    stat = metric_statistic(metric)
+    a, b = (
+        ArmEstimate(samples, [each], stat, measure.binning, None) for each in (code(arm, PAIRED_CONTROL), code(arm))
+    )
     joint = samples.select([code(arm, JOINT)], stat)
     sample = samples.of_piece[joint.starts]
     both, sum_a, sum_b, products = (group_sum(sample, row, samples.size) for row in joint.sums)
-    differing = group_sum(sample, joint.sums[0] * (joint.keys & 1), samples.size) + a.rows.n + b.rows.n - 2 * both
+    differing = (
+        group_sum(sample, joint.count * joint.read(joint_statistic(metric), "differs"), samples.size)
+        + a.rows.n
+        + b.rows.n
+        - 2 * both
+    )
 
     d, n = b.value - a.value, np.minimum(a.n, b.n)
     centred = products - a.value * sum_b - b.value * sum_a + both * a.value * b.value
@@ -125,7 +140,7 @@ def paired(samples: Strata, metric: int, measure: Linearization, arm: int, for_e
     by_group, groups = _by_group(a, b)
     observed = np.where(groups > 0, by_group, by_row)
     observed = np.where(observed > _ROUNDING * (a.variance + b.variance), observed, 0)
-    design_effect = np.fmax(ratio(observed, by_row), 1) if measure.form.is_mean else np.ones(samples.size)
+    design_effect = np.fmax(ratio(observed, by_row), 1) if measure.binning.is_mean else np.ones(samples.size)
     # The variance if nothing differs. For a proportion it is McNemar's, (b + c) / n².
     variance = ratio(observed * (n - 1) + d**2, n)
 
@@ -138,10 +153,10 @@ def paired(samples: Strata, metric: int, measure: Linearization, arm: int, for_e
     variance = np.where(bounded, np.maximum(variance, ratio(MIN_DIFFERING, n**2)), variance)
     lacks = _common_lacks(a, b, variance, design_effect)
     lacks[InsufficientData.DIFFERENCES] = (differing / design_effect < MIN_DIFFERING) & ~bounded
-    scale, most = measure.scale(a.value, b.value) ** 2, np.sqrt(variance * a.variance)
+    scale, most = measure.difference_scale(a.value, b.value) ** 2, np.sqrt(variance * a.variance)
     return Contrast(
-        control=measure.shown(a.value),
-        value=measure.shown(b.value),
+        control=measure.to_metric(a.value),
+        value=measure.to_metric(b.value),
         variance=variance * scale,
         by_rows=(a.variance + b.variance) * scale,
         control_variance=a.variance * scale,
@@ -165,7 +180,7 @@ def _by_group(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
 
 
 def _is_proportion(a: ArmEstimate, b: ArmEstimate, measure: Linearization) -> Bools:
-    return measure.form.is_mean & (a.zeros + a.ones + b.zeros + b.ones >= (a.n + b.n) * (1 - _ROUNDING))
+    return measure.binning.is_mean & (a.zeros + a.ones + b.zeros + b.ones >= (a.n + b.n) * (1 - _ROUNDING))
 
 
 def _two_sided(difference: Floats, variance: Floats, freedom: Floats) -> Floats:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from monitor.aggregates.cells import Stat
+from monitor.aggregates.statistics import Stat
 from monitor.config.experiment import cappable
 from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, iso
 from monitor.experiments.analysis import InterimAnalysis
-from monitor.experiments.arm_cells import FIRST_METRIC, code
+from monitor.experiments.arm_cells import code, metric_statistic
 from monitor.experiments.contrast import HALVES
 from monitor.experiments.days import Daily
 from monitor.experiments.estimates import ArmEstimate
@@ -93,7 +93,7 @@ def _of_traffic(look: InterimAnalysis, state: ExperimentState, traffic: Mapping[
 def _heavy_tails(look: InterimAnalysis, model: ModelSettings) -> Diagnostics:
     for at, name in enumerate(look.design.settings.metrics):
         sides = [side for judged in look.judged.values() for side in judged[at].test.contrast.sides]
-        tails = [tail for side in sides if look.design.measures[at].form.is_mean and (tail := _tail(side))]
+        tails = [tail for side in sides if look.design.measures[at].binning.is_mean and (tail := _tail(side))]
         if tails and name not in look.design.settings.cap:
             share, bound = max(tails)
             text = f"{name} has heavy tails: the largest {TAIL:.0%} of cases make {share:.0%} of its variance."
@@ -104,8 +104,8 @@ def _heavy_tails(look: InterimAnalysis, model: ModelSettings) -> Diagnostics:
 def _tail(side: ArmEstimate) -> tuple[float, float] | None:
     """The tail's share of the variance and where it starts, if it is heavy."""
     rows, mean = side.rows, side.value[0]
-    squares = rows.sums[2] - 2 * mean * rows.sums[1] + mean**2 * rows.count
-    sizes = np.abs(rows.mean())
+    squares = rows["squared"] - 2 * mean * rows["value"] + mean**2 * rows.count
+    sizes = np.abs(rows.mean("value"))
     order = np.argsort(-sizes)
     in_tail = np.cumsum(rows.count[order]) <= TAIL * rows.count[rows.cell != ZERO].sum()
     if not in_tail.any() or squares[order[in_tail]].sum() <= TAIL_SHARE * squares.sum():
@@ -116,8 +116,8 @@ def _tail(side: ArmEstimate) -> tuple[float, float] | None:
 def _uneven_outcomes(look: InterimAnalysis, model: ModelSettings) -> Diagnostics:
     """An outcome that is there for more of one arm's predictions may be there for other kinds of them."""
     samples, names = look.samples, look.design.settings.metrics
-    stats = {"a label": int(Stat.LABELLED)} if model.labels.absent == "unknown" and {*names} - {*model.values} else {}
-    stats |= {name: FIRST_METRIC + at for at, name in enumerate(names) if name in model.values}
+    stats = {"a label": Stat.LABELLED} if model.labels.absent == "unknown" and {*names} - {*model.values} else {}
+    stats |= {name: metric_statistic(at) for at, name in enumerate(names) if name in model.values}
     for arm, name in enumerate(look.arms[1:], 1):
         sides = HALVES, (code(arm),)
         weights = samples.weights(*sides)

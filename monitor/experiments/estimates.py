@@ -6,12 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from monitor.aggregates.cells import CELL_MASK, CODE_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Stat, stat_of
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import CellLayout, Statistic
+from monitor.aggregates.statistics import Stat
 from monitor.core.arrays import Floats, Ints, group_sum, ratio
 from monitor.experiments.arm_cells import GROUPS
-from monitor.stats.linearization import COARSE_BITS, ONE, ZERO, Binning
+from monitor.stats.linearization import COARSE_FACTOR, ONE, ZERO, Binning
+
+_WEIGHTED = CellLayout(columns=("value", "squared", "count_w2", "value_w2", "squared_w2"))
 
 
 @dataclass(frozen=True)
@@ -22,18 +25,17 @@ class Strata:
     of_piece: Ints
     size: int
 
-    def select(self, codes: Sequence[int], stat: int) -> CellDeltas:
-        mine = self.cells.where(self._stats == stat)
-        versions = mine.keys >> VERSION_SHIFT & CODE_MASK
-        return mine.where((versions[:, None] == codes).any(axis=1))
+    def select(self, codes: Sequence[int], stat: Statistic) -> CellDeltas:
+        mine = self.cells.where(self._stats == stat.code)
+        return mine.where((mine.versions[:, None] == codes).any(axis=1))
 
     @cached_property
     def _stats(self) -> Ints:
-        return stat_of(self.cells.keys)
+        return self.cells.statistic_codes
 
-    def by_piece(self, codes: Sequence[int], stat: int = Stat.PREDICTIONS) -> Floats:
+    def by_piece(self, codes: Sequence[int], stat: Statistic = Stat.PREDICTIONS) -> Floats:
         found = self.select(codes, stat)
-        return group_sum(found.starts, found.sums[0] * (found.keys >> SEGMENT_SHIFT == 0), len(self.of_piece))
+        return group_sum(found.starts, found.count * found.is_overall, len(self.of_piece))
 
     def total(self, by_piece: Floats) -> Floats:
         return group_sum(self.of_piece, by_piece, self.size)
@@ -55,15 +57,19 @@ class Strata:
 class ArmEstimate:
     """Every array has an entry per sample. Values and variances are of what is tested, such as MSE for RMSE."""
 
-    def __init__(self, samples: Strata, codes: Sequence[int], stat: int, form: Binning, weights: Floats | None) -> None:
+    def __init__(
+        self, samples: Strata, codes: Sequence[int], stat: Statistic, form: Binning, weights: Floats | None
+    ) -> None:
         found = samples.select(codes, stat)
         weight = np.ones(len(found)) if weights is None else weights[found.starts]
-        sample, group, cell = samples.of_piece[found.starts], found.keys >> SEGMENT_SHIFT, found.keys & CELL_MASK
+        sample, group, cell = samples.of_piece[found.starts], found.segments, found.cell
         # Under the weights for the value, and under their squares for its variance.
         sums = np.concatenate([found.sums[:3] * weight, found.sums[:3] * weight**2])
         every, grouped = (group == 0) & (weight > 0), (group > 0) & (weight > 0)
-        self.rows = GroupedHistogram(samples.size, sample[every], cell[every], sums[:, every]).regroup(cell[every])
-        self.linear = form.linear(self.rows)
+        self.rows = GroupedHistogram(samples.size, sample[every], cell[every], sums[:, every], _WEIGHTED).rebinned(
+            cell[every]
+        )
+        self.linear = form.influence(self.rows)
         self.value, self.n = self.linear.value, self.linear.n
         self.variance = self.rows.total(_squares(self.linear.base, self.linear.slope, self.rows.sums))
         self.by_group, self.grouped_variance = np.zeros((samples.size, GROUPS)), np.zeros(samples.size)
@@ -82,9 +88,11 @@ class ArmEstimate:
     def _read_groups(self, sample: Ints, group: Ints, cell: Ints, sums: Floats) -> None:
         """Each group's influence, and the variance that its cases would have if they were independent."""
         rows, linear = self.rows, self.linear
-        coarse = rows.regroup(rows.cell >> COARSE_BITS, rows.count, rows.count * linear.base, rows.count * linear.slope)
+        coarse = rows.with_columns(base=rows.count * linear.base, slope=rows.count * linear.slope).rebinned(
+            rows.cell // COARSE_FACTOR
+        )
         at = coarse.find(sample, cell)
-        base, slope, place = coarse.mean(1)[at], coarse.mean(2)[at], sample * GROUPS + group
+        base, slope, place = coarse.mean("base")[at], coarse.mean("slope")[at], sample * GROUPS + group
         self.by_group = group_sum(place, base * sums[0] + slope * sums[1], rows.size * GROUPS).reshape(-1, GROUPS)
         self.grouped_cases = group_sum(place, sums[0], rows.size * GROUPS).reshape(-1, GROUPS)
         self.grouped_variance = group_sum(sample, _squares(base, slope, sums), rows.size)

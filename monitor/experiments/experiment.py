@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from monitor.aggregates.cells import CELL_MASK, SEGMENT_SHIFT, Cells, stat_of
+from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.config.experiment import ExperimentSettings
 from monitor.core.arrays import Floats, Ints
@@ -20,7 +20,7 @@ from monitor.experiments import templates
 from monitor.experiments.aggregator import ExperimentAggregator, ModelContext
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.analysis import Design, InterimAnalysis, decide
-from monitor.experiments.arm_cells import CONTROL, FIRST_METRIC
+from monitor.experiments.arm_cells import CONTROL, holds_metric
 from monitor.experiments.buckets import ExperimentBuckets
 from monitor.experiments.contrast import MIN_CASES
 from monitor.experiments.days import Days
@@ -119,8 +119,8 @@ class Revisions:
 
 def _cases(changes: CellDeltas) -> Floats:
     """All of them, and those that are not zero: where sales are rare, a few are a large revision."""
-    counts = np.abs(changes.sums[0]) * (stat_of(changes.keys) >= FIRST_METRIC) * (changes.keys >> SEGMENT_SHIFT == 0)
-    return np.array([counts.sum(), counts[changes.keys & CELL_MASK != ZERO].sum()])
+    counts = np.abs(changes.count) * holds_metric(changes) * changes.is_overall
+    return np.array([counts.sum(), counts[changes.cell != ZERO].sum()])
 
 
 class Experiment:

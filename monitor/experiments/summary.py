@@ -12,7 +12,7 @@ from monitor.core.arrays import Floats, ratio
 from monitor.core.times import MAX_TIME, MIN_TIME, SECOND, iso
 from monitor.experiments import templates
 from monitor.experiments.analysis import InterimAnalysis, TestResult
-from monitor.experiments.arm_cells import AGREEMENT, CONSENSUS, FIRST_METRIC, PAIRS, code
+from monitor.experiments.arm_cells import AGREEMENT, CONSENSUS, PAIRS, code, metric_statistic
 from monitor.experiments.buckets import ExperimentBuckets
 from monitor.experiments.contrast import HALVES, Contrast
 from monitor.experiments.days import Daily
@@ -115,7 +115,7 @@ def agreement(look: InterimAnalysis, ledger: ExperimentBuckets) -> dict[str, Rat
         cells -= ledger.buckets.read(ledger.edge(end, up=True), MAX_TIME, pinned=True)
     found: dict[str, Rate] = {}
     for arm, name in enumerate(look.arms[1:], 1):
-        mine = (cells.stats == AGREEMENT) & (cells.versions == code(arm))
+        mine = cells.holds(AGREEMENT) & (cells.versions == code(arm))
         n, hits, squares = cells.sums[:3, mine].sum(axis=1, keepdims=True)
         found[name] = _rate(ratio(hits, n), ratio(squares - ratio(hits**2, n), n * (n - 1)), n[0])
         if hits == squares:
@@ -127,9 +127,9 @@ def agreement(look: InterimAnalysis, ledger: ExperimentBuckets) -> dict[str, Rat
 def consensus(look: InterimAnalysis) -> dict[str, Rate]:
     found = {}
     for at, (name, measure) in enumerate(zip(look.design.settings.metrics, look.design.measures, strict=True)):
-        side = ArmEstimate(look.samples, [code(CONSENSUS)], FIRST_METRIC + at, measure.form, None)
-        variance = side.variance * measure.scale(side.value, side.value) ** 2
-        found[name] = _rate(measure.shown(side.value), variance, side.rows.n[0])
+        side = ArmEstimate(look.samples, [code(CONSENSUS)], metric_statistic(at), measure.binning, None)
+        variance = side.variance * measure.difference_scale(side.value, side.value) ** 2
+        found[name] = _rate(measure.to_metric(side.value), variance, side.rows.n[0])
     return found
 
 
@@ -161,7 +161,7 @@ def describe(
     verdict: Verdict = "invalid" if state.mismatch else decision.verdict if decision else undecided
     start = settings.start if settings.start is not None else next(iter(look.allocation.starts.tolist()), None)
     left = time_left(look) if days is not None and verdict == "running" else None
-    has_consensus = settings.paired and look.design.model.task not in (None, "ranking")
+    has_consensus = settings.paired and look.design.model.ml_task.has_single_label
 
     def time(instant: int | None) -> str | None:
         return None if days is None or instant is None else iso(instant)

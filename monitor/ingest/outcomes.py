@@ -30,9 +30,9 @@ def read_facts(columns: Columns, settings: ModelSettings, read_class: ClassReade
     parts = []
     if not carried:
         parts.append(_facts(RETRACT, np.where(_retracts(columns), 1, np.nan)))
-    if settings.task == "ranking":
+    if settings.ml_task.has_graded_items:
         parts.append(_judgements(columns, carried))
-    elif settings.task:
+    elif settings.ml_task.has_labels:
         parts.append(_facts(LABEL, _labels(columns, settings, read_class if settings.classes else parse.number)))
     parts += [
         _facts(value_field_id(name), columns.numbers(name, parse.number, ("values",))) for name in settings.values
@@ -81,7 +81,7 @@ def _empty_outcomes(columns: Columns, settings: ModelSettings, filled: Ints) -> 
     """A null label is an outcome that changes nothing. One with no such field at all is most likely misconfigured."""
     empty = np.flatnonzero(np.bincount(filled, minlength=len(columns)) == 0)
     if len(empty):
-        names = [*(("relevance", "item") if settings.task == "ranking" else ("label",)), *settings.values]
+        names = [*(settings.ml_task.label_fields or ("label",)), *settings.values]
         present = np.any([columns.has(name, ("values",)) for name in (*names, "retract")], axis=0)
         for row in empty[~present[empty]].tolist():
             columns.reject(row, "missing_label", f"the outcome has no {' or '.join(map(columns.describe, names))}")

@@ -3,6 +3,7 @@
 Features and segments as columns. An odd value in one is no reason to lose the prediction.
 """
 
+from collections import Counter
 from contextlib import suppress
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
 from monitor.ingest.fields import Columns
 from monitor.ingest.outcomes import OutcomeFields, read_facts
-from monitor.ingest.predictions import read_outputs
+from monitor.ingest.predictions import PredictionFields
 
 UNREADABLE = np.inf
 """Stands for a numeric feature's value that is no number. One that is missing is NaN."""
@@ -77,7 +78,7 @@ def _number(value: Any) -> float | None:
 class ModelDecoder:
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
-        self._read_class = parse.class_reader(settings.classes, settings.task == "binary")
+        self._read_class = parse.class_reader(settings.classes, settings.ml_task.has_positive_class)
 
     def decode(self, columns: Columns, records: Records, rows: Ints, latest: int) -> Events:
         """Decodes those `rows` of the records. Leaves out the events that it notes in `columns.problems`."""
@@ -108,7 +109,7 @@ class ModelDecoder:
             return Events(facts=_fact_table(facts, shared, _kept(columns), carried))
 
         versions = _names(columns, "version").fill_null(DEFAULT_VERSION)
-        outputs = read_outputs(columns, self.settings, versions, self._read_class)
+        outputs = self.settings.ml_task.decode(PredictionFields(columns, self.settings, versions, self._read_class))
         table: dict[str, Any] = shared | _timed(ts, arrivals, read_at)
         table["version"], table["arm"] = versions, pc.coalesce(_names(columns, "arm"), versions)
         table["unit"] = _hashes(columns, "unit")
@@ -120,14 +121,18 @@ class ModelDecoder:
         numbers = read_numbers(columns, numeric).reshape(len(numeric), len(columns))
         for at, name in enumerate(self.settings.features):
             table[f"feature_{at}"] = numbers[numeric.index(name)] if name in numeric else read_categories(columns, name)
-        outputs.irregular["unreadable_features"] = np.any(numbers == UNREADABLE, axis=0)
+        warned = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
         kept = _kept(columns)
         shared |= _timed(outcome_ts, arrivals, read_at, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
         predictions = pa.table(table) if kept.all() else pa.table(table).filter(kept) if kept.any() else None
-        return Events(predictions, _fact_table(facts, shared, kept, carried), outputs.count_irregular(kept))
+        return Events(
+            predictions,
+            _fact_table(facts, shared, kept, carried),
+            +Counter({kind: int(np.count_nonzero(rows & kept)) for kind, rows in warned.items()}),
+        )
 
     def _has_its_outcome(self, columns: Columns) -> Bools:
-        if not self.settings.task and not self.settings.values:
+        if not self.settings.expects_outcomes:
             return np.ones(len(columns), bool)
         names = ("label", "relevance", *self.settings.values)
         return np.asarray(np.any([columns.has(name, ("values",)) for name in names], axis=0))

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from monitor.aggregates.cells import Stat
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
+from monitor.aggregates.statistics import Stat
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, run_starts, stack
 from monitor.core.times import MAX_TIME
@@ -78,16 +78,17 @@ class Binning:
 
     @property
     def _unfitted(self) -> list[int]:
-        watched = [code for name, code in self._codes.items() if name != OUTPUT or self._settings.task != "ranking"]
+        watched = [
+            code for name, code in self._codes.items() if name != OUTPUT or self._settings.ml_task.has_output_drift
+        ]
         return [code for code in watched if not self._features[code].is_ready]
 
     def _columns(self, table: pa.Table) -> Iterator[tuple[int, Floats | pa.Array]]:
-        task, served = self._settings.task, table["served"].to_numpy()
-        if task == "multiclass":
-            yield self._codes[OUTPUT], pa.array(self._settings.classes).take(served)
-        elif task != "ranking":
-            output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False)
-            yield self._codes[OUTPUT], np.where(np.isnan(output), served, output) if task == "binary" else output
+        task = self._settings.ml_task
+        if task.has_output_drift:
+            output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
+            values = task.drift_values(table["served"].to_numpy(), output)
+            yield self._codes[OUTPUT], values if task.output_kind == "numeric" else pa.array(task.classes).take(values)
         for at, (name, kind) in enumerate(self._settings.features.items()):
             column = table[f"feature_{at}"]
             yield self._codes[name], column.to_numpy() if kind == "numeric" else column.combine_chunks()
@@ -126,7 +127,7 @@ class Binning:
         where = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins, rows)
         # Each row stands for several, or a window that reaches past the sample would lean to its later hours.
         weight = np.full(len(sample), 2.0**64 / sample["hi"][-1] if len(sample) == LARGEST_SAMPLE else 1)
-        where.add_by_bin(Stat.FEATURE, 0, weight - 1, weight**2 - 1)
+        where.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]
         self._journal.clear()
 

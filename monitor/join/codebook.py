@@ -108,7 +108,7 @@ def _value_codes(stored: list[StoredValue], settings: ModelSettings) -> dict[str
 
 def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, int]:
     """Appends the new features to `stored`. One whose kind has changed starts anew, as another feature."""
-    output = OUTPUT, "categorical" if settings.task == "multiclass" else "numeric"
+    output = OUTPUT, settings.ml_task.output_kind
     known = {(feature.name, feature.kind): code for code, feature in enumerate(stored) if not feature.replaced}
     codes = {}
     for name, kind in (output, *settings.features.items()):

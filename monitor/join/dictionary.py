@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from monitor.aggregates.cells import CODE_MASK
+from monitor.aggregates.keys import MAX_CODE
 from monitor.config.spelling import canonical_text
 from monitor.core.arrays import Ints, run_starts
 from monitor.core.times import DAY, HOUR, floor
@@ -28,7 +28,7 @@ HALF_LIFE_DAYS = 7
 MIN_TRAFFIC = 20
 """With less traffic, a value cannot be told from junk."""
 MIN_CANDIDATES = 1000
-ALL_CODES = CODE_MASK - 1000
+ALL_CODES = MAX_CODE - 1000
 """The rest are kept back, so that each field can always get codes for `__other__` and `__missing__`."""
 TURNOVER_CODES = 30_000
 """The fields share this many codes equally, for the values that have lost their place."""

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monitor.aggregates import delays
 from monitor.aggregates.deltas import DeltaBuilder
+from monitor.aggregates.statistics import DELIVERY_STREAM, FIRST_VALUE_STREAM, add_delays
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, value_field_id
 from monitor.join.codebook import StoredValue
 from monitor.join.records import received
+from monitor.tasks.base import NO_GRADES, Grades
 
 BACKFILL_AFTER = HOUR
 """A prediction that arrives this long after its time is history being sent."""
@@ -59,17 +60,17 @@ class EffectiveOutcomes:
     def labels(self) -> OutcomeColumn:
         """For a ranking, a list has its label once any item of it is judged."""
         slot = self._facts["slot"]
-        return self._given(
-            (slot == LABEL) | (slot >= FIRST_ITEM_ID) if self._settings.task == "ranking" else slot == LABEL
-        )
+        return self._given((slot == LABEL) | (slot >= FIRST_ITEM_ID))
 
-    def grades(self) -> tuple[Ints, Array, Floats]:
+    def grades(self) -> Grades:
         """The prediction, the item and the grade of each judgement."""
+        if not self._settings.ml_task.has_graded_items:
+            return NO_GRADES
         slot = self._facts["slot"]
         at = np.flatnonzero(slot >= FIRST_ITEM_ID)
         at = at[np.lexsort((slot[at], self._owner[at]))]
         at = at[run_ends(self._owner[at], slot[at])]
-        return self._owner[at], slot[at], self._facts["value"][at]
+        return Grades(self._owner[at], slot[at], self._facts["value"][at])
 
     def values(self, value: StoredValue) -> OutcomeColumn:
         mine = self._facts["slot"] == value_field_id(value.name)
@@ -83,16 +84,16 @@ class EffectiveOutcomes:
         if not len(given.newest):
             return
         by_class = given.value.astype(np.int64) if code is None and self._settings.classes else 0
-        ts, where, facts = self.predictions["ts"][given.to], where.of(given.to), self._facts.take(given.newest)
+        ts, where, facts = self.predictions["ts"][given.to], where.subset(given.to), self._facts.take(given.newest)
         backfill_after = max(BACKFILL_AFTER, self._settings.timing.bucket)
         timed = self.predictions["arrival"][given.to] - ts <= backfill_after
         # History that is produced to a live topic with its old record times is a backlog too.
         is_backlog = self.predictions["lag_seconds"][given.to] > backfill_after // SECOND
         arrival = np.where(is_backlog, np.maximum(facts["arrival"], facts["ts"]), received(facts))
-        delays.tally(where, by_class if code is None else delays.FIRST_VALUE_STREAM + code, arrival - ts, timed)
+        add_delays(where, by_class if code is None else FIRST_VALUE_STREAM + code, arrival - ts, timed)
         if self._settings.labels.absent == "negative":
             sent = facts["ts"]
-            delays.tally(where, delays.DELIVERY_STREAM, arrival - sent, timed & (sent != NO_TIME))
+            add_delays(where, DELIVERY_STREAM, arrival - sent, timed & (sent != NO_TIME))
 
     def _given(self, chosen: Bools) -> OutcomeColumn:
         at = np.flatnonzero(chosen)

@@ -72,10 +72,6 @@ def prediction_size(settings: ModelSettings) -> int:
 
 
 def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, experiments: int) -> np.dtype:
-    if settings.task == "ranking":
-        output = "<u8", (depth,)
-    else:
-        output = "<f8", (len(settings.classes) if settings.task == "multiclass" else 1,)
     return np.dtype(
         [
             *_SHARED,
@@ -83,7 +79,7 @@ def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, ex
             ("version", "<u2"),
             ("epoch", "<u2"),
             ("served", "<i2"),
-            ("output", *output),
+            ("output", *settings.ml_task.output_dtype(depth)),
             ("segments", "<u2", (segments,)),
             ("bins", "u1", (features,)),
             ("arms", "<u4", (experiments,)),  # in each experiment: its serial number, and the arm

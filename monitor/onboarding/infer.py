@@ -14,7 +14,7 @@ from monitor.onboarding.roles import FEW_VALUES, NO_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
 from monitor.onboarding.timing import date_pattern, guess_labels, guess_timing, lacks_zone
-from monitor.tasks.catalogue import leading_metrics
+from monitor.tasks.catalogue import task_class
 
 MAX_CATEGORIES = 200
 MAX_SEGMENTS, MAX_SEGMENT_VALUES, MAX_VALUES = 2, 100, 20
@@ -85,7 +85,11 @@ def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> 
     guess_labels(draft, served, outcomes, task)
     arm = served.found.get("arm")
     cutoffs = guessed_cutoffs(served) if task == "ranking" else []
-    leading = [name for name in leading_metrics(task, cutoffs) if name != "auc" or "score" in served.found]
+    leading = [
+        name
+        for name in task_class(task)(cutoffs=tuple(cutoffs)).leading_metrics
+        if name != "auc" or "score" in served.found
+    ]
     metrics = [*leading[:1], *values]
     if not (arm and metrics):
         return {}

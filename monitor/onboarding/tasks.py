@@ -12,13 +12,13 @@ from monitor.onboarding.draft import Draft
 from monitor.onboarding.outputs import find_label, settle_outputs
 from monitor.onboarding.profile import Field
 from monitor.onboarding.roles import FEW_VALUES, Roles
-from monitor.tasks.catalogue import Task
+from monitor.tasks.catalogue import TaskName
 
 FEW_CLASS_NUMBERS = 10
 ALL_BUT_STRAYS = 0.98
 
 
-def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> Task | None:
+def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> TaskName | None:
     """Writes the task's settings, and may hand out or take back the roles of outputs and labels."""
     found = served.found
     has_clicks = bool(outcomes and {"item", "relevance"} & outcomes.found.keys() and "label" not in outcomes.found)
@@ -71,7 +71,7 @@ def guessed_cutoffs(served: Roles) -> list[int]:
     return sorted({min(k, longest) or 1 for k in (5, 10)})
 
 
-def _ranking(draft: Draft, served: Roles, outcomes: Roles | None) -> Task:
+def _ranking(draft: Draft, served: Roles, outcomes: Roles | None) -> TaskName:
     for role in ("score", "prediction", "probabilities"):
         served.unseat(role)
     shown = served.found["items"].entries
@@ -92,7 +92,7 @@ def _structures(each: Field) -> Iterator[Any]:
             yield parse.structure(value) or ()
 
 
-def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> Task:
+def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> TaskName:
     served.found.pop("score", None)
     given = list(_structures(served.found["probabilities"])) if "probabilities" in served.found else []
     named = [each.path.removeprefix("proba_") for each in served.rivals.get("proba_", [])]
@@ -111,7 +111,7 @@ def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> Tas
     return "multiclass"
 
 
-def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -> Task:
+def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -> TaskName:
     draft.guess(
         "task",
         "binary",
@@ -131,7 +131,7 @@ def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -
     return "binary"
 
 
-def _mapped(draft: Draft, served: Roles, label: Field) -> Task:
+def _mapped(draft: Draft, served: Roles, label: Field) -> TaskName:
     """One score, and labels in several words."""
     draft.guess("task", "binary", "there is one score")
     words = [text for text, _ in label.counts.most_common(FEW_VALUES)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from monitor.aggregates.cells import Stat
+from monitor.aggregates.statistics import Stat
 from monitor.baseline.distributions import DriftResult
 from monitor.baseline.period import Baseline
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
@@ -19,7 +19,6 @@ from monitor.join.features import FIRST_BIN, MISSING_BIN, Feature
 from monitor.report.schema import BaselineReport, Checked, Drifted, Estimated, ModelReport, Watched
 from monitor.report.serialize import figures, plain
 from monitor.stats import distances
-from monitor.tasks.calibration import can_estimate
 from monitor.windows.view import ModelView
 
 _NOT_YET: Drifted = {
@@ -45,7 +44,7 @@ _Shifts = list[tuple[str, DriftResult]]
 def baseline_reports(model: ModelPipeline) -> dict[str, BaselineReport]:
     baselines = model.watch.baselines
     found = {INPUTS: _report(baselines, baselines.inputs)}
-    if model.settings.task or model.settings.values:
+    if model.settings.expects_outcomes:
         found[OUTCOMES] = _report(baselines, baselines.outcomes)
     return found
 
@@ -88,13 +87,13 @@ def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
         "predictions": 0,
     }
     if baselines.uses_reference:
-        cases = baseline.whole()[1].overall().of(Stat.PREDICTIONS).sums[0].max(initial=0) if baseline else 0
+        cases = baseline.whole()[1].overall().select(Stat.PREDICTIONS).count.max(initial=0) if baseline else 0
         found.update({"state": "complete", "source": "reference", "progress": 1.0, "predictions": int(cases)})
     elif baseline:
         period = baseline.period
         found["state"] = "complete" if baseline.is_complete else "growing" if baseline.is_usable else "learning"
         found["progress"] = (baseline.until - period.start) / period.length
-        found["predictions"] = int(baseline.count(Stat.PREDICTIONS))
+        found["predictions"] = int(baseline.total(Stat.PREDICTIONS))
         found["start"], found["end"] = iso(period.start), iso(period.end)
     return found
 
@@ -159,10 +158,10 @@ class CheckedVersions:
         view, calibration = self._view, self._model.watch.calibration()
         if calibration is None:
             return found
-        metrics = [metric for metric in view.metrics.values() if can_estimate(metric, view.settings.task)]
+        metrics = [metric for metric in view.metrics.values() if metric.estimable]
         for name, length in self._windows.items():
             window = view.window(length, "provisional")
-            sample = view.sample(calibration.expected(window.sample.cells))
+            sample = view.sample(calibration(window.sample.cells))
             columns = {metric.name: figures(metric.estimate(sample)) for metric in metrics}
             for at, version in enumerate(sample.versions.tolist()):
                 found.setdefault(version, {})[name] = {

@@ -11,8 +11,7 @@ from monitor.report.serialize import figures, verdict
 from monitor.report.summaries import Summaries
 from monitor.stats.intervals import Estimate, difference
 from monitor.tasks import dummy_predictors
-from monitor.tasks.catalogue import Metric, estimates, leading_metrics
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.view import ModelView
 
 MIN_TO_JUDGE = 30
@@ -53,7 +52,7 @@ class Comparisons:
     def ranking(self) -> VersionRanking | None:
         """None unless two versions have the main metric."""
         settings, sample = self.view.settings, self._live.sample
-        choices = [settings.main_metric] if settings.main_metric else leading_metrics(settings.task, settings.k)
+        choices = [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics
         for name in (choices or settings.values) if len(sample) > 1 else ():
             metric, estimate = self.view.metrics[name], self._of_live[name]
             order = np.argsort(estimate.value if metric.better == "lower" else -estimate.value, kind="stable")
@@ -73,13 +72,13 @@ class Comparisons:
 
     @cached_property
     def _of_live(self) -> dict[str, Estimate]:
-        return estimates(self.view.metrics, self._live.sample)
+        return self._live.sample.estimates(self.view.metrics)
 
     @cached_property
     def _of_windows(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:
         lengths = self.view.timing.windows if self.timed and self.view.mature_until is not None else {}
         samples = {name: self.view.window(length, "mature").sample for name, length in lengths.items()}
-        return {name: (sample, estimates(self.view.metrics, sample)) for name, sample in samples.items()}
+        return {name: (sample, sample.estimates(self.view.metrics)) for name, sample in samples.items()}
 
     def _gaps(self, live: dict[str, Estimate], held_out: dict[str, Estimate]) -> dict[str, Gap]:
         return {name: self._gap(metric, live[name], held_out[name]) for name, metric in self.view.metrics.items()}

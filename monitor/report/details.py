@@ -6,7 +6,6 @@ from typing import cast
 import numpy as np
 
 from monitor.aggregates.bins import LARGEST
-from monitor.aggregates.cells import Stat
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
 from monitor.report.schema import Bin, CalibrationBin, Details, ThresholdRow
@@ -15,7 +14,7 @@ from monitor.stats import curves
 from monitor.stats.curves import Sweep
 from monitor.stats.intervals import proportion
 from monitor.stats.scores import CALIBRATION_BINS, Scores
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats
 
 COUNTS = ("tp", "fp", "fn", "tn")
 RATES = ("accuracy", "precision", "recall", "specificity", "false_positive_rate", "f1")
@@ -24,16 +23,10 @@ TABLE_RATES = ("accuracy", "precision", "recall", "specificity", "f1")
 
 
 def details(sample: GroupedStats, group: int, settings: ModelSettings) -> Details:
-    if sample.task == "binary" and sample.scored.n[group]:
-        return _of_scores(Scores(sample.scores.rows.of(group)), settings)
-    if sample.task == "regression" and sample.labelled[group]:
-        found = {
-            "error": curves.of_signed(sample.errors.of(group)),
-            "absolute_error": curves.of_magnitudes(sample.absolute_errors.of(group)),
-        }
-        if sample.rows(Stat.RELATIVE).n[group]:
-            found["relative_error"] = curves.of_magnitudes(sample.rows(Stat.RELATIVE).of(group))
-        return {"histograms": {name: _bins(histogram) for name, histogram in found.items()}}
+    if scores := sample.score_histogram(group):
+        return _of_scores(scores, settings)
+    if histograms := sample.error_histograms(group):
+        return {"histograms": {name: _bins(histogram) for name, histogram in histograms.items()}}
     return {}
 
 
@@ -44,10 +37,10 @@ def _of_scores(scores: Scores, settings: ModelSettings) -> Details:
         return replace(sweep, threshold=np.clip(scale.from_unit(sweep.threshold), -LARGEST, LARGEST))
 
     def bins(counts: Floats) -> list[Bin]:
-        found = curves.of_scores(scores.rows.cell, counts)
+        found = curves.score_histogram(scores.histogram.cell, counts)
         return _bins(replace(found, edges=scale.from_unit(found.edges)))
 
-    every = in_scores(curves.every_threshold(scores.rows))
+    every = in_scores(curves.every_threshold(scores.histogram))
     steps = curves.ROUND_THRESHOLDS if scale.is_bounded else curves.ROUND_THRESHOLDS[1:-1]
     by_class = {"score_of_negatives": scores.negatives, "score_of_positives": scores.positives}
     best = {}
@@ -58,7 +51,7 @@ def _of_scores(scores: Scores, settings: ModelSettings) -> Details:
         if costs := settings.costs:
             best["cost"] = _best(every, every.cost(costs.false_positive, costs.false_negative), sign=-1)
     return {
-        "thresholds": _rows(in_scores(curves.sweep(scores.rows, steps))),
+        "thresholds": _rows(in_scores(curves.sweep(scores.histogram, steps))),
         "best_thresholds": best,
         "curve": _rows(curves.thinned(every)),
         "calibration": _calibration(scores) if scale.is_probability else [],
@@ -82,10 +75,10 @@ def _best(every: Sweep, objective: Floats, sign: int = 1) -> ThresholdRow:
 
 def _calibration(scores: Scores) -> list[CalibrationBin]:
     tenths = scores.deciles
-    rates = figures(proportion(tenths.sums[1], tenths.count))
+    rates = figures(proportion(tenths["positives"], tenths.count))
     return [
         {"start": at / CALIBRATION_BINS, "end": (at + 1) / CALIBRATION_BINS, "mean_score": mean, "positive_rate": rate}
-        for at, mean, rate in zip(tenths.cell.tolist(), tenths.mean(2).tolist(), rates, strict=True)
+        for at, mean, rate in zip(tenths.cell.tolist(), tenths.mean("score").tolist(), rates, strict=True)
     ]
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from time import perf_counter
 
-from monitor.aggregates.cells import SEGMENT_SHIFT, Cells, merge
+from monitor.aggregates import keys as key
+from monitor.aggregates.cells import Cells, merge
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
@@ -18,8 +19,7 @@ from monitor.engine.engine import Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.report.schema import AlertReport, Figure, Point
 from monitor.report.serialize import NOTHING, figures, whole
-from monitor.tasks.catalogue import leading_metrics
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats
 from monitor.windows.view import ModelView
 
 MAX_POINTS = 2000
@@ -123,8 +123,8 @@ def points(engine: Engine, query: Query, of: Plan, starts: range) -> dict[str, l
 
 def by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> GroupedStats:
     """One segment's cells. The step's position takes the segment's place, so that one pass computes them all."""
-    own = (cells.where(cells.keys >> SEGMENT_SHIFT == segment) for cells in steps)
-    return view.sample(merge([Cells(c.keys + (at - segment << SEGMENT_SHIFT), c.sums) for at, c in enumerate(own)]))
+    own = (cells.where(cells.segments == segment) for cells in steps)
+    return view.sample(merge([Cells(key.with_segment(c.keys, at), c.sums) for at, c in enumerate(own)]))
 
 
 def _view_and_segment(engine: Engine, query: Query) -> tuple[ModelView, int]:
@@ -174,7 +174,7 @@ class Timeline:
 
 def chief_metrics(settings: ModelSettings) -> list[str]:
     """The one that says most comes first."""
-    main = [settings.main_metric] if settings.main_metric else leading_metrics(settings.task, settings.k)[:1]
+    main = [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics[:1]
     return list(dict.fromkeys([*main, *settings.watched, *(limit.metric for limit in settings.alerts)]))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from monitor.core.arrays import Floats
 from monitor.report.schema import Figure, Verdict
 from monitor.stats.intervals import Estimate
-from monitor.tasks.catalogue import Metric
+from monitor.tasks.metric import Metric
 
 NOTHING: Figure = {"value": None, "low": None, "high": None, "n": 0}
 

@@ -1,6 +1,8 @@
-"""One group's fine bins, gathered into a few with round edges. The counts are exact.
+"""Curves and coarse histograms of one group, for the report's charts.
 
-What a binary model would do at other thresholds, from one group's counts by score bin.
+A `Sweep` gives the confusion counts that a binary model would have at other thresholds, for ROC and precision-recall
+curves. A `Histogram` gathers the fine bins of scores or errors into a few bins with round edges. The counts are exact,
+because every round edge is also an edge of the fine bins.
 """
 
 from dataclasses import dataclass
@@ -15,8 +17,9 @@ ROUND_THRESHOLDS = np.arange(21) / 20
 CURVE_POINTS = 41
 
 STEPS = 10
+"""The even steps of an error histogram, on each side of zero."""
 COVERED = 0.99
-"""The share of the values that the even steps reach. The rest goes in an open bin at the end."""
+"""The share of the values that the even steps cover. The rest goes in an open bin at the end."""
 
 
 @dataclass(frozen=True)
@@ -57,34 +60,37 @@ class Sweep:
         return self.f_beta(1)
 
     def f_beta(self, beta: float) -> Floats:
-        found = (1 + beta**2) * self.tp
-        return ratio(found, found + beta**2 * self.fn + self.fp)
+        weighted_tp = (1 + beta**2) * self.tp
+        return ratio(weighted_tp, weighted_tp + beta**2 * self.fn + self.fp)
 
     def cost(self, false_positive: float, false_negative: float) -> Floats:
-        """Per prediction."""
+        """Returns the mean cost per prediction."""
         return ratio(false_positive * self.fp + false_negative * self.fn, self.tp + self.fp + self.fn + self.tn)
 
 
 def sweep(scores: GroupedHistogram, thresholds: Floats) -> Sweep:
-    """Exact for thresholds that are edges of the score bins. `scores` has the sums of a `Scores`."""
+    """Sweeps the histogram of one group's `Scores`. It is exact for thresholds that are edges of the score bins."""
     below = np.searchsorted(scores.cell, score_bin(thresholds))
-    cases, positives = (np.append(0, np.cumsum(counts)) for counts in scores.sums[:2])
+    cases, positives = (np.append(0, np.cumsum(counts)) for counts in (scores.count, scores["positives"]))
     fn, tn = positives[below], cases[below] - positives[below]
     return Sweep(thresholds, positives[-1] - fn, cases[-1] - positives[-1] - tn, fn, tn)
 
 
 def every_threshold(scores: GroupedHistogram) -> Sweep:
-    """One threshold for each different outcome, the highest first."""
+    """Sweeps every threshold that gives different counts, from the highest down."""
     edges = np.unique(np.minimum(np.append(scores.cell, scores.cell[-1] + 1), len(SCORE_EDGES) - 1))
     return sweep(scores, SCORE_EDGES[edges[::-1]])
 
 
-def thinned(whole: Sweep) -> Sweep:
-    """Points at even distances along the ROC curve. Round thresholds would miss a model whose scores are all small."""
-    if len(whole.threshold) <= CURVE_POINTS:
-        return whole
-    travelled = np.nan_to_num(whole.recall) + np.nan_to_num(whole.false_positive_rate)
-    return whole.at(np.unique(np.searchsorted(travelled, np.linspace(0, travelled[-1], CURVE_POINTS))))
+def thinned(full: Sweep) -> Sweep:
+    """Keeps CURVE_POINTS points, at even distances along the ROC curve.
+
+    Round thresholds would not do: a model whose scores are all under 0.05 would have a curve of two points.
+    """
+    if len(full.threshold) <= CURVE_POINTS:
+        return full
+    travelled = np.nan_to_num(full.recall) + np.nan_to_num(full.false_positive_rate)
+    return full.at(np.unique(np.searchsorted(travelled, np.linspace(0, travelled[-1], CURVE_POINTS))))
 
 
 @dataclass(frozen=True)
@@ -93,31 +99,33 @@ class Histogram:
     counts: Floats
 
 
-def of_scores(bins: Ints, counts: Floats) -> Histogram:
-    """A bin holds its lower edge, and the last also 1."""
+def score_histogram(bins: Ints, counts: Floats) -> Histogram:
+    """Gathers score bins into steps of 0.05. A step includes its lower edge, and the last step also includes 1."""
     which = np.searchsorted(score_bin(ROUND_THRESHOLDS[1:-1]), bins, side="right")
     return Histogram(ROUND_THRESHOLDS, group_sum(which, counts, len(ROUND_THRESHOLDS) - 1))
 
 
-def of_magnitudes(rows: GroupedHistogram) -> Histogram:
-    """A bin holds its upper edge, and the first also 0."""
-    edges = _round_edges(rows)
-    which = np.searchsorted(magnitude_bin(edges), rows.cell)
-    return Histogram(np.array([0, *edges, np.inf]), group_sum(which, rows.count, STEPS + 1))
+def magnitude_histogram(histogram: GroupedHistogram) -> Histogram:
+    """Gathers magnitude bins into even steps. A step includes its upper edge, and the first step also includes 0."""
+    edges = _round_edges(histogram)
+    which = np.searchsorted(magnitude_bin(edges), histogram.cell)
+    return Histogram(np.array([0, *edges, np.inf]), group_sum(which, histogram.count, STEPS + 1))
 
 
-def of_signed(rows: GroupedHistogram) -> Histogram:
-    """A bin holds the edge that is farther from 0, and 0 goes with the positive values."""
-    edges = _round_edges(rows.regroup(unsigned(rows.cell)))
-    outwards = np.searchsorted(magnitude_bin(edges), unsigned(rows.cell))
-    which = np.where(outer_edge(rows.cell) < 0, STEPS - outwards, STEPS + 1 + outwards)
-    return Histogram(np.array([-np.inf, *-edges[::-1], 0, *edges, np.inf]), group_sum(which, rows.count, 2 * STEPS + 2))
+def signed_histogram(histogram: GroupedHistogram) -> Histogram:
+    """Gathers signed bins into even steps. A step includes the edge farther from 0, and 0 counts as positive."""
+    edges = _round_edges(histogram.rebinned(unsigned(histogram.cell)))
+    outwards = np.searchsorted(magnitude_bin(edges), unsigned(histogram.cell))
+    which = np.where(outer_edge(histogram.cell) < 0, STEPS - outwards, STEPS + 1 + outwards)
+    return Histogram(
+        np.array([-np.inf, *-edges[::-1], 0, *edges, np.inf]), group_sum(which, histogram.count, 2 * STEPS + 2)
+    )
 
 
-def _round_edges(rows: GroupedHistogram) -> Floats:
-    """Multiples of 1, 2 or 5 times a power of ten, which are all edges of the magnitude bins."""
-    reached = rows.cell[np.searchsorted(np.cumsum(rows.count), COVERED * rows.count.sum())]
-    least = max((MAGNITUDE_EDGES[min(reached, len(MAGNITUDE_EDGES) - 1)] or 1) / STEPS, MAGNITUDE_EDGES[1])
-    power = int(np.floor(np.log10(least)))
-    step = next(step for step in (1, 2, 5, 10) if step * 10.0**power >= least * (1 - 1e-9))
+def _round_edges(histogram: GroupedHistogram) -> Floats:
+    """Returns multiples of 1, 2 or 5 times a power of ten, which are all edges of the magnitude bins."""
+    reached = histogram.cell[np.searchsorted(np.cumsum(histogram.count), COVERED * histogram.count.sum())]
+    min_step = max((MAGNITUDE_EDGES[min(reached, len(MAGNITUDE_EDGES) - 1)] or 1) / STEPS, MAGNITUDE_EDGES[1])
+    power = int(np.floor(np.log10(min_step)))
+    step = next(step for step in (1, 2, 5, 10) if step * 10.0**power >= min_step * (1 - 1e-9))
     return np.array([float(f"{step * k}e{power}") for k in range(1, STEPS + 1)])

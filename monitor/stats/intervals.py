@@ -1,10 +1,11 @@
-"""Intervals for means that allow for a heavy tail.
+"""Estimates a metric's value and its 95% confidence interval from aggregates.
 
-Most samples from a heavy-tailed population lack the rare large values, so both their mean and their variance are too
-low. The outer end of an interval is therefore computed as if one more value had come, from beyond the largest seen.
-A generalised Pareto fit to the tail says how far beyond. Values and variances stay as they were measured.
+Every function works on arrays with one entry per group, and NaN means undefined.
 
-A metric's value with its uncertainty, and the ways of getting a 95% interval from aggregates.
+The intervals of means allow for heavy tails. Most samples of a heavy-tailed population lack the rare large values, so
+both their mean and their variance are too low. The outer end of the interval is therefore computed as if one more value
+had come, from beyond the largest value seen. A generalised Pareto fit to the tail says how far beyond. The reported
+value and variance stay as they were measured.
 """
 
 from dataclasses import dataclass, replace
@@ -16,11 +17,13 @@ from monitor.aggregates.histogram import GroupedHistogram
 from monitor.core.arrays import Array, Floats, ratio
 
 Z = 1.959963984540054
+"""The 97.5% quantile of the standard normal distribution."""
 
 Moments = tuple[Floats, Floats, Floats]
-"""A mean, its variance and n, for each group."""
+"""For each group: a mean, the variance of that mean, and the number of values."""
 
 RECORD_QUANTILE = 0.9
+"""The imagined extra value is this quantile of the values that would exceed the largest one seen."""
 MIN_VALUES_FOR_A_FIT = 3
 """A fit has a threshold and two parameters. With fewer values, the heaviest tail is assumed."""
 MIN_VALUES_FOR_MOMENTS = 20
@@ -29,27 +32,30 @@ MIN_VALUES_FOR_MOMENTS = 20
 
 @dataclass(frozen=True)
 class Estimate:
-    """One entry per group. NaN is undefined: no denominator for the value, or no interval to be had."""
+    """A metric's value and 95% interval, for each group.
+
+    The value is NaN if it has no denominator. The interval is NaN if the data cannot support one.
+    """
 
     value: Floats
     low: Floats
     high: Floats
-    n: Floats  # the cases that the value rests on
-    variance: Floats  # of the value, under sampling
+    n: Floats  # the number of rows that the value is computed from
+    variance: Floats  # the sampling variance of the value
 
     def at(self, chosen: Array | slice | int) -> "Estimate":
         return Estimate(self.value[chosen], self.low[chosen], self.high[chosen], self.n[chosen], self.variance[chosen])
 
 
 def _margin(variance: Floats, n: Floats) -> Floats:
-    """Student's half-width. A sample that shows no spread says nothing of the spread, so it gets none."""
+    """Returns the half-width of Student's t interval. It is NaN if all values are equal, as their spread is unknown."""
     known = (variance > 0) & (n > 1)
     margin: Floats = stdtrit(np.where(known, n - 1, 1), 0.975) * np.sqrt(np.where(known, variance, np.nan))
     return margin
 
 
 def proportion(hits: Floats, n: Floats) -> Estimate:
-    """Wilson's score interval (1927)."""
+    """Estimates hits / n with Wilson's score interval (1927). For 8 of 10, that is 0.49 to 0.94."""
     share = ratio(hits, n)
     centre = (hits + Z**2 / 2) / (n + Z**2)
     margin = Z * np.sqrt(hits * (1 - share) + Z**2 / 4) / (n + Z**2)
@@ -58,23 +64,24 @@ def proportion(hits: Floats, n: Floats) -> Estimate:
 
 
 def symmetric(value: Floats, variance: Floats, n: Floats) -> Estimate:
+    """Gives a value the ordinary t interval."""
     margin = _margin(variance, n)
     return Estimate(value, value - margin, value + margin, n, variance)
 
 
 def positive(value: Floats, variance: Floats, n: Floats) -> Estimate:
-    """Symmetric in the logarithm, which suits the skew of a mean loss."""
+    """Gives a positive value an interval that is symmetric on a log scale, which suits the skew of a mean loss."""
     factor = np.exp(np.minimum(ratio(_margin(variance, n), np.maximum(value, 0)), 50))
     return Estimate(value, value / factor, value * factor, n, variance)
 
 
-def bounded(value: Floats, variance: Floats, n: Floats, least: float = 0) -> Estimate:
-    """Symmetric in the logit, for a value between `least` and 1."""
-    value = np.clip(value, least, 1)
-    width = 1 - least
-    share = (value - least) / width
+def bounded(value: Floats, variance: Floats, n: Floats, minimum: float = 0) -> Estimate:
+    """Gives a value between `minimum` and 1 an interval that is symmetric on a logit scale."""
+    value = np.clip(value, minimum, 1)
+    width = 1 - minimum
+    share = (value - minimum) / width
     margin = ratio(_margin(variance, n) / width, share * (1 - share))
-    low, high = (least + width * expit(logit(share) + side * margin) for side in (-1, 1))
+    low, high = (minimum + width * expit(logit(share) + side * margin) for side in (-1, 1))
     return Estimate(value, low, high, n, variance)
 
 
@@ -86,70 +93,76 @@ def widened(plain: Estimate, lower: Estimate, upper: Estimate) -> Estimate:
 
 
 def difference(a: Estimate, b: Estimate) -> Estimate:
-    """a - b for independent samples, from their own intervals, so that any skew is kept (Zou and Donner, 2008)."""
+    """Estimates a - b for independent samples. Combining their intervals keeps any skew (Zou and Donner, 2008)."""
     value = a.value - b.value
     low, high = value - np.hypot(a.value - a.low, b.high - b.value), value + np.hypot(a.high - a.value, b.value - b.low)
     return Estimate(value, low, high, np.minimum(a.n, b.n), a.variance + b.variance)
 
 
-def mean_of(rows: GroupedHistogram, sums: Floats, squares: Floats | None = None) -> tuple[Floats, Floats, Floats]:
-    """A mean, its variance and n. Without `squares`, the values within a cell are taken to be equal."""
-    mean = ratio(rows.total(sums), rows.n)
-    second = ratio(rows.total(sums**2 / rows.count if squares is None else squares), rows.n)
+def mean_of(histogram: GroupedHistogram, sums: Floats, squares: Floats | None = None) -> Moments:
+    """Computes a mean from each cell's sum. Without `squares`, the values within a cell are taken to be equal."""
+    mean = ratio(histogram.total(sums), histogram.n)
+    second = ratio(histogram.total(sums**2 / histogram.count if squares is None else squares), histogram.n)
     spread = second - mean**2
-    spread[spread < 1e-13 * second] = 0  # rounding, not spread
-    return mean, ratio(spread, rows.n - 1), rows.n
+    spread[spread < 1e-13 * second] = 0  # Such a small spread is rounding error.
+    return mean, ratio(spread, histogram.n - 1), histogram.n
 
 
-def quantile(rows: GroupedHistogram, q: float) -> Estimate:
-    """Interpolated as numpy does, between cell means. The interval is that of the binomial order statistics."""
-    position = q * (rows.n - 1)
-    lower, upper = rows.at_rank(np.floor(position)), rows.at_rank(np.ceil(position))
-    reach = Z * np.sqrt(rows.n * q * (1 - q))
-    low, high = rows.at_rank(np.floor(q * rows.n - reach - 0.5)), rows.at_rank(np.ceil(q * rows.n + reach - 0.5))
+def quantile(histogram: GroupedHistogram, q: float) -> Estimate:
+    """Estimates a quantile of the column `value`, interpolated between the cells' means as numpy would.
+
+    The interval runs between the order statistics that the binomial distribution gives.
+    """
+    position = q * (histogram.n - 1)
+    lower, upper = histogram.at_rank(np.floor(position)), histogram.at_rank(np.ceil(position))
+    rank_margin = Z * np.sqrt(histogram.n * q * (1 - q))
+    low, high = (
+        histogram.at_rank(np.floor(q * histogram.n - rank_margin - 0.5)),
+        histogram.at_rank(np.ceil(q * histogram.n + rank_margin - 0.5)),
+    )
     known = np.where(np.isnan(low + high), np.nan, 1)
     value = lower + (upper - lower) * (position % 1)
-    return Estimate(value, low * known, high * known, rows.n, ((high - low) / (2 * Z)) ** 2)
+    return Estimate(value, low * known, high * known, histogram.n, ((high - low) / (2 * Z)) ** 2)
 
 
 def next_record(sizes: GroupedHistogram, sums: Floats) -> Floats:
-    """For each group, the RECORD_QUANTILE of a value that exceeds the largest so far; 0 if no value is above 0.
+    """Returns a plausible next record: a value beyond the largest one seen. It is 0 if no value is above 0.
 
     `sizes` is a histogram whose cells rise with the value, and `sums` has each cell's sum. The shape is the moment
     estimator of Dekkers, Einmahl and de Haan, kept between 0 (an exponential tail) and 1 (the mean is infinite).
     """
-    rows = GroupedHistogram(sizes.size, sizes.group, sizes.cell, np.stack([sizes.count, sums])).where(sums > 0)
-    n, is_small = rows.n, rows.n < MIN_VALUES_FOR_MOMENTS
+    histogram = sizes.with_columns(value=sums).where(sums > 0)
+    n, is_small = histogram.n, histogram.n < MIN_VALUES_FOR_MOMENTS
     in_tail = np.minimum(np.ceil(np.where(is_small, np.sqrt(n), np.minimum(n / 2, 3 * np.sqrt(n)))), n - 1)
-    threshold, largest = rows.at_rank(n - in_tail - 1), rows.at_rank(n - 1)
-    excess = np.maximum(np.log(rows.mean()) - np.log(threshold)[rows.group], 0)
-    first, second = (ratio(rows.total(rows.count * excess**power), in_tail) for power in (1, 2))
+    threshold, largest = histogram.at_rank(n - in_tail - 1), histogram.at_rank(n - 1)
+    excess = np.maximum(np.log(histogram.mean("value")) - np.log(threshold)[histogram.group], 0)
+    first, second = (ratio(histogram.total(histogram.count * excess**power), in_tail) for power in (1, 2))
     hill = np.where(n < MIN_VALUES_FOR_A_FIT, 1, first)
     moment = np.nan_to_num(first + 1 - ratio(second / 2, np.maximum(second - first**2, 0)))
     shape = np.clip(np.where(is_small, hill, moment), 0, 1)
     scale = threshold * hill + shape * (largest - threshold)
-    reach = -np.log(1 - RECORD_QUANTILE)
-    record: Floats = np.nan_to_num(largest + scale * reach * exprel(shape * reach))
+    exponential_quantile = -np.log(1 - RECORD_QUANTILE)
+    record: Floats = np.nan_to_num(largest + scale * exponential_quantile * exprel(shape * exponential_quantile))
     return record
 
 
 def positive_mean(moments: Moments, sizes: GroupedHistogram, sums: Floats) -> Estimate:
-    """The mean of values that are never negative. `sizes` and `sums` are as for `next_record`."""
+    """Estimates the mean of values that are never negative. `sizes` and `sums` are as for `next_record`."""
     plain = positive(*moments)
     return widened(plain, plain, positive(*_with_one_more(moments, next_record(sizes, sums))))
 
 
-def signed_mean(moments: Moments, rows: GroupedHistogram) -> Estimate:
-    """The mean of values of either sign. `rows` has cells that rise with the value, and their sums."""
-    mirrored = rows.regroup(rows.cell.max(initial=0) - rows.cell)
-    lowest, highest = -next_record(mirrored, -mirrored.sums[1]), next_record(rows, rows.sums[1])
+def signed_mean(moments: Moments, histogram: GroupedHistogram) -> Estimate:
+    """Estimates the mean of values of either sign. The histogram's cells must rise with its column `value`."""
+    mirrored = histogram.rebinned(histogram.cell.max(initial=0) - histogram.cell)
+    lowest, highest = -next_record(mirrored, -mirrored["value"]), next_record(histogram, histogram["value"])
     # Where no value has that sign, there is no tail to extend.
     ends = (symmetric(*_with_one_more(moments, np.where(end == 0, np.nan, end))) for end in (lowest, highest))
     return widened(symmetric(*moments), *ends)
 
 
 def _with_one_more(moments: Moments, value: Floats) -> Moments:
-    """The moments after adding one value to each group."""
+    """Returns the moments after adding one value to each group."""
     mean, variance, n = moments
     squares = variance * n * (n - 1) + (value - mean) ** 2 * n / (n + 1)
     return mean + (value - mean) / (n + 1), ratio(squares, n * (n + 1)), n + 1

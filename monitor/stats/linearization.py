@@ -1,136 +1,146 @@
-"""What an experiment keeps of a metric, and how much each case moves it.
+"""Linearizes metrics, so that an experiment can test any of them in the same way.
 
-Each metric here is a smooth function of sums. A case with the value y in some cell moves it by `base + slope * y`, its
-*influence*, and variances by row, by unit and by pair all follow from that.
+Each metric here is a smooth function of sums. The experiment turns each row into one number y, and keeps a histogram of
+those numbers. A row in some cell moves the metric by `base + slope * y`, which is called its influence. The variance of
+the metric follows from the influences, whether the independent things are rows, units or pairs of rows.
+
+For a mean, such as MAE, y is the row's own value. For AUC or MCC, y is only the number of the row's cell.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from monitor.aggregates.bins import score_bin, signed_bin
 from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import CellLayout
 from monitor.core.arrays import Array, Floats, Ints, ratio
-from monitor.stats import scores
-from monitor.stats.confusion import CLASS_BITS, Confusion, Smooth
+from monitor.stats.confusion import MATRIX, Confusion, Gradient
+from monitor.stats.scores import Influences, Scores
 
-COARSE_BITS = 3
-"""By unit, this many bits of a cell are dropped. Cells that then merge must have nearly the same influence."""
+COARSE_FACTOR = 8
+"""Histograms by unit merge this many neighbouring cells, so such neighbours must have nearly the same influence."""
 ZERO, ONE = 0, 1
-"""The cells of a mean that hold exactly these values."""
-_MAGNITUDE_BITS = 5
-_LABEL_SHIFT = 12
-_THIN_CLASSES = 0.05
+"""The cells of a mean that hold exactly these two values."""
+_BINS_PER_MEAN_CELL = 32
+_SCORE_CELL = CellLayout({"label": 1, "bin": 12})
+_RARE_CLASSES_IGNORED = 0.05
 
 
 @dataclass(frozen=True)
 class Cases:
-    """Predictions with their outcomes. NaN is absent."""
+    """Predictions joined with their outcomes, with one row each. NaN stands for an outcome that is missing."""
 
-    served: Ints
-    output: Array
+    served: Ints  # the position of the class that was served
+    output: Array  # the score, the probabilities, the predicted value, or the hashes of the items
     label: Floats
-    lists: Mapping[tuple[int, int], Floats] = field(default_factory=dict)  # by cut-off and ranking metric
-    values: Mapping[int, Floats] = field(default_factory=dict)  # by the value's code
+    derived: Mapping[Any, Floats] = field(default_factory=dict)  # what the task computes once, such as NDCG
+    values: Mapping[int, Floats] = field(default_factory=dict)  # the business values, by their codes
 
 
 @dataclass(frozen=True)
 class Influence:
-    """`base` and `slope` have an entry per row, and the rest one per group."""
+    """A metric and its influences. `base` and `slope` have an entry per cell, and the other arrays one per group."""
 
     value: Floats
     base: Floats
     slope: Floats
     n: Floats
-    rarest: Floats  # the cases of the rarest class; infinite for a mean
+    rarest: Floats  # the rows of the rarest class; infinite for a mean
 
 
 @dataclass(frozen=True)
 class Binning:
+    """How the numbers y are counted into a histogram, and how the metric is read from that histogram."""
+
     cell: Callable[[Floats], Ints]
-    linear: Callable[[GroupedHistogram], Influence]
+    influence: Callable[[GroupedHistogram], Influence]
     is_mean: bool = False
 
 
 @dataclass(frozen=True)
 class Linearization:
-    of: Callable[..., Floats]  # of Cases, and perhaps k: a number for each, or NaN where it does not count
-    form: Binning
-    shown: Callable[[Floats], Floats] = np.asarray  # the metric, from what is tested
-    scale: Callable[[Floats, Floats], Floats] = lambda a, b: np.ones_like(a)  # of their difference, likewise
+    """How an experiment tests one metric. The tested quantity may differ from the metric: RMSE is tested as MSE."""
+
+    per_row: Callable[..., Floats]  # from Cases, and perhaps k, to each row's y; NaN if the row does not count
+    binning: Binning
+    to_metric: Callable[[Floats], Floats] = np.asarray  # from the tested quantity to the metric
+    # From two arms' tested quantities to the factor that turns their difference into the metric's difference.
+    difference_scale: Callable[[Floats, Floats], Floats] = lambda a, b: np.ones_like(a)
 
 
 def _mean_cell(y: Floats) -> Ints:
-    return np.where((y == ZERO) | (y == ONE), y, (1 << COARSE_BITS) + (signed_bin(y) >> _MAGNITUDE_BITS)).astype(
-        np.int64
-    )
+    cell = np.where((y == ZERO) | (y == ONE), y, COARSE_FACTOR + signed_bin(y) // _BINS_PER_MEAN_CELL)
+    return cell.astype(np.int64)
 
 
-def _mean(rows: GroupedHistogram) -> Influence:
-    value = ratio(rows.total(rows.sums[1]), rows.n)
-    slope = ratio(1, np.sqrt(rows.n * np.maximum(rows.n - 1, 0)))[rows.group]
-    return Influence(value, -value[rows.group] * slope, slope, rows.n, np.full(rows.size, np.inf))
+def _mean_influence(histogram: GroupedHistogram) -> Influence:
+    n = histogram.n
+    value = ratio(histogram.total(histogram["value"]), n)
+    slope = ratio(1, np.sqrt(n * np.maximum(n - 1, 0)))[histogram.group]
+    return Influence(value, -value[histogram.group] * slope, slope, n, np.full(histogram.size, np.inf))
 
 
-MEAN = Binning(_mean_cell, _mean, is_mean=True)
+MEAN = Binning(_mean_cell, _mean_influence, is_mean=True)
 
 
-def mean(of: Callable[..., Floats]) -> Linearization:
-    return Linearization(of, MEAN)
+def mean(per_row: Callable[..., Floats]) -> Linearization:
+    return Linearization(per_row, MEAN)
 
 
-def root_of_mean(of: Callable[[Cases], Floats]) -> Linearization:
-    return Linearization(of, MEAN, np.sqrt, lambda a, b: ratio(1, np.sqrt(a) + np.sqrt(b)))
+def root_of_mean(per_row: Callable[[Cases], Floats]) -> Linearization:
+    return Linearization(per_row, MEAN, np.sqrt, lambda a, b: ratio(1, np.sqrt(a) + np.sqrt(b)))
 
 
-def share(hit: Array, among: Array) -> Floats:
+def indicator(hit: Array, among: Array) -> Floats:
+    """Returns the y of a proportion: 1 for a hit, 0 for a miss, and NaN for a row that is not `among` those counted."""
     return np.where(among, hit, np.nan)
-
-
-def _jaccard(c: Cases) -> Floats:
-    return share(c.served == c.label, ~np.isnan(c.label) & ((c.served == 1) | (c.label == 1)))
-
-
-F1 = Linearization(_jaccard, MEAN, lambda j: 2 * j / (1 + j), lambda a, b: 2 / ((1 + a) * (1 + b)))
-"""F1 = 2J / (1 + J), and J = TP / (TP + FP + FN) is a plain proportion."""
 
 
 def _as_cell(y: Floats) -> Ints:
     return y.astype(np.int64)
 
 
-def of_scores(influences: Callable[[scores.Scores], scores.Influences]) -> Linearization:
-    def cell(c: Cases) -> Floats:
-        score = c.output[:, 0]
-        return np.where(np.isnan(score), np.nan, c.label * (1 << _LABEL_SHIFT) + score_bin(score))
+def from_scores(influences: Callable[[Scores], Influences]) -> Linearization:
+    """Linearizes a metric of a binary model's scores, such as AUC."""
 
-    def linear(rows: GroupedHistogram) -> Influence:
-        label, bins = np.divmod(rows.cell, 1 << _LABEL_SHIFT)
-        by_bin = scores.Scores(rows.regroup(bins, rows.count, rows.count * label))
-        found, at = influences(by_bin), by_bin.rows.find(rows.group, bins)
-        p, n = by_bin.all_positives, by_bin.all_negatives
-        base = np.where(label, found.of_positive[at], found.of_negative[at])
-        return Influence(
-            found.value, base, np.zeros_like(base), np.nan_to_num(ratio(4 * p * n, p + n)), np.minimum(p, n)
+    def cell(cases: Cases) -> Floats:
+        score, label = cases.output[:, 0], cases.label
+        cells = _SCORE_CELL.pack(label=np.nan_to_num(label).astype(np.int64), bin=score_bin(score))
+        return np.where(np.isnan(score) | np.isnan(label), np.nan, cells)
+
+    def influence(histogram: GroupedHistogram) -> Influence:
+        label, bins = (_SCORE_CELL.unpack(histogram.cell, name) for name in ("label", "bin"))
+        scores = Scores(histogram.with_columns(positives=histogram.count * label).rebinned(bins))
+        by_bin, at = influences(scores), scores.histogram.find(histogram.group, bins)
+        p, n = scores.all_positives, scores.all_negatives
+        base = np.where(label, by_bin.of_positive[at], by_bin.of_negative[at])
+        effective_n = np.nan_to_num(ratio(4 * p * n, p + n))
+        return Influence(by_bin.value, base, np.zeros_like(base), effective_n, np.minimum(p, n))
+
+    return Linearization(cell, Binning(_as_cell, influence))
+
+
+def from_matrix(gradient_of: Callable[[Confusion], Gradient]) -> Linearization:
+    """Linearizes a metric of the confusion matrix, such as MCC."""
+
+    def cell(cases: Cases) -> Floats:
+        # The cells are spread out, so that no two of them merge in a histogram by unit.
+        cells = MATRIX.pack(label=np.nan_to_num(cases.label).astype(np.int64), served=cases.served) * COARSE_FACTOR
+        return np.where(np.isnan(cases.label), np.nan, cells)
+
+    def influence(histogram: GroupedHistogram) -> Influence:
+        pairs = GroupedHistogram(
+            histogram.size, histogram.group, histogram.cell // COARSE_FACTOR, histogram.sums, MATRIX
         )
-
-    return Linearization(cell, Binning(_as_cell, linear))
-
-
-def of_matrix(smooth: Callable[[Confusion], Smooth]) -> Linearization:
-    def cell(c: Cases) -> Floats:
-        return (c.label * (1 << CLASS_BITS) + c.served) * (1 << COARSE_BITS)
-
-    def linear(rows: GroupedHistogram) -> Influence:
-        pairs = GroupedHistogram(rows.size, rows.group, rows.cell >> COARSE_BITS, rows.sums)
-        label, served = np.divmod(pairs.cell, 1 << CLASS_BITS)
-        matrix = Confusion(pairs, int(np.maximum(label, served).max(initial=0)) + 1)
-        found = smooth(matrix)
-        # Among many classes a few are always thin, and they weigh little in the mean.
+        matrix = Confusion(pairs, int(np.maximum(pairs["label"], pairs["served"]).max(initial=0)) + 1)
+        gradient = gradient_of(matrix)
+        # Among many classes a few are always rare, and they weigh little in the mean. The rarest 5% are ignored.
         sizes = np.sort(np.where(matrix.actual > 0, matrix.actual, np.inf), axis=1)
-        skipped = (np.isfinite(sizes).sum(axis=1, keepdims=True) * _THIN_CLASSES).astype(np.int64)
-        rarest = np.minimum(np.take_along_axis(sizes, skipped, axis=1)[:, 0], rows.n)
-        return Influence(found.value, found.slope, np.zeros_like(found.slope), rows.n, rarest)
+        ignored = (np.isfinite(sizes).sum(axis=1, keepdims=True) * _RARE_CLASSES_IGNORED).astype(np.int64)
+        rarest = np.minimum(np.take_along_axis(sizes, ignored, axis=1)[:, 0], histogram.n)
+        return Influence(gradient.value, gradient.slope, np.zeros_like(gradient.slope), histogram.n, rarest)
 
-    return Linearization(cell, Binning(_as_cell, linear))
+    return Linearization(cell, Binning(_as_cell, influence))

@@ -1,6 +1,7 @@
-"""P-values and intervals that are valid at any time: a normal-mixture confidence sequence (Robbins, 1970).
+"""Sequential tests for experiments: p-values and intervals that stay valid however often they are read.
 
-The mixture has two scales, so that large and small effects are both found soon. A minimum effect of interest sets one.
+The method is a normal-mixture confidence sequence (Robbins, 1970). By default the mixture has two scales, so that both
+large and small effects are found soon. If the user gives a minimum effect of interest, that effect is the only scale.
 """
 
 from dataclasses import dataclass
@@ -11,14 +12,14 @@ from scipy.special import ndtri
 from monitor.core.arrays import Array, Floats, ratio
 
 SCALES = 250, 25_000
-"""Sample sizes at which the mixture is as wide as the estimate's error."""
+"""The default scales, each given as the sample size at which the mixture is as wide as the standard error."""
 POWER = 0.8
 _GROWTHS = np.geomspace(1, 1e12, 12_001)
 
 
 @dataclass(frozen=True)
 class ConfidenceSequence:
-    """Of an estimated difference, on `n` cases."""
+    """The sequential test of a difference between two arms, estimated from `n` rows with this variance."""
 
     variance: Floats
     n: Floats
@@ -32,38 +33,41 @@ class ConfidenceSequence:
         return np.array([self.n / scale for scale in SCALES])
 
     def log_evidence(self, difference: Floats) -> Floats:
-        """Where nothing differs, the evidence ever reaches 1 / alpha with a probability of at most alpha."""
+        """Returns the logarithm of the likelihood ratio against "no difference".
+
+        If the arms are equal, the chance that the ratio ever reaches 1 / alpha is at most alpha.
+        """
         r = self._ratios
-        each = ratio(difference**2, 2 * self.variance) * r / (1 + r) - np.log1p(r) / 2
-        best: Floats = each.max(axis=0) - np.log(len(r))
+        by_scale = ratio(difference**2, 2 * self.variance) * r / (1 + r) - np.log1p(r) / 2
+        best: Floats = by_scale.max(axis=0) - np.log(len(r))
         return best
 
     def margin(self, alpha: float) -> Floats:
-        """Half the interval's width."""
+        """Returns half the width of the confidence interval."""
         r = self._ratios
-        each = (1 + ratio(1, r)) * np.log(len(r) ** 2 * (1 + r) / alpha**2)
-        margin: Floats = np.sqrt(self.variance * each.min(axis=0))
+        by_scale = (1 + ratio(1, r)) * np.log(len(r) ** 2 * (1 + r) / alpha**2)
+        margin: Floats = np.sqrt(self.variance * by_scale.min(axis=0))
         return margin
 
     def detectable(self, alpha: float, power: float = POWER) -> Floats:
-        """A true difference this large would lie outside the margin with that probability."""
-        found: Floats = self.margin(alpha) + ndtri(power) * np.sqrt(self.variance)
-        return found
+        """Returns the smallest true difference that the test would find now with probability `power`."""
+        effect: Floats = self.margin(alpha) + ndtri(power) * np.sqrt(self.variance)
+        return effect
 
     def growth(self, effect: float, alpha: float, power: float = POWER) -> float | None:
-        """How many times this sample it takes to detect the effect. For one estimate."""
+        """Returns how many times today's sample is needed to detect the effect. The arrays must have one entry."""
         later = ConfidenceSequence(self.variance / _GROWTHS, self.n * _GROWTHS, self.min_effect)
         enough = _GROWTHS[later.detectable(alpha, power) <= effect]
         return float(enough[0]) if len(enough) else None
 
 
 def p_value(log_evidence: Floats) -> Floats:
-    """The smallest seen so far is valid too. It is 1 where there is no evidence."""
+    """Returns the always-valid p-value, or 1 without evidence. The smallest p-value seen so far is valid too."""
     return np.exp(-np.fmax(log_evidence, 0))
 
 
 def holm(p: Array) -> Floats:
-    """Corrects the p-values along the first axis for being that many (Holm, 1979)."""
+    """Corrects the p-values along the first axis for multiple testing (Holm, 1979)."""
     order = np.argsort(p, axis=0, kind="stable")
     factors = np.arange(len(p), 0, -1).reshape(-1, *[1] * (p.ndim - 1))
     corrected = np.empty(p.shape)

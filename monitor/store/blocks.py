@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import zstandard
 
-from monitor.aggregates.cells import EMPTY, Cells
+from monitor.aggregates.cells import EMPTY, SUM_ROWS, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.core.arrays import Array
 
@@ -54,7 +54,7 @@ def pack_cells(cells: Cells) -> bytes:
 def unpack_cells(block: bytes) -> Cells:
     if not block:
         return EMPTY
-    rows = _unpack_rows(block, 5)
+    rows = _unpack_rows(block, 1 + SUM_ROWS)
     return Cells(rows[0], rows[1:].view("<f8"))
 
 
@@ -63,5 +63,5 @@ def pack_deltas(changes: CellDeltas) -> bytes:
 
 
 def unpack_deltas(block: bytes) -> CellDeltas:
-    rows = _unpack_rows(block, 6)
+    rows = _unpack_rows(block, 2 + SUM_ROWS)
     return CellDeltas(rows[0], rows[1], rows[2:].view("<f8"))

@@ -47,7 +47,7 @@ class BucketStore:
         crowded = crowded.having(sql.func.count() >= MAX_PARTS)
         touched = _range(width, int(added.starts[0]), int(added.starts[-1]) + 1)
         for start in self._connection.scalars(crowded, touched).all():
-            whole = merge(self.read(width, start, start + 1, segments=True)).settled()
+            whole = merge(self.read(width, start, start + 1, segments=True)).without_empty()
             self.delete(width, start, start + 1)
             self._insert(width, [(start, whole)])
 

@@ -1,89 +1,72 @@
-"""What predictors that ignore their input would score on one group's labels. NaN is undefined."""
+"""Dummy predictors: what a model that ignores its input would score on the same labels.
+
+The report compares each metric with the best dummy, under the key `trivial`. For example, 95% accuracy is no better
+than always predicting "no" if 95% of the labels are negative. NaN means that a dummy's metric is undefined.
+"""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import entr
 
+from monitor.aggregates.bins import relative_error
 from monitor.core.arrays import Floats, group_sum, ratio
-from monitor.tasks.catalogue import Metric
-from monitor.tasks.grouped import GroupedStats
-from monitor.tasks.regression import Labels, relative_error
+from monitor.stats.moments import LabelMoments
+from monitor.tasks.metric import Metric, Predictor
 
 AS_SERVED = "random_as_served"
 ONE_SIDED = ("recall", "specificity")
-"""Always giving one answer makes these 1, so their mark is a guess that says yes as often as the model does."""
+"""A constant answer scores 1 on these, so they are compared with a guess that says yes as often as the model does."""
 MAX_VARIANCE_IN_BINS = 0.003
-"""Labels are kept to 1% of their size. Where that hides more of their variance, only the moments are known."""
-MAX_TYPICAL_BLUR = 0.1
-"""The same for the spread within a typical bin over the typical distance from the median, which no outlier inflates."""
-STAND_INS = 2000
-"""About this many points stand for the labels, spread within each bin so as to have its mean and variance."""
-
-
-@dataclass(frozen=True)
-class Predictor:
-    name: str
-    description: str  # completes "the model does not beat ..."
-    metrics: dict[str, float]
-    skilled: bool = False  # a point of comparison, and no mark to beat
-
-
-def predictors(sample: GroupedStats, group: int, classes: tuple[str, ...], cutoffs: Iterable[int]) -> list[Predictor]:
-    """None for rankings, whose chance level depends on the items that could have been served."""
-    if not sample.labelled[group]:
-        return []
-    if sample.task == "regression":
-        return _constants(sample, group)
-    if sample.task not in ("binary", "multiclass"):
-        return []
-    matrix = sample.confusion
-    actual, served = (counts[group] / sample.labelled[group] for counts in (matrix.actual, matrix.predicted))
-    return _binary(actual, served, classes) if sample.task == "binary" else _multiclass(actual, classes, [*cutoffs])
+"""Label bins are 1% wide. If more than this share of the variance lies within bins, only MSE and its kin are given."""
+MAX_TYPICAL_BIN_SPREAD = 0.1
+"""A second such limit, which no outlier inflates: a typical bin's spread over the typical distance from the median."""
+SYNTHETIC_LABELS = 2000
+"""About this many points represent the labels. The points within a bin have that bin's mean and variance."""
 
 
 def to_beat(metric: Metric, candidates: list[Predictor]) -> Predictor | None:
-    """The unskilled one that does best on the metric."""
-    fit = [each for each in candidates if not each.skilled and np.isfinite(each.metrics.get(metric.name, np.nan))]
+    """Returns the unskilled dummy that does best on the metric, if any has it."""
+    eligible = [each for each in candidates if not each.skilled and np.isfinite(each.metrics.get(metric.name, np.nan))]
     if metric.name in ONE_SIDED:
-        fit = [each for each in fit if each.name == AS_SERVED] or fit
-    if not fit or metric.better is None:
+        eligible = [each for each in eligible if each.name == AS_SERVED] or eligible
+    if not eligible or metric.better is None:
         return None
     sign = 1 if metric.better == "higher" else -1
-    return max(fit, key=lambda each: sign * each.metrics[metric.name])
+    return max(eligible, key=lambda each: sign * each.metrics[metric.name])
 
 
 def is_perfect(metric: Metric, value: float) -> bool:
-    """For the metrics that trivial predictors have."""
+    """Says whether no model could score better. It holds only for the metrics that dummy predictors have."""
     return value >= 1 - 1e-12 if metric.better == "higher" else value <= 0
 
 
 def labels_vary(by_predictor: Iterable[Mapping[str, float | None]]) -> bool:
-    """If they do not, a constant is always right, and says nothing of the model."""
+    """Says, from the dummies' metrics, whether the labels differ. If not, losing to a dummy says nothing of a model."""
     return not any(metrics.get("accuracy") == 1 or metrics.get("mse") == 0 for metrics in by_predictor)
 
 
-def _over(numerator: float, denominator: float) -> float:
+def _divide(numerator: float, denominator: float) -> float:
     return float(ratio(numerator, np.asarray(denominator)))
 
 
-def _binary(actual: Floats, served: Floats, classes: tuple[str, ...]) -> list[Predictor]:
+def for_binary(actual: Floats, served: Floats, classes: tuple[str, ...]) -> list[Predictor]:
+    """`actual` and `served` have each class's share of the labels and of the model's predictions."""
     negative, positive = actual.tolist()
     if_both = 1 if negative and positive else np.nan
 
     def classifier(yes_on_positives: float, yes_on_negatives: float) -> dict[str, float]:
         tp, fp = positive * yes_on_positives, negative * yes_on_negatives
-        recall, specificity = _over(tp, positive), _over(negative - fp, negative)
+        recall, specificity = _divide(tp, positive), _divide(negative - fp, negative)
         spread = positive * negative * (tp + fp) * ((positive - tp) + (negative - fp))
         return {
             "accuracy": tp + negative - fp,
             "balanced_accuracy": float(np.nanmean([recall, specificity])),
-            "mcc": _over(positive * negative * (yes_on_positives - yes_on_negatives), np.sqrt(spread)),
-            "precision": _over(tp, tp + fp),
+            "mcc": _divide(positive * negative * (yes_on_positives - yes_on_negatives), np.sqrt(spread)),
+            "precision": _divide(tp, tp + fp),
             "recall": recall,
             "specificity": specificity,
-            "f1": _over(2 * tp, tp + fp + positive),
+            "f1": _divide(2 * tp, tp + fp + positive),
         }
 
     constant_score = {
@@ -103,18 +86,19 @@ def _binary(actual: Floats, served: Floats, classes: tuple[str, ...]) -> list[Pr
     ]
 
 
-def _multiclass(actual: Floats, classes: tuple[str, ...], cutoffs: list[int]) -> list[Predictor]:
+def for_multiclass(actual: Floats, classes: tuple[str, ...], cutoffs: tuple[int, ...]) -> list[Predictor]:
+    """`actual` has each class's share of the labels."""
     size, present = len(classes), actual > 0
 
     def guessing(shares: Floats) -> dict[str, float]:
         right, occurring = actual * shares, present | (shares > 0)
-        found: dict[str, float] = {"accuracy": right.sum(), "balanced_accuracy": shares[present].mean()}
-        found["mcc"] = 0 if max(actual) < 1 and max(shares) < 1 else np.nan
-        for name, of in {"precision": shares, "recall": actual, "f1": (actual + shares) / 2}.items():
-            each = np.nan_to_num(ratio(right, of))
-            found |= {name: each[occurring].mean(), f"{name}_weighted": (each * actual).sum()}
-            found[f"{name}_micro"] = right.sum()
-        return found
+        metrics: dict[str, float] = {"accuracy": right.sum(), "balanced_accuracy": shares[present].mean()}
+        metrics["mcc"] = 0 if max(actual) < 1 and max(shares) < 1 else np.nan
+        for name, denominator in {"precision": shares, "recall": actual, "f1": (actual + shares) / 2}.items():
+            by_class = np.nan_to_num(ratio(right, denominator))
+            metrics |= {name: by_class[occurring].mean(), f"{name}_weighted": (by_class * actual).sum()}
+            metrics[f"{name}_micro"] = right.sum()
+        return metrics
 
     auc, commonest = 0.5 if max(actual) < 1 else np.nan, np.sort(actual)[::-1]
     majority = guessing(np.eye(1, size, int(actual.argmax()))[0])
@@ -129,54 +113,61 @@ def _multiclass(actual: Floats, classes: tuple[str, ...], cutoffs: list[int]) ->
 
 
 def _quantiles(values: Floats, weights: Floats, *shares: float) -> list[float]:
-    """Interpolated as numpy does, if each value were there as often as its weight."""
+    """Returns the quantiles that numpy would give if each value were repeated as often as its weight."""
     order = np.argsort(values)
     passed = np.cumsum(weights[order])
     position = np.array(shares) * (np.rint(passed[-1]) - 1)
     lower, upper = values[order[np.searchsorted(passed, [np.floor(position) + 0.5, np.ceil(position) + 0.5])]]
-    found: list[float] = (lower + (upper - lower) * (position % 1)).tolist()
-    return found
+    metrics: list[float] = (lower + (upper - lower) * (position % 1)).tolist()
+    return metrics
 
 
-def _stand_ins(labels: Labels, group: int, variance: float) -> tuple[Floats, Floats] | None:
-    """Points and weights that are distributed as the labels are. None if the bins are too wide to tell."""
-    mine = labels.rows.group == group
-    which, cell_counts = np.unique(labels.bins[mine], return_inverse=True)[1], labels.rows.count[mine]
+def _synthetic_labels(labels: LabelMoments, group: int, variance: float) -> tuple[Floats, Floats] | None:
+    """Returns points and weights that are distributed as the labels are, or None if the bins are too wide for that."""
+    own = labels.histogram.group == group
+    which, cell_counts = np.unique(labels.histogram["bin"][own], return_inverse=True)[1], labels.histogram.count[own]
     counts = group_sum(which, cell_counts, 0)
-    centres = np.bincount(which, cell_counts * labels.means[mine]) / counts
-    squares = np.bincount(which, labels.squares[mine]) / counts
+    centres = np.bincount(which, cell_counts * labels.cell_means[own]) / counts
+    squares = np.bincount(which, labels.squares[own]) / counts
     within = squares - (centres - labels.mean[group]) ** 2
-    within[within < 1e-12 * squares] = 0  # rounding, not spread
-    (median,), (blur,) = _quantiles(centres, counts, 0.5), _quantiles(np.sqrt(within), counts, 0.5)
+    within[within < 1e-12 * squares] = 0  # Such a small spread is rounding error.
+    (median,), (bin_spread,) = _quantiles(centres, counts, 0.5), _quantiles(np.sqrt(within), counts, 0.5)
     (distance,) = _quantiles(np.abs(centres - median), counts, 0.5)
-    if np.average(within, weights=counts) > MAX_VARIANCE_IN_BINS * variance or blur > MAX_TYPICAL_BLUR * distance:
+    if (
+        np.average(within, weights=counts) > MAX_VARIANCE_IN_BINS * variance
+        or bin_spread > MAX_TYPICAL_BIN_SPREAD * distance
+    ):
         return None
-    even = np.linspace(-1, 1, max(STAND_INS // len(counts), 2))
+    even = np.linspace(-1, 1, max(SYNTHETIC_LABELS // len(counts), 2))
     points = centres[:, None] + np.sqrt(within)[:, None] * even / even.std()
     return points.ravel(), np.repeat(counts / len(even), len(even))
 
 
 def _distances(constant: float, labels: Floats, weights: Floats) -> dict[str, float]:
+    """Returns the metrics of a constant prediction that need the labels' whole distribution."""
     errors, nonzero = np.abs(labels - constant), labels != 0
-    found = {"mae": float(np.average(errors, weights=weights))}
+    metrics = {"mae": float(np.average(errors, weights=weights))}
     quantiles = _quantiles(errors, weights, 0.5, 0.9, 0.99)
-    found |= dict(zip(("abs_error_p50", "abs_error_p90", "abs_error_p99"), quantiles, strict=True))
+    metrics |= dict(zip(("abs_error_p50", "abs_error_p90", "abs_error_p99"), quantiles, strict=True))
     if nonzero.any():
         relative, weights = relative_error(errors[nonzero], labels[nonzero]), weights[nonzero]
-        found |= {"mape": np.average(relative, weights=weights), "median_ape": _quantiles(relative, weights, 0.5)[0]}
-        found |= {f"within_{p}pct": np.average(relative <= p / 100 + 1e-12, weights=weights) for p in (10, 20)}
-    return found
+        metrics |= {"mape": np.average(relative, weights=weights), "median_ape": _quantiles(relative, weights, 0.5)[0]}
+        metrics |= {f"within_{p}pct": np.average(relative <= p / 100 + 1e-12, weights=weights) for p in (10, 20)}
+    return metrics
 
 
-def _constants(sample: GroupedStats, group: int) -> list[Predictor]:
-    labels = sample.labels
-    mean, variance = labels.mean[group], labels.squares[labels.rows.group == group].sum() / labels.rows.n[group]
-    stand_ins = _stand_ins(labels, group, variance)
+def for_regression(labels: LabelMoments, group: int) -> list[Predictor]:
+    """Returns the predictors that always give the mean, and always the median, of one group's labels."""
+    mean, variance = (
+        labels.mean[group],
+        labels.squares[labels.histogram.group == group].sum() / labels.histogram.n[group],
+    )
+    synthetic = _synthetic_labels(labels, group, variance)
 
     def always(name: str, constant: float) -> Predictor:
         mse = variance + (constant - mean) ** 2
-        found = {"mse": mse, "rmse": np.sqrt(mse), "r2": 1 - _over(mse, variance), "bias": constant - mean}
-        found |= _distances(constant, *stand_ins) if stand_ins else {}
-        return Predictor(name, f"always predicting the {name}, {constant:.4g}", found)
+        metrics = {"mse": mse, "rmse": np.sqrt(mse), "r2": 1 - _divide(mse, variance), "bias": constant - mean}
+        metrics |= _distances(constant, *synthetic) if synthetic else {}
+        return Predictor(name, f"always predicting the {name}, {constant:.4g}", metrics)
 
-    return [always("mean", mean), *([always("median", *_quantiles(*stand_ins, 0.5))] if stand_ins else [])]
+    return [always("mean", mean), *([always("median", *_quantiles(*synthetic, 0.5))] if synthetic else [])]

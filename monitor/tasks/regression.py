@@ -1,142 +1,119 @@
-"""Regression: what a labelled prediction adds to the cells, and the metrics of its errors."""
+"""The regression task: the prediction and the label are numbers, and the error is the prediction minus the label.
 
-from dataclasses import dataclass
-from functools import cached_property
+Errors are summed in bins that are at most 1% wide. Means such as RMSE are therefore exact, and quantiles are within 1%.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
-from monitor.aggregates.bins import LARGEST, magnitude_bin, outer_edge, signed_bin, unsigned
-from monitor.aggregates.cells import Stat
+from monitor.aggregates.bins import magnitude_bin, relative_error, signed_bin, unsigned
+from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
-from monitor.core.arrays import Floats, Ints, ratio
-from monitor.stats import intervals
-from monitor.stats.intervals import Estimate, mean_of, positive, widened
-from monitor.tasks import losses
+from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import TASK_LOSS, add_losses
+from monitor.core.arrays import Array, Floats, ratio
+from monitor.stats import curves, intervals
+from monitor.stats.curves import Histogram
+from monitor.stats.intervals import Estimate, mean_of, positive, proportion, quantile, widened
+from monitor.stats.linearization import Cases, indicator, mean, root_of_mean
+from monitor.stats.moments import LABEL_REMAINDER, LABEL_STEPS, LabelMoments, add_label_moments
+from monitor.tasks import dummy_predictors
+from monitor.tasks.base import NO_CLASS, OutputReader, Outputs, Task
+from monitor.tasks.metric import GroupedStats, Metric, Predictor
 
-NUDGE = 1 - 1e-12
-"""Keeps 1.1 against 1.0 within 10%, as its reader would."""
-_ORDER_BITS = 5
-_STEPS = 2**18
-_MIN_VARIANCE = 1e-9
-"""In squared steps: a spread of about 2e-10 of the labels' size. Less is lost in rounding, and counts as none."""
+ERROR = Statistic(9, {"bin": 16}, ("value", "squared"))
+"""The errors, by signed bin."""
+RELATIVE_ERROR = Statistic(10, {"bin": 16}, ("value",))
+"""|error / label| by magnitude bin, for the labels other than zero."""
 
-
-def _step(edge: Floats) -> Floats:
-    """A power of two that cuts a bin into a few thousand steps, so that dividing by it is exact."""
-    step: Floats = np.ldexp(1 / _STEPS, np.frexp(edge)[1])
-    return step
-
-
-def relative_error(error: Floats, label: Floats) -> Floats:
-    """For labels other than zero. It stops at LARGEST, so that a tiny label cannot overflow a sum."""
-    relative: Floats = np.abs(error) / np.maximum(np.abs(label), np.abs(error) / LARGEST)
-    return relative
+_ROUND_DOWN = 1 - 1e-12
+"""In floating point, 1.1 against a label of 1.0 is just over 10% off. This factor keeps it within 10%."""
 
 
-def tally(where: DeltaBuilder, predicted: Floats, label: Floats) -> None:
-    error = predicted - label
-    error_bin = signed_bin(error)
-    where.add(Stat.ERROR, error_bin, error, error**2)
-    losses.tally(where, losses.OF_TASK, np.abs(error))
-
-    nonzero = label != 0
-    relative = relative_error(error[nonzero], label[nonzero])
-    where.of(nonzero).add(Stat.RELATIVE, magnitude_bin(relative * NUDGE), relative)
-
-    # Labels may vary little around a large offset. Sums of whole steps are exact, so their variance survives that.
-    label_bin = signed_bin(label)
-    edge = outer_edge(label_bin)
-    steps = (label - edge) / _step(edge)
-    whole = np.rint(steps)
-    cell = label_bin << _ORDER_BITS | unsigned(error_bin) >> (15 - _ORDER_BITS)
-    where.add(Stat.LABEL, cell, whole, whole**2, error**2)
-    where.add(Stat.LABEL_REST, cell, steps - whole, (steps - whole) ** 2, whole * (steps - whole))
-
-
-@dataclass(frozen=True)
-class Labels:
-    """The labels' moments, cell by cell."""
-
-    rows: GroupedHistogram
-    rest: GroupedHistogram
+class RegressionStats(GroupedStats):
+    @property
+    def labelled(self) -> Floats:
+        return self.errors.n
 
     @property
-    def bins(self) -> Ints:
-        return self.rows.cell >> _ORDER_BITS
+    def errors(self) -> GroupedHistogram:
+        return self.histogram(ERROR)
 
     @cached_property
-    def means(self) -> Floats:
-        edge = outer_edge(self.bins)
-        return edge + (self.rows.mean() + self.rest.mean()) * _step(edge)
-
-    @cached_property
-    def mean(self) -> Floats:
-        return ratio(self.rows.total(self.rows.count * self.means), self.rows.n)
-
-    @cached_property
-    def squares(self) -> Floats:
-        """Per cell, the sum of squared distances from its group's mean."""
-        count, whole, whole_squares, _ = self.rows.sums
-        _, rest, rest_squares, product = self.rest.sums
-        centre = np.rint(whole / count)
-        offset = whole - count * centre
-        within = whole_squares - centre * (whole + offset) + 2 * (product - centre * rest) + rest_squares
-        within -= (offset + rest) ** 2 / count
-        step = _step(outer_edge(self.bins))
-        squares = np.maximum(within, 0) * step**2 + count * (self.means - self.mean[self.rows.group]) ** 2
-        resolved = self.rows.total(squares) > _MIN_VARIANCE * self.rows.total(count * step**2)
-        return np.where(resolved[self.rows.group], squares, 0)
+    def absolute_errors(self) -> GroupedHistogram:
+        errors = self.errors
+        absolute = errors.with_columns(value=np.abs(errors["value"]), squared=errors["squared"])
+        return absolute.rebinned(unsigned(errors.cell))
 
     @property
-    def next_record(self) -> Floats:
-        """Per group, the squared distance from the mean of a label that is further out than any so far."""
-        distances = magnitude_bin(np.sqrt(self.squares / self.rows.count))
-        by_distance = self.rows.regroup(distances, self.rows.count, self.squares)
-        return intervals.next_record(by_distance, by_distance.sums[1])
+    def relative_errors(self) -> GroupedHistogram:
+        return self.histogram(RELATIVE_ERROR)
+
+    @cached_property
+    def labels(self) -> LabelMoments:
+        return LabelMoments(self.histogram(LABEL_STEPS), self.histogram(LABEL_REMAINDER))
+
+    @cached_property
+    def mse(self) -> Estimate:
+        errors, absolute = self.errors, self.absolute_errors
+        return intervals.positive_mean(mean_of(errors, errors["squared"]), absolute, absolute["squared"])
+
+    def label_distribution(self) -> tuple[GroupedHistogram, Array]:
+        return self.labels.histogram, self.labels.cell_means
+
+    def error_histograms(self, group: int) -> dict[str, Histogram]:
+        histograms = {}
+        if self.labelled[group]:
+            histograms["error"] = curves.signed_histogram(self.errors.for_group(group))
+            histograms["absolute_error"] = curves.magnitude_histogram(self.absolute_errors.for_group(group))
+        if self.relative_errors.n[group]:
+            histograms["relative_error"] = curves.magnitude_histogram(self.relative_errors.for_group(group))
+        return histograms
+
+    def dummy_predictors(self, group: int) -> list[Predictor]:
+        return dummy_predictors.for_regression(self.labels, group)
 
 
-def absolute(errors: GroupedHistogram) -> GroupedHistogram:
-    return errors.regroup(unsigned(errors.cell), errors.count, np.abs(errors.sums[1]), errors.sums[2])
+def _rmse(stats: RegressionStats) -> Estimate:
+    mse = stats.mse
+    value, low, high = np.sqrt([mse.value, mse.low, mse.high])
+    return Estimate(value, low, high, mse.n, ratio(mse.variance, 4 * mse.value))
 
 
-def mse(errors: GroupedHistogram, sizes: GroupedHistogram) -> Estimate:
-    """`sizes` is `absolute(errors)`."""
-    return intervals.positive_mean(mean_of(errors, errors.sums[2]), sizes, sizes.sums[2])
+def _mae(stats: RegressionStats) -> Estimate:
+    errors, absolute = stats.errors, stats.absolute_errors
+    moments = mean_of(errors, np.abs(errors["value"]), errors["squared"])
+    return intervals.positive_mean(moments, absolute, absolute["value"])
 
 
-def rmse(squared: Estimate) -> Estimate:
-    value, low, high = np.sqrt([squared.value, squared.low, squared.high])
-    return Estimate(value, low, high, squared.n, ratio(squared.variance, 4 * squared.value))
+def _mape(stats: RegressionStats) -> Estimate:
+    relative = stats.relative_errors
+    return intervals.positive_mean(mean_of(relative, relative["value"]), relative, relative["value"])
 
 
-def mae(errors: GroupedHistogram, sizes: GroupedHistogram) -> Estimate:
-    return intervals.positive_mean(mean_of(errors, np.abs(errors.sums[1]), errors.sums[2]), sizes, sizes.sums[1])
+def _bias(stats: RegressionStats) -> Estimate:
+    errors = stats.errors
+    return intervals.signed_mean(mean_of(errors, errors["value"], errors["squared"]), errors)
 
 
-def mape(relative: GroupedHistogram) -> Estimate:
-    return intervals.positive_mean(mean_of(relative, relative.sums[1]), relative, relative.sums[1])
+def _r2(stats: RegressionStats) -> Estimate:
+    """Estimates 1 - SSE / SST. The interval is the delta method's, on the logarithm of that ratio.
 
-
-def bias(errors: GroupedHistogram) -> Estimate:
-    return intervals.signed_mean(mean_of(errors, errors.sums[1], errors.sums[2]), errors)
-
-
-def r2(errors: GroupedHistogram, sizes: GroupedHistogram, labels: Labels) -> Estimate:
-    """1 - SSE / SST. The interval is the delta method's, on the logarithm of that ratio.
-
-    For heavy tails, its lower end allows for one more very large error, and its upper end for a very distant label.
+    To allow for heavy tails, the low end allows for one more very large error, and the high end for a distant label.
     """
-    rows = labels.rows
-    total = rows.total(labels.squares)
-    unexplained = ratio(errors.total(errors.sums[2]), total)
-    error_fourths = ratio(errors.total(errors.sums[2] ** 2 / errors.count), total**2)
-    share = ratio(labels.squares, total[rows.group])
-    cross = ratio(rows.total(rows.sums[3] * share / rows.count), total)
-    variance = error_fourths - 2 * unexplained * cross + unexplained**2 * rows.total(share**2 / rows.count)
+    errors, absolute, labels, by_label = stats.errors, stats.absolute_errors, stats.labels, stats.labels.histogram
+    total = by_label.total(labels.squares)
+    unexplained = ratio(errors.total(errors["squared"]), total)
+    error_fourths = ratio(errors.total(errors["squared"] ** 2 / errors.count), total**2)
+    share = ratio(labels.squares, total[by_label.group])
+    cross = ratio(by_label.total(by_label["squared_error"] * share / by_label.count), total)
+    variance = error_fourths - 2 * unexplained * cross + unexplained**2 * by_label.total(share**2 / by_label.count)
     variance = np.maximum(variance, 0)
-    # Both additions are in units of SST.
-    error = ratio(intervals.next_record(sizes, sizes.sums[2]), total)
+    # The extra error and the extra label are both in units of SST.
+    error = ratio(intervals.next_record(absolute, absolute["squared"]), total)
     distance = ratio(labels.next_record, total)
     diluted = unexplained / (1 + distance)
     left = widened(
@@ -145,3 +122,77 @@ def r2(errors: GroupedHistogram, sizes: GroupedHistogram, labels: Labels) -> Est
         positive(unexplained + error, variance + error**2, errors.n + 1),
     )
     return Estimate(1 - left.value, 1 - left.high, 1 - left.low, left.n, left.variance)
+
+
+def _error_quantile(q: float) -> Callable[[RegressionStats], Estimate]:
+    return lambda stats: quantile(stats.absolute_errors, q)
+
+
+def _share_within(stats: RegressionStats, limit: float) -> Estimate:
+    relative = stats.relative_errors
+    return proportion(relative.total(relative.count * (relative.cell <= magnitude_bin(limit))), relative.n)
+
+
+def _row_error(cases: Cases) -> Floats:
+    error: Floats = cases.output[:, 0] - cases.label
+    return error
+
+
+def _row_relative_error(cases: Cases) -> Floats:
+    return relative_error(_row_error(cases), np.where(cases.label == 0, np.nan, cases.label))
+
+
+def _row_within(cases: Cases, limit: float) -> Floats:
+    relative = _row_relative_error(cases)
+    return indicator(relative * _ROUND_DOWN <= limit, ~np.isnan(relative))
+
+
+# fmt: off
+_METRICS = (
+    Metric("mse", "lower", "number", "Mean squared error", lambda stats: stats.mse,
+           linearization=mean(lambda cases: _row_error(cases) ** 2), unbounded_mean=True),
+    Metric("rmse", "lower", "label", "Root of the mean squared error", _rmse,
+           linearization=root_of_mean(lambda cases: _row_error(cases) ** 2)),
+    Metric("mae", "lower", "label", "Mean absolute error", _mae,
+           linearization=mean(lambda cases: np.abs(_row_error(cases))), unbounded_mean=True),
+    Metric("bias", None, "label", "Mean of prediction minus label", _bias, watched=False),
+    Metric("r2", "higher", "number", "Share of the variance of the labels that the predictions explain", _r2,
+           watched=False),
+    Metric("mape", "lower", "number", "Mean absolute error as a fraction of the label, without zero labels", _mape,
+           linearization=mean(_row_relative_error), unbounded_mean=True),
+    Metric("median_ape", "lower", "number", "Median absolute error as a fraction of the label, without zero labels",
+           lambda stats: quantile(stats.relative_errors, 0.5)),
+    *(Metric(f"abs_error_p{p}", "lower", "label", f"The absolute error that {p}% of predictions stay within",
+             _error_quantile(p / 100))
+      for p in (50, 90, 99)),
+    *(Metric(f"within_{p}pct", "higher", "share", f"Share of predictions within {p}% of a label that is not zero",
+             partial(_share_within, limit=p / 100), linearization=mean(partial(_row_within, limit=p / 100)))
+      for p in (10, 20)),
+)
+# fmt: on
+
+
+class Regression(Task):
+    catalogue = _METRICS
+    key_families = ("rmse", "mae", "bias", "r2")
+    leading_families = ("rmse",)
+    label_fields = ("label",)
+    has_numeric_labels = True
+
+    def decode(self, reader: OutputReader) -> Outputs:
+        value = reader.numbers("prediction")
+        reader.require(~np.isnan(value), "prediction")
+        return Outputs(np.full(len(reader), NO_CLASS), value[:, None])
+
+    def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
+        error, label = _row_error(cases), cases.label
+        error_bin = signed_bin(error)
+        builder.add(ERROR, bin=error_bin, value=error, squared=error**2)
+        add_losses(builder, TASK_LOSS, np.abs(error))
+        nonzero = label != 0
+        relative = relative_error(error[nonzero], label[nonzero])
+        builder.subset(nonzero).add(RELATIVE_ERROR, bin=magnitude_bin(relative * _ROUND_DOWN), value=relative)
+        add_label_moments(builder, label, error, error_bin)
+
+    def group(self, cells: Cells) -> RegressionStats:
+        return RegressionStats(cells)

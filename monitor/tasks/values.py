@@ -1,33 +1,57 @@
-"""Business values: a mean per prediction."""
+"""Business values, such as revenue.
+
+A model of any task may have them. Each one is a metric under its own name: its mean per prediction.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from monitor.aggregates.bins import signed_bin
-from monitor.aggregates.cells import Stat
 from monitor.aggregates.deltas import DeltaBuilder
-from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import add_losses, value_loss
 from monitor.core.arrays import Floats
-from monitor.stats import intervals
+from monitor.stats import intervals, linearization
 from monitor.stats.intervals import Estimate, mean_of
-from monitor.tasks import losses
+from monitor.tasks.metric import Better, GroupedStats, Metric
+
+VALUE = Statistic(14, {"code": 8, "bin": 16}, ("value", "squared"))
+_BINS_MERGED = 32
+"""Only the fit of the tail reads a value's bins, so they are this many times as wide as the bins of an error."""
 
 
-def tally(where: DeltaBuilder, code: int, value: Floats) -> None:
-    # Only the fit of the tail reads the bins, so they are 32 times as wide as an error's.
-    where.add(Stat.VALUE, code << 16 | (signed_bin(value) + 16) >> 5, value, value**2)
-    losses.tally(where, losses.of_value(code), value)
+def add_values(builder: DeltaBuilder, code: int, value: Floats) -> None:
+    """Counts one business value of each prediction. `code` is the value's number in the codebook."""
+    bins = (signed_bin(value) + _BINS_MERGED // 2) // _BINS_MERGED
+    builder.add(VALUE, code=code, bin=bins, value=value, squared=value**2)
+    add_losses(builder, value_loss(code), value)
 
 
-def mean(rows: GroupedHistogram, code: int) -> Estimate:
-    """Values that are never negative, such as revenue, tend to have a long upper tail, and get a skewed interval."""
-    mine = rows.where(rows.cell >> 16 == code)
-    moments = mean_of(mine, mine.sums[1], mine.sums[2])
-    skewed, signed = intervals.positive_mean(moments, mine, mine.sums[1]), mine.total(mine.sums[1] < 0) > 0
-    if not signed.any():
-        return skewed
-    either = intervals.signed_mean(moments, mine)
-    return replace(
-        either, low=np.where(signed, either.low, skewed.low), high=np.where(signed, either.high, skewed.high)
+def value_metric(name: str, code: int, better: Better) -> Metric:
+    """Returns the metric of one business value. All values share the Prometheus family `value`."""
+    return Metric(
+        name,
+        better,
+        "number",
+        "Mean of a business value per prediction",
+        lambda stats: _mean(stats, code),
+        family="value",
+        labels={"name": name},
+        linearization=linearization.mean(lambda cases: cases.values[code]),
+        unbounded_mean=True,
     )
+
+
+def _mean(stats: GroupedStats, code: int) -> Estimate:
+    """A group whose values are never negative gets a skewed interval, since such values tend to have a long tail."""
+    every = stats.histogram(VALUE)
+    chosen = every.where(every["code"] == code)
+    moments = mean_of(chosen, chosen["value"], chosen["squared"])
+    skewed = intervals.positive_mean(moments, chosen, chosen["value"])
+    has_negatives = chosen.total(chosen["value"] < 0) > 0
+    if not has_negatives.any():
+        return skewed
+    signed = intervals.signed_mean(moments, chosen)
+    low, high = np.where(has_negatives, signed.low, skewed.low), np.where(has_negatives, signed.high, skewed.high)
+    return replace(signed, low=low, high=high)

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from monitor.aggregates.cells import SEGMENT_SHIFT, Cells, merge
+from monitor.aggregates.cells import Cells, merge
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.core.arrays import Bools, Ints
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
@@ -141,7 +141,7 @@ class Buckets:
         else:
             start, end = (start, end) if pinned else (self._aligned(start), self._aligned(end))
             parts = [part for piece in _pieces(start, end, self._widths) for part in self._parts.read(*piece, segments)]
-        return merge([*parts, *self._changes(start, end, segments)]).settled()
+        return merge([*parts, *self._changes(start, end, segments)]).without_empty()
 
     def follow(self, name: Hashable, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
         """As `read`, for a range that moves forwards: reads only what entered, left or changed since last time."""
@@ -153,7 +153,7 @@ class Buckets:
             moves += [read(span.end, end)] if end > span.end else []
             moves += [-read(span.start, start)] if start > span.start else []
             span.start, span.end = start, end
-            span.cells = merge([span.cells, *moves]).settled() if any(map(len, moves)) else span.cells
+            span.cells = merge([span.cells, *moves]).without_empty() if any(map(len, moves)) else span.cells
         span.applied = len(self._waiting)
         return span.cells
 
@@ -192,14 +192,17 @@ class Buckets:
         for block in self._waiting[skipped:]:
             if block.first < end and block.last >= start:
                 inside = block.between(start, end)
-                found.append((inside if segments else inside.where(inside.keys < 1 << SEGMENT_SHIFT)).cells())
+                found.append((inside if segments else inside.where(inside.is_overall)).cells())
         return found
 
     def fold(self) -> None:
         """Moves the waiting changes into the stored parts, and deletes the parts that have expired."""
         for span in self._spans.values():
             moves = self._changes(span.start, span.end, span.segments, span.applied)
-            span.cells, span.applied = merge([span.cells, *moves]).settled() if any(map(len, moves)) else span.cells, 0
+            span.cells, span.applied = (
+                merge([span.cells, *moves]).without_empty() if any(map(len, moves)) else span.cells,
+                0,
+            )
         changes = combine(self._waiting)
         for width in self._widths:
             changes = changes if width == self._widths[0] else changes.widened(width)

@@ -10,8 +10,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.aggregates import delays
-from monitor.aggregates.cells import CELL_MASK, Cells, Stat
+from monitor.aggregates.cells import Cells
+from monitor.aggregates.statistics import (
+    DELIVERY_STREAM,
+    FIRST_VALUE_STREAM,
+    UNTIMED,
+    Stat,
+    longest_delay_in,
+)
 from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, MAX_TIME, MIN_TIME, floor
 
@@ -49,7 +55,7 @@ class DelayHistogram:
     def quantile(self) -> int:
         bins = sorted(self.weights)
         passed = np.cumsum([self.weights[at] for at in bins])
-        return delays.longest_in(bins[np.searchsorted(passed, COMPLETE * passed[-1])])
+        return longest_delay_in(bins[np.searchsorted(passed, COMPLETE * passed[-1])])
 
 
 @dataclass
@@ -83,18 +89,21 @@ class Maturity:
         """With `of`, it waits for the outcomes of those metrics alone, and for the first one's in any case."""
         self.state = state
         self._labels = settings.labels
-        self._task = None if of and set(of) <= settings.values.keys() else settings.task
+        self._awaits_labels = settings.ml_task.has_labels and not (of and set(of) <= settings.values.keys())
+        self._awaits_each_class = self._awaits_labels and settings.ml_task.has_positive_class
         self._bucket = settings.timing.bucket
         values = {name: value for name, value in settings.values.items() if not of or name in of}
-        streams = {name: delays.FIRST_VALUE_STREAM + value_codes[name] for name in values}
+        streams = {name: FIRST_VALUE_STREAM + value_codes[name] for name in values}
         self._zero_if_absent = [streams[name] for name, value in values.items() if value.zero_if_absent]
         # Beside labels, a value that may stay away for good is not waited for.
         self._awaited_values = [
-            streams[name] for name, value in values.items() if value.zero_if_absent or not self._task or name in of[:1]
+            streams[name]
+            for name, value in values.items()
+            if value.zero_if_absent or not self._awaits_labels or name in of[:1]
         ]
         # More can always be added to a sum, so a cohort that awaits one is never complete.
         self._awaits_sum = any(value.combine == "sum" for value in values.values())
-        self._expects_outcomes = bool(settings.task or settings.values)
+        self._expects_outcomes = settings.expects_outcomes
 
     @property
     def after(self) -> int | None:
@@ -102,7 +111,7 @@ class Maturity:
         if self._labels.mature_after is not None:
             return self._labels.mature_after
         if self._labels.absent == "negative":
-            delivery = self.state.streams.get(delays.DELIVERY_STREAM)
+            delivery = self.state.streams.get(DELIVERY_STREAM)
             return self._labels.wait + min(delivery.quantile() if delivery else 0, self._labels.grace)
         if not self._expects_outcomes:
             return 0
@@ -142,10 +151,10 @@ class Maturity:
 
     def lag_at_end(self, total: Cells) -> int:
         """For a replay whose labels are complete: the longest delay seen of the values that may still come."""
-        found, predictions = _delays_by_stream(total), total.count(Stat.PREDICTIONS)
+        found, predictions = _delays_by_stream(total), total.total(Stat.PREDICTIONS)
         bins = [found.get(stream, {}) for stream in self._zero_if_absent]
         unfinished = [each for each in bins if self._awaits_sum or sum(each.values()) < predictions]
-        return max((delays.longest_in(at) for each in unfinished for at in each if at != delays.UNTIMED), default=0)
+        return max((longest_delay_in(at) for each in unfinished for at in each if at != UNTIMED), default=0)
 
     def reach(self, until: int) -> None:
         self.state.until = until if self.state.until is None else max(self.state.until, until)
@@ -180,33 +189,34 @@ class Maturity:
         state = self.state
         half_life = max(SHORTEST_HALF_LIFE, 2 * (state.learned or 0))
         for stream, counts in found.items():
-            if timed := {at: count for at, count in counts.items() if at != delays.UNTIMED}:
+            if timed := {at: count for at, count in counts.items() if at != UNTIMED}:
                 state.streams.setdefault(stream, DelayHistogram()).absorb(timed, clock, half_life)
         state.waited_out |= waited_out
         awaited = [
-            s for s in state.streams if (self._task and s < delays.FIRST_VALUE_STREAM) or s in self._awaited_values
+            s for s in state.streams if (self._awaits_labels and s < FIRST_VALUE_STREAM) or s in self._awaited_values
         ]
-        if state.waited_out or (awaited and (self._task != "binary" or {0, 1} <= state.streams.keys())):
+        if state.waited_out or (awaited and (not self._awaits_each_class or {0, 1} <= state.streams.keys())):
             state.learned = max((state.streams[s].quantile() for s in awaited), default=self._labels.wait)
         elif state.in_vain is None:
             state.in_vain = cohort.end
         return True
 
     def _is_complete(self, cells: Cells, found: dict[int, dict[int, float]]) -> bool:
-        predictions = cells.count(Stat.PREDICTIONS)
+        predictions = cells.total(Stat.PREDICTIONS)
         counts = Counter({stream: sum(bins.values()) for stream, bins in found.items()})
         awaited: list[float] = [counts[stream] for stream in self._awaited_values]
-        if self._task:
-            awaited.append(sum(count for stream, count in counts.items() if stream < delays.FIRST_VALUE_STREAM))
+        if self._awaits_labels:
+            awaited.append(sum(count for stream, count in counts.items() if stream < FIRST_VALUE_STREAM))
         rarer = min(counts[0], counts[1])
-        if self._task == "binary" and predictions - awaited[-1] > MAX_OF_RARE_CLASS_MISSING * rarer:
+        if self._awaits_each_class and predictions - awaited[-1] > MAX_OF_RARE_CLASS_MISSING * rarer:
             return False
         return min(awaited) >= COMPLETE * predictions
 
 
 def _delays_by_stream(cells: Cells) -> dict[int, dict[int, float]]:
     found: dict[int, dict[int, float]] = {}
-    mine = cells.of(Stat.DELAY)
-    for cell, count in zip((mine.keys & CELL_MASK).tolist(), mine.sums[0].tolist(), strict=True):
-        found.setdefault(cell >> delays.BIN_BITS, {})[cell & delays.UNTIMED] = count
+    mine = cells.select(Stat.DELAY)
+    streams, bins = mine.read(Stat.DELAY, "stream").tolist(), mine.read(Stat.DELAY, "bin").tolist()
+    for stream, delay_bin, count in zip(streams, bins, mine.count.tolist(), strict=True):
+        found.setdefault(stream, {})[delay_bin] = count
     return found

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.aggregates.cells import CELL_MASK, SEGMENT_SHIFT, VERSION_SHIFT, Cells, Stat, collect, merge
-from monitor.aggregates.deltas import BIN_SHIFT, FEATURE_SHIFT, CellDeltas, combine
+from monitor.aggregates import keys as key
+from monitor.aggregates.cells import Cells, collect, merge
+from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.aggregates.statistics import Stat
 from monitor.config.model import ModelSettings, for_version
 from monitor.ingest.batch import MISSING, HoldOut, Reject, fold_names
 from monitor.join.binning import Binning
@@ -19,8 +21,7 @@ from monitor.join.features import MISSING_BIN
 from monitor.join.outcomes import KeyedRecords
 from monitor.join.records import OUTCOME_FIELD, FieldTraffic, count_traffic, encode_facts, encode_predictions
 from monitor.stats.intervals import Estimate
-from monitor.tasks.catalogue import Metric, estimates
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import Metric
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Reference:
 def _without_absent_fields(cells: Cells, words: list[tuple[str, str]]) -> Cells:
     """A file that lacks a feature or a segment says nothing of it, and not that it is always missing."""
     given = {name for name, text in words if text != MISSING}
-    of_feature = np.isin(cells.stats, (Stat.FEATURE, Stat.FEATURE_LOSS))
-    feature, which = (cells.keys & CELL_MASK) >> FEATURE_SHIFT, cells.keys >> BIN_SHIFT & 0xFF
+    of_feature = cells.holds(Stat.FEATURE) | cells.holds(Stat.FEATURE_LOSS)
+    feature, which = cells.read(Stat.FEATURE, "feature"), cells.read(Stat.FEATURE, "bin")
     known = ~of_feature | np.isin(feature, feature[of_feature & (which != MISSING_BIN)])
     return cells.where(known & np.array([True, *(name in given for name, _ in words)])[cells.segments])
 
@@ -56,8 +57,8 @@ def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> 
         if found := reference_of(references, word.text):
             live = np.array([0, *(codebook.segments.code(*each) or -1 for each in found.segments)])
             cells = found.cells.where(live[found.cells.segments] >= 0)
-            moved = live[cells.segments] - cells.segments << SEGMENT_SHIFT | version << VERSION_SHIFT
-            parts.append(collect(cells.keys + moved, cells.sums))
+            moved = key.with_version(key.with_segment(cells.keys, live[cells.segments]), version)
+            parts.append(collect(moved, cells.sums))
     return merge(parts)
 
 
@@ -85,12 +86,9 @@ def count_reference(
         contribution.of_outcomes(KeyedRecords(events.predictions["place"].to_numpy(), records), facts, rows, 1)
         parts.append(combine(rows).cells())
 
-    def sample(cells: Cells) -> GroupedStats:
-        return GroupedStats(cells, settings.task, len(settings.classes))
-
-    cells = merge(parts).matured()
+    cells = merge(parts).with_imputed()
     overall = cells.overall()
-    whole, folds = sample(overall.pooled()), sample(overall.where(overall.versions > 0))
+    whole, folds = settings.ml_task.group(overall.pooled()), settings.ml_task.group(overall.where(overall.versions > 0))
     irregular = sum((events.irregular for events in hold_out.events), Counter[str]())
     # Live traffic says whether a version lacks its threshold.
     del irregular["versions_without_threshold"]
@@ -99,8 +97,8 @@ def count_reference(
         source=hold_out.path.name,
         predictions=int(whole.predictions[0]),
         labelled=int(whole.labelled[0]),
-        whole=estimates(metrics, whole),
-        folds=estimates(metrics, folds) if len(folds) > 1 else {},
+        whole=whole.estimates(metrics),
+        folds=folds.estimates(metrics) if len(folds) > 1 else {},
         rejects=hold_out.rejects,
         irregular=irregular,
         cells=_without_absent_fields(cells.pooled(), words),

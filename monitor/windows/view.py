@@ -4,14 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import get_args
 
-from monitor.aggregates.cells import ASSUMED, Cells
+from monitor.aggregates.cells import Cells
 from monitor.config.limits import Basis
 from monitor.config.model import ModelSettings
 from monitor.config.sections import Timing
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.join.codebook import Codebook
-from monitor.tasks.catalogue import Metric
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.buckets import Buckets
 from monitor.windows.reference import Reference, reference_of
 
@@ -65,7 +64,7 @@ class ModelView:
         cells = self._cells("total", MIN_TIME, MAX_TIME, segments)
         if self.mature_until is not None:
             young = self.buckets.follow(("total", "young"), self.mature_until, MAX_TIME, segments)
-            if len(mature := (cells - young.where(young.stats < ASSUMED)).settled()):
+            if len(mature := (cells - young.where(~young.is_imputed)).without_empty()):
                 return Window(MIN_TIME, self.mature_until, "mature", self.sample(mature))
         return Window(MIN_TIME, self.now, "provisional", self.sample(cells))
 
@@ -82,7 +81,7 @@ class ModelView:
         return self._cells(None, start, end, segments)
 
     def sample(self, cells: Cells) -> GroupedStats:
-        return GroupedStats(cells, self.settings.task, len(self.settings.classes))
+        return self.settings.ml_task.group(cells)
 
     def _cells(self, name: Hashable, start: int, end: int, segments: bool) -> Cells:
         """An absent outcome counts as negative, or as zero, only where it is mature."""
@@ -93,9 +92,9 @@ class ModelView:
             return self.buckets.follow((name, part), start, end, segments)
 
         cells = read("whole", start)
-        if self.mature_until is None or self.mature_until <= start or not (cells.stats >= ASSUMED).any():
+        if self.mature_until is None or self.mature_until <= start or not cells.is_imputed.any():
             return cells
         if self.mature_until < end:
             young = read("young", self.mature_until)
-            cells = (cells - young.where(young.stats >= ASSUMED)).settled()
-        return cells.matured()
+            cells = (cells - young.where(young.is_imputed)).without_empty()
+        return cells.with_imputed()

@@ -12,7 +12,7 @@ from monitor.config.model import EVENT_FIELDS
 from monitor.config.receivers import ALERT_NAMES
 from monitor.config.schema import json_schema
 from monitor.report.schema import Report
-from monitor.tasks.catalogue import CATALOGUE
+from monitor.tasks.catalogue import TASKS
 from tests.services.packages import ROOT
 
 
@@ -66,7 +66,7 @@ def report_keys():
 
 
 def metrics():
-    return ((task, metric.name) for task, listed in CATALOGUE.items() for metric in listed)
+    return ((name, metric.name) for name, task in TASKS.items() for metric in task.catalogue)
 
 
 def event_fields():

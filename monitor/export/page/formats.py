@@ -9,7 +9,7 @@ import xxhash
 from monitor.core.times import from_datetime, to_datetime
 from monitor.export.format import UNDEFINED, literal, number
 from monitor.ingest.batch import MISSING, OTHER
-from monitor.tasks.catalogue import Better
+from monitor.tasks.metric import Better
 
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(?:\.\d+)?Z")
 _WITHIN_A_DAY = re.compile(r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) to \1 ")

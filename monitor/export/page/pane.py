@@ -12,7 +12,7 @@ from monitor.export.page.formats import key
 from monitor.export.page.history import History
 from monitor.report.history import chief_metrics
 from monitor.report.schema import ModelReport, VersionRanking, VersionReport
-from monitor.tasks.catalogue import Better, task_metrics
+from monitor.tasks.metric import Better
 
 SEGMENT_METRICS = 4
 
@@ -58,7 +58,7 @@ class Pane:
     @cached_property
     def meanings(self) -> dict[str, tuple[Better | None, str]]:
         """Each metric's good direction and description."""
-        of_task = {each.name: (each.better, each.help) for each in task_metrics(self.settings.task, self.settings.k)}
+        of_task = {each.name: (each.better, each.help) for each in self.settings.ml_task.metrics}
         text = "Mean of this business value per prediction"
         return of_task | {name: (value.better, text) for name, value in self.settings.values.items()}
 

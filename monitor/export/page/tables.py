@@ -7,7 +7,7 @@ from math import inf
 from monitor.experiments.results import Comparison
 from monitor.export.page.focus import Period
 from monitor.report.schema import AlertReport, ClassFigures, Drifted, Figure, SegmentReport, Summary, VersionReport
-from monitor.tasks.catalogue import Better
+from monitor.tasks.metric import Better
 
 
 @dataclass(frozen=True)

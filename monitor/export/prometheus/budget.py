@@ -8,12 +8,9 @@ from typing import NamedTuple
 from monitor.config.model import ModelSettings
 from monitor.export.prometheus.series import Series
 from monitor.report.summaries import FEW_CLASSES, PAIRS_LISTED
-from monitor.tasks.calibration import can_estimate
-from monitor.tasks.catalogue import task_metrics
 
 MAX_STATE_SERIES = 30
-MAX_CURVE_SERIES = {"binary": 429, "regression": 44}
-SERIES_PER_CLASS = 5
+MAX_SCORE_CURVE_SERIES, MAX_ERROR_HISTOGRAM_SERIES = 429, 44
 DISTANCES, USUAL_BINS = 9, 13
 """Of a field's drift. A categorical feature may have more bins."""
 
@@ -58,17 +55,20 @@ def within(blocks: Iterable[Block], room: int) -> tuple[list[Series], Counter[De
 
 def expected_series(settings: ModelSettings) -> tuple[int, int]:
     """The most that one version needs without its segments, and that each value of a segment field adds."""
-    of_task, classes = task_metrics(settings.task, settings.k), len(settings.classes)
+    task = settings.ml_task
+    of_task, classes = settings.ml_task.metrics, len(settings.classes)
     metrics, windows = len(of_task) + len(settings.values), len(settings.timing.windows)
-    trivial = 0 if settings.task == "ranking" else sum(metric.better is not None for metric in of_task)
-    each = 4 + 3 * metrics + trivial + MAX_CURVE_SERIES.get(settings.task or "", 0)
+    trivial = sum(metric.better is not None for metric in of_task) if task.has_single_label else 0
+    each = 4 + 3 * metrics + trivial
+    each += MAX_SCORE_CURVE_SERIES if task.has_positive_class else 0
+    each += MAX_ERROR_HISTOGRAM_SERIES if task.has_numeric_labels else 0
     each += classes**2 if classes <= FEW_CLASSES else 0
-    each += PAIRS_LISTED + SERIES_PER_CLASS * classes if settings.task == "multiclass" else 0
+    each += PAIRS_LISTED + (1 + len(task.class_metrics)) * classes if task.class_metrics else 0
     offline = metrics * (1 + 3 * windows) if settings.reference else 0
     by_value = sum(None in limit.segment.values() for limit in settings.alerts)
     own = MAX_STATE_SERIES + len(settings.alerts) - by_value + 2 * windows * each + offline
-    own += windows * (2 * len(settings.watched) + sum(can_estimate(metric, settings.task) for metric in of_task))
-    of_outputs = {"binary": [USUAL_BINS, 2], "multiclass": [classes] * 2, "regression": [USUAL_BINS] * 2}
-    bins = [USUAL_BINS] * len(settings.features) + of_outputs.get(settings.task or "", [])
+    own += windows * (2 * len(settings.watched) + sum(metric.estimable for metric in of_task))
+    of_outputs = [USUAL_BINS if task.output_kind == "numeric" else classes, classes or USUAL_BINS]
+    bins = [USUAL_BINS] * len(settings.features) + (of_outputs if task.has_single_label else [])
     own += sum(DISTANCES + 2 * count for count in bins)
     return own, 2 * windows * (2 + metrics) + by_value

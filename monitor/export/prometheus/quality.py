@@ -15,7 +15,8 @@ from monitor.export.prometheus.series import Family, Labels, Series
 from monitor.report.details import COUNTS, TABLE_RATES
 from monitor.report.schema import Details, Figure, ModelReport, Offline, Periods, Summary
 from monitor.report.summaries import FEW_CLASSES
-from monitor.tasks.catalogue import KEY_METRICS, Metric, leading_metrics
+from monitor.tasks.catalogue import task_class
+from monitor.tasks.metric import Metric
 
 CASES = Family("threshold_cases", "Labelled predictions that would be tp, fp, fn or tn at the threshold")
 AT_THRESHOLD = {
@@ -79,7 +80,7 @@ def windows_of(periods: Periods, labels: Labels) -> Iterator[tuple[Labels, Summa
 
 def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
     """By the totals, so that it stays the same when a window happens to lack it."""
-    choices = [settings.main_metric] if settings.main_metric else leading_metrics(settings.task, settings.k)
+    choices = [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics
     totals = [found["total"]["metrics"] for found in model["versions"].values()]
     defined = (name for name in choices or settings.values if any(each[name]["value"] is not None for each in totals))
     return next(defined, None)
@@ -87,7 +88,7 @@ def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
 
 def quality_blocks(model: ModelReport, of_model: Labels, metrics: list[Metric], main: str | None) -> Iterator[Block]:
     """An empty window has no series, so those of a version that has stopped sending go away."""
-    key = [metric for metric in metrics if metric.family in KEY_METRICS.get(model["task"], [metric.family])]
+    key = [metric for metric in metrics if task_class(model["task"]).is_key_family(metric.family)]
     extra = [metric for metric in metrics if metric not in key]
     for version, found in model["versions"].items():
         of_version = of_model | {"version": version}

@@ -16,7 +16,7 @@ from monitor.export.prometheus.experiments import experiment_blocks
 from monitor.export.prometheus.quality import main_metric, quality_blocks, windows_of
 from monitor.export.prometheus.series import Family, Labels, Series
 from monitor.report.schema import Drifted, ModelReport, Report, VersionReport
-from monitor.tasks.catalogue import Metric
+from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
 
 HELD = Family("metric_alerts_held", "1 while the version's mature windows lack too many labels to be judged")

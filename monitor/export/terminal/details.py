@@ -8,7 +8,6 @@ from rich.console import Group, RenderableType
 from monitor.export.format import bin_range, interval, literal, number, step_name, table
 from monitor.report.details import COUNTS, TABLE_RATES
 from monitor.report.schema import Bin, ClassFigures, Summary, ThresholdRow
-from monitor.report.summaries import CLASS_METRICS
 
 MATRIX_UP_TO = 10
 CLASSES_SHOWN = 12
@@ -55,7 +54,7 @@ def _classes(by_class: dict[str, ClassFigures]) -> RenderableType:
     ]
     hidden = len(by_class) - len(rows)
     more = [f"and {hidden} with a better F1; see --json"] * bool(hidden)
-    return Group(table("class", ["labelled", *CLASS_METRICS], rows), *more)
+    return Group(table("class", ["labelled", *worst_first[0][1]["metrics"]], rows), *more)
 
 
 def _thresholds(steps: list[ThresholdRow], best: dict[str, ThresholdRow]) -> RenderableType:

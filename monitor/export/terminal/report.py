@@ -12,7 +12,7 @@ from monitor.core.times import SECOND, about
 from monitor.export.format import PROVISIONAL, displayable_ranking, interval, literal, number, table
 from monitor.export.terminal import checks, details, experiments
 from monitor.report.schema import AlertReport, EventCounts, Gap, Offline, Report, Summary, VersionRanking, VersionReport
-from monitor.tasks.catalogue import KEY_METRICS
+from monitor.tasks.catalogue import task_class
 
 SEGMENT_VALUES_SHOWN = 12
 SEGMENT_METRICS_SHOWN = 4
@@ -103,7 +103,7 @@ def _version(version: str, found: VersionReport, task: str | None, brief: bool) 
     yield from checks.watched(found)
     yield from checks.drift(found)
     yield from details.confusion(main)
-    key = [name for name in total["metrics"] if re.sub(r"_at_\d+$", "_at_k", name) in KEY_METRICS.get(task, [name])]
+    key = [name for name in total["metrics"] if task_class(task).is_key_family(re.sub(r"_at_\d+$", "_at_k", name))]
     for field, segments in found["segments"].items():
         summaries = {value: each["mature"] or each["total"] for value, each in segments.items()}
         yield _segments(f"{field}, mature" if mature and star else field + star, summaries, key[:SEGMENT_METRICS_SHOWN])

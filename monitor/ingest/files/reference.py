@@ -44,14 +44,14 @@ def _read(name: str, model: ModelSettings, version: str, path: Path) -> dict[str
     """Each version gets all the file's rejects, since a bad row need not say whose it is."""
     parts, rejects = _decode(name, model, version, path)
     chosen = _for_all(parts) if version == DEFAULT_VERSION else {version: _for_one(parts, version, path)}
-    needs_labels = bool(model.task or model.values)
+    needs_labels = model.expects_outcomes
     usable = {
         whose: HoldOut(path, _without_partial_crosses(rows, model), rejects)
         for whose, rows in chosen.items()
         if any(part.facts if needs_labels else part.predictions for part in rows)
     }
     if not usable:
-        wanted = [*(["relevance" if model.task == "ranking" else "label"] if model.task else []), *model.values]
+        wanted = [*model.ml_task.label_fields[:1], *model.values]
         causes = [f"{bad.origin}: {bad.detail}" for bad in rejects[:1]]
         causes += [f"no {'other ' * bool(rejects)}row has a value for {' or '.join(wanted) or 'label'}"] * bool(parts)
         raise UserError(f"{path} has no row with a prediction and its label ({'; '.join(causes) or 'it is empty'}).")

@@ -10,7 +10,7 @@ from scipy.stats import chi2_contingency
 from monitor.baseline.model import Expected, Observed
 from monitor.checks.comparison import compare
 from monitor.core.times import DAY, HOUR, MINUTE
-from monitor.tasks.catalogue import task_metrics
+from monitor.tasks.catalogue import task_class
 from tests.driver import START, Driver
 from tests.scenario.checks.serving import TASKS, Served, at, events, flip, lose_x
 
@@ -108,7 +108,7 @@ def test_a_thin_window_has_no_detectable_drop(tmp_path):
 
 @pytest.mark.parametrize(("hits", "n"), [(0, 30), (40, 50), (700, 1000)])
 def test_a_proportion_takes_the_g_test(hits, n):
-    (accuracy,) = (metric for metric in task_metrics("binary", ()) if metric.name == "accuracy")
+    (accuracy,) = (metric for metric in task_class("binary")().metrics if metric.name == "accuracy")
     now = Observed(np.array([1]), np.array([hits / n, 0, n]).reshape(3, 1, 1))
     usual = Expected(np.array([1.0, 0, 80]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
     g = chi2_contingency([[hits, n - hits], [80, 0]], correction=False, lambda_="log-likelihood").statistic
@@ -116,7 +116,7 @@ def test_a_proportion_takes_the_g_test(hits, n):
 
 
 def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
-    (accuracy,) = (metric for metric in task_metrics("binary", ()) if metric.name == "accuracy")
+    (accuracy,) = (metric for metric in task_class("binary")().metrics if metric.name == "accuracy")
 
     def judged(metric, usually, now):
         now = Observed(np.array([1]), np.array([now, 0, 1000]).reshape(3, 1, 1))
@@ -130,7 +130,7 @@ def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
 
 @pytest.mark.parametrize(("usually", "detectable"), [(0.1, False), (0.9, True)])
 def test_no_drop_is_detectable_that_would_take_a_share_below_zero(usually, detectable):
-    (ndcg,) = (metric for metric in task_metrics("ranking", [5]) if metric.name == "ndcg_at_5")
+    (ndcg,) = (metric for metric in task_class("ranking")(cutoffs=(5,)).metrics if metric.name == "ndcg_at_5")
     now = Observed(np.array([1]), np.array([usually, 0.04**2, 50]).reshape(3, 1, 1))
     usual = Expected(np.array([usually, 0.004**2, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
     found = compare(None, [ndcg], now, [usual], [np.zeros((1, 1))], 4.5)

@@ -11,7 +11,7 @@ from statsmodels.stats.proportion import proportions_ztest
 
 from monitor.experiments.allocation import PRIOR_UNITS, mismatch_evidence
 from monitor.stats.sequential import SCALES, ConfidenceSequence, holm
-from monitor.tasks.catalogue import task_metrics
+from monitor.tasks.catalogue import task_class
 from tests.scenario.checks.serving import TASKS, events, lose_x
 from tests.scenario.experiments.trials import rows
 
@@ -31,7 +31,7 @@ def z_of(p):
 def test_each_arm_has_the_value_that_its_version_has(start, random, task):
     """The versions' own metrics are held to scikit-learn and trec_eval elsewhere."""
     cutoffs = {"multiclass": [2], "ranking": [3]}.get(task, [])
-    names = [metric.name for metric in task_metrics(task, cutoffs) if metric.measure]
+    names = [metric.name for metric in task_class(task)(cutoffs=tuple(cutoffs)).metrics if metric.linearization]
     trial = start(TASKS[task], metrics=names)
     served = [row | {"version": "ab"[at // 2 % 2]} for at, row in enumerate(events(random, 1200, task, lose_x))]
     for row in served[::7]:

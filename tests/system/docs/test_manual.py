@@ -12,7 +12,7 @@ from docs import reference
 from monitor.config.load import load
 from monitor.config.schema import json_schema
 from monitor.core.errors import UserError
-from monitor.tasks.catalogue import CATALOGUE
+from monitor.tasks.catalogue import TASKS
 from tests.services.packages import ROOT
 from tests.system.docs.pages import PAGES, found_in_pages
 
@@ -71,7 +71,7 @@ def test_the_generated_parts_are_current():
 
 def test_every_setting_and_every_task_has_its_table():
     marked = {name for _, name in found_in_pages(r"<!-- (?:settings|metrics) (\w+) -->")}
-    assert marked == {"Settings", *json_schema()["$defs"], *CATALOGUE} - {"Source"}
+    assert marked == {"Settings", *json_schema()["$defs"], *TASKS} - {"Source"}
 
 
 def test_each_link_leads_somewhere():

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from hypothesis import strategies as st
 
+from benchmarks.coverage import add_labelled
 from monitor.aggregates.deltas import DeltaBuilder, combine
 from monitor.ingest.batch import item_field_id
-from monitor.tasks import classifiers, ranking, regression, values
-from monitor.tasks.catalogue import task_metrics, value_metric
-from monitor.tasks.grouped import GroupedStats
+from monitor.tasks.base import Grades
+from monitor.tasks.catalogue import task_class
+from monitor.tasks.values import add_values, value_metric
 from tests.unit.metrics import oracles
 
 CLASSES = 4
@@ -20,27 +21,31 @@ CUTOFFS = (1, 3)
 
 @dataclass(frozen=True)
 class Task:
-    """A case is a pair of what was observed and what was predicted; `tally` and `oracle` take a column of each."""
+    """A case is a pair of what was observed and what was predicted; `add` and `oracle` take a column of each."""
 
     name: str | None
     case: st.SearchStrategy
-    tally: Callable
+    add: Callable
     oracle: Callable
 
     @property
+    def task(self):
+        return task_class(self.name)(tuple("abcd"[: 2 if self.name == "binary" else CLASSES]), CUTOFFS)
+
+    @property
     def metrics(self):
-        return task_metrics(self.name, CUTOFFS) or [value_metric("tip", 0, "higher")]
+        return self.task.metrics or [value_metric("tip", 0, "higher")]
 
     def cells(self, cases, versions=None, sign=1):
         size, rows = len(cases), []
         if cases:
             versions = np.ones(size, np.int64) if versions is None else np.array(versions)
-            where = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64), rows, sign)
-            self.tally(where, *zip(*cases, strict=True))
+            builder = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64), rows, sign)
+            self.add(builder, self.task, *zip(*cases, strict=True))
         return combine(rows).cells()
 
     def estimates(self, cells):
-        sample = GroupedStats(cells, self.name, CLASSES)
+        sample = self.task.group(cells)
         return {metric.name: metric.estimate(sample) for metric in self.metrics}
 
     def values(self, cells, group=0):
@@ -51,20 +56,16 @@ class Task:
         return self.oracle(*zip(*cases, strict=True))
 
 
-def _binary(where, label, score):
-    classifiers.tally_binary(where, np.array(score), (np.array(score) >= 0.5).astype(np.int64), np.array(label))
+def _labelled(builder, task, label, output):
+    add_labelled(builder, task, np.array(label), np.array(output))
 
 
-def _multiclass(where, label, probabilities):
-    classifiers.tally_multiclass(where, np.array(probabilities), np.argmax(probabilities, axis=1), np.array(label))
-
-
-def _ranking(where, judgements, lists):
+def _ranking(builder, task, judgements, lists):
     served = np.array([[*map(item_field_id, items), 0, 0, 0][: max(CUTOFFS)] for items in lists], np.uint64)
     owner = np.array([at for at, grades in enumerate(judgements) for _ in grades], np.int64)
     item = np.array([item_field_id(name) for grades in judgements for name in grades], np.uint64)
     grade = np.array([grade for grades in judgements for grade in grades.values()], float)
-    ranking.tally(where, served, owner, item, grade, CUTOFFS)
+    add_labelled(builder, task, np.zeros(len(lists)), served, Grades(owner, item, grade))
 
 
 # Scores lie on bin edges, where AUC and average precision are exact. The short lists make ties common.
@@ -75,17 +76,17 @@ _numbers = st.integers(-(10**6), 10**6).map(lambda k: k / 1000) | st.sampled_fro
 _items = st.sampled_from("abcdef")
 
 TASKS = [
-    Task("binary", st.tuples(st.integers(0, 1), _scores), _binary, oracles.binary),
+    Task("binary", st.tuples(st.integers(0, 1), _scores), _labelled, oracles.binary),
     Task(
         "multiclass",
         st.tuples(st.integers(0, CLASSES - 1), _probabilities),
-        _multiclass,
+        _labelled,
         lambda label, probabilities: oracles.multiclass(label, probabilities, CUTOFFS),
     ),
     Task(
         "regression",
         st.tuples(_numbers, _numbers),
-        lambda where, label, predicted: regression.tally(where, np.array(predicted), np.array(label)),
+        _labelled,
         oracles.regression,
     ),
     Task(
@@ -97,7 +98,7 @@ TASKS = [
     Task(
         None,
         st.tuples(_numbers, st.none()),
-        lambda where, amount, _: values.tally(where, 0, np.array(amount)),
+        lambda builder, task, amount, _: add_values(builder, 0, np.array(amount)),
         lambda amount, _: {"tip": math.fsum(amount) / len(amount)},
     ),
 ]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor.tasks.catalogue import CATALOGUE
+from monitor.tasks import catalogue
 from tests.unit.metrics.cases import TASKS
 from tests.unit.metrics.oracles import close_to
 
@@ -14,11 +14,12 @@ BINARY, MULTICLASS, REGRESSION, *_ = TASKS
 
 
 def test_every_task_is_covered():
-    assert {task.name for task in TASKS} >= CATALOGUE.keys()
+    assert {task.name for task in TASKS} >= catalogue.TASKS.keys()
 
 
 def test_what_an_experiment_can_test_has_a_good_direction():
-    assert [m.name for metrics in CATALOGUE.values() for m in metrics if m.measure and m.better is None] == []
+    metrics = [metric for task in catalogue.TASKS.values() for metric in task.catalogue]
+    assert [metric.name for metric in metrics if metric.linearization and metric.better is None] == []
 
 
 @each_task

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.coverage import Population, estimates
-from monitor.tasks import regression, values
+from benchmarks.coverage import NO_TASK, REGRESSION, Population, add_labelled, estimates
+from monitor.tasks.values import add_values
 
 LEAST = 0.9
 RUNS = {100: 1000, 1000: 300}
@@ -13,20 +13,20 @@ LABELS = stats.uniform(100, 50)
 
 
 def with_errors(errors, labels=LABELS):
-    def draw(where, random, size):
+    def draw(builder, random, size):
         label = labels.rvs(size, random_state=random)
-        regression.tally(where, label + errors.rvs(size, random_state=random), label)
+        add_labelled(builder, REGRESSION, label, label + errors.rvs(size, random_state=random))
 
     mse = errors.moment(2)
     truths = {"mse": mse, "rmse": np.sqrt(mse), "r2": 1 - mse / labels.var(), "bias": errors.mean()}
-    return Population("regression", draw), truths | {"mae": errors.expect(abs)}
+    return Population(REGRESSION, draw), truths | {"mae": errors.expect(abs)}
 
 
 def of_amounts(amounts, share=1.0, sign=1, fee=0):
-    def draw(where, random, size):
-        values.tally(where, 0, fee + sign * (random.random(size) < share) * amounts.rvs(size, random_state=random))
+    def draw(builder, random, size):
+        add_values(builder, 0, fee + sign * (random.random(size) < share) * amounts.rvs(size, random_state=random))
 
-    return Population(None, draw), {"mean": fee + sign * share * amounts.mean()}
+    return Population(NO_TASK, draw), {"mean": fee + sign * share * amounts.mean()}
 
 
 HEAVY = {

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import matthews_corrcoef
 
-from benchmarks.coverage import MIN_POPULATION, ORDINARY, RUNS, Population, estimates
+from benchmarks.coverage import BINARY, MIN_POPULATION, ORDINARY, RUNS, Population, add_labelled, estimates
 from monitor.stats.intervals import difference
-from monitor.tasks import classifiers
-from monitor.tasks.catalogue import CATALOGUE
+from monitor.tasks.base import Task
+from monitor.tasks.catalogue import TASKS
 
 LEAST = 0.93
 
@@ -22,7 +22,7 @@ def simulated(name):
 
 
 def test_every_task_is_simulated():
-    assert {population.task for population in ORDINARY.values()} == {*CATALOGUE, None}
+    assert {type(population.task) for population in ORDINARY.values()} == {*TASKS.values(), Task}
 
 
 @pytest.mark.parametrize("name", ORDINARY)
@@ -36,13 +36,13 @@ def test_each_interval_covers_at_a_thousand_cases(name):
 
 
 def test_mcc_and_balanced_accuracy_cover_with_three_positives_in_a_hundred():
-    def draw(where, random, size):
+    def draw(builder, random, size):
         label = (random.random(size) < 0.03).astype(np.int64)
         served = (random.random(size) < np.where(label, 0.7, 0.15)).astype(np.int64)
-        classifiers.tally_binary(where, served.astype(float), served, label)
+        add_labelled(builder, BINARY, label, served.astype(float))
 
     expected = {"y_true": [1, 1, 0, 0], "y_pred": [1, 0, 1, 0], "sample_weight": [21, 9, 145.5, 824.5]}
-    found = estimates(Population("binary", draw), np.random.default_rng(0), 4 * RUNS, 100)
+    found = estimates(Population(BINARY, draw), np.random.default_rng(0), 4 * RUNS, 100)
     for name, truth in {"mcc": matthews_corrcoef(**expected), "balanced_accuracy": (0.7 + 0.85) / 2}.items():
         given = found[name].at(~np.isnan(found[name].low))
         assert np.mean((given.low <= truth) & (truth <= given.high)) >= LEAST, name

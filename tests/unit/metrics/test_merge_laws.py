@@ -58,11 +58,11 @@ def test_any_split_gives_the_same(task, data):
 @given(data=st.data())
 def test_taking_back_leaves_no_residue(task, data):
     kept, taken = draw_cases(data, task, least=1), draw_cases(data, task)
-    left = merge([task.cells(kept + taken), *(task.cells([case], sign=-1) for case in taken)]).settled()
+    left = merge([task.cells(kept + taken), *(task.cells([case], sign=-1) for case in taken)]).without_empty()
 
     assert_same(left, task.cells(kept))
     assert task.values(left) == close_to(task.values(task.cells(kept)))
-    assert len((left - task.cells(kept)).settled()) == 0
+    assert len((left - task.cells(kept)).without_empty()) == 0
 
 
 @quick

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
-from monitor.aggregates.cells import SEGMENT_SHIFT
 from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.aggregates.keys import FIRST_SEGMENT_KEY
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, MINUTE
 from monitor.store.buckets import BucketStore
 from monitor.store.database import Database
@@ -21,7 +21,7 @@ from monitor.windows.buckets import Buckets, RetentionState
 from tests.driver import START
 
 BUCKET, NEEDED, RETENTION = 20 * MINUTE, 30 * HOUR, 4 * DAY
-KEYS = [1, 2, 1 | 1 << SEGMENT_SHIFT]
+KEYS = [1, 2, 1 | FIRST_SEGMENT_KEY]
 WINDOWS = [(2 * HOUR, 0), (26 * HOUR, 0), (3 * HOUR, 2 * HOUR)]
 """The length of each, and how long ago it ends."""
 
@@ -63,7 +63,7 @@ class Stored:
     def expected(self, start, end, segments):
         counts, amounts = Counter(), Counter()
         for at, key, amount in self._rows:
-            if start <= at < end and (segments or key < 1 << SEGMENT_SHIFT):
+            if start <= at < end and (segments or key < FIRST_SEGMENT_KEY):
                 counts[key] += 1
                 amounts[key] += amount
         return {key: [counts[key], amounts[key], 0, 0] for key in counts}

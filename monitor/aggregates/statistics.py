@@ -1,0 +1,112 @@
+"""The statistics that every model keeps: its traffic, its features, its outcomes' delays, and its losses.
+
+The statistics behind a task's metrics, such as a confusion matrix, are in that task's file.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from monitor.aggregates.cells import Cells
+from monitor.aggregates.deltas import DeltaBuilder
+from monitor.aggregates.keys import CellLayout, Statistic
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum
+
+FEATURE_BIN = CellLayout({"feature": 8, "bin": 8})
+"""Identifies one bin of one feature."""
+_LOSS_FIELDS = {"kind": 3, "magnitude": 5}
+
+
+class Stat:
+    """The statistics that do not depend on the task."""
+
+    PREDICTIONS = Statistic(0)
+    LABELLED = Statistic(1)
+    """The predictions that have a label, for tasks whose own statistics do not count them."""
+    DELAY = Statistic(2, {"stream": 12, "bin": 12})
+    """The time from a prediction to its outcome. A stream is one class of label, or one business value."""
+    FEATURE = Statistic(15, {**FEATURE_BIN.fields, "unused": 8}, ("excess_weight", "excess_weight_squared"))
+    """The distribution of each feature. The columns sum w - 1 and w² - 1, so a row of weight 1 adds nothing to them."""
+    LOSS = Statistic(16, _LOSS_FIELDS, ("loss", "squared"))
+    """How badly the predictions did. The suspects of a drop are the segments and feature bins where it has grown."""
+    FEATURE_LOSS = Statistic(17, FEATURE_BIN.fields | _LOSS_FIELDS, ("loss", "squared"))
+
+
+def feature_weights(cells: Cells) -> tuple[Floats, Floats]:
+    """Returns Σw and Σw² for cells of Stat.FEATURE. Both equal the count, unless the rows were sampled."""
+    excess, excess_squared = (cells.read(Stat.FEATURE, name) for name in Stat.FEATURE.columns)
+    return cells.count + excess, cells.count + excess_squared
+
+
+UNTIMED = 4095
+"""The delay bin of an outcome whose prediction was sent as history, so that the delay means nothing."""
+FIRST_VALUE_STREAM = 1024
+"""The streams below this one are classes of label. A business value's stream is this plus the value's code."""
+DELIVERY_STREAM = 4095
+"""This stream holds the time from an outcome's own timestamp to its arrival."""
+_DELAY_EDGES = np.concatenate([[0], np.rint(1000 * 1.05 ** np.arange(600))]).astype(np.int64)
+"""The upper edges of the delay bins, in microseconds. They are 5% apart, from a millisecond to over a century."""
+
+
+def add_delays(builder: DeltaBuilder, stream: Array | int, delay: Ints, timed: Bools) -> None:
+    """Counts each outcome's delay in microseconds. An outcome that is not `timed` goes into the bin UNTIMED."""
+    bins = np.where(timed, np.searchsorted(_DELAY_EDGES[:-1], delay), UNTIMED)
+    builder.add(Stat.DELAY, stream=stream, bin=bins, by_segment=False)
+
+
+def longest_delay_in(delay_bin: int) -> int:
+    return int(_DELAY_EDGES[delay_bin])
+
+
+TASK_LOSS = 0
+"""The kind of loss that the task defines, such as the absolute error of a regression."""
+LOSS_KINDS = 8
+"""There is room for the task's loss and for the first seven business values."""
+
+
+def value_loss(code: int) -> int:
+    """Returns the kind of loss under which a business value is summed."""
+    return TASK_LOSS + 1 + code
+
+
+def add_losses(builder: DeltaBuilder, kind: int, loss: Floats) -> None:
+    """Sums each prediction's loss by segment value and by feature bin."""
+    if kind >= LOSS_KINDS:
+        return
+    # Losses within a factor of 512 share a cell. For example, one cell holds 0 and all losses from 1/256 to 1.
+    magnitude = np.clip((np.frexp(np.where(loss == 0, 1, loss))[1] + 7) // 9 + 16, 0, 31).astype(np.int64)
+    squared = loss**2
+    if builder.segments.size:
+        builder.add(Stat.LOSS, kind=kind, magnitude=magnitude, loss=loss, squared=squared)
+    # Feature 0 is the model's own output, which is never named as a suspect.
+    builder.add_by_feature(
+        Stat.FEATURE_LOSS, first_feature=1, kind=kind, magnitude=magnitude, loss=loss, squared=squared
+    )
+
+
+@dataclass(frozen=True)
+class Losses:
+    """One kind of loss by slice of the traffic. A slice is a segment's code, or a FEATURE_BIN. Slices may repeat."""
+
+    slices: Ints
+    count: Floats
+    loss: Floats
+    squared: Floats
+
+    def totals(self, slices: Ints) -> Floats:
+        """Returns rows of the count, the loss and its square for `slices`, which is sorted and has all of ours."""
+        position = np.searchsorted(slices, self.slices)
+        return np.array([group_sum(position, row, len(slices)) for row in (self.count, self.loss, self.squared)])
+
+
+def losses_by_segment(cells: Cells, kind: int) -> Losses:
+    chosen = cells.where(cells.holds(Stat.LOSS) & ~cells.is_overall & (cells.read(Stat.LOSS, "kind") == kind))
+    return Losses(chosen.segments, chosen.count, chosen.read(Stat.LOSS, "loss"), chosen.read(Stat.LOSS, "squared"))
+
+
+def losses_by_feature(cells: Cells, kind: int) -> Losses:
+    chosen = cells.where(cells.holds(Stat.FEATURE_LOSS) & (cells.read(Stat.FEATURE_LOSS, "kind") == kind))
+    feature, feature_bin, loss, squared = (
+        chosen.read(Stat.FEATURE_LOSS, name) for name in ("feature", "bin", "loss", "squared")
+    )
+    return Losses(FEATURE_BIN.pack(feature=feature, bin=feature_bin), chosen.count, loss, squared)

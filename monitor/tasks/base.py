@@ -1,0 +1,227 @@
+"""The `Task` interface: everything that differs between binary, multiclass, regression and ranking models.
+
+A task is one file with a subclass of `Task`. It says how a prediction's output is decoded and stored, which statistics
+the predictions and labels add to, and which metrics are read from them. Other packages call the task or read its
+properties. They never test its name.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import ClassVar, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from monitor.aggregates.bins import Scale
+from monitor.aggregates.cells import Cells
+from monitor.aggregates.deltas import DeltaBuilder
+from monitor.aggregates.statistics import Stat
+from monitor.core.arrays import Array, Bools, Floats, Ints
+from monitor.stats.intervals import Estimate, proportion
+from monitor.stats.linearization import Cases, Linearization
+from monitor.tasks.metric import GroupedStats, Metric
+
+NO_CLASS = -1
+"""The class served by a model that has no classes."""
+AGREEMENT_TOLERANCE = 0.05
+"""Two versions' numbers agree if they differ by at most this share of the larger one."""
+
+LabelEstimator = Callable[[Cells], Cells]
+"""Turns the cells of unlabelled predictions into the cells that their labels are expected to give."""
+
+
+class OutputReader(Protocol):
+    """The fields of a batch of prediction events. The decoder implements this, and a task says which fields to read."""
+
+    def __len__(self) -> int: ...
+
+    def numbers(self, name: str) -> Floats:
+        """Reads a numeric field. It is NaN where it is missing."""
+
+    def classes(self, name: str) -> Floats:
+        """Reads a field that names a class, as the class's position. It is NaN where it is missing."""
+
+    def probabilities(self) -> Floats:
+        """Reads the probabilities, with a column per class. One that is missing is NaN."""
+
+    def item_lists(self, name: str, depth: int) -> list[list[int] | None]:
+        """Reads the hashes of the first `depth` items of each list."""
+
+    def thresholds(self) -> Floats:
+        """Returns the configured threshold of each event's version, or NaN if it has none."""
+
+    def place(self, name: str) -> str:
+        """Returns the field's path in the events, for a message."""
+
+    def require(self, present: Bools, *names: str) -> None:
+        """Rejects the events that are not `present`, for having none of those fields."""
+
+    def reject(self, row: int, reason: str, detail: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a batch of predictions served, with a row each."""
+
+    served: Array  # the class's position, or NO_CLASS
+    output: Array  # the score, the probabilities, the predicted value, or the hashes of the items
+    data_warnings: dict[str, Bools] = field(default_factory=dict)  # marks the accepted rows that had each oddity
+
+
+class Grades(NamedTuple):
+    """Relevance judgements. Judgement j gave `grade[j]` to `item[j]`, in the list of prediction `row[j]`."""
+
+    row: Ints
+    item: Array
+    grade: Floats
+
+
+NO_GRADES = Grades(np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0))
+
+
+@dataclass(frozen=True)
+class Task:
+    """One model's task. This base class is the task of a model without one, which has drift and business values."""
+
+    classes: tuple[str, ...] = ()
+    cutoffs: tuple[int, ...] = ()  # the values of k
+    scale: Scale = field(default_factory=Scale)
+    value_names: tuple[str, ...] = ()  # the model's business values
+
+    catalogue: ClassVar[Sequence[Metric]] = ()
+    """The task's metrics. A name that ends in `_at_k` stands for one metric per cut-off."""
+    key_families: ClassVar[tuple[str, ...]] = ()
+    """The catalogue's entries to show where there is no room for all."""
+    leading_families: ClassVar[tuple[str, ...]] = ()
+    """The first of these entries that is defined says best, in one number, how good a model is."""
+    class_metrics: ClassVar[tuple[str, ...]] = ()
+    """The metrics that are also reported for each class."""
+
+    label_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields of an outcome that may hold its label. The first one can also be in the prediction itself."""
+    has_graded_items: ClassVar[bool] = False
+    """Whether a label is a set of grades for items. More grades, such as clicks, can then always follow."""
+    has_positive_class: ClassVar[bool] = False
+    """Whether the labels are yes or no. One of the two may be rare or slow, so each class's arrival is tracked."""
+    has_numeric_labels: ClassVar[bool] = False
+    """Whether the labels are numbers on the scale of the output, so that the report has histograms of the errors."""
+    output_kind: ClassVar[Literal["numeric", "categorical"]] = "numeric"
+    """How the output is binned for prediction drift."""
+    has_output_drift: ClassVar[bool] = True
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.label_fields)
+
+    @property
+    def has_single_label(self) -> bool:
+        """Whether a label is one class or number. Dummy predictors, label drift and a consensus need that."""
+        return self.has_labels and not self.has_graded_items
+
+    @classmethod
+    def is_key_family(cls, family: str) -> bool:
+        """Says whether to show a metric where there is no room for all. Without a task, every value is shown."""
+        return family in cls.key_families or not cls.key_families
+
+    # Decoding and storing.
+
+    def decode(self, reader: OutputReader) -> Outputs:
+        """Reads what each prediction served, and rejects the predictions whose output is missing or invalid."""
+        return Outputs(np.full(len(reader), NO_CLASS), reader.numbers("score")[:, None])
+
+    def output_dtype(self, max_cutoff: int) -> tuple[str, tuple[int]]:
+        """Returns the type and shape of `output` in the join's records, which are part of the stored format."""
+        return "<f8", (1,)
+
+    def drift_values(self, served: Array, output: Array) -> Array:
+        """Returns what prediction drift compares: a number, or the position of a class, for each prediction."""
+        return output[:, 0]
+
+    # Aggregating.
+
+    def cases(self, served: Ints, output: Array, label: Floats, grades: Grades, cutoffs: Sequence[int]) -> Cases:
+        """Joins predictions with their labels. `cutoffs` are those that were configured when they were read."""
+        return Cases(served, output, label)
+
+    def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
+        """Counts the predictions into the statistics that need no label."""
+        builder.add(Stat.PREDICTIONS)
+
+    def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
+        """Counts predictions, all of which have a label, into the statistics behind the metrics."""
+        builder.add(Stat.LABELLED)
+
+    # Reading.
+
+    def group(self, cells: Cells) -> GroupedStats:
+        """Prepares some cells, such as those of a window, for computing metrics."""
+        return GroupedStats(cells)
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        """The catalogue for this model's cut-offs and scores, less any new metric whose name a business value has."""
+        metrics = []
+        for metric in self.catalogue:
+            if metric.needs_probabilities and not self.scale.is_probability:
+                metric = replace(metric, estimate=_undefined)
+            if metric.name.endswith("_at_k"):
+                metrics += [_at_cutoff(metric, k) for k in self.cutoffs]
+            elif metric.reserved or metric.name not in self.value_names:
+                metrics.append(replace(metric, family=metric.name))
+        return metrics
+
+    @property
+    def defined_metrics(self) -> list[Metric]:
+        """The metrics that can have a value, which leaves out those that need probabilities if there are none."""
+        return [metric for metric in self.metrics if metric.estimate is not _undefined]
+
+    @property
+    def watched_metrics(self) -> list[str]:
+        """The metrics whose drops raise an alert, unless the user chooses others."""
+        by_name = {metric.name: metric for metric in self.catalogue}
+        return self._at_largest_cutoff([name for name in self.key_families if by_name[name].watched])
+
+    @property
+    def leading_metrics(self) -> list[str]:
+        return self._at_largest_cutoff(self.leading_families)
+
+    def _at_largest_cutoff(self, families: Sequence[str]) -> list[str]:
+        return [f"{name[:-1]}{max(self.cutoffs)}" if name.endswith("_at_k") else name for name in families]
+
+    def label_estimator(self, baseline: Cells) -> LabelEstimator:
+        """Learns from a labelled baseline how to estimate the `estimable` metrics without labels."""
+        raise TypeError(f"{type(self).__name__} has no estimable metric")
+
+    # Shadow deployments, where several versions score the same id.
+
+    def agreement(self, cases: Cases, a: Ints, b: Ints) -> Floats:
+        """Returns how far the predictions at rows `a` agree with those at rows `b`: from 0 to 1, or NaN if unknown."""
+        one, other = cases.output[a, 0], cases.output[b, 0]
+        gap = np.abs(one - other)
+        return np.where(np.isnan(gap), np.nan, gap <= AGREEMENT_TOLERANCE * np.maximum(np.abs(one), np.abs(other)))
+
+    def consensus(self, cases: Cases, id_index: Ints, control: Ints, threshold: float) -> Cases:
+        """Combines the predictions of each id into one, by averaging their outputs.
+
+        `id_index` numbers the id of each row, and `control` has the row of the control's prediction for each id.
+        `threshold` is the versions' mean threshold, which breaks a binary model's tied vote.
+        """
+        output = np.zeros((len(control), cases.output.shape[1]))
+        np.add.at(output, id_index, cases.output)
+        output /= np.bincount(id_index)[:, None]
+        values = {code: value[control] for code, value in cases.values.items()}
+        return Cases(cases.served[control], output, cases.label[control], values=values)
+
+
+def _undefined(stats: GroupedStats) -> Estimate:
+    return proportion(np.zeros(len(stats)), np.zeros(len(stats)))
+
+
+def _at_cutoff(metric: Metric, k: int) -> Metric:
+    linearization: Linearization | None = None
+    if metric.linearization:
+        linearization = replace(metric.linearization, per_row=partial(metric.linearization.per_row, k=k))
+    name, estimate = f"{metric.name[:-1]}{k}", partial(metric.estimate, k=k)
+    return replace(
+        metric, name=name, estimate=estimate, linearization=linearization, family=metric.name, labels={"k": str(k)}
+    )

@@ -1,0 +1,186 @@
+"""The binary task: a prediction has a score, a class or both, and its label is yes or no.
+
+One statistic, SCORE, counts the labelled predictions by score bin, label and class served. The confusion matrix, AUC,
+calibration and the losses are all read from it.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.aggregates.bins import NO_SCORE, score_bin
+from monitor.aggregates.cells import Cells, collect, sums_of
+from monitor.aggregates.deltas import DeltaBuilder
+from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import TASK_LOSS, add_losses
+from monitor.core.arrays import Array, Floats, Ints
+from monitor.stats import confusion, scores
+from monitor.stats.confusion import MATRIX, Confusion
+from monitor.stats.intervals import Estimate, bounded, mean_of
+from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores, indicator, mean
+from monitor.stats.scores import Scores
+from monitor.tasks import classifier, dummy_predictors
+from monitor.tasks.base import OutputReader, Outputs
+from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, of_confusion, rarest_class
+from monitor.tasks.metric import Metric, Predictor
+
+SCORE = Statistic(4, {"bin": 12, "label": 1, "served": 1}, ("score", "log_loss", "squared_error"))
+"""The labelled predictions. Those that have a class but no score are in the bin NO_SCORE."""
+
+
+class BinaryStats(ClassifierStats):
+    @property
+    def labelled(self) -> Floats:
+        return self.histogram(SCORE).n
+
+    @cached_property
+    def confusion(self) -> Confusion:
+        histogram = self.histogram(SCORE)
+        cell = MATRIX.pack(label=histogram["label"], served=histogram["served"])
+        return Confusion(histogram.with_columns().rebinned(cell), 2)
+
+    @cached_property
+    def scored(self) -> GroupedHistogram:
+        """The cells of SCORE whose predictions have a score."""
+        histogram = self.histogram(SCORE)
+        return histogram.where(histogram["bin"] != NO_SCORE)
+
+    @cached_property
+    def scores(self) -> Scores:
+        scored = self.scored
+        summed = scored.with_columns(positives=scored.count * scored["label"], score=scored["score"])
+        return Scores(summed.rebinned(scored["bin"]))
+
+    def reliability(self, group: int) -> GroupedHistogram:
+        return self.scores.histogram.for_group(group)
+
+    def score_histogram(self, group: int) -> Scores | None:
+        return Scores(self.reliability(group)) if self.scored.n[group] else None
+
+    def dummy_predictors(self, group: int) -> list[Predictor]:
+        return dummy_predictors.for_binary(*self.class_shares(group), self.classes)
+
+
+def _of_scores(metric: Callable[[Scores], Estimate]) -> Callable[[BinaryStats], Estimate]:
+    return lambda stats: metric(stats.scores)
+
+
+def _brier(stats: BinaryStats) -> Estimate:
+    return bounded(*mean_of(stats.scored, stats.scored["squared_error"]))
+
+
+def _row_log_loss(cases: Cases) -> Floats:
+    both_classes = np.column_stack([1 - cases.output, cases.output])
+    return classifier.log_loss(classifier.probability_of_label(both_classes, cases.label))
+
+
+def _row_jaccard(cases: Cases) -> Floats:
+    either_positive = (cases.served == 1) | (cases.label == 1)
+    return indicator(cases.served == cases.label, ~np.isnan(cases.label) & either_positive)
+
+
+_F1 = Linearization(_row_jaccard, MEAN, lambda j: 2 * j / (1 + j), lambda a, b: 2 / ((1 + a) * (1 + b)))
+"""F1 = 2J / (1 + J), so an experiment tests the Jaccard index J = TP / (TP + FP + FN), which is a plain proportion."""
+
+# fmt: off
+_METRICS = (
+    *classifier.SHARED_METRICS,
+    Metric("precision", "higher", "share", classifier.PRECISION_HELP,
+           of_confusion(confusion.precision), binomial=True, estimable=True,
+           linearization=mean(lambda cases: np.where(cases.served == 1, cases.label, np.nan))),
+    Metric("recall", "higher", "share", classifier.RECALL_HELP,
+           of_confusion(confusion.recall), binomial=True, estimable=True,
+           linearization=mean(lambda cases: indicator(cases.served == 1, cases.label == 1))),
+    Metric("specificity", "higher", "share", "Share of negatives that were predicted negative",
+           of_confusion(confusion.specificity), binomial=True, estimable=True,
+           linearization=mean(lambda cases: indicator(cases.served == 0, cases.label == 0))),
+    Metric("f1", "higher", "share", classifier.F1_HELP, of_confusion(confusion.f1), estimable=True, linearization=_F1),
+    Metric("auc", "higher", "share", classifier.AUC_HELP,
+           lambda stats: stats.auc, support=rarest_class, estimable=True,
+           error_bound=lambda stats: stats.auc_error_bound, linearization=from_scores(scores.auc_influences)),
+    Metric("average_precision", "higher", "share", "Mean precision at the score of each positive",
+           _of_scores(scores.average_precision), support=rarest_class, estimable=True,
+           linearization=from_scores(scores.average_precision_influences)),
+    Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
+           lambda stats: classifier.mean_log_loss(stats.scored), needs_probabilities=True, estimable=True,
+           linearization=mean(_row_log_loss), unbounded_mean=True),
+    Metric("brier", "lower", "share", "Mean squared difference between score and label",
+           _brier, needs_probabilities=True, estimable=True,
+           linearization=mean(lambda cases: (cases.output[:, 0] - cases.label) ** 2)),
+    # Estimates without labels assume that calibration holds, so they cannot estimate it.
+    Metric("calibration_error", "lower", "share",
+           "Mean gap between score and positive rate, over ten equal ranges of the score",
+           _of_scores(scores.calibration_error), needs_probabilities=True),
+    Metric("positive_rate", None, "share", "Share of labels that are positive",
+           of_confusion(confusion.positive_rate), estimable=True),
+    Metric("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
+           _of_scores(scores.calibration_ratio), needs_probabilities=True),
+)
+# fmt: on
+
+
+class Binary(Classifier):
+    catalogue = _METRICS
+    key_families = ("accuracy", "precision", "recall", "auc")
+    leading_families = ("auc", "f1")
+    has_positive_class = True
+
+    def decode(self, reader: OutputReader) -> Outputs:
+        """The class served is `prediction` if the event has one. Otherwise a score at or above the threshold is yes."""
+        scale, score = self.scale, reader.numbers("score")
+        valid = (
+            "a probability from 0 to 1; for other scores, set `scores`" if scale.is_probability else "within `scores`"
+        )
+        for row in np.flatnonzero((score < scale.low) | (score > scale.high)).tolist():
+            reader.reject(row, "bad_score", f"{reader.place('score')}: {score[row]} is not {valid}")
+        named = reader.classes("prediction")
+        by_score = np.isnan(named)
+        reader.require(~(by_score & np.isnan(score)), "score", "prediction")
+        threshold = reader.thresholds()
+        served = np.where(by_score, score >= np.nan_to_num(threshold, nan=scale.middle), named)
+        return Outputs(served, score[:, None], {"versions_without_threshold": by_score & np.isnan(threshold)})
+
+    def drift_values(self, served: Array, output: Array) -> Array:
+        """Returns the score, or the class served if the prediction has no score."""
+        return np.where(np.isnan(output[:, 0]), served, output[:, 0])
+
+    def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
+        super().add_predictions(builder, served, output)
+        score = self.scale.to_unit(output[:, 0])
+        scored = ~np.isnan(score)
+        score = score[scored]
+        builder.subset(scored).add(
+            OUTPUT, bin=score_bin(score), served=served[scored], probability=score, by_segment=False
+        )
+
+    def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
+        score, label = self.scale.to_unit(cases.output[:, 0]), cases.label.astype(np.int64)
+        unscored = np.isnan(score)
+        bins, columns = np.where(unscored, NO_SCORE, score_bin(score)), _score_columns(np.nan_to_num(score), label)
+        builder.add(SCORE, by_segment=True, bin=bins, label=label, served=cases.served, **columns)
+        # The loss is half the score's squared error, which moves with AUC, and half the class's, as for accuracy.
+        wrong = cases.served != label
+        add_losses(builder, TASK_LOSS, (np.where(unscored, wrong, (score - label) ** 2) + wrong) / 2)
+
+    def group(self, cells: Cells) -> BinaryStats:
+        return BinaryStats(cells, self.classes)
+
+    def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
+        """Splits each cell's predictions into expected negatives and expected positives."""
+        label = np.repeat([0, 1], len(chance))
+        cell = SCORE.pack(bin=np.tile(outputs["bin"], 2), label=label, served=np.tile(outputs["served"], 2))
+        count = np.concatenate([outputs.count * (1 - chance), outputs.count * chance])
+        per_row = _score_columns(np.tile(outputs.mean("probability"), 2), label)
+        sums = sums_of(SCORE, count, {name: count * column for name, column in per_row.items()})
+        return collect(keys.pack(0, SCORE, cell), sums)
+
+    def tie_breakers(self, output: Floats, threshold: float) -> Array:
+        return np.hstack([output < threshold, output >= threshold])
+
+
+def _score_columns(score: Floats, label: Ints) -> dict[str, Floats]:
+    log_loss = classifier.log_loss(np.where(label, score, 1 - score))
+    return {"score": score, "log_loss": log_loss, "squared_error": (score - label) ** 2}

@@ -1,0 +1,180 @@
+"""What binary and multiclass models share: metrics of the confusion matrix, voting, and estimates without labels.
+
+To estimate a metric before the labels come, we learn from the baseline how often each probability turned out right.
+The predictions of a window then give expected labels, which are written as ordinary cells with fractional counts. The
+usual formulas read the estimated metrics from those cells.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+from monitor.aggregates import keys
+from monitor.aggregates.cells import EMPTY, Cells, merge
+from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import Statistic
+from monitor.core.arrays import Array, Floats, Ints
+from monitor.stats import confusion, scores
+from monitor.stats.confusion import Confusion
+from monitor.stats.intervals import Estimate, mean_of, positive
+from monitor.stats.linearization import Cases, from_matrix, indicator, mean
+from monitor.stats.scores import Scores
+from monitor.tasks.base import LabelEstimator, Task
+from monitor.tasks.metric import GroupedStats, Metric
+
+OUTPUT = Statistic(3, {"bin": 14, "served": 10}, ("probability",))
+"""All predictions that have a probability, labelled or not. It is the binary score, or that of the class served."""
+MIN_ROWS_TO_CALIBRATE = 10
+"""A calibration curve needs this many positives and negatives, or this many right and wrong predictions."""
+_EPSILON = np.finfo(np.float64).eps
+
+PRECISION_HELP = "Share of the predictions of a class that were right: the positive class, or the mean over classes"
+RECALL_HELP = "Share of the cases of a class that were found: the positive class, or the mean over classes"
+F1_HELP = "Harmonic mean of precision and recall: of the positive class, or the mean over classes"
+AUC_HELP = "Area under the ROC curve; with several classes, the mean of each against the rest"
+LOG_LOSS_HELP = "Mean negative logarithm of the probability given to the true class"
+
+
+class ClassifierStats(GroupedStats):
+    """A subclass supplies the confusion matrix, the scores and the reliability of the probabilities."""
+
+    @property
+    def confusion(self) -> Confusion:
+        raise NotImplementedError
+
+    @property
+    def scores(self) -> Scores:
+        raise NotImplementedError
+
+    def reliability(self, group: int) -> GroupedHistogram:
+        """Returns one group's labelled predictions by the bins of OUTPUT. The column `positives` counts the hits."""
+        raise NotImplementedError
+
+    @cached_property
+    def auc(self) -> Estimate:
+        return scores.auc(self.scores)
+
+    @cached_property
+    def auc_error_bound(self) -> Floats:
+        return scores.auc_error_bound(self.scores)
+
+    def label_distribution(self) -> tuple[GroupedHistogram, Array]:
+        return self.confusion.histogram, self.confusion.label
+
+    def class_shares(self, group: int) -> tuple[Floats, Floats]:
+        """Returns each class's share of one group's labels, and its share of the labelled predictions."""
+        n = self.labelled[group]
+        return self.confusion.actual[group] / n, self.confusion.predicted[group] / n
+
+
+def of_confusion(metric: Callable[..., Estimate], *arguments: float) -> Callable[[ClassifierStats], Estimate]:
+    return lambda stats: metric(stats.confusion, *arguments)
+
+
+def rarest_class(stats: ClassifierStats) -> Floats:
+    """Counts the labels of each group's rarest class, among the classes that occur."""
+    actual = stats.confusion.actual
+    fewest: Floats = np.minimum(np.where(actual > 0, actual, np.inf).min(axis=1), stats.labelled)
+    return fewest
+
+
+def log_loss(probability_of_label: Array) -> Floats:
+    """Returns each row's log loss. It is clipped as in scikit-learn, so a certain mistake costs 36, not infinity."""
+    loss: Floats = -np.log(np.clip(probability_of_label, _EPSILON, 1 - _EPSILON))
+    return loss
+
+
+def mean_log_loss(histogram: GroupedHistogram) -> Estimate:
+    return positive(*mean_of(histogram, np.maximum(histogram["log_loss"], 0)))
+
+
+def probability_of_label(probabilities: Floats, label: Floats) -> Floats:
+    """Returns the probability that each row gave to its label, or NaN if it has no label."""
+    chosen = np.take_along_axis(probabilities, np.nan_to_num(label).astype(np.int64)[:, None], axis=1)[:, 0]
+    return np.where(np.isnan(label), np.nan, chosen)
+
+
+# fmt: off
+SHARED_METRICS = (
+    Metric("accuracy", "higher", "share", "Share of labelled predictions whose class was right",
+           of_confusion(confusion.accuracy), binomial=True, estimable=True,
+           linearization=mean(lambda cases: indicator(cases.served == cases.label, ~np.isnan(cases.label)))),
+    Metric("balanced_accuracy", "higher", "share", "Mean recall of the classes that occur as a label",
+           of_confusion(confusion.balanced_accuracy), support=rarest_class, estimable=True,
+           linearization=from_matrix(confusion.balanced_accuracy_gradient)),
+    Metric("mcc", "higher", "number", "Matthews correlation of the class served with the label, from -1 to 1",
+           of_confusion(confusion.mcc), support=rarest_class, estimable=True,
+           linearization=from_matrix(confusion.mcc_gradient)),
+)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class _CalibrationCurve:
+    """One version's calibration in the baseline."""
+
+    bins: Ints
+    chances: Floats  # for each bin, the chance of a positive label, or that the class served is right
+    confusion: Confusion
+
+
+class Classifier(Task):
+    """The base class of the binary and multiclass tasks."""
+
+    label_fields = ("label",)
+
+    def group(self, cells: Cells) -> ClassifierStats:
+        raise NotImplementedError
+
+    def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
+        """Returns the cells that labels would add to one group's OUTPUT, given each cell's `chance` of a hit."""
+        raise NotImplementedError
+
+    def tie_breakers(self, output: Floats, threshold: float) -> Array:
+        """Returns how much the mean `output` of some versions favours each class, from 0 to 1."""
+        return output
+
+    def label_estimator(self, baseline: Cells) -> LabelEstimator:
+        """Estimates all traffic only. A version with too few labels in the baseline uses all versions' curve."""
+        overall = baseline.overall()
+        labelled = self.group(merge([overall.pooled(), overall]))
+        curves = {version: _fit_curve(labelled, at) for at, version in enumerate(labelled.versions.tolist())}
+
+        def expected(cells: Cells) -> Cells:
+            stats, parts = GroupedStats(cells.overall().select(OUTPUT)), [EMPTY]
+            for at, version in enumerate(stats.versions.tolist()):
+                if curve := curves.get(version) or curves.get(0):
+                    outputs = stats.histogram(OUTPUT).for_group(at)
+                    chance = np.interp(outputs["bin"], curve.bins, curve.chances)
+                    part = self.expected_cells(outputs, chance, curve.confusion)
+                    parts.append(Cells(keys.with_version(part.keys, version), part.sums))
+            return merge(parts).without_empty()
+
+        return expected
+
+    def agreement(self, cases: Cases, a: Ints, b: Ints) -> Floats:
+        return np.where(cases.served[a] == cases.served[b], 1.0, 0.0)
+
+    def consensus(self, cases: Cases, id_index: Ints, control: Ints, threshold: float) -> Cases:
+        """Serves the class with the most votes. The mean output breaks a tie, or without one, the control's class."""
+        averaged, classes = super().consensus(cases, id_index, control, threshold), len(self.classes)
+        votes = np.zeros((len(control), classes))
+        np.add.at(votes, (id_index, cases.served), 1)
+        control_class = averaged.served[:, None] == np.arange(classes)
+        favoured = np.where(
+            np.isnan(averaged.output[:, :1]), control_class, self.tie_breakers(averaged.output, threshold)
+        )
+        return replace(averaged, served=(votes + favoured / 2).argmax(axis=1))
+
+
+def _fit_curve(stats: ClassifierStats, group: int) -> _CalibrationCurve | None:
+    """Fits a rising curve by isotonic regression. Returns None if the group has too few labels."""
+    histogram = stats.reliability(group)
+    count, hits = histogram.count, histogram["positives"]
+    if min(hits.sum(), (count - hits).sum()) < MIN_ROWS_TO_CALIBRATE:
+        return None
+    chances = isotonic_regression(hits / count, weights=count).x
+    return _CalibrationCurve(histogram.cell, chances, stats.confusion.for_group(group))

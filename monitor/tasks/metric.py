@@ -1,0 +1,135 @@
+"""What a metric is: a function from the aggregates of some groups to an estimate for each group.
+
+`GroupedStats` holds those aggregates, and `Metric` describes one such function. The report, Prometheus, the checks, the
+experiments and the manual all read a task's list of `Metric`s, so a new entry appears in all of them.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.aggregates.cells import Cells
+from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import Stat
+from monitor.core.arrays import Array, Floats, Ints, run_starts
+from monitor.stats.confusion import Confusion
+from monitor.stats.curves import Histogram
+from monitor.stats.intervals import Estimate
+from monitor.stats.linearization import Linearization
+from monitor.stats.scores import Scores
+
+Better = Literal["higher", "lower"]
+Unit = Literal["share", "number", "label"]
+"""A share runs from 0 to 1, a number has no unit, and `label` means the unit of the label."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One metric. A drop can be detected only if its estimate has a variance."""
+
+    name: str
+    better: Better | None  # None if neither direction is good in itself
+    unit: Unit
+    help: str
+    estimate: Callable[..., Estimate]  # takes the task's GroupedStats, and also k if the name ends in `_at_k`
+    family: str = ""  # the Prometheus family, such as `ndcg_at_k` for `ndcg_at_5`
+    labels: dict[str, str] = field(default_factory=dict)  # the Prometheus labels, such as k
+    binomial: bool = False  # the metric is hits divided by n
+    support: Callable[[Any], Floats] | None = None  # counts the rows that limit its precision, if they are not n
+    error_bound: Callable[[Any], Floats] | None = None  # the most by which binning can have moved the value
+    linearization: Linearization | None = None  # an experiment can test only a metric that has one
+    unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap its rows
+    needs_probabilities: bool = False  # the metric is undefined if a binary model's scores are not probabilities
+    estimable: bool = False  # the metric can be estimated without labels, from calibrated probabilities
+    watched: bool = True  # if it is among the task's key metrics, a drop raises an alert by default
+    reserved: bool = True  # no business value may have its name. Set False on a new metric: the user's value wins
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A dummy predictor, such as "always predict the mean", and what it would score on some labels."""
+
+    name: str
+    description: str  # completes the sentence "the model does not beat ..."
+    metrics: dict[str, float]  # NaN is undefined
+    skilled: bool = False  # the predictor is shown for comparison, and the model need not beat it
+
+
+class GroupedStats:
+    """Some cells, arranged for computing metrics. Each array has one entry per group.
+
+    A group is one version in one segment, where segment 0 is all traffic. A task's subclass caches what several of its
+    metrics share, and overrides the methods for the details that the task has.
+    """
+
+    def __init__(self, cells: Cells, classes: tuple[str, ...] = (), cutoffs: tuple[int, ...] = ()) -> None:
+        self.cells = cells
+        self.classes = classes
+        self.cutoffs = cutoffs
+        groups = keys.group_of(cells.keys)
+        first = run_starts(groups)
+        self.group_codes: Ints = groups[first]
+        self.segments = keys.group_segment(self.group_codes)
+        self.versions = keys.group_version(self.group_codes)
+        self._group = np.cumsum(first) - 1
+        self._statistic_codes = cells.statistic_codes.astype(np.uint8)
+        self._histograms: dict[Statistic, GroupedHistogram] = {}
+
+    def __len__(self) -> int:
+        return len(self.versions)
+
+    def regrouped(self, cells: Cells) -> Self:
+        """Arranges other cells of the same model."""
+        return type(self)(cells, self.classes, self.cutoffs)
+
+    def histogram(self, statistic: Statistic) -> GroupedHistogram:
+        if statistic not in self._histograms:
+            at = np.flatnonzero(self._statistic_codes == statistic.code)
+            cell, sums = keys.cell_of(self.cells.keys[at]), self.cells.sums.take(at, axis=1)
+            self._histograms[statistic] = GroupedHistogram(len(self), self._group[at], cell, sums, statistic)
+        return self._histograms[statistic]
+
+    @cached_property
+    def groups(self) -> dict[tuple[int, int], int]:
+        """The position of each (version, segment) in the arrays."""
+        return {key: at for at, key in enumerate(zip(self.versions.tolist(), self.segments.tolist(), strict=True))}
+
+    @property
+    def predictions(self) -> Floats:
+        return self.histogram(Stat.PREDICTIONS).n
+
+    @property
+    def labelled(self) -> Floats:
+        return self.histogram(Stat.LABELLED).n
+
+    def estimates(self, metrics: Mapping[str, "Metric"]) -> dict[str, Estimate]:
+        return {name: metric.estimate(self) for name, metric in metrics.items()}
+
+    @property
+    def confusion(self) -> Confusion | None:
+        return None
+
+    def label_distribution(self) -> tuple[GroupedHistogram, Array]:
+        """Returns a histogram of the labels, and each cell's label: a class's position, or a mean number."""
+        raise TypeError(f"{type(self).__name__} has no single label")
+
+    def score_histogram(self, group: int) -> Scores | None:
+        """Returns one group's labelled scores, for curves and thresholds, if it has any."""
+        return None
+
+    def error_histograms(self, group: int) -> dict[str, Histogram]:
+        """Returns histograms of one group's errors, under their keys in the report."""
+        return {}
+
+    def class_estimates(self, group: int) -> dict[str, tuple[Estimate, Floats | None]]:
+        """Returns each of the task's `class_metrics` with an entry per class, and its error bound if it has one."""
+        return {}
+
+    def dummy_predictors(self, group: int) -> list[Predictor]:
+        """Returns what predictors that ignore their input would score on one group, which must have labels."""
+        return []

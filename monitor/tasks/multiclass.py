@@ -1,0 +1,212 @@
+"""The multiclass task: a prediction has a class, a probability for each class or both, and its label is one class.
+
+Precision, recall and F1 come from the confusion matrix. Log loss, top-k accuracy and AUC need the probabilities, and
+leave out the predictions that have none.
+"""
+
+from functools import cached_property, partial
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.aggregates.bins import COARSE_SCORE_EDGES, SCORE_EDGES, score_bin
+from monitor.aggregates.cells import Cells, sums_of
+from monitor.aggregates.deltas import DeltaBuilder
+from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import TASK_LOSS, add_losses
+from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
+from monitor.stats import confusion, scores
+from monitor.stats.confusion import MATRIX, Confusion
+from monitor.stats.intervals import Estimate, proportion
+from monitor.stats.linearization import Cases, from_matrix, indicator, mean
+from monitor.stats.scores import Scores
+from monitor.tasks import classifier, dummy_predictors
+from monitor.tasks.base import OutputReader, Outputs
+from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, of_confusion, rarest_class
+from monitor.tasks.metric import Metric, Predictor
+
+CONFUSION = Statistic(5, MATRIX.fields)
+TRUE_CLASS = Statistic(6, {"bin": 12}, ("log_loss",))
+"""The labelled predictions, by the probability that they gave to the label."""
+RANK = Statistic(7, {"rank": 10})
+"""The labelled predictions, by the label's rank among the probabilities. The most probable class has rank 0."""
+CLASS_SCORE = Statistic(8, {"class_index": 10, "bin": 12, "is_label": 1})
+"""One row per labelled prediction and class, for the AUC of each class against the rest."""
+CONFIDENCE = Statistic(18, {"bin": 12, "is_right": 1})
+"""The labelled predictions, by the probability of the class served."""
+
+MANY_CLASSES = 32
+"""With more classes, AUC uses coarser bins and is not kept by segment, since its cells grow with classes times bins."""
+SUM_TOLERANCE = 0.02
+"""How far from 1 the probabilities may sum. It allows for rounding, but not for a list that is cut to its top few."""
+
+
+class MulticlassStats(ClassifierStats):
+    @property
+    def labelled(self) -> Floats:
+        return self.histogram(CONFUSION).n
+
+    @cached_property
+    def confusion(self) -> Confusion:
+        return Confusion(self.histogram(CONFUSION), len(self.classes))
+
+    @cached_property
+    def scores(self) -> Scores:
+        """Each class against the rest. With 3 classes, class c of group g is entry 3g + c here and in `auc`."""
+        histogram, classes = self.histogram(CLASS_SCORE), len(self.classes)
+        summed = histogram.with_columns(positives=histogram.count * histogram["is_label"])
+        group = histogram.group * classes + histogram["class_index"]
+        by_class = GroupedHistogram(len(self) * classes, group, summed.cell, summed.sums, summed.layout)
+        return Scores(by_class.rebinned(histogram["bin"]))
+
+    def reliability(self, group: int) -> GroupedHistogram:
+        histogram = self.histogram(CONFIDENCE).for_group(group)
+        return histogram.with_columns(positives=histogram.count * histogram["is_right"]).rebinned(histogram["bin"])
+
+    def class_estimates(self, group: int) -> dict[str, tuple[Estimate, Floats | None]]:
+        matrix, classes, every_class = self.confusion.for_group(group), len(self.classes), slice(None)
+        entries = slice(group * classes, (group + 1) * classes)
+        return {
+            "precision": (confusion.precision(matrix, every_class).at(0), None),
+            "recall": (confusion.recall(matrix, every_class).at(0), None),
+            "f1": (confusion.f1(matrix, every_class).at(0), None),
+            "auc": (self.auc.at(entries), self.auc_error_bound[entries]),
+        }
+
+    def dummy_predictors(self, group: int) -> list[Predictor]:
+        actual, _ = self.class_shares(group)
+        return dummy_predictors.for_multiclass(actual, self.classes, self.cutoffs)
+
+
+def _rank_of_label(probabilities: Floats, of_label: Floats, label: Array) -> Ints:
+    """Ranks from 0. Among equal probabilities the later class ranks higher, as in scikit-learn's top-k accuracy."""
+    later, of_label = np.arange(probabilities.shape[1]) > label[:, None], of_label[:, None]
+    rank: Ints = ((probabilities > of_label) | (probabilities == of_label) & later).sum(axis=1)
+    return rank
+
+
+def _accuracy_at_k(stats: MulticlassStats, k: int) -> Estimate:
+    ranks = stats.histogram(RANK)
+    return proportion(ranks.total(ranks.count * (ranks["rank"] < k)), ranks.n)
+
+
+def _row_in_top_k(cases: Cases, k: int) -> Floats:
+    of_label = classifier.probability_of_label(cases.output, cases.label)
+    return indicator(_rank_of_label(cases.output, of_label, cases.label) < k, ~np.isnan(of_label))
+
+
+def _row_log_loss(cases: Cases) -> Floats:
+    return classifier.log_loss(classifier.probability_of_label(cases.output, cases.label))
+
+
+_AVERAGED = {
+    "precision": (0, classifier.PRECISION_HELP),
+    "recall": (1, classifier.RECALL_HELP),
+    "f1": (0.5, classifier.F1_HELP),
+}
+"""The metrics that are averaged over the classes, each with its `share_actual` for `confusion.macro`."""
+
+# fmt: off
+_METRICS = (
+    *classifier.SHARED_METRICS,
+    *(Metric(name, "higher", "share", text, of_confusion(confusion.macro, share), support=rarest_class, estimable=True,
+             linearization=from_matrix(partial(confusion.macro_gradient, share_actual=share)))
+      for name, (share, text) in _AVERAGED.items()),
+    *(Metric(f"{name}_weighted", "higher", "share", f"Mean {name} of the classes, weighted by their labels",
+             of_confusion(confusion.weighted, share), estimable=True)
+      for name, (share, _) in _AVERAGED.items()),
+    *(Metric(f"{name}_micro", "higher", "share", f"The {name} of all classes pooled, which equals accuracy",
+             of_confusion(confusion.accuracy), estimable=True)
+      for name in _AVERAGED),
+    # Only the probability of the class served is calibrated, so these three cannot be estimated without labels.
+    Metric("auc", "higher", "share", classifier.AUC_HELP,
+           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class),
+    Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
+           lambda stats: classifier.mean_log_loss(stats.histogram(TRUE_CLASS)),
+           linearization=mean(_row_log_loss), unbounded_mean=True),
+    Metric("accuracy_at_k", "higher", "share", "Share of labels that are among the k most probable classes",
+           _accuracy_at_k, binomial=True, linearization=mean(_row_in_top_k)),
+)
+# fmt: on
+
+
+class Multiclass(Classifier):
+    catalogue = _METRICS
+    key_families = ("accuracy", "f1", "log_loss")
+    leading_families = ("accuracy",)
+    class_metrics = ("precision", "recall", "f1", "auc")
+    output_kind = "categorical"
+
+    def decode(self, reader: OutputReader) -> Outputs:
+        """The class served is `prediction` if the event has one, and otherwise the most probable class.
+
+        Probabilities that do not sum to 1 still choose the class. They are then dropped, with a data warning.
+        """
+        probabilities = reader.probabilities()
+        for row in np.flatnonzero(((probabilities < 0) | (probabilities > 1)).any(axis=1)).tolist():
+            reader.reject(row, "bad_probabilities", "a probability is outside 0 to 1")
+        given = ~np.isnan(probabilities).all(axis=1)
+        probabilities = np.clip(np.nan_to_num(probabilities), 0, 1)
+        named = reader.classes("prediction")
+        reader.require(probabilities.any(axis=1) | ~np.isnan(named), "probabilities", "prediction")
+        served = np.where(np.isnan(named), probabilities.argmax(axis=1), named)
+        sums_to_one = np.abs(probabilities.sum(axis=1) - 1) <= SUM_TOLERANCE
+        probabilities[~sums_to_one] = np.nan
+        return Outputs(served, probabilities, {"probabilities_not_summing_to_1": given & ~sums_to_one})
+
+    def output_dtype(self, max_cutoff: int) -> tuple[str, tuple[int]]:
+        return "<f8", (len(self.classes),)
+
+    def drift_values(self, served: Array, output: Array) -> Array:
+        return served
+
+    def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
+        super().add_predictions(builder, served, output)
+        given = ~np.isnan(output[:, 0])
+        confidence = _probability_of(served[given], output[given])
+        bins = score_bin(confidence, COARSE_SCORE_EDGES)
+        builder.subset(given).add(OUTPUT, bin=bins, served=served[given], probability=confidence, by_segment=False)
+
+    def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
+        label, served = cases.label.astype(np.int64), cases.served
+        builder.add(CONFUSION, label=label, served=served)
+        add_losses(builder, TASK_LOSS, (served != label).astype(np.float64))
+
+        given = ~np.isnan(cases.output[:, 0])
+        builder, probabilities, label, served = builder.subset(given), cases.output[given], label[given], served[given]
+        confidence = score_bin(_probability_of(served, probabilities), COARSE_SCORE_EDGES)
+        builder.add(CONFIDENCE, bin=confidence, is_right=served == label, by_segment=False)
+        of_label = _probability_of(label, probabilities)
+        builder.add(TRUE_CLASS, bin=score_bin(of_label), log_loss=classifier.log_loss(of_label))
+        builder.add(RANK, rank=_rank_of_label(probabilities, of_label, label))
+
+        size, classes = probabilities.shape
+        few, class_index = classes <= MANY_CLASSES, np.tile(np.arange(classes), size)
+        bins = score_bin(probabilities.ravel(), SCORE_EDGES if few else COARSE_SCORE_EDGES)
+        is_label, per_class = class_index == label.repeat(classes), builder.subset(np.arange(size).repeat(classes))
+        per_class.add(CLASS_SCORE, class_index=class_index, bin=bins, is_label=is_label, by_segment=few)
+
+    def group(self, cells: Cells) -> MulticlassStats:
+        return MulticlassStats(cells, self.classes, self.cutoffs)
+
+    def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
+        """Builds the expected confusion matrix.
+
+        The mistakes of a class served are spread over the true classes as they were in the baseline. If that class
+        made no mistake there, they are spread as all the baseline's mistakes were.
+        """
+        classes = baseline.classes
+        right = group_sum(outputs["served"], outputs.count * chance, classes)
+        wrong = group_sum(outputs["served"], outputs.count, classes) - right
+        off_diagonal = 1 - np.eye(classes)
+        shares = baseline.matrix(0) * off_diagonal
+        shares = np.where(shares.any(axis=0), shares, (shares.sum(axis=1, keepdims=True) + 1) * off_diagonal)
+        matrix = shares * ratio(np.maximum(wrong, 0), shares.sum(axis=0)) + np.diag(right)
+        label, served = np.nonzero(matrix)
+        cell = CONFUSION.pack(label=label, served=served)
+        return Cells(keys.pack(0, CONFUSION, cell), sums_of(CONFUSION, matrix[label, served], {}))
+
+
+def _probability_of(class_index: Ints, probabilities: Floats) -> Floats:
+    return np.take_along_axis(probabilities, class_index[:, None], axis=1)[:, 0]
