@@ -39,7 +39,7 @@ def redact_report(report: Report, service: Service, headers: Headers) -> Report:
     """
     if may_read_events(service.settings, headers):
         return report
-    files = (file for by_version in service.writer.session.references.values() for file in by_version.values())
+    files = (file for by_version in service.writer.state.references.values() for file in by_version.values())
     notes = report["notes"]
     for reject in {file.rejects[0].detail: file.rejects[0] for file in files if file.rejects}.values():
         notes = [note.replace(reject.detail, f"{reject.reason} (its contents are withheld)") for note in notes]

@@ -155,14 +155,14 @@ class Relay:
         self._local: tuple[Service, ASGIApp] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._worker.candidate.service
+        service = self._worker.election.service
         if not self._local or self._local[0] is not service:
             self._local = (service, self._build_routes(service)) if service else None
         app = self._local[1] if self._local else await self._relay(Request(scope, receive))
         await app(scope, receive, send)
 
     async def _relay(self, request: Request) -> Response:
-        address = self._worker.candidate.evaluator
+        address = self._worker.election.evaluator_address
         if not address or RELAYED_HEADER in request.headers:
             raise Unavailable("No worker is the evaluator at the moment. Try again shortly")
         body = b"".join(

@@ -19,7 +19,7 @@ from fastapi.concurrency import run_in_threadpool
 from monitor.api.access import redact_report
 from monitor.config.secrets import SEEN
 from monitor.core.errors import UserError
-from monitor.core.times import SECOND, about, now
+from monitor.core.times import SECOND, about
 from monitor.engine.pipeline import ModelPipeline
 from monitor.export.page.contents import Contents
 from monitor.export.page.render import ASSETS, asset, live_page, whole_page
@@ -142,7 +142,7 @@ class PageRoutes:
 
     def _contents(self, request: Request) -> Contents:
         snapshot, problem = self._service.snapshot, self._service.why_not_ready
-        if not problem and (age := now() - snapshot.taken) > STALE_SECONDS * SECOND:
+        if not problem and (age := self._service.clock.now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
         report = redact_report(snapshot.report, self._service, request.headers)
         return Contents(report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))

@@ -19,7 +19,7 @@ from monitor.config.base import period
 from monitor.config.receivers import ALERT_NAMES
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
-from monitor.core.times import SECOND, ceil, floor, iso, now
+from monitor.core.times import SECOND, ceil, floor, iso
 from monitor.engine.engine import Engine
 from monitor.ingest.timestamps import instant
 from monitor.report import history
@@ -153,11 +153,12 @@ class SilenceRoutes:
 
 
 def _active_silences(state: LoadedState) -> list[dict[str, Any]]:
-    return [_silence_json(silence, state.engine) for silence in state.engine.silences.active if silence.ends > now()]
+    engine, wall = state.engine, state.clock.now()
+    return [_silence_json(silence, engine) for silence in engine.silences.active if silence.ends > wall]
 
 
 def _add_silence(body: _SilenceRequest, state: LoadedState) -> dict[str, Any]:
-    engine, wall = state.engine, now()
+    engine, wall = state.engine, state.clock.now()
     try:
         length = period(body.length)
     except ValueError as error:

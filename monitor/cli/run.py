@@ -23,7 +23,7 @@ from monitor.core.times import now
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
-from monitor.runtime.daemon.state import Feed
+from monitor.runtime.daemon.source import Feed
 from monitor.simulate.traffic import CONFIGURATION, DEFAULT_RATE, HISTORY, Traffic
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,7 @@
-"""Instants and durations. Both are whole microseconds; instants count from the Unix epoch."""
+"""Defines instants, durations and the daemon's wall clock, and converts times to and from text.
+
+Instants and durations are both whole microseconds. An instant counts from the Unix epoch.
+"""
 
 import re
 import time
@@ -11,18 +14,19 @@ MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 MIN_TIME = -(2**61)
-"""Before every instant."""
+"""A time before every real instant. It also stands for a time that is not known yet."""
 MAX_TIME = 2**61
-"""After every instant."""
+"""A time after every real instant."""
 MIN_JUMP = MINUTE
-"""A smaller step of the system's clock is a correction, and is followed at once."""
+"""A step of the system clock up to this size is an ordinary correction, and is followed at once."""
 JUMP_SETTLES = HOUR
+"""A forward jump that has lasted this long is taken to be right."""
 MAX_JUMP_FOLLOWED = DAY
-"""The default `grace`: an id that such a jump expires was past its `wait` anyway."""
+"""A larger jump is never followed. This is the default `grace`, so an id that it expires was past its `wait`."""
 
 _Instants = TypeVar("_Instants", int, Any)
 _THURSDAY = 3
-"""The day of the epoch, counted from Monday."""
+"""The weekday of the Unix epoch, with Monday as 0."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"w": 7 * DAY, "d": DAY, "h": HOUR, "m": MINUTE, "s": SECOND, "ms": 1000}
@@ -31,27 +35,32 @@ DURATION_PATTERN = f"(?:{_TERM})+"
 
 
 class WallClock:
-    """The system's clock, held against the monotonic one. After a jump it goes on counting as if there were none.
+    """The system clock, checked against the monotonic clock. After a jump, it goes on counting as if there were none.
 
-    To follow a wrong jump forwards would expire ids for good. One that lasts may be true, as after a paused machine.
+    Following a wrong jump forwards would expire ids for good. But a jump may be right, as after a virtual machine was
+    paused. So a jump of 5 hours ahead is followed after an hour, while a jump back, or of 2 days ahead, never is.
+
+    A daemon has one such clock, and hands it to each of its parts that needs the time.
     """
 
     def __init__(self) -> None:
         self.offset = 0
-        """How far the system's clock is ahead of this one."""
+        """How far the system clock is ahead of this clock, as of the last reading."""
         self.jumps = 0
-        self._jumped = 0
+        """How many jumps this clock has noticed."""
+        self._jumped_at = 0
         self.follow_system()
 
     def follow_system(self) -> None:
-        self._origin, self.offset = time.time_ns() // 1000 - time.monotonic_ns() // 1000, 0
+        """Sets this clock to the system clock, however far that has jumped."""
+        self._origin, self.offset = time.time_ns() // 1000 - monotonic_us(), 0
 
     def now(self) -> int:
-        elapsed, system = time.monotonic_ns() // 1000, time.time_ns() // 1000
+        elapsed, system = monotonic_us(), time.time_ns() // 1000
         offset = system - elapsed - self._origin
         if abs(offset - self.offset) > MIN_JUMP:
-            self.offset, self._jumped, self.jumps = offset, elapsed, self.jumps + 1
-        settled = 0 < offset <= MAX_JUMP_FOLLOWED and elapsed - self._jumped >= JUMP_SETTLES
+            self.offset, self._jumped_at, self.jumps = offset, elapsed, self.jumps + 1
+        settled = 0 < offset <= MAX_JUMP_FOLLOWED and elapsed - self._jumped_at >= JUMP_SETTLES
         if settled or abs(offset) <= MIN_JUMP:
             self._origin, self.offset = system - elapsed, 0
             return system
@@ -63,7 +72,7 @@ WALL = WallClock()
 
 @dataclass
 class UndoPeriod:
-    """The day for which an edit of the configuration destroys nothing, so that a mistake can be taken back."""
+    """The 24 hours in which an edit of the configuration destroys nothing, so that a mistake can be undone."""
 
     start: int | None = None  # by the wall clock; None until the daemon has run with the edit
 
@@ -72,7 +81,7 @@ class UndoPeriod:
         return MAX_TIME if self.start is None else self.start + DAY
 
     def begin(self, wall: int) -> None:
-        """May be called again. An earlier time then replaces one that a wrong clock gave."""
+        """Starts the period. A later call with an earlier time replaces a start that a wrong clock gave."""
         self.start = wall if self.start is None else min(self.start, wall)
 
     def describe_end(self) -> str:
@@ -97,12 +106,12 @@ def ceil(instant: int, step: int) -> int:
 
 
 def is_weekend(instant: _Instants) -> _Instants:
-    """1 on Saturday and Sunday in UTC, and otherwise 0."""
+    """Returns 1 for an instant on a Saturday or Sunday in UTC, and otherwise 0. It also takes an array."""
     return (instant // DAY + _THURSDAY) % 7 // 5
 
 
 def from_datetime(moment: datetime) -> int:
-    """A time with no zone is UTC, whatever the machine's zone."""
+    """Returns a datetime's instant. One with no zone is in UTC, whatever the machine's zone."""
     return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
 
 
@@ -115,13 +124,14 @@ def iso(instant: int) -> str:
 
 
 def parse_duration(text: str) -> int:
+    """Parses a duration such as `90s` or `1d 12h`. Raises ValueError."""
     if not re.fullmatch(DURATION_PATTERN, text):
         raise ValueError(f"{text!r} is not a duration; write a number and a unit, such as 30s, 5m, 6h or 7d")
     return sum(round(float(number) * _UNITS[unit]) for number, unit in re.findall(_TERM, text))
 
 
 def format_duration(duration: int) -> str:
-    """Exactly, in the largest unit that divides it."""
+    """Formats a duration exactly, in the largest unit that divides it: 36 hours are `36h`, and 48 hours are `2d`."""
     for unit in ("d", "h", "m"):
         if duration and duration % _UNITS[unit] == 0:
             return f"{duration // _UNITS[unit]}{unit}"
@@ -129,6 +139,6 @@ def format_duration(duration: int) -> str:
 
 
 def about(duration: int) -> str:
-    """Roughly, for a sentence."""
+    """Formats a duration roughly, for a sentence: 80 minutes are `80m`, and 130 minutes are `2h`."""
     unit = next((unit for unit in ("d", "h", "m") if duration >= 2 * _UNITS[unit]), "s")
     return f"{round(duration / _UNITS[unit])}{unit}"

@@ -9,6 +9,7 @@ from kafka.errors import KafkaError
 
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
+from monitor.core.times import WallClock
 from monitor.ingest import parse
 from monitor.ingest.batch import Kind, Records
 from monitor.ingest.decoder import keyed_topics
@@ -62,7 +63,8 @@ def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
     keyed = keyed_topics(settings)
     try:
         for topic, kind in settings.topics.items():
-            with closing(Connection(earliest, {topic: kind}, SourceCheckpoint(), registry, keyed=keyed)) as connection:
+            connection = Connection(earliest, {topic: kind}, SourceCheckpoint(), WallClock(), registry, keyed=keyed)
+            with closing(connection):
                 count, is_first = 0, True
                 while is_first or (count < SAMPLE_SIZE and any(connection.progress.lag.values())):
                     found += (polled := connection.poll().records)

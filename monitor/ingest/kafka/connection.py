@@ -20,7 +20,7 @@ from kafka.net.manager import KafkaConnectionManager
 from kafka.net.selector import NetworkSelector
 
 from monitor.config.settings import OWN_KAFKA_OPTIONS, KafkaSettings
-from monitor.core.times import SECOND, now
+from monitor.core.times import SECOND, WallClock
 from monitor.ingest.batch import NO_TIME, Kind, Records
 from monitor.ingest.kafka.messages import as_records, checked_batches
 from monitor.ingest.kafka.registry import Registry
@@ -71,9 +71,9 @@ class Polled:
     """The result of one poll."""
 
     records: list[Records]
-    bookmark: SourceCheckpoint
+    checkpoint: SourceCheckpoint
     """The checkpoint just after these records."""
-    until: int
+    watermark: int
     """Every record that arrived before this time is in this poll or an earlier one."""
     partitions: list[tuple[str, int]]
     """All partitions of the topics, including those that other workers read."""
@@ -96,6 +96,7 @@ class Connection:
         settings: KafkaSettings,
         topics: Topics,
         checkpoint: SourceCheckpoint,
+        clock: WallClock,
         registry: Registry | None,
         only: Set[tuple[str, int]] | None = None,
         keyed: Set[str] | None = None,
@@ -109,6 +110,7 @@ class Connection:
         self._settings = settings
         self._topics = dict(topics)
         self._checkpoint = checkpoint
+        self._clock = clock
         self._registry = registry
         self._only = only
         self._keyed = topics.keys() if keyed is None else keyed
@@ -131,9 +133,9 @@ class Connection:
 
     def poll(self) -> Polled:
         """Read the next batch, which may be empty. Partitions that are too far ahead of the slowest are paused."""
-        if now() >= self._discovered_at + DISCOVER_EVERY:
+        if self._clock.now() >= self._discovered_at + DISCOVER_EVERY:
             self._discover()
-        if now() >= self._probed_at + PROBE_EVERY:
+        if self._clock.now() >= self._probed_at + PROBE_EVERY:
             self._probe_ends()
         ahead = self.progress.ahead
         self._consumer.pause(*ahead)
@@ -166,7 +168,7 @@ class Connection:
 
     def _discover(self) -> None:
         """Update the assignment for topics that were created, given more partitions, deleted or recreated."""
-        self._discovered_at = now()
+        self._discovered_at = self._clock.now()
         old_ids, ids, partitions = self._checkpoint.topic_ids, {}, set()
         for topic in self._admin.describe_topics(list(self._topics)):
             name, error = topic["name"], for_code(topic["error_code"])
@@ -220,12 +222,12 @@ class Connection:
             return {}
         if start == "latest":
             return {key: ends[key] for key in partitions}
-        start_ms = max(now() - start, 0) // 1000
+        start_ms = max(self._clock.now() - start, 0) // 1000
         by_time = self._consumer.offsets_for_times(dict.fromkeys(partitions, start_ms), TIMEOUT_MS)
         return {key: min(by_time[key].offset, ends[key]) if by_time[key] else ends[key] for key in partitions}
 
     def _probe_ends(self) -> None:
-        self._probed_at = now()
+        self._probed_at = self._clock.now()
         partitions = list(self.progress.positions)
         ends = self._consumer.end_offsets(partitions, TIMEOUT_MS) if partitions else {}
         self.progress.note_ends(ends, self._probed_at)
@@ -233,10 +235,14 @@ class Connection:
     def _read_messages(self) -> dict[TopicPartition, list[Any]]:
         """Poll the client until a batch is full or its time is up."""
         by_partition: dict[TopicPartition, list[Any]] = {}
-        count, deadline = 0, now() + MAX_BATCH_WAIT
+        count, deadline = 0, self._clock.now() + MAX_BATCH_WAIT
         # Reaching the budget's limit discards what was fetched, so the loop stops at half of the limit.
         with checked_batches(2 * MAX_BATCH_BYTES) as budget:
-            while count < RECORD_BATCH_SIZE and budget.used < MAX_BATCH_BYTES and (wait := deadline - now()) > 0:
+            while (
+                count < RECORD_BATCH_SIZE
+                and budget.used < MAX_BATCH_BYTES
+                and (wait := deadline - self._clock.now()) > 0
+            ):
                 limit = min(RECORD_BATCH_SIZE - count, MAX_POLL_RECORDS, MAX_BATCH_BYTES // self._last_record_bytes + 1)
                 for key, messages in self._consumer.poll(wait / 1000, limit).items():
                     by_partition.setdefault(key, []).extend(messages)
@@ -247,7 +253,7 @@ class Connection:
     def _read_records(self) -> list[Records]:
         """Read a batch and advance the watermarks. Returns one `Records` for each topic that had messages."""
         by_partition = self._read_messages()
-        wall, times = now(), {}
+        wall, times = self._clock.now(), {}
         # A position also moves past transaction markers and aborted records, which no poll returns.
         for key, previous in self.progress.positions.items():
             messages = by_partition.get(key, [])

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from kafka.errors import KafkaError, KafkaTimeoutError
 
 from monitor.config.settings import KafkaSettings
-from monitor.core.times import MAX_TIME, MINUTE, SECOND, now
+from monitor.core.times import MAX_TIME, MINUTE, SECOND, WallClock
 from monitor.ingest.kafka.connection import Connection, Polled, SourceCheckpoint, Topics
 from monitor.ingest.kafka.registry import Registry
 from monitor.store.logs import Offsets
@@ -34,7 +34,7 @@ _CLOSED_BY_BROKER_HINT = "A broker also hangs up when authentication fails or it
 class Reader:
     """Starts a thread that polls Kafka until `stop` is called.
 
-    Other threads may call `take`, read the public attributes, and set `durable` and `elsewhere`.
+    Other threads may call `take`, read the public attributes, and set `committed_offsets` and `peer_watermark`.
     """
 
     def __init__(
@@ -42,9 +42,10 @@ class Reader:
         settings: KafkaSettings,
         topics: Topics,
         checkpoint: SourceCheckpoint,
+        clock: WallClock,
         on_ready: Callable[[], None],
         only: Set[tuple[str, int]] | None = None,
-        elsewhere: int = MAX_TIME,
+        peer_watermark: int = MAX_TIME,
         keyed: Set[str] | None = None,
     ) -> None:
         """Start reading at `checkpoint`. `on_ready` is called on the reader's thread whenever records are queued.
@@ -55,6 +56,7 @@ class Reader:
         self._settings = settings
         self._topics = topics
         self._checkpoint = checkpoint
+        self._clock = clock
         self._on_ready = on_ready
         self._only = only
         self._keyed = keyed
@@ -73,9 +75,9 @@ class Reader:
         """The topics that do not exist."""
         self.lag: Offsets = {}
         """The number of unread records in each partition."""
-        self.durable = checkpoint.offsets
+        self.committed_offsets = checkpoint.offsets
         """The offsets that were last committed with the state, which the reader publishes to the consumer group."""
-        self.elsewhere = elsewhere
+        self.peer_watermark = peer_watermark
         """In a cluster, the watermark of the other workers. A partition that is too far ahead of it is paused."""
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
 
@@ -102,6 +104,7 @@ class Reader:
             self._settings,
             self._topics,
             self._checkpoint,
+            self._clock,
             self._registry,
             self._only,
             self._keyed,
@@ -110,7 +113,7 @@ class Reader:
 
     def _poll(self, connection: Connection) -> None:
         """Poll once, and wait for room in the queue."""
-        connection.progress.peer_watermark = self.elsewhere
+        connection.progress.peer_watermark = self.peer_watermark
         polled = connection.poll()
         if self.problem:
             log.info("Connected to Kafka at %s", self._servers)
@@ -122,16 +125,16 @@ class Reader:
             with suppress(queue.Full):
                 self._polls.put(polled, timeout=RETRY_SECONDS)
                 break
-        self._checkpoint = polled.bookmark
+        self._checkpoint = polled.checkpoint
         if polled.records:
             self._on_ready()
-        if self._only is None and now() >= self._published_at + PUBLISH_EVERY:
+        if self._only is None and self._clock.now() >= self._published_at + PUBLISH_EVERY:
             self._publish_offsets(connection)
 
     def _publish_offsets(self, connection: Connection) -> None:
-        self._published_at = now()
+        self._published_at = self._clock.now()
         try:
-            connection.publish(self.durable)
+            connection.publish(self.committed_offsets)
         except KafkaError as error:
             if not self._publish_refusal_logged and not error.retriable:
                 log.warning("Cannot set the offsets of the group %s, for lag tools: %s", self._settings.group, error)
@@ -147,6 +150,6 @@ class Reader:
     def _note_failure(self, error: Exception) -> None:
         self.failure = f"Cannot read Kafka at {self._servers}: {error}. {self._disconnect_cause}".strip()
         self.problem = self.failure
-        if now() >= self._failure_logged_at + LOG_FAILURE_EVERY and not self._stopping.is_set():
-            self._failure_logged_at = now()
+        if self._clock.now() >= self._failure_logged_at + LOG_FAILURE_EVERY and not self._stopping.is_set():
+            self._failure_logged_at = self._clock.now()
             log.warning("%s (waiting for it, and trying again)", self.failure)

@@ -20,7 +20,7 @@ from urllib3.exceptions import HTTPError
 
 from monitor.config.settings import SchemaRegistry
 from monitor.core.errors import UserError
-from monitor.core.times import MINUTE, now
+from monitor.core.times import MIN_TIME, MINUTE, monotonic_us
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.json import excerpt, read_json
 from monitor.ingest.kafka.avro import NamedTypes, TooLarge, avro_reader
@@ -120,8 +120,8 @@ class Registry:
         """Fetch a schema and cache its reader. Raises _SchemaUnavailable, which is cached too, or RegistryDown."""
         if schema_id < 0:
             raise _SchemaUnavailable("no schema has a negative id")
-        given_up_at, reason = self._unavailable.get(schema_id, (0, ""))
-        if now() < given_up_at + RETRY_UNAVAILABLE_AFTER:
+        given_up_at, reason = self._unavailable.get(schema_id, (MIN_TIME, ""))
+        if monotonic_us() < given_up_at + RETRY_UNAVAILABLE_AFTER:
             raise _SchemaUnavailable(reason)
         route = f"/schemas/ids/{schema_id}"
         try:
@@ -129,7 +129,7 @@ class Registry:
         except _SchemaUnavailable as error:
             if len(self._unavailable) >= _MAX_UNAVAILABLE_SCHEMAS:
                 self._unavailable.clear()
-            self._unavailable[schema_id] = now(), str(error)
+            self._unavailable[schema_id] = monotonic_us(), str(error)
             raise
         self._control_route = route
         return self._readers[schema_id]

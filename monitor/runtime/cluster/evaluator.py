@@ -139,7 +139,7 @@ class ShardSource:
             name: kind for name, kind in self._config.settings.topics.items() if name not in checkpoint.topic_ids
         }:
             try:
-                with closing(Connection(kafka, new, checkpoint, None)) as connection:
+                with closing(Connection(kafka, new, checkpoint, self._clock, None)) as connection:
                     self._checkpoints.update(connection.survey(), self._clock.now())
             except KafkaError as error:
                 raise UserError(f"Kafka at {','.join(kafka.servers)} cannot be read: {error}") from None
@@ -166,14 +166,14 @@ def _advanced(checkpoint: SourceCheckpoint, control: ControlData) -> SourceCheck
 class LeaderElection(Role):
     """Waits for the database's writer lock, and then runs the evaluator's service on this worker.
 
-    Other threads may read `service`, and `evaluator`, which says where the current evaluator is.
+    Other threads may read `service`, and `evaluator_address`, which says where the current evaluator is.
     """
 
     name = "evaluate"
 
     def __init__(self, config: ClusterConfig, clock: WallClock, address: str) -> None:
         super().__init__(config, clock)
-        self.evaluator: str | None = None
+        self.evaluator_address: str | None = None
         self._address = address
         self._service: Service | None = None
 
@@ -202,7 +202,7 @@ class LeaderElection(Role):
         config, last_seen = self._config, monotonic()
         while not self._stopping.is_set():
             metadata, is_taken = read_metadata(database), postgres.has_writer(database.connection)
-            self.problem, self.evaluator = None, metadata.evaluator if is_taken else None
+            self.problem, self.evaluator_address = None, metadata.evaluator if is_taken else None
             if is_taken and metadata.prepared == metadata.wanted:
                 last_seen = monotonic()
             if not is_taken and monotonic() - last_seen > config.cluster.session_timeout / SECOND:

@@ -119,13 +119,16 @@ class InputPartitions:
         cluster_id: str,
         assignment: Assignment,
         database: Database,
+        clock: WallClock,
         wake: Callable[[], None],
     ) -> None:
         self.assignment = assignment
         self._cluster_id = cluster_id
         self._checkpoint = self._resume(config, database)
         topics, keyed = config.settings.topics, keyed_topics(config.settings)
-        self.reader = Reader(config.kafka, topics, self._checkpoint, wake, assignment.partitions, MIN_TIME, keyed)
+        self.reader = Reader(
+            config.kafka, topics, self._checkpoint, clock, wake, assignment.partitions, MIN_TIME, keyed
+        )
 
     @property
     def offsets(self) -> dict[TopicPartition, OffsetAndMetadata]:
@@ -139,14 +142,14 @@ class InputPartitions:
         polls, before = self.reader.take(), self._checkpoint
         if not polls:
             return [], ControlData(), None
-        self._checkpoint = after = polls[-1].bookmark
+        self._checkpoint = after = polls[-1].checkpoint
         own = [key for key in polls[-1].partitions if key in self.assignment.partitions]
         moved = [(key, after.offsets[key]) for key in own if after.offsets[key] != before.offsets.get(key)]
         # Report only the topic ids that are certain: this reader may not have noticed that another topic was remade.
         read = {topic for (topic, _), _ in moved}
         ids = {name: id_ for name, id_ in after.topic_ids.items() if name in read or id_ != before.topic_ids.get(name)}
         control = ControlData(offsets=moved, topic_ids=ids, lost_records=after.lost - before.lost)
-        watermark = WatermarkMessage(own, polls[-1].partitions, polls[-1].until)
+        watermark = WatermarkMessage(own, polls[-1].partitions, polls[-1].watermark)
         return [records for polled in polls for records in polled.records], control, watermark
 
     def _resume(self, config: ClusterConfig, database: Database) -> SourceCheckpoint:
@@ -229,7 +232,9 @@ class Forwarder(Role):
                 if (assignment := membership.assignment) is not (self._inputs and self._inputs.assignment):
                     reading.close()
                     if assignment:
-                        self._inputs = InputPartitions(config, cluster_id, assignment, database, self._awake.set)
+                        self._inputs = InputPartitions(
+                            config, cluster_id, assignment, database, self._clock, self._awake.set
+                        )
                         reading.callback(self._inputs.reader.stop)
                     else:
                         self._inputs = None
@@ -238,7 +243,7 @@ class Forwarder(Role):
                 if assignment is not membership.assignment and not self._replies:
                     continue
                 if self._inputs:
-                    self._inputs.reader.elsewhere = slowest_clock(database)
+                    self._inputs.reader.peer_watermark = slowest_clock(database)
                 control.rejects, control.skipped = batch.rejects, batch.skipped
                 encoded = encoder.encode(batch)
                 messages = list(shuffle_messages(cluster_id, config.cluster.shards, encoded, control, watermark))

@@ -81,23 +81,23 @@ class ShardRunner(Role):
         offsets = {key: position for key, position in positions.items() if position is not None}
         checkpoint = SourceCheckpoint(offsets, {config.topic: topic_id})
         kafka = config.kafka.model_copy(update={"schema_registry": None})
-        reader = Reader(kafka, {config.topic: None}, checkpoint, self._awake.set, only=partitions)
+        reader = Reader(kafka, {config.topic: None}, checkpoint, self._clock, self._awake.set, only=partitions)
         try:
             while (
                 not self._stopping.is_set()
                 and (membership.assignment or assignment).partitions == assignment.partitions
             ):
                 polls = self._gather(reader)
-                if reader.missing or any(polled.bookmark.topic_ids[config.topic] != topic_id for polled in polls):
+                if reader.missing or any(polled.checkpoint.topic_ids[config.topic] != topic_id for polled in polls):
                     raise InconsistentTopicIdError(f"the topic {config.topic} was deleted")
                 # The codebooks are reloaded after the messages are read, so that they are as new as the messages.
                 if self._reload_codebooks(database):
                     return
                 if polls:
                     began = monotonic_us()
-                    self._join(cluster_id, polls, polls[-1].bookmark.lost - checkpoint.lost)
+                    self._join(cluster_id, polls, polls[-1].checkpoint.lost - checkpoint.lost)
                     self._last_join_duration = monotonic_us() - began
-                    checkpoint = polls[-1].bookmark
+                    checkpoint = polls[-1].checkpoint
                 database.commit()
                 self.problem, self.lag = reader.failure, reader.lag
                 self._require_progress()
@@ -147,7 +147,7 @@ class ShardRunner(Role):
                 elif message.cluster_id == cluster_id:
                     by_shard[partition + 1].append(message)
         for number, shard in sorted(self.shards.items()):
-            position = polls[-1].bookmark.offsets.get((self._config.topic, number - 1))
+            position = polls[-1].checkpoint.offsets.get((self._config.topic, number - 1))
             if lost or position != shard.progress.position:
                 try:
                     shard.process(by_shard[number], position, [ControlData(lost_messages=lost)] if lost else [])

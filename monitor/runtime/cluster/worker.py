@@ -68,7 +68,7 @@ class Worker:
 
     def metrics(self) -> bytes:
         """Returns the Prometheus exposition. Only the evaluator has the models' series, so no sum counts them twice."""
-        service, status = self.candidate.service, self._forwarder.kafka_status
+        service, status = self.election.service, self._forwarder.kafka_status
         daemon_series = service.metrics(status) if service else self._standby_health.expose(status, ())
         return daemon_series + expose(self._series(is_evaluator=service is not None))
 
@@ -92,8 +92,8 @@ class Worker:
     def _start(self, config: ClusterConfig) -> None:
         self.settings, self._shard_count = config.settings, config.cluster.shards
         self._forwarder, self._shard_runner = Forwarder(config, self.clock), ShardRunner(config, self.clock)
-        self.candidate = LeaderElection(config, self.clock, self._address)
-        self._roles: list[Role] = [self.candidate, self._shard_runner, self._forwarder]
+        self.election = LeaderElection(config, self.clock, self._address)
+        self._roles: list[Role] = [self.election, self._shard_runner, self._forwarder]
         for role in self._roles:
             role.start()
 

@@ -102,7 +102,7 @@ class Service:
 
     @property
     def settings(self) -> Settings:
-        return self.writer.session.settings
+        return self.writer.state.settings
 
     @property
     def snapshot(self) -> Snapshot:
@@ -110,7 +110,7 @@ class Service:
 
     @property
     def why_not_ready(self) -> str | None:
-        reader = self.writer.session.source.reader
+        reader = self.writer.state.source.reader
         return self.why_not_healthy or self.writer.problem or (reader.problem if reader else None)
 
     @property
@@ -124,7 +124,7 @@ class Service:
     def metrics(self, status: SourceStatus | None = None) -> bytes:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
-        own_series = writer.health.expose(status or writer.session.source.reader, writer.notifiers.values())
+        own_series = writer.health.expose(status or writer.state.source.reader, writer.notifiers.values())
         return self.snapshot.metrics + own_series
 
     def reload(self) -> None:

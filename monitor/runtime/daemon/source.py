@@ -183,7 +183,7 @@ class DirectSource:
         if self.reader:
             for polled in self.reader.take():
                 parts += polled.records
-                checkpoint, self._kafka_watermark = polled.bookmark, polled.until
+                checkpoint, self._kafka_watermark = polled.checkpoint, polled.watermark
         batch = self._decode(parts, wall)
         has_moved = self._checkpoints.update(checkpoint, wall)
         return self._input(batch, wall, needs_commit=was_fed or has_moved)
@@ -203,7 +203,7 @@ class DirectSource:
 
     def on_commit(self) -> None:
         if self.reader:
-            self.reader.durable = self._checkpoints.latest.offsets
+            self.reader.committed_offsets = self._checkpoints.latest.offsets
 
     def close(self) -> None:
         if self.reader:
@@ -214,7 +214,12 @@ class DirectSource:
         if not settings.kafka:
             return None
         return Reader(
-            settings.kafka, settings.topics, self._checkpoints.latest, self._wake, keyed=keyed_topics(settings)
+            settings.kafka,
+            settings.topics,
+            self._checkpoints.latest,
+            self._clock,
+            self._wake,
+            keyed=keyed_topics(settings),
         )
 
     def _input(self, batch: Batch, wall: int, needs_commit: bool) -> Input:

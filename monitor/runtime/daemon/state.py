@@ -26,7 +26,6 @@ from monitor.ingest.batch import Records, References, Reject
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.receivers import Receivers
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
-from monitor.runtime.daemon.source import Feed as Feed
 from monitor.store.cluster import read_metadata
 from monitor.store.database import Database
 from monitor.store.logs import add_to_outbox, remove_from_outbox

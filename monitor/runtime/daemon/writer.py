@@ -49,7 +49,7 @@ NOTIFIERS: dict[str, type[Notifier]] = {
 class Writer:
     """Loads the state and starts the thread. Raises UserError if the state cannot be loaded.
 
-    Other threads may read `session.settings`, `session.source.reader`, `snapshots.latest`, `notifiers`, `health`,
+    Other threads may read `state.settings`, `state.source.reader`, `snapshots.latest`, `notifiers`, `health`,
     `clock` and `problem`.
     """
 
@@ -124,7 +124,7 @@ class Writer:
         self._stopping.set()
         self.wake()
         self._thread.join()
-        self.session.close()
+        self.state.close()
 
     def _run(self) -> None:
         is_last = False
@@ -136,7 +136,7 @@ class Writer:
             commands, reloads = self._commands.take(), self._reloads.take()
             try:
                 if self.problem:
-                    self._replace_state(self.session.settings, self.session.references)
+                    self._replace_state(self.state.settings, self.state.references)
                 self._step(commands, must_commit=is_last)
                 for future, (settings, references) in reloads.items():
                     self._reload(settings, references, future)
@@ -146,7 +146,7 @@ class Writer:
         self._reloads.close(_STOPPING)
 
     def _step(self, commands: dict[Future[Any], Callable[[LoadedState], Any]], must_commit: bool) -> None:
-        state, results = self.session, []
+        state, results = self.state, []
         # 1. Run the commands, and take the source's input.
         for future, command in commands.items():
             try:
@@ -174,16 +174,16 @@ class Writer:
     def _publish_commit(self) -> None:
         """Hands the committed outbox entries to the notifiers, and updates the daemon's own series and its log."""
         self.health.disk_used = self._database.bytes_used()
-        self.health.lost_records, self.health.remade_topics = self.session.source.losses
+        self.health.lost_records, self.health.remade_topics = self.state.source.losses
         entries = read_outbox(self._database, after=self._newest_outbox_id)
         if entries:
             self._newest_outbox_id = entries[-1].id
         for notifier in self.notifiers.values():
-            notifier.accept(entries, self.session.mirror.standing(notifier.name))
+            notifier.accept(entries, self.state.mirror.standing(notifier.name))
         self._log_alerts()
 
     def _log_alerts(self) -> None:
-        alerts = self.session.engine.alerts
+        alerts = self.state.engine.alerts
         for alert in alerts:
             owner = alert.model or "the monitor"
             if alert.ended is None and alert.id not in self._logged_as_firing:
@@ -194,10 +194,10 @@ class Writer:
         self._logged_as_firing = {alert.id for alert in alerts if alert.ended is None}
 
     def _load(self, settings: Settings, references: References) -> None:
-        self.session = LoadedState(settings, references, self._context)
-        self.snapshots = Snapshots(self.session.engine, self.clock)
+        self.state = LoadedState(settings, references, self._context)
+        self.snapshots = Snapshots(self.state.engine, self.clock)
         # If these counters were 0 until the first commit, each restart would look like a new loss.
-        self.health.lost_records, self.health.remade_topics = self.session.source.losses
+        self.health.lost_records, self.health.remade_topics = self.state.source.losses
         notifiers = {}
         for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
             known = self.notifiers.get(name)
@@ -205,14 +205,14 @@ class Writer:
             notifiers[name] = same or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered)
             notifiers[name].receiver = receiver
         self.notifiers, self._newest_outbox_id = notifiers, 0
-        self.session.changed = True
+        self.state.changed = True
 
     def _replace_state(self, settings: Settings, references: References) -> None:
-        self.session.close()
+        self.state.close()
         self._load(settings, references)
 
     def _reload(self, settings: Settings, references: References, future: Future[None]) -> None:
-        previous = self.session
+        previous = self.state
         try:
             self._replace_state(settings, references)
         except UserError as error:

@@ -65,7 +65,7 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
         settings |= kafka_settings(broker, **topics)
     daemon = start_inside(settings)
     writer, scores, refused = daemon.service.writer, [], []
-    broken = fault(writer.session.database.connection, monkeypatch)
+    broken = fault(writer.state.database.connection, monkeypatch)
 
     def post(kind, events):
         if not (reply := daemon.post(f"/v1/{kind}", events)).ok:

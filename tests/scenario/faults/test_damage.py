@@ -180,9 +180,9 @@ def test_damage_under_a_running_daemon_stops_it_from_taking_events(start_inside,
     daemon = start_inside({"models": {"m": PLAIN}})
     daemon.predict(scored(range(100)))
 
-    def damage(session):
-        spoil(session.database.connection.connection, schema.journal.c.block)
-        session.changed = True
+    def damage(state):
+        spoil(state.database.connection.connection, schema.journal.c.block)
+        state.changed = True
 
     daemon.service.writer.submit(damage).result()
     assert daemon.post("/-/reload").status_code == 503

@@ -48,7 +48,7 @@ def test_a_database_that_cannot_grow_says_so_and_goes_on_when_it_can(start_insid
     daemon.predict(scored(range(100)))
 
     def allow(pages):
-        daemon.service.writer.session.database.connection.connection.execute(f"PRAGMA max_page_count = {pages}")
+        daemon.service.writer.state.database.connection.connection.execute(f"PRAGMA max_page_count = {pages}")
 
     daemon.service.writer.submit(lambda _: allow(1)).result()
     reply = daemon.post("/v1/predictions", scored(range(100, 5000)))

@@ -46,8 +46,8 @@ def test_a_topic_that_is_made_again_is_read_once_from_its_start(kafka, start_ins
     daemon = start_inside({"models": {"m": PLAIN}} | kafka_settings(kafka, topic, kafka.topic()))
     produce(kafka.address, topic, scored(range(60)))
     daemon.wait_until_read(60)
-    daemon.service.writer.submit(lambda session: done.wait(60))
-    wait_for(daemon.service.writer.session.source.reader._polls.full, "the reader to be held up")
+    daemon.service.writer.submit(lambda state: done.wait(60))
+    wait_for(daemon.service.writer.state.source.reader._polls.full, "the reader to be held up")
     with KafkaAdminClient(bootstrap_servers=kafka.address) as admin:
         admin.delete_topics([topic])
         wait_for(lambda: topic not in admin.list_topics(), "the deletion")

@@ -181,4 +181,4 @@ def test_a_reload_after_idle_hours_is_no_leap(system, start_inside):  # noqa: F8
         daemon.get("/v1/silences").raise_for_status()
     daemon.post("/-/reload").raise_for_status()
     daemon.get("/v1/silences").raise_for_status()
-    assert not [*daemon.service.writer.session.notes()]
+    assert not [*daemon.service.writer.state.notes()]

@@ -6,13 +6,14 @@ from socketserver import BaseRequestHandler, TCPServer
 from threading import Thread
 
 from monitor.config.settings import KafkaSettings
+from monitor.core.times import WallClock
 from monitor.ingest.kafka.connection import SourceCheckpoint
 from monitor.ingest.kafka.reader import Reader
 
 
 def failure_at(port):
     settings = KafkaSettings(bootstrap_servers=f"127.0.0.1:{port}", options={"bootstrap_timeout_ms": 1000})
-    reader = Reader(settings, {"predictions": "prediction"}, SourceCheckpoint(), lambda: None)
+    reader = Reader(settings, {"predictions": "prediction"}, SourceCheckpoint(), WallClock(), lambda: None)
     deadline = time.monotonic() + 20
     while reader.failure is None and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -9,7 +9,7 @@ import fastavro
 import pytest
 
 from monitor.config.settings import SchemaRegistry
-from monitor.core.times import MINUTE, now
+from monitor.core.times import MINUTE, monotonic_us
 from monitor.ingest.kafka.registry import Registry, RegistryDown
 from tests.unit.ingest.registry import StandIn, framed, zigzag
 
@@ -56,7 +56,7 @@ def test_a_schema_that_was_absent_is_asked_for_again_but_not_for_each_message(se
 
     server.routes["/schemas/ids/7"] = TEXT
     for later in (MINUTE, 2 * MINUTE):
-        monkeypatch.setattr("monitor.ingest.kafka.registry.now", lambda later=later: now() + later)
+        monkeypatch.setattr("monitor.ingest.kafka.registry.monotonic_us", lambda later=later: monotonic_us() + later)
         assert (registry.read(MESSAGE), len(server.asked)) == ("t1", 2)
 
 
