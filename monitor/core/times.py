@@ -34,6 +34,11 @@ _TERM = r"(\d{1,30}(?:\.\d+)?)\s*(ms|[wdhms])\s*"
 DURATION_PATTERN = f"(?:{_TERM})+"
 
 
+def monotonic_us() -> int:
+    """Returns the monotonic clock in microseconds. Only the difference between two readings has a meaning."""
+    return time.monotonic_ns() // 1000
+
+
 class WallClock:
     """The system clock, checked against the monotonic clock. After a jump, it goes on counting as if there were none.
 
@@ -90,11 +95,6 @@ class UndoPeriod:
 
 def now() -> int:
     return WALL.now()
-
-
-def monotonic_us() -> int:
-    """Returns the monotonic clock in microseconds. Only the difference between two readings has a meaning."""
-    return time.monotonic_ns() // 1000
 
 
 def floor(instant: int, step: int) -> int:
