@@ -1,4 +1,8 @@
-"""What goes into the decoder, and what comes out."""
+"""Defines the values that enter and leave the decoder.
+
+A source gives `Records`. The decoder turns them into a `Batch` of `Events` for the join, and a `Reject` for each record
+that cannot be used. All times are microseconds since the Unix epoch.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,82 +22,124 @@ from monitor.core.times import MIN_TIME
 Kind = Literal["prediction", "outcome"]
 KINDS: tuple[Kind, ...] = ("prediction", "outcome")
 Document = dict[str, Any]
+"""One event as a parsed JSON object, or as a row of a file."""
 
 NO_TIME = MIN_TIME
+"""Marks a missing time in a column of times."""
 
-# An outcome is a list of facts, each of which puts a number in a slot. Slots are part of the stored format.
+# An outcome is stored as a list of outcome fields, each a field id and a number. An outcome with a label and a revenue
+# has two. An outcome that says nothing has the one field NOTHING, and a retraction has RETRACT. Business values and
+# ranked items get ids from the hashes of their names, in ranges of their own. All field ids are part of stored state.
 NOTHING, RETRACT, LABEL = 0, 1, 2
 FIRST_VALUE_ID, FIRST_ITEM_ID = 1 << 62, 1 << 63
 
 
 def text_hash(text: str) -> int:
+    """Return a 64-bit hash that is the same in every process and release, so it can be stored."""
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def value_field_id(name: str) -> int:
+    """Return the field id of a business value, from FIRST_VALUE_ID up to but not including FIRST_ITEM_ID."""
     return text_hash(name) >> 2 | FIRST_VALUE_ID
 
 
 def item_field_id(item: str) -> int:
+    """Return the field id of a ranked item's relevance, from FIRST_ITEM_ID up."""
     return text_hash(item) | FIRST_ITEM_ID
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for a record that its source could not make an object of."""
+    """Takes the place of a record that could not be parsed into an object. The decoder makes a `Reject` of it."""
 
     reason: str
     detail: str
     text: str
+    """What there is to show of the record."""
 
 
 Row = tuple[int, Document | Unreadable, int]
-"""Of a file: its line or row number, its content, and roughly how many values it holds."""
+"""One row of a file: its line or row number, its content, and roughly how many values it holds."""
 
 
 @dataclass(frozen=True)
 class Records:
-    kind: Kind | None  # None on a topic that only models name
-    payloads: Sequence[bytes | Document | Unreadable | None]  # None is a tombstone
-    positions: Ints  # a number for each record that `origin` can put into words
+    """A batch of undecoded records from one source: a Kafka topic, a file or an HTTP request."""
+
+    kind: Kind | None
+    """What the source carries. None for a topic that only some models' settings name, which then say its kind."""
+    payloads: Sequence[bytes | Document | Unreadable | None]
+    """Each record's content. None is a Kafka tombstone."""
+    positions: Ints
+    """Where each record is in its source, packed into one number: partition and offset, or file and line."""
     origin: Callable[[int], str]
-    arrivals: Ints | None = None  # None in a file, where an event arrives at its own time
+    """Describes a position for a message, as in `scores.csv, line 7`."""
+    arrivals: Ints | None = None
+    """When each record reached Kafka or the daemon. None for a file, where an event arrives at its own timestamp."""
     topic: str | None = None
-    envelope: Callable[[int], tuple[Any, Mapping[str, Any]]] | None = None  # a record's key and headers, by position
-    read_at: Ints | None = None  # when each was read, or NO_TIME on a backlog; by default its arrival
-    newest_stamp: int = NO_TIME  # for Kafka: the latest record time that a producer or the broker set
-    is_history: bool = False  # sent from a file, so that an outcome's arrival says nothing of its time
+    envelope: Callable[[int], tuple[Any, Mapping[str, Any]]] | None = None
+    """Gives the Kafka key and headers of the record at an index of `payloads`."""
+    read_at: Ints | None = None
+    """The wall-clock time at which each record was read, or NO_TIME on a backlog. None means at its arrival."""
+    newest_stamp: int = NO_TIME
+    """The latest Kafka timestamp of these records that a producer or the broker set."""
+    is_history: bool = False
+    """Whether the records were sent from a file, so that an outcome's arrival says nothing about when it happened."""
 
 
 @dataclass(frozen=True)
 class Reject:
+    """A record that could not be used, and why. The field names are stored and are shown by the API."""
+
     kind: Kind
     origin: str
+    """Where the record is, in words."""
     reason: str
+    """A short code by which rejects are counted, such as `bad_score`."""
     detail: str
+    """What is wrong, in words."""
     model: str | None
     event: str
-    unknown_model: str | None = None  # the name that the event gives, if no such model is configured
+    """The start of the record's text."""
+    unknown_model: str | None = None
+    """The model name that the event gives, if no such model is configured."""
 
 
 @dataclass(frozen=True)
 class Events:
-    """One model's events, in the order read. Either table may be absent.
+    """One model's decoded events, in the order in which they were read. Either table may be absent.
 
-    Both have hi and lo (the id's hash), place, ts, arrival and lag (from its arrival until it was received).
-    Predictions add version, arm, unit, served,
-    output, segment_<n> and feature_<n>. Facts add slot, value, event_id (its hash, or 0), first (of its event) and
-    carried (by a prediction).
+    Both tables have these columns:
+
+    - `hi` and `lo`: the halves of the id's 128-bit hash.
+    - `place`: the record's position in its source.
+    - `ts` and `arrival`: the event's own timestamp, and its record's arrival time.
+    - `lag`: the time from its arrival until the daemon received it.
     """
 
     predictions: pa.Table | None = None
+    """One row per prediction.
+
+    The other columns are `version`, `arm`, `unit` (a hash, or 0), `served` (the index of the predicted class), `output`
+    (a list whose meaning depends on the task), and `segment_<n>` and `feature_<n>` in the order of the settings.
+    """
     facts: pa.Table | None = None
+    """One row per outcome field.
+
+    The other columns are `slot` (the field id), `value`, `event_id` (a hash, or 0), `first` (whether the row is the
+    first of its outcome) and `carried` (whether the outcome came inline, in the prediction's own event).
+    """
     irregular: Counter[str] = field(default_factory=Counter)
+    """The number of accepted predictions with each kind of data warning, such as `unreadable_features`."""
 
 
 @dataclass
 class HoldOut:
-    """One version's rows of a reference file. Their fold is the last segment, unless a segment has that name."""
+    """One version's decoded rows of a reference file.
+
+    Each row's cross-validation fold is decoded as one more segment, unless the model has a segment called `fold`.
+    """
 
     path: Path
     events: list[Events] = field(default_factory=list)
@@ -108,29 +154,29 @@ def fold_names(events: Events, settings: ModelSettings) -> list[str | None]:
 
 
 References = dict[str, dict[str, HoldOut]]
-"""By model and version."""
+"""The hold-out sets, by model and then by version."""
 
 
 @dataclass
 class Batch:
-    events: list[tuple[str, Events]] = field(default_factory=list)  # with the model's name
+    """The decoder's output for all models."""
+
+    events: list[tuple[str, Events]] = field(default_factory=list)
+    """Pairs of a model's name and its events. A model may occur more than once."""
     rejects: list[Reject] = field(default_factory=list)
     skipped: int = 0
+    """The number of records that were left out on purpose, such as tombstones and those that `where` filters out."""
 
     @property
     def count(self) -> int:
-        """Of the events that were read. An outcome that a prediction carries is none of its own."""
-        own = (
-            events.facts["first"].to_numpy().sum()
-            for _, events in self.events
-            if events.facts and not events.predictions
-        )
-        return (
-            sum(len(events.predictions or ()) for _, events in self.events)
-            + int(sum(own))
-            + len(self.rejects)
-            + self.skipped
-        )
+        """The number of events read, including rejects and skips. An inline outcome is not an event of its own."""
+        total = len(self.rejects) + self.skipped
+        for _, events in self.events:
+            if events.predictions:
+                total += len(events.predictions)
+            elif events.facts:
+                total += int(events.facts["first"].to_numpy().sum())
+        return total
 
     def extend(self, other: "Batch") -> None:
         self.events += other.events

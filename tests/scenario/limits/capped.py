@@ -1,4 +1,4 @@
-"""Caps on a child's memory and CPU time, over what it needed to start. Past one it fails or is killed."""
+"""Caps a child process's memory and CPU time, beyond what it needed to start. Past a cap it fails or is killed."""
 
 import os
 import re
@@ -15,7 +15,7 @@ CPU_SECONDS = 30
 
 
 def megabytes(pid, kind):
-    """`kind` is as in /proc: VmData is what is reserved, VmRSS what is in use, and VmHWM the most that ever was."""
+    """Return a process's memory. `kind` is as in /proc: VmData is reserved, VmRSS is in use, and VmHWM is the peak."""
     return int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
 
 
@@ -26,7 +26,7 @@ def cap(pid, room=MEGABYTES):
 
 
 def capped_command(*arguments):
-    """The child is forked with its imports done, and capped as it begins. Both of its outputs come as `stderr`."""
+    """Run a command under the caps, in a child that is forked after its imports. Both outputs come as `stderr`."""
     words = [*forkserver.COMMAND, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as output:
         child = forkserver.start(words, stdout=output, stderr=output)

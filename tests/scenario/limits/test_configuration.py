@@ -1,4 +1,4 @@
-"""Configurations past a limit."""
+"""A configuration that is past a size limit is refused quickly."""
 
 import json
 from pathlib import Path

@@ -25,12 +25,12 @@ NOISE = np.random.default_rng(0).bytes(MIB)
 
 
 def compressed(compress, head, filling, mebibytes):
-    """Frames that follow each other are one stream."""
+    """Build a large compressed file cheaply, from repeated frames, which decompress as one stream."""
     return compress(head) + compress(filling * (MIB // len(filling))) * mebibytes
 
 
 def workbook(*rows, padding=b""):
-    """`rows` is the sheet's XML in pieces. `padding` makes the file larger, as a picture would."""
+    """Build a workbook. `rows` is the sheet's XML in pieces. `padding` enlarges the file, as a picture would."""
     Workbook().save(empty := io.BytesIO())
     with ZipFile(empty) as parts, ZipFile(file := io.BytesIO(), "w", ZIP_DEFLATED) as archive:
         for name in {*parts.namelist()} - {SHEET}:

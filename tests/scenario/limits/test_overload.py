@@ -18,7 +18,7 @@ LINES = {"Content-Type": "application/x-ndjson"}
 
 @contextmanager
 def locked(daemon):
-    """As a tool that has the database open for writing."""
+    """Stall the writer, as another program does that has the database open for writing."""
     with closing(sqlite3.connect(daemon.config.parent / "state" / "monitor.sqlite", timeout=60)) as database:
         database.execute("BEGIN IMMEDIATE")
         yield
@@ -29,7 +29,7 @@ def event(number, size):
 
 
 def growth(daemon):
-    """From now on, at its most."""
+    """Measure the daemon's peak growth in memory from this call on."""
     before = megabytes(daemon.process.pid, "VmRSS")
     return lambda: megabytes(daemon.process.pid, "VmHWM") - before
 

@@ -1,4 +1,4 @@
-"""From a file to settings, or to everything that is wrong with it."""
+"""Loading a file gives settings, or an error that lists everything wrong with the file."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,7 @@ def read(tmp_path):
 
 @pytest.fixture
 def errors(read):
-    """The message for each key path."""
+    """Give a function that loads a wrong file and returns the error message for each key path."""
 
     def errors(text):
         with pytest.raises(UserError) as raised:

@@ -1,4 +1,4 @@
-"""A change of each setting, on a daemon that has events. docs/configuration.md says what must follow."""
+"""Changes each setting on a daemon that has events, and expects the effect that docs/configuration.md states."""
 
 import json
 import re
@@ -90,7 +90,10 @@ REMEDIES = {"Restart": "takes a restart", "Refused": "another model name or `sta
 
 
 def documented(setting):
-    """The first word on its effect. A row names a setting, or the section that holds it; the longest name wins."""
+    """Return the effect of changing a setting, as the manual's table names it in bold.
+
+    A row names a setting, or the section that holds it. The longest matching name applies.
+    """
     rows = re.findall(r"^\| (`.*?) \| \*\*(.*?)\.\*\*", MANUAL.read_text(), re.MULTILINE)
     effects = {name.replace("NAME", "*"): effect for names, effect in rows for name in re.findall("`(.*?)`", names)}
     own = setting.removeprefix("models.*.")
@@ -106,7 +109,7 @@ class Running:
         self.service.reload()
 
     def post(self, kind, *events):
-        """Each is written so that it means the same under any of the changes."""
+        """Post events, each written so that it means the same under any of the changed settings."""
         own = ({"model": "m", "key": each["id"], "kept": "yes"} | each for each in events)
         sent = records(kind, [event | {"specversion": "1.0", "data": event} for event in own], None)
         assert not self.service.writer.submit(lambda session: session.post(sent)).result()[1]
@@ -136,7 +139,7 @@ def first_events(daemon, began):
 
 
 def later_events(daemon, began):
-    """A correction, a first outcome, the prediction that one waits for, and a repeat of each kind."""
+    """Post a correction, a first outcome, the prediction for a waiting outcome, and a duplicate of each kind."""
     later = began + MINUTE
     daemon.post("outcome", {"id": 1, "label": 0, "tip": 1, "ts": later}, {"id": 3, "label": 1, "ts": later})
     daemon.post("outcome", {"id": 2, "label": 1, "tip": 4, "ts": began})

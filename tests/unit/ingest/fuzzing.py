@@ -1,6 +1,7 @@
-"""Events that are nearly right, and what must hold for any event. `test_fuzz.py` and `fuzz.py` both draw from here.
+"""Generates events that are nearly valid, and checks the properties that must hold for any event.
 
-A `source` has `below(n)` and `text()`. Zeros give a valid event.
+`test_fuzz.py` (Hypothesis) and `fuzz.py` (Atheris) share this module. Each supplies a `source` of choices, with the
+methods `below(n)` and `text()`. A source that always chooses 0 gives a valid event.
 """
 
 import base64
@@ -51,7 +52,7 @@ TYPED = [
     *(Decimal("0.5"), Decimal("NaN"), Decimal("Infinity"), Decimal("1e30"), b"1", b"\xff", b"", UUID(int=1)),
     *(date(2026, 1, 1), date.min, datetime(2026, 1, 1, tzinfo=UTC), time(1), timedelta(1), (1, 2), {1: 1}, {b"a": 1}),
 ]
-"""What Avro and Parquet may hold besides."""
+"""Values that Avro and Parquet can hold, and JSON cannot."""
 FIELDS = [
     *("id", "ts", "score", "prediction", "label", "probabilities", "items", "relevance", "item", "grade", "version"),
     *("model", "arm", "unit", "retract", "event_id", "outcome_ts", "x", "c", "s", "v", "features", "segments"),
@@ -90,11 +91,11 @@ def _value(source, is_typed, depth=0):
         return [_value(source, is_typed, depth + 1) for _ in range(source.below(4))]
     if way == 5 and depth < 2:
         return {pick(source, "ab1xcsvn"): _value(source, is_typed, depth + 1) for _ in range(source.below(4))}
-    found = pick(source, TYPED if is_typed and way == 4 else ODD)
-    return "" if is_typed and found == "\ud800" else found  # no reader of those formats gives half a surrogate pair
+    value = pick(source, TYPED if is_typed and way == 4 else ODD)
+    return "" if is_typed and value == "\ud800" else value  # no Avro or Parquet reader gives half a surrogate pair
 
 
-def _spoilt(source, document, keys, is_typed):
+def _corrupted(source, document, keys, is_typed):
     for _ in range(source.below(4)):
         key = pick(source, keys)
         document[key] = _value(source, is_typed)
@@ -104,7 +105,7 @@ def _spoilt(source, document, keys, is_typed):
 
 
 def valid(task, number):
-    """As a prediction and as an outcome."""
+    """Return an event that is valid both as a prediction and as an outcome."""
     event = {"id": number, "score": 0.5, "label": 1, "v": 2, "x": 1.5, "c": "p", "s": "q", "t": {"n": [1, 1]}}
     return event | {
         "multiclass": {"probabilities": [0.2, 0.3, 0.5]},
@@ -114,16 +115,16 @@ def valid(task, number):
 
 
 def _payload(source, task, shape, is_typed):
-    event = _spoilt(source, valid(task, source.below(3)), FIELDS, is_typed)
+    event = _corrupted(source, valid(task, source.below(3)), FIELDS, is_typed)
     if shape == "cloudevents":
         text = json.dumps(event, default=str, skipkeys=True)
         data = pick(
             source, [{"data": event}, {"data": text}, {"data_base64": base64.b64encode(text.encode()).decode()}]
         )
-        event = _spoilt(source, {"specversion": "1.0", "id": "e"} | data, [*WRAPPING, *FIELDS[-4:]], is_typed)
+        event = _corrupted(source, {"specversion": "1.0", "id": "e"} | data, [*WRAPPING, *FIELDS[-4:]], is_typed)
     if shape == "debezium":
         change = {"op": pick(source, "cudt"), "after": event, "before": event, "source": {"ts_ms": START // 1000}}
-        event = _spoilt(source, pick(source, [change, {"payload": change}]), WRAPPING, is_typed)
+        event = _corrupted(source, pick(source, [change, {"payload": change}]), WRAPPING, is_typed)
     if is_typed:
         return event
     text, way = json.dumps(event).encode(), source.below(16)
@@ -135,53 +136,55 @@ def _payload(source, task, shape, is_typed):
     ]
 
 
-def decoded(found, places, kind=None):
-    """Of the payloads at those places."""
-    decoder = Decoder({"m": ModelSettings.model_validate(found.model)})
-    records = Records(kind or found.kind, [found.payloads[at] for at in places], np.array(places), str)
-    if found.in_a_file:
+def decoded(example, positions, kind=None):
+    """Decode the case's payloads at the given positions."""
+    decoder = Decoder({"m": ModelSettings.model_validate(example.model)})
+    records = Records(kind or example.kind, [example.payloads[at] for at in positions], np.array(positions), str)
+    if example.in_a_file:
         return decoder.decode(records)
-    records = replace(records, arrivals=np.full(len(places), START), envelope=lambda _: ("key", {"h": "v1"}))
+    records = replace(records, arrivals=np.full(len(positions), START), envelope=lambda _: ("key", {"h": "v1"}))
     return decoder.decode(records, START + HOUR)
 
 
-def _by_place(batch):
-    """As text, in which NaN is equal to itself."""
-    found = {}
+def _by_position(batch):
+    """Return each record's decoded rows as text, in which NaN is equal to itself."""
+    rows = {}
     for _, events in batch.events:
         for row in (row for table in (events.predictions, events.facts) if table for row in table.to_pylist()):
-            found.setdefault(row["place"], []).append(repr(row))
-    return found
+            rows.setdefault(row["place"], []).append(repr(row))
+    return rows
 
 
-def _irregular(batch):
+def _data_warnings(batch):
     return sum((events.irregular for _, events in batch.events), Counter())
 
 
-def check_decoding(found):
-    places = list(range(len(found.payloads)))
-    batch, alone = decoded(found, places), [decoded(found, [at]) for at in places]
+def check_decoding(example):
+    """Check that each record becomes exactly one event, reject or skip, the same alone as in a batch."""
+    positions = list(range(len(example.payloads)))
+    batch, alone = decoded(example, positions), [decoded(example, [at]) for at in positions]
     for each in alone:
-        assert len(_by_place(each)) + len(each.rejects) + each.skipped == 1
-    assert _by_place(batch) == {at: rows for each in alone for at, rows in _by_place(each).items()}
+        assert len(_by_position(each)) + len(each.rejects) + each.skipped == 1
+    assert _by_position(batch) == {at: rows for each in alone for at, rows in _by_position(each).items()}
     assert batch.rejects == [reject for each in alone for reject in each.rejects]
     assert batch.skipped == sum(each.skipped for each in alone)
-    assert _irregular(batch) == sum(map(_irregular, alone), Counter())
+    assert _data_warnings(batch) == sum(map(_data_warnings, alone), Counter())
     assert all(len(msgspec.json.encode(reject)) < 20_000 for reject in batch.rejects)
 
 
-def check_counting(found, folder, versions_printed=None):
-    """Each payload comes as a prediction and as an outcome, so that they join.
+def check_counting(example, folder, versions_printed=None):
+    """Check that whatever is accepted can be joined, reported, printed and exported.
 
-    Printing a version is slow, so `versions_printed` may limit it to those with the most predictions.
+    Each payload is sent as a prediction and as an outcome, so that the two join. Printing a version is slow, so
+    `versions_printed` may limit the printing to the versions with the most predictions.
     """
-    found, places = replace(found, in_a_file=False), list(range(len(found.payloads)))
-    with Driver(folder, found.model | {"bucket": "1h", "labels": {"wait": "1h", "grace": "0"}}) as driver:
+    example, positions = replace(example, in_a_file=False), list(range(len(example.payloads)))
+    with Driver(folder, example.model | {"bucket": "1h", "labels": {"wait": "1h", "grace": "0"}}) as driver:
         for kind in ("prediction", "outcome"):
-            driver.ingest(decoded(found, places, kind), START)
+            driver.ingest(decoded(example, positions, kind), START)
         driver.advance(START + DAY // 8)
         report = driver.report()
-        assert report["events"]["read"] == 2 * len(places)
+        assert report["events"]["read"] == 2 * len(positions)
         json.dumps(report, allow_nan=False, ensure_ascii=False).encode()
         model = report["models"]["m"]
         busiest = sorted(model["versions"].items(), key=lambda entry: -entry[1]["total"]["predictions"])
@@ -191,7 +194,7 @@ def check_counting(found, folder, versions_printed=None):
 
 
 def check_path(path):
-    """Its steps, written out again, are the path but for a position's spelling; and they lead to a value put there."""
+    """Check that a path's steps spell the path again, apart from leading zeros, and lead to a value placed there."""
     route = steps(path)
     assert isinstance(route[0], str)
     written = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in route)[1:]

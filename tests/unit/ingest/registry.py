@@ -12,7 +12,7 @@ def framed(schema_id, body):
 
 
 def zigzag(number):
-    """An Avro long."""
+    """Encode a number as an Avro long."""
     rest, encoded = number << 1 ^ number >> 63, b""
     while rest > 0x7F:
         rest, encoded = rest >> 7, encoded + bytes([rest & 0x7F | 0x80])
@@ -20,7 +20,7 @@ def zigzag(number):
 
 
 class StandIn(ThreadingHTTPServer):
-    """A route's answer is an entry, or a tuple of a status, a body and pairs of headers."""
+    """Serves `routes`. Each maps to a registry entry, or to a tuple of a status, a body and header pairs."""
 
     def __init__(self, routes):
         super().__init__(("127.0.0.1", 0), _Handler)

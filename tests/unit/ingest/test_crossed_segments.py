@@ -1,4 +1,4 @@
-"""A segment that is made of several fields."""
+"""Crossed segments, which combine several fields, such as country/device."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Each way of writing a field, and each reason for a reject."""
+"""The decoder accepts each way of writing a field, and names the reason for each reject."""
 
 import json
 import math

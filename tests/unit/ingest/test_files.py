@@ -1,4 +1,4 @@
-"""Files as people and their tools save them."""
+"""A file gives the same events however people and their tools save it, or an error that names the cause."""
 
 import bz2
 import gzip
@@ -52,6 +52,8 @@ SAVED = {
     "quoted.csv": "".join('"' + line.replace(",", '","') + '"\n' for line in CSV.splitlines()),
     "padded.csv": CSV.replace(",", " , "),
     "title.csv": "Scores, March\n\n" + CSV + ",,,,\n\n",
+    "padded-title.csv": "Scores for March,,,,\n,,,,\n" + CSV,
+    "mixed-line-ends.csv": CSV.replace("\n", "\r\n", 1),
     "capitals.csv": CSV.replace("id,ts,score", "ID,Ts,Score"),
     "pandas-index.csv": "".join(f"{at or ''},{line}\n" for at, line in enumerate(CSV.splitlines())),
     "concatenated.csv": CSV.replace("\n7", "\nid,ts,score,label,city\n7"),
@@ -112,7 +114,7 @@ def test_every_form_gives_the_same_events(read, name):
     ],
     ids=["csv", "json", "parquet"],
 )
-def test_a_bad_row_is_placed_and_the_rest_are_read(read, monkeypatch, name, content, expected):
+def test_a_bad_row_is_named_by_its_line_and_the_rest_are_read(read, monkeypatch, name, content, expected):
     monkeypatch.setattr(reader, "ROW_BATCH_SIZE", 2)
     batch = read(name, content)
     assert (rejects(batch), len(column(batch, "ts"))) == (expected, 2)
@@ -149,6 +151,7 @@ def test_an_empty_file_has_no_rows(read, name):
 UNREADABLE = {
     "latin.csv": (CSV.encode("latin-1"), "UTF-8"),
     "wide.csv": (CSV.encode("utf-16"), "UTF-8"),
+    "wide-unmarked.csv": (CSV.replace("ã", "a").encode("utf-16-le"), "UTF-8"),
     "wide.jsonl": (LINES.encode("utf-16"), "UTF-8"),
     "headless.csv": (CSV.partition("\n")[2], "name your columns under `fields`"),
     "twice.csv": (CSV.replace("label", "score"), "2 columns are called score"),

@@ -1,4 +1,4 @@
-"""Events as teams already have them, against the plain events that they stand for."""
+"""Events in other formats and layouts give the same report as the plain events that they stand for."""
 
 import base64
 import json
@@ -19,7 +19,7 @@ from tests.driver import START, Driver, alike, printed, records
 BINARY = {"task": "binary", "segments": ["country"]}
 SIZE = 60
 _random = np.random.default_rng(0)
-SERVED = [
+PREDICTIONS = [
     {
         "id": f"t{at}",
         "ts": START + at * MINUTE,
@@ -28,7 +28,9 @@ SERVED = [
     }
     for at in range(SIZE)
 ]
-KNOWN = [{"id": row["id"], "ts": row["ts"] + HOUR, "label": int(_random.random() < row["score"])} for row in SERVED]
+OUTCOMES = [
+    {"id": row["id"], "ts": row["ts"] + HOUR, "label": int(_random.random() < row["score"])} for row in PREDICTIONS
+]
 
 
 def without(row, *keys):
@@ -36,7 +38,7 @@ def without(row, *keys):
 
 
 def reported(folder, settings, *parts):
-    """Each part is (kind, messages, what else the records have)."""
+    """Return the report after ingesting the parts. Each part is a kind, its messages, and other fields of `Records`."""
     with Driver(folder, settings) as driver:
         batch = Batch()
         for kind, messages, more in parts:
@@ -47,7 +49,9 @@ def reported(folder, settings, *parts):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return reported(tmp_path_factory.mktemp("plain"), BINARY, ("prediction", SERVED, {}), ("outcome", KNOWN, {}))
+    return reported(
+        tmp_path_factory.mktemp("plain"), BINARY, ("prediction", PREDICTIONS, {}), ("outcome", OUTCOMES, {})
+    )
 
 
 def cloudevent(row, **attributes):
@@ -55,18 +59,22 @@ def cloudevent(row, **attributes):
 
 
 def test_structured_cloudevents(tmp_path, plain):
-    served = [cloudevent(row, id=row["id"], data=without(row, "id", "ts")) for row in SERVED]
-    known = [
+    predictions = [cloudevent(row, id=row["id"], data=without(row, "id", "ts")) for row in PREDICTIONS]
+    outcomes = [
         cloudevent(row, id=f"e{at}", subject=row["id"], data_base64=base64.b64encode(body).decode())
-        for at, row in enumerate(KNOWN)
+        for at, row in enumerate(OUTCOMES)
         for body in [json.dumps({"label": row["label"]}).encode()]
     ]
     settings = BINARY | {kind: {"format": "cloudevents"} for kind in ("predictions", "outcomes")}
-    assert reported(tmp_path, settings, ("prediction", served, {}), ("outcome", known, {})) == alike(plain)
+    assert reported(tmp_path, settings, ("prediction", predictions, {}), ("outcome", outcomes, {})) == alike(plain)
 
 
 def test_binary_cloudevents_of_both_kinds_on_one_topic(tmp_path, plain):
-    rows = [*((row, "scored") for row in SERVED), *((row, "settled") for row in KNOWN), (SERVED[0], "viewed")]
+    rows = [
+        *((row, "scored") for row in PREDICTIONS),
+        *((row, "settled") for row in OUTCOMES),
+        (PREDICTIONS[0], "viewed"),
+    ]
     headers = [
         {f"ce_{key}": text for key, text in cloudevent(row, id=row["id"], type=kind).items()} for row, kind in rows
     ]
@@ -92,14 +100,14 @@ def change(operation, row, wrapped=False):
 
 def test_debezium_rows_with_updates_and_deletes(tmp_path, plain):
     settings = BINARY | {kind: {"format": "debezium"} for kind in ("predictions", "outcomes")}
-    served = [change("r" if at % 2 else "c", row, wrapped=at < 9) for at, row in enumerate(SERVED)]
-    mistaken = [change("c", row | {"label": 1 - row["label"], "ts": row["ts"] - MINUTE}) for row in KNOWN[:9]]
-    known = mistaken + [change("u" if at < 9 else "c", row) for at, row in enumerate(KNOWN)]
-    found = reported(tmp_path / "a", settings, ("prediction", served, {}), ("outcome", known, {}))
+    predictions = [change("r" if at % 2 else "c", row, wrapped=at < 9) for at, row in enumerate(PREDICTIONS)]
+    mistaken = [change("c", row | {"label": 1 - row["label"], "ts": row["ts"] - MINUTE}) for row in OUTCOMES[:9]]
+    outcomes = mistaken + [change("u" if at < 9 else "c", row) for at, row in enumerate(OUTCOMES)]
+    found = reported(tmp_path / "a", settings, ("prediction", predictions, {}), ("outcome", outcomes, {}))
     assert found["models"] == alike(plain["models"])
 
-    deleted = [change("d", KNOWN[0] | {"ts": KNOWN[0]["ts"] + MINUTE}), None, {"op": "t"}, KNOWN[1]]
-    parts = ("prediction", [*served, change("d", SERVED[5])], {}), ("outcome", known + deleted, {})
+    deleted = [change("d", OUTCOMES[0] | {"ts": OUTCOMES[0]["ts"] + MINUTE}), None, {"op": "t"}, OUTCOMES[1]]
+    parts = ("prediction", [*predictions, change("d", PREDICTIONS[5])], {}), ("outcome", outcomes + deleted, {})
     found = reported(tmp_path / "b", settings, *parts)
     total = found["models"]["m"]["versions"]["default"]["total"]
     assert (total["predictions"], total["labelled"]) == (SIZE, SIZE - 1)
@@ -109,10 +117,10 @@ def test_debezium_rows_with_updates_and_deletes(tmp_path, plain):
 @pytest.mark.parametrize("filler", [None, 0, "1970-01-01T00:00:00.000000Z"])
 def test_a_deleted_debezium_row_with_its_key_alone_retracts(tmp_path, filler):
     settings = BINARY | {"outcomes": {"format": "debezium", "where": {"kind": "chargeback"}}}
-    deleted = change("d", KNOWN[0] | {"ts": KNOWN[0]["ts"] + MINUTE}, wrapped=False)
-    deleted["before"] = {"id": KNOWN[0]["id"], "ts": filler, "kind": "", "label": 0}
-    known = [change("c", row | {"kind": "chargeback"}) for row in KNOWN]
-    found = reported(tmp_path, settings, ("prediction", SERVED, {}), ("outcome", [*known, deleted], {}))
+    deleted = change("d", OUTCOMES[0] | {"ts": OUTCOMES[0]["ts"] + MINUTE}, wrapped=False)
+    deleted["before"] = {"id": OUTCOMES[0]["id"], "ts": filler, "kind": "", "label": 0}
+    outcomes = [change("c", row | {"kind": "chargeback"}) for row in OUTCOMES]
+    found = reported(tmp_path, settings, ("prediction", PREDICTIONS, {}), ("outcome", [*outcomes, deleted], {}))
     assert found["models"]["m"]["versions"]["default"]["total"]["labelled"] == SIZE - 1
 
 
@@ -121,13 +129,13 @@ def test_debeziums_dates_are_days():
 
 
 def test_paths_times_and_words_of_each_kinds_own(tmp_path, plain):
-    served = [
+    predictions = [
         {"txn": {"id": row["id"], "country": row["country"]}, "at": row["ts"] // 10**6, "out": [row["score"]]}
-        for row in SERVED
+        for row in PREDICTIONS
     ]
-    known = [
+    outcomes = [
         {"status": ["Paid", "chargeback"][row["label"]], "at": iso(row["ts"] + HOUR)[:16].replace("-", "|")}
-        for row in KNOWN
+        for row in OUTCOMES
     ]
     settings = BINARY | {
         "fields": {"ts": "at", "id": "txn.id", "score": "out[0]", "country": "txn.country"},
@@ -137,9 +145,9 @@ def test_paths_times_and_words_of_each_kinds_own(tmp_path, plain):
             "label": {"paid": "0", "chargeback": "1", "open": None},
         },
     }
-    keys = {"envelope": lambda at: ({"txn": KNOWN[at % SIZE]["id"]}, {})}
+    keys = {"envelope": lambda at: ({"txn": OUTCOMES[at % SIZE]["id"]}, {})}
     others = [{"status": "open"}, {"status": "refund"}]
-    found = reported(tmp_path, settings, ("prediction", served, {}), ("outcome", known + others, keys))
+    found = reported(tmp_path, settings, ("prediction", predictions, {}), ("outcome", outcomes + others, keys))
     assert found["models"]["m"]["versions"] == alike(plain["models"]["m"]["versions"])
     assert found["events"]["rejected_by_reason"] == {"bad_label": 1}
 
@@ -148,7 +156,7 @@ def test_one_chargeback_is_a_positive_for_each_model_that_reads_its_topic(tmp_pa
     def model(name):
         return {"task": "binary", "predictions": {"topics": name}, "outcomes": {"topics": "disputes", "label": "1"}}
 
-    parts = [("prediction", SERVED, {"topic": name}) for name in ("a", "b")]
+    parts = [("prediction", PREDICTIONS, {"topic": name}) for name in ("a", "b")]
     disputes = [{"id": "t1"}, {"id": "t2", "model": "b"}, {"id": "t3"}, {"id": "t3", "retract": True}]
     settings = {"models": {"a": model("a"), "b": model("b"), "c": {"task": "binary"}}}
     found = reported(tmp_path, settings, *parts, ("outcome", disputes, {"topic": "disputes"}))["models"]
@@ -236,8 +244,12 @@ def test_wrong_settings(settings, message):
 
 def test_filters_and_maps_take_any_spelling_and_a_deleted_rows_key_passes_them(tmp_path):
     source = {"format": "debezium", "where": {"live": "true"}, "label": {"1": "0", "2": "1"}}
-    known = [change("c", row | {"live": "True", "label": ["1.0", 2.0][at % 2]}) for at, row in enumerate(KNOWN[:5])]
-    known += [change("c", KNOWN[5] | {"live": False}), change("d", {"id": "t0", "ts": START + 2 * HOUR})]
-    found = reported(tmp_path, BINARY | {"outcomes": source}, ("prediction", SERVED, {}), ("outcome", known, {}))
+    outcomes = [
+        change("c", row | {"live": "True", "label": ["1.0", 2.0][at % 2]}) for at, row in enumerate(OUTCOMES[:5])
+    ]
+    outcomes += [change("c", OUTCOMES[5] | {"live": False}), change("d", {"id": "t0", "ts": START + 2 * HOUR})]
+    found = reported(
+        tmp_path, BINARY | {"outcomes": source}, ("prediction", PREDICTIONS, {}), ("outcome", outcomes, {})
+    )
     rate = found["models"]["m"]["versions"]["default"]["total"]["metrics"]["positive_rate"]
     assert (rate["n"], rate["value"], found["events"]["skipped"]) == (4, 0.5, 1)

@@ -1,4 +1,4 @@
-"""What must hold for any event, and the events for which it once did not."""
+"""Properties that must hold for any event, and regression cases that fuzzing example."""
 
 import json
 import math
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor.ingest import json as json_limits
+from monitor.ingest import json as ingest_json
 from tests.unit.ingest.fuzzing import (
     FIELDS,
     ODD,
@@ -48,18 +48,18 @@ cases = st.composite(lambda draw: case(Source(draw)))()
 
 @settings(max_examples=200)
 @given(cases)
-def test_each_record_is_one_event_reject_or_skip_whatever_is_beside_it(found):
-    check_decoding(found)
+def test_each_record_is_one_event_reject_or_skip_whatever_is_beside_it(example):
+    check_decoding(example)
 
 
 @settings(max_examples=30)
 @given(cases)
-def test_what_is_accepted_can_be_counted_and_reported(tmp_path_factory, found):
-    check_counting(found, tmp_path_factory.mktemp("state"))
+def test_what_is_accepted_can_be_counted_and_reported(tmp_path_factory, example):
+    check_counting(example, tmp_path_factory.mktemp("state"))
 
 
 def with_each_odd_value(event, keys):
-    """Chance is slow to bring one value to one field."""
+    """Return a payload for every pair of field and odd value, which random search is slow to cover."""
     written = [json.dumps(event | {"id": f"{key} {at}", key: v}).encode() for key in keys for at, v in enumerate(ODD)]
     return written + [event | {"id": f"{key} {value!r}", key: value} for key in keys for value in TYPED]
 
@@ -93,13 +93,13 @@ VALUES = st.recursive(TEXT | st.floats(), lambda x: st.lists(x) | st.dictionarie
 
 
 @given(st.lists(VALUES, min_size=1, max_size=5))
-def test_the_outline_agrees_with_parsing(values):
+def test_the_measured_shape_agrees_with_parsing(values):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_limits, "_MARK_BATCH_SIZE", 7)
-        assert json_limits.json_shape(json.dumps(values).encode()) == (depth(values), len(values))
+        patch.setattr(ingest_json, "_MARK_BATCH_SIZE", 7)
+        assert ingest_json.json_shape(json.dumps(values).encode()) == (depth(values), len(values))
 
 
-FOUND = [
+REGRESSIONS = [
     ({"task": "multiclass", "classes": ["a", "b"]}, {"id": 1, "probabilities": [{}, 1]}, "bad_probabilities"),
     (BINARY, {"id": 1, "map": {b"key": 1}}, "missing_output"),
     (BINARY, GOOD | {"id": Decimal("Infinity")}, "bad_id"),
@@ -107,10 +107,10 @@ FOUND = [
 ]
 
 
-@pytest.mark.parametrize(("model", "payload", "reason"), FOUND)
+@pytest.mark.parametrize(("model", "payload", "reason"), REGRESSIONS)
 def test_what_fuzzing_found(model, payload, reason):
-    found = Case(model, "prediction", [payload], in_a_file=True)
-    assert [reject.reason for reject in decoded(found, [0]).rejects] == [reason] * bool(reason)
+    example = Case(model, "prediction", [payload], in_a_file=True)
+    assert [reject.reason for reject in decoded(example, [0]).rejects] == ([reason] if reason else [])
 
 
 def test_nesting_just_short_of_what_the_parser_takes_breaks_nothing_later():
@@ -121,6 +121,6 @@ def test_nesting_just_short_of_what_the_parser_takes_breaks_nothing_later():
         return [each.reason for each in decoded(Case(BINARY, "prediction", payloads), [*range(len(depths))]).rejects]
 
     first = bisect_left(range(1_000_000), True, key=lambda depth: bool(reasons("unread", [depth])))
-    assert first > json_limits.MAX_DEPTH
+    assert first > ingest_json.MAX_DEPTH
     for field, reason in {"id": "bad_id", "label": "bad_label", "ts": "bad_ts", "model": "unknown_model"}.items():
         assert set(reasons(field, range(first - 10, first + 10))) == {reason, "too_deep"}

@@ -1,4 +1,4 @@
-"""What each answer of a schema registry, and each Avro message, comes to."""
+"""How the reader handles each answer of a schema registry, and each Avro message."""
 
 import gzip
 import io
@@ -29,7 +29,7 @@ def registry(server):
 
 
 def read_patiently(registry, message):
-    """Returns the number of attempts too."""
+    """Retry as the Kafka reader does. Return the result and the number of attempts."""
     for attempt in range(1, 20):
         try:
             return registry.read(message), attempt

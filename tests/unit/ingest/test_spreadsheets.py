@@ -1,4 +1,4 @@
-"""Workbooks, and dates whose order the file settles."""
+"""Excel workbooks, and inferring the order of day and month from a file's other dates."""
 
 from datetime import UTC, datetime
 

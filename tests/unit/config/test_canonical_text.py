@@ -1,4 +1,4 @@
-"""The one spelling of each value, and the note on values that only look alike."""
+"""The canonical spelling of values, and the report's note on values that differ only by case or width."""
 
 import numpy as np
 import pytest
