@@ -150,7 +150,7 @@ class DistributionModel:
             return []
         found = self._count(window.sample.cells)
         chance = CHANCE_PER_CHECK / (len(layout.widths) * len(self._windows))
-        chance *= ndtr(-checks.evidence) / ndtr(-_DEFAULTS.evidence)
+        chance *= ndtr(-checks.z_threshold) / ndtr(-_DEFAULTS.z_threshold)
         if not (versions := np.unique(found.versions).tolist()):
             return []
         self._fits.keep(lambda key: key[0] in versions or key[1] != length)
@@ -164,7 +164,9 @@ class DistributionModel:
             distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m)))))
             distance[np.isnan(size)] = np.nan
             freedom = np.maximum(layout.total((p + q > 0) * 1.0) - 1, 1)
-            limit, least = distances.limit(chance, freedom, size, tolerated * np.array([[checks.leniency], [0]]))
+            limit, least = distances.limit(
+                chance, freedom, size, tolerated * np.array([[checks.tolerance_factor], [0]])
+            )
             limit[np.minimum(n, m) < MIN_CASES * fit.dispersion] = np.nan
             noise = np.sqrt(freedom / size)
             shifts.append(DriftResult(window, version, layout, p, q, fit.whole, n, distance, limit, least, noise))

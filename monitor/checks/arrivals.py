@@ -59,7 +59,7 @@ class Pipeline:
             yield Recovered(NO_OUTCOMES, clock)
         wait = format_duration(self._settings.labels.wait)
         late = f"outcomes came over {wait} after their prediction, and were left out. Look at the label feed, or raise"
-        span, leniency = self._timing.resolve_after, self._settings.checks.leniency
+        span, leniency = self._timing.resolve_after, self._settings.checks.tolerance_factor
         counts = pulse.late.recent(clock, span)
         yield from mishap_findings(LATE, counts, LATE_SHARE * leniency, clock, firing, f"{late} `labels.wait`.")
         yield from check_rejects(pulse.rejected, clock, span, leniency, firing)

@@ -103,7 +103,7 @@ class Coverage:
         shares = np.array([[AFTER_A_BREAK if broke and self._assumes else self._collapse], [SKEW], [SKEW]])
         shares = shares[: len(self._metrics)]
         tolerances = [shares * usual.value * (1 + usual.unseen) for usual in usuals]
-        found = compare(window, self._metrics, now, usuals, tolerances, view.settings.checks.evidence)
+        found = compare(window, self._metrics, now, usuals, tolerances, view.settings.checks.z_threshold)
         # A class has lost labels if it fell further than all did, and the labels that are missing can explain that.
         lost = np.nan_to_num(found.drop[0] / np.maximum(found.usual[0], 1e-12))
         allowed = found.tolerance + np.maximum(lost, 0) * found.usual * (np.arange(len(shares)) > 0)[:, None]

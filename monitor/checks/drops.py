@@ -81,8 +81,8 @@ class Drops:
         if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
             return None
         checks = view.settings.checks
-        tolerances = [tolerance(self.metrics, usual) * checks.leniency for usual in usuals]
-        return compare(window, self.metrics, now, usuals, tolerances, checks.evidence)
+        tolerances = [tolerance(self.metrics, usual) * checks.tolerance_factor for usual in usuals]
+        return compare(window, self.metrics, now, usuals, tolerances, checks.z_threshold)
 
     def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
         mine = {key: alert for key, alert in firing.items() if key.name == self._name}

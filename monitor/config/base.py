@@ -77,18 +77,18 @@ def _relative_to_config(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), path.expanduser())
 
 
-def listed(value: object) -> object:
+def as_list(value: object) -> object:
     """Accept a single item in place of a list of one."""
     return [value] if isinstance(value, str | int) else value
 
 
-def named(value: Any) -> Any:
+def as_mapping(value: Any) -> Any:
     """Accept a list of names in place of a mapping from each name to its default options."""
     return _options_by_name(value, _plain_name)
 
 
-def named_or_crossed(value: Any) -> Any:
-    """Accept what `named` does, and also a nested list: [country, device] stands for the name country/device."""
+def as_segment_mapping(value: Any) -> Any:
+    """Accept what `as_mapping` does, and also a nested list: [country, device] stands for the name country/device."""
     return _options_by_name(value, crossed_name)
 
 
@@ -118,7 +118,7 @@ def _options_by_name(value: Any, name_of: Callable[[object], str]) -> dict[str, 
     return merged
 
 
-def refuse(problems: Iterable[Problem]) -> None:
+def raise_problems(problems: Iterable[Problem]) -> None:
     """Raise one ValidationError that reports each problem under its own key. Do nothing if there are none."""
     details = [
         InitErrorDetails(type=PydanticCustomError("setting", "{text}", {"text": text}), loc=key_path, input=None)

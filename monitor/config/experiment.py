@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from monitor.aggregates.bins import LARGEST
-from monitor.config.base import Duration, Name, Problem, Section, listed, refuse
+from monitor.config.base import Duration, Name, Problem, Section, as_list, raise_problems
 from monitor.config.model import ModelSettings
 from monitor.core.times import from_datetime
 
@@ -31,11 +31,11 @@ class ExperimentSettings(Section):
     """The model whose traffic is compared."""
     control: Name
     """The arm that the others are compared with."""
-    metrics: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1, max_length=MAX_METRICS)]
+    metrics: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1, max_length=MAX_METRICS)]
     """The first decides, and the rest are guardrails."""
     split: dict[Name, Positive] = Field({}, max_length=MAX_ARMS)
     """The planned shares, on any scale. It names the arms, and turns on the sample-ratio check."""
-    arms: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(max_length=MAX_ARMS - 1)] = ()
+    arms: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_ARMS - 1)] = ()
     """Names the challengers, without that check. By default, every arm that turns up is one."""
     paired: bool = False
     """Every version scores the same ids: a shadow deployment."""
@@ -61,7 +61,7 @@ class ExperimentSettings(Section):
 
     @model_validator(mode="after")
     def _holds_together(self) -> Self:
-        refuse(((key,), text) for key, text in self._problems())
+        raise_problems(((key,), text) for key, text in self._problems())
         return self
 
     def _problems(self) -> Iterator[tuple[str, str]]:

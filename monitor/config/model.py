@@ -25,13 +25,13 @@ from monitor.config.base import (
     Period,
     PeriodName,
     Section,
-    listed,
-    named,
-    named_or_crossed,
-    refuse,
+    as_list,
+    as_mapping,
+    as_segment_mapping,
+    raise_problems,
 )
 from monitor.config.limits import Limit, defined_metrics, limit_problems, window_problems
-from monitor.config.sections import Checks, Costs, Labels, Segment, Timing, Value, filled_in
+from monitor.config.sections import Checks, Costs, Labels, Segment, Timing, Value, derive_timing
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
 from monitor.core.times import DAY
@@ -68,17 +68,17 @@ class ModelSettings(Section):
     """Binary: `[negative, positive]`, by default 0 and 1. Multiclass: required."""
     k: Annotated[
         tuple[Annotated[int, Field(ge=1, le=1000)], ...],
-        BeforeValidator(listed),
+        BeforeValidator(as_list),
         Field(max_length=10, validate_default=True),
     ] = ()
     """Cut-offs. Ranking: by default `[5, 10]`. Multiclass: by default those of `[2, 3, 5]` below the number of
     classes."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
     """For drift and suspects: `{amount: numeric, device: categorical}`."""
-    segments: Annotated[dict[Name, Segment], BeforeValidator(named_or_crossed)] = Field({}, max_length=20)
+    segments: Annotated[dict[Name, Segment], BeforeValidator(as_segment_mapping)] = Field({}, max_length=20)
     """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`. A list within the list,
     `[[country, device]]`, crosses fields into the segment `country/device`, with values such as `BR/iOS`."""
-    values: Annotated[dict[Name, Value], BeforeValidator(named)] = Field({}, max_length=50)
+    values: Annotated[dict[Name, Value], BeforeValidator(as_mapping)] = Field({}, max_length=50)
     """Business outcomes, each a metric under its own name: `[rating]`, or `{revenue: {combine: sum}}`."""
     fields: Fields = Field({})
     """The path of each field that is not under its usual name: `{id: txn.id}`. `null` ignores a field."""
@@ -99,7 +99,7 @@ class ModelSettings(Section):
     """The resolution in time. By default `1m`."""
     check_every: Period | None = None
     """How often the checks run. By default `bucket`."""
-    windows: Annotated[tuple[PeriodName, ...], BeforeValidator(listed), Field(min_length=1, max_length=10)] | None = (
+    windows: Annotated[tuple[PeriodName, ...], BeforeValidator(as_list), Field(min_length=1, max_length=10)] | None = (
         None
     )
     """Each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
@@ -129,7 +129,7 @@ class ModelSettings(Section):
     @property
     def timing(self) -> Timing:
         of_limits = [limit.window for limit in self.alerts if limit.window]
-        return filled_in(
+        return derive_timing(
             self.bucket, self.check_every, self.windows or (), of_limits, self.baseline, self.checks.resolve_after
         )
 
@@ -174,7 +174,7 @@ class ModelSettings(Section):
     def _on_the_scale(cls, thresholds: dict[str, float], info: ValidationInfo) -> dict[str, float]:
         scale = _scale(info.data.get("scores", "unbounded"))
         text = f"should be from {scale.low:g} to {scale.high:g}, or else set `scores`"
-        refuse(((version,), text) for version, cut in thresholds.items() if not scale.low <= cut <= scale.high)
+        raise_problems(((version,), text) for version, cut in thresholds.items() if not scale.low <= cut <= scale.high)
         return thresholds
 
     @field_validator("scores", mode="wrap")
@@ -240,21 +240,21 @@ class ModelSettings(Section):
     def _own_names(cls, values: dict[str, Value], info: ValidationInfo) -> dict[str, Value]:
         taken = {*EVENT_FIELDS, *(metric.name for metric in defined_metrics(info.data) if metric.reserved)}
         remedy = "is the name of a metric or an event field; choose another, and point to the data with `fields`"
-        refuse(((name,), f"{name!r} {remedy}") for name in values if name in taken)
+        raise_problems(((name,), f"{name!r} {remedy}") for name in values if name in taken)
         return values
 
     @field_validator("fields")
     @classmethod
     def _known_fields(cls, fields: Fields, info: ValidationInfo) -> Fields:
-        refuse(((name,), text) for name, text in _field_problems(fields, info.data))
+        raise_problems(((name,), text) for name, text in _field_problems(fields, info.data))
         return fields
 
     @field_validator("predictions", "outcomes")
     @classmethod
     def _known_fields_of_one_kind(cls, source: Source, info: ValidationInfo) -> Source:
-        refuse((("fields", name), text) for name, text in _field_problems(source.fields, info.data))
+        raise_problems((("fields", name), text) for name, text in _field_problems(source.fields, info.data))
         if isinstance(source, OutcomeSource) and {"task", "classes"} <= info.data.keys():
-            refuse(
+            raise_problems(
                 (("label",), text) for text in _label_problems(source.label, info.data["task"], info.data["classes"])
             )
         return source
@@ -263,13 +263,15 @@ class ModelSettings(Section):
     @classmethod
     def _negative_exists(cls, labels: Labels, info: ValidationInfo) -> Labels:
         if labels.absent == "negative" and info.data.get("task", "binary") not in ("binary", "ranking"):
-            refuse([(("absent",), "`negative` is for binary and ranking models")])
+            raise_problems([(("absent",), "`negative` is for binary and ranking models")])
         return labels
 
     @field_validator("windows")
     @classmethod
     def _whole_buckets(cls, windows: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
-        refuse(((at,), text) for at, name in enumerate(windows or ()) for text in window_problems(name, info.data))
+        raise_problems(
+            ((at,), text) for at, name in enumerate(windows or ()) for text in window_problems(name, info.data)
+        )
         return windows
 
     @field_validator("checks")
@@ -277,7 +279,7 @@ class ModelSettings(Section):
     def _check_what_exists(cls, checks: Checks, info: ValidationInfo) -> Checks:
         if {"task", "k", "values", "features"} <= info.data.keys():
             choices = {"metrics": _directed_metrics(info.data), "features": list(info.data["features"])}
-            refuse(
+            raise_problems(
                 ((key, at), f"{name!r} cannot be watched; choose from {', '.join(names) or 'none'}")
                 for key, names in choices.items()
                 for at, name in enumerate(getattr(checks, key) or ())
@@ -288,7 +290,7 @@ class ModelSettings(Section):
     @field_validator("alerts")
     @classmethod
     def _watch_what_exists(cls, limits: tuple[Limit, ...], info: ValidationInfo) -> tuple[Limit, ...]:
-        refuse(problem for at, limit in enumerate(limits) for problem in limit_problems(at, limit, info.data))
+        raise_problems(problem for at, limit in enumerate(limits) for problem in limit_problems(at, limit, info.data))
         return limits
 
 

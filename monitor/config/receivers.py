@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from monitor.config.base import FilePath, Section, refuse
+from monitor.config.base import FilePath, Section, raise_problems
 from monitor.config.limits import AlertSeverity
 from monitor.config.sections import Automatic
 
@@ -120,7 +120,7 @@ class Receiver(Section):
             problems["alert"] = f"no such alert; the alerts are {', '.join(ALERT_NAMES)}"
         if "=" in match.get("segment", ""):
             problems["segment"] = "should be the field alone, as in {segment: country, value: BR}"
-        refuse(((label,), text) for label, text in problems.items())
+        raise_problems(((label,), text) for label, text in problems.items())
         return match
 
     @field_validator("webhook", "alertmanager")

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from monitor.config.base import Address, Section, duration, listed, named, named_or_crossed, period, period_name
+from monitor.config.base import Address, Section, as_list, as_mapping, as_segment_mapping, duration, period, period_name
 from monitor.config.settings import Settings
 from monitor.core.times import DURATION_PATTERN, format_duration
 
@@ -50,12 +50,12 @@ class _FileSchemaGenerator(GenerateJsonSchema):
         if function in (duration, period, period_name):
             zero = [{"const": 0}] if function is duration else []
             return self._any_of(_DURATION, _VARIABLE, *zero)
-        if function is listed:
+        if function is as_list:
             return self._any_of(inner, inner["items"])
-        if function in (named, named_or_crossed):
+        if function in (as_mapping, as_segment_mapping):
             mapping = {"type": "object", "additionalProperties": self._any_of(inner["additionalProperties"], _NULL)}
             name = {"type": "string"}
-            crossed = [{"type": "array", "items": name, "minItems": 1}] if function is named_or_crossed else []
+            crossed = [{"type": "array", "items": name, "minItems": 1}] if function is as_segment_mapping else []
             entries = {"type": "array", "items": self._any_of(name, mapping, *crossed)}
             return self._any_of(mapping, entries, name, _NULL)
         return inner

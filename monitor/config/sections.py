@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from monitor.config.base import Duration, Name, Period, Section, duration, listed, period
+from monitor.config.base import Duration, Name, Period, Section, as_list, duration, period
 from monitor.core.times import DAY, HOUR, MINUTE, format_duration
 from monitor.tasks.metric import Better
 
@@ -31,7 +31,7 @@ Automatic = Literal[
 _SENSITIVITIES = {"low": (2.0, 5.5), "normal": (1.0, 4.5), "high": (0.5, 3.75)}
 """The tolerance factor and the z threshold of each sensitivity."""
 
-Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 
 DEFAULT_WINDOWS = {"15m": 15 * MINUTE, "1h": HOUR, "6h": 6 * HOUR, "24h": DAY}
 DEFAULT_BASELINE = 7 * DAY
@@ -47,7 +47,7 @@ class Checks(Section):
     features: Names | None = None
     """The features whose drift raises an alert. By default all. The others are still reported, and can still be
     suspects."""
-    disable: Annotated[tuple[Automatic, ...], BeforeValidator(listed)] = ()
+    disable: Annotated[tuple[Automatic, ...], BeforeValidator(as_list)] = ()
     """The automatic alerts to turn off, by name. With both `NoOutcomes` and `LabelCoverageDrop` off, metric alerts are
     no longer held back while labels are missing."""
     resolve_after: Duration | None = None
@@ -55,12 +55,12 @@ class Checks(Section):
     `1h` and at least that window."""
 
     @property
-    def leniency(self) -> float:
+    def tolerance_factor(self) -> float:
         """The factor by which every tolerance is multiplied."""
         return _SENSITIVITIES[self.sensitivity][0]
 
     @property
-    def evidence(self) -> float:
+    def z_threshold(self) -> float:
         """The number of standard errors by which a metric must fall, if it is the only one watched."""
         return _SENSITIVITIES[self.sensitivity][1]
 
@@ -83,7 +83,7 @@ class Timing:
         return min(self.windows.values())
 
 
-def filled_in(
+def derive_timing(
     bucket: int | None,
     check_every: int | None,
     window_names: Iterable[str],

@@ -31,10 +31,10 @@ from monitor.config.base import (
     Name,
     Problem,
     Section,
+    as_list,
+    as_mapping,
     duration,
-    listed,
-    named,
-    refuse,
+    raise_problems,
 )
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.model import ModelSettings
@@ -101,7 +101,7 @@ class SchemaRegistry(Section):
 
 
 class KafkaSettings(Section):
-    bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)]
+    bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)]
     """The brokers to connect to: one `host:port`, or a list."""
     predictions: Topics = ("predictions",)
     """The topic of predictions, or a list of topics, for the models that name no topics of their own."""
@@ -161,7 +161,7 @@ class KafkaSettings(Section):
                     problems.append(((name,), f"should be of the same kind as its default, {default}"))
             else:
                 typed[name] = value
-        refuse(problems)
+        raise_problems(problems)
         return typed
 
     @model_validator(mode="after")
@@ -186,9 +186,11 @@ class Settings(Section):
     too."""
     kafka: KafkaSettings | None = None
     """The connection to Kafka. Without it, events come over HTTP only."""
-    models: Annotated[dict[Name, ModelSettings], BeforeValidator(named), Field(min_length=1, max_length=MAX_MODELS)]
+    models: Annotated[
+        dict[Name, ModelSettings], BeforeValidator(as_mapping), Field(min_length=1, max_length=MAX_MODELS)
+    ]
     """Each model's settings, by its name."""
-    experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(named)] = Field(
+    experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(as_mapping)] = Field(
         {}, max_length=MAX_EXPERIMENTS
     )
     """Each experiment's settings, by its name."""
@@ -287,7 +289,7 @@ class Settings(Section):
                 problems.append(((name, "model"), f"no such model; the models are {', '.join(models)}"))
             else:
                 problems += [((name, *at), text) for at, text in model_problems(experiment, models[experiment.model])]
-        refuse(problems)
+        raise_problems(problems)
         return experiments
 
     @field_validator("notify")
@@ -300,7 +302,7 @@ class Settings(Section):
                 problems.append(((at, "match", "model"), f"no such model; the models are {', '.join(models)}"))
             if (first := names.index(name)) < at:
                 problems.append(((at,), f"cannot be told from notify[{first}]; give each a `name` of its own"))
-        refuse(problems)
+        raise_problems(problems)
         return receivers
 
     @field_validator("state", mode="plain", json_schema_input_type=str)
@@ -332,5 +334,5 @@ class Settings(Section):
         for name, experiment in info.data.get("experiments", {}).items():
             if not experiment.named_arms:
                 problems.append(f"needs the arms of the experiment {name} named, by `split` or `arms`")
-        refuse(((), text) for text in problems)
+        raise_problems(((), text) for text in problems)
         return cluster

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from monitor.config.base import Name, Section, listed
+from monitor.config.base import Name, Section, as_list
 
 _STEP = r"[^.\[\]]+(?:\[(?:\d{1,9}|\*)\])*"
 EACH = "[*]"
@@ -20,8 +20,8 @@ EACH = "[*]"
 EPOCH_UNITS = {"d": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """The units of epoch timestamps, each with its length in nanoseconds."""
 
-Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(listed)]
-Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(listed), Field(min_length=1)] | None]
+Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(as_list)]
+Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)] | None]
 Format = Literal["plain", "cloudevents", "debezium"]
 
 
@@ -73,7 +73,7 @@ class Source(Section):
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
     """The envelope around each event: `plain` (none), `cloudevents` or `debezium`."""
-    where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(listed), Field(min_length=1)]] = Field({})
+    where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]] = Field({})
     """A filter. An event is read only if each path has the given value, or one of a list of values. Case and the
     spelling of numbers do not matter. The filter applies to files and HTTP too."""
     fields: Fields = Field({})

@@ -168,7 +168,7 @@ class Engine:
         if not (other_events or rejects.reasons or REJECTED in firing):
             return StepResult()
         span = max(model.timing.resolve_after for model in watching)
-        leniency = min(model.settings.checks.leniency for model in watching)
+        leniency = min(model.settings.checks.tolerance_factor for model in watching)
         self._unclaimed_rejects.note(rejects, other_events, wall, span)
         return self.record_own_findings(self._unclaimed_rejects.check(wall, span, leniency, firing), wall)
 
