@@ -94,6 +94,25 @@ def _mape(stats: RegressionStats) -> Estimate:
     return intervals.positive_mean(mean_of(relative, relative["value"]), relative, relative["value"])
 
 
+def _wape(stats: RegressionStats) -> Estimate:
+    """Estimates Σ|error| / Σ|label|. The interval is the delta method's, with room for one more very large error."""
+    absolute, labels, by_label = stats.absolute_errors, stats.labels, stats.labels.histogram
+    size = np.abs(labels.cell_means)
+    errors, total = absolute.total(absolute["value"]), by_label.total(by_label.count * size)
+    value = ratio(errors, total)
+    # The variance needs Σ|error|·|label|, and the cells by label hold only Σ error². Their root mean squares say how
+    # the known Σ|error| is shared among them.
+    shares = np.sqrt(np.maximum(by_label["squared_error"], 0) * by_label.count)
+    products = errors * np.nan_to_num(ratio(by_label.total(shares * size), by_label.total(shares)))
+    residuals = (
+        absolute.total(absolute["squared"]) - 2 * value * products + value**2 * by_label.total(by_label.count * size**2)
+    )
+    variance = ratio(np.maximum(residuals, 0), total**2)
+    extra = ratio(intervals.next_record(absolute, absolute["value"]), total)
+    plain = positive(value, variance, absolute.n)
+    return widened(plain, plain, positive(value + extra, variance + extra**2, absolute.n + 1))
+
+
 def _bias(stats: RegressionStats) -> Estimate:
     errors = stats.errors
     return intervals.signed_mean(mean_of(errors, errors["value"], errors["squared"]), errors)
@@ -160,6 +179,8 @@ _METRICS = (
            watched=False),
     Metric("mape", "lower", "number", "Mean absolute error as a fraction of the label, without zero labels", _mape,
            linearization=mean(_row_relative_error), unbounded_mean=True),
+    Metric("wape", "lower", "number", "Sum of the absolute errors as a fraction of the sum of the absolute labels",
+           _wape, reserved=False),
     Metric("median_ape", "lower", "number", "Median absolute error as a fraction of the label, without zero labels",
            lambda stats: quantile(stats.relative_errors, 0.5)),
     *(Metric(f"abs_error_p{p}", "lower", "label", f"The absolute error that {p}% of predictions stay within",

@@ -83,6 +83,7 @@ def regression(label, predicted):
             "bias": np.mean(predicted - label),
             "r2": sk.r2_score(label, predicted) if len(set(label)) > 1 else None,
             "mape": relative.mean() if len(relative) else None,
+            "wape": error.sum() / np.abs(label).sum() if label.any() else None,
             "median_ape": np.median(relative) if len(relative) else None,
         }
         | {f"abs_error_p{p}": np.quantile(error, p / 100) for p in (50, 90, 99)}
