@@ -15,11 +15,11 @@ from monitor.aggregates.cells import Cells, collect, sums_of
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
-from monitor.aggregates.statistics import TASK_LOSS, add_losses
+from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
 from monitor.core.arrays import Array, Floats, Ints
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
-from monitor.stats.intervals import Estimate, bounded, mean_of
+from monitor.stats.intervals import Estimate, bounded, mean_of, proportion
 from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
@@ -27,6 +27,8 @@ from monitor.tasks.base import OutputReader, Outputs
 from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, of_confusion, rarest_class
 from monitor.tasks.metric import Metric, Predictor
 
+PREDICTIONS = Statistic(Stat.PREDICTIONS.code, columns=("with_class", "positive"))
+"""All predictions, and those served as positive. A state of format 1 has neither column, so both read 0 there."""
 SCORE = Statistic(4, {"bin": 12, "label": 1, "served": 1}, ("score", "log_loss", "squared_error"))
 """The labelled predictions. Those that have a class but no score are in the bin NO_SCORE."""
 
@@ -70,6 +72,11 @@ def _of_scores(metric: Callable[[Scores], Estimate]) -> Callable[[BinaryStats], 
 
 def _brier(stats: BinaryStats) -> Estimate:
     return bounded(*mean_of(stats.scored, stats.scored["squared_error"]))
+
+
+def _selection_rate(stats: BinaryStats) -> Estimate:
+    predictions = stats.histogram(PREDICTIONS)
+    return proportion(predictions.total(predictions["positive"]), predictions.total(predictions["with_class"]))
 
 
 def _row_log_loss(cases: Cases) -> Floats:
@@ -116,6 +123,8 @@ _METRICS = (
            _of_scores(scores.calibration_error), needs_probabilities=True),
     Metric("positive_rate", None, "share", "Share of labels that are positive",
            of_confusion(confusion.positive_rate), estimable=True),
+    Metric("selection_rate", None, "share", "Share of predictions that are positive, labelled or not",
+           _selection_rate, binomial=True, reserved=False),
     Metric("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
            _of_scores(scores.calibration_ratio), needs_probabilities=True),
 )
@@ -148,7 +157,7 @@ class Binary(Classifier):
         return np.where(np.isnan(output[:, 0]), served, output[:, 0])
 
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
-        super().add_predictions(builder, served, output)
+        builder.add(PREDICTIONS, with_class=1, positive=served)
         score = self.scale.to_unit(output[:, 0])
         scored = ~np.isnan(score)
         score = score[scored]

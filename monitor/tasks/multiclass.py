@@ -35,6 +35,8 @@ CLASS_SCORE = Statistic(8, {"class_index": 10, "bin": 12, "is_label": 1})
 """One row per labelled prediction and class, for the AUC of each class against the rest."""
 CONFIDENCE = Statistic(18, {"bin": 12, "is_right": 1})
 """The labelled predictions, by the probability of the class served."""
+SERVED = Statistic(19, {"served": 10})
+"""All predictions, labelled or not, by the class served. A state of format 1 has none of these cells."""
 
 MANY_CLASSES = 32
 """With more classes, AUC uses coarser bins and is not kept by segment, since its cells grow with classes times bins."""
@@ -67,11 +69,14 @@ class MulticlassStats(ClassifierStats):
     def class_estimates(self, group: int) -> dict[str, tuple[Estimate, Floats | None]]:
         matrix, classes, every_class = self.confusion.for_group(group), len(self.classes), slice(None)
         entries = slice(group * classes, (group + 1) * classes)
+        served = self.histogram(SERVED).for_group(group)
+        selected = group_sum(served["served"], served.count, classes)
         return {
             "precision": (confusion.precision(matrix, every_class).at(0), None),
             "recall": (confusion.recall(matrix, every_class).at(0), None),
             "f1": (confusion.f1(matrix, every_class).at(0), None),
             "auc": (self.auc.at(entries), self.auc_error_bound[entries]),
+            "selection_rate": (proportion(selected, served.n.repeat(classes)), None),
         }
 
     def dummy_predictors(self, group: int) -> list[Predictor]:
@@ -135,7 +140,7 @@ class Multiclass(Classifier):
     catalogue = _METRICS
     key_families = ("accuracy", "f1", "log_loss")
     leading_families = ("accuracy",)
-    class_metrics = ("precision", "recall", "f1", "auc")
+    class_metrics = ("precision", "recall", "f1", "auc", "selection_rate")
     output_kind = "categorical"
 
     def decode(self, reader: OutputReader) -> Outputs:
@@ -163,6 +168,7 @@ class Multiclass(Classifier):
 
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
         super().add_predictions(builder, served, output)
+        builder.add(SERVED, served=served, by_segment=False)
         given = ~np.isnan(output[:, 0])
         confidence = _probability_of(served[given], output[given])
         bins = score_bin(confidence, COARSE_SCORE_EDGES)

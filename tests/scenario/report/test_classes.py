@@ -26,6 +26,7 @@ def assert_by_class(summary, classes, label, served, probabilities=None, binning
         expected = {m: None if np.isnan(x) else x for m, x in zip(("precision", "recall", "f1"), of_class, strict=True)}
         ranked = probabilities is not None and 0 < support < len(label)
         expected["auc"] = sk.roc_auc_score(label == name, probabilities[:, classes.index(name)]) if ranked else None
+        expected["selection_rate"] = np.mean(served == name)
         assert values(found) == close_to(expected, binning)
         assert (found["actual"], found["predicted"]) == (support, np.count_nonzero(served == name))
 
@@ -165,3 +166,19 @@ def test_a_model_with_values_and_no_task(tmp_path):
         driver.advance(START + 15 * MINUTE)
         assert values(driver.total()) == {"rating": 3.5, "revenue": 3}
         assert (driver.total()["predictions"], driver.total()["labelled"]) == (4, 2)
+
+
+def test_the_selection_rate_needs_no_labels_and_no_scores():
+    served, shop = np.array([1, 1, 1, 0, 1, 0, 0, 0]), ["north"] * 4 + ["south"] * 4
+    version = version_of(
+        report_of({"task": "binary", "segments": ["shop"]}, rows({"prediction": served, "shop": shop}))
+    )
+    by_shop = {name: values(each["total"])["selection_rate"] for name, each in version["segments"]["shop"].items()}
+    assert (version["total"]["labelled"], values(version["total"])["selection_rate"]) == (0, 0.5)
+    assert by_shop == {"north": 0.75, "south": 0.25}
+
+
+@pytest.mark.parametrize(("task", "name"), [("regression", "wape"), ("binary", "selection_rate")])
+def test_a_business_value_keeps_its_name_against_a_new_metric(task, name):
+    total = total_of({"task": task, "values": [name]}, prediction=[1, 0], label=[1, 1], **{name: [30, 50]})
+    assert values(total)[name] == 40

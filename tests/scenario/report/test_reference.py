@@ -173,7 +173,8 @@ def test_a_row_without_a_label_is_treated_as_it_is_live(write, name, absent):
     events = rows(HELD) + rows({"score": OTHER["score"]})
     found = compared(BINARY | {"reference": write(events, name), "labels": {"absent": absent}}, "a")[0]["a"]
     filled = {"label": np.append(HELD["label"], [0] * 200), "score": np.append(HELD["score"], OTHER["score"])}
-    assert values(found) == close_to(oracles.binary(**(filled if absent == "negative" else HELD)))
+    of_all_rows = {"selection_rate": np.mean(filled["score"] >= 0.5)}
+    assert values(found) == close_to(oracles.binary(**(filled if absent == "negative" else HELD)) | of_all_rows)
     assert (found["predictions"], found["labelled"]) == (500, 500 if absent == "negative" else 300)
 
 

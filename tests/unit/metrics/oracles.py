@@ -51,6 +51,7 @@ def binary(label, score, served=None):
             "brier": np.mean((score - label) ** 2),
             "calibration_error": sum(abs((score - label)[tenth == at].sum()) for at in range(10)) / len(label),
             "positive_rate": label.mean(),
+            "selection_rate": served.mean(),
             "calibration_ratio": score.mean() / label.mean() if label.any() else None,
         }
     )
