@@ -1,4 +1,4 @@
-"""`check`."""
+"""Implements `check`, which validates a configuration and tries it on samples with `monitor.onboarding`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,12 +21,14 @@ from monitor.export.format import literal, table
 from monitor.ingest.batch import KINDS, Kind
 from monitor.ingest.files.headers import Headers
 from monitor.onboarding import samples
-from monitor.onboarding.description import described, disk_use
+from monitor.onboarding.description import describe_disk_use, describe_settings
 from monitor.onboarding.diagnosis import Diagnosis
-from monitor.onboarding.mistakes import FEW_JOIN, lookalikes, mistakes
+from monitor.onboarding.mistakes import MIN_JOIN_SHARE, find_lookalikes, find_mistakes
 from monitor.report.schema import Report
 from monitor.store.postgres import require_driver
 from monitor.windows.health import offset_notes
+
+MAX_LISTED_VALUES = 8
 
 
 def check(
@@ -41,12 +43,12 @@ def check(
         raise UserError("Give either sample files or --topics.")
     if not isinstance(settings.state, Path):
         require_driver()
-    say(f"{config} is valid.", *map(SEEN.hide, described(settings)))
+    say(f"{config} is valid.", *map(SEEN.hide, describe_settings(settings)))
     warn_if_open(settings)
     if topics:
-        sample, missing = samples.of_topics(settings)
+        sources, missing = samples.of_topics(settings)
         say(*(f"Kafka has no topic {topic}." for topic in missing), style="yellow")
-        diagnosis = Diagnosis(settings.models, sample)
+        diagnosis = Diagnosis(settings.models, sources)
         _show_fields(diagnosis, settings)
         say("", *diagnosis.counts())
         _show_mistakes(diagnosis, settings)
@@ -56,51 +58,58 @@ def check(
 
 
 def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]) -> None:
-    """Fields are shown from the first rows, and the join from all of them."""
+    """Shows the fields from the first rows of the files, and the join from a replay of all rows."""
     kinds: dict[Kind, list[Path]] = {"prediction": predictions, "outcome": outcomes}
-    paths = [(path, kind) for kind, some in kinds.items() for path in some]
+    paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
     diagnosis = Diagnosis(settings.models, samples.of_files(paths, Headers.of(settings.models.values())))
     _show_fields(diagnosis, settings)
     report = None
     try:
-        report = replay_with_progress(_only_joining(settings), predictions, outcomes)
-        say("", *_tried(report))
+        report = replay_with_progress(_join_only_settings(settings), predictions, outcomes)
+        say("", *_describe_replay(report))
     finally:
         _show_mistakes(diagnosis, settings, report)
     _require_events(diagnosis)
 
 
 def _require_events(diagnosis: Diagnosis) -> None:
-    for (name, kind), side in diagnosis.sides.items():
-        if side.is_all_rejected:
-            raise UserError(f"{name}: every sample {kind} was rejected, as with {side.rejects[0].detail}")
+    for (name, kind), sample in diagnosis.samples.items():
+        if sample.is_all_rejected:
+            raise UserError(f"{name}: every sample {kind} was rejected, as with {sample.rejects[0].detail}")
 
 
 def _show_fields(diagnosis: Diagnosis, settings: Settings) -> None:
     console = terminal()
     for name, kind in ((name, kind) for name in settings.models for kind in KINDS):
-        if count := len(diagnosis.sides[name, kind].columns):
+        if count := len(diagnosis.samples[name, kind].columns):
             console.print("", literal(f"{name}: {count:,} sample {kind}s", "bold"), sep="\n")
             console.print(table("field", ["path", "present", "example"], diagnosis.field_rows(name, kind)))
 
 
 def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | None = None) -> None:
-    found, said = [], "\n".join(report["notes"]) if report else ""
+    lines, report_notes = [], "\n".join(report["notes"]) if report else ""
     for name, model in settings.models.items():
-        served, known = (diagnosis.sides[name, kind] for kind in KINDS)
-        say(f"{name}: {disk_use(model, diagnosis.times(name))}")
-        found += [f"{name}: {line}" for line in mistakes(model, served, known, now(), _joins_well(report, name))]
-        found += [f"{name}: {line}" for line in lookalikes(model, served) if line not in said]
-        found += [f"{name}: {line}" for line in _clock_offsets(diagnosis, name, model)]
-    say(*[""] * bool(found), *found, style="yellow")
+        predictions, outcomes = (diagnosis.samples[name, kind] for kind in KINDS)
+        say(f"{name}: {describe_disk_use(model, diagnosis.times(name))}")
+        lines += [
+            f"{name}: {line}" for line in find_mistakes(model, predictions, outcomes, now(), _joins_well(report, name))
+        ]
+        lines += [f"{name}: {line}" for line in find_lookalikes(model, predictions) if line not in report_notes]
+        lines += [f"{name}: {line}" for line in _clock_offsets(diagnosis, name, model)]
+    if lines:
+        say("", *lines, style="yellow")
 
 
 def _clock_offsets(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Iterator[str]:
-    """A Kafka message's `ts` is compared with its record's time. A file's can only be compared with the present."""
-    tables = [events.predictions for of, events in diagnosis.batch.events if of == name and events.predictions]
+    """Finds a producer's wrong clock. A Kafka event's `ts` is compared with its record's timestamp, and a file's with
+    now.
+    """
+    tables = [
+        events.predictions for model_name, events in diagnosis.batch.events if model_name == name and events.predictions
+    ]
     if not tables:
         return
-    ts, arrival = (np.concatenate([each[column].to_numpy() for each in tables]) for column in ("ts", "arrival"))
+    ts, arrival = (np.concatenate([rows[column].to_numpy() for rows in tables]) for column in ("ts", "arrival"))
     yield from offset_notes(ts - arrival, model.timing)
     if (ts == arrival).all() and MINUTE < (ahead := int(ts.max()) - now()) < DAY:
         yield (
@@ -110,16 +119,16 @@ def _clock_offsets(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Ite
 
 
 def _joins_well(report: Report | None, name: str) -> bool:
-    """The first rows of two files may be of different times, though the files go together."""
+    """Whether the replay joined most outcomes. The first rows of two matching files may be from different times."""
     if not report:
         return False
     model = report["models"][name]
-    joined = sum(found["total"]["labelled"] for found in model["versions"].values())
-    return joined >= FEW_JOIN * (joined + model["waiting_outcomes"] + model["unmatched_outcomes"]) > 0
+    joined = sum(version["total"]["labelled"] for version in model["versions"].values())
+    return joined >= MIN_JOIN_SHARE * (joined + model["waiting_outcomes"] + model["unmatched_outcomes"]) > 0
 
 
-def _only_joining(settings: Settings) -> Settings:
-    """A prediction then has a label only if an outcome joined it, and little time goes into checks."""
+def _join_only_settings(settings: Settings) -> Settings:
+    """Returns settings for a quick replay: few checks, and no label unless an outcome joined the prediction."""
     coarse: dict[str, object] = {"bucket": DAY, "check_every": None, "windows": ("30d",), "alerts": (), "reference": {}}
     models = {
         name: model.model_copy(update=coarse | {"labels": model.labels.model_copy(update={"absent": "unknown"})})
@@ -128,14 +137,17 @@ def _only_joining(settings: Settings) -> Settings:
     return settings.model_copy(update={"models": models})
 
 
-def _tried(report: Report) -> Iterator[str]:
+def _describe_replay(report: Report) -> Iterator[str]:
     yield "Samples: " + ", ".join(f"{n:,} {status}" for status, n in report["events"].items() if isinstance(n, int))
     for name, model in report["models"].items():
-        for version, found in model["versions"].items():
-            total = found["total"]
+        for version, figures in model["versions"].items():
+            total = figures["total"]
             yield f"{name} {version}: {total['predictions']:,} predictions, {total['labelled']:,} with an outcome."
-            for field, values in found["segments"].items():
-                yield f"  {field}: {', '.join(list(values)[:8])}{', ...' * (len(values) > 8)}"
-        if alone := model["waiting_outcomes"] + model["unmatched_outcomes"]:
-            yield f"{name}: {alone:,} outcomes met no prediction."
+            for field, values in figures["segments"].items():
+                listed = [*values][:MAX_LISTED_VALUES]
+                if len(values) > MAX_LISTED_VALUES:
+                    listed.append("...")
+                yield f"  {field}: {', '.join(listed)}"
+        if unjoined := model["waiting_outcomes"] + model["unmatched_outcomes"]:
+            yield f"{name}: {unjoined:,} outcomes met no prediction."
     yield from report["notes"]

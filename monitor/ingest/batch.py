@@ -157,6 +157,16 @@ References = dict[str, dict[str, HoldOut]]
 """The hold-out sets, by model and then by version."""
 
 
+@dataclass(frozen=True)
+class BadValue:
+    """The field value for which an event was rejected. `check` reads these, so it never has to parse a message."""
+
+    model: str
+    kind: Kind
+    reason: str
+    value: Any
+
+
 @dataclass
 class Batch:
     """The decoder's output for all models."""
@@ -165,6 +175,7 @@ class Batch:
     """Pairs of a model's name and its events. A model may occur more than once."""
     rejects: list[Reject] = field(default_factory=list)
     skipped: int = 0
+    bad_values: list[BadValue] = field(default_factory=list)  # for the rejects that one value caused
     """The number of records that were left out on purpose, such as tombstones and those that `where` filters out."""
 
     @property
@@ -182,3 +193,4 @@ class Batch:
         self.events += other.events
         self.rejects += other.rejects
         self.skipped += other.skipped
+        self.bad_values += other.bad_values

@@ -18,7 +18,7 @@ from monitor.config.settings import Settings
 from monitor.config.spelling import MISSING_WORDS
 from monitor.core.times import MAX_TIME
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, Batch, Document, Kind, Records, Reject, Unreadable
+from monitor.ingest.batch import KINDS, BadValue, Batch, Document, Kind, Records, Reject, Unreadable
 from monitor.ingest.envelopes import HEADERS, KEY, UNWRAPPERS
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt, read_documents
@@ -85,7 +85,7 @@ class Decoder:
 
     def _decode(self, records: Records, latest: int) -> Batch:
         routed, unreadable = self.route(records)
-        events, rejects = [], defaultdict[int, list[Reject]](list)
+        events, bad_values, rejects = [], [], defaultdict[int, list[Reject]](list)
 
         topic_owner = self._sole_reader(records) if unreadable else None
         for index, problem in unreadable.items():
@@ -99,10 +99,13 @@ class Decoder:
             indexes = np.fromiter(documents, np.int64, len(documents))
             columns = Columns(list(documents.values()), self.router.mappings[name, kind])
             events.append((name, self._models[name].decode(columns, records, indexes, latest)))
-            for row, (reason, detail) in columns.problems.items():
+            for row, (reason, detail, value) in sorted(columns.problems.items()):
                 index = int(indexes[row])
                 rejects[index].append(_reject(records, index, reason, detail, name, kind))
-        return Batch(events, [reject for index in sorted(rejects) for reject in rejects[index]], routed.skipped)
+                if value is not None:
+                    bad_values.append(BadValue(name, kind, reason, value))
+        in_order = [reject for index in sorted(rejects) for reject in rejects[index]]
+        return Batch(events, in_order, routed.skipped, bad_values)
 
     def _reject_undecodable(self, records: Records, error: Exception) -> Reject:
         reject = _reject(records, 0, "undecodable", f"decoding it failed: {error!r}")

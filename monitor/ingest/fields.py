@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -64,10 +64,16 @@ class FieldMapping:
         return name in self._configured
 
 
+class Problem(NamedTuple):
+    reason: str
+    detail: str
+    value: Any  # the value that could not be parsed, or None for any other problem
+
+
 class Columns:
     """A batch of one model's events, read field by field. Each method returns one value per event.
 
-    A bad value raises nothing. It reads as None, and `problems` keeps the first (reason, detail) for each row. The
+    A bad value raises nothing. It reads as None, and `problems` keeps the first problem of each row. The
     decoder rejects those rows once all fields are read.
 
     The argument `under` names nested objects, such as `features`, in which to look before the event's top level.
@@ -77,7 +83,7 @@ class Columns:
     def __init__(self, documents: list[Document], mapping: FieldMapping) -> None:
         self.documents = documents
         self.mapping = mapping
-        self.problems: dict[int, tuple[str, str]] = {}
+        self.problems: dict[int, Problem] = {}
         # The event in an envelope may be a Parquet map, whose keys need not be text.
         self._keys = {key for key in set[object]().union(*documents) if isinstance(key, str)}
         self._nested_cache: dict[str, list[Any]] = {}
@@ -178,16 +184,16 @@ class Columns:
                 try:
                     results[row] = parse(value)
                 except ValueError as error:
-                    self.reject(row, reason, f"{field}: {error}")
+                    self.reject(row, reason, f"{field}: {error}", value)
         return results
 
     def describe(self, name: str) -> str:
         """Return what a message calls a field: its path in the user's events."""
         return " and ".join(self.mapping.paths(name)) or name
 
-    def reject(self, row: int, reason: str, detail: str) -> None:
+    def reject(self, row: int, reason: str, detail: str, value: Any = None) -> None:
         """Mark a row as rejected, unless an earlier problem has done so."""
-        self.problems.setdefault(row, (reason, detail))
+        self.problems.setdefault(row, Problem(reason, detail, value))
 
     def _nested(self, key: str) -> list[Any]:
         if key not in self._nested_cache:

@@ -45,6 +45,10 @@ _MAX_TEXT_LENGTH = 80
 _NO_DATE = datetime.min
 
 
+class OutOfRange(ValueError):
+    """A timestamp lies outside the years 1900 to 9000, as when an epoch number is read in the wrong unit."""
+
+
 def reader(time: Time) -> Callable[[Any], int | None]:
     """Return a parser of single timestamps that applies a model's `time` settings."""
     return instant if time == Time() else partial(instant, pattern=time.format, zone=time.tzinfo)
@@ -114,7 +118,7 @@ def instant(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int |
         timestamp = round(value * factor) if factor else int(value // 1000)
     if not _MIN_TIMESTAMP <= timestamp < _MAX_TIMESTAMP:
         unit = f", if it is in {pattern} as `time.format` says" if pattern in EPOCH_UNITS else ""
-        raise ValueError(f"{value} is not between the years 1900 and 9000{unit}")
+        raise OutOfRange(f"{value} is not between the years 1900 and 9000{unit}")
     return timestamp
 
 

@@ -1,4 +1,4 @@
-"""What a configuration comes to, in sentences."""
+"""Summarises a configuration in sentences for `check`, with the series and the disk space that it will need."""
 
 from collections.abc import Iterator
 
@@ -16,11 +16,12 @@ from monitor.ingest.files.reference import read_references
 from monitor.join.records import OUTCOME_FIELD, prediction_size
 from monitor.store.database import name_of
 
-COPIES = 2
-"""Of a record: one in the journal, and one in the index."""
+COPIES_PER_RECORD = 2
+"""The join stores each record twice: in its journal and in its index."""
 
 
-def described(settings: Settings) -> Iterator[str]:
+def describe_settings(settings: Settings) -> Iterator[str]:
+    """Yields the lines of the summary. It reads the reference files, and raises UserError for a bad one."""
     references = read_references(settings.models)
     if kafka := settings.kafka:
         topics = ", ".join(f"{topic} ({kind}s)" if kind else topic for topic, kind in settings.topics.items())
@@ -30,8 +31,8 @@ def described(settings: Settings) -> Iterator[str]:
     for name, model in settings.models.items():
         yield f"{name}: {_model(model)}."
         yield f"  {_series(model)}."
-        for version, held in references[name].items():
-            yield f"  Reference for version {version}: {_reference(held)}."
+        for version, hold_out in references[name].items():
+            yield f"  Reference for version {version}: {_reference(hold_out)}."
     for name, experiment in settings.experiments.items():
         yield f"Experiment {name}: {_experiment(experiment)}."
         if experiment.min_duration % (7 * DAY):
@@ -41,19 +42,21 @@ def described(settings: Settings) -> Iterator[str]:
 def _experiment(experiment: ExperimentSettings) -> str:
     first, *guardrails = experiment.metrics
     arms = ", ".join(experiment.named_arms[1:]) or "every other arm"
+    pairing = ", paired by id" if experiment.paired else ""
     return (
-        f"{arms} against {experiment.control} on {experiment.model}{', paired by id' * experiment.paired}; "
+        f"{arms} against {experiment.control} on {experiment.model}{pairing}; "
         f"{first} decides; guardrails: {', '.join(guardrails) or 'none'}; "
         f"{'a' if experiment.split and not experiment.paired else 'no'} sample-ratio check"
     )
 
 
-def _reference(held: HoldOut) -> str:
-    rows = sum(len(events.predictions or ()) for events in held.events)
-    labelled = sum(len(events.facts["place"].unique()) for events in held.events if events.facts)
-    text = f"{rows:,} rows of {held.path}, {labelled:,} with an outcome"
-    for first in held.rejects[:1]:
-        text += f"; the file has {len(held.rejects):,} bad rows, such as {first.origin}: {first.detail}"
+def _reference(hold_out: HoldOut) -> str:
+    rows = sum(len(events.predictions or ()) for events in hold_out.events)
+    labelled = sum(len(events.facts["place"].unique()) for events in hold_out.events if events.facts)
+    text = f"{rows:,} rows of {hold_out.path}, {labelled:,} with an outcome"
+    if hold_out.rejects:
+        first = hold_out.rejects[0]
+        text += f"; the file has {len(hold_out.rejects):,} bad rows, such as {first.origin}: {first.detail}"
     return text
 
 
@@ -69,24 +72,26 @@ def _model(model: ModelSettings) -> str:
 
 
 def _series(model: ModelSettings) -> str:
-    own, per_value = expected_series(model)
-    text = f"Prometheus series for each version: up to {own:,}"
-    most = own + per_value * sum(segment.max + len((MISSING, OTHER)) for segment in model.segments.values())
+    per_version, per_value = expected_series(model)
+    text = f"Prometheus series for each version: up to {per_version:,}"
+    maximum = per_version + per_value * sum(segment.max + len((MISSING, OTHER)) for segment in model.segments.values())
     if model.segments:
-        text += f", and {per_value:,} for each segment value, so {most:,} at the segments' `max`"
-    return f"{text}. `max_series` is {model.max_series:,}" + ", and past it detail is dropped" * (
-        most > model.max_series
+        text += f", and {per_value:,} for each segment value, so {maximum:,} at the segments' `max`"
+    text += f". `max_series` is {model.max_series:,}"
+    return f"{text}, and past it detail is dropped" if maximum > model.max_series else text
+
+
+def describe_disk_use(model: ModelSettings, times: Ints) -> str:
+    """Estimates the join's disk space from the sample predictions' timestamps, if each gets its outcomes."""
+    id_bytes = COPIES_PER_RECORD * (
+        prediction_size(model) + OUTCOME_FIELD.itemsize * (bool(model.task) + len(model.values))
     )
-
-
-def disk_use(model: ModelSettings, times: Ints) -> str:
-    """From the times of some predictions, if each gets its outcomes."""
-    each = COPIES * (prediction_size(model) + OUTCOME_FIELD.itemsize * (bool(model.task) + len(model.values)))
-    span, kept = int(np.ptp(times)) if len(times) else 0, model.labels.wait + model.labels.grace
+    span, lifetime = int(np.ptp(times)) if len(times) else 0, model.labels.wait + model.labels.grace
     if span:
         rate = (len(times) - 1) / span
+        ids = rate * lifetime
         return (
-            f"At the sample's {rate * DAY:,.0f} predictions a day, {rate * kept:,.0f} ids are remembered "
-            f"for {about(kept)}. They take up to {decimal(round(rate * kept * each))} of disk, besides the buckets."
+            f"At the sample's {rate * DAY:,.0f} predictions a day, {ids:,.0f} ids are remembered "
+            f"for {about(lifetime)}. They take up to {decimal(round(ids * id_bytes))} of disk, besides the buckets."
         )
-    return f"A million remembered ids take up to {decimal(10**6 * each)} of disk, besides the buckets."
+    return f"A million remembered ids take up to {decimal(10**6 * id_bytes)} of disk, besides the buckets."

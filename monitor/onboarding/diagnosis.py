@@ -1,9 +1,13 @@
-"""How sample events decode under a configuration."""
+"""Decodes sample events under a configuration with the daemon's own decoder, for `check`.
+
+The result keeps each model's raw fields beside its rejects, so that `mistakes.py` can look for the cause.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -13,39 +17,44 @@ from monitor.config.spelling import CROSS
 from monitor.core.arrays import Ints
 from monitor.core.times import iso
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, NO_TIME, Batch, Document, Kind, Records, Reject
+from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Kind, Records, Reject
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import read_json
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import reader
 
-PROFILED = 200
-OUTPUTS = {
+MAX_PROFILED = 200
+"""The number of messages whose fields are listed when a message suggests another path."""
+OUTPUT_FIELDS = {
     "binary": ("score", "prediction"),
     "multiclass": ("probabilities", "prediction"),
     "regression": ("prediction",),
     "ranking": ("items",),
 }
-UNDER = ("features", "segments", "values")
+"""The fields that can hold a model's output, by task. The usual one comes first."""
+NESTED_OBJECTS = ("features", "segments", "values")
+"""The objects in which a field may be, besides the top level of the event."""
 
 
 @dataclass
-class Side:
-    """A model's sample of one kind."""
+class DecodedSample:
+    """One model's sample predictions, or its sample outcomes."""
 
     columns: Columns
     rejects: list[Reject]
-    offered: list[Document]  # the first messages that it might have come from, as they were sent
+    bad_values: list[BadValue]
+    first_messages: list[Document]  # of its sources, before unwrapping and routing
     ids: list[str | None] = field(init=False)
 
     def __post_init__(self) -> None:
         self.ids = read_ids(self.columns)
 
     def present(self, name: str) -> list[object]:
+        """Returns the raw values of a field, without the missing ones."""
         if name == "id":
             return [key.replace(ID_SEPARATOR, ", ") for key in self.ids if key is not None]
-        return [value for value in self.columns.raw(name, UNDER) if not parse.is_missing(value)]
+        return [value for value in self.columns.raw(name, NESTED_OBJECTS) if not parse.is_missing(value)]
 
     @property
     def is_all_rejected(self) -> bool:
@@ -53,109 +62,116 @@ class Side:
 
     @property
     def times(self) -> dict[str, int]:
-        """By id."""
+        """The timestamp of each event, by id. Events that lack either are left out."""
         times = self.columns.read("ts", reader(self.columns.mapping.time))
         return {key: time for key, time in zip(self.ids, times, strict=True) if key and time is not None}
 
 
 class Diagnosis:
-    def __init__(self, models: Mapping[str, ModelSettings], sample: Sequence[Records]) -> None:
+    """Decodes the samples once. `samples` has a `DecodedSample` for each model and kind of event."""
+
+    def __init__(self, models: Mapping[str, ModelSettings], sources: Sequence[Records]) -> None:
         decoder, self.batch = Decoder(models), Batch()
         documents: dict[tuple[str, Kind], list[Document]] = defaultdict(list)
-        self.read = sum(len(records.payloads) for records in sample)
-        for records in sample:
+        self.read = sum(len(records.payloads) for records in sources)
+        for records in sources:
             self.batch.extend(decoder.decode(records))
-            for name, kind, found in decoder.route(records)[0].events:
-                documents[name, kind] += found.values()
-        self.sides = {
-            (name, kind): Side(
-                Columns(documents[name, kind], FieldMapping(model, kind)),
-                [each for each in self.batch.rejects if (each.model, each.kind) == (name, kind)],
-                [
-                    each
-                    for records in sample
-                    if (name, kind) in decoder.router.readers(records)
-                    for each in _first(records)
-                ],
+            for name, kind, routed in decoder.route(records)[0].events:
+                documents[name, kind] += routed.values()
+        self.samples: dict[tuple[str, Kind], DecodedSample] = {}
+        for name, kind in product(models, KINDS):
+            own_sources = [records for records in sources if (name, kind) in decoder.router.readers(records)]
+            self.samples[name, kind] = DecodedSample(
+                Columns(documents[name, kind], FieldMapping(models[name], kind)),
+                [reject for reject in self.batch.rejects if (reject.model, reject.kind) == (name, kind)],
+                [bad for bad in self.batch.bad_values if (bad.model, bad.kind) == (name, kind)],
+                [message for records in own_sources for message in _first_messages(records)],
             )
-            for name, model in models.items()
-            for kind in KINDS
-        }
         self._models = models
 
     def field_rows(self, name: str, kind: Kind) -> Iterator[list[str]]:
-        """Each field that is there or is configured: its name, its path, the share that has it, and an example."""
-        side, model = self.sides[name, kind], self._models[name]
-        for each in fields_of(model, kind):
-            values = side.present(each)
-            if values or is_expected(each, model, side, kind):
-                example = parse.short_repr(values[0]) if values else ""
-                with suppress(ValueError):
-                    time = (
-                        reader(side.columns.mapping.time)(values[0])
-                        if values and each in ("ts", "outcome_ts")
-                        else None
-                    )
-                    example += f", which is {iso(time)}" if time is not None and iso(time) not in example else ""
-                yield [each, side.columns.describe(each), f"{len(values) / len(side.columns):.0%}", example]
+        """Yields a table row for each field that is present or configured: name, path, share present, example."""
+        sample, model = self.samples[name, kind], self._models[name]
+        for field_name in readable_fields(model, kind):
+            values = sample.present(field_name)
+            if values or is_expected(field_name, model, sample, kind):
+                example = _example(field_name, values[0], sample) if values else ""
+                share = f"{len(values) / len(sample.columns):.0%}"
+                yield [field_name, sample.columns.describe(field_name), share, example]
 
     def times(self, name: str) -> Ints:
-        """Of the predictions that decode."""
+        """Returns the timestamps of the model's predictions that were decoded."""
         tables: list[pa.Table] = [
-            events.predictions for of, events in self.batch.events if of == name and events.predictions
+            events.predictions for model_name, events in self.batch.events if model_name == name and events.predictions
         ]
         times: Ints = np.concatenate([np.empty(0, np.int64), *(table["ts"].to_numpy() for table in tables)])
         return times.compress(times != NO_TIME)
 
     def counts(self) -> Iterator[str]:
+        """Yields lines that say how many samples were read, rejected and joined."""
         yield f"Samples: {self.read:,} read, {len(self.batch.rejects):,} rejected, {self.batch.skipped:,} skipped."
-        for reason, count in Counter(each.reason for each in self.batch.rejects).most_common():
-            first = next(each for each in self.batch.rejects if each.reason == reason)
+        for reason, count in Counter(reject.reason for reject in self.batch.rejects).most_common():
+            first = next(reject for reject in self.batch.rejects if reject.reason == reason)
             yield f"  {count:,} as {reason}, such as {first.origin}: {first.detail}"
         for name in self._models:
-            served, known = (self.sides[name, kind] for kind in KINDS)
-            met = f"{joined(served, known):,} of {len(known.ids):,} outcomes"
-            yield f"{name}: {met} meet one of {len(served.ids):,} predictions."
+            predictions, outcomes = (self.samples[name, kind] for kind in KINDS)
+            joined = f"{count_joined(predictions, outcomes):,} of {len(outcomes.ids):,} outcomes"
+            yield f"{name}: {joined} meet one of {len(predictions.ids):,} predictions."
 
 
-def _first(records: Records) -> list[Document]:
-    values = (read_json(each) if isinstance(each, bytes) else each for each in records.payloads[:PROFILED])
-    return [each for each in values if isinstance(each, dict)]
+def _example(field_name: str, value: object, sample: DecodedSample) -> str:
+    """Shows a value. A timestamp is also shown as it is understood, unless it is written that way already."""
+    example = parse.short_repr(value)
+    if field_name in ("ts", "outcome_ts"):
+        with suppress(ValueError):
+            time = reader(sample.columns.mapping.time)(value)
+            if time is not None and iso(time) not in example:
+                return f"{example}, which is {iso(time)}"
+    return example
 
 
-def joined(served: Side, known: Side) -> int:
-    made = set(served.ids) - {None}
-    return sum(key in made for key in known.ids)
+def _first_messages(records: Records) -> list[Document]:
+    values = (read_json(value) if isinstance(value, bytes) else value for value in records.payloads[:MAX_PROFILED])
+    return [value for value in values if isinstance(value, dict)]
+
+
+def count_joined(predictions: DecodedSample, outcomes: DecodedSample) -> int:
+    """Counts the outcomes whose id is also a prediction's."""
+    prediction_ids = set(predictions.ids) - {None}
+    return sum(key in prediction_ids for key in outcomes.ids)
 
 
 def outcome_fields(model: ModelSettings) -> list[str]:
-    return [
-        *(["relevance", "item", "grade"] if model.task == "ranking" else ["label"] * bool(model.task)),
-        *model.values,
-    ]
+    if model.task == "ranking":
+        return ["relevance", "item", "grade", *model.values]
+    return ["label", *model.values] if model.task else [*model.values]
 
 
-def fields_of(model: ModelSettings, kind: Kind) -> list[str]:
+def readable_fields(model: ModelSettings, kind: Kind) -> list[str]:
+    """Lists the fields that the decoder reads from this kind of event."""
     if kind == "outcome":
         return ["id", "model", "ts", *outcome_fields(model), "event_id", "retract"]
-    inputs = [*OUTPUTS.get(model.task or "", ("score",)), *model.inputs, "arm", "unit"]
+    inputs = [*OUTPUT_FIELDS.get(model.task or "", ("score",)), *model.inputs, "arm", "unit"]
     return ["id", "model", "version", "ts", *inputs, *outcome_fields(model), "outcome_ts"]
 
 
-def is_expected(name: str, model: ModelSettings, side: Side, kind: Kind) -> bool:
-    """A path that was given for both kinds is expected of the kind that the field belongs to."""
-    layout = side.columns.mapping
-    if not layout.paths(name):
+def is_expected(name: str, model: ModelSettings, sample: DecodedSample, kind: Kind) -> bool:
+    """Whether the configuration implies that this kind of event has the field.
+
+    A path that is configured for both kinds is expected only of the kind that the field belongs to.
+    """
+    mapping = sample.columns.mapping
+    if not mapping.paths(name):
         return False
     if name in outcome_fields(model):
-        return kind == "outcome" and (layout.is_moved(name) or name in model.values)
-    return layout.is_moved(name) or (kind == "prediction" and name in _needed_inputs(model, side))
+        return kind == "outcome" and (mapping.is_moved(name) or name in model.values)
+    return mapping.is_moved(name) or (kind == "prediction" and name in _needed_inputs(model, sample))
 
 
-def _needed_inputs(model: ModelSettings, side: Side) -> set[str]:
+def _needed_inputs(model: ModelSettings, sample: DecodedSample) -> set[str]:
     """A segment such as country/device needs its parts, unless the events have a field with that very name."""
     needed = set(model.features)
     for name in model.segments:
-        is_crossed = CROSS in name and not side.columns.mapping.is_moved(name) and not side.present(name)
+        is_crossed = CROSS in name and not sample.columns.mapping.is_moved(name) and not sample.present(name)
         needed.update(name.split(CROSS) if is_crossed else [name])
     return needed

@@ -1,4 +1,7 @@
-"""What is likely to be wrong, where sample events do not decode or do not join."""
+"""Finds the likely mistake when sample events do not decode or do not join, for `check`.
+
+Each function yields sentences that name a cause and its remedy, or nothing if all is well.
+"""
 
 import difflib
 from collections import Counter
@@ -10,113 +13,154 @@ import numpy as np
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import lookalike_notes
 from monitor.core.times import DAY, about, iso
-from monitor.ingest import parse
+from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import KINDS, Kind
 from monitor.ingest.fields import Columns, FieldMapping
-from monitor.onboarding.diagnosis import OUTPUTS, PROFILED, UNDER, Side, fields_of, is_expected, joined, outcome_fields
+from monitor.onboarding.diagnosis import (
+    MAX_PROFILED,
+    NESTED_OBJECTS,
+    OUTPUT_FIELDS,
+    DecodedSample,
+    count_joined,
+    is_expected,
+    outcome_fields,
+    readable_fields,
+)
 from monitor.onboarding.profile import opened, profile
 from monitor.onboarding.roles import Roles, shared_id
 
-FEW_JOIN = 0.5
-FEW_CASES = 500
-SHOWN = 3
+MIN_JOIN_SHARE = 0.5
+"""A join is poor if a smaller share of the outcomes meets a prediction."""
+MIN_WINDOW_PREDICTIONS = 500
+"""With fewer predictions in the longest window, only a large drop would show."""
+MAX_EXAMPLE_IDS = 3
 YEAR_2000 = 10_957 * DAY
 
 
-def mistakes(model: ModelSettings, served: Side, known: Side, now: int, joins_well: bool) -> Iterator[str]:
-    if _are_swapped(model, served, known):
+def find_mistakes(
+    model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample, now: int, joins_well: bool
+) -> Iterator[str]:
+    """Yields the likely mistakes in one model's samples.
+
+    `now` is the wall clock. `joins_well` says that the whole files join, even if their samples do not.
+    """
+    if _are_swapped(model, predictions, outcomes):
         yield "Predictions and outcomes look swapped: each has the other's fields. Swap the two topics or files."
         return
-    for kind, side in zip(KINDS, (served, known), strict=True):
-        yield from _not_read(side, kind)
-        yield from _absent_fields(model, side, kind, others=known if side is served else served)
-        yield from _odd_times(side, kind, now)
-        yield from _unknown_labels(model, side)
-    yield from _thin_windows(model, served)
-    if served.present("id") and known.present("id"):
-        yield from () if joins_well else _few_join(served, known, joined(served, known))
-        yield from _odd_delays(model, served, known)
+    for kind, sample in zip(KINDS, (predictions, outcomes), strict=True):
+        yield from _unread_events(sample, kind)
+        yield from _absent_fields(model, sample, kind, others=outcomes if sample is predictions else predictions)
+        yield from _implausible_times(sample, kind, now)
+        yield from _unknown_labels(model, sample)
+    yield from _thin_windows(model, predictions)
+    if predictions.present("id") and outcomes.present("id"):
+        if not joins_well:
+            yield from _poor_join(predictions, outcomes, count_joined(predictions, outcomes))
+        yield from _implausible_delays(model, predictions, outcomes)
 
 
-def lookalikes(model: ModelSettings, served: Side) -> Iterator[str]:
+def find_lookalikes(model: ModelSettings, predictions: DecodedSample) -> Iterator[str]:
+    """Yields a note for each categorical input with values that differ only by case or width."""
     for name in model.inputs:
         if model.features.get(name) != "numeric" or name in model.segments:
-            yield from lookalike_notes(name, map(parse.category, served.present(name)))
+            yield from lookalike_notes(name, map(parse.category, predictions.present(name)))
 
 
-def _are_swapped(model: ModelSettings, served: Side, known: Side) -> bool:
-    def has(side: Side, kind: Kind, names: Sequence[str]) -> bool:
-        columns = Columns(side.columns.documents, FieldMapping(model, kind))
-        return not all(parse.is_missing(value) for name in names for value in columns.raw(name, UNDER))
+def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> bool:
+    """Whether the predictions have no output, and look like outcomes or the outcomes like predictions."""
 
-    outputs = OUTPUTS.get(model.task or "", ())
-    if not outputs or has(served, "prediction", outputs):
+    def has(sample: DecodedSample, kind: Kind, names: Sequence[str]) -> bool:
+        columns = Columns(sample.columns.documents, FieldMapping(model, kind))
+        return not all(parse.is_missing(value) for name in names for value in columns.raw(name, NESTED_OBJECTS))
+
+    outputs = OUTPUT_FIELDS.get(model.task or "", ())
+    if not outputs or has(predictions, "prediction", outputs):
         return False
-    return has(known, "prediction", outputs) if len(known.columns) else has(served, "outcome", outcome_fields(model))
+    return (
+        has(outcomes, "prediction", outputs)
+        if len(outcomes.columns)
+        else has(predictions, "outcome", outcome_fields(model))
+    )
 
 
-def _not_read(side: Side, kind: Kind) -> Iterator[str]:
-    source = side.columns.mapping.source
-    if source.format == "plain" and side.rejects and (found := opened(side.offered, kind)[0]) != "plain":
-        yield f"The {kind}s come in an envelope: set `{kind}s: {{format: {found}}}`."
-    if source.where and side.offered and not len(side.columns):
-        fields = {each.path: [*each.counts][:10] for each in profile(opened(side.offered, kind)[1])}
+def _unread_events(sample: DecodedSample, kind: Kind) -> Iterator[str]:
+    """Finds an envelope that is not configured, and a `where` that keeps no event."""
+    source = sample.columns.mapping.source
+    if source.format == "plain" and sample.rejects and (envelope := opened(sample.first_messages, kind)[0]) != "plain":
+        yield f"The {kind}s come in an envelope: set `{kind}s: {{format: {envelope}}}`."
+    if source.where and sample.first_messages and not len(sample.columns):
+        fields = {field.path: [*field.counts][:10] for field in profile(opened(sample.first_messages, kind)[1])}
         seen = "; ".join(f"{path} is {', '.join(fields[path])}" for path in source.where if path in fields)
         yield f"`{kind}s.where` keeps no event: {seen or 'compare its paths and values with the events'}."
 
 
-def _absent_fields(model: ModelSettings, side: Side, kind: Kind, others: Side) -> Iterator[str]:
-    if not len(side.columns):
+def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, others: DecodedSample) -> Iterator[str]:
+    """Finds the fields that are needed or configured and that no event has, and suggests a similar path."""
+    if not len(sample.columns):
         return
-    paths = [each.path for each in profile(side.columns.documents[:PROFILED])]
-    reasons = {each.reason for each in side.rejects}
-    needed = ["id"] * ("missing_id" in reasons)
-    needed += OUTPUTS.get(model.task or "", ())[:1] * ("missing_output" in reasons)
-    needed += outcome_fields(model)[:1] * ("missing_label" in reasons)
+    paths = [field.path for field in profile(sample.columns.documents[:MAX_PROFILED])]
+    reasons = {reject.reason for reject in sample.rejects}
+    fields_by_reason = {
+        "missing_id": ["id"],
+        "missing_output": OUTPUT_FIELDS.get(model.task or "", ())[:1],
+        "missing_label": outcome_fields(model)[:1],
+    }
+    needed = [name for reason, names in fields_by_reason.items() if reason in reasons for name in names]
     if not len(others.columns) and kind == "prediction":
-        needed += [name for name in outcome_fields(model) if name in side.columns.mapping.source.fields | model.fields]
-    for name in fields_of(model, kind):
-        if (name in needed or is_expected(name, model, side, kind)) and not side.present(name):
-            place = side.columns.describe(name)
-            near = difflib.get_close_matches(place, paths, 1) or [path for path in paths if path.endswith(f".{place}")]
-            hint = f"Did you mean {near[0]}?" if near else f"They have {', '.join(paths[:20])}."
-            yield f"No {kind} has {place}{f', the path of `{name}`' * (place != name)}. {hint}"
+        needed += [
+            name for name in outcome_fields(model) if name in sample.columns.mapping.source.fields | model.fields
+        ]
+    for name in readable_fields(model, kind):
+        if (name in needed or is_expected(name, model, sample, kind)) and not sample.present(name):
+            wanted_path = sample.columns.describe(name)
+            similar = difflib.get_close_matches(wanted_path, paths, 1) or [
+                path for path in paths if path.endswith(f".{wanted_path}")
+            ]
+            hint = f"Did you mean {similar[0]}?" if similar else f"They have {', '.join(paths[:20])}."
+            subject = wanted_path if wanted_path == name else f"{wanted_path}, the path of `{name}`"
+            yield f"No {kind} has {subject}. {hint}"
 
 
-def _odd_times(side: Side, kind: Kind, now: int) -> Iterator[str]:
-    if times := list(side.times.values()):
-        middle, raw = int(np.median(times)), side.present("ts")[0]
-        if middle < YEAR_2000 or middle > now + 365 * DAY:
-            unit = side.columns.mapping.time.format
+def _implausible_times(sample: DecodedSample, kind: Kind, now: int) -> Iterator[str]:
+    """Finds timestamps that cannot be read, or that lie before 2000 or over a year ahead."""
+    if times := list(sample.times.values()):
+        median, raw = int(np.median(times)), sample.present("ts")[0]
+        if median < YEAR_2000 or median > now + 365 * DAY:
+            unit = sample.columns.mapping.time.format
             how = f"`time.format` reads it as {unit}" if unit else "An epoch's unit is told by its size"
             likely = (
-                "seconds are taken for milliseconds" if middle < YEAR_2000 else "milliseconds are taken for seconds"
+                "seconds are taken for milliseconds" if median < YEAR_2000 else "milliseconds are taken for seconds"
             )
             yield (
-                f"The {kind}s' times are around {iso(middle)}, such as {parse.short_repr(raw)}. {how}; "
+                f"The {kind}s' times are around {iso(median)}, such as {parse.short_repr(raw)}. {how}; "
                 f"it may be that {likely}, here or by the producer. If it is no epoch, set `time.format`."
             )
-    elif side.present("ts") and (bad := [each for each in side.rejects if each.reason == "bad_ts"]):
-        unit = ". Are they seconds, or milliseconds?" * ("years" in bad[0].detail)
-        yield f"No {kind}'s time can be read: {bad[0].detail}{unit or '.'}"
+    elif sample.present("ts") and (bad := [reject for reject in sample.rejects if reject.reason == "bad_ts"]):
+        hint = " Are they seconds, or milliseconds?" if _is_first_time_out_of_range(sample) else ""
+        yield f"No {kind}'s time can be read: {bad[0].detail}.{hint}"
 
 
-def _thin_windows(model: ModelSettings, served: Side) -> Iterator[str]:
-    times, (name, length) = list(served.times.values()), [*model.timing.windows.items()][-1]
-    if times and (span := np.ptp(times)) > length and (held := len(times) * length / span) < FEW_CASES:
+def _is_first_time_out_of_range(sample: DecodedSample) -> bool:
+    value = next((bad.value for bad in sample.bad_values if bad.reason == "bad_ts"), None)
+    try:
+        timestamps.reader(sample.columns.mapping.time)(value)
+    except ValueError as error:
+        return isinstance(error, timestamps.OutOfRange)
+    return False
+
+
+def _thin_windows(model: ModelSettings, predictions: DecodedSample) -> Iterator[str]:
+    times, (name, length) = list(predictions.times.values()), [*model.timing.windows.items()][-1]
+    if times and (span := np.ptp(times)) > length and (expected := len(times) * length / span) < MIN_WINDOW_PREDICTIONS:
         yield (
-            f"At the sample's rate the longest window, {name}, holds {held:,.0f} predictions, so only a large drop "
+            f"At the sample's rate the longest window, {name}, holds {expected:,.0f} predictions, so only a large drop "
             "would show. Unless the sample is thinned, set longer `windows`."
         )
 
 
-def _unknown_labels(model: ModelSettings, side: Side) -> Iterator[str]:
-    if model.classes and any(each.reason == "bad_label" for each in side.rejects):
-        words = Counter(
-            each.detail.partition(": ")[2].partition(" is not")[0]
-            for each in side.rejects
-            if each.reason == "bad_label"
-        )
+def _unknown_labels(model: ModelSettings, sample: DecodedSample) -> Iterator[str]:
+    words = Counter(parse.short_repr(bad.value) for bad in sample.bad_values if bad.reason == "bad_label")
+    if model.classes and words:
         listed = ", ".join(f"{word} ({count:,})" for word, count in words.most_common(10))
         yield (
             f"Labels come in unknown words: {listed}. The `classes` are {', '.join(model.classes[:10])}. List yours "
@@ -124,36 +168,42 @@ def _unknown_labels(model: ModelSettings, side: Side) -> Iterator[str]:
         )
 
 
-def _few_join(served: Side, known: Side, joined: int) -> Iterator[str]:
-    made, about_ = ([str(key) for key in dict.fromkeys(side.present("id"))] for side in (served, known))
-    if joined >= FEW_JOIN * len(known.present("id")):
+def _poor_join(predictions: DecodedSample, outcomes: DecodedSample, joined: int) -> Iterator[str]:
+    prediction_ids, outcome_ids = (
+        [str(key) for key in dict.fromkeys(sample.present("id"))] for sample in (predictions, outcomes)
+    )
+    if joined >= MIN_JOIN_SHARE * len(outcomes.present("id")):
         return
-    examples = (", ".join(map(parse.short_repr, ids[:SHOWN])) for ids in (made, about_))
+    examples = (", ".join(map(parse.short_repr, ids[:MAX_EXAMPLE_IDS])) for ids in (prediction_ids, outcome_ids))
     sides = "Predictions have ids such as {}, and outcomes such as {}.".format(*examples)
-    remedy = _id_difference(made, about_, joined) or _other_id(served, known)
+    remedy = _id_difference(prediction_ids, outcome_ids, joined) or _suggest_id(predictions, outcomes)
     yield f"Few outcomes meet a prediction. {sides} {remedy}"
 
 
-def _other_id(served: Side, known: Side) -> str:
-    sides = [Roles(profile(side.columns.documents)) for side in (served, known)]
+def _suggest_id(predictions: DecodedSample, outcomes: DecodedSample) -> str:
+    """Looks for two other fields that have values in common, and returns the remedy."""
+    sides = [Roles(profile(sample.columns.documents)) for sample in (predictions, outcomes)]
     shared_id(*sides)
     paths = [roles.found["id"].path for roles in sides if "id" in roles.found]
-    if paths and paths != [side.columns.describe("id") for side in (served, known)]:
+    if paths and paths != [sample.columns.describe("id") for sample in (predictions, outcomes)]:
         return "The predictions' {} and the outcomes' {} have values in common: name them as `id`.".format(*paths)
     return "Name the field that both have as `id`, or take samples of the same period."
 
 
-def _prefix(ids: list[str]) -> str:
+def _common_prefix(ids: list[str]) -> str:
+    """Returns the prefix that all ids share, without trailing digits: "tx-" for "tx-101" and "tx-102"."""
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(min(ids), max(ids), strict=False))
     return "".join(first for first, _ in shared).rstrip("0123456789")
 
 
-def _id_difference(made: list[str], known: list[str], joined: int) -> str | None:
-    def meet(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-        return len({*ours} & {*theirs}) > max(2 * joined, FEW_JOIN * min(len(made), len(known)))
+def _id_difference(prediction_ids: list[str], outcome_ids: list[str], joined: int) -> str | None:
+    """Explains how the ids of the two sides differ, if some simple change would make most of them match."""
 
-    own, other = _prefix(made), _prefix(known)
-    if meet([key.removeprefix(own) for key in made], [key.removeprefix(other) for key in known]):
+    def match_well(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+        return len({*ours} & {*theirs}) > max(2 * joined, MIN_JOIN_SHARE * min(len(prediction_ids), len(outcome_ids)))
+
+    own, other = _common_prefix(prediction_ids), _common_prefix(outcome_ids)
+    if match_well([key.removeprefix(own) for key in prediction_ids], [key.removeprefix(other) for key in outcome_ids]):
         return (
             f"The ids differ by a prefix: {own!r} on predictions, and {other!r} on outcomes. Send the same id on both."
         )
@@ -164,14 +214,15 @@ def _id_difference(made: list[str], known: list[str], joined: int) -> str | None
         "in case, spaces or hyphens": lambda key: key.strip().casefold().replace("-", ""),
     }
     for how, change in changes.items():
-        if meet([*map(change, made)], [*map(change, known)]):
+        if match_well([*map(change, prediction_ids)], [*map(change, outcome_ids)]):
             return f"The ids differ {how}, and are compared as text."
     return None
 
 
-def _odd_delays(model: ModelSettings, served: Side, known: Side) -> Iterator[str]:
-    made = served.times
-    delays = np.array([time - made[key] for key, time in known.times.items() if key in made])
+def _implausible_delays(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
+    """Finds outcomes that come after `labels.wait`, or before their predictions."""
+    predicted_at = predictions.times
+    delays = np.array([time - predicted_at[key] for key, time in outcomes.times.items() if key in predicted_at])
     if len(delays) and (late := np.mean(delays > model.labels.wait)) > 0.01:
         slowest = about(delays.max())
         yield f"{late:.0%} of outcomes come after `labels.wait`, and would be left out. The slowest takes {slowest}."
