@@ -1,71 +1,212 @@
-"""Incidents: the alerts of a model that belong together, and what each receiver has been told of them."""
+"""Groups alerts into incidents, and says which alert leads an incident and which suspects are likeliest.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+One cause usually raises several alerts: a broken feature drifts, the predictions drift, and later the metrics drop. An
+incident holds such alerts of one model, so that people are notified once and not once for each alert.
 
-from msgspec.structs import replace
+The tracker groups alerts as they fire, with `find_incident`. Notifications are about those incidents. The page has
+only the report's flat list of alerts, and groups that with `firing_incidents` and `past_incidents`. Both order an
+incident's alerts with `by_importance`.
+"""
 
-from monitor.alerting.alert import Alert
-from monitor.alerting.silences import Silences
-from monitor.config.limits import Severity
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-Routes = Mapping[str, Mapping[str, str]]
-"""For each receiver, the labels that its alerts must have."""
+from msgspec import Struct, field
+
+from monitor.alerting.alert import NO_MODEL, Alert
+from monitor.checks.findings import AlertKey, Suspect
+from monitor.config.limits import AlertSeverity
+
+SEVERITY_ORDER: tuple[AlertSeverity, ...] = ("critical", "warning", "info")
+DRIFT_ALERTS = ("PredictionDrift", "LabelDrift", "FeatureDrift")
+ALERT_ORDER = (
+    "MetricDrop",
+    "MetricThreshold",
+    "NoPredictions",
+    "EstimatedDrop",
+    "NoOutcomes",
+    "LabelCoverageDrop",
+    "RejectedEvents",
+    "LateOutcomes",
+    "LowDiskSpace",
+    "SampleRatioMismatch",
+    "ExperimentDecided",
+    *DRIFT_ALERTS,
+)
+"""Every alert's name, starting with the alert that tells a reader most about the harm done."""
+MAX_SUSPECTS = 5
+
+_NAME_RANKS = {name: rank for rank, name in enumerate(ALERT_ORDER)}
 
 
-@dataclass(frozen=True)
-class Router:
-    """Who is to hear of which alerts."""
+def by_importance(alerts: Iterable[Alert]) -> list[Alert]:
+    """Sort alerts so that the most important is first. Ties keep their order.
 
-    routes: Routes
-    silences: Silences = field(default_factory=Silences)
+    The more severe alert comes first. Then harm comes before drift, all traffic before a segment, and last the names
+    decide by `ALERT_ORDER`.
+    """
+
+    def rank(alert: Alert) -> tuple[int, bool, bool, int]:
+        name = alert.key.name
+        name_rank = _NAME_RANKS.get(name, len(_NAME_RANKS))
+        return SEVERITY_ORDER.index(alert.severity), name in DRIFT_ALERTS, bool(alert.key.segment), name_rank
+
+    return sorted(alerts, key=rank)
+
+
+class RankedSuspect(NamedTuple):
+    field: str
+    value: str
+    alerts: int  # how many of the incident's alerts name this suspect
+
+
+class Incident(Struct):
+    """Alerts of one model that probably have one cause. The incident is over when all of them have ended."""
+
+    id: str  # the id of its first alert
+    kind: str  # see `_kind`
+    first_window_end: int = field(name="opened")  # the `window_end` of its first alert
+    alerts: list[Alert]  # in the order in which they fired
+
+    @classmethod
+    def from_alerts(cls, alerts: Sequence[Alert]) -> "Incident":
+        first = alerts[0]
+        return cls(first.id, _kind(first), first.window_end, list(alerts))
+
+    @property
+    def model(self) -> str:
+        return self.alerts[0].model
+
+    @property
+    def is_firing(self) -> bool:
+        return any(alert.is_firing for alert in self.alerts)
+
+    @property
+    def ranked_alerts(self) -> list[Alert]:
+        """The alerts by importance. The first is the incident's leading alert."""
+        return by_importance(self.alerts)
+
+    @property
+    def severity(self) -> AlertSeverity:
+        return self.ranked_alerts[0].severity
+
+    @property
+    def started(self) -> int:
+        return min(alert.started for alert in self.alerts)
+
+    @property
+    def ended(self) -> int | None:
+        """When the last alert ended, or None while any is firing."""
+        if self.is_firing:
+            return None
+        return max(alert.ended for alert in self.alerts if alert.ended is not None)
+
+    @property
+    def suspects(self) -> list[RankedSuspect]:
+        """The `MAX_SUSPECTS` likeliest suspects of all the alerts, likeliest first.
+
+        A suspect scores 1 / rank in each alert that names it. One that is first in one alert and second in another
+        scores 1.5, and so beats a suspect that is first in only one.
+        """
+        scores: defaultdict[Suspect, float] = defaultdict(float)
+        mentions: Counter[Suspect] = Counter()
+        for alert in self.alerts:
+            for rank, suspect in enumerate(alert.suspects, 1):
+                scores[suspect] += 1 / rank
+                mentions[suspect] += 1
+        likeliest = sorted(scores, key=lambda suspect: -scores[suspect])[:MAX_SUSPECTS]
+        return [RankedSuspect(suspect.field, suspect.value, mentions[suspect]) for suspect in likeliest]
+
+    def add(self, alert: Alert) -> None:
+        """Add a new alert, and drop any earlier alert with its key, so that flapping does not grow the incident."""
+        self.alerts = [*(earlier for earlier in self.alerts if earlier.key != alert.key), alert]
 
 
 @dataclass(frozen=True)
 class Notification:
-    """A receiver is to be told that an incident began, grew more severe, or (if none is firing) is over."""
+    """A message for one receiver: an incident began, became more severe, or is over. It is stored in the outbox."""
 
     receiver: str
-    incident: str
-    alerts: list[Alert]
+    incident: str  # the incident's id
+    alerts: list[Alert]  # those that concern this receiver; all have ended if the incident is over
 
     @property
     def is_firing(self) -> bool:
-        return any(alert.ended is None for alert in self.alerts)
+        return any(alert.is_firing for alert in self.alerts)
 
 
-@dataclass
-class Incident:
-    id: str
-    kind: str
-    opened: int
-    alerts: list[Alert] = field(default_factory=list)
-    told: dict[str, Severity] = field(default_factory=dict)
+def find_incident(incidents: Sequence[Incident], alert: Alert, span: int) -> Incident | None:
+    """Return the latest firing incident that a new alert belongs to, or None if the alert opens a new incident.
 
-    @property
-    def is_firing(self) -> bool:
-        return any(alert.ended is None for alert in self.alerts)
+    An alert belongs to an incident of its own kind if its data ends within `span` (inclusive) of where the incident's
+    first data ended. With a span of 24 hours, a drift on Monday noon and a drop on Tuesday morning are one incident. A
+    drop on Wednesday opens a new one, unless an alert of the first incident explains it.
+    """
+    kind = _kind(alert)
+    for incident in reversed(incidents):
+        if incident.kind != kind or not incident.is_firing:
+            continue
+        is_near = abs(alert.window_end - incident.first_window_end) <= span
+        if is_near or any(_explains(earlier, alert.key) for earlier in incident.alerts):
+            return incident
+    return None
 
-    def add(self, alert: Alert) -> None:
-        self.alerts = [*(earlier for earlier in self.alerts if earlier.key != alert.key), alert]
 
-    def notices(self, audience: Router) -> Iterator[Notification]:
-        """A silenced alert opens nothing and raises no severity, but while it fires the incident is not over."""
-        self.told = {receiver: severity for receiver, severity in self.told.items() if receiver in audience.routes}
-        for receiver, labels in audience.routes.items():
-            theirs = [alert for alert in self.alerts if labels.items() <= alert.labels.items()]
-            audible = [alert for alert in theirs if alert.ended is None and not audience.silences.covers(alert)]
-            severity: Severity = "critical" if any(alert.severity == "critical" for alert in audible) else "warning"
-            # A receiver whose `match` has changed since it was told may have none left, and is still owed the end.
-            awaited = theirs or self.alerts
-            if audible and self.told.get(receiver) not in (severity, "critical"):
-                self.told[receiver] = severity
-                yield self._notice(receiver, audible)
-            elif receiver in self.told and all(alert.ended is not None for alert in awaited):
-                del self.told[receiver]
-                if any(alert.ending != "announced" for alert in awaited):
-                    yield self._notice(receiver, awaited)
+def _kind(alert: Alert) -> str:
+    """Return the kind of incident that an alert can belong to. Alerts of different kinds are never grouped."""
+    if alert.model == NO_MODEL and alert.key.name == "RejectedEvents":
+        return "rejects"
+    if alert.key.experiment:
+        # An experiment's alert is grouped with no other, so its kind is unique.
+        return alert.id
+    return "quality" if alert.key.version else "pipeline"
 
-    def _notice(self, receiver: str, alerts: list[Alert]) -> Notification:
-        # Copies, since an alert may end before its notice is stored.
-        return Notification(receiver, self.id, [replace(alert) for alert in alerts])
+
+def _explains(earlier: Alert, later: AlertKey) -> bool:
+    """Return whether a later alert only repeats what an earlier alert has said.
+
+    Thin segments, long windows and mature labels can take days to show a problem that is already known.
+    """
+    known = earlier.key
+    if known.name == later.name == "MetricThreshold" or not earlier.is_firing:
+        # Each limit is news of its own, and an ended alert explains only its own return as a warning.
+        return known == later and earlier.severity == "warning"
+    if known.name == "NoOutcomes":
+        return later.name in ("LabelCoverageDrop", "LateOutcomes")
+    if known.name != "MetricDrop" or later.name == "MetricThreshold":
+        return False
+    covers_segment = not known.segment or (known.segment, known.value) == (later.segment, later.value)
+    return known.version == later.version and covers_segment
+
+
+def firing_incidents(alerts: Iterable[Alert]) -> list[Incident]:
+    """Group the firing alerts into one incident for each model, with the most severe incident first."""
+    by_model: defaultdict[str, list[Alert]] = defaultdict(list)
+    for alert in alerts:
+        if alert.is_firing:
+            by_model[alert.model].append(alert)
+    incidents = [Incident.from_alerts(group) for group in by_model.values()]
+    return sorted(incidents, key=lambda incident: SEVERITY_ORDER.index(incident.severity))
+
+
+def past_incidents(alerts: Iterable[Alert]) -> list[Incident]:
+    """Group the ended alerts of each model that overlapped or touched in time, with the latest incident first.
+
+    `alerts` must be in the order in which they started. Alerts from 10:00 to 10:30 and from 10:20 to 10:40 are one
+    incident, and an alert from 10:41 begins another.
+    """
+    groups: list[list[Alert]] = []
+    latest_group: dict[str, list[Alert]] = {}
+    latest_end: dict[str, int] = {}
+    for alert in alerts:
+        if alert.ended is None:
+            continue
+        model = alert.model
+        if model not in latest_group or alert.started > latest_end[model]:
+            latest_group[model] = []
+            groups.append(latest_group[model])
+        latest_group[model].append(alert)
+        latest_end[model] = max(latest_end.get(model, alert.ended), alert.ended)
+    return [Incident.from_alerts(group) for group in reversed(groups)]

@@ -1,163 +1,189 @@
-"""The life of a model's alerts: pending, firing, ended."""
+"""Applies the findings of checks to one model's alerts, which moves them from pending to firing to ended.
+
+The engine hands the tracker each check's findings. The tracker keeps the alerts in their incidents, and asks the
+router what the receivers must be sent about those. It reads no clock: every time is an argument.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 
-from monitor.alerting.alert import NO_MODEL, Alert, alert_id
-from monitor.alerting.incidents import Incident, Notification, Router
-from monitor.checks.findings import AlertKey, Breach, Ending, Finding, Firing, FiringAlert, Recovered, StillBreached
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from monitor.alerting.alert import Alert, PendingAlert, fire
+from monitor.alerting.incidents import Incident, Notification, find_incident
+from monitor.alerting.notification_log import Router
+from monitor.checks.findings import AlertKey, Ending, Finding, Firing, FiringAlert, Recovered, StillBreached
 from monitor.core.times import MAX_TIME, MIN_TIME
 
-OF_INPUTS = ("FeatureDrift", "PredictionDrift", "EstimatedDrop")
-OF_OUTCOMES = ("MetricDrop", "LabelDrift", "LabelCoverageDrop")
-"""The alerts that rest on each of the two baselines."""
+INPUT_ALERTS = ("FeatureDrift", "PredictionDrift", "EstimatedDrop")
+"""The alerts that need no labels, and compare with the baseline of inputs."""
+OUTCOME_ALERTS = ("MetricDrop", "LabelDrift", "LabelCoverageDrop")
+"""The alerts that compare with the baseline of outcomes."""
 
 
-@dataclass
-class TrackerState:
-    incidents: list[Incident] = field(default_factory=list)
-    pending: list[tuple[AlertKey, int]] = field(default_factory=list)  # since when
-    seen_until: list[tuple[AlertKey, int]] = field(default_factory=list)
-    rolled_back: list[str] = field(default_factory=list)  # versions that retired while an alert of theirs fired
+class TrackerState(Struct):
+    """What a tracker stores between runs."""
+
+    incidents: list[Incident] = []
+    """The incidents that are firing, and those that are over but whose end a receiver has yet to be sent."""
+    pending: list[PendingAlert] = []
+    latest_window_ends: list[tuple[AlertKey, int]] = field(default_factory=list, name="seen_until")
+    """For each key, the `window_end` of the latest finding applied, while an older finding could still come."""
+    rolled_back: list[str] = []
+    """The versions that stopped serving while one of their alerts was firing."""
 
 
 class AlertTracker:
-    def __init__(self, model: str, state: TrackerState, incident_span: int) -> None:
-        """An alert on data over `incident_span` from where an incident began is news, unless that explains it."""
+    """The state machine of one model's alerts, or of the daemon's own. It changes `state` in place.
+
+    `incident_span` says how far apart the data of two alerts may end for them to be one incident.
+    """
+
+    def __init__(self, model: str, state: TrackerState, incident_span: int, router: Router) -> None:
         self._model = model
         self._state = state
         self._incident_span = incident_span
+        self._router = router
+
+    @property
+    def firing_alerts(self) -> dict[AlertKey, Alert]:
+        return {alert.key: alert for incident in self._state.incidents for alert in incident.alerts if alert.is_firing}
 
     @property
     def firing(self) -> Firing:
         """What the checks need to know of the firing alerts."""
         return {key: FiringAlert(key, alert.window_end, alert.size) for key, alert in self.firing_alerts.items()}
 
-    @property
-    def firing_alerts(self) -> dict[AlertKey, Alert]:
-        return {a.key: a for incident in self._state.incidents for a in incident.alerts if a.ended is None}
-
     def record(
         self,
         findings: Iterable[Finding],
         clock: int,
         retired: Mapping[str, int],
-        settled: int,
+        mature_until: int,
         withdrawn: Collection[str] = (),
     ) -> list[Alert]:
-        """Returns the alerts that ended. No later finding will rest on data that ends before `settled`."""
-        state, firing = self._state, self.firing_alerts
-        closed = self._retire(clock, retired, settled, withdrawn)
-        pending, state.pending = dict(state.pending), []
-        seen_until = dict(state.seen_until)
+        """Apply the findings of one check, and return the alerts that ended.
+
+        Args:
+            findings: A pending alert that gets no `Breach` among these is forgotten.
+            clock: The time of the check, on the model's clock.
+            retired: For each version that no longer serves, the event time at which it stopped.
+            mature_until: No later finding will rest on data that ends before this event time.
+            withdrawn: The retired versions whose traffic went back to an older version.
+        """
+        state = self._state
+        # The alerts that were firing before this check. Each stays here, in its latest state, also once it ends.
+        alerts = self.firing_alerts
+        finished_versions = self._update_finished_versions(alerts.values(), retired, mature_until, withdrawn)
+        for key, alert in alerts.items():
+            version = key.version or ""
+            if version in finished_versions or (version in retired and key.name in INPUT_ALERTS):
+                alerts[key] = self._store(alert.as_ended(clock, "retired"))
+
+        pending_since, state.pending = dict(state.pending), []
+        latest_window_ends = dict(state.latest_window_ends)
         for finding in findings:
             key = finding.key
-            # When maturity is first learned, a window steps back in time. It must not tell the same story twice.
-            if finding.window_end < seen_until.get(key, MIN_TIME) or key.version in closed:
+            # When maturity is first learned, a window steps back in time. Its old data must not alert a second time.
+            if finding.window_end < latest_window_ends.get(key, MIN_TIME) or key.version in finished_versions:
                 continue
             if isinstance(finding, Recovered):
-                _clear(firing[key], finding, clock)
-            elif key in firing or isinstance(finding, StillBreached):
-                firing[key].clear_since = None
+                alerts[key] = self._store(_recover(alerts[key], finding, clock))
+            elif key in alerts or isinstance(finding, StillBreached):
+                if alerts[key].recovering_since is not None:
+                    alerts[key] = self._store(replace(alerts[key], recovering_since=None))
             elif finding.window_end > retired.get(key.version or "", MAX_TIME):
+                # The window reaches past the time at which the version stopped serving.
                 continue
-            elif clock - pending.get(key, clock) < finding.for_duration:
-                state.pending.append((key, pending.get(key, clock)))
+            elif clock - pending_since.get(key, clock) < finding.for_duration:
+                state.pending.append(PendingAlert(key, pending_since.get(key, clock)))
                 continue
             else:
-                self._fire(finding, clock)
-            seen_until[key] = finding.window_end
-        state.seen_until = [(key, until) for key, until in seen_until.items() if settled < until < MAX_TIME]
+                self._add(fire(self._model, finding, clock))
+            latest_window_ends[key] = finding.window_end
+
+        state.latest_window_ends = [
+            (key, window_end) for key, window_end in latest_window_ends.items() if mature_until < window_end < MAX_TIME
+        ]
         self._drop_closed_incidents()
-        return [alert for alert in firing.values() if alert.ended is not None]
+        return [alert for alert in alerts.values() if not alert.is_firing]
 
     def end(self, keys: Iterable[AlertKey], clock: int, ending: Ending) -> list[Alert]:
-        """Ends the firing alerts of these keys, and returns them. Pending alerts keep their waiting time."""
-        alerts = [self.firing_alerts[key] for key in keys]
-        for alert in alerts:
-            _end(alert, clock, ending)
+        """End the firing alerts with these keys, and return them. Pending alerts keep their waiting time."""
+        firing = self.firing_alerts
+        ended = [self._store(firing[key].as_ended(clock, ending)) for key in keys]
         self._drop_closed_incidents()
-        return alerts
+        return ended
 
     def rewind(self, now: int) -> None:
-        """Firing alerts stay, and end when a check under the right clock finds them over."""
-        self._state.pending, self._state.seen_until = [], []
-        for incident in self._state.incidents:
-            incident.opened = min(incident.opened, now)
-            for alert in incident.alerts:
-                alert.started, alert.window_end, alert.clear_since = (
-                    min(alert.started, now),
-                    min(alert.window_end, now),
-                    None,
-                )
+        """Move every time back to at most `now`, after a wrong system clock had moved it into the future.
 
-    def notices(self, audience: Router) -> list[Notification]:
-        """What the receivers have yet to hear. They are taken to be told."""
-        return [notice for incident in self._state.incidents for notice in incident.notices(audience)]
+        Firing alerts stay. They end when a check under the right clock finds them recovered.
+        """
+        self._state.pending, self._state.latest_window_ends = [], []
+        for incident in self._state.incidents:
+            incident.first_window_end = min(incident.first_window_end, now)
+            incident.alerts = [
+                replace(
+                    alert, started=min(alert.started, now), window_end=min(alert.window_end, now), recovering_since=None
+                )
+                for alert in incident.alerts
+            ]
+
+    def notify(self) -> list[Notification]:
+        """Return the notifications that are due. They are logged as sent, so the caller must put them in the outbox."""
+        return [
+            notification for incident in self._state.incidents for notification in self._router.for_incident(incident)
+        ]
+
+    def _add(self, alert: Alert) -> None:
+        """Put a new alert into the incident that it belongs to, or into a new one."""
+        if incident := find_incident(self._state.incidents, alert, self._incident_span):
+            incident.add(alert)
+        else:
+            self._state.incidents.append(Incident.from_alerts([alert]))
+
+    def _store(self, changed: Alert) -> Alert:
+        """Put an alert's new state in the place of its old one, and return it."""
+        for incident in reversed(self._state.incidents):
+            for position, alert in enumerate(incident.alerts):
+                if alert.id == changed.id:
+                    incident.alerts[position] = changed
+                    return changed
+        return changed
 
     def _drop_closed_incidents(self) -> None:
-        self._state.incidents = [incident for incident in self._state.incidents if incident.is_firing or incident.told]
+        self._state.incidents = [
+            incident for incident in self._state.incidents if incident.is_firing or self._router.owes_end(incident)
+        ]
 
-    def _retire(self, clock: int, retired: Mapping[str, int], settled: int, withdrawn: Collection[str]) -> set[str]:
-        """Ends the alerts of the versions that need no more checks, and returns those versions.
+    def _update_finished_versions(
+        self, firing: Iterable[Alert], retired: Mapping[str, int], mature_until: int, withdrawn: Collection[str]
+    ) -> set[str]:
+        """Note which versions were rolled back, and return all the retired versions that need no more alerts.
 
-        One that was withdrawn under an alert is dealt with. One that was replaced before its labels came is still
-        checked until its last prediction is mature: a model that is retrained daily would otherwise never be. Its
-        successor's scores often differ, so an alert that needs no labels counts only if an older version took over.
+        A version that stopped serving while one of its alerts fired was rolled back: someone has dealt with it. An
+        alert that needs no labels counts for this only if an older version took over, because a newer version's scores
+        often differ anyway.
+
+        Any other retired version is checked until its last prediction is mature. Otherwise a model that is retrained
+        daily, with labels that take longer, would never be checked.
         """
-        firing = [(alert.key.version or "", alert) for alert in self.firing_alerts.values()]
-        rolled_back = {
-            version
-            for version, alert in firing
-            if alert.started <= retired.get(version, MIN_TIME)
-            and (version in withdrawn or alert.key.name not in OF_INPUTS)
-        }
-        rolled_back |= retired.keys() & self._state.rolled_back
-        matured = {version for version, since in retired.items() if since < settled}
+        rolled_back = retired.keys() & self._state.rolled_back
+        for alert in firing:
+            version = alert.key.version or ""
+            fired_while_serving = alert.started <= retired.get(version, MIN_TIME)
+            if fired_while_serving and (version in withdrawn or alert.key.name not in INPUT_ALERTS):
+                rolled_back.add(version)
+        matured = {version for version, retired_at in retired.items() if retired_at < mature_until}
         self._state.rolled_back = sorted(rolled_back - matured)
-        for version, alert in firing:
-            if version in rolled_back | matured or (version in retired and alert.key.name in OF_INPUTS):
-                _end(alert, clock, "retired")
         return rolled_back | matured
 
-    def _fire(self, breach: Breach, clock: int) -> None:
-        key, incidents = breach.key, self._state.incidents
-        identity = alert_id(self._model, key, clock, breach.window_end)
-        alert = Alert(identity, self._model, key, clock, breach.severity, breach.summary, breach.suspects)
-        alert.window_end, alert.size = breach.window_end, breach.size
-        # News of an experiment belongs with nothing else.
-        kind = identity if key.experiment else "quality" if key.version else "pipeline"
-        if self._model == NO_MODEL and key.name == "RejectedEvents":
-            kind = "rejects"
-        joinable = [
-            incident
-            for incident in incidents
-            if incident.kind == kind and incident.is_firing
-            if abs(breach.window_end - incident.opened) <= self._incident_span
-            or any(_explains(earlier, key) for earlier in incident.alerts)
-        ]
-        if not joinable:
-            incidents.append(Incident(identity, kind, breach.window_end))
-        (joinable or incidents)[-1].add(alert)
 
-
-def _explains(alert: Alert, later: AlertKey) -> bool:
-    """Thin segments, long windows and mature labels can take days to show what is already known."""
-    known = alert.key
-    if known.name == later.name == "MetricThreshold" or alert.ended is not None:
-        return known == later and alert.severity == "warning"
-    if known.name == "NoOutcomes":
-        return later.name in ("LabelCoverageDrop", "LateOutcomes")
-    same_place = not known.segment or (known.segment, known.value) == (later.segment, later.value)
-    measured = known.name == "MetricDrop" and known.version == later.version and same_place
-    return measured and later.name != "MetricThreshold"
-
-
-def _clear(alert: Alert, finding: Recovered, clock: int) -> None:
-    alert.clear_since = finding.window_end if alert.clear_since is None else alert.clear_since
-    if finding.window_end - alert.clear_since >= finding.for_duration:
-        _end(alert, clock, finding.ending)
-
-
-def _end(alert: Alert, clock: int, ending: Ending) -> None:
-    alert.ended, alert.ending = clock, ending
+def _recover(alert: Alert, finding: Recovered, clock: int) -> Alert:
+    """Return the alert as recovering, or as ended if the data has been normal for the finding's `for_duration`."""
+    since = finding.window_end if alert.recovering_since is None else alert.recovering_since
+    alert = replace(alert, recovering_since=since)
+    if finding.window_end - since >= finding.for_duration:
+        return alert.as_ended(clock, finding.ending)
+    return alert

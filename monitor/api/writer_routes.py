@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import HTTPException, Query, Request
 
-from monitor.alerting.silences import Silence
+from monitor.alerting.routing import Silence
 from monitor.api.requests import parse_time_parameter, read_body
 from monitor.config.base import period
 from monitor.config.receivers import ALERT_NAMES

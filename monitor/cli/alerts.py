@@ -113,7 +113,7 @@ def try_receivers(
 ) -> None:
     """Send a test notification to each receiver, whatever its `match`. No daemon is needed."""
     # The other commands of this module start sooner without these imports.
-    from monitor.alerting.receivers.test_notification import why_undelivered
+    from monitor.alerting.receivers.test_notification import send_test_notification
     from monitor.config.load import load
 
     receivers = load(config).receivers
@@ -123,7 +123,7 @@ def try_receivers(
         raise UserError(f"--receiver: {config} has no receiver of that name; they are {', '.join(receivers)}.")
     positions = {name: position for position, name in enumerate(receivers) if only in (None, name)}
     with ThreadPoolExecutor(len(positions)) as threads:
-        causes = list(threads.map(lambda name: why_undelivered(name, receivers[name]), positions))
+        causes = list(threads.map(lambda name: send_test_notification(name, receivers[name]), positions))
     for (name, position), cause in zip(positions.items(), causes, strict=True):
         print(f"{name} (notify[{position}]): {f'not delivered: {cause}' if cause else 'delivered'}")
     if failed := sum(map(bool, causes)):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.tracker import OF_INPUTS, OF_OUTCOMES, AlertTracker
+from monitor.alerting.tracker import INPUT_ALERTS, OUTCOME_ALERTS, AlertTracker
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
 from monitor.checks.drift import count_features
 from monitor.checks.findings import AlertKey, Finding, Firing
@@ -46,7 +46,7 @@ def reset(
     if start is None and end is None:
         # The days before an alert began are the old normal, so the new one starts after them and has yet to grow.
         ranges = {}
-        for name, names, latest in ((INPUTS, OF_INPUTS, view.clock), (OUTCOMES, OF_OUTCOMES, view.end("mature"))):
+        for name, names, latest in ((INPUTS, INPUT_ALERTS, view.clock), (OUTCOMES, OUTCOME_ALERTS, view.end("mature"))):
             began = max((alert.window_end for key, alert in firing.items() if key.name in names), default=MIN_TIME)
             began = latest if new_bins and name == INPUTS else began
             first = max(latest - length, ceil(began, grain), baselines.inputs.period.start)
@@ -62,7 +62,7 @@ def reset(
             raise UserError(f"No prediction from {iso(start)} to {iso(end)} is stored. Choose another period.")
         ranges = dict.fromkeys((INPUTS, OUTCOMES), (start, end))
     baselines.reset(ranges)
-    return [key for key in firing if key.name in OF_INPUTS + OF_OUTCOMES]
+    return [key for key in firing if key.name in INPUT_ALERTS + OUTCOME_ALERTS]
 
 
 class Checker:
@@ -106,5 +106,5 @@ class Checker:
         names = {code: view.codebook.versions[code].text for code in view.retired}
         retired = {names[code]: since for code, since in view.retired.items()}
         withdrawn = {names[code] for code in self._traffic.withdrawn(view.retired)}
-        settled = MIN_TIME if view.mature_until is None else view.mature_until
-        return self._alerts.record(findings, view.clock, retired, settled, withdrawn)
+        mature_until = MIN_TIME if view.mature_until is None else view.mature_until
+        return self._alerts.record(findings, view.clock, retired, mature_until, withdrawn)

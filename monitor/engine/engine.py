@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from monitor.alerting.alert import NO_MODEL, Alert
-from monitor.alerting.incidents import Router, Routes
-from monitor.alerting.silences import Silences
+from monitor.alerting.notification_log import AlertHistory, NotificationLog, Router
+from monitor.alerting.routing import Routes, Silences
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.checks.findings import Finding, Recovered
 from monitor.checks.isolation import CheckIsolation, NoGuard
@@ -95,12 +95,13 @@ class Engine:
         self._unclaimed_rejects = store.load("unclaimed rejects", UnclaimedRejects())
         self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
         self.silences = store.load("silences", Silences())
+        self.notification_log = store.load("notifications", NotificationLog())
+        self.router = Router(routes or {}, self.silences, self.notification_log)
         self._own_alert_state = store.load("alerts", TrackerState())
-        self.own_alerts = AlertTracker(NO_MODEL, self._own_alert_state, MAX_TIME)
+        self.own_alerts = AlertTracker(NO_MODEL, self._own_alert_state, MAX_TIME, self.router)
         """Alerts about the daemon itself. They go by the wall clock, since the disk fills fastest on a backlog."""
         self.up_to_date: set[str] = set()
         """The models for which the last `ingest` produced every notification that was due."""
-        self._router = Router(routes or {}, self.silences)
         self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
 
         self.models = {name: self._load(name) for name in models}
@@ -115,6 +116,10 @@ class Engine:
     def firing(self) -> list[Alert]:
         trackers = [self.own_alerts, *(model.alerts for model in self.models.values())]
         return [alert for tracker in trackers for alert in tracker.firing_alerts.values()]
+
+    @property
+    def alert_history(self) -> AlertHistory:
+        return AlertHistory(self.firing, self._ended.entries)
 
     @property
     def latest_clock(self) -> int:
@@ -174,9 +179,9 @@ class Engine:
 
     def record_own_findings(self, findings: Iterable[Finding], wall: int) -> StepResult:
         """Applies findings about the daemon itself to its own alerts. Call this after `ingest`."""
-        ended = self.own_alerts.record(findings, wall, {}, settled=MAX_TIME)
+        ended = self.own_alerts.record(findings, wall, {}, mature_until=MAX_TIME)
         self._ended.extend(ended)
-        result = StepResult(ended=ended, notifications=[*self.own_alerts.notices(self._router)])
+        result = StepResult(ended=ended, notifications=self.own_alerts.notify())
         if ended or self.own_alerts.firing:
             self.up_to_date.add(NO_MODEL)
         return result
@@ -228,6 +233,7 @@ class Engine:
                 "events": self.counts,
                 "unclaimed rejects": self._unclaimed_rejects,
                 "silences": self.silences,
+                "notifications": self.notification_log,
                 "alerts": self._own_alert_state,
             }
         )
@@ -261,7 +267,7 @@ class Engine:
             name,
             self._configured[name],
             self._database,
-            self._router,
+            self.router,
             hold_outs=self._references.get(name, {}),
             experiments={key: experiment for key, experiment in self._experiments.items() if experiment.model == name},
             isolation=self._isolations.get(name) or NoGuard(name),
@@ -278,15 +284,15 @@ class Engine:
             self._lifted_when_notified = self.silences.lifted
             self.up_to_date = set(self.models)
             for model in self.models.values():
-                result.notifications += model.alerts.notices(self._router)
+                result.notifications += model.alerts.notify()
         return result
 
     def _end_alerts_of(self, removed_model: str, watermark: int) -> StepResult:
         """Ends the alerts of a model that has left the configuration. Its metrics stay, in case it is put back."""
         store = StateStore(self._database, removed_model)
         state = store.load("alerts", TrackerState())
-        tracker = AlertTracker(removed_model, state, incident_span=0)
+        tracker = AlertTracker(removed_model, state, incident_span=0, router=self.router)
         ended = tracker.end(tracker.firing, max(load_clock(store).time, watermark), "removed")
-        result = StepResult(ended=ended, notifications=[*tracker.notices(self._router)])
+        result = StepResult(ended=ended, notifications=tracker.notify())
         store.save({"alerts": state})
         return result

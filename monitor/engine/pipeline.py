@@ -15,7 +15,8 @@ from time import perf_counter
 import numpy as np
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Notification, Router
+from monitor.alerting.incidents import Notification
+from monitor.alerting.notification_log import Router
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.rejects import RejectCounts
@@ -88,7 +89,6 @@ class ModelPipeline:
         sharded: bool = False,
     ) -> None:
         self.timing = configured.timing
-        self._router = router
         self._store = store = StateStore(database, name)
         self.clock = clock = load_clock(store)
         self._schedule = Schedule(clock, self.timing)
@@ -111,7 +111,7 @@ class ModelPipeline:
         self.experiments = ExperimentSet(running, context)
         self.watch = CheckRunner(settings, aggregator.baselines, aggregator.health, isolation)
         self._alert_state = store.load("alerts", TrackerState())
-        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest)
+        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router)
         self._checker = Checker(self.watch, self.experiments, self.alerts, aggregator.activity)
         aggregator.baselines.update(self.view())
 
@@ -184,7 +184,7 @@ class ModelPipeline:
         result.ended += self._checker.check(view, is_live)
         result.check_seconds.append(perf_counter() - began)
         if is_live:
-            result.notifications += self.alerts.notices(self._router)
+            result.notifications += self.alerts.notify()
         return result
 
     def count_rejects(self, rejects: RejectCounts, other_events: int) -> None:

@@ -1,4 +1,8 @@
-"""Grafana's HTTP API. This is the only user of grafana-api, and none of that library's errors gets past it."""
+"""Calls Grafana's HTTP API, for the notifier that writes annotations and for the command that installs dashboards.
+
+This is the only module that uses the grafana-api library. It turns every error of that library into a `GrafanaError`,
+whose message is safe to show.
+"""
 
 import itertools
 import ssl
@@ -16,10 +20,11 @@ from monitor.config.receivers import GrafanaSettings
 T = TypeVar("T")
 Json = dict[str, Any]
 
-FOLDERS_IN_A_PAGE = 1000
+FOLDER_PAGE_SIZE = 1000
 MAX_ANNOTATIONS = 50_000
-"""The search has no pages, and by default stops at 100."""
-LONGEST_QUOTE = 300
+"""The limit passed to the search for annotations, which has no paging and by default stops at 100."""
+MAX_QUOTE_LENGTH = 300
+"""How many characters of Grafana's own error message are passed on."""
 
 _CHECK_THE_URL = "Check the URL: it should be Grafana's root, with its sub-path if it has one"
 _ADVICE = {
@@ -31,7 +36,10 @@ _ADVICE = {
 
 
 class GrafanaError(Exception):
-    """The message gives the cause and what to do, and holds no secret."""
+    """A call to Grafana failed. The message gives the cause and what to do, and holds no secret.
+
+    `status` is the HTTP status if Grafana answered with 400 or above, and otherwise None.
+    """
 
     def __init__(self, cause: str, status: int | None = None) -> None:
         super().__init__(cause)
@@ -50,29 +58,31 @@ class Folder(msgspec.Struct):
     title: str
 
 
-class Placement(msgspec.Struct, rename="camel"):
+class DashboardMeta(msgspec.Struct, rename="camel"):
     folder_uid: str = ""
     folder_title: str = ""
     provisioned: bool = False
 
 
 class Installed(msgspec.Struct):
+    """A dashboard as Grafana has it: its JSON model, and where it is kept."""
+
     dashboard: Json
-    meta: Placement
+    meta: DashboardMeta
 
 
-class Written(msgspec.Struct):
+class StoredAnnotation(msgspec.Struct):
     id: int
     time: int = 0
     text: str = ""
 
 
-class _Saved(msgspec.Struct):
+class _SavedDashboard(msgspec.Struct):
     uid: str
 
 
 class Grafana:
-    """Each method raises GrafanaError. Times are Grafana's: epoch milliseconds."""
+    """A client for one Grafana. Every call may raise GrafanaError. Times are in milliseconds since the epoch."""
 
     def __init__(self, settings: GrafanaSettings, timeout: float) -> None:
         token = settings.token.get_secret_value() if settings.token else ""
@@ -80,16 +90,16 @@ class Grafana:
         self._secret = settings.login[1] if settings.login else token
         self._ca_file = settings.ca_file
         self._timeout = timeout
-        self._face = GrafanaFace(
-            # As text, requests would encode a password in Latin-1.
-            tuple(each.encode() for each in settings.login) if settings.login else token,
+        self._client = GrafanaFace(
+            # The login is passed as UTF-8 bytes, because requests would encode text as Latin-1.
+            tuple(part.encode() for part in settings.login) if settings.login else token,
             host=parts.netloc,
             url_path_prefix=f"{parts.path}/".lstrip("/"),
             protocol=parts.scheme,
             verify=str(settings.ca_file) if settings.ca_file else True,
             timeout=timeout,
         )
-        self._api = self._face.api
+        self._api = self._client.api
         if not (token or settings.login):
             self._api.auth = None
         self._api.s.hooks["response"].append(self._require_success)
@@ -98,103 +108,117 @@ class Grafana:
         self._api.s.close()
 
     def data_sources(self) -> list[DataSource]:
-        with self._plainly():
-            return msgspec.convert(self._face.datasource.list_datasources(), list[DataSource])
+        with self._redact_errors():
+            return msgspec.convert(self._client.datasource.list_datasources(), list[DataSource])
 
     def top_folders(self) -> Iterator[Folder]:
         for page in itertools.count(1):
-            with self._plainly():
-                found = msgspec.convert(self._api.GET(f"/folders?limit={FOLDERS_IN_A_PAGE}&page={page}"), list[Folder])
-            yield from found
-            if len(found) < FOLDERS_IN_A_PAGE:
+            with self._redact_errors():
+                folders = msgspec.convert(self._api.GET(f"/folders?limit={FOLDER_PAGE_SIZE}&page={page}"), list[Folder])
+            yield from folders
+            if len(folders) < FOLDER_PAGE_SIZE:
                 return
 
     def folder(self, uid: str) -> Folder | None:
+        """Return the folder with this uid, or None if there is none."""
         # An account that may see only some folders gets 403 for one that does not exist.
-        with self._plainly(absent=(403, 404)):
-            return msgspec.convert(self._face.folder.get_folder(quote(uid, safe="")), Folder)
+        with self._redact_errors(absent=(403, 404)):
+            return msgspec.convert(self._client.folder.get_folder(quote(uid, safe="")), Folder)
         return None
 
     def add_folder(self, title: str) -> Folder:
-        with self._plainly():
-            return msgspec.convert(self._face.folder.create_folder(title), Folder)
+        with self._redact_errors():
+            return msgspec.convert(self._client.folder.create_folder(title), Folder)
 
     def dashboard(self, uid: str) -> Installed | None:
-        with self._plainly(absent=(404,)):
-            return msgspec.convert(self._face.dashboard.get_dashboard(uid), Installed)
+        """Return the dashboard with this uid, or None if there is none."""
+        with self._redact_errors(absent=(404,)):
+            return msgspec.convert(self._client.dashboard.get_dashboard(uid), Installed)
         return None
 
     def save_dashboard(self, dashboard: Json, folder: Folder, message: str) -> None:
+        """Create the dashboard, or overwrite the one with its uid. `message` goes into its version history."""
         body = {"dashboard": dashboard | {"id": None}, "folderUid": folder.uid, "overwrite": True, "message": message}
-        with self._plainly():
-            msgspec.convert(self._face.dashboard.update_dashboard(body), _Saved)
+        with self._redact_errors():
+            msgspec.convert(self._client.dashboard.update_dashboard(body), _SavedDashboard)
 
-    def annotations_at(self, time: int, tags: Sequence[str]) -> list[Written]:
-        """Those that start then."""
+    def annotations_at(self, time: int, tags: Sequence[str]) -> list[StoredAnnotation]:
+        """Return the annotations that start exactly at `time` and have all these tags."""
         # The library's own search does not escape the tags.
         query = urlencode({"from": time, "to": time, "tags": tags, "limit": MAX_ANNOTATIONS}, doseq=True)
-        with self._plainly():
-            overlapping = msgspec.convert(self._api.GET(f"/annotations?{query}"), list[Written])
-        return [each for each in overlapping if each.time == time]
+        with self._redact_errors():
+            overlapping = msgspec.convert(self._api.GET(f"/annotations?{query}"), list[StoredAnnotation])
+        return [annotation for annotation in overlapping if annotation.time == time]
 
     def add_annotation(self, time: int, end: int, tags: Sequence[str], text: str) -> int:
-        """With no dashboard, it is the organisation's. Returns its id."""
-        with self._plainly():
-            reply = self._api.POST("/annotations", json={"time": time, "timeEnd": end, "tags": tags, "text": text})
-            return msgspec.convert(reply, Written).id
+        """Add an annotation to the organisation, not to one dashboard, and return its id."""
+        with self._redact_errors():
+            response = self._api.POST("/annotations", json={"time": time, "timeEnd": end, "tags": tags, "text": text})
+            return msgspec.convert(response, StoredAnnotation).id
 
-    def end_annotation(self, identity: int, end: int, text: str) -> None:
+    def end_annotation(self, annotation_id: int, end: int, text: str) -> None:
         # The library's own patch would empty the tags.
-        with self._plainly():
-            self._api.PATCH(f"/annotations/{identity}", json={"timeEnd": end, "text": text})
+        with self._redact_errors():
+            self._api.PATCH(f"/annotations/{annotation_id}", json={"timeEnd": end, "text": text})
 
-    def _require_success(self, reply: requests.Response, **_: object) -> None:
-        """Runs before the library reads a reply: it trips over HTML, and follows a redirect of a POST with a GET."""
-        status = reply.status_code
+    def _require_success(self, response: requests.Response, **_: object) -> None:
+        """Raise GrafanaError for any status from 300 up.
+
+        This hook runs before the library reads the response. The library fails on an HTML body, and would follow the
+        redirect of a POST with a GET.
+        """
+        status = response.status_code
         if status >= 400:
-            parts = f"it answered {status}{self._quote(reply)}", _ADVICE.get(status)
+            parts = f"it answered {status}{self._quote_message(response)}", _ADVICE.get(status)
             raise GrafanaError(". ".join(filter(None, parts)), status)
         if status >= 300:
             raise GrafanaError(f"it answered {status}, a redirect, as to https or a login page. {_CHECK_THE_URL}")
 
-    def _quote(self, reply: requests.Response) -> str:
-        """Grafana's own words. A proxy's page is left out, since it may show the request."""
+    def _quote_message(self, response: requests.Response) -> str:
+        """Return Grafana's own error message in brackets, with the secret masked.
+
+        A proxy's error page gives an empty text, because it may show the request.
+        """
         try:
-            words = str(reply.json()["message"])
+            message = str(response.json()["message"])
         except (ValueError, LookupError, TypeError):
             return ""
-        words = words.replace(self._secret, "***") if self._secret else words
-        return f" ({''.join(c if c.isprintable() else ' ' for c in words[:LONGEST_QUOTE])})"
+        message = message.replace(self._secret, "***") if self._secret else message
+        return f" ({''.join(c if c.isprintable() else ' ' for c in message[:MAX_QUOTE_LENGTH])})"
 
     @contextmanager
-    def _plainly(self, absent: tuple[int, ...] = ()) -> Iterator[None]:
-        """The text of a library's error may quote a header, so only its kind is passed on."""
+    def _redact_errors(self, absent: tuple[int, ...] = ()) -> Iterator[None]:
+        """Turn any error into a GrafanaError, and suppress the errors whose status is in `absent`.
+
+        The text of a library's error may quote a header, so only the kind of error is passed on.
+        """
         try:
             yield
         except GrafanaError as error:
             if error.status not in absent:
                 raise
         except Exception as error:
-            raise GrafanaError(self._cause(error)) from None
+            raise GrafanaError(self._explain(error)) from None
 
-    def _cause(self, error: BaseException) -> str:
+    def _explain(self, error: BaseException) -> str:
+        """Explain a library's error by the types of the exceptions that led to it."""
         chain = [error]
         while earlier := chain[-1].__context__:
             chain.append(earlier)
 
-        def among(kind: type[T]) -> T | None:
-            return next((each for each in chain if isinstance(each, kind)), None)
+        def find_in_chain(kind: type[T]) -> T | None:
+            return next((link for link in chain if isinstance(link, kind)), None)
 
-        if among(requests.Timeout) or among(TimeoutError):
+        if find_in_chain(requests.Timeout) or find_in_chain(TimeoutError):
             return f"it did not answer within {self._timeout:g}s"
-        if among(requests.JSONDecodeError) or among(msgspec.ValidationError):
+        if find_in_chain(requests.JSONDecodeError) or find_in_chain(msgspec.ValidationError):
             return f"what answered is not Grafana's API. {_CHECK_THE_URL}"
-        if refusal := among(ssl.SSLCertVerificationError):
+        if refusal := find_in_chain(ssl.SSLCertVerificationError):
             reason = refusal.verify_message.rstrip(".")
             return f"its certificate is not trusted ({reason}). For a private CA, give --ca-file or `ca_file`"
         if self._ca_file and not _holds_certificates(str(self._ca_file)):
             return f"{self._ca_file} cannot be read as certificates in PEM"
-        if among(ssl.SSLError):
+        if find_in_chain(ssl.SSLError):
             return "the TLS handshake failed. Check that it serves https on that port"
         if isinstance(error, requests.ConnectionError):
             return f"the connection failed ({getattr(chain[-1], 'strerror', None) or type(chain[-1]).__name__})"

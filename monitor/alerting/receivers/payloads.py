@@ -1,59 +1,79 @@
-"""Alerts in Alertmanager's two formats: what it posts to a webhook, and what its API takes."""
+"""Builds what is sent to machines: a webhook's body, an alert for Alertmanager's API, and a Grafana annotation.
 
-from typing import Any
+These functions only format, and send nothing. The text for people is in `monitor.alerting.templates`. An argument
+named `wall` is the current time on the wall clock.
+"""
+
+import html
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Notification
-from monitor.alerting.templates import by_importance, summary
+from monitor.alerting.incidents import Notification, by_importance
+from monitor.alerting.templates import ENDINGS, escape_unprintable, summary
 from monitor.core.times import SECOND, iso
 
-MAX_IN_A_WEBHOOK = 50
-CLOCK_SKEW = 5 * SECOND
-"""Alertmanager ignores an early end that is still ahead by its own clock."""
+MAX_WEBHOOK_ALERTS = 50
+MAX_CLOCK_SKEW = 5 * SECOND
+"""An end is dated at least this far back, because Alertmanager ignores an end that is still ahead by its own clock."""
+MAX_TAG_VALUE_LENGTH = 100
+"""The width of the column in Grafana's database. MySQL and PostgreSQL would refuse a longer value."""
+MAX_ANNOTATION_LINE_LENGTH = 2000
+LINE_BREAK = "<br>"
 
-_NEVER = "0001-01-01T00:00:00Z"
+_NO_END = "0001-01-01T00:00:00Z"
+"""Go's zero time, which Alertmanager writes as the end of a firing alert."""
 
 
-def webhook_body(notice: Notification) -> dict[str, Any]:
-    """Version 4 of the body that Alertmanager posts, so that its receivers work unchanged."""
-    alerts = [_in_webhook(alert) for alert in by_importance(notice.alerts)]
+def webhook_body(notification: Notification) -> dict[str, Any]:
+    """Return the body in version 4 of Alertmanager's webhook format, so that receivers made for that work unchanged."""
+    alerts = [_webhook_alert(alert) for alert in by_importance(notification.alerts)]
+    model = notification.alerts[0].model
     return {
         "version": "4",
-        "groupKey": notice.incident,
-        "truncatedAlerts": len(alerts[MAX_IN_A_WEBHOOK:]),
-        "status": "firing" if notice.is_firing else "resolved",
-        "receiver": notice.receiver,
-        "groupLabels": {"model": model} if (model := notice.alerts[0].model) else {},
-        "commonLabels": _common([alert["labels"] for alert in alerts]),
-        "commonAnnotations": _common([alert["annotations"] for alert in alerts]),
+        "groupKey": notification.incident,
+        "truncatedAlerts": len(alerts[MAX_WEBHOOK_ALERTS:]),
+        "status": "firing" if notification.is_firing else "resolved",
+        "receiver": notification.receiver,
+        "groupLabels": {"model": model} if model else {},
+        "commonLabels": _common_items([alert["labels"] for alert in alerts]),
+        "commonAnnotations": _common_items([alert["annotations"] for alert in alerts]),
         "externalURL": "",
-        "alerts": alerts[:MAX_IN_A_WEBHOOK],
+        "alerts": alerts[:MAX_WEBHOOK_ALERTS],
     }
 
 
-def api_firing(alert: Alert, wall: int, lease: int) -> dict[str, Any]:
-    """It starts now: an older start makes Alertmanager skip `group_wait`, and send an incident in two parts.
+def alertmanager_firing(alert: Alert, wall: int, lease: int) -> dict[str, Any]:
+    """Return an alert for Alertmanager's API that fires from now until `wall + lease`, even if it has already ended.
 
-    Alertmanager keeps the earliest start that it was given.
+    The start is given as now, because an older start makes Alertmanager skip `group_wait` and send one incident in two
+    parts. Alertmanager keeps the earliest start that it was given, so posting again does not move it.
     """
-    late = "" if alert.ended is None else f" It has already ended, at {iso(alert.ended)}."
-    annotations = _annotations(alert) | {"summary": alert.summary + late, "started": iso(alert.started)}
+    text = alert.summary
+    if alert.ended is not None:
+        text += f" It has already ended, at {iso(alert.ended)}."
+    annotations = _alert_texts(alert) | {"summary": text, "started": iso(alert.started)}
     return {"labels": _labels(alert), "annotations": annotations, "startsAt": iso(wall), "endsAt": iso(wall + lease)}
 
 
-def api_ended(alert: Alert, wall: int) -> dict[str, Any]:
-    end = min(alert.ended or wall, wall - CLOCK_SKEW)
-    times = {"startsAt": iso(min(alert.started, end)), "endsAt": iso(end)}
-    return {"labels": _labels(alert), "annotations": _annotations(alert) | {"started": iso(alert.started)}, **times}
-
-
-def _in_webhook(alert: Alert) -> dict[str, Any]:
+def alertmanager_ended(alert: Alert, wall: int) -> dict[str, Any]:
+    """Return an alert for Alertmanager's API whose end is in the past, which resolves it."""
+    end = min(alert.ended or wall, wall - MAX_CLOCK_SKEW)
     return {
-        "status": "firing" if alert.ended is None else "resolved",
         "labels": _labels(alert),
-        "annotations": _annotations(alert),
+        "annotations": _alert_texts(alert) | {"started": iso(alert.started)},
+        "startsAt": iso(min(alert.started, end)),
+        "endsAt": iso(end),
+    }
+
+
+def _webhook_alert(alert: Alert) -> dict[str, Any]:
+    return {
+        "status": "firing" if alert.is_firing else "resolved",
+        "labels": _labels(alert),
+        "annotations": _alert_texts(alert),
         "startsAt": iso(alert.started),
-        "endsAt": _NEVER if alert.ended is None else iso(alert.ended),
+        "endsAt": _NO_END if alert.ended is None else iso(alert.ended),
         "generatorURL": "",
         "fingerprint": alert.id,
     }
@@ -63,10 +83,58 @@ def _labels(alert: Alert) -> dict[str, str]:
     return {"alertname": alert.key.name, **alert.labels}
 
 
-def _annotations(alert: Alert) -> dict[str, str]:
-    suspects = ", ".join(f"{suspect.field}={suspect.value}" for suspect in alert.suspects)
-    return {"summary": summary(alert)} | ({"suspects": suspects} if suspects else {})
+def _alert_texts(alert: Alert) -> dict[str, str]:
+    """Return what Alertmanager calls an alert's annotations: texts that do not identify the alert."""
+    texts = {"summary": summary(alert)}
+    if alert.suspects:
+        texts["suspects"] = ", ".join(f"{suspect.field}={suspect.value}" for suspect in alert.suspects)
+    return texts
 
 
-def _common(mappings: list[dict[str, str]]) -> dict[str, str]:
+def _common_items(mappings: list[dict[str, str]]) -> dict[str, str]:
     return {key: text for key, text in mappings[0].items() if all(other.get(key) == text for other in mappings)}
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """A mark on Grafana's dashboards, for an alert or for a new version. It is stored in the outbox.
+
+    Grafana's API takes no key from the client, so the time, the tags and `opening` identify an annotation there.
+    """
+
+    kind: Literal["alert", "version"]
+    model: str
+    time: int
+    opening: str  # the first line, in HTML, which never changes
+    end: int | None = None
+    closing: str = ""  # a second line that says how the alert ended
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return "model-monitor", self.kind, f"model:{self.model[:MAX_TAG_VALUE_LENGTH]}"
+
+    @property
+    def text(self) -> str:
+        return f"{self.opening}{LINE_BREAK}{self.closing}" if self.closing else self.opening
+
+
+def version_annotation(model: str, version: str, first_served: int) -> Annotation:
+    return Annotation("version", model, first_served, _html_line(f"Version {version} of {model} began to serve."))
+
+
+def alert_annotation(alert: Alert) -> Annotation:
+    """Return the annotation of an alert's start. The alert's id in its text makes it unique."""
+    owner = " ".join(filter(None, (alert.model, alert.key.version))) or "the monitor"
+    line = _html_line(f"{alert.key.name} ({alert.severity}) on {owner}: {alert.summary}")
+    return Annotation("alert", alert.model, alert.started, f"{line} [{alert.id}]")
+
+
+def ended_annotation(start: Annotation, alert: Alert | None, wall: int) -> Annotation:
+    """Extend the annotation of an alert's start to the alert's end, or to now if the alert is no longer remembered."""
+    if alert is None:
+        return replace(start, end=wall, closing="Ended by this time.")
+    return replace(start, end=alert.ended, closing=ENDINGS[alert.ending or "recovered"])
+
+
+def _html_line(line: str) -> str:
+    return html.escape(escape_unprintable(line)[:MAX_ANNOTATION_LINE_LENGTH])

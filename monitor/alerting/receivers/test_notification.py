@@ -1,31 +1,37 @@
-"""A test notification, sent the way that a real one is."""
+"""Sends a test notification for the command `notify test`, by the same code as a real one but with no outbox."""
 
 import secrets
 from typing import cast
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.receivers.payloads import api_firing
-from monitor.alerting.receivers.send import Undelivered, post_alerts, send, time_to_notify
+from monitor.alerting.notifier import send
+from monitor.alerting.receivers.alertmanager import post_alerts, time_to_notify
+from monitor.alerting.receivers.http import Undelivered
+from monitor.alerting.receivers.payloads import alertmanager_firing
 from monitor.checks.findings import AlertKey
 from monitor.config.limits import AlertSeverity
 from monitor.config.receivers import Receiver
 from monitor.core.times import now
 
 SUMMARY = "This is a test of model-monitor's notifications. Nothing is wrong."
+_KEY_LABELS = ("version", "metric", "feature", "segment", "value", "experiment")
 
 
-def why_undelivered(name: str, receiver: Receiver) -> str | None:
-    """Sends one. But for its name it fits the receiver's `match`, so that it is routed onwards like a real one."""
+def send_test_notification(name: str, receiver: Receiver) -> str | None:
+    """Make one attempt, and return why it failed, or None if the notification was delivered.
+
+    The test alert has the labels of the receiver's `match`, except for its name. An Alertmanager therefore routes it
+    like a real alert. It fires there just long enough to be sent on.
+    """
     labels = receiver.labels
-    about = {key: labels.get(key) for key in ("version", "metric", "feature", "segment", "value", "experiment")}
-    key = AlertKey("TestNotification", **about)
+    key = AlertKey("TestNotification", **{label: labels.get(label) for label in _KEY_LABELS})
     severity = cast(AlertSeverity, labels.get("severity", "warning"))
     alert = Alert(secrets.token_hex(8), labels.get("model", "test"), key, now(), severity, SUMMARY)
     try:
         if receiver.kind == "alertmanager":
             lease = time_to_notify(receiver)
-            post_alerts(receiver, [api_firing(alert, now(), lease)])
+            post_alerts(receiver, [alertmanager_firing(alert, now(), lease)])
         else:
             send(receiver, Notification(name, alert.id, [alert]))
     except Undelivered as cause:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from monitor.alerting.silences import Silence
+from monitor.alerting.routing import Silence
 from monitor.core.arrays import Ints
 from monitor.core.times import (
     DAY,

@@ -143,7 +143,7 @@ class Service:
 
     def _deliver(self) -> None:
         for notifier in self.writer.notifiers.values():
-            notifier.set_out()
+            notifier.flush()
 
     def _await_deliveries(self) -> None:
         deadline = monotonic() + LAST_DELIVERY_SECONDS

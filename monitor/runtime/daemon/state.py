@@ -14,8 +14,8 @@ from time import perf_counter
 
 import msgspec
 
-from monitor.alerting.alertmanager import Mirror
-from monitor.alerting.receivers.grafana import GRAFANA, Chronicle
+from monitor.alerting.receivers.grafana import GRAFANA
+from monitor.alerting.routing import KnownReceivers
 from monitor.checks.disk import DiskWatch
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
@@ -24,7 +24,6 @@ from monitor.engine.engine import Counts, Engine
 from monitor.engine.pipeline import StepResult
 from monitor.ingest.batch import Records, References, Reject
 from monitor.runtime.daemon.health import Health
-from monitor.runtime.daemon.receivers import Receivers
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
 from monitor.store.cluster import read_metadata
 from monitor.store.database import Database
@@ -76,10 +75,8 @@ class LoadedState:
         receivers = settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
         others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
-        self._receivers = store.load("receivers", Receivers())
+        self._receivers = store.load("receivers", KnownReceivers())
         self._receivers.configure([*receivers, GRAFANA] if settings.grafana else receivers, others, database)
-        self.mirror = store.load("alertmanagers", Mirror())
-        self._chronicle = store.load("annotations", Chronicle()) if settings.grafana else None
 
         # The counts of failed checks are those of the process, so they carry over from the previous engine.
         previous = self._health.isolations
@@ -87,6 +84,7 @@ class LoadedState:
         routes = self._receivers.routes
         self.engine = Engine(settings.models, database, routes, references, settings.experiments, isolations, sharded)
         self._health.isolations = isolations
+        self.engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._commits = store.load("commits", CommitCounter())
         if database.is_local:
             self._commits.compare_with_file(database.folder)
@@ -132,9 +130,7 @@ class LoadedState:
             remove_from_outbox(database, delivered)
         # 2. Write the source's position, the receivers' state and the number of this commit.
         self._commits.count(self.clock.now())
-        documents = {"commits": self._commits, "receivers": self._receivers, "alertmanagers": self.mirror}
-        if self._chronicle:
-            documents["annotations"] = self._chronicle
+        documents = {"commits": self._commits, "receivers": self._receivers}
         self._store.save({**self.source.save(), **documents})
         # 3. Write every model's records, buckets and documents.
         self.engine.save()
@@ -175,11 +171,17 @@ class LoadedState:
         return result
 
     def _fill_outbox(self, result: StepResult, wall: int) -> None:
-        for notification in (*result.notifications, *self.mirror.notices(self.engine, self._alertmanagers, wall)):
+        """Adds what is due after a step to the outbox: incidents, alerts for Alertmanager, and annotations."""
+        engine, notifications = self.engine, list(result.notifications)
+        if self._alertmanagers and engine.up_to_date:
+            lagging = engine.models.keys() - engine.up_to_date
+            notifications += engine.router.for_alertmanagers(self._alertmanagers, engine.alert_history, lagging, wall)
+        for notification in notifications:
             add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))
             self.changed = True
-        if self._chronicle:
-            for annotation in self._chronicle.news(self.engine, result.ended, wall):
+        if self.settings.grafana:
+            views = {name: model.view() for name, model in engine.models.items()}
+            for annotation in engine.router.for_grafana(views, engine.alert_history, result.ended, wall):
                 add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
                 self.changed = True
 

@@ -14,7 +14,8 @@ from concurrent.futures import Future
 from time import thread_time
 from typing import Any, TypeVar
 
-from monitor.alerting.notifier import AlertmanagerNotifier, IncidentNotifier, Notifier
+from monitor.alerting.notifier import IncidentNotifier, Notifier
+from monitor.alerting.receivers.alertmanager import AlertmanagerNotifier
 from monitor.alerting.receivers.grafana import GRAFANA, GrafanaNotifier
 from monitor.checks.disk import DiskWatch
 from monitor.config.settings import Settings
@@ -179,7 +180,7 @@ class Writer:
         if entries:
             self._newest_outbox_id = entries[-1].id
         for notifier in self.notifiers.values():
-            notifier.accept(entries, self.state.mirror.standing(notifier.name))
+            notifier.accept(entries, self.state.engine.notification_log.firing_at(notifier.name))
         self._log_alerts()
 
     def _log_alerts(self) -> None:
@@ -202,7 +203,7 @@ class Writer:
         for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
             known = self.notifiers.get(name)
             same = known if known and known.receiver.kind == receiver.kind else None
-            notifiers[name] = same or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered)
+            notifiers[name] = same or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered, self.clock)
             notifiers[name].receiver = receiver
         self.notifiers, self._newest_outbox_id = notifiers, 0
         self.state.changed = True

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from monitor.alerting import templates
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Notification
+from monitor.alerting.incidents import ALERT_ORDER, Notification, by_importance
+from monitor.alerting.notifier import send
 from monitor.alerting.receivers.payloads import webhook_body
-from monitor.alerting.receivers.send import send
 from monitor.checks.findings import AlertKey, Ending, Suspect
 from monitor.config.receivers import ALERT_NAMES, Receiver
 
@@ -23,7 +23,7 @@ def alert(name, severity="critical", value=None, summary=None):
     return Alert(f"{name}{value}", "fraud", key, 0, severity, summary or f"{name} in {value or 'all'}.")
 
 
-def notice(*alerts):
+def notification(*alerts):
     return Notification("team", "incident", list(alerts))
 
 
@@ -45,13 +45,13 @@ def posted(monkeypatch):
 def test_the_most_important_alert_comes_first():
     ordered = [alert("MetricDrop"), alert("MetricThreshold"), alert("MetricDrop", value="BR"), alert("FeatureDrift")]
     ordered.append(alert("MetricDrop", "warning"))
-    assert templates.by_importance(reversed(ordered)) == ordered
-    assert sorted((*templates.MOST_TELLING_FIRST, *templates.DRIFTS)) == sorted(ALERT_NAMES)
+    assert by_importance(reversed(ordered)) == ordered
+    assert sorted(ALERT_ORDER) == sorted(ALERT_NAMES)
 
 
 def test_an_incident_of_hundreds_of_alerts_is_one_short_message():
     lead = replace(alert("MetricDrop"), suspects=(Suspect("country", "BR"), Suspect("device", "web")))
-    many = notice(*(alert("MetricDrop", value=f"c{at}") for at in range(300)), lead)
+    many = notification(*(alert("MetricDrop", value=f"c{at}") for at in range(300)), lead)
     assert templates.title(many) == "[CRITICAL] fraud: MetricDrop and 300 more alerts"
     assert templates.text(many).splitlines() == [
         *("MetricDrop in all.", "Version: v1", "", "Also firing:"),
@@ -61,12 +61,12 @@ def test_an_incident_of_hundreds_of_alerts_is_one_short_message():
     body = webhook_body(many)
     assert (len(body["alerts"]), body["truncatedAlerts"]) == (50, 251)
     assert body["alerts"][0]["annotations"] == {"summary": "MetricDrop in all.", "suspects": "country=BR, device=web"}
-    assert len(templates.text(notice(*[alert("MetricDrop", summary="x" * 5000)] * 9))) < 2000
+    assert len(templates.text(notification(*[alert("MetricDrop", summary="x" * 5000)] * 9))) < 2000
 
 
 @pytest.mark.parametrize("ending", sorted({*get_args(Ending), "accepted"}))
 def test_each_ending_has_a_sentence(ending):
-    over = notice(replace(alert("MetricDrop"), ended=1, ending=ending))
+    over = notification(replace(alert("MetricDrop"), ended=1, ending=ending))
     assert templates.title(over) == "[RESOLVED] fraud: MetricDrop"
     assert ". The alert was: MetricDrop in all." in templates.text(over)
 
@@ -81,7 +81,7 @@ def test_each_ending_has_a_sentence(ending):
     ],
 )
 def test_text_from_events_is_neither_markup_nor_a_mention(posted, url):
-    send(Receiver(apprise=url), notice(replace(alert("MetricDrop", summary=MARKUP), model=MARKUP)))
+    send(Receiver(apprise=url), notification(replace(alert("MetricDrop", summary=MARKUP), model=MARKUP)))
     sent = json.dumps(posted, ensure_ascii=False)
     assert "everyone" in sent
     for live in ("<!channel", "<@U1", "@everyone", "<at>", "](", "<b>", '"mention"', ">\\nsecond"):
@@ -90,8 +90,8 @@ def test_text_from_events_is_neither_markup_nor_a_mention(posted, url):
 
 def test_pagerduty_closes_the_incident_that_it_opened(posted):
     pager, firing = Receiver(apprise="pagerduty://key@api"), alert("MetricDrop")
-    send(pager, notice(firing))
-    send(pager, notice(replace(firing, ended=1, ending="recovered")))
+    send(pager, notification(firing))
+    send(pager, notification(replace(firing, ended=1, ending="recovered")))
     assert [(body["event_action"], body["dedup_key"]) for body in posted] == [
         ("trigger", "incident"),
         ("resolve", "incident"),

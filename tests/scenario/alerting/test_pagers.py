@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.receivers.send import send
+from monitor.alerting.notifier import send
 from monitor.checks.findings import AlertKey
 from monitor.config.receivers import Receiver
 from tests.running import LIMITS_ONLY, WATCHED, send_until

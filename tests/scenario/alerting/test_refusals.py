@@ -12,11 +12,13 @@ import pytest
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.notifier import AlertmanagerNotifier, IncidentNotifier
-from monitor.alerting.receivers.grafana import Annotation, GrafanaNotifier
+from monitor.alerting.notifier import IncidentNotifier
+from monitor.alerting.receivers.alertmanager import AlertmanagerNotifier
+from monitor.alerting.receivers.grafana import GrafanaNotifier
+from monitor.alerting.receivers.payloads import Annotation
 from monitor.checks.findings import AlertKey
 from monitor.config.receivers import GrafanaSettings, Receiver
-from monitor.core.times import MINUTE, SECOND, now
+from monitor.core.times import MINUTE, SECOND, WallClock
 from monitor.store.logs import OutboxEntry
 from tests.running import LIMITS_ONLY, WATCHED, send_until
 from tests.scenario.grafana.stand_in import TOKEN, StandIn
@@ -56,36 +58,39 @@ def picky():
         server.shutdown()
 
 
-@pytest.fixture
-def attempt(monkeypatch):
-    """`attempt(courier, times)` lets it try that often. Its clock skips every pause."""
-    clock = count(now(), 2 * MINUTE)
-    monkeypatch.setattr("monitor.alerting.notifier.now", lambda: next(clock))
+class SkippingClock(WallClock):
+    """Moves on by two minutes at each reading, so that every backoff has passed."""
 
-    def attempt(courier, times=1):
-        for _ in range(times):
-            courier.set_out()
-            courier.wait(20)
+    def __init__(self):
+        super().__init__()
+        self._times = count(super().now(), 2 * MINUTE)
 
-    return attempt
+    def now(self):
+        return next(self._times)
+
+
+def attempt(notifier, times=1):
+    for _ in range(times):
+        notifier.flush()
+        notifier.wait(20)
 
 
 def alert(word):
     return Alert(word, "fraud", AlertKey("MetricDrop", "v1"), SECOND, "critical", word)
 
 
-def notice(word, ended=None):
+def notification(word, ended=None):
     return Notification("team", word, [msgspec.structs.replace(alert(word), ended=ended, ending=ended and "recovered")])
 
 
-def loaded(courier, *bodies, standing=()):
-    courier.accept([OutboxEntry(at, "team", msgspec.json.encode(body)) for at, body in enumerate(bodies, 1)], standing)
-    return courier
+def loaded(notifier, *bodies, firing=()):
+    notifier.accept([OutboxEntry(at, "team", msgspec.json.encode(body)) for at, body in enumerate(bodies, 1)], firing)
+    return notifier
 
 
-def courier_of(kind, server, *notices):
+def notifier_for(kind, server, *notifications):
     url = server.url.replace("http", "json") if kind == "apprise" else server.url
-    return loaded(IncidentNotifier("team", Receiver(**{kind: url}), lambda _: None), *notices)
+    return loaded(IncidentNotifier("team", Receiver(**{kind: url}), lambda _: None, SkippingClock()), *notifications)
 
 
 def heard(server):
@@ -96,66 +101,68 @@ def heard(server):
 
 @pytest.mark.parametrize("kind", ["webhook", "apprise"])
 @pytest.mark.parametrize("status", [400, 413, 422])
-def test_a_refused_notification_is_counted_logged_and_passed_over(picky, attempt, caplog, kind, status):
+def test_a_refused_notification_is_counted_logged_and_passed_over(picky, caplog, kind, status):
     picky.status = status
-    courier = courier_of(kind, picky, notice("poison"), notice("next"), notice("next", ended=2))
-    attempt(courier, 3)
+    notifier = notifier_for(kind, picky, notification("poison"), notification("next"), notification("next", ended=2))
+    attempt(notifier, 3)
     assert heard(picky) == [("next", False), ("next", True)]
-    assert (courier.pending, courier.refused, len(picky.seen)) == (0, 1, 3)
+    assert (notifier.pending, notifier.refused, len(picky.seen)) == (0, 1, 3)
     assert f"team refused the notification about incident poison of fraud: it answered {status}" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("kind", "status"), [("webhook", 403), ("webhook", 500), ("webhook", HANG_UP), ("apprise", 404), ("apprise", 500)]
 )
-def test_one_that_keeps_failing_is_overtaken_by_other_incidents_and_still_delivered(picky, attempt, kind, status):
+def test_one_that_keeps_failing_is_overtaken_by_other_incidents_and_still_delivered(picky, kind, status):
     picky.status = status
-    stuck = [notice("poison"), replace(notice("over", ended=2), incident="poison"), notice("poison2")]
-    courier = courier_of(kind, picky, *stuck, notice("next"))
-    attempt(courier, 5)
-    assert (heard(picky), courier.pending) == ([("next", False)], 3)
+    stuck = [notification("poison"), replace(notification("over", ended=2), incident="poison"), notification("poison2")]
+    notifier = notifier_for(kind, picky, *stuck, notification("next"))
+    attempt(notifier, 5)
+    assert (heard(picky), notifier.pending) == ([("next", False)], 3)
     picky.status = 200
-    attempt(courier)
+    attempt(notifier)
     assert heard(picky)[1:] == [("poison", False), ("over", True), ("poison2", False)]
 
 
 @pytest.mark.parametrize("status", [429, 503])
-def test_a_receiver_that_is_down_gets_one_request_an_attempt_and_then_all_in_order(picky, attempt, status):
+def test_a_receiver_that_is_down_gets_one_request_an_attempt_and_then_all_in_order(picky, status):
     picky.status = status
-    courier = courier_of("webhook", picky, notice("poison"), notice("next"))
-    attempt(courier, 5)
+    notifier = notifier_for("webhook", picky, notification("poison"), notification("next"))
+    attempt(notifier, 5)
     assert (len(picky.seen), heard(picky)) == (5, [])
     picky.status = 200
-    attempt(courier)
+    attempt(notifier)
     assert heard(picky) == [("poison", False), ("next", False)]
 
 
-def test_an_answer_that_never_ends_holds_up_nothing(picky, attempt):
+def test_an_answer_that_never_ends_holds_up_nothing(picky):
     picky.status = ENDLESS
-    courier = courier_of("webhook", picky, notice("poison"), notice("next"))
-    attempt(courier)
-    assert (heard(picky), courier.pending) == ([("next", False)], 0)
+    notifier = notifier_for("webhook", picky, notification("poison"), notification("next"))
+    attempt(notifier)
+    assert (heard(picky), notifier.pending) == ([("next", False)], 0)
 
 
-def test_an_alert_that_alertmanager_refuses_keeps_no_other_from_it(picky, attempt):
+def test_an_alert_that_alertmanager_refuses_keeps_no_other_from_it(picky):
     firing = [alert(word) for word in ("a", "b", "poison", "c")]
-    courier = AlertmanagerNotifier("team", Receiver(alertmanager=picky.url), lambda _: None)
-    attempt(loaded(courier, Notification("team", "a", firing), standing=firing), 3)
+    notifier = AlertmanagerNotifier("team", Receiver(alertmanager=picky.url), lambda _: None, SkippingClock())
+    attempt(loaded(notifier, Notification("team", "a", firing), firing=firing), 3)
     assert [each["labels"]["id"] for batch in picky.taken for each in batch] == ["a", "b", "c"] * 3
-    assert (courier.pending, courier.refused) == (0, 1)
+    assert (notifier.pending, notifier.refused) == (0, 1)
 
 
 @pytest.mark.parametrize(("status", "pending"), [(400, 0), (500, 1)])
-def test_an_annotation_that_grafana_does_not_take_holds_up_no_other(attempt, status, pending):
+def test_an_annotation_that_grafana_does_not_take_holds_up_no_other(status, pending):
     class PickyGrafana(StandIn):
         def answer(self, method, route, query, body):
             return (status, {"message": "no"}) if "poison" in str(body) else super().answer(method, route, query, body)
 
     with ExitStack() as started:
         started.callback((grafana := PickyGrafana()).close)
-        courier = GrafanaNotifier("team", GrafanaSettings(url=grafana.url, token=TOKEN), lambda _: None)
-        attempt(loaded(courier, *(Annotation("alert", "fraud", SECOND, word) for word in ("poison", "next"))), 3)
-    assert ([each["text"] for each in grafana.annotations], courier.pending) == (["next"], pending)
+        notifier = GrafanaNotifier(
+            "team", GrafanaSettings(url=grafana.url, token=TOKEN), lambda _: None, SkippingClock()
+        )
+        attempt(loaded(notifier, *(Annotation("alert", "fraud", SECOND, word) for word in ("poison", "next"))), 3)
+    assert ([each["text"] for each in grafana.annotations], notifier.pending) == (["next"], pending)
 
 
 def test_the_daemon_counts_a_refusal_and_does_not_send_it_again_after_a_restart(start_inside, picky):
@@ -182,8 +189,8 @@ STORED = (
 """An outbox entry as release 0.1.0 wrote it."""
 
 
-def test_an_entry_in_the_stored_format_is_delivered(picky, attempt):
-    courier = courier_of("webhook", picky)
-    courier.accept([OutboxEntry(1, "team", STORED.encode())])
-    attempt(courier)
+def test_an_entry_in_the_stored_format_is_delivered(picky):
+    notifier = notifier_for("webhook", picky)
+    notifier.accept([OutboxEntry(1, "team", STORED.encode())])
+    attempt(notifier)
     assert heard(picky) == [("stored", False)]

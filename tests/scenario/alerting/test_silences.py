@@ -4,7 +4,7 @@ import json
 
 import requests
 
-from monitor.alerting.silences import Silence
+from monitor.alerting.routing import Silence
 from monitor.core.times import DAY, HOUR, MINUTE
 from tests.driver import START, Driver
 from tests.running import LIMITS_ONLY, WATCHED, command, positives, send_until

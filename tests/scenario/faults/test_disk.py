@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from monitor.alerting.notification_log import NotificationLog, Router
+from monitor.alerting.routing import Silences
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.checks.disk import DiskWatch
 from monitor.core.times import HOUR, MAX_TIME, MINUTE, SECOND
@@ -139,14 +141,15 @@ def test_little_room_is_told_once_shown_everywhere_and_resolves(
 
 def alerts_of(free, length, total=100 * GB, restart_at=None):
     """Each as its severity, and the minutes at which it began and ended. `free` takes the time since the start."""
-    book, watch, ended = AlertTracker("", TrackerState(), MAX_TIME), DiskWatch("state"), []
+    tracker = AlertTracker("", TrackerState(), MAX_TIME, Router({}, Silences(), NotificationLog()))
+    watch, ended = DiskWatch("state"), []
     for time in range(0, length, 5 * SECOND):
         watch = DiskWatch("state") if time == restart_at else watch
-        findings = [*watch.check(DiskUsage(round(free(time)), total), START + time, book.firing)]
-        ended += book.record(findings, START + time, {}, MAX_TIME)
+        findings = [*watch.check(DiskUsage(round(free(time)), total), START + time, tracker.firing)]
+        ended += tracker.record(findings, START + time, {}, MAX_TIME)
     return [
         (each.severity, (each.started - START) // MINUTE, each.ended and (each.ended - START) // MINUTE)
-        for each in (*ended, *book.firing_alerts.values())
+        for each in (*ended, *tracker.firing_alerts.values())
     ]
 
 

@@ -7,11 +7,12 @@ from datetime import datetime
 import msgspec
 import pytest
 
-from monitor.alerting.receivers.grafana import GRAFANA, Annotation, GrafanaNotifier
+from monitor.alerting.receivers.grafana import GRAFANA, GrafanaNotifier
+from monitor.alerting.receivers.payloads import Annotation
 from monitor.config.load import load
 from monitor.config.receivers import GrafanaSettings
 from monitor.core.errors import UserError
-from monitor.core.times import SECOND
+from monitor.core.times import SECOND, WallClock
 from monitor.store.logs import OutboxEntry
 from tests.running import LIMITS_ONLY, WATCHED, positives, send_until
 from tests.scenario.grafana.stand_in import HANG, HANG_UP, IN_A_URL, TOKEN
@@ -116,12 +117,12 @@ def test_reloads_begin_with_what_is_firing_and_end_what_ended_meanwhile(grafana,
 
 
 def deliver(grafana, annotations):
-    """One attempt by a courier that remembers nothing, as after a crash. Returns how many are left."""
-    courier = GrafanaNotifier(GRAFANA, GrafanaSettings(url=grafana.url, token=TOKEN), lambda _: None)
-    courier.accept([OutboxEntry(at, GRAFANA, msgspec.json.encode(each)) for at, each in enumerate(annotations, 1)])
-    courier.set_out()
-    courier.wait(60)
-    return courier.pending
+    """One attempt by a notifier that remembers nothing, as after a crash. Returns how many are left."""
+    notifier = GrafanaNotifier(GRAFANA, GrafanaSettings(url=grafana.url, token=TOKEN), lambda _: None, WallClock())
+    notifier.accept([OutboxEntry(at, GRAFANA, msgspec.json.encode(each)) for at, each in enumerate(annotations, 1)])
+    notifier.flush()
+    notifier.wait(60)
+    return notifier.pending
 
 
 def test_neither_a_lost_answer_nor_a_second_delivery_doubles_one_of_many(grafana):

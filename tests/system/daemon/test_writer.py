@@ -2,10 +2,10 @@
 
 import pytest
 
+from monitor.alerting.routing import KnownReceivers
 from monitor.config.settings import Settings
 from monitor.core.times import DAY, MAX_TIME, now
 from monitor.runtime.daemon.commands import Unavailable
-from monitor.runtime.daemon.receivers import Receivers
 from monitor.runtime.daemon.service import Service
 from monitor.store import schema
 from monitor.store.database import Database
@@ -30,5 +30,5 @@ def test_a_removed_receiver_may_leave_more_letters_than_a_statement_has_paramete
         pass
     with Database(settings.state) as database:
         assert len(read_outbox(database)) == 2**16
-        assert StateStore(database).load("receivers", Receivers()).expire(now() + DAY, MAX_TIME, database)
+        assert StateStore(database).load("receivers", KnownReceivers()).expire(now() + DAY, MAX_TIME, database)
         assert read_outbox(database) == []

@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec import inspect
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.alertmanager import Mirror
 from monitor.alerting.incidents import Notification
-from monitor.alerting.receivers.grafana import Annotation, Chronicle
-from monitor.alerting.silences import Silences
+from monitor.alerting.notification_log import NotificationLog
+from monitor.alerting.receivers.payloads import Annotation
+from monitor.alerting.routing import KnownReceivers, Silences
 from monitor.alerting.tracker import TrackerState
 from monitor.baseline.placement import BaselinesState
 from monitor.checks.rejects import UnclaimedRejects
@@ -28,7 +28,6 @@ from monitor.runtime.cluster.evaluator import ShuffleLosses
 from monitor.runtime.cluster.messages import ShardOutput, ShuffleMessage
 from monitor.runtime.cluster.shard import ShardProgress
 from monitor.runtime.daemon.clock import Leaps
-from monitor.runtime.daemon.receivers import Receivers
 from monitor.runtime.daemon.source import TopicHistory
 from monitor.runtime.daemon.state import CommitCounter
 from monitor.windows.activity import VersionActivity
@@ -38,9 +37,7 @@ from monitor.windows.maturity import MaturityState
 
 PINNED = Path(__file__).with_name("stored_names.txt")
 STORED_TYPES = {
-    "alertmanagers": Mirror,
     "alerts": TrackerState,
-    "annotations": Chronicle,
     "baselines": BaselinesState,
     "censuses": ShardJoinStats,
     "clock": Clock,
@@ -56,11 +53,12 @@ STORED_TYPES = {
     "kept": RetentionState,
     "leaps": Leaps,
     "maturity": MaturityState,
+    "notifications": NotificationLog,
     "outbox annotation": Annotation,
     "outbox notification": Notification,
     "progress": ShardProgress,
     "pulse": IngestHealth,
-    "receivers": Receivers,
+    "receivers": KnownReceivers,
     "rejects table": KeptReject,
     "shape": StoredSchema,
     "silences": Silences,

@@ -4,6 +4,8 @@ Format 1 stored `2` and `2.0` as two values. The migration gives the first of th
 counts of the others to its code. That touches every place that holds a code: documents, buckets, the change log,
 waiting predictions, and the shard outputs that a cluster's evaluator has not merged yet.
 
+Format 1 also kept what the receivers had been sent in three places. The migration moves those into one document.
+
 The tables are those of format 1. Records and documents have more fields, which are read as their defaults where they
 are absent. This file works on the stored names, and not on the classes that read them.
 """
@@ -99,6 +101,36 @@ def upgrade() -> None:
         if "value" in silence["labels"]:
             silence["labels"]["value"] = canonical_text(silence["labels"]["value"])
     _write_documents("", documents)
+    _create_notification_log()
+
+
+def _create_notification_log() -> None:
+    """Moves each incident's `told`, and the documents `alertmanagers` and `annotations`, into `notifications`.
+
+    The outbox stays as it is, since its entries have not changed.
+    """
+    connection, incidents = op.get_bind(), {}
+    owners = sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="alerts")
+    for owner in connection.scalars(owners).all():
+        documents = _read_documents(owner, "alerts")
+        for incident in documents["alerts"]["incidents"]:
+            if notified := incident.pop("told"):
+                incidents[incident["id"]] = notified
+        _write_documents(owner, documents)
+    old = _read_documents("", "alertmanagers", "annotations")
+    log = {
+        "incidents": incidents,
+        "alertmanagers": old.get("alertmanagers", {}).get("told", {}),
+        "annotations": old.get("annotations", {}).get("firing", {}),
+        "annotated_versions": old.get("annotations", {}).get("versions", {}),
+    }
+    for name in old:
+        connection.execute(_DOCUMENTS.delete().filter_by(shard=0, model="", name=name))
+    # A new database passes through this migration too, and must stay empty.
+    if any(log.values()):
+        connection.execute(
+            _DOCUMENTS.insert().values(shard=0, model="", name="notifications", body=json.dumps(log).encode())
+        )
 
 
 def _upgrade_model(model: str) -> None:

@@ -1,0 +1,129 @@
+"""Sends a notification through Apprise, the library that reaches Slack, e-mail, PagerDuty and many other services.
+
+At a paging service, the end of an incident must close the page that its start opened. Left alone, Apprise identifies a
+page by its title, by a random id, or by one key for all pages. This module sets the service's deduplication key to the
+incident's id, which is the same in every notification about the incident and after a restart.
+"""
+
+import re
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+from urllib.parse import quote
+
+import requests
+
+from monitor.alerting import templates
+from monitor.alerting.incidents import Notification, by_importance
+from monitor.alerting.receivers.http import (
+    TIMEOUT_SECONDS,
+    Refused,
+    Undelivered,
+    Unreachable,
+    error_for_status,
+    require_success,
+)
+from monitor.config.receivers import apprise_service
+
+DEDUPLICATION_ATTRIBUTES = {
+    "NotifyFireHydrant": "dedup",
+    "NotifyGoAlert": "dedup",
+    "NotifyILert": "dedup",
+    "NotifyIncidentIO": "dedup",
+    "NotifyJira": "alias",
+    "NotifyOpsgenie": "alias",
+    "NotifyOpsiMate": "dedup",
+    "NotifyPagerDuty": "dedup",
+    "NotifyPagerTree": "thirdparty",
+    "NotifySIGNL4": "external_id",
+    "NotifySplunk": "entity_id",
+    "NotifySquadcast": "dedup",
+}
+"""For each Apprise plugin that can close a page, the attribute that holds its deduplication key."""
+_OPSGENIE_URL_TABLES = {"NotifyJira": "JIRA_API_LOOKUP", "NotifyOpsgenie": "OPSGENIE_API_LOOKUP"}
+"""For each plugin that uses Opsgenie's Alert API, the name of its module's table of URLs by region."""
+_LOGGED_STATUS = re.compile(r"\berror=([1-5]\d\d)\b")
+
+
+def send_through_apprise(url: str, notification: Notification) -> None:
+    """Make one attempt to send a notification. Raises Undelivered; call this inside `redact_errors`."""
+    # Apprise takes half a second to load, and most commands do not need it.
+    from apprise import Apprise, NotifyFormat, NotifyType, OverflowMode
+
+    service: Any = apprise_service(url)
+    _bind_to_incident(service, notification)
+    text = templates.text(notification)
+    if notification.is_firing:
+        types = {"critical": NotifyType.FAILURE, "warning": NotifyType.WARNING, "info": NotifyType.INFO}
+        notify_type = types[by_importance(notification.alerts)[0].severity]
+    elif _pages_on_every_message(service):
+        return
+    elif type(service).__name__ in _OPSGENIE_URL_TABLES:
+        _close_opsgenie_alert(service, text)
+        return
+    else:
+        notify_type = NotifyType.SUCCESS
+    if service.overflow_mode == OverflowMode.UPSTREAM:
+        # The service would refuse a message that is too long.
+        service.overflow_mode = OverflowMode.TRUNCATE
+    result = Apprise(service).notify(text, templates.title(notification), notify_type, body_format=NotifyFormat.TEXT)
+    with result:
+        if not result:
+            raise _classify_failure(entry.message for entry in result.logs())
+
+
+def _bind_to_incident(service: Any, notification: Notification) -> None:
+    """Set a plugin's deduplication key and action. A key given in the receiver's URL becomes the key's prefix."""
+    plugin = type(service).__name__
+    if attribute := DEDUPLICATION_ATTRIBUTES.get(plugin):
+        prefix = getattr(service, attribute)
+        setattr(service, attribute, f"{prefix}-{notification.incident}" if prefix else notification.incident)
+        if not notification.is_firing:
+            # With "map", the plugin chooses its action by the message's type, and closes the page on a success.
+            service.action = "map"
+    if plugin in _OPSGENIE_URL_TABLES:
+        # By default Apprise sends nothing for an `info` alert. It also makes one request for each responder, and the
+        # service takes all but the first for duplicates.
+        service.action, service.batch_size = "new", service.default_batch_size
+
+
+def _pages_on_every_message(service: Any) -> bool:
+    """Return whether every message through this plugin opens a page, so that sending an end would page again."""
+    plugin = type(service).__name__
+    return plugin == "NotifySpike" or (plugin == "NotifyBetterStack" and service.mode == "incident")
+
+
+def _close_opsgenie_alert(service: Any, note: str) -> None:
+    """Close a page at Opsgenie or Jira by its alias, without Apprise.
+
+    Apprise would close it by the id of the request that opened it. Apprise forgets that id, and it is not the page's.
+    """
+    plugin = type(service)
+    alerts_url = getattr(import_module(plugin.__module__), _OPSGENIE_URL_TABLES[plugin.__name__])[service.region_name]
+    response = requests.post(
+        f"{alerts_url}/{quote(service.alias, safe='')}/close?identifierType=alias",
+        json={"source": "model-monitor", "note": note},
+        headers={"Authorization": f"GenieKey {service.apikey}"},
+        verify=service.verify_certificate,
+        timeout=TIMEOUT_SECONDS,
+        allow_redirects=False,
+    )
+    require_success(response)
+
+
+def _classify_failure(messages: Iterable[str]) -> Undelivered:
+    """Tell from the messages of a failed result whether to try again.
+
+    Apprise 2.4 has no other record of the cause. Its plugins catch every exception and return False, and its result
+    says only "failure". Without the HTTP status, a notification that a service will never take would be retried for
+    ever. Should Apprise reword its messages, the failure is retried and no notification is lost.
+
+    The messages quote parts of the URL, so only the status is passed on.
+    """
+    text = " ".join(messages)
+    if "connection error" in text.lower():
+        return Unreachable("the connection failed or timed out")
+    if errors := [error_for_status(int(status)) for status in _LOGGED_STATUS.findall(text)]:
+        # One URL may have several targets. While any of them may still take the message, it is tried again.
+        return next((error for error in errors if not isinstance(error, Refused)), errors[0])
+    return Undelivered("Apprise could not send it (`apprise -vv -b test URL` shows why)")
