@@ -56,7 +56,8 @@ def whole_page(contents: Contents) -> str:
 
 
 def _render(contents: Contents, panes: list[Pane], live: bool, everything: bool) -> str:
-    models, alerts = standings(contents), contents.report["alerts"]
+    models = standings(contents)
+    firing, past = incidents.incident_cards(contents.report["alerts"])
     template = _templates().get_template("page.html")
     return template.render(
         contents=contents,
@@ -66,8 +67,8 @@ def _render(contents: Contents, panes: list[Pane], live: bool, everything: bool)
         nonce=secrets.token_hex(16),
         models=models,
         headline=headline(contents, models),
-        firing=incidents.firing_incidents(alerts),
-        past=incidents.past_incidents(alerts),
+        firing=firing,
+        past=past,
         panes=panes,
         experiments={name: displayable(result) for name, result in contents.report["experiments"].items()},
     )

@@ -6,7 +6,7 @@ import pytest
 
 from monitor.core.times import HOUR, MINUTE
 from monitor.export.page.formats import share
-from monitor.export.page.incidents import past_incidents
+from monitor.export.page.incidents import incident_cards
 from monitor.export.page.status import headline, standings
 from tests.scenario.checks.serving import Served, at, flip
 from tests.system.page.looking import contents_of
@@ -62,7 +62,8 @@ def test_alerts_that_overlapped_are_one_incident_with_its_commonest_suspect_firs
     def alert(model, start, end, *fields):
         suspects = [{"field": field, "value": "x"} for field in fields]
         times = {"started": at(start), "ended": at(end)}
-        return {"model": model, "severity": "critical", "segment": None, "suspects": suspects} | times
+        identity = {"id": f"{model}{start}", "name": "MetricDrop", "model": model}
+        return identity | {"severity": "critical", "segment": None, "suspects": suspects} | times
 
     alerts = [
         alert("m", 0, 30, "a", "b"),
@@ -71,7 +72,8 @@ def test_alerts_that_overlapped_are_one_incident_with_its_commonest_suspect_firs
         alert("m", 20, 40),
         alert("m", 41, 50),
     ]
-    found = [(each.model, len(each.alerts), [s.field for s in each.suspects]) for each in past_incidents(alerts)]
+    _, past = incident_cards(alerts)
+    found = [(card.incident.model, len(card.alerts), [s.field for s in card.incident.suspects]) for card in past]
     assert found == [("m", 1, []), ("n", 1, []), ("m", 3, ["b", "a"])]
 
 
