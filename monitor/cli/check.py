@@ -46,7 +46,7 @@ def check(
     say(f"{config} is valid.", *map(SEEN.hide, describe_settings(settings)))
     warn_if_open(settings)
     if topics:
-        sources, missing = samples.of_topics(settings)
+        sources, missing = samples.read_topics(settings)
         say(*(f"Kafka has no topic {topic}." for topic in missing), style="yellow")
         diagnosis = Diagnosis(settings.models, sources)
         _show_fields(diagnosis, settings)
@@ -61,7 +61,7 @@ def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]
     """Shows the fields from the first rows of the files, and the join from a replay of all rows."""
     kinds: dict[Kind, list[Path]] = {"prediction": predictions, "outcome": outcomes}
     paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
-    diagnosis = Diagnosis(settings.models, samples.of_files(paths, Headers.of(settings.models.values())))
+    diagnosis = Diagnosis(settings.models, samples.read_files(paths, Headers.of(settings.models.values())))
     _show_fields(diagnosis, settings)
     report = None
     try:

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from monitor.cli.options import Outcomes
-from monitor.cli.printing import warn
+from monitor.cli.printing import plural, warn
 from monitor.config.schema import json_schema
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.onboarding import samples
-from monitor.onboarding.infer import configuration
+from monitor.onboarding.infer import infer_configuration
 
 
 def init(
@@ -21,24 +21,30 @@ def init(
     outcomes: Outcomes = None,
 ) -> None:
     """Print a commented configuration that suits some sample events."""
-    predictions = _documents([file], "prediction")
+    predictions = _read_samples([file], "prediction")
     name = re.sub(r"\W+", "_", file.name.partition(".")[0]).strip("_") or "model"
-    text = configuration(predictions, _documents(outcomes, "outcome") if outcomes else None, name)
+    text, questions = infer_configuration(predictions, _read_samples(outcomes, "outcome") if outcomes else None, name)
     # The configuration is read as UTF-8, whatever the terminal's encoding is.
     typer.echo(text.encode())
-    if questions := text.count("# CHECK"):
-        warn(f"Settle the {questions} line{'s' * (questions > 1)} marked CHECK, and then run `model-monitor check`.")
+    if questions:
+        warn(f"Settle the {plural(questions, 'line')} marked CHECK, and then run `model-monitor check`.")
 
 
-def _documents(paths: list[Path], kind: Kind) -> list[Document]:
-    read = samples.of_files([(path, kind) for path in paths], samples.ANY)
-    rows = [(records, at, row) for records in read for at, row in enumerate(records.payloads)]
-    bad = [f"{of.origin(int(of.positions[at]))}: {row.detail}" for of, at, row in rows if isinstance(row, Unreadable)]
+def _read_samples(paths: list[Path], kind: Kind) -> list[Document]:
+    """Returns the first events of the files, and warns of unreadable rows. Raises UserError if none can be read."""
+    read = samples.read_files([(path, kind) for path in paths], samples.ANY)
+    rows = [(records, index, row) for records in read for index, row in enumerate(records.payloads)]
+    bad = [
+        f"{records.origin(int(records.positions[index]))}: {row.detail}"
+        for records, index, row in rows
+        if isinstance(row, Unreadable)
+    ]
     if len(bad) == len(rows):
         raise UserError(
             f"No event could be read from {', '.join(map(str, paths))}: {bad[0] if bad else 'it is empty'}."
         )
-    warn(*(f"Left out {len(bad):,} rows that cannot be read, such as {first}." for first in bad[:1]))
+    if bad:
+        warn(f"Left out {len(bad):,} rows that cannot be read, such as {bad[0]}.")
     return [row for _, _, row in rows if isinstance(row, dict)]
 
 

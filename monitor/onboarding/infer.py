@@ -1,94 +1,119 @@
-"""A commented configuration from sample events."""
+"""Infers a commented configuration from sample events. This is the entry point of `init`.
+
+For each model it guesses the fields' roles, the task, the business values, the features and segments, and the time
+settings. If the events have arms, it adds an experiment.
+"""
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from monitor.config.limits import metric_names
 from monitor.config.model import EVENT_FIELDS, FOLD, MAX_FEATURES
 from monitor.ingest.batch import Document
 from monitor.onboarding import roles as guessing
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.profile import Field, opened, profile
-from monitor.onboarding.roles import FEW_VALUES, NO_FEATURES, Roles
+from monitor.onboarding.profile import FieldProfile, detect_envelope, profile
+from monitor.onboarding.roles import FEW_VALUES, NOT_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
 from monitor.onboarding.timing import date_pattern, guess_labels, guess_timing, lacks_zone
 from monitor.tasks.catalogue import task_class
 
 MAX_CATEGORIES = 200
+"""A text field with more distinct values is no feature."""
 MAX_SEGMENTS, MAX_SEGMENT_VALUES, MAX_VALUES = 2, 100, 20
+"""How many segments to suggest, how many values a segment may have, and how many business values to take."""
 SEGMENT_WORDS = {"country", "region", "city", "market", "device", "platform", "channel", "segment", "tier", "language"}
+"""A feature whose path has one of these words is preferred as a segment."""
 EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
+"""A number on a click whose path has one of these words is taken for a business value."""
 
 
-def configuration(predictions: list[Document], outcomes: list[Document] | None, name: str) -> str:
+class Configuration(NamedTuple):
+    text: str
+    questions: int  # the lines marked CHECK
+
+
+def infer_configuration(
+    prediction_messages: list[Document], outcome_messages: list[Document] | None, name: str
+) -> Configuration:
+    """Returns a commented configuration for the samples. `name` is the model's, unless the events name their models."""
     whole = Draft()
-    (format_of_predictions, served), (format_of_outcomes, known) = (
-        opened(predictions, "prediction"),
-        opened(outcomes or [], "outcome"),
-    )
-    for model, (rows, its_outcomes) in _by_model(served, known, name).items():
+    prediction_format, predictions = detect_envelope(prediction_messages, "prediction")
+    outcome_format, outcomes = detect_envelope(outcome_messages or [], "outcome")
+    for model, (own_predictions, own_outcomes) in _by_model(predictions, outcomes, name).items():
         draft = whole.section("models", model)
-        for kind, found in {"predictions": format_of_predictions, "outcomes": format_of_outcomes}.items():
-            if found != "plain":
-                draft.guess(f"{kind}.format", found, "from the events' envelope")
-        if experiment := _model(draft, rows, its_outcomes):
-            whole.section("experiments", f"{model}-test").put("model", model)
+        for kind, envelope in {"predictions": prediction_format, "outcomes": outcome_format}.items():
+            if envelope != "plain":
+                draft.guess(f"{kind}.format", envelope, "from the events' envelope")
+        if experiment := _draft_model(draft, own_predictions, own_outcomes):
+            section = whole.section("experiments", f"{model}-test")
+            section.put("model", model)
             for key, (value, why) in experiment.items():
-                whole.section("experiments", f"{model}-test").guess(key, value, why)
+                section.guess(key, value, why)
     whole.remark("kafka: {bootstrap_servers: localhost:9092}  # without it, events come over HTTP or from files")
     whole.remark("notify: [{webhook: http://127.0.0.1:9000/hook}]")
-    head = f"# From {len(predictions):,} predictions" + f" and {len(known):,} outcomes" * bool(known)
-    heads = [f"{head}. Read each `guess`, and settle each `CHECK`."]
-    if len(predictions) >= SAMPLE_SIZE:
-        heads.append("# Those are the first in the file, so a version or an experiment that begins later is not seen.")
-    return "\n".join([*heads, *whole.lines()])
+
+    source = f"{len(prediction_messages):,} predictions"
+    if outcomes:
+        source += f" and {len(outcomes):,} outcomes"
+    header = [f"# From {source}. Read each `guess`, and settle each `CHECK`."]
+    if len(prediction_messages) >= SAMPLE_SIZE:
+        header.append("# Those are the first in the file, so a version or an experiment that begins later is not seen.")
+    return Configuration("\n".join([*header, *whole.lines()]), whole.questions)
 
 
 def _by_model(
-    served: list[Document], known: list[Document], name: str
+    predictions: list[Document], outcomes: list[Document], name: str
 ) -> dict[str, tuple[list[Document], list[Document]]]:
-    def names(rows: list[Document]) -> dict[int, str]:
-        named = guessing.model_name(Roles(profile(rows)))
-        return {at: str(value) for at, value in named.values.items()} if named else {}
+    """Splits the events by the model that they name. An outcome that names no known model goes to all of them."""
 
-    found: dict[str, tuple[list[Document], list[Document]]] = defaultdict(lambda: ([], []))
-    of_served, of_known = names(served), names(known)
-    for at, row in enumerate(served):
-        found[of_served.get(at) or next(iter(of_served.values()), name)][0].append(row)
-    for at, row in enumerate(known):
-        for model in [of_known[at]] if of_known.get(at) in found else list(found):
-            found[model][1].append(row)
-    return found
+    def model_names(rows: list[Document]) -> dict[int, str]:
+        column = guessing.assign_model(Roles(profile(rows)))
+        return {index: str(value) for index, value in column.values.items()} if column else {}
+
+    by_model: dict[str, tuple[list[Document], list[Document]]] = defaultdict(lambda: ([], []))
+    prediction_models, outcome_models = model_names(predictions), model_names(outcomes)
+    default = next(iter(prediction_models.values()), name)
+    for index, row in enumerate(predictions):
+        by_model[prediction_models.get(index) or default][0].append(row)
+    for index, row in enumerate(outcomes):
+        models = [outcome_models[index]] if outcome_models.get(index) in by_model else list(by_model)
+        for model in models:
+            by_model[model][1].append(row)
+    return by_model
 
 
-def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> dict[str, tuple[Any, str]]:
-    """Returns the settings of an experiment, if the events have arms."""
+def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> dict[str, tuple[Any, str]]:
+    """Writes one model's settings. Returns an experiment's settings with their comments, if the events have arms."""
     outcomes = Roles(profile(outcome_rows)) if outcome_rows else None
-    served = guessing.of_predictions(profile(rows), outcomes)
+    predictions = guessing.guess_prediction_roles(profile(rows), outcomes)
     if outcomes:
-        guessing.of_outcomes(outcomes)
-    task = guess_task(draft, served, outcomes)
-    served.give("unit", [each for each in served.free if each.path == "unit" and len(each.counts) > FEW_VALUES])
-    if "arm" in served.found:
-        guessing.unit(served)
-        if task and "unit" not in served.found:
-            draft.remark("CHECK: if one user makes many predictions, name the user's id as `unit` under `fields`.")
-        if "version" not in served.found:
-            served.found["version"] = served.found["arm"]
+        guessing.guess_outcome_roles(outcomes)
+    task = guess_task(draft, predictions, outcomes)
+    predictions.assign(
+        "unit",
+        [column for column in predictions.unassigned if column.path == "unit" and len(column.counts) > FEW_VALUES],
+    )
+    if "arm" in predictions.assigned:
+        guessing.assign_unit(predictions)
+        if task and "unit" not in predictions.assigned:
+            draft.ask_in_remark("if one user makes many predictions, name the user's id as `unit` under `fields`.")
+        if "version" not in predictions.assigned:
+            predictions.assigned["version"] = predictions.assigned["arm"]
     reserved = {*EVENT_FIELDS, FOLD, *metric_names({"task": task})}
-    values = _values(draft, outcomes if task else outcomes or served, task, reserved)
-    _features(draft, served, reserved | {*values})
-    _fields(draft, served, outcomes)
-    guess_timing(draft, served, outcomes)
-    guess_labels(draft, served, outcomes, task)
-    arm = served.found.get("arm")
-    cutoffs = guessed_cutoffs(served) if task == "ranking" else []
+    values = _draft_values(draft, outcomes if task else outcomes or predictions, task, reserved)
+    _draft_features(draft, predictions, reserved | {*values})
+    _draft_fields(draft, predictions, outcomes)
+    guess_timing(draft, predictions, outcomes)
+    guess_labels(draft, predictions, outcomes, task)
+    arm = predictions.assigned.get("arm")
+    cutoffs = guessed_cutoffs(predictions) if task == "ranking" else []
     leading = [
         name
         for name in task_class(task)(cutoffs=tuple(cutoffs)).leading_metrics
-        if name != "auc" or "score" in served.found
+        if name != "auc" or "score" in predictions.assigned
     ]
     metrics = [*leading[:1], *values]
     if not (arm and metrics):
@@ -101,28 +126,31 @@ def _model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> 
     }
 
 
-def _own_name(draft: Draft, each: Field, taken: set[str], section: str = "fields") -> str:
-    """Writes its path where the name alone would not find it."""
-    name = each.leaf if each.leaf not in taken else "_".join([*each.words, "x"][: max(len(each.words), 2)])
+def _claim_name(draft: Draft, column: FieldProfile, taken: set[str], section: str = "fields") -> str:
+    """Returns an unused name for a field, adds it to `taken`, and writes the path if the name would not find it."""
+    name = column.leaf if column.leaf not in taken else "_".join([*column.words, "x"][: max(len(column.words), 2)])
     while name in taken:
         name += "_"
     taken.add(name)
-    if each.path not in (name, f"features.{name}", f"segments.{name}", f"values.{name}"):
-        draft.put((section, name), each.path)
+    if column.path not in (name, f"features.{name}", f"segments.{name}", f"values.{name}"):
+        draft.put((section, name), column.path)
     return name
 
 
-def _values(draft: Draft, roles: Roles | None, task: str | None, reserved: set[str]) -> list[str]:
+def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved: set[str]) -> list[str]:
+    """Writes the business values, which are the numbers that come with an outcome, and returns their names."""
     if not roles:
         return []
-    numbers = [each for each in roles.free if each.is_numeric and not (each.is_id or each.is_time)]
-    are_clicks = task == "ranking" and "item" in roles.found
-    if task and not {"label", "relevance"} & roles.found.keys():
-        # The numbers on a bare chargeback or click describe it, but for what a click earned.
-        numbers = [each for each in numbers if are_clicks and EARNINGS & {*each.words}]
-    numbers = roles.rivals["values"] = [each for each in numbers if each.name not in NO_FEATURES][:MAX_VALUES]
+    numbers = [column for column in roles.unassigned if column.is_numeric and not (column.is_id or column.is_time)]
+    are_clicks = task == "ranking" and "item" in roles.assigned
+    if task and not {"label", "relevance"} & roles.assigned.keys():
+        # Without a label, the numbers on a chargeback or a click only describe it, except what a click earned.
+        numbers = [column for column in numbers if are_clicks and EARNINGS & {*column.words}]
+    numbers = roles.alternatives["values"] = [column for column in numbers if column.name not in NOT_FEATURES][
+        :MAX_VALUES
+    ]
     taken = set(reserved)
-    names = [_own_name(draft, each, taken) for each in numbers]
+    names = [_claim_name(draft, column, taken) for column in numbers]
     if names and are_clicks:
         draft.guess(
             "values", {name: {"combine": "sum"} for name in names}, "added up over a list's clicks; 0 with none"
@@ -132,25 +160,29 @@ def _values(draft: Draft, roles: Roles | None, task: str | None, reserved: set[s
     return names
 
 
-def _features(draft: Draft, served: Roles, taken: set[str]) -> None:
+def _draft_features(draft: Draft, predictions: Roles, taken: set[str]) -> None:
+    """Writes the unassigned fields as features, picks segments among them, and says why any field is left out."""
     left_out = {
-        each.path: f"might be the {role}"
+        column.path: f"might be the {role}"
         for role in ("score", "prediction", "label", "items")
-        for each in served.rivals.get(role, [])
+        for column in predictions.alternatives.get(role, [])
     }
-    chosen: dict[str, tuple[Field, str]] = {}
-    for each in served.free:
-        if why := _no_feature(each) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
-            left_out[each.path] = why
+    chosen: dict[str, tuple[FieldProfile, str]] = {}
+    for column in predictions.unassigned:
+        if why := _why_no_feature(column) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
+            left_out[column.path] = why
         else:
-            few = each.is_whole and len(each.counts) <= min(FEW_VALUES, len(each.values) / 5)
-            chosen[_own_name(draft, each, taken)] = each, "numeric" if each.is_numeric and not few else "categorical"
-    for name, (each, kind) in chosen.items():
-        draft.guess(("features", name), kind, f"{len(each.counts):,} values")
+            few = column.is_whole and len(column.counts) <= min(FEW_VALUES, len(column.values) / 5)
+            chosen[_claim_name(draft, column, taken)] = (
+                column,
+                "numeric" if column.is_numeric and not few else "categorical",
+            )
+    for name, (column, kind) in chosen.items():
+        draft.guess(("features", name), kind, f"{len(column.counts):,} values")
     likely = [
-        (not SEGMENT_WORDS & {*each.words}, each.is_numeric, len(each.counts), name)
-        for name, (each, kind) in chosen.items()
-        if kind == "categorical" and len(each.counts) <= MAX_SEGMENT_VALUES
+        (not SEGMENT_WORDS & {*column.words}, column.is_numeric, len(column.counts), name)
+        for name, (column, kind) in chosen.items()
+        if kind == "categorical" and len(column.counts) <= MAX_SEGMENT_VALUES
     ]
     if segments := [name for unnamed, numeric, _, name in sorted(likely) if not (unnamed and numeric)][:MAX_SEGMENTS]:
         draft.guess("segments", segments, "each value gets metrics and alerts of its own")
@@ -160,52 +192,56 @@ def _features(draft: Draft, served: Roles, taken: set[str]) -> None:
         draft.remark(f"{path} is left out: {why}.")
 
 
-def _no_feature(each: Field) -> str:
+def _why_no_feature(column: FieldProfile) -> str:
+    """Returns the reason to leave a field out, or "" if it can be a feature."""
     tests = {
-        "a list or an object": each.is_structure,
-        "a time": each.is_time,
-        "it looks like a spreadsheet's day numbers; save the column as dates": each.is_day_number,
-        "numbers with units or currency signs are not read": each.is_formatted,
-        "it looks like an id": each.is_id,
-        "it describes the file": each.name in NO_FEATURES,
-        "it might be the label": each.name in guessing.NAMES["label"].split() and each.words[:1] != ["features"],
-        "it has one value": len(each.counts) == 1 and len(each.values) == each.size > FEW_VALUES,
-        "text with too many values": not each.is_numeric and len(each.counts) > MAX_CATEGORIES,
+        "a list or an object": column.is_structure,
+        "a time": column.is_time,
+        "it looks like a spreadsheet's day numbers; save the column as dates": column.is_day_number,
+        "numbers with units or currency signs are not read": column.is_formatted,
+        "it looks like an id": column.is_id,
+        "it describes the file": column.name in NOT_FEATURES,
+        "it might be the label": column.name in guessing.USUAL_NAMES["label"].split()
+        and column.words[:1] != ["features"],
+        "it has one value": len(column.counts) == 1 and len(column.values) == column.size > FEW_VALUES,
+        "text with too many values": not column.is_numeric and len(column.counts) > MAX_CATEGORIES,
     }
     return next((why for why, holds in tests.items() if holds), "")
 
 
-def _fields(draft: Draft, served: Roles, outcomes: Roles | None) -> None:
-    for section, roles in {"predictions": served, "outcomes": outcomes}.items():
+def _draft_fields(draft: Draft, predictions: Roles, outcomes: Roles | None) -> None:
+    """Writes the path of each role whose field has another name or is in doubt, and the format and zone of `ts`."""
+    for section, roles in {"predictions": predictions, "outcomes": outcomes}.items():
         if not roles:
             continue
-        place = (section, "fields") if outcomes else ("fields",)
-        for role, each in roles.found.items():
-            path = [each.path, roles.id_part.path] if role == "id" and roles.id_part else each.path
-            others = ", ".join(rival.path for rival in roles.rivals.get(role, [])[:3])
-            if role in roles.doubts:
-                draft.ask((*place, role), path, roles.doubts[role] + f"; or {others}" * bool(others))
+        keys = (section, "fields") if outcomes else ("fields",)
+        for role, column in roles.assigned.items():
+            path = [column.path, roles.id_part.path] if role == "id" and roles.id_part else column.path
+            others = ", ".join(alternative.path for alternative in roles.alternatives.get(role, [])[:3])
+            if role in roles.questions:
+                question = roles.questions[role]
+                draft.ask((*keys, role), path, f"{question}; or {others}" if others else question)
             elif others or path != role:
-                draft.guess((*place, role), path, f"or {others}" * bool(others))
-        for each in roles.fields:
-            # Such a column would be read as that field.
+                draft.guess((*keys, role), path, f"or {others}" if others else "")
+        for column in roles.fields:
+            # An unused column with the name of an event field must be switched off, or it would be read as that field.
             if (
-                each.name in EVENT_FIELDS
-                and each.leaf == each.path
-                and each.name not in roles.found
-                and each not in roles.found.values()
+                column.name in EVENT_FIELDS
+                and column.leaf == column.path
+                and column.name not in roles.assigned
+                and column not in roles.assigned.values()
             ):
-                draft.put((*place, each.name), None, "not used")
-        time = (*place[:-1], "time")
-        if pattern := date_pattern(roles.found.get("ts"), served.found.get("ts")):
+                draft.put((*keys, column.name), None, "not used")
+        time = (*keys[:-1], "time")
+        if pattern := date_pattern(roles.assigned.get("ts"), predictions.assigned.get("ts")):
             draft.ask((*time, "format"), pattern, "is the day first, or the month?")
-        if lacks_zone(roles.found.get("ts"), pattern):
+        if lacks_zone(roles.assigned.get("ts"), pattern):
             draft.ask((*time, "zone"), "UTC", "the times have no zone; name theirs, such as Europe/Berlin")
-    if "id" not in served.found and outcomes:
-        draft.remark(
-            "CHECK: no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."
+    if "id" not in predictions.assigned and outcomes:
+        draft.ask_in_remark(
+            "no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."
         )
-    if "ts" not in served.found:
+    if "ts" not in predictions.assigned:
         draft.remark(
             "No field looks like a time, so `replay` gives totals only, and the daemon takes each event's arrival."
         )

@@ -26,8 +26,8 @@ from monitor.onboarding.diagnosis import (
     outcome_fields,
     readable_fields,
 )
-from monitor.onboarding.profile import opened, profile
-from monitor.onboarding.roles import Roles, shared_id
+from monitor.onboarding.profile import detect_envelope, profile
+from monitor.onboarding.roles import Roles, assign_shared_id
 
 MIN_JOIN_SHARE = 0.5
 """A join is poor if a smaller share of the outcomes meets a prediction."""
@@ -86,10 +86,16 @@ def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: Dec
 def _unread_events(sample: DecodedSample, kind: Kind) -> Iterator[str]:
     """Finds an envelope that is not configured, and a `where` that keeps no event."""
     source = sample.columns.mapping.source
-    if source.format == "plain" and sample.rejects and (envelope := opened(sample.first_messages, kind)[0]) != "plain":
+    if (
+        source.format == "plain"
+        and sample.rejects
+        and (envelope := detect_envelope(sample.first_messages, kind)[0]) != "plain"
+    ):
         yield f"The {kind}s come in an envelope: set `{kind}s: {{format: {envelope}}}`."
     if source.where and sample.first_messages and not len(sample.columns):
-        fields = {field.path: [*field.counts][:10] for field in profile(opened(sample.first_messages, kind)[1])}
+        fields = {
+            field.path: [*field.counts][:10] for field in profile(detect_envelope(sample.first_messages, kind)[1])
+        }
         seen = "; ".join(f"{path} is {', '.join(fields[path])}" for path in source.where if path in fields)
         yield f"`{kind}s.where` keeps no event: {seen or 'compare its paths and values with the events'}."
 
@@ -183,8 +189,8 @@ def _poor_join(predictions: DecodedSample, outcomes: DecodedSample, joined: int)
 def _suggest_id(predictions: DecodedSample, outcomes: DecodedSample) -> str:
     """Looks for two other fields that have values in common, and returns the remedy."""
     sides = [Roles(profile(sample.columns.documents)) for sample in (predictions, outcomes)]
-    shared_id(*sides)
-    paths = [roles.found["id"].path for roles in sides if "id" in roles.found]
+    assign_shared_id(*sides)
+    paths = [roles.assigned["id"].path for roles in sides if "id" in roles.assigned]
     if paths and paths != [sample.columns.describe("id") for sample in (predictions, outcomes)]:
         return "The predictions' {} and the outcomes' {} have values in common: name them as `id`.".format(*paths)
     return "Name the field that both have as `id`, or take samples of the same period."

@@ -1,4 +1,7 @@
-"""Telling a model's outputs and its label apart by how their values go together, where their names do not say."""
+"""Tells a model's outputs and its label apart by how their values go together, where their names do not say.
+
+`init` calls these functions after `roles.py` has guessed by name. They change the `Roles` that they are given.
+"""
 
 from itertools import product
 
@@ -6,29 +9,32 @@ import numpy as np
 
 from monitor.core.arrays import Floats
 from monitor.ingest import parse
-from monitor.onboarding.profile import Field
+from monitor.onboarding.profile import FieldProfile
 from monitor.onboarding.roles import Roles
 
-RELATED = 0.25
-"""A correlation with the output under which a field is not taken for the label."""
-FEW_REPORTED = 0.3
+MIN_CORRELATION = 0.25
+"""A field whose correlation with the output is weaker than this is not taken for the label."""
+MAX_REPORTED_SHARE = 0.3
+"""If at most this share of the predictions gets an outcome, only the positives seem to be reported."""
 
 
-def _numbers(each: Field) -> Floats:
-    """Of two words, the rarer is 1."""
-    if each.is_numeric or len(each.counts) != 2:
-        return each.by_row
-    rarer = each.counts.most_common()[-1][0]
-    return np.array([each.texts[row] == rarer if row in each.texts else np.nan for row in range(each.size)], float)
+def _numbers(column: FieldProfile) -> Floats:
+    """Returns a number for each row. In a field with two words, the rarer word is 1."""
+    if column.is_numeric or len(column.counts) != 2:
+        return column.numbers_by_row
+    rarer = column.counts.most_common()[-1][0]
+    return np.array(
+        [column.texts[row] == rarer if row in column.texts else np.nan for row in range(column.size)], float
+    )
 
 
-def _beside(each: Field, served: Roles, outcomes: Roles | None) -> Floats:
-    """An entry for each prediction."""
-    numbers = _numbers(each)
-    if not outcomes or each not in outcomes.fields:
+def _aligned(column: FieldProfile, predictions: Roles, outcomes: Roles | None) -> Floats:
+    """Returns a field's number for each prediction. A field of the outcomes is joined by id."""
+    numbers = _numbers(column)
+    if not outcomes or column not in outcomes.fields:
         return numbers
     by_key = {outcomes.key(row): number for row, number in enumerate(numbers)}
-    return np.array([by_key.get(served.key(row), np.nan) for row in range(served.fields[0].size)])
+    return np.array([by_key.get(predictions.key(row), np.nan) for row in range(predictions.fields[0].size)])
 
 
 def _correlation(a: Floats, b: Floats) -> float:
@@ -36,105 +42,146 @@ def _correlation(a: Floats, b: Floats) -> float:
     return float(np.corrcoef(a[both], b[both])[0, 1]) if both.any() and np.ptp(a[both]) and np.ptp(b[both]) else 0.0
 
 
-def _is_cut(score: Floats, flag: Floats) -> bool:
-    """The flag is the score against a threshold, and so the model's own decision."""
+def _is_thresholded(score: Floats, flag: Floats) -> bool:
+    """Whether the flag is the score compared with a threshold, and so the model's own decision and no label."""
     low, high = (score[(flag == value) & ~np.isnan(score)] for value in (0, 1))
     return bool(len(low) and len(high) and (low.max() <= high.min() or high.max() <= low.min()))
 
 
-def _by_shared_words(served: Roles, outcomes: Roles) -> None:
-    """A field of the prediction and one of its outcome that mostly, but not always, have the same word."""
-    labels = [outcomes.found["label"]] if "label" in outcomes.found else outcomes.free
-    for own, other in product(served.free, labels):
+def _match_by_shared_classes(predictions: Roles, outcomes: Roles) -> None:
+    """Takes two fields that mostly, but not always, have the same word as the prediction and the label."""
+    labels = [outcomes.assigned["label"]] if "label" in outcomes.assigned else outcomes.unassigned
+    for own, other in product(predictions.unassigned, labels):
         if (
             not (own.is_numeric or own.is_id or own.is_time or own.is_structure)
             and own.counts.keys() & other.counts.keys()
         ):
-            known = {outcomes.key(row): text for row, text in other.texts.items()}
-            same = [text == known[key] for row, text in own.texts.items() if (key := served.key(row)) in known]
+            outcome_texts = {outcomes.key(row): text for row, text in other.texts.items()}
+            same = [
+                text == outcome_texts[key]
+                for row, text in own.texts.items()
+                if (key := predictions.key(row)) in outcome_texts
+            ]
             if len(same) / 2 < sum(same) < len(same):
-                served.give("prediction", [own])
-                outcomes.give("label", [other])
-                served.doubts["prediction"] = (
+                predictions.assign("prediction", [own])
+                outcomes.assign("label", [other])
+                predictions.questions["prediction"] = (
                     f"it mostly equals the outcome's {other.path}, which was taken as the label"
                 )
                 return
 
 
-def find_label(served: Roles, outcomes: Roles | None) -> Field | None:
-    """Failing a name, the field that goes best with the output. That is marked as a doubt."""
-    roles = outcomes or served
-    if outcomes and "prediction" not in served.found:
-        _by_shared_words(served, outcomes)
-    output = served.found.get("prediction") or served.found.get("score")
-    if "label" in roles.found:
-        named = [roles.found["label"], *roles.rivals["label"]]
+def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | None:
+    """Assigns the label and returns its field.
+
+    If no field has a label's name, the one that goes best with the output is taken, and the user is asked to confirm
+    it.
+    """
+    roles = outcomes or predictions
+    if outcomes and "prediction" not in predictions.assigned:
+        _match_by_shared_classes(predictions, outcomes)
+    output = predictions.assigned.get("prediction") or predictions.assigned.get("score")
+    if "label" in roles.assigned:
+        named = [roles.assigned["label"], *roles.alternatives["label"]]
         if output and len(named) > 1 and named[0].name != "label":
-            named.sort(key=lambda each: -abs(_correlation(output.by_row, _beside(each, served, outcomes))))
-            roles.found["label"], *roles.rivals["label"] = named
-        return roles.found["label"]
+            named.sort(
+                key=lambda column: -abs(_correlation(output.numbers_by_row, _aligned(column, predictions, outcomes)))
+            )
+            roles.assigned["label"], *roles.alternatives["label"] = named
+        return roles.assigned["label"]
     rest = [
-        each
-        for each in roles.free
-        if not (each.is_id or each.is_time or each.is_structure or each.words[:1] == ["features"])
+        column
+        for column in roles.unassigned
+        if not (column.is_id or column.is_time or column.is_structure or column.words[:1] == ["features"])
     ]
     if not output or not output.is_numeric:
         classes = output.counts.keys() if output else None
         fitting = [
-            each for each in rest if (each.counts.keys() & classes if classes else outcomes and not each.is_numeric)
+            column
+            for column in rest
+            if (column.counts.keys() & classes if classes else outcomes and not column.is_numeric)
         ]
     else:
-        is_score = "prediction" not in served.found or output.is_share
-        outputs = [output, *served.rivals.get("score", [])]
-        rest = [each for each in rest if len(each.counts) == 2 or (each.is_numeric and not is_score)]
-        if decisions := [each for each in rest if not outcomes and is_score and _is_cut(output.by_row, _numbers(each))]:
-            served.rivals.setdefault("prediction", []).extend(decisions)
+        is_score = "prediction" not in predictions.assigned or output.is_probability
+        outputs = [output, *predictions.alternatives.get("score", [])]
+        rest = [column for column in rest if len(column.counts) == 2 or (column.is_numeric and not is_score)]
+        if decisions := [
+            column
+            for column in rest
+            if not outcomes and is_score and _is_thresholded(output.numbers_by_row, _numbers(column))
+        ]:
+            predictions.alternatives.setdefault("prediction", []).extend(decisions)
         related = [
-            (max(abs(_correlation(one.by_row, _beside(each, served, outcomes))) for one in outputs), each)
-            for each in rest
-            if each not in decisions
+            (
+                max(
+                    abs(_correlation(candidate.numbers_by_row, _aligned(column, predictions, outcomes)))
+                    for candidate in outputs
+                ),
+                column,
+            )
+            for column in rest
+            if column not in decisions
         ]
-        fitting = [each for strength, each in sorted(related, key=lambda pair: -pair[0]) if strength > RELATED]
+        fitting = [
+            column for strength, column in sorted(related, key=lambda pair: -pair[0]) if strength > MIN_CORRELATION
+        ]
         # Where only a few predictions get an outcome, those are the positives, and a flag on them is something else.
-        if outcomes and not fitting and outcomes.fields[0].size > FEW_REPORTED * output.size:
+        if outcomes and not fitting and outcomes.fields[0].size > MAX_REPORTED_SHARE * output.size:
             fitting = rest[:1] if len(rest) == 1 else []
-    roles.give("label", fitting[:1])
+    roles.assign("label", fitting[:1])
     if fitting:
-        roles.doubts["label"] = "no field is named as the label, and this one fits best"
-    return roles.found.get("label")
+        roles.questions["label"] = "no field is named as the label, and this one fits best"
+    return roles.assigned.get("label")
 
 
-def settle_outputs(served: Roles, outcomes: Roles | None, label: Field | None) -> None:
-    found = served.found
-    output = found.get("prediction")
+def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProfile | None) -> None:
+    """Decides which field is the score and which is the predicted class, now that the label is known."""
+    assigned = predictions.assigned
+    output = assigned.get("prediction")
     is_binary = bool(label and len(label.counts) <= 2)
     if (
         output
-        and "score" not in found
+        and "score" not in assigned
         and output.is_numeric
         and not output.is_whole
-        and (is_binary or (output.is_share and not label))
+        and (is_binary or (output.is_probability and not label))
     ):
-        found["score"], output = found.pop("prediction"), None
-    if output and "score" in found and label and not output.is_numeric and not _spellings(output) & _spellings(label):
+        assigned["score"], output = assigned.pop("prediction"), None
+    if (
+        output
+        and "score" in assigned
+        and label
+        and not output.is_numeric
+        and not _spellings(output) & _spellings(label)
+    ):
         # A decision such as allow or block is no class.
-        served.unseat("prediction")
+        predictions.unassign("prediction")
         output = None
-    if "score" not in found:
+    if "score" not in assigned:
         return
-    if output and "confidence" in found["score"].words:
-        served.unseat("score")
+    if output and "confidence" in assigned["score"].words:
+        predictions.unassign("score")
         return
-    guide = label or output
-    truth = _beside(guide, served, outcomes) if guide else np.full(found["score"].size, np.nan)
-    scores = [found["score"], *served.rivals["score"]] if "score" in served.rivals else [found["score"]]
-    scores.sort(key=lambda each: (each.name != "score", -_correlation(each.by_row, truth), not each.is_share))
-    found["score"], *served.rivals["score"] = scores
-    if _correlation(scores[0].by_row, truth) < -RELATED:
-        served.doubts["score"] = "it falls as the label rises, and a higher score must mean the positive class"
-    elif len(scores) > 1 and not _correlation(scores[0].by_row, truth):
-        served.doubts["score"] = "the model's score for the positive class"
+    reference = label or output
+    truth = _aligned(reference, predictions, outcomes) if reference else np.full(assigned["score"].size, np.nan)
+    scores = (
+        [assigned["score"], *predictions.alternatives["score"]]
+        if "score" in predictions.alternatives
+        else [assigned["score"]]
+    )
+    scores.sort(
+        key=lambda column: (
+            column.name != "score",
+            -_correlation(column.numbers_by_row, truth),
+            not column.is_probability,
+        )
+    )
+    assigned["score"], *predictions.alternatives["score"] = scores
+    if _correlation(scores[0].numbers_by_row, truth) < -MIN_CORRELATION:
+        predictions.questions["score"] = "it falls as the label rises, and a higher score must mean the positive class"
+    elif len(scores) > 1 and not _correlation(scores[0].numbers_by_row, truth):
+        predictions.questions["score"] = "the model's score for the positive class"
 
 
-def _spellings(each: Field) -> set[str | float]:
-    return set(map(parse.normalize, each.counts))
+def _spellings(column: FieldProfile) -> set[str | float]:
+    return set(map(parse.normalize, column.counts))

@@ -1,4 +1,7 @@
-"""What each field of some sample events looks like."""
+"""Profiles the fields of sample events: which values each has, and whether it looks like a number, a time or an id.
+
+`init` bases its guesses on these profiles, and `check` uses them to suggest a path.
+"""
 
 import re
 from collections import Counter
@@ -19,52 +22,63 @@ from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, instant
 
 NEARLY_ALL = 0.95
-DEEPEST = 6
-WHOLE = ("probabilities", "probs", "proba", "relevance", "items", "recommendations")
-"""Objects and lists that are one field, whatever their keys."""
+"""A field is numeric, unique or a time if this share of its values is."""
+MAX_DEPTH = 6
+"""Objects that are nested deeper are not searched for fields."""
+ATOMIC_KEYS = ("probabilities", "probs", "proba", "relevance", "items", "recommendations")
+"""An object or a list under such a key is one field, whatever it contains."""
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _FORMATTED = re.compile(r"\W{0,2}\d[\d., ]*(?:[.,]\d+ ?\D{0,5}| \D{1,5})")
 _TIME_WORDS = {"ts", "time", "timestamp", "date", "datetime", "at", "epoch"}
 _ID_WORDS = {"id", "uuid", "guid", "key"}
 _EPOCH_SECONDS = 1.2e9, 2.2e9
+"""The years 2008 to 2039. Numbers in this range, in any unit, are taken for timestamps."""
 _SPREADSHEET_DAYS = 36_526, 54_789  # the years 2000 to 2050
-_TRIED_AS_TIMES = 50
+_MANY_VALUES = 50
+"""This many values are tried as times, and a field with more distinct values has many."""
 
 
 @dataclass(eq=False)
-class Field:
+class FieldProfile:
+    """One field of the sample. `path` is written as in the setting `fields`, such as `user.id` or `items[*].sku`."""
+
     path: str
-    size: int  # of the sample
+    size: int  # the number of events in the sample
     values: dict[int, Any] = field(default_factory=dict)  # by row, where it is not missing
 
-    def only(self, texts: Container[str]) -> "Field":
-        return Field(self.path, self.size, {row: each for row, each in self.values.items() if self.texts[row] in texts})
+    def only(self, texts: Container[str]) -> "FieldProfile":
+        """Returns the field with only the values whose text is in `texts`."""
+        return FieldProfile(
+            self.path, self.size, {row: value for row, value in self.values.items() if self.texts[row] in texts}
+        )
 
-    def known(self) -> "Field":
-        """The field without the words, such as NA, that stand for no number, label or time."""
+    def without_null_words(self) -> "FieldProfile":
+        """Returns the field without the words, such as NA, that stand for a missing number, label or time."""
         kept = {
             row: value
             for row, value in self.values.items()
             if not (isinstance(value, str) and value.strip().lower() in parse.NULL_WORDS)
         }
-        return self if len(kept) == len(self.values) else Field(self.path, self.size, kept)
+        return self if len(kept) == len(self.values) else FieldProfile(self.path, self.size, kept)
 
     @cached_property
     def words(self) -> list[str]:
-        """Of its whole path, in lower case."""
+        """The words of the whole path, in lower case: `user.createdAt` gives user, created and at."""
         return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.path).lower())
 
     @property
     def leaf(self) -> str:
+        """The last key of the path, without list indexes."""
         return re.sub(r"(\[\d+\])+$", "", self.path).rpartition(".")[2]
 
     @cached_property
     def name(self) -> str:
-        """Its last key, in snake case."""
-        return "_".join(Field(self.leaf, 0).words)
+        """The last key of the path, in snake case."""
+        return "_".join(FieldProfile(self.leaf, 0).words)
 
     @cached_property
     def texts(self) -> dict[int, str]:
+        """Each value as the text of a category, by row."""
         return {row: parse.category(value) for row, value in self.values.items()}
 
     @cached_property
@@ -78,25 +92,25 @@ class Field:
 
     @cached_property
     def lists(self) -> list[list[Any]]:
-        found = []
+        parsed = []
         for value in self.values.values() if self.is_structure else ():
             with suppress(ValueError):
-                found.append(parse.structure(value))
-        return [each for each in found if isinstance(each, list)]
+                parsed.append(parse.structure(value))
+        return [value for value in parsed if isinstance(value, list)]
 
     @cached_property
     def entries(self) -> set[str]:
-        """Of its lists."""
+        """The distinct entries of all of the field's lists, as text."""
         return {str(entry) for entries in self.lists for entry in entries}
 
     @property
     def root(self) -> str:
-        """The path of the list that it is taken from, or else its own."""
+        """The path of the list that the field is taken from, or else the field's own path."""
         return self.path.partition("[")[0]
 
     @cached_property
-    def by_row(self) -> Floats:
-        """NaN where it is no number."""
+    def numbers_by_row(self) -> Floats:
+        """One number for each row of the sample, with NaN where the value is missing or no number."""
         numbers = np.full(self.size, np.nan)
         for row, value in self.values.items():
             with suppress(ValueError):
@@ -106,7 +120,7 @@ class Field:
 
     @property
     def numbers(self) -> Floats:
-        return self.by_row[~np.isnan(self.by_row)]
+        return self.numbers_by_row[~np.isnan(self.numbers_by_row)]
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -115,10 +129,10 @@ class Field:
 
     @property
     def is_formatted(self) -> bool:
-        """As $12.50 and 12.5 kg are."""
+        """Whether most values are numbers with a unit or a currency sign, such as $12.50 or 12.5 kg."""
         return (
             not self.is_numeric
-            and 2 * sum(bool(_FORMATTED.fullmatch(text)) for text in self.counts) > len(self.counts) > _TRIED_AS_TIMES
+            and 2 * sum(bool(_FORMATTED.fullmatch(text)) for text in self.counts) > len(self.counts) > _MANY_VALUES
         )
 
     @property
@@ -126,7 +140,7 @@ class Field:
         return self.is_numeric and bool((self.numbers % 1 == 0).all())
 
     @property
-    def is_share(self) -> bool:
+    def is_probability(self) -> bool:
         return self.is_numeric and self.numbers.min() >= 0 and self.numbers.max() <= 1
 
     @property
@@ -141,12 +155,12 @@ class Field:
                 _EPOCH_SECONDS[0] * unit < low and high < _EPOCH_SECONDS[1] * unit for unit in (1, 1e3, 1e6, 1e9)
             )
             return not self._has_id_name and bool(is_epoch or (self._has_time_name and low > 1e7))
-        tried = list(self.values.values())[:_TRIED_AS_TIMES]
+        tried = list(self.values.values())[:_MANY_VALUES]
         return sum(map(_is_time, tried)) >= NEARLY_ALL * len(tried)
 
     @property
     def is_day_number(self) -> bool:
-        """A date as a spreadsheet saves it from a cell that is formatted as a number."""
+        """Whether the values are dates as a spreadsheet saves them from cells that are formatted as numbers."""
         first, last = _SPREADSHEET_DAYS
         return (
             self.is_numeric and self._has_time_name and bool(first < self.numbers.min() and self.numbers.max() < last)
@@ -154,7 +168,7 @@ class Field:
 
     @property
     def is_id(self) -> bool:
-        """By its name, or as text or a running number that hardly repeats."""
+        """Whether the field has an id's name, or is text or a running number that hardly repeats."""
         is_serial = self.is_serial or not self.is_numeric
         return self._has_id_name or (len(self.values) > 1 and self.is_unique and not self.is_time and is_serial)
 
@@ -170,7 +184,7 @@ class Field:
     def _has_id_name(self) -> bool:
         words = self.name.split("_")
         numbered = words[-1] in ("number", "no", "nr", "ref") or words[-1].endswith("id")
-        has_many = len(self.counts) > _TRIED_AS_TIMES and (self.is_whole or not self.is_numeric)
+        has_many = len(self.counts) > _MANY_VALUES and (self.is_whole or not self.is_numeric)
         return bool(_ID_WORDS & {words[0], words[-1]}) or self.name in ("index", "unnamed_0") or (numbered and has_many)
 
 
@@ -180,54 +194,62 @@ def _is_time(value: Any) -> bool:
     return False
 
 
-def opened(documents: list[Document], kind: Kind) -> tuple[Format, list[Document]]:
-    """The format that opens most of them, and their events with what the envelopes offer."""
-    for found, opener in UNWRAPPERS.items():
-        events = [each for document in documents if isinstance(each := opener(document, kind), dict)]
+def detect_envelope(documents: list[Document], kind: Kind) -> tuple[Format, list[Document]]:
+    """Returns the envelope format that unwraps most of the messages, and their unwrapped events.
+
+    An event that lacks an id or a time gets that of its envelope.
+    """
+    for format_name, unwrap in UNWRAPPERS.items():
+        events = [event for document in documents if isinstance(event := unwrap(document, kind), dict)]
         if 2 * len(events) > len(documents):
-            offered = [{key: each[DEFAULTS].get(key) for key in ("id", "ts")} | each for each in events]
-            return found, [{key: v for key, v in each.items() if not key.startswith(ENVELOPE[0])} for each in offered]
+            with_defaults = [{key: event[DEFAULTS].get(key) for key in ("id", "ts")} | event for event in events]
+            return format_name, [
+                {key: v for key, v in event.items() if not key.startswith(ENVELOPE[0])} for event in with_defaults
+            ]
     return "plain", documents
 
 
-def profile(documents: list[Document]) -> list[Field]:
-    """In the order first seen, without those that are always missing."""
-    fields: dict[str, Field] = {}
+def profile(documents: list[Document]) -> list[FieldProfile]:
+    """Returns the events' fields in the order first seen, without the fields that are always missing."""
+    fields: dict[str, FieldProfile] = {}
     for row, document in enumerate(documents):
-        for path, value in _leaves(document.items(), "", DEEPEST):
+        for path, value in _leaves(document.items(), "", MAX_DEPTH):
             if path and not parse.is_missing(value):
                 if path not in fields:
-                    fields[path] = Field(path, len(documents))
+                    fields[path] = FieldProfile(path, len(documents))
                 fields[path].values[row] = value
-    return [found for each in fields.values() if (found := _without_null_words(each)).values]
+    return [cleaned for raw in fields.values() if (cleaned := _drop_null_words(raw)).values]
 
 
-def _without_null_words(each: Field) -> Field:
-    """NA and None may be categories, but among numbers, truth values or times they are empty cells."""
-    known = each.known()
-    return known if known is each or not known.values or known.is_numeric or known.is_time else each
+def _drop_null_words(raw: FieldProfile) -> FieldProfile:
+    """Drops words such as NA and None from among numbers, truth values or times. Elsewhere they may be categories."""
+    cleaned = raw.without_null_words()
+    return cleaned if cleaned is raw or not cleaned.values or cleaned.is_numeric or cleaned.is_time else raw
 
 
 def _leaves(entries: Iterable[tuple[str, Any]], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """A list of objects, or of one number that is not whole, is gone into at its first entry."""
+    """Yields the path and the value of each field within an object.
+
+    Only the first entry is followed in a list of objects or lists, and in a list that holds a single float.
+    """
     for key, value in entries:
         path = f"{prefix}{key}"
-        yield from _across(path, value)
+        yield from _keys_of_objects(path, value)
         while (
-            key not in WHOLE
+            key not in ATOMIC_KEYS
             and isinstance(value, list)
             and value
             and (isinstance(value[0], dict | list) or _is_one_number(value))
         ):
             path, value = f"{path}[0]", value[0]
-        if isinstance(value, dict) and depth and key not in WHOLE:
+        if isinstance(value, dict) and depth and key not in ATOMIC_KEYS:
             yield from _leaves(value.items(), f"{path}.", depth - 1)
         else:
             yield path, value
 
 
-def _across(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each key of a list of objects, as a list of its own."""
+def _keys_of_objects(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields each key of a list of objects as a list of its own, with a path such as `slate[*].sku`."""
     if isinstance(value, str) and value.startswith("[{"):
         with suppress(ValueError):
             value = parse.structure(value)

@@ -1,13 +1,19 @@
-"""Guessing which field plays which part."""
+"""Guesses which field of the sample events plays which role, such as the id, the timestamp or the score, for `init`.
+
+The guesses here rest on names and on each field's own values. `outputs.py` refines them by how the values of two fields
+go together. The order of the guesses matters, since a field gets at most one role.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from monitor.config.source import EACH
-from monitor.onboarding.profile import NEARLY_ALL, Field
+from monitor.onboarding.profile import NEARLY_ALL, FieldProfile
 
 FEW_VALUES = 20
-NAMES = {
+"""A field with at most this many distinct values may be a version, an arm or a numeric category."""
+USUAL_NAMES = {
     "id": "id prediction_id request_id inference_id event_id transaction_id txn_id uuid",
     "ts": "ts timestamp time event_time created_at predicted_at scored_at datetime date",
     "outcome_ts": "outcome_ts label_ts label_time labelled_at labeled_at",
@@ -22,180 +28,224 @@ NAMES = {
     "relevance": "relevance relevant clicked clicks clicked_items",
     "item": "item item_id clicked_item",
 }
-WORDS = {
+"""The names that a field usually has in each role, the most likely first."""
+USUAL_WORDS = {
     "score": {"score", "prob", "proba", "probability", "risk", "margin", "outputs", "output"},
     "prediction": {"prediction", "predictions", "predicted", "pred", "forecast", "estimated", "eta"},
     "label": {"label", "actual", "true", "truth", "target"},
     "version": {"version"},
     "outcome_ts": {"outcome", "delivered", "arrived", "completed", "finished", "resolved", "closed", "settled"},
 }
-"""That a name may have among others."""
+"""Words that suggest a role when they are part of a longer name, such as `risk` in `fraud_risk`."""
 OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spec"}
+"""With one of these words, a version is not the model's, as in `app_version`."""
 EVENT_WORDS = {"run", "score", "scored", "scoring", "prediction", "predicted", "event", "snapshot", "request"}
+"""Among several timestamps, one with such a word is preferred as the event's own."""
 UNIT_WORDS = {"user", "visitor", "customer", "member", "account", "shopper"}
-NO_FEATURES = ("split", "fold", "set", "dataset", "partition", "grade", "retract", "event_id")
+NOT_FEATURES = ("split", "fold", "set", "dataset", "partition", "grade", "retract", "event_id")
+"""These fields describe the file or the event, and not the case."""
 
 
 @dataclass
 class Roles:
-    """Of one sample. A field gets at most one role."""
+    """The roles that have been given to the fields of one sample so far. The guessing functions fill it in."""
 
-    fields: list[Field]
-    found: dict[str, Field] = field(default_factory=dict)
-    rivals: dict[str, list[Field]] = field(default_factory=dict)  # that might have had the role, and so are no features
-
-    doubts: dict[str, str] = field(default_factory=dict)  # by role: what the user should settle
-    id_part: Field | None = None  # that makes the id of two fields
+    fields: list[FieldProfile]
+    assigned: dict[str, FieldProfile] = field(default_factory=dict)  # by role
+    alternatives: dict[str, list[FieldProfile]] = field(default_factory=dict)  # by role; these are never features
+    questions: dict[str, str] = field(default_factory=dict)  # by role: what the user should settle
+    id_part: FieldProfile | None = None  # the second part of the id, if it has two
 
     def key(self, row: int) -> object:
-        """What joins the row."""
-        parts = [each.texts.get(row) for each in (self.found.get("id"), self.id_part) if each]
+        """Returns what joins a row: its id, or its number if there is no id."""
+        parts = [column.texts.get(row) for column in (self.assigned.get("id"), self.id_part) if column]
         return tuple(parts) or row
 
-    def unseat(self, role: str, to: str = "") -> None:
-        """Its field is then no feature either."""
-        if role in self.found:
-            self.rivals.setdefault(to or role, []).append(self.found.pop(role))
+    def unassign(self, role: str, to: str = "") -> None:
+        """Takes a role back. Its field becomes an alternative for the role `to`, or for the same role, and so no
+        feature.
+        """
+        if role in self.assigned:
+            self.alternatives.setdefault(to or role, []).append(self.assigned.pop(role))
 
     @property
-    def free(self) -> list[Field]:
+    def unassigned(self) -> list[FieldProfile]:
         used = {self.id_part.path} if self.id_part else set[str]()
-        used |= {each.path for each in (*self.found.values(), *(f for some in self.rivals.values() for f in some))}
-        return [each for each in self.fields if each.path not in used]
+        used |= {column.path for column in chain(self.assigned.values(), *self.alternatives.values())}
+        return [column for column in self.fields if column.path not in used]
 
-    def by_name(self, role: str, fits: Callable[[Field], bool] = lambda each: True, loosely: bool = False) -> None:
-        """Fields under `features` are what the model was given, whatever their names."""
-        names, free = NAMES[role].split(), [each for each in self.free if each.words[:1] != ["features"] and fits(each)]
-        exact = sorted((each for each in free if each.name in names), key=lambda f: (names.index(f.name), len(f.path)))
-        loose = [each for each in free if loosely and each.name not in names and WORDS[role] & {*each.words}]
-        self.give(role, exact[:1] if role in self.found else exact[:1] + loose)
+    def assign_by_name(
+        self, role: str, fits: Callable[[FieldProfile], bool] = lambda column: True, loosely: bool = False
+    ) -> None:
+        """Gives the role to an unassigned field that `fits` and has a usual name, or with `loosely` a usual word.
 
-    def give(self, role: str, candidates: Sequence[Field]) -> None:
-        if candidates and role not in self.found:
-            self.found[role], *self.rivals[role] = candidates
+        Fields under `features` are never chosen: they are the model's inputs, whatever their names.
+        """
+        names, candidates = (
+            USUAL_NAMES[role].split(),
+            [column for column in self.unassigned if column.words[:1] != ["features"] and fits(column)],
+        )
+        exact = sorted(
+            (column for column in candidates if column.name in names),
+            key=lambda column: (names.index(column.name), len(column.path)),
+        )
+        loose = [
+            column
+            for column in candidates
+            if loosely and column.name not in names and USUAL_WORDS[role] & {*column.words}
+        ]
+        self.assign(role, exact[:1] if role in self.assigned else exact[:1] + loose)
+
+    def assign(self, role: str, candidates: Sequence[FieldProfile]) -> None:
+        """Gives the role to the first candidate, unless it is taken. The other candidates become its alternatives."""
+        if candidates and role not in self.assigned:
+            self.assigned[role], *self.alternatives[role] = candidates
 
 
-def of_predictions(fields: list[Field], outcomes: "Roles | None") -> Roles:
+def guess_prediction_roles(fields: list[FieldProfile], outcomes: "Roles | None") -> Roles:
+    """Returns the roles of the predictions' fields. It also assigns the roles in `outcomes` that the two share."""
     roles = Roles(fields)
     if outcomes:
-        shared_id(roles, outcomes)
-    _common(roles)
-    has_two_times = sum(each.is_time for each in fields) > 1
-    roles.by_name("outcome_ts", lambda each: each.is_time, loosely=has_two_times and not outcomes)
-    _time(roles)
-    _scored_again(roles, outcomes)
-    roles.by_name("version", lambda each: _is_few(each) and not OTHER_VERSIONS & {*each.words}, loosely=True)
-    roles.by_name("arm", lambda each: _is_few(each) and len(each.counts) > 1)
-    roles.by_name("probabilities", lambda each: each.is_structure)
-    _items(roles, outcomes)
-    if columns := [each for each in roles.free if each.path.startswith("proba_") and each.is_share]:
-        roles.rivals["proba_"] = columns
-    roles.by_name("label", _is_scalar, loosely=not outcomes)
-    roles.by_name("relevance", lambda each: each.is_structure)
-    roles.by_name("prediction", _is_scalar)
-    roles.by_name("score", lambda each: each.is_numeric, loosely=True)
-    roles.by_name("prediction", _is_scalar, loosely=True)
-    if outcomes and "label" in roles.found:
+        assign_shared_id(roles, outcomes)
+    _assign_id_and_model(roles)
+    has_two_times = sum(column.is_time for column in fields) > 1
+    roles.assign_by_name("outcome_ts", lambda column: column.is_time, loosely=has_two_times and not outcomes)
+    _assign_time(roles)
+    _extend_id_with_time(roles, outcomes)
+    roles.assign_by_name(
+        "version", lambda column: _has_few_values(column) and not OTHER_VERSIONS & {*column.words}, loosely=True
+    )
+    roles.assign_by_name("arm", lambda column: _has_few_values(column) and len(column.counts) > 1)
+    roles.assign_by_name("probabilities", lambda column: column.is_structure)
+    _assign_items(roles, outcomes)
+    if columns := [column for column in roles.unassigned if column.path.startswith("proba_") and column.is_probability]:
+        roles.alternatives["proba_"] = columns
+    roles.assign_by_name("label", _is_scalar, loosely=not outcomes)
+    roles.assign_by_name("relevance", lambda column: column.is_structure)
+    roles.assign_by_name("prediction", _is_scalar)
+    roles.assign_by_name("score", lambda column: column.is_numeric, loosely=True)
+    roles.assign_by_name("prediction", _is_scalar, loosely=True)
+    if outcomes and "label" in roles.assigned:
         # Beside a file of outcomes, a prediction's label is the one that the model gave.
-        roles.give("prediction", [roles.found["label"]])
-        roles.unseat("label", "unused")
+        roles.assign("prediction", [roles.assigned["label"]])
+        roles.unassign("label", "unused")
     return roles
 
 
-def of_outcomes(roles: Roles) -> Roles:
-    _common(roles)
-    roles.give("ts", [each for each in roles.free if each.is_time and each.name == "outcome_ts"])
-    _time(roles)
-    roles.by_name("relevance", lambda each: each.is_structure)
-    roles.by_name("item")
-    roles.by_name("label", _is_scalar, loosely=True)
+def guess_outcome_roles(roles: Roles) -> Roles:
+    _assign_id_and_model(roles)
+    roles.assign("ts", [column for column in roles.unassigned if column.is_time and column.name == "outcome_ts"])
+    _assign_time(roles)
+    roles.assign_by_name("relevance", lambda column: column.is_structure)
+    roles.assign_by_name("item")
+    roles.assign_by_name("label", _is_scalar, loosely=True)
     return roles
 
 
-def _is_few(each: Field) -> bool:
-    return _is_scalar(each) and len(each.counts) <= FEW_VALUES
+def _has_few_values(column: FieldProfile) -> bool:
+    return _is_scalar(column) and len(column.counts) <= FEW_VALUES
 
 
-def _is_scalar(each: Field) -> bool:
-    return not (each.is_structure or each.is_time)
+def _is_scalar(column: FieldProfile) -> bool:
+    return not (column.is_structure or column.is_time)
 
 
-def _common(roles: Roles) -> None:
-    roles.by_name("id", _is_scalar)
-    roles.give("id", [each for each in roles.free if each.is_id and each.is_unique and _is_scalar(each)][:1])
-    model_name(roles)
-
-
-def model_name(roles: Roles) -> Field | None:
-    roles.give(
-        "model", [each for each in roles.free if each.words in (["model"], ["model", "name"]) and _is_few(each)][:1]
+def _assign_id_and_model(roles: Roles) -> None:
+    roles.assign_by_name("id", _is_scalar)
+    roles.assign(
+        "id", [column for column in roles.unassigned if column.is_id and column.is_unique and _is_scalar(column)][:1]
     )
-    return roles.found.get("model")
+    assign_model(roles)
 
 
-def _items(roles: Roles, outcomes: Roles | None) -> None:
-    """The list whose entries unlabelled outcomes name, or else one with a likely name."""
-    lists = [each for each in roles.free if each.lists and each.words[:1] != ["features"]]
-    if outcomes and not any(WORDS["label"] & {*each.words} for each in outcomes.fields):
-        named = [(shown, each) for shown in lists for each in outcomes.free if _are_among(each, shown)]
-        for shown, each in sorted(named, key=lambda pair: -len(pair[0].entries))[:1]:
-            roles.give("items", [shown])
-            outcomes.give("relevance" if each.is_structure else "item", [each])
-    likely = [each for each in lists if Field(each.root, 0).name in NAMES["items"].split()]
-    roles.give("items", sorted(likely, key=lambda each: (EACH not in each.path, -len(each.entries)))[:1])
-    if (items := roles.found.get("items")) and EACH in items.path:
-        roles.rivals["entries"] = [each for each in roles.free if each.root == items.root]
+def assign_model(roles: Roles) -> FieldProfile | None:
+    """Assigns the field that names the model, and returns it if there is one."""
+    roles.assign(
+        "model",
+        [
+            column
+            for column in roles.unassigned
+            if column.words in (["model"], ["model", "name"]) and _has_few_values(column)
+        ][:1],
+    )
+    return roles.assigned.get("model")
 
 
-def _are_among(each: Field, shown: Field) -> bool:
-    """Few values, such as positions, are in common by chance."""
-    named = each.entries or each.counts.keys()
-    return 2 * len(named & shown.entries) > len(named) and len(shown.entries) > 2 * max(map(len, shown.lists))
+def _assign_items(roles: Roles, outcomes: Roles | None) -> None:
+    """Finds a ranking's list: the one whose entries the unlabelled outcomes name, or else one with a usual name."""
+    lists = [column for column in roles.unassigned if column.lists and column.words[:1] != ["features"]]
+    if outcomes and not any(USUAL_WORDS["label"] & {*column.words} for column in outcomes.fields):
+        named = [(ranked, column) for ranked in lists for column in outcomes.unassigned if _are_among(column, ranked)]
+        for ranked, column in sorted(named, key=lambda pair: -len(pair[0].entries))[:1]:
+            roles.assign("items", [ranked])
+            outcomes.assign("relevance" if column.is_structure else "item", [column])
+    likely = [column for column in lists if FieldProfile(column.root, 0).name in USUAL_NAMES["items"].split()]
+    roles.assign("items", sorted(likely, key=lambda column: (EACH not in column.path, -len(column.entries)))[:1])
+    if (items := roles.assigned.get("items")) and EACH in items.path:
+        roles.alternatives["entries"] = [column for column in roles.unassigned if column.root == items.root]
 
 
-def unit(roles: Roles) -> None:
-    """Who was randomised."""
-    roles.by_name("unit", lambda each: not each.is_unique)
-    roles.give(
-        "unit", [each for each in roles.free if each.is_id and UNIT_WORDS & {*each.words} and not each.is_unique]
+def _are_among(column: FieldProfile, ranked: FieldProfile) -> bool:
+    """Whether most of a field's values are entries of the lists in `ranked`.
+
+    The lists must have many distinct entries, since a few values, such as positions, are shared by chance.
+    """
+    named = column.entries or column.counts.keys()
+    return 2 * len(named & ranked.entries) > len(named) and len(ranked.entries) > 2 * max(map(len, ranked.lists))
+
+
+def assign_unit(roles: Roles) -> None:
+    """Finds the field that identifies who was randomised in an experiment."""
+    roles.assign_by_name("unit", lambda column: not column.is_unique)
+    roles.assign(
+        "unit",
+        [
+            column
+            for column in roles.unassigned
+            if column.is_id and UNIT_WORDS & {*column.words} and not column.is_unique
+        ],
     )
 
 
-def _time(roles: Roles) -> None:
-    roles.by_name("ts", lambda each: each.is_time)
-    times = [each for each in roles.free if each.is_time]
-    roles.give("ts", sorted(times, key=lambda each: not EVENT_WORDS & {*each.words}))
-    if roles.rivals.get("ts"):
-        roles.doubts["ts"] = "the time of the event itself"
+def _assign_time(roles: Roles) -> None:
+    roles.assign_by_name("ts", lambda column: column.is_time)
+    times = [column for column in roles.unassigned if column.is_time]
+    roles.assign("ts", sorted(times, key=lambda column: not EVENT_WORDS & {*column.words}))
+    if roles.alternatives.get("ts"):
+        roles.questions["ts"] = "the time of the event itself"
 
 
-def _scored_again(roles: Roles, outcomes: Roles | None) -> None:
-    """An id that comes back at other times is a customer's, and takes the time to be a prediction's."""
-    key, time = roles.found.get("id"), roles.found.get("ts")
+def _extend_id_with_time(roles: Roles, outcomes: Roles | None) -> None:
+    """Adds the timestamp to an id that repeats at other times. Such an id names a customer and not a prediction."""
+    key, time = roles.assigned.get("id"), roles.assigned.get("ts")
     if (
         key
         and time
         and len({(text, time.texts.get(row)) for row, text in key.texts.items()}) * NEARLY_ALL > len(key.counts)
     ):
-        roles.id_part, roles.doubts["id"] = time, f"{key.path} repeats, so it is taken together with the time"
+        roles.id_part, roles.questions["id"] = time, f"{key.path} repeats, so it is taken together with the time"
         if outcomes:
-            same = [each for each in outcomes.free if each.counts.keys() & time.counts.keys()]
+            same = [column for column in outcomes.unassigned if column.counts.keys() & time.counts.keys()]
             outcomes.id_part = max(
                 same,
-                key=lambda each: (each.name == time.name, len(each.counts.keys() & time.counts.keys())),
+                key=lambda column: (column.name == time.name, len(column.counts.keys() & time.counts.keys())),
                 default=None,
             )
-            outcomes.doubts["id"] = "must be the same as the predictions' id"
+            outcomes.questions["id"] = "must be the same as the predictions' id"
 
 
-def shared_id(predictions: Roles, outcomes: Roles) -> None:
-    """The two fields that have the most values in common, if they look like ids."""
+def assign_shared_id(predictions: Roles, outcomes: Roles) -> None:
+    """Gives the role `id` to the best pair of fields, one of each sample, that look like ids and share values."""
 
-    def candidates(roles: Roles) -> list[Field]:
-        return [f for f in roles.fields if _is_scalar(f) and (f.is_id or (f.is_unique and f.is_whole))]
+    def candidates(roles: Roles) -> list[FieldProfile]:
+        return [
+            column
+            for column in roles.fields
+            if _is_scalar(column) and (column.is_id or (column.is_unique and column.is_whole))
+        ]
 
-    def rank(own: Field, other: Field) -> tuple[bool, ...] | None:
-        """Two tables that each number their rows have those numbers in common by chance."""
+    def rank(own: FieldProfile, other: FieldProfile) -> tuple[bool, ...] | None:
+        """Returns a sort key, or None if the fields share no value. Two tables' row numbers are shared by chance."""
         common = len(own.counts.keys() & other.counts.keys())
         if not common:
             return None
@@ -204,11 +254,13 @@ def shared_id(predictions: Roles, outcomes: Roles) -> None:
         is_likely = is_no_chance or 2 * common > min(len(own.counts), len(other.counts))
         return is_likely, not (own.path == other.path == "id" and own.is_serial), own.is_unique, own.name == other.name
 
-    pairs = [(found, a, b) for a in candidates(predictions) for b in candidates(outcomes) if (found := rank(a, b))]
+    pairs = [
+        (pair_rank, a, b) for a in candidates(predictions) for b in candidates(outcomes) if (pair_rank := rank(a, b))
+    ]
     for _, own, other in sorted(pairs, key=lambda pair: pair[0], reverse=True)[:1]:
-        predictions.give("id", [own])
-        outcomes.give("id", [other])
-        if own.is_whole and sum(found[0] for found, _, _ in pairs) > 1:
-            predictions.doubts["id"] = outcomes.doubts["id"] = (
+        predictions.assign("id", [own])
+        outcomes.assign("id", [other])
+        if own.is_whole and sum(pair_rank[0] for pair_rank, _, _ in pairs) > 1:
+            predictions.questions["id"] = outcomes.questions["id"] = (
                 "other fields have values in common too; is this the join?"
             )

@@ -1,4 +1,4 @@
-"""The first events of files or topics."""
+"""Reads the first events of files or Kafka topics, as samples for `init` and `check`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -19,12 +19,12 @@ from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
 from monitor.ingest.kafka.registry import Registry, RegistryDown
 
 SAMPLE_SIZE = 50_000
-"""Of each file or topic."""
+"""The number of events to read from each file or topic."""
 
 
 @dataclass(frozen=True)
 class AnyHeaders(Headers):
-    """For a file whose columns are not known yet. Its header is the early line with the most words."""
+    """Header rules for a file whose columns are not known yet. The header is the early line with the most words."""
 
     def knows(self, name: str) -> bool:
         try:
@@ -42,24 +42,24 @@ class AnyHeaders(Headers):
 ANY = AnyHeaders(frozenset(), frozenset(), frozenset(), "it has no header that names its columns")
 
 
-def of_files(paths: Sequence[tuple[Path, Kind]], headers: Headers) -> list[Records]:
-    return [records for path in paths for records in _first(Files([path], headers).read())]
+def read_files(paths: Sequence[tuple[Path, Kind]], headers: Headers) -> list[Records]:
+    return [records for path in paths for records in _limit(Files([path], headers).read())]
 
 
-def _first(parts: Iterable[Records]) -> Iterator[Records]:
-    room = SAMPLE_SIZE
+def _limit(parts: Iterable[Records]) -> Iterator[Records]:
+    remaining = SAMPLE_SIZE
     for records in parts:
-        yield replace(records, payloads=records.payloads[:room], positions=records.positions[:room])
-        if (room := room - len(records.payloads)) <= 0:
+        yield replace(records, payloads=records.payloads[:remaining], positions=records.positions[:remaining])
+        if (remaining := remaining - len(records.payloads)) <= 0:
             return
 
 
-def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
-    """And the topics that do not exist. No offset is stored."""
+def read_topics(settings: Settings) -> tuple[list[Records], list[str]]:
+    """Returns the first messages of each configured topic, and the names of missing topics. No offset is stored."""
     if not (kafka := settings.kafka):
         raise UserError("--topics: the configuration has no `kafka`.")
     registry = Registry(kafka.schema_registry) if kafka.schema_registry else None
-    earliest, found, missing = kafka.model_copy(update={"start": "earliest"}), [], []
+    earliest, sample, missing = kafka.model_copy(update={"start": "earliest"}), [], []
     keyed = keyed_topics(settings)
     try:
         for topic, kind in settings.topics.items():
@@ -67,9 +67,9 @@ def of_topics(settings: Settings) -> tuple[list[Records], list[str]]:
             with closing(connection):
                 count, is_first = 0, True
                 while is_first or (count < SAMPLE_SIZE and any(connection.progress.lag.values())):
-                    found += (polled := connection.poll().records)
+                    sample += (polled := connection.poll().records)
                     count, is_first = count + sum(len(records.payloads) for records in polled), False
                 missing += connection.missing
     except (KafkaError, RegistryDown, ValueError, OSError) as error:
         raise UserError(f"Cannot read Kafka at {','.join(kafka.servers)}: {error}.") from None
-    return found, missing
+    return sample, missing

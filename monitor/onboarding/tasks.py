@@ -1,4 +1,6 @@
-"""Guessing a model's task, and what goes with it."""
+"""Guesses a model's task for `init`, and writes the settings that go with it: classes, cut-offs, score range,
+threshold.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,56 +11,65 @@ import numpy as np
 from monitor.config.model import MAX_CLASSES
 from monitor.ingest import parse
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.outputs import find_label, settle_outputs
-from monitor.onboarding.profile import Field
+from monitor.onboarding.outputs import find_label, resolve_outputs
+from monitor.onboarding.profile import FieldProfile
 from monitor.onboarding.roles import FEW_VALUES, Roles
 from monitor.tasks.catalogue import TaskName
 
-FEW_CLASS_NUMBERS = 10
-ALL_BUT_STRAYS = 0.98
+MAX_NUMERIC_CLASSES = 10
+"""Whole-number predictions with at most this many values are taken for classes, and with more for a regression."""
+MIN_BINARY_SHARE = 0.98
+"""A model with a score is binary if its two commonest labels make up this share of all labels."""
 
 
-def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> TaskName | None:
-    """Writes the task's settings, and may hand out or take back the roles of outputs and labels."""
-    found = served.found
-    has_clicks = bool(outcomes and {"item", "relevance"} & outcomes.found.keys() and "label" not in outcomes.found)
-    if "items" in found and (has_clicks or not {"score", "prediction", "probabilities"} & found.keys()):
-        return _ranking(draft, served, outcomes)
-    served.unseat("items")
-    if not ({"score", "prediction", "probabilities"} & found.keys() or "proba_" in served.rivals):
+def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> TaskName | None:
+    """Writes the task's settings into `draft`, and returns the task, or None if no field looks like an output.
+
+    It may assign the roles of outputs and labels, or take them back.
+    """
+    assigned = predictions.assigned
+    has_clicks = bool(
+        outcomes and {"item", "relevance"} & outcomes.assigned.keys() and "label" not in outcomes.assigned
+    )
+    if "items" in assigned and (has_clicks or not {"score", "prediction", "probabilities"} & assigned.keys()):
+        return _ranking(draft, predictions, outcomes)
+    predictions.unassign("items")
+    if not ({"score", "prediction", "probabilities"} & assigned.keys() or "proba_" in predictions.alternatives):
         draft.remark("No field looks like a model's output, so there is no `task`. If one is, name it under `fields`.")
         return None
-    label = find_label(served, outcomes)
-    if label and "score" in found and len(label.known().counts) == 2:
-        label = label.known()
-    if "probabilities" in found or "proba_" in served.rivals:
-        return _with_probabilities(draft, served, label)
-    settle_outputs(served, outcomes, label)
-    output = found.get("prediction")
+    label = find_label(predictions, outcomes)
+    if label and "score" in assigned and len(label.without_null_words().counts) == 2:
+        label = label.without_null_words()
+    if "probabilities" in assigned or "proba_" in predictions.alternatives:
+        return _with_probabilities(draft, predictions, label)
+    resolve_outputs(predictions, outcomes, label)
+    output = assigned.get("prediction")
     # A yes or no is read as the second class or the first, whatever the labels call them.
-    is_flag = bool(label and output and output.is_share and len(label.counts) == 2)
-    given = [each for each in (label, None if is_flag else output) if each]
-    seen = list({parse.normalize(text): text for each in given for text in sorted(each.counts)}.values())
+    is_flag = bool(label and output and output.is_probability and len(label.counts) == 2)
+    given = [column for column in (label, None if is_flag else output) if column]
+    seen = list({parse.normalize(text): text for column in given for text in sorted(column.counts)}.values())
     if (
-        "score" in found
+        "score" in assigned
         and label
-        and sum(n for _, n in label.counts.most_common(2)) >= ALL_BUT_STRAYS * len(label.values)
+        and sum(n for _, n in label.counts.most_common(2)) >= MIN_BINARY_SHARE * len(label.values)
     ):
-        # Such as a row of totals or units.
+        # The few other labels are strays, such as a row of totals or units.
         label = label.only(dict(label.counts.most_common(2)))
         seen = sorted(label.counts) if len(label.counts) == 2 else seen
     if len(seen) <= 2:
-        return _binary(draft, served, label, seen)
-    if all(each.is_numeric for each in given) and not (output and output.is_whole and len(seen) <= FEW_CLASS_NUMBERS):
+        return _binary(draft, predictions, label, seen)
+    if all(column.is_numeric for column in given) and not (
+        output and output.is_whole and len(seen) <= MAX_NUMERIC_CLASSES
+    ):
         if not output:
-            found["prediction"] = found.pop("score")
-        served.unseat("score")
-        draft.guess("task", "regression", f"{found['prediction'].path} is a number with many values")
+            assigned["prediction"] = assigned.pop("score")
+        predictions.unassign("score")
+        draft.guess("task", "regression", f"{assigned['prediction'].path} is a number with many values")
         return "regression"
     if not output and label:
-        return _mapped(draft, served, label)
-    served.unseat("score")
-    if all(each.is_numeric for each in given):
+        return _binary_with_mapped_labels(draft, predictions, label)
+    predictions.unassign("score")
+    if all(column.is_numeric for column in given):
         draft.ask("task", "multiclass", "or regression, without `classes`, if these numbers are amounts")
     else:
         draft.guess("task", "multiclass", f"there are {len(seen)} classes")
@@ -66,37 +77,45 @@ def guess_task(draft: Draft, served: Roles, outcomes: Roles | None) -> TaskName 
     return "multiclass"
 
 
-def guessed_cutoffs(served: Roles) -> list[int]:
-    longest = max(map(len, served.found["items"].lists), default=1)
-    return sorted({min(k, longest) or 1 for k in (5, 10)})
+def guessed_cutoffs(predictions: Roles) -> list[int]:
+    """Returns the cut-offs 5 and 10, each limited to the length of the longest list."""
+    max_length = max(map(len, predictions.assigned["items"].lists), default=1)
+    return sorted({min(k, max_length) or 1 for k in (5, 10)})
 
 
-def _ranking(draft: Draft, served: Roles, outcomes: Roles | None) -> TaskName:
+def _ranking(draft: Draft, predictions: Roles, outcomes: Roles | None) -> TaskName:
     for role in ("score", "prediction", "probabilities"):
-        served.unseat(role)
-    shown = served.found["items"].entries
-    draft.guess("task", "ranking", f"{served.found['items'].path} is a list")
-    draft.guess("k", guessed_cutoffs(served), "no more than the longest list has")
-    if any(isinstance(item, dict) for items in served.found["items"].lists for item in items):
-        served.doubts["items"] = "its entries are objects, so add [*] and the key of their ids, as in slate[*].sku"
-    if outcomes and "relevance" not in outcomes.found:
-        outcomes.give(
-            "item", [each for each in outcomes.free if 2 * len(each.counts.keys() & shown) > len(each.counts)][:1]
+        predictions.unassign(role)
+    items_seen = predictions.assigned["items"].entries
+    draft.guess("task", "ranking", f"{predictions.assigned['items'].path} is a list")
+    draft.guess("k", guessed_cutoffs(predictions), "no more than the longest list has")
+    if any(isinstance(item, dict) for items in predictions.assigned["items"].lists for item in items):
+        predictions.questions["items"] = (
+            "its entries are objects, so add [*] and the key of their ids, as in slate[*].sku"
+        )
+    if outcomes and "relevance" not in outcomes.assigned:
+        outcomes.assign(
+            "item",
+            [
+                column
+                for column in outcomes.unassigned
+                if 2 * len(column.counts.keys() & items_seen) > len(column.counts)
+            ][:1],
         )
     return "ranking"
 
 
-def _structures(each: Field) -> Iterator[Any]:
-    for value in each.values.values():
+def _structures(column: FieldProfile) -> Iterator[Any]:
+    for value in column.values.values():
         with suppress(ValueError):
             yield parse.structure(value) or ()
 
 
-def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> TaskName:
-    served.found.pop("score", None)
-    given = list(_structures(served.found["probabilities"])) if "probabilities" in served.found else []
-    named = [each.path.removeprefix("proba_") for each in served.rivals.get("proba_", [])]
-    named = named or list(dict.fromkeys(str(key) for each in given if isinstance(each, dict) for key in each))
+def _with_probabilities(draft: Draft, predictions: Roles, label: FieldProfile | None) -> TaskName:
+    predictions.assigned.pop("score", None)
+    given = list(_structures(predictions.assigned["probabilities"])) if "probabilities" in predictions.assigned else []
+    named = [column.path.removeprefix("proba_") for column in predictions.alternatives.get("proba_", [])]
+    named = named or list(dict.fromkeys(str(key) for column in given if isinstance(column, dict) for key in column))
     draft.guess("task", "multiclass", "each class has a probability")
     if named:
         draft.guess(
@@ -111,13 +130,15 @@ def _with_probabilities(draft: Draft, served: Roles, label: Field | None) -> Tas
     return "multiclass"
 
 
-def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -> TaskName:
+def _binary(draft: Draft, predictions: Roles, label: FieldProfile | None, seen: list[str]) -> TaskName:
     draft.guess(
         "task",
         "binary",
         "the labels have two values" if label and len(label.counts) == 2 else "there is one score or answer",
     )
-    classes = [each for each in (label, served.found.get("prediction")) if each and not each.is_share]
+    classes = [
+        column for column in (label, predictions.assigned.get("prediction")) if column and not column.is_probability
+    ]
     if classes and len(seen) == 2:
         counts = classes[0].counts
         draft.ask(
@@ -127,12 +148,12 @@ def _binary(draft: Draft, served: Roles, label: Field | None, seen: list[str]) -
         )
     elif classes and label:
         draft.ask("outcomes.label", {seen[0]: 1}, "the only label seen was taken as positive")
-    _scale(draft, served)
+    _guess_score_scale(draft, predictions)
     return "binary"
 
 
-def _mapped(draft: Draft, served: Roles, label: Field) -> TaskName:
-    """One score, and labels in several words."""
+def _binary_with_mapped_labels(draft: Draft, predictions: Roles, label: FieldProfile) -> TaskName:
+    """Handles one score with labels in more than two words. The commonest word is taken for the negative class."""
     draft.guess("task", "binary", "there is one score")
     words = [text for text, _ in label.counts.most_common(FEW_VALUES)]
     draft.ask(
@@ -140,13 +161,14 @@ def _mapped(draft: Draft, served: Roles, label: Field) -> TaskName:
         {text: int(at > 0) for at, text in enumerate(words)},
         "1 is positive, 0 negative, and null unknown",
     )
-    _scale(draft, served)
+    _guess_score_scale(draft, predictions)
     return "binary"
 
 
-def _scale(draft: Draft, served: Roles) -> None:
-    score = served.found.get("score")
-    if score and not score.is_share:
+def _guess_score_scale(draft: Draft, predictions: Roles) -> None:
+    """Writes the range of a score that is no probability, and a threshold unless the events carry the decision."""
+    score = predictions.assigned.get("score")
+    if score and not score.is_probability:
         low, high = score.numbers.min(), score.numbers.max()
         top = next((top for top in (10, 100, 1000) if low >= 0 and top / 2 < high <= top), None)
         draft.guess(
@@ -154,11 +176,11 @@ def _scale(draft: Draft, served: Roles) -> None:
             [0, top] if top else "unbounded",
             f"they run from {low:.4g} to {high:.4g}, so they are no probabilities",
         )
-        if "prediction" not in served.found:
+        if "prediction" not in predictions.assigned:
             draft.ask(
                 "threshold",
                 top // 2 if top else float(f"{np.median(score.numbers):.3g}"),
                 "the score from which you act",
             )
-    elif score and "prediction" not in served.found:
+    elif score and "prediction" not in predictions.assigned:
         draft.guess("threshold", 0.5, "the score from which you act")

@@ -12,8 +12,8 @@ from monitor.core.times import SECOND
 from tests.driver import START
 
 SECONDS = START // SECOND
-SERVED = [{"txn": {"id": 100 + at}, "ts": SECONDS + at, "score": at / 50, "amount": at} for at in range(50)]
-KNOWN = [{"txn": {"id": 100 + at}, "ts": SECONDS + at + 60, "label": at % 2} for at in range(50)]
+PREDICTIONS = [{"txn": {"id": 100 + at}, "ts": SECONDS + at, "score": at / 50, "amount": at} for at in range(50)]
+OUTCOMES = [{"txn": {"id": 100 + at}, "ts": SECONDS + at + 60, "label": at % 2} for at in range(50)]
 MODEL = {"task": "binary", "features": {"amount": "numeric"}, "fields": {"id": "txn.id"}}
 
 
@@ -23,13 +23,13 @@ def changed(rows, **changes):
 
 @pytest.fixture
 def checked(tmp_path, capsys):
-    def run(served=SERVED, known=KNOWN, **model):
+    def run(predicted=PREDICTIONS, observed=OUTCOMES, **model):
         (tmp_path / "monitor.yml").write_text(yaml.safe_dump({"models": {"m": MODEL | model}}))
-        for name, rows in {"served": served, "known": known}.items():
+        for name, rows in {"predicted": predicted, "observed": observed}.items():
             (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
         # With no good event it fails, and has named the mistakes first.
         with suppress(UserError):
-            check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])
+            check(tmp_path / "monitor.yml", tmp_path / "predicted.jsonl", [tmp_path / "observed.jsonl"])
         return capsys.readouterr().out
 
     return run
@@ -49,28 +49,28 @@ def test_right_samples_show_their_fields_and_end_with_the_disk(checked):
         ({"fields": {"id": "txn.ide"}}, "No prediction has txn.ide, the path of `id`. Did you mean txn.id?"),
         ({"features": {"amont": "numeric"}}, "No prediction has amont. Did you mean amount?"),
         (
-            {"known": changed(KNOWN, txn=lambda row: {"id": f"tx-{row['txn']['id']}"})},
+            {"observed": changed(OUTCOMES, txn=lambda row: {"id": f"tx-{row['txn']['id']}"})},
             "prefix: '' on predictions, and 'tx-'",
         ),
         (
-            {"known": changed(KNOWN, txn=lambda row: {"id": "x"})},
+            {"observed": changed(OUTCOMES, txn=lambda row: {"id": "x"})},
             "ids such as '100', '101', '102', and outcomes such as 'x'",
         ),
         ({"time": {"format": "ms"}}, "seconds are taken for milliseconds"),
-        ({"known": changed(KNOWN, ts=lambda row: row["ts"] // 1000)}, "seconds are taken for milliseconds"),
+        ({"observed": changed(OUTCOMES, ts=lambda row: row["ts"] // 1000)}, "seconds are taken for milliseconds"),
         (
-            {"time": {"format": "s"}, "served": changed(SERVED, ts=lambda row: row["ts"] * 1000)},
+            {"time": {"format": "s"}, "predicted": changed(PREDICTIONS, ts=lambda row: row["ts"] * 1000)},
             "seconds, or milliseconds?",
         ),
-        ({"served": KNOWN, "known": SERVED}, "look swapped"),
+        ({"predicted": OUTCOMES, "observed": PREDICTIONS}, "look swapped"),
         (
-            {"known": changed(KNOWN, label=lambda row: ["paid", "fraud"][row["label"]])},
+            {"observed": changed(OUTCOMES, label=lambda row: ["paid", "fraud"][row["label"]])},
             "words: 'paid' (25), 'fraud' (25)",
         ),
         ({"outcomes": {"where": {"label": "fraud"}}}, "`outcomes.where` keeps no event: label is 0, 1"),
-        ({"known": changed(KNOWN, txn=lambda row: {"id": f"{row['txn']['id']}.0"})}, "differ by a decimal point"),
+        ({"observed": changed(OUTCOMES, txn=lambda row: {"id": f"{row['txn']['id']}.0"})}, "differ by a decimal point"),
         (
-            {"served": [{"specversion": "1.0", "data": row} for row in SERVED]},
+            {"predicted": [{"specversion": "1.0", "data": row} for row in PREDICTIONS]},
             "set `predictions: {format: cloudevents}`",
         ),
         ({"bucket": "1s", "windows": ["10s"]}, "the longest window, 10s, holds 10 predictions"),
@@ -86,23 +86,28 @@ def test_each_mistake_is_named(checked, wrong, words):
 
 
 def test_it_fails_if_every_prediction_is_rejected_though_the_outcomes_are_good(checked, tmp_path):
-    checked(served=changed(SERVED, score=lambda _: "high"))
+    checked(predicted=changed(PREDICTIONS, score=lambda _: "high"))
     with pytest.raises(UserError, match="m: every sample prediction was rejected, as with score: 'high'"):
-        check(tmp_path / "monitor.yml", tmp_path / "served.jsonl", [tmp_path / "known.jsonl"])
+        check(tmp_path / "monitor.yml", tmp_path / "predicted.jsonl", [tmp_path / "observed.jsonl"])
 
 
 def test_values_that_differ_only_by_case_are_named_once(checked):
-    served = changed(SERVED, country=lambda row: "GERMANY" if row["amount"] == 7 else "Germany")
-    assert checked(served, segments="country").count("'GERMANY' and 'Germany'") == 1
+    predicted = changed(PREDICTIONS, country=lambda row: "GERMANY" if row["amount"] == 7 else "Germany")
+    assert checked(predicted, segments="country").count("'GERMANY' and 'Germany'") == 1
 
 
 def test_the_absent_part_of_a_crossed_segment_is_named(checked):
-    out = checked(changed(SERVED, country=lambda row: "BR", devise=lambda row: "iOS"), segments=[["country", "device"]])
+    out = checked(
+        changed(PREDICTIONS, country=lambda row: "BR", devise=lambda row: "iOS"), segments=[["country", "device"]]
+    )
     assert [line for line in out.splitlines() if "No prediction has" in line] == [
         "m: No prediction has device. Did you mean devise?"
     ]
 
 
 def test_ids_whose_dates_are_written_differently_are_explained(checked):
-    served, known = changed(SERVED, day=lambda row: "2026-03-04"), changed(KNOWN, day=lambda row: "2026-03-04 00:00:00")
-    assert "differ in how a date or a time is written" in checked(served, known, fields={"id": ["txn.id", "day"]})
+    predicted, observed = (
+        changed(PREDICTIONS, day=lambda row: "2026-03-04"),
+        changed(OUTCOMES, day=lambda row: "2026-03-04 00:00:00"),
+    )
+    assert "differ in how a date or a time is written" in checked(predicted, observed, fields={"id": ["txn.id", "day"]})
