@@ -1,4 +1,7 @@
-"""The settings of one experiment, and whether they suit its model."""
+"""Defines the settings of one experiment, and validates them against the experiment's model.
+
+A stored experiment is identified by its dumped settings, so the field names here are part of stored state.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -15,14 +18,14 @@ MAX_ARMS = 32
 MAX_METRICS = 20
 
 
-def _instant(value: object) -> int:
+def _parse_timestamp(value: object) -> int:
     try:
         return from_datetime(datetime.fromisoformat(str(value)))
     except ValueError:
         raise ValueError(f"{value!r} is not a time like 2026-03-01 or 2026-03-01T12:00:00Z") from None
 
 
-Instant = Annotated[int, BeforeValidator(_instant, json_schema_input_type=str)]
+Timestamp = Annotated[int, BeforeValidator(_parse_timestamp, json_schema_input_type=str)]
 Positive = Annotated[float, Field(ge=1 / LARGEST, le=LARGEST)]
 
 
@@ -32,35 +35,40 @@ class ExperimentSettings(Section):
     control: Name
     """The arm that the others are compared with."""
     metrics: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1, max_length=MAX_METRICS)]
-    """The first decides, and the rest are guardrails."""
+    """The metrics to compare. The first decides the experiment, and the rest are guardrails."""
     split: dict[Name, Positive] = Field({}, max_length=MAX_ARMS)
-    """The planned shares, on any scale. It names the arms, and turns on the sample-ratio check."""
+    """Each arm's planned share of the traffic, on any scale. This names the arms, and turns on the sample-ratio
+    check."""
     arms: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_ARMS - 1)] = ()
-    """Names the challengers, without that check. By default, every arm that turns up is one."""
+    """The arms to compare with the control, without the sample-ratio check. By default, every other arm that turns
+    up."""
     paired: bool = False
-    """Every version scores the same ids: a shadow deployment."""
+    """Whether every version scores the same ids, as in a shadow deployment."""
     alpha: Annotated[float, Field(ge=1e-9, le=0.5)] = 0.05
-    """The most that the chance of any false verdict may be, over all arms, metrics and looks."""
+    """The maximum chance of any false verdict, over all arms, metrics and interim analyses."""
     min_effect: Positive | None = None
     """The smallest difference in the first metric that matters, in its own unit. It allows the verdict `equivalent`,
     and makes the test quickest near that size."""
     min_duration: Duration = 0
-    """No verdict until the arms have this much mature time side by side, to within 1%. Use whole weeks."""
+    """There is no verdict until the arms have run side by side for this much mature time, to within 1%. Use whole
+    weeks."""
     cap: dict[Name, Positive] = Field({})
-    """`{revenue: 500}` clips each case to that size. For values, `mse`, `mae`, `mape` and `log_loss`."""
-    start: Instant | None = None
-    """Only predictions from this time on count, by their `ts`. ISO 8601."""
-    end: Instant | None = None
-    """Only predictions before this time count."""
+    """Clips each case of a metric to a maximum size, as in `{revenue: 500}`. For `values`, `mse`, `mae`, `mape` and
+    `log_loss`."""
+    start: Timestamp | None = None
+    """Only predictions whose `ts` is at or after this time count. Write it in ISO 8601."""
+    end: Timestamp | None = None
+    """Only predictions whose `ts` is before this time count."""
 
     @property
     def named_arms(self) -> list[str]:
-        """The control first. Empty if every other arm that turns up is a challenger."""
+        """The configured arms, the control first. Empty if every other arm that turns up is compared with the
+        control."""
         challengers = sorted({*self.split, *self.arms} - {self.control})
         return [self.control, *challengers] if challengers else []
 
     @model_validator(mode="after")
-    def _holds_together(self) -> Self:
+    def _validate_together(self) -> Self:
         raise_problems(((key,), text) for key, text in self._problems())
         return self
 
@@ -78,21 +86,22 @@ class ExperimentSettings(Section):
 
 
 def cappable(model: ModelSettings) -> list[str]:
-    """The means that have no upper bound."""
+    """Return the metrics that `cap` can apply to: the means that have no upper bound."""
     losses = [metric for metric in model.ml_task.metrics if metric.unbounded_mean]
     return [*(metric.name for metric in losses), *model.values]
 
 
 def model_problems(experiment: ExperimentSettings, model: ModelSettings) -> Iterator[Problem]:
-    of_task = {metric.name: metric for metric in model.ml_task.defined_metrics if metric.linearization}
-    testable = [*of_task, *model.values]
-    for at, name in enumerate(experiment.metrics):
+    """Yield the experiment's settings that do not suit its model's metrics."""
+    task_metrics = {metric.name: metric for metric in model.ml_task.defined_metrics if metric.linearization}
+    testable = [*task_metrics, *model.values]
+    for index, name in enumerate(experiment.metrics):
         if name not in testable:
             remedy = f"choose from {', '.join(testable)}" if testable else "give the model a `task` or `values`"
-            yield ("metrics", at), f"{name!r} cannot be tested on the model {experiment.model}; {remedy}"
+            yield ("metrics", index), f"{name!r} cannot be tested on the model {experiment.model}; {remedy}"
     for name in experiment.cap:
         if name not in experiment.metrics or name not in cappable(model):
             yield ("cap", name), "only a value, mse, mae, mape or log_loss that is among `metrics` can be capped"
-    first, effect = of_task.get(experiment.metrics[0]), experiment.min_effect or 0
+    first, effect = task_metrics.get(experiment.metrics[0]), experiment.min_effect or 0
     if first and first.unit == "share" and effect >= 1:
         yield ("min_effect",), f"{first.name} runs from 0 to 1; for {effect:g} points, write {effect / 100:g}"

@@ -1,4 +1,7 @@
-"""Fixed limits, and whether they suit the rest of a model's settings, of which `valid` has those read so far."""
+"""Defines the fixed limits under a model's `alerts`, and validates them against the model's other settings.
+
+The argument `validated` holds those of the model's settings that have passed validation so far.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -17,11 +20,14 @@ AlertSeverity = Literal["info", Severity]
 Basis = Literal["mature", "provisional"]
 
 LIKELY_A_PERCENTAGE = 5
-"""A limit just over 1 stays allowed: it is how one makes an alert fire on purpose."""
+"""A limit of this or more on a metric that runs from 0 to 1 is refused as a mistaken percentage.
+
+A limit just over 1 stays allowed, because it is the way to make an alert fire on purpose.
+"""
 
 
-def _segment_choice(value: object) -> object:
-    """`country` is each of that field's values; `country=BR` and `{country: BR}` are one."""
+def _parse_segment(value: object) -> object:
+    """Accept `country` for each of the values of that field, and `country=BR` or `{country: BR}` for one value."""
     if isinstance(value, list | tuple):
         return {crossed_name(value): None}
     if isinstance(value, dict):
@@ -32,43 +38,45 @@ def _segment_choice(value: object) -> object:
     return {field: chosen if equals else None}
 
 
-_Choice = dict[str, str | None]
+_SegmentFilter = dict[str, str | None]
 
 
-def _in_canonical_spelling(choice: _Choice) -> _Choice:
-    return {field: None if value is None else canonical_segment_value(field, value) for field, value in choice.items()}
+def _canonicalize_segment(segment: _SegmentFilter) -> _SegmentFilter:
+    return {field: None if value is None else canonical_segment_value(field, value) for field, value in segment.items()}
 
 
 _Segment = Annotated[
-    _Choice,
-    BeforeValidator(_segment_choice, json_schema_input_type=str | list[str] | _Choice),
-    AfterValidator(_in_canonical_spelling),
+    _SegmentFilter,
+    BeforeValidator(_parse_segment, json_schema_input_type=str | list[str] | _SegmentFilter),
+    AfterValidator(_canonicalize_segment),
 ]
 
 
 class Limit(Section):
     metric: str
-    """A metric or a value."""
+    """The name of a metric, or of one of `values`."""
     below: float | None = None
-    """The alert fires under this."""
+    """The alert fires when the metric is under this."""
     above: float | None = None
-    """The alert fires over this. Give one side or both."""
+    """The alert fires when the metric is over this. Give `below`, `above` or both."""
     window: PeriodName | None = None
-    """Any whole number of buckets. By default the shortest of `windows`."""
+    """The window to measure over, which may be any whole number of buckets. By default the shortest of `windows`."""
     segment: _Segment = Field({}, max_length=1)
-    """`country` watches each of its values, and `country=BR` one; so do `country/device` and `country/device=BR/iOS`.
-    By default all traffic."""
+    """`country` watches each value of that segment, and `country=BR` watches one. Crossed segments work alike:
+    `country/device` or `country/device=BR/iOS`. By default all traffic."""
     basis: Basis = "mature"
-    """Or `provisional`: the window that ends now, whose labels are incomplete."""
+    """Which window is measured: the latest `mature` one, or the `provisional` one that ends now and whose labels are
+    incomplete."""
     min_n: Annotated[int, Field(ge=1)] = 30
-    """The fewest cases that the metric must rest on. For recall, the cases are the positives."""
+    """The minimum number of cases that the metric must rest on. For recall, the cases are the positives."""
+    # The name `lasting` is stored, in the settings that the workers of a cluster compare.
     lasting: Duration = Field(0, alias="for")
-    """How long the limit must stay passed before the alert fires."""
+    """How long the limit must stay breached before the alert fires."""
     severity: Severity = "critical"
-    """Or `warning`."""
+    """The alert's severity: `critical` or `warning`."""
 
     @model_validator(mode="after")
-    def _has_a_side(self) -> Self:
+    def _validate_bounds(self) -> Self:
         if self.below is None and self.above is None:
             raise ValueError("give `below`, `above` or both")
         if self.below is not None and self.above is not None and self.below >= self.above:
@@ -76,36 +84,37 @@ class Limit(Section):
         return self
 
 
-def defined_metrics(valid: dict[str, Any]) -> list[Metric]:
-    """Returns the metrics that a model can have, from those of its settings that have been validated so far."""
-    scale = Scale(is_probability=valid.get("scores", "probability") == "probability")
-    task = task_class(valid.get("task"))(
-        cutoffs=valid.get("k", ()), scale=scale, value_names=tuple(valid.get("values", ()))
+def defined_metrics(validated: dict[str, Any]) -> list[Metric]:
+    """Return the metrics that a model can have, from those of its settings that have been validated so far."""
+    scale = Scale(is_probability=validated.get("scores", "probability") == "probability")
+    task = task_class(validated.get("task"))(
+        cutoffs=validated.get("k", ()), scale=scale, value_names=tuple(validated.get("values", ()))
     )
     return task.defined_metrics
 
 
-def metric_names(valid: dict[str, Any]) -> list[str]:
-    return [metric.name for metric in defined_metrics(valid)]
+def metric_names(validated: dict[str, Any]) -> list[str]:
+    return [metric.name for metric in defined_metrics(validated)]
 
 
-def window_problems(name: str, valid: dict[str, Any]) -> Iterator[str]:
-    if period(name) % (valid.get("bucket") or 1):
-        yield f"{name} is not a whole number of buckets of {format_duration(valid['bucket'])}"
+def window_problems(name: str, validated: dict[str, Any]) -> Iterator[str]:
+    if period(name) % (validated.get("bucket") or 1):
+        yield f"{name} is not a whole number of buckets of {format_duration(validated['bucket'])}"
 
 
-def limit_problems(at: int, limit: Limit, valid: dict[str, Any]) -> Iterator[Problem]:
-    if {"task", "k", "values"} <= valid.keys():
-        names = [*metric_names(valid), *valid["values"]]
+def limit_problems(index: int, limit: Limit, validated: dict[str, Any]) -> Iterator[Problem]:
+    """Yield what is wrong with the limit at `index` in `alerts`: its metric, bounds, segment or window."""
+    if {"task", "k", "values"} <= validated.keys():
+        names = [*metric_names(validated), *validated["values"]]
         if limit.metric not in names:
             remedy = f"it has {', '.join(names)}" if names else "give it a `task`"
-            yield (at, "metric"), f"this model has no metric {limit.metric!r}; {remedy}"
-        shares = [metric.name for metric in defined_metrics(valid) if metric.unit == "share"]
+            yield (index, "metric"), f"this model has no metric {limit.metric!r}; {remedy}"
+        shares = [metric.name for metric in defined_metrics(validated) if metric.unit == "share"]
         for side, bound in {"below": limit.below, "above": limit.above}.items():
             if limit.metric in shares and bound is not None and bound >= LIKELY_A_PERCENTAGE:
-                yield (at, side), f"{limit.metric} runs from 0 to 1; for {bound:g}%, write {bound / 100:g}"
+                yield (index, side), f"{limit.metric} runs from 0 to 1; for {bound:g}%, write {bound / 100:g}"
     for field in limit.segment:
-        if field not in valid.get("segments", limit.segment):
-            yield (at, "segment"), f"{field!r} is not among this model's `segments`"
-    for text in window_problems(limit.window, valid) if limit.window else ():
-        yield (at, "window"), text
+        if field not in validated.get("segments", limit.segment):
+            yield (index, "segment"), f"{field!r} is not among this model's `segments`"
+    if limit.window:
+        yield from (((index, "window"), text) for text in window_problems(limit.window, validated))

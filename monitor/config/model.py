@@ -1,7 +1,8 @@
-"""The settings of one model.
+"""Defines the settings of one model, which are the entries under `models`.
 
-Rules that span several keys are field validators, and not one model validator, so that they are reported together
-with the errors of other keys. A key is therefore declared after those that it depends on.
+Rules that span several keys are field validators, and not one model validator, so that their errors are reported
+together with those of other keys. A validator sees in `info.data` only the earlier keys that were valid. Each key is
+therefore declared after those that it depends on, and a rule is skipped if a key that it needs is absent there.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,11 +43,13 @@ T = TypeVar("T")
 FeatureKind = Literal["numeric", "categorical"]
 
 DEFAULT_VERSION = "default"
+"""The version of an event that names none. In a setting by version, this key applies to all unlisted versions."""
 DEFAULT_THRESHOLD = 0.5
 MAX_CLASSES = 1000
 MAX_FEATURES = 200
 MAX_ALERTS = 1000
 FOLD = "fold"
+"""The column of a reference file that names each row's cross-validation fold."""
 EVENT_FIELDS = (
     *("id", "model", "version", "ts", "score", "prediction", "probabilities", "items", "arm", "unit"),
     *("label", "relevance", "item", "grade", "retract", "event_id", "outcome_ts"),
@@ -55,26 +58,30 @@ EVENT_FIELDS = (
 
 class ModelSettings(Section):
     task: TaskName | None = None
-    """`binary`, `multiclass`, `regression` or `ranking`. Without one, a model has drift and `values` only."""
+    """What the model predicts: `binary`, `multiclass`, `regression` or `ranking`. Without a task, a model is monitored
+    for drift and `values` only."""
     scores: Literal["probability", "unbounded"] | tuple[float, float] = "probability"
-    """Binary: or `unbounded`, or a range such as `[0, 1000]`."""
+    """The scale of a binary model's scores: `probability`, `unbounded`, or a range such as `[0, 1000]`."""
     threshold: dict[str, float] = Field(None, validate_default=True)
-    """Binary: a score at or above it is positive; by default 0.5. By version: `{v1: 0.5, v2: 0.8, default: 0.6}`."""
+    """A binary model's score at or above this is positive. By default 0.5. It can be set by version: `{v1: 0.5, v2:
+    0.8, default: 0.6}`."""
     beta: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """Binary: also find the best threshold for this F-beta."""
+    """For a binary model, also find the threshold with the best F-beta for this beta."""
     costs: Costs | None = None
-    """Binary: also find the threshold with the least cost."""
+    """For a binary model, also find the threshold with the least cost."""
     classes: Annotated[tuple[Name, ...], Field(max_length=MAX_CLASSES, validate_default=True)] = ()
-    """Binary: `[negative, positive]`, by default 0 and 1. Multiclass: required."""
+    """The names of the classes. For a binary model `[negative, positive]`, by default 0 and 1. Required for a
+    multiclass model."""
     k: Annotated[
         tuple[Annotated[int, Field(ge=1, le=1000)], ...],
         BeforeValidator(as_list),
         Field(max_length=10, validate_default=True),
     ] = ()
-    """Cut-offs. Ranking: by default `[5, 10]`. Multiclass: by default those of `[2, 3, 5]` below the number of
-    classes."""
+    """The cut-offs of the top-k metrics. For a ranking model by default `[5, 10]`. For a multiclass model by default
+    those of `[2, 3, 5]` that are below the number of classes."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
-    """For drift and suspects: `{amount: numeric, device: categorical}`."""
+    """The inputs to watch for drift and to search for an alert's suspects, each with its kind: `{amount: numeric,
+    device: categorical}`."""
     segments: Annotated[dict[Name, Segment], BeforeValidator(as_segment_mapping)] = Field({}, max_length=20)
     """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`. A list within the list,
     `[[country, device]]`, crosses fields into the segment `country/device`, with values such as `BR/iOS`."""
@@ -83,43 +90,47 @@ class ModelSettings(Section):
     fields: Fields = Field({})
     """The path of each field that is not under its usual name: `{id: txn.id}`. `null` ignores a field."""
     time: Time = Time()
-    """How times are written."""
+    """How timestamps are written."""
     predictions: Source = Source()
-    """Where its predictions are, and how they are written."""
+    """Where the model's predictions come from, and how they are written."""
     outcomes: OutcomeSource = OutcomeSource()
-    """The same for its outcomes."""
+    """Where the model's outcomes come from, and how they are written."""
     main_metric: str | None = None
-    """What versions are ranked by. By default AUC (F1 without scores), accuracy, RMSE, NDCG at the largest `k`, or the
-    first value."""
+    """The metric that versions are ranked by. By default AUC for binary (F1 without scores), accuracy for multiclass,
+    RMSE for regression, NDCG at the largest `k` for ranking, and the first of `values` without a task."""
     reference: dict[Name, FilePath] = Field({})
-    """A labelled hold-out file, or one for each version. It is also the baseline."""
+    """A labelled hold-out file, or one for each version. It also serves as the baseline."""
     labels: Labels = Labels()
     """When labels come, and what their absence means."""
     bucket: Period | None = None
-    """The resolution in time. By default `1m`."""
+    """The time resolution of metrics and history. By default `1m`."""
     check_every: Period | None = None
     """How often the checks run. By default `bucket`."""
     windows: Annotated[tuple[PeriodName, ...], BeforeValidator(as_list), Field(min_length=1, max_length=10)] | None = (
         None
     )
-    """Each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
+    """The lengths of the sliding windows, each a whole number of buckets. By default `[15m, 1h, 6h, 24h]`."""
     baseline: Period | None = None
-    """How much of the model's first traffic is its normal. By default `7d`."""
+    """How much of the model's first traffic is used to learn what is normal. By default `7d`."""
     expect_every: Period | None = None
-    """The longest normal silence, as of a batch model. By default it is learned."""
+    """The longest normal gap between predictions, for example between the runs of a batch model. By default it is
+    learned."""
     retention: Period = 90 * DAY
     """How long history is kept."""
     max_series: Annotated[int, Field(ge=100)] = 10_000
-    """The model's budget of Prometheus series."""
+    """The maximum number of Prometheus series that the model exports."""
     checks: Checks = Checks()
-    """The automatic alerts."""
+    """The settings of the automatic alerts."""
     alerts: tuple[Limit, ...] = Field((), max_length=MAX_ALERTS)
-    """Fixed limits, on top of the automatic alerts."""
+    """Alerts on fixed limits, in addition to the automatic alerts."""
 
     def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:
-        """Under its own thresholds, or earlier ones."""
-        found = for_version(thresholds, version)
-        return self.scale.middle if found is None else found
+        """Return a version's threshold in `thresholds`, which may be those of earlier settings.
+
+        A version that has none gets the middle of the score scale.
+        """
+        threshold = for_version(thresholds, version)
+        return self.scale.middle if threshold is None else threshold
 
     @property
     def inputs(self) -> list[str]:
@@ -128,9 +139,9 @@ class ModelSettings(Section):
 
     @property
     def timing(self) -> Timing:
-        of_limits = [limit.window for limit in self.alerts if limit.window]
+        limit_windows = [limit.window for limit in self.alerts if limit.window]
         return derive_timing(
-            self.bucket, self.check_every, self.windows or (), of_limits, self.baseline, self.checks.resolve_after
+            self.bucket, self.check_every, self.windows or (), limit_windows, self.baseline, self.checks.resolve_after
         )
 
     @property
@@ -155,14 +166,14 @@ class ModelSettings(Section):
 
     @field_validator("features", mode="before", json_schema_input_type=dict[str, FeatureKind] | None)
     @classmethod
-    def _have_kinds(cls, value: object) -> object:
+    def _require_feature_kinds(cls, value: object) -> object:
         if isinstance(value, list | str):
             raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
         return value or {}
 
     @field_validator("threshold", mode="before", json_schema_input_type=float | dict[str, float] | None)
     @classmethod
-    def _by_version(cls, value: object, info: ValidationInfo) -> object:
+    def _parse_threshold(cls, value: object, info: ValidationInfo) -> object:
         if value is None:
             return {DEFAULT_VERSION: DEFAULT_THRESHOLD} if info.data.get("scores") == "probability" else {}
         if info.data.get("task", "binary") != "binary":
@@ -171,7 +182,7 @@ class ModelSettings(Section):
 
     @field_validator("threshold")
     @classmethod
-    def _on_the_scale(cls, thresholds: dict[str, float], info: ValidationInfo) -> dict[str, float]:
+    def _validate_threshold(cls, thresholds: dict[str, float], info: ValidationInfo) -> dict[str, float]:
         scale = _scale(info.data.get("scores", "unbounded"))
         text = f"should be from {scale.low:g} to {scale.high:g}, or else set `scores`"
         raise_problems(((version,), text) for version, cut in thresholds.items() if not scale.low <= cut <= scale.high)
@@ -179,7 +190,7 @@ class ModelSettings(Section):
 
     @field_validator("scores", mode="wrap")
     @classmethod
-    def _is_a_scale(cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
+    def _validate_scores(cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
         if info.data.get("task", "binary") != "binary":
             raise ValueError("only a binary model's scores have a scale")
         with suppress(ValidationError):
@@ -189,14 +200,14 @@ class ModelSettings(Section):
 
     @field_validator("beta", "costs")
     @classmethod
-    def _choose_a_threshold(cls, value: object, info: ValidationInfo) -> object:
+    def _require_binary(cls, value: object, info: ValidationInfo) -> object:
         if value is not None and info.data.get("task", "binary") != "binary":
             raise ValueError("this is for choosing a threshold, which only a binary model has")
         return value
 
     @field_validator("main_metric")
     @classmethod
-    def _can_rank(cls, name: str | None, info: ValidationInfo) -> str | None:
+    def _validate_main_metric(cls, name: str | None, info: ValidationInfo) -> str | None:
         if name is not None and {"task", "k", "values"} <= info.data.keys():
             names = _directed_metrics(info.data)
             if name not in names:
@@ -207,12 +218,14 @@ class ModelSettings(Section):
 
     @field_validator("reference", mode="before", json_schema_input_type=str | dict[str, str] | None)
     @classmethod
-    def _files_by_version(cls, value: object) -> object:
-        return value if isinstance(value, dict) else {DEFAULT_VERSION: value} if value else {}
+    def _parse_reference(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return value
+        return {DEFAULT_VERSION: value} if value else {}
 
     @field_validator("classes")
     @classmethod
-    def _suit_the_task(cls, classes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+    def _validate_classes(cls, classes: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         if "task" not in info.data:
             return classes
         task = info.data["task"]
@@ -228,7 +241,7 @@ class ModelSettings(Section):
 
     @field_validator("k")
     @classmethod
-    def _cutoffs(cls, given: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
+    def _validate_cutoffs(cls, given: tuple[int, ...], info: ValidationInfo) -> tuple[int, ...]:
         task = info.data.get("task", "ranking")
         if given and task not in ("ranking", "multiclass"):
             raise ValueError("only ranking and multiclass models have cut-offs")
@@ -237,7 +250,7 @@ class ModelSettings(Section):
 
     @field_validator("values")
     @classmethod
-    def _own_names(cls, values: dict[str, Value], info: ValidationInfo) -> dict[str, Value]:
+    def _validate_value_names(cls, values: dict[str, Value], info: ValidationInfo) -> dict[str, Value]:
         taken = {*EVENT_FIELDS, *(metric.name for metric in defined_metrics(info.data) if metric.reserved)}
         remedy = "is the name of a metric or an event field; choose another, and point to the data with `fields`"
         raise_problems(((name,), f"{name!r} {remedy}") for name in values if name in taken)
@@ -245,13 +258,13 @@ class ModelSettings(Section):
 
     @field_validator("fields")
     @classmethod
-    def _known_fields(cls, fields: Fields, info: ValidationInfo) -> Fields:
+    def _validate_fields(cls, fields: Fields, info: ValidationInfo) -> Fields:
         raise_problems(((name,), text) for name, text in _field_problems(fields, info.data))
         return fields
 
     @field_validator("predictions", "outcomes")
     @classmethod
-    def _known_fields_of_one_kind(cls, source: Source, info: ValidationInfo) -> Source:
+    def _validate_source(cls, source: Source, info: ValidationInfo) -> Source:
         raise_problems((("fields", name), text) for name, text in _field_problems(source.fields, info.data))
         if isinstance(source, OutcomeSource) and {"task", "classes"} <= info.data.keys():
             raise_problems(
@@ -261,51 +274,56 @@ class ModelSettings(Section):
 
     @field_validator("labels")
     @classmethod
-    def _negative_exists(cls, labels: Labels, info: ValidationInfo) -> Labels:
+    def _validate_labels(cls, labels: Labels, info: ValidationInfo) -> Labels:
         if labels.absent == "negative" and info.data.get("task", "binary") not in ("binary", "ranking"):
             raise_problems([(("absent",), "`negative` is for binary and ranking models")])
         return labels
 
     @field_validator("windows")
     @classmethod
-    def _whole_buckets(cls, windows: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+    def _validate_windows(cls, windows: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
         raise_problems(
-            ((at,), text) for at, name in enumerate(windows or ()) for text in window_problems(name, info.data)
+            ((index,), text) for index, name in enumerate(windows or ()) for text in window_problems(name, info.data)
         )
         return windows
 
     @field_validator("checks")
     @classmethod
-    def _check_what_exists(cls, checks: Checks, info: ValidationInfo) -> Checks:
+    def _validate_checks(cls, checks: Checks, info: ValidationInfo) -> Checks:
         if {"task", "k", "values", "features"} <= info.data.keys():
             choices = {"metrics": _directed_metrics(info.data), "features": list(info.data["features"])}
             raise_problems(
-                ((key, at), f"{name!r} cannot be watched; choose from {', '.join(names) or 'none'}")
+                ((key, index), f"{name!r} cannot be watched; choose from {', '.join(names) or 'none'}")
                 for key, names in choices.items()
-                for at, name in enumerate(getattr(checks, key) or ())
+                for index, name in enumerate(getattr(checks, key) or ())
                 if name not in names
             )
         return checks
 
     @field_validator("alerts")
     @classmethod
-    def _watch_what_exists(cls, limits: tuple[Limit, ...], info: ValidationInfo) -> tuple[Limit, ...]:
-        raise_problems(problem for at, limit in enumerate(limits) for problem in limit_problems(at, limit, info.data))
+    def _validate_limits(cls, limits: tuple[Limit, ...], info: ValidationInfo) -> tuple[Limit, ...]:
+        raise_problems(
+            problem for index, limit in enumerate(limits) for problem in limit_problems(index, limit, info.data)
+        )
         return limits
 
 
 def for_version(by_version: Mapping[str, T], version: str) -> T | None:
-    """Returns the entry with the version's own spelling, else with another (2.0 for 2), else the default one."""
+    """Look a version up in a setting that is given by version.
+
+    The exact spelling comes first, then another spelling (2.0 for 2), and then the entry for DEFAULT_VERSION.
+    """
     if version in by_version:
         return by_version[version]
     wanted = canonical_text(version)
-    alike = (entry for name, entry in by_version.items() if canonical_text(name) == wanted)
-    return next(alike, by_version.get(DEFAULT_VERSION))
+    respelled = (entry for name, entry in by_version.items() if canonical_text(name) == wanted)
+    return next(respelled, by_version.get(DEFAULT_VERSION))
 
 
 def _inputs(features: Iterable[str], segments: Iterable[str]) -> list[str]:
-    of_segments = (field for name in segments for field in (name, *name.split(CROSS)) if field)
-    return list(dict.fromkeys([*features, *of_segments]))
+    segment_fields = (field for name in segments for field in (name, *name.split(CROSS)) if field)
+    return list(dict.fromkeys([*features, *segment_fields]))
 
 
 @cache
@@ -325,9 +343,9 @@ def _scale(scores: str | tuple[float, float]) -> Scale:
     return Scale(*scores, is_probability=False)
 
 
-def _field_problems(fields: Fields, valid: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if {"features", "segments", "values"} <= valid.keys():
-        known = [*EVENT_FIELDS, FOLD, *_inputs(valid["features"], valid["segments"]), *valid["values"]]
+def _field_problems(fields: Fields, validated: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if {"features", "segments", "values"} <= validated.keys():
+        known = [*EVENT_FIELDS, FOLD, *_inputs(validated["features"], validated["segments"]), *validated["values"]]
         yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
     several = [name for name, paths in fields.items() if name != "id" and len(paths or ()) > 1]
     yield from ((name, "only `id` can be made of several fields") for name in several)
@@ -337,13 +355,15 @@ def _label_problems(
     rule: str | dict[str, str | None] | None, task: str | None, classes: tuple[str, ...]
 ) -> Iterator[str]:
     meanings = [text for text in (rule.values() if isinstance(rule, dict) else [rule]) if text is not None]
-    known = {*map(canonical_text, classes), *("0", "1", "false", "true") * (task == "binary")}
+    known = set(map(canonical_text, classes))
+    if task == "binary":
+        known |= {"0", "1", "false", "true"}
     if meanings and not classes:
         yield "only a binary or multiclass model's labels can be set or mapped"
     elif wrong := [text for text in meanings if canonical_text(text) not in known]:
         yield f"{wrong[0]!r} is not one of the `classes` ({', '.join(classes[:10])})"
 
 
-def _directed_metrics(valid: dict[str, Any]) -> list[str]:
-    """Those that can be said to get worse."""
-    return [*(metric.name for metric in defined_metrics(valid) if metric.better), *valid["values"]]
+def _directed_metrics(validated: dict[str, Any]) -> list[str]:
+    """Return the metrics and values that have a better direction, and so can be said to get worse."""
+    return [*(metric.name for metric in defined_metrics(validated) if metric.better), *validated["values"]]

@@ -1,6 +1,7 @@
-"""One model's events, from objects to Arrow tables.
+"""Turns one model's parsed events into the Arrow tables of `Events`. This is the decoder's last step.
 
-Features and segments as columns. An odd value in one is no reason to lose the prediction.
+A bad id, timestamp, output or label rejects its event. A bad feature or segment value does not, because it is no
+reason to lose the prediction.
 """
 
 from collections import Counter
@@ -20,125 +21,106 @@ from monitor.core.times import iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
 from monitor.ingest.fields import Columns
-from monitor.ingest.outcomes import OutcomeFields, read_facts
-from monitor.ingest.predictions import PredictionFields
+from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields
 
 UNREADABLE = np.inf
-"""Stands for a numeric feature's value that is no number. One that is missing is NaN."""
-_UNDER = ("features", "segments")
-
+"""Stands for a numeric feature's value that is not a number. A missing value is NaN."""
 ID_SEPARATOR = "\x1f"
-
-
-def read_categories(columns: Columns, name: str) -> pa.Array:
-    return pa.array(columns.read(name, parse.category, _UNDER), pa.string()).fill_null(MISSING)
-
-
-def read_segment(columns: Columns, name: str) -> pa.Array:
-    """A name such as country/device crosses those fields, unless the event has a field with that very name."""
-    own = read_categories(columns, name)
-    if CROSS not in name or columns.mapping.is_moved(name):
-        return own
-    rows = list(zip(*(read_categories(columns, part).to_pylist() for part in name.split(CROSS)), strict=True))
-    joined = {parts: crossed_value(parts) for parts in set(rows)}
-    joined = {parts: text if len(text) <= parse.MAX_NAME_LENGTH else OTHER for parts, text in joined.items()}
-    crossed = pa.array(map(joined.__getitem__, rows), pa.string())
-    return pc.if_else(pa.array(columns.has(name, _UNDER), pa.bool_()), own, crossed)
-
-
-def read_numbers(columns: Columns, names: list[str]) -> Floats:
-    """A row for each name. Where every event has them all as numbers, each event is visited once."""
-    with suppress(KeyError, ValueError, TypeError, OverflowError):
-        numbers = _limited(np.fromiter(columns.interleaved(names, _UNDER), np.float64, len(columns) * len(names)))
-        return numbers.reshape(len(columns), len(names)).T.copy()
-    return np.array([_column(columns.raw(name, _UNDER)) for name in names])
-
-
-def _column(values: list[Any]) -> Floats:
-    with suppress(ValueError, TypeError, OverflowError):
-        return _limited(np.fromiter(values, np.float64, len(values)))
-    return np.array([_number(value) for value in values], np.float64)
-
-
-def _limited(numbers: Floats) -> Floats:
-    numbers[np.isinf(numbers)] = np.nan
-    return numbers.clip(-LARGEST, LARGEST, out=numbers)
-
-
-def _number(value: Any) -> float | None:
-    with suppress(ValueError, TypeError, OverflowError):
-        number = float(value)
-        return None if np.isinf(number) else min(max(number, -LARGEST), LARGEST)
-    try:
-        return None if value is None else parse.number(value)
-    except ValueError:
-        return UNREADABLE
+"""Joins the parts of a composite id, so that (1, 23) and (12, 3) stay different."""
+_INPUT_PARENTS = ("features", "segments")
+"""The nested objects in which features and segments are looked for, before the event's top level."""
 
 
 class ModelDecoder:
+    """Decodes the events of one model."""
+
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings
         self._read_class = parse.class_reader(settings.classes, settings.ml_task.has_positive_class)
 
-    def decode(self, columns: Columns, records: Records, rows: Ints, latest: int) -> Events:
-        """Decodes those `rows` of the records. Leaves out the events that it notes in `columns.problems`."""
-        places, is_history = records.positions[rows], records.is_history
-        arrivals = None if records.arrivals is None else records.arrivals[rows]
-        read_at = None if records.read_at is None else records.read_at[rows]
-        kind = columns.mapping.kind
-        carried = kind == "prediction"
+    def decode(self, columns: Columns, records: Records, indexes: Ints, latest: int) -> Events:
+        """Decode the events in `columns`, which are at `indexes` in `records`.
+
+        The result leaves out the events that `columns` rejects while they are read. An event's first problem is the one
+        that is reported, so the order of reading matters. An event's own timestamps may be `latest`, but no later.
+        """
+        positions = records.positions[indexes]
+        arrivals = None if records.arrivals is None else records.arrivals[indexes]
+        read_at = None if records.read_at is None else records.read_at[indexes]
+        is_prediction = columns.mapping.kind == "prediction"
+
         ids = read_ids(columns)
-        ts = _times(columns, "ts", latest)
-        outcome_ts = _times(columns, "outcome_ts", latest)
+        ts = _read_times(columns, "ts", latest)
+        outcome_ts = _read_times(columns, "outcome_ts", latest)
         outcome_ts = np.where(outcome_ts == NO_TIME, ts, outcome_ts)
-        facts = read_facts(columns, self.settings, self._read_class, carried)
+        outcome_fields = read_outcome_fields(columns, self.settings, self._read_class)
+        identity = self._identity_columns(columns, ids, positions, is_prediction and arrivals is None)
+        by_outcome = identity | _time_columns(outcome_ts, arrivals, read_at, keep_untimed=records.is_history)
 
-        # A row of a file that needs no join needs no id.
-        nameless = [] if all(ids) else [row for row, found in enumerate(ids) if found is None]
-        whole = carried and arrivals is None and nameless
-        needless = self._has_its_outcome(columns) if whole else np.zeros(len(columns), bool)
-        for row in nameless:
-            if not needless[row]:
-                columns.reject(row, "missing_id", f"the {kind} has no {columns.describe('id')}")
-            ids[row] = f"{ID_SEPARATOR}{places[row]}"
-        keys = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
-        shared = {"hi": keys[::2], "lo": keys[1::2], "place": places}
+        if not is_prediction:
+            by_outcome["event_id"] = _read_hashes(columns, "event_id")
+            return Events(None, _outcome_table(outcome_fields, by_outcome, _accepted(columns), inline=False))
 
-        if not carried:
-            shared |= _timed(outcome_ts, arrivals, read_at, is_history) | {"event_id": _hashes(columns, "event_id")}
-            return Events(facts=_fact_table(facts, shared, _kept(columns), carried))
-
-        versions = _names(columns, "version").fill_null(DEFAULT_VERSION)
-        outputs = self.settings.ml_task.decode(PredictionFields(columns, self.settings, versions, self._read_class))
-        table: dict[str, Any] = shared | _timed(ts, arrivals, read_at)
-        table["version"], table["arm"] = versions, pc.coalesce(_names(columns, "arm"), versions)
-        table["unit"] = _hashes(columns, "unit")
-        table["served"] = outputs.served.astype(np.int16)
-        table["output"] = pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1])
-        for at, name in enumerate(self.settings.segments):
-            table[f"segment_{at}"] = read_segment(columns, name)
-        numeric = [name for name, of_kind in self.settings.features.items() if of_kind == "numeric"]
-        numbers = read_numbers(columns, numeric).reshape(len(numeric), len(columns))
-        for at, name in enumerate(self.settings.features):
-            table[f"feature_{at}"] = numbers[numeric.index(name)] if name in numeric else read_categories(columns, name)
-        warned = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
-        kept = _kept(columns)
-        shared |= _timed(outcome_ts, arrivals, read_at, is_history) | {"event_id": np.zeros(len(columns), np.uint64)}
-        predictions = pa.table(table) if kept.all() else pa.table(table).filter(kept) if kept.any() else None
+        by_outcome["event_id"] = np.zeros(len(columns), np.uint64)
+        content, warnings = self._read_predictions(columns)
+        predictions, accepted = pa.table(identity | _time_columns(ts, arrivals, read_at) | content), _accepted(columns)
+        if not accepted.all():
+            predictions = predictions.filter(accepted) if accepted.any() else None
         return Events(
             predictions,
-            _fact_table(facts, shared, kept, carried),
-            +Counter({kind: int(np.count_nonzero(rows & kept)) for kind, rows in warned.items()}),
+            _outcome_table(outcome_fields, by_outcome, accepted, inline=True),
+            +Counter({kind: int(np.count_nonzero(flagged & accepted)) for kind, flagged in warnings.items()}),
         )
 
-    def _has_its_outcome(self, columns: Columns) -> Bools:
+    def _identity_columns(
+        self, columns: Columns, ids: list[str | None], positions: Ints, are_file_predictions: bool
+    ) -> dict[str, Array]:
+        """Hash the ids, and reject the events that lack one.
+
+        A prediction in a file needs no id if it has nothing to be joined with. Its position in the file stands in.
+        """
+        if not all(ids):
+            is_exempt = self._needs_no_join(columns) if are_file_predictions else np.zeros(len(columns), bool)
+            for row, given in enumerate(ids):
+                if given is None and not is_exempt[row]:
+                    columns.reject(row, "missing_id", f"the {columns.mapping.kind} has no {columns.describe('id')}")
+            ids = [
+                given or f"{ID_SEPARATOR}{position}" for given, position in zip(ids, positions.tolist(), strict=True)
+            ]
+        halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
+        return {"hi": halves[::2], "lo": halves[1::2], "place": positions}
+
+    def _needs_no_join(self, columns: Columns) -> Bools:
+        """Return whether each prediction has its outcome inline, or belongs to a model that expects no outcomes."""
         if not self.settings.expects_outcomes:
             return np.ones(len(columns), bool)
         names = ("label", "relevance", *self.settings.values)
         return np.asarray(np.any([columns.has(name, ("values",)) for name in names], axis=0))
 
+    def _read_predictions(self, columns: Columns) -> tuple[dict[str, Any], dict[str, Bools]]:
+        """Return the columns that only predictions have, and the rows that each kind of data warning applies to."""
+        settings = self.settings
+        versions = _read_names(columns, "version").fill_null(DEFAULT_VERSION)
+        outputs = settings.ml_task.decode(PredictionFields(columns, settings, versions, self._read_class))
+        table = {
+            "version": versions,
+            "arm": pc.coalesce(_read_names(columns, "arm"), versions),
+            "unit": _read_hashes(columns, "unit"),
+            "served": outputs.served.astype(np.int16),
+            "output": pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1]),
+        }
+        for index, name in enumerate(settings.segments):
+            table[f"segment_{index}"] = _read_segment(columns, name)
+        numeric = [name for name, kind in settings.features.items() if kind == "numeric"]
+        numbers = _read_numeric_features(columns, numeric).reshape(len(numeric), len(columns))
+        for index, name in enumerate(settings.features):
+            is_numeric = name in numeric
+            table[f"feature_{index}"] = numbers[numeric.index(name)] if is_numeric else _read_categories(columns, name)
+        return table, outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
+
 
 def read_ids(columns: Columns) -> list[str | None]:
+    """Return each event's id as text, or None if the id or any part of a composite id is missing."""
     parts = [
         columns.parsed(columns.at_path(path), parse.optional_id, "bad_id", path) for path in columns.mapping.paths("id")
     ]
@@ -150,55 +132,114 @@ def read_ids(columns: Columns) -> list[str | None]:
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
-def _names(columns: Columns, field: str) -> pa.Array:
+def _read_names(columns: Columns, field: str) -> pa.Array:
     if columns.lacks(field):
         return pa.nulls(len(columns), pa.string())
     return pa.array(columns.read(field, parse.version), pa.string())
 
 
-def _hashes(columns: Columns, name: str) -> Array:
-    """Of a field that holds an id; 0 where it is absent."""
+def _read_hashes(columns: Columns, name: str) -> Array:
+    """Return the hashes of a field that holds an id, with 0 where it is missing."""
     if columns.lacks(name):
         return np.zeros(len(columns), np.uint64)
-    return np.array([text_hash(found) if found else 0 for found in columns.read(name, parse.optional_id)], np.uint64)
+    return np.array([text_hash(text) if text else 0 for text in columns.read(name, parse.optional_id)], np.uint64)
 
 
-def _times(columns: Columns, name: str, latest: int) -> Ints:
+def _read_times(columns: Columns, name: str, latest: int) -> Ints:
+    """Return a field of timestamps, with NO_TIME where it is missing. Reject the events that are after `latest`."""
     if columns.lacks(name):
         return np.full(len(columns), NO_TIME)
     times = timestamps.parse_column(columns.raw(name), columns.mapping.time)
     if times is None:
-        read = columns.read(name, timestamps.reader(columns.mapping.time))
-        times = np.array([NO_TIME if found is None else found for found in read], np.int64)
+        parsed = columns.read(name, timestamps.reader(columns.mapping.time))
+        times = np.array([NO_TIME if time is None else time for time in parsed], np.int64)
     for row in np.flatnonzero(times > latest).tolist():
         detail = f"{columns.describe(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
         columns.reject(row, "future_ts", detail)
     return times
 
 
-def _timed(ts: Ints, arrivals: Ints | None, read_at: Ints | None, stays_untimed: bool = False) -> dict[str, Ints]:
-    """An outcome that stays untimed is never late, gives way to any with a time, and is the same when sent again.
+def _time_columns(ts: Ints, arrivals: Ints | None, read_at: Ints | None, keep_untimed: bool = False) -> dict[str, Ints]:
+    """Return the columns `ts`, `arrival` and `lag`.
 
-    A Kafka record's time may be the event's own, so the event was received when it was read. On a backlog, the best
-    guess is the later of its `ts` and its record's time.
+    An event with no timestamp takes its arrival time, unless `keep_untimed`. An untimed outcome is never late, gives
+    way to any outcome with a timestamp, and is recognized as a duplicate when it is sent again.
+
+    `lag` runs from the arrival until the daemon received the event. A producer may set a Kafka record's time to the
+    event's own, so a live event counts as received when it was read. On a backlog, the best guess is the later of the
+    event's timestamp and its record's time.
     """
     no_lag = np.zeros(len(ts), np.int64)
     if arrivals is None:
         return {"ts": ts, "arrival": ts, "lag": no_lag}
     lag = no_lag if read_at is None else np.where(read_at == NO_TIME, np.maximum(ts, arrivals), read_at) - arrivals
-    return {"ts": ts if stays_untimed else np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals, "lag": lag}
+    return {"ts": ts if keep_untimed else np.where(ts == NO_TIME, arrivals, ts), "arrival": arrivals, "lag": lag}
 
 
-def _kept(columns: Columns) -> Bools:
-    kept = np.ones(len(columns), bool)
-    kept[list(columns.problems)] = False
-    return kept
+def _accepted(columns: Columns) -> Bools:
+    accepted = np.ones(len(columns), bool)
+    accepted[list(columns.problems)] = False
+    return accepted
 
 
-def _fact_table(facts: OutcomeFields, by_event: dict[str, Array], kept: Bools, carried: bool) -> pa.Table | None:
-    chosen = kept[facts.row]
-    row, slot, value = facts.row[chosen], facts.slot[chosen], facts.value[chosen]
+def _outcome_table(fields: OutcomeFields, by_event: dict[str, Array], accepted: Bools, inline: bool) -> pa.Table | None:
+    """Build a row for each outcome field of the accepted events, with its event's values of the `by_event` columns."""
+    row, field_id, value = fields.select(accepted[fields.row])
     if not len(row):
         return None
-    own = {"slot": slot, "value": value, "first": np.diff(row, prepend=-1) > 0, "carried": np.full(len(row), carried)}
+    # `slot` and `carried` are the names of these columns in the join's stored records.
+    own = {
+        "slot": field_id,
+        "value": value,
+        "first": np.diff(row, prepend=-1) > 0,
+        "carried": np.full(len(row), inline),
+    }
     return pa.table({name: column[row] for name, column in by_event.items()} | own)
+
+
+def _read_categories(columns: Columns, name: str) -> pa.Array:
+    return pa.array(columns.read(name, parse.category, _INPUT_PARENTS), pa.string()).fill_null(MISSING)
+
+
+def _read_segment(columns: Columns, name: str) -> pa.Array:
+    """Read a segment. A name such as country/device crosses those fields, unless the event has a field of that name."""
+    own = _read_categories(columns, name)
+    if CROSS not in name or columns.mapping.is_moved(name):
+        return own
+    rows = list(zip(*(_read_categories(columns, part).to_pylist() for part in name.split(CROSS)), strict=True))
+    joined = {parts: crossed_value(parts) for parts in set(rows)}
+    joined = {parts: text if len(text) <= parse.MAX_NAME_LENGTH else OTHER for parts, text in joined.items()}
+    crossed = pa.array(map(joined.__getitem__, rows), pa.string())
+    return pc.if_else(pa.array(columns.has(name, _INPUT_PARENTS), pa.bool_()), own, crossed)
+
+
+def _read_numeric_features(columns: Columns, names: list[str]) -> Floats:
+    """Return a matrix with a row for each feature. The fast path needs every event to have them all as numbers."""
+    with suppress(KeyError, ValueError, TypeError, OverflowError):
+        numbers = _clip_features(
+            np.fromiter(columns.interleaved(names, _INPUT_PARENTS), np.float64, len(columns) * len(names))
+        )
+        return numbers.reshape(len(columns), len(names)).T.copy()
+    return np.array([_feature_column(columns.raw(name, _INPUT_PARENTS)) for name in names])
+
+
+def _feature_column(values: list[Any]) -> Floats:
+    with suppress(ValueError, TypeError, OverflowError):
+        return _clip_features(np.fromiter(values, np.float64, len(values)))
+    return np.array([_feature_value(value) for value in values], np.float64)
+
+
+def _clip_features(numbers: Floats) -> Floats:
+    """Treat infinities as missing, and clip other values to the largest that can be aggregated. Changes the array."""
+    numbers[np.isinf(numbers)] = np.nan
+    return numbers.clip(-LARGEST, LARGEST, out=numbers)
+
+
+def _feature_value(value: Any) -> float | None:
+    with suppress(ValueError, TypeError, OverflowError):
+        number = float(value)
+        return None if np.isinf(number) else min(max(number, -LARGEST), LARGEST)
+    try:
+        return None if value is None else parse.number(value)
+    except ValueError:
+        return UNREADABLE

@@ -1,7 +1,11 @@
-"""A model's labelled hold-out files, decoded as its events are."""
+"""Reads the labelled hold-out files that a model's setting `reference` names.
+
+Their rows go through the same decoder as live events, so offline and live metrics are comparable. This module decides
+which rows belong to which version. Later stages aggregate them into the model's offline metrics and its baseline.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,100 +25,130 @@ from monitor.ingest.files.reader import Files
 
 MAX_FOLDS = 100
 _ID, _VERSION = "__id__", "__version__"
-_OWN_FIELDS = {"id": (_ID,), "version": (_VERSION,), "ts": None, "outcome_ts": None}
+_FIELD_OVERRIDES = {"id": (_ID,), "version": (_VERSION,), "ts": None, "outcome_ts": None}
+"""A hold-out row needs no id or timestamp, and its version is decided here, so the file's own columns are bypassed."""
 _UNNAMED = ""
+"""The version of a row that names none."""
 
-_Parts = dict[tuple[str, str], list[Events]]
-"""By the version that the rows name, and the one that they were decoded for."""
+_Groups = dict[tuple[str, str], list[Events]]
+"""Decoded rows, by the version that they name and the version whose threshold they were decoded with."""
 
 
 def read_references(models: Mapping[str, ModelSettings]) -> References:
-    """A version's own file comes before its rows in the file for all."""
-    found: References = {name: {} for name in models}
+    """Read the hold-out sets of all models. Raises UserError.
+
+    A version's own file takes precedence over its rows in the file that all versions share.
+    """
+    references: References = {name: {} for name in models}
     for name, model in models.items():
         for version, path in sorted(model.reference.items(), key=lambda entry: entry[0] != DEFAULT_VERSION):
             try:
-                found[name] |= _read(name, model, version, path)
+                references[name] |= _read_file(name, model, version, path)
             except UserError as error:
                 raise UserError(f"models.{name}.reference: {error}") from None
-    return found
+    return references
 
 
-def _read(name: str, model: ModelSettings, version: str, path: Path) -> dict[str, HoldOut]:
-    """Each version gets all the file's rejects, since a bad row need not say whose it is."""
-    parts, rejects = _decode(name, model, version, path)
-    chosen = _for_all(parts) if version == DEFAULT_VERSION else {version: _for_one(parts, version, path)}
+def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dict[str, HoldOut]:
+    """Return one file's hold-out sets by version. Each gets all the rejects, since a bad row may name no version."""
+    groups, rejects = _decode_file(name, model, version, path)
+    chosen = (
+        _assign_shared_file(groups)
+        if version == DEFAULT_VERSION
+        else {version: _assign_own_file(groups, version, path)}
+    )
     needs_labels = model.expects_outcomes
     usable = {
-        whose: HoldOut(path, _without_partial_crosses(rows, model), rejects)
-        for whose, rows in chosen.items()
+        target: HoldOut(path, _without_partial_crosses(rows, model), rejects)
+        for target, rows in chosen.items()
         if any(part.facts if needs_labels else part.predictions for part in rows)
     }
     if not usable:
         wanted = [*model.ml_task.label_fields[:1], *model.values]
-        causes = [f"{bad.origin}: {bad.detail}" for bad in rejects[:1]]
-        causes += [f"no {'other ' * bool(rejects)}row has a value for {' or '.join(wanted) or 'label'}"] * bool(parts)
+        causes = [f"{reject.origin}: {reject.detail}" for reject in rejects[:1]]
+        if groups:
+            causes.append(f"no {'other row' if rejects else 'row'} has a value for {' or '.join(wanted) or 'label'}")
         raise UserError(f"{path} has no row with a prediction and its label ({'; '.join(causes) or 'it is empty'}).")
-    for held in usable.values():
-        if len({fold for part in held.events for fold in fold_names(part, model)} - {None}) > MAX_FOLDS:
+    for hold_out in usable.values():
+        if len({fold for part in hold_out.events for fold in fold_names(part, model)} - {None}) > MAX_FOLDS:
             raise UserError(f"{path} has over {MAX_FOLDS} folds. To ignore the column: `fields: {{fold: null}}`.")
     return usable
 
 
-def _decode(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_Parts, list[Reject]]:
+def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_Groups, list[Reject]]:
     # The fold is decoded as one more segment.
     model = model.model_copy(update={"segments": model.segments | {FOLD: Segment()}})
-    # A hold-out file is no message: it has no envelope, and all of its rows are wanted.
-    source = Source(fields=model.predictions.fields | _OWN_FIELDS)
+    # The model's envelope format and `where` filter are for live messages, and do not apply to this file.
+    source = Source(fields=model.predictions.fields | _FIELD_OVERRIDES)
     decoder = Decoder({name: model.model_copy(update={"predictions": source})})
-    parts: _Parts = defaultdict(list)
+    groups: _Groups = defaultdict(list)
     rejects: dict[str, Reject] = {}
-    spellings = {canonical_text(each): each for each in model.reference}
+    spellings = _VersionSpellings(model.reference)
     for records in Files([(path, "prediction")], replace(Headers.of([model]), times=frozenset())).read():
-        for named, rows in _by_version(records, model, spellings).items():
+        for named, rows in _rows_by_version(records, model, spellings).items():
             # The threshold decides a row's class, so a row for all versions is decoded once for each threshold.
-            for_all = [named] if named else list({DEFAULT_VERSION: None} | model.threshold)
-            for whose in for_all if version == DEFAULT_VERSION else [version]:
-                own = {_ID: "-", _VERSION: whose}
-                payloads = [p | own if isinstance(p := records.payloads[at], dict) else p for at in rows]
+            targets = [named] if named else list({DEFAULT_VERSION: None} | model.threshold)
+            for target in targets if version == DEFAULT_VERSION else [version]:
+                overrides = {_ID: "-", _VERSION: target}
+                payloads = [p | overrides if isinstance(p := records.payloads[row], dict) else p for row in rows]
                 batch = decoder.decode(replace(records, payloads=payloads, positions=records.positions[rows]))
                 for events in (events for _, events in batch.events if events.predictions):
-                    parts[named, whose].append(events)
+                    groups[named, target].append(events)
                 rejects |= {reject.origin: reject for reject in batch.rejects}
-    return parts, list(rejects.values())
+    return groups, list(rejects.values())
 
 
 def _without_partial_crosses(rows: list[Events], model: ModelSettings) -> list[Events]:
-    """A file with no device says nothing of country/device: its BR/__missing__ is all of BR."""
+    """Mark a crossed segment as missing if the file lacks one of its fields.
+
+    A file with no device column says nothing about country/device. Its `BR/__missing__` is all of BR, and must not be
+    compared with the live events of BR that lack a device.
+    """
     tables = [events.predictions for events in rows if events.predictions]
-    for at, name in enumerate(model.segments):
-        column = f"segment_{at}"
-        values = {value for table in tables for value in table[column].unique().to_pylist()} if CROSS in name else ()
+    for index, name in enumerate(model.segments):
+        if CROSS not in name:
+            continue
+        column = f"segment_{index}"
+        values = {value for table in tables for value in table[column].unique().to_pylist()}
         crossed = [parts for parts in map(crossed_parts, values) if len(parts) == name.count(CROSS) + 1]
         if any(set(part) == {MISSING} for part in zip(*crossed, strict=True)):
             tables = [t.set_column(t.column_names.index(column), column, pa.repeat(MISSING, len(t))) for t in tables]
     return [replace(events, predictions=table) for events, table in zip(rows, tables, strict=True)]
 
 
-def _by_version(records: Records, model: ModelSettings, spellings: dict[str, str]) -> dict[str, list[int]]:
-    """`spellings` has one spelling for each version, by its canonical text. It gains those that are new."""
+class _VersionSpellings:
+    """Gives all spellings of a version, such as 2 and 2.0, one name: the configured one, or else the first seen."""
+
+    def __init__(self, configured: Iterable[str]) -> None:
+        self._by_canonical = {canonical_text(name): name for name in configured}
+
+    def unify(self, name: str) -> str:
+        return self._by_canonical.setdefault(canonical_text(name), name)
+
+
+def _rows_by_version(records: Records, model: ModelSettings, spellings: _VersionSpellings) -> dict[str, list[int]]:
+    """Group the indexes of the records by the version that each names."""
     documents = [payload if isinstance(payload, dict) else {} for payload in records.payloads]
     rows = defaultdict(list)
-    for at, named in enumerate(Columns(documents, FieldMapping(model, "prediction")).read("version", parse.version)):
-        rows[spellings.setdefault(canonical_text(named), named) if named else _UNNAMED].append(at)
+    for row, named in enumerate(Columns(documents, FieldMapping(model, "prediction")).read("version", parse.version)):
+        rows[spellings.unify(named) if named else _UNNAMED].append(row)
     return rows
 
 
-def _for_all(parts: _Parts) -> dict[str, list[Events]]:
-    """Rows of no version stand for every version that has none of its own."""
-    unnamed = {whose: rows for (named, whose), rows in parts.items() if not named}
-    return unnamed | {named: rows for (named, _), rows in parts.items() if named}
+def _assign_shared_file(groups: _Groups) -> dict[str, list[Events]]:
+    """Assign the rows of a shared file to versions. Rows that name no version serve every version that has no rows."""
+    unnamed = {target: rows for (named, target), rows in groups.items() if not named}
+    return unnamed | {named: rows for (named, _), rows in groups.items() if named}
 
 
-def _for_one(parts: _Parts, version: str, path: Path) -> list[Events]:
-    """Offline, a version may have had another name. Among several, it must have its own."""
-    names = [named for named, _ in parts if named]
+def _assign_own_file(groups: _Groups, version: str, path: Path) -> list[Events]:
+    """Return the rows of a file that is configured for one version.
+
+    If the file names a single version, that name need not match, because a model may have had another name offline. If
+    it names several, one must match.
+    """
+    names = [named for named, _ in groups if named]
     if len(names) > 1 and version not in names:
         raise UserError(f"{path} has rows of the versions {', '.join(names[:10])}, and none of {version}.")
     wanted = (_UNNAMED, names[0] if len(names) == 1 else version)
-    return [events for (named, _), rows in parts.items() if named in wanted for events in rows]
+    return [events for (named, _), rows in groups.items() if named in wanted for events in rows]
