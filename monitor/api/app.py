@@ -63,7 +63,7 @@ def create_app(service: Service | Worker) -> FastAPI:
     @app.get("/-/columns", include_in_schema=False)
     def columns() -> Response:
         return Response(
-            msgspec.json.encode(Headers.of(service.settings.models.values())), media_type="application/json"
+            msgspec.json.encode(Headers.for_models(service.settings.models.values())), media_type="application/json"
         )
 
     @app.post("/v1/predictions")

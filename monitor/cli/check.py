@@ -61,7 +61,7 @@ def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]
     """Shows the fields from the first rows of the files, and the join from a replay of all rows."""
     kinds: dict[Kind, list[Path]] = {"prediction": predictions, "outcome": outcomes}
     paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
-    diagnosis = Diagnosis(settings.models, samples.read_files(paths, Headers.of(settings.models.values())))
+    diagnosis = Diagnosis(settings.models, samples.read_files(paths, Headers.for_models(settings.models.values())))
     _show_fields(diagnosis, settings)
     report = None
     try:

@@ -82,7 +82,7 @@ class Records:
     """Gives the Kafka key and headers of the record at an index of `payloads`."""
     read_at: Ints | None = None
     """The wall-clock time at which each record was read, or NO_TIME on a backlog. None means at its arrival."""
-    newest_stamp: int = NO_TIME
+    newest_record_time: int = NO_TIME
     """The latest Kafka timestamp of these records that a producer or the broker set."""
     is_history: bool = False
     """Whether the records were sent from a file, so that an outcome's arrival says nothing about when it happened."""

@@ -66,7 +66,7 @@ def read_topics(settings: Settings) -> tuple[list[Records], list[str]]:
             connection = Connection(earliest, {topic: kind}, SourceCheckpoint(), WallClock(), registry, keyed=keyed)
             with closing(connection):
                 count, is_first = 0, True
-                while is_first or (count < SAMPLE_SIZE and any(connection.progress.lag.values())):
+                while is_first or (count < SAMPLE_SIZE and any(connection.watermarks.lag.values())):
                     sample += (polled := connection.poll().records)
                     count, is_first = count + sum(len(records.payloads) for records in polled), False
                 missing += connection.missing

@@ -35,7 +35,7 @@ class Headers:
     """The columns that make up an id, except timestamp columns to which a `time.zone` other than UTC applies."""
 
     @classmethod
-    def of(cls, models: Iterable[ModelSettings]) -> "Headers":
+    def for_models(cls, models: Iterable[ModelSettings]) -> "Headers":
         """Collect the columns that any of the models reads, in predictions or in outcomes."""
         wanted, numeric, times, formatted_times = set[str](), set[str](), set[str](), set[str]()
         ids, zoned_times = set[str](), set[str]()

@@ -117,7 +117,7 @@ class Connection:
         self._all_partitions: list[tuple[str, int]] = []
         self._discovered_at = self._probed_at = 0
         self._last_record_bytes = MAX_BATCH_BYTES
-        self.progress: WatermarkTracker[TopicPartition] = WatermarkTracker()
+        self.watermarks: WatermarkTracker[TopicPartition] = WatermarkTracker()
         self.missing: list[str] = []
         """The topics that do not exist."""
         network = partial(_network_client, on_disconnect)
@@ -137,23 +137,23 @@ class Connection:
             self._discover()
         if self._clock.now() >= self._probed_at + PROBE_EVERY:
             self._probe_ends()
-        ahead = self.progress.ahead
+        ahead = self.watermarks.ahead
         self._consumer.pause(*ahead)
         self._consumer.resume(*self._consumer.paused() - ahead)
         records = self._read_records()
         if records:
             self._check_topic_ids([part.topic for part in records])
-        self._checkpoint = replace(self._checkpoint, offsets=self._checkpoint.offsets | self.progress.positions)
-        return Polled(records, self._checkpoint, self.progress.watermark, self._all_partitions)
+        self._checkpoint = replace(self._checkpoint, offsets=self._checkpoint.offsets | self.watermarks.positions)
+        return Polled(records, self._checkpoint, self.watermarks.watermark, self._all_partitions)
 
-    def survey(self) -> SourceCheckpoint:
+    def start_checkpoint(self) -> SourceCheckpoint:
         """Return the checkpoint at which reading would begin, without reading any record."""
         self._discover()
-        return replace(self._checkpoint, offsets=self._checkpoint.offsets | self.progress.positions)
+        return replace(self._checkpoint, offsets=self._checkpoint.offsets | self.watermarks.positions)
 
     def publish(self, offsets: Offsets) -> None:
         """Set the consumer group's offsets. Only tools that show lag read them; the daemon never does."""
-        assigned = {key: OffsetAndMetadata(offsets[key], "", -1) for key in self.progress.positions if key in offsets}
+        assigned = {key: OffsetAndMetadata(offsets[key], "", -1) for key in self.watermarks.positions if key in offsets}
         if not assigned:
             return
         for error in self._admin.alter_group_offsets(self._settings.group, assigned).values():
@@ -186,12 +186,12 @@ class Connection:
         offsets = {key: offset for key, offset in self._checkpoint.offsets.items() if key[0] not in recreated}
         self._checkpoint = replace(self._checkpoint, offsets=offsets, topic_ids=old_ids | ids)
 
-        for gone in self.progress.positions.keys() - {key for key in assigned if key.topic not in recreated}:
-            self.progress.drop(gone)
-        if assigned != self.progress.positions.keys() or assigned != self._consumer.assignment():
+        for gone in self.watermarks.positions.keys() - {key for key in assigned if key.topic not in recreated}:
+            self.watermarks.drop(gone)
+        if assigned != self.watermarks.positions.keys() or assigned != self._consumer.assignment():
             self._consumer.assign(list(assigned))
-            self._start_partitions(list(assigned - self.progress.positions.keys()), old_ids.keys())
-            for key, position in self.progress.positions.items():
+            self._start_partitions(list(assigned - self.watermarks.positions.keys()), old_ids.keys())
+            for key, position in self.watermarks.positions.items():
                 self._consumer.seek(key, position)
             self._probe_ends()
 
@@ -213,7 +213,7 @@ class Connection:
                 self._checkpoint = replace(self._checkpoint, lost=self._checkpoint.lost + firsts[key] - position)
             elif position > ends[key]:
                 log.warning("%s[%s] now ends before the stored offset; reading it from its start", *key)
-            self.progress.start(key, position if firsts[key] <= position <= ends[key] else firsts[key])
+            self.watermarks.start(key, position if firsts[key] <= position <= ends[key] else firsts[key])
 
     def _configured_starts(self, partitions: list[TopicPartition], ends: Offsets) -> Offsets:
         """Return the offsets that `kafka.start` asks for, or none for `earliest`."""
@@ -228,9 +228,9 @@ class Connection:
 
     def _probe_ends(self) -> None:
         self._probed_at = self._clock.now()
-        partitions = list(self.progress.positions)
+        partitions = list(self.watermarks.positions)
         ends = self._consumer.end_offsets(partitions, TIMEOUT_MS) if partitions else {}
-        self.progress.note_ends(ends, self._probed_at)
+        self.watermarks.note_ends(ends, self._probed_at)
 
     def _read_messages(self) -> dict[TopicPartition, list[Any]]:
         """Poll the client until a batch is full or its time is up."""
@@ -255,14 +255,14 @@ class Connection:
         by_partition = self._read_messages()
         wall, times = self._clock.now(), {}
         # A position also moves past transaction markers and aborted records, which no poll returns.
-        for key, previous in self.progress.positions.items():
+        for key, previous in self.watermarks.positions.items():
             messages = by_partition.get(key, [])
             position = max(self._consumer.position(key, 0) or 0, messages[-1].offset + 1 if messages else previous)
             if messages:
                 times_ms = np.array([message.timestamp for message in messages], np.int64).clip(0, wall // 1000 + 1)
-                times[key] = self.progress.note_records(key, position, times_ms * 1000, wall)
+                times[key] = self.watermarks.note_records(key, position, times_ms * 1000, wall)
             else:
-                self.progress.note_read(key, position)
+                self.watermarks.note_read(key, position)
         by_topic = []
         for topic, kind in self._topics.items():
             if keys := [key for key in times if key.topic == topic]:
@@ -270,7 +270,7 @@ class Connection:
                 arrivals, read_at = map(np.concatenate, zip(*(times[key] for key in keys), strict=True))
                 records = as_records(topic, kind, messages, self._registry, topic in self._keyed)
                 newest = int(arrivals[arrivals != wall].max(initial=NO_TIME))
-                by_topic.append(replace(records, arrivals=arrivals, read_at=read_at, newest_stamp=newest))
+                by_topic.append(replace(records, arrivals=arrivals, read_at=read_at, newest_record_time=newest))
         return by_topic
 
 

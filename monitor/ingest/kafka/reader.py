@@ -113,13 +113,13 @@ class Reader:
 
     def _poll(self, connection: Connection) -> None:
         """Poll once, and wait for room in the queue."""
-        connection.progress.peer_watermark = self.peer_watermark
+        connection.watermarks.peer_watermark = self.peer_watermark
         polled = connection.poll()
         if self.problem:
             log.info("Connected to Kafka at %s", self._servers)
         for topic in sorted({*connection.missing} - {*self.missing}):
             log.warning("Kafka has no topic %s; it will be read once it exists", topic)
-        self.problem, self.failure, self.missing, self.lag = None, None, connection.missing, connection.progress.lag
+        self.problem, self.failure, self.missing, self.lag = None, None, connection.missing, connection.watermarks.lag
         self._disconnect_cause, self._failure_logged_at = "", 0
         while not self._stopping.is_set():
             with suppress(queue.Full):

@@ -140,7 +140,7 @@ class ShardSource:
         }:
             try:
                 with closing(Connection(kafka, new, checkpoint, self._clock, None)) as connection:
-                    self._checkpoints.update(connection.survey(), self._clock.now())
+                    self._checkpoints.update(connection.start_checkpoint(), self._clock.now())
             except KafkaError as error:
                 raise UserError(f"Kafka at {','.join(kafka.servers)} cannot be read: {error}") from None
 

@@ -255,7 +255,7 @@ class DirectSource:
         is_in_future = self._engine.latest_clock > wall + MIN_JUMP
         if is_in_future and self._may_have_leapt_over(wall) and events_agree_with(batch, wall):
             self._rewind(wall)
-        self._leaps.observe_events(batch, max((records.newest_stamp for records in parts), default=NO_TIME))
+        self._leaps.observe_events(batch, max((records.newest_record_time for records in parts), default=NO_TIME))
         if (paused_at := self._leaps.paused_at) < MAX_TIME:
             return self._decode_all(_as_read_at(paused_at, records) for records in parts)
         return batch

@@ -94,7 +94,9 @@ def replay(
 ) -> Report:
     watcher = watcher or Watcher()
     kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
-    files = Files([(path, kind) for kind, paths in kinds.items() for path in paths], Headers.of(models.values()))
+    files = Files(
+        [(path, kind) for kind, paths in kinds.items() for path in paths], Headers.for_models(models.values())
+    )
     references = read_references(models)
     with ExitStack() as opened:
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))

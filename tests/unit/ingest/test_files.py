@@ -75,7 +75,7 @@ def read(tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         model = ModelSettings.model_validate({"task": "binary", "segments": "city"} | settings)
         batch = Batch()
-        for records in reader.Files([(path, "prediction")], Headers.of([model])).read():
+        for records in reader.Files([(path, "prediction")], Headers.for_models([model])).read():
             batch.extend(Decoder({"m": model}).decode(records))
         return batch
 

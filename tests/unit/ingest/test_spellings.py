@@ -45,7 +45,7 @@ def scored(field, given):
 
 def read(path, **settings):
     model, batch = binary(**settings), Batch()
-    for part in Files([(path, "prediction")], Headers.of([model])).read():
+    for part in Files([(path, "prediction")], Headers.for_models([model])).read():
         batch.extend(Decoder({"m": model}).decode(part))
     return batch
 
