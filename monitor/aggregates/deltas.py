@@ -37,6 +37,9 @@ class CellDeltas(CellTable):
         """The start of the latest bucket."""
         return int(self.starts[-1])
 
+    def __neg__(self) -> "CellDeltas":
+        return CellDeltas(self.starts, self.keys, -self.sums)
+
     def between(self, start: int, end: int) -> "CellDeltas":
         """Returns the buckets that start from `start`, inclusive, to `end`, exclusive."""
         low, high = self.starts.searchsorted((start, end))

@@ -12,7 +12,7 @@ import numpy as np
 from monitor.aggregates.deltas import CellDeltas
 from monitor.baseline.period import STAGES
 from monitor.core.arrays import stack
-from monitor.experiments.assignment import mark
+from monitor.experiments.assignment import assign_arms
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Events
 from monitor.join.binning import Binning, sample_dtype
@@ -47,8 +47,10 @@ class Encoder:
         for part in events:
             if part.predictions:
                 records = encode_predictions(part.predictions, settings, codebook, traffic, clock)
-                self.binning.assign(part.predictions, records, traffic, sampled_cells)
-                mark(self._experiments, part.predictions, records, traffic)
+                sampled_cells += self.binning.assign(part.predictions, records, traffic, live=True)
+                for experiment in self._experiments.counting:
+                    records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
+                    records["unit"][:, 0] = part.predictions["unit"].to_numpy()
                 predictions.append(records)
             if part.facts:
                 outcome_fields.append(encode_facts(part.facts))

@@ -33,7 +33,7 @@ from monitor.experiments.assignment import ARM_BITS, OUTSIDE
 from monitor.experiments.state import ExperimentState
 from monitor.join.codebook import Codebook
 from monitor.join.index import KeyedStore, Keys
-from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, OutcomeColumn
+from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
 from monitor.tasks.metric import Metric
@@ -152,7 +152,7 @@ class ExperimentAggregator:
         self._measures = measures
         self.units = Units(host.database, host.owner(state))
         self._bucket = model.timing.bucket
-        self._waits = codebook.waits
+        self._codebook = codebook
         codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
         self._values = {code: codebook.values[code] for code in codes}
         self._negative_if_absent = model.labels.absent == "negative"
@@ -207,11 +207,11 @@ class ExperimentAggregator:
 
     def _of_outcomes(self, predictions: KeyedRecords, facts: KeyedRecords, sign: int) -> None:
         records = predictions.records
-        if not len(records) or not (len(facts.entry) or self._assumes or self._pairing):
+        if not len(records) or not (len(facts) or self._assumes or self._pairing):
             return
         sheet, arm = ArmCells(self.rows, sign), self._arm(records)
         starts, codes = self._starts(records), self._codes(records)
-        standing = EffectiveOutcomes(predictions, facts, self._waits[records["epoch"]], self._model)
+        standing = EffectiveOutcomes(predictions, facts, self._model, self._codebook)
         cases = self._cases(standing, sheet.at(starts, codes))
         numbers = self._numbers(cases)
         own: Bools = arm == CONTROL if self._pairing else arm >= 0
@@ -219,7 +219,7 @@ class ExperimentAggregator:
         for metric, (measure, y) in enumerate(zip(self._measures, numbers, strict=True)):
             sheet.add_metric(metric, measure.binning, y[own], starts[own], codes[own], groups)
         if self._pairing:
-            self._pairing.tally(Scored(predictions.entry, arm, starts, records, cases, numbers), sheet)
+            self._pairing.tally(Scored(predictions.key_index, arm, starts, records, cases, numbers), sheet)
 
     def _numbers(self, cases: Cases) -> list[Floats]:
         cases = replace(cases, output=self._model.scale.to_unit(cases.output))
@@ -228,19 +228,12 @@ class ExperimentAggregator:
 
     def _cases(self, standing: EffectiveOutcomes, where: DeltaBuilder) -> Cases:
         """Also counts the outcomes and their delays. Only mature time is ever read, so an absence is taken as final."""
-        labels, output = standing.labels(), standing.predictions["output"]
-        where.subset(labels.to).add(Stat.LABELLED)
-        standing.tally_delays(where, labels)
-        label, values = _filled(labels, self._negative_if_absent), {}
-        for value_code, value in self._values.items():
-            given = standing.values(value)
-            standing.tally_delays(where, given, value_code)
-            values[value_code] = _filled(given, value.zero_if_absent)
-        task, served = self._model.ml_task, standing.predictions["served"].astype(np.int64)
-        return replace(task.cases(served, output, label, standing.grades(), task.cutoffs), values=values)
-
-
-def _filled(given: OutcomeColumn, zero_if_absent: bool) -> Floats:
-    column = np.full(len(given.to), 0 if zero_if_absent else np.nan, np.float64)
-    column[given.to] = given.value
-    return column
+        labels = standing.labels
+        where.subset(labels.present).add(Stat.LABELLED)
+        standing.add_delays(where, labels)
+        values = {}
+        for value_code in self._values:
+            given = standing.values(value_code)
+            standing.add_delays(where, given)
+            values[value_code] = given.filled()
+        return replace(standing.cases(np.ones(len(labels.present), bool), self._model.ml_task.cutoffs), values=values)

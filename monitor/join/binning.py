@@ -52,13 +52,12 @@ class Binning:
             if np.isfinite(values).any():
                 self._features[code].fit(values)
 
-    def assign(
-        self, table: pa.Table, records: Array, traffic: FieldTraffic, rows: list[CellDeltas] | None = None
-    ) -> None:
-        """Fills in the records' bins. With `rows`, they are live, and a sample that they complete is counted there."""
+    def assign(self, table: pa.Table, records: Array, traffic: FieldTraffic, live: bool = False) -> list[CellDeltas]:
+        """Fills in the records' bins. If they are `live` and complete the sample, returns the sample's cells."""
         columns = dict(self._columns(table))
         unfitted = self._unfitted
-        sampled = self._warm_up(records, columns, rows) if unfitted and rows is not None else slice(None)
+        sampled = self._warm_up(records, columns) if unfitted and live else np.ones(len(records), bool)
+        sampled_cells = [] if sampled.all() else self._fit(unfitted)
         for code, column in columns.items():
             feature = self._features[code]
             if feature.kind == "categorical":
@@ -67,6 +66,7 @@ class Binning:
                 records["bins"][:, code] = feature.bins_of_numbers(column)
             if code in unfitted:
                 records["bins"][sampled, code] = 0
+        return sampled_cells
 
     def sampled_missing_rate(self, code: int, version: int) -> float | None:
         """For a feature that is not fitted yet."""
@@ -93,7 +93,7 @@ class Binning:
             column = table[f"feature_{at}"]
             yield self._codes[name], column.to_numpy() if kind == "numeric" else column.combine_chunks()
 
-    def _warm_up(self, records: Array, columns: dict[int, Floats], rows: list[CellDeltas]) -> Bools:
+    def _warm_up(self, records: Array, columns: dict[int, Floats]) -> Bools:
         """Returns which records belong to the sampled stretch."""
         times, unfitted = records["ts"], self._unfitted
         began = min(times.min(), self._sample["began"].min(initial=MAX_TIME))
@@ -111,11 +111,9 @@ class Binning:
             added = _lowest(added)
             self._journal.append(added)
             self._sample = _lowest(stack([self._sample, added]))
-        if not early.all():
-            self._fit(unfitted, rows)
         return early
 
-    def _fit(self, unfitted: list[int], rows: list[CellDeltas]) -> None:
+    def _fit(self, unfitted: list[int]) -> list[CellDeltas]:
         sample = self._sample
         bins = np.zeros(sample["values"].shape, np.uint8)
         for code in unfitted:
@@ -124,12 +122,13 @@ class Binning:
                 self._features[code].fit(sample["values"][given, code])
                 bins[given, code] = self._features[code].bins_of_numbers(sample["values"][given, code])
         starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
-        where = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins, rows)
+        builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
         # Each row stands for several, or a window that reaches past the sample would lean to its later hours.
         weight = np.full(len(sample), 2.0**64 / sample["hi"][-1] if len(sample) == LARGEST_SAMPLE else 1)
-        where.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
+        builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]
         self._journal.clear()
+        return builder.parts
 
 
 def _lowest(sample: Array) -> Array:

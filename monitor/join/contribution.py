@@ -1,76 +1,136 @@
-"""What predictions and their facts add to the buckets.
+"""Turns a change in the joined rows into cell deltas.
 
-It depends on nothing but the records, so an event applies contribution(after) - contribution(before), and early,
-corrected and retracted outcomes need no cases of their own.
+The *contribution* of some rows is the cells that they add. It depends on nothing but the stored records, so every
+change is applied as contribution(after) - contribution(before). Early, corrected and retracted outcomes therefore need
+no code of their own. For example, correcting a label from 0 to 1 subtracts a false positive and adds a true positive.
+
+`OutcomeCounter` does that subtraction for the model's buckets and for the experiments alike. `Contribution` says what
+the model's buckets count, and `ExperimentAggregator` says what an experiment counts.
 """
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.statistics import Stat
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Bools, Floats
+from monitor.core.arrays import Array
 from monitor.join.codebook import Codebook, SettingsVersion
-from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords
-from monitor.tasks.base import NO_GRADES, Grades
+from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
+from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
 from monitor.tasks.values import add_values
 
 
+class OutcomeCounter:
+    """Resolves the outcomes of joined rows, and has `count` turn them into cells.
+
+    `value_codes` names the business values that `count` reads. Normally each prediction counts for itself, and the
+    predictions in one call of `count` were all read under the same `SettingsVersion`. With `by_id`, one call gets all
+    the predictions of an id, even if the id has no outcome, so that `count` can compare the versions that scored it.
+    """
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        codebook: Codebook,
+        count: Callable[[EffectiveOutcomes], list[CellDeltas]],
+        value_codes: Iterable[int],
+        by_id: bool = False,
+    ) -> None:
+        self._settings = settings
+        self._codebook = codebook
+        self._count = count
+        self._by_id = by_id
+        imputes_values = any(codebook.values[code].zero_if_absent for code in value_codes)
+        self._counts_without_outcomes = by_id or imputes_values or settings.labels.absent == "negative"
+
+    def count_change(self, change: RowChange) -> list[CellDeltas]:
+        """Returns the cells of the rows after the change, and the negated cells of the rows before it."""
+        if isinstance(change, OutcomesChanged):
+            before = self.count_rows(change.predictions, change.before)
+            after = self.count_rows(change.predictions, change.after)
+        elif self._by_id:
+            before = self.count_rows(change.known, change.outcomes)
+            after = self.count_rows(change.known + change.new, change.outcomes)
+        else:
+            before, after = [], self.count_rows(change.new, change.outcomes)
+        return [*(-part for part in before), *after]
+
+    def count_rows(self, predictions: KeyedRecords, outcome_fields: KeyedRecords) -> list[CellDeltas]:
+        """Returns the cells that these outcome fields, or their absence, add for these predictions."""
+        if not len(predictions) or not (len(outcome_fields) or self._counts_without_outcomes):
+            return []
+        groups = [predictions]
+        if not self._by_id:
+            epochs = predictions.records["epoch"]
+            groups = [predictions.where(epochs == epoch) for epoch in np.unique(epochs)]
+        parts = []
+        for group in groups:
+            parts += self._count(EffectiveOutcomes(group, outcome_fields, self._settings, self._codebook))
+        return parts
+
+
 class Contribution:
+    """What joined rows add to the model's buckets. The methods return parts, to be summed with `combine`."""
+
     def __init__(self, settings: ModelSettings, codebook: Codebook) -> None:
         self._settings = settings
         self._task = settings.ml_task
-        self._negative_if_absent = settings.labels.absent == "negative"
-        self._assumes = self._negative_if_absent or any(value.zero_if_absent for value in codebook.values)
-        self._bucket = settings.timing.bucket
         self._codebook = codebook
+        self._outcomes = OutcomeCounter(settings, codebook, self._count_outcomes, range(len(codebook.values)))
 
-    def of_predictions(self, predictions: Array, rows: list[CellDeltas]) -> None:
-        """The part that no outcome changes."""
-        where = self._tally(predictions, rows, 1)
-        where.add_by_feature(Stat.FEATURE)
-        self._task.add_predictions(where, predictions["served"].astype(np.int64), predictions["output"])
+    def count_change(self, change: RowChange) -> list[CellDeltas]:
+        parts = self._count_predictions(change.new.records) if isinstance(change, PredictionsAdded) else []
+        return parts + self._outcomes.count_change(change)
 
-    def of_outcomes(self, predictions: KeyedRecords, facts: KeyedRecords, rows: list[CellDeltas], sign: int) -> None:
-        if not len(predictions.entry) or not (len(facts.entry) or self._assumes):
-            return
-        for code in np.unique(predictions.records["epoch"]).tolist():
-            epoch = self._codebook.epochs[code]
-            chosen = predictions.where(predictions.records["epoch"] == code)
-            standing = EffectiveOutcomes(chosen, facts, epoch.wait, self._settings)
-            where = self._tally(chosen.records, rows, sign)
-            if self._task.has_labels:
-                self._of_labels(standing, where, epoch)
-            self._of_values(standing, where, epoch)
+    def count_rows(self, predictions: KeyedRecords, outcome_fields: KeyedRecords) -> list[CellDeltas]:
+        """Returns the whole contribution of rows that never change, such as those of a hold-out set."""
+        return self._count_predictions(predictions.records) + self._outcomes.count_rows(predictions, outcome_fields)
 
-    def _tally(self, predictions: Array, rows: list[CellDeltas], sign: int) -> DeltaBuilder:
-        starts = predictions["ts"] // self._bucket * self._bucket
+    def _builder(self, predictions: Array) -> DeltaBuilder:
         versions, segments = predictions["version"].astype(np.int64), predictions["segments"].astype(np.int64)
-        return DeltaBuilder(starts, versions, segments, predictions["bins"], rows, sign)
+        return DeltaBuilder(bucket_starts(predictions, self._settings), versions, segments, predictions["bins"])
 
-    def _of_labels(self, standing: EffectiveOutcomes, where: DeltaBuilder, epoch: SettingsVersion) -> None:
-        labels, grades = standing.labels(), standing.grades()
+    def _count_predictions(self, predictions: Array) -> list[CellDeltas]:
+        """Counts what no outcome can change: the traffic, the features and the outputs."""
+        builder = self._builder(predictions)
+        builder.add_by_feature(Stat.FEATURE)
+        self._task.add_predictions(builder, predictions["served"].astype(np.int64), predictions["output"])
+        return builder.parts
 
-        def add(chosen: Bools, label: Floats, grades: Grades, imputed: bool) -> None:
-            if len(label):
-                served, output = standing.predictions["served"][chosen], standing.predictions["output"][chosen]
-                cases = self._task.cases(served.astype(np.int64), output, label, grades, epoch.cutoffs)
-                self._task.add_labels(where.subset(chosen, imputed), cases)
+    def _count_outcomes(self, outcomes: EffectiveOutcomes) -> list[CellDeltas]:
+        """Counts the labels and the business values.
 
-        # Each judgement's row is renumbered among the labelled predictions.
-        add(labels.to, labels.value, grades._replace(row=np.flatnonzero(labels.to).searchsorted(grades.row)), False)
-        standing.tally_delays(where, labels)
-        if self._negative_if_absent:
-            add(~labels.to, np.zeros(np.count_nonzero(~labels.to)), NO_GRADES, True)
+        A missing outcome that is taken to be negative or zero goes into imputed cells, which are read only once the
+        prediction is mature.
+        """
+        builder = self._builder(outcomes.predictions)
+        read_under = self._codebook.epochs[outcomes.predictions["epoch"][0]]
+        if self._task.has_labels:
+            self._add_labels(builder, outcomes, read_under)
+        self._add_values(builder, outcomes, read_under)
+        return builder.parts
 
-    def _of_values(self, standing: EffectiveOutcomes, where: DeltaBuilder, epoch: SettingsVersion) -> None:
-        any_value = np.zeros(len(standing.predictions), bool)
-        for code in epoch.values:
-            given = standing.values(self._codebook.values[code])
-            add_values(where.subset(given.to), code, given.value)
-            if self._codebook.values[code].zero_if_absent:
-                add_values(where.subset(~given.to, imputed=True), code, np.zeros(np.count_nonzero(~given.to)))
-            standing.tally_delays(where, given, code)
-            any_value |= given.to
+    def _add_labels(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
+        labels = outcomes.labels
+        present, absent = labels.present, ~labels.present
+        if present.any():
+            self._task.add_labels(builder.subset(present), outcomes.cases(present, read_under.cutoffs))
+        outcomes.add_delays(builder, labels)
+        if labels.zero_if_absent and absent.any():
+            self._task.add_labels(builder.subset(absent, imputed=True), outcomes.cases(absent, read_under.cutoffs))
+
+    def _add_values(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
+        has_any_value = np.zeros(len(outcomes.predictions), bool)
+        for code in read_under.values:
+            column = outcomes.values(code)
+            add_values(builder.subset(column.present), code, column.value)
+            if column.zero_if_absent:
+                absent = ~column.present
+                add_values(builder.subset(absent, imputed=True), code, np.zeros(np.count_nonzero(absent)))
+            outcomes.add_delays(builder, column)
+            has_any_value |= column.present
         if not self._task.has_labels:
-            where.subset(any_value).add(Stat.LABELLED)
+            # A model without labels counts a prediction as labelled once it has any business value.
+            builder.subset(has_any_value).add(Stat.LABELLED)

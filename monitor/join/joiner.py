@@ -19,7 +19,6 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
-from monitor.aggregates.deltas import CellDeltas
 from monitor.core.arrays import Array, Bools, Ints, group_max, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME
 from monitor.join.codebook import Codebook
@@ -174,7 +173,7 @@ class Joiner:
 
         # A prediction is new if no earlier record, stored or in this chunk, has the same id and version.
         both, stored = stack([known.records, records]), len(known.records)
-        first = _first_occurrence(np.concatenate([known.entry, key_index]) << 32 | both["scorer"])[stored:]
+        first = _first_occurrence(np.concatenate([known.key_index, key_index]) << 32 | both["scorer"])[stored:]
         is_new = first == stored + np.arange(len(records))
         if not is_new.all():
             self._state.count_warning("conflicting_repeats", _count_conflicts(records[~is_new], both[first[~is_new]]))
@@ -184,19 +183,17 @@ class Joiner:
         self._state.count_warning("late_predictions", late)
 
         fields = self._find_outcome_fields(keys)
-        cells: list[CellDeltas] = []
-        self._contribution.of_predictions(new.records, cells)
-        self._contribution.of_outcomes(new, fields, cells, +1)
+        change = PredictionsAdded(known, new, fields)
         if len(fields.records):
-            expiries = group_max(new.entry, new.records["expires"], len(keys.hi), MIN_TIME)
-            self._match(fields.records, expiries[fields.entry])
+            expiries = group_max(new.key_index, new.records["expires"], len(keys.hi), MIN_TIME)
+            self._match(fields.records, expiries[fields.key_index])
         self._predictions.add(new.records, self._clock)
         self._remembered.add(new.records["expires"])
         self._forgotten.remember(new.records)
         return JoinDelta(
             predictions=new.records,
-            row_changes=[PredictionsAdded(known, new, fields)],
-            cells=cells,
+            row_changes=[change],
+            cells=self._contribution.count_change(change),
             statuses={"accepted": len(new.records), "duplicate": duplicate, "late": late},
             predictions_read=len(records),
             last_arrival=int(records["arrival"][-1]),
@@ -211,13 +208,13 @@ class Joiner:
         # A field is new if its identity first occurs in its own event. The stored fields count as event 0.
         event = np.concatenate([np.zeros(len(before.records), np.int64), np.cumsum(fields["first"])])
         identity = np.concatenate([before.records["identity"], fields["identity"]])
-        identity ^= mix(np.concatenate([before.entry, key_index]).view(np.uint64))
+        identity ^= mix(np.concatenate([before.key_index, key_index]).view(np.uint64))
         is_new = (event[_first_occurrence(identity)] == event)[len(before.records) :]
 
         predictions = KeyedRecords(*self._predictions.index.find(keys, self._clock))
         deadlines = predictions.records["ts"] + self._waits[predictions.records["epoch"]]
-        deadline = group_max(predictions.entry, deadlines, key_count, MIN_TIME)[key_index]
-        needed_until = group_max(predictions.entry, predictions.records["expires"], key_count, MIN_TIME)[key_index]
+        deadline = group_max(predictions.key_index, deadlines, key_count, MIN_TIME)[key_index]
+        needed_until = group_max(predictions.key_index, predictions.records["expires"], key_count, MIN_TIME)[key_index]
         fields["held"] = deadline != MIN_TIME
         fields["expires"] = np.maximum(self._expiry(fields), needed_until)
 
@@ -229,17 +226,15 @@ class Joiner:
         new = KeyedRecords(key_index, fields).where(is_new)
         after = before + new
         changed = predictions.where(
-            np.bincount(key_index[is_new & ~is_late], minlength=key_count)[predictions.entry] > 0
+            np.bincount(key_index[is_new & ~is_late], minlength=key_count)[predictions.key_index] > 0
         )
-        cells: list[CellDeltas] = []
-        self._contribution.of_outcomes(changed, before, cells, -1)
-        self._contribution.of_outcomes(changed, after, cells, +1)
+        change = OutcomesChanged(changed, before, after)
         # Late fields are stored too: a version that scores the id later may be in time for them.
         self._outcome_fields.add(new.records, self._clock)
         return JoinDelta(
             outcomes=fields if fields["first"].all() else fields.compress(fields["first"]),
-            row_changes=[OutcomesChanged(changed, before, after)] if len(changed.records) else [],
-            cells=cells,
+            row_changes=[change] if len(changed) else [],
+            cells=self._contribution.count_change(change),
             statuses={status: int(np.count_nonzero(is_event & has)) for status, has in statuses.items()},
             late_outcomes=int(np.count_nonzero(is_late & fields["first"])),
             fields_read=len(fields),

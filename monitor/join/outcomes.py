@@ -1,7 +1,18 @@
-"""The outcomes that stand for some predictions, once the late, the replaced and the retracted are left out."""
+"""Works out which outcomes are in effect for some predictions.
 
+The join stores every outcome field that it reads: a label, a business value, the grade of an item, or a retraction.
+`EffectiveOutcomes` applies three rules to the fields of each prediction's id, in order of their timestamps:
+
+1. A field is late, and ignored, if its timestamp is more than `wait` after the prediction's. Exactly `wait` is in time.
+2. A retraction cancels every field before it.
+3. The newest field of each kind replaces the older ones. The fields of a value with `combine: sum` add up instead.
+
+For example, with a `wait` of 60 minutes and the labels 0, 1 and 0 after 10, 20 and 90 minutes, the label is 1.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -11,93 +22,141 @@ from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, value_field_id
-from monitor.join.codebook import StoredValue
+from monitor.join.codebook import Codebook
 from monitor.join.records import received
+from monitor.stats.linearization import Cases
 from monitor.tasks.base import NO_GRADES, Grades
 
 BACKFILL_AFTER = HOUR
-"""A prediction that arrives this long after its time is history being sent."""
+"""A prediction is backfill if it arrives more than this, and more than one bucket, after its own timestamp."""
 
 
 @dataclass(frozen=True)
 class KeyedRecords:
-    """Records, each with the entry of its id."""
+    """Predictions or outcome fields, each with a number for its id. Records with the same number have the same id."""
 
-    entry: Ints
+    key_index: Ints
     records: Array
 
+    def __len__(self) -> int:
+        return len(self.records)
+
     def __add__(self, other: "KeyedRecords") -> "KeyedRecords":
-        return KeyedRecords(np.concatenate([self.entry, other.entry]), stack([self.records, other.records]))
+        return KeyedRecords(np.concatenate([self.key_index, other.key_index]), stack([self.records, other.records]))
 
     def where(self, chosen: Bools) -> "KeyedRecords":
-        return self if chosen.all() else KeyedRecords(self.entry[chosen], self.records.compress(chosen))
+        return self if chosen.all() else KeyedRecords(self.key_index[chosen], self.records.compress(chosen))
 
 
-class OutcomeColumn(NamedTuple):
-    """One kind of outcome. `newest` and `value` have an entry for each prediction that has it."""
+@dataclass(frozen=True)
+class OutcomeColumn:
+    """The labels of some predictions, or one of their business values."""
 
-    to: Bools
-    newest: Ints  # the position of the fact
-    value: Floats
+    present: Bools  # for each prediction, whether it has this outcome
+    value: Floats  # for each prediction that has it
+    newest: Ints  # for each prediction that has it, the position of its newest field
+    zero_if_absent: bool  # whether the settings take a missing outcome to be negative or zero
+    value_code: int | None = None  # None for the labels
+
+    def filled(self) -> Floats:
+        """Returns an entry for every prediction. A missing outcome is 0 if the settings say so, and otherwise NaN."""
+        column = np.full(len(self.present), 0 if self.zero_if_absent else np.nan, np.float64)
+        column[self.present] = self.value
+        return column
 
 
 class EffectiveOutcomes:
-    """The facts that count for each prediction, in order of (prediction, time, reading)."""
+    """Some predictions, joined with the outcomes that are in effect for each of them.
+
+    Each prediction is held to the `wait` that was configured when it was read, so that what it once added can be
+    subtracted exactly.
+    """
 
     def __init__(
-        self, predictions: KeyedRecords, facts: KeyedRecords, wait: Ints | int, settings: ModelSettings
+        self, predictions: KeyedRecords, outcome_fields: KeyedRecords, settings: ModelSettings, codebook: Codebook
     ) -> None:
-        order = np.lexsort((facts.records["seq"], facts.records["ts"], facts.entry))
-        of, records, entry = facts.entry[order], facts.records.take(order), predictions.entry
-        owner, at = expand(of.searchsorted(entry), of.searchsorted(entry, side="right"))
-        in_time = records["ts"][at] <= (predictions.records["ts"] + wait)[owner]
-        retracts = in_time & (records["slot"][at] == RETRACT)
-        counts = in_time & (at > group_max(owner[retracts], at[retracts], len(entry), MIN_TIME)[owner])
-        self.predictions = predictions.records
-        self._owner, self._facts = owner[counts], records.take(at[counts])
+        self.predictions, self.key_index = predictions.records, predictions.key_index
         self._settings = settings
+        self._stored_values = codebook.values
+        # Pair each prediction with every field of its id, in order of timestamp and then of reading.
+        order = np.lexsort((outcome_fields.records["seq"], outcome_fields.records["ts"], outcome_fields.key_index))
+        field_keys, fields = outcome_fields.key_index[order], outcome_fields.records.take(order)
+        row, at = expand(field_keys.searchsorted(self.key_index), field_keys.searchsorted(self.key_index, side="right"))
+        deadline = self.predictions["ts"] + codebook.waits[self.predictions["epoch"]]
+        in_time = fields["ts"][at] <= deadline[row]
+        retracts = in_time & (fields["slot"][at] == RETRACT)
+        last_retraction = group_max(row[retracts], at[retracts], len(predictions), MIN_TIME)
+        kept = in_time & (at > last_retraction[row])
+        # The fields that pass rules 1 and 2, each with the row of its prediction.
+        self._row, self._fields = row[kept], fields.take(at[kept])
 
+    @cached_property
     def labels(self) -> OutcomeColumn:
-        """For a ranking, a list has its label once any item of it is judged."""
-        slot = self._facts["slot"]
-        return self._given((slot == LABEL) | (slot >= FIRST_ITEM_ID))
+        """The labels. A ranked list counts as labelled once any item has a grade."""
+        field_id = self._fields["slot"]
+        present, newest = self._newest((field_id == LABEL) | (field_id >= FIRST_ITEM_ID))
+        return OutcomeColumn(present, self._fields["value"][newest], newest, self._settings.labels.absent == "negative")
 
-    def grades(self) -> Grades:
-        """The prediction, the item and the grade of each judgement."""
+    def values(self, code: int) -> OutcomeColumn:
+        """Returns the business value that has this code in the codebook."""
+        definition, numbers = self._stored_values[code], self._fields["value"]
+        chosen = self._fields["slot"] == value_field_id(definition.name)
+        present, newest = self._newest(chosen)
+        if definition.summed:
+            value = group_sum(self._row[chosen], numbers[chosen], len(present))[present]
+        else:
+            value = numbers[newest]
+        return OutcomeColumn(present, value, newest, definition.zero_if_absent, code)
+
+    def cases(self, chosen: Bools, cutoffs: Sequence[int]) -> Cases:
+        """Returns the chosen predictions with their labels, in the form from which a task computes its metrics."""
+        served, output = self.predictions["served"][chosen].astype(np.int64), self.predictions["output"][chosen]
+        return self._settings.ml_task.cases(served, output, self.labels.filled()[chosen], self._grades(chosen), cutoffs)
+
+    def add_delays(self, builder: DeltaBuilder, column: OutcomeColumn) -> None:
+        """Counts how long after its prediction each outcome came. `builder` has a row for every prediction.
+
+        Maturity is learned from these delays. The delay of a backfilled prediction says nothing about live traffic, so
+        its outcome is counted as untimed.
+        """
+        if not len(column.newest):
+            return
+        present, fields = column.present, self._fields.take(column.newest)
+        builder, predicted_at = builder.subset(present), self.predictions["ts"][present]
+        backfill_after = max(BACKFILL_AFTER, self._settings.timing.bucket)
+        timed = self.predictions["arrival"][present] - predicted_at <= backfill_after
+        # History may be produced to a live topic with its old record times. The time at which the monitor received
+        # such an outcome is no part of its delay.
+        is_backlog = self.predictions["lag_seconds"][present] > backfill_after // SECOND
+        arrival = np.where(is_backlog, np.maximum(fields["arrival"], fields["ts"]), received(fields))
+        add_delays(builder, self._delay_stream(column), arrival - predicted_at, timed)
+        if self._settings.labels.absent == "negative":
+            add_delays(builder, DELIVERY_STREAM, arrival - fields["ts"], timed & (fields["ts"] != NO_TIME))
+
+    def _delay_stream(self, column: OutcomeColumn) -> Ints | int:
+        """Each business value and each class has its own delays, since one may come much later than another."""
+        if column.value_code is not None:
+            return FIRST_VALUE_STREAM + column.value_code
+        return column.value.astype(np.int64) if self._settings.classes else 0
+
+    def _newest(self, chosen: Bools) -> tuple[Bools, Ints]:
+        """Returns which predictions have one of the chosen fields, and the position of the newest for each that has."""
+        at = np.flatnonzero(chosen)
+        at = at[run_ends(self._row[at])]
+        return np.bincount(self._row[at], minlength=len(self.predictions)) > 0, at
+
+    def _grades(self, chosen: Bools) -> Grades:
+        """Returns the newest grade of each item. Rows are numbered among the chosen predictions."""
         if not self._settings.ml_task.has_graded_items:
             return NO_GRADES
-        slot = self._facts["slot"]
-        at = np.flatnonzero(slot >= FIRST_ITEM_ID)
-        at = at[np.lexsort((slot[at], self._owner[at]))]
-        at = at[run_ends(self._owner[at], slot[at])]
-        return Grades(self._owner[at], slot[at], self._facts["value"][at])
+        item = self._fields["slot"]
+        at = np.flatnonzero((item >= FIRST_ITEM_ID) & chosen[self._row])
+        at = at[np.lexsort((item[at], self._row[at]))]
+        at = at[run_ends(self._row[at], item[at])]
+        return Grades(np.flatnonzero(chosen).searchsorted(self._row[at]), item[at], self._fields["value"][at])
 
-    def values(self, value: StoredValue) -> OutcomeColumn:
-        mine = self._facts["slot"] == value_field_id(value.name)
-        given = self._given(mine)
-        if not value.summed:
-            return given
-        return given._replace(value=group_sum(self._owner[mine], self._facts["value"][mine], len(given.to))[given.to])
 
-    def tally_delays(self, where: DeltaBuilder, given: OutcomeColumn, code: int | None = None) -> None:
-        """Of the labels, or of the business value with that code."""
-        if not len(given.newest):
-            return
-        by_class = given.value.astype(np.int64) if code is None and self._settings.classes else 0
-        ts, where, facts = self.predictions["ts"][given.to], where.subset(given.to), self._facts.take(given.newest)
-        backfill_after = max(BACKFILL_AFTER, self._settings.timing.bucket)
-        timed = self.predictions["arrival"][given.to] - ts <= backfill_after
-        # History that is produced to a live topic with its old record times is a backlog too.
-        is_backlog = self.predictions["lag_seconds"][given.to] > backfill_after // SECOND
-        arrival = np.where(is_backlog, np.maximum(facts["arrival"], facts["ts"]), received(facts))
-        add_delays(where, by_class if code is None else FIRST_VALUE_STREAM + code, arrival - ts, timed)
-        if self._settings.labels.absent == "negative":
-            sent = facts["ts"]
-            add_delays(where, DELIVERY_STREAM, arrival - sent, timed & (sent != NO_TIME))
-
-    def _given(self, chosen: Bools) -> OutcomeColumn:
-        at = np.flatnonzero(chosen)
-        at = at[run_ends(self._owner[at])]
-        return OutcomeColumn(
-            np.bincount(self._owner[at], minlength=len(self.predictions)) > 0, at, self._facts["value"][at]
-        )
+def bucket_starts(predictions: Array, settings: ModelSettings) -> Ints:
+    """Returns the start of the bucket that holds each prediction's timestamp. Its outcomes count there too."""
+    starts: Ints = predictions["ts"] // settings.timing.bucket * settings.timing.bucket
+    return starts

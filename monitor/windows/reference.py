@@ -9,7 +9,7 @@ import numpy as np
 
 from monitor.aggregates import keys as key
 from monitor.aggregates.cells import Cells, collect, merge
-from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.aggregates.deltas import combine
 from monitor.aggregates.statistics import Stat
 from monitor.config.model import ModelSettings, for_version
 from monitor.ingest.batch import MISSING, HoldOut, Reject, fold_names
@@ -78,13 +78,11 @@ def count_reference(
         records = encode_predictions(events.predictions, settings, own, traffic, 0)
         binning.assign(events.predictions, records, traffic)
         records["version"] = [codes.setdefault(fold, len(codes)) for fold in fold_names(events, settings)]
-        rows: list[CellDeltas] = []
         facts = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
         if events.facts:
             facts = KeyedRecords(events.facts["place"].to_numpy(), encode_facts(events.facts))
-        contribution.of_predictions(records, rows)
-        contribution.of_outcomes(KeyedRecords(events.predictions["place"].to_numpy(), records), facts, rows, 1)
-        parts.append(combine(rows).cells())
+        predictions = KeyedRecords(events.predictions["place"].to_numpy(), records)
+        parts.append(combine(contribution.count_rows(predictions, facts)).cells())
 
     cells = merge(parts).with_imputed()
     overall = cells.overall()

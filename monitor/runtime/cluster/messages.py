@@ -77,7 +77,7 @@ class PackedRowChange(Struct):
 
     @classmethod
     def pack(cls, change: RowChange) -> Self:
-        parts = [(pack_records(part.entry), pack_records(part.records)) for part in change]
+        parts = [(pack_records(part.key_index), pack_records(part.records)) for part in change]
         return cls(isinstance(change, PredictionsAdded), parts)
 
     def unpack(self, prediction_dtype: np.dtype) -> RowChange:
