@@ -12,7 +12,7 @@ from monitor.api.client import DaemonClient
 from monitor.cli.options import Token
 from monitor.config.base import period
 from monitor.core.errors import UserError
-from monitor.core.times import MAX_TIME, SECOND, floor, now
+from monitor.core.times import MAX_TIME, SECOND, WallClock, floor, now
 from monitor.simulate.sinks import to_daemon, to_folder, to_kafka
 from monitor.simulate.traffic import CYCLE, DEFAULT_RATE, HISTORY, Traffic
 
@@ -49,6 +49,7 @@ def simulate(
             signal.signal(number, lambda *_: stopping.set())
         # A Kafka record has a time of its own. Over HTTP, history would look like labels that take minutes.
         history = HISTORY if kafka and duration is None else 0
-        traffic, end = Traffic(now() - history, rate, seed), now() + (duration or MAX_TIME)
-        while now() < end and not stopping.wait(SEND_EVERY_SECONDS):
-            sink(traffic.until(min(now(), end)))
+        clock = WallClock()
+        traffic, end = Traffic(clock.now() - history, rate, seed), clock.now() + (duration or MAX_TIME)
+        while clock.now() < end and not stopping.wait(SEND_EVERY_SECONDS):
+            sink(traffic.until(min(clock.now(), end)))

@@ -72,9 +72,6 @@ class WallClock:
         return self._origin + elapsed
 
 
-WALL = WallClock()
-
-
 @dataclass
 class UndoPeriod:
     """The 24 hours in which an edit of the configuration destroys nothing, so that a mistake can be undone."""
@@ -94,7 +91,8 @@ class UndoPeriod:
 
 
 def now() -> int:
-    return WALL.now()
+    """Returns the system clock as it is, for a short command. A part of the daemon reads its `WallClock` instead."""
+    return time.time_ns() // 1000
 
 
 def floor(instant: int, step: int) -> int:

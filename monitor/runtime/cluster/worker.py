@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 from monitor.config.base import Address
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
-from monitor.core.times import WALL
+from monitor.core.times import WallClock
 from monitor.export.prometheus.series import Family, Series, expose
 from monitor.ingest.files.reference import read_references
 from monitor.runtime.cluster.config import ClusterConfig, register
@@ -39,7 +39,7 @@ class Worker:
     """Registers with the cluster and starts the three roles. `read_settings` is called now and at each reload."""
 
     def __init__(self, read_settings: Callable[[], Settings]) -> None:
-        self.clock = WALL
+        self.clock = WallClock()
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         self._standby_health = Health(self.clock)  # exported while another worker is the evaluator

@@ -19,7 +19,7 @@ from apscheduler.triggers.base import BaseTrigger
 
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
-from monitor.core.times import WALL, WallClock
+from monitor.core.times import WallClock
 from monitor.ingest.files.reference import read_references
 from monitor.runtime.daemon.health import SourceStatus
 from monitor.runtime.daemon.snapshot import Snapshot
@@ -66,7 +66,7 @@ class Service:
         open_source: OpenSource | None = None,
         clock: WallClock | None = None,
     ) -> None:
-        self.clock = clock or WALL
+        self.clock = clock or WallClock()
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         settings = read_settings()

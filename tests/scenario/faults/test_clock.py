@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from monitor.core import times
-from monitor.core.times import DAY, HOUR, MINUTE, SECOND, WALL, WallClock
+from monitor.core.times import DAY, HOUR, MINUTE, SECOND, WallClock
 from tests.driver import START, version_of
 from tests.running import LIMITS_ONLY, WATCHED, produce, send_until
 from tests.scenario.faults.inside import PLAIN, kafka_settings, labelled, note, scored
@@ -32,7 +32,6 @@ def system():
         for module in ("schedulers.base", "executors.base", "triggers.interval"):
             patch.setattr(f"apscheduler.{module}.datetime", Moved)
         yield system
-    WALL.follow_system()
 
 
 def clock(daemon):
@@ -87,7 +86,6 @@ def test_a_start_under_a_clock_that_is_behind_is_said_and_mends_with_the_clock(s
     daemon.predict(scored([1]))
     daemon.stop()
     system.ahead = -YEAR
-    WALL.follow_system()
     daemon.start()
     assert "nothing is checked until then" in note(daemon, "The state's clock")
     assert "Clock ahead" in daemon.get("/").text

@@ -7,7 +7,7 @@ import pytest
 
 from monitor.config.load import validated
 from monitor.core.errors import UserError
-from monitor.core.times import DAY, HOUR, MINUTE, SECOND, WALL, now
+from monitor.core.times import DAY, HOUR, MINUTE, SECOND, WallClock, now
 from monitor.runtime.cluster.config import ClusterConfig, register
 from tests.driver import version_of
 from tests.running import WATCHED, positives, produce, send_until
@@ -29,12 +29,11 @@ def site(system, start_inside):  # noqa: F811
     def restart(ahead):
         daemon.stop()
         system.ahead = ahead
-        WALL.follow_system()
         daemon.start()
 
     def let_pass(duration):
         system.ahead += duration
-        WALL.follow_system()
+        daemon.service.clock.follow_system()
 
     return SimpleNamespace(daemon=daemon, restart=restart, let_pass=let_pass, system=system)
 
@@ -44,7 +43,10 @@ def model(daemon):
 
 
 def await_clock(daemon):
-    wait_for(lambda: abs(daemon.series("clock_timestamp_seconds")[0] - now() / SECOND) < 30, "the clock to follow")
+    def lag():
+        return daemon.series("clock_timestamp_seconds")[0] - daemon.service.clock.now() / SECOND
+
+    wait_for(lambda: abs(lag()) < 30, "the clock to follow")
 
 
 def assert_nothing_was_lost(daemon):
@@ -82,7 +84,7 @@ def test_the_doubt_is_said_and_a_correction_needs_no_restart(site):
     site.restart(YEAR)
     assert "nothing is checked before" in note(site.daemon, "The system clock is 365d ahead")
     site.system.ahead = 0
-    wait_for(lambda: abs(now() / SECOND - time.time()) < 30, "the daemon to follow")
+    wait_for(lambda: abs(site.daemon.service.clock.now() / SECOND - time.time()) < 30, "the daemon to follow")
     assert_nothing_was_lost(site.daemon)
 
 
@@ -124,9 +126,8 @@ def test_a_worker_whose_clock_is_far_ahead_of_the_database_does_not_join(system,
     settings = {"models": {"m": MODEL}, "state": postgres.database(), "kafka": {"bootstrap_servers": "127.0.0.1:1"}}
     config = ClusterConfig.from_settings(validated(settings | {"cluster": {"shards": 2}}, "The test"))
     system.ahead = YEAR
-    WALL.follow_system()
     with pytest.raises(UserError, match="clock is 365d ahead"):
-        register(config, WALL)
+        register(config, WallClock())
 
 
 def test_a_start_under_a_clock_that_is_behind_keeps_the_baseline_although_events_agree(system, start_inside):  # noqa: F811
@@ -134,7 +135,6 @@ def test_a_start_under_a_clock_that_is_behind_keeps_the_baseline_although_events
     daemon.predict(positives(0.9, ts=now() - SECOND))
     daemon.stop()
     system.ahead = 2 * HOUR
-    WALL.follow_system()
     daemon.start()
     daemon.predict(positives(0.9, ts=now() - SECOND))
     await_clock(daemon)
@@ -142,7 +142,6 @@ def test_a_start_under_a_clock_that_is_behind_keeps_the_baseline_although_events
     for ahead in (-YEAR, 2 * HOUR):
         daemon.stop()
         system.ahead = ahead
-        WALL.follow_system()
         daemon.start()
         daemon.predict(positives(0.9, ts=now() - SECOND))
     daemon.wait_until_read(160)
@@ -165,7 +164,6 @@ def test_a_kafka_record_with_no_time_does_not_confirm_a_wrong_clock(system, kafk
     wait_for(lambda: model(daemon)["clock"], "the daemon to catch up")
     daemon.stop()
     system.ahead = YEAR
-    WALL.follow_system()
     daemon.start()
     produce(kafka.address, topics[0], scored(["untimed"], ts=time.time()), lambda event: 0)
     report = daemon.wait_until_read(2)
@@ -177,7 +175,7 @@ def test_a_reload_after_idle_hours_is_no_leap(system, start_inside):  # noqa: F8
     daemon.predict(scored([1]))
     for _ in range(4):
         system.ahead += 30 * MINUTE
-        WALL.follow_system()
+        daemon.service.clock.follow_system()
         daemon.get("/v1/silences").raise_for_status()
     daemon.post("/-/reload").raise_for_status()
     daemon.get("/v1/silences").raise_for_status()
