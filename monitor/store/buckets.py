@@ -1,4 +1,10 @@
-"""A model's buckets on disk. Adding to a bucket appends a part, so that a late label does not rewrite it."""
+"""Stores a model's buckets, which are its aggregates by time, at several resolutions.
+
+A commit only appends its deltas to a log. `windows.buckets` later adds the log to the buckets in one go. Adding to a
+bucket appends a row, called a *part*, so that a late label does not rewrite the whole bucket.
+
+Times are the buckets' start times. In a range, `start` is inclusive and `end` is exclusive.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,9 +18,12 @@ from monitor.store.database import Database
 from monitor.store.schema import buckets, changes, journal
 
 MAX_PARTS = 8
+"""A bucket that reaches this many parts is rewritten as one."""
 
 
 class BucketStore:
+    """The buckets and the delta log of one model, or of one experiment."""
+
     def __init__(self, database: Database, model: str) -> None:
         self._database = database
         self._connection = database.connection
@@ -22,63 +31,67 @@ class BucketStore:
         self._in_range = sql.and_(
             buckets.c.shard == database.shard,
             buckets.c.model == model,
-            buckets.c.width == sql.bindparam("of_width"),
+            buckets.c.width == sql.bindparam("of_resolution"),
             buckets.c.start >= sql.bindparam("low"),
             buckets.c.start < sql.bindparam("high"),
         )
         self._read_overall = sql.select(buckets.c.overall).where(self._in_range)
         self._read_all = self._read_overall.add_columns(buckets.c.segments)
 
-    def read(self, width: int, start: int, end: int, segments: bool) -> list[Cells]:
-        rows = self._connection.execute(self._read_all if segments else self._read_overall, _range(width, start, end))
+    def read(self, resolution: int, start: int, end: int, segments: bool) -> list[Cells]:
+        """Returns the parts of the buckets in a range. They include the segments' cells only if `segments` is true."""
+        rows = self._connection.execute(
+            self._read_all if segments else self._read_overall, _range(resolution, start, end)
+        )
         return [unpack_cells(block) for row in rows for block in row]
 
-    def each(self, width: int) -> Iterator[tuple[int, Cells]]:
-        """Every part of that width with its start, without the segments."""
+    def each(self, resolution: int) -> Iterator[tuple[int, Cells]]:
+        """Yields the start and the cells of every part at this resolution, without the segments' cells."""
         query = self._read_overall.add_columns(buckets.c.start)
-        for block, start in self._connection.execute(query, _range(width, MIN_TIME, MAX_TIME)):
+        for block, start in self._connection.execute(query, _range(resolution, MIN_TIME, MAX_TIME)):
             yield start, unpack_cells(block)
 
-    def add(self, width: int, added: CellDeltas) -> None:
-        if not len(added):
+    def add(self, resolution: int, deltas: CellDeltas) -> None:
+        """Appends a part to each bucket that `deltas` touches. `deltas` must be sorted by start."""
+        if not len(deltas):
             return
-        self._insert(width, added.by_bucket())
+        self._insert(resolution, deltas.by_bucket())
         crowded = sql.select(buckets.c.start).where(self._in_range).group_by(buckets.c.start)
         crowded = crowded.having(sql.func.count() >= MAX_PARTS)
-        touched = _range(width, int(added.starts[0]), int(added.starts[-1]) + 1)
+        touched = _range(resolution, int(deltas.starts[0]), int(deltas.starts[-1]) + 1)
         for start in self._connection.scalars(crowded, touched).all():
-            whole = merge(self.read(width, start, start + 1, segments=True)).without_empty()
-            self.delete(width, start, start + 1)
-            self._insert(width, [(start, whole)])
+            merged = merge(self.read(resolution, start, start + 1, segments=True)).without_empty()
+            self.delete(resolution, start, start + 1)
+            self._insert(resolution, [(start, merged)])
 
-    def delete(self, width: int, start: int, end: int) -> None:
-        self._connection.execute(buckets.delete().where(self._in_range), _range(width, start, end))
+    def delete(self, resolution: int, start: int, end: int) -> None:
+        self._connection.execute(buckets.delete().where(self._in_range), _range(resolution, start, end))
 
     def logged_changes(self) -> list[CellDeltas]:
-        """What was committed and is in no part yet."""
+        """Returns the deltas that are committed and not yet in any part, oldest first."""
         query = sql.select(changes.c.block).filter_by(**self._owner).order_by(changes.c.id)
         return [unpack_deltas(block) for block in self._connection.scalars(query)]
 
-    def log_changes(self, added: CellDeltas) -> None:
-        if self._database.durable and len(added):
-            self._connection.execute(changes.insert(), self._owner | {"block": pack_deltas(added)})
+    def log_changes(self, deltas: CellDeltas) -> None:
+        if self._database.durable and len(deltas):
+            self._connection.execute(changes.insert(), self._owner | {"block": pack_deltas(deltas)})
 
     def clear_log(self) -> None:
         self._connection.execute(changes.delete().filter_by(**self._owner))
 
-    def _insert(self, width: int, parts: Iterable[tuple[int, Cells]]) -> None:
+    def _insert(self, resolution: int, parts: Iterable[tuple[int, Cells]]) -> None:
         rows = []
         for start, cells in parts:
             overall, segments = map(pack_cells, cells.split())
-            rows.append({**self._owner, "width": width, "start": start, "overall": overall, "segments": segments})
+            rows.append({**self._owner, "width": resolution, "start": start, "overall": overall, "segments": segments})
         self._connection.execute(buckets.insert(), rows)
 
 
 def forget(database: Database, owner: str) -> None:
-    """Deletes its buckets and its journal."""
+    """Deletes the buckets, the delta log and the journal of a model or an experiment."""
     for table in (buckets, changes, journal):
         database.connection.execute(table.delete().filter_by(shard=database.shard, model=owner))
 
 
-def _range(width: int, start: int, end: int) -> dict[str, int]:
-    return {"of_width": width, "low": start, "high": end}
+def _range(resolution: int, start: int, end: int) -> dict[str, int]:
+    return {"of_resolution": resolution, "low": start, "high": end}

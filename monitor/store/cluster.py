@@ -1,4 +1,8 @@
-"""What a cluster's workers tell each other through the database."""
+"""Stores what a cluster's workers share through PostgreSQL: metadata, shard ownership, and the shards' outputs.
+
+A shard commits each output together with its new watermark. The evaluator takes an output once every shard has reached
+that watermark. Watermarks are on the clock of the events' arrival.
+"""
 
 from collections.abc import Collection
 from itertools import accumulate
@@ -9,81 +13,103 @@ import sqlalchemy as sql
 
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.database import Database
-from monitor.store.schema import charter, digests, shards
+from monitor.store.schema import cluster_metadata, shard_outputs, shards
 
-DIGEST_BATCH_SIZE = 2000
+OUTPUT_BATCH_SIZE = 2000
 MAX_BATCH_BYTES = 16 << 20
 _ADVANCE = shards.update().where(shards.c.shard == sql.bindparam("number"), shards.c.owner == sql.bindparam("token"))
 
 
 class ClusterMetadata(NamedTuple):
-    id: str  # tells this cluster's messages and offsets from those of an earlier one
+    id: str  # distinguishes this cluster's Kafka messages and offsets from an earlier cluster's
     shards: int
-    names: str  # of its consumer group and its topic; empty until a worker has enlisted
+    names: str  # of the consumer group and the cluster's topic; empty until a worker has registered
     wanted: str  # the fingerprint of the newest settings
-    prepared: str  # and of those that an evaluator has stored the codebooks for
+    prepared: str  # the fingerprint of the settings for which an evaluator has stored the codebooks
     revision: int  # of the codebooks, which change only while this row is locked
-    evaluator: str  # its address
+    evaluator: str  # the evaluator's HTTP address
 
 
 class Fenced(Exception):
-    """Another worker has claimed the shard."""
+    """Another worker has claimed the shard, so this worker may no longer commit to it."""
 
 
 def create_cluster(database: Database, count: int) -> None:
-    database.connection.execute(charter.insert(), ClusterMetadata(uuid4().hex, count, "", "", "", 0, "")._asdict())
+    """Adds the metadata row and `count` unowned shards."""
+    database.connection.execute(
+        cluster_metadata.insert(), ClusterMetadata(uuid4().hex, count, "", "", "", 0, "")._asdict()
+    )
     database.connection.execute(
         shards.insert(), [{"shard": n, "owner": "", "until": MIN_TIME} for n in range(1, count + 1)]
     )
 
 
 def is_cluster(database: Database) -> bool:
-    return database.connection.scalar(sql.select(charter.c.id)) is not None
+    return database.connection.scalar(sql.select(cluster_metadata.c.id)) is not None
 
 
 def read_metadata(database: Database, lock: bool = False) -> ClusterMetadata:
-    query = charter.select()
+    """Returns the cluster's metadata. With `lock`, the row stays locked until the transaction ends."""
+    query = cluster_metadata.select()
     return ClusterMetadata(*database.connection.execute(query.with_for_update() if lock else query).one())
 
 
 def update_metadata(database: Database, **values: Any) -> None:
-    database.connection.execute(charter.update().values(values))
+    database.connection.execute(cluster_metadata.update().values(values))
 
 
 def claim_shard(database: Database, owner: str) -> int:
-    """Returns its clock. It waits for a commit under way, after which the former owner can make no other."""
+    """Makes `owner` the owner of the database's shard, and returns the shard's watermark.
+
+    The claim waits for a commit that is under way. After that, the previous owner cannot commit again.
+    """
     claim = shards.update().filter_by(shard=database.shard).values(owner=owner).returning(shards.c.until)
     return int(database.connection.execute(claim).scalar_one())
 
 
-def advance_shard(database: Database, owner: str, until: int) -> None:
-    """Comes first in each of a shard's transactions. Raises Fenced."""
-    if not database.connection.execute(_ADVANCE, {"number": database.shard, "token": owner, "until": until}).rowcount:
+def advance_shard(database: Database, owner: str, watermark: int) -> None:
+    """Sets the shard's watermark, or raises `Fenced`. It must come first in each of a shard's transactions."""
+    if not database.connection.execute(
+        _ADVANCE, {"number": database.shard, "token": owner, "until": watermark}
+    ).rowcount:
         raise Fenced(f"shard {database.shard} has another owner")
 
 
 def slowest_clock(database: Database) -> int:
+    """Returns the lowest of the shards' watermarks."""
     return int(database.connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one())
 
 
-def add_digest(database: Database, body: bytes, first: int = MAX_TIME, reach: int = MIN_TIME) -> None:
-    """None of its events that the clock must wait for arrived before `first`, and it took its shard's to `reach`."""
-    database.connection.execute(digests.insert(), {"first": first, "reach": reach, "body": body})
+def add_digest(database: Database, body: bytes, first_arrival: int = MAX_TIME, watermark: int = MIN_TIME) -> None:
+    """Queues an output for the evaluator.
+
+    Until it is merged, the output holds the evaluator's watermark at `first_arrival`. It can be merged once every shard
+    has reached `watermark`. By default it holds nothing back, and can be merged at once.
+    """
+    database.connection.execute(shard_outputs.insert(), {"first": first_arrival, "reach": watermark, "body": body})
 
 
 def take_digests(database: Database) -> tuple[list[bytes], int]:
-    """Those that the slowest shard has passed, and the time before which no event is still to come."""
+    """Removes the outputs that can be merged, up to a batch. Returns them in order, with the evaluator's watermark.
+
+    Every event that arrived before that watermark is in these outputs or in earlier ones.
+    """
     connection = database.connection
-    # The clocks are read first, since a digest is committed with the clock that passes its events.
+    # The watermarks are read first, since an output is committed together with the watermark that covers its events.
     slowest = slowest_clock(database)
-    due = sql.select(digests.c.id, sql.func.length(digests.c.body)).where(digests.c.reach <= slowest)
-    found = connection.execute(due.order_by(digests.c.id).limit(DIGEST_BATCH_SIZE)).all()
-    before = accumulate((size for _, size in found), initial=0)
-    bodies = _remove(database, [row[0] for row, taken in zip(found, before, strict=False) if taken < MAX_BATCH_BYTES])
-    left = connection.scalar(sql.select(sql.func.min(digests.c.first)))
-    return bodies, slowest if left is None else min(slowest, left)
+    due = sql.select(shard_outputs.c.id, sql.func.length(shard_outputs.c.body)).where(shard_outputs.c.reach <= slowest)
+    sizes = connection.execute(due.order_by(shard_outputs.c.id).limit(OUTPUT_BATCH_SIZE)).all()
+    running_total = accumulate((size for _, size in sizes), initial=0)
+    bodies = _remove(
+        database,
+        [row[0] for row, bytes_before in zip(sizes, running_total, strict=False) if bytes_before < MAX_BATCH_BYTES],
+    )
+    first_unmerged = connection.scalar(sql.select(sql.func.min(shard_outputs.c.first)))
+    return bodies, slowest if first_unmerged is None else min(slowest, first_unmerged)
 
 
 def _remove(database: Database, ids: Collection[int]) -> list[bytes]:
-    removal = digests.delete().where(digests.c.id.in_(ids)).returning(digests.c.id, digests.c.body)
+    removal = (
+        shard_outputs.delete().where(shard_outputs.c.id.in_(ids)).returning(shard_outputs.c.id, shard_outputs.c.body)
+    )
     return [row.body for row in sorted(database.connection.execute(removal), key=lambda row: row.id)] if ids else []

@@ -1,16 +1,16 @@
-"""A checksum on every stored blob, since the database itself would hand back a damaged one without a word.
-
-A column for the names that users choose, since PostgreSQL's text cannot hold NUL.
-"""
+"""Defines two column types: blobs that carry a checksum, and names that may contain any character."""
 
 from sqlalchemy import Dialect, LargeBinary, Text, TypeDecorator
 from xxhash import xxh3_64_digest
 
-_SEAL_BYTES = 8
+_CHECKSUM_BYTES = 8
 
 
 class Name(TypeDecorator[str]):
-    """U+0001 is the escape, so any ordinary name is stored as it is."""
+    """A name that a user chose. PostgreSQL's text cannot hold NUL, so that is escaped.
+
+    The escape character is U+0001, so any ordinary name is stored as it is.
+    """
 
     impl = Text
     cache_ok = True
@@ -23,11 +23,14 @@ class Name(TypeDecorator[str]):
 
 
 class CorruptState(Exception):
-    """What was read is not what was written."""
+    """The stored state differs from what was written."""
 
 
 class Checksummed(TypeDecorator[bytes]):
-    """Reading a column of this type raises Damaged if its bytes have changed."""
+    """A blob followed by its 8-byte checksum. Reading it raises `CorruptState` if its bytes have changed.
+
+    The database itself would return a damaged blob without any error.
+    """
 
     impl = LargeBinary
     cache_ok = True
@@ -36,6 +39,6 @@ class Checksummed(TypeDecorator[bytes]):
         return None if value is None else value + xxh3_64_digest(value)
 
     def process_result_value(self, value: bytes | None, dialect: Dialect) -> bytes:
-        if not isinstance(value, bytes) or xxh3_64_digest(body := value[:-_SEAL_BYTES]) != value[-_SEAL_BYTES:]:
+        if not isinstance(value, bytes) or xxh3_64_digest(body := value[:-_CHECKSUM_BYTES]) != value[-_CHECKSUM_BYTES:]:
             raise CorruptState("a stored value does not match its checksum")
         return body

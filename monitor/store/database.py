@@ -1,6 +1,7 @@
-"""A copy of the state, made while a daemon may be using it.
+"""Opens the state and holds the one transaction in which everything is written. It also verifies and backs up SQLite.
 
-Opening the state, and the one transaction that everything is written in.
+Opening takes the writer's lock, checks a SQLite file for damage, and migrates an older format. A migration is one
+transaction, so a process that is killed midway leaves the old format whole.
 """
 
 import os
@@ -25,14 +26,14 @@ from monitor.store import postgres, schema, sqlite
 from monitor.store.columns import CorruptState
 
 State = Path | SecretStr
-"""A folder, or the URL of a PostgreSQL database."""
+"""The setting `state`: a folder for SQLite, or the URL of a PostgreSQL database."""
 STORE_ERRORS = (CorruptState, OSError, sql.exc.StatementError, sqlite.Error, postgres.InUse)
-"""Of the disk or the database. After one of these, the transaction may be gone."""
-_IF_DAMAGED = "Stop the daemon, move that folder aside, and put a backup in its place or start with none"
+"""The errors of the disk or the database. After one of these, the transaction may have been rolled back."""
+_DAMAGE_REMEDY = "Stop the daemon, move that folder aside, and put a backup in its place or start with none"
 
 
 class DiskUsage(NamedTuple):
-    """Of the volume that holds the state, or with PostgreSQL the scratch files, in bytes."""
+    """The bytes of the volume that holds the state. With PostgreSQL, it is the volume of the scratch files."""
 
     free: int
     total: int
@@ -43,20 +44,21 @@ class StateLocked(UserError):
 
 
 class Database:
-    """Used by one thread at a time. A database that is not `durable` is for a run that nobody will resume.
+    """An open state with its transaction, for one thread at a time. Raises UserError if the state cannot be opened.
 
-    One that is not `exclusive` is a cluster's, in PostgreSQL, which lets go of a worker that is silent for `patience`.
+    `durable=False` is for a run that nobody will resume, such as a replay. `exclusive=False` is for a cluster's worker,
+    which shares a PostgreSQL database. With `patience`, PostgreSQL disconnects a process that is silent for that long.
     """
 
     shard = 0
-    """Whose rows are read and written. 0 is a single daemon, or the evaluator of a cluster."""
+    """The shard whose rows are read and written. 0 is a single daemon, or the evaluator of a cluster."""
 
     def __init__(self, state: State, durable: bool = True, exclusive: bool = True, patience: int | None = None) -> None:
         self.name = name_of(state)
         self.durable = durable
         self.is_local = isinstance(state, Path)
         self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
-        """For the index's scratch files."""
+        """Where the join's index keeps its scratch files."""
         with ExitStack() as opened:
             try:
                 if isinstance(state, Path):
@@ -66,7 +68,7 @@ class Database:
                     self.connection = opened.enter_context(connection)
                     postgres.lock_schema(connection)
                 if not _is_current(self.connection, self.name):
-                    command.upgrade(_migrations(self.connection), "head")
+                    command.upgrade(_alembic_config(self.connection), "head")
                 self.commit()
             except (Timeout, postgres.InUse):
                 raise StateLocked(
@@ -77,7 +79,7 @@ class Database:
             self._opened = opened.pop_all()
 
     def of_shard(self, shard: int) -> Self:
-        """In the same transaction."""
+        """Returns a view of another shard's rows, in the same transaction."""
         view = copy(self)
         view.shard = shard
         return view
@@ -89,7 +91,7 @@ class Database:
         self.close()
 
     def close(self) -> None:
-        """What was not committed is dropped."""
+        """Closes the connection and releases the lock. Whatever was not committed is dropped."""
         self._opened.close()
 
     def commit(self) -> None:
@@ -98,16 +100,19 @@ class Database:
     def rollback(self) -> None:
         self.connection.rollback()
         if self.is_local:
-            # SQLAlchemy takes a COMMIT that failed to have ended the transaction, which it may not have.
+            # SQLAlchemy assumes that a failed COMMIT has ended the transaction, but SQLite may have kept it open.
             self.connection.connection.rollback()
 
     def rest(self) -> bool:
-        """Ends a transaction that has only read, as a server may not let one stay open. False if it has written."""
+        """Ends a transaction that has only read, since a server may not let one stay open.
+
+        Returns False, and does nothing, if the transaction has written.
+        """
         if self.is_local or not self.connection.in_transaction():
             return True
         if postgres.has_written(self.connection):
             return False
-        # After a rollback, the driver would prepare its statements anew.
+        # A rollback would make the driver prepare its statements again, so the empty transaction is committed.
         self.commit()
         return True
 
@@ -122,8 +127,8 @@ class Database:
 
 
 def name_of(state: State) -> str:
-    """Safe to show."""
-    return str(state) if isinstance(state, Path) else postgres.shown(state.get_secret_value())
+    """Returns the folder, or the URL without any secret, for messages."""
+    return str(state) if isinstance(state, Path) else postgres.url_without_secrets(state.get_secret_value())
 
 
 def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connection:
@@ -138,26 +143,26 @@ def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connecti
 
 
 def explain(error: BaseException) -> str:
-    """One of STORE_ERRORS, without the statement or its values."""
+    """Describes one of `STORE_ERRORS` for a message, without the statement or its values. Damage gets a remedy."""
     cause = " ".join(str(getattr(error, "orig", error)).partition("\nLINE ")[0].split())
-    return f"it is damaged ({cause}). {_IF_DAMAGED}" if sqlite.is_damage(error) else cause
+    return f"it is damaged ({cause}). {_DAMAGE_REMEDY}" if sqlite.is_damage(error) else cause
 
 
 def verify(connection: sql.Connection, folder: Path) -> None:
-    """Reads everything. Raises one of STORE_ERRORS, or UserError for a newer format."""
+    """Reads a whole SQLite state. Raises one of `STORE_ERRORS` for damage, or UserError for a newer format."""
     try:
         sqlite.check_pages(connection)
-        if sql.inspect(connection).get_table_names() and _format(connection) is None:
+        if sql.inspect(connection).get_table_names() and _stored_format(connection) is None:
             raise CorruptState("it names no format")
         _is_current(connection, folder)
         # Every format so far has the same tables.
-        for table in schema.metadata.sorted_tables if _format(connection) else ():
-            _read_whole(connection, table)
+        for table in schema.metadata.sorted_tables if _stored_format(connection) else ():
+            _verify_table(connection, table)
     except UnicodeDecodeError:
         raise CorruptState("its list of tables cannot be read") from None
 
 
-def _read_whole(connection: sql.Connection, table: sql.Table) -> None:
+def _verify_table(connection: sql.Connection, table: sql.Table) -> None:
     inspector = sql.inspect(connection)
     columns = inspector.get_columns(table.name) if inspector.has_table(table.name) else []
     if [column["name"] for column in columns] != table.columns.keys():
@@ -170,34 +175,37 @@ def _read_whole(connection: sql.Connection, table: sql.Table) -> None:
 
 
 def _is_current(connection: sql.Connection, name: object) -> bool:
-    """Raises UserError for a newer format."""
-    found, known = _format(connection), _formats()
-    if found is not None and found not in known:
+    """Whether the state has the current format. Raises UserError for a newer one."""
+    stored, supported = _stored_format(connection), _supported_formats()
+    if stored is not None and stored not in supported:
         raise UserError(
-            f"The state in {name} has format {found}, and this version reads up to format {known[0]}. "
+            f"The state in {name} has format {stored}, and this version reads up to format {supported[0]}. "
             "Run the newer version that wrote it."
         )
-    return found == known[0]
+    return stored == supported[0]
 
 
-def _format(connection: sql.Connection) -> str | None:
+def _stored_format(connection: sql.Connection) -> str | None:
     return MigrationContext.configure(connection).get_current_revision()
 
 
 @cache
-def _formats() -> list[str]:
-    """The newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_migrations(None)).walk_revisions()]
+def _supported_formats() -> list[str]:
+    """Lists the formats that have a migration, the newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_alembic_config(None)).walk_revisions()]
 
 
-def _migrations(connection: sql.Connection | None) -> Config:
+def _alembic_config(connection: sql.Connection | None) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "monitor.store:migrations")
     return config
 
 
 def back_up(state: Path, destination: Path) -> int:
-    """Makes a new folder that can serve as `state`, and returns its size. It appears only once it is whole."""
+    """Copies a SQLite state as of one commit, while a daemon may be using it. Returns the size of the copy.
+
+    `destination` is a new folder that can serve as `state`. It appears only once the copy is complete and verified.
+    """
     if not sqlite.has_state(state):
         raise UserError(f"There is no state in {state} to back up.")
     if os.path.lexists(destination):
@@ -210,13 +218,13 @@ def back_up(state: Path, destination: Path) -> int:
             with sqlite.writing(copy, durable=True) as connection:
                 verify(connection, state)
             copy.rename(destination)
-        _sync(destination.parent)
+        _fsync_folder(destination.parent)
     except STORE_ERRORS as error:
         raise UserError(f"Cannot back up the state in {state}: {explain(error)}. {destination} was not made.") from None
     return sqlite.bytes_used(destination)
 
 
-def _sync(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,7 @@
-"""The join's records, as blocks that are appended and later deleted whole."""
+"""Stores the records that the join remembers, so that its index can be rebuilt after a restart.
+
+Each commit appends its records as one compressed block. A block is deleted whole once its last record has expired.
+"""
 
 from collections.abc import Iterator
 
@@ -10,30 +13,35 @@ from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.database import Database
 from monitor.store.schema import journal
 
-SMALL_BLOCK = 4096
-"""Records. A quiet stream writes a block for each event, so small ones are joined."""
+SMALL_BLOCK_RECORDS = 4096
+"""A block with fewer records is small. A quiet stream writes a block for each event, so small blocks are merged."""
 SMALL_BLOCKS_KEPT = 64
+"""The small blocks are merged into the next block once there are this many."""
 BLOCK_BATCH_SIZE = 32
+"""The number of blocks to fetch at a time, which bounds the memory of a read."""
 
 
 class Journal:
+    """One model's records of one `kind`. `dtype` must have the field `expires`."""
+
     def __init__(self, database: Database, model: str, kind: str, dtype: np.dtype) -> None:
         self._database = database
         self._owner = {"shard": database.shard, "model": model, "kind": kind}
         self._dtype = dtype
         self._unsaved: list[Array] = []
-        small = sql.select(journal.c.id).filter_by(**self._owner).where(journal.c.size < SMALL_BLOCK)
+        small = sql.select(journal.c.id).filter_by(**self._owner).where(journal.c.size < SMALL_BLOCK_RECORDS)
         self._small = set(database.connection.scalars(small))
         expired = journal.delete().filter_by(**self._owner).where(journal.c.expires <= sql.bindparam("clock"))
         self._expire, self._insert = expired.returning(journal.c.id), journal.insert().returning(journal.c.id)
 
     def read(self) -> Iterator[Array]:
-        """In order of expiry."""
+        """Yields the blocks in order of expiry. Records that were stored with fewer fields are padded with zeros."""
         query = sql.select(journal.c.block).filter_by(**self._owner).order_by(journal.c.expires)
         for block in self._database.connection.scalars(query.execution_options(yield_per=BLOCK_BATCH_SIZE)):
             yield conform(unpack_records(block), self._dtype)
 
     def append(self, records: Array) -> None:
+        """Keeps records in memory for the next `save`."""
         if self._database.durable:
             self._unsaved.append(records)
 
@@ -43,19 +51,20 @@ class Journal:
         self._unsaved.clear()
 
     def save(self, clock: int) -> None:
+        """Writes the appended records, and deletes the blocks that have expired at or before the model's `clock`."""
         connection = self._database.connection
         self._small -= set(connection.scalars(self._expire, {"clock": clock}))
         if not self._unsaved:
             return
         if len(self._small) >= SMALL_BLOCKS_KEPT:
-            taken = journal.delete().where(journal.c.id.in_(self._small)).returning(journal.c.block)
-            self._unsaved += [conform(unpack_records(block), self._dtype) for block in connection.scalars(taken)]
+            removal = journal.delete().where(journal.c.id.in_(self._small)).returning(journal.c.block)
+            self._unsaved += [conform(unpack_records(block), self._dtype) for block in connection.scalars(removal)]
             self._small.clear()
         records = stack(self._unsaved)
         records = records.compress(records["expires"] > clock)
         self._unsaved.clear()
         if len(records):
             row = {"size": len(records), "expires": int(records["expires"].max()), "block": pack_records(records)}
-            added = connection.execute(self._insert, self._owner | row).scalar_one()
-            if len(records) < SMALL_BLOCK:
-                self._small.add(added)
+            block_id = connection.execute(self._insert, self._owner | row).scalar_one()
+            if len(records) < SMALL_BLOCK_RECORDS:
+                self._small.add(block_id)

@@ -1,4 +1,4 @@
-"""The daemon's lists: recent rejects and alerts, notifications to deliver, and input offsets."""
+"""Stores the daemon's lists: recent rejects and ended alerts, the outbox of notifications, and the Kafka offsets."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,11 +12,13 @@ from monitor.store.schema import offsets, outbox
 
 T = TypeVar("T")
 Offsets = dict[tuple[str, int], int]
-"""The next record to read, by topic and partition."""
+"""The offset of the next record to read, by topic and partition."""
 
 
 class CappedLog(Generic[T]):
-    """The latest entries of a table, oldest first; all of them if there is no `limit`."""
+    """The latest `limit` entries of a table, oldest first, in memory and in the database. Without a limit, all are
+    kept.
+    """
 
     def __init__(self, database: Database, table: sql.Table, kind: type[T], limit: int | None) -> None:
         self._connection = database.connection
@@ -32,12 +34,14 @@ class CappedLog(Generic[T]):
         self.entries.extend(added)
         self._connection.execute(table.insert(), [{"body": msgspec.json.encode(entry)} for entry in added])
         if limit:
-            # PostgreSQL's serial numbers have gaps.
+            # PostgreSQL's serial numbers have gaps, so the oldest id to keep cannot be found by subtraction.
             too_old = sql.select(table.c.id).order_by(table.c.id.desc()).offset(limit).limit(1).scalar_subquery()
             self._connection.execute(table.delete().where(table.c.id <= too_old))
 
 
 class OutboxEntry(NamedTuple):
+    """A notification that is waiting for delivery. `body` is its JSON."""
+
     id: int
     receiver: str
     body: bytes
@@ -48,14 +52,15 @@ def add_to_outbox(database: Database, receiver: str, body: bytes) -> None:
 
 
 def read_outbox(database: Database, after: int = 0) -> list[OutboxEntry]:
+    """Returns the entries whose id is above `after`, oldest first."""
     rows = database.connection.execute(outbox.select().where(outbox.c.id > after).order_by(outbox.c.id))
     return [OutboxEntry(*row) for row in rows]
 
 
 def remove_from_outbox(database: Database, ids: Iterable[int]) -> None:
-    """One by one, since there may be more than a statement can have parameters."""
-    removal = outbox.delete().where(outbox.c.id == sql.bindparam("letter"))
-    database.connection.execute(removal, [{"letter": each} for each in ids])
+    """Removes entries one by one, since there may be more ids than a statement can have parameters."""
+    removal = outbox.delete().where(outbox.c.id == sql.bindparam("entry"))
+    database.connection.execute(removal, [{"entry": entry_id} for entry_id in ids])
 
 
 def read_offsets(database: Database) -> Offsets:
@@ -70,6 +75,8 @@ def remove_offsets(database: Database, partitions: Collection[tuple[str, int]]) 
 
 def write_offsets(database: Database, positions: Mapping[tuple[str, int], int]) -> None:
     if positions:
-        rows = [{"topic": topic, "partition": number, "position": at} for (topic, number), at in positions.items()]
+        rows = [
+            {"topic": topic, "partition": number, "position": offset} for (topic, number), offset in positions.items()
+        ]
         remove_offsets(database, positions)
         database.connection.execute(offsets.insert(), rows)

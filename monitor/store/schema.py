@@ -1,6 +1,9 @@
-"""The tables as they are today. A change here needs a migration; a test compares the two.
+"""Declares the tables of the current format. A change here needs a migration, and a test compares the two.
 
-So that damage shows, a column is either sealed or in an index, whose copy of it is compared at each start.
+In `shard`, 0 stands for a single daemon or a cluster's evaluator. A cluster's shards count from 1.
+
+In a single daemon's tables, damage shows at the next start. Each blob has a checksum, and other columns are in an
+index, whose copy is compared with the table.
 """
 
 from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text
@@ -21,11 +24,12 @@ journal = Table(
     Column("shard", Integer, nullable=False),
     Column("model", Name, nullable=False),
     Column("kind", Name, nullable=False),
-    Column("size", Integer, nullable=False),
-    Column("expires", BigInteger, nullable=False),
+    Column("size", Integer, nullable=False),  # in records
+    Column("expires", BigInteger, nullable=False),  # when the block's last record expires
     Column("block", Checksummed, nullable=False),
     Index("journal_by_expiry", "shard", "model", "kind", "expires"),
 )
+"""The records that the join remembers, in compressed blocks."""
 
 changes = Table(
     "changes",
@@ -36,20 +40,23 @@ changes = Table(
     Column("block", Checksummed, nullable=False),
     Index("changes_by_model", "shard", "model"),
 )
+"""Cell deltas that are committed, and not yet added to `buckets`."""
 
-# A bucket is the sum of its rows. Width 0 holds the totals.
 buckets = Table(
     "buckets",
     metadata,
     _serial(),
     Column("shard", Integer, nullable=False),
     Column("model", Name, nullable=False),
-    Column("width", BigInteger, nullable=False),
+    Column("width", BigInteger, nullable=False),  # the resolution, or 0 for the totals since the start
     Column("start", BigInteger, nullable=False),
     Column("overall", Checksummed, nullable=False),
     Column("segments", Checksummed, nullable=False),
     Index("buckets_by_time", "shard", "model", "width", "start"),
 )
+"""The aggregates by time. A bucket is the sum of its rows. `overall` holds the cells of all traffic, and `segments` the
+rest.
+"""
 
 documents = Table(
     "documents",
@@ -59,6 +66,7 @@ documents = Table(
     Column("name", Name, primary_key=True),
     Column("body", Checksummed, nullable=False),
 )
+"""Small pieces of state as JSON. `model` is empty for those of the daemon itself."""
 
 offsets = Table(
     "offsets",
@@ -68,6 +76,7 @@ offsets = Table(
     Column("position", BigInteger, nullable=False),
     Index("offsets_by_position", "position"),
 )
+"""The next Kafka record to read in each partition."""
 
 rejects = Table("rejects", metadata, _serial(), Column("body", Checksummed, nullable=False))
 
@@ -82,9 +91,10 @@ outbox = Table(
     Index("outbox_by_receiver", "receiver"),
     sqlite_autoincrement=True,
 )
+"""The notifications that are still to be delivered. An id is never used twice."""
 
-# The rest is a cluster's, and so only ever filled in PostgreSQL.
-charter = Table(
+# The remaining tables belong to a cluster, so they are always empty in SQLite. `store/cluster.py` uses them.
+cluster_metadata = Table(
     "charter",
     metadata,
     Column("id", Text, primary_key=True),
@@ -95,20 +105,22 @@ charter = Table(
     Column("revision", BigInteger, nullable=False),
     Column("evaluator", Text, nullable=False),
 )
+"""The single row of `ClusterMetadata`."""
 
 shards = Table(
     "shards",
     metadata,
     Column("shard", Integer, primary_key=True, autoincrement=False),
     Column("owner", Text, nullable=False),
-    Column("until", BigInteger, nullable=False),
+    Column("until", BigInteger, nullable=False),  # the shard's watermark
 )
 
-digests = Table(
+shard_outputs = Table(
     "digests",
     metadata,
     _serial(),
-    Column("first", BigInteger, nullable=False),
-    Column("reach", BigInteger, nullable=False),
+    Column("first", BigInteger, nullable=False),  # the earliest arrival among its events
+    Column("reach", BigInteger, nullable=False),  # the shard's watermark after it
     Column("body", Checksummed, nullable=False),
 )
+"""What the shards have committed and the evaluator has not merged yet."""

@@ -1,4 +1,4 @@
-"""What is particular to SQLite: its file, telling whether that is sound, and copying it while it is in use."""
+"""Holds what is particular to SQLite: creating and opening its file, detecting damage, and copying it while in use."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -12,14 +12,16 @@ from monitor.store.columns import CorruptState
 
 FILE_NAME = "monitor.sqlite"
 LAST_COMMIT_FILE = "last-commit"
+"""The daemon notes its latest commit in this file, so a start can tell if the write-ahead log has lost commits."""
 Error = sqlite3.Error
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _PRIMARY_CODE = 0xFF
+"""The mask that turns one of SQLite's extended result codes into its primary code."""
 _HEADER_BYTES = 100
 
 
 def create(folder: Path) -> None:
-    """The file gets its name only once it has a header, so that an empty one is damage and never a first start."""
+"""The daemon notes its latest commit here, so that a start can tell whether the write-ahead log has lost commits."""
     unfinished = folder / f"{FILE_NAME}-new"
     # SQLite would apply the log of a file that was deleted to the new one.
     for leftover in ("new", "new-journal", "journal", "wal", "shm"):
@@ -32,13 +34,14 @@ def create(folder: Path) -> None:
 
 @contextmanager
 def writing(folder: Path, durable: bool) -> Iterator[sql.Connection]:
+    """Yields a connection for writing. If it is `durable`, each commit waits for the disk."""
     with _engine(partial(_open_to_write, folder, durable)).connect() as connection:
         yield connection
 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[sql.Connection]:
-    """Changes no data, whereas closing a connection that may write moves the write-ahead log into the file."""
+    """Yields a connection that changes no data. Closing one that may write moves the write-ahead log into the file."""
     with _engine(partial(_open_to_read, folder)).connect() as connection:
         yield connection
 
@@ -52,16 +55,16 @@ def bytes_used(folder: Path) -> int:
 
 
 def check_pages(connection: sql.Connection) -> None:
-    """Raises Damaged. Unlike `quick_check`, this holds each index against its table."""
+    """Raises `CorruptState` for a damaged file. Unlike `quick_check`, it compares indexes with tables."""
     try:
-        found = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()
+        verdict = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()
     except sql.exc.OperationalError as error:
-        # Such as "unsupported file format", of a damaged header.
+        # A damaged header gives a generic error, such as "unsupported file format".
         if _code(error) == sqlite3.SQLITE_ERROR:
             raise CorruptState(str(error.orig)) from None
         raise
-    if found != "ok":
-        raise CorruptState(found.splitlines()[-1])
+    if verdict != "ok":
+        raise CorruptState(verdict.splitlines()[-1])
 
 
 def is_damage(error: BaseException) -> bool:
@@ -69,7 +72,7 @@ def is_damage(error: BaseException) -> bool:
 
 
 def copy(folder: Path, to: Path) -> None:
-    """As of one commit: the copy is made in a single step, within one read transaction that holds up no writer."""
+    """Copies the database as of one commit. The copy is one step in one read transaction, and blocks no writer."""
     with closing(_open_to_read(folder)) as source, closing(sqlite3.connect(to / FILE_NAME)) as target:
         source.backup(target)
 
@@ -80,7 +83,8 @@ def _code(error: BaseException) -> int:
 
 def _engine(connect: partial[sqlite3.Connection]) -> sql.Engine:
     engine = sql.create_engine("sqlite://", creator=connect, poolclass=sql.NullPool)
-    # Not the "begin" event: once that has raised, SQLAlchemy begins no more, and each statement commits by itself.
+    # The "begin" event is not safe for this. Once it has raised, SQLAlchemy begins no further transaction, and each
+    # statement commits by itself.
     engine.dialect.do_begin = _begin  # type: ignore[method-assign]
     return engine
 

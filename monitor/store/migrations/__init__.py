@@ -1,1 +1,1 @@
-"""One Alembic revision for each format of the state."""
+"""Upgrades a stored state to the current format. `versions/` has one Alembic revision per format."""

@@ -27,18 +27,18 @@ HEALTHY_STEPS, BROKEN_STEPS, SIZE = 30, 4, 100
 
 
 def held(report):
-    """What a later version must still find, whatever else its report has gained."""
+    """Returns the figures that a later release must still report from this state, whatever else it reports."""
     model, experiment = report["models"]["m"], report["experiments"]["e"]
     versions = {
         name: {
-            "predictions": found["total"]["predictions"],
-            "confusion": found["total"]["confusion"]["counts"],
-            "auc": found["total"]["metrics"]["auc"]["value"],
-            "usual accuracy": found["watched"]["30m"]["accuracy"]["baseline"],
-            "usual x": [each["baseline"] for each in found["drift"]["x"]["bins"]],
-            "countries": {key: each["total"]["labelled"] for key, each in found["segments"]["country"].items()},
+            "predictions": version["total"]["predictions"],
+            "confusion": version["total"]["confusion"]["counts"],
+            "auc": version["total"]["metrics"]["auc"]["value"],
+            "usual accuracy": version["watched"]["30m"]["accuracy"]["baseline"],
+            "usual x": [part["baseline"] for part in version["drift"]["x"]["bins"]],
+            "countries": {key: part["total"]["labelled"] for key, part in version["segments"]["country"].items()},
         }
-        for name, found in model["versions"].items()
+        for name, version in model["versions"].items()
     }
     return {
         "events": report["events"],

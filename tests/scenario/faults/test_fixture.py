@@ -27,7 +27,7 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
     with Driver(shutil.copytree(STATES / name, tmp_path / "state"), expected["settings"], RECEIVERS) as driver:
         driver.now = expected["now"]
         assert held(driver.report()) == alike(before)
-        assert {each["state"] for each in before["baseline"].values()} == {"complete"}
+        assert {part["state"] for part in before["baseline"].values()} == {"complete"}
         assert "MetricDrop" in [alert for _, alert, _ in before["firing"]]
 
         late = [{"id": "early", "version": "v2", "score": 0.9}, {"id": "unlabelled", "version": "v2", "score": 0.9}]

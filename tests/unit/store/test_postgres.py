@@ -1,4 +1,4 @@
-"""What only a state in PostgreSQL has."""
+"""Tests what is particular to a state in PostgreSQL: locks, schemas, idle transactions and URLs."""
 
 import psycopg
 import pytest
@@ -35,7 +35,7 @@ def test_schemas_do_not_meet_even_where_one_is_on_the_others_path(postgres):
             Database(paths[1])
 
 
-def test_one_that_lost_its_connection_cannot_write_beside_its_successor(postgres):
+def test_a_daemon_that_lost_its_connection_cannot_write_beside_its_successor(postgres):
     url = postgres.database()
     with Database(SecretStr(url)) as first, psycopg.connect(url, autocommit=True) as other:
         others = "FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
@@ -50,7 +50,7 @@ def test_one_that_lost_its_connection_cannot_write_beside_its_successor(postgres
             assert logs.read_offsets(second) == {}
 
 
-def test_a_rest_neither_commits_nor_drops_what_was_written(postgres):
+def test_ending_a_read_transaction_neither_commits_nor_drops_what_was_written(postgres):
     with Database(SecretStr(postgres.database())) as database:
         logs.write_offsets(database, {("t", 0): 1})
         assert (database.rest(), logs.read_offsets(database)) == (False, {("t", 0): 1})
