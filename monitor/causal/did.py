@@ -95,7 +95,9 @@ def difference_in_differences(
         )
     errors = _choose_errors(rows, clustered=unit is not None)
     placebo = _placebo(rows, errors)
-    warnings = [*_error_warnings(rows, errors, unit), *(_unit_warnings(rows, unit) if unit else ())]
+    warnings = [*_error_warnings(rows, errors, unit)]
+    if unit:
+        warnings += _unit_warnings(rows, unit)
     if placebo is None:
         warnings.append("The groups are taken to have moved alike. Testing that takes more periods before, and --time.")
     elif placebo.p is not None and placebo.p < 0.05:

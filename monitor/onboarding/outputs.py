@@ -74,8 +74,7 @@ def _match_by_shared_classes(predictions: Roles, outcomes: Roles) -> None:
 def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | None:
     """Assigns the label and returns its field.
 
-    If no field has a label's name, the one that goes best with the output is taken, and the user is asked to confirm
-    it.
+    If no field has a label's name, the one that goes best with the output is taken, with a question for the user.
     """
     roles = outcomes or predictions
     if outcomes and "prediction" not in predictions.assigned:

@@ -92,8 +92,10 @@ class FieldProfile:
 
     @cached_property
     def lists(self) -> list[list[Any]]:
+        if not self.is_structure:
+            return []
         parsed = []
-        for value in self.values.values() if self.is_structure else ():
+        for value in self.values.values():
             with suppress(ValueError):
                 parsed.append(parse.structure(value))
         return [value for value in parsed if isinstance(value, list)]

@@ -62,9 +62,7 @@ class Roles:
         return tuple(parts) or row
 
     def unassign(self, role: str, to: str = "") -> None:
-        """Takes a role back. Its field becomes an alternative for the role `to`, or for the same role, and so no
-        feature.
-        """
+        """Takes a role back. Its field becomes an alternative for `to`, by default the same role, and so no feature."""
         if role in self.assigned:
             self.alternatives.setdefault(to or role, []).append(self.assigned.pop(role))
 
@@ -81,10 +79,8 @@ class Roles:
 
         Fields under `features` are never chosen: they are the model's inputs, whatever their names.
         """
-        names, candidates = (
-            USUAL_NAMES[role].split(),
-            [column for column in self.unassigned if column.words[:1] != ["features"] and fits(column)],
-        )
+        names = USUAL_NAMES[role].split()
+        candidates = [column for column in self.unassigned if column.words[:1] != ["features"] and fits(column)]
         exact = sorted(
             (column for column in candidates if column.name in names),
             key=lambda column: (names.index(column.name), len(column.path)),

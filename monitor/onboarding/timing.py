@@ -44,7 +44,9 @@ def date_pattern(time: FieldProfile | None, hint: FieldProfile | None) -> str | 
 
 def lacks_zone(time: FieldProfile | None, pattern: str | None) -> bool:
     """Whether the field has a time of day without an offset, which would be another instant in another zone."""
-    for value in time.values.values() if time else ():
+    if not time:
+        return False
+    for value in time.values.values():
         with suppress(ValueError):
             if (moment := instant(value, pattern)) is not None:
                 return ":" in str(value) and moment != instant(value, pattern, timezone(timedelta(hours=1)))
@@ -53,9 +55,10 @@ def lacks_zone(time: FieldProfile | None, pattern: str | None) -> bool:
 
 def _times(roles: Roles, role: str, hint: FieldProfile | None) -> dict[Any, int]:
     """Returns the timestamps in the field with that role, by id or else by row."""
-    time, times = roles.assigned.get(role), {}
-    pattern = date_pattern(time, hint)
-    for row, value in time.values.items() if time else ():
+    if not (time := roles.assigned.get(role)):
+        return {}
+    pattern, times = date_pattern(time, hint), {}
+    for row, value in time.values.items():
         with suppress(ValueError):
             if (moment := instant(value, pattern)) is not None:
                 times[roles.key(row)] = moment

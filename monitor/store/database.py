@@ -155,9 +155,10 @@ def verify(connection: sql.Connection, folder: Path) -> None:
         if sql.inspect(connection).get_table_names() and _stored_format(connection) is None:
             raise CorruptState("it names no format")
         _is_current(connection, folder)
-        # Every format so far has the same tables.
-        for table in schema.metadata.sorted_tables if _stored_format(connection) else ():
-            _verify_table(connection, table)
+        if _stored_format(connection):
+            # Every format so far has the same tables.
+            for table in schema.metadata.sorted_tables:
+                _verify_table(connection, table)
     except UnicodeDecodeError:
         raise CorruptState("its list of tables cannot be read") from None
 

@@ -21,7 +21,7 @@ _HEADER_BYTES = 100
 
 
 def create(folder: Path) -> None:
-"""The daemon notes its latest commit here, so that a start can tell whether the write-ahead log has lost commits."""
+    """Creates an empty database. The file is named only once it has a header, so an empty file is always damage."""
     unfinished = folder / f"{FILE_NAME}-new"
     # SQLite would apply the log of a file that was deleted to the new one.
     for leftover in ("new", "new-journal", "journal", "wal", "shm"):

@@ -17,7 +17,7 @@ from tests.services.waiting import free_port, wait_for
 from tests.settings import EVERY_SETTING, SETTINGS, changed
 
 MARK = "hush"
-"""In every secret, and in no message."""
+"""This word is part of every secret, and must appear in no message."""
 
 
 def leaks(text):

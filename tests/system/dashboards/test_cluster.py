@@ -19,7 +19,7 @@ from tests.system.deploy.tools import check
 SINGLE = 1_700_000_000 // 7200 * 7200 + 5400
 CLUSTER = SINGLE - 3600
 AGES = (20, 10, 0)
-"""Of the scrapes. Every counter gains one a second."""
+"""The times of the scrapes. Every counter gains one a second."""
 BY_INSTANCE = {"Disk used", "Failed commits"}
 LOW_DISK = {"__name__": f"{PREFIX}alert_active", "alert": "LowDiskSpace", "severity": "warning", "id": "disk"}
 
@@ -32,7 +32,7 @@ def of_worker(evaluates, shards):
 
 
 def history(moment):
-    """In OpenMetrics. Of a series that both daemons of that moment had, one is kept."""
+    """Return OpenMetrics text. If both daemons of that moment had a series, only one copy is kept."""
     viewer = Viewer(lambda *_: [], moment.prometheus, moment.time, "health")
     found = viewer.ask(f'{{__name__=~"{PREFIX}.+"}}', instant=True)
     shared = [(each["metric"], float(each["value"][1])) for each in found] + [(LOW_DISK, 1)]

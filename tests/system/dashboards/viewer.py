@@ -149,7 +149,7 @@ class Viewer:
 
 
 def _table(target, reply, value):
-    """In the reverse of Prometheus's order, which no panel may rely on."""
+    """Return the series in the reverse of Prometheus's order, which no panel may rely on."""
     reply = reply[::-1]
     labels = dict.fromkeys(label for found in reply for label in sorted(found["metric"]))
     fields = [_field("Time", "time", [1000 * found["value"][0] for found in reply])]

@@ -12,7 +12,7 @@ from monitor.core.errors import UserError
 
 
 def confounded(random, size=1500, pull=0.7):
-    """Those who would do well anyway are the likelier to be treated. The effect is 1."""
+    """Draw people who are more likely to be treated if they would do well anyway. The effect is 1."""
     age, plan = random.normal(40, 10, size), random.choice(["free", "paid"], size)
     strength = (age - 40) / 10 + (plan == "paid")
     treated = random.random(size) < expit(-1.5 + pull * strength)

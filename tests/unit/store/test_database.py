@@ -80,6 +80,6 @@ def test_names_that_differ_only_in_odd_characters_stay_apart(state):
         for name in names:
             logs.add_to_outbox(database, name, b"")
             StateStore(database, name).save({name: [name]})
-        assert [letter.receiver for letter in logs.read_outbox(database)] == names
+        assert [entry.receiver for entry in logs.read_outbox(database)] == names
         assert sorted(stored_models(database)) == sorted(names)
         assert [StateStore(database, name).load(name, []) for name in names] == [[name] for name in names]
