@@ -52,7 +52,7 @@ class Encoder:
                     records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
                     records["unit"][:, 0] = part.predictions["unit"].to_numpy()
                 predictions.append(records)
-            if part.facts:
-                outcome_fields.append(encode_facts(part.facts))
-            data_warnings += part.irregular
+            if part.outcome_fields:
+                outcome_fields.append(encode_facts(part.outcome_fields))
+            data_warnings += part.data_warnings
         return EncodedEvents(stack(predictions), stack(outcome_fields), sampled_cells, data_warnings)

@@ -113,7 +113,7 @@ class Events:
     Both tables have these columns:
 
     - `hi` and `lo`: the halves of the id's 128-bit hash.
-    - `place`: the record's position in its source.
+    - `position`: the record's position in its source.
     - `ts` and `arrival`: the event's own timestamp, and its record's arrival time.
     - `lag`: the time from its arrival until the daemon received it.
     """
@@ -124,13 +124,13 @@ class Events:
     The other columns are `version`, `arm`, `unit` (a hash, or 0), `served` (the index of the predicted class), `output`
     (a list whose meaning depends on the task), and `segment_<n>` and `feature_<n>` in the order of the settings.
     """
-    facts: pa.Table | None = None
+    outcome_fields: pa.Table | None = None
     """One row per outcome field.
 
     The other columns are `slot` (the field id), `value`, `event_id` (a hash, or 0), `first` (whether the row is the
     first of its outcome) and `carried` (whether the outcome came inline, in the prediction's own event).
     """
-    irregular: Counter[str] = field(default_factory=Counter)
+    data_warnings: Counter[str] = field(default_factory=Counter)
     """The number of accepted predictions with each kind of data warning, such as `unreadable_features`."""
 
 
@@ -185,8 +185,8 @@ class Batch:
         for _, events in self.events:
             if events.predictions:
                 total += len(events.predictions)
-            elif events.facts:
-                total += int(events.facts["first"].to_numpy().sum())
+            elif events.outcome_fields:
+                total += int(events.outcome_fields["first"].to_numpy().sum())
         return total
 
     def extend(self, other: "Batch") -> None:

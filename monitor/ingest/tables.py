@@ -88,7 +88,7 @@ class ModelDecoder:
                 given or f"{ID_SEPARATOR}{position}" for given, position in zip(ids, positions.tolist(), strict=True)
             ]
         halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
-        return {"hi": halves[::2], "lo": halves[1::2], "place": positions}
+        return {"hi": halves[::2], "lo": halves[1::2], "position": positions}
 
     def _needs_no_join(self, columns: Columns) -> Bools:
         """Return whether each prediction has its outcome inline, or belongs to a model that expects no outcomes."""

@@ -52,7 +52,9 @@ def _experiment(experiment: ExperimentSettings) -> str:
 
 def _reference(hold_out: HoldOut) -> str:
     rows = sum(len(events.predictions or ()) for events in hold_out.events)
-    labelled = sum(len(events.facts["place"].unique()) for events in hold_out.events if events.facts)
+    labelled = sum(
+        len(events.outcome_fields["position"].unique()) for events in hold_out.events if events.outcome_fields
+    )
     text = f"{rows:,} rows of {hold_out.path}, {labelled:,} with an outcome"
     if hold_out.rejects:
         first = hold_out.rejects[0]

@@ -79,15 +79,15 @@ def count_reference(
         binning.assign(events.predictions, records, traffic)
         records["version"] = [codes.setdefault(fold, len(codes)) for fold in fold_names(events, settings)]
         facts = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
-        if events.facts:
-            facts = KeyedRecords(events.facts["place"].to_numpy(), encode_facts(events.facts))
-        predictions = KeyedRecords(events.predictions["place"].to_numpy(), records)
+        if events.outcome_fields:
+            facts = KeyedRecords(events.outcome_fields["position"].to_numpy(), encode_facts(events.outcome_fields))
+        predictions = KeyedRecords(events.predictions["position"].to_numpy(), records)
         parts.append(combine(contribution.count_rows(predictions, facts)).cells())
 
     cells = merge(parts).with_imputed()
     overall = cells.overall()
     whole, folds = settings.ml_task.group(overall.pooled()), settings.ml_task.group(overall.where(overall.versions > 0))
-    irregular = sum((events.irregular for events in hold_out.events), Counter[str]())
+    irregular = sum((events.data_warnings for events in hold_out.events), Counter[str]())
     # Live traffic says whether a version lacks its threshold.
     del irregular["versions_without_threshold"]
     words = [(word.field, word.text) for _, word in own.segments.items()]

@@ -61,7 +61,7 @@ def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dic
     usable = {
         target: HoldOut(path, _without_partial_crosses(rows, model), rejects)
         for target, rows in chosen.items()
-        if any(part.facts if needs_labels else part.predictions for part in rows)
+        if any(part.outcome_fields if needs_labels else part.predictions for part in rows)
     }
     if not usable:
         wanted = [*model.ml_task.label_fields[:1], *model.values]

@@ -80,7 +80,7 @@ class Registry:
         self._avro = fastavro
         self._settings = settings
         self._readers: dict[int, _Reader] = {}
-        self._unavailable: dict[int, tuple[int, str]] = {}  # by schema id: the wall-clock time of giving up, and why
+        self._unavailable: dict[int, tuple[int, str]] = {}  # by schema id: the monotonic time of giving up, and why
         self._failures_by_route: Counter[str] = Counter()
         self._control_route = f"/schemas/ids/{_UNUSED_ID}"
 

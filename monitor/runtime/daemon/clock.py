@@ -146,7 +146,7 @@ def _own_timestamps(batch: Batch) -> Ints:
 
 
 def _column(batch: Batch, name: str) -> Ints:
-    tables = [table for _, events in batch.events for table in (events.predictions, events.facts) if table]
+    tables = [table for _, events in batch.events for table in (events.predictions, events.outcome_fields) if table]
     return np.concatenate([np.empty(0, np.int64), *(table[name].to_numpy() for table in tables)])
 
 

@@ -175,11 +175,11 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watch
     model.end_at(spool.extent().last)
     newest = spool.newest_time()
     spool.bring_forward_late_outcomes(model.settings.labels.wait)
-    engine.ingest(Batch([(name, Events(irregular=spool.irregular))]), MIN_TIME)
+    engine.ingest(Batch([(name, Events(data_warnings=spool.data_warnings))]), MIN_TIME)
     for events, until in spool.in_time_order():
         read += engine.ingest(Batch([(name, events)]), until, only=name).statuses.total()
         engine.commit()
-        done += len(events.predictions or ()) + len(events.facts or ())
+        done += len(events.predictions or ()) + len(events.outcome_fields or ())
         watcher.progress(f"Replaying {name}", done / len(spool))
     engine.ingest(Batch(), newest, only=name)
     model.count_rejects(rejected, read)

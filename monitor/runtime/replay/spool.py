@@ -37,7 +37,7 @@ class Spool:
         self._database.execute("SET enable_progress_bar = false")
         self._sizes: Counter[str] = Counter()
         self._width = 1
-        self.irregular: Counter[str] = Counter()
+        self.data_warnings: Counter[str] = Counter()
         self.timeless = False
 
     def __len__(self) -> int:
@@ -47,10 +47,10 @@ class Spool:
         self._database.close()
 
     def add(self, events: Events) -> None:
-        self.irregular += events.irregular
+        self.data_warnings += events.data_warnings
         if events.predictions:
             self._width = events.predictions.schema.field("output").type.list_size
-        for name, table in {"predictions": events.predictions, "facts": events.facts}.items():
+        for name, table in {"predictions": events.predictions, "outcome_fields": events.outcome_fields}.items():
             if table:
                 rows = self._database.from_arrow(
                     table.append_column("seq", [self._sizes[name] + np.arange(len(table))])
@@ -59,36 +59,40 @@ class Spool:
                 self._sizes[name] += len(table)
 
     def settle_times(self) -> list[int]:
-        """Gives a time to each event that has none. Returns the places of predictions left out for the lack of one."""
+        """Give a time to each event that has none. Return the positions of predictions left out for lack of one."""
         untimed = self._one("predictions", f"SELECT count(*) FROM predictions WHERE ts = {NO_TIME}")
         self.timeless = untimed == self._sizes["predictions"]
-        newest = self._one("facts", f"SELECT max(ts) FROM facts WHERE ts != {NO_TIME}")
+        newest = self._one("outcome_fields", f"SELECT max(ts) FROM outcome_fields WHERE ts != {NO_TIME}")
         if self.timeless:
             # Everything arrives at once, and no outcome is late. The outcomes' times still say which is the newest.
             self._run("predictions", f"UPDATE predictions SET ts = {newest}, arrival = {newest}")
-            self._run("facts", f"UPDATE facts SET ts = if(ts = {NO_TIME}, {newest}, ts), arrival = {newest}")
+            self._run(
+                "outcome_fields", f"UPDATE outcome_fields SET ts = if(ts = {NO_TIME}, {newest}, ts), arrival = {newest}"
+            )
             return []
-        lost = f"SELECT place FROM predictions WHERE ts = {NO_TIME}"
-        places = [place for (place,) in self._database.execute(f"{lost} ORDER BY place").fetchall()]
-        self._run("facts", f"DELETE FROM facts WHERE carried AND place IN ({lost})")
+        lost = f"SELECT position FROM predictions WHERE ts = {NO_TIME}"
+        positions = [position for (position,) in self._database.execute(f"{lost} ORDER BY position").fetchall()]
+        self._run("outcome_fields", f"DELETE FROM outcome_fields WHERE carried AND position IN ({lost})")
         self._run("predictions", f"DELETE FROM predictions WHERE ts = {NO_TIME}")
         self._run(
-            "facts",
-            f"""UPDATE facts SET ts = scored.ts, arrival = scored.ts
+            "outcome_fields",
+            f"""UPDATE outcome_fields SET ts = scored.ts, arrival = scored.ts
                 FROM (SELECT hi, lo, min(ts) AS ts FROM predictions GROUP BY hi, lo) AS scored
-                WHERE facts.ts = {NO_TIME} AND facts.hi = scored.hi AND facts.lo = scored.lo""",
+                WHERE outcome_fields.ts = {NO_TIME} AND outcome_fields.hi = scored.hi
+                    AND outcome_fields.lo = scored.lo""",
         )
         last = self.extent().last
-        self._run("facts", f"UPDATE facts SET ts = {last}, arrival = {last} WHERE ts = {NO_TIME}")
-        return places
+        self._run("outcome_fields", f"UPDATE outcome_fields SET ts = {last}, arrival = {last} WHERE ts = {NO_TIME}")
+        return positions
 
     def bring_forward_late_outcomes(self, wait: int) -> None:
         """Lets an outcome on a prediction's own row arrive by `wait`, while the join can still count it as late."""
         if self._sizes["predictions"]:
             self._run(
-                "facts",
-                f"""UPDATE facts SET arrival = predictions.ts + {wait} FROM predictions
-                    WHERE carried AND facts.place = predictions.place AND facts.arrival > predictions.ts + {wait}""",
+                "outcome_fields",
+                f"""UPDATE outcome_fields SET arrival = predictions.ts + {wait} FROM predictions
+                    WHERE carried AND outcome_fields.position = predictions.position
+                        AND outcome_fields.arrival > predictions.ts + {wait}""",
             )
 
     def newest_time(self) -> int:
@@ -102,10 +106,10 @@ class Spool:
     def in_time_order(self) -> Iterator[tuple[Events, int]]:
         """Each part with a time before which no event is left."""
         size = min(ROW_BATCH_SIZE, NUMBER_BATCH_SIZE // self._width)
-        predictions, facts = (_Sorted(self._batches(name, size)) for name in ("predictions", "facts"))
-        while predictions.held or facts.held:
-            until = min(predictions.last, facts.last)
-            yield Events(predictions.take(until), facts.take(until)), until
+        predictions, outcome_fields = (_Sorted(self._batches(name, size)) for name in ("predictions", "outcome_fields"))
+        while predictions.held or outcome_fields.held:
+            until = min(predictions.last, outcome_fields.last)
+            yield Events(predictions.take(until), outcome_fields.take(until)), until
 
     def _batches(self, name: str, size: int) -> Iterator[pa.Table]:
         """Through a file, since a sort keeps its memory until it is read to the end, and the next would find none."""

@@ -20,7 +20,7 @@ def test_tables_that_are_each_larger_than_the_memory_come_out_in_order(tmp_path,
             output = pa.FixedSizeListArray.from_arrays(np.ones(ROWS), 1)
             held.add(Events(pa.table(wide | {"output": output}), pa.table(wide | {"first": np.ones(ROWS, bool)})))
         parts = [events for events, _ in held.in_time_order()]
-    for kind in ("predictions", "facts"):
+    for kind in ("predictions", "outcome_fields"):
         arrivals = np.concatenate([table["arrival"] for events in parts if (table := getattr(events, kind))])
         assert len(arrivals) == ROWS * PARTS
         assert (np.diff(arrivals) >= 0).all()

@@ -150,13 +150,13 @@ def _by_position(batch):
     """Return each record's decoded rows as text, in which NaN is equal to itself."""
     rows = {}
     for _, events in batch.events:
-        for row in (row for table in (events.predictions, events.facts) if table for row in table.to_pylist()):
-            rows.setdefault(row["place"], []).append(repr(row))
+        for row in (row for table in (events.predictions, events.outcome_fields) if table for row in table.to_pylist()):
+            rows.setdefault(row["position"], []).append(repr(row))
     return rows
 
 
 def _data_warnings(batch):
-    return sum((events.irregular for _, events in batch.events), Counter())
+    return sum((events.data_warnings for _, events in batch.events), Counter())
 
 
 def check_decoding(example):

@@ -90,7 +90,7 @@ def test_an_event_without_a_time_takes_its_arrival():
 )
 def test_labels(settings, labels, expected):
     batch = decode([{"id": 1, "label": label} for label in labels], "outcome", **settings)
-    assert column(batch, "value", "facts") == expected
+    assert column(batch, "value", "outcome_fields") == expected
 
 
 @pytest.mark.parametrize("task", ["binary", "regression"])
@@ -163,7 +163,7 @@ def test_a_bad_event_is_rejected_with_its_cause_and_holds_up_no_other(kind, even
     (reject,) = batch.rejects
     assert (reject.kind, reject.origin, reject.reason, batch.skipped) == (kind, "record 1", reason, 1)
     assert words in reject.detail
-    assert column(batch, "place", "facts") == [0, 3]
+    assert column(batch, "position", "outcome_fields") == [0, 3]
 
 
 def test_among_several_models_an_event_must_name_its_own():
@@ -171,7 +171,10 @@ def test_among_several_models_an_event_must_name_its_own():
     batch = decode(
         events, models={"a": {"task": "binary"}, "b": {"task": "regression", "fields": {"model": "meta.name"}}}
     )
-    assert [(name, found.predictions["place"].to_pylist()) for name, found in batch.events] == [("a", [0]), ("b", [2])]
+    assert [(name, found.predictions["position"].to_pylist()) for name, found in batch.events] == [
+        ("a", [0]),
+        ("b", [2]),
+    ]
     assert [reject.detail for reject in batch.rejects] == ["the event names no model; the models are a, b"]
 
 
@@ -181,12 +184,12 @@ CHANGES = st.dictionaries(st.sampled_from([*EVENT_FIELDS, "c", "tip", "features"
 
 
 @pytest.mark.parametrize("task", ["binary", "regression"])
-@pytest.mark.parametrize(("kind", "table"), [("prediction", "predictions"), ("outcome", "facts")])
+@pytest.mark.parametrize(("kind", "table"), [("prediction", "predictions"), ("outcome", "outcome_fields")])
 @given(changes=st.lists(CHANGES, max_size=8))
 def test_any_event_is_either_taken_or_rejected(task, kind, table, changes):
     batch = decode([GOOD | change for change in changes], kind, task=task, segments="c", values="tip")
     rejected = [int(reject.origin.split()[1]) for reject in batch.rejects]
-    assert sorted([*set(column(batch, "place", table)), *rejected]) == list(range(len(changes)))
+    assert sorted([*set(column(batch, "position", table)), *rejected]) == list(range(len(changes)))
 
 
 def _iso_texts(offsets):

@@ -92,7 +92,7 @@ def test_every_form_gives_the_same_events(read, name):
     assert batch.rejects == []
     assert column(batch, "ts") == [NOON, NOON + 10**6]
     assert column(batch, "output") == [[0.25], [0.875]]
-    assert column(batch, "value", "facts") == [0, 1]
+    assert column(batch, "value", "outcome_fields") == [0, 1]
     assert column(batch, "segment_0") == ["São Paulo", "Faro"]
     assert column(batch, "hi") == column(read("reference.jsonl", LINES), "hi")
 
@@ -122,7 +122,7 @@ def test_a_bad_row_is_named_by_its_line_and_the_rest_are_read(read, monkeypatch,
 
 def test_no_line_is_lost_between_blocks(read, monkeypatch):
     monkeypatch.setattr(reader, "MAX_LINE_LENGTH", 200)
-    assert column(read("a.jsonl", LINES * 50), "place") == list(range(1, 101))
+    assert column(read("a.jsonl", LINES * 50), "position") == list(range(1, 101))
 
 
 def test_a_comma_that_may_mark_thousands_is_not_guessed_at(read):

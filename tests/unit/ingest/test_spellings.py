@@ -146,8 +146,8 @@ def test_filters_classes_and_label_words_in_any_spelling():
     assert decode(scored("city", cities), predictions={"where": {"city": cities[1]}}).skipped == 2
     assert decode(scored("city", [None, "", math.nan, "Faro"]), predictions={"where": {"city": ""}}).skipped == 1
     labels = [{"id": at, "label": city} for at, city in enumerate(cities[:3])]
-    assert column(decode(labels, "outcome", classes=["Faro", "São Paulo"]), "value", "facts") == [1, 1, 0]
-    assert column(decode([{"id": 1}], "outcome", outcomes={"label": "True"}), "value", "facts") == [1]
+    assert column(decode(labels, "outcome", classes=["Faro", "São Paulo"]), "value", "outcome_fields") == [1, 1, 0]
+    assert column(decode([{"id": 1}], "outcome", outcomes={"label": "True"}), "value", "outcome_fields") == [1]
 
 
 @pytest.mark.parametrize("empty", [None, "", math.nan, "NULL", "\\N"])
