@@ -1,4 +1,4 @@
-"""The daemon as a child process, with a real Alertmanager and real Apprise."""
+"""Tests delivery end to end: the daemon runs as a child process, with a real Alertmanager and the real Apprise."""
 
 import socket
 from datetime import datetime
@@ -10,7 +10,7 @@ from tests.services.waiting import free_port, wait_for
 QUICK = WATCHED | {"windows": ["2s"]}
 
 
-def watching(*receivers, **models):
+def settings_with(*receivers, **models):
     return {"models": models or {"fraud": QUICK}, "notify": [{"match": LIMITS_ONLY} | each for each in receivers]}
 
 
@@ -23,7 +23,7 @@ def test_an_incident_stays_firing_in_alertmanager_through_restarts_and_then_reso
 ):
     team = start_webhook()
     alertmanager = start_alertmanager(team.url)
-    daemon = start_daemon(watching({"alertmanager": alertmanager.url}))
+    daemon = start_daemon(settings_with({"alertmanager": alertmanager.url}))
     send_until(daemon.predict, 0.1, lambda: team.bodies, "the notification")
     (first,) = alertmanager.alerts()
     assert {"alertname": "MetricThreshold", "model": "fraud", "severity": "critical"}.items() <= first["labels"].items()
@@ -47,10 +47,10 @@ def test_an_incident_stays_firing_in_alertmanager_through_restarts_and_then_reso
     assert alertmanager.alerts() == []
 
 
-def test_receivers_that_are_down_across_a_restart_hear_of_each_incident_and_its_end(
+def test_receivers_that_are_down_across_a_restart_are_sent_each_incident_and_its_end(
     start_daemon, start_webhook, start_alertmanager
 ):
-    """One incident is over before they are back, and one is not. The restart also reorders them."""
+    """One incident ends before the receivers are back, and one after. The restart also reorders the receivers."""
     hook, chat, team, alive = (start_webhook() for _ in range(4))
     alertmanager = start_alertmanager(team.url)
     alertmanager.process.stop()
@@ -59,7 +59,7 @@ def test_receivers_that_are_down_across_a_restart_hear_of_each_incident_and_its_
     down = [{"webhook": hook.url + secret}, {"apprise": chat.apprise_url + secret}]
     down.append({"alertmanager": alertmanager.url + secret})
     models = {"brief": QUICK, "long": QUICK}
-    daemon = start_daemon(watching(*down, {"webhook": alive.url, "name": "alive"}, **models))
+    daemon = start_daemon(settings_with(*down, {"webhook": alive.url, "name": "alive"}, **models))
 
     def serve(condition, what, **scores):
         def step():
@@ -68,10 +68,10 @@ def test_receivers_that_are_down_across_a_restart_hear_of_each_incident_and_its_
 
         wait_for(step, what)
 
-    def heard(webhook):
+    def statuses_by_model(webhook):
         return {m: [body["status"] for body in webhook.bodies if body["groupLabels"]["model"] == m] for m in models}
 
-    def told(model):
+    def chat_types(model):
         return [body["type"] for body in chat.bodies if f" {model}: " in body["title"]]
 
     serve(lambda: len(alive.bodies) == 2, "both incidents", brief=0.1, long=0.1)
@@ -79,21 +79,26 @@ def test_receivers_that_are_down_across_a_restart_hear_of_each_incident_and_its_
     wait_for(lambda: daemon.series("notifications_pending", receiver="alive") == [0], "the last delivery")
     assert [count > 0 for count in daemon.series("notifications_pending")] == [True, True, True, False]
     assert [count > 0 for count in daemon.series("notification_failures_total")] == [True, True, True, False]
-    shown = daemon.get("/metrics").text + daemon.get("/v1/report").text
+    exported = daemon.get("/metrics").text + daemon.get("/v1/report").text
     daemon.process.stop()
-    daemon.configure(watching({"webhook": alive.url, "name": "alive"}, *reversed(down), **models))
+    daemon.configure(settings_with({"webhook": alive.url, "name": "alive"}, *reversed(down), **models))
     daemon.process.start()
 
     hook.status = chat.status = 200
     alertmanager.process.start()
     wait_for(lambda: len(hook.bodies) == len(chat.bodies) == len(team.bodies) == 3, "the late deliveries")
-    assert heard(hook) == heard(team) == {"brief": ["firing", "resolved"], "long": ["firing"]}
+    assert statuses_by_model(hook) == statuses_by_model(team) == {"brief": ["firing", "resolved"], "long": ["firing"]}
     serve(lambda: all(len(each.bodies) == 4 for each in (hook, chat, team, alive)), "the other's end", long=0.9)
-    assert heard(hook) == heard(team) == heard(alive) == {m: ["firing", "resolved"] for m in models}
-    assert told("brief") == told("long") == ["failure", "success"]
+    assert (
+        statuses_by_model(hook)
+        == statuses_by_model(team)
+        == statuses_by_model(alive)
+        == {m: ["firing", "resolved"] for m in models}
+    )
+    assert chat_types("brief") == chat_types("long") == ["failure", "success"]
     wait_for(lambda: daemon.series("notifications_pending") == [0] * 4, "an empty outbox")
     assert daemon.log.count("Cannot notify") >= 3
-    assert not any(text in daemon.log + shown for text in ("hunter2", "/hook", alertmanager.address))
+    assert not any(text in daemon.log + exported for text in ("hunter2", "/hook", alertmanager.address))
 
 
 def test_a_receiver_that_hangs_delays_neither_the_others_nor_a_stop(start_daemon, start_webhook):
@@ -102,7 +107,7 @@ def test_a_receiver_that_hangs_delays_neither_the_others_nor_a_stop(start_daemon
         address = f"127.0.0.1:{mute.getsockname()[1]}"
         hanging = [{"apprise": f"json://{address}/{at}?rto=600"} for at in range(40)]
         elsewhere = {"webhook": other.url, "match": {"segment": "country", "value": "BR"}}
-        daemon = start_daemon(watching(*hanging, {"apprise": alive.apprise_url}, elsewhere))
+        daemon = start_daemon(settings_with(*hanging, {"apprise": alive.apprise_url}, elsewhere))
         send_until(daemon.predict, 0.1, lambda: alive.bodies, "the notification")
         assert daemon.series("notifications_pending")[:40] == [1] * 40
         daemon.process.stop()
@@ -117,7 +122,7 @@ def test_with_prometheus_beside_it_an_incident_of_many_segments_notifies_once(
     alertmanager = start_alertmanager(team.url, only="MetricThreshold")
     limits = [*QUICK["alerts"], QUICK["alerts"][0] | {"segment": "country"}]
     model = QUICK | {"segments": ["country"], "alerts": limits}
-    daemon = start_daemon(watching({"alertmanager": alertmanager.url}, fraud=model))
+    daemon = start_daemon(settings_with({"alertmanager": alertmanager.url}, fraud=model))
     start_prometheus(daemon.address, alertmanager)
 
     def send_from(*countries):

@@ -1,4 +1,4 @@
-"""What a notification says, and what Apprise makes of it for the services that people use."""
+"""Tests what a notification says, and what Apprise makes of it for the services that people use."""
 
 import json
 from typing import get_args
@@ -29,7 +29,7 @@ def notification(*alerts):
 
 @pytest.fixture
 def posted(monkeypatch):
-    """The bodies that would have gone out. No connection is made."""
+    """Collect the bodies that would have been posted. No connection is made."""
     bodies = []
 
     def keep(_, request, **__):

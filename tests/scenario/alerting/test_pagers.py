@@ -1,4 +1,4 @@
-"""The end of an incident closes the one that it opened, at each paging service.
+"""Tests that the end of an incident closes the page that its start opened, at each paging service.
 
 No request leaves the process. `Pager` keeps the incidents that a service would have open, by the rules of its API.
 """
@@ -45,7 +45,7 @@ class Pager:
 
     @property
     def models(self):
-        """Those that the open incidents are about."""
+        """The models that the open incidents are about."""
         return sorted(re.search("fraud|churn", json.dumps(body))[0] for body in self.open.values())
 
     def take(self, request):
@@ -83,7 +83,7 @@ def start_pager(monkeypatch):
     return start
 
 
-def tell(pager, model, severity="critical", ended=None):
+def notify_pager(pager, model, severity="critical", ended=None):
     alert = Alert(f"{model}-1", model, AlertKey("MetricDrop", "v1"), 0, severity, f"{model} is worse.")
     alert = replace(alert, ended=ended, ending=ended and "recovered")
     send(Receiver(apprise=pager.url), Notification("pager", alert.id, [alert]))
@@ -92,20 +92,20 @@ def tell(pager, model, severity="critical", ended=None):
 @pytest.mark.parametrize("service", SERVICES)
 def test_each_end_closes_its_own_incident(start_pager, service):
     pager = start_pager(*SERVICES[service])
-    tell(pager, "fraud", "warning")
-    tell(pager, "churn")
-    tell(pager, "fraud")
+    notify_pager(pager, "fraud", "warning")
+    notify_pager(pager, "churn")
+    notify_pager(pager, "fraud")
     assert pager.models == ["churn", "fraud"]
-    tell(pager, "fraud", ended=1)
+    notify_pager(pager, "fraud", ended=1)
     assert pager.models == ["churn"]
-    tell(pager, "churn", ended=1)
+    notify_pager(pager, "churn", ended=1)
     assert pager.open == {}
     assert len(set(pager.requests)) == 1
 
 
 def test_opsgenie_is_sent_news_too_and_gets_all_responders_in_one_alert(start_pager):
     pager = start_pager("opsgenie://key/@ann/@bob", *SERVICES["opsgenie"][1:])
-    tell(pager, "fraud", "info")
+    notify_pager(pager, "fraud", "info")
     (opened,) = pager.open.values()
     assert [each["username"] for each in opened["responders"]] == ["ann", "bob"]
 
@@ -113,8 +113,8 @@ def test_opsgenie_is_sent_news_too_and_gets_all_responders_in_one_alert(start_pa
 @pytest.mark.parametrize("url", [f"spike://{'a' * 32}", "betterstack://token/ann@example.invalid"])
 def test_an_end_pages_nobody_where_apprise_cannot_close(start_pager, url):
     pager = start_pager(url, None, None, None)
-    tell(pager, "fraud")
-    tell(pager, "fraud", ended=1)
+    notify_pager(pager, "fraud")
+    notify_pager(pager, "fraud", ended=1)
     assert pager.models == ["fraud"]
 
 

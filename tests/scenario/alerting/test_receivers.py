@@ -1,4 +1,4 @@
-"""The entries of `notify`."""
+"""Tests how the entries of `notify` are named, and how a wrong entry is reported."""
 
 import pytest
 

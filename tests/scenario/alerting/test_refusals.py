@@ -1,4 +1,4 @@
-"""One notification that a receiver will not take holds up no other."""
+"""Tests that a notification that a receiver will not take holds up no other notification."""
 
 import json
 import threading
@@ -93,8 +93,8 @@ def notifier_for(kind, server, *notifications):
     return loaded(IncidentNotifier("team", Receiver(**{kind: url}), lambda _: None, SkippingClock()), *notifications)
 
 
-def heard(server):
-    """The last word of each message, and whether it was of an end."""
+def received(server):
+    """Return for each accepted message the last word of its summary, and whether it announced an end."""
     texts = [body.get("message") or body["alerts"][0]["annotations"]["summary"] for body in server.taken]
     return [(text.splitlines()[0].split()[-1], text.startswith("Back to normal")) for text in texts]
 
@@ -105,7 +105,7 @@ def test_a_refused_notification_is_counted_logged_and_passed_over(picky, caplog,
     picky.status = status
     notifier = notifier_for(kind, picky, notification("poison"), notification("next"), notification("next", ended=2))
     attempt(notifier, 3)
-    assert heard(picky) == [("next", False), ("next", True)]
+    assert received(picky) == [("next", False), ("next", True)]
     assert (notifier.pending, notifier.refused, len(picky.seen)) == (0, 1, 3)
     assert f"team refused the notification about incident poison of fraud: it answered {status}" in caplog.text
 
@@ -113,33 +113,35 @@ def test_a_refused_notification_is_counted_logged_and_passed_over(picky, caplog,
 @pytest.mark.parametrize(
     ("kind", "status"), [("webhook", 403), ("webhook", 500), ("webhook", HANG_UP), ("apprise", 404), ("apprise", 500)]
 )
-def test_one_that_keeps_failing_is_overtaken_by_other_incidents_and_still_delivered(picky, kind, status):
+def test_a_failing_notification_is_overtaken_by_other_incidents_and_still_delivered(picky, kind, status):
     picky.status = status
     stuck = [notification("poison"), replace(notification("over", ended=2), incident="poison"), notification("poison2")]
     notifier = notifier_for(kind, picky, *stuck, notification("next"))
     attempt(notifier, 5)
-    assert (heard(picky), notifier.pending) == ([("next", False)], 3)
+    assert (received(picky), notifier.pending) == ([("next", False)], 3)
     picky.status = 200
     attempt(notifier)
-    assert heard(picky)[1:] == [("poison", False), ("over", True), ("poison2", False)]
+    assert received(picky)[1:] == [("poison", False), ("over", True), ("poison2", False)]
 
 
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_receiver_that_is_down_gets_one_request_an_attempt_and_then_all_in_order(picky, status):
+@pytest.mark.parametrize(
+    ("kind", "status"), [("webhook", 429), ("webhook", 503), ("apprise", 503), ("apprise", HANG_UP)]
+)
+def test_a_receiver_that_is_down_gets_one_request_an_attempt_and_then_all_in_order(picky, kind, status):
     picky.status = status
-    notifier = notifier_for("webhook", picky, notification("poison"), notification("next"))
+    notifier = notifier_for(kind, picky, notification("poison"), notification("next"))
     attempt(notifier, 5)
-    assert (len(picky.seen), heard(picky)) == (5, [])
+    assert (len(picky.seen), received(picky)) == (5, [])
     picky.status = 200
     attempt(notifier)
-    assert heard(picky) == [("poison", False), ("next", False)]
+    assert received(picky) == [("poison", False), ("next", False)]
 
 
 def test_an_answer_that_never_ends_holds_up_nothing(picky):
     picky.status = ENDLESS
     notifier = notifier_for("webhook", picky, notification("poison"), notification("next"))
     attempt(notifier)
-    assert (heard(picky), notifier.pending) == ([("next", False)], 0)
+    assert (received(picky), notifier.pending) == ([("next", False)], 0)
 
 
 def test_an_alert_that_alertmanager_refuses_keeps_no_other_from_it(picky):
@@ -193,4 +195,4 @@ def test_an_entry_in_the_stored_format_is_delivered(picky):
     notifier = notifier_for("webhook", picky)
     notifier.accept([OutboxEntry(1, "team", STORED.encode())])
     attempt(notifier)
-    assert heard(picky) == [("stored", False)]
+    assert received(picky) == [("stored", False)]

@@ -1,4 +1,4 @@
-"""Silences: in the engine on a clock that the test sets, and in the daemon through its command and routes."""
+"""Tests silences: in the engine on a simulated clock, and in the daemon through its command and routes."""
 
 import json
 
@@ -25,11 +25,12 @@ def serve(driver, events, length=MINUTE):
     driver.advance(driver.now + length)
 
 
-def heard(driver):
-    return [(notice.is_firing, len(notice.alerts)) for notice in driver.notices]
+def notified(driver):
+    """Return for each notification whether it is firing, and how many alerts it has."""
+    return [(notification.is_firing, len(notification.alerts)) for notification in driver.notices]
 
 
-def limits_passed(driver):
+def threshold_alerts(driver):
     return [alert for alert in driver.engine.alerts if alert.key.name == "MetricThreshold"]
 
 
@@ -38,8 +39,8 @@ def test_an_alert_within_a_silence_is_recorded_and_sends_nothing(tmp_path):
         silence(driver, 5 * MINUTE, model="m")
         serve(driver, positives(0.1))
         serve(driver, positives(0.9), 10 * MINUTE)
-        assert [alert.ending for alert in limits_passed(driver)] == ["recovered"]
-        assert (heard(driver), driver.engine.silences.active) == ([], [])
+        assert [alert.ending for alert in threshold_alerts(driver)] == ["recovered"]
+        assert (notified(driver), driver.engine.silences.active) == ([], [])
 
 
 def test_the_end_of_a_silence_notifies_between_checks_but_not_in_a_backlog(tmp_path):
@@ -49,12 +50,12 @@ def test_the_end_of_a_silence_notifies_between_checks_but_not_in_a_backlog(tmp_p
         driver.restart()
         driver.advance(START + DAY + HOUR - 1)
         driver.feed(wall=START + DAY + 2 * HOUR)
-        assert (len(limits_passed(driver)), heard(driver)) == (1, [])
+        assert (len(threshold_alerts(driver)), notified(driver)) == (1, [])
         driver.advance(START + DAY + 2 * HOUR)
-        assert heard(driver) == [(True, 1)]
+        assert notified(driver) == [(True, 1)]
         driver.restart()
         driver.advance(START + DAY + 3 * HOUR)
-        assert heard(driver) == [(True, 1)]
+        assert notified(driver) == [(True, 1)]
 
 
 def test_a_silence_is_no_resolution_and_hides_none(tmp_path):
@@ -62,9 +63,9 @@ def test_a_silence_is_no_resolution_and_hides_none(tmp_path):
         serve(driver, positives(0.1))
         silence(driver, DAY)
         serve(driver, positives(0.1))
-        assert heard(driver) == [(True, 1)]
+        assert notified(driver) == [(True, 1)]
         serve(driver, positives(0.9))
-        assert heard(driver) == [(True, 1), (False, 1)]
+        assert notified(driver) == [(True, 1), (False, 1)]
 
 
 def test_a_silence_covers_only_what_it_names(tmp_path):
@@ -72,7 +73,7 @@ def test_a_silence_covers_only_what_it_names(tmp_path):
     with Driver(tmp_path, model, RECEIVER) as driver:
         silence(driver, DAY, segment="country", value="BR")
         serve(driver, positives(0.1, country="BR") + positives(0.1, country="IN"))
-        assert [alert.key.value for notice in driver.notices for alert in notice.alerts] == ["IN"]
+        assert [alert.key.value for notification in driver.notices for alert in notification.alerts] == ["IN"]
 
 
 def test_a_silence_holds_every_receiver_back_across_a_kill(start_daemon, start_webhook, start_alertmanager):
@@ -80,7 +81,7 @@ def test_a_silence_holds_every_receiver_back_across_a_kill(start_daemon, start_w
     alertmanager = start_alertmanager(team.url)
     notify = [{kind: at.url, "match": LIMITS_ONLY} for kind, at in (("webhook", hook), ("alertmanager", alertmanager))]
     daemon = start_daemon({"token": "t", "models": {"fraud": WATCHED | {"windows": ["2s"]}}, "notify": notify})
-    there, authorised = ("--url", daemon.url, "--token", "t"), {"Authorization": "Bearer t"}
+    connection, authorised = ("--url", daemon.url, "--token", "t"), {"Authorization": "Bearer t"}
 
     def send(events):
         daemon.post("/v1/predictions", events, headers=authorised).raise_for_status()
@@ -88,20 +89,20 @@ def test_a_silence_holds_every_receiver_back_across_a_kill(start_daemon, start_w
     def add(body):
         return daemon.post("/v1/silences", body, headers=authorised)
 
-    added = command("silence", "add", "--for", "2h", "--model", "fraud", "--comment", "[b]retraining", *there)
-    identity = added.stdout.strip()
+    added = command("silence", "add", "--for", "2h", "--model", "fraud", "--comment", "[b]retraining", *connection)
+    silence_id = added.stdout.strip()
     daemon.process.kill()
     daemon.process.start()
     send_until(send, 0.1, lambda: daemon.series("alert_silenced", **LIMITS_ONLY), "the silenced alert")
     assert daemon.series("alert_active", **LIMITS_ONLY) == [1]
-    listed = command("silence", "list", *there[:2]).stdout
-    assert listed.startswith(f"{identity}  model=fraud until ")
+    listed = command("silence", "list", *connection[:2]).stdout
+    assert listed.startswith(f"{silence_id}  model=fraud until ")
     assert listed.endswith(" [b]retraining\n")
-    assert requests.delete(f"{daemon.url}/v1/silences/{identity}", timeout=30).status_code == 401
+    assert requests.delete(f"{daemon.url}/v1/silences/{silence_id}", timeout=30).status_code == 401
     assert daemon.post("/v1/silences", {"for": "1h"}).status_code == 401
     assert hook.bodies == alertmanager.alerts() == []
 
-    assert command("silence", "remove", identity, *there).returncode == 0
+    assert command("silence", "remove", silence_id, *connection).returncode == 0
     wait_for(lambda: hook.bodies and team.bodies, "the notifications")
     assert add({"for": "1s", "metric": "recall", **LIMITS_ONLY}).json()["firing"] == 1
     wait_for(lambda: daemon.get("/v1/silences").json() == {"silences": []}, "the silence to expire")
@@ -124,5 +125,5 @@ def test_a_silence_holds_every_receiver_back_across_a_kill(start_daemon, start_w
         reply = add(body)
         assert (reply.status_code, words in reply.json()["detail"]) == (400, True), reply.text
     assert daemon.post("/v1/silences", data=json.dumps({"for": "1h"}), headers=authorised).status_code == 415
-    assert requests.delete(f"{daemon.url}/v1/silences/{identity}", headers=authorised, timeout=30).status_code == 404
+    assert requests.delete(f"{daemon.url}/v1/silences/{silence_id}", headers=authorised, timeout=30).status_code == 404
     assert len(daemon.get("/v1/silences").json()["silences"]) == 1

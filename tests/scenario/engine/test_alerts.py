@@ -1,4 +1,4 @@
-"""Fixed limits, and the life of the alerts that they raise."""
+"""Tests fixed limits, and the life of the alerts that they raise."""
 
 from itertools import count
 
@@ -17,8 +17,8 @@ def model(*limits, **settings):
     return {"task": "binary", "windows": ["1m"], "labels": {"mature_after": "0"}, "alerts": limits} | settings
 
 
-def positives(found, of=40, **fields):
-    return [{"id": next(_ids), "score": 0.9 if at < found else 0.1, "label": 1} | fields for at in range(of)]
+def positives(found, total=40, **fields):
+    return [{"id": next(_ids), "score": 0.9 if at < found else 0.1, "label": 1} | fields for at in range(total)]
 
 
 def serve(driver, *minutes, wall=None):
@@ -36,9 +36,13 @@ def alerts(driver, *keys):
     return [tuple(alert[key] for key in keys or ("started", "ended")) for alert in driver.report()["alerts"]]
 
 
-def heard(driver, receiver="all"):
-    """For each notice, how its alerts ended: None while they fire."""
-    return [[alert.ending for alert in notice.alerts] for notice in driver.notices if notice.receiver == receiver]
+def notified(driver, receiver="all"):
+    """Return for each notification how its alerts ended, with None for an alert that is firing."""
+    return [
+        [alert.ending for alert in notification.alerts]
+        for notification in driver.notices
+        if notification.receiver == receiver
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +70,7 @@ def test_an_alert_fires_once_resolves_and_can_fire_again(tmp_path):
     with Driver(tmp_path, model(RECALL), EVERYONE) as driver:
         serve(driver, 40, 0, 5, 40, 0)
         assert alerts(driver) == [(minute(2), minute(4)), (minute(5), None)]
-        assert heard(driver) == [[None], ["recovered"], [None]]
+        assert notified(driver) == [[None], ["recovered"], [None]]
 
 
 def test_for_needs_an_unbroken_stretch(tmp_path):
@@ -75,10 +79,10 @@ def test_for_needs_an_unbroken_stretch(tmp_path):
         assert alerts(driver) == [(minute(6), None)]
 
 
-@pytest.mark.parametrize(("least", "setting"), [(30, {}), (5, {"min_n": 5})])
-def test_min_n_counts_the_cases_of_the_metric(tmp_path, least, setting):
+@pytest.mark.parametrize(("min_n", "setting"), [(30, {}), (5, {"min_n": 5})])
+def test_min_n_counts_the_cases_of_the_metric(tmp_path, min_n, setting):
     with Driver(tmp_path, model(RECALL | setting)) as driver:
-        serve(driver, positives(0, least - 1) + positives(0, 100, label=0), positives(0, least))
+        serve(driver, positives(0, min_n - 1) + positives(0, 100, label=0), positives(0, min_n))
         assert alerts(driver) == [(minute(2), None)]
 
 
@@ -121,27 +125,27 @@ def test_the_alert_of_a_version_ends_when_another_replaces_it(tmp_path):
         assert alerts(driver, "version", "ending") == [("v1", "retired")]
 
 
-def test_a_receiver_hears_what_it_matches_and_when_it_gets_worse(tmp_path):
+def test_a_receiver_is_sent_what_it_matches_and_when_it_gets_worse(tmp_path):
     limits = {"metric": "recall", "below": 0.8, "severity": "warning"}, RECALL
     matches = EVERYONE | {"pager": {"severity": "critical"}, "other": {"model": "other"}}
     with Driver(tmp_path, model(*limits), matches) as driver:
         serve(driver, 30, 0, 30, 40)
-        assert heard(driver) == [[None], [None, None], ["recovered", "recovered"]]
-        assert heard(driver, "pager") == [[None], ["recovered"]]
-        assert heard(driver, "other") == []
+        assert notified(driver) == [[None], [None, None], ["recovered", "recovered"]]
+        assert notified(driver, "pager") == [[None], ["recovered"]]
+        assert notified(driver, "other") == []
 
 
-@pytest.mark.parametrize(("last", "ended", "notices"), [(40, minute(3), []), (0, None, [[None]])])
-def test_an_alert_in_a_backlog_is_recorded_and_notifies_only_if_still_firing(tmp_path, last, ended, notices):
+@pytest.mark.parametrize(("last", "ended", "notifications"), [(40, minute(3), []), (0, None, [[None]])])
+def test_an_alert_in_a_backlog_is_recorded_and_notifies_only_if_still_firing(tmp_path, last, ended, notifications):
     with Driver(tmp_path, model(RECALL), EVERYONE) as driver:
         serve(driver, 40, 0, last, wall=START + DAY)
         assert alerts(driver) == [(minute(2), ended)]
-        assert heard(driver) == []
+        assert notified(driver) == []
         driver.advance(START + DAY)
-        assert heard(driver) == notices
+        assert notified(driver) == notifications
 
 
-def test_a_restart_changes_neither_alerts_nor_notices(tmp_path):
+def test_a_restart_changes_neither_alerts_nor_notifications(tmp_path):
     with Driver(tmp_path, model(RECALL | {"for": "1m"}), EVERYONE) as driver:
         for found in (0, 0, 0, 40, 0, 0):
             serve(driver, found)
@@ -149,7 +153,7 @@ def test_a_restart_changes_neither_alerts_nor_notices(tmp_path):
             driver.restart()
             assert driver.report()["alerts"] == before
         assert alerts(driver) == [(minute(2), minute(4)), (minute(6), None)]
-        assert heard(driver) == [[None], ["recovered"], [None]]
+        assert notified(driver) == [[None], ["recovered"], [None]]
 
 
 def test_an_alert_that_was_not_committed_is_found_again(tmp_path):
@@ -171,7 +175,7 @@ def test_an_alert_resolves_once_when_its_cause_leaves_the_configuration(tmp_path
             driver.restart(without)
             driver.advance(START + number * MINUTE)
             assert alerts(driver, "model", "ended", "ending") == [("m", minute(2), "removed")]
-            assert heard(driver) == [[None], ["removed"]]
+            assert notified(driver) == [[None], ["removed"]]
 
         driver.restart(model(RECALL))
         serve(driver, 0)
@@ -184,7 +188,7 @@ def test_a_version_that_is_replaced_before_its_labels_mature_is_still_checked(tm
         serve(driver, positives(0, version="v1"), *(positives(40, version="v2") for _ in range(14)))
         assert alerts(driver, "version", "started", "ending") == [("v1", minute(11), "retired")]
         assert "has since stopped serving" in alerts(driver, "summary")[0][0]
-        assert heard(driver) == [[None], ["retired"]]
+        assert notified(driver) == [[None], ["retired"]]
 
 
 def test_a_version_that_is_rolled_back_under_an_alert_raises_no_more(tmp_path):

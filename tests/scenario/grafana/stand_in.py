@@ -1,4 +1,4 @@
-"""As much of Grafana's HTTP API as the product uses, after its documentation. It is no Grafana."""
+"""A fake Grafana server, with as much of the HTTP API as the product uses. It follows Grafana's documentation."""
 
 import base64
 import itertools

@@ -1,4 +1,4 @@
-"""The daemon as a child process, writing to the stand-in."""
+"""Tests Grafana annotations: the daemon runs as a child process, and writes to the stand-in for Grafana."""
 
 import html
 import time
@@ -22,11 +22,11 @@ QUICK = WATCHED | {"windows": ["2s"]}
 MARKUP = '<img src="x"> & <br>'
 
 
-def watching(grafana, **more):
+def settings_with(grafana, **more):
     return {"models": {"fraud": QUICK}, "grafana": {"url": grafana.url, "token": TOKEN}} | more
 
 
-def marks(grafana, start="MetricThreshold"):
+def annotations_of(grafana, start="MetricThreshold"):
     return [each for each in grafana.annotations if each["text"].startswith(start)]
 
 
@@ -38,12 +38,12 @@ def milliseconds(text):
     return round(datetime.fromisoformat(text).timestamp() * 1000)
 
 
-def settled(daemon):
+def wait_for_empty_outbox(daemon):
     wait_for(lambda: daemon.series("notifications_pending", receiver=GRAFANA) == [0], "an empty outbox")
 
 
 def test_a_new_version_is_a_point_and_an_alert_becomes_a_region_across_a_crash(grafana, start_daemon):
-    daemon = start_daemon(watching(grafana))
+    daemon = start_daemon(settings_with(grafana))
     began = int(time.time())
     daemon.predict(positives(0.9, version="v1", ts=began - 60))
     daemon.predict(positives(0.9, version=MARKUP, ts=began - 30))
@@ -51,14 +51,14 @@ def test_a_new_version_is_a_point_and_an_alert_becomes_a_region_across_a_crash(g
     def send(events):
         daemon.predict([event | {"version": MARKUP} for event in events])
 
-    (start,) = send_until(send, 0.1, lambda: marks(grafana), "the alert's start")
+    (start,) = send_until(send, 0.1, lambda: annotations_of(grafana), "the alert's start")
     assert start["timeEnd"] == start["time"]
     daemon.process.kill()
     daemon.process.start()
     send_until(send, 0.9, lambda: "Back to normal" in start["text"], "the alert's end")
-    settled(daemon)
+    wait_for_empty_outbox(daemon)
 
-    (region,), (version,) = marks(grafana), marks(grafana, "Version")
+    (region,), (version,) = annotations_of(grafana), annotations_of(grafana, "Version")
     (alert,) = wait_for(lambda: [each for each in alerts(daemon) if each["ended"]], "the report")
     assert (region["time"], region["timeEnd"]) == (milliseconds(alert["started"]), milliseconds(alert["ended"]))
     assert region["tags"] == ["model-monitor", "alert", "model:fraud"]
@@ -77,7 +77,7 @@ def test_a_new_version_is_a_point_and_an_alert_becomes_a_region_across_a_crash(g
 def test_a_grafana_that_hangs_or_refuses_holds_up_nothing_and_gets_it_all_later(grafana, start_daemon, start_webhook):
     team = start_webhook()
     grafana.faults[""] = HANG
-    daemon = start_daemon(watching(grafana, notify=[{"webhook": team.url, "match": LIMITS_ONLY}]))
+    daemon = start_daemon(settings_with(grafana, notify=[{"webhook": team.url, "match": LIMITS_ONLY}]))
     send_until(daemon.predict, 0.1, lambda: team.bodies and grafana.requests, "the notification")
     send_until(daemon.predict, 0.9, lambda: "resolved" in team.statuses, "the resolution")
     daemon.process.stop()
@@ -87,13 +87,13 @@ def test_a_grafana_that_hangs_or_refuses_holds_up_nothing_and_gets_it_all_later(
     daemon.process.start()
     wait_for(lambda: daemon.series("notification_failures_total", receiver=GRAFANA) > [0], "a counted failure")
     assert daemon.series("notifications_pending", receiver=GRAFANA) >= [2]
-    shown = daemon.get("/metrics").text + daemon.get("/v1/report").text
+    exported = daemon.get("/metrics").text + daemon.get("/v1/report").text
     grafana.faults.clear()
-    settled(daemon)
-    (region,) = marks(grafana)
+    wait_for_empty_outbox(daemon)
+    (region,) = annotations_of(grafana)
     assert region["timeEnd"] > region["time"]
     assert f"Cannot notify {GRAFANA}: it answered 401" in daemon.log
-    assert "hunter2" not in daemon.log + shown
+    assert "hunter2" not in daemon.log + exported
 
 
 def test_reloads_begin_with_what_is_firing_and_end_what_ended_meanwhile(grafana, start_daemon):
@@ -107,17 +107,17 @@ def test_reloads_begin_with_what_is_firing_and_end_what_ended_meanwhile(grafana,
 
     send_until(daemon.predict, 0.1, lambda: alerts(daemon), "the alert")
     reload(by_password)
-    (mark,) = wait_for(lambda: marks(grafana), "its start")
+    (annotation,) = wait_for(lambda: annotations_of(grafana), "its start")
     reload(without)
     send_until(daemon.predict, 0.9, lambda: alerts(daemon)[0]["ended"], "its end")
-    assert mark["timeEnd"] == mark["time"]
+    assert annotation["timeEnd"] == annotation["time"]
     reload(by_password)
-    wait_for(lambda: mark["timeEnd"] == milliseconds(alerts(daemon)[0]["ended"]), "the region")
-    assert marks(grafana) == [mark]
+    wait_for(lambda: annotation["timeEnd"] == milliseconds(alerts(daemon)[0]["ended"]), "the region")
+    assert annotations_of(grafana) == [annotation]
 
 
 def deliver(grafana, annotations):
-    """One attempt by a notifier that remembers nothing, as after a crash. Returns how many are left."""
+    """Make one attempt with a new notifier, as after a crash, and return how many annotations are left."""
     notifier = GrafanaNotifier(GRAFANA, GrafanaSettings(url=grafana.url, token=TOKEN), lambda _: None, WallClock())
     notifier.accept([OutboxEntry(at, GRAFANA, msgspec.json.encode(each)) for at, each in enumerate(annotations, 1)])
     notifier.flush()

@@ -1,4 +1,4 @@
-"""`grafana push` against the stand-in."""
+"""Tests the command `grafana push` against the stand-in for Grafana."""
 
 import json
 import os
@@ -21,7 +21,7 @@ BAD_GATEWAY = 502, f"<html><h1>502 Bad Gateway</h1>No message for Authorization:
 
 
 def push(url, *flags, token=TOKEN):
-    """Returns the first word for each dashboard."""
+    """Run the command, and return what it did to each dashboard, such as "created"."""
     arguments = ["grafana", "push", "--url", url, *map(str, flags)]
     ran = CliRunner().invoke(create_app(["grafana"]), arguments, env={"GRAFANA_TOKEN": token}, catch_exceptions=False)
     assert ran.exit_code == 0, ran.output
@@ -37,7 +37,7 @@ def refusal(url, *flags, **options):
 
 
 def chosen(grafana):
-    """The folders and data sources that the dashboards have."""
+    """Return the pairs of folder and data source that the installed dashboards have."""
     return {
         (each["meta"]["folderTitle"], variable.get("current", {}).get("value"))
         for each in grafana.dashboards.values()
@@ -95,14 +95,14 @@ def test_a_folder_is_found_past_the_first_page_or_inside_another(grafana, name, 
 )
 def test_no_data_source_is_guessed(grafana, flags, words):
     grafana.sources.append(source("Mimir"))
-    said = refusal(grafana.url, *flags)
-    assert words in said
-    assert "has Prometheus, Mimir." in said
+    message = refusal(grafana.url, *flags)
+    assert words in message
+    assert "has Prometheus, Mimir." in message
     assert grafana.writes == []
 
 
 @pytest.mark.parametrize(("answer", "words"), [((200, []), "has no Prometheus"), (DENIED, "may not list")])
-def test_with_no_data_source_in_sight_it_installs_and_warns(grafana, caplog, answer, words):
+def test_with_no_data_source_in_sight_push_installs_and_warns(grafana, caplog, answer, words):
     grafana.faults["GET /api/datasources"] = answer
     assert set(push(grafana.url)) == {"created"}
     assert words in caplog.text
@@ -114,7 +114,7 @@ def test_provisioned_dashboards_are_left_alone(grafana):
     assert grafana.writes == []
 
 
-def test_it_signs_in_by_flag_by_password_or_not_at_all_and_under_a_sub_path(start_grafana):
+def test_push_signs_in_by_flag_by_password_or_not_at_all_and_under_a_sub_path(start_grafana):
     grafana = start_grafana(sub_path="/tools/grafana")
     assert push(f"{grafana.url}/", "--token", f"{TOKEN}\n", token="another")
     assert push(grafana.url.replace("://", f"://{IN_A_URL}@"), token=None)
