@@ -39,7 +39,7 @@ from monitor.join.dictionary import TrafficCounts
 from monitor.join.joiner import Joiner, JoinStats
 from monitor.join.queues import DeltaQueue, EventQueue
 from monitor.join.records import FieldTraffic, count_traffic
-from monitor.store.buckets import BucketStore, forget
+from monitor.store.buckets import BucketStore, delete_owner
 from monitor.store.database import Database
 from monitor.store.state import StateStore
 from monitor.windows.health import offset_notes
@@ -107,7 +107,7 @@ class ModelPipeline:
         self.aggregator = aggregator = Aggregator(self.encoder, buckets, store, hold_outs, self._delayed.longest_window)
         context = ModelContext(name, settings, self.codebook, aggregator.metrics, database)
         for experiment in deleted:
-            forget(database, context.owner(experiment))
+            delete_owner(database, context.owner(experiment))
         self.experiments = ExperimentSet(running, context)
         self.watch = CheckRunner(settings, aggregator.baselines, aggregator.health, isolation)
         self._alert_state = store.load("alerts", TrackerState())

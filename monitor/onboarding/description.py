@@ -14,7 +14,7 @@ from monitor.export.prometheus.budget import expected_series
 from monitor.ingest.batch import MISSING, OTHER, HoldOut
 from monitor.ingest.files.reference import read_references
 from monitor.join.records import OUTCOME_FIELD, prediction_size
-from monitor.store.database import name_of
+from monitor.store.database import display_name
 
 COPIES_PER_RECORD = 2
 """The join stores each record twice: in its journal and in its index."""
@@ -26,7 +26,7 @@ def describe_settings(settings: Settings) -> Iterator[str]:
     if kafka := settings.kafka:
         topics = ", ".join(f"{topic} ({kind}s)" if kind else topic for topic, kind in settings.topics.items())
         yield f"Kafka at {','.join(kafka.servers)}: reads {topics}."
-    yield f"Listens on {settings.listen}, and keeps its state in {name_of(settings.state)}."
+    yield f"Listens on {settings.listen}, and keeps its state in {display_name(settings.state)}."
     yield f"Notifies {', '.join(settings.receivers) or 'nobody: alerts show in /metrics and the report'}."
     for name, model in settings.models.items():
         yield f"{name}: {_model(model)}."

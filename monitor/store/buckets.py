@@ -45,7 +45,7 @@ class BucketStore:
         )
         return [unpack_cells(block) for row in rows for block in row]
 
-    def each(self, resolution: int) -> Iterator[tuple[int, Cells]]:
+    def iter_overall(self, resolution: int) -> Iterator[tuple[int, Cells]]:
         """Yields the start and the cells of every part at this resolution, without the segments' cells."""
         query = self._read_overall.add_columns(buckets.c.start)
         for block, start in self._connection.execute(query, _range(resolution, MIN_TIME, MAX_TIME)):
@@ -67,12 +67,12 @@ class BucketStore:
     def delete(self, resolution: int, start: int, end: int) -> None:
         self._connection.execute(buckets.delete().where(self._in_range), _range(resolution, start, end))
 
-    def logged_changes(self) -> list[CellDeltas]:
+    def read_log(self) -> list[CellDeltas]:
         """Returns the deltas that are committed and not yet in any part, oldest first."""
         query = sql.select(changes.c.block).filter_by(**self._owner).order_by(changes.c.id)
         return [unpack_deltas(block) for block in self._connection.scalars(query)]
 
-    def log_changes(self, deltas: CellDeltas) -> None:
+    def append_to_log(self, deltas: CellDeltas) -> None:
         if self._database.durable and len(deltas):
             self._connection.execute(changes.insert(), self._owner | {"block": pack_deltas(deltas)})
 
@@ -87,7 +87,7 @@ class BucketStore:
         self._connection.execute(buckets.insert(), rows)
 
 
-def forget(database: Database, owner: str) -> None:
+def delete_owner(database: Database, owner: str) -> None:
     """Deletes the buckets, the delta log and the journal of a model or an experiment."""
     for table in (buckets, changes, journal):
         database.connection.execute(table.delete().filter_by(shard=database.shard, model=owner))

@@ -75,12 +75,12 @@ def advance_shard(database: Database, owner: str, watermark: int) -> None:
         raise Fenced(f"shard {database.shard} has another owner")
 
 
-def slowest_clock(database: Database) -> int:
+def min_shard_watermark(database: Database) -> int:
     """Returns the lowest of the shards' watermarks."""
     return int(database.connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one())
 
 
-def add_digest(database: Database, body: bytes, first_arrival: int = MAX_TIME, watermark: int = MIN_TIME) -> None:
+def add_shard_output(database: Database, body: bytes, first_arrival: int = MAX_TIME, watermark: int = MIN_TIME) -> None:
     """Queues an output for the evaluator.
 
     Until it is merged, the output holds the evaluator's watermark at `first_arrival`. It can be merged once every shard
@@ -89,14 +89,14 @@ def add_digest(database: Database, body: bytes, first_arrival: int = MAX_TIME, w
     database.connection.execute(shard_outputs.insert(), {"first": first_arrival, "reach": watermark, "body": body})
 
 
-def take_digests(database: Database) -> tuple[list[bytes], int]:
+def take_shard_outputs(database: Database) -> tuple[list[bytes], int]:
     """Removes the outputs that can be merged, up to a batch. Returns them in order, with the evaluator's watermark.
 
     Every event that arrived before that watermark is in these outputs or in earlier ones.
     """
     connection = database.connection
     # The watermarks are read first, since an output is committed together with the watermark that covers its events.
-    slowest = slowest_clock(database)
+    slowest = min_shard_watermark(database)
     due = sql.select(shard_outputs.c.id, sql.func.length(shard_outputs.c.body)).where(shard_outputs.c.reach <= slowest)
     sizes = connection.execute(due.order_by(shard_outputs.c.id).limit(OUTPUT_BATCH_SIZE)).all()
     running_total = accumulate((size for _, size in sizes), initial=0)

@@ -47,14 +47,17 @@ class Database:
     """An open state with its transaction, for one thread at a time. Raises UserError if the state cannot be opened.
 
     `durable=False` is for a run that nobody will resume, such as a replay. `exclusive=False` is for a cluster's worker,
-    which shares a PostgreSQL database. With `patience`, PostgreSQL disconnects a process that is silent for that long.
+    which shares a PostgreSQL database. With `idle_timeout`, PostgreSQL disconnects a process that is silent for that
+    long.
     """
 
     shard = 0
     """The shard whose rows are read and written. 0 is a single daemon, or the evaluator of a cluster."""
 
-    def __init__(self, state: State, durable: bool = True, exclusive: bool = True, patience: int | None = None) -> None:
-        self.name = name_of(state)
+    def __init__(
+        self, state: State, durable: bool = True, exclusive: bool = True, idle_timeout: int | None = None
+    ) -> None:
+        self.name = display_name(state)
         self.durable = durable
         self.is_local = isinstance(state, Path)
         self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
@@ -64,7 +67,7 @@ class Database:
                 if isinstance(state, Path):
                     self.connection = _open_folder(state, durable, opened)
                 else:
-                    connection = postgres.connect(state.get_secret_value(), exclusive, patience)
+                    connection = postgres.connect(state.get_secret_value(), exclusive, idle_timeout)
                     self.connection = opened.enter_context(connection)
                     postgres.lock_schema(connection)
                 if not _is_current(self.connection, self.name):
@@ -75,10 +78,10 @@ class Database:
                     f"Another daemon is using {self.name}. Stop it, or give this one its own `state`."
                 ) from None
             except (*STORE_ERRORS, sql.exc.ArgumentError) as error:
-                raise UserError(f"Cannot open the state in {self.name}: {explain(error)}.") from None
+                raise UserError(f"Cannot open the state in {self.name}: {explain_store_error(error)}.") from None
             self._opened = opened.pop_all()
 
-    def of_shard(self, shard: int) -> Self:
+    def for_shard(self, shard: int) -> Self:
         """Returns a view of another shard's rows, in the same transaction."""
         view = copy(self)
         view.shard = shard
@@ -103,7 +106,7 @@ class Database:
             # SQLAlchemy assumes that a failed COMMIT has ended the transaction, but SQLite may have kept it open.
             self.connection.connection.rollback()
 
-    def rest(self) -> bool:
+    def end_read_transaction(self) -> bool:
         """Ends a transaction that has only read, since a server may not let one stay open.
 
         Returns False, and does nothing, if the transaction has written.
@@ -121,12 +124,12 @@ class Database:
             return sqlite.bytes_used(self.folder)
         return postgres.bytes_used(self.connection, [*schema.metadata.tables])
 
-    def room(self) -> DiskUsage:
+    def disk_usage(self) -> DiskUsage:
         usage = shutil.disk_usage(self.folder)
         return DiskUsage(usage.free, usage.total)
 
 
-def name_of(state: State) -> str:
+def display_name(state: State) -> str:
     """Returns the folder, or the URL without any secret, for messages."""
     return str(state) if isinstance(state, Path) else postgres.url_without_secrets(state.get_secret_value())
 
@@ -142,7 +145,7 @@ def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connecti
     return opened.enter_context(sqlite.writing(folder, durable))
 
 
-def explain(error: BaseException) -> str:
+def explain_store_error(error: BaseException) -> str:
     """Describes one of `STORE_ERRORS` for a message, without the statement or its values. Damage gets a remedy."""
     cause = " ".join(str(getattr(error, "orig", error)).partition("\nLINE ")[0].split())
     return f"it is damaged ({cause}). {_DAMAGE_REMEDY}" if sqlite.is_damage(error) else cause
@@ -221,7 +224,9 @@ def back_up(state: Path, destination: Path) -> int:
             copy.rename(destination)
         _fsync_folder(destination.parent)
     except STORE_ERRORS as error:
-        raise UserError(f"Cannot back up the state in {state}: {explain(error)}. {destination} was not made.") from None
+        raise UserError(
+            f"Cannot back up the state in {state}: {explain_store_error(error)}. {destination} was not made."
+        ) from None
     return sqlite.bytes_used(destination)
 
 

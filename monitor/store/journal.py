@@ -15,7 +15,7 @@ from monitor.store.schema import journal
 
 SMALL_BLOCK_RECORDS = 4096
 """A block with fewer records is small. A quiet stream writes a block for each event, so small blocks are merged."""
-SMALL_BLOCKS_KEPT = 64
+MAX_SMALL_BLOCKS = 64
 """The small blocks are merged into the next block once there are this many."""
 BLOCK_BATCH_SIZE = 32
 """The number of blocks to fetch at a time, which bounds the memory of a read."""
@@ -56,7 +56,7 @@ class Journal:
         self._small -= set(connection.scalars(self._expire, {"clock": clock}))
         if not self._unsaved:
             return
-        if len(self._small) >= SMALL_BLOCKS_KEPT:
+        if len(self._small) >= MAX_SMALL_BLOCKS:
             removal = journal.delete().where(journal.c.id.in_(self._small)).returning(journal.c.block)
             self._unsaved += [conform(unpack_records(block), self._dtype) for block in connection.scalars(removal)]
             self._small.clear()

@@ -16,9 +16,7 @@ Offsets = dict[tuple[str, int], int]
 
 
 class CappedLog(Generic[T]):
-    """The latest `limit` entries of a table, oldest first, in memory and in the database. Without a limit, all are
-    kept.
-    """
+    """The latest `limit` entries of a table, or all of them without a limit. `entries` has them oldest first."""
 
     def __init__(self, database: Database, table: sql.Table, kind: type[T], limit: int | None) -> None:
         self._connection = database.connection

@@ -54,8 +54,9 @@ buckets = Table(
     Column("segments", Checksummed, nullable=False),
     Index("buckets_by_time", "shard", "model", "width", "start"),
 )
-"""The aggregates by time. A bucket is the sum of its rows. `overall` holds the cells of all traffic, and `segments` the
-rest.
+"""The aggregates by time. A bucket is the sum of its rows.
+
+`overall` holds the cells of all traffic, and `segments` those of the segment values.
 """
 
 documents = Table(

@@ -59,7 +59,7 @@ class Buckets:
         self._widths = [bucket, *(width for width in (HOUR, DAY) if width > bucket and width % bucket == 0)]
         kept.since = kept.since or dict.fromkeys(self._widths, MIN_TIME)
         self._kept, self.pins = kept.since, kept.pins
-        self._waiting = parts.logged_changes()
+        self._waiting = parts.read_log()
         self._logged = len(self._waiting)
         self._spans: dict[Hashable, _Span] = {}
         self._followed: dict[str, set[int]] = {}
@@ -74,7 +74,7 @@ class Buckets:
     def save(self) -> None:
         unlogged = self._waiting[self._logged :]
         if unlogged:
-            self._parts.log_changes(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
+            self._parts.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
         self._logged = len(self._waiting)
 
     def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
@@ -127,7 +127,7 @@ class Buckets:
         """The keys that are wanted, without segments, by bucket at the finest width that is kept there."""
         found = [block.where(wanted(block.keys)) for block in self._waiting]
         for finer, width in pairwise([0, *self._widths]):
-            for start, cells in self._parts.each(width):
+            for start, cells in self._parts.iter_overall(width):
                 at = np.array([start])
                 if self._are_kept(at, width)[0] and not (finer and self._are_kept(at, finer)[0]):
                     cells = cells.where(wanted(cells.keys))

@@ -18,7 +18,7 @@ from monitor.ingest.kafka.connection import client_options
 from monitor.join.codebook import Codebook
 from monitor.store import postgres
 from monitor.store.cluster import ClusterMetadata, create_cluster, is_cluster, read_metadata, update_metadata
-from monitor.store.database import STORE_ERRORS, Database, explain
+from monitor.store.database import STORE_ERRORS, Database, explain_store_error
 from monitor.store.state import StateStore, stored_models
 
 MAX_CLOCK_AHEAD = 10 * MINUTE
@@ -62,7 +62,7 @@ class ClusterConfig:
 
     def connect(self) -> Database:
         """Opens the shared database, without the writer's lock."""
-        return Database(self.settings.state, exclusive=False, patience=self.cluster.session_timeout)
+        return Database(self.settings.state, exclusive=False, idle_timeout=self.cluster.session_timeout)
 
     def load_codebook(self, model: str, store: StateStore) -> Codebook:
         """Loads a model's codebook under the settings that the evaluator has put in force."""
@@ -112,7 +112,7 @@ def register(config: ClusterConfig, clock: WallClock) -> None:
             update_metadata(database, names=names, wanted=config.fingerprint)
             database.commit()
         except STORE_ERRORS as error:
-            raise UserError(f"Cannot join the cluster in {database.name}: {explain(error)}.") from None
+            raise UserError(f"Cannot join the cluster in {database.name}: {explain_store_error(error)}.") from None
 
 
 def _require_right_clock(database: Database, wall: int) -> None:

@@ -27,7 +27,7 @@ from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.source import CheckpointStore, Input, Losses, SourceContext
 from monitor.store import postgres
 from monitor.store.blocks import unpack_deltas
-from monitor.store.cluster import read_metadata, take_digests, update_metadata
+from monitor.store.cluster import read_metadata, take_shard_outputs, update_metadata
 from monitor.store.database import Database, StateLocked
 from monitor.store.state import Documents
 
@@ -83,7 +83,7 @@ class ShardSource:
 
     def poll(self) -> Input:
         """Takes the outputs that the slowest shard has passed, and merges their deltas by model."""
-        bodies, watermark = take_digests(self._database)
+        bodies, watermark = take_shard_outputs(self._database)
         # The codebooks are reloaded after the outputs are read, so that they have every code that the outputs use.
         self._reload_codebooks(lock=self._engine.needs_maintenance)
         if self._has_lock:

@@ -37,7 +37,7 @@ from monitor.runtime.daemon.commands import CommandQueue, Unavailable, refuse
 from monitor.runtime.daemon.source import CheckpointStore
 from monitor.runtime.daemon.state import Post
 from monitor.store.blocks import pack_deltas
-from monitor.store.cluster import add_digest, slowest_clock, update_metadata
+from monitor.store.cluster import add_shard_output, min_shard_watermark, update_metadata
 from monitor.store.database import Database
 from monitor.store.logs import Offsets
 from monitor.store.state import StateStore
@@ -68,7 +68,7 @@ class SharedEncoder:
         """Returns the records by model, and commits the codes that they add. Encoding them again adds no more."""
         for name, events in batch.events:
             count_traffic([events], self._config.settings.models[name], self._traffic[name])
-        clock = slowest_clock(self._database) if batch.events else MIN_TIME
+        clock = min_shard_watermark(self._database) if batch.events else MIN_TIME
         encoded = self._encode(batch, clock, lock=False)
         if any(
             store.has_changed(encoder.codebook.documents) for store, encoder in map(self._loaded.__getitem__, encoded)
@@ -86,7 +86,7 @@ class SharedEncoder:
             if records.sampled_cells:
                 sampled_cells[name] = pack_deltas(combine(records.sampled_cells))
         if sampled_cells:
-            add_digest(self._database, msgspec.msgpack.encode(ShardOutput(sampled_cells=sampled_cells)))
+            add_shard_output(self._database, msgspec.msgpack.encode(ShardOutput(sampled_cells=sampled_cells)))
         self._database.commit()
         return encoded
 
@@ -243,7 +243,7 @@ class Forwarder(Role):
                 if assignment is not membership.assignment and not self._replies:
                     continue
                 if self._inputs:
-                    self._inputs.reader.peer_watermark = slowest_clock(database)
+                    self._inputs.reader.peer_watermark = min_shard_watermark(database)
                 control.rejects, control.skipped = batch.rejects, batch.skipped
                 encoded = encoder.encode(batch)
                 messages = list(shuffle_messages(cluster_id, config.cluster.shards, encoded, control, watermark))

@@ -16,7 +16,7 @@ from monitor.runtime.cluster.messages import split_by_shard
 from monitor.store import schema, sqlite
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.cluster import create_cluster, is_cluster
-from monitor.store.database import STORE_ERRORS, Database, explain
+from monitor.store.database import STORE_ERRORS, Database, explain_store_error
 from monitor.store.journal import BLOCK_BATCH_SIZE
 from monitor.store.state import StateStore, stored_models
 
@@ -45,7 +45,9 @@ def move(old: Settings, new: Settings) -> str:
                 _create_shards(target, shards)
             target.commit()
         except STORE_ERRORS as error:
-            raise UserError(f"Cannot move the state to {target.name}: {explain(error)}. Nothing was stored.") from None
+            raise UserError(
+                f"Cannot move the state to {target.name}: {explain_store_error(error)}. Nothing was stored."
+            ) from None
         return target.name
 
 
@@ -81,4 +83,4 @@ def _create_shards(database: Database, shards: int) -> None:
         state = StateStore(database, model).load("join", JoinState())
         for number in range(1, shards + 1):
             own_state = state if number == 1 else JoinState(state.fields_read)
-            StateStore(database.of_shard(number), model).save({"join": own_state})
+            StateStore(database.for_shard(number), model).save({"join": own_state})

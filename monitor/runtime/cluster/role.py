@@ -13,7 +13,7 @@ from kafka.errors import KafkaError
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock, monotonic_us
 from monitor.runtime.cluster.config import ClusterConfig, ConfigMismatch
-from monitor.store.database import STORE_ERRORS, explain
+from monitor.store.database import STORE_ERRORS, explain_store_error
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Role(ABC):
             self.problem = str(error)
             return
         if isinstance(error, STORE_ERRORS):
-            cause, is_bug = explain(error), False
+            cause, is_bug = explain_store_error(error), False
         elif isinstance(error, UserError | KafkaError):
             cause, is_bug = str(error), False
         else:

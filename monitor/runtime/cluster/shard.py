@@ -28,7 +28,7 @@ from monitor.runtime.cluster.messages import (
     WatermarkMessage,
 )
 from monitor.store.blocks import unpack_records
-from monitor.store.cluster import add_digest, advance_shard, claim_shard
+from monitor.store.cluster import add_shard_output, advance_shard, claim_shard
 from monitor.store.database import Database
 from monitor.store.state import StateStore
 
@@ -56,7 +56,7 @@ class _ModelShard:
         self._store = StateStore(database, model)
         self._joiner = Joiner(model, codebook, database, self._store, clock)
         # A unit's predictions are spread over the shards, so experiments are counted by the evaluator, from the rows.
-        experiments = StateStore(database.of_shard(0), model).load("experiments", ExperimentSetState())
+        experiments = StateStore(database.for_shard(0), model).load("experiments", ExperimentSetState())
         self._sends_rows = bool(experiments.counting)
         self._sent_stats: JoinStats | None = None
 
@@ -126,7 +126,7 @@ class Shard:
             # An event that is read after the watermark has passed it must not hold the evaluator's clock back.
             first_arrival = max(first_arrival, previous_watermark)
             output = msgspec.msgpack.encode(ShardOutput(self._database.shard, deltas, control))
-            add_digest(self._database, output, first_arrival, self._watermark)
+            add_shard_output(self._database, output, first_arrival, self._watermark)
         self.progress.position = position
         self._store.save({"progress": self.progress})
         self.events_joined += sum(sum(delta.statuses.values()) for delta in deltas.values())

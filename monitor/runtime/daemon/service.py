@@ -74,12 +74,12 @@ class Service:
         references = read_references(settings.models)
         with ExitStack() as opened:
             idle_timeout = settings.cluster.session_timeout if settings.cluster else None
-            database = opened.enter_context(Database(settings.state, patience=idle_timeout))
+            database = opened.enter_context(Database(settings.state, idle_timeout=idle_timeout))
             if not settings.cluster and is_cluster(database):
                 raise UserError(
                     f"The state in {database.name} is a cluster's. Add `cluster`, which may be of one worker."
                 )
-            database.rest()
+            database.end_read_transaction()
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             open_source = open_source or partial(DirectSource, feed=feed)
             self.writer = Writer(settings, references, database, self.clock, open_source, self._reschedule)

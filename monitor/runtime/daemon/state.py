@@ -163,7 +163,7 @@ class LoadedState:
         return result
 
     def _check_disk(self, wall: int) -> StepResult:
-        usage, own_alerts = self.database.room(), self.engine.own_alerts
+        usage, own_alerts = self.database.disk_usage(), self.engine.own_alerts
         self._health.disk_free = usage.free
         firing_before = set(own_alerts.firing)
         result = self.engine.record_own_findings([*self._disk.check(usage, wall, own_alerts.firing)], wall)

@@ -29,7 +29,7 @@ from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.snapshot import Snapshots
 from monitor.runtime.daemon.source import OpenSource
 from monitor.runtime.daemon.state import DaemonContext, LoadedState
-from monitor.store.database import STORE_ERRORS, Database, explain
+from monitor.store.database import STORE_ERRORS, Database, explain_store_error
 from monitor.store.logs import read_outbox
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Writer:
         try:
             self._load(settings, references)
         except STORE_ERRORS as error:
-            raise UserError(f"Cannot load the state in {database.name}: {explain(error)}.") from None
+            raise UserError(f"Cannot load the state in {database.name}: {explain_store_error(error)}.") from None
         self._thread = threading.Thread(target=self._run, name="writer")
         self._thread.start()
 
@@ -164,7 +164,7 @@ class Writer:
         self._delivered_ids -= delivered
         # 3. Refresh what readers see. A transaction that has written anything stays open for the next commit.
         self.snapshots.refresh(has_changed, [*self._clock_notes.update(state.engine.latest_clock), *state.notes()])
-        state.changed |= not self._database.rest()
+        state.changed |= not self._database.end_read_transaction()
         if self.problem:
             log.info("The state can be updated again")
         self.problem = None
@@ -230,7 +230,8 @@ class Writer:
     def _fail(self, error: Exception, unanswered: list[Future[Any]]) -> None:
         """Refuses the step's commands. Memory may be ahead of the database, so the next step loads the state again."""
         is_expected = isinstance(error, STORE_ERRORS)
-        problem = f"Cannot update the state in {self._database.name}: {explain(error) if is_expected else repr(error)}"
+        cause = explain_store_error(error) if is_expected else repr(error)
+        problem = f"Cannot update the state in {self._database.name}: {cause}"
         if problem != self.problem:
             log.error("%s. Going back to the last commit", problem, exc_info=not is_expected)
         self.problem = problem

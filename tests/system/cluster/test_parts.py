@@ -53,7 +53,7 @@ class Cluster:
             name: self.config.load_codebook(name, StateStore(self.database, name))
             for name in self.config.settings.models
         }
-        shard = Shard(self.database.of_shard(number), owner, codebooks)
+        shard = Shard(self.database.for_shard(number), owner, codebooks)
         self.database.commit()
         return shard
 

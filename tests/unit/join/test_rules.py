@@ -74,7 +74,7 @@ def test_repeats_that_disagree_are_counted_apart(driver):
 
 
 def test_every_id_survives_a_restart_after_small_blocks_are_joined(driver, monkeypatch):
-    monkeypatch.setattr(journal, "SMALL_BLOCKS_KEPT", 4)
+    monkeypatch.setattr(journal, "MAX_SMALL_BLOCKS", 4)
     for at in range(15):
         driver.feed([PREDICTION | {"id": at}])
     driver.restart()

@@ -7,7 +7,7 @@ from pydantic import SecretStr
 from monitor.config.load import validated
 from monitor.core.errors import UserError
 from monitor.store import logs
-from monitor.store.database import STORE_ERRORS, Database, StateLocked, explain
+from monitor.store.database import STORE_ERRORS, Database, StateLocked, explain_store_error
 from tests.services.waiting import wait_for
 
 
@@ -46,16 +46,16 @@ def test_a_daemon_that_lost_its_connection_cannot_write_beside_its_successor(pos
                 first.rollback()
                 with pytest.raises(STORE_ERRORS) as caught:
                     logs.write_offsets(first, {("t", 0): 1})
-            assert explain(caught.value) == "another daemon is using it"
+            assert explain_store_error(caught.value) == "another daemon is using it"
             assert logs.read_offsets(second) == {}
 
 
 def test_ending_a_read_transaction_neither_commits_nor_drops_what_was_written(postgres):
     with Database(SecretStr(postgres.database())) as database:
         logs.write_offsets(database, {("t", 0): 1})
-        assert (database.rest(), logs.read_offsets(database)) == (False, {("t", 0): 1})
+        assert (database.end_read_transaction(), logs.read_offsets(database)) == (False, {("t", 0): 1})
         database.rollback()
-        assert (logs.read_offsets(database), database.rest()) == ({}, True)
+        assert (logs.read_offsets(database), database.end_read_transaction()) == ({}, True)
         assert not database.connection.in_transaction()
 
 
