@@ -145,9 +145,7 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
 
 
 class Relay:
-    """Handles a cluster worker's state routes: locally if this worker is the evaluator, or else by a call to the
-    evaluator.
-    """
+    """Answers the state routes on a cluster's worker. Unless this worker is the evaluator, it calls the evaluator."""
 
     def __init__(self, worker: Worker, build_routes: Callable[[Service], ASGIApp]) -> None:
         self._worker = worker

@@ -52,8 +52,9 @@ class Matching:
 
 
 def match(outcome: Column, treated: Column, covariates: Sequence[Column]) -> Matching:
-    """Estimates the effect on `outcome`. Raises UserError if a group has under two rows, or if the groups do not
-    overlap.
+    """Estimates the effect on `outcome`.
+
+    Raises UserError if a group has under two rows, or if the groups do not overlap.
     """
     y, is_treated = outcome.values, treated.values
     for side in (1, 0):

@@ -24,9 +24,7 @@ from monitor.export.format import literal
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
 OPEN_FILES = 65_536
-"""The limit on open files to ask for. Each large run of a join index keeps two open, and a shell's usual limit is
-1,024.
-"""
+"""The limit on open files to ask for. Each large run of a join index keeps two open, and shells often allow 1,024."""
 
 COMMANDS = {
     "demo": ("run", "Run the daemon on simulated traffic."),

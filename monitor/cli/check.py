@@ -101,8 +101,9 @@ def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | No
 
 
 def _clock_offsets(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Iterator[str]:
-    """Finds a producer's wrong clock. A Kafka event's `ts` is compared with its record's timestamp, and a file's with
-    now.
+    """Finds a producer's wrong clock.
+
+    A Kafka event's `ts` is compared with its record's timestamp. A file's can only be compared with the present.
     """
     tables = [
         events.predictions for model_name, events in diagnosis.batch.events if model_name == name and events.predictions

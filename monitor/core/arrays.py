@@ -54,9 +54,7 @@ def ratio(numerator: Array | float, denominator: Array) -> Floats:
 
 
 def group_max(group: Array, values: Array, size: int, otherwise: int) -> Ints:
-    """Returns the maximum of `values` for each of `size` groups. `otherwise` is the floor, and so an empty group's
-    result.
-    """
+    """Returns the maximum of `values` for each of `size` groups, and at least `otherwise`, as for an empty group."""
     maxima = np.full(size, otherwise)
     np.maximum.at(maxima, group, values)
     return maxima

@@ -1,6 +1,4 @@
-"""Guesses a model's task for `init`, and writes the settings that go with it: classes, cut-offs, score range,
-threshold.
-"""
+"""Guesses a model's task for `init`, and writes the task's settings: classes, cut-offs, score range and threshold."""
 
 from collections.abc import Iterator
 from contextlib import suppress
