@@ -47,7 +47,7 @@ class Encoder:
         for part in events:
             if part.predictions:
                 records = encode_predictions(part.predictions, settings, codebook, traffic, clock)
-                sampled_cells += self.binning.assign(part.predictions, records, traffic, live=True)
+                sampled_cells += self.binning.assign_live(part.predictions, records, traffic)
                 for experiment in self._experiments.counting:
                     records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
                     records["unit"][:, 0] = part.predictions["unit"].to_numpy()

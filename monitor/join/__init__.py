@@ -1,4 +1,7 @@
-"""Joining predictions with their outcomes, whichever comes first.
+"""Joins predictions with their outcomes by id, whichever arrives first, and returns what that changes.
 
-An outcome is kept as *facts*: one for its label, for each value, for each item's grade, or for a retraction.
+    decoded events -> records (with `codebook` and `binning`) -> `queues` -> `joiner` -> `JoinDelta`
+
+An outcome is stored as *outcome fields*, one record each: its label, each of its business values, each graded item, or
+a retraction. A later outcome can therefore correct one field and leave the others as they are.
 """

@@ -1,7 +1,10 @@
-"""Giving each prediction its features' bins, and fitting those of the numeric ones first.
+"""Gives each prediction the bins of its features, and first fits the bins of the numeric features to a sample.
 
-Bins that were fitted to a busy model's first seconds would miss the rest of the day. So the first stretch of time is
-only sampled. The sample is the ids with the lowest hashes, which does not depend on order or batch size.
+Bins that were fitted to a busy model's first seconds would miss the rest of the day. So the predictions of a *sampling
+period* get no bins for the unfitted features, and are only sampled. The first prediction after that period has the bins
+fitted, and the sample is then counted in place of the predictions that it stands for.
+
+The sample is the ids with the lowest hashes, so it does not depend on the order or the size of the batches.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,71 +22,91 @@ from monitor.join.features import OUTPUT
 from monitor.join.records import FieldTraffic
 from monitor.store.journal import Journal
 
-LARGEST_SAMPLE = 10_000
-SMALLEST_SAMPLE = 100
+MAX_SAMPLE_SIZE = 10_000
+MIN_SAMPLE_SIZE = 100
+"""The sampling period lasts until the sample has this many predictions."""
 
 
 def sample_dtype(codebook: Codebook) -> np.dtype:
-    size = len(codebook.features)
-    identity = [("hi", "<u8"), ("scorer", "<u4"), ("version", "<u2"), ("ts", "<i8"), ("expires", "<i8")]
-    # Each row has the start of the stretch, since the first row itself may leave the sample.
-    return np.dtype([*identity, ("began", "<i8"), ("values", "<f8", (size,)), ("sampled", "?", (size,))])
+    features = len(codebook.features)
+    return np.dtype(
+        [
+            ("hi", "<u8"),
+            ("scorer", "<u4"),
+            ("version", "<u2"),
+            ("ts", "<i8"),
+            ("expires", "<i8"),
+            ("began", "<i8"),  # the start of the sampling period, in every row, since the first may leave the sample
+            ("values", "<f8", (features,)),
+            ("sampled", "?", (features,)),  # which features were being sampled when the row was added
+        ]
+    )
 
 
 class Binning:
-    def __init__(self, settings: ModelSettings, codebook: Codebook, journal: Journal, sampled_for: int) -> None:
+    """Bins one model's features. The sample is kept in `journal`, and `sampling_period` is by the predictions' `ts`."""
+
+    def __init__(self, settings: ModelSettings, codebook: Codebook, journal: Journal, sampling_period: int) -> None:
         self._settings = settings
         self._bucket = settings.timing.bucket
         self._features = codebook.features
         self._codes = codebook.feature_codes
         self._journal = journal
-        self._sampled_for = sampled_for
+        self._sampling_period = sampling_period
         self._dtype = sample_dtype(codebook)
         self.read_sample()
 
     def read_sample(self) -> None:
-        self._sample = _lowest(stack([np.empty(0, self._dtype), *self._journal.read()]))
+        """Loads the sample from the journal, to which a cluster's other workers add too."""
+        self._sample = _lowest_hashes(stack([np.empty(0, self._dtype), *self._journal.read()]))
 
     def fit_to(self, tables: Iterable[pa.Table]) -> None:
-        """Fits whatever is not fitted yet to a reference file, where that has values for it."""
+        """Fits each unfitted feature to the predictions of the reference files, if those have values for it."""
         columns = [dict(self._columns(table)) for table in tables]
-        for code in self._unfitted if columns else ():
-            values = np.concatenate([found[code] for found in columns])
+        if not columns:
+            return
+        for code in self._unfitted:
+            values = np.concatenate([by_code[code] for by_code in columns])
             if np.isfinite(values).any():
                 self._features[code].fit(values)
 
-    def assign(self, table: pa.Table, records: Array, traffic: FieldTraffic, live: bool = False) -> list[CellDeltas]:
-        """Fills in the records' bins. If they are `live` and complete the sample, returns the sample's cells."""
-        columns = dict(self._columns(table))
-        unfitted = self._unfitted
-        sampled = self._warm_up(records, columns) if unfitted and live else np.ones(len(records), bool)
-        sampled_cells = [] if sampled.all() else self._fit(unfitted)
-        for code, column in columns.items():
-            feature = self._features[code]
-            if feature.kind == "categorical":
-                records["bins"][:, code] = feature.bins_of_categories(column, traffic[f"feature {code}"])
-            elif feature.is_ready:
-                records["bins"][:, code] = feature.bins_of_numbers(column)
-            if code in unfitted:
-                records["bins"][sampled, code] = 0
+    def assign(self, table: pa.Table, records: Array, traffic: FieldTraffic) -> None:
+        """Fills in the bins of a reference file's records, for the features that have bins. Nothing is sampled."""
+        self._assign(dict(self._columns(table)), records, traffic)
+
+    def assign_live(self, table: pa.Table, records: Array, traffic: FieldTraffic) -> list[CellDeltas]:
+        """Fills in the bins of live records, and samples the unfitted features.
+
+        Returns the counts of the sample if these records end the sampling period, and otherwise nothing.
+        """
+        columns, unfitted = dict(self._columns(table)), self._unfitted
+        if not unfitted:
+            self._assign(columns, records, traffic)
+            return []
+        in_period = self._add_to_sample(records, columns, unfitted)
+        sampled_cells = [] if in_period.all() else self._fit(unfitted)
+        self._assign(columns, records, traffic)
+        for code in unfitted:
+            records["bins"][in_period, code] = 0  # The sample stands for these.
         return sampled_cells
 
     def sampled_missing_rate(self, code: int, version: int) -> float | None:
-        """For a feature that is not fitted yet."""
-        mine = self._sample[self._sample["sampled"][:, code] & (self._sample["version"] == version)]
-        return float(np.isnan(mine["values"][:, code]).mean()) if len(mine) else None
+        """Returns the share of a version's sampled predictions that lack an unfitted feature, or None."""
+        rows = self._sample[self._sample["sampled"][:, code] & (self._sample["version"] == version)]
+        return float(np.isnan(rows["values"][:, code]).mean()) if len(rows) else None
 
     def save(self, clock: int) -> None:
         self._journal.save(clock)
 
     @property
     def _unfitted(self) -> list[int]:
-        watched = [
-            code for name, code in self._codes.items() if name != OUTPUT or self._settings.ml_task.has_output_drift
-        ]
+        """The codes of the watched features that have no bins yet."""
+        has_output = self._settings.ml_task.has_output_drift
+        watched = [code for name, code in self._codes.items() if name != OUTPUT or has_output]
         return [code for code in watched if not self._features[code].is_ready]
 
     def _columns(self, table: pa.Table) -> Iterator[tuple[int, Floats | pa.Array]]:
+        """Yields each feature's code and its values: numbers, or the texts of categories."""
         task = self._settings.ml_task
         if task.has_output_drift:
             output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
@@ -93,14 +116,22 @@ class Binning:
             column = table[f"feature_{at}"]
             yield self._codes[name], column.to_numpy() if kind == "numeric" else column.combine_chunks()
 
-    def _warm_up(self, records: Array, columns: dict[int, Floats]) -> Bools:
-        """Returns which records belong to the sampled stretch."""
-        times, unfitted = records["ts"], self._unfitted
+    def _assign(self, columns: dict[int, Floats | pa.Array], records: Array, traffic: FieldTraffic) -> None:
+        for code, column in columns.items():
+            feature = self._features[code]
+            if feature.kind == "categorical":
+                records["bins"][:, code] = feature.bins_of_categories(column, traffic[f"feature {code}"])
+            elif feature.is_ready:
+                records["bins"][:, code] = feature.bins_of_numbers(column)
+
+    def _add_to_sample(self, records: Array, columns: dict[int, Floats], unfitted: list[int]) -> Bools:
+        """Samples the records that belong to the sampling period, and returns which records those are."""
+        times = records["ts"]
         began = min(times.min(), self._sample["began"].min(initial=MAX_TIME))
-        early: Bools = times < began + self._sampled_for
-        early[np.argsort(times, kind="stable")[: max(SMALLEST_SAMPLE - len(self._sample), 0)]] = True
-        full = len(self._sample) == LARGEST_SAMPLE
-        chosen = early & (records["hi"] < self._sample["hi"][-1]) if full else early
+        in_period: Bools = times < began + self._sampling_period
+        in_period[np.argsort(times, kind="stable")[: max(MIN_SAMPLE_SIZE - len(self._sample), 0)]] = True
+        is_full = len(self._sample) == MAX_SAMPLE_SIZE
+        chosen = in_period & (records["hi"] < self._sample["hi"][-1]) if is_full else in_period
         added = np.zeros(np.count_nonzero(chosen), self._dtype)
         for name in ("hi", "scorer", "version", "ts"):
             added[name] = records[name][chosen]
@@ -108,30 +139,32 @@ class Binning:
             added["values"][:, code], added["sampled"][:, code] = columns[code][chosen], True
         added["began"], added["expires"] = began, MAX_TIME
         if len(added):
-            added = _lowest(added)
+            added = _lowest_hashes(added)
             self._journal.append(added)
-            self._sample = _lowest(stack([self._sample, added]))
-        return early
+            self._sample = _lowest_hashes(stack([self._sample, added]))
+        return in_period
 
     def _fit(self, unfitted: list[int]) -> list[CellDeltas]:
+        """Fits the features to the sample, empties the sample, and returns its counts by bin."""
         sample = self._sample
         bins = np.zeros(sample["values"].shape, np.uint8)
         for code in unfitted:
-            # A feature that was configured a moment ago is in none of the rows, and gets a stretch of its own.
-            if (given := sample["sampled"][:, code]).sum() >= min(SMALLEST_SAMPLE, len(sample)):
-                self._features[code].fit(sample["values"][given, code])
-                bins[given, code] = self._features[code].bins_of_numbers(sample["values"][given, code])
+            # A feature that was configured a moment ago is in too few rows, and gets a sampling period of its own.
+            if (rows := sample["sampled"][:, code]).sum() >= min(MIN_SAMPLE_SIZE, len(sample)):
+                self._features[code].fit(sample["values"][rows, code])
+                bins[rows, code] = self._features[code].bins_of_numbers(sample["values"][rows, code])
         starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
         builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
-        # Each row stands for several, or a window that reaches past the sample would lean to its later hours.
-        weight = np.full(len(sample), 2.0**64 / sample["hi"][-1] if len(sample) == LARGEST_SAMPLE else 1)
+        # If the hashes of a full sample reach a tenth of their range, each row stands for ten predictions. Without that
+        # weight, a window that reaches past the sampling period would lean towards its later hours.
+        weight = np.full(len(sample), 2.0**64 / sample["hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1)
         builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]
         self._journal.clear()
         return builder.parts
 
 
-def _lowest(sample: Array) -> Array:
-    """In order of hash, without repeats."""
+def _lowest_hashes(sample: Array) -> Array:
+    """Returns the rows with the lowest hashes, at most MAX_SAMPLE_SIZE, in order of hash and without duplicates."""
     sample = sample.take(np.lexsort((sample["scorer"], sample["hi"])))
-    return sample.compress(run_starts(sample["hi"], sample["scorer"]))[:LARGEST_SAMPLE]
+    return sample.compress(run_starts(sample["hi"], sample["scorer"]))[:MAX_SAMPLE_SIZE]

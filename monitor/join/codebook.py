@@ -1,8 +1,14 @@
-"""The numbers that stand for a model's versions, segment values, features, business values and past settings."""
+"""Keeps the small integer codes that stand for a model's names in its records and cells.
+
+There are codes for versions, segment fields and their values, features, business values and past settings. A code must
+keep its meaning for as long as stored data uses it, so the codebook is stored with that data. It also refuses settings
+under which the stored sums would change their meaning.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from monitor.config.model import ModelSettings
@@ -14,81 +20,87 @@ from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
 from monitor.store.state import Documents, StateStore
 
 MAX_VALUES = 256
+"""A business value's code is one byte. Values that were removed keep their codes, and so count too."""
 
 
 @dataclass(frozen=True)
 class SettingsVersion:
-    """The settings that a prediction was read under. What it added is taken back under the same ones."""
+    """The settings that a prediction was read under. A correction takes its contribution back under the same ones."""
 
     wait: int
-    cutoffs: tuple[int, ...]
-    values: tuple[int, ...]
+    cutoffs: tuple[int, ...]  # a ranking's `k`
+    values: tuple[int, ...]  # the codes of the configured business values
 
 
 @dataclass(frozen=True)
 class StoredValue:
+    """The definition of a business value, which cannot change once it has sums."""
+
     name: str
     summed: bool
     zero_if_absent: bool
 
 
-@dataclass
-class StoredSchema:
-    """The lists only grow, and a position in one is a code."""
+class StoredSchema(msgspec.Struct):
+    """Everything that a model has ever been configured with. Each list only grows, and a position in it is a code."""
 
-    fixed: dict[str, str]
-    segment_fields: list[str] = field(default_factory=list)
-    values: list[StoredValue] = field(default_factory=list)
-    epochs: list[SettingsVersion] = field(default_factory=list)
-    features: list[Feature] = field(default_factory=list)
+    fixed: dict[str, str]  # the settings that can never change
+    segment_fields: list[str] = []
+    values: list[StoredValue] = []
+    settings_versions: list[SettingsVersion] = msgspec.field(default_factory=list, name="epochs")
+    features: list[Feature] = []
     experiment_slots: int = 0  # the most experiments that have run at once
 
 
 class Codebook:
-    """Raises UserError if the stored sums were made under settings that the new ones cannot continue."""
+    """Loads a model's codes, and extends them for what is new in the settings.
+
+    `experiments` is how many experiments need a slot in each prediction. Raises UserError if the stored sums cannot be
+    continued under these settings.
+    """
 
     def __init__(self, model: str, settings: ModelSettings, store: StateStore, experiments: int) -> None:
         self.settings = settings
         fixed = _fixed_settings(settings)
-        self._schema = shape = store.load("shape", StoredSchema(fixed))
-        self.values, self.value_codes = shape.values, _value_codes(shape.values, settings)
-        self.features, self.feature_codes = shape.features, _feature_codes(shape.features, settings)
-        if changed := [*_conflicts(shape, fixed, [name for name in settings.values if name not in self.value_codes])]:
+        self._schema = schema = store.load("shape", StoredSchema(fixed))
+        self.values, self.value_codes = schema.values, _value_codes(schema.values, settings)
+        self.features, self.feature_codes = schema.features, _feature_codes(schema.features, settings)
+        if changed := [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]:
             raise UserError(
                 f"The stored metrics of the model {model} cannot be continued: {'; '.join(changed)}. "
                 "Change that back, or start afresh with another model name or `state` folder."
             )
 
-        epoch = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
-        if epoch not in shape.epochs:
-            shape.epochs.append(epoch)
-        shape.segment_fields += [name for name in settings.segments if name not in shape.segment_fields]
-        shape.experiment_slots = self.experiment_slots = max(shape.experiment_slots, experiments)
-        self.epochs = shape.epochs
-        self.epoch = shape.epochs.index(epoch)
-        self.segment_fields = shape.segment_fields
+        current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
+        if current not in schema.settings_versions:
+            schema.settings_versions.append(current)
+        schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
+        schema.experiment_slots = self.experiment_slots = max(schema.experiment_slots, experiments)
+        self.settings_versions = schema.settings_versions
+        self.settings_version = schema.settings_versions.index(current)
+        self.segment_fields = schema.segment_fields
         self.versions = Dictionary(store.load("versions", DictState()))
         self.segments = Dictionary(store.load("segments", DictState()))
 
     @property
     def waits(self) -> Ints:
-        """By epoch."""
-        return np.array([epoch.wait for epoch in self.epochs])
+        """The `wait` of each settings version, by its code."""
+        return np.array([version.wait for version in self.settings_versions])
 
     @property
     def documents(self) -> Documents:
         return {"shape": self._schema, "versions": self.versions.state, "segments": self.segments.state}
 
     def reload(self, store: StateStore) -> None:
-        """Takes in, in place, the words and bins that other processes have stored under the same settings."""
-        self.versions.become(store.reload("versions", DictState))
-        self.segments.become(store.reload("segments", DictState))
-        for mine, stored in zip(self.features, store.reload("shape", StoredSchema).features, strict=True):
-            vars(mine).update(vars(stored))
+        """Takes in the codes and bins that other processes have stored, in place, since the stages share them."""
+        self.versions.replace_with(store.reload("versions", DictState))
+        self.segments.replace_with(store.reload("segments", DictState))
+        for feature, stored in zip(self.features, store.reload("shape", StoredSchema).features, strict=True):
+            vars(feature).update(vars(stored))
 
 
 def _fixed_settings(settings: ModelSettings) -> dict[str, str]:
-    """Those that the meaning of the stored sums rests on."""
+    """Returns the settings on which the meaning of the stored sums depends."""
     return {
         "task": settings.task or "none",
         "classes": str(list(settings.classes)),
@@ -99,15 +111,15 @@ def _fixed_settings(settings: ModelSettings) -> dict[str, str]:
 
 
 def _value_codes(stored: list[StoredValue], settings: ModelSettings) -> dict[str, int]:
-    """Appends the new values to `stored`. One that is stored under another definition gets no code."""
-    wanted = [StoredValue(name, each.combine == "sum", each.zero_if_absent) for name, each in settings.values.items()]
+    """Appends new values to `stored`, and returns the codes by name. A value that was redefined gets no code."""
+    wanted = [StoredValue(name, spec.combine == "sum", spec.zero_if_absent) for name, spec in settings.values.items()]
     known = {value.name for value in stored}
     stored += [value for value in wanted if value.name not in known]
     return {value.name: stored.index(value) for value in wanted if value in stored}
 
 
 def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, int]:
-    """Appends the new features to `stored`. One whose kind has changed starts anew, as another feature."""
+    """Appends new features to `stored`, and returns the codes by name. A feature whose kind changed is a new one."""
     output = OUTPUT, settings.ml_task.output_kind
     known = {(feature.name, feature.kind): code for code, feature in enumerate(stored) if not feature.replaced}
     codes = {}
@@ -118,13 +130,14 @@ def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, 
     return codes
 
 
-def _conflicts(shape: StoredSchema, fixed: dict[str, str], redefined_values: list[str]) -> Iterator[str]:
+def _conflicts(schema: StoredSchema, fixed: dict[str, str], redefined_values: list[str]) -> Iterator[str]:
+    """Yields each reason why the stored sums cannot be continued."""
     for key, now in fixed.items():
-        if shape.fixed[key] != now:
-            yield f"`{key}` was {shape.fixed[key]} and is now {now}"
+        if schema.fixed[key] != now:
+            yield f"`{key}` was {schema.fixed[key]} and is now {now}"
     for name in redefined_values:
         yield f"the value {name} had another `combine` or `absent`"
-    if len(shape.values) > MAX_VALUES:
+    if len(schema.values) > MAX_VALUES:
         yield f"it would have had more than {MAX_VALUES} values in all"
-    if len(shape.features) > MAX_STORED_FEATURES:
+    if len(schema.features) > MAX_STORED_FEATURES:
         yield f"it would have had more than {MAX_STORED_FEATURES - 1} features in all"

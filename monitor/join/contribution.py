@@ -63,8 +63,8 @@ class OutcomeCounter:
             return []
         groups = [predictions]
         if not self._by_id:
-            epochs = predictions.records["epoch"]
-            groups = [predictions.where(epochs == epoch) for epoch in np.unique(epochs)]
+            codes = predictions.records["epoch"]
+            groups = [predictions.where(codes == code) for code in np.unique(codes)]
         parts = []
         for group in groups:
             parts += self._count(EffectiveOutcomes(group, outcome_fields, self._settings, self._codebook))
@@ -106,7 +106,7 @@ class Contribution:
         prediction is mature.
         """
         builder = self._builder(outcomes.predictions)
-        read_under = self._codebook.epochs[outcomes.predictions["epoch"][0]]
+        read_under = self._codebook.settings_versions[outcomes.predictions["epoch"][0]]
         if self._task.has_labels:
             self._add_labels(builder, outcomes, read_under)
         self._add_values(builder, outcomes, read_under)

@@ -1,8 +1,8 @@
 """Gives codes to a model's versions and segment values, and decides which of them have metrics of their own.
 
-Each field has a limited number of *places*. A value without a place is pooled as `__other__`. When all places are
-taken, a new value takes the place of one that has stopped, or of one that has clearly less traffic. A value that has
-lost its place leaves in two steps:
+Each field has a limited number of *places*, such as `max: 50` for a segment. A value with a place has metrics of its
+own. A value without one is pooled as `__other__`. When all places are taken, a new value takes the place of one that
+has stopped, or of one that has clearly less traffic. A value that has lost its place leaves in two steps:
 
 1. Once no id and no window refers to it, its total is merged into `__other__`.
 2. Once no bucket and no baseline refers to it either, its code is free for another value.
@@ -26,10 +26,11 @@ from monitor.ingest.batch import MISSING, OTHER
 HALF_LIFE_DAYS = 7
 """Traffic is a count of predictions in which each counts half as much after this many days."""
 MIN_TRAFFIC = 20
-"""With less traffic, a value cannot be told from junk."""
+"""A value with less traffic than this cannot be told from junk, such as an id sent as a country."""
 MIN_CANDIDATES = 1000
-ALL_CODES = MAX_CODE - 1000
-"""The rest are kept back, so that each field can always get codes for `__other__` and `__missing__`."""
+"""Traffic is counted for at least this many of a field's commonest values."""
+MAX_CODES = MAX_CODE - 1000
+"""The other codes are kept back, so that each field can always get codes for `__other__` and `__missing__`."""
 TURNOVER_CODES = 30_000
 """The fields share this many codes equally, for the values that have lost their place."""
 CROWDED_AT = 48_000
@@ -37,15 +38,19 @@ CROWDED_AT = 48_000
 
 
 class Status(StrEnum):
+    """The stages in the life of a code."""
+
     PLACED = "placed"
-    DISPLACED = "displaced"
+    DISPLACED = "displaced"  # the value has lost its place, but recent data still refers to it
     MERGED = "merged"  # its total is in `__other__`
     FREE = "free"
 
 
 @dataclass
 class DictEntry:
-    field: str
+    """The value that one code stands for. Days count from the Unix epoch."""
+
+    field: str  # the segment field, or "" for a version
     text: str
     day: int  # when it was last seen
     status: Status = Status.PLACED
@@ -57,12 +62,13 @@ class DictEntry:
 
     @property
     def is_special(self) -> bool:
+        """Whether this is `__other__` or `__missing__`, which take no place."""
         return self.text in (OTHER, MISSING)
 
 
 @dataclass
 class DictState:
-    """A word's code is its position plus one."""
+    """A dictionary as it is stored. An entry's code is its position plus one."""
 
     entries: list[DictEntry] = field(default_factory=list)
 
@@ -75,20 +81,21 @@ class TrafficCounts:
     counts: dict[str, float] = field(default_factory=dict)
 
     def add(self, column: pa.Array | pa.ChunkedArray, places: int, clock: int) -> None:
+        """Fades the counts to the day of `clock`, and counts a column. The rarest values may be dropped."""
         if (today := clock // DAY) > self.day:
             fade, self.day = _fade(today - self.day), today
             self.counts = {text: count * fade for text, count in self.counts.items()}
         texts, counts = column.value_counts().flatten()
         for text, count in zip(texts.to_pylist(), counts.to_pylist(), strict=True):
-            self.counts[text] = self.of(text) + count
+            self.counts[text] = self.count(text) + count
         if len(self.counts) > 2 * (kept := max(2 * places, MIN_CANDIDATES)):
             self.counts = dict(Counter(self.counts).most_common(kept))
 
-    def of(self, text: str) -> float:
+    def count(self, text: str) -> float:
         return self.counts.get(text, 0.0)
 
     def admit(self, column: pa.Array, new: list[str], free: int, reserved: int) -> list[str]:
-        """Chooses among the `new` values of a column, for `free` places.
+        """Returns which of a column's `new` values get the `free` places, commonest first if they compete.
 
         The last `reserved` places go only to values with traffic, so that junk cannot take all of them.
         """
@@ -96,13 +103,16 @@ class TrafficCounts:
         if len(new) <= open_places or free <= 0:
             return new[: max(free, 0)]
         self.add(column, free, 0)
-        ranked = sorted(new, key=self.of, reverse=True)
-        proven = [text for text in ranked[open_places:] if self.of(text) >= MIN_TRAFFIC]
+        ranked = sorted(new, key=self.count, reverse=True)
+        proven = [text for text in ranked[open_places:] if self.count(text) >= MIN_TRAFFIC]
         return (ranked[:open_places] + proven)[:free]
 
 
 def in_known_spellings(column: pa.ChunkedArray, known: Iterable[str], traffic: TrafficCounts) -> pa.ChunkedArray:
-    """Respells versions or arms as they are `known`, or else as they first come: 2.0 joins 2, and 1.0 stays 1.0."""
+    """Returns a column of versions or arms with each name spelt as it is `known`, or else as it first occurs.
+
+    If `2` is known, `2.0` becomes `2`, and its traffic moves there too. If only `1.0` has been seen, it stays `1.0`.
+    """
     texts, stored = column.unique().to_pylist(), list(known)
     if not (new := set(texts).difference(stored)):
         return column
@@ -110,44 +120,55 @@ def in_known_spellings(column: pa.ChunkedArray, known: Iterable[str], traffic: T
     respelt = [first[canonical_text(text)] if text in new else text for text in texts]
     for text, spelling in zip(texts, respelt, strict=True):
         if text != spelling:
-            traffic.counts[spelling] = traffic.of(spelling) + traffic.counts.pop(text, 0)
+            traffic.counts[spelling] = traffic.count(spelling) + traffic.counts.pop(text, 0)
     return pa.array(respelt, pa.string()).take(pc.index_in(column, pa.array(texts, pa.string())))
 
 
 @dataclass(frozen=True)
-class Limits:
-    places: int  # of the field
-    fields: int  # that share the dictionary
+class FieldLimits:
+    """The rules by which one field's values get and lose their places."""
+
+    places: int
+    fields: int  # how many fields share the dictionary
     stopped_after: int  # the silence after which a value gives way to any other
     needed_for: int  # how long ids and windows refer to a prediction
 
 
 class Dictionary:
-    def __init__(self, words: DictState) -> None:
-        self.state = words
-        self._words = words.entries
+    """The codes of a model's versions, or of the values of all its segment fields. Code 0 is never given out."""
+
+    def __init__(self, state: DictState) -> None:
+        self.state = state
+        self._entries = state.entries
         self.revision = 0
         """Changes whenever a code gets or loses its text."""
-        self.become(words)
+        self.replace_with(state)
 
-    def become(self, words: DictState) -> None:
-        self._words[:] = words.entries
-        self._codes = {(word.field, word.text): code for code, word in self.items()}
-        self._free = [code for code, word in enumerate(self._words, 1) if word.status is Status.FREE]
+    def replace_with(self, state: DictState) -> None:
+        """Replaces every entry with those of `state`."""
+        self._entries[:] = state.entries
+        self._codes = {(entry.field, entry.text): code for code, entry in self.items()}
+        self._free = [code for code, entry in enumerate(self._entries, 1) if entry.status is Status.FREE]
         self.revision += 1
 
     def __getitem__(self, code: int) -> DictEntry:
-        return self._words[code - 1]
+        return self._entries[code - 1]
 
     def items(self) -> Iterator[tuple[int, DictEntry]]:
-        """The codes that are in use, in order."""
-        return ((code, word) for code, word in enumerate(self._words, 1) if word.status is not Status.FREE)
+        """Yields each code that is in use, with its entry, in order."""
+        return ((code, entry) for code, entry in enumerate(self._entries, 1) if entry.status is not Status.FREE)
 
     def code(self, field: str, text: str) -> int | None:
         return self._codes.get((field, text))
 
-    def encode(self, field: str, column: pa.ChunkedArray, times: Ints, traffic: TrafficCounts, limits: Limits) -> Ints:
-        """`traffic` must include this column. `times` has each row's arrival, or the model's clock if that is later."""
+    def encode(
+        self, field: str, column: pa.ChunkedArray, times: Ints, traffic: TrafficCounts, limits: FieldLimits
+    ) -> Ints:
+        """Returns each row's code, after giving places to new values as far as the limits allow.
+
+        `traffic` must include this column. `times` has the latest of each row's arrival, its `ts` and the model's
+        clock.
+        """
         encoded = column.combine_chunks().dictionary_encode()
         steps = times // limits.stopped_after
         if steps.min() == steps.max() or not self._overflows(field, encoded.dictionary.to_pylist(), limits.places):
@@ -160,69 +181,75 @@ class Dictionary:
         return codes
 
     def _overflows(self, field: str, texts: list[str], places: int) -> bool:
-        new = sum(not self._placed(field, text) for text in texts)
-        return new > 0 and new + sum(w.field == field and w.status is Status.PLACED for w in self._words) > places
+        """Returns whether these values need more places than the field has left."""
+        new = sum(not self._placed_code(field, text) for text in texts)
+        if not new:
+            return False
+        return new + sum(entry.field == field and entry.status is Status.PLACED for entry in self._entries) > places
 
     def _encode(
-        self, field: str, encoded: pa.DictionaryArray, times: Ints, traffic: TrafficCounts, limits: Limits
+        self, field: str, encoded: pa.DictionaryArray, times: Ints, traffic: TrafficCounts, limits: FieldLimits
     ) -> Ints:
         texts, rows, clock = encoded.dictionary.to_pylist(), np.asarray(encoded.indices), int(times.max())
-        codes = [self._placed(field, text) for text in texts]
+        codes = [self._placed_code(field, text) for text in texts]
         for code in filter(None, codes):
-            _note_seen(self[code], traffic, clock, limits)
+            _mark_seen(self[code], traffic, clock, limits)
         if not all(codes):
             first, last = np.full(len(texts), clock), np.zeros(len(texts), np.int64)
             np.minimum.at(first, rows, times)
             np.maximum.at(last, rows, times)
             other = self.code(field, OTHER)
             has_pooled = bool(other and self[other].day)
-            vacancies = _Vacancies([word for _, word in self.items() if word.field == field], traffic, clock, limits)
+            vacancies = _Vacancies([entry for _, entry in self.items() if entry.field == field], traffic, clock, limits)
             newcomers = [at for at, code in enumerate(codes) if not code]
-            for at in sorted(newcomers, key=lambda at: -traffic.of(texts[at])):
+            for at in sorted(newcomers, key=lambda at: -traffic.count(texts[at])):
                 text = texts[at]
                 is_known = self.code(field, text) is not None
                 has_code = is_known or vacancies.has_code(len(self._codes))
                 if text not in (OTHER, MISSING) and not (has_code and vacancies.take(text, is_known)):
                     text = OTHER
                 codes[at] = self.add(field, text)
-                word = self[codes[at]]
-                if not word.is_special and (has_pooled or word.status is Status.MERGED):
-                    word.since = int(first[at])
-                word.status = Status.PLACED
-                _note_seen(word, traffic, int(last[at]), limits)
+                entry = self[codes[at]]
+                if not entry.is_special and (has_pooled or entry.status is Status.MERGED):
+                    entry.since = int(first[at])
+                entry.status = Status.PLACED
+                _mark_seen(entry, traffic, int(last[at]), limits)
         return np.take(np.array(codes, np.int64), rows)
 
     def add(self, field: str, text: str) -> int:
         """Returns the value's code, which is new if it had none."""
         if (field, text) not in self._codes:
             if not self._free:
-                self._words.append(DictEntry("", "", 0))
-                self._free.append(len(self._words))
+                self._entries.append(DictEntry("", "", 0))
+                self._free.append(len(self._entries))
             code = self._codes[field, text] = self._free.pop()
-            self._words[code - 1] = DictEntry(field, text, 0)
+            self._entries[code - 1] = DictEntry(field, text, 0)
             self.revision += 1
         return self._codes[field, text]
 
     def release(self, code: int) -> None:
+        """Frees a code for another value. No stored data may refer to it any more."""
         del self._codes[self[code].field, self[code].text]
-        self._words[code - 1] = DictEntry("", "", 0, Status.FREE)
+        self._entries[code - 1] = DictEntry("", "", 0, Status.FREE)
         self._free.append(code)
         self.revision += 1
 
     @property
     def needs_cleaning(self) -> bool:
-        return len(self._codes) >= CROWDED_AT or any(word.status is not Status.PLACED for _, word in self.items())
+        """Whether codes are scarce, or some value has lost its place and still has its code."""
+        return len(self._codes) >= CROWDED_AT or any(entry.status is not Status.PLACED for _, entry in self.items())
 
     def make_room(self, stopped_before: int) -> None:
         """If codes are scarce, displaces the values of the largest field that were last seen before that day."""
         if len(self._codes) >= CROWDED_AT:
             [(largest, _)] = Counter(field for field, _ in self._codes).most_common(1)
-            for _, word in self.items():
-                is_stopped = word.field == largest and word.day < stopped_before and not word.is_special
-                if is_stopped and word.status is Status.PLACED:
-                    word.status = Status.DISPLACED
+            for _, entry in self.items():
+                is_stopped = entry.field == largest and entry.day < stopped_before and not entry.is_special
+                if is_stopped and entry.status is Status.PLACED:
+                    entry.status = Status.DISPLACED
 
-    def _placed(self, field: str, text: str) -> int:
+    def _placed_code(self, field: str, text: str) -> int:
+        """Returns the value's code if the value has a place, and otherwise 0."""
         code = self._codes.get((field, text), 0)
         return code if code and self[code].status is Status.PLACED else 0
 
@@ -230,26 +257,30 @@ class Dictionary:
 class _Vacancies:
     """Finds places in one field for the new values of one batch, which must come in order of falling traffic."""
 
-    def __init__(self, words: list[DictEntry], traffic: TrafficCounts, clock: int, limits: Limits) -> None:
+    def __init__(self, entries: list[DictEntry], traffic: TrafficCounts, clock: int, limits: FieldLimits) -> None:
         self._traffic, self._limits, self._today = traffic, limits, clock // DAY
-        words = [word for word in words if not word.is_special]
-        placed = sorted((word for word in words if word.status is Status.PLACED), key=self._rank, reverse=True)
+        entries = [entry for entry in entries if not entry.is_special]
+        placed = sorted((entry for entry in entries if entry.status is Status.PLACED), key=self._rank, reverse=True)
         # A segment's values are timed by the day, and versions by the hour.
         step = HOUR if limits.stopped_after < DAY else DAY
         cutoff = floor(clock - limits.stopped_after, step)
-        self._stopped = [word for word in placed if word.day * DAY + word.hour * HOUR < cutoff]
-        self._active = [word for word in placed if word.day * DAY + word.hour * HOUR >= cutoff]
-        self._codes, self._placed = len(words), len(placed)
-        self._junk = sum(word.status is Status.DISPLACED and word.traffic < MIN_TRAFFIC / 2 for word in words)
+        self._stopped = [entry for entry in placed if entry.day * DAY + entry.hour * HOUR < cutoff]
+        self._active = [entry for entry in placed if entry.day * DAY + entry.hour * HOUR >= cutoff]
+        self._codes, self._placed = len(entries), len(placed)
+        self._junk = sum(entry.status is Status.DISPLACED and entry.traffic < MIN_TRAFFIC / 2 for entry in entries)
 
     def has_code(self, codes_in_use: int) -> bool:
+        """Returns whether the field may have one more code, given how many the whole dictionary uses."""
         if self._codes < self._limits.places:
-            return codes_in_use < ALL_CODES
+            return codes_in_use < MAX_CODES
         return codes_in_use < CROWDED_AT and self._codes < self._limits.places + TURNOVER_CODES // self._limits.fields
 
     def take(self, text: str, has_code: bool) -> bool:
-        """Returns whether the value gets a place. The value that gives way is marked as displaced."""
-        traffic, places = self._traffic.of(text), self._limits.places
+        """Returns whether the value gets a place. The value that gives way is marked as displaced.
+
+        An active value gives way only to clearly more traffic: a value with 100 predictions to one with 220 or more.
+        """
+        traffic, places = self._traffic.count(text), self._limits.places
         if self._placed < places:
             self._placed += 1
         elif self._stopped and self._placed - len(self._stopped) < places:
@@ -264,24 +295,32 @@ class _Vacancies:
         self._codes += not has_code
         return True
 
-    def _displace(self, word: DictEntry) -> None:
-        word.status = Status.DISPLACED
-        self._junk += word.traffic < MIN_TRAFFIC / 2
+    def _displace(self, entry: DictEntry) -> None:
+        entry.status = Status.DISPLACED
+        self._junk += entry.traffic < MIN_TRAFFIC / 2
 
-    def _rank(self, word: DictEntry) -> tuple[float, int, int]:
-        return max(word.traffic * _fade(self._today - word.day), self._traffic.of(word.text)), word.day, word.hour
+    def _rank(self, entry: DictEntry) -> tuple[float, int, int]:
+        """Returns a sort key: the value's traffic as of today, and then when it was last seen."""
+        return (
+            max(entry.traffic * _fade(self._today - entry.day), self._traffic.count(entry.text)),
+            entry.day,
+            entry.hour,
+        )
 
 
 def _fade(days: int) -> float:
+    """Returns the share of a traffic count that is left after that many days."""
     return float(0.5 ** (max(days, 0) / HALF_LIFE_DAYS))
 
 
-def _note_seen(word: DictEntry, traffic: TrafficCounts, clock: int, limits: Limits) -> None:
-    today, count = clock // DAY, traffic.of(word.text)
-    if today > word.day:
-        word.traffic, word.day, word.hour = max(word.traffic * _fade(today - word.day), count), today, 0
-    elif count >= 2 * word.traffic:
-        word.traffic = count
-    if limits.stopped_after < DAY and today == word.day:
-        word.hour = max(word.hour, clock % DAY // HOUR)
-    word.needed_until = max(word.needed_until, today + limits.needed_for // DAY + 3)
+def _mark_seen(entry: DictEntry, traffic: TrafficCounts, clock: int, limits: FieldLimits) -> None:
+    """Records that a value was seen at `clock`. Its entry changes seldom, since a cluster locks for each change."""
+    today, count = clock // DAY, traffic.count(entry.text)
+    if today > entry.day:
+        entry.traffic, entry.day, entry.hour = max(entry.traffic * _fade(today - entry.day), count), today, 0
+    elif count >= 2 * entry.traffic:
+        entry.traffic = count
+    if limits.stopped_after < DAY and today == entry.day:
+        entry.hour = max(entry.hour, clock % DAY // HOUR)
+    # The three days are a margin for the rounding to whole days.
+    entry.needed_until = max(entry.needed_until, today + limits.needed_for // DAY + 3)

@@ -1,4 +1,8 @@
-"""A feature's bins: ranges that are fitted once, or categories as they come. Bin numbers are part of the format."""
+"""Defines the bins of one feature, in which its values are counted for the drift checks.
+
+A numeric feature has ranges that are fitted once, at about the deciles of a sample. A categorical feature gives a bin
+to each category as it appears. Bin numbers are part of the stored format.
+"""
 
 from dataclasses import dataclass, field
 
@@ -11,46 +15,56 @@ from monitor.ingest.tables import UNREADABLE
 from monitor.join.dictionary import TrafficCounts
 
 OUTPUT = ""
-"""The name of the first feature, which is what the model predicted."""
+"""The name of the first feature, which is the model's own output."""
 MAX_STORED_FEATURES = 256
+"""A feature's code is one byte. Removed and replaced features keep their codes, and so count too."""
 MAX_CATEGORIES = 250
+"""A bin's number is one byte. Further categories are counted in OTHER_BIN."""
 CONFIRMED_AT = 3
-"""A category that has been seen fewer times may be junk, and gives its bin up to one with traffic."""
+"""A category that has been seen fewer times than this may be junk, and gives up its bin to a category with traffic."""
 QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
-"""Bin 0 is for a value that is not counted."""
+"""Bin 0 means that the value is not counted. For a numeric feature, OTHER_BIN has the values that are no number."""
 CONSTANT_WITHIN = 0.005
+"""A feature whose sample is always 200 gets one range from 199 to 201, and a range on either side of it."""
 OUTGROWN_AT = 0.3
+"""A feature has outgrown its bins if more than this share of its numbers is in one of the two outer ranges."""
 
 
 @dataclass
 class Feature:
+    """One feature's bins, as stored in the codebook. `kind` is "numeric" or "categorical"."""
+
     name: str
     kind: str
-    edges: list[float] | None = None  # a range holds its lower edge; None until they are fitted
-    centres: list[float] = field(default_factory=list)  # the mean of each range, when it was fitted
+    edges: list[float] | None = None  # a range includes its lower edge; None until the ranges are fitted
+    centres: list[float] = field(default_factory=list)  # the mean of the sample in each range
     categories: list[str] = field(default_factory=list)
     unconfirmed: dict[str, int] = field(default_factory=dict)  # how often each doubtful category has been seen
-    replaced: bool = False  # by one of the same name with new bins
+    replaced: bool = False  # by a feature of the same name with new bins
 
     @property
     def is_ready(self) -> bool:
+        """Whether values can be given bins."""
         return self.kind == "categorical" or self.edges is not None
 
     @property
     def width(self) -> int:
+        """The number of bins, including those below FIRST_BIN."""
         return FIRST_BIN + (len(self.categories) if self.kind == "categorical" else len(self.centres))
 
     @property
     def overflows(self) -> bool:
+        """Whether all the bins for categories are taken."""
         return len(self.categories) == MAX_CATEGORIES and self.kind == "categorical"
 
     def has_outgrown(self, counts: Floats) -> bool:
-        """Whether so many of its numbers are beyond the fitted ranges that a further move would not show."""
+        """Returns whether, by these counts per bin, so many numbers are out of range that more drift would not show."""
         numbers = counts[FIRST_BIN:]
         return self.edges is not None and bool(max(numbers[0], numbers[-1]) > OUTGROWN_AT * numbers.sum())
 
     def fit(self, values: Floats) -> None:
+        """Fits the ranges to a sample. An empty range gets its nearest edge as its centre."""
         values = values[np.isfinite(values)]
         edges = _edges(values)
         which, size = np.searchsorted(edges, values, side="right"), len(edges) + 1
@@ -67,6 +81,7 @@ class Feature:
         return bins
 
     def bins_of_categories(self, column: pa.Array, traffic: TrafficCounts) -> Array:
+        """Returns each row's bin, after giving bins to new categories as far as there is room."""
         encoded = column.dictionary_encode()
         texts, rows = encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
         if self.unconfirmed or not {*self.categories, MISSING, OTHER}.issuperset(texts):
@@ -76,7 +91,7 @@ class Feature:
         return np.take(np.array([known.get(text, OTHER_BIN) for text in texts], np.uint8), rows)
 
     def _admit(self, column: pa.Array, counts: dict[str, int], traffic: TrafficCounts) -> None:
-        """Gives bins to the new categories of a column."""
+        """Gives the column's new categories the free bins, and then the bins of the least seen unconfirmed ones."""
         seen = {text: before + counts.get(text, 0) for text, before in self.unconfirmed.items()}
         doubtful = sorted((text for text in seen if seen[text] < CONFIRMED_AT), key=seen.__getitem__)
         known, free = {*self.categories, MISSING, OTHER}, MAX_CATEGORIES - len(self.categories)
@@ -91,7 +106,7 @@ class Feature:
         self.unconfirmed = {text: count for text, count in seen.items() if count < CONFIRMED_AT}
 
     def describe(self, first: int, last: int | None = None) -> str:
-        """A bin, or neighbouring ranges."""
+        """Names the bin `first`, or the ranges from `first` to `last` inclusive, as in "10 to 25" for a report."""
         if first < FIRST_BIN:
             return MISSING if first == MISSING_BIN else OTHER
         if self.kind == "categorical":
@@ -104,7 +119,11 @@ class Feature:
 
 
 def _edges(values: Floats) -> Floats:
-    """Halfway between distinct values, so that a jitter moves none across. The two outer ranges start empty."""
+    """Returns the edges for a sample: at its deciles, and on both sides of any value that makes up a tenth of it.
+
+    Each edge lies halfway between two distinct values, so that a little jitter moves no value across it. The two outer
+    ranges start empty. For example, a sample of 1, 2 and 4 gets the edges 0.5, 1.5, 3 and 5.
+    """
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 2:
         margin = np.maximum(np.abs(distinct) * CONSTANT_WITHIN, 1e-9)

@@ -1,7 +1,7 @@
-"""The periods for which the join has forgotten ids, by version.
+"""Remembers, for each version, the periods of time whose ids the join has forgotten.
 
-A prediction of such a period cannot be told from a repeat, so it is left out. For example, with `wait: 7d` and
-`grace: 1d`, the predictions of 1 March count once, even if the topic is produced again on 20 March.
+A prediction of such a period cannot be told from a duplicate, so the joiner leaves it out as late. For example, with
+`wait: 7d` and `grace: 1d`, the predictions of 1 March count once, even if the topic is produced again on 20 March.
 """
 
 import numpy as np
@@ -13,25 +13,29 @@ from monitor.store.journal import Journal
 
 JOURNAL_KIND = "forgotten"
 PERIOD = np.dtype([("scorer", "<u4"), ("first", "<i8"), ("last", "<i8"), ("expires", "<i8")])
-"""The times of a version's first and last prediction in a period, both inclusive, and when the first id expires."""
+"""The timestamps of a version's first and last prediction in a period, inclusive, and when its first id expires."""
 MAX_PERIODS = 20_000
 """Beyond this number, the closest periods are merged. If that is not enough, the oldest are dropped."""
 SUMMARY_BATCH_SIZE = 50_000
+"""Each remembered prediction is a period of its own, until this many have gathered and are summarised by bucket."""
 
 
 class ForgottenPeriods:
+    """The forgotten periods of one model. A period is forgotten as soon as the first of its ids expires."""
+
     def __init__(self, database: Database, model: str, bucket: int) -> None:
         self._bucket = bucket
         self._journal = Journal(database, model, JOURNAL_KIND, PERIOD)
         self._forgotten = stack([np.empty(0, PERIOD), *self._journal.read()])
         self._latest = int(self._forgotten["last"].max(initial=MIN_TIME))
         self._unsaved = False
-        # The periods whose ids are still remembered. They are not stored, since the ids give them again at a start.
+        # The periods whose ids are still remembered. They are not stored, since a start rebuilds them from the ids.
         self._remembered = [np.empty(0, PERIOD)]
         self._unsummarised = 0
         self._next_expiry = MAX_TIME
 
     def remember(self, predictions: Array) -> None:
+        """Notes the times of accepted predictions, which will be forgotten when they expire."""
         if not len(predictions):
             return
         periods = np.empty(len(predictions), PERIOD)
@@ -44,6 +48,7 @@ class ForgottenPeriods:
             self._remembered, self._unsummarised = [self._by_bucket(stack(self._remembered))], 0
 
     def advance(self, clock: int) -> None:
+        """Forgets the periods that have an id which expires at or before `clock`."""
         if clock < self._next_expiry:
             return
         periods = stack(self._remembered)
@@ -54,11 +59,14 @@ class ForgottenPeriods:
         self._latest, self._unsaved = int(self._forgotten["last"].max()), True
 
     def covers(self, predictions: Array) -> Bools:
+        """Marks each prediction whose timestamp lies in a forgotten period of its version."""
         covered = np.zeros(len(predictions), bool)
         old = np.flatnonzero(predictions["ts"] <= self._latest)
-        scorers = predictions["scorer"][old]
-        for scorer in np.intersect1d(scorers, self._forgotten["scorer"]).tolist() if len(old) else ():
-            rows, periods = old[scorers == scorer], self._forgotten.compress(self._forgotten["scorer"] == scorer)
+        if not len(old):
+            return covered
+        versions = predictions["scorer"][old]
+        for version in np.intersect1d(versions, self._forgotten["scorer"]).tolist():
+            rows, periods = old[versions == version], self._forgotten.compress(self._forgotten["scorer"] == version)
             times = predictions["ts"][rows]
             before = periods["first"].searchsorted(times, side="right") - 1
             covered[rows] = (before >= 0) & (times <= periods["last"][before])
@@ -72,9 +80,10 @@ class ForgottenPeriods:
             self._unsaved = False
 
     def _by_bucket(self, periods: Array) -> Array:
+        """Merges the periods of each version that begin in the same bucket."""
         key = periods["first"] // self._bucket ^ periods["scorer"].astype(np.int64) << 31
         periods = periods.take(np.argsort(key, kind="stable"))
-        return _joined(periods, run_starts(periods["scorer"], periods["first"] // self._bucket))
+        return _merge_groups(periods, run_starts(periods["scorer"], periods["first"] // self._bucket))
 
     def _merged(self, periods: Array) -> Array:
         """Sorts the periods by version and time, and merges those that are at most a bucket apart."""
@@ -84,17 +93,17 @@ class ForgottenPeriods:
         reached = np.concatenate([np.maximum.accumulate(part) for part in np.split(periods["last"], starts[1:])])
         gaps = periods["first"] - np.roll(reached, 1)
         gaps[starts] = MAX_TIME
-        widest_merged = self._bucket
+        max_gap = self._bucket
         if len(gaps) > MAX_PERIODS:
-            widest_merged = max(widest_merged, min(int(np.sort(gaps)[-MAX_PERIODS - 1]), MAX_TIME - 1))
-        periods = _joined(periods, gaps > widest_merged)
+            max_gap = max(max_gap, min(int(np.sort(gaps)[-MAX_PERIODS - 1]), MAX_TIME - 1))
+        periods = _merge_groups(periods, gaps > max_gap)
         return periods.take(np.sort(np.argsort(periods["last"])[-MAX_PERIODS:]))
 
 
-def _joined(periods: Array, begins: Bools) -> Array:
-    """One period for each run of periods that begins where `begins` is set."""
+def _merge_groups(periods: Array, begins: Bools) -> Array:
+    """Returns one period for each group of neighbours. `begins` marks the first period of each group."""
     starts = np.flatnonzero(begins)
-    joined = periods.take(starts)
+    merged = periods.take(starts)
     for name, extreme in {"first": np.minimum, "last": np.maximum, "expires": np.minimum}.items():
-        joined[name] = extreme.reduceat(periods[name], starts)
-    return joined
+        merged[name] = extreme.reduceat(periods[name], starts)
+    return merged

@@ -1,8 +1,13 @@
-"""Records of one kind: the journal, and the index over it.
+"""Finds the join's records by id, a whole batch at a time.
 
-Arrays in mapped scratch files, which keeps them off the heap.
+The index is a small log-structured merge tree. Records are added as immutable *runs*, each with its ids' hashes in
+sorted order and a Bloom filter. A run passes through three tiers:
 
-Finding records by id: immutable runs, each with its ids' hashes in order. The journal can rebuild them.
+1. *Fresh* runs are on the heap. Runs of similar size are merged.
+2. A run of 8 MB is *spilled* to a memory-mapped scratch file.
+3. Spilled runs are merged into one *sealed* run once they have 64 MB. That run is dropped when all of it has expired.
+
+The index is never stored. The journal has the same records, and rebuilds the index at each start.
 """
 
 import tempfile
@@ -18,169 +23,37 @@ from monitor.store.database import Database
 from monitor.store.journal import Journal
 
 SPILL_BYTES = 8 << 20
-"""A run this large moves from the heap to mapped scratch files."""
 SEAL_BYTES = 64 << 20
-"""Such runs become one when they are this large together. It is merged no further, so that it expires in time."""
-_POSITION = np.uint64((1 << 24) - 1)
+"""A sealed run is merged no further, so that it spans little time and expires soon after its records do."""
+_POSITION_MASK = np.uint64((1 << 24) - 1)
+"""The low bits of a sorted hash, which hold the record's position in its run instead."""
 _RECORDS_PER_FILTER_WORD = 6
 
 
-def mapped(parts: Iterable[Array], dtype: np.dtype, folder: Path) -> Array:
-    # The file has no name, so it goes with its mapping, even if the process is killed.
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.writelines(part.view(np.uint8).data for part in parts)
-        file.flush()
-        return np.asarray(np.memmap(file, dtype, "r"))
-
-
-def bounds(records: Array) -> Array:
-    """Two records, with the least and the most of each byte."""
-    octets = records.view(np.uint8).reshape(len(records), -1)
-    return np.concatenate([octets.min(axis=0), octets.max(axis=0)]).view(records.dtype)
-
-
-class SpillFile:
-    """Records without the bytes that all of them share, such as their version and the high end of their times."""
-
-    def __init__(self, parts: Iterable[Array], extremes: Array, folder: Path) -> None:
-        """`extremes` are the `bounds` of all the parts."""
-        self.bounds = extremes
-        least, most = extremes.view(np.uint8).reshape(2, -1)
-        kept = least != most
-        kept[0] = True
-        stretches = np.flatnonzero(np.diff(kept, prepend=0, append=0)).reshape(-1, 2).tolist()
-        names, formats = [f"at{start}" for start, _ in stretches], [f"V{end - start}" for start, end in stretches]
-        offsets = [start for start, _ in stretches]
-        narrow = np.dtype({"names": names, "formats": formats})
-        self._wide = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": extremes.itemsize})
-        self._stored = mapped((part.view(self._wide).astype(narrow) for part in parts), narrow, folder)
-
-    def take(self, at: Ints) -> Array:
-        records = self.bounds[:1].repeat(len(at))
-        records.view(self._wide)[:] = self._stored.take(at)
-        return records
-
-
 class Keys(NamedTuple):
-    """The distinct ids of some records, in order of `hi`. An id's position here is its *entry*."""
+    """The distinct ids of some records, sorted by `id_hi`. An id's position here is its *key index*."""
 
     hi: Array
     lo: Array
 
     @classmethod
     def of(cls, records: Array) -> tuple["Keys", Ints]:
-        """Also each record's entry."""
-        hi, lo = records["hi"], records["lo"]
-        order = np.argsort(hi)
-        first = run_starts(hi[order])
-        if (first != run_starts(hi[order], lo[order])).any():
-            order = np.lexsort((lo, hi))
-            first = run_starts(hi[order], lo[order])
-        entry = np.empty(len(order), np.int64)
-        entry[order] = np.cumsum(first) - 1
-        return cls(hi[order[first]], lo[order[first]]), entry
-
-
-def _marks(hi: Array) -> Array:
-    """Each hash's three bits in its word of a blocked Bloom filter (Putze, Sanders and Singler, 2007)."""
-    first, second, third = (np.uint64(1) << (hi >> np.uint64(shift) & np.uint64(63)) for shift in (24, 30, 36))
-    marks: Array = first | second | third
-    return marks
-
-
-@dataclass(frozen=True)
-class _Run:
-    records: Array | SpillFile  # as they came
-    order: Array  # sorted: each record's `hi`, with its position in place of the low bits
-    present: Array  # the filter, which spares nearly all searches for ids that are not here
-    shift: np.uint64
-    expires: int
-
-    @classmethod
-    def of(cls, records: Array | SpillFile, hi: Array, expires: int, scratch: Path) -> "_Run":
-        order = hi & ~_POSITION | np.arange(len(hi), dtype=np.uint64)
-        order.sort()
-        bits = max((len(order) // _RECORDS_PER_FILTER_WORD).bit_length(), 1)
-        shift, present = np.uint64(64 - bits), np.zeros(1 << bits, np.uint64)
-        np.bitwise_or.at(present, (order >> shift).view(np.int64), _marks(order))
-        order = mapped([order], order.dtype, scratch) if isinstance(records, SpillFile) else order
-        return cls(records, order, present, shift, expires)
-
-    def find(self, hi: Array, marks: Array) -> tuple[Ints, Array] | None:
-        maybe = np.flatnonzero(self.present.take((hi >> self.shift).view(np.int64)) & marks == marks)
-        if not len(maybe):
-            return None
-        high, start = hi[maybe] | _POSITION, self.order.searchsorted(hi[maybe] & ~_POSITION)
-        # Nearly every id has one record or none, which a look at the next two tells without a second search.
-        end = np.minimum(start + (self.order.take(start, mode="clip") <= high), len(self.order))
-        more = self.order.take(end, mode="clip") <= high
-        end[more] = self.order.searchsorted(high[more], side="right")
-        owner, at = expand(start, end)
-        return (maybe[owner], self.records.take((self.order[at] & _POSITION).view(np.int64))) if len(at) else None
-
-
-class Index:
-    def __init__(self, dtype: np.dtype, scratch: Path) -> None:
-        self._dtype = dtype
-        self._scratch = scratch
-        self._sealed: list[_Run] = []
-        self._spilled: list[_Run] = []
-        self._fresh: list[_Run] = []
-
-    def find(self, keys: Keys, clock: int) -> tuple[Ints, Array]:
-        """Every record of these ids that has not expired, with its entry."""
-        marks = _marks(keys.hi)
-        hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.hi, marks))]
-        if not hits:
-            return np.empty(0, np.int64), np.empty(0, self._dtype)
-        entries, found = zip(*hits, strict=True)
-        entry, records = np.concatenate(entries), stack(found)
-        wanted = (records["hi"] == keys.hi[entry]) & (records["lo"] == keys.lo[entry]) & (records["expires"] > clock)
-        return entry[wanted], records.compress(wanted)
-
-    def add(self, records: Array, clock: int) -> None:
-        parts, size = [records], len(records)
-        while self._fresh and len(self._fresh[-1].order) <= 2 * size:
-            parts.insert(0, cast(Array, self._fresh.pop().records))
-            size += len(parts[0])
-        records = _unexpired(stack(parts), clock)
-        if records.nbytes >= SPILL_BYTES:
-            self._spilled.append(self._shelved([records], bounds(records)))
-        elif len(records):
-            self._fresh.append(_Run.of(records, records["hi"], int(records["expires"].max()), self._scratch))
-        if sum(len(run.order) for run in self._spilled) * self._dtype.itemsize >= SEAL_BYTES:
-            self._seal()
-
-    def expire(self, clock: int) -> None:
-        for runs in (self._sealed, self._spilled, self._fresh):
-            runs[:] = [run for run in runs if run.expires > clock]
-
-    def _seal(self) -> None:
-        """One part at a time is on the heap."""
-        extremes = bounds(stack([cast(SpillFile, run.records).bounds for run in self._spilled]))
-        parts = (run.records.take(np.arange(len(run.order))) for run in self._spilled)
-        self._sealed.append(self._shelved(parts, extremes))
-        self._spilled.clear()
-
-    def _shelved(self, parts: Iterable[Array], extremes: Array) -> _Run:
-        hashes, expiries = [], []
-
-        def noted() -> Iterator[Array]:
-            for part in parts:
-                hashes.append(part["hi"].copy())
-                expiries.append(int(part["expires"].max()))
-                yield part
-
-        shelf = SpillFile(noted(), extremes, self._scratch)
-        return _Run.of(shelf, np.concatenate(hashes), max(expiries), self._scratch)
-
-
-def _unexpired(records: Array, clock: int) -> Array:
-    alive = records["expires"] > clock
-    return records if alive.all() else records.compress(alive)
+        """Returns the records' distinct ids, and the key index of each record."""
+        high, low = records["hi"], records["lo"]
+        order = np.argsort(high)
+        is_first = run_starts(high[order])
+        # Sorting by both halves is slower, and needed only if two ids share their high half.
+        if (is_first != run_starts(high[order], low[order])).any():
+            order = np.lexsort((low, high))
+            is_first = run_starts(high[order], low[order])
+        key_index = np.empty(len(order), np.int64)
+        key_index[order] = np.cumsum(is_first) - 1
+        return cls(high[order[is_first]], low[order[is_first]]), key_index
 
 
 class KeyedStore:
+    """Records of one kind: the journal that stores them, and the index that finds them. The owner fills the index."""
+
     def __init__(self, database: Database, owner: str, kind: str, dtype: np.dtype) -> None:
         self.journal = Journal(database, owner, kind, dtype)
         self.index = Index(dtype, database.folder)
@@ -189,3 +62,153 @@ class KeyedStore:
         if len(records):
             self.journal.append(records)
             self.index.add(records, clock)
+
+
+class Index:
+    """Records with the fields `id_hi`, `id_lo` and `expires`. A record has expired once `clock` reaches `expires`."""
+
+    def __init__(self, dtype: np.dtype, scratch: Path) -> None:
+        self._dtype = dtype
+        self._scratch = scratch
+        self._sealed: list[_Run] = []
+        self._spilled: list[_Run] = []
+        self._fresh: list[_Run] = []
+
+    def find(self, keys: Keys, clock: int) -> tuple[Ints, Array]:
+        """Returns every unexpired record of these ids, as the key indexes and the records."""
+        bits = _filter_bits(keys.hi)
+        hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.hi, bits))]
+        if not hits:
+            return np.empty(0, np.int64), np.empty(0, self._dtype)
+        key_indexes, candidates = zip(*hits, strict=True)
+        key_index, records = np.concatenate(key_indexes), stack(candidates)
+        same_id = (records["hi"] == keys.hi[key_index]) & (records["lo"] == keys.lo[key_index])
+        wanted = same_id & (records["expires"] > clock)
+        return key_index[wanted], records.compress(wanted)
+
+    def add(self, records: Array, clock: int) -> None:
+        """Adds the records as a new run, merged with the latest fresh runs that are at most twice as large."""
+        parts, size = [records], len(records)
+        while self._fresh and len(self._fresh[-1].hashes) <= 2 * size:
+            parts.insert(0, cast(Array, self._fresh.pop().records))
+            size += len(parts[0])
+        records = _unexpired(stack(parts), clock)
+        if records.nbytes >= SPILL_BYTES:
+            self._spilled.append(self._spill([records], _byte_bounds(records)))
+        elif len(records):
+            self._fresh.append(_Run.build(records, records["hi"], int(records["expires"].max()), self._scratch))
+        if sum(len(run.hashes) for run in self._spilled) * self._dtype.itemsize >= SEAL_BYTES:
+            self._seal()
+
+    def expire(self, clock: int) -> None:
+        """Drops the runs in which every record has expired."""
+        for runs in (self._sealed, self._spilled, self._fresh):
+            runs[:] = [run for run in runs if run.expires > clock]
+
+    def _seal(self) -> None:
+        """Merges the spilled runs into one, with only one of them on the heap at a time."""
+        bounds = _byte_bounds(stack([cast(SpillFile, run.records).bounds for run in self._spilled]))
+        parts = (run.records.take(np.arange(len(run.hashes))) for run in self._spilled)
+        self._sealed.append(self._spill(parts, bounds))
+        self._spilled.clear()
+
+    def _spill(self, parts: Iterable[Array], bounds: Array) -> "_Run":
+        """Writes the parts to a scratch file as one run. The parts are read only once."""
+        hashes, expiries = [], []
+
+        def collecting_keys() -> Iterator[Array]:
+            for part in parts:
+                hashes.append(part["hi"].copy())
+                expiries.append(int(part["expires"].max()))
+                yield part
+
+        file = SpillFile(collecting_keys(), bounds, self._scratch)
+        return _Run.build(file, np.concatenate(hashes), max(expiries), self._scratch)
+
+
+def _unexpired(records: Array, clock: int) -> Array:
+    is_alive = records["expires"] > clock
+    return records if is_alive.all() else records.compress(is_alive)
+
+
+class SpillFile:
+    """Records in a memory-mapped scratch file, which keeps them off the heap.
+
+    The file leaves out the bytes that all the records share, such as their version and the high end of their times.
+    `bounds` must be the `_byte_bounds` of all the parts together.
+    """
+
+    def __init__(self, parts: Iterable[Array], bounds: Array, folder: Path) -> None:
+        self.bounds = bounds
+        least, most = bounds.view(np.uint8).reshape(2, -1)
+        is_kept = least != most
+        is_kept[0] = True  # A record cannot be empty.
+        spans = np.flatnonzero(np.diff(is_kept, prepend=0, append=0)).reshape(-1, 2).tolist()
+        names, formats = [f"at{start}" for start, _ in spans], [f"V{end - start}" for start, end in spans]
+        offsets = [start for start, _ in spans]
+        # Two layouts of the kept spans of bytes: packed together, and at their offsets in a whole record.
+        packed = np.dtype({"names": names, "formats": formats})
+        self._spread = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": bounds.itemsize})
+        self._stored = _memory_mapped((part.view(self._spread).astype(packed) for part in parts), packed, folder)
+
+    def take(self, positions: Ints) -> Array:
+        """Returns the whole records at these positions."""
+        records = self.bounds[:1].repeat(len(positions))
+        records.view(self._spread)[:] = self._stored.take(positions)
+        return records
+
+
+def _byte_bounds(records: Array) -> Array:
+    """Returns two records, with the minimum and the maximum of each byte."""
+    octets = records.view(np.uint8).reshape(len(records), -1)
+    return np.concatenate([octets.min(axis=0), octets.max(axis=0)]).view(records.dtype)
+
+
+def _memory_mapped(parts: Iterable[Array], dtype: np.dtype, folder: Path) -> Array:
+    """Writes the parts to a file and maps it. The file has no name, so it disappears even if the process is killed."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.writelines(part.view(np.uint8).data for part in parts)
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r"))
+
+
+@dataclass(frozen=True)
+class _Run:
+    records: Array | SpillFile  # in the order in which they were added
+    hashes: Array  # each record's `id_hi`, with the record's position in place of the low bits, sorted
+    bloom_filter: Array  # spares nearly all the searches for ids that are not in this run
+    filter_shift: np.uint64  # shifts a hash down to the index of its word in the filter
+    expires: int  # the latest expiry of any record
+
+    @classmethod
+    def build(cls, records: Array | SpillFile, id_hi: Array, expires: int, scratch: Path) -> "_Run":
+        hashes = id_hi & ~_POSITION_MASK | np.arange(len(id_hi), dtype=np.uint64)
+        hashes.sort()
+        index_bits = max((len(hashes) // _RECORDS_PER_FILTER_WORD).bit_length(), 1)
+        shift, bloom_filter = np.uint64(64 - index_bits), np.zeros(1 << index_bits, np.uint64)
+        np.bitwise_or.at(bloom_filter, (hashes >> shift).view(np.int64), _filter_bits(hashes))
+        if isinstance(records, SpillFile):
+            hashes = _memory_mapped([hashes], hashes.dtype, scratch)
+        return cls(records, hashes, bloom_filter, shift, expires)
+
+    def find(self, id_hi: Array, bits: Array) -> tuple[Ints, Array] | None:
+        """Returns the records whose hashes match in the top 40 bits, each with the position of its hash in `id_hi`."""
+        maybe = np.flatnonzero(self.bloom_filter.take((id_hi >> self.filter_shift).view(np.int64)) & bits == bits)
+        if not len(maybe):
+            return None
+        highest, start = id_hi[maybe] | _POSITION_MASK, self.hashes.searchsorted(id_hi[maybe] & ~_POSITION_MASK)
+        # Nearly every id has one record or none, which the next two hashes show without a second search.
+        end = np.minimum(start + (self.hashes.take(start, mode="clip") <= highest), len(self.hashes))
+        has_more = self.hashes.take(end, mode="clip") <= highest
+        end[has_more] = self.hashes.searchsorted(highest[has_more], side="right")
+        which, at = expand(start, end)
+        if not len(at):
+            return None
+        return maybe[which], self.records.take((self.hashes[at] & _POSITION_MASK).view(np.int64))
+
+
+def _filter_bits(id_hi: Array) -> Array:
+    """Returns each hash's three bits in its word of a blocked Bloom filter (Putze, Sanders and Singler, 2007)."""
+    first, second, third = (np.uint64(1) << (id_hi >> np.uint64(shift) & np.uint64(63)) for shift in (24, 30, 36))
+    bits: Array = first | second | third
+    return bits

@@ -1,4 +1,8 @@
-"""The records that the join remembers, and making them from decoded events. Their fields are part of the format."""
+"""Defines the fixed-size records that the join stores, and builds them from the decoder's tables.
+
+There are two kinds of record: a prediction, and one field of an outcome. Their layouts are part of the stored format.
+A stored record that lacks a newer field is padded with zeros.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,29 +17,66 @@ from monitor.core.arrays import Array, Ints, run_starts
 from monitor.core.times import DAY, HOUR, SECOND
 from monitor.ingest.batch import Events, text_hash
 from monitor.join.codebook import Codebook
-from monitor.join.dictionary import Limits, TrafficCounts, in_known_spellings
+from monitor.join.dictionary import FieldLimits, TrafficCounts, in_known_spellings
 
 MAX_VERSIONS = 200
+"""The most versions that have metrics of their own. The others are pooled as `__other__`."""
 VERSION_STOPS_AFTER = HOUR
+"""A version that has been silent for this long gives way to a new one, if all the places are taken."""
 
 FieldTraffic = defaultdict[str, TrafficCounts]
-"""By a name for each column whose values are counted."""
+"""The traffic of each value, for each of a model's columns whose values compete for places."""
 
-_SHARED = [("hi", "<u8"), ("lo", "<u8"), ("ts", "<i8"), ("arrival", "<i8"), ("expires", "<i8")]
+_COMMON_FIELDS = [
+    ("hi", "<u8"),  # the two halves of the id's 128-bit hash
+    ("lo", "<u8"),
+    ("ts", "<i8"),  # the event's own timestamp
+    ("arrival", "<i8"),  # when the event reached Kafka or the daemon
+    ("expires", "<i8"),  # when the join forgets the record, by the model's confirmed clock
+]
 
 OUTCOME_FIELD = np.dtype(
     [
-        *_SHARED,
-        ("seq", "<i8"),  # the order of reading
-        ("identity", "<u8"),  # equal for the facts of an event and of its repeats
-        ("slot", "<u8"),
+        *_COMMON_FIELDS,
+        ("seq", "<i8"),  # the order of reading, which decides between equal timestamps
+        ("identity", "<u8"),  # equal for all the fields of an outcome and of its duplicates
+        ("slot", "<u8"),  # the label, a business value, an item or a retraction
         ("value", "<f8"),
-        ("first", "?"),
-        ("carried", "?"),
-        ("held", "?"),  # it has met a prediction
-        ("lag", "<i8"),  # from its arrival until it was received, in whole milliseconds so that it compresses
+        ("first", "?"),  # whether this is the first field of its outcome
+        ("carried", "?"),  # whether the outcome came inside a prediction
+        ("held", "?"),  # whether its id has had a prediction
+        ("lag", "<i8"),  # from its arrival until it was received, rounded to milliseconds so that it compresses
     ]
 )
+
+
+def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
+    """Returns the layout of a model's predictions. It has room for everything that was ever configured."""
+    depth = max(max(version.cutoffs, default=0) for version in codebook.settings_versions)
+    return _dtype(settings, depth, len(codebook.segment_fields), len(codebook.features), codebook.experiment_slots)
+
+
+def prediction_size(settings: ModelSettings) -> int:
+    """Returns the size of a prediction record in bytes, for a new model with one experiment."""
+    return _dtype(settings, max(settings.k, default=0), len(settings.segments), 1 + len(settings.features), 1).itemsize
+
+
+def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, experiments: int) -> np.dtype:
+    return np.dtype(
+        [
+            *_COMMON_FIELDS,
+            ("scorer", "<u4"),  # tells apart even the versions that share the code of `__other__`
+            ("version", "<u2"),  # the version's code
+            ("epoch", "<u2"),  # the code of the settings that the prediction was read under
+            ("served", "<i2"),  # the predicted class
+            ("output", *settings.ml_task.output_dtype(depth)),
+            ("segments", "<u2", (segments,)),  # the code of its value in each segment field
+            ("bins", "u1", (features,)),
+            ("arms", "<u4", (experiments,)),  # for each experiment, the experiment's serial number and the arm
+            ("unit", "<u8", (min(experiments, 1),)),  # the hash of the experimental unit, or 0
+            ("lag_seconds", "<u4"),  # from its arrival until it was received
+        ]
+    )
 
 
 @dataclass(frozen=True)
@@ -61,97 +102,80 @@ def chunks(predictions: Array, outcome_fields: Array, size: int) -> Iterator[tup
             yield False, chunk
 
 
-def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
-    depth = max(max(epoch.cutoffs, default=0) for epoch in codebook.epochs)
-    return _dtype(settings, depth, len(codebook.segment_fields), len(codebook.features), codebook.experiment_slots)
-
-
-def prediction_size(settings: ModelSettings) -> int:
-    """In bytes, for a new model with one experiment."""
-    return _dtype(settings, max(settings.k, default=0), len(settings.segments), 1 + len(settings.features), 1).itemsize
-
-
-def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, experiments: int) -> np.dtype:
-    return np.dtype(
-        [
-            *_SHARED,
-            ("scorer", "<u4"),  # the version's hash, which tells apart even the versions that share OTHER
-            ("version", "<u2"),
-            ("epoch", "<u2"),
-            ("served", "<i2"),
-            ("output", *settings.ml_task.output_dtype(depth)),
-            ("segments", "<u2", (segments,)),
-            ("bins", "u1", (features,)),
-            ("arms", "<u4", (experiments,)),  # in each experiment: its serial number, and the arm
-            ("unit", "<u8", (min(experiments, 1),)),  # a hash, or 0
-            ("lag_seconds", "<u4"),  # from its arrival until it was received
-        ]
-    )
-
-
-def _copied(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
-    records = np.zeros(len(table), dtype)
-    for name in ("hi", "lo", "ts", "arrival", *names):
-        records[name] = table[name].to_numpy()
-    return records
-
-
 def count_traffic(events: Iterable[Events], settings: ModelSettings, traffic: FieldTraffic) -> None:
-    """Counts each version and segment value, once for each batch and before it is encoded."""
+    """Adds a batch's versions and segment values to `traffic`. Call this once for a batch, before encoding it."""
     places = {f"segment_{at}": segment.max for at, segment in enumerate(settings.segments.values())}
     for table in filter(None, (part.predictions for part in events)):
-        clock = int(table["arrival"].to_numpy().max())
+        last_arrival = int(table["arrival"].to_numpy().max())
         for column, count in {"version": MAX_VERSIONS, **places}.items():
-            traffic[column].add(table[column], count, clock)
+            traffic[column].add(table[column], count, last_arrival)
 
 
 def encode_predictions(
     table: pa.Table, settings: ModelSettings, codebook: Codebook, traffic: FieldTraffic, clock: int
 ) -> Array:
-    """Without their `bins`, `arms` and `unit`."""
-    records = _copied(table, prediction_dtype(settings, codebook), "served")
-    times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
-    needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest
-    known = (word.text for _, word in codebook.versions.items())
-    names = in_known_spellings(table["version"], known, traffic["version"])
-    versions = names.combine_chunks().dictionary_encode()
-    hashes = np.array([text_hash(text) >> 32 for text in versions.dictionary.to_pylist()])
-    records["scorer"] = hashes[versions.indices.to_numpy()]
-    limits = Limits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
-    records["version"] = codebook.versions.encode("", names, times, traffic["version"], limits)
-    records["epoch"] = codebook.epoch
+    """Returns a record for each prediction, and gives codes to new versions and segment values.
+
+    `clock` is the model's confirmed clock. The records' `bins`, `arms`, `unit` and `expires` are filled in later.
+    """
+    records = _copy_columns(table, prediction_dtype(settings, codebook), "served")
+    records["epoch"] = codebook.settings_version
     records["lag_seconds"] = np.maximum(table["lag"].to_numpy(), 0) // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
+
+    times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
+    needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest
+    known = (entry.text for _, entry in codebook.versions.items())
+    versions = in_known_spellings(table["version"], known, traffic["version"])
+    distinct = versions.combine_chunks().dictionary_encode()
+    hashes = np.array([text_hash(text) >> 32 for text in distinct.dictionary.to_pylist()])
+    records["scorer"] = hashes[distinct.indices.to_numpy()]
+    limits = FieldLimits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
+    records["version"] = codebook.versions.encode("", versions, times, traffic["version"], limits)
     for at, (name, segment) in enumerate(settings.segments.items()):
         column = f"segment_{at}"
-        limits = Limits(segment.max, len(settings.segments), max(settings.retention, DAY), needed_for)
+        limits = FieldLimits(segment.max, len(settings.segments), max(settings.retention, DAY), needed_for)
         codes = codebook.segments.encode(name, table[column], times, traffic[column], limits)
         records["segments"][:, codebook.segment_fields.index(name)] = codes
     return records
 
 
 def encode_facts(table: pa.Table) -> Array:
-    """Without their `seq`."""
-    facts = _copied(table, OUTCOME_FIELD, "slot", "value", "first", "carried")
-    facts["lag"] = table["lag"].to_numpy() // 1000 * 1000
-    # A sum, so that the order of an event's fields does not matter. Adding 0.0 makes -0.0 the same as 0.0.
-    each = mix(facts["slot"] ^ mix((facts["value"] + 0.0).view(np.uint64)))
-    content = np.add.reduceat(each, np.flatnonzero(facts["first"]))[np.cumsum(facts["first"]) - 1]
+    """Returns a record for each outcome field. The joiner fills in `seq`, `matched` and `expires`.
+
+    An outcome's identity is its event id or, if it has none, a hash of its timestamp and of all its fields.
+    """
+    fields = _copy_columns(table, OUTCOME_FIELD, "slot", "value", "first", "carried")
+    fields["lag"] = table["lag"].to_numpy() // 1000 * 1000
+    # The hashes are summed, so that the order of an outcome's fields does not matter. Adding 0.0 turns -0.0 into 0.0.
+    hashes = mix(fields["slot"] ^ mix((fields["value"] + 0.0).view(np.uint64)))
+    content = np.add.reduceat(hashes, np.flatnonzero(fields["first"]))[np.cumsum(fields["first"]) - 1]
     event_id = table["event_id"].to_numpy()
-    facts["identity"] = np.where(event_id != 0, event_id, mix(content ^ facts["ts"].view(np.uint64)))
-    return facts
+    fields["identity"] = np.where(event_id != 0, event_id, mix(content ^ fields["ts"].view(np.uint64)))
+    return fields
+
+
+def _copy_columns(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
+    records = np.zeros(len(table), dtype)
+    for name in ("hi", "lo", "ts", "arrival", *names):
+        records[name] = table[name].to_numpy()
+    return records
 
 
 def received(records: Array) -> Ints:
-    """When each prediction or fact reached the monitor. That is after its arrival if Kafka has the event's own time."""
-    is_fact = "lag" in (records.dtype.names or ())
-    times: Ints = records["arrival"] + (records["lag"] if is_fact else records["lag_seconds"].astype(np.int64) * SECOND)
+    """Returns when each prediction or outcome field reached the monitor.
+
+    That is later than its arrival if the producer gave the Kafka record the event's own, earlier time.
+    """
+    is_outcome = "lag" in (records.dtype.names or ())
+    lag = records["lag"] if is_outcome else records["lag_seconds"].astype(np.int64) * SECOND
+    times: Ints = records["arrival"] + lag
     return times
 
 
 def mix(numbers: Array) -> Array:
-    """SplitMix64's output function (Steele, Lea and Flood, 2014)."""
+    """Scrambles 64-bit integers with SplitMix64's output function (Steele, Lea and Flood, 2014)."""
     numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
     numbers = (numbers ^ numbers >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ numbers >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

@@ -1,1 +1,1 @@
-"""The ways to run the engine: as a daemon, as a replay of files, or as a cluster."""
+"""Runs the engine in three ways: as a daemon, as a replay of files, or as a cluster."""

@@ -1,1 +1,1 @@
-"""Runs the engine over files, on the events' own clock."""
+"""Runs the engine over files, on the clock of the events' own timestamps."""

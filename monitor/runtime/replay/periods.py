@@ -1,4 +1,7 @@
-"""Choosing a bucket, windows and a baseline that suit the data, where the configuration gives none."""
+"""Chooses a bucket, windows and a baseline that suit the data, for a model whose settings give none.
+
+A replay uses these for its own run, and `init` writes them into the configuration that it drafts.
+"""
 
 import math
 from collections.abc import Iterable
@@ -10,10 +13,12 @@ from monitor.config.sections import DEFAULT_BASELINE
 from monitor.core.times import DAY, floor
 
 _BUCKETS = {"10s": "1s", "1m": "5s", "15m": "1m", "1h": "5m", "6h": "1h", "24h": "1h", "7d": "1d", "30d": "1d"}
-"""Each window that may be chosen, with the bucket for when it is the shortest."""
+"""Each window that may be chosen, with the bucket to use if that window is the shortest."""
 ROWS_PER_WINDOW = 200
+"""The shortest window holds at least this many predictions on average, if any window that fits does."""
 MAX_WINDOWS_IN_SPAN = 1000
 MIN_WINDOWS_IN_SPAN = 4
+"""Each window is between a thousandth and a quarter of the time that the data spans, if there is such a window."""
 LONGEST_WINDOWS_IN_BASELINE = 12
 BASELINES_IN_SPAN = 4
 
@@ -25,16 +30,24 @@ class Periods(NamedTuple):
 
 
 def chosen_periods(count: int, span: int, limits: Iterable[Limit] = ()) -> Periods:
-    """The shortest window is the first to hold enough rows without being a speck of the span. Up to two follow it."""
+    """Returns the periods for `count` predictions that are spread over the duration `span`.
+
+    The windows are the shortest one that is long enough, and up to two after it. For example, 10,000 predictions over
+    100 days need 2 days for 200 rows, so the only window is 7d: 30d is more than a quarter of the span. The bucket also
+    divides the window of each fixed limit.
+    """
     fitting = [name for name in _BUCKETS if period(name) * MIN_WINDOWS_IN_SPAN <= span] or list(_BUCKETS)[:1]
-    least = span * max(ROWS_PER_WINDOW / count, 1 / MAX_WINDOWS_IN_SPAN)
-    windows = [name for name in fitting if period(name) >= least][:3] or fitting[-1:]
+    min_length = span * max(ROWS_PER_WINDOW / count, 1 / MAX_WINDOWS_IN_SPAN)
+    windows = [name for name in fitting if period(name) >= min_length][:3] or fitting[-1:]
     named = [period(limit.window) for limit in limits if limit.window]
     bucket = math.gcd(period(_BUCKETS[windows[0]]), *named)
     return Periods(bucket, tuple(windows), _baseline(span, period(windows[-1]), bucket))
 
 
 def _baseline(span: int, longest: int, bucket: int) -> int:
-    """Enough of the longest windows to see them vary, in at most a quarter of the span; in whole cycles if it can."""
+    """Returns a length with enough of the longest windows to see them vary, but at most a quarter of the span.
+
+    The length is in whole weeks or whole days if it can be, so that it covers each part of a cycle equally.
+    """
     length = min(span // BASELINES_IN_SPAN, max(LONGEST_WINDOWS_IN_BASELINE * longest, DEFAULT_BASELINE))
     return next((floor(length, unit) for unit in (7 * DAY, DAY, bucket) if length >= unit), bucket)

@@ -1,6 +1,7 @@
-"""A replay: decode every file, then feed the engine in time order.
+"""Replays files through the engine, and returns the report.
 
-Finds the models that a replay could not judge, so that a gate does not pass them unseen.
+A replay first decodes every file into a spool for each model, and then feeds each model its events in order of time.
+Afterwards it names the models for which no alert could have fired, so that `--fail-on-alert` does not pass them unseen.
 """
 
 import tempfile
@@ -28,13 +29,132 @@ from monitor.runtime.replay.spool import Spool
 from monitor.store.database import Database
 
 
+@dataclass(frozen=True)
+class Watcher:
+    """The callbacks through which a caller follows a replay."""
+
+    progress: Callable[[str, float], None] = lambda stage, share: None
+    """Is called with the name of the current stage, and the share of that stage that is done."""
+    rejected: Callable[[Reject], None] = lambda reject: None
+    unjudged: Callable[[str], None] = lambda reason: None
+    """Is called for each model that could not have raised an alert, with the cause and the remedy."""
+    finished: Callable[[Engine, Report], None] | None = None
+    """Is called at the end, while the engine can still be read. If this is set, `retention` deletes no bucket."""
+
+
+def replay(
+    models: Mapping[str, ModelSettings],
+    predictions: Sequence[Path],
+    outcomes: Sequence[Path] = (),
+    watcher: Watcher | None = None,
+    experiments: Mapping[str, ExperimentSettings] | None = None,
+) -> Report:
+    """Replays files of predictions and of outcomes. The state lives in a temporary folder, which is then deleted."""
+    watcher = watcher or Watcher()
+    kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
+    paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
+    files = Files(paths, Headers.for_models(models.values()))
+    references = read_references(models)
+    with ExitStack() as opened:
+        folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
+        spools = {name: opened.enter_context(closing(Spool(folder / f"{at}.duckdb"))) for at, name in enumerate(models)}
+        database = opened.enter_context(Database(folder, durable=False))
+        rejects = _decode(files, Decoder(models), spools, database, watcher)
+
+        fitted = {name: _fit_periods(models[name], spool) for name, spool in spools.items()}
+        notes = [f"{name}: {note}" for name, (_, note) in fitted.items() if note]
+        settings = {name: model for name, (model, _) in fitted.items()}
+        engine = Engine(settings, database, references=references, experiments=experiments)
+        for name, spool in spools.items():
+            if watcher.finished:
+                engine.models[name].keep_all_buckets()
+            _feed(engine, name, spool, rejects[name], watcher)
+        if (unclaimed := rejects[NO_MODEL]).reasons:
+            other_events = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
+            end = max(0, *(model.clock.time for model in engine.models.values()))
+            engine.check_unclaimed_rejects(unclaimed, other_events, end)
+        report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
+        report["notes"][:0] = notes
+        for reason in unjudged_models(engine, report):
+            watcher.unjudged(reason)
+        if watcher.finished:
+            watcher.finished(engine, report)
+    return report
+
+
+def _decode(
+    files: Files, decoder: Decoder, spools: Mapping[str, Spool], database: Database, watcher: Watcher
+) -> dict[str, RejectCounts]:
+    """Decodes the files into the spools. Returns the counts of rejects by model, with the rest under NO_MODEL."""
+    # An engine without models stores the rejects, since the models' periods cannot be chosen before all is read.
+    counter = Engine({}, database)
+    by_model = {name: RejectCounts() for name in (*spools, NO_MODEL)}
+
+    def reject(rejects: list[Reject], skipped: int = 0) -> None:
+        for name, own_rejects in rejects_by_model(rejects, spools).items():
+            by_model[name].add(own_rejects)
+        counter.ingest(Batch(rejects=rejects, skipped=skipped), MIN_TIME)
+        for rejected in rejects:
+            watcher.rejected(rejected)
+
+    for records in files.read(lambda share: watcher.progress("Reading", share)):
+        batch = decoder.decode(records)
+        for name, events in batch.events:
+            spools[name].add(events)
+        reject(batch.rejects, batch.skipped)
+    for name, spool in spools.items():
+        detail = "the prediction has no ts, though others have"
+        dropped = spool.fill_missing_times()
+        reject([Reject("prediction", files.origin(position), "missing_ts", detail, name, "") for position in dropped])
+    counter.commit()
+    return by_model
+
+
+def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, str | None]:
+    """Returns the settings, with periods that suit the data if they have none, and any note for the report."""
+    extent = spool.extent()
+    if not extent.count:
+        return settings, "the files hold no prediction of this model."
+    if spool.timeless:
+        return settings, (
+            "the predictions have no ts, so there are totals and segments only: no windows, and no alerts. "
+            "If the time is in another field, name it: `fields: {ts: ...}`."
+        )
+    if settings.bucket is not None or settings.windows is not None or settings.baseline is not None:
+        return settings, None
+    settings = settings.model_copy(update=chosen_periods(extent.count, extent.core_span, settings.alerts)._asdict())
+    timing = settings.timing
+    return settings, (
+        f"chose buckets of {format_duration(timing.bucket)} and windows of {', '.join(timing.windows)} "
+        f"from the span and rate of the data, and a baseline of {format_duration(timing.baseline)}. "
+        "Set `bucket`, `windows` and `baseline` to choose others, or for a daemon to use these."
+    )
+
+
+def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watcher: Watcher) -> None:
+    """Runs one model on the time of its own events. Rejected rows have no time, so all are counted at the end."""
+    model, done, read = engine.models[name], 0, 0
+    model.end_at(spool.extent().last)
+    newest = spool.newest_time()
+    spool.bring_forward_late_outcomes(model.settings.labels.wait)
+    engine.ingest(Batch([(name, Events(data_warnings=spool.data_warnings))]), MIN_TIME)
+    for events, watermark in spool.in_time_order():
+        read += engine.ingest(Batch([(name, events)]), watermark, only=name).statuses.total()
+        engine.commit()
+        done += len(events.predictions or ()) + len(events.outcome_fields or ())
+        watcher.progress(f"Replaying {name}", done / len(spool))
+    engine.ingest(Batch(), newest, only=name)
+    model.count_rejects(rejected, read)
+    engine.finish(name, spool.timeless)
+
+
 def unjudged_models(engine: Engine, report: Report) -> Iterator[str]:
-    """Yields a sentence for each such model. A model that has no row in the files is not being gated."""
-    gated = {name: found for name, found in report["models"].items() if found["versions"]}
+    """Yields a sentence for each model that could not have raised an alert. Models with no rows are not gated."""
+    gated = {name: section for name, section in report["models"].items() if section["versions"]}
     if not gated:
         yield "No alert could fire, since the files hold no prediction. Give the predictions before --outcomes."
-    for name, found in gated.items():
-        if reason := _why_unjudged(engine.models[name], found):
+    for name, section in gated.items():
+        if reason := _why_unjudged(engine.models[name], section):
             yield f"{name}: {reason}"
 
 
@@ -71,116 +191,3 @@ def _why_no_window(report: ModelReport) -> str | None:
     if all(version["held"] for version in versions):
         return "the mature windows lack labels. Give the outcomes of the whole period."
     return None
-
-
-@dataclass(frozen=True)
-class Watcher:
-    """Hears how a replay is going."""
-
-    progress: Callable[[str, float], None] = lambda stage, share: None
-    rejected: Callable[[Reject], None] = lambda reject: None
-    unjudged: Callable[[str], None] = lambda reason: None
-    """Is told of each model that could not have raised a drop, with the cause and the remedy."""
-    finished: Callable[[Engine, Report], None] | None = None
-    """Is called while the buckets can still be read. They then reach back to the start, whatever `retention` is."""
-
-
-def replay(
-    models: Mapping[str, ModelSettings],
-    predictions: Sequence[Path],
-    outcomes: Sequence[Path] = (),
-    watcher: Watcher | None = None,
-    experiments: Mapping[str, ExperimentSettings] | None = None,
-) -> Report:
-    watcher = watcher or Watcher()
-    kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
-    files = Files(
-        [(path, kind) for kind, paths in kinds.items() for path in paths], Headers.for_models(models.values())
-    )
-    references = read_references(models)
-    with ExitStack() as opened:
-        folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
-        spools = {name: opened.enter_context(closing(Spool(folder / f"{at}.duckdb"))) for at, name in enumerate(models)}
-        database = opened.enter_context(Database(folder, durable=False))
-        reasons = _decode(files, Decoder(models), spools, Engine({}, database), watcher)
-
-        notes: list[str] = []
-        suited = {name: _suited(name, models[name], spool, notes) for name, spool in spools.items()}
-        engine = Engine(suited, database, references=references, experiments=experiments)
-        for name, spool in spools.items():
-            if watcher.finished:
-                engine.models[name].keep_all_buckets()
-            _feed(engine, name, spool, reasons[name], watcher)
-        if (unclaimed := reasons[NO_MODEL]).reasons:
-            others = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
-            end = max(0, *(model.clock.time for model in engine.models.values()))
-            engine.check_unclaimed_rejects(unclaimed, others, end)
-        report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
-        report["notes"][:0] = notes
-        for reason in unjudged_models(engine, report):
-            watcher.unjudged(reason)
-        if watcher.finished:
-            watcher.finished(engine, report)
-    return report
-
-
-def _decode(
-    files: Files, decoder: Decoder, spools: Mapping[str, Spool], counter: Engine, watcher: Watcher
-) -> dict[str, RejectCounts]:
-    """Returns the counts of each model's rejects, and under NO_MODEL of the others."""
-    reasons = {name: RejectCounts() for name in (*spools, NO_MODEL)}
-
-    def reject(rejects: list[Reject], skipped: int = 0) -> None:
-        for name, its in rejects_by_model(rejects, spools).items():
-            reasons[name].add(its)
-        counter.ingest(Batch(rejects=rejects, skipped=skipped), MIN_TIME)
-        for each in rejects:
-            watcher.rejected(each)
-
-    for records in files.read(lambda share: watcher.progress("Reading", share)):
-        batch = decoder.decode(records)
-        for name, events in batch.events:
-            spools[name].add(events)
-        reject(batch.rejects, batch.skipped)
-    for name, spool in spools.items():
-        detail = "the prediction has no ts, though others have"
-        reject([Reject("prediction", files.origin(at), "missing_ts", detail, name, "") for at in spool.settle_times()])
-    counter.commit()
-    return reasons
-
-
-def _suited(name: str, settings: ModelSettings, spool: Spool, notes: list[str]) -> ModelSettings:
-    extent = spool.extent()
-    if not extent.count:
-        notes.append(f"{name}: the files hold no prediction of this model.")
-    elif spool.timeless:
-        notes.append(
-            f"{name}: the predictions have no ts, so there are totals and segments only: no windows, and no alerts. "
-            "If the time is in another field, name it: `fields: {ts: ...}`."
-        )
-    elif settings.bucket is None and settings.windows is None and settings.baseline is None:
-        settings = settings.model_copy(update=chosen_periods(extent.count, extent.core_span, settings.alerts)._asdict())
-        timing = settings.timing
-        notes.append(
-            f"{name}: chose buckets of {format_duration(timing.bucket)} and windows of {', '.join(timing.windows)} "
-            f"from the span and rate of the data, and a baseline of {format_duration(timing.baseline)}. "
-            "Set `bucket`, `windows` and `baseline` to choose others, or for a daemon to use these."
-        )
-    return settings
-
-
-def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watcher: Watcher) -> None:
-    """Each model runs on the time of its own events. A rejected row has none, so they are all judged at the end."""
-    model, done, read = engine.models[name], 0, 0
-    model.end_at(spool.extent().last)
-    newest = spool.newest_time()
-    spool.bring_forward_late_outcomes(model.settings.labels.wait)
-    engine.ingest(Batch([(name, Events(data_warnings=spool.data_warnings))]), MIN_TIME)
-    for events, until in spool.in_time_order():
-        read += engine.ingest(Batch([(name, events)]), until, only=name).statuses.total()
-        engine.commit()
-        done += len(events.predictions or ()) + len(events.outcome_fields or ())
-        watcher.progress(f"Replaying {name}", done / len(spool))
-    engine.ingest(Batch(), newest, only=name)
-    model.count_rejects(rejected, read)
-    engine.finish(name, spool.timeless)

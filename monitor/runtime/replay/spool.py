@@ -1,4 +1,8 @@
-"""One model's decoded events, put in time order on disk, so that memory does not grow with the files."""
+"""Sorts one model's decoded events by time on disk, so that a replay's memory does not grow with its files.
+
+The events go into two DuckDB tables, `predictions` and `outcome_fields`. In a file, an event arrives at its own
+timestamp, so the order of arrival is the order of time.
+"""
 
 import tempfile
 from collections import Counter
@@ -15,30 +19,35 @@ from monitor.ingest.batch import NO_TIME, Events
 
 ROW_BATCH_SIZE = 50_000
 NUMBER_BATCH_SIZE = 2_000_000
+"""The most output numbers in one batch. A model with 500 classes gets batches of 4,000 rows."""
 MEMORY_LIMIT = "512MB"
 THREADS = 1
-"""With more, DuckDB's sort of a table larger than that memory can fail for the lack of it."""
+"""With more threads, DuckDB can run out of memory while it sorts a table that is larger than MEMORY_LIMIT."""
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4")
+_PREDICTIONS, _OUTCOMES = "predictions", "outcome_fields"
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The predictions' times. The core leaves out the earliest and latest hundredth, where stray times are."""
+    """How many predictions there are, and over what time."""
 
     count: int
-    last: int
-    core_span: int
+    last: int  # the latest timestamp
+    core_span: int  # from the 1st percentile of the timestamps to the 99th, which leaves out stray times
 
 
 class Spool:
+    """Takes events in any order with `add`. After `fill_missing_times`, it gives them back in order of time."""
+
     def __init__(self, path: Path) -> None:
         self._database = duckdb.connect(path, config={"memory_limit": MEMORY_LIMIT, "threads": THREADS})
         self._folder = path.parent
         self._database.execute("SET enable_progress_bar = false")
-        self._sizes: Counter[str] = Counter()
-        self._width = 1
+        self._sizes: Counter[str] = Counter()  # the rows added to each table. A table with none does not exist
+        self._output_width = 1
         self.data_warnings: Counter[str] = Counter()
         self.timeless = False
+        """Whether no prediction has a timestamp."""
 
     def __len__(self) -> int:
         return self._sizes.total()
@@ -49,72 +58,81 @@ class Spool:
     def add(self, events: Events) -> None:
         self.data_warnings += events.data_warnings
         if events.predictions:
-            self._width = events.predictions.schema.field("output").type.list_size
-        for name, table in {"predictions": events.predictions, "outcome_fields": events.outcome_fields}.items():
+            self._output_width = events.predictions.schema.field("output").type.list_size
+        for name, table in {_PREDICTIONS: events.predictions, _OUTCOMES: events.outcome_fields}.items():
             if table:
-                rows = self._database.from_arrow(
-                    table.append_column("seq", [self._sizes[name] + np.arange(len(table))])
-                )
-                (rows.insert_into if self._sizes[name] else rows.create)(name)
+                numbered = table.append_column("seq", [self._sizes[name] + np.arange(len(table))])
+                rows = self._database.from_arrow(numbered)
+                if self._sizes[name]:
+                    rows.insert_into(name)
+                else:
+                    rows.create(name)
                 self._sizes[name] += len(table)
 
-    def settle_times(self) -> list[int]:
-        """Give a time to each event that has none. Return the positions of predictions left out for lack of one."""
-        untimed = self._one("predictions", f"SELECT count(*) FROM predictions WHERE ts = {NO_TIME}")
-        self.timeless = untimed == self._sizes["predictions"]
-        newest = self._one("outcome_fields", f"SELECT max(ts) FROM outcome_fields WHERE ts != {NO_TIME}")
+    def fill_missing_times(self) -> list[int]:
+        """Gives a time to the events that have none, and returns the positions of the predictions that were dropped.
+
+        If only some predictions lack a timestamp, those are dropped. An outcome without a timestamp gets that of its
+        id's first prediction or, if its id has none, that of the last prediction of all.
+        """
+        untimed = self._scalar(_PREDICTIONS, "count(*)", f"ts = {NO_TIME}")
+        self.timeless = untimed == self._sizes[_PREDICTIONS]
         if self.timeless:
             # Everything arrives at once, and no outcome is late. The outcomes' times still say which is the newest.
-            self._run("predictions", f"UPDATE predictions SET ts = {newest}, arrival = {newest}")
-            self._run(
-                "outcome_fields", f"UPDATE outcome_fields SET ts = if(ts = {NO_TIME}, {newest}, ts), arrival = {newest}"
-            )
+            newest = self._scalar(_OUTCOMES, "max(ts)", f"ts != {NO_TIME}")
+            self._update(_PREDICTIONS, f"SET ts = {newest}, arrival = {newest}")
+            self._update(_OUTCOMES, f"SET ts = if(ts = {NO_TIME}, {newest}, ts), arrival = {newest}")
             return []
-        lost = f"SELECT position FROM predictions WHERE ts = {NO_TIME}"
-        positions = [position for (position,) in self._database.execute(f"{lost} ORDER BY position").fetchall()]
-        self._run("outcome_fields", f"DELETE FROM outcome_fields WHERE carried AND position IN ({lost})")
-        self._run("predictions", f"DELETE FROM predictions WHERE ts = {NO_TIME}")
-        self._run(
-            "outcome_fields",
-            f"""UPDATE outcome_fields SET ts = scored.ts, arrival = scored.ts
+        dropped = f"SELECT position FROM predictions WHERE ts = {NO_TIME}"
+        positions = [position for (position,) in self._database.execute(f"{dropped} ORDER BY position").fetchall()]
+        self._delete(_OUTCOMES, f"carried AND position IN ({dropped})")
+        self._delete(_PREDICTIONS, f"ts = {NO_TIME}")
+        self._update(
+            _OUTCOMES,
+            f"""SET ts = scored.ts, arrival = scored.ts
                 FROM (SELECT hi, lo, min(ts) AS ts FROM predictions GROUP BY hi, lo) AS scored
-                WHERE outcome_fields.ts = {NO_TIME} AND outcome_fields.hi = scored.hi
-                    AND outcome_fields.lo = scored.lo""",
+                WHERE outcome_fields.ts = {NO_TIME}
+                    AND outcome_fields.hi = scored.hi AND outcome_fields.lo = scored.lo""",
         )
         last = self.extent().last
-        self._run("outcome_fields", f"UPDATE outcome_fields SET ts = {last}, arrival = {last} WHERE ts = {NO_TIME}")
+        self._update(_OUTCOMES, f"SET ts = {last}, arrival = {last} WHERE ts = {NO_TIME}")
         return positions
 
     def bring_forward_late_outcomes(self, wait: int) -> None:
-        """Lets an outcome on a prediction's own row arrive by `wait`, while the join can still count it as late."""
-        if self._sizes["predictions"]:
-            self._run(
-                "outcome_fields",
-                f"""UPDATE outcome_fields SET arrival = predictions.ts + {wait} FROM predictions
+        """Lets each inline outcome arrive within `wait`, while the join has its prediction and can call it late."""
+        if self._sizes[_PREDICTIONS]:
+            self._update(
+                _OUTCOMES,
+                f"""SET arrival = predictions.ts + {wait} FROM predictions
                     WHERE carried AND outcome_fields.position = predictions.position
                         AND outcome_fields.arrival > predictions.ts + {wait}""",
             )
 
     def newest_time(self) -> int:
+        """Returns the latest arrival time of any event, or MIN_TIME if there is no event."""
         tables = [name for name, size in self._sizes.items() if size]
-        return max((self._one(name, f"SELECT max(arrival) FROM {name}") for name in tables), default=MIN_TIME)
+        return max((self._scalar(name, "max(arrival)") for name in tables), default=MIN_TIME)
 
     def extent(self) -> Extent:
         measures = "count(*)", "max(ts)", "quantile_disc(ts, 0.99) - quantile_disc(ts, 0.01)"
-        return Extent(*(self._one("predictions", f"SELECT {measure} FROM predictions") for measure in measures))
+        return Extent(*(self._scalar(_PREDICTIONS, measure) for measure in measures))
 
     def in_time_order(self) -> Iterator[tuple[Events, int]]:
-        """Each part with a time before which no event is left."""
-        size = min(ROW_BATCH_SIZE, NUMBER_BATCH_SIZE // self._width)
-        predictions, outcome_fields = (_Sorted(self._batches(name, size)) for name in ("predictions", "outcome_fields"))
-        while predictions.held or outcome_fields.held:
-            until = min(predictions.last, outcome_fields.last)
-            yield Events(predictions.take(until), outcome_fields.take(until)), until
+        """Yields batches in order of arrival, each with its watermark: no later batch has an earlier event."""
+        size = min(ROW_BATCH_SIZE, NUMBER_BATCH_SIZE // self._output_width)
+        predictions, outcomes = (_SortedReader(self._batches(name, size)) for name in (_PREDICTIONS, _OUTCOMES))
+        while predictions.buffer or outcomes.buffer:
+            watermark = min(predictions.last_arrival, outcomes.last_arrival)
+            yield Events(predictions.take(watermark), outcomes.take(watermark)), watermark
 
-    def _batches(self, name: str, size: int) -> Iterator[pa.Table]:
-        """Through a file, since a sort keeps its memory until it is read to the end, and the next would find none."""
-        if self._sizes[name]:
-            ordered = self._database.cursor().sql(f"SELECT * FROM {name} ORDER BY arrival, seq").to_arrow_reader(size)
+    def _batches(self, table: str, size: int) -> Iterator[pa.Table]:
+        """Yields a table's rows in order of arrival.
+
+        They go through a file, because a sort keeps its memory until it is read to the end, and would leave none for
+        the sort of the other table.
+        """
+        if self._sizes[table]:
+            ordered = self._database.cursor().sql(f"SELECT * FROM {table} ORDER BY arrival, seq").to_arrow_reader(size)
             with tempfile.TemporaryFile(dir=self._folder) as file:
                 with pa.ipc.new_stream(file, ordered.schema, options=_COMPRESSED) as writer:
                     for batch in ordered:
@@ -122,40 +140,50 @@ class Spool:
                 file.seek(0)
                 yield from map(pa.table, pa.ipc.open_stream(file))
 
-    def _run(self, table: str, statement: str) -> None:
+    def _update(self, table: str, clauses: str) -> None:
         if self._sizes[table]:
-            self._database.execute(statement)
+            self._database.execute(f"UPDATE {table} {clauses}")
 
-    def _one(self, table: str, query: str) -> int:
-        row = self._database.execute(query).fetchone() if self._sizes[table] else None
-        return int(row[0] or 0) if row else 0
+    def _delete(self, table: str, condition: str) -> None:
+        if self._sizes[table]:
+            self._database.execute(f"DELETE FROM {table} WHERE {condition}")
+
+    def _scalar(self, table: str, aggregate: str, condition: str = "true") -> int:
+        """Returns an aggregate over a table's rows, or 0 if there are none."""
+        if not self._sizes[table]:
+            return 0
+        [(value,)] = self._database.execute(f"SELECT {aggregate} FROM {table} WHERE {condition}").fetchall()
+        return int(value or 0)
 
 
-class _Sorted:
-    """The front of a sorted table. It never ends in the middle of an event."""
+class _SortedReader:
+    """Reads a table that is sorted by arrival. Its buffer never ends in the middle of an outcome's fields."""
 
     def __init__(self, batches: Iterator[pa.Table]) -> None:
         self._batches = batches
         self._next = next(batches, None)
-        self.held: pa.Table | None = None
+        self.buffer: pa.Table | None = None
         self._refill()
 
     @property
-    def last(self) -> int:
-        return int(self.held["arrival"][-1].as_py()) if self.held else MAX_TIME
+    def last_arrival(self) -> int:
+        """The latest arrival time in the buffer, or MAX_TIME once the table is used up."""
+        return int(self.buffer["arrival"][-1].as_py()) if self.buffer else MAX_TIME
 
     def take(self, until: int) -> pa.Table | None:
-        if not self.held:
+        """Removes and returns the buffered rows that arrive at or before `until`."""
+        if not self.buffer:
             return None
-        count = int(np.searchsorted(self.held["arrival"].to_numpy(), until, side="right"))
-        taken, self.held = self.held[:count], self.held[count:]
-        if not self.held:
+        count = int(np.searchsorted(self.buffer["arrival"].to_numpy(), until, side="right"))
+        taken, self.buffer = self.buffer[:count], self.buffer[count:]
+        if not self.buffer:
             self._refill()
         return taken
 
     def _refill(self) -> None:
-        self.held, self._next = self._next, next(self._batches, None)
-        while self.held and self._next and "first" in self._next.column_names and not self._next["first"][0].as_py():
-            rest = int(np.append(self._next["first"].to_numpy(), True).argmax())
-            self.held = pa.concat_tables([self.held, self._next[:rest]])
-            self._next = self._next[rest:] or next(self._batches, None)
+        self.buffer, self._next = self._next, next(self._batches, None)
+        while self.buffer and self._next and "first" in self._next.column_names and not self._next["first"][0].as_py():
+            # The next batch begins with the remaining fields of the buffer's last outcome.
+            remaining = int(np.append(self._next["first"].to_numpy(), True).argmax())
+            self.buffer = pa.concat_tables([self.buffer, self._next[:remaining]])
+            self._next = self._next[remaining:] or next(self._batches, None)

@@ -146,7 +146,7 @@ def test_features_can_be_added_and_removed(tmp_path):
 
 @pytest.mark.parametrize("prefix", "abc")
 def test_bins_and_drift_depend_on_neither_batch_size_nor_restarts_nor_repeats(tmp_path, monkeypatch, prefix):
-    monkeypatch.setattr(binning, "LARGEST_SAMPLE", 150)
+    monkeypatch.setattr(binning, "MAX_SAMPLE_SIZE", 150)
     rows = events(np.random.default_rng(0), 9000)
     rows = [row | {"id": f"{prefix}{at}", "ts": START + at * 3 * HOUR // len(rows)} for at, row in enumerate(rows)]
     reports = []
@@ -162,7 +162,7 @@ def test_bins_and_drift_depend_on_neither_batch_size_nor_restarts_nor_repeats(tm
 
 
 def test_a_sampled_start_weighs_as_much_as_the_time_after_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(binning, "LARGEST_SAMPLE", 400)
+    monkeypatch.setattr(binning, "MAX_SAMPLE_SIZE", 400)
     with Driver(tmp_path, {"features": {"f": "numeric"}, "windows": ["14m"], "baseline": "14m"}) as driver:
         for minute in range(30):
             driver.feed([{"id": f"{minute}-{at}", "f": int(minute % 14 < 2)} for at in range(1000)])
