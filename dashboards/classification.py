@@ -8,8 +8,7 @@ from dashboards.layout import PanelLine, build_dashboard
 from dashboards.panels import EARLY, MEASURED, fixed_colour
 from dashboards.promql import BASIS, max_by
 from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, bar_chart, curve_panel, matrix_panel, table_panel
-from monitor.report.details import TABLE_RATES
-from monitor.report.summaries import FEW_CLASSES
+from monitor.report.summaries import MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
 from monitor.tasks.metric import Metric
 
 NO_SCORES = "Needs a binary model with scores, and labels in this window"
@@ -46,7 +45,7 @@ def _confusion() -> table.Panel:
         max_by("actual, predicted", "confusion", BASIS),
         rows="actual",
         columns="predicted",
-        empty=f"No labels in this window, or more than {FEW_CLASSES} classes: see Commonest mistakes",
+        empty=f"No labels in this window, or more than {MAX_SMALL_MATRIX_CLASSES} classes: see Commonest mistakes",
     )
 
 

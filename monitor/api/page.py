@@ -20,11 +20,11 @@ from monitor.api.access import redact_report
 from monitor.config.secrets import SEEN
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, about
-from monitor.engine.pipeline import ModelPipeline
-from monitor.export.page.contents import Contents
-from monitor.export.page.render import ASSETS, asset, live_page, whole_page
-from monitor.export.page.status import standings
-from monitor.report.history import HistoryCursor, Timeline
+from monitor.engine.engine import Engine
+from monitor.export.page.contents import PageContents
+from monitor.export.page.render import ASSETS, asset, live_page, standalone_page
+from monitor.export.page.status import model_statuses
+from monitor.report.history import ChartCursor, Timeline
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.snapshot import IDLE_SECONDS
@@ -83,7 +83,7 @@ class Timelines:
             self._writer_seconds = 0
             try:
                 alerts = self._service.snapshot.report["alerts"]
-                cursor = await self._on_writer(name, lambda model: HistoryCursor(name, model, alerts, all_time))
+                cursor = await self._on_writer(name, lambda engine: ChartCursor(engine, name, alerts, all_time))
                 while not cursor.is_done:
                     await self._on_writer(name, cursor.advance)
                 cached.timeline = cursor.timeline
@@ -95,11 +95,11 @@ class Timelines:
                     monotonic() + max(FRESH_SECONDS, self._writer_seconds / MAX_WRITER_SHARE),
                 )
 
-    async def _on_writer(self, name: str, read: Callable[[ModelPipeline], T]) -> T:
+    async def _on_writer(self, name: str, read: Callable[[Engine], T]) -> T:
         def task(state: LoadedState) -> T:
             began = monotonic()
             try:
-                return read(state.engine.models[name])
+                return read(state.engine)
             except Exception as error:
                 # A reload may have removed the model or a metric. Any error but UserError would make the writer reload
                 # its state, and would fail the other requests of its step.
@@ -121,7 +121,7 @@ class PageRoutes:
 
     async def live(self, request: Request, model: str = "", version: str | None = None, span: str = "") -> Response:
         contents = self._contents(request)
-        name = model if model in contents.settings else standings(contents)[0].name
+        name = model if model in contents.settings else model_statuses(contents)[0].name
         timelines = await self._timelines.get([name], span == "all", LIVE_TIMEOUT_SECONDS)
         contents = replace(contents, timelines=timelines)
         return await self._send(request, lambda: live_page(contents, name, version, span == "all"))
@@ -129,7 +129,7 @@ class PageRoutes:
     async def file(self, request: Request) -> Response:
         timelines = await self._timelines.get(self._service.snapshot.settings, False, FILE_TIMEOUT_SECONDS)
         contents = replace(self._contents(request), timelines=timelines)
-        return await self._send(request, lambda: whole_page(contents))
+        return await self._send(request, lambda: standalone_page(contents))
 
     def asset(self, request: Request, name: str) -> Response:
         if name not in ASSETS:
@@ -140,12 +140,12 @@ class PageRoutes:
             return Response(_compressed(name), media_type=ASSETS[name], headers=headers | _GZIP)
         return Response(asset(name), media_type=ASSETS[name], headers=headers)
 
-    def _contents(self, request: Request) -> Contents:
+    def _contents(self, request: Request) -> PageContents:
         snapshot, problem = self._service.snapshot, self._service.why_not_ready
         if not problem and (age := self._service.clock.now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
         report = redact_report(snapshot.report, self._service, request.headers)
-        return Contents(report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
+        return PageContents(report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
 
     async def _send(self, request: Request, render_page: Callable[[], str]) -> Response:
         async with self._lock:

@@ -33,8 +33,6 @@ MAX_SILENCES = 1000
 MAX_TEXT_LENGTH = 1000
 
 _Text = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TEXT_LENGTH)] | None
-STEP_BATCH_SIZE = 50
-"""The steps of a history that the writer reads in one turn."""
 HISTORY_PARAMETERS = ("model", "metric", "from", "to", "step", "version", "segment")
 
 
@@ -66,20 +64,17 @@ class HistoryRoute:
         )
         query = history.Query(model, metric, *times, version or None, segment or None)
         async with self._lock:
-            plan = await self._writer.read(partial(history.plan, query=query))
-            points_by_version: dict[str, list[object]] = {name: [] for name in plan.versions}
-            for offset in range(0, len(plan.starts), STEP_BATCH_SIZE):
-                starts = plan.starts[offset : offset + STEP_BATCH_SIZE]
-                batch = await self._writer.read(partial(history.points, query=query, of=plan, starts=starts))
-                for name, points in batch.items():
-                    points_by_version[name] += points
+            cursor = await self._writer.read(partial(history.QueryCursor, query=query))
+            while not cursor.is_done:
+                await self._writer.read(cursor.advance)
+        timeline = cursor.timeline
         return {
             "model": model,
             "metric": metric,
             "segment": query.segment,
-            "step_seconds": plan.starts.step / SECOND,
-            "mature_until": None if plan.mature_until is None else iso(plan.mature_until),
-            "versions": points_by_version,
+            "step_seconds": timeline.step / SECOND,
+            "mature_until": None if timeline.mature_until is None else iso(timeline.mature_until),
+            "versions": cursor.points(),
         }
 
 

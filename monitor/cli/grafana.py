@@ -14,7 +14,7 @@ from monitor.config.receivers import GrafanaSettings
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND
 from monitor.core.version import VERSION
-from monitor.export.grafana import DEFAULT_FOLDER, Push
+from monitor.export.grafana import DEFAULT_FOLDER, DashboardInstaller
 
 grafana = typer.Typer()
 
@@ -42,7 +42,7 @@ def push(
     except ValueError as error:
         raise UserError(f"--timeout: {error}.") from None
     with closing(Grafana(settings, seconds)) as api:
-        pushing = Push(api, settings.address, datasource, folder)
+        pushing = DashboardInstaller(api, settings.address, datasource, folder)
         say(f"Folder: {pushing.folder.title}")
         if pushing.data_source:
             say(f"Data source: {pushing.data_source.name}")

@@ -17,7 +17,7 @@ DEFAULT_FOLDER = "Model monitor"
 GRAFANAS_OWN_KEYS = ("id", "version")
 
 
-def packaged() -> list[Json]:
+def packaged_dashboards() -> list[Json]:
     """In a checkout the folder is a link to `dashboards/json`; a wheel has the files themselves."""
     folder = files("monitor.export") / "dashboards"
     found = sorted(folder.iterdir(), key=lambda file: file.name) if folder.is_dir() else []
@@ -27,7 +27,7 @@ def packaged() -> list[Json]:
     return dashboards
 
 
-class Push:
+class DashboardInstaller:
     """Reads all that it needs first, so that a wrong choice changes nothing. Raises UserError.
 
     With no `data_source` or `folder`, those of an earlier push stay.
@@ -36,7 +36,7 @@ class Push:
     def __init__(self, grafana: Grafana, address: str, data_source: str | None, folder: str | None) -> None:
         self._grafana = grafana
         self._address = address
-        self._dashboards = packaged()
+        self._dashboards = packaged_dashboards()
         with self._trying("list the data sources"):
             sources = self._prometheus_sources(needed=data_source is not None)
         with self._trying("read the dashboards"):

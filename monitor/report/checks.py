@@ -16,12 +16,19 @@ from monitor.core.arrays import Floats, ratio
 from monitor.core.times import iso
 from monitor.engine.pipeline import ModelPipeline
 from monitor.join.features import FIRST_BIN, MISSING_BIN, Feature
-from monitor.report.schema import BaselineReport, Checked, Drifted, Estimated, ModelReport, Watched
-from monitor.report.serialize import figures, plain
+from monitor.report.schema import (
+    BaselineReport,
+    DriftReport,
+    EstimatedWindow,
+    ModelReport,
+    VersionChecks,
+    WatchedMetric,
+)
+from monitor.report.serialize import figures, json_floats
 from monitor.stats import distances
 from monitor.windows.view import ModelView
 
-_NOT_YET: Drifted = {
+_NOT_YET: DriftReport = {
     "drifted": False,
     "distance": None,
     "limit": None,
@@ -71,7 +78,7 @@ def _feature_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
             yield f"the baseline lacks the feature {name}, so its drift is not checked. `baseline reset` takes it in."
 
 
-def _is_blunt(view: ModelView, name: str, found: Drifted) -> bool:
+def _is_blunt(view: ModelView, name: str, found: DriftReport) -> bool:
     feature = view.codebook.features[view.codebook.feature_codes[name]]
     shares = {each["bin"]: each["share"] for each in found["bins"]}
     return feature.has_outgrown(np.array([shares.get(at, 0) for at in range(feature.width)]))
@@ -111,7 +118,7 @@ class CheckedVersions:
         self._watched = run("drops in the report", self._find_watched) or {}
         self._estimated = run("estimates in the report", self._find_estimated) or {}
 
-    def of(self, version: int) -> Checked:
+    def of(self, version: int) -> VersionChecks:
         view, features = self._view, self._view.codebook.features
         codes = {name: view.codebook.feature_codes[name] for name in view.settings.features}
         shortest = view.window(view.timing.shortest, "mature")
@@ -131,30 +138,30 @@ class CheckedVersions:
         windows = reversed(self._view.timing.windows.items())
         return [(name, each) for name, length in windows for each in drift.measure(self._view, length)] if drift else []
 
-    def _not_yet(self, version: int, code: int) -> Drifted:
+    def _not_yet(self, version: int, code: int) -> DriftReport:
         counted = self._counted
         counts = counted.counts * ((counted.versions == version) & (counted.fields == code))
-        (rate,) = plain(ratio(counts[counted.bins == MISSING_BIN].sum(), counts.sum(keepdims=True)))
+        (rate,) = json_floats(ratio(counts[counted.bins == MISSING_BIN].sum(), counts.sum(keepdims=True)))
         sampled = self._model.encoder.binning.sampled_missing_rate(code, version)
         return {**_NOT_YET, "missing_rate": sampled if rate is None else rate}
 
-    def _find_watched(self) -> dict[int, dict[str, dict[str, Watched]]]:
-        found: dict[int, dict[str, dict[str, Watched]]] = {}
+    def _find_watched(self) -> dict[int, dict[str, dict[str, WatchedMetric]]]:
+        found: dict[int, dict[str, dict[str, WatchedMetric]]] = {}
         drops = self._model.watch.drops(self._view)
         for name, length in self._windows.items():
             if drops and (compared := drops.compare(self._view, length)):
                 known = np.where(compared.usual_cases > 0, 1, np.nan)
                 columns = compared.usual * known, compared.tolerance * known, compared.detectable()
                 for group, version in enumerate(compared.now.versions.tolist()):
-                    rows = zip(drops.metrics, *(plain(column[:, group]) for column in columns), strict=True)
+                    rows = zip(drops.metrics, *(json_floats(column[:, group]) for column in columns), strict=True)
                     found.setdefault(version, {})[name] = {
                         metric.name: {"baseline": usual, "tolerance": tolerance, "detectable_drop": drop}
                         for metric, usual, tolerance, drop in rows
                     }
         return found
 
-    def _find_estimated(self) -> dict[int, dict[str, Estimated]]:
-        found: dict[int, dict[str, Estimated]] = {}
+    def _find_estimated(self) -> dict[int, dict[str, EstimatedWindow]]:
+        found: dict[int, dict[str, EstimatedWindow]] = {}
         view, calibration = self._view, self._model.watch.calibration()
         if calibration is None:
             return found
@@ -173,14 +180,14 @@ class CheckedVersions:
         return found
 
 
-def _drifted(shifts: _Shifts, version: int, field: int, feature: Feature) -> Drifted | None:
+def _drifted(shifts: _Shifts, version: int, field: int, feature: Feature) -> DriftReport | None:
     """In the window where it is furthest past its limit, or else in the longest."""
     mine = [(name, each) for name, each in shifts if each.version == version and np.isfinite(each.distance[field])]
     if not mine:
         return None
     name, shift = max(mine, key=lambda each: np.fmax(each[1].distance[field] / each[1].limit[field], 1))
     now, usual = shift.of(field)
-    distance, limit = plain(np.array([shift.distance[field], shift.limit[field]]))
+    distance, limit = json_floats(np.array([shift.distance[field], shift.limit[field]]))
     ks, wasserstein = _of_ranges(now, usual, feature)
     return {
         "drifted": bool(shift.distance[field] > shift.limit[field]),

@@ -1,12 +1,17 @@
-"""Is it better than guessing, is it what we saw offline, and which version is best? Judged on mature data."""
+"""Compares each version with dummy predictors, with its reference file and with the other versions, for the report.
+
+The labels that arrive first are no fair sample, so only mature data gets a verdict. This module also says which metric
+stands for a model, wherever an output has room for only one.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
+from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats, Ints
-from monitor.report.schema import Gap, Offline, Ranked, Spread, Summary, VersionRanking
+from monitor.report.schema import FoldSpread, Gap, OfflineComparison, RankedVersion, Summary, VersionRanking
 from monitor.report.serialize import figures, verdict
 from monitor.report.summaries import Summaries
 from monitor.stats.intervals import Estimate, difference
@@ -14,125 +19,153 @@ from monitor.tasks import dummy_predictors
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.view import ModelView
 
-MIN_TO_JUDGE = 30
+MIN_CASES_TO_JUDGE = 30
+"""With fewer cases in a metric, no note says that a dummy predictor is as good."""
+_UNDEFINED = Estimate(*np.array([[np.nan], [np.nan], [np.nan], [0], [np.nan]]))
+
+
+def main_metric_candidates(settings: ModelSettings) -> list[str]:
+    """Lists the metrics that may stand for the model, best first. The caller takes the first one that has a value.
+
+    There are several because, for example, a classifier that sends no scores has no AUC. A model without a task has
+    its business values.
+    """
+    return _preferred_metrics(settings) or list(settings.values)
+
+
+def featured_metrics(settings: ModelSettings) -> list[str]:
+    """Lists the metrics that the page shows first: the preferred one, the watched ones, and those with a limit."""
+    limited = [limit.metric for limit in settings.alerts]
+    return list(dict.fromkeys([*_preferred_metrics(settings)[:1], *settings.watched, *limited]))
+
+
+def _preferred_metrics(settings: ModelSettings) -> list[str]:
+    return [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics
 
 
 class Comparisons:
-    def __init__(self, view: ModelView, timed: bool) -> None:
-        self.view = view
-        self.timed = timed
+    """The comparisons of one model. "Live" data is all that is mature or, while nothing is, all that there is."""
+
+    def __init__(self, view: ModelView, has_times: bool) -> None:
+        self._view = view
+        self._has_times = has_times
         self._live = view.mature_total()
-        self.mature: dict[int, Summary] = {}  # by version
+        self.mature: dict[int, Summary] = {}
+        """The summary of each version's mature data, by the version's code."""
         if self._live.basis == "mature":
             summaries = Summaries(view, self._live.sample)
-            self.mature = {version: summaries.of(version, 0) for version in self._live.sample.versions.tolist()}
+            self.mature = {version: summaries.summary(version, 0) for version in self._live.sample.versions.tolist()}
 
-    def offline(self, version: int) -> Offline | None:
-        view = self.view
+    def offline(self, version: int) -> OfflineComparison | None:
+        """Compares a version's live data and mature windows with its reference file, if it has one."""
+        view = self._view
         reference = view.reference(view.codebook.versions[version].text)
         if reference is None:
             return None
-        live = _of_version(self._of_live, self._live.sample, version)
+        live = _select_version(self._live_estimates, self._live.sample, version)
         return {
             "source": reference.source,
             "predictions": reference.predictions,
             "labelled": reference.labelled,
             "rejected": len(reference.rejects),
             "metrics": {name: figures(estimate)[0] for name, estimate in reference.whole.items()},
-            "folds": {name: _spread(estimate.value) for name, estimate in reference.folds.items()} or None,
+            "folds": {name: _fold_spread(estimate.value) for name, estimate in reference.folds.items()} or None,
             "basis": self._live.basis,
             "live": {name: figures(estimate)[0] for name, estimate in live.items()},
             "gap": self._gaps(live, reference.whole),
             "window_gaps": {
-                name: self._gaps(_of_version(found, sample, version), reference.whole)
-                for name, (sample, found) in self._of_windows.items()
+                name: self._gaps(_select_version(estimates, stats, version), reference.whole)
+                for name, (stats, estimates) in self._window_estimates.items()
             },
         }
 
     def ranking(self) -> VersionRanking | None:
-        """None unless two versions have the main metric."""
-        settings, sample = self.view.settings, self._live.sample
-        choices = [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics
-        for name in (choices or settings.values) if len(sample) > 1 else ():
-            metric, estimate = self.view.metrics[name], self._of_live[name]
+        """Ranks the versions by the main metric. Returns None unless at least two versions have a value for it."""
+        if len(self._live.sample) < 2:
+            return None
+        for name in main_metric_candidates(self._view.settings):
+            metric, estimate = self._view.metrics[name], self._live_estimates[name]
             order = np.argsort(estimate.value if metric.better == "lower" else -estimate.value, kind="stable")
             order = order[np.isfinite(estimate.value[order])]
             if len(order) > 1:
-                return {"metric": name, "basis": self._live.basis, "versions": self._ranked(metric, order)}
+                return {"metric": name, "basis": self._live.basis, "versions": self._ranked_versions(metric, order)}
         return None
 
     def notes(self) -> Iterator[str]:
-        view = self.view
+        """Yields a note for each version that the reference lacks, or that does not beat a dummy predictor."""
+        view = self._view
         for version in self._live.sample.versions.tolist():
-            text = view.codebook.versions[version].text
-            if view.references and not view.reference(text):
-                yield f"`reference` has nothing for version {text}, only for {', '.join(view.references)}."
-            if version in self.mature and (unbeaten := self._unbeaten(self.mature[version])):
-                yield f"version {text} does not beat {'; nor '.join(unbeaten)}."
+            name = view.codebook.versions[version].text
+            if view.references and not view.reference(name):
+                yield f"`reference` has nothing for version {name}, only for {', '.join(view.references)}."
+            if version in self.mature and (unbeaten := self._unbeaten_dummies(self.mature[version])):
+                yield f"version {name} does not beat {'; nor '.join(unbeaten)}."
 
     @cached_property
-    def _of_live(self) -> dict[str, Estimate]:
-        return self._live.sample.estimates(self.view.metrics)
+    def _live_estimates(self) -> dict[str, Estimate]:
+        return self._live.sample.estimates(self._view.metrics)
 
     @cached_property
-    def _of_windows(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:
-        lengths = self.view.timing.windows if self.timed and self.view.mature_until is not None else {}
-        samples = {name: self.view.window(length, "mature").sample for name, length in lengths.items()}
-        return {name: (sample, sample.estimates(self.view.metrics)) for name, sample in samples.items()}
+    def _window_estimates(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:
+        view = self._view
+        if not self._has_times or view.mature_until is None:
+            return {}
+        windows = {name: view.window(length, "mature").sample for name, length in view.timing.windows.items()}
+        return {name: (stats, stats.estimates(view.metrics)) for name, stats in windows.items()}
 
-    def _gaps(self, live: dict[str, Estimate], held_out: dict[str, Estimate]) -> dict[str, Gap]:
-        return {name: self._gap(metric, live[name], held_out[name]) for name, metric in self.view.metrics.items()}
+    def _gaps(self, live: dict[str, Estimate], offline: dict[str, Estimate]) -> dict[str, Gap]:
+        return {name: self._gap(metric, live[name], offline[name]) for name, metric in self._view.metrics.items()}
 
-    def _gap(self, metric: Metric, estimate: Estimate, against: Estimate) -> Gap:
-        """The labels that come first are no fair sample, so until some are mature nothing is better or worse."""
-        (figure,) = figures(difference(estimate, against))
-        found = verdict(metric, figure, 0)
-        return {**figure, "verdict": "unclear" if found and self._live.basis != "mature" else found}
+    def _gap(self, metric: Metric, estimate: Estimate, benchmark: Estimate) -> Gap:
+        """Returns `estimate` minus `benchmark`. While no data is mature, it is never called better or worse."""
+        (figure,) = figures(difference(estimate, benchmark))
+        judged = verdict(metric, figure, 0)
+        return {**figure, "verdict": "unclear" if judged and self._live.basis != "mature" else judged}
 
-    def _ranked(self, metric: Metric, order: Ints) -> list[Ranked]:
-        each = [self._of_live[metric.name].at(slice(at, at + 1)) for at in order.tolist()]
-        names = [self.view.codebook.versions[code].text for code in self._live.sample.versions[order].tolist()]
-        gaps = [None, *(self._gap(metric, own, each[0]) for own in each[1:])]
+    def _ranked_versions(self, metric: Metric, order: Ints) -> list[RankedVersion]:
+        estimates = [self._live_estimates[metric.name].at(slice(group, group + 1)) for group in order.tolist()]
+        names = [self._view.codebook.versions[code].text for code in self._live.sample.versions[order].tolist()]
+        gaps = [None, *(self._gap(metric, estimate, estimates[0]) for estimate in estimates[1:])]
         return [
-            {"version": name, "rank": rank, **figures(own)[0], "gap": gap}
-            for rank, (name, own, gap) in enumerate(zip(names, each, gaps, strict=True), 1)
+            {"version": name, "rank": rank, **figures(estimate)[0], "gap": gap}
+            for rank, (name, estimate, gap) in enumerate(zip(names, estimates, gaps, strict=True), 1)
         ]
 
-    def _unbeaten(self, summary: Summary) -> list[str]:
+    def _unbeaten_dummies(self, summary: Summary) -> list[str]:
+        """Describes each dummy predictor that the version is behind, or ahead of only within noise, on some metric."""
         if not dummy_predictors.labels_vary(summary.get("trivial", {}).values()):
             return []
-        lost: dict[str, list[str]] = {}
+        unbeaten: dict[str, list[str]] = {}
         for name, figure in summary["metrics"].items():
-            metric, value, best = self.view.metrics[name], figure["value"], figure.get("trivial")
-            if best is None or value is None or figure["n"] < MIN_TO_JUDGE:
+            metric, value, dummy = self._view.metrics[name], figure["value"], figure.get("trivial")
+            if dummy is None or value is None or figure["n"] < MIN_CASES_TO_JUDGE:
                 continue
-            mark = best["value"]
-            if dummy_predictors.is_perfect(metric, value) or dummy_predictors.is_perfect(metric, mark):
+            if dummy_predictors.is_perfect(metric, value) or dummy_predictors.is_perfect(metric, dummy["value"]):
                 continue
-            ahead = (value - mark) * (1 if metric.better == "higher" else -1)
-            if ahead <= 0 or (figure["low"] is not None and best["verdict"] != "better"):
-                noise = ", within noise" if ahead > 0 else ""
-                lost.setdefault(best["description"], []).append(f"{name} ({value:.4g} against {mark:.4g}{noise})")
-        return [f"{description}, on {', '.join(metrics)}" for description, metrics in lost.items()]
+            lead = value - dummy["value"] if metric.better == "higher" else dummy["value"] - value
+            if lead <= 0 or (figure["low"] is not None and dummy["verdict"] != "better"):
+                noise = ", within noise" if lead > 0 else ""
+                comparison = f"{name} ({value:.4g} against {dummy['value']:.4g}{noise})"
+                unbeaten.setdefault(dummy["description"], []).append(comparison)
+        return [f"{description}, on {', '.join(metrics)}" for description, metrics in unbeaten.items()]
 
 
-_UNDEFINED = Estimate(*np.array([[np.nan], [np.nan], [np.nan], [0], [np.nan]]))
+def _select_version(estimates: dict[str, Estimate], stats: GroupedStats, version: int) -> dict[str, Estimate]:
+    """Narrows each estimate to all traffic of one version. It is undefined if the version has no data."""
+    group = stats.groups.get((version, 0))
+    if group is None:
+        return dict.fromkeys(estimates, _UNDEFINED)
+    return {name: estimate.at(slice(group, group + 1)) for name, estimate in estimates.items()}
 
 
-def _of_version(of_all: dict[str, Estimate], sample: GroupedStats, version: int) -> dict[str, Estimate]:
-    at = sample.groups.get((version, 0))
-    return {name: _UNDEFINED if at is None else found.at(slice(at, at + 1)) for name, found in of_all.items()}
-
-
-def _spread(values: Floats) -> Spread:
-    """Over the folds in which the metric is defined."""
+def _fold_spread(values: Floats) -> FoldSpread:
+    """Summarises a metric over the folds in which it is defined."""
     values = values[np.isfinite(values)]
     if not len(values):
         return {"mean": None, "sd": None, "min": None, "max": None, "n": 0}
-    sd = float(values.std(ddof=1)) if len(values) > 1 else None
     return {
         "mean": float(values.mean()),
-        "sd": sd,
+        "sd": float(values.std(ddof=1)) if len(values) > 1 else None,
         "min": float(min(values)),
         "max": float(max(values)),
         "n": len(values),

@@ -1,133 +1,190 @@
-"""A model's traffic and chief metrics by the time of the prediction: what the page draws as its history.
+"""Reads the history of a model's metrics from its buckets, for `GET /v1/history` and for the page's charts.
 
-A metric by the time of the prediction, as late labels have revised it.
+A history is cut into steps by the time of the prediction, so a late label revises the step of its prediction. All times
+are event times in microseconds, and a step includes its start and excludes its end.
+
+Only the daemon's writer may read the buckets. A `HistoryCursor` therefore reads a few steps at a time, and the model
+takes events in between. Its two subclasses only choose what to read: `QueryCursor` follows a user's query, and
+`ChartCursor` picks what is worth drawing.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from time import perf_counter
 
-from monitor.aggregates import keys as key
+from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge
-from monitor.config.model import ModelSettings
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MIN_TIME, MINUTE, SECOND, ceil, floor, format_duration, iso
 from monitor.engine.engine import Engine
-from monitor.engine.pipeline import ModelPipeline
+from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import AlertReport, Figure, Point
-from monitor.report.serialize import NOTHING, figures, whole
+from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_ints
 from monitor.tasks.metric import GroupedStats
 from monitor.windows.view import ModelView
 
 MAX_POINTS = 2000
-USUAL_POINTS = 200
-_ROUND_STEPS = (MINUTE, 5 * MINUTE, 15 * MINUTE, HOUR, 6 * HOUR, DAY)
+DEFAULT_POINTS = 200
+"""A query without a step gets the shortest round step that gives at most about this many points."""
+STEP_BATCH_SIZE = 50
+"""The steps of a query that the writer reads in one turn."""
+_QUERY_STEPS = (MINUTE, 5 * MINUTE, 15 * MINUTE, HOUR, 6 * HOUR, DAY)
 
-MAX_METRICS = 8
-MAX_SEGMENTS = 2
-MIN_STEPS, MAX_STEPS = 30, 120
-PREDICTIONS_IN_A_STEP = 300
-"""Where there are too few for that, steps are longer, so that a line shows more than noise."""
+MAX_CHART_METRICS = 8
+MAX_CHART_SEGMENTS = 2
+MIN_CHART_STEPS, MAX_CHART_STEPS = 30, 120
+PREDICTIONS_PER_STEP = 300
+"""A chart of less traffic has longer steps, so that it shows more than noise: 15,000 predictions get about 50 steps."""
 RECENT_WINDOWS = 5
-"""Recent history starts this many of the longest windows before labels are complete."""
-STRAY_SHARE = 0.001
-SLICE_SECONDS = 0.02
-_TIMELINE_STEPS = [
+"""A chart of recent history starts this many of the longest windows before the end of mature time."""
+EARLY_OUTLIER_SHARE = 0.001
+"""A chart skips its start if over half of its steps go by before this share of its predictions has come."""
+CHART_TURN_SECONDS = 0.02
+"""How long one turn at reading a chart should keep the writer busy."""
+_CHART_STEPS = [
     *(count * unit for unit in (SECOND, MINUTE) for count in (1, 2, 5, 10, 15, 30)),
     *(count * HOUR for count in (1, 2, 3, 6, 12)),
     *(count * DAY for count in (1, 2, 7, 14, 28)),
 ]
 
 Segment = tuple[str, str]
-"""A field and its value."""
+"""A field and its value, such as ("country", "BR")."""
+Span = tuple[int, int]
+"""The start and the end of a step."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one version measured in one step."""
+
+    predictions: int
+    labelled: int
+    metrics: dict[str, Figure]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Some metrics of one model, step by step. A cursor fills in `tracks`."""
+
+    spans: list[Span]
+    step: int  # the length of a step, although the first and the last may be shorter
+    first_prediction: int  # the time of the model's first prediction, which may be before the first step
+    mature_until: int | None  # as it was when the reading began
+    metrics: list[str]
+    segments: list[Segment | None]  # None is all traffic
+    tracks: dict[tuple[str, Segment | None], dict[int, Step]] = field(default_factory=dict)
+    """The steps by version and segment, and then by their position in `spans`. A step with no data is absent."""
+
+    def figures(self, version: str, metric: str, segment: Segment | None = None) -> list[Figure]:
+        """Returns a figure for every step. The figure of a step with no data is undefined."""
+        track = self.tracks.get((version, segment), {})
+        return [track[at].metrics[metric] if at in track else UNDEFINED_FIGURE for at in range(len(self.spans))]
+
+
+class HistoryCursor:
+    """Fills in a timeline. Call a subclass's `advance` until `is_done`."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self._is_mature: list[bool] = []  # for each step that has been read, whether it was mature at that moment
+
+    @property
+    def is_done(self) -> bool:
+        return len(self._is_mature) >= len(self.timeline.spans)
+
+    def _read_steps(self, view: ModelView, count: int) -> None:
+        """Reads the next `count` steps into the timeline."""
+        timeline, offset = self.timeline, len(self._is_mature)
+        spans = timeline.spans[offset : offset + count]
+        cells = [view.between(start, end, segments=any(timeline.segments)) for start, end in spans]
+        for segment in timeline.segments:
+            code = view.codebook.segments.code(*segment) if segment else 0
+            if code is None:
+                continue
+            stats = _stats_by_step(view, cells, code)
+            columns = {name: figures(view.metrics[name].estimate(stats)) for name in timeline.metrics}
+            predictions, labelled = json_ints(stats.predictions), json_ints(stats.labelled)
+            for (version, position), group in stats.groups.items():
+                track = timeline.tracks.setdefault((view.codebook.versions[version].text, segment), {})
+                metrics = {name: column[group] for name, column in columns.items()}
+                track[offset + position] = Step(predictions[group], labelled[group], metrics)
+        self._is_mature += [view.mature_until is not None and end <= view.mature_until for _, end in spans]
+
+
+def _stats_by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> GroupedStats:
+    """Groups one segment's cells by version and step, so that one pass computes a metric for all the steps.
+
+    The step's position takes the place of the segment in the keys.
+    """
+    selected = (cells.where(cells.segments == segment) for cells in steps)
+    rekeyed = [Cells(keys.with_segment(cells.keys, position), cells.sums) for position, cells in enumerate(selected)]
+    return view.sample(merge(rekeyed))
+
+
+def _resolution_at(view: ModelView, time: int) -> int:
+    """Returns the length of the buckets that hold `time`. Older buckets are longer."""
+    return view.buckets.width_at(max(time, view.buckets.kept_since)) or view.timing.bucket
 
 
 @dataclass(frozen=True)
 class Query:
+    """The parameters of `GET /v1/history`. By default it covers the longest window, for every version."""
+
     model: str
     metric: str
     start: int | None = None
     end: int | None = None
     step: int | None = None
     version: str | None = None
-    segment: str | None = None  # field=value
+    segment: str | None = None  # written as field=value
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What a query comes to. The step is a whole number of the buckets that are still kept at its start."""
+class QueryCursor(HistoryCursor):
+    """Answers a query. Raises UserError if the query names something that is not stored, or asks for too much."""
 
-    starts: range
-    start: int  # where the first step really begins: at the edge of a bucket that is still kept
-    end: int
-    versions: list[str]
-    mature_until: int | None
+    def __init__(self, engine: Engine, query: Query) -> None:
+        view, segment = _resolve(engine, query)
+        versions = sorted(view.codebook.versions[code].text for code in view.total().versions.tolist())
+        if query.version is not None and query.version not in versions:
+            raise UserError(f"version: {query.model} has no version {query.version!r}; it has {_listed(versions)}.")
+        spans, step = _query_spans(view, query, has_data=bool(versions) and view.clock != MIN_TIME)
+        first_prediction = engine.models[query.model].aggregator.activity.first
+        super().__init__(Timeline(spans, step, first_prediction, view.mature_until, [query.metric], [segment]))
+        self._query = query
+        self._versions = [query.version] if query.version else versions
 
+    def advance(self, engine: Engine) -> None:
+        """Reads the next steps. Raises UserError if a reload has meanwhile removed what the query names."""
+        view, _ = _resolve(engine, self._query)
+        self._read_steps(view, STEP_BATCH_SIZE)
 
-def plan(engine: Engine, query: Query) -> Plan:
-    """Raises UserError for a query that names nothing stored, or asks for too much."""
-    view, _ = _view_and_segment(engine, query)
-    versions = sorted(view.codebook.versions[code].text for code in view.total().versions.tolist())
-    if query.version is not None and query.version not in versions:
-        raise UserError(f"version: {query.model} has no version {query.version!r}; it has {_listed(versions)}.")
-    if query.start is not None and query.end is not None and query.start >= query.end:
-        raise UserError("`from` must be before `to`.")
-    end = view.now if query.end is None else query.end
-    start = end - view.timing.longest if query.start is None else query.start
-    kept_since = view.buckets.kept_since
-
-    def width_at(instant: int) -> int:
-        return view.buckets.width_at(max(instant, kept_since)) or view.timing.bucket
-
-    width, least = width_at(start), (end - max(start, kept_since)) // USUAL_POINTS
-    usual = next((step for step in (width, *_ROUND_STEPS) if step >= least), ceil(least, DAY))
-    step = ceil(query.step or usual, width)
-    start = floor(start, step if query.start is None else width)
-    start += floor(max(kept_since - start, 0), step)
-    first = floor(max(start, kept_since), width_at(start))
-    starts = range(start, end if versions and view.clock != MIN_TIME and first < end else start, step)
-    if len(starts) > MAX_POINTS:
-        raise UserError(
-            f"Steps of {format_duration(step)} make {len(starts):,} points, and the most is {MAX_POINTS:,}. "
-            "Ask for a longer `step` or a shorter time."
-        )
-    return Plan(starts, first, ceil(end, width), [query.version] if query.version else versions, view.mature_until)
-
-
-def points(engine: Engine, query: Query, of: Plan, starts: range) -> dict[str, list[Point]]:
-    """Some of the plan's steps, by version. A step with no data is a point with no value."""
-    view, segment = _view_and_segment(engine, query)
-    spans = [(of.start if start == of.starts.start else start, min(start + starts.step, of.end)) for start in starts]
-    sample = by_step(view, (view.between(start, end, segments=bool(segment)) for start, end in spans), segment)
-    values = figures(view.metrics[query.metric].estimate(sample))
-    predictions, labelled = whole(sample.predictions), whole(sample.labelled)
-    found: dict[str, list[Point]] = defaultdict(list)
-    for version in of.versions:
-        for at, (start, end) in enumerate(spans):
-            group = sample.groups.get((view.codebook.versions.code("", version) or 0, at))
-            found[version].append(
-                {
-                    "start": iso(start),
-                    "end": iso(end),
-                    "mature": view.mature_until is not None and end <= view.mature_until,
-                    "predictions": 0 if group is None else predictions[group],
-                    "labelled": 0 if group is None else labelled[group],
-                    **(NOTHING if group is None else values[group]),
-                }
-            )
-    return found
+    def points(self) -> dict[str, list[Point]]:
+        """Returns the answer by version, once the cursor is done. A step with no data is a point with no value."""
+        timeline, metric = self.timeline, self._query.metric
+        (segment,) = timeline.segments
+        empty = Step(0, 0, {metric: UNDEFINED_FIGURE})
+        points: dict[str, list[Point]] = {version: [] for version in self._versions}
+        for version in self._versions:
+            track = timeline.tracks.get((version, segment), {})
+            for position, (start, end) in enumerate(timeline.spans):
+                step = track.get(position, empty)
+                points[version].append(
+                    {
+                        "start": iso(start),
+                        "end": iso(end),
+                        "mature": self._is_mature[position],
+                        "predictions": step.predictions,
+                        "labelled": step.labelled,
+                        **step.metrics[metric],
+                    }
+                )
+        return points
 
 
-def by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> GroupedStats:
-    """One segment's cells. The step's position takes the segment's place, so that one pass computes them all."""
-    own = (cells.where(cells.segments == segment) for cells in steps)
-    return view.sample(merge([Cells(key.with_segment(c.keys, at), c.sums) for at, c in enumerate(own)]))
-
-
-def _view_and_segment(engine: Engine, query: Query) -> tuple[ModelView, int]:
+def _resolve(engine: Engine, query: Query) -> tuple[ModelView, Segment | None]:
+    """Looks up the query's model and segment. Raises UserError if the model, metric or segment does not exist."""
     if query.model not in engine.models:
         problem = f"{query.model!r} is not configured" if query.model else "missing"
         raise UserError(f"model: {problem}; the models are {_listed([*engine.models])}.")
@@ -136,127 +193,129 @@ def _view_and_segment(engine: Engine, query: Query) -> tuple[ModelView, int]:
         problem = f"{query.model} has no metric {query.metric!r}; it" if query.metric else f"missing; {query.model}"
         raise UserError(f"metric: {problem} has {_listed([*view.metrics])}.")
     if query.segment is None:
-        return view, 0
+        return view, None
     field, equals, value = query.segment.partition("=")
     if not equals or field not in view.settings.segments:
         raise UserError(f"segment: write field=value; the fields are {_listed([*view.settings.segments])}.")
-    if (code := view.codebook.segments.code(field, canonical_segment_value(field, value))) is None:
+    segment = field, canonical_segment_value(field, value)
+    if view.codebook.segments.code(*segment) is None:
         raise UserError(f"segment: no prediction of {query.model} has had the {field} {value!r}.")
-    return view, code
+    return view, segment
+
+
+def _query_spans(view: ModelView, query: Query, has_data: bool) -> tuple[list[Span], int]:
+    """Cuts the query's time into steps, and returns them with their length.
+
+    The length is rounded up to whole buckets of the size that is kept at the start: 61 s becomes 2 minutes with buckets
+    of a minute. Time that is no longer kept is left out.
+    """
+    if query.start is not None and query.end is not None and query.start >= query.end:
+        raise UserError("`from` must be before `to`.")
+    end = view.now if query.end is None else query.end
+    start = end - view.timing.longest if query.start is None else query.start
+    kept_since, resolution = view.buckets.kept_since, _resolution_at(view, start)
+    min_step = (end - max(start, kept_since)) // DEFAULT_POINTS
+    default_step = next((step for step in (resolution, *_QUERY_STEPS) if step >= min_step), ceil(min_step, DAY))
+    step = ceil(query.step or default_step, resolution)
+    start = floor(start, step if query.start is None else resolution)
+    start += floor(max(kept_since - start, 0), step)
+    # Rounding may have moved the start into time that is dropped, or that has longer buckets.
+    first_edge = floor(max(start, kept_since), _resolution_at(view, start))
+    if not has_data or first_edge >= end:
+        return [], step
+    starts = range(start, end, step)
+    if len(starts) > MAX_POINTS:
+        raise UserError(
+            f"Steps of {format_duration(step)} make {len(starts):,} points, and the most is {MAX_POINTS:,}. "
+            "Ask for a longer `step` or a shorter time."
+        )
+    last_edge = ceil(end, resolution)
+    return [(first_edge if edge == start else edge, min(edge + step, last_edge)) for edge in starts], step
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names) or "none"
 
 
-@dataclass(frozen=True)
-class Step:
-    predictions: int
-    labelled: int
-    metrics: dict[str, Figure]
+class ChartCursor(HistoryCursor):
+    """Reads what the page draws for one model: its featured metrics, and the metrics and segments that alerts name.
 
+    With `all_time` the timeline covers all that is kept, and otherwise recent history.
+    """
 
-@dataclass(frozen=True)
-class Timeline:
-    spans: list[tuple[int, int]]
-    step: int
-    first_prediction: int
-    mature_until: int | None
-    metrics: list[str]
-    segments: list[Segment]
-    tracks: dict[tuple[str, Segment | None], dict[int, Step]] = field(default_factory=dict)
-    """By version and segment, and then by the span's position. A span with no data is absent."""
-
-    def figures(self, version: str, metric: str, segment: Segment | None = None) -> list[Figure]:
-        track = self.tracks.get((version, segment), {})
-        return [track[at].metrics[metric] if at in track else NOTHING for at in range(len(self.spans))]
-
-
-def chief_metrics(settings: ModelSettings) -> list[str]:
-    """The one that says most comes first."""
-    main = [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics[:1]
-    return list(dict.fromkeys([*main, *settings.watched, *(limit.metric for limit in settings.alerts)]))
-
-
-class HistoryCursor:
-    """Reads a timeline in short slices, between which the model may take events."""
-
-    def __init__(self, name: str, model: ModelPipeline, alerts: Sequence[AlertReport], everything: bool) -> None:
+    def __init__(self, engine: Engine, name: str, alerts: Sequence[AlertReport], all_time: bool) -> None:
+        model = engine.models[name]
         view = model.view()
-        mine = sorted((alert for alert in reversed(alerts) if alert["model"] == name), key=lambda a: bool(a["ended"]))
-        chief = chief_metrics(view.settings)
-        wanted = dict.fromkeys([*chief[:1], *(alert["metric"] or "" for alert in mine), *chief])
-        chosen = [metric for metric in wanted if metric in view.metrics][:MAX_METRICS]
-        self._metrics = [metric for metric in dict.fromkeys([*chief, *chosen]) if metric in chosen]
-        self._segments = _named_segments(view, mine)
-        self._first = model.aggregator.activity.first
-        self._at_once = 1
-        reach = view.end("mature") - RECENT_WINDOWS * view.timing.longest
-        self._begin(view, self._first if everything else max(self._first, reach))
+        newest_first = (alert for alert in reversed(alerts) if alert["model"] == name)
+        firing_first = sorted(newest_first, key=lambda alert: bool(alert["ended"]))
+        start = first_prediction = model.aggregator.activity.first
+        if not all_time:
+            start = max(start, view.end("mature") - RECENT_WINDOWS * view.timing.longest)
+        spans, step = _chart_spans(view, start)
+        metrics, segments = _chart_metrics(view, firing_first), _chart_segments(view, firing_first)
+        super().__init__(Timeline(spans, step, first_prediction, view.mature_until, metrics, [None, *segments]))
+        self._name = name
+        self._batch_size = 1
 
-    @property
-    def is_done(self) -> bool:
-        return self._read >= len(self.timeline.spans)
-
-    def advance(self, model: ModelPipeline) -> None:
-        began, view = perf_counter(), model.view()
-        spans = self.timeline.spans[self._read : self._read + self._at_once]
-        cells = [view.between(start, end, segments=bool(self._segments)) for start, end in spans]
-        for segment, code in [(None, 0), *self._segments.items()]:
-            sample = by_step(view, cells, code)
-            columns = {name: figures(view.metrics[name].estimate(sample)) for name in self._metrics}
-            predictions, labelled = whole(sample.predictions), whole(sample.labelled)
-            for (version, at), group in sample.groups.items():
-                track = self.timeline.tracks.setdefault((view.codebook.versions[version].text, segment), {})
-                metrics = {name: column[group] for name, column in columns.items()}
-                track[self._read + at] = Step(predictions[group], labelled[group], metrics)
-        self._read += len(spans)
-        quick = perf_counter() - began < SLICE_SECONDS
-        self._at_once = self._at_once * 2 if quick else max(self._at_once // 2, 1)
+    def advance(self, engine: Engine) -> None:
+        """Reads the next steps. Their number doubles after a quick turn, and halves after a slow one."""
+        began, view = perf_counter(), engine.models[self._name].view()
+        self._read_steps(view, self._batch_size)
+        was_quick = perf_counter() - began < CHART_TURN_SECONDS
+        self._batch_size = self._batch_size * 2 if was_quick else max(self._batch_size // 2, 1)
         if self.is_done:
-            self._pass_strays(view)
+            self._skip_early_outliers(view)
 
-    def _begin(self, view: ModelView, start: int) -> None:
-        start, end = max(start, view.buckets.kept_since), view.now
-        edges, step = _edges(view, start, end) if start < end else ([], view.timing.bucket)
-        segments = list(self._segments)
-        self.timeline = Timeline([*pairwise(edges)], step, self._first, view.mature_until, self._metrics, segments)
-        self._read = 0
+    def _skip_early_outliers(self, view: ModelView) -> None:
+        """Starts again at a later time, if a few predictions came long before the rest.
 
-    def _pass_strays(self, view: ModelView) -> None:
-        """A few predictions long before the rest, such as a smoke test, would squeeze all others into a corner."""
-        spans = self.timeline.spans
-        tracks = [track for (_, segment), track in self.timeline.tracks.items() if segment is None]
-        counts = [sum(track[at].predictions for track in tracks if at in track) for at in range(len(spans))]
-        few = STRAY_SHARE * sum(counts)
-        first = next((at for at, count in enumerate(accumulate(counts)) if count > few), 0)
-        if first > len(spans) / 2:
-            self._begin(view, spans[first][0])
+        One smoke test, two months before a launch, would otherwise squeeze all real traffic into a corner.
+        """
+        old = self.timeline
+        tracks = [track for (_, segment), track in old.tracks.items() if segment is None]
+        counts = [sum(track[at].predictions for track in tracks if at in track) for at in range(len(old.spans))]
+        max_outliers = EARLY_OUTLIER_SHARE * sum(counts)
+        first = next((at for at, count in enumerate(accumulate(counts)) if count > max_outliers), 0)
+        if first > len(old.spans) / 2:
+            spans, step = _chart_spans(view, old.spans[first][0])
+            self.timeline = Timeline(spans, step, old.first_prediction, view.mature_until, old.metrics, old.segments)
+            self._is_mature = []
 
 
 def read_timeline(engine: Engine, name: str, alerts: Sequence[AlertReport]) -> Timeline:
-    """All that is kept, at one go."""
-    reading = HistoryCursor(name, engine.models[name], alerts, everything=True)
-    while not reading.is_done:
-        reading.advance(engine.models[name])
-    return reading.timeline
+    """Reads a model's whole history for the page in one call, for an engine that takes no more events."""
+    cursor = ChartCursor(engine, name, alerts, all_time=True)
+    while not cursor.is_done:
+        cursor.advance(engine)
+    return cursor.timeline
 
 
-def _edges(view: ModelView, start: int, end: int) -> tuple[list[int], int]:
-    """Each is the edge of a bucket that is still kept. The first and the last step may be shorter than the others."""
-    width = view.buckets.width_at(start) or view.timing.bucket
-    count = min(max(int(view.total().predictions.sum()) // PREDICTIONS_IN_A_STEP, MIN_STEPS), MAX_STEPS)
-    least = max((end - start) // count, width)
-    step = next((step for step in _TIMELINE_STEPS if step >= least and not step % width), ceil(least, width))
-    return [floor(start, width), *range(floor(start, step) + step, end, step), end], step
+def _chart_spans(view: ModelView, start: int) -> tuple[list[Span], int]:
+    """Cuts the time from `start` to the present into round steps of whole buckets, and returns their length too."""
+    start, end = max(start, view.buckets.kept_since), view.now
+    if start >= end:
+        return [], view.timing.bucket
+    resolution = _resolution_at(view, start)
+    count = min(max(int(view.total().predictions.sum()) // PREDICTIONS_PER_STEP, MIN_CHART_STEPS), MAX_CHART_STEPS)
+    min_step = max((end - start) // count, resolution)
+    round_steps = (step for step in _CHART_STEPS if step >= min_step and not step % resolution)
+    step = next(round_steps, ceil(min_step, resolution))
+    return [*pairwise([floor(start, resolution), *range(floor(start, step) + step, end, step), end])], step
 
 
-def _named_segments(view: ModelView, alerts: Iterable[AlertReport]) -> dict[Segment, int]:
-    """Those that alerts are about, or suspect, with their codes."""
-    named: dict[Segment, int] = {}
+def _chart_metrics(view: ModelView, alerts: Iterable[AlertReport]) -> list[str]:
+    """Chooses the first featured metric, then the alerts' metrics, then the rest. Featured metrics are drawn first."""
+    featured = featured_metrics(view.settings)
+    by_priority = dict.fromkeys([*featured[:1], *(alert["metric"] or "" for alert in alerts), *featured])
+    chosen = [metric for metric in by_priority if metric in view.metrics][:MAX_CHART_METRICS]
+    return [metric for metric in dict.fromkeys([*featured, *chosen]) if metric in chosen]
+
+
+def _chart_segments(view: ModelView, alerts: Iterable[AlertReport]) -> list[Segment]:
+    """Chooses the first segments that the alerts are about or suspect."""
+    named: list[Segment] = []
     for alert in alerts:
-        suspects = ((each["field"], each["value"]) for each in alert["suspects"])
-        for segment in (*(alert["segment"] or {}).items(), *suspects):
-            if segment[0] in view.settings.segments and (code := view.codebook.segments.code(*segment)):
-                named.setdefault(segment, code)
-    return dict([*named.items()][:MAX_SEGMENTS])
+        named += (alert["segment"] or {}).items()
+        named += [(suspect["field"], suspect["value"]) for suspect in alert["suspects"]]
+    configured = (segment for segment in dict.fromkeys(named) if segment[0] in view.settings.segments)
+    return [segment for segment in configured if view.codebook.segments.code(*segment)][:MAX_CHART_SEGMENTS]

@@ -1,4 +1,8 @@
-"""The report's keys. Times are ISO 8601 in UTC, and None is undefined."""
+"""Declares the keys of the report, which are public.
+
+Times are ISO 8601 text in UTC. A period or a window includes its start and excludes its end. None means undefined,
+which is not zero. The key `trivial` holds the scores of dummy predictors, which ignore their input.
+"""
 
 from typing import Literal, NotRequired, TypedDict
 
@@ -6,6 +10,8 @@ from monitor.experiments.results import Result
 
 
 class EventCounts(TypedDict):
+    """How many events were read, and what became of them."""
+
     read: int
     accepted: int
     duplicate: int
@@ -18,40 +24,52 @@ class EventCounts(TypedDict):
 Verdict = Literal["better", "worse", "unclear"]
 
 
-class Trivial(TypedDict):
+class DummyScore(TypedDict):
+    """The score of the dummy predictor that is hardest to beat on a metric."""
+
     name: str
     description: str
     value: float
-    verdict: Verdict | None  # of the model against it
+    verdict: Verdict | None  # how the model does against it
 
 
 class Figure(TypedDict):
+    """A metric's value, the ends of its 95% confidence interval, and the number of cases behind it."""
+
     value: float | None
     low: float | None
     high: float | None
     n: int
-    error_bound: NotRequired[float | None]
-    trivial: NotRequired[Trivial]
+    error_bound: NotRequired[float | None]  # the most by which binning can have moved the value
+    trivial: NotRequired[DummyScore]
 
 
 class Mistake(TypedDict):
+    """A cell of the confusion matrix that is off its diagonal."""
+
     actual: str
     predicted: str
     count: int
 
 
-class Matrix(TypedDict):
+class ConfusionMatrix(TypedDict):
+    """The counts have a row for each true class, and a column for each predicted class."""
+
     classes: list[str]
     counts: list[list[int]]
 
 
 class ClassFigures(TypedDict):
+    """How often a class was the label and the prediction, and its metrics against all other classes."""
+
     actual: int
     predicted: int
     metrics: dict[str, Figure]
 
 
 class ThresholdRow(TypedDict):
+    """What a binary model would score if every score at or above the threshold were positive."""
+
     threshold: float
     tp: int
     fp: int
@@ -63,10 +81,12 @@ class ThresholdRow(TypedDict):
     specificity: float | None
     false_positive_rate: float | None
     f1: float | None
-    value: NotRequired[float]  # of what a best threshold is best at
+    value: NotRequired[float]  # a best threshold has the F1, F-beta or cost that it reaches
 
 
 class CalibrationBin(TypedDict):
+    """The mean score and the share of positive labels, in a tenth of the range of scores."""
+
     start: float
     end: float
     mean_score: float
@@ -74,12 +94,16 @@ class CalibrationBin(TypedDict):
 
 
 class Bin(TypedDict):
+    """A bin of a histogram. An edge is None where the bin is open."""
+
     start: float | None
     end: float | None
     count: int
 
 
 class Details(TypedDict, total=False):
+    """The curves and histograms of a summary. Only all traffic of a version has them, and not its segments."""
+
     thresholds: list[ThresholdRow]
     best_thresholds: dict[str, ThresholdRow]
     curve: list[ThresholdRow]
@@ -88,10 +112,12 @@ class Details(TypedDict, total=False):
 
 
 class Summary(Details):
+    """The figures of one version, or of one of its segments, over one period. Only a window has a start and an end."""
+
     predictions: int
     labelled: int
     metrics: dict[str, Figure]
-    confusion: NotRequired[Matrix]
+    confusion: NotRequired[ConfusionMatrix]
     most_confused: NotRequired[list[Mistake]]
     by_class: NotRequired[dict[str, ClassFigures]]
     trivial: NotRequired[dict[str, dict[str, float | None]]]
@@ -100,10 +126,14 @@ class Summary(Details):
 
 
 class Gap(Figure):
+    """The difference between two figures, with its interval."""
+
     verdict: Verdict | None
 
 
-class Spread(TypedDict):
+class FoldSpread(TypedDict):
+    """How a metric varies over the `n` folds of the reference file in which it is defined."""
+
     mean: float | None
     sd: float | None
     min: float | None
@@ -111,46 +141,56 @@ class Spread(TypedDict):
     n: int
 
 
-class Offline(TypedDict):
+class OfflineComparison(TypedDict):
+    """A version's metrics on its reference file, and its live metrics minus those."""
+
     source: str
     predictions: int
     labelled: int
     rejected: int
     metrics: dict[str, Figure]
-    folds: dict[str, Spread] | None
+    folds: dict[str, FoldSpread] | None
     basis: str
     live: dict[str, Figure]
     gap: dict[str, Gap]
     window_gaps: dict[str, dict[str, Gap]]
 
 
-class Ranked(Figure):
+class RankedVersion(Figure):
     version: str
     rank: int
-    gap: Gap | None  # to the first
+    gap: Gap | None  # this version minus the first
 
 
 class VersionRanking(TypedDict):
+    """The versions in order of the main metric, best first."""
+
     metric: str
     basis: str
-    versions: list[Ranked]
+    versions: list[RankedVersion]
 
 
 class Periods(TypedDict):
+    """The summaries of a version or a segment: over all time, and by mature and by provisional window."""
+
     total: Summary
     windows: dict[str, Summary]
     provisional: dict[str, Summary]
-    since: NotRequired[str]  # its earlier predictions may be pooled in `__other__`
+    since: NotRequired[str]  # predictions before this time may be pooled in `__other__`
 
 
 class DriftBin(TypedDict):
+    """A bin's share of the values in the window, and in the baseline."""
+
     bin: int
     name: str
     share: float
     baseline: float
 
 
-class Drifted(TypedDict):
+class DriftReport(TypedDict):
+    """How far the distribution of a feature, the predictions or the labels is from its baseline."""
+
     drifted: bool
     distance: float | None
     limit: float | None
@@ -166,29 +206,37 @@ class Drifted(TypedDict):
     bins: list[DriftBin]
 
 
-class Watched(TypedDict):
+class WatchedMetric(TypedDict):
+    """What the drop check expects of a metric, and the smallest drop that would raise an alert."""
+
     baseline: float | None
     tolerance: float | None
     detectable_drop: float | None
 
 
-class Estimated(TypedDict):
+class EstimatedWindow(TypedDict):
+    """The metrics that a provisional window is expected to have, estimated without its labels."""
+
     start: str
     end: str
     predictions: int
     metrics: dict[str, Figure]
 
 
-class Checked(TypedDict):
-    watched: dict[str, dict[str, Watched]]  # by window and metric
-    held: bool
-    estimated: dict[str, Estimated]
-    drift: dict[str, Drifted]
-    prediction_drift: Drifted | None
-    label_drift: Drifted | None
+class VersionChecks(TypedDict):
+    """What the automatic checks see of one version."""
+
+    watched: dict[str, dict[str, WatchedMetric]]  # by window and metric
+    held: bool  # its metric alerts are inhibited, since its mature windows lack labels
+    estimated: dict[str, EstimatedWindow]
+    drift: dict[str, DriftReport]
+    prediction_drift: DriftReport | None
+    label_drift: DriftReport | None
 
 
 class BaselineReport(TypedDict):
+    """Where a baseline comes from, and how much of it is learned."""
+
     state: Literal["learning", "growing", "complete"]
     source: Literal["first days", "reference", "reset"]
     progress: float
@@ -201,23 +249,23 @@ class SegmentReport(Periods):
     mature: Summary | None
 
 
-class VersionReport(Periods, Checked):
-    segments: dict[str, dict[str, SegmentReport]]
+class VersionReport(Periods, VersionChecks):
+    segments: dict[str, dict[str, SegmentReport]]  # by field and value
     mature: Summary | None
-    offline: Offline | None
+    offline: OfflineComparison | None
 
 
 class ModelReport(TypedDict):
     task: str | None
-    clock: str | None
+    clock: str | None  # the event time up to which the input has been read; None without timestamps
     mature_until: str | None
     mature_after_seconds: float | None
     waiting_outcomes: int
     unmatched_outcomes: int
     stored_ids: int
-    irregular: dict[str, int]
+    irregular: dict[str, int]  # how many predictions had each data warning
     failing_checks: list[str]
-    baseline: dict[str, BaselineReport]  # of the inputs, and of the outcomes if the model has any
+    baseline: dict[str, BaselineReport]  # under "inputs", and under "outcomes" if the model has any
     versions: dict[str, VersionReport]
     version_ranking: VersionRanking | None
 
@@ -250,6 +298,8 @@ class Report(TypedDict):
 
 
 class Point(Figure):
+    """One step in the answer of `GET /v1/history`."""
+
     start: str
     end: str
     mature: bool

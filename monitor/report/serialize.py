@@ -1,4 +1,4 @@
-"""Arrays as the report's plain numbers."""
+"""Turns numpy arrays and estimates into the plain numbers of the report, which JSON can hold."""
 
 import numpy as np
 
@@ -7,29 +7,35 @@ from monitor.report.schema import Figure, Verdict
 from monitor.stats.intervals import Estimate
 from monitor.tasks.metric import Metric
 
-NOTHING: Figure = {"value": None, "low": None, "high": None, "n": 0}
+UNDEFINED_FIGURE: Figure = {"value": None, "low": None, "high": None, "n": 0}
 
 
-def plain(numbers: Floats) -> list[float | None]:
-    """With None for what is undefined."""
+def json_floats(numbers: Floats) -> list[float | None]:
+    """Returns the numbers as a list, with None in place of NaN and infinity."""
     values: list[float | None] = np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()
     return values
 
 
-def whole(counts: Floats) -> list[int]:
+def json_ints(counts: Floats) -> list[int]:
+    """Rounds counts, which cells keep as floats, to integers."""
     numbers: list[int] = np.rint(counts).astype(np.int64).tolist()
     return numbers
 
 
 def figures(estimate: Estimate) -> list[Figure]:
-    columns = plain(estimate.value), plain(estimate.low), plain(estimate.high), whole(estimate.n)
+    """Returns a figure for each group of the estimate."""
+    columns = json_floats(estimate.value), json_floats(estimate.low), json_floats(estimate.high), json_ints(estimate.n)
     return [{"value": value, "low": low, "high": high, "n": n} for value, low, high, n in zip(*columns, strict=True)]
 
 
-def verdict(metric: Metric, figure: Figure, mark: float) -> Verdict | None:
-    """Where the whole interval stands against the mark. None for a metric with no value or no good direction."""
+def verdict(metric: Metric, figure: Figure, benchmark: float) -> Verdict | None:
+    """Says whether the figure's whole interval is better or worse than `benchmark`.
+
+    An accuracy of 0.82 to 0.86 is "better" than 0.80 and "unclear" against 0.82. The verdict is None if the figure has
+    no value, or if the metric has no good direction.
+    """
     if figure["value"] is None or metric.better is None:
         return None
-    if figure["low"] is None or figure["high"] is None or figure["low"] <= mark <= figure["high"]:
+    if figure["low"] is None or figure["high"] is None or figure["low"] <= benchmark <= figure["high"]:
         return "unclear"
-    return "better" if (figure["low"] > mark) == (metric.better == "higher") else "worse"
+    return "better" if (figure["low"] > benchmark) == (metric.better == "higher") else "worse"

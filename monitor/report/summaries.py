@@ -1,94 +1,185 @@
-"""From a sample to a summary of each of its groups."""
+"""Turns the aggregates of one period into the report's `Summary` of each version and segment.
+
+Every summary has counts and metrics, and a classifier's has its confusion matrix. Only the summary of a version's whole
+traffic has the bulky details: curves, thresholds, histograms, dummy predictors and the metrics of each class.
+"""
+
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from monitor.config.model import MAX_CLASSES
+from monitor.aggregates.bins import LARGEST
+from monitor.config.model import MAX_CLASSES, ModelSettings
 from monitor.core.arrays import Floats
-from monitor.report.details import details
-from monitor.report.schema import ClassFigures, Figure, Mistake, Summary
-from monitor.report.serialize import NOTHING, figures, plain, verdict, whole
+from monitor.report.schema import Bin, CalibrationBin, ClassFigures, Details, Figure, Mistake, Summary, ThresholdRow
+from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_floats, json_ints, verdict
+from monitor.stats import curves
 from monitor.stats.confusion import Confusion
-from monitor.stats.intervals import Estimate
+from monitor.stats.curves import Sweep
+from monitor.stats.intervals import Estimate, proportion
+from monitor.stats.scores import CALIBRATION_BINS, Scores
 from monitor.tasks import dummy_predictors
-from monitor.tasks.metric import GroupedStats
+from monitor.tasks.metric import GroupedStats, Metric, Predictor
 from monitor.windows.view import ModelView
 
-FEW_CLASSES = 20
-MAX_CLASSES_IN_A_WINDOW = 100
-"""Beyond these, a full matrix for every segment, or every window, would dwarf the rest of the report."""
-PAIRS_LISTED = 20
+MAX_SMALL_MATRIX_CLASSES = 20
+"""With more classes, a segment has no confusion matrix, since one for each segment would dwarf the rest of the report.
+Prometheus then gets none either."""
+MAX_WINDOW_MATRIX_CLASSES = 100
+"""With more classes, only a version's total has a confusion matrix."""
+MAX_CONFUSED_PAIRS = 20
+
+COUNTS = ("tp", "fp", "fn", "tn")
+RATES = ("accuracy", "precision", "recall", "specificity", "false_positive_rate", "f1")
+TABLE_RATES = ("accuracy", "precision", "recall", "specificity", "f1")
+"""The rates that the outputs show in a table of thresholds."""
 
 
 class Summaries:
-    """A group with no data has counts of zero and undefined metrics."""
+    """Computes the metrics of all of a period's groups at once, and then hands out each group's summary."""
 
-    def __init__(self, view: ModelView, sample: GroupedStats, is_total: bool = False) -> None:
+    def __init__(self, view: ModelView, stats: GroupedStats, is_total: bool = False) -> None:
         self._view = view
-        self._sample = sample
+        self._stats = stats
         self._classes = view.settings.classes
-        self._most_classes = MAX_CLASSES if is_total else MAX_CLASSES_IN_A_WINDOW
+        self._max_matrix_classes = MAX_CLASSES if is_total else MAX_WINDOW_MATRIX_CLASSES
         self._figures = {
-            name: _figures(metric.estimate(sample), metric.error_bound(sample) if metric.error_bound else None)
+            name: _bounded_figures(metric.estimate(stats), metric.error_bound(stats) if metric.error_bound else None)
             for name, metric in view.metrics.items()
         }
-        self._has_classes = bool(view.settings.ml_task.class_metrics)
-        self._counts = np.array([sample.predictions, sample.labelled], np.int64).T.tolist()
+        self._has_class_metrics = bool(view.settings.ml_task.class_metrics)
+        self._counts = np.array([stats.predictions, stats.labelled], np.int64).T.tolist()
 
-    def of(self, version: int, segment: int) -> Summary:
-        """All traffic, segment 0, gets the details too."""
-        at = self._sample.groups.get((version, segment))
-        predictions, labelled = (0, 0) if at is None else self._counts[at]
-        metrics = {name: NOTHING if at is None else found[at] for name, found in self._figures.items()}
+    def summary(self, version: int, segment: int) -> Summary:
+        """Summarises one group, where segment 0 is all traffic. Without data, counts are 0 and metrics undefined."""
+        group = self._stats.groups.get((version, segment))
+        predictions, labelled = (0, 0) if group is None else self._counts[group]
+        metrics = {name: UNDEFINED_FIGURE if group is None else column[group] for name, column in self._figures.items()}
         summary: Summary = {"predictions": predictions, "labelled": labelled, "metrics": metrics}
-        matrix = self._sample.confusion
-        if matrix and len(self._classes) <= (FEW_CLASSES if segment else self._most_classes):
-            counts = matrix.matrix(-1 if at is None else at).tolist()
+        confusion = self._stats.confusion
+        if confusion and len(self._classes) <= (MAX_SMALL_MATRIX_CLASSES if segment else self._max_matrix_classes):
+            counts = confusion.matrix(-1 if group is None else group).tolist()
             summary["confusion"] = {"classes": list(self._classes), "counts": counts}
-        if at is not None and matrix and self._has_classes:
-            summary["most_confused"] = self._most_confused(matrix, at)
-        if at is not None and labelled and not segment:
-            summary.update(details(self._sample, at, self._view.settings))  # type: ignore[typeddict-item]
-            self._add_trivial(summary, at)
-            if matrix and self._has_classes:
-                summary["by_class"] = self._by_class(matrix, at)
+        if group is None:
+            return summary
+        if confusion and self._has_class_metrics:
+            summary["most_confused"] = self._most_confused(confusion, group)
+        if labelled and not segment:
+            summary.update(_details(self._stats, group, self._view.settings))  # type: ignore[typeddict-item]
+            dummies = self._stats.dummy_predictors(group)
+            summary["trivial"] = {dummy.name: _dummy_metrics(dummy) for dummy in dummies}
+            summary["metrics"] = {
+                name: _with_best_dummy(self._view.metrics[name], figure, dummies) for name, figure in metrics.items()
+            }
+            if confusion and self._has_class_metrics:
+                summary["by_class"] = self._by_class(confusion, group)
         return summary
 
-    def _most_confused(self, matrix: Confusion, at: int) -> list[Mistake]:
-        pairs, classes = matrix.most_confused(at, PAIRS_LISTED), self._classes
+    def _most_confused(self, confusion: Confusion, group: int) -> list[Mistake]:
+        pairs, classes = confusion.most_confused(group, MAX_CONFUSED_PAIRS), self._classes
         return [{"actual": classes[actual], "predicted": classes[served], "count": n} for actual, served, n in pairs]
 
-    def _add_trivial(self, summary: Summary, at: int) -> None:
-        candidates = self._sample.dummy_predictors(at)
-        summary["trivial"] = {
-            each.name: dict(zip(each.metrics, plain(np.array([*each.metrics.values()], float)), strict=True))
-            for each in candidates
-        }
-        for name, figure in summary["metrics"].items():
-            metric = self._view.metrics[name]
-            if figure["value"] is not None and (best := dummy_predictors.to_beat(metric, candidates)):
-                mark = float(best.metrics[name])
-                found = verdict(metric, figure, mark)
-                figure["trivial"] = {
-                    "name": best.name,
-                    "description": best.description,
-                    "value": mark,
-                    "verdict": found,
-                }
-
-    def _by_class(self, matrix: Confusion, at: int) -> dict[str, ClassFigures]:
-        by_metric = {name: _figures(*found) for name, found in self._sample.class_estimates(at).items()}
-        own = matrix.for_group(at)
-        columns = self._classes, whole(own.actual[0]), whole(own.predicted[0]), *by_metric.values()
+    def _by_class(self, confusion: Confusion, group: int) -> dict[str, ClassFigures]:
+        """Returns the figures of each class that was ever the label or the prediction."""
+        by_metric = {name: _bounded_figures(*pair) for name, pair in self._stats.class_estimates(group).items()}
+        counts = confusion.for_group(group)
+        columns = self._classes, json_ints(counts.actual[0]), json_ints(counts.predicted[0]), *by_metric.values()
         return {
-            name: {"actual": actual, "predicted": served, "metrics": dict(zip(by_metric, found, strict=True))}
-            for name, actual, served, *found in zip(*columns, strict=True)
+            name: {"actual": actual, "predicted": served, "metrics": dict(zip(by_metric, class_figures, strict=True))}
+            for name, actual, served, *class_figures in zip(*columns, strict=True)
             if actual or served
         }
 
 
-def _figures(estimate: Estimate, error_bound: Floats | None) -> list[Figure]:
+def _bounded_figures(estimate: Estimate, error_bound: Floats | None) -> list[Figure]:
+    """Returns each group's figure, with the bound on its binning error if the metric has one."""
     if error_bound is None:
         return figures(estimate)
+    pairs = zip(figures(estimate), json_floats(error_bound), strict=True)
+    return [{**figure, "error_bound": bound} for figure, bound in pairs]
+
+
+def _dummy_metrics(dummy: Predictor) -> dict[str, float | None]:
+    return dict(zip(dummy.metrics, json_floats(np.array([*dummy.metrics.values()], float)), strict=True))
+
+
+def _with_best_dummy(metric: Metric, figure: Figure, dummies: list[Predictor]) -> Figure:
+    """Returns the figure with the score of the dummy predictor that is hardest to beat on this metric, if any."""
+    if figure["value"] is None or not (best := dummy_predictors.to_beat(metric, dummies)):
+        return figure
+    score = float(best.metrics[metric.name])
+    judged = verdict(metric, figure, score)
+    return {
+        **figure,
+        "trivial": {"name": best.name, "description": best.description, "value": score, "verdict": judged},
+    }
+
+
+def _details(stats: GroupedStats, group: int, settings: ModelSettings) -> Details:
+    """Returns a group's curves if it has labelled scores, or its histograms of errors if it has those."""
+    if scores := stats.score_histogram(group):
+        return _score_details(scores, settings)
+    if histograms := stats.error_histograms(group):
+        return {"histograms": {name: _bins(histogram) for name, histogram in histograms.items()}}
+    return {}
+
+
+def _score_details(scores: Scores, settings: ModelSettings) -> Details:
+    """Cells hold scores mapped to the range from 0 to 1. Thresholds and edges are mapped back to the model's scale."""
+    scale = settings.scale
+
+    def rescaled(sweep: Sweep) -> Sweep:
+        return replace(sweep, threshold=np.clip(scale.from_unit(sweep.threshold), -LARGEST, LARGEST))
+
+    def score_bins(counts: Floats) -> list[Bin]:
+        histogram = curves.score_histogram(scores.histogram.cell, counts)
+        return _bins(replace(histogram, edges=scale.from_unit(histogram.edges)))
+
+    sweep = rescaled(curves.every_threshold(scores.histogram))
+    # On an unbounded scale, 0 and 1 stand for infinite scores.
+    round_thresholds = curves.ROUND_THRESHOLDS if scale.is_bounded else curves.ROUND_THRESHOLDS[1:-1]
+    by_label = {"score_of_negatives": scores.negatives, "score_of_positives": scores.positives}
+    best = {}
+    if scores.all_positives[0] and scores.all_negatives[0]:
+        best["f1"] = _best_threshold(sweep, sweep.f1)
+        if settings.beta is not None:
+            best["f_beta"] = _best_threshold(sweep, sweep.f_beta(settings.beta))
+        if costs := settings.costs:
+            best["cost"] = _best_threshold(sweep, sweep.cost(costs.false_positive, costs.false_negative), minimize=True)
+    return {
+        "thresholds": _threshold_rows(rescaled(curves.sweep(scores.histogram, round_thresholds))),
+        "best_thresholds": best,
+        "curve": _threshold_rows(curves.thinned(sweep)),
+        "calibration": _calibration(scores) if scale.is_probability else [],
+        "histograms": {name: score_bins(counts) for name, counts in by_label.items()},
+    }
+
+
+def _threshold_rows(sweep: Sweep) -> list[ThresholdRow]:
+    counts = [json_ints(getattr(sweep, name)) for name in COUNTS]
+    rates = [json_floats(getattr(sweep, name)) for name in RATES]
+    rows = zip(sweep.threshold.tolist(), *counts, *rates, strict=True)
+    return [cast(ThresholdRow, dict(zip(("threshold", *COUNTS, *RATES), row, strict=True))) for row in rows]
+
+
+def _best_threshold(sweep: Sweep, objective: Floats, minimize: bool = False) -> ThresholdRow:
+    """Returns the row at which `objective` is best. A tie goes to the highest threshold."""
+    best = np.argmax(-objective if minimize else objective, keepdims=True)
+    (row,) = _threshold_rows(sweep.at(best))
+    row["value"] = objective[best].item()
+    return row
+
+
+def _calibration(scores: Scores) -> list[CalibrationBin]:
+    tenths = scores.deciles
+    rates = figures(proportion(tenths["positives"], tenths.count))
     return [
-        {**figure, "error_bound": bound} for figure, bound in zip(figures(estimate), plain(error_bound), strict=True)
+        {"start": at / CALIBRATION_BINS, "end": (at + 1) / CALIBRATION_BINS, "mean_score": mean, "positive_rate": rate}
+        for at, mean, rate in zip(tenths.cell.tolist(), tenths.mean("score").tolist(), rates, strict=True)
     ]
+
+
+def _bins(histogram: curves.Histogram) -> list[Bin]:
+    edges = json_floats(histogram.edges)
+    return [{"start": edges[at], "end": edges[at + 1], "count": n} for at, n in enumerate(json_ints(histogram.counts))]

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from monitor.config.load import validated
 from monitor.core.errors import UserError
 from monitor.engine.engine import Engine
-from monitor.export.page.contents import of_engine
-from monitor.export.page.render import whole_page
+from monitor.export.page.contents import replay_contents
+from monitor.export.page.render import standalone_page
 from monitor.ingest.batch import Reject
 from monitor.report.schema import Report
 from monitor.runtime.replay.run import Watcher, replay
@@ -51,7 +51,7 @@ def evaluate(
 
     def finished(engine: Engine, report: Report) -> None:
         found.update(report)
-        found.html = whole_page(of_engine(engine, report, files=["a table"]))
+        found.html = standalone_page(replay_contents(engine, report, files=["a table"]))
 
     with tempfile.TemporaryDirectory(prefix="model-monitor-") as folder:
         tables = {"predictions": predictions, "outcomes": outcomes}

@@ -7,7 +7,7 @@ from typing import Any
 from monitor.experiments.results import Day
 from monitor.export.format import bin_range, interval, number
 from monitor.export.page.formats import share, value_name, visible
-from monitor.report.schema import Bin, CalibrationBin, Drifted, ThresholdRow
+from monitor.report.schema import Bin, CalibrationBin, DriftReport, ThresholdRow
 
 Json = dict[str, Any]
 MAX_BINS = 14
@@ -101,7 +101,7 @@ def histogram(bins: list[Bin], title: str) -> Json:
     return _figure([bars], _axis(title), _axis("cases"))
 
 
-def distribution(found: Drifted) -> Json:
+def distribution(found: DriftReport) -> Json:
     """Of many categories, those that moved most, and the others as one."""
     moved = sorted(found["bins"], key=lambda each: -abs(each["share"] ** 0.5 - each["baseline"] ** 0.5))
     shown, rest = sorted(moved[:MAX_BINS], key=lambda each: each["bin"]), moved[MAX_BINS:]

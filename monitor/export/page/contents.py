@@ -11,7 +11,7 @@ from monitor.report.schema import AlertReport, Report
 
 
 @dataclass(frozen=True)
-class Contents:
+class PageContents:
     report: Report
     settings: Mapping[str, ModelSettings]
     timelines: Mapping[str, Timeline]  # of the models whose history has been read
@@ -29,8 +29,10 @@ class Contents:
         return [alert for alert in mine if (alert["ended"] is None) == firing]
 
 
-def of_engine(engine: Engine, report: Report, files: Sequence[str]) -> Contents:
+def replay_contents(engine: Engine, report: Report, files: Sequence[str]) -> PageContents:
     """For an engine that has stopped, as at the end of a replay."""
     timed = [name for name, model in report["models"].items() if model["clock"]]
     timelines = {name: read_timeline(engine, name, report["alerts"]) for name in timed}
-    return Contents(report, {name: model.settings for name, model in engine.models.items()}, timelines, now(), files)
+    return PageContents(
+        report, {name: model.settings for name, model in engine.models.items()}, timelines, now(), files
+    )

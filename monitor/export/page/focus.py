@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from monitor.export.page.contents import Contents
+from monitor.export.page.contents import PageContents
 from monitor.export.page.formats import instant
-from monitor.report.history import chief_metrics
+from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import Figure, ModelReport, Summary, VersionReport
 
 MINOR_SHARE = 0.1
@@ -43,7 +43,7 @@ def serving(model: ModelReport) -> list[str]:
     return list(versions)
 
 
-def versions_by_interest(contents: Contents, name: str) -> list[str]:
+def versions_by_interest(contents: PageContents, name: str) -> list[str]:
     """Arms of about equal size go by name, so that the order does not flip from one refresh to the next."""
     model = contents.report["models"][name]
     alerts = contents.troubles(name, firing=True) or contents.troubles(name, firing=False) * contents.is_replay
@@ -94,14 +94,14 @@ def baseline_of(found: VersionReport, period: Period, metric: str | None) -> flo
     return watched["baseline"] if watched else None
 
 
-def main_metric(contents: Contents, name: str, found: VersionReport) -> str | None:
+def main_metric(contents: PageContents, name: str, found: VersionReport) -> str | None:
     """The first that has a value: a classifier that sends no scores has no AUC."""
     metrics = found["total"]["metrics"]
-    names = [*chief_metrics(contents.settings[name]), *metrics]
+    names = [*featured_metrics(contents.settings[name]), *metrics]
     return next((each for each in names if metrics[each]["value"] is not None), next(iter(names), None))
 
 
-def glance(contents: Contents, name: str) -> Glance | None:
+def glance(contents: PageContents, name: str) -> Glance | None:
     model = contents.report["models"][name]
     if not model["versions"]:
         return None

@@ -14,7 +14,7 @@ from monitor.export.page.formats import instant, value_name
 from monitor.export.page.tables import scale_of
 from monitor.report.history import Segment, Timeline
 from monitor.report.schema import AlertReport, Figure
-from monitor.report.serialize import NOTHING
+from monitor.report.serialize import UNDEFINED_FIGURE
 
 MAX_OTHER_VERSIONS = 4
 THIN_SHARE, THIN_CASES = 0.2, 100
@@ -38,7 +38,7 @@ class History:
 
     @property
     def segments(self) -> list[Segment]:
-        return [each for each in self.timeline.segments if (self.version, each) in self.timeline.tracks]
+        return [each for each in self.timeline.segments if each and (self.version, each) in self.timeline.tracks]
 
     @property
     def mature_steps(self) -> int:
@@ -160,7 +160,9 @@ class History:
 def _sound(figures: list[Figure]) -> list[Figure]:
     """Without the thin steps."""
     least = THIN_SHARE * median([each["n"] for each in figures if each["value"] is not None] or [0])
-    return [each if each["n"] >= min(least, THIN_CASES) or each["value"] is None else NOTHING for each in figures]
+    return [
+        each if each["n"] >= min(least, THIN_CASES) or each["value"] is None else UNDEFINED_FIGURE for each in figures
+    ]
 
 
 def _shade(start: int, end: int, colour: str) -> Json:

@@ -6,11 +6,11 @@ from functools import cached_property
 from monitor.config.model import ModelSettings
 from monitor.export.format import displayable_ranking
 from monitor.export.page import focus, tables
-from monitor.export.page.contents import Contents
+from monitor.export.page.contents import PageContents
 from monitor.export.page.focus import Period
 from monitor.export.page.formats import key
 from monitor.export.page.history import History
-from monitor.report.history import chief_metrics
+from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import ModelReport, VersionRanking, VersionReport
 from monitor.tasks.metric import Better
 
@@ -19,7 +19,7 @@ SEGMENT_METRICS = 4
 
 @dataclass(frozen=True)
 class Pane:
-    contents: Contents
+    contents: PageContents
     name: str
     version: str | None  # None for a model with no predictions
 
@@ -53,7 +53,7 @@ class Pane:
 
     @cached_property
     def chief(self) -> list[str]:
-        return list(dict.fromkeys([self.main, *chief_metrics(self.settings)])) if self.main else []
+        return list(dict.fromkeys([self.main, *featured_metrics(self.settings)])) if self.main else []
 
     @cached_property
     def meanings(self) -> dict[str, tuple[Better | None, str]]:

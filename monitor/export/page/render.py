@@ -15,9 +15,9 @@ from monitor.core.times import SECOND, about, format_duration
 from monitor.export import format
 from monitor.export.format import displayable
 from monitor.export.page import charts, focus, formats, incidents, tables
-from monitor.export.page.contents import Contents
+from monitor.export.page.contents import PageContents
 from monitor.export.page.pane import Pane
-from monitor.export.page.status import headline, standings
+from monitor.export.page.status import headline, model_statuses
 from monitor.export.terminal import checks, experiments
 
 PLOTLY = "plotly.min.js"
@@ -39,24 +39,24 @@ def digest(name: str) -> str:
     return xxhash.xxh3_64_hexdigest(asset(name).encode())
 
 
-def live_page(contents: Contents, model: str, version: str | None, everything: bool) -> str:
+def live_page(contents: PageContents, model: str, version: str | None, everything: bool) -> str:
     """With one version in detail. The page asks again to refresh itself, or to show another."""
     versions = focus.versions_by_interest(contents, model)
     pane = Pane(contents, model, version if version in versions else next(iter(versions), None))
     return _render(contents, [pane], live=True, everything=everything)
 
 
-def whole_page(contents: Contents) -> str:
+def standalone_page(contents: PageContents) -> str:
     """With every model in detail, and the scripts inside."""
     panes = []
-    for name in (standing.name for standing in standings(contents)):
+    for name in (standing.name for standing in model_statuses(contents)):
         versions = focus.versions_by_interest(contents, name)[:VERSIONS_IN_A_FILE]
         panes += [Pane(contents, name, version) for version in versions] or [Pane(contents, name, None)]
     return _render(contents, panes, live=False, everything=False)
 
 
-def _render(contents: Contents, panes: list[Pane], live: bool, everything: bool) -> str:
-    models = standings(contents)
+def _render(contents: PageContents, panes: list[Pane], live: bool, everything: bool) -> str:
+    models = model_statuses(contents)
     firing, past = incidents.incident_cards(contents.report["alerts"])
     template = _templates().get_template("page.html")
     return template.render(

@@ -7,10 +7,10 @@ from typing import Literal, get_args
 from monitor.baseline.period import STAGES
 from monitor.config.model import ModelSettings
 from monitor.core.times import MINUTE, about
-from monitor.export.page.contents import Contents
+from monitor.export.page.contents import PageContents
 from monitor.export.page.focus import Glance, glance, serving
 from monitor.export.page.formats import counted, instant
-from monitor.report.build import why_not_mature
+from monitor.report.notes import why_not_mature
 from monitor.report.schema import AlertReport, ModelReport, VersionReport
 
 Level = Literal["critical", "warning", "past", "unjudged", "ok"]
@@ -20,7 +20,7 @@ NAMES_LISTED = 3
 
 
 @dataclass(frozen=True)
-class Standing:
+class ModelStatus:
     name: str
     level: Level
     word: str
@@ -35,13 +35,13 @@ class Headline:
     detail: str
 
 
-def standings(contents: Contents) -> list[Standing]:
+def model_statuses(contents: PageContents) -> list[ModelStatus]:
     """The worst first, and otherwise as configured."""
-    found = [Standing(name, *_state(contents, name), glance(contents, name)) for name in contents.report["models"]]
+    found = [ModelStatus(name, *_state(contents, name), glance(contents, name)) for name in contents.report["models"]]
     return sorted(found, key=lambda standing: get_args(Level).index(standing.level))
 
 
-def headline(contents: Contents, models: list[Standing]) -> Headline:
+def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
     worst = models[0].level
     troubled = [each.name for each in models if each.level in ("critical", "warning")]
     unjudged = [each.name for each in models if each.level == "unjudged"]
@@ -69,7 +69,7 @@ def headline(contents: Contents, models: list[Standing]) -> Headline:
     return Headline(worst, quiet, detail)
 
 
-def _state(contents: Contents, name: str) -> tuple[Level, str, str]:
+def _state(contents: PageContents, name: str) -> tuple[Level, str, str]:
     model, settings = contents.report["models"][name], contents.settings[name]
     if firing := contents.troubles(name, firing=True):
         level = _level(firing)

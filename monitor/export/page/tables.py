@@ -6,7 +6,7 @@ from math import inf
 
 from monitor.experiments.results import Comparison
 from monitor.export.page.focus import Period
-from monitor.report.schema import AlertReport, ClassFigures, Drifted, Figure, SegmentReport, Summary, VersionReport
+from monitor.report.schema import AlertReport, ClassFigures, DriftReport, Figure, SegmentReport, Summary, VersionReport
 from monitor.tasks.metric import Better
 
 
@@ -77,12 +77,12 @@ def class_rows(by_class: Mapping[str, ClassFigures]) -> list[tuple[str, ClassFig
     return sorted(by_class.items(), key=lambda each: (each[1]["metrics"]["f1"]["value"] or 0, -each[1]["actual"]))
 
 
-def drift_rows(found: VersionReport) -> list[tuple[str, Drifted]]:
+def drift_rows(found: VersionReport) -> list[tuple[str, DriftReport]]:
     """The furthest towards its limit first, and last what is not compared."""
     own = {"(prediction)": found["prediction_drift"], "(label)": found["label_drift"]}
     rows = [*found["drift"].items(), *((name, each) for name, each in own.items() if each)]
     return sorted(rows, key=lambda row: (row[1]["distance"] is None, -of_limit(row[1])))
 
 
-def of_limit(found: Drifted) -> float:
+def of_limit(found: DriftReport) -> float:
     return (found["distance"] or 0) / (found["limit"] or inf)

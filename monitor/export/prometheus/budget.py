@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from monitor.config.model import ModelSettings
 from monitor.export.prometheus.series import Series
-from monitor.report.summaries import FEW_CLASSES, PAIRS_LISTED
+from monitor.report.summaries import MAX_CONFUSED_PAIRS, MAX_SMALL_MATRIX_CLASSES
 
 MAX_STATE_SERIES = 30
 MAX_SCORE_CURVE_SERIES, MAX_ERROR_HISTOGRAM_SERIES = 429, 44
@@ -62,8 +62,8 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     each = 4 + 3 * metrics + trivial
     each += MAX_SCORE_CURVE_SERIES if task.has_positive_class else 0
     each += MAX_ERROR_HISTOGRAM_SERIES if task.has_numeric_labels else 0
-    each += classes**2 if classes <= FEW_CLASSES else 0
-    each += PAIRS_LISTED + (1 + len(task.class_metrics)) * classes if task.class_metrics else 0
+    each += classes**2 if classes <= MAX_SMALL_MATRIX_CLASSES else 0
+    each += MAX_CONFUSED_PAIRS + (1 + len(task.class_metrics)) * classes if task.class_metrics else 0
     offline = metrics * (1 + 3 * windows) if settings.reference else 0
     by_value = sum(None in limit.segment.values() for limit in settings.alerts)
     own = MAX_STATE_SERIES + len(settings.alerts) - by_value + 2 * windows * each + offline

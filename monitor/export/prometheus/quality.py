@@ -12,9 +12,9 @@ from monitor.config.model import ModelSettings
 from monitor.export.format import bin_range, step_name
 from monitor.export.prometheus.budget import Block, Detail
 from monitor.export.prometheus.series import Family, Labels, Series
-from monitor.report.details import COUNTS, TABLE_RATES
-from monitor.report.schema import Details, Figure, ModelReport, Offline, Periods, Summary
-from monitor.report.summaries import FEW_CLASSES
+from monitor.report.comparisons import main_metric_candidates
+from monitor.report.schema import Details, Figure, ModelReport, OfflineComparison, Periods, Summary
+from monitor.report.summaries import COUNTS, MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
 from monitor.tasks.catalogue import task_class
 from monitor.tasks.metric import Metric
 
@@ -80,9 +80,10 @@ def windows_of(periods: Periods, labels: Labels) -> Iterator[tuple[Labels, Summa
 
 def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
     """By the totals, so that it stays the same when a window happens to lack it."""
-    choices = [settings.main_metric] if settings.main_metric else settings.ml_task.leading_metrics
     totals = [found["total"]["metrics"] for found in model["versions"].values()]
-    defined = (name for name in choices or settings.values if any(each[name]["value"] is not None for each in totals))
+    defined = (
+        name for name in main_metric_candidates(settings) if any(each[name]["value"] is not None for each in totals)
+    )
     return next(defined, None)
 
 
@@ -153,7 +154,7 @@ def _comparisons(summary: Summary, labels: Labels) -> Iterator[Series]:
             yield Series(TRIVIAL, labels | {"metric": name}, figure["trivial"]["value"])
 
 
-def _offline(offline: Offline, of_version: Labels) -> Iterator[Series]:
+def _offline(offline: OfflineComparison, of_version: Labels) -> Iterator[Series]:
     for name, figure in offline["metrics"].items():
         yield Series(OFFLINE, of_version | {"metric": name}, figure["value"])
     for window, gaps in offline["window_gaps"].items():
@@ -165,7 +166,11 @@ def _offline(offline: Offline, of_version: Labels) -> Iterator[Series]:
 
 def _confusion(summary: Summary, labels: Labels) -> Iterator[Series]:
     """Every cell, zeros too: a gap would scramble the matrix in Grafana."""
-    if summary["labelled"] and (matrix := summary.get("confusion")) and len(matrix["classes"]) <= FEW_CLASSES:
+    if (
+        summary["labelled"]
+        and (matrix := summary.get("confusion"))
+        and len(matrix["classes"]) <= MAX_SMALL_MATRIX_CLASSES
+    ):
         for actual, row in zip(matrix["classes"], matrix["counts"], strict=True):
             for predicted, count in zip(matrix["classes"], row, strict=True):
                 yield Series(CONFUSION, labels | {"actual": actual, "predicted": predicted}, count)

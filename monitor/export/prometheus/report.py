@@ -15,7 +15,7 @@ from monitor.export.prometheus.budget import Block, Detail, within
 from monitor.export.prometheus.experiments import experiment_blocks
 from monitor.export.prometheus.quality import main_metric, quality_blocks, windows_of
 from monitor.export.prometheus.series import Family, Labels, Series
-from monitor.report.schema import Drifted, ModelReport, Report, VersionReport
+from monitor.report.schema import DriftReport, ModelReport, Report, VersionReport
 from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
 
@@ -87,7 +87,7 @@ def _of_windows(found: VersionReport, of_version: Labels, metrics: Mapping[str, 
         yield Block(Detail.COMPARISONS, period(window), 0, series)
 
 
-def _of_drift(drifted: Drifted, labels: Labels) -> Iterator[Block]:
+def _of_drift(drifted: DriftReport, labels: Labels) -> Iterator[Block]:
     """Those nearest their limit are the last to be dropped."""
     nearness = round(1000 * (drifted["distance"] or 0) / (drifted["limit"] or 1))
     figures = dict(drifted)

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from monitor.baseline.period import STAGES
 from monitor.export.format import UNDEFINED, literal, number, table
-from monitor.report.schema import BaselineReport, Drifted, ModelReport, VersionReport
+from monitor.report.schema import BaselineReport, DriftReport, ModelReport, VersionReport
 
 DRIFTS_SHOWN = 12
 CHECKS = {"inputs": "drift", "outcomes": "metric drops"}
@@ -57,7 +57,7 @@ def drift(found: VersionReport) -> Iterator[RenderableType]:
         yield Group(shown, *[f"and {hidden} further from their limits; see --json"] * bool(hidden))
 
 
-def _drift_row(name: str, found: Drifted) -> list[str]:
+def _drift_row(name: str, found: DriftReport) -> list[str]:
     figures = map(number, (found["distance"], found["limit"], found["psi"]))
     rates = (f"{rate or 0:.1%}" for rate in (found["missing_rate"], found["unseen_rate"]))
     return [name, found["window"] or "", *figures, *rates, "drifted" * found["drifted"]]

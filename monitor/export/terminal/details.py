@@ -6,8 +6,8 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from monitor.export.format import bin_range, interval, literal, number, step_name, table
-from monitor.report.details import COUNTS, TABLE_RATES
 from monitor.report.schema import Bin, ClassFigures, Summary, ThresholdRow
+from monitor.report.summaries import COUNTS, TABLE_RATES
 
 MATRIX_UP_TO = 10
 CLASSES_SHOWN = 12

@@ -11,7 +11,16 @@ from rich.console import Group, RenderableType
 from monitor.core.times import SECOND, about
 from monitor.export.format import PROVISIONAL, displayable_ranking, interval, literal, number, table
 from monitor.export.terminal import checks, details, experiments
-from monitor.report.schema import AlertReport, EventCounts, Gap, Offline, Report, Summary, VersionRanking, VersionReport
+from monitor.report.schema import (
+    AlertReport,
+    EventCounts,
+    Gap,
+    OfflineComparison,
+    Report,
+    Summary,
+    VersionRanking,
+    VersionReport,
+)
 from monitor.tasks.catalogue import task_class
 
 SEGMENT_VALUES_SHOWN = 12
@@ -25,7 +34,7 @@ def _gap(gap: Gap | None) -> list[str]:
     return [number(gap["value"]), interval(gap), "" if gap["verdict"] in (None, "unclear") else str(gap["verdict"])]
 
 
-def offline(found: Offline) -> RenderableType:
+def offline(found: OfflineComparison) -> RenderableType:
     folds, star = found["folds"], "*" * (found["basis"] != "mature")
     rows = [
         [

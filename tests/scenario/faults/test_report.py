@@ -73,6 +73,6 @@ def test_series_that_fail_cost_only_their_model_its_figures(start_inside, monkey
 
 def test_a_history_query_that_fails_costs_no_commit(start_inside, monkeypatch):
     daemon = start_inside({"models": MODELS})
-    monkeypatch.setattr("monitor.report.history.plan", lambda engine, query: 1 / 0)
+    monkeypatch.setattr("monitor.report.history.QueryCursor", lambda engine, query: 1 / 0)
     assert daemon.get("/v1/history", model="good", metric="recall").status_code == 500
     assert (daemon.get("/-/ready").ok, daemon.series("failed_commits_total")) == (True, [0])

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from monitor.core.times import MINUTE
+from monitor.report.history import Query, QueryCursor
 from tests.driver import Driver, version_of
 
 AT_ONCE = {"labels": {"mature_after": "0"}, "windows": ["5m"]}
@@ -68,6 +69,14 @@ def serve(driver, events):
     """Under AT_ONCE, the events are then mature."""
     assert driver.feed(events) == {"accepted": len(events)}
     driver.advance(driver.now + MINUTE)
+
+
+def ask(driver, metric="accuracy", **parameters):
+    """Returns the points by version that `GET /v1/history` would answer for the model `m`."""
+    cursor = QueryCursor(driver.engine, Query("m", metric, **parameters))
+    while not cursor.is_done:
+        cursor.advance(driver.engine)
+    return cursor.points()
 
 
 def report_of(settings, events):

@@ -6,7 +6,7 @@ from sklearn import metrics as sk
 
 from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, MINUTE
-from monitor.report.summaries import PAIRS_LISTED
+from monitor.report.summaries import MAX_CONFUSED_PAIRS
 from monitor.runtime.replay.run import replay
 from tests import data
 from tests.driver import START, Driver, values, version_of
@@ -35,7 +35,7 @@ def assert_most_confused(summary, classes, label, served):
     matrix = sk.confusion_matrix(label, served, labels=classes)
     np.fill_diagonal(matrix, 0)
     pairs = summary["most_confused"]
-    assert [pair["count"] for pair in pairs] == sorted(matrix[matrix > 0], reverse=True)[:PAIRS_LISTED]
+    assert [pair["count"] for pair in pairs] == sorted(matrix[matrix > 0], reverse=True)[:MAX_CONFUSED_PAIRS]
     assert all(
         pair["count"] == matrix[classes.index(pair["actual"]), classes.index(pair["predicted"])] for pair in pairs
     )

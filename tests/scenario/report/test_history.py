@@ -1,4 +1,4 @@
-"""A metric by the time of the prediction."""
+"""Tests `GET /v1/history`: a metric in steps by the time of the prediction, against scikit-learn on the same rows."""
 
 from datetime import datetime
 
@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from monitor.api.writer_routes import STEP_BATCH_SIZE
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, floor, from_datetime, iso, now
 from monitor.report import history
 from tests.driver import START, Driver, version_of
-from tests.scenario.report.samples import DRAW, TASKS, binary, report_of, rows
+from tests.scenario.report.samples import DRAW, TASKS, ask, binary, report_of, rows
 
 SETTINGS = {"task": "binary", "segments": "city", "windows": ["1h"], "labels": {"mature_after": "30m"}}
 BRIEF = {"task": "binary", "windows": ["1h"], "labels": {"wait": "1h", "grace": "0"}, "retention": "60d"}
@@ -22,12 +21,6 @@ def traffic(size, start, end):
     rng = np.random.default_rng(0)
     others = {"version": rng.choice(["a", "b"], size), "city": rng.choice(["Faro", "a=b"], size)}
     return binary(size) | others | {"ts": rng.integers(start, end, size)}
-
-
-def ask(driver, metric="accuracy", **query):
-    query = history.Query("m", metric, **query)
-    plan = history.plan(driver.engine, query)
-    return history.points(driver.engine, query, plan, plan.starts)
 
 
 def span(point):
@@ -195,7 +188,7 @@ def test_over_http(start_daemon):
     daemon = start_daemon({"models": {"m": SETTINGS}})
     assert get().json()["versions"] == {}
     end = floor(now(), MINUTE)
-    start = end - (2 * STEP_BATCH_SIZE + 7) * MINUTE
+    start = end - (2 * history.STEP_BATCH_SIZE + 7) * MINUTE
     columns = traffic(1500, start, end)
     daemon.post("/v1/predictions", rows({name: column for name, column in columns.items() if name != "label"}))
     asked = {"from": iso(start), "to": end // SECOND, "step": "1m", "version": "a", "segment": "city=a=b"}

@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from monitor.export.page.contents import Contents
-from monitor.export.page.render import whole_page
+from monitor.export.page.contents import PageContents
+from monitor.export.page.render import standalone_page
 from monitor.report.history import read_timeline
 
 
@@ -11,13 +11,13 @@ def contents_of(driver):
     """As a daemon would have them."""
     report, models = driver.report(), driver.engine.models
     timelines = {name: read_timeline(driver.engine, name, report["alerts"]) for name in models}
-    return Contents(report, {name: model.settings for name, model in models.items()}, timelines, driver.now)
+    return PageContents(report, {name: model.settings for name, model in models.items()}, timelines, driver.now)
 
 
 def saved(driver):
     """The address of the page as a file."""
     path = driver.folder / "page.html"
-    path.write_text(whole_page(contents_of(driver)))
+    path.write_text(standalone_page(contents_of(driver)))
     return path.as_uri()
 
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from monitor.api.page import Timelines
 from monitor.config.settings import Settings
-from monitor.report.history import HistoryCursor
+from monitor.report.history import ChartCursor
 from monitor.runtime.daemon.service import Service
 from tests.running import WATCHED, command, positives
 from tests.system.page.looking import draw_all, history_of, section
@@ -67,15 +67,15 @@ def test_a_refresh_keeps_the_readers_place_and_a_silent_daemon_is_noticed(start_
 def test_history_is_read_once_for_all_who_look_and_a_fault_in_it_spares_the_writer(tmp_path, monkeypatch):
     readings = []
 
-    def read(name, *others):
+    def read(engine, name, *others):
         readings.append(name)
-        return HistoryCursor(name, *others) if name == "sound" else 1 / 0
+        return ChartCursor(engine, name, *others) if name == "sound" else 1 / 0
 
     async def look(timelines):
         found = await asyncio.gather(*(timelines.get(["sound", "faulty"], False, 60) for _ in range(5)))
         return [*found, await timelines.get(["sound"], False, 60)]
 
-    monkeypatch.setattr("monitor.api.page.HistoryCursor", read)
+    monkeypatch.setattr("monitor.api.page.ChartCursor", read)
     monkeypatch.setattr("monitor.api.page.FRESH_SECONDS", 600)
     settings = {"state": str(tmp_path), "models": dict.fromkeys(("sound", "faulty", "unseen"), WATCHED)}
     with Service(lambda: Settings.model_validate(settings)) as service, ThreadPoolExecutor() as own_loop:

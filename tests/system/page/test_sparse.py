@@ -5,7 +5,7 @@ import json
 import pytest
 
 from monitor.core.times import MINUTE
-from monitor.export.page.render import live_page, whole_page
+from monitor.export.page.render import live_page, standalone_page
 from tests.driver import MODEL, Driver
 from tests.scenario.checks.serving import SETTINGS, TASKS
 from tests.system.page.looking import contents_of
@@ -36,4 +36,4 @@ def test_the_page_says_what_is_lacking(tmp_path, case):
             driver.advance(driver.now + 5 * MINUTE)
         assert said in live_page(contents_of(driver), MODEL, "a", everything=False)
         driver.advance(driver.now + 600 * MINUTE)
-        assert "NoPredictions" in whole_page(contents_of(driver))
+        assert "NoPredictions" in standalone_page(contents_of(driver))

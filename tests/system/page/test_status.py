@@ -7,7 +7,7 @@ import pytest
 from monitor.core.times import HOUR, MINUTE
 from monitor.export.page.formats import share
 from monitor.export.page.incidents import incident_cards
-from monitor.export.page.status import headline, standings
+from monitor.export.page.status import headline, model_statuses
 from tests.scenario.checks.serving import Served, at, flip
 from tests.system.page.looking import contents_of
 
@@ -25,7 +25,7 @@ def learned(tmp_path):
 
 
 def told(contents):
-    (model,) = standings(contents)
+    (model,) = model_statuses(contents)
     return model.word, headline(contents, [model]).level
 
 
@@ -48,7 +48,7 @@ def test_a_model_is_called_well_only_while_it_could_raise_an_alert(served):
 
 def test_the_card_has_the_reports_figures_and_a_replay_remembers_what_ended(learned):
     learned.serve(10 * MINUTE, flip(0.3))
-    (model,), version = standings(contents_of(learned)), learned.version()
+    (model,), version = model_statuses(contents_of(learned)), learned.version()
     assert (model.level, model.glance.metric, model.glance.period.title) == ("critical", "auc", "Mature 10m")
     assert model.glance.figure == version["windows"]["10m"]["metrics"]["auc"]
     assert model.glance.baseline == version["watched"]["10m"]["auc"]["baseline"]

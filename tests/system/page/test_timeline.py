@@ -4,15 +4,15 @@ import pytest
 
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
-from monitor.export.page.contents import of_engine
+from monitor.export.page.contents import replay_contents
 from monitor.export.page.formats import instant
 from monitor.export.page.pane import Pane
-from monitor.report import history
-from monitor.report.history import HistoryCursor, read_timeline
+from monitor.report.history import ChartCursor, read_timeline
 from monitor.runtime.replay.run import Watcher, replay
 from tests import data
 from tests.driver import MODEL, START, alike, version_of
 from tests.scenario.checks.serving import Served, flip
+from tests.scenario.report.samples import ask
 from tests.system.page.looking import contents_of
 
 
@@ -27,11 +27,10 @@ def test_it_agrees_with_the_history_route_and_follows_what_alerts_name(served):
     served.serve(HOUR)
     served.serve(10 * MINUTE, flip(0.3))
     timeline = read_timeline(served.engine, MODEL, served.report()["alerts"])
-    assert timeline.segments == [("country", "BR")]
+    assert timeline.segments == [None, ("country", "BR")]
     for metric, segment in [("auc", None), ("brier", ("country", "BR"))]:
-        query = history.Query(MODEL, metric, START, served.now, timeline.step, segment=segment and "=".join(segment))
-        plan = history.plan(served.engine, query)
-        points = history.points(served.engine, query, plan, plan.starts)["default"]
+        query = {"start": START, "end": served.now, "step": timeline.step, "segment": segment and "=".join(segment)}
+        points = ask(served, metric, **query)["default"]
         expected = [{key: point[key] for key in ("value", "low", "high", "n")} for point in points]
         assert len(expected) == 14
         assert timeline.figures("default", metric, segment) == alike(expected)
@@ -39,15 +38,15 @@ def test_it_agrees_with_the_history_route_and_follows_what_alerts_name(served):
 
 def test_recent_history_is_read_in_slices_while_events_go_on(served):
     served.serve(4 * HOUR, size=20)
-    model, slices = served.engine.models[MODEL], 0
-    reading, end = HistoryCursor(MODEL, model, [], everything=False), served.now
-    while not reading.is_done:
-        reading.advance(model)
+    slices = 0
+    cursor, end = ChartCursor(served.engine, MODEL, [], all_time=False), served.now
+    while not cursor.is_done:
+        cursor.advance(served.engine)
         served.serve(5 * MINUTE, size=20)
         slices += 1
     assert slices > 3
-    assert (reading.timeline.spans[0][0], reading.timeline.spans[-1][1]) == (end - 150 * MINUTE, end)
-    assert sum(step.predictions for step in reading.timeline.tracks["default", None].values()) == 30 * 20
+    assert (cursor.timeline.spans[0][0], cursor.timeline.spans[-1][1]) == (end - 150 * MINUTE, end)
+    assert sum(step.predictions for step in cursor.timeline.tracks["default", None].values()) == 30 * 20
 
 
 def test_a_stray_prediction_does_not_squeeze_the_rest(served):
@@ -60,7 +59,9 @@ def test_a_stray_prediction_does_not_squeeze_the_rest(served):
 
 def test_a_replay_draws_all_its_years_and_reports_the_same():
     models, files, found = {MODEL: ModelSettings(task="regression")}, [data.path("bike.csv.gz")], []
-    report = replay(models, files, watcher=Watcher(finished=lambda *both: found.append(of_engine(*both, ["bike"]))))
+    report = replay(
+        models, files, watcher=Watcher(finished=lambda *both: found.append(replay_contents(*both, ["bike"])))
+    )
     timeline = found[0].timelines[MODEL]
     drawn = sum(step.predictions for step in timeline.tracks["default", None].values())
     assert timeline.spans[0][0] < instant("2012-01-01") < timeline.spans[-1][1] - 300 * DAY

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from monitor.core.times import HOUR
-from monitor.export.page.contents import of_engine
-from monitor.export.page.render import live_page, whole_page
-from monitor.export.page.status import standings
+from monitor.export.page.contents import replay_contents
+from monitor.export.page.render import live_page, standalone_page
+from monitor.export.page.status import model_statuses
 from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from tests.driver import MODEL, START, Driver, printed
@@ -46,8 +46,8 @@ def test_the_terminal_gives_each_segment_its_mature_precision(chargebacks):
 
 @pytest.mark.parametrize("is_replay", [False, True])
 def test_the_page_gives_each_segment_its_mature_precision(chargebacks, is_replay):
-    replayed = of_engine(chargebacks.engine, chargebacks.report(), ["payments.csv"])
-    segments = section(whole_page(replayed if is_replay else contents_of(chargebacks)), 'class="card segments"')
+    replayed = replay_contents(chargebacks.engine, chargebacks.report(), ["payments.csv"])
+    segments = section(standalone_page(replayed if is_replay else contents_of(chargebacks)), 'class="card segments"')
     column = re.findall(r"<th>(\w+)</th>", segments).index("precision") - 1
     rows = re.findall(r'<th scope="row">(\w+)</th>(.*?)</tr>', segments, re.DOTALL)
     shown = {
@@ -59,7 +59,7 @@ def test_the_page_gives_each_segment_its_mature_precision(chargebacks, is_replay
 def test_a_model_whose_report_fails_is_not_shown_as_one_without_data(chargebacks):
     contents = contents_of(chargebacks)
     contents.report["models"][MODEL] |= {"versions": {}, "failing_checks": ["report"]}
-    assert [each.word for each in standings(contents)] == ["Check failing"]
+    assert [each.word for each in model_statuses(contents)] == ["Check failing"]
 
 
 @pytest.fixture(scope="module", params=[0.5, 0.6], ids=["valid", "invalid"])

@@ -16,9 +16,9 @@ from monitor.core.errors import UserError
 from monitor.core.times import MINUTE
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.files.reference import read_references
-from monitor.report.history import Query, plan, points
 from monitor.runtime.replay.run import replay
 from tests.driver import START, Driver, column, records, values
+from tests.scenario.report.samples import ask
 
 CROSSED = {"task": "binary", "segments": ["country", ["country", "device"]], "labels": {"mature_after": "1m"}}
 _random = np.random.default_rng(0)
@@ -92,8 +92,7 @@ def test_limits_and_history(tmp_path, segment):
         driver.feed(json.loads(TABLE.to_json(orient="records")))
         driver.advance(START + 5 * MINUTE)
         assert [alert["segment"] for alert in driver.report()["alerts"]] == [{"country/device": "BR/iOS"}]
-        steps = plan(driver.engine, query := Query("m", "accuracy", segment="country/device=BR/iOS"))
-        history = points(driver.engine, query, steps, steps.starts)["default"]
+        history = ask(driver, segment="country/device=BR/iOS")["default"]
         assert [point["value"] for point in history if point["value"] is not None] == [
             pytest.approx(ACCURACY["BR/iOS"])
         ]

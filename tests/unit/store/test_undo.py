@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monitor.core.times import DAY, HOUR, MINUTE, iso
-from monitor.report.history import Query, plan
+from monitor.report.history import Query, QueryCursor
 from tests.driver import START, Driver, alike
 from tests.running import LIMITS_ONLY, WATCHED, send_until
 from tests.scenario.experiments.trials import Trial, conversions, rows
@@ -26,7 +26,7 @@ def labels(settings, **changes):
 
 
 def days_of_history(driver):
-    return len(plan(driver.engine, Query("m", "accuracy", START, START + 62 * DAY, DAY)).starts)
+    return len(QueryCursor(driver.engine, Query("m", "accuracy", START, START + 62 * DAY, DAY)).timeline.spans)
 
 
 def serve_62_days(driver):

@@ -1,0 +1,160 @@
+"""Writes the report's notes about a model's data: what was pooled, left out or is not yet mature, and the remedy.
+
+A note is a sentence that starts in lower case, because `build_report` puts the model's name before it. The comparisons
+and the checks write their own notes.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from monitor.config.model import DEFAULT_VERSION
+from monitor.config.spelling import lookalike_notes
+from monitor.ingest.batch import MISSING, OTHER
+from monitor.join.dictionary import Status
+from monitor.join.records import MAX_VERSIONS
+from monitor.report.schema import ModelReport, Periods
+from monitor.report.serialize import UNDEFINED_FIGURE
+from monitor.windows.view import ModelView
+
+MAX_NAMES_IN_NOTE = 5
+MAX_SILENT_AUC_ERROR = 0.01
+"""If binning unbounded scores can have moved the AUC by more than this, a note says so."""
+DATA_WARNINGS = {
+    "conflicting_repeats": (
+        "repeated an earlier prediction's id with another output or time, and were left out as duplicates. "
+        "If one id is scored again and again, make the id of several fields: `fields: {id: [customer, date]}`"
+    ),
+    "versions_without_threshold": "are of a version that `threshold` does not name, and were cut at 0.5",
+    "probabilities_not_summing_to_1": (
+        "have probabilities that do not sum to 1. Their class counts; log loss, AUC and top-k accuracy leave them out"
+    ),
+    "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
+    "unreadable_features": (
+        "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
+    ),
+    "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
+    "late_predictions": (
+        "were left out as `late`: their version has predictions of the same time whose ids are forgotten, so they are "
+        "probably repeats. Ids are remembered for `labels.wait` + `labels.grace`"
+    ),
+}
+"""For each data warning, the words that follow "12 predictions" in its note."""
+
+_NamedPeriods = Sequence[tuple[str, Periods]]
+"""Versions or segment values, with their summaries. A segment value appears once for each version that has it."""
+
+
+def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Yields all of this module's notes about one model."""
+    yield from _accuracy_notes(model, view)
+    for field, values in _categories(view).items():
+        yield from lookalike_notes(field, values)
+    for kind, count in model["irregular"].items():
+        yield f"{count:,} predictions {DATA_WARNINGS[kind]}."
+    yield from _maturity_notes(model, view)
+    yield from _pooling_notes(model, view)
+    yield from _reference_notes(view)
+
+
+def why_not_mature(model: ModelReport) -> str:
+    """Completes the sentence "no window is mature, since ..."."""
+    if model["mature_after_seconds"] is None:
+        return "the delay of its labels is still being learned. Setting `labels.mature_after` skips that"
+    return "it has not been checked since its first events came. A check runs once in each `check_every`"
+
+
+def _accuracy_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Warns of figures that are known to be biased or coarse."""
+    versions = model["versions"].values()
+    has_immature_labels = any(
+        version["total"]["labelled"] > (version["mature"]["labelled"] if version["mature"] else 0)
+        for version in versions
+    )
+    if has_immature_labels and view.settings.labels.absent == "negative":
+        yield (
+            "totals and provisional windows have too many positives: under `absent: negative`, a prediction counts as "
+            "negative only once it is mature. Judge the model by its mature figures."
+        )
+    aucs = (version["total"]["metrics"].get("auc", UNDEFINED_FIGURE) for version in versions)
+    bound = max((auc.get("error_bound") or 0 for auc in aucs), default=0)
+    if view.settings.scores == "unbounded" and bound > MAX_SILENT_AUC_ERROR:
+        yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
+
+
+def _categories(view: ModelView) -> dict[str, list[str]]:
+    """Returns the values that each segment field and categorical feature has had."""
+    codebook = view.codebook
+    values = {name: [*codebook.features[codebook.feature_codes[name]].categories] for name in view.settings.features}
+    for _, entry in codebook.segments.items():
+        if entry.field in view.settings.segments and entry.status is not Status.MERGED:
+            values.setdefault(entry.field, []).append(entry.text)
+    return values
+
+
+def _maturity_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    if model["versions"] and model["clock"] and not model["mature_until"]:
+        yield f"no window is mature yet, since {why_not_mature(model)}."
+        if any(limit.basis == "mature" for limit in view.settings.alerts):
+            yield (
+                "until a window is mature, fixed limits judge only windows in which every prediction has its outcome. "
+                "A limit with `basis: provisional` judges the others too."
+            )
+
+
+def _pooling_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Says how much traffic is pooled as `__other__`, because its version or segment value is over the limit."""
+    versions, longest_window = model["versions"], list(view.timing.windows)[-1]
+    if shares := _pooled_shares([*versions.items()], longest_window):
+        yield (
+            f"{shares} are pooled as the version {OTHER}. At most {MAX_VERSIONS} versions have metrics of their own, "
+            f"and those that have stopped give way.{_partly_pooled([*versions.items()])}"
+        )
+    for field, segment in view.settings.segments.items():
+        values = [item for version in versions.values() for item in version["segments"][field].items()]
+        if {name for name, _ in values} == {MISSING}:
+            yield f"no prediction has the segment {field}. If it has another name there, say so in `fields`."
+        if shares := _pooled_shares(values, longest_window):
+            yield (
+                f"{shares} are pooled as {OTHER} in the segment {field}. The {segment.max:,} values with the most "
+                f"traffic have metrics of their own; `segments: {{{field}: {{max: ...}}}}` allows more."
+                f"{_partly_pooled(values)}"
+            )
+
+
+def _pooled_shares(values: _NamedPeriods, window: str) -> str | None:
+    """Returns a phrase such as "3% of all predictions, and 5% of those of the last 1d,", or None if none is pooled."""
+    totals = [(name, periods["total"]["predictions"]) for name, periods in values]
+    if not any(count for name, count in totals if name == OTHER):
+        return None
+    phrase = f"{_pooled_percent(totals)} of all predictions"
+    recent = [
+        (name, periods["provisional"][window]["predictions"]) for name, periods in values if periods["provisional"]
+    ]
+    if any(count for _, count in recent):
+        phrase += f", and {_pooled_percent(recent)} of those of the last {window},"
+    return phrase
+
+
+def _pooled_percent(counts: list[tuple[str, int]]) -> str:
+    return f"{100 * sum(count for name, count in counts if name == OTHER) / sum(count for _, count in counts):.3g}%"
+
+
+def _partly_pooled(values: _NamedPeriods) -> str:
+    """Names the largest of the values that got metrics of their own only after pooling had begun."""
+    largest_first = sorted(values, key=lambda value: -value[1]["total"]["predictions"])
+    since = {name: periods["since"] for name, periods in largest_first if "since" in periods}
+    named = [f"{name} since {time}" for name, time in list(since.items())[:MAX_NAMES_IN_NOTE]]
+    if len(since) > MAX_NAMES_IN_NOTE:
+        named.append(f"{len(since) - MAX_NAMES_IN_NOTE:,} more since the time in their `since`")
+    return f" Counted apart only in part: {', '.join(named)}." if named else ""
+
+
+def _reference_notes(view: ModelView) -> Iterator[str]:
+    # Several versions may share one file, whose rejected rows get one note.
+    by_first_reject = {file.rejects[0].origin: file for file in view.references.values() if file.rejects}
+    for file in by_first_reject.values():
+        first = file.rejects[0]
+        yield f"{len(file.rejects):,} rows of {file.source} are left out, such as {first.origin}: {first.detail}."
+    for version, file in view.references.items():
+        for_version = "" if version == DEFAULT_VERSION else f", for version {version},"
+        for kind, count in file.irregular.items():
+            yield f"{count:,} rows of {file.source}{for_version} {DATA_WARNINGS[kind]}."
