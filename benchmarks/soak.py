@@ -1,4 +1,4 @@
-"""Kills the daemon again and again under traffic, and holds what it counted against an undisturbed daemon.
+"""Kills the daemon again and again under traffic, and compares its counts with an undisturbed daemon's.
 
 python -m benchmarks.soak [--kills N] [--restarts N] [--incidents N] [--seed N]
 """
@@ -33,7 +33,7 @@ MODEL = {
 }
 HEALTHY = "healthy"
 KILLS_TO_REPAIR = 3
-"""An incident is repaired this long after it is heard of, since one that ends during a backlog notifies nobody."""
+"""An incident is repaired this many kills after its notification, since one that ends in a backlog is not sent."""
 HISTORY_STEP = 10
 ROUNDING = 1e-9
 """Sums of floats depend on the size of the batches, in their last digits."""
@@ -115,7 +115,7 @@ def differences(found: dict[str, object], expected: dict[str, object], whose: st
 
 
 def wrong_notifications(bodies: list[dict], incidents: list[str]) -> Iterator[str]:
-    """Each incident is told as firing and then as resolved, under one identity, and nothing else is told."""
+    """Checks that each incident is notified as firing and then as resolved, under one id, and nothing else is."""
     for model in sorted({*incidents, *(str(body["groupLabels"].get("model")) for body in bodies)}):
         its = [body for body in bodies if str(body["groupLabels"].get("model")) == model]
         identities = {(body["groupKey"], alert["fingerprint"]) for body in its for alert in body["alerts"]}
@@ -133,7 +133,7 @@ def _daemon(stack: ExitStack, folder: Path, settings: dict) -> Daemon:
 
 
 def _figures(daemon: Daemon, span: tuple[int, float]) -> dict[str, object]:
-    """All that does not depend on when it is asked for, once the daemon has read to the end of the span."""
+    """Returns the figures that no longer change with time, once the daemon has read to the end of the span."""
 
     def caught_up() -> bool:
         clocks = [model["clock"] for model in daemon.report()["models"].values()]

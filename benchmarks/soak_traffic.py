@@ -1,4 +1,4 @@
-"""The soak's events, sent to Kafka from a thread, and a plain count of what was sent."""
+"""Sends the soak's events to Kafka from a thread, and keeps a plain count of what was sent."""
 
 import json
 import threading
@@ -9,7 +9,7 @@ from kafka import KafkaProducer
 
 TICK_SECONDS = 0.25
 PREDICTIONS_PER_TICK = 15
-"""Of each model."""
+"""For each model."""
 COUNTRIES = ("BR", "DE", "IN", "US")
 LABEL_TICKS = 4
 """An outcome is sent up to this many ticks after its prediction."""
@@ -78,7 +78,7 @@ class Traffic:
         self._due.append([])
 
     def _send_event(self, topic: str, event: dict) -> None:
-        """A repeat follows its first in one partition, so that which of them stands is not left to chance."""
+        """A duplicate goes to the same partition as its original, so that the original is always read first."""
         payload, key = json.dumps(event).encode(), f"{topic} {event['id']}".encode()
         self._send(topic, payload, "accepted", key)
         if self._random.random() < REPEATED:

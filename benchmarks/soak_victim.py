@@ -1,4 +1,4 @@
-"""The soak's daemon, and the moments at which it is killed."""
+"""Runs the soak's daemon, and chooses the moments at which to kill it."""
 
 import multiprocessing
 import os
@@ -38,7 +38,7 @@ class Victim:
         self._forks.set_forkserver_preload([__name__])
 
     def live_once(self, moment: str, meanwhile: Callable[[], object] | None) -> str:
-        """Returns the kind of moment that it died at."""
+        """Returns the kind of moment at which the daemon died."""
         opened = self._changes(f"{FILE_NAME}-shm")
         self._child = self._forks.Process(target=run_daemon, args=(self._daemon.config, self._daemon.process.log))
         self._child.start()

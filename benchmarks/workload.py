@@ -1,4 +1,4 @@
-"""A binary model's events as JSON bytes: UUID ids, 8 features, 50 segment values, and labels out of order.
+"""Makes a binary model's events as JSON: UUID ids, 8 features, 50 segment values, and labels out of order.
 
 An event follows from its number alone, so that ten million of them take no memory until they are asked for.
 """
@@ -37,7 +37,7 @@ def ids(numbers: Ints) -> pa.Array:
 
 
 def scores(numbers: Ints) -> Floats:
-    """Beta(1, 4)."""
+    """The scores follow a Beta(1, 4) distribution."""
     return 1 - _uniform(numbers, 2) ** 0.25
 
 
@@ -73,7 +73,7 @@ def outcomes(numbers: Ints, times: Ints) -> list[bytes]:
 def steady(
     count: int, step: int, waiting: int = 0, apart: int = SECOND // 1000, start: int = START, features: int = FEATURES
 ) -> Iterator[tuple[list[Records], int]]:
-    """`count` predictions, `step` at a time, and the time that each batch reaches.
+    """Yields `count` predictions in batches of `step`, each batch with its watermark.
 
     Once `waiting` ids have no label, each batch labels as many as it adds, drawn at random from all that wait.
     """

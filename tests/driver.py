@@ -1,4 +1,4 @@
-"""An engine in a folder, fed with events as the daemon feeds it, on a clock that the test sets."""
+"""Drives an engine in a folder: it feeds events as the daemon would, on a clock that the test sets."""
 
 import io
 import json
@@ -25,7 +25,7 @@ MODEL = "m"
 
 
 def records(kind, events, arrivals):
-    """Events as they come off the wire. Bytes and None (a tombstone) go as they are; `arrivals` is one time or many."""
+    """Returns events as Records. Bytes and None (a tombstone) go as they are. `arrivals` is one time or many."""
     payloads = [event if event is None or isinstance(event, bytes) else json.dumps(event).encode() for event in events]
     if arrivals is not None:
         arrivals = np.full(len(payloads), arrivals, np.int64)
@@ -33,7 +33,7 @@ def records(kind, events, arrivals):
 
 
 def values(summary):
-    """Each metric's value, by name."""
+    """Returns each metric's value, by name."""
     return {name: figure["value"] for name, figure in summary["metrics"].items()}
 
 
@@ -42,7 +42,7 @@ def version_of(report):
 
 
 def column(batch, name, table="predictions"):
-    """Of a decoded batch."""
+    """Returns one column of a decoded batch, as a list."""
     tables = [getattr(events, table) for _, events in batch.events]
     return [value for found in tables if found for value in found[name].to_pylist()]
 
@@ -54,9 +54,10 @@ def printed(report, brief=False, width=120):
 
 
 class Driver:
-    """`settings` is that of one model, called "m", or has the key `models`; either may have `experiments`.
+    """Runs an engine and its decoder on a state in `folder`.
 
-    `matches` names the receivers.
+    `settings` is that of one model, called "m", or has the key `models`. Either may have `experiments`. `matches` has
+    the labels that each receiver matches, by the receiver's name.
     """
 
     def __init__(self, folder, settings, matches=None):
@@ -90,7 +91,7 @@ class Driver:
             raise
 
     def feed(self, predictions=(), outcomes=(), at=None, wall=None, commit=True):
-        """One batch that arrives `at` that time, by default the last. Returns how many events got each status.
+        """Feeds a batch that arrives `at` that time, by default the last. Returns the count of each status.
 
         The daemon is caught up, unless `wall` is later.
         """
@@ -100,7 +101,7 @@ class Driver:
         return self.ingest(batch, self.now, wall, commit)
 
     def ingest(self, batch, watermark, wall=None, commit=True):
-        """For a decoded batch, whose events may each have their own arrival."""
+        """Feeds a decoded batch, whose events may each have their own arrival time."""
         self.now = max(self.now, watermark)
         result = self.engine.ingest(batch, watermark, self.now if wall is None else wall)
         self.notices += result.notifications
@@ -113,7 +114,7 @@ class Driver:
         self.feed(at=to)
 
     def restart(self, settings=None):
-        """As after a kill: what was not committed is lost."""
+        """Loads the engine again, as after a kill: what was not committed is lost."""
         self.database.close()
         self._open(self._settings if settings is None else settings)
 
@@ -131,7 +132,7 @@ class Driver:
 
 
 def alike(document):
-    """Equal to a report, or a part of one, that differs from this by rounding only."""
+    """Returns a value that equals any report, or part of one, that differs from this only by rounding."""
     if isinstance(document, dict):
         return {key: alike(value) for key, value in document.items()}
     if isinstance(document, list):

@@ -1,1 +1,1 @@
-"""Speed and size, beside other tools in the same run."""
+"""Measures speed and size, beside other tools in the same run."""

@@ -1,4 +1,4 @@
-"""Runs each part in a process of its own, so that one's memory is not counted in the next."""
+"""Runs each benchmark in a process of its own, so that its memory is not counted in the next one's."""
 
 import argparse
 import subprocess

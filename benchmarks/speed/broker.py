@@ -1,4 +1,4 @@
-"""A backlog on a real broker, read by the daemon, by two bare clients, and by Quix Streams feeding River."""
+"""Measures how fast the daemon, two bare clients, and Quix Streams with River read a backlog on a real broker."""
 
 import argparse
 import tempfile
@@ -21,7 +21,7 @@ SCRAPE_EVERY_SECONDS = 1
 
 
 def fill(address: str, topics: list[str], peer: Callable[..., Any], count: int, waiting: int) -> None:
-    """Keyed by id, which Quix Streams needs."""
+    """The messages are keyed by id, which Quix Streams needs."""
     for parts, _ in workload.steady(count, 10_000, waiting, start=now() - HOUR):
         for topic, records in zip(topics, parts, strict=False):
             keys, late = workload.ids(records.positions).to_pylist(), 1000 * (records.kind == "outcome")
@@ -37,7 +37,7 @@ def bare_poll(address: str, count: int) -> float:
 
 
 def daemon(folder: Path, address: str, count: int, labels: int) -> float:
-    """CPU-seconds from its first answer on, scaled to all the events."""
+    """Returns the daemon's CPU-seconds from its first answer on, scaled to all the events."""
     running = Daemon(folder, {"kafka": {"bootstrap_servers": address}, "models": {"m": workload.MODEL}})
 
     def progress() -> tuple[float, float]:

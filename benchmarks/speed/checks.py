@@ -1,4 +1,4 @@
-"""Rounds of checks in a real daemon: 20 models with 50 segment values, 20 features and 30 days of history each."""
+"""Times the checks of a real daemon that has 20 models, each with 50 segment values, 20 features and 30 days."""
 
 import argparse
 import tempfile
@@ -27,7 +27,7 @@ SCRAPE_EVERY_SECONDS = 0.5
 
 
 def make_history(folder: Path) -> None:
-    """Of one model, checked seldom to save time."""
+    """Fills one model's history. Checks are seldom, to save time."""
     models = {MODELS[0]: ModelSettings.model_validate(MODEL | {"check_every": "12h"})}
     with Database(folder) as database:
         decoder, engine = Decoder(models), Engine(models, database)

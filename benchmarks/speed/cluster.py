@@ -1,4 +1,4 @@
-"""The same events through one daemon and through two workers, and how long a worker's successor takes."""
+"""Measures the same events through one daemon and through two workers, and how long a failover takes."""
 
 import argparse
 import signal
@@ -19,12 +19,12 @@ from tests.services.postgres import Postgres
 from tests.services.waiting import wait_for
 
 WORKERS, SHARDS, WAITING = 2, 16, 100_000
-PATIENCE = 300
+TIMEOUT = 300
 MICROSECONDS = 1e6
 
 
 def scrape(daemons: list[Daemon], *names: str) -> list[list[float]]:
-    """The values of each name, from all of them."""
+    """Returns the values of each named series, from all the workers."""
     wanted = tuple(f"model_monitor_{name}" for name in names)
     lines = [line for each in daemons for line in each.get("/metrics").text.splitlines() if line.startswith(wanted)]
     series = parse_series("\n".join(lines))
@@ -38,7 +38,7 @@ def is_whole(workers: list[Daemon]) -> bool:
 
 
 def cost(daemons: list[Daemon], send: Callable[[], None], events: int) -> list[float]:
-    """In CPU-microseconds for each event: of the whole processes, and of the thread that writes the metrics."""
+    """Returns the CPU-microseconds for each event: of the whole processes, and of the writer's thread."""
     names = "events_total", "process_cpu_seconds_total", "writer_cpu_seconds_total"
     first = last = [*map(sum, scrape(daemons, *names))]
     send()
@@ -53,21 +53,21 @@ def take_over(workers: list[Daemon], how: signal.Signals) -> None:
     rest = [worker for worker in workers if worker is not leaving]
     read, began = sum(*scrape(workers, "events_total")), monotonic()
     leaving.process.signal(how)
-    wait_for(lambda: sum(*scrape(rest, "cluster_evaluator")), "an evaluator", PATIENCE)
+    wait_for(lambda: sum(*scrape(rest, "cluster_evaluator")), "an evaluator", TIMEOUT)
     evaluating = monotonic() - began
-    wait_for(lambda: is_whole(rest), "the shards", PATIENCE)
+    wait_for(lambda: is_whole(rest), "the shards", TIMEOUT)
     owning = monotonic() - began
     wait_for(
-        lambda: rest[0].post("/v1/predictions", {"id": how.name, "score": 0.5}).ok, "an event to be taken", PATIENCE
+        lambda: rest[0].post("/v1/predictions", {"id": how.name, "score": 0.5}).ok, "an event to be taken", TIMEOUT
     )
-    wait_for(lambda: sum(*scrape(rest, "events_total")) > read, "it to be counted", PATIENCE)
+    wait_for(lambda: sum(*scrape(rest, "events_total")) > read, "it to be counted", TIMEOUT)
     counting = monotonic() - began
     print(
         f"{how.name}: an evaluator in {evaluating:.1f} s, all shards in {owning:.1f} s, new counts in {counting:.1f} s"
     )
     leaving.process.kill()
     leaving.process.start()
-    wait_for(lambda: is_whole(workers), "the worker to come back", PATIENCE)
+    wait_for(lambda: is_whole(workers), "the worker to come back", TIMEOUT)
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def running(size: int, broker: Broker, topics: list[str], settings: dict[str, An
         for daemon in daemons:
             started.callback(daemon.process.kill)
             daemon.process.start()
-        wait_for(lambda: daemons[0].get("/-/ready").ok and (size == 1 or is_whole(daemons)), "the start", PATIENCE)
+        wait_for(lambda: daemons[0].get("/-/ready").ok and (size == 1 or is_whole(daemons)), "the start", TIMEOUT)
         yield daemons
 
 

@@ -1,4 +1,4 @@
-"""The engine from JSON bytes to a durable commit, in turns with River, while ten million ids wait for a label."""
+"""Times the engine from JSON bytes to a durable commit, in turns with River, with ten million ids waiting."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""What the parts share. Memory and scratch files are read from /proc, so they need Linux."""
+"""Measures CPU time, memory and disk for the speed benchmarks. This reads /proc, and so needs Linux."""
 
 import os
 import pickle
@@ -43,12 +43,12 @@ def take(engine: Engine, decoder: Decoder, parts: list[Records], until: int) -> 
 
 
 def memory(field: str, pid: int | str = "self") -> float:
-    """In megabytes. RssAnon is the heap; VmRSS adds mapped files, which the system can take back; VmHWM is its peak."""
+    """Returns megabytes. RssAnon is the heap, VmRSS adds mapped files, and VmHWM is the peak of VmRSS."""
     return int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / MEGABYTE
 
 
 def cpu_with_children(pid: int) -> float:
-    """In seconds, of a process and its children, living or ended."""
+    """Returns the CPU-seconds of a process and its children, living or ended."""
     ticks = 0
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
@@ -58,7 +58,7 @@ def cpu_with_children(pid: int) -> float:
 
 
 def disk(folder: Path) -> tuple[int, int]:
-    """The bytes in the state folder's files, and in this process's scratch files there, which have no name."""
+    """Returns the bytes in the state folder's files, and in this process's unnamed scratch files there."""
     scratch = {}
     for link in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Disk and heap over 120 simulated days at a steady rate, with the default `wait` and `retention`."""
+"""Measures disk and heap over 120 simulated days at a steady rate, with the default `wait` and `retention`."""
 
 import argparse
 import tempfile

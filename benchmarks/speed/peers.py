@@ -1,4 +1,4 @@
-"""The other tools. This file runs in their environment, and answers calls that come pickled on standard input."""
+"""Times the other tools. This file runs in their environment, and answers pickled calls on standard input."""
 
 import json
 import pickle
@@ -31,7 +31,7 @@ def river_waits(ids: list[str], scores: list[float]) -> None:
 
 
 def river(predictions: list[bytes], outcomes: list[bytes]) -> float:
-    """CPU-seconds."""
+    """Returns the CPU-seconds that it took."""
     began = process_time()
     for payload in predictions:
         event = json.loads(payload)
@@ -50,7 +50,7 @@ def produce(address: str, topic: str, keys: list[str], payloads: list[bytes], ti
 
 
 def confluent(address: str, topics: list[str], count: int) -> float:
-    """CPU-seconds to poll that many messages."""
+    """Returns the CPU-seconds to poll that many messages."""
     consumer = Consumer({"bootstrap.servers": address, "group.id": "bare", "auto.offset.reset": "earliest"})
     consumer.subscribe(topics)
     began = process_time()
@@ -62,7 +62,7 @@ def confluent(address: str, topics: list[str], count: int) -> float:
 
 
 def quix(address: str, topics: list[str], labels: int) -> float:
-    """CPU-seconds to join that many labels, with the predictions in RocksDB and in a changelog topic."""
+    """Returns the CPU-seconds to join that many labels, with the predictions in RocksDB and in a changelog topic."""
     with tempfile.TemporaryDirectory() as state:
         app = Application(
             address, consumer_group="quix", auto_offset_reset="earliest", state_dir=state, loglevel="ERROR"

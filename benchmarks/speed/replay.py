@@ -1,4 +1,4 @@
-"""`replay` of a file, and of one with ten times the rows at the same rate."""
+"""Times `replay` on a file, and on a file with ten times the rows at the same rate."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from tests.running import COMMAND
 
 
 def replay(folder: Path, count: int) -> float:
-    """CPU-seconds."""
+    """Returns the CPU-seconds that the replay took."""
     config, predictions, outcomes = (folder / name for name in ("monitor.yml", "predictions.jsonl", "outcomes.jsonl"))
     config.write_text(json.dumps({"models": {"m": workload.MODEL | {"bucket": "1m"}}}))
     with predictions.open("wb") as first, outcomes.open("wb") as second:

@@ -1,4 +1,4 @@
-"""When a fixed limit may be judged, and when its alert ends."""
+"""Tests when a fixed limit may be judged, and when its alert ends."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Which alert a rejected event counts for."""
+"""Tests which alert a rejected event counts for."""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The daemon and its routes on threads of the test's own process."""
+"""Runs the daemon and its routes on threads of the test's own process."""
 
 from contextlib import ExitStack
 
@@ -34,7 +34,7 @@ def labelled(ids, **fields):
 
 
 def note(daemon, words):
-    """Waits for the report's note that has those words."""
+    """Waits for the report's note that contains `words`, and returns it."""
     return wait_for(lambda: [each for each in daemon.report()["notes"] if words in each], f"a note of {words!r}")[0]
 
 

@@ -1,4 +1,4 @@
-"""`backup`, and going on from one."""
+"""Tests `backup`, and a daemon that starts from a backup."""
 
 import resource
 import shutil

@@ -1,4 +1,4 @@
-"""A system clock that jumps, as the daemon and its scheduler read it."""
+"""Tests the daemon and its scheduler under a system clock that jumps."""
 
 import time
 from datetime import datetime, timedelta
@@ -44,7 +44,7 @@ def await_a_check(daemon):
 
 
 @pytest.mark.parametrize("jump", [30 * YEAR, -30 * YEAR], ids=["forwards", "backwards"])
-def test_a_jump_is_said_and_changes_nothing(system, jump, kafka, start_inside, start_webhook, caplog):
+def test_a_jump_is_reported_and_changes_nothing(system, jump, kafka, start_inside, start_webhook, caplog):
     webhook, topics = start_webhook(), (kafka.topic(), kafka.topic())
     notify = [{"webhook": webhook.url, "match": LIMITS_ONLY}]
     daemon = start_inside({"models": {"m": WATCHED}, "notify": notify} | kafka_settings(kafka, *topics))
@@ -81,7 +81,7 @@ def test_while_the_clocks_disagree_events_of_either_time_are_taken(system, start
     assert (reply["accepted"], reply["rejected_by_reason"]) == (2, {"future_ts": 1})
 
 
-def test_a_start_under_a_clock_that_is_behind_is_said_and_mends_with_the_clock(system, start_inside):
+def test_a_start_under_a_clock_that_is_behind_is_reported_and_recovers_with_the_clock(system, start_inside):
     daemon = start_inside({"models": {"m": PLAIN}})
     daemon.predict(scored([1]))
     daemon.stop()

@@ -1,4 +1,4 @@
-"""A failure at each statement that the daemon runs, and at the COMMIT itself."""
+"""Tests a failure at each statement that the daemon runs, and at the COMMIT itself."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ SIZE = 40
 
 
 def break_each_statement_once(connection, monkeypatch):
-    """It fails after it has taken effect, which leaves the most to undo."""
+    """Makes each statement fail once, after it has taken effect, which leaves the most to undo."""
     broken, begin = set(), connection.dialect.do_begin
 
     @sql.event.listens_for(connection, "after_cursor_execute")
@@ -39,7 +39,7 @@ def break_each_statement_once(connection, monkeypatch):
 
 
 def break_commits(connection, monkeypatch):
-    """Some fail with their transaction left open, and some fail although they have been stored."""
+    """Makes some commits fail with their transaction left open, and others although they have been stored."""
     broken, turns = set(), itertools.cycle(["open", "stored", *["fine"] * 4, "stored", "open", *["fine"] * 4])
 
     def commit(raw):
@@ -100,7 +100,7 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
     events = report["events"]
     assert version_of(report)["total"]["confusion"]["counts"] == [[0, 0], [scores.count(0.1), scores.count(0.9)]]
     assert (events["accepted"], report["models"]["m"]["stored_ids"]) == (2 * len(scores), len(scores))
-    # A request that was stored and yet refused comes again, and that is all that may be read twice.
+    # A request that was stored and yet refused is sent again. No other event may be read twice.
     assert 0 <= events["read"] - len(scores) // SIZE * (2 * SIZE + 1) <= sum(map(len, refused))
     assert webhook.statuses == ["firing", "resolved"]
     assert "Traceback" not in caplog.text

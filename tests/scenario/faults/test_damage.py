@@ -1,4 +1,4 @@
-"""A database whose bytes have changed."""
+"""Tests that a database whose bytes have changed is refused, and left as it is."""
 
 import resource
 import shutil
@@ -24,7 +24,7 @@ from tests.services.waiting import wait_for
 PAGE = 4096
 REMEDY = "it is damaged .* move that folder aside, and put a backup in its place"
 TABLES = [table for table in schema.metadata.sorted_tables if table.name not in ("charter", "shards", "digests")]
-"""The others are a cluster's, and stay empty in a folder."""
+"""The other tables are a cluster's, and stay empty in a folder."""
 SEALED = [column for table in TABLES for column in table.c if isinstance(column.type, Checksummed)]
 
 
@@ -39,7 +39,7 @@ def sound(tmp_path_factory):
             ids = range(100 * minute, 100 * minute + 100)
             driver.feed([*scored(ids, score=0.1 if minute < 2 else 0.9), b"{"], labelled(ids), START + minute * MINUTE)
         logs.write_offsets(driver.database, {("topic", 0): 0x1234567})
-        logs.add_to_outbox(driver.database, "pager", b"a letter")
+        logs.add_to_outbox(driver.database, "pager", b"a notification")
         driver.database.commit()
     assert {name for name, rows in rows_of(folder).items() if rows} == {table.name for table in TABLES}
     return folder
@@ -51,7 +51,7 @@ def state(sound, tmp_path):
 
 
 def rows_of(folder):
-    """But for a block's size, which only says when to join it with others."""
+    """Returns all the rows, without the blocks' sizes, which only decide when blocks are merged."""
     with closing(sqlite3.connect(folder / FILE_NAME)) as connection:
         return {
             name: connection.execute(
@@ -68,7 +68,7 @@ def flip(folder, at, mask=1):
 
 
 def spoil(connection, column):
-    """Changes one bit of each value, as SQLite would never notice."""
+    """Changes one bit of each value, which SQLite itself would never notice."""
     for row, value in connection.execute(f"SELECT rowid, {column.name} FROM {column.table}").fetchall():
         changed = bytes([value[0] ^ 1]) + value[1:]
         connection.execute(f"UPDATE {column.table} SET {column.name} = ? WHERE rowid = ?", (changed, row))

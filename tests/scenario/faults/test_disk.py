@@ -1,4 +1,4 @@
-"""A disk that fills. A limit on the size of the daemon's files stands in for a volume of its own."""
+"""Tests a disk that fills. A limit on the size of the daemon's files stands in for a small volume."""
 
 import resource
 import shutil
@@ -45,7 +45,7 @@ def test_a_full_disk_refuses_events_and_loses_none(kafka, start_daemon):
 
 
 def test_a_database_that_cannot_grow_says_so_and_goes_on_when_it_can(start_inside):
-    """SQLite's own limit gives the very error that it makes of ENOSPC."""
+    """SQLite's own limit gives the same error as a full disk."""
     daemon = start_inside({"models": {"m": PLAIN}})
     daemon.predict(scored(range(100)))
 
@@ -105,7 +105,7 @@ def test_no_room_for_the_index_is_like_any_full_disk_and_damage_to_it_ends_with_
 def test_little_room_is_told_once_shown_everywhere_and_resolves(
     start_inside, start_webhook, start_alertmanager, monkeypatch
 ):
-    """With two models, and with no broker to move their clocks."""
+    """The daemon has two models, and no broker to move their clocks."""
     hook, chat, team = start_webhook(), start_webhook(), start_webhook()
     alertmanager = start_alertmanager(team.url)
     notify = [{"webhook": hook.url}, {"apprise": chat.apprise_url}, {"alertmanager": alertmanager.url}]
@@ -140,7 +140,7 @@ def test_little_room_is_told_once_shown_everywhere_and_resolves(
 
 
 def alerts_of(free, length, total=100 * GB, restart_at=None):
-    """Each as its severity, and the minutes at which it began and ended. `free` takes the time since the start."""
+    """Returns each alert's severity, and its first and last minute. `free` takes the time since the start."""
     tracker = AlertTracker("", TrackerState(), MAX_TIME, Router({}, Silences(), NotificationLog()))
     watch, ended = DiskWatch("state"), []
     for time in range(0, length, 5 * SECOND):

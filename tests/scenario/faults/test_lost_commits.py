@@ -1,4 +1,4 @@
-"""SQLite's write-ahead log goes missing."""
+"""Tests a start after SQLite's write-ahead log was lost or damaged."""
 
 import pytest
 

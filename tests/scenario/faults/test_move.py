@@ -1,4 +1,4 @@
-"""`move`, to a single daemon on PostgreSQL."""
+"""Tests `move`, to a single daemon on PostgreSQL."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Scrapers that ask, and then read nothing."""
+"""Tests the daemon with scrapers that send a request, and then read nothing."""
 
 import socket
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ from tests.scenario.faults.inside import PLAIN, scored
 from tests.services.waiting import wait_for
 
 STALLED = 50
-"""More than the server has threads."""
+"""There are more scrapers than the server has threads."""
 
 
 def test_stalled_scrapers_hold_up_neither_events_nor_other_scrapes_nor_the_exit(start_daemon):

@@ -1,4 +1,4 @@
-"""The short form of `make soak`."""
+"""Runs the short form of `make soak`."""
 
 from benchmarks.soak import differences, soak, wrong_notifications
 
@@ -15,10 +15,16 @@ def test_the_soak_would_notice():
     expected = {"count": 10**12, "mean": 0.5, "rounded": 0.3, "lacking": None}
     assert [fault.split()[0] for fault in differences(found, expected, "")] == ["count", "lacking", "mean"]
 
-    def told(status, key="k", model="m"):
+    def notification(status, key="k", model="m"):
         return {"groupKey": key, "status": status, "groupLabels": {"model": model}, "alerts": [{"fingerprint": key}]}
 
-    right = [told("firing"), told("firing"), told("resolved")]
+    right = [notification("firing"), notification("firing"), notification("resolved")]
     assert not [*wrong_notifications(right, ["m"])]
-    for wrong in ([], right[:2], right[::-1], [told("firing", "other"), *right], [*right, told("firing", model="n")]):
+    for wrong in (
+        [],
+        right[:2],
+        right[::-1],
+        [notification("firing", "other"), *right],
+        [*right, notification("firing", model="n")],
+    ):
         assert [*wrong_notifications(wrong, ["m"])]

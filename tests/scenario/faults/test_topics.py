@@ -1,4 +1,4 @@
-"""What Kafka can do to its topics under a running daemon."""
+"""Tests a running daemon whose Kafka topics lose records, or are deleted and created again."""
 
 import signal
 import threading
@@ -40,7 +40,7 @@ def test_records_lost_to_retention_are_counted_and_said(kafka, start_daemon):
 
 @pytest.mark.parametrize(("partitions", "size"), [(3, 3), (1, 300)], ids=["smaller", "past the old offset"])
 def test_a_topic_that_is_made_again_is_read_once_from_its_start(kafka, start_inside, monkeypatch, partitions, size):
-    """While the writer is busy, and before the reader would look at its topics again."""
+    """The topic is remade while the writer is busy, and before the reader would list its topics again."""
     monkeypatch.setattr("monitor.ingest.kafka.connection.DISCOVER_EVERY", HOUR)
     topic, done = kafka.topic(partitions), threading.Event()
     daemon = start_inside({"models": {"m": PLAIN}} | kafka_settings(kafka, topic, kafka.topic()))

@@ -1,4 +1,4 @@
-"""A start under a system clock that is far ahead, and a start after a real outage, which looks the same."""
+"""Tests a start under a system clock that is far ahead, and one after a real outage, which looks the same."""
 
 import time
 from types import SimpleNamespace
@@ -80,7 +80,7 @@ def test_one_start_under_a_clock_a_year_ahead_loses_nothing(site, meanwhile):
     assert_nothing_was_lost(site.daemon)
 
 
-def test_the_doubt_is_said_and_a_correction_needs_no_restart(site):
+def test_the_doubt_is_reported_and_a_correction_needs_no_restart(site):
     site.restart(YEAR)
     assert "nothing is checked before" in note(site.daemon, "The system clock is 365d ahead")
     site.system.ahead = 0

@@ -1,4 +1,4 @@
-"""The alerts that a replay raises, on public data and on an export."""
+"""Tests the alerts that a replay raises, on public data and on an export."""
 
 import json
 

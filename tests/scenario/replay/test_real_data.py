@@ -1,4 +1,4 @@
-"""Replays of public data sets, against values computed in a batch."""
+"""Compares replays of public data sets with values that were computed in a batch."""
 
 import json
 from collections import defaultdict
@@ -33,7 +33,7 @@ def columns_of(*names):
 
 
 def summaries_with_rows(version, columns):
-    """Every summary of the version, with the rows that it should describe."""
+    """Yields every summary of the version, with the rows that it should describe."""
     groups = [(version, np.ones(len(columns["ts"]), bool))]
     for field, segments in version["segments"].items():
         assert set(segments) == set(columns[field].astype(str))

@@ -1,4 +1,4 @@
-"""What a replay makes of order, missing times and the end of its files."""
+"""Tests how a replay handles order, missing times and the end of its files."""
 
 import json
 import random
@@ -33,7 +33,7 @@ def run(tmp_path):
 
 
 def traffic(size=1500):
-    """A minute apart. The model goes blind for the middle third, and some outcomes are repeated, corrected or late."""
+    """Returns events a minute apart. The model fails in the middle third, and some outcomes are repeated or late."""
     rng, predictions, outcomes = random.Random(0), [], []
     for at in range(size):
         ts, label = START + at * MINUTE, rng.randrange(2)

@@ -1,4 +1,4 @@
-"""Workers on a real broker and a real PostgreSQL."""
+"""Tests a cluster's workers on a real broker and a real PostgreSQL."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,7 @@ from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 
 from tests.running import LIMITS_ONLY, WATCHED, command, positives, produce, send_until
 from tests.services.waiting import wait_for
-from tests.system.cluster.workers import PATIENCE, clustered, report_after, report_when, settle
+from tests.system.cluster.workers import TIMEOUT, clustered, report_after, report_when, settle
 
 MODELS = {"m": {"task": "binary", "bucket": "1s", "windows": ["10s"]}}
 
@@ -126,7 +126,7 @@ def test_a_daemon_moves_up_with_its_waiting_ids_offsets_alert_and_silence(kafka,
     assert len(worker.get("/v1/silences").json()["silences"]) == 1
 
     settle([worker])
-    wait_for(lambda: (worker.predict(positives(0.9)), "resolved" in webhook.statuses)[1], "the all-clear", PATIENCE)
+    wait_for(lambda: (worker.predict(positives(0.9)), "resolved" in webhook.statuses)[1], "the all-clear", TIMEOUT)
     assert len({(alert["fingerprint"], alert["startsAt"]) for body in webhook.bodies for alert in body["alerts"]}) == 1
 
 
@@ -151,7 +151,7 @@ def test_a_new_cluster_reads_history_despite_a_daemons_offsets_and_then_new_part
 
     with KafkaAdminClient(bootstrap_servers=kafka.address) as admin:
         admin.create_partitions({topics[0]: 4})
-    wait_for(lambda: len(worker.series("kafka_lag_records", topic=topics[0])) == 4, "the new partitions", PATIENCE)
+    wait_for(lambda: len(worker.series("kafka_lag_records", topic=topics[0])) == 4, "the new partitions", TIMEOUT)
     produce(kafka.address, topics[0], scored(range(10, 50)))
     assert report_after(worker, 50)["events"]["accepted"] == 50
 

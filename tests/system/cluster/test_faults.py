@@ -1,10 +1,10 @@
-"""A cluster on a real broker and a real PostgreSQL, under load, against one daemon that reads the same topics."""
+"""Compares a cluster, under load and faults, with a single daemon that reads the same topics."""
 
 import signal
 
 from tests.running import LIMITS_ONLY
 from tests.services.waiting import wait_for
-from tests.system.cluster.workers import PATIENCE, Load, clustered, counts_of, report_after, report_when, settle
+from tests.system.cluster.workers import TIMEOUT, Load, clustered, counts_of, report_after, report_when, settle
 
 MODEL = {
     "task": "binary",
@@ -40,7 +40,7 @@ def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(
         workers += [start_daemon(settings), start_daemon(settings)]
         goes_on(workers)
         load.recall = 0.2
-        wait_for(lambda: webhook.bodies, "the notification", PATIENCE)
+        wait_for(lambda: webhook.bodies, "the notification", TIMEOUT)
 
         workers[2].process.stop()
         assert workers[2].process.exit_status == 0
@@ -69,7 +69,7 @@ def test_workers_come_go_die_and_freeze_and_count_as_one_daemon_does(
         kafka.start()
         goes_on(workers)
         load.recall = 0.95
-        wait_for(lambda: "resolved" in webhook.statuses, "the all-clear", PATIENCE)
+        wait_for(lambda: "resolved" in webhook.statuses, "the all-clear", TIMEOUT)
         drift = report_after(workers[0], load.sent)["models"]["m"]["versions"]["default"]["drift"]["x"]
         assert (drift["drifted"], drift["missing_rate"]) == (False, 0)
 

@@ -1,4 +1,4 @@
-"""A worker within the test's process, whose forwarder is handed requests directly."""
+"""Tests a worker within the test's process, by handing requests straight to its forwarder."""
 
 import threading
 
@@ -9,7 +9,7 @@ from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
 from tests.driver import records
 from tests.services.waiting import wait_for
-from tests.system.cluster.workers import PATIENCE, clustered
+from tests.system.cluster.workers import TIMEOUT, clustered
 
 
 def test_a_request_that_raises_leaves_none_behind_it_unanswered(kafka, postgres):
@@ -21,13 +21,13 @@ def test_a_request_that_raises_leaves_none_behind_it_unanswered(kafka, postgres)
 
     def slow(post):
         is_held.set()
-        may_go_on.wait(PATIENCE)
+        may_go_on.wait(TIMEOUT)
         return sound(post)
 
     with Worker(lambda: validated(settings, "the test")) as worker:
-        wait_for(lambda: not worker.why_not_ready, "the worker to be ready", PATIENCE)
+        wait_for(lambda: not worker.why_not_ready, "the worker to be ready", TIMEOUT)
         worker.accept(slow)
-        assert is_held.wait(PATIENCE)
+        assert is_held.wait(TIMEOUT)
         taken_together = worker.accept(lambda post: 1 / 0), worker.accept(sound)
         may_go_on.set()
         for answer in taken_together:

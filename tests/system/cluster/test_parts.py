@@ -1,4 +1,4 @@
-"""The forwarders, shards and evaluator on a real PostgreSQL, with the messages handed from one to the other."""
+"""Tests the forwarders, shards and evaluator on a real PostgreSQL. The tests carry the messages between them."""
 
 import json
 from contextlib import ExitStack
@@ -32,7 +32,7 @@ START = floor(now(), DAY) - 30 * DAY
 
 
 class Cluster:
-    """With two forwarders, which take turns."""
+    """The stages of a cluster, without threads. Its two forwarders take turns."""
 
     def __init__(self, opened, url, broker, clock=None, **watching):
         clock = clock or WallClock()

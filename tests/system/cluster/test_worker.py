@@ -1,4 +1,4 @@
-"""A worker's start."""
+"""Tests the start of a worker."""
 
 import socket
 

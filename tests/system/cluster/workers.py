@@ -1,4 +1,4 @@
-"""Workers of one cluster as child processes, and seeded traffic for them."""
+"""Helps to test workers that run as child processes, and makes seeded traffic for them."""
 
 import json
 import threading
@@ -12,7 +12,7 @@ from kafka import KafkaProducer
 from tests.services.waiting import wait_for
 
 SHARDS = 6
-PATIENCE = 180
+TIMEOUT = 180
 
 
 def clustered(broker, url, topics, **more):
@@ -33,7 +33,7 @@ def settle(workers):
         found = evaluators(workers)
         return shared and len(found) == 1 and all(worker.get("/-/ready").ok for worker in workers) and found[0]
 
-    return wait_for(settled, f"the workers to settle (see {[str(w.process.log) for w in workers]})", PATIENCE)
+    return wait_for(settled, f"the workers to settle (see {[str(w.process.log) for w in workers]})", TIMEOUT)
 
 
 def report_when(worker, condition, what):
@@ -42,7 +42,7 @@ def report_when(worker, condition, what):
             reply = worker.get("/v1/report")
             return reply.ok and condition(reply.json()) and reply.json()
 
-    return wait_for(found, f"{what} (see {worker.process.log})", PATIENCE)
+    return wait_for(found, f"{what} (see {worker.process.log})", TIMEOUT)
 
 
 def report_after(worker, count):
@@ -98,7 +98,7 @@ class Load:
 
 
 def counts_of(report):
-    """All that must not depend on how the work was shared."""
+    """Returns the figures of a report that must not depend on how the work was shared."""
 
     def counted(summary):
         means = {

@@ -1,4 +1,4 @@
-"""The routes of a daemon that has no Kafka."""
+"""Tests the routes of a daemon that has no Kafka."""
 
 import json
 import signal

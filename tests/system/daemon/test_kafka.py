@@ -1,4 +1,4 @@
-"""The daemon against a real broker."""
+"""Tests the daemon against a real broker."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""A single daemon whose state is in PostgreSQL."""
+"""Tests a single daemon whose state is in PostgreSQL."""
 
 import secrets
 import subprocess
@@ -51,7 +51,7 @@ def refusal(done):
 
 
 def new_user(url, may_create):
-    """Its name, and its URL for the same database."""
+    """Returns the new role's name, and its URL for the same database."""
     name, parts = f"user_{secrets.token_hex(4)}", make_url(url)
     execute(url, SQL(f"CREATE USER {name} PASSWORD {{}}").format(AWKWARD))
     execute(url, "REVOKE CREATE ON SCHEMA public FROM PUBLIC")

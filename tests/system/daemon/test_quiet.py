@@ -1,4 +1,4 @@
-"""Troubles of the pipeline that must not pass for a worse model. In each, the labels of positives are the slow ones."""
+"""Tests that backlogs and outages do not pass for a worse model. In each, the labels of positives are slower."""
 
 import time
 from datetime import datetime

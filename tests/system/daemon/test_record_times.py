@@ -1,4 +1,4 @@
-"""Kafka records whose times are the event's own, absent or wrong, and producers whose `ts` is off."""
+"""Tests Kafka records whose times are the event's own, absent or wrong, and producers whose `ts` is off."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""`send`, and CloudEvents over HTTP."""
+"""Tests `send`, and CloudEvents over HTTP."""
 
 from monitor.core.times import DAY, iso, now
 from tests.driver import version_of

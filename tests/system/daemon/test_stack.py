@@ -1,4 +1,4 @@
-"""The daemon with real Kafka, Prometheus and Alertmanager, and the receivers behind them."""
+"""Tests the daemon with real Kafka, Prometheus and Alertmanager, and the receivers behind them."""
 
 import subprocess
 

@@ -1,4 +1,4 @@
-"""The thread that writes, as the routes see it."""
+"""Tests the writer's thread, as the routes see it."""
 
 import pytest
 
@@ -13,7 +13,7 @@ from monitor.store.logs import read_outbox
 from monitor.store.state import StateStore
 
 
-def test_a_task_that_comes_after_the_stop_is_refused(tmp_path):
+def test_a_command_that_comes_after_the_stop_is_refused(tmp_path):
     """A worker that is no longer the evaluator stops its writer, and goes on serving the requests under way."""
     with Service(lambda: Settings.model_validate({"state": tmp_path, "models": ["m"]})) as service:
         assert service.writer.submit(lambda state: "done").result(30) == "done"
@@ -21,7 +21,7 @@ def test_a_task_that_comes_after_the_stop_is_refused(tmp_path):
         service.writer.submit(lambda state: "done").result(5)
 
 
-def test_a_removed_receiver_may_leave_more_letters_than_a_statement_has_parameters(postgres):
+def test_a_removed_receiver_may_leave_more_notifications_than_a_statement_has_parameters(postgres):
     settings = Settings.model_validate({"state": postgres.database(), "models": ["m"]})
     with Database(settings.state) as database:
         database.connection.execute(schema.outbox.insert(), [{"receiver": "gone", "body": b"{}"}] * 2**16)

@@ -1,4 +1,4 @@
-"""The join rules as plain dictionaries, one event at a time, for events that all arrive within `grace`."""
+"""Implements the join rules with plain dictionaries, one event at a time, for events that arrive within `grace`."""
 
 from collections import defaultdict
 
@@ -12,9 +12,9 @@ class Reference:
 
     def predict(self, event):
         """Returns the event's status."""
-        carried = {name: event[name] for name in ("label", "rating", "revenue") if name in event}
-        if carried:
-            self._add(carried | {"id": event["id"], "ts": event.get("outcome_ts", event["ts"])}, own=False)
+        inline = {name: event[name] for name in ("label", "rating", "revenue") if name in event}
+        if inline:
+            self._add(inline | {"id": event["id"], "ts": event.get("outcome_ts", event["ts"])}, own=False)
         key = event["version"], str(event["id"])
         if key in self.predictions:
             return "duplicate"
@@ -24,7 +24,7 @@ class Reference:
     def observe(self, event):
         if not self._add(event, own=True):
             return "duplicate"
-        times = [found["ts"] for (_, of), found in self.predictions.items() if of == str(event["id"])]
+        times = [scored["ts"] for (_, key), scored in self.predictions.items() if key == str(event["id"])]
         return "late" if times and event["ts"] > max(times) + self._wait else "accepted"
 
     def _add(self, event, own):
@@ -38,19 +38,19 @@ class Reference:
 
     @property
     def waiting(self):
-        scored = {of for _, of in self.predictions}
-        return sum(own for of, outcomes in self._outcomes.items() if of not in scored for _, own in outcomes)
+        scored = {key for _, key in self.predictions}
+        return sum(own for key, outcomes in self._outcomes.items() if key not in scored for _, own in outcomes)
 
     def joined(self):
-        """Each prediction with the label, `rating` (the last) and `revenue` (the sum) that stand, where any does."""
-        for (_, of), prediction in self.predictions.items():
-            standing = {}
-            for outcome, _ in sorted(self._outcomes[of], key=lambda entry: entry[0]["ts"]):
+        """Yields each prediction with the label, `rating` (the last) and `revenue` (the sum) that are in effect."""
+        for (_, key), prediction in self.predictions.items():
+            effective = {}
+            for outcome, _ in sorted(self._outcomes[key], key=lambda entry: entry[0]["ts"]):
                 if outcome["ts"] > prediction["ts"] + self._wait:
                     break
                 if outcome.get("retract"):
-                    standing = {}
-                standing |= {name: outcome[name] for name in ("label", "rating") if outcome.get(name) is not None}
+                    effective = {}
+                effective |= {name: outcome[name] for name in ("label", "rating") if outcome.get(name) is not None}
                 if "revenue" in outcome:
-                    standing["revenue"] = standing.get("revenue", 0) + outcome["revenue"]
-            yield prediction, standing
+                    effective["revenue"] = effective.get("revenue", 0) + outcome["revenue"]
+            yield prediction, effective

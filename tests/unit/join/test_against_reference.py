@@ -27,7 +27,11 @@ FIRST_ARRIVAL = START + 8 * HOUR
 
 ids = st.sampled_from([7, "7", "007", "a"])
 times = st.builds(lambda hour, nudge: START + hour * HOUR + nudge, st.integers(0, 6), st.sampled_from([0, 0, 1]))
-said = {"label": st.integers(0, 1), "rating": st.integers(1, 5), "revenue": st.sampled_from([-2, 0, 1, 2.5, 1e9])}
+outcome_values = {
+    "label": st.integers(0, 1),
+    "rating": st.integers(1, 5),
+    "revenue": st.sampled_from([-2, 0, 1, 2.5, 1e9]),
+}
 predictions = st.fixed_dictionaries(
     {
         "id": ids,
@@ -36,18 +40,24 @@ predictions = st.fixed_dictionaries(
         "score": st.sampled_from([0.1, 0.4, 0.5, 0.9]),
         "country": st.sampled_from(["BR", "DE"]),
     },
-    optional={"label": said["label"], "revenue": said["revenue"], "outcome_ts": times},
+    optional={"label": outcome_values["label"], "revenue": outcome_values["revenue"], "outcome_ts": times},
 )
 outcomes = st.fixed_dictionaries(
-    {"id": ids, "ts": times, "label": st.none() | said["label"]},
-    optional={"rating": said["rating"], "revenue": said["revenue"], "event_id": st.sampled_from(["x", "y"])},
-) | st.fixed_dictionaries({"id": ids, "ts": times, "retract": st.just(True)}, optional={"label": said["label"]})
+    {"id": ids, "ts": times, "label": st.none() | outcome_values["label"]},
+    optional={
+        "rating": outcome_values["rating"],
+        "revenue": outcome_values["revenue"],
+        "event_id": st.sampled_from(["x", "y"]),
+    },
+) | st.fixed_dictionaries(
+    {"id": ids, "ts": times, "retract": st.just(True)}, optional={"label": outcome_values["label"]}
+)
 endings = st.sampled_from(["commit", "restart", "crash"])
 
 
 @st.composite
 def deliveries(draw, events):
-    """The events, some of them again, in any order and cut into batches, each with what happens after it."""
+    """Draws batches of the events, in any order and with duplicates, each with what happens after it."""
     shuffled = draw(st.permutations(events + draw(st.lists(st.sampled_from(events), max_size=5))))
     batches = []
     while shuffled:
@@ -71,12 +81,12 @@ def deliver(driver, batches):
 
 
 def check_summary(summary, joined):
-    labelled = [(prediction["score"], standing["label"]) for prediction, standing in joined if "label" in standing]
+    labelled = [(prediction["score"], effective["label"]) for prediction, effective in joined if "label" in effective]
     cells = Counter((label, int(score >= 0.5)) for score, label in labelled)
     samples = {
         "brier": [(score - label) ** 2 for score, label in labelled],
-        "rating": [standing["rating"] for _, standing in joined if "rating" in standing],
-        "revenue": [standing.get("revenue", 0) for _, standing in joined],
+        "rating": [effective["rating"] for _, effective in joined if "rating" in effective],
+        "revenue": [effective.get("revenue", 0) for _, effective in joined],
     }
     assert (summary["predictions"], summary["labelled"]) == (len(joined), len(labelled))
     assert summary["confusion"]["counts"] == [[cells[label, served] for served in (0, 1)] for label in (0, 1)]
@@ -120,7 +130,7 @@ def test_the_join_equals_the_reference(batches):
 
 
 def agreeing(events):
-    """Without the events whose effect is defined by the order of reading: unlike repeats, and ties in time."""
+    """Drops the events whose effect depends on the order of reading: conflicting duplicates, and ties in time."""
     kept, taken = [], set()
     for event in events:
         keys = {(str(event["id"]), event.get("outcome_ts", event["ts"]))}

@@ -1,4 +1,4 @@
-"""Predictions that come again after their ids have expired."""
+"""Tests predictions that come again after their ids have expired."""
 
 import json
 
@@ -44,9 +44,9 @@ def test_history_that_is_sent_in_parts_counts_whole(tmp_path):
         assert driver.feed(scored("a", times), at=START + HOUR) == {"accepted": 720, "duplicate": 720}
 
 
-@pytest.mark.parametrize("most_periods", [20_000, 5])
-def test_no_prediction_counts_twice_whenever_it_comes_again(tmp_path, monkeypatch, most_periods):
-    monkeypatch.setattr("monitor.join.forgotten.MAX_PERIODS", most_periods)
+@pytest.mark.parametrize("max_periods", [20_000, 5])
+def test_no_prediction_counts_twice_whenever_it_comes_again(tmp_path, monkeypatch, max_periods):
+    monkeypatch.setattr("monitor.join.forgotten.MAX_PERIODS", max_periods)
     monkeypatch.setattr("monitor.join.forgotten.SUMMARY_BATCH_SIZE", 50)
     random, sent = np.random.default_rng(0), []
     with Driver(tmp_path, SETTINGS | {"check_every": "1h"}) as driver:

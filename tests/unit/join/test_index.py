@@ -1,3 +1,5 @@
+"""Tests the index against a dictionary, through merges, spills and expiry."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -19,17 +21,17 @@ def records_of(rows):
 
 def found_in(table, wanted, clock):
     distinct, _ = Keys.of(records_of((key, 0, 0) for key in wanted))
-    entries, records = table.find(distinct, clock)
-    pairs = zip(entries.tolist(), records["serial"].tolist(), strict=True)
-    return sorted(((int(distinct.hi[entry]), int(distinct.lo[entry])), serial) for entry, serial in pairs)
+    key_indexes, records = table.find(distinct, clock)
+    pairs = zip(key_indexes.tolist(), records["serial"].tolist(), strict=True)
+    return sorted(((int(distinct.hi[key_index]), int(distinct.lo[key_index])), serial) for key_index, serial in pairs)
 
 
 @given(st.lists(keys))
 def test_keys_are_distinct_and_lead_back_to_each_record(given):
-    distinct, entry = Keys.of(records_of((key, 0, 0) for key in given))
+    distinct, key_index = Keys.of(records_of((key, 0, 0) for key in given))
     pairs = list(zip(distinct.hi.tolist(), distinct.lo.tolist(), strict=True))
     assert sorted(pairs) == sorted(set(given))
-    assert [pairs[at] for at in entry] == given
+    assert [pairs[at] for at in key_index] == given
 
 
 @pytest.mark.parametrize(("spill", "seal"), [(1 << 20, 1 << 20), (64, 1 << 20), (64, 256)])

@@ -1,4 +1,4 @@
-"""Which versions, segment values and categories get metrics of their own when there are too many."""
+"""Tests which versions, segment values and categories get metrics of their own when there are too many."""
 
 from itertools import count
 
@@ -142,7 +142,7 @@ def test_a_code_is_used_again_only_when_nothing_refers_to_it(tmp_path):
         assert sum(found.values()) == sum(range(30, 60))
         assert all(count == int(name[1:]) for name, count in found.items() if name != OTHER)
         assert {"c58", "c59"} <= found.keys()
-        codes = {word.text: code for code, word in driver.engine.models["m"].view().codebook.segments.items()}
+        codes = {entry.text: code for code, entry in driver.engine.models["m"].view().codebook.segments.items()}
         assert codes["c30"] == 1
         assert max(codes.values()) < 10
 

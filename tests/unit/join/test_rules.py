@@ -1,4 +1,4 @@
-"""The join rules that the reference leaves out: expiry, warnings, rankings and the cap on segment values."""
+"""Tests the join rules that the reference leaves out: expiry, warnings, rankings and the cap on segment values."""
 
 import pytest
 
@@ -95,7 +95,7 @@ def test_a_batch_may_be_joined_in_chunks(tmp_path, monkeypatch):
     assert reports[1] == alike(reports[0])
 
 
-def test_the_newest_grade_of_each_item_stands(tmp_path):
+def test_the_newest_grade_of_each_item_counts(tmp_path):
     with Driver(tmp_path, {"task": "ranking", "k": 2}) as driver:
         driver.feed([{"id": 1, "items": ["a", 7, "c"]}], [{"id": 1, "item": "7"}])
         assert (values(driver.total())["mrr_at_2"], values(driver.total())["recall_at_2"]) == (0.5, 1)
