@@ -25,7 +25,7 @@ from tests.running import Daemon, Webhook, produce
 from tests.scenario.grafana.stand_in import TOKEN, StandIn
 from tests.services.process import Process, answers
 from tests.services.waiting import wait_for
-from tests.system.cluster.workers import PATIENCE, report_after
+from tests.system.cluster.workers import TIMEOUT, report_after
 
 STATES = Path(__file__).with_name("states")
 KINDS = ("sqlite", "postgres", "cluster")
@@ -123,7 +123,7 @@ class Deployment:
         command = ["env", f"PYTHONPATH={self._source}", *launch]
         self.daemon.process = Process("daemon", command, self._folder, lambda: answers(f"{self.daemon.url}/-/ready"))
         self._opened.callback(self.daemon.process.kill)
-        self.daemon.process.start(PATIENCE)
+        self.daemon.process.start(TIMEOUT)
 
     def send(self, predictions, outcomes):
         """Each Kafka record has its event's `ts` as its timestamp."""
@@ -142,7 +142,7 @@ class Deployment:
             report = report_after(self.daemon, self.sent)
             return (report["models"]["m"]["clock"] or "")[:19] >= iso(clock)[:19] and report
 
-        return wait_for(report_at_clock, f"the clock to reach {iso(clock)}", PATIENCE)
+        return wait_for(report_at_clock, f"the clock to reach {iso(clock)}", TIMEOUT)
 
     def connect(self):
         """Open the state with no code of the product, so that nothing migrates it."""
@@ -226,7 +226,7 @@ class Deployment:
             with self.connect() as connection:
                 return not connection.scalar(sql.text("SELECT count(*) FROM outbox"))
 
-        wait_for(is_empty, f"the outbox to empty (see {self.daemon.process.log})", PATIENCE)
+        wait_for(is_empty, f"the outbox to empty (see {self.daemon.process.log})", TIMEOUT)
 
     def _figures(self, report):
         model, experiment = report["models"]["m"], report["experiments"]["e"]
