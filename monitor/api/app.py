@@ -23,7 +23,7 @@ from monitor.api.intake import Intake
 from monitor.api.page import PageRoutes
 from monitor.api.requests import MAX_SMALL_BODY_BYTES, Refusal, RefusalCounter, body_chunks, refuse_repeated_parameters
 from monitor.api.writer_routes import BaselineRoute, HistoryRoute, SilenceRoutes
-from monitor.config.secrets import SEEN
+from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.times import iso
 from monitor.core.version import VERSION
@@ -77,7 +77,7 @@ def create_app(service: Service | Worker) -> FastAPI:
     def probe_response(request: Request, problem: str | None) -> Response:
         if problem and not may_read(service.settings, request.headers):
             problem = "Not OK. Send the daemon's token to see why"
-        return PlainTextResponse(f"{SEEN.hide(problem or 'OK')}\n", 503 if problem else 200)
+        return PlainTextResponse(f"{KNOWN_SECRETS.hide(problem or 'OK')}\n", 503 if problem else 200)
 
     @app.get("/-/healthy")
     async def healthy(request: Request) -> Response:
@@ -108,8 +108,10 @@ def _new_app(refusals: RefusalCounter) -> FastAPI:
     checks = [Depends(refuse_repeated_parameters)]
     app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None, dependencies=checks)
     app.add_exception_handler(Refusal, refuse)
-    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 400))
-    app.add_exception_handler(Unavailable, lambda _, error: JSONResponse({"detail": SEEN.hide(str(error))}, 503))
+    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": KNOWN_SECRETS.hide(str(error))}, 400))
+    app.add_exception_handler(
+        Unavailable, lambda _, error: JSONResponse({"detail": KNOWN_SECRETS.hide(str(error))}, 503)
+    )
     return app
 
 

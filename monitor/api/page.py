@@ -17,7 +17,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from monitor.api.access import redact_report
-from monitor.config.secrets import SEEN
+from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, about
 from monitor.engine.engine import Engine
@@ -145,7 +145,9 @@ class PageRoutes:
         if not problem and (age := self._service.clock.now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
         report = redact_report(snapshot.report, self._service, request.headers)
-        return PageContents(report, snapshot.settings, {}, snapshot.taken, problem=problem and SEEN.hide(problem))
+        return PageContents(
+            report, snapshot.settings, {}, snapshot.taken, problem=problem and KNOWN_SECRETS.hide(problem)
+        )
 
     async def _send(self, request: Request, render_page: Callable[[], str]) -> Response:
         async with self._lock:

@@ -21,7 +21,7 @@ from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, ceil, floor, iso
 from monitor.engine.engine import Engine
-from monitor.ingest.timestamps import instant
+from monitor.ingest.timestamps import parse_timestamp
 from monitor.report import history
 from monitor.report.checks import baseline_reports
 from monitor.runtime.daemon.state import LoadedState
@@ -58,8 +58,8 @@ class HistoryRoute:
             if name not in HISTORY_PARAMETERS:
                 raise UserError(f"{name}: not a parameter; they are {', '.join(HISTORY_PARAMETERS)}.")
         times = (
-            parse_time_parameter("from", start, instant),
-            parse_time_parameter("to", to, instant),
+            parse_time_parameter("from", start, parse_timestamp),
+            parse_time_parameter("to", to, parse_timestamp),
             parse_time_parameter("step", step, period),
         )
         query = history.Query(model, metric, *times, version or None, segment or None)
@@ -94,7 +94,8 @@ class BaselineRoute:
         body = await read_body(request, _ResetRequest, '{"model": "fraud", "from": "2026-03-01T00:00:00Z"}')
         times = {"from": body.start, "to": body.to}
         start, end = (
-            None if time is None else parse_time_parameter(name, str(time), instant) for name, time in times.items()
+            None if time is None else parse_time_parameter(name, str(time), parse_timestamp)
+            for name, time in times.items()
         )
         answer = await self._writer.ask(partial(_reset_baseline, body.model, start, end))
         log.info("Reset the baseline of %s", body.model)

@@ -19,9 +19,9 @@ from monitor.aggregates.statistics import (
     value_loss,
 )
 from monitor.checks.findings import AlertKey, Suspect, key_codes
+from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MIN_TIME
-from monitor.ingest.batch import MISSING
 from monitor.join.features import FIRST_BIN
 from monitor.windows.view import ModelView, Window
 

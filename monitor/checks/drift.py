@@ -24,8 +24,8 @@ from monitor.checks.findings import (
 from monitor.checks.inhibition import Inhibition
 from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
 from monitor.config.limits import Basis
+from monitor.config.spelling import MISSING
 from monitor.core.arrays import Bools, Floats, run_starts
-from monitor.ingest.batch import MISSING
 from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
 from monitor.tasks.base import Task
 from monitor.windows.view import ModelView

@@ -17,7 +17,7 @@ from typing import Annotated
 
 import typer
 
-from monitor.config.secrets import SEEN
+from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.version import VERSION
 from monitor.export.format import literal
@@ -87,7 +87,7 @@ def _about(
 
 class _RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return SEEN.hide(super().format(record))
+        return KNOWN_SECRETS.hide(super().format(record))
 
 
 def _start_logging() -> None:
@@ -105,7 +105,7 @@ def _start_logging() -> None:
 
 def _print_error(message: str) -> None:
     """Prints without secrets, and with control characters escaped, since a message may quote a user's file."""
-    for line in SEEN.hide(message).split("\n"):
+    for line in KNOWN_SECRETS.hide(message).split("\n"):
         print(literal(line).plain, file=sys.stderr)
 
 

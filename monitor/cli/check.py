@@ -13,7 +13,7 @@ from monitor.cli.printing import say, terminal
 from monitor.cli.replay import replay_with_progress
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
-from monitor.config.secrets import SEEN
+from monitor.config.secrets import KNOWN_SECRETS
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, MINUTE, about, now
@@ -43,7 +43,7 @@ def check(
         raise UserError("Give either sample files or --topics.")
     if not isinstance(settings.state, Path):
         require_driver()
-    say(f"{config} is valid.", *map(SEEN.hide, describe_settings(settings)))
+    say(f"{config} is valid.", *map(KNOWN_SECRETS.hide, describe_settings(settings)))
     warn_if_open(settings)
     if topics:
         sources, missing = samples.read_topics(settings)

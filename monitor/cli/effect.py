@@ -18,7 +18,7 @@ from monitor.core.errors import UserError
 from monitor.export.terminal import effects
 from monitor.ingest import parse
 from monitor.ingest.files.table import Parser, Table, category, flag, unit_name
-from monitor.ingest.timestamps import instant
+from monitor.ingest.timestamps import parse_timestamp
 
 DEFAULT_TIME_COLUMN = "ts"
 
@@ -51,8 +51,8 @@ def did(
         [DEFAULT_TIME_COLUMN],
         [time or DEFAULT_TIME_COLUMN],
     )
-    time = time or (DEFAULT_TIME_COLUMN if table.is_complete(DEFAULT_TIME_COLUMN, instant) else None)
-    optional: list[tuple[str | None, Parser]] = [(unit, unit_name), (time, instant)]
+    time = time or (DEFAULT_TIME_COLUMN if table.is_complete(DEFAULT_TIME_COLUMN, parse_timestamp) else None)
+    optional: list[tuple[str | None, Parser]] = [(unit, unit_name), (time, parse_timestamp)]
     parsers = [
         (outcome, parse.number),
         (treated, flag),

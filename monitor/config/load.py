@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from monitor.config.base import Problem, Section
-from monitor.config.secrets import SEEN, STARS, Secrets
+from monitor.config.secrets import KNOWN_SECRETS, STARS, Secrets
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 
@@ -43,17 +43,17 @@ def load(path: Path) -> Settings:
         if name not in os.environ
     ]
     placeholders = {os.environ[name]: f"${{{name}}}" for _, name in references if name in os.environ}
-    SEEN.add(placeholders)
+    KNOWN_SECRETS.add(placeholders)
     # A validation error quotes the wrong value, so there even the shortest variable is hidden.
     secrets = Secrets()
     secrets.add(placeholders, min_length=1)
     settings = validated(_fill_variables(document), str(path), path.parent, unset, secrets)
-    SEEN.add({text: STARS for text in settings.secrets if text not in placeholders})
+    KNOWN_SECRETS.add({text: STARS for text in settings.secrets if text not in placeholders})
     return settings
 
 
 def validated(
-    document: Any, source: str, folder: Path = Path(), known: Sequence[Problem] = (), secrets: Secrets = SEEN
+    document: Any, source: str, folder: Path = Path(), known: Sequence[Problem] = (), secrets: Secrets = KNOWN_SECRETS
 ) -> Settings:
     """Validate a parsed configuration. Raises UserError, which lists the `known` problems and then any others.
 

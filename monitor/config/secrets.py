@@ -49,7 +49,7 @@ def _pattern(text: str) -> str:
     return re.escape(text) if len(text) >= MIN_SECRET_LENGTH else rf"(?<![\w.]){re.escape(text)}(?!\.?\w)"
 
 
-SEEN = Secrets()
+KNOWN_SECRETS = Secrets()
 """The secrets of every configuration that this process has read, including replaced and refused ones.
 
 This is process-wide because logging is: any thread may log an error that quotes a secret, even after a reload.

@@ -13,11 +13,12 @@ from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.statistics import Stat
 from monitor.baseline.placement import Baselines, BaselinesState
 from monitor.checks.findings import AlertKey, key_codes
+from monitor.config.spelling import OTHER
 from monitor.core.arrays import Array
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, ceil
 from monitor.engine.encoder import Encoder
 from monitor.engine.schedule import Clock
-from monitor.ingest.batch import NO_TIME, OTHER, HoldOut
+from monitor.ingest.batch import NO_TIME, HoldOut
 from monitor.join.delta import JoinDelta
 from monitor.join.dictionary import Dictionary, Status
 from monitor.join.records import received

@@ -14,8 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from monitor.config.model import FOLD, ModelSettings
-from monitor.config.spelling import MISSING as MISSING
-from monitor.config.spelling import OTHER as OTHER
+from monitor.config.spelling import MISSING
 from monitor.core.arrays import Ints
 from monitor.core.times import MIN_TIME
 

@@ -59,7 +59,7 @@ class FieldMapping:
             return self._configured[name] or ()
         return () if name in EVENT_FIELDS and name in self._taken_paths else (name,)
 
-    def is_moved(self, name: str) -> bool:
+    def is_remapped(self, name: str) -> bool:
         """Return whether the setting `fields` gives the field a path of its own, or ignores it."""
         return name in self._configured
 
@@ -119,7 +119,7 @@ class Columns:
 
     def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
         """Return a field's unparsed values. `under` is ignored for a field whose path is configured."""
-        paths, under = self.mapping.paths(name), () if self.mapping.is_moved(name) else under
+        paths, under = self.mapping.paths(name), () if self.mapping.is_remapped(name) else under
         if under and (nested_values := _get_from_all(self._nested(under[0]), name)):
             return self.with_defaults(name, nested_values, absent)
         values = self.at_path(paths[0], absent) if paths else [absent] * len(self)
@@ -150,7 +150,7 @@ class Columns:
         """
         parents = [key for key in self._keys if key.partition(".")[0] in under]
         has_default_paths = all(
-            self.mapping.paths(name) == steps(name) and not self.mapping.is_moved(name) for name in names
+            self.mapping.paths(name) == steps(name) and not self.mapping.is_remapped(name) for name in names
         )
         is_plain = self.mapping.source.format == "plain"
         if len(names) < 2 or not has_default_paths or not is_plain or (parents and under[0] not in parents):

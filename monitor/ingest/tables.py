@@ -151,7 +151,7 @@ def _read_times(columns: Columns, name: str, latest: int) -> Ints:
         return np.full(len(columns), NO_TIME)
     times = timestamps.parse_column(columns.raw(name), columns.mapping.time)
     if times is None:
-        parsed = columns.read(name, timestamps.reader(columns.mapping.time))
+        parsed = columns.read(name, timestamps.timestamp_parser(columns.mapping.time))
         times = np.array([NO_TIME if time is None else time for time in parsed], np.int64)
     for row in np.flatnonzero(times > latest).tolist():
         detail = f"{columns.describe(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
@@ -204,7 +204,7 @@ def _read_categories(columns: Columns, name: str) -> pa.Array:
 def _read_segment(columns: Columns, name: str) -> pa.Array:
     """Read a segment. A name such as country/device crosses those fields, unless the event has a field of that name."""
     own = _read_categories(columns, name)
-    if CROSS not in name or columns.mapping.is_moved(name):
+    if CROSS not in name or columns.mapping.is_remapped(name):
         return own
     rows = list(zip(*(_read_categories(columns, part).to_pylist() for part in name.split(CROSS)), strict=True))
     joined = {parts: crossed_value(parts) for parts in set(rows)}

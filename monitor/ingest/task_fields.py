@@ -49,7 +49,7 @@ class PredictionFields:
         """Read `probabilities`, a list or a mapping by class. Without it, the columns `proba_<class>` are read."""
         columns, classes = self.columns, self.settings.classes
         probabilities = np.full((len(columns), len(classes)), np.nan)
-        if not columns.mapping.is_moved("probabilities"):
+        if not columns.mapping.is_remapped("probabilities"):
             for index, name in enumerate(classes):
                 values = columns.raw(f"proba_{name}")
                 probabilities[:, index] = columns.parsed(values, parse.number, "bad_probabilities", name)

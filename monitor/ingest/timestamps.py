@@ -5,7 +5,7 @@ value, with `strptime`, `fromisoformat` or dateutil. The code around those libra
 such as the order of day and month in 03/04/2026, or the offset of the zone CST.
 """
 
-# A datetime is naive here until `instant` gives it the configured zone.
+# A datetime is naive here until `parse_timestamp` gives it the configured zone.
 # ruff: noqa: DTZ001, DTZ007, DTZ901
 
 import re
@@ -49,13 +49,13 @@ class OutOfRange(ValueError):
     """A timestamp lies outside the years 1900 to 9000, as when an epoch number is read in the wrong unit."""
 
 
-def reader(time: Time) -> Callable[[Any], int | None]:
+def timestamp_parser(time: Time) -> Callable[[Any], int | None]:
     """Return a parser of single timestamps that applies a model's `time` settings."""
-    return instant if time == Time() else partial(instant, pattern=time.format, zone=time.tzinfo)
+    return parse_timestamp if time == Time() else partial(parse_timestamp, pattern=time.format, zone=time.tzinfo)
 
 
 def parse_column(values: list[Any], time: Time) -> Ints | None:
-    """Parse a whole column at once, with the same result as `instant` gives for each value.
+    """Parse a whole column at once, with the same result as `parse_timestamp` gives for each value.
 
     Returns None unless the values are all epoch numbers or all plain ISO 8601, and all in the years 1900 to 2199. The
     caller then parses them one by one.
@@ -92,7 +92,7 @@ def _epoch_column(numbers: Array) -> Ints | None:
     return numbers // 1000 if numbers.dtype == np.int64 and numbers.min() >= _EPOCH_UNITS_BY_SIZE[-1][0] else None
 
 
-def instant(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int | None:
+def parse_timestamp(value: Any, pattern: str | None = None, zone: tzinfo = UTC) -> int | None:
     """Parse one timestamp. Returns None for a missing value, and raises ValueError for a bad or ambiguous one.
 
     `pattern` is the setting `time.format`: a `strptime` pattern, or the unit of epoch numbers. `zone` applies only to

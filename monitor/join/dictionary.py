@@ -18,10 +18,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from monitor.aggregates.keys import MAX_CODE
-from monitor.config.spelling import canonical_text
+from monitor.config.spelling import MISSING, OTHER, canonical_text
 from monitor.core.arrays import Ints, run_starts
 from monitor.core.times import DAY, HOUR, floor
-from monitor.ingest.batch import MISSING, OTHER
 
 HALF_LIFE_DAYS = 7
 """Traffic is a count of predictions in which each counts half as much after this many days."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Array, Floats, group_sum, ratio
-from monitor.ingest.batch import MISSING, OTHER
 from monitor.ingest.tables import UNREADABLE
 from monitor.join.dictionary import TrafficCounts
 

@@ -8,10 +8,11 @@ from rich.filesize import decimal
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
+from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Ints
 from monitor.core.times import DAY, about, format_duration
 from monitor.export.prometheus.budget import expected_series
-from monitor.ingest.batch import MISSING, OTHER, HoldOut
+from monitor.ingest.batch import HoldOut
 from monitor.ingest.files.reference import read_references
 from monitor.join.records import OUTCOME_FIELD, prediction_size
 from monitor.store.database import display_name

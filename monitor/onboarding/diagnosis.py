@@ -22,7 +22,7 @@ from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import read_json
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
-from monitor.ingest.timestamps import reader
+from monitor.ingest.timestamps import timestamp_parser
 
 MAX_PROFILED = 200
 """The number of messages whose fields are listed when a message suggests another path."""
@@ -63,7 +63,7 @@ class DecodedSample:
     @property
     def times(self) -> dict[str, int]:
         """The timestamp of each event, by id. Events that lack either are left out."""
-        times = self.columns.read("ts", reader(self.columns.mapping.time))
+        times = self.columns.read("ts", timestamp_parser(self.columns.mapping.time))
         return {key: time for key, time in zip(self.ids, times, strict=True) if key and time is not None}
 
 
@@ -124,7 +124,7 @@ def _example(field_name: str, value: object, sample: DecodedSample) -> str:
     example = parse.short_repr(value)
     if field_name in ("ts", "outcome_ts"):
         with suppress(ValueError):
-            time = reader(sample.columns.mapping.time)(value)
+            time = timestamp_parser(sample.columns.mapping.time)(value)
             if time is not None and iso(time) not in example:
                 return f"{example}, which is {iso(time)}"
     return example
@@ -164,14 +164,14 @@ def is_expected(name: str, model: ModelSettings, sample: DecodedSample, kind: Ki
     if not mapping.paths(name):
         return False
     if name in outcome_fields(model):
-        return kind == "outcome" and (mapping.is_moved(name) or name in model.values)
-    return mapping.is_moved(name) or (kind == "prediction" and name in _needed_inputs(model, sample))
+        return kind == "outcome" and (mapping.is_remapped(name) or name in model.values)
+    return mapping.is_remapped(name) or (kind == "prediction" and name in _needed_inputs(model, sample))
 
 
 def _needed_inputs(model: ModelSettings, sample: DecodedSample) -> set[str]:
     """A segment such as country/device needs its parts, unless the events have a field with that very name."""
     needed = set(model.features)
     for name in model.segments:
-        is_crossed = CROSS in name and not sample.columns.mapping.is_moved(name) and not sample.present(name)
+        is_crossed = CROSS in name and not sample.columns.mapping.is_remapped(name) and not sample.present(name)
         needed.update(name.split(CROSS) if is_crossed else [name])
     return needed

@@ -149,7 +149,7 @@ def _implausible_times(sample: DecodedSample, kind: Kind, now: int) -> Iterator[
 def _is_first_time_out_of_range(sample: DecodedSample) -> bool:
     value = next((bad.value for bad in sample.bad_values if bad.reason == "bad_ts"), None)
     try:
-        timestamps.reader(sample.columns.mapping.time)(value)
+        timestamps.timestamp_parser(sample.columns.mapping.time)(value)
     except ValueError as error:
         return isinstance(error, timestamps.OutOfRange)
     return False

@@ -19,7 +19,7 @@ from monitor.core.arrays import Floats
 from monitor.ingest import parse
 from monitor.ingest.batch import Document, Kind
 from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
-from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, instant
+from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, parse_timestamp
 
 NEARLY_ALL = 0.95
 """A field is numeric, unique or a time if this share of its values is."""
@@ -192,7 +192,9 @@ class FieldProfile:
 
 def _is_time(value: Any) -> bool:
     with suppress(ValueError):
-        return isinstance(value, date) or bool(DAY_OR_MONTH_FIRST.match(str(value))) or instant(value) is not None
+        return (
+            isinstance(value, date) or bool(DAY_OR_MONTH_FIRST.match(str(value))) or parse_timestamp(value) is not None
+        )
     return False
 
 

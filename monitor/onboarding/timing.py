@@ -10,7 +10,7 @@ import numpy as np
 from monitor.config.base import period
 from monitor.config.sections import DEFAULT_WINDOWS
 from monitor.core.times import DAY, HOUR, about, format_duration
-from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, instant
+from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, parse_timestamp
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.profile import FieldProfile
 from monitor.onboarding.roles import Roles
@@ -43,13 +43,13 @@ def date_pattern(time: FieldProfile | None, hint: FieldProfile | None) -> str | 
 
 
 def lacks_zone(time: FieldProfile | None, pattern: str | None) -> bool:
-    """Whether the field has a time of day without an offset, which would be another instant in another zone."""
+    """Whether the field has a time of day without an offset, which would be another parse_timestamp in another zone."""
     if not time:
         return False
     for value in time.values.values():
         with suppress(ValueError):
-            if (moment := instant(value, pattern)) is not None:
-                return ":" in str(value) and moment != instant(value, pattern, timezone(timedelta(hours=1)))
+            if (moment := parse_timestamp(value, pattern)) is not None:
+                return ":" in str(value) and moment != parse_timestamp(value, pattern, timezone(timedelta(hours=1)))
     return False
 
 
@@ -60,7 +60,7 @@ def _times(roles: Roles, role: str, hint: FieldProfile | None) -> dict[Any, int]
     pattern, times = date_pattern(time, hint), {}
     for row, value in time.values.items():
         with suppress(ValueError):
-            if (moment := instant(value, pattern)) is not None:
+            if (moment := parse_timestamp(value, pattern)) is not None:
                 times[roles.key(row)] = moment
     return times
 

@@ -7,8 +7,7 @@ and the checks write their own notes.
 from collections.abc import Iterator, Sequence
 
 from monitor.config.model import DEFAULT_VERSION
-from monitor.config.spelling import lookalike_notes
-from monitor.ingest.batch import MISSING, OTHER
+from monitor.config.spelling import MISSING, OTHER, lookalike_notes
 from monitor.join.dictionary import Status
 from monitor.join.records import MAX_VERSIONS
 from monitor.report.schema import ModelReport, Periods

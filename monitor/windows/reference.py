@@ -12,7 +12,8 @@ from monitor.aggregates.cells import Cells, collect, merge
 from monitor.aggregates.deltas import combine
 from monitor.aggregates.statistics import Stat
 from monitor.config.model import ModelSettings, for_version
-from monitor.ingest.batch import MISSING, HoldOut, Reject, fold_names
+from monitor.config.spelling import MISSING
+from monitor.ingest.batch import HoldOut, Reject, fold_names
 from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution

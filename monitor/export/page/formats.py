@@ -6,9 +6,9 @@ from urllib.parse import urlencode
 
 import xxhash
 
+from monitor.config.spelling import MISSING, OTHER
 from monitor.core.times import from_datetime, to_datetime
 from monitor.export.format import UNDEFINED, literal, number
-from monitor.ingest.batch import MISSING, OTHER
 from monitor.tasks.metric import Better
 
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(?:\.\d+)?Z")

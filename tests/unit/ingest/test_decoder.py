@@ -215,7 +215,7 @@ def _iso_texts(offsets):
 @settings(max_examples=500)
 def test_a_column_of_times_reads_as_each_does_alone(values, zone):
     found = timestamps.parse_column(values, Time(zone=zone))
-    assert found is None or found.tolist() == [*map(timestamps.reader(Time(zone=zone)), values)]
+    assert found is None or found.tolist() == [*map(timestamps.timestamp_parser(Time(zone=zone)), values)]
 
 
 @pytest.mark.parametrize(

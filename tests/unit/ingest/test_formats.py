@@ -13,7 +13,7 @@ from monitor.config.model import ModelSettings
 from monitor.config.source import Time
 from monitor.core.times import DAY, HOUR, MINUTE, iso
 from monitor.ingest.batch import Batch
-from monitor.ingest.timestamps import instant, reader
+from monitor.ingest.timestamps import parse_timestamp, timestamp_parser
 from tests.driver import START, Driver, alike, printed, records
 
 BINARY = {"task": "binary", "segments": ["country"]}
@@ -125,7 +125,7 @@ def test_a_deleted_debezium_row_with_its_key_alone_retracts(tmp_path, filler):
 
 
 def test_debeziums_dates_are_days():
-    assert iso(instant(20_718, Time(format="d").format)) == "2026-09-22T00:00:00Z"
+    assert iso(parse_timestamp(20_718, Time(format="d").format)) == "2026-09-22T00:00:00Z"
 
 
 def test_paths_times_and_words_of_each_kinds_own(tmp_path, plain):
@@ -182,7 +182,7 @@ def test_one_chargeback_is_a_positive_for_each_model_that_reads_its_topic(tmp_pa
     ],
 )
 def test_spellings_of_a_time(time, written):
-    assert iso(reader(Time(**time))(written)) == "2026-03-04T14:05:00Z"
+    assert iso(timestamp_parser(Time(**time))(written)) == "2026-03-04T14:05:00Z"
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_spellings_of_a_time(time, written):
 )
 def test_a_time_that_is_unclear_is_refused(time, written, message):
     with pytest.raises(ValueError, match=message):
-        reader(Time(**time))(written)
+        timestamp_parser(Time(**time))(written)
 
 
 @pytest.mark.parametrize(
