@@ -43,7 +43,7 @@ def date_pattern(time: FieldProfile | None, hint: FieldProfile | None) -> str | 
 
 
 def lacks_zone(time: FieldProfile | None, pattern: str | None) -> bool:
-    """Whether the field has a time of day without an offset, which would be another parse_timestamp in another zone."""
+    """Whether the field has a time of day without an offset, which would be another instant in another zone."""
     if not time:
         return False
     for value in time.values.values():
