@@ -1,4 +1,7 @@
-"""Evaluating a table in memory."""
+"""Provides `monitor.evaluate`, which replays tables that are in memory, as in a notebook.
+
+The tables are written to temporary Parquet files, and then go through an ordinary replay.
+"""
 
 import html
 import tempfile
@@ -22,7 +25,7 @@ FRAME_HEIGHT = 900
 
 
 class Evaluation(dict[str, Any]):
-    """The report, which a notebook shows as its page. `html` is that page, as a file that needs nothing else."""
+    """A report that a notebook displays as the HTML page. `html` has that page, as one self-contained file."""
 
     html = ""
 
@@ -45,46 +48,51 @@ def evaluate(
     The other keywords are a model's settings, as in the configuration: `task="binary", segments=["country"]`. Raises
     UserError if they are wrong, or no row can be read. Rows that are rejected are counted, and warned of.
     """
-    tests = {key: {"model": name} | each for key, each in (experiments or {}).items()}
-    whole = validated({"models": {name: settings}, "experiments": tests}, "The call")
-    found, rejects = Evaluation(), list[Reject]()
+    own_experiments = {key: {"model": name} | experiment for key, experiment in (experiments or {}).items()}
+    configured = validated({"models": {name: settings}, "experiments": own_experiments}, "The call")
+    evaluation, example = Evaluation(), ""
 
-    def finished(engine: Engine, report: Report) -> None:
-        found.update(report)
-        found.html = standalone_page(replay_contents(engine, report, files=["a table"]))
+    def keep_first_reject(reject: Reject) -> None:
+        nonlocal example
+        example = example or f", such as {Path(reject.origin).name}: {reject.detail}"
+
+    def render(engine: Engine, report: Report) -> None:
+        evaluation.update(report)
+        evaluation.html = standalone_page(replay_contents(engine, report, files=["a table"]))
 
     with tempfile.TemporaryDirectory(prefix="model-monitor-") as folder:
-        tables = {"predictions": predictions, "outcomes": outcomes}
-        files = ([] if table is None else [_saved(table, Path(folder, kind))] for kind, table in tables.items())
-        watcher = Watcher(rejected=lambda reject: rejects.extend([reject] * (not rejects)), finished=finished)
-        replay(whole.models, next(files), next(files), watcher, whole.experiments)
-    example = "".join(f", such as {Path(each.origin).name}: {each.detail}" for each in rejects)
-    if not found["events"]["accepted"]:
+        prediction_files, outcome_files = (
+            [] if table is None else [_write_parquet(table, Path(folder, kind))]
+            for kind, table in {"predictions": predictions, "outcomes": outcomes}.items()
+        )
+        watcher = Watcher(rejected=keep_first_reject, finished=render)
+        replay(configured.models, prediction_files, outcome_files, watcher, configured.experiments)
+    if not evaluation["events"]["accepted"]:
         raise UserError(f"No row was accepted{example}.")
-    if rejects:
-        warnings.warn(f"{found['events']['rejected']:,} rows were rejected{example}.", stacklevel=2)
-    return found
+    if example:
+        warnings.warn(f"{evaluation['events']['rejected']:,} rows were rejected{example}.", stacklevel=2)
+    return evaluation
 
 
-def _plain(column: pa.ChunkedArray) -> Any:
-    """Parquet cannot hold every kind of categorical."""
+def _without_dictionary(column: pa.ChunkedArray) -> Any:
+    """Turns a categorical column into plain values, since Parquet cannot hold every kind of categorical.
+
+    Categories of a nested or extension type, such as the intervals of `pandas.cut`, become text.
+    """
     if not pa.types.is_dictionary(column.type):
         return column
-    values = column.to_pylist()
-    # Such as the intervals of pandas.cut.
-    return [None if value is None else str(value) for value in values] if _is_foreign(column.type) else values
+    values, value_type = column.to_pylist(), column.type.value_type
+    if isinstance(value_type, pa.BaseExtensionType) or pa.types.is_nested(value_type):
+        return [None if value is None else str(value) for value in values]
+    return values
 
 
-def _is_foreign(categorical: pa.DataType) -> bool:
-    return isinstance(categorical.value_type, pa.BaseExtensionType) or pa.types.is_nested(categorical.value_type)
-
-
-def _saved(table: Any, path: Path) -> Path:
+def _write_parquet(table: Any, path: Path) -> Path:
     try:
-        # A pandas index with a name, such as the id, is a column.
+        # A pandas index with a name, such as the id, becomes a column.
         table = pa.table(table.reset_index() if any(getattr(getattr(table, "index", None), "names", ())) else table)
-        table = pa.table(dict(zip(table.column_names, map(_plain, table.columns), strict=True)))
-        # Uncompressed, so that the limit on a file's expansion does not apply to what is in memory already.
+        table = pa.table(dict(zip(table.column_names, map(_without_dictionary, table.columns), strict=True)))
+        # The file is uncompressed, so that the limit on a file's expansion cannot refuse what is in memory already.
         pq.write_table(table, path, compression="none", use_dictionary=False)
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise UserError(f"The {path.name} are no table that Arrow can read: {error}") from None
