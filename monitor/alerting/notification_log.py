@@ -140,10 +140,10 @@ class Router:
         annotations = []
         for model, view in views.items():
             annotated = self._log.annotated_versions.setdefault(model, [])
-            for code in sorted(view.newcomers.keys() - annotated):
+            for code in sorted(view.new_versions.keys() - annotated):
                 annotated.append(code)
                 if (version := view.codebook.versions[code].text) != OTHER:
-                    annotations.append(version_annotation(model, version, view.newcomers[code]))
+                    annotations.append(version_annotation(model, version, view.new_versions[code]))
         return annotations
 
     def _alert_annotations(self, history: AlertHistory, just_ended: Iterable[Alert], wall: int) -> list[Annotation]:

@@ -12,13 +12,17 @@ from msgspec.structs import replace
 from monitor.alerting.alert import Alert, PendingAlert, fire
 from monitor.alerting.incidents import Incident, Notification, find_incident
 from monitor.alerting.notification_log import Router
-from monitor.checks.findings import AlertKey, Ending, Finding, Firing, FiringAlert, Recovered, StillBreached
+from monitor.checks.findings import (
+    INPUT_ALERTS,
+    AlertKey,
+    Ending,
+    Finding,
+    Firing,
+    FiringAlert,
+    Recovered,
+    StillBreached,
+)
 from monitor.core.times import MAX_TIME, MIN_TIME
-
-INPUT_ALERTS = ("FeatureDrift", "PredictionDrift", "EstimatedDrop")
-"""The alerts that need no labels, and compare with the baseline of inputs."""
-OUTCOME_ALERTS = ("MetricDrop", "LabelDrift", "LabelCoverageDrop")
-"""The alerts that compare with the baseline of outcomes."""
 
 
 class TrackerState(Struct):

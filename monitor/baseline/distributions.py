@@ -1,51 +1,53 @@
-"""How far each of some binned fields is from its baseline in a window, and how far it may be.
+"""The baseline model of distributions: what share of a window's cases each bin is expected to hold, and how surely.
 
-The bins of several fields, side by side along the last axis of an array.
+The drift checks use it. model.py explains seasons, the between-window SD and overdispersion. Here the SD is in units of
+D, the distance between two distributions that `monitor.stats.distances` defines.
+
+A *field* is a binned feature, the model's output or the label. The bins of all fields lie side by side along the last
+axis of an array, as a `BinLayout` says. Other arrays have an entry for each field.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-from scipy.special import ndtr
 
 from monitor.aggregates.cells import Cells
-from monitor.baseline.model import MIN_CASES, MIN_FREEDOM, MIN_PAIRS, SURE_AT, beyond_chance, median, sum_by_class
-from monitor.baseline.period import Baseline
-from monitor.baseline.seasonality import (
+from monitor.aggregates.statistics import Stat, feature_weights
+from monitor.baseline.model import (
     ANY_TIME,
+    EXCESS_Z,
     LEVELS,
+    MIN_CASES,
+    MIN_FREEDOM,
+    MIN_PAIRS,
     SAME_DAYS,
     SAME_HOURS,
+    BaselineModel,
     BaselineWindows,
+    SeasonalFit,
     WindowGrid,
-    daily_spread,
+    chance_factor,
+    fit_seasons,
+    nan_median,
+    sum_by_season,
 )
-from monitor.checks.comparison import SPREADS_TOLERATED
-from monitor.config.sections import Checks
-from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
+from monitor.baseline.period import Baseline
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio, run_starts
 from monitor.core.cache import VersionedCache
-from monitor.core.times import DAY
-from monitor.join.features import FIRST_BIN, MISSING_BIN, OTHER_BIN
+from monitor.join.features import FIRST_BIN, OTHER_BIN, Feature
 from monitor.stats import distances
+from monitor.tasks.base import Task
 from monitor.windows.view import Window
 
-RARE = 0.005
-
-TOLERATED = 0.1
-TOLERATED_UNTIL_MEASURED = 0.3
-TOLERATED_WHEN_UNSEEN = 0.75
-"""Distances: as a rule; until two days have shown how days differ; and at a time that the baseline has not seen."""
-CHANCE_PER_CHECK = 0.1 / 43_200
-"""Shared among the fields and windows: a tenth of an alert in a month of minutes."""
-CONSTANT_FROM = 0.99
-_DEFAULTS = Checks()
+RARE_SHARE = 0.005
+"""In a field with more categories than bins, the categories with a smaller share of the baseline count as one."""
 
 
 @dataclass(frozen=True)
 class BinCounts:
-    """An entry for each occupied bin of each version."""
+    """The counts of some fields' bins. Each array has an entry for each occupied bin of each version."""
 
     versions: Ints
     fields: Ints
@@ -53,10 +55,32 @@ class BinCounts:
     counts: Floats
 
 
+def count_features(cells: Cells) -> BinCounts:
+    """Counts the bins of the features. A field's number is the feature's code, and field 0 is the model's output.
+
+    Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965).
+    """
+    cells = cells.overall().select(Stat.FEATURE)
+    feature, (weights, squares) = cells.read(Stat.FEATURE, "feature"), feature_weights(cells)
+    histogram = np.cumsum(run_starts(cells.versions, feature)) - 1
+    scale = np.bincount(histogram, weights) / np.bincount(histogram, squares)
+    return BinCounts(cells.versions, feature, cells.read(Stat.FEATURE, "bin"), weights * scale[histogram])
+
+
+def count_labels(cells: Cells, task: Task, binning: Feature) -> BinCounts:
+    """Counts the labels as a single field, in the bins of `binning`."""
+    stats = task.group(cells.overall())
+    histogram, labels = stats.label_distribution()
+    bins = binning.bins_of_numbers(labels).astype(np.int64) if binning.kind == "numeric" else labels + FIRST_BIN
+    return BinCounts(stats.versions[histogram.group], np.zeros_like(bins), bins, histogram.count)
+
+
 @dataclass(frozen=True)
 class BinLayout:
-    widths: tuple[int, ...]
-    overflowing: tuple[bool, ...]  # the fields that have more categories than bins
+    """Lays out the bins of several fields side by side, so that one numpy call handles all fields."""
+
+    widths: tuple[int, ...]  # the number of bins of each field
+    overflowing: tuple[bool, ...]  # whether each field has more categories than bins
 
     @cached_property
     def offsets(self) -> Ints:
@@ -65,196 +89,193 @@ class BinLayout:
     def bins(self, field: int) -> slice:
         return slice(self.offsets[field], self.offsets[field] + self.widths[field])
 
-    def dense(self, found: BinCounts, version: int, pooling: Ints | None = None) -> Floats:
-        """Version 0 is all."""
-        mine = (found.versions == version) | (version == 0)
-        columns = self.offsets[found.fields[mine]] + found.bins[mine]
-        return group_sum(columns if pooling is None else pooling[columns], found.counts[mine], sum(self.widths))
+    def dense(self, counted: BinCounts, version: int, pooling: Ints | None = None) -> Floats:
+        """Returns the count of every bin for one version, or for all versions together if `version` is 0."""
+        chosen = (counted.versions == version) | (version == 0)
+        columns = self.offsets[counted.fields[chosen]] + counted.bins[chosen]
+        return group_sum(columns if pooling is None else pooling[columns], counted.counts[chosen], sum(self.widths))
 
-    def pooling(self, whole: Floats) -> Ints:
-        """Where each bin is counted. A long tail takes the bins at first and overflows later, so it is all one bin."""
-        columns, first = np.arange(len(whole)), self.each(self.offsets)
-        rare = self.each(np.array(self.overflowing)) & (self.shares(whole)[0] < RARE) & (columns - first >= FIRST_BIN)
-        return np.where(rare, first + OTHER_BIN, columns)
+    def pooling(self, baseline_counts: Floats) -> Ints:
+        """Returns the bin in which to count each bin. An overflowing field's rare categories go to its OTHER_BIN.
 
-    def total(self, rows: Array) -> Floats:
-        sums: Floats = np.add.reduceat(rows, self.offsets, axis=-1) if rows.size else rows[..., : len(self.widths)]
+        A long tail of categories gets bins of its own at first, and overflows later. Unpooled, that looks like drift.
+        """
+        columns, first = np.arange(len(baseline_counts)), self.per_bin(self.offsets)
+        is_rare = (self.shares(baseline_counts)[0] < RARE_SHARE) & (columns - first >= FIRST_BIN)
+        return np.where(self.per_bin(np.array(self.overflowing)) & is_rare, first + OTHER_BIN, columns)
+
+    def total(self, by_bin: Array) -> Floats:
+        """Adds up the bins of each field."""
+        if not by_bin.size:
+            return by_bin[..., : len(self.widths)]
+        sums: Floats = np.add.reduceat(by_bin, self.offsets, axis=-1)
         return sums
 
-    def each(self, by_field: Array) -> Array:
+    def per_bin(self, by_field: Array) -> Array:
+        """Repeats each field's entry for each of its bins."""
         return np.repeat(by_field, self.widths, axis=-1)
 
     def shares(self, counts: Floats) -> tuple[Floats, Floats]:
-        n = self.total(counts)
-        return counts / self.each(np.maximum(n, 1)), n
+        """Returns each bin's share of its field, and each field's number of cases."""
+        cases = self.total(counts)
+        return counts / self.per_bin(np.maximum(cases, 1)), cases
 
-    def apart(self, a: Floats, b: Floats) -> tuple[Floats, Floats]:
-        """D², and the effective size, which is NaN where either side has too few cases."""
+    def squared_distance(self, a: Floats, b: Floats) -> tuple[Floats, Floats]:
+        """Returns D² between two sets of counts, and their effective size, which is NaN if either has too few cases."""
         (p, n), (q, m) = self.shares(a), self.shares(b)
         size = np.where(np.minimum(n, m) >= MIN_CASES, ratio(n * m, n + m), np.nan)
-        return self.total(distances.root_gaps(p, q, self.each(np.minimum(n, m)))), size
+        return self.total(distances.root_gaps(p, q, self.per_bin(np.minimum(n, m)))), size
 
 
 @dataclass(frozen=True)
-class DriftResult:
-    """One version in one window. NaN is a field that cannot be compared, or judged."""
+class ExpectedShares:
+    """What the baseline reads for one version in one window, beside what the window reads in the same pooled bins."""
 
-    window: Window
     version: int
     layout: BinLayout
+    observed_shares: Floats
+    observed_cases: Floats
     shares: Floats
-    usual: Floats
-    ever: Floats  # the counts of the baseline at any time
     cases: Floats
-    distance: Floats
-    limit: Floats
-    least: Floats  # the limit, were nothing tolerated
-    noise: Floats  # the distance that sampling alone gives
-
-    def of(self, field: int) -> tuple[Floats, Floats]:
-        return self.shares[self.layout.bins(field)], self.usual[self.layout.bins(field)]
-
-    def unseen(self, field: int) -> Bools:
-        """The bins of values that the baseline never had."""
-        bins = self.layout.bins(field)
-        unseen: Bools = self.ever[bins] + self.usual[bins] == 0
-        unseen[MISSING_BIN] = False
-        return unseen
-
-    def beyond_noise(self, distance: Floats) -> Floats:
-        return np.sqrt(np.maximum(distance**2 - self.noise**2, 0))
+    whole_counts: Floats  # the counts of the whole baseline, in any season
+    between_window_sd: Floats  # NaN where it is unknown
+    any_time_sd: Floats  # the SD between windows of any season
+    overdispersion: Floats
+    grid: WindowGrid
+    is_growing: bool  # the baseline is not complete yet
+    is_unseen_season: bool  # the baseline has no window of this season
 
 
-@dataclass(frozen=True)
-class _Fit:
-    by_class: list[tuple[Ints, Floats]]  # by level
-    spreads: Floats  # by level; NaN where unknown
-    dispersion: Floats
-    whole: Floats
-    pooling: Ints
+class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
+    """Models the distributions of some fields, whose bins `count` reads. `expect` gives an entry for each version."""
 
-
-class DistributionModel:
-    def __init__(self, baseline: Baseline, count: Callable[[Cells], BinCounts], windows: Sequence[int]) -> None:
-        self._baseline = baseline
+    def __init__(
+        self,
+        baseline: Baseline,
+        window_lengths: Iterable[int],
+        fields: Sequence[Feature],
+        count: Callable[[Cells], BinCounts],
+    ) -> None:
+        super().__init__(baseline, window_lengths, segments=False)
+        self.fields = fields
         self._count = count
-        self._windows = windows
-        self._own = BaselineWindows(baseline, count, segments=False)
-        self._fits = VersionedCache[tuple[int, int], _Fit]()  # by version and the window's length
+        # A fit and its pooling of bins, by the version and the window's length.
+        self._fits = VersionedCache[tuple[int, int], tuple[SeasonalFit, Ints]]()
 
-    def measure(self, window: Window, layout: BinLayout, checks: Checks) -> list[DriftResult]:
-        """One for each version in the window; none while the baseline has too little."""
-        length = window.end - window.start
-        tiling = WindowGrid.of(self._baseline.period, length)
-        if not self._own.can_judge(tiling, window.start, window.end):
+    def observe(self, window: Window) -> BinCounts:
+        return self._count(window.stats.cells)
+
+    def _measure(self, cells: Cells) -> BinCounts:
+        return self._count(cells)
+
+    def _expect(self, window: Window, observed: BinCounts, grid: WindowGrid, before: int) -> list[ExpectedShares]:
+        if not (versions := np.unique(observed.versions).tolist()):
             return []
-        found = self._count(window.sample.cells)
-        chance = CHANCE_PER_CHECK / (len(layout.widths) * len(self._windows))
-        chance *= ndtr(-checks.z_threshold) / ndtr(-_DEFAULTS.z_threshold)
-        if not (versions := np.unique(found.versions).tolist()):
-            return []
+        # A categorical field gains a bin with each new category, so the layout is part of the cache key.
+        layout = BinLayout(tuple(field.width for field in self.fields), tuple(field.overflows for field in self.fields))
+        length, cache_key = window.end - window.start, (self.baseline.cache_key_before(before), grid, layout)
         self._fits.keep(lambda key: key[0] in versions or key[1] != length)
-        before = self._baseline.learned_before(window.start)
-        stamp, shifts = (self._baseline.stamp_before(before), tiling, layout), []
+        expected = []
         for version in versions:
-            fit = self._fits.get((version, length), stamp, partial(self._fit, version, tiling, before, layout))
-            p, n = layout.shares(layout.dense(found, version, fit.pooling))
-            q, m, tolerated = self._expect(fit, tiling, window, layout, p)
-            size = np.where(np.minimum(n, m) > 0, ratio(n * m, n + m), np.nan) / fit.dispersion
-            distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.each(np.minimum(n, m)))))
-            distance[np.isnan(size)] = np.nan
-            freedom = np.maximum(layout.total((p + q > 0) * 1.0) - 1, 1)
-            limit, least = distances.limit(
-                chance, freedom, size, tolerated * np.array([[checks.tolerance_factor], [0]])
+            make_fit = partial(self._fit, version, grid, before, layout)
+            fit, pooling = self._fits.get((version, length), cache_key, make_fit)
+            observed_shares, observed_cases = layout.shares(layout.dense(observed, version, pooling))
+            if self.baseline.is_reference:
+                shares, cases = layout.shares(fit.whole)
+                sd, is_unseen = self._daily_cycle_sd(fit.between_window_sd, window.start), False
+            else:
+                shares, cases, sd, is_unseen = _blend_nearest_seasons(fit, grid, window, layout, observed_shares)
+            expected.append(
+                ExpectedShares(
+                    version,
+                    layout,
+                    observed_shares,
+                    observed_cases,
+                    shares,
+                    cases,
+                    whole_counts=fit.whole,
+                    between_window_sd=sd,
+                    any_time_sd=fit.between_window_sd[ANY_TIME],
+                    overdispersion=fit.overdispersion,
+                    grid=grid,
+                    is_growing=not self.baseline.is_complete_before(window.start),
+                    is_unseen_season=is_unseen,
+                )
             )
-            limit[np.minimum(n, m) < MIN_CASES * fit.dispersion] = np.nan
-            noise = np.sqrt(freedom / size)
-            shifts.append(DriftResult(window, version, layout, p, q, fit.whole, n, distance, limit, least, noise))
-        return shifts
+        return expected
 
-    def _expect(
-        self, fit: _Fit, tiling: WindowGrid, window: Window, layout: BinLayout, p: Floats
-    ) -> tuple[Floats, ...]:
-        """The usual shares, the cases behind them, and the distance that is tolerated."""
-        baseline = self._baseline
-        if baseline.is_reference:
-            daily = daily_spread(baseline, window.start, fit.spreads)
-            return *layout.shares(fit.whole), np.fmax(TOLERATED, SPREADS_TOLERATED * daily)
-
-        sides, unseen = [], False
-        for neighbour in tiling.neighbours(window.start, window.end):
-            counts, spread, seen = fit.whole, fit.spreads[ANY_TIME], True
-            for level in (SAME_HOURS, SAME_DAYS) if tiling.cyclic else ():
-                (classes, sums), wanted = fit.by_class[level], neighbour[level]
-                if seen := wanted in classes:
-                    alike = sums[np.searchsorted(classes, wanted)]
-                    taken = layout.total(alike) >= MIN_CASES * fit.dispersion
-                    counts = np.where(layout.each(taken), alike, counts)
-                    spread = np.where(taken, fit.spreads[level], spread)
-            sides.append((*layout.shares(counts), spread))
-            unseen |= not seen
-        # A window between two of the baseline's is a blend of them, in whatever parts suit it best.
-        (a, m_a, spread_a), (b, m_b, spread_b) = sides[0], sides[-1]
-        part = np.clip(np.nan_to_num(ratio(layout.total((p - a) * (b - a)), layout.total((b - a) ** 2))), 0, 1)
-        q, spread = a + layout.each(part) * (b - a), np.fmax(spread_a, spread_b)
-        tolerated = np.fmax(TOLERATED, SPREADS_TOLERATED * spread)
-        if not baseline.is_whole_before(window.start):
-            unsure = unseen | np.isnan(spread)
-            tolerated = np.fmax(tolerated, unsure * (TOLERATED_WHEN_UNSEEN if unseen else TOLERATED_UNTIL_MEASURED))
-            # What varies by the hour may yet turn out to vary by the day.
-            tolerated = np.fmax(tolerated, SPREADS_TOLERATED * fit.spreads[ANY_TIME])
-            # What has been constant so far may be the day of the week, as may anything in a window of a whole day.
-            constant = np.maximum.reduceat(q, layout.offsets) >= CONSTANT_FROM
-            tolerated[(unsure & constant) | (np.isnan(spread) & (tiling.length >= DAY))] = np.nan
-        return q, np.minimum(m_a, m_b), tolerated
-
-    def _fit(self, version: int, longest: WindowGrid, before: int, layout: BinLayout) -> _Fit:
-        """What the windows of this length are too few to show is taken from the next shorter ones."""
-        whole = self._count(self._baseline.whole(before)[1])
-        if version not in (whole.versions if self._baseline.is_reference else self._own.established(before)):
-            version = 0  # it has no normal of its own, and is held against all versions together
-        size, pooling = len(layout.widths), layout.pooling(layout.dense(whole, version))
-        dispersion, spreads, tables = np.full(size, np.nan), np.full((len(LEVELS), size), np.nan), []
-        for tiling in longest.after_shorter(self._baseline.period, self._windows):
-            rows = [layout.dense(found, version, pooling) for found in self._own.measured(tiling, before)]
-            table = np.reshape(rows, (-1, sum(layout.widths)))
-            ends = np.array(self._own.ends(tiling, before), np.int64)
-            freedom = np.maximum(layout.total(np.sign(table.sum(axis=0))) - 1, 1)
-            tables.append((tiling, table, ends, freedom))
-            dispersion = np.where(np.isnan(dispersion), _dispersion(layout, tiling, table, ends, freedom), dispersion)
-        dispersion = np.nan_to_num(dispersion, nan=1)
-        for tiling, table, ends, freedom in tables:
-            by_class = []
-            for level in LEVELS:
-                classes = tiling.classes(ends, level)
-                distinct, sums = sum_by_class(classes, table)
-                squares, weights = layout.apart(table, sums[np.searchsorted(distinct, classes)] - table)
-                found = _spread(squares, weights / dispersion, freedom, tiling.overlap)
-                spreads[level] = np.where(np.isnan(found), spreads[level], found)
-                by_class.append((distinct, sums))
-        return _Fit(by_class, spreads, dispersion, layout.dense(whole, version, pooling), pooling)
+    def _fit(self, version: int, grid: WindowGrid, before: int, layout: BinLayout) -> tuple[SeasonalFit, Ints]:
+        whole = self._count(self.baseline.whole(before)[1])
+        if version not in (whole.versions if self.baseline.is_reference else self.established_versions(before)):
+            version = 0  # The version has no past of its own, and is compared with all versions together.
+        pooling = layout.pooling(layout.dense(whole, version))
+        tables = [_CountTable(windows, layout, version, pooling) for windows in self._windows_up_to(grid, before)]
+        return fit_seasons(layout.dense(whole, version, pooling), tables, partial(np.nan_to_num, nan=1)), pooling
 
 
-def _dispersion(layout: BinLayout, tiling: WindowGrid, table: Floats, ends: Ints, freedom: Floats) -> Floats:
-    """How many times its nominal variance a share has, as when rows repeat. NaN from too few windows.
+def _blend_nearest_seasons(
+    fit: SeasonalFit, grid: WindowGrid, window: Window, layout: BinLayout, observed_shares: Floats
+) -> tuple[Floats, Floats, Floats, bool]:
+    """Returns the expected shares, the cases behind them, their SD, and whether a season of the window is unseen.
 
-    A cycle sets neighbours apart, and a wobble the same hours of two days, so it is the lesser of what the two show.
+    A window between two of the grid's is expected to be a blend of the two, in whatever parts suit the window best.
     """
-    lag, classes = int(np.ceil(tiling.overlap)), tiling.classes(ends, SAME_DAYS)
-    order = np.argsort(classes, kind="stable")
-    alike = classes[order][1:] == classes[order][:-1]
-    found = np.full(len(freedom), np.nan)
-    for a, b in ((table[lag:], table[:-lag]), (table[order[1:][alike]], table[order[:-1][alike]])):
-        squares, size = layout.apart(a, b)
-        pairs = np.count_nonzero(~np.isnan(size), axis=0) / tiling.overlap
-        estimate = median(squares * size) / (freedom * (1 - 2 / (9 * freedom)) ** 3)
-        sure = estimate > 1 + SURE_AT * np.sqrt(6 / (freedom * np.maximum(pairs, 1)))
-        found = np.fmin(found, np.where(pairs >= MIN_PAIRS, np.where(sure, estimate, 1), np.nan))
-    return found
+
+    def has_enough_cases(_level: int, counts: Floats) -> Bools:
+        return layout.total(counts) >= MIN_CASES * fit.overdispersion
+
+    levels = (SAME_HOURS, SAME_DAYS) if grid.is_seasonal else ()
+    sides = [fit.closest(seasons, levels, has_enough_cases, layout.per_bin) for seasons in grid.nearest_seasons(window)]
+    (counts_a, sd_a, is_a_seen), (counts_b, sd_b, is_b_seen) = sides[0], sides[-1]
+    (a, cases_a), (b, cases_b) = layout.shares(counts_a), layout.shares(counts_b)
+    part_of_b = ratio(layout.total((observed_shares - a) * (b - a)), layout.total((b - a) ** 2))
+    shares = a + layout.per_bin(np.clip(np.nan_to_num(part_of_b), 0, 1)) * (b - a)
+    return shares, np.minimum(cases_a, cases_b), np.fmax(sd_a, sd_b), not (is_a_seen and is_b_seen)
 
 
-def _spread(squares: Floats, size: Floats, freedom: Floats, overlap: float) -> Floats:
-    """The root mean square of each window's true distance from the others of its class. NaN from too few."""
-    windows = np.count_nonzero(~np.isnan(size), axis=0) / overlap
-    excess = np.nansum(size * squares - freedom * beyond_chance(freedom * windows / 2), axis=0)
-    return np.where(windows > MIN_FREEDOM, np.sqrt(np.maximum(ratio(excess, np.nansum(size, axis=0)), 0)), np.nan)
+class _CountTable:
+    """The `WindowTable` of distributions: one version's counts, with a row for each baseline window."""
+
+    def __init__(self, windows: BaselineWindows[BinCounts], layout: BinLayout, version: int, pooling: Ints) -> None:
+        rows = [layout.dense(counted, version, pooling) for counted in windows.observations]
+        self._counts = np.reshape(rows, (-1, sum(layout.widths)))
+        self._layout = layout
+        self._overlap = windows.grid.overlap
+        self._seasons = [windows.grid.season(windows.ends, level) for level in LEVELS]
+        self._by_season = [sum_by_season(seasons, self._counts) for seasons in self._seasons]
+        self._freedom = np.maximum(layout.total(np.sign(self._counts.sum(axis=0))) - 1, 1)  # occupied bins, less 1
+
+    def by_season(self, level: int) -> tuple[Ints, Floats]:
+        return self._by_season[level]
+
+    def estimate_overdispersion(self) -> Floats:
+        """Compares pairs of windows that should differ only by noise, and gives 1 unless they clearly differ by more.
+
+        A daily cycle sets neighbouring windows apart, and a slow wobble sets apart the same hours of two days. So both
+        kinds of pair are tried, and the smaller estimate is taken.
+        """
+        counts, freedom, seasons = self._counts, self._freedom, self._seasons[SAME_DAYS]
+        lag, order = int(np.ceil(self._overlap)), np.argsort(seasons, kind="stable")
+        same_season = seasons[order][1:] == seasons[order][:-1]
+        neighbours = counts[lag:], counts[:-lag]
+        same_hours = counts[order[1:][same_season]], counts[order[:-1][same_season]]
+        smallest = np.full(len(freedom), np.nan)
+        for a, b in (neighbours, same_hours):
+            squares, size = self._layout.squared_distance(a, b)
+            pairs = np.count_nonzero(~np.isnan(size), axis=0) / self._overlap
+            # The divisor is the median of chi-squared, in Wilson and Hilferty's approximation.
+            estimate = nan_median(squares * size) / (freedom * (1 - 2 / (9 * freedom)) ** 3)
+            is_clear = estimate > 1 + EXCESS_Z * np.sqrt(6 / (freedom * np.maximum(pairs, 1)))
+            smallest = np.fmin(smallest, np.where(pairs >= MIN_PAIRS, np.where(is_clear, estimate, 1), np.nan))
+        return smallest
+
+    def between_window_sd(self, level: int, overdispersion: Floats) -> Floats:
+        """Estimates the root mean square of each window's true distance from the other windows of its season."""
+        seasons, sums = self._by_season[level]
+        others = sums[np.searchsorted(seasons, self._seasons[level])] - self._counts
+        squares, size = self._layout.squared_distance(self._counts, others)
+        size, freedom = size / overdispersion, self._freedom
+        windows = np.count_nonzero(~np.isnan(size), axis=0) / self._overlap
+        excess = np.nansum(size * squares - freedom * chance_factor(freedom * windows / 2), axis=0)
+        sd = np.sqrt(np.maximum(ratio(excess, np.nansum(size, axis=0)), 0))
+        return np.where(windows > MIN_FREEDOM, sd, np.nan)

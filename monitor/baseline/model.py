@@ -1,286 +1,287 @@
-"""What a baseline leads one to expect of some metrics in a window. Arrays have the shape (metrics, groups).
+"""Defines `BaselineModel`, which says what a window is expected to read, and how surely.
 
-How much a metric varies among a baseline's own windows, beyond what sampling explains.
+A model cuts its baseline into windows as long as the one being judged, and measures each of them. From those *baseline
+windows* it fits three things:
 
-A *table* has the shape (3, windows, ...): each window's value, variance and number of cases, all 0 where it has none.
+- What each *season* reads. Monday 9:00 to 10:00 is compared with 9:00 to 10:00 on the baseline's weekdays. If there are
+  too few of those, it is compared with that hour on any day, or else with the whole baseline.
+- The *between-window SD*: how much the true value moves between windows of one season, beyond what sampling explains.
+- The *overdispersion*: how many times its nominal variance a measurement has. It is 5 if every row comes five times.
+
+This file has what does not depend on the measured quantity. metrics.py and distributions.py supply the rest. How large
+a deviation is tolerated is for the checks to say. All times are event times, and a window excludes its end.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import astuple, dataclass
+from functools import partial, reduce
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from monitor.aggregates import keys as key
-from monitor.aggregates.cells import Cells, merge
-from monitor.baseline.period import Baseline
-from monitor.baseline.seasonality import ANY_TIME, LEVELS, SAME_DAYS, BaselineWindows, Classes, WindowGrid, daily_spread
-from monitor.core.arrays import Bools, Floats, Ints, ratio, run_starts
+from monitor.aggregates.cells import Cells
+from monitor.baseline.period import Baseline, Exclusion, Period
+from monitor.config.sections import BASELINE_STAGES
+from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts
 from monitor.core.cache import VersionedCache
-from monitor.tasks.metric import GroupedStats, Metric
+from monitor.core.times import DAY, HOUR, ceil, floor, is_weekend
+from monitor.windows.view import Window
 
-MIN_FREEDOM = 3
-MIN_PAIRS = 10
-SURE_AT = 2
-"""Standard errors by which scatter must exceed sampling to be believed."""
-_MEDIAN_OF_A_SQUARE = 0.455
+Observation = TypeVar("Observation")
+Expectation = TypeVar("Expectation")
+Ends = TypeVar("Ends", int, Ints)
 
+SAME_DAYS, SAME_HOURS, ANY_TIME = LEVELS = range(3)
+"""The levels at which windows can share a season: the same hours on the same kind of day, the same hours, any time."""
+Seasons = tuple[int, ...]
+"""The season of one window at each level."""
+
+MAX_UNITS = 200
+"""A baseline of under a day is cut into at most this many shortest windows. A longer one is cut into hours."""
+MAX_OVERLAP = 6
+"""Baseline windows of up to 6 hours end at every hour. Longer ones end about a quarter of their length apart."""
+DAYS_TO_SEE_A_CYCLE = 2
 MIN_CASES = 30
+"""A measurement on fewer cases than this is not used."""
+MIN_FREEDOM = 3
+"""The degrees of freedom that are needed to estimate a between-window SD."""
+MIN_PAIRS = 10
+"""The pairs of windows that are needed to estimate an overdispersion."""
+EXCESS_Z = 2
+"""Variation counts as more than sampling noise only if it exceeds the noise by this many standard errors."""
 
 
-def sum_by_class(classes: Ints, rows: Floats) -> tuple[Ints, Floats]:
-    """The distinct classes, and the sum of the rows of each."""
-    order = np.argsort(classes, kind="stable")
-    starts = np.flatnonzero(run_starts(classes[order]))
-    return classes[order[starts]], np.add.reduceat(rows[order], starts) if len(order) else rows
+@dataclass(frozen=True)
+class WindowGrid:
+    """How a baseline is cut into windows. Each has this `length`, and ends at a multiple of the `stride`."""
+
+    length: int
+    stride: int
+    is_seasonal: bool  # whether the windows recur at the same hours of each day
+    weekend_offset: int = 0
+
+    @classmethod
+    def for_window(cls, period: Period, window: int) -> "WindowGrid":
+        """Returns the grid to judge a window of that length by. A `window` of 0 gives the finest grid.
+
+        Baseline windows are as long as the judged one, so that a metric's bias in small samples is the same on both
+        sides. If fewer than three would fit in the period, they are a seventh of the period instead.
+        """
+        unit = ceil(HOUR if period.length >= DAY else period.length // MAX_UNITS + 1, period.resolution)
+        length = ceil(max(window, 1), unit)
+        if length > max(period.length // 3, unit):
+            length = max(floor(period.length // BASELINE_STAGES, unit), unit)
+        elif period.length >= DAY >= length and DAY % unit == 0:
+            strides = [unit] if length <= MAX_OVERLAP * unit else range(ceil(length // 4, unit), 0, -unit)
+            stride = next(stride for stride in strides if DAY % stride == 0)
+            return cls(length, stride, True, period.weekend_offset or 0)
+        return cls(length, length, False)
+
+    @property
+    def overlap(self) -> float:
+        """The number of windows that each instant lies in."""
+        return self.length / self.stride
+
+    def season(self, ends: Ends, level: int) -> Ends:
+        """Numbers the season of the windows that end at those times. Windows with the same number are alike."""
+        if level == ANY_TIME or not self.is_seasonal:
+            return 0 * ends
+        local = ends + self.weekend_offset
+        kind_of_day = 2 * is_weekend(local - self.length) + is_weekend(local - 1) if level == SAME_DAYS else 0
+        return 4 * (ends % DAY) + kind_of_day
+
+    def nearest_seasons(self, window: Window) -> list[Seasons]:
+        """Returns the seasons of the one or two windows of the grid that lie nearest to a window."""
+        end = (window.start + window.end + self.length) // 2
+        ends = floor(end, self.stride), ceil(end, self.stride)
+        return list(dict.fromkeys(tuple(self.season(end, level) for level in LEVELS) for end in ends))
 
 
-def beyond_chance(freedom: Floats) -> Floats:
-    """The factor by which a mean of squares must exceed its expectation."""
-    factor: Floats = 1 + SURE_AT * np.sqrt(2 / np.maximum(freedom, 1))
+@dataclass(frozen=True)
+class BaselineWindows(Generic[Observation]):
+    """The baseline's windows on one grid, with what was measured in each."""
+
+    grid: WindowGrid
+    ends: Ints
+    observations: list[Observation]
+
+
+class WindowTable(Protocol):
+    """The baseline windows of one grid, as arrays of the measured quantity. NaN is an estimate from too few windows."""
+
+    def by_season(self, level: int) -> tuple[Ints, Floats]:
+        """Returns the seasons that occur, in ascending order, and for each what its windows read together."""
+
+    def estimate_overdispersion(self) -> Floats: ...
+
+    def between_window_sd(self, level: int, overdispersion: Floats) -> Floats: ...
+
+
+@dataclass(frozen=True)
+class SeasonalFit:
+    """What a baseline reads in each season, and how much it varies, for windows of one length."""
+
+    whole: Floats  # what the whole baseline reads
+    by_season: list[tuple[Ints, Floats]]  # by level
+    between_window_sd: Floats  # by level; NaN where it is unknown
+    overdispersion: Floats
+
+    def closest(
+        self,
+        seasons: Seasons,
+        levels: Iterable[int],
+        is_usable: Callable[[int, Floats], Bools],
+        broadcast: Callable[[Bools], Array] = np.asarray,
+    ) -> tuple[Floats, Floats, bool]:
+        """Returns what a season reads and its SD, and whether the baseline has seen the season at the last level.
+
+        `levels` go from loose to close, and each entry is taken from the closest level whose reading `is_usable`.
+        `broadcast` turns the marks of `is_usable`, which have the shape of an SD, into the shape of a reading.
+        """
+        reading, sd, is_seen = self.whole, self.between_window_sd[ANY_TIME], True
+        for level in levels:
+            known, readings = self.by_season[level]
+            if is_seen := seasons[level] in known:
+                seasonal = readings[np.searchsorted(known, seasons[level])]
+                usable = is_usable(level, seasonal)
+                reading = np.where(broadcast(usable), seasonal, reading)
+                sd = np.where(usable, self.between_window_sd[level], sd)
+        return reading, sd, is_seen
+
+
+def fit_seasons(whole: Floats, tables: Sequence[WindowTable], accept: Callable[[Floats], Floats]) -> SeasonalFit:
+    """Fits the last of `tables`, which go from the shortest windows to the longest.
+
+    The overdispersion comes from the shortest windows that show it, and `accept` turns that estimate into the value to
+    use. An SD that the longest windows are too few to show comes from the next shorter ones.
+    """
+    overdispersion = accept(first_known(table.estimate_overdispersion() for table in tables))
+    sd = first_known(
+        np.array([table.between_window_sd(level, overdispersion) for level in LEVELS]) for table in reversed(tables)
+    )
+    return SeasonalFit(whole, [tables[-1].by_season(level) for level in LEVELS], sd, overdispersion)
+
+
+@dataclass(frozen=True)
+class _MeasuredWindow(Generic[Observation]):
+    versions: list[int]
+    observation: Observation
+
+
+class BaselineModel(ABC, Generic[Observation, Expectation]):
+    """Says what windows are expected to read, given a baseline. A check calls `observe`, and then `expect`.
+
+    A model only reads its baseline. It memoises measurements and fits under the baseline's cache keys.
+    `window_lengths` are those of all configured windows, and `segments` says whether segments are measured too.
+    """
+
+    def __init__(self, baseline: Baseline, window_lengths: Iterable[int], segments: bool) -> None:
+        self.baseline = baseline
+        self._window_lengths = tuple(window_lengths)
+        self._segments = segments
+        self._measured = VersionedCache[tuple[int, int], _MeasuredWindow[Observation]]()  # by start and end
+
+    @abstractmethod
+    def observe(self, window: Window) -> Observation:
+        """Measures the model's quantity in a window."""
+
+    def expect(self, window: Window, observed: Observation) -> list[Expectation]:
+        """Returns what the versions and segments in `observed` should read, or nothing if the baseline is too young.
+
+        While the baseline grows, only its part before the window counts: a window is never its own baseline.
+        """
+        grid = WindowGrid.for_window(self.baseline.period, window.end - window.start)
+        before = self.baseline.learned_before(window.start)
+        return self._expect(window, observed, grid, before) if self._can_judge(window, grid, before) else []
+
+    def established_versions(self, before: int) -> set[int]:
+        """Returns the versions that served in at least half of the baseline's windows with traffic, up to `before`.
+
+        Such a version is compared with its own past. Any other is compared with all versions together.
+        """
+        finest = WindowGrid.for_window(self.baseline.period, 0)
+        served = [window.versions for window in self._measured_windows(finest, before) if window.versions]
+        counts = Counter(version for versions in served for version in versions)
+        return {version for version, count in counts.items() if 2 * count >= len(served)}
+
+    def excluding(self, exclusions: Iterable[Exclusion]) -> Self:
+        """Returns the model as it will be once the exclusions are applied. This model's baseline does not change."""
+        narrowed = copy(self)
+        narrowed.baseline = self.baseline.excluding(exclusions)
+        return narrowed
+
+    @abstractmethod
+    def _measure(self, cells: Cells) -> Observation:
+        """Measures the model's quantity in a part of the baseline."""
+
+    @abstractmethod
+    def _expect(self, window: Window, observed: Observation, grid: WindowGrid, before: int) -> list[Expectation]:
+        """Does the work of `expect`, from the baseline's windows on `grid` that end by `before`."""
+
+    def _windows_up_to(self, longest: WindowGrid, before: int) -> list[BaselineWindows[Observation]]:
+        """Measures the baseline on the grid of each shorter window, the shortest first, and last on `longest`."""
+        grids = {WindowGrid.for_window(self.baseline.period, length) for length in (0, *self._window_lengths)}
+        shorter = sorted((grid for grid in grids if grid.length < longest.length), key=astuple)
+        return [
+            BaselineWindows(
+                grid,
+                np.array(self._ends(grid, before), np.int64),
+                [window.observation for window in self._measured_windows(grid, before)],
+            )
+            for grid in (*shorter, longest)
+        ]
+
+    def _daily_cycle_sd(self, between_window_sd: Floats, before: int) -> Floats:
+        """Returns the part of the SD that the hour of the day explains, which a reference file cannot show itself."""
+        has_seen_cycle = self.baseline.learned_before(before) - self.baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
+        daily: Floats = np.sqrt(np.maximum(between_window_sd[ANY_TIME] ** 2 - between_window_sd[SAME_HOURS] ** 2, 0))
+        return np.nan_to_num(daily) if has_seen_cycle else np.zeros_like(daily)
+
+    def _can_judge(self, window: Window, grid: WindowGrid, before: int) -> bool:
+        """A baseline that is still growing needs a whole stage, and a baseline window as long as the judged one."""
+        period = self.baseline.period
+        if self.baseline.is_complete_before(window.start):
+            return True
+        has_stage = before >= period.start + period.stage
+        return has_stage and grid.length >= window.end - window.start and bool(self._ends(grid, before))
+
+    def _ends(self, grid: WindowGrid, before: int) -> range:
+        start, until = self.baseline.period.start, min(self.baseline.until, before)
+        return range(ceil(start + grid.length, grid.stride), until + 1, grid.stride)
+
+    def _measured_windows(self, grid: WindowGrid, before: int) -> list[_MeasuredWindow[Observation]]:
+        spans = ((end - grid.length, end) for end in self._ends(grid, before))
+        return [self._measured.get(span, self.baseline.cache_key(*span), partial(self._read, *span)) for span in spans]
+
+    def _read(self, start: int, end: int) -> _MeasuredWindow[Observation]:
+        cells = self.baseline.read(start, end, self._segments)
+        return _MeasuredWindow(np.unique(cells.overall().versions).tolist(), self._measure(cells))
+
+
+def first_known(estimates: Iterable[Floats]) -> Floats:
+    """Returns, for each entry, the first of the estimates that is not NaN."""
+    return reduce(lambda known, other: np.where(np.isnan(known), other, known), estimates)
+
+
+def sum_by_season(seasons: Ints, rows: Floats) -> tuple[Ints, Floats]:
+    """Returns the distinct seasons in ascending order, and the sum of the rows of each."""
+    order = np.argsort(seasons, kind="stable")
+    starts = np.flatnonzero(run_starts(seasons[order]))
+    return seasons[order[starts]], np.add.reduceat(rows[order], starts) if len(order) else rows
+
+
+def chance_factor(freedom: Floats) -> Floats:
+    """Returns the factor by which a mean of squares may exceed its expectation by chance: 2 at 8 degrees of freedom."""
+    factor: Floats = 1 + EXCESS_Z * np.sqrt(2 / np.maximum(freedom, 1))
     return factor
 
 
-def median(values: Floats) -> Floats:
-    """Along the first axis, without the NaNs. numpy's own warns, and is slow on many columns."""
+def nan_median(values: Floats) -> Floats:
+    """Returns the upper median along the first axis, without the NaNs. numpy's warns, and is slow on many columns."""
     ordered = np.sort(np.concatenate([values, np.full((1, *values.shape[1:]), np.nan)]), axis=0)
     middle = np.count_nonzero(~np.isnan(values), axis=0) // 2
-    found: Floats = np.take_along_axis(ordered, np.asarray(middle)[None], axis=0)[0]
-    return found
-
-
-@dataclass(frozen=True)
-class VarianceFit:
-    """Windows around the mean of their class."""
-
-    classes: Ints
-    means: Floats  # a table with a row for each class
-    residuals: Floats
-    noise: Floats  # each residual's variance under independent sampling
-    cases: Floats
-    leverage: Floats  # the share of a window's own deviation that its residual keeps
-    overlap: float
-
-    @classmethod
-    def of(cls, table: Floats, classes: Ints, overlap: float, relative: Bools) -> "VarianceFit":
-        """Where `relative`, as for a loss, deviations are shares of the class's mean."""
-        value, variance, n = table
-        distinct, sums = sum_by_class(classes, np.stack([n * value, n**2 * variance, n], axis=1))
-        total = sums[:, 2]
-        shared = overlap if len(distinct) == 1 else 1
-        means = np.nan_to_num([ratio(sums[:, 0], total), shared * ratio(sums[:, 1], total**2), total / shared])
-        mine = np.searchsorted(distinct, classes)
-        leverage = np.where(n > 0, np.nan_to_num(1 - ratio(n, total[mine])), 0)
-        scale = np.where(relative & (means[0, mine] > 0), means[0, mine], 1)
-        residuals = np.where(leverage > 0, value - means[0, mine], 0) / scale
-        return cls(distinct, means, residuals, variance * leverage / scale**2, n, leverage, overlap)
-
-    def spread(self, dispersion: Floats) -> Floats:
-        """The standard deviation of the windows' true values, by the method of moments. NaN from too few."""
-        freedom = self.leverage.sum(axis=0) / self.overlap
-        excess = self.residuals**2 - self.noise * dispersion * beyond_chance(freedom)
-        variance = ratio((self.cases * excess).sum(axis=0), (self.cases * self.leverage).sum(axis=0))
-        return np.where(freedom >= MIN_FREEDOM - 1e-9, np.sqrt(np.maximum(variance, 0)), np.nan)
-
-    def dispersion(self) -> Floats:
-        """How many times its nominal variance a value has, as when rows repeat, and from how many pairs of windows.
-
-        Neighbours share whatever changes slowly, so their differences leave only the noise.
-        """
-        lag = int(np.ceil(self.overlap))
-        paired = (self.leverage[lag:] > 0) & (self.leverage[:-lag] > 0)
-        squares = paired * (self.residuals[lag:] - self.residuals[:-lag]) ** 2
-        noise = paired * (self.noise[lag:] + self.noise[:-lag])
-        # The median is the noisier estimate, but one step in the values does not move it.
-        found = np.fmin(
-            ratio(squares.sum(axis=0), noise.sum(axis=0)), 2 * median(ratio(squares, noise)) / _MEDIAN_OF_A_SQUARE
-        )
-        pairs = np.count_nonzero(noise, axis=0) / self.overlap
-        return np.where(pairs >= MIN_PAIRS, [found, pairs], np.nan)
-
-
-def believed_dispersion(found: Floats, pairs: Floats, of_all_traffic: Bools) -> Floats:
-    """Each one's own where it is clearly above 1, and otherwise that of all traffic, as far as its own allows."""
-    error = np.sqrt(3 / pairs)
-    own = np.where(found > 1 + SURE_AT * error, found, 1)
-    shared = np.nan_to_num(median(np.where(np.isnan(found), np.nan, own)[..., of_all_traffic].ravel()), nan=1)
-    believed: Floats = np.maximum(own, np.fmin(shared, found / np.maximum(1 - 3 * error, 0.1)))
-    return believed
-
-
-@dataclass(frozen=True)
-class Observed:
-    groups: Ints  # each a segment's code, then a version's; ascending
-    figures: Floats  # value, variance and cases; all 0 where a metric is undefined or rests on too few
-
-    @classmethod
-    def of(cls, metrics: Sequence[Metric], sample: GroupedStats) -> "Observed":
-        figures = np.zeros((3, len(metrics), len(sample)))
-        for at, metric in enumerate(metrics):
-            estimate = metric.estimate(sample)
-            cases = metric.support(sample) if metric.support else estimate.n
-            known = (cases >= MIN_CASES) & np.isfinite(estimate.value + estimate.variance)
-            figures[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
-        return cls(sample.group_codes, figures)
-
-    @property
-    def value(self) -> Floats:
-        return self.figures[0, :]
-
-    @property
-    def variance(self) -> Floats:
-        return self.figures[1, :]
-
-    @property
-    def cases(self) -> Floats:
-        return self.figures[2, :]
-
-    @property
-    def versions(self) -> Ints:
-        return key.group_version(self.groups)
-
-    @property
-    def segments(self) -> Ints:
-        return key.group_segment(self.groups)
-
-    def spread_over(self, groups: Ints) -> Floats:
-        figures = np.zeros((*self.figures.shape[:2], len(groups)))
-        figures[..., np.searchsorted(groups, self.groups)] = self.figures
-        return figures
-
-
-@dataclass(frozen=True)
-class Expected:
-    figures: Floats  # as in Measured
-    spread: Floats  # of the true value from one window to the next
-    dispersion: Floats
-    unseen: bool  # the baseline is still learning, and has not seen such a time yet
-
-    @property
-    def value(self) -> Floats:
-        return self.figures[0, :]
-
-
-@dataclass(frozen=True)
-class _Fit:
-    groups: Ints  # the last is a group that the baseline lacks
-    established: list[int]
-    scatters: list[VarianceFit]  # by level
-    spreads: Floats  # by level; NaN where unknown
-    dispersion: Floats
-    whole: Floats
-    is_growing: bool  # then what varies by the hour may yet turn out to vary by the day
-    alike: dict[Classes, tuple[Floats, Floats, bool]] = field(default_factory=dict)
-
-
-class BaselineModel:
-    """`sample_of` makes the sample that the metrics read, from a window's cells."""
-
-    def __init__(
-        self,
-        baseline: Baseline,
-        metrics: Sequence[Metric],
-        sample_of: Callable[[Cells], GroupedStats],
-        windows: Sequence[int],
-        segments: bool,
-    ) -> None:
-        self._baseline = baseline
-        self._metrics = metrics
-        self._sample_of = sample_of
-        self._windows = windows
-        self._segments = segments
-        self._own = BaselineWindows(baseline, self._measure, segments)
-        self._relative = np.array([[metric.better == "lower" and metric.family != "value"] for metric in metrics])
-        self._fits = VersionedCache[int, _Fit]()  # by the window's length
-        self._wholes: dict[Hashable, Observed] = {}
-
-    def expect(self, start: int, end: int, now: Observed) -> list[Expected]:
-        """One for each own window that lies nearest in the cycle; none while the baseline has too little."""
-        baseline, tiling = self._baseline, WindowGrid.of(self._baseline.period, end - start)
-        if not self._own.can_judge(tiling, start, end):
-            return []
-        before = baseline.learned_before(start)
-        fit = self._fits.get(end - start, (baseline.stamp_before(before), tiling), lambda: self._fit(tiling, before))
-        own = np.isin(now.versions, fit.established) | (baseline.is_reference and self._has(fit, now.groups))
-        wanted = np.where(own, now.groups, key.pooled_group(now.groups))
-        columns = np.where(self._has(fit, wanted), np.searchsorted(fit.groups, wanted), -1)
-        spreads, dispersion = fit.spreads[..., columns], fit.dispersion[:, columns]
-        if baseline.is_reference:
-            figures = fit.whole[..., columns]
-            daily = daily_spread(baseline, start, spreads)
-            return [Expected(figures, daily * np.where(self._relative, figures[0], 1), dispersion, False)]
-
-        found = []
-        for classes in tiling.neighbours(start, end):
-            if classes not in fit.alike:
-                fit.alike[classes] = self._alike(fit, classes)
-            figures, spread, seen = fit.alike[classes]
-            found.append(Expected(figures[..., columns], spread[:, columns], dispersion, fit.is_growing and not seen))
-        return found
-
-    def has_own_part(self, version: int, before: int) -> bool:
-        return self._baseline.is_reference or version in self._own.established(before)
-
-    def _alike(self, fit: _Fit, classes: Classes) -> tuple[Floats, Floats, bool]:
-        """Each group's figures and spread at the closest level where it has any, and whether the closest was seen."""
-        figures, spread, seen = fit.whole, fit.spreads[ANY_TIME], False
-        for level in reversed(LEVELS):
-            scatter = fit.scatters[level]
-            if seen := classes[level] in scatter.classes:
-                means = scatter.means[:, np.searchsorted(scatter.classes, classes[level])]
-                # Where the windows show no cycle at all, all of them together are the sharper baseline.
-                taken = (means[2] > 0) & ((fit.spreads[ANY_TIME] != 0) | (level == ANY_TIME))
-                figures, spread = np.where(taken, means, figures), np.where(taken, fit.spreads[level], spread)
-        if fit.is_growing:
-            spread = np.fmax(spread, fit.spreads[ANY_TIME])
-        return figures, np.nan_to_num(spread) * np.where(self._relative, figures[0], 1), seen
-
-    @staticmethod
-    def _has(fit: _Fit, groups: Ints) -> Bools:
-        found: Bools = fit.groups[np.searchsorted(fit.groups, groups)] == groups
-        return found
-
-    def _measure(self, cells: Cells) -> Observed:
-        """Each version, and under code 0 all of them together."""
-        sample = self._sample_of(cells if self._segments else cells.overall())
-        if len(np.unique(sample.versions)) > 1:
-            both = merge([sample.cells.pooled(), sample.cells])
-            return Observed.of(self._metrics, sample.regrouped(both))
-        one = Observed.of(self._metrics, sample)
-        return Observed(
-            np.column_stack([key.pooled_group(one.groups), one.groups]).ravel(), one.figures.repeat(2, axis=2)
-        )
-
-    def _whole(self, before: int) -> Observed:
-        """The last two are kept, since a long window may begin in an earlier stage than a short one."""
-        stamp, cells = self._baseline.whole(before)
-        if stamp not in self._wholes:
-            self._wholes = dict([*self._wholes.items()][-1:]) | {stamp: self._measure(cells)}
-        return self._wholes[stamp]
-
-    def _fit(self, longest: WindowGrid, before: int) -> _Fit:
-        """What the windows of this length are too few to show is taken from the next shorter ones."""
-        whole = self._whole(before)
-        tilings = longest.after_shorter(self._baseline.period, self._windows)
-        measured = [self._own.measured(tiling, before) for tiling in tilings]
-        groups = np.unique(np.concatenate([whole.groups, *(m.groups for some in measured for m in some), [1 << 62]]))
-        shape = len(self._metrics), len(groups)
-        by_length, estimate = [], np.full((2, *shape), np.nan)
-        for tiling, some in zip(tilings, measured, strict=True):
-            table = np.array([m.spread_over(groups) for m in some]).reshape(-1, 3, *shape).swapaxes(0, 1)
-            ends = np.array(self._own.ends(tiling, before), np.int64)
-            scatters = [
-                VarianceFit.of(table, tiling.classes(ends, at), tiling.overlap, self._relative) for at in LEVELS
-            ]
-            by_length.append(scatters)
-            for level in (SAME_DAYS, ANY_TIME):
-                estimate = np.where(np.isnan(estimate), scatters[level].dispersion(), estimate)
-        dispersion = believed_dispersion(estimate[0], estimate[1], of_all_traffic=groups == 0)
-        spreads = np.full((len(LEVELS), *shape), np.nan)
-        for scatters in by_length:
-            found = np.array([scatter.spread(dispersion) for scatter in scatters])
-            spreads = np.where(np.isnan(found), spreads, found)
-        # A segment moves at least as much as all traffic does, though it may have too few cases to show it.
-        spreads = np.where(key.group_segment(groups) > 0, np.fmax(spreads, spreads[..., :1]), spreads)
-        established = [] if self._baseline.is_reference else [*self._own.established(before)]
-        growing = not self._baseline.is_whole_before(before)
-        return _Fit(groups, established, by_length[-1], spreads, dispersion, whole.spread_over(groups), growing)
+    median: Floats = np.take_along_axis(ordered, np.asarray(middle)[None], axis=0)[0]
+    return median

@@ -1,59 +1,56 @@
-"""The period that a model's present is held against: its pinned buckets, less the incidents in them.
+"""Reads a baseline: the period of a model's past that its present is compared with.
 
-When a model's weekend begins, by its traffic: users' Saturday is seldom that of UTC.
+A baseline's buckets are pinned, so they outlive retention. Incidents are excluded from it, so that a fault does not
+become normal. A baseline grows as its data becomes complete, and is usable from the first of its seven *stages*. With
+the default of 7 days, a stage is a day.
+
+All times are event times unless they are called `clock`. A range includes its start and excludes its end.
 """
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Self
 
+import msgspec
 import numpy as np
 
 from monitor.aggregates.cells import EMPTY, Cells, merge
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
+from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, is_weekend
 from monitor.windows.buckets import Buckets
 
-ZONES = range(-12 * HOUR, 37 * HOUR, HOUR)
-"""As far as a weekend of Friday and Saturday in the east."""
-CLEARLY_LESS = 0.7
-
-
-MIN_START_EVENTS = 30
-"""Fewer events than this, long before the rest, are no start."""
-STAGES = 7
-"""A baseline is usable from the first of this many equal stages."""
-STEPS_IN_A_STAGE = 4, 3, 2, 1
+STEPS_PER_STAGE = 4, 3, 2, 1
+"""A stage is divided into the first of these numbers of steps that gives whole buckets."""
 REVISE_AT_SHARE = 0.02
-"""Events that come for the baseline's time are taken in once they are this share of it, or a stage has passed."""
+"""Late events for the baseline's time are taken in once they are this share of it, or after a stage of waiting."""
+WEEKEND_OFFSETS = range(-12 * HOUR, 37 * HOUR, HOUR)
+"""How far a weekend may be ahead of UTC's. The range reaches as far as a weekend of Friday and Saturday in the east."""
+MAX_RESIDUAL_OF_UTC = 0.7
+"""Another weekend is chosen only if it leaves less than this share of the variation that UTC's weekend leaves."""
 
 
-def weekend_zone(hours: Ints, counts: Floats) -> int:
-    """The offset under which like hours have the most alike traffic; 0 unless it is clearly better than UTC."""
-
-    def scatter(zone: int) -> float:
-        classes = 2 * (hours % DAY // HOUR) + is_weekend(hours + zone)
-        means = group_sum(classes, np.sqrt(counts), 48) / np.maximum(np.bincount(classes, minlength=48), 1)
-        return float(((np.sqrt(counts) - means[classes]) ** 2).sum())
-
-    best = min(ZONES, key=scatter)
-    return best if len(hours) >= 7 * 24 and scatter(best) < CLEARLY_LESS * scatter(0) else 0
-
-
-@dataclass
+@dataclass(frozen=True)
 class Exclusion:
-    """An incident, which must not become normal."""
+    """The part of a baseline that had an incident: a range of time, for some version, segment or feature."""
 
     start: int
     end: int
-    version: int = 0  # 0 is all
-    segment: int = 0
-    feature: int | None = None
+    version: int = 0  # 0 is every version
+    segment: int = 0  # 0 is all traffic and every segment
+    feature: int | None = None  # None is every statistic; 0 is all but the distributions of the input features
+
+    @property
+    def scope(self) -> tuple[int, int, int | None]:
+        return self.version, self.segment, self.feature
 
     def covers(self, cells: Cells) -> Bools:
+        """Marks the cells within the exclusion's scope."""
         covered: Bools = (cells.versions == self.version) | (self.version == 0)
         if self.segment:
             covered &= cells.segments == self.segment
@@ -62,14 +59,16 @@ class Exclusion:
         return covered
 
 
-@dataclass
-class Period:
+class Period(msgspec.Struct):
+    """Where a baseline lies, and what is excluded from it. This is stored."""
+
     start: int
     end: int
-    grain: int  # the width of the buckets that it is kept in
-    movable_until: int = MIN_TIME  # by the clock; until then, history that is sent later may move it
-    excluded: list[Exclusion] = field(default_factory=list)
-    zone: int | None = None  # how far its weekend is ahead of UTC's; found once it is whole
+    resolution: int = msgspec.field(name="grain")  # the length of the buckets that the period is kept in
+    movable_until: int = MIN_TIME  # until this time on the model's clock, older history that arrives may move it
+    excluded: list[Exclusion] = msgspec.field(default_factory=list)
+    # How far the traffic's weekend is ahead of UTC's. It is found once the period is complete.
+    weekend_offset: int | None = msgspec.field(default=None, name="zone")
 
     @property
     def length(self) -> int:
@@ -77,16 +76,26 @@ class Period:
 
     @property
     def stage(self) -> int:
-        return ceil(self.length // STAGES, self.grain) or self.grain
+        """The length of a stage, in whole buckets."""
+        return ceil(self.length // BASELINE_STAGES, self.resolution) or self.resolution
 
     @property
     def step(self) -> int:
-        parts = next(parts for parts in STEPS_IN_A_STAGE if self.stage % (parts * self.grain) == 0)
-        return self.stage // parts
+        """How much a growing baseline must gain before it is fitted again: 6 hours, if a stage is a day."""
+        steps = next(steps for steps in STEPS_PER_STAGE if self.stage % (steps * self.resolution) == 0)
+        return self.stage // steps
 
 
 class Baseline:
-    """With a `reference`, that is the normal, and the period only shows the daily cycle."""
+    """Reads the cells of one period, less its exclusions.
+
+    `counted` says what the baseline is made of: Stat.PREDICTIONS for inputs, or Stat.DELAY for outcomes. `reference`
+    returns the cells of a hold-out set, with their cache key. If it is given, the hold-out set is what is normal, and
+    the period shows only the daily cycle.
+
+    Whatever is computed from a baseline can be cached under the baseline's cache keys. Late events change those keys
+    only at the next *revision*, so that a trickle of late labels does not cause a new fit at every check.
+    """
 
     def __init__(
         self,
@@ -96,16 +105,18 @@ class Baseline:
         reference: Callable[[], tuple[Hashable, Cells]] | None = None,
     ) -> None:
         self.period = period
-        self.until = period.start
+        self.until = period.start  # how far the baseline has grown
         self.revision = 0
         self.is_reference = reference is not None
         self._buckets = buckets
         self._counted = counted
         self._reference = reference
-        self._unrevised = 0.0
+        self._unrevised = 0.0  # how many late events the next revision will take in
         self._revised_at = MIN_TIME
         self._learned: tuple[Hashable, Cells] = None, EMPTY
         self._wholes: dict[Hashable, Cells] = {}
+
+    # How far it has grown.
 
     @property
     def is_complete(self) -> bool:
@@ -115,85 +126,125 @@ class Baseline:
     def is_usable(self) -> bool:
         return self.is_complete or self.until >= self.period.start + self.period.stage
 
-    def total(self, stat: Statistic) -> float:
-        """In what it has learned so far."""
-        if self._learned[0] != (self.until, self.revision):
-            self._learned = (self.until, self.revision), self._buckets.read(self.period.start, self.until, pinned=True)
-        return self._learned[1].total(stat)
-
-    def learned_before(self, instant: int) -> int:
-        """In steps, since each costs the checks a new fit."""
-        return self._in_steps(instant, self.period.step)
-
-    def is_whole_before(self, instant: int) -> bool:
+    def is_complete_before(self, instant: int) -> bool:
+        """Says whether a window that starts at `instant` has the complete baseline before it."""
         return self.is_reference or min(self.until, instant) >= self.period.end
 
-    def note(self, changes: CellDeltas) -> None:
-        if len(changes) and changes.first < self.until and changes.last >= self.period.start:
-            inside = changes.between(self.period.start, self.until)
+    def learned_before(self, instant: int) -> int:
+        """Returns the end of the part that precedes `instant`. It moves in steps, since each move costs a new fit."""
+        return self._whole_steps_before(instant, self.period.step)
+
+    # Changing it.
+
+    def count_late_events(self, deltas: CellDeltas) -> None:
+        """Counts the events among the deltas that fall into the part that has been learned already."""
+        if len(deltas) and deltas.first < self.until and deltas.last >= self.period.start:
+            inside = deltas.between(self.period.start, self.until)
             counted = inside.is_overall & inside.holds(self._counted)
             self._unrevised += np.abs(inside.count[counted]).sum()
 
-    def grow(self, ready: int, clock: int) -> None:
-        """The data before `ready` is complete."""
+    def grow(self, complete_until: int, clock: int) -> None:
+        """Extends the baseline over the data before `complete_until`, and revises it if that is due."""
         period = self.period
         if self._unrevised and (
             clock >= self._revised_at + period.stage or self._unrevised > REVISE_AT_SHARE * self.total(self._counted)
         ):
-            self._revised_at, period.zone = clock, None
+            self._revised_at, period.weekend_offset = clock, None
             self.revise()
-        self.until = max(self.until, min(floor(ready, period.grain), period.end))
-        if period.zone is None and self.until >= period.end:
-            hours = range(period.start, period.end, HOUR) if period.grain == HOUR else range(0)
-            counts = [self._buckets.read(at, at + HOUR, pinned=True).total(Stat.PREDICTIONS) for at in hours]
-            period.zone = weekend_zone(np.array(hours, np.int64), np.array(counts))
+        self.until = max(self.until, min(floor(complete_until, period.resolution), period.end))
+        if period.weekend_offset is None and self.until >= period.end:
+            period.weekend_offset = self._find_weekend_offset()
 
     def revise(self) -> None:
+        """Changes the cache keys, so that the next fits read the buckets again."""
         self.revision += 1
         self._unrevised = 0
 
     def exclude(self, exclusion: Exclusion) -> None:
-        """One that touches the last one of the same thing lengthens that."""
-        period, what = self.period, (exclusion.version, exclusion.segment, exclusion.feature)
-        earlier = [each for each in period.excluded if (each.version, each.segment, each.feature) == what]
-        start, end = floor(exclusion.start, period.grain), min(ceil(exclusion.end, period.grain), period.end)
-        if earlier and earlier[-1].end >= start:
-            earlier[-1].end = max(earlier[-1].end, end)
+        """Leaves an incident out, in whole buckets. If it touches the last exclusion of its scope, it extends that."""
+        period, excluded = self.period, self.period.excluded
+        start, end = floor(exclusion.start, period.resolution), min(ceil(exclusion.end, period.resolution), period.end)
+        last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
+        if last is not None and excluded[last].end >= start:
+            excluded[last] = replace(excluded[last], end=max(excluded[last].end, end))
         elif start < end and not self.is_reference:
-            period.excluded.append(Exclusion(start, end, *what))
+            excluded.append(replace(exclusion, start=start, end=end))
 
-    def stamp(self, start: int, end: int) -> Hashable:
-        """Changes whenever what `read` gives for the range, or for a part of it, does."""
-        found = [(e.version, e.segment, e.feature, e.start, min(e.end, end)) for e in self._overlapping(start, end)]
-        return self.revision, start, end, *found
+    def excluding(self, exclusions: Iterable[Exclusion]) -> Self:
+        """Returns a copy to read from, with more exclusions. It shares this baseline's cache, whose keys name them."""
+        narrowed = copy(self)
+        narrowed.period = msgspec.structs.replace(self.period, excluded=[*self.period.excluded])
+        for exclusion in exclusions:
+            narrowed.exclude(exclusion)
+        return narrowed
 
-    def stamp_before(self, end: int) -> Hashable:
-        """The stamp of all that a fit may rest on: the windows up to `end`, and the whole."""
-        return self.stamp(self.period.start, end), self.whole(end)[0]
+    # Reading it.
 
     def read(self, start: int, end: int, segments: bool) -> Cells:
-        """Without whatever had an incident at any time in the range."""
+        """Returns the cells of a range, without any scope that is excluded at any time within the range."""
         cells = self._buckets.read(start, end, segments, pinned=True)
-        for exclusion in self._overlapping(start, end):
+        for exclusion in self._exclusions_within(start, end):
             cells = cells.where(~exclusion.covers(cells))
         return cells.with_imputed() if self._counted == Stat.DELAY else cells
 
     def whole(self, before: int = MAX_TIME) -> tuple[Hashable, Cells]:
-        """The stages that end by then, or the reference; with a stamp."""
+        """Returns a cache key and the sum of all the stages that end by `before`, or else the reference."""
         if self._reference:
             return self._reference()
-        period, end = self.period, self._in_steps(before, self.period.stage)
-        stamp = self.stamp(period.start, end)
-        if stamp not in self._wholes:
-            edges = {edge for each in period.excluded for edge in (each.start, each.end) if period.start < edge < end}
+        period, end = self.period, self._whole_steps_before(before, self.period.stage)
+        cache_key = self.cache_key(period.start, end)
+        if cache_key not in self._wholes:
+            # Read between the exclusions' edges, so that an exclusion removes no more than its own time.
+            edges = {edge for gap in period.excluded for edge in (gap.start, gap.end) if period.start < edge < end}
             pieces = pairwise(sorted({period.start, *edges, end}))
             cells = merge([self.read(*piece, segments=self._counted == Stat.DELAY) for piece in pieces])
-            self._wholes = dict([*self._wholes.items()][-1:] if end < period.end else []) | {stamp: cells}
-        return stamp, self._wholes[stamp]
+            # While the baseline grows, a long window may begin in an earlier stage than a short one, so two are kept.
+            kept = [*self._wholes.items()][-1:] if end < period.end else []
+            self._wholes.clear()
+            self._wholes.update([*kept, (cache_key, cells)])
+        return cache_key, self._wholes[cache_key]
 
-    def _in_steps(self, instant: int, step: int) -> int:
+    def total(self, statistic: Statistic) -> float:
+        """Counts the rows of a statistic in the part that has been learned, including those that are excluded."""
+        if self._learned[0] != (self.until, self.revision):
+            self._learned = (self.until, self.revision), self._buckets.read(self.period.start, self.until, pinned=True)
+        return self._learned[1].total(statistic)
+
+    def cache_key(self, start: int, end: int) -> Hashable:
+        """Returns a key that changes with each revision, and with each exclusion within the range."""
+        exclusions = [(*gap.scope, gap.start, min(gap.end, end)) for gap in self._exclusions_within(start, end)]
+        return self.revision, start, end, *exclusions
+
+    def cache_key_before(self, end: int) -> Hashable:
+        """Returns the cache key of all that a fit may rest on: the buckets up to `end`, and `whole`."""
+        return self.cache_key(self.period.start, end), self.whole(end)[0]
+
+    def _whole_steps_before(self, instant: int, step: int) -> int:
         period, reached = self.period, min(self.until, instant)
         return period.end if reached >= period.end else period.start + floor(max(reached - period.start, 0), step)
 
-    def _overlapping(self, start: int, end: int) -> list[Exclusion]:
-        return [each for each in self.period.excluded if each.start < end and each.end > start]
+    def _exclusions_within(self, start: int, end: int) -> list[Exclusion]:
+        return [gap for gap in self.period.excluded if gap.start < end and gap.end > start]
+
+    def _find_weekend_offset(self) -> int:
+        if self.period.resolution != HOUR:
+            return 0
+        hours = range(self.period.start, self.period.end, HOUR)
+        counts = [self._buckets.read(hour, hour + HOUR, pinned=True).total(Stat.PREDICTIONS) for hour in hours]
+        return weekend_offset(np.array(hours, np.int64), np.array(counts))
+
+
+def weekend_offset(hours: Ints, counts: Floats) -> int:
+    """Finds how far the traffic's weekend is ahead of UTC's, since the users' Saturday is seldom that of UTC.
+
+    The best offset is the one under which the same hours of the same kind of day have the most similar `counts` of
+    predictions. The result is 0 unless there is a week of `hours`, and the best offset is clearly better than UTC.
+    """
+
+    def residual(offset: int) -> float:
+        seasons = 2 * (hours % DAY // HOUR) + is_weekend(hours + offset)
+        means = group_sum(seasons, np.sqrt(counts), 48) / np.maximum(np.bincount(seasons, minlength=48), 1)
+        return float(((np.sqrt(counts) - means[seasons]) ** 2).sum())
+
+    best = min(WEEKEND_OFFSETS, key=residual)
+    return best if len(hours) >= 7 * 24 and residual(best) < MAX_RESIDUAL_OF_UTC * residual(0) else 0

@@ -1,42 +1,62 @@
-"""Where a model's two baselines lie: that of its inputs, which needs no labels, and that of its outcomes."""
+"""Decides where a model's baselines lie in time, and moves them when the user resets them.
+
+A model has two baseline periods. That of its *inputs* needs no labels, and starts with the first real traffic. That of
+its *outcomes* grows only as labels mature. It starts with the inputs' period, unless the earliest predictions have
+lost their outcomes. For a while, either period can still move, since history may be sent after live traffic began.
+
+The pipeline tells `Baselines` of every batch, and the check runner updates it before each round of checks. All times
+are event times unless they are called `clock`. A range includes its start and excludes its end.
+"""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
 from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.statistics import Stat
-from monitor.baseline.period import MIN_START_EVENTS, Baseline, Period
+from monitor.baseline.period import Baseline, Period
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Ints
+from monitor.core.cache import VersionedCache
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, iso
 from monitor.join.codebook import Codebook
 from monitor.stats.intervals import Estimate, proportion
+from monitor.tasks.base import LabelEstimator
 from monitor.windows.buckets import Buckets, Pin
+from monitor.windows.health import MIN_START_EVENTS
 from monitor.windows.reference import Reference, reference_cells
 from monitor.windows.view import ModelView
 
-LARGEST_PILOT, PILOT_OUTGROWN_AT = 1000, 10
-NEARLY_AS_MANY = 0.95
-LOOKS_IN_A_GRAIN = 4
 INPUTS, OUTCOMES, COVERAGE = "inputs", "outcomes", "coverage"
 
+MAX_WARMUP_TRAFFIC, WARMUP_RATIO = 1000, 10
+"""A baseline of under 1,000 predictions is warm-up traffic, if the next period has 10 times as many."""
+MIN_EARLY_COVERAGE = 0.95
+"""The earliest predictions have lost outcomes if their labelled share is clearly under 95% of that of later ones."""
+PLACEMENTS_PER_BUCKET = 4
+"""How often the start of the outcomes' period is reconsidered, in each bucket of the period's resolution."""
 
-@dataclass
-class BaselinesState:
-    periods: dict[str, Period] = field(default_factory=dict)
-    earliest: list[int] = field(default_factory=list)  # the times of the first predictions
+
+class BaselinesState(msgspec.Struct):
+    """Where the baselines lie, and what is needed to place them. This is a stored document."""
+
+    periods: dict[str, Period] = msgspec.field(default_factory=dict)  # under INPUTS and OUTCOMES
+    earliest: list[int] = msgspec.field(default_factory=list)  # the times of the first MIN_START_EVENTS predictions
     first_outcome: int = MAX_TIME
     was_reset: bool = False
-    inside: int = 0  # predictions up to the period's end, counted as far as LARGEST_PILOT
-    resumed: int = MAX_TIME  # the first one after it
-    after: int = 0  # and those in a like period from there
+    # To recognise warm-up traffic: the predictions up to the period's end, counted as far as MAX_WARMUP_TRAFFIC; the
+    # time of the first prediction after the period; and the predictions in a period of the same length from there.
+    warmup_traffic: int = msgspec.field(default=0, name="inside")
+    resumed: int = MAX_TIME
+    later_traffic: int = msgspec.field(default=0, name="after")
 
 
 class Baselines:
+    """The baselines of one model. Each is None until it has been placed, and is a new object whenever it moves."""
+
     def __init__(
         self,
         state: BaselinesState,
@@ -52,23 +72,24 @@ class Baselines:
         self._codebook = codebook
         self._references = references
         self._reference: tuple[Hashable, Cells] = None, EMPTY
-        self._lead_seen: Hashable = None
-        self._of: dict[str, Baseline] = {}
+        self._estimators = VersionedCache[None, LabelEstimator]()
+        self._outcomes_placed_at: Hashable = None
+        self._baselines: dict[str, Baseline] = {}
         for name, period in state.periods.items():
             self._open(name, period)
 
     @property
     def inputs(self) -> Baseline | None:
-        return self._of.get(INPUTS)
+        return self._baselines.get(INPUTS)
 
     @property
     def outcomes(self) -> Baseline | None:
-        return self._of.get(OUTCOMES)
+        return self._baselines.get(OUTCOMES)
 
     @property
     def coverage(self) -> Baseline | None:
-        """The outcomes' period, even beside a reference, which says nothing of how many labels come."""
-        return self._of.get(COVERAGE)
+        """The outcomes' period, read from live traffic even if there is a reference: a file shows no label coverage."""
+        return self._baselines.get(COVERAGE)
 
     @property
     def uses_reference(self) -> bool:
@@ -76,30 +97,43 @@ class Baselines:
 
     @property
     def outcomes_since(self) -> int:
-        """The predictions before this have lost the outcomes that came before the outcomes' history starts."""
+        """The time before which predictions lack outcomes, since the outcomes' history starts later than theirs."""
         if self.state.was_reset or self.inputs is None:
             return MIN_TIME
         if self.outcomes is None:
             return self.state.first_outcome
         return self.outcomes.period.start if self.outcomes.period.start > self.inputs.period.start else MIN_TIME
 
-    def note_predictions(self, times: Ints, clock: int) -> None:
-        """Before their changes go to the buckets, so that old ones find their pin."""
+    def label_estimator(self) -> LabelEstimator | None:
+        """Returns the calibration that estimates metrics without labels, once there are labels to learn it from."""
+        task = self._settings.ml_task
+        baseline = self.inputs if self.uses_reference else self.outcomes
+        if not (any(metric.estimable for metric in task.metrics) and baseline and baseline.is_usable):
+            return None
+        cache_key, cells = baseline.whole()
+        return self._estimators.get(None, (baseline, cache_key), lambda: task.label_estimator(cells))
+
+    # Following the traffic.
+
+    def record_predictions(self, times: Ints, clock: int) -> None:
+        """Places the inputs' period. Call it before the deltas go to the buckets, so that the pin keeps old ones."""
         state, length = self.state, self._timing.baseline
         if self._is_movable(INPUTS, clock) or (len(state.earliest) < MIN_START_EVENTS and not state.was_reset):
             state.earliest = np.sort(np.append(times, state.earliest).astype(np.int64))[:MIN_START_EVENTS].tolist()
+            # Isolated predictions, over a period's length before the rest, are ignored.
             self._place_inputs(next(time for time in state.earliest if time > state.earliest[-1] - length), clock)
-        if not state.was_reset and state.inside < LARGEST_PILOT:
-            self._outgrow_pilot(state.periods[INPUTS], times, clock)
+        if not state.was_reset and state.warmup_traffic < MAX_WARMUP_TRAFFIC:
+            self._skip_warmup_traffic(state.periods[INPUTS], times, clock)
 
-    def note_outcomes(self, times: Ints) -> None:
+    def record_outcomes(self, times: Ints) -> None:
         self.state.first_outcome = min(self.state.first_outcome, int(times.min()))
 
-    def note(self, changes: CellDeltas) -> None:
-        for baseline in self._of.values():
-            baseline.note(changes)
+    def count_late_events(self, deltas: CellDeltas) -> None:
+        for baseline in self._baselines.values():
+            baseline.count_late_events(deltas)
 
     def update(self, view: ModelView) -> None:
+        """Grows the inputs' baseline up to the view's present, and places and grows the outcomes' up to maturity."""
         clock, mature_until = view.clock, view.mature_until
         if self.inputs is None:
             return
@@ -112,95 +146,139 @@ class Baselines:
         for baseline in filter(None, (self.outcomes, self.coverage)):
             baseline.grow(mature_until, clock)
 
-    def reset(self, ranges: Mapping[str, tuple[int, int]]) -> None:
-        """Raises UserError, having changed nothing, if a range is no longer kept."""
-        grains = {}
+    def rewind(self, now: int) -> None:
+        """Forgets what a wrong clock has put after `now`."""
+        for period in self.state.periods.values():
+            period.movable_until = min(period.movable_until, now + period.length)
+            period.excluded = [exclusion for exclusion in period.excluded if exclusion.start <= now]
+            if period.end > now:
+                period.weekend_offset = None
+
+    # Resetting. Each method raises UserError, having changed nothing, if it cannot be done.
+
+    def reset_to_present(self, view: ModelView, not_before: Mapping[str, int]) -> None:
+        """Moves each baseline to its latest data, but starts it no earlier than its entry in `not_before`.
+
+        A baseline that starts less than its length ago has yet to grow.
+        """
+        length, old = self._timing.baseline, self._period_to_reset()
+        ranges = {}
+        for name, latest in ((INPUTS, view.clock), (OUTCOMES, view.end("mature"))):
+            start = max(latest - length, ceil(not_before[name], old.resolution), old.start)
+            ranges[name] = start, start + length
+        self._reset(ranges)
+
+    def reset_to_range(self, start: int | None, end: int | None, clock: int) -> None:
+        """Moves both baselines to one range. If one of its edges is None, the range has the configured length."""
+        self._period_to_reset()
+        start = (end or 0) - self._timing.baseline if start is None else start
+        end = start + self._timing.baseline if end is None else end
+        if start >= end:
+            raise UserError("`from` must be before `to`.")
+        if start > clock:
+            raise UserError(f"`from` is ahead of the model's clock, which is at {iso(clock)}.")
+        if end <= clock and not len(self._buckets.read(start, end, pinned=True)):
+            raise UserError(f"No prediction from {iso(start)} to {iso(end)} is stored. Choose another period.")
+        self._reset(dict.fromkeys((INPUTS, OUTCOMES), (start, end)))
+
+    def _period_to_reset(self) -> Period:
+        if self.inputs is None:
+            raise UserError("The model has had no prediction yet, so there is nothing to accept.")
+        return self.inputs.period
+
+    def _reset(self, ranges: Mapping[str, tuple[int, int]]) -> None:
+        resolutions = {}
         for name, (start, end) in ranges.items():
-            grains[name] = self._buckets.width_over(start, end, self._grain(end - start)) or 0
-            if not grains[name]:
+            resolution = self._buckets.resolution_over(start, end, self._resolution(end - start))
+            if resolution is None:
                 raise UserError(
                     f"The buckets of {iso(start)} are past `retention`; they reach back to "
                     f"{iso(self._buckets.kept_since)}. Choose a later period."
                 )
+            resolutions[name] = resolution
         self.state.was_reset = True
         for name, (start, end) in ranges.items():
             self.state.periods.pop(name, None)
-            self._place(name, start, end - start, grains[name], MIN_TIME)
+            self._place(name, start, end - start, resolutions[name], MIN_TIME)
 
-    def rewind(self, now: int) -> None:
-        for period in self.state.periods.values():
-            period.movable_until = min(period.movable_until, now + period.length)
-            period.excluded = [each for each in period.excluded if each.start <= now]
-            if period.end > now:
-                period.zone = None
+    # Placing.
 
     def _is_movable(self, name: str, clock: int) -> bool:
         return name not in self.state.periods or clock < self.state.periods[name].movable_until
 
-    def _grain(self, length: int) -> int:
+    def _resolution(self, length: int) -> int:
+        """Returns the resolution to keep a period at. Hours are fine enough for a period of a day or more."""
         return HOUR if length >= DAY and HOUR % self._timing.bucket == 0 else self._timing.bucket
-
-    def _place_outcomes(self, inputs: Period, clock: int) -> None:
-        first, start = self.state.first_outcome, inputs.start
-        look = first, clock // (inputs.grain // LOOKS_IN_A_GRAIN)
-        if look == self._lead_seen:
-            return
-        self._lead_seen = look
-        if first >= start + inputs.grain and self._lacks_early_outcomes(inputs, floor(first, inputs.grain)):
-            start = ceil(first, inputs.grain)
-        grain = self._buckets.width_over(start, start + inputs.length, inputs.grain)
-        self._place(OUTCOMES, start, inputs.length, grain or inputs.grain, clock)
-
-    def _lacks_early_outcomes(self, inputs: Period, first: int) -> bool:
-        """However slow labels are, the oldest predictions have the most, unless the outcomes' history is cut short."""
-
-        def coverage(start: int, end: int) -> Estimate:
-            sample = self._settings.ml_task.group(self._buckets.read(start, end, pinned=True))
-            return proportion(sample.labelled.sum(keepdims=True), sample.predictions.sum(keepdims=True))
-
-        early = coverage(inputs.start, min(inputs.start + inputs.stage, first))
-        later = coverage(max(first - inputs.stage, inputs.start), first), coverage(first, first + inputs.stage)
-        return not early.value[0] > 0 or any(early.high[0] < NEARLY_AS_MANY * each.low[0] for each in later)
-
-    def _outgrow_pilot(self, period: Period, times: Ints, clock: int) -> None:
-        """A baseline of a few trial requests gives way, once, to the far larger traffic that follows it."""
-        state = self.state
-        state.inside += int(np.count_nonzero(times < period.end))
-        later = times[times >= period.end]
-        if state.inside < LARGEST_PILOT and len(later):
-            state.resumed = min(state.resumed, int(later.min()))
-            state.after += int(np.count_nonzero(later < state.resumed + period.length))
-            if state.after >= max(PILOT_OUTGROWN_AT * state.inside, MIN_START_EVENTS):
-                state.inside, state.earliest = LARGEST_PILOT, [state.resumed] * MIN_START_EVENTS
-                self._place_inputs(state.resumed, clock)
 
     def _place_inputs(self, start: int, clock: int) -> None:
         length = self._timing.baseline
-        # The outcomes' baseline may start up to `wait` later.
-        if self._place(INPUTS, start, length, self._grain(length), clock, self._settings.labels.wait):
+        # The outcomes' period may start up to `wait` later, so that much more is pinned.
+        if self._place(INPUTS, start, length, self._resolution(length), clock, extra_pin=self._settings.labels.wait):
             self.state.periods.pop(OUTCOMES, None)
-            self._of, self._lead_seen = {INPUTS: self._of[INPUTS]}, None
+            self._baselines, self._outcomes_placed_at = {INPUTS: self._baselines[INPUTS]}, None
 
-    def _place(self, name: str, start: int, length: int, grain: int, clock: int, beyond: int = 0) -> bool:
-        """Returns whether that changed anything."""
-        start, old = floor(start, grain), self.state.periods.get(name)
-        end = start + ceil(length, grain)
-        if old and (old.start, old.end, old.grain) == (start, end, grain):
+    def _skip_warmup_traffic(self, period: Period, times: Ints, clock: int) -> None:
+        """Moves a baseline of a few trial requests, once, to the far larger traffic that follows it."""
+        state = self.state
+        state.warmup_traffic += int(np.count_nonzero(times < period.end))
+        later = times[times >= period.end]
+        if state.warmup_traffic < MAX_WARMUP_TRAFFIC and len(later):
+            state.resumed = min(state.resumed, int(later.min()))
+            state.later_traffic += int(np.count_nonzero(later < state.resumed + period.length))
+            if state.later_traffic >= max(WARMUP_RATIO * state.warmup_traffic, MIN_START_EVENTS):
+                state.warmup_traffic, state.earliest = MAX_WARMUP_TRAFFIC, [state.resumed] * MIN_START_EVENTS
+                self._place_inputs(state.resumed, clock)
+
+    def _place_outcomes(self, inputs: Period, clock: int) -> None:
+        """Starts the outcomes' period with the inputs', or at the first outcome if the earlier outcomes are lost."""
+        first, start = self.state.first_outcome, inputs.start
+        placed_at = first, clock // (inputs.resolution // PLACEMENTS_PER_BUCKET)
+        if placed_at == self._outcomes_placed_at:
+            return
+        self._outcomes_placed_at = placed_at
+        if first >= start + inputs.resolution and self._lacks_early_outcomes(inputs, floor(first, inputs.resolution)):
+            start = ceil(first, inputs.resolution)
+        resolution = self._buckets.resolution_over(start, start + inputs.length, inputs.resolution)
+        self._place(OUTCOMES, start, inputs.length, resolution or inputs.resolution, clock)
+
+    def _lacks_early_outcomes(self, inputs: Period, first_outcome: int) -> bool:
+        """Says whether the outcomes' history is cut short, as when their topic has a shorter retention.
+
+        Otherwise the oldest predictions have the largest labelled share, however slow the labels are.
+        """
+
+        def labelled_share(start: int, end: int) -> Estimate:
+            stats = self._settings.ml_task.group(self._buckets.read(start, end, pinned=True))
+            return proportion(stats.labelled.sum(keepdims=True), stats.predictions.sum(keepdims=True))
+
+        early = labelled_share(inputs.start, min(inputs.start + inputs.stage, first_outcome))
+        just_before = labelled_share(max(first_outcome - inputs.stage, inputs.start), first_outcome)
+        just_after = labelled_share(first_outcome, first_outcome + inputs.stage)
+        if not early.value[0] > 0:
+            return True
+        return any(early.high[0] < MIN_EARLY_COVERAGE * later.low[0] for later in (just_before, just_after))
+
+    def _place(self, name: str, start: int, length: int, resolution: int, clock: int, extra_pin: int = 0) -> bool:
+        """Places and pins a period, and returns whether that changed anything."""
+        start, old = floor(start, resolution), self.state.periods.get(name)
+        end = start + ceil(length, resolution)
+        if old and (old.start, old.end, old.resolution) == (start, end, resolution):
             return False
         movable_until = old.movable_until if old and start <= old.start else clock + length
-        self.state.periods[name] = Period(start, end, grain, movable_until, old.excluded if old else [])
-        self._buckets.pins[name] = Pin(start, end + beyond, grain)
+        self.state.periods[name] = Period(start, end, resolution, movable_until, old.excluded if old else [])
+        self._buckets.pins[name] = Pin(start, end + extra_pin, resolution)
         self._open(name, self.state.periods[name])
         return True
 
     def _open(self, name: str, period: Period) -> None:
         counted = Stat.PREDICTIONS if name == INPUTS else Stat.DELAY
-        self._of[name] = Baseline(period, self._buckets, counted, self._of_reference if self.uses_reference else None)
+        reference = self._reference_cells if self.uses_reference else None
+        self._baselines[name] = Baseline(period, self._buckets, counted, reference)
         if name == OUTCOMES:
-            self._of[COVERAGE] = Baseline(period, self._buckets, counted)
+            self._baselines[COVERAGE] = Baseline(period, self._buckets, counted)
 
-    def _of_reference(self) -> tuple[Hashable, Cells]:
-        stamp = self._codebook.versions.revision, self._codebook.segments.revision
-        if stamp != self._reference[0]:
-            self._reference = stamp, reference_cells(self._references, self._codebook)
+    def _reference_cells(self) -> tuple[Hashable, Cells]:
+        cache_key = self._codebook.versions.revision, self._codebook.segments.revision
+        if cache_key != self._reference[0]:
+            self._reference = cache_key, reference_cells(self._references, self._codebook)
         return self._reference

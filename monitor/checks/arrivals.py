@@ -1,86 +1,192 @@
-"""NoPredictions, NoOutcomes, LateOutcomes and RejectedEvents: the events are not coming as they should."""
+"""The checks behind NoPredictions, NoOutcomes, LateOutcomes and RejectedEvents: events are not arriving as they should.
 
-from collections.abc import Iterator
+These checks read a model's `IngestHealth`, and need no baseline and no window. Their times are times of arrival, on the
+model's clock. The engine also runs `UnclaimedRejects`, for the rejected events that belong to none of several models.
+"""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from scipy.special import bdtrc
+
+from monitor.checks.base import CheckContext, CheckResult
 from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered
-from monitor.checks.rejects import check_rejects, mishap_findings
 from monitor.config.model import ModelSettings
 from monitor.core.times import MAX_TIME, MIN_TIME, about, format_duration, iso
-from monitor.windows.health import IngestHealth
+from monitor.ingest.batch import Reject
+from monitor.ingest.parse import short_repr
+from monitor.windows.health import IngestHealth, RollingErrorRate
+from monitor.windows.view import ModelView
 
 NO_PREDICTIONS, NO_OUTCOMES = AlertKey("NoPredictions"), AlertKey("NoOutcomes")
-LATE = AlertKey("LateOutcomes")
-SLACK = 1.1
-"""On `expect_every`, since a daily job does not end at the same minute each day."""
-LATE_SHARE = 0.05
+LATE_OUTCOMES, REJECTED_EVENTS = AlertKey("LateOutcomes"), AlertKey("RejectedEvents")
+EXPECT_EVERY_SLACK = 1.1
+"""Multiplies `expect_every`, since a daily job does not end at the same minute each day."""
+TOLERATED_LATE_SHARE, TOLERATED_REJECTED_SHARE = 0.05, 0.01
+MIN_ERRORS = 10
+"""Fewer late or rejected events than this raise no alert, whatever their share."""
+MAX_P_VALUE = 1e-6
+"""A share is too high if the tolerated share would give so many errors with a smaller probability than this."""
+MAX_NAMED_MODELS = 3
+"""How many unknown models an alert names."""
+UNKNOWN_MODEL = "unknown_model"
+"""The reason for rejecting an event that names no configured model."""
 
 
-class Pipeline:
-    def __init__(self, pulse: IngestHealth, settings: ModelSettings) -> None:
-        self.ends_at = MAX_TIME
-        """In a replay, the last prediction. The silence after it is only the end of the file."""
-        self._pulse = pulse
-        self._settings = settings
-        self._timing = settings.timing
+@dataclass(frozen=True)
+class ArrivalCheck:
+    """Raises the four alerts for one model."""
 
-    @property
-    def predictions_due(self) -> int:
-        rhythm, every = self._pulse.predictions, self._settings.expect_every
-        if every is not None:
-            return max(rhythm.last, self._pulse.since) + round(every * SLACK)
-        return MAX_TIME if rhythm.last == MIN_TIME else rhythm.last + rhythm.longest_silence(self._timing)
+    name = "pipeline"
 
-    @property
-    def outcomes_due(self) -> int:
-        """They are missed only if a prediction comes after this."""
-        predictions, outcomes, labels = self._pulse.predictions, self._pulse.outcomes, self._settings.labels
-        if predictions.last == MIN_TIME or not self._settings.expects_outcomes:
-            return MAX_TIME
-        if outcomes.last == MIN_TIME:
-            return predictions.first + labels.wait
-        # A gap in the predictions leaves one in their outcomes, up to `wait` later.
-        began, ended = predictions.outage
-        echo = ended - began if ended + labels.wait >= outcomes.last else 0
-        return outcomes.last + outcomes.longest_silence(self._timing) + echo
+    last_prediction: int = MAX_TIME  # in a replay, the silence after this time is only the end of the file
 
-    def outcomes_stopped(self, clock: int) -> bool:
-        """On a backlog, predictions may have been read far ahead of the clock."""
-        return min(self._pulse.predictions.last, clock) > self.outcomes_due
+    def evaluate(self, view: ModelView, context: CheckContext[Any]) -> CheckResult[Any]:
+        disabled = view.settings.checks.disable
+        return CheckResult([each for each in self._findings(view, context.firing) if each.key.name not in disabled])
 
-    def check(self, clock: int, firing: Firing) -> Iterator[Finding]:
-        pulse, now = self._pulse, min(clock, self.ends_at)
-        if now > self.predictions_due:
-            yield Breach(NO_PREDICTIONS, clock, "critical", self._no_predictions(now))
+    def _findings(self, view: ModelView, firing: Firing) -> Iterator[Finding]:
+        health, settings, clock = view.health, view.settings, view.clock
+        now, due = min(clock, self.last_prediction), predictions_due(health, settings)
+        if now > due:
+            yield Breach(NO_PREDICTIONS, clock, "critical", _no_predictions_summary(health, now, due))
         elif NO_PREDICTIONS in firing:
             yield Recovered(NO_PREDICTIONS, clock)
-        if self.outcomes_stopped(clock):
-            yield Breach(NO_OUTCOMES, clock, "warning", self._no_outcomes(now))
+        if outcomes_have_stopped(view):
+            yield Breach(NO_OUTCOMES, clock, "warning", _no_outcomes_summary(health, now))
         elif NO_OUTCOMES in firing:
             yield Recovered(NO_OUTCOMES, clock)
-        wait = format_duration(self._settings.labels.wait)
-        late = f"outcomes came over {wait} after their prediction, and were left out. Look at the label feed, or raise"
-        span, leniency = self._timing.resolve_after, self._settings.checks.tolerance_factor
-        counts = pulse.late.recent(clock, span)
-        yield from mishap_findings(LATE, counts, LATE_SHARE * leniency, clock, firing, f"{late} `labels.wait`.")
-        yield from check_rejects(pulse.rejected, clock, span, leniency, firing)
-
-    def _no_predictions(self, now: int) -> str:
-        last = self._pulse.predictions.last
-        since = self._pulse.since if last == MIN_TIME else last
-        what = "No prediction has ever come" if last == MIN_TIME else "No prediction has come"
-        return (
-            f"{what} in the {about(now - since)} since {iso(since)}; a silence of over "
-            f"{about(self.predictions_due - since)} is not normal. Look at the model's service and its producer."
+        factor = settings.checks.tolerance_factor
+        late = (
+            f"outcomes came over {format_duration(settings.labels.wait)} after their prediction, and were left out. "
+            "Look at the label feed, or raise `labels.wait`."
         )
+        yield from _judge_error_rate(LATE_OUTCOMES, health.late, TOLERATED_LATE_SHARE * factor, clock, firing, late)
+        yield from _judge_rejects(health.rejected, factor, clock, firing)
 
-    def _no_outcomes(self, now: int) -> str:
-        predictions, last = self._pulse.predictions, self._pulse.outcomes.last
-        if last == MIN_TIME:
-            return (
-                f"No outcome has ever come, for {predictions.count:,} predictions since {iso(predictions.first)}. "
-                "Until one does, only drift and traffic are checked."
+
+def predictions_due(health: IngestHealth, settings: ModelSettings) -> int:
+    """Returns the time after which NoPredictions fires, unless another prediction arrives."""
+    predictions = health.predictions
+    if settings.expect_every is not None:
+        return max(predictions.last, health.since) + round(settings.expect_every * EXPECT_EVERY_SLACK)
+    return MAX_TIME if predictions.last == MIN_TIME else predictions.last + predictions.max_silence(settings.timing)
+
+
+def outcomes_have_stopped(view: ModelView) -> bool:
+    """Says whether predictions have gone on past the time by which another outcome was due."""
+    predictions, outcomes, wait = view.health.predictions, view.health.outcomes, view.settings.labels.wait
+    if predictions.last == MIN_TIME or not view.settings.expects_outcomes:
+        return False
+    if outcomes.last == MIN_TIME:
+        due = predictions.first + wait
+    else:
+        due = outcomes.last + outcomes.max_silence(view.timing)
+        # A gap in the predictions leaves a gap in their outcomes, up to `wait` later.
+        began, ended = predictions.outage
+        if ended + wait >= outcomes.last:
+            due += ended - began
+    # On a backlog, predictions may have been read far ahead of the clock.
+    return min(predictions.last, view.clock) > due
+
+
+def _no_predictions_summary(health: IngestHealth, now: int, due: int) -> str:
+    last = health.predictions.last
+    since = health.since if last == MIN_TIME else last
+    what = "No prediction has ever come" if last == MIN_TIME else "No prediction has come"
+    return (
+        f"{what} in the {about(now - since)} since {iso(since)}; a silence of over "
+        f"{about(due - since)} is not normal. Look at the model's service and its producer."
+    )
+
+
+def _no_outcomes_summary(health: IngestHealth, now: int) -> str:
+    predictions, last = health.predictions, health.outcomes.last
+    if last == MIN_TIME:
+        return (
+            f"No outcome has ever come, for {predictions.count:,} predictions since {iso(predictions.first)}. "
+            "Until one does, only drift and traffic are checked."
+        )
+    return (
+        f"No outcome has come in the {about(now - last)} since {iso(last)}, while predictions go on. "
+        "Metric alerts are held. Look at the label feed."
+    )
+
+
+def _judge_rejects(rate: RollingErrorRate, tolerance_factor: float, clock: int, firing: Firing) -> Iterator[Finding]:
+    what = f"events were rejected, most as {rate.cause}. /v1/rejects has the latest, with their origin."
+    return _judge_error_rate(REJECTED_EVENTS, rate, TOLERATED_REJECTED_SHARE * tolerance_factor, clock, firing, what)
+
+
+def _judge_error_rate(
+    key: AlertKey, rate: RollingErrorRate, tolerated: float, clock: int, firing: Firing, what: str
+) -> Iterator[Finding]:
+    """Fires if clearly more than the `tolerated` share of events went wrong, and recovers at half of that share."""
+    events, errors = rate.totals
+    if errors >= MIN_ERRORS and bdtrc(errors - 1, events, tolerated) < MAX_P_VALUE:
+        yield Breach(key, clock, "warning", f"{errors:,} of the latest {events:,} {what}")
+    elif key in firing and events and errors <= events * tolerated / 2:
+        yield Recovered(key, clock)
+
+
+@dataclass
+class RejectCounts:
+    """A summary of some rejected events, which is all that RejectedEvents needs of them."""
+
+    reasons: Counter[str] = field(default_factory=Counter)
+    names: Counter[str] = field(default_factory=Counter)  # the commonest of the unknown models that the events named
+
+    def add(self, rejects: Sequence[Reject]) -> "RejectCounts":
+        self.reasons.update(reject.reason for reject in rejects)
+        self.names.update(reject.unknown_model for reject in rejects if reject.unknown_model)
+        self.names = Counter(dict(self.names.most_common(MAX_NAMED_MODELS)))
+        return self
+
+    @property
+    def total(self) -> int:
+        return self.reasons.total()
+
+    @property
+    def cause(self) -> str:
+        """The commonest reason, with the names of any unknown models. It is empty if nothing was rejected."""
+        if not self.reasons:
+            return ""
+        ((reason, _),) = self.reasons.most_common(1)
+        return f"{reason} ({', '.join(map(short_repr, self.names))})" if self.names else reason
+
+
+@dataclass
+class UnclaimedRejects:
+    """The recent rejects that belong to no known model. This is a stored document, and goes by the wall clock.
+
+    Events of a model that is not configured raise an alert however small their share of all events is.
+    """
+
+    of_unknown_models: RollingErrorRate = field(default_factory=RollingErrorRate)
+    others: RollingErrorRate = field(default_factory=RollingErrorRate)
+
+    def record(self, rejects: RejectCounts, other_events: int, wall: int, span: int) -> None:
+        """Counts some rejects, among that many other events. `span` is how long they are to be remembered."""
+        unknown = RejectCounts(Counter({UNKNOWN_MODEL: rejects.reasons[UNKNOWN_MODEL]}), rejects.names)
+        if unknown.total:
+            self.of_unknown_models.record(unknown.total, unknown.total, wall, span, unknown.cause)
+        rest = RejectCounts(rejects.reasons - unknown.reasons)
+        self.others.record(other_events + rest.total, rest.total, wall, span, rest.cause)
+
+    def evaluate(self, wall: int, tolerance_factor: float, firing: Firing) -> list[Finding]:
+        _, unknown = self.of_unknown_models.totals
+        if unknown >= MIN_ERRORS:
+            summary = (
+                f"{unknown:,} of the latest events were rejected as {self.of_unknown_models.cause}: they name no "
+                "configured model. Add the model, or correct its name. /v1/rejects has the latest, with their origin."
             )
-        return (
-            f"No outcome has come in the {about(now - last)} since {iso(last)}, while predictions go on. "
-            "Metric alerts are held. Look at the label feed."
-        )
+            return [Breach(REJECTED_EVENTS, wall, "warning", summary)]
+        findings = _judge_rejects(self.others, tolerance_factor, wall, firing)
+        return [finding for finding in findings if not (unknown and isinstance(finding, Recovered))]
+
+    def expire(self, wall: int, span: int) -> None:
+        """Forgets the events older than `span`. Call it after `evaluate`."""
+        self.of_unknown_models.expire(wall, span)
+        self.others.expire(wall, span)

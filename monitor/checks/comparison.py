@@ -1,149 +1,277 @@
-"""One window's metrics against their usual values. Arrays have the shape (metrics, groups), and a drop is positive."""
+"""Compares one window with what its baseline expects, and says whether the difference is beyond chance and tolerance.
+
+`compare_metrics` serves the checks for drops and for label coverage, and `compare_distributions` those for drift. Their
+results are the figures that the checks judge and the report shows.
+
+For metrics, arrays have the shape (metrics, groups), and a *drop* is positive whichever direction is the worse one. For
+distributions, arrays have an entry for each field, or for each bin of each field.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
-from scipy.special import rel_entr
+from scipy.special import ndtr, rel_entr
 
-from monitor.baseline.model import MIN_CASES, Expected, Observed
+from monitor.baseline.distributions import BinLayout, ExpectedShares
+from monitor.baseline.metrics import Expected, Observed
+from monitor.baseline.model import MIN_CASES
+from monitor.config.sections import Checks
 from monitor.core.arrays import Bools, Floats, ratio
+from monitor.core.times import DAY
+from monitor.join.features import MISSING_BIN, Feature
+from monitor.stats import distances
 from monitor.tasks.metric import Metric
 from monitor.windows.view import Window
 
-SPREADS_TOLERATED = 4
-PAST_TOLERANCE = 3
-"""The standard errors by which a drop must exceed what is tolerated."""
-BACK_WITHIN = NEAR_WITHIN = 2
-_SHARES_OF_A_VALUE = np.geomspace(1e-4, 1, 400)[:, None, None]
+TOLERATED_SDS = 4
+"""How many between-window SDs are tolerated. With an SD of 1 point of accuracy, a drop of 4 more points is."""
+
+PAST_TOLERANCE_Z = 3
+"""The standard errors by which a drop must exceed its tolerance to fire."""
+RECOVERY_Z = 2
+"""A drop is over once it is within this many standard errors of the baseline, or within its tolerance."""
+NEAR_MARGIN_Z = 2
+"""A drop is near an alert when it is within this many standard errors of its threshold."""
+_DROP_GRID = np.geomspace(1e-4, 1, 400)[:, None, None]
+"""The drops that are tried to find the smallest detectable one, as shares of the largest possible drop."""
+
+TOLERATED_DISTANCE = 0.1
+"""The drift that is always tolerated: about a shift of 0.1 standard deviations."""
+TOLERATED_UNTIL_SD_KNOWN = 0.3
+"""The drift that a growing baseline tolerates, until it has shown how its days differ."""
+TOLERATED_IN_UNSEEN_SEASON = 0.75
+"""The drift that a growing baseline tolerates at a time that it has not seen, such as its first weekend."""
+CONSTANT_SHARE = 0.99
+"""A field counts as constant if one bin holds this share of its cases."""
+FALSE_DRIFT_CHANCE = 0.1 / 43_200
+"""The chance of a false drift alert at one check, over all fields and windows: 0.1 in a month of minutes."""
+DRIFT_RECOVERY_SHARE = 0.8
+"""A distance is back to normal once it is under this share of its limit."""
+_DEFAULT_CHECKS = Checks()
 
 
 @dataclass(frozen=True)
-class Comparison:
-    window: Window
-    now: Observed
-    sign: Floats  # 1 where higher is better
-    binomial: Bools
-    is_share: Bools  # it stays between 0 and 1
-    limit: Floats  # of z, for a drop of any size
-    usual: Floats
-    usual_variance: Floats
-    usual_cases: Floats  # effective: divided by the dispersion
-    dispersion: Floats
-    tolerance: Floats
+class MetricComparison:
+    """Some metrics in one window, against their baseline."""
 
-    @property
-    def value(self) -> Floats:
-        return self.now.value
+    window: Window
+    metrics: Sequence[Metric]
+    observed: Observed
+    sign: Floats  # 1 where higher is better, and -1 where lower is
+    is_binomial: Bools
+    is_share: Bools  # the metric stays between 0 and 1
+    z_threshold: Floats  # what the z score of a drop must exceed, corrected for the number of tests
+    expected: Floats
+    expected_variance: Floats
+    expected_cases: Floats  # effective: divided by the overdispersion
+    overdispersion: Floats
+    tolerance: Floats
 
     @cached_property
     def cases(self) -> Floats:
-        """Effective. NaN where there is nothing to compare."""
-        cases = self.now.cases / self.dispersion
-        return np.where((cases >= MIN_CASES) & (self.usual_cases > 0), cases, np.nan)
+        """The window's effective number of cases. It is NaN where there is too little to compare."""
+        cases = self.observed.cases / self.overdispersion
+        return np.where((cases >= MIN_CASES) & (self.expected_cases > 0), cases, np.nan)
 
     @cached_property
     def drop(self) -> Floats:
-        return np.where(np.isnan(self.cases), np.nan, self.sign * (self.usual - self.value))
+        return np.where(np.isnan(self.cases), np.nan, self.sign * (self.expected - self.observed.value))
 
     @cached_property
-    def certainty(self) -> Floats:
-        return self.z(self.drop, 0)
+    def drop_z(self) -> Floats:
+        """The standard errors by which the metric is worse than expected."""
+        return self.z_score(self.drop, 0)
 
     @cached_property
-    def past_tolerance(self) -> Floats:
-        return self.z(self.drop, self.tolerance)
+    def past_tolerance_z(self) -> Floats:
+        """The standard errors by which the drop exceeds its tolerance."""
+        return self.z_score(self.drop, self.tolerance)
 
     @cached_property
     def is_near(self) -> bool:
         over = self.drop > self.tolerance
-        return bool(over.any() and (over & (self.certainty > self.limit - NEAR_WITHIN)).any())
+        return bool(over.any() and (over & (self.drop_z > self.z_threshold - NEAR_MARGIN_Z)).any())
 
     @cached_property
     def fires(self) -> Bools:
+        """Marks the drops that are both beyond chance and clearly beyond their tolerance."""
         if not self.is_near:
             return np.zeros(self.drop.shape, bool)
-        return (self.certainty > self.limit) & (self.past_tolerance > PAST_TOLERANCE)
+        return (self.drop_z > self.z_threshold) & (self.past_tolerance_z > PAST_TOLERANCE_Z)
 
     @property
-    def lingers(self) -> Bools:
-        return (self.certainty > BACK_WITHIN) & (self.past_tolerance > 0)
+    def still_breached(self) -> Bools:
+        """Marks the drops that keep a firing alert going. That takes less evidence than to fire."""
+        return (self.drop_z > RECOVERY_Z) & (self.past_tolerance_z > 0)
 
-    def z(self, drop: Floats | float, allowed: Floats | float) -> Floats:
-        """The standard errors by which a drop of that size exceeds `allowed`.
+    def z_score(self, drop: Floats | float, allowed: Floats | float) -> Floats:
+        """Returns the standard errors by which a drop of that size would exceed `allowed`.
 
         A proportion takes the two-sample G test, since a thin one may read exactly 0 or 1 and then shows no variance.
         """
-        n, m, excess = self.cases, self.usual_cases, drop - allowed
-        now, then = np.clip(self._usual_good - drop, 0, 1), np.clip(self._usual_good - allowed, 0, 1)
-        both = np.clip((n * now + m * then) / (n + m), 1e-12, 1 - 1e-12)
-        g = 2 * n * _divergence(now, both) + 2 * m * _divergence(then, both)
-        return np.where(self.binomial, np.sign(excess) * np.sqrt(np.maximum(g, 0)), excess / self._error)
+        n, m, excess = self.cases, self.expected_cases, drop - allowed
+        now, then = np.clip(self._max_drop - drop, 0, 1), np.clip(self._max_drop - allowed, 0, 1)
+        pooled = np.clip((n * now + m * then) / (n + m), 1e-12, 1 - 1e-12)
+        g = 2 * n * _kl_divergence(now, pooled) + 2 * m * _kl_divergence(then, pooled)
+        return np.where(self.is_binomial, np.sign(excess) * np.sqrt(np.maximum(g, 0)), excess / self._standard_error)
 
-    def detectable(self) -> Floats:
-        """The smallest drop that would fire. NaN if none would."""
-        drops = _SHARES_OF_A_VALUE * self._usual_good
-        fire = (self.z(drops, 0) > self.limit) & (self.z(drops, self.tolerance) > PAST_TOLERANCE)
+    def detectable_drop(self) -> Floats:
+        """Returns the smallest drop that would fire, or NaN if none would."""
+        drops, error = _DROP_GRID * self._max_drop, self._standard_error
+        fire = (self.z_score(drops, 0) > self.z_threshold) & (self.z_score(drops, self.tolerance) > PAST_TOLERANCE_Z)
         of_proportion = np.fmin.reduce(np.where(fire, drops, np.nan))
-        otherwise = np.maximum(self.limit * self._error, self.tolerance + PAST_TOLERANCE * self._error)
-        out_of_reach = self.is_share & (otherwise > self._usual_good)
-        return np.where(self.binomial, of_proportion, np.where(out_of_reach, np.nan, otherwise))
+        of_other = np.maximum(self.z_threshold * error, self.tolerance + PAST_TOLERANCE_Z * error)
+        is_impossible = self.is_share & (of_other > self._max_drop)
+        return np.where(self.is_binomial, of_proportion, np.where(is_impossible, np.nan, of_other))
 
     @cached_property
-    def _usual_good(self) -> Floats:
-        """For a share, the way from its usual value to its worst: of a proportion, the share of good cases."""
-        return np.where(self.sign > 0, self.usual, 1 - self.usual)
+    def _max_drop(self) -> Floats:
+        """How far a share is from its worst value. For a proportion, that is the expected share of good cases."""
+        return np.where(self.sign > 0, self.expected, 1 - self.expected)
 
     @cached_property
-    def _error(self) -> Floats:
-        """A window that happens to show little variance gets the baseline's."""
-        variance = np.maximum(self.now.variance * self.dispersion, self.usual_variance * self.usual_cases / self.cases)
-        error: Floats = np.sqrt(variance + self.usual_variance) + 1e-12 * (np.abs(self.usual) + np.abs(self.value))
+    def _standard_error(self) -> Floats:
+        """The standard error of the drop. A window that happens to show little variance gets the baseline's."""
+        at_least = self.expected_variance * self.expected_cases / self.cases
+        variance = np.maximum(self.observed.variance * self.overdispersion, at_least)
+        rounding = 1e-12 * (np.abs(self.expected) + np.abs(self.observed.value))
+        error: Floats = np.sqrt(variance + self.expected_variance) + rounding
         return np.maximum(error, 1e-100)
 
 
-def compare(
-    window: Window, metrics: Sequence[Metric], now: Observed, usuals: list[Expected], tolerances: list[Floats], z: float
-) -> Comparison:
-    """Against whichever of the usual values it has fallen from the least. `z` is the limit for a single test."""
-    sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
-    binomial = np.array([[metric.binomial] for metric in metrics])
-    is_share = np.array([[metric.unit == "share"] for metric in metrics])
-    tests = len(metrics) * np.where(now.segments > 0, len(np.unique(now.segments)), 1)
-    limit = np.sqrt(z**2 + 2 * np.log(tests))
+def compare_metrics(
+    window: Window,
+    metrics: Sequence[Metric],
+    observed: Observed,
+    expectations: list[Expected],
+    tolerances: list[Floats],
+    z_threshold: float,
+) -> MetricComparison:
+    """Compares each metric with whichever of the `expectations` it has dropped from the least.
 
-    def against(usual: Expected, tolerance: Floats) -> Comparison:
-        value, variance, cases = usual.figures
-        return Comparison(
+    `tolerances` has an entry for each expectation. `z_threshold` is that of a single test, and rises with the number of
+    tests: 4.5 becomes 4.8 for 4 metrics, and 5.4 for 4 metrics in 20 segments.
+    """
+    sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
+    is_binomial = np.array([[metric.binomial] for metric in metrics])
+    is_share = np.array([[metric.unit == "share"] for metric in metrics])
+    tests = len(metrics) * np.where(observed.segments > 0, len(np.unique(observed.segments)), 1)
+    corrected_threshold = np.sqrt(z_threshold**2 + 2 * np.log(tests))
+
+    def against(expected: Expected, tolerance: Floats) -> MetricComparison:
+        value, variance, cases = expected.estimates
+        return MetricComparison(
             window,
-            now,
+            metrics,
+            observed,
             sign,
-            binomial,
+            is_binomial,
             is_share,
-            limit,
-            usual=value,
-            usual_variance=variance * usual.dispersion,
-            usual_cases=ratio(cases, usual.dispersion),
-            dispersion=usual.dispersion,
-            tolerance=tolerance + SPREADS_TOLERATED * usual.spread,
+            corrected_threshold,
+            expected=value,
+            expected_variance=variance * expected.overdispersion,
+            expected_cases=ratio(cases, expected.overdispersion),
+            overdispersion=expected.overdispersion,
+            tolerance=tolerance + TOLERATED_SDS * expected.between_window_sd,
         )
 
-    return reduce(_nearer, (against(usual, tolerance) for usual, tolerance in zip(usuals, tolerances, strict=True)))
+    return reduce(_smaller_drop, (against(*pair) for pair in zip(expectations, tolerances, strict=True)))
 
 
-def _nearer(a: Comparison, b: Comparison) -> Comparison:
-    """For each metric and group, the usual value of the two that it has fallen from the least."""
+def _smaller_drop(a: MetricComparison, b: MetricComparison) -> MetricComparison:
+    """Takes, for each metric and group, the baseline under which the drop exceeds its tolerance the least."""
     take_b = (b.drop - b.tolerance < a.drop - a.tolerance) | np.isnan(a.cases)
     return replace(
         a,
-        usual=np.where(take_b, b.usual, a.usual),
-        usual_variance=np.where(take_b, b.usual_variance, a.usual_variance),
-        usual_cases=np.where(take_b, b.usual_cases, a.usual_cases),
+        expected=np.where(take_b, b.expected, a.expected),
+        expected_variance=np.where(take_b, b.expected_variance, a.expected_variance),
+        expected_cases=np.where(take_b, b.expected_cases, a.expected_cases),
         tolerance=np.where(take_b, b.tolerance, a.tolerance),
     )
 
 
-def _divergence(p: Floats, q: Floats) -> Floats:
+def _kl_divergence(p: Floats, q: Floats) -> Floats:
     divergence: Floats = rel_entr(p, q) + rel_entr(1 - p, 1 - q)
     return divergence
+
+
+@dataclass(frozen=True)
+class DriftResult:
+    """The distributions of one version in one window, against their baseline."""
+
+    window: Window
+    version: int
+    fields: Sequence[Feature]
+    layout: BinLayout
+    observed: Floats  # each bin's share
+    expected: Floats
+    whole_counts: Floats  # the counts of the whole baseline, in any season
+    cases: Floats
+    distance: Floats  # NaN where a field cannot be compared
+    limit: Floats  # the distance beyond which a field has drifted; NaN where it cannot be judged
+    chance_limit: Floats  # what the limit would be if no true drift were tolerated
+    noise: Floats  # the distance that sampling alone gives
+
+    def shares(self, field: int) -> tuple[Floats, Floats]:
+        """Returns the observed and the expected share of each of a field's bins."""
+        return self.observed[self.layout.bins(field)], self.expected[self.layout.bins(field)]
+
+    def unseen_bins(self, field: int) -> Bools:
+        """Marks a field's bins whose values the baseline never had. A missing value does not count as one."""
+        bins = self.layout.bins(field)
+        unseen: Bools = self.whole_counts[bins] + self.expected[bins] == 0
+        unseen[MISSING_BIN] = False
+        return unseen
+
+    def beyond_noise(self, distance: Floats) -> Floats:
+        """Returns what is left of a distance without the part that sampling explains."""
+        return np.sqrt(np.maximum(distance**2 - self.noise**2, 0))
+
+    @cached_property
+    def still_breached(self) -> Bools:
+        """Marks the fields that are past their limit or close to it, which keeps a firing alert going."""
+        return self.beyond_noise(self.distance) > DRIFT_RECOVERY_SHARE * self.beyond_noise(self.limit)
+
+    @cached_property
+    def is_near(self) -> bool:
+        return bool(self.still_breached.any())
+
+
+def compare_distributions(
+    window: Window, fields: Sequence[Feature], expected: ExpectedShares, checks: Checks, window_count: int
+) -> DriftResult:
+    """Measures each field's distance from its baseline, and its limit. The model has `window_count` windows."""
+    layout = expected.layout
+    chance = FALSE_DRIFT_CHANCE / (len(layout.widths) * window_count)
+    chance *= ndtr(-checks.z_threshold) / ndtr(-_DEFAULT_CHECKS.z_threshold)
+    p, n, q, m = expected.observed_shares, expected.observed_cases, expected.shares, expected.cases
+    size = np.where(np.minimum(n, m) > 0, ratio(n * m, n + m), np.nan) / expected.overdispersion
+    distance = np.sqrt(layout.total(distances.root_gaps(p, q, layout.per_bin(np.minimum(n, m)))))
+    distance[np.isnan(size)] = np.nan
+    freedom = np.maximum(layout.total((p + q > 0) * 1.0) - 1, 1)
+    with_and_without_tolerance = _tolerated_distance(expected) * np.array([[checks.tolerance_factor], [0]])
+    limit, chance_limit = distances.limit(chance, freedom, size, with_and_without_tolerance)
+    limit[np.minimum(n, m) < MIN_CASES * expected.overdispersion] = np.nan
+    noise = np.sqrt(freedom / size)
+    return DriftResult(
+        window, expected.version, fields, layout, p, q, expected.whole_counts, n, distance, limit, chance_limit, noise
+    )
+
+
+def _tolerated_distance(expected: ExpectedShares) -> Floats:
+    """Returns the true distance that each field may have moved. It is NaN where a field cannot be judged yet."""
+    sd_is_unknown = np.isnan(expected.between_window_sd)
+    tolerated: Floats = np.fmax(TOLERATED_DISTANCE, TOLERATED_SDS * expected.between_window_sd)
+    if not expected.is_growing:
+        return tolerated
+    is_unsure = expected.is_unseen_season | sd_is_unknown
+    while_unsure = TOLERATED_IN_UNSEEN_SEASON if expected.is_unseen_season else TOLERATED_UNTIL_SD_KNOWN
+    tolerated = np.fmax(tolerated, np.where(is_unsure, while_unsure, 0))
+    # What varies by the hour may yet turn out to vary by the day.
+    tolerated = np.fmax(tolerated, TOLERATED_SDS * expected.any_time_sd)
+    # A field that has been constant so far may be the day of the week. So may any field, in a window of a whole day.
+    is_constant = np.maximum.reduceat(expected.shares, expected.layout.offsets) >= CONSTANT_SHARE
+    tolerated[(is_unsure & is_constant) | (sd_is_unknown & (expected.grid.length >= DAY))] = np.nan
+    return tolerated

@@ -1,130 +1,165 @@
-"""LabelCoverageDrop: mature predictions have fewer labels than usual, so that their metrics cannot be trusted."""
+"""The check behind LabelCoverageDrop: mature predictions have fewer labels than usual, so their metrics may be wrong.
 
-from collections.abc import Iterator
+*Coverage* is the share of predictions that got an outcome. It is compared with its baseline as any metric is. A binary
+model also has the coverage of each class, since losing the labels of one class biases its metrics.
+
+The check also says which versions are *doubtful*, and the runner inhibits their metric alerts. Doubt takes less
+evidence than any alert, so it comes before the false drop that the lost labels would cause.
+"""
+
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from monitor.aggregates.statistics import (
-    FIRST_VALUE_STREAM,
-    Stat,
+from monitor.aggregates.statistics import FIRST_VALUE_STREAM, Stat
+from monitor.baseline.metrics import MetricModel
+from monitor.baseline.period import Exclusion
+from monitor.baseline.placement import Baselines
+from monitor.checks.base import (
+    SLOW_EVALS_PER_WINDOW,
+    BaselineCheck,
+    BaselineSource,
+    CheckContext,
+    CheckResult,
+    mature_source,
 )
-from monitor.baseline.model import BaselineModel, Observed
-from monitor.baseline.period import Baseline, Exclusion
-from monitor.checks.comparison import BACK_WITHIN, PAST_TOLERANCE, Comparison, compare
-from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered, StillBreached, evidence_phrase
-from monitor.checks.throttle import SLOW_EVALS_PER_WINDOW, EvalThrottle
+from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z, MetricComparison, compare_metrics
+from monitor.checks.findings import AlertKey, Breach, Firing, Recovered, StillBreached, evidence_phrase
+from monitor.config.model import ModelSettings
 from monitor.core.arrays import Bools
 from monitor.stats.intervals import Estimate, proportion
 from monitor.tasks.metric import GroupedStats, Metric
-from monitor.windows.health import ArrivalStats
 from monitor.windows.view import ModelView
 
 KEY = AlertKey("LabelCoverageDrop")
-COLLAPSE = 0.2
-"""The share of all labels whose loss is a collapse."""
-SKEW = 0.05
-"""The share of one class's labels whose loss, beyond that of the other's, bends the metrics."""
-AFTER_A_BREAK = 0.02
-"""The share that does where an absent outcome counts as negative or zero, when the feed is known to have broken."""
-
-
-def _received(sample: GroupedStats, streams: range, has_labels: bool) -> Estimate:
-    rows = sample.histogram(Stat.DELAY)
-    stream = rows["stream"]
-    labels = rows.total(rows.count * ((stream >= streams.start) & (stream < streams.stop)))
-    return proportion(np.minimum(labels if has_labels else sample.labelled, sample.predictions), sample.predictions)
+TOLERATED_LOSS = 0.2
+"""The share of all labels that may be lost: coverage may fall from 50% to 40%."""
+TOLERATED_CLASS_LOSS = 0.05
+"""The share of one class's labels that may be lost, beyond the share that all labels have lost."""
+TOLERATED_LOSS_AFTER_OUTAGE = 0.02
+"""The share that may be lost when the feed is known to have broken, if an absent outcome counts as negative or zero."""
 
 
 @dataclass(frozen=True)
-class _Assessment:
-    """By version."""
+class CoverageResult:
+    """The label coverage of one window. The marks have an entry for each version."""
 
-    found: Comparison
+    comparison: MetricComparison  # metric 0 is the coverage of all labels, and that of each class may follow
     doubtful: Bools
-    broken: Bools
-    lingering: Bools
+    fires: Bools
+    still_breached: Bools
+
+    @property
+    def is_near(self) -> bool:
+        return bool(self.still_breached.any())
+
+    @property
+    def doubtful_versions(self) -> list[int]:
+        versions: list[int] = self.comparison.observed.versions[self.doubtful].tolist()
+        return versions
 
 
-class Coverage:
-    def __init__(self, view: ModelView, baseline: Baseline, outcomes: ArrivalStats) -> None:
-        self._baseline = baseline
-        self._outcomes = outcomes
-        self._is_firing = False
-        settings, task = view.settings, view.settings.ml_task
-        zeros = [value.zero_if_absent for value in settings.values.values()]
-        self._assumes = settings.labels.absent == "negative" or any(zeros)
-        # Clicks and purchases are the model's own doing, so fewer of them are as a rule a drop in its metrics.
-        own_doing = (task.has_graded_items and settings.labels.absent == "negative") or (
-            not task.has_labels and all(zeros)
-        )
-        self._collapse = 1 if own_doing else COLLAPSE
-        by_class = task.has_positive_class and settings.labels.absent == "unknown"
-        of_any_class, of_each_class = range(FIRST_VALUE_STREAM), [range(1), range(1, 2)]
-        streams = [of_any_class, *of_each_class] if by_class else [of_any_class]
-        self._metrics = [
-            Metric(
-                "", "higher", "share", "", partial(_received, streams=each, has_labels=task.has_labels), binomial=True
-            )
-            for each in streams
+class CoverageCheck(BaselineCheck[MetricModel, CoverageResult]):
+    """Raises LabelCoverageDrop, as one alert for the whole model."""
+
+    name = "coverage"
+    basis = "mature"
+    evals_per_window = SLOW_EVALS_PER_WINDOW
+
+    def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
+        return None if KEY.name in view.settings.checks.disable else mature_source(view, baselines.coverage)
+
+    def new_model(self, view: ModelView, source: BaselineSource) -> MetricModel:
+        task, stream_sets = view.settings.ml_task, [range(FIRST_VALUE_STREAM)]
+        if task.has_positive_class and view.settings.labels.absent == "unknown":
+            stream_sets += [range(1), range(1, 2)]
+        estimates = (partial(_coverage, streams=streams, has_labels=task.has_labels) for streams in stream_sets)
+        metrics = [Metric("", "higher", "share", "", estimate, binomial=True) for estimate in estimates]
+        return MetricModel(source.baseline, view.timing.windows.values(), task, metrics)
+
+    def compare(self, view: ModelView, baseline: MetricModel, firing: Firing, length: int) -> list[CoverageResult]:
+        window, settings, metrics = view.window(length, self.basis), view.settings, baseline.metrics
+        observed = baseline.observe(window)
+        if not observed.estimates.any() or not (expectations := baseline.expect(window, observed)):
+            return []
+        began, ended = view.health.outcomes.outage
+        feed_broke = KEY in firing or (window.start < ended and window.end > began - settings.labels.wait)
+        shares = np.full((len(metrics), 1), TOLERATED_CLASS_LOSS)
+        shares[0] = _tolerated_loss(settings, feed_broke)
+        tolerances = [shares * expected.value * (2 if expected.is_unseen_season else 1) for expected in expectations]
+        return [
+            _judge(compare_metrics(window, metrics, observed, expectations, tolerances, settings.checks.z_threshold))
         ]
-        self._norm = BaselineModel(baseline, self._metrics, task.group, [*view.timing.windows.values()], segments=False)
-        self._pace = EvalThrottle(
-            baseline, "mature", SLOW_EVALS_PER_WINDOW, self._judge, lambda each: bool(each.lingering.any())
-        )
 
-    def doubtful_versions(self, view: ModelView) -> list[int]:
-        """Doubt takes less evidence than any alert, and so comes before the false drop that lost labels would cause."""
-        assessments = filter(None, (self._judge(view, length) for length in view.timing.windows.values()))
-        return [version for each in assessments for version in each.found.now.versions[each.doubtful].tolist()]
-
-    def check(self, view: ModelView, firing: Firing) -> Iterator[Finding]:
-        self._is_firing = KEY in firing
-        assessments, until = self._pace.comparisons(view), view.end("mature")
-        broken = [(each.found, at) for each in assessments for at in np.flatnonzero(each.broken).tolist()]
-        if KEY in firing and any(each.lingering.any() for each in assessments):
-            yield StillBreached(KEY, until)
-            self._baseline.exclude(Exclusion(firing[KEY].window_end, until))
-        elif KEY in firing and assessments:
-            yield Recovered(KEY, until, view.timing.resolve_after)
-        elif broken:
-            found, at = max(broken, key=lambda each: each[0].certainty[0, each[1]])
-            yield Breach(KEY, until, "warning", _summary(view, found, at))
-            self._baseline.exclude(Exclusion(found.window.start, until))
-
-    def _judge(self, view: ModelView, length: int) -> _Assessment | None:
-        window = view.window(length, "mature")
-        now = Observed.of(self._metrics, window.sample)
-        if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
-            return None
-        began, ended = self._outcomes.outage
-        broke = self._is_firing or (window.start < ended and window.end > began - view.settings.labels.wait)
-        shares = np.array([[AFTER_A_BREAK if broke and self._assumes else self._collapse], [SKEW], [SKEW]])
-        shares = shares[: len(self._metrics)]
-        tolerances = [shares * usual.value * (1 + usual.unseen) for usual in usuals]
-        found = compare(window, self._metrics, now, usuals, tolerances, view.settings.checks.z_threshold)
-        # A class has lost labels if it fell further than all did, and the labels that are missing can explain that.
-        lost = np.nan_to_num(found.drop[0] / np.maximum(found.usual[0], 1e-12))
-        allowed = found.tolerance + np.maximum(lost, 0) * found.usual * (np.arange(len(shares)) > 0)[:, None]
-        beyond = np.fmax.reduce(np.where(found.drop[0] >= found.drop / 2, found.z(found.drop, allowed), np.nan))
-        certainty = found.certainty[0]
-        return _Assessment(
-            found,
-            doubtful=(certainty > PAST_TOLERANCE) & (beyond > BACK_WITHIN),
-            broken=(certainty > found.limit) & (beyond > PAST_TOLERANCE + 1),
-            lingering=(certainty > BACK_WITHIN) & (beyond > 1),
-        )
+    def evaluate(
+        self, view: ModelView, baseline: MetricModel, context: CheckContext[CoverageResult]
+    ) -> CheckResult[CoverageResult]:
+        figures, window_end = self.compare_all(view, baseline, context), view.end(self.basis)
+        results = [result for of_window in figures.values() for result in of_window]
+        alert = context.firing.get(KEY)
+        if alert and any(result.still_breached.any() for result in results):
+            return CheckResult([StillBreached(KEY, window_end)], [Exclusion(alert.window_end, window_end)], figures)
+        if alert and results:
+            return CheckResult([Recovered(KEY, window_end, view.timing.resolve_after)], [], figures)
+        if drops := [
+            (result.comparison, group) for result in results for group in np.flatnonzero(result.fires).tolist()
+        ]:
+            comparison, group = max(drops, key=lambda drop: drop[0].drop_z[0, drop[1]])
+            breach = Breach(KEY, window_end, "warning", _summary(view, comparison, group))
+            return CheckResult([breach], [Exclusion(comparison.window.start, window_end)], figures)
+        return CheckResult(figures=figures)
 
 
-def _summary(view: ModelView, found: Comparison, at: int) -> str:
-    version, window = int(found.now.versions[at]), found.window
-    shares = found.value[:, at] / np.maximum(found.usual[:, at], 1e-12)
-    worst = int(shares.argmin()) if shares.min() < shares[0] - SKEW else 0
+def _coverage(stats: GroupedStats, streams: range, has_labels: bool) -> Estimate:
+    """Estimates the share of predictions with a label of these streams. Without labels, any outcome counts."""
+    delays = stats.histogram(Stat.DELAY)
+    stream = delays["stream"]
+    labels = delays.total(delays.count * ((stream >= streams.start) & (stream < streams.stop)))
+    return proportion(np.minimum(labels if has_labels else stats.labelled, stats.predictions), stats.predictions)
+
+
+def _tolerated_loss(settings: ModelSettings, feed_broke: bool) -> float:
+    """Returns the share of all labels that may be lost."""
+    task, absent_is_negative = settings.ml_task, settings.labels.absent == "negative"
+    absent_is_zero = [value.zero_if_absent for value in settings.values.values()]
+    if feed_broke and (absent_is_negative or any(absent_is_zero)):
+        return TOLERATED_LOSS_AFTER_OUTAGE
+    # The model itself earns its clicks and purchases, so fewer of them are as a rule a drop in its metrics.
+    if (task.has_graded_items and absent_is_negative) or (not task.has_labels and all(absent_is_zero)):
+        return 1
+    return TOLERATED_LOSS
+
+
+def _judge(comparison: MetricComparison) -> CoverageResult:
+    """A class has lost labels only if it fell further than all labels did, and the missing labels can explain that.
+
+    Otherwise a true change in the mix of classes would count as a loss of labels.
+    """
+    drop, expected = comparison.drop, comparison.expected
+    lost_share = np.maximum(np.nan_to_num(drop[0] / np.maximum(expected[0], 1e-12)), 0)
+    allowed = comparison.tolerance.copy()
+    allowed[1:] += lost_share * expected[1:]
+    past_tolerance_z = np.fmax.reduce(np.where(drop[0] >= drop / 2, comparison.z_score(drop, allowed), np.nan))
+    drop_z = comparison.drop_z[0]
+    return CoverageResult(
+        comparison,
+        doubtful=(drop_z > PAST_TOLERANCE_Z) & (past_tolerance_z > RECOVERY_Z),
+        fires=(drop_z > comparison.z_threshold) & (past_tolerance_z > PAST_TOLERANCE_Z + 1),
+        still_breached=(drop_z > RECOVERY_Z) & (past_tolerance_z > 1),
+    )
+
+
+def _summary(view: ModelView, comparison: MetricComparison, group: int) -> str:
+    """Describes the coverage of all labels, or that of one class if the class has lost clearly more."""
+    observed, window = comparison.observed, comparison.window
+    version = int(observed.versions[group])
+    remaining = observed.value[:, group] / np.maximum(comparison.expected[:, group], 1e-12)
+    worst = int(remaining.argmin()) if remaining.min() < remaining[0] - TOLERATED_CLASS_LOSS else 0
     what = f"the label {view.settings.classes[worst - 1]}" if worst else "an outcome"
     return (
         f"The share of the predictions of version {view.codebook.versions[version].text} that got {what} fell from "
-        f"{100 * found.usual[worst, at]:.3g}% to {100 * found.value[worst, at]:.3g}%, "
-        f"{evidence_phrase(view, version, found.now.cases[0, at], window.start, window.end)} "
+        f"{100 * comparison.expected[worst, group]:.3g}% to {100 * observed.value[worst, group]:.3g}%, "
+        f"{evidence_phrase(view, version, observed.cases[0, group], window.start, window.end)} "
         "Its metric alerts are held. Look at the label feed, and at whether its ids still match."
     )

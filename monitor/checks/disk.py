@@ -1,4 +1,7 @@
-"""LowDiskSpace: the state's volume has little room left, or fills at a rate that ends it soon."""
+"""The check behind LowDiskSpace: the state's volume has little space left, or is filling so fast that it soon will.
+
+The daemon runs this check for itself, not for a model. All times are on the wall clock, and all sizes are in bytes.
+"""
 
 from bisect import bisect_right
 from collections import deque
@@ -12,57 +15,61 @@ from monitor.core.times import HOUR, MAX_TIME, MINUTE, SECOND, about
 from monitor.store.database import DiskUsage
 
 NEARLY_FULL, FILLING = AlertKey("LowDiskSpace", rule="room"), AlertKey("LowDiskSpace", rule="rate")
-MIN_SHARE, MIN_BYTES = 0.1, 2 * 10**9
-"""Room is little when it is under both."""
-ROOM_TO_RESOLVE = 1.25
+MIN_FREE_SHARE, MIN_FREE_BYTES = 0.1, 2 * 10**9
+"""A volume is nearly full when its free space is under both: 1 GB of a 10 GB volume, or 2 GB of a 1 TB one."""
+RECOVERY_SPACE_FACTOR = 1.25
+"""NEARLY_FULL ends once the free space is this many times its minimum."""
 HORIZONS = {3 * MINUTE: HOUR, 30 * MINUTE: 12 * HOUR}
-"""The rate over each span must not fill the volume within that time."""
-PARTS = 3
-"""A span's rate is that of its slowest part, so that one large file is no trend."""
-TIME_TO_RESOLVE = 2
+"""The rate of the last 3 minutes must not fill the volume within an hour, nor that of the last 30 within 12 hours."""
+PARTS_PER_SPAN = 3
+"""A span's rate is that of its slowest part, so that one large file is not taken for a trend."""
+RECOVERY_TIME_FACTOR = 2
+"""FILLING ends once the time left is this many times each horizon."""
 _REMEDY = "When it is full, the daemon takes no events and cannot notify. Enlarge the volume, or free some of it."
 
 
 class DiskWatch:
+    """Keeps half an hour of samples of the free space in memory, and judges them. Alerts call the volume `place`."""
+
     def __init__(self, place: str) -> None:
         self._place = place
-        self._free: deque[tuple[int, int]] = deque(maxlen=max(HORIZONS) // SECOND + 1)
+        self._samples: deque[tuple[int, int]] = deque(maxlen=max(HORIZONS) // SECOND + 1)  # (time, free bytes)
 
-    def check(self, room: DiskUsage, wall: int, firing: Firing) -> Iterator[Finding]:
-        if not self._free or wall >= self._free[-1][0] + SECOND:
-            self._free.append((wall, room.free))
-        least = min(MIN_SHARE * room.total, MIN_BYTES)
-        state = f"The volume of {self._place} has {decimal(room.free)} free of {decimal(room.total)}"
-        if room.free < least:
+    def check(self, usage: DiskUsage, wall: int, firing: Firing) -> Iterator[Finding]:
+        """Takes a sample, at most once a second, and yields the findings."""
+        if not self._samples or wall >= self._samples[-1][0] + SECOND:
+            self._samples.append((wall, usage.free))
+        min_free = min(MIN_FREE_SHARE * usage.total, MIN_FREE_BYTES)
+        state = f"The volume of {self._place} has {decimal(usage.free)} free of {decimal(usage.total)}"
+        if usage.free < min_free:
             yield Breach(NEARLY_FULL, wall, "critical", f"{state}. {_REMEDY}")
-        elif NEARLY_FULL in firing and room.free >= least * ROOM_TO_RESOLVE:
+        elif NEARLY_FULL in firing and usage.free >= min_free * RECOVERY_SPACE_FACTOR:
             yield Recovered(NEARLY_FULL, MAX_TIME)
 
         rates = {span: rate for span in HORIZONS if (rate := self._rate(span, wall)) is not None}
-        left = {span: room.free / rate for span, rate in rates.items() if rate > 0}
-        if soon := [time for span, time in left.items() if time < HORIZONS[span]]:
-            outlook = f"and at this rate is full in {about(round(min(soon)))}"
+        time_left = {span: usage.free / rate for span, rate in rates.items() if rate > 0}
+        if too_soon := [left for span, left in time_left.items() if left < HORIZONS[span]]:
+            outlook = f"and at this rate is full in {about(round(min(too_soon)))}"
             yield Breach(FILLING, wall, "warning", f"{state}, {outlook}. {_REMEDY}")
         # After a start the rates are unknown for a while, which is no recovery.
-        elif FILLING in firing and len(rates) == len(HORIZONS) and _are_far_off(left) and self._has_eased(room, wall):
-            yield Recovered(FILLING, MAX_TIME)
+        elif FILLING in firing and len(rates) == len(HORIZONS):
+            is_far_off = all(left >= RECOVERY_TIME_FACTOR * HORIZONS[span] for span, left in time_left.items())
+            if is_far_off and self._has_slowed(usage, wall):
+                yield Recovered(FILLING, MAX_TIME)
 
     def _rate(self, span: int, wall: int) -> float | None:
-        """Bytes taken per microsecond, if the samples reach that far back."""
-        marks = [self._at(wall - span * part // PARTS) for part in range(PARTS, -1, -1)]
-        if marks[0][0] > wall - span:
+        """Returns the bytes used up per microsecond over the last `span`, or None if the samples are too recent."""
+        edges = [self._sample_at(wall - span * part // PARTS_PER_SPAN) for part in range(PARTS_PER_SPAN, -1, -1)]
+        if edges[0][0] > wall - span:
             return None
-        return min((before - after) / max(end - start, 1) for (start, before), (end, after) in pairwise(marks))
+        return min((before - after) / max(end - start, 1) for (start, before), (end, after) in pairwise(edges))
 
-    def _has_eased(self, room: DiskUsage, wall: int) -> bool:
-        """On the whole of the longest span too, or every pause would end the alert."""
+    def _has_slowed(self, usage: DiskUsage, wall: int) -> bool:
+        """Says whether the mean rate of the whole longest span is low too. Otherwise any pause would end the alert."""
         span = max(HORIZONS)
-        return (self._at(wall - span)[1] - room.free) * TIME_TO_RESOLVE * HORIZONS[span] <= room.free * span
+        used = self._sample_at(wall - span)[1] - usage.free
+        return used * RECOVERY_TIME_FACTOR * HORIZONS[span] <= usage.free * span
 
-    def _at(self, instant: int) -> tuple[int, int]:
-        """The last sample up to then, or else the first."""
-        return self._free[max(bisect_right(self._free, (instant, MAX_TIME)) - 1, 0)]
-
-
-def _are_far_off(left: dict[int, float]) -> bool:
-    return all(time >= TIME_TO_RESOLVE * HORIZONS[span] for span, time in left.items())
+    def _sample_at(self, instant: int) -> tuple[int, int]:
+        """Returns the last sample up to and including that time, or else the first sample."""
+        return self._samples[max(bisect_right(self._samples, (instant, MAX_TIME)) - 1, 0)]

@@ -1,14 +1,28 @@
-"""FeatureDrift, PredictionDrift and LabelDrift: a distribution has moved further than it usually does."""
+"""The checks behind FeatureDrift, PredictionDrift and LabelDrift: a distribution has moved more than it usually does.
 
-from collections.abc import Iterator
+The features and the prediction need no labels, and are judged on provisional windows. Labels are judged on mature ones.
+Each distribution is a *field* of the baseline model. Field 0 is the prediction or the label, and a feature's field is
+its code in the codebook.
+"""
+
+from abc import abstractmethod
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
-from monitor.aggregates.cells import Cells
-from monitor.aggregates.statistics import Stat, feature_weights
-from monitor.baseline.distributions import BinCounts, BinLayout, DistributionModel, DriftResult
-from monitor.baseline.period import Baseline, Exclusion
+from monitor.baseline.distributions import DistributionModel, count_features, count_labels
+from monitor.baseline.period import Exclusion
+from monitor.baseline.placement import Baselines
+from monitor.checks.base import (
+    SLOW_EVALS_PER_WINDOW,
+    BaselineCheck,
+    BaselineSource,
+    CheckContext,
+    CheckResult,
+    mature_source,
+)
+from monitor.checks.comparison import DriftResult, compare_distributions
 from monitor.checks.findings import (
     AlertKey,
     Breach,
@@ -21,131 +35,173 @@ from monitor.checks.findings import (
     evidence_phrase,
     key_codes,
 )
-from monitor.checks.inhibition import Inhibition
-from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
-from monitor.config.limits import Basis
 from monitor.config.spelling import MISSING
-from monitor.core.arrays import Bools, Floats, run_starts
-from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT, Feature
-from monitor.tasks.base import Task
+from monitor.core.arrays import Floats, group_sum
+from monitor.join.features import FIRST_BIN, MAX_STORED_FEATURES, MISSING_BIN, OUTPUT, Feature
 from monitor.windows.view import ModelView
 
-BACK_UNDER = 0.8
-"""The share of its limit under which a distance is back to normal."""
-COULD_SEE = 1.5
-"""A window that could detect only this many times the drift that fired cannot show that it is over."""
+FEATURE_DRIFT = "FeatureDrift"
+MAX_DETECTABLE_RATIO = 1.5
+"""A window so thin that it could detect only this many times the drift that fired cannot show that it is over."""
 
 
-def count_features(cells: Cells) -> BinCounts:
-    """Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965)."""
-    mine = cells.overall().select(Stat.FEATURE)
-    feature, (weights, squares) = mine.read(Stat.FEATURE, "feature"), feature_weights(mine)
-    field = np.cumsum(run_starts(mine.versions, feature)) - 1
-    scale = np.bincount(field, weights) / np.bincount(field, squares)
-    return BinCounts(mine.versions, feature, mine.read(Stat.FEATURE, "bin"), weights * scale[field])
+class _DriftCheck(BaselineCheck[DistributionModel, DriftResult]):
+    alert_names: ClassVar[tuple[str, ...]]
+    """The check's alerts. The first is that of field 0."""
+    subject: ClassVar[str]
+    """What a summary calls field 0."""
+
+    def compare(self, view: ModelView, baseline: DistributionModel, firing: Firing, length: int) -> list[DriftResult]:
+        window, checks = view.window(length, self.basis), view.settings.checks
+        return [
+            compare_distributions(window, baseline.fields, expected, checks, len(view.timing.windows))
+            for expected in baseline.expect(window, baseline.observe(window))
+        ]
+
+    def evaluate(
+        self, view: ModelView, baseline: DistributionModel, context: CheckContext[DriftResult]
+    ) -> CheckResult[DriftResult]:
+        figures, window_end = self.compare_all(view, baseline, context), view.end(self.basis)
+        results = [result for of_window in figures.values() for result in of_window]
+        firing = {key: alert for key, alert in context.firing.items() if key.name in self.alert_names}
+        if not firing and not any(result.is_near for result in results):
+            return CheckResult(figures=figures)
+
+        results = [each for each in results if not context.inhibition.covers(each.window, np.array(each.version))]
+        watched = self._watched_fields(view)
+        findings: list[Finding] = []
+        exclusions: list[Exclusion] = []
+        for key, alert in firing.items():
+            version, field = key_codes(view, key)[0], watched[key.feature or OUTPUT]
+            judged = [result for result in results if result.version == version and np.isfinite(result.limit[field])]
+            detectable = (result.beyond_noise(result.chance_limit)[field] for result in judged)
+            if any(result.still_breached[field] for result in judged):
+                findings.append(StillBreached(key, window_end))
+                exclusions.append(self._exclusion(alert.window_end, window_end, version, field))
+            elif any(distance < MAX_DETECTABLE_RATIO * alert.size for distance in detectable):
+                findings.append(Recovered(key, window_end, view.timing.resolve_after))
+
+        raised = set(firing)
+        for result, field in _drifted_fields(results):
+            key = self._key(view, result, field)
+            if watched.get(result.fields[field].name) == field and key not in raised:
+                raised.add(key)
+                findings.append(self._breach(view, key, result, field))
+                exclusions.append(self._exclusion(result.window.start, window_end, result.version, field))
+        return CheckResult(findings, exclusions, figures)
+
+    @abstractmethod
+    def _exclusion(self, start: int, end: int, version: int, field: int) -> Exclusion: ...
+
+    def _watched_fields(self, view: ModelView) -> dict[str, int]:
+        """Returns the fields whose drift raises an alert, by name. The other fields are only reported."""
+        checks, names = view.settings.checks, []
+        if FEATURE_DRIFT in self.alert_names and FEATURE_DRIFT not in checks.disable:
+            names += [name for name in view.settings.features if checks.features is None or name in checks.features]
+        if self.alert_names[0] not in checks.disable:
+            names.append(OUTPUT)
+        return {name: view.codebook.feature_codes[name] for name in names}
+
+    def _key(self, view: ModelView, result: DriftResult, field: int) -> AlertKey:
+        if field:
+            return alert_key(view, FEATURE_DRIFT, result.version, feature=result.fields[field].name)
+        return alert_key(view, self.alert_names[0], result.version)
+
+    def _breach(self, view: ModelView, key: AlertKey, result: DriftResult, field: int) -> Breach:
+        feature, window, (observed, expected) = result.fields[field], result.window, result.shares(field)
+        first, last = _most_changed_bins(feature, observed, expected)
+        value, bins = feature.describe(first, last), slice(first, last + 1)
+        summary = (
+            f"{key.feature or self.subject} has drifted: it is {'missing' if value == MISSING else value} in "
+            f"{observed[bins].sum():.1%} of cases, against the usual {expected[bins].sum():.1%}. "
+            f"The distance is {result.distance[field]:.3g} and its limit {result.limit[field]:.3g}, "
+            f"{evidence_phrase(view, result.version, result.cases[field], window.start, window.end)}"
+        )
+        suspects = (Suspect(key.feature, value),) if key.feature else ()
+        size = float(result.beyond_noise(result.distance)[field])
+        return Breach(key, view.end(self.basis), "warning", summary, suspects, size=size)
 
 
-def label_feature(view: ModelView) -> Feature | None:
-    """A regression's labels take the bins of its predictions."""
+class InputDriftCheck(_DriftCheck):
+    """Raises PredictionDrift and FeatureDrift."""
+
+    name = "drift"
+    basis = "provisional"
+    alert_names = "PredictionDrift", FEATURE_DRIFT
+    subject = "The prediction"
+
+    def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
+        return BaselineSource(baselines.inputs) if baselines.inputs and baselines.inputs.is_usable else None
+
+    def new_model(self, view: ModelView, source: BaselineSource) -> DistributionModel:
+        return DistributionModel(source.baseline, view.timing.windows.values(), view.codebook.features, count_features)
+
+    def _exclusion(self, start: int, end: int, version: int, field: int) -> Exclusion:
+        return Exclusion(start, end, version, feature=field)
+
+
+class LabelDriftCheck(_DriftCheck):
+    """Raises LabelDrift."""
+
+    name = "label drift"
+    basis = "mature"
+    evals_per_window = SLOW_EVALS_PER_WINDOW
+    alert_names = ("LabelDrift",)
+    subject = "The label"
+
+    def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
+        return mature_source(view, baselines.outcomes) if _label_binning(view) else None
+
+    def new_model(self, view: ModelView, source: BaselineSource) -> DistributionModel:
+        binning = _label_binning(view)
+        assert binning, "`source` has made sure of it"
+        count = partial(count_labels, task=view.settings.ml_task, binning=binning)
+        return DistributionModel(source.baseline, view.timing.windows.values(), [binning], count)
+
+    def _exclusion(self, start: int, end: int, version: int, field: int) -> Exclusion:
+        return Exclusion(start, end, version)
+
+
+def outgrown_features(view: ModelView) -> list[Feature]:
+    """Returns the features whose recent values lie beyond their bins, as far as the codebook has room for new bins."""
+    counted = count_features(view.window(view.timing.shortest, "provisional").stats.cells)
+    if not len(counted.counts):
+        counted = count_features(view.window(view.timing.longest, "provisional").stats.cells)
+    outgrown = []
+    for name in view.settings.features:
+        code = view.codebook.feature_codes[name]
+        feature, of_feature = view.codebook.features[code], counted.fields == code
+        if feature.has_outgrown(group_sum(counted.bins[of_feature], counted.counts[of_feature], feature.width)):
+            outgrown.append(feature)
+    return outgrown[: MAX_STORED_FEATURES - len(view.codebook.features)]
+
+
+def _label_binning(view: ModelView) -> Feature | None:
+    """Returns the bins of the labels, if they have any. Numeric labels take the bins of the predictions."""
     if view.settings.ml_task.has_numeric_labels:
         output = view.codebook.features[0]
         return output if output.is_ready else None
     return Feature(OUTPUT, "categorical", categories=[*view.settings.classes]) if view.settings.classes else None
 
 
-def _count_labels(cells: Cells, task: Task, feature: Feature) -> BinCounts:
-    sample = task.group(cells.overall())
-    rows, labels = sample.label_distribution()
-    bins = feature.bins_of_numbers(labels).astype(np.int64) if feature.kind == "numeric" else labels + FIRST_BIN
-    return BinCounts(sample.versions[rows.group], np.zeros_like(bins), bins, rows.count)
+def _drifted_fields(results: list[DriftResult]) -> list[tuple[DriftResult, int]]:
+    """Returns each result with each field that is past its limit, those that are furthest past it first."""
+    drifted = [
+        (result, field) for result in results for field in np.flatnonzero(result.distance > result.limit).tolist()
+    ]
+    return sorted(drifted, key=lambda pair: pair[0].limit[pair[1]] / pair[0].distance[pair[1]])
 
 
-class Drift:
-    """Of the features and the prediction, or given the `labels`' bins, of those."""
+def _most_changed_bins(feature: Feature, observed: Floats, expected: Floats) -> tuple[int, int]:
+    """Returns the first and last of the bins that show the drift best: one bin, or a tail of a numeric feature.
 
-    def __init__(self, view: ModelView, baseline: Baseline, labels: Feature | None = None) -> None:
-        self.features = [labels] if labels else view.codebook.features
-        self._baseline = baseline
-        self._basis: Basis = "mature" if labels else "provisional"
-        self._of_output = "LabelDrift" if labels else "PredictionDrift"
-        self._alert_names = ["LabelDrift"] if labels else ["PredictionDrift", "FeatureDrift"]
-        count = partial(_count_labels, task=view.settings.ml_task, feature=labels) if labels else count_features
-        self._shifts = DistributionModel(baseline, count, [*view.timing.windows.values()])
-        self._pace = EvalThrottle(
-            baseline, self._basis, SLOW_EVALS_PER_WINDOW if labels else EVALS_PER_WINDOW, self.measure, _any_near
-        )
-        checks = view.settings.checks
-        named = () if labels or "FeatureDrift" in checks.disable else view.settings.features
-        names = [name for name in named if checks.features is None or name in checks.features]
-        if self._of_output not in checks.disable:
-            names.append(OUTPUT)
-        self._watched = {name: view.codebook.feature_codes[name] for name in names}
-
-    def measure(self, view: ModelView, length: int) -> list[DriftResult]:
-        layout = BinLayout(*zip(*((feature.width, feature.overflows) for feature in self.features), strict=True))
-        return self._shifts.measure(view.window(length, self._basis), layout, view.settings.checks)
-
-    def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
-        mine = {key: alert for key, alert in firing.items() if key.name in self._alert_names}
-        by_window, until = self._pace.comparisons(view), view.end(self._basis)
-        if not mine and not any(map(_any_near, by_window)):
-            return
-        shifts = [each for some in by_window for each in some if not hold.covers(each.window, np.array(each.version))]
-        for key, alert in mine.items():
-            version, field = key_codes(view, key)[0], self._watched[key.feature or OUTPUT]
-            judged = [each for each in shifts if each.version == version and np.isfinite(each.limit[field])]
-            if any(_is_near(each)[field] for each in judged):
-                yield StillBreached(key, until)
-                self._exclude(alert.window_end, until, version, field)
-            elif any(each.beyond_noise(each.least)[field] < COULD_SEE * alert.size for each in judged):
-                yield Recovered(key, until, view.timing.resolve_after)
-
-        found = [(each, at) for each in shifts for at in np.flatnonzero(each.distance > each.limit).tolist()]
-        raised = set(mine)
-        for shift, field in sorted(found, key=lambda each: each[0].limit[each[1]] / each[0].distance[each[1]]):
-            key = self._key(view, shift.version, field)
-            if self._watched.get(self.features[field].name) == field and key not in raised:
-                raised.add(key)
-                yield self._breach(view, key, shift, field)
-                self._exclude(shift.window.start, until, shift.version, field)
-
-    def _key(self, view: ModelView, version: int, field: int) -> AlertKey:
-        if field:
-            return alert_key(view, "FeatureDrift", version, feature=self.features[field].name)
-        return alert_key(view, self._of_output, version)
-
-    def _exclude(self, start: int, end: int, version: int, field: int) -> None:
-        self._baseline.exclude(Exclusion(start, end, version, 0, None if self._basis == "mature" else field))
-
-    def _breach(self, view: ModelView, key: AlertKey, shift: DriftResult, field: int) -> Breach:
-        feature, window, (now, usual) = self.features[field], shift.window, shift.of(field)
-        first, last = _most_changed(feature, now, usual)
-        value, bins = feature.describe(first, last), slice(first, last + 1)
-        what = key.feature or ("The label" if self._basis == "mature" else "The prediction")
-        summary = (
-            f"{what} has drifted: it is {'missing' if value == MISSING else value} in {now[bins].sum():.1%} of cases, "
-            f"against the usual {usual[bins].sum():.1%}. The distance is {shift.distance[field]:.3g} and its limit "
-            f"{shift.limit[field]:.3g}, "
-            f"{evidence_phrase(view, shift.version, shift.cases[field], window.start, window.end)}"
-        )
-        suspects = (Suspect(key.feature, value),) if key.feature else ()
-        size = float(shift.beyond_noise(shift.distance)[field])
-        return Breach(key, view.end(self._basis), "warning", summary, suspects, size=size)
-
-
-def _is_near(shift: DriftResult) -> Bools:
-    return shift.beyond_noise(shift.distance) > BACK_UNDER * shift.beyond_noise(shift.limit)
-
-
-def _any_near(shifts: list[DriftResult]) -> bool:
-    return any(_is_near(each).any() for each in shifts)
-
-
-def _most_changed(feature: Feature, now: Floats, usual: Floats) -> tuple[int, int]:
-    """The first and last of the bins that show the drift best: one bin, or a tail with at most half of the cases."""
-    ranges = range(FIRST_BIN, len(now) if feature.kind == "numeric" else 0)
-    choices = [*((FIRST_BIN, at) for at in ranges), *((at, len(now) - 1) for at in reversed(ranges))]
-    choices += [(at, at) for at in range(MISSING_BIN, len(now))]
-    p, q = np.array([[shares[first : last + 1].sum() for first, last in choices] for shares in (now, usual)])
-    change = np.abs(np.sqrt(p) - np.sqrt(q)) * (np.minimum(p, q) <= 0.5)
+    The bins hold at most half of the cases, in the window or in the baseline.
+    """
+    choices = []
+    if feature.kind == "numeric":
+        ranges = range(FIRST_BIN, len(observed))
+        choices += [(FIRST_BIN, at) for at in ranges] + [(at, len(observed) - 1) for at in reversed(ranges)]
+    choices += [(at, at) for at in range(MISSING_BIN, len(observed))]
+    p, q = np.array([[shares[first : last + 1].sum() for first, last in choices] for shares in (observed, expected)])
+    change = np.where(np.minimum(p, q) <= 0.5, np.abs(np.sqrt(p) - np.sqrt(q)), 0)
     return choices[int(change.argmax())]

@@ -1,16 +1,28 @@
-"""MetricDrop and EstimatedDrop: a metric is worse than its baseline, by more than chance and more than matters."""
+"""The checks behind MetricDrop and EstimatedDrop: a metric is worse than its baseline, beyond chance and tolerance.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+MetricDrop is measured on mature windows, for each version in all traffic and in each segment. EstimatedDrop needs no
+labels: it judges the metrics that the scores of a provisional window imply, and only warns.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from monitor.aggregates.cells import Cells
-from monitor.baseline.model import BaselineModel, Expected, Observed
-from monitor.baseline.period import Baseline, Exclusion
-from monitor.checks.causes import advice, dropped_segments, suspects_of
-from monitor.checks.comparison import PAST_TOLERANCE, Comparison, compare
+from monitor.baseline.metrics import Expected, MetricModel
+from monitor.baseline.period import Exclusion
+from monitor.baseline.placement import Baselines
+from monitor.checks.base import (
+    SLOW_EVALS_PER_WINDOW,
+    BaselineCheck,
+    BaselineSource,
+    CheckContext,
+    CheckResult,
+    Inhibition,
+    mature_source,
+)
+from monitor.checks.comparison import PAST_TOLERANCE_Z, MetricComparison, compare_metrics
 from monitor.checks.findings import (
     AlertKey,
     Breach,
@@ -23,147 +35,212 @@ from monitor.checks.findings import (
     evidence_phrase,
     key_codes,
 )
-from monitor.checks.inhibition import Inhibition
-from monitor.checks.throttle import EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW, EvalThrottle
+from monitor.checks.suspects import advice, dropped_segments, find_suspects
 from monitor.config.limits import Basis
+from monitor.config.model import ModelSettings
 from monitor.core.arrays import Bools, Floats
-from monitor.tasks.metric import GroupedStats, Metric
+from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
 
-SHARE_TOLERATED = 0.1
-"""Of the way to a perfect score, and of a score near 0."""
-TOLERANCES = 0.001, 0.02
-LOSS_TOLERATED = 0.05
-LENIENCY_WHEN_UNSEEN = 10
-"""At a time that the baseline has not seen, only about a doubling of the errors is news."""
+SCORE_TOLERANCE = 0.1
+SCORE_TOLERANCE_RANGE = 0.001, 0.02
+"""A score may drop by a tenth of its way to 1, within this range, and by no more than a tenth of itself.
+
+For example, an accuracy of 0.95 may drop by 0.005, one of 0.7 by 0.02, and a precision of 0.05 by 0.005.
+"""
+LOSS_TOLERANCE = 0.05
+"""A loss or a business value may get worse by this share of itself."""
+UNSEEN_SEASON_FACTOR = 10
+"""Multiplies the tolerance at a time that the baseline has not seen. Then only about a doubling of errors fires."""
+
+_Judged = list[tuple[MetricComparison, Bools]]
+"""The comparison of each window, with a mark on the groups that are not inhibited."""
 
 
-def tolerance(metrics: Sequence[Metric], usual: Expected) -> Floats:
-    value = usual.value
-    of_score = np.minimum(np.clip(SHARE_TOLERATED * (1 - value), *TOLERANCES), SHARE_TOLERATED * np.abs(value))
-    unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
-    found: Floats = np.where(unbounded, LOSS_TOLERATED * np.abs(value), of_score)
-    return found * (LENIENCY_WHEN_UNSEEN if usual.unseen else 1)
+class _Drop(NamedTuple):
+    """One metric of one group in one window, by its position in the comparison's arrays."""
+
+    comparison: MetricComparison
+    metric: int
+    group: int
 
 
-class Drops:
-    """With `expected`, which turns predictions into the labels that they should have, the drops are estimated."""
+@dataclass(frozen=True)
+class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
+    """Raises MetricDrop."""
 
-    def __init__(
-        self,
-        view: ModelView,
-        baseline: Baseline,
-        metrics: Sequence[Metric],
-        expected: Callable[[Cells], Cells] | None = None,
-    ) -> None:
-        self.metrics = metrics
-        self.could_fire = False
-        """Whether any check so far had a window in which a large enough drop would have raised an alert."""
-        self._baseline = baseline
-        self._expected = expected
-        self._name = "EstimatedDrop" if expected else "MetricDrop"
-        self._basis: Basis = "provisional" if expected else "mature"
-        self._segments = bool(view.settings.segments) and not expected
-        self._task = view.settings.ml_task
-        self._norm = BaselineModel(baseline, metrics, self._sample_of, [*view.timing.windows.values()], self._segments)
-        compare = partial(self.compare, segments=self._segments)
-        self._pace = EvalThrottle(
-            baseline,
-            self._basis,
-            SLOW_EVALS_PER_WINDOW if expected else EVALS_PER_WINDOW,
-            compare,
-            lambda found: found.is_near,
-        )
+    name = "drops"
+    basis: ClassVar[Basis] = "mature"
+    alert_name: ClassVar[str] = "MetricDrop"
+    excluded_feature: ClassVar[int | None] = None
+    """The `feature` of the check's exclusions."""
 
-    def compare(self, view: ModelView, length: int, segments: bool = False) -> Comparison | None:
-        window = view.window(length, self._basis, segments)
-        now = Observed.of(self.metrics, self._sample_of(window.sample.cells) if self._expected else window.sample)
-        if not now.figures.any() or not (usuals := self._norm.expect(window.start, window.end, now)):
-            return None
-        checks = view.settings.checks
-        tolerances = [tolerance(self.metrics, usual) * checks.tolerance_factor for usual in usuals]
-        return compare(window, self.metrics, now, usuals, tolerances, checks.z_threshold)
+    by_segment: bool = False
 
-    def check(self, view: ModelView, firing: Firing, hold: Inhibition) -> Iterator[Finding]:
-        mine = {key: alert for key, alert in firing.items() if key.name == self._name}
-        comparisons = self._pace.comparisons(view)
-        self.could_fire = self.could_fire or any(_can_fire(each, hold) for each in comparisons)
-        if not mine and not any(each.fires.any() for each in comparisons):
-            return
-        judged = [(each, ~hold.covers(each.window, each.now.versions)) for each in comparisons]
-        for alert in mine.values():
-            yield from self._follow(view, alert, judged)
+    def is_enabled(self, settings: ModelSettings) -> bool:
+        return self.alert_name not in settings.checks.disable
 
-        found = [
-            (each, int(metric), int(group))
-            for each, sound in judged
-            for metric, group in np.argwhere(each.fires & sound & _stand_out(each))
+    def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
+        return mature_source(view, baselines.outcomes) if self._metrics(view) else None
+
+    def new_model(self, view: ModelView, source: BaselineSource) -> MetricModel:
+        lengths, task = view.timing.windows.values(), view.settings.ml_task
+        return MetricModel(source.baseline, lengths, task, self._metrics(view), self.by_segment, source.estimator)
+
+    def compare(self, view: ModelView, baseline: MetricModel, firing: Firing, length: int) -> list[MetricComparison]:
+        window, checks = view.window(length, self.basis, self.by_segment), view.settings.checks
+        observed = baseline.observe(window)
+        if not observed.estimates.any() or not (expectations := baseline.expect(window, observed)):
+            return []
+        tolerances = [tolerance(baseline.metrics, expected) * checks.tolerance_factor for expected in expectations]
+        return [compare_metrics(window, baseline.metrics, observed, expectations, tolerances, checks.z_threshold)]
+
+    def evaluate(
+        self, view: ModelView, baseline: MetricModel, context: CheckContext[MetricComparison]
+    ) -> CheckResult[MetricComparison]:
+        figures, inhibition = self.compare_all(view, baseline, context), context.inhibition
+        comparisons = [comparison for of_window in figures.values() for comparison in of_window]
+        could_fire = context.could_fire or any(_could_fire(comparison, inhibition) for comparison in comparisons)
+        firing = {key: alert for key, alert in context.firing.items() if key.name == self.alert_name}
+        if not firing and not any(comparison.fires.any() for comparison in comparisons):
+            return CheckResult(figures=figures, could_fire=could_fire)
+
+        judged = [(each, ~inhibition.covers(each.window, each.observed.versions)) for each in comparisons]
+        findings: list[Finding] = []
+        exclusions: list[Exclusion] = []
+        for key, alert in firing.items():
+            if finding := self._follow_up(view, baseline, alert, judged):
+                findings.append(finding)
+            if isinstance(finding, StillBreached):
+                exclusions.append(self._exclusion(view, key, alert.window_end))
+        new = {key: drop for key, drop in self._drops(view, judged).items() if key not in firing}
+        for key, drop in new.items():
+            # Suspects are found against a baseline without the incidents that this evaluation has found so far.
+            findings.append(self._breach(view, baseline.excluding(exclusions), key, drop, [*firing, *new]))
+            exclusions.append(self._exclusion(view, key, drop.comparison.window.start))
+        return CheckResult(findings, exclusions, figures, could_fire)
+
+    def _metrics(self, view: ModelView) -> list[Metric]:
+        return [view.metrics[name] for name in view.settings.watched]
+
+    def _follow_up(self, view: ModelView, baseline: MetricModel, alert: FiringAlert, judged: _Judged) -> Finding | None:
+        """Judges a firing alert. A window too thin to show the drop that fired cannot show that it is over."""
+        (version, segment), window_end = key_codes(view, alert.key), view.end(self.basis)
+        metric = [metric.name for metric in baseline.metrics].index(alert.key.metric or "")
+        places = []
+        for comparison, uninhibited in judged:
+            is_alerted = (comparison.observed.versions == version) & (comparison.observed.segments == segment)
+            places += [(comparison, group) for group in np.flatnonzero(uninhibited & is_alerted)]
+        if any(comparison.still_breached[metric, group] for comparison, group in places):
+            return StillBreached(alert.key, window_end)
+        if any(comparison.z_score(alert.size, 0)[metric, group] > PAST_TOLERANCE_Z for comparison, group in places):
+            return Recovered(alert.key, window_end, view.timing.resolve_after)
+        if segment and view.segment_is_gone(version, segment):
+            return Recovered(alert.key, window_end, ending="retired")
+        return None
+
+    def _drops(self, view: ModelView, judged: _Judged) -> dict[AlertKey, _Drop]:
+        """Returns the drops that fire, all traffic before the segments. Each is in the window where it is clearest."""
+        drops = [
+            _Drop(comparison, int(metric), int(group))
+            for comparison, uninhibited in judged
+            for metric, group in np.argwhere(comparison.fires & uninhibited & _stands_out(comparison))
         ]
-        new: dict[AlertKey, tuple[Comparison, int, int]] = {}
-        # All traffic before its segments, and each by its most telling window.
-        for each, metric, group in sorted(found, key=lambda f: (f[0].now.segments[f[2]] > 0, -f[0].certainty[f[1:]])):
-            version, segment = int(each.now.versions[group]), int(each.now.segments[group])
-            key = alert_key(view, self._name, version, segment, metric=self.metrics[metric].name)
-            if key not in mine:
-                new.setdefault(key, (each, metric, group))
-        for key, (each, metric, group) in new.items():
-            breach = Breach(key, view.end(self._basis), "critical", "", size=float(each.drop[metric, group]))
-            yield self._described(view, breach, each, metric, group, [*mine, *new])
-            self._exclude(each.window.start, breach.window_end, *key_codes(view, key))
 
-    def _sample_of(self, cells: Cells) -> GroupedStats:
-        return self._task.group(self._expected(cells) if self._expected else cells)
+        def order(drop: _Drop) -> tuple[bool, float]:
+            comparison, metric, group = drop
+            return comparison.observed.segments[group] > 0, -comparison.drop_z[metric, group]
 
-    def _follow(self, view: ModelView, alert: FiringAlert, judged: list[tuple[Comparison, Bools]]) -> Iterator[Finding]:
-        """Windows too thin to show the drop that fired cannot show that it is over."""
-        (version, segment), until = key_codes(view, alert.key), view.end(self._basis)
-        metric = [each.name for each in self.metrics].index(alert.key.metric or "")
-        places = [
-            (each, group)
-            for each, sound in judged
-            for group in np.flatnonzero(sound & (each.now.versions == version) & (each.now.segments == segment))
-        ]
-        if any(each.lingers[metric, group] for each, group in places):
-            yield StillBreached(alert.key, until)
-            self._exclude(alert.window_end, until, version, segment)
-        elif any(each.z(alert.size, 0)[metric, group] > PAST_TOLERANCE for each, group in places):
-            yield Recovered(alert.key, until, view.timing.resolve_after)
-        elif segment and view.segment_is_gone(version, segment):
-            yield Recovered(alert.key, until, ending="retired")
+        by_key: dict[AlertKey, _Drop] = {}
+        for drop in sorted(drops, key=order):
+            observed, metric = drop.comparison.observed, drop.comparison.metrics[drop.metric]
+            version, segment = int(observed.versions[drop.group]), int(observed.segments[drop.group])
+            by_key.setdefault(alert_key(view, self.alert_name, version, segment, metric=metric.name), drop)
+        return by_key
 
-    def _exclude(self, start: int, end: int, version: int, segment: int) -> None:
-        self._baseline.exclude(Exclusion(start, end, version, segment, 0 if self._expected else None))
+    def _exclusion(self, view: ModelView, key: AlertKey, start: int) -> Exclusion:
+        return Exclusion(start, view.end(self.basis), *key_codes(view, key), self.excluded_feature)
 
-    def _described(
-        self, view: ModelView, breach: Breach, found: Comparison, at: int, group: int, peers: list[AlertKey]
+    def _breach(
+        self, view: ModelView, baseline: MetricModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
     ) -> Breach:
-        metric, window, version = self.metrics[at], found.window, int(found.now.versions[group])
-        cases = metric.estimate(self._sample_of(window.sample.cells) if self._expected else window.sample).n[group]
-        change = f"{'rose' if metric.better == 'lower' else 'fell'} from {found.usual[at, group]:.4g}"
-        change += f" to {found.value[at, group]:.4g}, {evidence_phrase(view, version, cases, window.start, window.end)}"
-        if self._expected:
-            summary = f"Estimated {metric.name} {change} It is judged from the scores alone, and labels will tell."
-            return replace(breach, severity="warning", summary=summary)
-        _, usual = self._baseline.whole(window.start)
-        own = self._norm.has_own_part(version, window.start)
-        suspects = suspects_of(view, breach.key, window, usual, own) or dropped_segments(breach.key, peers)
-        summary = f"{metric.name}{breach.key.segment_phrase} {change} {advice(suspects)}"
-        return replace(breach, summary=summary, suspects=suspects)
+        window, version = drop.comparison.window, int(drop.comparison.observed.versions[drop.group])
+        change = _change_phrase(view, baseline, drop)
+        _, baseline_cells = baseline.baseline.whole(window.start)
+        if baseline.baseline.is_reference or version in baseline.established_versions(window.start):
+            baseline_cells = baseline_cells.where(baseline_cells.versions == version)
+        suspects = find_suspects(view, key, window, baseline_cells) or dropped_segments(key, all_keys)
+        summary = f"{key.metric}{key.segment_phrase} {change} {advice(suspects)}"
+        return Breach(key, view.end(self.basis), "critical", summary, suspects, size=_size(drop))
 
 
-def _can_fire(found: Comparison, hold: Inhibition) -> bool:
-    if np.isnan(found.cases).all():
+class EstimatedDropCheck(DropCheck):
+    """Raises EstimatedDrop, for all traffic only."""
+
+    name = "estimated drops"
+    basis = "provisional"
+    evals_per_window = SLOW_EVALS_PER_WINDOW
+    alert_name = "EstimatedDrop"
+    excluded_feature = 0  # The scores had the incident, and the distributions of the features stay in the baseline.
+
+    def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
+        estimator = baselines.label_estimator()
+        if not (estimator and baselines.inputs and self._metrics(view)):
+            return None
+        return BaselineSource(baselines.inputs, estimator)
+
+    def _metrics(self, view: ModelView) -> list[Metric]:
+        return [metric for metric in super()._metrics(view) if metric.estimable]
+
+    def _breach(
+        self, view: ModelView, baseline: MetricModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
+    ) -> Breach:
+        change = _change_phrase(view, baseline, drop)
+        summary = f"Estimated {key.metric} {change} It is judged from the scores alone, and labels will tell."
+        return Breach(key, view.end(self.basis), "warning", summary, size=_size(drop))
+
+
+def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
+    """Returns the drop that is too small to matter, at normal sensitivity and before the baseline's own variation."""
+    value = expected.value
+    of_score = np.minimum(
+        np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * np.abs(value)
+    )
+    is_unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
+    tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), of_score)
+    return tolerated * UNSEEN_SEASON_FACTOR if expected.is_unseen_season else tolerated
+
+
+def _size(drop: _Drop) -> float:
+    return float(drop.comparison.drop[drop.metric, drop.group])
+
+
+def _change_phrase(view: ModelView, baseline: MetricModel, drop: _Drop) -> str:
+    """Returns the words that follow the metric's name, such as "fell from 0.9 to 0.8, on 1,200 cases from ..."."""
+    comparison, at, group = drop
+    metric, window, observed = comparison.metrics[at], comparison.window, comparison.observed
+    cases = metric.estimate(baseline.stats(window)).n[group]
+    evidence = evidence_phrase(view, int(observed.versions[group]), cases, window.start, window.end)
+    verb = "rose" if metric.better == "lower" else "fell"
+    return f"{verb} from {comparison.expected[at, group]:.4g} to {observed.value[at, group]:.4g}, {evidence}"
+
+
+def _could_fire(comparison: MetricComparison, inhibition: Inhibition) -> bool:
+    """Says whether a large enough drop in this window would have raised an alert."""
+    if np.isnan(comparison.cases).all():
         return False
-    detectable = np.isfinite(found.detectable())
-    return bool(detectable.any() and (detectable & ~hold.covers(found.window, found.now.versions)).any())
+    detectable = np.isfinite(comparison.detectable_drop())
+    if not detectable.any():
+        return False
+    return bool((detectable & ~inhibition.covers(comparison.window, comparison.observed.versions)).any())
 
 
-def _stand_out(found: Comparison) -> Bools:
-    """While all traffic has dropped, a segment is news only if it has dropped clearly further."""
-    if not found.fires.any():
-        return found.fires
-    overall = found.now.segments == 0
-    of_version = np.searchsorted(found.now.versions[overall], found.now.versions)
-    shared = np.where(found.fires, found.drop, 0)[:, of_version]
-    chosen: Bools = overall | (found.z(found.drop, shared) > found.limit)
-    return chosen
+def _stands_out(comparison: MetricComparison) -> Bools:
+    """Marks all traffic, and the segments that have dropped clearly further than all traffic of their version."""
+    if not comparison.fires.any():
+        return comparison.fires
+    versions, is_all_traffic = comparison.observed.versions, comparison.observed.segments == 0
+    all_traffic_group = np.searchsorted(versions[is_all_traffic], versions)
+    shared_drop = np.where(comparison.fires, comparison.drop, 0)[:, all_traffic_group]
+    marked: Bools = is_all_traffic | (comparison.z_score(comparison.drop, shared_drop) > comparison.z_threshold)
+    return marked

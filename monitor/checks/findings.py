@@ -16,6 +16,11 @@ from monitor.config.limits import AlertSeverity
 from monitor.core.times import iso
 from monitor.windows.view import ModelView
 
+INPUT_ALERTS = ("FeatureDrift", "PredictionDrift", "EstimatedDrop")
+"""The alerts that need no labels, and compare with the baseline of inputs."""
+OUTCOME_ALERTS = ("MetricDrop", "LabelDrift", "LabelCoverageDrop")
+"""The alerts that compare with the baseline of outcomes."""
+
 Ending = Literal["recovered", "retired", "removed", "accepted", "announced"]
 """Why an alert ended.
 

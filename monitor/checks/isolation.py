@@ -1,4 +1,8 @@
-"""Keeping a check that raises from holding up the events and the other checks."""
+"""Keeps a check that raises an error from holding up the events and the other checks.
+
+The runner, the experiments and the report each run their parts through a model's `CheckIsolation`. A part that fails
+is logged once, counted in `check_failures_total`, and named in the report until it works again.
+"""
 
 import logging
 from collections import Counter
@@ -15,19 +19,24 @@ T = TypeVar("T")
 
 @dataclass
 class CheckIsolation:
-    """Of one model. Its counts are handed on from engine to engine, so that they are those of the process."""
+    """Catches and counts the errors of one model's checks.
+
+    A `strict` isolation lets every error through, since a replay had better stop than pass with a check missing. The
+    daemon hands `counts` on whenever it reloads, so that they are those of the whole process.
+    """
 
     model: str
-    counts: Counter[str] = field(default_factory=Counter)  # by check
-    failing: dict[str, str] = field(default_factory=dict)  # the error of each check that raised when it last ran
+    strict: bool = False
+    counts: Counter[str] = field(default_factory=Counter)  # how often each check has failed
+    failing: dict[str, str] = field(default_factory=dict)  # the error's type, for each check whose last run failed
 
     def run(self, check: str, work: Callable[[], T]) -> T | None:
-        """None if it raised."""
+        """Returns the result of `work`, or None if it raised. An error of the database is always raised again."""
         try:
             result = work()
-        except STORE_ERRORS:
-            raise
         except Exception as error:
+            if self.strict or isinstance(error, STORE_ERRORS):
+                raise
             if not self.counts[check]:
                 log.exception("The check %r of %s failed. All else goes on; please report this", check, self.model)
             self.counts[check] += 1
@@ -37,15 +46,9 @@ class CheckIsolation:
         return result
 
     def notes(self) -> Iterator[str]:
+        """Yields a note for the report about each failing check."""
         for check, error in self.failing.items():
             yield (
                 f"the check {check!r} is failing ({error}), so what rests on it is missing, and its alerts stay as "
                 "they are. The log has the traceback; please report it."
             )
-
-
-class NoGuard(CheckIsolation):
-    """For a replay, which had better stop than pass with a check missing."""
-
-    def run(self, check: str, work: Callable[[], T]) -> T:
-        return work()

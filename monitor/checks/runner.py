@@ -1,125 +1,273 @@
-"""All the checks of one model, and what they have worked out from its baselines."""
+"""Runs all the checks of one model, and keeps what they need between two rounds.
 
-from collections.abc import Callable, Hashable, Iterator
+The pipeline calls `CheckRunner.run` with a view at each check time, and hands the findings to alerting. Checks are pure
+(see base.py), so the runner does the rest: it updates the baselines, keeps each check's baseline model, decides which
+figures can be reused, applies exclusions, and isolates errors. It stores nothing, since all of that follows from the
+buckets. `CheckRunner.figures` gives the report what the checks see at any moment.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, Generic
 
-from monitor.baseline.placement import Baselines
-from monitor.checks.arrivals import Pipeline
-from monitor.checks.coverage import Coverage
-from monitor.checks.drift import Drift, label_feature
-from monitor.checks.drops import Drops
-from monitor.checks.findings import AlertKey, Finding, Firing, Recovered
-from monitor.checks.inhibition import Inhibition
+import numpy as np
+
+from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
+from monitor.checks.arrivals import NO_OUTCOMES, ArrivalCheck, outcomes_have_stopped
+from monitor.checks.base import BaselineCheck, CheckContext, Figures, Inhibition, Model
+from monitor.checks.comparison import DriftResult, MetricComparison
+from monitor.checks.coverage import CoverageCheck
+from monitor.checks.drift import InputDriftCheck, LabelDriftCheck, outgrown_features
+from monitor.checks.drops import DropCheck, EstimatedDropCheck
+from monitor.checks.findings import INPUT_ALERTS, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
 from monitor.checks.isolation import CheckIsolation
-from monitor.checks.thresholds import Limits
+from monitor.checks.thresholds import ThresholdCheck
 from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
-from monitor.tasks.base import LabelEstimator
-from monitor.windows.health import IngestHealth
-from monitor.windows.view import ModelView
+from monitor.windows.view import ModelView, Window
 
-T = TypeVar("T")
+REVISED_SHARE = 0.1
+"""A window is compared again at once when late events for mature time reach this share of the window's size."""
+
+
+@dataclass(frozen=True)
+class CheckFigures:
+    """What the checks see at one moment, for the report. Each mapping goes by the window's name."""
+
+    input_drift: Mapping[str, list[DriftResult]]  # a result for each version; the longest window comes first
+    label_drift: Mapping[str, list[DriftResult]]
+    drops: Mapping[str, MetricComparison]  # for all traffic only
+    estimated: Mapping[str, Window]  # provisional windows, with the labels that their scores imply
+    inhibited_versions: frozenset[int]  # in the shortest mature window
+
+
+@dataclass(frozen=True)
+class BaselineReset:
+    """What follows from a reset of the baselines."""
+
+    accepted: list[AlertKey]  # the firing alerts that rested on the old baselines, which the caller must end
+    has_new_bins: bool  # some features get new bins, for which the model must be saved and loaded again
+
+
+class EvalThrottle(Generic[Figures]):
+    """Keeps a check's figures, so that a long window is compared less often than a short one.
+
+    Figures that are near an alert are never reused, so no alert is raised on old figures.
+    """
+
+    def __init__(self, check: BaselineCheck[Any, Figures]) -> None:
+        self._check = check
+        # By the window's length: the figures, their cache key, and the `ModelView.revised` up to which they hold.
+        self._kept: dict[int, tuple[list[Figures], Hashable, float]] = {}
+
+    def reusable(self, view: ModelView, revision: int) -> dict[int, list[Figures]]:
+        """Returns the figures that are still fresh enough, given the `revision` of the check's baseline."""
+        return {
+            length: figures
+            for length, (figures, cache_key, max_revised) in self._kept.items()
+            if cache_key == self._cache_key(view, length, revision) and view.revised <= max_revised
+        }
+
+    def keep(self, view: ModelView, revision: int, length: int, figures: list[Figures]) -> None:
+        """Remembers the figures that have just been computed for one window."""
+        if any(each.is_near for each in figures):
+            self._kept.pop(length, None)
+            return
+        size = float(view.window(length, self._check.basis).stats.predictions.sum())
+        self._kept[length] = figures, self._cache_key(view, length, revision), view.revised + REVISED_SHARE * size
+
+    def _cache_key(self, view: ModelView, length: int, revision: int) -> Hashable:
+        stride, end = length // self._check.evals_per_window, view.end(self._check.basis)
+        return end // stride, view.clock // stride, revision, view.is_final and end == view.now
+
+
+@dataclass
+class _CheckMemory(Generic[Model, Figures]):
+    """What the runner keeps for one check. It starts afresh whenever the check's baseline moves."""
+
+    baseline: Model
+    throttle: EvalThrottle[Figures]
+    firing: Firing = field(default_factory=dict)  # as of the check's latest evaluation
+    could_fire: bool = False
 
 
 class CheckRunner:
-    """Each getter gives None while what it needs is not there. Nothing here is stored: it follows from the buckets."""
+    """The checks of one model."""
 
-    def __init__(
-        self, settings: ModelSettings, baselines: Baselines, pulse: IngestHealth, guard: CheckIsolation
-    ) -> None:
-        self.guard = guard
-        self.baselines = baselines
-        self.pipeline = Pipeline(pulse, settings)
-        self.limits = Limits(settings.alerts)
-        self._pulse = pulse
+    def __init__(self, settings: ModelSettings, baselines: Baselines, isolation: CheckIsolation) -> None:
+        self.isolation = isolation
+        self.threshold_could_fire = False
+        """Whether any round so far had a window that a fixed limit could judge."""
         self._settings = settings
-        self._checks = settings.checks
-        self._metrics = settings.watched
-        self._made = VersionedCache[str, Any]()
+        self._watched_metrics = settings.watched
+        self._baselines = baselines
+        self._arrivals = ArrivalCheck()
+        self._coverage = CoverageCheck()
+        self._thresholds = ThresholdCheck(settings.alerts)
+        self._drops = DropCheck(by_segment=bool(settings.segments))
+        self._estimated_drops = EstimatedDropCheck()
+        self._input_drift = InputDriftCheck()
+        self._label_drift = LabelDriftCheck()
+        self._memories = VersionedCache[str, _CheckMemory[Any, Any]]()  # by the check's name
 
-    def check(self, view: ModelView, firing: Firing) -> Iterator[Finding]:
-        yield from (Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key))
+    def run(self, view: ModelView, firing: Firing) -> list[Finding]:
+        """Brings the baselines up to the view, evaluates every check, and returns the findings.
+
+        Each check's exclusions are applied before the next check runs. Coverage comes before the checks that it can
+        inhibit. A check that fails has no findings, so its alerts stay as they are.
+        """
+        run = self.isolation.run
+        run("baseline", partial(self._baselines.update, view))
+        findings: list[Finding] = [Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key)]
         firing = {key: alert for key, alert in firing.items() if not self._is_off(key)}
-        hold, off = self.hold(view), self._checks.disable
+        context = CheckContext[Any](firing, self._inhibition(view))
+        findings += run(self._arrivals.name, partial(self._run_arrivals, view, context)) or []
+        findings += run(self._coverage.name, partial(self._run_with_baseline, self._coverage, view, context)) or []
+        findings += run(self._thresholds.name, partial(self._run_thresholds, view, context)) or []
+        for check in (self._drops, self._estimated_drops, self._input_drift, self._label_drift):
+            if check.is_enabled(self._settings):
+                findings += run(check.name, partial(self._run_with_baseline, check, view, context)) or []
+        return findings
 
-        def against_baseline(make: Callable[[ModelView], Drops | Drift | None]) -> list[Finding]:
-            return [*check.check(view, firing, hold)] if (check := make(view)) else []
+    def figures(self, view: ModelView, has_times: bool) -> CheckFigures:
+        """Compares the view's windows afresh, as the checks would. Without `has_times`, there is only drift.
 
-        run = self.guard.run
-        found = run("pipeline", lambda: [*self.pipeline.check(view.clock, firing)]) or []
-        found += run("coverage", lambda: [*each.check(view, firing)] if (each := self._coverage(view)) else []) or []
-        yield from (finding for finding in found if finding.key.name not in off)
-        yield from run("limits", lambda: [*self.limits.check(view, firing, hold)]) or []
-        if "MetricDrop" not in off:
-            yield from run("drops", partial(against_baseline, self.drops)) or []
-        if "EstimatedDrop" not in off:
-            yield from run("estimated drops", partial(against_baseline, self.estimated_drops)) or []
-        yield from run("drift", partial(against_baseline, self.drift)) or []
-        yield from run("label drift", partial(against_baseline, self.label_drift)) or []
+        The figures of the last round would not do, since they may be throttled, and events may have come since.
+        """
+        run, inhibition = self.isolation.run, self._inhibition(view)
+        windows = view.timing.windows if has_times else {}
+        longest_first = dict(reversed(view.timing.windows.items()))
+        labels = run("label drift in the report", partial(self._memory, self._label_drift, view))
+        input_drift = run("drift in the report", partial(self._compare, self._input_drift, view, longest_first))
+        label_drift = run(
+            "label shifts in the report",
+            lambda: self._compare(self._label_drift, view, longest_first) if labels else {},
+        )
+        drops = run("drops in the report", partial(self._compare_all_traffic, view, windows))
+        estimated = run("estimates in the report", partial(self._estimate, view, windows))
+        inhibited: list[int] = []
+        if has_times:
+            versions = np.array([code for code, _ in view.codebook.versions.items()], np.int64)
+            inhibited = versions[inhibition.covers(view.window(view.timing.shortest, "mature"), versions)].tolist()
+        return CheckFigures(input_drift or {}, label_drift or {}, drops or {}, estimated or {}, frozenset(inhibited))
 
-    def hold(self, view: ModelView) -> Inhibition:
-        """A check that is turned off holds nothing, since nobody would hear why the metrics had gone quiet."""
+    def drop_could_fire(self, view: ModelView) -> bool:
+        """Says whether any round so far had a window in which a large enough drop would have raised MetricDrop."""
+        memory = self._memory(self._drops, view)
+        return bool(memory and memory.could_fire)
 
-        def doubtful() -> list[int]:
-            return coverage.doubtful_versions(view) if (coverage := self._coverage(view)) else []
+    def end_at(self, last_prediction: int) -> None:
+        """Tells the runner of a replay's last prediction, so that the silence after it raises no NoPredictions."""
+        self._arrivals = ArrivalCheck(last_prediction)
 
-        def stopped() -> bool:
-            return "NoOutcomes" not in self._checks.disable and self.pipeline.outcomes_stopped(view.clock)
+    def reset_baselines(self, view: ModelView, firing: Firing, start: int | None, end: int | None) -> BaselineReset:
+        """Accepts a range of event time as the new normal. Raises UserError, having changed nothing.
 
-        return Inhibition(
-            before=self.baselines.outcomes_since if self._settings.expects_outcomes else MIN_TIME,
-            everything=self.guard.run("hold without outcomes", stopped) or False,
-            doubtful_versions=cache(lambda: self.guard.run("hold on coverage", doubtful) or []),
+        Without `start` and `end` it accepts the present, and features that have outgrown their bins get new ones.
+        """
+        outgrown = []
+        if start is None and end is None:
+            outgrown = outgrown_features(view)
+
+            def latest_alert(names: tuple[str, ...]) -> int:
+                return max((alert.window_end for key, alert in firing.items() if key.name in names), default=MIN_TIME)
+
+            # The days before an alert began are the old normal, so the new baseline starts after them.
+            inputs_start = view.clock if outgrown else latest_alert(INPUT_ALERTS)
+            self._baselines.reset_to_present(view, {INPUTS: inputs_start, OUTCOMES: latest_alert(OUTCOME_ALERTS)})
+        else:
+            self._baselines.reset_to_range(start, end, view.clock)
+        self._baselines.update(view)
+        for feature in outgrown:
+            feature.replaced = True
+        return BaselineReset([key for key in firing if key.name in INPUT_ALERTS + OUTCOME_ALERTS], bool(outgrown))
+
+    def _run_arrivals(self, view: ModelView, context: CheckContext[Any]) -> list[Finding]:
+        result = self._arrivals.evaluate(view, context)
+        for rate in (view.health.late, view.health.rejected):
+            rate.expire(view.clock, view.timing.resolve_after)
+        return [*result.findings]
+
+    def _run_thresholds(self, view: ModelView, context: CheckContext[Any]) -> list[Finding]:
+        result = self._thresholds.evaluate(view, replace(context, could_fire=self.threshold_could_fire))
+        self.threshold_could_fire = result.could_fire
+        return [*result.findings]
+
+    def _run_with_baseline(
+        self, check: BaselineCheck[Any, Any], view: ModelView, context: CheckContext[Any]
+    ) -> list[Finding]:
+        if not (memory := self._memory(check, view)):
+            return []
+        baseline, memory.firing = memory.baseline.baseline, context.firing
+        reusable = memory.throttle.reusable(view, baseline.revision)
+        result = check.evaluate(
+            view, memory.baseline, replace(context, reusable=reusable, could_fire=memory.could_fire)
+        )
+        for length, figures in result.figures.items():
+            if length not in reusable:
+                memory.throttle.keep(view, baseline.revision, length, figures)
+        memory.could_fire = result.could_fire
+        for exclusion in result.exclusions:
+            baseline.exclude(exclusion)
+        return [*result.findings]
+
+    def _memory(self, check: BaselineCheck[Model, Figures], view: ModelView) -> _CheckMemory[Model, Figures] | None:
+        """Returns what is kept for a check, or None while the check has no baseline to compare with."""
+        if not (source := check.source(view, self._baselines)):
+            return None
+        return self._memories.get(
+            check.name, source, lambda: _CheckMemory(check.new_model(view, source), EvalThrottle(check))
         )
 
-    def drops(self, view: ModelView) -> Drops | None:
-        baseline, metrics = self.baselines.outcomes, [view.metrics[name] for name in self._metrics]
-        if not (metrics and baseline and baseline.is_usable and view.mature_until is not None):
-            return None
-        return self._once("drops", baseline, lambda: Drops(view, baseline, metrics))
+    def _compare(
+        self, check: BaselineCheck[Model, Figures], view: ModelView, windows: Mapping[str, int]
+    ) -> dict[str, list[Figures]]:
+        if not (memory := self._memory(check, view)):
+            return {}
+        return {name: check.compare(view, memory.baseline, memory.firing, length) for name, length in windows.items()}
 
-    def calibration(self) -> LabelEstimator | None:
-        baselines, task = self.baselines, self._settings.ml_task
-        baseline = baselines.inputs if baselines.uses_reference else baselines.outcomes
-        if not (any(metric.estimable for metric in task.metrics) and baseline and baseline.is_usable):
-            return None
-        stamp, cells = baseline.whole()
-        return self._once("calibration", (baseline, stamp), lambda: task.label_estimator(cells))
+    def _compare_all_traffic(self, view: ModelView, windows: Mapping[str, int]) -> dict[str, MetricComparison]:
+        """Leaves out the segments, which the report does not show, but uses the same baseline model as the check."""
+        if not (memory := self._memory(self._drops, view)):
+            return {}
+        check = replace(self._drops, by_segment=False)
+        return {
+            name: comparison
+            for name, length in windows.items()
+            for comparison in check.compare(view, memory.baseline, memory.firing, length)
+        }
 
-    def estimated_drops(self, view: ModelView) -> Drops | None:
-        baseline, calibration = self.baselines.inputs, self.calibration()
-        metrics = [view.metrics[name] for name in self._metrics if view.metrics[name].estimable]
-        if not (metrics and baseline and calibration):
-            return None
-        return self._once("estimated", (baseline, calibration), lambda: Drops(view, baseline, metrics, calibration))
+    def _estimate(self, view: ModelView, windows: Mapping[str, int]) -> dict[str, Window]:
+        if not (estimator := self._baselines.label_estimator()):
+            return {}
+        provisional = {name: view.window(length, "provisional") for name, length in windows.items()}
+        return {
+            name: replace(each, stats=view.group(estimator(each.stats.cells))) for name, each in provisional.items()
+        }
 
-    def drift(self, view: ModelView) -> Drift | None:
-        if not ((baseline := self.baselines.inputs) and baseline.is_usable):
-            return None
-        return self._once("drift", baseline, lambda: Drift(view, baseline))
+    def _inhibition(self, view: ModelView) -> Inhibition:
+        """A check that is turned off inhibits nothing, since nobody would hear why the metric alerts had gone quiet."""
 
-    def label_drift(self, view: ModelView) -> Drift | None:
-        baseline, labels = self.baselines.outcomes, label_feature(view)
-        if not (labels and baseline and baseline.is_usable and view.mature_until is not None):
-            return None
-        return self._once("label drift", baseline, lambda: Drift(view, baseline, labels))
+        def have_stopped() -> bool:
+            return NO_OUTCOMES.name not in self._settings.checks.disable and outcomes_have_stopped(view)
 
-    def _coverage(self, view: ModelView) -> Coverage | None:
-        baseline = None if "LabelCoverageDrop" in self._checks.disable else self.baselines.coverage
-        if not (baseline and baseline.is_usable and view.mature_until is not None):
-            return None
-        return self._once("coverage", baseline, lambda: Coverage(view, baseline, self._pulse.outcomes))
+        def doubtful_versions() -> list[int]:
+            by_window = self._compare(self._coverage, view, view.timing.windows).values()
+            return [version for results in by_window for result in results for version in result.doubtful_versions]
+
+        return Inhibition(
+            before=self._baselines.outcomes_since if self._settings.expects_outcomes else MIN_TIME,
+            everything=self.isolation.run("hold without outcomes", have_stopped) or False,
+            doubtful_versions=cache(lambda: self.isolation.run("hold on coverage", doubtful_versions) or []),
+        )
 
     def _is_off(self, key: AlertKey) -> bool:
-        features = self._settings.features if self._checks.features is None else self._checks.features
-        if key.name in ("MetricDrop", "EstimatedDrop"):
-            gone = key.metric not in self._metrics or key.segment not in (None, *self._settings.segments)
-        else:
-            gone = key.feature not in (None, *features)
-        return gone or key.name in self._checks.disable
-
-    def _once(self, name: str, source: Hashable, make: Callable[[], T]) -> T:
-        made: T = self._made.get(name, source, make)
-        return made
+        """Says whether an alert's check, metric, segment or feature is no longer watched."""
+        settings, checks = self._settings, self._settings.checks
+        if key.name in checks.disable:
+            return True
+        if key.name in (self._drops.alert_name, self._estimated_drops.alert_name):
+            return key.metric not in self._watched_metrics or key.segment not in (None, *settings.segments)
+        return key.feature not in (None, *(settings.features if checks.features is None else checks.features))

@@ -1,11 +1,16 @@
-"""MetricThreshold: a metric is past a limit that the user set."""
+"""The check behind MetricThreshold: a metric is past a fixed limit that the user set under `alerts`.
 
-from collections.abc import Collection, Iterable, Iterator
+This check needs no baseline. Each limit is judged in its own window, for each version and each segment value that it
+names. An alert's key holds its limit as a *rule*, so editing the limit ends the alert.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from monitor.checks.base import CheckContext, CheckResult, Inhibition
 from monitor.checks.findings import AlertKey, Breach, Finding, Recovered, alert_key, key_codes, retired_note
-from monitor.checks.inhibition import Inhibition
 from monitor.config.base import period
 from monitor.config.limits import Limit
 from monitor.core.arrays import Bools
@@ -14,77 +19,91 @@ from monitor.stats.intervals import Estimate
 from monitor.tasks.metric import GroupedStats
 from monitor.windows.view import ModelView, Window
 
-NAME = "MetricThreshold"
+ALERT_NAME = "MetricThreshold"
 
 
-class Limits:
-    """A model's fixed limits."""
+class ThresholdCheck:
+    """Raises MetricThreshold for a model's fixed limits."""
+
+    name = "limits"
 
     def __init__(self, limits: Iterable[Limit]) -> None:
-        self._rules = {_rule(limit): limit for limit in limits}
-        self.could_fire = False
-        """Whether any check so far had a window that a limit could judge."""
+        self._limits = {_rule(limit): limit for limit in limits}
 
-    def check(self, view: ModelView, firing: Collection[AlertKey], hold: Inhibition) -> Iterator[Finding]:
-        for rule, limit in self._rules.items():
-            yield from self._check(view, limit, rule, [key for key in firing if key.rule == rule], hold)
-        for key in firing:
-            if key.name == NAME and key.rule not in self._rules:
-                yield Recovered(key, MAX_TIME, ending="removed")
-
-    def _check(
-        self, view: ModelView, limit: Limit, rule: str, firing: list[AlertKey], hold: Inhibition
-    ) -> Iterator[Finding]:
-        name = limit.window or next(iter(view.timing.windows))
-        window = view.window(period(name), limit.basis, segments=bool(limit.segment))
-        sample = window.sample
-        estimate = view.metrics[limit.metric].estimate(sample)
-        known = _watched(view, window, limit) & (estimate.n >= limit.min_n) & ~np.isnan(estimate.value)
-        if window.basis != limit.basis:
-            known &= _has_every_outcome(view, limit, sample, estimate)
-        under = estimate.value < (-np.inf if limit.below is None else limit.below)
-        over = estimate.value > (np.inf if limit.above is None else limit.above)
-        if firing or (known & (under | over | (not self.could_fire))).any():
-            known &= ~hold.covers(window, sample.versions)
-        self.could_fire |= bool(known.any())
-        for at in np.flatnonzero(known if firing else known & (under | over)).tolist():
-            version, segment = int(sample.versions[at]), int(sample.segments[at])
-            key = alert_key(view, NAME, version, segment, metric=limit.metric, window=name, rule=rule)
-            if under[at] or over[at]:
-                side = f"below the limit of {limit.below:g}" if under[at] else f"above the limit of {limit.above:g}"
-                summary = (
-                    f"{limit.metric}{key.segment_phrase} is {estimate.value[at]:.4g}, {side}, on {estimate.n[at]:,.0f} "
-                    f"cases in the {format_duration(window.end - window.start)} up to {iso(window.end)}."
-                )
-                if limit.basis == "provisional":
-                    summary += " The window is provisional: some of its labels are still to come."
-                summary += retired_note(view, version)
-                yield Breach(key, window.end, limit.severity, summary, for_duration=limit.lasting)
-            elif key in firing:
-                yield Recovered(key, window.end)
-        for key in firing:
-            if key.segment and view.segment_is_gone(*key_codes(view, key), period(name)):
-                yield Recovered(key, window.end, ending="retired")
+    def evaluate(self, view: ModelView, context: CheckContext[Any]) -> CheckResult[Any]:
+        findings: list[Finding] = []
+        could_fire = context.could_fire
+        for rule, limit in self._limits.items():
+            firing = [key for key in context.firing if key.rule == rule]
+            result = _evaluate_limit(view, limit, rule, firing, context.inhibition, could_fire)
+            findings += result.findings
+            could_fire = result.could_fire
+        removed = [key for key in context.firing if key.name == ALERT_NAME and key.rule not in self._limits]
+        findings += [Recovered(key, MAX_TIME, ending="removed") for key in removed]
+        return CheckResult(findings, could_fire=could_fire)
 
 
 def _rule(limit: Limit) -> str:
+    """Returns the text that identifies a limit. `min_n` and `for` can be edited without ending its alert."""
     return limit.model_dump_json(exclude_defaults=True, exclude={"min_n", "lasting"})
 
 
-def _has_every_outcome(view: ModelView, limit: Limit, sample: GroupedStats, estimate: Estimate) -> Bools:
+def _evaluate_limit(
+    view: ModelView, limit: Limit, rule: str, firing: list[AlertKey], inhibition: Inhibition, could_fire: bool
+) -> CheckResult[Any]:
+    window_name = limit.window or next(iter(view.timing.windows))
+    window = view.window(period(window_name), limit.basis, segments=bool(limit.segment))
+    stats = window.stats
+    estimate = view.metrics[limit.metric].estimate(stats)
+    judged = _named_groups(view, stats, limit) & (estimate.n >= limit.min_n) & ~np.isnan(estimate.value)
+    if window.basis != limit.basis:
+        judged &= _has_every_outcome(view, limit, stats, estimate)
+    under = estimate.value < (-np.inf if limit.below is None else limit.below)
+    over = estimate.value > (np.inf if limit.above is None else limit.above)
+    # The inhibition is expensive, so it is consulted only if it could change the result.
+    if firing or (judged & (under | over)).any() or (judged.any() and not could_fire):
+        judged &= ~inhibition.covers(window, stats.versions)
+
+    findings: list[Finding] = []
+    for group in np.flatnonzero(judged if firing else judged & (under | over)).tolist():
+        version, segment = int(stats.versions[group]), int(stats.segments[group])
+        key = alert_key(view, ALERT_NAME, version, segment, metric=limit.metric, window=window_name, rule=rule)
+        if under[group] or over[group]:
+            summary = _summary(limit, key, window, estimate, group, under[group]) + retired_note(view, version)
+            findings.append(Breach(key, window.end, limit.severity, summary, for_duration=limit.lasting))
+        elif key in firing:
+            findings.append(Recovered(key, window.end))
+    for key in firing:
+        if key.segment and view.segment_is_gone(*key_codes(view, key), period(window_name)):
+            findings.append(Recovered(key, window.end, ending="retired"))
+    return CheckResult(findings, could_fire=could_fire or bool(judged.any()))
+
+
+def _summary(limit: Limit, key: AlertKey, window: Window, estimate: Estimate, group: int, is_under: bool) -> str:
+    side = f"below the limit of {limit.below:g}" if is_under else f"above the limit of {limit.above:g}"
+    summary = (
+        f"{limit.metric}{key.segment_phrase} is {estimate.value[group]:.4g}, {side}, on {estimate.n[group]:,.0f} "
+        f"cases in the {format_duration(window.end - window.start)} up to {iso(window.end)}."
+    )
+    if limit.basis == "provisional":
+        summary += " The window is provisional: some of its labels are still to come."
+    return summary
+
+
+def _named_groups(view: ModelView, stats: GroupedStats, limit: Limit) -> Bools:
+    """Marks the groups that a limit is about: all traffic, one value of a segment, or each value of a segment."""
+    if not limit.segment:
+        return np.equal(stats.segments, 0)
+    ((field, value),) = limit.segment.items()
+    entries = [view.codebook.segments[code] if code else None for code in stats.segments.tolist()]
+    return np.array([bool(entry and entry.field == field and value in (None, entry.text)) for entry in entries], bool)
+
+
+def _has_every_outcome(view: ModelView, limit: Limit, stats: GroupedStats, estimate: Estimate) -> Bools:
     """Marks the groups in which every prediction has its outcome. Only those are a fair sample before they mature."""
     if value := view.settings.values.get(limit.metric):
-        complete: Bools = (estimate.n >= sample.predictions) & (value.combine != "sum")
+        complete: Bools = (estimate.n >= stats.predictions) & (value.combine != "sum")
     else:
         # One click labels a ranked list, and more clicks may follow.
-        complete = (sample.labelled >= sample.predictions) & (not view.settings.ml_task.has_graded_items)
+        complete = (stats.labelled >= stats.predictions) & (not view.settings.ml_task.has_graded_items)
     return complete
-
-
-def _watched(view: ModelView, window: Window, limit: Limit) -> Bools:
-    codes = window.sample.segments
-    if not limit.segment:
-        return np.equal(codes, 0)
-    ((field, value),) = limit.segment.items()
-    words = [view.codebook.segments[code] if code else None for code in codes.tolist()]
-    return np.array([bool(word and word.field == field and value in (None, word.text)) for word in words], bool)

@@ -65,6 +65,10 @@ class Checks(Section):
         return _SENSITIVITIES[self.sensitivity][1]
 
 
+BASELINE_STAGES = 7
+"""A baseline is learned in this many equal stages, and is used once the first is complete."""
+
+
 @dataclass(frozen=True)
 class Timing:
     """A model's periods with their defaults filled in, in microseconds."""

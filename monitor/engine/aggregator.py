@@ -104,12 +104,13 @@ class Aggregator:
             metrics=self.metrics,
             codebook=self._codebook,
             buckets=self._buckets,
+            health=self.health,
             clock=clock.time,
             confirmed=clock.confirmed,
             now=self.end if self.is_final else min(ceil(clock.time, self._timing.bucket), self.end),
             mature_until=None if mature_until is None else min(mature_until, self.end),
             retired=self.activity.retired(clock.time, self._timing.shortest),
-            newcomers=self.activity.newcomers,
+            new_versions=self.activity.new_versions,
             references=self._references,
             revised=self._revised,
             is_final=self.is_final,
@@ -154,23 +155,23 @@ class Aggregator:
     def _track_predictions(self, predictions: Array, clock: int) -> None:
         first_arrival, last_arrival = int(predictions["arrival"][0]), int(predictions["arrival"][-1])
         received_at = received(predictions)
-        self.activity.note(predictions, self._timing.shortest)
-        self.baselines.note_predictions(predictions["ts"], max(clock, first_arrival))
-        self.health.predictions.note(np.sort(received_at), self._timing)
-        self.health.offsets.note(predictions["ts"] - received_at)
+        self.activity.record(predictions, self._timing.shortest)
+        self.baselines.record_predictions(predictions["ts"], max(clock, first_arrival))
+        self.health.predictions.record(np.sort(received_at), self._timing)
+        self.health.offsets.record(predictions["ts"] - received_at)
         self.maturity.note_predictions(len(predictions), first_arrival, last_arrival)
 
     def _track_outcomes(self, outcomes: Array, late: int, clock: int) -> None:
         received_at = np.sort(received(outcomes))
-        self.health.outcomes.note(received_at, self._timing)
-        self.health.late.note(len(outcomes), late, clock, self._timing.resolve_after)
+        self.health.outcomes.record(received_at, self._timing)
+        self.health.late.record(len(outcomes), late, clock, self._timing.resolve_after)
         # An outcome with no timestamp may belong to any prediction, even the first.
         times = np.where(outcomes["ts"] == NO_TIME, min(self.activity.first, clock), outcomes["ts"])
-        self.baselines.note_outcomes(times)
+        self.baselines.record_outcomes(times)
         self.maturity.note_outcomes(int(received_at[-1]))
 
     def _add_cells(self, deltas: CellDeltas) -> None:
-        self.baselines.note(deltas)
+        self.baselines.count_late_events(deltas)
         mature_until = self.maturity.state.until
         if mature_until is not None and len(deltas) and deltas.first < mature_until:
             mature = deltas.between(MIN_TIME, mature_until).cells().overall()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas
-from monitor.baseline.period import STAGES
+from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import stack
 from monitor.experiments.assignment import assign_arms
 from monitor.experiments.state import ExperimentSetState
@@ -36,7 +36,9 @@ class Encoder:
         self.codebook = codebook
         self._experiments = experiments
         sample = Journal(database, model, "sample", sample_dtype(codebook))
-        self.binning = Binning(codebook.settings, codebook, sample, codebook.settings.timing.baseline // STAGES)
+        self.binning = Binning(
+            codebook.settings, codebook, sample, codebook.settings.timing.baseline // BASELINE_STAGES
+        )
 
     def encode(self, events: Sequence[Events], traffic: FieldTraffic, clock: int) -> EncodedEvents:
         """Encodes a batch. `count_traffic` must have added the batch to `traffic`, and `clock` is the join's clock."""

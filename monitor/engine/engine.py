@@ -12,10 +12,9 @@ from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.alerting.notification_log import AlertHistory, NotificationLog, Router
 from monitor.alerting.routing import Routes, Silences
 from monitor.alerting.tracker import AlertTracker, TrackerState
+from monitor.checks.arrivals import REJECTED_EVENTS, RejectCounts, UnclaimedRejects
 from monitor.checks.findings import Finding, Recovered
-from monitor.checks.isolation import CheckIsolation, NoGuard
-from monitor.checks.rejects import KEY as REJECTED
-from monitor.checks.rejects import RejectCounts, UnclaimedRejects
+from monitor.checks.isolation import CheckIsolation
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
@@ -166,16 +165,20 @@ class Engine:
     def check_unclaimed_rejects(self, rejects: RejectCounts, other_events: int, wall: int) -> StepResult:
         """Records the rejects that belong to no known model, among `other_events`, and checks their share."""
         firing = self.own_alerts.firing
-        watching = [model for model in self.models.values() if REJECTED.name not in model.settings.checks.disable]
+        watching = [
+            model for model in self.models.values() if REJECTED_EVENTS.name not in model.settings.checks.disable
+        ]
         if not watching:
-            findings = [Recovered(REJECTED, MAX_TIME, ending="removed")] if REJECTED in firing else []
+            findings = [Recovered(REJECTED_EVENTS, MAX_TIME, ending="removed")] if REJECTED_EVENTS in firing else []
             return self.record_own_findings(findings, wall)
-        if not (other_events or rejects.reasons or REJECTED in firing):
+        if not (other_events or rejects.reasons or REJECTED_EVENTS in firing):
             return StepResult()
         span = max(model.timing.resolve_after for model in watching)
-        leniency = min(model.settings.checks.tolerance_factor for model in watching)
-        self._unclaimed_rejects.note(rejects, other_events, wall, span)
-        return self.record_own_findings(self._unclaimed_rejects.check(wall, span, leniency, firing), wall)
+        tolerance_factor = min(model.settings.checks.tolerance_factor for model in watching)
+        self._unclaimed_rejects.record(rejects, other_events, wall, span)
+        judged = self._unclaimed_rejects.evaluate(wall, tolerance_factor, firing)
+        self._unclaimed_rejects.expire(wall, span)
+        return self.record_own_findings(judged, wall)
 
     def record_own_findings(self, findings: Iterable[Finding], wall: int) -> StepResult:
         """Applies findings about the daemon itself to its own alerts. Call this after `ingest`."""
@@ -270,7 +273,7 @@ class Engine:
             self.router,
             hold_outs=self._references.get(name, {}),
             experiments={key: experiment for key, experiment in self._experiments.items() if experiment.model == name},
-            isolation=self._isolations.get(name) or NoGuard(name),
+            isolation=self._isolations.get(name) or CheckIsolation(name, strict=True),
             sharded=self._sharded,
         )
 

@@ -18,17 +18,18 @@ from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.notification_log import Router
 from monitor.alerting.tracker import AlertTracker, TrackerState
+from monitor.checks.arrivals import RejectCounts, predictions_due
+from monitor.checks.findings import Finding
 from monitor.checks.isolation import CheckIsolation
-from monitor.checks.rejects import RejectCounts
-from monitor.checks.runner import CheckRunner
+from monitor.checks.runner import CheckFigures, CheckRunner
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
 from monitor.engine.aggregator import Aggregator
-from monitor.engine.checker import Checker
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
 from monitor.engine.schedule import BatchTimes, Schedule, load_clock
+from monitor.experiments import alerts as experiment_alerts
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
 from monitor.experiments.state import ExperimentSetState
@@ -43,7 +44,7 @@ from monitor.store.buckets import BucketStore, delete_owner
 from monitor.store.database import Database
 from monitor.store.state import StateStore
 from monitor.windows.health import offset_notes
-from monitor.windows.maturity import longest_lag
+from monitor.windows.maturity import max_maturity_lag
 from monitor.windows.view import ModelView
 
 
@@ -109,10 +110,10 @@ class ModelPipeline:
         for experiment in deleted:
             delete_owner(database, context.owner(experiment))
         self.experiments = ExperimentSet(running, context)
-        self.watch = CheckRunner(settings, aggregator.baselines, aggregator.health, isolation)
+        self.isolation = isolation
+        self.checks = CheckRunner(settings, aggregator.baselines, isolation)
         self._alert_state = store.load("alerts", TrackerState())
         self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router)
-        self._checker = Checker(self.watch, self.experiments, self.alerts, aggregator.activity)
         aggregator.baselines.update(self.view())
 
     # Taking a batch
@@ -136,7 +137,8 @@ class ModelPipeline:
             self.aggregator.health.since = clock.time
         self._advance(clock.time, times)  # The confirmed clock catches up, if a leap has just been confirmed.
         while times.watermark != MIN_TIME:
-            due = self._schedule.next_check(queue.arrivals, times.wall, self.watch.pipeline.predictions_due)
+            silence_ends = predictions_due(self.aggregator.health, self.settings)
+            due = self._schedule.next_check(queue.arrivals, times.wall, silence_ends)
             if due > times.watermark:
                 break
             for delta in queue.deltas_before(due):
@@ -174,22 +176,37 @@ class ModelPipeline:
         began, clock, result = perf_counter(), self.clock, StepResult()
         elapsed, mature_before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
-        self.watch.guard.run("maturity", partial(self.aggregator.update_maturity, clock))
+        self.isolation.run("maturity", partial(self.aggregator.update_maturity, clock))
         view = self.view()
         if mature_before is None:
-            oldest = max(self.aggregator.activity.first, clock.time - longest_lag(self.settings))
+            oldest = max(self.aggregator.activity.first, clock.time - max_maturity_lag(self.settings))
             mature_before, elapsed = floor(oldest, self.timing.bucket), 0
+        # Maturity can leap over whole windows. Experiments have no windows, and so miss nothing.
         for window_end in self._schedule.skipped_window_ends(mature_before, view.mature_until, elapsed):
-            result.ended += self._checker.check_skipped(replace(view, mature_until=window_end))
-        result.ended += self._checker.check(view, is_live)
+            skipped = replace(view, mature_until=window_end)
+            result.ended += self._apply_findings(self.checks.run(skipped, self.alerts.firing), skipped)
+        findings = self.checks.run(view, self.alerts.firing)
+        self.experiments.check(view, self.isolation)
+        verdicts = experiment_alerts.findings(self.experiments.experiments, self.alerts.firing, view.clock, is_live)
+        findings += self.isolation.run("verdicts", partial(list[Finding], verdicts)) or []
+        result.ended += self._apply_findings(findings, view)
         result.check_seconds.append(perf_counter() - began)
         if is_live:
             result.notifications += self.alerts.notify()
         return result
 
+    def _apply_findings(self, findings: Sequence[Finding], view: ModelView) -> list[Alert]:
+        """Hands the findings to alerting, with the versions that have stopped serving. Returns the ended alerts."""
+        names = {code: view.codebook.versions[code].text for code in view.retired}
+        retired = {names[code]: since for code, since in view.retired.items()}
+        withdrawn = {names[code] for code in self.aggregator.activity.withdrawn(view.retired)}
+        mature_until = MIN_TIME if view.mature_until is None else view.mature_until
+        return self.alerts.record(findings, view.clock, retired, mature_until, withdrawn)
+
     def count_rejects(self, rejects: RejectCounts, other_events: int) -> None:
         """Records the model's rejected events among its `other_events`, for the check on their share."""
-        rejects.note_in(self.aggregator.health.rejected, other_events, self.clock.time, self.timing.resolve_after)
+        rate, span = self.aggregator.health.rejected, self.timing.resolve_after
+        rate.record(other_events + rejects.total, rejects.total, self.clock.time, span, rejects.cause)
 
     def save(self) -> None:
         """Writes each stage's changes and documents. They become durable with the database's commit."""
@@ -223,6 +240,10 @@ class ModelPipeline:
 
     def view(self) -> ModelView:
         return self.aggregator.view(self.clock)
+
+    def check_figures(self, view: ModelView, has_times: bool) -> CheckFigures:
+        """Returns what the checks see in a view, for the report to show."""
+        return self.checks.figures(view, has_times)
 
     def notes(self) -> Iterator[str]:
         """Yields the report's notes on delayed edits and on producers whose clocks are off."""
@@ -258,7 +279,8 @@ class ModelPipeline:
 
         Returns the alerts that ended, and whether the pipeline must be saved and loaded again to fit new feature bins.
         """
-        return self._checker.reset_baseline(self.view(), start, end)
+        reset = self.checks.reset_baselines(self.view(), self.alerts.firing, start, end)
+        return self.alerts.end(reset.accepted, self.clock.time, "accepted"), reset.has_new_bins
 
     def rewind(self, now: int) -> None:
         """Takes the state back from a future to which a wrong clock moved it. Then save and load the pipeline."""
@@ -284,7 +306,7 @@ class ModelPipeline:
     def end_at(self, last_prediction: int) -> None:
         """Stops the windows at the bucket of the last prediction's timestamp, however long outcomes go on."""
         self.aggregator.end = floor(last_prediction, self.timing.bucket) + self.timing.bucket
-        self.watch.pipeline.ends_at = last_prediction
+        self.checks.end_at(last_prediction)
 
     def finish(self, timeless: bool) -> list[Alert]:
         """Runs the last checks, and returns the alerts that ended. `timeless` means that no prediction had a `ts`.
@@ -295,15 +317,15 @@ class ModelPipeline:
         aggregator.is_final = True
         total = self.view().total()
         if timeless or not len(total):
-            maturity.reach(aggregator.end)
-            self.experiments.check(self.view(), self.watch.guard)
+            maturity.advance_to(aggregator.end)
+            self.experiments.check(self.view(), self.isolation)
             return []
         if (total.labelled == total.predictions).all():
             checked_until = maturity.state.until
             if checked_until is None:
                 checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)
             for window_end in self._schedule.sweep(checked_until, aggregator.end):
-                maturity.reach(floor(window_end, self.timing.bucket))
+                maturity.advance_to(floor(window_end, self.timing.bucket))
                 ended += self._check().ended
-            maturity.reach(aggregator.end)
+            maturity.advance_to(aggregator.end)
         return ended + self._check().ended

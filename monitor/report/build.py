@@ -44,7 +44,7 @@ def build_report(engine: Engine, timeless: frozenset[str] = frozenset(), previou
     models, notes = {}, []
     experiments: dict[str, Result] = {}
     for name, model in engine.models.items():
-        isolation = model.watch.guard
+        isolation = model.isolation
         section = isolation.run(_REPORT_CHECK, partial(_section, model, name in timeless))
         section = section or _fallback_section(name, model, previous)
         models[name] = section.model | {"failing_checks": sorted(isolation.failing)}
@@ -100,11 +100,12 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
     comparisons = Comparisons(view, has_times)
     report = _without_figures(model, view, has_times)
     report["baseline"] = baseline_reports(model)
-    report["versions"] = _versions(view, has_times, comparisons, CheckedVersions(model, view, has_times))
+    checks = CheckedVersions(view, model.check_figures(view, has_times), model.encoder.binning)
+    report["versions"] = _versions(view, has_times, comparisons, checks)
     report["version_ranking"] = comparisons.ranking()
     experiments = {}
     for name, experiment in model.experiments.experiments.items():
-        if result := model.watch.guard.run(f"experiment {name} in the report", partial(experiment.result, has_times)):
+        if result := model.isolation.run(f"experiment {name} in the report", partial(experiment.result, has_times)):
             experiments[name] = result
     notes = [*data_notes(report, view), *comparisons.notes(), *baseline_notes(report, view)]
     return _Section(report, experiments, notes)
@@ -123,7 +124,7 @@ def _fallback_section(name: str, model: ModelPipeline, previous: Report | None) 
 
 def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> ModelReport:
     """Returns the model's clocks and the state of its join, which take no computing."""
-    join_stats, mature_after = model.join_stats, model.aggregator.maturity.after
+    join_stats, mature_after = model.join_stats, model.aggregator.maturity.mature_after
     return {
         "task": model.settings.task,
         "clock": iso(view.clock) if has_times else None,
@@ -148,7 +149,7 @@ class _WindowSummaries:
         if exist:
             for name, length in view.timing.windows.items():
                 window = view.window(length, basis, segments=True)
-                self._windows[name] = iso(window.start), iso(window.end), Summaries(view, window.sample)
+                self._windows[name] = iso(window.start), iso(window.end), Summaries(view, window.stats)
 
     def by_window(self, version: int, segment: int) -> dict[str, Summary]:
         return {
@@ -179,7 +180,7 @@ def _versions(
     versions: dict[int, VersionReport] = {
         version: {
             **periods(version, 0),
-            **checks.of(version),
+            **checks.report(version),
             "segments": {field: {} for field in view.settings.segments},
             "mature": comparisons.mature.get(version),
             "offline": comparisons.offline(version),
@@ -187,7 +188,7 @@ def _versions(
         for version, segment in stats.groups
         if not segment
     }
-    mature_totals = Summaries(view, view.mature_total(segments=bool(view.settings.segments)).sample)
+    mature_totals = Summaries(view, view.mature_total(segments=bool(view.settings.segments)).stats)
     segment_groups = [(version, segment) for version, segment in stats.groups if segment]
     for version, segment in sorted(segment_groups, key=lambda group: codebook.segments[group[1]].text):
         if (entry := codebook.segments[segment]).field in view.settings.segments:

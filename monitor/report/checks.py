@@ -1,20 +1,23 @@
-"""What the automatic checks see of each version now: baselines, estimates and drift.
+"""Writes the report's sections on the automatic checks: baselines, watched metrics, estimates and drift.
 
-How far a model's baselines have come.
+The figures come from the check runner as a `CheckFigures`. This module only arranges them by version, and adds the
+distances that people know, such as PSI, which no alert rests on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from monitor.aggregates.statistics import Stat
-from monitor.baseline.distributions import DriftResult
+from monitor.baseline.distributions import count_features
 from monitor.baseline.period import Baseline
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
-from monitor.checks.drift import Drift, count_features
+from monitor.checks.comparison import DriftResult, MetricComparison
+from monitor.checks.runner import CheckFigures
 from monitor.core.arrays import Floats, ratio
 from monitor.core.times import iso
 from monitor.engine.pipeline import ModelPipeline
+from monitor.join.binning import Binning
 from monitor.join.features import FIRST_BIN, MISSING_BIN, Feature
 from monitor.report.schema import (
     BaselineReport,
@@ -26,9 +29,9 @@ from monitor.report.schema import (
 )
 from monitor.report.serialize import figures, json_floats
 from monitor.stats import distances
-from monitor.windows.view import ModelView
+from monitor.windows.view import ModelView, Window
 
-_NOT_YET: DriftReport = {
+_NOT_COMPARED: DriftReport = {
     "drifted": False,
     "distance": None,
     "limit": None,
@@ -44,48 +47,80 @@ _NOT_YET: DriftReport = {
     "bins": [],
 }
 
-_Shifts = list[tuple[str, DriftResult]]
-"""With the window's name, the longest first."""
+
+class CheckedVersions:
+    """Arranges one model's check figures by version. `binning` has the rows of the features that have no bins yet."""
+
+    def __init__(self, view: ModelView, checks: CheckFigures, binning: Binning) -> None:
+        self._view = view
+        self._checks = checks
+        self._binning = binning
+        self._recent = count_features(view.window(max(view.timing.windows.values()), "provisional").stats.cells)
+        self._watched = _watched_metrics(checks.drops)
+        self._estimated = _estimated_windows(view, checks.estimated)
+
+    def report(self, version: int) -> VersionChecks:
+        view, checks = self._view, self._checks
+        codes = {name: view.codebook.feature_codes[name] for name in view.settings.features}
+        return {
+            "watched": self._watched.get(version, {}),
+            "held": version in checks.inhibited_versions,
+            "estimated": self._estimated.get(version, {}),
+            "drift": {
+                name: _drift_report(checks.input_drift, version, code) or self._not_compared(version, code)
+                for name, code in codes.items()
+            },
+            "prediction_drift": _drift_report(checks.input_drift, version, 0),
+            "label_drift": _drift_report(checks.label_drift, version, 0),
+        }
+
+    def _not_compared(self, version: int, feature: int) -> DriftReport:
+        """Reports a feature that has no baseline to compare with. Only its missing rate is known."""
+        recent = self._recent
+        counts = recent.counts * ((recent.versions == version) & (recent.fields == feature))
+        (rate,) = json_floats(ratio(counts[recent.bins == MISSING_BIN].sum(), counts.sum(keepdims=True)))
+        if rate is None:
+            rate = self._binning.sampled_missing_rate(feature, version)
+        return {**_NOT_COMPARED, "missing_rate": rate}
 
 
 def baseline_reports(model: ModelPipeline) -> dict[str, BaselineReport]:
-    baselines = model.watch.baselines
-    found = {INPUTS: _report(baselines, baselines.inputs)}
+    """Reports where each of a model's baselines lies, and how far it has grown."""
+    baselines = model.aggregator.baselines
+    reports = {INPUTS: _baseline_report(baselines, baselines.inputs)}
     if model.settings.expects_outcomes:
-        found[OUTCOMES] = _report(baselines, baselines.outcomes)
-    return found
+        reports[OUTCOMES] = _baseline_report(baselines, baselines.outcomes)
+    return reports
 
 
 def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
-    for version, checked in model["versions"].items():
-        if checked["held"]:
-            yield f"the metric alerts of version {version} are held, since its mature windows lack labels."
-    yield from _feature_notes(model, view)
-
-
-def _feature_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
-    compared = [found for found in model["versions"].values() if found["prediction_drift"]]
+    """Yields a note for each version whose alerts are inhibited, and for each feature whose drift cannot be seen."""
+    versions = model["versions"]
+    for name, version in versions.items():
+        if version["held"]:
+            yield f"the metric alerts of version {name} are held, since its mature windows lack labels."
+    compared = [version for version in versions.values() if version["prediction_drift"]]
     for name in view.settings.features:
-        rates = {found["drift"][name]["missing_rate"] for found in model["versions"].values()} - {None}
-        if rates == {1}:
+        drifts = [version["drift"][name] for version in versions.values()]
+        if {drift["missing_rate"] for drift in drifts} - {None} == {1}:
             yield f"no recent prediction has the feature {name}. If it has another name there, say so in `fields`."
-        elif any(_is_blunt(view, name, found["drift"][name]) for found in model["versions"].values()):
+        elif any(_has_outgrown_bins(view, name, drift) for drift in drifts):
             yield (
                 f"many values of the feature {name} are beyond its bins, so a further move would not show. "
                 "`baseline reset` with no times fits them again."
             )
-        elif compared and all(found["drift"][name]["distance"] is None for found in compared):
+        elif compared and all(version["drift"][name]["distance"] is None for version in compared):
             yield f"the baseline lacks the feature {name}, so its drift is not checked. `baseline reset` takes it in."
 
 
-def _is_blunt(view: ModelView, name: str, found: DriftReport) -> bool:
+def _has_outgrown_bins(view: ModelView, name: str, drift: DriftReport) -> bool:
     feature = view.codebook.features[view.codebook.feature_codes[name]]
-    shares = {each["bin"]: each["share"] for each in found["bins"]}
+    shares = {entry["bin"]: entry["share"] for entry in drift["bins"]}
     return feature.has_outgrown(np.array([shares.get(at, 0) for at in range(feature.width)]))
 
 
-def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
-    found: BaselineReport = {
+def _baseline_report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
+    report: BaselineReport = {
         "state": "learning",
         "source": "reset" if baselines.state.was_reset else "first days",
         "progress": 0.0,
@@ -95,124 +130,87 @@ def _report(baselines: Baselines, baseline: Baseline | None) -> BaselineReport:
     }
     if baselines.uses_reference:
         cases = baseline.whole()[1].overall().select(Stat.PREDICTIONS).count.max(initial=0) if baseline else 0
-        found.update({"state": "complete", "source": "reference", "progress": 1.0, "predictions": int(cases)})
+        report.update({"state": "complete", "source": "reference", "progress": 1.0, "predictions": int(cases)})
     elif baseline:
         period = baseline.period
-        found["state"] = "complete" if baseline.is_complete else "growing" if baseline.is_usable else "learning"
-        found["progress"] = (baseline.until - period.start) / period.length
-        found["predictions"] = int(baseline.total(Stat.PREDICTIONS))
-        found["start"], found["end"] = iso(period.start), iso(period.end)
-    return found
+        report["state"] = "complete" if baseline.is_complete else "growing" if baseline.is_usable else "learning"
+        report["progress"] = (baseline.until - period.start) / period.length
+        report["predictions"] = int(baseline.total(Stat.PREDICTIONS))
+        report["start"], report["end"] = iso(period.start), iso(period.end)
+    return report
 
 
-class CheckedVersions:
-    def __init__(self, model: ModelPipeline, view: ModelView, timed: bool) -> None:
-        self._model, self._view, watch = model, view, model.watch
-        self._windows = view.timing.windows if timed else {}
-        self._hold = watch.hold(view)
-        run = watch.guard.run
-        self._labels = run("label drift in the report", lambda: watch.label_drift(view))
-        self._of_inputs = run("drift in the report", lambda: self._shifts(watch.drift(view))) or []
-        self._of_labels = run("label shifts in the report", lambda: self._shifts(self._labels)) or []
-        self._counted = count_features(view.window(max(view.timing.windows.values()), "provisional").sample.cells)
-        self._watched = run("drops in the report", self._find_watched) or {}
-        self._estimated = run("estimates in the report", self._find_estimated) or {}
-
-    def of(self, version: int) -> VersionChecks:
-        view, features = self._view, self._view.codebook.features
-        codes = {name: view.codebook.feature_codes[name] for name in view.settings.features}
-        shortest = view.window(view.timing.shortest, "mature")
-        return {
-            "watched": self._watched.get(version, {}),
-            "held": bool(self._windows and self._hold.covers(shortest, np.array(version))),
-            "estimated": self._estimated.get(version, {}),
-            "drift": {
-                name: _drifted(self._of_inputs, version, code, features[code]) or self._not_yet(version, code)
-                for name, code in codes.items()
-            },
-            "prediction_drift": _drifted(self._of_inputs, version, 0, features[0]),
-            "label_drift": _drifted(self._of_labels, version, 0, self._labels.features[0]) if self._labels else None,
-        }
-
-    def _shifts(self, drift: Drift | None) -> _Shifts:
-        windows = reversed(self._view.timing.windows.items())
-        return [(name, each) for name, length in windows for each in drift.measure(self._view, length)] if drift else []
-
-    def _not_yet(self, version: int, code: int) -> DriftReport:
-        counted = self._counted
-        counts = counted.counts * ((counted.versions == version) & (counted.fields == code))
-        (rate,) = json_floats(ratio(counts[counted.bins == MISSING_BIN].sum(), counts.sum(keepdims=True)))
-        sampled = self._model.encoder.binning.sampled_missing_rate(code, version)
-        return {**_NOT_YET, "missing_rate": sampled if rate is None else rate}
-
-    def _find_watched(self) -> dict[int, dict[str, dict[str, WatchedMetric]]]:
-        found: dict[int, dict[str, dict[str, WatchedMetric]]] = {}
-        drops = self._model.watch.drops(self._view)
-        for name, length in self._windows.items():
-            if drops and (compared := drops.compare(self._view, length)):
-                known = np.where(compared.usual_cases > 0, 1, np.nan)
-                columns = compared.usual * known, compared.tolerance * known, compared.detectable()
-                for group, version in enumerate(compared.now.versions.tolist()):
-                    rows = zip(drops.metrics, *(json_floats(column[:, group]) for column in columns), strict=True)
-                    found.setdefault(version, {})[name] = {
-                        metric.name: {"baseline": usual, "tolerance": tolerance, "detectable_drop": drop}
-                        for metric, usual, tolerance, drop in rows
-                    }
-        return found
-
-    def _find_estimated(self) -> dict[int, dict[str, EstimatedWindow]]:
-        found: dict[int, dict[str, EstimatedWindow]] = {}
-        view, calibration = self._view, self._model.watch.calibration()
-        if calibration is None:
-            return found
-        metrics = [metric for metric in view.metrics.values() if metric.estimable]
-        for name, length in self._windows.items():
-            window = view.window(length, "provisional")
-            sample = view.sample(calibration(window.sample.cells))
-            columns = {metric.name: figures(metric.estimate(sample)) for metric in metrics}
-            for at, version in enumerate(sample.versions.tolist()):
-                found.setdefault(version, {})[name] = {
-                    "start": iso(window.start),
-                    "end": iso(window.end),
-                    "predictions": round(sample.labelled[at]),
-                    "metrics": {metric: column[at] for metric, column in columns.items()},
-                }
-        return found
+def _watched_metrics(comparisons: Mapping[str, MetricComparison]) -> dict[int, dict[str, dict[str, WatchedMetric]]]:
+    """Returns each watched metric's baseline, tolerance and detectable drop, by version, window and metric."""
+    watched: dict[int, dict[str, dict[str, WatchedMetric]]] = {}
+    for window_name, comparison in comparisons.items():
+        expected, tolerance = np.where(
+            comparison.expected_cases > 0, [comparison.expected, comparison.tolerance], np.nan
+        )
+        columns = expected, tolerance, comparison.detectable_drop()
+        for group, version in enumerate(comparison.observed.versions.tolist()):
+            rows = zip(comparison.metrics, *(json_floats(column[:, group]) for column in columns), strict=True)
+            watched.setdefault(version, {})[window_name] = {
+                metric.name: {"baseline": baseline, "tolerance": tolerated, "detectable_drop": drop}
+                for metric, baseline, tolerated, drop in rows
+            }
+    return watched
 
 
-def _drifted(shifts: _Shifts, version: int, field: int, feature: Feature) -> DriftReport | None:
-    """In the window where it is furthest past its limit, or else in the longest."""
-    mine = [(name, each) for name, each in shifts if each.version == version and np.isfinite(each.distance[field])]
-    if not mine:
+def _estimated_windows(view: ModelView, windows: Mapping[str, Window]) -> dict[int, dict[str, EstimatedWindow]]:
+    """Returns the metrics that are estimated without labels, by version and window."""
+    estimated: dict[int, dict[str, EstimatedWindow]] = {}
+    metrics = [metric for metric in view.metrics.values() if metric.estimable]
+    for window_name, window in windows.items():
+        columns = {metric.name: figures(metric.estimate(window.stats)) for metric in metrics}
+        for group, version in enumerate(window.stats.versions.tolist()):
+            estimated.setdefault(version, {})[window_name] = {
+                "start": iso(window.start),
+                "end": iso(window.end),
+                "predictions": round(window.stats.labelled[group]),
+                "metrics": {metric: column[group] for metric, column in columns.items()},
+            }
+    return estimated
+
+
+def _drift_report(by_window: Mapping[str, list[DriftResult]], version: int, field: int) -> DriftReport | None:
+    """Reports one field in the window where it is furthest past its limit, or else in the first, the longest."""
+    compared = [
+        (window_name, result)
+        for window_name, results in by_window.items()
+        for result in results
+        if result.version == version and np.isfinite(result.distance[field])
+    ]
+    if not compared:
         return None
-    name, shift = max(mine, key=lambda each: np.fmax(each[1].distance[field] / each[1].limit[field], 1))
-    now, usual = shift.of(field)
-    distance, limit = json_floats(np.array([shift.distance[field], shift.limit[field]]))
-    ks, wasserstein = _of_ranges(now, usual, feature)
+    window_name, result = max(compared, key=lambda pair: np.fmax(pair[1].distance[field] / pair[1].limit[field], 1))
+    feature, (observed, expected) = result.fields[field], result.shares(field)
+    distance, limit = json_floats(np.array([result.distance[field], result.limit[field]]))
+    ks, wasserstein = _numeric_distances(observed, expected, feature)
     return {
-        "drifted": bool(shift.distance[field] > shift.limit[field]),
+        "drifted": bool(result.distance[field] > result.limit[field]),
         "distance": distance,
         "limit": limit,
-        "psi": distances.psi(now, usual),
-        "jensen_shannon": distances.jensen_shannon(now, usual),
+        "psi": distances.psi(observed, expected),
+        "jensen_shannon": distances.jensen_shannon(observed, expected),
         "ks": ks,
         "wasserstein": wasserstein,
-        "missing_rate": float(now[MISSING_BIN]),
-        "baseline_missing_rate": float(usual[MISSING_BIN]),
-        "unseen_rate": float(now[shift.unseen(field)].sum()),
-        "window": name,
-        "n": int(shift.cases[field]),
+        "missing_rate": float(observed[MISSING_BIN]),
+        "baseline_missing_rate": float(expected[MISSING_BIN]),
+        "unseen_rate": float(observed[result.unseen_bins(field)].sum()),
+        "window": window_name,
+        "n": int(result.cases[field]),
         "bins": [
-            {"bin": at, "name": feature.describe(at), "share": float(now[at]), "baseline": float(usual[at])}
-            for at in np.flatnonzero(now + usual).tolist()
+            {"bin": at, "name": feature.describe(at), "share": float(observed[at]), "baseline": float(expected[at])}
+            for at in np.flatnonzero(observed + expected).tolist()
         ],
     }
 
 
-def _of_ranges(now: Floats, usual: Floats, feature: Feature) -> tuple[float | None, float | None]:
-    """KS and Wasserstein, over the values that are numbers."""
-    now, usual = now[FIRST_BIN:], usual[FIRST_BIN:]
-    if feature.kind != "numeric" or not now.any() or not usual.any():
+def _numeric_distances(observed: Floats, expected: Floats, feature: Feature) -> tuple[float | None, float | None]:
+    """Returns the Kolmogorov-Smirnov and Wasserstein distances, over the values that are numbers."""
+    p, q = observed[FIRST_BIN:], expected[FIRST_BIN:]
+    if feature.kind != "numeric" or not p.any() or not q.any():
         return None, None
-    now, usual = now / now.sum(), usual / usual.sum()
-    return distances.kolmogorov_smirnov(now, usual), distances.wasserstein(now, usual, np.array(feature.centres))
+    p, q = p / p.sum(), q / q.sum()
+    return distances.kolmogorov_smirnov(p, q), distances.wasserstein(p, q, np.array(feature.centres))

@@ -53,8 +53,8 @@ class Comparisons:
         self.mature: dict[int, Summary] = {}
         """The summary of each version's mature data, by the version's code."""
         if self._live.basis == "mature":
-            summaries = Summaries(view, self._live.sample)
-            self.mature = {version: summaries.summary(version, 0) for version in self._live.sample.versions.tolist()}
+            summaries = Summaries(view, self._live.stats)
+            self.mature = {version: summaries.summary(version, 0) for version in self._live.stats.versions.tolist()}
 
     def offline(self, version: int) -> OfflineComparison | None:
         """Compares a version's live data and mature windows with its reference file, if it has one."""
@@ -62,7 +62,7 @@ class Comparisons:
         reference = view.reference(view.codebook.versions[version].text)
         if reference is None:
             return None
-        live = _select_version(self._live_estimates, self._live.sample, version)
+        live = _select_version(self._live_estimates, self._live.stats, version)
         return {
             "source": reference.source,
             "predictions": reference.predictions,
@@ -81,7 +81,7 @@ class Comparisons:
 
     def ranking(self) -> VersionRanking | None:
         """Ranks the versions by the main metric. Returns None unless at least two versions have a value for it."""
-        if len(self._live.sample) < 2:
+        if len(self._live.stats) < 2:
             return None
         for name in main_metric_candidates(self._view.settings):
             metric, estimate = self._view.metrics[name], self._live_estimates[name]
@@ -94,7 +94,7 @@ class Comparisons:
     def notes(self) -> Iterator[str]:
         """Yields a note for each version that the reference lacks, or that does not beat a dummy predictor."""
         view = self._view
-        for version in self._live.sample.versions.tolist():
+        for version in self._live.stats.versions.tolist():
             name = view.codebook.versions[version].text
             if view.references and not view.reference(name):
                 yield f"`reference` has nothing for version {name}, only for {', '.join(view.references)}."
@@ -103,14 +103,14 @@ class Comparisons:
 
     @cached_property
     def _live_estimates(self) -> dict[str, Estimate]:
-        return self._live.sample.estimates(self._view.metrics)
+        return self._live.stats.estimates(self._view.metrics)
 
     @cached_property
     def _window_estimates(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:
         view = self._view
         if not self._has_times or view.mature_until is None:
             return {}
-        windows = {name: view.window(length, "mature").sample for name, length in view.timing.windows.items()}
+        windows = {name: view.window(length, "mature").stats for name, length in view.timing.windows.items()}
         return {name: (stats, stats.estimates(view.metrics)) for name, stats in windows.items()}
 
     def _gaps(self, live: dict[str, Estimate], offline: dict[str, Estimate]) -> dict[str, Gap]:
@@ -124,7 +124,7 @@ class Comparisons:
 
     def _ranked_versions(self, metric: Metric, order: Ints) -> list[RankedVersion]:
         estimates = [self._live_estimates[metric.name].at(slice(group, group + 1)) for group in order.tolist()]
-        names = [self._view.codebook.versions[code].text for code in self._live.sample.versions[order].tolist()]
+        names = [self._view.codebook.versions[code].text for code in self._live.stats.versions[order].tolist()]
         gaps = [None, *(self._gap(metric, estimate, estimates[0]) for estimate in estimates[1:])]
         return [
             {"version": name, "rank": rank, **figures(estimate)[0], "gap": gap}

@@ -120,12 +120,12 @@ def _stats_by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> Gro
     """
     selected = (cells.where(cells.segments == segment) for cells in steps)
     rekeyed = [Cells(keys.with_segment(cells.keys, position), cells.sums) for position, cells in enumerate(selected)]
-    return view.sample(merge(rekeyed))
+    return view.group(merge(rekeyed))
 
 
 def _resolution_at(view: ModelView, time: int) -> int:
     """Returns the length of the buckets that hold `time`. Older buckets are longer."""
-    return view.buckets.width_at(max(time, view.buckets.kept_since)) or view.timing.bucket
+    return view.buckets.resolution_at(max(time, view.buckets.kept_since)) or view.timing.bucket
 
 
 @dataclass(frozen=True)

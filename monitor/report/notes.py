@@ -155,5 +155,5 @@ def _reference_notes(view: ModelView) -> Iterator[str]:
         yield f"{len(file.rejects):,} rows of {file.source} are left out, such as {first.origin}: {first.detail}."
     for version, file in view.references.items():
         for_version = "" if version == DEFAULT_VERSION else f", for version {version},"
-        for kind, count in file.irregular.items():
+        for kind, count in file.data_warnings.items():
             yield f"{count:,} rows of {file.source}{for_version} {DATA_WARNINGS[kind]}."

@@ -1,1 +1,1 @@
-"""Time: buckets, the windows made of them, and when their labels are complete."""
+"""Keeps a model's aggregates by time, and gives the checks and the report a view of them as windows."""

@@ -1,4 +1,8 @@
-"""When each version of a model has been sending."""
+"""Tracks when each version of a model has served, to tell which versions are new, retired or rolled back.
+
+Every accepted prediction is recorded here. The checks name a new version as a suspect, and alerting ends the alerts of
+a retired one. Times are the predictions' own timestamps, and a version is identified by its code in the codebook.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,60 +15,72 @@ from monitor.core.times import MAX_TIME, MIN_TIME
 
 @dataclass
 class VersionSpan:
+    """The times of one version's first and last prediction, and its pauses between them."""
+
     first: int
     last: int
-    since: int  # when it last came back
-    gaps: tuple[int, int] = (0, 0)  # the second longest and the longest: one alone may be that after a trial
+    since: int  # when the version began to serve, or last came back after a pause
+    # The second longest and the longest gap between predictions. The rules use the second longest, since the longest
+    # may be the wait between a few trial requests and the real deployment.
+    gaps: tuple[int, int] = (0, 0)
 
 
 @dataclass
 class VersionActivity:
-    """By the predictions' own times."""
+    """The spans of all of a model's versions. This is a stored document."""
 
     versions: dict[int, VersionSpan] = field(default_factory=dict)
-    earliest: int = MAX_TIME  # the first prediction of the versions that were removed
+    earliest: int = MAX_TIME  # the model's first prediction, remembered for when its version has been removed
 
     @property
     def first(self) -> int:
-        return min([self.earliest, *(presence.first for presence in self.versions.values())])
+        """The time of the model's first prediction, or MAX_TIME if it has had none."""
+        return min([self.earliest, *(span.first for span in self.versions.values())])
 
     @property
     def last(self) -> int:
-        return max((presence.last for presence in self.versions.values()), default=MIN_TIME)
+        """The time of the model's latest prediction, or MIN_TIME if it has had none."""
+        return max((span.last for span in self.versions.values()), default=MIN_TIME)
 
-    def note(self, predictions: Array, at_least: int) -> None:
+    def record(self, predictions: Array, min_pause: int) -> None:
+        """Records some predictions. A gap is a pause if it exceeds `min_pause` and twice the second longest gap."""
         for version in np.unique(predictions["version"]).tolist():
             times = np.sort(predictions["ts"][predictions["version"] == version])
             first = int(times[0])
-            presence = self.versions.setdefault(version, VersionSpan(first, first, first))
-            new = times[times > presence.last]
-            gaps = np.diff(new, prepend=presence.last)
-            second, longest = np.sort(np.append(gaps, presence.gaps))[-2:].tolist()
-            presence.gaps = second, longest
-            presence.since = int(new[gaps > max(at_least, 2 * second)].max(initial=presence.since))
-            presence.first, presence.last = min(presence.first, first), max(presence.last, int(times[-1]))
+            span = self.versions.setdefault(version, VersionSpan(first, first, first))
+            new = times[times > span.last]
+            gaps = np.diff(new, prepend=span.last)
+            second, longest = np.sort(np.append(gaps, span.gaps))[-2:].tolist()
+            span.gaps = second, longest
+            span.since = int(new[gaps > max(min_pause, 2 * second)].max(initial=span.since))
+            span.first, span.last = min(span.first, first), max(span.last, int(times[-1]))
 
     def remove(self, versions: Collection[int]) -> None:
         self.earliest = self.first
-        self.versions = {code: seen for code, seen in self.versions.items() if code not in versions}
+        self.versions = {code: span for code, span in self.versions.items() if code not in versions}
 
     def rewind(self, now: int) -> None:
-        for seen in self.versions.values():
-            seen.first, seen.last, seen.since = min(seen.first, now), min(seen.last, now), min(seen.since, now)
+        """Moves back to `now` the times that a wrong clock has put in the future."""
+        for span in self.versions.values():
+            span.first, span.last, span.since = min(span.first, now), min(span.last, now), min(span.since, now)
 
     @property
-    def newcomers(self) -> dict[int, int]:
-        """Since when each version but the first has been serving."""
+    def new_versions(self) -> dict[int, int]:
+        """Since when each version has been serving, for all versions but the model's first."""
         first = self.first
-        return {code: seen.since for code, seen in self.versions.items() if seen.first > first}
+        return {code: span.since for code, span in self.versions.items() if span.first > first}
 
-    def withdrawn(self, retired: Collection[int]) -> set[int]:
-        """Those of the retired versions that gave way to an older one."""
-        oldest = min((seen.first for code, seen in self.versions.items() if code not in retired), default=MAX_TIME)
-        return {code for code in retired if self.versions[code].first > oldest}
+    def retired(self, clock: int, min_pause: int) -> dict[int, int]:
+        """Returns the versions that have stopped serving while another goes on, with the time of their retirement.
 
-    def retired(self, clock: int, at_least: int) -> dict[int, int]:
-        """Since when versions have been silent, while another served, for far longer than they usually are."""
-        ends = {code: seen.last + max(at_least, 2 * seen.gaps[0]) for code, seen in self.versions.items()}
+        A version retires once its silence exceeds `min_pause` and twice its second longest gap. For example, a nightly
+        batch model retires 48 hours after its last prediction.
+        """
+        ends = {code: span.last + max(min_pause, 2 * span.gaps[0]) for code, span in self.versions.items()}
         latest = min(self.last, clock)
         return {code: end for code, end in ends.items() if end < latest}
+
+    def withdrawn(self, retired: Collection[int]) -> set[int]:
+        """Returns the retired versions that gave way to an older version, as in a rollback."""
+        oldest = min((span.first for code, span in self.versions.items() if code not in retired), default=MAX_TIME)
+        return {code for code in retired if self.versions[code].first > oldest}

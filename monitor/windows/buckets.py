@@ -1,6 +1,12 @@
-"""A model's cells by time, at the bucket's own width and rolled up to hours, days and the total.
+"""Keeps a model's cells by the time of their predictions, so that any range of time can be read as one sum.
 
-New changes wait in a list and are *folded* into the stored parts now and then. A read is the parts plus the list.
+The join's deltas come in here, and windows, baselines and experiments read from here. Cells are kept at several
+*resolutions*: the configured bucket, the hour and the day. Finer resolutions expire first. A total never expires.
+
+New deltas wait in a list, which each commit appends to a log. Now and then the list is *folded*: it is added to the
+stored buckets of every resolution, and the log is cleared. A read adds the waiting deltas to the stored buckets.
+
+All times are event times. A range includes its start and excludes its end.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -8,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
+import msgspec
 import numpy as np
 
 from monitor.aggregates.cells import Cells, merge
@@ -18,213 +25,252 @@ from monitor.store.buckets import BucketStore
 
 FOLD_AT_ROWS = 500_000
 FOLD_AT_BLOCKS = 200
+"""The waiting deltas are folded once they have this many rows or blocks, since every read goes through them."""
 HISTORY_STEPS = 720
-"""Beyond what windows and late labels need, this many buckets of a finer width are kept."""
+"""How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
 _TOTAL = 0
+"""The resolution under which the total is stored, as a single bucket that starts at 0."""
 
 
-@dataclass(frozen=True)
-class Pin:
-    """A range that never expires, at this width and the coarser ones."""
+class Pin(msgspec.Struct, frozen=True):
+    """A range that never expires, at this resolution and the coarser ones. A baseline pins its period."""
 
     start: int
     end: int
-    width: int
+    resolution: int = msgspec.field(name="width")
 
 
 @dataclass
 class RetentionState:
-    since: dict[int, int] = field(default_factory=dict)  # by width
+    """Which buckets are kept. This is a stored document."""
+
+    since: dict[int, int] = field(default_factory=dict)  # by resolution: unpinned buckets before this have expired
     pins: dict[str, Pin] = field(default_factory=dict)
 
     def rewind(self, now: int) -> None:
         """Makes sure that new buckets are kept, after a clock that was ahead has expired their time."""
-        for width, since in self.since.items():
+        for resolution, since in self.since.items():
             if since > now:
-                self.since[width] = floor(now, max(self.since))
+                self.since[resolution] = floor(now, max(self.since))
 
 
 @dataclass
-class _Span:
+class _SlidingSum:
     start: int
     end: int
     segments: bool
     cells: Cells
-    applied: int  # how many of the waiting blocks it includes
+    applied: int  # how many of the waiting blocks `cells` includes
+
+    def add(self, changes: list[Cells]) -> None:
+        if any(map(len, changes)):
+            self.cells = merge([self.cells, *changes]).without_empty()
 
 
 class Buckets:
-    def __init__(self, parts: BucketStore, kept: RetentionState, bucket: int) -> None:
-        self._parts = parts
-        self._widths = [bucket, *(width for width in (HOUR, DAY) if width > bucket and width % bucket == 0)]
-        kept.since = kept.since or dict.fromkeys(self._widths, MIN_TIME)
-        self._kept, self.pins = kept.since, kept.pins
-        self._waiting = parts.read_log()
-        self._logged = len(self._waiting)
-        self._spans: dict[Hashable, _Span] = {}
-        self._followed: dict[str, set[int]] = {}
+    """The buckets of one model or one experiment. A read leaves out the cells of segments, unless it asks for them."""
 
-    def add(self, changes: CellDeltas) -> None:
-        """They are not folded before the next changes come, so a pin that is placed until then still keeps them."""
-        if len(changes):
+    def __init__(self, store: BucketStore, retention: RetentionState, bucket: int) -> None:
+        self._store = store
+        self._resolutions = [bucket, *(unit for unit in (HOUR, DAY) if unit > bucket and unit % bucket == 0)]
+        retention.since = retention.since or dict.fromkeys(self._resolutions, MIN_TIME)
+        self._kept_since, self.pins = retention.since, retention.pins
+        self._waiting = store.read_log()
+        self._logged = len(self._waiting)  # how many of the waiting blocks are in the log
+        self._sliding: dict[Hashable, _SlidingSum] = {}
+        self._sliding_starts: dict[str, set[int]] = {}  # the ranges of each name given to `follow_between`
+
+    # Writing.
+
+    def add(self, deltas: CellDeltas) -> None:
+        """Adds some deltas. They are not folded before the next call, so a pin placed until then still keeps them."""
+        if len(deltas):
             if len(self._waiting) >= FOLD_AT_BLOCKS or sum(map(len, self._waiting)) >= FOLD_AT_ROWS:
                 self.fold()
-            self._waiting.append(changes)
+            self._waiting.append(deltas)
 
     def save(self) -> None:
+        """Appends the new deltas to the log. They become durable with the database's commit."""
         unlogged = self._waiting[self._logged :]
         if unlogged:
-            self._parts.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
+            self._store.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
         self._logged = len(self._waiting)
+
+    def fold(self) -> None:
+        """Moves the waiting deltas into the stored buckets, and deletes the buckets that have expired."""
+        for sliding in self._sliding.values():
+            sliding.add(self._waiting_cells(sliding.start, sliding.end, sliding.segments, sliding.applied))
+            sliding.applied = 0
+        deltas = combine(self._waiting)
+        for resolution in self._resolutions:
+            if resolution != self._resolutions[0]:
+                deltas = deltas.widened(resolution)
+            expired_from = MIN_TIME
+            for start, end in self._kept_ranges(resolution):
+                self._store.delete(resolution, expired_from, start)
+                self._store.add(resolution, deltas.between(start, end))
+                expired_from = end
+        self._store.add(_TOTAL, combine([CellDeltas(deltas.starts * 0, deltas.keys, deltas.sums)]))
+        self._store.clear_log()
+        self._waiting, self._logged = [], 0
 
     def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
         """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
         self.fold()
         total = self.read(MIN_TIME, MAX_TIME, segments=True).recoded(versions, segments)
-        self._parts.delete(_TOTAL, 0, 1)
-        self._parts.add(_TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))
-        self._spans = {key: span for key, span in self._spans.items() if span.start != MIN_TIME}
+        self._store.delete(_TOTAL, 0, 1)
+        self._store.add(_TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))
+        self._sliding = {key: sliding for key, sliding in self._sliding.items() if sliding.start != MIN_TIME}
+
+    # Retention.
 
     def expire(self, now: int, needed: int, retention: int) -> None:
-        """The last `needed` stays exact. Older time is kept at coarser widths, until `retention`."""
-        for width, coarser in zip(self._widths, [*self._widths[1:], None], strict=True):
-            keep = min(retention, needed + HISTORY_STEPS * width) if coarser else retention
-            self._kept[width] = max(self._kept[width], floor(now - max(keep, needed), coarser or width))
+        """Expires old buckets. The last `needed` stays exact, and older time is kept more coarsely until `retention`.
+
+        For example, buckets of a minute are kept for `needed` plus 12 hours, and hours for `needed` plus 30 days.
+        """
+        for resolution, coarser in zip(self._resolutions, [*self._resolutions[1:], None], strict=True):
+            keep = min(retention, needed + HISTORY_STEPS * resolution) if coarser else retention
+            since = floor(now - max(keep, needed), coarser or resolution)
+            self._kept_since[resolution] = max(self._kept_since[resolution], since)
 
     @property
     def kept_since(self) -> int:
-        return self._kept[self._widths[-1]]
+        """The start of the oldest unpinned bucket that has not expired, at the coarsest resolution."""
+        return self._kept_since[self._resolutions[-1]]
 
-    def width_at(self, instant: int) -> int | None:
-        """The finest width that is still kept there."""
-        return next((width for width in self._widths if instant >= self._kept[width]), None)
+    def resolution_at(self, instant: int) -> int | None:
+        """Returns the finest resolution that is kept at that time, without regard to pins."""
+        return next((resolution for resolution in self._resolutions if instant >= self._kept_since[resolution]), None)
 
-    def width_over(self, start: int, end: int, least: int) -> int | None:
-        """The finest width from `least` on that is still there for the whole range, pinned or not."""
-        widths = [width for width in self._widths if width >= least]
-        return next((w for w in widths if any(low <= start and end <= high for low, high in self._ranges(w))), None)
+    def resolution_over(self, start: int, end: int, finest: int) -> int | None:
+        """Returns the finest resolution, from `finest` on, that is kept for the whole range, pinned or not."""
+        for resolution in self._resolutions:
+            if resolution >= finest and any(
+                low <= start and end <= high for low, high in self._kept_ranges(resolution)
+            ):
+                return resolution
+        return None
 
     def rounded(self, instants: Ints, up: bool = False) -> Ints:
-        """To the finest width that is kept at each, pinned or not."""
-        width = np.full(len(instants), self._widths[-1])
-        for finer in self._widths[-2::-1]:
-            width[self._are_kept(instants, finer)] = finer
-        edges: Ints = (instants + (width - 1) * up) // width * width
+        """Rounds each time to a bucket's edge, at the finest resolution that is kept there, pinned or not."""
+        resolution = np.full(len(instants), self._resolutions[-1])
+        for finer in self._resolutions[-2::-1]:
+            resolution[self._are_kept(instants, finer)] = finer
+        if up:
+            instants = instants + (resolution - 1)
+        edges: Ints = instants // resolution * resolution
         return edges
 
     def pin_edges(self, edges: Iterable[int]) -> None:
-        """Keeps a read exact that begins or ends at these rounded times, in place of all earlier pins."""
+        """Replaces all pins with those that keep a read exact if it begins or ends at one of these rounded times."""
         pins = [
-            Pin(floor(edge, coarser), ceil(edge, coarser), width)
+            Pin(floor(edge, coarser), ceil(edge, coarser), resolution)
             for edge in edges
-            for width, coarser in pairwise(self._widths)
+            for resolution, coarser in pairwise(self._resolutions)
             if MIN_TIME < edge < MAX_TIME and edge % coarser
         ]
         self.pins.clear()
-        self.pins.update({f"{pin.width} {pin.start}": pin for pin in pins})
+        self.pins.update({f"{pin.resolution} {pin.start}": pin for pin in pins})
 
-    def by_bucket(self, wanted: Callable[[Ints], Bools]) -> CellDeltas:
-        """The keys that are wanted, without segments, by bucket at the finest width that is kept there."""
-        found = [block.where(wanted(block.keys)) for block in self._waiting]
-        for finer, width in pairwise([0, *self._widths]):
-            for start, cells in self._parts.iter_overall(width):
-                at = np.array([start])
-                if self._are_kept(at, width)[0] and not (finer and self._are_kept(at, finer)[0]):
-                    cells = cells.where(wanted(cells.keys))
-                    found.append(CellDeltas(at.repeat(len(cells)), cells.keys, cells.sums))
-        return combine(found)
-
-    def read(self, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
-        """The cells of [start, end); from DAWN, the total. Unless `pinned`, an edge is rounded down to what is kept."""
-        if start == MIN_TIME:
-            parts = self._parts.read(_TOTAL, 0, 1, segments)
-        else:
-            start, end = (start, end) if pinned else (self._aligned(start), self._aligned(end))
-            parts = [part for piece in _pieces(start, end, self._widths) for part in self._parts.read(*piece, segments)]
-        return merge([*parts, *self._changes(start, end, segments)]).without_empty()
-
-    def follow(self, name: Hashable, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
-        """As `read`, for a range that moves forwards: reads only what entered, left or changed since last time."""
-        span, read = self._spans.get((name, segments)), partial(self.read, segments=segments, pinned=pinned)
-        if span is None or not self._slides(span, start, end, pinned):
-            span = self._spans[name, segments] = _Span(start, end, segments, read(start, end), 0)
-        else:
-            moves = self._changes(span.start, span.end, segments, span.applied)
-            moves += [read(span.end, end)] if end > span.end else []
-            moves += [-read(span.start, start)] if start > span.start else []
-            span.start, span.end = start, end
-            span.cells = merge([span.cells, *moves]).without_empty() if any(map(len, moves)) else span.cells
-        span.applied = len(self._waiting)
-        return span.cells
-
-    def follow_between(self, name: str, edges: Sequence[int], segments: bool) -> list[Cells]:
-        """Follows the range between each two pinned edges, and no longer those that were followed under this name."""
-        for start in self._followed.get(name, set()) - set(edges[:-1]):
-            del self._spans[(name, start), segments]
-        self._followed[name] = set(edges[:-1])
-        return [self.follow((name, start), start, end, segments, pinned=True) for start, end in pairwise(edges)]
-
-    def _are_kept(self, instants: Ints, width: int) -> Bools:
-        inside: Bools = np.searchsorted(np.ravel(self._ranges(width)), instants, side="right") % 2 == 1
-        return inside
-
-    def _slides(self, span: _Span, start: int, end: int, pinned: bool) -> bool:
-        exact = pinned or span.start >= self._kept[self._widths[0]] or span.start == start == MIN_TIME
-        return exact and span.start <= start <= (span.start + span.end) // 2 and span.end <= end
-
-    def _aligned(self, instant: int) -> int:
-        width = self.width_at(instant)
-        return MAX_TIME if instant == MAX_TIME else floor(instant, width) if width else self.kept_since
-
-    def _ranges(self, width: int) -> list[tuple[int, int]]:
-        """What is kept at a width, in order and apart."""
-        pinned = [(pin.start, pin.end) for pin in self.pins.values() if pin.width <= width]
+    def _kept_ranges(self, resolution: int) -> list[tuple[int, int]]:
+        """Returns the ranges that are kept at a resolution, pinned or not. They are sorted and do not touch."""
+        pinned = [(pin.start, pin.end) for pin in self.pins.values() if pin.resolution <= resolution]
         ranges: list[tuple[int, int]] = []
-        for start, end in sorted([*pinned, (self._kept[width], MAX_TIME)]):
+        for start, end in sorted([*pinned, (self._kept_since[resolution], MAX_TIME)]):
             if ranges and start <= ranges[-1][1]:
-                start, earlier = ranges.pop()
-                end = max(end, earlier)
+                start, previous_end = ranges.pop()
+                end = max(end, previous_end)
             ranges.append((start, end))
         return ranges
 
-    def _changes(self, start: int, end: int, segments: bool, skipped: int = 0) -> list[Cells]:
-        found = []
-        for block in self._waiting[skipped:]:
+    def _are_kept(self, instants: Ints, resolution: int) -> Bools:
+        inside: Bools = np.searchsorted(np.ravel(self._kept_ranges(resolution)), instants, side="right") % 2 == 1
+        return inside
+
+    # Reading.
+
+    def read(self, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
+        """Returns the sum of the cells in a range. A `start` of MIN_TIME reads the total.
+
+        Each edge is rounded down to the resolution that is kept there, unless the caller has `pinned` the range.
+        """
+        if start == MIN_TIME:
+            parts = self._store.read(_TOTAL, 0, 1, segments)
+        else:
+            if not pinned:
+                start, end = self._aligned(start), self._aligned(end)
+            runs = _cover(start, end, self._resolutions)
+            parts = [part for run in runs for part in self._store.read(*run, segments)]
+        return merge([*parts, *self._waiting_cells(start, end, segments)]).without_empty()
+
+    def sliding_sum(self, name: Hashable, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
+        """Returns what `read` would, for a range that moves forwards.
+
+        The sum is remembered under `name`. The next call reads only what has entered, left or changed since.
+        """
+        sliding, read = self._sliding.get((name, segments)), partial(self.read, segments=segments, pinned=pinned)
+        if sliding is None or not self._can_slide(sliding, start, end, pinned):
+            sliding = self._sliding[name, segments] = _SlidingSum(start, end, segments, read(start, end), 0)
+        else:
+            changes = self._waiting_cells(sliding.start, sliding.end, segments, sliding.applied)
+            if end > sliding.end:
+                changes.append(read(sliding.end, end))
+            if start > sliding.start:
+                changes.append(-read(sliding.start, start))
+            sliding.start, sliding.end = start, end
+            sliding.add(changes)
+        sliding.applied = len(self._waiting)
+        return sliding.cells
+
+    def follow_between(self, name: str, edges: Sequence[int], segments: bool) -> list[Cells]:
+        """Returns a sliding sum between each two of some pinned edges, and forgets the other sums of this name."""
+        for start in self._sliding_starts.get(name, set()) - set(edges[:-1]):
+            del self._sliding[(name, start), segments]
+        self._sliding_starts[name] = set(edges[:-1])
+        return [self.sliding_sum((name, start), start, end, segments, pinned=True) for start, end in pairwise(edges)]
+
+    def by_bucket(self, wanted: Callable[[Ints], Bools]) -> CellDeltas:
+        """Returns the `wanted` keys of all traffic, bucket by bucket, at the finest resolution that is kept there."""
+        blocks = [block.where(wanted(block.keys)) for block in self._waiting]
+        for finer, resolution in pairwise([0, *self._resolutions]):
+            for start, cells in self._store.iter_overall(resolution):
+                starts = np.array([start])
+                if self._are_kept(starts, resolution)[0] and not (finer and self._are_kept(starts, finer)[0]):
+                    cells = cells.where(wanted(cells.keys))
+                    blocks.append(CellDeltas(starts.repeat(len(cells)), cells.keys, cells.sums))
+        return combine(blocks)
+
+    def _can_slide(self, sliding: _SlidingSum, start: int, end: int, pinned: bool) -> bool:
+        """Says whether what has left the range can still be read exactly, and is at most half of the range."""
+        is_total = sliding.start == start == MIN_TIME
+        is_exact = pinned or is_total or sliding.start >= self._kept_since[self._resolutions[0]]
+        return is_exact and sliding.start <= start <= (sliding.start + sliding.end) // 2 and sliding.end <= end
+
+    def _aligned(self, instant: int) -> int:
+        if instant == MAX_TIME:
+            return MAX_TIME
+        resolution = self.resolution_at(instant)
+        return floor(instant, resolution) if resolution else self.kept_since
+
+    def _waiting_cells(self, start: int, end: int, segments: bool, first_block: int = 0) -> list[Cells]:
+        parts = []
+        for block in self._waiting[first_block:]:
             if block.first < end and block.last >= start:
                 inside = block.between(start, end)
-                found.append((inside if segments else inside.where(inside.is_overall)).cells())
-        return found
-
-    def fold(self) -> None:
-        """Moves the waiting changes into the stored parts, and deletes the parts that have expired."""
-        for span in self._spans.values():
-            moves = self._changes(span.start, span.end, span.segments, span.applied)
-            span.cells, span.applied = (
-                merge([span.cells, *moves]).without_empty() if any(map(len, moves)) else span.cells,
-                0,
-            )
-        changes = combine(self._waiting)
-        for width in self._widths:
-            changes = changes if width == self._widths[0] else changes.widened(width)
-            expired_from = MIN_TIME
-            for start, end in self._ranges(width):
-                self._parts.delete(width, expired_from, start)
-                self._parts.add(width, changes.between(start, end))
-                expired_from = end
-        self._parts.add(_TOTAL, combine([CellDeltas(changes.starts * 0, changes.keys, changes.sums)]))
-        self._parts.clear_log()
-        self._waiting, self._logged = [], 0
+                parts.append((inside if segments else inside.where(inside.is_overall)).cells())
+        return parts
 
 
-def _pieces(start: int, end: int, widths: list[int]) -> Iterator[tuple[int, int, int]]:
-    """Covers a range with as few buckets as can be, as (width, start, end)."""
-    if start >= end or not widths:
+def _cover(start: int, end: int, resolutions: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Covers a range with as few buckets as possible. Yields each run of buckets as (resolution, start, end)."""
+    if start >= end or not resolutions:
         return
-    *finer, width = widths
-    low, high = ceil(start, width), floor(end, width)
+    *finer, resolution = resolutions
+    low, high = ceil(start, resolution), floor(end, resolution)
     if low < high:
-        yield from _pieces(start, low, finer)
-        yield width, low, high
-        yield from _pieces(high, end, finer)
+        yield from _cover(start, low, finer)
+        yield resolution, low, high
+        yield from _cover(high, end, finer)
     else:
-        yield from _pieces(start, end, finer)
+        yield from _cover(start, end, finer)

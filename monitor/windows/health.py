@@ -1,138 +1,171 @@
-"""How a model's events have been arriving: their silences, and the share of them that is late or rejected.
+"""Tracks how a model's events arrive: their silences, the share that is late or rejected, and the producers' clocks.
 
-Notices predictions whose `ts` is steadily ahead of the time at which they are received, or behind it.
+The pipeline records every batch in an `IngestHealth`. The checks in `monitor.checks.arrivals` judge it, and the report
+has a note if the predictions' timestamps are steadily off. Times here are times of arrival, not the events' own.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
-from monitor.baseline.period import MIN_START_EVENTS, STAGES
-from monitor.config.sections import Timing
+from monitor.config.sections import BASELINE_STAGES, Timing
 from monitor.core.arrays import Ints, run_ends
 from monitor.core.times import DAY, HOUR, MIN_TIME, MINUTE, SECOND, about, floor
 
-SAMPLE_SIZE = 100
-MIN_SHARE = 0.2
-MIN_COUNT = 20
-MAX_TOLERATED = 15 * MINUTE
-MAX_SCATTER = 10 * MINUTE
-"""History that is being sent is behind too, but by amounts that differ more than this."""
-
-
+MIN_START_EVENTS = 30
+"""Fewer events than this, long before the rest, do not count as the start of the traffic. They may be a smoke test."""
 DAYS_REMEMBERED = 35
+"""For how many days the longest normal silence is kept."""
 MIN_SILENCE = 15 * MINUTE
+"""A shorter silence is never too long, unless the model's shortest window is shorter still."""
 MEAN_GAPS = 15
-"""Random arrivals leave a gap of this many mean gaps once in three million."""
+"""A silence may last this many mean gaps. Random arrivals leave a gap so long once in three million."""
 NIGHT = 4 * HOUR
-STEPS = 12
+"""Traffic with a normal silence of this length is taken to rest at night."""
 _FIRST_SATURDAY, _WEEK = 2 * DAY, 7 * DAY
+
+ERROR_RATE_STEPS = 12
+"""A rolling error rate forgets its span in this many steps."""
+
+OFFSET_SAMPLE_SIZE = 100
+MIN_OFFSET_SHARE, MIN_OFFSET_COUNT = 0.2, 20
+"""How many of the sampled predictions must be off in one direction, for a note."""
+MAX_TOLERATED_OFFSET = 15 * MINUTE
+MAX_OFFSET_IQR = 10 * MINUTE
+"""A wrong clock is off by a steady amount. History that is being sent is behind too, but its offsets vary by more."""
+
+
+class ArrivalStats(msgspec.Struct):
+    """The arrivals of one kind of event, and the silences between them."""
+
+    first: int = MIN_TIME
+    last: int = MIN_TIME
+    count: int = 0
+    # The longest normal silence that ended on each day, by the day's number.
+    normal_silences: dict[int, int] = msgspec.field(default_factory=dict, name="normal")
+    outage: tuple[int, int] = (MIN_TIME, MIN_TIME)  # the start and end of the latest silence that was too long
+
+    def record(self, arrivals: Ints, timing: Timing) -> None:
+        """Records some sorted times of arrival, and learns from the silences between them."""
+        if self.first == MIN_TIME:
+            self.first = self.last = int(arrivals[0])
+        arrivals, count_before = np.maximum(arrivals, self.last), self.count
+        gaps = np.diff(arrivals, prepend=self.last)
+        for at in self._informative_gaps(arrivals, gaps, timing).tolist():
+            gap, end = int(gaps[at]), int(arrivals[at])
+            self.last, self.count = end - gap, count_before + at
+            if self.count < MIN_START_EVENTS:
+                self.first = end
+            elif gap <= self.max_silence(timing) or self._repeats_outage(gap, timing):
+                self.normal_silences[end // DAY] = max(self.normal_silences.get(end // DAY, 0), gap)
+            else:
+                self.outage = self.last, end
+        self.last, self.count = int(arrivals[-1]), count_before + len(arrivals)
+        self.normal_silences = dict([*self.normal_silences.items()][-DAYS_REMEMBERED:])
+
+    def max_silence(self, timing: Timing) -> int:
+        """Returns how long a silence may last before something is wrong.
+
+        After a longest normal silence of 1 hour the limit is 4 hours, and after one of 24 hours it is 36 hours. Until
+        the traffic is old enough to have shown its silences, the limit is one and a half baseline periods.
+        """
+        age = self.last - self.first
+        if age < max(timing.baseline // BASELINE_STAGES, min(timing.baseline, DAY)):
+            return timing.baseline * 3 // 2
+        gap = max(self.normal_silences.values(), default=0)
+        limit = max(_min_silence(timing), MEAN_GAPS * age // self.count, min(4 * gap, gap + max(gap // 2, DAY // 2)))
+        # Traffic that rests at night may rest at the weekend too, which shows only once a weekend has passed.
+        saturday = floor(self.first - _FIRST_SATURDAY, _WEEK) + _FIRST_SATURDAY + _WEEK
+        if gap >= NIGHT and self.last < saturday + 2 * DAY and self.last + limit > saturday:
+            return limit + 2 * DAY
+        return limit
+
+    def rewind(self, now: int) -> None:
+        self.first, self.last = min(self.first, now), min(self.last, now)
+        self.normal_silences = {day: gap for day, gap in self.normal_silences.items() if day <= now // DAY}
+        if self.outage[1] > now:
+            self.outage = MIN_TIME, MIN_TIME
+
+    def _informative_gaps(self, arrivals: Ints, gaps: Ints, timing: Timing) -> Ints:
+        """Returns the positions of the gaps that can change anything, so that `record` need not loop over the rest.
+
+        Of the gaps that are no longer than a normal silence, only each day's longest matters.
+        """
+        negligible = _min_silence(timing) // 4
+        if gaps.max() <= negligible:
+            return gaps[:0]
+        order = np.lexsort((gaps, arrivals // DAY))
+        matters = run_ends(arrivals[order] // DAY) | (gaps[order] > max(self.normal_silences.values(), default=0))
+        matters |= self.count + order < MIN_START_EVENTS
+        return np.sort(order[matters & (gaps[order] > negligible)])
+
+    def _repeats_outage(self, gap: int, timing: Timing) -> bool:
+        """Says whether a silence is within a factor of 2 of the last outage and soon after it. Then it is normal."""
+        began, ended = self.outage
+        return self.last - ended <= timing.baseline and gap <= 2 * (ended - began) <= 4 * gap
+
+
+def _min_silence(timing: Timing) -> int:
+    return max(min(timing.shortest, MIN_SILENCE), MINUTE)
+
+
+@dataclass
+class RollingErrorRate:
+    """Counts the recent events, and the errors among them, such as rejected events or late outcomes."""
+
+    steps: dict[int, tuple[int, int]] = field(default_factory=dict)  # (events, errors) by the start of a step of time
+    cause: str = ""  # the commonest cause among the latest errors
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        """The number of events and the number of errors, over all steps that have not been expired."""
+        return sum(events for events, _ in self.steps.values()), sum(errors for _, errors in self.steps.values())
+
+    def record(self, events: int, errors: int, clock: int, span: int, cause: str = "") -> None:
+        """Counts some events, of which `errors` went wrong. `span` is how long they are to be remembered."""
+        self.cause = cause or self.cause
+        step = floor(clock, max(span // ERROR_RATE_STEPS, 1))
+        events_before, errors_before = self.steps.get(step, (0, 0))
+        self.steps[step] = events_before + events, errors_before + errors
+
+    def expire(self, clock: int, span: int) -> None:
+        """Forgets the steps older than `span`. Call it after a check, so that every error is judged at least once."""
+        self.steps = {step: counts for step, counts in self.steps.items() if step > clock - span}
 
 
 @dataclass
 class ClockOffsets:
-    latest: list[int] = field(default_factory=list)  # `ts` minus the time of receipt, of a sample of predictions
+    """A sample of the latest predictions' offsets. An offset is `ts` minus the time of receipt, in whole seconds."""
 
-    def note(self, offsets: Ints) -> None:
-        sample = offsets[:: max(len(offsets) // SAMPLE_SIZE, 1)] // SECOND * SECOND
-        self.latest = [*self.latest, *sample.tolist()][-SAMPLE_SIZE:]
+    latest: list[int] = field(default_factory=list)
+
+    def record(self, offsets: Ints) -> None:
+        sample = offsets[:: max(len(offsets) // OFFSET_SAMPLE_SIZE, 1)] // SECOND * SECOND
+        self.latest = [*self.latest, *sample.tolist()][-OFFSET_SAMPLE_SIZE:]
 
 
 def offset_notes(offsets: Ints, timing: Timing) -> Iterator[str]:
-    tolerated = min(max(timing.shortest // 2, MINUTE), MAX_TOLERATED)
+    """Yields a note if many timestamps are ahead of their arrival, or behind it, by a steady amount."""
+    tolerated = min(max(timing.shortest // 2, MINUTE), MAX_TOLERATED_OFFSET)
     for sign, side, effect in ((1, "ahead of", "get them that much later"), (-1, "behind", "lack their newest part")):
-        off = offsets[sign * offsets > tolerated] * sign
-        if len(off) < max(MIN_COUNT, MIN_SHARE * len(offsets)):
+        large = offsets[sign * offsets > tolerated] * sign
+        if len(large) < max(MIN_OFFSET_COUNT, MIN_OFFSET_SHARE * len(offsets)):
             continue
-        low, middle, high = np.percentile(off, (25, 50, 75)).tolist()
-        if high - low <= min(max(middle / 5, MINUTE), MAX_SCATTER):
+        low, middle, high = np.percentile(large, (25, 50, 75)).tolist()
+        if high - low <= min(max(middle / 5, MINUTE), MAX_OFFSET_IQR):
             yield (
-                f"{len(off) / len(offsets):.0%} of the latest predictions have a `ts` that is a steady "
+                f"{len(large) / len(offsets):.0%} of the latest predictions have a `ts` that is a steady "
                 f"{about(round(middle))} {side} their arrival, so windows and checks {effect}. Unless they are "
                 "history, look at the producer's clock and at `time.zone`."
             )
 
 
 @dataclass
-class ArrivalStats:
-    """Of one kind of event, by its arrival."""
-
-    first: int = MIN_TIME
-    last: int = MIN_TIME
-    count: int = 0
-    normal: dict[int, int] = field(default_factory=dict)  # the longest silence that ended on each day
-    outage: tuple[int, int] = (MIN_TIME, MIN_TIME)  # the latest silence that was not normal
-
-    def note(self, arrivals: Ints, timing: Timing) -> None:
-        """`arrivals` is sorted. A silence that is too long becomes normal when it comes twice in a row."""
-        if self.first == MIN_TIME:
-            self.first = self.last = int(arrivals[0])
-        arrivals, before = np.maximum(arrivals, self.last), self.count
-        gaps = np.diff(arrivals, prepend=self.last)
-        # Of the silences that are no longer than a normal one, only each day's longest can change anything.
-        order = np.lexsort((gaps, arrivals // DAY)) if gaps.max() > _least(timing) // 4 else gaps[:0]
-        telling = run_ends(arrivals[order] // DAY) | (gaps[order] > max(self.normal.values(), default=0))
-        telling |= before + order < MIN_START_EVENTS
-        for at in np.sort(order[telling & (gaps[order] > _least(timing) // 4)]).tolist():
-            gap, end = int(gaps[at]), int(arrivals[at])
-            self.last, self.count = end - gap, before + at
-            if self.count < MIN_START_EVENTS:
-                self.first = end
-                continue
-            began, ended = self.outage
-            again = self.last - ended <= timing.baseline and gap <= 2 * (ended - began) <= 4 * gap
-            if gap <= self.longest_silence(timing) or again:
-                self.normal[end // DAY] = max(self.normal.get(end // DAY, 0), gap)
-            else:
-                self.outage = self.last, end
-        self.last, self.count = int(arrivals[-1]), before + len(arrivals)
-        self.normal = dict([*self.normal.items()][-DAYS_REMEMBERED:])
-
-    def rewind(self, now: int) -> None:
-        self.first, self.last = min(self.first, now), min(self.last, now)
-        self.normal = {day: gap for day, gap in self.normal.items() if day <= now // DAY}
-        if self.outage[1] > now:
-            self.outage = MIN_TIME, MIN_TIME
-
-    def longest_silence(self, timing: Timing) -> int:
-        """After which something is wrong."""
-        age = self.last - self.first
-        if age < max(timing.baseline // STAGES, min(timing.baseline, DAY)):
-            return timing.baseline * 3 // 2
-        gap = max(self.normal.values(), default=0)
-        limit = max(_least(timing), MEAN_GAPS * age // self.count, min(4 * gap, gap + max(gap // 2, DAY // 2)))
-        # What rests at night may rest at the weekend too, which shows only once one has passed.
-        saturday = floor(self.first - _FIRST_SATURDAY, _WEEK) + _FIRST_SATURDAY + _WEEK
-        first_weekend = gap >= NIGHT and self.last < saturday + 2 * DAY and self.last + limit > saturday
-        return limit + 2 * DAY * first_weekend
-
-
-def _least(timing: Timing) -> int:
-    return max(min(timing.shortest, MIN_SILENCE), MINUTE)
-
-
-@dataclass
-class RollingErrorRate:
-    """Of the recent events, how many there were, and how many of them went wrong, by step of time."""
-
-    steps: dict[int, tuple[int, int]] = field(default_factory=dict)
-    cause: str = ""
-
-    def note(self, events: int, wrong: int, clock: int, span: int) -> None:
-        step = floor(clock, max(span // STEPS, 1))
-        known = self.steps.get(step, (0, 0))
-        self.steps[step] = known[0] + events, known[1] + wrong
-
-    def recent(self, clock: int, span: int) -> tuple[int, int]:
-        """Forgets what is older, once it has been told."""
-        counts = sum(events for events, _ in self.steps.values()), sum(wrong for _, wrong in self.steps.values())
-        self.steps = {step: found for step, found in self.steps.items() if step > clock - span}
-        return counts
-
-
-@dataclass
 class IngestHealth:
+    """All that is known of how one model's events arrive. This is a stored document."""
+
     since: int = MIN_TIME  # when the model was first checked
     predictions: ArrivalStats = field(default_factory=ArrivalStats)
     outcomes: ArrivalStats = field(default_factory=ArrivalStats)
@@ -141,8 +174,9 @@ class IngestHealth:
     offsets: ClockOffsets = field(default_factory=ClockOffsets)
 
     def rewind(self, now: int) -> None:
+        """Forgets what a wrong clock has put after `now`."""
         self.since, self.offsets = min(self.since, now), ClockOffsets()
-        for rhythm in (self.predictions, self.outcomes):
-            rhythm.rewind(now)
-        for mishaps in (self.late, self.rejected):
-            mishaps.steps = {step: counts for step, counts in mishaps.steps.items() if step <= now}
+        for arrivals in (self.predictions, self.outcomes):
+            arrivals.rewind(now)
+        for rate in (self.late, self.rejected):
+            rate.steps = {step: counts for step, counts in rate.steps.items() if step <= now}

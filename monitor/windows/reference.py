@@ -1,4 +1,8 @@
-"""A hold-out set, counted into the same cells as live traffic."""
+"""Counts a `reference` file, which is a hold-out set, into the same kind of cells as live traffic.
+
+The cells serve as a model's baseline from its first window. The report also compares their metrics with the live ones.
+A reference is counted whenever its model is loaded, and is not stored.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from monitor.aggregates import keys as key
+from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, collect, merge
 from monitor.aggregates.deltas import combine
 from monitor.aggregates.statistics import Stat
@@ -27,71 +31,49 @@ from monitor.tasks.metric import Metric
 
 @dataclass(frozen=True)
 class Reference:
-    source: str
+    """The aggregates and metrics of one hold-out set."""
+
+    source: str  # the file's name
     predictions: int
     labelled: int
-    whole: dict[str, Estimate]  # by metric, with one entry
-    folds: dict[str, Estimate]  # with an entry for each, if there are several
-    rejects: list[Reject]  # of the whole file
-    irregular: Counter[str]
-    cells: Cells  # under version code 0, and the file's own segment codes
-    segments: list[tuple[str, str]]  # the field and value of each of those codes, from 1
-
-
-def _without_absent_fields(cells: Cells, words: list[tuple[str, str]]) -> Cells:
-    """A file that lacks a feature or a segment says nothing of it, and not that it is always missing."""
-    given = {name for name, text in words if text != MISSING}
-    of_feature = cells.holds(Stat.FEATURE) | cells.holds(Stat.FEATURE_LOSS)
-    feature, which = cells.read(Stat.FEATURE, "feature"), cells.read(Stat.FEATURE, "bin")
-    known = ~of_feature | np.isin(feature, feature[of_feature & (which != MISSING_BIN)])
-    return cells.where(known & np.array([True, *(name in given for name, _ in words)])[cells.segments])
-
-
-def reference_of(references: Mapping[str, Reference], version: str) -> Reference | None:
-    return for_version(references, version)
-
-
-def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:
-    """Under the live versions and segment values that they stand for."""
-    parts = []
-    for version, word in codebook.versions.items():
-        if found := reference_of(references, word.text):
-            live = np.array([0, *(codebook.segments.code(*each) or -1 for each in found.segments)])
-            cells = found.cells.where(live[found.cells.segments] >= 0)
-            moved = key.with_version(key.with_segment(cells.keys, live[cells.segments]), version)
-            parts.append(collect(moved, cells.sums))
-    return merge(parts)
+    whole: dict[str, Estimate]  # by metric, with a single entry
+    folds: dict[str, Estimate]  # by metric, with an entry for each fold; empty unless there are several folds
+    rejects: list[Reject]  # those of the whole file, which may serve several versions
+    data_warnings: Counter[str]
+    cells: Cells  # under version code 0, and under the file's own segment codes
+    segments: list[tuple[str, str]]  # the field and value of each of those codes, from code 1
 
 
 def count_reference(
     hold_out: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, binning: Binning
 ) -> Reference:
-    """A row's fold takes the place of its version, with code 0 for none."""
+    """Counts a hold-out set, in the feature bins of the live model."""
     contribution, parts = Contribution(settings, codebook), []
-    codes: dict[str | None, int] = {None: 0}
-    # The codebook has few places, which the file's versions and segment values must not take from live ones.
-    own = copy(codebook)
-    own.versions, own.segments = Dictionary(DictState()), Dictionary(DictState())
+    # A row's fold takes the place of its version, with code 0 for a row that has no fold.
+    fold_codes: dict[str | None, int] = {None: 0}
+    # The codebook has few codes, which the file's versions and segment values must not take from live ones.
+    file_codebook = copy(codebook)
+    file_codebook.versions, file_codebook.segments = Dictionary(DictState()), Dictionary(DictState())
     traffic = FieldTraffic(TrafficCounts)
     count_traffic(hold_out.events, settings, traffic)
     for events in hold_out.events:
         assert events.predictions
-        records = encode_predictions(events.predictions, settings, own, traffic, 0)
+        records = encode_predictions(events.predictions, settings, file_codebook, traffic, 0)
         binning.assign(events.predictions, records, traffic)
-        records["version"] = [codes.setdefault(fold, len(codes)) for fold in fold_names(events, settings)]
-        facts = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
+        records["version"] = [fold_codes.setdefault(fold, len(fold_codes)) for fold in fold_names(events, settings)]
+        outcomes = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
         if events.outcome_fields:
-            facts = KeyedRecords(events.outcome_fields["position"].to_numpy(), encode_facts(events.outcome_fields))
+            outcomes = KeyedRecords(events.outcome_fields["position"].to_numpy(), encode_facts(events.outcome_fields))
         predictions = KeyedRecords(events.predictions["position"].to_numpy(), records)
-        parts.append(combine(contribution.count_rows(predictions, facts)).cells())
+        parts.append(combine(contribution.count_rows(predictions, outcomes)).cells())
 
     cells = merge(parts).with_imputed()
     overall = cells.overall()
     whole, folds = settings.ml_task.group(overall.pooled()), settings.ml_task.group(overall.where(overall.versions > 0))
-    irregular = sum((events.data_warnings for events in hold_out.events), Counter[str]())
-    # Live traffic says whether a version lacks its threshold.
-    del irregular["versions_without_threshold"]
-    words = [(word.field, word.text) for _, word in own.segments.items()]
+    data_warnings = sum((events.data_warnings for events in hold_out.events), Counter[str]())
+    # Only live traffic says whether a version lacks its threshold.
+    del data_warnings["versions_without_threshold"]
+    segments = [(entry.field, entry.text) for _, entry in file_codebook.segments.items()]
     return Reference(
         source=hold_out.path.name,
         predictions=int(whole.predictions[0]),
@@ -99,7 +81,29 @@ def count_reference(
         whole=whole.estimates(metrics),
         folds=folds.estimates(metrics) if len(folds) > 1 else {},
         rejects=hold_out.rejects,
-        irregular=irregular,
-        cells=_without_absent_fields(cells.pooled(), words),
-        segments=words,
+        data_warnings=data_warnings,
+        cells=_without_absent_fields(cells.pooled(), segments),
+        segments=segments,
     )
+
+
+def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:
+    """Returns the references' cells under the codes of the live versions and segment values that they stand for."""
+    parts = []
+    for version, entry in codebook.versions.items():
+        if reference := for_version(references, entry.text):
+            live_codes = np.array([0, *(codebook.segments.code(*segment) or -1 for segment in reference.segments)])
+            cells = reference.cells.where(live_codes[reference.cells.segments] >= 0)
+            live_keys = keys.with_version(keys.with_segment(cells.keys, live_codes[cells.segments]), version)
+            parts.append(collect(live_keys, cells.sums))
+    return merge(parts)
+
+
+def _without_absent_fields(cells: Cells, segments: list[tuple[str, str]]) -> Cells:
+    """Drops the features and segments that the file lacks. It says nothing of them, not that they are missing."""
+    present_segments = {field for field, value in segments if value != MISSING}
+    of_feature = cells.holds(Stat.FEATURE) | cells.holds(Stat.FEATURE_LOSS)
+    feature, feature_bin = cells.read(Stat.FEATURE, "feature"), cells.read(Stat.FEATURE, "bin")
+    has_feature = ~of_feature | np.isin(feature, feature[of_feature & (feature_bin != MISSING_BIN)])
+    has_segment = np.array([True, *(field in present_segments for field, _ in segments)])[cells.segments]
+    return cells.where(has_feature & has_segment)

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from monitor.baseline.period import STAGES
 from monitor.config.model import ModelSettings
+from monitor.config.sections import BASELINE_STAGES
 from monitor.core.times import MINUTE, about
 from monitor.export.page.contents import PageContents
 from monitor.export.page.focus import Glance, glance, serving
@@ -104,7 +104,10 @@ def _not_judged(model: ModelReport, settings: ModelSettings) -> tuple[str, str] 
         return "Learning", f"No window is mature, since {why_not_mature(model)}."
     baseline = model["baseline"]["outcomes" if drops else "inputs"]
     if baseline["state"] == "learning":
-        return "Learning", f"Its baseline is {baseline['progress']:.0%} learned, and is used from {1 / STAGES:.0%}."
+        return (
+            "Learning",
+            f"Its baseline is {baseline['progress']:.0%} learned, and is used from {1 / BASELINE_STAGES:.0%}.",
+        )
     versions = {name: model["versions"][name] for name in serving(model)}
     if "outcomes" in model["baseline"] and any(found["held"] for found in versions.values()):
         return "Held", "Its mature windows lack labels, so metric alerts are held."

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import partial
 
 from monitor.alerting.alert import NO_MODEL, Alert
-from monitor.checks.isolation import CheckIsolation, NoGuard
+from monitor.checks.isolation import CheckIsolation
 from monitor.config.base import period
 from monitor.engine.engine import STATUSES
 from monitor.export.prometheus.budget import Block, Detail, within
@@ -118,7 +118,7 @@ def report_series(
     for name in report["models"]:
         its = [alert for alert in firing if alert.model == name]
         alerts = [Series(FIRING, {"model": name}, len(its)), *_of_alerts(its, silenced)]
-        guard = guards[name] if guards else NoGuard(name)
+        guard = guards[name] if guards else CheckIsolation(name, strict=True)
         yield from guard.run("series", partial(_of_model, report, name, views[name], alerts)) or alerts
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 
-from monitor.baseline.period import STAGES
+from monitor.config.sections import BASELINE_STAGES
 from monitor.export.format import UNDEFINED, literal, number, table
 from monitor.report.schema import BaselineReport, DriftReport, ModelReport, VersionReport
 
@@ -22,7 +22,7 @@ def _state(found: BaselineReport) -> str:
         return "is the reference file"
     if found["state"] == "complete":
         return f"runs from {found['start']} to {found['end']}, with {found['predictions']:,} predictions"
-    use = "in use" if found["state"] == "growing" else f"used from {1 / STAGES:.0%}"
+    use = "in use" if found["state"] == "growing" else f"used from {1 / BASELINE_STAGES:.0%}"
     return f"is learning: {found['progress']:.0%} done, and {use}"
 
 

@@ -75,7 +75,7 @@ class Snapshots:
         views = {name: model.view() for name, model in engine.models.items()}
         firing = [alert for alert in engine.alerts if alert.ended is None]
         silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
-        isolations = {name: model.watch.guard for name, model in engine.models.items()}
+        isolations = {name: model.isolation for name, model in engine.models.items()}
         exposition = expose(report_series(report, views, firing, silenced, isolations))
         settings = {name: view.settings for name, view in views.items()}
         rejects = list(engine.rejects.entries)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monitor.alerting.alert import NO_MODEL
-from monitor.checks.rejects import RejectCounts
+from monitor.checks.arrivals import RejectCounts
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, format_duration
@@ -163,12 +163,11 @@ def _why_unjudged(model: ModelPipeline, report: ModelReport) -> str | None:
     if not report["clock"]:
         return "no alert could fire, since the predictions have no ts. Name their time with `fields: {ts: ...}`."
     if settings.watched and "MetricDrop" not in settings.checks.disable:
-        drops = model.watch.drops(model.view())
-        if drops and drops.could_fire:
+        if model.checks.drop_could_fire(model.view()):
             return None
         alone = " To gate on the fixed limits alone, set `checks: {disable: [MetricDrop]}`." if settings.alerts else ""
         return f"no drop could fire, since {_why_no_drop(report)}{alone}"
-    if settings.alerts and not model.watch.limits.could_fire:
+    if settings.alerts and not model.checks.threshold_could_fire:
         cause = _why_no_window(report) or "no window has `min_n` cases. Give the limits a longer `window`."
         return f"no fixed limit could fire, since {cause}"
     return None

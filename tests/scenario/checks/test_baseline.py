@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from monitor.baseline.period import weekend_zone
+from monitor.baseline.period import weekend_offset
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, is_weekend
 from monitor.windows import buckets
@@ -165,7 +165,7 @@ def test_a_model_with_no_task_takes_a_reference_with_no_labels(tmp_path):
 def test_the_weekend_is_found_from_the_traffic(zone, dip, found):
     hours = START + np.arange(7 * 24) * HOUR
     rates = 1000 * (1 + 0.5 * np.sin(2 * np.pi * (hours % DAY) / DAY)) * (1 - dip * is_weekend(hours + zone * HOUR))
-    assert weekend_zone(hours, np.random.default_rng(0).poisson(rates)) == found * HOUR
+    assert weekend_offset(hours, np.random.default_rng(0).poisson(rates)) == found * HOUR
 
 
 def test_slow_labels_on_part_of_the_traffic_are_no_shorter_history(tmp_path):

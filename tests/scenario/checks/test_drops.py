@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy.stats import chi2_contingency
 
-from monitor.baseline.model import Expected, Observed
-from monitor.checks.comparison import compare
+from monitor.baseline.metrics import Expected, Observed
+from monitor.checks.comparison import compare_metrics
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.tasks.catalogue import task_class
 from tests.driver import START, Driver
@@ -112,7 +112,9 @@ def test_a_proportion_takes_the_g_test(hits, n):
     now = Observed(np.array([1]), np.array([hits / n, 0, n]).reshape(3, 1, 1))
     usual = Expected(np.array([1.0, 0, 80]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
     g = chi2_contingency([[hits, n - hits], [80, 0]], correction=False, lambda_="log-likelihood").statistic
-    assert compare(None, [accuracy], now, [usual], [np.zeros((1, 1))], 4.5).certainty.item() == pytest.approx(g**0.5)
+    assert compare_metrics(None, [accuracy], now, [usual], [np.zeros((1, 1))], 4.5).drop_z.item() == pytest.approx(
+        g**0.5
+    )
 
 
 def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
@@ -121,8 +123,8 @@ def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
     def judged(metric, usually, now):
         now = Observed(np.array([1]), np.array([now, 0, 1000]).reshape(3, 1, 1))
         usual = Expected(np.array([usually, 0, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
-        found = compare(None, [metric], now, [usual], [np.full((1, 1), 0.001)], 4.5)
-        return found.certainty.item(), found.past_tolerance.item(), found.detectable().item()
+        comparison = compare_metrics(None, [metric], now, [usual], [np.full((1, 1), 0.001)], 4.5)
+        return comparison.drop_z.item(), comparison.past_tolerance_z.item(), comparison.detectable_drop().item()
 
     error_rate = replace(accuracy, name="error_rate", better="lower")
     assert judged(error_rate, 0.01, 0.1) == pytest.approx(judged(accuracy, 0.99, 0.9))
@@ -133,8 +135,12 @@ def test_no_drop_is_detectable_that_would_take_a_share_below_zero(usually, detec
     (ndcg,) = (metric for metric in task_class("ranking")(cutoffs=(5,)).metrics if metric.name == "ndcg_at_5")
     now = Observed(np.array([1]), np.array([usually, 0.04**2, 50]).reshape(3, 1, 1))
     usual = Expected(np.array([usually, 0.004**2, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
-    found = compare(None, [ndcg], now, [usual], [np.zeros((1, 1))], 4.5)
-    assert (found.z(usually, 0) > found.limit).item() == np.isfinite(found.detectable()).item() == detectable
+    comparison = compare_metrics(None, [ndcg], now, [usual], [np.zeros((1, 1))], 4.5)
+    assert (
+        (comparison.z_score(usually, 0) > comparison.z_threshold).item()
+        == np.isfinite(comparison.detectable_drop()).item()
+        == detectable
+    )
 
 
 def test_missing_data_resolves_nothing(tmp_path):

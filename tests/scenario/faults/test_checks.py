@@ -4,6 +4,10 @@ import sqlite3
 
 import pytest
 
+from monitor.baseline.placement import Baselines
+from monitor.checks.coverage import CoverageCheck
+from monitor.checks.drift import InputDriftCheck, LabelDriftCheck
+from monitor.checks.drops import DropCheck, EstimatedDropCheck
 from monitor.checks.isolation import CheckIsolation
 from tests.driver import version_of
 from tests.running import LIMITS_ONLY, WATCHED, positives, send_until
@@ -22,8 +26,9 @@ def test_events_and_the_other_checks_go_on(start_inside, start_webhook, caplog):
     settings = {"models": {"m": WATCHED}, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]}
     settings["experiments"] = {"e": {"model": "m", "control": "default", "metrics": ["recall"]}}
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("drift", "label_drift", "drops", "calibration", "_coverage"):
-            patch.setattr(f"monitor.checks.runner.CheckRunner.{name}", broken)
+        for check in (CoverageCheck, DropCheck, EstimatedDropCheck, InputDriftCheck, LabelDriftCheck):
+            patch.setattr(check, "source", broken)
+        patch.setattr(Baselines, "label_estimator", broken)
         patch.setattr("monitor.experiments.experiment.Experiment._take_look", broken)
         daemon = start_inside(settings)
         send_until(daemon.predict, 0.1, lambda: webhook.bodies, "the fixed limit's alert")
@@ -47,7 +52,7 @@ def test_the_alert_of_a_failing_check_neither_ends_nor_repeats(start_inside, sta
     daemon = start_inside({"models": {"m": WATCHED}, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]})
     send_until(daemon.predict, 0.1, lambda: webhook.bodies, "the alert")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("monitor.checks.thresholds.Limits.check", broken)
+        patch.setattr("monitor.checks.thresholds.ThresholdCheck.evaluate", broken)
         send_until(daemon.predict, 0.9, lambda: sum(daemon.series("check_failures_total")) > 10, "ten checks")
         assert daemon.series("alert_active", alert="MetricThreshold") == [1]
     wait_for(lambda: (daemon.predict(positives(0.9)), "resolved" in webhook.statuses)[1], "its end")
@@ -55,7 +60,7 @@ def test_the_alert_of_a_failing_check_neither_ends_nor_repeats(start_inside, sta
 
 
 def test_outside_the_daemon_it_stops_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("monitor.checks.thresholds.Limits.check", broken)
+    monkeypatch.setattr("monitor.checks.thresholds.ThresholdCheck.evaluate", broken)
     with Served(tmp_path) as served, pytest.raises(ZeroDivisionError):
         served.learn()
 

@@ -15,7 +15,7 @@ from monitor.alerting.receivers.payloads import Annotation
 from monitor.alerting.routing import KnownReceivers, Silences
 from monitor.alerting.tracker import TrackerState
 from monitor.baseline.placement import BaselinesState
-from monitor.checks.rejects import UnclaimedRejects
+from monitor.checks.arrivals import UnclaimedRejects
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
 from monitor.engine.pipeline import ShardJoinStats

@@ -107,7 +107,7 @@ def check_history(state, history, fold_at):
             for name, (start, end) in enumerate(ranges):
                 for segments in (False, True):
                     expected = stored.expected(start, end, segments)
-                    assert as_dict(stored.buckets.follow(name, start, end, segments)) == expected
+                    assert as_dict(stored.buckets.sliding_sum(name, start, end, segments)) == expected
                     assert as_dict(stored.buckets.read(start, end, segments)) == expected
             for start in range((now - RETENTION) // DAY * DAY, now, DAY):
                 assert as_dict(stored.buckets.read(start, start + DAY)) == stored.expected(start, start + DAY, False)
@@ -122,7 +122,7 @@ def test_old_time_grows_coarser_and_then_goes_but_the_total_stays(state, monkeyp
         for age in (NEEDED, 2 * DAY, RETENTION, RETENTION + DAY):
             stored.buckets.expire(START + age, NEEDED, RETENTION)
             stored.add([(START + age, 2, 1)], False)
-            widths.append(stored.buckets.width_at(START))
+            widths.append(stored.buckets.resolution_at(START))
 
         assert widths == [BUCKET, HOUR, DAY, None]
         assert as_dict(stored.buckets.read(START, START + DAY)) == {}

@@ -1,0 +1,297 @@
+"""The baseline model of metrics, such as accuracy: what each is expected to read in a window, and how surely.
+
+The checks for drops and for label coverage use it. model.py explains seasons, the between-window SD and overdispersion.
+
+Arrays have the shape (metrics, groups), where a group is one version in one segment. An array of *estimates* has a
+further first axis of three: the value, its variance and its number of cases. All three are 0 where there is no value.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.aggregates.cells import Cells, merge
+from monitor.baseline.model import (
+    ANY_TIME,
+    EXCESS_Z,
+    LEVELS,
+    MIN_CASES,
+    MIN_FREEDOM,
+    MIN_PAIRS,
+    SAME_DAYS,
+    BaselineModel,
+    BaselineWindows,
+    SeasonalFit,
+    Seasons,
+    WindowGrid,
+    chance_factor,
+    first_known,
+    fit_seasons,
+    nan_median,
+    sum_by_season,
+)
+from monitor.baseline.period import Baseline
+from monitor.core.arrays import Bools, Floats, Ints, ratio
+from monitor.core.cache import VersionedCache
+from monitor.tasks.base import LabelEstimator, Task
+from monitor.tasks.metric import GroupedStats, Metric
+from monitor.windows.view import Window
+
+_MEDIAN_OF_CHI_SQUARED = 0.455
+"""The median of the square of a standard normal variable."""
+_ABSENT_GROUP = np.iinfo(np.int64).max
+"""The last group of a fit. It has no cases, and stands in for any group that the baseline lacks."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What some metrics read in one window."""
+
+    groups: Ints  # ascending, so all traffic comes before the segments
+    estimates: Floats  # all 0 where a metric is undefined or has fewer than MIN_CASES
+
+    @classmethod
+    def from_stats(cls, metrics: Sequence[Metric], stats: GroupedStats) -> "Observed":
+        estimates = np.zeros((3, len(metrics), len(stats)))
+        for at, metric in enumerate(metrics):
+            estimate = metric.estimate(stats)
+            cases = metric.support(stats) if metric.support else estimate.n
+            known = (cases >= MIN_CASES) & np.isfinite(estimate.value + estimate.variance)
+            estimates[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
+        return cls(stats.group_codes, estimates)
+
+    @property
+    def value(self) -> Floats:
+        return self.estimates[0, :]
+
+    @property
+    def variance(self) -> Floats:
+        return self.estimates[1, :]
+
+    @property
+    def cases(self) -> Floats:
+        return self.estimates[2, :]
+
+    @property
+    def versions(self) -> Ints:
+        return keys.group_version(self.groups)
+
+    @property
+    def segments(self) -> Ints:
+        return keys.group_segment(self.groups)
+
+    def aligned_to(self, groups: Ints) -> Floats:
+        """Returns the estimates with a column for each of `groups`, which is sorted and includes ours."""
+        estimates = np.zeros((*self.estimates.shape[:2], len(groups)))
+        estimates[..., np.searchsorted(groups, self.groups)] = self.estimates
+        return estimates
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the baseline reads in one season, for the groups of an `Observed`."""
+
+    estimates: Floats
+    between_window_sd: Floats  # in the metric's own unit
+    overdispersion: Floats
+    is_unseen_season: bool  # the baseline is still growing, and has not seen such a time yet
+
+    @property
+    def value(self) -> Floats:
+        return self.estimates[0, :]
+
+
+@dataclass(frozen=True)
+class _Fit:
+    groups: Ints
+    established: list[int]  # the versions that are compared with their own past
+    seasonal: SeasonalFit
+    is_growing: bool
+    closest: dict[Seasons, tuple[Floats, Floats, bool]] = field(default_factory=dict)  # memoises `_closest`
+
+    def has(self, groups: Ints) -> Bools:
+        present: Bools = self.groups[np.searchsorted(self.groups, groups)] == groups
+        return present
+
+
+class MetricModel(BaselineModel[Observed, Expected]):
+    """Models some metrics. `expect` gives an entry for each of the one or two seasons that lie nearest to the window.
+
+    With an `estimator`, the metrics are estimated from the predictions alone, in the baseline as in the window.
+    """
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        window_lengths: Iterable[int],
+        task: Task,
+        metrics: Sequence[Metric],
+        segments: bool = False,
+        estimator: LabelEstimator | None = None,
+    ) -> None:
+        super().__init__(baseline, window_lengths, segments)
+        self.metrics = metrics
+        self._task = task
+        self._estimator = estimator
+        # A loss, such as RMSE, varies in proportion to its size, so its SD is fitted as a share of its value.
+        self._is_relative = np.array([[metric.better == "lower" and metric.family != "value"] for metric in metrics])
+        self._fits = VersionedCache[int, _Fit]()  # by the window's length
+        self._wholes: dict[Hashable, Observed] = {}
+
+    def stats(self, window: Window) -> GroupedStats:
+        """Returns the aggregates that the metrics read: the window's own, or those that the estimator expects."""
+        return self._group(window.stats.cells) if self._estimator else window.stats
+
+    def observe(self, window: Window) -> Observed:
+        return Observed.from_stats(self.metrics, self.stats(window))
+
+    def _expect(self, window: Window, observed: Observed, grid: WindowGrid, before: int) -> list[Expected]:
+        baseline, groups = self.baseline, observed.groups
+        cache_key = baseline.cache_key_before(before), grid
+        fit = self._fits.get(window.end - window.start, cache_key, lambda: self._fit(grid, before))
+        has_own_past = np.isin(observed.versions, fit.established) | (baseline.is_reference and fit.has(groups))
+        wanted = np.where(has_own_past, groups, keys.pooled_group(groups))
+        columns = np.where(fit.has(wanted), np.searchsorted(fit.groups, wanted), -1)
+        overdispersion = fit.seasonal.overdispersion[:, columns]
+        if baseline.is_reference:
+            estimates = fit.seasonal.whole[..., columns]
+            sd = self._daily_cycle_sd(fit.seasonal.between_window_sd[..., columns], window.start)
+            return [Expected(estimates, sd * np.where(self._is_relative, estimates[0], 1), overdispersion, False)]
+
+        expected = []
+        for seasons in grid.nearest_seasons(window):
+            if seasons not in fit.closest:
+                fit.closest[seasons] = self._closest(fit, seasons)
+            estimates, sd, is_seen = fit.closest[seasons]
+            is_unseen = fit.is_growing and not is_seen
+            expected.append(Expected(estimates[..., columns], sd[:, columns], overdispersion, is_unseen))
+        return expected
+
+    def _closest(self, fit: _Fit, seasons: Seasons) -> tuple[Floats, Floats, bool]:
+        """Returns each group's estimates and SD at the closest level that has any, and whether the season was seen."""
+        any_time_sd = fit.seasonal.between_window_sd[ANY_TIME]
+
+        def is_usable(level: int, estimates: Floats) -> Bools:
+            # Where the windows show no cycle at all, all of them together are the more precise baseline.
+            usable: Bools = (estimates[2] > 0) & ((any_time_sd != 0) | (level == ANY_TIME))
+            return usable
+
+        estimates, sd, is_seen = fit.seasonal.closest(seasons, reversed(LEVELS), is_usable)
+        if fit.is_growing:
+            # What varies by the hour may yet turn out to vary by the day.
+            sd = np.fmax(sd, any_time_sd)
+        return estimates, np.nan_to_num(sd) * np.where(self._is_relative, estimates[0], 1), is_seen
+
+    def _group(self, cells: Cells) -> GroupedStats:
+        return self._task.group(self._estimator(cells) if self._estimator else cells)
+
+    def _measure(self, cells: Cells) -> Observed:
+        """Measures each version, and under version code 0 all versions together."""
+        stats = self._group(cells if self._segments else cells.overall())
+        if len(np.unique(stats.versions)) > 1:
+            return Observed.from_stats(self.metrics, stats.regrouped(merge([stats.cells.pooled(), stats.cells])))
+        single = Observed.from_stats(self.metrics, stats)
+        groups = np.column_stack([keys.pooled_group(single.groups), single.groups]).ravel()
+        return Observed(groups, single.estimates.repeat(2, axis=2))
+
+    def _measure_whole(self, before: int) -> Observed:
+        """Keeps the last two results, since a long window may begin in an earlier stage than a short one."""
+        cache_key, cells = self.baseline.whole(before)
+        if cache_key not in self._wholes:
+            self._wholes = dict([*self._wholes.items()][-1:]) | {cache_key: self._measure(cells)}
+        return self._wholes[cache_key]
+
+    def _fit(self, grid: WindowGrid, before: int) -> _Fit:
+        whole, by_grid = self._measure_whole(before), self._windows_up_to(grid, before)
+        of_windows = (observed.groups for windows in by_grid for observed in windows.observations)
+        groups = np.unique(np.concatenate([whole.groups, *of_windows, [_ABSENT_GROUP]]))
+        tables = [_MetricTable(windows, groups, self._is_relative) for windows in by_grid]
+        seasonal = fit_seasons(whole.aligned_to(groups), tables, lambda raw: _accept_overdispersion(raw, groups == 0))
+        # A segment moves at least as much as all traffic does, though it may have too few cases to show it.
+        sd = seasonal.between_window_sd
+        sd = np.where(keys.group_segment(groups) > 0, np.fmax(sd, sd[..., :1]), sd)
+        established = [] if self.baseline.is_reference else [*self.established_versions(before)]
+        is_growing = not self.baseline.is_complete_before(before)
+        return _Fit(groups, established, replace(seasonal, between_window_sd=sd), is_growing)
+
+
+class _MetricTable:
+    """The `WindowTable` of metrics."""
+
+    def __init__(self, windows: BaselineWindows[Observed], groups: Ints, is_relative: Bools) -> None:
+        rows = np.array([observed.aligned_to(groups) for observed in windows.observations])
+        estimates, grid = rows.reshape(-1, 3, len(is_relative), len(groups)).swapaxes(0, 1), windows.grid
+        self._levels = [
+            VarianceFit(estimates, grid.season(windows.ends, level), grid.overlap, is_relative) for level in LEVELS
+        ]
+
+    def by_season(self, level: int) -> tuple[Ints, Floats]:
+        return self._levels[level].seasons, self._levels[level].means.swapaxes(0, 1)
+
+    def estimate_overdispersion(self) -> Floats:
+        return first_known(self._levels[level].overdispersion() for level in (SAME_DAYS, ANY_TIME))
+
+    def between_window_sd(self, level: int, overdispersion: Floats) -> Floats:
+        return self._levels[level].between_window_sd(overdispersion)
+
+
+class VarianceFit:
+    """Splits the variation of windows around their season's mean into sampling noise and true movement.
+
+    `estimates` has the shape (3, windows, metrics, groups). Where `is_relative`, a deviation is a share of the mean.
+    """
+
+    def __init__(self, estimates: Floats, seasons: Ints, overlap: float, is_relative: Bools) -> None:
+        value, variance, n = estimates
+        self.seasons, sums = sum_by_season(seasons, np.stack([n * value, n**2 * variance, n], axis=1))
+        total = sums[:, 2]
+        # The windows of a single season overlap, so their sum counts each case several times.
+        repeats = overlap if len(self.seasons) == 1 else 1
+        means = [ratio(sums[:, 0], total), repeats * ratio(sums[:, 1], total**2), total / repeats]
+        self.means: Floats = np.nan_to_num(means)  # estimates, with a row for each season
+        row = np.searchsorted(self.seasons, seasons)
+        mean = self.means[0, row]
+        scale = np.where(is_relative & (mean > 0), mean, 1)
+        # A window is part of its season's mean, so its residual keeps only this share of its deviation.
+        self._freedom = np.where(n > 0, np.nan_to_num(1 - ratio(n, total[row])), 0)
+        self._residuals = np.where(self._freedom > 0, value - mean, 0) / scale
+        self._noise = variance * self._freedom / scale**2  # each residual's variance under independent sampling
+        self._cases = n
+        self._overlap = overlap
+
+    def between_window_sd(self, overdispersion: Floats) -> Floats:
+        """Estimates the SD of the windows' true values by the method of moments. It is NaN from too few windows."""
+        freedom = self._freedom.sum(axis=0) / self._overlap
+        excess = self._residuals**2 - self._noise * overdispersion * chance_factor(freedom)
+        variance = ratio((self._cases * excess).sum(axis=0), (self._cases * self._freedom).sum(axis=0))
+        return np.where(freedom >= MIN_FREEDOM - 1e-9, np.sqrt(np.maximum(variance, 0)), np.nan)
+
+    def overdispersion(self) -> Floats:
+        """Returns two arrays: the estimated overdispersion, and the number of pairs of windows that it rests on.
+
+        Neighbouring windows share whatever changes slowly, so their differences leave only the noise.
+        """
+        lag = int(np.ceil(self._overlap))
+        paired = (self._freedom[lag:] > 0) & (self._freedom[:-lag] > 0)
+        squares = paired * (self._residuals[lag:] - self._residuals[:-lag]) ** 2
+        noise = paired * (self._noise[lag:] + self._noise[:-lag])
+        by_mean = ratio(squares.sum(axis=0), noise.sum(axis=0))
+        # The median is the noisier estimate, so it only caps the other. One step in the values does not move it.
+        by_median = 2 * nan_median(ratio(squares, noise)) / _MEDIAN_OF_CHI_SQUARED
+        pairs = np.count_nonzero(noise, axis=0) / self._overlap
+        return np.where(pairs >= MIN_PAIRS, [np.fmin(by_mean, by_median), pairs], np.nan)
+
+
+def _accept_overdispersion(raw: Floats, is_all_traffic: Bools) -> Floats:
+    """Keeps a group's estimate if it is clearly above 1. Else the group takes all traffic's, as far as its own allows.
+
+    `raw` is the result of `VarianceFit.overdispersion`.
+    """
+    estimate, pairs = raw
+    relative_error = np.sqrt(3 / pairs)
+    own = np.where(estimate > 1 + EXCESS_Z * relative_error, estimate, 1)
+    shared = np.nan_to_num(nan_median(np.where(np.isnan(estimate), np.nan, own)[..., is_all_traffic].ravel()), nan=1)
+    accepted: Floats = np.maximum(own, np.fmin(shared, estimate / np.maximum(1 - 3 * relative_error, 0.1)))
+    return accepted
