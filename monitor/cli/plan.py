@@ -39,17 +39,17 @@ def plan(
         _parse_split(split),
     )
     if rate is not None:
-        outcome = planning.of_rate(
+        metric = planning.planned_proportion(
             _require_share("--rate", rate), _require_share("--rate plus --effect", rate + size) - rate
         )
     elif auc is not None:
         moved = _require_share("--auc plus --effect", _require_share("--auc", auc) + size) - auc
-        outcome = planning.of_auc(auc, moved, _require_share("--positives", positives))
+        metric = planning.planned_auc(auc, moved, _require_share("--positives", positives))
     else:
         variance = _require_positive("--sd", sd) ** 2
-        outcome = planning.Outcome(variance, variance)
+        metric = planning.PlannedMetric(variance, variance)
     comparisons = metrics * (len(shares) - 1)
-    sizes = planning.sizes(outcome, size, shares, alpha / comparisons, power, tuned)
+    sizes = planning.sample_sizes(metric, size, shares, alpha / comparisons, power, tuned)
     cases = {kind: math.ceil(count * design_effect) for kind, count in asdict(sizes).items()}
     daily = None if per_day is None else _require_positive("--per-day", per_day)
     days = {kind: count / daily for kind, count in cases.items()} if daily else None

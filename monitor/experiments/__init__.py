@@ -1,1 +1,21 @@
-"""A/B tests and shadow deployments, with verdicts that stay valid however often they are read."""
+"""A/B tests and shadow deployments, with verdicts that stay valid however often they are read.
+
+An experiment compares *arms* of one model's traffic: a *control*, and one or more *challengers*. In a *paired*
+experiment, or shadow deployment, every version scores the same ids. A *unit* is whoever is assigned to an arm, such as
+a user. A *case* is a row that a metric counts: for recall, a prediction whose label is positive.
+
+Events pass through these modules:
+
+    assignment    tags each prediction with its arm, before the join
+    aggregator    turns the join's row changes into cell deltas
+    cells         lays out those cells, and keeps them by time
+
+At each check, `Experiment` runs one interim analysis of all mature data:
+
+    allocation    cuts time into strata in which the arms' shares were steady
+    estimates     estimates one metric in one arm
+    contrast      finds the difference between two arms, and its variance
+    analysis      tests the differences sequentially, and decides the verdict
+
+`results`, `templates` and `diagnostics` describe an analysis for the report. docs/sequential.md has the formulas.
+"""

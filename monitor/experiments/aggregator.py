@@ -1,8 +1,9 @@
-"""What predictions and their facts add to an experiment. As for the buckets, it depends on the records alone.
+"""Says what joined rows add to an experiment's cells.
 
-The arms in which each unit has been seen.
-
-Shadow deployments: what the versions that scored one id add together.
+`ExperimentAggregator` takes the same row changes as the model's own buckets, and has the join's `OutcomeCounter`
+subtract the rows before a change from the rows after it. Late, corrected and retracted outcomes therefore revise an
+experiment as they revise the model's metrics. In a paired experiment, `PairCounter` adds the cells that compare the
+versions on the same ids.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,119 +12,41 @@ from statistics import fmean
 
 import numpy as np
 
-from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
+from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.statistics import Stat
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Bools, Floats, Ints, group_max
-from monitor.core.times import MAX_TIME, MIN_TIME
-from monitor.experiments.arm_cells import (
+from monitor.core.arrays import Array, Floats, Ints, group_max
+from monitor.core.times import MIN_TIME
+from monitor.experiments.assignment import OUTSIDE, SeenUnits, is_in_experiment, read_arms
+from monitor.experiments.cells import (
     AGREEMENT,
     CONSENSUS,
     CONTROL,
-    PAIRED_CONTROL,
     PAIRS,
     UNITS,
-    ArmCells,
-    code,
-    group_of,
-    own_codes,
+    Role,
+    arm_builder,
+    arm_code,
+    count_joint,
+    count_metric,
+    prediction_codes,
+    unit_groups,
 )
-from monitor.experiments.assignment import ARM_BITS, OUTSIDE
 from monitor.experiments.state import ExperimentState
 from monitor.join.codebook import Codebook
-from monitor.join.index import KeyedStore, Keys
-from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords
+from monitor.join.contribution import OutcomeCounter
+from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
+from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
+from monitor.tasks.base import Task
 from monitor.tasks.metric import Metric
-
-_SEEN = np.dtype([("hi", "<u8"), ("lo", "u1"), ("expires", "<i8"), ("arm", "u1")])
-_ARM_BITS = 8
-
-
-class Units:
-    def __init__(self, database: Database, owner: str) -> None:
-        self._memory = KeyedStore(database, owner, "units", _SEEN)
-        for records in self._memory.journal.read():
-            self._memory.index.add(records, MIN_TIME)
-
-    def note(self, hashes: Array, arm: Ints) -> tuple[Bools, int]:
-        """Marks the first prediction of each new unit, and counts the units that now have a second arm."""
-        records = np.zeros(len(hashes), _SEEN)
-        records["hi"], records["arm"], records["expires"] = hashes, arm, MAX_TIME
-        keys, entry = Keys.of(records)
-        known_entry, known = self._memory.index.find(keys, MIN_TIME)
-        pairs, at = np.unique(entry << _ARM_BITS | arm, return_index=True)
-        at = np.sort(at[~np.isin(pairs, known_entry << _ARM_BITS | known["arm"])])
-        self._memory.add(records[at], MIN_TIME)
-
-        before = np.bincount(known_entry, minlength=len(keys.hi))
-        after = before + np.bincount(entry[at], minlength=len(before))
-        first = np.zeros(len(hashes), bool)
-        first[np.unique(entry, return_index=True)[1][before == 0]] = True
-        return first, int(np.count_nonzero((before < 2) & (after >= 2)))
-
-    def save(self) -> None:
-        self._memory.journal.save(MIN_TIME)
-
-
-@dataclass(frozen=True)
-class Scored:
-    """Predictions of an experiment's arms, with at most one for each id and arm."""
-
-    entry: Ints
-    arm: Ints
-    starts: Ints
-    records: Array
-    cases: Cases
-    numbers: Sequence[Floats]  # by metric
-
-
-@dataclass(frozen=True)
-class Pairing:
-    model: ModelSettings
-    forms: Sequence[Binning]
-    measure: Callable[[Cases], list[Floats]]
-    required: int  # how many arms must have scored an id
-    tie: float  # a binary vote that is tied goes by the mean score against this
-
-    def tally(self, scored: Scored, sheet: ArmCells) -> None:
-        """An id belongs to the time of its last prediction, when all of its labels have had their time."""
-        entries, row = np.unique(scored.entry, return_inverse=True)
-        control = group_max(row[scored.arm == CONTROL], np.flatnonzero(scored.arm == CONTROL), len(entries), -1)
-        complete = (np.bincount(row) >= self.required) & (control >= 0)
-        if not complete.any():
-            return
-        starts = group_max(row, scored.starts, len(entries), MIN_TIME)
-        for arm in np.unique(scored.arm[scored.arm != CONTROL]).tolist():
-            b = np.flatnonzero((scored.arm == arm) & complete[row])
-            self._tally_arm(scored, arm, control[row[b]], b, starts[row[b]], sheet)
-        if self.model.ml_task.has_single_label:
-            agreed = self.measure(self.model.ml_task.consensus(scored.cases, row, control, self.tie))
-            for metric, (form, y) in enumerate(zip(self.forms, agreed, strict=True)):
-                sheet.add_metric(metric, form, np.where(complete, y, np.nan), starts, code(CONSENSUS), 0 * starts)
-
-    def _tally_arm(self, scored: Scored, arm: int, a: Ints, b: Ints, starts: Ints, sheet: ArmCells) -> None:
-        where, cases = sheet.at(starts, code(arm)), scored.cases
-        where.add(PAIRS)
-        agreement = self.model.ml_task.agreement(cases, a, b)
-        known = ~np.isnan(agreement)
-        where.subset(known).add(AGREEMENT, value=agreement[known], squared=agreement[known] ** 2)
-        # A label can be in time for the later prediction alone.
-        alike = np.where(np.isnan(cases.label[a]) == np.isnan(cases.label[b]), 1, np.nan)
-        unit = scored.records["unit"][a, 0]
-        for metric, (form, y) in enumerate(zip(self.forms, scored.numbers, strict=True)):
-            # Only a mean's covariance follows from sums by row, so the rest are paired by groups of ids.
-            groups = group_of(unit if form.is_mean else np.where(unit == 0, scored.records["lo"][a], unit))
-            sheet.add_metric(metric, form, y[a] * alike, starts, code(arm, PAIRED_CONTROL), groups)
-            sheet.add_metric(metric, form, y[b] * alike, starts, code(arm), groups)
-            sheet.add_joint(metric, form, y[a] * alike, y[b], starts, arm)
 
 
 @dataclass(frozen=True)
 class ModelContext:
-    """The model that an experiment runs on."""
+    """What an experiment needs of the model that it runs on."""
 
     name: str
     settings: ModelSettings
@@ -132,108 +55,176 @@ class ModelContext:
     database: Database
 
     def owner(self, state: ExperimentState) -> str:
-        """The name under which the experiment's cells and units are stored."""
+        """Returns the name under which an experiment's cells and units are stored, in place of a model's name."""
         return f"{self.name}\x1fexperiment {state.serial}"
 
 
+@dataclass(frozen=True)
+class ArmRows:
+    """Predictions of an experiment's arms with their outcomes. Each array has one entry per prediction."""
+
+    key_index: Ints  # numbers the ids; an id has at most one row in each arm
+    arm: Ints
+    starts: Ints  # the start of the prediction's bucket
+    unit: Array  # the unit's hash, or 0 if there is no unit
+    unit_or_id: Array  # the unit's hash, or the id's if there is no unit
+    cases: Cases
+    y: Sequence[Floats]  # for each metric, the row's value; NaN if the row is no case of that metric
+
+
+@dataclass(frozen=True)
+class PairCounter:
+    """Counts the cells of a paired experiment, in which each challenger meets the control on the ids that both scored.
+
+    An id counts in the bucket of its last prediction. If v1 scores it at 10:00 and v2 at 11:30, the pair belongs to
+    11:30, so that it is mature only once both predictions have had their time for a label.
+    """
+
+    task: Task
+    binnings: Sequence[Binning]  # for each metric
+    row_values: Callable[[Cases], list[Floats]]  # gives each metric's y
+    min_arms: int  # an id counts once this many arms, including the control, have scored it
+    tie_threshold: float  # if a binary consensus has as many votes for as against, the mean score is held to this
+
+    def count(self, rows: ArmRows) -> list[CellDeltas]:
+        """Returns the paired cells. `rows` must have every prediction of each of its ids."""
+        ids, id_of_row = np.unique(rows.key_index, return_inverse=True)
+        is_control = rows.arm == CONTROL
+        control_row = group_max(id_of_row[is_control], np.flatnonzero(is_control), len(ids), -1)
+        is_complete = (np.bincount(id_of_row) >= self.min_arms) & (control_row >= 0)
+        if not is_complete.any():
+            return []
+        starts = group_max(id_of_row, rows.starts, len(ids), MIN_TIME)
+        parts = []
+        for arm in np.unique(rows.arm[~is_control]).tolist():
+            challenger = np.flatnonzero((rows.arm == arm) & is_complete[id_of_row])
+            paired_ids = id_of_row[challenger]
+            parts += self._count_pairs(rows, arm, control_row[paired_ids], challenger, starts[paired_ids])
+        if self.task.has_single_label:
+            consensus = self.row_values(self.task.consensus(rows.cases, id_of_row, control_row, self.tie_threshold))
+            for metric, (binning, y) in enumerate(zip(self.binnings, consensus, strict=True)):
+                complete_y, no_groups = np.where(is_complete, y, np.nan), np.zeros_like(starts)
+                parts += count_metric(metric, binning, complete_y, starts, arm_code(CONSENSUS), no_groups)
+        return parts
+
+    def _count_pairs(self, rows: ArmRows, arm: int, control: Ints, challenger: Ints, starts: Ints) -> list[CellDeltas]:
+        """Counts one challenger's pairs. `control` and `challenger` give the two rows of each pair."""
+        builder = arm_builder(starts, arm_code(arm))
+        builder.add(PAIRS)
+        agreement = self.task.agreement(rows.cases, control, challenger)
+        known = ~np.isnan(agreement)
+        builder.subset(known).add(AGREEMENT, value=agreement[known], squared=agreement[known] ** 2)
+        parts = list(builder.parts)
+        # A label can be late for the earlier prediction and in time for the later one. Such a pair counts for neither
+        # version, or the two would be measured on different ids.
+        is_comparable = np.isnan(rows.cases.label[control]) == np.isnan(rows.cases.label[challenger])
+        for metric, (binning, y) in enumerate(zip(self.binnings, rows.y, strict=True)):
+            a, b = np.where(is_comparable, y[control], np.nan), np.where(is_comparable, y[challenger], np.nan)
+            # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the groups,
+            # so the ids are grouped even if they have no unit.
+            groups = unit_groups(rows.unit[control] if binning.is_mean else rows.unit_or_id[control])
+            parts += count_metric(metric, binning, a, starts, arm_code(arm, Role.PAIRED_CONTROL), groups)
+            parts += count_metric(metric, binning, b, starts, arm_code(arm), groups)
+            parts += count_joint(metric, binning, a, b, starts, arm)
+        return parts
+
+
 class ExperimentAggregator:
-    """Appends what changes to `rows`."""
+    """Turns row changes into one experiment's cell deltas. It also updates the seen units and traffic counters."""
 
     def __init__(
         self,
         settings: ExperimentSettings,
         state: ExperimentState,
-        host: ModelContext,
-        measures: Sequence[Linearization],
+        context: ModelContext,
+        linearizations: Sequence[Linearization],
     ) -> None:
-        model, codebook = host.settings, host.codebook
-        self.rows: list[CellDeltas] = []
-        self._settings, self._state, self._model = settings, state, model
-        self._measures = measures
-        self.units = Units(host.database, host.owner(state))
-        self._bucket = model.timing.bucket
-        self._codebook = codebook
-        codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
-        self._values = {code: codebook.values[code] for code in codes}
-        self._negative_if_absent = model.labels.absent == "negative"
-        self._assumes = self._negative_if_absent or any(value.zero_if_absent for value in self._values.values())
-        forms, required = [measure.binning for measure in measures], max(len(settings.named_arms), 2)
-        tie = fmean(model.threshold_of(arm, state.thresholds) for arm in settings.named_arms or [settings.control])
-        self._pairing = Pairing(model, forms, self._numbers, required, tie) if settings.paired else None
+        model, codebook = context.settings, context.codebook
+        self._state = state
+        self._model = model
+        self._linearizations = linearizations
+        self._caps = [settings.cap.get(name, np.inf) for name in settings.metrics]
+        self._units = SeenUnits(context.database, context.owner(state))
+        self._value_codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
+        self._outcomes = OutcomeCounter(model, codebook, self._count_outcomes, self._value_codes, by_id=settings.paired)
+        self._pairs: PairCounter | None = None
+        if settings.paired:
+            named = settings.named_arms or [settings.control]
+            self._pairs = PairCounter(
+                model.ml_task,
+                [linearization.binning for linearization in linearizations],
+                self._row_values,
+                min_arms=max(len(named), 2),
+                tie_threshold=fmean(model.threshold_of(arm, state.thresholds) for arm in named),
+            )
 
-    def add_predictions(self, known: KeyedRecords, new: KeyedRecords, facts: KeyedRecords) -> tuple[Ints, Array]:
-        """`known` has the earlier predictions of the same ids. Returns the arms and records of those that count."""
-        self._state.outside += int(np.count_nonzero(self._arm(new.records) == OUTSIDE))
-        new = self._own(new)
-        records, arm = new.records, self._arm(new.records)
-        if not len(records):
-            return arm, records
-        unit, first = records["unit"][:, 0], np.ones(len(records), bool)
-        if not self._pairing and unit.any():
-            first[unit != 0], crossed = self.units.note(unit[unit != 0], arm[unit != 0])
-            self._state.in_two_arms += crossed
-        where = ArmCells(self.rows).at(self._starts(records), self._codes(records))
-        where.add(Stat.PREDICTIONS)
-        where.subset(first).add(UNITS)
-        if self._pairing:
-            known = self._own(known)
-            self._of_outcomes(known, facts, -1)
-            self._of_outcomes(known + new, facts, +1)
-        else:
-            self._of_outcomes(new, facts, +1)
-        return arm, records
+    def count_change(self, change: RowChange) -> list[CellDeltas]:
+        """Returns what a change adds to the experiment's cells, in parts. Pass each change once, and in order."""
+        if isinstance(change, OutcomesChanged):
+            return self._outcomes.count_change(change._replace(predictions=self._in_experiment(change.predictions)))
+        self._state.outside += int(np.count_nonzero(read_arms(self._state, change.new.records) == OUTSIDE))
+        new = self._in_experiment(change.new)
+        if not len(new):
+            return []
+        own_change = PredictionsAdded(self._in_experiment(change.known), new, change.outcomes)
+        return self._count_predictions(new.records) + self._outcomes.count_change(own_change)
 
-    def change_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, after: KeyedRecords) -> None:
-        predictions = self._own(predictions)
-        self._of_outcomes(predictions, before, -1)
-        self._of_outcomes(predictions, after, +1)
+    def save(self) -> None:
+        self._units.save()
 
-    def _arm(self, records: Array) -> Ints:
-        """Negative for a prediction that is not this experiment's."""
-        mark = records["arms"][:, self._state.slot].astype(np.int64)
-        return np.where(mark >> ARM_BITS == self._state.serial, mark & OUTSIDE, -1)
+    def _in_experiment(self, predictions: KeyedRecords) -> KeyedRecords:
+        return predictions.where(is_in_experiment(read_arms(self._state, predictions.records)))
 
-    def _own(self, predictions: KeyedRecords) -> KeyedRecords:
-        arm = self._arm(predictions.records)
-        return predictions.where((arm >= 0) & (arm != OUTSIDE))
+    def _count_predictions(self, records: Array) -> list[CellDeltas]:
+        """Counts the traffic. A paired experiment does not track its units, since each of them is in every arm."""
+        arm, unit = read_arms(self._state, records), records["unit"][:, 0]
+        is_new_unit, has_unit = np.ones(len(records), bool), unit != 0
+        if not self._pairs and has_unit.any():
+            is_new_unit[has_unit], newly_in_two_arms = self._units.add(unit[has_unit], arm[has_unit])
+            self._state.units_in_two_arms += newly_in_two_arms
+        builder = arm_builder(bucket_starts(records, self._model), prediction_codes(arm, _unit_or_id(records)))
+        builder.add(Stat.PREDICTIONS)
+        builder.subset(is_new_unit).add(UNITS)
+        return builder.parts
 
-    def _starts(self, records: Array) -> Ints:
-        starts: Ints = records["ts"] // self._bucket * self._bucket
-        return starts
+    def _count_outcomes(self, outcomes: EffectiveOutcomes) -> list[CellDeltas]:
+        """Counts the labels, the delays and the metrics.
 
-    def _codes(self, records: Array) -> Ints:
-        unit = records["unit"][:, 0]
-        return own_codes(self._arm(records), np.where(unit == 0, records["lo"], unit))
+        An experiment reads only mature time. An absent outcome that the settings take for negative or zero therefore
+        counts at once, and needs no imputed cells.
+        """
+        records = outcomes.predictions
+        arm, starts = read_arms(self._state, records), bucket_starts(records, self._model)
+        unit, unit_or_id = records["unit"][:, 0], _unit_or_id(records)
+        codes = prediction_codes(arm, unit_or_id)
+        values = {code: outcomes.values(code) for code in self._value_codes}
+        builder = arm_builder(starts, codes)
+        builder.subset(outcomes.labels.present).add(Stat.LABELLED)
+        for column in (outcomes.labels, *values.values()):
+            outcomes.add_delays(builder, column)
+        parts = list(builder.parts)
 
-    def _of_outcomes(self, predictions: KeyedRecords, facts: KeyedRecords, sign: int) -> None:
-        records = predictions.records
-        if not len(records) or not (len(facts) or self._assumes or self._pairing):
-            return
-        sheet, arm = ArmCells(self.rows, sign), self._arm(records)
-        starts, codes = self._starts(records), self._codes(records)
-        standing = EffectiveOutcomes(predictions, facts, self._model, self._codebook)
-        cases = self._cases(standing, sheet.at(starts, codes))
-        numbers = self._numbers(cases)
-        own: Bools = arm == CONTROL if self._pairing else arm >= 0
-        groups = group_of(records["unit"][own, 0])
-        for metric, (measure, y) in enumerate(zip(self._measures, numbers, strict=True)):
-            sheet.add_metric(metric, measure.binning, y[own], starts[own], codes[own], groups)
-        if self._pairing:
-            self._pairing.tally(Scored(predictions.key_index, arm, starts, records, cases, numbers), sheet)
+        every_row = np.ones(len(records), bool)
+        cases = outcomes.cases(every_row, self._model.ml_task.cutoffs)
+        cases = replace(cases, values={code: column.filled() for code, column in values.items()})
+        row_values = self._row_values(cases)
+        # A paired challenger counts only in its pairs. The control also counts by itself, for the A/A test.
+        unpaired = arm == CONTROL if self._pairs else every_row
+        groups = unit_groups(unit[unpaired])
+        for metric, (linearization, y) in enumerate(zip(self._linearizations, row_values, strict=True)):
+            parts += count_metric(metric, linearization.binning, y[unpaired], starts[unpaired], codes[unpaired], groups)
+        if self._pairs:
+            parts += self._pairs.count(ArmRows(outcomes.key_index, arm, starts, unit, unit_or_id, cases, row_values))
+        return parts
 
-    def _numbers(self, cases: Cases) -> list[Floats]:
+    def _row_values(self, cases: Cases) -> list[Floats]:
+        """Returns each metric's y for each row, clipped to ± the metric's `cap`."""
         cases = replace(cases, output=self._model.scale.to_unit(cases.output))
-        caps = (self._settings.cap.get(name, np.inf) for name in self._settings.metrics)
-        return [np.clip(measure.per_row(cases), -cap, cap) for measure, cap in zip(self._measures, caps, strict=True)]
+        capped = zip(self._linearizations, self._caps, strict=True)
+        return [np.clip(linearization.per_row(cases), -cap, cap) for linearization, cap in capped]
 
-    def _cases(self, standing: EffectiveOutcomes, where: DeltaBuilder) -> Cases:
-        """Also counts the outcomes and their delays. Only mature time is ever read, so an absence is taken as final."""
-        labels = standing.labels
-        where.subset(labels.present).add(Stat.LABELLED)
-        standing.add_delays(where, labels)
-        values = {}
-        for value_code in self._values:
-            given = standing.values(value_code)
-            standing.add_delays(where, given)
-            values[value_code] = given.filled()
-        return replace(standing.cases(np.ones(len(labels.present), bool), self._model.ml_task.cutoffs), values=values)
+
+def _unit_or_id(records: Array) -> Array:
+    """Returns the hash of each prediction's unit, or of its id if it has no unit."""
+    unit = records["unit"][:, 0]
+    return np.where(unit == 0, records["lo"], unit)

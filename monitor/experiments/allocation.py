@@ -1,4 +1,12 @@
-"""How traffic was shared among the arms: the periods in which that was steady, and whether it was as planned."""
+"""Examines how traffic was shared among the arms. Nothing here reads an outcome, so nothing here can favour an arm.
+
+`Allocation.strata` cuts time into *strata*, periods in which the shares were steady, and the analysis compares the arms
+within each. This protects against a ramp during a trend. Say that a challenger has 5% of the traffic in a week when 10%
+of all users buy, and 50% in a week when 30% buy. In plain totals it leads by 28% to 17%, though it is no better.
+
+`SampleRatioTest` checks the shares against the planned `split`. If they differ, one arm is probably losing events or
+the assignment is not random, and no comparison can be trusted.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,100 +16,166 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import chdtri, gammaln
 
+from monitor.config.experiment import ExperimentSettings
 from monitor.core.arrays import Floats, Ints, run_starts
 
 MAX_STRATA = 50
-CHANGE_BY_CHANCE = 1e-5
-"""For one candidate. A needless cut costs almost nothing, but the figures then differ a little from plain totals."""
-BLOCKS, BLOCK_SIZE = 200, 50
-MIN_RUNNING = 10
-"""Fewer predictions than this in a stratum are a smoke test."""
+FALSE_CUT_PROBABILITY = 1e-5
+"""The chance that one candidate cut passes though the shares are steady.
+
+A needless cut costs almost no precision, but it makes the reported figures differ a little from the plain totals.
+"""
+MAX_BLOCKS, MIN_BLOCK_SIZE = 200, 50
+"""To measure how bursty the traffic is, it is cut into about 200 blocks, but of 50 predictions or more."""
+MIN_RUNNING_PREDICTIONS = 10
+"""An arm with fewer predictions than this in a stratum was only smoke-tested there, and does not count as running."""
 PRIOR_UNITS = 1000
-MISMATCH_AT, MATCH_AT = 1000, 10
-"""The evidence at which a mismatch is flagged, and under which the flag is taken back."""
+"""The strength of the sample-ratio test's prior. It expects a faulty share to be off by about 1.6 points at 50/50."""
+MISMATCH_EVIDENCE, RECOVERY_EVIDENCE = 1000, 10
+"""A mismatch is flagged once the likelihood ratio reaches 1,000 (p = 0.001), and cleared when it falls under 10."""
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """A row for each bucket that has traffic, in order, and a column for each arm, the control first."""
+    """Traffic, with a row for each bucket that has any, in time order, and a column for each arm, the control first.
 
-    starts: Ints
+    A list of strata gives the first row of each.
+    """
+
+    starts: Ints  # the start of each row's bucket, in event time
     predictions: Floats
-    units: Floats  # each where it was first seen; a prediction with no unit is one
+    units: Floats  # a unit counts where it was first seen; a prediction without a unit is a unit of its own
 
     def before(self, end: int) -> "Allocation":
+        """Returns the buckets that start before `end`."""
         count = self.starts.searchsorted(end)
         return Allocation(self.starts[:count], self.predictions[:count], self.units[:count])
 
-    def shared(self, strata: Sequence[int]) -> list[tuple[int, int]]:
-        """The rows, from and to, of those strata in which two arms ran side by side."""
-        rows = pairwise([*(row for row in strata if row < len(self.starts)), len(self.starts)])
-        return [(a, b) for a, b in rows if np.count_nonzero(self.predictions[a:b].sum(axis=0) >= MIN_RUNNING) >= 2]
+    def shared_ranges(self, strata: Sequence[int]) -> list[tuple[int, int]]:
+        """Returns the first row and the exclusive last row of each stratum in which two arms ran side by side."""
+        edges = [*(row for row in strata if row < len(self.starts)), len(self.starts)]
+        return [
+            (start, end)
+            for start, end in pairwise(edges)
+            if np.count_nonzero(self.predictions[start:end].sum(axis=0) >= MIN_RUNNING_PREDICTIONS) >= 2
+        ]
 
-    def joint(self, strata: Sequence[int]) -> int:
-        """The row from which two arms have run, or else have been seen; past the last, if neither."""
-        seen = int(np.count_nonzero((self.predictions.cumsum(axis=0) > 0).sum(axis=1) < 2))
-        return next((start for start, _ in self.shared(strata)), seen)
+    def first_shared_row(self, strata: Sequence[int]) -> int:
+        """Returns the first row in which two arms ran side by side.
+
+        If none has, it is the row in which a second arm was first seen. If there is none, it is the number of rows.
+        """
+        if shared := self.shared_ranges(strata):
+            return shared[0][0]
+        arms_seen = (self.predictions.cumsum(axis=0) > 0).sum(axis=1)
+        return int(np.count_nonzero(arms_seen < 2))
 
     def one_stratum(self) -> list[int]:
         return [0] if len(self.starts) else []
 
     def strata(self) -> list[int]:
-        """The first row of each period of steady allocation: binary segmentation, the plainest change first.
+        """Returns the first row of each period of steady shares.
 
-        It reads no outcome, so it cannot favour an arm.
+        The method is binary segmentation: make the cut with the largest G statistic, and repeat until no cut is
+        significant. Shares of 5%, 5%, 50% and 50% in four busy buckets give [0, 2].
         """
         if len(self.starts) < 2 or self.predictions.shape[1] < 2:
             return self.one_stratum()
-        running = np.zeros((self.predictions.shape[1], len(self.starts) + 1))
-        running[:, 1:] = self.predictions.T.cumsum(axis=1)
-        limit = _limit(CHANGE_BY_CHANCE, len(running)) * self._burstiness(running)
-        cuts = {(0, len(self.starts)): _best_cut(running, 0, len(self.starts))}
-        while len(cuts) < MAX_STRATA:
-            (start, end), (gain, at) = max(cuts.items(), key=lambda cut: cut[1])
-            if gain <= limit:
+        # A row for each arm. Column k has the arm's predictions before bucket k.
+        cumulative = np.zeros((self.predictions.shape[1], len(self.starts) + 1))
+        cumulative[:, 1:] = self.predictions.T.cumsum(axis=1)
+        threshold = _g_threshold(FALSE_CUT_PROBABILITY, len(cumulative)) * self._overdispersion(cumulative)
+        best_cuts = {(0, len(self.starts)): _best_cut(cumulative, 0, len(self.starts))}
+        while len(best_cuts) < MAX_STRATA:
+            (start, end), (g, cut) = max(best_cuts.items(), key=lambda item: item[1])
+            if g <= threshold:
                 break
-            del cuts[start, end]
-            cuts |= {part: _best_cut(running, *part) for part in ((start, at), (at, end))}
-        return sorted(start for start, _ in cuts)
+            del best_cuts[start, end]
+            best_cuts |= {rows: _best_cut(cumulative, *rows) for rows in ((start, cut), (cut, end))}
+        return sorted(start for start, _ in best_cuts)
 
-    def _burstiness(self, running: Floats) -> float:
-        """A unit's predictions come together, so shares vary more than by rows: at most by the rows of a unit."""
-        total = running.sum(axis=0)
+    def _overdispersion(self, cumulative: Floats) -> float:
+        """Estimates how many times more the shares vary than they would if each prediction were assigned by itself.
+
+        A user who makes 20 predictions in one visit puts all 20 into one arm, and that must not pass for a change of
+        the shares. The estimate is the median G between neighbouring blocks over the median that chance gives, so a few
+        real changes do not move it. It lies between 1 and the number of predictions per unit.
+        """
+        total = cumulative.sum(axis=0)
         per_unit = total[-1] / max(self.units.sum(), 1)
         if per_unit <= 1:
             return 1.0
-        blocks = np.diff(running[:, run_starts(total // max(total[-1] / BLOCKS, BLOCK_SIZE))])
-        gains = _gain(blocks[:, :-1], blocks[:, 1:])
-        return float(np.clip(np.median(gains) / _limit(0.5, len(running)), 1, per_unit)) if len(gains) else 1.0
+        blocks = np.diff(cumulative[:, run_starts(total // max(total[-1] / MAX_BLOCKS, MIN_BLOCK_SIZE))])
+        g = _g_statistic(blocks[:, :-1], blocks[:, 1:])
+        return float(np.clip(np.median(g) / _g_threshold(0.5, len(cumulative)), 1, per_unit)) if len(g) else 1.0
 
 
 @cache
-def _limit(chance: float, arms: int) -> float:
-    return float(chdtri(arms - 1, chance))
+def _g_threshold(probability: float, arm_count: int) -> float:
+    """Returns the G statistic that steady shares exceed with this probability: 19.5 for 1e-5 and two arms."""
+    return float(chdtri(arm_count - 1, probability))
 
 
-def _likelihood(counts: Floats) -> Floats:
-    """Its logarithm, for each column of counts by arm under its own shares."""
+def _log_likelihood(counts: Floats) -> Floats:
+    """Returns the multinomial log-likelihood of each column of counts by arm, under that column's own shares."""
     total = counts.sum(axis=0)
-    found: Floats = (counts * np.log(np.maximum(counts, 1))).sum(axis=0) - total * np.log(np.maximum(total, 1))
-    return found
+    result: Floats = (counts * np.log(np.maximum(counts, 1))).sum(axis=0) - total * np.log(np.maximum(total, 1))
+    return result
 
 
-def _gain(a: Floats, b: Floats) -> Floats:
-    """The G statistic for two periods having the same shares."""
-    return 2 * (_likelihood(a) + _likelihood(b) - _likelihood(a + b))
+def _g_statistic(a: Floats, b: Floats) -> Floats:
+    """Returns the G statistic against two periods having the same shares."""
+    return 2 * (_log_likelihood(a) + _log_likelihood(b) - _log_likelihood(a + b))
 
 
-def _best_cut(running: Floats, start: int, end: int) -> tuple[float, int]:
-    # The first cut leaves nothing before it, and so is no cut.
-    inside = running[:, start:end]
-    fits = _likelihood(inside - inside[:, :1]) + _likelihood(running[:, end, None] - inside)
+def _best_cut(cumulative: Floats, start: int, end: int) -> tuple[float, int]:
+    """Returns the largest G statistic of any cut between rows `start` and `end`, and the first row after the cut."""
+    at_cut = cumulative[:, start:end]
+    fits = _log_likelihood(at_cut - at_cut[:, :1]) + _log_likelihood(cumulative[:, end, None] - at_cut)
+    # The first candidate leaves nothing before it, so its fit is that of making no cut.
     return 2 * float(fits.max() - fits[0]), start + int(fits.argmax())
 
 
+@dataclass(frozen=True)
+class SampleRatioTest:
+    """Tests whether the units were shared among the arms as planned.
+
+    Under a plan of 50/50, 4,100 units against 3,900 are chance, and 4,400 against 3,600 are a mismatch.
+    """
+
+    planned: Floats  # each arm's share; they add up to 1
+    units: Floats  # each arm's units in the test
+    log_evidence: float
+    earlier_units: float  # the units that were left out, since they were first seen before a challenger ran
+
+    def is_mismatch(self, was_mismatch: bool) -> bool:
+        """Says whether to flag a mismatch. A flagged one needs less evidence to stay, so that the alert cannot flap."""
+        return self.log_evidence >= float(np.log(RECOVERY_EVIDENCE if was_mismatch else MISMATCH_EVIDENCE))
+
+
+def check_sample_ratio(
+    allocation: Allocation, strata: Sequence[int], settings: ExperimentSettings
+) -> SampleRatioTest | None:
+    """Runs the sample-ratio test, or returns None if the experiment is paired or has no `split`.
+
+    Without a `start`, the time in which the control ran alone is left out, or its history would be a mismatch. So is
+    the bucket in which the challenger began, since the challenger may have had only a part of it.
+    """
+    if settings.paired or not settings.split:
+        return None
+    planned = np.array([settings.split[arm] for arm in settings.named_arms]) / sum(settings.split.values())
+    first_row = allocation.first_shared_row(strata) if settings.start is None else 0
+    if first_row > 0:
+        first_row += 1
+    units = allocation.units[first_row:].sum(axis=0)
+    return SampleRatioTest(planned, units, mismatch_evidence(units, planned), allocation.units.sum() - units.sum())
+
+
 def mismatch_evidence(counts: Floats, planned: Floats) -> float:
-    """The logarithm of a Dirichlet mixture's likelihood over the plan's, valid at any time (Lindon and Malek, 2022)."""
+    """Returns the log-likelihood ratio of a Dirichlet mixture of shares against the planned shares.
+
+    The ratio is valid however often it is read (Lindon and Malek, 2022).
+    """
     prior = PRIOR_UNITS * planned
     return float(_log_beta(prior + counts) - _log_beta(prior) - counts @ np.log(planned))
 

@@ -1,155 +1,193 @@
-"""One look at an experiment's mature data.
+"""Runs one interim analysis of an experiment's mature data, and decides the verdict.
 
-From the contrasts of one look, and the evidence of the earlier ones, to verdicts.
+Every check analyses all mature data again. A classical test that is read so often would sooner or later find a winner
+between equal arms, so each contrast gets a sequential test (see stats/sequential.py). Its smallest p-value so far stays
+valid, and is carried from one analysis to the next as `Evidence`.
+
+The first of an experiment's metrics is the *deciding* metric. The others are *guardrails*, which can only block a
+challenger. Nothing here changes any state: `Experiment` chooses which analyses to record.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from monitor.aggregates.cells import Cells
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
 from monitor.core.times import MIN_TIME
-from monitor.experiments.allocation import MATCH_AT, MISMATCH_AT, Allocation, mismatch_evidence
-from monitor.experiments.arm_cells import code
-from monitor.experiments.buckets import samples_of
-from monitor.experiments.contrast import HALVES, Contrast, InsufficientData, independent, paired
+from monitor.experiments.allocation import Allocation, check_sample_ratio
+from monitor.experiments.cells import CONTROL, own_codes
+from monitor.experiments.contrast import Contrast, InsufficientData, independent_contrast, paired_contrast
 from monitor.experiments.estimates import Strata
-from monitor.experiments.results import TestStatus
 from monitor.experiments.state import Evidence, ExperimentState, Verdict
 from monitor.stats.linearization import Linearization
 from monitor.stats.sequential import ConfidenceSequence, holm, p_value
 from monitor.tasks.metric import Metric
 
-NEARLY = 0.99
-"""Of `min_duration`. The first and last predictions seldom fall on its very ends."""
+MIN_DURATION_SHARE = 0.99
+"""This share of `min_duration` is enough, since a file of exactly two weeks seldom has predictions at its very ends."""
+
+TestStatus = Literal["collecting", "undecided", "better", "worse"]
+"""How a challenger compares with the control on one metric. It is `collecting` until the contrast passes its guards."""
 
 
 @dataclass(frozen=True)
-class Test:
-    """`min_effect` is given for the metric that decides."""
+class SequentialTest:
+    """The sequential test of one contrast. Only the deciding metric has a `min_effect`."""
 
     contrast: Contrast
     min_effect: float | None = None
 
     @property
-    def precision(self) -> ConfidenceSequence:
-        """Undefined until the guards hold."""
-        c = self.contrast
-        return ConfidenceSequence(
-            np.where(c.lack == InsufficientData.NOTHING, c.variance, np.nan), c.n, self.min_effect
-        )
+    def sequence(self) -> ConfidenceSequence:
+        """The confidence sequence. Until the guards pass, it gives no evidence and its margin is NaN."""
+        contrast = self.contrast
+        variance = np.where(contrast.insufficient == InsufficientData.NONE, contrast.variance, np.nan)
+        return ConfidenceSequence(variance, contrast.n, self.min_effect)
 
     @property
     def p(self) -> Floats:
-        """Of this look alone."""
-        return p_value(self.precision.log_evidence(self.contrast.difference))
+        """The p-value of this analysis alone, before the correction for multiple tests."""
+        return p_value(self.sequence.log_evidence(self.contrast.difference))
 
-    def after(self, earlier: Evidence, alpha: float, until: int) -> Evidence:
-        """What was once shown stands, unless this look shows the opposite. For one sample."""
-        p, d, margin = float(self.p[0]), float(self.contrast.difference[0]), float(self.precision.margin(alpha)[0])
-        sign = int(np.sign(d)) if p < max(earlier.p, alpha) else earlier.sign
-        effect = self.min_effect or 0
-        equivalent = abs(d) + margin < effect or (earlier.equivalent and not abs(d) - margin > effect)
-        found = Evidence(min(p, earlier.p), sign, equivalent, earlier.until)
-        return earlier if found == earlier else replace(found, until=until)
+    def updated_evidence(self, earlier: Evidence, alpha: float, mature_until: int) -> Evidence:
+        """Adds this analysis, which must have one sample, to the earlier evidence.
+
+        What was once shown stands until an analysis shows the opposite, so that a verdict does not flap at the border.
+        After a gain with p = 0.001, a loss with p = 0.3 changes nothing, and a loss with p < alpha turns the sign. With
+        a `min_effect` of 0.02, an interval of -0.01 to 0.015 shows equivalence. Only an interval that lies wholly
+        beyond 0.02 or -0.02 takes that back.
+        """
+        p, difference = float(self.p[0]), float(self.contrast.difference[0])
+        margin, min_effect = float(self.sequence.margin(alpha)[0]), self.min_effect or 0
+        sign = int(np.sign(difference)) if p < max(earlier.p, alpha) else earlier.sign
+        is_inside, is_beyond = abs(difference) + margin < min_effect, abs(difference) - margin > min_effect
+        equivalent = is_inside or (earlier.equivalent and not is_beyond)
+        evidence = Evidence(min(p, earlier.p), sign, equivalent, earlier.mature_until)
+        return earlier if evidence == earlier else replace(evidence, mature_until=mature_until)
 
 
 @dataclass(frozen=True)
 class TestResult:
-    test: Test
+    """Where one metric of one challenger stands after an analysis."""
+
+    test: SequentialTest
     evidence: Evidence
-    p: float  # corrected
-    standing: TestStatus
-    gain: float  # the difference, signed so that more is better
+    p: float  # the smallest p-value so far, corrected for multiple tests
+    status: TestStatus
+    gain: float  # the difference, with its sign chosen so that more is better
+
+    @property
+    def is_significant(self) -> bool:
+        return self.status in ("better", "worse")
 
 
-def judge(
-    tests: Sequence[Test], earlier: Sequence[Evidence], higher: Sequence[bool], alpha: float, until: int
+def run_tests(
+    tests: Sequence[SequentialTest],
+    earlier: Sequence[Evidence],
+    higher_is_better: Sequence[bool],
+    alpha: float,
+    mature_until: int,
 ) -> list[TestResult]:
-    """The tests are one family: where nothing differs, any of them ever decides with a probability of at most alpha."""
-    evidence = [test.after(each, alpha / len(tests), until) for test, each in zip(tests, earlier, strict=True)]
-    found = []
-    for test, each, p, up in zip(tests, evidence, holm(np.array([e.p for e in evidence])), higher, strict=True):
-        standing: TestStatus = "collecting" if test.contrast.lack[0] else "undecided"
+    """Runs a family of tests. If no arms differ, the chance that any test is ever significant is at most `alpha`.
+
+    Without a correction, 20 tests at 0.05 would give one false result on average. The p-values get Holm's correction,
+    and the intervals are at `alpha` / 20.
+    """
+    evidence = [
+        test.updated_evidence(before, alpha / len(tests), mature_until)
+        for test, before in zip(tests, earlier, strict=True)
+    ]
+    corrected = holm(np.array([shown.p for shown in evidence]))
+    results = []
+    for test, shown, p, wants_higher in zip(tests, evidence, corrected, higher_is_better, strict=True):
+        status: TestStatus = "collecting" if test.contrast.insufficient[0] else "undecided"
         if p <= alpha:
-            standing = "better" if (each.sign > 0) == up else "worse"
-        found.append(TestResult(test, each, float(p), standing, float(test.contrast.difference[0]) * (1 if up else -1)))
-    return found
+            status = "better" if (shown.sign > 0) == wants_higher else "worse"
+        difference = float(test.contrast.difference[0])
+        results.append(TestResult(test, shown, float(p), status, difference if wants_higher else -difference))
+    return results
 
 
 def decide(
-    arms: Mapping[str, Sequence[TestResult]], control: str, winner: str | None
+    results: Mapping[str, Sequence[TestResult]], control: str, current_winner: str | None
 ) -> tuple[Verdict, str | None] | None:
-    """An arm's first metric decides, and the rest guard. The `winner` so far stays while it qualifies."""
-    first = {arm: judged[0] for arm, judged in arms.items()}
-    safe = [arm for arm, judged in arms.items() if all(each.standing != "worse" for each in judged[1:])]
-    same = {arm for arm, each in first.items() if each.evidence.equivalent}
-    worse = {arm for arm, each in first.items() if each.standing == "worse"} - same
-    if better := [arm for arm in safe if first[arm].standing == "better" and arm not in same]:
-        return "winner", winner if winner in better else max(better, key=lambda arm: first[arm].gain)
-    if first and worse == first.keys():
+    """Returns the verdict and the winner from each challenger's results, or None if there is no verdict yet.
+
+    1. A challenger wins if it is better on the deciding metric and worse on no guardrail. Of several, the one with the
+       largest gain wins. The current winner stays while it qualifies, so that two close challengers do not take turns.
+    2. The control wins if every challenger is worse on the deciding metric.
+    3. The arms are equivalent if every challenger is worse or equivalent, and an equivalent one fails no guardrail.
+
+    Equivalence comes before better and worse: with a `min_effect` of 0.02, a gain of 0.01 ± 0.005 is real, but too
+    small to matter.
+    """
+    deciding = {arm: by_metric[0] for arm, by_metric in results.items()}
+    safe = [arm for arm, by_metric in results.items() if all(result.status != "worse" for result in by_metric[1:])]
+    equivalent = {arm for arm, result in deciding.items() if result.evidence.equivalent}
+    worse = {arm for arm, result in deciding.items() if result.status == "worse"} - equivalent
+    if better := [arm for arm in safe if deciding[arm].status == "better" and arm not in equivalent]:
+        return "winner", current_winner if current_winner in better else max(better, key=lambda arm: deciding[arm].gain)
+    if deciding and worse == deciding.keys():
         return "winner", control
-    if same | worse == first.keys() and same.intersection(safe):
+    if equivalent | worse == deciding.keys() and equivalent.intersection(safe):
         return "equivalent", None
     return None
 
 
 @dataclass(frozen=True)
 class Design:
+    """What an experiment tests. A metric is named by its position in `metrics`, and an arm by its number."""
+
     settings: ExperimentSettings
     model: ModelSettings
     metrics: Sequence[Metric]
 
     @property
-    def measures(self) -> list[Linearization]:
+    def linearizations(self) -> list[Linearization]:
+        """One for each metric. The settings refuse a metric that has none."""
         return [metric.linearization for metric in self.metrics if metric.linearization]
 
-    def contrast(self, samples: Strata, metric: int, arm: int) -> Contrast:
+    def contrast(self, strata: Strata, metric: int, arm: int) -> Contrast:
+        linearization = self.linearizations[metric]
         if self.settings.paired:
-            return paired(samples, metric, self.measures[metric], arm, bool(self.settings.min_effect and not metric))
-        return independent(samples, metric, self.measures[metric], HALVES, [code(arm)])
+            return paired_contrast(strata, metric, linearization, arm, self._min_effect(metric) is not None)
+        return independent_contrast(strata, metric, linearization, own_codes(CONTROL), own_codes(arm))
 
-    def tests(self, samples: Strata, arms: int) -> list[Test]:
-        """Of each challenger on each metric, by arm."""
+    def tests(self, strata: Strata, arm_count: int) -> list[SequentialTest]:
+        """Returns the test of each challenger on each metric, with one challenger's tests next to each other."""
         return [
-            Test(self.contrast(samples, metric, arm), None if metric else self.settings.min_effect)
-            for arm in range(1, arms)
+            SequentialTest(self.contrast(strata, metric, arm), self._min_effect(metric))
+            for arm in range(1, arm_count)
             for metric in range(len(self.metrics))
         ]
 
+    def aa_tests(self, strata: Strata) -> list[SequentialTest]:
+        """Returns a test of each metric between two random halves of the control.
 
-@dataclass(frozen=True)
-class SampleRatioTest:
-    """The sample-ratio check."""
+        The halves cannot truly differ, so a significant result suggests that the test does not suit this data.
+        """
+        first_half, second_half = own_codes(CONTROL)
+        return [
+            SequentialTest(independent_contrast(strata, metric, linearization, [first_half], [second_half]))
+            for metric, linearization in enumerate(self.linearizations)
+        ]
 
-    planned: Floats
-    units: Floats
-    log_evidence: float
-    earlier: float  # units that were first seen before those
-
-    @classmethod
-    def of(cls, allocation: Allocation, strata: list[int], settings: ExperimentSettings) -> "SampleRatioTest | None":
-        """With no `start`, the time before a second arm appeared is no part of the experiment."""
-        if settings.paired or not settings.split:
-            return None
-        planned = np.array([settings.split[arm] for arm in settings.named_arms]) / sum(settings.split.values())
-        joint = allocation.joint(strata) if settings.start is None else 0
-        units = allocation.units[joint + (joint > 0) :].sum(axis=0)
-        return cls(planned, units, mismatch_evidence(units, planned), allocation.units.sum() - units.sum())
-
-    def is_off(self, was_off: bool) -> bool:
-        return self.log_evidence >= float(np.log(MATCH_AT if was_off else MISMATCH_AT))
+    def _min_effect(self, metric: int) -> float | None:
+        return self.settings.min_effect if metric == 0 else None
 
 
 class InterimAnalysis:
-    """`strata` has the allocation's first row of each stratum. `edges` has the start of each mature stratum and then
-    the horizon, and `cells` what lies between them.
+    """One analysis of all mature data, on top of the evidence in `state`.
 
-    It changes nothing in `state`.
+    `allocation` has all traffic, mature or not, and `stratum_rows` has its first row of each stratum. `edges` has, in
+    event time, the start of each mature stratum and then the exclusive end of the mature data. It is empty if nothing
+    is mature. `cells` has the cells between each two edges.
     """
 
     def __init__(
@@ -157,50 +195,50 @@ class InterimAnalysis:
         design: Design,
         state: ExperimentState,
         allocation: Allocation,
-        strata: list[int],
+        stratum_rows: list[int],
         edges: list[int],
         cells: Sequence[Cells],
     ) -> None:
-        self.design, self.allocation, self.edges = design, allocation, edges
-        self.until = edges[-1] if edges else MIN_TIME
-        self.mature = allocation.before(self.until)
+        self.design = design
+        self.settings = settings = design.settings
         self.arms = list(state.arms)
-        self.samples = samples_of(cells)
-        self._strata = strata
-        self.split = SampleRatioTest.of(allocation, strata, design.settings)
-        alpha, names = design.settings.alpha, design.settings.metrics
-        higher = [metric.better == "higher" for metric in design.metrics]
+        self.edges = edges
+        self.mature_until = edges[-1] if edges else MIN_TIME
+        self.allocation = allocation
+        self.mature_allocation = allocation.before(self.mature_until)
+        self.strata = Strata.one_sample(cells)
+        self.sample_ratio = check_sample_ratio(allocation, stratum_rows, settings)
+        self._stratum_rows = stratum_rows
 
-        earlier = [state.evidence.get(arm, {}).get(name, Evidence()) for arm in self.arms[1:] for name in names]
-        found = judge(
-            design.tests(self.samples, len(self.arms)), earlier, higher * len(self.arms[1:]), alpha, self.until
-        )
-        self.judged: dict[str, list[TestResult]] = {
-            arm: found[at * len(names) : (at + 1) * len(names)] for at, arm in enumerate(self.arms[1:])
-        }
-        self.alpha_each = alpha / max(len(found), 1)
+        names, challengers = settings.metrics, self.arms[1:]
+        higher_is_better = [metric.better == "higher" for metric in design.metrics]
+        tests = design.tests(self.strata, len(self.arms))
+        earlier = [state.evidence.get(arm, {}).get(name, Evidence()) for arm in challengers for name in names]
+        results = run_tests(tests, earlier, higher_is_better * len(challengers), settings.alpha, self.mature_until)
+        # By challenger, a result for each metric.
+        self.results = {arm: results[at * len(names) : (at + 1) * len(names)] for at, arm in enumerate(challengers)}
+        self.alpha_per_test = settings.alpha / max(len(results), 1)
 
-        halves = [
-            independent(self.samples, at, each, HALVES[:1], HALVES[1:]) for at, each in enumerate(design.measures)
-        ]
-        self.halves = judge(
-            [*map(Test, halves)], [state.halves.get(name, Evidence()) for name in names], higher, alpha, self.until
-        )
+        aa_tests, earlier = design.aa_tests(self.strata), [state.aa_evidence.get(name, Evidence()) for name in names]
+        self.aa_results = run_tests(aa_tests, earlier, higher_is_better, settings.alpha, self.mature_until)
 
     @property
     def has_ended(self) -> bool:
-        return self.design.settings.end is not None and self.until >= self.design.settings.end
+        """Whether all time up to the setting `end` is mature."""
+        return self.settings.end is not None and self.mature_until >= self.settings.end
 
     @property
-    def is_too_soon(self) -> bool:
-        return self.span < NEARLY * self.design.settings.min_duration
+    def is_before_min_duration(self) -> bool:
+        return self.shared_duration < MIN_DURATION_SHARE * self.settings.min_duration
 
     @property
     def is_testable(self) -> bool:
-        return any(first.standing != "collecting" for first, *_ in self.judged.values())
+        """Whether the deciding metric is past `collecting` for any challenger."""
+        return any(by_metric[0].status != "collecting" for by_metric in self.results.values())
 
     @property
-    def span(self) -> int:
-        """How long the arms have run side by side, in mature time."""
-        starts = np.append(self.mature.starts, self.mature.starts[-1:] + self.design.model.timing.bucket)
-        return int(sum(starts[end] - starts[start] for start, end in self.mature.shared(self._strata)))
+    def shared_duration(self) -> int:
+        """How much mature time the arms have had side by side. Time in which one arm ran alone does not count."""
+        mature = self.mature_allocation
+        edges = np.append(mature.starts, mature.starts[-1:] + self.design.model.timing.bucket)
+        return int(sum(edges[end] - edges[start] for start, end in mature.shared_ranges(self._stratum_rows)))

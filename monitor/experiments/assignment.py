@@ -1,32 +1,95 @@
-"""Marking each prediction with its arms. One that is left unmarked never counts, whatever the settings become."""
+"""Records which arm each prediction belongs to, and in which arms each unit has been seen.
+
+The encoder stores a *tag* for each experiment in a prediction's record. The tag holds the experiment's serial number
+and the arm's number, and is part of the stored format. Outcomes later find their arm through it. A prediction with no
+tag for an experiment never counts in it, however the settings change afterwards.
+"""
 
 import numpy as np
 import pyarrow as pa
 
 from monitor.config.experiment import MAX_ARMS
-from monitor.core.arrays import Array
-from monitor.core.times import MIN_TIME
+from monitor.core.arrays import Array, Bools, Ints
+from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.experiments.state import ExperimentState
 from monitor.join.dictionary import in_known_spellings
+from monitor.join.index import KeyedStore, Keys
 from monitor.join.records import FieldTraffic
+from monitor.store.database import Database
 
 RESERVED_ARMS = 8
-ARM_BITS = 8
-OUTSIDE = (1 << ARM_BITS) - 1
+"""If the settings name no arms, the last 8 places go only to values with real traffic, so junk cannot fill them all."""
+_TAGS_PER_SERIAL = 256
+"""A tag is serial * 256 + arm. Serial numbers start at 1, so the tag 0 belongs to no experiment."""
+OUTSIDE = _TAGS_PER_SERIAL - 1
+"""The arm of a prediction that is within the experiment's period, and belongs to none of its arms."""
+UNTAGGED = -1
+"""The arm of a prediction that was read before the experiment existed, or lies outside its period."""
+
+_UNIT_IN_ARM = np.dtype([("hi", "<u8"), ("lo", "u1"), ("expires", "<i8"), ("arm", "u1")])
+"""The stored record of one unit in one arm. `hi` is the unit's hash. The index needs `lo` and `expires` too."""
 
 
-def assign_arms(state: ExperimentState, table: pa.Table, traffic: FieldTraffic) -> Array:
-    settings, times = state.settings, table["ts"].to_numpy()
+def assign_arms(state: ExperimentState, predictions: pa.Table, traffic: FieldTraffic) -> Ints:
+    """Returns the tag of each decoded prediction. If the settings name no arms, new ones are added to `state.arms`."""
+    settings, times = state.settings, predictions["ts"].to_numpy()
     start = MIN_TIME if settings.start is None else settings.start
-    inside = (times >= start) & (times < state.counts_until)
-    arms = table["version" if settings.paired else "arm"].filter(inside)
-    column = in_known_spellings(arms, state.arms, traffic[f"arms {state.serial}"]).combine_chunks()
-    names = column.dictionary_encode()
-    texts = names.dictionary.to_pylist()
+    in_period = (times >= start) & (times < state.counts_until)
+    arm_traffic = traffic[f"arms {state.serial}"]
+    as_sent = predictions["version" if settings.paired else "arm"].filter(in_period)
+    column = in_known_spellings(as_sent, state.arms, arm_traffic).combine_chunks()
+    encoded = column.dictionary_encode()
+    names = encoded.dictionary.to_pylist()
     if not settings.named_arms:
-        new = [text for text in texts if text not in state.arms]
-        state.arms += traffic[f"arms {state.serial}"].admit(column, new, MAX_ARMS - len(state.arms), RESERVED_ARMS)
-    found = np.array([state.arms.index(text) if text in state.arms else OUTSIDE for text in texts], np.int64)
-    tags = np.zeros(len(table), np.int64)
-    tags[inside] = state.serial << ARM_BITS | found[names.indices.to_numpy()]
+        new = [name for name in names if name not in state.arms]
+        state.arms += arm_traffic.admit(column, new, MAX_ARMS - len(state.arms), RESERVED_ARMS)
+    arm_of_name = np.array([state.arms.index(name) if name in state.arms else OUTSIDE for name in names], np.int64)
+    tags = np.zeros(len(predictions), np.int64)
+    tags[in_period] = state.serial * _TAGS_PER_SERIAL + arm_of_name[encoded.indices.to_numpy()]
     return tags
+
+
+def read_arms(state: ExperimentState, records: Array) -> Ints:
+    """Returns the arm's number from each prediction's record, or OUTSIDE, or UNTAGGED."""
+    serial, arm = np.divmod(records["arms"][:, state.slot].astype(np.int64), _TAGS_PER_SERIAL)
+    return np.where(serial == state.serial, arm, UNTAGGED)
+
+
+def is_in_experiment(arm: Ints) -> Bools:
+    inside: Bools = (arm != UNTAGGED) & (arm != OUTSIDE)
+    return inside
+
+
+class SeenUnits:
+    """Remembers every arm in which each unit has been seen, exactly and for as long as the experiment exists.
+
+    The sample-ratio test counts each unit once, in its first arm. If it counted predictions, a challenger whose users
+    come back three times as often would turn a fair 50/50 split into a mismatch of 25/75.
+    """
+
+    def __init__(self, database: Database, owner: str) -> None:
+        self._store = KeyedStore(database, owner, "units", _UNIT_IN_ARM)
+        for records in self._store.journal.read():
+            self._store.index.add(records, MIN_TIME)
+
+    def add(self, unit_hashes: Array, arm: Ints) -> tuple[Bools, int]:
+        """Records the unit and the arm of some predictions.
+
+        Returns which predictions are the first of their unit, and how many units have just got their second arm.
+        """
+        records = np.zeros(len(unit_hashes), _UNIT_IN_ARM)
+        records["hi"], records["arm"], records["expires"] = unit_hashes, arm, MAX_TIME
+        keys, unit = Keys.of(records)
+        known_unit, known = self._store.index.find(keys, MIN_TIME)
+        pairs, first_of_pair = np.unique(unit * MAX_ARMS + arm, return_index=True)
+        new = np.sort(first_of_pair[~np.isin(pairs, known_unit * MAX_ARMS + known["arm"])])
+        self._store.add(records[new], MIN_TIME)
+
+        arms_before = np.bincount(known_unit, minlength=len(keys.hi))
+        arms_after = arms_before + np.bincount(unit[new], minlength=len(arms_before))
+        is_first = np.zeros(len(unit_hashes), bool)
+        is_first[np.unique(unit, return_index=True)[1][arms_before == 0]] = True
+        return is_first, int(np.count_nonzero((arms_before < 2) & (arms_after >= 2)))
+
+    def save(self) -> None:
+        self._store.journal.save(MIN_TIME)

@@ -1,4 +1,13 @@
-"""An arm against the control on one metric: the difference, its variance, and whether it may be trusted yet."""
+"""Compares a challenger with the control on one metric.
+
+The result is a `Contrast`: the difference, its variance, and whether there is enough data to treat the difference as
+normally distributed. analysis.py runs the sequential test on it. `independent_contrast` is for arms that have different
+ids, and `paired_contrast` for a shadow deployment. Throughout, `a` is the control and `b` is the challenger.
+
+A sequential test is read at every check, so a variance that is too small at any one moment can declare a false winner.
+The *guards* below withhold the test while that is likely. They divide counts of events, classes and differences by the
+design effect: 40 sales from users who each buy 4 times count as about 10.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,205 +17,245 @@ import numpy as np
 from scipy.special import stdtr
 
 from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
-from monitor.experiments.arm_cells import (
-    CONTROL,
-    JOINT,
-    OTHER_HALF,
-    PAIRED_CONTROL,
-    code,
-    joint_statistic,
-    metric_statistic,
-)
+from monitor.experiments.cells import Role, arm_code, joint_statistic, metric_statistic
 from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.stats.linearization import Linearization
 
 MIN_CASES = 100
+"""Each arm needs this many cases. With 2 cases that happen to be close, an arm would seem to have no variance."""
 MIN_EVENTS = 10
-MIN_OF_A_CLASS = 30
-MIN_DIFFERING = 20
+"""The smaller arm must expect this many events, which are the values other than the commoner of 0 and 1.
+
+At a conversion rate of 0.1%, that takes 10,000 cases. Before that, one sale in one arm would look like a huge effect.
+"""
+MIN_PER_CLASS = 30
+"""A metric that is no mean, such as AUC, needs this many cases of each class in each arm, however many cases it has."""
+MIN_DIFFERING_IDS = 20
+"""A paired test needs this many ids on which the versions differ, since only those ids carry any evidence."""
 MIN_GROUPS = 64
-"""Half of them, which about 90 units fill."""
-LARGEST_GROUP = 0.25
-"""A share of the cases. A larger group pulls the mean to itself, and so hides its own variance."""
-_ROUNDING = 1e-12
-HALVES = code(CONTROL), code(CONTROL, OTHER_HALF)
+"""An arm whose cases mostly have units must fill half of the groups, which takes about 90 units.
+
+Otherwise 3 shops with 1,000 sales each would pass for 3,000 cases, with a variance that rests on 3 numbers.
+"""
+MAX_GROUP_SHARE = 0.25
+"""No group may have more of an arm's cases. A larger group pulls the mean towards itself and hides its own variance."""
+_RELATIVE_ROUNDING = 1e-12
+_COUNT_ROUNDING = 1e-9
+"""Weighted counts are inexact, and 99.9999999999 cases must pass for 100."""
 
 
 class InsufficientData(IntEnum):
-    """Why the normal approximation cannot be trusted yet."""
+    """The guard that a comparison has not passed yet. If several have not, the first of them is reported."""
 
-    NOTHING = 0
+    NONE = 0
     CASES = 1
     UNITS = 2
     CLASSES = 3
     EVENTS = 4
     DIFFERENCES = 5
-    SPREAD = 6
+    SPREAD = 6  # the values do not vary
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """An entry per sample, in the metric's own unit."""
+    """A challenger against the control. Each array has an entry per sample, and is in the metric's own unit."""
 
     control: Floats
-    value: Floats
-    variance: Floats  # of the difference
-    by_rows: Floats  # the same, were no two cases related
+    challenger: Floats
+    variance: Floats  # the variance of the difference
+    independent_variance: Floats  # what that would be if no two cases shared a unit or an id
     control_variance: Floats
-    covariance: Floats  # of the difference with the control
-    n: Floats  # the independent cases of an even split that would be as precise
-    design_effect: Floats  # how many times the variance by unit is that by row
-    lack: Ints
-    fixed_p: Floats
-    fixed_test: Array
-    sides: tuple[ArmEstimate, ArmEstimate]
+    covariance: Floats  # between the difference and the control's value
+    n: Floats  # how many independent cases, split evenly, would be as precise
+    design_effect: Floats  # the variance by unit over the variance by row, and at least 1
+    insufficient: Ints  # an InsufficientData
+    fixed_p: Floats  # the p-value of the classical test, which is valid only if it is read once
+    fixed_test: Array  # the name of that test
+    estimates: tuple[ArmEstimate, ArmEstimate]  # the control's and the challenger's
 
     @property
     def difference(self) -> Floats:
-        return self.value - self.control
+        return self.challenger - self.control
 
     def relative(self, margin: Floats) -> tuple[Floats, Floats, Floats]:
-        """The difference over the control's size, and Fieller's interval (1954) at the level of that margin."""
-        k, d, size = ratio(margin**2, self.variance), self.difference, np.abs(self.control)
-        a = size**2 - k * self.control_variance
-        b = d * size - k * self.covariance * np.sign(self.control)
-        a = np.where(a > 0, a, np.nan)
-        reach = np.sqrt(np.maximum(b**2 - a * (d**2 - margin**2), 0))
-        return ratio(d, size), (b - reach) / a, (b + reach) / a
+        """Returns the difference as a share of the control's size, and the low and high end of its interval.
+
+        The interval is Fieller's (1954), at the level at which the difference itself has this margin. It allows for the
+        control being uncertain too, and is NaN if the control's own interval includes 0.
+        """
+        z_squared, d, size = ratio(margin**2, self.variance), self.difference, np.abs(self.control)
+        # The ends are the roots of: quadratic * r² - 2 * linear * r + d² - margin² = 0.
+        quadratic = size**2 - z_squared * self.control_variance
+        quadratic = np.where(quadratic > 0, quadratic, np.nan)
+        linear = d * size - z_squared * self.covariance * np.sign(self.control)
+        root = np.sqrt(np.maximum(linear**2 - quadratic * (d**2 - margin**2), 0))
+        return ratio(d, size), (linear - root) / quadratic, (linear + root) / quadratic
 
 
-def independent(
-    samples: Strata, metric: int, measure: Linearization, control: Sequence[int], arm: Sequence[int]
+def independent_contrast(
+    strata: Strata, metric: int, linearization: Linearization, control: Sequence[int], challenger: Sequence[int]
 ) -> Contrast:
-    weights = samples.weights(control, arm)
-    a, b = (
-        ArmEstimate(samples, codes, metric_statistic(metric), measure.binning, weight)
-        for codes, weight in zip((control, arm), weights, strict=True)
-    )
-    d, n, smaller = b.value - a.value, a.n + b.n, np.minimum(a.n, b.n)
+    """Compares two sets of different ids, named by their version codes, on the metric at position `metric`."""
+    statistic, binning = metric_statistic(metric), linearization.binning
+    weights_a, weights_b = strata.weights(control, challenger)
+    a = ArmEstimate(strata, control, statistic, binning, weights_a)
+    b = ArmEstimate(strata, challenger, statistic, binning, weights_b)
+    d, n = b.value - a.value, a.n + b.n
+
+    # The test uses the larger of two variances. The unpooled one allows for arms that vary differently. The pooled one
+    # protects against a small arm that has not met its rare cases yet: no sale in 500 cases would have no variance.
     unpooled = a.variance + b.variance
-    # A small arm that has not met its rare cases yet looks too certain, and the pooled variance makes up for that.
-    spread = ratio(a.variance * a.n * (a.n - 1) + b.variance * b.n * (b.n - 1) + d**2 * ratio(a.n * b.n, n), n)
-    pooled = spread * ratio(n, a.n * b.n)
-    by_group, groups = _by_group(a, b)
-    design_effect = np.fmax(ratio(by_group, unpooled), 1)
+    per_case = ratio(a.variance * a.n * (a.n - 1) + b.variance * b.n * (b.n - 1) + d**2 * ratio(a.n * b.n, n), n)
+    pooled = per_case * ratio(n, a.n * b.n)
+    clustered, groups = _clustered_variance(a, b)
+    design_effect = np.fmax(ratio(clustered, unpooled), 1)
     variance = np.maximum(pooled, unpooled) * design_effect
 
-    is_proportion = _is_proportion(a, b, measure)
-    welch = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
-    freedom = np.where(groups > 0, groups - 1, np.where(measure.binning.is_mean & ~is_proportion, welch, np.inf))
-    fixed_p = _two_sided(d, np.where(groups > 0, by_group, np.where(is_proportion, pooled, unpooled)), freedom)
+    # The classical test is a t-test by groups if there are units, Welch's test for a mean, and otherwise a z-test.
+    is_proportion = _is_proportion(a, b, linearization)
+    welch_freedom = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
+    freedom = np.where(groups > 0, groups - 1, np.where(binning.is_mean & ~is_proportion, welch_freedom, np.inf))
+    fixed_p = _two_sided_p(d, np.where(groups > 0, clustered, np.where(is_proportion, pooled, unpooled)), freedom)
 
-    usual = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if measure.binning.is_mean else 0
-    lacks = _common_lacks(a, b, variance, design_effect)
-    lacks[InsufficientData.EVENTS] = smaller * (1 - usual) / design_effect < MIN_EVENTS - 1e-9
-    scale = measure.difference_scale(a.value, b.value) ** 2
-    of_control = variance * ratio(a.variance, unpooled) * scale
+    commonest_share = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if binning.is_mean else 0
+    expected_events = np.minimum(a.n, b.n) * (1 - commonest_share) / design_effect
+    failing = _shared_guards(a, b, variance, design_effect)
+    failing[InsufficientData.EVENTS] = expected_events < MIN_EVENTS - _COUNT_ROUNDING
+
+    scale = linearization.difference_scale(a.value, b.value) ** 2
+    control_variance = variance * ratio(a.variance, unpooled) * scale
     return Contrast(
-        control=measure.to_metric(a.value),
-        value=measure.to_metric(b.value),
+        control=linearization.to_metric(a.value),
+        challenger=linearization.to_metric(b.value),
         variance=variance * scale,
-        by_rows=unpooled * scale,
-        control_variance=of_control,
-        covariance=-of_control,
+        independent_variance=unpooled * scale,
+        control_variance=control_variance,
+        covariance=-control_variance,
         n=ratio(4 * a.n * b.n, n) / design_effect,
         design_effect=design_effect,
-        lack=_first(lacks),
+        insufficient=_first_failing(failing),
         fixed_p=fixed_p,
         fixed_test=np.select([groups > 0, np.isfinite(freedom)], ["t-test by groups", "Welch's t-test"], "z-test"),
-        sides=(a, b),
+        estimates=(a, b),
     )
 
 
-def paired(samples: Strata, metric: int, measure: Linearization, arm: int, for_equivalence: bool) -> Contrast:
-    stat = metric_statistic(metric)
-    a, b = (
-        ArmEstimate(samples, [each], stat, measure.binning, None) for each in (code(arm, PAIRED_CONTROL), code(arm))
-    )
-    joint = samples.select([code(arm, JOINT)], stat)
-    sample = samples.of_piece[joint.starts]
-    both, sum_a, sum_b, products = (group_sum(sample, row, samples.size) for row in joint.sums)
-    differing = (
-        group_sum(sample, joint.count * joint.read(joint_statistic(metric), "differs"), samples.size)
-        + a.rows.n
-        + b.rows.n
-        - 2 * both
-    )
+def paired_contrast(
+    strata: Strata, metric: int, linearization: Linearization, arm: int, for_equivalence: bool
+) -> Contrast:
+    """Compares the challenger `arm` with the control on the ids that both scored.
 
+    A hard id is hard for both versions, so the difference varies much less than either value. `for_equivalence` says
+    that this metric has a `min_effect`.
+    """
+    statistic, binning = metric_statistic(metric), linearization.binning
+    a = ArmEstimate(strata, [arm_code(arm, Role.PAIRED_CONTROL)], statistic, binning, None)
+    b = ArmEstimate(strata, [arm_code(arm)], statistic, binning, None)
     d, n = b.value - a.value, np.minimum(a.n, b.n)
-    centred = products - a.value * sum_b - b.value * sum_a + both * a.value * b.value
-    covariance = ratio(centred, np.sqrt(np.maximum(a.n * (a.n - 1) * b.n * (b.n - 1), 0)))
+
+    covariance, differing_ids = _read_pairs(strata, metric, arm, a, b)
     by_row = np.maximum(a.variance + b.variance - 2 * covariance, 0)
-    by_group, groups = _by_group(a, b)
-    observed = np.where(groups > 0, by_group, by_row)
-    observed = np.where(observed > _ROUNDING * (a.variance + b.variance), observed, 0)
-    design_effect = np.fmax(ratio(observed, by_row), 1) if measure.binning.is_mean else np.ones(samples.size)
-    # The variance if nothing differs. For a proportion it is McNemar's, (b + c) / n².
+    clustered, groups = _clustered_variance(a, b)
+    observed = np.where(groups > 0, clustered, by_row)
+    observed = np.where(observed > _RELATIVE_ROUNDING * (a.variance + b.variance), observed, 0)
+    design_effect = np.fmax(ratio(observed, by_row), 1) if binning.is_mean else np.ones(strata.sample_count)
+    # The test uses the variance under "no difference". For a proportion that is McNemar's: differing ids / n².
     variance = ratio(observed * (n - 1) + d**2, n)
 
-    is_proportion = _is_proportion(a, b, measure)
+    is_proportion = _is_proportion(a, b, linearization)
     freedom = np.where(groups > 0, groups - 1, np.where(is_proportion, np.inf, n - 1))
-    fixed_p = _two_sided(d, np.where(is_proportion & (groups == 0), variance, observed), freedom)
+    fixed_p = _two_sided_p(d, np.where(is_proportion & (groups == 0), variance, observed), freedom)
 
-    # Versions that hardly ever differ can be shown equivalent, by taking them to differ as often as the guard asks.
-    bounded = for_equivalence & is_proportion & (groups == 0)
-    variance = np.where(bounded, np.maximum(variance, ratio(MIN_DIFFERING, n**2)), variance)
-    lacks = _common_lacks(a, b, variance, design_effect)
-    lacks[InsufficientData.DIFFERENCES] = (differing / design_effect < MIN_DIFFERING) & ~bounded
-    scale, most = measure.difference_scale(a.value, b.value) ** 2, np.sqrt(variance * a.variance)
+    # Identical versions never reach 20 differing ids, and yet should be shown equivalent. A proportion is therefore
+    # taken to differ on 20 at least. On 2,000 identical ids, that gives a standard error of √20 / 2,000 = 0.0022.
+    has_floor = for_equivalence & is_proportion & (groups == 0)
+    variance = np.where(has_floor, np.maximum(variance, ratio(MIN_DIFFERING_IDS, n**2)), variance)
+    failing = _shared_guards(a, b, variance, design_effect)
+    failing[InsufficientData.DIFFERENCES] = (differing_ids / design_effect < MIN_DIFFERING_IDS) & ~has_floor
+
+    scale = linearization.difference_scale(a.value, b.value) ** 2
+    max_covariance = np.sqrt(variance * a.variance)
     return Contrast(
-        control=measure.to_metric(a.value),
-        value=measure.to_metric(b.value),
+        control=linearization.to_metric(a.value),
+        challenger=linearization.to_metric(b.value),
         variance=variance * scale,
-        by_rows=(a.variance + b.variance) * scale,
+        independent_variance=(a.variance + b.variance) * scale,
         control_variance=a.variance * scale,
-        covariance=np.clip((b.variance - a.variance - variance) / 2, -most, most) * scale,
+        covariance=np.clip((b.variance - a.variance - variance) / 2, -max_covariance, max_covariance) * scale,
         n=2 * n / design_effect,
         design_effect=design_effect,
-        lack=_first(lacks),
+        insufficient=_first_failing(failing),
         fixed_p=fixed_p,
         fixed_test=np.select([groups > 0, is_proportion], ["t-test by groups", "McNemar's test"], "paired t-test"),
-        sides=(a, b),
+        estimates=(a, b),
     )
 
 
-def _by_group(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
-    """The difference's variance between groups of units, plus that of the cases in none; and how many groups."""
-    used = (a.grouped_cases + b.grouped_cases) > 0
-    groups, moves = used.sum(axis=1), b.by_group - a.by_group
-    between = ratio(groups * (moves**2).sum(axis=1) - moves.sum(axis=1) ** 2, np.maximum(groups - 1, 0))
-    rest = a.variance - a.grouped_variance + b.variance - b.grouped_variance
-    return np.where(groups > 0, between, 0) + np.maximum(rest, 0), groups
+def _read_pairs(strata: Strata, metric: int, arm: int, a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Floats]:
+    """Returns the covariance of two paired means, and the number of ids on which the versions differ.
+
+    An id also differs if it is a case for one version only, as for precision when only one predicts a positive.
+    """
+    statistic = joint_statistic(metric)
+    joint = strata.select([arm_code(arm, Role.JOINT)], statistic)
+
+    def total(by_cell: Floats) -> Floats:
+        return group_sum(strata.sample_of_stratum[joint.starts], by_cell, strata.sample_count)
+
+    in_both = total(joint.count)
+    sum_a, sum_b, products = (total(joint.read(statistic, name)) for name in ("control", "challenger", "product"))
+    centred = products - a.value * sum_b - b.value * sum_a + in_both * a.value * b.value
+    covariance = ratio(centred, np.sqrt(np.maximum(a.n * (a.n - 1) * b.n * (b.n - 1), 0)))
+    return covariance, total(joint.count * joint.read(statistic, "differs")) + a.count + b.count - 2 * in_both
 
 
-def _is_proportion(a: ArmEstimate, b: ArmEstimate, measure: Linearization) -> Bools:
-    return measure.binning.is_mean & (a.zeros + a.ones + b.zeros + b.ones >= (a.n + b.n) * (1 - _ROUNDING))
+def _clustered_variance(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
+    """Returns the variance of the difference if groups of units are independent, and the number of groups in use.
+
+    If 1,000 users each repeat the same outcome 4 times, this is 4 times the variance by row. Cases without a unit are
+    taken as independent.
+    """
+    groups = ((a.group_weight + b.group_weight) > 0).sum(axis=1)
+    influence = b.group_influence - a.group_influence
+    between = ratio(groups * (influence**2).sum(axis=1) - influence.sum(axis=1) ** 2, np.maximum(groups - 1, 0))
+    without_unit = a.variance - a.variance_in_groups + b.variance - b.variance_in_groups
+    return np.where(groups > 0, between, 0) + np.maximum(without_unit, 0), groups
 
 
-def _two_sided(difference: Floats, variance: Floats, freedom: Floats) -> Floats:
-    p: Floats = 2 * stdtr(freedom, -np.abs(ratio(difference, np.sqrt(variance))))
+def _is_proportion(a: ArmEstimate, b: ArmEstimate, linearization: Linearization) -> Bools:
+    """Says whether the metric is a mean in which every value so far is 0 or 1."""
+    zeros_and_ones = a.zeros + a.ones + b.zeros + b.ones
+    return linearization.binning.is_mean & (zeros_and_ones >= (a.n + b.n) * (1 - _RELATIVE_ROUNDING))
+
+
+def _two_sided_p(difference: Floats, variance: Floats, degrees_of_freedom: Floats) -> Floats:
+    p: Floats = 2 * stdtr(degrees_of_freedom, -np.abs(ratio(difference, np.sqrt(variance))))
     return p
 
 
-def _common_lacks(
+def _shared_guards(
     a: ArmEstimate, b: ArmEstimate, variance: Floats, design_effect: Floats
 ) -> dict[InsufficientData, Bools]:
+    """Marks the samples that fail each of the guards that both kinds of contrast have."""
     smaller = np.minimum(a.n, b.n)
+    rarest_class = np.minimum(a.influence.rarest, b.influence.rarest) / design_effect
+    # The negated comparisons make NaN fail too.
     return {
-        InsufficientData.CASES: ~(smaller >= MIN_CASES - 1e-9),
-        InsufficientData.UNITS: _has_few_units(a) | _has_few_units(b),
-        InsufficientData.CLASSES: np.minimum(a.linear.rarest, b.linear.rarest) / design_effect < MIN_OF_A_CLASS - 1e-9,
-        InsufficientData.SPREAD: ~(variance * smaller > _ROUNDING * np.maximum(a.value**2, b.value**2)),
+        InsufficientData.CASES: ~(smaller >= MIN_CASES - _COUNT_ROUNDING),
+        InsufficientData.UNITS: _has_too_few_units(a) | _has_too_few_units(b),
+        InsufficientData.CLASSES: rarest_class < MIN_PER_CLASS - _COUNT_ROUNDING,
+        InsufficientData.SPREAD: ~(variance * smaller > _RELATIVE_ROUNDING * np.maximum(a.value**2, b.value**2)),
     }
 
 
-def _has_few_units(side: ArmEstimate) -> Bools:
-    cases = side.grouped_cases
-    few = (2 * cases.sum(axis=1) > side.rows.n) & ((cases > 0).sum(axis=1) < MIN_GROUPS)
-    found: Bools = few | (cases.max(axis=1) > LARGEST_GROUP * side.rows.n)
-    return found
+def _has_too_few_units(estimate: ArmEstimate) -> Bools:
+    by_group, total = estimate.group_weight, estimate.sum_of_weights
+    mostly_in_groups = 2 * by_group.sum(axis=1) > total
+    too_few_groups = mostly_in_groups & ((by_group > 0).sum(axis=1) < MIN_GROUPS)
+    too_few: Bools = too_few_groups | (by_group.max(axis=1) > MAX_GROUP_SHARE * total)
+    return too_few
 
 
-def _first(lacks: dict[InsufficientData, Bools]) -> Ints:
-    order = sorted(lacks)
-    return np.select([lacks[lack] for lack in order], order, InsufficientData.NOTHING)
+def _first_failing(failing: dict[InsufficientData, Bools]) -> Ints:
+    guards = sorted(failing)
+    return np.select([failing[guard] for guard in guards], guards, InsufficientData.NONE)

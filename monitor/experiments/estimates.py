@@ -1,104 +1,175 @@
-"""One arm's cases of one metric, weighted so that the arms compared have met the same times."""
+"""Estimates one metric in one arm, with its variance, from an experiment's cells.
+
+The cells come in strata, the periods in which the arms' shares were steady (see allocation.py). `Strata.weights` weighs
+the cases so that two arms have the same mix of those periods. `ArmEstimate` applies the weights, and contrast.py then
+compares two estimates.
+
+Every result has one entry per *sample*, a set of strata that are analysed together. The product analyses one sample at
+a time. The benchmarks pass a thousand analyses of one simulated experiment at once, as a sample each.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import CellLayout, Statistic
 from monitor.aggregates.statistics import Stat
-from monitor.core.arrays import Floats, Ints, group_sum, ratio
-from monitor.experiments.arm_cells import GROUPS
+from monitor.core.arrays import Bools, Floats, Ints, group_sum, ratio
+from monitor.experiments.cells import UNIT_GROUPS
 from monitor.stats.linearization import COARSE_FACTOR, ONE, ZERO, Binning
-
-_WEIGHTED = CellLayout(columns=("value", "squared", "count_w2", "value_w2", "squared_w2"))
 
 
 @dataclass(frozen=True)
 class Strata:
-    """Several samples side by side, such as the days of an experiment. Each is made of pieces of steady allocation."""
+    """An experiment's cells by stratum. An argument `codes` names one arm's cells by their version codes."""
 
-    cells: CellDeltas  # `starts` numbers the piece
-    of_piece: Ints
-    size: int
+    cells: CellDeltas  # `starts` holds the number of each cell's stratum, and not a time
+    sample_of_stratum: Ints
+    sample_count: int
 
-    def select(self, codes: Sequence[int], stat: Statistic) -> CellDeltas:
-        mine = self.cells.where(self._stats == stat.code)
-        return mine.where((mine.versions[:, None] == codes).any(axis=1))
+    @classmethod
+    def one_sample(cls, by_stratum: Sequence[Cells]) -> "Strata":
+        stratum = np.arange(len(by_stratum)).repeat([len(cells) for cells in by_stratum])
+        keys = np.concatenate([cells.keys for cells in (EMPTY, *by_stratum)])
+        sums = np.concatenate([cells.sums for cells in (EMPTY, *by_stratum)], axis=1)
+        return cls(CellDeltas(stratum, keys, sums), np.zeros(len(by_stratum), np.int64), 1)
 
     @cached_property
-    def _stats(self) -> Ints:
+    def _statistic_codes(self) -> Ints:
         return self.cells.statistic_codes
 
-    def by_piece(self, codes: Sequence[int], stat: Statistic = Stat.PREDICTIONS) -> Floats:
-        found = self.select(codes, stat)
-        return group_sum(found.starts, found.count * found.is_overall, len(self.of_piece))
+    def select(self, codes: Sequence[int], statistic: Statistic) -> CellDeltas:
+        cells = self.cells.where(self._statistic_codes == statistic.code)
+        return cells.where((cells.versions[:, None] == codes).any(axis=1))
 
-    def total(self, by_piece: Floats) -> Floats:
-        return group_sum(self.of_piece, by_piece, self.size)
+    def counts(self, codes: Sequence[int], statistic: Statistic = Stat.PREDICTIONS) -> Floats:
+        """Returns the number of rows in each stratum."""
+        cells = self.select(codes, statistic)
+        return group_sum(cells.starts, cells.count * cells.is_overall, len(self.sample_of_stratum))
 
-    def weights(self, control: Sequence[int], arm: Sequence[int]) -> tuple[Floats, Floats]:
-        """Of a case in each piece, for the two arms. A piece weighs nA nB / (nA + nB) in both.
+    def weights(self, control: Sequence[int], challenger: Sequence[int]) -> tuple[Floats, Floats]:
+        """Returns the weight of one case in each stratum, for the control and for the challenger.
 
-        They are scaled so that an arm's weighted count is its effective size (Kish, 1965): with one piece, each is 1.
+        A stratum with nA and nB predictions weighs nA nB / (nA + nB) in both arms, in proportion to how precisely it
+        measures their difference. A stratum of 950 and 50 thus weighs 47.5, one of 500 and 500 weighs 250, and one in
+        which an arm is absent weighs nothing. The weights are then scaled so that an arm's sum of weights is its
+        effective sample size (Kish, 1965). With one stratum, every weight is 1.
         """
-        sizes = self.by_piece(control), self.by_piece(arm)
-        shared = np.nan_to_num(ratio(sizes[0] * sizes[1], sizes[0] + sizes[1]))
-        found = []
-        for size in sizes:
-            raw = np.nan_to_num(ratio(shared, size))
-            found.append(raw * np.nan_to_num(ratio(self.total(shared), self.total(raw * shared)))[self.of_piece])
-        return found[0], found[1]
+        a, b = self.counts(control), self.counts(challenger)
+        stratum_weight = np.nan_to_num(ratio(a * b, a + b))
+
+        def per_case(predictions: Floats) -> Floats:
+            weight = np.nan_to_num(ratio(stratum_weight, predictions))
+            scale = ratio(self._sum_by_sample(stratum_weight), self._sum_by_sample(weight * stratum_weight))
+            scaled: Floats = weight * np.nan_to_num(scale)[self.sample_of_stratum]
+            return scaled
+
+        return per_case(a), per_case(b)
+
+    def _sum_by_sample(self, by_stratum: Floats) -> Floats:
+        return group_sum(self.sample_of_stratum, by_stratum, self.sample_count)
+
+
+class WeightedSums(NamedTuple):
+    """Sums over the cases of each cell, where a case has the value y and the weight w.
+
+    A metric's value comes from the sums under w, and its variance from the sums under w².
+    """
+
+    weight: Floats  # Σw
+    value: Floats  # Σw y
+    squared: Floats  # Σw y²
+    weight_w2: Floats  # Σw²
+    value_w2: Floats  # Σw² y
+    squared_w2: Floats  # Σw² y²
+
+    @classmethod
+    def from_cells(cls, cells: CellDeltas, statistic: Statistic, w: Floats) -> "WeightedSums":
+        count, value, squared = cells.count, cells.read(statistic, "value"), cells.read(statistic, "squared")
+        return cls(count * w, value * w, squared * w, count * w**2, value * w**2, squared * w**2)
+
+    @classmethod
+    def from_histogram(cls, histogram: GroupedHistogram) -> "WeightedSums":
+        return cls(histogram.count, *(histogram[name] for name in cls._fields[1:]))
+
+    def to_histogram(self, sample_count: int, sample: Ints, cell: Ints) -> GroupedHistogram:
+        """Adds up the strata of each sample. Σw takes the place of the count, so a metric reads it as weighted."""
+        layout = CellLayout(columns=self._fields[1:])
+        return GroupedHistogram(sample_count, sample, cell, np.stack(self), layout).rebinned(cell)
+
+    def where(self, chosen: Bools) -> "WeightedSums":
+        return WeightedSums(*(column[chosen] for column in self))
+
+    def variance(self, base: Floats, slope: Floats) -> Floats:
+        """Returns each cell's part of the variance, Σ(w (base + slope y))², if its cases are independent."""
+        squares = base**2 * self.weight_w2 + 2 * base * slope * self.value_w2 + slope**2 * self.squared_w2
+        variance: Floats = np.maximum(squares, 0)
+        return variance
 
 
 class ArmEstimate:
-    """Every array has an entry per sample. Values and variances are of what is tested, such as MSE for RMSE."""
+    """One metric in one arm. Values and variances are those of the tested quantity, such as MSE for RMSE.
+
+    `weights` has the weight of a case in each stratum, and None gives every case the weight 1. An arm has three sizes:
+
+    - `count` is the number of cases, leaving out the strata that weigh nothing.
+    - `sum_of_weights` is the number of unweighted cases that would be as precise. The report shows it as `n`.
+    - `n` is the size that the test uses. It is `sum_of_weights`, except for a metric of scores such as AUC, where it is
+      4 P N / (P + N): 100 positives and 900 negatives give 360.
+    """
 
     def __init__(
-        self, samples: Strata, codes: Sequence[int], stat: Statistic, form: Binning, weights: Floats | None
+        self, strata: Strata, codes: Sequence[int], statistic: Statistic, binning: Binning, weights: Floats | None
     ) -> None:
-        found = samples.select(codes, stat)
-        weight = np.ones(len(found)) if weights is None else weights[found.starts]
-        sample, group, cell = samples.of_piece[found.starts], found.segments, found.cell
-        # Under the weights for the value, and under their squares for its variance.
-        sums = np.concatenate([found.sums[:3] * weight, found.sums[:3] * weight**2])
-        every, grouped = (group == 0) & (weight > 0), (group > 0) & (weight > 0)
-        self.rows = GroupedHistogram(samples.size, sample[every], cell[every], sums[:, every], _WEIGHTED).rebinned(
-            cell[every]
-        )
-        self.linear = form.influence(self.rows)
-        self.value, self.n = self.linear.value, self.linear.n
-        self.variance = self.rows.total(_squares(self.linear.base, self.linear.slope, self.rows.sums))
-        self.by_group, self.grouped_variance = np.zeros((samples.size, GROUPS)), np.zeros(samples.size)
-        self.grouped_cases = np.zeros((samples.size, GROUPS))
+        cells, size = strata.select(codes, statistic), strata.sample_count
+        weight = np.ones(len(cells)) if weights is None else weights[cells.starts]
+        sample, group, cell = strata.sample_of_stratum[cells.starts], cells.segments, cells.cell
+        sums = WeightedSums.from_cells(cells, statistic, weight)
+        overall, grouped = (group == 0) & (weight > 0), (group > 0) & (weight > 0)
+
+        self.histogram = sums.where(overall).to_histogram(size, sample[overall], cell[overall])
+        self.influence = influence = binning.influence(self.histogram)
+        self.count = group_sum(sample[overall], cells.count[overall], size)
+        self.sum_of_weights = self.histogram.n
+        self.n = influence.n
+        self.value = influence.value
+        by_cell = WeightedSums.from_histogram(self.histogram).variance(influence.base, influence.slope)
+        self.variance = self.histogram.total(by_cell)  # as if all cases were independent
+
+        # These two have a column for each group of units. Cases without a unit are in no group.
+        self.group_weight = np.zeros((size, UNIT_GROUPS))  # the group's Σw
+        self.group_influence = np.zeros((size, UNIT_GROUPS))  # how far the group's cases together move `value`
+        self.variance_in_groups = np.zeros(size)  # the part of `variance` that comes from cases in any group
         if grouped.any():
-            self._read_groups(sample[grouped], group[grouped] - 1, cell[grouped], sums[:, grouped])
+            self._read_groups(sample[grouped], group[grouped] - 1, cell[grouped], sums.where(grouped))
 
     @cached_property
     def zeros(self) -> Floats:
-        return self.rows.total(self.rows.count * (self.rows.cell == ZERO))
+        """For a mean, the weight of the cases whose y is exactly 0."""
+        return self.histogram.total(self.histogram.count * (self.histogram.cell == ZERO))
 
     @cached_property
     def ones(self) -> Floats:
-        return self.rows.total(self.rows.count * (self.rows.cell == ONE))
+        """For a mean, the weight of the cases whose y is exactly 1."""
+        return self.histogram.total(self.histogram.count * (self.histogram.cell == ONE))
 
-    def _read_groups(self, sample: Ints, group: Ints, cell: Ints, sums: Floats) -> None:
-        """Each group's influence, and the variance that its cases would have if they were independent."""
-        rows, linear = self.rows, self.linear
-        coarse = rows.with_columns(base=rows.count * linear.base, slope=rows.count * linear.slope).rebinned(
-            rows.cell // COARSE_FACTOR
-        )
-        at = coarse.find(sample, cell)
-        base, slope, place = coarse.mean("base")[at], coarse.mean("slope")[at], sample * GROUPS + group
-        self.by_group = group_sum(place, base * sums[0] + slope * sums[1], rows.size * GROUPS).reshape(-1, GROUPS)
-        self.grouped_cases = group_sum(place, sums[0], rows.size * GROUPS).reshape(-1, GROUPS)
-        self.grouped_variance = group_sum(sample, _squares(base, slope, sums), rows.size)
+    def _read_groups(self, sample: Ints, group: Ints, coarse_cell: Ints, sums: WeightedSums) -> None:
+        # A group's histogram is coarser than the arm's, so each of its cells takes the mean influence of the fine ones.
+        fine, size = self.histogram, self.histogram.size
+        influences = fine.with_columns(base=fine.count * self.influence.base, slope=fine.count * self.influence.slope)
+        coarse = influences.rebinned(fine.cell // COARSE_FACTOR)
+        at = coarse.find(sample, coarse_cell)
+        base, slope = coarse.mean("base")[at], coarse.mean("slope")[at]
 
+        def sum_by_group(values: Floats) -> Floats:
+            return group_sum(sample * UNIT_GROUPS + group, values, size * UNIT_GROUPS).reshape(size, UNIT_GROUPS)
 
-def _squares(base: Floats, slope: Floats, sums: Floats) -> Floats:
-    """For each cell, the sum of (weight * (base + slope * y))²."""
-    found: Floats = np.maximum(base**2 * sums[3] + 2 * base * slope * sums[4] + slope**2 * sums[5], 0)
-    return found
+        self.group_weight = sum_by_group(sums.weight)
+        self.group_influence = sum_by_group(base * sums.weight + slope * sums.value)
+        self.variance_in_groups = group_sum(sample, sums.variance(base, slope), size)

@@ -1,8 +1,8 @@
-"""One running experiment: it takes the join's changes, looks at them on the schedule, and keeps its verdict.
+"""Runs one experiment: counts the join's deltas, analyses the mature data at each check, and records the verdict.
 
-Up to when the labels of every arm are complete.
-
-How much of an experiment's mature data has changed after it was looked at.
+Recorded evidence is never taken back by later data, so an analysis must not be recorded on data that is incomplete. Two
+helpers see to that. `ArmMaturity` says up to when the labels of every arm are complete, and `RevisionTracker` notices
+when data that was taken for complete changes after all.
 """
 
 from collections import deque
@@ -16,17 +16,16 @@ from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.config.experiment import ExperimentSettings
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MAX_TIME, MIN_TIME, MINUTE, floor
-from monitor.experiments import templates
 from monitor.experiments.aggregator import ExperimentAggregator, ModelContext
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.analysis import Design, InterimAnalysis, decide
-from monitor.experiments.arm_cells import CONTROL, holds_metric
-from monitor.experiments.buckets import ExperimentBuckets
+from monitor.experiments.assignment import is_in_experiment, read_arms
+from monitor.experiments.cells import CONTROL, ExperimentBuckets, holds_metric
 from monitor.experiments.contrast import MIN_CASES
-from monitor.experiments.days import Days
-from monitor.experiments.results import Result
+from monitor.experiments.diagnostics import DailyEffects
+from monitor.experiments.results import Result, build_result
 from monitor.experiments.state import Decision, ExperimentState
-from monitor.experiments.summary import describe
+from monitor.experiments.templates import summarize
 from monitor.join.delta import JoinDelta, PredictionsAdded
 from monitor.join.records import received
 from monitor.stats.linearization import ZERO
@@ -35,221 +34,266 @@ from monitor.windows.buckets import Buckets
 from monitor.windows.maturity import Maturity, MaturityState, mature_reach
 from monitor.windows.view import ModelView
 
-UNSETTLED = 0.01
-"""While history is being sent, one arm's may be in and another's not."""
-REWRITTEN = 0.1
-"""Past this, what earlier looks showed was of other data."""
+MAX_RECENTLY_REVISED = 0.01
+"""An analysis is not recorded if more than this share of the mature cases has just changed.
+
+While history is being sent, one arm's sales may have arrived and the other's not, which would look like a sure winner.
+"""
+MAX_REVISED = 0.1
+"""The evidence is dropped if more than this share of the mature cases has changed since the last recorded analysis.
+
+After a faulty batch of labels is corrected, the earlier p-values describe data that no longer exists.
+"""
 
 
 class ArmMaturity:
-    """Each arm learns its own delays: among all traffic, those of a small and slow arm would go unseen."""
+    """Learns each arm's own label delay, and says up to when all arms are mature.
 
-    def __init__(self, states: dict[int, MaturityState], make: Callable[[MaturityState], Maturity]) -> None:
-        self._states, self._make = states, make
-        self._arms = {arm: make(state) for arm, state in states.items()}
+    The model's maturity waits for 99% of all labels. That overlooks a challenger with 0.9% of the traffic whose labels
+    take 6 hours longer, and the challenger would be judged on its fastest labels alone.
+    """
 
-    def note_predictions(self, arm: Ints, arrivals: Ints) -> None:
-        for each in np.unique(arm).tolist():
-            if each not in self._arms:
-                self._arms[each] = self._make(self._states.setdefault(each, MaturityState()))
-            mine = arrivals[arm == each]
-            self._arms[each].note_predictions(len(mine), int(mine[0]), int(mine[-1]))
+    def __init__(self, states: dict[int, MaturityState], new_maturity: Callable[[MaturityState], Maturity]) -> None:
+        self._states = states
+        self._new_maturity = new_maturity
+        self._by_arm = {arm: new_maturity(state) for arm, state in states.items()}
+
+    def note_predictions(self, arms: Ints, arrivals: Ints) -> None:
+        """Takes the arm and the arrival time of some new predictions, in order of arrival."""
+        for arm in np.unique(arms).tolist():
+            if arm not in self._by_arm:
+                self._by_arm[arm] = self._new_maturity(self._states.setdefault(arm, MaturityState()))
+            times = arrivals[arms == arm]
+            self._by_arm[arm].note_predictions(len(times), int(times[0]), int(times[-1]))
 
     def note_outcomes(self, last_arrival: int) -> None:
-        for maturity in self._arms.values():
+        for maturity in self._by_arm.values():
             maturity.note_outcomes(last_arrival)
 
     def update(
-        self, read: Callable[[int, int, int], Cells], traffic: Allocation, clock: int, confirmed: int = MAX_TIME
+        self, read_arm: Callable[[int, int, int], Cells], traffic: Allocation, clock: int, confirmed: int = MAX_TIME
     ) -> int | None:
-        """`read` gives an arm's cells between two times. None while an arm's delay is being learned."""
-        for arm, maturity in self._arms.items():
-            maturity.update(partial(read, arm), clock, confirmed)
+        """Returns the exclusive end of the event time that is mature in all arms, or None while a delay is unknown.
+
+        `read_arm` gives an arm's cells between two times. `clock` and `confirmed` are as for `Maturity.update`.
+        """
+        for arm, maturity in self._by_arm.items():
+            maturity.update(partial(read_arm, arm), clock, confirmed)
         ends = {arm: until for arm, state in self._states.items() if (until := state.until) is not None}
-        if self.learning(traffic) or not ends:
+        if self.still_learning(traffic) or not ends:
             return None
-        # An arm whose last prediction is mature holds up no other.
-        waiting = [arm for arm in _weighty(traffic) if traffic.predictions[traffic.starts >= ends[arm], arm].any()]
-        return min(ends[arm] for arm in waiting) if waiting else max(ends.values())
+        # An arm whose last prediction is mature, such as one that has been switched off, holds up no other arm.
+        immature = [
+            arm for arm in _awaited_arms(traffic) if traffic.predictions[traffic.starts >= ends[arm], arm].any()
+        ]
+        return min(ends[arm] for arm in immature) if immature else max(ends.values())
 
     def rewind(self, now: int) -> int:
-        """Returns the latest time that is still mature in any arm."""
-        for maturity in self._arms.values():
+        """Moves each arm back to a clock of `now`. Returns the latest time that is still mature in any arm."""
+        for maturity in self._by_arm.values():
             maturity.rewind(now)
         return max((state.until for state in self._states.values() if state.until is not None), default=MIN_TIME)
 
-    def learning(self, traffic: Allocation) -> list[int]:
-        return [arm for arm in _weighty(traffic) if self._states[arm].until is None]
+    def still_learning(self, traffic: Allocation) -> list[int]:
+        """Returns the awaited arms whose label delay is not known yet."""
+        return [arm for arm in _awaited_arms(traffic) if self._states[arm].until is None]
 
     def lag_at_end(self, total: Cells) -> int:
-        return self._make(MaturityState()).lag_at_end(total.pooled())
+        """Returns how much time to hold back at the end of a replay, for the business values that may still come."""
+        return self._new_maturity(MaturityState()).lag_at_end(total.pooled())
 
 
-def _weighty(traffic: Allocation) -> list[int]:
-    """A challenger with too few predictions to be tested, such as a stray version, is not waited for."""
+def _awaited_arms(traffic: Allocation) -> list[int]:
+    """Leaves out the challengers with too few predictions to be tested, so that a stray version holds up nobody."""
     counts = enumerate(traffic.predictions.sum(axis=0))
     return [arm for arm, count in counts if count >= (1 if arm == CONTROL else MIN_CASES)]
 
 
-class Revisions:
+class RevisionTracker:
+    """Measures how much of the mature data changes. A change is recent for `recent` of the model's clock."""
+
     def __init__(self, recent: int) -> None:
         self._recent = recent
-        self._latest: deque[tuple[int, Floats]] = deque()
-        self._since_look = np.zeros(2)
+        self._recent_revisions: deque[tuple[int, Floats]] = deque()
+        self._since_reset = np.zeros(2)
 
-    def note(self, changes: CellDeltas, horizon: int, clock: int) -> None:
-        revised = _cases(changes.where(changes.starts < horizon))
-        self._forget(clock)
-        self._latest.append((clock, revised))
-        self._since_look += revised
+    def add(self, deltas: CellDeltas, mature_until: int, clock: int) -> None:
+        revised = _count_cases(deltas.where(deltas.starts < mature_until))
+        self._expire(clock)
+        self._recent_revisions.append((clock, revised))
+        self._since_reset += revised
 
-    def are_settled(self, mature: CellDeltas, clock: int) -> bool:
-        self._forget(clock)
-        return bool(np.all(sum(revised for _, revised in self._latest) <= UNSETTLED * _cases(mature)))
+    def is_settled(self, mature: CellDeltas, clock: int) -> bool:
+        """Says whether so little has changed recently that an analysis of the `mature` cells may be recorded."""
+        self._expire(clock)
+        recent = sum(revised for _, revised in self._recent_revisions)
+        return bool(np.all(recent <= MAX_RECENTLY_REVISED * _count_cases(mature)))
 
-    def take_rewritten(self, mature: CellDeltas) -> bool:
-        """Since the last call."""
-        revised, self._since_look = self._since_look, np.zeros(2)
-        return bool(np.any(revised > REWRITTEN * _cases(mature)))
+    def is_rewritten(self, mature: CellDeltas) -> bool:
+        """Says whether so much has changed since the last `reset` that the earlier evidence no longer holds."""
+        return bool(np.any(self._since_reset > MAX_REVISED * _count_cases(mature)))
 
-    def _forget(self, clock: int) -> None:
-        while self._latest and self._latest[0][0] < clock - self._recent:
-            self._latest.popleft()
+    def reset(self) -> None:
+        self._since_reset = np.zeros(2)
+
+    def _expire(self, clock: int) -> None:
+        while self._recent_revisions and self._recent_revisions[0][0] < clock - self._recent:
+            self._recent_revisions.popleft()
 
 
-def _cases(changes: CellDeltas) -> Floats:
-    """All of them, and those that are not zero: where sales are rare, a few are a large revision."""
-    counts = np.abs(changes.count) * holds_metric(changes) * changes.is_overall
-    return np.array([counts.sum(), counts[changes.cell != ZERO].sum()])
+def _count_cases(cells: CellDeltas) -> Floats:
+    """Returns two counts of the cases that are added or subtracted: all of them, and those that are not zero.
+
+    Either count can exceed a limit. Among 100,000 visits with 200 sales, 50 more sales are a large revision.
+    """
+    counts = np.abs(cells.count) * holds_metric(cells) * cells.is_overall
+    return np.array([counts.sum(), counts[cells.cell != ZERO].sum()])
 
 
 class Experiment:
-    def __init__(self, settings: ExperimentSettings, state: ExperimentState, host: ModelContext) -> None:
-        model = host.settings
-        self.settings, self.state = settings, state
-        self._bucket, self._reach = model.timing.bucket, mature_reach(model)
-        self._design = Design(settings, model, [host.metrics[name] for name in settings.metrics])
-        self.counting = ExperimentAggregator(settings, state, host, self._design.measures)
-        self._ledger = ExperimentBuckets(
-            Buckets(BucketStore(host.database, host.owner(state)), state.kept, self._bucket)
-        )
-        self._days = Days(self._ledger)
-        codes = host.codebook.value_codes
-        self._horizon = ArmMaturity(
-            state.maturity, partial(Maturity, settings=model, value_codes=codes, of=settings.metrics)
-        )
-        self._revisions = Revisions(min(model.timing.check_every, MINUTE))
-        self._look: InterimAnalysis | None = None
-        self._result: Result | None = None
-        self._forget_what_is_ruled_out()
+    """One experiment, loaded from the database. It updates `state` in place, and the model's pipeline saves that."""
+
+    def __init__(self, settings: ExperimentSettings, state: ExperimentState, context: ModelContext) -> None:
+        self.settings = settings
+        self.state = state
+        self._model = model = context.settings
+        self._design = Design(settings, model, [context.metrics[name] for name in settings.metrics])
+        self._aggregator = ExperimentAggregator(settings, state, context, self._design.linearizations)
+        store = BucketStore(context.database, context.owner(state))
+        self._buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
+        self._daily_effects = DailyEffects(self._buckets)
+        new_maturity = partial(Maturity, settings=model, value_codes=context.codebook.value_codes, of=settings.metrics)
+        self._maturity = ArmMaturity(state.maturity, new_maturity)
+        self._revisions = RevisionTracker(min(model.timing.check_every, MINUTE))
+        self._last_analysis: InterimAnalysis | None = None  # None until the first check after loading
+        self._cached_result: Result | None = None
+        self._drop_excluded_evidence()
 
     def apply(self, delta: JoinDelta, clock: int) -> None:
         """Counts the joined rows that a delta changed. `clock` is the model's clock."""
+        parts = []
         for change in delta.row_changes:
+            parts += self._aggregator.count_change(change)
             if isinstance(change, PredictionsAdded):
-                arm, records = self.counting.add_predictions(change.known, change.new, change.outcomes)
-                self._horizon.note_predictions(arm, records["arrival"])
-            else:
-                self.counting.change_outcomes(change.predictions, change.before, change.after)
+                arms = read_arms(self.state, change.new.records)
+                inside = is_in_experiment(arms)
+                self._maturity.note_predictions(arms[inside], change.new.records["arrival"][inside])
         if len(delta.outcomes):
-            self._horizon.note_outcomes(int(received(delta.outcomes).max()))
-        if len(changes := combine(self.counting.rows)):
-            self._ledger.add(changes)
-            # Before the first horizon, any past time may turn out to be mature.
-            horizon = floor(clock, self._bucket) if self.state.horizon is None else self.state.horizon
-            self._revisions.note(changes, horizon, clock)
-        self.counting.rows.clear()
-
-    def save(self) -> None:
-        self._ledger.buckets.save()
-        self.counting.units.save()
+            self._maturity.note_outcomes(int(received(delta.outcomes).max()))
+        if len(deltas := combine(parts)):
+            self._buckets.add(deltas)
+            mature_until = self.state.mature_until
+            if mature_until is None:
+                # Until the delays are known, any past time may turn out to be mature.
+                mature_until = floor(clock, self._model.timing.bucket)
+            self._revisions.add(deltas, mature_until, clock)
 
     def check(self, view: ModelView) -> None:
-        state, clock, now = self.state, view.clock, view.now
-        reached = self._horizon.update(self._ledger.of_arm, self._allocation(), clock, view.confirmed)
-        if view.is_final and view.mature_until == now:
-            lag = self._horizon.lag_at_end(self._ledger.buckets.read(MIN_TIME, MAX_TIME))
-            reached = floor(clock - lag, self._bucket) if lag else now
-        if reached is not None:
-            state.horizon = max(min(reached, now), MIN_TIME if state.horizon is None else state.horizon)
-        look = self._take_look()
-        if view.is_final or self._revisions.are_settled(look.samples.cells, clock):
-            if self._revisions.take_rewritten(look.samples.cells):
-                state.evidence, state.halves, state.before_edits = {}, {}, []
-                look = self._take_look()
-            self._record(look, clock)
-        self._look, self._result = look, None
-        self._ledger.buckets.expire(min(view.confirmed, now), self._reach, MAX_TIME)
+        """Analyses the mature data and, unless that data is still changing, records the evidence and the verdict."""
+        state = self.state
+        self._advance_maturity(view)
+        analysis = self._take_look()
+        if view.is_final or self._revisions.is_settled(analysis.strata.cells, view.clock):
+            is_rewritten = self._revisions.is_rewritten(analysis.strata.cells)
+            self._revisions.reset()
+            if is_rewritten:
+                state.evidence, state.aa_evidence, state.before_edits = {}, {}, []
+                analysis = self._take_look()
+            self._record(analysis, view.clock)
+        self._last_analysis, self._cached_result = analysis, None
+        self._buckets.roll_up(min(view.confirmed, view.now), mature_reach(self._model))
 
     def rewind(self, now: int) -> None:
-        """Forgets the looks that took time for mature because the clock was ahead."""
+        """Goes back to a clock of `now`, and drops the evidence from time that only a wrong clock had made mature."""
         state = self.state
-        state.kept.rewind(now)
-        until = self._horizon.rewind(now)
-        if state.horizon is not None and state.horizon > until:
-            state.horizon, state.decision, state.before_edits = None, None, []
-            for arm, shown in state.evidence.items():
-                state.evidence[arm] = {name: each for name, each in shown.items() if each.until <= until}
-        if state.announcement and state.announcement.heard:
-            state.announcement.heard = min(state.announcement.heard, now)
+        state.retention.rewind(now)
+        mature_until = self._maturity.rewind(now)
+        if state.mature_until is not None and state.mature_until > mature_until:
+            state.mature_until, state.decision, state.before_edits = None, None, []
+            self._drop_evidence_after(mature_until)
+        if state.announcement and state.announcement.live_since:
+            state.announcement.live_since = min(state.announcement.live_since, now)
+
+    def save(self) -> None:
+        self._buckets.save()
+        self._aggregator.save()
 
     @property
     def summary(self) -> str:
-        look = self._latest
-        return templates.summary(look, self.state, self._horizon.learning(look.allocation))
+        """The verdict, or what the experiment is waiting for, in a sentence or two."""
+        analysis = self._latest_analysis()
+        return summarize(analysis, self.state, self._maturity.still_learning(analysis.allocation))
 
     def result(self, timed: bool) -> Result:
-        """As of the last check."""
-        if self._result is None or self._look is None:
-            look = self._latest
-            self._result = describe(
-                look, self.state, self.summary, self._ledger, self._days.of(look) if timed else None
-            )
-        return self._result
+        """Returns the report's section as of the last check. `timed` is False if the predictions have no timestamps."""
+        if self._cached_result is None or self._last_analysis is None:
+            analysis, summary = self._latest_analysis(), self.summary
+            daily_effects = self._daily_effects.compute(analysis) if timed else None
+            self._cached_result = build_result(analysis, self.state, summary, self._buckets, daily_effects)
+        return self._cached_result
 
-    @property
-    def _latest(self) -> InterimAnalysis:
-        return self._look or self._take_look()
+    def _latest_analysis(self) -> InterimAnalysis:
+        return self._last_analysis or self._take_look()
 
     @property
     def _end(self) -> int:
-        return MAX_TIME if self.settings.end is None else self._ledger.edge(self.settings.end, up=True)
-
-    def _forget_what_is_ruled_out(self) -> None:
-        """By a new `end`, or a longer `min_duration`."""
-        state, longer = self.state, self.settings.min_duration > self.state.min_duration
-        state.min_duration = self.settings.min_duration
-        for arm, shown in state.evidence.items():
-            state.evidence[arm] = {name: each for name, each in shown.items() if each.until <= self._end and not longer}
+        """The setting `end`, rounded up to a bucket's edge."""
+        return MAX_TIME if self.settings.end is None else self._buckets.edge(self.settings.end, up=True)
 
     def _allocation(self) -> Allocation:
-        return self._ledger.allocation(len(self.state.arms)).before(self._end)
+        return self._buckets.allocation(len(self.state.arms)).before(self._end)
+
+    def _advance_maturity(self, view: ModelView) -> None:
+        state, now = self.state, view.now
+        reached = self._maturity.update(self._buckets.read_arm, self._allocation(), view.clock, view.confirmed)
+        if view.is_final and view.mature_until == now:
+            # A replay has ended with all its labels, but a value such as a sum may have been cut off in a slower arm.
+            lag = self._maturity.lag_at_end(self._buckets.total())
+            reached = floor(view.clock - lag, self._model.timing.bucket) if lag else now
+        if reached is not None:
+            state.mature_until = max(min(reached, now), MIN_TIME if state.mature_until is None else state.mature_until)
 
     def _take_look(self) -> InterimAnalysis:
-        end, horizon = self._end, self.state.horizon
-        allocation = self._allocation()
-        strata = allocation.one_stratum() if self.settings.paired else allocation.strata()
-        starts = allocation.starts[strata].tolist()
-        until = MIN_TIME if horizon is None else min(self._ledger.edge(horizon), end)
-        self._ledger.buckets.pin_edges([*starts, until, end])
+        end, allocation = self._end, self._allocation()
+        # The versions of a paired experiment meet on the same ids, so changing shares cannot bias it.
+        stratum_rows = allocation.one_stratum() if self.settings.paired else allocation.strata()
+        starts = allocation.starts[stratum_rows].tolist()
+        until = MIN_TIME if self.state.mature_until is None else min(self._buckets.edge(self.state.mature_until), end)
+        self._buckets.pin_edges([*starts, until, end])
         edges = [start for start in starts if start < until]
         if edges:
             edges.append(until)
-        return InterimAnalysis(
-            self._design, self.state, allocation, strata, edges, self._ledger.pieces("strata", edges, groups=True)
-        )
+        cells = self._buckets.read_between("strata", edges, with_groups=True)
+        return InterimAnalysis(self._design, self.state, allocation, stratum_rows, edges, cells)
 
-    def _record(self, look: InterimAnalysis, clock: int) -> None:
-        """Nothing from before `min_duration` is remembered, or a novelty that wore off would still win at its end."""
+    def _record(self, analysis: InterimAnalysis, clock: int) -> None:
+        """Stores an analysis's evidence and verdict.
+
+        No evidence about a challenger is stored during a mismatch or before `min_duration`. Otherwise a novelty that
+        gave p = 0.001 on the first day and then wore off would still win when the week is over.
+        """
         state, names = self.state, self.settings.metrics
-        state.mismatch = bool(look.split and look.split.is_off(state.mismatch))
-        state.halves = {name: each.evidence for name, each in zip(names, look.halves, strict=True)}
-        if state.mismatch or look.is_too_soon:
+        state.mismatch = bool(analysis.sample_ratio and analysis.sample_ratio.is_mismatch(state.mismatch))
+        state.aa_evidence = {name: result.evidence for name, result in zip(names, analysis.aa_results, strict=True)}
+        if state.mismatch or analysis.is_before_min_duration:
             state.decision = None
             return
-        for arm, judged in look.judged.items():
-            state.evidence[arm] = {name: each.evidence for name, each in zip(names, judged, strict=True)}
+        for arm, by_metric in analysis.results.items():
+            state.evidence[arm] = {name: result.evidence for name, result in zip(names, by_metric, strict=True)}
         earlier = state.decision
-        found = decide(look.judged, self.settings.control, earlier.winner if earlier else None)
-        if not earlier or (earlier.verdict, earlier.winner) != found:
-            state.decision = Decision(*found, clock) if found else None
+        decided = decide(analysis.results, self.settings.control, earlier.winner if earlier else None)
+        if not earlier or (earlier.verdict, earlier.winner) != decided:
+            state.decision = Decision(*decided, clock) if decided else None
+
+    def _drop_excluded_evidence(self) -> None:
+        """Drops the evidence that edited settings exclude: what came after `end`, or all if `min_duration` grew."""
+        state = self.state
+        if self.settings.min_duration > state.min_duration:
+            state.evidence = {arm: {} for arm in state.evidence}
+        state.min_duration = self.settings.min_duration
+        self._drop_evidence_after(self._end)
+
+    def _drop_evidence_after(self, end: int) -> None:
+        evidence = self.state.evidence
+        for arm, by_metric in evidence.items():
+            evidence[arm] = {name: shown for name, shown in by_metric.items() if shown.mature_until <= end}

@@ -1,152 +1,235 @@
-"""A model's running experiments.
+"""Manages all the experiments of one model. The model's pipeline talks to this module.
 
-Brings a model's stored experiments in line with the configuration, losing nothing that an undo would need.
+`configure_experiments` brings the stored experiments in line with the configuration. No edit destroys anything for 24
+hours, so a typo cannot cost weeks of data. `ExperimentSet` then passes deltas and checks on to each experiment, and
+turns their verdicts into findings for the alerts SampleRatioMismatch and ExperimentDecided.
 """
 
 import logging
 from collections.abc import Hashable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from itertools import count
 
+from msgspec.structs import replace
+
+from monitor.checks.findings import AlertKey, Breach, Finding, Firing, Recovered
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.model import ModelSettings
+from monitor.core.times import HOUR, MAX_TIME
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment import Experiment
-from monitor.experiments.state import EarlierEvidence, ExperimentSetState, ExperimentState, RemovedExperiment
+from monitor.experiments.state import (
+    Announcement,
+    EvidenceBeforeEdit,
+    ExperimentSetState,
+    ExperimentState,
+    RemovedExperiment,
+)
 from monitor.join.delta import JoinDelta
 from monitor.windows.view import ModelView
 
 log = logging.getLogger(__name__)
 
+MISMATCH_ALERT, DECIDED_ALERT = "SampleRatioMismatch", "ExperimentDecided"
+ANNOUNCEMENT_DURATION = HOUR
+"""How long ExperimentDecided fires. A verdict is news and no fault, so it ends before Alertmanager would repeat it."""
+
 
 def configure_experiments(
     state: ExperimentSetState,
-    wanted: Mapping[str, ExperimentSettings],
+    configured: Mapping[str, ExperimentSettings],
     model: ModelSettings,
     last_event: int,
     clock: int,
 ) -> list[ExperimentState]:
-    """Changes `state`. Returns the removed experiments whose sums are now to be deleted."""
+    """Updates `state` to the configured experiments, and returns those whose cells the caller must now delete.
+
+    `last_event` is the arrival time of the model's last event, and `clock` is the model's confirmed clock.
+    """
+    # 1. Set aside each experiment that is gone, or whose cells do not fit its new settings.
     for name, stored in list(state.experiments.items()):
-        if name not in wanted or _sums_key(wanted[name]) != _sums_key(stored.settings):
-            change = "has a new definition, and starts again" if name in wanted else "was removed"
+        if name not in configured or _cells_key(configured[name]) != _cells_key(stored.settings):
+            change = "has a new definition, and starts again" if name in configured else "was removed"
             log.warning("The experiment %s %s. Undoing the edit within 24 hours brings its sums back", name, change)
             state.removed.append(RemovedExperiment(name, state.experiments.pop(name)))
-    for name, settings in wanted.items():
-        for each in [each for each in state.removed if each.name == name]:
-            if _sums_key(each.state.settings) == _sums_key(settings):
-                state.removed.remove(each)
-                state.experiments[name] = each.state
 
-    # An experiment that has no arm's maturity has counted no prediction.
-    deleted = [each for each in state.removed if clock >= each.undo.end or not each.state.maturity]
-    state.removed = [each for each in state.removed if each not in deleted]
-    for each in state.removed:
-        each.can_count = not any(model_problems(each.state.settings, model))
+    # 2. Bring back each experiment whose edit has been undone.
+    for name, settings in configured.items():
+        for removed in list(state.removed):
+            if removed.name == name and _cells_key(removed.state.settings) == _cells_key(settings):
+                state.removed.remove(removed)
+                state.experiments[name] = removed.state
 
-    for name, settings in wanted.items():
+    # 3. Delete those that can no longer be undone, and those that never counted a prediction and so have no maturity.
+    deleted = [removed for removed in state.removed if clock >= removed.undo.end or not removed.state.maturity]
+    state.removed = [removed for removed in state.removed if removed not in deleted]
+    for removed in state.removed:
+        removed.can_count = not any(model_problems(removed.state.settings, model))
+
+    # 4. Apply the edits that keep the cells, and create the new experiments.
+    for name, settings in configured.items():
         if name in state.experiments:
-            _change_test(state.experiments[name], settings)
+            _apply_edit(state.experiments[name], settings)
             continue
-        state.serials += 1
+        state.last_serial += 1
         state.experiments[name] = ExperimentState(
-            serial=state.serials,
-            slot=next(free for free in count() if free not in state.slots),
+            serial=state.last_serial,
+            slot=next(slot for slot in count() if slot not in state.slots),
             definition=_definition(settings),
-            opened=last_event,
+            created_after=last_event,
             arms=settings.named_arms or [settings.control],
             thresholds=dict(model.threshold),
             min_duration=settings.min_duration,
         )
-    return [each.state for each in deleted]
+    return [removed.state for removed in deleted]
 
 
 def _definition(settings: ExperimentSettings) -> str:
+    """Returns the settings as they are stored. Any change in this text is taken for an edit by the user."""
     return settings.model_dump_json(exclude_defaults=True)
 
 
-def _sums_key(settings: ExperimentSettings) -> Hashable:
-    """The settings that decide what is summed. The others only decide how the sums are tested."""
+def _cells_key(settings: ExperimentSettings) -> Hashable:
+    """Returns the settings that decide what the cells hold. The others, such as `alpha`, only affect the test."""
     arms, cap = tuple(settings.named_arms), frozenset(settings.cap.items())
     return settings.control, settings.metrics, arms, settings.paired, cap, settings.start
 
 
-def _change_test(state: ExperimentState, settings: ExperimentSettings) -> None:
-    """Forgets the evidence that does not hold under the new settings. The next look tests all the sums again."""
+def _apply_edit(state: ExperimentState, settings: ExperimentSettings) -> None:
+    """Applies new settings that keep the cells, and drops the evidence that does not hold under them.
+
+    The next analysis tests all the cells again. If the edit undoes one of the last day, the old evidence comes back.
+    """
     old, definition = state.settings, _definition(settings)
     if definition == state.definition:
         return
-    earlier = next((each for each in state.before_edits if each.definition == definition), None)
-    current = EarlierEvidence(
+    restored = next((before for before in state.before_edits if before.definition == definition), None)
+    current = EvidenceBeforeEdit(
         state.definition, deepcopy(state.evidence), state.mismatch, state.decision, state.min_duration
     )
-    state.before_edits = [*(each for each in state.before_edits if each is not earlier), current]
+    state.before_edits = [*(before for before in state.before_edits if before is not restored), current]
     state.definition = definition
-    if earlier:
-        state.evidence, state.mismatch, state.decision = earlier.evidence, earlier.mismatch, earlier.decision
-        state.min_duration = earlier.min_duration
+    if restored:
+        state.evidence, state.mismatch, state.decision = restored.evidence, restored.mismatch, restored.decision
+        state.min_duration = restored.min_duration
     elif settings.min_effect != old.min_effect:
-        # The test is tuned to `min_effect`, and the best p-value of two tests is no valid p-value.
+        # The test is tuned to `min_effect`, and the smaller p-value of two different tests is no valid p-value.
         state.evidence = {}
     elif settings.alpha != old.alpha:
+        # A p-value does not depend on `alpha`. Equivalence was read from an interval, which does.
         state.evidence = {
-            arm: {metric: replace(each, equivalent=False) for metric, each in shown.items()}
-            for arm, shown in state.evidence.items()
+            arm: {metric: replace(shown, equivalent=False) for metric, shown in by_metric.items()}
+            for arm, by_metric in state.evidence.items()
         }
 
 
 class ExperimentSet:
-    """`experiments` has the configured ones. `counting` also has those that were removed less than a day ago."""
+    """One model's experiments. `experiments` has the configured ones, by name.
 
-    def __init__(self, state: ExperimentSetState, host: ModelContext) -> None:
+    An experiment that was removed less than a day ago goes on counting, but is neither checked nor reported. Each
+    argument `clock` is the model's clock.
+    """
+
+    def __init__(self, state: ExperimentSetState, context: ModelContext) -> None:
+        def load(stored: ExperimentState) -> Experiment:
+            return Experiment(stored.settings, stored, context)
+
         self._state = state
-        self.experiments = {name: Experiment(each.settings, each, host) for name, each in state.experiments.items()}
-        removed = [Experiment(each.state.settings, each.state, host) for each in state.removed if each.can_count]
-        self.counting = [*self.experiments.values(), *removed]
+        self.experiments = {name: load(stored) for name, stored in state.experiments.items()}
+        self._counting = [*self.experiments.values()]
+        self._counting += [load(removed.state) for removed in state.removed if removed.can_count]
 
     def apply(self, delta: JoinDelta, clock: int) -> None:
-        """Counts a join delta in each experiment. `clock` is the model's clock."""
-        for experiment in self.counting:
+        """Counts a join delta in each experiment."""
+        for experiment in self._counting:
             experiment.apply(delta, clock)
         for removed in self._state.removed:
             if not removed.can_count:
-                removed.state.missed += delta.predictions_read + len(delta.outcomes)
+                removed.state.missed_events += delta.predictions_read + len(delta.outcomes)
+
+    def check(self, view: ModelView, isolation: CheckIsolation) -> None:
+        for name, experiment in self.experiments.items():
+            isolation.run(f"experiment {name}", partial(experiment.check, view))
 
     def note_time(self, wall: int, clock: int) -> None:
-        for each in self._state.removed:
-            each.undo.begin(wall)
+        """Starts the undo period of each new edit at the wall time, and drops the evidence whose period is over."""
+        for removed in self._state.removed:
+            removed.undo.begin(wall)
         for state in self._state.experiments.values():
-            for earlier in state.before_edits:
-                earlier.undo.begin(wall)
-            state.before_edits = [earlier for earlier in state.before_edits if clock < earlier.undo.end]
+            for before in state.before_edits:
+                before.undo.begin(wall)
+            state.before_edits = [before for before in state.before_edits if clock < before.undo.end]
 
     def is_deletion_due(self, clock: int) -> bool:
-        return any(clock >= each.undo.end for each in self._state.removed)
-
-    def check(self, view: ModelView, guard: CheckIsolation) -> None:
-        for name, experiment in self.experiments.items():
-            guard.run(f"experiment {name}", partial(experiment.check, view))
+        """Says whether `configure_experiments` would now delete a removed experiment."""
+        return any(clock >= removed.undo.end for removed in self._state.removed)
 
     def rewind(self, now: int) -> None:
-        for experiment in self.counting:
+        for experiment in self._counting:
             experiment.rewind(now)
 
     def notes(self) -> Iterator[str]:
-        for each in self._state.removed:
+        """Yields the report's notes on removed experiments, and on restored ones that missed events."""
+        for removed in self._state.removed:
             yield (
-                f"the experiment {each.name} was removed or redefined. Its sums are kept {each.undo.describe_end()}, "
-                "so that the edit can still be undone."
+                f"the experiment {removed.name} was removed or redefined. Its sums are kept "
+                f"{removed.undo.describe_end()}, so that the edit can still be undone."
             )
         for name, state in self._state.experiments.items():
-            if state.missed:
+            if state.missed_events:
                 yield (
-                    f"the experiment {name} lacks {state.missed:,} events, which were read while it and one of its "
-                    "metrics were out of the configuration."
+                    f"the experiment {name} lacks {state.missed_events:,} events, which were read while it and one of "
+                    "its metrics were out of the configuration."
                 )
 
     def save(self) -> None:
-        for experiment in self.counting:
+        """Writes each experiment's cells and units. The caller saves the `ExperimentSetState`."""
+        for experiment in self._counting:
             experiment.save()
+
+
+def experiment_findings(experiments: Mapping[str, Experiment], firing: Firing, clock: int, live: bool) -> list[Finding]:
+    """Returns the findings for the experiments' alerts. `live` says whether this check can notify anyone."""
+    breaches: list[Breach] = []
+    for name, experiment in experiments.items():
+        if experiment.state.mismatch:
+            key = AlertKey(MISMATCH_ALERT, experiment=name, rule=_alert_rule(experiment))
+            breaches.append(Breach(key, MAX_TIME, "warning", f"Experiment {name}: {experiment.summary}"))
+        if announcement := _announce(name, experiment, clock, live):
+            breaches.append(announcement)
+    recoveries = []
+    for key in firing.keys() - {breach.key for breach in breaches}:
+        if key.name == DECIDED_ALERT:
+            recoveries.append(Recovered(key, MAX_TIME, ending="announced"))
+        elif key.name == MISMATCH_ALERT:
+            current = experiments.get(key.experiment or "")
+            is_same = current is not None and key.rule == _alert_rule(current)
+            recoveries.append(Recovered(key, MAX_TIME, ending="recovered" if is_same else "removed"))
+    return [*recoveries, *breaches]
+
+
+def _alert_rule(experiment: Experiment, *details: object) -> str:
+    """Returns the `rule` of an alert's key, such as "3 winner v2". A new definition or verdict is thus a new alert."""
+    return " ".join(map(str, (experiment.state.serial, *details)))
+
+
+def _announce(name: str, experiment: Experiment, clock: int, live: bool) -> Breach | None:
+    """Stores a new or withdrawn verdict as the experiment's announcement, and returns its breach while that lasts."""
+    state, decision = experiment.state, experiment.state.decision
+    if decision:
+        rule, prefix = _alert_rule(experiment, decision.verdict, decision.winner), ""
+    elif state.announcement:
+        rule, prefix = _alert_rule(experiment, "withdrawn"), "its verdict is withdrawn. "
+    else:
+        return None
+    if not state.announcement or state.announcement.rule != rule:
+        state.announcement = Announcement(rule, f"Experiment {name}: {prefix}{experiment.summary}")
+    announcement = state.announcement
+    # The hour begins at the first live check, so a verdict that is reached on a backlog waits until it can be sent.
+    if live and announcement.live_since is None:
+        announcement.live_since = clock
+    if announcement.live_since is not None and clock >= announcement.live_since + ANNOUNCEMENT_DURATION:
+        return None
+    return Breach(AlertKey(DECIDED_ALERT, experiment=name, rule=rule), MAX_TIME, "info", announcement.summary)

@@ -1,4 +1,7 @@
-"""How many cases an experiment needs, before it has any."""
+"""Works out how many cases an experiment will need, for the command `plan`.
+
+The sizes use the same variances, guards and confidence sequence as a running experiment.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,57 +10,74 @@ import numpy as np
 from scipy.special import ndtri, owens_t
 
 from monitor.core.errors import UserError
-from monitor.experiments import contrast
+from monitor.experiments.contrast import MIN_CASES, MIN_EVENTS, MIN_PER_CLASS
 from monitor.stats.sequential import ConfidenceSequence
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The variance of one case, under the control and under the effect, and the fewest cases that the guards allow."""
+class PlannedMetric:
+    """What is assumed about the deciding metric."""
 
-    control: float
-    treated: float
-    fewest: float = contrast.MIN_CASES
+    control_variance: float  # the variance of one case in the control
+    challenger_variance: float  # the variance of one case in a challenger that has the effect
+    min_cases: float = MIN_CASES  # the fewest cases in an arm that pass the guards
     is_proportion: bool = False
 
 
-def of_rate(rate: float, effect: float) -> Outcome:
-    after, middle = rate + effect, rate + effect / 2
-    fewest = max(contrast.MIN_CASES, contrast.MIN_EVENTS / min(middle, 1 - middle))
-    return Outcome(rate * (1 - rate), after * (1 - after), fewest, is_proportion=True)
+def planned_proportion(rate: float, effect: float) -> PlannedMetric:
+    """Describes a proportion that is `rate` in the control, and `rate` + `effect` in the challenger."""
+    challenger, middle = rate + effect, rate + effect / 2
+    min_cases = max(MIN_CASES, MIN_EVENTS / min(middle, 1 - middle))
+    return PlannedMetric(rate * (1 - rate), challenger * (1 - challenger), min_cases, is_proportion=True)
 
 
-def of_auc(auc: float, effect: float, positives: float) -> Outcome:
-    """For a large sample with that share of positives, whose scores are normal in each class, with one spread."""
+def planned_auc(auc: float, effect: float, positives: float) -> PlannedMetric:
+    """Describes an AUC on labels of which the share `positives` is positive.
 
-    def variance(a: float) -> float:
-        return float(a * (1 - a) - 2 * owens_t(ndtri(a), 3**-0.5)) / (positives * (1 - positives))
+    The variance is that of a large sample whose scores are normal in each class, with the same spread in both.
+    """
 
-    return Outcome(variance(auc), variance(auc + effect), contrast.MIN_OF_A_CLASS / min(positives, 1 - positives))
+    def variance(value: float) -> float:
+        return float(value * (1 - value) - 2 * owens_t(ndtri(value), 3**-0.5)) / (positives * (1 - positives))
+
+    return PlannedMetric(variance(auc), variance(auc + effect), MIN_PER_CLASS / min(positives, 1 - positives))
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """Cases in all arms together."""
+class SampleSizes:
+    """Numbers of cases in all arms together. The field names are keys of `plan --json`.
 
-    fixed: int  # for one look, at the end
-    typical: int  # by when half of all sequential tests have decided, at the latest
-    sequential: int  # by when a sequential test has the power asked for
+    The two sequential sizes ignore the chance of deciding earlier, so they are on the high side.
+    """
+
+    fixed: int  # a classical test that is read once, at its end, has the wanted power
+    typical: int  # half of all sequential tests have decided
+    sequential: int  # a sequential test has the wanted power
 
 
-def sizes(outcome: Outcome, effect: float, shares: list[float], alpha: float, power: float, tuned: bool) -> Sizes:
-    """`alpha` is that of one comparison, and the first share is the control's. With `tuned`, `min_effect` is set."""
+def sample_sizes(
+    metric: PlannedMetric, effect: float, shares: list[float], alpha: float, power: float, as_min_effect: bool
+) -> SampleSizes:
+    """Returns the cases that the smallest challenger needs to detect an effect. Raises UserError if none suffice.
+
+    `shares` has each arm's share of the traffic, the control's first. `alpha` is that of one comparison.
+    `as_min_effect` says that the experiment will have this effect as its `min_effect`. For example, finding a rise from
+    0.19 to 0.1995 at 50/50, with alpha 0.05 and 80% power, takes 54,552 cases in a fixed test and 120,512 sequentially.
+    """
+    # These variances are of the difference, for one case in all arms together.
     a, b = shares[0], min(shares[1:])
-    unpooled = outcome.control / a + outcome.treated / b
-    between = effect**2 * a * b / (a + b) ** 2 * outcome.is_proportion
-    pooled = ((a * outcome.control + b * outcome.treated) / (a + b) + between) * (1 / a + 1 / b)
-    null = pooled if outcome.is_proportion else unpooled
-    fixed = ((ndtri(1 - alpha / 2) * math.sqrt(null) + ndtri(power) * math.sqrt(unpooled)) / effect) ** 2
+    unpooled = metric.control_variance / a + metric.challenger_variance / b
+    between_arms = effect**2 * a * b / (a + b) ** 2 if metric.is_proportion else 0
+    within_arms = (a * metric.control_variance + b * metric.challenger_variance) / (a + b)
+    pooled = (within_arms + between_arms) * (1 / a + 1 / b)
+    under_null = pooled if metric.is_proportion else unpooled
+    fixed = ((ndtri(1 - alpha / 2) * math.sqrt(under_null) + ndtri(power) * math.sqrt(unpooled)) / effect) ** 2
 
-    least = outcome.fewest / min(a, b)
-    variance, n = max(pooled, unpooled) / least, least * 4 * a * b / (a + b)
-    start = ConfidenceSequence(np.array([variance]), np.array([n]), abs(effect) if tuned else None)
-    typical, enough = (start.growth(abs(effect), alpha, each) for each in (0.5, power))
-    if typical is None or enough is None:
+    # Start from the smallest experiment that passes the guards, and ask how many times it must grow.
+    smallest = metric.min_cases / min(a, b)
+    variance, n = max(pooled, unpooled) / smallest, smallest * 4 * a * b / (a + b)
+    sequence = ConfidenceSequence(np.array([variance]), np.array([n]), abs(effect) if as_min_effect else None)
+    typical, with_power = sequence.growth(abs(effect), alpha, 0.5), sequence.growth(abs(effect), alpha, power)
+    if typical is None or with_power is None:
         raise UserError(f"An effect of {effect:g} is too small for any experiment to detect.")
-    return Sizes(*map(math.ceil, (fixed, least * typical, least * enough)))
+    return SampleSizes(math.ceil(fixed), math.ceil(smallest * typical), math.ceil(smallest * with_power))

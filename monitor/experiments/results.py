@@ -1,13 +1,43 @@
-"""An experiment's part of the report. Times are ISO 8601 in UTC, and None is undefined."""
+"""Builds an experiment's section of the report from its latest analysis.
 
+The typed dictionaries are the report's public JSON, and docs/experiments.md explains each key. Times are ISO 8601 in
+UTC, and None stands for a number that is undefined.
+"""
+
+import math
+from collections.abc import Mapping
 from typing import Literal, TypedDict
 
-from monitor.experiments.state import Verdict
+import numpy as np
 
-TestStatus = Literal["collecting", "undecided", "better", "worse"]
+from monitor.aggregates.cells import Cells
+from monitor.core.arrays import Floats, ratio
+from monitor.core.times import SECOND, iso
+from monitor.experiments.analysis import InterimAnalysis, TestResult, TestStatus
+from monitor.experiments.cells import (
+    AGREEMENT,
+    CONSENSUS,
+    CONTROL,
+    PAIRS,
+    ExperimentBuckets,
+    arm_code,
+    metric_statistic,
+    own_codes,
+)
+from monitor.experiments.diagnostics import DailyEffect, diagnose
+from monitor.experiments.estimates import ArmEstimate
+from monitor.experiments.state import ExperimentState, Verdict
+from monitor.experiments.templates import waiting_for
+from monitor.stats.intervals import Z, proportion
+from monitor.stats.sequential import p_value
+
+MAX_GROWTH = 1000
+"""If a difference would show only with this many times the data so far, it is too near 0 to give a time for it."""
 
 
 class Comparison(TypedDict):
+    """One metric of one challenger against the control."""
+
     control: float | None
     value: float | None
     difference: float | None
@@ -39,15 +69,17 @@ class ArmTraffic(TypedDict):
     predictions: int
     units: int
     mature: int
-    compared: int  # of the mature, those from times or ids that it shared with another arm
+    compared: int  # the mature predictions from times, or of ids, that the arm shared with another arm
 
 
-class Halves(TypedDict):
-    quiet: bool | None
+class AATest(TypedDict):
+    quiet: bool | None  # whether the halves of the control differ in no metric; None until a metric can be tested
     p: dict[str, float | None]
 
 
 class Rate(TypedDict):
+    """A value with its classical 95% confidence interval."""
+
     value: float | None
     low: float | None
     high: float | None
@@ -58,12 +90,14 @@ class Day(Rate):
     start: str
 
 
-class Caution(TypedDict):
+class Diagnostic(TypedDict):
     kind: str
     text: str
 
 
 class Result(TypedDict):
+    """One experiment in the report."""
+
     model: str
     control: str
     metrics: list[str]
@@ -85,8 +119,207 @@ class Result(TypedDict):
     units_in_two_arms: int
     strata: int
     arms: dict[str, dict[str, Comparison]]
-    aa: Halves
+    aa: AATest
     by_day: dict[str, list[Day]]
     agreement: dict[str, Rate] | None
     consensus: dict[str, Rate] | None
-    warnings: list[Caution]
+    warnings: list[Diagnostic]
+
+
+def build_result(
+    analysis: InterimAnalysis,
+    state: ExperimentState,
+    summary: str,
+    buckets: ExperimentBuckets,
+    daily_effects: Mapping[str, DailyEffect] | None,
+) -> Result:
+    """Describes an analysis. `daily_effects` is None if the predictions have no timestamps, and so is every time."""
+    settings, decision, timed = analysis.settings, state.decision, daily_effects is not None
+    verdict = _verdict(analysis, state)
+    start = settings.start if settings.start is not None else next(iter(analysis.allocation.starts.tolist()), None)
+    time_left = _time_left(analysis) if timed and verdict == "running" else None
+    has_consensus = settings.paired and analysis.design.model.ml_task.has_single_label
+    traffic = _traffic(analysis)
+    mature, compared = [arm["mature"] for arm in traffic.values()], [arm["compared"] for arm in traffic.values()]
+    warnings = diagnose(analysis, state, daily_effects, mature, compared)
+
+    def format_time(time: int | None) -> str | None:
+        return iso(time) if timed and time is not None else None
+
+    return {
+        "model": settings.model,
+        "control": settings.control,
+        "metrics": list(settings.metrics),
+        "paired": settings.paired,
+        "alpha": settings.alpha,
+        "min_effect": settings.min_effect,
+        "verdict": verdict,
+        "winner": decision.winner if decision else None,
+        "decided": format_time(decision.time if decision else None),
+        "summary": summary,
+        "start": format_time(start),
+        "end": format_time(settings.end),
+        "ended": analysis.has_ended,
+        "mature_until": format_time(state.mature_until),
+        "seconds_left": None if time_left is None else time_left / SECOND,
+        "sample_ratio": _sample_ratio(analysis, state.mismatch),
+        "traffic": traffic,
+        "outside": state.outside,
+        "units_in_two_arms": state.units_in_two_arms,
+        "strata": len(analysis.edges[1:]),
+        "arms": {
+            arm: {
+                name: _comparison(result, analysis.alpha_per_test, state.mismatch)
+                for name, result in zip(settings.metrics, by_metric, strict=True)
+            }
+            for arm, by_metric in analysis.results.items()
+        },
+        "aa": _aa_test(analysis),
+        "by_day": {arm: _days(effect) for arm, effect in (daily_effects or {}).items()},
+        "agreement": _agreement(analysis.arms, buckets.total(settings.end)) if settings.paired else None,
+        "consensus": _consensus(analysis) if has_consensus else None,
+        "warnings": [{"kind": kind, "text": text} for kind, text in warnings],
+    }
+
+
+def _verdict(analysis: InterimAnalysis, state: ExperimentState) -> Verdict:
+    if state.mismatch:
+        return "invalid"
+    if state.decision:
+        return state.decision.verdict
+    return "running" if analysis.is_testable else "collecting"
+
+
+def _json_number(number: Floats | float) -> float | None:
+    """Returns a number, or the one entry of an array, as a float. NaN and infinity become None."""
+    value = float(np.ravel(number)[0])
+    return value if math.isfinite(value) else None
+
+
+def _rate(value: Floats | float, variance: Floats | float, n: float) -> Rate:
+    margin = Z * np.sqrt(np.where(np.asarray(variance) > 0, variance, np.nan))
+    low, high = _json_number(value - margin), _json_number(value + margin)
+    return {"value": _json_number(value), "low": low, "high": high, "n": round(n)}
+
+
+def _comparison(result: TestResult, alpha: float, mismatch: bool) -> Comparison:
+    contrast, sequence = result.test.contrast, result.test.sequence
+    margin = sequence.margin(alpha)
+    relative, relative_low, relative_high = map(_json_number, contrast.relative(margin))
+    control_n, n = (round(float(estimate.sum_of_weights[0])) for estimate in contrast.estimates)
+    return {
+        "control": _json_number(contrast.control),
+        "value": _json_number(contrast.challenger),
+        "difference": _json_number(contrast.difference),
+        "low": _json_number(contrast.difference - margin),
+        "high": _json_number(contrast.difference + margin),
+        "relative": relative,
+        "relative_low": relative_low,
+        "relative_high": relative_high,
+        "p": result.p,
+        "fixed_p": _json_number(contrast.fixed_p),
+        "fixed_test": str(contrast.fixed_test[0]),
+        "verdict": "invalid" if mismatch else result.status,
+        "equivalent": result.evidence.equivalent and not mismatch,
+        "detectable": _json_number(sequence.detectable(alpha)),
+        "n": n,
+        "control_n": control_n,
+        "design_effect": _json_number(np.where(contrast.variance > 0, contrast.design_effect, np.nan)),
+        "waiting_for": waiting_for(result),
+    }
+
+
+def _sample_ratio(analysis: InterimAnalysis, mismatch: bool) -> SampleRatio | None:
+    if not (test := analysis.sample_ratio):
+        return None
+    return {
+        "mismatch": mismatch,
+        "p": float(p_value(np.array(test.log_evidence))),
+        "planned": dict(zip(analysis.arms, test.planned.tolist(), strict=True)),
+        "units": dict(zip(analysis.arms, map(round, test.units), strict=True)),
+    }
+
+
+def _traffic(analysis: InterimAnalysis) -> dict[str, ArmTraffic]:
+    strata, allocation, arms = analysis.strata, analysis.allocation, range(len(analysis.arms))
+    mature = np.array([strata.counts(own_codes(arm)) for arm in arms])  # by arm and stratum
+    if analysis.settings.paired:
+        # Pairs are counted under the challengers. The control shows the count of the challenger that has the most.
+        compared = np.array([strata.counts([arm_code(arm)], PAIRS) for arm in arms]).sum(axis=1)
+        compared[CONTROL] = compared.max()
+    else:
+        is_shared = (mature[CONTROL] > 0) & (mature[1:].sum(axis=0) > 0)
+        compared = (mature * is_shared).sum(axis=1)
+    counts = np.array([allocation.predictions.sum(axis=0), allocation.units.sum(axis=0), mature.sum(axis=1), compared])
+    by_arm = zip(analysis.arms, np.rint(counts).astype(int).T.tolist(), strict=True)
+    return {
+        name: {"predictions": predictions, "units": units, "mature": mature_count, "compared": compared_count}
+        for name, (predictions, units, mature_count, compared_count) in by_arm
+    }
+
+
+def _aa_test(analysis: InterimAnalysis) -> AATest:
+    results = dict(zip(analysis.settings.metrics, analysis.aa_results, strict=True))
+    tested = {name: result for name, result in results.items() if result.status != "collecting"}
+    return {
+        "quiet": not any(result.is_significant for result in tested.values()) if tested else None,
+        "p": {name: tested[name].p if name in tested else None for name in results},
+    }
+
+
+def _days(effect: DailyEffect) -> list[Day]:
+    days = zip(effect.starts.tolist(), effect.difference, effect.variance, effect.n, strict=True)
+    return [{"start": iso(start), **_rate(difference, variance, n)} for start, difference, variance, n in days]
+
+
+def _agreement(arms: list[str], cells: Cells) -> dict[str, Rate]:
+    """Returns each challenger's agreement with the control. It needs no labels, so `cells` need not be mature."""
+    rates: dict[str, Rate] = {}
+    for arm, name in enumerate(arms[1:], 1):
+        pairs = cells.where(cells.holds(AGREEMENT) & (cells.versions == arm_code(arm)))
+        n = pairs.count.sum(keepdims=True)
+        total, squares = (pairs.read(AGREEMENT, column).sum(keepdims=True) for column in ("value", "squared"))
+        rates[name] = _rate(ratio(total, n), ratio(squares - ratio(total**2, n), n * (n - 1)), n[0])
+        if total == squares:
+            # Every pair agrees wholly or not at all. A proportion's interval has a width even if all pairs agree.
+            share = proportion(total, n)
+            rates[name] |= {"low": _json_number(share.low), "high": _json_number(share.high)}
+    return rates
+
+
+def _consensus(analysis: InterimAnalysis) -> dict[str, Rate]:
+    """Returns each metric of the combined prediction of all versions."""
+    rates = {}
+    for metric, name in enumerate(analysis.settings.metrics):
+        linearization, codes = analysis.design.linearizations[metric], [arm_code(CONSENSUS)]
+        estimate = ArmEstimate(analysis.strata, codes, metric_statistic(metric), linearization.binning, None)
+        variance = estimate.variance * linearization.difference_scale(estimate.value, estimate.value) ** 2
+        rates[name] = _rate(linearization.to_metric(estimate.value), variance, estimate.count[0])
+    return rates
+
+
+def _time_left(analysis: InterimAnalysis) -> float | None:
+    """Predicts the time until the first challenger is decided or `end` is mature, whichever is sooner.
+
+    A challenger is decided once its `min_effect`, or else its present difference, is detectable. If that takes 3 times
+    the data of the 2 days so far, 4 days are left. A challenger with no traffic since the last mature stratum began is
+    ignored.
+    """
+    if not analysis.edges:
+        return None
+    settings, allocation, elapsed = analysis.settings, analysis.allocation, analysis.shared_duration
+    recent_predictions = allocation.predictions[allocation.starts >= analysis.edges[-2]].sum(axis=0)
+    growths = []
+    for (deciding, *_), is_running in zip(analysis.results.values(), recent_predictions[1:], strict=True):
+        if not is_running:
+            continue
+        effect = settings.min_effect or abs(deciding.gain)
+        growth = 1.0 if deciding.is_significant else deciding.test.sequence.growth(effect, analysis.alpha_per_test)
+        if growth and growth < MAX_GROWTH:
+            growths.append(growth)
+    waits = []
+    if growths and elapsed:
+        waits.append(max(elapsed * (min(growths) - 1), settings.min_duration - elapsed))
+    if settings.end is not None:
+        waits.append(settings.end - analysis.mature_until)
+    return max(min(waits), 0) if waits else None

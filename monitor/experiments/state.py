@@ -1,9 +1,13 @@
-"""What is stored of an experiment, besides its cells and its units."""
+"""The stored state of a model's experiments, apart from their cells and their units.
 
-from dataclasses import dataclass, field
+These classes make up the model's document "experiments". The stored names are part of the format, so a field that has
+another name in the code gives its stored name with `field(name=...)`.
+"""
+
 from typing import Literal
 
 import msgspec
+from msgspec import Struct, field
 
 from monitor.config.experiment import ExperimentSettings
 from monitor.core.times import MAX_TIME, MIN_TIME, UndoPeriod
@@ -13,101 +17,116 @@ from monitor.windows.maturity import MaturityState
 Verdict = Literal["collecting", "running", "winner", "equivalent", "invalid"]
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """All that the looks so far have shown of one comparison."""
+class Evidence(Struct, frozen=True):
+    """What all analyses so far have shown about one metric of one challenger."""
 
-    p: float = 1.0  # the smallest, uncorrected
-    sign: int = 0  # of the difference that it is evidence for
-    equivalent: bool = False
-    until: int = MIN_TIME  # the horizon of the last look that added to it
+    p: float = 1.0  # the smallest p-value, before the correction for multiple tests
+    sign: int = 0  # the sign of the difference that `p` is evidence for
+    equivalent: bool = False  # whether the confidence interval has been inside ± `min_effect`
+    # The exclusive end, in event time, of the data of the last analysis that changed this evidence.
+    mature_until: int = field(default=MIN_TIME, name="until")
 
 
-@dataclass(frozen=True)
-class Decision:
+EvidenceByArm = dict[str, dict[str, Evidence]]
+"""Evidence by the challenger's name, and then by the metric's name."""
+
+
+class Decision(Struct, frozen=True):
+    """A verdict of `winner` or `equivalent`."""
+
     verdict: Verdict
     winner: str | None
-    time: int
+    time: int  # when it was reached, on the model's clock
 
 
-@dataclass
-class Announcement:
-    subject: str
+class Announcement(Struct):
+    """The latest ExperimentDecided alert. It is stored so that a restart does not send it again."""
+
+    rule: str = field(name="subject")  # the `rule` of the alert's key
     summary: str
-    heard: int | None = None  # when a live check first had it
+    # The model's clock at the first check that could notify. None while the daemon is reading a backlog.
+    live_since: int | None = field(default=None, name="heard")
 
 
-@dataclass
-class EarlierEvidence:
-    """What the looks had shown before an edit that kept the sums. Undoing the edit brings it back."""
+class EvidenceBeforeEdit(Struct):
+    """What the analyses had shown before an edit that kept the cells. Undoing the edit within a day restores it."""
 
     definition: str
-    evidence: dict[str, dict[str, Evidence]]
+    evidence: EvidenceByArm
     mismatch: bool
     decision: Decision | None
     min_duration: int
     undo: UndoPeriod = field(default_factory=UndoPeriod)
 
 
-@dataclass
-class ExperimentState:
-    serial: int  # never used again, so that an earlier definition's predictions are not mistaken for its own
-    slot: int  # its column in a prediction's `arms`
-    definition: str  # its settings, as JSON
-    opened: int  # the model's last event before it
-    arms: list[str]  # the control first
-    thresholds: dict[str, float]  # the model's, then
-    min_duration: int
-    outside: int = 0  # predictions of other arms
-    in_two_arms: int = 0  # units
-    kept: RetentionState = field(default_factory=RetentionState)
-    maturity: dict[int, MaturityState] = field(default_factory=dict)  # by arm
-    horizon: int | None = None
-    evidence: dict[str, dict[str, Evidence]] = field(default_factory=dict)  # by arm and metric
-    halves: dict[str, Evidence] = field(default_factory=dict)  # of the A/A check, by metric
-    mismatch: bool = False
+class ExperimentState(Struct):
+    """One experiment. An arm's number is its position in `arms`."""
+
+    serial: int  # never reused, so that the predictions of an earlier definition are not taken for this one's
+    slot: int  # the experiment's column in the field `arms` of a prediction's record
+    definition: str  # the settings, as JSON
+    created_after: int = field(name="opened")  # the arrival of the model's last event before the experiment existed
+    arms: list[str]  # the names, with the control first
+    thresholds: dict[str, float]  # the model's thresholds when the experiment was created
+    min_duration: int  # the `min_duration` under which `evidence` was gathered
+    outside: int = 0  # how many predictions belonged to none of `arms`
+    units_in_two_arms: int = field(default=0, name="in_two_arms")
+    retention: RetentionState = field(default_factory=RetentionState, name="kept")
+    maturity: dict[int, MaturityState] = field(default_factory=dict)  # by the arm's number
+    # Predictions with a timestamp before this are mature in every arm. None until the label delays are known.
+    mature_until: int | None = field(default=None, name="horizon")
+    evidence: EvidenceByArm = field(default_factory=dict)
+    aa_evidence: dict[str, Evidence] = field(default_factory=dict, name="halves")  # from the A/A test, by metric
+    mismatch: bool = False  # whether a sample-ratio mismatch is flagged
     decision: Decision | None = None
     announcement: Announcement | None = None
-    before_edits: list[EarlierEvidence] = field(default_factory=list)  # those of the last day
-    missed: int = 0  # events that were read while it was removed and could not count
+    before_edits: list[EvidenceBeforeEdit] = field(default_factory=list)  # one for each edit of the last day
+    missed_events: int = field(default=0, name="missed")  # read while the experiment was removed and could not count
 
     @property
     def settings(self) -> ExperimentSettings:
-        return _settings(self.definition)
+        return _parse_settings(self.definition)
 
     @property
     def counts_until(self) -> int:
-        """Its `end`. While an edit can be undone, predictions are also summed up to the `end` from before the edit."""
-        ends = [self.settings.end, *(_settings(each.definition).end for each in self.before_edits)]
+        """The exclusive end of the timestamps that are counted.
+
+        This is normally the setting `end`. While an edit can be undone, it is the later of the old and the new `end`,
+        so that undoing the edit leaves no gap.
+        """
+        ends = [self.settings.end, *(_parse_settings(before.definition).end for before in self.before_edits)]
         return max(MAX_TIME if end is None else end for end in ends)
 
 
-def _settings(definition: str) -> ExperimentSettings:
+def _parse_settings(definition: str) -> ExperimentSettings:
+    """Skips validation: a definition holds values that are already parsed, such as times in microseconds."""
     stored = msgspec.json.decode(definition)
-    lists = {name: tuple(stored.get(name, ())) for name in ("metrics", "arms")}
-    return ExperimentSettings.model_construct(**stored | lists)
+    tuples = {name: tuple(stored.get(name, ())) for name in ("metrics", "arms")}
+    return ExperimentSettings.model_construct(**stored | tuples)
 
 
-@dataclass
-class RemovedExperiment:
-    """An experiment that was removed or redefined. It goes on counting out of sight, in case it is put back."""
+class RemovedExperiment(Struct):
+    """An experiment that was removed or redefined. It goes on counting for a day, in case the edit is undone."""
 
     name: str
     state: ExperimentState
-    can_count: bool = True  # False if the model has lost one of its metrics too
+    can_count: bool = True  # False if one of its metrics was removed from the model too
     undo: UndoPeriod = field(default_factory=UndoPeriod)
 
 
-@dataclass
-class ExperimentSetState:
-    serials: int = 0
-    experiments: dict[str, ExperimentState] = field(default_factory=dict)
+class ExperimentSetState(Struct):
+    """All the experiments of one model."""
+
+    last_serial: int = field(default=0, name="serials")
+    experiments: dict[str, ExperimentState] = field(default_factory=dict)  # the configured ones, by name
     removed: list[RemovedExperiment] = field(default_factory=list)
 
     @property
     def counting(self) -> list[ExperimentState]:
-        return [*self.experiments.values(), *(each.state for each in self.removed if each.can_count)]
+        """The experiments that count new predictions, whether configured or recently removed."""
+        return [*self.experiments.values(), *(removed.state for removed in self.removed if removed.can_count)]
 
     @property
     def slots(self) -> list[int]:
-        return [each.slot for each in (*self.experiments.values(), *(each.state for each in self.removed))]
+        """The slots that are taken. A removed experiment keeps its slot until it is deleted."""
+        return [state.slot for state in (*self.experiments.values(), *(removed.state for removed in self.removed))]

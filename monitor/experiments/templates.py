@@ -1,122 +1,147 @@
-"""An experiment's state in a sentence or two."""
+"""Words an experiment's state in a sentence or two. The report and the alerts show this text as the summary."""
 
 from collections.abc import Iterator
 from itertools import compress
 
 from monitor.core.arrays import Bools
 from monitor.core.times import about
-from monitor.experiments import contrast
-from monitor.experiments.analysis import InterimAnalysis, SampleRatioTest, TestResult
-from monitor.experiments.arm_cells import CONTROL
-from monitor.experiments.contrast import InsufficientData
-from monitor.experiments.state import ExperimentState, Verdict
+from monitor.experiments.allocation import SampleRatioTest
+from monitor.experiments.analysis import InterimAnalysis, TestResult
+from monitor.experiments.cells import CONTROL
+from monitor.experiments.contrast import MIN_CASES, MIN_DIFFERING_IDS, MIN_EVENTS, MIN_PER_CLASS, InsufficientData
+from monitor.experiments.state import Decision, ExperimentState
 
+MAX_LISTED = 3
+"""The most challengers, or guardrails, that a summary describes."""
+MAX_PREDICTIONS_PER_CASE = 4
+"""If a test lacks cases and has more mature predictions for each case than this, the summary suggests a cause."""
 WAITING_FOR = {
-    InsufficientData.CASES: f"{contrast.MIN_CASES} mature cases in each arm",
+    InsufficientData.CASES: f"{MIN_CASES} mature cases in each arm",
     InsufficientData.UNITS: "about 100 units in each arm, none with a quarter of its cases",
-    InsufficientData.CLASSES: f"{contrast.MIN_OF_A_CLASS} cases of each class in each arm",
-    InsufficientData.EVENTS: f"enough cases to expect {contrast.MIN_EVENTS} of the rarer outcome in each arm",
-    InsufficientData.DIFFERENCES: f"{contrast.MIN_DIFFERING} ids on which the versions differ",
+    InsufficientData.CLASSES: f"{MIN_PER_CLASS} cases of each class in each arm",
+    InsufficientData.EVENTS: f"enough cases to expect {MIN_EVENTS} of the rarer outcome in each arm",
+    InsufficientData.DIFFERENCES: f"{MIN_DIFFERING_IDS} ids on which the versions differ",
     InsufficientData.SPREAD: "values that vary",
 }
 
 
-def summary(look: InterimAnalysis, state: ExperimentState, learning: list[int]) -> str:
-    """`learning` has the arms whose label delay is not known yet."""
-    if state.mismatch and look.split and look.split.is_off(True):
-        return _mismatch(look.split, look.arms)
+def summarize(analysis: InterimAnalysis, state: ExperimentState, learning_arms: list[int]) -> str:
+    """Returns the verdict, or else the first thing in its way. `learning_arms` do not know their label delay yet."""
+    if state.mismatch and analysis.sample_ratio and analysis.sample_ratio.is_mismatch(was_mismatch=True):
+        return _mismatch(analysis.sample_ratio, analysis.arms)
     if state.decision:
-        return _decision(look, state.decision.verdict, state.decision.winner)
-    sending = look.allocation.predictions.sum(axis=0) > 0
-    if not (sending[CONTROL] and sending[1:].any()):
-        return _silent(look.arms, sending, state.outside)
-    if learning:
-        whose = ", ".join(look.arms[arm] for arm in learning)
-        return f"Waiting until the label delay of {whose} is learned. Setting `labels.mature_after` skips that."
-    if look.edges and look.is_too_soon:
-        left = about(look.design.settings.min_duration - look.span)
+        return _decision(analysis, state.decision)
+    has_traffic = analysis.allocation.predictions.sum(axis=0) > 0
+    if not (has_traffic[CONTROL] and has_traffic[1:].any()):
+        return _missing_arms(analysis.arms, has_traffic, state.outside)
+    if learning_arms:
+        names = ", ".join(analysis.arms[arm] for arm in learning_arms)
+        return f"Waiting until the label delay of {names} is learned. Setting `labels.mature_after` skips that."
+    if analysis.edges and analysis.is_before_min_duration:
+        left = about(analysis.settings.min_duration - analysis.shared_duration)
         return f"No verdict before `min_duration`: the arms need {left} more of mature time side by side."
-    ended = " It has ended, so the classical tests are valid if that end was planned." if look.has_ended else ""
-    return _undecided(look) + ended
+    text = _undecided(analysis)
+    if analysis.has_ended:
+        text += " It has ended, so the classical tests are valid if that end was planned."
+    return text
 
 
-def _silent(arms: list[str], sending: Bools, outside: int) -> str:
-    silent, seen = (", ".join(compress(arms, chosen)) for chosen in (~sending, sending))
-    return (
-        f"Waiting for predictions of {silent or f'an arm other than {seen}'}."
-        + f" {outside:,} predictions are of other arms." * bool(outside)
-        + f" The arms seen are {seen}." * bool(silent and seen)
-    )
+def waiting_for(result: TestResult) -> str | None:
+    """Returns the words that complete "Waiting for ...", or None if the test is past `collecting`."""
+    if result.status != "collecting":
+        return None
+    return WAITING_FOR[InsufficientData(result.test.contrast.insufficient[0])]
 
 
-def _mismatch(split: SampleRatioTest, arms: list[str]) -> str:
-    shares = zip(arms, split.units / split.units.sum(), split.planned, strict=True)
+def _missing_arms(arms: list[str], has_traffic: Bools, outside: int) -> str:
+    missing, seen = ", ".join(compress(arms, ~has_traffic)), ", ".join(compress(arms, has_traffic))
+    text = f"Waiting for predictions of {missing or f'an arm other than {seen}'}."
+    if outside:
+        text += f" {outside:,} predictions are of other arms."
+    if missing and seen:
+        text += f" The arms seen are {seen}."
+    return text
+
+
+def _mismatch(test: SampleRatioTest, arms: list[str]) -> str:
+    shares = zip(arms, test.units / test.units.sum(), test.planned, strict=True)
     listed = ", ".join(f"{arm} has {share:.1%} (planned {planned:.1%})" for arm, share, planned in shares)
     return (
-        f"Of {split.units.sum():,.0f} units, {listed}. That is not chance, so there is no verdict. Look for an arm "
+        f"Of {test.units.sum():,.0f} units, {listed}. That is not chance, so there is no verdict. Look for an arm "
         "that loses events. After a roll-out, set `end` to when that began; after a ramp, a new `start` begins afresh."
     )
 
 
-def _decision(look: InterimAnalysis, verdict: Verdict, winner: str | None) -> str:
-    """For `winner` and `equivalent`."""
-    settings = look.design.settings
-    if verdict == "equivalent":
-        lead = f"No arm beats {settings.control} by {settings.min_effect:g} or more in {settings.metrics[0]}."
+def _decision(analysis: InterimAnalysis, decision: Decision) -> str:
+    settings, winner = analysis.settings, decision.winner
+    if decision.verdict == "equivalent":
+        headline = f"No arm beats {settings.control} by {settings.min_effect:g} or more in {settings.metrics[0]}."
     else:
-        lead = f"The control {winner} wins." if winner == settings.control else f"{winner} wins."
-    shown = [winner] if winner in look.judged else list(look.judged)[:3]
-    guarded = [] if winner == settings.control else [look.judged[str(arm)] for arm in shown]
-    unchecked = [
-        name
-        for at, name in enumerate(settings.metrics)
-        if at and any(each[at].standing == "collecting" for each in guarded)
-    ]
-    caveat = [f"There is too little data to check {', '.join(unchecked)}."] * bool(unchecked)
-    doubts = [] if winner == settings.control else [text for arm in shown for text in _in_doubt(look, str(arm))]
-    return " ".join([lead, *(_difference(look, str(arm), 0) for arm in shown), *doubts[:3], *caveat])
+        headline = f"The control {winner} wins." if winner == settings.control else f"{winner} wins."
+    arms = [winner] if winner is not None and winner in analysis.results else list(analysis.results)[:MAX_LISTED]
+    sentences = [headline, *(_difference(analysis, arm, 0) for arm in arms)]
+    if winner != settings.control:
+        sentences += _guardrail_caveats(analysis, arms)
+    return " ".join(sentences)
 
 
-def _in_doubt(look: InterimAnalysis, arm: str) -> Iterator[str]:
-    """A guardrail that does not block may still be worse."""
-    for at, judged in enumerate(look.judged[arm]):
-        if at and judged.standing == "undecided" and judged.gain < 0:
-            yield f"A guardrail is behind, which may be chance: {_difference(look, arm, at)}"
+def _guardrail_caveats(analysis: InterimAnalysis, arms: list[str]) -> list[str]:
+    """Names the guardrails that are behind or untested. Neither blocks a verdict, but either may still be worse."""
+    caveats = [
+        f"A guardrail is behind, which may be chance: {_difference(analysis, arm, metric)}"
+        for arm in arms
+        for metric, result in _guardrails(analysis, arm)
+        if result.status == "undecided" and result.gain < 0
+    ][:MAX_LISTED]
+    untested = {
+        metric for arm in arms for metric, result in _guardrails(analysis, arm) if result.status == "collecting"
+    }
+    if untested:
+        names = ", ".join(analysis.settings.metrics[metric] for metric in sorted(untested))
+        caveats.append(f"There is too little data to check {names}.")
+    return caveats
 
 
-def _undecided(look: InterimAnalysis) -> str:
-    if blocked := list(_blocked(look)):
-        return " ".join(blocked[:3])
-    first = [judged[0] for judged in look.judged.values()]
-    name = look.design.settings.metrics[0]
-    if not look.is_testable:
-        a, b = (round(side.rows.n[0]) for side in first[0].test.contrast.sides)
-        lacking = first[0].test.contrast.lack[0] == InsufficientData.CASES and look.mature.predictions.sum() > 4 * max(
-            a + b, 100
-        )
-        cause = " Most mature predictions do not count for it, as when they lack a score or an outcome." * bool(lacking)
-        return f"Waiting for {waiting_for(first[0])}, to test {name}. The arms have {a:,} and {b:,} cases.{cause}"
-    return f"No verdict on {name} so far."
+def _guardrails(analysis: InterimAnalysis, arm: str) -> Iterator[tuple[int, TestResult]]:
+    """Yields the position and the result of each metric after the deciding one."""
+    return enumerate(analysis.results[arm][1:], 1)
 
 
-def waiting_for(judged: TestResult) -> str | None:
-    return WAITING_FOR[InsufficientData(judged.test.contrast.lack[0])] if judged.standing == "collecting" else None
+def _undecided(analysis: InterimAnalysis) -> str:
+    blocked = []
+    for arm in analysis.results:
+        if worse := [metric for metric, result in _guardrails(analysis, arm) if result.status == "worse"]:
+            blocked.append(f"{arm} cannot win, since a guardrail is worse. {_difference(analysis, arm, worse[0])}")
+    if blocked:
+        return " ".join(blocked[:MAX_LISTED])
+    if not analysis.is_testable:
+        return _collecting(analysis)
+    return f"No verdict on {analysis.settings.metrics[0]} so far."
 
 
-def _blocked(look: InterimAnalysis) -> Iterator[str]:
-    for arm, judged in look.judged.items():
-        for at in [at for at, each in enumerate(judged) if at and each.standing == "worse"][:1]:
-            yield f"{arm} cannot win, since a guardrail is worse. {_difference(look, arm, at)}"
+def _collecting(analysis: InterimAnalysis) -> str:
+    """Says what the first challenger's deciding metric is waiting for."""
+    result, name = analysis.results[analysis.arms[1]][0], analysis.settings.metrics[0]
+    contrast = result.test.contrast
+    control, challenger = (round(estimate.sum_of_weights[0]) for estimate in contrast.estimates)
+    text = f"Waiting for {waiting_for(result)}, to test {name}. The arms have {control:,} and {challenger:,} cases."
+    many_predictions = MAX_PREDICTIONS_PER_CASE * max(control + challenger, MIN_CASES)
+    lacks_cases = contrast.insufficient[0] == InsufficientData.CASES
+    if lacks_cases and analysis.mature_allocation.predictions.sum() > many_predictions:
+        text += " Most mature predictions do not count for it, as when they lack a score or an outcome."
+    return text
 
 
-def _difference(look: InterimAnalysis, arm: str, metric: int) -> str:
-    judged, settings = look.judged[arm][metric], look.design.settings
-    c = judged.test.contrast
-    d, margin = c.difference[0], judged.test.precision.margin(look.alpha_each)[0]
-    interval = f", from {d - margin:+.3g} to {d + margin:+.3g}" if margin > 0 else ""
-    relative = f"{d / abs(c.control[0]):+.1%}, or " if c.control[0] else ""
-    cases = " and ".join(f"{side.rows.n[0]:,.0f}" for side in reversed(c.sides))
+def _difference(analysis: InterimAnalysis, arm: str, metric: int) -> str:
+    """Returns a sentence with one metric in a challenger and in the control, their difference and its p-value."""
+    result, settings = analysis.results[arm][metric], analysis.settings
+    contrast = result.test.contrast
+    control, challenger, difference = contrast.control[0], contrast.challenger[0], contrast.difference[0]
+    margin = result.test.sequence.margin(analysis.alpha_per_test)[0]
+    interval = f", from {difference - margin:+.3g} to {difference + margin:+.3g}" if margin > 0 else ""
+    relative = f"{difference / abs(control):+.1%}, or " if control else ""
+    cases = " and ".join(f"{estimate.sum_of_weights[0]:,.0f}" for estimate in reversed(contrast.estimates))
     return (
-        f"{settings.metrics[metric]} is {c.value[0]:.4g} for {arm} and {c.control[0]:.4g} for {settings.control}, "
-        f"on {cases} cases ({relative}{d:+.3g}{interval}; p = {judged.p:.2g})."
+        f"{settings.metrics[metric]} is {challenger:.4g} for {arm} and {control:.4g} for {settings.control}, "
+        f"on {cases} cases ({relative}{difference:+.3g}{interval}; p = {result.p:.2g})."
     )

@@ -13,6 +13,6 @@ def random():
 
 @pytest.fixture
 def start(tmp_path_factory):
-    """`start(model, **experiment)` gives a Trial."""
+    """Gives a function that starts a Trial: `start(model_settings, **experiment_settings)`."""
     with ExitStack() as opened:
         yield lambda *model, **given: opened.enter_context(Trial(tmp_path_factory.mktemp("state"), *model, **given))

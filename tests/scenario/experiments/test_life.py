@@ -1,4 +1,4 @@
-"""Restarts, changes of the definition, late and corrected outcomes, old time, and what is notified."""
+"""Tests an experiment over time: restarts, edits, late and corrected outcomes, roll-ups, and notifications."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ def test_a_verdict_survives_a_restart_and_is_sent_once(start, random):
     assert trial.compared()["p"] == before["arms"]["b"]["sale"]["p"]
     assert trial.compared()["low"] < 0
     assert trial.result["decided"] == before["decided"]
-    assert trial.heard == [(DECIDED, True)]
+    assert trial.notified == [(DECIDED, True)]
     [alert] = [alert for alert in trial.report()["alerts"] if alert["experiment"]]
     assert (alert["severity"], alert["ending"]) == ("info", "announced")
     assert alert["summary"].startswith("Experiment e: b wins. sale is")
@@ -33,9 +33,9 @@ def test_a_verdict_reached_on_a_backlog_is_sent_once_that_is_read(start, random)
     trial, wall = start(), START + 2 * DAY
     for hour in range(6):
         trial.feed(conversions(random, 1000, WINNING), at=START + hour * HOUR, wall=wall)
-    assert (trial.result["verdict"], trial.heard) == ("winner", [])
+    assert (trial.result["verdict"], trial.notified) == ("winner", [])
     trial.advance(wall)
-    assert trial.heard == [(DECIDED, True)]
+    assert trial.notified == [(DECIDED, True)]
 
 
 def test_a_verdict_that_a_guardrail_takes_back_is_sent_too(start, random):
@@ -44,7 +44,7 @@ def test_a_verdict_that_a_guardrail_takes_back_is_sent_too(start, random):
     assert "too little data to check kept" in trial.result["summary"]
     for _ in range(3):
         trial.hour(conversions(random, 2000, WINNING, kept=[0.8, 0.6]))
-    assert (trial.result["verdict"], trial.heard) == ("running", [(DECIDED, True)] * 2)
+    assert (trial.result["verdict"], trial.notified) == ("running", [(DECIDED, True)] * 2)
     assert "withdrawn. b cannot win" in trial.notices[-1].alerts[0].summary
 
 
@@ -53,11 +53,11 @@ def test_a_roll_out_is_a_mismatch_until_the_end_is_set(start, random):
     first = trial.hour(conversions(random, 2000, {"a": 0.3, "b": 0.3}))
     for _ in range(3):
         assert trial.hour(conversions(random, 1000, {"b": 0.3}))["verdict"] == "invalid"
-    assert trial.heard == [(MISMATCH, True)]
+    assert trial.notified == [(MISMATCH, True)]
     trial.restart(trial.settings(end=iso(START + HOUR)))
     result = trial.hour()
     assert (result["verdict"], result["arms"]) == ("running", alike(first["arms"]))
-    assert trial.heard == [(MISMATCH, True), (MISMATCH, False)]
+    assert trial.notified == [(MISMATCH, True), (MISMATCH, False)]
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,10 @@ def test_a_changed_definition_inherits_nothing(start, random, change):
     trial = start()
     trial.hour(served := conversions(random, 2000, WINNING))
     trial.restart(trial.settings(**change))
-    # Nor does a correction to one of the earlier predictions reach it.
+    # Corrections to the earlier predictions must not reach the new experiment either.
     result = trial.hour(rows(version=["a", "b"], sale=1), [{"id": row["id"], "sale": 7} for row in served[:50]])
-    [found] = [metrics["sale"] for metrics in result["arms"].values()]
-    assert (result["verdict"], found["p"], found["n"], found["value"]) == ("collecting", 1, 1, 1)
+    [comparison] = [metrics["sale"] for metrics in result["arms"].values()]
+    assert (result["verdict"], comparison["p"], comparison["n"], comparison["value"]) == ("collecting", 1, 1, 1)
 
 
 def test_removing_an_experiment_deletes_its_state_a_day_later_and_leaves_the_others(start, random):
@@ -96,7 +96,7 @@ def test_removing_an_experiment_deletes_its_state_a_day_later_and_leaves_the_oth
     assert trial.report()["experiments"]["other"]["traffic"]["a"]["predictions"] == 0
 
 
-def test_one_added_to_a_running_model_says_what_it_missed(start, random):
+def test_an_experiment_added_to_a_running_model_says_what_it_missed(start, random):
     trial = start()
     trial.restart(trial.of_model)
     trial.feed(rows(version=["a", "b"]), at=START + HOUR)
@@ -135,7 +135,7 @@ def test_strata_and_days_stay_exact_after_minutes_and_hours_have_expired(start, 
     before = trial.hour()
     assert before["strata"] == 2
     trial.advance(START + 60 * DAY)
-    # Enough commits to fold what has expired away.
+    # This many commits make the buckets delete their expired minutes and hours.
     for _ in range(210):
         trial.feed(rows(version=["a"], ts=START + 60 * DAY + 30 * MINUTE))
     trial.restart()
@@ -153,15 +153,15 @@ def test_no_verdict_rests_on_history_that_is_half_sent(start, random):
         trial.feed(outcomes=arm, at=trial.now + MINUTE // 2)
         trial.advance(trial.now + MINUTE // 2)
         assert trial.result["verdict"] != "winner"
-    assert (trial.hour()["verdict"], trial.compared()["p"], trial.heard) == ("running", 1, [])
+    assert (trial.hour()["verdict"], trial.compared()["p"], trial.notified) == ("running", 1, [])
 
 
-def test_a_verdict_on_labels_that_were_then_put_right_is_withdrawn(start, random):
+def test_a_verdict_on_labels_that_were_then_corrected_is_withdrawn(start, random):
     trial, served = start(), conversions(random, 2000, {"a": 0.3, "b": 0.3})
     broken = [row | {"sale": 1} if row["version"] == "b" else row for row in served]
     assert trial.hour(broken)["winner"] == "b"
     result = trial.hour(outcomes=[{"id": row["id"], "sale": row["sale"]} for row in served])
-    assert (result["verdict"], trial.heard) == ("running", [(DECIDED, True)] * 2)
+    assert (result["verdict"], trial.notified) == ("running", [(DECIDED, True)] * 2)
 
 
 @pytest.mark.parametrize("change", [{"end": iso(START + HOUR)}, {"min_duration": "3h"}])
@@ -187,4 +187,4 @@ def test_an_end_that_is_set_after_shipping_keeps_what_was_shown_before_it(start,
     trial.hour(conversions(random, 10_000, {"a": 0.3, "b": 0.29}))
     trial.hour(conversions(random, 1000, {"b": 0.3}))
     trial.restart(trial.settings(end=iso(START + 2 * HOUR)))
-    assert (trial.hour()["decided"], trial.heard) == (before["decided"], [(DECIDED, True)])
+    assert (trial.hour()["decided"], trial.notified) == (before["decided"], [(DECIDED, True)])

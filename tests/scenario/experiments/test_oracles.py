@@ -1,4 +1,4 @@
-"""Each number of a comparison, against scikit-learn, scipy and statsmodels."""
+"""Checks each number of a comparison against scikit-learn, scipy and statsmodels."""
 
 import numpy as np
 import pytest
@@ -36,12 +36,14 @@ def test_each_arm_has_the_value_that_its_version_has(start, random, task):
     served = [row | {"version": "ab"[at // 2 % 2]} for at, row in enumerate(events(random, 1200, task, lose_x))]
     for row in served[::7]:
         del row["relevance" if task == "ranking" else "label"]
-    found = trial.hour(served)["arms"]["b"]
+    comparison = trial.hour(served)["arms"]["b"]
     a, b = trial.total("a")["metrics"], trial.total("b")["metrics"]
     for name in names:
-        assert (found[name]["control"], found[name]["value"]) == pytest.approx((a[name]["value"], b[name]["value"]))
-        assert found[name]["n"] == b[name]["n"], name
-        assert found[name]["low"] < b[name]["value"] - a[name]["value"] < found[name]["high"], name
+        assert (comparison[name]["control"], comparison[name]["value"]) == pytest.approx(
+            (a[name]["value"], b[name]["value"])
+        )
+        assert comparison[name]["n"] == b[name]["n"], name
+        assert comparison[name]["low"] < b[name]["value"] - a[name]["value"] < comparison[name]["high"], name
 
 
 def test_proportions_get_the_pooled_z_test(start, random):
@@ -92,23 +94,23 @@ def test_the_error_of_a_multiclass_metric_is_the_bootstraps(start, random, name)
         np.var([score(label[at], chances[at].argmax(1)) for at in random.choice(np.flatnonzero(mine), (300, 800))])
         for mine in (arm == 0, arm == 1)
     )
-    found = trial.compared()
-    assert abs(found["difference"]) / z_of(found["fixed_p"]) == pytest.approx(np.sqrt(variance), rel=0.1)
+    comparison = trial.compared()
+    assert abs(comparison["difference"]) / z_of(comparison["fixed_p"]) == pytest.approx(np.sqrt(variance), rel=0.1)
 
 
 def test_units_get_the_clustered_error(start, random):
-    """The product's 128 groups estimate it to within about 6%."""
+    """The product's 128 groups estimate the clustered standard error to within about 6%."""
     user = random.integers(1500, size=12_000)
     arm, spend = user % 2, random.normal(size=1500)[user] + random.normal(size=len(user))
     trial = start()
     trial.hour(rows(version=ARMS[arm], unit=user, sale=spend + 0.1 * arm))
     model = sm.OLS(spend + 0.1 * arm, sm.add_constant(arm))
     clustered, plain = model.fit(cov_type="cluster", cov_kwds={"groups": user}), model.fit()
-    found = trial.compared()
-    assert found["difference"] == pytest.approx(plain.params[1])
-    error = abs(found["difference"]) / stats.t.isf(found["fixed_p"] / 2, 127)
+    comparison = trial.compared()
+    assert comparison["difference"] == pytest.approx(plain.params[1])
+    error = abs(comparison["difference"]) / stats.t.isf(comparison["fixed_p"] / 2, 127)
     assert error == pytest.approx(clustered.bse[1], rel=0.15)
-    assert found["design_effect"] == pytest.approx((error / plain.bse[1]) ** 2, rel=0.01)
+    assert comparison["design_effect"] == pytest.approx((error / plain.bse[1]) ** 2, rel=0.01)
     assert clustered.bse[1] > 2 * plain.bse[1]
 
 
@@ -135,8 +137,8 @@ def test_the_evidence_is_the_mixtures_likelihood_ratio_and_the_interval_its_dual
         max(ratios) / 2
     )
     for min_effect in (None, 0.01):
-        precision = ConfidenceSequence(np.array([variance]), np.array([n]), min_effect)
-        assert np.exp(precision.log_evidence(precision.margin(0.05))) == pytest.approx(20)
+        sequence = ConfidenceSequence(np.array([variance]), np.array([n]), min_effect)
+        assert np.exp(sequence.log_evidence(sequence.margin(0.05))) == pytest.approx(20)
 
 
 def test_the_relative_interval_ends_where_the_test_of_that_ratio_does(start, random):
@@ -144,11 +146,11 @@ def test_the_relative_interval_ends_where_the_test_of_that_ratio_does(start, ran
     spend = random.normal(-3 + arm, 8)
     trial = start()
     trial.hour(rows(version=ARMS[arm], sale=spend))
-    found, (a, b) = trial.compared(), (stats.sem(spend[arm == each]) for each in (0, 1))
-    errors = (found["high"] - found["difference"]) / np.hypot(a, b)
-    assert found["relative"] == pytest.approx(found["difference"] / -found["control"])
-    for end, side in ((found["relative_low"], 1), (found["relative_high"], -1)):
-        gap = found["value"] - (1 - end) * found["control"]
+    comparison, (a, b) = trial.compared(), (stats.sem(spend[arm == each]) for each in (0, 1))
+    errors = (comparison["high"] - comparison["difference"]) / np.hypot(a, b)
+    assert comparison["relative"] == pytest.approx(comparison["difference"] / -comparison["control"])
+    for end, side in ((comparison["relative_low"], 1), (comparison["relative_high"], -1)):
+        gap = comparison["value"] - (1 - end) * comparison["control"]
         assert gap / np.hypot(b, (1 - end) * a) == pytest.approx(side * errors, rel=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""Checks the sample sizes of `plan` against statsmodels and simulation, and its messages for wrong options."""
 
 import json
 
@@ -9,39 +9,41 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.power import NormalIndPower
 from statsmodels.stats.proportion import samplesize_proportions_2indep_onetail
 
+from benchmarks.analyses import p_values
 from benchmarks.experiments import normal
-from benchmarks.looks import p_values
 from monitor.experiments import plan
 from tests.running import command
 
 
 @pytest.mark.parametrize(("rate", "effect", "share"), [(0.19, 0.01, 0.5), (0.02, -0.004, 0.1), (0.9, 0.03, 0.7)])
 def test_a_fixed_test_of_proportions(rate, effect, share):
-    found = plan.sizes(plan.of_rate(rate, effect), effect, [1 - share, share], 0.01, 0.9, tuned=False)
+    planned = plan.sample_sizes(
+        plan.planned_proportion(rate, effect), effect, [1 - share, share], 0.01, 0.9, as_min_effect=False
+    )
     treated = samplesize_proportions_2indep_onetail(effect, rate, 0.9, ratio=(1 - share) / share, alpha=0.01)
-    assert found.fixed == pytest.approx(treated / share, abs=1)
+    assert planned.fixed == pytest.approx(treated / share, abs=1)
 
 
 def test_the_variance_of_an_auc_is_that_of_simulated_samples(random):
     label = np.arange(2000) < 200
     aucs = [roc_auc_score(label, random.normal(np.sqrt(2) * norm.ppf(0.8) * label)) for _ in range(600)]
-    assert plan.of_auc(0.8, 0.01, 0.1).control == pytest.approx(2000 * np.var(aucs), rel=0.15)
+    assert plan.planned_auc(0.8, 0.01, 0.1).control_variance == pytest.approx(2000 * np.var(aucs), rel=0.15)
 
 
 def test_the_command_on_a_mean_with_three_arms_and_two_metrics():
     call = "plan", "--mean", 50, "--sd", 20, "--effect", "2%", "--split", "50,25,25", "--metrics", 2, "--per-day", 3000
-    found = json.loads(command(*call, "--json").stdout)
+    planned = json.loads(command(*call, "--json").stdout)
     control = NormalIndPower().solve_power(1 / 20, None, 0.05 / 4, 0.8, ratio=0.5)
-    assert found["cases"]["fixed"] == pytest.approx(2 * control, abs=2)
-    assert found["days"]["sequential"] == found["cases"]["sequential"] / 3000
-    assert f"Allow {np.ceil(found['days']['sequential'] / 7):.0f} weeks" in command(*call).stdout
+    assert planned["cases"]["fixed"] == pytest.approx(2 * control, abs=2)
+    assert planned["days"]["sequential"] == planned["cases"]["sequential"] / 3000
+    assert f"Allow {np.ceil(planned['days']['sequential'] / 7):.0f} weeks" in command(*call).stdout
     repeating = json.loads(command(*call, "--design-effect", 3, "--json").stdout)
-    assert repeating["cases"] == {kind: 3 * count for kind, count in found["cases"].items()}
+    assert repeating["cases"] == {kind: 3 * count for kind, count in planned["cases"].items()}
 
 
 def test_the_sequential_size_gives_the_power_asked_for(random):
-    size = plan.sizes(plan.Outcome(1, 1), 0.1, [0.5, 0.5], 0.05, 0.8, tuned=False).sequential
-    decided = [p_values(normal(random, 0.1, round(size / 20), looks=20))[0][0, -1] <= 0.05 for _ in range(400)]
+    size = plan.sample_sizes(plan.PlannedMetric(1, 1), 0.1, [0.5, 0.5], 0.05, 0.8, as_min_effect=False).sequential
+    decided = [p_values(normal(random, 0.1, round(size / 20), analyses=20))[0][0, -1] <= 0.05 for _ in range(400)]
     assert 0.77 < np.mean(decided) < 0.92
 
 

@@ -1,4 +1,4 @@
-"""Paired tests, agreement and consensus."""
+"""Tests shadow deployments: paired comparisons, agreement and consensus."""
 
 import numpy as np
 import pytest
@@ -21,9 +21,9 @@ def versions(random, size, strengths):
 
 
 def test_the_classical_tests_are_mcnemars_and_the_paired_t_test_on_the_ids_that_both_scored(start, random):
-    label, (a, b), (of_a, of_b), labels = versions(random, 2000, [1.5, 1.6])
+    label, (a, b), (served_a, served_b), labels = versions(random, 2000, [1.5, 1.6])
     trial = start(BINARY, metrics=["accuracy", "brier"], paired=True, split={"a": 1, "b": 1})
-    result = trial.hour(of_a[:1800] + of_b[100:], labels)
+    result = trial.hour(served_a[:1800] + served_b[100:], labels)
     label, a, b = label[100:1800], a[100:1800], b[100:1800]
     table = metrics.confusion_matrix((a >= 0.5) == label, (b >= 0.5) == label)
     assert trial.compared()["fixed_p"] == pytest.approx(mcnemar(table, exact=False, correction=False).pvalue)
@@ -47,25 +47,29 @@ def test_the_error_of_a_metric_that_is_no_mean_of_pairs_is_the_bootstraps(start,
     label, (a, b), served, labels = versions(random, 2000, [1.5, 1.7])
     trial = start(BINARY, metrics=[name], paired=True)
     trial.hour(served[0] + served[1], labels)
-    found = trial.compared()
-    assert found["difference"] == pytest.approx(score(label, b) - score(label, a))
+    comparison = trial.compared()
+    assert comparison["difference"] == pytest.approx(score(label, b) - score(label, a))
     resampled = [score(label[at], b[at]) - score(label[at], a[at]) for at in random.integers(2000, size=(300, 2000))]
-    errors = stats.t.isf(found["fixed_p"] / 2, 127) if name == "auc" else stats.norm.isf(found["fixed_p"] / 2)
-    assert abs(found["difference"]) / errors == pytest.approx(np.std(resampled), rel=0.15)
+    errors = stats.t.isf(comparison["fixed_p"] / 2, 127) if name == "auc" else stats.norm.isf(comparison["fixed_p"] / 2)
+    assert abs(comparison["difference"]) / errors == pytest.approx(np.std(resampled), rel=0.15)
 
 
 @pytest.mark.parametrize("name", ["accuracy", "auc", "log_loss"])
 def test_pairs_decide_where_the_same_predictions_unpaired_do_not(start, random, name):
     _, _, served, labels = versions(random, 3000, [1.5, 1.62])
-    found = [start(BINARY, metrics=[name], paired=each).hour(served[0] + served[1], labels) for each in (True, False)]
-    assert [each["winner"] for each in found] == ["b", None]
+    results = [
+        start(BINARY, metrics=[name], paired=paired).hour(served[0] + served[1], labels) for paired in (True, False)
+    ]
+    assert [result["winner"] for result in results] == ["b", None]
 
 
 def test_versions_that_never_differ_go_on_collecting(start, random):
     _, _, (served,), labels = versions(random, 500, [1.5])
     trial = start(BINARY, metrics=["auc", "accuracy", "log_loss"], paired=True)
     result = trial.hour(served + [row | {"version": "b"} for row in served], labels)
-    assert {found["waiting_for"] for found in result["arms"]["b"].values()} == {"20 ids on which the versions differ"}
+    assert {comparison["waiting_for"] for comparison in result["arms"]["b"].values()} == {
+        "20 ids on which the versions differ"
+    }
 
 
 def test_named_versions_must_all_have_scored_an_id_and_their_consensus_votes(start, random):

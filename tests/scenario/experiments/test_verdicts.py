@@ -1,4 +1,4 @@
-"""Who wins, what blocks a winner, and the classic mistakes."""
+"""Tests which arm wins, what blocks a winner, and the protections against the classic mistakes of A/B testing."""
 
 import numpy as np
 import pytest
@@ -49,7 +49,7 @@ def test_more_comparisons_raise_p_and_widen_the_interval(start, random):
 
 
 def test_equivalent_comes_once_the_interval_is_inside_the_minimum_effect(start, random):
-    """Also where a difference is real, and smaller than that."""
+    """The arms truly differ here, by half of the minimum effect."""
     trial, inside = start(min_effect=0.06), []
     for _ in range(12):
         result = trial.hour(conversions(random, 2000, {"a": 0.3, "b": 0.33}))
@@ -58,18 +58,18 @@ def test_equivalent_comes_once_the_interval_is_inside_the_minimum_effect(start, 
     assert (inside[0], inside[-1], trial.compared()["verdict"]) == (False, True, "better")
 
 
-def test_the_minimum_effect_becomes_detectable_about_when_foretold(start, random):
+def test_the_minimum_effect_becomes_detectable_about_when_predicted(start, random):
     trial, hours = start(min_effect=0.04), 0
-    foretold = trial.hour(conversions(random, 1000, {"a": 0.3, "b": 0.3}))["seconds_left"] / 3600
+    predicted = trial.hour(conversions(random, 1000, {"a": 0.3, "b": 0.3}))["seconds_left"] / 3600
     while trial.compared()["detectable"] > 0.04:
         trial.hour(conversions(random, 1000, {"a": 0.3, "b": 0.3}))
         hours += 1
-    assert hours == pytest.approx(foretold, abs=1.5)
+    assert hours == pytest.approx(predicted, abs=1.5)
     assert hours > 5
 
 
 @pytest.mark.parametrize(
-    ("a", "b", "lacking"),
+    ("a", "b", "waiting_for"),
     [
         ([1], [0], "100 mature cases"),
         ([0] * 100, [0] * 100, "rarer outcome"),
@@ -78,13 +78,18 @@ def test_the_minimum_effect_becomes_detectable_about_when_foretold(start, random
         ([0.1] * 300, [0.1] * 700, "values that vary"),
     ],
 )
-def test_no_verdict_before_the_guards_hold(start, a, b, lacking):
+def test_no_verdict_before_the_guards_hold(start, a, b, waiting_for):
     trial = start()
     result = trial.hour(rows(version="a", sale=a) + rows(version="b", sale=b))
-    found = trial.compared()
-    assert (result["verdict"], found["verdict"], found["p"], found["low"]) == ("collecting", "collecting", 1, None)
-    assert lacking in found["waiting_for"]
-    assert lacking in printed(trial.report())
+    comparison = trial.compared()
+    assert (result["verdict"], comparison["verdict"], comparison["p"], comparison["low"]) == (
+        "collecting",
+        "collecting",
+        1,
+        None,
+    )
+    assert waiting_for in comparison["waiting_for"]
+    assert waiting_for in printed(trial.report())
 
 
 def test_a_few_units_are_few_cases_however_many_rows_they_have(start, random):
@@ -157,7 +162,7 @@ def test_a_ramp_during_a_trend_is_compared_period_by_period(start, random):
     assert trial.total("b")["metrics"]["sale"]["low"] > trial.total("a")["metrics"]["sale"]["high"]
 
 
-def test_the_horizon_is_that_of_the_slowest_arm_however_small(start, random):
+def test_maturity_is_that_of_the_slowest_arm_however_small(start, random):
     trial, coming = start({"task": "binary", "labels": {"wait": "2d"}}, metrics=["accuracy"]), {}
     for hour in range(14):
         served = rows(version=["b"] * 9 + ["a"] * 991, score=np.full(1000, 0.9))
@@ -199,7 +204,7 @@ def test_a_novelty_that_wears_off_within_the_minimum_duration_wins_nothing(start
             assert patient.compared()["verdict"] == "better"
             assert patient.result["summary"].startswith("No verdict before `min_duration`: the arms need 6d")
     assert (verdict(hasty.result), verdict(patient.result)) == (("winner", "b"), ("running", None))
-    assert patient.heard == []
+    assert patient.notified == []
     assert "before 2026-01-02" in hasty.warnings["effect_fades"]
     days = hasty.result["by_day"]["b"]
     assert [day["start"] for day in days] == [iso(START + day * DAY) for day in range(7)]
@@ -266,7 +271,7 @@ def test_a_sum_that_starts_at_zero_is_not_taken_as_complete(start, random):
         for at in np.flatnonzero(random.random(200) < 0.5):
             coming.setdefault(hour + (2, 12)[at % 2], []).append({"id": served[at]["id"], "sale": 1})
         result = trial.hour(served, coming.pop(hour, []))
-    assert (result["verdict"], trial.heard) == ("running", [])
+    assert (result["verdict"], trial.notified) == ("running", [])
     assert trial.compared()["value"] == pytest.approx(0.5, abs=0.05)
 
 

@@ -1,4 +1,4 @@
-"""Experiments through the commands, the daemon and Prometheus, and the benchmark against the engine."""
+"""Runs experiments through the commands, the daemon and Prometheus, and checks the benchmark against the engine."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from benchmarks import experiments as benchmark
-from benchmarks.looks import STEP, p_values
+from benchmarks.analyses import STEP, p_values
 from monitor.config.load import load
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, MINUTE
@@ -34,10 +34,10 @@ def test_cookie_cats(tmp_path):
         tmp_path, model, model="m", control="gate_30", metrics=names, split={"gate_30": 1, "gate_40": 1}
     )
     result = json.loads(command("replay", config, data.path("cookie_cats.csv.gz"), "--json").stdout)["experiments"]["e"]
-    found, expected = result["arms"]["gate_40"], data.expected()["cookie_cats"]
+    reported, expected = result["arms"]["gate_40"], data.expected()["cookie_cats"]
     for name in names:
-        assert found[name]["fixed_p"] == pytest.approx(expected["gate_40"][name]["p"])
-    assert found["retention_7"]["difference"] == pytest.approx(-0.0082, abs=5e-5)
+        assert reported[name]["fixed_p"] == pytest.approx(expected["gate_40"][name]["p"])
+    assert reported["retention_7"]["difference"] == pytest.approx(-0.0082, abs=5e-5)
     assert (result["sample_ratio"]["units"], result["sample_ratio"]["mismatch"]) == (expected["n"], False)
     assert [warning["kind"] for warning in result["warnings"]] == ["heavy_tails"]
 
@@ -66,8 +66,8 @@ def test_a_replay_with_all_its_labels_still_waits_for_a_sum_that_is_slower_in_on
         "--outcomes",
         tmp_path / "sales.jsonl",
     )
-    found = json.loads(command(*call, "--json").stdout)["experiments"]["e"]["arms"]["b"]["sale"]
-    assert (found["verdict"], found["value"]) == ("undecided", pytest.approx(0.5, abs=0.04))
+    reported = json.loads(command(*call, "--json").stdout)["experiments"]["e"]["arms"]["b"]["sale"]
+    assert (reported["verdict"], reported["value"]) == ("undecided", pytest.approx(0.5, abs=0.04))
 
 
 def test_the_daemon_notifies_once_and_exports_what_it_reports(start_daemon, start_webhook, promtool, random):
@@ -83,16 +83,18 @@ def test_the_daemon_notifies_once_and_exports_what_it_reports(start_daemon, star
     daemon.post("/-/reload").raise_for_status()
     checked = daemon.series("last_check_timestamp_seconds")[0]
     wait_for(lambda: daemon.series("last_check_timestamp_seconds")[0] > checked + 2, "more checks")
-    heard = sorted((body["commonLabels"]["experiment"], body["commonLabels"]["alertname"]) for body in webhook.bodies)
-    assert heard == [("e", "ExperimentDecided"), ("lopsided", "SampleRatioMismatch")]
+    notified = sorted(
+        (body["commonLabels"]["experiment"], body["commonLabels"]["alertname"]) for body in webhook.bodies
+    )
+    assert notified == [("e", "ExperimentDecided"), ("lopsided", "SampleRatioMismatch")]
 
-    scrape, found = daemon.get("/metrics").content, daemon.report()["experiments"]["e"]["arms"][odd]["sale"]
+    scrape, reported = daemon.get("/metrics").content, daemon.report()["experiments"]["e"]["arms"][odd]["sale"]
     linted = subprocess.run([promtool, "check", "metrics"], input=scrape, capture_output=True)
     assert (linted.returncode, linted.stdout + linted.stderr) == (0, b"")
     series = parse_series(scrape.decode())
     labels = {"model": "m", "experiment": "e", "arm": odd, "metric": "sale", "role": "decides"}
     for key in ("difference", "low", "high", "p", "fixed_p"):
-        assert (labels, pytest.approx(found[key])) in series[f"experiment_{key}"]
+        assert (labels, pytest.approx(reported[key])) in series[f"experiment_{key}"]
     assert daemon.series("experiment_verdict", experiment="lopsided", verdict="invalid") == [1]
 
 
@@ -124,27 +126,29 @@ def test_check_describes_it_and_advises_whole_weeks(tmp_path):
 
 @pytest.mark.parametrize("slow", [False, True])
 def test_the_benchmark_has_the_engines_p_values(start, random, slow):
-    """Under a ramp, or with labels that are slower in one arm."""
+    """The trial has either a ramp, or labels that are slower in one arm."""
     step = np.arange(40).repeat(150)
     arm, label = 1 * (random.random(len(step)) < np.where(slow | (step > 12), 0.5, 0.1)), random.random(len(step)) < 0.4
     trial = replace(
-        benchmark.of_scores("accuracy", step, arm, random.normal((1 + arm / 2) * (label - 0.5)), label), looks=40
+        benchmark.trial_of_scores("accuracy", step, arm, random.normal((1 + arm / 2) * (label - 0.5)), label),
+        analyses=40,
     )
     trial = replace(trial, delay=random.integers((1 + 3 * arm * label) * STEP)) if slow else trial
     model = {"task": "binary", "bucket": "10m", "labels": {} if slow else {"mature_after": "0"}}
-    engine, found = start(model, metrics=["accuracy"]), []
+    engine, reported = start(model, metrics=["accuracy"]), []
     served = rows(version=np.take(["a", "b"], arm), score=trial.cases.output[:, 0])
     outcomes = rows(id=[row["id"] for row in served], label=label)
     arrivals = START + step * STEP + (trial.delay if slow else 0)
-    for look in range(40):
-        engine.feed(served[look * 150 : (look + 1) * 150])
+    for analysis in range(40):
+        engine.feed(served[analysis * 150 : (analysis + 1) * 150])
         engine.deliver(
-            [outcomes[at] for at in np.flatnonzero(trial.labelled_at == look)], arrivals[trial.labelled_at == look]
+            [outcomes[at] for at in np.flatnonzero(trial.labelled_at == analysis)],
+            arrivals[trial.labelled_at == analysis],
         )
-        engine.advance(START + (look + 1) * STEP)
-        found.append(engine.compared())
+        engine.advance(START + (analysis + 1) * STEP)
+        reported.append(engine.compared())
     p, fixed = p_values(trial)
     assert p[0, -1] < 0.05
-    assert [each["p"] for each in found] == pytest.approx(p[0])
-    assert found[-1]["fixed_p"] == pytest.approx(fixed[0, -1])
+    assert [each["p"] for each in reported] == pytest.approx(p[0])
+    assert reported[-1]["fixed_p"] == pytest.approx(fixed[0, -1])
     assert engine.result["strata"] == (1 if slow else 2)

@@ -1,4 +1,4 @@
-"""Experiments on a Driver, from columns of numbers."""
+"""Helpers that run one experiment in the engine on simulated time, and make its events from columns of numbers."""
 
 from itertools import count
 
@@ -12,15 +12,15 @@ _ids = count()
 
 
 def rows(**columns):
-    """Each gets a new id, unless `id` is given. NaN is left out."""
+    """Makes events from columns and constants. Each event gets a new id unless `id` is given, and NaN is left out."""
     size = max(len(column) for column in columns.values() if np.ndim(column))
     lists = {name: np.asarray(c).tolist() if np.ndim(c) else [c] * size for name, c in columns.items()}
-    found = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    return [{"id": next(_ids)} | {key: value for key, value in row.items() if value == value} for row in found]
+    events = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    return [{"id": next(_ids)} | {key: value for key, value in row.items() if value == value} for row in events]
 
 
 def conversions(random, size, rates, shares=None, **others):
-    """`rates` has each arm's chance of `sale`, and each of `others` that of another value."""
+    """Draws predictions at random. `rates` has each arm's chance of a `sale`, and `others` that of other values."""
     arm = random.choice(len(rates), size, p=shares)
     values = {"sale": list(rates.values()), **others}
     drawn = {name: 1 * (random.random(size) < np.take(chances, arm)) for name, chances in values.items()}
@@ -28,7 +28,7 @@ def conversions(random, size, rates, shares=None, **others):
 
 
 class Trial(Driver):
-    """One experiment, "e", whose control is "a". By default it tests the value `sale`."""
+    """Drives a model with one experiment, "e", whose control is "a". By default the metric is the value `sale`."""
 
     def __init__(self, folder, model=None, **experiment):
         self.of_model = QUIET | ({"values": ["sale", "kept"]} if model is None else model)
@@ -39,13 +39,13 @@ class Trial(Driver):
         return self.of_model | {"experiments": {"e": self.experiment | changes}}
 
     def hour(self, predictions=(), outcomes=(), length=HOUR):
-        """They arrive now, and the hour passes. Returns the result."""
+        """Feeds the events now, lets an hour or `length` pass, and returns the experiment's result."""
         self.feed(predictions, outcomes)
         self.advance(self.now + length)
         return self.result
 
     def deliver(self, outcomes, arrivals):
-        """Each at its own time."""
+        """Feeds outcomes that each have their own arrival time."""
         self.ingest(self.decoder.decode(records("outcome", outcomes, arrivals)), int(arrivals.max(initial=self.now)))
 
     @property
@@ -60,7 +60,7 @@ class Trial(Driver):
         return {warning["kind"]: warning["text"] for warning in self.result["warnings"]}
 
     @property
-    def heard(self):
-        """Each notification about the experiment, as (name, whether it fires)."""
+    def notified(self):
+        """Lists each notification about the experiment as the alert's name and whether it is firing."""
         leads = [(notice.alerts[0].key, notice.is_firing) for notice in self.notices]
         return [(key.name, firing) for key, firing in leads if key.experiment]
