@@ -1,4 +1,9 @@
-"""False notifications on healthy streams, beside two common rules; how soon incidents are seen; and their causes."""
+"""Measures the quality of alerts on simulated streams, and prints Markdown tables.
+
+- quiet: the false notifications on healthy streams, beside those of two common rules.
+- detection: how soon an injected incident raises an alert.
+- causes: how often the alert names the broken feature first.
+"""
 
 import argparse
 import sys
@@ -32,12 +37,15 @@ HEALTHY = {
     "2,000 rows an hour": (Stream(), 3),
     "200 rows an hour": (Stream(200), 3),
 }
-"""With the number of months, each a new model that has yet to learn its baseline."""
+"""Each stream with the number of months to run. Each month is a new model, which has yet to learn its baseline."""
 WOBBLE = {"A slow, harmless wobble in accuracy": (Stream(wobble=True), 2)}
 
 
 class CommonRules:
-    """Hour by hour against the first week, with every label known at once. An alarm that goes on counts once."""
+    """Counts the alarms of two common rules: accuracy outside its mean ± 3 SD, and a KS test of each feature at 5%.
+
+    Each hour is compared with the first week, with every label known at once. An alarm that goes on counts once.
+    """
 
     def __init__(self) -> None:
         self.alarms: Counter[str] = Counter()
@@ -45,7 +53,7 @@ class CommonRules:
         self._features: list[np.ndarray] = []
         self._alarming: set[tuple[str, int]] = set()
 
-    def see(self, rows: Rows) -> None:
+    def observe(self, rows: Rows) -> None:
         accuracy = np.mean(rows.label == (rows.score >= 0.5))
         features = rows.features[:: len(rows.ts) // (2 * ROWS_PER_HOUR_FOR_KS) + 1]
         if len(self._accuracies) < BASELINE_HOURS:
@@ -53,17 +61,18 @@ class CommonRules:
             self._features.append(features[:60])
             return
         off = abs(accuracy - np.mean(self._accuracies)) > 3 * np.std(self._accuracies)
-        chances = ks_2samp(features, np.concatenate(self._features), method="asymp").pvalue
-        alarming = {("ks", at) for at in np.flatnonzero(chances < 0.05)} | ({("sigma", 0)} if off else set())
+        p_values = ks_2samp(features, np.concatenate(self._features), method="asymp").pvalue
+        alarming = {("ks", at) for at in np.flatnonzero(p_values < 0.05)} | ({("sigma", 0)} if off else set())
         self.alarms.update(rule for rule, _ in alarming - self._alarming)
         self._alarming = alarming
 
 
 def healthy_month(name: str, seed: int, every: str) -> Counter[str]:
+    """Returns the number of false alarms of each rule in one month. The product's are under "ours"."""
     stream, rules = (HEALTHY | WOBBLE)[name][0], CommonRules()
     with closing(Run(stream, seed, every)) as run:
         for rows in run.steps(MONTH, HOUR):
-            rules.see(rows)
+            rules.observe(rows)
         for alert in run.notified:
             print(f"{name}, seed {seed}, from {iso(run.start)}: {alert.key.name}: {alert.summary}", file=sys.stderr)
         return rules.alarms + Counter(ours=len(run.notified))
@@ -85,10 +94,16 @@ def quiet(pool: ProcessPoolExecutor, seeds: list[int], every: str, only: str) ->
         name: [pool.submit(healthy_month, name, seeds.pop(), every) for _ in range(n)] for name, n in streams.items()
     }
     heading("Stream", "Months", "Notifications", "A month", "Mean ± 3 SD, a month", "KS at 5%, a month")
-    totals = {name: sum((run.result() for run in found), Counter[str]()) for name, found in runs.items()}
+    totals = {name: sum((run.result() for run in months), Counter[str]()) for name, months in runs.items()}
 
-    def show(name: str, found: Counter[str], months: int) -> None:
-        row(name, months, found["ours"], f"{found['ours'] / months:.2f}", *(f"{found[r] / months:.1f}" for r in RULES))
+    def show(name: str, alarms: Counter[str], months: int) -> None:
+        row(
+            name,
+            months,
+            alarms["ours"],
+            f"{alarms['ours'] / months:.2f}",
+            *(f"{alarms[r] / months:.1f}" for r in RULES),
+        )
 
     healthy = [name for name in reversed(streams) if name in HEALTHY]
     for name in healthy:
@@ -111,7 +126,7 @@ def causes(pool: ProcessPoolExecutor, seeds: list[int], models: int = 2, rounds:
     runs = [pool.submit(causes_named, seeds.pop(), rounds) for _ in range(models)]
     heading("Feature", "How it breaks", "Ranked first")
     for name, (feature, *_) in BREAKS.items():
-        named = [found for run in runs for found in run.result()[name]]
+        named = [is_first for run in runs for is_first in run.result()[name]]
         row("Strongest" if feature == STRONGEST else "Weak", name.strip(), f"{sum(named)} of {len(named)}")
 
 

@@ -1,4 +1,4 @@
-"""Things that go wrong in a stream, and the trials that inject them."""
+"""Defines the incidents that the alert benchmarks inject into a stream, and the trials that inject them."""
 
 from contextlib import closing
 from functools import partial
@@ -9,13 +9,16 @@ from benchmarks.streams import Incident, Rows, Run, Stream
 from monitor.checks.findings import AlertKey
 from monitor.core.times import DAY, HOUR, MINUTE
 
-PATIENCE = 12 * HOUR
-TENTH = (0.1, 0.3, 0.3, 0.3)
+TIMEOUT = 12 * HOUR
+"""How long an incident may go on without an alert before it counts as missed."""
+SEGMENT_SHARES = (0.1, 0.3, 0.3, 0.3)
+"""The shares of four segments, the first of which is the one that breaks."""
 STRONGEST, WEAK, HARMLESS = 0, 3, 4
+"""Features by their weight in the model."""
 
 
 def lose_accuracy(rows: Rows, stream: Stream, points: float = 0.05) -> None:
-    """Right answers turn wrong, at random."""
+    """Lowers accuracy by `points`, by inverting the labels of some right answers at random."""
     right = np.flatnonzero(rows.label == (stream.score(rows.features) >= 0.5))
     rows.label[right[rows.random.random(len(right)) < points * len(rows.ts) / max(len(right), 1)]] ^= True
 
@@ -29,7 +32,7 @@ def kill_segment(rows: Rows) -> None:
 
 
 def break_feature(rows: Rows, feature: int, share: float, scale: float, offset: float) -> None:
-    """While a feature that the model ignores drifts by a whole standard deviation."""
+    """Rescales a feature in a share of the rows. As a decoy, a feature that the model ignores drifts by 1 SD."""
     hit = rows.random.random(len(rows.ts)) < share
     rows.features[hit, feature] = rows.features[hit, feature] * scale + offset
     shift(rows, 1)
@@ -43,6 +46,7 @@ BREAKS = {
     "five deviations too high": (WEAK, 1, 1, 5),
     "ten times too large ": (WEAK, 1, 10, 0),
 }
+"""The arguments of `break_feature` for each way of breaking: feature, share, scale and offset."""
 
 
 def is_drop(key: AlertKey) -> bool:
@@ -50,12 +54,12 @@ def is_drop(key: AlertKey) -> bool:
 
 
 def detection_times(cycles: bool, seed: int, rounds: int) -> dict[str, list[float]]:
-    """In minutes of data, which is the time from when it is mature. Infinite where nothing fired."""
-    stream = Stream(cycles=cycles, segments=TENTH)
+    """Returns the minutes of mature data that each incident needed to raise its alert, or infinity if it did not."""
+    stream = Stream(cycles=cycles, segments=SEGMENT_SHARES)
     trials: dict[str, tuple[Incident, object]] = {
         "Accuracy falls by 5 points": (partial(lose_accuracy, stream=stream), is_drop),
         "A feature shifts by half a deviation": (shift, lambda key: key.feature == f"x{HARMLESS}"),
-        "Recall falls to 0 in a tenth of the traffic": (kill_segment, lambda s: is_drop(s) and s.value == "c0"),
+        "Recall falls to 0 in a tenth of the traffic": (kill_segment, lambda key: is_drop(key) and key.value == "c0"),
     }
     times: dict[str, list[float]] = {name: [] for name in trials}
     with closing(Run(stream, seed, "1m")) as run:
@@ -63,19 +67,19 @@ def detection_times(cycles: bool, seed: int, rounds: int) -> dict[str, list[floa
         for _ in range(rounds):
             for name, (incident, wanted) in trials.items():
                 began = run.now
-                alert = run.first_alert(incident, wanted, PATIENCE)
+                alert = run.first_alert(incident, wanted, TIMEOUT)
                 times[name].append((alert.window_end - began) / MINUTE if alert else np.inf)
     return times
 
 
 def causes_named(seed: int, rounds: int) -> dict[str, list[bool]]:
-    """Whether the first MetricDrop had the broken feature as its first suspect."""
+    """Returns, for each trial of each break, whether the first MetricDrop had the broken feature as first suspect."""
     named: dict[str, list[bool]] = {name: [] for name in BREAKS}
-    with closing(Run(Stream(features=20, segments=TENTH), seed, "1m")) as run:
+    with closing(Run(Stream(features=20, segments=SEGMENT_SHARES), seed, "1m")) as run:
         run.hurry(9 * DAY)
         for _ in range(rounds):
             for name, (feature, share, scale, offset) in BREAKS.items():
                 incident = partial(break_feature, feature=feature, share=share, scale=scale, offset=offset)
-                alert = run.first_alert(incident, is_drop, PATIENCE)
+                alert = run.first_alert(incident, is_drop, TIMEOUT)
                 named[name].append(bool(alert and alert.suspects and alert.suspects[0].field == f"x{feature}"))
     return named

@@ -1,4 +1,7 @@
-"""Seeded traffic of a binary model, as decoded events, and the engine run over it."""
+"""Simulates the seeded traffic of a binary model, and runs the engine over it, for the alert benchmarks.
+
+The events are made already decoded, so that months of traffic take minutes.
+"""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -22,14 +25,14 @@ from monitor.store.database import Database
 MONDAY = 20_458 * DAY
 """2026-01-05T00:00:00Z."""
 WEIGHTS = np.array([3.0, 2.0, 1.0, 0.5, 0.0])
-"""Of the first features in the true log-odds; any others have none. Accuracy is about 0.86."""
+"""The weights of the first features in the true log-odds. Any other feature has none. Accuracy is about 0.86."""
 ZONE = -5 * HOUR
-"""Days and weekends are local, as users' are."""
+"""The traffic's offset from UTC, since users' days and weekends are local."""
 
 
 @dataclass
 class Rows:
-    """An incident changes these in place, before the model scores `features`."""
+    """The rows of one step. An incident changes them in place, before the model scores `features`."""
 
     ts: Ints
     features: Floats
@@ -45,14 +48,16 @@ Incident = Callable[[Rows], None]
 
 @dataclass(frozen=True)
 class Stream:
+    """Describes a kind of healthy traffic."""
+
     rate: int = 2000  # rows an hour
     features: int = len(WEIGHTS)
     segments: tuple[float, ...] = ()  # their shares
-    cycles: bool = False
-    wobble: bool = False
+    cycles: bool = False  # daily and weekly cycles in volume, features and accuracy
+    wobble: bool = False  # a slow, harmless movement in accuracy
     intercept: float = -1.5
     delays: str = "prompt"  # or "by class", or "nightly"
-    repeats: int = 1
+    repeats: int = 1  # how many times each row is sent, under different ids
 
     def settings(self, every: str) -> ModelSettings:
         features = {f"x{at}": "numeric" for at in range(self.features)}
@@ -64,11 +69,11 @@ class Stream:
         )
 
     def rows(self, start: int, end: int, random: np.random.Generator, phases: Floats) -> Rows:
-        most = 1.7 if self.cycles else 1
-        count = random.poisson(most * self.rate * (end - start) / HOUR / self.repeats)
+        peak = 1.7 if self.cycles else 1
+        count = random.poisson(peak * self.rate * (end - start) / HOUR / self.repeats)
         ts = np.sort(random.integers(start, end, count))
         if self.cycles:
-            ts = ts[random.random(count) * most < (1 + 0.7 * _daily(ts, 0)) * (1 - 0.4 * is_weekend(ts + ZONE))]
+            ts = ts[random.random(count) * peak < (1 + 0.7 * _daily(ts, 0)) * (1 - 0.4 * is_weekend(ts + ZONE))]
         features = random.standard_normal((len(ts), self.features))
         wrong = np.zeros(len(ts))
         if self.cycles:
@@ -97,11 +102,11 @@ def _daily(ts: Ints, phase: Floats | float) -> Floats:
 
 
 class Run:
-    """Starts on a day of the week and at an hour that the seed picks."""
+    """An engine that is fed one stream. The seed picks the day of the week and the hour at which it starts."""
 
     def __init__(self, stream: Stream, seed: int, every: str) -> None:
         self.stream = stream
-        self.notices: list[Notification] = []
+        self.notifications: list[Notification] = []
         self._random = np.random.default_rng(seed)
         self.start = self.now = MONDAY + int(self._random.integers(7 * 24)) * HOUR
         self._phases = self._random.random(max(stream.features, 3)) * 2 * np.pi
@@ -117,10 +122,10 @@ class Run:
     @property
     def notified(self) -> list[Alert]:
         """The newest alert of each notification that was not a resolution."""
-        return [notice.alerts[-1] for notice in self.notices if notice.is_firing]
+        return [sent.alerts[-1] for sent in self.notifications if sent.is_firing]
 
     def steps(self, length: int, step: int, incident: Incident | None = None, hurried: bool = False) -> Iterator[Rows]:
-        """A `hurried` step is checked only at its end."""
+        """Feeds `length` of traffic, and yields the rows of each step. A `hurried` step is checked only at its end."""
         for start in range(self.now, self.now + length, step):
             self.now = start + step
             if hurried and start > self.start:
@@ -130,7 +135,7 @@ class Run:
                 incident(rows)
             rows.score = self.stream.score(np.nan_to_num(rows.features)) * np.where(rows.muted, 1e-3, 1)
             # With the wall clock at the step's start, none of its checks is on a backlog.
-            self.notices += self.engine.ingest(Batch([("m", self._events(rows))]), self.now, start).notifications
+            self.notifications += self.engine.ingest(Batch([("m", self._events(rows))]), self.now, start).notifications
             self.engine.commit()
             yield rows
 
@@ -138,16 +143,16 @@ class Run:
         for _ in self.steps(length, step, hurried=True):
             pass
 
-    def first_alert(self, incident: Incident, wanted: Callable[[AlertKey], bool], patience: int) -> Alert | None:
+    def first_alert(self, incident: Incident, wanted: Callable[[AlertKey], bool], timeout: int) -> Alert | None:
         """Lets the incident go on until an alert of that kind fires, and then waits until none does."""
-        book, found = self.engine.models["m"].alerts, None
-        for _ in self.steps(patience, 15 * MINUTE, incident):
-            if found := next((alert for key, alert in book.firing_alerts.items() if wanted(key)), None):
+        tracker, fired = self.engine.models["m"].alerts, None
+        for _ in self.steps(timeout, 15 * MINUTE, incident):
+            if fired := next((alert for key, alert in tracker.firing_alerts.items() if wanted(key)), None):
                 break
         self.hurry(DAY)
-        while book.firing:
+        while tracker.firing:
             self.hurry(2 * HOUR, HOUR)
-        return found
+        return fired
 
     def _events(self, rows: Rows) -> Events:
         size = len(rows.ts)
@@ -163,15 +168,15 @@ class Run:
         predictions |= {"output": pa.FixedSizeListArray.from_arrays(rows.score, 1)}
         predictions |= {f"feature_{at}": np.ascontiguousarray(column) for at, column in enumerate(rows.features.T)}
         known = self.stream.label_times(rows)
-        facts = ids | {
+        fields = ids | {
             "ts": known,
             "arrival": known,
             "lag": np.zeros(len(known), np.int64),
             "slot": np.full(size, LABEL, np.uint64),
             "value": rows.label * 1.0,
         }
-        facts |= {"event_id": np.zeros(size, np.uint64), "first": np.ones(size, bool), "carried": np.zeros(size, bool)}
-        outcomes = pa.concat_tables([*filter(None, [self._outcomes]), pa.table(facts)]).combine_chunks()
+        fields |= {"event_id": np.zeros(size, np.uint64), "first": np.ones(size, bool), "carried": np.zeros(size, bool)}
+        outcomes = pa.concat_tables([*filter(None, [self._outcomes]), pa.table(fields)]).combine_chunks()
         due = outcomes["ts"].to_numpy() < self.now
         self._outcomes = outcomes.filter(~due)
         return Events(pa.table(predictions), outcomes.filter(due))

@@ -1,4 +1,8 @@
-"""A simulated model served to a Driver, a few minutes at a time."""
+"""Serves a simulated model to an engine in process, five simulated minutes at a time.
+
+The model's true input is `x`, and what it sees of that input is `seen`. A test breaks the model with a `change`, a
+function that alters the columns of each batch before the model scores them.
+"""
 
 import tempfile
 from copy import deepcopy
@@ -35,11 +39,11 @@ SETTINGS = {
 OUTCOME_FIELDS = ("label", "relevance", "rating")
 _ids = count()
 _histories = {}
-"""For `Served.learned`: the database file, time, notices and random generator after each history served so far."""
+"""For `Served.learned`: the database file, time, notifications and random generator after each history so far."""
 
 
 def events(random, size, task="binary", change=None):
-    """`change(columns)` may alter what is true (`x`), what the model sees (`seen`), or any other column."""
+    """Returns predictions with inline outcomes. `change(columns)` may alter `x`, `seen` or any other column."""
     x = random.normal(size=size)
     columns = {"x": x, "seen": x.copy(), "noise": random.normal(size=size), "flipped": np.zeros(size, bool)}
     columns["device"] = random.choice(["ios", "web"], size).astype(object)
@@ -48,25 +52,25 @@ def events(random, size, task="binary", change=None):
         change(columns)
     x, seen = columns["x"], np.nan_to_num(columns["seen"])
     if task == "binary":
-        own = {"score": expit(4 * seen), "label": (random.random(size) < expit(4 * x)) ^ columns["flipped"]}
+        fields = {"score": expit(4 * seen), "label": (random.random(size) < expit(4 * x)) ^ columns["flipped"]}
     elif task == "multiclass":
         chances = _class_chances(x)
         label = (chances.cumsum(axis=1) < random.random((size, 1))).sum(axis=1).clip(0, 2)
-        own = {
+        fields = {
             "probabilities": _class_chances(seen),
             "label": np.take(CLASSES, label),
         }
     elif task == "regression":
-        own = {"prediction": 10 + 3 * seen, "label": 10 + 3 * x + random.normal(size=size)}
+        fields = {"prediction": 10 + 3 * seen, "label": 10 + 3 * x + random.normal(size=size)}
     elif task == "ranking":
         wanted = np.rint(2 * x + random.normal(size=size) / 2).astype(int)
-        own = {"items": np.rint(2 * seen).astype(int)[:, None] + [0, 1, -1], "relevance": wanted[:, None]}
+        fields = {"items": np.rint(2 * seen).astype(int)[:, None] + [0, 1, -1], "relevance": wanted[:, None]}
     else:
-        own = {"rating": 4 - np.abs(x - seen) + random.normal(size=size) / 2}
-    own |= {"x": columns["seen"], **{name: columns[name] for name in ("noise", "device", "country")}}
+        fields = {"rating": 4 - np.abs(x - seen) + random.normal(size=size) / 2}
+    fields |= {"x": columns["seen"], **{name: columns[name] for name in ("noise", "device", "country")}}
     return [
-        {"id": next(_ids), **dict(zip(own, row, strict=True))}
-        for row in zip(*(c.tolist() for c in own.values()), strict=True)
+        {"id": next(_ids), **dict(zip(fields, row, strict=True))}
+        for row in zip(*(c.tolist() for c in fields.values()), strict=True)
     ]
 
 
@@ -75,16 +79,19 @@ def _class_chances(x):
 
 
 def apart(rows):
-    """The predictions without their outcomes, and those."""
+    """Splits rows into predictions without outcomes, and outcomes."""
     predictions = [{key: value for key, value in row.items() if key not in OUTCOME_FIELDS} for row in rows]
     return predictions, [{key: row[key] for key in ("id", *OUTCOME_FIELDS) if key in row} for row in rows]
 
 
 def lose_x(columns):
+    """Makes the model's input go missing in half of the rows."""
     columns["seen"][::2] = np.nan
 
 
 def flip(share):
+    """Returns a change that inverts that share of the binary labels."""
+
     def change(columns):
         columns["flipped"][: round(share * len(columns["x"]))] = True
 
@@ -92,6 +99,8 @@ def flip(share):
 
 
 class Served(Driver):
+    """A driver whose model has SETTINGS, and which makes its own traffic."""
+
     def __init__(self, folder, task="binary", seed=0, **settings):
         self.task, self.random = task, np.random.default_rng(seed)
         self.settings = TASKS[task] | SETTINGS | settings
@@ -99,7 +108,7 @@ class Served(Driver):
 
     @classmethod
     def learned(cls, folder, task="binary", *, length=LEARNING, serving=None, **settings):
-        """A model that has been through `serve(length, **serving)` and a restart.
+        """Returns a model that has been through `serve(length, **serving)` and a restart.
 
         Each distinct history is served once in a process, and later calls copy its state. `checks` takes effect at the
         restart, so tests that differ only in `checks` share a history. Use `learn` or `serve` instead if the test
@@ -120,6 +129,7 @@ class Served(Driver):
         return model
 
     def serve(self, length, change=None, size=300, labelled=lambda outcome: True, **fields):
+        """Sends `size` predictions with `fields` at each STEP, and those of their outcomes that are `labelled`."""
         for _ in range(length // STEP):
             predictions, outcomes = apart(events(self.random, size, self.task, change))
             self.feed([row | fields for row in predictions], [*filter(labelled, outcomes)])
@@ -129,17 +139,18 @@ class Served(Driver):
         self.serve(LEARNING, **options)
 
     def alerts(self, name=None, firing=False):
-        found = [alert for alert in self.report()["alerts"] if name in (None, alert["name"])]
-        return [alert for alert in found if not (firing and alert["ended"])]
+        alerts = [alert for alert in self.report()["alerts"] if name in (None, alert["name"])]
+        return [alert for alert in alerts if not (firing and alert["ended"])]
 
     def names(self, firing=False):
         return {alert["name"] for alert in self.alerts(firing=firing)}
 
     @property
-    def heard(self):
-        """Each notification: its highest severity, or that it resolved."""
+    def notified(self):
+        """The highest severity of each notification so far, or "resolved"."""
         return [min(a.severity for a in notice.alerts) if notice.is_firing else "resolved" for notice in self.notices]
 
 
 def at(minutes):
+    """Returns the time that many minutes after START, as a report writes it."""
     return iso(START + minutes * MINUTE)

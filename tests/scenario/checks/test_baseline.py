@@ -1,4 +1,4 @@
-"""Learning, keeping and resetting the baseline."""
+"""Tests how a baseline is placed, grown, kept and reset."""
 
 import json
 
@@ -17,11 +17,11 @@ def baseline(model, of="outcomes"):
     return model.model()["baseline"][of]
 
 
-def usual_accuracy(model):
+def baseline_accuracy(model):
     return model.version()["watched"]["10m"]["accuracy"]["baseline"]
 
 
-def test_the_report_says_how_far_it_has_come_and_inputs_do_not_wait_for_labels(tmp_path):
+def test_the_report_says_how_far_a_baseline_has_grown_and_inputs_do_not_wait_for_labels(tmp_path):
     with Served(tmp_path, labels={"mature_after": "1h"}) as model:
         model.serve(10 * MINUTE)
         assert (baseline(model, "inputs")["state"], baseline(model, "inputs")["progress"]) == ("learning", 1 / 12)
@@ -35,43 +35,43 @@ def test_the_report_says_how_far_it_has_come_and_inputs_do_not_wait_for_labels(t
         assert baseline(model) == baseline(model, "inputs") == whole | {"source": "first days"}
 
 
-def test_it_does_not_grow_into_an_incident(tmp_path):
+def test_a_baseline_does_not_grow_into_an_incident(tmp_path):
     with Served(tmp_path) as model:
         model.serve(50 * MINUTE)
-        before = usual_accuracy(model)
+        before = baseline_accuracy(model)
         model.serve(3 * HOUR, lose_x)
         assert baseline(model)["state"] == "complete"
-        assert usual_accuracy(model) == pytest.approx(before, abs=0.01)
+        assert baseline_accuracy(model) == pytest.approx(before, abs=0.01)
         assert model.version()["drift"]["x"]["baseline_missing_rate"] == 0
         assert {"MetricDrop", "FeatureDrift"} <= model.names(firing=True)
         assert not any(alert["ended"] for alert in model.alerts("MetricDrop"))
 
 
-def test_a_later_incident_takes_nothing_more_out_of_it(tmp_path):
+def test_a_later_incident_takes_nothing_more_out_of_the_baseline(tmp_path):
     with Served(tmp_path) as model:
         model.serve(25 * MINUTE)
         model.serve(STEP, flip(0.8))
         model.serve(3 * HOUR)
-        before = usual_accuracy(model)
+        before = baseline_accuracy(model)
         model.serve(30 * MINUTE, flip(0.5))
-        assert model.heard == ["critical", "resolved", "critical"]
-        assert usual_accuracy(model) == before
+        assert model.notified == ["critical", "resolved", "critical"]
+        assert baseline_accuracy(model) == before
 
 
-def test_it_outlives_retention_and_a_restart(tmp_path, monkeypatch):
+def test_a_baseline_outlives_retention_and_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "FOLD_AT_BLOCKS", 5)
     with Served(tmp_path, retention="1d", labels={"mature_after": "0", "wait": "1h", "grace": "1h"}) as model:
         model.learn()
-        before = usual_accuracy(model), baseline(model)
+        before = baseline_accuracy(model), baseline(model)
         model.advance(START + 30 * DAY)
         model.serve(HOUR)
         model.restart()
-        assert (usual_accuracy(model), baseline(model)) == before
+        assert (baseline_accuracy(model), baseline(model)) == before
         with pytest.raises(UserError, match="past `retention`"):
             model.engine.reset_baseline("m", START + 2 * HOUR, START + 4 * HOUR)
 
 
-def test_a_few_early_events_do_not_start_it(tmp_path):
+def test_a_few_early_events_do_not_start_the_baseline(tmp_path):
     with Served(tmp_path) as model:
         model.serve(STEP, size=3)
         model.advance(START + DAY)
@@ -79,7 +79,7 @@ def test_a_few_early_events_do_not_start_it(tmp_path):
         assert (baseline(model)["start"], baseline(model)["state"]) == (at(24 * 60), "complete")
 
 
-def test_history_sent_soon_moves_it_and_late_labels_revise_it(tmp_path):
+def test_history_sent_soon_moves_the_baseline_and_late_labels_revise_it(tmp_path):
     with Served(tmp_path) as model:
         model.serve(10 * MINUTE)
         rows = [
@@ -89,25 +89,25 @@ def test_history_sent_soon_moves_it_and_late_labels_revise_it(tmp_path):
         model.serve(10 * MINUTE)
         assert (baseline(model)["start"], baseline(model)["predictions"]) == (at(-60 * 24 * 60), 3000)
         right = np.mean([row["label"] == (row["score"] >= 0.5) for row in rows])
-        assert usual_accuracy(model) == pytest.approx(right)
+        assert baseline_accuracy(model) == pytest.approx(right)
         model.feed(outcomes=[{"id": row["id"], "ts": row["ts"] + 1, "label": not row["label"]} for row in rows])
         model.serve(STEP)
-        assert usual_accuracy(model) == pytest.approx(1 - right)
+        assert baseline_accuracy(model) == pytest.approx(1 - right)
 
 
-def test_history_sent_after_it_is_frozen_leaves_it(tmp_path):
+def test_history_sent_after_the_baseline_is_frozen_does_not_move_it(tmp_path):
     with Served.learned(tmp_path) as model:
         model.feed([row | {"ts": START - DAY} for row in events(model.random, 100)])
         model.serve(STEP)
         assert baseline(model)["start"] == at(0)
 
 
-def test_it_starts_with_the_outcomes_unless_the_earlier_predictions_have_theirs(tmp_path):
+def test_the_baseline_starts_with_the_outcomes_unless_the_earlier_predictions_have_theirs(tmp_path):
     for name, resent in {"lost": False, "slow": True}.items():
         with Served(tmp_path / name, labels={"mature_after": "1h"}) as model:
-            held = []
-            model.serve(30 * MINUTE, labelled=held.append)
-            model.feed(outcomes=held if resent else held[::3])
+            withheld = []
+            model.serve(30 * MINUTE, labelled=withheld.append)
+            model.feed(outcomes=withheld if resent else withheld[::3])
             model.serve(2 * HOUR)
             assert baseline(model)["start"] == at(0 if resent else 30)
 
@@ -118,8 +118,8 @@ def test_reset_accepts_the_present_and_not_the_days_before_it(tmp_path):
         assert model.engine.reset_baseline("m", None, None) == len(model.alerts())
         model.serve(3 * HOUR, flip(0.3))
         assert {alert["ending"] for alert in model.alerts()} == {"accepted"}
-        assert model.heard == ["critical", "resolved"]
-        assert (baseline(model)["source"], usual_accuracy(model)) == ("reset", pytest.approx(0.65, abs=0.03))
+        assert model.notified == ["critical", "resolved"]
+        assert (baseline(model)["source"], baseline_accuracy(model)) == ("reset", pytest.approx(0.65, abs=0.03))
         model.restart()
         model.serve(20 * MINUTE, flip(0.6))
         assert "MetricDrop" in model.names(firing=True)
@@ -146,7 +146,9 @@ def test_a_reference_is_a_baseline_from_the_first_window(tmp_path, change):
     with Served(tmp_path / "state", reference=str(tmp_path / "holdout.jsonl")) as model:
         model.serve(10 * MINUTE, change)
         assert baseline(model)["source"] == "reference"
-        assert usual_accuracy(model) == pytest.approx(np.mean([row["label"] == (row["score"] >= 0.5) for row in rows]))
+        assert baseline_accuracy(model) == pytest.approx(
+            np.mean([row["label"] == (row["score"] >= 0.5) for row in rows])
+        )
         assert {alert["feature"] for alert in model.alerts("FeatureDrift")} == ({"x"} if change else set())
         assert {alert["suspects"][0]["field"] for alert in model.alerts("MetricDrop")} == ({"x"} if change else set())
         assert any("the baseline lacks the feature noise" in note for note in model.report()["notes"])
@@ -161,11 +163,11 @@ def test_a_model_with_no_task_takes_a_reference_with_no_labels(tmp_path):
         assert model.names() == {"FeatureDrift", "PredictionDrift"}
 
 
-@pytest.mark.parametrize(("zone", "dip", "found"), [(-8, 0.4, -8), (9, 0.4, 9), (27, 0.4, 27), (9, 0, 0)])
-def test_the_weekend_is_found_from_the_traffic(zone, dip, found):
+@pytest.mark.parametrize(("zone", "dip", "expected"), [(-8, 0.4, -8), (9, 0.4, 9), (27, 0.4, 27), (9, 0, 0)])
+def test_the_weekend_is_found_from_the_traffic(zone, dip, expected):
     hours = START + np.arange(7 * 24) * HOUR
     rates = 1000 * (1 + 0.5 * np.sin(2 * np.pi * (hours % DAY) / DAY)) * (1 - dip * is_weekend(hours + zone * HOUR))
-    assert weekend_offset(hours, np.random.default_rng(0).poisson(rates)) == found * HOUR
+    assert weekend_offset(hours, np.random.default_rng(0).poisson(rates)) == expected * HOUR
 
 
 def test_slow_labels_on_part_of_the_traffic_are_no_shorter_history(tmp_path):
@@ -178,7 +180,7 @@ def test_slow_labels_on_part_of_the_traffic_are_no_shorter_history(tmp_path):
         assert baseline(model)["start"] == at(0)
 
 
-def test_a_small_pilot_gives_way_to_the_real_traffic(tmp_path):
+def test_warmup_traffic_gives_way_to_the_real_traffic(tmp_path):
     with Served(tmp_path) as model:
         model.serve(STEP, size=40)
         model.advance(START + 3 * HOUR)
@@ -186,7 +188,7 @@ def test_a_small_pilot_gives_way_to_the_real_traffic(tmp_path):
         assert (baseline(model)["start"], baseline(model)["predictions"]) == (at(180), 24 * 300)
 
 
-def test_reset_gives_new_bins_to_a_feature_that_has_left_its_own(tmp_path):
+def test_reset_gives_new_bins_to_a_feature_that_has_outgrown_its_own(tmp_path):
     def moved_by(distance):
         return lambda columns: columns.update(noise=columns["noise"] + distance)
 

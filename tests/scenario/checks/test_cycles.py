@@ -1,4 +1,7 @@
-"""Daily and weekly cycles, repeated rows and references, at the default settings. `make bench-alerts` runs far more."""
+"""Tests the checks under daily and weekly cycles and repeated rows, at the default settings.
+
+`make bench-alerts` runs far more such streams.
+"""
 
 from contextlib import closing
 from functools import partial
@@ -16,4 +19,4 @@ def test_a_healthy_model_is_quiet_from_its_first_day_and_a_broken_one_is_not(str
         run.hurry(15 * DAY, 2 * HOUR)
         assert run.engine.alerts == []
         assert run.first_alert(partial(lose_accuracy, stream=stream, points=0.1), is_drop, 4 * HOUR)
-        assert run.first_alert(shift, lambda subject: subject.name == "FeatureDrift", 4 * HOUR)
+        assert run.first_alert(shift, lambda key: key.name == "FeatureDrift", 4 * HOUR)

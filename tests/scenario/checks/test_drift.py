@@ -1,4 +1,4 @@
-"""Drift: the bins, the distances and the alerts."""
+"""Tests drift: the bins of each kind of feature, the distances between distributions, and the alerts."""
 
 import json
 
@@ -15,7 +15,7 @@ from tests.scenario.checks.serving import Served, events, flip
 
 
 def drift_of(folder, kind, baseline, now):
-    """Against a reference file. A second feature stays as it was."""
+    """Returns the drift of the values `now` from a reference file of `baseline`. A second feature must not move."""
     (folder / "reference.jsonl").write_text("\n".join(json.dumps({"f": value, "g": "same"}) for value in baseline))
     settings = {"features": {"f": kind, "g": "categorical"}, "reference": str(folder / "reference.jsonl")}
     with Driver(folder / "state", settings) as driver:
@@ -33,9 +33,9 @@ def counted(**counts):
 
 
 def test_an_unseen_category(tmp_path):
-    found = drift_of(tmp_path, "categorical", counted(a=50, b=50), counted(a=40, b=40, c=20))
-    assert (found["jensen_shannon"], found["unseen_rate"]) == (pytest.approx(0.328682, abs=1e-6), 0.2)
-    assert [(each["name"], each["share"], each["baseline"]) for each in found["bins"]] == [
+    drift = drift_of(tmp_path, "categorical", counted(a=50, b=50), counted(a=40, b=40, c=20))
+    assert (drift["jensen_shannon"], drift["unseen_rate"]) == (pytest.approx(0.328682, abs=1e-6), 0.2)
+    assert [(each["name"], each["share"], each["baseline"]) for each in drift["bins"]] == [
         ("a", 0.4, 0.5),
         ("b", 0.4, 0.5),
         ("c", 0.2, 0),
@@ -65,25 +65,25 @@ def test_numbers_with_few_values(tmp_path, baseline, now, drifted):
 @pytest.mark.parametrize("share", [0.5, 1])
 def test_nan_infinity_null_and_empty_are_missing(tmp_path, share):
     gaps = [float("nan"), float("inf"), None, "", "-Infinity"] * round(40 * share)
-    found = drift_of(tmp_path, "numeric", range(200), gaps + list(range(0, 200, 2))[: 200 - len(gaps)])
-    assert (found["missing_rate"], found["baseline_missing_rate"], found["drifted"]) == (share, 0, True)
-    assert (found["ks"] is None) == (share == 1)
+    drift = drift_of(tmp_path, "numeric", range(200), gaps + list(range(0, 200, 2))[: 200 - len(gaps)])
+    assert (drift["missing_rate"], drift["baseline_missing_rate"], drift["drifted"]) == (share, 0, True)
+    assert (drift["ks"] is None) == (share == 1)
 
 
 def test_text_in_a_numeric_feature_is_counted_and_loses_no_prediction(tmp_path):
-    found = drift_of(tmp_path, "numeric", range(200), ["twelve", [1], "12"] * 50)
-    assert found["bins"][0] == {"bin": 2, "name": "__other__", "share": pytest.approx(2 / 3), "baseline": 0}
+    drift = drift_of(tmp_path, "numeric", range(200), ["twelve", [1], "12"] * 50)
+    assert drift["bins"][0] == {"bin": 2, "name": "__other__", "share": pytest.approx(2 / 3), "baseline": 0}
 
 
 def test_the_distances_of_a_shift_agree_with_scipy(tmp_path):
     random = np.random.default_rng(0)
     baseline, now = random.normal(50, 10, 8000), random.normal(54, 10, 8000)
-    found = drift_of(tmp_path, "numeric", baseline.tolist(), now.tolist())
-    p, q = np.array([[each["share"], each["baseline"]] for each in found["bins"]]).T
-    assert found["distance"] == pytest.approx(0.4, abs=0.04)
-    assert found["jensen_shannon"] == pytest.approx(jensenshannon(p, q, base=2))
-    assert found["ks"] == pytest.approx(ks_2samp(baseline, now).statistic, abs=0.01)
-    assert found["wasserstein"] == pytest.approx(wasserstein_distance(baseline, now), rel=0.1)
+    drift = drift_of(tmp_path, "numeric", baseline.tolist(), now.tolist())
+    p, q = np.array([[each["share"], each["baseline"]] for each in drift["bins"]]).T
+    assert drift["distance"] == pytest.approx(0.4, abs=0.04)
+    assert drift["jensen_shannon"] == pytest.approx(jensenshannon(p, q, base=2))
+    assert drift["ks"] == pytest.approx(ks_2samp(baseline, now).statistic, abs=0.01)
+    assert drift["wasserstein"] == pytest.approx(wasserstein_distance(baseline, now), rel=0.1)
 
 
 def test_the_limit_is_the_quantile_of_the_noncentral_chi_squared():
@@ -101,13 +101,13 @@ def test_a_model_that_never_gets_labels_gets_drift_alerts(tmp_path):
         model.learn(labelled=lambda _: False)
         assert model.alerts() == []
         model.serve(20 * MINUTE, drifts, labelled=lambda _: False)
-        found = {alert["feature"] or alert["name"]: alert for alert in model.alerts()}
-        assert found.keys() == {"x", "device", "PredictionDrift"}
-        assert found["device"]["summary"].startswith("device has drifted: it is [bold]tv in 10.0% of cases, against")
+        alerts = {alert["feature"] or alert["name"]: alert for alert in model.alerts()}
+        assert alerts.keys() == {"x", "device", "PredictionDrift"}
+        assert alerts["device"]["summary"].startswith("device has drifted: it is [bold]tv in 10.0% of cases, against")
         assert "it is [bold]tv in" in printed(model.report())
         assert {name for name, each in model.version()["drift"].items() if each["drifted"]} == {"x", "device"}
         model.serve(90 * MINUTE, labelled=lambda _: False)
-        assert model.heard == ["warning", "resolved"]
+        assert model.notified == ["warning", "resolved"]
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])

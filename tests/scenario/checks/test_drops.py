@@ -1,4 +1,4 @@
-"""MetricDrop, its suspects, and its life."""
+"""Tests MetricDrop: when it fires, which suspects it names, and when it ends."""
 
 import re
 from dataclasses import replace
@@ -44,7 +44,7 @@ def test_a_broken_feature_is_one_incident_that_names_it(tmp_path, task):
         model.serve(10 * MINUTE, incident)
         model.serve(90 * MINUTE)
         assert {each["ending"] for each in model.alerts()} == {"recovered"}
-        assert model.heard in (["critical", "resolved"], ["warning", "critical", "resolved"])
+        assert model.notified in (["critical", "resolved"], ["warning", "critical", "resolved"])
 
 
 def test_the_summary_gives_the_figures_of_the_report(tmp_path):
@@ -52,10 +52,10 @@ def test_the_summary_gives_the_figures_of_the_report(tmp_path):
         model.learn()
         model.serve(5 * MINUTE, flip(0.8))
         (alert,), version = model.alerts("MetricDrop"), model.version()
-        now, usual = version["windows"]["10m"]["metrics"]["recall"], version["watched"]["10m"]["recall"]["baseline"]
-        figures = f"from {usual:.4g} to {now['value']:.4g}, on {now['n']:,} cases from {at(145)} to {at(155)}."
+        now, expected = version["windows"]["10m"]["metrics"]["recall"], version["watched"]["10m"]["recall"]["baseline"]
+        figures = f"from {expected:.4g} to {now['value']:.4g}, on {now['n']:,} cases from {at(145)} to {at(155)}."
         assert alert["summary"].startswith(f"recall fell {figures}")
-        assert usual == pytest.approx(version["total"]["metrics"]["recall"]["value"], abs=0.02)
+        assert expected == pytest.approx(version["total"]["metrics"]["recall"]["value"], abs=0.02)
         assert alert["suspects"] == []
 
 
@@ -110,9 +110,9 @@ def test_a_thin_window_has_no_detectable_drop(tmp_path):
 def test_a_proportion_takes_the_g_test(hits, n):
     (accuracy,) = (metric for metric in task_class("binary")().metrics if metric.name == "accuracy")
     now = Observed(np.array([1]), np.array([hits / n, 0, n]).reshape(3, 1, 1))
-    usual = Expected(np.array([1.0, 0, 80]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
+    expected = Expected(np.array([1.0, 0, 80]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
     g = chi2_contingency([[hits, n - hits], [80, 0]], correction=False, lambda_="log-likelihood").statistic
-    assert compare_metrics(None, [accuracy], now, [usual], [np.zeros((1, 1))], 4.5).drop_z.item() == pytest.approx(
+    assert compare_metrics(None, [accuracy], now, [expected], [np.zeros((1, 1))], 4.5).drop_z.item() == pytest.approx(
         g**0.5
     )
 
@@ -120,24 +120,28 @@ def test_a_proportion_takes_the_g_test(hits, n):
 def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
     (accuracy,) = (metric for metric in task_class("binary")().metrics if metric.name == "accuracy")
 
-    def judged(metric, usually, now):
+    def judged(metric, expected_value, now):
         now = Observed(np.array([1]), np.array([now, 0, 1000]).reshape(3, 1, 1))
-        usual = Expected(np.array([usually, 0, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
-        comparison = compare_metrics(None, [metric], now, [usual], [np.full((1, 1), 0.001)], 4.5)
+        expected = Expected(
+            np.array([expected_value, 0, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False
+        )
+        comparison = compare_metrics(None, [metric], now, [expected], [np.full((1, 1), 0.001)], 4.5)
         return comparison.drop_z.item(), comparison.past_tolerance_z.item(), comparison.detectable_drop().item()
 
     error_rate = replace(accuracy, name="error_rate", better="lower")
     assert judged(error_rate, 0.01, 0.1) == pytest.approx(judged(accuracy, 0.99, 0.9))
 
 
-@pytest.mark.parametrize(("usually", "detectable"), [(0.1, False), (0.9, True)])
-def test_no_drop_is_detectable_that_would_take_a_share_below_zero(usually, detectable):
+@pytest.mark.parametrize(("expected_value", "detectable"), [(0.1, False), (0.9, True)])
+def test_no_drop_is_detectable_that_would_take_a_share_below_zero(expected_value, detectable):
     (ndcg,) = (metric for metric in task_class("ranking")(cutoffs=(5,)).metrics if metric.name == "ndcg_at_5")
-    now = Observed(np.array([1]), np.array([usually, 0.04**2, 50]).reshape(3, 1, 1))
-    usual = Expected(np.array([usually, 0.004**2, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
-    comparison = compare_metrics(None, [ndcg], now, [usual], [np.zeros((1, 1))], 4.5)
+    now = Observed(np.array([1]), np.array([expected_value, 0.04**2, 50]).reshape(3, 1, 1))
+    expected = Expected(
+        np.array([expected_value, 0.004**2, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False
+    )
+    comparison = compare_metrics(None, [ndcg], now, [expected], [np.zeros((1, 1))], 4.5)
     assert (
-        (comparison.z_score(usually, 0) > comparison.z_threshold).item()
+        (comparison.z_score(expected_value, 0) > comparison.z_threshold).item()
         == np.isfinite(comparison.detectable_drop()).item()
         == detectable
     )
@@ -160,7 +164,7 @@ def test_a_bad_version_is_named_and_rolling_it_back_ends_its_alerts(tmp_path):
         assert "Look at the new version v2; then the cases where x is missing" in first["summary"]
         model.serve(20 * MINUTE, version="v1")
         assert {(alert["version"], alert["ending"]) for alert in model.alerts()} == {("v2", "retired")}
-        assert model.heard == ["critical", "resolved"]
+        assert model.notified == ["critical", "resolved"]
 
 
 @pytest.mark.parametrize(("successor", "paged"), [("v1", False), ("v3", True)])
@@ -169,17 +173,17 @@ def test_slow_labels_page_for_a_drifting_version_only_if_it_was_not_rolled_back(
         model.serve(20 * MINUTE, lose_x, version="v2")
         model.serve(80 * MINUTE, version=successor)
         assert {alert["ending"] for alert in model.alerts("FeatureDrift")} == {"retired"}
-        assert ("critical" in model.heard) == paged
+        assert ("critical" in model.notified) == paged
 
 
-def test_a_version_in_the_baseline_is_held_against_its_own_part(tmp_path):
+def test_a_version_in_the_baseline_is_compared_with_its_own_past(tmp_path):
     with Served(tmp_path) as model:
         for _ in range(40):
             model.serve(5 * MINUTE, flip(0.3), version="weak")
             model.now -= 5 * MINUTE
             model.serve(5 * MINUTE, version="strong")
-        usual = {name: model.version(name)["watched"]["30m"]["accuracy"]["baseline"] for name in ("weak", "strong")}
-        assert usual["weak"] < usual["strong"] - 0.15
+        expected = {name: model.version(name)["watched"]["30m"]["accuracy"]["baseline"] for name in ("weak", "strong")}
+        assert expected["weak"] < expected["strong"] - 0.15
         assert model.alerts() == []
 
 
@@ -195,11 +199,11 @@ def test_turning_a_check_off_ends_its_alerts(tmp_path, checks):
 def test_a_short_incident_is_seen_when_a_batch_of_labels_matures_hours_at_once(tmp_path):
     with Served(tmp_path, windows=["10m"], checks={"disable": ["NoOutcomes"]}) as model:
         model.learn()
-        held = []
+        withheld = []
         for length, change in [(30, None), (15, flip(0.5)), (120, None)]:
-            model.serve(length * MINUTE, change, labelled=held.append)
+            model.serve(length * MINUTE, change, labelled=withheld.append)
         assert model.alerts() == []
-        model.feed(outcomes=held)
+        model.feed(outcomes=withheld)
         model.serve(5 * MINUTE)
         assert f"from {at(180)} to {at(190)}" in model.alerts("MetricDrop")[0]["summary"]
 
@@ -219,7 +223,7 @@ def test_turning_a_broken_segment_off_ends_its_alert(tmp_path):
         model.serve(20 * MINUTE, lambda columns: columns.update(flipped=columns["country"] == "BR"))
         model.serve(2 * HOUR, lambda columns: columns.update(country=np.char.replace(columns["country"], "BR", "US")))
         assert {alert["ending"] for alert in model.alerts() if alert["segment"]} == {"retired"}
-        assert model.heard == ["critical", "resolved"]
+        assert model.notified == ["critical", "resolved"]
 
 
 def test_history_that_comes_after_a_check_is_judged_at_the_next_one(tmp_path):

@@ -1,4 +1,4 @@
-"""Metrics estimated from the scores alone."""
+"""Tests the metrics that are estimated from the scores alone, and EstimatedDrop."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.scenario.checks.serving import STEP, Served, apart, events, flip
 
 
 def harder(columns):
-    """The inputs move towards the boundary, and the model stays right about them."""
+    """Moves the inputs towards the decision boundary. The model stays calibrated, and gets less accurate."""
     columns["x"] /= 3
     columns["seen"] /= 3
 
@@ -31,7 +31,7 @@ def test_an_uncalibrated_model_agrees_with_the_method_row_by_row_and_with_the_tr
     baseline, now = (
         [row | {"score": row["score"] ** 2} for row in events(random, 20_000, change=c)] for c in (None, harder)
     )
-    found = estimated(tmp_path, "binary", baseline, now)
+    estimates = estimated(tmp_path, "binary", baseline, now)
 
     curve = IsotonicRegression(out_of_bounds="clip").fit(
         *([row[key] for row in baseline] for key in ("score", "label"))
@@ -42,17 +42,17 @@ def test_an_uncalibrated_model_agrees_with_the_method_row_by_row_and_with_the_tr
     oracles = {"accuracy": accuracy_score, "precision": precision_score, "recall": recall_score, "auc": roc_auc_score}
     for name, oracle in oracles.items():
         output = score if name == "auc" else score >= 0.5
-        assert found[name] == pytest.approx(oracle(label, np.tile(output, 2), sample_weight=weight), abs=1e-3)
-        assert found[name] == pytest.approx(oracle(truth, output), abs=0.015)
+        assert estimates[name] == pytest.approx(oracle(label, np.tile(output, 2), sample_weight=weight), abs=1e-3)
+        assert estimates[name] == pytest.approx(oracle(truth, output), abs=0.015)
 
 
 def test_several_classes(tmp_path):
     random = np.random.default_rng(0)
     baseline, now = events(random, 10_000, "multiclass"), events(random, 10_000, "multiclass", harder)
-    found = estimated(tmp_path, "multiclass", baseline, now)
+    estimates = estimated(tmp_path, "multiclass", baseline, now)
     truth, served = [row["label"] for row in now], ["abc"[np.argmax(row["probabilities"])] for row in now]
-    assert found["accuracy"] == pytest.approx(accuracy_score(truth, served), abs=0.015)
-    assert found["f1"] == pytest.approx(f1_score(truth, served, average="macro"), abs=0.03)
+    assert estimates["accuracy"] == pytest.approx(accuracy_score(truth, served), abs=0.015)
+    assert estimates["f1"] == pytest.approx(f1_score(truth, served, average="macro"), abs=0.03)
 
 
 def test_an_estimate_warns_before_the_labels_come_and_they_raise_the_severity(tmp_path):
@@ -60,9 +60,9 @@ def test_an_estimate_warns_before_the_labels_come_and_they_raise_the_severity(tm
         model.serve(3 * HOUR + 30 * MINUTE)
         model.serve(20 * MINUTE, harder)
         assert "EstimatedDrop" in model.names()
-        assert model.heard == ["warning"]
+        assert model.notified == ["warning"]
         model.serve(40 * MINUTE, harder)
-        assert model.heard == ["warning", "critical"]
+        assert model.notified == ["warning", "critical"]
 
 
 def test_an_estimate_is_blind_to_changed_labels_and_ends_no_measured_alert(tmp_path):

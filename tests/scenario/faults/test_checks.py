@@ -1,4 +1,4 @@
-"""A check that raises."""
+"""Tests that a check which raises an error is isolated in the daemon, and stops any other run."""
 
 import sqlite3
 
@@ -21,7 +21,7 @@ def broken(*_):
 
 
 def test_events_and_the_other_checks_go_on(start_inside, start_webhook, caplog):
-    """Each of these is called by the checks, and again for the report."""
+    """Each broken method is called by the checks, and again for the report."""
     webhook = start_webhook()
     settings = {"models": {"m": WATCHED}, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]}
     settings["experiments"] = {"e": {"model": "m", "control": "default", "metrics": ["recall"]}}

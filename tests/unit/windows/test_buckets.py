@@ -1,4 +1,4 @@
-"""Reading and following a range equal a plain sum, across folds, roll-ups, retention and restarts."""
+"""Tests that a read and a sliding sum equal a plain sum, across folds, resolutions, retention and restarts."""
 
 from collections import Counter
 from pathlib import Path
@@ -23,7 +23,7 @@ from tests.driver import START
 BUCKET, NEEDED, RETENTION = 20 * MINUTE, 30 * HOUR, 4 * DAY
 KEYS = [1, 2, 1 | FIRST_SEGMENT_KEY]
 WINDOWS = [(2 * HOUR, 0), (26 * HOUR, 0), (3 * HOUR, 2 * HOUR)]
-"""The length of each, and how long ago it ends."""
+"""The length of each window, and how long ago it ends."""
 
 ages = st.integers(-2, 12) | st.integers(0, 400)
 steps = st.tuples(
@@ -35,7 +35,7 @@ steps = st.tuples(
 
 
 class Stored:
-    """Buckets beside the list of everything in them."""
+    """Buckets, and as their oracle a plain list of the rows that they hold."""
 
     def __init__(self, database):
         self._database, self._rows = database, []
@@ -51,8 +51,8 @@ class Stored:
         self._documents.save({"kept": self._retention})
         self._database.commit()
 
-    def add(self, rows, take_back):
-        taken = [self._rows.pop(0)] if take_back and self._rows else []
+    def add(self, rows, retract):
+        taken = [self._rows.pop(0)] if retract and self._rows else []
         self._rows += rows
         signed = [(*row, 1) for row in rows] + [(*row, -1) for row in taken]
         starts, keys, amounts, signs = np.array(signed, np.int64).reshape(-1, 4).T
@@ -78,14 +78,14 @@ HISTORIES = {"history": st.lists(steps, min_size=10, max_size=30), "fold_at": st
 
 @settings(max_examples=60)
 @given(**HISTORIES)
-def test_follow_equals_read_equals_a_plain_sum(history, fold_at):
+def test_a_sliding_sum_and_a_read_equal_a_plain_sum(history, fold_at):
     with TemporaryDirectory() as folder:
         check_history(Path(folder), history, fold_at)
 
 
 @settings(max_examples=8)
 @given(**HISTORIES)
-def test_so_it_is_in_postgres(postgres, history, fold_at):
+def test_the_sums_are_the_same_in_postgres(postgres, history, fold_at):
     check_history(SecretStr(postgres.database()), history, fold_at)
 
 
@@ -95,8 +95,8 @@ def check_history(state, history, fold_at):
         patch.setattr(buckets, "HISTORY_STEPS", 6)
         patch.setattr("monitor.store.buckets.MAX_PARTS", 3)
         stored, now = Stored(database), START
-        for rows, take_back, pause, restart in history:
-            stored.add([(now - age * BUCKET, key, amount) for age, key, amount in rows], take_back)
+        for rows, retract, pause, restart in history:
+            stored.add([(now - age * BUCKET, key, amount) for age, key, amount in rows], retract)
             now += pause * BUCKET
             stored.buckets.expire(now, NEEDED, RETENTION)
             stored.save()
@@ -117,16 +117,16 @@ def test_old_time_grows_coarser_and_then_goes_but_the_total_stays(state, monkeyp
     monkeypatch.setattr(buckets, "FOLD_AT_BLOCKS", 1)
     monkeypatch.setattr(buckets, "HISTORY_STEPS", 24)
     with Database(state) as database:
-        stored, widths = Stored(database), []
+        stored, resolutions = Stored(database), []
         stored.add([(START, 1, 5)], False)
         for age in (NEEDED, 2 * DAY, RETENTION, RETENTION + DAY):
             stored.buckets.expire(START + age, NEEDED, RETENTION)
             stored.add([(START + age, 2, 1)], False)
-            widths.append(stored.buckets.resolution_at(START))
+            resolutions.append(stored.buckets.resolution_at(START))
 
-        assert widths == [BUCKET, HOUR, DAY, None]
+        assert resolutions == [BUCKET, HOUR, DAY, None]
         assert as_dict(stored.buckets.read(START, START + DAY)) == {}
         assert not any(
-            BucketStore(database, "m").read(width, START, START + DAY, True) for width in (BUCKET, HOUR, DAY)
+            BucketStore(database, "m").read(resolution, START, START + DAY, True) for resolution in (BUCKET, HOUR, DAY)
         )
         assert as_dict(stored.buckets.read(MIN_TIME, MAX_TIME))[1] == [1, 5, 0, 0]

@@ -1,4 +1,4 @@
-"""When labels are taken as complete."""
+"""Tests when predictions become mature, so that their labels are taken as complete."""
 
 from collections import defaultdict
 from datetime import datetime
@@ -22,7 +22,7 @@ def mature_until(driver):
 
 
 def run(driver, length, delay, positives=10, delivered=lambda ts: ts):
-    """Steady traffic, a step at a time. `delay(number, label)` is None for an outcome that never comes."""
+    """Sends steady traffic, and yields after each step. `delay(number, label)` is None if the outcome never comes."""
     due = defaultdict(list)
     for now in range(START, START + length + 1, STEP):
         predictions = []

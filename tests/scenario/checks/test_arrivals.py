@@ -1,4 +1,4 @@
-"""Alerts on the flow of events, and holding the metric alerts while labels are lacking."""
+"""Tests the alerts on how events arrive, and the inhibition of metric alerts while labels are lacking."""
 
 from operator import itemgetter
 
@@ -17,7 +17,7 @@ def times(driver, name):
 
 
 def send_at(driver, instants):
-    """Each a batch of 50, read as a backlog."""
+    """Sends 50 predictions at each of the times, as a backlog."""
     for instant in instants:
         driver.feed(
             [{"id": f"{instant}-{n}"} for n in range(50)], at=int(instant), wall=START + 999 * DAY, commit=False
@@ -31,7 +31,7 @@ def test_predictions_stop(tmp_path):
         assert [(alert["name"], alert["started"], alert["ended"]) for alert in model.alerts()] == [
             ("NoPredictions", at(170), at(275))
         ]
-        assert model.heard == ["critical", "resolved"]
+        assert model.notified == ["critical", "resolved"]
 
 
 @pytest.mark.parametrize(("settings", "hours"), [({}, (36, 40)), ({"expect_every": "1d"}, (26, 27))])
@@ -73,7 +73,7 @@ def test_a_model_that_never_sends_is_reported_once_across_a_restart(tmp_path):
 def test_outcomes_that_never_come_warn_once(tmp_path):
     with Served(tmp_path, labels={"wait": "1h"}) as model:
         model.serve(4 * HOUR, labelled=lambda _: False, size=50)
-        assert (model.names(), model.heard) == ({"NoOutcomes"}, ["warning"])
+        assert (model.names(), model.notified) == ({"NoOutcomes"}, ["warning"])
 
 
 @pytest.mark.parametrize(
@@ -85,16 +85,16 @@ def test_a_paused_label_feed_is_reported_as_that(tmp_path, absent, sent, resent)
     with Served.learned(
         tmp_path, length=3 * HOUR, serving={"labelled": sent}, labels=labels, alerts=PRECISION
     ) as model:
-        held = []
+        withheld = []
         for _ in range(24):
-            model.serve(5 * MINUTE, labelled=lambda outcome: held.append(outcome | {"ts": model.now}))
+            model.serve(5 * MINUTE, labelled=lambda outcome: withheld.append(outcome | {"ts": model.now}))
         assert model.version()["held"]
         for part in (True, False) if resent else ():
-            model.feed(outcomes=[outcome for outcome in held if outcome["label"] == part and sent(outcome)])
+            model.feed(outcomes=[outcome for outcome in withheld if outcome["label"] == part and sent(outcome)])
             model.serve(5 * MINUTE, labelled=sent)
         model.serve(2 * HOUR, labelled=sent)
         assert model.names() == {"NoOutcomes", "LabelCoverageDrop"}
-        assert model.heard == ["warning", "resolved"]
+        assert model.notified == ["warning", "resolved"]
         model.serve(40 * MINUTE, flip(0.5), labelled=sent)
         assert {"MetricDrop", "MetricThreshold"} <= model.names()
 
@@ -113,7 +113,7 @@ def test_the_labels_of_one_class_stop(tmp_path, share):
         assert "that got the label 1 fell from" in alert["summary"]
 
 
-def test_a_small_even_loss_of_labels_holds_nothing(tmp_path):
+def test_a_small_even_loss_of_labels_inhibits_nothing(tmp_path):
     with Served.learned(tmp_path) as model:
         model.serve(HOUR, flip(0.3), labelled=lambda outcome: outcome["id"] % 12)
         assert model.names() == {"MetricDrop"}
@@ -152,8 +152,10 @@ def test_rejected_events(tmp_path, bad, fires):
         model.serve(10 * MINUTE)
         model.feed([b"{"] * 2 + [{"id": n, "score": 7} for n in range(bad)])
         model.serve(HOUR)
-        found = [(alert["ending"], "most as bad_score" in alert["summary"]) for alert in model.alerts("RejectedEvents")]
-        assert found == [("recovered", True)] * fires
+        alerts = [
+            (alert["ending"], "most as bad_score" in alert["summary"]) for alert in model.alerts("RejectedEvents")
+        ]
+        assert alerts == [("recovered", True)] * fires
 
 
 def test_the_silence_after_a_smoke_test_does_not_become_normal(tmp_path):
