@@ -181,11 +181,14 @@ def _mature_steps(trial: Trial) -> Ints:
         keys = np.concatenate([predictions.keys[rows], delays.keys[rows[labelled_at[rows] <= analysis]]])
         return collect(keys, sums_of(Stat.PREDICTIONS, np.ones(len(keys)), {}))
 
-    maturity, mature_steps = ArmMaturity({}, partial(Maturity, settings=MODEL, value_codes={}, of=trial.metrics)), []
+    maturity, mature_steps = (
+        ArmMaturity({}, partial(Maturity, settings=MODEL, value_codes={}, metrics=trial.metrics)),
+        [],
+    )
     for analysis in range(trial.analyses):
         arms, now = trial.arm[first_row[analysis] : first_row[analysis + 1]], (analysis + 1) * STEP
-        maturity.note_predictions(arms, np.full(len(arms), analysis * STEP))
-        maturity.note_outcomes(now)
+        maturity.record_predictions(arms, np.full(len(arms), analysis * STEP))
+        maturity.record_outcomes(now)
         mature_until = maturity.update(partial(read_arm, analysis), allocation.before(now), now)
         mature_steps.append((mature_until or 0) // STEP)
     return np.maximum.accumulate(mature_steps)

@@ -28,7 +28,7 @@ from monitor.tasks.values import value_metric
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, RetentionState
 from monitor.windows.health import IngestHealth
-from monitor.windows.maturity import Maturity, MaturityState, mature_reach
+from monitor.windows.maturity import Maturity, MaturityState, mature_lookback
 from monitor.windows.reference import count_reference
 from monitor.windows.view import ModelView
 
@@ -69,7 +69,7 @@ class Aggregator:
         }
         self.baselines = Baselines(baseline_state, settings, self._buckets, codebook, self._references)
 
-        self.lookback = mature_reach(settings) + longest_window - self._timing.longest
+        self.lookback = mature_lookback(settings) + longest_window - self._timing.longest
         """How far behind the clock a mature window can begin. Buckets stay at full resolution for this long."""
         self.end = MAX_TIME
         """In a replay, the end of the last prediction's bucket. No window goes beyond it."""
@@ -159,7 +159,7 @@ class Aggregator:
         self.baselines.record_predictions(predictions["ts"], max(clock, first_arrival))
         self.health.predictions.record(np.sort(received_at), self._timing)
         self.health.offsets.record(predictions["ts"] - received_at)
-        self.maturity.note_predictions(len(predictions), first_arrival, last_arrival)
+        self.maturity.record_predictions(len(predictions), first_arrival, last_arrival)
 
     def _track_outcomes(self, outcomes: Array, late: int, clock: int) -> None:
         received_at = np.sort(received(outcomes))
@@ -168,7 +168,7 @@ class Aggregator:
         # An outcome with no timestamp may belong to any prediction, even the first.
         times = np.where(outcomes["ts"] == NO_TIME, min(self.activity.first, clock), outcomes["ts"])
         self.baselines.record_outcomes(times)
-        self.maturity.note_outcomes(int(received_at[-1]))
+        self.maturity.record_outcomes(int(received_at[-1]))
 
     def _add_cells(self, deltas: CellDeltas) -> None:
         self.baselines.count_late_events(deltas)
@@ -197,7 +197,7 @@ class Aggregator:
 def _mark_merged(dictionary: Dictionary, view: ModelView, keep: Collection[int]) -> dict[int, int]:
     """Marks the displaced values that no id or window refers to. Maps each one's code to that of its `__other__`."""
     today = view.confirmed // DAY
-    settled_day = min(view.confirmed - mature_reach(view.settings), view.end("mature")) // DAY
+    settled_day = min(view.confirmed - mature_lookback(view.settings), view.end("mature")) // DAY
     due = {
         code: entry
         for code, entry in dictionary.items()

@@ -194,7 +194,7 @@ class ExperimentBuckets:
 
         A range that has not changed since the last call with this `cache_key` is returned as the same object.
         """
-        return self._buckets.follow_between(cache_key, edges, with_groups)
+        return self._buckets.sliding_sums(cache_key, edges, with_groups)
 
     def roll_up(self, now: int, keep_exact: int) -> None:
         """Lets old buckets give way to coarser ones, except for the last `keep_exact` of time before `now`."""

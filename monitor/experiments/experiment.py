@@ -31,7 +31,7 @@ from monitor.join.records import received
 from monitor.stats.linearization import ZERO
 from monitor.store.buckets import BucketStore
 from monitor.windows.buckets import Buckets
-from monitor.windows.maturity import Maturity, MaturityState, mature_reach
+from monitor.windows.maturity import Maturity, MaturityState, mature_lookback
 from monitor.windows.view import ModelView
 
 MAX_RECENTLY_REVISED = 0.01
@@ -58,17 +58,17 @@ class ArmMaturity:
         self._new_maturity = new_maturity
         self._by_arm = {arm: new_maturity(state) for arm, state in states.items()}
 
-    def note_predictions(self, arms: Ints, arrivals: Ints) -> None:
+    def record_predictions(self, arms: Ints, arrivals: Ints) -> None:
         """Takes the arm and the arrival time of some new predictions, in order of arrival."""
         for arm in np.unique(arms).tolist():
             if arm not in self._by_arm:
                 self._by_arm[arm] = self._new_maturity(self._states.setdefault(arm, MaturityState()))
             times = arrivals[arms == arm]
-            self._by_arm[arm].note_predictions(len(times), int(times[0]), int(times[-1]))
+            self._by_arm[arm].record_predictions(len(times), int(times[0]), int(times[-1]))
 
-    def note_outcomes(self, last_arrival: int) -> None:
+    def record_outcomes(self, last_arrival: int) -> None:
         for maturity in self._by_arm.values():
-            maturity.note_outcomes(last_arrival)
+            maturity.record_outcomes(last_arrival)
 
     def update(
         self, read_arm: Callable[[int, int, int], Cells], traffic: Allocation, clock: int, confirmed: int = MAX_TIME
@@ -162,7 +162,9 @@ class Experiment:
         store = BucketStore(context.database, context.owner(state))
         self._buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
         self._daily_effects = DailyEffects(self._buckets)
-        new_maturity = partial(Maturity, settings=model, value_codes=context.codebook.value_codes, of=settings.metrics)
+        new_maturity = partial(
+            Maturity, settings=model, value_codes=context.codebook.value_codes, metrics=settings.metrics
+        )
         self._maturity = ArmMaturity(state.maturity, new_maturity)
         self._revisions = RevisionTracker(min(model.timing.check_every, MINUTE))
         self._last_analysis: InterimAnalysis | None = None  # None until the first check after loading
@@ -177,9 +179,9 @@ class Experiment:
             if isinstance(change, PredictionsAdded):
                 arms = read_arms(self.state, change.new.records)
                 inside = is_in_experiment(arms)
-                self._maturity.note_predictions(arms[inside], change.new.records["arrival"][inside])
+                self._maturity.record_predictions(arms[inside], change.new.records["arrival"][inside])
         if len(delta.outcomes):
-            self._maturity.note_outcomes(int(received(delta.outcomes).max()))
+            self._maturity.record_outcomes(int(received(delta.outcomes).max()))
         if len(deltas := combine(parts)):
             self._buckets.add(deltas)
             mature_until = self.state.mature_until
@@ -201,7 +203,7 @@ class Experiment:
                 analysis = self._take_look()
             self._record(analysis, view.clock)
         self._last_analysis, self._cached_result = analysis, None
-        self._buckets.roll_up(min(view.confirmed, view.now), mature_reach(self._model))
+        self._buckets.roll_up(min(view.confirmed, view.now), mature_lookback(self._model))
 
     def rewind(self, now: int) -> None:
         """Goes back to a clock of `now`, and drops the evidence from time that only a wrong clock had made mature."""

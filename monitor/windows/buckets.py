@@ -78,7 +78,7 @@ class Buckets:
         self._waiting = store.read_log()
         self._logged = len(self._waiting)  # how many of the waiting blocks are in the log
         self._sliding: dict[Hashable, _SlidingSum] = {}
-        self._sliding_starts: dict[str, set[int]] = {}  # the ranges of each name given to `follow_between`
+        self._sliding_starts: dict[str, set[int]] = {}  # the ranges of each name given to `sliding_sums`
 
     # Writing.
 
@@ -223,7 +223,7 @@ class Buckets:
         sliding.applied = len(self._waiting)
         return sliding.cells
 
-    def follow_between(self, name: str, edges: Sequence[int], segments: bool) -> list[Cells]:
+    def sliding_sums(self, name: str, edges: Sequence[int], segments: bool) -> list[Cells]:
         """Returns a sliding sum between each two of some pinned edges, and forgets the other sums of this name."""
         for start in self._sliding_starts.get(name, set()) - set(edges[:-1]):
             del self._sliding[(name, start), segments]

@@ -85,7 +85,7 @@ def max_maturity_lag(settings: ModelSettings) -> int:
     return settings.labels.wait + 2 * settings.labels.grace
 
 
-def mature_reach(settings: ModelSettings) -> int:
+def mature_lookback(settings: ModelSettings) -> int:
     """Returns how far behind the clock a mature window can begin."""
     return max_maturity_lag(settings) + settings.timing.longest + settings.timing.bucket
 
@@ -97,9 +97,9 @@ class Maturity:
     """
 
     def __init__(
-        self, state: MaturityState, settings: ModelSettings, value_codes: dict[str, int], of: Sequence[str] = ()
+        self, state: MaturityState, settings: ModelSettings, value_codes: dict[str, int], metrics: Sequence[str] = ()
     ) -> None:
-        self.state, metrics = state, of
+        self.state = state
         self._labels = settings.labels
         self._awaits_labels = settings.ml_task.has_labels and not (metrics and set(metrics) <= settings.values.keys())
         self._awaits_each_class = self._awaits_labels and settings.ml_task.has_positive_class
@@ -129,7 +129,7 @@ class Maturity:
             return 0
         return None if self.state.learned is None else min(self.state.learned, self._labels.wait)
 
-    def note_predictions(self, count: int, first_arrival: int, last_arrival: int) -> None:
+    def record_predictions(self, count: int, first_arrival: int, last_arrival: int) -> None:
         state = self.state
         if state.forming_since == MIN_TIME:
             state.forming_since = floor(first_arrival - HOUR, self._bucket)
@@ -137,7 +137,7 @@ class Maturity:
         state.forming += count
         state.last_prediction = max(state.last_prediction, last_arrival)
 
-    def note_outcomes(self, last_arrival: int) -> None:
+    def record_outcomes(self, last_arrival: int) -> None:
         self.state.last_outcome = max(self.state.last_outcome, last_arrival)
 
     def update(self, read: RangeReader, clock: int, confirmed: int = MAX_TIME) -> None:
