@@ -4,7 +4,7 @@ The join writes rows into a `DeltaBuilder`, `combine` adds them up into `CellDel
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -99,21 +99,21 @@ def _order(starts: Ints, keys: Ints) -> Ints:
 class DeltaBuilder:
     """Counts some predictions into cells, and gathers the results in `parts`. Each array has a row per prediction.
 
-    With `sign` -1 it subtracts the predictions, which is how an outcome is corrected or retracted.
+    A builder only adds. To take predictions back, as when an outcome is corrected, negate its parts.
     """
 
     starts: Ints  # the start of the prediction's bucket
     versions: Ints
     segments: Ints  # a column per segment field; 0 if the prediction was read before that field was configured
     bins: Array  # a column per feature; 0 if the prediction was read before that feature had bins
-    parts: list[CellDeltas] = field(default_factory=list)
-    sign: int = 1
+    _: KW_ONLY
+    parts: list[CellDeltas] = field(default_factory=list)  # given only by `subset`
     imputed: bool = False  # whether the cells assume that a missing outcome is negative or zero
 
     def subset(self, chosen: Array, imputed: bool = False) -> "DeltaBuilder":
         """Returns a builder for some of the predictions, which may repeat. It writes to the same `parts`."""
         columns = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
-        return DeltaBuilder(*columns, self.parts, self.sign, self.imputed or imputed)
+        return DeltaBuilder(*columns, parts=self.parts, imputed=self.imputed or imputed)
 
     def add(self, statistic: Statistic, *, by_segment: bool = True, **values: Array | int) -> None:
         """Counts each prediction once in all traffic, and once in each of its segments.
@@ -135,7 +135,7 @@ class DeltaBuilder:
         cell, columns = _cell_and_columns(statistic, values)
         keys = key.pack(self.versions, statistic, cell, self.imputed)
         sums = sums_of(statistic, np.ones(len(keys)), columns)
-        return CellDeltas(self.starts, keys, sums if self.sign > 0 else -sums)
+        return CellDeltas(self.starts, keys, sums)
 
     def _add_by_segment(self, overall: CellDeltas) -> None:
         for codes in self.segments.T:
@@ -171,7 +171,7 @@ class DeltaBuilder:
         feature_bin = position - offsets[feature]
         cells = statistic.pack(feature=feature + first_feature, bin=feature_bin) + groups[owner] % _CELLS_PER_BIN
         keys = key.pack(self.versions[example[owner]], statistic, cells, self.imputed)
-        deltas = CellDeltas(self.starts[example[owner]], keys, self.sign * sums)
+        deltas = CellDeltas(self.starts[example[owner]], keys, sums)
         self.parts.append(deltas.where((sums[0] > 0) & (feature_bin > 0)))
 
 

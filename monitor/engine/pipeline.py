@@ -29,7 +29,6 @@ from monitor.engine.aggregator import Aggregator
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
 from monitor.engine.schedule import BatchTimes, Schedule, load_clock
-from monitor.experiments import alerts as experiment_alerts
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
 from monitor.experiments.state import ExperimentSetState
@@ -187,8 +186,8 @@ class ModelPipeline:
             result.ended += self._apply_findings(self.checks.run(skipped, self.alerts.firing), skipped)
         findings = self.checks.run(view, self.alerts.firing)
         self.experiments.check(view, self.isolation)
-        verdicts = experiment_alerts.findings(self.experiments.experiments, self.alerts.firing, view.clock, is_live)
-        findings += self.isolation.run("verdicts", partial(list[Finding], verdicts)) or []
+        verdicts = partial(self.experiments.findings, self.alerts.firing, view.clock, is_live)
+        findings += self.isolation.run("verdicts", verdicts) or []
         result.ended += self._apply_findings(findings, view)
         result.check_seconds.append(perf_counter() - began)
         if is_live:

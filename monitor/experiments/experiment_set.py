@@ -153,6 +153,25 @@ class ExperimentSet:
         for name, experiment in self.experiments.items():
             isolation.run(f"experiment {name}", partial(experiment.check, view))
 
+    def findings(self, firing: Firing, clock: int, live: bool) -> list[Finding]:
+        """Returns the findings for the experiments' alerts. `live` says whether this check can notify anyone."""
+        breaches: list[Breach] = []
+        for name, experiment in self.experiments.items():
+            if experiment.state.mismatch:
+                key = AlertKey(MISMATCH_ALERT, experiment=name, rule=_alert_rule(experiment))
+                breaches.append(Breach(key, MAX_TIME, "warning", f"Experiment {name}: {experiment.summary}"))
+            if announcement := _announce(name, experiment, clock, live):
+                breaches.append(announcement)
+        recoveries = []
+        for key in firing.keys() - {breach.key for breach in breaches}:
+            if key.name == DECIDED_ALERT:
+                recoveries.append(Recovered(key, MAX_TIME, ending="announced"))
+            elif key.name == MISMATCH_ALERT:
+                current = self.experiments.get(key.experiment or "")
+                is_same = current is not None and key.rule == _alert_rule(current)
+                recoveries.append(Recovered(key, MAX_TIME, ending="recovered" if is_same else "removed"))
+        return [*recoveries, *breaches]
+
     def note_time(self, wall: int, clock: int) -> None:
         """Starts the undo period of each new edit at the wall time, and drops the evidence whose period is over."""
         for removed in self._state.removed:
@@ -188,26 +207,6 @@ class ExperimentSet:
         """Writes each experiment's cells and units. The caller saves the `ExperimentSetState`."""
         for experiment in self._counting:
             experiment.save()
-
-
-def experiment_findings(experiments: Mapping[str, Experiment], firing: Firing, clock: int, live: bool) -> list[Finding]:
-    """Returns the findings for the experiments' alerts. `live` says whether this check can notify anyone."""
-    breaches: list[Breach] = []
-    for name, experiment in experiments.items():
-        if experiment.state.mismatch:
-            key = AlertKey(MISMATCH_ALERT, experiment=name, rule=_alert_rule(experiment))
-            breaches.append(Breach(key, MAX_TIME, "warning", f"Experiment {name}: {experiment.summary}"))
-        if announcement := _announce(name, experiment, clock, live):
-            breaches.append(announcement)
-    recoveries = []
-    for key in firing.keys() - {breach.key for breach in breaches}:
-        if key.name == DECIDED_ALERT:
-            recoveries.append(Recovered(key, MAX_TIME, ending="announced"))
-        elif key.name == MISMATCH_ALERT:
-            current = experiments.get(key.experiment or "")
-            is_same = current is not None and key.rule == _alert_rule(current)
-            recoveries.append(Recovered(key, MAX_TIME, ending="recovered" if is_same else "removed"))
-    return [*recoveries, *breaches]
 
 
 def _alert_rule(experiment: Experiment, *details: object) -> str:

@@ -81,7 +81,7 @@ def test_removing_an_experiment_deletes_its_state_a_day_later_and_leaves_the_oth
         tables = schema.buckets, schema.changes, schema.journal
         return {name for table in tables for name in trial.database.connection.scalars(sql.select(table.c.model))}
 
-    both = trial.of_model | {"experiments": {"other": trial.experiment, "e": trial.experiment}}
+    both = trial.model_settings | {"experiments": {"other": trial.experiment, "e": trial.experiment}}
     trial.restart(both)
     before = trial.hour([row | {"unit": row["id"]} for row in conversions(random, 2000, WINNING)])
     assert len(owners()) == 3
@@ -98,7 +98,7 @@ def test_removing_an_experiment_deletes_its_state_a_day_later_and_leaves_the_oth
 
 def test_an_experiment_added_to_a_running_model_says_what_it_missed(start, random):
     trial = start()
-    trial.restart(trial.of_model)
+    trial.restart(trial.model_settings)
     trial.feed(rows(version=["a", "b"]), at=START + HOUR)
     trial.restart(trial.settings(start=iso(START)))
     assert trial.hour(conversions(random, 2000, WINNING))["winner"] == "b"

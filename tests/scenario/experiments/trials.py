@@ -31,12 +31,12 @@ class Trial(Driver):
     """Drives a model with one experiment, "e", whose control is "a". By default the metric is the value `sale`."""
 
     def __init__(self, folder, model=None, **experiment):
-        self.of_model = QUIET | ({"values": ["sale", "kept"]} if model is None else model)
+        self.model_settings = QUIET | ({"values": ["sale", "kept"]} if model is None else model)
         self.experiment = {"control": "a", "metrics": ["sale"]} | experiment
         super().__init__(folder, self.settings(), {"all": {}})
 
     def settings(self, **changes):
-        return self.of_model | {"experiments": {"e": self.experiment | changes}}
+        return self.model_settings | {"experiments": {"e": self.experiment | changes}}
 
     def hour(self, predictions=(), outcomes=(), length=HOUR):
         """Feeds the events now, lets an hour or `length` pass, and returns the experiment's result."""

@@ -37,12 +37,12 @@ class Task:
         return self.task.metrics or [value_metric("tip", 0, "higher")]
 
     def cells(self, cases, versions=None, sign=1):
-        size, rows = len(cases), []
+        size = len(cases)
+        versions = np.ones(size, np.int64) if versions is None else np.array(versions)
+        builder = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64))
         if cases:
-            versions = np.ones(size, np.int64) if versions is None else np.array(versions)
-            builder = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64), rows, sign)
             self.add(builder, self.task, *zip(*cases, strict=True))
-        return combine(rows).cells()
+        return combine([part if sign > 0 else -part for part in builder.parts]).cells()
 
     def estimates(self, cells):
         sample = self.task.group(cells)

@@ -130,7 +130,7 @@ def test_an_experiment_that_is_put_back_has_counted_all_along(won, slip, tmp_pat
         undisturbed.hour(won.served)
         undisturbed.hour(more, corrections)
         expected = undisturbed.hour()
-    won.restart(won.of_model if slip == "removed" else won.settings(metrics=["kept"]))
+    won.restart(won.model_settings if slip == "removed" else won.settings(metrics=["kept"]))
     won.feed(more, corrections)
     won.restart()
     won.advance(won.now + HOUR)
@@ -141,7 +141,7 @@ def test_an_experiment_that_is_put_back_has_counted_all_along(won, slip, tmp_pat
 
 
 def test_an_experiment_that_stays_removed_for_a_day_starts_again(won):
-    won.restart(won.of_model)
+    won.restart(won.model_settings)
     for step in (0, DAY, 1):
         won.advance(won.now + step)
     won.restart(won.settings())
@@ -149,7 +149,7 @@ def test_an_experiment_that_stays_removed_for_a_day_starts_again(won):
 
 
 def test_events_that_a_removed_experiment_could_not_count_are_reported(won):
-    won.restart(won.of_model | {"values": ["kept"]})
+    won.restart(won.model_settings | {"values": ["kept"]})
     won.feed(rows(version=["a", "b", "b"]))
     won.restart(won.settings())
     assert won.hour()["winner"] == "b"
