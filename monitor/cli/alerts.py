@@ -1,6 +1,7 @@
 """Implements the commands for whoever is on call: `silence`, `baseline reset` and `notify test`.
 
-The first two call a running daemon. The last reads a configuration, and calls its receivers directly.
+The first two call a running daemon. The last reads a configuration, and calls its receivers directly. Heavy modules are
+imported within the commands that need them, so that `silence` starts at once.
 """
 
 import json
@@ -14,7 +15,6 @@ from monitor.api.client import DaemonClient
 from monitor.cli.options import DEFAULT_URL, Config, Token, Url
 from monitor.cli.printing import say
 from monitor.core.errors import UserError
-from monitor.export.terminal.checks import CHECKS
 
 SILENCES_ROUTE = "/v1/silences"
 
@@ -97,6 +97,8 @@ def reset(
     token: Token = None,
 ) -> None:
     """Accept a period, by default the latest, as the new normal. Drop and drift alerts end."""
+    from monitor.export.terminal.checks import CHECKS
+
     answer = DaemonClient(url, token).post("/v1/baseline/reset", {"model": model, "from": start, "to": end})
     lines = [
         f"The baseline for {CHECKS[name]} runs from {period['start']} to {period['end']}, "
@@ -112,7 +114,6 @@ def try_receivers(
     only: Annotated[str | None, typer.Option("--receiver", metavar="NAME", help="Default: every receiver.")] = None,
 ) -> None:
     """Send a test notification to each receiver, whatever its `match`. No daemon is needed."""
-    # The other commands of this module start sooner without these imports.
     from monitor.alerting.receivers.test_notification import send_test_notification
     from monitor.config.load import load
 

@@ -5,6 +5,7 @@ here only. Importing the package changes none of them.
 """
 
 import gc
+import json
 import logging
 import os
 import resource
@@ -42,7 +43,7 @@ COMMANDS = {
     "grafana": ("grafana", "Set up an existing Grafana."),
     "backup": ("state", "Copy the daemon's state."),
     "move": ("state", "Carry a daemon's state over to PostgreSQL or a cluster."),
-    "schema": ("init", "Print the configuration's JSON Schema."),
+    "schema": ("app", "Print the configuration's JSON Schema."),
     "simulate": ("simulate", "Send or write the demo's traffic."),
 }
 """Each command's module and summary. The module has a function, or a group of subcommands, under the command's name."""
@@ -83,6 +84,13 @@ def _about(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Joins a model's predictions with their late labels, measures it, and alerts when it gets worse."""
+
+
+def schema() -> None:
+    """Print the configuration's JSON Schema, with which an editor completes and checks the file."""
+    from monitor.config.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
 
 
 class _RedactingFormatter(logging.Formatter):

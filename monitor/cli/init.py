@@ -1,6 +1,5 @@
-"""Implements `init` and `schema`, which help to write a configuration."""
+"""Implements `init`, which reads sample files and prints the configuration that `monitor.onboarding` infers."""
 
-import json
 import re
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,6 @@ import typer
 
 from monitor.cli.options import Outcomes
 from monitor.cli.printing import plural, warn
-from monitor.config.schema import json_schema
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.onboarding import samples
@@ -46,8 +44,3 @@ def _read_samples(paths: list[Path], kind: Kind) -> list[Document]:
     if bad:
         warn(f"Left out {len(bad):,} rows that cannot be read, such as {bad[0]}.")
     return [row for _, _, row in rows if isinstance(row, dict)]
-
-
-def schema() -> None:
-    """Print the configuration's JSON Schema, with which an editor completes and checks the file."""
-    print(json.dumps(json_schema(), indent=2))

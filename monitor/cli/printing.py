@@ -6,13 +6,15 @@ Text from users' files and events is printed literally: it is never read as mark
 import logging
 import traceback
 from collections import Counter
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from monitor.export.format import literal
-from monitor.ingest.batch import Reject
+
+if TYPE_CHECKING:
+    from monitor.ingest.batch import Reject
 
 WIDTH_WHEN_REDIRECTED = 120
 MAX_WARNINGS_PER_REASON = 5
@@ -77,7 +79,7 @@ class ProgressDisplay:
     def progress(self, stage: str, share: float) -> None:
         self._bar.update(self._task, description=stage, completed=share)
 
-    def rejected(self, reject: Reject) -> None:
+    def rejected(self, reject: "Reject") -> None:
         self.reasons[reject.reason] += 1
         if self.reasons[reject.reason] <= MAX_WARNINGS_PER_REASON:
             self._console.print(literal(f"{reject.origin}: rejected ({reject.reason}): {reject.detail}", "yellow"))

@@ -12,9 +12,6 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from monitor.experiments.results import Result
-from monitor.report.schema import Report, VersionRanking
-
 _NO_TEST: Any = {
     "verdict": "invalid",
     "equivalent": False,
@@ -22,8 +19,9 @@ _NO_TEST: Any = {
 }
 
 if TYPE_CHECKING:
-    from monitor.experiments.results import Comparison, Rate
-    from monitor.report.schema import Bin, CalibrationBin, Figure
+    # Every command loads this module, and these imports would load most of the package.
+    from monitor.experiments.results import Comparison, Rate, Result
+    from monitor.report.schema import Bin, CalibrationBin, Figure, Report, VersionRanking
 
 UNDEFINED = "-"
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")

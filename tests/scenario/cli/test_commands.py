@@ -1,6 +1,8 @@
 """The commands in a child process: what they print where, and how they exit."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from sklearn.metrics import mean_absolute_error, recall_score
@@ -137,3 +139,9 @@ def test_the_demo_has_history_at_once_and_goes_on_after_a_restart(run, start_dae
     demo.process.stop()
     assert (demo.process.exit_status, "Traceback" in demo.log) == (0, False)
     assert (tmp_path / "state" / "monitor.sqlite").exists()
+
+
+def test_the_help_and_a_silence_load_none_of_the_heavy_libraries():
+    code = "import sys; from monitor.cli.app import create_app; create_app(['silence']); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {"numpy", "scipy", "pyarrow", "sqlalchemy", "kafka", "fastapi"}.isdisjoint(loaded)
