@@ -194,13 +194,13 @@ class Experiment:
         """Analyses the mature data and, unless that data is still changing, records the evidence and the verdict."""
         state = self.state
         self._advance_maturity(view)
-        analysis = self._take_look()
+        analysis = self._analyse()
         if view.is_final or self._revisions.is_settled(analysis.strata.cells, view.clock):
             is_rewritten = self._revisions.is_rewritten(analysis.strata.cells)
             self._revisions.reset()
             if is_rewritten:
                 state.evidence, state.aa_evidence, state.before_edits = {}, {}, []
-                analysis = self._take_look()
+                analysis = self._analyse()
             self._record(analysis, view.clock)
         self._last_analysis, self._cached_result = analysis, None
         self._buckets.roll_up(min(view.confirmed, view.now), mature_lookback(self._model))
@@ -235,7 +235,7 @@ class Experiment:
         return self._cached_result
 
     def _latest_analysis(self) -> InterimAnalysis:
-        return self._last_analysis or self._take_look()
+        return self._last_analysis or self._analyse()
 
     @property
     def _end(self) -> int:
@@ -255,7 +255,7 @@ class Experiment:
         if reached is not None:
             state.mature_until = max(min(reached, now), MIN_TIME if state.mature_until is None else state.mature_until)
 
-    def _take_look(self) -> InterimAnalysis:
+    def _analyse(self) -> InterimAnalysis:
         end, allocation = self._end, self._allocation()
         # The versions of a paired experiment meet on the same ids, so changing shares cannot bias it.
         stratum_rows = allocation.one_stratum() if self.settings.paired else allocation.strata()

@@ -29,7 +29,7 @@ def test_events_and_the_other_checks_go_on(start_inside, start_webhook, caplog):
         for check in (CoverageCheck, DropCheck, EstimatedDropCheck, InputDriftCheck, LabelDriftCheck):
             patch.setattr(check, "source", broken)
         patch.setattr(Baselines, "label_estimator", broken)
-        patch.setattr("monitor.experiments.experiment.Experiment._take_look", broken)
+        patch.setattr("monitor.experiments.experiment.Experiment._analyse", broken)
         daemon = start_inside(settings)
         send_until(daemon.predict, 0.1, lambda: webhook.bodies, "the fixed limit's alert")
         assert "(ZeroDivisionError)" in note(daemon, "m: the check 'drift' is failing")
