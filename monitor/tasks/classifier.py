@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 
 from monitor.aggregates import keys
 from monitor.aggregates.cells import EMPTY, Cells, merge
@@ -172,6 +171,9 @@ class Classifier(Task):
 
 def _fit_curve(stats: ClassifierStats, group: int) -> _CalibrationCurve | None:
     """Fits a rising curve by isotonic regression. Returns None if the group has too few labels."""
+    # Every command that reads a configuration imports the tasks, and scipy.optimize loads 270 more modules.
+    from scipy.optimize import isotonic_regression
+
     histogram = stats.reliability(group)
     count, hits = histogram.count, histogram["positives"]
     if min(hits.sum(), (count - hits).sum()) < MIN_ROWS_TO_CALIBRATE:
