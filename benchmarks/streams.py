@@ -156,7 +156,7 @@ class Run:
 
     def _events(self, rows: Rows) -> Events:
         size = len(rows.ts)
-        ids = dict(zip(("hi", "lo"), self._random.integers(2**64, size=(2, size), dtype=np.uint64), strict=True))
+        ids = dict(zip(("id_hi", "id_lo"), self._random.integers(2**64, size=(2, size), dtype=np.uint64), strict=True))
         names = pa.array([f"c{at}" for at in range(len(self.stream.segments) or 1)])
         predictions = ids | {
             "ts": rows.ts,
@@ -172,10 +172,10 @@ class Run:
             "ts": known,
             "arrival": known,
             "lag": np.zeros(len(known), np.int64),
-            "slot": np.full(size, LABEL, np.uint64),
+            "field_id": np.full(size, LABEL, np.uint64),
             "value": rows.label * 1.0,
         }
-        fields |= {"event_id": np.zeros(size, np.uint64), "first": np.ones(size, bool), "carried": np.zeros(size, bool)}
+        fields |= {"event_id": np.zeros(size, np.uint64), "first": np.ones(size, bool), "inline": np.zeros(size, bool)}
         outcomes = pa.concat_tables([*filter(None, [self._outcomes]), pa.table(fields)]).combine_chunks()
         due = outcomes["ts"].to_numpy() < self.now
         self._outcomes = outcomes.filter(~due)

@@ -61,8 +61,8 @@ def replay_with_progress(
 ) -> Report:
     """Replays with a progress bar, and with warnings about rejected rows. Raises UserError if no event is accepted."""
     with ProgressDisplay() as display:
-        watcher = run.Watcher(display.progress, display.rejected, unjudged, finished)
-        report = run.replay(settings.models, files, outcomes, watcher, settings.experiments)
+        callbacks = run.ReplayCallbacks(display.progress, display.rejected, unjudged, finished)
+        report = run.replay(settings.models, files, outcomes, callbacks, settings.experiments)
     if not report["events"]["accepted"]:
         cause = "every row was rejected" if display.reasons else "the files hold no rows, or none that `where` wants"
         raise UserError(f"No event was accepted from {', '.join(map(str, [*files, *outcomes]))}: {cause}.")

@@ -4,7 +4,7 @@ This is the stage after the join. It owns everything that a `ModelView` shows to
 the baselines, when each version served, how mature the labels are, and how steadily events arrive.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from monitor.store.state import Documents, StateStore
 from monitor.tasks.values import value_metric
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, RetentionState
-from monitor.windows.health import IngestHealth
+from monitor.windows.health import IngestHealth, offset_notes
 from monitor.windows.maturity import Maturity, MaturityState, mature_lookback
 from monitor.windows.reference import count_reference
 from monitor.windows.view import ModelView
@@ -115,6 +115,11 @@ class Aggregator:
             revised=self._revised,
             is_final=self.is_final,
         )
+
+    def notes(self, clock: int) -> Iterator[str]:
+        """Yields a note if the recent predictions' timestamps are steadily ahead of their arrival, or behind it."""
+        if self.health.predictions.last > clock - self._timing.longest:
+            yield from offset_notes(np.array(self.health.offsets.latest, np.int64), self._timing)
 
     def recycle_codes(self, clock: Clock, firing: Iterable[AlertKey]) -> None:
         """Retires the versions and segment values that have lost their place, in the two steps of `join.dictionary`.

@@ -17,11 +17,13 @@ from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Events
 from monitor.join.binning import Binning, sample_dtype
 from monitor.join.codebook import Codebook
+from monitor.join.dictionary import TrafficCounts
 from monitor.join.records import (
     OUTCOME_FIELD,
     EncodedEvents,
     FieldTraffic,
-    encode_facts,
+    count_traffic,
+    encode_outcome_fields,
     encode_predictions,
     prediction_dtype,
 )
@@ -30,9 +32,20 @@ from monitor.store.journal import Journal
 
 
 class Encoder:
-    """Encodes one model's events, and adds the new values that it meets to the model's codebook."""
+    """Encodes one model's events, and adds the new values that it meets to the model's codebook.
 
-    def __init__(self, model: str, codebook: Codebook, database: Database, experiments: ExperimentSetState) -> None:
+    `traffic` decides which values get places. A caller that replaces its encoders passes the same one to each.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        codebook: Codebook,
+        database: Database,
+        experiments: ExperimentSetState,
+        traffic: FieldTraffic | None = None,
+    ) -> None:
+        self._traffic = FieldTraffic(TrafficCounts) if traffic is None else traffic
         self.codebook = codebook
         self._experiments = experiments
         sample = Journal(database, model, "sample", sample_dtype(codebook))
@@ -40,9 +53,13 @@ class Encoder:
             codebook.settings, codebook, sample, codebook.settings.timing.baseline // BASELINE_STAGES
         )
 
-    def encode(self, events: Sequence[Events], traffic: FieldTraffic, clock: int) -> EncodedEvents:
-        """Encodes a batch. `count_traffic` must have added the batch to `traffic`, and `clock` is the join's clock."""
-        codebook, settings = self.codebook, self.codebook.settings
+    def count_traffic(self, events: Sequence[Events]) -> None:
+        """Counts a batch's versions and segment values. Call this once for a batch, however often it is encoded."""
+        count_traffic(events, self.codebook.settings, self._traffic)
+
+    def encode(self, events: Sequence[Events], clock: int) -> EncodedEvents:
+        """Encodes a batch whose traffic has been counted. `clock` is the model's confirmed clock."""
+        codebook, settings, traffic = self.codebook, self.codebook.settings, self._traffic
         predictions = [np.empty(0, prediction_dtype(settings, codebook))]
         outcome_fields = [np.empty(0, OUTCOME_FIELD)]
         sampled_cells, data_warnings = list[CellDeltas](), Counter[str]()
@@ -55,6 +72,6 @@ class Encoder:
                     records["unit"][:, 0] = part.predictions["unit"].to_numpy()
                 predictions.append(records)
             if part.outcome_fields:
-                outcome_fields.append(encode_facts(part.outcome_fields))
+                outcome_fields.append(encode_outcome_fields(part.outcome_fields))
             data_warnings += part.data_warnings
         return EncodedEvents(stack(predictions), stack(outcome_fields), sampled_cells, data_warnings)

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
 
-import numpy as np
-
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.notification_log import Router
@@ -35,14 +33,11 @@ from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Events, HoldOut
 from monitor.join.codebook import Codebook
 from monitor.join.delta import JoinDelta
-from monitor.join.dictionary import TrafficCounts
 from monitor.join.joiner import Joiner, JoinStats
 from monitor.join.queues import DeltaQueue, EventQueue
-from monitor.join.records import FieldTraffic, count_traffic
 from monitor.store.buckets import BucketStore, delete_owner
 from monitor.store.database import Database
 from monitor.store.state import StateStore
-from monitor.windows.health import offset_notes
 from monitor.windows.maturity import max_maturity_lag
 from monitor.windows.view import ModelView
 
@@ -99,7 +94,6 @@ class ModelPipeline:
         self.codebook = Codebook(name, settings, store, max(running.slots, default=-1) + 1)
         self._recycled_on_day = MIN_TIME // DAY
 
-        self._field_traffic = FieldTraffic(TrafficCounts)
         self.encoder = Encoder(name, self.codebook, database, running)
         self._joiner = None if sharded else Joiner(name, self.codebook, database, store, clock.confirmed)
         self._shard_stats = store.load("censuses", ShardJoinStats())
@@ -120,8 +114,8 @@ class ModelPipeline:
     def ingest(self, events: Sequence[Events], times: BatchTimes) -> StepResult:
         """Encodes, joins and counts a batch of events, and runs the checks that are due up to the watermark."""
         assert self._joiner, "a cluster's events are joined by its shards"
-        count_traffic(events, self.settings, self._field_traffic)
-        encoded = self.encoder.encode(events, self._field_traffic, self.clock.confirmed)
+        self.encoder.count_traffic(events)
+        encoded = self.encoder.encode(events, self.clock.confirmed)
         return self._run(EventQueue(encoded, self._joiner, min(times.watermark, times.confirmed_until)), times)
 
     def apply(self, delta: JoinDelta, times: BatchTimes) -> StepResult:
@@ -248,9 +242,7 @@ class ModelPipeline:
         """Yields the report's notes on delayed edits and on producers whose clocks are off."""
         yield from self._delayed.notes()
         yield from self.experiments.notes()
-        health = self.aggregator.health
-        if health.predictions.last > self.clock.time - self.timing.longest:
-            yield from offset_notes(np.array(health.offsets.latest, np.int64), self.timing)
+        yield from self.aggregator.notes(self.clock.time)
 
     # Occasional work
 

@@ -227,4 +227,4 @@ class ExperimentAggregator:
 def _unit_or_id(records: Array) -> Array:
     """Returns the hash of each prediction's unit, or of its id if it has no unit."""
     unit = records["unit"][:, 0]
-    return np.where(unit == 0, records["lo"], unit)
+    return np.where(unit == 0, records["id_lo"], unit)

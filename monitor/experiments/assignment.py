@@ -26,8 +26,8 @@ OUTSIDE = _TAGS_PER_SERIAL - 1
 UNTAGGED = -1
 """The arm of a prediction that was read before the experiment existed, or lies outside its period."""
 
-_UNIT_IN_ARM = np.dtype([("hi", "<u8"), ("lo", "u1"), ("expires", "<i8"), ("arm", "u1")])
-"""The stored record of one unit in one arm. `hi` is the unit's hash. The index needs `lo` and `expires` too."""
+_UNIT_IN_ARM = np.dtype([("id_hi", "<u8"), ("id_lo", "u1"), ("expires", "<i8"), ("arm", "u1")])
+"""The stored record of one unit in one arm. `id_hi` is the unit's hash. The index needs `id_lo` and `expires` too."""
 
 
 def assign_arms(state: ExperimentState, predictions: pa.Table, traffic: FieldTraffic) -> Ints:
@@ -78,14 +78,14 @@ class SeenUnits:
         Returns which predictions are the first of their unit, and how many units have just got their second arm.
         """
         records = np.zeros(len(unit_hashes), _UNIT_IN_ARM)
-        records["hi"], records["arm"], records["expires"] = unit_hashes, arm, MAX_TIME
-        keys, unit = Keys.of(records)
+        records["id_hi"], records["arm"], records["expires"] = unit_hashes, arm, MAX_TIME
+        keys, unit = Keys.from_records(records)
         known_unit, known = self._store.index.find(keys, MIN_TIME)
         pairs, first_of_pair = np.unique(unit * MAX_ARMS + arm, return_index=True)
         new = np.sort(first_of_pair[~np.isin(pairs, known_unit * MAX_ARMS + known["arm"])])
         self._store.add(records[new], MIN_TIME)
 
-        arms_before = np.bincount(known_unit, minlength=len(keys.hi))
+        arms_before = np.bincount(known_unit, minlength=len(keys.id_hi))
         arms_after = arms_before + np.bincount(unit[new], minlength=len(arms_before))
         is_first = np.zeros(len(unit_hashes), bool)
         is_first[np.unique(unit, return_index=True)[1][arms_before == 0]] = True

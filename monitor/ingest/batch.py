@@ -111,7 +111,7 @@ class Events:
 
     Both tables have these columns:
 
-    - `hi` and `lo`: the halves of the id's 128-bit hash.
+    - `id_hi` and `id_lo`: the halves of the id's 128-bit hash.
     - `position`: the record's position in its source.
     - `ts` and `arrival`: the event's own timestamp, and its record's arrival time.
     - `lag`: the time from its arrival until the daemon received it.
@@ -126,8 +126,8 @@ class Events:
     outcome_fields: pa.Table | None = None
     """One row per outcome field.
 
-    The other columns are `slot` (the field id), `value`, `event_id` (a hash, or 0), `first` (whether the row is the
-    first of its outcome) and `carried` (whether the outcome came inline, in the prediction's own event).
+    The other columns are `field_id`, `value`, `event_id` (a hash, or 0), `first` (whether the row is the
+    first of its outcome) and `inline` (whether the outcome came inline, in the prediction's own event).
     """
     data_warnings: Counter[str] = field(default_factory=Counter)
     """The number of accepted predictions with each kind of data warning, such as `unreadable_features`."""

@@ -88,7 +88,7 @@ class ModelDecoder:
                 given or f"{ID_SEPARATOR}{position}" for given, position in zip(ids, positions.tolist(), strict=True)
             ]
         halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
-        return {"hi": halves[::2], "lo": halves[1::2], "position": positions}
+        return {"id_hi": halves[::2], "id_lo": halves[1::2], "position": positions}
 
     def _needs_no_join(self, columns: Columns) -> Bools:
         """Return whether each prediction has its outcome inline, or belongs to a model that expects no outcomes."""
@@ -187,12 +187,11 @@ def _outcome_table(fields: OutcomeFields, by_event: dict[str, Array], accepted: 
     row, field_id, value = fields.select(accepted[fields.row])
     if not len(row):
         return None
-    # `slot` and `carried` are the names of these columns in the join's stored records.
     own = {
-        "slot": field_id,
+        "field_id": field_id,
         "value": value,
         "first": np.diff(row, prepend=-1) > 0,
-        "carried": np.full(len(row), inline),
+        "inline": np.full(len(row), inline),
     }
     return pa.table({name: column[row] for name, column in by_event.items()} | own)
 

@@ -31,8 +31,8 @@ def sample_dtype(codebook: Codebook) -> np.dtype:
     features = len(codebook.features)
     return np.dtype(
         [
-            ("hi", "<u8"),
-            ("scorer", "<u4"),
+            ("id_hi", "<u8"),
+            ("version_hash", "<u4"),
             ("version", "<u2"),
             ("ts", "<i8"),
             ("expires", "<i8"),
@@ -131,9 +131,9 @@ class Binning:
         in_period: Bools = times < began + self._sampling_period
         in_period[np.argsort(times, kind="stable")[: max(MIN_SAMPLE_SIZE - len(self._sample), 0)]] = True
         is_full = len(self._sample) == MAX_SAMPLE_SIZE
-        chosen = in_period & (records["hi"] < self._sample["hi"][-1]) if is_full else in_period
+        chosen = in_period & (records["id_hi"] < self._sample["id_hi"][-1]) if is_full else in_period
         added = np.zeros(np.count_nonzero(chosen), self._dtype)
-        for name in ("hi", "scorer", "version", "ts"):
+        for name in ("id_hi", "version_hash", "version", "ts"):
             added[name] = records[name][chosen]
         for code in unfitted:
             added["values"][:, code], added["sampled"][:, code] = columns[code][chosen], True
@@ -157,7 +157,7 @@ class Binning:
         builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
         # If the hashes of a full sample reach a tenth of their range, each row stands for ten predictions. Without that
         # weight, a window that reaches past the sampling period would lean towards its later hours.
-        weight = np.full(len(sample), 2.0**64 / sample["hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1)
+        weight = np.full(len(sample), 2.0**64 / sample["id_hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1)
         builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]
         self._journal.clear()
@@ -166,5 +166,5 @@ class Binning:
 
 def _lowest_hashes(sample: Array) -> Array:
     """Returns the rows with the lowest hashes, at most MAX_SAMPLE_SIZE, in order of hash and without duplicates."""
-    sample = sample.take(np.lexsort((sample["scorer"], sample["hi"])))
-    return sample.compress(run_starts(sample["hi"], sample["scorer"]))[:MAX_SAMPLE_SIZE]
+    sample = sample.take(np.lexsort((sample["version_hash"], sample["id_hi"])))
+    return sample.compress(run_starts(sample["id_hi"], sample["version_hash"]))[:MAX_SAMPLE_SIZE]

@@ -63,7 +63,7 @@ class OutcomeCounter:
             return []
         groups = [predictions]
         if not self._by_id:
-            codes = predictions.records["epoch"]
+            codes = predictions.records["settings_version"]
             groups = [predictions.where(codes == code) for code in np.unique(codes)]
         parts = []
         for group in groups:
@@ -106,7 +106,7 @@ class Contribution:
         prediction is mature.
         """
         builder = self._builder(outcomes.predictions)
-        read_under = self._codebook.settings_versions[outcomes.predictions["epoch"][0]]
+        read_under = self._codebook.settings_versions[outcomes.predictions["settings_version"][0]]
         if self._task.has_labels:
             self._add_labels(builder, outcomes, read_under)
         self._add_values(builder, outcomes, read_under)

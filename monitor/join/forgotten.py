@@ -12,7 +12,7 @@ from monitor.store.database import Database
 from monitor.store.journal import Journal
 
 JOURNAL_KIND = "forgotten"
-PERIOD = np.dtype([("scorer", "<u4"), ("first", "<i8"), ("last", "<i8"), ("expires", "<i8")])
+PERIOD = np.dtype([("version_hash", "<u4"), ("first", "<i8"), ("last", "<i8"), ("expires", "<i8")])
 """The timestamps of a version's first and last prediction in a period, inclusive, and when its first id expires."""
 MAX_PERIODS = 20_000
 """Beyond this number, the closest periods are merged. If that is not enough, the oldest are dropped."""
@@ -39,7 +39,7 @@ class ForgottenPeriods:
         if not len(predictions):
             return
         periods = np.empty(len(predictions), PERIOD)
-        periods["scorer"], periods["expires"] = predictions["scorer"], predictions["expires"]
+        periods["version_hash"], periods["expires"] = predictions["version_hash"], predictions["expires"]
         periods["first"] = periods["last"] = predictions["ts"]
         self._remembered.append(periods)
         self._next_expiry = min(self._next_expiry, int(predictions["expires"].min()))
@@ -64,9 +64,12 @@ class ForgottenPeriods:
         old = np.flatnonzero(predictions["ts"] <= self._latest)
         if not len(old):
             return covered
-        versions = predictions["scorer"][old]
-        for version in np.intersect1d(versions, self._forgotten["scorer"]).tolist():
-            rows, periods = old[versions == version], self._forgotten.compress(self._forgotten["scorer"] == version)
+        versions = predictions["version_hash"][old]
+        for version in np.intersect1d(versions, self._forgotten["version_hash"]).tolist():
+            rows, periods = (
+                old[versions == version],
+                self._forgotten.compress(self._forgotten["version_hash"] == version),
+            )
             times = predictions["ts"][rows]
             before = periods["first"].searchsorted(times, side="right") - 1
             covered[rows] = (before >= 0) & (times <= periods["last"][before])
@@ -81,15 +84,15 @@ class ForgottenPeriods:
 
     def _by_bucket(self, periods: Array) -> Array:
         """Merges the periods of each version that begin in the same bucket."""
-        key = periods["first"] // self._bucket ^ periods["scorer"].astype(np.int64) << 31
+        key = periods["first"] // self._bucket ^ periods["version_hash"].astype(np.int64) << 31
         periods = periods.take(np.argsort(key, kind="stable"))
-        return _merge_groups(periods, run_starts(periods["scorer"], periods["first"] // self._bucket))
+        return _merge_groups(periods, run_starts(periods["version_hash"], periods["first"] // self._bucket))
 
     def _merged(self, periods: Array) -> Array:
         """Sorts the periods by version and time, and merges those that are at most a bucket apart."""
-        periods = periods.take(np.lexsort((periods["first"], periods["scorer"])))
+        periods = periods.take(np.lexsort((periods["first"], periods["version_hash"])))
         periods["expires"] = MAX_TIME
-        starts = np.flatnonzero(run_starts(periods["scorer"]))
+        starts = np.flatnonzero(run_starts(periods["version_hash"]))
         reached = np.concatenate([np.maximum.accumulate(part) for part in np.split(periods["last"], starts[1:])])
         gaps = periods["first"] - np.roll(reached, 1)
         gaps[starts] = MAX_TIME

@@ -33,13 +33,13 @@ _RECORDS_PER_FILTER_WORD = 6
 class Keys(NamedTuple):
     """The distinct ids of some records, sorted by `id_hi`. An id's position here is its *key index*."""
 
-    hi: Array
-    lo: Array
+    id_hi: Array
+    id_lo: Array
 
     @classmethod
-    def of(cls, records: Array) -> tuple["Keys", Ints]:
+    def from_records(cls, records: Array) -> tuple["Keys", Ints]:
         """Returns the records' distinct ids, and the key index of each record."""
-        high, low = records["hi"], records["lo"]
+        high, low = records["id_hi"], records["id_lo"]
         order = np.argsort(high)
         is_first = run_starts(high[order])
         # Sorting by both halves is slower, and needed only if two ids share their high half.
@@ -76,13 +76,13 @@ class Index:
 
     def find(self, keys: Keys, clock: int) -> tuple[Ints, Array]:
         """Returns every unexpired record of these ids, as the key indexes and the records."""
-        bits = _filter_bits(keys.hi)
-        hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.hi, bits))]
+        bits = _filter_bits(keys.id_hi)
+        hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.id_hi, bits))]
         if not hits:
             return np.empty(0, np.int64), np.empty(0, self._dtype)
         key_indexes, candidates = zip(*hits, strict=True)
         key_index, records = np.concatenate(key_indexes), stack(candidates)
-        same_id = (records["hi"] == keys.hi[key_index]) & (records["lo"] == keys.lo[key_index])
+        same_id = (records["id_hi"] == keys.id_hi[key_index]) & (records["id_lo"] == keys.id_lo[key_index])
         wanted = same_id & (records["expires"] > clock)
         return key_index[wanted], records.compress(wanted)
 
@@ -96,7 +96,7 @@ class Index:
         if records.nbytes >= SPILL_BYTES:
             self._spilled.append(self._spill([records], _byte_bounds(records)))
         elif len(records):
-            self._fresh.append(_Run.build(records, records["hi"], int(records["expires"].max()), self._scratch))
+            self._fresh.append(_Run.build(records, records["id_hi"], int(records["expires"].max()), self._scratch))
         if sum(len(run.hashes) for run in self._spilled) * self._dtype.itemsize >= SEAL_BYTES:
             self._seal()
 
@@ -118,7 +118,7 @@ class Index:
 
         def collecting_keys() -> Iterator[Array]:
             for part in parts:
-                hashes.append(part["hi"].copy())
+                hashes.append(part["id_hi"].copy())
                 expiries.append(int(part["expires"].max()))
                 yield part
 

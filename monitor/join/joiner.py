@@ -168,12 +168,12 @@ class Joiner:
 
     def _add_predictions(self, records: Array) -> JoinDelta:
         records["expires"] = self._expiry(records)
-        keys, key_index = Keys.of(records)
+        keys, key_index = Keys.from_records(records)
         known = KeyedRecords(*self._predictions.index.find(keys, self._clock))
 
         # A prediction is new if no earlier record, stored or in this chunk, has the same id and version.
         both, stored = stack([known.records, records]), len(known.records)
-        first = _first_occurrence(np.concatenate([known.key_index, key_index]) << 32 | both["scorer"])[stored:]
+        first = _first_occurrence(np.concatenate([known.key_index, key_index]) << 32 | both["version_hash"])[stored:]
         is_new = first == stored + np.arange(len(records))
         if not is_new.all():
             self._state.count_warning("conflicting_repeats", _count_conflicts(records[~is_new], both[first[~is_new]]))
@@ -185,7 +185,7 @@ class Joiner:
         fields = self._find_outcome_fields(keys)
         change = PredictionsAdded(known, new, fields)
         if len(fields.records):
-            expiries = group_max(new.key_index, new.records["expires"], len(keys.hi), MIN_TIME)
+            expiries = group_max(new.key_index, new.records["expires"], len(keys.id_hi), MIN_TIME)
             self._match(fields.records, expiries[fields.key_index])
         self._predictions.add(new.records, self._clock)
         self._remembered.add(new.records["expires"])
@@ -201,8 +201,8 @@ class Joiner:
 
     def _add_outcomes(self, fields: Array) -> JoinDelta:
         """The fields of one outcome must be next to each other."""
-        keys, key_index = Keys.of(fields)
-        key_count = len(keys.hi)
+        keys, key_index = Keys.from_records(fields)
+        key_count = len(keys.id_hi)
         before = self._find_outcome_fields(keys)
 
         # A field is new if its identity first occurs in its own event. The stored fields count as event 0.
@@ -212,16 +212,16 @@ class Joiner:
         is_new = (event[_first_occurrence(identity)] == event)[len(before.records) :]
 
         predictions = KeyedRecords(*self._predictions.index.find(keys, self._clock))
-        deadlines = predictions.records["ts"] + self._waits[predictions.records["epoch"]]
+        deadlines = predictions.records["ts"] + self._waits[predictions.records["settings_version"]]
         deadline = group_max(predictions.key_index, deadlines, key_count, MIN_TIME)[key_index]
         needed_until = group_max(predictions.key_index, predictions.records["expires"], key_count, MIN_TIME)[key_index]
-        fields["held"] = deadline != MIN_TIME
+        fields["matched"] = deadline != MIN_TIME
         fields["expires"] = np.maximum(self._expiry(fields), needed_until)
 
-        is_event, is_late = _is_event(fields), is_new & fields["held"] & (fields["ts"] > deadline)
+        is_event, is_late = _is_event(fields), is_new & fields["matched"] & (fields["ts"] > deadline)
         statuses = {"duplicate": ~is_new, "late": is_late, "accepted": is_new & ~is_late}
         self._state.count_warning("late_carried_outcomes", int(np.count_nonzero(is_late & fields["first"] & ~is_event)))
-        self._state.waiting.add(fields["expires"][is_event & is_new & ~fields["held"]])
+        self._state.waiting.add(fields["expires"][is_event & is_new & ~fields["matched"]])
 
         new = KeyedRecords(key_index, fields).where(is_new)
         after = before + new
@@ -252,7 +252,7 @@ class Joiner:
         key_index, fields = self._outcome_fields.index.find(keys, self._clock)
         if not len(fields):
             return KeyedRecords(key_index, fields)
-        order = np.lexsort((fields["held"], fields["expires"], fields["seq"]))
+        order = np.lexsort((fields["matched"], fields["expires"], fields["seq"]))
         order = order[run_ends(fields["seq"][order])]
         return KeyedRecords(key_index[order], fields.take(order))
 
@@ -261,17 +261,17 @@ class Joiner:
 
         `needed_until` is that expiry, or MIN_TIME for a field whose id has no new prediction.
         """
-        was_waiting = ~fields["held"] & (needed_until != MIN_TIME)
+        was_waiting = ~fields["matched"] & (needed_until != MIN_TIME)
         self._state.waiting.add(fields["expires"][was_waiting & _is_event(fields)], -1)
         store_again = was_waiting | (needed_until > fields["expires"])
         copies = fields.compress(store_again)
-        copies["held"], copies["expires"] = True, np.maximum(copies["expires"], needed_until[store_again])
+        copies["matched"], copies["expires"] = True, np.maximum(copies["expires"], needed_until[store_again])
         self._outcome_fields.add(copies, self._clock)
 
 
 def _is_event(fields: Array) -> Bools:
     """Marks one field of each outcome event. An outcome that is inline in a prediction is not an event of its own."""
-    is_event: Bools = fields["first"] & ~fields["carried"]
+    is_event: Bools = fields["first"] & ~fields["inline"]
     return is_event
 
 

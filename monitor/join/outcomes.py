@@ -82,9 +82,9 @@ class EffectiveOutcomes:
         order = np.lexsort((outcome_fields.records["seq"], outcome_fields.records["ts"], outcome_fields.key_index))
         field_keys, fields = outcome_fields.key_index[order], outcome_fields.records.take(order)
         row, at = expand(field_keys.searchsorted(self.key_index), field_keys.searchsorted(self.key_index, side="right"))
-        deadline = self.predictions["ts"] + codebook.waits[self.predictions["epoch"]]
+        deadline = self.predictions["ts"] + codebook.waits[self.predictions["settings_version"]]
         in_time = fields["ts"][at] <= deadline[row]
-        retracts = in_time & (fields["slot"][at] == RETRACT)
+        retracts = in_time & (fields["field_id"][at] == RETRACT)
         last_retraction = group_max(row[retracts], at[retracts], len(predictions), MIN_TIME)
         kept = in_time & (at > last_retraction[row])
         # The fields that pass rules 1 and 2, each with the row of its prediction.
@@ -93,14 +93,14 @@ class EffectiveOutcomes:
     @cached_property
     def labels(self) -> OutcomeColumn:
         """The labels. A ranked list counts as labelled once any item has a grade."""
-        field_id = self._fields["slot"]
+        field_id = self._fields["field_id"]
         present, newest = self._newest((field_id == LABEL) | (field_id >= FIRST_ITEM_ID))
         return OutcomeColumn(present, self._fields["value"][newest], newest, self._settings.labels.absent == "negative")
 
     def values(self, code: int) -> OutcomeColumn:
         """Returns the business value that has this code in the codebook."""
         definition, numbers = self._stored_values[code], self._fields["value"]
-        chosen = self._fields["slot"] == value_field_id(definition.name)
+        chosen = self._fields["field_id"] == value_field_id(definition.name)
         present, newest = self._newest(chosen)
         if definition.summed:
             value = group_sum(self._row[chosen], numbers[chosen], len(present))[present]
@@ -149,7 +149,7 @@ class EffectiveOutcomes:
         """Returns the newest grade of each item. Rows are numbered among the chosen predictions."""
         if not self._settings.ml_task.has_graded_items:
             return NO_GRADES
-        item = self._fields["slot"]
+        item = self._fields["field_id"]
         at = np.flatnonzero((item >= FIRST_ITEM_ID) & chosen[self._row])
         at = at[np.lexsort((item[at], self._row[at]))]
         at = at[run_ends(self._row[at], item[at])]

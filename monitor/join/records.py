@@ -28,8 +28,8 @@ FieldTraffic = defaultdict[str, TrafficCounts]
 """The traffic of each value, for each of a model's columns whose values compete for places."""
 
 _COMMON_FIELDS = [
-    ("hi", "<u8"),  # the two halves of the id's 128-bit hash
-    ("lo", "<u8"),
+    ("id_hi", "<u8"),  # the two halves of the id's 128-bit hash
+    ("id_lo", "<u8"),
     ("ts", "<i8"),  # the event's own timestamp
     ("arrival", "<i8"),  # when the event reached Kafka or the daemon
     ("expires", "<i8"),  # when the join forgets the record, by the model's confirmed clock
@@ -40,11 +40,11 @@ OUTCOME_FIELD = np.dtype(
         *_COMMON_FIELDS,
         ("seq", "<i8"),  # the order of reading, which decides between equal timestamps
         ("identity", "<u8"),  # equal for all the fields of an outcome and of its duplicates
-        ("slot", "<u8"),  # the label, a business value, an item or a retraction
+        ("field_id", "<u8"),  # the label, a business value, an item or a retraction
         ("value", "<f8"),
         ("first", "?"),  # whether this is the first field of its outcome
-        ("carried", "?"),  # whether the outcome came inside a prediction
-        ("held", "?"),  # whether its id has had a prediction
+        ("inline", "?"),  # whether the outcome came inside a prediction
+        ("matched", "?"),  # whether its id has had a prediction
         ("lag", "<i8"),  # from its arrival until it was received, rounded to milliseconds so that it compresses
     ]
 )
@@ -65,9 +65,9 @@ def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, ex
     return np.dtype(
         [
             *_COMMON_FIELDS,
-            ("scorer", "<u4"),  # tells apart even the versions that share the code of `__other__`
+            ("version_hash", "<u4"),  # tells apart even the versions that share the code of `__other__`
             ("version", "<u2"),  # the version's code
-            ("epoch", "<u2"),  # the code of the settings that the prediction was read under
+            ("settings_version", "<u2"),  # the code of the settings that the prediction was read under
             ("served", "<i2"),  # the predicted class
             ("output", *settings.ml_task.output_dtype(depth)),
             ("segments", "<u2", (segments,)),  # the code of its value in each segment field
@@ -119,7 +119,7 @@ def encode_predictions(
     `clock` is the model's confirmed clock. The records' `bins`, `arms`, `unit` and `expires` are filled in later.
     """
     records = _copy_columns(table, prediction_dtype(settings, codebook), "served")
-    records["epoch"] = codebook.settings_version
+    records["settings_version"] = codebook.settings_version
     records["lag_seconds"] = np.maximum(table["lag"].to_numpy(), 0) // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
@@ -130,7 +130,7 @@ def encode_predictions(
     versions = in_known_spellings(table["version"], known, traffic["version"])
     distinct = versions.combine_chunks().dictionary_encode()
     hashes = np.array([text_hash(text) >> 32 for text in distinct.dictionary.to_pylist()])
-    records["scorer"] = hashes[distinct.indices.to_numpy()]
+    records["version_hash"] = hashes[distinct.indices.to_numpy()]
     limits = FieldLimits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
     records["version"] = codebook.versions.encode("", versions, times, traffic["version"], limits)
     for at, (name, segment) in enumerate(settings.segments.items()):
@@ -141,15 +141,15 @@ def encode_predictions(
     return records
 
 
-def encode_facts(table: pa.Table) -> Array:
+def encode_outcome_fields(table: pa.Table) -> Array:
     """Returns a record for each outcome field. The joiner fills in `seq`, `matched` and `expires`.
 
     An outcome's identity is its event id or, if it has none, a hash of its timestamp and of all its fields.
     """
-    fields = _copy_columns(table, OUTCOME_FIELD, "slot", "value", "first", "carried")
+    fields = _copy_columns(table, OUTCOME_FIELD, "field_id", "value", "first", "inline")
     fields["lag"] = table["lag"].to_numpy() // 1000 * 1000
     # The hashes are summed, so that the order of an outcome's fields does not matter. Adding 0.0 turns -0.0 into 0.0.
-    hashes = mix(fields["slot"] ^ mix((fields["value"] + 0.0).view(np.uint64)))
+    hashes = mix(fields["field_id"] ^ mix((fields["value"] + 0.0).view(np.uint64)))
     content = np.add.reduceat(hashes, np.flatnonzero(fields["first"]))[np.cumsum(fields["first"]) - 1]
     event_id = table["event_id"].to_numpy()
     fields["identity"] = np.where(event_id != 0, event_id, mix(content ^ fields["ts"].view(np.uint64)))
@@ -158,7 +158,7 @@ def encode_facts(table: pa.Table) -> Array:
 
 def _copy_columns(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
     records = np.zeros(len(table), dtype)
-    for name in ("hi", "lo", "ts", "arrival", *names):
+    for name in ("id_hi", "id_lo", "ts", "arrival", *names):
         records[name] = table[name].to_numpy()
     return records
 

@@ -19,7 +19,7 @@ from monitor.export.page.contents import replay_contents
 from monitor.export.page.render import standalone_page
 from monitor.ingest.batch import Reject
 from monitor.report.schema import Report
-from monitor.runtime.replay.run import Watcher, replay
+from monitor.runtime.replay.run import ReplayCallbacks, replay
 
 FRAME_HEIGHT = 900
 
@@ -65,8 +65,8 @@ def evaluate(
             [] if table is None else [_write_parquet(table, Path(folder, kind))]
             for kind, table in {"predictions": predictions, "outcomes": outcomes}.items()
         )
-        watcher = Watcher(rejected=keep_first_reject, finished=render)
-        replay(configured.models, prediction_files, outcome_files, watcher, configured.experiments)
+        callbacks = ReplayCallbacks(rejected=keep_first_reject, finished=render)
+        replay(configured.models, prediction_files, outcome_files, callbacks, configured.experiments)
     if not evaluation["events"]["accepted"]:
         raise UserError(f"No row was accepted{example}.")
     if example:

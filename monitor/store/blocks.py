@@ -1,7 +1,8 @@
-"""Arrays as stored: Zstandard frames with a checksum, and never a pickle."""
+"""Packs records and cells into the blocks that are stored: Zstandard frames with a checksum, and never a pickle."""
 
 import io
 import threading
+from collections.abc import Mapping
 
 import numpy as np
 import zstandard
@@ -10,9 +11,21 @@ from monitor.aggregates.cells import EMPTY, SUM_ROWS, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.core.arrays import Array
 
+_STORED_NAMES = {
+    "id_hi": "hi",
+    "id_lo": "lo",
+    "version_hash": "scorer",
+    "settings_version": "epoch",
+    "field_id": "slot",
+    "inline": "carried",
+    "matched": "held",
+}
+"""The record fields whose name in a block differs from their name in the code. The code must not use a stored name."""
+_NAMES_IN_CODE = {stored: name for name, stored in _STORED_NAMES.items()}
+
 
 class _Codec(threading.local):
-    """Making these costs more than a small block does, and neither may be shared between threads."""
+    """A compressor and a decompressor for each thread. They cost more to create than a small block does to pack."""
 
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
@@ -23,20 +36,28 @@ _codec = _Codec()
 
 
 def pack_records(records: Array) -> bytes:
-    """An empty array in numpy's own format names the fields, so that later records may have more.
+    """Packs a structured array as one block.
 
-    Then come the first bytes of all the records, their second bytes, and so on, which compress better and faster.
+    The block starts with an empty array in numpy's own format. That header names the fields, so that later records may
+    have more. Then come the first bytes of all the records, their second bytes, and so on, since that order compresses
+    better and faster.
     """
     header = io.BytesIO()
-    np.save(header, records[:0], allow_pickle=False)
+    np.save(header, np.empty(0, _renamed(records.dtype, _STORED_NAMES)), allow_pickle=False)
     return _codec.compress(header.getvalue() + records.view(np.uint8).reshape(-1, records.itemsize).T.tobytes())
 
 
 def unpack_records(block: bytes) -> Array:
     content = io.BytesIO(_codec.decompress(block))
-    dtype = np.load(content, allow_pickle=False).dtype
+    dtype = _renamed(np.load(content, allow_pickle=False).dtype, _NAMES_IN_CODE)
     records: Array = np.frombuffer(content.read(), np.uint8).reshape(dtype.itemsize, -1).T.flatten().view(dtype)
     return records
+
+
+def _renamed(dtype: np.dtype, names: Mapping[str, str]) -> np.dtype:
+    if dtype.names is None:
+        return dtype
+    return np.dtype([(names.get(name, name), dtype[name]) for name in dtype.names])
 
 
 def _pack_rows(*rows: Array) -> bytes:

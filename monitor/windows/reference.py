@@ -24,7 +24,7 @@ from monitor.join.contribution import Contribution
 from monitor.join.dictionary import Dictionary, DictState, TrafficCounts
 from monitor.join.features import MISSING_BIN
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD, FieldTraffic, count_traffic, encode_facts, encode_predictions
+from monitor.join.records import OUTCOME_FIELD, FieldTraffic, count_traffic, encode_outcome_fields, encode_predictions
 from monitor.stats.intervals import Estimate
 from monitor.tasks.metric import Metric
 
@@ -63,7 +63,9 @@ def count_reference(
         records["version"] = [fold_codes.setdefault(fold, len(fold_codes)) for fold in fold_names(events, settings)]
         outcomes = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
         if events.outcome_fields:
-            outcomes = KeyedRecords(events.outcome_fields["position"].to_numpy(), encode_facts(events.outcome_fields))
+            outcomes = KeyedRecords(
+                events.outcome_fields["position"].to_numpy(), encode_outcome_fields(events.outcome_fields)
+            )
         predictions = KeyedRecords(events.predictions["position"].to_numpy(), records)
         parts.append(combine(contribution.count_rows(predictions, outcomes)).cells())
 

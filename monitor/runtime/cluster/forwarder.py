@@ -98,13 +98,14 @@ class SharedEncoder:
             if name not in self._loaded:
                 self._loaded[name] = self._load(name)
             own_events = [events for model, events in batch.events if model == name]
-            encoded[name] = self._loaded[name][1].encode(own_events, self._traffic[name], clock)
+            encoded[name] = self._loaded[name][1].encode(own_events, clock)
         return encoded
 
     def _load(self, model: str) -> tuple[StateStore, Encoder]:
         store = StateStore(self._database, model)
         experiments = store.load("experiments", ExperimentSetState())
-        return store, Encoder(model, self._config.load_codebook(model, store), self._database, experiments)
+        codebook = self._config.load_codebook(model, store)
+        return store, Encoder(model, codebook, self._database, experiments, self._traffic[model])
 
 
 class InputPartitions:

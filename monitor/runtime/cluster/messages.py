@@ -145,7 +145,7 @@ def split_by_shard(records: Array, shards: int) -> list[Array]:
 
     The split uses the low half of the hash, since the index and the feature sample need the high half to stay uniform.
     """
-    partition = (records["lo"] % np.uint64(shards)).astype(np.int64)
+    partition = (records["id_lo"] % np.uint64(shards)).astype(np.int64)
     in_order = records.take(np.argsort(partition.astype(np.uint16), kind="stable"))
     return np.split(in_order, np.cumsum(np.bincount(partition, minlength=shards))[:-1])
 

@@ -134,5 +134,5 @@ class Shard:
 
 def _count_events(blocks: Sequence[Block]) -> int:
     fields = [unpack_records(block.outcome_fields) for block in blocks if block.outcome_fields]
-    outcomes = sum(int(np.count_nonzero(part["first"] & ~part["carried"])) for part in fields)
+    outcomes = sum(int(np.count_nonzero(part["first"] & ~part["inline"])) for part in fields)
     return outcomes + sum(len(unpack_records(block.predictions)) for block in blocks if block.predictions)

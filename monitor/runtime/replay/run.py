@@ -30,7 +30,7 @@ from monitor.store.database import Database
 
 
 @dataclass(frozen=True)
-class Watcher:
+class ReplayCallbacks:
     """The callbacks through which a caller follows a replay."""
 
     progress: Callable[[str, float], None] = lambda stage, share: None
@@ -46,11 +46,11 @@ def replay(
     models: Mapping[str, ModelSettings],
     predictions: Sequence[Path],
     outcomes: Sequence[Path] = (),
-    watcher: Watcher | None = None,
+    callbacks: ReplayCallbacks | None = None,
     experiments: Mapping[str, ExperimentSettings] | None = None,
 ) -> Report:
     """Replays files of predictions and of outcomes. The state lives in a temporary folder, which is then deleted."""
-    watcher = watcher or Watcher()
+    callbacks = callbacks or ReplayCallbacks()
     kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
     paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
     files = Files(paths, Headers.for_models(models.values()))
@@ -59,16 +59,16 @@ def replay(
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
         spools = {name: opened.enter_context(closing(Spool(folder / f"{at}.duckdb"))) for at, name in enumerate(models)}
         database = opened.enter_context(Database(folder, durable=False))
-        rejects = _decode(files, Decoder(models), spools, database, watcher)
+        rejects = _decode(files, Decoder(models), spools, database, callbacks)
 
         fitted = {name: _fit_periods(models[name], spool) for name, spool in spools.items()}
         notes = [f"{name}: {note}" for name, (_, note) in fitted.items() if note]
         settings = {name: model for name, (model, _) in fitted.items()}
         engine = Engine(settings, database, references=references, experiments=experiments)
         for name, spool in spools.items():
-            if watcher.finished:
+            if callbacks.finished:
                 engine.models[name].keep_all_buckets()
-            _feed(engine, name, spool, rejects[name], watcher)
+            _feed(engine, name, spool, rejects[name], callbacks)
         if (unclaimed := rejects[NO_MODEL]).reasons:
             other_events = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
             end = max(0, *(model.clock.time for model in engine.models.values()))
@@ -76,14 +76,14 @@ def replay(
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
         report["notes"][:0] = notes
         for reason in unjudged_models(engine, report):
-            watcher.unjudged(reason)
-        if watcher.finished:
-            watcher.finished(engine, report)
+            callbacks.unjudged(reason)
+        if callbacks.finished:
+            callbacks.finished(engine, report)
     return report
 
 
 def _decode(
-    files: Files, decoder: Decoder, spools: Mapping[str, Spool], database: Database, watcher: Watcher
+    files: Files, decoder: Decoder, spools: Mapping[str, Spool], database: Database, callbacks: ReplayCallbacks
 ) -> dict[str, RejectCounts]:
     """Decodes the files into the spools. Returns the counts of rejects by model, with the rest under NO_MODEL."""
     # An engine without models stores the rejects, since the models' periods cannot be chosen before all is read.
@@ -95,9 +95,9 @@ def _decode(
             by_model[name].add(own_rejects)
         counter.ingest(Batch(rejects=rejects, skipped=skipped), MIN_TIME)
         for rejected in rejects:
-            watcher.rejected(rejected)
+            callbacks.rejected(rejected)
 
-    for records in files.read(lambda share: watcher.progress("Reading", share)):
+    for records in files.read(lambda share: callbacks.progress("Reading", share)):
         batch = decoder.decode(records)
         for name, events in batch.events:
             spools[name].add(events)
@@ -131,7 +131,7 @@ def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, 
     )
 
 
-def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watcher: Watcher) -> None:
+def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, callbacks: ReplayCallbacks) -> None:
     """Runs one model on the time of its own events. Rejected rows have no time, so all are counted at the end."""
     model, done, read = engine.models[name], 0, 0
     model.end_at(spool.extent().last)
@@ -142,7 +142,7 @@ def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, watch
         read += engine.ingest(Batch([(name, events)]), watermark, only=name).statuses.total()
         engine.commit()
         done += len(events.predictions or ()) + len(events.outcome_fields or ())
-        watcher.progress(f"Replaying {name}", done / len(spool))
+        callbacks.progress(f"Replaying {name}", done / len(spool))
     engine.ingest(Batch(), newest, only=name)
     model.count_rejects(rejected, read)
     engine.finish(name, spool.timeless)

@@ -85,14 +85,14 @@ class Spool:
             return []
         dropped = f"SELECT position FROM predictions WHERE ts = {NO_TIME}"
         positions = [position for (position,) in self._database.execute(f"{dropped} ORDER BY position").fetchall()]
-        self._delete(_OUTCOMES, f"carried AND position IN ({dropped})")
+        self._delete(_OUTCOMES, f"inline AND position IN ({dropped})")
         self._delete(_PREDICTIONS, f"ts = {NO_TIME}")
         self._update(
             _OUTCOMES,
             f"""SET ts = scored.ts, arrival = scored.ts
-                FROM (SELECT hi, lo, min(ts) AS ts FROM predictions GROUP BY hi, lo) AS scored
+                FROM (SELECT id_hi, id_lo, min(ts) AS ts FROM predictions GROUP BY id_hi, id_lo) AS scored
                 WHERE outcome_fields.ts = {NO_TIME}
-                    AND outcome_fields.hi = scored.hi AND outcome_fields.lo = scored.lo""",
+                    AND outcome_fields.id_hi = scored.id_hi AND outcome_fields.id_lo = scored.id_lo""",
         )
         last = self.extent().last
         self._update(_OUTCOMES, f"SET ts = {last}, arrival = {last} WHERE ts = {NO_TIME}")
@@ -104,7 +104,7 @@ class Spool:
             self._update(
                 _OUTCOMES,
                 f"""SET arrival = predictions.ts + {wait} FROM predictions
-                    WHERE carried AND outcome_fields.position = predictions.position
+                    WHERE inline AND outcome_fields.position = predictions.position
                         AND outcome_fields.arrival > predictions.ts + {wait}""",
             )
 

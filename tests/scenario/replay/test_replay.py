@@ -9,7 +9,7 @@ import pytest
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE, iso
 from monitor.runtime.replay import spool
-from monitor.runtime.replay.run import Watcher, replay
+from monitor.runtime.replay.run import ReplayCallbacks, replay
 from tests.driver import START, alike, values, version_of
 
 BINARY = {"task": "binary", "bucket": "10m", "windows": ["1h", "6h"]}
@@ -25,9 +25,9 @@ def run(tmp_path):
         path.write_text("\n".join(map(json.dumps, events)))
         return path
 
-    def run(settings, predictions, outcomes=(), watcher=None):
+    def run(settings, predictions, outcomes=(), callbacks=None):
         models = {name: ModelSettings.model_validate(s) for name, s in settings.get("models", {"m": settings}).items()}
-        return replay(models, [*map(write, predictions)], [*map(write, outcomes)], watcher)
+        return replay(models, [*map(write, predictions)], [*map(write, outcomes)], callbacks)
 
     return run
 
@@ -109,7 +109,7 @@ def test_an_outcome_without_a_time_takes_its_predictions(run):
 def test_rejects_are_reported_with_their_file_and_line(run):
     rejects = []
     rows = [{"ts": START, "score": 0.9, "label": 1}, {"ts": START, "score": 7, "label": 1}, {"score": 0.1, "label": 1}]
-    report = run(BINARY, [rows], watcher=Watcher(rejected=rejects.append))
+    report = run(BINARY, [rows], callbacks=ReplayCallbacks(rejected=rejects.append))
 
     assert [(reject.reason, reject.origin.rpartition("/")[2]) for reject in rejects] == [
         ("bad_score", "0.jsonl, line 2"),

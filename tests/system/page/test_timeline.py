@@ -8,7 +8,7 @@ from monitor.export.page.contents import replay_contents
 from monitor.export.page.formats import instant
 from monitor.export.page.pane import Pane
 from monitor.report.history import ChartCursor, read_timeline
-from monitor.runtime.replay.run import Watcher, replay
+from monitor.runtime.replay.run import ReplayCallbacks, replay
 from tests import data
 from tests.driver import MODEL, START, alike, version_of
 from tests.scenario.checks.serving import Served, flip
@@ -60,7 +60,7 @@ def test_a_stray_prediction_does_not_squeeze_the_rest(served):
 def test_a_replay_draws_all_its_years_and_reports_the_same():
     models, files, found = {MODEL: ModelSettings(task="regression")}, [data.path("bike.csv.gz")], []
     report = replay(
-        models, files, watcher=Watcher(finished=lambda *both: found.append(replay_contents(*both, ["bike"])))
+        models, files, callbacks=ReplayCallbacks(finished=lambda *both: found.append(replay_contents(*both, ["bike"])))
     )
     timeline = found[0].timelines[MODEL]
     drawn = sum(step.predictions for step in timeline.tracks["default", None].values())

@@ -47,7 +47,7 @@ def test_ids_are_compared_as_text(tmp_path, first, second, joins):
 def test_an_id_of_several_fields_keeps_them_apart():
     pairs = [(1, 23), ("1", "23"), (12, 3), (1, None)]
     batch = decode([{"a": a, "b": b, "score": 0.5} for a, b in pairs], fields={"id": ["a", "b"]})
-    first, same, other = column(batch, "hi")
+    first, same, other = column(batch, "id_hi")
     assert first == same != other
     assert [reject.detail for reject in batch.rejects] == ["the prediction has no a and b"]
 
@@ -113,7 +113,7 @@ def test_fields_are_found_by_path_or_ignored():
     fields = {"id": "txn.id", "score": "outputs[0].data[0]", "prediction": None}
     batch = decode([event, {"txn.id": "a", "outputs[0].data[0]": 0.2}, event | {"outputs": []}], fields=fields)
     assert column(batch, "output") == [[0.9], [0.2]]
-    assert column(batch, "hi") == column(decode([GOOD]), "hi") * 2
+    assert column(batch, "id_hi") == column(decode([GOOD]), "id_hi") * 2
     assert [reject.reason for reject in batch.rejects] == ["missing_output"]
 
 

@@ -94,7 +94,7 @@ def test_every_form_gives_the_same_events(read, name):
     assert column(batch, "output") == [[0.25], [0.875]]
     assert column(batch, "value", "outcome_fields") == [0, 1]
     assert column(batch, "segment_0") == ["São Paulo", "Faro"]
-    assert column(batch, "hi") == column(read("reference.jsonl", LINES), "hi")
+    assert column(batch, "id_hi") == column(read("reference.jsonl", LINES), "id_hi")
 
 
 @pytest.mark.parametrize(

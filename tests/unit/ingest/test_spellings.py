@@ -228,10 +228,10 @@ def test_the_stated_zone_is_only_for_times_that_have_none(tmp_path, stored, hour
 
 def test_ids_keep_the_hashes_that_stored_predictions_have(tmp_path):
     given = {7: "7", 8.0: "8", "7.0": "7.0", "007": "007", "True": "True", " a": " a"}
-    assert column(decode([{"id": key, "score": 0.5} for key in given]), "hi") == [*map(hash_of, given.values())]
+    assert column(decode([{"id": key, "score": 0.5} for key in given]), "id_hi") == [*map(hash_of, given.values())]
     pq.write_table(pa.table({"customer": [1], "ts": [NOON], "score": [0.5]}), tmp_path / "a.parquet")
     batch = read(tmp_path / "a.parquet", fields={"id": ["customer", "ts"]})
-    assert column(batch, "hi") == [hash_of("1\x1f2026-03-01T12:00:00")]
+    assert column(batch, "id_hi") == [hash_of("1\x1f2026-03-01T12:00:00")]
 
 
 def test_an_effect_has_one_unit_for_all_its_spellings_and_none_for_an_empty_cell(tmp_path, capsys):

@@ -15,10 +15,9 @@ from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.decoder import Decoder
 from monitor.join.codebook import Codebook
 from monitor.join.delta import OutcomesChanged, merge_deltas
-from monitor.join.dictionary import TrafficCounts
 from monitor.join.joiner import Joiner
 from monitor.join.queues import DeltaQueue, EventQueue
-from monitor.join.records import FieldTraffic, prediction_dtype
+from monitor.join.records import prediction_dtype
 from monitor.runtime.cluster.messages import PackedDelta
 from monitor.store.database import Database
 from monitor.store.state import StateStore
@@ -41,7 +40,7 @@ def stage(tmp_path):
         def join(predictions=(), outcomes=()):
             batch = decoder.decode(records("prediction", predictions, START))
             batch.extend(decoder.decode(records("outcome", outcomes, START + 2 * HOUR)))
-            encoded = encoder.encode([events for _, events in batch.events], FieldTraffic(TrafficCounts), START)
+            encoded = encoder.encode([events for _, events in batch.events], START)
             return merge_deltas(EventQueue(encoded, joiner, MAX_TIME).deltas_before(MAX_TIME))
 
         yield SimpleNamespace(join=join, joiner=joiner, dtype=prediction_dtype(SETTINGS, codebook))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from monitor.join import index
 from monitor.join.index import Index, Keys
 
-RECORD = np.dtype([("hi", "<u8"), ("lo", "<u8"), ("expires", "<i8"), ("serial", "<i8")])
+RECORD = np.dtype([("id_hi", "<u8"), ("id_lo", "<u8"), ("expires", "<i8"), ("serial", "<i8")])
 
 # Few values of each half, so that ids often share the 64 bits that runs are sorted by.
 keys = st.tuples(st.sampled_from([0, 1, 2**32, 2**63 - 1, 2**63, 2**64 - 1]), st.sampled_from([0, 5, 2**64 - 1]))
@@ -20,16 +20,18 @@ def records_of(rows):
 
 
 def found_in(table, wanted, clock):
-    distinct, _ = Keys.of(records_of((key, 0, 0) for key in wanted))
+    distinct, _ = Keys.from_records(records_of((key, 0, 0) for key in wanted))
     key_indexes, records = table.find(distinct, clock)
     pairs = zip(key_indexes.tolist(), records["serial"].tolist(), strict=True)
-    return sorted(((int(distinct.hi[key_index]), int(distinct.lo[key_index])), serial) for key_index, serial in pairs)
+    return sorted(
+        ((int(distinct.id_hi[key_index]), int(distinct.id_lo[key_index])), serial) for key_index, serial in pairs
+    )
 
 
 @given(st.lists(keys))
 def test_keys_are_distinct_and_lead_back_to_each_record(given):
-    distinct, key_index = Keys.of(records_of((key, 0, 0) for key in given))
-    pairs = list(zip(distinct.hi.tolist(), distinct.lo.tolist(), strict=True))
+    distinct, key_index = Keys.from_records(records_of((key, 0, 0) for key in given))
+    pairs = list(zip(distinct.id_hi.tolist(), distinct.id_lo.tolist(), strict=True))
     assert sorted(pairs) == sorted(set(given))
     assert [pairs[at] for at in key_index] == given
 
