@@ -23,6 +23,7 @@ from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.parquet import read_parquet
 from monitor.ingest.files.workbook import read_workbook
 from monitor.ingest.json import as_document, read_json
+from monitor.ingest.parse import NULL_WORDS
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST
 
 ROW_BATCH_SIZE = 20_000
@@ -37,6 +38,8 @@ _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _UNSUPPORTED_SUFFIXES = (".xls", ".ods", ".zip", ".xz", ".avro", ".orc", ".feather")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _MONTHS = 12
+_FIRST_SERIAL_DATE, _LAST_SERIAL_DATE = 32_874, 54_789
+"""1990-01-01 and 2050-01-01 as a spreadsheet numbers its days."""
 
 
 class Files:
@@ -63,7 +66,8 @@ class Files:
         for index, (path, kind) in enumerate(self._files):
             try:
                 with path.open("rb") as file:
-                    rows = _with_iso_dates(self._rows(path, file), self._headers.times, partial(self._reread, path))
+                    times, reread = self._headers.times, partial(self._reread, path)
+                    rows = _with_iso_dates(_without_serial_dates(self._rows(path, file), times, reread), times, reread)
                     for batch in _batches(rows):
                         positions = np.array([line for line, _, _ in batch]) | index << _LINE_BITS
                         yield Records(kind, [content for _, content, _ in batch], positions, self.origin)
@@ -143,6 +147,41 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
             batch, values = [], 0
     if batch:
         yield batch
+
+
+def _without_serial_dates(
+    rows: Iterable[Row], columns: Collection[str], reread: Callable[[], Iterable[Row]]
+) -> Iterator[Row]:
+    """Yield the rows, or raise ValueError if all of a column's timestamps may be a spreadsheet's day numbers.
+
+    A spreadsheet that loses a column's date format saves 24 March 2026 as 46105. Read as epoch seconds, years of events
+    would fall into a few minutes of 1970. Only a column whose first value is such a number costs a second reading.
+    """
+    unseen = set(columns)
+    for row in rows:
+        line, content, _ = row
+        if unseen and isinstance(content, dict):
+            for name in [name for name in unseen if content.get(name) not in (None, "")]:
+                unseen.remove(name)
+                if _may_be_serial_date(content[name]) and all(map(_may_be_serial_date, _column(reread(), name))):
+                    raise ValueError(
+                        f"line {line}: {name} is {content[name]}, which may be a spreadsheet's day number or seconds "
+                        "since 1970. Format the column as dates and save it again, or set `time: {format: s}`"
+                    )
+        yield row
+
+
+def _column(rows: Iterable[Row], name: str) -> Iterator[object]:
+    """Yield the values of a column that are not missing."""
+    values = (content.get(name) for _, content, _ in rows if isinstance(content, dict))
+    return (value for value in values if value is not None and str(value).strip().lower() not in NULL_WORDS)
+
+
+def _may_be_serial_date(value: object) -> bool:
+    try:
+        return _FIRST_SERIAL_DATE <= float(str(value).replace(",", ".")) < _LAST_SERIAL_DATE
+    except ValueError:
+        return False
 
 
 def _with_iso_dates(

@@ -70,3 +70,14 @@ def test_a_short_year_that_may_come_first_is_refused(tmp_path):
 def test_rows_that_no_filter_wants_are_counted(tmp_path):
     events = replayed(as_text(tmp_path, "%F"), predictions={"where": {"label": "1"}})["events"]
     assert (events["read"], events["accepted"], events["skipped"]) == (3, 1, 2)
+
+
+def test_day_numbers_are_not_taken_for_seconds(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("id,ts,score,label\na,46105.58,0.2,0\nb,,0.4,0\nc,46470,0.9,1\n")
+    with pytest.raises(UserError, match=r"rows\.csv: line 2: ts is 46105\.58.*time: \{format: s\}"):
+        replayed(path)
+    path.write_text("id,ts,score,label\na,46105.58,0.2,0\nc,46470,0.9,1\n")
+    assert replayed(path, time={"format": "s"})["events"]["accepted"] == 2
+    path.write_text("id,ts,score,label\na,46105,0.2,0\nc,172000,0.9,1\n")
+    assert replayed(path)["events"]["accepted"] == 2
