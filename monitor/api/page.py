@@ -146,7 +146,13 @@ class PageRoutes:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
         report = redact_report(snapshot.report, self._service, request.headers)
         return PageContents(
-            report, snapshot.settings, {}, snapshot.taken, problem=problem and KNOWN_SECRETS.hide(problem)
+            report,
+            snapshot.settings,
+            snapshot.times,
+            snapshot.alerts,
+            timelines={},
+            taken=snapshot.taken,
+            problem=problem and KNOWN_SECRETS.hide(problem),
         )
 
     async def _send(self, request: Request, render_page: Callable[[], str]) -> Response:

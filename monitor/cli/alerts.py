@@ -97,11 +97,11 @@ def reset(
     token: Token = None,
 ) -> None:
     """Accept a period, by default the latest, as the new normal. Drop and drift alerts end."""
-    from monitor.export.terminal.checks import CHECKS
+    from monitor.export.terminal.report import BASELINE_USES
 
     answer = DaemonClient(url, token).post("/v1/baseline/reset", {"model": model, "from": start, "to": end})
     lines = [
-        f"The baseline for {CHECKS[name]} runs from {period['start']} to {period['end']}, "
+        f"The baseline for {BASELINE_USES[name]} runs from {period['start']} to {period['end']}, "
         f"and is {period['progress']:.0%} learned."
         for name, period in answer["baseline"].items()
     ]

@@ -1,4 +1,4 @@
-"""Implements `effect did` and `effect match`, which read a file's columns and pass them to `monitor.causal`."""
+"""Implements `effect did` and `effect match`, which run `monitor.causal` on a file and print its estimate."""
 
 import json
 from collections.abc import Sequence
@@ -8,19 +8,24 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 
 from monitor.causal import matching
 from monitor.causal.did import Difference, difference_in_differences
-from monitor.causal.effect import Column
+from monitor.causal.effect import Column, Effect
 from monitor.cli.printing import plural, terminal, warn
 from monitor.core.errors import UserError
-from monitor.export.terminal import effects
+from monitor.export.format import UNDEFINED, literal, number, table
 from monitor.ingest import parse
 from monitor.ingest.files.table import Parser, Table, category, flag, unit_name
 from monitor.ingest.timestamps import parse_timestamp
 
 DEFAULT_TIME_COLUMN = "ts"
+_STANDARD_ERROR_NOTES = {
+    "units": "Errors are clustered by unit.",
+    "periods": "Errors come from the gap between the groups in each period.",
+    "rows": "Errors take each row alone.",
+}
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, JSON lines or Parquet.")]
 Outcome = Annotated[str, typer.Option(metavar="COL", help="The number that may have been affected.")]
@@ -44,14 +49,14 @@ def did(
 ) -> None:
     """Difference in differences: how much more the treated changed than the controls did."""
     _require_distinct([outcome, treated, post])
-    table = Table(
+    data = Table(
         file,
         [outcome],
         [treated, post, *filter(None, (unit, time))],
         [DEFAULT_TIME_COLUMN],
         [time or DEFAULT_TIME_COLUMN],
     )
-    time = time or (DEFAULT_TIME_COLUMN if table.is_complete(DEFAULT_TIME_COLUMN, parse_timestamp) else None)
+    time = time or (DEFAULT_TIME_COLUMN if data.is_complete(DEFAULT_TIME_COLUMN, parse_timestamp) else None)
     optional: list[tuple[str | None, Parser]] = [(unit, unit_name), (time, parse_timestamp)]
     parsers = [
         (outcome, parse.number),
@@ -59,11 +64,11 @@ def did(
         (post, flag),
         *((name, parser) for name, parser in optional if name),
     ]
-    (outcome_column, treated_column, post_column, *rest), left_out = _read_columns(table, parsers)
+    (outcome_column, treated_column, post_column, *rest), left_out = _read_columns(data, parsers)
     result = difference_in_differences(
         outcome_column, treated_column, post_column, rest[0] if unit else None, rest[-1] if time else None
     )
-    _print_result(result, left_out, None if as_json else effects.difference(outcome, result))
+    _print_result(result, left_out, None if as_json else _render_difference(outcome, result))
 
 
 @effect.command()
@@ -79,12 +84,12 @@ def match(
     if not names:
         raise UserError("--covariates: name at least one column.")
     _require_distinct([outcome, treated, *names])
-    table = Table(file, [outcome, *names], [treated])
+    data = Table(file, [outcome, *names], [treated])
     parsers: list[tuple[str, Parser]] = [(outcome, parse.number), (treated, flag)]
-    parsers += [(name, parse.number if table.is_numeric(name) else category) for name in names]
-    (outcome_column, treated_column, *covariate_columns), left_out = _read_columns(table, parsers)
+    parsers += [(name, parse.number if data.is_numeric(name) else category) for name in names]
+    (outcome_column, treated_column, *covariate_columns), left_out = _read_columns(data, parsers)
     result = matching.match(outcome_column, treated_column, covariate_columns)
-    _print_result(result, left_out, None if as_json else effects.matching(outcome, result))
+    _print_result(result, left_out, None if as_json else _render_matching(outcome, result))
 
 
 def _require_distinct(names: list[str]) -> None:
@@ -93,9 +98,9 @@ def _require_distinct(names: list[str]) -> None:
             raise UserError(f"The column {name} is given twice; each has one part to play.")
 
 
-def _read_columns(table: Table, parsers: Sequence[tuple[str, Parser]]) -> tuple[list[Column], dict[str, int]]:
+def _read_columns(data: Table, parsers: Sequence[tuple[str, Parser]]) -> tuple[list[Column], dict[str, int]]:
     """Returns the columns of the complete rows, and for each column how many rows were left out for lacking it."""
-    columns, left_out = table.complete_rows(parsers)
+    columns, left_out = data.complete_rows(parsers)
     return [Column(name, np.array(values)) for (name, _), values in zip(parsers, columns, strict=True)], left_out
 
 
@@ -110,3 +115,45 @@ def _print_result(
         print(json.dumps({**fields.pop("estimate"), **fields, "left_out": left_out}, indent=2, allow_nan=False))
     notes = [f"Left out {plural(count, 'row')} with no {name}." for name, count in left_out.items()]
     warn(*notes, *result.warnings)
+
+
+def _render_difference(outcome: str, result: Difference) -> RenderableType:
+    rows = []
+    for group in ("treated", "control"):
+        before, after = result.means[f"{group}_before"], result.means[f"{group}_after"]
+        rows.append([group, *map(number, (before, after, after - before))])
+    return Group(
+        literal(_effect_sentence(f"Effect on {outcome}", result.estimate), "bold"),
+        _STANDARD_ERROR_NOTES[result.errors],
+        *([literal(_effect_sentence("Placebo, before the change", result.placebo))] if result.placebo else []),
+        "",
+        table("mean", ["before", "after", "change"], rows),
+    )
+
+
+def _render_matching(outcome: str, result: matching.Matching) -> RenderableType:
+    rows = ([name, _format_gap(gaps.before), _format_gap(gaps.after)] for name, gaps in result.balance.items())
+    return Group(
+        literal(_effect_sentence(f"Effect on {outcome}, among the treated", result.estimate), "bold"),
+        f"Without matching, the difference is {number(result.naive)}.",
+        f"{result.treated:,} treated were matched with {result.controls_used:,} of {result.controls:,} controls; "
+        f"{result.off_support:,} had none like them.",
+        "",
+        table("difference in standard deviations", ["before", "after"], rows),
+    )
+
+
+def _effect_sentence(title: str, estimate: Effect) -> str:
+    if estimate.p is None:
+        return (
+            f"{title}: {number(estimate.effect)}, from {estimate.n:,} rows, "
+            "which are too few or too alike for an interval."
+        )
+    return (
+        f"{title}: {number(estimate.effect)} (95% interval {number(estimate.low)} to {number(estimate.high)}; "
+        f"standard error {number(estimate.se)}; p = {estimate.p:.2g}), from {estimate.n:,} rows."
+    )
+
+
+def _format_gap(gap: float | None) -> str:
+    return UNDEFINED if gap is None else f"{gap:z.2f}"

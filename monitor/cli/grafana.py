@@ -42,11 +42,11 @@ def push(
     except ValueError as error:
         raise UserError(f"--timeout: {error}.") from None
     with closing(Grafana(settings, seconds)) as api:
-        pushing = DashboardInstaller(api, settings.address, datasource, folder)
-        say(f"Folder: {pushing.folder.title}")
-        if pushing.data_source:
-            say(f"Data source: {pushing.data_source.name}")
-        for action, dashboard in pushing.install(f"model-monitor {VERSION}"):
+        installer = DashboardInstaller(api, settings.address, datasource, folder)
+        say(f"Folder: {installer.folder.title}")
+        if installer.data_source:
+            say(f"Data source: {installer.data_source.name}")
+        for action, dashboard in installer.install(f"model-monitor {VERSION}"):
             say(f"{action:9}  {dashboard['title']}  {settings.address}/d/{dashboard['uid']}")
 
 

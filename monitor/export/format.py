@@ -1,6 +1,6 @@
-"""Numbers and users' text as they appear in a table.
+"""Formats numbers and users' text for all the outputs, and hides the figures of an invalid experiment.
 
-What may be shown of an experiment that is invalid.
+Every command imports this module as it starts, so it imports the rest of the package only for type checking.
 """
 
 from __future__ import annotations
@@ -12,19 +12,69 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+if TYPE_CHECKING:
+    from monitor.experiments.results import Comparison, Day, Rate, Result
+    from monitor.report.schema import Bin, CalibrationBin, Figure, Report, VersionRanking
+
+UNDEFINED = "-"
+PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
+THRESHOLD_GOALS = {"f1": "F1", "f_beta": "F-beta", "cost": "cost per prediction"}
+"""What each of the report's `best_thresholds` is best at, in words."""
 _NO_TEST: Any = {
     "verdict": "invalid",
     "equivalent": False,
     **dict.fromkeys(("low", "high", "relative_low", "relative_high", "p", "fixed_p", "detectable", "waiting_for")),
 }
 
-if TYPE_CHECKING:
-    # Every command loads this module, and these imports would load most of the package.
-    from monitor.experiments.results import Comparison, Rate, Result
-    from monitor.report.schema import Bin, CalibrationBin, Figure, Report, VersionRanking
 
-UNDEFINED = "-"
-PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
+def literal(text: str, style: str = "") -> Text:
+    """Wraps a user's text so that neither Rich's markup nor a terminal's control codes in it take effect."""
+    return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
+
+
+def number(value: float | None) -> str:
+    """Formats four significant digits, as in 0.5000, or a whole number from 1,000 up to a trillion, as in 12,346."""
+    if value is None:
+        return UNDEFINED
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:#.4g}" if value else "0"
+
+
+def interval(figure: Figure | Comparison | Rate) -> str:
+    return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
+
+
+def threshold_label(threshold: float) -> str:
+    """Names a row of the threshold table, with two decimals unless a narrow scale of scores needs more."""
+    return f"{threshold:.2f}" if round(threshold, 2) == threshold else f"{threshold:.6g}"
+
+
+def bin_range(histogram_bin: Bin | CalibrationBin) -> str:
+    """Names a bin by its edges, as in "under 0", "0 to 5" and "over 5"."""
+    start, end = histogram_bin["start"], histogram_bin["end"]
+    if start is None:
+        return f"under {end:g}"
+    return f"over {start:g}" if end is None else f"{start:g} to {end:g}"
+
+
+def day_label(day: Day) -> str:
+    """Names one of an experiment's days by the date of its start, which the report gives in ISO 8601."""
+    return day["start"][: len("YYYY-MM-DD")]
+
+
+def table(first: str, others: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
+    """Builds a terminal table with names in the column `first`, and right-aligned figures in the `others`.
+
+    In a narrow terminal a cell wraps, and is never cut short.
+    """
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    result.add_column(literal(first), overflow="fold")
+    for name in others:
+        result.add_column(literal(name), justify="right", overflow="fold")
+    for row in rows:
+        result.add_row(*map(literal, row))
+    return result
 
 
 def displayable(result: Result) -> Result:
@@ -34,51 +84,23 @@ def displayable(result: Result) -> Result:
     """
     if result["verdict"] != "invalid":
         return result
-    arms = {arm: {name: found | _NO_TEST for name, found in each.items()} for arm, each in result["arms"].items()}
+    arms = {
+        arm: {metric: comparison | _NO_TEST for metric, comparison in comparisons.items()}
+        for arm, comparisons in result["arms"].items()
+    }
     return {**result, "arms": arms, "by_day": {}}
 
 
 def displayable_ranking(report: Report, model: str) -> VersionRanking | None:
-    """A model's ranking of versions, or None if an invalid experiment compares two of them: it would name a winner."""
+    """Returns a model's ranking of versions, unless an invalid experiment compares two of them.
+
+    The ranking would then name the winner that the experiment withholds.
+    """
     ranking = report["models"][model]["version_ranking"]
-    versions = {each["version"] for each in ranking["versions"]} if ranking else set()
-    invalid = (
-        each for each in report["experiments"].values() if (each["model"], each["verdict"]) == (model, "invalid")
-    )
-    return None if any(len(versions & each["traffic"].keys()) > 1 for each in invalid) else ranking
-
-
-def literal(text: str, style: str = "") -> Text:
-    """Neither markup nor a terminal's control codes are acted on."""
-    return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return UNDEFINED
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:#.4g}" if value else "0"
-
-
-def interval(figure: Figure | Comparison | Rate) -> str:
-    return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
-
-
-def step_name(threshold: float) -> str:
-    """Of a row in the threshold table. Scores on a narrow scale need more than two decimals."""
-    return f"{threshold:.2f}" if round(threshold, 2) == threshold else f"{threshold:.6g}"
-
-
-def bin_range(found: Bin | CalibrationBin) -> str:
-    start, end = found["start"], found["end"]
-    return f"under {end:g}" if start is None else f"over {start:g}" if end is None else f"{start:g} to {end:g}"
-
-
-def table(first: str, others: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
-    """Names on the left and figures on the right. In a narrow terminal a cell folds, and is never cut short."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    made.add_column(literal(first), overflow="fold")
-    for name in others:
-        made.add_column(literal(name), justify="right", overflow="fold")
-    for row in rows:
-        made.add_row(*map(literal, row))
-    return made
+    if ranking is None:
+        return None
+    versions = {ranked["version"] for ranked in ranking["versions"]}
+    for result in report["experiments"].values():
+        if (result["model"], result["verdict"]) == (model, "invalid") and len(versions & result["traffic"].keys()) > 1:
+            return None
+    return ranking

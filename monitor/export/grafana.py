@@ -1,4 +1,4 @@
-"""Installing the packaged dashboards, so that doing it again changes nothing."""
+"""Installs the packaged dashboards in a Grafana, for the command `grafana push`. A second push changes nothing."""
 
 import json
 import logging
@@ -14,60 +14,63 @@ from monitor.core.errors import UserError
 log = logging.getLogger(__name__)
 
 DEFAULT_FOLDER = "Model monitor"
-GRAFANAS_OWN_KEYS = ("id", "version")
+SERVER_SET_KEYS = ("id", "version")
+"""Grafana sets these keys when it saves a dashboard, so a comparison ignores them."""
 
 
 def packaged_dashboards() -> list[Json]:
-    """In a checkout the folder is a link to `dashboards/json`; a wheel has the files themselves."""
+    """Reads the dashboards. In a checkout their folder is a link to `dashboards/json`; a wheel has the files."""
     folder = files("monitor.export") / "dashboards"
-    found = sorted(folder.iterdir(), key=lambda file: file.name) if folder.is_dir() else []
-    dashboards = [json.loads(file.read_bytes()) for file in found if file.name.endswith(".json")]
+    paths = sorted(folder.iterdir(), key=lambda file: file.name) if folder.is_dir() else []
+    dashboards = [json.loads(file.read_bytes()) for file in paths if file.name.endswith(".json")]
     if not dashboards:
         raise UserError(f"{folder} has no dashboards. Install again from a full checkout, with its symbolic links.")
     return dashboards
 
 
 class DashboardInstaller:
-    """Reads all that it needs first, so that a wrong choice changes nothing. Raises UserError.
+    """Installs the dashboards in two phases, either of which may raise UserError.
 
-    With no `data_source` or `folder`, those of an earlier push stay.
+    The constructor reads Grafana's state and chooses the data source and the folder, so that a wrong choice changes no
+    dashboard. `install` then saves them. Without a `data_source` or a `folder`, those of an earlier push stay.
     """
 
     def __init__(self, grafana: Grafana, address: str, data_source: str | None, folder: str | None) -> None:
         self._grafana = grafana
         self._address = address
         self._dashboards = packaged_dashboards()
-        with self._trying("list the data sources"):
+        with self._user_errors("list the data sources"):
             sources = self._prometheus_sources(needed=data_source is not None)
-        with self._trying("read the dashboards"):
-            self._installed = {each["uid"]: grafana.dashboard(each["uid"]) for each in self._dashboards}
-        earlier = [each for each in self._installed.values() if each]
-        if any(each.meta.provisioned for each in earlier):
+        uids = [dashboard["uid"] for dashboard in self._dashboards]
+        with self._user_errors("read the dashboards"):
+            self._installed = {uid: grafana.dashboard(uid) for uid in uids}
+        earlier = [installed for installed in self._installed.values() if installed]
+        if any(installed.meta.provisioned for installed in earlier):
             raise UserError(
                 f"Grafana at {address} loads these dashboards from files, and lets nothing else replace them. "
                 "Update those files, or remove them from its provisioning."
             )
-        self.data_source = _choose(sources, data_source, earlier)
-        with self._trying("find or make the folder"):
+        self.data_source = _choose_data_source(sources, data_source, earlier)
+        with self._user_errors("find or make the folder"):
             if earlier and folder is None:
                 self.folder = Folder(earlier[0].meta.folder_uid, earlier[0].meta.folder_title)
             else:
-                self.folder = self._find_or_add(folder or DEFAULT_FOLDER)
+                self.folder = self._find_or_add_folder(folder or DEFAULT_FOLDER)
 
     def install(self, message: str) -> Iterator[tuple[str, Json]]:
-        """Yields each dashboard once it is there, after a word for what was done."""
+        """Saves each dashboard that differs, and yields each with "created", "updated" or "unchanged"."""
         for dashboard in self._dashboards:
-            wanted, present = _reading(dashboard, self.data_source), self._installed[dashboard["uid"]]
-            if present and present.meta.folder_uid == self.folder.uid and _own(present.dashboard) == _own(wanted):
+            wanted, present = _with_data_source(dashboard, self.data_source), self._installed[dashboard["uid"]]
+            if present and present.meta.folder_uid == self.folder.uid and _is_same(present.dashboard, wanted):
                 yield "unchanged", dashboard
                 continue
-            with self._trying(f'save "{dashboard["title"]}"'):
+            with self._user_errors(f'save "{dashboard["title"]}"'):
                 self._grafana.save_dashboard(wanted, self.folder, message)
             yield "updated" if present else "created", dashboard
 
     def _prometheus_sources(self, needed: bool) -> list[DataSource]:
         try:
-            sources = [each for each in self._grafana.data_sources() if each.type == "prometheus"]
+            sources = [source for source in self._grafana.data_sources() if source.type == "prometheus"]
         except GrafanaError as error:
             # Older Grafanas show the list to administrators only.
             if needed or error.status != 403:
@@ -78,44 +81,53 @@ class DashboardInstaller:
             log.warning("Grafana has no Prometheus data source. The dashboards are empty until you add one")
         return sources
 
-    def _find_or_add(self, name: str) -> Folder:
-        found = next((each for each in self._grafana.top_folders() if name in (each.title, each.uid)), None)
-        if not found and re.fullmatch(r"[\w-]{1,40}", name, re.ASCII):
-            found = self._grafana.folder(name)
-        return found or self._grafana.add_folder(name)
+    def _find_or_add_folder(self, name: str) -> Folder:
+        """Finds a top-level folder by its title, or any folder by its uid. Creates one if there is none."""
+        existing = next((folder for folder in self._grafana.top_folders() if name in (folder.title, folder.uid)), None)
+        if not existing and re.fullmatch(r"[\w-]{1,40}", name, re.ASCII):
+            existing = self._grafana.folder(name)
+        return existing or self._grafana.add_folder(name)
 
     @contextmanager
-    def _trying(self, what: str) -> Iterator[None]:
+    def _user_errors(self, action: str) -> Iterator[None]:
+        """Turns an error of Grafana's into a UserError that names the action."""
         try:
             yield
         except GrafanaError as cause:
-            raise UserError(f"Cannot {what} at {self._address}: {cause}.") from None
+            raise UserError(f"Cannot {action} at {self._address}: {cause}.") from None
 
 
-def _choose(sources: Sequence[DataSource], name: str | None, earlier: Sequence[Installed]) -> DataSource | None:
-    names = ", ".join(each.name for each in sources) or "none"
+def _choose_data_source(
+    sources: Sequence[DataSource], name: str | None, earlier: Sequence[Installed]
+) -> DataSource | None:
+    """Chooses the named source, or else that of an earlier push, Grafana's default, or the only one."""
+    names = ", ".join(source.name for source in sources) or "none"
     if name is not None:
-        if not (named := [each for each in sources if name in (each.name, each.uid)]):
+        if not (named := [source for source in sources if name in (source.name, source.uid)]):
             raise UserError(f"--datasource: Grafana has no Prometheus data source {name!r}; it has {names}.")
         return named[0]
-    used = [(variable.get("current") or {}).get("value") for each in earlier for variable in _selectors(each.dashboard)]
-    likely = [each for each in sources if each.uid in used] or [each for each in sources if each.is_default] or sources
-    if len(likely) > 1:
+    variables = [variable for installed in earlier for variable in _data_source_variables(installed.dashboard)]
+    used = [(variable.get("current") or {}).get("value") for variable in variables]
+    defaults = [source for source in sources if source.is_default]
+    candidates = [source for source in sources if source.uid in used] or defaults or sources
+    if len(candidates) > 1:
         raise UserError(f"Say with --datasource which Prometheus scrapes the daemon; Grafana has {names}.")
-    return likely[0] if likely else None
+    return candidates[0] if candidates else None
 
 
-def _selectors(dashboard: Json) -> list[Json]:
-    return [each for each in dashboard.get("templating", {}).get("list", []) if each.get("name") == "datasource"]
+def _data_source_variables(dashboard: Json) -> list[Json]:
+    variables = dashboard.get("templating", {}).get("list", [])
+    return [variable for variable in variables if variable.get("name") == "datasource"]
 
 
-def _reading(dashboard: Json, source: DataSource | None) -> Json:
+def _with_data_source(dashboard: Json, source: DataSource | None) -> Json:
     dashboard = deepcopy(dashboard)
     if source:
-        for variable in _selectors(dashboard):
+        for variable in _data_source_variables(dashboard):
             variable["current"] = {"text": source.name, "value": source.uid}
     return dashboard
 
 
-def _own(dashboard: Json) -> Json:
-    return {key: value for key, value in dashboard.items() if key not in GRAFANAS_OWN_KEYS}
+def _is_same(a: Json, b: Json) -> bool:
+    ignored = dict.fromkeys(SERVER_SET_KEYS)
+    return a | ignored == b | ignored

@@ -123,6 +123,12 @@ class Task:
         """Says whether to show a metric where there is no room for all. Without a task, every value is shown."""
         return family in cls.key_families or not cls.key_families
 
+    @classmethod
+    def is_key_metric(cls, name: str) -> bool:
+        """Like `is_key_family`, for a reader that has only a metric's name, such as `ndcg_at_5` in a JSON report."""
+        stem, _, cutoff = name.rpartition("_at_")
+        return cls.is_key_family(f"{stem}_at_k" if stem and cutoff.isdecimal() else name)
+
     # Decoding and storing.
 
     def decode(self, reader: OutputReader) -> Outputs:

@@ -1,1 +1,1 @@
-"""The report as a page: live from the daemon, or as one file that needs nothing else."""
+"""Renders the report as a web page: live from the daemon, or as one file that needs nothing else."""

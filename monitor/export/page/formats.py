@@ -1,13 +1,15 @@
-"""Times, numbers and users' text as the page writes them."""
+"""Formats times, numbers and users' text for the page, and makes its element ids and links.
+
+`render` registers most of these functions as the templates' filters. Times are microseconds, and are shown in UTC.
+"""
 
 import re
-from datetime import datetime
 from urllib.parse import urlencode
 
 import xxhash
 
 from monitor.config.spelling import MISSING, OTHER
-from monitor.core.times import from_datetime, to_datetime
+from monitor.core.times import to_datetime
 from monitor.export.format import UNDEFINED, literal, number
 from monitor.tasks.metric import Better
 
@@ -16,31 +18,29 @@ _WITHIN_A_DAY = re.compile(r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) to \1 ")
 
 
 def visible(text: str) -> str:
-    """A newline or another control character is spelled out, as in the terminal."""
+    """Spells out newlines and other control characters, as the terminal does."""
     return text if text.isprintable() else literal(text).plain
 
 
 def value_name(value: str) -> str:
+    """Shows a segment's or a feature's value, with plainer names for the two placeholders."""
     return {MISSING: "(missing)", OTHER: "(other)"}.get(value, value)
 
 
-def instant(time: str) -> int:
-    return from_datetime(datetime.fromisoformat(time))
+def timestamp(time: int) -> str:
+    """Formats a time as in "2026-03-01 12:00:00"."""
+    return to_datetime(time).replace(tzinfo=None).isoformat(" ", "seconds")
 
 
-def moment(time: str | int) -> str:
-    """In UTC, to the second."""
-    found = to_datetime(instant(time) if isinstance(time, str) else time)
-    return found.replace(tzinfo=None).isoformat(" ", "seconds")
+def time_range(start: int, end: int) -> str:
+    """Formats two times. Within one day the date is given once, as in "2026-03-01 12:00:00 to 13:00:00"."""
+    last = to_datetime(end)
+    same_day = to_datetime(start).date() == last.date()
+    return f"{timestamp(start)} to {last.time().isoformat('seconds') if same_day else timestamp(end)}"
 
 
-def period(start: str | int, end: str | int) -> str:
-    (day, time), (last_day, last_time) = moment(start).split(), moment(end).split()
-    return f"{day} {time} to {last_time}" if day == last_day else f"{day} {time} to {last_day} {last_time}"
-
-
-def sentence(text: str) -> str:
-    """With its times as the rest of the page has them."""
+def restyle_times(text: str) -> str:
+    """Rewrites the ISO 8601 times in a sentence, such as an alert's summary, to look like those of `time_range`."""
     return _WITHIN_A_DAY.sub(r"\1 \2 to ", _ISO_TIME.sub(r"\1 \2", text))
 
 
@@ -49,33 +49,39 @@ def thousands(amount: int) -> str:
 
 
 def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+    """Formats a count with its noun, as in "1 alert" and "1,200 alerts"."""
+    return f"{amount:,} {noun}" if amount == 1 else f"{amount:,} {noun}s"
 
 
 def share(value: float | None) -> str:
-    """What is neither none nor all is never rounded to look so."""
+    """Formats a percentage. A share between 0 and 1 is never rounded to either: 0.00001 is "<0.1%"."""
     if value is None:
         return UNDEFINED
-    return "<0.1%" if 0 < value < 0.0005 else ">99.9%" if 0.9995 <= value < 1 - 1e-12 else f"{value:.1%}"
+    if 0 < value < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= value < 1 - 1e-12 else f"{value:.1%}"
 
 
 def signed(value: float | None) -> str:
-    return "+" * (value is not None and value > 0) + number(value)
+    return f"+{number(value)}" if value is not None and value > 0 else number(value)
 
 
 def p_value(p: float | None) -> str:
-    return UNDEFINED if p is None else "<1e-99" if p < 1e-99 else f"{p:.2g}"
+    if p is None:
+        return UNDEFINED
+    return "<1e-99" if p < 1e-99 else f"{p:.2g}"
 
 
 def direction(better: Better | None) -> str:
     return f"{better} is better" if better else ""
 
 
-def key(*names: object) -> str:
-    """An element's id, which stays the same from one refresh to the next whatever characters the names hold."""
+def element_id(*names: object) -> str:
+    """Makes an HTML id that stays the same from one refresh to the next, whatever characters the names hold."""
     return "k" + xxhash.xxh3_64_hexdigest(ascii(names).encode())
 
 
-def query(model: str, version: str | None = None, everything: bool = False) -> str:
-    chosen = {"model": model, "version": version, "span": "all" if everything else None}
-    return urlencode({name: text for name, text in chosen.items() if text is not None}, errors="backslashreplace")
+def query_string(model: str, version: str | None = None, all_time: bool = False) -> str:
+    """Makes the query string of a link that shows a model, and perhaps one version or all of its history."""
+    parameters = {"model": model, "version": version, "span": "all" if all_time else None}
+    return urlencode({name: text for name, text in parameters.items() if text is not None}, errors="backslashreplace")

@@ -1,154 +1,198 @@
-"""The charts of a version's history."""
+"""Draws a version's metrics and traffic over time, from the `Timeline` that `monitor.report.history` has read.
+
+A metric's chart has the version's line with its interval as a band. Beside it are the lines of other versions and of
+the segments that alerts name. Shading marks provisional time and the times at which alerts fired. The x axis is the
+time of the prediction.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from statistics import median
+from typing import NamedTuple
 
+from monitor.alerting.alert import Alert
 from monitor.config.limits import Limit
-from monitor.core.times import iso
+from monitor.core.times import to_datetime
 from monitor.export.format import interval, number
-from monitor.export.page.charts import Json, level, line, trace
-from monitor.export.page.formats import instant, value_name
-from monitor.export.page.tables import scale_of
+from monitor.export.page.charts import Json, fit_scale, horizontal_line, line_style, trace
+from monitor.export.page.formats import value_name
 from monitor.report.history import Segment, Timeline
-from monitor.report.schema import AlertReport, Figure
+from monitor.report.schema import Figure
 from monitor.report.serialize import UNDEFINED_FIGURE
 
 MAX_OTHER_VERSIONS = 4
-THIN_SHARE, THIN_CASES = 0.2, 100
-"""A step with under this share of a typical step's cases, and under this many, is drawn apart from the line. The newest
-often has a handful, and would look like a plunge or a recovery."""
+SPARSE_SHARE, SPARSE_CASES = 0.2, 100
+"""A step is sparse if it has under this share of the median step's cases, and also under this many. It is drawn as a
+ring, apart from the line. The newest step often has a handful of labels, and would look like a plunge or a recovery."""
+
+
+class _Line(NamedTuple):
+    name: str
+    figures: list[Figure]  # one for each step
+    colour: str
+    width: float
 
 
 @dataclass(frozen=True)
-class History:
+class HistoryCharts:
+    """The charts of one version. `history.html` also reads the properties, for its legend."""
+
     timeline: Timeline
     version: str
-    versions: Sequence[str]  # all of the model's, the most interesting first
-    alerts: Sequence[AlertReport]  # of this version, or of the whole model
+    versions: Sequence[str]  # all of the model's versions, the most interesting first
+    alerts: Sequence[Alert]  # the alerts about this version or about the whole model, in order of their start
     limits: Sequence[Limit]
     has_outcomes: bool
 
     @property
-    def others(self) -> list[str]:
+    def other_versions(self) -> list[str]:
         drawn = [name for name in self.versions if name != self.version and (name, None) in self.timeline.tracks]
         return drawn[:MAX_OTHER_VERSIONS]
 
     @property
     def segments(self) -> list[Segment]:
-        return [each for each in self.timeline.segments if each and (self.version, each) in self.timeline.tracks]
+        timeline = self.timeline
+        return [segment for segment in timeline.segments if segment and (self.version, segment) in timeline.tracks]
 
     @property
     def mature_steps(self) -> int:
-        until = self.timeline.mature_until
-        return 0 if until is None else sum(end <= until for _, end in self.timeline.spans)
+        """The number of steps, counted from the first, that are wholly mature."""
+        mature_until = self.timeline.mature_until
+        return 0 if mature_until is None else sum(end <= mature_until for _, end in self.timeline.spans)
 
     @property
     def metrics(self) -> list[str]:
-        """Those with something to draw."""
-        timeline = self.timeline
-        return [m for m in timeline.metrics if any(f["value"] is not None for f in timeline.figures(self.version, m))]
+        """The metrics that have a value to draw."""
+        return [metric for metric in self.timeline.metrics if _has_value(self.timeline.figures(self.version, metric))]
 
     @property
-    def has_thin_steps(self) -> bool:
-        tracks = [(self.version, each) for each in (None, *self.segments)] + [(name, None) for name in self.others]
-        lines = (self.timeline.figures(name, metric, each) for name, each in tracks for metric in self.metrics)
-        return any(_sound(figures) != figures for figures in lines)
+    def has_sparse_steps(self) -> bool:
+        lines = (line for metric in self.metrics for line in self._lines(metric))
+        return any(_without_sparse(line.figures) != line.figures for line in lines)
 
-    def of_metric(self, metric: str, baseline: float | None) -> Json:
-        own, mature = self.timeline.figures(self.version, metric), self.mature_steps
-        lines = [(name, self.timeline.figures(name, metric), "--faint", 1.2) for name in self.others]
-        for at, segment in enumerate(self.segments):
-            name = f"{segment[0]} = {value_name(segment[1])}"
-            lines.append((name, self.timeline.figures(self.version, metric, segment), f"--segment-{at}", 1.4))
-        lines.append((self.version if self.others else "all traffic", own, "--accent", 2))
-        limits = [
-            bound
-            for limit in self.limits
-            for bound in (limit.below, limit.above)
-            if bound is not None and limit.metric == metric and not limit.segment
-        ]
-        marks = [*limits, *([] if baseline is None else [baseline])]
-        in_sight = [figures[:mature] + _sound(figures)[mature:] for _, figures, *_ in lines]
-        scales = [scale_of(figures) for figures in in_sight if any(each["value"] is not None for each in figures)]
-        ends = [*marks, *(end for scale in scales for end in (scale.low, scale.high))]
-        margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
-        traces = [
-            self._band(_sound(own), range(mature), "--band"),
-            self._band(_sound(own), range(mature, len(own)), "--band-young"),
-            *(each for drawn in lines for each in self._lines(*drawn)),
-        ]
+    def metric_chart(self, metric: str, baseline: float | None) -> Json:
+        """Draws one metric, with its baseline and its fixed limits on all traffic as horizontal lines."""
+        lines, mature = self._lines(metric), self.mature_steps
+        limits = [limit for limit in self.limits if limit.metric == metric and not limit.segment]
+        bounds = [bound for limit in limits for bound in (limit.below, limit.above) if bound is not None]
         shapes = [
-            *self._alert_periods(alert for alert in self.alerts if alert["metric"] == metric),
-            *(level(bound, "--critical", "dot") for bound in limits),
-            *([] if baseline is None else [level(baseline, "--muted")]),
+            *self._alert_shading(alert for alert in self.alerts if alert.key.metric == metric),
+            *(horizontal_line(bound, "--critical", "dot") for bound in bounds),
         ]
-        return self._figure(traces, shapes, {"range": [min(ends) - margin, max(ends) + margin]})
+        levels = bounds
+        if baseline is not None:
+            shapes.append(horizontal_line(baseline, "--muted"))
+            levels = [*bounds, baseline]
+        banded = _without_sparse(self.timeline.figures(self.version, metric))
+        traces = [
+            self._band(banded, range(mature), "--band"),
+            self._band(banded, range(mature, len(banded)), "--band-provisional"),
+            *(line_trace for line in lines for line_trace in self._line_traces(line)),
+        ]
+        return self._chart(traces, shapes, {"range": self._y_range(lines, levels)})
 
-    def of_traffic(self, labelled: bool) -> Json:
-        """A step that is cut short has a narrower bar."""
+    def traffic_chart(self, with_labelled: bool) -> Json:
+        """Draws each step's predictions as a bar, which is narrower if the step is cut short.
+
+        The shading is that of the alerts that have no metric's chart of their own.
+        """
         track, spans = self.timeline.tracks.get((self.version, None), {}), self.timeline.spans
-        x, widths = [self._middles[at] for at in track], [0.9 * (spans[at][1] - spans[at][0]) / 1000 for at in track]
-        columns = {"predictions": ([step.predictions for step in track.values()], "--band" if labelled else "--bar")}
-        if labelled:
+        x = [self._middles[at] for at in track]
+        widths_ms = [0.9 * (spans[at][1] - spans[at][0]) / 1000 for at in track]
+        columns = {
+            "predictions": ([step.predictions for step in track.values()], "--band" if with_labelled else "--bar")
+        }
+        if with_labelled:
             columns["labelled"] = [step.labelled for step in track.values()], "--bar"
         bars = [
-            trace(x, y, [f"{n:,} {name}" for n in y], type="bar", width=widths, marker={"color": colour})
-            for name, (y, colour) in columns.items()
+            trace(x, counts, [f"{n:,} {name}" for n in counts], type="bar", width=widths_ms, marker={"color": colour})
+            for name, (counts, colour) in columns.items()
         ]
-        shapes = self._alert_periods(alert for alert in self.alerts if alert["metric"] not in self.metrics)
-        return self._figure(bars, [*shapes], {"rangemode": "tozero"}, barmode="overlay")
+        charted = self.metrics
+        shapes = self._alert_shading(alert for alert in self.alerts if alert.key.metric not in charted)
+        return self._chart(bars, [*shapes], {"rangemode": "tozero"}, barmode="overlay")
 
     @cached_property
     def _middles(self) -> list[str]:
-        return [_time((start + end) // 2) for start, end in self.timeline.spans]
+        return [_plotly_time((start + end) // 2) for start, end in self.timeline.spans]
 
-    def _figure(self, traces: list[Json], shapes: list[Json], y: Json, **layout: object) -> Json:
+    def _lines(self, metric: str) -> list[_Line]:
+        """Returns the lines of a metric's chart. The version's own line is last, so that it is drawn on top."""
+        timeline, others = self.timeline, self.other_versions
+        lines = [_Line(name, timeline.figures(name, metric), "--faint", 1.2) for name in others]
+        for position, (field, value) in enumerate(self.segments):
+            figures = timeline.figures(self.version, metric, (field, value))
+            lines.append(_Line(f"{field} = {value_name(value)}", figures, f"--segment-{position}", 1.4))
+        name = self.version if others else "all traffic"
+        return [*lines, _Line(name, timeline.figures(self.version, metric), "--accent", 2)]
+
+    def _y_range(self, lines: list[_Line], levels: list[float]) -> list[float]:
+        """Returns a range that holds the levels and the lines, but not necessarily their sparse provisional steps."""
+        mature = self.mature_steps
+        in_view = [line.figures[:mature] + _without_sparse(line.figures)[mature:] for line in lines]
+        scales = [fit_scale(figures) for figures in in_view if _has_value(figures)]
+        ends = [*levels, *(end for scale in scales for end in (scale.low, scale.high))]
+        margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
+        return [min(ends) - margin, max(ends) + margin]
+
+    def _chart(self, traces: list[Json], shapes: list[Json], y_axis: Json, **layout: object) -> Json:
         spans = self.timeline.spans
         if self.has_outcomes and self.mature_steps < len(spans):
-            shapes = [_shade(spans[self.mature_steps][0], spans[-1][1], "--young"), *shapes]
-        x = {"type": "date", "range": [_time(spans[0][0]), _time(spans[-1][1])], "fixedrange": False}
-        return {"data": traces, "layout": {"xaxis": x, "yaxis": y, "shapes": shapes, "hovermode": "x unified"} | layout}
+            shapes = [_shade(spans[self.mature_steps][0], spans[-1][1], "--provisional"), *shapes]
+        x_axis = {"type": "date", "range": [_plotly_time(spans[0][0]), _plotly_time(spans[-1][1])], "fixedrange": False}
+        common = {"xaxis": x_axis, "yaxis": y_axis, "shapes": shapes, "hovermode": "x unified"}
+        return {"data": traces, "layout": common | layout}
 
-    def _lines(self, name: str, figures: list[Figure], colour: str, width: float) -> Iterator[Json]:
-        """Solid while mature, and dotted from there on. A value with no neighbour shows as a dot."""
-        x, y, mature = self._middles, [_rounded(each["value"]) for each in _sound(figures)], self.mature_steps
-        joint = max(mature - 1, 0)
-        yield trace(x[:mature], y[:mature], mode="lines", line=line(colour, width))
-        yield trace(x[joint:], y[joint:], mode="lines", line=line(colour, width, "dot"))
+    def _line_traces(self, line: _Line) -> Iterator[Json]:
+        """Yields a solid line for mature time, a dotted line for the rest, and the points that carry the tooltips.
+
+        A point is visible only if it is off the line: as a dot if it has no neighbour, and as a ring if it is sparse.
+        """
+        x, mature = self._middles, self.mature_steps
+        y = [_rounded(figure["value"]) for figure in _without_sparse(line.figures)]
+        last_mature = max(mature - 1, 0)
+        yield trace(x[:mature], y[:mature], mode="lines", line=line_style(line.colour, line.width))
+        yield trace(x[last_mature:], y[last_mature:], mode="lines", line=line_style(line.colour, line.width, "dot"))
         text = [
-            f"{name}: {number(each['value'])} ({interval(each)}), n = {each['n']:,}{', provisional' * (at >= mature)}"
-            for at, each in enumerate(figures)
+            f"{line.name}: {number(figure['value'])} ({interval(figure)}), n = {figure['n']:,}"
+            + (", provisional" if at >= mature else "")
+            for at, figure in enumerate(line.figures)
         ]
         padded = [None, *y, None]
-        joined = [own is not None and (padded[at], padded[at + 2]) != (None, None) for at, own in enumerate(y)]
-        symbols = ["circle-open" if own is None else "circle" for own in y]
-        marker = {"color": colour, "size": [0 if each else 5 for each in joined], "symbol": symbols, "opacity": 1}
-        yield trace(x, [_rounded(each["value"]) for each in figures], text, mode="markers", marker=marker)
+        on_line = [value is not None and (padded[at], padded[at + 2]) != (None, None) for at, value in enumerate(y)]
+        marker = {
+            "color": line.colour,
+            "size": [0 if is_on_line else 5 for is_on_line in on_line],
+            "symbol": ["circle-open" if value is None else "circle" for value in y],
+            "opacity": 1,
+        }
+        yield trace(x, [_rounded(figure["value"]) for figure in line.figures], text, mode="markers", marker=marker)
 
     def _band(self, figures: list[Figure], steps: range, colour: str) -> Json:
-        """One closed shape for each run of steps that have an interval."""
+        """Fills the intervals of some steps, with one closed shape for each run of steps that have an interval."""
         x: list[str | None] = []
         y: list[float | None] = []
         middles, spans = self._middles, self.timeline.spans
-        for known, group in groupby(steps, lambda at: None not in (figures[at]["low"], figures[at]["high"])):
-            if known:
+        for has_interval, group in groupby(steps, lambda at: None not in (figures[at]["low"], figures[at]["high"])):
+            if has_interval:
                 run = [*group]
-                times = [_time(spans[run[0]][0]), *(middles[at] for at in run), _time(spans[run[-1]][1])]
-                ends = [figures[at] for at in (run[0], *run, run[-1])]
+                times = [_plotly_time(spans[run[0]][0]), *(middles[at] for at in run), _plotly_time(spans[run[-1]][1])]
+                outline = [figures[at] for at in (run[0], *run, run[-1])]
                 x += [*times, *reversed(times), None]
-                y += [*(_rounded(f["high"]) for f in ends), *(_rounded(f["low"]) for f in reversed(ends)), None]
+                y += [_rounded(figure["high"]) for figure in outline]
+                y += [*(_rounded(figure["low"]) for figure in reversed(outline)), None]
         return trace(x, y, mode="lines", line={"width": 0}, fill="toself", fillcolor=colour)
 
-    def _alert_periods(self, alerts: Iterable[AlertReport]) -> Iterator[Json]:
-        """Those that overlap are one, or their shades would add up."""
+    def _alert_shading(self, alerts: Iterable[Alert]) -> Iterator[Json]:
+        """Shades the times at which the alerts fired. Overlapping alerts are merged, or their shades would add up."""
         first, last = self.timeline.spans[0][0], self.timeline.spans[-1][1]
         merged: dict[str, list[list[int]]] = {"warning": [], "critical": []}
-        for alert in (each for each in alerts if each["severity"] in merged):
-            start, end = instant(alert["started"]), min(instant(alert["ended"]), last) if alert["ended"] else last
-            periods = merged[alert["severity"]]
+        for alert in alerts:
+            if (periods := merged.get(alert.severity)) is None:
+                continue
+            start, end = alert.started, last if alert.ended is None else min(alert.ended, last)
             if periods and start <= periods[-1][1]:
                 periods[-1][1] = max(periods[-1][1], end)
             elif start < last and end > first:
@@ -157,23 +201,27 @@ class History:
             yield from (_shade(start, end, f"--{severity}-shade") for start, end in periods)
 
 
-def _sound(figures: list[Figure]) -> list[Figure]:
-    """Without the thin steps."""
-    least = THIN_SHARE * median([each["n"] for each in figures if each["value"] is not None] or [0])
-    return [
-        each if each["n"] >= min(least, THIN_CASES) or each["value"] is None else UNDEFINED_FIGURE for each in figures
-    ]
+def _has_value(figures: list[Figure]) -> bool:
+    return any(figure["value"] is not None for figure in figures)
+
+
+def _without_sparse(figures: list[Figure]) -> list[Figure]:
+    """Makes the figures of the sparse steps undefined."""
+    median_cases = median([figure["n"] for figure in figures if figure["value"] is not None] or [0])
+    min_cases = min(SPARSE_SHARE * median_cases, SPARSE_CASES)
+    return [figure if figure["n"] >= min_cases or figure["value"] is None else UNDEFINED_FIGURE for figure in figures]
 
 
 def _shade(start: int, end: int, colour: str) -> Json:
-    place = {"x0": _time(start), "x1": _time(end), "yref": "paper", "y0": 0, "y1": 1}
-    return {"type": "rect", **place, "fillcolor": colour, "line": {"width": 0}, "layer": "below"}
+    corners = {"x0": _plotly_time(start), "x1": _plotly_time(end), "yref": "paper", "y0": 0, "y1": 1}
+    return {"type": "rect", **corners, "fillcolor": colour, "line": {"width": 0}, "layer": "below"}
 
 
-def _time(at: int) -> str:
-    """Plotly draws a time with no zone as it is written, whatever the browser's zone."""
-    return iso(at).removesuffix("Z")
+def _plotly_time(time: int) -> str:
+    """Formats a time in UTC without naming a zone. Plotly then draws it as written, whatever the browser's zone."""
+    return to_datetime(time).replace(tzinfo=None).isoformat()
 
 
 def _rounded(value: float | None) -> float | None:
+    """Keeps seven significant digits, which keeps the page small."""
     return None if value is None else float(f"{value:.7g}")

@@ -1,6 +1,8 @@
-"""From contents to HTML. Every value is escaped, and the page's policy lets it run and load nothing but its own.
+"""Renders the page's HTML from its contents, with the Jinja templates in `assets`.
 
-The scripts and the style sheet.
+There are two forms. The live page shows one version in detail and refreshes itself. The standalone page has every model
+and all scripts in one file. Every value is escaped, and the page's content security policy lets it run and load
+nothing but its own assets.
 """
 
 import secrets
@@ -12,98 +14,105 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from monitor.core.times import SECOND, about, format_duration
-from monitor.export import format
-from monitor.export.format import displayable
-from monitor.export.page import charts, focus, formats, incidents, tables
+from monitor.export.format import THRESHOLD_GOALS, displayable, interval, number
+from monitor.export.page import charts, formats
 from monitor.export.page.contents import PageContents
-from monitor.export.page.pane import Pane
-from monitor.export.page.status import headline, model_statuses
-from monitor.export.terminal import checks, experiments
+from monitor.export.page.incidents import incident_cards
+from monitor.export.page.panel import VersionPanel, class_rows, share_of_limit
+from monitor.export.page.status import ModelStatus, headline, model_statuses
+from monitor.export.terminal.experiments import experiment_facts
+from monitor.export.terminal.report import baseline_facts
+from monitor.report.summaries import COUNTS, TABLE_RATES
 
 PLOTLY = "plotly.min.js"
 ASSETS = {"page.css": "text/css", **dict.fromkeys((PLOTLY, "charts.js", "page.js"), "text/javascript")}
-"""With their media types, in the order that they load."""
-
-VERSIONS_IN_A_FILE = 4
-"""Of each model."""
+"""The style sheet and the scripts with their media types, in the order that they load."""
+MAX_STANDALONE_VERSIONS = 4
+"""The versions of each model that the standalone page shows in detail."""
 
 
 @cache
 def asset(name: str) -> str:
+    """Returns the text of one of `ASSETS`. Plotly's script comes from its Python package."""
     folder = files("plotly") / "package_data" if name == PLOTLY else files("monitor.export.page") / "assets"
     return (folder / name).read_text(encoding="utf-8")
 
 
 @cache
-def digest(name: str) -> str:
+def asset_hash(name: str) -> str:
+    """Returns a hash of an asset's content, by which a browser sees that it has changed."""
     return xxhash.xxh3_64_hexdigest(asset(name).encode())
 
 
-def live_page(contents: PageContents, model: str, version: str | None, everything: bool) -> str:
-    """With one version in detail. The page asks again to refresh itself, or to show another."""
-    versions = focus.versions_by_interest(contents, model)
-    pane = Pane(contents, model, version if version in versions else next(iter(versions), None))
-    return _render(contents, [pane], live=True, everything=everything)
+def live_page(contents: PageContents, model: str, version: str | None, all_time: bool) -> str:
+    """Renders the daemon's page with one version in detail: `version` if it exists, or else the most interesting.
+
+    The page's script requests it again to refresh itself, or to show another model or version.
+    """
+    versions = contents.versions_by_interest(model)
+    panel = VersionPanel(contents, model, version if version in versions else next(iter(versions), None))
+    return _render(contents, model_statuses(contents), [panel], live=True, all_time=all_time)
 
 
 def standalone_page(contents: PageContents) -> str:
-    """With every model in detail, and the scripts inside."""
-    panes = []
-    for name in (standing.name for standing in model_statuses(contents)):
-        versions = focus.versions_by_interest(contents, name)[:VERSIONS_IN_A_FILE]
-        panes += [Pane(contents, name, version) for version in versions] or [Pane(contents, name, None)]
-    return _render(contents, panes, live=False, everything=False)
+    """Renders one file that needs no network, with every model in detail."""
+    models, panels = model_statuses(contents), []
+    for model in models:
+        versions = contents.versions_by_interest(model.name)[:MAX_STANDALONE_VERSIONS]
+        panels += [VersionPanel(contents, model.name, version) for version in versions]
+        if not versions:
+            panels.append(VersionPanel(contents, model.name, None))
+    return _render(contents, models, panels, live=False, all_time=False)
 
 
-def _render(contents: PageContents, panes: list[Pane], live: bool, everything: bool) -> str:
-    models = model_statuses(contents)
-    firing, past = incidents.incident_cards(contents.report["alerts"])
-    template = _templates().get_template("page.html")
+def _render(
+    contents: PageContents, models: list[ModelStatus], panels: list[VersionPanel], live: bool, all_time: bool
+) -> str:
+    firing, past = incident_cards(contents.report["alerts"], contents.alerts)
+    template = _environment().get_template("page.html")
     return template.render(
         contents=contents,
         report=contents.report,
         live=live,
-        everything=everything,
+        all_time=all_time,
         nonce=secrets.token_hex(16),
         models=models,
         headline=headline(contents, models),
         firing=firing,
         past=past,
-        panes=panes,
+        panels=panels,
         experiments={name: displayable(result) for name, result in contents.report["experiments"].items()},
     )
 
 
-def _shown(value: object) -> object:
+def _finalize(value: object) -> object:
+    """Spells out the control characters of every string that a template prints, unless it is already HTML."""
     return formats.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @cache
-def _templates() -> Environment:
-    templates = Environment(
+def _environment() -> Environment:
+    environment = Environment(
         loader=PackageLoader("monitor.export.page", "assets"),
         autoescape=True,
-        finalize=_shown,
+        finalize=_finalize,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     filters = (
-        *(format.number, format.interval, about, format_duration),
+        *(number, interval, about, format_duration),
         *(formats.thousands, formats.counted, formats.share, formats.signed, formats.p_value, formats.direction),
-        *(formats.moment, formats.sentence, formats.value_name),
+        *(formats.timestamp, formats.restyle_times, formats.value_name),
     )
-    templates.filters |= {each.__name__: each for each in filters}
-    templates.globals |= {
-        "charts": charts,
-        "tables": tables,
-        "ASSETS": ASSETS,
-        "asset": asset,
-        "digest": digest,
-        "SECOND": SECOND,
-    }
-    templates.globals |= {"key": formats.key, "query": formats.query, "period": formats.period}
-    templates.globals |= {"baseline_facts": checks.baselines, "experiment_facts": experiments.facts}
-    return templates
+    functions = (
+        *(asset, asset_hash, formats.element_id, formats.query_string, formats.time_range),
+        *(class_rows, share_of_limit, baseline_facts, experiment_facts),
+    )
+    environment.filters |= {function.__name__: function for function in filters}
+    environment.globals |= {function.__name__: function for function in functions}
+    environment.globals |= {"charts": charts, "ASSETS": ASSETS, "SECOND": SECOND}
+    environment.globals |= {"COUNTS": COUNTS, "TABLE_RATES": TABLE_RATES, "THRESHOLD_GOALS": THRESHOLD_GOALS}
+    return environment

@@ -1,4 +1,8 @@
-"""Is anything wrong? Silence counts as good news only from a model that could have raised an alert."""
+"""Answers "is anything wrong?" at the top of the page, with a headline and a card for each model.
+
+Having no alert counts as good news only for a model that could have raised one. Any other quiet model is "unjudged",
+and its card says why.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,25 +11,42 @@ from typing import Literal, get_args
 from monitor.config.model import ModelSettings
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.times import MINUTE, about
-from monitor.export.page.contents import PageContents
-from monitor.export.page.focus import Glance, glance, serving
-from monitor.export.page.formats import counted, instant
+from monitor.export.page.contents import PageContents, Period, serving_versions
+from monitor.export.page.formats import counted
+from monitor.export.page.panel import VersionPanel
 from monitor.report.notes import why_not_mature
-from monitor.report.schema import AlertReport, ModelReport, VersionReport
+from monitor.report.schema import AlertReport, Figure, ModelReport, VersionReport
 
 Level = Literal["critical", "warning", "past", "unjudged", "ok"]
-"""The worst first. `past` is for a replay whose alerts have all ended."""
-BEHIND_AFTER = 2 * MINUTE
-NAMES_LISTED = 3
+"""The levels, worst first. Each is also a CSS class. "past" is for a replay whose alerts have all ended."""
+MAX_CLOCK_GAP = 2 * MINUTE
+"""A daemon's model is unjudged while its clock is further than this behind or ahead of the wall clock."""
+MAX_NAMES_LISTED = 3
+
+
+@dataclass(frozen=True)
+class KeyFigures:
+    """The few figures on a model's card. They are those of its most interesting version, in its latest period."""
+
+    version: str
+    period: Period
+    metric: str | None
+    figure: Figure | None
+    baseline: float | None
+    predictions: int  # those of all versions, in the provisional window of the period's length
+    elapsed: int | None  # how much of that window has passed, since its last bucket is still filling
+    coverage: float | None  # the share of the period's predictions that have a label
 
 
 @dataclass(frozen=True)
 class ModelStatus:
+    """What a model's card shows."""
+
     name: str
     level: Level
-    word: str
+    label: str  # a word or two, such as "Learning"
     reason: str
-    glance: Glance | None
+    key_figures: KeyFigures | None  # None for a model with no predictions
 
 
 @dataclass(frozen=True)
@@ -36,106 +57,149 @@ class Headline:
 
 
 def model_statuses(contents: PageContents) -> list[ModelStatus]:
-    """The worst first, and otherwise as configured."""
-    found = [ModelStatus(name, *_state(contents, name), glance(contents, name)) for name in contents.report["models"]]
-    return sorted(found, key=lambda standing: get_args(Level).index(standing.level))
+    """Returns the status of each model: the worst first, and otherwise in the order of the configuration."""
+    names = contents.report["models"]
+    statuses = [ModelStatus(name, *_assess(contents, name), _key_figures(contents, name)) for name in names]
+    return sorted(statuses, key=lambda status: get_args(Level).index(status.level))
 
 
 def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
+    """Sums up the result of `model_statuses`, and the daemon's own alerts, in one line."""
     worst = models[0].level
-    troubled = [each.name for each in models if each.level in ("critical", "warning")]
-    unjudged = [each.name for each in models if each.level == "unjudged"]
-    fine = sum(each.level == "ok" for each in models)
-    ended = sum(len(contents.troubles(each.name, firing=False)) for each in models) * contents.is_replay
-    detail = " ".join(
-        [f"{ended:,} more fired and ended."] * bool(troubled and ended)
-        + [f"Not fully judged: {_listed(unjudged)}."] * bool(unjudged)
-        + [f"{counted(fine, 'model')} {'is' if fine == 1 else 'are'} checked, with no alert."] * bool(fine)
-    )
-    if alerts := [alert for name in (*troubled, None) for alert in contents.troubles(name, firing=True)]:
-        whose = _listed(troubled + ["the monitor itself"] * (alerts[-1]["model"] is None))
-        text = f"{counted(len(alerts), 'alert')} firing on {whose}{' at the end' * contents.is_replay}"
-        return Headline(_level(alerts), text, detail)
+    alerting = [model.name for model in models if model.level in ("critical", "warning")]
+    unjudged = [model.name for model in models if model.level == "unjudged"]
+    ended = 0
+    if contents.is_replay:
+        ended = sum(len(contents.problem_alerts(model.name, firing=False)) for model in models)
+
+    sentences = []
+    if alerting and ended:
+        sentences.append(f"{ended:,} more fired and ended.")
+    if unjudged:
+        sentences.append(f"Not fully judged: {_listed(unjudged)}.")
+    if healthy := sum(model.level == "ok" for model in models):
+        sentences.append(f"{counted(healthy, 'model')} {'is' if healthy == 1 else 'are'} checked, with no alert.")
+    detail = " ".join(sentences)
+
+    daemon_alerts = contents.problem_alerts(None, firing=True)
+    if firing := [alert for name in alerting for alert in contents.problem_alerts(name, firing=True)] + daemon_alerts:
+        subjects = _listed([*alerting, "the monitor itself"] if daemon_alerts else alerting)
+        when = " at the end" if contents.is_replay else ""
+        return Headline(_worst_severity(firing), f"{counted(len(firing), 'alert')} firing on {subjects}{when}", detail)
     if worst == "past":
-        past = [each.name for each in models if each.level == "past"]
+        past = [model.name for model in models if model.level == "past"]
         return Headline(worst, f"{counted(ended, 'alert')} fired on {_listed(past)}, and ended", detail)
     if contents.problem:
         return Headline("unjudged", "No alert is firing, but the daemon has a problem", "")
-    quiet = "No alert fired" if contents.is_replay else "No alert is firing"
     if not any(model["versions"] for model in contents.report["models"].values()):
         return Headline(worst, "No predictions yet", "Nothing can be judged until some arrive.")
-    if unjudged:
-        return Headline(worst, f"{quiet}, but not everything can be judged", detail)
-    return Headline(worst, quiet, detail)
+    quiet = "No alert fired" if contents.is_replay else "No alert is firing"
+    return Headline(worst, f"{quiet}, but not everything can be judged" if unjudged else quiet, detail)
 
 
-def _state(contents: PageContents, name: str) -> tuple[Level, str, str]:
-    model, settings = contents.report["models"][name], contents.settings[name]
-    if firing := contents.troubles(name, firing=True):
-        level = _level(firing)
-        return level, level.capitalize(), _tally(firing) + " (silenced)" * all(alert["silenced"] for alert in firing)
-    if contents.is_replay and (ended := contents.troubles(name, firing=False)):
-        return "past", "Alerts ended", _tally(ended)
+def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
+    if not (versions := contents.versions_by_interest(name)):
+        return None
+    panel = VersionPanel(contents, name, versions[0])
+    metric, period, times = panel.main_metric, panel.latest, panel.times
+    summary, elapsed, coverage = period.summary, None, None
+    if period.window is not None and times.clock is not None:
+        elapsed = times.windows[period.window] - max(times.now - times.clock, 0)
+    if panel.task.has_labels and summary["predictions"]:
+        coverage = summary["labelled"] / summary["predictions"]
+    all_versions = panel.model["versions"].values()
+    recent = (version["provisional"].get(period.window or "", version["total"]) for version in all_versions)
+    return KeyFigures(
+        versions[0],
+        period,
+        metric,
+        figure=summary["metrics"][metric] if metric else None,
+        baseline=panel.baseline(metric) if metric else None,
+        predictions=sum(window["predictions"] for window in recent),
+        elapsed=elapsed,
+        coverage=coverage,
+    )
+
+
+def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
+    """Returns a model's level, with the label and the reason for its card."""
+    model, settings, clock = contents.report["models"][name], contents.settings[name], contents.times[name].clock
+    if firing := contents.problem_alerts(name, firing=True):
+        level = _worst_severity(firing)
+        silenced = " (silenced)" if all(alert["silenced"] for alert in firing) else ""
+        return level, level.capitalize(), _alert_names(firing) + silenced
+    if contents.is_replay and (ended := contents.problem_alerts(name, firing=False)):
+        return "past", "Alerts ended", _alert_names(ended)
     if failing := model["failing_checks"]:
         return "unjudged", "Check failing", f"Failing: {_listed(failing)}. The notes say more."
     if not model["versions"]:
         return "unjudged", "No data", "No predictions yet."
-    if not model["clock"]:
+    if clock is None:
         return "unjudged", "Totals only", "The predictions have no times, so nothing is checked."
-    if not contents.is_replay and (lag := contents.taken - instant(model["clock"])) > BEHIND_AFTER:
+    if not contents.is_replay and (lag := contents.taken - clock) > MAX_CLOCK_GAP:
         return "unjudged", "Behind", f"Its events have been read up to {about(lag)} ago."
-    if not contents.is_replay and instant(model["clock"]) - contents.taken > BEHIND_AFTER:
+    if not contents.is_replay and clock - contents.taken > MAX_CLOCK_GAP:
         return "unjudged", "Clock ahead", "Its clock is in the future, so nothing is checked. The notes say more."
-    if found := _not_judged(model, settings):
-        return "unjudged", *found
+    if label_and_reason := _why_no_alert_could_fire(model, settings):
+        return "unjudged", *label_and_reason
     return "ok", "No alert", "" if _watches_drops(settings) else "Metric drops are not checked."
 
 
-def _level(firing: list[AlertReport]) -> Level:
-    return "critical" if any(alert["severity"] == "critical" for alert in firing) else "warning"
-
-
-def _not_judged(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
-    drops = _watches_drops(settings)
-    figures = (figure for found in model["versions"].values() for figure in found["total"]["metrics"].values())
-    if drops and not any(figure["n"] for figure in figures):
+def _why_no_alert_could_fire(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
+    """Returns a label and a reason if some serving version could not show a drop or, where none is watched, drift."""
+    watches_drops = _watches_drops(settings)
+    totals = (figure for version in model["versions"].values() for figure in version["total"]["metrics"].values())
+    if watches_drops and not any(figure["n"] for figure in totals):
         return "No labels", "No prediction has its outcome yet, so no metric is known."
-    if drops and not model["mature_until"]:
+    if watches_drops and not model["mature_until"]:
         return "Learning", f"No window is mature, since {why_not_mature(model)}."
-    baseline = model["baseline"]["outcomes" if drops else "inputs"]
+    baseline = model["baseline"]["outcomes" if watches_drops else "inputs"]
     if baseline["state"] == "learning":
         return (
             "Learning",
             f"Its baseline is {baseline['progress']:.0%} learned, and is used from {1 / BASELINE_STAGES:.0%}.",
         )
-    versions = {name: model["versions"][name] for name in serving(model)}
-    if "outcomes" in model["baseline"] and any(found["held"] for found in versions.values()):
+    versions = {name: model["versions"][name] for name in serving_versions(model)}
+    if "outcomes" in model["baseline"] and any(version["held"] for version in versions.values()):
         return "Held", "Its mature windows lack labels, so metric alerts are held."
-    blind = [name for name, found in versions.items() if not (_shows_drops(found) if drops else _shows_drift(found))]
-    lack = "too few recent mature labels to show a drop" if drops else "nothing recent to hold against a baseline"
-    if len(blind) == len(versions):
+    is_checked = _could_show_drop if watches_drops else _could_show_drift
+    unchecked = [name for name, version in versions.items() if not is_checked(version)]
+    if not unchecked:
+        return None
+    lack = (
+        "too few recent mature labels to show a drop" if watches_drops else "nothing recent to hold against a baseline"
+    )
+    if len(unchecked) == len(versions):
         return "Not judged", f"It has {lack}."
-    return ("Partly judged", f"Version {_listed(blind)} has {lack}.") if blind else None
+    return "Partly judged", f"Version {_listed(unchecked)} has {lack}."
 
 
 def _watches_drops(settings: ModelSettings) -> bool:
     return bool(settings.watched) and "MetricDrop" not in settings.checks.disable
 
 
-def _shows_drops(found: VersionReport) -> bool:
-    return any(each["detectable_drop"] is not None for window in found["watched"].values() for each in window.values())
+def _could_show_drop(version: VersionReport) -> bool:
+    watched = (metric for window in version["watched"].values() for metric in window.values())
+    return any(metric["detectable_drop"] is not None for metric in watched)
 
 
-def _shows_drift(found: VersionReport) -> bool:
-    return any(each and each["distance"] is not None for each in (*found["drift"].values(), found["prediction_drift"]))
+def _could_show_drift(version: VersionReport) -> bool:
+    drifts = *version["drift"].values(), version["prediction_drift"]
+    return any(drift and drift["distance"] is not None for drift in drifts)
 
 
-def _tally(alerts: list[AlertReport]) -> str:
-    names = Counter(alert["name"] for alert in sorted(alerts, key=lambda alert: alert["severity"]))
-    return ", ".join(name + f" ({times})" * (times > 1) for name, times in names.items())
+def _worst_severity(firing: list[AlertReport]) -> Level:
+    return "critical" if any(alert["severity"] == "critical" for alert in firing) else "warning"
+
+
+def _alert_names(alerts: list[AlertReport]) -> str:
+    """Lists the alerts' names, critical ones first, as in "MetricDrop (2), FeatureDrift"."""
+    counts = Counter(alert["name"] for alert in sorted(alerts, key=lambda alert: alert["severity"]))
+    return ", ".join(f"{name} ({count})" if count > 1 else name for name, count in counts.items())
 
 
 def _listed(names: list[str]) -> str:
-    if len(names) > NAMES_LISTED:
-        return f"{', '.join(names[: NAMES_LISTED - 1])} and {len(names) - NAMES_LISTED + 1} more"
+    """Joins names as in "a, b and c" or, if there are too many, "a, b and 5 more"."""
+    if len(names) > MAX_NAMES_LISTED:
+        return f"{', '.join(names[: MAX_NAMES_LISTED - 1])} and {len(names) - MAX_NAMES_LISTED + 1} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1]))) if names else ""

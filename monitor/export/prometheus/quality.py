@@ -1,22 +1,33 @@
-"""A model's metrics, classes and segments as blocks of Prometheus series.
+"""Turns a model's windows into blocks of Prometheus series: metrics, confusion, curves, classes and segments.
 
-A window's curves, thresholds and histograms as Prometheus series.
+Each window is exported twice, with the label `basis` as "mature" and as "provisional". Totals are not exported.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from monitor.config.base import period
+from monitor.config.limits import Basis
 from monitor.config.model import ModelSettings
-from monitor.export.format import bin_range, step_name
-from monitor.export.prometheus.budget import Block, Detail
-from monitor.export.prometheus.series import Family, Labels, Series
+from monitor.export.format import bin_range, threshold_label
+from monitor.export.prometheus.series import Block, Detail, Family, Labels, Series
+from monitor.report.build import ModelTimes
 from monitor.report.comparisons import main_metric_candidates
 from monitor.report.schema import Details, Figure, ModelReport, OfflineComparison, Periods, Summary
 from monitor.report.summaries import COUNTS, MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
-from monitor.tasks.catalogue import task_class
 from monitor.tasks.metric import Metric
+from monitor.windows.view import ModelView
+
+WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
+WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
+MAIN = Family("main_metric", "The one metric that says best how good the model is")
+INTERVAL = Family("interval", "An end of a metric's 95% interval")
+DUMMY = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
+OFFLINE = Family("offline", "A metric on the reference file")
+GAP = Family("offline_gap", "A metric in the mature window, minus its value on the reference file")
+GAP_INTERVAL = Family("offline_gap_interval", "An end of that gap's 95% interval")
+CONFUSION = Family("confusion", "Labelled predictions in the window, by true class and class served")
+CONFUSED = Family("most_confused", "The commonest mistakes in the window, by true class and class served")
+CLASS_LABELLED = Family("class_labelled", "Predictions in the window whose label is the class")
 
 CASES = Family("threshold_cases", "Labelled predictions that would be tp, fp, fn or tn at the threshold")
 AT_THRESHOLD = {
@@ -34,145 +45,154 @@ POSITIVE_RATE = Family("calibration_positive_rate", "The share of positive label
 CALIBRATION_CASES = Family("calibration_cases", "Labelled predictions in a tenth of the score's range")
 DISTRIBUTION = Family("distribution", "Labelled predictions in one bin of a histogram of scores or errors")
 
-WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
-WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
-MAIN = Family("main_metric", "The one metric that says best how good the model is")
-INTERVAL = Family("interval", "An end of a metric's 95% interval")
-TRIVIAL = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
-OFFLINE = Family("offline", "A metric on the reference file")
-GAP = Family("offline_gap", "A metric in the mature window, minus its value on the reference file")
-GAP_INTERVAL = Family("offline_gap_interval", "An end of that gap's 95% interval")
-CONFUSION = Family("confusion", "Labelled predictions in the window, by true class and class served")
-CONFUSED = Family("most_confused", "The commonest mistakes in the window, by true class and class served")
-CLASS_LABELLED = Family("class_labelled", "Predictions in the window whose label is the class")
-_length = cache(period)
+
+class ExportedWindow(NamedTuple):
+    """One window of a version or a segment, with the Prometheus labels that its series share."""
+
+    summary: Summary
+    labels: Labels
+    basis: Basis
+    length: int
+
+    def block(self, detail: Detail, size: int, series: Iterable[Series]) -> Block:
+        """Makes a block of this window. The curves, classes and segments of a provisional window are dropped first."""
+        if self.basis == "provisional" and detail >= Detail.CURVES:
+            detail = Detail.PROVISIONAL_DETAIL
+        return Block(detail, self.length, size, list(series))
 
 
-def curve_series(found: Details, labels: Labels) -> Iterator[Series]:
-    """A curve's points are numbered. Their thresholds move with the data, and as labels would make ever new series."""
-    steps: Sequence[Mapping[str, Any]] = found.get("thresholds", [])
-    curve: Sequence[Mapping[str, Any]] = found.get("curve", [])
-    for row in steps:
-        at = labels | {"threshold": step_name(row["threshold"])}
-        yield from (Series(CASES, at | {"outcome": name}, row[name]) for name in COUNTS)
-        yield from (Series(family, at, row[name]) for name, family in AT_THRESHOLD.items())
-    for point, row in enumerate(curve):
-        yield from (Series(family, labels | {"point": f"{point:02}"}, row[name]) for name, family in ON_CURVE.items())
-    for goal, best in found.get("best_thresholds", {}).items():
-        yield Series(BEST, labels | {"goal": goal}, best["threshold"])
-        yield Series(BEST_VALUE, labels | {"goal": goal}, best["value"])
-    for tenth in found.get("calibration", []):
-        at = labels | {"start": f"{tenth['start']:.1f}"}
-        yield Series(MEAN_SCORE, at, tenth["mean_score"])
-        yield Series(POSITIVE_RATE, at, tenth["positive_rate"]["value"])
-        yield Series(CALIBRATION_CASES, at, tenth["positive_rate"]["n"])
-    for name, bins in found.get("histograms", {}).items():
-        for place, each in enumerate(bins):
-            at = labels | {"of": name, "bin": f"{place:02}", "range": bin_range(each)}
-            yield Series(DISTRIBUTION, at, each["count"])
-
-
-def windows_of(periods: Periods, labels: Labels) -> Iterator[tuple[Labels, Summary]]:
-    for basis, windows in {"mature": periods["windows"], "provisional": periods["provisional"]}.items():
+def exported_windows(periods: Periods, labels: Labels, times: ModelTimes) -> Iterator[ExportedWindow]:
+    """Yields the mature windows and then the provisional ones."""
+    by_basis: dict[Basis, dict[str, Summary]] = {"mature": periods["windows"], "provisional": periods["provisional"]}
+    for basis, windows in by_basis.items():
         for name, summary in windows.items():
-            yield labels | {"window": name, "basis": basis}, summary
+            yield ExportedWindow(summary, labels | {"window": name, "basis": basis}, basis, times.windows[name])
 
 
-def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
-    """By the totals, so that it stays the same when a window happens to lack it."""
-    totals = [found["total"]["metrics"] for found in model["versions"].values()]
-    defined = (
-        name for name in main_metric_candidates(settings) if any(each[name]["value"] is not None for each in totals)
-    )
-    return next(defined, None)
+def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, times: ModelTimes) -> Iterator[Block]:
+    """Yields the blocks of every version and segment.
+
+    An empty window has no series, so the series of a version that has stopped sending go away.
+    """
+    metrics, main_metric = [*view.metrics.values()], _main_metric(model, view.settings)
+    task = view.settings.ml_task
+    key_metrics = [metric for metric in metrics if task.is_key_family(metric.family)]
+    extra_metrics = [metric for metric in metrics if metric not in key_metrics]
+    for name, version in model["versions"].items():
+        labels = model_labels | {"version": name}
+        windows = [window for window in exported_windows(version, labels, times) if window.summary["predictions"]]
+        for window in windows:
+            yield from _all_traffic_blocks(window, metrics, main_metric)
+        if windows and version["offline"]:
+            yield Block(Detail.COMPARISONS, 0, 0, list(_offline_series(version["offline"], labels)))
+        for field, segments in version["segments"].items():
+            for value, periods in segments.items():
+                for window in exported_windows(periods, labels | {"segment": field, "value": value}, times):
+                    yield from _segment_blocks(window, key_metrics, extra_metrics)
 
 
-def quality_blocks(model: ModelReport, of_model: Labels, metrics: list[Metric], main: str | None) -> Iterator[Block]:
-    """An empty window has no series, so those of a version that has stopped sending go away."""
-    key = [metric for metric in metrics if task_class(model["task"]).is_key_family(metric.family)]
-    extra = [metric for metric in metrics if metric not in key]
-    for version, found in model["versions"].items():
-        of_version = of_model | {"version": version}
-        filled = [(labels, summary) for labels, summary in windows_of(found, of_version) if summary["predictions"]]
-        for labels, summary in filled:
-            yield from _of_all_traffic(summary, labels, metrics, main)
-        if filled and found["offline"]:
-            yield Block(Detail.COMPARISONS, 0, 0, list(_offline(found["offline"], of_version)))
-        for field, values in found["segments"].items():
-            for value, periods in values.items():
-                for labels, summary in windows_of(periods, of_version | {"segment": field, "value": value}):
-                    if size := summary["predictions"]:
-                        series = [*_counts(summary, labels, "segment_"), *_values(summary, labels, key, "segment_")]
-                        yield _block(Detail.SEGMENTS, labels, size, series)
-                        yield _block(Detail.SEGMENT_EXTRAS, labels, size, _values(summary, labels, extra, "segment_"))
+def _main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
+    """Chooses by the totals, so that the main metric stays the same when one window happens to lack it."""
+    totals = [version["total"]["metrics"] for version in model["versions"].values()]
+    for name in main_metric_candidates(settings):
+        if any(total[name]["value"] is not None for total in totals):
+            return name
+    return None
 
 
-def _block(detail: Detail, labels: Labels, size: int, series: Iterable[Series]) -> Block:
-    if labels["basis"] == "provisional" and detail >= Detail.CURVES:
-        detail = Detail.PROVISIONAL_DETAIL
-    return Block(detail, _length(labels["window"]), size, list(series))
-
-
-def _of_all_traffic(summary: Summary, labels: Labels, metrics: list[Metric], main: str | None) -> Iterator[Block]:
-    size = summary["predictions"]
-    series = [*_counts(summary, labels), *_values(summary, labels, metrics)]
-    if main:
-        series.append(Series(MAIN, labels | {"metric": main}, summary["metrics"][main]["value"]))
-    yield _block(Detail.METRICS, labels, size, series)
-    yield _block(Detail.COMPARISONS, labels, size, _comparisons(summary, labels))
-    yield _block(Detail.CONFUSION, labels, size, _confusion(summary, labels))
-    yield _block(Detail.CURVES, labels, size, curve_series(summary, labels))
-    for name, found in summary.get("by_class", {}).items():
-        of_class = labels | {"class": name}
-        series = [Series(CLASS_LABELLED, of_class, found["actual"])]
-        for metric, figure in found["metrics"].items():
+def _all_traffic_blocks(window: ExportedWindow, metrics: list[Metric], main_metric: str | None) -> Iterator[Block]:
+    summary, labels, size = window.summary, window.labels, window.summary["predictions"]
+    series = [*_count_series(window), *_metric_series(window, metrics)]
+    if main_metric:
+        series.append(Series(MAIN, labels | {"metric": main_metric}, summary["metrics"][main_metric]["value"]))
+    yield window.block(Detail.METRICS, size, series)
+    yield window.block(Detail.COMPARISONS, size, _interval_and_dummy_series(summary, labels))
+    yield window.block(Detail.CONFUSION, size, _confusion_series(summary, labels))
+    yield window.block(Detail.CURVES, size, _curve_series(summary, labels))
+    for name, class_figures in summary.get("by_class", {}).items():
+        class_labels = labels | {"class": name}
+        series = [Series(CLASS_LABELLED, class_labels, class_figures["actual"])]
+        for metric, figure in class_figures["metrics"].items():
             family = Family(f"class_{metric}", f"The {metric} of one class against the rest")
-            series.append(Series(family, of_class, figure["value"]))
-        yield _block(Detail.CLASSES, labels, found["actual"], series)
+            series.append(Series(family, class_labels, figure["value"]))
+        yield window.block(Detail.CLASSES, class_figures["actual"], series)
 
 
-def _counts(summary: Summary, labels: Labels, prefix: str = "") -> Iterator[Series]:
+def _segment_blocks(window: ExportedWindow, key_metrics: list[Metric], extra_metrics: list[Metric]) -> Iterator[Block]:
+    if size := window.summary["predictions"]:
+        series = [*_count_series(window, "segment_"), *_metric_series(window, key_metrics, "segment_")]
+        yield window.block(Detail.SEGMENTS, size, series)
+        yield window.block(Detail.SEGMENT_EXTRAS, size, _metric_series(window, extra_metrics, "segment_"))
+
+
+def _count_series(window: ExportedWindow, prefix: str = "") -> Iterator[Series]:
+    summary, labels = window.summary, window.labels
     yield Series(Family(prefix + WINDOW_PREDICTIONS.name, WINDOW_PREDICTIONS.help), labels, summary["predictions"])
     yield Series(Family(prefix + WINDOW_LABELLED.name, WINDOW_LABELLED.help), labels, summary["labelled"])
 
 
-def _values(summary: Summary, labels: Labels, metrics: list[Metric], prefix: str = "") -> Iterator[Series]:
+def _metric_series(window: ExportedWindow, metrics: list[Metric], prefix: str = "") -> Iterator[Series]:
     for metric in metrics:
         family = Family(prefix + metric.family, metric.help)
-        yield Series(family, labels | metric.labels, summary["metrics"][metric.name]["value"])
+        yield Series(family, window.labels | metric.labels, window.summary["metrics"][metric.name]["value"])
 
 
-def _bounds(family: Family, labels: Labels, figure: Figure) -> Iterator[Series]:
+def _bound_series(family: Family, labels: Labels, figure: Figure) -> Iterator[Series]:
     yield Series(family, labels | {"bound": "low"}, figure["low"])
     yield Series(family, labels | {"bound": "high"}, figure["high"])
 
 
-def _comparisons(summary: Summary, labels: Labels) -> Iterator[Series]:
+def _interval_and_dummy_series(summary: Summary, labels: Labels) -> Iterator[Series]:
     for name, figure in summary["metrics"].items():
-        yield from _bounds(INTERVAL, labels | {"metric": name}, figure)
+        yield from _bound_series(INTERVAL, labels | {"metric": name}, figure)
         if "trivial" in figure:
-            yield Series(TRIVIAL, labels | {"metric": name}, figure["trivial"]["value"])
+            yield Series(DUMMY, labels | {"metric": name}, figure["trivial"]["value"])
 
 
-def _offline(offline: OfflineComparison, of_version: Labels) -> Iterator[Series]:
+def _offline_series(offline: OfflineComparison, version_labels: Labels) -> Iterator[Series]:
     for name, figure in offline["metrics"].items():
-        yield Series(OFFLINE, of_version | {"metric": name}, figure["value"])
+        yield Series(OFFLINE, version_labels | {"metric": name}, figure["value"])
     for window, gaps in offline["window_gaps"].items():
         for name, gap in gaps.items():
-            labels = of_version | {"window": window, "metric": name}
+            labels = version_labels | {"window": window, "metric": name}
             yield Series(GAP, labels, gap["value"])
-            yield from _bounds(GAP_INTERVAL, labels, gap)
+            yield from _bound_series(GAP_INTERVAL, labels, gap)
 
 
-def _confusion(summary: Summary, labels: Labels) -> Iterator[Series]:
-    """Every cell, zeros too: a gap would scramble the matrix in Grafana."""
-    if (
-        summary["labelled"]
-        and (matrix := summary.get("confusion"))
-        and len(matrix["classes"]) <= MAX_SMALL_MATRIX_CLASSES
-    ):
+def _confusion_series(summary: Summary, labels: Labels) -> Iterator[Series]:
+    """Yields every cell of a small matrix, zeros too, because a missing cell would scramble the matrix in Grafana."""
+    matrix = summary.get("confusion")
+    if summary["labelled"] and matrix and len(matrix["classes"]) <= MAX_SMALL_MATRIX_CLASSES:
         for actual, row in zip(matrix["classes"], matrix["counts"], strict=True):
             for predicted, count in zip(matrix["classes"], row, strict=True):
                 yield Series(CONFUSION, labels | {"actual": actual, "predicted": predicted}, count)
     for pair in summary.get("most_confused", []):
         yield Series(CONFUSED, labels | {"actual": pair["actual"], "predicted": pair["predicted"]}, pair["count"])
+
+
+def _curve_series(details: Details, labels: Labels) -> Iterator[Series]:
+    """Yields the threshold table, the ROC and precision-recall curves, the calibration and the histograms.
+
+    A curve's points are labelled by number. Their thresholds move with the data, so as labels they would keep making
+    new series.
+    """
+    thresholds: Sequence[Mapping[str, Any]] = details.get("thresholds", [])
+    curve: Sequence[Mapping[str, Any]] = details.get("curve", [])
+    for row in thresholds:
+        row_labels = labels | {"threshold": threshold_label(row["threshold"])}
+        yield from (Series(CASES, row_labels | {"outcome": name}, row[name]) for name in COUNTS)
+        yield from (Series(family, row_labels, row[name]) for name, family in AT_THRESHOLD.items())
+    for point, row in enumerate(curve):
+        yield from (Series(family, labels | {"point": f"{point:02}"}, row[name]) for name, family in ON_CURVE.items())
+    for goal, best in details.get("best_thresholds", {}).items():
+        yield Series(BEST, labels | {"goal": goal}, best["threshold"])
+        yield Series(BEST_VALUE, labels | {"goal": goal}, best["value"])
+    for tenth in details.get("calibration", []):
+        tenth_labels = labels | {"start": f"{tenth['start']:.1f}"}
+        yield Series(MEAN_SCORE, tenth_labels, tenth["mean_score"])
+        yield Series(POSITIVE_RATE, tenth_labels, tenth["positive_rate"]["value"])
+        yield Series(CALIBRATION_CASES, tenth_labels, tenth["positive_rate"]["n"])
+    for name, bins in details.get("histograms", {}).items():
+        for position, histogram_bin in enumerate(bins):
+            bin_labels = labels | {"of": name, "bin": f"{position:02}", "range": bin_range(histogram_bin)}
+            yield Series(DISTRIBUTION, bin_labels, histogram_bin["count"])

@@ -1,6 +1,12 @@
-"""Prometheus series as plain values, and their exposition."""
+"""Defines Prometheus series as plain values, keeps a model's series within `max_series`, and writes the exposition.
 
+The other modules of this package turn the report into `Block`s. `fit_budget` drops the least important blocks, and
+`expose` writes what is left in Prometheus's text format.
+"""
+
+from collections import Counter
 from collections.abc import Iterable
+from enum import IntEnum
 from functools import lru_cache
 from itertools import chain
 from typing import Literal, NamedTuple
@@ -8,7 +14,7 @@ from typing import Literal, NamedTuple
 from prometheus_client import Metric, generate_latest
 
 PREFIX = "model_monitor_"
-LABELS_REMEMBERED = 50_000
+LABEL_CACHE_SIZE = 50_000
 
 Labels = dict[str, str]
 
@@ -25,29 +31,79 @@ class Series(NamedTuple):
     value: float | None  # None is undefined, and is not exposed
 
 
-class _Collector:
-    def __init__(self, metric: Metric) -> None:
-        self._metric = metric
+class Detail(IntEnum):
+    """The kinds of series that can be dropped. The last kind is dropped first. `series_dropped` shows these names."""
 
-    def collect(self) -> list[Metric]:
-        return [self._metric]
+    METRICS = 0
+    EXPERIMENTS = 1
+    COMPARISONS = 2
+    DRIFT = 3
+    CONFUSION = 4
+    CURVES = 5
+    CLASSES = 6
+    SEGMENTS = 7
+    DRIFT_BINS = 8
+    SEGMENT_EXTRAS = 9
+    PROVISIONAL_DETAIL = 10
 
 
-@lru_cache(maxsize=LABELS_REMEMBERED)
-def _spelt(label: tuple[str, str]) -> bytes:
-    """The client library escapes a label, and takes far longer over that than over all else."""
-    metric = Metric("any", "", "gauge")
-    metric.add_sample("any", dict([label]), 0)
-    return generate_latest(_Collector(metric)).partition(b"{")[2].rpartition(b"}")[0]
+class Block(NamedTuple):
+    """Series that are kept or dropped together, so that no matrix or curve is ever half there.
+
+    Among blocks of one detail, a higher `priority` is kept first, and then a larger `size`.
+    """
+
+    detail: Detail
+    priority: int  # usually the length of the window
+    size: int  # usually the number of predictions
+    series: list[Series]
+
+
+def fit_budget(blocks: Iterable[Block], budget: int) -> tuple[list[Series], Counter[Detail]]:
+    """Returns at most `budget` series, and how many of each detail were dropped.
+
+    Once a block does not fit, all less important blocks are dropped too, even small ones that would fit.
+    """
+    kept: list[Series] = []
+    dropped: Counter[Detail] = Counter()
+    for block in sorted(blocks, key=lambda block: (block.detail, -block.priority, -block.size)):
+        defined = [series for series in block.series if series.value is not None]
+        if dropped or len(kept) + len(defined) > budget:
+            dropped[block.detail] += len(defined)
+        else:
+            kept += defined
+    return kept, dropped
 
 
 def expose(series: Iterable[Series]) -> bytes:
+    """Writes the series in Prometheus's text format, grouped by family.
+
+    The client library writes only each family's header, because it is slow to write thousands of samples.
+    """
     lines: dict[str, list[bytes]] = {}
     for family, labels, value in series:
         if value is not None:
             name = f"{PREFIX}{family.name}_total" if family.kind == "counter" else PREFIX + family.name
             if name not in lines:
-                lines[name] = [generate_latest(_Collector(Metric(PREFIX + family.name, family.help, family.kind)))]
-            braces = b"{%b}" % b",".join(map(_spelt, sorted(labels.items()))) if labels else b""
+                lines[name] = [generate_latest(_EmptyFamily(family))]
+            braces = b"{%b}" % b",".join(map(_encode_label, sorted(labels.items()))) if labels else b""
             lines[name].append(b"%b%b %a\n" % (name.encode(), braces, float(value)))
     return b"".join(chain.from_iterable(lines.values()))
+
+
+class _EmptyFamily:
+    """A collector with one family and no samples, for which the client library writes just the HELP and TYPE lines."""
+
+    def __init__(self, family: Family) -> None:
+        self._metric = Metric(PREFIX + family.name, family.help, family.kind)
+
+    def collect(self) -> list[Metric]:
+        return [self._metric]
+
+
+@lru_cache(maxsize=LABEL_CACHE_SIZE)
+def _encode_label(label: tuple[str, str]) -> bytes:
+    """Writes name="value", with the three escapes of the text format. The names are our own, and need none."""
+    name, value = label
+    escaped = value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+    return f'{name}="{escaped}"'.encode()

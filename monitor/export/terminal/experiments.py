@@ -1,4 +1,4 @@
-"""An experiment, for people."""
+"""Renders an experiment's result for a terminal: its verdict, a table for each arm, and the facts behind them."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,14 @@ from rich.console import Group, RenderableType
 
 from monitor.core.times import SECOND, about
 from monitor.experiments.results import Comparison, Result
-from monitor.export.format import UNDEFINED, displayable, interval, literal, number, table
+from monitor.export.format import UNDEFINED, day_label, displayable, interval, literal, number, table
 
-DAYS_SHOWN = 14
+MAX_DAYS = 14
 _COLOURS = {"winner": "green", "equivalent": "green", "invalid": "red"}
 
 
 def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableType]:
+    """Renders one experiment. `brief` leaves out the differences by day."""
     result = displayable(result)
     kind = "shadow deployment" if result["paired"] else "experiment"
     yield Group(
@@ -20,7 +21,7 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
         literal(
             f"{result['verdict'].capitalize()}. {result['summary']}", f"bold {_COLOURS.get(result['verdict'], '')}"
         ),
-        *map(literal, facts(result)),
+        *map(literal, experiment_facts(result)),
     )
     for arm, metrics in result["arms"].items():
         columns = [result["control"], arm, "difference", "interval", "relative", "p", "fixed p†", "verdict"]
@@ -36,36 +37,36 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
         yield table("", ["consensus", "95% interval"], rows)
     for arm, days in result["by_day"].items():
         if len(days) > 1 and not brief:
-            shown = (
-                [day["start"][:10], f"{day['n']:,}", number(day["value"]), interval(day)] for day in days[-DAYS_SHOWN:]
-            )
-            yield table(f"{arm} by day", ["cases", f"difference in {result['metrics'][0]}", "95% interval†"], shown)
+            rows = ([day_label(day), f"{day['n']:,}", number(day["value"]), interval(day)] for day in days[-MAX_DAYS:])
+            yield table(f"{arm} by day", ["cases", f"difference in {result['metrics'][0]}", "95% interval†"], rows)
     if result["warnings"]:
         yield Group(*(literal(warning["text"], "yellow") for warning in result["warnings"]))
 
 
-def _row(metric: str, found: Comparison) -> list[str]:
-    collecting = found["verdict"] == "collecting"
+def _row(metric: str, comparison: Comparison) -> list[str]:
+    """While an arm is still collecting, its sequential p-value is not shown."""
+    collecting = comparison["verdict"] == "collecting"
     return [
         metric,
-        *map(number, (found["control"], found["value"], found["difference"])),
-        interval(found),
-        UNDEFINED if found["relative"] is None else f"{found['relative']:+.1%}",
-        *(UNDEFINED if p is None else f"{p:.2g}" for p in (None if collecting else found["p"], found["fixed_p"])),
-        found["verdict"] + ", equivalent" * found["equivalent"],
+        *map(number, (comparison["control"], comparison["value"], comparison["difference"])),
+        interval(comparison),
+        UNDEFINED if comparison["relative"] is None else f"{comparison['relative']:+.1%}",
+        *(
+            UNDEFINED if p is None else f"{p:.2g}"
+            for p in (None if collecting else comparison["p"], comparison["fixed_p"])
+        ),
+        f"{comparison['verdict']}, equivalent" if comparison["equivalent"] else comparison["verdict"],
     ]
 
 
-def facts(result: Result) -> Iterator[str]:
-    traffic = result["traffic"]
-    yield (
-        "Predictions: "
-        + ", ".join(
-            f"{arm} {each['predictions']:,}" + f" from {each['units']:,} units" * (each["units"] != each["predictions"])
-            for arm, each in traffic.items()
-        )
-        + f"; {sum(each['mature'] for each in traffic.values()):,} are mature."
-    )
+def experiment_facts(result: Result) -> Iterator[str]:
+    """Yields sentences on the experiment's traffic, its sanity checks and its sensitivity. The page shows these too."""
+    arms = []
+    for arm, traffic in result["traffic"].items():
+        units = f" from {traffic['units']:,} units" if traffic["units"] != traffic["predictions"] else ""
+        arms.append(f"{arm} {traffic['predictions']:,}{units}")
+    mature = sum(traffic["mature"] for traffic in result["traffic"].values())
+    yield f"Predictions: {', '.join(arms)}; {mature:,} are mature."
     if result["strata"] > 1:
         yield f"The arms' shares changed over time, so they are compared within {result['strata']} steady periods."
     if (ratio := result["sample_ratio"]) and not ratio["mismatch"] and any(ratio["units"].values()):
@@ -75,8 +76,8 @@ def facts(result: Result) -> Iterator[str]:
     for arm, rate in (result["agreement"] or {}).items():
         if rate["value"] is not None:
             yield f"{arm} agrees with {result['control']} {rate['value']:.1%} of the time, on {rate['n']:,} ids."
-    first = result["metrics"][0]
-    detectable = [found for metrics in result["arms"].values() if (found := metrics[first]["detectable"])]
+    deciding = result["metrics"][0]
+    detectable = [size for metrics in result["arms"].values() if (size := metrics[deciding]["detectable"])]
     if detectable and result["verdict"] == "running":
         left = f" About {about(round(seconds * SECOND))} to go." if (seconds := result["seconds_left"]) else ""
-        yield f"So far it could detect a difference of {max(detectable):.2g} in {first}.{left}"
+        yield f"So far it could detect a difference of {max(detectable):.2g} in {deciding}.{left}"

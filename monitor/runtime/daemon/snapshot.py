@@ -9,13 +9,14 @@ from time import monotonic
 
 import msgspec
 
+from monitor.alerting.alert import Alert
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND, WallClock, iso
 from monitor.engine.engine import Engine, KeptReject
 from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
-from monitor.report.build import build_report
+from monitor.report.build import ModelTimes, build_report, report_times
 from monitor.report.schema import Report
 
 SHARE_OF_TIME = 0.1
@@ -33,6 +34,8 @@ class Snapshot:
     metrics: bytes
     rejects: list[KeptReject]
     settings: dict[str, ModelSettings]  # the settings that the report was built under
+    times: dict[str, ModelTimes]  # the report's times as numbers
+    alerts: dict[str, Alert]  # the report's alerts, by id
     taken: int  # by the wall clock
 
 
@@ -57,7 +60,7 @@ class Snapshots:
         self._notes = notes
         allowance = min(self._allowance + (began - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
         if self._stale and (allowance > 0 or began - self._taken_at >= self._max_age):
-            self.latest = self._isolation.run("report", lambda: self._take(self.latest.report)) or self._marked_stale()
+            self.latest = self._isolation.run("report", lambda: self._take(self.latest)) or self._marked_stale()
             self._taken_at, self._stale = monotonic(), False
             self._allowance = max(allowance, 0) - (self._taken_at - began)
 
@@ -68,15 +71,18 @@ class Snapshots:
         report = latest.report | {"notes": [note, *(old for old in latest.report["notes"] if old != note)]}
         return replace(latest, report=report, report_json=msgspec.json.encode(report))
 
-    def _take(self, previous: Report | None) -> Snapshot:
+    def _take(self, previous: Snapshot | None) -> Snapshot:
         engine = self._engine
-        report = build_report(engine, previous=previous)
+        report = build_report(engine, previous=previous.report if previous else None)
+        times = report_times(engine, report, previous.times if previous else None)
         report["notes"][:0] = self._notes
         views = {name: model.view() for name, model in engine.models.items()}
-        firing = [alert for alert in engine.alerts if alert.ended is None]
+        alerts = {alert.id: alert for alert in engine.alerts}
+        firing = [alert for alert in alerts.values() if alert.ended is None]
         silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
         isolations = {name: model.isolation for name, model in engine.models.items()}
-        exposition = expose(report_series(report, views, firing, silenced, isolations))
+        exposition = expose(report_series(report, views, firing, silenced, isolations, times))
         settings = {name: view.settings for name, view in views.items()}
         rejects = list(engine.rejects.entries)
-        return Snapshot(report, msgspec.json.encode(report), exposition, rejects, settings, self._clock.now())
+        report_json = msgspec.json.encode(report)
+        return Snapshot(report, report_json, exposition, rejects, settings, times, alerts, self._clock.now())

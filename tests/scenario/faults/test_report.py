@@ -2,9 +2,13 @@
 
 import pytest
 
+from monitor.checks.isolation import CheckIsolation
+from monitor.core.times import MINUTE, WallClock
 from monitor.export.prometheus import report
 from monitor.report import build
-from tests.running import LIMITS_ONLY, WATCHED, positives
+from monitor.runtime.daemon.snapshot import Snapshots
+from tests.driver import Driver
+from tests.running import LIMITS_ONLY, WATCHED, parse_series, positives
 from tests.scenario.faults.inside import note, scored
 from tests.services.waiting import wait_for
 
@@ -76,3 +80,22 @@ def test_a_history_query_that_fails_costs_no_commit(start_inside, monkeypatch):
     monkeypatch.setattr("monitor.report.history.QueryCursor", lambda engine, query: 1 / 0)
     assert daemon.get("/v1/history", model="good", metric="recall").status_code == 500
     assert (daemon.get("/-/ready").ok, daemon.series("failed_commits_total")) == (True, [0])
+
+
+def test_a_stale_model_keeps_the_times_of_its_figures(tmp_path, monkeypatch):
+    def clock_series():
+        return parse_series(snapshots.latest.metrics.decode())["clock_timestamp_seconds"]
+
+    with Driver(tmp_path, MODELS["bad"]) as driver:
+        driver.feed([{"id": 1, "score": 0.9, "label": 1}])
+        driver.engine.models["m"].isolation = CheckIsolation("m")
+        snapshots = Snapshots(driver.engine, WallClock())
+        before = clock_series()
+        with monkeypatch.context() as patch:
+            break_the_report_of_bad(patch)
+            driver.advance(driver.now + MINUTE)
+            snapshots.refresh(True, [])
+            assert snapshots.latest.report["models"]["m"]["failing_checks"] == ["report"]
+            assert clock_series() == before
+        snapshots.refresh(True, [])
+        assert clock_series() != before

@@ -1,4 +1,4 @@
-"""Seeded predictions of every task, as columns, and what an engine reports of them."""
+"""Draws seeded predictions of every task as columns, and gets an engine's report of them."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -57,7 +57,7 @@ DRAW = {"binary": binary, "multiclass": multiclass, "regression": regression, "r
 
 
 def rows(columns, prefix="", **shared):
-    """Each with an id of its own, given a prefix of its own."""
+    """Turns columns into events. Their ids are the prefix and the position, so each call needs its own prefix."""
     lists = [column.tolist() if isinstance(column, np.ndarray) else column for column in columns.values()]
     return [
         {"id": f"{prefix}{at}", **dict(zip(columns, row, strict=True)), **shared}
@@ -66,7 +66,7 @@ def rows(columns, prefix="", **shared):
 
 
 def serve(driver, events):
-    """Under AT_ONCE, the events are then mature."""
+    """Feeds the events and lets a minute pass, after which they are mature under the settings AT_ONCE."""
     assert driver.feed(events) == {"accepted": len(events)}
     driver.advance(driver.now + MINUTE)
 

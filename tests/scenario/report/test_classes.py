@@ -1,4 +1,4 @@
-"""Figures by class, models that send only their class, irregular predictions, clicks and business values."""
+"""Tests figures by class, models that send only their class, data warnings, clicks and business values."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Thresholds, curves, calibration and histograms."""
+"""Tests the report's thresholds, curves, calibration and histograms."""
 
 import numpy as np
 import pytest

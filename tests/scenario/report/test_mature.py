@@ -1,4 +1,4 @@
-"""The total, while some labels are still to come."""
+"""Tests the total and its mature part, while some labels are still to come."""
 
 import re
 
@@ -11,7 +11,7 @@ from tests.running import command
 SETTINGS = {"task": "binary", "bucket": "1h", "windows": ["1h"], "labels": {"wait": "7h", "absent": "negative"}}
 
 
-def test_the_mature_part_is_not_skewed_by_young_positives(tmp_path):
+def test_the_mature_part_is_not_skewed_by_immature_positives(tmp_path):
     with Driver(tmp_path, SETTINGS) as driver:
         for hour in range(10):
             predictions = [{"id": f"{hour}-{at}", "score": 0.9 if at < 20 else 0.1} for at in range(100)]

@@ -1,4 +1,4 @@
-"""Live traffic against a labelled hold-out file, and versions against each other."""
+"""Tests the comparison of live traffic with a labelled reference file, and of versions with each other."""
 
 import csv
 import json
@@ -47,7 +47,7 @@ def write(tmp_path):
 
 
 def compared(settings, *versions, live=LIVE):
-    """Each version's `offline`, and the notes."""
+    """Returns each version's `offline`, and the report's notes."""
     report = report_of(settings, [row for name in versions for row in rows(live, version=name)])
     return {name: found["offline"] for name, found in report["models"]["m"]["versions"].items()}, report["notes"]
 
@@ -196,7 +196,7 @@ def test_files_of_one_name_each_have_their_note(write):
     assert len(compared(BINARY | {"reference": reference}, "a", "b")[1]) == 2
 
 
-def test_irregular_rows_are_counted(write):
+def test_rows_with_data_warnings_are_counted(write):
     held = DRAW["multiclass"](100)
     held["probabilities"][:7] /= 2
     settings = TASKS["multiclass"] | {"reference": write(rows(held), "held.jsonl")}

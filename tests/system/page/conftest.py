@@ -12,9 +12,9 @@ def browser(chromium):
 
 @pytest.fixture
 def visit(browser):
-    """`visit(url, **options)` gives a page. The test fails if that logs an error, or asks for anything elsewhere.
+    """`visit(url, **options)` opens a page. The test fails if the page logs an error or requests any other address.
 
-    Name it after `start_daemon`, so that its pages are closed before the daemon is gone.
+    List this fixture after `start_daemon`, so that its pages are closed before the daemon is gone.
     """
     pages = []
 

@@ -1,4 +1,4 @@
-"""The page as one file, in Chromium."""
+"""Tests the standalone page, in Chromium."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.driver import START, Driver, version_of
 from tests.running import command
 from tests.scenario.checks.serving import SETTINGS, TASKS, Served, events
 from tests.scenario.experiments.trials import Trial, conversions
-from tests.system.page.looking import draw_all, drawn, history_of, saved, section
+from tests.system.page.pages import draw_all, drawn, history_of, save_page, section
 
 ODD = "</script><b>x</b><a href='/y'>\"&amp; %{x}\n"
 ODD_SHOWN = ODD.replace("\n", r"\n")
@@ -31,7 +31,7 @@ def export(folder, rows, model):
 
 @pytest.fixture(scope="module")
 def incident(tmp_path_factory):
-    """The address and the report of a replay whose last half hour is wrong in Brazil."""
+    """Returns the page's URL and the report of a replay whose last half hour is wrong in Brazil."""
     folder, random = tmp_path_factory.mktemp("incident"), np.random.default_rng(0)
     rows = events(random, 9000) + events(random, 1800, change=break_brazil)
     rows = [row | {"ts": START + at * 3 * HOUR // len(rows)} for at, row in enumerate(rows)]
@@ -74,7 +74,7 @@ def test_it_follows_the_theme_and_fits_a_phone(visit, incident):
 def test_each_task_is_drawn(visit, tmp_path, task, metric, charts):
     with Served(tmp_path, task, labels={"mature_after": "10m"}) as served:
         served.serve(90 * MINUTE, size=150)
-        page = visit(saved(served))
+        page = visit(save_page(served))
     expect(page.locator("h1")).to_have_text("No alert is firing")
     assert draw_all(page) == charts
     texts = history_of(page, metric).evaluate("plot => plot.data.at(-1).hovertext")
@@ -89,19 +89,19 @@ def test_models_with_no_task_no_labels_and_no_data_by_keyboard(visit, tmp_path):
             rows = [row | {"label": None} for row in events(np.random.default_rng(driver.now), 100)]
             driver.feed([row | {"model": name} for row in rows for name in ("plain", "waiting")])
             driver.advance(driver.now + 5 * MINUTE)
-        page = visit(saved(driver))
+        page = visit(save_page(driver))
     expect(page.locator("h1")).to_have_text("No alert is firing, but not everything can be judged")
     expect(page.locator(".models .pill")).to_have_text(["No labels", "No data", "No alert"])
     expect(section(page, "evaluation")).to_contain_text("No prediction has a label yet.")
     for _ in range(8):
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
-    expect(page.locator(".pane:visible h2")).to_have_text("plain no task")
-    expect(page.locator(".pane:visible h2")).to_be_focused()
+    expect(page.locator(".panel:visible h2")).to_have_text("plain no task")
+    expect(page.locator(".panel:visible h2")).to_be_focused()
     assert draw_all(page) == 4
     page.get_by_role("navigation", name="Models").get_by_text("empty").press("Enter")
     page.reload()
-    expect(page.locator(".pane:visible")).to_contain_text("No predictions yet.")
+    expect(page.locator(".panel:visible")).to_contain_text("No predictions yet.")
 
 
 def test_a_replay_without_times_gives_no_all_clear(visit, tmp_path):
@@ -118,7 +118,7 @@ def test_an_experiment(visit, tmp_path):
         for day in range(3):
             rows = conversions(np.random.default_rng(day), 3000, {"a": 0.2, "b": 0.3}, kept=[0.5, 0.5])
             trial.hour(rows, length=DAY)
-        page, sale = visit(saved(trial)), trial.compared()
+        page, sale = visit(save_page(trial)), trial.compared()
     card = page.locator(".experiment")
     expect(card.locator(".pill")).to_have_text(["Winner: b", "better", "undecided"])
     expect(card.locator("tbody tr").first).to_contain_text(f"+{number(sale['low'])} to +{number(sale['high'])}")
@@ -143,9 +143,9 @@ def test_users_text_stays_text(visit, tmp_path):
             extra = {"features": {name: "<b>x</b>\n&lt;"}}
             driver.feed([row | each | extra | {"id": f"{driver.now} {at}"} for at, each in enumerate(own)])
             driver.advance(driver.now + 5 * MINUTE)
-        page = visit(saved(driver))
+        page = visit(save_page(driver))
     draw_all(page)
-    places = {"v": ".pane h2", "s": ".alert summary", "c": ".matrix >> nth=0", "a": ".experiment thead"}
+    places = {"v": ".panel h2", "s": ".alert summary", "c": ".matrix >> nth=0", "a": ".experiment thead"}
     for mark, place in places.items():
         expect(page.locator(place)).to_contain_text(ODD_SHOWN + mark)
     expect(section(page, "drift").locator("tbody")).to_contain_text(name)
@@ -164,7 +164,7 @@ def test_long_tables_start_short_and_count_what_they_leave_out(visit, tmp_path):
             [{"id": at, "label": classes[at % 1000], "prediction": c, "shop": at % 320} for at, c in enumerate(served)]
         )
         driver.advance(driver.now + 5 * MINUTE)
-        page = visit(saved(driver))
+        page = visit(save_page(driver))
     segments = section(page, "segments")
     expect(segments.locator("tbody th:visible").first).to_have_text("7")
     expect(segments.locator("tbody tr:visible")).to_have_count(10)

@@ -1,9 +1,9 @@
-"""The page of a daemon whose token guards reading too."""
+"""Tests the page of a daemon that needs its token for reading too."""
 
 from playwright.sync_api import expect
 
 from tests.running import WATCHED, positives
-from tests.system.page.looking import draw_all
+from tests.system.page.pages import draw_all
 
 
 def test_the_token_as_a_password_opens_the_page_and_keeps_it_fresh(start_daemon, visit):

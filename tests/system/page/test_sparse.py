@@ -1,4 +1,4 @@
-"""Models with little to show still get a page, at each stage of their life."""
+"""Tests that a model with little data still gets a page that says what is missing, before and after its traffic."""
 
 import json
 
@@ -8,7 +8,7 @@ from monitor.core.times import MINUTE
 from monitor.export.page.render import live_page, standalone_page
 from tests.driver import MODEL, Driver
 from tests.scenario.checks.serving import SETTINGS, TASKS
-from tests.system.page.looking import contents_of
+from tests.system.page.pages import contents_of
 
 SHADOW = {"experiments": {"e": {"control": "a", "metrics": ["accuracy"], "paired": True}}}
 CASES = {
@@ -25,15 +25,15 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_page_says_what_is_lacking(tmp_path, case):
-    model, row, said = CASES[case]
+    model, row, expected = CASES[case]
     if "reference" in model:
         (tmp_path / "held.jsonl").write_text(json.dumps(row))
         model = model | {"reference": tmp_path / "held.jsonl"}
     with Driver(tmp_path, SETTINGS | {"baseline": "30m"} | model) as driver:
         for step in range(10):
-            assert "<h1>" in live_page(contents_of(driver), MODEL, "gone", everything=False)
+            assert "<h1>" in live_page(contents_of(driver), MODEL, "gone", all_time=False)
             driver.feed([row | {"id": f"{step} {at}", "version": version} for at in range(40) for version in "ab"])
             driver.advance(driver.now + 5 * MINUTE)
-        assert said in live_page(contents_of(driver), MODEL, "a", everything=False)
+        assert expected in live_page(contents_of(driver), MODEL, "a", all_time=False)
         driver.advance(driver.now + 600 * MINUTE)
         assert "NoPredictions" in standalone_page(contents_of(driver))

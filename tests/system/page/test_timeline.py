@@ -1,19 +1,19 @@
-"""The history that the page draws."""
+"""Tests the timeline that the page's charts are drawn from."""
 
 import pytest
 
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.export.page.contents import replay_contents
-from monitor.export.page.formats import instant
-from monitor.export.page.pane import Pane
+from monitor.export.page.panel import VersionPanel
+from monitor.ingest.timestamps import parse_timestamp
 from monitor.report.history import ChartCursor, read_timeline
 from monitor.runtime.replay.run import ReplayCallbacks, replay
 from tests import data
 from tests.driver import MODEL, START, alike, version_of
 from tests.scenario.checks.serving import Served, flip
 from tests.scenario.report.samples import ask
-from tests.system.page.looking import contents_of
+from tests.system.page.pages import contents_of
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_recent_history_is_read_in_slices_while_events_go_on(served):
     assert sum(step.predictions for step in cursor.timeline.tracks["default", None].values()) == 30 * 20
 
 
-def test_a_stray_prediction_does_not_squeeze_the_rest(served):
+def test_an_early_outlier_does_not_squeeze_the_rest(served):
     served.feed([{"id": "trial", "score": 0.5, "ts": START - 60 * DAY}])
     served.serve(HOUR)
     timeline = read_timeline(served.engine, MODEL, [])
@@ -58,13 +58,15 @@ def test_a_stray_prediction_does_not_squeeze_the_rest(served):
 
 
 def test_a_replay_draws_all_its_years_and_reports_the_same():
-    models, files, found = {MODEL: ModelSettings(task="regression")}, [data.path("bike.csv.gz")], []
+    models, files, pages = {MODEL: ModelSettings(task="regression")}, [data.path("bike.csv.gz")], []
     report = replay(
-        models, files, callbacks=ReplayCallbacks(finished=lambda *both: found.append(replay_contents(*both, ["bike"])))
+        models,
+        files,
+        callbacks=ReplayCallbacks(finished=lambda *both: pages.append(replay_contents(*both, ["bike"]))),
     )
-    timeline = found[0].timelines[MODEL]
+    timeline = pages[0].timelines[MODEL]
     drawn = sum(step.predictions for step in timeline.tracks["default", None].values())
-    assert timeline.spans[0][0] < instant("2012-01-01") < timeline.spans[-1][1] - 300 * DAY
+    assert timeline.spans[0][0] < parse_timestamp("2012-01-01") < timeline.spans[-1][1] - 300 * DAY
     assert drawn == version_of(report)["total"]["predictions"]
     plain = replay(models, files)
     assert report["models"] == alike(plain["models"])
@@ -74,7 +76,7 @@ def test_a_replay_draws_all_its_years_and_reports_the_same():
 def test_a_step_with_a_handful_of_labels_is_kept_off_the_line(served):
     served.serve(20 * MINUTE)
     served.serve(5 * MINUTE, flip(1), size=5)
-    figure = Pane(contents_of(served), MODEL, "default").history.of_metric("accuracy", None)
+    figure = VersionPanel(contents_of(served), MODEL, "default").history.metric_chart("accuracy", None)
     *_, line, _, points = figure["data"]
     assert [value is None for value in line["y"]] == [False] * 4 + [True]
     assert points["marker"]["symbol"][-1] == "circle-open"

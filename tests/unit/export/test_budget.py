@@ -1,4 +1,4 @@
-"""The budget of series, what Prometheus makes of them, and the evaluation in a terminal."""
+"""Tests the budget of Prometheus series, the validity of their exposition, and the terminal's tables."""
 
 import json
 import re
@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from monitor.export.prometheus.budget import expected_series
-from monitor.export.prometheus.report import report_series
+from monitor.export.prometheus.report import expected_series, report_series
 from monitor.export.prometheus.series import PREFIX, expose
 from tests.driver import Driver, printed
 from tests.running import command, parse_series
@@ -23,7 +22,7 @@ MANY = [f"c{at}" for at in range(1000)]
 
 
 class Scrapes:
-    """One state of an engine, under any budget."""
+    """Scrapes one state of an engine under any `max_series`."""
 
     def __init__(self, driver):
         self.report, self.view = driver.report(), driver.engine.models["m"].view()
@@ -35,7 +34,7 @@ class Scrapes:
         return expose(report_series(self.report, {"m": replace(self.view, settings=settings)}, self.firing))
 
     def series(self, budget=None):
-        """The model's series as (name, labels), with the numbers that it says it dropped."""
+        """Returns the model's series as (name, labels), and how many of each detail it says it dropped."""
         parsed = self._parse(self.text(budget).decode())
         found = [(name, labels) for name, of in parsed.items() for labels, _ in of if "model" in labels]
         assert len({(name, *sorted(labels.items())) for name, labels in found}) == len(found)
@@ -62,7 +61,7 @@ def served(folder, settings, events):
 
 
 def with_everything(folder, task, held="held.jsonl", text=""):
-    """The settings and events of a model with two versions, segments, a value, limits and a reference with folds."""
+    """Returns settings and events for a model with two versions, segments, a value, limits and a reference."""
 
     def drawn(seed, **others):
         shops = np.array([f"{text}big", f"{text}big", f"{text}small"] * 200)
@@ -96,7 +95,7 @@ def test_a_large_model_stays_within_the_default_budget(tmp_path, model):
 
 
 def detail_of(name, labels):
-    """By the documented table."""
+    """Classifies a series by the manual's table of details."""
     if labels.get("basis") == "provisional" and re.match(
         "segment_|class_|threshold|curve|best|dist|calibration_[mpc]", name
     ):

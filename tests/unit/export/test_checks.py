@@ -1,12 +1,11 @@
-"""Baselines, estimates and drift in Prometheus and in the terminal."""
+"""Tests baselines, estimates and drift in Prometheus and in the terminal."""
 
 import subprocess
 
 import pytest
 
 from monitor.core.times import MINUTE
-from monitor.export.prometheus.budget import expected_series
-from monitor.export.prometheus.report import report_series
+from monitor.export.prometheus.report import expected_series, report_series
 from monitor.export.prometheus.series import expose
 from tests.driver import printed
 from tests.running import parse_series

@@ -1,4 +1,4 @@
-"""The terminal, the page and Prometheus lead with no figure that is known to mislead."""
+"""Tests that the terminal, the page and Prometheus lead with no figure that is known to mislead."""
 
 import re
 
@@ -13,12 +13,12 @@ from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from tests.driver import MODEL, START, Driver, printed
 from tests.running import parse_series
-from tests.system.page.looking import contents_of
+from tests.system.page.pages import contents_of
 
 CHARGEBACKS = {"task": "binary", "bucket": "1h", "windows": ["1h", "1d"], "segments": ["country"]}
 CHARGEBACKS |= {"labels": {"wait": "7h", "absent": "negative"}}
 FRAUDS = {"BR": 5, "DE": 15}
-"""Of the 20 payments that are flagged in each hour."""
+"""How many of each country's 20 flagged payments an hour are fraud."""
 
 
 def section(page, start):
@@ -27,7 +27,7 @@ def section(page, start):
 
 @pytest.fixture(scope="module")
 def chargebacks(tmp_path_factory):
-    """Ten hours of traffic. The young flagged payments have no label yet unless they were fraud."""
+    """Feeds ten hours. A flagged payment that is not yet mature has a label only if it was fraud."""
     with Driver(tmp_path_factory.mktemp("state"), CHARGEBACKS) as driver:
         for hour in range(10):
             for country, frauds in FRAUDS.items():
@@ -59,7 +59,7 @@ def test_the_page_gives_each_segment_its_mature_precision(chargebacks, is_replay
 def test_a_model_whose_report_fails_is_not_shown_as_one_without_data(chargebacks):
     contents = contents_of(chargebacks)
     contents.report["models"][MODEL] |= {"versions": {}, "failing_checks": ["report"]}
-    assert [each.word for each in model_statuses(contents)] == ["Check failing"]
+    assert [each.label for each in model_statuses(contents)] == ["Check failing"]
 
 
 @pytest.fixture(scope="module", params=[0.5, 0.6], ids=["valid", "invalid"])
@@ -99,7 +99,7 @@ def test_the_report_has_a_verdict_on_each_metric_only_in_a_valid_experiment(tria
 
 
 def test_the_page_tests_only_a_valid_experiment(trial):
-    html = section(live_page(contents_of(trial), MODEL, None, everything=False), '<section id="experiments">')
+    html = section(live_page(contents_of(trial), MODEL, None, all_time=False), '<section id="experiments">')
     assert set(re.findall(r'class="(?:pill|whisker) (better|worse)', html)) == (
         {"better", "worse"} if trial.is_valid else set()
     )
@@ -107,7 +107,7 @@ def test_the_page_tests_only_a_valid_experiment(trial):
 
 
 def test_the_versions_of_an_invalid_experiment_are_not_ranked(trial):
-    for shown in (printed(trial.report(), width=200), live_page(contents_of(trial), MODEL, None, everything=False)):
+    for shown in (printed(trial.report(), width=200), live_page(contents_of(trial), MODEL, None, all_time=False)):
         assert ("gap to the first" in shown.lower()) == trial.is_valid
 
 

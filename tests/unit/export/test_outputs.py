@@ -1,4 +1,4 @@
-"""What an engine's state looks like to Prometheus and in a terminal."""
+"""Tests what an engine's state looks like to Prometheus and in a terminal."""
 
 import re
 

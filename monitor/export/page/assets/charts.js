@@ -1,19 +1,22 @@
-// Draws each .chart from its data-figure, once it is near the screen, and again when it or the theme changes.
+// Draws each .chart element with Plotly, from the JSON in its data-figure attribute. A chart is drawn once it is near the
+// screen, and again when its data, its width or the theme changes. page.js calls Charts.update() after each change.
 const Charts = (() => {
   const dark = matchMedia("(prefers-color-scheme: dark)");
-  const byFinger = matchMedia("(pointer: coarse)").matches;
-  const known = new Map();
+  const isTouch = matchMedia("(pointer: coarse)").matches;
+  const states = new Map();
 
-  function coloured(json) {
+  // Parses JSON, and replaces each colour, which is the name of a CSS variable, with its value in the current theme.
+  function parseWithColours(json) {
     const style = getComputedStyle(document.documentElement);
-    const look = (name) => style.getPropertyValue(name).trim();
+    const resolve = (name) => style.getPropertyValue(name).trim();
     return JSON.parse(json, (key, value) =>
-      key.endsWith("color") ? (Array.isArray(value) ? value.map(look) : look(value)) : value);
+      key.endsWith("color") ? (Array.isArray(value) ? value.map(resolve) : resolve(value)) : value);
   }
 
+  // Adds the page's style to a chart's layout. Zooming is off on a touch screen, where dragging should scroll.
   function themed(layout, chart) {
     const axis = { gridcolor: "--rule", zeroline: false, ticklabelstandoff: 3, automargin: true, fixedrange: true };
-    const { axis: shared, ...rest } = coloured(JSON.stringify({
+    const { axis: shared, ...rest } = parseWithColours(JSON.stringify({
       font: { size: 11, color: "--muted", family: getComputedStyle(document.body).fontFamily },
       hoverlabel: { bgcolor: "--card", bordercolor: "--faint", font: { color: "--text" } },
       paper_bgcolor: "--card",
@@ -24,54 +27,56 @@ const Charts = (() => {
     return {
       ...rest,
       ...layout,
-      xaxis: { ...merged(layout.xaxis), ...(byFinger && { fixedrange: true }) },
+      xaxis: { ...merged(layout.xaxis), ...(isTouch && { fixedrange: true }) },
       yaxis: merged(layout.yaxis),
       width: chart.clientWidth,
       height: chart.clientHeight,
       margin: { l: 42, r: 8, t: 8, b: 24 },
       showlegend: false,
-      dragmode: byFinger ? false : "zoom",
+      dragmode: isTouch ? false : "zoom",
+      // Plotly keeps the user's zoom for as long as this value stays the same.
       uirevision: location.search.includes("span=all") ? "all" : "recent",
     };
   }
 
   function draw(chart) {
-    const state = known.get(chart);
+    const state = states.get(chart);
     const wanted = [chart.dataset.figure, chart.clientWidth, dark.matches].join();
     if (!chart.clientWidth || state.drawn === wanted) return;
     state.drawn = wanted;
-    // Plotly gets an element of its own, whose attributes no refresh touches.
+    // Plotly draws into a child element, because a refresh resets the attributes of the chart itself.
     const plot = chart.firstElementChild ?? chart.appendChild(document.createElement("div"));
-    const { data, layout } = coloured(chart.dataset.figure);
+    const { data, layout } = parseWithColours(chart.dataset.figure);
     Plotly.react(plot, data, themed(layout, chart), { displayModeBar: false, doubleClick: "reset" });
   }
 
   function drawNear() {
-    for (const [chart, state] of known) if (state.near) draw(chart);
+    for (const [chart, state] of states) if (state.near) draw(chart);
   }
 
-  const nearness = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) if (known.has(target)) known.get(target).near = isIntersecting;
+  const observer = new IntersectionObserver((entries) => {
+    for (const { target, isIntersecting } of entries) if (states.has(target)) states.get(target).near = isIntersecting;
     drawNear();
   }, { rootMargin: "400px" });
 
+  // Forgets the charts that have left the document, and starts to observe the new ones.
   function update() {
-    for (const chart of known.keys()) {
+    for (const chart of states.keys()) {
       if (chart.isConnected) continue;
-      known.delete(chart);
-      nearness.unobserve(chart);
+      states.delete(chart);
+      observer.unobserve(chart);
       if (chart.firstElementChild) Plotly.purge(chart.firstElementChild);
     }
     for (const chart of document.querySelectorAll(".chart")) {
-      if (known.has(chart)) continue;
-      known.set(chart, {});
-      nearness.observe(chart);
+      if (states.has(chart)) continue;
+      states.set(chart, {});
+      observer.observe(chart);
     }
     drawNear();
   }
 
   dark.addEventListener("change", drawNear);
   addEventListener("resize", drawNear);
-  addEventListener("beforeprint", () => [...known.keys()].forEach(draw));
+  addEventListener("beforeprint", () => [...states.keys()].forEach(draw));
   return { update };
 })();

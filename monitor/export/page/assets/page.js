@@ -1,18 +1,21 @@
-// Shows the chosen model, and keeps a live page up to date.
+// Shows the model that the address names, and keeps a live page up to date.
+// A live page fetches itself again and merges the answer into the document. A standalone page holds every panel, and
+// hides all but one.
 (() => {
   const REFRESH_MS = 3000;
   const HIDDEN_REFRESH_MS = 30000;
-  const PATIENCE_MS = 8000;
-  const READERS_OWN = ["open", "checked"];
+  const TIMEOUT_MS = 8000;
+  // The user changes these attributes, so a refresh leaves them alone.
+  const USER_ATTRIBUTES = ["open", "checked"];
   const live = document.documentElement.dataset.mode === "live";
   const byId = (id) => document.getElementById(id);
-  const shownPane = () => document.querySelector(".pane:not([hidden])");
-  let timer, asked = 0, paused = false;
+  const shownPanel = () => document.querySelector(".panel:not([hidden])");
+  let timer, latestRequest = 0, paused = false;
 
-  const alike = (old, fresh) =>
+  const isSameNode = (old, fresh) =>
     old.nodeName === fresh.nodeName && old.id === fresh.id && (old.id || old.className === fresh.className);
 
-  // Changes only what differs, so that scroll, focus, selection and what is open stay as they are.
+  // Makes `old` equal to `fresh` by changing only what differs, so that scrolling, focus and selection are kept.
   function morph(old, fresh) {
     if (!(old instanceof Element)) {
       if (old.data !== fresh.data) old.data = fresh.data;
@@ -20,29 +23,31 @@
     }
     for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
       const value = fresh.getAttribute(name);
-      if (READERS_OWN.includes(name) || value === old.getAttribute(name)) continue;
+      if (USER_ATTRIBUTES.includes(name) || value === old.getAttribute(name)) continue;
       if (value === null) old.removeAttribute(name);
       else old.setAttribute(name, value);
     }
+    // Plotly owns a chart's children.
     if (old.matches(".chart")) return;
-    const spare = [...old.childNodes];
+    const unmatched = [...old.childNodes];
     const wanted = [...fresh.childNodes].map((node) => {
-      const at = spare.findIndex((each) => alike(each, node));
+      const at = unmatched.findIndex((candidate) => isSameNode(candidate, node));
       if (at < 0) return node;
-      morph(spare[at], node);
-      return spare.splice(at, 1)[0];
+      morph(unmatched[at], node);
+      return unmatched.splice(at, 1)[0];
     });
-    spare.forEach((node) => node.remove());
+    unmatched.forEach((node) => node.remove());
     let next = old.firstChild;
     for (const node of wanted) {
-      // Text gives way, since an element that is moved loses its focus and its scroll.
+      // Skip text nodes rather than move an element, since a moved element loses its focus and its scroll position.
       while (next instanceof Text && node instanceof Element && node.parentNode === old) next = next.nextSibling;
       if (node === next) next = next.nextSibling;
       else old.insertBefore(node, next);
     }
   }
 
-  function settle() {
+  // Gives the tab's icon the colour of the status light, and draws the charts.
+  function updateGraphics() {
     const colour = getComputedStyle(byId("light")).color;
     const dot = `<circle cx="1" cy="1" r=".8" fill="${colour}"/>`;
     const icon = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 2 2">${dot}</svg>`;
@@ -51,21 +56,24 @@
     Charts.update();
   }
 
+  // Shows a banner and greys out the page. An empty text removes the banner.
   function warn(text) {
     if (byId("offline").textContent !== text) byId("offline").textContent = text;
     byId("offline").hidden = !text;
     document.body.classList.toggle("stale", Boolean(text));
   }
 
-  // Until one is chosen, the page shows the model that is worst off, but it never swaps one that is being read.
-  function question() {
+  // Returns the query string to fetch. Without a chosen model, the daemon shows the one with the worst status.
+  // Once the user has scrolled or moved the focus into the panel, its model stays.
+  function queryString() {
     if (location.search) return location.search;
-    return scrollY > 0 || shownPane().contains(document.activeElement) ? `?${shownPane().dataset.model}` : "";
+    return scrollY > 0 || shownPanel().contains(document.activeElement) ? `?${shownPanel().dataset.model}` : "";
   }
 
-  async function answer() {
+  // Returns the new page as a document, or null if the daemon gives none.
+  async function fetchPage() {
     try {
-      const reply = await fetch(location.pathname + question(), { signal: AbortSignal.timeout(PATIENCE_MS) });
+      const reply = await fetch(location.pathname + queryString(), { signal: AbortSignal.timeout(TIMEOUT_MS) });
       const page = new DOMParser().parseFromString(await reply.text(), "text/html");
       return reply.ok && page.getElementById("headline") ? page : null;
     } catch {
@@ -73,8 +81,8 @@
     }
   }
 
-  function adopt(page) {
-    // A daemon that was upgraded has other scripts.
+  function mergePage(page) {
+    // An upgraded daemon has other scripts, which only a reload brings in.
     if (page.documentElement.dataset.assets !== document.documentElement.dataset.assets) location.reload();
     const focused = document.activeElement.id;
     if (page.title !== document.title) byId("announcer").textContent = page.querySelector("h1").textContent;
@@ -85,21 +93,21 @@
 
   async function refresh() {
     clearTimeout(timer);
-    const mine = ++asked, page = await answer();
-    if (mine !== asked) return;
-    if (page) adopt(page);
+    const request = ++latestRequest, page = await fetchPage();
+    if (request !== latestRequest) return; // A newer request has overtaken this one.
+    if (page) mergePage(page);
     else document.title = "No answer · model-monitor";
     const age = `These figures are from ${byId("taken").textContent} UTC.`;
     warn(!page ? `The daemon does not answer. ${age}` : paused ? `Refreshing is paused. ${age}` : "");
-    settle();
+    updateGraphics();
     if (!paused) timer = setTimeout(refresh, document.hidden ? HIDDEN_REFRESH_MS : REFRESH_MS);
   }
 
   function showChosen() {
-    const panes = [...document.querySelectorAll(".pane")];
-    const chosen = panes.find((pane) => pane.dataset.answers.split(" ").includes(location.search.slice(1))) ?? panes[0];
-    for (const pane of panes) pane.hidden = pane !== chosen;
-    settle();
+    const panels = [...document.querySelectorAll(".panel")];
+    const chosen = panels.find((panel) => panel.dataset.queries.split(" ").includes(location.search.slice(1))) ?? panels[0];
+    for (const panel of panels) panel.hidden = panel !== chosen;
+    updateGraphics();
   }
 
   const show = live ? refresh : showChosen;
@@ -112,12 +120,12 @@
     try {
       history.pushState(null, "", search);
     } catch {
-      // Some browsers let a file change no part of its address. Loading it anew comes to the same.
+      // Some browsers forbid pushState on a local file. Loading the new address has the same effect.
       return location.assign(link.href);
     }
     await show();
     if (hash) {
-      shownPane().querySelector("h2").focus({ preventScroll: true });
+      shownPanel().querySelector("h2").focus({ preventScroll: true });
       byId("model").scrollIntoView();
     }
   });
@@ -132,7 +140,7 @@
       refresh();
     });
     timer = setTimeout(refresh, REFRESH_MS);
-    settle();
+    updateGraphics();
   } else {
     showChosen();
   }

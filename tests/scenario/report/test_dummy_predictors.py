@@ -1,4 +1,4 @@
-"""What predictors that ignore their input would score, and saying when a model does no better."""
+"""Tests the scores of dummy predictors, which ignore their input, and the note on a model that does no better."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ rng = np.random.default_rng(0)
 
 
 def fitted(dummy, label, size=None):
-    """The estimator, and input for it."""
+    """Returns the fitted estimator, and input for it."""
     return dummy.fit(np.zeros((len(label), 1)), label), np.zeros((size or len(label), 1))
 
 
@@ -52,7 +52,7 @@ def test_constant_binary_predictors(positives):
     assert_agrees(trivial["random"], oracles.binary(label, [label.mean()] * 100), OF_SCORES, abs=1e-9)
 
 
-def test_each_metric_has_the_mark_that_is_hardest_to_beat():
+def test_each_metric_has_the_dummy_that_is_hardest_to_beat():
     label, score = binary(1000).values()
     metrics = total_of(TASKS["binary"], label=label, score=score)["metrics"]
     rate, served = label.mean(), np.mean(score >= 0.5)
@@ -85,7 +85,7 @@ def test_multiclass_predictors_equal_the_dummy_classifiers(counts):
 
 
 def constants(label):
-    """What the report says of each constant predictor, with what the dummy regressor scores."""
+    """Pairs the report's scores of each constant predictor with those of scikit-learn's dummy regressor."""
     trivial = total_of(TASKS["regression"], label=label, prediction=label + 1)["trivial"]
     for name, found in trivial.items():
         dummy, inputs = fitted(DummyRegressor(strategy=name), label)
@@ -143,7 +143,7 @@ def test_labels_that_the_bins_cannot_tell_apart_get_only_what_is_exact(label):
         ("regression", "the mean"),
     ],
 )
-def test_a_useless_version_is_told_so_and_a_good_one_is_not(task, words):
+def test_a_useless_version_gets_a_note_and_a_good_one_does_not(task, words):
     useless, good = rows(DRAW[task](1000, skill=0), "u", version="useless"), rows(DRAW[task](1000), version="good")
     (note,) = unbeaten(report_of(TASKS[task], useless + good))
     assert note.startswith("m: version useless does not beat ")
@@ -169,7 +169,7 @@ def test_a_perfect_model_gets_no_note(task, label):
     assert report_of(TASKS[task], rows({"label": label, output: served}))["notes"] == []
 
 
-def test_a_mark_that_nothing_could_beat_gets_no_note():
+def test_a_dummy_that_nothing_could_beat_gets_no_note():
     only_positives = {"label": [1] * 100, "score": [0.9] * 90 + [0.1] * 10}
     assert unbeaten(report_of(TASKS["binary"], rows(only_positives))) == []
     label, probabilities = multiclass(1000, classes=CLASSES[:2]).values()
@@ -196,7 +196,7 @@ def test_only_mature_data_is_judged(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["ranking", "values"])
-def test_rankings_and_values_have_no_mark(task):
+def test_rankings_and_values_have_no_dummy(task):
     total = total_of(TASKS[task], **DRAW[task](50))
     assert total["trivial"] == {}
     assert not any("trivial" in figure for figure in total["metrics"].values())

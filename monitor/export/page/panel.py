@@ -1,0 +1,201 @@
+"""Prepares the panel that shows one version of one model in detail, and orders the rows of its tables.
+
+`panel.html` and the templates that it includes read a `VersionPanel`. The choices are made here, so that the templates
+only lay things out.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+
+from monitor.config.model import ModelSettings
+from monitor.export.format import displayable_ranking
+from monitor.export.page.charts import Scale, fit_scale
+from monitor.export.page.contents import PageContents, Period, VersionPeriods
+from monitor.export.page.formats import element_id
+from monitor.export.page.history import HistoryCharts
+from monitor.report.build import ModelTimes
+from monitor.report.comparisons import featured_metrics
+from monitor.report.schema import ClassFigures, DriftReport, ModelReport, Summary, VersionRanking, VersionReport
+from monitor.tasks.base import Task
+from monitor.tasks.metric import Better
+
+MAX_SEGMENT_METRICS = 4
+
+
+@dataclass(frozen=True)
+class MetricDescription:
+    better: Better | None
+    help: str
+
+
+@dataclass(frozen=True)
+class SegmentRow:
+    value: str
+    summary: Summary
+    alerting: bool
+
+
+@dataclass(frozen=True)
+class VersionPanel:
+    """One version of the model `name`. Without a version, only the properties of the model may be read."""
+
+    contents: PageContents
+    name: str
+    version: str | None  # None for a model with no predictions
+
+    @property
+    def id(self) -> str:
+        return element_id(self.name, self.version)
+
+    @property
+    def model(self) -> ModelReport:
+        return self.contents.report["models"][self.name]
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self.contents.settings[self.name]
+
+    @property
+    def task(self) -> Task:
+        return self.settings.ml_task
+
+    @property
+    def times(self) -> ModelTimes:
+        return self.contents.times[self.name]
+
+    @cached_property
+    def versions(self) -> list[str]:
+        return self.contents.versions_by_interest(self.name)
+
+    @property
+    def ranking(self) -> VersionRanking | None:
+        return displayable_ranking(self.contents.report, self.name)
+
+    @cached_property
+    def descriptions(self) -> dict[str, MetricDescription]:
+        """The good direction and the help text of each metric."""
+        descriptions = {metric.name: MetricDescription(metric.better, metric.help) for metric in self.task.metrics}
+        for name, value in self.settings.values.items():
+            descriptions[name] = MetricDescription(value.better, "Mean of this business value per prediction")
+        return descriptions
+
+    @property
+    def version_report(self) -> VersionReport:
+        return self.model["versions"][self.version or ""]
+
+    @cached_property
+    def periods(self) -> VersionPeriods:
+        return VersionPeriods(self.version_report, self.times)
+
+    @cached_property
+    def main_metric(self) -> str | None:
+        """The first featured metric that this version has a value for, or else any other that it has a value for.
+
+        A classifier that sends no scores, for example, has no AUC. This is None for a model without metrics.
+        """
+        figures = self.version_report["total"]["metrics"]
+        names = [*featured_metrics(self.settings), *figures]
+        return next((name for name in names if figures[name]["value"] is not None), next(iter(names), None))
+
+    @cached_property
+    def featured(self) -> list[str]:
+        """The metrics to show first, starting with the main one."""
+        return list(dict.fromkeys([self.main_metric, *featured_metrics(self.settings)])) if self.main_metric else []
+
+    @cached_property
+    def latest(self) -> Period:
+        return self.periods.latest(self.main_metric)
+
+    def baseline(self, metric: str) -> float | None:
+        """Returns what the baseline expects of the metric in the latest period, if the metric is watched."""
+        watched = self.version_report["watched"].get(self.latest.window or "", {}).get(metric)
+        return watched["baseline"] if watched else None
+
+    @cached_property
+    def history(self) -> HistoryCharts | None:
+        """The charts over time, or None while the model's history has not been read."""
+        if (timeline := self.contents.timelines.get(self.name)) is None:
+            return None
+        model_alerts = (alert for alert in self.contents.alerts.values() if alert.model == self.name)
+        alerts = [alert for alert in model_alerts if alert.key.version in (None, self.version)]
+        has_outcomes = bool(self.main_metric)
+        return HistoryCharts(timeline, self.version or "", self.versions, alerts, self.settings.alerts, has_outcomes)
+
+    @property
+    def metric_periods(self) -> list[Period]:
+        """The columns of the table of metrics: the windows, one provisional window if it differs, and all time."""
+        periods = self.periods.windows()
+        if self.version_report["windows"] and self.times.window_end("mature") != self.times.now:
+            window = self.latest.window or next(iter(self.version_report["provisional"]))
+            periods.append(self.periods.provisional_window(window))
+        return [*periods, self.periods.overall()]
+
+    @property
+    def evaluation_periods(self) -> list[Period]:
+        """The periods that the confusion matrix and the curves can be shown for."""
+        return [period for period in self._period_tabs() if period.summary["labelled"]]
+
+    @property
+    def segment_periods(self) -> list[Period]:
+        return [period for period in self._period_tabs() if period.summary["predictions"]]
+
+    def _period_tabs(self) -> list[Period]:
+        """Returns the latest period and all time. A daemon's page opens on the former, and a replay's on the latter."""
+        overall = self.periods.overall()
+        if self.latest.window is None:
+            return [overall]
+        return [overall, self.latest] if self.contents.is_replay else [self.latest, overall]
+
+    @property
+    def segment_metrics(self) -> list[str]:
+        return self.featured[:MAX_SEGMENT_METRICS]
+
+    def segment_rows(self, field: str, period: Period) -> list[SegmentRow]:
+        """Returns a field's values: those with a firing alert, then the worst in the main metric, then the largest."""
+        firing = self.contents.problem_alerts(self.name, firing=True)
+        alerting = {(alert["segment"] or {}).get(field) for alert in firing if alert["version"] == self.version}
+        rows = [
+            SegmentRow(value, period.segment_summary(segment), value in alerting)
+            for value, segment in self.version_report["segments"][field].items()
+        ]
+        return sorted(
+            (row for row in rows if row.summary["predictions"] or row.alerting),
+            key=lambda row: (not row.alerting, self._best_case(row.summary), -row.summary["predictions"]),
+        )
+
+    def _best_case(self, summary: Summary) -> float:
+        """Returns the good end of the main metric's interval, signed so that lower is worse, or infinity if unknown.
+
+        Ordering by that end keeps a handful of unlucky cases from the top of the table.
+        """
+        if not self.main_metric or not (better := self.descriptions[self.main_metric].better):
+            return inf
+        figure = summary["metrics"][self.main_metric]
+        if better == "higher":
+            return inf if figure["high"] is None else figure["high"]
+        return inf if figure["low"] is None else -figure["low"]
+
+    def segment_scale(self, rows: list[SegmentRow], period: Period) -> Scale:
+        """Returns the scale on which the rows' main metric is drawn against that of all traffic."""
+        summaries = [period.summary, *(row.summary for row in rows)]
+        return fit_scale(summary["metrics"][self.main_metric] for summary in summaries if self.main_metric)
+
+    @property
+    def drift_rows(self) -> list[tuple[str, DriftReport]]:
+        """The fields by their distance over their limit, largest first. Those that are not compared come last."""
+        version = self.version_report
+        outputs = {"(prediction)": version["prediction_drift"], "(label)": version["label_drift"]}
+        rows = [*version["drift"].items(), *((name, drift) for name, drift in outputs.items() if drift)]
+        return sorted(rows, key=lambda row: (row[1]["distance"] is None, -share_of_limit(row[1])))
+
+
+def share_of_limit(drift: DriftReport) -> float:
+    """Returns the distance divided by its limit, so that over 1 is drift. It is 0 if either is unknown."""
+    return (drift["distance"] or 0) / (drift["limit"] or inf)
+
+
+def class_rows(by_class: Mapping[str, ClassFigures]) -> list[tuple[str, ClassFigures]]:
+    """Orders the classes with the lowest F1 first, and then the commonest."""
+    return sorted(by_class.items(), key=lambda row: (row[1]["metrics"]["f1"]["value"] or 0, -row[1]["actual"]))

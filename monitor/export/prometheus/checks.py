@@ -1,0 +1,155 @@
+"""Turns the results of the checks and the experiments into blocks of Prometheus series.
+
+The checks give baselines, estimates without labels, and drift. An experiment gives its verdicts and comparisons.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from monitor.experiments.results import Comparison, Result
+from monitor.experiments.state import Verdict
+from monitor.export.format import displayable
+from monitor.export.prometheus.series import Block, Detail, Family, Labels, Series
+from monitor.report.build import ModelTimes
+from monitor.report.schema import DriftReport, ModelReport, VersionReport
+from monitor.tasks.metric import Metric
+
+HELD = Family("metric_alerts_held", "1 while the version's mature windows lack too many labels to be judged")
+WATCHED = {
+    "baseline": Family("baseline", "What the baseline leads one to expect of a metric in the mature window"),
+    "detectable_drop": Family("detectable_drop", "The smallest drop from that which would raise an alert now"),
+}
+DRIFT = {
+    "distance": "How far the distribution is from its baseline; it reads as a shift in standard deviations",
+    "limit": "The distance past which it has drifted",
+    "psi": "The population stability index against the baseline",
+    "jensen_shannon": "The Jensen-Shannon distance from the baseline, from 0 to 1",
+    "ks": "The Kolmogorov-Smirnov statistic against the baseline, at the edges of the bins",
+    "wasserstein": "The Wasserstein distance from the baseline, between the bins, in the feature's unit",
+    "missing_rate": "The share of values that are missing",
+    "baseline_missing_rate": "The share of values that were missing in the baseline",
+    "unseen_rate": "The share of values that the baseline never had",
+}
+SHARE = Family("drift_share", "The share of the values in one bin, now or in the baseline")
+
+VERDICT = Family("experiment_verdict", "1 for the experiment's verdict, and 0 for the others")
+WINNER = Family("experiment_winner", "1 for the arm that has won")
+TIME_LEFT = Family("experiment_time_left_seconds", "How much longer the experiment is expected to need")
+WARNING = Family("experiment_warning", "1 for each kind of warning that the report has for the experiment")
+AA_QUIET = Family("experiment_aa_quiet", "1 while the two halves of the control show no difference")
+IN_TWO_ARMS = Family("experiment_units_in_two_arms", "Units that were seen in more than one arm")
+PREDICTIONS = Family("experiment_predictions", "The arm's predictions, mature or not")
+UNITS = Family("experiment_units", "The units that were first seen in the arm")
+PLANNED = Family("experiment_planned_share", "The share of units that the arm should have")
+MISMATCH = Family("experiment_sample_ratio_mismatch", "1 while the arms' shares are not those planned")
+MISMATCH_P = Family("experiment_sample_ratio_p", "The p-value of the arms' shares against the plan, valid at any time")
+AGREEMENT = Family("experiment_agreement", "How often the arm and the control give the same answer")
+CONSENSUS = Family("experiment_consensus", "A metric of the versions' vote or mean")
+METRIC_VERDICT = Family("experiment_metric_verdict", "1 for the arm's verdict on the metric")
+COMPARISON = {
+    "control": "The control's value of the metric",
+    "value": "The arm's value of the metric",
+    "difference": "The arm's value minus the control's",
+    "low": "The lower end of the difference's interval, valid at any time",
+    "high": "The upper end of the difference's interval, valid at any time",
+    "relative": "The difference as a fraction of the control's value",
+    "relative_low": "The lower end of that fraction's interval",
+    "relative_high": "The upper end of that fraction's interval",
+    "p": "The difference's p-value, valid at any time and corrected for all comparisons",
+    "fixed_p": "The classical p-value, uncorrected, and valid only at a planned end",
+    "detectable": "The smallest difference that the data so far would detect four times in five",
+    "n": "The arm's mature cases in the metric's denominator",
+}
+
+
+def check_blocks(
+    model: ModelReport, model_labels: Labels, metrics: Mapping[str, Metric], times: ModelTimes
+) -> Iterator[Block]:
+    """Yields what the checks see of each version of a model."""
+    for name, version in model["versions"].items():
+        labels = model_labels | {"version": name}
+        if any(summary["predictions"] for summary in version["windows"].values()):
+            yield Block(Detail.METRICS, 0, 0, [Series(HELD, labels, version["held"])])
+        yield from _window_blocks(version, labels, metrics, times)
+        for feature, drift in version["drift"].items():
+            yield from _drift_blocks(drift, labels | {"of": "feature", "feature": feature})
+        if prediction_drift := version["prediction_drift"]:
+            yield from _drift_blocks(prediction_drift, labels | {"of": "prediction"})
+        if label_drift := version["label_drift"]:
+            yield from _drift_blocks(label_drift, labels | {"of": "label"})
+
+
+def _window_blocks(
+    version: VersionReport, version_labels: Labels, metrics: Mapping[str, Metric], times: ModelTimes
+) -> Iterator[Block]:
+    """Yields each window's baselines, and its metrics as estimated without labels."""
+    for window, by_metric in version["watched"].items():
+        watched: Mapping[str, Mapping[str, Any]] = by_metric
+        series = [
+            Series(family, version_labels | {"window": window, "metric": name}, values[key])
+            for name, values in watched.items()
+            for key, family in WATCHED.items()
+        ]
+        yield Block(Detail.COMPARISONS, times.windows[window], 0, series)
+    for window, estimated in version["estimated"].items():
+        labels = version_labels | {"window": window, "basis": "estimated"}
+        series = [
+            Series(Family(metrics[name].family, metrics[name].help), labels, figure["value"])
+            for name, figure in estimated["metrics"].items()
+        ]
+        yield Block(Detail.COMPARISONS, times.windows[window], 0, series)
+
+
+def _drift_blocks(drift: DriftReport, labels: Labels) -> Iterator[Block]:
+    """Yields one field's distances and its bins. The larger its distance over its limit, the later they are dropped."""
+    permille_of_limit = round(1000 * (drift["distance"] or 0) / (drift["limit"] or 1))
+    values: Mapping[str, Any] = drift
+    series = [Series(Family(f"drift_{key}", text), labels, values[key]) for key, text in DRIFT.items()]
+    yield Block(Detail.DRIFT, 0, permille_of_limit, series)
+    shares = [
+        Series(SHARE, labels | {"bin": f"{drift_bin['bin']:04}", "range": drift_bin["name"], "period": period}, share)
+        for drift_bin in drift["bins"]
+        for period, share in (("now", drift_bin["share"]), ("baseline", drift_bin["baseline"]))
+    ]
+    yield Block(Detail.DRIFT_BINS, 0, permille_of_limit, shares)
+
+
+def experiment_blocks(name: str, result: Result) -> Iterator[Block]:
+    """Yields an experiment's blocks. Its guardrails are dropped first, then its deciding metric, then its verdict."""
+    result = displayable(result)
+    labels = {"model": result["model"], "experiment": name}
+    yield Block(Detail.EXPERIMENTS, 1, 0, list(_experiment_series(result, labels)))
+    for arm, comparisons in result["arms"].items():
+        for position, (metric, comparison) in enumerate(comparisons.items()):
+            metric_labels = labels | {"arm": arm, "metric": metric, "role": "guardrail" if position else "decides"}
+            yield Block(Detail.EXPERIMENTS, 0, -position, list(_comparison_series(comparison, metric_labels)))
+
+
+def _experiment_series(result: Result, labels: Labels) -> Iterator[Series]:
+    for verdict in get_args(Verdict):
+        yield Series(VERDICT, labels | {"verdict": verdict}, verdict == result["verdict"])
+    if result["winner"] is not None:
+        yield Series(WINNER, labels | {"arm": result["winner"]}, 1)
+    yield Series(TIME_LEFT, labels, result["seconds_left"])
+    yield Series(AA_QUIET, labels, result["aa"]["quiet"])
+    yield Series(IN_TWO_ARMS, labels, result["units_in_two_arms"])
+    for kind in dict.fromkeys(warning["kind"] for warning in result["warnings"]):
+        yield Series(WARNING, labels | {"kind": kind}, 1)
+    for arm, traffic in result["traffic"].items():
+        yield Series(PREDICTIONS, labels | {"arm": arm}, traffic["predictions"])
+        yield Series(UNITS, labels | {"arm": arm}, traffic["units"])
+    if ratio := result["sample_ratio"]:
+        yield Series(MISMATCH, labels, ratio["mismatch"])
+        yield Series(MISMATCH_P, labels, ratio["p"])
+        yield from (Series(PLANNED, labels | {"arm": arm}, share) for arm, share in ratio["planned"].items())
+    for arm, rate in (result["agreement"] or {}).items():
+        yield Series(AGREEMENT, labels | {"arm": arm}, rate["value"])
+    for metric, rate in (result["consensus"] or {}).items():
+        yield Series(CONSENSUS, labels | {"metric": metric}, rate["value"])
+
+
+def _comparison_series(comparison: Comparison, labels: Labels) -> Iterator[Series]:
+    yield Series(METRIC_VERDICT, labels | {"verdict": comparison["verdict"]}, 1)
+    values: Mapping[str, Any] = comparison
+    for key, text in COMPARISON.items():
+        yield Series(Family(f"experiment_{key}", text), labels, values[key])

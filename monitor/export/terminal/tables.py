@@ -1,0 +1,238 @@
+"""Builds the terminal's tables about a model's versions. `report` chooses which to show, and in what order.
+
+A function that yields gives nothing if the report has no data for its table. A long table shows its most telling rows,
+and says how many it leaves to `--json`.
+"""
+
+from collections.abc import Iterator, Mapping
+from math import inf
+from typing import Any, NamedTuple
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from monitor.export.format import (
+    PROVISIONAL,
+    THRESHOLD_GOALS,
+    UNDEFINED,
+    bin_range,
+    interval,
+    literal,
+    number,
+    table,
+    threshold_label,
+)
+from monitor.report.schema import (
+    Bin,
+    CalibrationBin,
+    ClassFigures,
+    DriftReport,
+    Gap,
+    OfflineComparison,
+    Summary,
+    ThresholdRow,
+    VersionRanking,
+    VersionReport,
+)
+from monitor.report.summaries import COUNTS, TABLE_RATES
+
+MAX_ROWS = 12
+"""The rows shown of a table of segment values, drifting fields or classes."""
+MAX_MATRIX_CLASSES = 10
+"""With more classes, the commonest mistakes are shown in place of the confusion matrix."""
+MAX_MISTAKES = 8
+MAX_BAR_LENGTH = 20
+
+
+class Column(NamedTuple):
+    """A period in the table of metrics."""
+
+    title: str
+    summary: Summary
+    is_provisional: bool
+
+
+def starred(title: str, is_provisional: bool) -> str:
+    return f"{title}*" if is_provisional else title
+
+
+def _with_provisional_note(content: RenderableType, is_provisional: bool) -> RenderableType:
+    return Group(content, PROVISIONAL) if is_provisional else content
+
+
+def _with_hidden_count(content: Table, total_rows: int, description: str) -> RenderableType:
+    hidden = total_rows - MAX_ROWS
+    return Group(content, f"and {hidden} {description}; see --json") if hidden > 0 else content
+
+
+def metrics(version: str, columns: list[Column]) -> RenderableType:
+    """Tabulates each metric by period. Only the first period gets its intervals and the dummy predictors' scores."""
+    first, *others = (column.summary for column in columns)
+    rows = [
+        ["predictions", f"{first['predictions']:,}", "", "", *(f"{other['predictions']:,}" for other in others)],
+        ["labelled", f"{first['labelled']:,}", "", "", *(f"{other['labelled']:,}" for other in others)],
+    ]
+    for name, figure in first["metrics"].items():
+        dummy = number(figure["trivial"]["value"]) if "trivial" in figure else ""
+        values = (number(other["metrics"][name]["value"]) for other in others)
+        rows.append([name, number(figure["value"]), interval(figure), dummy, *values])
+    first_title, *titles = (starred(column.title, column.is_provisional) for column in columns)
+    headings = [first_title, "95% interval", "trivial" if first.get("trivial") else "", *titles]
+    is_provisional = any(column.is_provisional for column in columns)
+    return _with_provisional_note(table(f"version {version}", headings, rows), is_provisional)
+
+
+def watched(version: VersionReport) -> Iterator[RenderableType]:
+    """Tabulates each watched metric beside its baseline in the longest window, and each window's detectable drop."""
+    if not version["watched"]:
+        return
+    longest, by_metric = [*version["watched"].items()][-1]
+    estimated = version["estimated"][longest]["metrics"] if longest in version["estimated"] else {}
+    rows = [
+        [
+            name,
+            number(metric["baseline"]),
+            number(version["windows"][longest]["metrics"][name]["value"]),
+            number(estimated[name]["value"]) if name in estimated else "",
+            *(number(window[name]["detectable_drop"]) for window in version["watched"].values()),
+        ]
+        for name, metric in by_metric.items()
+    ]
+    headings = ["baseline", longest, "estimated now" if estimated else "", *(f"{name}†" for name in version["watched"])]
+    footnote = f"† The smallest drop that would raise an alert; {UNDEFINED} where there are too few cases for any."
+    yield Group(table("watched", headings, rows), literal(footnote, "dim"))
+
+
+def drift(version: VersionReport) -> Iterator[RenderableType]:
+    """Tabulates the fields that are compared with a baseline, by their distance over their limit, largest first."""
+    outputs = [("(prediction)", version["prediction_drift"]), ("(label)", version["label_drift"])]
+    fields = [*version["drift"].items(), *outputs]
+    compared = [(name, report) for name, report in fields if report and report["distance"] is not None]
+    compared.sort(key=lambda row: -(row[1]["distance"] or 0) / (row[1]["limit"] or inf))
+    if compared:
+        headings = ["window", "distance", "limit", "PSI", "missing", "unseen", ""]
+        rows = (_drift_row(name, report) for name, report in compared[:MAX_ROWS])
+        yield _with_hidden_count(table("drift", headings, rows), len(compared), "further from their limits")
+
+
+def _drift_row(name: str, report: DriftReport) -> list[str]:
+    distances = map(number, (report["distance"], report["limit"], report["psi"]))
+    rates = (f"{rate or 0:.1%}" for rate in (report["missing_rate"], report["unseen_rate"]))
+    return [name, report["window"] or "", *distances, *rates, "drifted" if report["drifted"] else ""]
+
+
+def confusion(summary: Summary) -> Iterator[RenderableType]:
+    matrix = summary.get("confusion")
+    if summary["labelled"] and matrix and len(matrix["classes"]) <= MAX_MATRIX_CLASSES:
+        classes, counts = matrix["classes"], matrix["counts"]
+        rows = ([name, *(f"{count:,}" for count in row)] for name, row in zip(classes, counts, strict=True))
+        yield table("actual \\ predicted", classes, rows)
+    elif pairs := summary.get("most_confused"):
+        rows = ([pair["actual"], pair["predicted"], f"{pair['count']:,}"] for pair in pairs[:MAX_MISTAKES])
+        yield table("most confused: actual", ["predicted", "cases"], rows)
+
+
+def segments(title: str, summaries: dict[str, Summary], metric_names: list[str]) -> RenderableType:
+    """Tabulates the values of one segment field, largest first."""
+    largest_first = sorted(summaries.items(), key=lambda row: -row[1]["predictions"])
+    rows = [
+        [value, f"{summary['labelled']:,}", *(number(summary["metrics"][name]["value"]) for name in metric_names)]
+        for value, summary in largest_first[:MAX_ROWS]
+    ]
+    return _with_hidden_count(table(title, ["labelled", *metric_names], rows), len(summaries), "smaller ones")
+
+
+def offline(comparison: OfflineComparison) -> RenderableType:
+    """Tabulates each live metric against its value on the reference file."""
+    folds, is_provisional = comparison["folds"], comparison["basis"] != "mature"
+    headings = ["offline", starred("live", is_provisional), "gap", "95% interval", ""]
+    if folds:
+        headings.insert(1, f"mean ± sd of {max(spread['n'] for spread in folds.values())} folds")
+    rows = []
+    for name, figure in comparison["metrics"].items():
+        row = [name, number(figure["value"])]
+        if folds:
+            row.append(f"{number(folds[name]['mean'])} ± {number(folds[name]['sd'])}")
+        rows.append([*row, number(comparison["live"][name]["value"]), *_gap_cells(comparison["gap"][name])])
+    title = literal(f"Live against {comparison['source']}, which has {comparison['labelled']:,} labelled rows:")
+    return _with_provisional_note(Group(title, table("", headings, rows)), is_provisional)
+
+
+def ranking(report: VersionRanking) -> RenderableType:
+    is_provisional = report["basis"] != "mature"
+    rows = (
+        [f"{row['rank']}. {row['version']}", number(row["value"]), interval(row), *_gap_cells(row["gap"])]
+        for row in report["versions"]
+    )
+    headings = [starred(report["metric"], is_provisional), "95% interval", "gap to the first", "95% interval", ""]
+    return _with_provisional_note(table("versions", headings, rows), is_provisional)
+
+
+def _gap_cells(gap: Gap | None) -> list[str]:
+    if gap is None:
+        return ["", "", ""]
+    return [number(gap["value"]), interval(gap), "" if gap["verdict"] in (None, "unclear") else str(gap["verdict"])]
+
+
+def details(summary: Summary) -> Iterator[RenderableType]:
+    """Yields the tables that `--brief` leaves out."""
+    if by_class := summary.get("by_class"):
+        yield _classes(by_class)
+    if dummies := summary.get("trivial"):
+        names = [name for name in summary["metrics"] if any(name in scores for scores in dummies.values())]
+        rows = ([name, *(number(scores.get(name)) for scores in dummies.values())] for name in names)
+        yield table("trivial predictors", dummies, rows)
+    if "thresholds" in summary:
+        yield _thresholds(summary["thresholds"], summary["best_thresholds"])
+    if calibration := summary.get("calibration"):
+        headings = ["labelled", "mean score", "positive rate", "95% interval"]
+        yield table("calibration: score", headings, map(_calibration_row, calibration))
+    for name, bins in summary.get("histograms", {}).items():
+        yield _histogram(name.replace("_", " "), bins)
+
+
+def _classes(by_class: dict[str, ClassFigures]) -> RenderableType:
+    worst_first = sorted(by_class.items(), key=lambda row: (row[1]["metrics"]["f1"]["value"], -row[1]["actual"]))
+    rows = [
+        [name, f"{figures['actual']:,}", *(number(figure["value"]) for figure in figures["metrics"].values())]
+        for name, figures in worst_first[:MAX_ROWS]
+    ]
+    headings = ["labelled", *worst_first[0][1]["metrics"]]
+    return _with_hidden_count(table("class", headings, rows), len(by_class), "with a better F1")
+
+
+def _thresholds(thresholds: list[ThresholdRow], best: dict[str, ThresholdRow]) -> RenderableType:
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        counts, rates = (f"{row[name]:,}" for name in COUNTS), (number(row[name]) for name in TABLE_RATES)
+        return [threshold_label(row["threshold"]), *counts, *rates]
+
+    lines = [
+        f"Best {THRESHOLD_GOALS[goal]}: {number(row['value'])} at a threshold of {_exact(row['threshold'])}, "
+        f"with precision {number(row['precision'])} and recall {number(row['recall'])}."
+        for goal, row in best.items()
+    ]
+    return Group(table("threshold", [*COUNTS, *TABLE_RATES], map(cells, reversed(thresholds))), *map(literal, lines))
+
+
+def _exact(threshold: float) -> str:
+    """Formats a threshold to copy. One just under 1 gets all its digits, since those that matter follow the nines."""
+    return str(threshold) if 0.9999 <= threshold <= 1 else f"{threshold:.8g}"
+
+
+def _calibration_row(tenth: CalibrationBin) -> list[str]:
+    rate = tenth["positive_rate"]
+    return [bin_range(tenth), f"{rate['n']:,}", number(tenth["mean_score"]), number(rate["value"]), interval(rate)]
+
+
+def _histogram(title: str, bins: list[Bin]) -> RenderableType:
+    """Draws the bins from the first to the last that is not empty."""
+    counts = [histogram_bin["count"] for histogram_bin in bins]
+    filled = [at for at, count in enumerate(counts) if count] or [0]
+    max_count = max(counts) or 1
+    rows = (
+        [bin_range(bins[at]), f"{counts[at]:,}", "█" * round(MAX_BAR_LENGTH * counts[at] / max_count)]
+        for at in range(filled[0], filled[-1] + 1)
+    )
+    histogram = table(title, ["cases", ""], rows)
+    histogram.columns[-1].justify = "left"
+    return histogram
