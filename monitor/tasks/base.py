@@ -182,6 +182,11 @@ class Task:
         return [metric for metric in self.metrics if metric.estimate is not _undefined]
 
     @property
+    def label_free_metrics(self) -> set[str]:
+        """The metrics that have a value before any label has come."""
+        return {metric.name for metric in self.metrics if not metric.needs_labels}
+
+    @property
     def watched_metrics(self) -> list[str]:
         """The metrics whose drops raise an alert, unless the user chooses others."""
         by_name = {metric.name: metric for metric in self.catalogue}

@@ -124,7 +124,7 @@ _METRICS = (
     Metric("positive_rate", None, "share", "Share of labels that are positive",
            of_confusion(confusion.positive_rate), estimable=True),
     Metric("selection_rate", None, "share", "Share of predictions that are positive, labelled or not",
-           _selection_rate, binomial=True, reserved=False),
+           _selection_rate, binomial=True, needs_labels=False, reserved=False),
     Metric("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
            _of_scores(scores.calibration_ratio), needs_probabilities=True),
 )

@@ -45,6 +45,7 @@ class Metric:
     linearization: Linearization | None = None  # an experiment can test only a metric that has one
     unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap its rows
     needs_probabilities: bool = False  # the metric is undefined if a binary model's scores are not probabilities
+    needs_labels: bool = True  # False if the metric is computed from the predictions alone
     estimable: bool = False  # the metric can be estimated without labels, from calibrated probabilities
     watched: bool = True  # if it is among the task's key metrics, a drop raises an alert by default
     reserved: bool = True  # no business value may have its name. Set False on a new metric: the user's value wins

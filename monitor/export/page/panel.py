@@ -91,12 +91,13 @@ class VersionPanel:
 
     @cached_property
     def main_metric(self) -> str | None:
-        """The first featured metric that this version has a value for, or else any other that it has a value for.
+        """The first featured metric that this version has a value for, or else any such metric that rests on outcomes.
 
         A classifier that sends no scores, for example, has no AUC. This is None for a model without metrics.
         """
         figures = self.version_report["total"]["metrics"]
-        names = [*featured_metrics(self.settings), *figures]
+        label_free = self.task.label_free_metrics
+        names = [*featured_metrics(self.settings), *(name for name in figures if name not in label_free)]
         return next((name for name in names if figures[name]["value"] is not None), next(iter(names), None))
 
     @cached_property

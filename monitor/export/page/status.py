@@ -148,8 +148,7 @@ def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
 def _why_no_alert_could_fire(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
     """Returns a label and a reason if some serving version could not show a drop or, where none is watched, drift."""
     watches_drops = _watches_drops(settings)
-    totals = (figure for version in model["versions"].values() for figure in version["total"]["metrics"].values())
-    if watches_drops and not any(figure["n"] for figure in totals):
+    if watches_drops and not _has_any_outcome(model, settings):
         return "No labels", "No prediction has its outcome yet, so no metric is known."
     if watches_drops and not model["mature_until"]:
         return "Learning", f"No window is mature, since {why_not_mature(model)}."
@@ -172,6 +171,12 @@ def _why_no_alert_could_fire(model: ModelReport, settings: ModelSettings) -> tup
     if len(unchecked) == len(versions):
         return "Not judged", f"It has {lack}."
     return "Partly judged", f"Version {_listed(unchecked)} has {lack}."
+
+
+def _has_any_outcome(model: ModelReport, settings: ModelSettings) -> bool:
+    label_free = settings.ml_task.label_free_metrics
+    totals = (version["total"]["metrics"] for version in model["versions"].values())
+    return any(figure["n"] for total in totals for name, figure in total.items() if name not in label_free)
 
 
 def _watches_drops(settings: ModelSettings) -> bool:

@@ -50,6 +50,13 @@ def test_a_model_is_called_healthy_only_while_it_could_raise_an_alert(served):
     assert label_and_level(contents_of(served)) == ("Not judged", "unjudged")
 
 
+def test_a_metric_that_needs_no_label_is_no_sign_of_labels(served):
+    served.feed([{"id": 1, "score": 0.9}])
+    assert served.version()["total"]["metrics"]["selection_rate"]["value"] == 1
+    (model,) = model_statuses(contents_of(served))
+    assert (model.label, model.key_figures.metric) == ("No labels", "auc")
+
+
 def test_the_card_has_the_reports_figures_and_a_replay_remembers_what_ended(learned):
     learned.serve(10 * MINUTE, flip(0.3))
     (model,), version = model_statuses(contents_of(learned)), learned.version()
