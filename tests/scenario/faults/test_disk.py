@@ -114,7 +114,7 @@ def test_little_room_is_told_once_shown_everywhere_and_resolves(
     free = wait_for(lambda: daemon.series("disk_free_bytes"), "the series")
     assert free == [pytest.approx(shutil.disk_usage(daemon.state).free, abs=GB)]
 
-    monkeypatch.setattr(Database, "room", lambda _: DiskUsage(GB // 2, 20 * GB))
+    monkeypatch.setattr(Database, "disk_usage", lambda _: DiskUsage(GB // 2, 20 * GB))
     wait_for(lambda: hook.bodies and chat.bodies and team.bodies, "the notifications")
     daemon.stop()
     daemon.start()
@@ -131,7 +131,7 @@ def test_little_room_is_told_once_shown_everywhere_and_resolves(
     assert "LowDiskSpace on the monitor" in printed(daemon.report())
     assert chat.bodies[0]["title"] == "[CRITICAL] model-monitor: LowDiskSpace"
 
-    monkeypatch.setattr(Database, "room", lambda _: DiskUsage(10 * GB, 20 * GB))
+    monkeypatch.setattr(Database, "disk_usage", lambda _: DiskUsage(10 * GB, 20 * GB))
     wait_for(lambda: "resolved" in hook.statuses and "resolved" in team.statuses, "the resolution")
     assert hook.statuses == ["firing", "resolved"]
     wait_for(lambda: daemon.series("alert_active") == [], "the series to go")
