@@ -57,6 +57,8 @@ class Alert(Struct, frozen=True):
     """The exclusive end, in event time, of the data that the alert fired on."""
     size: float = 0
     """How large the drop or the drift was."""
+    incident: str = ""
+    """The id of the alert's incident. The tracker sets it when the alert fires."""
 
     @property
     def state(self) -> AlertState:

@@ -3,9 +3,8 @@
 One cause usually raises several alerts: a broken feature drifts, the predictions drift, and later the metrics drop. An
 incident holds such alerts of one model, so that people are notified once and not once for each alert.
 
-The tracker groups alerts as they fire, with `find_incident`. Notifications are about those incidents. The page has
-only the report's flat list of alerts, and groups that with `firing_incidents` and `past_incidents`. Both order an
-incident's alerts with `by_importance`.
+The tracker decides an alert's incident once, when it fires (`find_incident`), and the alert carries that incident's id
+from then on. Notifications, the report and the page therefore all show the same incidents.
 """
 
 from collections import Counter, defaultdict
@@ -73,7 +72,7 @@ class Incident(Struct):
     @classmethod
     def from_alerts(cls, alerts: Sequence[Alert]) -> "Incident":
         first = alerts[0]
-        return cls(first.id, _kind(first), first.window_end, list(alerts))
+        return cls(first.incident, _kind(first), first.window_end, list(alerts))
 
     @property
     def model(self) -> str:
@@ -181,32 +180,9 @@ def _explains(earlier: Alert, later: AlertKey) -> bool:
     return known.version == later.version and covers_segment
 
 
-def firing_incidents(alerts: Iterable[Alert]) -> list[Incident]:
-    """Group the firing alerts into one incident for each model, with the most severe incident first."""
-    by_model: defaultdict[str, list[Alert]] = defaultdict(list)
+def incidents_of(alerts: Iterable[Alert]) -> list[Incident]:
+    """Gather alerts into their incidents, in the order in which each incident first appears among them."""
+    by_incident: defaultdict[str, list[Alert]] = defaultdict(list)
     for alert in alerts:
-        if alert.is_firing:
-            by_model[alert.model].append(alert)
-    incidents = [Incident.from_alerts(group) for group in by_model.values()]
-    return sorted(incidents, key=lambda incident: SEVERITY_ORDER.index(incident.severity))
-
-
-def past_incidents(alerts: Iterable[Alert]) -> list[Incident]:
-    """Group the ended alerts of each model that overlapped or touched in time, with the latest incident first.
-
-    `alerts` must be in the order in which they started. Alerts from 10:00 to 10:30 and from 10:20 to 10:40 are one
-    incident, and an alert from 10:41 begins another.
-    """
-    groups: list[list[Alert]] = []
-    latest_group: dict[str, list[Alert]] = {}
-    latest_end: dict[str, int] = {}
-    for alert in alerts:
-        if alert.ended is None:
-            continue
-        model = alert.model
-        if model not in latest_group or alert.started > latest_end[model]:
-            latest_group[model] = []
-            groups.append(latest_group[model])
-        latest_group[model].append(alert)
-        latest_end[model] = max(latest_end.get(model, alert.ended), alert.ended)
-    return [Incident.from_alerts(group) for group in reversed(groups)]
+        by_incident[alert.incident].append(alert)
+    return [Incident.from_alerts(group) for group in by_incident.values()]

@@ -143,9 +143,9 @@ class AlertTracker:
     def _add(self, alert: Alert) -> None:
         """Put a new alert into the incident that it belongs to, or into a new one."""
         if incident := find_incident(self._state.incidents, alert, self._incident_span):
-            incident.add(alert)
+            incident.add(replace(alert, incident=incident.id))
         else:
-            self._state.incidents.append(Incident.from_alerts([alert]))
+            self._state.incidents.append(Incident.from_alerts([replace(alert, incident=alert.id)]))
 
     def _store(self, changed: Alert) -> Alert:
         """Put an alert's new state in the place of its old one, and return it."""

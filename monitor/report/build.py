@@ -76,6 +76,7 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
     key = alert.key
     return {
         "id": alert.id,
+        "incident": alert.incident,
         "name": key.name,
         "model": alert.model or None,
         "version": key.version,

@@ -272,6 +272,7 @@ class ModelReport(TypedDict):
 
 class AlertReport(TypedDict):
     id: str
+    incident: str  # the id of the first alert of its incident
     name: str
     model: str | None  # None for an alert about the daemon itself
     version: str | None

@@ -17,9 +17,8 @@ from monitor.core.times import SECOND, about, format_duration
 from monitor.export.format import THRESHOLD_GOALS, displayable, interval, number
 from monitor.export.page import charts, formats
 from monitor.export.page.contents import PageContents
-from monitor.export.page.incidents import incident_cards
 from monitor.export.page.panel import VersionPanel, class_rows, share_of_limit
-from monitor.export.page.status import ModelStatus, headline, model_statuses
+from monitor.export.page.status import ModelStatus, headline, incident_cards, model_statuses
 from monitor.export.terminal.experiments import experiment_facts
 from monitor.export.terminal.report import baseline_facts
 from monitor.report.summaries import COUNTS, TABLE_RATES

@@ -5,9 +5,12 @@ and its card says why.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
+from monitor.alerting.alert import Alert
+from monitor.alerting.incidents import SEVERITY_ORDER, Incident, incidents_of
 from monitor.config.model import ModelSettings
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.times import MINUTE, about
@@ -208,3 +211,27 @@ def _listed(names: list[str]) -> str:
     if len(names) > MAX_NAMES_LISTED:
         return f"{', '.join(names[: MAX_NAMES_LISTED - 1])} and {len(names) - MAX_NAMES_LISTED + 1} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1]))) if names else ""
+
+
+class IncidentCard(NamedTuple):
+    incident: Incident
+    alerts: list[AlertReport]  # the firing alerts by importance, and then the ended ones
+
+    @property
+    def severity(self) -> str:
+        """The severity of the leading alert. A critical alert that has ended no longer makes its incident critical."""
+        return self.alerts[0]["severity"]
+
+
+def incident_cards(
+    reports: list[AlertReport], alerts_by_id: Mapping[str, Alert]
+) -> tuple[list[IncidentCard], list[IncidentCard]]:
+    """Return the cards of the firing incidents, most severe first, and of the past incidents, latest first."""
+    reports_by_id = {report["id"]: report for report in reports}
+    cards = []
+    for incident in incidents_of(alerts_by_id[report["id"]] for report in reports):
+        firing_first = sorted(incident.ranked_alerts, key=lambda alert: not alert.is_firing)
+        cards.append(IncidentCard(incident, [reports_by_id[alert.id] for alert in firing_first]))
+    firing = [card for card in cards if card.incident.is_firing]
+    firing.sort(key=lambda card: SEVERITY_ORDER.index(card.severity))
+    return firing, [card for card in reversed(cards) if not card.incident.is_firing]

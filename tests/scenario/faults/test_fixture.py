@@ -28,6 +28,7 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         driver.now = expected["now"]
         assert held(driver.report()) == alike(before)
         assert {part["state"] for part in before["baseline"].values()} == {"complete"}
+        assert all(alert["incident"] for alert in driver.report()["alerts"])
         assert "MetricDrop" in [alert for _, alert, _ in before["firing"]]
 
         late = [{"id": "early", "version": "v2", "score": 0.9}, {"id": "unlabelled", "version": "v2", "score": 0.9}]

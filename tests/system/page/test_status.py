@@ -8,8 +8,7 @@ from monitor.alerting.alert import Alert
 from monitor.checks.findings import AlertKey, Suspect
 from monitor.core.times import HOUR, MINUTE
 from monitor.export.page.formats import share
-from monitor.export.page.incidents import incident_cards
-from monitor.export.page.status import headline, model_statuses
+from monitor.export.page.status import headline, incident_cards, model_statuses
 from monitor.report.build import alert_report
 from tests.driver import START
 from tests.scenario.checks.serving import Served, flip
@@ -69,22 +68,43 @@ def test_the_card_has_the_reports_figures_and_a_replay_remembers_what_ended(lear
     assert label_and_level(replace(contents_of(learned), files=["rows.csv"])) == ("Alerts ended", "past")
 
 
-def test_alerts_that_overlapped_are_one_incident_with_its_commonest_suspect_first():
-    def alert(model, start, end, *fields):
+def test_a_card_has_one_incident_with_its_firing_alert_and_its_commonest_suspect_first():
+    def alert(incident, start, end, *fields, severity="critical"):
         suspects = tuple(Suspect(field, "x") for field in fields)
-        started, ended = START + start * MINUTE, START + end * MINUTE
-        return Alert(f"{model}{start}", model, AlertKey("MetricDrop"), started, "critical", "", suspects, ended)
+        started, ended = START + start * MINUTE, end and START + end * MINUTE
+        return Alert(
+            f"a{start}", "m", AlertKey("MetricDrop"), started, severity, "", suspects, ended, incident=incident
+        )
 
     alerts = [
-        alert("m", 0, 30, "a", "b"),
-        alert("n", 1, 2),
-        alert("m", 5, 10, "b"),
-        alert("m", 20, 40),
-        alert("m", 41, 50),
+        alert("first", 0, 30, "a", "b"),
+        alert("overlapping", 1, 2),
+        alert("first", 5, 10, "b"),
+        alert("first", 20, 40),
+        alert("easing", 41, 50),
+        alert("easing", 42, None, severity="warning"),
+        alert("new", 43, None),
     ]
-    _, past = incident_cards([alert_report(one, False) for one in alerts], {one.id: one for one in alerts})
-    found = [(card.incident.model, len(card.alerts), [s.field for s in card.incident.suspects]) for card in past]
-    assert found == [("m", 1, []), ("n", 1, []), ("m", 3, ["b", "a"])]
+    firing, past = incident_cards([alert_report(one, False) for one in alerts], {one.id: one for one in alerts})
+    shown = [(card.incident.id, len(card.alerts), [s.field for s in card.incident.suspects]) for card in past]
+    assert shown == [("overlapping", 1, []), ("first", 3, ["b", "a"])]
+    assert [(card.severity, [each["id"] for each in card.alerts]) for card in firing] == [
+        ("critical", ["a43"]),
+        ("warning", ["a42", "a41"]),
+    ]
+
+
+def test_the_page_the_report_and_the_notifications_have_the_same_incidents(tmp_path):
+    with Served.learned(tmp_path) as served:
+        for _ in range(2):
+            served.serve(10 * MINUTE, flip(0.3))
+            served.serve(90 * MINUTE)
+        contents = contents_of(served)
+    _, past = incident_cards(contents.report["alerts"], contents.alerts)
+    notified = {(sent.incident, alert.id) for sent in served.notices for alert in sent.alerts}
+    assert len(past) == 2
+    assert {(card.incident.id, alert["id"]) for card in past for alert in card.alerts} == notified
+    assert {(alert["incident"], alert["id"]) for alert in contents.report["alerts"]} == notified
 
 
 def test_a_share_is_never_rounded_to_none_or_all():

@@ -4,7 +4,8 @@ Format 1 stored `2` and `2.0` as two values. The migration gives the first of th
 counts of the others to its code. That touches every place that holds a code: documents, buckets, the change log,
 waiting predictions, and the shard outputs that a cluster's evaluator has not merged yet.
 
-Format 1 also kept what the receivers had been sent in three places. The migration moves those into one document.
+Format 1 also kept what the receivers had been sent in three places. The migration moves those into one document,
+and gives each alert the id of its incident.
 
 The tables are those of format 1. Records and documents have more fields, which are read as their defaults where they
 are absent. This file works on the stored names, and not on the classes that read them.
@@ -102,6 +103,35 @@ def upgrade() -> None:
             silence["labels"]["value"] = canonical_text(silence["labels"]["value"])
     _write_documents("", documents)
     _create_notification_log()
+    _add_incident_ids()
+
+
+def _add_incident_ids() -> None:
+    """Writes the id of its incident into each alert.
+
+    Format 1 forgot an incident once it was over. Such alerts are grouped as its page showed them: the alerts of one
+    model that overlapped or touched in time are one incident.
+    """
+    connection, incident_of = op.get_bind(), {}
+    for owner in connection.scalars(sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="alerts")).all():
+        documents = _read_documents(owner, "alerts")
+        for incident in documents["alerts"]["incidents"]:
+            for alert in incident["alerts"]:
+                alert["incident"] = incident_of[alert["id"]] = incident["id"]
+        _write_documents(owner, documents)
+
+    table = _table("ended_alerts", "body")
+    ended = {row: json.loads(body) for row, body in connection.execute(sql.select(table.c.id, table.c.body))}
+    latest: dict[str, tuple[str, int]] = {}  # by model: the latest incident's id, and its end so far
+    for row, alert in sorted(ended.items(), key=lambda entry: (entry[1]["started"], entry[0])):
+        if alert["id"] not in incident_of:
+            incident, end = latest.get(alert["model"], ("", None))
+            if end is None or alert["started"] > end:
+                incident, end = alert["id"], alert["ended"]
+            latest[alert["model"]] = incident, max(end, alert["ended"])
+            incident_of[alert["id"]] = incident
+        body = json.dumps(alert | {"incident": incident_of[alert["id"]]}).encode()
+        connection.execute(table.update().filter_by(id=row).values(body=body))
 
 
 def _create_notification_log() -> None:
