@@ -103,7 +103,9 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
     # A request that was stored and yet refused is sent again. No other event may be read twice.
     assert 0 <= events["read"] - len(scores) // SIZE * (2 * SIZE + 1) <= sum(map(len, refused))
     assert webhook.statuses == ["firing", "resolved"]
-    assert "Traceback" not in caplog.text
+    # kafka-python logs a traceback when its socket is closed during a read. The command never shows that logger.
+    shown = [record for record in caplog.records if not record.name.startswith("kafka")]
+    assert not any("Traceback" in caplog.handler.format(record) for record in shown)
     if fault is break_commits:
         assert broken == {"open", "stored"}
     else:

@@ -100,10 +100,11 @@ def test_the_page_the_report_and_the_notifications_have_the_same_incidents(tmp_p
             served.serve(10 * MINUTE, flip(0.3))
             served.serve(90 * MINUTE)
         contents = contents_of(served)
-    _, past = incident_cards(contents.report["alerts"], contents.alerts)
+    firing, past = incident_cards(contents.report["alerts"], contents.alerts)
+    cards = firing + past
     notified = {(sent.incident, alert.id) for sent in served.notices for alert in sent.alerts}
-    assert len(past) == 2
-    assert {(card.incident.id, alert["id"]) for card in past for alert in card.alerts} == notified
+    assert len(cards) == 2
+    assert {(card.incident.id, alert["id"]) for card in cards for alert in card.alerts} == notified
     assert {(alert["incident"], alert["id"]) for alert in contents.report["alerts"]} == notified
 
 

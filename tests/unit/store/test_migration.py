@@ -1,10 +1,13 @@
 """Format 1 stored each spelling of a value apart. The upgrade merges them."""
 
+import json
 import shutil
 
 import pytest
+import sqlalchemy as sql
 
 from monitor.core.times import MINUTE, iso
+from monitor.store.schema import ended_alerts
 from tests.driver import START, Driver
 from tests.scenario.faults.fixture import STATES
 from tests.unit.store.killed_migration import kill_migrations
@@ -50,3 +53,22 @@ def test_the_spellings_of_a_value_go_on_as_one(tmp_path, killed):
         alerts = {each["segment"]["plan"]: (each["ending"], each["silenced"]) for each in driver.report()["alerts"]}
         assert alerts == {"2": (None, False), "2.0": ("retired", False), "3": (None, True), "007": ("retired", False)}
         assert {each["started"] for each in driver.report()["alerts"]} == {iso(START + 10 * MINUTE)}
+
+
+def test_ended_alerts_that_overlapped_become_one_incident(tmp_path):
+    state = shutil.copytree(STORED, tmp_path / "state")
+    spans = [("m", 5, 10), ("m", 0, 30), ("n", 1, 2), ("m", 30, 40), ("m", 41, 50)]
+    database = sql.create_engine(f"sqlite:///{state / 'monitor.sqlite'}")
+    with database.begin() as connection:
+        for model, start, end in spans:
+            alert = {"id": f"{model}{start}", "model": model, "subject": {"name": "MetricDrop"}, "summary": ""}
+            alert |= {"severity": "critical", "started": START + start, "ended": START + end, "ending": "recovered"}
+            connection.execute(ended_alerts.insert().values(body=json.dumps(alert).encode()))
+    database.dispose()
+
+    with Driver(state, SETTINGS) as driver:
+        alerts = driver.report()["alerts"]
+    ended = {alert["id"]: alert["incident"] for alert in alerts if alert["name"] == "MetricDrop"}
+    assert ended == {"m0": "m0", "m5": "m0", "m30": "m0", "n1": "n1", "m41": "m41"}
+    firing = [alert for alert in alerts if not alert["ended"]]
+    assert {alert["incident"] for alert in firing} <= {alert["id"] for alert in firing} != set()
