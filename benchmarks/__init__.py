@@ -1,1 +1,1 @@
-"""Measurements of speed. They print figures, and assert nothing about them."""
+"""Benchmarks of speed, size, alert quality and statistical validity. docs/benchmarks.md has their results."""

@@ -37,7 +37,7 @@ HEALTHY = {
     "2,000 rows an hour": (Stream(), 3),
     "200 rows an hour": (Stream(200), 3),
 }
-"""Each stream with the number of months to run. Each month is a new model, which has yet to learn its baseline."""
+"""Each healthy stream, with the number of months to run. Each month starts a new model that has no baseline yet."""
 WOBBLE = {"A slow, harmless wobble in accuracy": (Stream(wobble=True), 2)}
 
 
@@ -68,7 +68,7 @@ class CommonRules:
 
 
 def healthy_month(name: str, seed: int, every: str) -> Counter[str]:
-    """Returns the number of false alarms of each rule in one month. The product's are under "ours"."""
+    """Returns the number of false alarms of each rule in one month. The product's count has the key "ours"."""
     stream, rules = (HEALTHY | WOBBLE)[name][0], CommonRules()
     with closing(Run(stream, seed, every)) as run:
         for rows in run.steps(MONTH, HOUR):
@@ -89,6 +89,7 @@ def heading(*cells: str) -> None:
 
 
 def quiet(pool: ProcessPoolExecutor, seeds: list[int], every: str, only: str) -> None:
+    """Prints the false notifications on each healthy stream whose name contains `only`."""
     streams = {name: months for name, (_, months) in (HEALTHY | WOBBLE).items() if only in name}
     runs = {
         name: [pool.submit(healthy_month, name, seeds.pop(), every) for _ in range(n)] for name, n in streams.items()
@@ -115,6 +116,7 @@ def quiet(pool: ProcessPoolExecutor, seeds: list[int], every: str, only: str) ->
 
 
 def detection(pool: ProcessPoolExecutor, seeds: list[int], models: int = 4, rounds: int = 5) -> None:
+    """Prints how many minutes each incident takes to raise an alert, with and without seasonality."""
     runs = [[pool.submit(detection_times, cycles, seeds.pop(), rounds) for _ in range(models)] for cycles in (0, 1)]
     heading("Incident", "No cycles: median minutes", "Slowest", "With cycles: median minutes", "Slowest")
     for name in runs[0][0].result():
@@ -123,6 +125,7 @@ def detection(pool: ProcessPoolExecutor, seeds: list[int], models: int = 4, roun
 
 
 def causes(pool: ProcessPoolExecutor, seeds: list[int], models: int = 2, rounds: int = 5) -> None:
+    """Prints how often the first alert ranks the broken feature first, for each way of breaking a feature."""
     runs = [pool.submit(causes_named, seeds.pop(), rounds) for _ in range(models)]
     heading("Feature", "How it breaks", "Ranked first")
     for name, (feature, *_) in BREAKS.items():

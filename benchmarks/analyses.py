@@ -123,7 +123,10 @@ def _stratified_cells(trial: Trial) -> Iterator[tuple[list[int], Strata]]:
 
 
 def _cells(trial: Trial) -> CellDeltas:
-    """Counts the trial. A cell's start is no time, but: the first analysis that has it * `analyses` + its step."""
+    """Returns the trial's cell deltas.
+
+    A cell's start does not hold a time. It holds `first analysis that has the cell * analyses + the cell's step`.
+    """
     linearizations = trial.design.linearizations
     id_hashes = np.random.default_rng(0).integers(1, 2**63, len(trial.step), np.uint64)
     unit = np.zeros(len(id_hashes), np.uint64) if trial.unit is None else trial.unit

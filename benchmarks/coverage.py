@@ -1,4 +1,4 @@
-"""How often each 95% interval holds the truth, over many samples from one population."""
+"""Measures how often each 95% confidence interval contains the true value, over many samples from one population."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ def _skewed_labels(builder: DeltaBuilder, random: Generator, size: int) -> None:
 
 
 def _ranking(builder: DeltaBuilder, random: Generator, size: int) -> None:
-    """Eight items, of which the first three are served and are the likeliest to be relevant."""
+    """Draws lists from eight items. The first three items are served, and are the likeliest to be relevant."""
     items = np.arange(1, 9, dtype=np.uint64)
     owner, place = np.nonzero(random.random((size, len(items))) < 0.4 / np.sqrt(items))
     grades = random.integers(1, 4, len(owner)).astype(float)
@@ -82,6 +82,8 @@ def _value(amounts: Callable[[Generator, int], Floats]) -> Callable[[DeltaBuilde
 
 @dataclass(frozen=True)
 class Population:
+    """A source of random cases. `draw` adds the given number of cases to the builder."""
+
     task: Task
     draw: Callable[[DeltaBuilder, Generator, int], None]
 
@@ -108,7 +110,10 @@ HEAVY_TAILED = {
 
 
 def estimates(population: Population, random: Generator, runs: int, size: int) -> dict[str, Estimate]:
-    """Each run is a version, so that the product's own code computes them all in one pass."""
+    """Returns each metric's estimates for `runs` samples of `size` cases.
+
+    Each sample counts as a model version, so that the product's own code computes all the samples in one pass.
+    """
     parts, versions = [], np.repeat(np.arange(runs), size)
     for chunk in np.array_split(versions, -(-len(versions) // ROW_BATCH_SIZE)):
         builder = DeltaBuilder(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64))
@@ -125,18 +130,24 @@ def estimates(population: Population, random: Generator, runs: int, size: int) -
 
 
 def coverage(population: Population, size: int, runs: int = RUNS, seed: int = 0) -> dict[str, tuple[float, float]]:
-    """By metric: the share of the intervals given that hold the truth, and the share of runs that gave one.
+    """Returns two shares for each metric: of intervals that contain the true value, and of runs that gave an interval.
 
-    The truth is the metric on one sample at least a thousand times as large.
+    The true value is the metric on one sample of `runs * size` cases, or of `MIN_POPULATION` if that is more.
     """
     random = np.random.default_rng(seed)
     truths = estimates(population, random, 1, max(MIN_POPULATION, runs * size))
     found = {}
     for name, estimate in estimates(population, random, runs, size).items():
         given, truth = np.count_nonzero(~np.isnan(estimate.low)), truths[name].value[0]
-        held = np.count_nonzero((estimate.low <= truth) & (truth <= estimate.high))
-        found[name] = (float(held / given) if given else np.nan, float(given / runs))
+        covered = np.count_nonzero((estimate.low <= truth) & (truth <= estimate.high))
+        found[name] = (float(covered / given) if given else np.nan, float(given / runs))
     return found
+
+
+def _describe(covered: float, given: float) -> str:
+    if not given:
+        return "no interval"
+    return f"{covered:.1%} of {given:.0%} given" if given < 0.995 else f"{covered:.1%}"
 
 
 def main() -> None:
@@ -144,11 +155,7 @@ def main() -> None:
         print(f"\n{title:40}{'n = 100':>22}{'n = 1,000':>22}")
         small, large = coverage(population, 100), coverage(population, 1000)
         for name in small:
-            cells = [
-                "no interval" if not given else f"{held:.1%}" + f" of {given:.0%} given" * (given < 0.995)
-                for held, given in (small[name], large[name])
-            ]
-            print(f"  {name:38}{cells[0]:>22}{cells[1]:>22}")
+            print(f"  {name:38}{_describe(*small[name]):>22}{_describe(*large[name]):>22}")
 
 
 if __name__ == "__main__":

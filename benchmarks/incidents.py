@@ -12,9 +12,9 @@ from monitor.core.times import DAY, HOUR, MINUTE
 TIMEOUT = 12 * HOUR
 """How long an incident may go on without an alert before it counts as missed."""
 SEGMENT_SHARES = (0.1, 0.3, 0.3, 0.3)
-"""The shares of four segments, the first of which is the one that breaks."""
+"""The traffic shares of four segments. The first segment is the one that breaks."""
 STRONGEST, WEAK, HARMLESS = 0, 3, 4
-"""Features by their weight in the model."""
+"""The indexes of three features, named after their weight in the model."""
 
 
 def lose_accuracy(rows: Rows, stream: Stream, points: float = 0.05) -> None:
@@ -28,6 +28,7 @@ def shift(rows: Rows, by: float = 0.5) -> None:
 
 
 def kill_segment(rows: Rows) -> None:
+    """Makes the model answer "no" throughout the first segment, so that recall there falls to 0."""
     rows.muted = rows.segment == 0
 
 

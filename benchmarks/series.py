@@ -1,4 +1,4 @@
-"""What two large models cost Prometheus, and what it takes to render their series."""
+"""Measures how many Prometheus series two large models export, and the CPU time that rendering them takes."""
 
 import gzip
 import tempfile

@@ -17,7 +17,7 @@ from datetime import datetime
 from pathlib import Path
 
 from benchmarks.soak_traffic import Traffic
-from benchmarks.soak_victim import MOMENTS, PATIENCE, Victim
+from benchmarks.soak_victim import MOMENTS, TIMEOUT_SECONDS, Victim
 from tests.running import Daemon, Webhook
 from tests.services.broker import Broker
 from tests.services.waiting import wait_for
@@ -33,14 +33,19 @@ MODEL = {
 }
 HEALTHY = "healthy"
 KILLS_TO_REPAIR = 3
-"""An incident is repaired this many kills after its notification, since one that ends in a backlog is not sent."""
+"""An incident is repaired this many kills after its notification.
+
+An incident that both starts and ends within a backlog is never notified.
+"""
 HISTORY_STEP = 10
 ROUNDING = 1e-9
-"""Sums of floats depend on the size of the batches, in their last digits."""
+"""The tolerance for comparing floats. The last digits of a sum depend on the sizes of the batches."""
 
 
 @dataclass
 class Result:
+    """What a soak did. `faults` describes each wrong figure or notification, and is empty if the soak passed."""
+
     kills: Counter[str] = field(default_factory=Counter)
     events: int = 0
     figures: int = 0
@@ -50,7 +55,8 @@ class Result:
 
 
 def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int, seed: int) -> Result:
-    chance, result, began = random.Random(seed), Result(), time.time()
+    """Kills the daemon `kills` times, restarts the broker `restarts` times, and breaks `incidents` models."""
+    rng, result, began = random.Random(seed), Result(), time.time()
     planted = {kills * (at + 1) // (incidents + 2): f"incident-{at + 1}" for at in range(incidents)}
     if len(planted) < incidents:
         raise ValueError(f"{incidents} incidents need at least {incidents + 2} kills")
@@ -58,8 +64,8 @@ def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int
     kafka = {"bootstrap_servers": broker.address, "predictions": topics[0], "outcomes": topics[1]}
     settings = {"kafka": kafka, "models": dict.fromkeys(models, MODEL)}
     moments = [MOMENTS[at % len(MOMENTS)] for at in range(kills)]
-    chance.shuffle(moments)
-    restart_at = chance.sample([at for at, moment in enumerate(moments) if moment != "starting"], restarts)
+    rng.shuffle(moments)
+    restart_at = rng.sample([at for at, moment in enumerate(moments) if moment != "starting"], restarts)
     with ExitStack() as stack:
         webhook = Webhook()
         stack.callback(webhook.server.shutdown)
@@ -67,24 +73,24 @@ def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int
         traffic = Traffic(broker.address, topics, models, seed)
         stack.callback(traffic.stop)
 
-        def heard(status: str) -> set[str]:
+        def notified(status: str) -> set[str]:
             return {body["groupLabels"].get("model") for body in webhook.bodies if body["status"] == status}
 
         def restart_broker() -> None:
             broker.stop()
             broker.start()
 
-        victim, repair_at = Victim(disturbed, webhook, chance), {}
+        victim, repair_at = Victim(disturbed, webhook, rng), {}
         for at, moment in enumerate(moments):
-            repair_at = dict.fromkeys(heard("firing"), at + KILLS_TO_REPAIR) | repair_at
+            repair_at = dict.fromkeys(notified("firing"), at + KILLS_TO_REPAIR) | repair_at
             traffic.broken = {name for start, name in planted.items() if start <= at < repair_at.get(name, kills)}
             result.kills[victim.live_once(moment, restart_broker if at in restart_at else None)] += 1
             print(f"kill {at + 1} of {kills}, after {time.time() - began:.0f} s", file=sys.stderr)
 
         disturbed.process.start()
-        wait_for(lambda: heard("firing") >= {*planted.values()}, "every incident to be notified", PATIENCE)
+        wait_for(lambda: notified("firing") >= {*planted.values()}, "every incident to be notified", TIMEOUT_SECONDS)
         traffic.broken = set()
-        wait_for(lambda: heard("resolved") >= {*planted.values()}, "every incident to be resolved", PATIENCE)
+        wait_for(lambda: notified("resolved") >= {*planted.values()}, "every incident to be resolved", TIMEOUT_SECONDS)
         traffic.stop()
         if traffic.undelivered:
             raise RuntimeError(f"The producer failed, so the soak shows nothing: {traffic.undelivered[0]!r}")
@@ -102,16 +108,18 @@ def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int
     sent = _as_sent(traffic)
     result.faults += differences({key: found.get(key) for key in sent}, sent, "sent")
     result.faults += wrong_notifications(webhook.bodies, [*planted.values()])
-    result.faults += ["The daemon's log has a traceback"] * ("Traceback" in disturbed.log)
+    if "Traceback" in disturbed.log:
+        result.faults.append("The daemon's log has a traceback")
     return result
 
 
-def differences(found: dict[str, object], expected: dict[str, object], whose: str) -> Iterator[str]:
+def differences(found: dict[str, object], expected: dict[str, object], source: str) -> Iterator[str]:
+    """Describes each figure that differs from the expected one. `source` names the source of the expected figures."""
     for key in sorted(found.keys() | expected.keys()):
         pair = found.get(key, "absent"), expected.get(key, "absent")
         are_floats = all(isinstance(value, float) for value in pair)
         if not (math.isclose(*pair, rel_tol=ROUNDING, abs_tol=ROUNDING) if are_floats else pair[0] == pair[1]):
-            yield f"{key} is {pair[0]}; {whose}, {pair[1]}"
+            yield f"{key} is {pair[0]}; {source}, {pair[1]}"
 
 
 def wrong_notifications(bodies: list[dict], incidents: list[str]) -> Iterator[str]:
@@ -139,7 +147,7 @@ def _figures(daemon: Daemon, span: tuple[int, float]) -> dict[str, object]:
         clocks = [model["clock"] for model in daemon.report()["models"].values()]
         return all(clock and datetime.fromisoformat(clock).timestamp() > span[1] for clock in clocks)
 
-    wait_for(caught_up, "the daemon to catch up", 10 * PATIENCE)
+    wait_for(caught_up, "the daemon to catch up", 10 * TIMEOUT_SECONDS)
     report = daemon.report()
     figures = {"events": report["events"]}
     for name, model in report["models"].items():
@@ -156,6 +164,7 @@ def _figures(daemon: Daemon, span: tuple[int, float]) -> dict[str, object]:
 
 
 def _as_sent(traffic: Traffic) -> dict[str, object]:
+    """Returns the figures that the report must have, by the producer's own counts."""
     figures = {"events": {"read": traffic.statuses.total(), **traffic.statuses}}
     for name, counts in traffic.confusion.items():
         total = {"predictions": traffic.predictions[name], "confusion": {"counts": counts}}
@@ -164,6 +173,7 @@ def _as_sent(traffic: Traffic) -> dict[str, object]:
 
 
 def _flat(document: object, path: str = "") -> Iterator[tuple[str, object]]:
+    """Yields each leaf of a JSON document with its path, such as `/events/read`."""
     if isinstance(document, dict | list):
         for key, value in document.items() if isinstance(document, dict) else enumerate(document):
             yield from _flat(value, f"{path}/{key}")

@@ -9,7 +9,7 @@ from kafka import KafkaProducer
 
 TICK_SECONDS = 0.25
 PREDICTIONS_PER_TICK = 15
-"""For each model."""
+"""The predictions that each model gets at every tick."""
 COUNTRIES = ("BR", "DE", "IN", "US")
 LABEL_TICKS = 4
 """An outcome is sent up to this many ticks after its prediction."""
@@ -17,7 +17,10 @@ REPEATED, UNLABELLED, ORPHANED, MALFORMED, TOMBSTONED = 0.02, 0.05, 0.002, 0.001
 
 
 class Traffic:
-    """A model in `broken` misses most positives. Read the counts only after `stop`."""
+    """Sends events until `stop`.
+
+    A model that is in `broken` misses most positives. Read the counts only after `stop`.
+    """
 
     def __init__(self, address: str, topics: tuple[str, str], models: list[str], seed: int) -> None:
         self.broken: set[str] = set()
@@ -78,7 +81,7 @@ class Traffic:
         self._due.append([])
 
     def _send_event(self, topic: str, event: dict) -> None:
-        """A duplicate goes to the same partition as its original, so that the original is always read first."""
+        """Sends an event, and sometimes a duplicate. Both go to one partition, so the original is always read first."""
         payload, key = json.dumps(event).encode(), f"{topic} {event['id']}".encode()
         self._send(topic, payload, "accepted", key)
         if self._random.random() < REPEATED:

@@ -15,9 +15,12 @@ from tests.running import Daemon, Webhook
 from tests.services.process import answers
 
 MOMENTS = ("starting", "reading", "committing")
-LONGEST_START, LONGEST_READ, LONGEST_COMMIT = 0.5, 2.0, 0.002
-"""Seconds after the daemon opens its database, has read something new, and touches its write-ahead log."""
-PATIENCE = 180
+MAX_START_SECONDS, MAX_READ_SECONDS, MAX_COMMIT_SECONDS = 0.5, 2.0, 0.002
+"""The maximum seconds from a trigger to the kill.
+
+The triggers are that the daemon opens its database, has read new events, and writes to its write-ahead log.
+"""
+TIMEOUT_SECONDS = 180
 
 
 def run_daemon(config: Path, log: Path) -> None:
@@ -30,22 +33,25 @@ def run_daemon(config: Path, log: Path) -> None:
 class Victim:
     """Starts the daemon, and kills it at a moment of the kind asked for, or as a new notification arrives."""
 
-    def __init__(self, daemon: Daemon, webhook: Webhook, chance: random.Random) -> None:
-        self._daemon, self._webhook, self._chance = daemon, webhook, chance
+    def __init__(self, daemon: Daemon, webhook: Webhook, rng: random.Random) -> None:
+        self._daemon, self._webhook, self._rng = daemon, webhook, rng
         self._state = daemon.config.parent / "state"
         # Forked with its imports done, since they are most of a start and a kill among them shows nothing.
         self._forks = multiprocessing.get_context("forkserver")
         self._forks.set_forkserver_preload([__name__])
 
     def live_once(self, moment: str, meanwhile: Callable[[], object] | None) -> str:
-        """Returns the kind of moment at which the daemon died."""
+        """Starts the daemon and kills it. Returns `moment`, or "notifying" if a new notification came first.
+
+        `meanwhile` is called once the daemon answers, unless the moment is "starting".
+        """
         opened = self._changes(f"{FILE_NAME}-shm")
         self._child = self._forks.Process(target=run_daemon, args=(self._daemon.config, self._daemon.process.log))
         self._child.start()
         try:
             if moment == "starting":
                 self._until(opened, "the database to be opened")
-                time.sleep(self._chance.uniform(0, LONGEST_START))
+                time.sleep(self._rng.uniform(0, MAX_START_SECONDS))
             else:
                 moment = self._serve(moment, meanwhile)
         finally:
@@ -61,27 +67,29 @@ class Victim:
             meanwhile()
         read = self._daemon.report()["events"]["read"]
         self._until(lambda: self._daemon.report()["events"]["read"] > read, "more events", 0.1)
-        news, end = self._news(), time.monotonic() + self._chance.uniform(0, LONGEST_READ)
-        self._until(lambda: self._news() > news or time.monotonic() >= end, "the moment")
-        if self._news() > news:
+        count, end = self._notification_count(), time.monotonic() + self._rng.uniform(0, MAX_READ_SECONDS)
+        self._until(lambda: self._notification_count() > count or time.monotonic() >= end, "the moment")
+        if self._notification_count() > count:
             return "notifying"
         if moment == "committing":
             self._until(self._changes(f"{FILE_NAME}-wal"), "a commit", 0.0001)
-            time.sleep(self._chance.uniform(0, LONGEST_COMMIT))
+            time.sleep(self._rng.uniform(0, MAX_COMMIT_SECONDS))
         return moment
 
-    def _news(self) -> int:
+    def _notification_count(self) -> int:
         return len({(body["groupKey"], body["status"]) for body in self._webhook.bodies})
 
     def _changes(self, name: str) -> Callable[[], bool]:
-        def stamp() -> int:
+        """Returns a function that says whether a file of the state folder has been modified since this call."""
+
+        def modified_at() -> int:
             return path.stat().st_mtime_ns if (path := self._state / name).exists() else 0
 
-        before = stamp()
-        return lambda: stamp() != before
+        before = modified_at()
+        return lambda: modified_at() != before
 
     def _until(self, condition: Callable[[], bool], what: str, every: float = 0.001) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not condition():
             if not self._child.is_alive() or time.monotonic() > deadline:
                 raise RuntimeError(f"Waited in vain for {what}:\n{self._daemon.process.last_output()}")

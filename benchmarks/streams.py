@@ -52,7 +52,7 @@ class Stream:
 
     rate: int = 2000  # rows an hour
     features: int = len(WEIGHTS)
-    segments: tuple[float, ...] = ()  # their shares
+    segments: tuple[float, ...] = ()  # the share of the traffic in each segment
     cycles: bool = False  # daily and weekly cycles in volume, features and accuracy
     wobble: bool = False  # a slow, harmless movement in accuracy
     intercept: float = -1.5
@@ -102,7 +102,7 @@ def _daily(ts: Ints, phase: Floats | float) -> Floats:
 
 
 class Run:
-    """An engine that is fed one stream. The seed picks the day of the week and the hour at which it starts."""
+    """Feeds one stream to an engine. The seed picks the day of the week and the hour at which the stream starts."""
 
     def __init__(self, stream: Stream, seed: int, every: str) -> None:
         self.stream = stream
@@ -140,11 +140,15 @@ class Run:
             yield rows
 
     def hurry(self, length: int, step: int = 3 * HOUR) -> None:
+        """Feeds `length` of healthy traffic quickly, with one check for each step."""
         for _ in self.steps(length, step, hurried=True):
             pass
 
     def first_alert(self, incident: Incident, wanted: Callable[[AlertKey], bool], timeout: int) -> Alert | None:
-        """Lets the incident go on until an alert of that kind fires, and then waits until none does."""
+        """Applies the incident until a `wanted` alert fires, and returns that alert, or None after `timeout`.
+
+        Healthy traffic then follows until no alert fires, so that the next trial starts clean.
+        """
         tracker, fired = self.engine.models["m"].alerts, None
         for _ in self.steps(timeout, 15 * MINUTE, incident):
             if fired := next((alert for key, alert in tracker.firing_alerts.items() if wanted(key)), None):

@@ -37,7 +37,7 @@ def ids(numbers: Ints) -> pa.Array:
 
 
 def scores(numbers: Ints) -> Floats:
-    """The scores follow a Beta(1, 4) distribution."""
+    """Returns the score of each numbered prediction. The scores follow a Beta(1, 4) distribution."""
     return 1 - _uniform(numbers, 2) ** 0.25
 
 

@@ -1,3 +1,5 @@
+"""Sets up every test run: the plugins, seeded Hypothesis, and how pytest-xdist shares out the tests."""
+
 import gc
 import os
 
@@ -14,7 +16,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SHARING_A_FIXTURE = ("dashboards",)
-"""The folders whose files have a slow fixture in common."""
+"""The folders whose files share a slow fixture. Each such folder is one xdist group, as is every other file."""
 LONGEST_GROUPS = (
     "dashboards",
     "cluster.test_faults",
@@ -31,7 +33,7 @@ LONGEST_GROUPS = (
     "checks.test_cycles",
     "join.test_against_reference",
     "checks.test_baseline",
-    "checks.test_pipeline",
+    "checks.test_arrivals",
     "config.test_reload",
     "cli.test_commands",
     "checks.test_drift",
@@ -40,7 +42,7 @@ LONGEST_GROUPS = (
     "ingest.test_fuzz",
     "windows.test_buckets",
 )
-"""These start first, so that no worker is left with a long group at the end of the run."""
+"""The groups that take longest. They start first, so that no worker is left with a long group at the end of the run."""
 
 
 def _group(item):
@@ -49,7 +51,7 @@ def _group(item):
 
 
 def pytest_itemcollected(item):
-    """Tests that may share a fixture go to one worker, which makes it once."""
+    """Sends the tests of one group to one worker, so that the fixtures that they share are made once."""
     item.add_marker(pytest.mark.xdist_group(_group(item)))
 
 

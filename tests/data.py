@@ -1,4 +1,4 @@
-"""The public data sets, which lie beside the repository and not in it.
+"""Finds and reads the public data sets, which are kept outside the repository.
 
 A test whose file is absent is skipped, or fails under `MONITOR_REQUIRE_SERVICES=1`.
 """
@@ -25,11 +25,11 @@ def path(name):
 
 
 def expected():
-    """The reference values, computed in a batch with scikit-learn and trec_eval."""
+    """Returns the reference values, which scikit-learn and trec_eval computed in one batch."""
     return json.loads(path("expected.json").read_text())
 
 
 @cache
 def table(*names):
-    """The rows of those files as one Arrow table, read without the project's own reader."""
+    """Returns the rows of the named files as one Arrow table, read without the project's own reader."""
     return pyarrow.concat_tables(pyarrow.csv.read_csv(path(name)) for name in names)

@@ -1,4 +1,4 @@
-"""Drives an engine in a folder: it feeds events as the daemon would, on a clock that the test sets."""
+"""Runs an engine in the test's process, and feeds it events as the daemon would, on a clock that the test sets."""
 
 import io
 import json
@@ -25,11 +25,11 @@ MODEL = "m"
 
 
 def records(kind, events, arrivals):
-    """Returns events as Records. Bytes and None (a tombstone) go as they are. `arrivals` is one time or many."""
+    """Returns events as Records. Bytes and None (a tombstone) are not encoded. `arrivals` is one time or many."""
     payloads = [event if event is None or isinstance(event, bytes) else json.dumps(event).encode() for event in events]
     if arrivals is not None:
         arrivals = np.full(len(payloads), arrivals, np.int64)
-    return Records(kind, payloads, np.arange(len(payloads)), lambda place: f"record {place}", arrivals)
+    return Records(kind, payloads, np.arange(len(payloads)), lambda position: f"record {position}", arrivals)
 
 
 def values(summary):
@@ -48,6 +48,7 @@ def column(batch, name, table="predictions"):
 
 
 def printed(report, brief=False, width=120):
+    """Returns a report as the terminal shows it."""
     console = Console(file=io.StringIO(), width=width)
     console.print(render(report, brief))
     return console.file.getvalue()
@@ -91,9 +92,10 @@ class Driver:
             raise
 
     def feed(self, predictions=(), outcomes=(), at=None, wall=None, commit=True):
-        """Feeds a batch that arrives `at` that time, by default the last. Returns the count of each status.
+        """Feeds one batch, and returns the number of events with each status.
 
-        The daemon is caught up, unless `wall` is later.
+        The batch arrives at the time `at`, which defaults to the driver's current time. The wall clock reads the same,
+        as in a daemon that has caught up. A later `wall` makes the batch part of a backlog.
         """
         self.now = self.now if at is None else at
         batch = self.decoder.decode(records("prediction", predictions, self.now))
@@ -132,7 +134,7 @@ class Driver:
 
 
 def alike(document):
-    """Returns a value that equals any report, or part of one, that differs from this only by rounding."""
+    """Returns a value that equals any report, or part of a report, that is within 1e-9 of `document`."""
     if isinstance(document, dict):
         return {key: alike(value) for key, value in document.items()}
     if isinstance(document, list):

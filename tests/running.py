@@ -1,4 +1,4 @@
-"""The product as users run it: the command in a child process, and a webhook for it to call."""
+"""Runs the product as users do: the command in a child process, with a webhook for it to call."""
 
 import itertools
 import json
@@ -26,13 +26,13 @@ WATCHED = {
     "labels": {"mature_after": "1s"},
     "alerts": [{"metric": "recall", "below": 0.7}],
 }
-"""A model whose alert comes and goes within seconds."""
+"""The settings of a model whose alert fires and ends within seconds."""
 LIMITS_ONLY = {"alert": "MetricThreshold"}
 _ids = itertools.count()
 
 
 def command(*arguments, **options):
-    """Run `model-monitor` in a child process. Any option but `cwd` and `env` costs the start of a new interpreter."""
+    """Runs `model-monitor` in a forked child. Any option other than `cwd` and `env` needs a slower, new interpreter."""
     words = [*COMMAND, *map(str, arguments)]
     if options.keys() <= {"cwd", "env"}:
         return forkserver.run(words, timeout=300, **options)
@@ -40,7 +40,7 @@ def command(*arguments, **options):
 
 
 def parse_series(exposition):
-    """{name without the prefix: [(labels, value)]}"""
+    """Parses Prometheus text into `{name: [(labels, value)]}`. The names lose the prefix `model_monitor_`."""
     found = {}
     for family in text_string_to_metric_families(exposition):
         for sample in family.samples:
@@ -49,7 +49,10 @@ def parse_series(exposition):
 
 
 def produce(address, topic, events, timestamp_ms=None, **options):
-    """Unkeyed. Bytes and None go as they are. `timestamp_ms` gives an event's record time."""
+    """Sends events to a Kafka topic. Bytes and None (a tombstone) are not encoded, and only a tombstone has a key.
+
+    `timestamp_ms` is a function that returns the Kafka timestamp for an event.
+    """
     with KafkaProducer(bootstrap_servers=address, linger_ms=20, **options) as producer:
         sent = []
         for event in events:
@@ -61,17 +64,20 @@ def produce(address, topic, events, timestamp_ms=None, **options):
 
 
 def positives(score, **fields):
+    """Returns 40 new predictions with this score, each with an inline positive label."""
     return [{"id": next(_ids), "score": score, "label": 1} | fields for _ in range(40)]
 
 
 def send_until(send, score, condition, what):
-    """Keeps the traffic going, as a live model would."""
+    """Keeps sending positives with this score, as a live model would, until `condition` holds."""
     return wait_for(lambda: (send(positives(score)), condition())[1], what)
 
 
 class Daemon:
+    """A daemon in a child process, with its configuration and log in `folder`. `process.start()` starts it."""
+
     def __init__(self, folder, settings, arguments=None, fork=False):
-        """With `fork` the daemon starts sooner, but shares memory with the fork server, which a benchmark must not."""
+        """`fork` starts the daemon sooner. Benchmarks must not use it: a fork shares memory with the fork server."""
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
         self.config = folder / "monitor.yml"
@@ -100,20 +106,20 @@ class Daemon:
         return self.get("/v1/report").json()
 
     def series(self, name, **labels):
-        """The values of the series that have those labels."""
+        """Returns the values of the series that have this name and these labels."""
         # Tests call this in a loop, and parsing the other series would take most of their time.
         lines = [line for line in self.get("/metrics").text.split("\n") if name in line]
         found = parse_series("\n".join(lines)).get(name, [])
         return [value for its_labels, value in found if labels.items() <= its_labels.items()]
 
     def wait_until_read(self, count, timeout=60):
-        """Returns the report."""
+        """Waits until the daemon has read at least `count` events, and returns its report."""
         wait_for(lambda: self.report()["events"]["read"] >= count, f"{count} events (see {self.process.log})", timeout)
         return self.report()
 
 
 class Webhook:
-    """Keeps the bodies posted to it while `status` is 200."""
+    """A local HTTP server that answers each POST with `status`. It keeps the bodies that it answers with 200."""
 
     def __init__(self):
         self.bodies, self.status, self.refused = [], 200, 0
@@ -122,8 +128,10 @@ class Webhook:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body, status = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), webhook.status
-                webhook.bodies += [body] * (status == 200)
-                webhook.refused += status != 200
+                if status == 200:
+                    webhook.bodies.append(body)
+                else:
+                    webhook.refused += 1
                 self.send_response(status)
                 self.send_header("Content-Length", "0")
                 self.end_headers()

@@ -1,4 +1,4 @@
-"""Every setting that there is, found from the settings' classes, and a configuration in which any can be changed."""
+"""Lists every setting by walking the settings' classes, and gives a configuration in which any can be changed."""
 
 import copy
 from typing import get_args, get_origin
@@ -20,11 +20,11 @@ SETTINGS = {
     "notify": [{"webhook": "http://127.0.0.1:9000"}],
     "grafana": {"url": "http://127.0.0.1:3000"},
 }
-"""For loading only."""
+"""A configuration that has every section. Tests only load it, since nothing listens at its addresses."""
 
 
 def _leaves(annotation):
-    """Key paths. `*` stands for a name or a position."""
+    """Returns the key path of each setting under a type. In a path, `*` stands for a name or a position."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         fields = annotation.model_fields.items()
         return [(field.alias or name, *rest) for name, field in fields for rest in _leaves(field.annotation) or [()]]
@@ -36,7 +36,10 @@ EVERY_SETTING = [".".join(path) for path in _leaves(Settings)]
 
 
 def changed(settings, changes):
-    """`changes` has values by key path, in which `*` is the first entry. None takes a key out."""
+    """Returns a copy of `settings` with the values that `changes` has by key path.
+
+    In a path, `*` selects the first entry, as in `models.*.task`. The value None removes the key.
+    """
     settings = copy.deepcopy(settings)
     for path, value in changes.items():
         node, (*steps, last) = settings, path.split(".")

@@ -1,1 +1,1 @@
-"""Measures speed and size, beside other tools in the same run."""
+"""Measures the product's speed and size, and the speed of other tools on the same events."""

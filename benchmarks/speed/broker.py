@@ -21,7 +21,7 @@ SCRAPE_EVERY_SECONDS = 1
 
 
 def fill(address: str, topics: list[str], peer: Callable[..., Any], count: int, waiting: int) -> None:
-    """The messages are keyed by id, which Quix Streams needs."""
+    """Produces the workload to the two topics. The messages are keyed by id, which Quix Streams needs."""
     for parts, _ in workload.steady(count, 10_000, waiting, start=now() - HOUR):
         for topic, records in zip(topics, parts, strict=False):
             keys, late = workload.ids(records.positions).to_pylist(), 1000 * (records.kind == "outcome")
@@ -29,6 +29,7 @@ def fill(address: str, topics: list[str], peer: Callable[..., Any], count: int, 
 
 
 def bare_poll(address: str, count: int) -> float:
+    """Returns the CPU-seconds that kafka-python takes to poll `count` messages and do nothing with them."""
     with KafkaConsumer(*TOPICS, bootstrap_servers=address, auto_offset_reset="earliest") as consumer:
         began = process_time()
         while count > 0:

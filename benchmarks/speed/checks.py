@@ -11,7 +11,7 @@ import requests
 import sqlalchemy as sql
 
 from benchmarks import workload
-from benchmarks.speed.measuring import memory, take
+from benchmarks.speed.measuring import ingest_and_commit, memory
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, SECOND, now
 from monitor.engine.engine import Engine
@@ -27,16 +27,17 @@ SCRAPE_EVERY_SECONDS = 0.5
 
 
 def make_history(folder: Path) -> None:
-    """Fills one model's history. Checks are seldom, to save time."""
+    """Fills the first model's history. Checks run only every 12 hours, to save time."""
     models = {MODELS[0]: ModelSettings.model_validate(MODEL | {"check_every": "12h"})}
     with Database(folder) as database:
         decoder, engine = Decoder(models), Engine(models, database)
         count, apart = DAYS * 24 * PER_HOUR, HOUR // PER_HOUR
-        for parts, until in workload.steady(count, PER_HOUR, 100, apart, now() - DAYS * DAY, FEATURES):
-            take(engine, decoder, parts, until)
+        for parts, watermark in workload.steady(count, PER_HOUR, 100, apart, now() - DAYS * DAY, FEATURES):
+            ingest_and_commit(engine, decoder, parts, watermark)
 
 
 def copy_history(folder: Path) -> None:
+    """Copies the first model's stored rows to every other model."""
     with Database(folder, durable=False) as database:
         for name, table in product(MODELS[1:], (schema.journal, schema.changes, schema.buckets, schema.documents)):
             columns = [column for column in table.c if column.name not in ("id", "model")]
@@ -58,7 +59,10 @@ def send(daemon: Daemon, first: int, count: int) -> None:
 
 
 def watch(daemon: Daemon, rounds: int) -> None:
-    """The first round after a start measures the baselines, and is shown like the others."""
+    """Prints the time that each round of checks takes, and then the time of the scrapes.
+
+    The first round after a start also fits the baselines. It is printed like any other round.
+    """
     scrapes, before, first = [], (0.0, 0.0), DAYS * 24 * PER_HOUR
     while rounds:
         sleep(SCRAPE_EVERY_SECONDS)
@@ -85,7 +89,7 @@ if __name__ == "__main__":
         copy_history(Path(scratch, "state"))
         running = Daemon(Path(scratch), {"models": dict.fromkeys(MODELS, MODEL)})
         started = monotonic()
-        running.process.start(patience=1200)
+        running.process.start(timeout=1200)
         print(f"The daemon answers {monotonic() - started:.0f} s after its start", flush=True)
         try:
             watch(running, options.rounds)

@@ -32,13 +32,14 @@ def scrape(daemons: list[Daemon], *names: str) -> list[list[float]]:
 
 
 def is_whole(workers: list[Daemon]) -> bool:
+    """Says whether the workers share all the shards evenly and have exactly one evaluator."""
     shards, evaluators = scrape(workers, "shard_events_total", "cluster_evaluator")
     counts = {len(worker.series("shard_events_total")) for worker in workers}
     return len(shards) == SHARDS and sum(evaluators) == 1 and max(counts) - min(counts) <= 1
 
 
 def cost(daemons: list[Daemon], send: Callable[[], None], events: int) -> list[float]:
-    """Returns the CPU-microseconds for each event: of the whole processes, and of the writer's thread."""
+    """Returns the CPU-microseconds per event that the daemons use in all, and that their writer threads use."""
     names = "events_total", "process_cpu_seconds_total", "writer_cpu_seconds_total"
     first = last = [*map(sum, scrape(daemons, *names))]
     send()
@@ -49,6 +50,7 @@ def cost(daemons: list[Daemon], send: Callable[[], None], events: int) -> list[f
 
 
 def take_over(workers: list[Daemon], how: signal.Signals) -> None:
+    """Sends a signal to the evaluator, prints how long the other workers take to replace it, and restarts it."""
     [leaving] = [worker for worker in workers if worker.series("cluster_evaluator") == [1]]
     rest = [worker for worker in workers if worker is not leaving]
     read, began = sum(*scrape(workers, "events_total")), monotonic()

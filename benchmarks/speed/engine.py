@@ -7,7 +7,7 @@ from pathlib import Path
 from time import monotonic, process_time
 
 from benchmarks import workload
-from benchmarks.speed.measuring import decoded, disk, memory, peers, take
+from benchmarks.speed.measuring import decoded, disk, ingest_and_commit, memory, peers
 from monitor.cli.app import tune_process
 from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, SECOND, floor, now
@@ -21,14 +21,15 @@ from tests.services.waiting import wait_for
 
 
 def race(folder: Path, waiting: int, count: int, step: int) -> None:
+    """Times the engine and River on `count` predictions and labels, after both have stored `waiting` unlabelled ids."""
     models = {"m": ModelSettings.model_validate(workload.MODEL)}
     seconds: Counter[str] = Counter()
     start, heap = floor(now() - (waiting + count) * SECOND // 1000, HOUR), 0.0
     with Database(folder) as database, peers() as peer:
         decoder, engine = Decoder(models), Engine(models, database)
-        for parts, until in workload.steady(waiting + count, step, waiting, start=start):
+        for parts, watermark in workload.steady(waiting + count, step, waiting, start=start):
             if len(parts) == 1:
-                take(engine, decoder, parts, until)
+                ingest_and_commit(engine, decoder, parts, watermark)
                 peer(
                     "river_waits",
                     workload.ids(parts[0].positions).to_pylist(),
@@ -39,7 +40,7 @@ def race(folder: Path, waiting: int, count: int, step: int) -> None:
             began = process_time()
             batch = decoded(decoder, parts)
             read = process_time()
-            engine.ingest(batch, until)
+            engine.ingest(batch, watermark)
             joined = process_time()
             engine.commit()
             ended = process_time()
@@ -59,6 +60,7 @@ def race(folder: Path, waiting: int, count: int, step: int) -> None:
 
 
 def restart(folder: Path) -> None:
+    """Prints how long a daemon takes to become ready on the state that `race` left, and its memory."""
     daemon = Daemon(folder, {"models": {"m": workload.MODEL}})
     began = monotonic()
     daemon.process.start()

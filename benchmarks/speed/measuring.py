@@ -19,7 +19,7 @@ MEGABYTE = 1e6
 
 @contextmanager
 def peers() -> Iterator[Callable[..., Any]]:
-    """Gives a way to call a function of `peers.py` by name."""
+    """Starts `peers.py` in the other tools' environment, and yields a function that calls its functions by name."""
     with subprocess.Popen(PEERS, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def call(*name_and_arguments: Any) -> Any:
@@ -37,13 +37,16 @@ def decoded(decoder: Decoder, parts: list[Records]) -> Batch:
     return batch
 
 
-def take(engine: Engine, decoder: Decoder, parts: list[Records], until: int) -> None:
-    engine.ingest(decoded(decoder, parts), until)
+def ingest_and_commit(engine: Engine, decoder: Decoder, parts: list[Records], watermark: int) -> None:
+    engine.ingest(decoded(decoder, parts), watermark)
     engine.commit()
 
 
 def memory(field: str, pid: int | str = "self") -> float:
-    """Returns megabytes. RssAnon is the heap, VmRSS adds mapped files, and VmHWM is the peak of VmRSS."""
+    """Returns a process's memory in MB.
+
+    `field` is RssAnon (the heap), VmRSS (with mapped files) or VmHWM (its peak).
+    """
     return int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / MEGABYTE
 
 

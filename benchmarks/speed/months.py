@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import workload
-from benchmarks.speed.measuring import MEGABYTE, disk, memory, take
+from benchmarks.speed.measuring import MEGABYTE, disk, ingest_and_commit, memory
 from monitor.cli.app import tune_process
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR
@@ -24,8 +24,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, Database(Path(scratch)) as database:
         decoder, engine = Decoder(models), Engine(models, database)
         batches = workload.steady(options.days * 24 * PER_HOUR, PER_HOUR, 100, HOUR // PER_HOUR)
-        for hours, (parts, until) in enumerate(batches, 1):
-            take(engine, decoder, parts, until)
+        for hours, (parts, watermark) in enumerate(batches, 1):
+            ingest_and_commit(engine, decoder, parts, watermark)
             if hours * HOUR % SHOWN_EVERY == 0:
                 size = sum(disk(database.folder)) / MEGABYTE
                 print(f"Day {hours // 24:3}: disk {size:5.0f} MB, heap {memory('RssAnon'):4.0f} MB", flush=True)

@@ -27,11 +27,12 @@ def learn(label: bool, score: float) -> None:
 
 
 def river_waits(ids: list[str], scores: list[float]) -> None:
+    """Stores predictions that wait for a label, without timing it."""
     waiting.update(zip(ids, scores, strict=True))
 
 
 def river(predictions: list[bytes], outcomes: list[bytes]) -> float:
-    """Returns the CPU-seconds that it took."""
+    """Joins and scores one batch with a dictionary and River, and returns the CPU-seconds that this took."""
     began = process_time()
     for payload in predictions:
         event = json.loads(payload)

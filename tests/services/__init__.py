@@ -1,1 +1,1 @@
-"""Real Kafka, Prometheus and Alertmanager for tests, fetched into `.services/` and run on loopback."""
+"""Fetches real services for the tests, such as Kafka and Prometheus, into `.services/`, and runs them on loopback."""

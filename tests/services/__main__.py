@@ -36,7 +36,7 @@ def fetch() -> int:
 
 
 def _serve(name: str, kind, prepare) -> int:
-    """`prepare` gives a line about the running server, and its address."""
+    """Runs a server until Ctrl-C. `prepare(server)` returns a line that describes the server, and its address."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Starting {name}...", file=sys.stderr)
     try:
@@ -63,7 +63,7 @@ def kafka() -> int:
 
 
 def postgres() -> int:
-    # Only here, since `make kafka` does without the driver.
+    # Imported here, so that `make kafka` works without the PostgreSQL driver.
     from tests.services.postgres import Postgres
 
     return _serve("PostgreSQL", Postgres, lambda server: ("Its URL can serve as `state`.", server.database()))

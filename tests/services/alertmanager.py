@@ -1,4 +1,4 @@
-"""Alertmanager on loopback, with the routing of `deploy/`."""
+"""Runs Alertmanager on loopback, with the routing of `deploy/`."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ RESOLVE_TIMEOUT_SECONDS = 2
 
 
 class Alertmanager:
-    """Notifies `webhook_url`, within a second or so. With `only`, of no alert by another name."""
+    """An Alertmanager that notifies `webhook_url` within about a second. `only` limits it to alerts of one name."""
 
     def __init__(self, folder: Path, webhook_url: str, only: str | None = None):
         self.address = f"127.0.0.1:{free_port()}"
@@ -43,5 +43,5 @@ class Alertmanager:
         self.process = Process("alertmanager", command, folder, lambda: answers(f"{self.url}/-/ready"), program.parent)
 
     def alerts(self) -> list:
-        """Those that are firing."""
+        """Returns the alerts that are firing."""
         return requests.get(f"{self.url}/api/v2/alerts", timeout=30).json()

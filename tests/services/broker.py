@@ -1,4 +1,4 @@
-"""A single Apache Kafka node on loopback."""
+"""Runs a single Apache Kafka node on loopback."""
 
 import base64
 import fcntl
@@ -45,7 +45,7 @@ SETTINGS = {
 
 
 class Broker:
-    """Keeps its port and its data across `stop` and `start`. As a context manager it runs for the block."""
+    """A Kafka broker that keeps its port and data across `stop` and `start`. A `with` block starts and stops it."""
 
     def __init__(self, folder: Path, address: str | None = None):
         """With `address`, this only connects to the broker that another process runs in `folder`."""
@@ -77,7 +77,7 @@ class Broker:
         self.process.stop()
 
     def create(self, name: str, partitions: int = 1) -> None:
-        """Return once every partition has a leader."""
+        """Create a topic, and return once every partition has a leader."""
         with closing(KafkaAdminClient(bootstrap_servers=self.address)) as admin:
             topics = {name: {"num_partitions": partitions, "replication_factor": 1}}
             admin.create_topics(topics, timeout_ms=TIMEOUT_MS, wait_for_metadata=True)
@@ -109,7 +109,7 @@ class Broker:
 
 
 class SecureBroker(Broker):
-    """Also listens on `secure_address`, with SASL/PLAIN over TLS. `client_options` lets kafka-python in."""
+    """A broker that also listens on `secure_address`, with SASL/PLAIN over TLS. Connect with `client_options`."""
 
     def __init__(self, folder: Path):
         self.secure_address = f"127.0.0.1:{free_port()}"
@@ -145,7 +145,7 @@ class SecureBroker(Broker):
 
 @contextmanager
 def shared_broker(folder: Path) -> Iterator[Broker]:
-    """One running broker for all the processes that give this folder.
+    """Yield one running broker, which all the processes that pass this folder share.
 
     The first process starts the broker. On leaving the block, it waits until the others have left, and then stops it.
     """

@@ -85,7 +85,7 @@ def own_postgres(tmp_path_factory):
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.system)])
 def state(request, tmp_path):
-    """An empty place for a `Database`, of each kind."""
+    """An empty location for a `Database`. The test runs once with SQLite and once with PostgreSQL."""
     return tmp_path if request.param == "sqlite" else SecretStr(request.getfixturevalue("postgres").database())
 
 

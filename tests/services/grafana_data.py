@@ -1,4 +1,4 @@
-"""Grafana's own library for data frames, `@grafana/data`, and the Node that runs it."""
+"""Fetches Grafana's own library for data frames, `@grafana/data`, and the Node that runs it."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.services.packages import SERVICES, fetching, from_conda_forge, run
 
-OLDEST_NODE = 20
+MIN_NODE_VERSION = 20
 MANIFEST = Path(__file__).with_name("package.json")
 # Rewrite it with: npm install --package-lock-only --omit-lockfile-registry-resolved
 LOCK = MANIFEST.with_name("package-lock.json")
@@ -18,17 +18,17 @@ LOCK = MANIFEST.with_name("package-lock.json")
 
 @cache
 def node() -> Path:
-    """One that has npm beside it."""
+    """Return a Node program that is recent enough and has npm beside it."""
     if installed := shutil.which("node"):
         banner = subprocess.run([installed, "--version"], capture_output=True, text=True).stdout
         major = re.match(r"v(\d+)", banner)
-        if major and int(major[1]) >= OLDEST_NODE and Path(installed).with_name("npm").exists():
+        if major and int(major[1]) >= MIN_NODE_VERSION and Path(installed).with_name("npm").exists():
             return Path(installed)
-    return from_conda_forge("nodejs", f">={OLDEST_NODE}") / "node"
+    return from_conda_forge("nodejs", f">={MIN_NODE_VERSION}") / "node"
 
 
 def grafana_data() -> Path:
-    """The `node_modules` that holds it. A changed lock file gets a new folder."""
+    """Return the `node_modules` folder that holds the library. A changed lock file gets a new folder."""
     name = f"grafana-data-{hashlib.sha256(LOCK.read_bytes()).hexdigest()[:8]}"
     programs = node().parent
     with fetching(name) as folder:

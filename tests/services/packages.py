@@ -1,4 +1,4 @@
-"""Unpacking Debian and conda-forge packages under `.services/`, without touching the system."""
+"""Unpacks Debian and conda-forge packages under `.services/`, without changing the system."""
 
 import os
 import shutil
@@ -58,7 +58,7 @@ def fetching(name: str) -> Iterator[Path | None]:
 
 
 def from_debian(package: str) -> Path:
-    """The `bin` folder of a Debian package. Its dependencies are left out, which suits Go programs."""
+    """Unpack a Debian package and return its `bin` folder. Dependencies are left out, which suits Go programs."""
     with fetching(f"debian-{package}") as folder:
         if folder:
             if not shutil.which("apt-get"):
@@ -81,7 +81,7 @@ def _download_deb(package: str, scratch: Path) -> Path:
 
 
 def from_conda_forge(package: str, version: str = "") -> Path:
-    """The `bin` folder of an environment that holds a conda-forge package and its dependencies."""
+    """Install a conda-forge package with its dependencies, and return the environment's `bin` folder."""
     with fetching(f"conda-{package}") as folder:
         if folder:
             client = next(filter(None, map(shutil.which, CONDA_CLIENTS)), None)

@@ -1,4 +1,4 @@
-"""PostgreSQL on loopback."""
+"""Runs PostgreSQL on loopback."""
 
 import itertools
 import os
@@ -16,11 +16,11 @@ from tests.services.process import Process
 from tests.services.waiting import free_port
 
 USER = "nobody" if os.geteuid() == 0 else None
-"""The server will not run as root."""
+"""The user to run the server as, because PostgreSQL refuses to run as root. None is the current user."""
 
 
 class Postgres:
-    """Its data is in a folder of its own, which that user can reach."""
+    """A PostgreSQL server. Its data is in a temporary folder of its own, which `USER` can reach."""
 
     def __init__(self, folder: Path):
         self.port, self.password = free_port(), secrets.token_hex(12)
@@ -46,7 +46,7 @@ class Postgres:
         shutil.rmtree(self._home)
 
     def stop(self) -> None:
-        """As in a crash: no connection is waited for, and the next start recovers from the log."""
+        """Stop the server as a crash would. It waits for no connection, and the next start recovers from the log."""
         self.process.stop(signal.SIGQUIT)
 
     def database(self, options: str = "") -> str:

@@ -1,4 +1,4 @@
-"""A server in a child process, with its output in a log file."""
+"""Runs a server in a child process, with its output in a log file."""
 
 import subprocess
 from collections.abc import Callable
@@ -51,8 +51,8 @@ class Process:
     def signal(self, number: int) -> None:
         self._child.send_signal(number)
 
-    def start(self, patience: float = START_SECONDS) -> None:
-        """Return once the server is ready. A server that is running is left alone."""
+    def start(self, timeout: float = START_SECONDS) -> None:
+        """Start the server, and return once it is ready. A server that is already running is left alone."""
         if self.running:
             return
         with self.log.open("ab") as log:
@@ -62,13 +62,13 @@ class Process:
             else:
                 self._child = subprocess.Popen(self._command, user=self._user, stdin=subprocess.DEVNULL, **options)
         try:
-            wait_for(self._started, f"{self.name} to start (see {self.log})", patience)
+            wait_for(self._started, f"{self.name} to start (see {self.log})", timeout)
         except BaseException:
             self.kill()
             raise
 
     def stop(self, how: int = SIGTERM) -> None:
-        """Shut down in good order, so that the data can be used again."""
+        """Shut the server down cleanly, so that its data can be used again."""
         if self.running:
             self._child.send_signal(how)
             try:

@@ -1,4 +1,4 @@
-"""Where each program comes from: the PATH if it is there, else the first package that provides it."""
+"""Finds each program that the tests need: on the PATH, or else in the first package that provides it."""
 
 import re
 import shutil
@@ -47,7 +47,7 @@ def keytool() -> Path:
 
 
 def kafka_jars() -> Path:
-    """The folder of the broker's jars, which Maven resolves from `pom.xml`."""
+    """Return the folder of the broker's jars, which Maven resolves from `pom.xml`."""
     java_home = java().resolve().parents[1]
     with fetching(f"kafka-{KAFKA_VERSION}") as folder:
         if folder:
@@ -85,9 +85,10 @@ def alertmanager() -> Path:
 
 
 def _relocated_alertmanager() -> Path:
-    """Debian compiles the path of the templates into the program. This copy finds them from its working directory.
+    """Return a copy of Debian's Alertmanager that finds its templates from its working directory.
 
-    The two paths are equally long, so nothing else in the file moves.
+    Debian compiles the path of the templates into the program. The new path is equally long, so nothing else in the
+    file moves.
     """
     original = from_debian("prometheus-alertmanager") / "prometheus-alertmanager"
     with fetching("alertmanager") as folder:
@@ -114,13 +115,13 @@ def _reads_compose_spec(compose: Path) -> bool:
 
 
 def postgres() -> Path:
-    """Debian keeps its servers off the PATH."""
+    """Return the PostgreSQL server program. Debian keeps it off the PATH, so Debian's folders are searched too."""
     installed = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin/postgres")), reverse=True)
     return _find(["postgres", *installed], partial(from_conda_forge, "postgresql", ">=14")).resolve()
 
 
 def chromium() -> Path:
-    """It needs dozens of the system's libraries, so it is not unpacked like the others."""
+    """Return the system's Chromium. It is never fetched, because it needs dozens of system libraries."""
     if found := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None):
         return Path(found)
     raise Unavailable("no chromium is on the PATH; install the system's package, as with: apt-get install chromium")

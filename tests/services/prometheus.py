@@ -1,4 +1,4 @@
-"""Prometheus on loopback, with the configuration and rules of `deploy/`."""
+"""Runs Prometheus on loopback, with the configuration and rules of `deploy/`."""
 
 from pathlib import Path
 
@@ -15,7 +15,10 @@ CONFIG = ROOT / "deploy" / "prometheus" / "prometheus.yml"
 
 
 class Prometheus:
-    """Scrapes `target` and evaluates the rules every second. Addresses are `host:port` or `http://host:port`."""
+    """A Prometheus that scrapes `target` and evaluates the rules every second.
+
+    An address is `host:port` or `http://host:port`.
+    """
 
     def __init__(self, folder: Path, target: str, alertmanager: Alertmanager | str | None = None):
         self.address = f"127.0.0.1:{free_port()}"
@@ -43,7 +46,7 @@ class Prometheus:
         self.process = Process("prometheus", command, folder, lambda: answers(f"{self.url}/-/ready"))
 
     def query(self, expr: str) -> list:
-        """The series of an instant query, each as `{"metric": {label: text}, "value": [time, text]}`."""
+        """Return the series of an instant query, each as `{"metric": {label: text}, "value": [time, text]}`."""
         reply = requests.post(f"{self.url}/api/v1/query", data={"query": expr}, timeout=30).json()
         if reply["status"] != "success":
             raise ValueError(f"Prometheus refuses {expr}: {reply['error']}")

@@ -1,4 +1,4 @@
-"""Waiting on a condition instead of a fixed time, and choosing ports."""
+"""Waits for a condition instead of a fixed time, and chooses free ports."""
 
 import os
 import random
@@ -9,7 +9,7 @@ from contextlib import suppress
 POLL_SECONDS = 0.1
 MAX_WORKERS = 16
 
-# Below those that the system gives to outgoing connections. Each worker of pytest-xdist has a share of its own.
+# These ports lie below the range for outgoing connections. Each pytest-xdist worker has its own share of them.
 _own_ports = range(10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]), 32_000, MAX_WORKERS)
 _unused_ports = random.SystemRandom().sample(_own_ports, len(_own_ports))
 
@@ -25,7 +25,7 @@ def wait_for(condition, what: str, timeout: float = 60):
 
 
 def free_port() -> int:
-    """A free loopback port. None is returned twice, since its first taker may not have bound it yet."""
+    """Return a free loopback port. No port is returned twice, since the first caller may not have bound it yet."""
     while True:
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port := _unused_ports.pop()))

@@ -1,4 +1,4 @@
-"""The public names that can be read off the code. Each function yields (owner, name)."""
+"""Lists the public names that the code declares. Each function yields (owner, name) pairs for `public.py`."""
 
 import inspect
 from typing import get_args, get_origin, get_type_hints, is_typeddict
@@ -47,7 +47,7 @@ def settings():
 
 
 def report_keys():
-    """A type that recurs has its own keys listed each time, and those below them once."""
+    """Yields the report's keys. A type that recurs has its own keys listed each time, and its nested keys only once."""
     seen = set()
 
     def walk(kind, path):

@@ -1,4 +1,4 @@
-"""The public names that only running the product shows. Each function yields (owner, name)."""
+"""Lists the public names that show only when the product runs. Each function yields (owner, name) pairs."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ def _families(exposition):
 
 
 def model_series():
-    """Of the demo's models during its incident, with a reference file and a shadow deployment added."""
+    """Yields the series and labels of the demo's models during its incident, plus a reference and a shadow version."""
     settings = yaml.safe_load(CONFIGURATION.read_text())
     settings["experiments"]["picks-v2"].pop("min_duration")
     settings["experiments"]["shadow"] = {"model": "delivery", "control": "v1", "metrics": ["mae"], "paired": True}
@@ -49,10 +49,10 @@ def model_series():
         held.write_text("\n".join(json.dumps({"score": at / 200, "label": at % 3 > 0}) for at in range(200)))
         settings["models"]["fraud"]["reference"] = str(held)
         with Driver(Path(folder), settings) as driver:
-            served, known = Traffic(START, 20, seed=0).records(START, end := START + HISTORY + 2 * MINUTE)
-            again = [each | {"version": "v2"} if each["model"] == "delivery" else each for each in served.payloads]
+            predictions, outcomes = Traffic(START, 20, seed=0).records(START, end := START + HISTORY + 2 * MINUTE)
+            again = [each | {"version": "v2"} if each["model"] == "delivery" else each for each in predictions.payloads]
             batch = Batch()
-            for records in (served, replace(served, payloads=again), known):
+            for records in (predictions, replace(predictions, payloads=again), outcomes):
                 batch.extend(driver.decoder.decode(records))
             driver.ingest(batch, end)
             views = {name: model.view() for name, model in driver.engine.models.items()}
@@ -60,7 +60,7 @@ def model_series():
 
 
 def declared_series():
-    """By name alone. Some take a broker, a cluster or a fault to show."""
+    """Yields the name of every declared series, without labels. Some show only with a broker, a cluster or a fault."""
     for module in pkgutil.walk_packages(monitor.__path__, "monitor."):
         if module.name.split(".")[1] in ("export", "runtime", "api"):
             families = [each for each in vars(import_module(module.name)).values() if isinstance(each, Family)]
@@ -68,7 +68,7 @@ def declared_series():
 
 
 def daemon_answers():
-    """Its routes with their parameters, the keys of their answers, and its histograms."""
+    """Yields a daemon's routes with their parameters, the keys of their responses, and the daemon's histograms."""
     with TemporaryDirectory() as folder:
         model = {"task": "binary", "features": {"x": "numeric"}, "segments": "c"}
         daemon = Daemon(Path(folder), {"models": {"m": model}}, fork=True)
@@ -98,6 +98,7 @@ def daemon_answers():
 
 
 def printed_json():
+    """Yields the keys that `plan` and `effect` print with `--json`."""
     random, runner, app = np.random.default_rng(0), CliRunner(), create_app()
     with TemporaryDirectory() as folder:
         with (path := Path(folder, "rows.csv")).open("w", newline="") as file:

@@ -1,7 +1,8 @@
-"""The names that the manual shows, by word or by pattern, in public.txt. `make surface` brings the list up to date.
+"""Compares the product's public names with the list in public.txt. `make surface` brings the list up to date.
 
-A line is `KIND OWNER: NAME ...`. A flag that takes a value ends in `=`, a choice begins with it, and `~` is a space.
-A name leaves the list only when an upgrade step in CHANGELOG.md gives it in backticks.
+A name is public if the manual shows it, literally or by a pattern. A line of the list is `KIND OWNER: NAME ...`. A flag
+that takes a value ends in `=`, a choice begins with `=`, and `~` stands for a space. A name leaves the list only when
+an upgrade step in CHANGELOG.md gives it in backticks.
 """
 
 import re
@@ -38,7 +39,7 @@ def listed(kind):
 
 
 def _word(owner, name):
-    """The name as the manual writes it. A positional argument is as public as its command."""
+    """Returns the name as the manual writes it. A positional argument goes by the name of its command."""
     text = name if name and not re.fullmatch(r"argument\d", name) else owner
     return re.findall(r"\w[\w-]*", text.rpartition(":")[2])[-1:]
 
@@ -50,7 +51,7 @@ def with_upgrade_step(names, changelog):
 
 
 def compare(kind):
-    """Returns the listed names that are lost with no upgrade step, those that have one, and the unlisted ones."""
+    """Returns three sets of names: removed without an upgrade step, removed with one, and not yet listed."""
     promised, found = listed(kind), present(kind)
     withdrawn = with_upgrade_step(promised - found, (ROOT / "CHANGELOG.md").read_text())
     return promised - found - withdrawn, withdrawn, found - promised

@@ -147,7 +147,7 @@ class Served(Driver):
 
     @property
     def notified(self):
-        """The highest severity of each notification so far, or "resolved"."""
+        """Lists the highest severity of each notification so far, or "resolved" for a resolution."""
         return [min(a.severity for a in notice.alerts) if notice.is_firing else "resolved" for notice in self.notices]
 
 

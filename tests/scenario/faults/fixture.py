@@ -1,6 +1,6 @@
-"""Makes a small state of today's format in `states/`, with what it must hold: `make fixture`.
+"""Writes a small state of the current format to `states/`, with the figures that it must hold. Run `make fixture`.
 
-Once a format is released its state is never made again, since it stands for the states of that release's users.
+The state of a released format is never written again, since it stands for the states of that release's users.
 """
 
 import json

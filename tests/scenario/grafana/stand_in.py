@@ -21,7 +21,7 @@ def source(name, kind="prometheus", default=False):
 
 
 class StandIn:
-    """`faults` maps a pattern for "METHOD /route" to HANG, HANG_UP or (status, body[, headers])."""
+    """The fake server. `faults` maps a pattern for "METHOD /route" to HANG, HANG_UP or (status, body[, headers])."""
 
     def __init__(self, sub_path="", tls=None):
         self.sources = [source("Loki", "loki", default=True), source("Prometheus")]

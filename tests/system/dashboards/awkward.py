@@ -1,11 +1,11 @@
-"""Models that the demo lacks: with names that could break a query, with little to show, or with nothing."""
+"""Defines models that the demo lacks: with names that could break a query, with little data, or with no data."""
 
 import numpy as np
 
 NAME = 'it\'s "a" (b|c).* \\d <b>$x'
 VERSION = 'v1.0+"é"\n\\'
 LOOKALIKE = VERSION.replace(".", "x")
-"""VERSION would match it, if taken as a pattern."""
+"""A version that VERSION would match if a query took VERSION as a regular expression."""
 BACKTICK = "v`}"
 CLASSES = ["1.10", '<i>"x"\n', "1.1"]
 
@@ -33,7 +33,7 @@ SETTINGS = {
 
 
 def events():
-    """The last is rejected."""
+    """Returns the events of these models. The last event is one that the daemon rejects."""
     random = np.random.default_rng(0)
     made = []
     for version, count in {VERSION: 120, LOOKALIKE: 60, BACKTICK: 40}.items():

@@ -1,6 +1,6 @@
-"""One run of the demo for all tests, scraped by a real Prometheus, and one moment of it whose report is known.
+"""Runs the demo once for all dashboard tests, under a real Prometheus, and finds a scrape whose report is known.
 
-The demo has no Kafka, no receiver and no bad event. A second daemon has those, and the awkward cases.
+The demo has no Kafka, no receiver and no bad event. A second daemon has all three, and the models of `awkward`.
 """
 
 import time
@@ -31,7 +31,10 @@ def grafana(grafana_library):
 
 @pytest.fixture(scope="session")
 def moment(kafka, grafana, tmp_path_factory):
-    """`.report` is the demo's at `.time`. The daemons are stopped by then, and only Prometheus runs on."""
+    """Gives the demo's `.report` at the scrape time `.time`.
+
+    The daemons have stopped, and only Prometheus still runs.
+    """
     require(programs.prometheus)
     with ExitStack() as kept:
         with ExitStack() as daemons:
@@ -57,13 +60,13 @@ def moment(kafka, grafana, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def view(grafana, moment):
-    """`view("drift", model="fraud")`"""
+    """Gives a function that opens a dashboard at the time of `moment`: `view("drift", model="fraud")`."""
     return partial(Viewer, grafana, moment.prometheus, moment.time)
 
 
 @pytest.fixture(scope="session")
 def view_unscraped(grafana, moment):
-    """The same once the daemons are gone."""
+    """Gives a function like `view`, for a time at which the daemons are gone and their scrapes fail."""
     wait_for(lambda: moment.prometheus.query("max(up) == 0"), "the scrapes to fail")
     return partial(Viewer, grafana, moment.prometheus, time.time())
 
@@ -94,9 +97,9 @@ def _wait_for_the_story(prometheus):
 
 
 def _scraped(demo, prometheus, reports):
-    """The time of the last scrape and the report that it was made from, if that is among those seen.
+    """Returns the time of the last scrape and the report that it was made from, or False if that report was not seen.
 
-    A report is known by the number of events that it has read, since the demo's traffic never pauses.
+    The number of events read identifies a report, since the demo's traffic never pauses.
     """
     report = demo.report()
     reports[report["events"]["read"]] = report

@@ -1,7 +1,7 @@
-"""A dashboard as someone would see it at one moment, short of the drawing.
+"""Computes what a dashboard shows at one moment, without drawing it.
 
-Transformations, field options, legends and escaping are Grafana's own code. The rest stands in for its Prometheus
-data source: filling in variables, and turning replies into frames.
+Transformations, field options, legends and escaping are Grafana's own code. This module stands in for Grafana's
+Prometheus data source: it fills in variables, and turns replies into data frames.
 """
 
 import json
@@ -27,12 +27,15 @@ def panels_of(dashboard):
 
 
 def placeholder_query(panel):
-    """A curve's last query, which gives one invisible point while the curve has none. None for other panels."""
+    """Returns a curve's last query, which gives one invisible point while the curve is empty.
+
+    Other panels give None.
+    """
     return panel["targets"][-1] if panel["type"] == "xychart" else None
 
 
 def placeholder_fields(panel):
-    """The names of that point's x and y. The name of y is the text in the legend."""
+    """Returns the names of the invisible point's x and y fields. The name of y is the text in the legend."""
     if not placeholder_query(panel):
         return []
     return [panel["options"]["series"][-1][axis]["matcher"]["options"] for axis in "xy"]
@@ -76,7 +79,7 @@ class Shown:
 
     @property
     def visible(self):
-        """`latest`, or nothing if that is only a curve's invisible point."""
+        """Returns `latest`, or nothing if `latest` is only a curve's invisible point."""
         return {} if self.latest == self._placeholder else self.latest
 
     @property
@@ -87,7 +90,7 @@ class Shown:
 
 
 class Viewer:
-    """A variable that is not `chosen` has its default."""
+    """Shows one dashboard at one time. A variable that is not in `chosen` has its default value."""
 
     def __init__(self, grafana, prometheus, time, name, **chosen):
         self._grafana, self._prometheus, self._time = grafana, prometheus, time
@@ -101,7 +104,10 @@ class Viewer:
         assert all(value in self.options[name] for name, value in chosen.items()), (chosen, self.options)
 
     def panel(self, title, empty_frames=True, **repeated):
-        """Without `empty_frames`, a query with no result gives no frame at all, as in some versions of Grafana."""
+        """Returns what the panel with this title shows.
+
+        Without `empty_frames`, a query with no result gives no frame at all, as in some versions of Grafana.
+        """
         (panel,) = (panel for panel in panels_of(self.dashboard) if panel["title"] == title)
         if over := panel.get("repeat"):
             repeated.setdefault(over, [*self.options[over], ""][0] if self.values[over] == ALL else self.values[over])

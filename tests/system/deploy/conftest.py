@@ -9,7 +9,7 @@ from tests.system.deploy import tools
 
 
 class StandIn(BaseHTTPRequestHandler):
-    """The daemon's `/metrics` and a webhook in one, so that the deployment is tested apart from the daemon."""
+    """Serves as both the daemon's `/metrics` and a webhook, so that the deployment is tested without the daemon."""
 
     def do_GET(self):
         self.send_response(200 if self.server.exposition is not None else 503)

@@ -1,4 +1,4 @@
-"""Running the checkers that come with the stack's programs."""
+"""Runs the configuration checkers that come with the stack's programs."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""Traffic in the shapes of docs/examples.md. Each function writes its files, which end just before `end`."""
+"""Makes traffic for the examples in docs/examples.md. Each function writes files whose events end just before `end`."""
 
 import csv
 import json
@@ -16,7 +16,7 @@ def _write_lines(path, rows):
 
 
 def fraud(folder, random, end, size=40_000):
-    """Over 160 days. In the last 75, the model misses most fraud from Brazil."""
+    """Writes 160 days of traffic. In the last 75 days, the model misses most fraud from Brazil."""
     times = np.sort(random.integers(end - 160 * DAY, end, size))
     countries, amounts = random.choice(["DE", "FR", "BR"], size), random.lognormal(3.5, 1, size)
     is_fraud = random.random(size) < 0.03
@@ -44,9 +44,10 @@ def _local(instant):
 
 
 def deliveries(folder, random, end, size=60_000):
-    """Over 12 days. Errors are three times as large at meals. For a day or more, Osaka's take half as long again.
+    """Writes 12 days of deliveries. Errors are three times as large at mealtimes.
 
-    That starts at 19:00 in Tokyo, whatever the time of `end`. A quiet hour has too few cases to name a suspect.
+    For the last day or more, deliveries in Osaka take 50% longer. That starts at 19:00 in Tokyo, whatever the time of
+    `end`, because a quiet hour has too few cases to name a suspect.
     """
     slow_since = floor(end - DAY - 10 * HOUR, DAY) + 10 * HOUR
     times = np.sort(random.integers(end - 12 * DAY, end - 2 * HOUR, size))
@@ -67,7 +68,7 @@ def deliveries(folder, random, end, size=60_000):
 
 
 def recommender(folder, random, end, size=20_000):
-    """Over 6 days. Users differ in how much they click, and do so a third more often under two-tower."""
+    """Writes 6 days of traffic. Users differ in how much they click, and click a third more often under two-tower."""
     times, users = np.sort(random.integers(end - 6 * DAY, end, size)), random.integers(4000, size=size)
     chances = random.beta(3, 12, 4000)[users] * np.where(users % 2, 4 / 3, 1)
     slates, clicks = [], []

@@ -1,4 +1,4 @@
-"""The pages of the manual."""
+"""Lists the pages of the manual."""
 
 import re
 

@@ -69,7 +69,10 @@ def traffic_around_the_save():
 
 
 class Deployment:
-    """`kind` is one of `KINDS`. `source` is the folder that holds the package `monitor` of the release to run."""
+    """A daemon with its topics and receivers.
+
+    `kind` is one of `KINDS`. `source` is the folder that holds the package `monitor` of the release to run.
+    """
 
     def __init__(self, kind, source, folder, broker, postgres):
         self.kind, self.broker, self.sent = kind, broker, 0
@@ -126,7 +129,7 @@ class Deployment:
         self.daemon.process.start(TIMEOUT)
 
     def send(self, predictions, outcomes):
-        """Each Kafka record has its event's `ts` as its timestamp."""
+        """Send events to Kafka. Each record has its event's `ts` as its timestamp."""
         for topic, events in ((self.predictions, predictions), (self.outcomes, outcomes)):
             produce(self.broker.address, topic, events, lambda event: event["ts"] // 1000)
             self.sent += len(events)
@@ -178,7 +181,10 @@ class Deployment:
                 consumer.commit(group_offsets)
 
     def _restore_database(self, replaced_ids):
-        """Kafka chooses a topic's id, so the stored ids are replaced. The last 8 bytes of a blob are its checksum."""
+        """Restore the recorded database with the new topics' ids, since Kafka chooses a topic's id.
+
+        The last 8 bytes of a blob are its checksum, which is computed again.
+        """
         dump = gzip.decompress((STATES / self.kind / "state.gz").read_bytes())
         if self.kind == "sqlite":
             self.state.mkdir()

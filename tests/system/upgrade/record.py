@@ -27,7 +27,7 @@ RELEASE = "00fd193"
 
 
 def unpack_release(folder):
-    """One threshold is lowered, so that a state this small has rows in `buckets` as well as in `changes`."""
+    """Unpack the release with one threshold lowered, so that a small state has rows in both `buckets` and `changes`."""
     archive = subprocess.run(["git", "archive", RELEASE, "monitor"], check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     buckets = folder / "monitor/windows/buckets.py"
@@ -36,7 +36,7 @@ def unpack_release(folder):
 
 
 def run_until_saved(deployment):
-    """Leave something of everything in the state, and kill the daemon."""
+    """Run the daemon until its state holds every kind of stored data, and kill it."""
     daemon = deployment.daemon
     deployment.was_down.status, deployment.grafana.faults = 503, {"": (503, "down")}
     deployment.send_hours(range(HOURS_SAVED))
@@ -60,7 +60,7 @@ def run_until_saved(deployment):
 
 
 def _send_without_merging(deployment, predictions, outcomes):
-    """The shards commit their outputs, and the evaluator leaves them in the table `digests`.
+    """Send events so that the shards commit their outputs and the evaluator leaves them in the table `digests`.
 
     The evaluator takes an output once the slowest shard has passed it. An extra shard that never moves prevents that.
     """

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing.
+"""Fuzzes the decoding of events with Atheris, which is guided by coverage.
 
 Run `pip install atheris`, then `python -m tests.unit.ingest.fuzz TARGET -max_total_time=300`.
 """

@@ -1,4 +1,4 @@
-"""Labelled predictions of every task: how to draw them, and the cells that they add."""
+"""Draws labelled predictions of every task, and builds the cells that they add."""
 
 import math
 from collections.abc import Callable

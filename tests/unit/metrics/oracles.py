@@ -1,4 +1,4 @@
-"""Every metric computed in one batch by scikit-learn, numpy or trec_eval. None is undefined."""
+"""Computes every metric in one batch with scikit-learn, numpy or trec_eval. None means that a metric is undefined."""
 
 import warnings
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ BINNED = ("auc", "average_precision")
 
 @contextmanager
 def _without_warnings():
-    """scikit-learn warns of every absent class, and the oracles say themselves what that makes undefined."""
+    """Silences scikit-learn's warnings about absent classes. The oracles decide themselves what is then undefined."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         yield
@@ -106,7 +106,7 @@ def ranking(lists, judgements, cutoffs):
 
 
 def close_to(expected, binning=1e-9):
-    """Within the documented tolerances: means to 1e-6, quantiles to 1%, and what rests on score bins to `binning`."""
+    """Matches within the documented tolerances: 1e-6 for means, 1% for quantiles, and `binning` for binned scores."""
 
     def within(name, value):
         if name in BINNED:

@@ -17,7 +17,7 @@ KILL_POINTS = ("1", "12", "alembic_version")
 
 
 def kill_migrations(state: Path | str) -> None:
-    """`state` is a folder or a PostgreSQL URL. It is still in its old format afterwards."""
+    """Kill a migration at each kill point. `state` is a folder or a PostgreSQL URL, and keeps its old format."""
     before = _all_rows(state)
     for point in KILL_POINTS:
         command = [sys.executable, "-m", __name__, str(state), point]
