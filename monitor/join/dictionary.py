@@ -200,8 +200,8 @@ class Dictionary:
             other = self.code(field, OTHER)
             has_pooled = bool(other and self[other].day)
             vacancies = _Vacancies([entry for _, entry in self.items() if entry.field == field], traffic, clock, limits)
-            newcomers = [at for at, code in enumerate(codes) if not code]
-            for at in sorted(newcomers, key=lambda at: -traffic.count(texts[at])):
+            uncoded = [at for at, code in enumerate(codes) if not code]
+            for at in sorted(uncoded, key=lambda at: -traffic.count(texts[at])):
                 text = texts[at]
                 is_known = self.code(field, text) is not None
                 has_code = is_known or vacancies.has_code(len(self._codes))

@@ -86,9 +86,10 @@ def _series(model: ModelSettings) -> str:
 
 def describe_disk_use(model: ModelSettings, times: Ints) -> str:
     """Estimates the join's disk space from the sample predictions' timestamps, if each gets its outcomes."""
-    id_bytes = COPIES_PER_RECORD * (
-        prediction_size(model) + OUTCOME_FIELD.itemsize * (bool(model.task) + len(model.values))
-    )
+    outcome_fields = len(model.values)
+    if model.task:
+        outcome_fields += 1  # the label
+    id_bytes = COPIES_PER_RECORD * (prediction_size(model) + OUTCOME_FIELD.itemsize * outcome_fields)
     span, lifetime = int(np.ptp(times)) if len(times) else 0, model.labels.wait + model.labels.grace
     if span:
         rate = (len(times) - 1) / span

@@ -40,8 +40,8 @@ class Draft:
     """
 
     _entries: dict[str, "Draft | _Setting"] = field(default_factory=dict)
-    _remarks: list[str] = field(default_factory=list)
-    _own_questions: int = 0  # among the remarks
+    _comments: list[str] = field(default_factory=list)
+    _own_questions: int = 0  # among the comments
 
     def put(self, key: str | tuple[str, ...], value: Any, comment: str = "", is_question: bool = False) -> None:
         *sections, last = key.split(".") if isinstance(key, str) else key
@@ -55,13 +55,13 @@ class Draft:
         """Adds a setting that the user must settle, with the comment `CHECK`."""
         self.put(key, value, f"{_QUESTION}{what}", is_question=True)
 
-    def remark(self, text: str) -> None:
+    def comment(self, text: str) -> None:
         """Adds a comment line at the end of this section."""
-        self._remarks.append(text)
+        self._comments.append(text)
 
-    def ask_in_remark(self, what: str) -> None:
+    def ask_in_comment(self, what: str) -> None:
         """Adds a question that belongs to no setting."""
-        self.remark(f"{_QUESTION}{what}")
+        self.comment(f"{_QUESTION}{what}")
         self._own_questions += 1
 
     @property
@@ -88,4 +88,4 @@ class Draft:
                 value, comment, _ = entry
                 line = f"{indent}{to_yaml(key)}: {to_yaml(value)}"
                 lines.append(f"{line}  # {_one_line(comment)}" if comment else line)
-        return lines + [f"{indent}# {_one_line(text)}" for text in self._remarks]
+        return lines + [f"{indent}# {_one_line(text)}" for text in self._comments]

@@ -52,8 +52,8 @@ def infer_configuration(
             section.put("model", model)
             for key, (value, why) in experiment.items():
                 section.guess(key, value, why)
-    whole.remark("kafka: {bootstrap_servers: localhost:9092}  # without it, events come over HTTP or from files")
-    whole.remark("notify: [{webhook: http://127.0.0.1:9000/hook}]")
+    whole.comment("kafka: {bootstrap_servers: localhost:9092}  # without it, events come over HTTP or from files")
+    whole.comment("notify: [{webhook: http://127.0.0.1:9000/hook}]")
 
     source = f"{len(prediction_messages):,} predictions"
     if outcomes:
@@ -99,7 +99,7 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     if "arm" in predictions.assigned:
         guessing.assign_unit(predictions)
         if task and "unit" not in predictions.assigned:
-            draft.ask_in_remark("if one user makes many predictions, name the user's id as `unit` under `fields`.")
+            draft.ask_in_comment("if one user makes many predictions, name the user's id as `unit` under `fields`.")
         if "version" not in predictions.assigned:
             predictions.assigned["version"] = predictions.assigned["arm"]
     reserved = {*EVENT_FIELDS, FOLD, *metric_names({"task": task})}
@@ -187,9 +187,9 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str]) -> None:
     if segments := [name for unnamed, numeric, _, name in sorted(likely) if not (unnamed and numeric)][:MAX_SEGMENTS]:
         draft.guess("segments", segments, "each value gets metrics and alerts of its own")
     elif likely:
-        draft.remark(f"segments: [{min(likely)[3]}]  # to give each value metrics and alerts of its own")
+        draft.comment(f"segments: [{min(likely)[3]}]  # to give each value metrics and alerts of its own")
     for path, why in list(left_out.items())[:FEW_VALUES]:
-        draft.remark(f"{path} is left out: {why}.")
+        draft.comment(f"{path} is left out: {why}.")
 
 
 def _why_no_feature(column: FieldProfile) -> str:
@@ -238,10 +238,10 @@ def _draft_fields(draft: Draft, predictions: Roles, outcomes: Roles | None) -> N
         if lacks_zone(roles.assigned.get("ts"), pattern):
             draft.ask((*time, "zone"), "UTC", "the times have no zone; name theirs, such as Europe/Berlin")
     if "id" not in predictions.assigned and outcomes:
-        draft.ask_in_remark(
+        draft.ask_in_comment(
             "no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."
         )
     if "ts" not in predictions.assigned:
-        draft.remark(
+        draft.comment(
             "No field looks like a time, so `replay` gives totals only, and the daemon takes each event's arrival."
         )

@@ -33,7 +33,7 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
         return _ranking(draft, predictions, outcomes)
     predictions.unassign("items")
     if not ({"score", "prediction", "probabilities"} & assigned.keys() or "proba_" in predictions.alternatives):
-        draft.remark("No field looks like a model's output, so there is no `task`. If one is, name it under `fields`.")
+        draft.comment("No field looks like a model's output, so there is no `task`. If one is, name it under `fields`.")
         return None
     label = find_label(predictions, outcomes)
     if label and "score" in assigned and len(label.without_null_words().counts) == 2:

@@ -103,13 +103,13 @@ def guess_labels(draft: Draft, predictions: Roles, outcomes: Roles | None, task:
     """Writes what the user must settle about labels: none were found, or only positives seem to be reported."""
     if not outcomes:
         if task and not {"label", "relevance"} & predictions.assigned.keys():
-            draft.remark(
+            draft.comment(
                 "The sample has no labels. Give `init` their file with --outcomes, or name the column under `fields`."
             )
         return
     label = outcomes.assigned.get("label")
     if task not in (None, "binary") and not {"label", "relevance", "item"} & outcomes.assigned.keys():
-        draft.ask_in_remark("no field of the outcomes looks like the label. Name it under `outcomes.fields`.")
+        draft.ask_in_comment("no field of the outcomes looks like the label. Name it under `outcomes.fields`.")
     if task == "binary" and not label:
         draft.ask("outcomes.label", 1, "the outcomes have no label, so each was taken as a positive")
     only_positives = task == "binary" and (not label or len(label.counts) == 1)

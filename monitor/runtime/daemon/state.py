@@ -34,7 +34,7 @@ from monitor.store.state import StateStore
 log = logging.getLogger(__name__)
 
 LOG_REJECTS_EVERY = MINUTE
-COMMIT_AT_LEAST_EVERY = 10 * MINUTE
+MAX_COMMIT_INTERVAL = 10 * MINUTE
 """The stored time must be recent, or the next start would look like a leap of the clock."""
 
 Post = Callable[[Records], tuple[Counts, list[Reject]]]
@@ -149,7 +149,7 @@ class LoadedState:
         result = engine.ingest(
             given.batch, given.watermark, wall, confirmed_until=given.confirmed_until, deltas=given.deltas
         )
-        self.changed |= given.needs_commit or wall - self._commits.time > COMMIT_AT_LEAST_EVERY
+        self.changed |= given.needs_commit or wall - self._commits.time > MAX_COMMIT_INTERVAL
         self.changed |= engine.silences.lifted != lifted_before
         self.changed |= self._receivers.expire(wall, given.confirmed_until, self.database)
         result.extend(self._check_disk(wall))

@@ -62,9 +62,9 @@ def test_each_route_is_guarded(start_daemon, routes, settings):
 def test_a_probe_gives_its_reason_only_for_the_token(start_daemon):
     broker = f"127.0.0.1:{free_port()}"
     daemon = start_daemon(PRIVATE | {"kafka": {"bootstrap_servers": broker}})
-    open_to_all, told = daemon.get("/-/ready"), requests.get(f"{daemon.url}/-/ready", headers=KEY)
+    open_to_all, authorized = daemon.get("/-/ready"), requests.get(f"{daemon.url}/-/ready", headers=KEY)
     assert (open_to_all.status_code, open_to_all.text) == (503, "Not OK. Send the daemon's token to see why\n")
-    assert (told.status_code, broker in told.text) == (503, True)
+    assert (authorized.status_code, broker in authorized.text) == (503, True)
 
 
 def test_the_commands_and_the_client_send_the_token(start_daemon, tmp_path):

@@ -73,7 +73,7 @@ def test_a_client_that_never_reads_its_answers_is_dropped(connect):
 
 def test_a_request_that_the_daemon_is_slow_to_answer_is_not_cut_off(daemon, connect):
     release = threading.Event()
-    daemon.service.writer.submit(lambda session: release.wait(150))
+    daemon.service.writer.submit(lambda state: release.wait(150))
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(daemon.post, "/v1/predictions", {"id": 1})
         try:

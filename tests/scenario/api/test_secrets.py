@@ -49,7 +49,7 @@ def test_no_output_of_a_daemon_in_trouble_has_a_secret(start_daemon, start_webho
     }
     daemon, output = start_daemon(settings), []
 
-    def look():
+    def read_routes():
         routes = ("/", "/report.html", "/metrics", "/v1/report", "/v1/rejects", "/-/ready", "/openapi.json")
         output.extend(requests.get(daemon.url + route, headers=key, timeout=30).text for route in routes)
 
@@ -64,7 +64,7 @@ def test_no_output_of_a_daemon_in_trouble_has_a_secret(start_daemon, start_webho
 
     wait_for(every_receiver_failed, "each receiver to fail")
     assert run("notify", "test", daemon.config) == 2
-    look()
+    read_routes()
 
     produce(kafka.address, topic, [b"\0\0\0\0\1"])
     unusable = {"api_version": "${MISPLACED}"}
@@ -73,7 +73,7 @@ def test_no_output_of_a_daemon_in_trouble_has_a_secret(start_daemon, start_webho
         daemon.configure(settings | {"kafka": reading | change, "grafana": grafana})
         assert daemon.post("/-/reload", headers=key).ok
         wait_for(lambda cause=cause: cause in daemon.get("/-/ready").text, cause)
-        look()
+        read_routes()
     assert run("check", daemon.config, "--topics") == 2
 
     for count, setting in enumerate(["models.*.bucket", "models.*.reference"], 1):

@@ -42,8 +42,8 @@ def test_the_manuals_service_answers_while_the_daemon_is_down_and_loses_nothing(
 
     def serve(age):
         answer = requests.post(f"http://127.0.0.1:{port}/predict", json={"age": age, "spend": 0}, timeout=10).json()
-        told = {"id": answer["id"], "churned": bool(answer["score"] >= 0.5)}
-        requests.post(f"http://127.0.0.1:{port}/outcome", json=told, timeout=10).raise_for_status()
+        outcome = {"id": answer["id"], "churned": bool(answer["score"] >= 0.5)}
+        requests.post(f"http://127.0.0.1:{port}/outcome", json=outcome, timeout=10).raise_for_status()
 
     service = Process("service", [sys.executable, "-c", SERVICE, str(port), daemon.url], tmp_path, listens)
     try:

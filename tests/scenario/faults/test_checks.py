@@ -9,6 +9,7 @@ from monitor.checks.coverage import CoverageCheck
 from monitor.checks.drift import InputDriftCheck, LabelDriftCheck
 from monitor.checks.drops import DropCheck, EstimatedDropCheck
 from monitor.checks.isolation import CheckIsolation
+from monitor.experiments.allocation import Allocation
 from tests.driver import version_of
 from tests.running import LIMITS_ONLY, WATCHED, positives, send_until
 from tests.scenario.checks.serving import Served
@@ -29,7 +30,7 @@ def test_events_and_the_other_checks_go_on(start_inside, start_webhook, caplog):
         for check in (CoverageCheck, DropCheck, EstimatedDropCheck, InputDriftCheck, LabelDriftCheck):
             patch.setattr(check, "source", broken)
         patch.setattr(Baselines, "label_estimator", broken)
-        patch.setattr("monitor.experiments.experiment.Experiment._analyse", broken)
+        patch.setattr(Allocation, "strata", broken)
         daemon = start_inside(settings)
         send_until(daemon.predict, 0.1, lambda: webhook.bodies, "the fixed limit's alert")
         assert "(ZeroDivisionError)" in note(daemon, "m: the check 'drift' is failing")

@@ -102,7 +102,7 @@ def test_no_room_for_the_index_is_like_any_full_disk_and_damage_to_it_ends_with_
     assert "Traceback" not in daemon.log
 
 
-def test_little_room_is_told_once_shown_everywhere_and_resolves(
+def test_low_disk_space_is_notified_once_shown_everywhere_and_resolves(
     start_inside, start_webhook, start_alertmanager, monkeypatch
 ):
     """The daemon has two models, and no broker to move their clocks."""
@@ -153,7 +153,7 @@ def alerts_of(free, length, total=100 * GB, restart_at=None):
     ]
 
 
-def test_a_steady_fill_is_told_twelve_hours_ahead_and_a_fast_one_within_minutes():
+def test_a_steady_fill_is_notified_twelve_hours_ahead_and_a_fast_one_within_minutes():
     assert alerts_of(lambda time: 40 * GB * (1 - time / (20 * HOUR + SECOND)), 20 * HOUR) == [
         ("warning", 8 * 60, None),
         ("critical", 19 * 60, None),

@@ -18,7 +18,7 @@ from tests.services.waiting import wait_for
 MODEL = {"task": "binary", "bucket": "1s", "windows": ["10s"]}
 
 
-def stamp(event):
+def event_time_ms(event):
     return event["ts"] // 1000
 
 
@@ -27,8 +27,10 @@ def test_labels_stamped_with_event_time_are_as_old_as_when_they_are_read(kafka, 
     daemon = start_daemon({"models": {"m": MODEL}} | kafka_settings(kafka, *topics))
     wait_for(lambda: daemon.report()["models"]["m"]["clock"], "the daemon to catch up")
     scored_at = now() - 20 * SECOND
-    produce(kafka.address, topics[0], [{"id": at, "ts": scored_at, "score": 0.9} for at in range(300)], stamp)
-    produce(kafka.address, topics[1], [{"id": at, "ts": scored_at, "label": at % 2} for at in range(300)], stamp)
+    produce(kafka.address, topics[0], [{"id": at, "ts": scored_at, "score": 0.9} for at in range(300)], event_time_ms)
+    produce(
+        kafka.address, topics[1], [{"id": at, "ts": scored_at, "label": at % 2} for at in range(300)], event_time_ms
+    )
     learned = wait_for(lambda: daemon.report()["models"]["m"]["mature_after_seconds"], "a delay over zero")
     assert 20 <= learned <= 1.05 * (now() - scored_at) / SECOND
 
@@ -40,7 +42,7 @@ def test_records_with_no_time_in_a_backlog_lose_no_join(kafka, start_daemon):
     predictions = [{"id": at, "ts": ts, "score": 0.9} for at, ts in enumerate(times)]
     outcomes = [{"id": at, "ts": ts + 30 * MINUTE, "label": 1} for at, ts in enumerate(times)]
     for topic, events in zip(topics, (predictions, outcomes), strict=True):
-        produce(kafka.address, topic, events, lambda event: 0 if event["id"] % 50 in (0, 49) else stamp(event))
+        produce(kafka.address, topic, events, lambda event: 0 if event["id"] % 50 in (0, 49) else event_time_ms(event))
     model = {"task": "binary", "bucket": "1h", "windows": ["24h"], "labels": {"wait": "1h", "grace": "1h"}}
     settings = {"models": {"m": model}} | kafka_settings(kafka, *topics)
     daemon = start_daemon(settings)
@@ -53,9 +55,9 @@ def test_a_stray_record_time_does_not_move_the_watermark(stray):
     tracker, wall = WatermarkTracker(), START + 10 * DAY + 1
     tracker.start("a", 0)
     tracker.note_ends({"a": 1000}, wall)
-    stamps = START + np.arange(100) * SECOND
-    stamps[[0, 50, 99]] = stray
-    arrivals, _ = tracker.note_records("a", 100, stamps, wall)
+    timestamps = START + np.arange(100) * SECOND
+    timestamps[[0, 50, 99]] = stray
+    arrivals, _ = tracker.note_records("a", 100, timestamps, wall)
     assert START + 80 * SECOND < tracker.watermark < START + 100 * SECOND
     if stray != START + 10 * DAY:
         assert (arrivals[[0, 50, 99]] - START).tolist() == [SECOND, 49 * SECOND, 98 * SECOND]
@@ -65,7 +67,7 @@ def kafka_batch(driver, kind, events, stamped, read_at):
     return driver.decoder.decode(replace(records(kind, events, stamped), read_at=np.full(len(events), read_at)))
 
 
-def test_labels_an_hour_late_with_event_time_stamps_raise_no_alert_about_the_feed(tmp_path):
+def test_labels_an_hour_late_with_event_times_as_record_times_raise_no_alert_about_the_feed(tmp_path):
     with Driver(tmp_path, {"task": "binary", "bucket": "5m", "windows": ["15m"], "baseline": "2h"}) as driver:
         for step in range(60):
             at, scored_at = START + step * 5 * MINUTE, START + (step - 12) * 5 * MINUTE

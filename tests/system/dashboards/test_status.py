@@ -30,9 +30,9 @@ def test_each_model_has_its_state_and_the_worst_come_first(view, moment, colours
     painted = dict(zip(table["Model"], table.fields["State"]["colours"], strict=True))
     assert [painted[name] for name in ("fraud", "eta", "picks")] == [colours[c] for c in ("red", "orange", "green")]
 
-    troubles = [alert["model"] for alert in firing(moment) if alert["severity"] != "info"]
-    assert dict(table.rows("Model", "Firing alerts")) == {model: troubles.count(model) for model in states}
-    assert viewer.panel("Firing alerts").status == (str(len(troubles)), colours["red"])
+    alerting_models = [alert["model"] for alert in firing(moment) if alert["severity"] != "info"]
+    assert dict(table.rows("Model", "Firing alerts")) == {model: alerting_models.count(model) for model in states}
+    assert viewer.panel("Firing alerts").status == (str(len(alerting_models)), colours["red"])
     assert viewer.panel("Worst state").status == ("Critical alert", colours["red"])
     assert view("regression", model="delivery").panel("Firing alerts").status == ("0", colours["green"])
 

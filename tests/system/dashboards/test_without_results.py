@@ -27,7 +27,7 @@ def samples(age):
 
 
 @pytest.fixture(scope="module")
-def look(grafana, promtool, tmp_path_factory):
+def open_dashboard(grafana, promtool, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     lines = (f"model_monitor_{key} {value} {END - age}\n" for age in range(240, -1, -30) for key, value in samples(age))
     (folder / "history").write_text("".join(lines) + "# EOF\n")
@@ -41,18 +41,18 @@ def look(grafana, promtool, tmp_path_factory):
 
 @pytest.mark.parametrize("empty_frames", [True, False])
 @pytest.mark.parametrize("title", CURVES)
-def test_a_curve_without_points_says_what_it_needs(look, title, empty_frames):
+def test_a_curve_without_points_says_what_it_needs(open_dashboard, title, empty_frames):
     """An xychart draws each series whose x and y it finds, under the name of y. With none, it shows "Err"."""
     (panel,) = (each for each in panels_of(DASHBOARDS["classification"]) if each["title"] == title)
-    shown = look("classification").panel(title, empty_frames)
+    shown = open_dashboard("classification").panel(title, empty_frames)
     series = [[each[axis]["matcher"]["options"] for axis in "xy"] for each in panel["options"]["series"]]
     drawn = [y for x, y in series if {x, y} <= shown.fields.keys()]
     assert drawn == ["Needs a binary model with scores, and labels in this window"]
     assert shown.fields[drawn[0]]["config"]["color"]["fixedColor"] == "transparent"
 
 
-def test_an_invalid_experiment_shows_no_verdict_and_no_earlier_interval(look):
-    sound, skewed = (look("experiments", experiment=name) for name in ("sound", "skewed"))
+def test_an_invalid_experiment_shows_no_verdict_and_no_earlier_interval(open_dashboard):
+    sound, skewed = (open_dashboard("experiments", experiment=name) for name in ("sound", "skewed"))
     for title in ("$version minus the control", "Guardrails", "Guardrails broken"):
         assert (bool(sound.panel(title).latest), skewed.panel(title).latest) == (True, {}), title
     assert skewed.panel("Each challenger against the control").rows("Verdict", of="texts") == [("Invalid",)] * 2

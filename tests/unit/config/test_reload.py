@@ -112,10 +112,10 @@ class Running:
         """Post events, each written so that it means the same under any of the changed settings."""
         own = ({"model": "m", "key": each["id"], "kept": "yes"} | each for each in events)
         sent = records(kind, [event | {"specversion": "1.0", "data": event} for event in own], None)
-        assert not self.service.writer.submit(lambda session: session.post(sent)).result()[1]
+        assert not self.service.writer.submit(lambda state: state.post(sent)).result()[1]
 
     def report(self):
-        return self.service.writer.submit(lambda session: build_report(session.engine)).result()
+        return self.service.writer.submit(lambda state: build_report(state.engine)).result()
 
 
 @contextmanager

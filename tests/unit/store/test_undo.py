@@ -157,7 +157,7 @@ def test_events_that_a_removed_experiment_could_not_count_are_reported(won):
 
 
 @pytest.mark.parametrize("slip", [{"min_duration": "2w"}, {"min_effect": 0.01}, {"end": iso(START - DAY)}])
-def test_undoing_an_edit_brings_back_the_evidence_of_earlier_looks(won, slip):
+def test_undoing_an_edit_brings_back_the_evidence_of_earlier_analyses(won, slip):
     best = won.compared()["p"]
     won.hour(conversions(np.random.default_rng(1), 6000, {"a": 0.45, "b": 0.35}))
     won.restart(won.settings(**slip))
