@@ -64,7 +64,7 @@ class Driver:
     def __init__(self, folder, settings, matches=None):
         self.folder = folder
         self.now = START
-        self.notices = []
+        self.notifications = []
         self._matches = matches
         self._open(settings)
 
@@ -106,7 +106,7 @@ class Driver:
         """Feeds a decoded batch, whose events may each have their own arrival time."""
         self.now = max(self.now, watermark)
         result = self.engine.ingest(batch, watermark, self.now if wall is None else wall)
-        self.notices += result.notifications
+        self.notifications += result.notifications
         if commit:
             self.engine.commit()
         return dict(+Counter(result.statuses))

@@ -12,7 +12,7 @@ from monitor.core.arrays import Array, Floats, Ints
 
 _DIGITS = 12
 
-LARGEST = 1e39
+MAX_MAGNITUDE = 1e39
 """Larger numbers are refused, so that the fourth power of any accepted number is finite."""
 
 
@@ -105,5 +105,5 @@ def outer_edge(bins: Ints) -> Floats:
 
 def relative_error(error: Floats, label: Floats) -> Floats:
     """Returns |error / label| for labels other than zero. It is capped, so that a tiny label cannot overflow a sum."""
-    relative: Floats = np.abs(error) / np.maximum(np.abs(label), np.abs(error) / LARGEST)
+    relative: Floats = np.abs(error) / np.maximum(np.abs(label), np.abs(error) / MAX_MAGNITUDE)
     return relative

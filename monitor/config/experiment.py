@@ -9,7 +9,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from monitor.aggregates.bins import LARGEST
+from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.base import Duration, Name, Problem, Section, as_list, raise_problems
 from monitor.config.model import ModelSettings
 from monitor.core.times import from_datetime
@@ -26,7 +26,7 @@ def _parse_timestamp(value: object) -> int:
 
 
 Timestamp = Annotated[int, BeforeValidator(_parse_timestamp, json_schema_input_type=str)]
-Positive = Annotated[float, Field(ge=1 / LARGEST, le=LARGEST)]
+Positive = Annotated[float, Field(ge=1 / MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
 
 
 class ExperimentSettings(Section):

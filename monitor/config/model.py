@@ -19,7 +19,7 @@ from pydantic import (
     field_validator,
 )
 
-from monitor.aggregates.bins import LARGEST, UNBOUNDED, Scale
+from monitor.aggregates.bins import MAX_MAGNITUDE, UNBOUNDED, Scale
 from monitor.config.base import (
     FilePath,
     Name,
@@ -194,7 +194,7 @@ class ModelSettings(Section):
         if info.data.get("task", "binary") != "binary":
             raise ValueError("only a binary model's scores have a scale")
         with suppress(ValidationError):
-            if isinstance(scores := validate(value), str) or -LARGEST < scores[0] < scores[1] < LARGEST:
+            if isinstance(scores := validate(value), str) or -MAX_MAGNITUDE < scores[0] < scores[1] < MAX_MAGNITUDE:
                 return scores
         raise ValueError("should be probability, unbounded, or the lowest and the highest score, as in [0, 1000]")
 

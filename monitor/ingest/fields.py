@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from monitor.aggregates.bins import LARGEST
+from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.source import EACH, steps
 from monitor.config.spelling import MISSING_WORDS
@@ -103,7 +103,7 @@ class Columns:
         if parse is number and set(map(type, values := self.raw(name, under))) <= {float, int, NoneType}:
             with suppress(OverflowError):
                 numbers = np.array(values, np.float64)
-                if not (np.abs(numbers) >= LARGEST).any():
+                if not (np.abs(numbers) >= MAX_MAGNITUDE).any():
                     return numbers
         return np.array(self.read(name, parse, under), np.float64)
 

@@ -18,7 +18,7 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
-from monitor.aggregates.bins import LARGEST
+from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.spelling import MISSING, MISSING_WORDS, OTHER, canonical_text
 
 MAX_NAME_LENGTH = 200
@@ -141,11 +141,11 @@ def number(value: Any) -> float | None:
             value = float(value)
         except (ValueError, TypeError, OverflowError):
             value = _number_with_separators(value)
-    if -LARGEST < value < LARGEST:
+    if -MAX_MAGNITUDE < value < MAX_MAGNITUDE:
         return value  # type: ignore[no-any-return]
     if math.isnan(value):
         return None
-    raise ValueError(f"{value} is too large; the limit is {LARGEST:g}")
+    raise ValueError(f"{value} is too large; the limit is {MAX_MAGNITUDE:g}")
 
 
 def _number_with_separators(value: Any) -> float:

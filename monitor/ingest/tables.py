@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from monitor.aggregates.bins import LARGEST
+from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
 from monitor.config.spelling import CROSS, MISSING, OTHER, crossed_value
 from monitor.core.arrays import Array, Bools, Floats, Ints
@@ -231,13 +231,13 @@ def _feature_column(values: list[Any]) -> Floats:
 def _clip_features(numbers: Floats) -> Floats:
     """Treat infinities as missing, and clip other values to the largest that can be aggregated. Changes the array."""
     numbers[np.isinf(numbers)] = np.nan
-    return numbers.clip(-LARGEST, LARGEST, out=numbers)
+    return numbers.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=numbers)
 
 
 def _feature_value(value: Any) -> float | None:
     with suppress(ValueError, TypeError, OverflowError):
         number = float(value)
-        return None if np.isinf(number) else min(max(number, -LARGEST), LARGEST)
+        return None if np.isinf(number) else min(max(number, -MAX_MAGNITUDE), MAX_MAGNITUDE)
     try:
         return None if value is None else parse.number(value)
     except ValueError:

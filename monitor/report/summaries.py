@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from monitor.aggregates.bins import LARGEST
+from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import MAX_CLASSES, ModelSettings
 from monitor.core.arrays import Floats
 from monitor.report.schema import Bin, CalibrationBin, ClassFigures, Details, Figure, Mistake, Summary, ThresholdRow
@@ -130,7 +130,7 @@ def _score_details(scores: Scores, settings: ModelSettings) -> Details:
     scale = settings.scale
 
     def rescaled(sweep: Sweep) -> Sweep:
-        return replace(sweep, threshold=np.clip(scale.from_unit(sweep.threshold), -LARGEST, LARGEST))
+        return replace(sweep, threshold=np.clip(scale.from_unit(sweep.threshold), -MAX_MAGNITUDE, MAX_MAGNITUDE))
 
     def score_bins(counts: Floats) -> list[Bin]:
         histogram = curves.score_histogram(scores.histogram.cell, counts)

@@ -21,8 +21,9 @@ def commands(command=None, called="model-monitor"):
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     yield from ((called, f"argument{at}") for at, _ in enumerate(arguments, 1))
     for option in (each for each in command.params if each not in arguments):
-        yield from ((called, flag + "=" * (not option.is_flag)) for flag in option.opts)
-        yield from [(called, f"${option.envvar}")] if option.envvar else []
+        yield from ((called, flag if option.is_flag else f"{flag}=") for flag in option.opts)
+        if option.envvar:
+            yield called, f"${option.envvar}"
     for name, inner in getattr(command, "commands", {}).items():
         yield called, name
         yield from commands(inner, f"{called} {name}")
@@ -41,7 +42,8 @@ def settings():
         for inner in [*node.get("anyOf", []), *node.get("oneOf", []), *node.get("allOf", [])]:
             yield from walk(inner, path)
         for inner in (node.get("items"), node.get("additionalProperties")):
-            yield from walk(inner, path.removesuffix(".*") + ".*") if isinstance(inner, dict) else ()
+            if isinstance(inner, dict):
+                yield from walk(inner, path.removesuffix(".*") + ".*")
 
     return walk(schema, ".")
 
@@ -52,7 +54,7 @@ def report_keys():
 
     def walk(kind, path):
         if not is_typeddict(kind):
-            step = ".*" * (get_origin(kind) in (dict, list))
+            step = ".*" if get_origin(kind) in (dict, list) else ""
             for inner in get_args(kind):
                 yield from [(path, f"={inner}")] if isinstance(inner, str) else walk(inner, path + step)
             return
@@ -90,4 +92,4 @@ def python_names():
     methods = {f"Client.{name}": member for name, member in members.items() if callable(member)}
     for name, function in ({"Client": monitor.Client, "evaluate": monitor.evaluate} | methods).items():
         for at, each in enumerate(inspect.signature(function).parameters.values(), 1):
-            yield f"{name}()", f"{at}:" * (each.kind == each.POSITIONAL_OR_KEYWORD) + each.name
+            yield f"{name}()", f"{at}:{each.name}" if each.kind == each.POSITIONAL_OR_KEYWORD else each.name

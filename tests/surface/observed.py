@@ -64,7 +64,7 @@ def declared_series():
     for module in pkgutil.walk_packages(monitor.__path__, "monitor."):
         if module.name.split(".")[1] in ("export", "runtime", "api"):
             families = [each for each in vars(import_module(module.name)).values() if isinstance(each, Family)]
-            yield from ((each.name + "_total" * (each.kind == "counter"), "") for each in families)
+            yield from ((f"{each.name}_total" if each.kind == "counter" else each.name, "") for each in families)
 
 
 def daemon_answers():

@@ -97,7 +97,9 @@ class Shard:
         self._watermark = claim_shard(database, owner)
         self._store = StateStore(database)
         self.progress = self._store.load("progress", ShardProgress())
-        self._models = {name: _ModelShard(name, book, database, self._watermark) for name, book in codebooks.items()}
+        self._models = {
+            name: _ModelShard(name, codebook, database, self._watermark) for name, codebook in codebooks.items()
+        }
 
     def process(self, messages: Sequence[ShuffleMessage], position: int | None, control: Sequence[ControlData]) -> None:
         """Joins the messages' events, and writes one output with their deltas, their control data and `control`.

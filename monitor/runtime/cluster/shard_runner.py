@@ -169,7 +169,10 @@ class ShardRunner(Role):
     @property
     def _join_settings(self) -> list[tuple[np.dtype, Labels]]:
         """The parts of the codebooks that a loaded shard depends on."""
-        return [(prediction_dtype(book.settings, book), book.settings.labels) for book in self._codebooks.values()]
+        return [
+            (prediction_dtype(codebook.settings, codebook), codebook.settings.labels)
+            for codebook in self._codebooks.values()
+        ]
 
 
 def _decode(payload: object) -> ShuffleMessage | None:

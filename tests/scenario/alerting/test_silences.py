@@ -27,7 +27,7 @@ def serve(driver, events, length=MINUTE):
 
 def notified(driver):
     """Return for each notification whether it is firing, and how many alerts it has."""
-    return [(notification.is_firing, len(notification.alerts)) for notification in driver.notices]
+    return [(notification.is_firing, len(notification.alerts)) for notification in driver.notifications]
 
 
 def threshold_alerts(driver):
@@ -73,7 +73,7 @@ def test_a_silence_covers_only_what_it_names(tmp_path):
     with Driver(tmp_path, model, RECEIVER) as driver:
         silence(driver, DAY, segment="country", value="BR")
         serve(driver, positives(0.1, country="BR") + positives(0.1, country="IN"))
-        assert [alert.key.value for notification in driver.notices for alert in notification.alerts] == ["IN"]
+        assert [alert.key.value for notification in driver.notifications for alert in notification.alerts] == ["IN"]
 
 
 def test_a_silence_holds_every_receiver_back_across_a_kill(start_daemon, start_webhook, start_alertmanager):

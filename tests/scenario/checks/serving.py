@@ -120,12 +120,12 @@ class Served(Driver):
             with tempfile.TemporaryDirectory() as scratch:
                 with cls(Path(scratch), task, **shared) as first:
                     first.serve(length, **serving or {})
-                _histories[key] = Path(scratch, FILE_NAME).read_bytes(), first.now, first.notices, first.random
+                _histories[key] = Path(scratch, FILE_NAME).read_bytes(), first.now, first.notifications, first.random
         database, *rest = deepcopy(_histories[key])
         folder.mkdir(parents=True, exist_ok=True)
         (folder / FILE_NAME).write_bytes(database)
         model = cls(folder, task, **settings)
-        model.now, model.notices, model.random = rest
+        model.now, model.notifications, model.random = rest
         return model
 
     def serve(self, length, change=None, size=300, labelled=lambda outcome: True, **fields):
@@ -148,7 +148,7 @@ class Served(Driver):
     @property
     def notified(self):
         """Lists the highest severity of each notification so far, or "resolved" for a resolution."""
-        return [min(a.severity for a in notice.alerts) if notice.is_firing else "resolved" for notice in self.notices]
+        return [min(a.severity for a in sent.alerts) if sent.is_firing else "resolved" for sent in self.notifications]
 
 
 def at(minutes):

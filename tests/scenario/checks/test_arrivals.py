@@ -66,7 +66,7 @@ def test_a_model_that_never_sends_is_reported_once_across_a_restart(tmp_path):
             driver.advance(START + minutes * MINUTE)
             if minutes in (5, 15):
                 driver.restart()
-        assert (times(driver, "NoPredictions"), len(driver.notices)) == ([(at(12), None)], 1)
+        assert (times(driver, "NoPredictions"), len(driver.notifications)) == ([(at(12), None)], 1)
         driver.restart({"task": "regression", "expect_every": "10m"})
 
 

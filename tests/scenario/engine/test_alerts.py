@@ -40,7 +40,7 @@ def notified(driver, receiver="all"):
     """Return for each notification how its alerts ended, with None for an alert that is firing."""
     return [
         [alert.ending for alert in notification.alerts]
-        for notification in driver.notices
+        for notification in driver.notifications
         if notification.receiver == receiver
     ]
 

@@ -31,7 +31,7 @@ def test_an_unknown_model_raises_one_alert_that_names_it(tmp_path):
         for minutes in (30, 61, 62):
             driver.feed(scored("m1", 10), at=START + minutes * MINUTE)
         assert alerts(driver.report()) == [("RejectedEvents", None, "recovered")]
-        assert [notice.is_firing for notice in driver.notices] == [True, False]
+        assert [sent.is_firing for sent in driver.notifications] == [True, False]
 
 
 def test_the_only_model_has_the_alert_itself(tmp_path):

@@ -45,7 +45,7 @@ def test_a_verdict_that_a_guardrail_takes_back_is_sent_too(start, random):
     for _ in range(3):
         trial.hour(conversions(random, 2000, WINNING, kept=[0.8, 0.6]))
     assert (trial.result["verdict"], trial.notified) == ("running", [(DECIDED, True)] * 2)
-    assert "withdrawn. b cannot win" in trial.notices[-1].alerts[0].summary
+    assert "withdrawn. b cannot win" in trial.notifications[-1].alerts[0].summary
 
 
 def test_a_roll_out_is_a_mismatch_until_the_end_is_set(start, random):

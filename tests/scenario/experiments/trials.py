@@ -62,5 +62,5 @@ class Trial(Driver):
     @property
     def notified(self):
         """Lists each notification about the experiment as the alert's name and whether it is firing."""
-        leads = [(notice.alerts[0].key, notice.is_firing) for notice in self.notices]
+        leads = [(sent.alerts[0].key, sent.is_firing) for sent in self.notifications]
         return [(key.name, firing) for key, firing in leads if key.experiment]

@@ -25,7 +25,7 @@ PAGE = 4096
 REMEDY = "it is damaged .* move that folder aside, and put a backup in its place"
 TABLES = [table for table in schema.metadata.sorted_tables if table.name not in ("charter", "shards", "digests")]
 """The other tables are a cluster's, and stay empty in a folder."""
-SEALED = [column for table in TABLES for column in table.c if isinstance(column.type, Checksummed)]
+CHECKSUMMED = [column for table in TABLES for column in table.c if isinstance(column.type, Checksummed)]
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_a_log_whose_file_was_deleted_is_not_applied_to_a_new_one(state, tmp_pat
         assert logs.read_offsets(database) == {}
 
 
-@pytest.mark.parametrize("column", SEALED, ids=str)
+@pytest.mark.parametrize("column", CHECKSUMMED, ids=str)
 def test_a_damaged_block_or_document_is_refused_with_its_table(state, column):
     with closing(sqlite3.connect(state / FILE_NAME)) as connection, connection:
         spoil(connection, column)

@@ -40,9 +40,9 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         serve(driver, np.random.default_rng(1), flip(0.5))
         after = held(driver.report())
         assert all(alert in after["firing"] for alert in before["firing"])
-        assert driver.notices == []
+        assert driver.notifications == []
         assert after["experiment"]["n"] == before["experiment"]["n"] + SIZE // 2 + 2
 
         for step in range(24):
             serve(driver, np.random.default_rng(2 + step), flawless)
-        assert [notice.is_firing for notice in driver.notices] == [False]
+        assert [sent.is_firing for sent in driver.notifications] == [False]

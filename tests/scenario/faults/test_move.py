@@ -46,7 +46,7 @@ def test_the_stored_state_arrives_whole_and_can_go_back(config, folder, postgres
             assert held(driver.report()) == alike(expected["held"])
             late = [{"id": name, "version": "v2", "score": 0.9} for name in ("early", "unlabelled")]
             assert driver.feed(late, [{"id": "unlabelled", "label": 1}]) == {"accepted": 2, "duplicate": 1}
-            assert (driver.model()["waiting_outcomes"], driver.notices) == (0, [])
+            assert (driver.model()["waiting_outcomes"], driver.notifications) == (0, [])
 
 
 def test_what_it_refuses(config, folder, postgres, tmp_path):

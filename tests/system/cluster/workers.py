@@ -88,11 +88,14 @@ class Load:
                     }
                     prediction |= {"arm": "ab"[arm], "unit": 2 * int(random.integers(300)) + arm}
                     events = [(0, prediction), (1, {"id": number, "ts": now, "label": label})]
-                    events += events[: number % 7 == 0] + [(1, {"id": number, "ts": now - 1, "label": 1 - label})] * (
-                        number % 11 == 0
-                    )
-                    events += [(0, {"id": number, "score": 7})] * (number % 500 == 0)
-                    events += [(1, {"id": f"stray {number}", "ts": now, "label": 1})] * (number % 13 == 0)
+                    if number % 7 == 0:  # a duplicate
+                        events.append((0, prediction))
+                    if number % 11 == 0:  # an earlier label, which the other one corrects
+                        events.append((1, {"id": number, "ts": now - 1, "label": 1 - label}))
+                    if number % 500 == 0:  # a prediction to reject
+                        events.append((0, {"id": number, "score": 7}))
+                    if number % 13 == 0:  # an outcome without a prediction
+                        events.append((1, {"id": f"stray {number}", "ts": now, "label": 1}))
                     for at in random.permutation(len(events)):
                         send(*events[at])
 

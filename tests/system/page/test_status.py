@@ -102,7 +102,7 @@ def test_the_page_the_report_and_the_notifications_have_the_same_incidents(tmp_p
         contents = contents_of(served)
     firing, past = incident_cards(contents.report["alerts"], contents.alerts)
     cards = firing + past
-    notified = {(sent.incident, alert.id) for sent in served.notices for alert in sent.alerts}
+    notified = {(sent.incident, alert.id) for sent in served.notifications for alert in sent.alerts}
     assert len(cards) == 2
     assert {(card.incident.id, alert["id"]) for card in cards for alert in card.alerts} == notified
     assert {(alert["incident"], alert["id"]) for alert in contents.report["alerts"]} == notified
