@@ -24,7 +24,7 @@ from monitor.core.times import MINUTE
 from monitor.experiments.aggregator import ArmRows, PairCounter
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.analysis import Design
-from monitor.experiments.cells import arm_builder, count_metric, prediction_codes, unit_groups
+from monitor.experiments.cells import arm_builder, count_metric, unit_groups, version_codes_of_rows
 from monitor.experiments.estimates import Strata
 from monitor.experiments.experiment import ArmMaturity
 from monitor.stats.linearization import Cases
@@ -131,7 +131,7 @@ def _cells(trial: Trial) -> CellDeltas:
     id_hashes = np.random.default_rng(0).integers(1, 2**63, len(trial.step), np.uint64)
     unit = np.zeros(len(id_hashes), np.uint64) if trial.unit is None else trial.unit
     unit_or_id = np.where(unit == 0, id_hashes, unit)
-    codes = prediction_codes(trial.arm, unit_or_id)
+    codes = version_codes_of_rows(trial.arm, unit_or_id)
     mature_at = trial.step if trial.delay is None else np.searchsorted(_mature_steps(trial), trial.step, side="right")
     builder = arm_builder(mature_at * trial.analyses + trial.step, codes)
     builder.add(Stat.PREDICTIONS)

@@ -119,7 +119,7 @@ def estimates(population: Population, random: Generator, runs: int, size: int) -
         builder = DeltaBuilder(np.zeros_like(chunk), chunk, *np.zeros((2, len(chunk), 0), np.int64))
         population.draw(builder, random, len(chunk))
         parts.append(combine(builder.parts).cells())
-    sample = population.task.group(merge(parts))
+    sample = population.task.stats_by_group(merge(parts))
     metrics = population.task.metrics or [value_metric("mean", 0, "higher")]
     found = {metric.name: metric.estimate(sample) for metric in metrics}
     if population.task is MULTICLASS:

@@ -121,8 +121,8 @@ class Cells(CellTable):
         return collect(key.with_segment(keys, _replaced(self.segments, segments)), self.sums)
 
     def pooled(self) -> "Cells":
-        """Adds up all versions under version code 0."""
-        return collect(key.with_version(self.keys, 0), self.sums)
+        """Adds up all versions under the code ALL_VERSIONS."""
+        return collect(key.with_version(self.keys, key.ALL_VERSIONS), self.sums)
 
 
 EMPTY = Cells(np.empty(0, np.int64), np.empty((SUM_ROWS, 0)))

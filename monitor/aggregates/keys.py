@@ -24,6 +24,8 @@ _CODE_BITS = _SEGMENT_SHIFT - _VERSION_SHIFT
 
 MAX_CODE = (1 << _CODE_BITS) - 1
 """The highest code of a version or a segment value."""
+ALL_VERSIONS = 0
+"""The version code under which all versions are added up."""
 CELLS_PER_STATISTIC = 1 << _STATISTIC_SHIFT
 FIRST_SEGMENT_KEY = 1 << _SEGMENT_SHIFT
 """Every key below this one belongs to all traffic."""
@@ -36,15 +38,15 @@ Code = TypeVar("Code", int, Ints)
 class CellLayout:
     """Names the fields that identify a cell, and the columns that are summed in it.
 
-    `fields` gives the width of each field in bits, the most significant first.
+    `bits` gives the width of each field in bits, the most significant first.
 
     >>> matrix = CellLayout({"label": 10, "served": 10})
     >>> int(matrix.pack(label=2, served=1)), matrix.unpack(2049, "label")
     (2049, 2)
     """
 
-    def __init__(self, fields: Mapping[str, int] | None = None, columns: tuple[str, ...] = ()) -> None:
-        self.fields = dict(fields or {})
+    def __init__(self, bits: Mapping[str, int] | None = None, columns: tuple[str, ...] = ()) -> None:
+        self.fields = dict(bits or {})
         self.columns = columns
         self._shifts: dict[str, int] = {}
         shift = 0
@@ -76,10 +78,14 @@ class CellLayout:
 
 
 class Statistic(CellLayout):
-    """One kind of cell, such as a histogram of errors. Its code, fields and columns are part of the stored format."""
+    """One kind of cell, such as a histogram of errors. Its code, fields and columns are part of the stored format.
 
-    def __init__(self, code: int, fields: Mapping[str, int] | None = None, columns: tuple[str, ...] = ()) -> None:
-        super().__init__(fields, columns)
+    A model's statistics have the codes from 0 up, and an experiment's own have those from 29. The test
+    tests/unit/metrics/test_statistics.py lists a model's codes that are in use.
+    """
+
+    def __init__(self, code: int, bits: Mapping[str, int] | None = None, columns: tuple[str, ...] = ()) -> None:
+        super().__init__(bits, columns)
         self.code = code
         if code << _STATISTIC_SHIFT >= _IMPUTED_BIT or len(columns) > MAX_COLUMNS:
             raise ValueError(f"statistic {code} needs a code under 64 and at most {MAX_COLUMNS} columns")
@@ -149,5 +155,5 @@ def group_version(groups: Ints) -> Ints:
 
 
 def pooled_group(groups: Ints) -> Ints:
-    """Returns the group of the same segment under version 0, which stands for all versions together."""
+    """Returns the group of the same segment under ALL_VERSIONS."""
     return groups & ~MAX_CODE

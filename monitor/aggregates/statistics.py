@@ -20,16 +20,18 @@ _LOSS_FIELDS = {"kind": 3, "magnitude": 5}
 class Stat:
     """The statistics that do not depend on the task."""
 
-    PREDICTIONS = Statistic(0)
-    LABELLED = Statistic(1)
+    PREDICTIONS = Statistic(code=0)
+    LABELLED = Statistic(code=1)
     """The predictions that have a label, for tasks whose own statistics do not count them."""
-    DELAY = Statistic(2, {"stream": 12, "bin": 12})
+    DELAY = Statistic(code=2, bits={"stream": 12, "bin": 12})
     """The time from a prediction to its outcome. A stream is one class of label, or one business value."""
-    FEATURE = Statistic(15, {**FEATURE_BIN.fields, "unused": 8}, ("excess_weight", "excess_weight_squared"))
+    FEATURE = Statistic(
+        code=15, bits={**FEATURE_BIN.fields, "unused": 8}, columns=("excess_weight", "excess_weight_squared")
+    )
     """The distribution of each feature. The columns sum w - 1 and w² - 1, so a row of weight 1 adds nothing to them."""
-    LOSS = Statistic(16, _LOSS_FIELDS, ("loss", "squared"))
+    LOSS = Statistic(code=16, bits=_LOSS_FIELDS, columns=("loss", "squared"))
     """How badly the predictions did. The suspects of a drop are the segments and feature bins where it has grown."""
-    FEATURE_LOSS = Statistic(17, FEATURE_BIN.fields | _LOSS_FIELDS, ("loss", "squared"))
+    FEATURE_LOSS = Statistic(code=17, bits=FEATURE_BIN.fields | _LOSS_FIELDS, columns=("loss", "squared"))
 
 
 def feature_weights(cells: Cells) -> tuple[Floats, Floats]:

@@ -69,7 +69,7 @@ def count_features(cells: Cells) -> BinCounts:
 
 def count_labels(cells: Cells, task: Task, binning: Feature) -> BinCounts:
     """Counts the labels as a single field, in the bins of `binning`."""
-    stats = task.group(cells.overall())
+    stats = task.stats_by_group(cells.overall())
     histogram, labels = stats.label_distribution()
     bins = binning.bins_of_numbers(labels).astype(np.int64) if binning.kind == "numeric" else labels + FIRST_BIN
     return BinCounts(stats.versions[histogram.group], np.zeros_like(bins), bins, histogram.count)

@@ -185,7 +185,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         return estimates, np.nan_to_num(sd) * np.where(self._is_relative, estimates[0], 1), is_seen
 
     def _group(self, cells: Cells) -> GroupedStats:
-        return self._task.group(self._estimator(cells) if self._estimator else cells)
+        return self._task.stats_by_group(self._estimator(cells) if self._estimator else cells)
 
     def _measure(self, cells: Cells) -> Observed:
         """Measures each version, and under version code 0 all versions together."""

@@ -248,7 +248,7 @@ class Baselines:
         """
 
         def labelled_share(start: int, end: int) -> Estimate:
-            stats = self._settings.ml_task.group(self._buckets.read(start, end, pinned=True))
+            stats = self._settings.ml_task.stats_by_group(self._buckets.read(start, end, pinned=True))
             return proportion(stats.labelled.sum(keepdims=True), stats.predictions.sum(keepdims=True))
 
         early = labelled_share(inputs.start, min(inputs.start + inputs.stage, first_outcome))

@@ -244,7 +244,8 @@ class CheckRunner:
             return {}
         provisional = {name: view.window(length, "provisional") for name, length in windows.items()}
         return {
-            name: replace(each, stats=view.group(estimator(each.stats.cells))) for name, each in provisional.items()
+            name: replace(each, stats=view.stats_by_group(estimator(each.stats.cells)))
+            for name, each in provisional.items()
         }
 
     def _inhibition(self, view: ModelView) -> Inhibition:

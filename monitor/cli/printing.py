@@ -40,12 +40,12 @@ def warn(*lines: str) -> None:
 
 
 def plural(count: int, noun: str) -> str:
-    """Returns "1 row" or "1,200 rows"."""
-    return f"{count:,} {noun}s" if count > 1 else f"{count:,} {noun}"
+    """Returns "0 rows", "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}s" if count != 1 else f"{count:,} {noun}"
 
 
 def escape_log_record(record: logging.LogRecord) -> bool:
-    """A log filter that spells out control characters and indents tracebacks, so no value can forge a log line."""
+    """A log filter that escapes control characters and indents tracebacks, so no value can forge a log line."""
     record.msg, record.args = literal(record.getMessage()).plain, None
     if record.exc_info:
         lines = "".join(traceback.format_exception(*record.exc_info)).rstrip("\n").split("\n")
@@ -56,7 +56,7 @@ def escape_log_record(record: logging.LogRecord) -> bool:
 class ProgressDisplay:
     """Shows a progress bar on standard error, with a warning for the first few rejected rows of each reason.
 
-    On exit, it prints the total for each reason that had more.
+    On exit, it prints the total for each reason that had more rejects than were shown.
     """
 
     def __init__(self) -> None:

@@ -19,8 +19,11 @@ CLOSE_SECONDS = 5.0
 class Client:
     """Sends events in the background, either to a daemon's `url` or to the Kafka brokers in `kafka`.
 
-    Logging never waits for the network and never raises. An event that does not fit into the queue of `max_bytes` is
-    dropped, and counted in `counts`. `model` and `version` are added to each event that does not name its own.
+    `log_prediction` and `log_outcome` never wait for the network and never raise. The queue is sent every `send_every`
+    seconds. An event that does not fit into the queue of `max_bytes` is dropped, and counted in `counts`.
+
+    `model` is added to all events, and `version` to predictions, unless an event names its own. `token` is the daemon's
+    bearer token. An event without an id is sent, and the daemon rejects it.
     """
 
     def __init__(
@@ -68,7 +71,7 @@ class Client:
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many of this process's events are `queued`, `sent`, `rejected` by their receiver, and `dropped`."""
+        """How many of this process's events are `queued`, `sent`, `rejected` by the daemon or Kafka, and `dropped`."""
         return self._sender.counts
 
     def flush(self, timeout: float = CLOSE_SECONDS) -> bool:
@@ -87,7 +90,7 @@ class Client:
             event = {name: value for name, value in defaults.items() if value is not None} | fields
             self._sender.put(kind, _encode(event))
         except Exception as error:
-            self._sender.count_lost("dropped", 1, f"one cannot be written as JSON ({error!r})")
+            self._sender.count_lost("dropped", 1, f"an event cannot be written as JSON ({error!r})")
 
 
 def _encode(event: dict[str, Any]) -> bytes:
@@ -114,7 +117,7 @@ def _to_json_value(value: Any) -> Any:
         return list(value)
     if type(value).__name__ == "NAType":
         return None
-    if getattr(getattr(value, "dtype", None), "kind", None) == "M":
+    if getattr(getattr(value, "dtype", None), "kind", None) == "M":  # numpy's datetime64
         return str(value)
     for method in ("to_dict", "tolist"):
         if hasattr(value, method):

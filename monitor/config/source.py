@@ -15,7 +15,7 @@ from monitor.config.base import Name, Section, as_list
 
 _STEP = r"[^.\[\]]+(?:\[(?:\d{1,9}|\*)\])*"
 EACH = "[*]"
-"""The step of a path that visits every entry of a list. No key within a path can be spelled this way."""
+"""The step of a path that visits every entry of a list. A key cannot contain brackets, so this is unambiguous."""
 
 EPOCH_UNITS = {"d": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """The units of epoch timestamps, each with its length in nanoseconds."""
@@ -39,7 +39,7 @@ def steps(path: str) -> tuple[str | int, ...]:
 class Time(Section):
     format: Name | None = None
     """How timestamps are written: a `strptime` pattern, or the unit of an epoch number (`d`, `s`, `ms`, `us` or `ns`).
-    ISO 8601 is always read too."""
+    ISO 8601 is accepted whatever this is set to."""
     zone: Name | None = None
     """The time zone of timestamps that have no offset, such as `Europe/Berlin`. By default UTC. When clocks go back and
     an hour comes twice, the earlier one is meant."""
@@ -51,7 +51,7 @@ class Time(Section):
     @field_validator("format")
     @classmethod
     def _validate_format(cls, pattern: str | None) -> str | None:
-        """Require a pattern to give a whole date, by writing a date with it and reading that back."""
+        """Require a pattern to give a year, a month and a day, by writing a date with it and reading that back."""
         if pattern is not None and pattern not in EPOCH_UNITS:
             example = datetime(2026, 3, 14, tzinfo=UTC)
             if datetime.strptime(example.strftime(pattern), pattern).replace(tzinfo=UTC) != example:
@@ -69,13 +69,14 @@ class Time(Section):
 
 
 class Source(Section):
+    # The settings of a model's predictions, or of its outcomes.
     topics: Topics = ()
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
     """The envelope around each event: `plain` (none), `cloudevents` or `debezium`."""
     where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]] = Field({})
-    """A filter. An event is read only if each path has the given value, or one of a list of values. Case and the
-    spelling of numbers do not matter. The filter applies to files and HTTP too."""
+    """A filter. An event is read only if each path has the given value, or one of a list of values. Matching
+    ignores letter case, and `2.0` matches `2`. The filter applies to files and HTTP too."""
     fields: Fields = Field({})
     """Overrides entries of the model's `fields`, for this kind of event only."""
     time: Time | None = None
@@ -84,5 +85,5 @@ class Source(Section):
 
 class OutcomeSource(Source):
     label: str | dict[str, str | None] | None = None
-    """The class that every outcome stands for, such as `1` on a topic of chargebacks. Alternatively, a mapping from the
-    label's values to classes, such as `{chargeback: 1, paid: 0, pending: null}`."""
+    """Either one class for all outcomes, such as `1` on a topic of chargebacks, or a mapping from the label's values to
+    classes, such as `{chargeback: 1, paid: 0, pending: null}`. A value that maps to `null` means no label yet."""

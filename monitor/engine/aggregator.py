@@ -188,7 +188,7 @@ class Aggregator:
         buckets, dictionaries = self._buckets, (self._codebook.versions, self._codebook.segments)
         expired = [_expired_codes(dictionary, buckets.kept_since) for dictionary in dictionaries]
         if any(expired):
-            buckets.fold()
+            buckets.compact()
             pinned = merge(
                 buckets.read(pin.start, pin.end, segments=True, pinned=True) for pin in buckets.pins.values()
             )

@@ -27,11 +27,11 @@ from monitor.experiments.cells import (
     UNITS,
     Role,
     arm_builder,
-    arm_code,
     count_joint,
     count_metric,
-    prediction_codes,
     unit_groups,
+    version_code,
+    version_codes_of_rows,
 )
 from monitor.experiments.state import ExperimentState
 from monitor.join.codebook import Codebook
@@ -104,12 +104,12 @@ class PairCounter:
             consensus = self.row_values(self.task.consensus(rows.cases, id_of_row, control_row, self.tie_threshold))
             for metric, (binning, y) in enumerate(zip(self.binnings, consensus, strict=True)):
                 complete_y, no_groups = np.where(is_complete, y, np.nan), np.zeros_like(starts)
-                parts += count_metric(metric, binning, complete_y, starts, arm_code(CONSENSUS), no_groups)
+                parts += count_metric(metric, binning, complete_y, starts, version_code(CONSENSUS), no_groups)
         return parts
 
     def _count_pairs(self, rows: ArmRows, arm: int, control: Ints, challenger: Ints, starts: Ints) -> list[CellDeltas]:
         """Counts one challenger's pairs. `control` and `challenger` give the two rows of each pair."""
-        builder = arm_builder(starts, arm_code(arm))
+        builder = arm_builder(starts, version_code(arm))
         builder.add(PAIRS)
         agreement = self.task.agreement(rows.cases, control, challenger)
         known = ~np.isnan(agreement)
@@ -123,8 +123,8 @@ class PairCounter:
             # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the groups,
             # so the ids are grouped even if they have no unit.
             groups = unit_groups(rows.unit[control] if binning.is_mean else rows.unit_or_id[control])
-            parts += count_metric(metric, binning, a, starts, arm_code(arm, Role.PAIRED_CONTROL), groups)
-            parts += count_metric(metric, binning, b, starts, arm_code(arm), groups)
+            parts += count_metric(metric, binning, a, starts, version_code(arm, Role.PAIRED_CONTROL), groups)
+            parts += count_metric(metric, binning, b, starts, version_code(arm), groups)
             parts += count_joint(metric, binning, a, b, starts, arm)
         return parts
 
@@ -182,7 +182,7 @@ class ExperimentAggregator:
         if not self._pairs and has_unit.any():
             is_new_unit[has_unit], newly_in_two_arms = self._units.add(unit[has_unit], arm[has_unit])
             self._state.units_in_two_arms += newly_in_two_arms
-        builder = arm_builder(bucket_starts(records, self._model), prediction_codes(arm, _unit_or_id(records)))
+        builder = arm_builder(bucket_starts(records, self._model), version_codes_of_rows(arm, _unit_or_id(records)))
         builder.add(Stat.PREDICTIONS)
         builder.subset(is_new_unit).add(UNITS)
         return builder.parts
@@ -196,7 +196,7 @@ class ExperimentAggregator:
         records = outcomes.predictions
         arm, starts = read_arms(self._state, records), bucket_starts(records, self._model)
         unit, unit_or_id = records["unit"][:, 0], _unit_or_id(records)
-        codes = prediction_codes(arm, unit_or_id)
+        codes = version_codes_of_rows(arm, unit_or_id)
         values = {code: outcomes.values(code) for code in self._value_codes}
         builder = arm_builder(starts, codes)
         builder.subset(outcomes.labels.present).add(Stat.LABELLED)

@@ -21,7 +21,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
 from monitor.core.times import MIN_TIME
 from monitor.experiments.allocation import Allocation, check_sample_ratio
-from monitor.experiments.cells import CONTROL, own_codes
+from monitor.experiments.cells import CONTROL, version_codes_of_arm
 from monitor.experiments.contrast import Contrast, InsufficientData, independent_contrast, paired_contrast
 from monitor.experiments.estimates import Strata
 from monitor.experiments.state import Evidence, ExperimentState, Verdict
@@ -157,7 +157,9 @@ class Design:
         linearization = self.linearizations[metric]
         if self.settings.paired:
             return paired_contrast(strata, metric, linearization, arm, self._min_effect(metric) is not None)
-        return independent_contrast(strata, metric, linearization, own_codes(CONTROL), own_codes(arm))
+        return independent_contrast(
+            strata, metric, linearization, version_codes_of_arm(CONTROL), version_codes_of_arm(arm)
+        )
 
     def tests(self, strata: Strata, arm_count: int) -> list[SequentialTest]:
         """Returns the test of each challenger on each metric, with one challenger's tests next to each other."""
@@ -172,7 +174,7 @@ class Design:
 
         The halves cannot truly differ, so a significant result suggests that the test does not suit this data.
         """
-        first_half, second_half = own_codes(CONTROL)
+        first_half, second_half = version_codes_of_arm(CONTROL)
         return [
             SequentialTest(independent_contrast(strata, metric, linearization, [first_half], [second_half]))
             for metric, linearization in enumerate(self.linearizations)

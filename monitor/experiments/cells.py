@@ -1,12 +1,17 @@
-"""Lays out an experiment's cells, and keeps them by time. The numbers here are part of the stored format.
+"""Lays out an experiment's cells, and keeps them by time.
+
+The roles, the statistics' codes and UNIT_GROUPS are part of the stored format, so changing one needs a migration.
 
 An experiment uses the same cells and buckets as a model, and gives two parts of a cell's key another meaning:
 
 - The *version* code holds an arm and a `Role`.
-- The *segment* code holds a group of units, from 1 to 128. Segment 0 has every case, as it does for a model.
+- The *segment* code holds a *unit group*, from 1 to 128. Segment 0 has every case, as it does for a model.
 
-Each metric has one histogram of its rows' values y (see stats/linearization.py). The groups exist because the cases of
-one unit are correlated. The variance between the groups accounts for that, with no need for sums per unit.
+Each metric turns a row into one number y (see stats/linearization.py), and keeps a histogram of y. For accuracy, y is 1
+if the prediction was right and 0 if not.
+
+The cases of one unit are correlated, so their own spread would understate the standard error. Each unit is therefore
+hashed into one unit group. The unit groups are independent, and their spread gives the standard error.
 """
 
 from collections.abc import Sequence
@@ -30,16 +35,16 @@ from monitor.windows.buckets import Buckets
 CONTROL = 0
 """The control's arm number. The challengers follow, from 1."""
 CONSENSUS = MAX_ARMS
-"""The arm number under which a paired experiment counts the combined prediction of all its versions."""
+"""The arm number under which a paired experiment counts the versions' combined prediction: their vote or mean."""
 UNIT_GROUPS = 128
-"""Units are hashed into this many groups, which estimates a standard error to within about 6%."""
+"""Units are hashed into this many groups. With 128 groups, the standard error is itself uncertain by about 6%."""
 
 
 class Role(IntEnum):
     """Tells apart the sets of cells that one arm has."""
 
     OWN = 0  # the arm's own cases; for the control, a random half of them
-    SECOND_HALF = 1  # the rest of the control's cases, which the A/A test compares with the first half
+    SECOND_HALF = 1  # the rest of the control's cases. If the halves differ, the A/A test warns of a broken set-up
     PAIRED_CONTROL = 2  # in a paired experiment, the control's cases on the ids that this challenger scored
     JOINT = 3  # in a paired experiment, the control's and this challenger's values on the same id
 
@@ -48,7 +53,7 @@ _ROLES_PER_ARM = 4
 """A version code is arm * 4 + role."""
 
 
-def arm_code(arm: int, role: Role = Role.OWN) -> int:
+def version_code(arm: int, role: Role = Role.OWN) -> int:
     """Returns the version code of an arm's cells in one role."""
     return arm * _ROLES_PER_ARM + role
 
@@ -58,47 +63,52 @@ def arm_of(cells: CellTable) -> Ints:
     return cells.versions // _ROLES_PER_ARM
 
 
-def own_codes(arm: int) -> tuple[int, ...]:
+def version_codes_of_arm(arm: int) -> tuple[int, ...]:
     """Returns the version codes of all of an arm's own cases: two for the control, and one for a challenger."""
-    return (arm_code(arm), arm_code(arm, Role.SECOND_HALF)) if arm == CONTROL else (arm_code(arm),)
+    return (version_code(arm), version_code(arm, Role.SECOND_HALF)) if arm == CONTROL else (version_code(arm),)
 
 
-def prediction_codes(arm: Ints, hashes: Array) -> Ints:
+def version_codes_of_rows(arm: Ints, unit_or_id_hashes: Array) -> Ints:
     """Returns the version code under which each prediction counts.
 
-    `hashes` has the hash of the unit, or of the id if there is no unit. It splits the control into halves, so a unit
-    stays in one half. The half comes from another part of the hash than the group does, so each half has every group.
+    The hash is the unit's, or the id's if there is no unit. It splits the control into halves, so a unit stays in one
+    half. The half and the unit group come from different bits of the hash, so each half has every unit group.
     """
-    is_second_half = (arm == CONTROL) & (hashes // UNIT_GROUPS % 2 == 1)
+    is_second_half = (arm == CONTROL) & (unit_or_id_hashes // UNIT_GROUPS % 2 == 1)
     codes: Ints = arm * _ROLES_PER_ARM + np.where(is_second_half, Role.SECOND_HALF, Role.OWN)
     return codes
 
 
-def unit_groups(hashes: Array) -> Ints:
+def unit_groups(unit_hashes: Array) -> Ints:
     """Returns the group of each unit, from 1. The hash 0 means that there is no unit, and gives 0."""
-    return np.where(hashes == 0, 0, 1 + hashes % UNIT_GROUPS).astype(np.int64)
+    return np.where(unit_hashes == 0, 0, 1 + unit_hashes % UNIT_GROUPS).astype(np.int64)
 
 
 # An experiment keeps the following statistics, besides Stat.PREDICTIONS, Stat.LABELLED and Stat.DELAY.
-PAIRS = Statistic(29)
+PAIRS = Statistic(code=29)
 """The ids on which a challenger is compared with the control, in a paired experiment."""
-UNITS = Statistic(30)
+UNITS = Statistic(code=30)
 """The units, each counted at its first prediction. A prediction without a unit is a unit of its own."""
-AGREEMENT = Statistic(31, columns=("value", "squared"))
+AGREEMENT = Statistic(code=31, columns=("value", "squared"))
 """How far a challenger's output agrees with the control's on each id, from 0 to 1."""
 _FIRST_METRIC_CODE = 32
 
 
 @cache
 def metric_statistic(metric: int) -> Statistic:
-    """Returns the histogram of y for the metric at this position in `metrics`. Only a mean fills the columns."""
-    return Statistic(_FIRST_METRIC_CODE + metric, {"bin": 24}, ("value", "squared"))
+    """Returns the histogram of y for the metric at this position in the experiment's setting `metrics`.
+
+    Only a metric that is a mean stores the sums of y and y².
+    """
+    return Statistic(code=_FIRST_METRIC_CODE + metric, bits={"bin": 24}, columns=("value", "squared"))
 
 
 @cache
 def joint_statistic(metric: int) -> Statistic:
     """Returns the layout that the same statistic has under Role.JOINT. The columns give the covariance of a pair."""
-    return Statistic(_FIRST_METRIC_CODE + metric, {"bin": 23, "differs": 1}, ("control", "challenger", "product"))
+    return Statistic(
+        code=_FIRST_METRIC_CODE + metric, bits={"bin": 23, "differs": 1}, columns=("control", "challenger", "product")
+    )
 
 
 def holds_metric(cells: CellTable) -> Bools:
@@ -134,9 +144,10 @@ def count_joint(
     """Counts the ids that are a case for both the control and the challenger `arm`, given each one's y by id."""
     in_both = ~np.isnan(control + challenger)
     a, b = control[in_both], challenger[in_both]
-    builder, statistic = arm_builder(starts[in_both], arm_code(arm, Role.JOINT)), joint_statistic(metric)
+    builder, statistic = arm_builder(starts[in_both], version_code(arm, Role.JOINT)), joint_statistic(metric)
     if binning.is_mean:
-        # Values of similar size share a cell, so that subtracting an outlier leaves no rounding error among the rest.
+        # A correction subtracts old values. Huge values get cells of their own, so that their rounding error cannot
+        # swamp the small sums.
         size = binning.cell(np.maximum(np.abs(a), np.abs(b))) // COARSE_FACTOR
         builder.add(statistic, bin=size, differs=a != b, control=a, challenger=b, product=a * b)
     else:
@@ -147,7 +158,7 @@ def count_joint(
 class ExperimentBuckets:
     """An experiment's cells by time. They never expire, but old buckets are rolled up into hours and then days.
 
-    All times are event times. A range includes its start and excludes its end.
+    All times are the predictions' timestamps. A range includes its start and excludes its end.
     """
 
     def __init__(self, buckets: Buckets) -> None:
@@ -175,11 +186,11 @@ class ExperimentBuckets:
         return int(self._buckets.rounded(np.array([time]), up)[0])
 
     def pin_edges(self, edges: Sequence[int]) -> None:
-        """Keeps the fine buckets around these times, in place of those kept before, so that cuts there stay exact."""
+        """Keeps the fine buckets around these times, so a range can end exactly there. Earlier pins are dropped."""
         self._buckets.pin_edges(edges)
 
     def total(self, end: int | None = None) -> Cells:
-        """Adds up all time, or the time before `end`, which is rounded up to a pinned edge."""
+        """Adds up all time, or the time before `end`, rounded up to a bucket. Pin `end` first, to keep that exact."""
         cells = self._buckets.read(MIN_TIME, MAX_TIME)
         if end is not None:
             cells -= self._buckets.read(self.edge(end, up=True), MAX_TIME, pinned=True)
@@ -197,7 +208,8 @@ class ExperimentBuckets:
         return self._buckets.sliding_sums(cache_key, edges, with_groups)
 
     def roll_up(self, now: int, keep_exact: int) -> None:
-        """Lets old buckets give way to coarser ones, except for the last `keep_exact` of time before `now`."""
+        """Merges the buckets that are older than `now - keep_exact` into coarser ones."""
+        # A retention of MAX_TIME keeps the coarsest buckets for ever.
         self._buckets.expire(now, keep_exact, MAX_TIME)
 
     def save(self) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
-from monitor.experiments.cells import Role, arm_code, joint_statistic, metric_statistic
+from monitor.experiments.cells import Role, joint_statistic, metric_statistic, version_code
 from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.stats.linearization import Linearization
 
@@ -149,8 +149,8 @@ def paired_contrast(
     that this metric has a `min_effect`.
     """
     statistic, binning = metric_statistic(metric), linearization.binning
-    a = ArmEstimate(strata, [arm_code(arm, Role.PAIRED_CONTROL)], statistic, binning, None)
-    b = ArmEstimate(strata, [arm_code(arm)], statistic, binning, None)
+    a = ArmEstimate(strata, [version_code(arm, Role.PAIRED_CONTROL)], statistic, binning, None)
+    b = ArmEstimate(strata, [version_code(arm)], statistic, binning, None)
     d, n = b.value - a.value, np.minimum(a.n, b.n)
 
     covariance, differing_ids = _read_pairs(strata, metric, arm, a, b)
@@ -197,7 +197,7 @@ def _read_pairs(strata: Strata, metric: int, arm: int, a: ArmEstimate, b: ArmEst
     An id also differs if it is a case for one version only, as for precision when only one predicts a positive.
     """
     statistic = joint_statistic(metric)
-    joint = strata.select([arm_code(arm, Role.JOINT)], statistic)
+    joint = strata.select([version_code(arm, Role.JOINT)], statistic)
 
     def total(by_cell: Floats) -> Floats:
         return group_sum(strata.sample_of_stratum[joint.starts], by_cell, strata.sample_count)
@@ -238,12 +238,12 @@ def _shared_guards(
 ) -> dict[InsufficientData, Bools]:
     """Marks the samples that fail each of the guards that both kinds of contrast have."""
     smaller = np.minimum(a.n, b.n)
-    rarest_class = np.minimum(a.influence.rarest, b.influence.rarest) / design_effect
+    rarest_class_count = np.minimum(a.influence.rarest, b.influence.rarest) / design_effect
     # The negated comparisons make NaN fail too.
     return {
         InsufficientData.CASES: ~(smaller >= MIN_CASES - _COUNT_ROUNDING),
         InsufficientData.UNITS: _has_too_few_units(a) | _has_too_few_units(b),
-        InsufficientData.CLASSES: rarest_class < MIN_PER_CLASS - _COUNT_ROUNDING,
+        InsufficientData.CLASSES: rarest_class_count < MIN_PER_CLASS - _COUNT_ROUNDING,
         InsufficientData.SPREAD: ~(variance * smaller > _RELATIVE_ROUNDING * np.maximum(a.value**2, b.value**2)),
     }
 

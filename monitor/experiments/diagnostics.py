@@ -17,7 +17,7 @@ from monitor.config.experiment import cappable
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import DAY, MIN_TIME, floor, iso
 from monitor.experiments.analysis import InterimAnalysis
-from monitor.experiments.cells import CONTROL, ExperimentBuckets, metric_statistic, own_codes
+from monitor.experiments.cells import CONTROL, ExperimentBuckets, metric_statistic, version_codes_of_arm
 from monitor.experiments.contrast import InsufficientData
 from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.experiments.state import ExperimentState
@@ -227,7 +227,7 @@ def _uneven_outcomes(analysis: InterimAnalysis) -> Diagnostics:
     outcomes |= {name: metric_statistic(metric) for metric, name in enumerate(names) if name in model.values}
     per_unit = analysis.allocation.predictions.sum() / max(analysis.allocation.units.sum(), 1)
     for arm, name in enumerate(analysis.arms[1:], 1):
-        pair = own_codes(CONTROL), own_codes(arm)
+        pair = version_codes_of_arm(CONTROL), version_codes_of_arm(arm)
         weighted = list(zip(pair, strata.weights(*pair), strict=True))
         predictions = np.array([weights @ strata.counts(codes) for codes, weights in weighted])
         if not predictions.all():

@@ -20,9 +20,9 @@ from monitor.experiments.cells import (
     CONTROL,
     PAIRS,
     ExperimentBuckets,
-    arm_code,
     metric_statistic,
-    own_codes,
+    version_code,
+    version_codes_of_arm,
 )
 from monitor.experiments.diagnostics import DailyEffect, diagnose
 from monitor.experiments.estimates import ArmEstimate
@@ -242,10 +242,10 @@ def _sample_ratio(analysis: InterimAnalysis, mismatch: bool) -> SampleRatio | No
 
 def _traffic(analysis: InterimAnalysis) -> dict[str, ArmTraffic]:
     strata, allocation, arms = analysis.strata, analysis.allocation, range(len(analysis.arms))
-    mature = np.array([strata.counts(own_codes(arm)) for arm in arms])  # by arm and stratum
+    mature = np.array([strata.counts(version_codes_of_arm(arm)) for arm in arms])  # by arm and stratum
     if analysis.settings.paired:
         # Pairs are counted under the challengers. The control shows the count of the challenger that has the most.
-        compared = np.array([strata.counts([arm_code(arm)], PAIRS) for arm in arms]).sum(axis=1)
+        compared = np.array([strata.counts([version_code(arm)], PAIRS) for arm in arms]).sum(axis=1)
         compared[CONTROL] = compared.max()
     else:
         is_shared = (mature[CONTROL] > 0) & (mature[1:].sum(axis=0) > 0)
@@ -276,7 +276,7 @@ def _agreement(arms: list[str], cells: Cells) -> dict[str, Rate]:
     """Returns each challenger's agreement with the control. It needs no labels, so `cells` need not be mature."""
     rates: dict[str, Rate] = {}
     for arm, name in enumerate(arms[1:], 1):
-        pairs = cells.where(cells.holds(AGREEMENT) & (cells.versions == arm_code(arm)))
+        pairs = cells.where(cells.holds(AGREEMENT) & (cells.versions == version_code(arm)))
         n = pairs.count.sum(keepdims=True)
         total, squares = (pairs.read(AGREEMENT, column).sum(keepdims=True) for column in ("value", "squared"))
         rates[name] = _rate(ratio(total, n), ratio(squares - ratio(total**2, n), n * (n - 1)), n[0])
@@ -291,7 +291,7 @@ def _consensus(analysis: InterimAnalysis) -> dict[str, Rate]:
     """Returns each metric of the combined prediction of all versions."""
     rates = {}
     for metric, name in enumerate(analysis.settings.metrics):
-        linearization, codes = analysis.design.linearizations[metric], [arm_code(CONSENSUS)]
+        linearization, codes = analysis.design.linearizations[metric], [version_code(CONSENSUS)]
         estimate = ArmEstimate(analysis.strata, codes, metric_statistic(metric), linearization.binning, None)
         variance = estimate.variance * linearization.difference_scale(estimate.value, estimate.value) ** 2
         rates[name] = _rate(linearization.to_metric(estimate.value), variance, estimate.count[0])

@@ -50,7 +50,7 @@ class Decoder:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self._models = {name: ModelDecoder(settings) for name, settings in models.items()}
         self.router = EventRouter(models)
-        self._reads_envelopes = any(mapping.reads_envelope for mapping in self.router.mappings.values())
+        self._reads_key_or_headerss = any(mapping.reads_key_or_headers for mapping in self.router.mappings.values())
         self._logged_error_types: set[type[Exception]] = set()
 
     def decode(self, records: Records, latest: int = MAX_TIME) -> Batch:
@@ -74,7 +74,7 @@ class Decoder:
     def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
         """Parse and route the records. The second result has the records that are not JSON objects, by index."""
         documents, unreadable = read_documents(records.payloads)
-        if self._reads_envelopes and (envelope := records.envelope):
+        if self._reads_key_or_headerss and (envelope := records.envelope):
             documents = {
                 index: document | dict(zip((KEY, HEADERS), envelope(index), strict=True))
                 for index, document in documents.items()

@@ -1,7 +1,7 @@
 """Finds a model's fields in its events, and reads them a column at a time.
 
 `FieldMapping` says where each field is, according to the setting `fields`. `Columns` follows that mapping through a
-batch of parsed events, and applies the parsers of `parse`. The decoder builds its tables from the resulting columns.
+batch of parsed events, and applies the parsers in parse.py. The decoder builds its tables from the resulting columns.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from monitor.ingest.parse import MAX_ID_LENGTH, number, optional_id, structure
 T = TypeVar("T")
 _ABSENT = object()
 _CACHEABLE_TYPES: tuple[set[type], ...] = (set(), {str}, {int}, {bool})
-"""A column of just one of these types can be parsed once per distinct value. In a mix, 1 and True would be one key."""
+"""A column of one such type is parsed once per distinct value. Mixed types cannot be cached, because 1 == True."""
 
 
 class FieldMapping:
@@ -37,11 +37,11 @@ class FieldMapping:
         self.time = self.source.time or settings.time
         self._configured = settings.fields | self.source.fields
         self._all_paths = [*self.source.where, *(path for paths in self._configured.values() for path in paths or ())]
-        # A path that is only one part of a composite id is not taken: with `id: [customer, ts]`, `ts` is still read.
+        # A path in a composite id stays available to other fields: with `id: [customer, ts]`, `ts` is still read.
         self._taken_paths = {paths[0] for paths in self._configured.values() if paths and len(paths) == 1}
 
     @property
-    def reads_envelope(self) -> bool:
+    def reads_key_or_headers(self) -> bool:
         """Whether decoding needs the key or the headers of a Kafka message."""
         return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in self._all_paths)
 
@@ -52,7 +52,7 @@ class FieldMapping:
     def paths(self, name: str) -> tuple[str, ...]:
         """Return the paths of a field. Only a composite id has more than one.
 
-        A field has none if it is ignored, or if its default path is taken by another field. With
+        A field has none if `fields` maps it to null, or if another field is mapped to its default path. With
         `fields: {score: prediction}`, for example, the field `prediction` has no path.
         """
         if name in self._configured:
@@ -71,12 +71,13 @@ class Problem(NamedTuple):
 
 
 class Columns:
-    """A batch of one model's events, read field by field. Each method returns one value per event.
+    """A batch of one model's events, read field by field. A field is read as one value per event.
 
     A bad value raises nothing. It reads as None, and `problems` keeps the first problem of each row. The
     decoder rejects those rows once all fields are read.
 
-    The argument `under` names nested objects, such as `features`, in which to look before the event's top level.
+    The argument `under` names nested objects, such as `features`, in which to look first. For each of them, the nested
+    value is tried and then the flat key `features.name`. The event's top level is tried last.
     The argument `absent` is the value to give for an event that lacks the field.
     """
 
@@ -98,8 +99,9 @@ class Columns:
 
     def numbers(self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = ()) -> Floats:
         """Return a field's parsed values as an array, with NaN where it is missing or bad."""
-        if not under and self.lacks(name):
+        if not under and self.is_absent_from_batch(name):
             return np.full(len(self), np.nan)
+        # A fast path for a column of plain numbers, none of which is too large.
         if parse is number and set(map(type, values := self.raw(name, under))) <= {float, int, NoneType}:
             with suppress(OverflowError):
                 numbers = np.array(values, np.float64)
@@ -111,7 +113,7 @@ class Columns:
         """Return whether each event has the field, even if its value is null."""
         return [value is not _ABSENT for value in self.raw(name, under, _ABSENT)]
 
-    def lacks(self, name: str) -> bool:
+    def is_absent_from_batch(self, name: str) -> bool:
         """Return True if the events' keys show that none has the field. False does not prove that any has it."""
         paths = self.mapping.paths(name)
         has_defaults = self.mapping.source.format != "plain"
@@ -146,7 +148,8 @@ class Columns:
     def interleaved(self, names: list[str], under: tuple[str, ...]) -> Iterator[Any]:
         """Iterate over what `raw` gives for several fields, event by event, which is faster than field by field.
 
-        Raises KeyError or TypeError, possibly midway, unless every event has all the fields in the same object.
+        This fast path needs several fields under their default names, all in the same object of every plain event.
+        Otherwise it raises KeyError or TypeError, possibly midway, and the caller must use `raw`.
         """
         parents = [key for key in self._keys if key.partition(".")[0] in under]
         has_default_paths = all(
@@ -158,7 +161,10 @@ class Columns:
         return chain.from_iterable(map(itemgetter(*names), self._nested(under[0]) if parents else self.documents))
 
     def with_defaults(self, name: str, values: list[Any], absent: object = None) -> list[Any]:
-        """Fill the gaps in a field's values with the defaults that the events' envelopes offer."""
+        """Fill the gaps in a field's values from the events' envelopes, such as `ts` from a CloudEvent's time.
+
+        A placeholder, such as the 1970 timestamp in a row that Debezium deleted, counts as a gap.
+        """
         if self.mapping.source.format == "plain":
             return values
         return [
@@ -171,6 +177,7 @@ class Columns:
     def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, field: str) -> list[T | None]:
         """Parse one value per event. A bad value rejects its row for `reason`, with a detail that names `field`."""
         types = set(map(type, values)) - {NoneType}
+        # A fast path for ids that are already valid text.
         if parse is optional_id and types == {str} and _are_valid_ids(values):
             return values
         # Values that repeat, such as classes and categories, are parsed once each.

@@ -133,21 +133,21 @@ def read_ids(columns: Columns) -> list[str | None]:
 
 
 def _read_names(columns: Columns, field: str) -> pa.Array:
-    if columns.lacks(field):
+    if columns.is_absent_from_batch(field):
         return pa.nulls(len(columns), pa.string())
     return pa.array(columns.read(field, parse.version), pa.string())
 
 
 def _read_hashes(columns: Columns, name: str) -> Array:
     """Return the hashes of a field that holds an id, with 0 where it is missing."""
-    if columns.lacks(name):
+    if columns.is_absent_from_batch(name):
         return np.zeros(len(columns), np.uint64)
     return np.array([text_hash(text) if text else 0 for text in columns.read(name, parse.optional_id)], np.uint64)
 
 
 def _read_times(columns: Columns, name: str, latest: int) -> Ints:
     """Return a field of timestamps, with NO_TIME where it is missing. Reject the events that are after `latest`."""
-    if columns.lacks(name):
+    if columns.is_absent_from_batch(name):
         return np.full(len(columns), NO_TIME)
     times = timestamps.parse_column(columns.raw(name), columns.mapping.time)
     if times is None:

@@ -17,9 +17,15 @@ from monitor.core.times import MIN_TIME
 from monitor.join.outcomes import KeyedRecords
 
 PREDICTION_TIMES = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("version", "<u2"), ("lag_seconds", "<u4")])
-"""The fields of `JoinDelta.predictions` that a consumer may rely on. A shard sends only these."""
+"""The fields of `JoinDelta.predictions` that a consumer may rely on. A shard sends only these.
+
+`lag_seconds` is the time from the arrival in Kafka until the monitor read the event.
+"""
 OUTCOME_TIMES = np.dtype([("ts", "<i8"), ("arrival", "<i8"), ("first", "?"), ("lag", "<i8")])
-"""The fields of `JoinDelta.outcomes` that a consumer may rely on. A shard sends only these."""
+"""The fields of `JoinDelta.outcomes` that a consumer may rely on. A shard sends only these.
+
+`first` marks the first field of an outcome. `lag` is as for a prediction, but in microseconds.
+"""
 
 
 class PredictionsAdded(NamedTuple):
@@ -39,29 +45,32 @@ class OutcomesChanged(NamedTuple):
 
 
 RowChange = PredictionsAdded | OutcomesChanged
-"""Joined rows before and after a change. Within one change, the records of one id share a key index."""
+"""Joined rows before and after a change. Within one change, records of the same id have the same `key_index`."""
 
 
 @dataclass(frozen=True)
 class JoinDelta:
-    """Everything that some of a model's events changed in the join. The default value changes nothing."""
+    """What one batch of a model's events changed in the join. The default value changes nothing."""
 
     start: int = MIN_TIME
-    """An arrival time at or before all the events. The model's clock moves here before the delta is applied."""
+    """No event arrived before this time. The model's clock advances to it before the delta is applied."""
     predictions: Array = field(default_factory=lambda: np.empty(0, PREDICTION_TIMES))
     """The accepted predictions."""
     outcomes: Array = field(default_factory=lambda: np.empty(0, OUTCOME_TIMES))
-    """The first field of every outcome that was read, including duplicate and late outcomes."""
+    """One record for each outcome that was read, however many fields it has. Duplicate and late outcomes count."""
     row_changes: Sequence[RowChange] = ()
     """The changes in the order in which they were made."""
     cells: Sequence[CellDeltas] = ()
     """What the changes add to the buckets, in parts. Sum the parts with `combine`."""
     sampled_cells: Sequence[CellDeltas] = ()
-    """The feature counts of earlier predictions, which could not be binned until these events completed the sample."""
+    """The feature counts of the model's first predictions.
+
+    A numeric feature's bins are fitted to a sample of those predictions, which can be counted only once the bins exist.
+    """
     statuses: Mapping[str, int] = field(default_factory=dict)
     """How many events were accepted, duplicate and late. An inline outcome is not an event of its own."""
     late_outcomes: int = 0
-    """How many of `outcomes` were late, including inline outcomes."""
+    """How many of `outcomes` had a timestamp after the end of `labels.wait`, including inline outcomes."""
     predictions_read: int = 0
     """The number of predictions, whatever their status."""
     fields_read: int = 0
@@ -94,6 +103,6 @@ def merge_deltas(deltas: Iterable[JoinDelta]) -> JoinDelta:
 
 
 def _concatenate(parts: Sequence[Array]) -> Array:
-    """Skips the empty parts, since the empty default of a delta has fewer fields than a full record."""
+    """Concatenates arrays of records. Empty arrays are skipped, since an empty delta's default has another dtype."""
     filled = [part for part in parts if len(part)] or parts[:1]
     return filled[0] if len(filled) == 1 else stack(filled)

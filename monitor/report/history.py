@@ -120,7 +120,7 @@ def _stats_by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> Gro
     """
     selected = (cells.where(cells.segments == segment) for cells in steps)
     rekeyed = [Cells(keys.with_segment(cells.keys, position), cells.sums) for position, cells in enumerate(selected)]
-    return view.group(merge(rekeyed))
+    return view.stats_by_group(merge(rekeyed))
 
 
 def _resolution_at(view: ModelView, time: int) -> int:

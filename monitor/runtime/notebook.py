@@ -43,10 +43,17 @@ def evaluate(
     experiments: dict[str, dict[str, Any]] | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Replays a pandas, Polars or Arrow table with an event in each row, and returns the report.
+    """Replays tables of events, and returns the report.
 
-    The other keywords are a model's settings, as in the configuration: `task="binary", segments=["country"]`. Raises
-    UserError if they are wrong, or no row can be read. Rows that are rejected are counted, and warned of.
+    Raises UserError if the settings are wrong or no row can be read. If some rows are rejected, one warning gives their
+    count and an example.
+
+    Args:
+        predictions: A pandas, Polars or Arrow table with one prediction in each row. A row may hold its own label.
+        outcomes: A table of outcomes, which are joined with the predictions by id.
+        name: The model's name in the report.
+        experiments: Experiments on this model by name, each with its settings as in the configuration.
+        **settings: The model's settings as in the configuration, such as `task="binary", segments=["country"]`.
     """
     own_experiments = {key: {"model": name} | experiment for key, experiment in (experiments or {}).items()}
     configured = validated({"models": {name: settings}, "experiments": own_experiments}, "The call")
@@ -90,9 +97,10 @@ def _without_dictionary(column: pa.ChunkedArray) -> Any:
 def _write_parquet(table: Any, path: Path) -> Path:
     try:
         # A pandas index with a name, such as the id, becomes a column.
-        table = pa.table(table.reset_index() if any(getattr(getattr(table, "index", None), "names", ())) else table)
+        index_names = getattr(getattr(table, "index", None), "names", ())
+        table = pa.table(table.reset_index() if any(index_names) else table)
         table = pa.table(dict(zip(table.column_names, map(_without_dictionary, table.columns), strict=True)))
-        # The file is uncompressed, so that the limit on a file's expansion cannot refuse what is in memory already.
+        # The file is uncompressed, so that the reader's limit on the compression ratio cannot refuse it.
         pq.write_table(table, path, compression="none", use_dictionary=False)
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise UserError(f"The {path.name} are no table that Arrow can read: {error}") from None

@@ -20,8 +20,8 @@ from monitor.stats import intervals
 # The error's order of magnitude is in the cell, so that a huge error is not summed with ordinary ones.
 _FIELDS = {"bin": 16, "error_magnitude": 5}
 _BINS_PER_ERROR_MAGNITUDE = 1024
-LABEL_STEPS = Statistic(11, _FIELDS, ("steps", "steps_squared", "squared_error"))
-LABEL_REMAINDER = Statistic(12, _FIELDS, ("remainder", "remainder_squared", "steps_times_remainder"))
+LABEL_STEPS = Statistic(code=11, bits=_FIELDS, columns=("steps", "steps_squared", "squared_error"))
+LABEL_REMAINDER = Statistic(code=12, bits=_FIELDS, columns=("remainder", "remainder_squared", "steps_times_remainder"))
 
 _STEPS_PER_POWER_OF_TWO = 2**18
 _MIN_VARIANCE = 1e-9

@@ -159,7 +159,7 @@ class Task:
 
     # Reading.
 
-    def group(self, cells: Cells) -> GroupedStats:
+    def stats_by_group(self, cells: Cells) -> GroupedStats:
         """Prepares some cells, such as those of a window, for computing metrics."""
         return GroupedStats(cells)
 

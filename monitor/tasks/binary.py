@@ -24,12 +24,12 @@ from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores,
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
 from monitor.tasks.base import OutputReader, Outputs
-from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, of_confusion, rarest_class
+from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, from_confusion, rarest_class_count
 from monitor.tasks.metric import Metric, Predictor
 
-PREDICTIONS = Statistic(Stat.PREDICTIONS.code, columns=("with_class", "positive"))
+PREDICTIONS = Statistic(code=Stat.PREDICTIONS.code, columns=("with_class", "positive"))
 """All predictions, and those served as positive. A state of format 1 has neither column, so both read 0 there."""
-SCORE = Statistic(4, {"bin": 12, "label": 1, "served": 1}, ("score", "log_loss", "squared_error"))
+SCORE = Statistic(code=4, bits={"bin": 12, "label": 1, "served": 1}, columns=("score", "log_loss", "squared_error"))
 """The labelled predictions. Those that have a class but no score are in the bin NO_SCORE."""
 
 
@@ -56,11 +56,11 @@ class BinaryStats(ClassifierStats):
         summed = scored.with_columns(positives=scored.count * scored["label"], score=scored["score"])
         return Scores(summed.rebinned(scored["bin"]))
 
-    def reliability(self, group: int) -> GroupedHistogram:
+    def calibration_histogram(self, group: int) -> GroupedHistogram:
         return self.scores.histogram.for_group(group)
 
     def score_histogram(self, group: int) -> Scores | None:
-        return Scores(self.reliability(group)) if self.scored.n[group] else None
+        return Scores(self.calibration_histogram(group)) if self.scored.n[group] else None
 
     def dummy_predictors(self, group: int) -> list[Predictor]:
         return dummy_predictors.for_binary(*self.class_shares(group), self.classes)
@@ -96,20 +96,21 @@ _F1 = Linearization(_row_jaccard, MEAN, lambda j: 2 * j / (1 + j), lambda a, b: 
 _METRICS = (
     *classifier.SHARED_METRICS,
     Metric("precision", "higher", "share", classifier.PRECISION_HELP,
-           of_confusion(confusion.precision), binomial=True, estimable=True,
+           from_confusion(confusion.precision), binomial=True, estimable=True,
            linearization=mean(lambda cases: np.where(cases.served == 1, cases.label, np.nan))),
     Metric("recall", "higher", "share", classifier.RECALL_HELP,
-           of_confusion(confusion.recall), binomial=True, estimable=True,
+           from_confusion(confusion.recall), binomial=True, estimable=True,
            linearization=mean(lambda cases: indicator(cases.served == 1, cases.label == 1))),
     Metric("specificity", "higher", "share", "Share of negatives that were predicted negative",
-           of_confusion(confusion.specificity), binomial=True, estimable=True,
+           from_confusion(confusion.specificity), binomial=True, estimable=True,
            linearization=mean(lambda cases: indicator(cases.served == 0, cases.label == 0))),
-    Metric("f1", "higher", "share", classifier.F1_HELP, of_confusion(confusion.f1), estimable=True, linearization=_F1),
+    Metric("f1", "higher", "share", classifier.F1_HELP,
+           from_confusion(confusion.f1), estimable=True, linearization=_F1),
     Metric("auc", "higher", "share", classifier.AUC_HELP,
-           lambda stats: stats.auc, support=rarest_class, estimable=True,
+           lambda stats: stats.auc, support=rarest_class_count, estimable=True,
            error_bound=lambda stats: stats.auc_error_bound, linearization=from_scores(scores.auc_influences)),
     Metric("average_precision", "higher", "share", "Mean precision at the score of each positive",
-           _of_scores(scores.average_precision), support=rarest_class, estimable=True,
+           _of_scores(scores.average_precision), support=rarest_class_count, estimable=True,
            linearization=from_scores(scores.average_precision_influences)),
     Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
            lambda stats: classifier.mean_log_loss(stats.scored), needs_probabilities=True, estimable=True,
@@ -122,7 +123,7 @@ _METRICS = (
            "Mean gap between score and positive rate, over ten equal ranges of the score",
            _of_scores(scores.calibration_error), needs_probabilities=True),
     Metric("positive_rate", None, "share", "Share of labels that are positive",
-           of_confusion(confusion.positive_rate), estimable=True),
+           from_confusion(confusion.positive_rate), estimable=True),
     Metric("selection_rate", None, "share", "Share of predictions that are positive, labelled or not",
            _selection_rate, binomial=True, needs_labels=False, reserved=False),
     Metric("calibration_ratio", None, "number", "Mean score over the positive rate; 1 is calibrated",
@@ -174,7 +175,7 @@ class Binary(Classifier):
         wrong = cases.served != label
         add_losses(builder, TASK_LOSS, (np.where(unscored, wrong, (score - label) ** 2) + wrong) / 2)
 
-    def group(self, cells: Cells) -> BinaryStats:
+    def stats_by_group(self, cells: Cells) -> BinaryStats:
         return BinaryStats(cells, self.classes)
 
     def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:

@@ -1,4 +1,6 @@
-"""What binary and multiclass models share: metrics of the confusion matrix, voting, and estimates without labels.
+"""What binary and multiclass models share: confusion metrics, estimates without labels, and a consensus.
+
+The consensus combines the predictions that several versions made for one id, in a paired experiment.
 
 To estimate a metric before the labels come, we learn from the baseline how often each probability turned out right.
 The predictions of a window then give expected labels, which are written as ordinary cells with fractional counts. The
@@ -24,10 +26,14 @@ from monitor.stats.scores import Scores
 from monitor.tasks.base import LabelEstimator, Task
 from monitor.tasks.metric import GroupedStats, Metric
 
-OUTPUT = Statistic(3, {"bin": 14, "served": 10}, ("probability",))
-"""All predictions that have a probability, labelled or not. It is the binary score, or that of the class served."""
+OUTPUT = Statistic(code=3, bits={"bin": 14, "served": 10}, columns=("probability",))
+"""Counts the predictions that have a probability, labelled or not.
+
+For a binary model, the probability is the score. For a multiclass model, it is that of the class served. A *hit* is the
+event that this probability is for: a positive label (binary), or a correct prediction (multiclass).
+"""
 MIN_ROWS_TO_CALIBRATE = 10
-"""A calibration curve needs this many positives and negatives, or this many right and wrong predictions."""
+"""A calibration curve needs at least this many hits, and this many misses."""
 _EPSILON = np.finfo(np.float64).eps
 
 PRECISION_HELP = "Share of the predictions of a class that were right: the positive class, or the mean over classes"
@@ -38,7 +44,7 @@ LOG_LOSS_HELP = "Mean negative logarithm of the probability given to the true cl
 
 
 class ClassifierStats(GroupedStats):
-    """A subclass supplies the confusion matrix, the scores and the reliability of the probabilities."""
+    """A subclass supplies the confusion matrix, the scores and the histogram that calibration is fitted to."""
 
     @property
     def confusion(self) -> Confusion:
@@ -48,7 +54,7 @@ class ClassifierStats(GroupedStats):
     def scores(self) -> Scores:
         raise NotImplementedError
 
-    def reliability(self, group: int) -> GroupedHistogram:
+    def calibration_histogram(self, group: int) -> GroupedHistogram:
         """Returns one group's labelled predictions by the bins of OUTPUT. The column `positives` counts the hits."""
         raise NotImplementedError
 
@@ -69,11 +75,11 @@ class ClassifierStats(GroupedStats):
         return self.confusion.actual[group] / n, self.confusion.predicted[group] / n
 
 
-def of_confusion(metric: Callable[..., Estimate], *arguments: float) -> Callable[[ClassifierStats], Estimate]:
+def from_confusion(metric: Callable[..., Estimate], *arguments: float) -> Callable[[ClassifierStats], Estimate]:
     return lambda stats: metric(stats.confusion, *arguments)
 
 
-def rarest_class(stats: ClassifierStats) -> Floats:
+def rarest_class_count(stats: ClassifierStats) -> Floats:
     """Counts the labels of each group's rarest class, among the classes that occur."""
     actual = stats.confusion.actual
     fewest: Floats = np.minimum(np.where(actual > 0, actual, np.inf).min(axis=1), stats.labelled)
@@ -87,6 +93,7 @@ def log_loss(probability_of_label: Array) -> Floats:
 
 
 def mean_log_loss(histogram: GroupedHistogram) -> Estimate:
+    # After corrections, rounding can leave a cell's sum just below 0.
     return positive(*mean_of(histogram, np.maximum(histogram["log_loss"], 0)))
 
 
@@ -99,13 +106,13 @@ def probability_of_label(probabilities: Floats, label: Floats) -> Floats:
 # fmt: off
 SHARED_METRICS = (
     Metric("accuracy", "higher", "share", "Share of labelled predictions whose class was right",
-           of_confusion(confusion.accuracy), binomial=True, estimable=True,
+           from_confusion(confusion.accuracy), binomial=True, estimable=True,
            linearization=mean(lambda cases: indicator(cases.served == cases.label, ~np.isnan(cases.label)))),
     Metric("balanced_accuracy", "higher", "share", "Mean recall of the classes that occur as a label",
-           of_confusion(confusion.balanced_accuracy), support=rarest_class, estimable=True,
+           from_confusion(confusion.balanced_accuracy), support=rarest_class_count, estimable=True,
            linearization=from_matrix(confusion.balanced_accuracy_gradient)),
     Metric("mcc", "higher", "number", "Matthews correlation of the class served with the label, from -1 to 1",
-           of_confusion(confusion.mcc), support=rarest_class, estimable=True,
+           from_confusion(confusion.mcc), support=rarest_class_count, estimable=True,
            linearization=from_matrix(confusion.mcc_gradient)),
 )
 # fmt: on
@@ -116,7 +123,7 @@ class _CalibrationCurve:
     """One version's calibration in the baseline."""
 
     bins: Ints
-    chances: Floats  # for each bin, the chance of a positive label, or that the class served is right
+    chances: Floats  # for each bin, the chance of a hit
     confusion: Confusion
 
 
@@ -125,7 +132,7 @@ class Classifier(Task):
 
     label_fields = ("label",)
 
-    def group(self, cells: Cells) -> ClassifierStats:
+    def stats_by_group(self, cells: Cells) -> ClassifierStats:
         raise NotImplementedError
 
     def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
@@ -137,15 +144,18 @@ class Classifier(Task):
         return output
 
     def label_estimator(self, baseline: Cells) -> LabelEstimator:
-        """Estimates all traffic only. A version with too few labels in the baseline uses all versions' curve."""
+        """Fits a calibration curve for each version. The estimator covers all traffic, and no single segment.
+
+        A version with too few labels in the baseline uses the curve of all versions together.
+        """
         overall = baseline.overall()
-        labelled = self.group(merge([overall.pooled(), overall]))
+        labelled = self.stats_by_group(merge([overall.pooled(), overall]))
         curves = {version: _fit_curve(labelled, at) for at, version in enumerate(labelled.versions.tolist())}
 
         def expected(cells: Cells) -> Cells:
             stats, parts = GroupedStats(cells.overall().select(OUTPUT)), [EMPTY]
             for at, version in enumerate(stats.versions.tolist()):
-                if curve := curves.get(version) or curves.get(0):
+                if curve := curves.get(version) or curves.get(keys.ALL_VERSIONS):
                     outputs = stats.histogram(OUTPUT).for_group(at)
                     chance = np.interp(outputs["bin"], curve.bins, curve.chances)
                     part = self.expected_cells(outputs, chance, curve.confusion)
@@ -158,7 +168,10 @@ class Classifier(Task):
         return np.where(cases.served[a] == cases.served[b], 1.0, 0.0)
 
     def consensus(self, cases: Cases, id_index: Ints, control: Ints, threshold: float) -> Cases:
-        """Serves the class with the most votes. The mean output breaks a tie, or without one, the control's class."""
+        """Serves the class that most versions served.
+
+        A tie goes to the class that the mean output favours. If there is no output, it goes to the control's class.
+        """
         averaged, classes = super().consensus(cases, id_index, control, threshold), len(self.classes)
         votes = np.zeros((len(control), classes))
         np.add.at(votes, (id_index, cases.served), 1)
@@ -166,6 +179,7 @@ class Classifier(Task):
         favoured = np.where(
             np.isnan(averaged.output[:, :1]), control_class, self.tie_breakers(averaged.output, threshold)
         )
+        # The bonus is less than one vote, so it can only break a tie.
         return replace(averaged, served=(votes + favoured / 2).argmax(axis=1))
 
 
@@ -174,7 +188,7 @@ def _fit_curve(stats: ClassifierStats, group: int) -> _CalibrationCurve | None:
     # Every command that reads a configuration imports the tasks, and scipy.optimize loads 270 more modules.
     from scipy.optimize import isotonic_regression
 
-    histogram = stats.reliability(group)
+    histogram = stats.calibration_histogram(group)
     count, hits = histogram.count, histogram["positives"]
     if min(hits.sum(), (count - hits).sum()) < MIN_ROWS_TO_CALIBRATE:
         return None

@@ -40,7 +40,7 @@ class Metric:
     family: str = ""  # the Prometheus family, such as `ndcg_at_k` for `ndcg_at_5`
     labels: dict[str, str] = field(default_factory=dict)  # the Prometheus labels, such as k
     binomial: bool = False  # the metric is hits divided by n
-    support: Callable[[Any], Floats] | None = None  # counts the rows that limit its precision, if they are not n
+    support: Callable[[Any], Floats] | None = None  # the effective sample size, if not n: for AUC, the rarer class
     error_bound: Callable[[Any], Floats] | None = None  # the most by which binning can have moved the value
     linearization: Linearization | None = None  # an experiment can test only a metric that has one
     unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap its rows

@@ -23,19 +23,19 @@ from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
 from monitor.tasks.base import OutputReader, Outputs
-from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, of_confusion, rarest_class
+from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, from_confusion, rarest_class_count
 from monitor.tasks.metric import Metric, Predictor
 
-CONFUSION = Statistic(5, MATRIX.fields)
-TRUE_CLASS = Statistic(6, {"bin": 12}, ("log_loss",))
+CONFUSION = Statistic(code=5, bits=MATRIX.fields)
+TRUE_CLASS = Statistic(code=6, bits={"bin": 12}, columns=("log_loss",))
 """The labelled predictions, by the probability that they gave to the label."""
-RANK = Statistic(7, {"rank": 10})
+RANK = Statistic(code=7, bits={"rank": 10})
 """The labelled predictions, by the label's rank among the probabilities. The most probable class has rank 0."""
-CLASS_SCORE = Statistic(8, {"class_index": 10, "bin": 12, "is_label": 1})
+CLASS_SCORE = Statistic(code=8, bits={"class_index": 10, "bin": 12, "is_label": 1})
 """One row per labelled prediction and class, for the AUC of each class against the rest."""
-CONFIDENCE = Statistic(18, {"bin": 12, "is_right": 1})
+CONFIDENCE = Statistic(code=18, bits={"bin": 12, "is_right": 1})
 """The labelled predictions, by the probability of the class served."""
-SERVED = Statistic(19, {"served": 10})
+SERVED = Statistic(code=19, bits={"served": 10})
 """All predictions, labelled or not, by the class served. A state of format 1 has none of these cells."""
 
 MANY_CLASSES = 32
@@ -62,7 +62,7 @@ class MulticlassStats(ClassifierStats):
         by_class = GroupedHistogram(len(self) * classes, group, summed.cell, summed.sums, summed.layout)
         return Scores(by_class.rebinned(histogram["bin"]))
 
-    def reliability(self, group: int) -> GroupedHistogram:
+    def calibration_histogram(self, group: int) -> GroupedHistogram:
         histogram = self.histogram(CONFIDENCE).for_group(group)
         return histogram.with_columns(positives=histogram.count * histogram["is_right"]).rebinned(histogram["bin"])
 
@@ -115,18 +115,19 @@ _AVERAGED = {
 # fmt: off
 _METRICS = (
     *classifier.SHARED_METRICS,
-    *(Metric(name, "higher", "share", text, of_confusion(confusion.macro, share), support=rarest_class, estimable=True,
+    *(Metric(name, "higher", "share", text, from_confusion(confusion.macro, share),
+             support=rarest_class_count, estimable=True,
              linearization=from_matrix(partial(confusion.macro_gradient, share_actual=share)))
       for name, (share, text) in _AVERAGED.items()),
     *(Metric(f"{name}_weighted", "higher", "share", f"Mean {name} of the classes, weighted by their labels",
-             of_confusion(confusion.weighted, share), estimable=True)
+             from_confusion(confusion.weighted, share), estimable=True)
       for name, (share, _) in _AVERAGED.items()),
     *(Metric(f"{name}_micro", "higher", "share", f"The {name} of all classes pooled, which equals accuracy",
-             of_confusion(confusion.accuracy), estimable=True)
+             from_confusion(confusion.accuracy), estimable=True)
       for name in _AVERAGED),
     # Only the probability of the class served is calibrated, so these three cannot be estimated without labels.
     Metric("auc", "higher", "share", classifier.AUC_HELP,
-           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class),
+           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class_count),
     Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
            lambda stats: classifier.mean_log_loss(stats.histogram(TRUE_CLASS)),
            linearization=mean(_row_log_loss), unbounded_mean=True),
@@ -193,7 +194,7 @@ class Multiclass(Classifier):
         is_label, per_class = class_index == label.repeat(classes), builder.subset(np.arange(size).repeat(classes))
         per_class.add(CLASS_SCORE, class_index=class_index, bin=bins, is_label=is_label, by_segment=few)
 
-    def group(self, cells: Cells) -> MulticlassStats:
+    def stats_by_group(self, cells: Cells) -> MulticlassStats:
         return MulticlassStats(cells, self.classes, self.cutoffs)
 
     def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:

@@ -17,7 +17,7 @@ from monitor.stats.linearization import Cases, mean
 from monitor.tasks.base import NO_CLASS, Grades, OutputReader, Outputs, Task
 from monitor.tasks.metric import GroupedStats, Metric
 
-RANKING = Statistic(13, {"k": 10, "metric": 3, "is_positive": 1}, ("value", "squared"))
+RANKING = Statistic(code=13, bits={"k": 10, "metric": 3, "is_positive": 1}, columns=("value", "squared"))
 """Each list's metrics. Zeros have a cell of their own, so that a mean of zeros is exactly 0 after any correction."""
 PRECISION, RECALL, NDCG, MAP, MRR, HIT_RATE = range(6)
 """The values of the field `metric`."""

@@ -24,9 +24,9 @@ from monitor.tasks import dummy_predictors
 from monitor.tasks.base import NO_CLASS, OutputReader, Outputs, Task
 from monitor.tasks.metric import GroupedStats, Metric, Predictor
 
-ERROR = Statistic(9, {"bin": 16}, ("value", "squared"))
+ERROR = Statistic(code=9, bits={"bin": 16}, columns=("value", "squared"))
 """The errors, by signed bin."""
-RELATIVE_ERROR = Statistic(10, {"bin": 16}, ("value",))
+RELATIVE_ERROR = Statistic(code=10, bits={"bin": 16}, columns=("value",))
 """|error / label| by magnitude bin, for the labels other than zero."""
 
 _ROUND_DOWN = 1 - 1e-12
@@ -215,5 +215,5 @@ class Regression(Task):
         builder.subset(nonzero).add(RELATIVE_ERROR, bin=magnitude_bin(relative * _ROUND_DOWN), value=relative)
         add_label_moments(builder, label, error, error_bin)
 
-    def group(self, cells: Cells) -> RegressionStats:
+    def stats_by_group(self, cells: Cells) -> RegressionStats:
         return RegressionStats(cells)

@@ -16,7 +16,7 @@ from monitor.stats import intervals, linearization
 from monitor.stats.intervals import Estimate, mean_of
 from monitor.tasks.metric import Better, GroupedStats, Metric
 
-VALUE = Statistic(14, {"code": 8, "bin": 16}, ("value", "squared"))
+VALUE = Statistic(code=14, bits={"code": 8, "bin": 16}, columns=("value", "squared"))
 _BINS_MERGED = 32
 """Only the fit of the tail reads a value's bins, so they are this many times as wide as the bins of an error."""
 

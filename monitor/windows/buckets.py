@@ -3,7 +3,7 @@
 The join's deltas come in here, and windows, baselines and experiments read from here. Cells are kept at several
 *resolutions*: the configured bucket, the hour and the day. Finer resolutions expire first. A total never expires.
 
-New deltas wait in a list, which each commit appends to a log. Now and then the list is *folded*: it is added to the
+New deltas wait in a list, which each commit appends to a log. Now and then the list is *compacted*: it is added to the
 stored buckets of every resolution, and the log is cleared. A read adds the waiting deltas to the stored buckets.
 
 All times are event times. A range includes its start and excludes its end.
@@ -23,9 +23,9 @@ from monitor.core.arrays import Bools, Ints
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
 from monitor.store.buckets import BucketStore
 
-FOLD_AT_ROWS = 500_000
-FOLD_AT_BLOCKS = 200
-"""The waiting deltas are folded once they have this many rows or blocks, since every read goes through them."""
+COMPACT_AT_ROWS = 500_000
+COMPACT_AT_BLOCKS = 200
+"""The waiting deltas are compacted once they have this many rows or blocks, since every read goes through them."""
 HISTORY_STEPS = 720
 """How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
 _TOTAL = 0
@@ -83,10 +83,10 @@ class Buckets:
     # Writing.
 
     def add(self, deltas: CellDeltas) -> None:
-        """Adds some deltas. They are not folded before the next call, so a pin placed until then still keeps them."""
+        """Adds some deltas. They are compacted at a later call, so a pin that is placed first still keeps them."""
         if len(deltas):
-            if len(self._waiting) >= FOLD_AT_BLOCKS or sum(map(len, self._waiting)) >= FOLD_AT_ROWS:
-                self.fold()
+            if len(self._waiting) >= COMPACT_AT_BLOCKS or sum(map(len, self._waiting)) >= COMPACT_AT_ROWS:
+                self.compact()
             self._waiting.append(deltas)
 
     def save(self) -> None:
@@ -96,7 +96,7 @@ class Buckets:
             self._store.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
         self._logged = len(self._waiting)
 
-    def fold(self) -> None:
+    def compact(self) -> None:
         """Moves the waiting deltas into the stored buckets, and deletes the buckets that have expired."""
         for sliding in self._sliding.values():
             sliding.add(self._waiting_cells(sliding.start, sliding.end, sliding.segments, sliding.applied))
@@ -116,7 +116,7 @@ class Buckets:
 
     def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
         """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
-        self.fold()
+        self.compact()
         total = self.read(MIN_TIME, MAX_TIME, segments=True).recoded(versions, segments)
         self._store.delete(_TOTAL, 0, 1)
         self._store.add(_TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))

@@ -1,7 +1,7 @@
-"""Counts a `reference` file, which is a hold-out set, into the same kind of cells as live traffic.
+"""Aggregates a `reference` file, which is a hold-out set, into the same kind of cells as live traffic.
 
-The cells serve as a model's baseline from its first window. The report also compares their metrics with the live ones.
-A reference is counted whenever its model is loaded, and is not stored.
+The cells are the model's baseline from the start, with no learning period. The report also compares their metrics with
+the live ones. A reference is aggregated whenever its model is loaded, and is not stored.
 """
 
 from collections import Counter
@@ -36,8 +36,8 @@ class Reference:
     source: str  # the file's name
     predictions: int
     labelled: int
-    whole: dict[str, Estimate]  # by metric, with a single entry
-    folds: dict[str, Estimate]  # by metric, with an entry for each fold; empty unless there are several folds
+    whole: dict[str, Estimate]  # each metric over the whole file, as arrays of length 1
+    folds: dict[str, Estimate]  # each metric by cross-validation fold; empty unless there are several folds
     rejects: list[Reject]  # those of the whole file, which may serve several versions
     data_warnings: Counter[str]
     cells: Cells  # under version code 0, and under the file's own segment codes
@@ -47,20 +47,21 @@ class Reference:
 def count_reference(
     hold_out: HoldOut, settings: ModelSettings, metrics: Mapping[str, Metric], codebook: Codebook, binning: Binning
 ) -> Reference:
-    """Counts a hold-out set, in the feature bins of the live model."""
+    """Aggregates a hold-out set, in the feature bins of the live model."""
     contribution, parts = Contribution(settings, codebook), []
-    # A row's fold takes the place of its version, with code 0 for a row that has no fold.
+    # The cross-validation fold is stored as the version, which gives metrics per fold. Code 0 means no fold.
     fold_codes: dict[str | None, int] = {None: 0}
-    # The codebook has few codes, which the file's versions and segment values must not take from live ones.
+    # Codes are limited. The file gets its own, so that it cannot use up those of the live versions and segments.
     file_codebook = copy(codebook)
     file_codebook.versions, file_codebook.segments = Dictionary(DictState()), Dictionary(DictState())
     traffic = FieldTraffic(TrafficCounts)
     count_traffic(hold_out.events, settings, traffic)
     for events in hold_out.events:
         assert events.predictions
-        records = encode_predictions(events.predictions, settings, file_codebook, traffic, 0)
+        records = encode_predictions(events.predictions, settings, file_codebook, traffic, clock=0)
         binning.assign(events.predictions, records, traffic)
         records["version"] = [fold_codes.setdefault(fold, len(fold_codes)) for fold in fold_names(events, settings)]
+        # Each row carries its own outcome, so the row's position in the file serves as the join key.
         outcomes = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
         if events.outcome_fields:
             outcomes = KeyedRecords(
@@ -71,9 +72,12 @@ def count_reference(
 
     cells = merge(parts).with_imputed()
     overall = cells.overall()
-    whole, folds = settings.ml_task.group(overall.pooled()), settings.ml_task.group(overall.where(overall.versions > 0))
+    whole, folds = (
+        settings.ml_task.stats_by_group(overall.pooled()),
+        settings.ml_task.stats_by_group(overall.where(overall.versions > 0)),
+    )
     data_warnings = sum((events.data_warnings for events in hold_out.events), Counter[str]())
-    # Only live traffic says whether a version lacks its threshold.
+    # The warning about a missing decision threshold applies only to live versions.
     del data_warnings["versions_without_threshold"]
     segments = [(entry.field, entry.text) for _, entry in file_codebook.segments.items()]
     return Reference(
@@ -94,6 +98,7 @@ def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> 
     parts = []
     for version, entry in codebook.versions.items():
         if reference := for_version(references, entry.text):
+            # -1 marks a segment value that has not been seen live. Its cells are dropped.
             live_codes = np.array([0, *(codebook.segments.code(*segment) or -1 for segment in reference.segments)])
             cells = reference.cells.where(live_codes[reference.cells.segments] >= 0)
             live_keys = keys.with_version(keys.with_segment(cells.keys, live_codes[cells.segments]), version)
@@ -102,7 +107,10 @@ def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> 
 
 
 def _without_absent_fields(cells: Cells, segments: list[tuple[str, str]]) -> Cells:
-    """Drops the features and segments that the file lacks. It says nothing of them, not that they are missing."""
+    """Drops the features and segments that the file has no column for.
+
+    Otherwise such a column would count as 100% missing, and the live traffic would seem to have drifted.
+    """
     present_segments = {field for field, value in segments if value != MISSING}
     of_feature = cells.holds(Stat.FEATURE) | cells.holds(Stat.FEATURE_LOSS)
     feature, feature_bin = cells.read(Stat.FEATURE, "feature"), cells.read(Stat.FEATURE, "bin")

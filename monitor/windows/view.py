@@ -64,12 +64,12 @@ class ModelView:
         end, key = self.end(basis), (length, basis, segments)
         if key not in self._windows:
             cells = self._cells(key, end - length, end, segments)
-            self._windows[key] = Window(end - length, end, basis, self.group(cells))
+            self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
         return self._windows[key]
 
     def total(self, segments: bool = False) -> GroupedStats:
         """Returns the aggregates of every prediction so far."""
-        return self.group(self._cells("total", MIN_TIME, MAX_TIME, segments))
+        return self.stats_by_group(self._cells("total", MIN_TIME, MAX_TIME, segments))
 
     def mature_total(self, segments: bool = False) -> Window:
         """Returns the aggregates of every mature prediction. While there is none, the whole total stands in."""
@@ -77,16 +77,16 @@ class ModelView:
         if self.mature_until is not None:
             immature = self.buckets.sliding_sum(("total", "immature"), self.mature_until, MAX_TIME, segments)
             if len(mature := (cells - immature.where(~immature.is_imputed)).without_empty()):
-                return Window(MIN_TIME, self.mature_until, "mature", self.group(mature))
-        return Window(MIN_TIME, self.now, "provisional", self.group(cells))
+                return Window(MIN_TIME, self.mature_until, "mature", self.stats_by_group(mature))
+        return Window(MIN_TIME, self.now, "provisional", self.stats_by_group(cells))
 
     def between(self, start: int, end: int, segments: bool = False) -> Cells:
         """Reads any range of time once, without keeping a sliding sum for it."""
         return self._cells(None, start, end, segments)
 
-    def group(self, cells: Cells) -> GroupedStats:
+    def stats_by_group(self, cells: Cells) -> GroupedStats:
         """Prepares some of the model's cells for computing metrics."""
-        return self.settings.ml_task.group(cells)
+        return self.settings.ml_task.stats_by_group(cells)
 
     def segment_is_gone(self, version: int, segment: int, length: int = 0) -> bool:
         """Says whether a segment has had no traffic for `length` and the longest window, while its version goes on."""

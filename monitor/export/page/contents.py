@@ -144,7 +144,7 @@ class VersionPeriods:
         )
         return Period("All time", "total", total, has_immature and self._has_outcomes)
 
-    def overall(self) -> Period:
+    def all_time(self) -> Period:
         """Returns all time. While labels are arriving that may be skewed, so its mature part takes its place."""
         total, mature = self.total(), self.version["mature"]
         return Period("All mature", "mature", mature, False) if mature and total.provisional else total
@@ -152,7 +152,7 @@ class VersionPeriods:
     def latest(self, metric: str | None) -> Period:
         """Returns the period that says best how the metric is doing now.
 
-        That is the shortest window that could show a drop, or else the longest with a value, or else `overall`.
+        That is the shortest window that could show a drop, or else the longest with a value, or else `all_time`.
         """
         if metric is None:
             return next(iter(self.windows()), self.total())
@@ -161,4 +161,4 @@ class VersionPeriods:
             watched = self.version["watched"].get(period.window or "", {}).get(metric)
             if watched and watched["detectable_drop"]:
                 return period
-        return defined[-1] if defined else self.overall()
+        return defined[-1] if defined else self.all_time()

@@ -39,7 +39,7 @@ class SegmentRow:
 
 @dataclass(frozen=True)
 class VersionPanel:
-    """One version of the model `name`. Without a version, only the properties of the model may be read."""
+    """One version of the model `name`. If `version` is None, `version_report` and all that uses it cannot be read."""
 
     contents: PageContents
     name: str
@@ -91,9 +91,10 @@ class VersionPanel:
 
     @cached_property
     def main_metric(self) -> str | None:
-        """The first featured metric that this version has a value for, or else any such metric that rests on outcomes.
+        """The metric that stands for this version, or None for a model without metrics.
 
-        A classifier that sends no scores, for example, has no AUC. This is None for a model without metrics.
+        It is the first featured metric that has a value. A classifier that sends no scores, for example, has no AUC.
+        Failing that, it is the first metric of outcomes that has a value, and failing that, the first candidate.
         """
         figures = self.version_report["total"]["metrics"]
         label_free = self.task.label_free_metrics
@@ -110,7 +111,7 @@ class VersionPanel:
         return self.periods.latest(self.main_metric)
 
     def baseline(self, metric: str) -> float | None:
-        """Returns what the baseline expects of the metric in the latest period, if the metric is watched."""
+        """Returns what the baseline expects of the metric in the latest period, if its drops are checked."""
         watched = self.version_report["watched"].get(self.latest.window or "", {}).get(metric)
         return watched["baseline"] if watched else None
 
@@ -121,20 +122,23 @@ class VersionPanel:
             return None
         model_alerts = (alert for alert in self.contents.alerts.values() if alert.model == self.name)
         alerts = [alert for alert in model_alerts if alert.key.version in (None, self.version)]
-        has_outcomes = bool(self.main_metric)
-        return HistoryCharts(timeline, self.version or "", self.versions, alerts, self.settings.alerts, has_outcomes)
+        has_metrics = bool(self.main_metric)
+        return HistoryCharts(timeline, self.version or "", self.versions, alerts, self.settings.alerts, has_metrics)
 
     @property
     def metric_periods(self) -> list[Period]:
-        """The columns of the table of metrics: the windows, one provisional window if it differs, and all time."""
+        """The columns of the table of metrics: each window, and all time.
+
+        If the mature windows end before now, one provisional window is added, to show the latest traffic.
+        """
         periods = self.periods.windows()
         if self.version_report["windows"] and self.times.window_end("mature") != self.times.now:
             window = self.latest.window or next(iter(self.version_report["provisional"]))
             periods.append(self.periods.provisional_window(window))
-        return [*periods, self.periods.overall()]
+        return [*periods, self.periods.all_time()]
 
     @property
-    def evaluation_periods(self) -> list[Period]:
+    def labelled_periods(self) -> list[Period]:
         """The periods that the confusion matrix and the curves can be shown for."""
         return [period for period in self._period_tabs() if period.summary["labelled"]]
 
@@ -144,7 +148,7 @@ class VersionPanel:
 
     def _period_tabs(self) -> list[Period]:
         """Returns the latest period and all time. A daemon's page opens on the former, and a replay's on the latter."""
-        overall = self.periods.overall()
+        overall = self.periods.all_time()
         if self.latest.window is None:
             return [overall]
         return [overall, self.latest] if self.contents.is_replay else [self.latest, overall]
@@ -163,13 +167,13 @@ class VersionPanel:
         ]
         return sorted(
             (row for row in rows if row.summary["predictions"] or row.alerting),
-            key=lambda row: (not row.alerting, self._best_case(row.summary), -row.summary["predictions"]),
+            key=lambda row: (not row.alerting, self._optimistic_bound(row.summary), -row.summary["predictions"]),
         )
 
-    def _best_case(self, summary: Summary) -> float:
+    def _optimistic_bound(self, summary: Summary) -> float:
         """Returns the good end of the main metric's interval, signed so that lower is worse, or infinity if unknown.
 
-        Ordering by that end keeps a handful of unlucky cases from the top of the table.
+        Ordering by that end stops a small, noisy segment from ranking as the worst.
         """
         if not self.main_metric or not (better := self.descriptions[self.main_metric].better):
             return inf
@@ -185,18 +189,18 @@ class VersionPanel:
 
     @property
     def drift_rows(self) -> list[tuple[str, DriftReport]]:
-        """The fields by their distance over their limit, largest first. Those that are not compared come last."""
+        """The fields by drift distance divided by its limit, largest first. Fields with no distance come last."""
         version = self.version_report
         outputs = {"(prediction)": version["prediction_drift"], "(label)": version["label_drift"]}
         rows = [*version["drift"].items(), *((name, drift) for name, drift in outputs.items() if drift)]
-        return sorted(rows, key=lambda row: (row[1]["distance"] is None, -share_of_limit(row[1])))
+        return sorted(rows, key=lambda row: (row[1]["distance"] is None, -distance_to_limit_ratio(row[1])))
 
 
-def share_of_limit(drift: DriftReport) -> float:
+def distance_to_limit_ratio(drift: DriftReport) -> float:
     """Returns the distance divided by its limit, so that over 1 is drift. It is 0 if either is unknown."""
     return (drift["distance"] or 0) / (drift["limit"] or inf)
 
 
 def class_rows(by_class: Mapping[str, ClassFigures]) -> list[tuple[str, ClassFigures]]:
-    """Orders the classes with the lowest F1 first, and then the commonest."""
+    """Orders the classes with the lowest F1 first, and then the commonest. An undefined F1 sorts as 0."""
     return sorted(by_class.items(), key=lambda row: (row[1]["metrics"]["f1"]["value"] or 0, -row[1]["actual"]))

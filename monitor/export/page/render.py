@@ -17,7 +17,7 @@ from monitor.core.times import SECOND, about, format_duration
 from monitor.export.format import THRESHOLD_GOALS, displayable, interval, number
 from monitor.export.page import charts, formats
 from monitor.export.page.contents import PageContents
-from monitor.export.page.panel import VersionPanel, class_rows, share_of_limit
+from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
 from monitor.export.page.status import ModelStatus, headline, incident_cards, model_statuses
 from monitor.export.terminal.experiments import experiment_facts
 from monitor.export.terminal.report import baseline_facts
@@ -108,7 +108,7 @@ def _environment() -> Environment:
     )
     functions = (
         *(asset, asset_hash, formats.element_id, formats.query_string, formats.time_range),
-        *(class_rows, share_of_limit, baseline_facts, experiment_facts),
+        *(class_rows, distance_to_limit_ratio, baseline_facts, experiment_facts),
     )
     environment.filters |= {function.__name__: function for function in filters}
     environment.globals |= {function.__name__: function for function in functions}

@@ -59,7 +59,7 @@ def test_a_later_incident_takes_nothing_more_out_of_the_baseline(tmp_path):
 
 
 def test_a_baseline_outlives_retention_and_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr(buckets, "FOLD_AT_BLOCKS", 5)
+    monkeypatch.setattr(buckets, "COMPACT_AT_BLOCKS", 5)
     with Served(tmp_path, retention="1d", labels={"mature_after": "0", "wait": "1h", "grace": "1h"}) as model:
         model.learn()
         before = baseline_accuracy(model), baseline(model)

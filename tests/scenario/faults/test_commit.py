@@ -56,7 +56,7 @@ def break_commits(connection, monkeypatch):
 @pytest.mark.parametrize("source", ["http", pytest.param("kafka", marks=pytest.mark.system)])
 @pytest.mark.parametrize("fault", [break_each_statement_once, break_commits])
 def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_webhook, monkeypatch, request, caplog):
-    monkeypatch.setattr("monitor.windows.buckets.FOLD_AT_BLOCKS", 3)
+    monkeypatch.setattr("monitor.windows.buckets.COMPACT_AT_BLOCKS", 3)
     webhook = start_webhook()
     settings = {"models": {"m": WATCHED}, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]}
     if source == "kafka":

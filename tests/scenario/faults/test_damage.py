@@ -34,7 +34,7 @@ def sound(tmp_path_factory):
     folder, settings = tmp_path_factory.mktemp("sound"), {"task": "binary", "labels": {"mature_after": "0"}}
     settings |= {"windows": ["1m"], "alerts": [{"metric": "recall", "below": 0.7}]}
     with pytest.MonkeyPatch.context() as patch, Driver(folder, settings) as driver:
-        patch.setattr("monitor.windows.buckets.FOLD_AT_BLOCKS", 7)
+        patch.setattr("monitor.windows.buckets.COMPACT_AT_BLOCKS", 7)
         for minute in range(12):
             ids = range(100 * minute, 100 * minute + 100)
             driver.feed([*scored(ids, score=0.1 if minute < 2 else 0.9), b"{"], labelled(ids), START + minute * MINUTE)

@@ -45,7 +45,7 @@ class Task:
         return combine([part if sign > 0 else -part for part in builder.parts]).cells()
 
     def estimates(self, cells):
-        sample = self.task.group(cells)
+        sample = self.task.stats_by_group(cells)
         return {metric.name: metric.estimate(sample) for metric in self.metrics}
 
     def values(self, cells, group=0):

@@ -1,4 +1,4 @@
-"""Tests that a read and a sliding sum equal a plain sum, across folds, resolutions, retention and restarts."""
+"""Tests that a read and a sliding sum equal a plain sum, across compaction, resolutions, retention and restarts."""
 
 from collections import Counter
 from pathlib import Path
@@ -91,7 +91,7 @@ def test_the_sums_are_the_same_in_postgres(postgres, history, fold_at):
 
 def check_history(state, history, fold_at):
     with Database(state) as database, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "FOLD_AT_BLOCKS", fold_at)
+        patch.setattr(buckets, "COMPACT_AT_BLOCKS", fold_at)
         patch.setattr(buckets, "HISTORY_STEPS", 6)
         patch.setattr("monitor.store.buckets.MAX_PARTS", 3)
         stored, now = Stored(database), START
@@ -114,7 +114,7 @@ def check_history(state, history, fold_at):
 
 
 def test_old_time_grows_coarser_and_then_goes_but_the_total_stays(state, monkeypatch):
-    monkeypatch.setattr(buckets, "FOLD_AT_BLOCKS", 1)
+    monkeypatch.setattr(buckets, "COMPACT_AT_BLOCKS", 1)
     monkeypatch.setattr(buckets, "HISTORY_STEPS", 24)
     with Database(state) as database:
         stored, resolutions = Stored(database), []
