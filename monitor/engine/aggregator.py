@@ -1,4 +1,4 @@
-"""Applies a model's join deltas to its buckets and to the trackers that are fed with them.
+"""Applies a model's join deltas to its buckets, and updates the running statistics about its input.
 
 This is the stage after the join. It owns everything that a `ModelView` shows to the checks and the report: the buckets,
 the baselines, when each version served, how mature the labels are, and how steadily events arrive.
@@ -37,7 +37,7 @@ class Aggregator:
     """One model's aggregates.
 
     `hold_outs` has the model's reference files by version. `longest_window` is the longest window whose buckets must
-    be kept, which exceeds the configured one for a day after that was shortened.
+    be kept. For a day after an edit shortens the longest window, it is still the old, longer value.
     """
 
     def __init__(
@@ -52,8 +52,8 @@ class Aggregator:
         self.settings = settings = codebook.settings
         self._timing = settings.timing
         values = [value_metric(name, code, settings.values[name].better) for name, code in codebook.value_codes.items()]
-        of_task = settings.ml_task.metrics
-        self.metrics = {metric.name: metric for metric in [*of_task, *values]}
+        task_metrics = settings.ml_task.metrics
+        self.metrics = {metric.name: metric for metric in [*task_metrics, *values]}
 
         self._retention = store.load("kept", RetentionState())
         self._buckets = Buckets(bucket_store, self._retention, self._timing.bucket)
@@ -75,11 +75,11 @@ class Aggregator:
         """In a replay, the end of the last prediction's bucket. No window goes beyond it."""
         self.is_final = False
         """Whether a replay has ended."""
-        self._revised = 0.0
+        self._revised = 0.0  # counts the predictions and outcomes that came for time that was already mature
 
     def apply(self, delta: JoinDelta, clock: int) -> None:
-        """Counts a delta. `clock` is the model's clock."""
-        # The trackers come first: the baselines must pin their buckets before the cells arrive.
+        """Adds a delta's cells to the buckets, and records its events' times. `clock` is the model's clock."""
+        # The times are recorded first: the baselines must pin their buckets before the cells arrive.
         if len(delta.predictions):
             self._track_predictions(delta.predictions, clock)
         if len(delta.outcomes):
@@ -89,7 +89,7 @@ class Aggregator:
         self._add_cells(combine([*delta.cells, *delta.sampled_cells]))
 
     def expire(self, confirmed: int) -> None:
-        """Coarsens and deletes old buckets, as of the model's confirmed clock."""
+        """Rolls up and deletes old buckets, as of the model's confirmed clock."""
         self._buckets.expire(min(confirmed, self.end), self.lookback, self.settings.retention)
 
     def update_maturity(self, clock: Clock) -> None:
@@ -122,9 +122,10 @@ class Aggregator:
             yield from offset_notes(np.array(self.health.offsets.latest, np.int64), self._timing)
 
     def recycle_codes(self, clock: Clock, firing: Iterable[AlertKey]) -> None:
-        """Retires the versions and segment values that have lost their place, in the two steps of `join.dictionary`.
+        """Retires the versions and segment values that have lost their place, so that their codes can be reused.
 
-        A version or a value that has a firing alert is left alone.
+        A value's totals are first merged into `__other__`. Its code is freed later, once no bucket refers to it (see
+        `join.dictionary`). A version or a value that has a firing alert is left alone.
         """
         view, versions, segments = self.view(clock), self._codebook.versions, self._codebook.segments
         alerting = [key_codes(view, key) for key in firing]
@@ -200,7 +201,10 @@ class Aggregator:
 
 
 def _mark_merged(dictionary: Dictionary, view: ModelView, keep: Collection[int]) -> dict[int, int]:
-    """Marks the displaced values that no id or window refers to. Maps each one's code to that of its `__other__`."""
+    """Marks as merged the displaced values that no id or window refers to, except for the codes in `keep`.
+
+    Returns a map from each marked value's code to the code of its `__other__`.
+    """
     today = view.confirmed // DAY
     settled_day = min(view.confirmed - mature_lookback(view.settings), view.end("mature")) // DAY
     due = {

@@ -1,4 +1,4 @@
-"""Delays, by 24 hours, an edit that shortens a setting and would so delete stored data or make it mature.
+"""Delays, by 24 hours, an edit that shortens a setting and would therefore delete stored data or mature it early.
 
 For example, after `retention: 90d` becomes `90m`, the model keeps 90 days of history for another 24 hours. A longer
 value applies at once, and so does a return to the value from before the edit.
@@ -37,7 +37,10 @@ class DelayedSettings:
     by_name: dict[str, DelayedSetting] = field(default_factory=dict)
 
     def configure(self, model: str, settings: ModelSettings, learned_delay: int | None, clock: int) -> None:
-        """Takes in the configured values. `learned_delay` is what `mature_after: auto` stands for, if that is known."""
+        """Records the configured values. A longer value applies at once, and a shorter one after its undo period.
+
+        `learned_delay` is the label delay that `mature_after: auto` resolves to, or None if it is not yet known.
+        """
         for name, value in _values(settings).items():
             setting = self.by_name.setdefault(name, DelayedSetting(value, value, value))
             edited = value != setting.configured
@@ -53,7 +56,7 @@ class DelayedSettings:
                 log.warning("%s: %s", model, _describe(name, setting))
 
     def note_time(self, wall: int, clock: int) -> None:
-        """Starts the undo period of each new edit, and establishes a value that has outlasted its period."""
+        """Starts the undo period of each new edit, and marks a value as `established` once that period is over."""
         for setting in self.by_name.values():
             if setting.established != setting.configured:
                 setting.undo.begin(wall)

@@ -34,7 +34,8 @@ from monitor.store.journal import Journal
 class Encoder:
     """Encodes one model's events, and adds the new values that it meets to the model's codebook.
 
-    `traffic` decides which values get places. A caller that replaces its encoders passes the same one to each.
+    `traffic` counts the predictions of each version and segment value. The counts decide which values get metrics of
+    their own, instead of `__other__`. A caller that replaces its encoder passes the same `traffic` to the new one.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Encoder:
         count_traffic(events, self.codebook.settings, self._traffic)
 
     def encode(self, events: Sequence[Events], clock: int) -> EncodedEvents:
-        """Encodes a batch whose traffic has been counted. `clock` is the model's confirmed clock."""
+        """Encodes a batch that has been passed to `count_traffic`. `clock` is the model's confirmed clock."""
         codebook, settings, traffic = self.codebook, self.codebook.settings, self._traffic
         predictions = [np.empty(0, prediction_dtype(settings, codebook))]
         outcome_fields = [np.empty(0, OUTCOME_FIELD)]

@@ -31,7 +31,7 @@ from monitor.store.state import StateStore, stored_models
 STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
 REJECTS_KEPT = 1000
 ENDED_ALERTS_KEPT = 1000
-"""A replay keeps all of its alerts."""
+"""How many ended alerts a daemon keeps. A replay keeps all of them."""
 
 
 @dataclass
@@ -55,7 +55,11 @@ class KeptReject:
 
 
 def rejects_by_model(rejects: Iterable[Reject], models: Collection[str]) -> dict[str, list[Reject]]:
-    """Groups rejects by model. One that names no known model goes to the only model or, with several, to NO_MODEL."""
+    """Groups rejects by model.
+
+    If exactly one model is configured, it also gets the rejects that name no known model. Otherwise those rejects are
+    *unclaimed*, and are listed under NO_MODEL.
+    """
     by_model, fallback = defaultdict(list), next(iter(models)) if len(models) == 1 else NO_MODEL
     for reject in rejects:
         by_model[reject.model or fallback].append(reject)
@@ -98,7 +102,7 @@ class Engine:
         self.router = Router(routes or {}, self.silences, self.notification_log)
         self._own_alert_state = store.load("alerts", TrackerState())
         self.own_alerts = AlertTracker(NO_MODEL, self._own_alert_state, MAX_TIME, self.router)
-        """Alerts about the daemon itself. They go by the wall clock, since the disk fills fastest on a backlog."""
+        """Alerts about the daemon itself. They use the wall clock, since the disk fills fastest on a backlog."""
         self.up_to_date: set[str] = set()
         """The models for which the last `ingest` produced every notification that was due."""
         self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
@@ -136,8 +140,8 @@ class Engine:
     ) -> StepResult:
         """Counts a batch, moves the models' clocks to the watermark, and runs the checks that are due on the way.
 
-        `BatchTimes` explains the three times. With `only`, the clocks of the other models stand still. A sharded engine
-        takes `deltas`, by model, in place of the batch's events.
+        `BatchTimes` explains `watermark`, `wall` and `confirmed_until`. If `only` names a model, the other models are
+        not run, and their clocks stand still. A sharded engine takes `deltas`, by model, instead of the batch's events.
         """
         times = BatchTimes(watermark, wall, confirmed_until)
         result = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
@@ -163,7 +167,10 @@ class Engine:
         return result
 
     def check_unclaimed_rejects(self, rejects: RejectCounts, other_events: int, wall: int) -> StepResult:
-        """Records the rejects that belong to no known model, among `other_events`, and checks their share."""
+        """Records the rejects that belong to no known model, and checks their share of all events.
+
+        `other_events` counts the events that came in the same period, without these rejects.
+        """
         firing = self.own_alerts.firing
         watching = [
             model for model in self.models.values() if REJECTED_EVENTS.name not in model.settings.checks.disable
@@ -176,9 +183,9 @@ class Engine:
         span = max(model.timing.resolve_after for model in watching)
         tolerance_factor = min(model.settings.checks.tolerance_factor for model in watching)
         self._unclaimed_rejects.record(rejects, other_events, wall, span)
-        judged = self._unclaimed_rejects.evaluate(wall, tolerance_factor, firing)
+        share_findings = self._unclaimed_rejects.evaluate(wall, tolerance_factor, firing)
         self._unclaimed_rejects.expire(wall, span)
-        return self.record_own_findings(judged, wall)
+        return self.record_own_findings(share_findings, wall)
 
     def record_own_findings(self, findings: Iterable[Finding], wall: int) -> StepResult:
         """Applies findings about the daemon itself to its own alerts. Call this after `ingest`."""
@@ -196,7 +203,7 @@ class Engine:
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline. Raises UserError, having changed nothing.
 
-        Returns how many alerts ended. The next `ingest` notifies the receivers of that.
+        Returns how many alerts ended. The next `ingest` notifies the receivers that they ended.
         """
         if model not in self.models:
             raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
@@ -212,7 +219,7 @@ class Engine:
         return any(model.must_reopen or model.must_recycle for model in self.models.values())
 
     def maintain(self) -> None:
-        """Recycles codes and puts delayed edits in force. Both change codebooks, so a cluster must hold its lock."""
+        """Recycles codes and puts delayed edits in force. Both change codebooks, so a cluster must lock them first."""
         for name, model in self.models.items():
             if model.must_recycle:
                 model.recycle_codes()
@@ -220,7 +227,7 @@ class Engine:
                 self._reopen(name)
 
     def rewind(self, now: int) -> None:
-        """Takes the state back to `now` from a future to which a wrong clock moved it."""
+        """Moves the stored times back to `now`, after a system clock that was ahead has been corrected."""
         self.own_alerts.rewind(now)
         self._unclaimed_rejects.of_unknown_models.steps, self._unclaimed_rejects.others.steps = {}, {}
         for name, model in self.models.items():
@@ -280,7 +287,7 @@ class Engine:
     def _notify_between_checks(self) -> StepResult:
         """Notifies after a silence has ended, and after a start, which may bring new receivers.
 
-        Waiting for the next check would not do, since that may be a day away.
+        The notifications cannot wait for the next check, which may be a day away.
         """
         result = StepResult()
         if self._lifted_when_notified != self.silences.lifted:

@@ -1,4 +1,4 @@
-"""Moves one model's events through its stages, and runs its checks at their times between the events.
+"""Moves one model's events through its stages, and pauses between events to run each check that is due.
 
     Events -> Encoder -> Joiner -> JoinDelta -> Aggregator, experiments -> ModelView -> checks -> alerts
 
@@ -130,8 +130,8 @@ class ModelPipeline:
             self.aggregator.health.since = clock.time
         self._advance(clock.time, times)  # The confirmed clock catches up, if a leap has just been confirmed.
         while times.watermark != MIN_TIME:
-            silence_ends = predictions_due(self.aggregator.health, self.settings)
-            due = self._schedule.next_check(queue.arrivals, times.wall, silence_ends)
+            next_prediction_due = predictions_due(self.aggregator.health, self.settings)
+            due = self._schedule.next_check(queue.arrivals, times.wall, next_prediction_due)
             if due > times.watermark:
                 break
             for delta in queue.deltas_before(due):
@@ -155,7 +155,7 @@ class ModelPipeline:
         self.clock.count_records(delta.predictions_read + delta.fields_read, delta.last_arrival)
 
     def _advance(self, instant: int, times: BatchTimes) -> None:
-        """Moves the model's clock forward to `instant`, and expires ids and buckets as far as time is confirmed."""
+        """Moves the model's clock forward to `instant`, and expires ids and buckets by the confirmed clock."""
         clock = self.clock
         clock.time = max(clock.time, instant)
         if (confirmed := min(clock.time, times.confirmed_until)) > clock.confirmed:
@@ -174,7 +174,8 @@ class ModelPipeline:
         if mature_before is None:
             oldest = max(self.aggregator.activity.first, clock.time - max_maturity_lag(self.settings))
             mature_before, elapsed = floor(oldest, self.timing.bucket), 0
-        # Maturity can leap over whole windows. Experiments have no windows, and so miss nothing.
+        # Whole windows can become mature between two checks, so the skipped ones are checked first. Experiments have
+        # no windows, and so miss nothing.
         for window_end in self._schedule.skipped_window_ends(mature_before, view.mature_until, elapsed):
             skipped = replace(view, mature_until=window_end)
             result.ended += self._apply_findings(self.checks.run(skipped, self.alerts.firing), skipped)
@@ -197,7 +198,7 @@ class ModelPipeline:
         return self.alerts.record(findings, view.clock, retired, mature_until, withdrawn)
 
     def count_rejects(self, rejects: RejectCounts, other_events: int) -> None:
-        """Records the model's rejected events among its `other_events`, for the check on their share."""
+        """Records the model's rejects for the check on the reject rate. `other_events` counts its remaining events."""
         rate, span = self.aggregator.health.rejected, self.timing.resolve_after
         rate.record(other_events + rejects.total, rejects.total, self.clock.time, span, rejects.cause)
 
@@ -274,7 +275,7 @@ class ModelPipeline:
         return self.alerts.end(reset.accepted, self.clock.time, "accepted"), reset.has_new_bins
 
     def rewind(self, now: int) -> None:
-        """Takes the state back from a future to which a wrong clock moved it. Then save and load the pipeline."""
+        """Moves the stored times back to `now`, after a wrong clock. The caller must then save and reload."""
         for stage in (self.clock, self.aggregator, self.alerts, self.experiments):
             stage.rewind(now)
 
@@ -284,14 +285,14 @@ class ModelPipeline:
         self._shard_stats.by_shard[shard] = stats
 
     def reload_codebook(self) -> None:
-        """Takes in the codes, bins and sampled rows that the forwarders have stored."""
+        """Loads the codes, bins and sampled rows that the forwarders have stored."""
         self.codebook.reload(self._store)
         self.encoder.binning.read_sample()
 
     # For a replay
 
     def keep_all_buckets(self) -> None:
-        """Lifts `retention` for the buckets. The caps on versions and segment values keep the configured period."""
+        """Keeps buckets from being deleted. The limits on versions and segment values still use `retention`."""
         self.aggregator.settings = self.settings.model_copy(update={"retention": MAX_TIME})
 
     def end_at(self, last_prediction: int) -> None:

@@ -12,9 +12,10 @@ from monitor.core.times import MAX_TIME, MIN_TIME, SECOND, ceil, floor
 from monitor.store.state import StateStore
 
 CHECKS_PER_WINDOW = 4
-"""On a backlog, checks run at most this often in the shortest window, and in traffic at least so in the longest."""
+"""On a backlog, checks run at most this many times per shortest window. While events keep arriving, they run at least
+this many times per longest window."""
 EVENTS_PER_CHECK = 30
-"""On a backlog, a check waits for this many new records."""
+"""On a backlog, a check waits for this many new records, but no longer than CHECKS_PER_WINDOW allows."""
 MAX_CATCH_UP_CHECKS = 100
 """The most checks that are spent on a period which has become mature all at once."""
 LIVE_WITHIN = 10 * SECOND
@@ -86,14 +87,14 @@ class Schedule:
         """Returns when the next check is due.
 
         `queued` has the sorted arrival times of the predictions and of the outcome fields that are still to be counted.
-        If no prediction arrives by `predictions_due` (inclusive), a check runs just after it, to notice the silence.
+        If no prediction arrives by `predictions_due` (inclusive), a check runs just after it, to notice the gap.
         """
         clock = self._clock
         soonest = max(clock.last_check + 1, clock.time)
-        # In a silence the checks grow ever further apart, so that a gap of years costs few of them.
+        # While no events arrive, the checks grow ever further apart, so that a gap of years costs few of them.
         quiet_since = clock.last_event if clock.last_event <= clock.last_check else clock.last_join
-        silence = clock.last_check - quiet_since if quiet_since != MIN_TIME else 0
-        latest = clock.last_check + max(self._max_backlog_step, silence)
+        quiet_for = clock.last_check - quiet_since if quiet_since != MIN_TIME else 0
+        latest = clock.last_check + max(self._max_backlog_step, quiet_for)
         on_backlog = ceil(max(soonest, min(self._enough_events_at(queued), latest)), self._backlog_step)
         next_prediction = queued[0][0] if len(queued[0]) else MAX_TIME
         if clock.last_check <= predictions_due < next_prediction:
@@ -114,7 +115,8 @@ class Schedule:
     def sweep(self, start: int, end: int) -> range:
         """Returns the times to check between `start` and `end`, both exclusive, at the end of a replay.
 
-        They are as far apart as on a backlog or, over a long period, one shortest window apart.
+        The times are as far apart as the checks on a busy backlog. If the period is longer than MAX_CATCH_UP_CHECKS
+        shortest windows, they are at least one shortest window apart.
         """
         step = self._backlog_step
         if end - start > MAX_CATCH_UP_CHECKS * self._shortest_window:

@@ -1,8 +1,8 @@
 """Holds the configuration that a cluster's workers must agree on, and registers a worker under it.
 
-The cluster's metadata row has two fingerprints of the settings. `wanted` is that of the worker that registered last.
-`prepared` is that of the settings for which an evaluator has stored the codebooks. A worker forwards and joins events
-only while both equal its own.
+A *fingerprint* is a hash of the models, experiments and topics in the settings. The cluster's metadata row has two.
+`wanted` is normally the fingerprint of the worker that registered last. `prepared` is the fingerprint under which an
+evaluator has stored the codebooks. A worker forwards and joins events only while both equal its own fingerprint.
 """
 
 from dataclasses import dataclass
@@ -116,7 +116,7 @@ def register(config: ClusterConfig, clock: WallClock) -> None:
 
 
 def _require_right_clock(database: Database, wall: int) -> None:
-    """A worker whose clock is far ahead would expire the ids of every shard."""
+    """Raises UserError if this worker's clock is far ahead of the database's: it would expire every shard's ids."""
     ahead = wall - from_datetime(postgres.current_time(database.connection))
     if ahead > MAX_CLOCK_AHEAD:
         raise UserError(

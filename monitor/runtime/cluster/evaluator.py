@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 RELOAD_SAMPLES_EVERY = MINUTE
-"""The forwarders add to the feature samples without a new revision, so the evaluator reloads them this often."""
+"""The forwarders add to the feature samples without a new codebook revision, so they are reloaded this often."""
 
 
 class ShuffleLosses(msgspec.Struct):
@@ -63,7 +63,7 @@ class ShardSource:
         self._reloaded_at = self._clock.now()
         self._checkpoints = CheckpointStore(self._database, context.store)
         self._shuffle_losses = context.store.load("gaps", ShuffleLosses())
-        self._place_new_topics()
+        self._set_start_offsets()
 
     @property
     def losses(self) -> Losses:
@@ -82,7 +82,7 @@ class ShardSource:
             )
 
     def poll(self) -> Input:
-        """Takes the outputs that the slowest shard has passed, and merges their deltas by model."""
+        """Takes the shards' outputs up to the slowest shard's watermark, and merges their deltas by model."""
         bodies, watermark = take_shard_outputs(self._database)
         # The codebooks are reloaded after the outputs are read, so that they have every code that the outputs use.
         self._reload_codebooks(lock=self._engine.needs_maintenance)
@@ -101,7 +101,7 @@ class ShardSource:
                 deltas[name].append(JoinDelta(sampled_cells=[unpack_deltas(cells)]))
             for control in output.control:
                 batch.extend(Batch(rejects=control.rejects, skipped=control.skipped))
-                checkpoint = _advanced(checkpoint, control)
+                checkpoint = _advance_checkpoint(checkpoint, control)
                 self._count_shuffle_losses(control, wall)
         has_moved = self._checkpoints.update(checkpoint, wall)
         merged = {name: merge_deltas(parts) for name, parts in deltas.items()}
@@ -123,7 +123,7 @@ class ShardSource:
         """Does nothing: the database belongs to the service."""
 
     def _reload_codebooks(self, lock: bool) -> None:
-        """Takes in what the forwarders have added to the codebooks. While the lock is held, they can add nothing."""
+        """Loads what the forwarders have added to the codebooks. With `lock`, blocks additions until the commit."""
         revision = read_metadata(self._database, lock).revision
         is_stale = revision != self._revision or self._clock.now() >= self._reloaded_at + RELOAD_SAMPLES_EVERY
         if is_stale and not self._has_lock:
@@ -132,8 +132,8 @@ class ShardSource:
             self._revision, self._reloaded_at = revision, self._clock.now()
         self._has_lock |= lock
 
-    def _place_new_topics(self) -> None:
-        """Decides once, for all the workers, where `kafka.start` puts each partition of a new input topic."""
+    def _set_start_offsets(self) -> None:
+        """Decides once, for all the workers, the offsets at which `kafka.start` begins a new input topic."""
         kafka, checkpoint = self._config.kafka, self._checkpoints.latest
         if new := {
             name: kind for name, kind in self._config.settings.topics.items() if name not in checkpoint.topic_ids
@@ -155,7 +155,7 @@ class ShardSource:
             losses.noticed_at = wall
 
 
-def _advanced(checkpoint: SourceCheckpoint, control: ControlData) -> SourceCheckpoint:
+def _advance_checkpoint(checkpoint: SourceCheckpoint, control: ControlData) -> SourceCheckpoint:
     """Returns the checkpoint with a forwarder's progress. A topic that has a new id loses its old offsets."""
     ids = checkpoint.topic_ids | {name: topic_id for name, topic_id in control.topic_ids.items() if topic_id}
     kept = {key: at for key, at in checkpoint.offsets.items() if checkpoint.topic_ids.get(key[0]) == ids.get(key[0])}
@@ -181,7 +181,7 @@ class LeaderElection(Role):
     def service(self) -> Service | None:
         """The evaluator's service, if it runs on this worker and is ready.
 
-        A service that has failed may have been replaced, and its figures must not appear beside its successor's.
+        If the service has failed, another worker may be the evaluator by now, and only one may export the metrics.
         """
         service = self._service
         return service if service and not service.why_not_ready else None
@@ -197,7 +197,7 @@ class LeaderElection(Role):
     def _await_vacancy(self, database: Database) -> None:
         """Returns when the cluster has no evaluator and wants this worker's settings.
 
-        If no worker with the newest settings has evaluated for a session timeout, this worker's settings replace them.
+        If no evaluator has run under the wanted settings for a session timeout, this worker's become the wanted ones.
         """
         config, last_seen = self._config, monotonic()
         while not self._stopping.is_set():

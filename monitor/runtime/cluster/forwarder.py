@@ -46,7 +46,8 @@ T = TypeVar("T")
 TICK_SECONDS = 0.1
 SEND_EVERY = SECOND
 SEND_AT_EVENTS = 40_000
-"""A transaction costs the same however small it is, so Kafka's input is gathered. An HTTP request is sent at once."""
+"""A transaction has a fixed cost, so Kafka's input is batched for SEND_EVERY, or up to this many events. An HTTP
+request is sent at once."""
 _STOPPING = "The worker is stopping or reloading. Send the events again"
 
 
@@ -60,12 +61,12 @@ class SharedEncoder:
     def __init__(self, config: ClusterConfig, database: Database) -> None:
         self._config = config
         self._database = database
-        self._revision = -1
+        self._revision = -1  # the revision of the loaded codebooks, or -1 before any are loaded
         self._loaded: dict[str, tuple[StateStore, Encoder]] = {}
         self._traffic = {name: FieldTraffic(TrafficCounts) for name in config.settings.models}
 
     def encode(self, batch: Batch) -> dict[str, EncodedEvents]:
-        """Returns the records by model, and commits the codes that they add. Encoding them again adds no more."""
+        """Returns the records by model, and commits their new codes. A retry of the batch reuses those codes."""
         for name, events in batch.events:
             count_traffic([events], self._config.settings.models[name], self._traffic[name])
         clock = min_shard_watermark(self._database) if batch.events else MIN_TIME
@@ -136,7 +137,10 @@ class InputPartitions:
         """The offsets to commit. The metadata of each has the cluster's id and the topic's id."""
         ids, positions = self._checkpoint.topic_ids, self._checkpoint.offsets
         read = [key for key in self.assignment.partitions if key in positions]
-        return {key: OffsetAndMetadata(positions[key], f"{self._cluster_id} {ids[key.topic]}", -1) for key in read}
+        return {
+            key: OffsetAndMetadata(positions[key], f"{self._cluster_id} {ids[key.topic]}", leader_epoch=-1)
+            for key in read
+        }
 
     def take(self) -> tuple[list[Records], ControlData, WatermarkMessage | None]:
         """Returns the records that were read since the last call, the progress that they make, and the watermark."""
@@ -154,14 +158,20 @@ class InputPartitions:
         return [records for polled in polls for records in polled.records], control, watermark
 
     def _resume(self, config: ClusterConfig, database: Database) -> SourceCheckpoint:
-        """Returns the group's offsets, or the evaluator's copy where the group has none of this cluster's."""
+        """Returns the offsets from which to read.
+
+        If this cluster has committed a partition's offset to the consumer group, that offset is used. Otherwise the
+        evaluator's copy in the database is used.
+        """
         stored = CheckpointStore(database, StateStore(database)).latest
         database.rollback()
         # A consumer of committed records waits here for a transaction that is still open.
         options = {"group_id": config.kafka.group, "isolation_level": "read_committed"}
         with KafkaConsumer(**config.client_options(KafkaConsumer) | options) as consumer:
             timeout_ms = config.timeout_ms + TIMEOUT_MS
-            committed = {key: consumer.committed(key, True, timeout_ms) for key in self.assignment.partitions}
+            committed = {
+                key: consumer.committed(key, metadata=True, timeout_ms=timeout_ms) for key in self.assignment.partitions
+            }
         ours = {key: at for key, at in committed.items() if at and at.metadata.startswith(self._cluster_id)}
         ids = stored.topic_ids | {key.topic: at.metadata.partition(" ")[2] for key, at in ours.items()}
         offsets = {key: at for key, at in stored.offsets.items() if stored.topic_ids.get(key[0]) == ids.get(key[0])}
@@ -213,7 +223,8 @@ class Forwarder(Role):
                     try:
                         self._forward(cluster_id, membership, database)
                     except KafkaError as error:
-                        # A rebalance aborts the transaction under way. Leaving the group would cause another rebalance.
+                        # A rebalance aborts the transaction under way, and does not count as a failure. The worker
+                        # stays in the consumer group, since leaving it would cause another rebalance.
                         self._refuse_requests(f"Kafka did not take the events: {error}")
                         if self._inputs is None or self._inputs.assignment is membership.assignment is assignment:
                             self._fail(error)
@@ -280,7 +291,10 @@ class Forwarder(Role):
         return control, watermark
 
     def _post(self, records: Records) -> tuple[Counts, list[Reject]]:
-        """Only the shards can tell a duplicate or late event, so the reply counts every valid event as accepted."""
+        """Adds one HTTP request's events to the batch, and returns the counts and rejects for the reply.
+
+        Only the shards can detect a duplicate or late event, so the reply counts every valid event as accepted.
+        """
         records = replace(records, arrivals=np.full(len(records.payloads), self._clock.now()))
         batch = self._decoder.decode(records, max_event_time(self._clock))
         self._batch.extend(batch)

@@ -17,7 +17,7 @@ from monitor.runtime.cluster.config import ClusterConfig
 from monitor.runtime.cluster.messages import MAX_MESSAGE_BYTES
 
 TOPIC_CONFIGS = {"cleanup.policy": "delete", "max.message.bytes": str(MAX_MESSAGE_BYTES)}
-"""Shuffle messages have no key, so a broker that compacts topics by default would refuse them."""
+"""Shuffle messages have no Kafka key, so a broker that compacts topics by default would refuse them."""
 
 POLL_MS = 1000
 LEAVE_SECONDS = 5
@@ -28,7 +28,7 @@ HEARTBEATS_PER_SESSION = 10
 LINGER_MS = 5
 CLOSE_SECONDS = 1
 MESSAGE_EXPIRY_SECONDS = 150
-"""By this time a producer has given up on the messages that it could not send."""
+"""After this long, a producer has given up on the messages that it could not send."""
 
 
 def ensure_topic(config: ClusterConfig) -> str:
@@ -42,6 +42,7 @@ def ensure_topic(config: ClusterConfig) -> str:
         try:
             if topic["error_code"] == UnknownTopicOrPartitionError.errno:
                 with suppress(TopicAlreadyExistsError):
+                    # A replication factor of -1 asks for the broker's default.
                     wanted = {"num_partitions": shards, "replication_factor": -1, "configs": TOPIC_CONFIGS}
                     admin.create_topics({name: wanted}, wait_for_metadata=True)
                 [topic] = admin.describe_topics([name])
@@ -75,9 +76,12 @@ class Assignment:
 class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     """Keeps a worker in a consumer group, only to be assigned partitions. Another connection reads them.
 
-    This works around two faults of kafka-python. It drops a group join that ends between two polls, so this consumer
-    does nothing but poll. It also never finishes a join that new partitions prompted, if a poll ends first. So the
-    consumer learns the partitions before it joins, and gives up on a rebalance that outlasts any real one.
+    This works around two faults of kafka-python:
+
+    1. It drops a request to join the consumer group if the reply comes between two polls. So this consumer does nothing
+       but poll.
+    2. If new partitions trigger a rebalance and a poll ends first, it never finishes rejoining. So this consumer learns
+       the partitions before it joins, and gives up on a rebalance after two session timeouts.
     """
 
     def __init__(self, config: ClusterConfig, group: str, topics: Collection[str], assignor: type) -> None:
@@ -187,13 +191,16 @@ class TransactionalProducer:
         _call_with_timeout(transact, self._timeout_seconds)
 
     def _close(self) -> None:
-        """A producer closes only once its messages are sent or have expired, so this finishes in the background."""
+        """Starts closing the producer. That finishes in the background, once its messages are sent or have expired."""
         with suppress(KafkaError):
             _call_with_timeout(partial(self._producer.close, MESSAGE_EXPIRY_SECONDS), CLOSE_SECONDS)
 
 
 def _call_with_timeout(call: Callable[[], None], seconds: float) -> None:
-    """Calls on a thread that is abandoned if the call hangs. An executor's thread would hold up the process's exit."""
+    """Runs `call`, and raises KafkaTimeoutError if it takes longer than `seconds`.
+
+    The call runs on a daemon thread, which is abandoned if it hangs. An executor's thread would block the exit.
+    """
     done: Future[None] = Future()
 
     def run() -> None:

@@ -1,8 +1,8 @@
 """Defines what travels in a cluster, and splits a batch into messages of bounded size.
 
 A `ShuffleMessage` goes from a forwarder to a shard through the cluster's topic. A `ShardOutput` goes from a shard to
-the evaluator through the database. Both are MessagePack. Either may wait there through an upgrade, so their field names
-are part of the stored format.
+the evaluator through the database. Both are MessagePack. Either may still be unread when the workers are upgraded, so
+their field names are part of the stored format.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,8 +47,8 @@ class ControlData(Struct, omit_defaults=True):
     skipped: int = 0
     offsets: list[tuple[Partition, int]] = []  # how far the input partitions have been read
     topic_ids: dict[str, str] = {}
-    lost_records: int = 0  # that Kafka deleted from the input topics before they were read
-    lost_messages: int = field(default=0, name="lost_parcels")  # and likewise from the cluster's topic
+    lost_records: int = 0  # how many records Kafka deleted from the input topics before they were read
+    lost_messages: int = field(default=0, name="lost_parcels")  # the same count for the cluster's topic
     remade_as: str = ""  # the new id of the cluster's topic, if that was deleted and created again
 
 
@@ -73,7 +73,7 @@ class PackedRowChange(Struct):
     """A `RowChange` as bytes."""
 
     adds_predictions: bool = field(name="are_predictions")
-    parts: list[tuple[bytes, bytes]] = field(name="entries")  # the key indexes and the records of its three parts
+    parts: list[tuple[bytes, bytes]] = field(name="entries")  # (key indexes, records) for each of its three parts
 
     @classmethod
     def pack(cls, change: RowChange) -> Self:

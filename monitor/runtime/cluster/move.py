@@ -30,7 +30,7 @@ def move(old: Settings, new: Settings) -> str:
         raise UserError(f"There is no state in {old.state} to move.")
     if old.state == new.state:
         raise UserError("Both configurations have the same `state`. Name an empty database or folder in the new one.")
-    shards = new.cluster.shards if new.cluster else 0
+    shards = new.cluster.shards if new.cluster else 0  # 0 means that the target is a single daemon
     with Database(old.state) as source, Database(new.state) as target:
         try:
             if is_cluster(source):
@@ -67,7 +67,11 @@ def _copy(table: sql.Table, source: Database, target: Database, shards: int) -> 
 
 
 def _split(row: dict[str, Any], shards: int) -> list[dict[str, Any]]:
-    """Returns the rows that one journal row becomes in a cluster. Every shard needs all the forgotten periods."""
+    """Returns the rows that one journal row becomes in a cluster.
+
+    A block of predictions or outcome fields is split by id. A block that lists the periods whose ids the join has
+    forgotten is copied to every shard. Any other block stays with the evaluator.
+    """
     if row["kind"] == forgotten.JOURNAL_KIND:
         return [row | {"shard": number} for number in range(1, shards + 1)]
     if row["kind"] not in _JOIN_JOURNALS:

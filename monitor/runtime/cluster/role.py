@@ -61,7 +61,10 @@ class Role(ABC):
         """Does the role's work until it is asked to stop, and sets `problem` to None while all is well."""
 
     def _require_progress(self) -> None:
-        """Gives up after a session timeout of problems: partitions that are held and not served stall the cluster."""
+        """Raises _GaveUp if the role has had a problem for a whole session timeout.
+
+        A worker that holds partitions without serving them stalls the whole cluster.
+        """
         self._failing_since = (self._failing_since or monotonic_us()) if self.problem else None
         if self._failing_since and monotonic_us() - self._failing_since > self._config.cluster.session_timeout:
             raise _GaveUp
@@ -77,7 +80,7 @@ class Role(ABC):
                 self._stopping.wait(self._config.timeout_ms / 1000)
             except Exception as error:
                 self._fail(error)
-                # The Kafka clients that were dropped are reference cycles, too small to prompt a collection.
+                # The dropped Kafka clients hold reference cycles, and are too few objects to trigger the collector.
                 gc.collect()
                 self._stopping.wait(RETRY_SECONDS)
 

@@ -41,7 +41,7 @@ class ShardProgress(msgspec.Struct):
     watermarks: dict[str, int] = msgspec.field(default_factory=dict, name="marks")  # by input partition
 
     def update(self, message: WatermarkMessage) -> int:
-        """Takes in one forwarder's watermark, and returns the lowest watermark of all the input partitions."""
+        """Records one forwarder's watermark, and returns the lowest watermark of all the input partitions."""
         self.watermarks = {str(key): self.watermarks.get(str(key), MIN_TIME) for key in message.all_partitions}
         for key in map(str, message.own_partitions):
             self.watermarks[key] = max(self.watermarks[key], message.watermark)
@@ -56,6 +56,7 @@ class _ModelShard:
         self._store = StateStore(database, model)
         self._joiner = Joiner(model, codebook, database, self._store, clock)
         # A unit's predictions are spread over the shards, so experiments are counted by the evaluator, from the rows.
+        # Shard number 0 holds the evaluator's state.
         experiments = StateStore(database.for_shard(0), model).load("experiments", ExperimentSetState())
         self._sends_rows = bool(experiments.counting)
         self._sent_stats: JoinStats | None = None

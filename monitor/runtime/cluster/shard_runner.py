@@ -37,13 +37,14 @@ TICK_SECONDS = 0.1
 COMMIT_EVERY = SECOND
 COMMIT_AT_BYTES = 16 << 20
 GATHER_PER_JOIN = 10
-"""Each shard's commit has a fixed cost, so a busy worker gathers for this many times as long as its last join took."""
+"""Each shard's commit has a fixed cost, so a busy worker collects messages for this many times as long as it took to
+join the previous ones."""
 MIN_COMMITS_PER_SESSION = 6
 """The database ends a connection that is idle for a session timeout, so gathering must end well before that."""
 
 
 class ShardRunner(Role):
-    """Reads this worker's partitions of the cluster's topic into its shards. Others may read `shards` and `lag`."""
+    """Feeds this worker's shards from the cluster's topic. Other threads may read `shards` and `lag`."""
 
     name = "join events"
 
@@ -51,7 +52,7 @@ class ShardRunner(Role):
         super().__init__(config, clock)
         self.shards: dict[int, Shard] = {}
         self.lag: Offsets = {}
-        self._revision, self._last_join_duration = -1, 0
+        self._revision, self._last_join_duration = -1, 0  # a revision of -1 means that no codebooks are loaded
         self._codebooks: dict[str, Codebook] = {}
 
     def _work(self) -> None:
@@ -65,9 +66,9 @@ class ShardRunner(Role):
                     self._serve(cluster_id, topic_id, membership, database)
 
     def _serve(self, cluster_id: str, topic_id: str, membership: Membership, database: Database) -> None:
-        """Joins and commits until the set of shards changes.
+        """Joins events and commits them, until the set of shards changes.
 
-        Joining goes on during a rebalance. That is safe, because another worker's claim fences this worker out.
+        The shards keep working during a rebalance. That is safe, because a new owner's claim fences this worker out.
         """
         config, assignment = self._config, membership.assignment
         self._reload_codebooks(database)
@@ -156,7 +157,10 @@ class ShardRunner(Role):
                     self.shards = {other: kept for other, kept in self.shards.items() if other != number}
 
     def _reload_codebooks(self, database: Database) -> bool:
-        """Loads the codebooks' latest revision. Returns whether the shards were dropped, to be loaded under it."""
+        """Loads the codebooks' latest revision, and returns whether the loaded shards were dropped.
+
+        They are dropped, to be loaded again, if the layout of the records or the `labels` settings have changed.
+        """
         config, before = self._config, self._join_settings
         if (revision := config.agreed_metadata(database).revision) != self._revision:
             models = config.settings.models

@@ -1,4 +1,4 @@
-"""Runs one worker of a cluster: its forwarder, its shards and its bid to be the evaluator.
+"""Runs one worker of a cluster: its forwarder, its shards and its part in the election of the evaluator.
 
 A `Worker` takes the place of a single daemon's `Service` behind the HTTP server.
 """
@@ -114,7 +114,10 @@ class Worker:
 
 
 def _advertised_address(settings: Settings) -> Address:
-    """Returns where the other workers reach this one. A worker that listens on all interfaces gives its host's."""
+    """Returns the address at which the other workers reach this one.
+
+    That is `cluster.advertise` if it is set, and otherwise `listen`, with the host's own address for a wildcard.
+    """
     assert settings.cluster
     if settings.cluster.advertise or settings.listen.host not in ("0.0.0.0", "::"):
         return settings.cluster.advertise or settings.listen

@@ -51,8 +51,8 @@ MAX_AHEAD_OF_CLOCK = HOUR
 def max_event_time(clock: WallClock, stored: int = MIN_TIME) -> int:
     """Returns the latest timestamp (inclusive) that an event may have. `stored` is the latest of the models' clocks.
 
-    Where the daemon's, the system's and the stored clock disagree, the latest counts: a rejected event is gone for
-    good.
+    If the daemon's, the system's and the stored clock disagree, the latest of the three is used, because an event that
+    is rejected by mistake is lost for good.
     """
     return max(clock.now() + max(clock.offset, 0), stored) + MAX_AHEAD_OF_CLOCK
 
@@ -84,13 +84,16 @@ class Leaps:
         return self.doubted[-1].before if self.doubted and self.doubted[-1].paused else MAX_TIME
 
     def disproved_by(self, wall: int) -> list[Leap]:
-        """Returns the leaps that a clock at `wall` takes back. A clock behind the confirmed time is itself wrong."""
+        """Returns the doubted leaps that ended after `wall`, which shows that the system clock has been set back.
+
+        If `wall` is even before the confirmed time, then `wall` itself is wrong, and disproves no leap.
+        """
         if wall + MIN_JUMP < self.confirmed_until:
             return []
         return [leap for leap in self.doubted if wall + MIN_JUMP < leap.after]
 
     def leapt_over(self, wall: int) -> bool:
-        """Returns whether `wall` lies within a recent leap, so that the state has never lived through that time."""
+        """Returns whether `wall` lies within a recent leap, so that the daemon has never run at that time."""
         return any(before <= wall < after for before, after in self.recent)
 
     def rewind(self, wall: int) -> None:
@@ -110,7 +113,10 @@ class Leaps:
             leap.paused &= wall < leap.after + PAUSE_FOR
 
     def observe_events(self, batch: Batch, newest_record_time: int) -> None:
-        """Confirms time as far as the batch's timestamps reach. `newest_record_time` is Kafka's latest, or NO_TIME."""
+        """Confirms the doubted leaps as far as the batch's timestamps reach.
+
+        `newest_record_time` is the latest timestamp that Kafka has on the batch's records, or NO_TIME if it has none.
+        """
         if not self.doubted or not len(_column(batch, "ts")):
             return
         latest = int(_own_timestamps(batch).max(initial=newest_record_time))
@@ -139,7 +145,7 @@ def events_agree_with(batch: Batch, wall: int) -> bool:
 
 
 def _own_timestamps(batch: Batch) -> Ints:
-    """Leaves out the events that came without a `ts`, for which the decoder has put their arrival or NO_TIME."""
+    """Returns the timestamps of the events that came with a `ts`. For the rest, `ts` is the arrival or NO_TIME."""
     ts = _column(batch, "ts")
     own: Ints = ts[(ts != _column(batch, "arrival")) & (ts != NO_TIME)]
     return own

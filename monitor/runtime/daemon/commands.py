@@ -1,6 +1,6 @@
 """Queues the commands that other threads hand to one thread, such as an HTTP request's events for the writer.
 
-Every command gets an answer, even if that is only that the thread has stopped.
+Every command gets an answer. If the thread has stopped, the answer is the error `Unavailable`.
 """
 
 import threading
@@ -35,7 +35,7 @@ class CommandQueue(Generic[Command]):
         return future
 
     def take(self) -> dict[Future[Any], Command]:
-        """Removes and returns the queued commands, oldest first. One whose caller has cancelled it is left out."""
+        """Removes and returns the queued commands, oldest first. Cancelled commands are left out."""
         with self._lock:
             queued, self._queued = self._queued, {}
         return {future: command for future, command in queued.items() if future.set_running_or_notify_cancel()}

@@ -1,6 +1,6 @@
 """Exports the Prometheus series about the daemon itself.
 
-Unlike the models' series, these are read at the scrape and not from the snapshot, so they can show a stuck writer.
+The models' series come from the snapshot. The daemon's own are read at the scrape, so they can show a stuck writer.
 """
 
 from collections.abc import Iterable, Iterator

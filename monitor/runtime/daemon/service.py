@@ -38,7 +38,10 @@ LAST_DELIVERY_SECONDS = 3
 
 
 class _Tick(BaseTrigger):  # type: ignore[misc]
-    """Fires a tick after now. An interval trigger would list every tick that it missed: billions, after a long jump."""
+    """A trigger that always fires TICK_SECONDS from now.
+
+    APScheduler's interval trigger would list every tick that it missed: billions, after a long jump of the clock.
+    """
 
     def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
         return now + timedelta(seconds=TICK_SECONDS)

@@ -22,7 +22,7 @@ from monitor.report.schema import Report
 SHARE_OF_TIME = 0.1
 """The share of the writer's time that snapshots may take. A snapshot that takes 2 s is followed by a pause of 20 s."""
 BURST_SECONDS = 1.0
-"""The most unused time that can be saved up for snapshots."""
+"""The limit on the time allowance for snapshots, which grows by SHARE_OF_TIME of each second between them."""
 IDLE_SECONDS = 10
 """An idle daemon takes a snapshot this often, since its clocks move on without events or checks."""
 
@@ -40,7 +40,11 @@ class Snapshot:
 
 
 class Snapshots:
-    """Takes a snapshot after every commit while that is cheap, and at least twice each `check_every` after a change."""
+    """Keeps the latest snapshot, and limits the time that is spent on taking new ones.
+
+    A change gets a new snapshot at once while the time allowance lasts. When the allowance is used up, the change waits
+    at most until the snapshot is half of the shortest `check_every` old.
+    """
 
     def __init__(self, engine: Engine, clock: WallClock) -> None:
         self._engine = engine
@@ -65,7 +69,7 @@ class Snapshots:
             self._allowance = max(allowance, 0) - (self._taken_at - began)
 
     def _marked_stale(self) -> Snapshot:
-        """Returns the last snapshot with a note, after an error outside any one model's part of the report."""
+        """Returns the last snapshot with a note, for when the report as a whole could not be built."""
         latest = self.latest
         note = f"This report is stale: none could be made since {iso(latest.taken)}. The log has the traceback."
         report = latest.report | {"notes": [note, *(old for old in latest.report["notes"] if old != note)]}

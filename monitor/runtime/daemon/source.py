@@ -1,7 +1,7 @@
 """Gives the daemon's engine its input: the events that have come in, and the times that go with them.
 
 A single daemon has a `DirectSource`, which reads Kafka and decodes the events itself. A cluster's evaluator has a
-source that reads the shards' outputs. Either keeps its position in the state, so that events and offsets commit
+source that reads the shards' outputs. Both keep their read progress in the database, so that events and offsets commit
 together.
 """
 
@@ -47,7 +47,7 @@ class Input:
 class Losses(NamedTuple):
     """Input that is gone for good."""
 
-    records: int  # that Kafka deleted before they were read
+    records: int  # how many records Kafka deleted before they were read
     remade_topics: int  # how often a topic was found deleted and created again
 
 
@@ -86,7 +86,7 @@ class SourceContext:
     settings: Settings
     engine: Engine
     database: Database
-    store: StateStore  # of the daemon's own documents
+    store: StateStore  # holds the daemon's own documents
     clock: WallClock
     wake: Callable[[], None]  # asks the writer to poll
 
@@ -223,12 +223,12 @@ class DirectSource:
         )
 
     def _input(self, batch: Batch, wall: int, needs_commit: bool) -> Input:
-        """Without Kafka there is no backlog, so the watermark is the wall clock."""
+        """Adds the times to a batch. Without Kafka there is no backlog, so the watermark is the wall clock."""
         watermark = min(self._kafka_watermark if self._settings.kafka else wall, self._leaps.paused_at)
         return Input(batch, wall, watermark, self._leaps.confirmed_until, {}, needs_commit or self._leaps_changed)
 
     def _read_clock(self) -> int:
-        """Returns the wall clock. Records a new leap, and rewinds the engine if the clock was set back from one."""
+        """Returns the wall clock. Records a new leap, and rewinds the engine if a leap has been disproved."""
         leaps, silences, clock = self._leaps, self._engine.silences, self._clock
         if clock.offset < 0 and leaps.disproved_by(clock.now() + clock.offset):
             clock.follow_system()
@@ -267,7 +267,10 @@ class DirectSource:
         return batch
 
     def _may_have_leapt_over(self, wall: int) -> bool:
-        """If the state has lived through `wall`, then the system clock is the wrong one, whatever the events say."""
+        """Returns whether the stored clock may have skipped `wall` in a leap, so that a rewind to `wall` is safe.
+
+        If the daemon has really run through that time, the system clock is wrong now, whatever the events say.
+        """
         last_prediction = max(model.aggregator.activity.last for model in self._engine.models.values())
         return last_prediction <= wall + MAX_AHEAD_OF_CLOCK or self._leaps.leapt_over(wall)
 
@@ -279,5 +282,8 @@ class DirectSource:
 
 
 def _as_read_at(instant: int, records: Records) -> Records:
-    """Keeps a doubted clock out of label delays: a request counts as read at `instant`, and Kafka as a backlog."""
+    """Replaces the records' read times, so that a doubted clock does not distort the measured label delays.
+
+    The records of an HTTP request count as read at `instant`. Kafka's records get NO_TIME, as on a backlog.
+    """
     return replace(records, read_at=np.full(len(records.payloads), instant if records.read_at is None else NO_TIME))

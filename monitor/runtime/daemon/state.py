@@ -123,12 +123,12 @@ class LoadedState:
         return ended
 
     def commit(self, delivered: Collection[int] = ()) -> None:
-        """Makes events, offsets, alerts and the outbox durable together. `delivered` has the ids of sent entries."""
+        """Makes events, offsets, alerts and the outbox durable together. `delivered` has the outbox ids to remove."""
         began, database = perf_counter(), self.database
         # 1. Remove the delivered notifications from the outbox. New ones were added as they arose.
         if delivered:
             remove_from_outbox(database, delivered)
-        # 2. Write the source's position, the receivers' state and the number of this commit.
+        # 2. Write the source's progress, the receivers' state and the number of this commit.
         self._commits.count(self.clock.now())
         documents = {"commits": self._commits, "receivers": self._receivers}
         self._store.save({**self.source.save(), **documents})
@@ -143,22 +143,26 @@ class LoadedState:
         self.source.on_commit()
         self._health.commits.observe(perf_counter() - began)
 
-    def _process(self, given: Input) -> StepResult:
+    def _process(self, step_input: Input) -> StepResult:
         """Runs the engine and the check of the disk, and puts the resulting notifications in the outbox."""
-        engine, wall, lifted_before = self.engine, given.wall, self.engine.silences.lifted
+        engine, wall, lifted_before = self.engine, step_input.wall, self.engine.silences.lifted
         result = engine.ingest(
-            given.batch, given.watermark, wall, confirmed_until=given.confirmed_until, deltas=given.deltas
+            step_input.batch,
+            step_input.watermark,
+            wall,
+            confirmed_until=step_input.confirmed_until,
+            deltas=step_input.deltas,
         )
-        self.changed |= given.needs_commit or wall - self._commits.time > MAX_COMMIT_INTERVAL
+        self.changed |= step_input.needs_commit or wall - self._commits.time > MAX_COMMIT_INTERVAL
         self.changed |= engine.silences.lifted != lifted_before
-        self.changed |= self._receivers.expire(wall, given.confirmed_until, self.database)
+        self.changed |= self._receivers.expire(wall, step_input.confirmed_until, self.database)
         result.extend(self._check_disk(wall))
         for seconds in result.check_seconds:
             self._health.checks.observe(seconds)
             self._health.last_check, self.changed = wall, True
         self._fill_outbox(result, wall)
-        if given.batch.rejects and wall >= self._rejects_logged_at + LOG_REJECTS_EVERY:
-            self._rejects_logged_at, first = wall, given.batch.rejects[0]
+        if step_input.batch.rejects and wall >= self._rejects_logged_at + LOG_REJECTS_EVERY:
+            self._rejects_logged_at, first = wall, step_input.batch.rejects[0]
             log.warning("Rejected an event (%s): %s. /v1/rejects lists the latest", first.origin, first.detail)
         return result
 
@@ -190,7 +194,7 @@ class LoadedState:
 class LostCommits:
     commits: int
     after: int  # the wall time of the last commit that survived
-    until: int  # and of the last one that did not
+    until: int  # the wall time of the last commit that was lost
 
     def describe(self) -> str:
         since = "the first start" if self.after == MIN_TIME else iso(self.after)
@@ -205,7 +209,7 @@ class LostCommits:
 class CommitCounter:
     """Notices that commits are missing from a SQLite state.
 
-    SQLite takes a lost or damaged write-ahead log for commits that never finished, and silently opens an earlier state.
+    If its write-ahead log is lost or damaged, SQLite treats the log's commits as unfinished, and silently drops them.
     So the number of the latest commit is kept twice: in the database, and in a small file beside it.
     """
 
@@ -217,7 +221,10 @@ class CommitCounter:
         self.number, self.time = self.number + 1, wall
 
     def compare_with_file(self, folder: Path) -> None:
-        """Records a loss if the file is ahead. It is written after the commit, so a crash can only leave it behind."""
+        """Records a loss if the file has a higher commit number than the database.
+
+        The file is written after the commit, so a crash alone never makes its number the higher one.
+        """
         with suppress(FileNotFoundError, ValueError):
             number, time = map(int, (folder / LAST_COMMIT_FILE).read_bytes().split())
             if number > self.number:

@@ -117,7 +117,7 @@ class Writer:
         return answer
 
     def reload(self, settings: Settings, references: References) -> Future[None]:
-        """Loads the state under new settings. If it cannot be continued under them, the old settings stay."""
+        """Loads the state under new settings. If the stored state does not fit them, the old settings stay."""
         return self._reloads.add((settings, references))
 
     def stop(self) -> None:
@@ -202,8 +202,8 @@ class Writer:
         notifiers = {}
         for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
             known = self.notifiers.get(name)
-            same = known if known and known.receiver.kind == receiver.kind else None
-            notifiers[name] = same or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered, self.clock)
+            reusable = known if known and known.receiver.kind == receiver.kind else None
+            notifiers[name] = reusable or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered, self.clock)
             notifiers[name].receiver = receiver
         self.notifiers, self._newest_outbox_id = notifiers, 0
         self.state.changed = True
@@ -223,7 +223,10 @@ class Writer:
             future.set_result(None)
 
     def _on_delivered(self, outbox_id: int) -> None:
-        """Remembers an entry until its removal is committed. Left in the outbox, it would be resent out of order."""
+        """Remembers a delivered entry until its removal from the outbox is committed.
+
+        An entry that stayed in the outbox would be sent again, out of order.
+        """
         self._delivered_ids.add(outbox_id)
         self.wake()
 
@@ -237,6 +240,7 @@ class Writer:
         self.problem = problem
         self.health.failed_commits += 1
         refuse(unanswered, problem)
-        # Each attempt drops a state and a Kafka client. Both are reference cycles, too small to prompt a collection.
+        # Each attempt drops a state and a Kafka client. Both hold reference cycles, and are too few objects to trigger
+        # the garbage collector.
         gc.collect()
         self._stopping.wait(RETRY_SECONDS)

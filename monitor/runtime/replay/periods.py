@@ -32,20 +32,20 @@ class Periods(NamedTuple):
 def chosen_periods(count: int, span: int, limits: Iterable[Limit] = ()) -> Periods:
     """Returns the periods for `count` predictions that are spread over the duration `span`.
 
-    The windows are the shortest one that is long enough, and up to two after it. For example, 10,000 predictions over
-    100 days need 2 days for 200 rows, so the only window is 7d: 30d is more than a quarter of the span. The bucket also
-    divides the window of each fixed limit.
+    It chooses the shortest window that holds ROWS_PER_WINDOW predictions, and up to two longer ones. For example,
+    10,000 predictions over 100 days need 2 days for 200 rows, so the only window is 7d: 30d is more than a quarter of
+    the span. The bucket is chosen so that the window of each fixed limit is a whole number of buckets.
     """
     fitting = [name for name in _BUCKETS if period(name) * MIN_WINDOWS_IN_SPAN <= span] or list(_BUCKETS)[:1]
     min_length = span * max(ROWS_PER_WINDOW / count, 1 / MAX_WINDOWS_IN_SPAN)
     windows = [name for name in fitting if period(name) >= min_length][:3] or fitting[-1:]
-    named = [period(limit.window) for limit in limits if limit.window]
-    bucket = math.gcd(period(_BUCKETS[windows[0]]), *named)
-    return Periods(bucket, tuple(windows), _baseline(span, period(windows[-1]), bucket))
+    limit_windows = [period(limit.window) for limit in limits if limit.window]
+    bucket = math.gcd(period(_BUCKETS[windows[0]]), *limit_windows)
+    return Periods(bucket, tuple(windows), _baseline_length(span, period(windows[-1]), bucket))
 
 
-def _baseline(span: int, longest: int, bucket: int) -> int:
-    """Returns a length with enough of the longest windows to see them vary, but at most a quarter of the span.
+def _baseline_length(span: int, longest: int, bucket: int) -> int:
+    """Returns a baseline length that holds enough of the longest windows to see them vary, up to a quarter of `span`.
 
     The length is in whole weeks or whole days if it can be, so that it covers each part of a cycle equally.
     """

@@ -1,7 +1,8 @@
 """Replays files through the engine, and returns the report.
 
-A replay first decodes every file into a spool for each model, and then feeds each model its events in order of time.
-Afterwards it names the models for which no alert could have fired, so that `--fail-on-alert` does not pass them unseen.
+A replay first decodes every file into one *spool* per model, which sorts the events on disk. It then feeds each model
+its events in order of time. Afterwards it names the *unjudged* models, for which no alert could have fired, so that
+`--fail-on-alert` does not pass them silently.
 """
 
 import tempfile
@@ -85,7 +86,7 @@ def replay(
 def _decode(
     files: Files, decoder: Decoder, spools: Mapping[str, Spool], database: Database, callbacks: ReplayCallbacks
 ) -> dict[str, RejectCounts]:
-    """Decodes the files into the spools. Returns the counts of rejects by model, with the rest under NO_MODEL."""
+    """Decodes the files into the spools. Returns the rejects' counts by model, or NO_MODEL if that is unknown."""
     # An engine without models stores the rejects, since the models' periods cannot be chosen before all is read.
     counter = Engine({}, database)
     by_model = {name: RejectCounts() for name in (*spools, NO_MODEL)}
@@ -111,7 +112,10 @@ def _decode(
 
 
 def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, str | None]:
-    """Returns the settings, with periods that suit the data if they have none, and any note for the report."""
+    """Returns the settings to replay with, and any note for the report.
+
+    If none of `bucket`, `windows` and `baseline` is set, all three are chosen to suit the data.
+    """
     extent = spool.extent()
     if not extent.count:
         return settings, "the files hold no prediction of this model."
@@ -133,27 +137,27 @@ def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, 
 
 def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, callbacks: ReplayCallbacks) -> None:
     """Runs one model on the time of its own events. Rejected rows have no time, so all are counted at the end."""
-    model, done, read = engine.models[name], 0, 0
+    model, rows_done, events_read = engine.models[name], 0, 0
     model.end_at(spool.extent().last)
     newest = spool.newest_time()
     spool.bring_forward_late_outcomes(model.settings.labels.wait)
     engine.ingest(Batch([(name, Events(data_warnings=spool.data_warnings))]), MIN_TIME)
     for events, watermark in spool.in_time_order():
-        read += engine.ingest(Batch([(name, events)]), watermark, only=name).statuses.total()
+        events_read += engine.ingest(Batch([(name, events)]), watermark, only=name).statuses.total()
         engine.commit()
-        done += len(events.predictions or ()) + len(events.outcome_fields or ())
-        callbacks.progress(f"Replaying {name}", done / len(spool))
+        rows_done += len(events.predictions or ()) + len(events.outcome_fields or ())
+        callbacks.progress(f"Replaying {name}", rows_done / len(spool))
     engine.ingest(Batch(), newest, only=name)
-    model.count_rejects(rejected, read)
+    model.count_rejects(rejected, events_read)
     engine.finish(name, spool.timeless)
 
 
 def unjudged_models(engine: Engine, report: Report) -> Iterator[str]:
-    """Yields a sentence for each model that could not have raised an alert. Models with no rows are not gated."""
-    gated = {name: section for name, section in report["models"].items() if section["versions"]}
-    if not gated:
+    """Yields a sentence for each model that could not have raised an alert. Models with no predictions are left out."""
+    with_predictions = {name: section for name, section in report["models"].items() if section["versions"]}
+    if not with_predictions:
         yield "No alert could fire, since the files hold no prediction. Give the predictions before --outcomes."
-    for name, section in gated.items():
+    for name, section in with_predictions.items():
         if reason := _why_unjudged(engine.models[name], section):
             yield f"{name}: {reason}"
 

@@ -72,8 +72,9 @@ class Spool:
     def fill_missing_times(self) -> list[int]:
         """Gives a time to the events that have none, and returns the positions of the predictions that were dropped.
 
-        If only some predictions lack a timestamp, those are dropped. An outcome without a timestamp gets that of its
-        id's first prediction or, if its id has none, that of the last prediction of all.
+        If no prediction has a timestamp, all the events arrive at one instant. If only some predictions lack one, those
+        are dropped, and an outcome without a timestamp gets the timestamp of its id's first prediction. If its id has
+        no prediction, the outcome gets the latest timestamp of any prediction.
         """
         untimed = self._scalar(_PREDICTIONS, "count(*)", f"ts = {NO_TIME}")
         self.timeless = untimed == self._sizes[_PREDICTIONS]
@@ -99,7 +100,10 @@ class Spool:
         return positions
 
     def bring_forward_late_outcomes(self, wait: int) -> None:
-        """Lets each inline outcome arrive within `wait`, while the join has its prediction and can call it late."""
+        """Moves each inline outcome's arrival to at most `wait` after its prediction. Its timestamp stays the same.
+
+        The join then still has the prediction, and so can count the outcome as late.
+        """
         if self._sizes[_PREDICTIONS]:
             self._update(
                 _OUTCOMES,
@@ -128,8 +132,8 @@ class Spool:
     def _batches(self, table: str, size: int) -> Iterator[pa.Table]:
         """Yields a table's rows in order of arrival.
 
-        They go through a file, because a sort keeps its memory until it is read to the end, and would leave none for
-        the sort of the other table.
+        The rows go through a file, because a sort keeps its memory until it is read to the end, and would leave none
+        for the sort of the other table.
         """
         if self._sizes[table]:
             ordered = self._database.cursor().sql(f"SELECT * FROM {table} ORDER BY arrival, seq").to_arrow_reader(size)
