@@ -40,7 +40,7 @@ class PendingAlert(NamedTuple):
 
 
 class Alert(Struct, frozen=True):
-    """An alert that has fired. Its severity, summary and suspects stay those of the breach that fired it."""
+    """An alert that has fired. Its severity, summary and suspects are fixed when it fires."""
 
     id: str
     model: str
@@ -52,7 +52,7 @@ class Alert(Struct, frozen=True):
     ended: int | None = None
     ending: Ending | None = None
     recovering_since: int | None = field(default=None, name="clear_since")
-    """While the data looks normal again: the `window_end` of the first finding that said so."""
+    """While the data looks normal again: the `window_end` of the first finding that showed a recovery."""
     window_end: int = field(default=0, name="until")
     """The exclusive end, in event time, of the data that the alert fired on."""
     size: float = 0
@@ -72,7 +72,7 @@ class Alert(Struct, frozen=True):
     def labels(self) -> dict[str, str]:
         """The labels that routes and silences match.
 
-        They never change during an alert's life, because Alertmanager takes other labels for another alert.
+        They never change during an alert's life, because Alertmanager identifies an alert by its labels.
         """
         key = self.key
         labels = {
@@ -112,7 +112,7 @@ def fire(model: str, breach: Breach, clock: int) -> Alert:
 def _alert_id(model: str, key: AlertKey, started: int, window_end: int) -> str:
     """Derive an alert's id from what fired and when, so that reading the same events again gives the same id.
 
-    Ids are public, so the hashed text is spelled out here and does not depend on the name of a class or a field.
+    Ids are public, so the format of the hashed text is hard-coded. Renaming a class or a field must not change it.
     """
     key_text = (
         f"Subject(name={key.name!r}, version={key.version!r}, metric={key.metric!r}, feature={key.feature!r}, "

@@ -1,4 +1,4 @@
-"""Groups alerts into incidents, and says which alert leads an incident and which suspects are likeliest.
+"""Groups alerts into incidents, and ranks each incident's alerts and suspects.
 
 One cause usually raises several alerts: a broken feature drifts, the predictions drift, and later the metrics drop. An
 incident holds such alerts of one model, so that people are notified once and not once for each alert.
@@ -43,8 +43,8 @@ _NAME_RANKS = {name: rank for rank, name in enumerate(ALERT_ORDER)}
 def by_importance(alerts: Iterable[Alert]) -> list[Alert]:
     """Sort alerts so that the most important is first. Ties keep their order.
 
-    The more severe alert comes first. Then harm comes before drift, all traffic before a segment, and last the names
-    decide by `ALERT_ORDER`.
+    The sort is by severity first. Within a severity, drift alerts go last. Next, an alert on all traffic goes before an
+    alert on one segment. Last, the alerts' names decide, by `ALERT_ORDER`.
     """
 
     def rank(alert: Alert) -> tuple[int, bool, bool, int]:
@@ -129,7 +129,7 @@ class Notification:
 
     receiver: str
     incident: str  # the incident's id
-    alerts: list[Alert]  # those that concern this receiver; all have ended if the incident is over
+    alerts: list[Alert]  # the alerts routed to this receiver; all have ended if the incident is over
 
     @property
     def is_firing(self) -> bool:
@@ -139,9 +139,9 @@ class Notification:
 def find_incident(incidents: Sequence[Incident], alert: Alert, span: int) -> Incident | None:
     """Return the latest firing incident that a new alert belongs to, or None if the alert opens a new incident.
 
-    An alert belongs to an incident of its own kind if its data ends within `span` (inclusive) of where the incident's
-    first data ended. With a span of 24 hours, a drift on Monday noon and a drop on Tuesday morning are one incident. A
-    drop on Wednesday opens a new one, unless an alert of the first incident explains it.
+    An alert belongs to an incident of its own kind if its `window_end` is within `span` (inclusive) of the incident's
+    `first_window_end`. With a span of 24 hours, a drift on Monday noon and a drop on Tuesday morning are one incident.
+    A drop on Wednesday opens a new incident, unless an alert of the first one explains it (see `_explains`).
     """
     kind = _kind(alert)
     for incident in reversed(incidents):
@@ -166,11 +166,12 @@ def _kind(alert: Alert) -> str:
 def _explains(earlier: Alert, later: AlertKey) -> bool:
     """Return whether a later alert only repeats what an earlier alert has said.
 
-    Thin segments, long windows and mature labels can take days to show a problem that is already known.
+    Small segments, long windows and mature labels can take days to show a problem that is already known.
     """
     known = earlier.key
     if known.name == later.name == "MetricThreshold" or not earlier.is_firing:
-        # Each limit is news of its own, and an ended alert explains only its own return as a warning.
+        # One fixed limit does not explain another, and an ended alert explains no other alert. In both situations, only
+        # a repeat of the same key is explained, and only if the earlier alert was a warning.
         return known == later and earlier.severity == "warning"
     if known.name == "NoOutcomes":
         return later.name in ("LabelCoverageDrop", "LateOutcomes")

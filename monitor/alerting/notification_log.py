@@ -1,6 +1,6 @@
 """Records what each receiver has been sent, and works out from that what it must be sent next.
 
-There are three kinds of receiver, and each is sent something else:
+There are three kinds of receiver, and each is sent different messages:
 
 - A webhook or an Apprise service is sent incidents: one notification when an incident begins, one if it becomes
   critical, and one when it is over.
@@ -26,7 +26,10 @@ from monitor.windows.view import ModelView
 
 @dataclass
 class NotificationLog:
-    """What the receivers have been sent about everything whose end they have not been sent. It is a stored document."""
+    """What each receiver has been sent. This is a stored document.
+
+    An incident or an alert stays in the log until its end has been sent too.
+    """
 
     incidents: dict[str, dict[str, Severity]] = field(default_factory=dict)
     """By incident id and then by receiver, the highest severity that was sent."""
@@ -104,7 +107,7 @@ class Router:
     ) -> list[Notification]:
         """Return for each Alertmanager in `routes` the alerts that have ended, and then those that have started.
 
-        The alerts of `lagging_models` wait, because those models have no live check behind them. A silence holds back
+        The alerts of `lagging_models` wait, because those models have not just run a live check. A silence holds back
         an alert's start, and does not affect an alert that an Alertmanager already has.
         """
         alerts = history.by_id()

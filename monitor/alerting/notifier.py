@@ -59,7 +59,7 @@ class BaseNotifier(ABC, Generic[ReceiverSettings, Body]):
         self._firing: Sequence[Alert] = ()
         self._newest_id = 0
         self._backoff = 0
-        self._next_attempt = 0  # on the wall clock
+        self._next_attempt = 0  # on the wall clock; 0 means at once
         self._failures_by_entry: Counter[int] = Counter()
         self._is_unreachable = False
         self._thread: threading.Thread | None = None
@@ -73,7 +73,7 @@ class BaseNotifier(ABC, Generic[ReceiverSettings, Body]):
         """Queue those of the entries that are new and for this receiver.
 
         `firing` has the alerts that an Alertmanager is to keep firing, as of the same commit as the entries. A new
-        entry cuts the backoff short, unless the receiver is unreachable.
+        entry ends the backoff early, unless the receiver is unreachable.
         """
         with self._lock:
             self._firing = firing

@@ -20,7 +20,7 @@ Routes = Mapping[str, Mapping[str, str]]
 
 
 def matches(labels: Mapping[str, str], alert: Alert) -> bool:
-    """Return whether an alert has all of these labels. No labels match every alert."""
+    """Return whether an alert has all of these labels. If `labels` is empty, every alert matches."""
     return labels.items() <= alert.labels.items()
 
 
@@ -73,14 +73,17 @@ class KnownReceivers:
     removed: dict[str, UndoPeriod] = field(default_factory=dict)
 
     def configure(self, names: Collection[str], routes: Routes, database: Database) -> None:
-        """Take the receivers of new settings. `names` has all of them, and `routes` those that are sent incidents."""
+        """Take the receivers of new settings.
+
+        `names` has every receiver. `routes` has the receivers that are sent incidents.
+        """
         known = {*self.routes, *(entry.receiver for entry in read_outbox(database))}
         self.removed = {name: self.removed.get(name, UndoPeriod()) for name in sorted(known - set(names))}
         removed_routes = {name: labels for name, labels in self.routes.items() if name in self.removed}
         self.routes = removed_routes | {name: dict(labels) for name, labels in routes.items()}
 
     def expire(self, wall: int, confirmed_until: int, database: Database) -> bool:
-        """Forget the receivers that have been gone for a day, with their outbox entries. Return whether any were.
+        """Forget the receivers that have been gone for a day, with their outbox entries. Return whether any expired.
 
         Time after `confirmed_until` does not count, because the system clock may have jumped.
         """

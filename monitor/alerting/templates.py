@@ -1,7 +1,7 @@
 """Writes the title and the text of a notification for people to read, as in a chat message or an e-mail.
 
 A message gives the incident's leading alert in full and a few others in brief. Summaries can quote values from events,
-which anyone may have written, so every line is escaped and cut to length.
+which anyone may have written, so every line is escaped and truncated.
 """
 
 import re
@@ -13,7 +13,8 @@ from monitor.checks.findings import Ending
 MAX_OTHER_ALERTS = 5
 MAX_LEAD_LENGTH = 800
 MAX_LINE_LENGTH = 200
-"""With these three limits, a message fits the 2,000 characters that the strictest chat services allow."""
+"""With these three limits, a message fits the 2,000 characters that the strictest chat services allow, unless the
+version's name is very long."""
 
 ENDINGS: dict[Ending, str] = {
     "recovered": "Back to normal.",

@@ -1,7 +1,7 @@
 """Applies the findings of checks to one model's alerts, which moves them from pending to firing to ended.
 
 The engine hands the tracker each check's findings. The tracker keeps the alerts in their incidents, and asks the
-router what the receivers must be sent about those. It reads no clock: every time is an argument.
+router what the receivers must be sent about each incident. It reads no clock: every time is an argument.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -32,7 +32,7 @@ class TrackerState(Struct):
     """The incidents that are firing, and those that are over but whose end a receiver has yet to be sent."""
     pending: list[PendingAlert] = []
     latest_window_ends: list[tuple[AlertKey, int]] = field(default_factory=list, name="seen_until")
-    """For each key, the `window_end` of the latest finding applied, while an older finding could still come."""
+    """For each alert key, the `window_end` of the latest finding applied. It is kept while an older one could come."""
     rolled_back: list[str] = []
     """The versions that stopped serving while one of their alerts was firing."""
 
@@ -40,7 +40,7 @@ class TrackerState(Struct):
 class AlertTracker:
     """The state machine of one model's alerts, or of the daemon's own. It changes `state` in place.
 
-    `incident_span` says how far apart the data of two alerts may end for them to be one incident.
+    `incident_span` is how far apart two alerts' `window_end`s may be for the alerts to share an incident.
     """
 
     def __init__(self, model: str, state: TrackerState, incident_span: int, router: Router) -> None:
@@ -72,7 +72,7 @@ class AlertTracker:
             findings: A pending alert that gets no `Breach` among these is forgotten.
             clock: The time of the check, on the model's clock.
             retired: For each version that no longer serves, the event time at which it stopped.
-            mature_until: No later finding will rest on data that ends before this event time.
+            mature_until: No later finding will be based on data that ends before this event time.
             withdrawn: The retired versions whose traffic went back to an older version.
         """
         state = self._state
@@ -148,7 +148,7 @@ class AlertTracker:
             self._state.incidents.append(Incident.from_alerts([replace(alert, incident=alert.id)]))
 
     def _store(self, changed: Alert) -> Alert:
-        """Put an alert's new state in the place of its old one, and return it."""
+        """Replace the stored alert that has the same id with `changed`, and return `changed`."""
         for incident in reversed(self._state.incidents):
             for position, alert in enumerate(incident.alerts):
                 if alert.id == changed.id:
@@ -166,9 +166,9 @@ class AlertTracker:
     ) -> set[str]:
         """Note which versions were rolled back, and return all the retired versions that need no more alerts.
 
-        A version that stopped serving while one of its alerts fired was rolled back: someone has dealt with it. An
-        alert that needs no labels counts for this only if an older version took over, because a newer version's scores
-        often differ anyway.
+        A version that stopped serving while one of its alerts fired was rolled back: someone has dealt with it. If
+        the alert is one that needs no labels, it shows a rollback only when an older version took over, because a newer
+        version's scores often differ anyway.
 
         Any other retired version is checked until its last prediction is mature. Otherwise a model that is retrained
         daily, with labels that take longer, would never be checked.

@@ -12,7 +12,7 @@ Events pass through these modules:
 
 At each check, `Experiment` runs one interim analysis of all mature data:
 
-    allocation    cuts time into strata in which the arms' shares were steady
+    allocation    splits time into strata in which the arms' shares were steady
     estimates     estimates one metric in one arm
     contrast      finds the difference between two arms, and its variance
     analysis      tests the differences sequentially, and decides the verdict

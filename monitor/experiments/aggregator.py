@@ -1,4 +1,4 @@
-"""Says what joined rows add to an experiment's cells.
+"""Computes what joined rows add to an experiment's cells.
 
 `ExperimentAggregator` takes the same row changes as the model's own buckets, and has the join's `OutcomeCounter`
 subtract the rows before a change from the rows after it. Late, corrected and retracted outcomes therefore revise an
@@ -84,12 +84,13 @@ class PairCounter:
     binnings: Sequence[Binning]  # for each metric
     row_values: Callable[[Cases], list[Floats]]  # gives each metric's y
     min_arms: int  # an id counts once this many arms, including the control, have scored it
-    tie_threshold: float  # if a binary consensus has as many votes for as against, the mean score is held to this
+    tie_threshold: float  # if a binary consensus vote is tied, the mean score is compared with this
 
     def count(self, rows: ArmRows) -> list[CellDeltas]:
         """Returns the paired cells. `rows` must have every prediction of each of its ids."""
         ids, id_of_row = np.unique(rows.key_index, return_inverse=True)
         is_control = rows.arm == CONTROL
+        # For each id, the control's row, or -1 if the control has not scored it.
         control_row = group_max(id_of_row[is_control], np.flatnonzero(is_control), len(ids), -1)
         is_complete = (np.bincount(id_of_row) >= self.min_arms) & (control_row >= 0)
         if not is_complete.any():
@@ -120,8 +121,8 @@ class PairCounter:
         is_comparable = np.isnan(rows.cases.label[control]) == np.isnan(rows.cases.label[challenger])
         for metric, (binning, y) in enumerate(zip(self.binnings, rows.y, strict=True)):
             a, b = np.where(is_comparable, y[control], np.nan), np.where(is_comparable, y[challenger], np.nan)
-            # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the groups,
-            # so the ids are grouped even if they have no unit.
+            # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the unit
+            # groups, so a row without a unit is hashed into a unit group by its id.
             groups = unit_groups(rows.unit[control] if binning.is_mean else rows.unit_or_id[control])
             parts += count_metric(metric, binning, a, starts, version_code(arm, Role.PAIRED_CONTROL), groups)
             parts += count_metric(metric, binning, b, starts, version_code(arm), groups)
@@ -176,7 +177,7 @@ class ExperimentAggregator:
         return predictions.where(is_in_experiment(read_arms(self._state, predictions.records)))
 
     def _count_predictions(self, records: Array) -> list[CellDeltas]:
-        """Counts the traffic. A paired experiment does not track its units, since each of them is in every arm."""
+        """Counts predictions and new units. A paired experiment tracks no units, since each unit is in every arm."""
         arm, unit = read_arms(self._state, records), records["unit"][:, 0]
         is_new_unit, has_unit = np.ones(len(records), bool), unit != 0
         if not self._pairs and has_unit.any():
@@ -190,7 +191,7 @@ class ExperimentAggregator:
     def _count_outcomes(self, outcomes: EffectiveOutcomes) -> list[CellDeltas]:
         """Counts the labels, the delays and the metrics.
 
-        An experiment reads only mature time. An absent outcome that the settings take for negative or zero therefore
+        An experiment reads only mature time. An absent outcome that the settings treat as negative or zero therefore
         counts at once, and needs no imputed cells.
         """
         records = outcomes.predictions

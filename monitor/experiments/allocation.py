@@ -1,8 +1,9 @@
 """Examines how traffic was shared among the arms. Nothing here reads an outcome, so nothing here can favour an arm.
 
-`Allocation.strata` cuts time into *strata*, periods in which the shares were steady, and the analysis compares the arms
-within each. This protects against a ramp during a trend. Say that a challenger has 5% of the traffic in a week when 10%
-of all users buy, and 50% in a week when 30% buy. In plain totals it leads by 28% to 17%, though it is no better.
+`Allocation.strata` splits time into *strata*, periods in which the shares were steady, and the analysis compares the
+arms within each stratum. This removes the bias that arises if an arm's share is ramped up while the metric has a trend.
+Say that a challenger has 5% of the traffic in a week when 10% of all users buy, and 50% in a week when 30% buy. In
+plain totals it leads by 28% to 17%, though it is no better.
 
 `SampleRatioTest` checks the shares against the planned `split`. If they differ, one arm is probably losing events or
 the assignment is not random, and no comparison can be trusted.
@@ -21,12 +22,12 @@ from monitor.core.arrays import Floats, Ints, run_starts
 
 MAX_STRATA = 50
 FALSE_CUT_PROBABILITY = 1e-5
-"""The chance that one candidate cut passes though the shares are steady.
+"""The chance that one candidate *cut*, a change point between two strata, is significant though the shares are steady.
 
 A needless cut costs almost no precision, but it makes the reported figures differ a little from the plain totals.
 """
 MAX_BLOCKS, MIN_BLOCK_SIZE = 200, 50
-"""To measure how bursty the traffic is, it is cut into about 200 blocks, but of 50 predictions or more."""
+"""To measure how bursty the traffic is, it is split into up to about 200 blocks of about 50 predictions or more."""
 MIN_RUNNING_PREDICTIONS = 10
 """An arm with fewer predictions than this in a stratum was only smoke-tested there, and does not count as running."""
 PRIOR_UNITS = 1000
@@ -39,7 +40,7 @@ MISMATCH_EVIDENCE, RECOVERY_EVIDENCE = 1000, 10
 class Allocation:
     """Traffic, with a row for each bucket that has any, in time order, and a column for each arm, the control first.
 
-    A list of strata gives the first row of each.
+    An argument `strata` lists the first row of each stratum.
     """
 
     starts: Ints  # the start of each row's bucket, in event time
@@ -63,7 +64,8 @@ class Allocation:
     def first_shared_row(self, strata: Sequence[int]) -> int:
         """Returns the first row in which two arms ran side by side.
 
-        If none has, it is the row in which a second arm was first seen. If there is none, it is the number of rows.
+        If no stratum has two running arms, it returns the row in which a second arm was first seen. If no second arm
+        has been seen, it returns the number of rows.
         """
         if shared := self.shared_ranges(strata):
             return shared[0][0]
@@ -97,9 +99,9 @@ class Allocation:
     def _overdispersion(self, cumulative: Floats) -> float:
         """Estimates how many times more the shares vary than they would if each prediction were assigned by itself.
 
-        A user who makes 20 predictions in one visit puts all 20 into one arm, and that must not pass for a change of
-        the shares. The estimate is the median G between neighbouring blocks over the median that chance gives, so a few
-        real changes do not move it. It lies between 1 and the number of predictions per unit.
+        A user who makes 20 predictions in one visit puts all 20 into one arm, and that must not be mistaken for a
+        change of the shares. The estimate is the median G between neighbouring blocks, divided by the median that
+        chance gives. A few real changes do not move a median. The result lies between 1 and the predictions per unit.
         """
         total = cumulative.sum(axis=0)
         per_unit = total[-1] / max(self.units.sum(), 1)
@@ -124,7 +126,7 @@ def _log_likelihood(counts: Floats) -> Floats:
 
 
 def _g_statistic(a: Floats, b: Floats) -> Floats:
-    """Returns the G statistic against two periods having the same shares."""
+    """Returns the G statistic for two periods' counts by arm. It is large if their shares differ."""
     return 2 * (_log_likelihood(a) + _log_likelihood(b) - _log_likelihood(a + b))
 
 
@@ -149,7 +151,7 @@ class SampleRatioTest:
     earlier_units: float  # the units that were left out, since they were first seen before a challenger ran
 
     def is_mismatch(self, was_mismatch: bool) -> bool:
-        """Says whether to flag a mismatch. A flagged one needs less evidence to stay, so that the alert cannot flap."""
+        """Says whether to flag a mismatch. Keeping the flag takes less evidence, so that the alert does not flap."""
         return self.log_evidence >= float(np.log(RECOVERY_EVIDENCE if was_mismatch else MISMATCH_EVIDENCE))
 
 
@@ -158,8 +160,8 @@ def check_sample_ratio(
 ) -> SampleRatioTest | None:
     """Runs the sample-ratio test, or returns None if the experiment is paired or has no `split`.
 
-    Without a `start`, the time in which the control ran alone is left out, or its history would be a mismatch. So is
-    the bucket in which the challenger began, since the challenger may have had only a part of it.
+    Without a `start`, the time in which the control ran alone is left out, or it would look like a mismatch. The bucket
+    in which the challenger began is then left out too, since the challenger may have run for only a part of it.
     """
     if settings.paired or not settings.split:
         return None

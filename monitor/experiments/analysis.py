@@ -56,12 +56,12 @@ class SequentialTest:
         return p_value(self.sequence.log_evidence(self.contrast.difference))
 
     def updated_evidence(self, earlier: Evidence, alpha: float, mature_until: int) -> Evidence:
-        """Adds this analysis, which must have one sample, to the earlier evidence.
+        """Adds this analysis to the earlier evidence. The contrast must have exactly one sample (see estimates.py).
 
-        What was once shown stands until an analysis shows the opposite, so that a verdict does not flap at the border.
+        A significant result is kept until an analysis shows the opposite, so that a borderline verdict does not flap.
         After a gain with p = 0.001, a loss with p = 0.3 changes nothing, and a loss with p < alpha turns the sign. With
         a `min_effect` of 0.02, an interval of -0.01 to 0.015 shows equivalence. Only an interval that lies wholly
-        beyond 0.02 or -0.02 takes that back.
+        beyond 0.02 or -0.02 revokes the equivalence.
         """
         p, difference = float(self.p[0]), float(self.contrast.difference[0])
         margin, min_effect = float(self.sequence.margin(alpha)[0]), self.min_effect or 0
@@ -97,7 +97,7 @@ def run_tests(
     """Runs a family of tests. If no arms differ, the chance that any test is ever significant is at most `alpha`.
 
     Without a correction, 20 tests at 0.05 would give one false result on average. The p-values get Holm's correction,
-    and the intervals are at `alpha` / 20.
+    and each interval uses `alpha` divided by the number of tests.
     """
     evidence = [
         test.updated_evidence(before, alpha / len(tests), mature_until)
@@ -124,8 +124,8 @@ def decide(
     2. The control wins if every challenger is worse on the deciding metric.
     3. The arms are equivalent if every challenger is worse or equivalent, and an equivalent one fails no guardrail.
 
-    Equivalence comes before better and worse: with a `min_effect` of 0.02, a gain of 0.01 ± 0.005 is real, but too
-    small to matter.
+    Equivalence takes precedence over better and worse: with a `min_effect` of 0.02, a gain of 0.01 ± 0.005 is real, but
+    too small to matter.
     """
     deciding = {arm: by_metric[0] for arm, by_metric in results.items()}
     safe = [arm for arm, by_metric in results.items() if all(result.status != "worse" for result in by_metric[1:])]
@@ -142,7 +142,7 @@ def decide(
 
 @dataclass(frozen=True)
 class Design:
-    """What an experiment tests. A metric is named by its position in `metrics`, and an arm by its number."""
+    """What an experiment tests. A metric is named by its index in `metrics`, and an arm by its number."""
 
     settings: ExperimentSettings
     model: ModelSettings
@@ -187,9 +187,9 @@ class Design:
 class InterimAnalysis:
     """One analysis of all mature data, on top of the evidence in `state`.
 
-    `allocation` has all traffic, mature or not, and `stratum_rows` has its first row of each stratum. `edges` has, in
-    event time, the start of each mature stratum and then the exclusive end of the mature data. It is empty if nothing
-    is mature. `cells` has the cells between each two edges.
+    `allocation` has all traffic, mature or not. `stratum_rows` has the row of `allocation` at which each stratum
+    begins. `edges` has, in event time, the start of each mature stratum and then the exclusive end of the mature data.
+    It is empty if nothing is mature. `cells` has the cells of each mature stratum.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """Records which arm each prediction belongs to, and in which arms each unit has been seen.
 
 The encoder stores a *tag* for each experiment in a prediction's record. The tag holds the experiment's serial number
-and the arm's number, and is part of the stored format. Outcomes later find their arm through it. A prediction with no
+and the arm's number, and is part of the stored format. Outcomes get their arm from the tag. A prediction with no
 tag for an experiment never counts in it, however the settings change afterwards.
 """
 
@@ -18,7 +18,7 @@ from monitor.join.records import FieldTraffic
 from monitor.store.database import Database
 
 RESERVED_ARMS = 8
-"""If the settings name no arms, the last 8 places go only to values with real traffic, so junk cannot fill them all."""
+"""If the settings name no arms, the last 8 of MAX_ARMS go only to names with real traffic, so junk cannot take all."""
 _TAGS_PER_SERIAL = 256
 """A tag is serial * 256 + arm. Serial numbers start at 1, so the tag 0 belongs to no experiment."""
 OUTSIDE = _TAGS_PER_SERIAL - 1

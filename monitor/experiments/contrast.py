@@ -6,7 +6,8 @@ ids, and `paired_contrast` for a shadow deployment. Throughout, `a` is the contr
 
 A sequential test is read at every check, so a variance that is too small at any one moment can declare a false winner.
 The *guards* below withhold the test while that is likely. They divide counts of events, classes and differences by the
-design effect: 40 sales from users who each buy 4 times count as about 10.
+*design effect*, the factor by which correlated cases inflate the variance: 40 sales from users who each buy 4 times
+count as about 10. An *event* here is a case with the rarer result, such as a sale, and not an input event.
 """
 
 from collections.abc import Sequence
@@ -29,23 +30,26 @@ MIN_EVENTS = 10
 At a conversion rate of 0.1%, that takes 10,000 cases. Before that, one sale in one arm would look like a huge effect.
 """
 MIN_PER_CLASS = 30
-"""A metric that is no mean, such as AUC, needs this many cases of each class in each arm, however many cases it has."""
+"""A metric that is not a mean, such as AUC, needs this many cases of each class in each arm."""
 MIN_DIFFERING_IDS = 20
 """A paired test needs this many ids on which the versions differ, since only those ids carry any evidence."""
 MIN_GROUPS = 64
-"""An arm whose cases mostly have units must fill half of the groups, which takes about 90 units.
+"""An arm whose cases mostly have units must fill half of the unit groups, which takes about 90 units.
 
-Otherwise 3 shops with 1,000 sales each would pass for 3,000 cases, with a variance that rests on 3 numbers.
+Otherwise 3 shops with 1,000 sales each would count as 3,000 cases, with a variance estimated from 3 numbers.
 """
 MAX_GROUP_SHARE = 0.25
-"""No group may have more of an arm's cases. A larger group pulls the mean towards itself and hides its own variance."""
+"""The largest share of an arm's cases that one unit group may have.
+
+A larger unit group pulls the mean towards itself, and so hides its own variance.
+"""
 _RELATIVE_ROUNDING = 1e-12
 _COUNT_ROUNDING = 1e-9
-"""Weighted counts are inexact, and 99.9999999999 cases must pass for 100."""
+"""Weighted counts are inexact, and 99.9999999999 cases must count as 100."""
 
 
 class InsufficientData(IntEnum):
-    """The guard that a comparison has not passed yet. If several have not, the first of them is reported."""
+    """The guard that a comparison has not passed yet. If several guards fail, the lowest is reported."""
 
     NONE = 0
     CASES = 1
@@ -58,16 +62,19 @@ class InsufficientData(IntEnum):
 
 @dataclass(frozen=True)
 class Contrast:
-    """A challenger against the control. Each array has an entry per sample, and is in the metric's own unit."""
+    """A challenger against the control, on the metric's own scale.
+
+    Each array has one entry per sample, a set of strata that are analysed together (see estimates.py).
+    """
 
     control: Floats
     challenger: Floats
     variance: Floats  # the variance of the difference
-    independent_variance: Floats  # what that would be if no two cases shared a unit or an id
+    independent_variance: Floats  # the variance of the difference if no two cases shared a unit or an id
     control_variance: Floats
     covariance: Floats  # between the difference and the control's value
     n: Floats  # how many independent cases, split evenly, would be as precise
-    design_effect: Floats  # the variance by unit over the variance by row, and at least 1
+    design_effect: Floats  # the variance by unit divided by the variance by row, and at least 1
     insufficient: Ints  # an InsufficientData
     fixed_p: Floats  # the p-value of the classical test, which is valid only if it is read once
     fixed_test: Array  # the name of that test
@@ -95,7 +102,7 @@ class Contrast:
 def independent_contrast(
     strata: Strata, metric: int, linearization: Linearization, control: Sequence[int], challenger: Sequence[int]
 ) -> Contrast:
-    """Compares two sets of different ids, named by their version codes, on the metric at position `metric`."""
+    """Compares two sets of different ids, named by their version codes, on the metric at index `metric`."""
     statistic, binning = metric_statistic(metric), linearization.binning
     weights_a, weights_b = strata.weights(control, challenger)
     a = ArmEstimate(strata, control, statistic, binning, weights_a)
@@ -111,7 +118,8 @@ def independent_contrast(
     design_effect = np.fmax(ratio(clustered, unpooled), 1)
     variance = np.maximum(pooled, unpooled) * design_effect
 
-    # The classical test is a t-test by groups if there are units, Welch's test for a mean, and otherwise a z-test.
+    # The classical test is a t-test on the unit groups if there are units. Without units, it is Welch's test for a mean
+    # that is not a proportion, and a z-test for any other metric.
     is_proportion = _is_proportion(a, b, linearization)
     welch_freedom = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
     freedom = np.where(groups > 0, groups - 1, np.where(binning.is_mean & ~is_proportion, welch_freedom, np.inf))
@@ -210,7 +218,7 @@ def _read_pairs(strata: Strata, metric: int, arm: int, a: ArmEstimate, b: ArmEst
 
 
 def _clustered_variance(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
-    """Returns the variance of the difference if groups of units are independent, and the number of groups in use.
+    """Returns the variance of the difference if unit groups are independent, and the number of unit groups in use.
 
     If 1,000 users each repeat the same outcome 4 times, this is 4 times the variance by row. Cases without a unit are
     taken as independent.

@@ -1,6 +1,6 @@
 """Finds reasons to read an experiment's result with care. They are the report's `warnings`, and never change a verdict.
 
-The module also breaks the effect down by day. The report shows those days, and one warning rests on them.
+The module also breaks the effect down by day. The report shows those days, and one warning is based on them.
 """
 
 from collections.abc import Iterator, Mapping
@@ -24,9 +24,10 @@ from monitor.experiments.state import ExperimentState
 from monitor.stats.linearization import ZERO
 
 CHANGE_Z = 3.5
-"""The standard errors by which earlier and later days must differ. It is high because the best of all cuts is taken."""
+"""The standard errors by which earlier and later days must differ. It is high because every split point is tried."""
 EFFECT_Z = 2.0
-"""The standard errors by which the earlier days must differ from 0 for any change, and the later days for a flip."""
+"""An effect can fade or flip only if the earlier days differ from 0 by this many standard errors. For a flip, the later
+days must do so too."""
 MAX_FADED_SHARE = 0.5
 """An effect has faded if the later days keep at most this share of it."""
 TAIL, MAX_TAIL_VARIANCE = 0.01, 0.5
@@ -57,14 +58,14 @@ class DailyEffect:
     def change(self) -> EffectChange | None:
         """Detects an effect that has faded or flipped, as when users try a new feature and then lose interest.
 
-        The days are cut where the earlier and the later ones differ most. With enough cases, +0.14 followed by +0.03
+        The days are split where the earlier and the later ones differ most. With enough cases, +0.14 followed by +0.03
         fades, +0.14 followed by -0.05 flips, and +0.14 followed by +0.10 is no change.
         """
         known = self.variance > 0
         weight, starts = 1 / self.variance[known], self.starts[known]
         if len(weight) < 2:
             return None
-        # For each possible cut, the inverse-variance means of the days before and after it.
+        # For each possible split point, the inverse-variance means of the days before and after it.
         weights, sums = np.cumsum(weight), np.cumsum(weight * self.difference[known])
         early_weight, late_weight = weights[:-1], np.cumsum(weight[::-1])[-2::-1]
         early, late = sums[:-1] / early_weight, (sums[-1] - sums[:-1]) / late_weight
@@ -86,7 +87,7 @@ class DailyEffects:
         self._cache: dict[tuple[int, int], tuple[list[Cells], list[float]]] = {}  # by day and arm
 
     def compute(self, analysis: InterimAnalysis) -> dict[str, DailyEffect]:
-        # Cut time at each day's first bucket and at each stratum's edge, so that a day is stratified as the whole is.
+        # Split time at each day's first bucket and at each stratum's edge, so that each day is stratified too.
         starts = analysis.mature_allocation.starts
         edges = sorted({*starts[np.unique(starts // DAY, return_index=True)[1]].tolist(), *analysis.edges})
         ranges = zip(edges, self._buckets.read_between("days", edges, with_groups=False), strict=False)
@@ -97,8 +98,8 @@ class DailyEffects:
             figures = np.array([self._figures(analysis, day, arm, cells) for day, cells in days.items()])
             difference, independent_variance, n = figures.reshape(-1, 3).T
             defined = ~np.isnan(difference)
-            # Groups of units are not read by day. Units and pairs are taken to change each day's variance by the same
-            # factor as that of the whole experiment.
+            # Unit groups are not read by day. Units and pairs are assumed to scale each day's variance by the same
+            # factor as they scale the whole experiment's variance.
             whole = by_metric[0].test.contrast
             factor = whole.variance[0] / whole.independent_variance[0] if whole.independent_variance[0] > 0 else np.nan
             day_starts, variance = np.array([*days], np.int64), independent_variance * factor
@@ -110,7 +111,7 @@ class DailyEffects:
         cached_cells, figures = self._cache.get((day, arm), ([], []))
         # Cells that have not changed are the same objects. The cache keeps them alive, so their ids cannot be reused.
         if [*map(id, cached_cells)] != [*map(id, by_stratum)]:
-            contrast = analysis.design.contrast(Strata.one_sample(by_stratum), 0, arm)
+            contrast = analysis.design.contrast(Strata.one_sample(by_stratum), metric=0, arm=arm)
             variance = np.nan if contrast.insufficient[0] in _TOO_SMALL_A_DAY else contrast.independent_variance[0]
             figures = [contrast.difference[0], variance, contrast.estimates[1].sum_of_weights[0]]
             self._cache[day, arm] = by_stratum, figures

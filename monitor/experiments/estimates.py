@@ -4,8 +4,8 @@ The cells come in strata, the periods in which the arms' shares were steady (see
 the cases so that two arms have the same mix of those periods. `ArmEstimate` applies the weights, and contrast.py then
 compares two estimates.
 
-Every result has one entry per *sample*, a set of strata that are analysed together. The product analyses one sample at
-a time. The benchmarks pass a thousand analyses of one simulated experiment at once, as a sample each.
+Every result has one entry per *sample*, a set of strata that are analysed together. An interim analysis is one
+sample, so its arrays have one entry. The benchmarks run a thousand analyses at once, by passing one sample for each.
 """
 
 from collections.abc import Sequence
@@ -99,7 +99,7 @@ class WeightedSums(NamedTuple):
         return cls(histogram.count, *(histogram[name] for name in cls._fields[1:]))
 
     def to_histogram(self, sample_count: int, sample: Ints, cell: Ints) -> GroupedHistogram:
-        """Adds up the strata of each sample. Σw takes the place of the count, so a metric reads it as weighted."""
+        """Adds up the strata of each sample. Σw replaces the count, so a metric of the result is weighted."""
         layout = CellLayout(columns=self._fields[1:])
         return GroupedHistogram(sample_count, sample, cell, np.stack(self), layout).rebinned(cell)
 
@@ -114,7 +114,9 @@ class WeightedSums(NamedTuple):
 
 
 class ArmEstimate:
-    """One metric in one arm. Values and variances are those of the tested quantity, such as MSE for RMSE.
+    """One metric in one arm. Values and variances refer to the tested quantity, such as MSE for RMSE.
+
+    A case's *influence* is how far it moves the estimate. The variance is the sum of the squared influences.
 
     `weights` has the weight of a case in each stratum, and None gives every case the weight 1. An arm has three sizes:
 
@@ -142,7 +144,7 @@ class ArmEstimate:
         by_cell = WeightedSums.from_histogram(self.histogram).variance(influence.base, influence.slope)
         self.variance = self.histogram.total(by_cell)  # as if all cases were independent
 
-        # These two have a column for each group of units. Cases without a unit are in no group.
+        # These two have a column for each unit group. Cases without a unit are in no unit group.
         self.group_weight = np.zeros((size, UNIT_GROUPS))  # the group's Σw
         self.group_influence = np.zeros((size, UNIT_GROUPS))  # how far the group's cases together move `value`
         self.variance_in_groups = np.zeros(size)  # the part of `variance` that comes from cases in any group
@@ -160,7 +162,7 @@ class ArmEstimate:
         return self.histogram.total(self.histogram.count * (self.histogram.cell == ONE))
 
     def _read_groups(self, sample: Ints, group: Ints, coarse_cell: Ints, sums: WeightedSums) -> None:
-        # A group's histogram is coarser than the arm's, so each of its cells takes the mean influence of the fine ones.
+        # A unit group's histogram is coarser than the arm's, so each coarse bin takes its fine bins' mean influence.
         fine, size = self.histogram, self.histogram.size
         influences = fine.with_columns(base=fine.count * self.influence.base, slope=fine.count * self.influence.slope)
         coarse = influences.rebinned(fine.cell // COARSE_FACTOR)

@@ -1,8 +1,8 @@
 """Runs one experiment: counts the join's deltas, analyses the mature data at each check, and records the verdict.
 
-Recorded evidence is never taken back by later data, so an analysis must not be recorded on data that is incomplete. Two
-helpers see to that. `ArmMaturity` says up to when the labels of every arm are complete, and `RevisionTracker` notices
-when data that was taken for complete changes after all.
+A recorded p-value does not rise again when more data comes, so an analysis must not be recorded on incomplete data. Two
+classes guard against that. `ArmMaturity` says up to when the labels of every arm are complete. `RevisionTracker`
+notices when data that seemed complete changes after all. If much of it changes, the evidence is dropped.
 """
 
 from collections import deque
@@ -104,13 +104,16 @@ class ArmMaturity:
 
 
 def _awaited_arms(traffic: Allocation) -> list[int]:
-    """Leaves out the challengers with too few predictions to be tested, so that a stray version holds up nobody."""
+    """Returns the arms whose labels the experiment waits for.
+
+    A challenger with too few predictions to be tested is left out, so that a stray version delays no other arm.
+    """
     counts = enumerate(traffic.predictions.sum(axis=0))
     return [arm for arm, count in counts if count >= (1 if arm == CONTROL else MIN_CASES)]
 
 
 class RevisionTracker:
-    """Measures how much of the mature data changes. A change is recent for `recent` of the model's clock."""
+    """Measures how much of the mature data changes. A change is recent for the duration `recent`."""
 
     def __init__(self, recent: int) -> None:
         self._recent = recent
@@ -249,7 +252,7 @@ class Experiment:
         state, now = self.state, view.now
         reached = self._maturity.update(self._buckets.read_arm, self._allocation(), view.clock, view.confirmed)
         if view.is_final and view.mature_until == now:
-            # A replay has ended with all its labels, but a value such as a sum may have been cut off in a slower arm.
+            # A replay has ended with all its labels, but a slower arm's business values may still be incomplete.
             lag = self._maturity.lag_at_end(self._buckets.total())
             reached = floor(view.clock - lag, self._model.timing.bucket) if lag else now
         if reached is not None:
@@ -271,8 +274,8 @@ class Experiment:
     def _record(self, analysis: InterimAnalysis, clock: int) -> None:
         """Stores an analysis's evidence and verdict.
 
-        No evidence about a challenger is stored during a mismatch or before `min_duration`. Otherwise a novelty that
-        gave p = 0.001 on the first day and then wore off would still win when the week is over.
+        No evidence about a challenger is stored during a mismatch or before `min_duration`. Otherwise a novelty effect
+        that gave p = 0.001 on the first day and then wore off would still win when `min_duration` is over.
         """
         state, names = self.state, self.settings.metrics
         state.mismatch = bool(analysis.sample_ratio and analysis.sample_ratio.is_mismatch(state.mismatch))
@@ -288,7 +291,10 @@ class Experiment:
             state.decision = Decision(*decided, clock) if decided else None
 
     def _drop_excluded_evidence(self) -> None:
-        """Drops the evidence that edited settings exclude: what came after `end`, or all if `min_duration` grew."""
+        """Drops the evidence that no longer holds under edited settings.
+
+        Evidence from data after `end` is dropped. If `min_duration` has grown, all the challengers' evidence is.
+        """
         state = self.state
         if self.settings.min_duration > state.min_duration:
             state.evidence = {arm: {} for arm in state.evidence}

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 MISMATCH_ALERT, DECIDED_ALERT = "SampleRatioMismatch", "ExperimentDecided"
 ANNOUNCEMENT_DURATION = HOUR
-"""How long ExperimentDecided fires. A verdict is news and no fault, so it ends before Alertmanager would repeat it."""
+"""How long ExperimentDecided fires. A verdict is not a fault, so the alert ends before Alertmanager repeats it."""
 
 
 def configure_experiments(
@@ -62,7 +62,8 @@ def configure_experiments(
                 state.removed.remove(removed)
                 state.experiments[name] = removed.state
 
-    # 3. Delete those that can no longer be undone, and those that never counted a prediction and so have no maturity.
+    # 3. Delete each removed experiment whose undo period is over, or that never counted a prediction (its `maturity`
+    # is then empty).
     deleted = [removed for removed in state.removed if clock >= removed.undo.end or not removed.state.maturity]
     state.removed = [removed for removed in state.removed if removed not in deleted]
     for removed in state.removed:
@@ -87,7 +88,7 @@ def configure_experiments(
 
 
 def _definition(settings: ExperimentSettings) -> str:
-    """Returns the settings as they are stored. Any change in this text is taken for an edit by the user."""
+    """Returns the settings as they are stored. Any change in this text is treated as an edit by the user."""
     return settings.model_dump_json(exclude_defaults=True)
 
 
@@ -100,7 +101,8 @@ def _cells_key(settings: ExperimentSettings) -> Hashable:
 def _apply_edit(state: ExperimentState, settings: ExperimentSettings) -> None:
     """Applies new settings that keep the cells, and drops the evidence that does not hold under them.
 
-    The next analysis tests all the cells again. If the edit undoes one of the last day, the old evidence comes back.
+    The next analysis tests all the cells again. If the edit undoes an edit from the last 24 hours, the evidence from
+    before that earlier edit comes back.
     """
     old, definition = state.settings, _definition(settings)
     if definition == state.definition:
@@ -173,7 +175,7 @@ class ExperimentSet:
         return [*recoveries, *breaches]
 
     def note_time(self, wall: int, clock: int) -> None:
-        """Starts the undo period of each new edit at the wall time, and drops the evidence whose period is over."""
+        """Starts the undo period of each new edit at the wall time, and forgets the edits whose period is over."""
         for removed in self._state.removed:
             removed.undo.begin(wall)
         for state in self._state.experiments.values():

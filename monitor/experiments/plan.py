@@ -50,9 +50,9 @@ class SampleSizes:
     The two sequential sizes ignore the chance of deciding earlier, so they are on the high side.
     """
 
-    fixed: int  # a classical test that is read once, at its end, has the wanted power
-    typical: int  # half of all sequential tests have decided
-    sequential: int  # a sequential test has the wanted power
+    fixed: int  # the size at which a classical test that is read once, at its end, has the wanted power
+    typical: int  # the size by which half of all sequential tests have decided
+    sequential: int  # the size at which a sequential test has the wanted power
 
 
 def sample_sizes(
@@ -64,7 +64,7 @@ def sample_sizes(
     `as_min_effect` says that the experiment will have this effect as its `min_effect`. For example, finding a rise from
     0.19 to 0.1995 at 50/50, with alpha 0.05 and 80% power, takes 54,552 cases in a fixed test and 120,512 sequentially.
     """
-    # These variances are of the difference, for one case in all arms together.
+    # These are variances of the difference for a total of one case. With N cases in all arms together, divide by N.
     a, b = shares[0], min(shares[1:])
     unpooled = metric.control_variance / a + metric.challenger_variance / b
     between_arms = effect**2 * a * b / (a + b) ** 2 if metric.is_proportion else 0

@@ -133,7 +133,10 @@ def build_result(
     buckets: ExperimentBuckets,
     daily_effects: Mapping[str, DailyEffect] | None,
 ) -> Result:
-    """Describes an analysis. `daily_effects` is None if the predictions have no timestamps, and so is every time."""
+    """Describes an analysis for the report.
+
+    If the predictions have no timestamps, `daily_effects` is None, and every time in the result is None too.
+    """
     settings, decision, timed = analysis.settings, state.decision, daily_effects is not None
     verdict = _verdict(analysis, state)
     start = settings.start if settings.start is not None else next(iter(analysis.allocation.starts.tolist()), None)
@@ -301,9 +304,9 @@ def _consensus(analysis: InterimAnalysis) -> dict[str, Rate]:
 def _time_left(analysis: InterimAnalysis) -> float | None:
     """Predicts the time until the first challenger is decided or `end` is mature, whichever is sooner.
 
-    A challenger is decided once its `min_effect`, or else its present difference, is detectable. If that takes 3 times
-    the data of the 2 days so far, 4 days are left. A challenger with no traffic since the last mature stratum began is
-    ignored.
+    A challenger is decided once `min_effect` is detectable or, if that is not set, once its present difference is. If
+    that takes 3 times the data of the 2 days so far, 4 days are left. A challenger with no traffic since the last
+    mature stratum began is ignored.
     """
     if not analysis.edges:
         return None

@@ -60,9 +60,9 @@ class EvidenceBeforeEdit(Struct):
 
 
 class ExperimentState(Struct):
-    """One experiment. An arm's number is its position in `arms`."""
+    """One experiment. An arm's number is its index in `arms`."""
 
-    serial: int  # never reused, so that the predictions of an earlier definition are not taken for this one's
+    serial: int  # never reused, so that the predictions of an earlier definition are not mistaken for this one's
     slot: int  # the experiment's column in the field `arms` of a prediction's record
     definition: str  # the settings, as JSON
     created_after: int = field(name="opened")  # the arrival of the model's last event before the experiment existed
@@ -99,7 +99,10 @@ class ExperimentState(Struct):
 
 
 def _parse_settings(definition: str) -> ExperimentSettings:
-    """Skips validation: a definition holds values that are already parsed, such as times in microseconds."""
+    """Returns the settings in a stored definition.
+
+    It skips validation, because the values are already parsed, such as times in microseconds.
+    """
     stored = msgspec.json.decode(definition)
     tuples = {name: tuple(stored.get(name, ())) for name in ("metrics", "arms")}
     return ExperimentSettings.model_construct(**stored | tuples)

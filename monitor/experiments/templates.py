@@ -1,4 +1,4 @@
-"""Words an experiment's state in a sentence or two. The report and the alerts show this text as the summary."""
+"""Describes an experiment's state in a sentence or two. The report and the alerts show this text as the summary."""
 
 from collections.abc import Iterator
 from itertools import compress
@@ -14,7 +14,7 @@ from monitor.experiments.state import Decision, ExperimentState
 MAX_LISTED = 3
 """The most challengers, or guardrails, that a summary describes."""
 MAX_PREDICTIONS_PER_CASE = 4
-"""If a test lacks cases and has more mature predictions for each case than this, the summary suggests a cause."""
+"""If a test lacks cases, and has more than this many mature predictions per case, the summary suggests a cause."""
 WAITING_FOR = {
     InsufficientData.CASES: f"{MIN_CASES} mature cases in each arm",
     InsufficientData.UNITS: "about 100 units in each arm, none with a quarter of its cases",
@@ -26,7 +26,10 @@ WAITING_FOR = {
 
 
 def summarize(analysis: InterimAnalysis, state: ExperimentState, learning_arms: list[int]) -> str:
-    """Returns the verdict, or else the first thing in its way. `learning_arms` do not know their label delay yet."""
+    """Returns the verdict or, if there is none yet, the first reason why not.
+
+    `learning_arms` are the arms whose label delay is not yet known.
+    """
     if state.mismatch and analysis.sample_ratio and analysis.sample_ratio.is_mismatch(was_mismatch=True):
         return _mismatch(analysis.sample_ratio, analysis.arms)
     if state.decision:
@@ -79,7 +82,7 @@ def _decision(analysis: InterimAnalysis, decision: Decision) -> str:
     else:
         headline = f"The control {winner} wins." if winner == settings.control else f"{winner} wins."
     arms = [winner] if winner is not None and winner in analysis.results else list(analysis.results)[:MAX_LISTED]
-    sentences = [headline, *(_difference(analysis, arm, 0) for arm in arms)]
+    sentences = [headline, *(_difference(analysis, arm, metric=0) for arm in arms)]
     if winner != settings.control:
         sentences += _guardrail_caveats(analysis, arms)
     return " ".join(sentences)
@@ -103,7 +106,7 @@ def _guardrail_caveats(analysis: InterimAnalysis, arms: list[str]) -> list[str]:
 
 
 def _guardrails(analysis: InterimAnalysis, arm: str) -> Iterator[tuple[int, TestResult]]:
-    """Yields the position and the result of each metric after the deciding one."""
+    """Yields the index and the result of each metric after the deciding one."""
     return enumerate(analysis.results[arm][1:], 1)
 
 

@@ -2,7 +2,7 @@
 
 Unlike a webhook, an Alertmanager is not sent each notification once. It holds the set of firing alerts, each with an
 expiry time, and forgets them all when it restarts. So every firing alert is posted again every few seconds, together
-with any ends that are new. All times here are on the wall clock.
+with the alerts that have just ended. All times here are on the wall clock.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,19 +22,20 @@ from monitor.core.times import HOUR, MINUTE, SECOND, WallClock, parse_duration
 
 RESEND_INTERVAL = 10 * SECOND
 LEASE = HOUR
-"""How long Alertmanager keeps an alert firing with no new post. A shorter outage of the daemon is thus no recovery."""
+"""How long Alertmanager keeps an alert firing with no new post. A shorter outage of the daemon resolves no alert."""
 DEFAULT_GROUP_TIMES = {"group_wait": 30 * SECOND, "group_interval": 5 * MINUTE}
-"""Alertmanager's defaults for how long it waits before it sends a new group, and between updates of a group."""
+"""Alertmanager bundles alerts into *alert groups*. These are its default waits before it sends a new alert group, and
+between updates of one."""
 FLUSH_MARGIN = 3 * SECOND
-"""Extra time for Alertmanager to send a group once it is due."""
+"""Extra time for Alertmanager to send an alert group once it is due."""
 
 
 class AlertmanagerNotifier(BaseNotifier[Receiver, Notification]):
-    """Posts all the firing alerts and the new ends in one request.
+    """Posts all the firing alerts and the newly ended ones in one request.
 
-    Alertmanager notifies nobody of an alert that ends before its group is next sent. That would lose an alert that
-    arrives late, such as one that began and ended while Alertmanager was down. So a late alert is held: it is posted as
-    firing for `time_to_notify`, even if it has ended. The outbox keeps its entries until its end is posted.
+    Alertmanager notifies nobody of an alert that ends before its alert group is next sent. That would lose an alert
+    that arrives late, such as one that began and ended while Alertmanager was down. So a late alert is *held*: it is
+    posted as firing for `time_to_notify`, even if it has ended. Its entries stay in the outbox until its end is posted.
     """
 
     body_type = Notification
@@ -86,7 +87,10 @@ class AlertmanagerNotifier(BaseNotifier[Receiver, Notification]):
         self._refused_alerts = set(refusals)
 
     def _post_bisecting(self, payloads: list[dict[str, Any]]) -> Iterator[tuple[str, Refused]]:
-        """Post the alerts, and a refused batch again in halves. Yield each alert that is refused alone, and why."""
+        """Post the alerts. If the batch is refused, split it in halves and post each half in the same way.
+
+        Yield the description of each alert that is refused even by itself, with the refusal.
+        """
         try:
             post_alerts(self.receiver, payloads)
         except Refused as cause:

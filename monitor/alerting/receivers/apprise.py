@@ -1,8 +1,9 @@
 """Sends a notification through Apprise, the library that reaches Slack, e-mail, PagerDuty and many other services.
 
-At a paging service, the end of an incident must close the page that its start opened. Left alone, Apprise identifies a
-page by its title, by a random id, or by one key for all pages. This module sets the service's deduplication key to the
-incident's id, which is the same in every notification about the incident and after a restart.
+At a paging service, a *page* is the open alarm that calls whoever is on duty. The end of an incident must close the
+page that its start opened. By default, Apprise identifies a page by its title, by a random id, or by one key for all
+pages. This module sets the service's deduplication key to the incident's id, which is the same in every notification
+about the incident and after a restart.
 """
 
 import re
@@ -83,7 +84,7 @@ def _bind_to_incident(service: Any, notification: Notification) -> None:
             service.action = "map"
     if plugin in _OPSGENIE_URL_TABLES:
         # By default Apprise sends nothing for an `info` alert. It also makes one request for each responder, and the
-        # service takes all but the first for duplicates.
+        # service treats all but the first as duplicates.
         service.action, service.batch_size = "new", service.default_batch_size
 
 
@@ -96,7 +97,8 @@ def _pages_on_every_message(service: Any) -> bool:
 def _close_opsgenie_alert(service: Any, note: str) -> None:
     """Close a page at Opsgenie or Jira by its alias, without Apprise.
 
-    Apprise would close it by the id of the request that opened it. Apprise forgets that id, and it is not the page's.
+    Apprise would close the page by the id of the request that opened it. That fails, because Apprise forgets the
+    request's id, and because the page has a different id anyway.
     """
     plugin = type(service)
     alerts_url = getattr(import_module(plugin.__module__), _OPSGENIE_URL_TABLES[plugin.__name__])[service.region_name]
@@ -112,7 +114,7 @@ def _close_opsgenie_alert(service: Any, note: str) -> None:
 
 
 def _classify_failure(messages: Iterable[str]) -> Undelivered:
-    """Tell from the messages of a failed result whether to try again.
+    """Return the error for a failed result, from its log messages. The error's class says whether to try again.
 
     Apprise 2.4 has no other record of the cause. Its plugins catch every exception and return False, and its result
     says only "failure". Without the HTTP status, a notification that a service will never take would be retried for

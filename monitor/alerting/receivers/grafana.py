@@ -1,7 +1,7 @@
 """Delivers the outbox's annotations to Grafana, so that each appears there exactly once.
 
-Grafana cannot deduplicate annotations. The notifier therefore searches for each annotation before it adds one, and a
-crash or a lost response doubles nothing.
+Grafana cannot deduplicate annotations. The notifier therefore searches for each annotation before it adds one, so that
+a crash or a lost response creates no duplicate.
 """
 
 from collections.abc import Sequence
@@ -54,5 +54,5 @@ class _AnnotationWriter:
 
 
 def _milliseconds(microseconds: int) -> int:
-    """Convert a timestamp for Grafana. The result is at least 1, because Grafana takes 0 for the present."""
+    """Convert a timestamp for Grafana. The result is at least 1, because Grafana reads 0 as the current time."""
     return max(microseconds // 1000, 1)

@@ -177,7 +177,7 @@ class Grafana:
     def _quote_message(self, response: requests.Response) -> str:
         """Return Grafana's own error message in brackets, with the secret masked.
 
-        A proxy's error page gives an empty text, because it may show the request.
+        Return "" for any other body, such as a proxy's error page, because that page may quote the request.
         """
         try:
             message = str(response.json()["message"])

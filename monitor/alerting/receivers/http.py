@@ -1,7 +1,7 @@
 """Posts to a receiver, and classifies each failure by whether and when to try again.
 
-Every kind of receiver reports its failures as one of the three exceptions here. A receiver's URL is a secret, so their
-messages never quote a URL, nor the text of a library's error, which may contain one.
+Every kind of receiver reports its failures as one of the three exceptions here. A receiver's URL is a secret. The
+exceptions' messages therefore quote neither a URL nor the text of a library's error, which may contain a URL.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ TIMEOUT_SECONDS = 10
 
 _UNREACHABLE_STATUSES = (429, 502, 503)
 _RETRYABLE_CLIENT_ERRORS = (401, 403, 404, 405, 407, 408, 421, 423, 424, 425)
-"""Client errors that can pass with no change to the notification, such as when a token or a route is put right."""
+"""Client errors after which the same notification may still succeed, such as once a token or a route is fixed."""
 
 
 class Undelivered(Exception):
@@ -64,7 +64,7 @@ def post_json(url: str, body: object) -> None:
     """Post a body, and raise Undelivered unless the status is a success. Call this inside `redact_errors`.
 
     The response's body stays unread, because it may never end. A redirect counts as a failure: following it would turn
-    the POST into a GET, whose 200 would pass for a delivery.
+    the POST into a GET, whose 200 would be mistaken for a delivery.
     """
     with requests.post(url, json=body, timeout=TIMEOUT_SECONDS, allow_redirects=False, stream=True) as response:
         require_success(response)

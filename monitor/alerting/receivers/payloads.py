@@ -26,7 +26,7 @@ _NO_END = "0001-01-01T00:00:00Z"
 
 
 def webhook_body(notification: Notification) -> dict[str, Any]:
-    """Return the body in version 4 of Alertmanager's webhook format, so that receivers made for that work unchanged."""
+    """Return the body in version 4 of Alertmanager's webhook format, which many receivers already understand."""
     alerts = [_webhook_alert(alert) for alert in by_importance(notification.alerts)]
     model = notification.alerts[0].model
     return {

@@ -22,7 +22,7 @@ def send_test_notification(name: str, receiver: Receiver) -> str | None:
     """Make one attempt, and return why it failed, or None if the notification was delivered.
 
     The test alert has the labels of the receiver's `match`, except for its name. An Alertmanager therefore routes it
-    like a real alert. It fires there just long enough to be sent on.
+    like a real alert. It fires there just long enough for Alertmanager to notify its own receivers.
     """
     labels = receiver.labels
     key = AlertKey("TestNotification", **{label: labels.get(label) for label in _KEY_LABELS})
