@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 PROBES = ("/-/healthy", "/-/ready")
 """The health checks, which anyone may call."""
 AGGREGATE_ROUTES = ("/v1/report", "/v1/history", "/v1/silences")
-"""Every other route under /v1/ is taken to return the contents of events, so a new one starts out protected."""
+"""Every other route under /v1/ is assumed to return the contents of events, so a new route starts protected."""
 _READ_METHODS = ("GET", "HEAD")
 _TOKEN_REMEDY = "Send the daemon's token: Authorization: Bearer ..."
 _URL_REMEDY = "If that is where people reach the daemon, set `url` to it."
@@ -86,7 +86,7 @@ def may_read_events(settings: Settings, headers: Headers) -> bool:
 
 def _is_own_origin(settings: Settings, headers: Headers) -> bool:
     origin, public = headers["origin"], urlsplit(settings.url or "")
-    # A proxy may have replaced `Host`, so the origin of `url` is accepted with any.
+    # A proxy may have replaced `Host`, so the origin of `url` is accepted whatever `Host` says.
     if settings.url and origin == f"{public.scheme}://{public.netloc}":
         return True
     is_same_origin = origin.partition("://")[2] == headers.get("host")
@@ -94,7 +94,7 @@ def _is_own_origin(settings: Settings, headers: Headers) -> bool:
 
 
 def _is_own_host(settings: Settings, headers: Headers) -> bool:
-    """Whether `Host` is a name that nobody else can point at the daemon. A port mapping may have changed its port."""
+    """Whether `Host` is a name that nobody else can point at the daemon. The port is ignored: it may be mapped."""
     with suppress(ValueError):
         host = urlsplit(f"//{headers.get('host', '')}").hostname or ""
         names = "localhost", settings.listen.host.lower(), urlsplit(settings.url or "").hostname

@@ -37,7 +37,7 @@ RELAYED_HEADER = "x-model-monitor-relayed"
 RELAY_TIMEOUT_SECONDS = 5, 60
 """The timeouts for connecting to the evaluator and for its answer."""
 _FORWARDED_HEADERS = ("authorization", "host", "origin", "content-type", "accept", "if-none-match")
-"""The evaluator checks access again, so it must see the client's `Host` and not its own address."""
+"""The request headers that are relayed. `Host` is among them, because the evaluator checks the client's access too."""
 _DROPPED_REPLY_HEADERS = (
     "connection",
     "content-encoding",
@@ -104,7 +104,7 @@ def _new_app(refusals: RefusalCounter) -> FastAPI:
     async def refuse(_: Request, refusal: Exception) -> Response:
         return refusals.answer(cast(Refusal, refusal))
 
-    # The interactive documentation pages load their scripts from the internet.
+    # The interactive documentation pages are turned off, because they load their scripts from the internet.
     checks = [Depends(refuse_repeated_parameters)]
     app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None, dependencies=checks)
     app.add_exception_handler(Refusal, refuse)
@@ -147,7 +147,7 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
 
 
 class Relay:
-    """Answers the state routes on a cluster's worker. Unless this worker is the evaluator, it calls the evaluator."""
+    """Answers the state routes on a cluster's worker. A worker that is not the evaluator relays them."""
 
     def __init__(self, worker: Worker, build_routes: Callable[[Service], ASGIApp]) -> None:
         self._worker = worker

@@ -1,7 +1,7 @@
 """Takes the events that are posted to `/v1/predictions` and `/v1/outcomes`, and hands them to the pipeline.
 
-The limits here bound the memory of one request, and of all requests that are waiting together. Past the second kind, a
-request gets status 429.
+The limits here bound the memory in use. A request that is too large by itself gets status 413. A request that would
+take all the waiting requests together over a MAX_..._WAITING limit gets status 429.
 """
 
 import asyncio
@@ -83,7 +83,7 @@ class Intake:
     async def _store(self, request: Request, body: bytes, media: str, kind: Kind) -> tuple[Counts, list[Reject]]:
         sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
         is_history = request.query_params.get("history") == "true"
-        # The decoder expects a CloudEvent's headers as Kafka spells them: ce_id for ce-id.
+        # The decoder expects a CloudEvent's headers under their Kafka names: ce_id for ce-id.
         headers = {f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")}
         headers["content-type"] = request.headers["content-type"]
 
@@ -114,7 +114,7 @@ def _count_events(body: bytes, media: str) -> int:
         count += not body.endswith((b"\n", b"\r"))
     elif body.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
         depth, count = json_shape(body)
-        if depth > MAX_DEPTH + 1:
+        if depth > MAX_DEPTH + 1:  # The array itself is one level.
             raise Refusal("too_deep", f"An event in the array is nested over {MAX_DEPTH} deep; leave it out.")
     else:
         count = 1

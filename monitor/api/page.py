@@ -1,7 +1,8 @@
 """Serves the daemon's web page: `GET /`, its assets, and the self-contained `GET /report.html`.
 
-The page's graphs need each model's history, which only the writer thread can read. `Timelines` reads it only while
-someone has the page open, and shares the result among all viewers. Times here are seconds on the monotonic clock.
+The page's graphs need each model's *timeline*, the history of its metrics, which only the writer thread can read.
+`Timelines` reads it only while someone has the page open, and shares the result among all viewers. Times here are
+seconds on the monotonic clock.
 """
 
 import asyncio
@@ -44,7 +45,7 @@ MAX_OVERDUE_SECONDS = 60
 LIVE_TIMEOUT_SECONDS = 0.7
 FILE_TIMEOUT_SECONDS = 45
 STALE_SECONDS = 3 * IDLE_SECONDS
-"""With an older snapshot, the page says that the daemon is busy or stuck."""
+"""If the snapshot is older than this, the page says that the daemon is busy or stuck."""
 _GZIP = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
 
 
@@ -67,7 +68,7 @@ class Timelines:
     async def get(self, names: Iterable[str], all_time: bool, timeout: float) -> dict[str, Timeline]:
         """Returns the models' timelines, after waiting at most `timeout` seconds for those being refreshed.
 
-        A timeline that is not ready by then is returned as it last was, or left out.
+        If a refresh is not finished by then, the cached timeline is returned. A model that has none is left out.
         """
         wanted = {name: self._cache.setdefault((name, all_time), _CachedTimeline()) for name in names}
         for name, cached in wanted.items():
@@ -127,7 +128,9 @@ class PageRoutes:
         return await self._send(request, lambda: live_page(contents, name, version, span == "all"))
 
     async def file(self, request: Request) -> Response:
-        timelines = await self._timelines.get(self._service.snapshot.settings, False, FILE_TIMEOUT_SECONDS)
+        timelines = await self._timelines.get(
+            self._service.snapshot.settings, all_time=False, timeout=FILE_TIMEOUT_SECONDS
+        )
         contents = replace(self._contents(request), timelines=timelines)
         return await self._send(request, lambda: standalone_page(contents))
 
@@ -160,7 +163,7 @@ class PageRoutes:
             body = await run_in_threadpool(lambda: render_page().encode())
         headers = {"Cache-Control": "no-store"}
         if _accepts_gzip(request):
-            body, headers = await run_in_threadpool(gzip.compress, body, 1), headers | _GZIP
+            body, headers = await run_in_threadpool(gzip.compress, body, compresslevel=1), headers | _GZIP
         return Response(body, media_type="text/html", headers=headers)
 
 
@@ -170,4 +173,4 @@ def _accepts_gzip(request: Request) -> bool:
 
 @cache
 def _compressed(name: str) -> bytes:
-    return gzip.compress(asset(name).encode(), 5)
+    return gzip.compress(asset(name).encode(), compresslevel=5)

@@ -96,7 +96,7 @@ async def body_chunks(request: Request, max_bytes: int, remedy: str) -> AsyncIte
 
 async def read_body(request: Request, kind: type[T], example: str) -> T:
     """Decodes a small JSON body as `kind`. The error message for a wrong body shows `example`."""
-    # A web page can make a browser post any other type to loopback without asking.
+    # A web page can make a browser post forms and plain text to loopback without a CORS preflight, but not JSON.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal("wrong_type", "Send the body with the Content-Type application/json.")
     body = b"".join([chunk async for chunk in body_chunks(request, MAX_SMALL_BODY_BYTES, f"it looks like {example}")])

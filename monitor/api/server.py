@@ -22,7 +22,8 @@ SHUTDOWN_SECONDS = 10
 class TimedConnection(H11Protocol):
     """Closes a connection that sends no complete request headers, or stops reading a response, for IDLE_SECONDS.
 
-    Uvicorn's own timeout starts only after a response, and a single byte cancels it. Routes limit the time for a body.
+    Uvicorn's own timeout starts only after a response, and a single byte cancels it. The time for a request's body is
+    limited by the routes, and not here.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -170,7 +170,7 @@ def _add_silence(body: _SilenceRequest, state: LoadedState) -> dict[str, Any]:
 
 
 def _check_names(body: _SilenceRequest, engine: Engine) -> None:
-    """Refuses an unknown model, alert or segment. Such a silence would match nothing, and its owner would be paged."""
+    """Refuses an unknown model, alert or segment. Such a silence would match nothing, and so stop no alert."""
     _require_known("model", body.model, list(engine.models))
     _require_known("alert", body.alert, list(ALERT_NAMES))
     models = [model for name, model in engine.models.items() if body.model in (None, name)]

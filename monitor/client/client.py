@@ -86,7 +86,7 @@ class Client:
     def _log(self, kind: str, arguments: dict[str, Any], fields: dict[str, Any]) -> None:
         # The event is encoded at once, since the caller may change its arrays afterwards.
         try:
-            defaults = {"model": self._model, "ts": time.time_ns() // 1000, **arguments}
+            defaults = {"model": self._model, "ts": time.time_ns() // 1000, **arguments}  # `ts` in microseconds
             event = {name: value for name, value in defaults.items() if value is not None} | fields
             self._sender.put(kind, _encode(event))
         except Exception as error:
@@ -129,7 +129,7 @@ _clients: WeakSet[Client] = WeakSet()
 
 
 def _reset_after_fork() -> None:
-    """Gives each client a new sender. A child has no sending thread, and must not send its parent's queue."""
+    """Gives each client a new sender. A forked child has no sending thread, and must not send its parent's queue."""
     for client in _clients:
         client._sender = client._new_sender()
 

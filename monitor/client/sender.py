@@ -47,7 +47,8 @@ class HttpTransport:
     def __init__(self, url: str, token: str | None) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self._headers = {"Content-Type": "application/x-ndjson"}
-        # urllib could send neither of these, and its errors, which are logged, would quote them.
+        # urllib cannot send a URL with a password, or a token with control characters. Its errors would quote the
+        # secret, and they are logged.
         if "@" in self._url:
             raise ValueError("url should have no user or password; give the daemon's token as token")
         if token := (token or "").strip():
@@ -66,6 +67,7 @@ class HttpTransport:
             if error.code in _PERMANENT_STATUSES:
                 raise Refused(error) from None
             raise
+        # The reply may list only some of the rejects, so the first one's cause is repeated for all of them.
         return [reject["detail"] for reject in answer["rejects"][:1]] * int(answer["rejected"])
 
     def close(self) -> None:
@@ -184,7 +186,7 @@ class Sender:
                 self._send(batch)
                 backoff = 0
             except Exception as error:
-                backoff = min(2 * backoff or 0.1, MAX_BACKOFF_SECONDS)
+                backoff = min(2 * backoff or 0.1, MAX_BACKOFF_SECONDS)  # 0.1 s, 0.2 s, 0.4 s, ...
                 self._warn("failed", f"Cannot send events, and will try again: {error!r}")
         self._transport.close()
 

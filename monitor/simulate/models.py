@@ -1,6 +1,7 @@
 """Simulates the demo's four models, one per task. `models.yml` is their configuration.
 
-Each function draws predictions with their features and outcomes. `traffic.py` gives them ids and times.
+Each model's function draws predictions with their features and outcomes. `traffic.py` gives them ids and times. The
+*incident* is the simulated fault, which affects only the fraud model.
 """
 
 from collections.abc import Callable
@@ -70,6 +71,7 @@ def tickets(random: Generator, incident: Bools) -> SimulatedRows:
     probabilities = softmax(
         random.normal(size=(count, len(TOPICS))) * np.log(words + 2)[:, None] + [1, 0.5, 0, -1], axis=1
     )
+    # Adding Gumbel noise and taking the maximum draws each label from its row's probabilities.
     label = (np.log(probabilities) + random.gumbel(size=probabilities.shape)).argmax(axis=1)
     features = {"words": words, "channel": _choice(random, {"email": 0.6, "chat": 0.4}, count)}
     return SimulatedRows(

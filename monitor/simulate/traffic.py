@@ -18,13 +18,13 @@ from monitor.simulate.models import MODELS, SimulatedRows
 
 CONFIGURATION = files("monitor.simulate") / "models.yml"
 HISTORY = 4 * MINUTE
-"""Where events can carry their own arrival time, the simulation starts this long ago, so that there is a baseline."""
+"""The healthy period that gives a baseline. If events can carry their own arrival time, it lies before the start."""
 CYCLE = 9 * MINUTE
 INCIDENT = range(HISTORY + 20 * SECOND, HISTORY + 110 * SECOND)
 """When the fraud model is broken, counted from the start of each cycle."""
 DEFAULT_RATE = 50.0
 MAX_BACKLOG = 2 * HISTORY
-"""After a longer stall or stop, the feed skips ahead."""
+"""After a stall or a stop, the feed generates the missed events of at most this long a period."""
 LABEL_DELAY = SECOND, 10 * SECOND
 """The shortest and the longest time from a prediction to its outcome."""
 
@@ -51,7 +51,8 @@ class Traffic:
 
         Each event arrives at its own time, so both the history and a stall look like a backlog.
         """
-        # After a restart, `since` is where the stored events end. Later, a request can move it ahead of the feed.
+        # Only the first call uses `since`: after a restart, it is where the stored events end. Later calls ignore it,
+        # because an HTTP request can move the models' clocks, and so `since`, ahead of the feed.
         self._time = max(since if self._time == self._start else self._time, until - MAX_BACKLOG, self._start)
         if floor(until, SECOND) <= self._time:
             return []
