@@ -11,6 +11,7 @@ from scipy.special import expit, logit
 from monitor.core.arrays import Array, Floats, Ints
 
 _DIGITS = 12
+"""The precision to which rescaled scores are rounded, to remove floating-point noise."""
 
 MAX_MAGNITUDE = 1e39
 """Larger numbers are refused, so that the fourth power of any accepted number is finite."""
@@ -18,7 +19,7 @@ MAX_MAGNITUDE = 1e39
 
 @dataclass(frozen=True)
 class Scale:
-    """The range of a binary model's scores. It maps them onto 0 to 1, where the score bins lie, and keeps their order.
+    """The range of a binary model's scores. A scale maps the scores onto 0 to 1, where the bins lie, in the same order.
 
     On the range [0, 1000], the score 250 maps to 0.25. On an unbounded range, small scores are spread evenly and large
     scores by their logarithm.

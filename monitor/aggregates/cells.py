@@ -44,7 +44,7 @@ class CellTable:
 
     @property
     def cell(self) -> Ints:
-        """The number of each cell within its statistic."""
+        """The number of each cell within its statistic: the statistic's fields, packed together."""
         return key.cell_of(self.keys)
 
     @property
@@ -58,7 +58,7 @@ class CellTable:
 
     @property
     def is_imputed(self) -> Bools:
-        """Marks the cells that assume a missing outcome to be negative or zero. They hold only once it is mature."""
+        """Marks the cells that take a missing outcome as negative or zero. They count once the prediction is mature."""
         return key.is_imputed(self.keys)
 
     def holds(self, statistic: Statistic) -> Bools:
@@ -98,7 +98,10 @@ class Cells(CellTable):
         return float(self.select(statistic).count.sum())
 
     def without_empty(self) -> "Cells":
-        """Drops the cells that count no row. Do not use it on a difference, where such a cell is a correction."""
+        """Drops the cells whose count is 0.
+
+        Do not use this on a difference of two tables. There, a cell with a count of 0 may still correct the sums.
+        """
         occupied = self.count != 0
         return self if occupied.all() else self.where(occupied)
 

@@ -16,14 +16,14 @@ from monitor.aggregates.keys import Statistic
 from monitor.core.arrays import Array, Floats, Ints, run_starts
 
 _CELLS_PER_BIN = 256
-"""A statistic that is counted by feature has one byte for its fields besides the feature and the bin."""
+"""The fields other than `feature` and `bin` share one byte, in a statistic that is counted by feature."""
 
 
 @dataclass(frozen=True)
 class CellDeltas(CellTable):
     """Cells with a bucket each. After `combine`, they are in order of (bucket, key), with no repeats."""
 
-    starts: Ints  # the start of each cell's bucket, on the predictions' clock
+    starts: Ints  # the start of each cell's bucket, by the predictions' timestamps
     keys: Ints
     sums: Floats
 
@@ -97,9 +97,9 @@ def _order(starts: Ints, keys: Ints) -> Ints:
 
 @dataclass(frozen=True)
 class DeltaBuilder:
-    """Counts some predictions into cells, and gathers the results in `parts`. Each array has a row per prediction.
+    """Adds some predictions to cells, and gathers the results in `parts`. Each array has a row per prediction.
 
-    A builder only adds. To take predictions back, as when an outcome is corrected, negate its parts.
+    A builder only adds. To subtract predictions, as when an outcome is corrected, negate its parts.
     """
 
     starts: Ints  # the start of the prediction's bucket
@@ -111,7 +111,7 @@ class DeltaBuilder:
     imputed: bool = False  # whether the cells assume that a missing outcome is negative or zero
 
     def subset(self, chosen: Array, imputed: bool = False) -> "DeltaBuilder":
-        """Returns a builder for some of the predictions, which may repeat. It writes to the same `parts`."""
+        """Returns a builder for the chosen rows, which writes to the same `parts`. A row may be chosen twice."""
         columns = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
         return DeltaBuilder(*columns, parts=self.parts, imputed=self.imputed or imputed)
 
@@ -151,16 +151,17 @@ class DeltaBuilder:
         if not bins.any():
             return
         cell, columns = _cell_and_columns(statistic, values)
-        # 1. Number the groups of predictions that share a bucket, a version and the other fields.
+        # 1. Number the sets of predictions that share a bucket, a version and the statistic's other fields.
         bucket = np.searchsorted(np.unique(self.starts), self.starts)
         packed = (bucket * (key.MAX_CODE + 1) + self.versions) * _CELLS_PER_BIN + cell
-        groups, example, group = np.unique(packed, return_index=True, return_inverse=True)
-        # 2. Give each group one counter for each bin of each feature. If most would stay empty, keep the used ones.
+        sets, first_row, set_index = np.unique(packed, return_index=True, return_inverse=True)
+        # 2. Give each set one counter for each bin of each feature. If there would be over 4 counters for each value to
+        # count, most would stay empty, so keep only the used counters.
         widths = bins.max(axis=0).astype(np.int64) + 1
         offsets, width = np.cumsum(widths) - widths, int(widths.sum())
-        counter = (group[:, None] * width + offsets + bins).ravel()
-        if len(groups) * width <= 4 * len(counter):
-            used = np.arange(len(groups) * width)
+        counter = (set_index[:, None] * width + offsets + bins).ravel()
+        if len(sets) * width <= 4 * len(counter):
+            used = np.arange(len(sets) * width)
         else:
             used, counter = np.unique(counter, return_inverse=True)
         summed = {name: np.bincount(counter, each.repeat(len(widths)), len(used)) for name, each in columns.items()}
@@ -169,9 +170,9 @@ class DeltaBuilder:
         owner, position = np.divmod(used, width)
         feature = np.searchsorted(offsets, position, side="right") - 1
         feature_bin = position - offsets[feature]
-        cells = statistic.pack(feature=feature + first_feature, bin=feature_bin) + groups[owner] % _CELLS_PER_BIN
-        keys = key.pack(self.versions[example[owner]], statistic, cells, self.imputed)
-        deltas = CellDeltas(self.starts[example[owner]], keys, sums)
+        cells = statistic.pack(feature=feature + first_feature, bin=feature_bin) + sets[owner] % _CELLS_PER_BIN
+        keys = key.pack(self.versions[first_row[owner]], statistic, cells, self.imputed)
+        deltas = CellDeltas(self.starts[first_row[owner]], keys, sums)
         self.parts.append(deltas.where((sums[0] > 0) & (feature_bin > 0)))
 
 

@@ -57,7 +57,7 @@ class GroupedHistogram:
         return GroupedHistogram(self.size, self.group[chosen], self.cell[chosen], sums, self.layout)
 
     def find(self, group: Ints, cell: Ints) -> Ints:
-        """Returns the positions of some cells, all of which must be occupied."""
+        """Returns the array index of each (group, cell) pair. Each pair must be an occupied cell."""
         return np.searchsorted(self.group * CELLS_PER_STATISTIC + self.cell, group * CELLS_PER_STATISTIC + cell)
 
     def for_group(self, group: int) -> "GroupedHistogram":
@@ -82,7 +82,8 @@ class GroupedHistogram:
     def at_rank(self, rank: Floats) -> Floats:
         """Approximates each group's value at a rank, counted from 0. It is NaN if the group has no such rank.
 
-        The cells must rise with the column `value`. The result is the mean `value` of the cell that holds the rank.
+        Higher cells must hold higher values of the column `value`. The result is the mean `value` of the cell that
+        holds the rank.
         """
         inside = (rank >= 0) & (rank < self.n)
         position = np.searchsorted(np.cumsum(self.count), (np.cumsum(self.n) - self.n + rank)[inside], side="right")

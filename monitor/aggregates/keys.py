@@ -1,4 +1,4 @@
-"""Packs and unpacks the 64-bit key of a cell. No other module knows the key's bits.
+"""Packs and unpacks the 64-bit key of a cell. Only the migrations also know the key's bits.
 
 The layout is part of the stored format. From the most significant bits down, a key holds:
 
@@ -133,7 +133,7 @@ def version_of(keys: Ints) -> Ints:
 
 
 def statistic_of(keys: Ints) -> Ints:
-    """Returns each key's statistic code. An imputed cell reads 64 higher, so that it matches no statistic."""
+    """Returns each key's statistic code. An imputed cell gets its code plus 64, so that it matches no statistic."""
     return keys >> _STATISTIC_SHIFT & (1 << _VERSION_SHIFT - _STATISTIC_SHIFT) - 1
 
 

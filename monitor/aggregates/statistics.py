@@ -1,4 +1,4 @@
-"""The statistics that every model keeps: its traffic, its features, its outcomes' delays, and its losses.
+"""The statistics that every model keeps: its prediction count, its features, its outcomes' delays, and its losses.
 
 The statistics behind a task's metrics, such as a confusion matrix, are in that task's file.
 """
@@ -30,7 +30,7 @@ class Stat:
     )
     """The distribution of each feature. The columns sum w - 1 and w² - 1, so a row of weight 1 adds nothing to them."""
     LOSS = Statistic(code=16, bits=_LOSS_FIELDS, columns=("loss", "squared"))
-    """How badly the predictions did. The suspects of a drop are the segments and feature bins where it has grown."""
+    """How badly the predictions did. The suspects of a drop are the segments and feature bins whose loss has grown."""
     FEATURE_LOSS = Statistic(code=17, bits=FEATURE_BIN.fields | _LOSS_FIELDS, columns=("loss", "squared"))
 
 
@@ -76,6 +76,7 @@ def add_losses(builder: DeltaBuilder, kind: int, loss: Floats) -> None:
     if kind >= LOSS_KINDS:
         return
     # Losses within a factor of 512 share a cell. For example, one cell holds 0 and all losses from 1/256 to 1.
+    # frexp gives the binary exponent. 9 exponents make one magnitude, and 16 is the middle of the field's 5 bits.
     magnitude = np.clip((np.frexp(np.where(loss == 0, 1, loss))[1] + 7) // 9 + 16, 0, 31).astype(np.int64)
     squared = loss**2
     if builder.segments.size:
@@ -88,7 +89,10 @@ def add_losses(builder: DeltaBuilder, kind: int, loss: Floats) -> None:
 
 @dataclass(frozen=True)
 class Losses:
-    """One kind of loss by slice of the traffic. A slice is a segment's code, or a FEATURE_BIN. Slices may repeat."""
+    """One kind of loss by slice of the traffic. A slice is a segment's code, or a packed FEATURE_BIN.
+
+    The arrays have one entry per cell, so one slice may have several entries.
+    """
 
     slices: Ints
     count: Floats
@@ -96,7 +100,10 @@ class Losses:
     squared: Floats
 
     def totals(self, slices: Ints) -> Floats:
-        """Returns rows of the count, the loss and its square for `slices`, which is sorted and has all of ours."""
+        """Returns three rows, with a column per slice: the count, the summed loss and the summed squared loss.
+
+        `slices` must be sorted, and include every slice in `self.slices`.
+        """
         position = np.searchsorted(slices, self.slices)
         return np.array([group_sum(position, row, len(slices)) for row in (self.count, self.loss, self.squared)])
 

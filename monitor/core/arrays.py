@@ -33,9 +33,9 @@ def run_ends(*columns: Array) -> Bools:
 
 
 def expand(starts: Array, ends: Array) -> tuple[Ints, Ints]:
-    """Lists every position in the half-open ranges [start, end), with the index of its range.
+    """Lists every integer in the half-open ranges [start, end), with the index of its range.
 
-    The starts `[2, 7]` and ends `[4, 8]` give the indexes `[0, 0, 1]` and the positions `[2, 3, 7]`.
+    The starts `[2, 7]` and ends `[4, 8]` give the indexes `[0, 0, 1]` and the integers `[2, 3, 7]`.
     """
     sizes = ends - starts
     range_index = np.repeat(np.arange(len(sizes)), sizes)
@@ -43,7 +43,7 @@ def expand(starts: Array, ends: Array) -> tuple[Ints, Ints]:
 
 
 def group_sum(group: Array, values: Array, size: int) -> Floats:
-    """Sums `values` by `group`, whose numbers run from 0 to `size - 1`."""
+    """Sums the `values` that have the same number in `group`. Those numbers run from 0 to `size - 1`."""
     return np.bincount(group, values, size).astype(np.float64, copy=False)
 
 
@@ -54,7 +54,10 @@ def ratio(numerator: Array | float, denominator: Array) -> Floats:
 
 
 def group_max(group: Array, values: Array, size: int, otherwise: int) -> Ints:
-    """Returns the maximum of `values` for each of `size` groups, and at least `otherwise`, as for an empty group."""
+    """Returns the maximum of `values` for each number in `group`, up to `size - 1`.
+
+    No result is below `otherwise`, which is also the result for a number that has no values.
+    """
     maxima = np.full(size, otherwise)
     np.maximum.at(maxima, group, values)
     return maxima

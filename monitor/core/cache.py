@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class VersionedCache(Generic[K, T]):
-    """Holds one result for each key. `cache_key` stands for the inputs that the result was computed from."""
+    """Holds one result for each `key`, which says what was computed. `cache_key` identifies the result's inputs."""
 
     def __init__(self) -> None:
         self._entries: dict[K, tuple[Hashable, T]] = {}

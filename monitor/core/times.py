@@ -14,7 +14,7 @@ MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 MIN_TIME = -(2**61)
-"""A time before every real instant. It also stands for a time that is not known yet."""
+"""A time before every real instant. It also marks a time that is not known yet."""
 MAX_TIME = 2**61
 """A time after every real instant."""
 MIN_JUMP = MINUTE
@@ -22,7 +22,7 @@ MIN_JUMP = MINUTE
 JUMP_SETTLES = HOUR
 """A forward jump that has lasted this long is taken to be right."""
 MAX_JUMP_FOLLOWED = DAY
-"""A larger jump is never followed. This is the default `grace`, so an id that it expires was past its `wait`."""
+"""A larger jump is never followed. It equals the default `grace`, so a followed jump expires only ids past `wait`."""
 
 _Instants = TypeVar("_Instants", int, Any)
 _THURSDAY = 3
@@ -40,7 +40,7 @@ def monotonic_us() -> int:
 
 
 class WallClock:
-    """The system clock, checked against the monotonic clock. After a jump, it goes on counting as if there were none.
+    """The system clock, checked against the monotonic clock. It ignores a jump of the system clock, at least at first.
 
     Following a wrong jump forwards would expire ids for good. But a jump may be right, as after a virtual machine was
     paused. So a jump of 5 hours ahead is followed after an hour, while a jump back, or of 2 days ahead, never is.
@@ -83,7 +83,7 @@ class UndoPeriod:
         return MAX_TIME if self.start is None else self.start + DAY
 
     def begin(self, wall: int) -> None:
-        """Starts the period. A later call with an earlier time replaces a start that a wrong clock gave."""
+        """Starts the period. A later call with an earlier time moves the start back, as the clock was wrong."""
         self.start = wall if self.start is None else min(self.start, wall)
 
     def describe_end(self) -> str:
@@ -109,7 +109,7 @@ def is_weekend(instant: _Instants) -> _Instants:
 
 
 def from_datetime(moment: datetime) -> int:
-    """Returns a datetime's instant. One with no zone is in UTC, whatever the machine's zone."""
+    """Returns a datetime's instant. A datetime with no zone is read as UTC, whatever the machine's zone."""
     return ((moment if moment.tzinfo else moment.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND
 
 

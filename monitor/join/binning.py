@@ -1,8 +1,8 @@
 """Gives each prediction the bins of its features, and first fits the bins of the numeric features to a sample.
 
 Bins that were fitted to a busy model's first seconds would miss the rest of the day. So the predictions of a *sampling
-period* get no bins for the unfitted features, and are only sampled. The first prediction after that period has the bins
-fitted, and the sample is then counted in place of the predictions that it stands for.
+period* get no bins for the unfitted features, and are only sampled. When the first prediction after that period comes,
+the bins are fitted. The sample is then counted, with weights, to represent all the predictions of the period.
 
 The sample is the ids with the lowest hashes, so it does not depend on the order or the size of the batches.
 """
@@ -24,7 +24,7 @@ from monitor.store.journal import Journal
 
 MAX_SAMPLE_SIZE = 10_000
 MIN_SAMPLE_SIZE = 100
-"""The sampling period lasts until the sample has this many predictions."""
+"""The sampling period lasts until the sample has at least this many predictions."""
 
 
 def sample_dtype(codebook: Codebook) -> np.dtype:
@@ -36,7 +36,7 @@ def sample_dtype(codebook: Codebook) -> np.dtype:
             ("version", "<u2"),
             ("ts", "<i8"),
             ("expires", "<i8"),
-            ("began", "<i8"),  # the start of the sampling period, in every row, since the first may leave the sample
+            ("began", "<i8"),  # the sampling period's start; in every row, since the earliest row may be evicted
             ("values", "<f8", (features,)),
             ("sampled", "?", (features,)),  # which features were being sampled when the row was added
         ]
@@ -44,7 +44,7 @@ def sample_dtype(codebook: Codebook) -> np.dtype:
 
 
 class Binning:
-    """Bins one model's features. The sample is kept in `journal`, and `sampling_period` is by the predictions' `ts`."""
+    """Bins one model's features. `journal` stores the sample. `sampling_period` is in event time (`ts`)."""
 
     def __init__(self, settings: ModelSettings, codebook: Codebook, journal: Journal, sampling_period: int) -> None:
         self._settings = settings
@@ -77,7 +77,7 @@ class Binning:
     def assign_live(self, table: pa.Table, records: Array, traffic: FieldTraffic) -> list[CellDeltas]:
         """Fills in the bins of live records, and samples the unfitted features.
 
-        Returns the counts of the sample if these records end the sampling period, and otherwise nothing.
+        If these records end the sampling period, returns the sample's counts by bin. Otherwise returns an empty list.
         """
         columns, unfitted = dict(self._columns(table)), self._unfitted
         if not unfitted:
@@ -87,11 +87,11 @@ class Binning:
         sampled_cells = [] if in_period.all() else self._fit(unfitted)
         self._assign(columns, records, traffic)
         for code in unfitted:
-            records["bins"][in_period, code] = 0  # The sample stands for these.
+            records["bins"][in_period, code] = 0  # These rows are counted through the sample instead.
         return sampled_cells
 
     def sampled_missing_rate(self, code: int, version: int) -> float | None:
-        """Returns the share of a version's sampled predictions that lack an unfitted feature, or None."""
+        """Returns the share of a version's sampled predictions that lack an unfitted feature; None if unsampled."""
         rows = self._sample[self._sample["sampled"][:, code] & (self._sample["version"] == version)]
         return float(np.isnan(rows["values"][:, code]).mean()) if len(rows) else None
 
@@ -106,7 +106,7 @@ class Binning:
         return [code for code in watched if not self._features[code].is_ready]
 
     def _columns(self, table: pa.Table) -> Iterator[tuple[int, Floats | pa.Array]]:
-        """Yields each feature's code and its values: numbers, or the texts of categories."""
+        """Yields each feature's code and its values: numbers if it is numeric, and texts if it is categorical."""
         task = self._settings.ml_task
         if task.has_output_drift:
             output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
@@ -155,8 +155,8 @@ class Binning:
                 bins[rows, code] = self._features[code].bins_of_numbers(sample["values"][rows, code])
         starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
         builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
-        # If the hashes of a full sample reach a tenth of their range, each row stands for ten predictions. Without that
-        # weight, a window that reaches past the sampling period would lean towards its later hours.
+        # If the hashes of a full sample reach a tenth of their range, each row represents ten predictions. Without that
+        # weight, a window that reaches past the sampling period would be biased towards its later hours.
         weight = np.full(len(sample), 2.0**64 / sample["id_hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1)
         builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]

@@ -1,7 +1,7 @@
-"""Keeps the small integer codes that stand for a model's names in its records and cells.
+"""Keeps the small integer codes that replace a model's names in its records and cells.
 
 There are codes for versions, segment fields and their values, features, business values and past settings. A code must
-keep its meaning for as long as stored data uses it, so the codebook is stored with that data. It also refuses settings
+keep its meaning for as long as stored data uses it, so the codebook is stored with that data. It also rejects settings
 under which the stored sums would change their meaning.
 """
 
@@ -25,7 +25,7 @@ MAX_VALUES = 256
 
 @dataclass(frozen=True)
 class SettingsVersion:
-    """The settings that a prediction was read under. A correction takes its contribution back under the same ones."""
+    """The settings that a prediction was read under. A correction subtracts its old cells under the same settings."""
 
     wait: int
     cutoffs: tuple[int, ...]  # a ranking's `k`
@@ -42,7 +42,7 @@ class StoredValue:
 
 
 class StoredSchema(msgspec.Struct):
-    """Everything that a model has ever been configured with. Each list only grows, and a position in it is a code."""
+    """Everything that a model has ever been configured with. Each list only grows, and an entry's index is its code."""
 
     fixed: dict[str, str]  # the settings that can never change
     segment_fields: list[str] = []
@@ -92,7 +92,7 @@ class Codebook:
         return {"shape": self._schema, "versions": self.versions.state, "segments": self.segments.state}
 
     def reload(self, store: StateStore) -> None:
-        """Takes in the codes and bins that other processes have stored, in place, since the stages share them."""
+        """Loads the codes and bins that other processes have stored. It updates the objects that the stages share."""
         self.versions.replace_with(store.reload("versions", DictState))
         self.segments.replace_with(store.reload("segments", DictState))
         for feature, stored in zip(self.features, store.reload("shape", StoredSchema).features, strict=True):

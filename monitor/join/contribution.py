@@ -61,13 +61,13 @@ class OutcomeCounter:
         """Returns the cells that these outcome fields, or their absence, add for these predictions."""
         if not len(predictions) or not (len(outcome_fields) or self._counts_without_outcomes):
             return []
-        groups = [predictions]
+        subsets = [predictions]
         if not self._by_id:
             codes = predictions.records["settings_version"]
-            groups = [predictions.where(codes == code) for code in np.unique(codes)]
+            subsets = [predictions.where(codes == code) for code in np.unique(codes)]
         parts = []
-        for group in groups:
-            parts += self._count(EffectiveOutcomes(group, outcome_fields, self._settings, self._codebook))
+        for subset in subsets:
+            parts += self._count(EffectiveOutcomes(subset, outcome_fields, self._settings, self._codebook))
         return parts
 
 
@@ -93,7 +93,7 @@ class Contribution:
         return DeltaBuilder(bucket_starts(predictions, self._settings), versions, segments, predictions["bins"])
 
     def _count_predictions(self, predictions: Array) -> list[CellDeltas]:
-        """Counts what no outcome can change: the traffic, the features and the outputs."""
+        """Counts what no outcome can change: the number of predictions, the features and the outputs."""
         builder = self._builder(predictions)
         builder.add_by_feature(Stat.FEATURE)
         self._task.add_predictions(builder, predictions["served"].astype(np.int64), predictions["output"])

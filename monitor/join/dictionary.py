@@ -1,8 +1,9 @@
 """Gives codes to a model's versions and segment values, and decides which of them have metrics of their own.
 
-Each field has a limited number of *places*, such as `max: 50` for a segment. A value with a place has metrics of its
-own. A value without one is pooled as `__other__`. When all places are taken, a new value takes the place of one that
-has stopped, or of one that has clearly less traffic. A value that has lost its place leaves in two steps:
+Each segment field, and the version, has a limited number of *places*, such as `max: 50` for a segment. A value with a
+place has metrics of its own. A value without a place is pooled as `__other__`. A value's *traffic* is its count of
+predictions, with exponential decay. When all places are taken, a new value displaces a value that has stopped
+occurring, or that has clearly less traffic. A displaced value leaves in two steps:
 
 1. Once no id and no window refers to it, its total is merged into `__other__`.
 2. Once no bucket and no baseline refers to it either, its code is free for another value.
@@ -23,13 +24,13 @@ from monitor.core.arrays import Ints, run_starts
 from monitor.core.times import DAY, HOUR, floor
 
 HALF_LIFE_DAYS = 7
-"""Traffic is a count of predictions in which each counts half as much after this many days."""
+"""The half-life of a value's traffic: a prediction counts half as much after this many days."""
 MIN_TRAFFIC = 20
-"""A value with less traffic than this cannot be told from junk, such as an id sent as a country."""
+"""A value with less traffic than this cannot be distinguished from junk, such as an id sent as a country."""
 MIN_CANDIDATES = 1000
 """Traffic is counted for at least this many of a field's commonest values."""
 MAX_CODES = MAX_CODE - 1000
-"""The other codes are kept back, so that each field can always get codes for `__other__` and `__missing__`."""
+"""The last 1000 codes are reserved, so that each field can always get codes for `__other__` and `__missing__`."""
 TURNOVER_CODES = 30_000
 """The fields share this many codes equally, for the values that have lost their place."""
 CROWDED_AT = 48_000
@@ -47,17 +48,17 @@ class Status(StrEnum):
 
 @dataclass
 class DictEntry:
-    """The value that one code stands for. Days count from the Unix epoch."""
+    """The value that has one code. Days count from the Unix epoch."""
 
     field: str  # the segment field, or "" for a version
     text: str
     day: int  # when it was last seen
     status: Status = Status.PLACED
-    traffic: float = 0.0  # as of `day`. It is stored only when it has doubled, since a cluster locks for each change
+    traffic: float = 0.0  # as of `day`. Within a day it is updated only when doubled, as each change takes a lock
     hour: int = 0  # for a version, the hour of `day` in which it was last seen
     needed_until: int = 0  # the day by which its ids have expired, and no window has its predictions
     merged: int = 0  # for the version `__other__`, the predictions that were first counted under other versions
-    since: int = 0  # when it got its place, if its earlier predictions may be pooled
+    since: int = 0  # when it got its place; 0 unless its earlier predictions may be in `__other__`
 
     @property
     def is_special(self) -> bool:
@@ -67,7 +68,7 @@ class DictEntry:
 
 @dataclass
 class DictState:
-    """A dictionary as it is stored. An entry's code is its position plus one."""
+    """A dictionary as it is stored. An entry's code is its index plus one."""
 
     entries: list[DictEntry] = field(default_factory=list)
 
@@ -80,7 +81,7 @@ class TrafficCounts:
     counts: dict[str, float] = field(default_factory=dict)
 
     def add(self, column: pa.Array | pa.ChunkedArray, places: int, clock: int) -> None:
-        """Fades the counts to the day of `clock`, and counts a column. The rarest values may be dropped."""
+        """Decays the counts to the day of `clock`, and counts a column. The rarest values may be dropped."""
         if (today := clock // DAY) > self.day:
             fade, self.day = _fade(today - self.day), today
             self.counts = {text: count * fade for text, count in self.counts.items()}
@@ -94,23 +95,24 @@ class TrafficCounts:
         return self.counts.get(text, 0.0)
 
     def admit(self, column: pa.Array, new: list[str], free: int, reserved: int) -> list[str]:
-        """Returns which of a column's `new` values get the `free` places, commonest first if they compete.
+        """Returns which of a column's `new` values get the `free` places. If places are short, the commonest win.
 
-        The last `reserved` places go only to values with traffic, so that junk cannot take all of them.
+        The last `reserved` places go only to values with at least MIN_TRAFFIC, so that junk cannot take all the places.
         """
         open_places = max(free - reserved, 0)
         if len(new) <= open_places or free <= 0:
             return new[: max(free, 0)]
-        self.add(column, free, 0)
+        self.add(column, places=free, clock=0)
         ranked = sorted(new, key=self.count, reverse=True)
         proven = [text for text in ranked[open_places:] if self.count(text) >= MIN_TRAFFIC]
         return (ranked[:open_places] + proven)[:free]
 
 
 def in_known_spellings(column: pa.ChunkedArray, known: Iterable[str], traffic: TrafficCounts) -> pa.ChunkedArray:
-    """Returns a column of versions or arms with each name spelt as it is `known`, or else as it first occurs.
+    """Returns a column of versions or arms in which all spellings of one name are replaced by a single spelling.
 
-    If `2` is known, `2.0` becomes `2`, and its traffic moves there too. If only `1.0` has been seen, it stays `1.0`.
+    That is the spelling in `known` or, for a new name, the first in the column. If `2` is known, `2.0` becomes `2`, and
+    its traffic is added to that of `2`. If only `1.0` has been seen, it stays `1.0`.
     """
     texts, stored = column.unique().to_pylist(), list(known)
     if not (new := set(texts).difference(stored)):
@@ -129,7 +131,7 @@ class FieldLimits:
 
     places: int
     fields: int  # how many fields share the dictionary
-    stopped_after: int  # the silence after which a value gives way to any other
+    stopped_after: int  # a value that is unseen for this long has stopped, and a new value may displace it
     needed_for: int  # how long ids and windows refer to a prediction
 
 
@@ -172,7 +174,7 @@ class Dictionary:
         steps = times // limits.stopped_after
         if steps.min() == steps.max() or not self._overflows(field, encoded.dictionary.to_pylist(), limits.places):
             return self._encode(field, encoded, times, traffic, limits)
-        # On a backlog, a value may stop and give way within one batch.
+        # A backlog spans so much time that a value may stop and be displaced within it. Encode it a step at a time.
         codes, order = np.empty(len(times), np.int64), np.argsort(steps, kind="stable")
         for rows in np.split(order, np.flatnonzero(run_starts(steps[order]))[1:]):
             part = encoded.take(rows).dictionary_decode().dictionary_encode()
@@ -239,7 +241,7 @@ class Dictionary:
         return len(self._codes) >= CROWDED_AT or any(entry.status is not Status.PLACED for _, entry in self.items())
 
     def make_room(self, stopped_before: int) -> None:
-        """If codes are scarce, displaces the values of the largest field that were last seen before that day."""
+        """If codes are scarce, displaces the values of the largest field that were last seen before the day given."""
         if len(self._codes) >= CROWDED_AT:
             [(largest, _)] = Counter(field for field, _ in self._codes).most_common(1)
             for _, entry in self.items():
@@ -275,9 +277,10 @@ class _Vacancies:
         return codes_in_use < CROWDED_AT and self._codes < self._limits.places + TURNOVER_CODES // self._limits.fields
 
     def take(self, text: str, has_code: bool) -> bool:
-        """Returns whether the value gets a place. The value that gives way is marked as displaced.
+        """Returns whether the value gets a place. A value that loses its place to it is marked as displaced.
 
-        An active value gives way only to clearly more traffic: a value with 100 predictions to one with 220 or more.
+        A value that is still active is displaced only by twice its traffic plus MIN_TRAFFIC. For example, it takes a
+        traffic of 220 to displace a value with 100.
         """
         traffic, places = self._traffic.count(text), self._limits.places
         if self._placed < places:

@@ -21,10 +21,10 @@ MAX_STORED_FEATURES = 256
 MAX_CATEGORIES = 250
 """A bin's number is one byte. Further categories are counted in OTHER_BIN."""
 CONFIRMED_AT = 3
-"""A category that has been seen fewer times than this may be junk, and gives up its bin to a category with traffic."""
+"""A category seen fewer times than this is *unconfirmed*. It may be junk, so a commoner category may take its bin."""
 QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
-"""Bin 0 means that the value is not counted. For a numeric feature, OTHER_BIN has the values that are no number."""
+"""Bin 0 means that the value is not counted. For a numeric feature, OTHER_BIN has the values that are not numbers."""
 CONSTANT_WITHIN = 0.005
 """A feature whose sample is always 200 gets one range from 199 to 201, and a range on either side of it."""
 OUTGROWN_AT = 0.3
@@ -40,8 +40,8 @@ class Feature:
     edges: list[float] | None = None  # a range includes its lower edge; None until the ranges are fitted
     centres: list[float] = field(default_factory=list)  # the mean of the sample in each range
     categories: list[str] = field(default_factory=list)
-    unconfirmed: dict[str, int] = field(default_factory=dict)  # how often each doubtful category has been seen
-    replaced: bool = False  # by a feature of the same name with new bins
+    unconfirmed: dict[str, int] = field(default_factory=dict)  # how often each unconfirmed category has been seen
+    replaced: bool = False  # whether it was replaced by a feature of the same name with new bins
 
     @property
     def is_ready(self) -> bool:
@@ -59,7 +59,10 @@ class Feature:
         return len(self.categories) == MAX_CATEGORIES and self.kind == "categorical"
 
     def has_outgrown(self, counts: Floats) -> bool:
-        """Returns whether, by these counts per bin, so many numbers are out of range that more drift would not show."""
+        """Returns whether an outer range holds so many of the numbers that more drift would not show.
+
+        `counts` has one entry per bin.
+        """
         numbers = counts[FIRST_BIN:]
         return self.edges is not None and bool(max(numbers[0], numbers[-1]) > OUTGROWN_AT * numbers.sum())
 
@@ -91,7 +94,7 @@ class Feature:
         return np.take(np.array([known.get(text, OTHER_BIN) for text in texts], np.uint8), rows)
 
     def _admit(self, column: pa.Array, counts: dict[str, int], traffic: TrafficCounts) -> None:
-        """Gives the column's new categories the free bins, and then the bins of the least seen unconfirmed ones."""
+        """Gives new categories the free bins, and then the bins of the least seen unconfirmed categories."""
         seen = {text: before + counts.get(text, 0) for text, before in self.unconfirmed.items()}
         doubtful = sorted((text for text in seen if seen[text] < CONFIRMED_AT), key=seen.__getitem__)
         known, free = {*self.categories, MISSING, OTHER}, MAX_CATEGORIES - len(self.categories)

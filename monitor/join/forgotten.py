@@ -1,7 +1,8 @@
 """Remembers, for each version, the periods of time whose ids the join has forgotten.
 
-A prediction of such a period cannot be told from a duplicate, so the joiner leaves it out as late. For example, with
-`wait: 7d` and `grace: 1d`, the predictions of 1 March count once, even if the topic is produced again on 20 March.
+The join cannot tell whether a prediction in a forgotten period is a duplicate, so it leaves the prediction out as late.
+For example, with `wait: 7d` and `grace: 1d`, the predictions of 1 March count once, even if the topic is produced again
+on 20 March.
 """
 
 import numpy as np
@@ -84,9 +85,11 @@ class ForgottenPeriods:
 
     def _by_bucket(self, periods: Array) -> Array:
         """Merges the periods of each version that begin in the same bucket."""
+        # The hash is mixed in above the bucket's number, so that one sort brings equal (version, bucket) pairs
+        # together.
         key = periods["first"] // self._bucket ^ periods["version_hash"].astype(np.int64) << 31
         periods = periods.take(np.argsort(key, kind="stable"))
-        return _merge_groups(periods, run_starts(periods["version_hash"], periods["first"] // self._bucket))
+        return _merge_runs(periods, run_starts(periods["version_hash"], periods["first"] // self._bucket))
 
     def _merged(self, periods: Array) -> Array:
         """Sorts the periods by version and time, and merges those that are at most a bucket apart."""
@@ -99,12 +102,12 @@ class ForgottenPeriods:
         max_gap = self._bucket
         if len(gaps) > MAX_PERIODS:
             max_gap = max(max_gap, min(int(np.sort(gaps)[-MAX_PERIODS - 1]), MAX_TIME - 1))
-        periods = _merge_groups(periods, gaps > max_gap)
+        periods = _merge_runs(periods, gaps > max_gap)
         return periods.take(np.sort(np.argsort(periods["last"])[-MAX_PERIODS:]))
 
 
-def _merge_groups(periods: Array, begins: Bools) -> Array:
-    """Returns one period for each group of neighbours. `begins` marks the first period of each group."""
+def _merge_runs(periods: Array, begins: Bools) -> Array:
+    """Returns one period for each run of neighbours. `begins` marks the first period of each run."""
     starts = np.flatnonzero(begins)
     merged = periods.take(starts)
     for name, extreme in {"first": np.minimum, "last": np.maximum, "expires": np.minimum}.items():

@@ -5,7 +5,7 @@ sorted order and a Bloom filter. A run passes through three tiers:
 
 1. *Fresh* runs are on the heap. Runs of similar size are merged.
 2. A run of 8 MB is *spilled* to a memory-mapped scratch file.
-3. Spilled runs are merged into one *sealed* run once they have 64 MB. That run is dropped when all of it has expired.
+3. Spilled runs are merged into one *sealed* run once they have 64 MB. A run is dropped once its records have expired.
 
 The index is never stored. The journal has the same records, and rebuilds the index at each start.
 """
@@ -26,12 +26,12 @@ SPILL_BYTES = 8 << 20
 SEAL_BYTES = 64 << 20
 """A sealed run is merged no further, so that it spans little time and expires soon after its records do."""
 _POSITION_MASK = np.uint64((1 << 24) - 1)
-"""The low bits of a sorted hash, which hold the record's position in its run instead."""
+"""Selects the low 24 bits of an entry in `_Run.hashes`. They are overwritten with the record's index in its run."""
 _RECORDS_PER_FILTER_WORD = 6
 
 
 class Keys(NamedTuple):
-    """The distinct ids of some records, sorted by `id_hi`. An id's position here is its *key index*."""
+    """The distinct ids of some records, sorted by `id_hi`. An id's index in these arrays is its *key index*."""
 
     id_hi: Array
     id_lo: Array
@@ -52,7 +52,10 @@ class Keys(NamedTuple):
 
 
 class KeyedStore:
-    """Records of one kind: the journal that stores them, and the index that finds them. The owner fills the index."""
+    """Records of one kind, with the journal that stores them and the index that finds them.
+
+    The index starts empty. The caller loads it from the journal.
+    """
 
     def __init__(self, database: Database, owner: str, kind: str, dtype: np.dtype) -> None:
         self.journal = Journal(database, owner, kind, dtype)
@@ -142,7 +145,7 @@ class SpillFile:
         self.bounds = bounds
         least, most = bounds.view(np.uint8).reshape(2, -1)
         is_kept = least != most
-        is_kept[0] = True  # A record cannot be empty.
+        is_kept[0] = True  # Keep at least one byte, since a stored record cannot be empty.
         spans = np.flatnonzero(np.diff(is_kept, prepend=0, append=0)).reshape(-1, 2).tolist()
         names, formats = [f"at{start}" for start, _ in spans], [f"V{end - start}" for start, end in spans]
         offsets = [start for start, _ in spans]
@@ -175,7 +178,7 @@ def _memory_mapped(parts: Iterable[Array], dtype: np.dtype, folder: Path) -> Arr
 @dataclass(frozen=True)
 class _Run:
     records: Array | SpillFile  # in the order in which they were added
-    hashes: Array  # each record's `id_hi`, with the record's position in place of the low bits, sorted
+    hashes: Array  # each record's `id_hi`, with the record's index in place of the low bits, sorted
     bloom_filter: Array  # spares nearly all the searches for ids that are not in this run
     filter_shift: np.uint64  # shifts a hash down to the index of its word in the filter
     expires: int  # the latest expiry of any record
@@ -192,7 +195,7 @@ class _Run:
         return cls(records, hashes, bloom_filter, shift, expires)
 
     def find(self, id_hi: Array, bits: Array) -> tuple[Ints, Array] | None:
-        """Returns the records whose hashes match in the top 40 bits, each with the position of its hash in `id_hi`."""
+        """Returns the records whose hashes match in the top 40 bits, each with the index of its hash in `id_hi`."""
         maybe = np.flatnonzero(self.bloom_filter.take((id_hi >> self.filter_shift).view(np.int64)) & bits == bits)
         if not len(maybe):
             return None
@@ -209,6 +212,7 @@ class _Run:
 
 def _filter_bits(id_hi: Array) -> Array:
     """Returns each hash's three bits in its word of a blocked Bloom filter (Putze, Sanders and Singler, 2007)."""
+    # These three 6-bit slices lie above the low 24 bits, which a run overwrites.
     first, second, third = (np.uint64(1) << (id_hi >> np.uint64(shift) & np.uint64(63)) for shift in (24, 30, 36))
     bits: Array = first | second | third
     return bits

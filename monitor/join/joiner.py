@@ -2,14 +2,15 @@
 
 The joiner takes encoded records and returns a `JoinDelta`. It decides each event's status:
 
-- A prediction is a *duplicate* if the same version has scored its id before. It is *late* if the ids of its period
-  have been forgotten, since it could then be a repeat.
-- An outcome is a *duplicate* if it has the identity of an earlier outcome of its id. It is *late* if its timestamp is
-  more than `wait` after that of every prediction of its id. If its id has no prediction yet, it waits for one.
+- A prediction is a *duplicate* if the same version has scored its id before. It is *late* if its timestamp lies in a
+  period whose ids have been forgotten, since it could then be an undetected duplicate.
+- An outcome is a *duplicate* if an earlier outcome of its id has the same event id or, without event ids, the same
+  timestamp and content. It is *late* if its timestamp is more than `wait` after that of every prediction of its id. If
+  its id has no prediction yet, the outcome waits for a prediction.
 
 A record is remembered for `wait` + `grace`. An outcome field must outlive every prediction that it applies to, or a
-correction could not take it back. If a new prediction would outlive a field, the field is stored again with a later
-expiry.
+correction could not subtract the field's old cells. If a new prediction would outlive a field, the field is stored
+again with a later expiry.
 """
 
 from collections import Counter
@@ -34,7 +35,7 @@ from monitor.store.state import Documents, StateStore
 EXPIRY_STEPS = 500
 """Expiry times are rounded up to one of this many steps of `wait` + `grace`, which keeps an `ExpiryCounter` small."""
 RETRY_WITHIN = HOUR
-"""A repeat whose timestamp is further than this from the first one's was scored anew, even if its output is equal."""
+"""A duplicate prediction more than this from the original's timestamp is no retry, even if its output is equal."""
 NUMBER_BATCH_SIZE = 500_000
 """The most outputs and feature bins that are joined at once. This bounds the memory for a model with many classes."""
 MIN_CELLS_PER_DELTA = 10_000
@@ -43,7 +44,7 @@ MIN_CELLS_PER_DELTA = 10_000
 
 @dataclass
 class ExpiryCounter:
-    """Counts things that expire, without keeping the things."""
+    """Counts records by their expiry time, without keeping the records."""
 
     by_expiry: dict[int, int] = field(default_factory=dict)
     expired: int = 0
@@ -125,7 +126,7 @@ class Joiner:
         return JoinStats(waiting.count, waiting.expired, self._remembered.count, dict(self._state.data_warnings))
 
     def admit(self, events: EncodedEvents) -> Array:
-        """Counts a batch's data warnings, and returns its outcome fields, numbered in place in order of reading."""
+        """Counts a batch's data warnings, and returns its outcome fields. Sets their `seq` to the order of reading."""
         for kind, count in events.data_warnings.items():
             self._state.count_warning(kind, count)
         fields = events.outcome_fields
@@ -153,7 +154,7 @@ class Joiner:
             self._expire()
 
     def save(self, clock: int) -> Documents:
-        """Writes the new records to the journal, deletes those expired by `clock`, and returns the document."""
+        """Writes new records to the journal, and deletes those expired by `clock`. Returns the counters to store."""
         self._predictions.journal.save(clock)
         self._outcome_fields.journal.save(clock)
         self._forgotten.save()
@@ -200,7 +201,7 @@ class Joiner:
         )
 
     def _add_outcomes(self, fields: Array) -> JoinDelta:
-        """The fields of one outcome must be next to each other."""
+        """Joins a chunk of outcome fields. The fields of one outcome must be next to each other."""
         keys, key_index = Keys.from_records(fields)
         key_count = len(keys.id_hi)
         before = self._find_outcome_fields(keys)
@@ -248,7 +249,7 @@ class Joiner:
         return due // step * step + step
 
     def _find_outcome_fields(self, keys: Keys) -> KeyedRecords:
-        """Returns the stored outcome fields of these ids. Of a field that was stored again, only the last copy."""
+        """Returns the stored outcome fields of these ids. A field that was stored twice is given as its last copy."""
         key_index, fields = self._outcome_fields.index.find(keys, self._clock)
         if not len(fields):
             return KeyedRecords(key_index, fields)
@@ -262,7 +263,7 @@ class Joiner:
         `needed_until` is that expiry, or MIN_TIME for a field whose id has no new prediction.
         """
         was_waiting = ~fields["matched"] & (needed_until != MIN_TIME)
-        self._state.waiting.add(fields["expires"][was_waiting & _is_event(fields)], -1)
+        self._state.waiting.add(fields["expires"][was_waiting & _is_event(fields)], sign=-1)
         store_again = was_waiting | (needed_until > fields["expires"])
         copies = fields.compress(store_again)
         copies["matched"], copies["expires"] = True, np.maximum(copies["expires"], needed_until[store_again])
@@ -282,7 +283,7 @@ def _first_occurrence(values: Array) -> Ints:
 
 
 def _count_conflicts(repeats: Array, originals: Array) -> int:
-    """Counts the duplicate predictions that are no mere retry, since their output or their time differs."""
+    """Counts the duplicate predictions that are not retries, since their output, class or timestamp differs."""
     outputs_differ = (repeats["output"].view(np.uint64) != originals["output"].view(np.uint64)).any(axis=1)
     far_apart = np.abs(repeats["ts"] - originals["ts"]) > RETRY_WITHIN
     return int(np.count_nonzero(outputs_differ | far_apart | (repeats["served"] != originals["served"])))

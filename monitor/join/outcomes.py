@@ -54,7 +54,7 @@ class OutcomeColumn:
 
     present: Bools  # for each prediction, whether it has this outcome
     value: Floats  # for each prediction that has it
-    newest: Ints  # for each prediction that has it, the position of its newest field
+    newest: Ints  # for each prediction that has it, the index of its newest field
     zero_if_absent: bool  # whether the settings take a missing outcome to be negative or zero
     value_code: int | None = None  # None for the labels
 
@@ -68,7 +68,7 @@ class OutcomeColumn:
 class EffectiveOutcomes:
     """Some predictions, joined with the outcomes that are in effect for each of them.
 
-    Each prediction is held to the `wait` that was configured when it was read, so that what it once added can be
+    Each prediction keeps the `wait` that was configured when it was read, so that the cells that it once added can be
     subtracted exactly.
     """
 
@@ -134,13 +134,17 @@ class EffectiveOutcomes:
             add_delays(builder, DELIVERY_STREAM, arrival - fields["ts"], timed & (fields["ts"] != NO_TIME))
 
     def _delay_stream(self, column: OutcomeColumn) -> Ints | int:
-        """Each business value and each class has its own delays, since one may come much later than another."""
+        """Returns the stream of Stat.DELAY for these outcomes.
+
+        Each business value and each class has its own stream, since some come much later than others. Labels that are
+        not classes use stream 0.
+        """
         if column.value_code is not None:
             return FIRST_VALUE_STREAM + column.value_code
         return column.value.astype(np.int64) if self._settings.classes else 0
 
     def _newest(self, chosen: Bools) -> tuple[Bools, Ints]:
-        """Returns which predictions have one of the chosen fields, and the position of the newest for each that has."""
+        """Returns which predictions have a chosen field and, for each of those, the newest such field's index."""
         at = np.flatnonzero(chosen)
         at = at[run_ends(self._row[at])]
         return np.bincount(self._row[at], minlength=len(self.predictions)) > 0, at

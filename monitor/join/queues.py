@@ -17,7 +17,7 @@ from monitor.join.joiner import Joiner
 from monitor.join.records import EncodedEvents
 
 SLICES_PER_EXPIRY = 8
-"""A time slice is this fraction of `wait` + `grace`, or one bucket if that is longer."""
+"""A time slice lasts `wait` + `grace` divided by this number, or one bucket if that is longer."""
 
 
 class ArrivalQueue:
@@ -44,15 +44,15 @@ class ArrivalQueue:
         while (first := self.first_arrival) < end:
             start = floor(first, self._slice_length)
             stop = min(end, start + self._slice_length)
-            of_predictions, of_fields = (times.searchsorted(stop) for times in self.arrivals)
-            predictions, self._predictions = self._predictions[:of_predictions], self._predictions[of_predictions:]
-            fields, self._outcome_fields = self._outcome_fields[:of_fields], self._outcome_fields[of_fields:]
-            self.arrivals = self.arrivals[0][of_predictions:], self.arrivals[1][of_fields:]
+            prediction_count, field_count = (times.searchsorted(stop) for times in self.arrivals)
+            predictions, self._predictions = self._predictions[:prediction_count], self._predictions[prediction_count:]
+            fields, self._outcome_fields = self._outcome_fields[:field_count], self._outcome_fields[field_count:]
+            self.arrivals = self.arrivals[0][prediction_count:], self.arrivals[1][field_count:]
             yield start, predictions, fields
 
 
 def _by_arrival(records: Array) -> Array:
-    """The sort is stable, so the fields of one outcome stay together."""
+    """Sorts records by arrival. The sort is stable, so the fields of one outcome stay together."""
     return records.take(np.argsort(records["arrival"], kind="stable"))
 
 
@@ -70,7 +70,8 @@ class EventQueue(ArrivalQueue):
         for start, predictions, outcome_fields in self._slices_before(end):
             self._joiner.advance(min(start, self._max_clock))
             for delta in self._joiner.join(predictions, outcome_fields, start):
-                # The sample waits for the first predictions, because they place the baseline that must count it.
+                # The sample's cells go with the first predictions. Those predictions fix the start of the baseline
+                # period, which must be known before the sample is counted.
                 if self._sampled_cells and delta.predictions_read:
                     sampled_cells, self._sampled_cells = self._sampled_cells, ()
                     yield replace(delta, sampled_cells=sampled_cells)
@@ -90,7 +91,7 @@ class DeltaQueue(ArrivalQueue):
 
     def deltas_before(self, end: int) -> Iterator[JoinDelta]:
         """Yields the parts of the delta whose events arrived before `end` (exclusive)."""
-        # These need no event to go with: a delta may have only a sample, or only duplicates.
+        # Statuses and sampled cells are yielded at once, since the delta may have no events to make a slice from.
         if self._rest.statuses or self._rest.sampled_cells:
             counts = JoinDelta(statuses=self._rest.statuses, sampled_cells=self._rest.sampled_cells)
             self._rest = replace(self._rest, statuses={}, sampled_cells=())

@@ -22,10 +22,10 @@ from monitor.join.dictionary import FieldLimits, TrafficCounts, in_known_spellin
 MAX_VERSIONS = 200
 """The most versions that have metrics of their own. The others are pooled as `__other__`."""
 VERSION_STOPS_AFTER = HOUR
-"""A version that has been silent for this long gives way to a new one, if all the places are taken."""
+"""A version that has made no prediction for this long loses its place to a new version, if all the places are taken."""
 
 FieldTraffic = defaultdict[str, TrafficCounts]
-"""The traffic of each value, for each of a model's columns whose values compete for places."""
+"""For each column whose values compete for places or bins, the decayed count of predictions with each value."""
 
 _COMMON_FIELDS = [
     ("id_hi", "<u8"),  # the two halves of the id's 128-bit hash
@@ -58,7 +58,9 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
 
 def prediction_size(settings: ModelSettings) -> int:
     """Returns the size of a prediction record in bytes, for a new model with one experiment."""
-    return _dtype(settings, max(settings.k, default=0), len(settings.segments), 1 + len(settings.features), 1).itemsize
+    return _dtype(
+        settings, max(settings.k, default=0), len(settings.segments), 1 + len(settings.features), experiments=1
+    ).itemsize
 
 
 def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, experiments: int) -> np.dtype:
@@ -131,7 +133,7 @@ def encode_predictions(
     distinct = versions.combine_chunks().dictionary_encode()
     hashes = np.array([text_hash(text) >> 32 for text in distinct.dictionary.to_pylist()])
     records["version_hash"] = hashes[distinct.indices.to_numpy()]
-    limits = FieldLimits(MAX_VERSIONS, 1, VERSION_STOPS_AFTER, needed_for)
+    limits = FieldLimits(MAX_VERSIONS, fields=1, stopped_after=VERSION_STOPS_AFTER, needed_for=needed_for)
     records["version"] = codebook.versions.encode("", versions, times, traffic["version"], limits)
     for at, (name, segment) in enumerate(settings.segments.items()):
         column = f"segment_{at}"
@@ -166,7 +168,7 @@ def _copy_columns(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
 def received(records: Array) -> Ints:
     """Returns when each prediction or outcome field reached the monitor.
 
-    That is later than its arrival if the producer gave the Kafka record the event's own, earlier time.
+    That is later than the record's `arrival` if, for example, the producer gave the Kafka message the event's own time.
     """
     is_outcome = "lag" in (records.dtype.names or ())
     lag = records["lag"] if is_outcome else records["lag_seconds"].astype(np.int64) * SECOND

@@ -63,7 +63,7 @@ class Confusion:
     def gradient(self, value: Floats, by_right: Array, by_actual: Array, by_predicted: Array) -> Gradient:
         """Applies the chain rule to a metric's derivatives by `right`, `actual` and `predicted`.
 
-        The metric must stay the same when all counts are multiplied by one number.
+        The metric must be scale-invariant: it stays the same when all counts are multiplied by one number.
         """
         group, label, served = self.histogram.group, self.label, self.served
         slope = by_right[group, label] * (label == served) + by_actual[group, label] + by_predicted[group, served]
@@ -110,7 +110,7 @@ def recall(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
 
 
 def specificity(confusion: Confusion) -> Estimate:
-    return recall(confusion, 0)
+    return recall(confusion, class_index=0)
 
 
 def f1(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
@@ -168,7 +168,7 @@ def _blend(confusion: Confusion, share_actual: float) -> Floats:
 def _average_gradient(
     confusion: Confusion, share_actual: float, class_weights: Array, weighted: bool = False
 ) -> Gradient:
-    """Averages right / (a blend of actual and predicted) over the classes. A class with neither counts 0.
+    """Averages right / (a blend of actual and predicted) over the classes. A class whose blend is 0 counts as 0.
 
     `share_actual` sets the blend: 1 gives recall, 0 gives precision, and 0.5 gives F1. `weighted` says that the
     `class_weights` are the labels' counts, so that they vary with the data too.
@@ -191,8 +191,8 @@ def _average(confusion: Confusion, share_actual: float, class_weights: Array, we
         _blend(confusion, share_actual),
     )
     variance, weight = confusion.variance(gradient), ratio(class_weights, class_weights.sum(axis=1, keepdims=True))
-    # A class with under 5 rows shows too little spread. If such classes have over a quarter of the weight, the delta
-    # method would be far too sure, so no interval is given.
+    # A class with under 5 rows shows too little spread. If those small classes have over a quarter of the weight, the
+    # delta method's interval would be far too narrow, so no interval is given.
     thin = (weight * ((class_weights > 0) & (blend > 0) & (blend < 5))).sum(axis=1) > 0.25
     estimate = bounded(gradient.value, np.where(thin, np.nan, variance), confusion.histogram.n)
     return Estimate(estimate.value, estimate.low, estimate.high, estimate.n, variance)
@@ -200,23 +200,26 @@ def _average(confusion: Confusion, share_actual: float, class_weights: Array, we
 
 def balanced_accuracy(confusion: Confusion) -> Estimate:
     """Estimates the mean recall. With two classes, it combines their recalls' intervals (Newcombe)."""
-    plain = _average(confusion, 1, confusion.actual > 0)
+    plain = _average(confusion, share_actual=1, class_weights=confusion.actual > 0)
     if confusion.classes != 2:
         return plain
     youden = difference(
         recall(confusion), proportion(confusion.actual[:, 0] - confusion.right[:, 0], confusion.actual[:, 0])
     )
-    # Rounding must not put the value outside.
+    # Rounding must not put the value outside its interval.
     low, high = np.minimum((1 + youden.low) / 2, plain.value), np.maximum((1 + youden.high) / 2, plain.value)
     return replace(plain, low=low, high=high)
 
 
 def balanced_accuracy_gradient(confusion: Confusion) -> Gradient:
-    return _average_gradient(confusion, 1, confusion.actual > 0)
+    return _average_gradient(confusion, share_actual=1, class_weights=confusion.actual > 0)
 
 
 def macro(confusion: Confusion, share_actual: float) -> Estimate:
-    """Averages precision (0), F1 (0.5) or recall (1) over the classes that occur as a label or a prediction."""
+    """Averages a metric over the classes that occur as a label or a prediction.
+
+    `share_actual` chooses the metric: 0 for precision, 0.5 for F1 and 1 for recall.
+    """
     return _average(confusion, share_actual, confusion.actual + confusion.predicted > 0)
 
 
@@ -225,5 +228,5 @@ def macro_gradient(confusion: Confusion, share_actual: float) -> Gradient:
 
 
 def weighted(confusion: Confusion, share_actual: float) -> Estimate:
-    """Averages precision (0), F1 (0.5) or recall (1) over the classes, weighted by their numbers of labels."""
+    """Averages a metric over the classes, weighted by their numbers of labels. `share_actual` is as for `macro`."""
     return _average(confusion, share_actual, confusion.actual, weighted=True)

@@ -71,9 +71,9 @@ class Sweep:
 def sweep(scores: GroupedHistogram, thresholds: Floats) -> Sweep:
     """Sweeps the histogram of one group's `Scores`. It is exact for thresholds that are edges of the score bins."""
     below = np.searchsorted(scores.cell, score_bin(thresholds))
-    cases, positives = (np.append(0, np.cumsum(counts)) for counts in (scores.count, scores["positives"]))
-    fn, tn = positives[below], cases[below] - positives[below]
-    return Sweep(thresholds, positives[-1] - fn, cases[-1] - positives[-1] - tn, fn, tn)
+    rows, positives = (np.append(0, np.cumsum(counts)) for counts in (scores.count, scores["positives"]))
+    fn, tn = positives[below], rows[below] - positives[below]
+    return Sweep(thresholds, positives[-1] - fn, rows[-1] - positives[-1] - tn, fn, tn)
 
 
 def every_threshold(scores: GroupedHistogram) -> Sweep:
@@ -123,9 +123,12 @@ def signed_histogram(histogram: GroupedHistogram) -> Histogram:
 
 
 def _round_edges(histogram: GroupedHistogram) -> Floats:
-    """Returns multiples of 1, 2 or 5 times a power of ten, which are all edges of the magnitude bins."""
-    reached = histogram.cell[np.searchsorted(np.cumsum(histogram.count), COVERED * histogram.count.sum())]
-    min_step = max((MAGNITUDE_EDGES[min(reached, len(MAGNITUDE_EDGES) - 1)] or 1) / STEPS, MAGNITUDE_EDGES[1])
+    """Returns STEPS evenly spaced edges that span the share COVERED of the values.
+
+    The step is 1, 2 or 5 times a power of ten, so each edge is also an edge of the magnitude bins.
+    """
+    covering_bin = histogram.cell[np.searchsorted(np.cumsum(histogram.count), COVERED * histogram.count.sum())]
+    min_step = max((MAGNITUDE_EDGES[min(covering_bin, len(MAGNITUDE_EDGES) - 1)] or 1) / STEPS, MAGNITUDE_EDGES[1])
     power = int(np.floor(np.log10(min_step)))
     step = next(step for step in (1, 2, 5, 10) if step * 10.0**power >= min_step * (1 - 1e-9))
     return np.array([float(f"{step * k}e{power}") for k in range(1, STEPS + 1)])

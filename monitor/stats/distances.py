@@ -1,7 +1,8 @@
 """Distances between two binned distributions, for drift.
 
 `p` and `q` are the shares of the bins, along the last axis. Drift alerts use the distance D, which is a scaled
-Hellinger distance. PSI, Jensen-Shannon, Kolmogorov-Smirnov and Wasserstein are only reported.
+Hellinger distance: D² = 4 Σ(√p - √q)². For example, the shares (0.5, 0.5) and (0.6, 0.4) have a D of about 0.2. PSI,
+Jensen-Shannon, Kolmogorov-Smirnov and Wasserstein are only reported.
 """
 
 import numpy as np

@@ -25,9 +25,9 @@ Moments = tuple[Floats, Floats, Floats]
 RECORD_QUANTILE = 0.9
 """The imagined extra value is this quantile of the values that would exceed the largest one seen."""
 MIN_VALUES_FOR_A_FIT = 3
-"""A fit has a threshold and two parameters. With fewer values, the heaviest tail is assumed."""
+"""A tail fit has a threshold and two parameters. With fewer values than this, the heaviest tail is assumed."""
 MIN_VALUES_FOR_MOMENTS = 20
-"""With fewer values the moment estimator is far too low, so Hill's is used, which errs towards a heavy tail."""
+"""With fewer values, the moment estimator of the tail's shape is far too low, so Hill's is used, which errs high."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ def symmetric(value: Floats, variance: Floats, n: Floats) -> Estimate:
 
 def positive(value: Floats, variance: Floats, n: Floats) -> Estimate:
     """Gives a positive value an interval that is symmetric on a log scale, which suits the skew of a mean loss."""
+    # The cap of 50 keeps the exponential from overflowing.
     factor = np.exp(np.minimum(ratio(_margin(variance, n), np.maximum(value, 0)), 50))
     return Estimate(value, value / factor, value * factor, n, variance)
 
@@ -126,10 +127,11 @@ def quantile(histogram: GroupedHistogram, q: float) -> Estimate:
 
 
 def next_record(sizes: GroupedHistogram, sums: Floats) -> Floats:
-    """Returns a plausible next record: a value beyond the largest one seen. It is 0 if no value is above 0.
+    """Returns a plausible next record high: a value beyond the largest one seen. It is 0 if no value is above 0.
 
-    `sizes` is a histogram whose cells rise with the value, and `sums` has each cell's sum. The shape is the moment
-    estimator of Dekkers, Einmahl and de Haan, kept between 0 (an exponential tail) and 1 (the mean is infinite).
+    `sizes` is a histogram whose cells rise with the value, and `sums` has each cell's sum. The tail's shape parameter
+    comes from the moment estimator of Dekkers, Einmahl and de Haan. It is kept between 0 (an exponential tail) and 1 (a
+    tail so heavy that the mean is infinite).
     """
     histogram = sizes.with_columns(value=sums).where(sums > 0)
     n, is_small = histogram.n, histogram.n < MIN_VALUES_FOR_MOMENTS
@@ -156,7 +158,7 @@ def signed_mean(moments: Moments, histogram: GroupedHistogram) -> Estimate:
     """Estimates the mean of values of either sign. The histogram's cells must rise with its column `value`."""
     mirrored = histogram.rebinned(histogram.cell.max(initial=0) - histogram.cell)
     lowest, highest = -next_record(mirrored, -mirrored["value"]), next_record(histogram, histogram["value"])
-    # Where no value has that sign, there is no tail to extend.
+    # An end is 0 if no value has its sign. That side then has no tail to extend.
     ends = (symmetric(*_with_one_more(moments, np.where(end == 0, np.nan, end))) for end in (lowest, highest))
     return widened(symmetric(*moments), *ends)
 

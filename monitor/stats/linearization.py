@@ -2,9 +2,10 @@
 
 Each metric here is a smooth function of sums. The experiment turns each row into one number y, and keeps a histogram of
 those numbers. A row in some cell moves the metric by `base + slope * y`, which is called its influence. The variance of
-the metric follows from the influences, whether the independent things are rows, units or pairs of rows.
+the metric follows from the influences, whether the independent observations are rows, units or pairs of rows.
 
 For a mean, such as MAE, y is the row's own value. For AUC or MCC, y is only the number of the row's cell.
+Among 100 rows with an MAE of 3, a row with an error of 5 has an influence of about (5 - 3) / 100.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,9 +22,9 @@ from monitor.stats.confusion import MATRIX, Confusion, Gradient
 from monitor.stats.scores import Influences, Scores
 
 COARSE_FACTOR = 8
-"""Histograms by unit merge this many neighbouring cells, so such neighbours must have nearly the same influence."""
+"""An experiment's histograms by unit group merge this many neighbouring cells, which must have similar influences."""
 ZERO, ONE = 0, 1
-"""The cells of a mean that hold exactly these two values."""
+"""For a mean, the rows whose y is exactly 0 or exactly 1 have these two cells to themselves."""
 _BINS_PER_MEAN_CELL = 32
 _SCORE_CELL = CellLayout({"label": 1, "bin": 12})
 _RARE_CLASSES_IGNORED = 0.05
@@ -31,9 +32,9 @@ _RARE_CLASSES_IGNORED = 0.05
 
 @dataclass(frozen=True)
 class Cases:
-    """Predictions joined with their outcomes, with one row each. NaN stands for an outcome that is missing."""
+    """Predictions joined with their outcomes, with one row each. A missing outcome is NaN."""
 
-    served: Ints  # the position of the class that was served
+    served: Ints  # the index of the class that was served
     output: Array  # the score, the probabilities, the predicted value, or the hashes of the items
     label: Floats
     derived: Mapping[Any, Floats] = field(default_factory=dict)  # what the task computes once, such as NDCG
@@ -48,7 +49,7 @@ class Influence:
     base: Floats
     slope: Floats
     n: Floats
-    rarest: Floats  # the rows of the rarest class; infinite for a mean
+    rarest: Floats  # the number of rows of the rarest class; infinite for a mean
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def from_matrix(gradient_of: Callable[[Confusion], Gradient]) -> Linearization:
     """Linearizes a metric of the confusion matrix, such as MCC."""
 
     def cell(cases: Cases) -> Floats:
-        # The cells are spread out, so that no two of them merge in a histogram by unit.
+        # The cells are spread out, so that no two of them merge in a histogram by unit group.
         cells = MATRIX.pack(label=np.nan_to_num(cases.label).astype(np.int64), served=cases.served) * COARSE_FACTOR
         return np.where(np.isnan(cases.label), np.nan, cells)
 

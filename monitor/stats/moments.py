@@ -1,8 +1,8 @@
 """The mean and variance of a regression's labels, kept so that they survive a large offset.
 
 R² needs the labels' variance. Sums of y and y² would lose it to rounding when the labels vary little, as 1e9 ± 10 do.
-So each label is measured from the edge of its bin, in steps that are a power of two. The whole steps are integers, and
-their sums are exact. The remainder, under half a step, is summed apart.
+So each label is measured from the outer edge of its bin, in steps whose size is a power of two. The whole steps are
+integers, and their sums are exact. The remainder, at most half a step, is summed separately.
 """
 
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ LABEL_REMAINDER = Statistic(code=12, bits=_FIELDS, columns=("remainder", "remain
 
 _STEPS_PER_POWER_OF_TWO = 2**18
 _MIN_VARIANCE = 1e-9
-"""In squared steps, which is a spread of about 2e-10 of the labels' size. Less is rounding error, and counts as 0."""
+"""In squared steps, which is a spread of about 2e-10 of the labels' size. A smaller variance counts as 0."""
 
 
 def _step(edge: Floats) -> Floats:
-    """Returns a power of two that cuts the bin into a few thousand steps. Dividing by it is exact."""
+    """Returns the step size: a power of two, so dividing by it is exact. A bin is a few thousand steps wide."""
     step: Floats = np.ldexp(1 / _STEPS_PER_POWER_OF_TWO, np.frexp(edge)[1])
     return step
 

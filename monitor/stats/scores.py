@@ -18,7 +18,10 @@ CALIBRATION_BINS = 10
 
 @dataclass(frozen=True)
 class Scores:
-    """The labelled predictions of each group by score bin. The columns are `positives` and, if binary, `score`."""
+    """The labelled predictions of each group by score bin.
+
+    The histogram has the column `positives`. For a binary model, it also has `score`, the sum of the scores.
+    """
 
     histogram: GroupedHistogram
 

@@ -15,6 +15,7 @@ SCALES = 250, 25_000
 """The default scales, each given as the sample size at which the mixture is as wide as the standard error."""
 POWER = 0.8
 _GROWTHS = np.geomspace(1, 1e12, 12_001)
+"""The factors of sample growth that `growth` tries."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class ConfidenceSequence:
         return effect
 
     def growth(self, effect: float, alpha: float, power: float = POWER) -> float | None:
-        """Returns how many times today's sample is needed to detect the effect. The arrays must have one entry."""
+        """Returns the factor by which the sample must grow to detect `effect`, or None if no growth is enough.
+
+        `variance` and `n` must each have one entry.
+        """
         later = ConfidenceSequence(self.variance / _GROWTHS, self.n * _GROWTHS, self.min_effect)
         enough = _GROWTHS[later.detectable(alpha, power) <= effect]
         return float(enough[0]) if len(enough) else None

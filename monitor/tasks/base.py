@@ -1,8 +1,8 @@
 """The `Task` interface: everything that differs between binary, multiclass, regression and ranking models.
 
 A task is one file with a subclass of `Task`. It says how a prediction's output is decoded and stored, which statistics
-the predictions and labels add to, and which metrics are read from them. Other packages call the task or read its
-properties. They never test its name.
+the predictions and labels add to, and which metrics are computed. Other packages call the task or read its
+properties. Only the settings and `init` branch on its name.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ LabelEstimator = Callable[[Cells], Cells]
 
 
 class OutputReader(Protocol):
-    """The fields of a batch of prediction events. The decoder implements this, and a task says which fields to read."""
+    """Reads the fields of a batch of prediction events. The decoder implements it, and a task chooses the fields."""
 
     def __len__(self) -> int: ...
 
@@ -39,10 +39,10 @@ class OutputReader(Protocol):
         """Reads a numeric field. It is NaN where it is missing."""
 
     def classes(self, name: str) -> Floats:
-        """Reads a field that names a class, as the class's position. It is NaN where it is missing."""
+        """Reads a field that names a class, as the class's index. It is NaN where it is missing."""
 
     def probabilities(self) -> Floats:
-        """Reads the probabilities, with a column per class. One that is missing is NaN."""
+        """Reads the probabilities, with a column per class. A missing probability is NaN."""
 
     def item_lists(self, name: str, depth: int) -> list[list[int] | None]:
         """Reads the hashes of the first `depth` items of each list."""
@@ -54,7 +54,7 @@ class OutputReader(Protocol):
         """Returns the field's path in the events, for a message."""
 
     def require(self, present: Bools, *names: str) -> None:
-        """Rejects the events that are not `present`, for having none of those fields."""
+        """Rejects the events that are not `present`, with a message that they have none of the fields `names`."""
 
     def reject(self, row: int, reason: str, detail: str) -> None: ...
 
@@ -63,7 +63,7 @@ class OutputReader(Protocol):
 class Outputs:
     """What a batch of predictions served, with a row each."""
 
-    served: Array  # the class's position, or NO_CLASS
+    served: Array  # the class's index, or NO_CLASS
     output: Array  # the score, the probabilities, the predicted value, or the hashes of the items
     data_warnings: dict[str, Bools] = field(default_factory=dict)  # marks the accepted rows that had each oddity
 
@@ -81,7 +81,7 @@ NO_GRADES = Grades(np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0))
 
 @dataclass(frozen=True)
 class Task:
-    """One model's task. This base class is the task of a model without one, which has drift and business values."""
+    """One model's task. The base class itself serves a model with no `task`, which has drift and business values."""
 
     classes: tuple[str, ...] = ()
     cutoffs: tuple[int, ...] = ()  # the values of k
@@ -89,20 +89,20 @@ class Task:
     value_names: tuple[str, ...] = ()  # the model's business values
 
     catalogue: ClassVar[Sequence[Metric]] = ()
-    """The task's metrics. A name that ends in `_at_k` stands for one metric per cut-off."""
+    """The task's metrics. A name that ends in `_at_k` expands to one metric per cut-off."""
     key_families: ClassVar[tuple[str, ...]] = ()
-    """The catalogue's entries to show where there is no room for all."""
+    """The names of the featured metrics in `catalogue`, which are shown where there is no room for all metrics."""
     leading_families: ClassVar[tuple[str, ...]] = ()
-    """The first of these entries that is defined says best, in one number, how good a model is."""
+    """Metrics that sum up a model's quality in one number, in order of preference. The first with a value is used."""
     class_metrics: ClassVar[tuple[str, ...]] = ()
     """The metrics that are also reported for each class."""
 
     label_fields: ClassVar[tuple[str, ...]] = ()
-    """The fields of an outcome that may hold its label. The first one can also be in the prediction itself."""
+    """The fields of an outcome that may hold its label. The first field may also be inline in the prediction."""
     has_graded_items: ClassVar[bool] = False
     """Whether a label is a set of grades for items. More grades, such as clicks, can then always follow."""
     has_positive_class: ClassVar[bool] = False
-    """Whether the labels are yes or no. One of the two may be rare or slow, so each class's arrival is tracked."""
+    """Whether the labels are yes or no. One class may be rare or slow, so arrivals are tracked by class."""
     has_numeric_labels: ClassVar[bool] = False
     """Whether the labels are numbers on the scale of the output, so that the report has histograms of the errors."""
     output_kind: ClassVar[Literal["numeric", "categorical"]] = "numeric"
@@ -120,7 +120,7 @@ class Task:
 
     @classmethod
     def is_key_family(cls, family: str) -> bool:
-        """Says whether to show a metric where there is no room for all. Without a task, every value is shown."""
+        """Says whether a metric family is featured. For a model without a task, every business value is featured."""
         return family in cls.key_families or not cls.key_families
 
     @classmethod
@@ -140,21 +140,24 @@ class Task:
         return "<f8", (1,)
 
     def drift_values(self, served: Array, output: Array) -> Array:
-        """Returns what prediction drift compares: a number, or the position of a class, for each prediction."""
+        """Returns the value that prediction drift compares, for each prediction.
+
+        If `output_kind` is numeric, the value is a number. If it is categorical, the value is a class's index.
+        """
         return output[:, 0]
 
     # Aggregating.
 
     def cases(self, served: Ints, output: Array, label: Floats, grades: Grades, cutoffs: Sequence[int]) -> Cases:
-        """Joins predictions with their labels. `cutoffs` are those that were configured when they were read."""
+        """Joins predictions with their labels. `cutoffs` are the values of k from when the predictions were read."""
         return Cases(served, output, label)
 
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
-        """Counts the predictions into the statistics that need no label."""
+        """Adds the predictions to the statistics that need no label."""
         builder.add(Stat.PREDICTIONS)
 
     def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
-        """Counts predictions, all of which have a label, into the statistics behind the metrics."""
+        """Adds predictions, all of which have a label, to the statistics behind the metrics."""
         builder.add(Stat.LABELLED)
 
     # Reading.
@@ -165,7 +168,10 @@ class Task:
 
     @cached_property
     def metrics(self) -> list[Metric]:
-        """The catalogue for this model's cut-offs and scores, less any new metric whose name a business value has."""
+        """The catalogue, adapted to this model's cut-offs and scale of scores.
+
+        A metric that is not `reserved` is left out if a business value has the same name.
+        """
         metrics = []
         for metric in self.catalogue:
             if metric.needs_probabilities and not self.scale.is_probability:
@@ -178,7 +184,7 @@ class Task:
 
     @property
     def defined_metrics(self) -> list[Metric]:
-        """The metrics that can have a value, which leaves out those that need probabilities if there are none."""
+        """The metrics that can have a value. If the scores are not probabilities, some metrics never have one."""
         return [metric for metric in self.metrics if metric.estimate is not _undefined]
 
     @property

@@ -1,7 +1,7 @@
 """The binary task: a prediction has a score, a class or both, and its label is yes or no.
 
 One statistic, SCORE, counts the labelled predictions by score bin, label and class served. The confusion matrix, AUC,
-calibration and the losses are all read from it.
+calibration, log loss and the Brier score are all computed from it.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,10 @@ from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, from_c
 from monitor.tasks.metric import Metric, Predictor
 
 PREDICTIONS = Statistic(code=Stat.PREDICTIONS.code, columns=("with_class", "positive"))
-"""All predictions, and those served as positive. A state of format 1 has neither column, so both read 0 there."""
+"""Counts all predictions. The columns count those that have a class, and those served as positive.
+
+In a state of format 1, both columns are 0.
+"""
 SCORE = Statistic(code=4, bits={"bin": 12, "label": 1, "served": 1}, columns=("score", "log_loss", "squared_error"))
 """The labelled predictions. Those that have a class but no score are in the bin NO_SCORE."""
 
@@ -42,7 +45,7 @@ class BinaryStats(ClassifierStats):
     def confusion(self) -> Confusion:
         histogram = self.histogram(SCORE)
         cell = MATRIX.pack(label=histogram["label"], served=histogram["served"])
-        return Confusion(histogram.with_columns().rebinned(cell), 2)
+        return Confusion(histogram.with_columns().rebinned(cell), classes=2)
 
     @cached_property
     def scored(self) -> GroupedHistogram:
@@ -118,7 +121,7 @@ _METRICS = (
     Metric("brier", "lower", "share", "Mean squared difference between score and label",
            _brier, needs_probabilities=True, estimable=True,
            linearization=mean(lambda cases: (cases.output[:, 0] - cases.label) ** 2)),
-    # Estimates without labels assume that calibration holds, so they cannot estimate it.
+    # Estimates without labels assume that calibration holds, so they cannot estimate calibration itself.
     Metric("calibration_error", "lower", "share",
            "Mean gap between score and positive rate, over ten equal ranges of the score",
            _of_scores(scores.calibration_error), needs_probabilities=True),
@@ -139,7 +142,11 @@ class Binary(Classifier):
     has_positive_class = True
 
     def decode(self, reader: OutputReader) -> Outputs:
-        """The class served is `prediction` if the event has one. Otherwise a score at or above the threshold is yes."""
+        """Reads each score and class served.
+
+        If the event has `prediction`, that is the class served. Otherwise a score at or above the threshold is
+        positive.
+        """
         scale, score = self.scale, reader.numbers("score")
         valid = (
             "a probability from 0 to 1; for other scores, set `scores`" if scale.is_probability else "within `scores`"
@@ -171,7 +178,8 @@ class Binary(Classifier):
         unscored = np.isnan(score)
         bins, columns = np.where(unscored, NO_SCORE, score_bin(score)), _score_columns(np.nan_to_num(score), label)
         builder.add(SCORE, by_segment=True, bin=bins, label=label, served=cases.served, **columns)
-        # The loss is half the score's squared error, which moves with AUC, and half the class's, as for accuracy.
+        # The loss is the mean of two parts: the score's squared error, which moves with AUC, and 1 for a wrong class,
+        # which moves with accuracy.
         wrong = cases.served != label
         add_losses(builder, TASK_LOSS, (np.where(unscored, wrong, (score - label) ** 2) + wrong) / 2)
 
@@ -185,7 +193,7 @@ class Binary(Classifier):
         count = np.concatenate([outputs.count * (1 - chance), outputs.count * chance])
         per_row = _score_columns(np.tile(outputs.mean("probability"), 2), label)
         sums = sums_of(SCORE, count, {name: count * column for name, column in per_row.items()})
-        return collect(keys.pack(0, SCORE, cell), sums)
+        return collect(keys.pack(keys.ALL_VERSIONS, SCORE, cell), sums)
 
     def tie_breakers(self, output: Floats, threshold: float) -> Array:
         return np.hstack([output < threshold, output >= threshold])

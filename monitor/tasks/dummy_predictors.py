@@ -16,17 +16,23 @@ from monitor.tasks.metric import Metric, Predictor
 
 AS_SERVED = "random_as_served"
 ONE_SIDED = ("recall", "specificity")
-"""A constant answer scores 1 on these, so they are compared with a guess that says yes as often as the model does."""
+"""A constant answer can score 1 on these metrics, so they are compared with the dummy AS_SERVED instead."""
 MAX_VARIANCE_IN_BINS = 0.003
-"""Label bins are 1% wide. If more than this share of the variance lies within bins, only MSE and its kin are given."""
+"""If more than this share of the labels' variance lies within their 1% bins, the bins hide the distribution.
+
+A dummy then gets only the metrics that need just the mean and variance: MSE, RMSE, R² and bias.
+"""
 MAX_TYPICAL_BIN_SPREAD = 0.1
-"""A second such limit, which no outlier inflates: a typical bin's spread over the typical distance from the median."""
+"""A second limit with the same effect, which outliers cannot inflate.
+
+It bounds the median of the bins' standard deviations, divided by the labels' median absolute deviation.
+"""
 SYNTHETIC_LABELS = 2000
 """About this many points represent the labels. The points within a bin have that bin's mean and variance."""
 
 
 def to_beat(metric: Metric, candidates: list[Predictor]) -> Predictor | None:
-    """Returns the unskilled dummy that does best on the metric, if any has it."""
+    """Returns the unskilled dummy that does best on the metric, or None if no such dummy has a value for it."""
     eligible = [each for each in candidates if not each.skilled and np.isfinite(each.metrics.get(metric.name, np.nan))]
     if metric.name in ONE_SIDED:
         eligible = [each for each in eligible if each.name == AS_SERVED] or eligible
@@ -37,12 +43,12 @@ def to_beat(metric: Metric, candidates: list[Predictor]) -> Predictor | None:
 
 
 def is_perfect(metric: Metric, value: float) -> bool:
-    """Says whether no model could score better. It holds only for the metrics that dummy predictors have."""
+    """Says whether no model could score better. The answer is valid only for the metrics that dummy predictors have."""
     return value >= 1 - 1e-12 if metric.better == "higher" else value <= 0
 
 
 def labels_vary(by_predictor: Iterable[Mapping[str, float | None]]) -> bool:
-    """Says, from the dummies' metrics, whether the labels differ. If not, losing to a dummy says nothing of a model."""
+    """Says, from the dummies' metrics, whether the labels differ. If all are equal, a constant dummy is unbeatable."""
     return not any(metrics.get("accuracy") == 1 or metrics.get("mse") == 0 for metrics in by_predictor)
 
 
@@ -51,9 +57,12 @@ def _divide(numerator: float, denominator: float) -> float:
 
 
 def for_binary(actual: Floats, served: Floats, classes: tuple[str, ...]) -> list[Predictor]:
-    """`actual` and `served` have each class's share of the labels and of the model's predictions."""
+    """Returns the dummies of a binary model.
+
+    `actual` has each class's share of the labels, and `served` has its share of the model's predictions.
+    """
     negative, positive = actual.tolist()
-    if_both = 1 if negative and positive else np.nan
+    nan_if_one_class = 1 if negative and positive else np.nan
 
     def classifier(yes_on_positives: float, yes_on_negatives: float) -> dict[str, float]:
         tp, fp = positive * yes_on_positives, negative * yes_on_negatives
@@ -70,7 +79,7 @@ def for_binary(actual: Floats, served: Floats, classes: tuple[str, ...]) -> list
         }
 
     constant_score = {
-        "auc": 0.5 * if_both,
+        "auc": 0.5 * nan_if_one_class,
         "average_precision": positive or np.nan,
         "log_loss": float(entr(actual).sum()),
         "brier": positive * negative,
@@ -87,7 +96,7 @@ def for_binary(actual: Floats, served: Floats, classes: tuple[str, ...]) -> list
 
 
 def for_multiclass(actual: Floats, classes: tuple[str, ...], cutoffs: tuple[int, ...]) -> list[Predictor]:
-    """`actual` has each class's share of the labels."""
+    """Returns the dummies of a multiclass model. `actual` has each class's share of the labels."""
     size, present = len(classes), actual > 0
 
     def guessing(shares: Floats) -> dict[str, float]:
@@ -118,15 +127,15 @@ def _quantiles(values: Floats, weights: Floats, *shares: float) -> list[float]:
     passed = np.cumsum(weights[order])
     position = np.array(shares) * (np.rint(passed[-1]) - 1)
     lower, upper = values[order[np.searchsorted(passed, [np.floor(position) + 0.5, np.ceil(position) + 0.5])]]
-    metrics: list[float] = (lower + (upper - lower) * (position % 1)).tolist()
-    return metrics
+    quantiles: list[float] = (lower + (upper - lower) * (position % 1)).tolist()
+    return quantiles
 
 
 def _synthetic_labels(labels: LabelMoments, group: int, variance: float) -> tuple[Floats, Floats] | None:
     """Returns points and weights that are distributed as the labels are, or None if the bins are too wide for that."""
     own = labels.histogram.group == group
     which, cell_counts = np.unique(labels.histogram["bin"][own], return_inverse=True)[1], labels.histogram.count[own]
-    counts = group_sum(which, cell_counts, 0)
+    counts = group_sum(which, cell_counts, size=0)
     centres = np.bincount(which, cell_counts * labels.cell_means[own]) / counts
     squares = np.bincount(which, labels.squares[own]) / counts
     within = squares - (centres - labels.mean[group]) ** 2
@@ -143,7 +152,7 @@ def _synthetic_labels(labels: LabelMoments, group: int, variance: float) -> tupl
     return points.ravel(), np.repeat(counts / len(even), len(even))
 
 
-def _distances(constant: float, labels: Floats, weights: Floats) -> dict[str, float]:
+def _error_metrics(constant: float, labels: Floats, weights: Floats) -> dict[str, float]:
     """Returns the metrics of a constant prediction that need the labels' whole distribution."""
     errors, nonzero = np.abs(labels - constant), labels != 0
     metrics = {"mae": float(np.average(errors, weights=weights))}
@@ -157,7 +166,10 @@ def _distances(constant: float, labels: Floats, weights: Floats) -> dict[str, fl
 
 
 def for_regression(labels: LabelMoments, group: int) -> list[Predictor]:
-    """Returns the predictors that always give the mean, and always the median, of one group's labels."""
+    """Returns the dummies that always predict the mean, and the median, of one group's labels.
+
+    The median is left out if the label bins are too wide to locate it.
+    """
     mean, variance = (
         labels.mean[group],
         labels.squares[labels.histogram.group == group].sum() / labels.histogram.n[group],
@@ -167,7 +179,7 @@ def for_regression(labels: LabelMoments, group: int) -> list[Predictor]:
     def always(name: str, constant: float) -> Predictor:
         mse = variance + (constant - mean) ** 2
         metrics = {"mse": mse, "rmse": np.sqrt(mse), "r2": 1 - _divide(mse, variance), "bias": constant - mean}
-        metrics |= _distances(constant, *synthetic) if synthetic else {}
+        metrics |= _error_metrics(constant, *synthetic) if synthetic else {}
         return Predictor(name, f"always predicting the {name}, {constant:.4g}", metrics)
 
     return [always("mean", mean), *([always("median", *_quantiles(*synthetic, 0.5))] if synthetic else [])]

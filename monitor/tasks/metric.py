@@ -40,15 +40,15 @@ class Metric:
     family: str = ""  # the Prometheus family, such as `ndcg_at_k` for `ndcg_at_5`
     labels: dict[str, str] = field(default_factory=dict)  # the Prometheus labels, such as k
     binomial: bool = False  # the metric is hits divided by n
-    support: Callable[[Any], Floats] | None = None  # the effective sample size, if not n: for AUC, the rarer class
+    support: Callable[[Any], Floats] | None = None  # the effective sample size, if not n: for AUC, the rarer class's
     error_bound: Callable[[Any], Floats] | None = None  # the most by which binning can have moved the value
     linearization: Linearization | None = None  # an experiment can test only a metric that has one
-    unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap its rows
+    unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap each row's value
     needs_probabilities: bool = False  # the metric is undefined if a binary model's scores are not probabilities
     needs_labels: bool = True  # False if the metric is computed from the predictions alone
     estimable: bool = False  # the metric can be estimated without labels, from calibrated probabilities
-    watched: bool = True  # if it is among the task's key metrics, a drop raises an alert by default
-    reserved: bool = True  # no business value may have its name. Set False on a new metric: the user's value wins
+    watched: bool = True  # if it is among the task's featured metrics, a drop raises an alert by default
+    reserved: bool = True  # no business value may have this name. Set False on a new metric, as a value may have it
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class GroupedStats:
     """Some cells, arranged for computing metrics. Each array has one entry per group.
 
     A group is one version in one segment, where segment 0 is all traffic. A task's subclass caches what several of its
-    metrics share, and overrides the methods for the details that the task has.
+    metrics share, and overrides the methods that apply to the task, such as `error_histograms` for regression.
     """
 
     def __init__(self, cells: Cells, classes: tuple[str, ...] = (), cutoffs: tuple[int, ...] = ()) -> None:
@@ -85,7 +85,7 @@ class GroupedStats:
         return len(self.versions)
 
     def regrouped(self, cells: Cells) -> Self:
-        """Arranges other cells of the same model."""
+        """Returns the same kind of object for other cells of the same model."""
         return type(self)(cells, self.classes, self.cutoffs)
 
     def histogram(self, statistic: Statistic) -> GroupedHistogram:
@@ -97,7 +97,7 @@ class GroupedStats:
 
     @cached_property
     def groups(self) -> dict[tuple[int, int], int]:
-        """The position of each (version, segment) in the arrays."""
+        """The index of each (version, segment) in the arrays."""
         return {key: at for at, key in enumerate(zip(self.versions.tolist(), self.segments.tolist(), strict=True))}
 
     @property
@@ -116,7 +116,10 @@ class GroupedStats:
         return None
 
     def label_distribution(self) -> tuple[GroupedHistogram, Array]:
-        """Returns a histogram of the labels, and each cell's label: a class's position, or a mean number."""
+        """Returns a histogram of the labels, and each cell's label.
+
+        For a classifier, the label is a class's index. For a regression, it is the mean of the cell's labels.
+        """
         raise TypeError(f"{type(self).__name__} has no single label")
 
     def score_histogram(self, group: int) -> Scores | None:

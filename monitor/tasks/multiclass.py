@@ -41,7 +41,7 @@ SERVED = Statistic(code=19, bits={"served": 10})
 MANY_CLASSES = 32
 """With more classes, AUC uses coarser bins and is not kept by segment, since its cells grow with classes times bins."""
 SUM_TOLERANCE = 0.02
-"""How far from 1 the probabilities may sum. It allows for rounding, but not for a list that is cut to its top few."""
+"""How far from 1 the probabilities may sum. It allows for rounding, but not for a list of only the top few classes."""
 
 
 class MulticlassStats(ClassifierStats):
@@ -145,7 +145,7 @@ class Multiclass(Classifier):
     output_kind = "categorical"
 
     def decode(self, reader: OutputReader) -> Outputs:
-        """The class served is `prediction` if the event has one, and otherwise the most probable class.
+        """Reads the probabilities, and the class served: `prediction` if given, and otherwise the most probable class.
 
         Probabilities that do not sum to 1 still choose the class. They are then dropped, with a data warning.
         """
@@ -200,19 +200,19 @@ class Multiclass(Classifier):
     def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
         """Builds the expected confusion matrix.
 
-        The mistakes of a class served are spread over the true classes as they were in the baseline. If that class
-        made no mistake there, they are spread as all the baseline's mistakes were.
+        The wrong predictions of each class served are spread over the true classes as they were in the baseline. If
+        that class was never served wrongly in the baseline, they are spread as all the baseline's mistakes were.
         """
         classes = baseline.classes
         right = group_sum(outputs["served"], outputs.count * chance, classes)
         wrong = group_sum(outputs["served"], outputs.count, classes) - right
         off_diagonal = 1 - np.eye(classes)
-        shares = baseline.matrix(0) * off_diagonal
+        shares = baseline.matrix(group=0) * off_diagonal
         shares = np.where(shares.any(axis=0), shares, (shares.sum(axis=1, keepdims=True) + 1) * off_diagonal)
         matrix = shares * ratio(np.maximum(wrong, 0), shares.sum(axis=0)) + np.diag(right)
         label, served = np.nonzero(matrix)
         cell = CONFUSION.pack(label=label, served=served)
-        return Cells(keys.pack(0, CONFUSION, cell), sums_of(CONFUSION, matrix[label, served], {}))
+        return Cells(keys.pack(keys.ALL_VERSIONS, CONFUSION, cell), sums_of(CONFUSION, matrix[label, served], {}))
 
 
 def _probability_of(class_index: Ints, probabilities: Floats) -> Floats:

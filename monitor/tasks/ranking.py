@@ -24,7 +24,7 @@ PRECISION, RECALL, NDCG, MAP, MRR, HIT_RATE = range(6)
 RELEVANT_GRADE = 1
 """An item with this grade or a higher one is relevant."""
 NO_ITEM = 0
-"""Fills the places of a list that is shorter than the largest cut-off."""
+"""Pads a list that is shorter than the largest cut-off, and replaces a repeated item."""
 
 
 def score_lists(lists: Array, grades: Grades, cutoffs: Sequence[int]) -> dict[tuple[int, int], Floats]:
@@ -33,18 +33,18 @@ def score_lists(lists: Array, grades: Grades, cutoffs: Sequence[int]) -> dict[tu
     best_first = np.lexsort((-grades.grade, grades.row))
     best_first = best_first[grades.grade[best_first] > 0]
     row, item, grade = grades.row[best_first], grades.item[best_first], grades.grade[best_first]
-    ideal_place = np.arange(len(row)) - np.searchsorted(row, row)
+    ideal_index = np.arange(len(row)) - np.searchsorted(row, row)
     relevant = group_sum(row, grade >= RELEVANT_GRADE, size)
 
     gains = np.zeros(lists.shape)
-    for place in range(lists.shape[1]):
-        gains[:, place] = group_sum(row, grade * (lists[row, place] == item), size)
+    for index in range(lists.shape[1]):
+        gains[:, index] = group_sum(row, grade * (lists[row, index] == item), size)
 
     by_metric: dict[tuple[int, int], Floats] = {}
     for k in cutoffs:
         rank = np.arange(1, k + 1)
         hit = gains[:, :k] >= RELEVANT_GRADE
-        ideal = group_sum(row, grade * (ideal_place < k) / np.log2(ideal_place + 2), size)
+        ideal = group_sum(row, grade * (ideal_index < k) / np.log2(ideal_index + 2), size)
         values = {
             PRECISION: hit.sum(axis=1) / k,
             RECALL: ratio(hit.sum(axis=1), relevant),
@@ -90,7 +90,7 @@ class Ranking(Task):
     has_output_drift = False
 
     def decode(self, reader: OutputReader) -> Outputs:
-        """Keeps the items up to the largest cut-off. A repeated item takes up its place and gains nothing."""
+        """Reads each list, up to the largest cut-off. A repeated item still takes up a rank, but has no gain."""
         depth = max(self.cutoffs)
         lists = reader.item_lists("items", depth)
         reader.require(np.array([items is not None for items in lists], bool), "items")

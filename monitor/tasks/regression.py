@@ -100,8 +100,8 @@ def _wape(stats: RegressionStats) -> Estimate:
     size = np.abs(labels.cell_means)
     errors, total = absolute.total(absolute["value"]), by_label.total(by_label.count * size)
     value = ratio(errors, total)
-    # The variance needs Σ|error|·|label|, and the cells by label hold only Σ error². Their root mean squares say how
-    # the known Σ|error| is shared among them.
+    # The variance needs Σ|error|·|label|, but the cells by label hold only Σ error². So the known Σ|error| is shared
+    # among those cells, in proportion to each cell's count times its root mean squared error.
     shares = np.sqrt(np.maximum(by_label["squared_error"], 0) * by_label.count)
     products = errors * np.nan_to_num(ratio(by_label.total(shares * size), by_label.total(shares)))
     residuals = (
@@ -135,12 +135,12 @@ def _r2(stats: RegressionStats) -> Estimate:
     error = ratio(intervals.next_record(absolute, absolute["squared"]), total)
     distance = ratio(labels.next_record, total)
     diluted = unexplained / (1 + distance)
-    left = widened(
+    sse_ratio = widened(
         positive(unexplained, variance, errors.n),
         positive(diluted, (variance + (diluted * distance) ** 2) / (1 + distance) ** 2, errors.n + 1),
         positive(unexplained + error, variance + error**2, errors.n + 1),
     )
-    return Estimate(1 - left.value, 1 - left.high, 1 - left.low, left.n, left.variance)
+    return Estimate(1 - sse_ratio.value, 1 - sse_ratio.high, 1 - sse_ratio.low, sse_ratio.n, sse_ratio.variance)
 
 
 def _error_quantile(q: float) -> Callable[[RegressionStats], Estimate]:

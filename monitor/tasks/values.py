@@ -18,7 +18,7 @@ from monitor.tasks.metric import Better, GroupedStats, Metric
 
 VALUE = Statistic(code=14, bits={"code": 8, "bin": 16}, columns=("value", "squared"))
 _BINS_MERGED = 32
-"""Only the fit of the tail reads a value's bins, so they are this many times as wide as the bins of an error."""
+"""A business value's bins are this many times as wide as an error's. Only the tail fit for the interval reads them."""
 
 
 def add_values(builder: DeltaBuilder, code: int, value: Floats) -> None:
@@ -44,7 +44,10 @@ def value_metric(name: str, code: int, better: Better) -> Metric:
 
 
 def _mean(stats: GroupedStats, code: int) -> Estimate:
-    """A group whose values are never negative gets a skewed interval, since such values tend to have a long tail."""
+    """Estimates the mean of one business value.
+
+    A group whose values are never negative gets a skewed interval, since amounts like revenue tend to have a long tail.
+    """
     every = stats.histogram(VALUE)
     chosen = every.where(every["code"] == code)
     moments = mean_of(chosen, chosen["value"], chosen["squared"])
