@@ -1,10 +1,11 @@
-"""The baseline model of distributions: what share of a window's cases each bin is expected to hold, and how surely.
+"""The baseline model of distributions: each bin's expected share of a window's rows, and its uncertainty.
 
 The drift checks use it. model.py explains seasons, the between-window SD and overdispersion. Here the SD is in units of
 D, the distance between two distributions that `monitor.stats.distances` defines.
 
-A *field* is a binned feature, the model's output or the label. The bins of all fields lie side by side along the last
-axis of an array, as a `BinLayout` says. Other arrays have an entry for each field.
+In this file, a *field* is one binned distribution: a feature, the model's output or the label. Its *cases* are the rows
+that it counts. The bins of all fields lie side by side along the last axis of an array, as a `BinLayout` describes. For
+example, two fields of 5 and 13 bins make an axis of 18. Other arrays have an entry for each field.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +43,7 @@ from monitor.tasks.base import Task
 from monitor.windows.view import Window
 
 RARE_SHARE = 0.005
-"""In a field with more categories than bins, the categories with a smaller share of the baseline count as one."""
+"""In a field with more categories than bins, the categories with a smaller share of the baseline are pooled."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class BinCounts:
 def count_features(cells: Cells) -> BinCounts:
     """Counts the bins of the features. A field's number is the feature's code, and field 0 is the model's output.
 
-    Where rows were sampled, the counts have the weighted shares and add up to the effective size (Kish, 1965).
+    Where rows were sampled, the counts are in proportion to the weights, and sum to the effective size (Kish, 1965).
     """
     cells = cells.overall().select(Stat.FEATURE)
     feature, (weights, squares) = cells.read(Stat.FEATURE, "feature"), feature_weights(cells)
@@ -98,7 +99,8 @@ class BinLayout:
     def pooling(self, baseline_counts: Floats) -> Ints:
         """Returns the bin in which to count each bin. An overflowing field's rare categories go to its OTHER_BIN.
 
-        A long tail of categories gets bins of its own at first, and overflows later. Unpooled, that looks like drift.
+        The rare categories of a long tail get bins of their own at first. Once the bins run out, new categories go to
+        OTHER_BIN. Without pooling, the growth of OTHER_BIN would look like drift.
         """
         columns, first = np.arange(len(baseline_counts)), self.per_bin(self.offsets)
         is_rare = (self.shares(baseline_counts)[0] < RARE_SHARE) & (columns - first >= FIRST_BIN)
@@ -129,7 +131,7 @@ class BinLayout:
 
 @dataclass(frozen=True)
 class ExpectedShares:
-    """What the baseline reads for one version in one window, beside what the window reads in the same pooled bins."""
+    """One version's expected bin shares in one window, beside the observed shares. Both use the same pooled bins."""
 
     version: int
     layout: BinLayout
@@ -207,7 +209,7 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
     def _fit(self, version: int, grid: WindowGrid, before: int, layout: BinLayout) -> tuple[SeasonalFit, Ints]:
         whole = self._count(self.baseline.whole(before)[1])
         if version not in (whole.versions if self.baseline.is_reference else self.established_versions(before)):
-            version = 0  # The version has no past of its own, and is compared with all versions together.
+            version = 0  # The version has no baseline of its own, so all versions together serve as one.
         pooling = layout.pooling(layout.dense(whole, version))
         tables = [_CountTable(windows, layout, version, pooling) for windows in self._windows_up_to(grid, before)]
         return fit_seasons(layout.dense(whole, version, pooling), tables, partial(np.nan_to_num, nan=1)), pooling
@@ -218,7 +220,8 @@ def _blend_nearest_seasons(
 ) -> tuple[Floats, Floats, Floats, bool]:
     """Returns the expected shares, the cases behind them, their SD, and whether a season of the window is unseen.
 
-    A window between two of the grid's is expected to be a blend of the two, in whatever parts suit the window best.
+    A window may lie between two windows of the grid. It is then expected to be a blend of the two, in the proportion
+    that fits the observed shares best.
     """
 
     def has_enough_cases(_level: int, counts: Floats) -> Bools:
@@ -249,10 +252,12 @@ class _CountTable:
         return self._by_season[level]
 
     def estimate_overdispersion(self) -> Floats:
-        """Compares pairs of windows that should differ only by noise, and gives 1 unless they clearly differ by more.
+        """Estimates the overdispersion from pairs of windows that should differ only by noise.
 
-        A daily cycle sets neighbouring windows apart, and a slow wobble sets apart the same hours of two days. So both
-        kinds of pair are tried, and the smaller estimate is taken.
+        The result is 1 unless they clearly differ by more, and NaN if there are too few pairs.
+
+        Neighbouring windows also differ by the daily cycle, and the same hours of two days also differ by slow trends.
+        So both kinds of pair are tried, and the smaller estimate is taken.
         """
         counts, freedom, seasons = self._counts, self._freedom, self._seasons[SAME_DAYS]
         lag, order = int(np.ceil(self._overlap)), np.argsort(seasons, kind="stable")

@@ -1,4 +1,4 @@
-"""The baseline model of metrics, such as accuracy: what each is expected to read in a window, and how surely.
+"""The baseline model of metrics, such as accuracy: each metric's expected value in a window, and its uncertainty.
 
 The checks for drops and for label coverage use it. model.py explains seasons, the between-window SD and overdispersion.
 
@@ -42,12 +42,12 @@ from monitor.windows.view import Window
 _MEDIAN_OF_CHI_SQUARED = 0.455
 """The median of the square of a standard normal variable."""
 _ABSENT_GROUP = np.iinfo(np.int64).max
-"""The last group of a fit. It has no cases, and stands in for any group that the baseline lacks."""
+"""The last group of a fit. It has no cases, and is used for any group that the baseline lacks."""
 
 
 @dataclass(frozen=True)
 class Observed:
-    """What some metrics read in one window."""
+    """The values of some metrics in one window."""
 
     groups: Ints  # ascending, so all traffic comes before the segments
     estimates: Floats  # all 0 where a metric is undefined or has fewer than MIN_CASES
@@ -83,7 +83,7 @@ class Observed:
         return keys.group_segment(self.groups)
 
     def aligned_to(self, groups: Ints) -> Floats:
-        """Returns the estimates with a column for each of `groups`, which is sorted and includes ours."""
+        """Returns the estimates with a column for each of `groups`, which is sorted and includes `self.groups`."""
         estimates = np.zeros((*self.estimates.shape[:2], len(groups)))
         estimates[..., np.searchsorted(groups, self.groups)] = self.estimates
         return estimates
@@ -91,12 +91,12 @@ class Observed:
 
 @dataclass(frozen=True)
 class Expected:
-    """What the baseline reads in one season, for the groups of an `Observed`."""
+    """The baseline's values in one season, for the groups of an `Observed`."""
 
     estimates: Floats
     between_window_sd: Floats  # in the metric's own unit
     overdispersion: Floats
-    is_unseen_season: bool  # the baseline is still growing, and has not seen such a time yet
+    is_unseen_season: bool  # the baseline is still growing, and has not seen this season yet
 
     @property
     def value(self) -> Floats:
@@ -141,7 +141,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         self._wholes: dict[Hashable, Observed] = {}
 
     def stats(self, window: Window) -> GroupedStats:
-        """Returns the aggregates that the metrics read: the window's own, or those that the estimator expects."""
+        """Returns the aggregates that the metrics read: estimated if there is an estimator, and otherwise observed."""
         return self._group(window.stats.cells) if self._estimator else window.stats
 
     def observe(self, window: Window) -> Observed:
@@ -153,12 +153,17 @@ class MetricModel(BaselineModel[Observed, Expected]):
         fit = self._fits.get(window.end - window.start, cache_key, lambda: self._fit(grid, before))
         has_own_past = np.isin(observed.versions, fit.established) | (baseline.is_reference and fit.has(groups))
         wanted = np.where(has_own_past, groups, keys.pooled_group(groups))
+        # Column -1 is _ABSENT_GROUP.
         columns = np.where(fit.has(wanted), np.searchsorted(fit.groups, wanted), -1)
         overdispersion = fit.seasonal.overdispersion[:, columns]
         if baseline.is_reference:
             estimates = fit.seasonal.whole[..., columns]
             sd = self._daily_cycle_sd(fit.seasonal.between_window_sd[..., columns], window.start)
-            return [Expected(estimates, sd * np.where(self._is_relative, estimates[0], 1), overdispersion, False)]
+            return [
+                Expected(
+                    estimates, sd * np.where(self._is_relative, estimates[0], 1), overdispersion, is_unseen_season=False
+                )
+            ]
 
         expected = []
         for seasons in grid.nearest_seasons(window):
@@ -170,7 +175,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         return expected
 
     def _closest(self, fit: _Fit, seasons: Seasons) -> tuple[Floats, Floats, bool]:
-        """Returns each group's estimates and SD at the closest level that has any, and whether the season was seen."""
+        """Returns each group's estimates and SD at the strictest level with data, and whether the season was seen."""
         any_time_sd = fit.seasonal.between_window_sd[ANY_TIME]
 
         def is_usable(level: int, estimates: Floats) -> Bools:
@@ -180,7 +185,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
         estimates, sd, is_seen = fit.seasonal.closest(seasons, reversed(LEVELS), is_usable)
         if fit.is_growing:
-            # What varies by the hour may yet turn out to vary by the day.
+            # A young baseline has seen few days. A metric that varies by the hour may turn out to vary as much by day.
             sd = np.fmax(sd, any_time_sd)
         return estimates, np.nan_to_num(sd) * np.where(self._is_relative, estimates[0], 1), is_seen
 
@@ -197,7 +202,10 @@ class MetricModel(BaselineModel[Observed, Expected]):
         return Observed(groups, single.estimates.repeat(2, axis=2))
 
     def _measure_whole(self, before: int) -> Observed:
-        """Keeps the last two results, since a long window may begin in an earlier stage than a short one."""
+        """Measures the whole baseline up to `before`.
+
+        The last two results are cached, since a long window may begin in an earlier stage than a short window.
+        """
         cache_key, cells = self.baseline.whole(before)
         if cache_key not in self._wholes:
             self._wholes = dict([*self._wholes.items()][-1:]) | {cache_key: self._measure(cells)}
@@ -209,7 +217,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         groups = np.unique(np.concatenate([whole.groups, *of_windows, [_ABSENT_GROUP]]))
         tables = [_MetricTable(windows, groups, self._is_relative) for windows in by_grid]
         seasonal = fit_seasons(whole.aligned_to(groups), tables, lambda raw: _accept_overdispersion(raw, groups == 0))
-        # A segment moves at least as much as all traffic does, though it may have too few cases to show it.
+        # A segment's SD is at least that of all traffic (column 0), since it may have too few cases to show its own.
         sd = seasonal.between_window_sd
         sd = np.where(keys.group_segment(groups) > 0, np.fmax(sd, sd[..., :1]), sd)
         established = [] if self.baseline.is_reference else [*self.established_versions(before)]
@@ -269,7 +277,7 @@ class VarianceFit:
         return np.where(freedom >= MIN_FREEDOM - 1e-9, np.sqrt(np.maximum(variance, 0)), np.nan)
 
     def overdispersion(self) -> Floats:
-        """Returns two arrays: the estimated overdispersion, and the number of pairs of windows that it rests on.
+        """Returns two arrays: the estimated overdispersion, and the number of pairs of windows behind the estimate.
 
         Neighbouring windows share whatever changes slowly, so their differences leave only the noise.
         """
@@ -278,14 +286,18 @@ class VarianceFit:
         squares = paired * (self._residuals[lag:] - self._residuals[:-lag]) ** 2
         noise = paired * (self._noise[lag:] + self._noise[:-lag])
         by_mean = ratio(squares.sum(axis=0), noise.sum(axis=0))
-        # The median is the noisier estimate, so it only caps the other. One step in the values does not move it.
+        # The median is the noisier estimate, so it only caps `by_mean`, at twice its own size. Unlike the mean, it is
+        # not inflated by a single jump in the values.
         by_median = 2 * nan_median(ratio(squares, noise)) / _MEDIAN_OF_CHI_SQUARED
         pairs = np.count_nonzero(noise, axis=0) / self._overlap
         return np.where(pairs >= MIN_PAIRS, [np.fmin(by_mean, by_median), pairs], np.nan)
 
 
 def _accept_overdispersion(raw: Floats, is_all_traffic: Bools) -> Floats:
-    """Keeps a group's estimate if it is clearly above 1. Else the group takes all traffic's, as far as its own allows.
+    """Returns the overdispersion to use for each metric and group.
+
+    A group keeps its own estimate if that is clearly above 1, and otherwise gets 1. The result is then raised to the
+    median for all traffic, but no higher than the group's own estimate plausibly allows.
 
     `raw` is the result of `VarianceFit.overdispersion`.
     """

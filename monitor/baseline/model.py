@@ -1,15 +1,16 @@
-"""Defines `BaselineModel`, which says what a window is expected to read, and how surely.
+"""Defines `BaselineModel`, which gives a window's expected value and its uncertainty.
 
-A model cuts its baseline into windows as long as the one being judged, and measures each of them. From those *baseline
-windows* it fits three things:
+A baseline model divides its baseline into windows as long as the window being judged, and measures each of them. From
+those *baseline windows* it fits three things:
 
-- What each *season* reads. Monday 9:00 to 10:00 is compared with 9:00 to 10:00 on the baseline's weekdays. If there are
-  too few of those, it is compared with that hour on any day, or else with the whole baseline.
+- The value in each *season*. Monday 9:00 to 10:00 is compared with 9:00 to 10:00 on the baseline's weekdays. If those
+  hours have too little data, it is compared with that hour on any day, or else with the whole baseline.
 - The *between-window SD*: how much the true value moves between windows of one season, beyond what sampling explains.
-- The *overdispersion*: how many times its nominal variance a measurement has. It is 5 if every row comes five times.
+- The *overdispersion*: a measurement's true variance divided by its nominal variance. It is 5 if each row is repeated
+  five times.
 
-This file has what does not depend on the measured quantity. metrics.py and distributions.py supply the rest. How large
-a deviation is tolerated is for the checks to say. All times are event times, and a window excludes its end.
+This file has the parts that do not depend on the measured quantity. metrics.py and distributions.py supply the rest.
+The checks decide how large a deviation is tolerated. All times are event times, and a window excludes its end.
 """
 
 from abc import ABC, abstractmethod
@@ -35,12 +36,15 @@ Expectation = TypeVar("Expectation")
 Ends = TypeVar("Ends", int, Ints)
 
 SAME_DAYS, SAME_HOURS, ANY_TIME = LEVELS = range(3)
-"""The levels at which windows can share a season: the same hours on the same kind of day, the same hours, any time."""
+"""The *levels*, or definitions of a season: the same hours on the same kind of day, the same hours, and any time.
+
+The kinds of day are weekday and weekend.
+"""
 Seasons = tuple[int, ...]
 """The season of one window at each level."""
 
 MAX_UNITS = 200
-"""A baseline of under a day is cut into at most this many shortest windows. A longer one is cut into hours."""
+"""A baseline of under a day is divided into at most this many windows on its finest grid. A longer one uses hours."""
 MAX_OVERLAP = 6
 """Baseline windows of up to 6 hours end at every hour. Longer ones end about a quarter of their length apart."""
 DAYS_TO_SEE_A_CYCLE = 2
@@ -56,7 +60,7 @@ EXCESS_Z = 2
 
 @dataclass(frozen=True)
 class WindowGrid:
-    """How a baseline is cut into windows. Each has this `length`, and ends at a multiple of the `stride`."""
+    """How a baseline is divided into windows. Each has this `length`, and ends at a multiple of the `stride`."""
 
     length: int
     stride: int
@@ -67,8 +71,8 @@ class WindowGrid:
     def for_window(cls, period: Period, window: int) -> "WindowGrid":
         """Returns the grid to judge a window of that length by. A `window` of 0 gives the finest grid.
 
-        Baseline windows are as long as the judged one, so that a metric's bias in small samples is the same on both
-        sides. If fewer than three would fit in the period, they are a seventh of the period instead.
+        Baseline windows are as long as the judged window, so that a metric's bias in small samples is the same on both
+        sides. If fewer than three would fit in the period, their length is a seventh of the period instead.
         """
         unit = ceil(HOUR if period.length >= DAY else period.length // MAX_UNITS + 1, period.resolution)
         length = ceil(max(window, 1), unit)
@@ -77,8 +81,8 @@ class WindowGrid:
         elif period.length >= DAY >= length and DAY % unit == 0:
             strides = [unit] if length <= MAX_OVERLAP * unit else range(ceil(length // 4, unit), 0, -unit)
             stride = next(stride for stride in strides if DAY % stride == 0)
-            return cls(length, stride, True, period.weekend_offset or 0)
-        return cls(length, length, False)
+            return cls(length, stride, is_seasonal=True, weekend_offset=period.weekend_offset or 0)
+        return cls(length, length, is_seasonal=False)
 
     @property
     def overlap(self) -> float:
@@ -90,6 +94,7 @@ class WindowGrid:
         if level == ANY_TIME or not self.is_seasonal:
             return 0 * ends
         local = ends + self.weekend_offset
+        # A number from 0 to 3: one bit for a weekend at the window's start, and one for a weekend at its end.
         kind_of_day = 2 * is_weekend(local - self.length) + is_weekend(local - 1) if level == SAME_DAYS else 0
         return 4 * (ends % DAY) + kind_of_day
 
@@ -113,7 +118,7 @@ class WindowTable(Protocol):
     """The baseline windows of one grid, as arrays of the measured quantity. NaN is an estimate from too few windows."""
 
     def by_season(self, level: int) -> tuple[Ints, Floats]:
-        """Returns the seasons that occur, in ascending order, and for each what its windows read together."""
+        """Returns the seasons that occur, in ascending order, and the combined value of each season's windows."""
 
     def estimate_overdispersion(self) -> Floats: ...
 
@@ -122,9 +127,9 @@ class WindowTable(Protocol):
 
 @dataclass(frozen=True)
 class SeasonalFit:
-    """What a baseline reads in each season, and how much it varies, for windows of one length."""
+    """A baseline's value in each season, and how much that value varies, for windows of one length."""
 
-    whole: Floats  # what the whole baseline reads
+    whole: Floats  # the value of the whole baseline
     by_season: list[tuple[Ints, Floats]]  # by level
     between_window_sd: Floats  # by level; NaN where it is unknown
     overdispersion: Floats
@@ -136,10 +141,10 @@ class SeasonalFit:
         is_usable: Callable[[int, Floats], Bools],
         broadcast: Callable[[Bools], Array] = np.asarray,
     ) -> tuple[Floats, Floats, bool]:
-        """Returns what a season reads and its SD, and whether the baseline has seen the season at the last level.
+        """Returns a season's value and its SD, and whether the baseline has seen the season at the last of `levels`.
 
-        `levels` go from loose to close, and each entry is taken from the closest level whose reading `is_usable`.
-        `broadcast` turns the marks of `is_usable`, which have the shape of an SD, into the shape of a reading.
+        `levels` go from loose to strict, and each entry is taken from the strictest level whose value `is_usable`.
+        `broadcast` turns the result of `is_usable`, which has the shape of an SD, into the shape of a value.
         """
         reading, sd, is_seen = self.whole, self.between_window_sd[ANY_TIME], True
         for level in levels:
@@ -155,8 +160,8 @@ class SeasonalFit:
 def fit_seasons(whole: Floats, tables: Sequence[WindowTable], accept: Callable[[Floats], Floats]) -> SeasonalFit:
     """Fits the last of `tables`, which go from the shortest windows to the longest.
 
-    The overdispersion comes from the shortest windows that show it, and `accept` turns that estimate into the value to
-    use. An SD that the longest windows are too few to show comes from the next shorter ones.
+    The overdispersion comes from the shortest windows that give an estimate, and `accept` turns that estimate into the
+    value to use. If the longest windows are too few to estimate an SD, it comes from the next shorter windows.
     """
     overdispersion = accept(first_known(table.estimate_overdispersion() for table in tables))
     sd = first_known(
@@ -172,9 +177,9 @@ class _MeasuredWindow(Generic[Observation]):
 
 
 class BaselineModel(ABC, Generic[Observation, Expectation]):
-    """Says what windows are expected to read, given a baseline. A check calls `observe`, and then `expect`.
+    """Gives the expected values of windows, from a baseline. A check calls `observe`, and then `expect`.
 
-    A model only reads its baseline. It memoises measurements and fits under the baseline's cache keys.
+    A baseline model never changes its baseline. It memoises measurements and fits under the baseline's cache keys.
     `window_lengths` are those of all configured windows, and `segments` says whether segments are measured too.
     """
 
@@ -189,7 +194,7 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
         """Measures the model's quantity in a window."""
 
     def expect(self, window: Window, observed: Observation) -> list[Expectation]:
-        """Returns what the versions and segments in `observed` should read, or nothing if the baseline is too young.
+        """Returns the expected values for the groups in `observed`, or an empty list if the baseline is too young.
 
         While the baseline grows, only its part before the window counts: a window is never its own baseline.
         """
@@ -200,7 +205,7 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
     def established_versions(self, before: int) -> set[int]:
         """Returns the versions that served in at least half of the baseline's windows with traffic, up to `before`.
 
-        Such a version is compared with its own past. Any other is compared with all versions together.
+        Such a version is compared with its own past. Any other version is compared with all versions together.
         """
         finest = WindowGrid.for_window(self.baseline.period, 0)
         served = [window.versions for window in self._measured_windows(finest, before) if window.versions]
@@ -235,13 +240,20 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
         ]
 
     def _daily_cycle_sd(self, between_window_sd: Floats, before: int) -> Floats:
-        """Returns the part of the SD that the hour of the day explains, which a reference file cannot show itself."""
+        """Returns the part of the SD that the hour of the day explains.
+
+        A reference file has no daily cycle, so this comes from live traffic. It is 0 until DAYS_TO_SEE_A_CYCLE have
+        passed.
+        """
         has_seen_cycle = self.baseline.learned_before(before) - self.baseline.period.start >= DAYS_TO_SEE_A_CYCLE * DAY
         daily: Floats = np.sqrt(np.maximum(between_window_sd[ANY_TIME] ** 2 - between_window_sd[SAME_HOURS] ** 2, 0))
         return np.nan_to_num(daily) if has_seen_cycle else np.zeros_like(daily)
 
     def _can_judge(self, window: Window, grid: WindowGrid, before: int) -> bool:
-        """A baseline that is still growing needs a whole stage, and a baseline window as long as the judged one."""
+        """Says whether enough of the baseline precedes the window.
+
+        A baseline that is still growing needs a whole stage, and a baseline window as long as the judged window.
+        """
         period = self.baseline.period
         if self.baseline.is_complete_before(window.start):
             return True
@@ -280,7 +292,7 @@ def chance_factor(freedom: Floats) -> Floats:
 
 
 def nan_median(values: Floats) -> Floats:
-    """Returns the upper median along the first axis, without the NaNs. numpy's warns, and is slow on many columns."""
+    """Returns the upper median along the first axis, ignoring NaNs. `np.nanmedian` warns, and is slow here."""
     ordered = np.sort(np.concatenate([values, np.full((1, *values.shape[1:]), np.nan)]), axis=0)
     middle = np.count_nonzero(~np.isnan(values), axis=0) // 2
     median: Floats = np.take_along_axis(ordered, np.asarray(middle)[None], axis=0)[0]

@@ -28,11 +28,11 @@ from monitor.windows.buckets import Buckets
 STEPS_PER_STAGE = 4, 3, 2, 1
 """A stage is divided into the first of these numbers of steps that gives whole buckets."""
 REVISE_AT_SHARE = 0.02
-"""Late events for the baseline's time are taken in once they are this share of it, or after a stage of waiting."""
+"""Late events in the baseline's period cause a refit once they are this share of its events, or after one stage."""
 WEEKEND_OFFSETS = range(-12 * HOUR, 37 * HOUR, HOUR)
-"""How far a weekend may be ahead of UTC's. The range reaches as far as a weekend of Friday and Saturday in the east."""
+"""The shifts from UTC's weekend that are tried. They reach as far as a Friday-Saturday weekend in the far east."""
 MAX_RESIDUAL_OF_UTC = 0.7
-"""Another weekend is chosen only if it leaves less than this share of the variation that UTC's weekend leaves."""
+"""A shifted weekend is chosen only if its residual variation is under this share of that with UTC's weekend."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Exclusion:
     end: int
     version: int = 0  # 0 is every version
     segment: int = 0  # 0 is all traffic and every segment
-    feature: int | None = None  # None is every statistic; 0 is all but the distributions of the input features
+    feature: int | None = None  # a feature's code; None is all cells, and 0 all but the input features' bins
 
     @property
     def scope(self) -> tuple[int, int, int | None]:
@@ -65,7 +65,7 @@ class Period(msgspec.Struct):
     start: int
     end: int
     resolution: int = msgspec.field(name="grain")  # the length of the buckets that the period is kept in
-    movable_until: int = MIN_TIME  # until this time on the model's clock, older history that arrives may move it
+    movable_until: int = MIN_TIME  # until then, on the model's clock, backfilled history may move the period
     excluded: list[Exclusion] = msgspec.field(default_factory=list)
     # How far the traffic's weekend is ahead of UTC's. It is found once the period is complete.
     weekend_offset: int | None = msgspec.field(default=None, name="zone")
@@ -90,8 +90,8 @@ class Baseline:
     """Reads the cells of one period, less its exclusions.
 
     `counted` says what the baseline is made of: Stat.PREDICTIONS for inputs, or Stat.DELAY for outcomes. `reference`
-    returns the cells of a hold-out set, with their cache key. If it is given, the hold-out set is what is normal, and
-    the period shows only the daily cycle.
+    returns the cells of a hold-out set, with their cache key. If `reference` is given, the hold-out set defines what is
+    normal, and the period supplies only the daily cycle.
 
     Whatever is computed from a baseline can be cached under the baseline's cache keys. Late events change those keys
     only at the next *revision*, so that a trickle of late labels does not cause a new fit at every check.
@@ -111,7 +111,7 @@ class Baseline:
         self._buckets = buckets
         self._counted = counted
         self._reference = reference
-        self._unrevised = 0.0  # how many late events the next revision will take in
+        self._unrevised = 0.0  # how many late events the next revision will include
         self._revised_at = MIN_TIME
         self._learned: tuple[Hashable, Cells] = None, EMPTY
         self._wholes: dict[Hashable, Cells] = {}
@@ -131,7 +131,7 @@ class Baseline:
         return self.is_reference or min(self.until, instant) >= self.period.end
 
     def learned_before(self, instant: int) -> int:
-        """Returns the end of the part that precedes `instant`. It moves in steps, since each move costs a new fit."""
+        """Returns where the part learned before `instant` ends. The end moves in steps, since each move costs a fit."""
         return self._whole_steps_before(instant, self.period.step)
 
     # Changing it.
@@ -161,7 +161,7 @@ class Baseline:
         self._unrevised = 0
 
     def exclude(self, exclusion: Exclusion) -> None:
-        """Leaves an incident out, in whole buckets. If it touches the last exclusion of its scope, it extends that."""
+        """Leaves an incident out, in whole buckets. If it touches its scope's last exclusion, that one is extended."""
         period, excluded = self.period, self.period.excluded
         start, end = floor(exclusion.start, period.resolution), min(ceil(exclusion.end, period.resolution), period.end)
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
@@ -171,7 +171,7 @@ class Baseline:
             excluded.append(replace(exclusion, start=start, end=end))
 
     def excluding(self, exclusions: Iterable[Exclusion]) -> Self:
-        """Returns a copy to read from, with more exclusions. It shares this baseline's cache, whose keys name them."""
+        """Returns a copy to read from, with more exclusions. The cache is shared, since its keys include exclusions."""
         narrowed = copy(self)
         narrowed.period = msgspec.structs.replace(self.period, excluded=[*self.period.excluded])
         for exclusion in exclusions:
@@ -188,7 +188,11 @@ class Baseline:
         return cells.with_imputed() if self._counted == Stat.DELAY else cells
 
     def whole(self, before: int = MAX_TIME) -> tuple[Hashable, Cells]:
-        """Returns a cache key and the sum of all the stages that end by `before`, or else the reference."""
+        """Returns a cache key and the baseline's cells.
+
+        With a reference, those are the reference's cells. Otherwise they are the sum of the stages that end by
+        `before`.
+        """
         if self._reference:
             return self._reference()
         period, end = self.period, self._whole_steps_before(before, self.period.stage)
@@ -216,7 +220,7 @@ class Baseline:
         return self.revision, start, end, *exclusions
 
     def cache_key_before(self, end: int) -> Hashable:
-        """Returns the cache key of all that a fit may rest on: the buckets up to `end`, and `whole`."""
+        """Returns the cache key of a fit's inputs: the buckets up to `end`, and `whole`."""
         return self.cache_key(self.period.start, end), self.whole(end)[0]
 
     def _whole_steps_before(self, instant: int, step: int) -> int:
@@ -242,6 +246,7 @@ def weekend_offset(hours: Ints, counts: Floats) -> int:
     """
 
     def residual(offset: int) -> float:
+        # There are 48 seasons: each hour of the day, on a weekday and at a weekend.
         seasons = 2 * (hours % DAY // HOUR) + is_weekend(hours + offset)
         means = group_sum(seasons, np.sqrt(counts), 48) / np.maximum(np.bincount(seasons, minlength=48), 1)
         return float(((np.sqrt(counts) - means[seasons]) ** 2).sum())

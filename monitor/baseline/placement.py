@@ -1,10 +1,11 @@
 """Decides where a model's baselines lie in time, and moves them when the user resets them.
 
-A model has two baseline periods. That of its *inputs* needs no labels, and starts with the first real traffic. That of
-its *outcomes* grows only as labels mature. It starts with the inputs' period, unless the earliest predictions have
-lost their outcomes. For a while, either period can still move, since history may be sent after live traffic began.
+A model has two baseline periods. The period for its *inputs* needs no labels, and starts with the first real traffic.
+The period for its *outcomes* grows only as labels mature. It starts with the inputs' period, unless the earliest
+predictions have lost their outcomes. For a while, either period can still move, since history may be sent after live
+traffic began.
 
-The pipeline tells `Baselines` of every batch, and the check runner updates it before each round of checks. All times
+The pipeline passes every batch to `Baselines`, and the check runner updates it before each round of checks. All times
 are event times unless they are called `clock`. A range includes its start and excludes its end.
 """
 
@@ -35,7 +36,7 @@ INPUTS, OUTCOMES, COVERAGE = "inputs", "outcomes", "coverage"
 MAX_WARMUP_TRAFFIC, WARMUP_RATIO = 1000, 10
 """A baseline of under 1,000 predictions is warm-up traffic, if the next period has 10 times as many."""
 MIN_EARLY_COVERAGE = 0.95
-"""The earliest predictions have lost outcomes if their labelled share is clearly under 95% of that of later ones."""
+"""The earliest predictions have lost outcomes if their labelled share is clearly under 95% of later predictions'."""
 PLACEMENTS_PER_BUCKET = 4
 """How often the start of the outcomes' period is reconsidered, in each bucket of the period's resolution."""
 
@@ -47,8 +48,9 @@ class BaselinesState(msgspec.Struct):
     earliest: list[int] = msgspec.field(default_factory=list)  # the times of the first MIN_START_EVENTS predictions
     first_outcome: int = MAX_TIME
     was_reset: bool = False
-    # To recognise warm-up traffic: the predictions up to the period's end, counted as far as MAX_WARMUP_TRAFFIC; the
-    # time of the first prediction after the period; and the predictions in a period of the same length from there.
+    # The next three fields serve to recognise warm-up traffic. `warmup_traffic` counts the predictions up to the
+    # period's end, until it reaches MAX_WARMUP_TRAFFIC. `resumed` is the time of the first prediction after the period.
+    # `later_traffic` counts the predictions in a period of the same length from `resumed`.
     warmup_traffic: int = msgspec.field(default=0, name="inside")
     resumed: int = MAX_TIME
     later_traffic: int = msgspec.field(default=0, name="after")
@@ -97,7 +99,7 @@ class Baselines:
 
     @property
     def outcomes_since(self) -> int:
-        """The time before which predictions lack outcomes, since the outcomes' history starts later than theirs."""
+        """Where the outcomes' history starts, if that is later than the predictions' history. Otherwise MIN_TIME."""
         if self.state.was_reset or self.inputs is None:
             return MIN_TIME
         if self.outcomes is None:
@@ -116,11 +118,11 @@ class Baselines:
     # Following the traffic.
 
     def record_predictions(self, times: Ints, clock: int) -> None:
-        """Places the inputs' period. Call it before the deltas go to the buckets, so that the pin keeps old ones."""
+        """Places the inputs' period. Call it before the deltas go to the buckets, so that old deltas are pinned."""
         state, length = self.state, self._timing.baseline
         if self._is_movable(INPUTS, clock) or (len(state.earliest) < MIN_START_EVENTS and not state.was_reset):
             state.earliest = np.sort(np.append(times, state.earliest).astype(np.int64))[:MIN_START_EVENTS].tolist()
-            # Isolated predictions, over a period's length before the rest, are ignored.
+            # Ignore stray predictions that are over a period's length before the last time in `earliest`.
             self._place_inputs(next(time for time in state.earliest if time > state.earliest[-1] - length), clock)
         if not state.was_reset and state.warmup_traffic < MAX_WARMUP_TRAFFIC:
             self._skip_warmup_traffic(state.periods[INPUTS], times, clock)
@@ -159,7 +161,7 @@ class Baselines:
     def reset_to_present(self, view: ModelView, not_before: Mapping[str, int]) -> None:
         """Moves each baseline to its latest data, but starts it no earlier than its entry in `not_before`.
 
-        A baseline that starts less than its length ago has yet to grow.
+        A baseline whose period then ends in the future is incomplete, and grows as data comes.
         """
         length, old = self._timing.baseline, self._period_to_reset()
         ranges = {}
@@ -199,7 +201,7 @@ class Baselines:
         self.state.was_reset = True
         for name, (start, end) in ranges.items():
             self.state.periods.pop(name, None)
-            self._place(name, start, end - start, resolutions[name], MIN_TIME)
+            self._place(name, start, end - start, resolutions[name], clock=MIN_TIME)
 
     # Placing.
 
@@ -212,7 +214,7 @@ class Baselines:
 
     def _place_inputs(self, start: int, clock: int) -> None:
         length = self._timing.baseline
-        # The outcomes' period may start up to `wait` later, so that much more is pinned.
+        # The outcomes' period may start up to `wait` later, so the pin is longer by `wait`.
         if self._place(INPUTS, start, length, self._resolution(length), clock, extra_pin=self._settings.labels.wait):
             self.state.periods.pop(OUTCOMES, None)
             self._baselines, self._outcomes_placed_at = {INPUTS: self._baselines[INPUTS]}, None
@@ -244,7 +246,7 @@ class Baselines:
     def _lacks_early_outcomes(self, inputs: Period, first_outcome: int) -> bool:
         """Says whether the outcomes' history is cut short, as when their topic has a shorter retention.
 
-        Otherwise the oldest predictions have the largest labelled share, however slow the labels are.
+        With a full history, the oldest predictions have the largest labelled share, however slow the labels are.
         """
 
         def labelled_share(start: int, end: int) -> Estimate:

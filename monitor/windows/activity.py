@@ -1,7 +1,7 @@
 """Tracks when each version of a model has served, to tell which versions are new, retired or rolled back.
 
 Every accepted prediction is recorded here. The checks name a new version as a suspect, and alerting ends the alerts of
-a retired one. Times are the predictions' own timestamps, and a version is identified by its code in the codebook.
+a retired version. Times are the predictions' own timestamps. A version is identified by its code in the codebook.
 """
 
 from collections.abc import Collection
@@ -30,7 +30,7 @@ class VersionActivity:
     """The spans of all of a model's versions. This is a stored document."""
 
     versions: dict[int, VersionSpan] = field(default_factory=dict)
-    earliest: int = MAX_TIME  # the model's first prediction, remembered for when its version has been removed
+    earliest: int = MAX_TIME  # the model's first prediction, kept in case that prediction's version is removed
 
     @property
     def first(self) -> int:
@@ -43,7 +43,10 @@ class VersionActivity:
         return max((span.last for span in self.versions.values()), default=MIN_TIME)
 
     def record(self, predictions: Array, min_pause: int) -> None:
-        """Records some predictions. A gap is a pause if it exceeds `min_pause` and twice the second longest gap."""
+        """Extends the versions' spans with some predictions.
+
+        A gap is a *pause* if it exceeds both `min_pause` and twice the second longest gap. A pause restarts `since`.
+        """
         for version in np.unique(predictions["version"]).tolist():
             times = np.sort(predictions["ts"][predictions["version"] == version])
             first = int(times[0])
@@ -66,21 +69,21 @@ class VersionActivity:
 
     @property
     def new_versions(self) -> dict[int, int]:
-        """Since when each version has been serving, for all versions but the model's first."""
+        """For each version but the model's first, the time since which it has been serving."""
         first = self.first
         return {code: span.since for code, span in self.versions.items() if span.first > first}
 
     def retired(self, clock: int, min_pause: int) -> dict[int, int]:
         """Returns the versions that have stopped serving while another goes on, with the time of their retirement.
 
-        A version retires once its silence exceeds `min_pause` and twice its second longest gap. For example, a nightly
-        batch model retires 48 hours after its last prediction.
+        A version retires once the time since its last prediction exceeds both `min_pause` and twice its second longest
+        gap. For example, a nightly batch model retires 48 hours after its last prediction.
         """
         ends = {code: span.last + max(min_pause, 2 * span.gaps[0]) for code, span in self.versions.items()}
         latest = min(self.last, clock)
         return {code: end for code, end in ends.items() if end < latest}
 
     def withdrawn(self, retired: Collection[int]) -> set[int]:
-        """Returns the retired versions that gave way to an older version, as in a rollback."""
+        """Returns the retired versions that are newer than some version that still serves, as after a rollback."""
         oldest = min((span.first for code, span in self.versions.items() if code not in retired), default=MAX_TIME)
         return {code for code in retired if self.versions[code].first > oldest}

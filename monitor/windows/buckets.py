@@ -25,7 +25,7 @@ from monitor.store.buckets import BucketStore
 
 COMPACT_AT_ROWS = 500_000
 COMPACT_AT_BLOCKS = 200
-"""The waiting deltas are compacted once they have this many rows or blocks, since every read goes through them."""
+"""The waiting deltas are compacted once they have this many rows or blocks, since every read scans them."""
 HISTORY_STEPS = 720
 """How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
 _TOTAL = 0
@@ -33,7 +33,7 @@ _TOTAL = 0
 
 
 class Pin(msgspec.Struct, frozen=True):
-    """A range that never expires, at this resolution and the coarser ones. A baseline pins its period."""
+    """A range of time whose buckets never expire, at this resolution and coarser ones. A baseline pins its period."""
 
     start: int
     end: int
@@ -48,7 +48,7 @@ class RetentionState:
     pins: dict[str, Pin] = field(default_factory=dict)
 
     def rewind(self, now: int) -> None:
-        """Makes sure that new buckets are kept, after a clock that was ahead has expired their time."""
+        """Moves the expiry back after a wrong clock has put it beyond `now`, so that new buckets are kept."""
         for resolution, since in self.since.items():
             if since > now:
                 self.since[resolution] = floor(now, max(self.since))
@@ -68,7 +68,7 @@ class _SlidingSum:
 
 
 class Buckets:
-    """The buckets of one model or one experiment. A read leaves out the cells of segments, unless it asks for them."""
+    """The buckets of one model or one experiment. A read includes the cells of segments only with `segments=True`."""
 
     def __init__(self, store: BucketStore, retention: RetentionState, bucket: int) -> None:
         self._store = store
@@ -78,12 +78,12 @@ class Buckets:
         self._waiting = store.read_log()
         self._logged = len(self._waiting)  # how many of the waiting blocks are in the log
         self._sliding: dict[Hashable, _SlidingSum] = {}
-        self._sliding_starts: dict[str, set[int]] = {}  # the ranges of each name given to `sliding_sums`
+        self._sliding_starts: dict[str, set[int]] = {}  # the starts of the ranges, by name in `sliding_sums`
 
     # Writing.
 
     def add(self, deltas: CellDeltas) -> None:
-        """Adds some deltas. They are compacted at a later call, so a pin that is placed first still keeps them."""
+        """Queues some deltas. They are compacted only at a later call, so the caller can still pin their time."""
         if len(deltas):
             if len(self._waiting) >= COMPACT_AT_BLOCKS or sum(map(len, self._waiting)) >= COMPACT_AT_ROWS:
                 self.compact()
@@ -118,14 +118,16 @@ class Buckets:
         """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
         self.compact()
         total = self.read(MIN_TIME, MAX_TIME, segments=True).recoded(versions, segments)
-        self._store.delete(_TOTAL, 0, 1)
+        self._store.delete(_TOTAL, start=0, end=1)
         self._store.add(_TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))
         self._sliding = {key: sliding for key, sliding in self._sliding.items() if sliding.start != MIN_TIME}
 
     # Retention.
 
     def expire(self, now: int, needed: int, retention: int) -> None:
-        """Expires old buckets. The last `needed` stays exact, and older time is kept more coarsely until `retention`.
+        """Expires old buckets.
+
+        The finest buckets are kept for at least the duration `needed`. Coarser buckets are kept for up to `retention`.
 
         For example, buckets of a minute are kept for `needed` plus 12 hours, and hours for `needed` plus 30 days.
         """
@@ -144,7 +146,7 @@ class Buckets:
         return next((resolution for resolution in self._resolutions if instant >= self._kept_since[resolution]), None)
 
     def resolution_over(self, start: int, end: int, finest: int) -> int | None:
-        """Returns the finest resolution, from `finest` on, that is kept for the whole range, pinned or not."""
+        """Returns the finest resolution, no finer than `finest`, that is kept for the whole range, pinned or not."""
         for resolution in self._resolutions:
             if resolution >= finest and any(
                 low <= start and end <= high for low, high in self._kept_ranges(resolution)
@@ -163,7 +165,7 @@ class Buckets:
         return edges
 
     def pin_edges(self, edges: Iterable[int]) -> None:
-        """Replaces all pins with those that keep a read exact if it begins or ends at one of these rounded times."""
+        """Replaces all pins with those needed to read exactly from or to each edge. The edges come from `rounded`."""
         pins = [
             Pin(floor(edge, coarser), ceil(edge, coarser), resolution)
             for edge in edges
@@ -196,7 +198,7 @@ class Buckets:
         Each edge is rounded down to the resolution that is kept there, unless the caller has `pinned` the range.
         """
         if start == MIN_TIME:
-            parts = self._store.read(_TOTAL, 0, 1, segments)
+            parts = self._store.read(_TOTAL, start=0, end=1, segments=segments)
         else:
             if not pinned:
                 start, end = self._aligned(start), self._aligned(end)
@@ -211,7 +213,7 @@ class Buckets:
         """
         sliding, read = self._sliding.get((name, segments)), partial(self.read, segments=segments, pinned=pinned)
         if sliding is None or not self._can_slide(sliding, start, end, pinned):
-            sliding = self._sliding[name, segments] = _SlidingSum(start, end, segments, read(start, end), 0)
+            sliding = self._sliding[name, segments] = _SlidingSum(start, end, segments, read(start, end), applied=0)
         else:
             changes = self._waiting_cells(sliding.start, sliding.end, segments, sliding.applied)
             if end > sliding.end:
@@ -224,14 +226,17 @@ class Buckets:
         return sliding.cells
 
     def sliding_sums(self, name: str, edges: Sequence[int], segments: bool) -> list[Cells]:
-        """Returns a sliding sum between each two of some pinned edges, and forgets the other sums of this name."""
+        """Returns a sliding sum between each pair of neighbouring `edges`, which must be pinned.
+
+        The sums of this `name` that start at no such edge are forgotten.
+        """
         for start in self._sliding_starts.get(name, set()) - set(edges[:-1]):
             del self._sliding[(name, start), segments]
         self._sliding_starts[name] = set(edges[:-1])
         return [self.sliding_sum((name, start), start, end, segments, pinned=True) for start, end in pairwise(edges)]
 
     def by_bucket(self, wanted: Callable[[Ints], Bools]) -> CellDeltas:
-        """Returns the `wanted` keys of all traffic, bucket by bucket, at the finest resolution that is kept there."""
+        """Returns the cells of all traffic whose keys are `wanted`, by bucket, at the finest resolution kept there."""
         blocks = [block.where(wanted(block.keys)) for block in self._waiting]
         for finer, resolution in pairwise([0, *self._resolutions]):
             for start, cells in self._store.iter_overall(resolution):
@@ -242,7 +247,10 @@ class Buckets:
         return combine(blocks)
 
     def _can_slide(self, sliding: _SlidingSum, start: int, end: int, pinned: bool) -> bool:
-        """Says whether what has left the range can still be read exactly, and is at most half of the range."""
+        """Says whether a sum can be updated instead of read afresh.
+
+        The time that has left its range must still be readable exactly, and be at most half of the range.
+        """
         is_total = sliding.start == start == MIN_TIME
         is_exact = pinned or is_total or sliding.start >= self._kept_since[self._resolutions[0]]
         return is_exact and sliding.start <= start <= (sliding.start + sliding.end) // 2 and sliding.end <= end

@@ -1,7 +1,10 @@
 """Tracks how a model's events arrive: their silences, the share that is late or rejected, and the producers' clocks.
 
-The pipeline records every batch in an `IngestHealth`. The checks in `monitor.checks.arrivals` judge it, and the report
-has a note if the predictions' timestamps are steadily off. Times here are times of arrival, not the events' own.
+The pipeline records every batch in an `IngestHealth`. The checks in `monitor.checks.arrivals` judge that record, and
+the report has a note if the predictions' timestamps are steadily off.
+
+A *silence* is the gap between two arrivals. A silence that is too long is an *outage*, and any other is *normal*. Times
+here are times of arrival, not the events' own timestamps.
 """
 
 from collections.abc import Iterator
@@ -23,18 +26,19 @@ MIN_SILENCE = 15 * MINUTE
 MEAN_GAPS = 15
 """A silence may last this many mean gaps. Random arrivals leave a gap so long once in three million."""
 NIGHT = 4 * HOUR
-"""Traffic with a normal silence of this length is taken to rest at night."""
+"""Traffic with a normal silence of this length is taken to pause at night."""
 _FIRST_SATURDAY, _WEEK = 2 * DAY, 7 * DAY
+"""The Unix epoch was a Thursday, so the first Saturday began two days later."""
 
 ERROR_RATE_STEPS = 12
-"""A rolling error rate forgets its span in this many steps."""
+"""A rolling error rate is counted in this many steps per span, and expires one step at a time."""
 
 OFFSET_SAMPLE_SIZE = 100
 MIN_OFFSET_SHARE, MIN_OFFSET_COUNT = 0.2, 20
-"""How many of the sampled predictions must be off in one direction, for a note."""
+"""A note needs at least this share, and this number, of the sampled predictions to be off in one direction."""
 MAX_TOLERATED_OFFSET = 15 * MINUTE
 MAX_OFFSET_IQR = 10 * MINUTE
-"""A wrong clock is off by a steady amount. History that is being sent is behind too, but its offsets vary by more."""
+"""A wrong clock is off by a steady amount. Backfilled events are behind too, but their offsets vary more."""
 
 
 class ArrivalStats(msgspec.Struct):
@@ -69,14 +73,15 @@ class ArrivalStats(msgspec.Struct):
         """Returns how long a silence may last before something is wrong.
 
         After a longest normal silence of 1 hour the limit is 4 hours, and after one of 24 hours it is 36 hours. Until
-        the traffic is old enough to have shown its silences, the limit is one and a half baseline periods.
+        the traffic is old enough for its silences to be known, the limit is one and a half baseline periods.
         """
         age = self.last - self.first
         if age < max(timing.baseline // BASELINE_STAGES, min(timing.baseline, DAY)):
             return timing.baseline * 3 // 2
         gap = max(self.normal_silences.values(), default=0)
         limit = max(_min_silence(timing), MEAN_GAPS * age // self.count, min(4 * gap, gap + max(gap // 2, DAY // 2)))
-        # Traffic that rests at night may rest at the weekend too, which shows only once a weekend has passed.
+        # Traffic that pauses at night may pause at the weekend too. That is unknown until a weekend has passed, so the
+        # first weekend gets two more days.
         saturday = floor(self.first - _FIRST_SATURDAY, _WEEK) + _FIRST_SATURDAY + _WEEK
         if gap >= NIGHT and self.last < saturday + 2 * DAY and self.last + limit > saturday:
             return limit + 2 * DAY
@@ -89,7 +94,7 @@ class ArrivalStats(msgspec.Struct):
             self.outage = MIN_TIME, MIN_TIME
 
     def _informative_gaps(self, arrivals: Ints, gaps: Ints, timing: Timing) -> Ints:
-        """Returns the positions of the gaps that can change anything, so that `record` need not loop over the rest.
+        """Returns the indexes of the gaps that can change the state, so that `record` need not loop over the rest.
 
         Of the gaps that are no longer than a normal silence, only each day's longest matters.
         """
@@ -102,7 +107,10 @@ class ArrivalStats(msgspec.Struct):
         return np.sort(order[matters & (gaps[order] > negligible)])
 
     def _repeats_outage(self, gap: int, timing: Timing) -> bool:
-        """Says whether a silence is within a factor of 2 of the last outage and soon after it. Then it is normal."""
+        """Says whether a silence repeats the last outage, and so counts as normal.
+
+        It must begin within a baseline period of that outage, and be from half to twice as long.
+        """
         began, ended = self.outage
         return self.last - ended <= timing.baseline and gap <= 2 * (ended - began) <= 4 * gap
 

@@ -4,9 +4,10 @@ Recent predictions show only their fast labels, which can bias a metric badly. S
 only mature windows. Unless the user sets `labels.mature_after`, the age at which a prediction is mature is learned: it
 is the 99th percentile of the labels' delay.
 
-For the same reason, delays are learned from *cohorts*, the predictions of a stretch of time, and only once a cohort
+To avoid the same bias, delays are learned from *cohorts*, the predictions of a stretch of time, and only once a cohort
 has nearly all of its outcomes or is older than `labels.wait`. Delays are kept by *stream*, which is one class of label
-or one business value, and the slowest stream decides.
+or one business value, and the slowest stream decides. For example, if 99% of negative labels come within an hour and
+99% of positive labels within 3 days, a prediction is mature after 3 days.
 """
 
 from collections import Counter
@@ -24,9 +25,12 @@ from monitor.core.times import HOUR, MAX_TIME, MIN_TIME, floor
 COMPLETE_SHARE = 0.99
 """The share of a cohort that must have its outcome, and the quantile of the delay at which labels are mature."""
 MIN_COHORT_SIZE = 100
-"""A cohort stays open until it has this many predictions, or has lasted a quarter of `wait` and an hour."""
+"""A cohort stays open until it has this many predictions, or has lasted for `wait` / 4 plus one hour."""
 MAX_MISSING_OF_RARE_CLASS = 0.1
-"""The unlabelled rest of a cohort might all belong to the rarer class, so it must also be small beside that class."""
+"""A cohort is complete only if its unlabelled predictions number at most this share of the rarer class's labels.
+
+The reason is that the missing labels might all belong to that class.
+"""
 MIN_HALF_LIFE = 12 * HOUR
 """Old delays fade with a half-life of twice the learned delay, but no faster than this."""
 
@@ -41,12 +45,12 @@ class Cohort(msgspec.Struct):
 
     start: int
     end: int
-    next_read: int = msgspec.field(name="next_look")  # when, on the model's clock, to see again if it is complete
+    next_read: int = msgspec.field(name="next_look")  # when, on the model's clock, to check again for completeness
 
 
 @dataclass
 class DelayHistogram:
-    """One stream's delays, as a histogram in which the past fades."""
+    """One stream's delays, as a histogram whose counts decay exponentially."""
 
     weights: dict[int, float] = field(default_factory=dict)  # by delay bin
     updated: int = MIN_TIME
@@ -81,7 +85,7 @@ class MaturityState(msgspec.Struct):
 
 
 def max_maturity_lag(settings: ModelSettings) -> int:
-    """Returns how far maturity can be behind the clock: `wait`, a `grace` for delivery, and a `grace` for a pause."""
+    """Returns how far maturity can lag the clock: `wait`, one `grace` for delivery, and one for stalled outcomes."""
     return settings.labels.wait + 2 * settings.labels.grace
 
 
@@ -93,7 +97,8 @@ def mature_lookback(settings: ModelSettings) -> int:
 class Maturity:
     """Learns the delays of a model, or of one arm of an experiment, and moves `state.until` forwards.
 
-    Given `metrics`, it waits for the outcomes of those metrics alone, and for those of the first metric in any case.
+    Given `metrics`, it considers only the outcomes that those metrics need. When it waits for labels, it does not wait
+    for a business value that may never come, unless that value is the first of `metrics`.
     """
 
     def __init__(
@@ -113,7 +118,8 @@ class Maturity:
             for name, value in values.items()
             if value.zero_if_absent or not self._awaits_labels or name in metrics[:1]
         ]
-        # More can always be added to a sum, so a cohort that awaits one is never complete.
+        # A later outcome can always add to a value with `combine: sum`, so a cohort with such a value is never
+        # complete.
         self._awaits_sum = any(value.combine == "sum" for value in values.values())
         self._expects_outcomes = settings.expects_outcomes
 
@@ -143,7 +149,7 @@ class Maturity:
     def update(self, read: RangeReader, clock: int, confirmed: int = MAX_TIME) -> None:
         """Learns from the cohorts that are ready, and advances maturity to the model's `clock` less the mature age.
 
-        Delays are learned only up to `confirmed`, since what a wrong clock teaches could not be unlearned.
+        Delays are learned only up to `confirmed`, since delays learned under a wrong clock could not be removed.
         """
         state = self.state
         # While predictions go on without outcomes, the outcomes' clock stands still, for at most `grace`.
@@ -170,7 +176,10 @@ class Maturity:
             stream.updated = min(stream.updated, now)
 
     def lag_at_end(self, total: Cells) -> int:
-        """Returns the longest delay seen of the values that may still come, in a replay whose labels are complete."""
+        """Returns how far maturity must lag the end of a replay whose labels are complete.
+
+        That is the longest delay seen for any business value that counts as zero if absent, and that may still come.
+        """
         delays, predictions = _delays_by_stream(total), total.total(Stat.PREDICTIONS)
         streams = [delays.get(stream, {}) for stream in self._zero_if_absent]
         unfinished = [bins for bins in streams if self._awaits_sum or sum(bins.values()) < predictions]
@@ -196,13 +205,14 @@ class Maturity:
             state.forming_since, state.forming = end, 0
 
     def _learn_from(self, cohort: Cohort, read: RangeReader, clock: int, outcome_clock: int) -> bool:
-        """Learns a cohort's delays if it is complete or older than `wait`, and returns whether it was."""
+        """Learns a cohort's delays if it is complete or older than `wait`, and returns whether it did so."""
         waited_out = cohort.end + self._labels.wait <= outcome_clock
         if clock < cohort.next_read and not waited_out:
             return False
         cells = read(cohort.start, cohort.end).pooled()
         delays = _delays_by_stream(cells)
         if not waited_out and (self._awaits_sum or not self._is_complete(cells, delays)):
+            # Look again once the cohort is a quarter older, so that an old cohort is read seldom.
             cohort.next_read = clock + (clock - cohort.end) // 4
             return False
 
@@ -213,6 +223,7 @@ class Maturity:
                 state.streams.setdefault(stream, DelayHistogram()).add(timed, clock, half_life)
         state.waited_out |= waited_out
         awaited = [histogram for stream, histogram in state.streams.items() if self._awaits(stream)]
+        # A binary model needs delays of both classes, which are the streams 0 and 1.
         if state.waited_out or (awaited and (not self._awaits_each_class or {0, 1} <= state.streams.keys())):
             state.learned = max((histogram.quantile() for histogram in awaited), default=self._labels.wait)
         elif state.unlearnable_since is None:

@@ -38,7 +38,7 @@ class Reference:
     labelled: int
     whole: dict[str, Estimate]  # each metric over the whole file, as arrays of length 1
     folds: dict[str, Estimate]  # each metric by cross-validation fold; empty unless there are several folds
-    rejects: list[Reject]  # those of the whole file, which may serve several versions
+    rejects: list[Reject]  # the rejects of the whole file, which may serve several versions
     data_warnings: Counter[str]
     cells: Cells  # under version code 0, and under the file's own segment codes
     segments: list[tuple[str, str]]  # the field and value of each of those codes, from code 1
@@ -94,7 +94,7 @@ def count_reference(
 
 
 def reference_cells(references: Mapping[str, Reference], codebook: Codebook) -> Cells:
-    """Returns the references' cells under the codes of the live versions and segment values that they stand for."""
+    """Returns the references' cells under the codes of the live versions and segment values of the same names."""
     parts = []
     for version, entry in codebook.versions.items():
         if reference := for_version(references, entry.text):

@@ -1,6 +1,6 @@
 """Gives the checks, the experiments and the report a read-only view of one model at one moment.
 
-A view cuts windows out of the model's buckets. A window has one of two bases. A *provisional* window ends now, and some
+A view reads windows from the model's buckets. A window has one of two bases. A *provisional* window ends now, and some
 of its labels are still to come. A *mature* window ends where the labels can be taken as complete (see maturity.py).
 
 A window's times are event times. It includes its start and excludes its end.
@@ -49,7 +49,7 @@ class ModelView:
     retired: dict[int, int]  # by version code, when each version that has stopped serving was retired
     new_versions: dict[int, int]  # by version code, since when each version but the first has been serving
     references: dict[str, Reference]  # by version name
-    revised: float  # a running count of the predictions and outcomes that came for time that was already mature
+    revised: float  # a running count of the predictions and outcomes that changed buckets which were already mature
     is_final: bool = False  # whether a replay has ended
     _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)
 
@@ -58,7 +58,7 @@ class ModelView:
         return self.mature_until if basis == "mature" and self.mature_until is not None else self.now
 
     def window(self, length: int, basis: Basis, segments: bool = False) -> Window:
-        """Returns the latest window. While nothing is mature, the provisional one stands in, as its `basis` says."""
+        """Returns the latest window. While nothing is mature, the result is provisional, whatever `basis` asks for."""
         if self.mature_until is None:
             basis = "provisional"
         end, key = self.end(basis), (length, basis, segments)
@@ -72,7 +72,7 @@ class ModelView:
         return self.stats_by_group(self._cells("total", MIN_TIME, MAX_TIME, segments))
 
     def mature_total(self, segments: bool = False) -> Window:
-        """Returns the aggregates of every mature prediction. While there is none, the whole total stands in."""
+        """Returns the aggregates of every mature prediction. While none is mature, returns the provisional total."""
         cells = self._cells("total", MIN_TIME, MAX_TIME, segments)
         if self.mature_until is not None:
             immature = self.buckets.sliding_sum(("total", "immature"), self.mature_until, MAX_TIME, segments)
@@ -89,7 +89,10 @@ class ModelView:
         return self.settings.ml_task.stats_by_group(cells)
 
     def segment_is_gone(self, version: int, segment: int, length: int = 0) -> bool:
-        """Says whether a segment has had no traffic for `length` and the longest window, while its version goes on."""
+        """Says whether a segment has had no predictions lately, while its version still has some.
+
+        "Lately" is `length` or the longest window, whichever is longer, on both bases.
+        """
         length = max(length, *self.timing.windows.values())
         windows = [self.window(length, basis, segments=True).stats.groups for basis in get_args(Basis)]
         return all((version, 0) in groups and (version, segment) not in groups for groups in windows)
@@ -98,7 +101,7 @@ class ModelView:
         return for_version(self.references, version)
 
     def _cells(self, name: Hashable, start: int, end: int, segments: bool) -> Cells:
-        """Reads a range, as a sliding sum if it has a `name`.
+        """Reads a range, as a sliding sum if `name` is not None.
 
         An absent outcome counts as negative, or as zero, only in the mature part of the range.
         """
