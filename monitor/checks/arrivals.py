@@ -1,7 +1,8 @@
 """The checks behind NoPredictions, NoOutcomes, LateOutcomes and RejectedEvents: events are not arriving as they should.
 
 These checks read a model's `IngestHealth`, and need no baseline and no window. Their times are times of arrival, on the
-model's clock. The engine also runs `UnclaimedRejects`, for the rejected events that belong to none of several models.
+model's clock. When there are several models, the engine also runs `UnclaimedRejects`, for the rejected events that
+belong to none of them.
 """
 
 from collections import Counter
@@ -28,7 +29,7 @@ TOLERATED_LATE_SHARE, TOLERATED_REJECTED_SHARE = 0.05, 0.01
 MIN_ERRORS = 10
 """Fewer late or rejected events than this raise no alert, whatever their share."""
 MAX_P_VALUE = 1e-6
-"""A share is too high if the tolerated share would give so many errors with a smaller probability than this."""
+"""The error rate is too high if, at the tolerated rate, so many errors would have a probability below this."""
 MAX_NAMED_MODELS = 3
 """How many unknown models an alert names."""
 UNKNOWN_MODEL = "unknown_model"
@@ -168,7 +169,7 @@ class UnclaimedRejects:
     others: RollingErrorRate = field(default_factory=RollingErrorRate)
 
     def record(self, rejects: RejectCounts, other_events: int, wall: int, span: int) -> None:
-        """Counts some rejects, among that many other events. `span` is how long they are to be remembered."""
+        """Counts some rejects, and `other_events` events besides them. `span` is how long they are to be remembered."""
         unknown = RejectCounts(Counter({UNKNOWN_MODEL: rejects.reasons[UNKNOWN_MODEL]}), rejects.names)
         if unknown.total:
             self.of_unknown_models.record(unknown.total, unknown.total, wall, span, unknown.cause)

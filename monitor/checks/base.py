@@ -1,8 +1,9 @@
-"""Defines what a check is: a function from a view, a baseline model and what is firing, to a `CheckResult`.
+"""Defines what a check is: a function from a view, a baseline model and the firing alerts to a `CheckResult`.
 
 A check keeps no state and changes nothing. Whatever must be remembered between two evaluations is returned in the
-result, and comes back in the next `CheckContext`. The runner (runner.py) does the remembering, and applies the result's
-exclusions to the baseline. Alerting applies its findings, and the report shows its figures.
+result, and comes back in the next `CheckContext`. The runner (runner.py) keeps it, and applies the result's exclusions
+to the baseline. Alerting applies the result's findings, and the report shows its figures. In this package, a check's
+*figures* are the outcome of comparing one window with its baseline.
 """
 
 from abc import ABC, abstractmethod
@@ -23,7 +24,7 @@ from monitor.tasks.base import LabelEstimator
 from monitor.windows.view import ModelView, Window
 
 EVALS_PER_WINDOW, SLOW_EVALS_PER_WINDOW = 8, 2
-"""How often a window that is far from an alert is compared again: a 24h window every 3 hours, or every 12."""
+"""How often, per window length, a window far from an alert is compared: a 24h window every 3 hours, or every 12."""
 
 
 class WindowFigures(Protocol):
@@ -42,8 +43,8 @@ Figures = TypeVar("Figures", bound=WindowFigures)
 class Inhibition:
     """Says which mature windows lack too many labels to be judged. Such a window neither raises nor ends an alert."""
 
-    before: int  # the windows that start before this event time, where the outcomes' history starts
-    everything: bool  # all mature windows, since the outcomes have stopped
+    before: int  # inhibits the windows that start before this event time, where the outcomes' history starts
+    everything: bool  # inhibits all mature windows, because the outcomes have stopped
     doubtful_versions: Callable[[], list[int]]  # the versions whose label coverage may have dropped
 
     def covers(self, window: Window, versions: Ints) -> Bools:
@@ -55,17 +56,17 @@ class Inhibition:
 
 @dataclass(frozen=True)
 class CheckContext(Generic[Figures]):
-    """What a check is told besides the view and its baseline."""
+    """A check's inputs besides the view and its baseline."""
 
     firing: Firing
     inhibition: Inhibition
     reusable: Mapping[int, list[Figures]] = field(default_factory=dict)  # earlier figures that are still fresh enough
-    could_fire: bool = False  # that of the check's previous result
+    could_fire: bool = False  # `could_fire` of the check's previous result
 
 
 @dataclass(frozen=True)
 class CheckResult(Generic[Figures]):
-    """All that one evaluation of a check gives rise to."""
+    """Everything that one evaluation of a check produces."""
 
     findings: Sequence[Finding] = ()
     exclusions: Sequence[Exclusion] = ()  # the incidents to leave out of the check's baseline
@@ -91,7 +92,7 @@ class BaselineCheck(ABC, Generic[Model, Figures]):
     evals_per_window: ClassVar[int] = EVALS_PER_WINDOW
 
     def is_enabled(self, settings: ModelSettings) -> bool:
-        """Says whether to evaluate the check. The report shows a check's figures even if it is not."""
+        """Says whether to evaluate the check. The report shows a check's figures even if it is disabled."""
         return True
 
     @abstractmethod
@@ -103,7 +104,7 @@ class BaselineCheck(ABC, Generic[Model, Figures]):
 
     @abstractmethod
     def compare(self, view: ModelView, baseline: Model, firing: Firing, length: int) -> list[Figures]:
-        """Compares the latest window of one length with the baseline. The list is empty if either has too little."""
+        """Compares the latest window of one length with the baseline. The list is empty if data is too scarce."""
 
     @abstractmethod
     def evaluate(self, view: ModelView, baseline: Model, context: CheckContext[Figures]) -> CheckResult[Figures]:

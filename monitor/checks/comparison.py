@@ -4,7 +4,7 @@
 results are the figures that the checks judge and the report shows.
 
 For metrics, arrays have the shape (metrics, groups), and a *drop* is positive whichever direction is the worse one. For
-distributions, arrays have an entry for each field, or for each bin of each field.
+distributions, arrays have an entry for each field (a feature, the output or the label), or for each bin of each field.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from monitor.tasks.metric import Metric
 from monitor.windows.view import Window
 
 TOLERATED_SDS = 4
-"""How many between-window SDs are tolerated. With an SD of 1 point of accuracy, a drop of 4 more points is."""
+"""How many between-window SDs are added to a tolerance. An SD of 1 point of accuracy adds 4 points."""
 
 PAST_TOLERANCE_Z = 3
 """The standard errors by which a drop must exceed its tolerance to fire."""
@@ -40,13 +40,16 @@ _DROP_GRID = np.geomspace(1e-4, 1, 400)[:, None, None]
 TOLERATED_DISTANCE = 0.1
 """The drift that is always tolerated: about a shift of 0.1 standard deviations."""
 TOLERATED_UNTIL_SD_KNOWN = 0.3
-"""The drift that a growing baseline tolerates, until it has shown how its days differ."""
+"""The drift that a growing baseline tolerates, until its between-window SD is known."""
 TOLERATED_IN_UNSEEN_SEASON = 0.75
 """The drift that a growing baseline tolerates at a time that it has not seen, such as its first weekend."""
 CONSTANT_SHARE = 0.99
 """A field counts as constant if one bin holds this share of its cases."""
 FALSE_DRIFT_CHANCE = 0.1 / 43_200
-"""The chance of a false drift alert at one check, over all fields and windows: 0.1 in a month of minutes."""
+"""The chance of a false drift alert at one check, over all fields and windows.
+
+A month has 43,200 minutes, so a check every minute gives 0.1 false alerts a month.
+"""
 DRIFT_RECOVERY_SHARE = 0.8
 """A distance is back to normal once it is under this share of its limit."""
 _DEFAULT_CHECKS = Checks()
@@ -82,7 +85,7 @@ class MetricComparison:
     @cached_property
     def drop_z(self) -> Floats:
         """The standard errors by which the metric is worse than expected."""
-        return self.z_score(self.drop, 0)
+        return self.z_score(self.drop, allowed=0)
 
     @cached_property
     def past_tolerance_z(self) -> Floats:
@@ -103,23 +106,24 @@ class MetricComparison:
 
     @property
     def still_breached(self) -> Bools:
-        """Marks the drops that keep a firing alert going. That takes less evidence than to fire."""
+        """Marks the drops that keep a firing alert going. That takes less evidence than firing does."""
         return (self.drop_z > RECOVERY_Z) & (self.past_tolerance_z > 0)
 
     def z_score(self, drop: Floats | float, allowed: Floats | float) -> Floats:
         """Returns the standard errors by which a drop of that size would exceed `allowed`.
 
-        A proportion takes the two-sample G test, since a thin one may read exactly 0 or 1 and then shows no variance.
+        A proportion uses the two-sample G test, since with few cases it may be exactly 0 or 1 and show no variance.
         """
         n, m, excess = self.cases, self.expected_cases, drop - allowed
-        now, then = np.clip(self._max_drop - drop, 0, 1), np.clip(self._max_drop - allowed, 0, 1)
-        pooled = np.clip((n * now + m * then) / (n + m), 1e-12, 1 - 1e-12)
-        g = 2 * n * _kl_divergence(now, pooled) + 2 * m * _kl_divergence(then, pooled)
+        observed, null = np.clip(self._max_drop - drop, 0, 1), np.clip(self._max_drop - allowed, 0, 1)
+        pooled = np.clip((n * observed + m * null) / (n + m), 1e-12, 1 - 1e-12)
+        g = 2 * n * _kl_divergence(observed, pooled) + 2 * m * _kl_divergence(null, pooled)
         return np.where(self.is_binomial, np.sign(excess) * np.sqrt(np.maximum(g, 0)), excess / self._standard_error)
 
     def detectable_drop(self) -> Floats:
         """Returns the smallest drop that would fire, or NaN if none would."""
         drops, error = _DROP_GRID * self._max_drop, self._standard_error
+        # To fire, a drop must be significant with nothing allowed, and clearly exceed its tolerance.
         fire = (self.z_score(drops, 0) > self.z_threshold) & (self.z_score(drops, self.tolerance) > PAST_TOLERANCE_Z)
         of_proportion = np.fmin.reduce(np.where(fire, drops, np.nan))
         of_other = np.maximum(self.z_threshold * error, self.tolerance + PAST_TOLERANCE_Z * error)
@@ -133,7 +137,7 @@ class MetricComparison:
 
     @cached_property
     def _standard_error(self) -> Floats:
-        """The standard error of the drop. A window that happens to show little variance gets the baseline's."""
+        """The standard error of the drop. The window's variance per case is taken to be at least the baseline's."""
         at_least = self.expected_variance * self.expected_cases / self.cases
         variance = np.maximum(self.observed.variance * self.overdispersion, at_least)
         rounding = 1e-12 * (np.abs(self.expected) + np.abs(self.observed.value))
@@ -151,8 +155,8 @@ def compare_metrics(
 ) -> MetricComparison:
     """Compares each metric with whichever of the `expectations` it has dropped from the least.
 
-    `tolerances` has an entry for each expectation. `z_threshold` is that of a single test, and rises with the number of
-    tests: 4.5 becomes 4.8 for 4 metrics, and 5.4 for 4 metrics in 20 segments.
+    `tolerances` has an entry for each expectation. `z_threshold` is for a single test, and is raised here for the
+    number of tests: 4.5 becomes 4.8 for 4 metrics, and 5.4 for 4 metrics in 20 segments.
     """
     sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
     is_binomial = np.array([[metric.binomial] for metric in metrics])
@@ -219,7 +223,7 @@ class DriftResult:
         return self.observed[self.layout.bins(field)], self.expected[self.layout.bins(field)]
 
     def unseen_bins(self, field: int) -> Bools:
-        """Marks a field's bins whose values the baseline never had. A missing value does not count as one."""
+        """Marks a field's bins whose values the baseline never had. A missing value never counts as unseen."""
         bins = self.layout.bins(field)
         unseen: Bools = self.whole_counts[bins] + self.expected[bins] == 0
         unseen[MISSING_BIN] = False
@@ -269,9 +273,10 @@ def _tolerated_distance(expected: ExpectedShares) -> Floats:
     is_unsure = expected.is_unseen_season | sd_is_unknown
     while_unsure = TOLERATED_IN_UNSEEN_SEASON if expected.is_unseen_season else TOLERATED_UNTIL_SD_KNOWN
     tolerated = np.fmax(tolerated, np.where(is_unsure, while_unsure, 0))
-    # What varies by the hour may yet turn out to vary by the day.
+    # A young baseline has seen few days. A field that varies by the hour may turn out to vary as much by day.
     tolerated = np.fmax(tolerated, TOLERATED_SDS * expected.any_time_sd)
-    # A field that has been constant so far may be the day of the week. So may any field, in a window of a whole day.
+    # Do not judge a field that has been constant so far, since it may be something like the day of the week. In a
+    # window of a day or more, any field may be like that, so none is judged until its SD is known.
     is_constant = np.maximum.reduceat(expected.shares, expected.layout.offsets) >= CONSTANT_SHARE
     tolerated[(is_unsure & is_constant) | (sd_is_unknown & (expected.grid.length >= DAY))] = np.nan
     return tolerated

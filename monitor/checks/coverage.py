@@ -3,8 +3,9 @@
 *Coverage* is the share of predictions that got an outcome. It is compared with its baseline as any metric is. A binary
 model also has the coverage of each class, since losing the labels of one class biases its metrics.
 
-The check also says which versions are *doubtful*, and the runner inhibits their metric alerts. Doubt takes less
-evidence than any alert, so it comes before the false drop that the lost labels would cause.
+The check also says which versions are *doubtful*: they may have lost labels. The runner inhibits their metric alerts. A
+version becomes doubtful on less evidence than an alert needs, so it is inhibited before the lost labels can raise a
+false MetricDrop.
 """
 
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ TOLERATED_LOSS_AFTER_OUTAGE = 0.02
 
 @dataclass(frozen=True)
 class CoverageResult:
-    """The label coverage of one window. The marks have an entry for each version."""
+    """The label coverage of one window. The boolean arrays have an entry for each version."""
 
     comparison: MetricComparison  # metric 0 is the coverage of all labels, and that of each class may follow
     doubtful: Bools
@@ -73,6 +74,7 @@ class CoverageCheck(BaselineCheck[MetricModel, CoverageResult]):
     def new_model(self, view: ModelView, source: BaselineSource) -> MetricModel:
         task, stream_sets = view.settings.ml_task, [range(FIRST_VALUE_STREAM)]
         if task.has_positive_class and view.settings.labels.absent == "unknown":
+            # Streams 0 and 1 are the negative and the positive labels.
             stream_sets += [range(1), range(1, 2)]
         estimates = (partial(_coverage, streams=streams, has_labels=task.has_labels) for streams in stream_sets)
         metrics = [Metric("", "higher", "share", "", estimate, binomial=True) for estimate in estimates]
@@ -112,7 +114,7 @@ class CoverageCheck(BaselineCheck[MetricModel, CoverageResult]):
 
 
 def _coverage(stats: GroupedStats, streams: range, has_labels: bool) -> Estimate:
-    """Estimates the share of predictions with a label of these streams. Without labels, any outcome counts."""
+    """Estimates the share of predictions with a label in `streams`. If the task has no labels, any outcome counts."""
     delays = stats.histogram(Stat.DELAY)
     stream = delays["stream"]
     labels = delays.total(delays.count * ((stream >= streams.start) & (stream < streams.stop)))
@@ -125,16 +127,18 @@ def _tolerated_loss(settings: ModelSettings, feed_broke: bool) -> float:
     absent_is_zero = [value.zero_if_absent for value in settings.values.values()]
     if feed_broke and (absent_is_negative or any(absent_is_zero)):
         return TOLERATED_LOSS_AFTER_OUTAGE
-    # The model itself earns its clicks and purchases, so fewer of them are as a rule a drop in its metrics.
+    # Clicks and purchases depend on the model's quality. Fewer of them usually mean a drop in its metrics and not lost
+    # labels, so any loss is tolerated.
     if (task.has_graded_items and absent_is_negative) or (not task.has_labels and all(absent_is_zero)):
         return 1
     return TOLERATED_LOSS
 
 
 def _judge(comparison: MetricComparison) -> CoverageResult:
-    """A class has lost labels only if it fell further than all labels did, and the missing labels can explain that.
+    """Decides, for each version, whether its coverage is doubtful, fires, or is still breached.
 
-    Otherwise a true change in the mix of classes would count as a loss of labels.
+    A class has lost labels only if its coverage fell further than that of all labels, and if the fall in all labels is
+    at least half the class's. Otherwise a true change in the mix of classes would count as a loss of labels.
     """
     drop, expected = comparison.drop, comparison.expected
     lost_share = np.maximum(np.nan_to_num(drop[0] / np.maximum(expected[0], 1e-12)), 0)

@@ -20,7 +20,10 @@ MIN_FREE_SHARE, MIN_FREE_BYTES = 0.1, 2 * 10**9
 RECOVERY_SPACE_FACTOR = 1.25
 """NEARLY_FULL ends once the free space is this many times its minimum."""
 HORIZONS = {3 * MINUTE: HOUR, 30 * MINUTE: 12 * HOUR}
-"""The rate of the last 3 minutes must not fill the volume within an hour, nor that of the last 30 within 12 hours."""
+"""Maps a span to a horizon. FILLING fires if, at the rate over the last span, the volume is full within the horizon.
+
+So the rate of the last 3 minutes must not fill it within an hour, nor that of the last 30 minutes within 12 hours.
+"""
 PARTS_PER_SPAN = 3
 """A span's rate is that of its slowest part, so that one large file is not taken for a trend."""
 RECOVERY_TIME_FACTOR = 2
@@ -29,7 +32,7 @@ _REMEDY = "When it is full, the daemon takes no events and cannot notify. Enlarg
 
 
 class DiskWatch:
-    """Keeps half an hour of samples of the free space in memory, and judges them. Alerts call the volume `place`."""
+    """Keeps half an hour of samples of the free space in memory, and judges them. `place` names the state in alerts."""
 
     def __init__(self, place: str) -> None:
         self._place = place
@@ -58,7 +61,7 @@ class DiskWatch:
                 yield Recovered(FILLING, MAX_TIME)
 
     def _rate(self, span: int, wall: int) -> float | None:
-        """Returns the bytes used up per microsecond over the last `span`, or None if the samples are too recent."""
+        """Returns the bytes used up per microsecond over the last `span`, or None if the samples do not cover it."""
         edges = [self._sample_at(wall - span * part // PARTS_PER_SPAN) for part in range(PARTS_PER_SPAN, -1, -1)]
         if edges[0][0] > wall - span:
             return None

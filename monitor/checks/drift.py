@@ -1,8 +1,8 @@
 """The checks behind FeatureDrift, PredictionDrift and LabelDrift: a distribution has moved more than it usually does.
 
 The features and the prediction need no labels, and are judged on provisional windows. Labels are judged on mature ones.
-Each distribution is a *field* of the baseline model. Field 0 is the prediction or the label, and a feature's field is
-its code in the codebook.
+Each distribution is called a *field*, as in baseline/distributions.py. Field 0 is the prediction for input drift, and
+the label for label drift. A feature's field is its code in the codebook.
 """
 
 from abc import abstractmethod
@@ -42,12 +42,12 @@ from monitor.windows.view import ModelView
 
 FEATURE_DRIFT = "FeatureDrift"
 MAX_DETECTABLE_RATIO = 1.5
-"""A window so thin that it could detect only this many times the drift that fired cannot show that it is over."""
+"""A window can end an alert only if it has enough data to detect this many times the drift that fired."""
 
 
 class _DriftCheck(BaselineCheck[DistributionModel, DriftResult]):
     alert_names: ClassVar[tuple[str, ...]]
-    """The check's alerts. The first is that of field 0."""
+    """The check's alerts. The first is raised for field 0."""
     subject: ClassVar[str]
     """What a summary calls field 0."""
 
@@ -179,7 +179,7 @@ def outgrown_features(view: ModelView) -> list[Feature]:
 def _label_binning(view: ModelView) -> Feature | None:
     """Returns the bins of the labels, if they have any. Numeric labels take the bins of the predictions."""
     if view.settings.ml_task.has_numeric_labels:
-        output = view.codebook.features[0]
+        output = view.codebook.features[0]  # Feature 0 is the model's output.
         return output if output.is_ready else None
     return Feature(OUTPUT, "categorical", categories=[*view.settings.classes]) if view.settings.classes else None
 
@@ -195,7 +195,7 @@ def _drifted_fields(results: list[DriftResult]) -> list[tuple[DriftResult, int]]
 def _most_changed_bins(feature: Feature, observed: Floats, expected: Floats) -> tuple[int, int]:
     """Returns the first and last of the bins that show the drift best: one bin, or a tail of a numeric feature.
 
-    The bins hold at most half of the cases, in the window or in the baseline.
+    Only a choice that holds at most half of the cases, in either the window or the baseline, is considered.
     """
     choices = []
     if feature.kind == "numeric":

@@ -44,21 +44,22 @@ from monitor.windows.view import ModelView
 
 SCORE_TOLERANCE = 0.1
 SCORE_TOLERANCE_RANGE = 0.001, 0.02
-"""A score may drop by a tenth of its way to 1, within this range, and by no more than a tenth of itself.
+"""A metric whose best value is 1 may drop by a tenth of its distance to 1, kept within SCORE_TOLERANCE_RANGE.
 
-For example, an accuracy of 0.95 may drop by 0.005, one of 0.7 by 0.02, and a precision of 0.05 by 0.005.
+It may never drop by more than a tenth of its value. For example, an accuracy of 0.95 may drop by 0.005, an accuracy of
+0.7 by 0.02, and a precision of 0.05 by 0.005.
 """
 LOSS_TOLERANCE = 0.05
 """A loss or a business value may get worse by this share of itself."""
 UNSEEN_SEASON_FACTOR = 10
-"""Multiplies the tolerance at a time that the baseline has not seen. Then only about a doubling of errors fires."""
+"""Multiplies the tolerance in a season that the baseline has not seen. Errors must then about double to fire."""
 
 _Judged = list[tuple[MetricComparison, Bools]]
-"""The comparison of each window, with a mark on the groups that are not inhibited."""
+"""The comparison of each window, with a mask of the groups that are not inhibited."""
 
 
 class _Drop(NamedTuple):
-    """One metric of one group in one window, by its position in the comparison's arrays."""
+    """One metric of one group in one window, by its indexes in the comparison's arrays."""
 
     comparison: MetricComparison
     metric: int
@@ -124,16 +125,18 @@ class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
         return [view.metrics[name] for name in view.settings.watched]
 
     def _follow_up(self, view: ModelView, baseline: MetricModel, alert: FiringAlert, judged: _Judged) -> Finding | None:
-        """Judges a firing alert. A window too thin to show the drop that fired cannot show that it is over."""
+        """Judges a firing alert. It can recover only in a window with enough data to detect the drop that fired it."""
         (version, segment), window_end = key_codes(view, alert.key), view.end(self.basis)
         metric = [metric.name for metric in baseline.metrics].index(alert.key.metric or "")
-        places = []
+        alerted_groups = []
         for comparison, uninhibited in judged:
             is_alerted = (comparison.observed.versions == version) & (comparison.observed.segments == segment)
-            places += [(comparison, group) for group in np.flatnonzero(uninhibited & is_alerted)]
-        if any(comparison.still_breached[metric, group] for comparison, group in places):
+            alerted_groups += [(comparison, group) for group in np.flatnonzero(uninhibited & is_alerted)]
+        if any(comparison.still_breached[metric, group] for comparison, group in alerted_groups):
             return StillBreached(alert.key, window_end)
-        if any(comparison.z_score(alert.size, 0)[metric, group] > PAST_TOLERANCE_Z for comparison, group in places):
+        if any(
+            comparison.z_score(alert.size, 0)[metric, group] > PAST_TOLERANCE_Z for comparison, group in alerted_groups
+        ):
             return Recovered(alert.key, window_end, view.timing.resolve_after)
         if segment and view.segment_is_gone(version, segment):
             return Recovered(alert.key, window_end, ending="retired")
@@ -181,7 +184,8 @@ class EstimatedDropCheck(DropCheck):
     basis = "provisional"
     evals_per_window = SLOW_EVALS_PER_WINDOW
     alert_name = "EstimatedDrop"
-    excluded_feature = 0  # The scores had the incident, and the distributions of the features stay in the baseline.
+    # The exclusion covers the scores (feature 0). The input features' distributions stay in the baseline.
+    excluded_feature = 0
 
     def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
         estimator = baselines.label_estimator()
@@ -203,11 +207,11 @@ class EstimatedDropCheck(DropCheck):
 def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
     """Returns the drop that is too small to matter, at normal sensitivity and before the baseline's own variation."""
     value = expected.value
-    of_score = np.minimum(
+    if_bounded = np.minimum(
         np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * np.abs(value)
     )
     is_unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
-    tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), of_score)
+    tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), if_bounded)
     return tolerated * UNSEEN_SEASON_FACTOR if expected.is_unseen_season else tolerated
 
 

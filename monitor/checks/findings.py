@@ -1,11 +1,12 @@
-"""Defines what a check returns, and what it is told about the alerts that are already firing.
+"""Defines what a check returns, and what it is given about the alerts that are already firing.
 
 A check reads a view of a model and returns findings. Each finding names one possible alert by its `AlertKey`, and says
 that its condition is breached, still breached, or over. Checks do not start or end alerts themselves:
 `monitor.alerting.tracker` applies their findings. A key with no finding has no new evidence, and its alert stays as is.
 
-Every `window_end` here is in event time: the exclusive end of the data that a finding rests on. A finding that rests
-on no window, such as one about a removed setting, uses `MAX_TIME`, so that it is never taken for an outdated one.
+Every `window_end` here is the exclusive end of the data that a finding is based on. For a window, that is an event
+time. A finding that is based on no data, such as one about a removed setting, uses `MAX_TIME`, so that it is never
+taken to be outdated.
 """
 
 from collections.abc import Mapping
@@ -43,7 +44,7 @@ class AlertKey:
     segment: str | None = None  # the segment's field, such as "country"
     value: str | None = None  # the segment's value, such as "IN"
     window: str | None = None
-    rule: str | None = None  # tells apart two limits on one metric, or two verdicts of one experiment
+    rule: str | None = None  # distinguishes two limits on one metric, or two verdicts of one experiment
     experiment: str | None = None
 
     @property
@@ -111,7 +112,7 @@ Firing = Mapping[AlertKey, FiringAlert]
 
 
 def alert_key(view: ModelView, name: str, version: int, segment: int = 0, **details: str) -> AlertKey:
-    """Build a key from the codebook's codes of a version and a segment. Segment 0 is all traffic."""
+    """Builds a key from the codebook's codes of a version and a segment. Segment 0 is all traffic."""
     version_name = view.codebook.versions[version].text
     entry = view.codebook.segments[segment] if segment else None
     if entry:
@@ -120,7 +121,7 @@ def alert_key(view: ModelView, name: str, version: int, segment: int = 0, **deta
 
 
 def key_codes(view: ModelView, key: AlertKey) -> tuple[int, int]:
-    """Return the codes of a key's version and segment, where 0 stands for all.
+    """Returns the codes of a key's version and segment. Code 0 means all versions, or all traffic.
 
     A segment value that has no code gets -1, which matches nothing.
     """
@@ -131,10 +132,10 @@ def key_codes(view: ModelView, key: AlertKey) -> tuple[int, int]:
 
 
 def evidence_phrase(view: ModelView, version: int, cases: float, start: int, end: int) -> str:
-    """Return the end of a summary's first sentence, such as "on 1,200 cases from ... to ...."."""
+    """Returns the end of a summary's first sentence, such as "on 1,200 cases from ... to ...."."""
     return f"on {cases:,.0f} cases from {iso(start)} to {iso(end)}.{retired_note(view, version)}"
 
 
 def retired_note(view: ModelView, version: int) -> str:
-    """Return a sentence to append to a summary if the version has stopped serving, and otherwise nothing."""
+    """Returns a sentence to append to a summary if the version has stopped serving, and otherwise nothing."""
     return " This version has since stopped serving." if version in view.retired else ""

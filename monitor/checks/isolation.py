@@ -21,8 +21,8 @@ T = TypeVar("T")
 class CheckIsolation:
     """Catches and counts the errors of one model's checks.
 
-    A `strict` isolation lets every error through, since a replay had better stop than pass with a check missing. The
-    daemon hands `counts` on whenever it reloads, so that they are those of the whole process.
+    A `strict` isolation lets every error through, since a replay should stop rather than pass with a check missing. The
+    daemon passes `counts` to the new isolation whenever it reloads, so the counts cover the life of the process.
     """
 
     model: str

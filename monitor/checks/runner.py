@@ -2,8 +2,8 @@
 
 The pipeline calls `CheckRunner.run` with a view at each check time, and hands the findings to alerting. Checks are pure
 (see base.py), so the runner does the rest: it updates the baselines, keeps each check's baseline model, decides which
-figures can be reused, applies exclusions, and isolates errors. It stores nothing, since all of that follows from the
-buckets. `CheckRunner.figures` gives the report what the checks see at any moment.
+figures can be reused, applies exclusions, and isolates errors. It writes nothing to the store, since what it keeps can
+be rebuilt from the buckets. `CheckRunner.figures` gives the report what the checks see at any moment.
 """
 
 from collections.abc import Hashable, Mapping
@@ -29,12 +29,12 @@ from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.windows.view import ModelView, Window
 
 REVISED_SHARE = 0.1
-"""A window is compared again at once when late events for mature time reach this share of the window's size."""
+"""A window is compared again at once when the late events in mature buckets reach this share of its predictions."""
 
 
 @dataclass(frozen=True)
 class CheckFigures:
-    """What the checks see at one moment, for the report. Each mapping goes by the window's name."""
+    """What the checks see at one moment, for the report. Each mapping is keyed by the window's name."""
 
     input_drift: Mapping[str, list[DriftResult]]  # a result for each version; the longest window comes first
     label_drift: Mapping[str, list[DriftResult]]
@@ -47,7 +47,7 @@ class CheckFigures:
 class BaselineReset:
     """What follows from a reset of the baselines."""
 
-    accepted: list[AlertKey]  # the firing alerts that rested on the old baselines, which the caller must end
+    accepted: list[AlertKey]  # the firing alerts that were based on the old baselines, which the caller must end
     has_new_bins: bool  # some features get new bins, for which the model must be saved and loaded again
 
 
@@ -132,7 +132,7 @@ class CheckRunner:
         return findings
 
     def figures(self, view: ModelView, has_times: bool) -> CheckFigures:
-        """Compares the view's windows afresh, as the checks would. Without `has_times`, there is only drift.
+        """Compares the view's windows afresh, as the checks would. If `has_times` is false, it compares only drift.
 
         The figures of the last round would not do, since they may be throttled, and events may have come since.
         """
@@ -163,7 +163,7 @@ class CheckRunner:
         self._arrivals = ArrivalCheck(last_prediction)
 
     def reset_baselines(self, view: ModelView, firing: Firing, start: int | None, end: int | None) -> BaselineReset:
-        """Accepts a range of event time as the new normal. Raises UserError, having changed nothing.
+        """Accepts a range of event time as the new normal. If it cannot, it raises UserError and changes nothing.
 
         Without `start` and `end` it accepts the present, and features that have outgrown their bins get new ones.
         """
@@ -229,7 +229,7 @@ class CheckRunner:
         return {name: check.compare(view, memory.baseline, memory.firing, length) for name, length in windows.items()}
 
     def _compare_all_traffic(self, view: ModelView, windows: Mapping[str, int]) -> dict[str, MetricComparison]:
-        """Leaves out the segments, which the report does not show, but uses the same baseline model as the check."""
+        """Compares as the drop check does, with its baseline model, but skips the segments, which are not reported."""
         if not (memory := self._memory(self._drops, view)):
             return {}
         check = replace(self._drops, by_segment=False)
@@ -249,7 +249,10 @@ class CheckRunner:
         }
 
     def _inhibition(self, view: ModelView) -> Inhibition:
-        """A check that is turned off inhibits nothing, since nobody would hear why the metric alerts had gone quiet."""
+        """Returns which windows lack too many labels to be judged.
+
+        A disabled alert inhibits nothing, since nobody would hear why the metric alerts had gone quiet.
+        """
 
         def have_stopped() -> bool:
             return NO_OUTCOMES.name not in self._settings.checks.disable and outcomes_have_stopped(view)

@@ -1,11 +1,12 @@
 """Finds where a metric's drop came from: the version, segments and feature values that a MetricDrop names.
 
-A *field* is a segment or a feature, and its *bins* are the segment's values or the feature's bins. A suspect is a bin
-that holds more of the added loss than its usual share of the traffic would give it.
+In this file, a *field* is a segment field or a feature, and its *bins* are the segment's values or the feature's bins.
+A suspect is a bin that holds more of the added loss than its usual share of the traffic would give it.
 
 Say a bin has the share p and mean loss m in the window, and q and b in the baseline, whose overall mean loss is mu. The
-bin adds e = p (m - mu) - q (b - mu) to the whole rise E, and its *excess* is e - q E. A feature that merely drifts
-leaves every excess near 0, so it ranks low.
+bin adds e = p (m - mu) - q (b - mu) to the whole rise E, and its *excess* is e - q E. For example, a bin with 10% of
+the traffic that causes the whole rise has an excess of 0.9 E. A feature that merely drifts leaves every excess near 0,
+so it ranks low.
 """
 
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ _Scored = Iterator[tuple[float, Suspect]]
 @dataclass(frozen=True)
 class _FieldScore:
     score: float  # the share of the whole rise in loss that is the bins' excess
-    worst: int  # the position of the bin with the largest discounted excess
+    worst: int  # the index of the bin with the largest discounted excess
     excess: Floats  # by bin
 
 
@@ -58,7 +59,7 @@ def find_suspects(view: ModelView, key: AlertKey, window: Window, baseline: Cell
     metric = view.metrics[key.metric or ""]
     value_code = view.codebook.value_codes.get(metric.name)
     kind = TASK_LOSS if value_code is None else value_loss(value_code)
-    # A business value is summed as it is, so where more is better, a fall in it is the loss.
+    # A business value is summed as it is, so where more is better, its sign is flipped to make it a loss.
     sign = -1 if value_code is not None and metric.better == "higher" else 1
     scored = [
         *_segment_suspects(view, current, baseline, kind, sign),
@@ -92,13 +93,13 @@ def advice(suspects: tuple[Suspect, ...]) -> str:
     """Returns the last sentence of a drop's summary, which says where to look."""
     if not suspects:
         return "No version, segment or feature stands out; look at what all traffic shares, and at the labels."
-    places = [
+    phrases = [
         f"the new version {suspect.value}"
         if suspect.field == VERSION
         else f"the cases where {suspect.field} is {'missing' if suspect.value == MISSING else suspect.value}"
         for suspect in suspects[:MAX_SUSPECTS_IN_SUMMARY]
     ]
-    return f"Look at {'; then '.join(places)}."
+    return f"Look at {'; then '.join(phrases)}."
 
 
 def _segment_suspects(view: ModelView, current: Cells, baseline: Cells, kind: int, sign: int) -> _Scored:

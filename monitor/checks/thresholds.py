@@ -1,7 +1,7 @@
 """The check behind MetricThreshold: a metric is past a fixed limit that the user set under `alerts`.
 
 This check needs no baseline. Each limit is judged in its own window, for each version and each segment value that it
-names. An alert's key holds its limit as a *rule*, so editing the limit ends the alert.
+names. An alert's key holds the limit's settings as text, called its *rule*, so editing the limit ends the alert.
 """
 
 from collections.abc import Iterable
@@ -100,7 +100,7 @@ def _named_groups(view: ModelView, stats: GroupedStats, limit: Limit) -> Bools:
 
 
 def _has_every_outcome(view: ModelView, limit: Limit, stats: GroupedStats, estimate: Estimate) -> Bools:
-    """Marks the groups in which every prediction has its outcome. Only those are a fair sample before they mature."""
+    """Marks the groups in which every prediction has its outcome. Before maturity, only those are unbiased."""
     if value := view.settings.values.get(limit.metric):
         complete: Bools = (estimate.n >= stats.predictions) & (value.combine != "sum")
     else:
