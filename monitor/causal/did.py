@@ -16,10 +16,11 @@ from monitor.core.errors import UserError
 from monitor.core.times import DAY
 
 GROUPS = ("control_before", "control_after", "treated_before", "treated_after")
+"""The four subsets of the rows: the control group and the treated group, each before and after the change."""
 MIN_PERIODS = 3
-"""The periods needed both before and after the change, to take the error from the series of gaps between the groups."""
+"""The periods needed on each side of the change, to compute the standard error from the groups' gap by period."""
 MIN_UNITS, MANY_UNITS = 5, 15
-"""The units needed in each group to prefer clustering by unit over the series of gaps, and to trust the clustering."""
+"""With MIN_UNITS in each group, errors are clustered by unit. With fewer than MANY_UNITS, a warning is given."""
 MAX_TURNOVER = 0.2
 """A warning is given if a larger share of the units is seen only before or only after the change."""
 MAX_AUTOCORRELATION = 0.3
@@ -81,7 +82,7 @@ def difference_in_differences(
 ) -> Difference:
     """Estimates the effect on `outcome`. `treated` and `post` are boolean.
 
-    Raises UserError if one of the four groups is empty.
+    Raises UserError if one of the four `GROUPS` has no rows.
     """
     size = len(outcome.values)
     units = np.unique(unit.values, return_inverse=True)[1] if unit else np.arange(size)
@@ -110,7 +111,10 @@ def difference_in_differences(
 
 
 def _periods(times: Array, post: Bools) -> Ints:
-    """Groups the times by day if that leaves enough periods, since the rows of one day are seldom independent."""
+    """Returns each row's period: its day if that leaves MIN_PERIODS on each side, and otherwise its exact time.
+
+    Days are preferred, since the rows of one day are seldom independent.
+    """
     days: Ints = times // DAY
     return days if min(len(np.unique(days[post == side])) for side in (False, True)) >= MIN_PERIODS else times
 
@@ -132,7 +136,7 @@ def _estimate(rows: _Rows, errors: Errors) -> Effect:
         variances = np.array([gap.var(ddof=1) for gap in gaps]) / counts
         degrees_of_freedom = ratio(variances.sum() ** 2, (variances**2 / (counts - 1)).sum())
         return Effect.from_variance(after.mean() - before.mean(), variances.sum(), float(degrees_of_freedom), n)
-    # The sandwich of the saturated regression (Liang and Zeger, 1986), with Stata's small-sample factor.
+    # The sandwich estimator of the saturated regression (Liang and Zeger, 1986), with Stata's small-sample factor.
     group, means = rows.group, rows.means
     cluster = np.unique(rows.unit, return_inverse=True)[1] if errors == "units" else np.arange(n)
     influence = np.bincount(cluster, (_SIGNS / rows.sizes)[group] * (rows.outcome - means[group]))

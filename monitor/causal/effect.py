@@ -10,7 +10,7 @@ from monitor.core.arrays import Array
 
 @dataclass(frozen=True)
 class Column:
-    """One value per row. The name is the file's, for messages."""
+    """One value per row. `name` is the column's name in the file, for messages."""
 
     name: str
     values: Array
@@ -20,7 +20,7 @@ class Column:
 class Effect:
     """An estimate with its standard error, 95% confidence interval and two-sided p-value, from `n` rows.
 
-    All but the estimate are None if the data give no variance.
+    `se`, `low`, `high` and `p` are None if the data give no variance.
     """
 
     effect: float

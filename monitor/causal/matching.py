@@ -142,6 +142,7 @@ def _match_weights(treated_odds: Floats, control_odds: Floats) -> Floats:
 
 
 def _separators(covariates: Sequence[Column], treated: Bools) -> str:
+    """Returns the start of an error message, which names the covariates that separate the two groups."""
     for covariate in covariates:
         a, b = covariate.values[treated], covariate.values[~treated]
         if (a.min() > b.max() or a.max() < b.min()) if a.dtype.kind == "f" else not len(np.intersect1d(a, b)):

@@ -20,7 +20,10 @@ _STORED_NAMES = {
     "inline": "carried",
     "matched": "held",
 }
-"""The record fields whose name in a block differs from their name in the code. The code must not use a stored name."""
+"""Maps a record field's name in the code to its name in a block, where they differ.
+
+No field in the code may be given one of these stored names.
+"""
 _NAMES_IN_CODE = {stored: name for name, stored in _STORED_NAMES.items()}
 
 
@@ -38,9 +41,9 @@ _codec = _Codec()
 def pack_records(records: Array) -> bytes:
     """Packs a structured array as one block.
 
-    The block starts with an empty array in numpy's own format. That header names the fields, so that later records may
-    have more. Then come the first bytes of all the records, their second bytes, and so on, since that order compresses
-    better and faster.
+    The block starts with an empty array in numpy's .npy format. That header names the fields, so a block stays readable
+    after fields are added. Then come the first bytes of all the records, their second bytes, and so on, since that
+    order compresses better and faster.
     """
     header = io.BytesIO()
     np.save(header, np.empty(0, _renamed(records.dtype, _STORED_NAMES)), allow_pickle=False)

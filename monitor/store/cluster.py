@@ -1,7 +1,7 @@
 """Stores what a cluster's workers share through PostgreSQL: metadata, shard ownership, and the shards' outputs.
 
-A shard commits each output together with its new watermark. The evaluator takes an output once every shard has reached
-that watermark. Watermarks are on the clock of the events' arrival.
+A shard's *output* is the result of its join, as bytes. A shard commits each output together with its new watermark. The
+evaluator takes an output once every shard has reached that watermark. Watermarks are times of arrival.
 """
 
 from collections.abc import Collection
@@ -23,10 +23,10 @@ _ADVANCE = shards.update().where(shards.c.shard == sql.bindparam("number"), shar
 class ClusterMetadata(NamedTuple):
     id: str  # distinguishes this cluster's Kafka messages and offsets from an earlier cluster's
     shards: int
-    names: str  # of the consumer group and the cluster's topic; empty until a worker has registered
+    names: str  # the consumer group and the cluster's topic; empty until a worker has registered
     wanted: str  # the fingerprint of the newest settings
     prepared: str  # the fingerprint of the settings for which an evaluator has stored the codebooks
-    revision: int  # of the codebooks, which change only while this row is locked
+    revision: int  # the revision of the codebooks, which change only while this row is locked
     evaluator: str  # the evaluator's HTTP address
 
 
@@ -36,9 +36,8 @@ class Fenced(Exception):
 
 def create_cluster(database: Database, count: int) -> None:
     """Adds the metadata row and `count` unowned shards."""
-    database.connection.execute(
-        cluster_metadata.insert(), ClusterMetadata(uuid4().hex, count, "", "", "", 0, "")._asdict()
-    )
+    metadata = ClusterMetadata(uuid4().hex, shards=count, names="", wanted="", prepared="", revision=0, evaluator="")
+    database.connection.execute(cluster_metadata.insert(), metadata._asdict())
     database.connection.execute(
         shards.insert(), [{"shard": n, "owner": "", "until": MIN_TIME} for n in range(1, count + 1)]
     )
@@ -83,14 +82,14 @@ def min_shard_watermark(database: Database) -> int:
 def add_shard_output(database: Database, body: bytes, first_arrival: int = MAX_TIME, watermark: int = MIN_TIME) -> None:
     """Queues an output for the evaluator.
 
-    Until it is merged, the output holds the evaluator's watermark at `first_arrival`. It can be merged once every shard
-    has reached `watermark`. By default it holds nothing back, and can be merged at once.
+    Until the evaluator takes the output, the evaluator's watermark cannot pass `first_arrival`. The output can be taken
+    once every shard has reached `watermark`. By default it holds nothing back, and can be taken at once.
     """
     database.connection.execute(shard_outputs.insert(), {"first": first_arrival, "reach": watermark, "body": body})
 
 
 def take_shard_outputs(database: Database) -> tuple[list[bytes], int]:
-    """Removes the outputs that can be merged, up to a batch. Returns them in order, with the evaluator's watermark.
+    """Removes the outputs that are ready, up to a batch. Returns them in order, with the evaluator's watermark.
 
     Every event that arrived before that watermark is in these outputs or in earlier ones.
     """

@@ -33,7 +33,7 @@ _DAMAGE_REMEDY = "Stop the daemon, move that folder aside, and put a backup in i
 
 
 class DiskUsage(NamedTuple):
-    """The bytes of the volume that holds the state. With PostgreSQL, it is the volume of the scratch files."""
+    """The bytes of the volume that holds the state. With PostgreSQL, this is the volume of the scratch files."""
 
     free: int
     total: int
@@ -107,7 +107,7 @@ class Database:
             self.connection.connection.rollback()
 
     def end_read_transaction(self) -> bool:
-        """Ends a transaction that has only read, since a server may not let one stay open.
+        """Ends a transaction that has only read, since PostgreSQL may disconnect a session that idles in one.
 
         Returns False, and does nothing, if the transaction has written.
         """
@@ -146,7 +146,7 @@ def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connecti
 
 
 def explain_store_error(error: BaseException) -> str:
-    """Describes one of `STORE_ERRORS` for a message, without the statement or its values. Damage gets a remedy."""
+    """Describes one of `STORE_ERRORS` for a message, without the SQL or its values. For damage, it adds a remedy."""
     cause = " ".join(str(getattr(error, "orig", error)).partition("\nLINE ")[0].split())
     return f"it is damaged ({cause}). {_DAMAGE_REMEDY}" if sqlite.is_damage(error) else cause
 

@@ -14,7 +14,7 @@ from monitor.store.database import Database
 from monitor.store.schema import journal
 
 SMALL_BLOCK_RECORDS = 4096
-"""A block with fewer records is small. A quiet stream writes a block for each event, so small blocks are merged."""
+"""A block with fewer records is small. Slow traffic writes a block for each event, so small blocks are merged."""
 MAX_SMALL_BLOCKS = 64
 """The small blocks are merged into the next block once there are this many."""
 BLOCK_BATCH_SIZE = 32

@@ -9,8 +9,7 @@ import sqlalchemy as sql
 from monitor.core.errors import UserError
 
 _WRITER_LOCK, _MIGRATION_LOCK = 0x6D6D_0001, 0x6D6D_0002
-"""An advisory lock's key is one of these with the schema's id, so monitors in different schemas never block each other.
-"""
+"""An advisory lock's key is one of these numbers and the schema's id, so monitors in other schemas are not blocked."""
 _SCHEMA_ID = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
 _RESTRICT_SEARCH_PATH = "SELECT set_config('search_path', coalesce(quote_ident(current_schema()), ''), false)"
 """Without this, the tables of another monitor further down the search path would be taken for this monitor's."""
@@ -38,11 +37,11 @@ def require_driver() -> None:
 def connect(url: str, exclusive: bool, idle_timeout: int | None) -> sql.Connection:
     """Connects, and with `exclusive` takes the writer's lock or raises `InUse`.
 
-    A lost connection is made again after a rollback, and then takes the lock again or raises `InUse`.
+    After a rollback, a lost connection reconnects, and then takes the lock again or raises `InUse`.
 
     The server ends a connection that has been silent for `idle_timeout`, which frees the locks of a frozen process.
-    Without `idle_timeout`, the server must never end one that is idle between transactions, since the lock would be
-    lost.
+    Without `idle_timeout`, the server's limit on idle sessions is turned off, since the writer's lock would be lost
+    with the connection.
     """
     require_driver()
     parts = sql.make_url(url).set(drivername="postgresql+psycopg")

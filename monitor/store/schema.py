@@ -1,9 +1,9 @@
 """Declares the tables of the current format. A change here needs a migration, and a test compares the two.
 
-In `shard`, 0 stands for a single daemon or a cluster's evaluator. A cluster's shards count from 1.
+In the column `shard`, 0 means a single daemon or a cluster's evaluator. A cluster's shards count from 1.
 
-In a single daemon's tables, damage shows at the next start. Each blob has a checksum, and other columns are in an
-index, whose copy is compared with the table.
+In SQLite, damage is detected at the next start. Each blob has a checksum. Most other columns are in an index, which
+SQLite's integrity check compares with the table.
 """
 
 from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text

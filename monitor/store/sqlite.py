@@ -21,9 +21,9 @@ _HEADER_BYTES = 100
 
 
 def create(folder: Path) -> None:
-    """Creates an empty database. The file is named only once it has a header, so an empty file is always damage."""
+    """Creates an empty database. The file gets its final name only once it has a header, so an empty file is damage."""
     unfinished = folder / f"{FILE_NAME}-new"
-    # SQLite would apply the log of a file that was deleted to the new one.
+    # Remove leftovers, since SQLite would apply a deleted database's write-ahead log to the new database.
     for leftover in ("new", "new-journal", "journal", "wal", "shm"):
         (folder / f"{FILE_NAME}-{leftover}").unlink(missing_ok=True)
     (folder / LAST_COMMIT_FILE).unlink(missing_ok=True)
@@ -41,7 +41,7 @@ def writing(folder: Path, durable: bool) -> Iterator[sql.Connection]:
 
 @contextmanager
 def reading(folder: Path) -> Iterator[sql.Connection]:
-    """Yields a connection that changes no data. Closing one that may write moves the write-ahead log into the file."""
+    """Yields a read-only connection. A writable one would, on closing, move the write-ahead log into the file."""
     with _engine(partial(_open_to_read, folder)).connect() as connection:
         yield connection
 
@@ -83,8 +83,8 @@ def _code(error: BaseException) -> int:
 
 def _engine(connect: partial[sqlite3.Connection]) -> sql.Engine:
     engine = sql.create_engine("sqlite://", creator=connect, poolclass=sql.NullPool)
-    # The "begin" event is not safe for this. Once it has raised, SQLAlchemy begins no further transaction, and each
-    # statement commits by itself.
+    # SQLAlchemy's "begin" event is not a safe way to send BEGIN. Once its handler has raised, SQLAlchemy begins no
+    # further transaction, and each statement commits by itself.
     engine.dialect.do_begin = _begin  # type: ignore[method-assign]
     return engine
 
@@ -104,6 +104,6 @@ def _open_to_write(folder: Path, durable: bool) -> sqlite3.Connection:
     # The driver would leave schema changes outside the transaction, so it is told to begin none of its own.
     connection = sqlite3.connect(folder / FILE_NAME, isolation_level=None, check_same_thread=False)
     connection.execute("PRAGMA journal_mode = WAL")
-    connection.execute("PRAGMA journal_size_limit = 67108864")
+    connection.execute("PRAGMA journal_size_limit = 67108864")  # 64 MiB
     connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
     return connection

@@ -49,7 +49,8 @@ class StateStore:
         """
         query = sql.select(_TABLE.c.body).filter_by(**self._owner, name=name)
         document = msgspec.json.decode(self._connection.execute(query).scalar_one(), type=kind)
-        # Other bytes for the same content, such as 1 for 1.0, must not pass for a change that `save` writes back.
+        # Keep this process's encoding. The stored bytes may differ for equal content, such as 1 for 1.0, and `save`
+        # would take that for a change.
         self._stored[name] = msgspec.json.encode(document)
         return document
 

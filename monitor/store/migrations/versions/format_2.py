@@ -1,11 +1,11 @@
 """Migrates a state from format 1 to format 2, which has one spelling for each segment value and category.
 
 Format 1 stored `2` and `2.0` as two values. The migration gives the first of them the canonical spelling, and moves the
-counts of the others to its code. That touches every place that holds a code: documents, buckets, the change log,
-waiting predictions, and the shard outputs that a cluster's evaluator has not merged yet.
+counts of the other spellings to its code. That touches everything that holds a code: documents, buckets, the change
+log, waiting predictions, and the shard outputs that a cluster's evaluator has not merged yet.
 
-Format 1 also kept what the receivers had been sent in three places. The migration moves those into one document,
-and gives each alert the id of its incident.
+Format 1 also recorded in three places what had been sent to the receivers. The migration moves those records into one
+document, and gives each alert the id of its incident.
 
 The tables are those of format 1. Records and documents have more fields, which are read as their defaults where they
 are absent. This file works on the stored names, and not on the classes that read them.
@@ -34,7 +34,7 @@ down_revision = "1"
 # The layout of a cell's key in format 1.
 _SEGMENT_SHIFT, _STAT_SHIFT, _FEATURE_SHIFT, _BIN_SHIFT = 47, 24, 16, 8
 _STATS_BY_BIN = 15, 17
-"""The statistics whose keys hold a feature's bin."""
+"""The codes of Stat.FEATURE and Stat.FEATURE_LOSS, whose keys hold a feature's bin."""
 _MISSING_BIN, _FIRST_BIN = 1, 3
 
 
@@ -109,8 +109,8 @@ def upgrade() -> None:
 def _add_incident_ids() -> None:
     """Writes the id of its incident into each alert.
 
-    Format 1 forgot an incident once it was over. Such alerts are grouped as its page showed them: the alerts of one
-    model that overlapped or touched in time are one incident.
+    Format 1 forgot an incident once it was over. The alerts of those incidents are grouped as that release's page
+    showed them: the alerts of one model that overlapped or touched in time are one incident.
     """
     connection, incident_of = op.get_bind(), {}
     for owner in connection.scalars(sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="alerts")).all():
@@ -211,7 +211,7 @@ def _respell_categories(stored: list[dict[str, Any]]) -> tuple[list[dict[str, An
 
 
 def _respell(texts: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Returns the new texts, and for each the position of the first spelling of its value.
+    """Returns the new texts, and for each the index of the first spelling of its value.
 
     The texts stay distinct: `["2.0", "3", "2"]` gives `["2", "3", "2.0"]` and `[0, 1, 0]`.
     """
