@@ -88,7 +88,7 @@ def as_mapping(value: Any) -> Any:
 
 
 def as_segment_mapping(value: Any) -> Any:
-    """Accept what `as_mapping` does, and also a nested list: [country, device] stands for the name country/device."""
+    """Accept what `as_mapping` does, and also a nested list: [country, device] means the name country/device."""
     return _options_by_name(value, crossed_name)
 
 

@@ -27,7 +27,10 @@ A limit just over 1 stays allowed, because it is the way to make an alert fire o
 
 
 def _parse_segment(value: object) -> object:
-    """Accept `country` for each of the values of that field, and `country=BR` or `{country: BR}` for one value."""
+    """Parse a limit's `segment` into a mapping from the field to one value, or to None for all of its values.
+
+    `country` selects every country. `country=BR` and `{country: BR}` select one.
+    """
     if isinstance(value, list | tuple):
         return {crossed_name(value): None}
     if isinstance(value, dict):

@@ -44,7 +44,7 @@ def load(path: Path) -> Settings:
     ]
     placeholders = {os.environ[name]: f"${{{name}}}" for _, name in references if name in os.environ}
     KNOWN_SECRETS.add(placeholders)
-    # A validation error quotes the wrong value, so there even the shortest variable is hidden.
+    # A validation error quotes the wrong value, so in these errors even a variable's one-character value is hidden.
     secrets = Secrets()
     secrets.add(placeholders, min_length=1)
     settings = validated(_fill_variables(document), str(path), path.parent, unset, secrets)
@@ -103,7 +103,7 @@ def _format_key_path(key_path: tuple[str | int, ...], secrets: Secrets) -> str:
 
 
 def _explain(detail: ErrorDetails) -> str:
-    """Word one of pydantic's errors for the person who wrote the file."""
+    """Rephrase one of pydantic's errors for the person who wrote the file."""
     match detail["type"]:
         case "extra_forbidden":
             key = str(detail["loc"][-1])
@@ -137,7 +137,7 @@ class _TextLoader(yaml.SafeLoader):
     version `1.10` does not become 1.1.
 
     An alias is one object in memory, but validation walks it each time it occurs. Each alias therefore counts towards
-    the limits with the full size of what it stands for.
+    the limits with the full size of the node that it refers to.
     """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
@@ -185,6 +185,7 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
     def _count_aliased(self, node: Any, depth: int, mark: Any) -> None:
+        # A node that has not ended yet contains the alias to itself.
         if node.end_mark is None:
             raise yaml.MarkedYAMLError(problem="an alias stands for what holds it", problem_mark=mark)
         self._count(node, depth, mark)
@@ -222,6 +223,8 @@ def _read_yaml(path: Path) -> Any:
 
 
 def _redact_key(key: object) -> str:
-    """Hide what follows a colon or `=` in a key. In `{token:abc}`, the missing space makes the value part of the
-    key."""
+    """Hide what follows a colon or `=` in a YAML key.
+
+    In `{token:abc}`, the missing space makes the secret part of the key.
+    """
     return re.sub(r"(?s)([:=]).+", rf"\1{STARS}", str(key))

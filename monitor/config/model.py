@@ -2,7 +2,8 @@
 
 Rules that span several keys are field validators, and not one model validator, so that their errors are reported
 together with those of other keys. A validator sees in `info.data` only the earlier keys that were valid. Each key is
-therefore declared after those that it depends on, and a rule is skipped if a key that it needs is absent there.
+therefore declared after those that it depends on, and a rule is skipped if a key that it needs is absent from
+`info.data`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -125,7 +126,7 @@ class ModelSettings(Section):
     """Alerts on fixed limits, in addition to the automatic alerts."""
 
     def threshold_of(self, version: str, thresholds: dict[str, float]) -> float:
-        """Return a version's threshold in `thresholds`, which may be those of earlier settings.
+        """Return a version's threshold in `thresholds`, which may come from an earlier configuration.
 
         A version that has none gets the middle of the score scale.
         """
@@ -365,5 +366,5 @@ def _label_problems(
 
 
 def _directed_metrics(validated: dict[str, Any]) -> list[str]:
-    """Return the metrics and values that have a better direction, and so can be said to get worse."""
+    """Return the metrics and values for which higher or lower is better, and which can therefore get worse."""
     return [*(metric.name for metric in defined_metrics(validated) if metric.better), *validated["values"]]

@@ -54,7 +54,7 @@ class GrafanaSettings(Section):
     @classmethod
     def _validate_url(cls, url: SecretStr) -> SecretStr:
         text = url.get_secret_value().strip()
-        # After an unescaped / in a password, the rest of the password would pass for the path, and be shown.
+        # After an unescaped / in a password, the rest of the password would be mistaken for the path, and be shown.
         if not is_http(text) or re.search("[?#]", text) or "@" in urlsplit(text).path:
             raise ValueError(
                 "should be like https://HOST[:PORT][/SUB-PATH], with no ? or #; "
@@ -65,8 +65,10 @@ class GrafanaSettings(Section):
     @field_validator("token")
     @classmethod
     def _validate_token(cls, token: SecretStr | None) -> SecretStr | None:
-        """Strip the token, which often ends in a newline if it came from a file, and require it to fit an HTTP
-        header."""
+        """Strip the token, and require it to be valid in an HTTP header.
+
+        A token that came from a file often ends in a newline.
+        """
         if token is None:
             return None
         text = token.get_secret_value().strip()
@@ -168,7 +170,7 @@ def apprise_service(url: str) -> "NotifyBase":
     # Apprise's log lines quote parts of URLs.
     logging.getLogger("apprise").propagate = False
     # A service timeout would move the call to a small shared pool, where receivers that hang hold up the others.
-    # A redirect would turn a POST into a GET, and that GET's status 200 would pass for a delivery.
+    # A redirect would turn a POST into a GET, and that GET's status 200 would be mistaken for a delivery.
     asset = AppriseAsset(service_timeout=0, http_redirects=False)
     try:
         service = Apprise.instantiate(url, asset)

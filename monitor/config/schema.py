@@ -26,7 +26,8 @@ def json_schema() -> JsonSchemaValue:
 class _FileSchemaGenerator(GenerateJsonSchema):
     """Widens pydantic's schema to what an editor sees in a valid file.
 
-    An editor reads `1.10` as a number where the daemon reads text, and it sees a ${NAME} before that is filled in.
+    An editor reads `1.10` as a number where the daemon reads text, and it sees a ${NAME} before the variable is filled
+    in.
     """
 
     def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:

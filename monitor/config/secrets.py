@@ -1,7 +1,7 @@
 """Removes secrets from text before it is logged or shown.
 
-The settings keep the values that they know to be secret out of their own messages. This module covers the two other
-cases: any value from an environment variable, and a secret that a library quotes in an error.
+The settings' own messages never quote a setting that is known to be secret. This module hides two other kinds of
+secret: any value from an environment variable, and a secret that a library quotes in an error.
 """
 
 import re
@@ -40,6 +40,7 @@ def _quoted_forms(text: str) -> set[str]:
     """
     forms = {text.strip(), text.strip().rstrip("=")}
     for _ in range(2):
+        # Appending a double quote makes `repr` escape single quotes too. The slices drop what was added.
         forms |= {escaped for form in forms for escaped in (repr(form)[1:-1], repr(f'{form}"')[1:-2])}
     return forms
 

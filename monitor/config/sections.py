@@ -61,12 +61,12 @@ class Checks(Section):
 
     @property
     def z_threshold(self) -> float:
-        """The number of standard errors by which a metric must fall, if it is the only one watched."""
+        """The number of standard errors by which a metric must fall, if it is the only watched metric."""
         return _SENSITIVITIES[self.sensitivity][1]
 
 
 BASELINE_STAGES = 7
-"""A baseline is learned in this many equal stages, and is used once the first is complete."""
+"""A baseline is learned in this many equal stages, and is used once the first stage is complete."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def derive_timing(
     """Fill in the periods that the settings leave out.
 
     The default bucket is the longest that divides a minute and every window: a window of `90s` gives `30s`. The default
-    windows are those of DEFAULT_WINDOWS that are a whole number of buckets, and more than one. If none is, they are 1,
-    7 and 30 buckets, so a bucket of `1d` gives `1d`, `7d` and `30d`.
+    windows are those of DEFAULT_WINDOWS that are a whole number of buckets, and more than one. If none qualifies, the
+    windows are 1, 7 and 30 buckets, so a bucket of `1d` gives `1d`, `7d` and `30d`.
     """
     limit_windows = [period(name) for name in limit_window_names]
     windows = {name: period(name) for name in window_names}

@@ -61,8 +61,10 @@ MAX_RECEIVERS = 1000
 
 _FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
 _UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
-"""Matches an unescaped character in a URL after its scheme. Part of the password could then be taken for the host, and
-be shown."""
+"""Matches a URL, without its scheme, that has an unescaped @, /, ? or % in the wrong place.
+
+Part of the password could then be mistaken for the host, and be shown.
+"""
 
 
 class ClusterSettings(Section):
@@ -208,7 +210,7 @@ class Settings(Section):
     def topics(self) -> dict[str, Literal["prediction", "outcome"] | None]:
         """The topics to read, each with the kind of event that it carries for models that name no topics of their own.
 
-        The kind is None for a topic that only some models' own settings name.
+        The kind is None for a topic that is named only under a model's `predictions` or `outcomes`.
         """
         sources = [(model.predictions, model.outcomes) for model in self.models.values()]
         topics: dict[str, Literal["prediction", "outcome"] | None] = {}
@@ -259,8 +261,10 @@ class Settings(Section):
     @field_validator("token")
     @classmethod
     def _validate_token(cls, token: SecretStr | None) -> SecretStr:
-        """Refuse an empty token. YAML reads `token: #abc` and `token: &abc` as null, which would leave the daemon
-        open."""
+        """Strip the token, and refuse one that is empty or has control characters.
+
+        YAML reads `token: #abc` and `token: &abc` as null, which would leave the daemon open.
+        """
         text = token.get_secret_value().strip() if token else ""
         if not text:
             raise ValueError("is empty; put it in quotes if it starts with # or &, or leave the key out to have none")
@@ -271,6 +275,7 @@ class Settings(Section):
     @field_validator("token_guards")
     @classmethod
     def _require_token(cls, guards: str, info: ValidationInfo) -> str:
+        # An invalid token is absent from `info.data`, and already has an error of its own.
         if guards == "everything" and info.data.get("token", True) is None:
             raise ValueError("there is no `token` to guard with; set one")
         return guards
@@ -282,7 +287,7 @@ class Settings(Section):
     ) -> dict[str, ExperimentSettings]:
         problems: list[Problem] = []
         models = info.data.get("models")
-        if not models:  # their own errors are reported instead
+        if not models:  # the models are invalid, and their errors are reported instead
             return experiments
         for name, experiment in experiments.items():
             if experiment.model not in models:
@@ -325,6 +330,7 @@ class Settings(Section):
         if cluster is None:
             return None
         problems = []
+        # An invalid `kafka` is absent from `info.data`, and already has an error of its own.
         if info.data.get("kafka", True) is None:
             problems.append("needs `kafka`, which shares out the work")
         if isinstance(info.data.get("state"), Path):

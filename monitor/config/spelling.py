@@ -1,7 +1,7 @@
 """Gives each value one canonical spelling, so that it means the same in settings, files and live events.
 
-A plan that JSON writes as 2 and pandas as 2.0 must be one segment. Values that differ by case stay apart, because `a`
-and `A` may be two grades, and the report points them out instead. This module also spells the values of crossed
+A value that JSON writes as 2 and pandas as 2.0 must be one segment. Values that differ by case stay apart, because `a`
+and `A` may be two grades, and the report only notes that they look alike. This module also spells the values of crossed
 segments, such as `BR/iOS`. It is in `config` because validation needs it as well as the decoder.
 """
 
@@ -68,7 +68,8 @@ def canonical_text(text: str) -> str:
 def _canonical_float(number: float) -> str:
     """Spell a float, undoing any widening from 32 bits.
 
-    A 32-bit 0.1 that was widened to 0.10000000149011612 becomes 0.1 again, even after Excel has cut it to 15 digits.
+    A 32-bit 0.1 that was widened to 0.10000000149011612 becomes 0.1 again, even after Excel has rounded it to 15
+    digits.
     """
     if number.is_integer():
         return str(int(number))
@@ -108,12 +109,12 @@ def lookalike_notes(field: str, values: Iterable[str]) -> list[str]:
     by_folded: dict[str, list[str]] = defaultdict(list)
     for value in sorted(set(values)):
         by_folded[unicodedata.normalize("NFKC", value).casefold()].append(value)
-    groups = [group for group in by_folded.values() if len(group) > 1]
-    if not groups:
+    lookalikes = [spellings for spellings in by_folded.values() if len(spellings) > 1]
+    if not lookalikes:
         return []
-    listed = [" and ".join(map(repr, group[:MAX_SPELLINGS_LISTED])) for group in groups[:MAX_GROUPS_LISTED]]
-    if len(groups) > MAX_GROUPS_LISTED:
-        listed.append(f"{len(groups) - MAX_GROUPS_LISTED:,} more like them")
+    listed = [" and ".join(map(repr, spellings[:MAX_SPELLINGS_LISTED])) for spellings in lookalikes[:MAX_GROUPS_LISTED]]
+    if len(lookalikes) > MAX_GROUPS_LISTED:
+        listed.append(f"{len(lookalikes) - MAX_GROUPS_LISTED:,} more like them")
     return [
         f"The field {field} has values that differ only by case or character width, and are counted apart: "
         f"{'; '.join(listed)}. If they mean the same, send one spelling."

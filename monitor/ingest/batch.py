@@ -55,7 +55,7 @@ class Unreadable:
     reason: str
     detail: str
     text: str
-    """What there is to show of the record."""
+    """The record's text, as far as it is known, for the reject's excerpt."""
 
 
 Row = tuple[int, Document | Unreadable, int]
@@ -67,7 +67,10 @@ class Records:
     """A batch of undecoded records from one source: a Kafka topic, a file or an HTTP request."""
 
     kind: Kind | None
-    """What the source carries. None for a topic that only some models' settings name, which then say its kind."""
+    """The kind of event in the source.
+
+    None for a topic that is named only under a model's `predictions` or `outcomes`. That setting then gives the kind.
+    """
     payloads: Sequence[bytes | Document | Unreadable | None]
     """Each record's content. None is a Kafka tombstone."""
     positions: Ints
@@ -78,9 +81,15 @@ class Records:
     """When each record reached Kafka or the daemon. None for a file, where an event arrives at its own timestamp."""
     topic: str | None = None
     envelope: Callable[[int], tuple[Any, Mapping[str, Any]]] | None = None
-    """Gives the Kafka key and headers of the record at an index of `payloads`."""
+    """Gives the Kafka key and headers of the record at an index of `payloads`.
+
+    This is Kafka's own metadata, and not a CloudEvents or Debezium envelope.
+    """
     read_at: Ints | None = None
-    """The wall-clock time at which each record was read, or NO_TIME on a backlog. None means at its arrival."""
+    """The wall-clock time at which each record was read, or NO_TIME if it was part of a backlog.
+
+    None means that every record was read at its arrival time.
+    """
     newest_record_time: int = NO_TIME
     """The latest Kafka timestamp of these records that a producer or the broker set."""
     is_history: bool = False
@@ -158,7 +167,10 @@ References = dict[str, dict[str, HoldOut]]
 
 @dataclass(frozen=True)
 class BadValue:
-    """The field value for which an event was rejected. `check` reads these, so it never has to parse a message."""
+    """The field value for which an event was rejected.
+
+    The `check` command reads the value from here, so that it need not parse the reject's explanation.
+    """
 
     model: str
     kind: Kind
@@ -174,8 +186,9 @@ class Batch:
     """Pairs of a model's name and its events. A model may occur more than once."""
     rejects: list[Reject] = field(default_factory=list)
     skipped: int = 0
-    bad_values: list[BadValue] = field(default_factory=list)  # for the rejects that one value caused
     """The number of records that were left out on purpose, such as tombstones and those that `where` filters out."""
+    bad_values: list[BadValue] = field(default_factory=list)
+    """The offending value of each reject that a single field value caused."""
 
     @property
     def count(self) -> int:

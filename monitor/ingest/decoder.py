@@ -37,7 +37,7 @@ class Routed:
     events: list[tuple[str, Kind, _Documents]]
     """The events of each model and kind."""
     bad_envelopes: dict[int, tuple[str, Kind, Unreadable]]
-    """The records that no model took, and that the named model could not unwrap."""
+    """The records that no model took because of a bad envelope, each with a model that failed to unwrap it."""
     unknown: dict[int, str]
     """The other records that belong to no model, each with the model name that it gives, or an empty name."""
     skipped: int
@@ -50,7 +50,7 @@ class Decoder:
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
         self._models = {name: ModelDecoder(settings) for name, settings in models.items()}
         self.router = EventRouter(models)
-        self._reads_key_or_headerss = any(mapping.reads_key_or_headers for mapping in self.router.mappings.values())
+        self._reads_key_or_headers = any(mapping.reads_key_or_headers for mapping in self.router.mappings.values())
         self._logged_error_types: set[type[Exception]] = set()
 
     def decode(self, records: Records, latest: int = MAX_TIME) -> Batch:
@@ -74,7 +74,7 @@ class Decoder:
     def route(self, records: Records) -> tuple[Routed, dict[int, Unreadable]]:
         """Parse and route the records. The second result has the records that are not JSON objects, by index."""
         documents, unreadable = read_documents(records.payloads)
-        if self._reads_key_or_headerss and (envelope := records.envelope):
+        if self._reads_key_or_headers and (envelope := records.envelope):
             documents = {
                 index: document | dict(zip((KEY, HEADERS), envelope(index), strict=True))
                 for index, document in documents.items()
@@ -87,7 +87,7 @@ class Decoder:
         routed, unreadable = self.route(records)
         events, bad_values, rejects = [], [], defaultdict[int, list[Reject]](list)
 
-        topic_owner = self._sole_reader(records) if unreadable else None
+        topic_owner = self._sole_reading_model(records) if unreadable else None
         for index, problem in unreadable.items():
             rejects[index].append(_reject(records, index, problem.reason, problem.detail, topic_owner))
         for index, (name, kind, problem) in routed.bad_envelopes.items():
@@ -114,8 +114,11 @@ class Decoder:
             log.error("Decoding failed at %s, so that record is rejected", reject.origin, exc_info=error)
         return reject
 
-    def _sole_reader(self, records: Records) -> str | None:
-        """Return the model that unreadable records count against: the only one of several that reads their source."""
+    def _sole_reading_model(self, records: Records) -> str | None:
+        """Return the model to attribute unreadable records to, or None.
+
+        There is such a model if several models are configured and exactly one of them reads the records' source.
+        """
         readers = {name for name, _ in self.router.readers(records)}
         return readers.pop() if len(readers) == 1 and len(self._models) > 1 else None
 
@@ -149,7 +152,7 @@ def _slice(records: Records, start: int, end: int) -> Records:
 
 
 class _Selection(NamedTuple):
-    """What one model makes of a batch: its events, the records that it skips, and those it cannot unwrap."""
+    """One model's part of a batch: its events, the records that it skips, and the records that it cannot unwrap."""
 
     events: _Documents
     skipped: set[int]
@@ -159,9 +162,9 @@ class _Selection(NamedTuple):
 class EventRouter:
     """Decides which models each record belongs to.
 
-    A model with its own topic, format or `where` filter selects its events, and several models may select the same
-    record. Each remaining record goes to the model that its `model` field names. It need not name one if only one model
-    could be meant.
+    A model with its own topic, envelope format or `where` filter selects its events, and several models may select the
+    same record. Each remaining record goes to the model that its `model` field names. A record may omit that field if
+    only one model could be meant.
     """
 
     def __init__(self, models: Mapping[str, ModelSettings]) -> None:
@@ -178,6 +181,7 @@ class EventRouter:
     def route(self, documents: _Documents, records: Records) -> Routed:
         events: list[tuple[str, Kind, _Documents]] = []
         bad_envelopes: dict[int, tuple[str, Kind, Unreadable]] = {}
+        # A plain model selects nothing itself. It gets the remaining records that name it.
         plain_models, selected, skipped = [], set[int](), set[int]()
         for name, kind in self.readers(records):
             source = self.mappings[name, kind].source
@@ -194,11 +198,11 @@ class EventRouter:
         if selected:
             documents = {index: document for index, document in documents.items() if index not in selected}
         unclaimed: dict[int, str] = {}
-        for name, group in self._group_by_model(documents, plain_models, records.kind or "prediction").items():
+        for name, named_documents in self._group_by_model(documents, plain_models, records.kind or "prediction").items():
             if name in plain_models and records.kind:
-                events.append((name, records.kind, group))
+                events.append((name, records.kind, named_documents))
             else:
-                unclaimed |= dict.fromkeys(group, name)
+                unclaimed |= dict.fromkeys(named_documents, name)
 
         rejected = {index: name for index, name in unclaimed.items() if index not in skipped}
         return Routed(
@@ -228,7 +232,7 @@ class EventRouter:
     def _group_by_model(self, documents: _Documents, models: list[str], kind: Kind) -> dict[str, _Documents]:
         """Group the records by the model that they name, which need not be one of `models`.
 
-        Models may keep their name in different fields. The first such field that names one of `models` decides.
+        Each model may map `model` to a different path. The first path whose value is one of `models` decides.
         """
         mappings = [self.mappings[name, kind] for name in models] or [FieldMapping(ModelSettings(), kind)]
         if len(models) == 1 and mappings[0].paths("model") == ("model",):
@@ -252,7 +256,7 @@ class EventRouter:
 def _passes_filter(columns: Columns, path: str, allowed: tuple[str, ...]) -> Iterator[bool]:
     """Yield whether each event has one of the allowed values at `path`.
 
-    A deleted database row also passes if it has no value there, because a delete may carry the row's key alone.
+    A deleted database row also passes if it has no value there, because a delete may carry only the primary key.
     """
     normalized = set(map(parse.normalize, allowed))
     deleted = columns.with_defaults("retract", [None] * len(columns))

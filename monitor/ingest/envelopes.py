@@ -17,7 +17,7 @@ _ATTRIBUTE_PREFIX = "ce_"
 _STRUCTURED_CONTENT_TYPE = "application/cloudevents"
 
 Unwrapped = Document | Unreadable | None
-"""None stands for a valid message that holds no event."""
+"""The event, or the reason why it cannot be unwrapped. None means a valid message that holds no event."""
 
 
 def _unwrap_cloudevent(message: Document, kind: Kind) -> Unwrapped:
@@ -43,7 +43,10 @@ def _unwrap_cloudevent(message: Document, kind: Kind) -> Unwrapped:
 
 
 def _is_binary_mode(message: Document, headers: Document) -> bool:
-    """Decide by the content type where there is one, since a structured event may repeat its attributes in headers."""
+    """Return whether a CloudEvent is in binary mode, with its attributes in the Kafka headers.
+
+    The content type decides where there is one, since a structured event may repeat its attributes in headers.
+    """
     if f"{_ATTRIBUTE_PREFIX}specversion" not in headers:
         return False
     for name, value in headers.items():
@@ -83,9 +86,9 @@ def _unwrap_debezium(message: Document, kind: Kind) -> Unwrapped:
 
 
 def is_placeholder(value: Any, defaults: Document) -> bool:
-    """Return whether a value only stands in for a column of a deleted row.
+    """Return whether a value is a filler that Debezium put in a column of a deleted row.
 
-    Where a delete carries the row's key alone, Debezium fills a NOT NULL timestamp column with the epoch.
+    Where a delete carries only the row's primary key, Debezium fills a NOT NULL timestamp column with the epoch.
     """
     return bool(defaults.get("retract")) and (value == 0 or str(value).startswith("1970-01-01"))
 

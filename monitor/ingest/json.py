@@ -14,13 +14,14 @@ from monitor.ingest import parse
 from monitor.ingest.batch import Document, Unreadable
 
 MAX_DEPTH = 500
-"""An event that is nested this deep is always read. The parsers give up at some greater depth.
+"""An event that is nested up to this deep is always read. The parsers fail at some greater depth.
 
 The limit is not enforced exactly, because measuring each event's depth first would slow down every event.
 """
 MAX_EXCERPT_LENGTH = 1000
 """The number of characters that a reject keeps of its event, and of its explanation."""
 
+# A mark is a byte that gives JSON its structure: a quotation mark, a bracket, a brace or a comma.
 _MARK_BATCH_SIZE = 1 << 20
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE_BY_BYTE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)

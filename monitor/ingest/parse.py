@@ -26,7 +26,7 @@ MAX_ID_LENGTH = 10_000
 NULL_WORDS = frozenset({"", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "nat", "\\n"})
 """How exports write a missing number, label or timestamp, in lower case.
 
-Names and categories use the shorter list MISSING_WORDS, because NA and None are ordinary values there.
+Names and categories use the shorter list MISSING_WORDS, because NA may be a country and None a plan.
 """
 
 _TRUTH_WORDS = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0}
@@ -45,7 +45,7 @@ _TO_ASCII_SIGNS = str.maketrans("\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}\N{FULL
 
 
 def short_repr(value: object) -> str:
-    """Return the value's repr, cut to 60 characters for use in a message."""
+    """Return the value's repr, truncated to 60 characters for use in a message."""
     try:
         text = repr(value)
     except RecursionError:
@@ -84,7 +84,7 @@ def identifier(value: Any) -> str | None:
 
 
 def optional_id(value: Any) -> str | None:
-    """Parse an id that fills a whole field, where an export's word for an empty cell, such as NULL, means no id."""
+    """Parse an id as `identifier` does, but read an export's word for an empty cell, such as NULL, as missing."""
     text = identifier(value)
     return None if text in MISSING_WORDS else text
 
@@ -211,7 +211,8 @@ def class_reader(classes: Sequence[str], binary: bool) -> Callable[[Any], int | 
     """Return a parser that gives the index of a class in `classes`.
 
     A class's exact name always matches. Another spelling, such as `Fraud` for `fraud`, matches if it fits only one
-    class. If `binary`, 0 and 1 (or false and true) also stand for the two classes, unless a class has such a name.
+    class. If `binary`, 0 and 1 (or false and true) also mean the first and the second class, unless a class is itself
+    named like 0 or 1.
     """
     by_exact_name = {text: index for index, text in enumerate(classes)}
     normalized = [normalize(text) for text in classes]

@@ -24,7 +24,7 @@ from monitor.ingest.fields import Columns
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields
 
 UNREADABLE = np.inf
-"""Stands for a numeric feature's value that is not a number. A missing value is NaN."""
+"""Marks a numeric feature's value that is not a number. A missing value is NaN."""
 ID_SEPARATOR = "\x1f"
 """Joins the parts of a composite id, so that (1, 23) and (12, 3) stay different."""
 _INPUT_PARENTS = ("features", "segments")
@@ -42,7 +42,7 @@ class ModelDecoder:
         """Decode the events in `columns`, which are at `indexes` in `records`.
 
         The result leaves out the events that `columns` rejects while they are read. An event's first problem is the one
-        that is reported, so the order of reading matters. An event's own timestamps may be `latest`, but no later.
+        that is reported, so the order of reading matters. An event with a timestamp after `latest` is rejected.
         """
         positions = records.positions[indexes]
         arrivals = None if records.arrivals is None else records.arrivals[indexes]
@@ -77,7 +77,8 @@ class ModelDecoder:
     ) -> dict[str, Array]:
         """Hash the ids, and reject the events that lack one.
 
-        A prediction in a file needs no id if it has nothing to be joined with. Its position in the file stands in.
+        A prediction in a file needs no id if it has nothing to be joined with. Its position in the file is hashed
+        instead.
         """
         if not all(ids):
             is_exempt = self._needs_no_join(columns) if are_file_predictions else np.zeros(len(columns), bool)
@@ -91,7 +92,7 @@ class ModelDecoder:
         return {"id_hi": halves[::2], "id_lo": halves[1::2], "position": positions}
 
     def _needs_no_join(self, columns: Columns) -> Bools:
-        """Return whether each prediction has its outcome inline, or belongs to a model that expects no outcomes."""
+        """Return whether each prediction needs no join, because its outcome is inline or its model expects none."""
         if not self.settings.expects_outcomes:
             return np.ones(len(columns), bool)
         names = ("label", "relevance", *self.settings.values)
@@ -162,12 +163,12 @@ def _read_times(columns: Columns, name: str, latest: int) -> Ints:
 def _time_columns(ts: Ints, arrivals: Ints | None, read_at: Ints | None, keep_untimed: bool = False) -> dict[str, Ints]:
     """Return the columns `ts`, `arrival` and `lag`.
 
-    An event with no timestamp takes its arrival time, unless `keep_untimed`. An untimed outcome is never late, gives
-    way to any outcome with a timestamp, and is recognized as a duplicate when it is sent again.
+    An event with no timestamp takes its arrival time, unless `keep_untimed`. An untimed outcome is never late, is
+    superseded by any outcome with a timestamp, and is recognized as a duplicate when it is sent again.
 
     `lag` runs from the arrival until the daemon received the event. A producer may set a Kafka record's time to the
-    event's own, so a live event counts as received when it was read. On a backlog, the best guess is the later of the
-    event's timestamp and its record's time.
+    event's timestamp, so a live event counts as received when it was read. On a backlog, the best guess is the later of
+    the event's timestamp and its record's time.
     """
     no_lag = np.zeros(len(ts), np.int64)
     if arrivals is None:
@@ -183,13 +184,17 @@ def _accepted(columns: Columns) -> Bools:
 
 
 def _outcome_table(fields: OutcomeFields, by_event: dict[str, Array], accepted: Bools, inline: bool) -> pa.Table | None:
-    """Build a row for each outcome field of the accepted events, with its event's values of the `by_event` columns."""
+    """Build a table with a row for each outcome field of the accepted events, or return None if there are none.
+
+    The columns in `by_event` have one value per event, which is repeated for each of the event's outcome fields.
+    """
     row, field_id, value = fields.select(accepted[fields.row])
     if not len(row):
         return None
     own = {
         "field_id": field_id,
         "value": value,
+        # Event indexes start at 0, so the -1 makes the very first outcome field count as a first too.
         "first": np.diff(row, prepend=-1) > 0,
         "inline": np.full(len(row), inline),
     }
@@ -201,7 +206,11 @@ def _read_categories(columns: Columns, name: str) -> pa.Array:
 
 
 def _read_segment(columns: Columns, name: str) -> pa.Array:
-    """Read a segment. A name such as country/device crosses those fields, unless the event has a field of that name."""
+    """Read a segment.
+
+    A name such as country/device crosses the fields country and device. If an event has a field with the whole name,
+    that field is read instead.
+    """
     own = _read_categories(columns, name)
     if CROSS not in name or columns.mapping.is_remapped(name):
         return own
@@ -213,7 +222,7 @@ def _read_segment(columns: Columns, name: str) -> pa.Array:
 
 
 def _read_numeric_features(columns: Columns, names: list[str]) -> Floats:
-    """Return a matrix with a row for each feature. The fast path needs every event to have them all as numbers."""
+    """Return a matrix with a row for each feature. The fast path needs every feature as a number in every event."""
     with suppress(KeyError, ValueError, TypeError, OverflowError):
         numbers = _clip_features(
             np.fromiter(columns.interleaved(names, _INPUT_PARENTS), np.float64, len(columns) * len(names))
@@ -229,7 +238,7 @@ def _feature_column(values: list[Any]) -> Floats:
 
 
 def _clip_features(numbers: Floats) -> Floats:
-    """Treat infinities as missing, and clip other values to the largest that can be aggregated. Changes the array."""
+    """Treat infinities as missing, and clip other values to the range that can be aggregated, in place."""
     numbers[np.isinf(numbers)] = np.nan
     return numbers.clip(-MAX_MAGNITUDE, MAX_MAGNITUDE, out=numbers)
 

@@ -99,7 +99,7 @@ class PredictionFields:
 
 
 def _read_item(value: Any) -> int:
-    """Return the hash that stands for a ranked item, in a served list and in a judgement alike."""
+    """Return a ranked item's field id, which is the same in a prediction's list and in an outcome's grades."""
     if isinstance(value, dict):
         raise ValueError(
             f"an item is an object, {parse.short_repr(value)}; add [*] and its id's key to the field's path"
@@ -114,7 +114,7 @@ class OutcomeFields(NamedTuple):
     """The outcome fields of a batch of events, as parallel arrays. An event may have any number of them."""
 
     row: Ints
-    """The event that each field belongs to."""
+    """The index of the event that each outcome field belongs to."""
     field_id: Array
     value: Floats
 
@@ -149,7 +149,7 @@ def read_outcome_fields(columns: Columns, settings: ModelSettings, read_class: C
 
 
 def _one_field(field_id: int, values: Floats) -> OutcomeFields:
-    """Return that field for each event whose value is not NaN."""
+    """Return an outcome field with the id `field_id` for each event whose entry in `values` is not NaN."""
     row = np.flatnonzero(~np.isnan(values))
     return OutcomeFields(row, np.full(len(row), field_id, np.uint64), values[row])
 
@@ -170,7 +170,10 @@ def _read_labels(columns: Columns, settings: ModelSettings, parse_label: Callabl
 
 
 def _parse_mapped_label(classes: dict[str | float, str | None], parse_label: Callable[[Any], Any], value: Any) -> Any:
-    """Parse the class that a value maps to. A value that maps to None is no label, and an unmapped one is a class."""
+    """Parse a label through the mapping `outcomes.label`.
+
+    A value that maps to None means no label. A value that the mapping lacks is parsed as a class itself.
+    """
     key = parse.normalize(parse.category(value))
     if key == MISSING or (key in classes and classes[key] is None):
         return None
@@ -181,10 +184,10 @@ def _parse_mapped_label(classes: dict[str | float, str | None], parse_label: Cal
 
 
 def _empty_outcomes(columns: Columns, settings: ModelSettings, filled_rows: Ints) -> OutcomeFields:
-    """Return the field NOTHING for each outcome that has no other.
+    """Return the outcome field NOTHING for each outcome that has no other outcome field.
 
-    An outcome whose label is null is valid and changes nothing. An outcome that lacks the key altogether is rejected,
-    because the model is most likely misconfigured.
+    An outcome whose label is null is valid and changes nothing. An outcome that lacks the label's key altogether is
+    rejected, because the model is most likely misconfigured.
     """
     empty = np.flatnonzero(np.bincount(filled_rows, minlength=len(columns)) == 0)
     if len(empty):

@@ -31,7 +31,7 @@ DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})([/-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)"
 
 _MIN_TIMESTAMP, _MAX_COLUMN_TIMESTAMP, _MAX_TIMESTAMP = (from_datetime(datetime(y, 1, 1)) for y in (1900, 2200, 9000))
 _EPOCH_UNITS_BY_SIZE = (1e11, SECOND), (1e14, 1000), (1e17, 1)
-"""Pairs of a limit and the microseconds in a unit, by which an epoch number's size tells its unit.
+"""Pairs of a limit and the microseconds in a unit, for inferring an epoch number's unit from its size.
 
 A number under 1e11 is in seconds, under 1e14 in milliseconds, under 1e17 in microseconds, and otherwise in nanoseconds.
 """
@@ -76,7 +76,7 @@ def _iso_column(texts: pa.Array, zone: tzinfo) -> Ints | None:
     """Convert ISO 8601 texts with Arrow. Raises ValueError if some have a UTC offset and others do not."""
     first, last = pc.min_max(texts).as_py().values()
     has_offset = datetime.fromisoformat(first).tzinfo is not None
-    # The cast is to nanoseconds, which Java writes. Those overflow not far outside the years 1900 to 2199.
+    # The cast is to nanoseconds, which Java writes. 64-bit nanoseconds overflow not far outside the years 1900 to 2199.
     if not ("19" < first <= last < "22" and (has_offset or zone is UTC)):
         return None
     times: Ints = texts.cast(pa.timestamp("ns", "UTC" if has_offset else None)).cast(pa.int64()).to_numpy() // 1000
@@ -86,9 +86,11 @@ def _iso_column(texts: pa.Array, zone: tzinfo) -> Ints | None:
 def _epoch_column(numbers: Array) -> Ints | None:
     """Convert epoch numbers, or return None unless they are all in the same unit."""
     for limit, factor in _EPOCH_UNITS_BY_SIZE:
+        # Each unit's range starts where the previous unit's ends, at a thousandth of its limit.
         if limit / 1000 <= numbers.min() and numbers.max() < limit:
             scaled: Array = numbers * factor
             return (scaled if scaled.dtype == np.int64 else np.rint(scaled)).astype(np.int64)
+    # Numbers past the last limit are in nanoseconds.
     return numbers // 1000 if numbers.dtype == np.int64 and numbers.min() >= _EPOCH_UNITS_BY_SIZE[-1][0] else None
 
 
@@ -112,6 +114,7 @@ def parse_timestamp(value: Any, pattern: str | None = None, zone: tzinfo = UTC) 
     elif number(value) is None:
         return None
     elif pattern in EPOCH_UNITS:
+        # EPOCH_UNITS is in nanoseconds, and the result is in microseconds.
         timestamp = int(Decimal(value) * EPOCH_UNITS[pattern] / 1000)
     else:
         factor = next((factor for limit, factor in _EPOCH_UNITS_BY_SIZE if abs(float(value)) < limit), None)
@@ -125,7 +128,8 @@ def parse_timestamp(value: Any, pattern: str | None = None, zone: tzinfo = UTC) 
 def _parse_text(text: str, pattern: str | None) -> datetime | Decimal | None:
     """Parse text into a datetime or an epoch number.
 
-    ISO 8601 is read even under a `pattern`, so that a format meant for one file does not shut out ordinary events.
+    ISO 8601 is read even under a `pattern`, so that a format meant for one file does not reject events with ordinary
+    timestamps.
     """
     if pattern and pattern not in EPOCH_UNITS:
         try:

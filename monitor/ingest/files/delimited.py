@@ -4,9 +4,9 @@ The standard library's `csv` splits the cells. Every cell stays text, so the id 
 keeps its digits. This module adds what depends on the model's settings: it finds the header by the column names that
 the model reads, and it infers each numeric column's decimal mark.
 
-DuckDB's sniffer cannot find the header, because it judges by the number of cells alone. It takes a title that a
-spreadsheet has padded with commas for the header, and one row with an extra cell can make it skip all rows above.
-Arrow's reader drops the rows after an unclosed quotation mark without an error.
+DuckDB's sniffer cannot find the header, because it judges by the number of cells alone. It mistakes a title for the
+header if a spreadsheet has padded the title with commas, and one row with an extra cell can make it skip all rows
+above. Arrow's reader drops the rows after an unclosed quotation mark without an error.
 """
 
 import csv
@@ -71,7 +71,7 @@ def _read_rows(lines: Iterator[str], headers: Headers) -> Iterator[Row]:
     line, row_length = 1, 0
 
     def limit_row_length(texts: Iterable[str]) -> Iterator[str]:
-        """Add up the lines of the current row, because quoted cells let a row run over any number of lines."""
+        """Yield the lines, and raise ValueError if a row gets too long. Quoted cells let a row span many lines."""
         nonlocal row_length
         for text in texts:
             row_length += len(text)
@@ -122,7 +122,10 @@ def _take_sample(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _find_header(sample: list[str], headers: Headers) -> tuple[int, str]:
-    """Return the index of the header line and the delimiter: the first pair that gives the most wanted names."""
+    """Return the index of the header line and the delimiter: the pair that finds the most wanted columns.
+
+    The earliest line wins a tie.
+    """
 
     def count_wanted(line: str, delimiter: str) -> int:
         cells = next(csv.reader([line[:MAX_CELL_LENGTH]], delimiter=delimiter, skipinitialspace=True), [])
@@ -170,6 +173,7 @@ def _disambiguate_number(cell: str, marks: _DecimalMarks) -> str:
     text = cell.strip()
     if not _AMBIGUOUS_NUMBER.fullmatch(text):
         return cell
+    # An ambiguous number ends in its separator and three digits.
     readings, separator = number_readings(text), text[-4]
     if decimal_mark := marks[separator]:
         return readings[decimal_mark]

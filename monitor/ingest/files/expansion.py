@@ -1,6 +1,6 @@
 """Limits how far a compressed file may expand, for the readers of all file formats.
 
-A few kilobytes of gzip, Parquet or Excel can stand for more than the machine's memory. Each format has a maximum ratio
+A few kilobytes of gzip, Parquet or Excel can expand to more than the machine's memory. Each format has a maximum ratio
 of expanded size to stored size, and a file past that ratio is refused.
 """
 
@@ -42,7 +42,7 @@ def decompress(file: IO[bytes], codec: str) -> io.BufferedReader:
 
 
 class _LimitedStream(io.RawIOBase):
-    """Decompresses a file, and checks after each read how far the bytes read so far have expanded."""
+    """Decompresses a file, and checks the ratio of expanded to stored bytes after each read."""
 
     def __init__(self, file: IO[bytes], codec: str) -> None:
         self._file = file

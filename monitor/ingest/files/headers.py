@@ -20,7 +20,7 @@ NO_HEADER_MESSAGE = "no header names a field such as id, score or label; name yo
 class Headers:
     """The column names to look for in a file.
 
-    The daemon serves this class as JSON to the `send` command, so the field names are part of that exchange.
+    The daemon serves this class as JSON to the `send` command, so the attribute names are part of the HTTP API.
     """
 
     wanted: frozenset[str]

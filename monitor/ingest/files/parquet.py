@@ -30,11 +30,11 @@ def read_parquet(file: IO[bytes], file_bytes: int, headers: Headers) -> Iterator
     """Yield each row, numbered from 1. Raises ValueError if the file or a row expands too far."""
     parquet = pq.ParquetFile(file)
     names, row_number = headers.rename(parquet.schema_arrow.names), 0
-    groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-    declared_bytes = [_declared_bytes(group, parquet.schema) for group in groups]
+    row_groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    declared_bytes = [_declared_bytes(group, parquet.schema) for group in row_groups]
     expanded_bytes = sum(declared_bytes)
     check_expansion(expanded_bytes, file_bytes, MAX_RATIO, _REMEDY)
-    for index, group in enumerate(groups):
+    for index, group in enumerate(row_groups):
         string_bytes = longest_string = 0
         for total, longest in _measure_strings(file, parquet, index):
             string_bytes, longest_string = string_bytes + total, max(longest_string, longest)
@@ -55,10 +55,10 @@ def read_parquet(file: IO[bytes], file_bytes: int, headers: Headers) -> Iterator
 
 
 def _cast_field(field: pa.Field, is_id: bool) -> pa.Field:
-    """Return the field with the type to read it as. Only timestamps change.
+    """Return the Arrow field with the type to read it as. Only timestamps change.
 
-    Timestamps are cut to microseconds, which is all that `datetime` holds. A timestamp that is part of an id loses its
-    zone, because the ids of stored predictions were hashed without one.
+    Timestamps are truncated to microseconds, which is all that `datetime` holds. A timestamp that is part of an id
+    loses its zone, because the ids of stored predictions were hashed without one.
     """
     if not pa.types.is_timestamp(field.type):
         return field
@@ -78,7 +78,10 @@ def _declared_bytes(group: Any, schema: Any) -> int:
 
 
 def _measure_strings(file: IO[bytes], parquet: pq.ParquetFile, group_index: int) -> Iterator[tuple[int, int]]:
-    """Yield the total and the maximum length of the strings that a row group stores compactly, a batch at a time."""
+    """Yield the total and the maximum length of a row group's strings, a batch at a time.
+
+    Only dictionary-encoded and prefix-encoded strings are measured, because the metadata understates their size.
+    """
     group = parquet.metadata.row_group(group_index)
     chunks = [chunk for chunk in map(group.column, range(group.num_columns)) if chunk.physical_type == "BYTE_ARRAY"]
     # Strings that are stored by their common prefixes cannot be read as a dictionary.

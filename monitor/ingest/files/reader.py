@@ -1,8 +1,8 @@
 """Reads files of events into `Records` for the decoder. This is where a replay's input enters the pipeline.
 
 `Files` picks the reader for each file's format (JSON lines, CSV, Parquet or Excel), and batches its rows. It also
-rewrites dates such as 03/04/2026, because only the rest of the file can tell whether the day or the month comes first.
-DuckDB's detection of dates is no substitute: where the file does not tell, it silently picks an order.
+rewrites dates such as 03/04/2026, because only the rest of the file can show whether the day or the month comes first.
+DuckDB's detection of dates is no substitute: where the file is ambiguous, it silently picks an order.
 """
 
 import io
@@ -31,7 +31,7 @@ VALUE_BATCH_SIZE = 1_000_000
 """A batch ends at ROW_BATCH_SIZE rows or at about this many values, whichever comes first."""
 MAX_LINE_LENGTH = MAX_ROW_BYTES
 _VALUES_PER_ARRAY_ENTRY = 10
-"""The assumed size of an event in a JSON array, which has no line to measure."""
+"""The assumed number of values in an event in a JSON array, which has no line to measure."""
 _LINE_BITS = 40
 """A record's position has the line number in this many low bits, and the file's index above them."""
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
@@ -141,6 +141,7 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     batch, values = [], 0
     for row in rows:
         batch.append(row)
+        # A row's third item estimates its number of values.
         values += row[2]
         if len(batch) >= ROW_BATCH_SIZE or values >= VALUE_BATCH_SIZE:
             yield batch
@@ -155,7 +156,8 @@ def _without_serial_dates(
     """Yield the rows, or raise ValueError if all of a column's timestamps may be a spreadsheet's day numbers.
 
     A spreadsheet that loses a column's date format saves 24 March 2026 as 46105. Read as epoch seconds, years of events
-    would fall into a few minutes of 1970. Only a column whose first value is such a number costs a second reading.
+    would fall into a few minutes of 1970. The file is read a second time only if a column's first value may be a day
+    number.
     """
     unseen = set(columns)
     for row in rows:

@@ -30,8 +30,12 @@ _FIELD_OVERRIDES = {"id": (_ID,), "version": (_VERSION,), "ts": None, "outcome_t
 _UNNAMED = ""
 """The version of a row that names none."""
 
-_Groups = dict[tuple[str, str], list[Events]]
-"""Decoded rows, by the version that they name and the version whose threshold they were decoded with."""
+_RowsByVersions = dict[tuple[str, str], list[Events]]
+"""Decoded rows, by a pair of versions: (named, target).
+
+The *named* version is the one in the row, or _UNNAMED. The *target* is the version whose threshold the row was decoded
+with. In a shared file with thresholds for v1 and v2, a row that names no version is decoded for v1, v2 and the default.
+"""
 
 
 def read_references(models: Mapping[str, ModelSettings]) -> References:
@@ -41,6 +45,7 @@ def read_references(models: Mapping[str, ModelSettings]) -> References:
     """
     references: References = {name: {} for name in models}
     for name, model in models.items():
+        # The shared file is read first, so that a version's own file overrides it.
         for version, path in sorted(model.reference.items(), key=lambda entry: entry[0] != DEFAULT_VERSION):
             try:
                 references[name] |= _read_file(name, model, version, path)
@@ -50,23 +55,23 @@ def read_references(models: Mapping[str, ModelSettings]) -> References:
 
 
 def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dict[str, HoldOut]:
-    """Return one file's hold-out sets by version. Each gets all the rejects, since a bad row may name no version."""
-    groups, rejects = _decode_file(name, model, version, path)
+    """Return one file's hold-out sets by version. Each set gets all rejects, since a bad row may name no version."""
+    decoded, rejects = _decode_file(name, model, version, path)
     chosen = (
-        _assign_shared_file(groups)
+        _assign_shared_file(decoded)
         if version == DEFAULT_VERSION
-        else {version: _assign_own_file(groups, version, path)}
+        else {version: _assign_own_file(decoded, version, path)}
     )
     needs_labels = model.expects_outcomes
     usable = {
-        target: HoldOut(path, _without_partial_crosses(rows, model), rejects)
+        target: HoldOut(path, _blank_partial_crosses(rows, model), rejects)
         for target, rows in chosen.items()
         if any(part.outcome_fields if needs_labels else part.predictions for part in rows)
     }
     if not usable:
         wanted = [*model.ml_task.label_fields[:1], *model.values]
         causes = [f"{reject.origin}: {reject.detail}" for reject in rejects[:1]]
-        if groups:
+        if decoded:
             causes.append(f"no {'other row' if rejects else 'row'} has a value for {' or '.join(wanted) or 'label'}")
         raise UserError(f"{path} has no row with a prediction and its label ({'; '.join(causes) or 'it is empty'}).")
     for hold_out in usable.values():
@@ -75,13 +80,13 @@ def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dic
     return usable
 
 
-def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_Groups, list[Reject]]:
+def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_RowsByVersions, list[Reject]]:
     # The fold is decoded as one more segment.
     model = model.model_copy(update={"segments": model.segments | {FOLD: Segment()}})
     # The model's envelope format and `where` filter are for live messages, and do not apply to this file.
     source = Source(fields=model.predictions.fields | _FIELD_OVERRIDES)
     decoder = Decoder({name: model.model_copy(update={"predictions": source})})
-    groups: _Groups = defaultdict(list)
+    decoded: _RowsByVersions = defaultdict(list)
     rejects: dict[str, Reject] = {}
     spellings = _VersionSpellings(model.reference)
     for records in Files([(path, "prediction")], replace(Headers.for_models([model]), times=frozenset())).read():
@@ -93,12 +98,12 @@ def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> t
                 payloads = [p | overrides if isinstance(p := records.payloads[row], dict) else p for row in rows]
                 batch = decoder.decode(replace(records, payloads=payloads, positions=records.positions[rows]))
                 for events in (events for _, events in batch.events if events.predictions):
-                    groups[named, target].append(events)
+                    decoded[named, target].append(events)
                 rejects |= {reject.origin: reject for reject in batch.rejects}
-    return groups, list(rejects.values())
+    return decoded, list(rejects.values())
 
 
-def _without_partial_crosses(rows: list[Events], model: ModelSettings) -> list[Events]:
+def _blank_partial_crosses(rows: list[Events], model: ModelSettings) -> list[Events]:
     """Mark a crossed segment as missing if the file lacks one of its fields.
 
     A file with no device column says nothing about country/device. Its `BR/__missing__` is all of BR, and must not be
@@ -135,20 +140,20 @@ def _rows_by_version(records: Records, model: ModelSettings, spellings: _Version
     return rows
 
 
-def _assign_shared_file(groups: _Groups) -> dict[str, list[Events]]:
-    """Assign the rows of a shared file to versions. Rows that name no version serve every version that has no rows."""
-    unnamed = {target: rows for (named, target), rows in groups.items() if not named}
-    return unnamed | {named: rows for (named, _), rows in groups.items() if named}
+def _assign_shared_file(decoded: _RowsByVersions) -> dict[str, list[Events]]:
+    """Assign the rows of a shared file to versions. Rows that name no version go to each version without rows."""
+    unnamed = {target: rows for (named, target), rows in decoded.items() if not named}
+    return unnamed | {named: rows for (named, _), rows in decoded.items() if named}
 
 
-def _assign_own_file(groups: _Groups, version: str, path: Path) -> list[Events]:
+def _assign_own_file(decoded: _RowsByVersions, version: str, path: Path) -> list[Events]:
     """Return the rows of a file that is configured for one version.
 
     If the file names a single version, that name need not match, because a model may have had another name offline. If
-    it names several, one must match.
+    the file names several versions, one of them must be `version`.
     """
-    names = [named for named, _ in groups if named]
+    names = [named for named, _ in decoded if named]
     if len(names) > 1 and version not in names:
         raise UserError(f"{path} has rows of the versions {', '.join(names[:10])}, and none of {version}.")
     wanted = (_UNNAMED, names[0] if len(names) == 1 else version)
-    return [events for (named, _), rows in groups.items() if named in wanted for events in rows]
+    return [events for (named, _), rows in decoded.items() if named in wanted for events in rows]

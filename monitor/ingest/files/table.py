@@ -1,7 +1,7 @@
 """Loads chosen columns of one file into memory, for the `effect` commands.
 
-These commands analyse a table that belongs to no model. They read it with the same file readers and value parsers as
-events, but stop at the first bad row instead of rejecting it.
+These commands analyse a table that belongs to no model. They read the table with the same file readers and value
+parsers as events, but stop at the first bad row instead of rejecting it.
 """
 
 from collections import Counter
@@ -32,7 +32,7 @@ def flag(value: Any) -> bool | None:
 
 
 def unit_name(value: Any) -> str | None:
-    """Parse the name of a unit, such as a store. Unlike a category, a long or odd name is never pooled with others."""
+    """Parse the name of a unit, such as a shop. Unlike a category, a long or odd name is never pooled with others."""
     text = parse.name(value)
     return canonical_text(text) if text and len(text) <= parse.MAX_ID_LENGTH else text
 
@@ -43,7 +43,7 @@ def category(value: Any) -> str | None:
 
 
 class Table:
-    """The unparsed cells of some columns of a file.
+    """The unparsed values of some columns of a file.
 
     The columns in `numbers` and `others` must exist, and those in `optional` may be absent. `times` names the columns
     that hold timestamps. An unreadable row or an absent column raises UserError, which names it.
@@ -83,7 +83,7 @@ class Table:
     def is_numeric(self, name: str) -> bool:
         """Return whether at least half of a column's values are numbers.
 
-        Any other value in such a column is a mistake, and does not make the column categorical.
+        A stray text among the numbers is then treated as a mistake, and does not make the column categorical.
         """
         numbers = others = 0
         for value in self._cells[name]:

@@ -79,7 +79,7 @@ def _check_sizes(archive: ZipFile, file_bytes: int) -> None:
 def _as_lines(rows: Iterable[tuple[Any, ...]], width: int, file_bytes: int) -> Iterator[str]:
     """Yield each row as a line of at least `width` cells.
 
-    A workbook stores a string once however many cells have it, so the lines are checked against the limits too.
+    A workbook stores a string once however many cells have it, so the expansion limits are checked again on the lines.
     """
     expanded_bytes = 0
     for number, row in enumerate(rows, 1):

@@ -1,6 +1,6 @@
 """Reads one Avro message for `registry.Registry`, within a limit on how far the message expands.
 
-A null or an empty record takes no bytes in Avro, so 16 bytes can stand for a billion values. A recursive type can nest
+A null or an empty record takes no bytes in Avro, so 16 bytes can expand to a billion values. A recursive type can nest
 until the process crashes. fastavro limits neither, so a message that could do either is scanned before it is read.
 """
 
@@ -18,7 +18,10 @@ BASE_VALUES = 256
 MAX_DECIMAL_BYTES = 1000
 """Converting a decimal takes time that grows with the square of its length."""
 _ALWAYS_SCAN_BYTES = 16 << 10
-"""A shorter message of a bounded schema cannot be past a limit that matters, so it is read without a scan."""
+"""A message of this size or more is always scanned.
+
+A shorter message is read without a scan if its schema is bounded, because it cannot expand far enough to matter.
+"""
 _FIXED_WIDTHS = {"null": 0, "boolean": 1, "float": 4, "double": 8}
 _VARINTS = ("int", "long", "enum")
 _RECORDS = ("record", "error")

@@ -34,7 +34,10 @@ MAX_BATCH_BYTES = 32 << 20
 MAX_BATCH_WAIT = SECOND // 5
 """A batch ends at RECORD_BATCH_SIZE records, at MAX_BATCH_BYTES decompressed bytes, or after this long."""
 MAX_POLL_RECORDS = 2000
-"""The client limits a fetch by its compressed size, which says little about the memory that its records take."""
+"""The most records to take from the client at once.
+
+The client itself limits a fetch by its compressed size, which says little about the memory that its records take.
+"""
 PROBE_EVERY = SECOND
 """How often to ask for the partitions' end offsets."""
 DISCOVER_EVERY = 5 * SECOND
@@ -51,7 +54,10 @@ _DEFAULT_OPTIONS = {
 }
 
 Topics = Mapping[str, Kind | None]
-"""The topics to read, each with the kind of its events. None marks a topic that only some models' settings name."""
+"""The topics to read, each with the kind of its events.
+
+The kind is None for a topic that is named only under a model's `predictions` or `outcomes`.
+"""
 
 
 @dataclass(frozen=True)
@@ -104,8 +110,9 @@ class Connection:
     ) -> None:
         """Connect to the brokers.
 
-        `only` limits reading to those partitions. `keyed` has the topics whose message keys some model reads, by
-        default all. `on_disconnect` is called, on the client's own thread, with the error that ends any socket.
+        If `only` is given, just the partitions in it are read. `keyed` has the topics whose message keys some model
+        reads, by default all. `on_disconnect` is called, on the client's own thread, with the error that ends any
+        socket.
         """
         self._settings = settings
         self._topics = dict(topics)
@@ -152,8 +159,8 @@ class Connection:
         return replace(self._checkpoint, offsets=self._checkpoint.offsets | self.watermarks.positions)
 
     def publish(self, offsets: Offsets) -> None:
-        """Set the consumer group's offsets. Only tools that show lag read them; the daemon never does."""
-        assigned = {key: OffsetAndMetadata(offsets[key], "", -1) for key in self.watermarks.positions if key in offsets}
+        """Set the consumer group's offsets. They are for tools that show lag, and the daemon never reads them."""
+        assigned = {key: OffsetAndMetadata(offsets[key], metadata="", leader_epoch=-1) for key in self.watermarks.positions if key in offsets}
         if not assigned:
             return
         for error in self._admin.alter_group_offsets(self._settings.group, assigned).values():
@@ -161,7 +168,10 @@ class Connection:
                 raise error
 
     def _check_topic_ids(self, names: list[str | None]) -> None:
-        """Raise if a topic was recreated. The client fetches by name, so it may have read from the new one's middle."""
+        """Raise if a topic was recreated.
+
+        The client fetches by topic name, so it may have applied the old topic's offset to the new topic.
+        """
         for topic in self._admin.describe_topics(names):
             if not topic["error_code"] and str(topic.get("topic_id")) != self._checkpoint.topic_ids[topic["name"]]:
                 raise InconsistentTopicIdError(f"topic {topic['name']} was made again")
@@ -216,7 +226,7 @@ class Connection:
             self.watermarks.start(key, position if firsts[key] <= position <= ends[key] else firsts[key])
 
     def _configured_starts(self, partitions: list[TopicPartition], ends: Offsets) -> Offsets:
-        """Return the offsets that `kafka.start` asks for, or none for `earliest`."""
+        """Return the offsets that `kafka.start` asks for, or an empty mapping for `earliest`."""
         start = self._settings.start
         if start == "earliest" or not partitions:
             return {}
@@ -254,10 +264,11 @@ class Connection:
         """Read a batch and advance the watermarks. Returns one `Records` for each topic that had messages."""
         by_partition = self._read_messages()
         wall, times = self._clock.now(), {}
-        # A position also moves past transaction markers and aborted records, which no poll returns.
+        # The consumer's position, its next offset, also moves past transaction markers and aborted records, which no
+        # poll returns.
         for key, previous in self.watermarks.positions.items():
             messages = by_partition.get(key, [])
-            position = max(self._consumer.position(key, 0) or 0, messages[-1].offset + 1 if messages else previous)
+            position = max(self._consumer.position(key, timeout_ms=0) or 0, messages[-1].offset + 1 if messages else previous)
             if messages:
                 times_ms = np.array([message.timestamp for message in messages], np.int64).clip(0, wall // 1000 + 1)
                 times[key] = self.watermarks.note_records(key, position, times_ms * 1000, wall)
@@ -269,6 +280,7 @@ class Connection:
                 messages = [message for key in keys for message in by_partition[key]]
                 arrivals, read_at = map(np.concatenate, zip(*(times[key] for key in keys), strict=True))
                 records = as_records(topic, kind, messages, self._registry, topic in self._keyed)
+                # An arrival equal to `wall` was filled in for a record without a usable Kafka timestamp.
                 newest = int(arrivals[arrivals != wall].max(initial=NO_TIME))
                 by_topic.append(replace(records, arrivals=arrivals, read_at=read_at, newest_record_time=newest))
         return by_topic

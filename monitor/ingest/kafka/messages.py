@@ -125,8 +125,8 @@ def checked_batches(limit: int) -> Iterator[Budget]:
 
 
 @lru_cache(maxsize=10_000)
-def _checksum_failures(base_offset: int, checksum: int) -> Iterator[int]:
-    """Return the counter of one batch's failed checksums. It must outlive the connection, which a failure ends."""
+def _checksum_failure_counter(base_offset: int, checksum: int) -> Iterator[int]:
+    """Return the counter of one batch's failed checksums. It is cached here, because a failure ends the connection."""
     return count(1)
 
 
@@ -146,13 +146,13 @@ class _CheckedBatch(DefaultRecordBatch):  # type: ignore[misc]
         self.raw = buffer
 
     def validate_crc(self) -> bool:
-        """Fail a bad checksum only the first time.
+        """Check the batch's checksum, but report a bad checksum to the client only the first time.
 
-        The client then raises, so a batch that was damaged in transit is fetched again. A second failure means that
-        the broker's copy is damaged, and its records become placeholders.
+        That report makes the client raise, so a batch that was damaged in transit is fetched again. A second failure
+        means that the broker's copy is damaged, and its records become placeholders.
         """
         self.is_intact = DefaultRecordBatch.validate_crc(self)
-        return self.is_intact or next(_checksum_failures(self.base_offset, self.crc)) > 1
+        return self.is_intact or next(_checksum_failure_counter(self.base_offset, self.crc)) > 1
 
     def __iter__(self) -> Iterator[Any]:
         body = self._decompressed_body()
@@ -206,7 +206,8 @@ class _CheckedBatch(DefaultRecordBatch):  # type: ignore[misc]
     def _placeholder(self, offset: int, problem: Unreadable) -> Any:
         value = _UnreadableValue()
         value.problem = problem
-        # A damaged header's timestamp could be anything, so it is replaced by one that is too early to move any clock.
+        # A damaged header's timestamp could be anything, so it is replaced by 1 ms, too early to move any clock.
+        # The arguments are the size, offset, timestamp, timestamp type, Kafka key, value and headers.
         return DefaultRecord(0, offset, self.first_timestamp if self.is_intact else 1, 0, None, value, [])
 
 

@@ -28,7 +28,7 @@ LOG_FAILURE_EVERY = MINUTE
 _CLOSED_BY_BROKER = ("socket disconnected",)
 """The arguments of the client's error when the broker closes a socket. That error has no type of its own."""
 _CLOSED_BY_BROKER_HINT = "A broker also hangs up when authentication fails or it expects TLS: check `kafka.options`"
-"""The client drops the broker's reason if it comes in the same read as the end of the connection."""
+"""A hint is needed because the client drops the broker's own reason if it arrives together with the disconnect."""
 
 
 class Reader:
@@ -70,7 +70,7 @@ class Reader:
         self.failure: str | None = None
         """Why the latest attempt to read failed, or None if it did not."""
         self.problem: str | None = f"Connecting to Kafka at {self._servers}"
-        """Why Kafka is not being read: that failure, or a first connection that is still being made."""
+        """Why Kafka is not being read: `failure`, or that the first connection is still being made. Otherwise None."""
         self.missing: list[str] = []
         """The topics that do not exist."""
         self.lag: Offsets = {}
@@ -86,7 +86,7 @@ class Reader:
         return [self._polls.get() for _ in range(self._polls.qsize())]
 
     def stop(self) -> None:
-        """Ask the thread to stop, without waiting. The next reader reads any queued polls again."""
+        """Ask the thread to stop, without waiting. The next reader fetches the records of any queued polls again."""
         self._stopping.set()
 
     def _run(self) -> None:

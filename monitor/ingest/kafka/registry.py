@@ -3,7 +3,8 @@
 Such a message is a zero byte, a schema id in four bytes, and then Avro or JSON.
 
 While the whole registry is down, reading waits, and no message is lost. When the registry works but cannot give one
-schema, only the messages of that schema are rejected. A control request for another schema tells the two cases apart.
+schema, only the messages of that schema are rejected. To distinguish the two, a failed request is followed by a
+*control request*, which asks for a schema that was fetched before.
 """
 
 import io
@@ -85,7 +86,7 @@ class Registry:
         self._control_route = f"/schemas/ids/{_UNUSED_ID}"
 
     def read(self, message: bytes | Unreadable | None) -> Any:
-        """Return a message's value, or an `Unreadable`. Raises RegistryDown.
+        """Return a message's decoded value, or an `Unreadable` if it cannot be decoded. Raises RegistryDown.
 
         A message that is not in the registry's format, such as plain JSON, is returned unchanged.
         """
@@ -148,7 +149,7 @@ class Registry:
             raise _SchemaUnavailable(f"it is not valid Avro: {error!r}") from None
 
     def _parse_avro(self, root: dict[str, Any]) -> tuple[Any, NamedTypes]:
-        """Parse an entry's schema after the schemas that it refers to. Returns it with all the named types."""
+        """Parse an entry's schema, after the schemas that it refers to. Return the schema and all the named types."""
         named_types: NamedTypes = {}
         fetched_routes = set[str]()
 

@@ -1,8 +1,9 @@
 """Tracks how far in time each Kafka partition has been read.
 
 A partition's watermark is the arrival time before which all of its records have been read. The lowest watermark drives
-the models' clock, so a backlog or an outage empties no window and expires no id. All times are microseconds since the
-Unix epoch.
+the models' clock, so a backlog or an outage empties no window and expires no id. In this module, a *position* is the
+offset of a partition's next unread record, and a *probe* is a request for the partitions' end offsets. All times are
+microseconds since the Unix epoch.
 """
 
 from collections.abc import Hashable, Mapping
@@ -19,7 +20,7 @@ MAX_AHEAD = HOUR
 LIVE_WITHIN = 30 * SECOND
 """A partition is live, and not on a backlog, if it was caught up at most this long ago by the wall clock."""
 MIN_RECORD_TIME = 3652 * DAY
-"""A record time before 1980 is a placeholder, or seconds that were taken for milliseconds."""
+"""A record time before 1980 is a placeholder, or is in seconds where Kafka expects milliseconds."""
 MEDIAN_OVER_RECORDS = 21
 """The watermark follows the median time of this many latest records, so that one outlier cannot expire ids."""
 
@@ -103,8 +104,9 @@ class WatermarkTracker(Generic[P]):
 
         Returns each record's arrival time, and the time at which it was read, which is MIN_TIME on a backlog.
 
-        A record arrives at its Kafka timestamp. A producer may set none, or one in the future. Such a record arrives at
-        `wall` if the partition is live, and with the nearest earlier usable record on a backlog.
+        A record arrives at its Kafka timestamp. That timestamp is unusable if it is missing, before 1980 or in the
+        future. On a live partition, such a record arrives at `wall`. On a backlog, it arrives with the nearest earlier
+        record whose timestamp is usable.
         """
         partition, is_usable = self._partitions[key], (record_times >= MIN_RECORD_TIME) & (record_times < wall)
         is_live, usable_times = wall - partition.caught_up_at <= LIVE_WITHIN, record_times[is_usable]
