@@ -1,4 +1,4 @@
-"""Formats numbers and users' text for all the outputs, and hides the figures of an invalid experiment.
+"""Formats numbers and users' text for all the outputs, and hides the test results of an invalid experiment.
 
 Every command imports this module as it starts, so it imports the rest of the package only for type checking.
 """
@@ -66,7 +66,7 @@ def day_label(day: Day) -> str:
 def table(first: str, others: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
     """Builds a terminal table with names in the column `first`, and right-aligned figures in the `others`.
 
-    In a narrow terminal a cell wraps, and is never cut short.
+    In a narrow terminal a cell wraps, and is never truncated.
     """
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     result.add_column(literal(first), overflow="fold")
@@ -92,7 +92,7 @@ def displayable(result: Result) -> Result:
 
 
 def displayable_ranking(report: Report, model: str) -> VersionRanking | None:
-    """Returns a model's ranking of versions, unless an invalid experiment compares two of them.
+    """Returns a model's ranking of versions, unless an invalid experiment compares two of the versions.
 
     The ranking would then name the winner that the experiment withholds.
     """

@@ -32,7 +32,8 @@ class DashboardInstaller:
     """Installs the dashboards in two phases, either of which may raise UserError.
 
     The constructor reads Grafana's state and chooses the data source and the folder, so that a wrong choice changes no
-    dashboard. `install` then saves them. Without a `data_source` or a `folder`, those of an earlier push stay.
+    dashboard. `install` then saves the dashboards. If `data_source` or `folder` is None, an earlier push's choice is
+    kept.
     """
 
     def __init__(self, grafana: Grafana, address: str, data_source: str | None, folder: str | None) -> None:
@@ -58,7 +59,7 @@ class DashboardInstaller:
                 self.folder = self._find_or_add_folder(folder or DEFAULT_FOLDER)
 
     def install(self, message: str) -> Iterator[tuple[str, Json]]:
-        """Saves each dashboard that differs, and yields each with "created", "updated" or "unchanged"."""
+        """Saves the dashboards that differ, and yields every dashboard with "created", "updated" or "unchanged"."""
         for dashboard in self._dashboards:
             wanted, present = _with_data_source(dashboard, self.data_source), self._installed[dashboard["uid"]]
             if present and present.meta.folder_uid == self.folder.uid and _is_same(present.dashboard, wanted):
@@ -100,7 +101,10 @@ class DashboardInstaller:
 def _choose_data_source(
     sources: Sequence[DataSource], name: str | None, earlier: Sequence[Installed]
 ) -> DataSource | None:
-    """Chooses the named source, or else that of an earlier push, Grafana's default, or the only one."""
+    """Chooses the data source called `name`.
+
+    Without a name, it tries in order the source of an earlier push, Grafana's default source, and the only source.
+    """
     names = ", ".join(source.name for source in sources) or "none"
     if name is not None:
         if not (named := [source for source in sources if name in (source.name, source.uid)]):

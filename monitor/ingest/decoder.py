@@ -198,7 +198,9 @@ class EventRouter:
         if selected:
             documents = {index: document for index, document in documents.items() if index not in selected}
         unclaimed: dict[int, str] = {}
-        for name, named_documents in self._group_by_model(documents, plain_models, records.kind or "prediction").items():
+        for name, named_documents in self._group_by_model(
+            documents, plain_models, records.kind or "prediction"
+        ).items():
             if name in plain_models and records.kind:
                 events.append((name, records.kind, named_documents))
             else:

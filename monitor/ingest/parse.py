@@ -37,6 +37,7 @@ _MAX_CLASSES_LISTED = 10
 _GROUP_SEPARATORS = " \xa0\u202f\u2009'\u2019"
 """The spaces and apostrophes that separate thousands, as in 1 234 and 1'234."""
 _GROUPS = r"[1-9]\d{0,2}(?:%s\d{3})+"
+"""Matches digits in groups of three, as in 1,234,567, once the separator is filled in for %s."""
 _SPACED_GROUPS = _GROUPS % f"[{_GROUP_SEPARATORS}]"
 _INDIAN_GROUPS = r"[1-9]\d?(?:,\d\d)+,\d{3}"
 _WITH_DECIMAL_POINT = re.compile(rf"[-+]?(?:\d+|{_GROUPS % ','}|{_INDIAN_GROUPS}|{_SPACED_GROUPS})(?:\.\d+)?")

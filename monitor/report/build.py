@@ -1,8 +1,8 @@
 """Builds the report from an engine's current state.
 
 The report comes after the checks and the alerts in the pipeline. `GET /v1/report` serves it as JSON, and every output
-in `monitor.export` renders it. `schema` has its keys. Its times are ISO 8601 text, so an output that computes with
-them takes them as numbers from `report_times`.
+in `monitor.export` renders it. `schema` declares the report's keys. The report's times are ISO 8601 text, so an output
+that needs times as numbers gets them from `report_times`.
 """
 
 from collections.abc import Mapping
@@ -113,7 +113,10 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
 
 
 def _fallback_section(name: str, model: ModelPipeline, previous: Report | None) -> _Section:
-    """Stands in for a section that could not be built: the previous one if it had figures, or else one without."""
+    """Returns a substitute for a section that could not be built.
+
+    If the previous report has figures for the model, its section is reused. Otherwise the section has no figures.
+    """
     reassurance = "Its events are still counted and checked."
     if previous and name in previous["models"] and (old := previous["models"][name])["versions"]:
         experiments = {key: result for key, result in previous["experiments"].items() if result["model"] == name}
@@ -143,7 +146,7 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
 
 
 class _WindowSummaries:
-    """The summaries of all of a model's windows on one basis. There are none unless `exist`."""
+    """The summaries of all of a model's windows on one basis. If `exist` is false, there are no windows."""
 
     def __init__(self, view: ModelView, basis: Basis, exist: bool) -> None:
         self._windows: dict[str, tuple[str, str, Summaries]] = {}
@@ -180,7 +183,7 @@ def _versions(
 
     versions: dict[int, VersionReport] = {
         version: {
-            **periods(version, 0),
+            **periods(version, segment=0),
             **checks.report(version),
             "segments": {field: {} for field in view.settings.segments},
             "mature": comparisons.mature.get(version),

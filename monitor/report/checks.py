@@ -1,7 +1,7 @@
 """Writes the report's sections on the automatic checks: baselines, watched metrics, estimates and drift.
 
-The figures come from the check runner as a `CheckFigures`. This module only arranges them by version, and adds the
-distances that people know, such as PSI, which no alert rests on.
+The figures come from the check runner as a `CheckFigures`. This module only arranges them by version, and adds familiar
+distances, such as PSI, which no alert uses.
 """
 
 from collections.abc import Iterator, Mapping
@@ -49,7 +49,7 @@ _NOT_COMPARED: DriftReport = {
 
 
 class CheckedVersions:
-    """Arranges one model's check figures by version. `binning` has the rows of the features that have no bins yet."""
+    """Arranges one model's check figures by version. `binning` has the samples of features that have no bins yet."""
 
     def __init__(self, view: ModelView, checks: CheckFigures, binning: Binning) -> None:
         self._view = view
@@ -70,6 +70,7 @@ class CheckedVersions:
                 name: _drift_report(checks.input_drift, version, code) or self._not_compared(version, code)
                 for name, code in codes.items()
             },
+            # Field 0 is the prediction in the input drift, and the label in the label drift.
             "prediction_drift": _drift_report(checks.input_drift, version, 0),
             "label_drift": _drift_report(checks.label_drift, version, 0),
         }
@@ -85,7 +86,7 @@ class CheckedVersions:
 
 
 def baseline_reports(model: ModelPipeline) -> dict[str, BaselineReport]:
-    """Reports where each of a model's baselines lies, and how far it has grown."""
+    """Reports the period of each of a model's baselines, and how much of it is learned."""
     baselines = model.aggregator.baselines
     reports = {INPUTS: _baseline_report(baselines, baselines.inputs)}
     if model.settings.expects_outcomes:
@@ -174,7 +175,11 @@ def _estimated_windows(view: ModelView, windows: Mapping[str, Window]) -> dict[i
 
 
 def _drift_report(by_window: Mapping[str, list[DriftResult]], version: int, field: int) -> DriftReport | None:
-    """Reports one field in the window where it is furthest past its limit, or else in the first, the longest."""
+    """Reports the drift of one feature, or of the prediction or the label. Returns None if no window compares it.
+
+    If the field has drifted, the window is the one in which it is furthest past its limit. Otherwise it is the first
+    window that compares the field, which is the longest.
+    """
     compared = [
         (window_name, result)
         for window_name, results in by_window.items()

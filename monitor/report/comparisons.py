@@ -1,7 +1,7 @@
 """Compares each version with dummy predictors, with its reference file and with the other versions, for the report.
 
-The labels that arrive first are no fair sample, so only mature data gets a verdict. This module also says which metric
-stands for a model, wherever an output has room for only one.
+The labels that arrive first are a biased sample, so only mature data gets a verdict. This module also says which metric
+is a model's main metric, for wherever an output has room for only one.
 """
 
 from collections.abc import Iterator
@@ -22,13 +22,14 @@ from monitor.windows.view import ModelView
 MIN_CASES_TO_JUDGE = 30
 """With fewer cases in a metric, no note says that a dummy predictor is as good."""
 _UNDEFINED = Estimate(*np.array([[np.nan], [np.nan], [np.nan], [0], [np.nan]]))
+"""The estimate of a single group that has no cases."""
 
 
 def main_metric_candidates(settings: ModelSettings) -> list[str]:
-    """Lists the metrics that may stand for the model, best first. The caller takes the first one that has a value.
+    """Lists the candidates for the model's main metric, best first. The caller takes the first that has a value.
 
-    There are several because, for example, a classifier that sends no scores has no AUC. A model without a task has
-    its business values.
+    There are several because, for example, a classifier that sends no scores has no AUC. For a model without a task,
+    the candidates are its business values.
     """
     return _preferred_metrics(settings) or list(settings.values)
 
@@ -44,7 +45,10 @@ def _preferred_metrics(settings: ModelSettings) -> list[str]:
 
 
 class Comparisons:
-    """The comparisons of one model. "Live" data is all that is mature or, while nothing is, all that there is."""
+    """The comparisons of one model.
+
+    They use the model's *live* data: all of its mature data or, while no data is mature yet, all of its data.
+    """
 
     def __init__(self, view: ModelView, has_times: bool) -> None:
         self._view = view
@@ -54,7 +58,9 @@ class Comparisons:
         """The summary of each version's mature data, by the version's code."""
         if self._live.basis == "mature":
             summaries = Summaries(view, self._live.stats)
-            self.mature = {version: summaries.summary(version, 0) for version in self._live.stats.versions.tolist()}
+            self.mature = {
+                version: summaries.summary(version, segment=0) for version in self._live.stats.versions.tolist()
+            }
 
     def offline(self, version: int) -> OfflineComparison | None:
         """Compares a version's live data and mature windows with its reference file, if it has one."""
@@ -117,9 +123,9 @@ class Comparisons:
         return {name: self._gap(metric, live[name], offline[name]) for name, metric in self._view.metrics.items()}
 
     def _gap(self, metric: Metric, estimate: Estimate, benchmark: Estimate) -> Gap:
-        """Returns `estimate` minus `benchmark`. While no data is mature, it is never called better or worse."""
+        """Returns `estimate` minus `benchmark`. While no data is mature, the verdict is never better or worse."""
         (figure,) = figures(difference(estimate, benchmark))
-        judged = verdict(metric, figure, 0)
+        judged = verdict(metric, figure, benchmark=0)
         return {**figure, "verdict": "unclear" if judged and self._live.basis != "mature" else judged}
 
     def _ranked_versions(self, metric: Metric, order: Ints) -> list[RankedVersion]:
@@ -151,7 +157,7 @@ class Comparisons:
 
 
 def _select_version(estimates: dict[str, Estimate], stats: GroupedStats, version: int) -> dict[str, Estimate]:
-    """Narrows each estimate to all traffic of one version. It is undefined if the version has no data."""
+    """Narrows each estimate to all traffic of one version. The estimates are undefined if the version has no data."""
     group = stats.groups.get((version, 0))
     if group is None:
         return dict.fromkeys(estimates, _UNDEFINED)

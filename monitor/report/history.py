@@ -1,10 +1,11 @@
 """Reads the history of a model's metrics from its buckets, for `GET /v1/history` and for the page's charts.
 
-A history is cut into steps by the time of the prediction, so a late label revises the step of its prediction. All times
-are event times in microseconds, and a step includes its start and excludes its end.
+A history is divided into *steps* of time, each a point on a chart: a day in steps of an hour has 24. A prediction
+belongs to the step of its own timestamp, so a late label revises the step of its prediction. All times are event times
+in microseconds, and a step includes its start and excludes its end.
 
-Only the daemon's writer may read the buckets. A `HistoryCursor` therefore reads a few steps at a time, and the model
-takes events in between. Its two subclasses only choose what to read: `QueryCursor` follows a user's query, and
+Only the daemon's writer may read the buckets. A `HistoryCursor` therefore reads a few steps in each *turn*, and the
+model takes events between turns. Its two subclasses only choose what to read: `QueryCursor` follows a user's query, and
 `ChartCursor` picks what is worth drawing.
 """
 
@@ -36,9 +37,12 @@ MAX_CHART_METRICS = 8
 MAX_CHART_SEGMENTS = 2
 MIN_CHART_STEPS, MAX_CHART_STEPS = 30, 120
 PREDICTIONS_PER_STEP = 300
-"""A chart of less traffic has longer steps, so that it shows more than noise: 15,000 predictions get about 50 steps."""
+"""The predictions that a chart's step should hold, so that it shows more than noise.
+
+A model with fewer predictions gets longer steps: 15,000 predictions get about 50 steps.
+"""
 RECENT_WINDOWS = 5
-"""A chart of recent history starts this many of the longest windows before the end of mature time."""
+"""A chart of recent history starts this many lengths of the longest window before the end of mature time."""
 EARLY_OUTLIER_SHARE = 0.001
 """A chart skips its start if over half of its steps go by before this share of its predictions has come."""
 CHART_TURN_SECONDS = 0.02
@@ -75,7 +79,7 @@ class Timeline:
     metrics: list[str]
     segments: list[Segment | None]  # None is all traffic
     tracks: dict[tuple[str, Segment | None], dict[int, Step]] = field(default_factory=dict)
-    """The steps by version and segment, and then by their position in `spans`. A step with no data is absent."""
+    """The steps by version and segment, and then by their index in `spans`. A step with no data is absent."""
 
     def figures(self, version: str, metric: str, segment: Segment | None = None) -> list[Figure]:
         """Returns a figure for every step. The figure of a step with no data is undefined."""
@@ -106,20 +110,22 @@ class HistoryCursor:
             stats = _stats_by_step(view, cells, code)
             columns = {name: figures(view.metrics[name].estimate(stats)) for name in timeline.metrics}
             predictions, labelled = json_ints(stats.predictions), json_ints(stats.labelled)
-            for (version, position), group in stats.groups.items():
+            for (version, step_index), group in stats.groups.items():
                 track = timeline.tracks.setdefault((view.codebook.versions[version].text, segment), {})
                 metrics = {name: column[group] for name, column in columns.items()}
-                track[offset + position] = Step(predictions[group], labelled[group], metrics)
+                track[offset + step_index] = Step(predictions[group], labelled[group], metrics)
         self._is_mature += [view.mature_until is not None and end <= view.mature_until for _, end in spans]
 
 
 def _stats_by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> GroupedStats:
     """Groups one segment's cells by version and step, so that one pass computes a metric for all the steps.
 
-    The step's position takes the place of the segment in the keys.
+    The step's index replaces the segment code in the cells' keys.
     """
     selected = (cells.where(cells.segments == segment) for cells in steps)
-    rekeyed = [Cells(keys.with_segment(cells.keys, position), cells.sums) for position, cells in enumerate(selected)]
+    rekeyed = [
+        Cells(keys.with_segment(cells.keys, step_index), cells.sums) for step_index, cells in enumerate(selected)
+    ]
     return view.stats_by_group(merge(rekeyed))
 
 
@@ -168,13 +174,13 @@ class QueryCursor(HistoryCursor):
         points: dict[str, list[Point]] = {version: [] for version in self._versions}
         for version in self._versions:
             track = timeline.tracks.get((version, segment), {})
-            for position, (start, end) in enumerate(timeline.spans):
-                step = track.get(position, empty)
+            for step_index, (start, end) in enumerate(timeline.spans):
+                step = track.get(step_index, empty)
                 points[version].append(
                     {
                         "start": iso(start),
                         "end": iso(end),
-                        "mature": self._is_mature[position],
+                        "mature": self._is_mature[step_index],
                         "predictions": step.predictions,
                         "labelled": step.labelled,
                         **step.metrics[metric],
@@ -204,10 +210,10 @@ def _resolve(engine: Engine, query: Query) -> tuple[ModelView, Segment | None]:
 
 
 def _query_spans(view: ModelView, query: Query, has_data: bool) -> tuple[list[Span], int]:
-    """Cuts the query's time into steps, and returns them with their length.
+    """Divides the query's period into steps, and returns the steps and their length.
 
-    The length is rounded up to whole buckets of the size that is kept at the start: 61 s becomes 2 minutes with buckets
-    of a minute. Time that is no longer kept is left out.
+    The length is rounded up to whole buckets, at the resolution that is stored for the period's start: 61 s becomes 2
+    minutes with buckets of a minute. Time that is no longer kept is left out.
     """
     if query.start is not None and query.end is not None and query.start >= query.end:
         raise UserError("`from` must be before `to`.")
@@ -291,7 +297,7 @@ def read_timeline(engine: Engine, name: str, alerts: Sequence[AlertReport]) -> T
 
 
 def _chart_spans(view: ModelView, start: int) -> tuple[list[Span], int]:
-    """Cuts the time from `start` to the present into round steps of whole buckets, and returns their length too."""
+    """Divides the time from `start` to now into round steps of whole buckets. Returns the steps and their length."""
     start, end = max(start, view.buckets.kept_since), view.now
     if start >= end:
         return [], view.timing.bucket
@@ -304,7 +310,10 @@ def _chart_spans(view: ModelView, start: int) -> tuple[list[Span], int]:
 
 
 def _chart_metrics(view: ModelView, alerts: Iterable[AlertReport]) -> list[str]:
-    """Chooses the first featured metric, then the alerts' metrics, then the rest. Featured metrics are drawn first."""
+    """Chooses up to MAX_CHART_METRICS metrics, and returns them in drawing order, with the featured metrics first.
+
+    The first featured metric has the highest priority, then the alerts' metrics, and then the other featured metrics.
+    """
     featured = featured_metrics(view.settings)
     by_priority = dict.fromkeys([*featured[:1], *(alert["metric"] or "" for alert in alerts), *featured])
     chosen = [metric for metric in by_priority if metric in view.metrics][:MAX_CHART_METRICS]
@@ -312,7 +321,7 @@ def _chart_metrics(view: ModelView, alerts: Iterable[AlertReport]) -> list[str]:
 
 
 def _chart_segments(view: ModelView, alerts: Iterable[AlertReport]) -> list[Segment]:
-    """Chooses the first segments that the alerts are about or suspect."""
+    """Chooses the first MAX_CHART_SEGMENTS segments that the alerts are about, or name as suspects."""
     named: list[Segment] = []
     for alert in alerts:
         named += (alert["segment"] or {}).items()

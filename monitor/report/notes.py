@@ -105,7 +105,7 @@ def _pooling_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     if shares := _pooled_shares([*versions.items()], longest_window):
         yield (
             f"{shares} are pooled as the version {OTHER}. At most {MAX_VERSIONS} versions have metrics of their own, "
-            f"and those that have stopped give way.{_partly_pooled([*versions.items()])}"
+            f"and those that have stopped give way.{_partly_pooled_sentence([*versions.items()])}"
         )
     for field, segment in view.settings.segments.items():
         values = [item for version in versions.values() for item in version["segments"][field].items()]
@@ -115,7 +115,7 @@ def _pooling_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
             yield (
                 f"{shares} are pooled as {OTHER} in the segment {field}. The {segment.max:,} values with the most "
                 f"traffic have metrics of their own; `segments: {{{field}: {{max: ...}}}}` allows more."
-                f"{_partly_pooled(values)}"
+                f"{_partly_pooled_sentence(values)}"
             )
 
 
@@ -137,8 +137,8 @@ def _pooled_percent(counts: list[tuple[str, int]]) -> str:
     return f"{100 * sum(count for name, count in counts if name == OTHER) / sum(count for _, count in counts):.3g}%"
 
 
-def _partly_pooled(values: _NamedPeriods) -> str:
-    """Names the largest of the values that got metrics of their own only after pooling had begun."""
+def _partly_pooled_sentence(values: _NamedPeriods) -> str:
+    """Names the largest of the values that were pooled at first, and got metrics of their own only later."""
     largest_first = sorted(values, key=lambda value: -value[1]["total"]["predictions"])
     since = {name: periods["since"] for name, periods in largest_first if "since" in periods}
     named = [f"{name} since {time}" for name, time in list(since.items())[:MAX_NAMES_IN_NOTE]]

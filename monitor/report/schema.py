@@ -102,7 +102,7 @@ class Bin(TypedDict):
 
 
 class Details(TypedDict, total=False):
-    """The curves and histograms of a summary. Only all traffic of a version has them, and not its segments."""
+    """The curves and histograms of a summary. A version's summary has them, and a segment's does not."""
 
     thresholds: list[ThresholdRow]
     best_thresholds: dict[str, ThresholdRow]
@@ -142,7 +142,7 @@ class FoldSpread(TypedDict):
 
 
 class OfflineComparison(TypedDict):
-    """A version's metrics on its reference file, and its live metrics minus those."""
+    """A version's metrics on its reference file, and the gaps: its live metrics minus the reference's."""
 
     source: str
     predictions: int

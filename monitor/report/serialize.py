@@ -32,7 +32,7 @@ def verdict(metric: Metric, figure: Figure, benchmark: float) -> Verdict | None:
     """Says whether the figure's whole interval is better or worse than `benchmark`.
 
     An accuracy of 0.82 to 0.86 is "better" than 0.80 and "unclear" against 0.82. The verdict is None if the figure has
-    no value, or if the metric has no good direction.
+    no value, or if neither higher nor lower is better for the metric.
     """
     if figure["value"] is None or metric.better is None:
         return None

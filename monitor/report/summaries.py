@@ -25,7 +25,9 @@ from monitor.windows.view import ModelView
 
 MAX_SMALL_MATRIX_CLASSES = 20
 """With more classes, a segment has no confusion matrix, since one for each segment would dwarf the rest of the report.
-Prometheus then gets none either."""
+
+Prometheus then gets no confusion matrix at all, even for all traffic.
+"""
 MAX_WINDOW_MATRIX_CLASSES = 100
 """With more classes, only a version's total has a confusion matrix."""
 MAX_CONFUSED_PAIRS = 20
@@ -59,6 +61,7 @@ class Summaries:
         summary: Summary = {"predictions": predictions, "labelled": labelled, "metrics": metrics}
         confusion = self._stats.confusion
         if confusion and len(self._classes) <= (MAX_SMALL_MATRIX_CLASSES if segment else self._max_matrix_classes):
+            # No group has the index -1, so a version or segment without data gets a matrix of zeros.
             counts = confusion.matrix(-1 if group is None else group).tolist()
             summary["confusion"] = {"classes": list(self._classes), "counts": counts}
         if group is None:
@@ -117,7 +120,7 @@ def _with_best_dummy(metric: Metric, figure: Figure, dummies: list[Predictor]) -
 
 
 def _details(stats: GroupedStats, group: int, settings: ModelSettings) -> Details:
-    """Returns a group's curves if it has labelled scores, or its histograms of errors if it has those."""
+    """Returns a group's curves if it has labelled scores, or its error histograms if it has regression errors."""
     if scores := stats.score_histogram(group):
         return _score_details(scores, settings)
     if histograms := stats.error_histograms(group):
@@ -126,7 +129,10 @@ def _details(stats: GroupedStats, group: int, settings: ModelSettings) -> Detail
 
 
 def _score_details(scores: Scores, settings: ModelSettings) -> Details:
-    """Cells hold scores mapped to the range from 0 to 1. Thresholds and edges are mapped back to the model's scale."""
+    """Returns the thresholds, curves, calibration and histograms of a group's labelled scores.
+
+    Cells hold scores mapped to the range from 0 to 1. Thresholds and edges are mapped back to the model's scale.
+    """
     scale = settings.scale
 
     def rescaled(sweep: Sweep) -> Sweep:
@@ -137,7 +143,7 @@ def _score_details(scores: Scores, settings: ModelSettings) -> Details:
         return _bins(replace(histogram, edges=scale.from_unit(histogram.edges)))
 
     sweep = rescaled(curves.every_threshold(scores.histogram))
-    # On an unbounded scale, 0 and 1 stand for infinite scores.
+    # On an unbounded scale, the thresholds 0 and 1 map to infinite scores.
     round_thresholds = curves.ROUND_THRESHOLDS if scale.is_bounded else curves.ROUND_THRESHOLDS[1:-1]
     by_label = {"score_of_negatives": scores.negatives, "score_of_positives": scores.positives}
     best = {}

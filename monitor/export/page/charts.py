@@ -17,7 +17,7 @@ from monitor.report.schema import Bin, CalibrationBin, DriftReport, Figure, Thre
 Json = dict[str, Any]
 MAX_DRIFT_BINS = 14
 MAX_TICK_LENGTH = 18
-"""The characters kept of a long name on an axis. A name that is at most four longer is not cut."""
+"""The characters kept of a long name on an axis. A name that is at most four longer is not truncated."""
 _UNIT_RANGE = [-0.02, 1.02]
 """An axis from 0 to 1, with room for a line on its edge."""
 _DAY_MS = 86_400_000
@@ -39,11 +39,15 @@ class Scale:
 
 
 def fit_scale(figures: Iterable[Figure]) -> Scale:
-    """Returns a scale with all the values, and room for an interval of median width. A wider one runs off the edge."""
+    """Returns a scale with all the values, and room for an interval of median width.
+
+    A wider interval may run off the edge.
+    """
     defined = [figure for figure in figures if figure["value"] is not None]
     values = [figure["value"] or 0 for figure in defined] or [0]
     bounds = ((figure["low"], figure["high"]) for figure in defined)
     widths = sorted(high - low for low, high in bounds if low is not None and high is not None)
+    # The margin is a little over half the median interval, and at least 5% of the values' range.
     margin = max(0.6 * widths[len(widths) // 2] if widths else 0, 0.05 * (max(values) - min(values)))
     return Scale(min(values) - margin, max(values) + margin)
 
@@ -120,7 +124,11 @@ def histogram(bins: list[Bin], title: str) -> Json:
 
 
 def distribution(drift: DriftReport) -> Json:
-    """Draws each bin's share now and in the baseline. Of many bins, those that moved least are drawn as one."""
+    """Draws each bin's share now and in the baseline.
+
+    The MAX_DRIFT_BINS bins that moved most are drawn separately, and any others as one.
+    """
+    # Square roots make a move from 1% to 4% count for more than a move from 50% to 53%.
     by_change = sorted(drift["bins"], key=lambda item: -abs(item["share"] ** 0.5 - item["baseline"] ** 0.5))
     shown, rest = sorted(by_change[:MAX_DRIFT_BINS], key=lambda item: item["bin"]), by_change[MAX_DRIFT_BINS:]
     rows = [(value_name(item["name"]), item["baseline"], item["share"]) for item in shown]
@@ -154,7 +162,7 @@ def _axis(title: str, **options: object) -> Json:
 
 
 def _guide_line(left: float, right: float) -> Json:
-    """Makes a faint line across a chart whose x runs from 0 to 1, between these two heights."""
+    """Makes a faint line across a chart whose x runs from 0 to 1, from the height `left` to the height `right`."""
     return trace([0, 1], [left, right], mode="lines", line=line_style("--faint", 1, "dash"))
 
 

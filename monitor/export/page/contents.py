@@ -44,7 +44,7 @@ class PageContents:
         return [alert for alert in alerts if (alert["ended"] is None) == firing]
 
     def versions_by_interest(self, name: str) -> list[str]:
-        """Orders a model's versions: those with alerts first, then those that serve, then those that are not minor.
+        """Orders a model's versions: the alerting ones first, then the serving ones, then those that are not minor.
 
         The name decides the rest, with v10 before v9. Exact sizes are not used, because two arms of about equal size
         would swap places from one refresh to the next.
@@ -78,7 +78,11 @@ def replay_contents(engine: Engine, report: Report, files: Sequence[str]) -> Pag
 
 
 def serving_versions(model: ModelReport) -> list[str]:
-    """Returns the versions in the shortest provisional window that has any predictions, or else all versions."""
+    """Returns the versions that are serving now.
+
+    These are the versions with predictions in the shortest provisional window that has any. If every window is empty,
+    all versions are returned.
+    """
     versions = model["versions"]
     if not versions:
         return []
@@ -89,7 +93,7 @@ def serving_versions(model: ModelReport) -> list[str]:
 
 
 def _recent_predictions(version: VersionReport) -> int:
-    """Counts the predictions in the longest provisional window or, if it has none, in the total."""
+    """Counts the predictions in the longest provisional window or, if that is absent or empty, in the total."""
     return [version["total"], *version["provisional"].values()][-1]["predictions"] or version["total"]["predictions"]
 
 
@@ -132,7 +136,10 @@ class VersionPeriods:
         return Period(f"Last {name}", "provisional", self.version["provisional"][name], self._has_outcomes, name, span)
 
     def windows(self) -> list[Period]:
-        """Returns the mature windows, shortest first. Without any, or without outcomes, the provisional ones."""
+        """Returns the mature windows, shortest first.
+
+        If there are no mature windows, or the model has no outcomes, it returns the provisional windows instead.
+        """
         if self.version["windows"] and self._has_outcomes:
             return [self.mature_window(name) for name in self.version["windows"]]
         return [self.provisional_window(name) for name in self.version["provisional"]]
@@ -145,14 +152,18 @@ class VersionPeriods:
         return Period("All time", "total", total, has_immature and self._has_outcomes)
 
     def all_time(self) -> Period:
-        """Returns all time. While labels are arriving that may be skewed, so its mature part takes its place."""
+        """Returns the period of all time.
+
+        While labels are still arriving, the total may be skewed, so only its mature part is returned if there is one.
+        """
         total, mature = self.total(), self.version["mature"]
         return Period("All mature", "mature", mature, False) if mature and total.provisional else total
 
     def latest(self, metric: str | None) -> Period:
         """Returns the period that says best how the metric is doing now.
 
-        That is the shortest window that could show a drop, or else the longest with a value, or else `all_time`.
+        That is the shortest window with enough cases to detect a drop. Failing that, it is the longest window in which
+        the metric has a value, and failing that, `all_time`.
         """
         if metric is None:
             return next(iter(self.windows()), self.total())

@@ -18,12 +18,12 @@ _WITHIN_A_DAY = re.compile(r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) to \1 ")
 
 
 def visible(text: str) -> str:
-    """Spells out newlines and other control characters, as the terminal does."""
+    """Escapes newlines and other control characters, as the terminal does."""
     return text if text.isprintable() else literal(text).plain
 
 
 def value_name(value: str) -> str:
-    """Shows a segment's or a feature's value, with plainer names for the two placeholders."""
+    """Shows a segment's or a feature's value, with plainer names for `__missing__` and `__other__`."""
     return {MISSING: "(missing)", OTHER: "(other)"}.get(value, value)
 
 
@@ -54,7 +54,7 @@ def counted(amount: int, noun: str) -> str:
 
 
 def share(value: float | None) -> str:
-    """Formats a percentage. A share between 0 and 1 is never rounded to either: 0.00001 is "<0.1%"."""
+    """Formats a percentage. A share between 0 and 1 is never rounded to 0% or 100%: 0.00001 is "<0.1%"."""
     if value is None:
         return UNDEFINED
     if 0 < value < 0.0005:

@@ -24,8 +24,11 @@ from monitor.report.serialize import UNDEFINED_FIGURE
 
 MAX_OTHER_VERSIONS = 4
 SPARSE_SHARE, SPARSE_CASES = 0.2, 100
-"""A step is sparse if it has under this share of the median step's cases, and also under this many. It is drawn as a
-ring, apart from the line. The newest step often has a handful of labels, and would look like a plunge or a recovery."""
+"""A step is sparse if it has under SPARSE_SHARE of the median step's cases, and under SPARSE_CASES.
+
+A sparse step is drawn as a ring, apart from the line. The newest step often has a handful of labels, and would look
+like a plunge or a recovery.
+"""
 
 
 class _Line(NamedTuple):
@@ -96,10 +99,11 @@ class HistoryCharts:
     def traffic_chart(self, with_labelled: bool) -> Json:
         """Draws each step's predictions as a bar, which is narrower if the step is cut short.
 
-        The shading is that of the alerts that have no metric's chart of their own.
+        This chart shades the alerts that no metric's chart shows.
         """
         track, spans = self.timeline.tracks.get((self.version, None), {}), self.timeline.spans
         x = [self._middles[at] for at in track]
+        # A bar fills 90% of its step. Plotly measures widths on a date axis in milliseconds.
         widths_ms = [0.9 * (spans[at][1] - spans[at][0]) / 1000 for at in track]
         columns = {
             "predictions": ([step.predictions for step in track.values()], "--band" if with_labelled else "--bar")
@@ -129,11 +133,15 @@ class HistoryCharts:
         return [*lines, _Line(name, timeline.figures(self.version, metric), "--accent", 2)]
 
     def _y_range(self, lines: list[_Line], levels: list[float]) -> list[float]:
-        """Returns a range that holds the levels and the lines, but not necessarily their sparse provisional steps."""
+        """Returns a range that holds the lines and `levels`, the heights of the baseline and the fixed limits.
+
+        A line's sparse provisional steps may fall outside the range.
+        """
         mature = self.mature_steps
         in_view = [line.figures[:mature] + _without_sparse(line.figures)[mature:] for line in lines]
         scales = [fit_scale(figures) for figures in in_view if _has_value(figures)]
         ends = [*levels, *(end for scale in scales for end in (scale.low, scale.high))]
+        # The margin is 5% of the range. A flat line gets 5% of its value, and a flat line at zero gets 0.05.
         margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
         return [min(ends) - margin, max(ends) + margin]
 
@@ -175,9 +183,11 @@ class HistoryCharts:
         x: list[str | None] = []
         y: list[float | None] = []
         middles, spans = self._middles, self.timeline.spans
-        for has_interval, group in groupby(steps, lambda at: None not in (figures[at]["low"], figures[at]["high"])):
+        for has_interval, consecutive in groupby(
+            steps, lambda at: None not in (figures[at]["low"], figures[at]["high"])
+        ):
             if has_interval:
-                run = [*group]
+                run = [*consecutive]
                 times = [_plotly_time(spans[run[0]][0]), *(middles[at] for at in run), _plotly_time(spans[run[-1]][1])]
                 outline = [figures[at] for at in (run[0], *run, run[-1])]
                 x += [*times, *reversed(times), None]
@@ -206,7 +216,7 @@ def _has_value(figures: list[Figure]) -> bool:
 
 
 def _without_sparse(figures: list[Figure]) -> list[Figure]:
-    """Makes the figures of the sparse steps undefined."""
+    """Returns the figures, with an undefined figure in place of each sparse step's."""
     median_cases = median([figure["n"] for figure in figures if figure["value"] is not None] or [0])
     min_cases = min(SPARSE_SHARE * median_cases, SPARSE_CASES)
     return [figure if figure["n"] >= min_cases or figure["value"] is None else UNDEFINED_FIGURE for figure in figures]

@@ -91,7 +91,7 @@ class VersionPanel:
 
     @cached_property
     def main_metric(self) -> str | None:
-        """The metric that stands for this version, or None for a model without metrics.
+        """The metric that the page leads with for this version, or None for a model without metrics.
 
         It is the first featured metric that has a value. A classifier that sends no scores, for example, has no AUC.
         Failing that, it is the first metric of outcomes that has a value, and failing that, the first candidate.

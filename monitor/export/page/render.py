@@ -85,7 +85,7 @@ def _render(
 
 
 def _finalize(value: object) -> object:
-    """Spells out the control characters of every string that a template prints, unless it is already HTML."""
+    """Escapes the control characters of every string that a template prints, unless it is already HTML."""
     return formats.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 

@@ -29,14 +29,14 @@ MAX_NAMES_LISTED = 3
 
 @dataclass(frozen=True)
 class KeyFigures:
-    """The few figures on a model's card. They are those of its most interesting version, in its latest period."""
+    """The few figures on a model's card. They are for its most interesting version, in its latest period."""
 
     version: str
     period: Period
     metric: str | None
     figure: Figure | None
     baseline: float | None
-    predictions: int  # those of all versions, in the provisional window of the period's length
+    predictions: int  # of all versions together, in the provisional window of the period's length
     elapsed: int | None  # how much of that window has passed, since its last bucket is still filling
     coverage: float | None  # the share of the period's predictions that have a label
 
@@ -149,7 +149,10 @@ def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
 
 
 def _why_no_alert_could_fire(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
-    """Returns a label and a reason if some serving version could not show a drop or, where none is watched, drift."""
+    """Returns a label and a reason if the checks could not alert on some serving version, and otherwise None.
+
+    For a model that watches metrics, the check in question is for drops. For any other model, it is for drift.
+    """
     watches_drops = _watches_drops(settings)
     if watches_drops and not _has_any_outcome(model, settings):
         return "No labels", "No prediction has its outcome yet, so no metric is known."

@@ -69,7 +69,7 @@ def check_blocks(
     for name, version in model["versions"].items():
         labels = model_labels | {"version": name}
         if any(summary["predictions"] for summary in version["windows"].values()):
-            yield Block(Detail.METRICS, 0, 0, [Series(HELD, labels, version["held"])])
+            yield Block(Detail.METRICS, priority=0, size=0, series=[Series(HELD, labels, version["held"])])
         yield from _window_blocks(version, labels, metrics, times)
         for feature, drift in version["drift"].items():
             yield from _drift_blocks(drift, labels | {"of": "feature", "feature": feature})
@@ -90,39 +90,44 @@ def _window_blocks(
             for name, values in watched.items()
             for key, family in WATCHED.items()
         ]
-        yield Block(Detail.COMPARISONS, times.windows[window], 0, series)
+        yield Block(Detail.COMPARISONS, priority=times.windows[window], size=0, series=series)
     for window, estimated in version["estimated"].items():
         labels = version_labels | {"window": window, "basis": "estimated"}
         series = [
             Series(Family(metrics[name].family, metrics[name].help), labels, figure["value"])
             for name, figure in estimated["metrics"].items()
         ]
-        yield Block(Detail.COMPARISONS, times.windows[window], 0, series)
+        yield Block(Detail.COMPARISONS, priority=times.windows[window], size=0, series=series)
 
 
 def _drift_blocks(drift: DriftReport, labels: Labels) -> Iterator[Block]:
-    """Yields one field's distances and its bins. The larger its distance over its limit, the later they are dropped."""
+    """Yields a block of distances and a block of bins, for one feature or for the prediction or the label.
+
+    The larger the distance is relative to its limit, the later these blocks are dropped.
+    """
     permille_of_limit = round(1000 * (drift["distance"] or 0) / (drift["limit"] or 1))
     values: Mapping[str, Any] = drift
     series = [Series(Family(f"drift_{key}", text), labels, values[key]) for key, text in DRIFT.items()]
-    yield Block(Detail.DRIFT, 0, permille_of_limit, series)
+    yield Block(Detail.DRIFT, priority=0, size=permille_of_limit, series=series)
     shares = [
         Series(SHARE, labels | {"bin": f"{drift_bin['bin']:04}", "range": drift_bin["name"], "period": period}, share)
         for drift_bin in drift["bins"]
         for period, share in (("now", drift_bin["share"]), ("baseline", drift_bin["baseline"]))
     ]
-    yield Block(Detail.DRIFT_BINS, 0, permille_of_limit, shares)
+    yield Block(Detail.DRIFT_BINS, priority=0, size=permille_of_limit, series=shares)
 
 
 def experiment_blocks(name: str, result: Result) -> Iterator[Block]:
     """Yields an experiment's blocks. Its guardrails are dropped first, then its deciding metric, then its verdict."""
     result = displayable(result)
     labels = {"model": result["model"], "experiment": name}
-    yield Block(Detail.EXPERIMENTS, 1, 0, list(_experiment_series(result, labels)))
+    yield Block(Detail.EXPERIMENTS, priority=1, size=0, series=list(_experiment_series(result, labels)))
     for arm, comparisons in result["arms"].items():
-        for position, (metric, comparison) in enumerate(comparisons.items()):
-            metric_labels = labels | {"arm": arm, "metric": metric, "role": "guardrail" if position else "decides"}
-            yield Block(Detail.EXPERIMENTS, 0, -position, list(_comparison_series(comparison, metric_labels)))
+        for rank, (metric, comparison) in enumerate(comparisons.items()):
+            metric_labels = labels | {"arm": arm, "metric": metric, "role": "guardrail" if rank else "decides"}
+            yield Block(
+                Detail.EXPERIMENTS, priority=0, size=-rank, series=list(_comparison_series(comparison, metric_labels))
+            )
 
 
 def _experiment_series(result: Result, labels: Labels) -> Iterator[Series]:

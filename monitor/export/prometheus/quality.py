@@ -84,7 +84,9 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
         for window in windows:
             yield from _all_traffic_blocks(window, metrics, main_metric)
         if windows and version["offline"]:
-            yield Block(Detail.COMPARISONS, 0, 0, list(_offline_series(version["offline"], labels)))
+            yield Block(
+                Detail.COMPARISONS, priority=0, size=0, series=list(_offline_series(version["offline"], labels))
+            )
         for field, segments in version["segments"].items():
             for value, periods in segments.items():
                 for window in exported_windows(periods, labels | {"segment": field, "value": value}, times):
@@ -92,7 +94,10 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
 
 
 def _main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
-    """Chooses by the totals, so that the main metric stays the same when one window happens to lack it."""
+    """Returns the first candidate for the main metric that has a value in some version's total.
+
+    The totals decide, so that the main metric stays the same when one window happens to lack it.
+    """
     totals = [version["total"]["metrics"] for version in model["versions"].values()]
     for name in main_metric_candidates(settings):
         if any(total[name]["value"] is not None for total in totals):
@@ -173,8 +178,8 @@ def _confusion_series(summary: Summary, labels: Labels) -> Iterator[Series]:
 def _curve_series(details: Details, labels: Labels) -> Iterator[Series]:
     """Yields the threshold table, the ROC and precision-recall curves, the calibration and the histograms.
 
-    A curve's points are labelled by number. Their thresholds move with the data, so as labels they would keep making
-    new series.
+    A curve's points are labelled by number. Their thresholds move with the data, so as Prometheus labels they would
+    keep making new series.
     """
     thresholds: Sequence[Mapping[str, Any]] = details.get("thresholds", [])
     curve: Sequence[Mapping[str, Any]] = details.get("curve", [])

@@ -58,8 +58,8 @@ def report_series(
 ) -> Iterator[Series]:
     """Yields all the series of a report. `silenced` has the ids of the firing alerts that a silence covers.
 
-    If a model's series raise inside its isolation, the model keeps the series of its alerts. Without `times`, the
-    report must be of the same moment as the views.
+    If building a model's series raises, its entry in `isolations` catches the error, and only the series of its alerts
+    are yielded. Without `times`, the report must be of the same moment as the views.
     """
     counts: Mapping[str, Any] = report["events"]
     for status in STATUSES:
@@ -151,11 +151,16 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
         drift_bins.append(TYPICAL_DRIFT_BINS if task.output_kind == "numeric" else classes)  # the predictions
         drift_bins.append(classes or TYPICAL_DRIFT_BINS)  # the labels
 
+    # A limit on a segment field without a value, such as `country`, can fire once for each segment value.
     limits_per_value = sum(None in limit.segment.values() for limit in settings.alerts)
     # Each window is exported twice: mature and provisional.
     per_version = MAX_STATE_SERIES + len(settings.alerts) - limits_per_value + 2 * windows * per_window
+    # A watched metric has its baseline and its detectable drop in each window.
     per_version += windows * (2 * len(settings.watched) + sum(metric.estimable for metric in task.metrics))
+    # A drift bin has its share now and its share in the baseline.
     per_version += sum(len(DRIFT) + 2 * bins for bins in drift_bins)
     if settings.reference:
+        # A metric has its offline value, and in each window its gap with the two ends of the gap's interval.
         per_version += metrics * (1 + 3 * windows)
+    # In each exported window, a segment value has two counts and the metrics.
     return per_version, 2 * windows * (2 + metrics) + limits_per_value

@@ -1,7 +1,8 @@
 """Defines Prometheus series as plain values, keeps a model's series within `max_series`, and writes the exposition.
 
-The other modules of this package turn the report into `Block`s. `fit_budget` drops the least important blocks, and
-`expose` writes what is left in Prometheus's text format.
+The other modules of this package turn the report into `Block`s: sets of series that are kept or dropped together, such
+as the four cells of one window's binary confusion matrix. Here, a *label* is a Prometheus label. `fit_budget` drops the
+least important blocks, and `expose` writes what is left in Prometheus's text format.
 """
 
 from collections import Counter

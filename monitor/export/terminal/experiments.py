@@ -44,7 +44,7 @@ def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableTyp
 
 
 def _row(metric: str, comparison: Comparison) -> list[str]:
-    """While an arm is still collecting, its sequential p-value is not shown."""
+    """Returns one metric's table row. While the arm is still collecting, its sequential p-value is not shown."""
     collecting = comparison["verdict"] == "collecting"
     return [
         metric,

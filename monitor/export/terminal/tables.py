@@ -1,7 +1,7 @@
 """Builds the terminal's tables about a model's versions. `report` chooses which to show, and in what order.
 
-A function that yields gives nothing if the report has no data for its table. A long table shows its most telling rows,
-and says how many it leaves to `--json`.
+A function that yields gives nothing if the report has no data for its table. A long table shows only its most important
+rows, and most tables then say how many more `--json` has.
 """
 
 from collections.abc import Iterator, Mapping
@@ -104,7 +104,7 @@ def watched(version: VersionReport) -> Iterator[RenderableType]:
 
 
 def drift(version: VersionReport) -> Iterator[RenderableType]:
-    """Tabulates the fields that are compared with a baseline, by their distance over their limit, largest first."""
+    """Tabulates the fields that are compared with a baseline, by distance divided by limit, largest first."""
     outputs = [("(prediction)", version["prediction_drift"]), ("(label)", version["label_drift"])]
     fields = [*version["drift"].items(), *outputs]
     compared = [(name, report) for name, report in fields if report and report["distance"] is not None]
@@ -215,7 +215,10 @@ def _thresholds(thresholds: list[ThresholdRow], best: dict[str, ThresholdRow]) -
 
 
 def _exact(threshold: float) -> str:
-    """Formats a threshold to copy. One just under 1 gets all its digits, since those that matter follow the nines."""
+    """Formats a threshold precisely enough to be copied into the settings.
+
+    A threshold just under 1 gets all its digits, since the digits that matter follow the nines.
+    """
     return str(threshold) if 0.9999 <= threshold <= 1 else f"{threshold:.8g}"
 
 

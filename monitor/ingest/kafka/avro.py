@@ -46,7 +46,7 @@ def avro_reader(schema: Any, named_types: NamedTypes) -> Callable[[io.BytesIO], 
     def read(body: io.BytesIO) -> Any:
         data = body.getvalue()
         if not is_bounded or len(data) >= _ALWAYS_SCAN_BYTES:
-            _Scanner(data, named_types).skip(schema, 0)
+            _Scanner(data, named_types).skip(schema, depth=0)
         return schemaless_reader(body, schema, None)
 
     return read
@@ -55,7 +55,7 @@ def avro_reader(schema: Any, named_types: NamedTypes) -> Callable[[io.BytesIO], 
 def _is_bounded(schema: Any, named_types: NamedTypes) -> bool:
     """Return whether no message of the schema can exceed VALUES_PER_BYTE.
 
-    That holds if every value takes at least one byte, and the nesting is shallower than that limit.
+    That holds if every value takes at least one byte, and the nesting is less than VALUES_PER_BYTE levels deep.
     """
 
     @cache
@@ -75,7 +75,7 @@ def _is_bounded(schema: Any, named_types: NamedTypes) -> bool:
             return fits(node["items" if node["type"] == "array" else "values"], depth + 1)
         return bool(node["size"] > 0 if node["type"] == "fixed" else node["type"] != "null")
 
-    return fits(schema, 0)
+    return fits(schema, depth=0)
 
 
 class _Scanner:
@@ -136,6 +136,7 @@ class _Scanner:
     def _read_long(self) -> int:
         """Read a variable-length, zigzag-encoded integer."""
         number = 0
+        # A long takes at most 10 bytes, each with 7 bits of the number.
         for shift in range(0, 70, 7):
             byte = self._data[self._offset]
             self._offset += 1

@@ -160,7 +160,11 @@ class Connection:
 
     def publish(self, offsets: Offsets) -> None:
         """Set the consumer group's offsets. They are for tools that show lag, and the daemon never reads them."""
-        assigned = {key: OffsetAndMetadata(offsets[key], metadata="", leader_epoch=-1) for key in self.watermarks.positions if key in offsets}
+        assigned = {
+            key: OffsetAndMetadata(offsets[key], metadata="", leader_epoch=-1)
+            for key in self.watermarks.positions
+            if key in offsets
+        }
         if not assigned:
             return
         for error in self._admin.alter_group_offsets(self._settings.group, assigned).values():
@@ -268,7 +272,9 @@ class Connection:
         # poll returns.
         for key, previous in self.watermarks.positions.items():
             messages = by_partition.get(key, [])
-            position = max(self._consumer.position(key, timeout_ms=0) or 0, messages[-1].offset + 1 if messages else previous)
+            position = max(
+                self._consumer.position(key, timeout_ms=0) or 0, messages[-1].offset + 1 if messages else previous
+            )
             if messages:
                 times_ms = np.array([message.timestamp for message in messages], np.int64).clip(0, wall // 1000 + 1)
                 times[key] = self.watermarks.note_records(key, position, times_ms * 1000, wall)
