@@ -1,7 +1,7 @@
 """Implements the commands for whoever is on call: `silence`, `baseline reset` and `notify test`.
 
-The first two call a running daemon. The last reads a configuration, and calls its receivers directly. Heavy modules are
-imported within the commands that need them, so that `silence` starts at once.
+`silence` and `baseline reset` call a running daemon. `notify test` reads a configuration, and calls its receivers
+directly. Heavy modules are imported within the commands that need them, so that `silence` starts at once.
 """
 
 import json

@@ -1,7 +1,7 @@
 """The entry point of `model-monitor`: it lists the commands, sets up the process, and turns errors into exit statuses.
 
 A command's docstring is its `--help`. Settings of the whole process, such as logging and garbage collection, are made
-here only. Importing the package changes none of them.
+here, and not when the package is imported.
 """
 
 import gc
@@ -25,7 +25,10 @@ from monitor.export.format import literal
 
 OBJECTS_BETWEEN_COLLECTIONS = 500_000
 OPEN_FILES = 65_536
-"""The limit on open files to ask for. Each large run of a join index keeps two open, and shells often allow 1,024."""
+"""The limit on open files to ask for.
+
+Each large sorted run of the join's index keeps two files open, and shells often allow only 1,024.
+"""
 
 COMMANDS = {
     "demo": ("run", "Run the daemon on simulated traffic."),
@@ -61,7 +64,10 @@ def tune_process() -> None:
 
 
 def create_app(wanted: Container[str] = COMMANDS) -> typer.Typer:
-    """Returns the application. A command that is not in `wanted` is only listed, since importing all takes seconds."""
+    """Returns the application. A command that is not in `wanted` is listed in the help but not imported.
+
+    Importing every command takes seconds.
+    """
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_about)
     for name, (module, summary) in COMMANDS.items():

@@ -95,15 +95,16 @@ def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | No
             f"{name}: {line}" for line in find_mistakes(model, predictions, outcomes, now(), _joins_well(report, name))
         ]
         lines += [f"{name}: {line}" for line in find_lookalikes(model, predictions) if line not in report_notes]
-        lines += [f"{name}: {line}" for line in _clock_offsets(diagnosis, name, model)]
+        lines += [f"{name}: {line}" for line in _clock_offset_notes(diagnosis, name, model)]
     if lines:
         say("", *lines, style="yellow")
 
 
-def _clock_offsets(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Iterator[str]:
-    """Finds a producer's wrong clock.
+def _clock_offset_notes(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Iterator[str]:
+    """Yields notes if a producer's clock seems to be wrong.
 
-    A Kafka event's `ts` is compared with its record's timestamp. A file's can only be compared with the present.
+    A Kafka event's `ts` is compared with its record's timestamp. A file event's `ts` can only be compared with the
+    present.
     """
     tables = [
         events.predictions for model_name, events in diagnosis.batch.events if model_name == name and events.predictions
@@ -120,7 +121,10 @@ def _clock_offsets(diagnosis: Diagnosis, name: str, model: ModelSettings) -> Ite
 
 
 def _joins_well(report: Report | None, name: str) -> bool:
-    """Whether the replay joined most outcomes. The first rows of two matching files may be from different times."""
+    """Whether the replay of the whole files joined most outcomes.
+
+    The samples alone cannot show this, because the first rows of two matching files may be from different times.
+    """
     if not report:
         return False
     model = report["models"][name]

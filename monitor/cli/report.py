@@ -38,7 +38,7 @@ def print_report(document: Report, as_json: bool, brief: bool) -> None:
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Raises UserError if the page could not be written to `path`, or would replace one of `inputs`.
 
-    Call this before the work that would be lost. It leaves the path as it is.
+    Call this before building the report, so that a bad path wastes no work. It leaves the path as it is.
     """
     with _writing(path):
         existed = path.exists()

@@ -58,7 +58,7 @@ def _send(records: Records, client: DaemonClient, display: ProgressDisplay) -> C
         counts.update({status: answer[status] for status in STATUSES})
         counts[f"late {kind}s"] += answer["late"]
         for reject in answer["rejects"]:
-            # The daemon's origin ends in the line's number within the request. The user needs its place in the file.
+            # The daemon's origin ends in the line's number within the request. The user needs the line in the file.
             line_number = int(reject["origin"].rpartition(" ")[2])
             display.rejected(Reject(**reject | {"origin": records.origin(positions[line_number - 1])}))
         listed = Counter(reject["reason"] for reject in answer["rejects"])

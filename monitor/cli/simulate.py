@@ -47,7 +47,8 @@ def simulate(
     with to_kafka(kafka) if kafka else nullcontext(to_daemon(DaemonClient(url or "", token))) as sink:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
-        # A Kafka record has a time of its own. Over HTTP, history would look like labels that take minutes.
+        # Past traffic goes to Kafka only, where a record carries its own arrival time. Over HTTP it would all arrive
+        # now, and its labels would seem to take minutes.
         history = HISTORY if kafka and duration is None else 0
         clock = WallClock()
         traffic, end = Traffic(clock.now() - history, rate, seed), clock.now() + (duration or MAX_TIME)

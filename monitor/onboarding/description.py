@@ -85,7 +85,7 @@ def _series(model: ModelSettings) -> str:
 
 
 def describe_disk_use(model: ModelSettings, times: Ints) -> str:
-    """Estimates the join's disk space from the sample predictions' timestamps, if each gets its outcomes."""
+    """Estimates the join's disk space from the sample predictions' timestamps, assuming that all get outcomes."""
     outcome_fields = len(model.values)
     if model.task:
         outcome_fields += 1  # the label

@@ -25,7 +25,7 @@ from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import timestamp_parser
 
 MAX_PROFILED = 200
-"""The number of messages whose fields are listed when a message suggests another path."""
+"""The number of sample events whose fields are profiled, in order to suggest another path or setting."""
 OUTPUT_FIELDS = {
     "binary": ("score", "prediction"),
     "multiclass": ("probabilities", "prediction"),
@@ -44,7 +44,7 @@ class DecodedSample:
     columns: Columns
     rejects: list[Reject]
     bad_values: list[BadValue]
-    first_messages: list[Document]  # of its sources, before unwrapping and routing
+    first_messages: list[Document]  # the first messages of the sample's sources, before unwrapping and routing
     ids: list[str | None] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -158,7 +158,7 @@ def readable_fields(model: ModelSettings, kind: Kind) -> list[str]:
 def is_expected(name: str, model: ModelSettings, sample: DecodedSample, kind: Kind) -> bool:
     """Whether the configuration implies that this kind of event has the field.
 
-    A path that is configured for both kinds is expected only of the kind that the field belongs to.
+    A path that is configured for both kinds is expected only in the kind of event that the field belongs to.
     """
     mapping = sample.columns.mapping
     if not mapping.paths(name):
@@ -169,7 +169,10 @@ def is_expected(name: str, model: ModelSettings, sample: DecodedSample, kind: Ki
 
 
 def _needed_inputs(model: ModelSettings, sample: DecodedSample) -> set[str]:
-    """A segment such as country/device needs its parts, unless the events have a field with that very name."""
+    """Returns the fields that the predictions need for the model's features and segments.
+
+    A segment such as country/device needs its parts, unless the events have a field with that very name.
+    """
     needed = set(model.features)
     for name in model.segments:
         is_crossed = CROSS in name and not sample.columns.mapping.is_remapped(name) and not sample.present(name)

@@ -41,7 +41,7 @@ class Draft:
 
     _entries: dict[str, "Draft | _Setting"] = field(default_factory=dict)
     _comments: list[str] = field(default_factory=list)
-    _own_questions: int = 0  # among the comments
+    _own_questions: int = 0  # how many of `_comments` are marked CHECK
 
     def put(self, key: str | tuple[str, ...], value: Any, comment: str = "", is_question: bool = False) -> None:
         *sections, last = key.split(".") if isinstance(key, str) else key

@@ -21,9 +21,9 @@ from monitor.onboarding.timing import date_pattern, guess_labels, guess_timing, 
 from monitor.tasks.catalogue import task_class
 
 MAX_CATEGORIES = 200
-"""A text field with more distinct values is no feature."""
+"""A text field with more distinct values is not used as a feature."""
 MAX_SEGMENTS, MAX_SEGMENT_VALUES, MAX_VALUES = 2, 100, 20
-"""How many segments to suggest, how many values a segment may have, and how many business values to take."""
+"""How many segments to suggest, how many values a segment may have, and how many business values to suggest."""
 SEGMENT_WORDS = {"country", "region", "city", "market", "device", "platform", "channel", "segment", "tier", "language"}
 """A feature whose path has one of these words is preferred as a segment."""
 EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
@@ -67,7 +67,7 @@ def infer_configuration(
 def _by_model(
     predictions: list[Document], outcomes: list[Document], name: str
 ) -> dict[str, tuple[list[Document], list[Document]]]:
-    """Splits the events by the model that they name. An outcome that names no known model goes to all of them."""
+    """Splits the events by the model that they name. An outcome that names no known model goes to every model."""
 
     def model_names(rows: list[Document]) -> dict[int, str]:
         column = guessing.assign_model(Roles(profile(rows)))
@@ -127,7 +127,7 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
 
 
 def _claim_name(draft: Draft, column: FieldProfile, taken: set[str], section: str = "fields") -> str:
-    """Returns an unused name for a field, adds it to `taken`, and writes the path if the name would not find it."""
+    """Returns an unused name for a field, adds it to `taken`, and writes the path if it is not the name's default."""
     name = column.leaf if column.leaf not in taken else "_".join([*column.words, "x"][: max(len(column.words), 2)])
     while name in taken:
         name += "_"
@@ -144,7 +144,7 @@ def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved:
     numbers = [column for column in roles.unassigned if column.is_numeric and not (column.is_id or column.is_time)]
     are_clicks = task == "ranking" and "item" in roles.assigned
     if task and not {"label", "relevance"} & roles.assigned.keys():
-        # Without a label, the numbers on a chargeback or a click only describe it, except what a click earned.
+        # Without a label, the numbers on a chargeback or a click are not business values, except a click's earnings.
         numbers = [column for column in numbers if are_clicks and EARNINGS & {*column.words}]
     numbers = roles.alternatives["values"] = [column for column in numbers if column.name not in NOT_FEATURES][
         :MAX_VALUES
@@ -172,22 +172,25 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str]) -> None:
         if why := _why_no_feature(column) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
             left_out[column.path] = why
         else:
-            few = column.is_whole and len(column.counts) <= min(FEW_VALUES, len(column.values) / 5)
+            is_numeric_category = column.is_whole and len(column.counts) <= min(FEW_VALUES, len(column.values) / 5)
             chosen[_claim_name(draft, column, taken)] = (
                 column,
-                "numeric" if column.is_numeric and not few else "categorical",
+                "numeric" if column.is_numeric and not is_numeric_category else "categorical",
             )
     for name, (column, kind) in chosen.items():
         draft.guess(("features", name), kind, f"{len(column.counts):,} values")
-    likely = [
+    # Sorting these puts first the usual segment names, then text before numbers, then the fewest values.
+    segment_candidates = [
         (not SEGMENT_WORDS & {*column.words}, column.is_numeric, len(column.counts), name)
         for name, (column, kind) in chosen.items()
         if kind == "categorical" and len(column.counts) <= MAX_SEGMENT_VALUES
     ]
-    if segments := [name for unnamed, numeric, _, name in sorted(likely) if not (unnamed and numeric)][:MAX_SEGMENTS]:
+    if segments := [name for unnamed, numeric, _, name in sorted(segment_candidates) if not (unnamed and numeric)][
+        :MAX_SEGMENTS
+    ]:
         draft.guess("segments", segments, "each value gets metrics and alerts of its own")
-    elif likely:
-        draft.comment(f"segments: [{min(likely)[3]}]  # to give each value metrics and alerts of its own")
+    elif segment_candidates:
+        draft.comment(f"segments: [{min(segment_candidates)[3]}]  # to give each value metrics and alerts of its own")
     for path, why in list(left_out.items())[:FEW_VALUES]:
         draft.comment(f"{path} is left out: {why}.")
 

@@ -1,6 +1,6 @@
 """Finds the likely mistake when sample events do not decode or do not join, for `check`.
 
-Each function yields sentences that name a cause and its remedy, or nothing if all is well.
+The `find_` functions yield sentences that name a cause and its remedy, or nothing if all is well.
 """
 
 import difflib
@@ -42,7 +42,7 @@ def find_mistakes(
 ) -> Iterator[str]:
     """Yields the likely mistakes in one model's samples.
 
-    `now` is the wall clock. `joins_well` says that the whole files join, even if their samples do not.
+    `now` is the wall-clock time. `joins_well` says that the whole files join, even if their samples do not.
     """
     if _are_swapped(model, predictions, outcomes):
         yield "Predictions and outcomes look swapped: each has the other's fields. Swap the two topics or files."
@@ -67,7 +67,7 @@ def find_lookalikes(model: ModelSettings, predictions: DecodedSample) -> Iterato
 
 
 def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> bool:
-    """Whether the predictions have no output, and look like outcomes or the outcomes like predictions."""
+    """Whether the predictions have no output, and look like outcomes or the outcomes look like predictions."""
 
     def has(sample: DecodedSample, kind: Kind, names: Sequence[str]) -> bool:
         columns = Columns(sample.columns.documents, FieldMapping(model, kind))
@@ -187,7 +187,7 @@ def _poor_join(predictions: DecodedSample, outcomes: DecodedSample, joined: int)
 
 
 def _suggest_id(predictions: DecodedSample, outcomes: DecodedSample) -> str:
-    """Looks for two other fields that have values in common, and returns the remedy."""
+    """Looks for a prediction field and an outcome field that would make a better id, and returns the remedy."""
     sides = [Roles(profile(sample.columns.documents)) for sample in (predictions, outcomes)]
     assign_shared_id(*sides)
     paths = [roles.assigned["id"].path for roles in sides if "id" in roles.assigned]
@@ -205,8 +205,11 @@ def _common_prefix(ids: list[str]) -> str:
 def _id_difference(prediction_ids: list[str], outcome_ids: list[str], joined: int) -> str | None:
     """Explains how the ids of the two sides differ, if some simple change would make most of them match."""
 
-    def match_well(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-        return len({*ours} & {*theirs}) > max(2 * joined, MIN_JOIN_SHARE * min(len(prediction_ids), len(outcome_ids)))
+    def match_well(on_predictions: Sequence[str], on_outcomes: Sequence[str]) -> bool:
+        # The change must more than double the matches, and match most ids of the smaller sample.
+        return len({*on_predictions} & {*on_outcomes}) > max(
+            2 * joined, MIN_JOIN_SHARE * min(len(prediction_ids), len(outcome_ids))
+        )
 
     own, other = _common_prefix(prediction_ids), _common_prefix(outcome_ids)
     if match_well([key.removeprefix(own) for key in prediction_ids], [key.removeprefix(other) for key in outcome_ids]):

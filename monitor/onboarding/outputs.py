@@ -1,4 +1,4 @@
-"""Tells a model's outputs and its label apart by how their values go together, where their names do not say.
+"""Distinguishes a model's outputs from its label by how their values correlate, where the names do not settle it.
 
 `init` calls these functions after `roles.py` has guessed by name. They change the `Roles` that they are given.
 """
@@ -28,7 +28,7 @@ def _numbers(column: FieldProfile) -> Floats:
     )
 
 
-def _aligned(column: FieldProfile, predictions: Roles, outcomes: Roles | None) -> Floats:
+def _numbers_by_prediction(column: FieldProfile, predictions: Roles, outcomes: Roles | None) -> Floats:
     """Returns a field's number for each prediction. A field of the outcomes is joined by id."""
     numbers = _numbers(column)
     if not outcomes or column not in outcomes.fields:
@@ -43,13 +43,16 @@ def _correlation(a: Floats, b: Floats) -> float:
 
 
 def _is_thresholded(score: Floats, flag: Floats) -> bool:
-    """Whether the flag is the score compared with a threshold, and so the model's own decision and no label."""
+    """Whether the flag is the score compared with a threshold, and so is the model's decision rather than a label."""
     low, high = (score[(flag == value) & ~np.isnan(score)] for value in (0, 1))
     return bool(len(low) and len(high) and (low.max() <= high.min() or high.max() <= low.min()))
 
 
 def _match_by_shared_classes(predictions: Roles, outcomes: Roles) -> None:
-    """Takes two fields that mostly, but not always, have the same word as the prediction and the label."""
+    """Assigns the roles `prediction` and `label` to a prediction field and an outcome field that share class names.
+
+    The two fields must agree on more than half of the joined rows, but not on all.
+    """
     labels = [outcomes.assigned["label"]] if "label" in outcomes.assigned else outcomes.unassigned
     for own, other in product(predictions.unassigned, labels):
         if (
@@ -74,7 +77,7 @@ def _match_by_shared_classes(predictions: Roles, outcomes: Roles) -> None:
 def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | None:
     """Assigns the label and returns its field.
 
-    If no field has a label's name, the one that goes best with the output is taken, with a question for the user.
+    If no field has a label's name, the field that fits the output best is taken, with a question for the user.
     """
     roles = outcomes or predictions
     if outcomes and "prediction" not in predictions.assigned:
@@ -84,7 +87,9 @@ def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | Non
         named = [roles.assigned["label"], *roles.alternatives["label"]]
         if output and len(named) > 1 and named[0].name != "label":
             named.sort(
-                key=lambda column: -abs(_correlation(output.numbers_by_row, _aligned(column, predictions, outcomes)))
+                key=lambda column: (
+                    -abs(_correlation(output.numbers_by_row, _numbers_by_prediction(column, predictions, outcomes)))
+                )
             )
             roles.assigned["label"], *roles.alternatives["label"] = named
         return roles.assigned["label"]
@@ -113,7 +118,7 @@ def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | Non
         related = [
             (
                 max(
-                    abs(_correlation(candidate.numbers_by_row, _aligned(column, predictions, outcomes)))
+                    abs(_correlation(candidate.numbers_by_row, _numbers_by_prediction(column, predictions, outcomes)))
                     for candidate in outputs
                 ),
                 column,
@@ -124,7 +129,7 @@ def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | Non
         fitting = [
             column for strength, column in sorted(related, key=lambda pair: -pair[0]) if strength > MIN_CORRELATION
         ]
-        # Where only a few predictions get an outcome, those are the positives, and a flag on them is something else.
+        # Where only a few predictions get an outcome, they are the positives, and a flag on them is not the label.
         if outcomes and not fitting and outcomes.fields[0].size > MAX_REPORTED_SHARE * output.size:
             fitting = rest[:1] if len(rest) == 1 else []
     roles.assign("label", fitting[:1])
@@ -153,7 +158,7 @@ def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProf
         and not output.is_numeric
         and not _spellings(output) & _spellings(label)
     ):
-        # A decision such as allow or block is no class.
+        # A decision such as allow or block is not a predicted class.
         predictions.unassign("prediction")
         output = None
     if "score" not in assigned:
@@ -161,8 +166,12 @@ def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProf
     if output and "confidence" in assigned["score"].words:
         predictions.unassign("score")
         return
-    reference = label or output
-    truth = _aligned(reference, predictions, outcomes) if reference else np.full(assigned["score"].size, np.nan)
+    truth_field = label or output
+    truth = (
+        _numbers_by_prediction(truth_field, predictions, outcomes)
+        if truth_field
+        else np.full(assigned["score"].size, np.nan)
+    )
     scores = (
         [assigned["score"], *predictions.alternatives["score"]]
         if "score" in predictions.alternatives

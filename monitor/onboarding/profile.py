@@ -22,7 +22,7 @@ from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, parse_timestamp
 
 NEARLY_ALL = 0.95
-"""A field is numeric, unique or a time if this share of its values is."""
+"""A field is numeric, unique or a time if at least this share of its values is."""
 MAX_DEPTH = 6
 """Objects that are nested deeper are not searched for fields."""
 ATOMIC_KEYS = ("probabilities", "probs", "proba", "relevance", "items", "recommendations")
@@ -35,7 +35,10 @@ _EPOCH_SECONDS = 1.2e9, 2.2e9
 """The years 2008 to 2039. Numbers in this range, in any unit, are taken for timestamps."""
 _SPREADSHEET_DAYS = 36_526, 54_789  # the years 2000 to 2050
 _MANY_VALUES = 50
-"""This many values are tried as times, and a field with more distinct values has many."""
+"""How many of a field's values are tried as times.
+
+It is also the number of distinct values above which a field counts as having many, as an id does.
+"""
 
 
 @dataclass(eq=False)
@@ -53,7 +56,7 @@ class FieldProfile:
         )
 
     def without_null_words(self) -> "FieldProfile":
-        """Returns the field without the words, such as NA, that stand for a missing number, label or time."""
+        """Returns the field without the words, such as NA, that mean a missing number, label or time."""
         kept = {
             row: value
             for row, value in self.values.items()
@@ -156,6 +159,7 @@ class FieldProfile:
             is_epoch = any(
                 _EPOCH_SECONDS[0] * unit < low and high < _EPOCH_SECONDS[1] * unit for unit in (1, 1e3, 1e6, 1e9)
             )
+            # With a time's name, any number over 1e7 will do, which as epoch seconds is after April 1970.
             return not self._has_id_name and bool(is_epoch or (self._has_time_name and low > 1e7))
         tried = list(self.values.values())[:_MANY_VALUES]
         return sum(map(_is_time, tried)) >= NEARLY_ALL * len(tried)
@@ -201,7 +205,7 @@ def _is_time(value: Any) -> bool:
 def detect_envelope(documents: list[Document], kind: Kind) -> tuple[Format, list[Document]]:
     """Returns the envelope format that unwraps most of the messages, and their unwrapped events.
 
-    An event that lacks an id or a time gets that of its envelope.
+    An event that lacks an id or a time gets its envelope's id or time.
     """
     for format_name, unwrap in UNWRAPPERS.items():
         events = [event for document in documents if isinstance(event := unwrap(document, kind), dict)]
@@ -226,7 +230,11 @@ def profile(documents: list[Document]) -> list[FieldProfile]:
 
 
 def _drop_null_words(raw: FieldProfile) -> FieldProfile:
-    """Drops words such as NA and None from among numbers, truth values or times. Elsewhere they may be categories."""
+    """Drops words such as NA and None from among numbers, truth values or times.
+
+    In other fields they may be
+    categories.
+    """
     cleaned = raw.without_null_words()
     return cleaned if cleaned is raw or not cleaned.values or cleaned.is_numeric or cleaned.is_time else raw
 

@@ -1,7 +1,11 @@
 """Guesses which field of the sample events plays which role, such as the id, the timestamp or the score, for `init`.
 
-The guesses here rest on names and on each field's own values. `outputs.py` refines them by how the values of two fields
-go together. The order of the guesses matters, since a field gets at most one role.
+A *role* is an event field that the decoder reads. In a sample with the fields `txn_id` and `fraud_risk`, those two get
+the roles `id` and `score`. A role's *alternatives* are the other fields that might have had it.
+
+The guesses here are based mostly on names and on each field's own values. `outputs.py` refines them by how the values
+of two fields correlate. The order of the guesses matters, since a field that has a role is not considered for later
+roles.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,7 +47,7 @@ EVENT_WORDS = {"run", "score", "scored", "scoring", "prediction", "predicted", "
 """Among several timestamps, one with such a word is preferred as the event's own."""
 UNIT_WORDS = {"user", "visitor", "customer", "member", "account", "shopper"}
 NOT_FEATURES = ("split", "fold", "set", "dataset", "partition", "grade", "retract", "event_id")
-"""These fields describe the file or the event, and not the case."""
+"""These fields describe the file or the event, and are not inputs of the model."""
 
 
 @dataclass
@@ -57,12 +61,16 @@ class Roles:
     id_part: FieldProfile | None = None  # the second part of the id, if it has two
 
     def key(self, row: int) -> object:
-        """Returns what joins a row: its id, or its number if there is no id."""
+        """Returns a row's join key: its id, or its row number if the sample has no id."""
         parts = [column.texts.get(row) for column in (self.assigned.get("id"), self.id_part) if column]
         return tuple(parts) or row
 
     def unassign(self, role: str, to: str = "") -> None:
-        """Takes a role back. Its field becomes an alternative for `to`, by default the same role, and so no feature."""
+        """Removes a role from its field.
+
+        The field becomes an alternative for the role `to`, by default the same role, so that it is not used as a
+        feature.
+        """
         if role in self.assigned:
             self.alternatives.setdefault(to or role, []).append(self.assigned.pop(role))
 
@@ -93,7 +101,10 @@ class Roles:
         self.assign(role, exact[:1] if role in self.assigned else exact[:1] + loose)
 
     def assign(self, role: str, candidates: Sequence[FieldProfile]) -> None:
-        """Gives the role to the first candidate, unless it is taken. The other candidates become its alternatives."""
+        """Gives the role to the first candidate, and makes the other candidates its alternatives.
+
+        Nothing changes if the role is already assigned.
+        """
         if candidates and role not in self.assigned:
             self.assigned[role], *self.alternatives[role] = candidates
 
@@ -168,7 +179,10 @@ def assign_model(roles: Roles) -> FieldProfile | None:
 
 
 def _assign_items(roles: Roles, outcomes: Roles | None) -> None:
-    """Finds a ranking's list: the one whose entries the unlabelled outcomes name, or else one with a usual name."""
+    """Assigns the role `items` to the field that holds a ranking's list.
+
+    If the outcomes have no label, a list whose entries they name is preferred. Otherwise the list needs a usual name.
+    """
     lists = [column for column in roles.unassigned if column.lists and column.words[:1] != ["features"]]
     if outcomes and not any(USUAL_WORDS["label"] & {*column.words} for column in outcomes.fields):
         named = [(ranked, column) for ranked in lists for column in outcomes.unassigned if _are_among(column, ranked)]
@@ -184,7 +198,7 @@ def _assign_items(roles: Roles, outcomes: Roles | None) -> None:
 def _are_among(column: FieldProfile, ranked: FieldProfile) -> bool:
     """Whether most of a field's values are entries of the lists in `ranked`.
 
-    The lists must have many distinct entries, since a few values, such as positions, are shared by chance.
+    The lists must have many distinct entries, since a few values, such as ranks, are shared by chance.
     """
     named = column.entries or column.counts.keys()
     return 2 * len(named & ranked.entries) > len(named) and len(ranked.entries) > 2 * max(map(len, ranked.lists))
@@ -241,13 +255,17 @@ def assign_shared_id(predictions: Roles, outcomes: Roles) -> None:
         ]
 
     def rank(own: FieldProfile, other: FieldProfile) -> tuple[bool, ...] | None:
-        """Returns a sort key, or None if the fields share no value. Two tables' row numbers are shared by chance."""
+        """Returns a sort key, highest for the best pair, or None if the fields share no value.
+
+        Two serial columns called `id` rank low, because any two tables have row numbers in common.
+        """
         common = len(own.counts.keys() & other.counts.keys())
         if not common:
             return None
-        # Two samples may be of different periods. Users still recur in both then, and predictions seldom.
-        is_no_chance = own.is_unique and (not own.is_whole or own.name == other.name != "id")
-        is_likely = is_no_chance or 2 * common > min(len(own.counts), len(other.counts))
+        # Samples of different periods share many user ids but few prediction ids. A unique field therefore counts
+        # even with few values in common, unless it holds whole numbers that could coincide.
+        is_beyond_chance = own.is_unique and (not own.is_whole or own.name == other.name != "id")
+        is_likely = is_beyond_chance or 2 * common > min(len(own.counts), len(other.counts))
         return is_likely, not (own.path == other.path == "id" and own.is_serial), own.is_unique, own.name == other.name
 
     pairs = [

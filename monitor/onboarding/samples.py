@@ -24,7 +24,10 @@ SAMPLE_SIZE = 50_000
 
 @dataclass(frozen=True)
 class AnyHeaders(Headers):
-    """Header rules for a file whose columns are not known yet. The header is the early line with the most words."""
+    """Header rules for a file whose columns are not known yet.
+
+    The header is whichever of the first lines has the most cells that are not numbers.
+    """
 
     def knows(self, name: str) -> bool:
         try:
@@ -34,7 +37,7 @@ class AnyHeaders(Headers):
         return False
 
     def rename(self, names: Sequence[str]) -> list[str]:
-        """Stray spaces around a header must not become part of a feature's name."""
+        """Strips stray spaces from the column names, unless that would make two different names equal."""
         stripped = [name.strip() for name in names]
         return stripped if len(set(stripped)) == len(set(names)) else list(names)
 

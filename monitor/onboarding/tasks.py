@@ -15,7 +15,7 @@ from monitor.onboarding.roles import FEW_VALUES, Roles
 from monitor.tasks.catalogue import TaskName
 
 MAX_NUMERIC_CLASSES = 10
-"""Whole-number predictions with at most this many values are taken for classes, and with more for a regression."""
+"""Whole-number predictions with at most this many values are classes. With more, the task is a regression."""
 MIN_BINARY_SHARE = 0.98
 """A model with a score is binary if its two commonest labels make up this share of all labels."""
 
@@ -23,14 +23,14 @@ MIN_BINARY_SHARE = 0.98
 def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> TaskName | None:
     """Writes the task's settings into `draft`, and returns the task, or None if no field looks like an output.
 
-    It may assign the roles of outputs and labels, or take them back.
+    It may assign the roles of outputs and labels, or remove them.
     """
     assigned = predictions.assigned
     has_clicks = bool(
         outcomes and {"item", "relevance"} & outcomes.assigned.keys() and "label" not in outcomes.assigned
     )
     if "items" in assigned and (has_clicks or not {"score", "prediction", "probabilities"} & assigned.keys()):
-        return _ranking(draft, predictions, outcomes)
+        return _draft_ranking(draft, predictions, outcomes)
     predictions.unassign("items")
     if not ({"score", "prediction", "probabilities"} & assigned.keys() or "proba_" in predictions.alternatives):
         draft.comment("No field looks like a model's output, so there is no `task`. If one is, name it under `fields`.")
@@ -39,10 +39,10 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
     if label and "score" in assigned and len(label.without_null_words().counts) == 2:
         label = label.without_null_words()
     if "probabilities" in assigned or "proba_" in predictions.alternatives:
-        return _with_probabilities(draft, predictions, label)
+        return _draft_multiclass_from_probabilities(draft, predictions, label)
     resolve_outputs(predictions, outcomes, label)
     output = assigned.get("prediction")
-    # A yes or no is read as the second class or the first, whatever the labels call them.
+    # A prediction of 0 or 1 means the first or the second class, whatever the labels call the classes.
     is_flag = bool(label and output and output.is_probability and len(label.counts) == 2)
     given = [column for column in (label, None if is_flag else output) if column]
     seen = list({parse.normalize(text): text for column in given for text in sorted(column.counts)}.values())
@@ -55,7 +55,7 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
         label = label.only(dict(label.counts.most_common(2)))
         seen = sorted(label.counts) if len(label.counts) == 2 else seen
     if len(seen) <= 2:
-        return _binary(draft, predictions, label, seen)
+        return _draft_binary(draft, predictions, label, seen)
     if all(column.is_numeric for column in given) and not (
         output and output.is_whole and len(seen) <= MAX_NUMERIC_CLASSES
     ):
@@ -65,7 +65,7 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
         draft.guess("task", "regression", f"{assigned['prediction'].path} is a number with many values")
         return "regression"
     if not output and label:
-        return _binary_with_mapped_labels(draft, predictions, label)
+        return _draft_binary_with_mapped_labels(draft, predictions, label)
     predictions.unassign("score")
     if all(column.is_numeric for column in given):
         draft.ask("task", "multiclass", "or regression, without `classes`, if these numbers are amounts")
@@ -81,7 +81,7 @@ def guessed_cutoffs(predictions: Roles) -> list[int]:
     return sorted({min(k, max_length) or 1 for k in (5, 10)})
 
 
-def _ranking(draft: Draft, predictions: Roles, outcomes: Roles | None) -> TaskName:
+def _draft_ranking(draft: Draft, predictions: Roles, outcomes: Roles | None) -> TaskName:
     for role in ("score", "prediction", "probabilities"):
         predictions.unassign(role)
     items_seen = predictions.assigned["items"].entries
@@ -109,7 +109,7 @@ def _structures(column: FieldProfile) -> Iterator[Any]:
             yield parse.structure(value) or ()
 
 
-def _with_probabilities(draft: Draft, predictions: Roles, label: FieldProfile | None) -> TaskName:
+def _draft_multiclass_from_probabilities(draft: Draft, predictions: Roles, label: FieldProfile | None) -> TaskName:
     predictions.assigned.pop("score", None)
     given = list(_structures(predictions.assigned["probabilities"])) if "probabilities" in predictions.assigned else []
     named = [column.path.removeprefix("proba_") for column in predictions.alternatives.get("proba_", [])]
@@ -128,7 +128,7 @@ def _with_probabilities(draft: Draft, predictions: Roles, label: FieldProfile | 
     return "multiclass"
 
 
-def _binary(draft: Draft, predictions: Roles, label: FieldProfile | None, seen: list[str]) -> TaskName:
+def _draft_binary(draft: Draft, predictions: Roles, label: FieldProfile | None, seen: list[str]) -> TaskName:
     draft.guess(
         "task",
         "binary",
@@ -150,8 +150,8 @@ def _binary(draft: Draft, predictions: Roles, label: FieldProfile | None, seen: 
     return "binary"
 
 
-def _binary_with_mapped_labels(draft: Draft, predictions: Roles, label: FieldProfile) -> TaskName:
-    """Handles one score with labels in more than two words. The commonest word is taken for the negative class."""
+def _draft_binary_with_mapped_labels(draft: Draft, predictions: Roles, label: FieldProfile) -> TaskName:
+    """Writes a binary task for a score whose labels have over two values. The commonest is taken as negative."""
     draft.guess("task", "binary", "there is one score")
     words = [text for text, _ in label.counts.most_common(FEW_VALUES)]
     draft.ask(
@@ -168,6 +168,7 @@ def _guess_score_scale(draft: Draft, predictions: Roles) -> None:
     score = predictions.assigned.get("score")
     if score and not score.is_probability:
         low, high = score.numbers.min(), score.numbers.max()
+        # Scores that reach the upper half of a round range, such as 0 to 100, are taken to have that range.
         top = next((top for top in (10, 100, 1000) if low >= 0 and top / 2 < high <= top), None)
         draft.guess(
             "scores",

@@ -18,13 +18,17 @@ from monitor.runtime.replay.periods import chosen_periods
 
 WAIT_CHOICES = (HOUR, 6 * HOUR, *(days * DAY for days in (1, 3, 7, 14, 30, 45, 60, 90, 120, 180, 365)))
 WAIT_MARGIN = 1.25
-"""`labels.wait` is the shortest choice that is this many times the slowest delay. A delay of 6 days gives 14d."""
+"""`labels.wait` is the shortest choice that is at least this many times the slowest delay.
+
+A delay of 6 days gives 14d.
+"""
 
 
 def date_pattern(time: FieldProfile | None, hint: FieldProfile | None) -> str | None:
     """Returns a `strptime` pattern for dates such as 03/04/2026, or None for any other kind of time.
 
-    The day is taken to come first, unless a second part is above 12. The dates of the field `hint` count for that too.
+    The day is taken to come first, unless some date's second part is above 12. The dates in `hint`, which is the
+    predictions' timestamp field, count as evidence too.
     """
     dates = [
         match
@@ -66,7 +70,7 @@ def _times(roles: Roles, role: str, hint: FieldProfile | None) -> dict[Any, int]
 
 
 def guess_timing(draft: Draft, predictions: Roles, outcomes: Roles | None) -> None:
-    """Writes `windows`, `baseline` and `labels.wait`, where the samples have the times to tell."""
+    """Writes `windows`, `baseline` and `labels.wait`, where the samples' timestamps allow a guess."""
     hint = predictions.assigned.get("ts")
     prediction_times, outcome_times = (
         _times(predictions, "ts", hint),
