@@ -6,6 +6,7 @@ import yaml
 
 from monitor.alerting.receivers.grafana import GRAFANA
 from monitor.config.receivers import ALERT_NAMES
+from monitor.core.times import WallClock
 from monitor.export.prometheus import report
 from monitor.export.prometheus.series import Family, Series, expose
 from monitor.runtime.cluster import worker
@@ -49,7 +50,7 @@ def test_the_rules_read_only_series_that_the_daemon_has():
     families = [
         each for module in (health, report, worker) for each in vars(module).values() if isinstance(each, Family)
     ]
-    exposition = expose(Series(family, {}, 1) for family in families) + health.Health().expose(None, [])
+    exposition = expose(Series(family, {}, 1) for family in families) + health.Health(WallClock()).expose(None, [])
     used = {name for rule in WITH_RECORDS for name in re.findall(r"model_monitor_(\w+)", rule["expr"])}
     assert set() < used <= parse_series(exposition.decode()).keys()
     assert f'receiver="{GRAFANA}"' in RULES["MonitorCannotAnnotate"]["expr"]

@@ -78,8 +78,13 @@ def test_slow_deliveries_are_traced_to_their_city_and_a_rush_hour_raises_nothing
     # Depending on the time of day, the first window to fire in all traffic is too thin to name a suspect itself.
     suspects = [alert["annotations"].get("suspects") for alert in heard(webhook, "MetricDrop")]
     assert any(each.startswith("city=Osaka") for each in filter(None, suspects))
-    drops = [alert for alert in daemon.report()["alerts"] if alert["name"] == "MetricDrop"]
-    assert {alert["suspects"][0]["value"] for alert in drops if alert["suspects"]} == {"Osaka"}
+
+    def first_suspects():
+        drops = [alert for alert in daemon.report()["alerts"] if alert["name"] == "MetricDrop"]
+        return {alert["suspects"][0]["value"] for alert in drops if alert["suspects"]}
+
+    # A notification is sent at the commit, and the report is rebuilt after that.
+    assert wait_for(first_suspects, "the drop in the report") == {"Osaka"}
     assert webhook.statuses == ["firing"]
 
 
