@@ -9,19 +9,47 @@ There are three kinds of receiver, and each is sent different messages:
 
 "Sent" here means put in the outbox. The log and the outbox are committed together, so a crash can neither repeat nor
 lose a notification at this stage. `notifier` then delivers the outbox.
+
+The router also has one receiver of its own, `HISTORY`, which matches every alert. Its notifications follow the same
+rules as a webhook's, but they are kept for the report and are delivered nowhere.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Incident, Notification
+from monitor.alerting.incidents import Incident, Notification, by_importance
 from monitor.alerting.receivers.payloads import Annotation, alert_annotation, ended_annotation, version_annotation
 from monitor.alerting.routing import Routes, Silences, matches
-from monitor.config.limits import Severity
+from monitor.config.limits import AlertSeverity, Severity
 from monitor.config.spelling import OTHER
 from monitor.windows.view import ModelView
+
+HISTORY = ""
+"""The receiver whose notifications the report lists. No configured receiver can have this name."""
+
+NotificationStatus = Literal["firing", "worse", "resolved"]
+"""An incident began, a critical alert joined its warnings, or it is over."""
+
+
+@dataclass(frozen=True)
+class NotificationRecord:
+    """A notification to `HISTORY`, which is what a webhook with no `match` is sent. It is stored."""
+
+    time: int  # on the same clock as the times of its alerts
+    incident: str
+    model: str
+    status: NotificationStatus
+    severity: AlertSeverity  # the severity of its leading alert
+    alerts: tuple[str, ...]  # their ids, the most important first
+
+
+class Due(NamedTuple):
+    """The notifications that are due: those for the outbox, and those for the report."""
+
+    notifications: list[Notification]
+    records: list[NotificationRecord]
 
 
 @dataclass
@@ -67,7 +95,7 @@ class Router:
     """
 
     def __init__(self, routes: Routes, silences: Silences, log: NotificationLog) -> None:
-        self._routes = routes
+        self._routes: Routes = {**routes, HISTORY: {}}
         self._silences = silences
         self._log = log
 
@@ -75,7 +103,22 @@ class Router:
         """Return whether some receiver was sent an incident's start and has not been sent its end."""
         return incident.id in self._log.incidents
 
-    def for_incident(self, incident: Incident) -> list[Notification]:
+    def for_incidents(self, incidents: Iterable[Incident], time: int) -> Due:
+        """Return the notifications that are due about the incidents. `time` is now, on the clock of their alerts."""
+        due = Due([], [])
+        for incident in incidents:
+            for status, notification in self._for_incident(incident):
+                if notification.receiver == HISTORY:
+                    alerts = by_importance(notification.alerts)
+                    ids = tuple(alert.id for alert in alerts)
+                    due.records.append(
+                        NotificationRecord(time, incident.id, incident.model, status, alerts[0].severity, ids)
+                    )
+                else:
+                    due.notifications.append(notification)
+        return due
+
+    def _for_incident(self, incident: Incident) -> list[tuple[NotificationStatus, Notification]]:
         """Return the notifications of an incident's start, its rise to critical, or its end.
 
         A receiver sees only the alerts that match its route. A silenced alert starts no notification and raises no
@@ -83,7 +126,7 @@ class Router:
         """
         logged = self._log.incidents.pop(incident.id, {})
         notified = {receiver: severity for receiver, severity in logged.items() if receiver in self._routes}
-        notifications = []
+        notifications: list[tuple[NotificationStatus, Notification]] = []
         for receiver, labels in self._routes.items():
             routed = [alert for alert in incident.alerts if matches(labels, alert)]
             unsilenced = self._unsilenced(routed)
@@ -91,13 +134,14 @@ class Router:
             # If a receiver's `match` has changed, no alert may be left for it. It is still owed the incident's end.
             awaited = routed or list(incident.alerts)
             if unsilenced and notified.get(receiver) not in (severity, "critical"):
+                status: NotificationStatus = "worse" if receiver in notified else "firing"
                 notified[receiver] = severity
-                notifications.append(Notification(receiver, incident.id, unsilenced))
+                notifications.append((status, Notification(receiver, incident.id, unsilenced)))
             elif receiver in notified and not any(alert.is_firing for alert in awaited):
                 del notified[receiver]
                 # An announcement, such as an experiment's verdict, ends without a message.
                 if any(alert.ending != "announced" for alert in awaited):
-                    notifications.append(Notification(receiver, incident.id, awaited))
+                    notifications.append(("resolved", Notification(receiver, incident.id, awaited)))
         if notified:
             self._log.incidents[incident.id] = notified
         return notifications

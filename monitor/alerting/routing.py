@@ -21,7 +21,7 @@ Routes = Mapping[str, Mapping[str, str]]
 
 def matches(labels: Mapping[str, str], alert: Alert) -> bool:
     """Return whether an alert has all of these labels. If `labels` is empty, every alert matches."""
-    return labels.items() <= alert.labels.items()
+    return not labels or labels.items() <= alert.labels.items()
 
 
 @dataclass(frozen=True)

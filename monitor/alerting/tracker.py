@@ -10,8 +10,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from monitor.alerting.alert import Alert, PendingAlert, fire
-from monitor.alerting.incidents import Incident, Notification, find_incident
-from monitor.alerting.notification_log import Router
+from monitor.alerting.incidents import Incident, find_incident
+from monitor.alerting.notification_log import Due, Router
 from monitor.checks.findings import (
     INPUT_ALERTS,
     AlertKey,
@@ -134,11 +134,9 @@ class AlertTracker:
                 for alert in incident.alerts
             ]
 
-    def notify(self) -> list[Notification]:
-        """Return the notifications that are due. They are logged as sent, so the caller must put them in the outbox."""
-        return [
-            notification for incident in self._state.incidents for notification in self._router.for_incident(incident)
-        ]
+    def notify(self, clock: int) -> Due:
+        """Return the notifications that are due at `clock`. They are logged as sent, so the caller must store them."""
+        return self._router.for_incidents(self._state.incidents, clock)
 
     def _add(self, alert: Alert) -> None:
         """Put a new alert into the incident that it belongs to, or into a new one."""

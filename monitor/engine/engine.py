@@ -1,7 +1,7 @@
 """Hands each batch to the pipelines of its models, and keeps the state that belongs to no single model.
 
-That state is the count of events by status, the latest rejects, the ended alerts, the silences, and the alerts about
-the daemon itself.
+That state is the count of events by status, the latest rejects, the ended alerts, the past notifications, the silences,
+and the alerts about the daemon itself.
 """
 
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from monitor.alerting.alert import NO_MODEL, Alert
-from monitor.alerting.notification_log import AlertHistory, NotificationLog, Router
+from monitor.alerting.notification_log import AlertHistory, NotificationLog, NotificationRecord, Router
 from monitor.alerting.routing import Routes, Silences
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.checks.arrivals import REJECTED_EVENTS, RejectCounts, UnclaimedRejects
@@ -32,6 +32,8 @@ STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
 REJECTS_KEPT = 1000
 ENDED_ALERTS_KEPT = 1000
 """How many ended alerts a daemon keeps. A replay keeps all of them."""
+NOTIFICATIONS_KEPT = 1000
+"""How many notifications a daemon keeps for its report. A replay keeps all of them."""
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Engine:
         self.rejects = CappedLog(database, schema.rejects, KeptReject, REJECTS_KEPT)
         self._unclaimed_rejects = store.load("unclaimed rejects", UnclaimedRejects())
         self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
+        records_kept = NOTIFICATIONS_KEPT if database.durable else None
+        self._records = CappedLog(database, schema.notification_history, NotificationRecord, records_kept)
         self.silences = store.load("silences", Silences())
         self.notification_log = store.load("notifications", NotificationLog())
         self.router = Router(routes or {}, self.silences, self.notification_log)
@@ -123,6 +127,15 @@ class Engine:
     @property
     def alert_history(self) -> AlertHistory:
         return AlertHistory(self.firing, self._ended.entries)
+
+    @property
+    def notification_history(self) -> list[NotificationRecord]:
+        """What a receiver with no `match` has been sent, oldest first."""
+        if self._database.durable:
+            # The order of sending is right even if the system clock has been set back.
+            return list(self._records.entries)
+        # A replay runs one model after the other.
+        return sorted(self._records.entries, key=lambda record: record.time)
 
     @property
     def latest_clock(self) -> int:
@@ -159,7 +172,7 @@ class Engine:
             result.extend(self._notify_between_checks())
         self.counts.add(result.statuses, batch.rejects)
         self.rejects.extend([KeptReject(wall, reject) for reject in batch.rejects[-REJECTS_KEPT:]])
-        self._ended.extend(result.ended)
+        self._keep(result)
         if wall is not None:
             unclaimed = rejects.get(NO_MODEL, [])
             other_events = result.statuses.total() - len(unclaimed)
@@ -190,15 +203,16 @@ class Engine:
     def record_own_findings(self, findings: Iterable[Finding], wall: int) -> StepResult:
         """Applies findings about the daemon itself to its own alerts. Call this after `ingest`."""
         ended = self.own_alerts.record(findings, wall, {}, mature_until=MAX_TIME)
-        self._ended.extend(ended)
-        result = StepResult(ended=ended, notifications=self.own_alerts.notify())
+        result = StepResult(ended=ended)
+        result.add_due(self.own_alerts.notify(wall))
+        self._keep(result)
         if ended or self.own_alerts.firing:
             self.up_to_date.add(NO_MODEL)
         return result
 
     def finish(self, model: str, timeless: bool = False) -> None:
         """Ends a model's replay. See `ModelPipeline.finish`."""
-        self._ended.extend(self.models[model].finish(timeless))
+        self._keep(self.models[model].finish(timeless))
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline. Raises UserError, having changed nothing.
@@ -253,6 +267,11 @@ class Engine:
         self.save()
         self._database.commit()
 
+    def _keep(self, result: StepResult) -> None:
+        """Stores a step's ended alerts and notifications for the report."""
+        self._ended.extend(result.ended)
+        self._records.extend(result.records)
+
     def _run_model(
         self, name: str, batch: Batch, deltas: Mapping[str, JoinDelta], rejects: Sequence[Reject], times: BatchTimes
     ) -> StepResult:
@@ -294,7 +313,7 @@ class Engine:
             self._lifted_when_notified = self.silences.lifted
             self.up_to_date = set(self.models)
             for model in self.models.values():
-                result.notifications += model.alerts.notify()
+                result.add_due(model.alerts.notify(model.clock.time))
         return result
 
     def _end_alerts_of(self, removed_model: str, watermark: int) -> StepResult:
@@ -302,7 +321,8 @@ class Engine:
         store = StateStore(self._database, removed_model)
         state = store.load("alerts", TrackerState())
         tracker = AlertTracker(removed_model, state, incident_span=0, router=self.router)
-        ended = tracker.end(tracker.firing, max(load_clock(store).time, watermark), "removed")
-        result = StepResult(ended=ended, notifications=tracker.notify())
+        clock = max(load_clock(store).time, watermark)
+        result = StepResult(ended=tracker.end(tracker.firing, clock, "removed"))
+        result.add_due(tracker.notify(clock))
         store.save({"alerts": state})
         return result

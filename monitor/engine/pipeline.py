@@ -14,7 +14,7 @@ from time import perf_counter
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.notification_log import Router
+from monitor.alerting.notification_log import Due, NotificationRecord, Router
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.checks.arrivals import RejectCounts, predictions_due
 from monitor.checks.findings import Finding
@@ -49,12 +49,18 @@ class StepResult:
     statuses: Counter[str] = field(default_factory=Counter)  # how many events got each status
     ended: list[Alert] = field(default_factory=list)
     notifications: list[Notification] = field(default_factory=list)
+    records: list[NotificationRecord] = field(default_factory=list)  # the notifications that the report lists
     check_seconds: list[float] = field(default_factory=list)  # how long each check took
+
+    def add_due(self, due: Due) -> None:
+        self.notifications += due.notifications
+        self.records += due.records
 
     def extend(self, other: "StepResult") -> None:
         self.statuses.update(other.statuses)
         self.ended += other.ended
         self.notifications += other.notifications
+        self.records += other.records
         self.check_seconds += other.check_seconds
 
 
@@ -138,7 +144,7 @@ class ModelPipeline:
                 self._count(delta, times)
                 result.statuses.update(delta.statuses)
             self._advance(due, times)
-            result.extend(self._check(is_live=due >= self._schedule.live_from(times.wall)))
+            result.extend(self._check(due >= self._schedule.live_from(times.wall), is_replay=times.wall is None))
         for delta in queue.deltas_before(MAX_TIME):
             self._count(delta, times)
             result.statuses.update(delta.statuses)
@@ -164,8 +170,11 @@ class ModelPipeline:
                 self._joiner.advance(confirmed)
             self.aggregator.expire(confirmed)
 
-    def _check(self, is_live: bool = False) -> StepResult:
-        """Runs the checks and experiments once, at the model's clock. Only a live check notifies."""
+    def _check(self, is_live: bool = False, is_replay: bool = False) -> StepResult:
+        """Runs the checks and experiments once, at the model's clock.
+
+        In a daemon, only a live check notifies. In a replay every check does, as in a daemon that is never behind.
+        """
         began, clock, result = perf_counter(), self.clock, StepResult()
         elapsed, mature_before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
@@ -185,8 +194,8 @@ class ModelPipeline:
         findings += self.isolation.run("verdicts", verdicts) or []
         result.ended += self._apply_findings(findings, view)
         result.check_seconds.append(perf_counter() - began)
-        if is_live:
-            result.notifications += self.alerts.notify()
+        if is_live or is_replay:
+            result.add_due(self.alerts.notify(clock.time))
         return result
 
     def _apply_findings(self, findings: Sequence[Finding], view: ModelView) -> list[Alert]:
@@ -300,24 +309,25 @@ class ModelPipeline:
         self.aggregator.end = floor(last_prediction, self.timing.bucket) + self.timing.bucket
         self.checks.end_at(last_prediction)
 
-    def finish(self, timeless: bool) -> list[Alert]:
-        """Runs the last checks, and returns the alerts that ended. `timeless` means that no prediction had a `ts`.
+    def finish(self, timeless: bool) -> StepResult:
+        """Runs the last checks. `timeless` means that no prediction had a `ts`.
 
         If every prediction has its outcome, all the predictions become mature, and are checked as such.
         """
-        aggregator, maturity, ended = self.aggregator, self.aggregator.maturity, list[Alert]()
+        aggregator, maturity, result = self.aggregator, self.aggregator.maturity, StepResult()
         aggregator.is_final = True
         total = self.view().total()
         if timeless or not len(total):
             maturity.advance_to(aggregator.end)
             self.experiments.check(self.view(), self.isolation)
-            return []
+            return result
         if (total.labelled == total.predictions).all():
             checked_until = maturity.state.until
             if checked_until is None:
                 checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)
             for window_end in self._schedule.sweep(checked_until, aggregator.end):
                 maturity.advance_to(floor(window_end, self.timing.bucket))
-                ended += self._check().ended
+                result.extend(self._check(is_replay=True))
             maturity.advance_to(aggregator.end)
-        return ended + self._check().ended
+        result.extend(self._check(is_replay=True))
+        return result

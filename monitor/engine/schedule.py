@@ -29,7 +29,7 @@ class BatchTimes:
     watermark: int
     """Every event that arrived before this time is in this batch or an earlier one. MIN_TIME if that is unknown."""
     wall: int | None = None
-    """The wall clock, or None in a replay. Only a check close to this time is live, and only a live check notifies."""
+    """The wall clock, or None in a replay. Only a check close to this time is live, which lets a daemon notify."""
     confirmed_until: int = MAX_TIME
     """Nothing expires beyond this time. It is set while the daemon doubts a leap of the system clock."""
 

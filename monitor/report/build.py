@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from monitor.alerting.alert import Alert
+from monitor.alerting.notification_log import NotificationRecord
 from monitor.config.limits import Basis
 from monitor.core.times import MIN_TIME, SECOND, iso
 from monitor.engine.engine import Counts, Engine
@@ -18,7 +19,16 @@ from monitor.experiments.results import Result
 from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports
 from monitor.report.comparisons import Comparisons
 from monitor.report.notes import data_notes
-from monitor.report.schema import AlertReport, EventCounts, ModelReport, Periods, Report, Summary, VersionReport
+from monitor.report.schema import (
+    AlertReport,
+    EventCounts,
+    ModelReport,
+    NotificationReport,
+    Periods,
+    Report,
+    Summary,
+    VersionReport,
+)
 from monitor.report.summaries import Summaries
 from monitor.windows.view import ModelView
 
@@ -55,6 +65,7 @@ def build_report(engine: Engine, timeless: frozenset[str] = frozenset(), previou
         "models": models,
         "experiments": experiments,
         "alerts": [alert_report(alert, engine.silences.covers(alert)) for alert in engine.alerts],
+        "notifications": [_notification_report(record) for record in engine.notification_history],
         "notes": notes,
     }
 
@@ -92,6 +103,17 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
         "summary": alert.summary,
         "suspects": [{"field": suspect.field, "value": suspect.value} for suspect in alert.suspects],
         "silenced": silenced and alert.ended is None,
+    }
+
+
+def _notification_report(record: NotificationRecord) -> NotificationReport:
+    return {
+        "time": iso(record.time),
+        "incident": record.incident,
+        "model": record.model or None,
+        "status": record.status,
+        "severity": record.severity,
+        "alerts": list(record.alerts),
     }
 
 

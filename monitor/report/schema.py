@@ -290,11 +290,23 @@ class AlertReport(TypedDict):
     silenced: bool
 
 
+class NotificationReport(TypedDict):
+    """A notification that a receiver with no `match` was sent or, in a replay, would have been sent."""
+
+    time: str
+    incident: str
+    model: str | None  # None for an incident of the daemon itself
+    status: Literal["firing", "worse", "resolved"]
+    severity: str  # that of the first of its alerts
+    alerts: list[str]  # their ids, the most important first
+
+
 class Report(TypedDict):
     events: EventCounts
     models: dict[str, ModelReport]
     experiments: dict[str, Result]
     alerts: list[AlertReport]
+    notifications: list[NotificationReport]
     notes: list[str]
 
 

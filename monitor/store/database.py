@@ -158,10 +158,10 @@ def verify(connection: sql.Connection, folder: Path) -> None:
         if sql.inspect(connection).get_table_names() and _stored_format(connection) is None:
             raise CorruptState("it names no format")
         _is_current(connection, folder)
-        if _stored_format(connection):
-            # Every format so far has the same tables.
+        if stored := _stored_format(connection):
             for table in schema.metadata.sorted_tables:
-                _verify_table(connection, table)
+                if table.info.get("since_format", 1) <= int(stored):
+                    _verify_table(connection, table)
     except UnicodeDecodeError:
         raise CorruptState("its list of tables cannot be read") from None
 

@@ -1,4 +1,4 @@
-"""Stores the daemon's lists: recent rejects and ended alerts, the outbox of notifications, and the Kafka offsets."""
+"""Stores the daemon's lists: recent rejects, ended alerts and notifications, the outbox, and the Kafka offsets."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence

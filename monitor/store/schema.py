@@ -83,6 +83,11 @@ rejects = Table("rejects", metadata, _serial(), Column("body", Checksummed, null
 
 ended_alerts = Table("ended_alerts", metadata, _serial(), Column("body", Checksummed, nullable=False))
 
+notification_history = Table(
+    "notification_history", metadata, _serial(), Column("body", Checksummed, nullable=False), info={"since_format": 2}
+)
+"""The notifications that the report lists. A state of an earlier format lacks this table, and is not damaged."""
+
 outbox = Table(
     "outbox",
     metadata,

@@ -157,6 +157,7 @@ class LoadedState:
         self.changed |= engine.silences.lifted != lifted_before
         self.changed |= self._receivers.expire(wall, step_input.confirmed_until, self.database)
         result.extend(self._check_disk(wall))
+        self.changed |= bool(result.records)
         for seconds in result.check_seconds:
             self._health.checks.observe(seconds)
             self._health.last_check, self.changed = wall, True

@@ -29,6 +29,8 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         assert held(driver.report()) == alike(before)
         assert {part["state"] for part in before["baseline"].values()} == {"complete"}
         assert all(alert["incident"] for alert in driver.report()["alerts"])
+        history = driver.report()["notifications"]
+        assert [sent["status"] for sent in history] == ([] if name == "format_1" else ["firing"])
         assert "MetricDrop" in [alert for _, alert, _ in before["firing"]]
 
         late = [{"id": "early", "version": "v2", "score": 0.9}, {"id": "unlabelled", "version": "v2", "score": 0.9}]
@@ -46,3 +48,5 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
         for step in range(24):
             serve(driver, np.random.default_rng(2 + step), flawless)
         assert [sent.is_firing for sent in driver.notifications] == [False]
+        *earlier, last = driver.report()["notifications"]
+        assert (earlier, last["status"], last["incident"]) == (history, "resolved", driver.notifications[0].incident)

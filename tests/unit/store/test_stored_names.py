@@ -10,7 +10,7 @@ from msgspec import inspect
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.notification_log import NotificationLog
+from monitor.alerting.notification_log import NotificationLog, NotificationRecord
 from monitor.alerting.receivers.payloads import Annotation
 from monitor.alerting.routing import KnownReceivers, Silences
 from monitor.alerting.tracker import TrackerState
@@ -53,6 +53,7 @@ STORED_TYPES = {
     "kept": RetentionState,
     "leaps": Leaps,
     "maturity": MaturityState,
+    "notification_history table": NotificationRecord,
     "notifications": NotificationLog,
     "outbox annotation": Annotation,
     "outbox notification": Notification,

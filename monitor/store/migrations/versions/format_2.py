@@ -7,8 +7,8 @@ log, waiting predictions, and the shard outputs that a cluster's evaluator has n
 Format 1 also recorded in three places what had been sent to the receivers. The migration moves those records into one
 document, and gives each alert the id of its incident.
 
-The tables are those of format 1. Records and documents have more fields, which are read as their defaults where they
-are absent. This file works on the stored names, and not on the classes that read them.
+The table `notification_history` is new, and starts empty. Records and documents have more fields, which are read as
+their defaults where they are absent. This file works on the stored names, and not on the classes that read them.
 """
 
 import json
@@ -104,6 +104,8 @@ def upgrade() -> None:
     _write_documents("", documents)
     _create_notification_log()
     _add_incident_ids()
+    serial = sql.Column("id", sql.BigInteger().with_variant(sql.Integer, "sqlite"), primary_key=True)
+    op.create_table("notification_history", serial, sql.Column("body", sql.LargeBinary, nullable=False))
 
 
 def _add_incident_ids() -> None:
@@ -137,7 +139,8 @@ def _add_incident_ids() -> None:
 def _create_notification_log() -> None:
     """Moves each incident's `told`, and the documents `alertmanagers` and `annotations`, into `notifications`.
 
-    The outbox stays as it is, since its entries have not changed.
+    The outbox stays as it is, since its entries have not changed. The report's own receiver, whose name is empty, is
+    logged as knowing what any receiver knows. The report then lists no second start of an incident that is firing.
     """
     connection, incidents = op.get_bind(), {}
     owners = sql.select(_DOCUMENTS.c.model).filter_by(shard=0, name="alerts")
@@ -145,7 +148,8 @@ def _create_notification_log() -> None:
         documents = _read_documents(owner, "alerts")
         for incident in documents["alerts"]["incidents"]:
             if notified := incident.pop("told"):
-                incidents[incident["id"]] = notified
+                highest = "critical" if "critical" in notified.values() else "warning"
+                incidents[incident["id"]] = notified | {"": highest}
         _write_documents(owner, documents)
     old = _read_documents("", "alertmanagers", "annotations")
     log = {
