@@ -200,5 +200,6 @@ def test_what_a_model_lacks_is_empty_and_not_zero(view):
     assert scoreless.panel("Confusion matrix").latest
     for title in ("AUC", "ROC curve", "Calibration curve", "Thresholds", "Against its baseline"):
         assert scoreless.panel(title).visible == {}, title
-    for title in ("Main metric", "Accuracy", "Confusion matrix", "Every metric"):
+    for title in ("Main metric", "Accuracy", "Confusion matrix"):
         assert unlabelled.panel(title).latest == {}, title
+    assert unlabelled.panel("Every metric").rows("Metric", "Measured") == [("selection_rate", 1)]
