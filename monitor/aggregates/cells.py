@@ -7,7 +7,7 @@ Each statistic chooses its cells so that the numbers summed in one cell are of s
 therefore leaves no rounding error among the ordinary values.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +77,12 @@ class Cells(CellTable):
 
     keys: Ints  # ascending and distinct
     sums: Floats
+
+    @property
+    def distinct_versions(self) -> list[int]:
+        """The codes of the versions that have any cell, in ascending order."""
+        versions = self.versions
+        return sorted(set(versions[run_starts(versions)].tolist()))
 
     def __neg__(self) -> "Cells":
         return Cells(self.keys, -self.sums)
@@ -163,6 +169,19 @@ def collect(keys: Ints, sums: Floats) -> Cells:
     keys = keys[order]
     first = run_starts(keys)
     return Cells(keys[first], add_up(sums, order, first))
+
+
+def side_by_side(tables: Sequence[Cells]) -> tuple[Cells, list[Ints]]:
+    """Puts several tables into one without adding them up, so that one call computes a metric for all of them.
+
+    The groups are numbered afresh, table after table. Returns the one table, and each table's original groups.
+    """
+    keys, ends = np.concatenate([table.keys for table in tables]), np.cumsum([len(table) for table in tables])
+    groups = key.group_of(keys)
+    first = run_starts(groups)
+    first[ends[ends < len(keys)]] = True
+    together = Cells(key.with_group(keys, first.cumsum() - 1), np.concatenate([t.sums for t in tables], axis=1))
+    return together, np.split(groups[first], first.nonzero()[0].searchsorted(ends[:-1]))
 
 
 def merge(parts: Iterable[Cells]) -> Cells:

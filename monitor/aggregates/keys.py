@@ -146,6 +146,12 @@ def group_of(keys: Ints) -> Ints:
     return keys >> _VERSION_SHIFT
 
 
+def with_group(keys: Ints, groups: Ints) -> Ints:
+    """Replaces the segment and the version of each key, given as the one number that `group_of` returns."""
+    moved: Ints = keys & (1 << _VERSION_SHIFT) - 1 | groups << _VERSION_SHIFT
+    return moved
+
+
 def group_segment(groups: Ints) -> Ints:
     return groups >> _CODE_BITS
 

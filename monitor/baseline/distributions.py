@@ -167,8 +167,8 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
     def observe(self, window: Window) -> BinCounts:
         return self._count(window.stats.cells)
 
-    def _measure(self, cells: Cells) -> BinCounts:
-        return self._count(cells)
+    def _measure(self, parts: Sequence[Cells]) -> list[BinCounts]:
+        return [self._count(cells) for cells in parts]
 
     def _expect(self, window: Window, observed: BinCounts, grid: WindowGrid, before: int) -> list[ExpectedShares]:
         if not (versions := np.unique(observed.versions).tolist()):

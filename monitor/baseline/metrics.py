@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from monitor.aggregates import keys
-from monitor.aggregates.cells import Cells, merge
+from monitor.aggregates.cells import Cells, merge, side_by_side
 from monitor.baseline.model import (
     ANY_TIME,
     EXCESS_Z,
@@ -142,7 +142,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
     def stats(self, window: Window) -> GroupedStats:
         """Returns the aggregates that the metrics read: estimated if there is an estimator, and otherwise observed."""
-        return self._group(window.stats.cells) if self._estimator else window.stats
+        return self._task.stats_by_group(self._estimator(window.stats.cells)) if self._estimator else window.stats
 
     def observe(self, window: Window) -> Observed:
         return Observed.from_stats(self.metrics, self.stats(window))
@@ -189,17 +189,26 @@ class MetricModel(BaselineModel[Observed, Expected]):
             sd = np.fmax(sd, any_time_sd)
         return estimates, np.nan_to_num(sd) * np.where(self._is_relative, estimates[0], 1), is_seen
 
-    def _group(self, cells: Cells) -> GroupedStats:
-        return self._task.stats_by_group(self._estimator(cells) if self._estimator else cells)
+    def _estimated(self, cells: Cells) -> Cells:
+        return self._estimator(cells) if self._estimator else cells
 
-    def _measure(self, cells: Cells) -> Observed:
+    def _measure(self, parts: Sequence[Cells]) -> list[Observed]:
         """Measures each version, and under version code 0 all versions together."""
-        stats = self._group(cells if self._segments else cells.overall())
-        if len(np.unique(stats.versions)) > 1:
-            return Observed.from_stats(self.metrics, stats.regrouped(merge([stats.cells.pooled(), stats.cells])))
-        single = Observed.from_stats(self.metrics, stats)
-        groups = np.column_stack([keys.pooled_group(single.groups), single.groups]).ravel()
-        return Observed(groups, single.estimates.repeat(2, axis=2))
+        tables = [self._estimated(cells if self._segments else cells.overall()) for cells in parts]
+        # With a single version, all versions together have the same cells, so those are measured only once.
+        is_single = [len(cells.distinct_versions) <= 1 for cells in tables]
+        together, groups = side_by_side(
+            [
+                cells if single else merge([cells.pooled(), cells])
+                for cells, single in zip(tables, is_single, strict=True)
+            ]
+        )
+        estimates = Observed.from_stats(self.metrics, self._task.stats_by_group(together)).estimates
+        by_table = np.split(estimates, np.cumsum([len(each) for each in groups[:-1]], dtype=np.int64), axis=2)
+        return [
+            _with_pooled_copy(observed) if single else observed
+            for observed, single in zip(map(Observed, groups, by_table), is_single, strict=True)
+        ]
 
     def _measure_whole(self, before: int) -> Observed:
         """Measures the whole baseline up to `before`.
@@ -208,7 +217,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         """
         cache_key, cells = self.baseline.whole(before)
         if cache_key not in self._wholes:
-            self._wholes = dict([*self._wholes.items()][-1:]) | {cache_key: self._measure(cells)}
+            self._wholes = dict([*self._wholes.items()][-1:]) | {cache_key: self._measure([cells])[0]}
         return self._wholes[cache_key]
 
     def _fit(self, grid: WindowGrid, before: int) -> _Fit:
@@ -223,6 +232,13 @@ class MetricModel(BaselineModel[Observed, Expected]):
         established = [] if self.baseline.is_reference else [*self.established_versions(before)]
         is_growing = not self.baseline.is_complete_before(before)
         return _Fit(groups, established, replace(seasonal, between_window_sd=sd), is_growing)
+
+
+def _with_pooled_copy(single: Observed) -> Observed:
+    """Repeats the estimates of a single version under version code 0."""
+    groups = single.groups.repeat(2)
+    groups[::2] = keys.pooled_group(single.groups)
+    return Observed(groups, single.estimates.repeat(2, axis=2))
 
 
 class _MetricTable:

@@ -15,10 +15,10 @@ The checks decide how large a deviation is tolerated. All times are event times,
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import astuple, dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -56,6 +56,8 @@ MIN_PAIRS = 10
 """The pairs of windows that are needed to estimate an overdispersion."""
 EXCESS_Z = 2
 """Variation counts as more than sampling noise only if it exceeds the noise by this many standard errors."""
+CELLS_PER_BATCH = 20_000
+"""Baseline windows are measured together until they have this many cells, since a small window is mostly overhead."""
 
 
 @dataclass(frozen=True)
@@ -219,8 +221,8 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
         return narrowed
 
     @abstractmethod
-    def _measure(self, cells: Cells) -> Observation:
-        """Measures the model's quantity in a part of the baseline."""
+    def _measure(self, parts: Sequence[Cells]) -> list[Observation]:
+        """Measures the model's quantity in each of some parts of the baseline."""
 
     @abstractmethod
     def _expect(self, window: Window, observed: Observation, grid: WindowGrid, before: int) -> list[Expectation]:
@@ -266,11 +268,24 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
 
     def _measured_windows(self, grid: WindowGrid, before: int) -> list[_MeasuredWindow[Observation]]:
         spans = ((end - grid.length, end) for end in self._ends(grid, before))
-        return [self._measured.get(span, self.baseline.cache_key(*span), partial(self._read, *span)) for span in spans]
+        return self._measured.get_all({span: self.baseline.cache_key(*span) for span in spans}, self._read)
 
-    def _read(self, start: int, end: int) -> _MeasuredWindow[Observation]:
-        cells = self.baseline.read(start, end, self._segments)
-        return _MeasuredWindow(np.unique(cells.overall().versions).tolist(), self._measure(cells))
+    def _read(self, spans: Sequence[tuple[int, int]]) -> Iterator[_MeasuredWindow[Observation]]:
+        for batch in _batches(self.baseline.read(*span, self._segments) for span in spans):
+            for cells, observation in zip(batch, self._measure(batch), strict=True):
+                yield _MeasuredWindow(cells.overall().distinct_versions, observation)
+
+
+def _batches(tables: Iterable[Cells]) -> Iterator[list[Cells]]:
+    batch, size = [], 0
+    for cells in tables:
+        batch.append(cells)
+        size += len(cells)
+        if size >= CELLS_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def first_known(estimates: Iterable[Floats]) -> Floats:

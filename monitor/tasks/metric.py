@@ -7,7 +7,7 @@ experiments and the manual all read a task's list of `Metric`s, so a new entry a
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
@@ -83,10 +83,6 @@ class GroupedStats:
 
     def __len__(self) -> int:
         return len(self.versions)
-
-    def regrouped(self, cells: Cells) -> Self:
-        """Returns the same kind of object for other cells of the same model."""
-        return type(self)(cells, self.classes, self.cutoffs)
 
     def histogram(self, statistic: Statistic) -> GroupedHistogram:
         if statistic not in self._histograms:
