@@ -94,7 +94,7 @@ class Cells(CellTable):
         return merge([self, -other])
 
     def where(self, chosen: Array) -> "Cells":
-        return Cells(self.keys[chosen], self.sums.compress(chosen, axis=1))
+        return Cells(self.keys.compress(chosen), self.sums.compress(chosen, axis=1))
 
     def select(self, statistic: Statistic) -> "Cells":
         return self.where(self.holds(statistic))
@@ -109,20 +109,20 @@ class Cells(CellTable):
         Do not use this on a difference of two tables. There, a cell with a count of 0 may still correct the sums.
         """
         occupied = self.count != 0
-        return self if occupied.all() else self.where(occupied)
+        return self if np.count_nonzero(occupied) == len(occupied) else self.where(occupied)
 
     def overall(self) -> "Cells":
         """Returns the cells of all traffic, without those of the segments."""
-        return self.split()[0]
+        return self.split()[0] if len(self) and self.keys[-1] >= key.FIRST_SEGMENT_KEY else self
 
     def split(self) -> tuple["Cells", "Cells"]:
         """Returns the cells of all traffic, and the cells of the segments."""
-        at = np.searchsorted(self.keys, key.FIRST_SEGMENT_KEY)
+        at = self.keys.searchsorted(key.FIRST_SEGMENT_KEY)
         return Cells(self.keys[:at], self.sums[:, :at]), Cells(self.keys[at:], self.sums[:, at:])
 
     def with_imputed(self) -> "Cells":
         """Counts the imputed cells as observed ones. Call it only on predictions that are mature."""
-        return collect(key.as_observed(self.keys), self.sums)
+        return collect(key.as_observed(self.keys), self.sums) if self.is_imputed.any() else self
 
     def recoded(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> "Cells":
         """Replaces some version codes and segment codes. Cells that get the same key are added up."""
@@ -155,20 +155,16 @@ def sums_of(statistic: Statistic, count: Array, columns: Mapping[str, Array]) ->
 def add_up(sums: Floats, order: Array, first: Array) -> Floats:
     """Sorts the entries of `sums` by `order`, and adds up each run of them. A run starts where `first` is set."""
     run = np.empty(len(order), np.int64)
-    run[order] = np.cumsum(first) - 1
-    size = int(np.count_nonzero(first))
-    added = np.empty((len(sums), size))
-    for at, row in enumerate(sums):
-        added[at] = np.bincount(run, row, size)
-    return added
+    run[order] = first.cumsum()  # The runs are numbered from 1.
+    return np.array([np.bincount(run, sums[at])[1:] for at in range(len(sums))], np.float64)
 
 
 def collect(keys: Ints, sums: Floats) -> Cells:
     """Builds cells from keys in any order. The sums of equal keys are added up."""
-    order = np.argsort(keys, kind="stable")
+    order = keys.argsort(kind="stable")
     keys = keys[order]
     first = run_starts(keys)
-    return Cells(keys[first], add_up(sums, order, first))
+    return Cells(keys.compress(first), add_up(sums, order, first))
 
 
 def side_by_side(tables: Sequence[Cells]) -> tuple[Cells, list[Ints]]:
@@ -184,9 +180,11 @@ def side_by_side(tables: Sequence[Cells]) -> tuple[Cells, list[Ints]]:
     return together, np.split(groups[first], first.nonzero()[0].searchsorted(ends[:-1]))
 
 
-def merge(parts: Iterable[Cells]) -> Cells:
-    """Adds up several tables."""
-    filled = [part for part in parts if len(part)]
-    if len(filled) < 2:
-        return filled[0] if filled else EMPTY
+def merge(parts: Iterable[CellTable]) -> Cells:
+    """Adds up several tables. Deltas are added up over all their buckets."""
+    filled = [part for part in parts if len(part.keys)]
+    if not filled:
+        return EMPTY
+    if len(filled) == 1 and isinstance(filled[0], Cells):
+        return filled[0]
     return collect(np.concatenate([p.keys for p in filled]), np.concatenate([p.sums for p in filled], axis=1))

@@ -37,12 +37,21 @@ class CellDeltas(CellTable):
         """The start of the latest bucket."""
         return int(self.starts[-1])
 
+    @cached_property
+    def overall(self) -> "CellDeltas":
+        """The cells of all traffic, without those of the segments."""
+        chosen = self.is_overall
+        # To cache `self` would make a cycle, which keeps the arrays in memory until the next garbage collection.
+        return CellDeltas(self.starts, self.keys, self.sums) if chosen.all() else self.where(chosen)
+
     def __neg__(self) -> "CellDeltas":
         return CellDeltas(self.starts, self.keys, -self.sums)
 
     def between(self, start: int, end: int) -> "CellDeltas":
         """Returns the buckets that start from `start`, inclusive, to `end`, exclusive."""
-        low, high = self.starts.searchsorted((start, end))
+        if not len(self) or start <= self.first <= self.last < end:
+            return self
+        low, high = self.starts.searchsorted((start, end)).tolist()
         return CellDeltas(self.starts[low:high], self.keys[low:high], self.sums[:, low:high])
 
     def where(self, chosen: Array) -> "CellDeltas":

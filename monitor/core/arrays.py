@@ -20,9 +20,10 @@ def run_starts(*columns: Array) -> Bools:
 
     `[4, 4, 7]` gives `[True, False, True]`.
     """
-    is_start = np.zeros(len(columns[0]), dtype=bool)
+    is_start = np.empty(len(columns[0]), dtype=bool)
     is_start[:1] = True
-    for column in columns:
+    np.not_equal(columns[0][1:], columns[0][:-1], out=is_start[1:])
+    for column in columns[1:]:
         is_start[1:] |= column[1:] != column[:-1]
     return is_start
 
@@ -49,7 +50,7 @@ def group_sum(group: Array, values: Array, size: int) -> Floats:
 
 def ratio(numerator: Array | float, denominator: Array) -> Floats:
     """Divides, and gives NaN (undefined) where the denominator is zero."""
-    quotient: Floats = numerator / np.where(denominator == 0, np.nan, denominator)
+    quotient: Floats = numerator / np.where(denominator, denominator, np.nan)
     return quotient
 
 

@@ -37,13 +37,17 @@ class BucketStore:
         )
         self._read_overall = sql.select(buckets.c.overall).where(self._in_range)
         self._read_all = self._read_overall.add_columns(buckets.c.segments)
+        self._latest: dict[int, int] = {}  # by resolution: no part starts after this
 
     def read(self, resolution: int, start: int, end: int, segments: bool) -> list[Cells]:
         """Returns the parts of the buckets in a range. They include the segments' cells only if `segments` is true."""
+        # Most reads are of the newest buckets, whose cells are all still in the log.
+        if start > self._latest_start(resolution):
+            return []
         rows = self._connection.execute(
             self._read_all if segments else self._read_overall, _range(resolution, start, end)
         )
-        return [unpack_cells(block) for row in rows for block in row]
+        return [unpack_cells(block) for row in rows.all() for block in row]
 
     def iter_overall(self, resolution: int) -> Iterator[tuple[int, Cells]]:
         """Yields the start and the cells of every part at this resolution, without the segments' cells."""
@@ -79,7 +83,15 @@ class BucketStore:
     def clear_log(self) -> None:
         self._connection.execute(changes.delete().filter_by(**self._owner))
 
+    def _latest_start(self, resolution: int) -> int:
+        if resolution not in self._latest:
+            query = sql.select(sql.func.max(buckets.c.start)).where(self._in_range)
+            latest = self._connection.scalar(query, _range(resolution, MIN_TIME, MAX_TIME))
+            self._latest[resolution] = MIN_TIME if latest is None else latest
+        return self._latest[resolution]
+
     def _insert(self, resolution: int, parts: Iterable[tuple[int, Cells]]) -> None:
+        self._latest.pop(resolution, None)
         rows = []
         for start, cells in parts:
             overall, segments = map(pack_cells, cells.split())

@@ -11,7 +11,6 @@ All times are event times. A range includes its start and excludes its end.
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 
 import msgspec
@@ -30,6 +29,9 @@ HISTORY_STEPS = 720
 """How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
 _TOTAL = 0
 """The resolution under which the total is stored, as a single bucket that starts at 0."""
+
+_Parts = list[Cells | CellDeltas]
+"""Stored cells and waiting deltas that are still to be added up."""
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -62,7 +64,7 @@ class _SlidingSum:
     cells: Cells
     applied: int  # how many of the waiting blocks `cells` includes
 
-    def add(self, changes: list[Cells]) -> None:
+    def add(self, changes: _Parts) -> None:
         if any(map(len, changes)):
             self.cells = merge([self.cells, *changes]).without_empty()
 
@@ -197,29 +199,23 @@ class Buckets:
 
         Each edge is rounded down to the resolution that is kept there, unless the caller has `pinned` the range.
         """
-        if start == MIN_TIME:
-            parts = self._store.read(_TOTAL, start=0, end=1, segments=segments)
-        else:
-            if not pinned:
-                start, end = self._aligned(start), self._aligned(end)
-            runs = _cover(start, end, self._resolutions)
-            parts = [part for run in runs for part in self._store.read(*run, segments)]
-        return merge([*parts, *self._waiting_cells(start, end, segments)]).without_empty()
+        return merge(self._parts(start, end, segments, pinned)).without_empty()
 
     def sliding_sum(self, name: Hashable, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
         """Returns what `read` would, for a range that moves forwards.
 
         The sum is remembered under `name`. The next call reads only what has entered, left or changed since.
         """
-        sliding, read = self._sliding.get((name, segments)), partial(self.read, segments=segments, pinned=pinned)
+        sliding = self._sliding.get((name, segments))
         if sliding is None or not self._can_slide(sliding, start, end, pinned):
-            sliding = self._sliding[name, segments] = _SlidingSum(start, end, segments, read(start, end), applied=0)
+            cells = self.read(start, end, segments, pinned)
+            sliding = self._sliding[name, segments] = _SlidingSum(start, end, segments, cells, applied=0)
         else:
             changes = self._waiting_cells(sliding.start, sliding.end, segments, sliding.applied)
             if end > sliding.end:
-                changes.append(read(sliding.end, end))
+                changes += self._parts(sliding.end, end, segments, pinned)
             if start > sliding.start:
-                changes.append(-read(sliding.start, start))
+                changes += [-part for part in self._parts(sliding.start, start, segments, pinned)]
             sliding.start, sliding.end = start, end
             sliding.add(changes)
         sliding.applied = len(self._waiting)
@@ -261,13 +257,22 @@ class Buckets:
         resolution = self.resolution_at(instant)
         return floor(instant, resolution) if resolution else self.kept_since
 
-    def _waiting_cells(self, start: int, end: int, segments: bool, first_block: int = 0) -> list[Cells]:
-        parts = []
-        for block in self._waiting[first_block:]:
-            if block.first < end and block.last >= start:
-                inside = block.between(start, end)
-                parts.append((inside if segments else inside.where(inside.is_overall)).cells())
-        return parts
+    def _parts(self, start: int, end: int, segments: bool, pinned: bool) -> _Parts:
+        if start == MIN_TIME:
+            stored = self._store.read(_TOTAL, start=0, end=1, segments=segments)
+        else:
+            if not pinned:
+                start, end = self._aligned(start), self._aligned(end)
+            runs = _cover(start, end, self._resolutions)
+            stored = [part for run in runs for part in self._store.read(*run, segments)]
+        return [*stored, *self._waiting_cells(start, end, segments)]
+
+    def _waiting_cells(self, start: int, end: int, segments: bool, first_block: int = 0) -> _Parts:
+        return [
+            (block if segments else block.overall).between(start, end)
+            for block in self._waiting[first_block:]
+            if block.first < end and block.last >= start
+        ]
 
 
 def _cover(start: int, end: int, resolutions: list[int]) -> Iterator[tuple[int, int, int]]:
