@@ -140,9 +140,10 @@ class ModelSettings(Section):
 
     @property
     def timing(self) -> Timing:
-        limit_windows = [limit.window for limit in self.alerts if limit.window]
+        windows = tuple(self.windows or ())
+        limit_windows = tuple(limit.window for limit in self.alerts if limit.window)
         return derive_timing(
-            self.bucket, self.check_every, self.windows or (), limit_windows, self.baseline, self.checks.resolve_after
+            self.bucket, self.check_every, windows, limit_windows, self.baseline, self.checks.resolve_after
         )
 
     @property

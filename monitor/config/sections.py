@@ -4,8 +4,8 @@ It also derives the model's `Timing`: its bucket, windows and other periods, who
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
@@ -87,11 +87,12 @@ class Timing:
         return min(self.windows.values())
 
 
+@cache
 def derive_timing(
     bucket: int | None,
     check_every: int | None,
-    window_names: Iterable[str],
-    limit_window_names: Iterable[str],
+    window_names: tuple[str, ...],
+    limit_window_names: tuple[str, ...],
     baseline: int | None,
     resolve_after: int | None,
 ) -> Timing:

@@ -63,7 +63,8 @@ class ModelView:
             basis = "provisional"
         end, key = self.end(basis), (length, basis, segments)
         if key not in self._windows:
-            cells = self._cells(key, end - length, end, segments)
+            by_segment = self._windows.get((length, basis, True))
+            cells = by_segment.stats.cells.overall() if by_segment else self._cells(key, end - length, end, segments)
             self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
         return self._windows[key]
 
