@@ -127,6 +127,7 @@ def main() -> None:
     """Runs the command in `sys.argv`. A UserError exits with 2, and any other error with 70."""
     _start_logging()
     try:
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)  # The imports, too, make many objects and little garbage.
         app = create_app(sys.argv[1:])
         tune_process()
         app(prog_name="model-monitor")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
-from kafka import KafkaConsumer
 from pydantic import (
     BeforeValidator,
     Field,
@@ -147,6 +146,9 @@ class KafkaSettings(Section):
     @classmethod
     def _validate_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         """Refuse unknown and reserved options. Convert each number and flag, which YAML left as text, to its type."""
+        # A replay needs nothing else of kafka-python, which is slow to import.
+        from kafka import KafkaConsumer
+
         typed, problems = {}, []
         for name, value in options.items():
             default = KafkaConsumer.DEFAULT_CONFIG.get(name)
