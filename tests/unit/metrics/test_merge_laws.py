@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor.aggregates.cells import EMPTY, merge
+from monitor.aggregates import keys
+from monitor.aggregates.cells import EMPTY, merge, side_by_side
 from tests.unit.metrics.cases import TASKS
 from tests.unit.metrics.oracles import close_to
 
@@ -71,3 +72,19 @@ def test_pooled_versions_are_one_version(task, data):
     cases = draw_cases(data, task)
     versions = [data.draw(st.integers(1, 3)) for _ in cases]
     assert_same(task.cells(cases, versions).pooled(), task.cells(cases, [0] * len(cases)))
+
+
+@quick
+@given(data=st.data())
+def test_tables_side_by_side_are_measured_as_each_alone(task, data):
+    parts = data.draw(st.lists(st.lists(task.case, max_size=8), min_size=1, max_size=5))
+    versions = [[data.draw(st.integers(1, 2)) for _ in cases] for cases in parts]
+    tables = list(map(task.cells, parts, versions))
+    together, groups = side_by_side(tables)
+
+    assert [keys.group_version(each).tolist() for each in groups] == [sorted(set(each)) for each in versions]
+    alone = list(map(task.estimates, tables))
+    for name, estimate in task.estimates(together).items():
+        for figure in ("value", "variance", "n"):
+            expected = np.concatenate([getattr(each[name], figure) for each in alone])
+            np.testing.assert_allclose(getattr(estimate, figure), expected, rtol=1e-9, atol=1e-12, err_msg=name)
