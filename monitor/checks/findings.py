@@ -17,15 +17,16 @@ from monitor.config.limits import AlertSeverity
 from monitor.core.times import iso
 from monitor.windows.view import ModelView
 
-INPUT_ALERTS = ("FeatureDrift", "PredictionDrift", "EstimatedDrop")
+INPUT_ALERTS = ("FeatureBroken", "FeatureDrift", "PredictionDrift", "EstimatedDrop")
 """The alerts that need no labels, and compare with the baseline of inputs."""
-OUTCOME_ALERTS = ("MetricDrop", "LabelDrift", "LabelCoverageDrop")
+OUTCOME_ALERTS = ("MetricDrop", "MetricDecay", "LabelDrift", "LabelCoverageDrop")
 """The alerts that compare with the baseline of outcomes."""
 
-Ending = Literal["recovered", "retired", "removed", "accepted", "announced"]
+Ending = Literal["recovered", "persisted", "retired", "removed", "accepted", "announced"]
 """Why an alert ended.
 
 - recovered: the data is back to normal.
+- persisted: the change has lasted a week, and is no longer sudden. A MetricDrop goes on as a MetricDecay.
 - retired: the alert's version or segment has no more traffic.
 - removed: the check, metric or limit is no longer configured.
 - accepted: the user reset the baseline, which makes the current level the new normal.
@@ -62,6 +63,25 @@ class Suspect:
 
 
 @dataclass(frozen=True)
+class Change:
+    """How far a quantity has moved, and since when. The quantity is a metric, or a share such as a missing rate."""
+
+    onset: int  # the event time at which the change began, as far as the data shows
+    usual: float
+    now: float
+    size: float  # how much worse than usual `now` is. It is positive whichever direction is the worse one
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What an alert says about itself as of one check."""
+
+    summary: str
+    suspects: tuple[Suspect, ...]
+    change: Change
+
+
+@dataclass(frozen=True)
 class Breach:
     """Finds that an alert's condition holds. The alert fires once it has held at every check for `for_duration`."""
 
@@ -72,6 +92,7 @@ class Breach:
     suspects: tuple[Suspect, ...] = ()
     for_duration: int = 0  # measured on the model's clock
     size: float = 0  # how large the drop or the drift is; later checks judge recovery against it
+    change: Change | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,8 @@ class StillBreached:
 
     key: AlertKey
     window_end: int
+    evidence: Evidence | None = None  # replaces what the alert said before
+    is_much_worse: bool = False  # the change is clearly twice `FiringAlert.announced_size`, so it is announced again
 
 
 @dataclass(frozen=True)
@@ -106,6 +129,8 @@ class FiringAlert:
     key: AlertKey
     window_end: int
     size: float = 0
+    change: Change | None = None  # the latest, unlike the values above
+    announced_size: float = 0  # `Change.size` when the alert fired, or when its incident was last found much worse
 
 
 Firing = Mapping[AlertKey, FiringAlert]

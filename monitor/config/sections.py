@@ -11,12 +11,14 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from monitor.config.base import Duration, Name, Period, Section, as_list, duration, period
-from monitor.core.times import DAY, HOUR, MINUTE, format_duration
+from monitor.core.times import DAY, HOUR, MINUTE, ceil, format_duration
 from monitor.tasks.metric import Better
 
 Automatic = Literal[
     "MetricDrop",
+    "MetricDecay",
     "EstimatedDrop",
+    "FeatureBroken",
     "FeatureDrift",
     "PredictionDrift",
     "LabelDrift",
@@ -85,6 +87,17 @@ class Timing:
     @property
     def shortest(self) -> int:
         return min(self.windows.values())
+
+    @property
+    def day(self) -> int:
+        """The unit in which the checks remember the recent past. It is a day, or a seventh of a shorter `baseline`."""
+        length = min(self.baseline // BASELINE_STAGES, DAY)
+        return ceil(max(length, 1), HOUR if self.baseline >= DAY and HOUR % self.bucket == 0 else self.bucket)
+
+    @property
+    def week(self) -> int:
+        """Seven times `day`."""
+        return BASELINE_STAGES * self.day
 
 
 @cache
