@@ -29,6 +29,8 @@ STEPS_PER_STAGE = 4, 3, 2, 1
 """A stage is divided into the first of these numbers of steps that gives whole buckets."""
 REVISE_AT_SHARE = 0.02
 """Late events in the baseline's period cause a refit once they are this share of its events, or after one stage."""
+REMEMBERED_DAYS = 90
+"""How far back the checks remember a model's ups and downs, and its incidents."""
 WEEKEND_OFFSETS = range(-12 * HOUR, 37 * HOUR, HOUR)
 """The shifts from UTC's weekend that are tried. They reach as far as a Friday-Saturday weekend in the far east."""
 MAX_RESIDUAL_OF_UTC = 0.7
@@ -37,13 +39,14 @@ MAX_RESIDUAL_OF_UTC = 0.7
 
 @dataclass(frozen=True)
 class Exclusion:
-    """The part of a baseline that had an incident: a range of time, for some version, segment or feature."""
+    """A part of the past that had an incident: a range of time, for some version, segment or feature."""
 
     start: int
     end: int
     version: int = 0  # 0 is every version
     segment: int = 0  # 0 is all traffic and every segment
     feature: int | None = None  # a feature's code; None is all cells, and 0 all but the input features' bins
+    persisted: bool = False  # the change lasted, so the scope's recent past begins at `start`
 
     @property
     def scope(self) -> tuple[int, int, int | None]:
@@ -66,6 +69,7 @@ class Period(msgspec.Struct):
     end: int
     resolution: int = msgspec.field(name="grain")  # the length of the buckets that the period is kept in
     movable_until: int = MIN_TIME  # until then, on the model's clock, backfilled history may move the period
+    # The incidents within the period, and those of the last REMEMBERED_DAYS.
     excluded: list[Exclusion] = msgspec.field(default_factory=list)
     # How far the traffic's weekend is ahead of UTC's. It is found once the period is complete.
     weekend_offset: int | None = msgspec.field(default=None, name="zone")
@@ -161,13 +165,19 @@ class Baseline:
         self._unrevised = 0
 
     def exclude(self, exclusion: Exclusion) -> None:
-        """Leaves an incident out, in whole buckets. If it touches its scope's last exclusion, that one is extended."""
-        period, excluded = self.period, self.period.excluded
-        start, end = floor(exclusion.start, period.resolution), min(ceil(exclusion.end, period.resolution), period.end)
+        """Leaves an incident out, in whole buckets. If it touches its scope's last exclusion, that one is extended.
+
+        A persisted exclusion is closed: a later incident gets an exclusion of its own.
+        """
+        period = self.period
+        start, end = floor(exclusion.start, period.resolution), ceil(exclusion.end, period.resolution)
+        forgotten = end - REMEMBERED_DAYS * min(period.stage, DAY)
+        excluded = period.excluded = [gap for gap in period.excluded if gap.start < period.end or gap.end > forgotten]
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
-        if last is not None and excluded[last].end >= start:
-            excluded[last] = replace(excluded[last], end=max(excluded[last].end, end))
-        elif start < end and not self.is_reference:
+        if last is not None and excluded[last].end >= start and not excluded[last].persisted:
+            old = excluded[last]
+            excluded[last] = replace(old, end=max(old.end, end), persisted=exclusion.persisted)
+        elif start < end:
             excluded.append(replace(exclusion, start=start, end=end))
 
     def excluding(self, exclusions: Iterable[Exclusion]) -> Self:
