@@ -1,0 +1,1 @@
+"""The half of the alert benchmark that replays real streams. `benchmarks.alerts` is its command."""
