@@ -1,5 +1,11 @@
-"""Measures the quality of alerts on simulated streams, and prints Markdown tables.
+"""Measures the quality of alerts on real and on simulated streams, and prints Markdown tables.
 
+On real streams:
+- healthy: the incidents of each stream as it is, and the dates of bike's and Census's pages.
+- faults: how many injected severe faults page within their week.
+- features: how many injected broken features alert within their week.
+
+On simulated streams:
 - quiet: the false notifications on healthy streams, beside those of two common rules.
 - detection: how soon an injected incident raises an alert.
 - causes: how often the alert names the broken feature first.
@@ -15,7 +21,9 @@ import numpy as np
 from scipy.stats import ks_2samp
 
 from benchmarks.incidents import BREAKS, STRONGEST, causes_named, detection_times
+from benchmarks.real import run as real
 from benchmarks.streams import Rows, Run, Stream
+from benchmarks.tables import heading, row
 from monitor.core.times import DAY, HOUR, iso
 
 MONTH = 30 * DAY
@@ -78,16 +86,6 @@ def healthy_month(name: str, seed: int, every: str) -> Counter[str]:
         return rules.alarms + Counter(ours=len(run.notified))
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    row(*cells)
-    print("|---" * len(cells) + "|")
-
-
 def quiet(pool: ProcessPoolExecutor, seeds: list[int], every: str, only: str) -> None:
     """Prints the false notifications on each healthy stream whose name contains `only`."""
     streams = {name: months for name, (_, months) in (HEALTHY | WOBBLE).items() if only in name}
@@ -134,19 +132,24 @@ def causes(pool: ProcessPoolExecutor, seeds: list[int], models: int = 2, rounds:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="quiet, detection or causes; by default all")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--every", default="15m", help="the bucket and the time between checks, on healthy streams")
-    parser.add_argument("--only", default="", help="the healthy streams whose name has this")
+    parser.add_argument("--every", default="15m", help="the bucket and the time between checks, in the part quiet")
+    parser.add_argument("--only", default="", help="in the part quiet, the streams whose name has this")
     parser.add_argument("--processes", type=int, default=2)
+    real.add_arguments(parser)
     options = parser.parse_args()
     parts = {
         "quiet": lambda *given: quiet(*given, options.every, options.only),
         "detection": detection,
         "causes": causes,
     }
+    if unknown := set(options.parts) - {*real.PARTS, *parts}:
+        parser.error(f"there is no part named {min(unknown)}; choose from {', '.join([*real.PARTS, *parts])}")
     with ProcessPoolExecutor(options.processes) as pool:
+        if real_parts := [name for name in real.PARTS if name in (options.parts or real.PARTS)]:
+            real.run(pool, real_parts, options)
         for at, (name, part) in enumerate(parts.items()):
             if name in (options.parts or parts):
                 part(pool, np.random.default_rng([options.seed, at]).integers(10**6, size=100).tolist())
