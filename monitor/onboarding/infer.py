@@ -17,7 +17,14 @@ from monitor.onboarding.profile import FieldProfile, detect_envelope, profile
 from monitor.onboarding.roles import FEW_VALUES, NOT_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
-from monitor.onboarding.timing import date_pattern, guess_labels, guess_timing, lacks_zone
+from monitor.onboarding.timing import (
+    date_pattern,
+    follows_calendar,
+    guess_labels,
+    guess_timing,
+    lacks_zone,
+    times_by_row,
+)
 from monitor.tasks.catalogue import task_class
 
 MAX_CATEGORIES = 200
@@ -104,9 +111,10 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
             predictions.assigned["version"] = predictions.assigned["arm"]
     reserved = {*EVENT_FIELDS, FOLD, *metric_names({"task": task})}
     values = _draft_values(draft, outcomes if task else outcomes or predictions, task, reserved)
-    _draft_features(draft, predictions, reserved | {*values})
+    times = times_by_row(predictions)
+    _draft_features(draft, predictions, reserved | {*values}, times)
     _draft_fields(draft, predictions, outcomes)
-    guess_timing(draft, predictions, outcomes)
+    guess_timing(draft, predictions, outcomes, times)
     guess_labels(draft, predictions, outcomes, task)
     arm = predictions.assigned.get("arm")
     cutoffs = guessed_cutoffs(predictions) if task == "ranking" else []
@@ -160,7 +168,7 @@ def _draft_values(draft: Draft, roles: Roles | None, task: str | None, reserved:
     return names
 
 
-def _draft_features(draft: Draft, predictions: Roles, taken: set[str]) -> None:
+def _draft_features(draft: Draft, predictions: Roles, taken: set[str], times: dict[int, int]) -> None:
     """Writes the unassigned fields as features, picks segments among them, and says why any field is left out."""
     left_out = {
         column.path: f"might be the {role}"
@@ -169,7 +177,7 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str]) -> None:
     }
     chosen: dict[str, tuple[FieldProfile, str]] = {}
     for column in predictions.unassigned:
-        if why := _why_no_feature(column) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
+        if why := _why_no_feature(column, times) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
             left_out[column.path] = why
         else:
             is_numeric_category = column.is_whole and len(column.counts) <= min(FEW_VALUES, len(column.values) / 5)
@@ -195,7 +203,7 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str]) -> None:
         draft.comment(f"{path} is left out: {why}.")
 
 
-def _why_no_feature(column: FieldProfile) -> str:
+def _why_no_feature(column: FieldProfile, times: dict[int, int]) -> str:
     """Returns the reason to leave a field out, or "" if it can be a feature."""
     tests = {
         "a list or an object": column.is_structure,
@@ -208,6 +216,7 @@ def _why_no_feature(column: FieldProfile) -> str:
         and column.words[:1] != ["features"],
         "it has one value": len(column.counts) == 1 and len(column.values) == column.size > FEW_VALUES,
         "text with too many values": not column.is_numeric and len(column.counts) > MAX_CATEGORIES,
+        "it follows the calendar, so each new value would look like a fault": follows_calendar(column, times),
     }
     return next((why for why, holds in tests.items() if holds), "")
 

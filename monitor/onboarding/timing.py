@@ -3,18 +3,17 @@
 import re
 from contextlib import suppress
 from datetime import timedelta, timezone
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
-from monitor.config.base import period
-from monitor.config.sections import DEFAULT_WINDOWS
+from monitor.config.sections import Labels
 from monitor.core.times import DAY, HOUR, about, format_duration
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, parse_timestamp
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.profile import FieldProfile
-from monitor.onboarding.roles import Roles
-from monitor.runtime.replay.periods import chosen_periods
+from monitor.onboarding.periods import WEEK, guess_periods
+from monitor.onboarding.profile import NEARLY_ALL, FieldProfile
+from monitor.onboarding.roles import FEW_VALUES, Roles
 
 WAIT_CHOICES = (HOUR, 6 * HOUR, *(days * DAY for days in (1, 3, 7, 14, 30, 45, 60, 90, 120, 180, 365)))
 WAIT_MARGIN = 1.25
@@ -22,6 +21,12 @@ WAIT_MARGIN = 1.25
 
 A delay of 6 days gives 14d.
 """
+CUT_OFF_SHARE = 0.8
+"""If the slowest delay is this share of the longest that the sample could show, slower labels were probably cut off."""
+CUT_OFF_WAIT_MARGIN = 2
+"""The margin to use instead of WAIT_MARGIN if slower labels were cut off."""
+MIN_CALENDAR_SPAN = 2 * WEEK
+"""A shorter sample cannot tell a field that follows the calendar from one that repeats each week."""
 
 
 def date_pattern(time: FieldProfile | None, hint: FieldProfile | None) -> str | None:
@@ -57,50 +62,68 @@ def lacks_zone(time: FieldProfile | None, pattern: str | None) -> bool:
     return False
 
 
-def _times(roles: Roles, role: str, hint: FieldProfile | None) -> dict[Any, int]:
-    """Returns the timestamps in the field with that role, by id or else by row."""
+def times_by_row(roles: Roles, role: str = "ts", hint: FieldProfile | None = None) -> dict[int, int]:
+    """Returns the timestamps in the field with that role. `hint` is as for `date_pattern`."""
     if not (time := roles.assigned.get(role)):
         return {}
     pattern, times = date_pattern(time, hint), {}
     for row, value in time.values.items():
         with suppress(ValueError):
             if (moment := parse_timestamp(value, pattern)) is not None:
-                times[roles.key(row)] = moment
+                times[row] = moment
     return times
 
 
-def guess_timing(draft: Draft, predictions: Roles, outcomes: Roles | None) -> None:
-    """Writes `windows`, `baseline` and `labels.wait`, where the samples' timestamps allow a guess."""
-    hint = predictions.assigned.get("ts")
-    prediction_times, outcome_times = (
-        _times(predictions, "ts", hint),
-        _times(outcomes or predictions, "ts" if outcomes else "outcome_ts", hint),
-    )
-    if prediction_times:
-        _guess_periods(draft, list(prediction_times.values()))
-    if any(
-        delays := [outcome_times[key] - prediction_times[key] for key in outcome_times.keys() & prediction_times.keys()]
-    ):
-        _guess_wait(draft, delays)
+def follows_calendar(column: FieldProfile, times: dict[int, int]) -> bool:
+    """Whether a field moves on with time and never returns to a value, as the month or the day of the year does.
+
+    Each new value of such a field would look like a broken feature. `times` has the rows' timestamps.
+    """
+    if not 1 < len(column.counts) <= len(column.values) / 5:
+        return False
+    rows = sorted(column.values.keys() & times.keys(), key=times.__getitem__)
+    if not rows or times[rows[-1]] - times[rows[0]] < MIN_CALENDAR_SPAN:
+        return False
+    if sum(column.texts[a] != column.texts[b] for a, b in pairwise(rows)) != len(column.counts) - 1:
+        return False
+    # A daily price may never repeat either. A count of days only rises, apart from the turn of the year.
+    if column.is_numeric and (len(column.counts) > FEW_VALUES or not column.is_whole):
+        return int(np.count_nonzero(np.diff(column.numbers_by_row[rows]) < 0)) <= 1
+    return True
 
 
-def _guess_periods(draft: Draft, times: list[int]) -> None:
-    """Writes the periods that a replay would choose, if the traffic is too thin for the daemon's default windows."""
-    span = int(np.ptp(np.quantile(times, [0.01, 0.99])))
-    periods = chosen_periods(len(times), span)
-    if period(periods.windows[-1]) > max(DEFAULT_WINDOWS.values()):
-        rate = (
-            f"for {len(times) * DAY / span:,.0f} predictions a day; remove this and `baseline` if the sample is thinned"
-        )
-        draft.guess("windows", list(periods.windows), rate)
-        draft.guess("baseline", format_duration(periods.baseline), "no drop is looked for until it is learned")
+def guess_timing(draft: Draft, predictions: Roles, outcomes: Roles | None, times: dict[int, int]) -> None:
+    """Writes `windows`, `baseline` and `labels.wait`, where the predictions' `times` by row allow a guess."""
+    predicted = {predictions.key(row): time for row, time in times.items()}
+    roles, role = (outcomes, "ts") if outcomes else (predictions, "outcome_ts")
+    known = {roles.key(row): time for row, time in times_by_row(roles, role, predictions.assigned.get("ts")).items()}
+    guess_periods(draft, predicted.values())
+    _guess_wait(draft, predicted, known)
 
 
-def _guess_wait(draft: Draft, delays: list[int]) -> None:
+def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, int]) -> None:
+    """Writes `labels.wait` from the times of the predictions and of the outcomes, both by id.
+
+    If the oldest predictions were still getting labels when the sample ended, the user has to settle the wait. The
+    draft is then at least the default, so that a sample of ten minutes does not make a day's delay late.
+    """
+    delays = [known[key] - predicted[key] for key in known.keys() & predicted.keys()]
+    if not any(delays):
+        return
     longest = max(int(np.quantile(delays, 0.999, method="higher")), 0)
-    wait = next((wait for wait in WAIT_CHOICES if wait >= WAIT_MARGIN * longest), WAIT_CHOICES[-1])
-    seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
-    draft.guess("labels.wait", format_duration(wait), seen)
+    oldest_until = int(np.quantile(list(predicted.values()), 0.1, method="lower"))
+    labelled = np.mean([key in known for key, time in predicted.items() if time <= oldest_until])
+    if labelled < NEARLY_ALL and longest >= CUT_OFF_SHARE * (max(known.values()) - oldest_until):
+        seen = f"labels were still coming after {about(longest)}, when {labelled:.0%} of the oldest predictions had one"
+        advice = "Later labels than this are left out, and alerts may lag by this long"
+        draft.ask("labels.wait", _wait_for(max(CUT_OFF_WAIT_MARGIN * longest, Labels().wait)), f"{seen}. {advice}")
+    else:
+        seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
+        draft.guess("labels.wait", _wait_for(WAIT_MARGIN * longest), seen)
+
+
+def _wait_for(delay: float) -> str:
+    return format_duration(next((wait for wait in WAIT_CHOICES if wait >= delay), WAIT_CHOICES[-1]))
 
 
 def guess_labels(draft: Draft, predictions: Roles, outcomes: Roles | None, task: str | None) -> None:

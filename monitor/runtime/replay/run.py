@@ -25,7 +25,7 @@ from monitor.ingest.files.reader import Files
 from monitor.ingest.files.reference import read_references
 from monitor.report.build import build_report
 from monitor.report.schema import ModelReport, Report
-from monitor.runtime.replay.periods import chosen_periods
+from monitor.runtime.replay.periods import shorter_periods
 from monitor.runtime.replay.spool import Spool
 from monitor.store.database import Database
 
@@ -114,7 +114,8 @@ def _decode(
 def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, str | None]:
     """Returns the settings to replay with, and any note for the report.
 
-    If none of `bucket`, `windows` and `baseline` is set, all three are chosen to suit the data.
+    If none of `bucket`, `windows` and `baseline` is set, and the data is too short for their defaults, all three are
+    chosen to suit the data.
     """
     extent = spool.extent()
     if not extent.count:
@@ -126,12 +127,12 @@ def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, 
         )
     if settings.bucket is not None or settings.windows is not None or settings.baseline is not None:
         return settings, None
-    settings = settings.model_copy(update=chosen_periods(extent.count, extent.core_span, settings.alerts)._asdict())
-    timing = settings.timing
-    return settings, (
-        f"chose buckets of {format_duration(timing.bucket)} and windows of {', '.join(timing.windows)} "
-        f"from the span and rate of the data, and a baseline of {format_duration(timing.baseline)}. "
-        "Set `bucket`, `windows` and `baseline` to choose others, or for a daemon to use these."
+    if not (periods := shorter_periods(extent.count, extent.core_span, settings.alerts)):
+        return settings, None
+    return settings.model_copy(update=periods._asdict()), (
+        f"the data spans under a week, so this replay chose buckets of {format_duration(periods.bucket)}, windows of "
+        f"{', '.join(periods.windows)} and a baseline of {format_duration(periods.baseline)}. A daemon would not use "
+        "these, and may raise other alerts. To see a daemon's alerts, replay a week or more, or set `baseline: 7d`."
     )
 
 

@@ -58,7 +58,7 @@ def total(report):
     ("name", "task", "features", "metric", "within"),
     [
         ("census_2015", "binary", 16, "auc", (0.87, 0.93)),
-        ("bike", "regression", 11, "mae", (20, 110)),
+        ("bike", "regression", 9, "mae", (20, 110)),
         ("segment", "multiclass", 18, "accuracy", (0.85, 1)),
         ("cookie_cats", None, 0, "retention_7", (0.16, 0.22)),
     ],

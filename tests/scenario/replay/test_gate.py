@@ -9,7 +9,7 @@ import yaml
 from monitor.core.times import DAY, HOUR, MINUTE, iso
 from tests.driver import START
 from tests.running import command
-from tests.scenario.checks.serving import events
+from tests.scenario.checks.serving import events, flip
 
 PERIODS = {"bucket": "1h", "windows": ["6h"], "baseline": "1d"}
 LIMIT = {"metric": "accuracy", "below": 0.5}
@@ -54,6 +54,18 @@ def test_a_gate_that_could_not_judge_fails_with_the_remedy(tmp_path, rows, setti
 def test_a_healthy_model_that_was_judged_passes(tmp_path, rows, settings):
     done = replay(tmp_path, rows, settings, "--fail-on-alert")
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("span", [10 * MINUTE, 2 * DAY])
+@pytest.mark.parametrize(("change", "status"), [(None, 0), (flip(0.3), 1)])
+def test_a_reference_gates_a_short_file_that_is_bad_from_its_start(tmp_path, span, change, status):
+    random = np.random.default_rng(1)
+    (tmp_path / "holdout.jsonl").write_text("\n".join(map(json.dumps, events(random, 3000))))
+    rows = [row | {"ts": START + at * span // 3000} for at, row in enumerate(events(random, 3000, change=change))]
+    done = replay(tmp_path, rows, {"reference": "holdout.jsonl"}, "--fail-on-alert")
+    drops = [alert["started"] for alert in json.loads(done.stdout)["alerts"] if alert["name"] == "MetricDrop"]
+    assert (done.returncode, bool(drops)) == (status, bool(status))
+    assert not drops or min(drops) < iso(START + span // 4)
 
 
 def test_labels_on_the_row_that_came_long_after_the_wait_are_counted(tmp_path):

@@ -17,6 +17,8 @@ from tests.unit.metrics.oracles import close_to
 
 NO_COMPARISONS = {"disable": ["MetricDrop", "EstimatedDrop", "PredictionDrift", "LabelDrift", "LabelCoverageDrop"]}
 """Comparing four years of windows with the baseline takes a minute, and test_backtest.py does that."""
+WEEKS = {"bucket": "1d", "windows": ["7d", "30d"], "baseline": "84d"}
+"""These windows hold enough rows to compare each metric with its oracle."""
 CENSUS_MODELS = {
     "score_strong": {"task": "binary", "fields": {"score": "score_strong"}, "segments": ["SEX", "CIT"]},
     "score_weak": {"task": "binary", "fields": {"score": "score_weak", "prediction": None}},
@@ -49,12 +51,13 @@ def summaries_with_rows(version, columns):
 @pytest.fixture(scope="module")
 def census():
     files = [data.path(name) for name in data.CENSUS]
-    return {name: replayed(settings | {"checks": NO_COMPARISONS}, files) for name, settings in CENSUS_MODELS.items()}
+    shared = WEEKS | {"checks": NO_COMPARISONS}
+    return {name: replayed(settings | shared, files) for name, settings in CENSUS_MODELS.items()}
 
 
 @pytest.fixture(scope="module")
 def bike():
-    return replayed({"task": "regression", "segments": ["season", "workingday"]}, [data.path("bike.csv.gz")])
+    return replayed({"task": "regression", "segments": ["season", "workingday"]} | WEEKS, [data.path("bike.csv.gz")])
 
 
 @pytest.mark.parametrize("score", CENSUS_MODELS)

@@ -119,11 +119,20 @@ def test_rejects_are_reported_with_their_file_and_line(run):
     assert version_of(report)["total"]["labelled"] == 1
 
 
-@pytest.mark.parametrize(("step", "windows"), [(MINUTE // 60, ["15m"]), (MINUTE, ["6h", "24h"]), (HOUR, ["30d"])])
-def test_windows_are_chosen_to_suit_the_data(run, step, windows):
+@pytest.mark.parametrize(("step", "windows"), [(MINUTE // 60, ["15m"]), (MINUTE, ["6h", "24h"])])
+def test_windows_are_chosen_to_suit_data_of_under_a_week(run, step, windows):
     report = run({"task": "binary"}, [[{"ts": START + at * step, "score": 0.9, "label": 1} for at in range(6000)]])
     assert list(version_of(report)["windows"]) == windows
     assert "chose buckets of" in report["notes"][0]
+    assert "A daemon would not use these" in report["notes"][0]
+
+
+@pytest.mark.parametrize("step", [HOUR, DAY])
+def test_a_week_of_data_is_replayed_with_the_daemons_periods(run, step):
+    rows = [{"ts": START + at * HOUR // step * step, "score": 0.9, "label": 1} for at in range(7 * 24)]
+    report = run({"task": "binary"}, [rows])
+    assert list(version_of(report)["windows"]) == ["15m", "1h", "6h", "24h"]
+    assert report == alike(run({"task": "binary", "baseline": "7d"}, [rows]))
 
 
 def test_each_model_runs_on_its_own_time(run):

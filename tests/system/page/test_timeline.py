@@ -58,7 +58,8 @@ def test_an_early_outlier_does_not_squeeze_the_rest(served):
 
 
 def test_a_replay_draws_all_its_years_and_reports_the_same():
-    models, files, pages = {MODEL: ModelSettings(task="regression")}, [data.path("bike.csv.gz")], []
+    settings = ModelSettings.model_validate({"task": "regression", "bucket": "1d", "windows": ["7d", "30d"]})
+    models, files, pages = {MODEL: settings}, [data.path("bike.csv.gz")], []
     report = replay(
         models,
         files,
