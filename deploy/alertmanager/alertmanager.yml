@@ -14,6 +14,11 @@ route:
       group_by: [model, experiment, id]
       # As long as Alertmanager remembers what it has sent.
       repeat_interval: 120h
+    # A notice to retrain can last for months. It must not hold a drop's group open, or be repeated twice a day.
+    - matchers: ['alertname = "MetricDecay"']
+      receiver: news
+      group_by: [model, alertname]
+      repeat_interval: 120h
 
 receivers:
   # A name that never resolves: put your own address in both places, or another kind of receiver.

@@ -9,12 +9,13 @@ The times of a model's alert are on that model's clock. The times of an alert ab
 """
 
 from enum import Enum
+from math import isfinite
 from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from monitor.checks.findings import AlertKey, Breach, Ending, Suspect
+from monitor.checks.findings import AlertKey, Breach, Change, Ending, Evidence, Suspect
 from monitor.config.limits import AlertSeverity
 from monitor.ingest.batch import text_hash
 
@@ -39,8 +40,23 @@ class PendingAlert(NamedTuple):
         return AlertState.PENDING
 
 
+class Values(Struct, frozen=True):
+    """How far an alert's quantity has moved, from the check that fired it to the latest."""
+
+    first: Change
+    latest: Change
+    worst: float
+    announced_size: float  # the size when the alert fired, or when its incident was last found much worse
+    window_end: int  # of the finding that brought `latest`
+
+    @property
+    def by_name(self) -> dict[str, float]:
+        """The values under their names in the report and in payloads."""
+        return {"usual": self.latest.usual, "fired": self.first.now, "now": self.latest.now, "worst": self.worst}
+
+
 class Alert(Struct, frozen=True):
-    """An alert that has fired. Its severity, summary and suspects are fixed when it fires."""
+    """An alert that has fired. Its severity is fixed, while its summary, suspects and values follow the evidence."""
 
     id: str
     model: str
@@ -59,6 +75,16 @@ class Alert(Struct, frozen=True):
     """How large the drop or the drift was."""
     incident: str = ""
     """The id of the alert's incident. The tracker sets it when the alert fires."""
+    values: Values | None = None
+    causes: tuple[Suspect, ...] = ()
+    """The suspects that clearly hold the added loss."""
+    worsening: int = 0
+    """Which of its incident's `worsenings` this alert last took part in, counted from 1. It is 0 for none."""
+
+    @property
+    def onset(self) -> int | None:
+        """The event time at which the change began, if the alert's check estimates that."""
+        return self.values.latest.onset if self.values else None
 
     @property
     def state(self) -> AlertState:
@@ -93,6 +119,12 @@ class Alert(Struct, frozen=True):
     def as_ended(self, time: int | None, ending: Ending | None) -> "Alert":
         return replace(self, ended=time, ending=ending)
 
+    def with_evidence(self, evidence: Evidence, window_end: int) -> "Alert":
+        values = _updated(self.values, evidence.change, window_end)
+        return replace(
+            self, summary=evidence.summary, suspects=evidence.suspects, causes=evidence.causes, values=values
+        )
+
 
 def fire(model: str, breach: Breach, clock: int) -> Alert:
     """Return the firing alert that a breach starts at the time `clock`."""
@@ -106,7 +138,19 @@ def fire(model: str, breach: Breach, clock: int) -> Alert:
         suspects=breach.suspects,
         window_end=breach.window_end,
         size=breach.size,
+        values=_updated(None, breach.change, breach.window_end),
     )
+
+
+def _updated(values: Values | None, change: Change | None, window_end: int) -> Values | None:
+    """Return the values after a change. One that is undefined is passed over, since JSON could not store it."""
+    if change is None or not isfinite(change.usual + change.now + change.size):
+        return values
+    change = Change(int(change.onset), float(change.usual), float(change.now), float(change.size))
+    if values is None:
+        return Values(change, change, change.now, change.size, window_end)
+    worse = max if values.first.now > values.first.usual else min
+    return replace(values, latest=change, worst=worse(values.worst, change.now), window_end=window_end)
 
 
 def _alert_id(model: str, key: AlertKey, started: int, window_end: int) -> str:

@@ -2,9 +2,10 @@
 
 There are three kinds of receiver, and each is sent different messages:
 
-- A webhook or an Apprise service is sent incidents: one notification when an incident begins, one if it becomes
-  critical, and one when it is over.
-- An Alertmanager groups alerts itself, so it is sent the start and the end of every alert.
+- A webhook or an Apprise service is sent incidents: one notification when an incident begins, one for each update
+  (see `updates`), and one when it is over.
+- An Alertmanager groups alerts itself, so it is sent the start and the end of every alert. It passes on no
+  change of an alert's text, so an update is sent as one more alert, which ends with the alert that it repeats.
 - Grafana is sent an annotation for every alert and every new model version.
 
 "Sent" here means put in the outbox. The log and the outbox are committed together, so a crash can neither repeat nor
@@ -16,21 +17,24 @@ rules as a webhook's, but they are kept for the report and are delivered nowhere
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Incident, Notification, by_importance
+from monitor.alerting.incidents import Incident, Notification, NotificationStatus, Reason, incidents_of
 from monitor.alerting.receivers.payloads import Annotation, alert_annotation, ended_annotation, version_annotation
 from monitor.alerting.routing import Routes, Silences, matches
+from monitor.alerting.templates import REASONS
+from monitor.alerting.updates import Known, Told, find_news, next_notification
 from monitor.config.limits import AlertSeverity, Severity
 from monitor.config.spelling import OTHER
 from monitor.windows.view import ModelView
 
 HISTORY = ""
 """The receiver whose notifications the report lists. No configured receiver can have this name."""
-
-NotificationStatus = Literal["firing", "worse", "resolved"]
-"""An incident began, a critical alert joined its warnings, or it is over."""
+_UPDATE_MARK = ".update"
+"""Follows an alert's id in the id of an update for an Alertmanager, as in "5f0c2a9e.update1"."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class NotificationRecord:
     status: NotificationStatus
     severity: AlertSeverity  # the severity of its leading alert
     alerts: tuple[str, ...]  # their ids, the most important first
+    reason: Reason | None = None
 
 
 class Due(NamedTuple):
@@ -67,10 +72,15 @@ class NotificationLog:
     """By alert id, the annotation that marks the alert's start in Grafana."""
     annotated_versions: dict[str, list[int]] = field(default_factory=dict)
     """By model, the codes of the versions whose start is marked in Grafana."""
+    told: dict[str, dict[str, Told]] = field(default_factory=dict)
+    """By incident id and then by receiver, what was sent besides the severity."""
+    told_alertmanagers: dict[str, dict[str, Told]] = field(default_factory=dict)
+    """The same for Alertmanagers, by receiver and then by incident id."""
 
     def forget_other_alertmanagers(self, configured: Collection[str]) -> None:
         """Drop the log of each Alertmanager that is not configured. If it comes back, it is sent every firing alert."""
         self.alertmanagers = {receiver: self.alertmanagers.get(receiver, {}) for receiver in configured}
+        self.told_alertmanagers = {name: told for name, told in self.told_alertmanagers.items() if name in configured}
 
     def firing_at(self, alertmanager: str) -> list[Alert]:
         """Return the alerts that an Alertmanager is to keep firing. For any other receiver there are none."""
@@ -103,47 +113,40 @@ class Router:
         """Return whether some receiver was sent an incident's start and has not been sent its end."""
         return incident.id in self._log.incidents
 
-    def for_incidents(self, incidents: Iterable[Incident], time: int) -> Due:
-        """Return the notifications that are due about the incidents. `time` is now, on the clock of their alerts."""
+    def for_incidents(self, incidents: Iterable[Incident], time: int, day: int) -> Due:
+        """Return the notifications that are due. `time` is now on the alerts' clock, and `day` is `Timing.day`."""
         due = Due([], [])
         for incident in incidents:
-            for status, notification in self._for_incident(incident):
-                if notification.receiver == HISTORY:
-                    alerts = by_importance(notification.alerts)
-                    ids = tuple(alert.id for alert in alerts)
+            for sent in self._for_incident(incident, time, day):
+                if sent.receiver == HISTORY:
+                    alerts = sent.ranked_alerts
+                    ids, severity = tuple(alert.id for alert in alerts), alerts[0].severity
                     due.records.append(
-                        NotificationRecord(time, incident.id, incident.model, status, alerts[0].severity, ids)
+                        NotificationRecord(time, incident.id, incident.model, sent.status, severity, ids, sent.reason)
                     )
                 else:
-                    due.notifications.append(notification)
+                    due.notifications.append(sent)
         return due
 
-    def _for_incident(self, incident: Incident) -> list[tuple[NotificationStatus, Notification]]:
-        """Return the notifications of an incident's start, its rise to critical, or its end.
+    def _for_incident(self, incident: Incident, time: int, day: int) -> list[Notification]:
+        """Return the notifications of an incident's start, an update, or its end.
 
-        A receiver sees only the alerts that match its route. A silenced alert starts no notification and raises no
-        severity, but while it fires the incident is not over.
+        A receiver sees only the alerts that match its route. A silenced alert starts no notification and brings no
+        update, but while it fires the incident is not over.
         """
-        logged = self._log.incidents.pop(incident.id, {})
-        notified = {receiver: severity for receiver, severity in logged.items() if receiver in self._routes}
-        notifications: list[tuple[NotificationStatus, Notification]] = []
+        severities, told = self._log.incidents.pop(incident.id, {}), self._log.told.pop(incident.id, {})
+        notifications = []
         for receiver, labels in self._routes.items():
             routed = [alert for alert in incident.alerts if matches(labels, alert)]
-            unsilenced = self._unsilenced(routed)
-            severity: Severity = "critical" if any(alert.severity == "critical" for alert in unsilenced) else "warning"
             # If a receiver's `match` has changed, no alert may be left for it. It is still owed the incident's end.
-            awaited = routed or list(incident.alerts)
-            if unsilenced and notified.get(receiver) not in (severity, "critical"):
-                status: NotificationStatus = "worse" if receiver in notified else "firing"
-                notified[receiver] = severity
-                notifications.append((status, Notification(receiver, incident.id, unsilenced)))
-            elif receiver in notified and not any(alert.is_firing for alert in awaited):
-                del notified[receiver]
-                # An announcement, such as an experiment's verdict, ends without a message.
-                if any(alert.ending != "announced" for alert in awaited):
-                    notifications.append(("resolved", Notification(receiver, incident.id, awaited)))
-        if notified:
-            self._log.incidents[incident.id] = notified
+            subject = Notification(receiver, incident.id, routed or list(incident.alerts))
+            known = Known(severities[receiver], told.get(receiver) or Told()) if receiver in severities else None
+            notification, known = next_notification(subject, self._unsilenced(routed), known, time, day)
+            if notification:
+                notifications.append(notification)
+            if known:
+                self._log.incidents.setdefault(incident.id, {})[receiver] = known.severity
+                self._log.told.setdefault(incident.id, {})[receiver] = known.told
         return notifications
 
     def for_alertmanagers(
@@ -160,11 +163,16 @@ class Router:
         notifications = []
         for receiver, labels in routes.items():
             sent = self._log.alertmanagers.setdefault(receiver, {})
-            started = [alert for alert in unsilenced if alert.id not in sent and matches(labels, alert)]
+            routed = [alert for alert in unsilenced if matches(labels, alert)]
+            started = [alert for alert in routed if alert.id not in sent]
+            started += self._alertmanager_updates(receiver, routed)
             ended = []
-            for alert in sent.values():
+            for alert in list(sent.values()):
                 # An alert that is no longer remembered has ended at an unknown time, which is at most now.
-                current = alerts.get(alert.id) or alert.as_ended(wall, None)
+                current = alerts.get(alert.id.partition(_UPDATE_MARK)[0]) or alert.as_ended(wall, None)
+                if current.id == alert.id:
+                    alert = replace(alert, summary=current.summary, suspects=current.suspects, values=current.values)
+                    sent[alert.id] = alert
                 if alert.model not in lagging_models and not current.is_firing:
                     ended.append(alert.as_ended(current.ended, current.ending))
             sent.update({alert.id: alert for alert in started})
@@ -172,6 +180,26 @@ class Router:
                 del sent[alert.id]
             notifications += [Notification(receiver, group[0].id, group) for group in (ended, started) if group]
         return notifications
+
+    def _alertmanager_updates(self, receiver: str, firing: list[Alert]) -> list[Alert]:
+        """Return an alert for each incident that has news, given all the `firing` alerts for an Alertmanager."""
+        open_incidents = {alert.incident for alert in self._log.alertmanagers[receiver].values()}
+        logged = self._log.told_alertmanagers.get(receiver, {})
+        told = {incident: each for incident, each in logged.items() if incident in open_incidents}
+        self._log.told_alertmanagers[receiver] = told
+        updates = []
+        for incident in incidents_of(firing):
+            known = told.get(incident.id)
+            reason = find_news(known, incident.alerts) if known else None
+            if known is None or reason:
+                news = Notification(receiver, incident.id, incident.alerts, reason)
+                told[incident.id] = (known or Told()).after(news)
+                if reason:
+                    lead = news.ranked_alerts[0]
+                    number = told[incident.id].worsening + told[incident.id].has_cause
+                    summary = f"{REASONS[reason]} {lead.summary}"
+                    updates.append(replace(lead, id=f"{lead.id}{_UPDATE_MARK}{number}", summary=summary))
+        return updates
 
     def for_grafana(
         self, views: Mapping[str, ModelView], history: AlertHistory, just_ended: Iterable[Alert], wall: int

@@ -182,7 +182,7 @@ def send(receiver: Receiver, notification: Notification) -> None:
     """Make one attempt to send a notification to a webhook or through Apprise. Raises Undelivered."""
     with redact_errors():
         if receiver.kind == "apprise":
-            send_through_apprise(receiver.url, notification)
+            send_through_apprise(receiver, notification)
         else:
             post_json(receiver.url, webhook_body(notification))
 

@@ -4,6 +4,7 @@ The engine hands the tracker each check's findings. The tracker keeps the alerts
 router what the receivers must be sent about each incident. It reads no clock: every time is an argument.
 """
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct, field
@@ -22,7 +23,7 @@ from monitor.checks.findings import (
     Recovered,
     StillBreached,
 )
-from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME
 
 
 class TrackerState(Struct):
@@ -40,14 +41,16 @@ class TrackerState(Struct):
 class AlertTracker:
     """The state machine of one model's alerts, or of the daemon's own. It changes `state` in place.
 
-    `incident_span` is how far apart two alerts' `window_end`s may be for the alerts to share an incident.
+    `incident_span` is how far apart two alerts' `window_end`s may be for the alerts to share an incident. `day` is
+    the model's `Timing.day`.
     """
 
-    def __init__(self, model: str, state: TrackerState, incident_span: int, router: Router) -> None:
+    def __init__(self, model: str, state: TrackerState, incident_span: int, router: Router, day: int = DAY) -> None:
         self._model = model
         self._state = state
         self._incident_span = incident_span
         self._router = router
+        self._day = day
 
     @property
     def firing_alerts(self) -> dict[AlertKey, Alert]:
@@ -56,7 +59,7 @@ class AlertTracker:
     @property
     def firing(self) -> Firing:
         """What the checks need to know of the firing alerts."""
-        return {key: FiringAlert(key, alert.window_end, alert.size) for key, alert in self.firing_alerts.items()}
+        return {key: _for_checks(alert) for key, alert in self.firing_alerts.items()}
 
     def record(
         self,
@@ -86,6 +89,7 @@ class AlertTracker:
 
         pending_since, state.pending = dict(state.pending), []
         latest_window_ends = dict(state.latest_window_ends)
+        doubled: set[str] = set()
         for finding in findings:
             key = finding.key
             # When maturity is first learned, a window steps back in time. Its old data must not alert a second time.
@@ -96,6 +100,10 @@ class AlertTracker:
             elif key in alerts or isinstance(finding, StillBreached):
                 if alerts[key].recovering_since is not None:
                     alerts[key] = self._store(replace(alerts[key], recovering_since=None))
+                if isinstance(finding, StillBreached) and finding.is_much_worse and alerts[key].values:
+                    doubled.add(alerts[key].id)
+                if isinstance(finding, StillBreached) and finding.evidence:
+                    alerts[key] = self._store(alerts[key].with_evidence(finding.evidence, finding.window_end))
             elif finding.window_end > retired.get(key.version or "", MAX_TIME):
                 # The window reaches past the time at which the version stopped serving.
                 continue
@@ -106,6 +114,9 @@ class AlertTracker:
                 self._add(fire(self._model, finding, clock))
             latest_window_ends[key] = finding.window_end
 
+        for incident in state.incidents:
+            if doubled and any(alert.id in doubled for alert in incident.alerts):
+                incident.worsen(doubled, clock, self._day)
         state.latest_window_ends = [
             (key, window_end) for key, window_end in latest_window_ends.items() if mature_until < window_end < MAX_TIME
         ]
@@ -127,20 +138,16 @@ class AlertTracker:
         self._state.pending, self._state.latest_window_ends = [], []
         for incident in self._state.incidents:
             incident.first_window_end = min(incident.first_window_end, now)
-            incident.alerts = [
-                replace(
-                    alert, started=min(alert.started, now), window_end=min(alert.window_end, now), recovering_since=None
-                )
-                for alert in incident.alerts
-            ]
+            incident.worsened_at = min(incident.worsened_at, now)
+            incident.alerts = [_rewound(alert, now) for alert in incident.alerts]
 
     def notify(self, clock: int) -> Due:
         """Return the notifications that are due at `clock`. They are logged as sent, so the caller must store them."""
-        return self._router.for_incidents(self._state.incidents, clock)
+        return self._router.for_incidents(self._state.incidents, clock, self._day)
 
     def _add(self, alert: Alert) -> None:
         """Put a new alert into the incident that it belongs to, or into a new one."""
-        if incident := find_incident(self._state.incidents, alert, self._incident_span):
+        if incident := find_incident(self._state.incidents, alert, self._incident_span, self._day):
             incident.add(replace(alert, incident=incident.id))
         else:
             self._state.incidents.append(Incident.from_alerts([replace(alert, incident=alert.id)]))
@@ -180,6 +187,20 @@ class AlertTracker:
         matured = {version for version, retired_at in retired.items() if retired_at < mature_until}
         self._state.rolled_back = sorted(rolled_back - matured)
         return rolled_back | matured
+
+
+def _for_checks(alert: Alert) -> FiringAlert:
+    if not (values := alert.values):
+        return FiringAlert(alert.key, alert.window_end, alert.size)
+    return FiringAlert(alert.key, alert.window_end, alert.size, values.latest, values.announced_size, values.window_end)
+
+
+def _rewound(alert: Alert, now: int) -> Alert:
+    if values := alert.values:
+        latest = dataclasses.replace(values.latest, onset=min(values.latest.onset, now))
+        values = replace(values, latest=latest, window_end=min(values.window_end, now))
+    started, window_end = min(alert.started, now), min(alert.window_end, now)
+    return replace(alert, started=started, window_end=window_end, recovering_since=None, values=values)
 
 
 def _recover(alert: Alert, finding: Recovered, clock: int) -> Alert:

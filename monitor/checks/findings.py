@@ -79,6 +79,7 @@ class Evidence:
     summary: str
     suspects: tuple[Suspect, ...]
     change: Change
+    causes: tuple[Suspect, ...] = ()  # the suspects that are clear enough to be worth a notification of their own
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class FiringAlert:
     size: float = 0
     change: Change | None = None  # the latest, unlike the values above
     announced_size: float = 0  # `Change.size` when the alert fired, or when its incident was last found much worse
+    evidence_end: int = 0  # the `window_end` of the finding that brought `change`
 
 
 Firing = Mapping[AlertKey, FiringAlert]

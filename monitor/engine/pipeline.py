@@ -112,7 +112,7 @@ class ModelPipeline:
         self.isolation = isolation
         self.checks = CheckRunner(settings, aggregator.baselines, isolation)
         self._alert_state = store.load("alerts", TrackerState())
-        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router)
+        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router, self.timing.day)
         aggregator.baselines.update(self.view())
 
     # Taking a batch

@@ -8,6 +8,7 @@ that needs times as numbers gets them from `report_times`.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.notification_log import NotificationRecord
@@ -21,6 +22,7 @@ from monitor.report.comparisons import Comparisons
 from monitor.report.notes import data_notes
 from monitor.report.schema import (
     AlertReport,
+    AlertValues,
     EventCounts,
     ModelReport,
     NotificationReport,
@@ -102,6 +104,8 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
         "severity": alert.severity,
         "summary": alert.summary,
         "suspects": [{"field": suspect.field, "value": suspect.value} for suspect in alert.suspects],
+        "onset": None if alert.onset is None else iso(alert.onset),
+        "values": cast(AlertValues, alert.values.by_name) if alert.values else None,
         "silenced": silenced and alert.ended is None,
     }
 
@@ -112,6 +116,7 @@ def _notification_report(record: NotificationRecord) -> NotificationReport:
         "incident": record.incident,
         "model": record.model or None,
         "status": record.status,
+        "reason": record.reason,
         "severity": record.severity,
         "alerts": list(record.alerts),
     }

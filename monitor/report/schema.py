@@ -270,6 +270,15 @@ class ModelReport(TypedDict):
     version_ranking: VersionRanking | None
 
 
+class AlertValues(TypedDict):
+    """The values of an alert's metric, or of a share such as a missing rate."""
+
+    usual: float
+    fired: float
+    now: float  # of an alert that has ended, the last value while it fired
+    worst: float
+
+
 class AlertReport(TypedDict):
     id: str
     incident: str  # the id of the first alert of its incident
@@ -287,6 +296,8 @@ class AlertReport(TypedDict):
     severity: str
     summary: str
     suspects: list[dict[str, str]]
+    onset: str | None  # the event time at which the change began
+    values: AlertValues | None
     silenced: bool
 
 
@@ -297,6 +308,7 @@ class NotificationReport(TypedDict):
     incident: str
     model: str | None  # None for an incident of the daemon itself
     status: Literal["firing", "worse", "resolved"]
+    reason: Literal["critical", "doubled", "cause"] | None  # why the status is "worse"
     severity: str  # that of the first of its alerts
     alerts: list[str]  # their ids, the most important first
 

@@ -3,7 +3,8 @@
 At a paging service, a *page* is the open alarm that calls whoever is on duty. The end of an incident must close the
 page that its start opened. By default, Apprise identifies a page by its title, by a random id, or by one key for all
 pages. This module sets the service's deduplication key to the incident's id, which is the same in every notification
-about the incident and after a restart.
+about the incident and after a restart. A service wakes nobody for a repeated key, so an update that must be heard opens
+a further page, with a number after the id. The incident's end closes them all.
 """
 
 import re
@@ -15,7 +16,7 @@ from urllib.parse import quote
 import requests
 
 from monitor.alerting import templates
-from monitor.alerting.incidents import Notification, by_importance
+from monitor.alerting.incidents import Notification
 from monitor.alerting.receivers.http import (
     TIMEOUT_SECONDS,
     Refused,
@@ -24,7 +25,7 @@ from monitor.alerting.receivers.http import (
     error_for_status,
     require_success,
 )
-from monitor.config.receivers import apprise_service
+from monitor.config.receivers import Receiver, apprise_service
 
 DEDUPLICATION_ATTRIBUTES = {
     "NotifyFireHydrant": "dedup",
@@ -46,19 +47,31 @@ _OPSGENIE_URL_TABLES = {"NotifyJira": "JIRA_API_LOOKUP", "NotifyOpsgenie": "OPSG
 _LOGGED_STATUS = re.compile(r"\berror=([1-5]\d\d)\b")
 
 
-def send_through_apprise(url: str, notification: Notification) -> None:
+def send_through_apprise(receiver: Receiver, notification: Notification) -> None:
     """Make one attempt to send a notification. Raises Undelivered; call this inside `redact_errors`."""
+    service: Any = apprise_service(receiver.url)
+    has_keys = type(service).__name__ in DEDUPLICATION_ATTRIBUTES
+    pages_every_time = _pages_on_every_message(service)
+    is_asked_for = bool({"alert", "severity"} & receiver.labels.keys())
+    if notification.alerts[0].key.name == "MetricDecay" and (has_keys or pages_every_time) and not is_asked_for:
+        return  # A notice to retrain wakes nobody.
+    if pages_every_time and (not notification.is_firing or notification.reason == "cause"):
+        return
+    if has_keys and not notification.is_firing:
+        for page in range(1, notification.pages):
+            _send(apprise_service(receiver.url), notification, page)
+    _send(service, notification, notification.pages)
+
+
+def _send(service: Any, notification: Notification, page: int) -> None:
     # Apprise takes half a second to load, and most commands do not need it.
     from apprise import Apprise, NotifyFormat, NotifyType, OverflowMode
 
-    service: Any = apprise_service(url)
-    _bind_to_incident(service, notification)
+    _bind_to_incident(service, notification, page)
     text = templates.text(notification)
     if notification.is_firing:
         types = {"critical": NotifyType.FAILURE, "warning": NotifyType.WARNING, "info": NotifyType.INFO}
-        notify_type = types[by_importance(notification.alerts)[0].severity]
-    elif _pages_on_every_message(service):
-        return
+        notify_type = types[notification.ranked_alerts[0].severity]
     elif type(service).__name__ in _OPSGENIE_URL_TABLES:
         _close_opsgenie_alert(service, text)
         return
@@ -73,12 +86,13 @@ def send_through_apprise(url: str, notification: Notification) -> None:
             raise _classify_failure(entry.message for entry in result.logs())
 
 
-def _bind_to_incident(service: Any, notification: Notification) -> None:
+def _bind_to_incident(service: Any, notification: Notification, page: int) -> None:
     """Set a plugin's deduplication key and action. A key given in the receiver's URL becomes the key's prefix."""
     plugin = type(service).__name__
     if attribute := DEDUPLICATION_ATTRIBUTES.get(plugin):
         prefix = getattr(service, attribute)
-        setattr(service, attribute, f"{prefix}-{notification.incident}" if prefix else notification.incident)
+        key = notification.incident if page == 1 else f"{notification.incident}-{page}"
+        setattr(service, attribute, f"{prefix}-{key}" if prefix else key)
         if not notification.is_firing:
             # With "map", the plugin chooses its action by the message's type, and closes the page on a success.
             service.action = "map"

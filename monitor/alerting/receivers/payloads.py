@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Notification, by_importance
-from monitor.alerting.templates import ENDINGS, escape_unprintable, summary
+from monitor.alerting.incidents import Notification
+from monitor.alerting.templates import REASONS, ending, escape_unprintable, summary
 from monitor.core.times import SECOND, iso
 
 MAX_WEBHOOK_ALERTS = 50
@@ -26,8 +26,15 @@ _NO_END = "0001-01-01T00:00:00Z"
 
 
 def webhook_body(notification: Notification) -> dict[str, Any]:
-    """Return the body in version 4 of Alertmanager's webhook format, which many receivers already understand."""
-    alerts = [_webhook_alert(alert) for alert in by_importance(notification.alerts)]
+    """Return the body in version 4 of Alertmanager's webhook format, which many receivers already understand.
+
+    That format has no status for an update. So the body has the key `notification` besides, and the leading alert's
+    summary starts with the reason.
+    """
+    alerts = [_webhook_alert(alert) for alert in notification.ranked_alerts]
+    if notification.reason:
+        texts = alerts[0]["annotations"]
+        texts["summary"] = f"{REASONS[notification.reason]} {texts['summary']}"
     model = notification.alerts[0].model
     return {
         "version": "4",
@@ -40,6 +47,11 @@ def webhook_body(notification: Notification) -> dict[str, Any]:
         "commonAnnotations": _common_items([alert["annotations"] for alert in alerts]),
         "externalURL": "",
         "alerts": alerts[:MAX_WEBHOOK_ALERTS],
+        "notification": {
+            "status": notification.status,
+            "reason": notification.reason,
+            "still_firing": [alert.id for alert in notification.still_firing],
+        },
     }
 
 
@@ -88,6 +100,9 @@ def _alert_texts(alert: Alert) -> dict[str, str]:
     texts = {"summary": summary(alert)}
     if alert.suspects:
         texts["suspects"] = ", ".join(f"{suspect.field}={suspect.value}" for suspect in alert.suspects)
+    if alert.values:
+        texts["onset"] = iso(alert.values.latest.onset)
+        texts |= {name: f"{value:.4g}" for name, value in alert.values.by_name.items()}
     return texts
 
 
@@ -133,7 +148,7 @@ def ended_annotation(start: Annotation, alert: Alert | None, wall: int) -> Annot
     """Extend the annotation of an alert's start to the alert's end, or to now if the alert is no longer remembered."""
     if alert is None:
         return replace(start, end=wall, closing="Ended by this time.")
-    return replace(start, end=alert.ended, closing=ENDINGS[alert.ending or "recovered"])
+    return replace(start, end=alert.ended, closing=ending(alert))
 
 
 def _html_line(line: str) -> str:

@@ -67,7 +67,7 @@ def test_an_incident_of_hundreds_of_alerts_is_one_short_message():
 @pytest.mark.parametrize("ending", sorted({*get_args(Ending), "accepted"}))
 def test_each_ending_has_a_sentence(ending):
     over = notification(replace(alert("MetricDrop"), ended=1, ending=ending))
-    assert templates.title(over) == "[RESOLVED] fraud: MetricDrop"
+    assert templates.title(over) == f"[RESOLVED] fraud: MetricDrop{', not recovered' if ending == 'persisted' else ''}"
     assert ". The alert was: MetricDrop in all." in templates.text(over)
 
 

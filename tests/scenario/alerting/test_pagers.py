@@ -83,10 +83,10 @@ def start_pager(monkeypatch):
     return start
 
 
-def notify_pager(pager, model, severity="critical", ended=None):
+def notify_pager(pager, model, severity="critical", ended=None, **details):
     alert = Alert(f"{model}-1", model, AlertKey("MetricDrop", "v1"), 0, severity, f"{model} is worse.")
     alert = replace(alert, ended=ended, ending=ended and "recovered")
-    send(Receiver(apprise=pager.url), Notification("pager", alert.id, [alert]))
+    send(Receiver(apprise=pager.url), Notification("pager", alert.id, [alert], **details))
 
 
 @pytest.mark.parametrize("service", SERVICES)
@@ -101,6 +101,24 @@ def test_each_end_closes_its_own_incident(start_pager, service):
     notify_pager(pager, "churn", ended=1)
     assert pager.open == {}
     assert len(set(pager.requests)) == 1
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_drop_that_doubles_pages_again_and_its_end_closes_both_pages(start_pager, service):
+    pager = start_pager(*SERVICES[service])
+    notify_pager(pager, "fraud")
+    notify_pager(pager, "fraud", reason="doubled", pages=2)
+    assert ["uch worse" in json.dumps(body) for body in pager.open.values()] == [False, True]
+    notify_pager(pager, "fraud", ended=1, pages=2)
+    assert pager.open == {}
+
+
+@pytest.mark.parametrize(("match", "opened"), [({}, []), ({"alert": "MetricDecay"}, ["info"])])
+def test_decay_reaches_a_pager_only_if_its_match_asks_for_it(start_pager, match, opened):
+    pager = start_pager(*SERVICES["pagerduty"])
+    decay = Alert("id", "fraud", AlertKey("MetricDecay", "v1"), 0, "info", "It has decayed.")
+    send(Receiver(apprise=pager.url, match=match), Notification("pager", decay.id, [decay]))
+    assert [body["payload"]["severity"] for body in pager.open.values()] == opened
 
 
 def test_opsgenie_is_sent_news_too_and_gets_all_responders_in_one_alert(start_pager):
