@@ -134,7 +134,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         super().__init__(baseline, window_lengths, segments)
         self.metrics = metrics
         self._task = task
-        self._estimator = estimator
+        self.estimator = estimator
         # A loss, such as RMSE, varies in proportion to its size, so its SD is fitted as a share of its value.
         self._is_relative = np.array([[metric.better == "lower" and metric.family != "value"] for metric in metrics])
         self._fits = VersionedCache[int, _Fit]()  # by the window's length
@@ -142,7 +142,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
     def stats(self, window: Window) -> GroupedStats:
         """Returns the aggregates that the metrics read: estimated if there is an estimator, and otherwise observed."""
-        return self._task.stats_by_group(self._estimator(window.stats.cells)) if self._estimator else window.stats
+        return self._task.stats_by_group(self.estimator(window.stats.cells)) if self.estimator else window.stats
 
     def observe(self, window: Window) -> Observed:
         return Observed.from_stats(self.metrics, self.stats(window))
@@ -190,7 +190,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         return estimates, np.nan_to_num(sd) * np.where(self._is_relative, estimates[0], 1), is_seen
 
     def _estimated(self, cells: Cells) -> Cells:
-        return self._estimator(cells) if self._estimator else cells
+        return self.estimator(cells) if self.estimator else cells
 
     def _measure(self, parts: Sequence[Cells]) -> list[Observed]:
         """Measures each version, and under version code 0 all versions together."""

@@ -23,6 +23,7 @@ from monitor.checks.base import (
     mature_source,
 )
 from monitor.checks.comparison import PAST_TOLERANCE_Z, MetricComparison, compare_metrics
+from monitor.checks.evidence import DropEvidence, drop_evidence, is_due
 from monitor.checks.findings import (
     AlertKey,
     Breach,
@@ -32,11 +33,9 @@ from monitor.checks.findings import (
     Recovered,
     StillBreached,
     alert_key,
-    evidence_phrase,
     key_codes,
 )
-from monitor.checks.suspects import advice, dropped_segments, find_suspects
-from monitor.config.limits import Basis
+from monitor.config.limits import AlertSeverity, Basis
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Bools, Floats
 from monitor.tasks.metric import Metric
@@ -73,6 +72,7 @@ class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
     name = "drops"
     basis: ClassVar[Basis] = "mature"
     alert_name: ClassVar[str] = "MetricDrop"
+    severity: ClassVar[AlertSeverity] = "critical"
     excluded_feature: ClassVar[int | None] = None
     """The `feature` of the check's exclusions."""
 
@@ -132,7 +132,14 @@ class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
         for comparison, uninhibited in judged:
             is_alerted = (comparison.observed.versions == version) & (comparison.observed.segments == segment)
             alerted_groups += [(comparison, group) for group in np.flatnonzero(uninhibited & is_alerted)]
-        if any(comparison.still_breached[metric, group] for comparison, group in alerted_groups):
+        if breached := [
+            _Drop(each, metric, int(group)) for each, group in alerted_groups if each.still_breached[metric, group]
+        ]:
+            onset = alert.change.onset if alert.change else None
+            if is_due(view, alert, window_end) and (
+                found := self._evidence(view, baseline, alert.key, breached[-1], onset)
+            ):
+                return StillBreached(alert.key, window_end, found.evidence, found.is_much_worse(alert.announced_size))
             return StillBreached(alert.key, window_end)
         if any(
             comparison.z_score(alert.size, 0)[metric, group] > PAST_TOLERANCE_Z for comparison, group in alerted_groups
@@ -167,14 +174,29 @@ class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
     def _breach(
         self, view: ModelView, baseline: MetricModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
     ) -> Breach:
-        window, version = drop.comparison.window, int(drop.comparison.observed.versions[drop.group])
-        change = _change_phrase(view, baseline, drop)
-        _, baseline_cells = baseline.baseline.whole(window.start)
+        found = self._evidence(view, baseline, key, drop, None, all_keys)
+        assert found, "a window that fires has enough cases"
+        evidence, end = found.evidence, view.end(self.basis)
+        return Breach(
+            key, end, self.severity, evidence.summary, evidence.suspects, size=_size(drop), change=evidence.change
+        )
+
+    def _evidence(
+        self,
+        view: ModelView,
+        baseline: MetricModel,
+        key: AlertKey,
+        drop: _Drop,
+        onset: int | None,
+        all_keys: Sequence[AlertKey] = (),
+    ) -> DropEvidence | None:
+        comparison, at, group = drop
+        window, version = comparison.window, int(comparison.observed.versions[group])
+        _, cells = baseline.baseline.whole(window.start)
         if baseline.baseline.is_reference or version in baseline.established_versions(window.start):
-            baseline_cells = baseline_cells.where(baseline_cells.versions == version)
-        suspects = find_suspects(view, key, window, baseline_cells) or dropped_segments(key, all_keys)
-        summary = f"{key.metric}{key.segment_phrase} {change} {advice(suspects)}"
-        return Breach(key, view.end(self.basis), "critical", summary, suspects, size=_size(drop))
+            cells = cells.where(cells.versions == version)
+        usual, metric = float(comparison.expected[at, group]), comparison.metrics[at]
+        return drop_evidence(view, key, metric, window, usual, cells, onset, all_keys, baseline.estimator)
 
 
 class EstimatedDropCheck(DropCheck):
@@ -184,6 +206,7 @@ class EstimatedDropCheck(DropCheck):
     basis = "provisional"
     evals_per_window = SLOW_EVALS_PER_WINDOW
     alert_name = "EstimatedDrop"
+    severity = "warning"
     # The exclusion covers the scores (feature 0). The input features' distributions stay in the baseline.
     excluded_feature = 0
 
@@ -195,13 +218,6 @@ class EstimatedDropCheck(DropCheck):
 
     def _metrics(self, view: ModelView) -> list[Metric]:
         return [metric for metric in super()._metrics(view) if metric.estimable]
-
-    def _breach(
-        self, view: ModelView, baseline: MetricModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
-    ) -> Breach:
-        change = _change_phrase(view, baseline, drop)
-        summary = f"Estimated {key.metric} {change} It is judged from the scores alone, and labels will tell."
-        return Breach(key, view.end(self.basis), "warning", summary, size=_size(drop))
 
 
 def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
@@ -217,16 +233,6 @@ def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
 
 def _size(drop: _Drop) -> float:
     return float(drop.comparison.drop[drop.metric, drop.group])
-
-
-def _change_phrase(view: ModelView, baseline: MetricModel, drop: _Drop) -> str:
-    """Returns the words that follow the metric's name, such as "fell from 0.9 to 0.8, on 1,200 cases from ..."."""
-    comparison, at, group = drop
-    metric, window, observed = comparison.metrics[at], comparison.window, comparison.observed
-    cases = metric.estimate(baseline.stats(window)).n[group]
-    evidence = evidence_phrase(view, int(observed.versions[group]), cases, window.start, window.end)
-    verb = "rose" if metric.better == "lower" else "fell"
-    return f"{verb} from {comparison.expected[at, group]:.4g} to {observed.value[at, group]:.4g}, {evidence}"
 
 
 def _could_fire(comparison: MetricComparison, inhibition: Inhibition) -> bool:

@@ -5,12 +5,15 @@ A suspect is a bin that holds more of the added loss than its usual share of the
 
 Say a bin has the share p and mean loss m in the window, and q and b in the baseline, whose overall mean loss is mu. The
 bin adds e = p (m - mu) - q (b - mu) to the whole rise E, and its *excess* is e - q E. For example, a bin with 10% of
-the traffic that causes the whole rise has an excess of 0.9 E. A feature that merely drifts leaves every excess near 0,
-so it ranks low.
+the traffic that causes the whole rise has an excess of 0.9 E.
+
+A feature that merely drifts has an excess too, since its fuller bins carry their share of a loss that has risen
+everywhere. So a suspect must also hold more of the rise than its present share, p E.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +31,7 @@ from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MIN_TIME
 from monitor.join.features import FIRST_BIN
-from monitor.windows.view import ModelView, Window
+from monitor.windows.view import ModelView
 
 MAX_SUSPECTS = 5
 MAX_SUSPECTS_IN_SUMMARY = 3
@@ -36,10 +39,16 @@ DISCOUNT_Z = 2
 """The standard errors that are taken off each bin's excess, so that noise adds nothing to a field's score."""
 SUSPECT_Z = 3.2
 """The standard errors that some bin's excess must reach. Few of several hundred bins do so by chance."""
+CONCENTRATED_Z = 2.5
+"""The standard errors by which that bin must also hold more of the rise than its present share of the traffic."""
+STUCK_SHARE = 0.9
+"""A bin with this share of the traffic need not, since there is hardly any other traffic to compare it with."""
+MIN_SCORE = 0.05
+"""A field that holds less of the added loss is no suspect, however many cases show it."""
+CAUSE_SCORE, CAUSE_Z = 0.4, 5
+"""A suspect is a likely cause if its field holds this share of the added loss, at this many standard errors."""
 VERSION = "version"
 """The field under which a version is a suspect."""
-
-_Scored = Iterator[tuple[float, Suspect]]
 
 
 @dataclass(frozen=True)
@@ -47,38 +56,57 @@ class _FieldScore:
     score: float  # the share of the whole rise in loss that is the bins' excess
     worst: int  # the index of the bin with the largest discounted excess
     excess: Floats  # by bin
+    is_cause: bool
 
 
-def find_suspects(view: ModelView, key: AlertKey, window: Window, baseline: Cells) -> tuple[Suspect, ...]:
-    """Returns the suspects of a drop, the likeliest first and one for each field.
+_Scored = Iterator[tuple[_FieldScore, Suspect]]
 
-    A version that was deployed shortly before the window comes first, and then the alert's own segment.
+
+class Suspects(NamedTuple):
+    ranked: tuple[Suspect, ...]  # the likeliest first, and one for each field
+    causes: tuple[Suspect, ...]  # at most one segment and one feature value, which clearly hold the added loss
+
+    def followed_by(self, others: "Suspects") -> "Suspects":
+        return Suspects(_one_per_field([*self.ranked, *others.ranked]), self.causes or others.causes)
+
+
+def find_suspects(view: ModelView, key: AlertKey, start: int, cells: Cells, baseline: Cells) -> Suspects:
+    """Returns the suspects of a drop, from the `cells` of all segments since `start`.
+
+    A version that was deployed shortly before `start` comes first, and then the alert's own segment.
     """
     version, _ = key_codes(view, key)
-    current = window.stats.cells.where(window.stats.cells.versions == version)
+    current = cells.where(cells.versions == version)
     metric = view.metrics[key.metric or ""]
     value_code = view.codebook.value_codes.get(metric.name)
     kind = TASK_LOSS if value_code is None else value_loss(value_code)
     # A business value is summed as it is, so where more is better, its sign is flipped to make it a loss.
     sign = -1 if value_code is not None and metric.better == "higher" else 1
-    scored = [
-        *_segment_suspects(view, current, baseline, kind, sign),
-        *_feature_suspects(view, current, baseline, kind, sign),
-    ]
+    segments = _best_first(_segment_suspects(view, current, baseline, kind, sign))
+    features = _best_first(_feature_suspects(view, current, baseline, kind, sign))
 
     suspects = []
-    if view.new_versions.get(version, MIN_TIME) >= window.start - view.timing.longest:
+    if view.new_versions.get(version, MIN_TIME) >= start - view.timing.longest:
         suspects.append(Suspect(VERSION, key.version or ""))
     if key.segment:
         suspects.append(Suspect(key.segment, key.value or ""))
-    suspects += [suspect for _, suspect in sorted(scored, key=lambda pair: -pair[0])]
+    suspects += [suspect for _, suspect in _best_first(iter(segments + features))]
+    causes = tuple(suspect for scored, suspect in segments[:1] + features[:1] if scored.is_cause)
+    return Suspects(_one_per_field(suspects), causes)
+
+
+def _best_first(scored: _Scored) -> list[tuple[_FieldScore, Suspect]]:
+    return sorted(scored, key=lambda pair: -pair[0].score)
+
+
+def _one_per_field(suspects: list[Suspect]) -> tuple[Suspect, ...]:
     by_field: dict[str, Suspect] = {}
     for suspect in suspects:
         by_field.setdefault(suspect.field, suspect)
     return tuple(by_field.values())[:MAX_SUSPECTS]
 
 
-def dropped_segments(key: AlertKey, drops: list[AlertKey]) -> tuple[Suspect, ...]:
+def dropped_segments(key: AlertKey, drops: Sequence[AlertKey]) -> tuple[Suspect, ...]:
     """Returns the segments of the key's version that are among the `drops`.
 
     A few cases of a rare class can make a segment's recall drop, and yet add too little loss for `find_suspects`.
@@ -108,7 +136,7 @@ def _segment_suspects(view: ModelView, current: Cells, baseline: Cells, kind: in
     for name in view.settings.segments:
         positions = np.flatnonzero([entry.field == name for entry in entries])
         if scored := _score_field(sums[..., positions], sign):
-            yield scored.score, Suspect(name, entries[positions[scored.worst]].text)
+            yield scored, Suspect(name, entries[positions[scored.worst]].text)
 
 
 def _feature_suspects(view: ModelView, current: Cells, baseline: Cells, kind: int, sign: int) -> _Scored:
@@ -126,7 +154,7 @@ def _feature_suspects(view: ModelView, current: Cells, baseline: Cells, kind: in
                     first -= 1
                 while last + 1 in affected:
                     last += 1
-            yield scored.score, Suspect(name, feature.describe(first, last))
+            yield scored, Suspect(name, feature.describe(first, last))
 
 
 def _side_by_side(current: Losses, baseline: Losses) -> tuple[Ints, Floats]:
@@ -149,7 +177,12 @@ def _score_field(sums: Floats, sign: int) -> _FieldScore | None:
     added = sign * (means[0] - means[1])
     error = np.sqrt(np.maximum((second_moments - means**2) / n, 0).sum(axis=0))
     excess = added - baseline_share * added.sum()
-    if not added.sum() or not (excess > SUSPECT_Z * error).any():
+    share = count[0] / n[0]
+    error_of_contrast = np.sqrt((1 - share) ** 2 * error**2 + share**2 * np.maximum((error**2).sum() - error**2, 0))
+    is_concentrated = (added - share * added.sum() > CONCENTRATED_Z * error_of_contrast) | (share >= STUCK_SHARE)
+    if not added.sum() or not (is_concentrated & (excess > SUSPECT_Z * error)).any():
         return None
     discounted = np.maximum(excess - DISCOUNT_Z * error, 0)
-    return _FieldScore(float(discounted.sum() / abs(added.sum())), int(discounted.argmax()), excess)
+    score, worst = float(discounted.sum() / abs(added.sum())), int(np.where(is_concentrated, discounted, 0).argmax())
+    is_cause = score >= CAUSE_SCORE and added.sum() > 0 and excess[worst] > CAUSE_Z * error[worst]
+    return _FieldScore(score, worst, excess, bool(is_cause)) if score >= MIN_SCORE else None

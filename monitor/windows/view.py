@@ -52,6 +52,7 @@ class ModelView:
     revised: float  # a running count of the predictions and outcomes that changed buckets which were already mature
     is_final: bool = False  # whether a replay has ended
     _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)
+    _ranges: dict[tuple[int, int, bool], Cells] = field(default_factory=dict, init=False)
 
     def end(self, basis: Basis) -> int:
         """Returns where the windows of a basis end."""
@@ -84,6 +85,12 @@ class ModelView:
     def between(self, start: int, end: int, segments: bool = False) -> Cells:
         """Reads any range of time once, without keeping a sliding sum for it."""
         return self._cells(None, start, end, segments)
+
+    def shared_between(self, start: int, end: int, segments: bool = False) -> Cells:
+        """Reads as `between` does, and keeps the cells for the other alerts that ask this view for the same range."""
+        if (start, end, segments) not in self._ranges:
+            self._ranges[start, end, segments] = self.between(start, end, segments)
+        return self._ranges[start, end, segments]
 
     def stats_by_group(self, cells: Cells) -> GroupedStats:
         """Prepares some of the model's cells for computing metrics."""

@@ -50,12 +50,13 @@ def test_a_broken_feature_is_one_incident_that_names_it(tmp_path, task):
 def test_the_summary_gives_the_figures_of_the_report(tmp_path):
     with Served(tmp_path, windows=["10m"], checks={"metrics": ["recall"]}) as model:
         model.learn()
-        model.serve(5 * MINUTE, flip(0.8))
+        healthy = model.total()["metrics"]["recall"]["value"]
+        model.serve(10 * MINUTE, flip(0.8))
         (alert,), version = model.alerts("MetricDrop"), model.version()
         now, expected = version["windows"]["10m"]["metrics"]["recall"], version["watched"]["10m"]["recall"]["baseline"]
-        figures = f"from {expected:.4g} to {now['value']:.4g}, on {now['n']:,} cases from {at(145)} to {at(155)}."
+        figures = f"from {expected:.4g} to {now['value']:.4g}, on {now['n']:,} cases from {at(150)} to {at(160)}."
         assert alert["summary"].startswith(f"recall fell {figures}")
-        assert expected == pytest.approx(version["total"]["metrics"]["recall"]["value"], abs=0.02)
+        assert expected == pytest.approx(healthy, abs=0.02)
         assert alert["suspects"] == []
 
 
@@ -205,7 +206,7 @@ def test_a_short_incident_is_seen_when_a_batch_of_labels_matures_hours_at_once(t
         assert model.alerts() == []
         model.feed(outcomes=withheld)
         model.serve(5 * MINUTE)
-        assert f"from {at(180)} to {at(190)}" in model.alerts("MetricDrop")[0]["summary"]
+        assert f"from {at(180)} to {at(195)}" in model.alerts("MetricDrop")[0]["summary"]
 
 
 def test_trial_requests_before_a_deployment_do_not_delay_the_end_of_its_alert(tmp_path):
