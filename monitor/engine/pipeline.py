@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
 
+from monitor.aggregates.statistics import Stat
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.notification_log import Due, NotificationRecord, Router
 from monitor.alerting.tracker import AlertTracker, TrackerState
 from monitor.checks.arrivals import RejectCounts, predictions_due
-from monitor.checks.findings import Finding
+from monitor.checks.findings import AlertKey, Breach, Finding, Recovered
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.runner import CheckFigures, CheckRunner
 from monitor.config.experiment import ExperimentSettings
@@ -26,7 +27,7 @@ from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
 from monitor.engine.aggregator import Aggregator
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
-from monitor.engine.schedule import BatchTimes, Schedule, load_clock
+from monitor.engine.schedule import BatchTimes, Schedule, Silence, load_clock
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
 from monitor.experiments.state import ExperimentSetState
@@ -92,7 +93,7 @@ class ModelPipeline:
         self.timing = configured.timing
         self._store = store = StateStore(database, name)
         self.clock = clock = load_clock(store)
-        self._schedule = Schedule(clock, self.timing)
+        self._schedule = Schedule(clock, self.timing, configured.alerts)
         self._delayed = load_delayed_settings(store, name, configured, clock.confirmed)
         settings = self._delayed.applied_to(configured)
         self._experiment_state = running = store.load("experiments", ExperimentSetState())
@@ -136,8 +137,7 @@ class ModelPipeline:
             self.aggregator.health.since = clock.time
         self._advance(clock.time, times)  # The confirmed clock catches up, if a leap has just been confirmed.
         while times.watermark != MIN_TIME:
-            next_prediction_due = predictions_due(self.aggregator.health, self.settings)
-            due = self._schedule.next_check(queue.arrivals, times.wall, next_prediction_due)
+            due = self._schedule.next_check(queue.arrivals, times.wall, self._silences())
             if due > times.watermark:
                 break
             for delta in queue.deltas_before(due):
@@ -153,6 +153,15 @@ class ModelPipeline:
             self._delayed.note_time(times.wall, clock.confirmed)
             self.experiments.note_time(times.wall, clock.confirmed)
         return result
+
+    def _silences(self) -> tuple[Silence, Silence]:
+        """Returns the present silence of the predictions, and that of the outcomes."""
+        health = self.aggregator.health
+        predictions = Silence(max(health.predictions.last, health.since), predictions_due(health, self.settings))
+        last = health.outcomes.last
+        return predictions, Silence(
+            last, MAX_TIME if last == MIN_TIME else last + health.outcomes.max_silence(self.timing)
+        )
 
     def _count(self, delta: JoinDelta, times: BatchTimes) -> None:
         self._advance(min(delta.start, times.watermark), times)
@@ -185,18 +194,38 @@ class ModelPipeline:
             mature_before, elapsed = floor(oldest, self.timing.bucket), 0
         # Whole windows can become mature between two checks, so the skipped ones are checked first. Experiments have
         # no windows, and so miss nothing.
-        for window_end in self._schedule.skipped_window_ends(mature_before, view.mature_until, elapsed):
+        ends = self._schedule.skipped_window_ends(mature_before, view.mature_until, elapsed, self._count_records)
+        for window_end in ends:
             skipped = replace(view, mature_until=window_end)
             result.ended += self._apply_findings(self.checks.run(skipped, self.alerts.firing), skipped)
         findings = self.checks.run(view, self.alerts.firing)
         self.experiments.check(view, self.isolation)
         verdicts = partial(self.experiments.findings, self.alerts.firing, view.clock, is_live)
         findings += self.isolation.run("verdicts", verdicts) or []
+        before = self.alerts.firing_alerts
         result.ended += self._apply_findings(findings, view)
+        self._follow_alerts(findings, before)
         result.check_seconds.append(perf_counter() - began)
         if is_live or is_replay:
             result.add_due(self.alerts.notify(clock.time))
         return result
+
+    def _count_records(self, start: int, end: int) -> int:
+        """Counts the predictions of a range of event time, and their outcomes."""
+        cells = self.view().buckets.read(start, end)
+        return round(cells.total(Stat.PREDICTIONS) + cells.total(Stat.DELAY))
+
+    def _follow_alerts(self, findings: Sequence[Finding], before: Mapping[AlertKey, Alert]) -> None:
+        """Tells the schedule which alerts the findings have left undecided. `before` has those that were firing."""
+        pending_since, firing = dict(self._alert_state.pending), self.alerts.firing_alerts
+        pending, recovering = [], []
+        for finding in findings:
+            key = finding.key
+            if isinstance(finding, Breach) and key in pending_since:
+                pending.append((pending_since[key], finding.for_duration))
+            elif isinstance(finding, Recovered) and key in firing and before[key].recovering_since is None:
+                recovering.append(finding.for_duration)
+        self._schedule.follow_alerts(pending, recovering)
 
     def _apply_findings(self, findings: Sequence[Finding], view: ModelView) -> list[Alert]:
         """Hands the findings to alerting, with the versions that have stopped serving. Returns the ended alerts."""
@@ -325,7 +354,8 @@ class ModelPipeline:
             checked_until = maturity.state.until
             if checked_until is None:
                 checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)
-            for window_end in self._schedule.sweep(checked_until, aggregator.end):
+            records = self._count_records(checked_until, aggregator.end)
+            for window_end in self._schedule.sweep(checked_until, aggregator.end, records):
                 maturity.advance_to(floor(window_end, self.timing.bucket))
                 result.extend(self._check(is_replay=True))
             maturity.advance_to(aggregator.end)

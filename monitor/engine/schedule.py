@@ -4,18 +4,27 @@ A model's clock runs on arrival times. It follows the watermark of the input, so
 daemon is caught up, and is behind the wall clock on a backlog. In a replay, events arrive at their own timestamps.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from monitor.config.base import period
+from monitor.config.limits import Limit
 from monitor.config.sections import Timing
 from monitor.core.arrays import Ints
-from monitor.core.times import MAX_TIME, MIN_TIME, SECOND, ceil, floor
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME, SECOND, ceil, floor
 from monitor.store.state import StateStore
 
 CHECKS_PER_WINDOW = 4
-"""On a backlog, checks run at most this many times per shortest window. While events keep arriving, they run at least
-this many times per longest window."""
-EVENTS_PER_CHECK = 30
-"""On a backlog, a check waits for this many new records, but no longer than CHECKS_PER_WINDOW allows."""
+"""On a backlog, a window is checked at most this many times in its length."""
+RECORDS_PER_CHECK = 400
+"""On a backlog, a check waits for this many new predictions and outcome fields. Fewer rows seldom show a change."""
+RECORDS_PER_LIMIT_CHECK = 30
+"""A fixed limit needs no evidence beyond its `min_n` cases, so its check waits for only this many records."""
+MAX_BACKLOG_STEP = DAY
+"""While events keep arriving, a check waits no longer than this for more of them."""
 MAX_CATCH_UP_CHECKS = 100
 """The most checks that are spent on a period which has become mature all at once."""
 LIVE_WITHIN = 10 * SECOND
@@ -44,6 +53,7 @@ class Clock:
     last_join: int = MIN_TIME  # `time` at the latest join, which is before `last_event` if that event was read ahead
     unchecked: int = 0  # records since the last check
     confirmed: int = MIN_TIME  # `time`, without a leap that no input has confirmed yet. Ids and buckets expire by this
+    recheck_at: int = MAX_TIME  # when an alert that is pending or recovering needs its next check
 
     def count_records(self, count: int, last_arrival: int) -> None:
         """Records that `count` predictions and outcome fields have just been joined."""
@@ -56,6 +66,7 @@ class Clock:
         self.time, self.confirmed = min(self.time, now), min(self.confirmed, now)
         self.last_join = min(self.last_join, now)
         self.last_check, self.last_event = min(self.last_check, now), min(self.last_event, now)
+        self.recheck_at = MAX_TIME
 
 
 def load_clock(store: StateStore) -> Clock:
@@ -65,68 +76,154 @@ def load_clock(store: StateStore) -> Clock:
     return clock
 
 
+class Silence(NamedTuple):
+    """The time since the last prediction, or since the last outcome."""
+
+    since: int
+    due: int  # the silence is too long unless an event arrives by this time, inclusive
+
+    def next_overdue(self, queued: Ints, before: int) -> int:
+        """Returns the `due` of the first silence that is too long, be it this one or one among the queued arrivals.
+
+        Only the arrivals before `before` are searched, so a result after that time means nothing.
+        """
+        if self.due == MAX_TIME:
+            return MAX_TIME
+        allowed = self.due - self.since
+        arrivals = np.concatenate([[self.since], queued[: queued.searchsorted(before)], [MAX_TIME]])
+        return int(arrivals[(arrivals[1:] - arrivals[:-1] > allowed).argmax()]) + allowed
+
+
+class _Pace(NamedTuple):
+    """How often some windows need a check on a backlog."""
+
+    records: int  # a check waits for this many new records
+    step: int  # and then for a multiple of this
+    max_wait: int  # but waits for records no longer than this
+
+
 class Schedule:
     """Says when a model's checks are due, by the model's clock.
 
-    Live checks run at each multiple of `check_every`. On a backlog, checks are further apart, and thin out with the
-    data. With windows of 1h and 24h, they run every 15 minutes in heavy traffic, and every 6 hours in a trickle.
+    Live checks run at each multiple of `check_every`. On a backlog, checks thin out with the data. With the default
+    windows, they are 3 minutes apart in heavy traffic, 6 to 9 minutes at 2,000 labelled rows an hour, and a day at 24
+    rows a day. Fixed limits, silences in the input, and alerts that are about to fire or end get further checks.
     """
 
-    def __init__(self, clock: Clock, timing: Timing) -> None:
+    def __init__(self, clock: Clock, timing: Timing, limits: Sequence[Limit] = ()) -> None:
         self._clock = clock
         self._live_step = timing.check_every
-        self._backlog_step = max(self._live_step, floor(timing.shortest // CHECKS_PER_WINDOW, self._live_step))
-        self._max_backlog_step = timing.longest // CHECKS_PER_WINDOW
         self._shortest_window = timing.shortest
+        # Every row must fall into some window that is checked.
+        longest = max(timing.windows.values())
+        max_wait = MAX_BACKLOG_STEP if longest >= MAX_BACKLOG_STEP else longest // 2
+        self._paces = [_Pace(RECORDS_PER_CHECK, self._step_within(timing.shortest), max_wait)]
+        for limit in limits:
+            step = self._step_within(period(limit.window) if limit.window else timing.shortest)
+            records = min(limit.min_n, RECORDS_PER_LIMIT_CHECK)
+            self._paces.append(_Pace(records, step, max_wait // CHECKS_PER_WINDOW))
 
     def live_from(self, wall: int | None) -> int:
         """Returns the time from which (inclusive) a check is live. Without a wall clock, no check is."""
         return MAX_TIME if wall is None else wall - max(self._live_step, LIVE_WITHIN)
 
-    def next_check(self, queued: tuple[Ints, Ints], wall: int | None, predictions_due: int) -> int:
+    def next_check(self, queued: tuple[Ints, Ints], wall: int | None, silences: tuple[Silence, Silence]) -> int:
         """Returns when the next check is due.
 
-        `queued` has the sorted arrival times of the predictions and of the outcome fields that are still to be counted.
-        If no prediction arrives by `predictions_due` (inclusive), a check runs just after it, to notice the gap.
+        `queued` has the sorted arrival times that are still to be counted. Both it and `silences` give the predictions
+        first, and then the outcome fields.
         """
         clock = self._clock
         soonest = max(clock.last_check + 1, clock.time)
-        # While no events arrive, the checks grow ever further apart, so that a gap of years costs few of them.
-        quiet_since = clock.last_event if clock.last_event <= clock.last_check else clock.last_join
-        quiet_for = clock.last_check - quiet_since if quiet_since != MIN_TIME else 0
-        latest = clock.last_check + max(self._max_backlog_step, quiet_for)
-        on_backlog = ceil(max(soonest, min(self._enough_events_at(queued), latest)), self._backlog_step)
-        next_prediction = queued[0][0] if len(queued[0]) else MAX_TIME
-        if clock.last_check <= predictions_due < next_prediction:
-            on_backlog = min(on_backlog, ceil(max(soonest, predictions_due + 1), self._live_step))
-        return min(on_backlog, ceil(max(soonest, self.live_from(wall)), self._live_step))
+        due = min(self.live_from(wall), clock.recheck_at)
+        if due > soonest:
+            due = min(due, *(self._paced_check(pace, queued, soonest) for pace in self._paces))
+            due = min(due, self._silence_check(queued, silences, due))
+        return ceil(max(soonest, due), self._live_step)
 
-    def skipped_window_ends(self, mature_before: int, mature_after: int | None, elapsed: int) -> range:
+    def follow_alerts(self, pending: Sequence[tuple[int, int]], recovering: Sequence[int]) -> None:
+        """Schedules a check for the alerts that the last check left undecided.
+
+        `pending` has the start of each pending alert, and how long it must last to fire. Such an alert is checked
+        CHECKS_PER_WINDOW times in that span. `recovering` has how long each alert that has just begun to recover must
+        stay so to end.
+        """
+        now = self._clock.time
+        times = [min(since + duration, now + self._step_within(duration)) for since, duration in pending]
+        times += [now + duration for duration in recovering]
+        self._clock.recheck_at = min(times, default=MAX_TIME)
+
+    def skipped_window_ends(
+        self, mature_before: int, mature_after: int | None, elapsed: int, count_records: Callable[[int, int], int]
+    ) -> range:
         """Returns the ends of the mature windows that would go unchecked because maturity has outrun the clock.
 
-        If a nightly batch of labels makes 24 hours mature within one check, a 1h window is also checked at 23 ends in
-        between. `elapsed` is how far the clock has moved since the last check.
+        If a nightly batch of labels makes 24 busy hours mature within one check, a 1h window is also checked at 23 ends
+        in between. `elapsed` is how far the clock has moved since the last check. `count_records` counts the
+        predictions and outcomes of a range of event time.
         """
         if mature_after is None or mature_after - mature_before <= elapsed + self._shortest_window:
             return range(0)
-        step = ceil((mature_after - mature_before) // MAX_CATCH_UP_CHECKS + 1, self._shortest_window)
+        span = mature_after - mature_before
+        step = max(span // MAX_CATCH_UP_CHECKS + 1, self._mean_step(span, count_records(mature_before, mature_after)))
+        step = ceil(step, self._shortest_window)
         return range(mature_before + step, mature_after, step)
 
-    def sweep(self, start: int, end: int) -> range:
+    def sweep(self, start: int, end: int, records: int) -> range:
         """Returns the times to check between `start` and `end`, both exclusive, at the end of a replay.
 
-        The times are as far apart as the checks on a busy backlog. If the period is longer than MAX_CATCH_UP_CHECKS
-        shortest windows, they are at least one shortest window apart.
+        The times are as far apart as on a backlog that has this many `records` in that period. If the period is longer
+        than MAX_CATCH_UP_CHECKS shortest windows, they are at least one shortest window apart.
         """
-        step = self._backlog_step
+        step = self._mean_step(end - start, records)
         if end - start > MAX_CATCH_UP_CHECKS * self._shortest_window:
             step = max(step, self._shortest_window)
         return range(ceil(start + 1, step), end, step)
 
-    def _enough_events_at(self, queued: tuple[Ints, Ints]) -> int:
-        """Returns when EVENTS_PER_CHECK records will have arrived since the last check, as far as the queue shows."""
-        lacking = EVENTS_PER_CHECK - self._clock.unchecked
-        if lacking <= 0:
-            return MIN_TIME
-        ahead: list[int] = sorted(arrival for arrivals in queued for arrival in arrivals[:lacking].tolist())
-        return ahead[lacking - 1] + 1 if len(ahead) >= lacking else MAX_TIME
+    def _step_within(self, length: int) -> int:
+        """Returns the least time between two checks of a window on a backlog. It is a multiple of `check_every`."""
+        return max(self._live_step, floor(length // CHECKS_PER_WINDOW, self._live_step))
+
+    def _mean_step(self, span: int, records: int) -> int:
+        """Returns the time between the checks of a backlog whose `records` are spread evenly over `span`."""
+        return min(
+            ceil(max(min(span * pace.records // max(records, 1), pace.max_wait), 1), pace.step) for pace in self._paces
+        )
+
+    def _paced_check(self, pace: _Pace, queued: tuple[Ints, Ints], soonest: int) -> int:
+        clock = self._clock
+        # While no events arrive, the checks grow ever further apart, so that a gap of years costs few of them.
+        quiet_since = clock.last_event if clock.last_event <= clock.last_check else clock.last_join
+        quiet_for = clock.last_check - quiet_since if quiet_since != MIN_TIME else 0
+        latest = clock.last_check + max(pace.max_wait, quiet_for)
+        return ceil(max(soonest, min(_time_after(pace.records - clock.unchecked, queued), latest)), pace.step)
+
+    def _silence_check(self, queued: tuple[Ints, Ints], silences: tuple[Silence, Silence], before: int) -> int:
+        """Returns the time just after a silence next becomes too long, or just after one that was too long has ended.
+
+        The outcomes' silence is too long only once a prediction has come after their due time.
+        """
+        (predictions, outcomes), last_check = silences, self._clock.last_check
+        if predictions.due < last_check:
+            for_predictions = _first_after(MIN_TIME, queued[0])
+        else:
+            for_predictions = predictions.next_overdue(queued[0], before)
+        if outcomes.due < min(last_check, predictions.since):
+            for_outcomes = _first_after(MIN_TIME, queued[1])
+        else:
+            overdue = outcomes.next_overdue(queued[1], before)
+            for_outcomes = predictions.since if overdue < predictions.since else _first_after(overdue, queued[0])
+        return min(for_predictions, for_outcomes) + 1
+
+
+def _first_after(instant: int, arrivals: Ints) -> int:
+    at = arrivals.searchsorted(instant, side="right")
+    return int(arrivals[at]) if at < len(arrivals) else MAX_TIME
+
+
+def _time_after(count: int, queued: tuple[Ints, Ints]) -> int:
+    """Returns the time just after the first `count` of the queued records have arrived, or MAX_TIME if too few are."""
+    if count <= 0:
+        return MIN_TIME
+    ahead = np.concatenate([arrivals[:count] for arrivals in queued])
+    return int(np.partition(ahead, count - 1)[count - 1]) + 1 if len(ahead) >= count else MAX_TIME
