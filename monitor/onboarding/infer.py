@@ -114,7 +114,7 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     times = times_by_row(predictions)
     _draft_features(draft, predictions, reserved | {*values}, times)
     _draft_fields(draft, predictions, outcomes)
-    guess_timing(draft, predictions, outcomes, times)
+    guess_timing(draft, predictions, outcomes, times, task)
     guess_labels(draft, predictions, outcomes, task)
     arm = predictions.assigned.get("arm")
     cutoffs = guessed_cutoffs(predictions) if task == "ranking" else []

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from monitor.config.base import period
-from monitor.config.sections import DEFAULT_BASELINE
+from monitor.config.sections import DEFAULT_BASELINE, DEFAULT_WINDOWS
 from monitor.core.times import DAY, HOUR, about, format_duration
 from monitor.onboarding.draft import Draft
 
@@ -23,6 +23,8 @@ MAX_GAP = 6 * HOUR
 """If batches are further apart than this, all default windows but the longest are often empty."""
 MIN_PER_WEEK = 150
 """With fewer predictions a week, a 30d window is added, and the baseline is made long enough to hold this many."""
+MIN_RARE_PER_WEEK = 60
+"""If a week has fewer labels of a binary model's rarer class, only those labels count towards MIN_PER_WEEK."""
 BATCHES_IN_BASELINE = 4
 MAX_BASELINE_WEEKS = 12
 IDLE_SHARE = 0.9
@@ -52,22 +54,30 @@ class Pace:
         return cls(float(counts.sum()) * DAY / (int(gaps.sum()) + gap), gap)
 
 
-def guess_periods(draft: Draft, times: Collection[int]) -> None:
+def guess_periods(draft: Draft, times: Collection[int], rare_share: float | None) -> None:
     """Writes longer `windows` for thin traffic or for batches, and a longer `baseline` if a week has too little.
 
     For example, 24 predictions a day get windows of 24h and 7d. With 10 a day, there is also a 30d window, and the
-    baseline is 21d.
+    baseline is 21d. `rare_share` is the share of a binary model's rarer class, if the sample shows it.
     """
-    pace = Pace.measure(times)
-    if pace is None or (pace.per_day >= MIN_PER_DAY and pace.gap <= MAX_GAP):
+    if not (pace := Pace.measure(times)):
         return
-    per_week = pace.per_day * WEEK / DAY
-    windows = [name for name in ("24h", "7d") if period(name) >= pace.gap]
-    if per_week < MIN_PER_WEEK or pace.gap > DAY:
-        windows.append("30d")
     seen = f"for {pace.per_day:,.{0 if pace.per_day >= 10 else 1}f} predictions a day"
     if pace.gap > MAX_GAP:
         seen += f", about {about(pace.gap)} apart"
+    per_week = pace.per_day * WEEK / DAY
+    if rare_share and rare_share * per_week < MIN_RARE_PER_WEEK:
+        per_week *= rare_share
+        seen += f", and {per_week:.2g} labels of the rarer class a week"
+
+    if pace.per_day < MIN_PER_DAY or pace.gap > MAX_GAP:
+        windows = [name for name in ("24h", "7d") if period(name) >= pace.gap]
+    elif per_week < MIN_PER_WEEK:
+        windows = [*DEFAULT_WINDOWS, "7d"]
+    else:
+        return
+    if per_week < MIN_PER_WEEK or pace.gap > DAY:
+        windows.append("30d")
     draft.guess("windows", windows, f"{seen}; remove this if the sample is thinned")
 
     weeks = math.ceil(max(MIN_PER_WEEK / per_week, BATCHES_IN_BASELINE * pace.gap / WEEK))

@@ -92,13 +92,27 @@ def follows_calendar(column: FieldProfile, times: dict[int, int]) -> bool:
     return True
 
 
-def guess_timing(draft: Draft, predictions: Roles, outcomes: Roles | None, times: dict[int, int]) -> None:
+def guess_timing(
+    draft: Draft, predictions: Roles, outcomes: Roles | None, times: dict[int, int], task: str | None
+) -> None:
     """Writes `windows`, `baseline` and `labels.wait`, where the predictions' `times` by row allow a guess."""
     predicted = {predictions.key(row): time for row, time in times.items()}
     roles, role = (outcomes, "ts") if outcomes else (predictions, "outcome_ts")
     known = {roles.key(row): time for row, time in times_by_row(roles, role, predictions.assigned.get("ts")).items()}
-    guess_periods(draft, predicted.values())
+    guess_periods(draft, predicted.values(), _rare_share(predictions, outcomes) if task == "binary" else None)
     _guess_wait(draft, predicted, known)
+
+
+def _rare_share(predictions: Roles, outcomes: Roles | None) -> float | None:
+    """Returns the share of a binary model's rarer class, or None if the sample does not show it."""
+    label = (outcomes or predictions).assigned.get("label")
+    if label and len(label.counts) > 1:
+        return 1 - max(label.counts.values()) / len(label.values)
+    if not (outcomes and "id" in outcomes.assigned and "id" in predictions.assigned):
+        return None
+    # Only the positives are reported.
+    predicted, positive = ({*map(roles.key, roles.assigned["id"].values)} for roles in (predictions, outcomes))
+    return len(predicted & positive) / len(predicted) or None
 
 
 def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, int]) -> None:

@@ -58,6 +58,21 @@ def test_periods_follow_the_pace_and_not_the_length_of_the_sample(times, windows
 
 
 @pytest.mark.parametrize(
+    ("per_day", "one_in", "windows", "baseline"),
+    [
+        (1000, 20, None, None),
+        (1000, 250, ["15m", "1h", "6h", "24h", "7d", "30d"], "42d"),
+        (200, 10, ["24h", "7d"], None),
+        (200, 40, ["24h", "7d", "30d"], "35d"),
+    ],
+)
+def test_a_rare_class_needs_longer_periods(per_day, one_in, windows, baseline):
+    times = steady(per_day, 4 * DAY)
+    model, text = drafted(times, label=[int(at % one_in == 0) for at in range(len(times))])
+    assert (model.get("windows"), model.get("baseline")) == (windows, baseline), text
+
+
+@pytest.mark.parametrize(
     ("span", "slowest", "is_cut_off", "wait", "is_question"),
     [
         (60 * DAY, 10 * HOUR, True, "1d", False),
