@@ -3,57 +3,38 @@
 A model has two baseline periods. The period for its *inputs* needs no labels, and starts with the first real traffic.
 The period for its *outcomes* grows only as labels mature. It starts with the inputs' period, unless the earliest
 predictions have lost their outcomes. For a while, either period can still move, since history may be sent after live
-traffic began.
+traffic began. start.py finds where the inputs' period should start.
 
 The pipeline passes every batch to `Baselines`, and the check runner updates it before each round of checks. All times
 are event times unless they are called `clock`. A range includes its start and excludes its end.
 """
 
-from collections.abc import Hashable, Mapping
-
-import msgspec
-import numpy as np
+from collections.abc import Hashable, Iterator, Mapping
 
 from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.statistics import Stat
 from monitor.baseline.period import Baseline, Period
+from monitor.baseline.start import BaselinesState, StartFinder
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Ints
+from monitor.core.arrays import Array, Ints
 from monitor.core.cache import VersionedCache
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, iso
 from monitor.join.codebook import Codebook
 from monitor.stats.intervals import Estimate, proportion
 from monitor.tasks.base import LabelEstimator
+from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, Pin
-from monitor.windows.health import MIN_START_EVENTS
 from monitor.windows.reference import Reference, reference_cells
 from monitor.windows.view import ModelView
 
 INPUTS, OUTCOMES, COVERAGE = "inputs", "outcomes", "coverage"
 
-MAX_WARMUP_TRAFFIC, WARMUP_RATIO = 1000, 10
-"""A baseline of under 1,000 predictions is warm-up traffic, if the next period has 10 times as many."""
 MIN_EARLY_COVERAGE = 0.95
 """The earliest predictions have lost outcomes if their labelled share is clearly under 95% of later predictions'."""
 PLACEMENTS_PER_BUCKET = 4
 """How often the start of the outcomes' period is reconsidered, in each bucket of the period's resolution."""
-
-
-class BaselinesState(msgspec.Struct):
-    """Where the baselines lie, and what is needed to place them. This is a stored document."""
-
-    periods: dict[str, Period] = msgspec.field(default_factory=dict)  # under INPUTS and OUTCOMES
-    earliest: list[int] = msgspec.field(default_factory=list)  # the times of the first MIN_START_EVENTS predictions
-    first_outcome: int = MAX_TIME
-    was_reset: bool = False
-    # The next three fields serve to recognise warm-up traffic. `warmup_traffic` counts the predictions up to the
-    # period's end, until it reaches MAX_WARMUP_TRAFFIC. `resumed` is the time of the first prediction after the period.
-    # `later_traffic` counts the predictions in a period of the same length from `resumed`.
-    warmup_traffic: int = msgspec.field(default=0, name="inside")
-    resumed: int = MAX_TIME
-    later_traffic: int = msgspec.field(default=0, name="after")
 
 
 class Baselines:
@@ -66,6 +47,7 @@ class Baselines:
         buckets: Buckets,
         codebook: Codebook,
         references: Mapping[str, Reference],
+        activity: VersionActivity,
     ) -> None:
         self.state = state
         self._settings = settings
@@ -73,6 +55,7 @@ class Baselines:
         self._buckets = buckets
         self._codebook = codebook
         self._references = references
+        self._start = StartFinder(state, settings, buckets, activity)
         self._reference: tuple[Hashable, Cells] = None, EMPTY
         self._estimators = VersionedCache[None, LabelEstimator]()
         self._outcomes_placed_at: Hashable = None
@@ -115,17 +98,29 @@ class Baselines:
         cache_key, cells = baseline.whole()
         return self._estimators.get(None, (baseline, cache_key), lambda: task.label_estimator(cells))
 
+    def notes(self) -> Iterator[str]:
+        """Yields a note if older predictions are left out of a baseline of live traffic."""
+        if not self.uses_reference:
+            yield from self._start.notes()
+
     # Following the traffic.
 
-    def record_predictions(self, times: Ints, clock: int) -> None:
-        """Places the inputs' period. Call it before the deltas go to the buckets, so that old deltas are pinned."""
-        state, length = self.state, self._timing.baseline
-        if self._is_movable(INPUTS, clock) or (len(state.earliest) < MIN_START_EVENTS and not state.was_reset):
-            state.earliest = np.sort(np.append(times, state.earliest).astype(np.int64))[:MIN_START_EVENTS].tolist()
-            # Ignore stray predictions that are over a period's length before the last time in `earliest`.
-            self._place_inputs(next(time for time in state.earliest if time > state.earliest[-1] - length), clock)
-        if not state.was_reset and state.warmup_traffic < MAX_WARMUP_TRAFFIC:
-            self._skip_warmup_traffic(state.periods[INPUTS], times, clock)
+    def record_predictions(self, predictions: Array, clock: int) -> None:
+        """Places the inputs' period. `predictions` has the fields `ts` and `version`.
+
+        Call it after `activity` has recorded the predictions, and before the deltas go to the buckets, so that old
+        deltas are pinned.
+        """
+        if self.state.was_reset:
+            return
+        periods, times = self.state.periods, predictions["ts"]
+        if INPUTS not in periods:
+            self._place_inputs(int(times.min()), clock)
+        if move := self._start.follow(periods[INPUTS], predictions, clock):
+            self._place_inputs(*move)
+        if (start := self._start.end_of_warmup(periods[INPUTS], times)) is not None:
+            self._place_inputs(start, clock)
+        self._start.pin_left_out(periods[INPUTS], clock)
 
     def record_outcomes(self, times: Ints) -> None:
         self.state.first_outcome = min(self.state.first_outcome, int(times.min()))
@@ -139,6 +134,7 @@ class Baselines:
         clock, mature_until = view.clock, view.mature_until
         if self.inputs is None:
             return
+        self._start.release_pins(self.inputs.period, view.confirmed)
         self.inputs.grow(view.now if view.is_final else min(clock, view.now), clock)
         if mature_until is None:
             return
@@ -150,6 +146,7 @@ class Baselines:
 
     def rewind(self, now: int) -> None:
         """Forgets what a wrong clock has put after `now`."""
+        self._start.rewind(now)
         for period in self.state.periods.values():
             period.movable_until = min(period.movable_until, now + period.length)
             period.excluded = [exclusion for exclusion in period.excluded if exclusion.start <= now]
@@ -199,6 +196,7 @@ class Baselines:
                 )
             resolutions[name] = resolution
         self.state.was_reset = True
+        self._start.release_pins(self.state.periods[INPUTS])
         for name, (start, end) in ranges.items():
             self.state.periods.pop(name, None)
             self._place(name, start, end - start, resolutions[name], clock=MIN_TIME)
@@ -216,20 +214,12 @@ class Baselines:
         length = self._timing.baseline
         # The outcomes' period may start up to `wait` later, so the pin is longer by `wait`.
         if self._place(INPUTS, start, length, self._resolution(length), clock, extra_pin=self._settings.labels.wait):
-            self.state.periods.pop(OUTCOMES, None)
+            outcomes = self.state.periods.pop(OUTCOMES, None)
             self._baselines, self._outcomes_placed_at = {INPUTS: self._baselines[INPUTS]}, None
-
-    def _skip_warmup_traffic(self, period: Period, times: Ints, clock: int) -> None:
-        """Moves a baseline of a few trial requests, once, to the far larger traffic that follows it."""
-        state = self.state
-        state.warmup_traffic += int(np.count_nonzero(times < period.end))
-        later = times[times >= period.end]
-        if state.warmup_traffic < MAX_WARMUP_TRAFFIC and len(later):
-            state.resumed = min(state.resumed, int(later.min()))
-            state.later_traffic += int(np.count_nonzero(later < state.resumed + period.length))
-            if state.later_traffic >= max(WARMUP_RATIO * state.warmup_traffic, MIN_START_EVENTS):
-                state.warmup_traffic, state.earliest = MAX_WARMUP_TRAFFIC, [state.resumed] * MIN_START_EVENTS
-                self._place_inputs(state.resumed, clock)
+            if outcomes and outcomes.excluded:
+                # The incidents so far stay excluded. The next update reconsiders where this period starts.
+                self._place(OUTCOMES, start, length, self._resolution(length), clock)
+                self.state.periods[OUTCOMES].excluded = outcomes.excluded
 
     def _place_outcomes(self, inputs: Period, clock: int) -> None:
         """Starts the outcomes' period with the inputs', or at the first outcome if the earlier outcomes are lost."""

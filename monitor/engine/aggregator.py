@@ -11,7 +11,8 @@ import numpy as np
 from monitor.aggregates.cells import merge
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.statistics import Stat
-from monitor.baseline.placement import Baselines, BaselinesState
+from monitor.baseline.placement import Baselines
+from monitor.baseline.start import BaselinesState
 from monitor.checks.findings import AlertKey, key_codes
 from monitor.config.spelling import OTHER
 from monitor.core.arrays import Array
@@ -67,7 +68,7 @@ class Aggregator:
             version: count_reference(file, settings, self.metrics, codebook, encoder.binning)
             for version, file in hold_outs.items()
         }
-        self.baselines = Baselines(baseline_state, settings, self._buckets, codebook, self._references)
+        self.baselines = Baselines(baseline_state, settings, self._buckets, codebook, self._references, self.activity)
 
         self.lookback = mature_lookback(settings) + longest_window - self._timing.longest
         """How far behind the clock a mature window can begin. Buckets stay at full resolution for this long."""
@@ -117,7 +118,8 @@ class Aggregator:
         )
 
     def notes(self, clock: int) -> Iterator[str]:
-        """Yields a note if the recent predictions' timestamps are steadily ahead of their arrival, or behind it."""
+        """Yields notes on predictions that the baseline leaves out, and on timestamps that are steadily off."""
+        yield from self.baselines.notes()
         if self.health.predictions.last > clock - self._timing.longest:
             yield from offset_notes(np.array(self.health.offsets.latest, np.int64), self._timing)
 
@@ -162,7 +164,7 @@ class Aggregator:
         first_arrival, last_arrival = int(predictions["arrival"][0]), int(predictions["arrival"][-1])
         received_at = received(predictions)
         self.activity.record(predictions, self._timing.shortest)
-        self.baselines.record_predictions(predictions["ts"], max(clock, first_arrival))
+        self.baselines.record_predictions(predictions, max(clock, first_arrival))
         self.health.predictions.record(np.sort(received_at), self._timing)
         self.health.offsets.record(predictions["ts"] - received_at)
         self.maturity.record_predictions(len(predictions), first_arrival, last_arrival)

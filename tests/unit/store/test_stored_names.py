@@ -14,7 +14,7 @@ from monitor.alerting.notification_log import NotificationLog, NotificationRecor
 from monitor.alerting.receivers.payloads import Annotation
 from monitor.alerting.routing import KnownReceivers, Silences
 from monitor.alerting.tracker import TrackerState
-from monitor.baseline.placement import BaselinesState
+from monitor.baseline.start import BaselinesState
 from monitor.checks.arrivals import UnclaimedRejects
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
