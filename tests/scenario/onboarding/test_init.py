@@ -334,3 +334,17 @@ def test_spaces_around_a_header_are_no_part_of_a_features_name(tmp_path, capsys)
     (tmp_path / "a.csv").write_text("score ,amount \n" + "".join(f"{SCORE[at]},{NOISE[at]}\n" for at in ROW))
     init(tmp_path / "a.csv")
     assert "      amount: numeric" in capsys.readouterr().out
+
+
+def test_the_draft_for_24_rows_a_day_catches_five_days_of_zeros(tmp_path, capsys):
+    random, hours = np.random.default_rng(0), np.arange(33 * 24)
+    forecast = 100 + 40 * np.sin(hours / 24 * 2 * np.pi)
+    times, demand = [iso(START + hour * HOUR) for hour in hours.tolist()], random.normal(forecast, 10)
+    rows = pd.DataFrame({"ts": times, "prediction": np.where(hours < 28 * 24, forecast, 0), "label": demand})
+    rows[: 28 * 24].to_csv(tmp_path / "sample.csv", index=False)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    init(tmp_path / "sample.csv")
+    (tmp_path / "monitor.yml").write_text(capsys.readouterr().out)
+    alerts = replay(load(tmp_path / "monitor.yml").models, [tmp_path / "rows.csv"])["alerts"]
+    assert "MetricDrop" in {alert["name"] for alert in alerts}
+    assert min(alert["started"] for alert in alerts) > iso(START + 28 * DAY)
