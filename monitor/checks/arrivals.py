@@ -26,6 +26,8 @@ LATE_OUTCOMES, REJECTED_EVENTS = AlertKey("LateOutcomes"), AlertKey("RejectedEve
 EXPECT_EVERY_SLACK = 1.1
 """Multiplies `expect_every`, since a daily job does not end at the same minute each day."""
 TOLERATED_LATE_SHARE, TOLERATED_REJECTED_SHARE = 0.05, 0.01
+MAX_TOLERATED_LATE_SHARE = 0.8
+"""More late outcomes than this never become usual, since hardly any label is left."""
 MIN_ERRORS = 10
 """Fewer late or rejected events than this raise no alert, whatever their share."""
 MAX_P_VALUE = 1e-6
@@ -59,13 +61,8 @@ class ArrivalCheck:
             yield Breach(NO_OUTCOMES, clock, "warning", _no_outcomes_summary(health, now))
         elif NO_OUTCOMES in firing:
             yield Recovered(NO_OUTCOMES, clock)
-        factor = settings.checks.tolerance_factor
-        late = (
-            f"outcomes came over {format_duration(settings.labels.wait)} after their prediction, and were left out. "
-            "Look at the label feed, or raise `labels.wait`."
-        )
-        yield from _judge_error_rate(LATE_OUTCOMES, health.late, TOLERATED_LATE_SHARE * factor, clock, firing, late)
-        yield from _judge_rejects(health.rejected, factor, clock, firing)
+        yield from _judge_late_outcomes(view, firing)
+        yield from _judge_rejects(health.rejected, settings.checks.tolerance_factor, clock, firing)
 
 
 def predictions_due(health: IngestHealth, settings: ModelSettings) -> int:
@@ -116,20 +113,46 @@ def _no_outcomes_summary(health: IngestHealth, now: int) -> str:
     )
 
 
+def _judge_late_outcomes(view: ModelView, firing: Firing) -> Iterator[Finding]:
+    """Fires if clearly more outcomes are late than is tolerated, and their odds are twice the usual ones too.
+
+    Some labels have a long tail of delays, as the cancellations of bookings do. Such a tail is announced for a week,
+    and is then usual. If 20% of outcomes are usually late, the alert next fires at over 33%.
+    """
+    health, timing, clock, settings = view.health, view.timing, view.clock, view.settings
+    tolerated = TOLERATED_LATE_SHARE * settings.checks.tolerance_factor
+    usual = health.late_by_day.usual(clock, timing, MIN_ERRORS)
+    events, errors = health.late.totals
+    if _is_clearly_over(health.late, max(tolerated, min(2 * usual / (1 + usual), MAX_TOLERATED_LATE_SHARE))):
+        summary = (
+            f"{errors:,} of the latest {events:,} outcomes came over {format_duration(settings.labels.wait)} after "
+            "their prediction, and were left out. Look at the label feed, or raise `labels.wait`."
+        )
+        yield Breach(LATE_OUTCOMES, clock, "warning", summary)
+    elif (alert := firing.get(LATE_OUTCOMES)) and events and errors <= events * MAX_TOLERATED_LATE_SHARE:
+        if errors <= events * max(tolerated / 2, health.late_by_day.usual(alert.window_end, timing, MIN_ERRORS)):
+            yield Recovered(LATE_OUTCOMES, clock)
+        elif clock - alert.window_end >= timing.week:
+            yield Recovered(LATE_OUTCOMES, clock, ending="persisted")
+
+
 def _judge_rejects(rate: RollingErrorRate, tolerance_factor: float, clock: int, firing: Firing) -> Iterator[Finding]:
-    what = f"events were rejected, most as {rate.cause}. /v1/rejects has the latest, with their origin."
-    return _judge_error_rate(REJECTED_EVENTS, rate, TOLERATED_REJECTED_SHARE * tolerance_factor, clock, firing, what)
-
-
-def _judge_error_rate(
-    key: AlertKey, rate: RollingErrorRate, tolerated: float, clock: int, firing: Firing, what: str
-) -> Iterator[Finding]:
-    """Fires if clearly more than the `tolerated` share of events went wrong, and recovers at half of that share."""
+    """Fires if clearly more than the tolerated share of events was rejected, and recovers at half of that share."""
+    tolerated = TOLERATED_REJECTED_SHARE * tolerance_factor
     events, errors = rate.totals
-    if errors >= MIN_ERRORS and bdtrc(errors - 1, events, tolerated) < MAX_P_VALUE:
-        yield Breach(key, clock, "warning", f"{errors:,} of the latest {events:,} {what}")
-    elif key in firing and events and errors <= events * tolerated / 2:
-        yield Recovered(key, clock)
+    if _is_clearly_over(rate, tolerated):
+        summary = (
+            f"{errors:,} of the latest {events:,} events were rejected, most as {rate.cause}. "
+            "/v1/rejects has the latest, with their origin."
+        )
+        yield Breach(REJECTED_EVENTS, clock, "warning", summary)
+    elif REJECTED_EVENTS in firing and events and errors <= events * tolerated / 2:
+        yield Recovered(REJECTED_EVENTS, clock)
+
+
+def _is_clearly_over(rate: RollingErrorRate, share: float) -> bool:
+    events, errors = rate.totals
+    return errors >= MIN_ERRORS and bool(bdtrc(errors - 1, events, share) < MAX_P_VALUE)
 
 
 @dataclass

@@ -172,7 +172,7 @@ class Aggregator:
     def _track_outcomes(self, outcomes: Array, late: int, clock: int) -> None:
         received_at = np.sort(received(outcomes))
         self.health.outcomes.record(received_at, self._timing)
-        self.health.late.record(len(outcomes), late, clock, self._timing.resolve_after)
+        self.health.record_late(len(outcomes), late, clock, self._timing)
         # An outcome with no timestamp may belong to any prediction, even the first.
         times = np.where(outcomes["ts"] == NO_TIME, min(self.activity.first, clock), outcomes["ts"])
         self.baselines.record_outcomes(times)

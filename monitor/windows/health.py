@@ -27,11 +27,18 @@ MEAN_GAPS = 15
 """A silence may last this many mean gaps. Random arrivals leave a gap so long once in three million."""
 NIGHT = 4 * HOUR
 """Traffic with a normal silence of this length is taken to pause at night."""
+WEEKEND, HOLIDAYS = 2 * DAY, 2 * DAY + 6 * HOUR
+"""A normal silence as long as WEEKEND may be longer by HOLIDAYS, as at Easter, when two days off join a weekend."""
 _FIRST_SATURDAY, _WEEK = 2 * DAY, 7 * DAY
 """The Unix epoch was a Thursday, so the first Saturday began two days later."""
 
 ERROR_RATE_STEPS = 12
 """A rolling error rate is counted in this many steps per span, and expires one step at a time."""
+
+ERROR_DAYS_REMEMBERED = 28
+"""For how many days with events a `DailyErrorRate` is kept."""
+USUAL_DAYS = 3
+"""An error rate is usual once this many of the remembered days have reached it."""
 
 OFFSET_SAMPLE_SIZE = 100
 MIN_OFFSET_SHARE, MIN_OFFSET_COUNT = 0.2, 20
@@ -72,14 +79,16 @@ class ArrivalStats(msgspec.Struct):
     def max_silence(self, timing: Timing) -> int:
         """Returns how long a silence may last before something is wrong.
 
-        After a longest normal silence of 1 hour the limit is 4 hours, and after one of 24 hours it is 36 hours. Until
-        the traffic is old enough for its silences to be known, the limit is one and a half baseline periods.
+        After a longest normal silence of 1 hour the limit is 4 hours. After one of 24 hours it is 36 hours, and after a
+        weekend of 62 hours it is 116. Until the traffic is old enough for its silences to be known, the limit is one
+        and a half baseline periods.
         """
         age = self.last - self.first
         if age < max(timing.baseline // BASELINE_STAGES, min(timing.baseline, DAY)):
             return timing.baseline * 3 // 2
         gap = max(self.normal_silences.values(), default=0)
-        limit = max(_min_silence(timing), MEAN_GAPS * age // self.count, min(4 * gap, gap + max(gap // 2, DAY // 2)))
+        slack = min(3 * gap, max(gap // 2, HOLIDAYS if gap >= WEEKEND else DAY // 2))
+        limit = max(_min_silence(timing), MEAN_GAPS * age // self.count, gap + slack)
         # Traffic that pauses at night may pause at the weekend too. That is unknown until a weekend has passed, so the
         # first weekend gets two more days.
         saturday = floor(self.first - _FIRST_SATURDAY, _WEEK) + _FIRST_SATURDAY + _WEEK
@@ -144,6 +153,29 @@ class RollingErrorRate:
 
 
 @dataclass
+class DailyErrorRate:
+    """Counts the events of each recent day, and the errors among them, to tell which error rate is usual."""
+
+    days: dict[int, tuple[int, int]] = field(default_factory=dict)  # (events, errors) by the start of a `Timing.day`
+
+    def record(self, events: int, errors: int, clock: int, timing: Timing) -> None:
+        day = floor(clock, timing.day)
+        events_before, errors_before = self.days.get(day, (0, 0))
+        self.days[day] = events_before + events, errors_before + errors
+        if len(self.days) > ERROR_DAYS_REMEMBERED:
+            del self.days[min(self.days)]
+
+    def usual(self, check: int, timing: Timing, min_errors: int) -> float:
+        """Returns the rate that USUAL_DAYS of the days reached, each with `min_errors` or more.
+
+        The days that the check at the time `check` judges are left out, and so are later days.
+        """
+        end = floor(check - timing.resolve_after, timing.day)
+        rates = [errors / events for day, (events, errors) in self.days.items() if day < end and errors >= min_errors]
+        return sorted(rates)[-USUAL_DAYS] if len(rates) >= USUAL_DAYS else 0
+
+
+@dataclass
 class ClockOffsets:
     """A sample of the latest predictions' offsets. An offset is `ts` minus the time of receipt, in whole seconds."""
 
@@ -180,6 +212,12 @@ class IngestHealth:
     late: RollingErrorRate = field(default_factory=RollingErrorRate)
     rejected: RollingErrorRate = field(default_factory=RollingErrorRate)
     offsets: ClockOffsets = field(default_factory=ClockOffsets)
+    late_by_day: DailyErrorRate = field(default_factory=DailyErrorRate)
+
+    def record_late(self, outcomes: int, late: int, clock: int, timing: Timing) -> None:
+        """Counts some outcomes, of which `late` came after `labels.wait`."""
+        self.late.record(outcomes, late, clock, timing.resolve_after)
+        self.late_by_day.record(outcomes, late, clock, timing)
 
     def rewind(self, now: int) -> None:
         """Forgets what a wrong clock has put after `now`."""
@@ -188,3 +226,4 @@ class IngestHealth:
             arrivals.rewind(now)
         for rate in (self.late, self.rejected):
             rate.steps = {step: counts for step, counts in rate.steps.items() if step <= now}
+        self.late_by_day.days = {day: counts for day, counts in self.late_by_day.days.items() if day <= now}

@@ -53,6 +53,16 @@ def test_nights_and_weekends_are_learned_without_an_alert(tmp_path):
         assert len(times(driver, "NoPredictions")) == 1
 
 
+@pytest.mark.parametrize(("days_off", "alerts"), [((15, 18), 0), ((15, 18, 19), 1)], ids=["Easter", "a day more"])
+def test_two_holidays_may_lengthen_a_weekend(tmp_path, days_off, alerts):
+    assert [bool(is_weekend(START + day * DAY)) for day in (15, 16, 17, 18)] == [False, True, True, False]
+    hours = START + np.arange(0, 21 * DAY, 3 * HOUR)
+    at_work = (is_weekend(hours) == 0) & (hours % DAY >= 9 * HOUR) & (hours % DAY <= 18 * HOUR)
+    with Driver(tmp_path, {"bucket": "1h", "windows": "24h"}) as driver:
+        send_at(driver, hours[at_work & ~np.isin((hours - START) // DAY, days_off)])
+        assert len(times(driver, "NoPredictions")) == alerts
+
+
 def test_an_outage_does_not_become_normal(tmp_path):
     steps = START + np.arange(0, 12 * HOUR, 2 * MINUTE)
     with Driver(tmp_path, {"baseline": "2h"}) as driver:
@@ -144,6 +154,32 @@ def test_late_outcomes(tmp_path):
         (alert,) = model.alerts("LateOutcomes")
         assert alert["summary"].startswith("200 of the latest 1,400 outcomes came over 10m after their prediction")
         assert alert["ending"] == "recovered"
+
+
+def late_alerts(folder, shares):
+    """Sends a daily batch of 200 rows for each share of late labels. Returns each alert's days, and its ending."""
+    settings = {"bucket": "1d", "windows": "1d", "labels": {"wait": "1h"}, "checks": {"disable": "LabelCoverageDrop"}}
+    with Driver(folder, {"task": "binary", **settings}) as driver:
+        for day, share in enumerate(shares):
+            now, ids = START + day * DAY, [f"{day}-{n}" for n in range(200)]
+            driver.feed([{"id": id_, "score": 0.9} for id_ in ids], at=now, commit=False)
+            for part, delay in (ids[round(200 * share) :], MINUTE), (ids[: round(200 * share)], 2 * HOUR):
+                driver.feed(outcomes=[{"id": id_, "label": 1} for id_ in part], at=now + delay, commit=False)
+        alerts = [alert for alert in driver.engine.alerts if alert.key.name == "LateOutcomes"]
+    return [((a.started - START) // DAY, a.ended and (a.ended - START) // DAY, a.ending) for a in alerts]
+
+
+def test_a_long_tail_of_late_outcomes_is_announced_once_and_again_when_it_grows(tmp_path):
+    shares = [0.25, 0.15, 0.3, 0.2] * 5 + [0.7] + [0.2] * 3
+    assert late_alerts(tmp_path, shares) == [(1, 8, "persisted"), (21, 22, "recovered")]
+
+
+def test_late_outcomes_that_come_and_go_become_usual(tmp_path):
+    assert [started for started, *_ in late_alerts(tmp_path, [0.3, 0, 0] * 7)] == [1, 4, 7]
+
+
+def test_it_never_becomes_usual_that_all_outcomes_are_late(tmp_path):
+    assert late_alerts(tmp_path, [1] * 12 + [0] * 2 + [1] * 3) == [(1, 13, "recovered"), (15, None, None)]
 
 
 @pytest.mark.parametrize(("bad", "fires"), [(5, False), (60, True)])
