@@ -165,20 +165,21 @@ def _replay(
 
 def _print_noise(cases: Sequence[Case]) -> None:
     rates = "Critical incidents a month", "Notified incidents a month", "Time alerting", "Time critical"
-    heading("Stream", "Configuration", "Model", "Months", *rates, "Real gaps")
+    heading("Stream", "Configuration", "Model", "Months", *rates, "Pages", "Real gaps")
     healthy: dict[str, list[tuple[float, ...]]] = {}
     for case in cases:
         noise = scoring.noise(case.untouched.result(), case.span, case.gaps)
         critical, notified, health = noise.critical / noise.months, noise.notified / noise.months, SOURCES[case.stream]
         counts = f"{critical:.2f} ({noise.critical})", f"{notified:.2f} ({noise.notified})"
         shares = f"{noise.firing:.0%}", f"{noise.paging:.0%}"
-        row(case.stream, case.configuration, health.health, f"{noise.months:.1f}", *counts, *shares, noise.gaps)
+        cells = f"{noise.months:.1f}", *counts, *shares, noise.pages, noise.gaps
+        row(case.stream, case.configuration, health.health, *cells)
         if health.health == "healthy":
             healthy.setdefault(case.configuration, []).append((critical, notified, noise.firing, noise.paging))
     for configuration, figures in healthy.items():
         critical, notified, firing, paging = np.mean(figures, axis=0)
         means = f"{critical:.2f}", f"{notified:.2f}", f"{firing:.0%}", f"{paging:.0%}"
-        row(f"**Mean of {len(figures)}**", configuration, "healthy", "", *means, "")
+        row(f"**Mean of {len(figures)}**", configuration, "healthy", "", *means, "", "")
 
 
 def _print_pages(cases: Sequence[Case]) -> None:

@@ -39,6 +39,7 @@ class Noise(NamedTuple):
 
     months: float
     critical: int  # incidents with a critical alert
+    pages: int  # an incident that is announced again has several
     notified: int  # incidents of any severity that a receiver was sent
     firing: float  # the share of the time in which a warning or critical alert fired
     paging: float  # the same for critical alerts alone
@@ -89,11 +90,13 @@ def noise(report: Report, span: Period, gaps: Sequence[Period]) -> Noise:
     started = [alert for alert in report["alerts"] if span.holds(micros(alert["started"]))]
     counted = [alert for alert in started if not is_about_gap(alert, gaps)]
     critical = [alert for alert in counted if alert["severity"] == "critical"]
-    notified = {sent.incident for sent in announcements(report)}
+    counted_ids = {alert["id"] for alert in counted}
+    told = [sent for sent in announcements(report) if any(alert["id"] in counted_ids for alert in sent.alerts)]
     return Noise(
         months=(span.end - span.start) / MONTH,
         critical=len({alert["incident"] for alert in critical}),
-        notified=len({alert["incident"] for alert in counted} & notified),
+        pages=sum(sent.severity == "critical" for sent in told),
+        notified=len({sent.incident for sent in told}),
         firing=_share_firing((alert for alert in counted if alert["severity"] != "info"), span),
         paging=_share_firing(critical, span),
         gaps=len(started) - len(counted),
@@ -118,7 +121,7 @@ def paged(report: Report, control: Report, within: Period, onsets: Period) -> bo
     """
     control_pages = any(_paged_drops(control, within))
     for alert in _paged_drops(report, within):
-        if not onsets.holds(micros(alert.get("onset") or alert["started"])):
+        if not onsets.holds(micros(alert["onset"] or alert["started"])):
             continue
         if within.holds(micros(alert["started"])):
             if not _fires_anyway(alert, control):

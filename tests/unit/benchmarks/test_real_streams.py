@@ -27,7 +27,7 @@ def at(day):
 
 def alert(id_, started, ended=None, name="MetricDrop", severity="critical", **others):
     times = {"started": at(started), "ended": None if ended is None else at(ended)}
-    about = {"name": name, "metric": None, "feature": None, "segment": None}
+    about = {"name": name, "metric": None, "feature": None, "segment": None, "onset": None}
     return {"id": id_, "incident": id_, "severity": severity, **times, **about, **others}
 
 
@@ -53,7 +53,7 @@ def test_noise_counts_incidents_and_the_union_of_their_time():
         alert("after the last prediction", 61),
     ]
     noise = scoring.noise(report(*alerts), Period(0, 60 * DAY), [])
-    assert noise._asdict() == {"months": 2, "critical": 1, "notified": 3, "firing": 0.2, "paging": 0.1, "gaps": 0}
+    assert noise == scoring.Noise(months=2, critical=1, pages=2, notified=3, firing=0.2, paging=0.1, gaps=0)
     assert scoring.noise(report(*alerts, notifications=[]), Period(0, 60 * DAY), []).notified == 0
 
 
