@@ -9,7 +9,8 @@ from functools import partial
 import pytest
 
 from benchmarks.incidents import is_drop, lose_accuracy, shift
-from benchmarks.streams import Run, Stream
+from benchmarks.streams import Run
+from benchmarks.traffic import Stream
 from monitor.core.times import DAY, HOUR
 
 
