@@ -14,7 +14,7 @@ import numpy as np
 
 from monitor.aggregates import keys as key
 from monitor.aggregates.keys import Statistic
-from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts
+from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts, stable_order
 
 SUM_ROWS = 1 + key.MAX_COLUMNS
 """The rows of `sums`: the count, and then a statistic's columns."""
@@ -161,7 +161,7 @@ def add_up(sums: Floats, order: Array, first: Array) -> Floats:
 
 def collect(keys: Ints, sums: Floats) -> Cells:
     """Builds cells from keys in any order. The sums of equal keys are added up."""
-    order = keys.argsort(kind="stable")
+    order = stable_order(key.narrowed(keys))
     keys = keys[order]
     first = run_starts(keys)
     return Cells(keys.compress(first), add_up(sums, order, first))

@@ -13,7 +13,7 @@ import numpy as np
 from monitor.aggregates import keys as key
 from monitor.aggregates.cells import SUM_ROWS, Cells, CellTable, add_up, collect, sums_of
 from monitor.aggregates.keys import Statistic
-from monitor.core.arrays import Array, Floats, Ints, run_starts
+from monitor.core.arrays import Array, Floats, Ints, run_starts, stable_order
 
 _CELLS_PER_BIN = 256
 """The fields other than `feature` and `bin` share one byte, in a statistic that is counted by feature."""
@@ -83,7 +83,7 @@ def combine(parts: Sequence[CellDeltas]) -> CellDeltas:
         return NO_DELTAS
     starts = np.concatenate([part.starts for part in parts])
     keys = np.concatenate([part.keys for part in parts])
-    order = _order(starts, keys)
+    order = _order(starts, key.narrowed(keys))
     starts, keys = starts.take(order), keys.take(order)
     first = run_starts(starts, keys)
     sums = add_up(np.concatenate([part.sums for part in parts], axis=1), order, first)
@@ -98,7 +98,7 @@ def _order(starts: Ints, keys: Ints) -> Ints:
     key_bits = int(keys.max()).bit_length()
     if int(steps.max()).bit_length() + key_bits < 64:
         # Both fit in one number, so one sort is enough.
-        return np.argsort(steps << key_bits | keys, kind="stable")
+        return stable_order(steps << key_bits | keys)
     order = np.argsort(keys, kind="stable")
     # numpy sorts 16-bit numbers by radix, several times faster than wider ones.
     return order[np.argsort(steps.astype(np.min_scalar_type(steps.max()))[order], kind="stable")]

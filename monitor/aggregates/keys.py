@@ -14,6 +14,8 @@ Sorting by key therefore puts all traffic first, and keeps the cells of one vers
 from collections.abc import Mapping
 from typing import TypeVar
 
+import numpy as np
+
 from monitor.core.arrays import Array, Bools, Ints
 
 _STATISTIC_SHIFT = 24
@@ -130,6 +132,15 @@ def segment_of(keys: Ints) -> Ints:
 
 def version_of(keys: Ints) -> Ints:
     return keys >> _VERSION_SHIFT & MAX_CODE
+
+
+def narrowed(keys: Ints) -> Ints:
+    """Returns numbers in the same order as the keys, without the version's unused bits. Small numbers sort faster."""
+    used = int(np.bitwise_or.reduce(keys))
+    if used < FIRST_SEGMENT_KEY:
+        return keys
+    below_segment = FIRST_SEGMENT_KEY - 1
+    return keys >> _SEGMENT_SHIFT << (used & below_segment).bit_length() | keys & below_segment
 
 
 def statistic_of(keys: Ints) -> Ints:

@@ -14,6 +14,8 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Array = NDArray[Any]
 
+_MIN_PACKED_SIZE, _MIN_PACKED_STRETCHES = 1000, 12
+
 
 def run_starts(*columns: Array) -> Bools:
     """Marks the first row of each run. A row starts a run if any column differs from the row before.
@@ -31,6 +33,24 @@ def run_starts(*columns: Array) -> Bools:
 def run_ends(*columns: Array) -> Bools:
     """Marks the last row of each run: `[4, 4, 7]` gives `[False, True, True]`."""
     return np.append(run_starts(*columns)[1:], True)[: len(columns[0])]
+
+
+def stable_order(numbers: Ints) -> Ints:
+    """Returns the indexes that sort numbers of 0 or more. Equal numbers keep their order.
+
+    numpy's stable sort is quick on a few long stretches that are sorted already. On many short ones, it is several
+    times quicker to sort the numbers themselves, each with its index in its low bits.
+    """
+    size = len(numbers)
+    if size >= _MIN_PACKED_SIZE and np.count_nonzero(numbers[1:] < numbers[:-1]) >= _MIN_PACKED_STRETCHES:
+        index_bits = size.bit_length()
+        if int(numbers.max()).bit_length() + index_bits < 64:
+            packed = numbers << index_bits
+            packed |= np.arange(size)
+            packed.sort()
+            packed &= (1 << index_bits) - 1
+            return packed
+    return numbers.argsort(kind="stable")
 
 
 def expand(starts: Array, ends: Array) -> tuple[Ints, Ints]:
