@@ -29,6 +29,7 @@ class ForgottenPeriods:
         self._journal = Journal(database, model, JOURNAL_KIND, PERIOD)
         self._forgotten = stack([np.empty(0, PERIOD), *self._journal.read()])
         self._latest = int(self._forgotten["last"].max(initial=MIN_TIME))
+        self._unmerged: list[Array] = []  # forgotten too, but merged only when they are next searched or saved
         self._unsaved = False
         # The periods whose ids are still remembered. They are not stored, since a start rebuilds them from the ids.
         self._remembered = [np.empty(0, PERIOD)]
@@ -56,8 +57,8 @@ class ForgottenPeriods:
         expired = periods["expires"] <= clock
         self._remembered = [periods.compress(~expired)]
         self._next_expiry = int(self._remembered[0]["expires"].min(initial=MAX_TIME))
-        self._forgotten = self._merged(stack([self._forgotten, periods.compress(expired)]))
-        self._latest, self._unsaved = int(self._forgotten["last"].max()), True
+        self._unmerged.append(periods.compress(expired))
+        self._latest, self._unsaved = max(self._latest, int(self._unmerged[-1]["last"].max())), True
 
     def covers(self, predictions: Array) -> Bools:
         """Marks each prediction whose timestamp lies in a forgotten period of its version."""
@@ -65,6 +66,7 @@ class ForgottenPeriods:
         old = np.flatnonzero(predictions["ts"] <= self._latest)
         if not len(old):
             return covered
+        self._merge_forgotten()
         versions = predictions["version_hash"][old]
         for version in np.intersect1d(versions, self._forgotten["version_hash"]).tolist():
             rows, periods = (
@@ -78,10 +80,15 @@ class ForgottenPeriods:
 
     def save(self) -> None:
         if self._unsaved:
+            self._merge_forgotten()
             self._journal.clear()
             self._journal.append(self._forgotten)
             self._journal.save(MIN_TIME)
             self._unsaved = False
+
+    def _merge_forgotten(self) -> None:
+        if self._unmerged:
+            self._forgotten, self._unmerged = self._merged(stack([self._forgotten, *self._unmerged])), []
 
     def _by_bucket(self, periods: Array) -> Array:
         """Merges the periods of each version that begin in the same bucket."""
