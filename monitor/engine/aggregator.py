@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from monitor.aggregates.cells import merge
+from monitor.aggregates.cells import Cells, merge
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.statistics import Stat
 from monitor.baseline.placement import Baselines
@@ -93,8 +93,12 @@ class Aggregator:
         """Rolls up and deletes old buckets, as of the model's confirmed clock."""
         self._buckets.expire(min(confirmed, self.end), self.lookback, self.settings.retention)
 
+    def read_arrivals(self, start: int, end: int) -> Cells:
+        """Returns the cells that count the predictions of a range of event time, and their outcomes' delays."""
+        return self._buckets.read_statistics((Stat.PREDICTIONS, Stat.DELAY), start, end)
+
     def update_maturity(self, clock: Clock) -> None:
-        self.maturity.update(self._buckets.read, clock.time, clock.confirmed)
+        self.maturity.update(self.read_arrivals, clock.time, clock.confirmed)
 
     def view(self, clock: Clock) -> ModelView:
         """Returns a read-only view, which is valid until the next delta is applied."""

@@ -212,7 +212,7 @@ class ModelPipeline:
 
     def _count_records(self, start: int, end: int) -> int:
         """Counts the predictions of a range of event time, and their outcomes."""
-        cells = self.view().buckets.read(start, end)
+        cells = self.aggregator.read_arrivals(start, end)
         return round(cells.total(Stat.PREDICTIONS) + cells.total(Stat.DELAY))
 
     def _follow_alerts(self, findings: Sequence[Finding], before: Mapping[AlertKey, Alert]) -> None:

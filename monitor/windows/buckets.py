@@ -18,6 +18,7 @@ import numpy as np
 
 from monitor.aggregates.cells import Cells, merge
 from monitor.aggregates.deltas import CellDeltas, combine
+from monitor.aggregates.keys import Statistic
 from monitor.core.arrays import Bools, Ints
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
 from monitor.store.buckets import BucketStore
@@ -200,6 +201,15 @@ class Buckets:
         Each edge is rounded down to the resolution that is kept there, unless the caller has `pinned` the range.
         """
         return merge(self._parts(start, end, segments, pinned)).without_empty()
+
+    def read_statistics(self, statistics: Sequence[Statistic], start: int, end: int) -> Cells:
+        """Returns what `read` would, for all traffic and these statistics only, without adding up the other cells."""
+        chosen = []
+        for part in self._parts(start, end, segments=False, pinned=False):
+            codes = part.statistic_codes
+            wanted = np.logical_or.reduce([codes == statistic.code for statistic in statistics])
+            chosen.append(part.where(wanted))
+        return merge(chosen).without_empty()
 
     def sliding_sum(self, name: Hashable, start: int, end: int, segments: bool = False, pinned: bool = False) -> Cells:
         """Returns what `read` would, for a range that moves forwards.
