@@ -14,7 +14,7 @@ from monitor.config.base import period
 from monitor.config.limits import Limit
 from monitor.config.sections import Timing
 from monitor.core.arrays import Ints
-from monitor.core.times import DAY, MAX_TIME, MIN_TIME, SECOND, ceil, floor
+from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, SECOND, ceil, floor
 from monitor.store.state import StateStore
 
 CHECKS_PER_WINDOW = 4
@@ -24,7 +24,12 @@ RECORDS_PER_CHECK = 400
 RECORDS_PER_LIMIT_CHECK = 30
 """A fixed limit needs no evidence beyond its `min_n` cases, so its check waits for only this many records."""
 MAX_BACKLOG_STEP = DAY
-"""While events keep arriving, a check waits no longer than this for more of them."""
+"""While events keep arriving, a check runs at each multiple of this, however few they are."""
+ROUND_TIMES = (6 * HOUR, HOUR)
+"""A check that has waited for over half of such a period runs at the period's end, unless the records double first.
+
+Windows that end on the hour are read from fewer buckets, and recur at the same times of day.
+"""
 MAX_CATCH_UP_CHECKS = 100
 """The most checks that are spent on a period which has become mature all at once."""
 LIVE_WITHIN = 10 * SECOND
@@ -99,7 +104,8 @@ class _Pace(NamedTuple):
 
     records: int  # a check waits for this many new records
     step: int  # and then for a multiple of this
-    max_wait: int  # but waits for records no longer than this
+    max_wait: int  # it does not wait for records beyond a multiple of this
+    round_to: tuple[int, ...] = ()  # see ROUND_TIMES
 
 
 class Schedule:
@@ -117,7 +123,7 @@ class Schedule:
         # Every row must fall into some window that is checked.
         longest = max(timing.windows.values())
         max_wait = MAX_BACKLOG_STEP if longest >= MAX_BACKLOG_STEP else longest // 2
-        self._paces = [_Pace(RECORDS_PER_CHECK, self._step_within(timing.shortest), max_wait)]
+        self._paces = [_Pace(RECORDS_PER_CHECK, self._step_within(timing.shortest), max_wait, ROUND_TIMES)]
         for limit in limits:
             step = self._step_within(period(limit.window) if limit.window else timing.shortest)
             records = min(limit.min_n, RECORDS_PER_LIMIT_CHECK)
@@ -195,8 +201,11 @@ class Schedule:
         # While no events arrive, the checks grow ever further apart, so that a gap of years costs few of them.
         quiet_since = clock.last_event if clock.last_event <= clock.last_check else clock.last_join
         quiet_for = clock.last_check - quiet_since if quiet_since != MIN_TIME else 0
-        latest = clock.last_check + max(pace.max_wait, quiet_for)
-        return ceil(max(soonest, min(_time_after(pace.records - clock.unchecked, queued), latest)), pace.step)
+        latest = max(floor(clock.last_check, pace.max_wait) + pace.max_wait, clock.last_check + quiet_for)
+        enough = _time_after(pace.records - clock.unchecked, queued)
+        if unit := next((unit for unit in pace.round_to if enough - clock.last_check > unit // 2), None):
+            enough = min(ceil(enough, unit), _time_after(2 * pace.records - clock.unchecked, queued))
+        return ceil(max(soonest, min(enough, latest)), pace.step)
 
     def _silence_check(self, queued: tuple[Ints, Ints], silences: tuple[Silence, Silence], before: int) -> int:
         """Returns the time just after a silence next becomes too long, or just after one that was too long has ended.

@@ -37,7 +37,7 @@ def periods_of(driver, name):
     [
         (20_000, HOUR, None, 3 * MINUTE),
         (2000, 6 * HOUR, None, 6 * MINUTE),
-        (20, 10 * DAY, None, 10 * HOUR),
+        (40, 10 * DAY, None, 6 * HOUR),
         (1, 30 * DAY, None, DAY),
         (1, 30 * DAY, ["1h", "30d"], DAY),
         (1, 5 * DAY, ["1h", "6h"], 3 * HOUR),
@@ -48,9 +48,15 @@ def test_checks_thin_out_with_the_traffic(tmp_path, per_hour, length, windows, s
         assert read_backlog(driver, steady(per_hour, length)) == pytest.approx(length / step, abs=1)
 
 
+def test_a_burst_after_thin_traffic_is_checked_as_it_comes(tmp_path):
+    times = np.concatenate([steady(1, 7 * HOUR), steady(10_000, 30 * MINUTE) + 7 * HOUR])
+    with Driver(tmp_path, MODEL) as driver:
+        assert read_backlog(driver, times) == 9
+
+
 @pytest.mark.parametrize(("lasting", "fires"), [("0", 0), ("50m", 50), ("3h", None)])
 def test_a_fixed_limit_keeps_its_own_pace_and_its_for(tmp_path, lasting, fires):
-    """At 120 rows an hour, other checks are 100 minutes apart. Recall is under the limit from 10:40 to 12:40."""
+    """At 120 rows an hour, other checks are 2 hours apart. Recall is under the limit from 10:40 to 12:40."""
     times = steady(120, DAY)
     with Driver(tmp_path, MODEL | {"alerts": [RECALL | {"for": lasting}]}) as driver:
         read_backlog(driver, times, (times >= START + 610 * MINUTE) & (times < START + 730 * MINUTE))
@@ -69,7 +75,7 @@ def test_a_limit_that_is_met_again_within_its_for_does_not_fire(tmp_path):
 
 @pytest.mark.parametrize("hour", [3, 4, 5, 6, 7])
 def test_a_gap_between_two_checks_is_seen_from_start_to_end(tmp_path, hour):
-    """At 30 rows an hour, checks are nearly 7 hours apart. `expect_every` tolerates a silence of 11 minutes."""
+    """At 30 rows an hour, checks are 12 hours apart. `expect_every` tolerates a silence of 11 minutes."""
     times, gap = steady(30, 12 * HOUR), START + hour * HOUR
     with Driver(tmp_path, MODEL | {"expect_every": "10m"}) as driver:
         read_backlog(driver, times[(times < gap + MINUTE) | (times > gap + 30 * MINUTE)])
