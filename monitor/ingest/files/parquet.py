@@ -55,14 +55,34 @@ def read_parquet(file: IO[bytes], file_bytes: int, headers: Headers) -> Iterator
 
 
 def _cast_field(field: pa.Field, is_id: bool) -> pa.Field:
-    """Return the Arrow field with the type to read it as. Only timestamps change.
+    """Return the Arrow field with the type to read it as. Only times change.
 
     Timestamps are truncated to microseconds, which is all that `datetime` holds. A timestamp that is part of an id
     loses its zone, because the ids of stored predictions were hashed without one.
     """
     if not pa.types.is_timestamp(field.type):
-        return field
+        return _without_nanoseconds(field)
     return field.with_type(pa.timestamp("us", "UTC" if field.type.tz and not is_id else None))
+
+
+def _without_nanoseconds(field: pa.Field) -> pa.Field:
+    """Return the field with microseconds for nanoseconds at any depth. Without pandas, Arrow cannot convert those."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_without_nanoseconds, kind.fields))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(kind.key_field, _without_nanoseconds(kind.item_field))
+    elif pa.types.is_list(kind):
+        kind = pa.list_(_without_nanoseconds(kind.value_field))
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_without_nanoseconds(kind.value_field))
+    elif pa.types.is_timestamp(kind) and kind.unit == "ns":
+        kind = pa.timestamp("us", kind.tz)
+    elif kind == pa.duration("ns"):
+        kind = pa.duration("us")
+    elif kind == pa.time64("ns"):
+        kind = pa.time64("us")
+    return field.with_type(kind)
 
 
 def _too_large(first_row: int, last_row: int, limit: int, subject: str) -> ValueError:

@@ -1,0 +1,26 @@
+"""Tests that a Parquet file's nanoseconds need no pandas, which the commands do not load."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.driver import START
+from tests.running import command
+
+
+def test_nanoseconds_at_any_depth_are_read(tmp_path):
+    instant, nanoseconds = pa.timestamp("ns", "UTC"), START * 1000 + 1234
+    columns = {
+        "score": [0.9],
+        "label": [1],
+        "request": pa.array([{"at": nanoseconds}], pa.struct({"at": instant})),
+        "retries": pa.array([[nanoseconds]], pa.list_(instant)),
+        "stages": pa.array([[("parse", 1234)]], pa.map_(pa.string(), pa.duration("ns"))),
+        "time_of_day": pa.array([1234], pa.time64("ns")),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
+    (tmp_path / "monitor.yml").write_text("models: {m: {task: binary, fields: {ts: request.at}}}")
+    # `input` asks for a new interpreter, into which no other test has loaded pandas.
+    done = command("replay", tmp_path / "monitor.yml", tmp_path / "rows.parquet", "--json", input="")
+    assert json.loads(done.stdout)["models"]["m"]["clock"].startswith("2026-01-01T00:00:00")
