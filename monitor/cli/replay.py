@@ -14,8 +14,6 @@ from monitor.config.load import load
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.engine.engine import Engine
-from monitor.export.page.contents import replay_contents
-from monitor.export.page.render import standalone_page
 from monitor.report.schema import Report
 from monitor.runtime.replay import run
 
@@ -37,6 +35,9 @@ def replay(
     unjudged: list[str] = []
 
     def draw(engine: Engine, report: Report) -> None:
+        from monitor.export.page.contents import replay_contents
+        from monitor.export.page.render import standalone_page
+
         pages.append(standalone_page(replay_contents(engine, report, files=[path.name for path in inputs])))
 
     if html:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from monitor.api.client import DaemonClient
 from monitor.cli import printing
 from monitor.cli.options import DEFAULT_URL, Brief, Html, Json, Token, Url
 from monitor.core.errors import UserError
@@ -17,6 +16,8 @@ def report(
     url: Url = DEFAULT_URL, as_json: Json = False, brief: Brief = False, html: Html = None, token: Token = None
 ) -> None:
     """Print the report of a running daemon."""
+    from monitor.api.client import DaemonClient  # Not at the top, since `replay` imports this module.
+
     if html:
         check_writable(html)
     client = DaemonClient(url, token)

@@ -9,15 +9,10 @@ import shutil
 import tempfile
 from contextlib import ExitStack
 from copy import copy
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import sqlalchemy as sql
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
 from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
@@ -48,14 +43,19 @@ class Database:
 
     `durable=False` is for a run that nobody will resume, such as a replay. `exclusive=False` is for a cluster's worker,
     which shares a PostgreSQL database. With `idle_timeout`, PostgreSQL disconnects a process that is silent for that
-    long.
+    long. A `throwaway` state is new and is never opened again, so its tables are created without the migrations.
     """
 
     shard = 0
     """The shard whose rows are read and written. 0 is a single daemon, or the evaluator of a cluster."""
 
     def __init__(
-        self, state: State, durable: bool = True, exclusive: bool = True, idle_timeout: int | None = None
+        self,
+        state: State,
+        durable: bool = True,
+        exclusive: bool = True,
+        idle_timeout: int | None = None,
+        throwaway: bool = False,
     ) -> None:
         self.name = display_name(state)
         self.durable = durable
@@ -70,8 +70,12 @@ class Database:
                     connection = postgres.connect(state.get_secret_value(), exclusive, idle_timeout)
                     self.connection = opened.enter_context(connection)
                     postgres.lock_schema(connection)
-                if not _is_current(self.connection, self.name):
-                    command.upgrade(_alembic_config(self.connection), "head")
+                if throwaway:
+                    schema.metadata.create_all(self.connection)
+                else:
+                    from monitor.store import formats
+
+                    formats.upgrade(self.connection, self.name)
                 self.commit()
             except (Timeout, postgres.InUse):
                 raise StateLocked(
@@ -153,12 +157,14 @@ def explain_store_error(error: BaseException) -> str:
 
 def verify(connection: sql.Connection, folder: Path) -> None:
     """Reads a whole SQLite state. Raises one of `STORE_ERRORS` for damage, or UserError for a newer format."""
+    from monitor.store import formats
+
     try:
         sqlite.check_pages(connection)
-        if sql.inspect(connection).get_table_names() and _stored_format(connection) is None:
+        if sql.inspect(connection).get_table_names() and formats.stored_format(connection) is None:
             raise CorruptState("it names no format")
-        _is_current(connection, folder)
-        if stored := _stored_format(connection):
+        formats.is_current(connection, folder)
+        if stored := formats.stored_format(connection):
             for table in schema.metadata.sorted_tables:
                 if table.info.get("since_format", 1) <= int(stored):
                     _verify_table(connection, table)
@@ -176,33 +182,6 @@ def _verify_table(connection: sql.Connection, table: sql.Table) -> None:
             pass
     except CorruptState as error:
         raise CorruptState(f"in the table {table.name}, {error}") from None
-
-
-def _is_current(connection: sql.Connection, name: object) -> bool:
-    """Whether the state has the current format. Raises UserError for a newer one."""
-    stored, supported = _stored_format(connection), _supported_formats()
-    if stored is not None and stored not in supported:
-        raise UserError(
-            f"The state in {name} has format {stored}, and this version reads up to format {supported[0]}. "
-            "Run the newer version that wrote it."
-        )
-    return stored == supported[0]
-
-
-def _stored_format(connection: sql.Connection) -> str | None:
-    return MigrationContext.configure(connection).get_current_revision()
-
-
-@cache
-def _supported_formats() -> list[str]:
-    """Lists the formats that have a migration, the newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_alembic_config(None)).walk_revisions()]
-
-
-def _alembic_config(connection: sql.Connection | None) -> Config:
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", "monitor.store:migrations")
-    return config
 
 
 def back_up(state: Path, destination: Path) -> int:

@@ -58,8 +58,8 @@ def replay(
     references = read_references(models)
     with ExitStack() as opened:
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
-        spools = {name: opened.enter_context(closing(Spool(folder / f"{at}.duckdb"))) for at, name in enumerate(models)}
-        database = opened.enter_context(Database(folder, durable=False))
+        spools = {name: opened.enter_context(closing(Spool(folder / f"spool-{at}"))) for at, name in enumerate(models)}
+        database = opened.enter_context(Database(folder, durable=False, throwaway=True))
         rejects = _decode(files, Decoder(models), spools, database, callbacks)
 
         fitted = {name: _fit_periods(models[name], spool) for name, spool in spools.items()}

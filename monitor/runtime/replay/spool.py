@@ -40,7 +40,10 @@ class Spool:
     """Takes events in any order with `add`. After `fill_missing_times`, it gives them back in order of time."""
 
     def __init__(self, path: Path) -> None:
-        self._database = duckdb.connect(path, config={"memory_limit": MEMORY_LIMIT, "threads": THREADS})
+        """`path` is a folder that DuckDB makes once the events outgrow MEMORY_LIMIT."""
+        self._database = duckdb.connect(
+            config={"memory_limit": MEMORY_LIMIT, "threads": THREADS, "temp_directory": str(path)}
+        )
         self._folder = path.parent
         self._database.execute("SET enable_progress_bar = false")
         self._sizes: Counter[str] = Counter()  # the rows added to each table. A table with none does not exist

@@ -14,7 +14,7 @@ ROWS, PARTS = 100_000, 12
 def test_tables_that_are_each_larger_than_the_memory_come_out_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_LIMIT", "100MB")
     random = np.random.default_rng(0)
-    with closing(spool.Spool(tmp_path / "spool.duckdb")) as sorter:
+    with closing(spool.Spool(tmp_path / "spool")) as sorter:
         for _ in range(PARTS):
             wide = {f"feature_{at}": np.ones(ROWS) for at in range(16)} | {
                 "arrival": random.integers(10**12, size=ROWS)
