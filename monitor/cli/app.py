@@ -126,8 +126,6 @@ def _print_error(message: str) -> None:
 def main() -> None:
     """Runs the command in `sys.argv`. A UserError exits with 2, and any other error with 70."""
     _start_logging()
-    # No command uses pandas. If it is installed, Arrow and DuckDB would import it, which takes a fifth of a second.
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
     try:
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)  # The imports, too, make many objects and little garbage.
         app = create_app(sys.argv[1:])

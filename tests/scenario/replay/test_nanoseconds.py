@@ -1,4 +1,4 @@
-"""Tests that a Parquet file's nanoseconds need no pandas, which the commands do not load."""
+"""Tests that a Parquet file's nanoseconds need no pandas, which the package does not depend on."""
 
 import json
 
@@ -21,6 +21,7 @@ def test_nanoseconds_at_any_depth_are_read(tmp_path):
     }
     pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
     (tmp_path / "monitor.yml").write_text("models: {m: {task: binary, fields: {ts: request.at}}}")
-    # `input` asks for a new interpreter, into which no other test has loaded pandas.
-    done = command("replay", tmp_path / "monitor.yml", tmp_path / "rows.parquet", "--json", input="")
+    (tmp_path / "pandas.py").write_text("raise ImportError")
+    # `input` asks for a new interpreter. It finds that file first, in its working directory.
+    done = command("replay", "monitor.yml", "rows.parquet", "--json", cwd=tmp_path, input="")
     assert json.loads(done.stdout)["models"]["m"]["clock"].startswith("2026-01-01T00:00:00")
