@@ -48,13 +48,13 @@ def test_a_broken_feature_is_one_incident_that_names_it(tmp_path, task):
 
 
 def test_the_summary_gives_the_figures_of_the_report(tmp_path):
-    with Served(tmp_path, windows=["10m"], checks={"metrics": ["recall"]}) as model:
+    with Served(tmp_path, windows=["5m"], checks={"metrics": ["recall"]}) as model:
         model.learn()
         healthy = model.total()["metrics"]["recall"]["value"]
-        model.serve(10 * MINUTE, flip(0.8))
+        model.serve(5 * MINUTE, flip(0.8))
         (alert,), version = model.alerts("MetricDrop"), model.version()
-        now, expected = version["windows"]["10m"]["metrics"]["recall"], version["watched"]["10m"]["recall"]["baseline"]
-        figures = f"from {expected:.4g} to {now['value']:.4g}, on {now['n']:,} cases from {at(150)} to {at(160)}."
+        now, expected = version["windows"]["5m"]["metrics"]["recall"], version["watched"]["5m"]["recall"]["baseline"]
+        figures = f"from {expected:.4g} to {now['value']:.4g}, on {now['n']:,} cases from {at(150)} to {at(155)}."
         assert alert["summary"].startswith(f"recall fell {figures}")
         assert expected == pytest.approx(healthy, abs=0.02)
         assert alert["suspects"] == []
