@@ -32,7 +32,11 @@ REASONS: dict[Reason, str] = {
     "doubled": "Much worse than last reported.",
     "cause": "A likely cause has been found.",
 }
-_TITLE_ENDS: dict[Reason, str] = {"critical": "now critical", "doubled": "much worse", "cause": "likely cause found"}
+REASONS_IN_BRIEF: dict[Reason, str] = {
+    "critical": "now critical",
+    "doubled": "much worse",
+    "cause": "likely cause found",
+}
 VALUE_NAMES = {"usual": "usual", "fired": "when fired", "now": "now", "worst": "worst"}
 
 _MARKUP_START = re.compile(r"(?<![^\W_])@|<(?=\S)|\](?=\()")
@@ -73,7 +77,7 @@ def title(notification: Notification) -> str:
     if others:
         line += f" and {_more_alerts(len(others))}"
     if notification.reason:
-        line += f", {_TITLE_ENDS[notification.reason]}"
+        line += f", {REASONS_IN_BRIEF[notification.reason]}"
     elif lead.ending == "persisted":
         line += ", not recovered"
     return _safe_line(line)

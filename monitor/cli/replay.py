@@ -14,6 +14,8 @@ from monitor.config.load import load
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.engine.engine import Engine
+from monitor.export.terminal.incidents import render_incidents
+from monitor.report.incidents import IncidentSummary
 from monitor.report.schema import Report
 from monitor.runtime.replay import run
 
@@ -33,6 +35,7 @@ def replay(
     settings, inputs = load(config), [*files, *(outcomes or [])]
     pages: list[str] = []
     unjudged: list[str] = []
+    summaries: list[IncidentSummary] = []
 
     def draw(engine: Engine, report: Report) -> None:
         from monitor.export.page.contents import replay_contents
@@ -42,10 +45,18 @@ def replay(
 
     if html:
         check_writable(html, [config, *inputs])
-    report = replay_with_progress(settings, files, outcomes or [], draw if html else None, unjudged.append)
+    report = replay_with_progress(
+        settings, files, outcomes or [], draw if html else None, unjudged.append, summaries.append
+    )
     if html:
         write_page(html, pages[0])
+    if not as_json:
+        printing.terminal().print(render_incidents(summaries[0], unjudged), "")
     print_report(report, as_json, brief)
+    if not as_json and summaries[0].incidents:
+        # The report is long, so the count is repeated where a terminal leaves it in sight.
+        printing.say("")
+        printing.say(summaries[0].headline)
     if fail_on_alert and report["alerts"]:
         printing.warn(*unjudged)
         raise typer.Exit(1)
@@ -59,10 +70,11 @@ def replay_with_progress(
     outcomes: Sequence[Path],
     finished: Callable[[Engine, Report], None] | None = None,
     unjudged: Callable[[str], None] = lambda reason: None,
+    incidents: Callable[[IncidentSummary], None] = lambda summary: None,
 ) -> Report:
     """Replays with a progress bar, and with warnings about rejected rows. Raises UserError if no event is accepted."""
     with ProgressDisplay() as display:
-        callbacks = run.ReplayCallbacks(display.progress, display.rejected, unjudged, finished)
+        callbacks = run.ReplayCallbacks(display.progress, display.rejected, unjudged, finished, incidents)
         report = run.replay(settings.models, files, outcomes, callbacks, settings.experiments)
     if not report["events"]["accepted"]:
         cause = "every row was rejected" if display.reasons else "the files hold no rows, or none that `where` wants"

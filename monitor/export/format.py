@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 UNDEFINED = "-"
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
+SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
 THRESHOLD_GOALS = {"f1": "F1", "f_beta": "F-beta", "cost": "cost per prediction"}
 """What each of the report's `best_thresholds` is best at, in words."""
 _NO_TEST: Any = {

@@ -14,6 +14,7 @@ from monitor.core.times import now
 from monitor.engine.engine import Engine
 from monitor.report.build import ModelTimes, report_times
 from monitor.report.history import Span, Timeline, read_timeline
+from monitor.report.incidents import IncidentSummary, summarize_incidents
 from monitor.report.schema import AlertReport, ModelReport, Report, SegmentReport, Summary, VersionReport
 
 MINOR_VERSION_SHARE = 0.1
@@ -30,18 +31,24 @@ class PageContents:
     taken: int  # when the report was built, by the wall clock
     files: Sequence[str] | None = None  # the files that a replay read, or None for a daemon
     problem: str | None = None  # what is wrong with the daemon itself
+    incidents: IncidentSummary | None = None  # a replay has this
 
     @property
     def is_replay(self) -> bool:
         return self.files is not None
 
     def problem_alerts(self, model: str | None, firing: bool) -> list[AlertReport]:
-        """Returns a model's firing or ended alerts, without announcements such as an experiment's verdict.
+        """Returns a model's firing or ended alerts, without those of severity info.
 
         The model None is the daemon itself.
         """
         alerts = (alert for alert in self.report["alerts"] if alert["model"] == model and alert["severity"] != "info")
         return [alert for alert in alerts if (alert["ended"] is None) == firing]
+
+    def decayed_metrics(self, model: str) -> list[str]:
+        """Returns the metrics of a model that have a firing MetricDecay."""
+        firing = (alert for alert in self.report["alerts"] if alert["model"] == model and not alert["ended"])
+        return list(dict.fromkeys(alert["metric"] or "" for alert in firing if alert["name"] == "MetricDecay"))
 
     def versions_by_interest(self, name: str) -> list[str]:
         """Orders a model's versions: the alerting ones first, then the serving ones, then those that are not minor.
@@ -74,6 +81,7 @@ def replay_contents(engine: Engine, report: Report, files: Sequence[str]) -> Pag
         timelines={name: read_timeline(engine, name, report["alerts"]) for name in with_times},
         taken=now(),
         files=files,
+        incidents=summarize_incidents(engine),
     )
 
 

@@ -20,8 +20,11 @@ from monitor.export.page.panel import VersionPanel
 from monitor.report.notes import why_not_mature
 from monitor.report.schema import AlertReport, Figure, ModelReport, VersionReport
 
-Level = Literal["critical", "warning", "past", "unjudged", "ok"]
-"""The levels, worst first. Each is also a CSS class. "past" is for a replay whose alerts have all ended."""
+Level = Literal["critical", "warning", "info", "past", "unjudged", "ok"]
+"""The levels, worst first. Each is also a CSS class.
+
+"info" is for a model that has decayed, and "past" for a replay whose alerts have all ended.
+"""
 MAX_CLOCK_GAP = 2 * MINUTE
 """A daemon's model is unjudged while its clock is further than this behind or ahead of the wall clock."""
 MAX_NAMES_LISTED = 3
@@ -76,6 +79,11 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
         ended = sum(len(contents.problem_alerts(model.name, firing=False)) for model in models)
 
     sentences = []
+    decayed = [model.name for model in models if model.level == "info"]
+    if alerting and decayed:
+        sentences.append(f"Worse than at the start: {_listed(decayed)}.")
+    if decayed and not alerting and ended:
+        sentences.append(f"{counted(ended, 'alert')} fired and ended.")
     if alerting and ended:
         sentences.append(f"{ended:,} more fired and ended.")
     if unjudged:
@@ -89,6 +97,8 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
         subjects = _listed([*alerting, "the monitor itself"] if daemon_alerts else alerting)
         when = " at the end" if contents.is_replay else ""
         return Headline(_worst_severity(firing), f"{counted(len(firing), 'alert')} firing on {subjects}{when}", detail)
+    if decayed:
+        return Headline("info", f"Worse than at the start: {_listed(decayed)}", detail)
     if worst == "past":
         past = [model.name for model in models if model.level == "past"]
         return Headline(worst, f"{counted(ended, 'alert')} fired on {_listed(past)}, and ended", detail)
@@ -126,11 +136,19 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
 
 def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
     """Returns a model's level, with the label and the reason for its card."""
-    model, settings, clock = contents.report["models"][name], contents.settings[name], contents.times[name].clock
     if firing := contents.problem_alerts(name, firing=True):
         level = _worst_severity(firing)
         silenced = " (silenced)" if all(alert["silenced"] for alert in firing) else ""
         return level, level.capitalize(), _alert_names(firing) + silenced
+    level, label, reason = _assess_quiet(contents, name)
+    if (metrics := contents.decayed_metrics(name)) and level != "unjudged":
+        return "info", "Decayed", f"Worse than at the start in {_listed(metrics)}. Consider retraining."
+    return level, label, reason
+
+
+def _assess_quiet(contents: PageContents, name: str) -> tuple[Level, str, str]:
+    """Assesses a model that has no warning and no critical alert firing."""
+    model, settings, clock = contents.report["models"][name], contents.settings[name], contents.times[name].clock
     if contents.is_replay and (ended := contents.problem_alerts(name, firing=False)):
         return "past", "Alerts ended", _alert_names(ended)
     if failing := model["failing_checks"]:

@@ -4,13 +4,15 @@ The report may have come from a daemon as JSON, so this package reads nothing bu
 engine. A star marks a provisional figure, whose labels are still arriving.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import cast
 
 from rich.console import Group, RenderableType
 
+from monitor.alerting.templates import values_sentence
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.times import SECOND, about
-from monitor.export.format import displayable_ranking, literal
+from monitor.export.format import SEVERITY_COLOURS, displayable_ranking, literal
 from monitor.export.terminal import experiments, tables
 from monitor.report.schema import AlertReport, BaselineReport, EventCounts, ModelReport, Report, VersionReport
 from monitor.tasks.base import Task
@@ -114,9 +116,14 @@ def _alerts(alerts: list[AlertReport]) -> Iterator[RenderableType]:
         subject = " ".join(filter(None, (alert["model"], alert["version"]))) or "the monitor"
         if alert["ended"]:
             when, colour = f"{alert['started']} to {alert['ended']}", ""
+            if alert["ending"] == "persisted":
+                when += ", not recovered"
         else:
             when = f"since {alert['started']}" if alert["severity"] == "info" else f"FIRING since {alert['started']}"
-            colour = {"critical": "red", "warning": "yellow"}.get(alert["severity"], "green")
+            colour = SEVERITY_COLOURS[alert["severity"]]
         silenced = " (silenced)" if alert["silenced"] else ""
         yield literal(f"{alert['name']} on {subject}, {when}{silenced}", f"bold {colour}")
         yield literal(f"  {alert['summary']}")
+        # The report of an earlier release's daemon has no values.
+        if values := cast(Mapping[str, float] | None, alert.get("values")):
+            yield literal(f"  {values_sentence(alert['onset'] or '', values, has_ended=bool(alert['ended']))}")

@@ -24,6 +24,7 @@ from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
 from monitor.ingest.files.reference import read_references
 from monitor.report.build import build_report
+from monitor.report.incidents import IncidentSummary, summarize_incidents
 from monitor.report.schema import ModelReport, Report
 from monitor.runtime.replay.periods import shorter_periods
 from monitor.runtime.replay.spool import Spool
@@ -41,6 +42,8 @@ class ReplayCallbacks:
     """Is called for each model that could not have raised an alert, with the cause and the remedy."""
     finished: Callable[[Engine, Report], None] | None = None
     """Is called at the end, while the engine can still be read. If this is set, `retention` deletes no bucket."""
+    incidents: Callable[[IncidentSummary], None] = lambda summary: None
+    """Is called once, at the end."""
 
 
 def replay(
@@ -78,6 +81,7 @@ def replay(
         report["notes"][:0] = notes
         for reason in unjudged_models(engine, report):
             callbacks.unjudged(reason)
+        callbacks.incidents(summarize_incidents(engine))
         if callbacks.finished:
             callbacks.finished(engine, report)
     return report

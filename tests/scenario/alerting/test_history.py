@@ -3,14 +3,15 @@
 import json
 
 import pytest
+import yaml
 
 from monitor.alerting.routing import Silence
 from monitor.config.model import ModelSettings
-from monitor.core.times import HOUR, MINUTE, SECOND, iso
+from monitor.core.times import DAY, HOUR, MINUTE, SECOND, iso
 from monitor.engine import engine
 from monitor.runtime.replay.run import replay
 from tests.driver import START, Driver
-from tests.running import WATCHED, positives, send_until
+from tests.running import WATCHED, command, positives, send_until
 from tests.services.waiting import wait_for
 
 LIMITS = [{"metric": "recall", "below": 0.7, "severity": "warning"}, {"metric": "recall", "below": 0.3}]
@@ -74,7 +75,8 @@ def test_the_report_lists_what_a_webhook_is_sent_through_a_kill_and_a_silence(st
             {
                 "incident": body["groupKey"],
                 "model": body["groupLabels"].get("model"),
-                "status": body["status"],
+                "status": body["notification"]["status"],
+                "reason": body["notification"]["reason"],
                 "severity": body["alerts"][0]["labels"]["severity"],
                 "alerts": [alert["fingerprint"] for alert in body["alerts"]],
             }
@@ -98,7 +100,7 @@ def test_the_report_lists_what_a_webhook_is_sent_through_a_kill_and_a_silence(st
     history = of_model(report["notifications"])
     assert [sent["status"] for sent in history] == ["firing", "worse", "resolved"]
     assert len({alert["incident"] for alert in of_model(report["alerts"])}) == 2
-    history[1]["status"] = "firing"  # A webhook's format has no "worse".
+    assert {body["status"] for body in hook.bodies} == {"firing", "resolved"}
     assert [{key: value for key, value in sent.items() if key != "time"} for sent in history] == received()
 
 
@@ -159,3 +161,49 @@ def test_a_daemon_keeps_the_latest_and_a_replay_keeps_all(tmp_path, monkeypatch)
         assert listed(driver.report()) == everything[-3:]
         driver.restart()
         assert listed(driver.report()) == everything[-3:]
+
+
+def replay_days(folder, days, *options, timed=True):
+    """Runs the command on one batch a day."""
+    rows = [
+        event | ({"ts": START + day * DAY + HOUR} if timed else {})
+        for day, (first, second) in enumerate(days)
+        for event in positives(first, country="IN") + positives(second, country="BR")
+    ]
+    model = MODEL | {"bucket": "1d", "windows": ["1d"], "check_every": "1d", "segments": ["country"]}
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (folder / "monitor.yml").write_text(yaml.safe_dump({"models": {"m": model}}))
+    done = command("replay", "monitor.yml", "rows.jsonl", *options, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return " ".join(done.stdout.split())
+
+
+def test_the_command_and_the_page_lead_with_the_incidents(tmp_path):
+    days = [GOOD] * 61
+    days[10], days[20:22], days[60] = POOR, (POOR, BROKEN), POOR
+    text = replay_days(tmp_path, days, "--html", "page.html")
+    count = "3 incidents in 60 days, 1 critical: 1.5 a month, 0.5 critical."
+    lead = text[: text.index("m (binary)")]
+    assert lead.startswith(count)
+    assert text.endswith(f" {count}")
+    expected = [
+        "sent 6 notifications",
+        "Warning on m, 2026-01-12T00:00:00Z to 2026-01-13T00:00:00Z",
+        "MetricThreshold: recall is 0.5,",
+        "Critical on m, 2026-01-22T00:00:00Z to 2026-01-24T00:00:00Z",
+        "MetricThreshold and 1 more: recall is 0,",
+        "Sent 2026-01-22T00:00:00Z: firing (warning) Sent 2026-01-23T00:00:00Z: now critical",
+        "Sent 2026-01-24T00:00:00Z: resolved",
+        "still firing at the end",
+    ]
+    positions = [lead.index(part) for part in expected]
+    assert positions == sorted(positions)
+    assert count in (tmp_path / "page.html").read_text()
+
+
+def test_a_short_replay_gets_no_rate_and_one_that_could_not_alert_says_so(tmp_path):
+    days = [GOOD, GOOD, POOR, GOOD, GOOD, GOOD]
+    assert replay_days(tmp_path, days).startswith("1 incident in 5 days, 0 critical. ")
+    assert replay_days(tmp_path, days, timed=False).startswith(
+        "No incident would have notified. m: no alert could fire"
+    )
