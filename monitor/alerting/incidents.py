@@ -144,12 +144,15 @@ class Incident(Struct):
                 self.alerts[at] = replace(alert, values=values, worsening=worsening)
 
 
-def rank_suspects(alerts: Iterable[Alert]) -> list[RankedSuspect]:
+def rank_suspects(alerts: Sequence[Alert]) -> list[RankedSuspect]:
     """Return the `MAX_SUSPECTS` likeliest suspects of all the alerts, likeliest first.
 
     A suspect scores 1 / rank in each alert that names it. One that is first in one alert and second in another scores
-    1.5, and so beats a suspect that is first in only one.
+    1.5, and so beats a suspect that is first in only one. Beside a drop, the suspects of drift are left out, since
+    what has drifted need not be where the loss is.
     """
+    if any(alert.key.name == "MetricDrop" for alert in alerts):
+        alerts = [alert for alert in alerts if alert.key.name not in DRIFT_ALERTS]
     scores: defaultdict[Suspect, float] = defaultdict(float)
     mentions: Counter[Suspect] = Counter()
     for alert in alerts:
@@ -285,7 +288,11 @@ def _explains(earlier: Alert, alert: Alert, span: int) -> bool:
     if known.name != "MetricDrop" or later.name == "MetricThreshold":
         return False
     covers_segment = not known.segment or (known.segment, known.value) == (later.segment, later.value)
-    return known.version == later.version and covers_segment
+    # A drop in one segment shows in all traffic too, in the end. That alert then has the segment as a main suspect.
+    is_traced_to_segment = (
+        later.name == "MetricDrop" and Suspect(known.segment or "", known.value or "") in alert.suspects[:2]
+    )
+    return known.version == later.version and (covers_segment or is_traced_to_segment)
 
 
 def incidents_of(alerts: Iterable[Alert]) -> list[Incident]:

@@ -165,7 +165,7 @@ class Router:
             sent = self._log.alertmanagers.setdefault(receiver, {})
             routed = [alert for alert in unsilenced if matches(labels, alert)]
             started = [alert for alert in routed if alert.id not in sent]
-            started += self._alertmanager_updates(receiver, routed)
+            started += self._alertmanager_updates(receiver, routed, {alert.incident for alert in started})
             ended = []
             for alert in list(sent.values()):
                 # An alert that is no longer remembered has ended at an unknown time, which is at most now.
@@ -181,8 +181,11 @@ class Router:
             notifications += [Notification(receiver, group[0].id, group) for group in (ended, started) if group]
         return notifications
 
-    def _alertmanager_updates(self, receiver: str, firing: list[Alert]) -> list[Alert]:
-        """Return an alert for each incident that has news, given all the `firing` alerts for an Alertmanager."""
+    def _alertmanager_updates(self, receiver: str, firing: list[Alert], grown: Collection[str]) -> list[Alert]:
+        """Return an alert for each incident that has news, given all the `firing` alerts for an Alertmanager.
+
+        The incidents in `grown` have a new alert. Alertmanager sends them again anyway, with their latest suspects.
+        """
         open_incidents = {alert.incident for alert in self._log.alertmanagers[receiver].values()}
         logged = self._log.told_alertmanagers.get(receiver, {})
         told = {incident: each for incident, each in logged.items() if incident in open_incidents}
@@ -191,7 +194,9 @@ class Router:
         for incident in incidents_of(firing):
             known = told.get(incident.id)
             reason = find_news(known, incident.alerts) if known else None
-            if known is None or reason:
+            if reason == "cause" and incident.id in grown:
+                reason = None
+            if known is None or reason or incident.id in grown:
                 news = Notification(receiver, incident.id, incident.alerts, reason)
                 told[incident.id] = (known or Told()).after(news)
                 if reason:

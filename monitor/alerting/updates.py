@@ -20,16 +20,17 @@ class Told:
     """What a receiver has been told about an incident, besides its severity. It is stored."""
 
     worsening: int = 0  # the highest `Alert.worsening`
-    fields: tuple[str, ...] = ()  # the features and segment fields that were named as suspects
+    fields: tuple[str, ...] = ()  # the features and segment fields that were named together with a drop
     has_cause: bool = False  # an update has named a cause, which happens only once
     pages: int = 1  # see `Notification.pages`
     page_has_ended: bool = False  # the critical alerts were reported as over, while warnings went on
 
     def after(self, sent: Notification) -> "Told":
         """Return what the receiver knows once it has this notification of firing alerts."""
+        named = sent.named_fields if _has_drop(sent.alerts) else set()
         return Told(
             worsening=max(self.worsening, *(alert.worsening for alert in sent.alerts)),
-            fields=tuple(sorted({*self.fields, *sent.named_fields})),
+            fields=tuple(sorted({*self.fields, *named})),
             has_cause=self.has_cause or sent.reason == "cause",
             pages=sent.pages,
             page_has_ended=self.page_has_ended and _severity(sent.alerts) != "critical",
@@ -47,7 +48,7 @@ def find_news(told: Told, firing: Sequence[Alert]) -> Reason | None:
     """Return why some firing alerts are worth an update, apart from a rise in their severity."""
     if any(alert.worsening > told.worsening for alert in firing):
         return "doubled"
-    if told.has_cause or not any(alert.key.name == "MetricDrop" for alert in firing):
+    if told.has_cause or not _has_drop(firing):
         return None
     return "cause" if any(cause.field not in told.fields for cause in likely_causes(firing)) else None
 
@@ -93,6 +94,10 @@ def next_notification(
     pages = told.pages + 1 if needs_new_page else told.pages
     update = replace(subject, alerts=unsilenced, reason=reason, pages=pages)
     return update, Known("critical" if has_risen else known.severity, told.after(update))
+
+
+def _has_drop(alerts: Sequence[Alert]) -> bool:
+    return any(alert.key.name == "MetricDrop" for alert in alerts)
 
 
 def _severity(alerts: Sequence[Alert]) -> Severity:

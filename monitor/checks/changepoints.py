@@ -35,7 +35,8 @@ SCATTERS = 3
 """A change in the latest hours must be this many times the scatter of such hours before the onset."""
 PRECISE_SHARE = 1 / 8
 """The last day has enough cases to stand for the present if its standard error is within this share of the drop."""
-_NOT_FOR_METRICS = [each.code for each in (Stat.DELAY, Stat.FEATURE, Stat.LOSS, Stat.FEATURE_LOSS)]
+_IS_FOR_METRICS = ~np.isin(range(256), [each.code for each in (Stat.DELAY, Stat.FEATURE, Stat.LOSS, Stat.FEATURE_LOSS)])
+"""By a statistic's code, whether any metric reads it. Adding up the other cells would be wasted work."""
 
 
 class Reading(NamedTuple):
@@ -86,10 +87,9 @@ class MetricSeries:
         if start >= end:
             return EMPTY
         cells = self.view.shared_between(start, end, segments=self.segment != 0)
-        cells = cells.where((cells.versions == self.version) & (cells.segments == self.segment))
-        if self.estimator:
-            cells = self.estimator(cells)
-        return cells.where(~np.isin(cells.statistic_codes, _NOT_FOR_METRICS))
+        cells = self.estimator(cells) if self.estimator else cells
+        of_group = (cells.versions == self.version) & (cells.segments == self.segment)
+        return cells.where(of_group & _IS_FOR_METRICS[cells.statistic_codes])
 
     def _measure(self, tables: Sequence[tuple[int, int, Cells]], min_cases: float) -> list[Reading]:
         if not (tables := [table for table in tables if len(table[2])]):
@@ -185,11 +185,17 @@ def follow_drop(series: MetricSeries, onset: int, end: int) -> Course | None:
 
 
 def _ladder(series: MetricSeries, start: int, end: int) -> list[int]:
-    """Returns edges that lie ever closer to both ends of a range, where a recovery or a fresh change would be."""
-    edges = []
-    for length in ((end - start) // share for share in (2, 4, 12, 48, 192)):
-        unit = series.unit(length)
-        edges += [ceil(start + length, unit), floor(end - max(length, 1), unit)]
+    """Returns edges that lie ever closer to the end of a range and, while the range is short, to its start.
+
+    Those at the end find a fresh change. They do not depend on the onset, so the alerts of one check share their reads.
+    Those at the start find where a brief drop ended, while a long window keeps its alert firing.
+    """
+    timing = series.view.timing
+    lengths = (max(timing.day // 48, timing.bucket) * 3**power for power in range(6))
+    edges = [floor(end - length, series.unit(length)) for length in lengths]
+    if end - start <= 2 * timing.longest:
+        lengths = ((end - start) // share for share in (3, 12, 48))
+        edges += [ceil(start + length, series.unit(length)) for length in lengths]
     return [edge for edge in edges if start < edge < end]
 
 

@@ -175,6 +175,14 @@ def test_a_drop_joins_a_broken_feature_only_if_they_began_together_and_pages_eit
     assert (desk.sent[1].status, desk.sent[1].pages) == expected
 
 
+@pytest.mark.parametrize(("suspects", "incidents"), [((AMOUNT, REGION), 1), ((AMOUNT,), 2)])
+def test_a_later_drop_of_all_traffic_joins_that_of_a_segment_only_if_it_comes_from_there(suspects, incidents):
+    desk = Desk()
+    desk.check(HOUR, fires(AlertKey("MetricDrop", "v1", "auc", segment="region", value="north")))
+    desk.check(3 * DAY, fires(AUC, suspects=suspects))
+    assert desk.listed == [("firing", "critical")] * incidents
+
+
 def test_a_cause_that_is_found_later_is_sent_once():
     desk = Desk()
     desk.check(HOUR, fires(AUC, suspects=(REGION,)))
@@ -184,6 +192,15 @@ def test_a_cause_that_is_found_later_is_sent_once():
         desk.check(HOUR, stays(AUC, suspects=(REGION, cause), causes=(REGION, cause)))
     assert [(sent.reason, sent.pages) for sent in desk.sent] == [(None, 1), ("cause", 1)]
     assert desk.at_alertmanager[1]["annotations"]["suspects"] == "region=north, amount=__missing__"
+
+
+def test_a_feature_that_was_named_only_for_drifting_is_still_news_as_a_cause():
+    desk = Desk()
+    desk.check(HOUR, *(fires(AlertKey("FeatureDrift", "v1", feature=s.field), suspects=(s,)) for s in (AMOUNT, AGE)))
+    desk.check(HOUR, fires(AUC, suspects=(REGION,)))
+    desk.check(HOUR, stays(AUC, suspects=(REGION, AMOUNT), causes=(AMOUNT,)))
+    assert [sent.reason for sent in desk.sent] == [None, "critical", "cause"]
+    assert (desk.sent[2].named_fields, len(desk.at_alertmanager)) == ({"region", "amount"}, 4)
 
 
 @pytest.mark.parametrize(("suspects", "updates"), [((REGION,), 1), ((REGION, AMOUNT), 0)])
