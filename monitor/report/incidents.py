@@ -54,7 +54,8 @@ class IncidentSummary:
     def headline(self) -> str:
         """A sentence such as "3 incidents in 60 days, 1 critical: 1.5 a month, 0.5 critical."."""
         count, critical = len(self.incidents), sum(each.severity == "critical" for each in self.incidents)
-        period = f" in {about(self.span)}" if self.span else ""
+        length = f"{round(self.span / DAY):,} days" if self.span >= 2 * DAY else about(self.span)
+        period = f" in {length}" if self.span else ""
         if not count:
             return f"No incident would have notified{period}."
         text = f"{count:,} {'incident' if count == 1 else 'incidents'}{period}, {critical:,} critical"
