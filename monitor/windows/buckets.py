@@ -22,10 +22,11 @@ from monitor.aggregates.keys import Statistic
 from monitor.core.arrays import Bools, Ints
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
 from monitor.store.buckets import BucketStore
+from monitor.windows.waiting import WaitingDays, slices
 
 COMPACT_AT_ROWS = 500_000
 COMPACT_AT_BLOCKS = 200
-"""The waiting deltas are compacted once they have this many rows or blocks, since every read scans them."""
+"""The waiting deltas are compacted once they have this many rows or blocks, which bounds memory and reads."""
 HISTORY_STEPS = 720
 """How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
 _TOTAL = 0
@@ -79,6 +80,7 @@ class Buckets:
         retention.since = retention.since or dict.fromkeys(self._resolutions, MIN_TIME)
         self._kept_since, self.pins = retention.since, retention.pins
         self._waiting = store.read_log()
+        self._waiting_days = WaitingDays(self._waiting)
         self._logged = len(self._waiting)  # how many of the waiting blocks are in the log
         self._sliding: dict[Hashable, _SlidingSum] = {}
         self._sliding_starts: dict[str, set[int]] = {}  # the starts of the ranges, by name in `sliding_sums`
@@ -91,6 +93,7 @@ class Buckets:
             if len(self._waiting) >= COMPACT_AT_BLOCKS or sum(map(len, self._waiting)) >= COMPACT_AT_ROWS:
                 self.compact()
             self._waiting.append(deltas)
+            self._waiting_days.add(deltas)
 
     def save(self) -> None:
         """Appends the new deltas to the log. They become durable with the database's commit."""
@@ -102,7 +105,7 @@ class Buckets:
     def compact(self) -> None:
         """Moves the waiting deltas into the stored buckets, and deletes the buckets that have expired."""
         for sliding in self._sliding.values():
-            sliding.add(self._waiting_cells(sliding.start, sliding.end, sliding.segments, sliding.applied))
+            sliding.add(self._unapplied(sliding))
             sliding.applied = 0
         deltas = combine(self._waiting)
         for resolution in self._resolutions:
@@ -115,7 +118,7 @@ class Buckets:
                 expired_from = end
         self._store.add(_TOTAL, combine([CellDeltas(deltas.starts * 0, deltas.keys, deltas.sums)]))
         self._store.clear_log()
-        self._waiting, self._logged = [], 0
+        self._waiting, self._waiting_days, self._logged = [], WaitingDays(), 0
 
     def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
         """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
@@ -221,7 +224,7 @@ class Buckets:
             cells = self.read(start, end, segments, pinned)
             sliding = self._sliding[name, segments] = _SlidingSum(start, end, segments, cells, applied=0)
         else:
-            changes = self._waiting_cells(sliding.start, sliding.end, segments, sliding.applied)
+            changes = self._unapplied(sliding)
             if end > sliding.end:
                 changes += self._parts(sliding.end, end, segments, pinned)
             if start > sliding.start:
@@ -270,19 +273,15 @@ class Buckets:
     def _parts(self, start: int, end: int, segments: bool, pinned: bool) -> _Parts:
         if start == MIN_TIME:
             stored = self._store.read(_TOTAL, start=0, end=1, segments=segments)
-        else:
-            if not pinned:
-                start, end = self._aligned(start), self._aligned(end)
-            runs = _cover(start, end, self._resolutions)
-            stored = [part for run in runs for part in self._store.read(*run, segments)]
-        return [*stored, *self._waiting_cells(start, end, segments)]
+            return [*stored, *slices(self._waiting, start, end, segments)]
+        if not pinned:
+            start, end = self._aligned(start), self._aligned(end)
+        stored = [part for run in _cover(start, end, self._resolutions) for part in self._store.read(*run, segments)]
+        return [*stored, *self._waiting_days.read(start, end, segments)]
 
-    def _waiting_cells(self, start: int, end: int, segments: bool, first_block: int = 0) -> _Parts:
-        return [
-            (block if segments else block.overall).between(start, end)
-            for block in self._waiting[first_block:]
-            if block.first < end and block.last >= start
-        ]
+    def _unapplied(self, sliding: _SlidingSum) -> _Parts:
+        """Returns the waiting cells in a sum's range that have come since the sum was last updated."""
+        return [*slices(self._waiting[sliding.applied :], sliding.start, sliding.end, sliding.segments)]
 
 
 def _cover(start: int, end: int, resolutions: list[int]) -> Iterator[tuple[int, int, int]]:
