@@ -3,7 +3,7 @@
 Each function returns one estimate per group. In a binary model, class 1 is the positive class.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import CellLayout
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
-from monitor.stats.intervals import Estimate, bounded, difference, proportion, widened
+from monitor.stats.intervals import Estimate, Interval, bounded, difference, proportion, widened
 
 MATRIX = CellLayout({"label": 10, "served": 10})
 """Numbers the cells of a confusion matrix by the true class and the class that was served."""
@@ -120,9 +120,12 @@ def f1(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
         confusion.actual[:, class_index] + confusion.predicted[:, class_index],
     )
     j = proportion(right, either - right)
-    low, high = 2 * j.low / (1 + j.low), 2 * j.high / (1 + j.high)
     value = ratio(2 * right, either)
-    return Estimate(value, np.minimum(low, value), np.maximum(high, value), j.n, 4 * j.variance / (1 + j.value) ** 4)
+
+    def interval() -> Interval:
+        return np.minimum(2 * j.low / (1 + j.low), value), np.maximum(2 * j.high / (1 + j.high), value)
+
+    return Estimate.deferred(value, j.n, 4 * j.variance / (1 + j.value) ** 4, interval)
 
 
 def mcc(confusion: Confusion) -> Estimate:
@@ -195,7 +198,7 @@ def _average(confusion: Confusion, share_actual: float, class_weights: Array, we
     # delta method's interval would be far too narrow, so no interval is given.
     thin = (weight * ((class_weights > 0) & (blend > 0) & (blend < 5))).sum(axis=1) > 0.25
     estimate = bounded(gradient.value, np.where(thin, np.nan, variance), confusion.histogram.n)
-    return Estimate(estimate.value, estimate.low, estimate.high, estimate.n, variance)
+    return Estimate.deferred(estimate.value, estimate.n, variance, lambda: estimate.interval)
 
 
 def balanced_accuracy(confusion: Confusion) -> Estimate:
@@ -208,7 +211,7 @@ def balanced_accuracy(confusion: Confusion) -> Estimate:
     )
     # Rounding must not put the value outside its interval.
     low, high = np.minimum((1 + youden.low) / 2, plain.value), np.maximum((1 + youden.high) / 2, plain.value)
-    return replace(plain, low=low, high=high)
+    return plain.with_interval(lambda: (low, high))
 
 
 def balanced_accuracy_gradient(confusion: Confusion) -> Gradient:

@@ -8,7 +8,8 @@ had come, from beyond the largest value seen. A generalised Pareto fit to the ta
 value and variance stay as they were measured.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit, exprel, logit, stdtrit
@@ -19,6 +20,8 @@ from monitor.core.arrays import Array, Floats, ratio
 Z = 1.959963984540054
 """The 97.5% quantile of the standard normal distribution."""
 
+Interval = tuple[Floats, Floats]
+"""For each group: the low end and the high end."""
 Moments = tuple[Floats, Floats, Floats]
 """For each group: a mean, the variance of that mean, and the number of values."""
 
@@ -30,18 +33,39 @@ MIN_VALUES_FOR_MOMENTS = 20
 """With fewer values, the moment estimator of the tail's shape is far too low, so Hill's is used, which errs high."""
 
 
-@dataclass(frozen=True)
 class Estimate:
     """A metric's value and 95% interval, for each group.
 
     The value is NaN if it has no denominator. The interval is NaN if the data cannot support one.
     """
 
-    value: Floats
-    low: Floats
-    high: Floats
-    n: Floats  # the number of rows that the value is computed from
-    variance: Floats  # the sampling variance of the value
+    def __init__(self, value: Floats, low: Floats, high: Floats, n: Floats, variance: Floats) -> None:
+        self.value = value
+        self.n = n  # the number of rows that the value is computed from
+        self.variance = variance  # the sampling variance of the value
+        self._compute_interval: Callable[[], Interval] = lambda: (low, high)
+
+    @classmethod
+    def deferred(cls, value: Floats, n: Floats, variance: Floats, interval: Callable[[], Interval]) -> "Estimate":
+        """Returns an estimate whose interval is computed when it is first read. Checks never read it."""
+        estimate = cls(value, value, value, n, variance)
+        estimate._compute_interval = interval
+        return estimate
+
+    @cached_property
+    def interval(self) -> Interval:
+        return self._compute_interval()
+
+    @property
+    def low(self) -> Floats:
+        return self.interval[0]
+
+    @property
+    def high(self) -> Floats:
+        return self.interval[1]
+
+    def with_interval(self, interval: Callable[[], Interval]) -> "Estimate":
+        return Estimate.deferred(self.value, self.n, self.variance, interval)
 
     def at(self, chosen: Array | slice | int) -> "Estimate":
         return Estimate(self.value[chosen], self.low[chosen], self.high[chosen], self.n[chosen], self.variance[chosen])
@@ -57,10 +81,13 @@ def _margin(variance: Floats, n: Floats) -> Floats:
 def proportion(hits: Floats, n: Floats) -> Estimate:
     """Estimates hits / n with Wilson's score interval (1927). For 8 of 10, that is 0.49 to 0.94."""
     share = ratio(hits, n)
-    centre = (hits + Z**2 / 2) / (n + Z**2)
-    margin = Z * np.sqrt(hits * (1 - share) + Z**2 / 4) / (n + Z**2)
-    low, high = np.clip(centre - margin, 0, share), np.clip(centre + margin, share, 1)
-    return Estimate(share, low, high, n, ratio(share * (1 - share), n))
+
+    def interval() -> Interval:
+        centre = (hits + Z**2 / 2) / (n + Z**2)
+        margin = Z * np.sqrt(hits * (1 - share) + Z**2 / 4) / (n + Z**2)
+        return np.clip(centre - margin, 0, share), np.clip(centre + margin, share, 1)
+
+    return Estimate.deferred(share, n, ratio(share * (1 - share), n), interval)
 
 
 def symmetric(value: Floats, variance: Floats, n: Floats) -> Estimate:
@@ -71,26 +98,38 @@ def symmetric(value: Floats, variance: Floats, n: Floats) -> Estimate:
 
 def positive(value: Floats, variance: Floats, n: Floats) -> Estimate:
     """Gives a positive value an interval that is symmetric on a log scale, which suits the skew of a mean loss."""
-    # The cap of 50 keeps the exponential from overflowing.
-    factor = np.exp(np.minimum(ratio(_margin(variance, n), np.maximum(value, 0)), 50))
-    return Estimate(value, value / factor, value * factor, n, variance)
+
+    def interval() -> Interval:
+        # The cap of 50 keeps the exponential from overflowing.
+        factor = np.exp(np.minimum(ratio(_margin(variance, n), np.maximum(value, 0)), 50))
+        return value / factor, value * factor
+
+    return Estimate.deferred(value, n, variance, interval)
 
 
 def bounded(value: Floats, variance: Floats, n: Floats, minimum: float = 0) -> Estimate:
     """Gives a value between `minimum` and 1 an interval that is symmetric on a logit scale."""
     value = np.clip(value, minimum, 1)
-    width = 1 - minimum
-    share = (value - minimum) / width
-    margin = ratio(_margin(variance, n) / width, share * (1 - share))
-    low, high = (minimum + width * expit(logit(share) + side * margin) for side in (-1, 1))
-    return Estimate(value, low, high, n, variance)
+
+    def interval() -> Interval:
+        width = 1 - minimum
+        share = (value - minimum) / width
+        margin = ratio(_margin(variance, n) / width, share * (1 - share))
+        low, high = (minimum + width * expit(logit(share) + side * margin) for side in (-1, 1))
+        return low, high
+
+    return Estimate.deferred(value, n, variance, interval)
 
 
 def widened(plain: Estimate, lower: Estimate, upper: Estimate) -> Estimate:
     """Extends each interval of `plain` to the low end of `lower` and to the high end of `upper`."""
-    low, high = np.fmin(plain.low, lower.low), np.fmax(plain.high, upper.high)
-    absent = np.isnan(plain.low)
-    return replace(plain, low=np.where(absent, np.nan, low), high=np.where(absent, np.nan, high))
+
+    def interval() -> Interval:
+        low, high = np.fmin(plain.low, lower.low), np.fmax(plain.high, upper.high)
+        absent = np.isnan(plain.low)
+        return np.where(absent, np.nan, low), np.where(absent, np.nan, high)
+
+    return plain.with_interval(interval)
 
 
 def difference(a: Estimate, b: Estimate) -> Estimate:
@@ -151,7 +190,9 @@ def next_record(sizes: GroupedHistogram, sums: Floats) -> Floats:
 def positive_mean(moments: Moments, sizes: GroupedHistogram, sums: Floats) -> Estimate:
     """Estimates the mean of values that are never negative. `sizes` and `sums` are as for `next_record`."""
     plain = positive(*moments)
-    return widened(plain, plain, positive(*_with_one_more(moments, next_record(sizes, sums))))
+    return plain.with_interval(
+        lambda: widened(plain, plain, positive(*_with_one_more(moments, next_record(sizes, sums)))).interval
+    )
 
 
 def signed_mean(moments: Moments, histogram: GroupedHistogram) -> Estimate:

@@ -66,7 +66,7 @@ class Influences:
         )
         variance = np.where(np.isnan(self.value), np.nan, variance)
         estimate = bounded(self.value, variance, n)
-        return Estimate(estimate.value, estimate.low, estimate.high, scores.histogram.n, variance)
+        return Estimate.deferred(estimate.value, scores.histogram.n, variance, lambda: estimate.interval)
 
 
 def auc(scores: Scores) -> Estimate:

@@ -16,7 +16,7 @@ from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
-from monitor.core.arrays import Array, Floats, Ints
+from monitor.core.arrays import Array, Floats, Ints, group_sum
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
 from monitor.stats.intervals import Estimate, bounded, mean_of, proportion
@@ -44,8 +44,12 @@ class BinaryStats(ClassifierStats):
     @cached_property
     def confusion(self) -> Confusion:
         histogram = self.histogram(SCORE)
-        cell = MATRIX.pack(label=histogram["label"], served=histogram["served"])
-        return Confusion(histogram.with_columns().rebinned(cell), classes=2)
+        # With four cells a group, counting is much quicker than the sort in `rebinned`.
+        corner = histogram.group * 4 + histogram["label"] * 2 + histogram["served"]
+        occupied = np.bincount(corner).nonzero()[0]
+        cell = MATRIX.pack(label=occupied // 2 % 2, served=occupied % 2)
+        counts = group_sum(corner, histogram.count, 0)[None, occupied]
+        return Confusion(GroupedHistogram(histogram.size, occupied // 4, cell, counts), classes=2)
 
     @cached_property
     def scored(self) -> GroupedHistogram:

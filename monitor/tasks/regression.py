@@ -79,8 +79,8 @@ class RegressionStats(GroupedStats):
 
 def _rmse(stats: RegressionStats) -> Estimate:
     mse = stats.mse
-    value, low, high = np.sqrt([mse.value, mse.low, mse.high])
-    return Estimate(value, low, high, mse.n, ratio(mse.variance, 4 * mse.value))
+    variance = ratio(mse.variance, 4 * mse.value)
+    return Estimate.deferred(np.sqrt(mse.value), mse.n, variance, lambda: (np.sqrt(mse.low), np.sqrt(mse.high)))
 
 
 def _mae(stats: RegressionStats) -> Estimate:

@@ -3,8 +3,6 @@
 A model of any task may have them. Each one is a metric under its own name: its mean per prediction.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from monitor.aggregates.bins import signed_bin
@@ -57,4 +55,4 @@ def _mean(stats: GroupedStats, code: int) -> Estimate:
         return skewed
     signed = intervals.signed_mean(moments, chosen)
     low, high = np.where(has_negatives, signed.low, skewed.low), np.where(has_negatives, signed.high, skewed.high)
-    return replace(signed, low=low, high=high)
+    return signed.with_interval(lambda: (low, high))
