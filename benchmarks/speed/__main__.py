@@ -4,10 +4,15 @@ import argparse
 import subprocess
 import sys
 
-PARTS = ("engine", "broker", "cluster", "checks", "replay", "months")
+PARTS = ("engine", "broker", "cluster", "checks", "replay", "revision", "months")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
-for part in parser.parse_args().parts or PARTS:
+parser.add_argument(
+    "--against", metavar="REVISION", help="the git revision for `revision`; by default the last release"
+)
+options = parser.parse_args()
+for part in options.parts or PARTS:
+    arguments = ["--against", options.against] if options.against and part == "revision" else []
     print(f"\n== {part}", flush=True)
-    subprocess.run([sys.executable, "-m", f"benchmarks.speed.{part}"], check=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.speed.{part}", *arguments], check=True)
