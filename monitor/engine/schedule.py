@@ -19,14 +19,14 @@ from monitor.store.state import StateStore
 
 CHECKS_PER_WINDOW = 4
 """On a backlog, a window is checked at most this many times in its length."""
-RECORDS_PER_CHECK = 400
+RECORDS_PER_CHECK = 300
 """On a backlog, a check waits for this many new predictions and outcome fields. Fewer rows seldom show a change."""
 RECORDS_PER_LIMIT_CHECK = 30
 """A fixed limit needs no evidence beyond its `min_n` cases, so its check waits for only this many records."""
 MAX_BACKLOG_STEP = DAY
 """While events keep arriving, a check runs at each multiple of this, however few they are."""
 ROUND_TIMES = (6 * HOUR, HOUR)
-"""A check that has waited for over half of such a period runs at the period's end, unless the records double first.
+"""A check that has waited for over half of such a period runs at the period's end, unless the records triple first.
 
 Windows that end on the hour are read from fewer buckets, and recur at the same times of day.
 """
@@ -112,7 +112,7 @@ class Schedule:
     """Says when a model's checks are due, by the model's clock.
 
     Live checks run at each multiple of `check_every`. On a backlog, checks thin out with the data. With the default
-    windows, they are 3 minutes apart in heavy traffic, 6 to 9 minutes at 2,000 labelled rows an hour, and a day at 24
+    windows, they are 3 minutes apart in heavy traffic, 6 minutes at 2,000 labelled rows an hour, and a day at 24
     rows a day. Fixed limits, silences in the input, and alerts that are about to fire or end get further checks.
     """
 
@@ -204,7 +204,7 @@ class Schedule:
         latest = max(floor(clock.last_check, pace.max_wait) + pace.max_wait, clock.last_check + quiet_for)
         enough = _time_after(pace.records - clock.unchecked, queued)
         if unit := next((unit for unit in pace.round_to if enough - clock.last_check > unit // 2), None):
-            enough = min(ceil(enough, unit), _time_after(2 * pace.records - clock.unchecked, queued))
+            enough = min(ceil(enough, unit), _time_after(3 * pace.records - clock.unchecked, queued))
         return ceil(max(soonest, min(enough, latest)), pace.step)
 
     def _silence_check(self, queued: tuple[Ints, Ints], silences: tuple[Silence, Silence], before: int) -> int:

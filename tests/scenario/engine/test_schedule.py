@@ -75,7 +75,7 @@ def test_a_limit_that_is_met_again_within_its_for_does_not_fire(tmp_path):
 
 @pytest.mark.parametrize("hour", [3, 4, 5, 6, 7])
 def test_a_gap_between_two_checks_is_seen_from_start_to_end(tmp_path, hour):
-    """At 30 rows an hour, checks are 12 hours apart. `expect_every` tolerates a silence of 11 minutes."""
+    """At 30 rows an hour, checks are 6 hours apart. `expect_every` tolerates a silence of 11 minutes."""
     times, gap = steady(30, 12 * HOUR), START + hour * HOUR
     with Driver(tmp_path, MODEL | {"expect_every": "10m"}) as driver:
         read_backlog(driver, times[(times < gap + MINUTE) | (times > gap + 30 * MINUTE)])
