@@ -34,6 +34,16 @@ class Stat:
     FEATURE_LOSS = Statistic(code=17, bits=FEATURE_BIN.fields | _LOSS_FIELDS, columns=("loss", "squared"))
 
 
+_IS_FOR_METRICS = ~np.isin(
+    np.arange(128), [each.code for each in (Stat.DELAY, Stat.FEATURE, Stat.LOSS, Stat.FEATURE_LOSS)]
+)
+
+
+def for_metrics(cells: Cells) -> Cells:
+    """Returns the cells that a task's metrics may read. The others are usually the most."""
+    return cells.where(_IS_FOR_METRICS[cells.statistic_codes])
+
+
 def feature_weights(cells: Cells) -> tuple[Floats, Floats]:
     """Returns Σw and Σw² for cells of Stat.FEATURE. Both equal the count, unless the rows were sampled."""
     excess, excess_squared = (cells.read(Stat.FEATURE, name) for name in Stat.FEATURE.columns)

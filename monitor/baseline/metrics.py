@@ -33,6 +33,7 @@ from monitor.baseline.model import (
     sum_by_season,
 )
 from monitor.baseline.period import Baseline
+from monitor.baseline.variation import UpsAndDowns
 from monitor.core.arrays import Bools, Floats, Ints, ratio
 from monitor.core.cache import VersionedCache
 from monitor.tasks.base import LabelEstimator, Task
@@ -43,6 +44,8 @@ _MEDIAN_OF_CHI_SQUARED = 0.455
 """The median of the square of a standard normal variable."""
 _ABSENT_GROUP = np.iinfo(np.int64).max
 """The last group of a fit. It has no cases, and is used for any group that the baseline lacks."""
+_LABEL_SIZE = Metric("", None, "label", "", lambda stats: stats.label_size())
+"""Is measured after the other metrics, if any of those is an error in the label's unit."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +54,15 @@ class Observed:
 
     groups: Ints  # ascending, so all traffic comes before the segments
     estimates: Floats  # all 0 where a metric is undefined or has fewer than MIN_CASES
+    label_size: Floats = field(default_factory=lambda: np.zeros((0, 1)))  # one row, if some metric grows with it
 
     @classmethod
-    def from_stats(cls, metrics: Sequence[Metric], stats: GroupedStats) -> "Observed":
+    def from_stats(cls, metrics: Sequence[Metric], stats: GroupedStats, min_cases: int = MIN_CASES) -> "Observed":
         estimates = np.zeros((3, len(metrics), len(stats)))
         for at, metric in enumerate(metrics):
             estimate = metric.estimate(stats)
             cases = metric.support(stats) if metric.support else estimate.n
-            known = (cases >= MIN_CASES) & np.isfinite(estimate.value + estimate.variance)
+            known = (cases >= min_cases) & np.isfinite(estimate.value + estimate.variance)
             estimates[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
         return cls(stats.group_codes, estimates)
 
@@ -97,6 +101,9 @@ class Expected:
     between_window_sd: Floats  # in the metric's own unit
     overdispersion: Floats
     is_unseen_season: bool  # the baseline is still growing, and has not seen this season yet
+    # These two come only with a trailing reference: the model's own ups and downs in such windows, and in whole days.
+    ups_and_downs: UpsAndDowns | None = None
+    daily_ups_and_downs: UpsAndDowns | None = None
 
     @property
     def value(self) -> Floats:
@@ -133,10 +140,12 @@ class MetricModel(BaselineModel[Observed, Expected]):
     ) -> None:
         super().__init__(baseline, window_lengths, segments)
         self.metrics = metrics
+        self._measured_metrics = [*metrics, _LABEL_SIZE] if any(each.label_power for each in metrics) else metrics
         self._task = task
         self.estimator = estimator
         # A loss, such as RMSE, varies in proportion to its size, so its SD is fitted as a share of its value.
-        self._is_relative = np.array([[metric.better == "lower" and metric.family != "value"] for metric in metrics])
+        self._is_relative = np.array([[metric.is_loss] for metric in self._measured_metrics])
+        self._label_powers = np.array([[metric.label_power] for metric in metrics])
         self._fits = VersionedCache[int, _Fit]()  # by the window's length
         self._wholes: dict[Hashable, Observed] = {}
 
@@ -145,34 +154,60 @@ class MetricModel(BaselineModel[Observed, Expected]):
         return self._task.stats_by_group(self.estimator(window.stats.cells)) if self.estimator else window.stats
 
     def observe(self, window: Window) -> Observed:
-        return Observed.from_stats(self.metrics, self.stats(window))
+        observed, count = Observed.from_stats(self._measured_metrics, self.stats(window)), len(self.metrics)
+        return Observed(observed.groups, observed.estimates[:, :count], observed.value[count:])
+
+    def expect_overall(self, window: Window, observed: Observed) -> Expected | None:
+        """Returns the values of the whole baseline, and their SD between its stages, or None if it is too young."""
+        before = self.baseline.learned_before(window.start)
+        if not self.baseline.is_reference and before < self.baseline.period.start + self.baseline.period.stage:
+            return None
+        grid = WindowGrid.for_window(self.baseline.period, self.baseline.period.length)
+        fit, columns = self._fit_for(0, observed.groups, grid, before)
+        whole, sd = fit.seasonal.whole, np.nan_to_num(fit.seasonal.between_window_sd[ANY_TIME])
+        sd = sd * np.where(self._is_relative, whole[0], 1) * (not self.baseline.is_reference)
+        return self._expected(fit, columns, whole, sd, observed)
 
     def _expect(self, window: Window, observed: Observed, grid: WindowGrid, before: int) -> list[Expected]:
-        baseline, groups = self.baseline, observed.groups
-        cache_key = baseline.cache_key_before(before), grid
-        fit = self._fits.get(window.end - window.start, cache_key, lambda: self._fit(grid, before))
-        has_own_past = np.isin(observed.versions, fit.established) | (baseline.is_reference and fit.has(groups))
-        wanted = np.where(has_own_past, groups, keys.pooled_group(groups))
-        # Column -1 is _ABSENT_GROUP.
-        columns = np.where(fit.has(wanted), np.searchsorted(fit.groups, wanted), -1)
-        overdispersion = fit.seasonal.overdispersion[:, columns]
-        if baseline.is_reference:
-            estimates = fit.seasonal.whole[..., columns]
-            sd = self._daily_cycle_sd(fit.seasonal.between_window_sd[..., columns], window.start)
-            return [
-                Expected(
-                    estimates, sd * np.where(self._is_relative, estimates[0], 1), overdispersion, is_unseen_season=False
-                )
-            ]
+        fit, columns = self._fit_for(window.end - window.start, observed.groups, grid, before)
+        if self.baseline.is_reference:
+            whole, sd = fit.seasonal.whole, self._daily_cycle_sd(fit.seasonal.between_window_sd, window.start)
+            return [self._expected(fit, columns, whole, sd * np.where(self._is_relative, whole[0], 1), observed)]
 
         expected = []
         for seasons in grid.nearest_seasons(window):
             if seasons not in fit.closest:
                 fit.closest[seasons] = self._closest(fit, seasons)
             estimates, sd, is_seen = fit.closest[seasons]
-            is_unseen = fit.is_growing and not is_seen
-            expected.append(Expected(estimates[..., columns], sd[:, columns], overdispersion, is_unseen))
+            expected.append(self._expected(fit, columns, estimates, sd, observed, fit.is_growing and not is_seen))
         return expected
+
+    def _fit_for(self, length: int, groups: Ints, grid: WindowGrid, before: int) -> tuple[_Fit, Ints]:
+        """Returns the fit for windows of a length, and the column that each of the groups is compared with."""
+        fit = self._fits.get(length, (self.baseline.cache_key_before(before), grid), lambda: self._fit(grid, before))
+        is_established = np.isin(keys.group_version(groups), fit.established)
+        has_own_past = is_established | (self.baseline.is_reference and fit.has(groups))
+        wanted = np.where(has_own_past, groups, keys.pooled_group(groups))
+        # Column -1 is _ABSENT_GROUP.
+        return fit, np.where(fit.has(wanted), np.searchsorted(fit.groups, wanted), -1)
+
+    def _expected(
+        self, fit: _Fit, columns: Ints, estimates: Floats, sd: Floats, observed: Observed, is_unseen: bool = False
+    ) -> Expected:
+        count = len(self.metrics)
+        estimates = self._at_volume(estimates[..., columns], observed.label_size)
+        return Expected(estimates, sd[:count, columns], fit.seasonal.overdispersion[:count, columns], is_unseen)
+
+    def _at_volume(self, estimates: Floats, label_size: Floats) -> Floats:
+        """Scales the usual errors up to the present size of the labels. Twice the demand allows twice the RMSE.
+
+        The last metric of `estimates` is then the usual size of the labels, which the result leaves out.
+        """
+        if not self._label_powers.any():
+            return estimates
+        growth = np.fmax(ratio(label_size, estimates[0, ..., -1:, :]), 1) ** self._label_powers
+        value, variance, cases = estimates[..., :-1, :]
+        return np.array([value * growth, variance * growth**2, cases])
 
     def _closest(self, fit: _Fit, seasons: Seasons) -> tuple[Floats, Floats, bool]:
         """Returns each group's estimates and SD at the strictest level with data, and whether the season was seen."""
@@ -203,7 +238,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
                 for cells, single in zip(tables, is_single, strict=True)
             ]
         )
-        estimates = Observed.from_stats(self.metrics, self._task.stats_by_group(together)).estimates
+        estimates = Observed.from_stats(self._measured_metrics, self._task.stats_by_group(together)).estimates
         by_table = np.split(estimates, np.cumsum([len(each) for each in groups[:-1]], dtype=np.int64), axis=2)
         return [
             _with_pooled_copy(observed) if single else observed
@@ -232,6 +267,22 @@ class MetricModel(BaselineModel[Observed, Expected]):
         established = [] if self.baseline.is_reference else [*self.established_versions(before)]
         is_growing = not self.baseline.is_complete_before(before)
         return _Fit(groups, established, replace(seasonal, between_window_sd=sd), is_growing)
+
+
+def drops_and_errors(metrics: Sequence[Metric], observed: Floats, expected: Floats) -> tuple[Floats, Floats]:
+    """Returns how much worse than expected each estimate is, and the standard error of that. NaN is unknown.
+
+    Both are on the log scale for a loss. The observed variance per case is taken to be at least the expected one.
+    """
+    (value, variance, cases), (usual, usual_variance, usual_cases) = observed, expected
+    is_loss = np.array([[metric.is_loss] for metric in metrics])
+    sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
+    scale, usual_scale = (np.where(is_loss, np.where(each > 0, each, np.nan), 1) for each in (value, usual))
+    drops = np.where(is_loss, np.log(scale / usual_scale), sign * (usual - value))
+    usual_variance = usual_variance / usual_scale**2
+    errors = np.sqrt(np.maximum(variance / scale**2, ratio(usual_variance * usual_cases, cases)) + usual_variance)
+    is_known = (errors > 0) & (usual_cases > 0)
+    return np.where(is_known, drops, np.nan), np.where(is_known, errors, np.nan)
 
 
 def _with_pooled_copy(single: Observed) -> Observed:

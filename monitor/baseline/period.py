@@ -7,6 +7,7 @@ the default of 7 days, a stage is a day.
 All times are event times unless they are called `clock`. A range includes its start and excludes its end.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from copy import copy
 from dataclasses import dataclass, replace
@@ -93,9 +94,9 @@ class Period(msgspec.Struct):
 class Baseline:
     """Reads the cells of one period, less its exclusions.
 
-    `counted` says what the baseline is made of: Stat.PREDICTIONS for inputs, or Stat.DELAY for outcomes. `reference`
-    returns the cells of a hold-out set, with their cache key. If `reference` is given, the hold-out set defines what is
-    normal, and the period supplies only the daily cycle.
+    `counted` says what the baseline is made of: Stat.PREDICTIONS for inputs, or Stat.DELAY for outcomes. `day` is
+    `Timing.day`. `reference` returns the cells of a hold-out set, with their cache key. If `reference` is given, the
+    hold-out set defines what is normal, and the period supplies only the daily cycle.
 
     Whatever is computed from a baseline can be cached under the baseline's cache keys. Late events change those keys
     only at the next *revision*, so that a trickle of late labels does not cause a new fit at every check.
@@ -106,12 +107,17 @@ class Baseline:
         period: Period,
         buckets: Buckets,
         counted: Statistic,
+        day: int,
         reference: Callable[[], tuple[Hashable, Cells]] | None = None,
     ) -> None:
         self.period = period
         self.until = period.start  # how far the baseline has grown
         self.revision = 0
         self.is_reference = reference is not None
+        self.late_events = Counter[int]()
+        """By day, how many events have come for that day after the checks had passed them."""
+        self._day = day
+        self._checked_until = MIN_TIME
         self._buckets = buckets
         self._counted = counted
         self._reference = reference
@@ -141,15 +147,17 @@ class Baseline:
     # Changing it.
 
     def count_late_events(self, deltas: CellDeltas) -> None:
-        """Counts the events among the deltas that fall into the part that has been learned already."""
+        """Counts the events among the deltas that fall into time that has been learned already."""
+        if len(deltas) and deltas.first < floor(self._checked_until, self._day):
+            late = self._counted_in(deltas.between(MIN_TIME, self._checked_until))
+            days, position = np.unique(late.starts // self._day, return_inverse=True)
+            self.late_events.update(dict(zip(days.tolist(), np.bincount(position, np.abs(late.count)), strict=True)))
         if len(deltas) and deltas.first < self.until and deltas.last >= self.period.start:
-            inside = deltas.between(self.period.start, self.until)
-            counted = inside.is_overall & inside.holds(self._counted)
-            self._unrevised += np.abs(inside.count[counted]).sum()
+            self._unrevised += np.abs(self._counted_in(deltas.between(self.period.start, self.until)).count).sum()
 
     def grow(self, complete_until: int, clock: int) -> None:
         """Extends the baseline over the data before `complete_until`, and revises it if that is due."""
-        period = self.period
+        period, self._checked_until = self.period, complete_until
         if self._unrevised and (
             clock >= self._revised_at + period.stage or self._unrevised > REVISE_AT_SHARE * self.total(self._counted)
         ):
@@ -171,7 +179,7 @@ class Baseline:
         """
         period = self.period
         start, end = floor(exclusion.start, period.resolution), ceil(exclusion.end, period.resolution)
-        forgotten = end - REMEMBERED_DAYS * min(period.stage, DAY)
+        forgotten = end - REMEMBERED_DAYS * self._day
         excluded = period.excluded = [gap for gap in period.excluded if gap.start < period.end or gap.end > forgotten]
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
         if last is not None and excluded[last].end >= start and not excluded[last].persisted:
@@ -195,6 +203,14 @@ class Baseline:
         cells = self._buckets.read(start, end, segments, pinned=True)
         for exclusion in self._exclusions_within(start, end):
             cells = cells.where(~exclusion.covers(cells))
+        return cells.with_imputed() if self._counted == Stat.DELAY else cells
+
+    def read_with_incidents(self, start: int, end: int, segments: bool) -> Cells:
+        """Returns all the cells of any range, or none if the buckets kept there are too coarse for its edges."""
+        resolution = self._buckets.resolution_over(start, end, finest=0)
+        if not resolution or start % resolution or end % resolution:
+            return EMPTY
+        cells = self._buckets.read(start, end, segments, pinned=True)
         return cells.with_imputed() if self._counted == Stat.DELAY else cells
 
     def whole(self, before: int = MAX_TIME) -> tuple[Hashable, Cells]:
@@ -232,6 +248,9 @@ class Baseline:
     def cache_key_before(self, end: int) -> Hashable:
         """Returns the cache key of a fit's inputs: the buckets up to `end`, and `whole`."""
         return self.cache_key(self.period.start, end), self.whole(end)[0]
+
+    def _counted_in(self, deltas: CellDeltas) -> CellDeltas:
+        return deltas.where(deltas.is_overall & deltas.holds(self._counted))
 
     def _whole_steps_before(self, instant: int, step: int) -> int:
         period, reached = self.period, min(self.until, instant)

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.statistics import Stat
-from monitor.baseline.period import Baseline, Period
+from monitor.baseline.period import Baseline, Exclusion, Period
 from monitor.baseline.start import BaselinesState, StartFinder
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Ints
@@ -179,6 +179,9 @@ class Baselines:
         if end <= clock and not len(self._buckets.read(start, end, pinned=True)):
             raise UserError(f"No prediction from {iso(start)} to {iso(end)} is stored. Choose another period.")
         self._reset(dict.fromkeys((INPUTS, OUTCOMES), (start, end)))
+        # The user has not accepted the time since then, so it is left out of the recent past.
+        for baseline in filter(None, (self.inputs, self.outcomes)):
+            baseline.exclude(Exclusion(baseline.period.end, clock))
 
     def _period_to_reset(self) -> Period:
         if self.inputs is None:
@@ -265,9 +268,9 @@ class Baselines:
     def _open(self, name: str, period: Period) -> None:
         counted = Stat.PREDICTIONS if name == INPUTS else Stat.DELAY
         reference = self._reference_cells if self.uses_reference else None
-        self._baselines[name] = Baseline(period, self._buckets, counted, reference)
+        self._baselines[name] = Baseline(period, self._buckets, counted, self._timing.day, reference)
         if name == OUTCOMES:
-            self._baselines[COVERAGE] = Baseline(period, self._buckets, counted)
+            self._baselines[COVERAGE] = Baseline(period, self._buckets, counted, self._timing.day)
 
     def _reference_cells(self) -> tuple[Hashable, Cells]:
         cache_key = self._codebook.versions.revision, self._codebook.segments.revision

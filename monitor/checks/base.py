@@ -95,6 +95,18 @@ class BaselineCheck(ABC, Generic[Model, Figures]):
         """Says whether to evaluate the check. The report shows a check's figures even if it is disabled."""
         return True
 
+    def is_needed(self, view: ModelView, firing: Firing) -> bool:
+        """Says whether an enabled check could find anything in this view that no other check finds."""
+        return True
+
+    def windows(self, view: ModelView) -> Mapping[str, int]:
+        """Returns the length of each window that the check judges, by name."""
+        return view.timing.windows
+
+    def learn(self, view: ModelView, baseline: Model) -> bool:
+        """Brings what is stored of the past up to the view, before `evaluate`. Returns whether that changed it."""
+        return False
+
     @abstractmethod
     def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
         """Chooses the check's baseline, or returns None while what the check needs is not there."""
@@ -108,12 +120,12 @@ class BaselineCheck(ABC, Generic[Model, Figures]):
 
     @abstractmethod
     def evaluate(self, view: ModelView, baseline: Model, context: CheckContext[Figures]) -> CheckResult[Figures]:
-        """Judges every configured window."""
+        """Judges each of `windows`."""
 
     def compare_all(self, view: ModelView, baseline: Model, context: CheckContext[Figures]) -> dict[int, list[Figures]]:
-        """Returns the figures of each configured window by its length, computing those that cannot be reused."""
+        """Returns the figures of each judged window by its length, computing those that cannot be reused."""
         figures = {}
-        for length in view.timing.windows.values():
+        for length in self.windows(view).values():
             reused = context.reusable.get(length)
             figures[length] = self.compare(view, baseline, context.firing, length) if reused is None else reused
         return figures

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor.aggregates.cells import EMPTY, Cells, side_by_side
-from monitor.aggregates.statistics import Stat
+from monitor.aggregates.statistics import for_metrics
 from monitor.baseline.model import MIN_CASES
 from monitor.core.times import DAY, HOUR, ceil, floor
 from monitor.tasks.base import LabelEstimator
@@ -35,8 +35,6 @@ SCATTERS = 3
 """A change in the latest hours must be this many times the scatter of such hours before the onset."""
 PRECISE_SHARE = 1 / 8
 """The last day has enough cases to stand for the present if its standard error is within this share of the drop."""
-_IS_FOR_METRICS = ~np.isin(range(256), [each.code for each in (Stat.DELAY, Stat.FEATURE, Stat.LOSS, Stat.FEATURE_LOSS)])
-"""By a statistic's code, whether any metric reads it. Adding up the other cells would be wasted work."""
 
 
 class Reading(NamedTuple):
@@ -88,8 +86,7 @@ class MetricSeries:
             return EMPTY
         cells = self.view.shared_between(start, end, segments=self.segment != 0)
         cells = self.estimator(cells) if self.estimator else cells
-        of_group = (cells.versions == self.version) & (cells.segments == self.segment)
-        return cells.where(of_group & _IS_FOR_METRICS[cells.statistic_codes])
+        return for_metrics(cells.where((cells.versions == self.version) & (cells.segments == self.segment)))
 
     def _measure(self, tables: Sequence[tuple[int, int, Cells]], min_cases: float) -> list[Reading]:
         if not (tables := [table for table in tables if len(table[2])]):

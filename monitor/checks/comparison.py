@@ -28,6 +28,14 @@ from monitor.windows.view import Window
 TOLERATED_SDS = 4
 """How many between-window SDs are added to a tolerance. An SD of 1 point of accuracy adds 4 points."""
 
+MAX_DISPERSION = 9
+"""The dispersion among a model's ups and downs raises the z threshold by its root, up to three times."""
+MIN_REMEMBERED_DAYS, YOUNG_FACTOR = 3, 4
+"""While fewer days than this show the ups and downs, the tolerance is multiplied by this factor."""
+AT_ONCE_ALLOWANCES, AT_ONCE_Z_FACTOR = 3, 1.5
+"""To page from a single day, a drop must exceed this many daily allowances. Where whole days are dispersed, it also
+needs up to this many times the z threshold."""
+
 PAST_TOLERANCE_Z = 3
 """The standard errors by which a drop must exceed its tolerance to fire."""
 RECOVERY_Z = 2
@@ -65,12 +73,17 @@ class MetricComparison:
     sign: Floats  # 1 where higher is better, and -1 where lower is
     is_binomial: Bools
     is_share: Bools  # the metric stays between 0 and 1
-    z_threshold: Floats  # what the z score of a drop must exceed, corrected for the number of tests
+    is_loss: Bools
+    chance_z: Floats  # the z score that sampling alone does not reach, given the number of tests
+    z_threshold: Floats  # what the z score of a drop must exceed: `chance_z`, raised for the model's own dispersion
     expected: Floats
     expected_variance: Floats
     expected_cases: Floats  # effective: divided by the overdispersion
     overdispersion: Floats
-    tolerance: Floats
+    least_tolerance: Floats  # the drop that is too small to matter
+    tolerance: Floats  # that, and the model's own ups and downs
+    at_once_z: Floats  # what takes the place of `z_threshold`, for a drop that has not lasted two days
+    at_once_tolerance: Floats
 
     @cached_property
     def cases(self) -> Floats:
@@ -105,6 +118,12 @@ class MetricComparison:
         return (self.drop_z > self.z_threshold) & (self.past_tolerance_z > PAST_TOLERANCE_Z)
 
     @property
+    def fires_at_once(self) -> Bools:
+        """Marks the drops that are so far beyond the model's worst days that they need not last to fire."""
+        is_far = self.z_score(self.drop, self.at_once_tolerance) > PAST_TOLERANCE_Z
+        return self.fires & is_far & (self.drop_z > self.at_once_z)
+
+    @property
     def still_breached(self) -> Bools:
         """Marks the drops that keep a firing alert going. That takes less evidence than firing does."""
         return (self.drop_z > RECOVERY_Z) & (self.past_tolerance_z > 0)
@@ -112,9 +131,15 @@ class MetricComparison:
     def z_score(self, drop: Floats | float, allowed: Floats | float) -> Floats:
         """Returns the standard errors by which a drop of that size would exceed `allowed`.
 
-        A proportion uses the two-sample G test, since with few cases it may be exactly 0 or 1 and show no variance.
+        A proportion uses the two-sample G test, since with few cases it may be exactly 0 or 1 and show no variance. A
+        loss is compared on the log scale.
         """
         n, m, excess = self.cases, self.expected_cases, drop - allowed
+        if self._is_relative.any():
+            usual = np.where(self._is_relative, self.expected, np.nan)
+            excess = np.where(self._is_relative, np.log(np.maximum((usual + drop) / (usual + allowed), 1e-100)), excess)
+        if not self.is_binomial.any():
+            return np.asarray(excess / self._standard_error)
         observed, null = np.clip(self._max_drop - drop, 0, 1), np.clip(self._max_drop - allowed, 0, 1)
         pooled = np.clip((n * observed + m * null) / (n + m), 1e-12, 1 - 1e-12)
         g = 2 * n * _kl_divergence(observed, pooled) + 2 * m * _kl_divergence(null, pooled)
@@ -127,6 +152,9 @@ class MetricComparison:
         fire = (self.z_score(drops, 0) > self.z_threshold) & (self.z_score(drops, self.tolerance) > PAST_TOLERANCE_Z)
         of_proportion = np.fmin.reduce(np.where(fire, drops, np.nan))
         of_other = np.maximum(self.z_threshold * error, self.tolerance + PAST_TOLERANCE_Z * error)
+        usual = np.where(self._is_relative, self.expected, np.nan)
+        logs = np.maximum(self.z_threshold * error, np.log1p(self.tolerance / usual) + PAST_TOLERANCE_Z * error)
+        of_other = np.where(self._is_relative, usual * np.expm1(np.minimum(logs, 100)), of_other)
         is_impossible = self.is_share & (of_other > self._max_drop)
         return np.where(self.is_binomial, of_proportion, np.where(is_impossible, np.nan, of_other))
 
@@ -136,12 +164,19 @@ class MetricComparison:
         return np.where(self.sign > 0, self.expected, 1 - self.expected)
 
     @cached_property
+    def _is_relative(self) -> Bools:
+        """Marks the losses that have a logarithm. A perfect model's has none."""
+        return self.is_loss & (self.expected > 0) & (self.observed.value > 0)
+
+    @cached_property
     def _standard_error(self) -> Floats:
         """The standard error of the drop. The window's variance per case is taken to be at least the baseline's."""
-        at_least = self.expected_variance * self.expected_cases / self.cases
-        variance = np.maximum(self.observed.variance * self.overdispersion, at_least)
-        rounding = 1e-12 * (np.abs(self.expected) + np.abs(self.observed.value))
-        error: Floats = np.sqrt(variance + self.expected_variance) + rounding
+        usual, value = (np.where(self._is_relative, each, 1) for each in (self.expected, self.observed.value))
+        expected_variance = self.expected_variance / usual**2
+        at_least = expected_variance * self.expected_cases / self.cases
+        variance = np.maximum(self.observed.variance * self.overdispersion / value**2, at_least)
+        rounding = 1e-12 * (np.abs(self.expected / usual) + np.abs(self.observed.value / value))
+        error: Floats = np.sqrt(variance + expected_variance) + rounding
         return np.maximum(error, 1e-100)
 
 
@@ -161,11 +196,22 @@ def compare_metrics(
     sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
     is_binomial = np.array([[metric.binomial] for metric in metrics])
     is_share = np.array([[metric.unit == "share"] for metric in metrics])
-    tests = len(metrics) * np.where(observed.segments > 0, len(np.unique(observed.segments)), 1)
-    corrected_threshold = np.sqrt(z_threshold**2 + 2 * np.log(tests))
+    is_loss = np.array([[metric.is_loss] for metric in metrics])
+    tests = len(metrics) * np.where(observed.segments > 0, len(set(observed.segments.tolist())), 1)
+    chance_z = np.sqrt(z_threshold**2 + 2 * np.log(tests))
 
-    def against(expected: Expected, tolerance: Floats) -> MetricComparison:
+    def against(expected: Expected, least: Floats) -> MetricComparison:
         value, variance, cases = expected.estimates
+        tolerance = at_once_tolerance = least + TOLERATED_SDS * expected.between_window_sd
+        threshold = at_once_z = chance_z
+        if (own := expected.ups_and_downs) and (daily := expected.daily_ups_and_downs):
+            base = least * np.where(own.days < MIN_REMEMBERED_DAYS, YOUNG_FACTOR, 1)
+            tolerance, at_once_tolerance = (
+                np.where(is_loss, (value + base) * np.exp(np.minimum(allowance, 100)) - value, base + allowance)
+                for allowance in (own.allowance, AT_ONCE_ALLOWANCES * daily.allowance)
+            )
+            threshold = chance_z * np.sqrt(np.minimum(own.dispersion, MAX_DISPERSION))
+            at_once_z = threshold * np.minimum(np.sqrt(daily.dispersion), AT_ONCE_Z_FACTOR)
         return MetricComparison(
             window,
             metrics,
@@ -173,12 +219,17 @@ def compare_metrics(
             sign,
             is_binomial,
             is_share,
-            corrected_threshold,
+            is_loss,
+            chance_z,
+            threshold,
             expected=value,
             expected_variance=variance * expected.overdispersion,
             expected_cases=ratio(cases, expected.overdispersion),
             overdispersion=expected.overdispersion,
-            tolerance=tolerance + TOLERATED_SDS * expected.between_window_sd,
+            least_tolerance=least,
+            tolerance=tolerance,
+            at_once_z=at_once_z,
+            at_once_tolerance=at_once_tolerance,
         )
 
     return reduce(_smaller_drop, (against(*pair) for pair in zip(expectations, tolerances, strict=True)))
@@ -192,7 +243,9 @@ def _smaller_drop(a: MetricComparison, b: MetricComparison) -> MetricComparison:
         expected=np.where(take_b, b.expected, a.expected),
         expected_variance=np.where(take_b, b.expected_variance, a.expected_variance),
         expected_cases=np.where(take_b, b.expected_cases, a.expected_cases),
+        least_tolerance=np.where(take_b, b.least_tolerance, a.least_tolerance),
         tolerance=np.where(take_b, b.tolerance, a.tolerance),
+        at_once_tolerance=np.where(take_b, b.at_once_tolerance, a.at_once_tolerance),
     )
 
 

@@ -1,18 +1,20 @@
-"""The checks behind MetricDrop and EstimatedDrop: a metric is worse than its baseline, beyond chance and tolerance.
+"""The checks behind MetricDrop and EstimatedDrop: a metric is suddenly worse than lately.
 
 MetricDrop is measured on mature windows, for each version in all traffic and in each segment. EstimatedDrop needs no
-labels: it judges the metrics that the scores of a provisional window imply, and only warns.
+labels: it judges the metrics that the scores of a provisional window imply, and only warns. drop_rules.py decides what
+fires. This file starts the alerts, follows them, and after a week hands a MetricDrop over to MetricDecay.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from monitor.baseline.metrics import Expected, MetricModel
 from monitor.baseline.period import Exclusion
 from monitor.baseline.placement import Baselines
+from monitor.baseline.recent import RecentModel
+from monitor.baseline.variation import VariationState
 from monitor.checks.base import (
     SLOW_EVALS_PER_WINDOW,
     BaselineCheck,
@@ -22,9 +24,11 @@ from monitor.checks.base import (
     Inhibition,
     mature_source,
 )
-from monitor.checks.comparison import PAST_TOLERANCE_Z, MetricComparison, compare_metrics
+from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z, MetricComparison
+from monitor.checks.drop_rules import LASTING_DAYS, Comparer, firing_drops
 from monitor.checks.evidence import DropEvidence, drop_evidence, is_due
 from monitor.checks.findings import (
+    METRIC_DECAY,
     AlertKey,
     Breach,
     Finding,
@@ -37,24 +41,12 @@ from monitor.checks.findings import (
 )
 from monitor.config.limits import AlertSeverity, Basis
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Bools, Floats
+from monitor.core.times import floor
 from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
 
-SCORE_TOLERANCE = 0.1
-SCORE_TOLERANCE_RANGE = 0.001, 0.02
-"""A metric whose best value is 1 may drop by a tenth of its distance to 1, kept within SCORE_TOLERANCE_RANGE.
-
-It may never drop by more than a tenth of its value. For example, an accuracy of 0.95 may drop by 0.005, an accuracy of
-0.7 by 0.02, and a precision of 0.05 by 0.005.
-"""
-LOSS_TOLERANCE = 0.05
-"""A loss or a business value may get worse by this share of itself."""
-UNSEEN_SEASON_FACTOR = 10
-"""Multiplies the tolerance in a season that the baseline has not seen. Errors must then about double to fire."""
-
-_Judged = list[tuple[MetricComparison, Bools]]
-"""The comparison of each window, with a mask of the groups that are not inhibited."""
+FOLLOW_UP_DAYS = 2, 4
+"""Where no window of up to a day has the cases to show whether a drop is over, ranges of this many days are tried."""
 
 
 class _Drop(NamedTuple):
@@ -64,10 +56,33 @@ class _Drop(NamedTuple):
     metric: int
     group: int
 
+    @property
+    def length(self) -> int:
+        return self.comparison.window.end - self.comparison.window.start
+
+    @property
+    def size(self) -> float:
+        return float(self.comparison.drop[self.metric, self.group])
+
+    @property
+    def z(self) -> float:
+        return float(self.comparison.drop_z[self.metric, self.group])
+
+    def can_show(self, size: float) -> bool:
+        """Says whether the window has enough cases to detect a drop of that size."""
+        return bool(self.comparison.z_score(size, 0)[self.metric, self.group] > PAST_TOLERANCE_Z)
+
+    def keeps_going(self, alert: FiringAlert) -> bool:
+        """Says whether the drop keeps an alert firing. That takes less evidence than firing does."""
+        tolerated = min(float(self.comparison.tolerance[self.metric, self.group]), alert.size / 2)
+        return self.z > RECOVERY_Z and self.size > max(
+            tolerated, self.comparison.least_tolerance[self.metric, self.group]
+        )
+
 
 @dataclass(frozen=True)
-class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
-    """Raises MetricDrop."""
+class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
+    """Raises MetricDrop. `variation` holds the stored ups and downs, which only `learn` changes."""
 
     name = "drops"
     basis: ClassVar[Basis] = "mature"
@@ -76,6 +91,7 @@ class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
     excluded_feature: ClassVar[int | None] = None
     """The `feature` of the check's exclusions."""
 
+    variation: VariationState
     by_segment: bool = False
 
     def is_enabled(self, settings: ModelSettings) -> bool:
@@ -84,119 +100,152 @@ class DropCheck(BaselineCheck[MetricModel, MetricComparison]):
     def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
         return mature_source(view, baselines.outcomes) if self._metrics(view) else None
 
-    def new_model(self, view: ModelView, source: BaselineSource) -> MetricModel:
-        lengths, task = view.timing.windows.values(), view.settings.ml_task
-        return MetricModel(source.baseline, lengths, task, self._metrics(view), self.by_segment, source.estimator)
+    def new_model(self, view: ModelView, source: BaselineSource) -> RecentModel:
+        return RecentModel(
+            source.baseline,
+            view.timing,
+            view.settings.ml_task,
+            self._metrics(view),
+            self.by_segment,
+            source.estimator,
+            self.variation,
+            self.name,
+            self.excluded_feature,
+        )
 
-    def compare(self, view: ModelView, baseline: MetricModel, firing: Firing, length: int) -> list[MetricComparison]:
-        window, checks = view.window(length, self.basis, self.by_segment), view.settings.checks
-        observed = baseline.observe(window)
-        if not observed.estimates.any() or not (expectations := baseline.expect(window, observed)):
-            return []
-        tolerances = [tolerance(baseline.metrics, expected) * checks.tolerance_factor for expected in expectations]
-        return [compare_metrics(window, baseline.metrics, observed, expectations, tolerances, checks.z_threshold)]
+    def windows(self, view: ModelView) -> Mapping[str, int]:
+        return view.timing.judged_windows
+
+    def learn(self, view: ModelView, baseline: RecentModel) -> bool:
+        return baseline.learn(view.end(self.basis))
+
+    def compare(self, view: ModelView, baseline: RecentModel, firing: Firing, length: int) -> list[MetricComparison]:
+        comparison = Comparer(view, baseline, self.basis, self.by_segment).latest(length)
+        return [comparison] if comparison else []
 
     def evaluate(
-        self, view: ModelView, baseline: MetricModel, context: CheckContext[MetricComparison]
+        self, view: ModelView, baseline: RecentModel, context: CheckContext[MetricComparison]
     ) -> CheckResult[MetricComparison]:
         figures, inhibition = self.compare_all(view, baseline, context), context.inhibition
         comparisons = [comparison for of_window in figures.values() for comparison in of_window]
         could_fire = context.could_fire or any(_could_fire(comparison, inhibition) for comparison in comparisons)
-        firing = {key: alert for key, alert in context.firing.items() if key.name == self.alert_name}
-        if not firing and not any(comparison.fires.any() for comparison in comparisons):
-            return CheckResult(figures=figures, could_fire=could_fire)
-
-        judged = [(each, ~inhibition.covers(each.window, each.observed.versions)) for each in comparisons]
-        findings: list[Finding] = []
-        exclusions: list[Exclusion] = []
-        for key, alert in firing.items():
-            if finding := self._follow_up(view, baseline, alert, judged):
-                findings.append(finding)
-            if isinstance(finding, StillBreached):
-                exclusions.append(self._exclusion(view, key, alert.window_end))
-        new = {key: drop for key, drop in self._drops(view, judged).items() if key not in firing}
-        for key, drop in new.items():
-            # Suspects are found against a baseline without the incidents that this evaluation has found so far.
-            findings.append(self._breach(view, baseline.excluding(exclusions), key, drop, [*firing, *new]))
-            exclusions.append(self._exclusion(view, key, drop.comparison.window.start))
+        comparer = Comparer(view, baseline, self.basis, self.by_segment)
+        firing = [alert for key, alert in context.firing.items() if key.name == self.alert_name]
+        findings, exclusions = self._follow_up(comparer, firing, comparisons, inhibition)
+        if not any(exclusion.persisted for exclusion in exclusions):
+            ongoing = {exclusion.scope for exclusion in exclusions}
+            ended = [gap for gap in baseline.gaps if not gap.persisted and gap.scope not in ongoing]
+            drops = self._drops(comparer, comparisons, ended, inhibition)
+            new = {key: drop for key, drop in drops.items() if key not in context.firing}
+            for key, drop in new.items():
+                # Suspects are found against a past without the incidents that this evaluation has found so far.
+                breach = self._breach(view, baseline.excluding(exclusions), key, drop, [*(a.key for a in firing), *new])
+                findings.append(breach)
+                exclusions.append(self._exclusion(view, key, _incident_start(view, drop, breach)))
         return CheckResult(findings, exclusions, figures, could_fire)
 
     def _metrics(self, view: ModelView) -> list[Metric]:
         return [view.metrics[name] for name in view.settings.watched]
 
-    def _follow_up(self, view: ModelView, baseline: MetricModel, alert: FiringAlert, judged: _Judged) -> Finding | None:
-        """Judges a firing alert. It can recover only in a window with enough data to detect the drop that fired it."""
-        (version, segment), window_end = key_codes(view, alert.key), view.end(self.basis)
-        metric = [metric.name for metric in baseline.metrics].index(alert.key.metric or "")
-        alerted_groups = []
-        for comparison, uninhibited in judged:
-            is_alerted = (comparison.observed.versions == version) & (comparison.observed.segments == segment)
-            alerted_groups += [(comparison, group) for group in np.flatnonzero(uninhibited & is_alerted)]
-        if breached := [
-            _Drop(each, metric, int(group)) for each, group in alerted_groups if each.still_breached[metric, group]
-        ]:
-            onset = alert.change.onset if alert.change else None
-            if is_due(view, alert, window_end) and (
-                found := self._evidence(view, baseline, alert.key, breached[-1], onset)
-            ):
-                return StillBreached(alert.key, window_end, found.evidence, found.is_much_worse(alert.announced_size))
-            return StillBreached(alert.key, window_end)
-        if any(
-            comparison.z_score(alert.size, 0)[metric, group] > PAST_TOLERANCE_Z for comparison, group in alerted_groups
-        ):
-            return Recovered(alert.key, window_end, view.timing.resolve_after)
-        if segment and view.segment_is_gone(version, segment):
-            return Recovered(alert.key, window_end, ending="retired")
-        return None
+    # Starting an alert.
 
-    def _drops(self, view: ModelView, judged: _Judged) -> dict[AlertKey, _Drop]:
+    def _drops(
+        self, comparer: Comparer, comparisons: list[MetricComparison], ended: list[Exclusion], inhibition: Inhibition
+    ) -> dict[AlertKey, _Drop]:
         """Returns the drops that fire, all traffic before the segments. Each is in the window where it is clearest."""
-        drops = [
-            _Drop(comparison, int(metric), int(group))
-            for comparison, uninhibited in judged
-            for metric, group in np.argwhere(comparison.fires & uninhibited & _stands_out(comparison))
-        ]
-
-        def order(drop: _Drop) -> tuple[bool, float]:
-            comparison, metric, group = drop
-            return comparison.observed.segments[group] > 0, -comparison.drop_z[metric, group]
-
+        drops = []
+        for each in comparisons:
+            if (fires := firing_drops(comparer, each, ended)).any():
+                fires = fires & ~inhibition.covers(each.window, each.observed.versions)
+                drops += [_Drop(each, int(metric), int(group)) for metric, group in np.argwhere(fires)]
         by_key: dict[AlertKey, _Drop] = {}
-        for drop in sorted(drops, key=order):
+        for drop in sorted(drops, key=lambda drop: (drop.comparison.observed.segments[drop.group] > 0, -drop.z)):
             observed, metric = drop.comparison.observed, drop.comparison.metrics[drop.metric]
             version, segment = int(observed.versions[drop.group]), int(observed.segments[drop.group])
-            by_key.setdefault(alert_key(view, self.alert_name, version, segment, metric=metric.name), drop)
+            by_key.setdefault(alert_key(comparer.view, self.alert_name, version, segment, metric=metric.name), drop)
         return by_key
 
-    def _exclusion(self, view: ModelView, key: AlertKey, start: int) -> Exclusion:
-        return Exclusion(start, view.end(self.basis), *key_codes(view, key), self.excluded_feature)
-
     def _breach(
-        self, view: ModelView, baseline: MetricModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
+        self, view: ModelView, model: RecentModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
     ) -> Breach:
-        found = self._evidence(view, baseline, key, drop, None, all_keys)
+        found = self._evidence(view, model, key, drop, None, all_keys)
         assert found, "a window that fires has enough cases"
         evidence, end = found.evidence, view.end(self.basis)
         return Breach(
-            key, end, self.severity, evidence.summary, evidence.suspects, size=_size(drop), change=evidence.change
+            key, end, self.severity, evidence.summary, evidence.suspects, size=drop.size, change=evidence.change
         )
 
     def _evidence(
         self,
         view: ModelView,
-        baseline: MetricModel,
+        model: RecentModel,
         key: AlertKey,
         drop: _Drop,
         onset: int | None,
         all_keys: Sequence[AlertKey] = (),
     ) -> DropEvidence | None:
         comparison, at, group = drop
-        window, version = comparison.window, int(comparison.observed.versions[group])
-        _, cells = baseline.baseline.whole(window.start)
-        if baseline.baseline.is_reference or version in baseline.established_versions(window.start):
-            cells = cells.where(cells.versions == version)
+        window = replace(comparison.window, end=view.end(self.basis))
+        if onset is None and comparison.fires[at, group] and not comparison.fires_at_once[at, group]:
+            window = replace(window, start=min(window.start, window.end - LASTING_DAYS * view.timing.day))
+        cells = model.normal_cells(window, int(comparison.observed.versions[group]))
         usual, metric = float(comparison.expected[at, group]), comparison.metrics[at]
-        return drop_evidence(view, key, metric, window, usual, cells, onset, all_keys, baseline.estimator)
+        return drop_evidence(view, key, metric, window, usual, cells, onset, all_keys, model.estimator)
+
+    def _exclusion(self, view: ModelView, key: AlertKey, start: int, persisted: bool = False) -> Exclusion:
+        return Exclusion(start, view.end(self.basis), *key_codes(view, key), self.excluded_feature, persisted)
+
+    # Following an alert.
+
+    def _follow_up(
+        self, comparer: Comparer, firing: list[FiringAlert], comparisons: list[MetricComparison], inhibition: Inhibition
+    ) -> tuple[list[Finding], list[Exclusion]]:
+        """Judges the firing alerts. One can recover only in a window with enough data to detect the drop that fired."""
+        view, model, end = comparer.view, comparer.model, comparer.view.end(self.basis)
+        findings: list[Finding] = []
+        exclusions: list[Exclusion] = []
+        breached: list[tuple[FiringAlert, _Drop]] = []
+        persisted: set[tuple[int, int]] = set()
+        for alert in firing:
+            version, segment = key_codes(view, alert.key)
+            if not any(gap.scope[:2] == (version, segment) for gap in model.gaps):
+                # The alert is from a stored state that did not yet keep its period out of the recent past.
+                exclusions.append(self._exclusion(view, alert.key, alert.window_end - view.timing.longest))
+                continue
+            drops = _deciding_drops(comparer, alert, comparisons, inhibition)
+            capable = [drop for drop in drops if drop.can_show(alert.size)]
+            if going := [drop for drop in drops if drop.keeps_going(alert)]:
+                breached.append((alert, going[-1]))
+                if end - alert.window_end >= view.timing.week and (capable or going)[0].keeps_going(alert):
+                    persisted.add((version, segment))
+            elif capable:
+                findings.append(Recovered(alert.key, end, view.timing.resolve_after))
+            elif segment and view.segment_is_gone(version, segment):
+                findings.append(Recovered(alert.key, end, ending="retired"))
+
+        for alert, drop in breached:
+            # The recent past restarts for a whole group, so all its alerts are handed over together.
+            version, segment = key_codes(view, alert.key)
+            has_persisted, found = bool(persisted & {(version, segment), (version, 0)}), None
+            if has_persisted or is_due(view, alert, end):
+                found = self._evidence(view, model, alert.key, drop, alert.change.onset if alert.change else None)
+            if has_persisted:
+                findings += [Recovered(alert.key, end, ending="persisted"), *self._hand_over(view, alert, found)]
+            elif found:
+                findings.append(
+                    StillBreached(alert.key, end, found.evidence, found.is_much_worse(alert.announced_size))
+                )
+            else:
+                findings.append(StillBreached(alert.key, end))
+            exclusions.append(self._exclusion(view, alert.key, alert.window_end, has_persisted))
+        return findings, exclusions
+
+    def _hand_over(self, view: ModelView, alert: FiringAlert, found: DropEvidence | None) -> Iterator[Breach]:
+        if found and METRIC_DECAY not in view.settings.checks.disable:
+            evidence, key = found.evidence, replace(alert.key, name=METRIC_DECAY)
+            summary = f"The drop has lasted, and no longer pages: {evidence.summary}"
+            size, change = evidence.change.size, evidence.change
+            yield Breach(key, view.end(self.basis), "info", summary, evidence.suspects, size=size, change=change)
 
 
 class EstimatedDropCheck(DropCheck):
@@ -216,23 +265,57 @@ class EstimatedDropCheck(DropCheck):
             return None
         return BaselineSource(baselines.inputs, estimator)
 
+    def is_needed(self, view: ModelView, firing: Firing) -> bool:
+        """An estimate adds nothing while every prediction has its label and is mature."""
+        is_mature = view.mature_until is not None and view.now - view.mature_until <= view.timing.shortest
+        if not is_mature or any(key.name == self.alert_name for key in firing):
+            return True
+        stats = view.window(max(view.timing.windows.values()), "mature").stats
+        return bool((stats.labelled < stats.predictions).any())
+
     def _metrics(self, view: ModelView) -> list[Metric]:
         return [metric for metric in super()._metrics(view) if metric.estimable]
 
-
-def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
-    """Returns the drop that is too small to matter, at normal sensitivity and before the baseline's own variation."""
-    value = expected.value
-    if_bounded = np.minimum(
-        np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * np.abs(value)
-    )
-    is_unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
-    tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), if_bounded)
-    return tolerated * UNSEEN_SEASON_FACTOR if expected.is_unseen_season else tolerated
+    def _hand_over(self, view: ModelView, alert: FiringAlert, found: DropEvidence | None) -> Iterator[Breach]:
+        """An estimate is no ground for retraining, so nothing follows it."""
+        return iter(())
 
 
-def _size(drop: _Drop) -> float:
-    return float(drop.comparison.drop[drop.metric, drop.group])
+def _deciding_drops(
+    comparer: Comparer, alert: FiringAlert, comparisons: list[MetricComparison], inhibition: Inhibition
+) -> list[_Drop]:
+    """Returns the alert's metric and group in the windows that decide whether it is over, the shortest first.
+
+    A window of over a day holds a drop long after it has ended, so it decides only if nothing shorter can.
+    """
+    view, timing = comparer.view, comparer.view.timing
+    version, segment = key_codes(view, alert.key)
+    metric = [metric.name for metric in comparer.model.metrics].index(alert.key.metric or "")
+
+    def drops_in(comparison: MetricComparison | None) -> list[_Drop]:
+        if comparison is None or inhibition.covers(comparison.window, np.array(version)):
+            return []
+        is_alerted = (comparison.observed.versions == version) & (comparison.observed.segments == segment)
+        return [_Drop(comparison, metric, int(group)) for group in np.flatnonzero(is_alerted)]
+
+    every = [drop for comparison in comparisons for drop in drops_in(comparison)]
+    longest_short = max(timing.day, *(length for length in (0, *timing.windows.values()) if length < timing.week))
+    drops = [drop for drop in every if drop.length <= longest_short]
+    end = floor(view.end(comparer.basis), timing.unit)
+    for length in (days * timing.day for days in FOLLOW_UP_DAYS):
+        if length > longest_short and not any(drop.can_show(alert.size) for drop in drops):
+            drops += drops_in(comparer.between(end - length, end))
+    for drop in every:
+        if drop.length > longest_short and not any(each.can_show(alert.size) for each in drops):
+            drops.append(drop)
+    return drops
+
+
+def _incident_start(view: ModelView, drop: _Drop, breach: Breach) -> int:
+    """Returns from when to keep a drop out of the past: its window's start, but at most a day before its onset."""
+    start = drop.comparison.window.start
+    onset = breach.change.onset if breach.change else start
+    return min(onset, max(start, onset - view.timing.day))
 
 
 def _could_fire(comparison: MetricComparison, inhibition: Inhibition) -> bool:
@@ -243,14 +326,3 @@ def _could_fire(comparison: MetricComparison, inhibition: Inhibition) -> bool:
     if not detectable.any():
         return False
     return bool((detectable & ~inhibition.covers(comparison.window, comparison.observed.versions)).any())
-
-
-def _stands_out(comparison: MetricComparison) -> Bools:
-    """Marks all traffic, and the segments that have dropped clearly further than all traffic of their version."""
-    if not comparison.fires.any():
-        return comparison.fires
-    versions, is_all_traffic = comparison.observed.versions, comparison.observed.segments == 0
-    all_traffic_group = np.searchsorted(versions[is_all_traffic], versions)
-    shared_drop = np.where(comparison.fires, comparison.drop, 0)[:, all_traffic_group]
-    marked: Bools = is_all_traffic | (comparison.z_score(comparison.drop, shared_drop) > comparison.z_threshold)
-    return marked

@@ -17,9 +17,10 @@ from monitor.config.limits import AlertSeverity
 from monitor.core.times import iso
 from monitor.windows.view import ModelView
 
+METRIC_DECAY = "MetricDecay"
 INPUT_ALERTS = ("FeatureBroken", "FeatureDrift", "PredictionDrift", "EstimatedDrop")
 """The alerts that need no labels, and compare with the baseline of inputs."""
-OUTCOME_ALERTS = ("MetricDrop", "MetricDecay", "LabelDrift", "LabelCoverageDrop")
+OUTCOME_ALERTS = ("MetricDrop", METRIC_DECAY, "LabelDrift", "LabelCoverageDrop")
 """The alerts that compare with the baseline of outcomes."""
 
 Ending = Literal["recovered", "persisted", "retired", "removed", "accepted", "announced"]

@@ -2,8 +2,8 @@
 
 The pipeline calls `CheckRunner.run` with a view at each check time, and hands the findings to alerting. Checks are pure
 (see base.py), so the runner does the rest: it updates the baselines, keeps each check's baseline model, decides which
-figures can be reused, applies exclusions, and isolates errors. It writes nothing to the store, since what it keeps can
-be rebuilt from the buckets. `CheckRunner.figures` gives the report what the checks see at any moment.
+figures can be reused, applies exclusions, and isolates errors. It stores only the model's ups and downs, since the
+rest can be rebuilt from the buckets. `CheckRunner.figures` gives the report what the checks see at any moment.
 """
 
 from collections.abc import Hashable, Mapping
@@ -14,22 +14,28 @@ from typing import Any, Generic
 import numpy as np
 
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
+from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import NO_OUTCOMES, ArrivalCheck, outcomes_have_stopped
 from monitor.checks.base import BaselineCheck, CheckContext, Figures, Inhibition, Model
 from monitor.checks.comparison import DriftResult, MetricComparison
 from monitor.checks.coverage import CoverageCheck
+from monitor.checks.decay import DecayCheck
 from monitor.checks.drift import InputDriftCheck, LabelDriftCheck, outgrown_features
 from monitor.checks.drops import DropCheck, EstimatedDropCheck
-from monitor.checks.findings import INPUT_ALERTS, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
+from monitor.checks.findings import INPUT_ALERTS, METRIC_DECAY, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.thresholds import ThresholdCheck
 from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.store.state import Documents, StateStore
 from monitor.windows.view import ModelView, Window
 
+VARIATION = "ups and downs"
 REVISED_SHARE = 0.1
 """A window is compared again at once when the late events in mature buckets reach this share of its predictions."""
+MAX_THROTTLED_DAYS = 2
+"""A longer window is compared as often as one of this many days."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +81,13 @@ class EvalThrottle(Generic[Figures]):
         if any(each.is_near for each in figures):
             self._kept.pop(length, None)
             return
-        size = float(view.window(length, self._check.basis).stats.predictions.sum())
+        configured = length if length in view.timing.windows.values() else max(view.timing.windows.values())
+        size = float(view.window(configured, self._check.basis).stats.predictions.sum()) * length / configured
         self._kept[length] = figures, self._cache_key(view, length, revision), view.revised + REVISED_SHARE * size
 
     def _cache_key(self, view: ModelView, length: int, revision: int) -> Hashable:
-        stride, end = length // self._check.evals_per_window, view.end(self._check.basis)
+        stride = min(length, MAX_THROTTLED_DAYS * view.timing.day) // self._check.evals_per_window
+        end = view.end(self._check.basis)
         return end // stride, view.clock // stride, revision, view.is_final and end == view.now
 
 
@@ -96,7 +104,9 @@ class _CheckMemory(Generic[Model, Figures]):
 class CheckRunner:
     """The checks of one model."""
 
-    def __init__(self, settings: ModelSettings, baselines: Baselines, isolation: CheckIsolation) -> None:
+    def __init__(
+        self, settings: ModelSettings, baselines: Baselines, isolation: CheckIsolation, store: StateStore
+    ) -> None:
         self.isolation = isolation
         self.threshold_could_fire = False
         """Whether any round so far had a window that a fixed limit could judge."""
@@ -106,8 +116,10 @@ class CheckRunner:
         self._arrivals = ArrivalCheck()
         self._coverage = CoverageCheck()
         self._thresholds = ThresholdCheck(settings.alerts)
-        self._drops = DropCheck(by_segment=bool(settings.segments))
-        self._estimated_drops = EstimatedDropCheck()
+        self._variation, self._has_learned = store.load(VARIATION, VariationState()), False
+        self._decay = DecayCheck(self._variation)
+        self._drops = DropCheck(self._variation, by_segment=bool(settings.segments))
+        self._estimated_drops = EstimatedDropCheck(self._variation)
         self._input_drift = InputDriftCheck()
         self._label_drift = LabelDriftCheck()
         self._memories = VersionedCache[str, _CheckMemory[Any, Any]]()  # by the check's name
@@ -116,7 +128,8 @@ class CheckRunner:
         """Brings the baselines up to the view, evaluates every check, and returns the findings.
 
         Each check's exclusions are applied before the next check runs. Coverage comes before the checks that it can
-        inhibit. A check that fails has no findings, so its alerts stay as they are.
+        inhibit, and decay before the drops that may be handed over to it. A check that fails has no findings, so its
+        alerts stay as they are.
         """
         run = self.isolation.run
         run("baseline", partial(self._baselines.update, view))
@@ -126,7 +139,7 @@ class CheckRunner:
         findings += run(self._arrivals.name, partial(self._run_arrivals, view, context)) or []
         findings += run(self._coverage.name, partial(self._run_with_baseline, self._coverage, view, context)) or []
         findings += run(self._thresholds.name, partial(self._run_thresholds, view, context)) or []
-        for check in (self._drops, self._estimated_drops, self._input_drift, self._label_drift):
+        for check in (self._decay, self._drops, self._estimated_drops, self._input_drift, self._label_drift):
             if check.is_enabled(self._settings):
                 findings += run(check.name, partial(self._run_with_baseline, check, view, context)) or []
         return findings
@@ -137,7 +150,7 @@ class CheckRunner:
         The figures of the last round would not do, since they may be throttled, and events may have come since.
         """
         run, inhibition = self.isolation.run, self._inhibition(view)
-        windows = view.timing.windows if has_times else {}
+        windows, judged = (view.timing.windows, view.timing.judged_windows) if has_times else ({}, {})
         longest_first = dict(reversed(view.timing.windows.items()))
         labels = run("label drift in the report", partial(self._memory, self._label_drift, view))
         input_drift = run("drift in the report", partial(self._compare, self._input_drift, view, longest_first))
@@ -145,7 +158,7 @@ class CheckRunner:
             "label shifts in the report",
             lambda: self._compare(self._label_drift, view, longest_first) if labels else {},
         )
-        drops = run("drops in the report", partial(self._compare_all_traffic, view, windows))
+        drops = run("drops in the report", partial(self._compare_all_traffic, view, judged))
         estimated = run("estimates in the report", partial(self._estimate, view, windows))
         inhibited: list[int] = []
         if has_times:
@@ -157,6 +170,11 @@ class CheckRunner:
         """Says whether any round so far had a window in which a large enough drop would have raised MetricDrop."""
         memory = self._memory(self._drops, view)
         return bool(memory and memory.could_fire)
+
+    def save(self) -> Documents:
+        """Returns the documents to store. The ups and downs may be large, so they are returned only if changed."""
+        has_learned, self._has_learned = self._has_learned, False
+        return {VARIATION: self._variation} if has_learned else {}
 
     def end_at(self, last_prediction: int) -> None:
         """Tells the runner of a replay's last prediction, so that the silence after it raises no NoPredictions."""
@@ -198,8 +216,9 @@ class CheckRunner:
     def _run_with_baseline(
         self, check: BaselineCheck[Any, Any], view: ModelView, context: CheckContext[Any]
     ) -> list[Finding]:
-        if not (memory := self._memory(check, view)):
+        if not (memory := self._memory(check, view)) or not check.is_needed(view, context.firing):
             return []
+        self._has_learned |= check.learn(view, memory.baseline)
         baseline, memory.firing = memory.baseline.baseline, context.firing
         reusable = memory.throttle.reusable(view, baseline.revision)
         result = check.evaluate(
@@ -272,6 +291,6 @@ class CheckRunner:
         settings, checks = self._settings, self._settings.checks
         if key.name in checks.disable:
             return True
-        if key.name in (self._drops.alert_name, self._estimated_drops.alert_name):
+        if key.name in (self._drops.alert_name, self._estimated_drops.alert_name, METRIC_DECAY):
             return key.metric not in self._watched_metrics or key.segment not in (None, *settings.segments)
         return key.feature not in (None, *(settings.features if checks.features is None else checks.features))

@@ -5,7 +5,7 @@ It also derives the model's `Timing`: its bucket, windows and other periods, who
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
@@ -54,7 +54,7 @@ class Checks(Section):
     no longer held back while labels are missing."""
     resolve_after: Duration | None = None
     """How long the data must be normal before an alert resolves. By default 4 times the shortest window, but at most
-    `1h` and at least that window."""
+    `1h`. If that window is longer than an hour, it is that window, up to `24h`."""
 
     @property
     def tolerance_factor(self) -> float:
@@ -88,16 +88,27 @@ class Timing:
     def shortest(self) -> int:
         return min(self.windows.values())
 
-    @property
+    @cached_property
     def day(self) -> int:
-        """The unit in which the checks remember the recent past. It is a day, or a seventh of a shorter `baseline`."""
-        length = min(self.baseline // BASELINE_STAGES, DAY)
-        return ceil(max(length, 1), HOUR if self.baseline >= DAY and HOUR % self.bucket == 0 else self.bucket)
+        """The unit in which the checks remember the past. It is a day, or a seventh of a `baseline` of under a day."""
+        return ceil(DAY if self.baseline >= DAY else max(self.baseline // BASELINE_STAGES, 1), self.bucket)
 
     @property
     def week(self) -> int:
         """Seven times `day`."""
         return BASELINE_STAGES * self.day
+
+    @property
+    def unit(self) -> int:
+        """The resolution at which the checks read the past."""
+        return HOUR if self.day >= DAY and HOUR % self.bucket == 0 else self.bucket
+
+    @cached_property
+    def judged_windows(self) -> dict[str, int]:
+        """The configured windows, and a week if they are all shorter. Thin traffic can be judged only over a week."""
+        if max(self.windows.values()) >= self.week:
+            return self.windows
+        return self.windows | {format_duration(self.week): self.week}
 
 
 @cache
@@ -125,7 +136,7 @@ def derive_timing(
     windows = dict(sorted(windows.items(), key=lambda window: window[1]))
     shortest, longest = min(windows.values()), max([*windows.values(), *limit_windows])
     if resolve_after is None:
-        resolve_after = max(shortest, min(4 * shortest, HOUR))
+        resolve_after = max(min(shortest, DAY), min(4 * shortest, HOUR))
     return Timing(bucket, check_every or bucket, windows, longest, baseline or DEFAULT_BASELINE, resolve_after)
 
 

@@ -111,7 +111,7 @@ class ModelPipeline:
             delete_owner(database, context.owner(experiment))
         self.experiments = ExperimentSet(running, context)
         self.isolation = isolation
-        self.checks = CheckRunner(settings, aggregator.baselines, isolation)
+        self.checks = CheckRunner(settings, aggregator.baselines, isolation, store)
         self._alert_state = store.load("alerts", TrackerState())
         self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router, self.timing.day)
         aggregator.baselines.update(self.view())
@@ -257,7 +257,7 @@ class ModelPipeline:
             "experiments": self._experiment_state,
             "alerts": self._alert_state,
         }
-        self._store.save({**own, **self.codebook.documents, **join, **aggregates})
+        self._store.save({**own, **self.codebook.documents, **join, **aggregates, **self.checks.save()})
 
     # Reading
 

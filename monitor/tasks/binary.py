@@ -114,7 +114,7 @@ _METRICS = (
     Metric("f1", "higher", "share", classifier.F1_HELP,
            from_confusion(confusion.f1), estimable=True, linearization=_F1),
     Metric("auc", "higher", "share", classifier.AUC_HELP,
-           lambda stats: stats.auc, support=rarest_class_count, estimable=True,
+           lambda stats: stats.auc, support=rarest_class_count, estimable=True, chance=0.5,
            error_bound=lambda stats: stats.auc_error_bound, linearization=from_scores(scores.auc_influences)),
     Metric("average_precision", "higher", "share", "Mean precision at the score of each positive",
            _of_scores(scores.average_precision), support=rarest_class_count, estimable=True,

@@ -48,7 +48,14 @@ class Metric:
     needs_labels: bool = True  # False if the metric is computed from the predictions alone
     estimable: bool = False  # the metric can be estimated without labels, from calibrated probabilities
     watched: bool = True  # if it is among the task's featured metrics, a drop raises an alert by default
+    label_power: int = 0  # an error grows with this power of the labels' size: 1 for RMSE, and 2 for MSE
+    chance: float | None = None  # the score of a model that guesses, if that is the same for any mix of cases
     reserved: bool = True  # no business value may have this name. Set False on a new metric, as a value may have it
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether the metric is an error such as RMSE, which varies in proportion to its size."""
+        return self.better == "lower" and self.family != "value" and not self.binomial
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,10 @@ class GroupedStats:
         For a classifier, the label is a class's index. For a regression, it is the mean of the cell's labels.
         """
         raise TypeError(f"{type(self).__name__} has no single label")
+
+    def label_size(self) -> Estimate:
+        """Estimates the mean absolute label, which tells more volume from a worse model."""
+        raise TypeError(f"{type(self).__name__} has no numeric label")
 
     def score_histogram(self, group: int) -> Scores | None:
         """Returns one group's labelled scores, for curves and thresholds, if it has any."""

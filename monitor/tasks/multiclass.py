@@ -127,7 +127,7 @@ _METRICS = (
       for name in _AVERAGED),
     # Only the probability of the class served is calibrated, so these three cannot be estimated without labels.
     Metric("auc", "higher", "share", classifier.AUC_HELP,
-           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class_count),
+           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class_count, chance=0.5),
     Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
            lambda stats: classifier.mean_log_loss(stats.histogram(TRUE_CLASS)),
            linearization=mean(_row_log_loss), unbounded_mean=True),

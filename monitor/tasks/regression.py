@@ -64,6 +64,11 @@ class RegressionStats(GroupedStats):
     def label_distribution(self) -> tuple[GroupedHistogram, Array]:
         return self.labels.histogram, self.labels.cell_means
 
+    def label_size(self) -> Estimate:
+        by_label = self.labels.histogram
+        size = ratio(by_label.total(by_label.count * np.abs(self.labels.cell_means)), by_label.n)
+        return Estimate(size, size, size, by_label.n, np.zeros(len(size)))
+
     def error_histograms(self, group: int) -> dict[str, Histogram]:
         histograms = {}
         if self.labelled[group]:
@@ -169,11 +174,11 @@ def _row_within(cases: Cases, limit: float) -> Floats:
 # fmt: off
 _METRICS = (
     Metric("mse", "lower", "number", "Mean squared error", lambda stats: stats.mse,
-           linearization=mean(lambda cases: _row_error(cases) ** 2), unbounded_mean=True),
+           linearization=mean(lambda cases: _row_error(cases) ** 2), unbounded_mean=True, label_power=2),
     Metric("rmse", "lower", "label", "Root of the mean squared error", _rmse,
-           linearization=root_of_mean(lambda cases: _row_error(cases) ** 2)),
+           linearization=root_of_mean(lambda cases: _row_error(cases) ** 2), label_power=1),
     Metric("mae", "lower", "label", "Mean absolute error", _mae,
-           linearization=mean(lambda cases: np.abs(_row_error(cases))), unbounded_mean=True),
+           linearization=mean(lambda cases: np.abs(_row_error(cases))), unbounded_mean=True, label_power=1),
     Metric("bias", None, "label", "Mean of prediction minus label", _bias, watched=False),
     Metric("r2", "higher", "number", "Share of the variance of the labels that the predictions explain", _r2,
            watched=False),
@@ -184,7 +189,7 @@ _METRICS = (
     Metric("median_ape", "lower", "number", "Median absolute error as a fraction of the label, without zero labels",
            lambda stats: quantile(stats.relative_errors, 0.5)),
     *(Metric(f"abs_error_p{p}", "lower", "label", f"The absolute error that {p}% of predictions stay within",
-             _error_quantile(p / 100))
+             _error_quantile(p / 100), label_power=1)
       for p in (50, 90, 99)),
     *(Metric(f"within_{p}pct", "higher", "share", f"Share of predictions within {p}% of a label that is not zero",
              partial(_share_within, limit=p / 100), linearization=mean(partial(_row_within, limit=p / 100)))

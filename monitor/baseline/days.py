@@ -1,0 +1,169 @@
+"""Measures the past a day at a time, in windows as long as those that the checks judge.
+
+A *day* here is `Timing.day`, which is shorter than 24 hours under a short baseline. Days are numbered from the Unix
+epoch. A window belongs to the day in which it ends, so a day's last 24h window is that day itself, and its last 7d
+window is the week up to it. Everything here can be measured again from the buckets, so nothing is stored.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+
+from monitor.aggregates.cells import EMPTY, Cells, merge, side_by_side
+from monitor.aggregates.statistics import Stat, for_metrics
+from monitor.baseline.period import REVISE_AT_SHARE, Baseline
+from monitor.config.sections import Timing
+from monitor.core.arrays import Floats, Ints
+from monitor.core.times import DAY, ceil, is_weekend
+
+MAX_WINDOWS_PER_DAY = 24
+STRIDES_PER_WINDOW = 4
+"""Windows of 24 hours end 6 hours apart."""
+MIN_MEAN_PREDICTIONS = 15
+"""Windows under a day are measured only on days when they hold this many predictions on average."""
+
+
+@dataclass(frozen=True, order=True)
+class DayGrid:
+    """The windows of one length that end in each day. They end at the multiples of `stride`, which divides `day`."""
+
+    length: int
+    stride: int
+    day: int
+
+    @classmethod
+    def for_window(cls, window: int, timing: Timing) -> "DayGrid":
+        """Returns the grid to judge a window by. With the default periods, 15m and 1h windows share one grid."""
+        day, unit = timing.day, timing.unit
+        shortest = min(ceil(max(window // STRIDES_PER_WINDOW, day // MAX_WINDOWS_PER_DAY, 1), unit), day)
+        stride = next(stride for stride in range(shortest, day + 1, unit) if day % stride == 0)
+        return cls(ceil(window, stride), stride, day)
+
+    @property
+    def is_seasonal(self) -> bool:
+        """Whether a window is compared with the same hours of other days."""
+        return self.length <= self.day == DAY
+
+    @property
+    def days(self) -> int:
+        """How many days back the latest window lies that has the same hours and does not overlap."""
+        return ceil(self.length, self.day) // self.day
+
+    @property
+    def overlap(self) -> int:
+        """The number of windows that each instant lies in."""
+        return self.length // self.stride
+
+    def ends(self, day: int) -> Ints:
+        return np.arange(day * self.day + self.stride, (day + 1) * self.day + 1, self.stride)
+
+    def kinds(self, ends: Ints, weekend_offset: int) -> Ints:
+        """Numbers the kind of day of each window: one bit for a weekend at its start, and one for that at its end."""
+        local = ends + weekend_offset
+        return 2 * is_weekend(local - self.length) + is_weekend(local - 1)
+
+
+@dataclass(frozen=True)
+class MeasuredDay:
+    """The windows of one grid that end in one day."""
+
+    groups: Ints  # ascending; only those with some value
+    estimates: Floats  # value, variance and cases; then by window, metric and group. All are 0 where there is no value
+
+
+@dataclass(frozen=True)
+class _Day:
+    by_grid: dict[DayGrid, MeasuredDay]
+    late_events: float  # the baseline's count for this day, when the day was measured
+    predictions: float
+
+
+class MeasuredDays:
+    """Measures and keeps the days of one baseline's traffic.
+
+    `prepare` is applied to the cells as they are read. `measure` gives the estimates of each group of a table.
+    """
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        grids: Iterable[DayGrid],
+        segments: bool,
+        prepare: Callable[[Cells], Cells],
+        measure: Callable[[Cells], Floats],
+    ) -> None:
+        self._baseline = baseline
+        self._grids = sorted(set(grids))
+        self._day = self._grids[0].day
+        self._segments = segments
+        self._prepare, self._measure = prepare, measure
+        self._days: dict[int, _Day] = {}
+        self._parts: dict[tuple[int, int], Cells] = {}  # the latest ranges read, which the next day's windows share
+
+    def get(self, grid: DayGrid, day: int) -> MeasuredDay | None:
+        """Returns a day that is over, or None if none of its windows has a value."""
+        known, late_events = self._days.get(day), self._baseline.late_events[day]
+        if known and late_events - known.late_events > REVISE_AT_SHARE * known.predictions:
+            known, self._parts = None, {}
+        if not known:
+            known = self._days[day] = self._measure_day(day)
+        return known.by_grid.get(grid)
+
+    def forget_before(self, day: int) -> None:
+        self._days = {at: known for at, known in self._days.items() if at >= day}
+
+    def _measure_day(self, day: int) -> _Day:
+        start, end = day * self._day, (day + 1) * self._day
+        longest = self._grids[-1].length
+        self._parts = {
+            (low, high): cells
+            for (low, high), cells in self._parts.items()
+            if end - (longest if high - low == self._day else self._day) <= low < end
+        }
+        whole = self._baseline.read_with_incidents(start, end, self._segments)
+        predictions = whole.overall().total(Stat.PREDICTIONS)
+        self._parts[start, end] = for_metrics(self._prepare(whole))
+        grids = [
+            grid
+            for grid in self._grids
+            if grid.length >= self._day or predictions * grid.length >= MIN_MEAN_PREDICTIONS * self._day
+        ]
+        finest = gcd(*(grid.stride for grid in grids))
+        tables = [
+            self._window(window_end - grid.length, window_end, grid.stride if grid.stride == self._day else finest)
+            for grid in grids
+            for window_end in grid.ends(day).tolist()
+        ]
+        by_grid = {}
+        if any(map(len, tables)):
+            together, groups = side_by_side(tables)
+            estimates, table, column = self._measure(together), 0, 0
+            for grid in grids:
+                of_grid = groups[table : (table := table + self._day // grid.stride)]
+                measured = _by_window(of_grid, estimates[..., column : (column := column + sum(map(len, of_grid)))])
+                if len(measured.groups):
+                    by_grid[grid] = measured
+        return _Day(by_grid, self._baseline.late_events[day], predictions)
+
+    def _window(self, start: int, end: int, step: int) -> Cells:
+        if start < self._baseline.period.start:
+            return EMPTY
+        return merge([self._part(low, low + step) for low in range(start, end, step)])
+
+    def _part(self, start: int, end: int) -> Cells:
+        if (start, end) not in self._parts:
+            cells = self._baseline.read_with_incidents(start, end, self._segments)
+            self._parts[start, end] = for_metrics(self._prepare(cells))
+        return self._parts[start, end]
+
+
+def _by_window(groups: Sequence[Ints], estimates: Floats) -> MeasuredDay:
+    """Arranges the estimates of several windows, which lie side by side, by window and by group."""
+    has_value = estimates[2].any(axis=0)
+    windows = np.repeat(np.arange(len(groups)), [len(each) for each in groups])[has_value]
+    distinct, columns = np.unique(np.concatenate(groups)[has_value], return_inverse=True)
+    arranged = np.zeros((3, len(groups), estimates.shape[1], len(distinct)))
+    arranged[:, windows, :, columns] = estimates[..., has_value].transpose(2, 0, 1)
+    return MeasuredDay(distinct, arranged)

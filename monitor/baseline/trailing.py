@@ -1,0 +1,159 @@
+"""Computes the *trailing reference* of a day's windows: the same hours of the last 14 alert-free days before them.
+
+A window of up to a day is compared with the same kind of day, weekday or weekend. A longer window is compared with the
+windows of its length in the two weeks before it. Once a drop has persisted, the reference begins with that drop.
+
+A version that served on at least half of those days is compared with its own past, and any other with all versions
+together. So a new version is held against the one before it.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.baseline.days import DayGrid, MeasuredDay, MeasuredDays
+from monitor.baseline.model import MIN_CASES, chance_factor
+from monitor.baseline.period import Exclusion
+from monitor.config.sections import BASELINE_STAGES
+from monitor.core.arrays import Bools, Floats, Ints, ratio
+
+REFERENCE_DAYS = 14
+SEARCHED_DAYS = 28
+"""How far back alert-free days are looked for."""
+
+
+@dataclass(frozen=True)
+class TrailingReference:
+    """The expected estimates of each window of one day."""
+
+    groups: Ints  # ascending: the groups of the versions with a past of their own, and the pooled groups
+    estimates: Floats  # value, variance and cases; then by window, metric and group
+    is_seen: Bools  # by window: whether any day of the same kind had a value
+
+    def of(self, groups: Ints, windows: slice | list[int]) -> Floats:
+        """Returns the estimates for some groups. A group with no past of its own gets that of all versions."""
+        own, pooled = (self._columns(wanted, windows) for wanted in (groups, keys.pooled_group(groups)))
+        return np.where(own[2] > 0, own, pooled)
+
+    def _columns(self, groups: Ints, windows: slice | list[int]) -> Floats:
+        columns = np.minimum(self.groups.searchsorted(groups), len(self.groups) - 1)
+        found: Floats = self.estimates[:, windows][..., columns] * (self.groups[columns] == groups)
+        return found
+
+
+def covered_groups(gap: Exclusion, groups: Ints) -> Bools:
+    """Marks the groups that an incident concerns. An incident of any version concerns the pooled groups too."""
+    versions = keys.group_version(groups)
+    covered: Bools = (versions == gap.version) | (versions == keys.ALL_VERSIONS) | (gap.version == 0)
+    return covered & (keys.group_segment(groups) == gap.segment) if gap.segment else covered
+
+
+def restart_of(gap: Exclusion, day: int) -> int:
+    """Returns where the recent past begins after a persisted drop. The onset is a guess, but the last week is not."""
+    return max(gap.start, gap.end - BASELINE_STAGES * day)
+
+
+def is_normal(gaps: Sequence[Exclusion], starts: Ints, ends: Ints, groups: Ints, day: int) -> Bools:
+    """Marks, by range of time and by group, what had no alert and is not from before a persisted drop."""
+    normal = np.ones((*starts.shape, len(groups)), bool)
+    for gap in gaps:
+        left_out = starts < restart_of(gap, day) if gap.persisted else (starts < gap.end) & (ends > gap.start)
+        if left_out.any():
+            normal &= ~(left_out[..., None] & covered_groups(gap, groups))
+    return normal
+
+
+def trailing_reference(
+    days: MeasuredDays, grid: DayGrid, today: int, gaps: Sequence[Exclusion], first_day: int, weekend_offset: int
+) -> TrailingReference | None:
+    """Returns the reference of the windows that end on the day `today`, or None if no earlier window has a value."""
+    wanted = max(REFERENCE_DAYS - grid.days + 1, 1)
+    reach = grid.days + (SEARCHED_DAYS if gaps else wanted)
+    nearest = 1 if any(gap.persisted for gap in gaps) else grid.days
+    past = [
+        (ago, day) for ago in range(nearest, min(reach, today - first_day + 1)) if (day := days.get(grid, today - ago))
+    ]
+    if not past:
+        return None
+    groups = _reference_groups([day for _, day in past[:wanted]], [day for _, day in past], gaps)
+    ago = np.array([ago for ago, _ in past])
+    ends = grid.ends(today) - grid.day * ago[:, None]
+    usable = is_normal(gaps, ends - grid.length, ends, groups, grid.day)
+    # A window that overlaps the judged one serves only while a persisted drop has left no earlier window.
+    is_first = usable & (usable[::-1].cumsum(axis=0)[::-1] == 1) & _has_persisted(gaps, groups)
+    usable = (usable & (ago >= grid.days)[:, None, None]) | is_first
+    usable &= usable.cumsum(axis=0) <= wanted
+    kinds = grid.kinds(ends, weekend_offset) == grid.kinds(grid.ends(today), weekend_offset)
+
+    # The sums of the weighted values, the weighted variances, the cases and the windows, by kind of day.
+    sums = np.zeros((2, 4, *past[0][1].estimates.shape[1:3], len(groups)))
+    for (_, day), of_day, is_alike in zip(past, usable, kinds, strict=True):
+        if of_day.any():
+            weighted = _weighted(day, groups) * of_day[:, None, :]
+            sums[0] += weighted
+            sums[1] += weighted * is_alike[:, None, None]
+    any_kind, same_kind = sums
+    if grid.length > grid.day:
+        return TrailingReference(groups, _mean(any_kind, grid.overlap), np.ones(1, bool))
+    any_time = _mean(any_kind.sum(axis=1, keepdims=True), grid.overlap)
+    if not grid.is_seasonal:
+        return TrailingReference(groups, any_time.repeat(len(ends[0]), axis=1), np.ones(len(ends[0]), bool))
+    seasonal = _mean(np.where(same_kind[2] >= MIN_CASES, same_kind, any_kind), overlap=1)
+    # Where the windows show no cycle, all of them together are the more precise reference.
+    estimates = np.where(_shows_cycle(seasonal, any_time, grid) & (seasonal[2] > 0), seasonal, any_time)
+    return TrailingReference(groups, estimates, same_kind[2].any(axis=(1, 2)) | ~any_kind[2].any(axis=(1, 2)))
+
+
+def _reference_groups(latest: Sequence[MeasuredDay], every: Sequence[MeasuredDay], gaps: Sequence[Exclusion]) -> Ints:
+    """Returns the pooled groups, and those of the versions that are compared with their own past."""
+    served = Counter(version for day in latest for version in set(keys.group_version(day.groups).tolist()))
+    established = [version for version, count in served.items() if 2 * count >= len(latest)]
+    established += [gap.version for gap in gaps if gap.persisted]
+    groups = np.unique(np.concatenate([day.groups for day in every]))
+    return np.union1d(keys.pooled_group(groups), groups[np.isin(keys.group_version(groups), established)])
+
+
+def _has_persisted(gaps: Sequence[Exclusion], groups: Ints) -> Bools:
+    persisted = np.zeros(len(groups), bool)
+    for gap in gaps:
+        if gap.persisted:
+            persisted |= covered_groups(gap, groups)
+    return persisted
+
+
+def _weighted(day: MeasuredDay, groups: Ints) -> Floats:
+    """Returns a day's terms of the four sums. Each measured group adds to its own column and to its pooled one."""
+    value, variance, cases = day.estimates
+    terms = np.array([cases * value, cases**2 * variance, cases, cases > 0])
+    weighted = np.zeros((*terms.shape[:-1], len(groups)))
+    versions = keys.group_version(day.groups)
+    for version in set(versions.tolist()):
+        of_version = np.flatnonzero(versions == version)
+        own = day.groups[of_version]
+        weighted[..., groups.searchsorted(keys.pooled_group(own))] += terms[..., of_version]
+        columns = np.minimum(groups.searchsorted(own), len(groups) - 1)
+        if groups[columns[0]] == own[0]:
+            weighted[..., columns] = terms[..., of_version]
+    return weighted
+
+
+def _mean(sums: Floats, overlap: int) -> Floats:
+    """Turns the sums into estimates. Windows that overlap count each case several times."""
+    values, variances, cases, windows = sums
+    repeats, total = np.clip(windows, 1, overlap), np.maximum(cases, 1)
+    estimates: Floats = np.array([values / total, repeats * variances / total**2, cases / repeats])
+    return np.where(estimates[2] >= MIN_CASES, estimates, 0)
+
+
+def _shows_cycle(seasonal: Floats, any_time: Floats, grid: DayGrid) -> Bools:
+    """Marks the metrics and groups whose seasons differ from their overall mean by more than their noise."""
+    has_value = seasonal[2] > 0
+    squares = (has_value * (seasonal[0] - any_time[0]) ** 2).sum(axis=0)
+    noise = np.maximum(seasonal[1] - any_time[1], 0).sum(axis=0)
+    # A few windows tell too little, and their seasons have much data each.
+    windows = has_value.sum(axis=0) / grid.overlap
+    shows: Bools = (windows < 3) | ~(ratio(squares, noise) <= chance_factor(windows))
+    return shows
