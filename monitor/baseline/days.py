@@ -62,7 +62,8 @@ class DayGrid:
     def kinds(self, ends: Ints, weekend_offset: int) -> Ints:
         """Numbers the kind of day of each window: one bit for a weekend at its start, and one for that at its end."""
         local = ends + weekend_offset
-        return 2 * is_weekend(local - self.length) + is_weekend(local - 1)
+        kinds: Ints = 2 * is_weekend(local - self.length) + is_weekend(local - 1)
+        return kinds
 
 
 @dataclass(frozen=True)

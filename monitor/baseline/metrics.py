@@ -153,8 +153,8 @@ class MetricModel(BaselineModel[Observed, Expected]):
         """Returns the aggregates that the metrics read: estimated if there is an estimator, and otherwise observed."""
         return self._task.stats_by_group(self.estimator(window.stats.cells)) if self.estimator else window.stats
 
-    def observe(self, window: Window) -> Observed:
-        observed, count = Observed.from_stats(self._measured_metrics, self.stats(window)), len(self.metrics)
+    def observe(self, window: Window, min_cases: int = MIN_CASES) -> Observed:
+        observed, count = Observed.from_stats(self._measured_metrics, self.stats(window), min_cases), len(self.metrics)
         return Observed(observed.groups, observed.estimates[:, :count], observed.value[count:])
 
     def expect_overall(self, window: Window, observed: Observed) -> Expected | None:

@@ -114,6 +114,16 @@ class RecentModel(MetricModel):
         )
         return known.of(table.columns(segments))
 
+    def drops_in(self, window: Window) -> tuple[Ints, Floats]:
+        """Returns the groups of a window and the least by which each metric has dropped, from as few as 10 cases."""
+        observed = self.observe(window, MIN_PAST_CASES)
+        sign = np.array([[-1 if metric.better == "lower" else 1] for metric in self.metrics])
+        drops = np.full(observed.value.shape, np.nan)
+        for expected in self.expect(window, observed) if observed.estimates.any() else ():
+            is_known = (observed.cases > 0) & (expected.estimates[2] > 0)
+            drops = np.fmin(drops, np.where(is_known, sign * (expected.value - observed.value), np.nan))
+        return observed.groups, drops
+
     def typical_days(self, end: int) -> tuple[Floats, Floats] | None:
         """Returns each metric's median day in the last week of all traffic, and that in the two normal weeks before.
 
@@ -196,7 +206,10 @@ class RecentModel(MetricModel):
         expected = self._at_volume(reference.of(measured.groups, slice(None)), measured.estimates[0, :, count:])
         drops, errors = drops_and_errors(self.metrics, measured.estimates[:, :, :count], expected)
         # A first weekend differs from the weekdays, which says nothing of how weekends differ from each other.
-        drops[~reference.is_seen[:, None, None] | (measured.estimates[2, :, :count] < MIN_CASES)] = np.nan
+        drops[~reference.is_seen] = np.nan
+        if grid != self._daily:
+            # Days that are too thin to be judged still show whether single bad days are usual.
+            drops[measured.estimates[2, :, :count] < MIN_CASES] = np.nan
         if has_drops := bool(np.isfinite(drops).any()):
             table.add(day, keys.group_segment(measured.groups), drops, errors)
         return has_drops

@@ -43,7 +43,7 @@ class VariationTable(msgspec.Struct):
     since: int  # the start of the baseline that the days belong to
     metrics: list[str]
     days: list[int] = []
-    segments: list[int] = [0]  # ascending, so all traffic is first
+    segments: list[int] = msgspec.field(default_factory=lambda: [0])  # ascending, so all traffic is first
     values: bytes = b""  # little-endian float32: the two numbers, by day, metric and segment. NaN is unknown
 
     def array(self) -> Floats:

@@ -125,10 +125,12 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         timing, baseline = view.timing, model.baseline
         if baseline.is_reference:
             return np.zeros(estimates.shape[1:])
-        table = self.variation.table(DropCheck.name, timing.week, baseline.period.start, view.settings.watched)
-        gaps = [gap for gap in baseline.period.excluded if gap.feature is None]
-        dispersion = table.ups_and_downs(gaps, view.end(self.basis) // timing.day, timing.week, timing.day).dispersion
-        sd: Floats = np.sqrt(estimates[1]) * np.maximum(np.sqrt(dispersion[:, :1]) - PAST_TOLERANCE_Z / DECAY_SDS, 0)
+        gaps, today = [gap for gap in baseline.period.excluded if gap.feature is None], view.end(self.basis) // timing.day
+        dispersion = np.ones((len(model.metrics), 1))
+        for length in (timing.day, timing.week):
+            table = self.variation.table(DropCheck.name, length, baseline.period.start, view.settings.watched)
+            dispersion = np.maximum(dispersion, table.ups_and_downs(gaps, today, length, timing.day).dispersion[:, :1])
+        sd: Floats = np.sqrt(estimates[1]) * np.maximum(np.sqrt(dispersion) - PAST_TOLERANCE_Z / DECAY_SDS, 0)
         return sd
 
 

@@ -73,9 +73,12 @@ class Comparer:
         if not self.model.can_judge(start, end):
             return None
         if (start, end) not in self._ranges:
-            stats = self.view.stats_by_group(self.view.shared_between(start, end, self.by_segment))
-            self._ranges[start, end] = self._compare(Window(start, end, self.basis, stats))
+            self._ranges[start, end] = self._compare(self.window(start, end))
         return self._ranges[start, end]
+
+    def window(self, start: int, end: int) -> Window:
+        cells = self.view.shared_between(start, end, self.by_segment)
+        return Window(start, end, self.basis, self.view.stats_by_group(cells))
 
     def _compare(self, window: Window) -> MetricComparison | None:
         model, checks = self.model, self.view.settings.checks
@@ -117,9 +120,9 @@ def _has_lasted(comparer: Comparer, comparison: MetricComparison) -> Bools:
     timing, groups = comparer.view.timing, comparison.observed.groups
     end, lasted = floor(comparison.window.end, timing.unit), np.ones(comparison.drop.shape, bool)
     for ago in range(LASTING_DAYS):
-        if day := comparer.between(end - (ago + 1) * timing.day, end - ago * timing.day):
-            _, here, there = np.intersect1d(groups, day.observed.groups, return_indices=True)
-            lasted[:, here] &= ~(day.drop[:, there] < LASTING_SHARE * comparison.drop[:, here])
+        of_day, drops = comparer.model.drops_in(comparer.window(end - (ago + 1) * timing.day, end - ago * timing.day))
+        _, here, there = np.intersect1d(groups, of_day, return_indices=True)
+        lasted[:, here] &= ~(drops[:, there] < LASTING_SHARE * comparison.drop[:, here])
     return lasted
 
 
