@@ -21,7 +21,7 @@ from monitor.core.times import DAY, ceil, is_weekend
 MAX_WINDOWS_PER_DAY = 24
 STRIDES_PER_WINDOW = 4
 """Windows of 24 hours end 6 hours apart."""
-MIN_MEAN_PREDICTIONS = 15
+MIN_MEAN_PREDICTIONS = 60
 """Windows under a day are measured only on days when they hold this many predictions on average."""
 
 

@@ -36,6 +36,8 @@ from monitor.windows.view import Window
 MIN_PAST_CASES = 10
 """A past window counts from this many cases, since a reference adds up several."""
 MIN_TYPICAL_DAYS = 4
+RUN_DAYS = 2
+"""Long windows are too few to show their dispersion. It is taken from the days', which come in runs of about two."""
 
 
 class RecentModel(MetricModel):
@@ -96,8 +98,7 @@ class RecentModel(MetricModel):
         grid, today = self._grid(window.end - window.start), self._day_of(window.end)
         own, daily = (self._ups_and_downs_of(each, today, observed.segments) for each in (grid, self._daily))
         if grid.length > grid.day:
-            # Long windows are too few to show their own dispersion.
-            own = own._replace(dispersion=daily.dispersion)
+            own = own._replace(dispersion=1 + RUN_DAYS * (daily.dispersion - 1))
         expected, no_sd = [], np.zeros(observed.value.shape)
         for day, row in self._nearest_windows(grid, window):
             if reference := self._reference(grid, day):

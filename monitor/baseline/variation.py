@@ -1,7 +1,8 @@
 """Remembers a model's own *ups and downs*: how far below its recent past each metric has been on days with no alert.
 
-For each day, window length, metric and segment it keeps two numbers: the day's largest drop beyond noise, and its
-drops' mean square in standard errors. They reach back further than hourly buckets do, so they are stored.
+For each day, window length, metric and segment it keeps three numbers: the day's largest drop beyond noise, and the
+mean squares, in standard errors, of its falls and of all its changes. They reach back further than hourly buckets do,
+so they are stored.
 
 A drop of a loss is on the log scale here, so ln 2 means that the errors doubled.
 """
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from monitor.baseline.model import chance_factor
+from monitor.baseline.model import chance_factor, nan_median
 from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
 from monitor.core.arrays import Floats, Ints, ratio
 
@@ -22,6 +23,7 @@ ALLOWANCE_FACTOR, ALLOWANCE_PRIOR_DAYS = 1.5, 14
 """From n days, the allowance is 1.5 (1 + 14 / n) times their largest drop, since a short record understates it."""
 UNSETTLED_DAYS = 3
 """The latest days do not count, or a drop would excuse itself before it had fired."""
+MIN_MEDIAN_DAYS = 5
 _FREEDOM_PER_WINDOW = 0.4
 """The square of only the falls of a normal variable, doubled, varies like a chi-squared with this much freedom."""
 
@@ -44,10 +46,10 @@ class VariationTable(msgspec.Struct):
     metrics: list[str]
     days: list[int] = []
     segments: list[int] = msgspec.field(default_factory=lambda: [0])  # ascending, so all traffic is first
-    values: bytes = b""  # little-endian float32: the two numbers, by day, metric and segment. NaN is unknown
+    values: bytes = b""  # little-endian float32: the three numbers, by day, metric and segment. NaN is unknown
 
     def array(self) -> Floats:
-        shape = 2, len(self.days), len(self.metrics), len(self.segments)
+        shape = 3, len(self.days), len(self.metrics), len(self.segments)
         return np.frombuffer(self.values, "<f4").reshape(shape).astype(np.float64)
 
     def add(self, day: int, segments: Ints, drops: Floats, errors: Floats) -> None:
@@ -59,14 +61,14 @@ class VariationTable(msgspec.Struct):
         kept = np.flatnonzero(np.array(self.days) != day)[1 - REMEMBERED_DAYS :]
         in_use = np.array(self.segments)[~np.isnan(old[0, kept]).all(axis=(0, 1))]
         codes = np.union1d(np.append(in_use, 0), segments)
-        new = np.full((2, len(kept) + 1, len(self.metrics), len(codes)), np.nan)
+        new = np.full((3, len(kept) + 1, len(self.metrics), len(codes)), np.nan)
         new[:, :-1][..., np.isin(codes, self.segments)] = old[:, kept][..., np.isin(self.segments, codes)]
 
         columns, in_segment = codes.searchsorted(segments), segments[:, None] == codes
         np.fmax.at(new[0, -1].T, columns, np.fmax.reduce(drops - NOISE_Z * errors).T)
-        # Only falls count, or a better version would make the checks lenient.
-        squares = 2 * np.maximum(drops / errors, 0) ** 2
-        new[1, -1] = ratio(np.nansum(squares, axis=0) @ in_segment, (~np.isnan(squares)).sum(axis=0) @ in_segment)
+        z = drops / errors
+        squares = np.nansum([2 * np.maximum(z, 0) ** 2, z**2], axis=1)
+        new[1:, -1] = ratio(squares @ in_segment, (~np.isnan(z)).sum(axis=0) @ in_segment)
         self.days, self.segments = [*(self.days[at] for at in kept.tolist()), day], codes.tolist()
         self.values = np.clip(new, -1e30, 1e30).astype("<f4").tobytes()
 
@@ -77,17 +79,23 @@ class VariationTable(msgspec.Struct):
         """
         numbers, codes = np.array(self.days, np.int64)[:, None], np.array(self.segments)
         is_settled = numbers < today - max(UNSETTLED_DAYS, length // day)
-        usable = (is_settled & (numbers >= today - REMEMBERED_DAYS)).repeat(len(codes), axis=1)
+        is_remembered = (numbers >= today - REMEMBERED_DAYS) & (numbers < today)
+        usable = (is_settled & is_remembered).repeat(len(codes), axis=1)
         for gap in gaps:
             # The day before an alert is left out too, since the onset may have been earlier than it seemed.
             is_touched = (numbers * day - length < gap.end) & ((numbers + 2) * day > gap.start)
             usable &= ~(is_touched & ((codes == gap.segment) | (gap.segment == 0)))
-        largest, squares = np.where(usable[:, None, :], self.array(), np.nan)
+        values = self.array()
+        largest, falls = np.where(usable[:, None, :], values[:2], np.nan)
         days = (~np.isnan(largest)).sum(axis=0)
         factor = ALLOWANCE_FACTOR * (1 + ALLOWANCE_PRIOR_DAYS / np.maximum(days, 1))
         allowance = factor * np.fmax.reduce(largest, initial=0)
         chance = chance_factor(_FREEDOM_PER_WINDOW * days * day / length)
-        dispersion = np.fmax(ratio(np.nansum(squares, axis=0), days) / chance, 1)
+        # The mean sees rare bad days, and only falls count in it, or a better version would make the checks lenient.
+        # The median includes the days of alerts. Without it, a model that pages for its normal days would never stop.
+        recent = values[2, is_remembered[:, 0]]
+        median = np.where(np.isfinite(recent).sum(axis=0) >= MIN_MEDIAN_DAYS, nan_median(recent), np.nan)
+        dispersion = np.fmax(np.fmax(ratio(np.nansum(falls, axis=0), days) / chance, median), 1)
         return UpsAndDowns(np.maximum(allowance, allowance[:, :1]), np.maximum(dispersion, dispersion[:, :1]), days)
 
     def columns(self, segments: Ints) -> Ints:
@@ -97,7 +105,7 @@ class VariationTable(msgspec.Struct):
     def watch(self, metrics: Sequence[str]) -> None:
         """Changes the metrics. Those that stay keep their days."""
         old = self.array()
-        new = np.full((2, len(self.days), len(metrics), len(self.segments)), np.nan)
+        new = np.full((3, len(self.days), len(metrics), len(self.segments)), np.nan)
         for at, name in enumerate(metrics):
             if name in self.metrics:
                 new[:, :, at] = old[:, :, self.metrics.index(name)]

@@ -28,13 +28,13 @@ from monitor.windows.view import Window
 TOLERATED_SDS = 4
 """How many between-window SDs are added to a tolerance. An SD of 1 point of accuracy adds 4 points."""
 
-MAX_DISPERSION = 9
-"""The dispersion among a model's ups and downs raises the z threshold by its root, up to three times."""
+MAX_DISPERSION = 16
+"""The dispersion among a model's ups and downs raises the z threshold by its root, up to four times."""
 MIN_REMEMBERED_DAYS, YOUNG_FACTOR = 3, 4
 """While fewer days than this show the ups and downs, the tolerance is multiplied by this factor."""
 AT_ONCE_ALLOWANCES, AT_ONCE_Z_FACTOR = 3, 1.5
-"""To page from a single day, a drop must exceed this many daily allowances. Where whole days are dispersed, it also
-needs up to this many times the z threshold."""
+"""To page from a single day, a drop must exceed this many daily allowances. Where any metric's days are dispersed, it
+also needs up to this many times the z threshold."""
 
 PAST_TOLERANCE_Z = 3
 """The standard errors by which a drop must exceed its tolerance to fire."""
@@ -211,7 +211,7 @@ def compare_metrics(
                 for allowance in (own.allowance, AT_ONCE_ALLOWANCES * daily.allowance)
             )
             threshold = chance_z * np.sqrt(np.minimum(own.dispersion, MAX_DISPERSION))
-            at_once_z = threshold * np.minimum(np.sqrt(daily.dispersion), AT_ONCE_Z_FACTOR)
+            at_once_z = threshold * np.minimum(np.sqrt(daily.dispersion.max(axis=0)), AT_ONCE_Z_FACTOR)
         return MetricComparison(
             window,
             metrics,

@@ -11,6 +11,8 @@ from math import inf, sqrt
 
 import numpy as np
 
+from monitor.aggregates.cells import EMPTY
+from monitor.aggregates.statistics import for_metrics
 from monitor.baseline.metrics import MetricModel
 from monitor.baseline.placement import Baselines
 from monitor.baseline.variation import VariationState
@@ -50,7 +52,7 @@ DECAY_SDS = 2
 class DecayFigures:
     """The last weeks, and the last week alone, against the model's start."""
 
-    weeks: MetricComparison
+    weeks: MetricComparison | None  # None if the last week is normal, or if an incident was too recent
     week: MetricComparison
     is_near: bool = False  # These figures end on a whole day, so they can always be reused within that day.
 
@@ -61,7 +63,6 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
 
     name = "decay"
     basis = "mature"
-    evals_per_window = 2
 
     variation: VariationState
 
@@ -88,9 +89,8 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         if not latest:
             return []
         start = max(end - length, first, *incidents)
-        weeks = self._compare(view, baseline, start, end) if start <= end - week else None
-        # Right after an incident, only the firing alerts are followed.
-        return [DecayFigures(weeks or replace(latest, z_threshold=latest.z_threshold + np.inf), latest)]
+        may_fire = start <= end - week and latest.still_breached.any()
+        return [DecayFigures(self._compare(view, baseline, start, end) if may_fire else None, latest)]
 
     def evaluate(
         self, view: ModelView, baseline: MetricModel, context: CheckContext[DecayFigures]
@@ -100,7 +100,7 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
             return CheckResult(figures=figures)
         latest = next((each for of_window in figures.values() for each in of_window), None)
         end = floor(view.end(self.basis), view.timing.day)
-        week = Window(end - view.timing.week, end, self.basis, view.window(view.timing.shortest, self.basis).stats)
+        week = Window(end - view.timing.week, end, self.basis, view.stats_by_group(EMPTY))
         findings: list[Finding] = []
         for key, alert in context.firing.items():
             is_due = key.name == METRIC_DECAY and end > alert.evidence_end
@@ -111,7 +111,7 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         return CheckResult(findings, figures=figures)
 
     def _compare(self, view: ModelView, model: MetricModel, start: int, end: int) -> MetricComparison | None:
-        window = Window(start, end, self.basis, view.stats_by_group(view.between(start, end)))
+        window = Window(start, end, self.basis, view.stats_by_group(for_metrics(view.shared_between(start, end))))
         observed, checks = model.observe(window), view.settings.checks
         if not observed.estimates.any() or not (expected := model.expect_overall(window, observed)):
             return None
@@ -125,7 +125,10 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         timing, baseline = view.timing, model.baseline
         if baseline.is_reference:
             return np.zeros(estimates.shape[1:])
-        gaps, today = [gap for gap in baseline.period.excluded if gap.feature is None], view.end(self.basis) // timing.day
+        gaps, today = (
+            [gap for gap in baseline.period.excluded if gap.feature is None],
+            view.end(self.basis) // timing.day,
+        )
         dispersion = np.ones((len(model.metrics), 1))
         for length in (timing.day, timing.week):
             table = self.variation.table(DropCheck.name, length, baseline.period.start, view.settings.watched)
@@ -138,7 +141,9 @@ def _breaches(
     view: ModelView, model: MetricModel, latest: DecayFigures, context: CheckContext[DecayFigures]
 ) -> Iterator[Breach]:
     """Yields the decays that the last weeks show, and that the last week alone still shows."""
-    weeks, week = latest.weeks, latest.week
+    if not (weeks := latest.weeks):
+        return
+    week = latest.week
     for metric, group in np.argwhere(weeks.fires).tolist():
         version = int(weeks.observed.versions[group])
         key = alert_key(view, METRIC_DECAY, version, metric=model.metrics[metric].name)
@@ -155,7 +160,7 @@ def _breaches(
 def _follow_up(
     view: ModelView, model: MetricModel, alert: FiringAlert, week: Window, latest: DecayFigures | None
 ) -> Iterator[Finding]:
-    """Judges a firing alert by the last week. It is announced again only if the last weeks together have doubled it."""
+    """Judges a firing alert by the last week. Its text is renewed weekly, and is about the last weeks together."""
     key, change, (version, segment) = alert.key, alert.change, key_codes(view, alert.key)
     assert change, "a decay always has its values"
     gaps = model.baseline.period.excluded
@@ -178,6 +183,8 @@ def _follow_up(
             yield Recovered(key, week.end, 0 if was_drop else view.timing.week)
     elif was_drop and not is_against_start and not segment and week.end - alert.window_end >= WEEKS * view.timing.week:
         yield Recovered(key, week.end, ending="announced")
+    elif week.end - alert.evidence_end < view.timing.week and now.size < 2 * alert.announced_size:
+        yield StillBreached(key, week.end)
     else:
         start = max(week.end - WEEKS * view.timing.week, change.onset)
         weeks = next(iter(series.read([(start, week.end)])), now)

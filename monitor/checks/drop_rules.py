@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from monitor.baseline.metrics import Expected
+from monitor.baseline.model import MIN_CASES
 from monitor.baseline.period import Exclusion
 from monitor.baseline.recent import RecentModel
 from monitor.baseline.trailing import covered_groups
@@ -60,10 +61,10 @@ class Comparer:
     _ranges: dict[tuple[int, int], MetricComparison | None] = field(default_factory=dict, init=False)
 
     def latest(self, length: int) -> MetricComparison | None:
-        """Compares the latest window. One that is not configured ends on a whole hour, which is quicker to read."""
+        """Compares the latest window. One that is not configured is the week up to the last whole day."""
         view, end = self.view, self.view.end(self.basis)
         if length not in view.timing.windows.values():
-            end = floor(end, view.timing.unit)
+            end = floor(end, view.timing.day)
             return self.between(end - length, end)
         if not self.model.can_judge(end - length, end):
             return None
@@ -82,6 +83,8 @@ class Comparer:
 
     def _compare(self, window: Window) -> MetricComparison | None:
         model, checks = self.model, self.view.settings.checks
+        if window.stats.predictions.sum() < MIN_CASES:
+            return None
         observed = model.observe(window)
         if not observed.estimates.any() or not (expectations := model.expect(window, observed)):
             return None

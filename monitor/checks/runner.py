@@ -34,7 +34,7 @@ from monitor.windows.view import ModelView, Window
 VARIATION = "ups and downs"
 REVISED_SHARE = 0.1
 """A window is compared again at once when the late events in mature buckets reach this share of its predictions."""
-MAX_THROTTLED_DAYS = 2
+MAX_THROTTLED_DAYS = 4
 """A longer window is compared as often as one of this many days."""
 
 
@@ -86,8 +86,10 @@ class EvalThrottle(Generic[Figures]):
         self._kept[length] = figures, self._cache_key(view, length, revision), view.revised + REVISED_SHARE * size
 
     def _cache_key(self, view: ModelView, length: int, revision: int) -> Hashable:
-        stride = min(length, MAX_THROTTLED_DAYS * view.timing.day) // self._check.evals_per_window
         end = view.end(self._check.basis)
+        if length not in view.timing.windows.values():
+            return end // view.timing.day, revision  # Such a window ends on a whole day.
+        stride = min(length, MAX_THROTTLED_DAYS * view.timing.day) // self._check.evals_per_window
         return end // stride, view.clock // stride, revision, view.is_final and end == view.now
 
 
