@@ -96,8 +96,6 @@ def trailing_reference(
             sums[0] += weighted
             sums[1] += weighted * is_alike[:, None, None]
     any_kind, same_kind = sums
-    if grid.length > grid.day:
-        return TrailingReference(groups, _mean(any_kind, grid.overlap), np.ones(1, bool))
     any_time = _mean(any_kind.sum(axis=1, keepdims=True), grid.overlap)
     if not grid.is_seasonal:
         return TrailingReference(groups, any_time.repeat(len(ends[0]), axis=1), np.ones(len(ends[0]), bool))
