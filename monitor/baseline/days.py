@@ -22,7 +22,7 @@ MAX_WINDOWS_PER_DAY = 24
 STRIDES_PER_WINDOW = 4
 """Windows of 24 hours end 6 hours apart."""
 MIN_MEAN_PREDICTIONS = 60
-"""Windows under a day are measured only on days when they hold this many predictions on average."""
+"""Windows under a day are skipped on days when they hold fewer predictions on average, unless none is longer."""
 
 
 @dataclass(frozen=True, order=True)
@@ -91,6 +91,7 @@ class MeasuredDays:
         self,
         baseline: Baseline,
         grids: Iterable[DayGrid],
+        longest_window: int,
         segments: bool,
         prepare: Callable[[Cells], Cells],
         measure: Callable[[Cells], Floats],
@@ -98,6 +99,7 @@ class MeasuredDays:
         self._baseline = baseline
         self._grids = sorted(set(grids))
         self._day = self._grids[0].day
+        self._always_from = min(self._day, longest_window)
         self._segments = segments
         self._prepare, self._measure = prepare, measure
         self._days: dict[int, _Day] = {}
@@ -129,7 +131,7 @@ class MeasuredDays:
         grids = [
             grid
             for grid in self._grids
-            if grid.length >= self._day or predictions * grid.length >= MIN_MEAN_PREDICTIONS * self._day
+            if grid.length >= self._always_from or predictions * grid.length >= MIN_MEAN_PREDICTIONS * self._day
         ]
         finest = gcd(*(grid.stride for grid in grids))
         tables = [

@@ -65,7 +65,8 @@ class RecentModel(MetricModel):
         self._grids = sorted({*grids, self._daily, self._weekly})
         names = [metric.name for metric in metrics]
         self._tables = {grid: variation.table(name, grid.length, baseline.period.start, names) for grid in self._grids}
-        self._days = MeasuredDays(baseline, self._grids, segments, self._estimated, self._measure_past)
+        longest = max(timing.windows.values())
+        self._days = MeasuredDays(baseline, self._grids, longest, segments, self._estimated, self._measure_past)
         self._first_day = baseline.period.start // timing.day
         self._learned_until = self._first_day
         self._references = VersionedCache[tuple[DayGrid, int], TrailingReference | None]()

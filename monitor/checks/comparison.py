@@ -205,10 +205,13 @@ def compare_metrics(
         tolerance = at_once_tolerance = least + TOLERATED_SDS * expected.between_window_sd
         threshold = at_once_z = chance_z
         if (own := expected.ups_and_downs) and (daily := expected.daily_ups_and_downs):
-            base = least * np.where(own.days < MIN_REMEMBERED_DAYS, YOUNG_FACTOR, 1)
+            # A long window's own record takes weeks to begin. Until then, that of single days stands in.
+            is_young = own.days < MIN_REMEMBERED_DAYS
+            usual = np.where(is_young, np.maximum(own.allowance, daily.allowance), own.allowance)
+            base = least * np.where(is_young & (daily.days < MIN_REMEMBERED_DAYS), YOUNG_FACTOR, 1)
             tolerance, at_once_tolerance = (
                 np.where(is_loss, (value + base) * np.exp(np.minimum(allowance, 100)) - value, base + allowance)
-                for allowance in (own.allowance, AT_ONCE_ALLOWANCES * daily.allowance)
+                for allowance in (usual, AT_ONCE_ALLOWANCES * daily.allowance)
             )
             threshold = chance_z * np.sqrt(np.minimum(own.dispersion, MAX_DISPERSION))
             at_once_z = threshold * np.minimum(np.sqrt(daily.dispersion.max(axis=0)), AT_ONCE_Z_FACTOR)

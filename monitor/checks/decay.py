@@ -1,8 +1,10 @@
 """The check behind MetricDecay: a metric is worse than at the model's start, however slowly that came.
 
-Once a day, it compares the last four weeks of all traffic with the baseline or the reference. It also follows the
-alerts that drops.py has handed over. Such an alert may be about a segment, or about a model that is still no worse than
-at its start. It is then held against its value before the drop.
+Once a day, it compares the last four weeks of all traffic with the baseline or the reference. The last week cannot
+raise the alert by itself, since a sudden drop is for MetricDrop to tell.
+
+The check also follows the alerts that drops.py has handed over. Such an alert may be about a segment, or about a model
+that is still no worse than at its start. It is then held against its value before the drop.
 """
 
 from collections.abc import Iterator, Mapping
@@ -50,7 +52,7 @@ DECAY_SDS = 2
 
 @dataclass(frozen=True)
 class DecayFigures:
-    """The last weeks, and the last week alone, against the model's start."""
+    """The last week, and the weeks before it, against the model's start."""
 
     weeks: MetricComparison | None  # None if the last week is normal, or if an incident was too recent
     week: MetricComparison
@@ -83,14 +85,16 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         """Compares the weeks after the baseline and after the latest incident, which has had its own alert."""
         period, week = baseline.baseline.period, view.timing.week
         end = floor(view.end(self.basis), view.timing.day)
-        incidents = (gap.end for gap in period.excluded if gap.feature is None and not gap.persisted)
+        incidents = (
+            gap.end for gap in period.excluded if gap.feature is None and (gap.end >= end or not gap.persisted)
+        )
         first = period.start if baseline.baseline.is_reference else period.end
         latest = self._compare(view, baseline, end - week, end) if end - week >= first else None
         if not latest:
             return []
         start = max(end - length, first, *incidents)
-        may_fire = start <= end - week and latest.still_breached.any()
-        return [DecayFigures(self._compare(view, baseline, start, end) if may_fire else None, latest)]
+        may_fire = start <= end - 2 * week and latest.still_breached.any()
+        return [DecayFigures(self._compare(view, baseline, start, end - week) if may_fire else None, latest)]
 
     def evaluate(
         self, view: ModelView, baseline: MetricModel, context: CheckContext[DecayFigures]
@@ -140,7 +144,7 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
 def _breaches(
     view: ModelView, model: MetricModel, latest: DecayFigures, context: CheckContext[DecayFigures]
 ) -> Iterator[Breach]:
-    """Yields the decays that the last weeks show, and that the last week alone still shows."""
+    """Yields the decays that the earlier weeks show, and that the last week still shows."""
     if not (weeks := latest.weeks):
         return
     week = latest.week
@@ -151,7 +155,7 @@ def _breaches(
             continue
         series = MetricSeries(view, model.metrics[metric], version, 0, float(weeks.expected[metric, group]))
         if not context.inhibition.covers(weeks.window, np.array(version)):
-            for reading in series.read([(weeks.window.start, weeks.window.end)]):
+            for reading in series.read([(weeks.window.start, week.window.end)]):
                 evidence = _evidence(model, key, series, reading, reading.start, is_against_start=True)
                 summary, suspects, change = evidence.summary, evidence.suspects, evidence.change
                 yield Breach(key, reading.end, "info", summary, suspects, size=reading.size, change=change)

@@ -216,13 +216,14 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
             capable = [drop for drop in drops if drop.can_show(alert.size)]
             if going := [drop for drop in drops if drop.keeps_going(alert)]:
                 breached.append((alert, going[-1]))
-                if end - alert.window_end >= view.timing.week and (capable or going)[0].keeps_going(alert):
+                if capable and _has_persisted(view, alert, capable[0], end):
                     persisted.add((version, segment))
             elif capable:
                 findings.append(Recovered(alert.key, end, view.timing.resolve_after))
             elif segment and view.segment_is_gone(version, segment):
                 findings.append(Recovered(alert.key, end, ending="retired"))
 
+        sizes = {alert.key: alert.announced_size for alert in firing}
         for alert, drop in breached:
             # The recent past restarts for a whole group, so all its alerts are handed over together.
             version, segment = key_codes(view, alert.key)
@@ -232,9 +233,10 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
             if has_persisted:
                 findings += [Recovered(alert.key, end, ending="persisted"), *self._hand_over(view, alert, found)]
             elif found:
-                findings.append(
-                    StillBreached(alert.key, end, found.evidence, found.is_much_worse(alert.announced_size))
-                )
+                # A segment that only shares a deeper drop of all traffic is no further news.
+                announced = max(alert.announced_size, sizes.get(replace(alert.key, segment=None, value=None), 0))
+                is_much_worse = found.is_much_worse(announced if segment else alert.announced_size)
+                findings.append(StillBreached(alert.key, end, found.evidence, is_much_worse))
             else:
                 findings.append(StillBreached(alert.key, end))
             exclusions.append(self._exclusion(view, alert.key, alert.window_end, has_persisted))
@@ -309,6 +311,12 @@ def _deciding_drops(
         if drop.length > longest_short and not any(each.can_show(alert.size) for each in drops):
             drops.append(drop)
     return drops
+
+
+def _has_persisted(view: ModelView, alert: FiringAlert, latest: _Drop, end: int) -> bool:
+    """Says whether an alert has fired for a week, and data that came after it fired still shows its drop."""
+    is_after = latest.comparison.window.start >= alert.window_end
+    return end - alert.window_end >= view.timing.week and is_after and latest.keeps_going(alert)
 
 
 def _incident_start(view: ModelView, drop: _Drop, breach: Breach) -> int:

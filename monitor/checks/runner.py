@@ -130,8 +130,7 @@ class CheckRunner:
         """Brings the baselines up to the view, evaluates every check, and returns the findings.
 
         Each check's exclusions are applied before the next check runs. Coverage comes before the checks that it can
-        inhibit, and decay before the drops that may be handed over to it. A check that fails has no findings, so its
-        alerts stay as they are.
+        inhibit, and drops before decay. A check that fails has no findings, so its alerts stay as they are.
         """
         run = self.isolation.run
         run("baseline", partial(self._baselines.update, view))
@@ -141,7 +140,7 @@ class CheckRunner:
         findings += run(self._arrivals.name, partial(self._run_arrivals, view, context)) or []
         findings += run(self._coverage.name, partial(self._run_with_baseline, self._coverage, view, context)) or []
         findings += run(self._thresholds.name, partial(self._run_thresholds, view, context)) or []
-        for check in (self._decay, self._drops, self._estimated_drops, self._input_drift, self._label_drift):
+        for check in (self._drops, self._decay, self._estimated_drops, self._input_drift, self._label_drift):
             if check.is_enabled(self._settings):
                 findings += run(check.name, partial(self._run_with_baseline, check, view, context)) or []
         return findings

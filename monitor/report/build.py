@@ -17,7 +17,7 @@ from monitor.core.times import MIN_TIME, SECOND, iso
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.experiments.results import Result
-from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports
+from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports, drop_notes
 from monitor.report.comparisons import Comparisons
 from monitor.report.notes import data_notes
 from monitor.report.schema import (
@@ -136,6 +136,7 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
         if result := model.isolation.run(f"experiment {name} in the report", partial(experiment.result, has_times)):
             experiments[name] = result
     notes = [*data_notes(report, view), *comparisons.notes(), *baseline_notes(report, view)]
+    notes += drop_notes(report, view) if has_times else ()
     return _Section(report, experiments, notes)
 
 

@@ -56,7 +56,7 @@ class CheckedVersions:
         self._checks = checks
         self._binning = binning
         self._recent = count_features(view.window(max(view.timing.windows.values()), "provisional").stats.cells)
-        self._watched = _watched_metrics(checks.drops)
+        self._watched = _watched_metrics(view, checks.drops)
         self._estimated = _estimated_windows(view, checks.estimated)
 
     def report(self, version: int) -> VersionChecks:
@@ -141,8 +141,13 @@ def _baseline_report(baselines: Baselines, baseline: Baseline | None) -> Baselin
     return report
 
 
-def _watched_metrics(comparisons: Mapping[str, MetricComparison]) -> dict[int, dict[str, dict[str, WatchedMetric]]]:
-    """Returns each watched metric's baseline, tolerance and detectable drop, by version, window and metric."""
+def _watched_metrics(
+    view: ModelView, comparisons: Mapping[str, MetricComparison]
+) -> dict[int, dict[str, dict[str, WatchedMetric]]]:
+    """Returns each watched metric's baseline, tolerance and detectable drop, by version, window and metric.
+
+    The week that the check adds to the configured windows is listed only if some metric is judged in no other window.
+    """
     watched: dict[int, dict[str, dict[str, WatchedMetric]]] = {}
     for window_name, comparison in comparisons.items():
         expected, tolerance = np.where(
@@ -155,7 +160,41 @@ def _watched_metrics(comparisons: Mapping[str, MetricComparison]) -> dict[int, d
                 metric.name: {"baseline": baseline, "tolerance": tolerated, "detectable_drop": drop}
                 for metric, baseline, tolerated, drop in rows
             }
+    unknown: WatchedMetric = {"baseline": None, "tolerance": None, "detectable_drop": None}
+    for version, by_window in watched.items():
+        configured = {
+            name: by_window.get(name) or dict.fromkeys(view.settings.watched, unknown) for name in view.timing.windows
+        }
+        watched[version] = configured | by_window if _undetectable(view, configured) else configured
     return watched
+
+
+def _undetectable(view: ModelView, watched: Mapping[str, Mapping[str, WatchedMetric]]) -> list[str]:
+    """Returns the watched metrics in which no window could detect a drop."""
+    return [
+        name
+        for name in view.settings.watched
+        if all(by_metric[name]["detectable_drop"] is None for by_metric in watched.values())
+    ]
+
+
+def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Yields a note for each serving version with labels, if a drop in some metric could raise no alert."""
+    if "MetricDrop" in view.settings.checks.disable or not view.settings.watched:
+        return
+    if model["baseline"]["outcomes"]["state"] != "complete":
+        return
+    longest, end = [*view.timing.judged_windows][-1], view.end("mature")
+    codes = {entry.text: code for code, entry in view.codebook.versions.items() if code not in view.retired}
+    for name, version in model["versions"].items():
+        if name not in codes or not (blind := _undetectable(view, version["watched"])):
+            continue
+        recent = view.stats_by_group(view.between(end - view.timing.judged_windows[longest], end))
+        if recent.labelled[recent.versions == codes[name]].any():
+            yield (
+                f"MetricDrop cannot fire for {', '.join(blind)} of version {name}: no window up to {longest} has "
+                "enough labelled cases, and a past to compare them with. If this lasts, add a longer one to `windows`."
+            )
 
 
 def _estimated_windows(view: ModelView, windows: Mapping[str, Window]) -> dict[int, dict[str, EstimatedWindow]]:

@@ -83,6 +83,7 @@ def _window_blocks(
     version: VersionReport, version_labels: Labels, metrics: Mapping[str, Metric], times: ModelTimes
 ) -> Iterator[Block]:
     """Yields each window's baselines, and its metrics as estimated without labels."""
+    longest = max(times.windows.values())  # The drop check may add a week to the configured windows.
     for window, by_metric in version["watched"].items():
         watched: Mapping[str, Mapping[str, Any]] = by_metric
         series = [
@@ -90,7 +91,7 @@ def _window_blocks(
             for name, values in watched.items()
             for key, family in WATCHED.items()
         ]
-        yield Block(Detail.COMPARISONS, priority=times.windows[window], size=0, series=series)
+        yield Block(Detail.COMPARISONS, priority=times.windows.get(window, longest), size=0, series=series)
     for window, estimated in version["estimated"].items():
         labels = version_labels | {"window": window, "basis": "estimated"}
         series = [

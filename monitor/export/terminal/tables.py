@@ -86,7 +86,8 @@ def watched(version: VersionReport) -> Iterator[RenderableType]:
     """Tabulates each watched metric beside its baseline in the longest window, and each window's detectable drop."""
     if not version["watched"]:
         return
-    longest, by_metric = [*version["watched"].items()][-1]
+    longest = [*version["windows"]][-1]
+    by_metric = version["watched"][longest]
     estimated = version["estimated"][longest]["metrics"] if longest in version["estimated"] else {}
     rows = [
         [

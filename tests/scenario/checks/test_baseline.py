@@ -18,7 +18,10 @@ def baseline(model, of="outcomes"):
 
 
 def baseline_accuracy(model):
-    return model.version()["watched"]["10m"]["accuracy"]["baseline"]
+    """Returns the accuracy in the stored baseline, which the report shows only until there is a recent past."""
+    pipeline = model.engine.models["m"]
+    view, cells = pipeline.view(), pipeline.aggregator.baselines.outcomes.whole()[1]
+    return view.metrics["accuracy"].estimate(view.stats_by_group(cells.overall().pooled())).value.item()
 
 
 def test_the_report_says_how_far_a_baseline_has_grown_and_inputs_do_not_wait_for_labels(tmp_path):
@@ -39,7 +42,7 @@ def test_a_baseline_does_not_grow_into_an_incident(tmp_path):
     with Served(tmp_path) as model:
         model.serve(50 * MINUTE)
         before = baseline_accuracy(model)
-        model.serve(3 * HOUR, lose_x)
+        model.serve(2 * HOUR, lose_x)
         assert baseline(model)["state"] == "complete"
         assert baseline_accuracy(model) == pytest.approx(before, abs=0.01)
         assert model.version()["drift"]["x"]["baseline_missing_rate"] == 0
