@@ -257,6 +257,8 @@ class Baseline:
         return period.end if reached >= period.end else period.start + floor(max(reached - period.start, 0), step)
 
     def _exclusions_within(self, start: int, end: int) -> list[Exclusion]:
+        if self.is_reference:
+            return []  # Until the daily cycle is learned, it raises alerts. Leaving those out would hide it for ever.
         return [gap for gap in self.period.excluded if gap.start < end and gap.end > start]
 
     def _find_weekend_offset(self) -> int:

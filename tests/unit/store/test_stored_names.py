@@ -15,6 +15,7 @@ from monitor.alerting.receivers.payloads import Annotation
 from monitor.alerting.routing import KnownReceivers, Silences
 from monitor.alerting.tracker import TrackerState
 from monitor.baseline.start import BaselinesState
+from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import UnclaimedRejects
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
@@ -66,6 +67,7 @@ STORED_TYPES = {
     "topics": TopicHistory,
     "traffic": VersionActivity,
     "unclaimed rejects": UnclaimedRejects,
+    "ups and downs": VariationState,
     "versions": DictState,
 }
 
