@@ -281,6 +281,8 @@ def _explains(earlier: Alert, alert: Alert, span: int) -> bool:
         return known == later and earlier.severity == "warning"
     if known.name == "NoOutcomes":
         return later.name in ("LabelCoverageDrop", "LateOutcomes")
+    if (known.name, later.name) == ("FeatureDrift", "FeatureBroken"):
+        return (known.version, known.feature) == (later.version, later.feature)
     if (known.name, later.name) == ("FeatureBroken", "MetricDrop"):
         # The two began together if the drop's onset is near the feature's, however long the drop took to show.
         began = earlier.window_end if earlier.onset is None else earlier.onset

@@ -1,7 +1,7 @@
 """The baseline model of distributions: each bin's expected share of a window's rows, and its uncertainty.
 
-The drift checks use it. model.py explains seasons, the between-window SD and overdispersion. Here the SD is in units of
-D, the distance between two distributions that `monitor.stats.distances` defines.
+The report's distances use it. model.py explains seasons, the between-window SD and overdispersion. Here the SD is in
+units of D, the distance between two distributions that `monitor.stats.distances` defines.
 
 In this file, a *field* is one binned distribution: a feature, the model's output or the label. Its *cases* are the rows
 that it counts. The bins of all fields lie side by side along the last axis of an array, as a `BinLayout` describes. For
@@ -15,7 +15,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from monitor.aggregates.cells import Cells
-from monitor.aggregates.statistics import Stat, feature_weights
+from monitor.baseline.counts import BinCounts
 from monitor.baseline.model import (
     ANY_TIME,
     EXCESS_Z,
@@ -35,45 +35,14 @@ from monitor.baseline.model import (
     sum_by_season,
 )
 from monitor.baseline.period import Baseline
-from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio, run_starts
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
 from monitor.core.cache import VersionedCache
 from monitor.join.features import FIRST_BIN, OTHER_BIN, Feature
 from monitor.stats import distances
-from monitor.tasks.base import Task
 from monitor.windows.view import Window
 
 RARE_SHARE = 0.005
 """In a field with more categories than bins, the categories with a smaller share of the baseline are pooled."""
-
-
-@dataclass(frozen=True)
-class BinCounts:
-    """The counts of some fields' bins. Each array has an entry for each occupied bin of each version."""
-
-    versions: Ints
-    fields: Ints
-    bins: Ints
-    counts: Floats
-
-
-def count_features(cells: Cells) -> BinCounts:
-    """Counts the bins of the features. A field's number is the feature's code, and field 0 is the model's output.
-
-    Where rows were sampled, the counts are in proportion to the weights, and sum to the effective size (Kish, 1965).
-    """
-    cells = cells.overall().select(Stat.FEATURE)
-    feature, (weights, squares) = cells.read(Stat.FEATURE, "feature"), feature_weights(cells)
-    histogram = np.cumsum(run_starts(cells.versions, feature)) - 1
-    scale = np.bincount(histogram, weights) / np.bincount(histogram, squares)
-    return BinCounts(cells.versions, feature, cells.read(Stat.FEATURE, "bin"), weights * scale[histogram])
-
-
-def count_labels(cells: Cells, task: Task, binning: Feature) -> BinCounts:
-    """Counts the labels as a single field, in the bins of `binning`."""
-    stats = task.stats_by_group(cells.overall())
-    histogram, labels = stats.label_distribution()
-    bins = binning.bins_of_numbers(labels).astype(np.int64) if binning.kind == "numeric" else labels + FIRST_BIN
-    return BinCounts(stats.versions[histogram.group], np.zeros_like(bins), bins, histogram.count)
 
 
 @dataclass(frozen=True)
@@ -140,6 +109,7 @@ class ExpectedShares:
     shares: Floats
     cases: Floats
     whole_counts: Floats  # the counts of the whole baseline, in any season
+    unpooled: tuple[Floats, Floats]  # the counts of the window and of the whole baseline, before any pooling
     between_window_sd: Floats  # NaN where it is unknown
     any_time_sd: Floats  # the SD between windows of any season
     overdispersion: Floats
@@ -160,12 +130,15 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
     ) -> None:
         super().__init__(baseline, window_lengths, segments=False)
         self.fields = fields
-        self._count = count
-        # A fit and its pooling of bins, by the version and the window's length.
-        self._fits = VersionedCache[tuple[int, int], tuple[SeasonalFit, Ints]]()
+        self._count_bins = count
+        # A fit, its pooling of bins and the baseline's unpooled counts, by the version and the window's length.
+        self._fits = VersionedCache[tuple[int, int], tuple[SeasonalFit, Ints, Floats]]()
 
     def observe(self, window: Window) -> BinCounts:
         return self._count(window.stats.cells)
+
+    def _count(self, cells: Cells) -> BinCounts:
+        return self._count_bins(cells.overall()).folded(self.fields)
 
     def _measure(self, parts: Sequence[Cells]) -> list[BinCounts]:
         return [self._count(cells) for cells in parts]
@@ -180,7 +153,7 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
         expected = []
         for version in versions:
             make_fit = partial(self._fit, version, grid, before, layout)
-            fit, pooling = self._fits.get((version, length), cache_key, make_fit)
+            fit, pooling, unpooled = self._fits.get((version, length), cache_key, make_fit)
             observed_shares, observed_cases = layout.shares(layout.dense(observed, version, pooling))
             if self.baseline.is_reference:
                 shares, cases = layout.shares(fit.whole)
@@ -196,6 +169,7 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
                     shares,
                     cases,
                     whole_counts=fit.whole,
+                    unpooled=(layout.dense(observed, version), unpooled),
                     between_window_sd=sd,
                     any_time_sd=fit.between_window_sd[ANY_TIME],
                     overdispersion=fit.overdispersion,
@@ -206,13 +180,15 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
             )
         return expected
 
-    def _fit(self, version: int, grid: WindowGrid, before: int, layout: BinLayout) -> tuple[SeasonalFit, Ints]:
+    def _fit(self, version: int, grid: WindowGrid, before: int, layout: BinLayout) -> tuple[SeasonalFit, Ints, Floats]:
         whole = self._count(self.baseline.whole(before)[1])
         if version not in (whole.versions if self.baseline.is_reference else self.established_versions(before)):
             version = 0  # The version has no baseline of its own, so all versions together serve as one.
-        pooling = layout.pooling(layout.dense(whole, version))
+        unpooled = layout.dense(whole, version)
+        pooling = layout.pooling(unpooled)
         tables = [_CountTable(windows, layout, version, pooling) for windows in self._windows_up_to(grid, before)]
-        return fit_seasons(layout.dense(whole, version, pooling), tables, partial(np.nan_to_num, nan=1)), pooling
+        fit = fit_seasons(layout.dense(whole, version, pooling), tables, partial(np.nan_to_num, nan=1))
+        return fit, pooling, unpooled
 
 
 def _blend_nearest_seasons(

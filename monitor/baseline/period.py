@@ -118,6 +118,7 @@ class Baseline:
         """By day, how many events have come for that day after the checks had passed them."""
         self._day = day
         self._checked_until = MIN_TIME
+        self.watchers: list[Callable[[CellDeltas], None]] = []  # each is shown every delta, whatever its time
         self._buckets = buckets
         self._counted = counted
         self._reference = reference
@@ -152,6 +153,8 @@ class Baseline:
             late = self._counted_in(deltas.between(MIN_TIME, self._checked_until))
             days, position = np.unique(late.starts // self._day, return_inverse=True)
             self.late_events.update(dict(zip(days.tolist(), np.bincount(position, np.abs(late.count)), strict=True)))
+        for watcher in self.watchers:
+            watcher(deltas)
         if len(deltas) and deltas.first < self.until and deltas.last >= self.period.start:
             self._unrevised += np.abs(self._counted_in(deltas.between(self.period.start, self.until)).count).sum()
 

@@ -1,18 +1,28 @@
-"""The checks behind FeatureDrift, PredictionDrift and LabelDrift: a distribution has moved more than it usually does.
+"""The checks behind FeatureBroken, FeatureDrift, PredictionDrift and LabelDrift.
 
 The features and the prediction need no labels, and are judged on provisional windows. Labels are judged on mature ones.
-Each distribution is called a *field*, as in baseline/distributions.py. Field 0 is the prediction for input drift, and
-the label for label drift. A feature's field is its code in the codebook.
+Each distribution is called a *field*. Field 0 is the prediction for input drift, and the label for label drift. A
+feature's field is its code in the codebook. A binary model's last field is the class that it served.
+
+Three rules give readings: broken.py, shifts.py for sudden drift, and baseline_distance.py for the features that
+`checks.features` names. verdicts.py turns the readings into findings.
 """
 
-from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from monitor.baseline.distributions import DistributionModel, count_features, count_labels
-from monitor.baseline.period import Exclusion
+from monitor.aggregates import keys
+from monitor.aggregates.cells import EMPTY
+from monitor.aggregates.statistics import Stat
+from monitor.baseline.bin_history import BinHistory, Distributions
+from monitor.baseline.counts import count_features, count_features_and_served, count_labels
+from monitor.baseline.distributions import DistributionModel
+from monitor.baseline.period import Baseline, Exclusion
 from monitor.baseline.placement import Baselines
 from monitor.checks.base import (
     SLOW_EVALS_PER_WINDOW,
@@ -22,36 +32,40 @@ from monitor.checks.base import (
     CheckResult,
     mature_source,
 )
-from monitor.checks.comparison import DriftResult, compare_distributions
-from monitor.checks.findings import (
-    AlertKey,
-    Breach,
-    Finding,
-    Firing,
-    Recovered,
-    StillBreached,
-    Suspect,
-    alert_key,
-    evidence_phrase,
-    key_codes,
-)
-from monitor.config.spelling import MISSING
-from monitor.core.arrays import Floats, group_sum
-from monitor.join.features import FIRST_BIN, MAX_STORED_FEATURES, MISSING_BIN, OUTPUT, Feature
-from monitor.windows.view import ModelView
+from monitor.checks.baseline_distance import DriftResult, compare_distributions
+from monitor.checks.blind_spots import blind_spot_notes
+from monitor.checks.broken import read_broken
+from monitor.checks.findings import AlertKey, Firing, alert_key, key_codes
+from monitor.checks.readings import Reading, Sample, Watched
+from monitor.checks.sampling import Sampler
+from monitor.checks.shifts import read_shifts
+from monitor.checks.verdicts import FEATURE_BROKEN, FEATURE_DRIFT, judge
+from monitor.core.arrays import Bools, Ints, group_sum
+from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
+from monitor.tasks.binary import Binary
+from monitor.windows.view import ModelView, Window
 
-FEATURE_DRIFT = "FeatureDrift"
-MAX_DETECTABLE_RATIO = 1.5
-"""A window can end an alert only if it has enough data to detect this many times the drift that fired."""
+OUTPUT_SCOPE = MAX_STORED_FEATURES
+"""The `feature` of the exclusions of PredictionDrift and LabelDrift.
+
+No feature has this code, so their periods stay apart from those of the drops, and never restart a metric's past.
+"""
 
 
-class _DriftCheck(BaselineCheck[DistributionModel, DriftResult]):
+class DriftModel(DistributionModel):
+    """The frozen baseline of some fields, together with the sampler that reads their recent history."""
+
+    def __init__(self, view: ModelView, frozen: Distributions, sampler: Sampler, watched: Watched) -> None:
+        super().__init__(sampler.history.baseline, view.timing.windows.values(), frozen.fields, frozen.count)
+        self.sampler = sampler
+        self.watched = watched
+
+
+class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
     alert_names: ClassVar[tuple[str, ...]]
-    """The check's alerts. The first is raised for field 0."""
-    subject: ClassVar[str]
-    """What a summary calls field 0."""
+    """The check's alerts. The first is raised for the fields that are not features."""
 
-    def compare(self, view: ModelView, baseline: DistributionModel, firing: Firing, length: int) -> list[DriftResult]:
+    def compare(self, view: ModelView, baseline: DriftModel, firing: Firing, length: int) -> list[DriftResult]:
         window, checks = view.window(length, self.basis), view.settings.checks
         return [
             compare_distributions(window, baseline.fields, expected, checks, len(view.timing.windows))
@@ -59,85 +73,129 @@ class _DriftCheck(BaselineCheck[DistributionModel, DriftResult]):
         ]
 
     def evaluate(
-        self, view: ModelView, baseline: DistributionModel, context: CheckContext[DriftResult]
+        self, view: ModelView, baseline: DriftModel, context: CheckContext[DriftResult]
     ) -> CheckResult[DriftResult]:
-        figures, window_end = self.compare_all(view, baseline, context), view.end(self.basis)
-        results = [result for of_window in figures.values() for result in of_window]
+        watched, sampler = baseline.watched, baseline.sampler
         firing = {key: alert for key, alert in context.firing.items() if key.name in self.alert_names}
-        if not firing and not any(result.is_near for result in results):
-            return CheckResult(figures=figures)
+        samples = sampler.samples(view)
+        readings: dict[AlertKey, list[Reading]] = defaultdict(list)
+        for sample in samples:
+            alerting = self._alerting(view, baseline, firing, sample.past.version)
+            read = partial(self._read, view, sampler, sample, watched, alerting)
+            # What a window showed stays true until the window moves.
+            slot = "readings", sample.end - sample.start, sample.is_live
+            for name, reading in sample.past.remember(slot, (sample, *map(tuple, alerting.values())), read):
+                readings[self._key(view, baseline, name, sample.past.version, reading.field)].append(reading)
 
-        results = [each for each in results if not context.inhibition.covers(each.window, np.array(each.version))]
-        watched = self._watched_fields(view)
-        findings: list[Finding] = []
-        exclusions: list[Exclusion] = []
-        for key, alert in firing.items():
-            version, field = key_codes(view, key)[0], watched[key.feature or OUTPUT]
-            judged = [result for result in results if result.version == version and np.isfinite(result.limit[field])]
-            detectable = (result.beyond_noise(result.chance_limit)[field] for result in judged)
-            if any(result.still_breached[field] for result in judged):
-                findings.append(StillBreached(key, window_end))
-                exclusions.append(self._exclusion(alert.window_end, window_end, version, field))
-            elif any(distance < MAX_DETECTABLE_RATIO * alert.size for distance in detectable):
-                findings.append(Recovered(key, window_end, view.timing.resolve_after))
+        figures = {}
+        if watched.named.any():
+            for length in view.timing.judged_windows.values():
+                reused = context.reusable.get(length)
+                figures[length] = self.compare(view, baseline, firing, length) if reused is None else reused
+            for result in (result for results in figures.values() for result in results):
+                for field in np.flatnonzero(watched.named[: len(result.limit)] & np.isfinite(result.limit)).tolist():
+                    key = self._key(view, baseline, FEATURE_DRIFT, result.version, field)
+                    if key in firing or result.still_breached[field]:
+                        readings[key].append(result.reading(field))
 
-        raised = set(firing)
-        for result, field in _drifted_fields(results):
-            key = self._key(view, result, field)
-            if watched.get(result.fields[field].name) == field and key not in raised:
-                raised.add(key)
-                findings.append(self._breach(view, key, result, field))
-                exclusions.append(self._exclusion(result.window.start, window_end, result.version, field))
-        return CheckResult(findings, exclusions, figures)
+        def is_inhibited(key: AlertKey, reading: Reading) -> bool:
+            window = Window(reading.start, reading.end, self.basis, view.stats_by_group(EMPTY))
+            return self.basis == "mature" and bool(context.inhibition.covers(window, np.array(key_codes(view, key)[0])))
 
-    @abstractmethod
-    def _exclusion(self, start: int, end: int, version: int, field: int) -> Exclusion: ...
+        usable = {key: [each for each in of_key if not is_inhibited(key, each)] for key, of_key in readings.items()}
+        findings, exclusions = judge(view, self.basis, sampler, usable, firing)
+        return CheckResult(findings, [*exclusions, *self._from_frozen(baseline.baseline, exclusions)], figures)
 
-    def _watched_fields(self, view: ModelView) -> dict[str, int]:
-        """Returns the fields whose drift raises an alert, by name. The other fields are only reported."""
-        checks, names = view.settings.checks, []
-        if FEATURE_DRIFT in self.alert_names and FEATURE_DRIFT not in checks.disable:
-            names += [name for name in view.settings.features if checks.features is None or name in checks.features]
-        if self.alert_names[0] not in checks.disable:
-            names.append(OUTPUT)
-        return {name: view.codebook.feature_codes[name] for name in names}
+    def notes(self, view: ModelView, baseline: DriftModel) -> list[str]:
+        """Returns a note for each of the check's alerts that cannot fire."""
+        watched = baseline.watched
+        if not baseline.baseline.is_complete:
+            return []
+        lengths = [*view.timing.judged_windows.values()] if watched.named.any() else []
+        frozen = [result for length in lengths for result in self.compare(view, baseline, {}, length)]
+        return [*blind_spot_notes(view, self.basis, baseline.sampler, watched, frozen, self.alert_names[0])]
 
-    def _key(self, view: ModelView, result: DriftResult, field: int) -> AlertKey:
-        if field:
-            return alert_key(view, FEATURE_DRIFT, result.version, feature=result.fields[field].name)
-        return alert_key(view, self.alert_names[0], result.version)
+    def _read(
+        self, view: ModelView, sampler: Sampler, sample: Sample, watched: Watched, alerting: Mapping[str, list[int]]
+    ) -> list[tuple[str, Reading]]:
+        """Returns one sample's readings, each with the name of a feature's alert."""
+        checks, readings = view.settings.checks, []
+        if watched.broken.any():
+            broken = read_broken(sample, checks, watched.broken, alerting[FEATURE_BROKEN])
+            readings += [(FEATURE_BROKEN, reading) for reading in broken]
+        sudden = watched.sudden
+        if sample.end - sample.start not in sampler.drift_lengths:
+            # Such a window watches the classes. For other fields it only shows whether an alert is over.
+            is_judged = sampler.history.distributions.is_class.copy()
+            is_judged[alerting[FEATURE_DRIFT]] = True
+            sudden = sudden & is_judged
+        if sudden.any():
+            shifts = read_shifts(
+                sample, checks, sudden, alerting[FEATURE_DRIFT], len(sudden) * len(view.timing.windows)
+            )
+            readings += [(FEATURE_DRIFT, reading) for reading in shifts]
+        return readings
 
-    def _breach(self, view: ModelView, key: AlertKey, result: DriftResult, field: int) -> Breach:
-        feature, window, (observed, expected) = result.fields[field], result.window, result.shares(field)
-        first, last = _most_changed_bins(feature, observed, expected)
-        value, bins = feature.describe(first, last), slice(first, last + 1)
-        summary = (
-            f"{key.feature or self.subject} has drifted: it is {'missing' if value == MISSING else value} in "
-            f"{observed[bins].sum():.1%} of cases, against the usual {expected[bins].sum():.1%}. "
-            f"The distance is {result.distance[field]:.3g} and its limit {result.limit[field]:.3g}, "
-            f"{evidence_phrase(view, result.version, result.cases[field], window.start, window.end)}"
-        )
-        suspects = (Suspect(key.feature, value),) if key.feature else ()
-        size = float(result.beyond_noise(result.distance)[field])
-        return Breach(key, view.end(self.basis), "warning", summary, suspects, size=size)
+    def _alerting(self, view: ModelView, baseline: DriftModel, firing: Firing, version: int) -> dict[str, list[int]]:
+        """Returns the fields of a version that have a FeatureBroken, and those that have any kind of drift alert."""
+        alerting: dict[str, list[int]] = {FEATURE_BROKEN: [], FEATURE_DRIFT: []}
+        for key in firing:
+            if key_codes(view, key)[0] == version:
+                outputs = baseline.sampler.history.distributions.outputs
+                fields = [view.codebook.feature_codes[key.feature]] if key.feature else outputs
+                alerting[FEATURE_BROKEN if key.name == FEATURE_BROKEN else FEATURE_DRIFT] += fields
+        return alerting
+
+    def _model(self, view: ModelView, baseline: Baseline, frozen: Distributions, recent: Distributions) -> DriftModel:
+        sampler = Sampler(BinHistory(baseline, view.timing, recent), view.timing, self.basis, self.evals_per_window)
+        return DriftModel(view, frozen, sampler, self._watched(view, recent))
+
+    def _watched(self, view: ModelView, distributions: Distributions) -> Watched:
+        checks = view.settings.checks
+        broken, sudden, named = np.zeros((3, len(distributions.fields)), bool)
+        sudden[distributions.outputs] = self.alert_names[0] not in checks.disable
+        if FEATURE_DRIFT in self.alert_names:
+            # A score or a number that is stuck or far out raises PredictionDrift, however much it usually wanders.
+            broken[0] = sudden[0] and not distributions.is_class[0]
+            codes = view.codebook.feature_codes
+            broken[[codes[name] for name in view.settings.features]] = FEATURE_BROKEN not in checks.disable
+            drifting = view.settings.features if checks.features is None else checks.features
+            rule = sudden if checks.features is None else named
+            rule[[codes[name] for name in drifting]] = FEATURE_DRIFT not in checks.disable
+        return Watched(broken, sudden, named)
+
+    def _key(self, view: ModelView, baseline: DriftModel, name: str, version: int, field: int) -> AlertKey:
+        feature = baseline.sampler.history.distributions.fields[field].name
+        if feature == OUTPUT:
+            return alert_key(view, self.alert_names[0], version)
+        return alert_key(view, name, version, feature=feature)
+
+    def _from_frozen(self, baseline: Baseline, exclusions: list[Exclusion]) -> Iterator[Exclusion]:
+        """Yields the exclusions that keep changed outputs or labels out of a baseline that is still being learned."""
+        period, feature = baseline.period, None if self.basis == "mature" else 0
+        for gap in exclusions:
+            if gap.feature == OUTPUT_SCOPE and gap.start < period.end and gap.end <= period.end + period.stage:
+                yield Exclusion(gap.start, min(gap.end, period.end), gap.version, feature=feature)
 
 
 class InputDriftCheck(_DriftCheck):
-    """Raises PredictionDrift and FeatureDrift."""
+    """Raises FeatureBroken, FeatureDrift and PredictionDrift."""
 
     name = "drift"
     basis = "provisional"
-    alert_names = "PredictionDrift", FEATURE_DRIFT
-    subject = "The prediction"
+    alert_names = "PredictionDrift", FEATURE_DRIFT, FEATURE_BROKEN
 
     def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
         return BaselineSource(baselines.inputs) if baselines.inputs and baselines.inputs.is_usable else None
 
-    def new_model(self, view: ModelView, source: BaselineSource) -> DistributionModel:
-        return DistributionModel(source.baseline, view.timing.windows.values(), view.codebook.features, count_features)
-
-    def _exclusion(self, start: int, end: int, version: int, field: int) -> Exclusion:
-        return Exclusion(start, end, version, feature=field)
+    def new_model(self, view: ModelView, source: BaselineSource) -> DriftModel:
+        features = view.codebook.features
+        scopes = [OUTPUT_SCOPE, *range(1, len(features))]
+        frozen = recent = Distributions(features, scopes, count_features, _is_input, Stat.FEATURE)
+        if isinstance(view.settings.ml_task, Binary):
+            count = partial(count_features_and_served, served_field=len(features))
+            recent = replace(frozen, fields=[*features, _classes(view)], scopes=[*scopes, OUTPUT_SCOPE], count=count)
+        return self._model(view, source.baseline, frozen, recent)
 
 
 class LabelDriftCheck(_DriftCheck):
@@ -147,19 +205,16 @@ class LabelDriftCheck(_DriftCheck):
     basis = "mature"
     evals_per_window = SLOW_EVALS_PER_WINDOW
     alert_names = ("LabelDrift",)
-    subject = "The label"
 
     def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
         return mature_source(view, baselines.outcomes) if _label_binning(view) else None
 
-    def new_model(self, view: ModelView, source: BaselineSource) -> DistributionModel:
+    def new_model(self, view: ModelView, source: BaselineSource) -> DriftModel:
         binning = _label_binning(view)
         assert binning, "`source` has made sure of it"
         count = partial(count_labels, task=view.settings.ml_task, binning=binning)
-        return DistributionModel(source.baseline, view.timing.windows.values(), [binning], count)
-
-    def _exclusion(self, start: int, end: int, version: int, field: int) -> Exclusion:
-        return Exclusion(start, end, version)
+        labels = Distributions([binning], [OUTPUT_SCOPE], count, _is_outcome, Stat.DELAY)
+        return self._model(view, source.baseline, labels, labels)
 
 
 def outgrown_features(view: ModelView) -> list[Feature]:
@@ -167,7 +222,7 @@ def outgrown_features(view: ModelView) -> list[Feature]:
     counted = count_features(view.window(view.timing.shortest, "provisional").stats.cells)
     if not len(counted.counts):
         counted = count_features(view.window(view.timing.longest, "provisional").stats.cells)
-    outgrown = []
+    counted, outgrown = counted.folded(view.codebook.features), []
     for name in view.settings.features:
         code = view.codebook.feature_codes[name]
         feature, of_feature = view.codebook.features[code], counted.fields == code
@@ -181,27 +236,19 @@ def _label_binning(view: ModelView) -> Feature | None:
     if view.settings.ml_task.has_numeric_labels:
         output = view.codebook.features[0]  # Feature 0 is the model's output.
         return output if output.is_ready else None
-    return Feature(OUTPUT, "categorical", categories=[*view.settings.classes]) if view.settings.classes else None
+    return _classes(view) if view.settings.classes else None
 
 
-def _drifted_fields(results: list[DriftResult]) -> list[tuple[DriftResult, int]]:
-    """Returns each result with each field that is past its limit, those that are furthest past it first."""
-    drifted = [
-        (result, field) for result in results for field in np.flatnonzero(result.distance > result.limit).tolist()
-    ]
-    return sorted(drifted, key=lambda pair: pair[0].limit[pair[1]] / pair[0].distance[pair[1]])
+def _classes(view: ModelView) -> Feature:
+    return Feature(OUTPUT, "categorical", categories=[*view.settings.classes])
 
 
-def _most_changed_bins(feature: Feature, observed: Floats, expected: Floats) -> tuple[int, int]:
-    """Returns the first and last of the bins that show the drift best: one bin, or a tail of a numeric feature.
+def _is_input(cell_keys: Ints) -> Bools:
+    statistics = keys.statistic_of(cell_keys)
+    chosen: Bools = (statistics == Stat.FEATURE.code) | (statistics == Stat.PREDICTIONS.code)
+    return chosen
 
-    Only a choice that holds at most half of the cases, in either the window or the baseline, is considered.
-    """
-    choices = []
-    if feature.kind == "numeric":
-        ranges = range(FIRST_BIN, len(observed))
-        choices += [(FIRST_BIN, at) for at in ranges] + [(at, len(observed) - 1) for at in reversed(ranges)]
-    choices += [(at, at) for at in range(MISSING_BIN, len(observed))]
-    p, q = np.array([[shares[first : last + 1].sum() for first, last in choices] for shares in (observed, expected)])
-    change = np.where(np.minimum(p, q) <= 0.5, np.abs(np.sqrt(p) - np.sqrt(q)), 0)
-    return choices[int(change.argmax())]
+
+def _is_outcome(cell_keys: Ints) -> Bools:
+    """Marks a task's own statistics, whose codes come before those of the features and the losses."""
+    return keys.statistic_of(keys.as_observed(cell_keys)) < Stat.FEATURE.code

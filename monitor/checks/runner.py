@@ -17,7 +17,8 @@ from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
 from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import NO_OUTCOMES, ArrivalCheck, outcomes_have_stopped
 from monitor.checks.base import BaselineCheck, CheckContext, Figures, Inhibition, Model
-from monitor.checks.comparison import DriftResult, MetricComparison
+from monitor.checks.baseline_distance import DriftResult
+from monitor.checks.comparison import MetricComparison
 from monitor.checks.coverage import CoverageCheck
 from monitor.checks.decay import DecayCheck
 from monitor.checks.drift import InputDriftCheck, LabelDriftCheck, outgrown_features
@@ -25,6 +26,7 @@ from monitor.checks.drops import DropCheck, EstimatedDropCheck
 from monitor.checks.findings import INPUT_ALERTS, METRIC_DECAY, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.thresholds import ThresholdCheck
+from monitor.checks.verdicts import FEATURE_BROKEN
 from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
@@ -167,6 +169,15 @@ class CheckRunner:
             inhibited = versions[inhibition.covers(view.window(view.timing.shortest, "mature"), versions)].tolist()
         return CheckFigures(input_drift or {}, label_drift or {}, drops or {}, estimated or {}, frozenset(inhibited))
 
+    def drift_notes(self, view: ModelView) -> list[str]:
+        """Returns the report's notes on the drift alerts that cannot fire."""
+
+        def notes(check: InputDriftCheck | LabelDriftCheck) -> list[str]:
+            memory = self._memory(check, view)
+            return check.notes(view, memory.baseline) if memory else []
+
+        return self.isolation.run("notes on drift", lambda: notes(self._input_drift) + notes(self._label_drift)) or []
+
     def drop_could_fire(self, view: ModelView) -> bool:
         """Says whether any round so far had a window in which a large enough drop would have raised MetricDrop."""
         memory = self._memory(self._drops, view)
@@ -294,4 +305,5 @@ class CheckRunner:
             return True
         if key.name in (self._drops.alert_name, self._estimated_drops.alert_name, METRIC_DECAY):
             return key.metric not in self._watched_metrics or key.segment not in (None, *settings.segments)
-        return key.feature not in (None, *(settings.features if checks.features is None else checks.features))
+        is_any_feature_watched = checks.features is None or key.name == FEATURE_BROKEN
+        return key.feature not in (None, *(settings.features if is_any_feature_watched else checks.features or ()))

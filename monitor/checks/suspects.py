@@ -12,7 +12,7 @@ everywhere. So a suspect must also hold more of the rise than its present share,
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from monitor.checks.findings import AlertKey, Suspect, key_codes
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MIN_TIME
-from monitor.join.features import FIRST_BIN
+from monitor.join.features import FIRST_BIN, fold_tails
 from monitor.windows.view import ModelView
 
 MAX_SUSPECTS = 5
@@ -140,7 +140,7 @@ def _segment_suspects(view: ModelView, current: Cells, baseline: Cells, kind: in
 
 
 def _feature_suspects(view: ModelView, current: Cells, baseline: Cells, kind: int, sign: int) -> _Scored:
-    slices, sums = _side_by_side(losses_by_feature(current, kind), losses_by_feature(baseline, kind))
+    slices, sums = _side_by_side(*(_folded(view, losses_by_feature(cells, kind)) for cells in (current, baseline)))
     for name in view.settings.features:
         code = view.codebook.feature_codes[name]
         feature, of_feature = view.codebook.features[code], FEATURE_BIN.unpack(slices, "feature") == code
@@ -155,6 +155,12 @@ def _feature_suspects(view: ModelView, current: Cells, baseline: Cells, kind: in
                 while last + 1 in affected:
                     last += 1
             yield scored, Suspect(name, feature.describe(first, last))
+
+
+def _folded(view: ModelView, losses: Losses) -> Losses:
+    """Counts the tail bins of each numeric feature with its outer ranges."""
+    codes, bins = (FEATURE_BIN.unpack(losses.slices, name) for name in ("feature", "bin"))
+    return replace(losses, slices=FEATURE_BIN.pack(feature=codes, bin=fold_tails(view.codebook.features, codes, bins)))
 
 
 def _side_by_side(current: Losses, baseline: Losses) -> tuple[Ints, Floats]:

@@ -47,8 +47,8 @@ class Checks(Section):
     metrics: Names | None = None
     """The metrics whose drops raise an alert. By default the task's watched metrics, and each of `values`."""
     features: Names | None = None
-    """The features whose drift raises an alert. By default all. The others are still reported, and can still be
-    suspects."""
+    """The features that raise `FeatureDrift` for any drift from the baseline, however slow. The others then raise only
+    `FeatureBroken`. By default every feature raises it, but only for a sudden change."""
     disable: Annotated[tuple[Automatic, ...], BeforeValidator(as_list)] = ()
     """The automatic alerts to turn off, by name. With both `NoOutcomes` and `LabelCoverageDrop` off, metric alerts are
     no longer held back while labels are missing."""

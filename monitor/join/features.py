@@ -2,15 +2,20 @@
 
 A numeric feature has ranges that are fitted once, at about the deciles of a sample. A categorical feature gives a bin
 to each category as it appears. Bin numbers are part of the stored format.
+
+A number that is well beyond the fitted ranges is counted in a *tail bin*, which says how far beyond it is. That tells
+-999 from a cold day, although both are under the lowest edge. Whoever needs only the ranges calls `Feature.fold`.
 """
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from monitor.config.spelling import MISSING, OTHER
-from monitor.core.arrays import Array, Floats, group_sum, ratio
+from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.ingest.tables import UNREADABLE
 from monitor.join.dictionary import TrafficCounts
 
@@ -25,6 +30,13 @@ CONFIRMED_AT = 3
 QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
 """Bin 0 means that the value is not counted. For a numeric feature, OTHER_BIN has the values that are not numbers."""
+FIRST_TAIL_BIN, TAIL_STEPS = 64, 96
+"""A numeric feature's tail bins alternate: one step below the ranges, one step above, two steps below, and so on."""
+TAIL_DENSITY = 24
+"""A number that is d times the sample's spread beyond an outer edge is 24 ln(1 + ln(1 + d)) steps out.
+
+The first steps are a twentieth of the spread wide, and the last begins at 10²³ spreads. Step 0 is the outer range.
+"""
 CONSTANT_WITHIN = 0.005
 """A feature whose sample is always 200 gets one range from 199 to 201, and a range on either side of it."""
 OUTGROWN_AT = 0.3
@@ -50,7 +62,7 @@ class Feature:
 
     @property
     def width(self) -> int:
-        """The number of bins, including those below FIRST_BIN."""
+        """The number of bins, including those below FIRST_BIN, but not the tail bins."""
         return FIRST_BIN + (len(self.categories) if self.kind == "categorical" else len(self.centres))
 
     @property
@@ -81,7 +93,38 @@ class Feature:
         for edge in self.edges or ():
             bins += values >= edge
         bins[np.isnan(values)], bins[values == UNREADABLE] = MISSING_BIN, OTHER_BIN
+        if self.edges and len(outside := np.flatnonzero((bins == FIRST_BIN) | (bins == self.width - 1))):
+            is_above = bins[outside] > FIRST_BIN
+            with np.errstate(over="ignore"):
+                beyond = np.abs(values[outside] - np.where(is_above, self.edges[-1], self.edges[0])) / self._spread
+            steps = np.minimum(TAIL_DENSITY * np.log1p(np.log1p(beyond)), TAIL_STEPS).astype(np.int64)
+            bins[outside] = np.where(steps, FIRST_TAIL_BIN + 2 * (steps - 1) + is_above, bins[outside])
         return bins
+
+    def fold(self, bins: Ints) -> Ints:
+        """Replaces each tail bin with the outer range on its side."""
+        if self.kind != "numeric":
+            return bins
+        return np.where(bins < FIRST_TAIL_BIN, bins, np.where(bins % 2, self.width - 1, FIRST_BIN))
+
+    def extents(self, bins: Ints) -> tuple[Floats, Floats, Floats]:
+        """Returns the lower edge, a typical value and the upper edge of each of some ranges and tail bins.
+
+        An outer range counts as reaching only to the first tail bin.
+        """
+        edges, ranges = np.array(self.edges), self.fold(bins) - FIRST_BIN
+        steps = np.where(bins < FIRST_TAIL_BIN, 0, (bins - FIRST_TAIL_BIN) // 2 + 1)
+        with np.errstate(over="ignore"):
+            near, middle, far = self._spread * np.expm1(np.expm1((steps + np.array([[0], [0.5], [1]])) / TAIL_DENSITY))
+            below, above = edges[0] - [far, middle, near], edges[-1] + [near, middle, far]
+        inside = edges.take(ranges - 1, mode="clip"), np.take(self.centres, ranges), edges.take(ranges, mode="clip")
+        low, typical, high = np.where(ranges == 0, below, np.where(ranges == len(edges), above, inside))
+        return low, typical, high
+
+    @property
+    def _spread(self) -> float:
+        """The distance between the means of the sample's lowest and highest range. A constant has its size, or 1."""
+        return min(self.centres[-2] - self.centres[1], sys.float_info.max) or max(abs(self.centres[1]), 1)
 
     def bins_of_categories(self, column: pa.Array, traffic: TrafficCounts) -> Array:
         """Returns each row's bin, after giving bins to new categories as far as there is room."""
@@ -114,11 +157,22 @@ class Feature:
             return MISSING if first == MISSING_BIN else OTHER
         if self.kind == "categorical":
             return self.categories[first - FIRST_BIN]
+        if first >= FIRST_TAIL_BIN:
+            lows, _, highs = self.extents(np.array([first]))
+            return f"{lows[0]:.4g} to {highs[0]:.4g}"
         edges = [None, *(self.edges or ()), None]
         low, high = edges[first - FIRST_BIN], edges[(last or first) - FIRST_BIN + 1]
         if low is None:
             return "any number" if high is None else f"under {high:.6g}"
         return f"{low:.6g} or more" if high is None else f"{low:.6g} to {high:.6g}"
+
+
+def fold_tails(features: Sequence[Feature], codes: Ints, bins: Ints) -> Ints:
+    """Folds the tail bins among the bins of several features. `codes` says whose each bin is."""
+    folded = bins.copy()
+    for code in np.unique(codes[bins >= FIRST_TAIL_BIN]).tolist():
+        folded[codes == code] = features[code].fold(bins[codes == code])
+    return folded
 
 
 def _edges(values: Floats) -> Floats:

@@ -137,6 +137,7 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
             experiments[name] = result
     notes = [*data_notes(report, view), *comparisons.notes(), *baseline_notes(report, view)]
     notes += drop_notes(report, view) if has_times else ()
+    notes += model.checks.drift_notes(view) if has_times else ()
     return _Section(report, experiments, notes)
 
 

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from monitor.aggregates.statistics import Stat
-from monitor.baseline.distributions import count_features
+from monitor.baseline.counts import count_features
 from monitor.baseline.period import Baseline
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
-from monitor.checks.comparison import DriftResult, MetricComparison
+from monitor.checks.baseline_distance import DriftResult
+from monitor.checks.comparison import MetricComparison
 from monitor.checks.runner import CheckFigures
 from monitor.core.arrays import Floats, ratio
 from monitor.core.times import iso
@@ -241,7 +242,7 @@ def _drift_report(by_window: Mapping[str, list[DriftResult]], version: int, fiel
         "wasserstein": wasserstein,
         "missing_rate": float(observed[MISSING_BIN]),
         "baseline_missing_rate": float(expected[MISSING_BIN]),
-        "unseen_rate": float(observed[result.unseen_bins(field)].sum()),
+        "unseen_rate": result.unseen_rate(field),
         "window": window_name,
         "n": int(result.cases[field]),
         "bins": [

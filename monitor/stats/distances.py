@@ -12,6 +12,8 @@ from monitor.core.arrays import Floats
 
 ANSCOMBE = 0.375
 """Adding this to a count keeps the variance of its square root near 1/4, even for a count of 1 (Anscombe, 1948)."""
+MAX_DISTANCE = 8**0.5
+"""The D of two distributions that have no bin in common."""
 PSI_FLOOR = 1e-4
 """PSI takes an empty bin to have this share, since the logarithm of 0 is infinite."""
 
@@ -26,7 +28,7 @@ def root_gaps(p: Floats, q: Floats, smaller_n: Floats) -> Floats:
     return gaps
 
 
-def limit(chance: float, freedom: Floats, size: Floats, tolerated: Floats) -> Floats:
+def limit(chance: Floats | float, freedom: Floats, size: Floats, tolerated: Floats) -> Floats:
     """Returns the D that two samples exceed with probability `chance`, if their true distance is `tolerated`.
 
     `size` is the samples' effective size, and `freedom` the degrees of freedom.

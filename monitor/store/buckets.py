@@ -49,11 +49,13 @@ class BucketStore:
         )
         return [unpack_cells(block) for row in rows.all() for block in row]
 
-    def iter_overall(self, resolution: int) -> Iterator[tuple[int, Cells]]:
-        """Yields the start and the cells of every part at this resolution, without the segments' cells."""
+    def iter_overall(self, resolution: int, start: int = MIN_TIME, end: int = MAX_TIME) -> Iterator[tuple[int, Cells]]:
+        """Yields the start and the cells of every part in a range, without the segments' cells."""
+        if start > self._latest_start(resolution):
+            return
         query = self._read_overall.add_columns(buckets.c.start)
-        for block, start in self._connection.execute(query, _range(resolution, MIN_TIME, MAX_TIME)):
-            yield start, unpack_cells(block)
+        for block, bucket in self._connection.execute(query, _range(resolution, start, end)):
+            yield bucket, unpack_cells(block)
 
     def add(self, resolution: int, deltas: CellDeltas) -> None:
         """Appends a part to each bucket that `deltas` touches. `deltas` must be sorted by start."""

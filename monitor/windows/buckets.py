@@ -255,6 +255,19 @@ class Buckets:
                     blocks.append(CellDeltas(starts.repeat(len(cells)), cells.keys, cells.sums))
         return combine(blocks)
 
+    def divisible_since(self, step: int) -> int:
+        """Returns since when `by_step` can read steps of this length, which must be a whole number of buckets."""
+        return min(self._kept_since[resolution] for resolution in self._resolutions if step % resolution == 0)
+
+    def by_step(self, start: int, end: int, step: int, wanted: Callable[[Ints], Bools]) -> CellDeltas:
+        """Returns the cells of all traffic whose keys are `wanted`, for each `step` of a range of whole steps."""
+        resolution = max(resolution for resolution in self._resolutions if step % resolution == 0)
+        blocks = [block.between(start, end) for block in self._waiting if block.first < end and block.last >= start]
+        for bucket, cells in self._store.iter_overall(resolution, start, end):
+            blocks.append(CellDeltas(np.full(len(cells), bucket), cells.keys, cells.sums))
+        blocks = [block.where(block.is_overall & wanted(block.keys)) for block in blocks]
+        return combine([CellDeltas(block.starts // step * step, block.keys, block.sums) for block in blocks])
+
     def _can_slide(self, sliding: _SlidingSum, start: int, end: int, pinned: bool) -> bool:
         """Says whether a sum can be updated instead of read afresh.
 

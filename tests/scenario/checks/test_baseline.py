@@ -46,7 +46,7 @@ def test_a_baseline_does_not_grow_into_an_incident(tmp_path):
         assert baseline(model)["state"] == "complete"
         assert baseline_accuracy(model) == pytest.approx(before, abs=0.01)
         assert model.version()["drift"]["x"]["baseline_missing_rate"] == 0
-        assert {"MetricDrop", "FeatureDrift"} <= model.names(firing=True)
+        assert {"MetricDrop", "FeatureBroken"} <= model.names(firing=True)
         assert not any(alert["ended"] for alert in model.alerts("MetricDrop"))
 
 
@@ -152,7 +152,7 @@ def test_a_reference_is_a_baseline_from_the_first_window(tmp_path, change):
         assert baseline_accuracy(model) == pytest.approx(
             np.mean([row["label"] == (row["score"] >= 0.5) for row in rows])
         )
-        assert {alert["feature"] for alert in model.alerts("FeatureDrift")} == ({"x"} if change else set())
+        assert {alert["feature"] for alert in model.alerts("FeatureBroken")} == ({"x"} if change else set())
         assert {alert["suspects"][0]["field"] for alert in model.alerts("MetricDrop")} == ({"x"} if change else set())
         assert any("the baseline lacks the feature noise" in note for note in model.report()["notes"])
 
@@ -163,7 +163,7 @@ def test_a_model_with_no_task_takes_a_reference_with_no_labels(tmp_path):
     with Served(tmp_path / "state") as model:
         model.restart(model.settings | {"task": None, "reference": str(tmp_path / "training.jsonl")})
         model.serve(STEP, lose_x, labelled=lambda _: False)
-        assert model.names() == {"FeatureDrift", "PredictionDrift"}
+        assert model.names() == {"FeatureBroken", "PredictionDrift"}
 
 
 @pytest.mark.parametrize(("zone", "dip", "expected"), [(-8, 0.4, -8), (9, 0.4, 9), (27, 0.4, 27), (9, 0, 0)])

@@ -103,7 +103,7 @@ def test_a_model_that_never_gets_labels_gets_drift_alerts(tmp_path):
         model.serve(20 * MINUTE, drifts, labelled=lambda _: False)
         alerts = {alert["feature"] or alert["name"]: alert for alert in model.alerts()}
         assert alerts.keys() == {"x", "device", "PredictionDrift"}
-        assert alerts["device"]["summary"].startswith("device has drifted: it is [bold]tv in 10.0% of cases, against")
+        assert alerts["device"]["summary"].startswith("device has drifted: it is [bold]tv in 20.0% of cases, against")
         assert "it is [bold]tv in" in printed(model.report())
         assert {name for name, each in model.version()["drift"].items() if each["drifted"]} == {"x", "device"}
         model.serve(90 * MINUTE, labelled=lambda _: False)

@@ -173,7 +173,7 @@ def test_slow_labels_page_for_a_drifting_version_only_if_it_was_not_rolled_back(
     with Served.learned(tmp_path, length=4 * HOUR, serving={"version": "v1"}, labels={"mature_after": "1h"}) as model:
         model.serve(20 * MINUTE, lose_x, version="v2")
         model.serve(80 * MINUTE, version=successor)
-        assert {alert["ending"] for alert in model.alerts("FeatureDrift")} == {"retired"}
+        assert {alert["ending"] for alert in model.alerts("FeatureBroken")} == {"retired"}
         assert ("critical" in model.notified) == paged
 
 

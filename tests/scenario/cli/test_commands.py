@@ -112,7 +112,7 @@ def test_simulated_files_replay_to_their_own_metrics_one_incident_and_a_winner(r
     assert_metric("fraud", "recall", recall_score, lambda event: event["score"] >= 0.5)
     assert_metric("delivery", "mae", mean_absolute_error, lambda event: event["prediction"])
     drift, *others = report["alerts"]
-    assert (drift["name"], drift["feature"]) == ("FeatureDrift", "amount")
+    assert (drift["name"], drift["feature"]) == ("FeatureBroken", "amount")
     assert {(alert["model"], alert["experiment"]) for alert in others} == {("fraud", None), ("picks", "picks-v2")}
     drop = next(alert for alert in others if alert["name"] == "MetricDrop")
     assert {tuple(suspect.values()) for suspect in drop["suspects"][:2]} == {

@@ -87,7 +87,7 @@ def _prometheus(folder, *daemons):
 
 def _wait_for_the_story(prometheus):
     events = [
-        'alert_active{model="fraud", alert="FeatureDrift"}',
+        'alert_active{model="fraud", alert="FeatureBroken"}',
         'alert_active{model="fraud", alert="MetricDrop"}',
         'experiment_winner{experiment="picks-v2"}',
         "notification_failures_total > 0",

@@ -19,7 +19,7 @@ def test_the_demos_incident_comes_to_the_page_and_to_its_file(start_daemon, visi
     def finds_the_incident(page):
         incident = page.locator(".incident.critical")
         expect(incident.locator(".row .suspect").filter(has_text="country = BR")).to_be_visible(timeout=180_000)
-        expect(incident).to_contain_text("FeatureDrift amount")
+        expect(incident).to_contain_text("FeatureBroken amount")
         expect(page.locator("h1")).to_contain_text("firing on fraud")
         expect(section(page, "legend")).to_contain_text("country = BR")
         assert draw_all(page) == 11

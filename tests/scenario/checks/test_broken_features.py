@@ -1,0 +1,130 @@
+"""Tests FeatureBroken: each way to break, healthy features that look odd, and how its alerts end."""
+
+import numpy as np
+import pytest
+
+from monitor.core.times import DAY, HOUR, MINUTE
+from monitor.join.features import FIRST_BIN, Feature
+from tests.driver import START, Driver
+from tests.scenario.checks.serving import Served, lose_x
+
+WEEK = 140 * MINUTE
+"""`Timing.week` of a `Served` model."""
+
+
+def setting(column, value, share=1):
+    def change(columns):
+        columns[column][: round(share * len(columns[column]))] = value
+
+    return change
+
+
+def about_features(model):
+    return [alert for alert in model.report()["alerts"] if alert["feature"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "feature", "words", "usual", "now"),
+    [
+        (setting("noise", np.nan, 0.5), "noise", "is missing", 0, 0.5),
+        (setting("noise", -999, 0.3), "noise", "is far out of its range", 0, 0.3),
+        (setting("noise", 0.1), "noise", "is stuck at", 0.1, 1),
+        (setting("device", "web"), "device", "is stuck at web", 0.5, 1),
+        (setting("device", "WEB"), "device", "never seen", 0, 1),
+    ],
+)
+def test_a_broken_feature_raises_one_alert_that_ends_with_the_repair(tmp_path, change, feature, words, usual, now):
+    with Served.learned(tmp_path) as model:
+        model.serve(15 * MINUTE, change, size=300)
+        (alert,) = model.alerts()
+        assert (alert["name"], alert["feature"], alert["severity"]) == ("FeatureBroken", feature, "warning")
+        assert words in alert["summary"]
+        assert (alert["values"]["usual"], alert["values"]["now"]) == pytest.approx((usual, now), abs=0.03)
+        model.serve(80 * MINUTE, size=60)
+        assert ([alert["ending"] for alert in model.alerts()], model.notified) == (
+            ["recovered"],
+            ["warning", "resolved"],
+        )
+
+
+def test_a_feature_that_stays_broken_never_becomes_normal_and_new_categories_do(tmp_path):
+    def breaks(columns):
+        columns["noise"][:] = -999
+        columns["device"] += " 2"
+
+    with Served.learned(tmp_path, checks={"disable": ["MetricDrop", "EstimatedDrop"]}) as model:
+        for _ in range(2):
+            model.serve(WEEK + 10 * MINUTE, breaks, size=60)
+            model.restart()
+        assert {alert["feature"]: alert["ending"] for alert in model.alerts()} == {"noise": None, "device": "persisted"}
+        assert len(model.alerts()) == 2
+        model.engine.reset_baseline("m", None, None)
+        model.serve(HOUR, breaks, size=60)
+        assert model.names(firing=True) == set()
+
+
+def test_a_feature_that_checks_features_leaves_out_is_still_watched(tmp_path):
+    with Served.learned(tmp_path, checks={"features": []}) as model:
+        model.serve(15 * MINUTE, lose_x)
+        assert [(alert["name"], alert["ended"]) for alert in about_features(model)] == [("FeatureBroken", None)]
+
+
+def test_all_of_a_thousand_categories_are_replaced(tmp_path):
+    random = np.random.default_rng(0)
+    settings = {"features": {"shop": "categorical", "order": "categorical"}, "bucket": "5m"}
+    with Driver(tmp_path, settings | {"windows": ["10m"], "baseline": "2h"}) as driver:
+
+        def serve(steps, prefix):
+            for _ in range(steps):
+                shops = enumerate(random.integers(1000, size=400).tolist())
+                rows = [{"id": f"{driver.now}-{at}", "shop": f"{prefix}{shop}"} for at, shop in shops]
+                driver.feed([row | {"order": row["id"]} for row in rows])
+                driver.advance(driver.now + 5 * MINUTE)
+            return driver.version()["drift"]["shop"]["unseen_rate"]
+
+        assert (serve(30, "old") < 0.05, driver.report()["alerts"]) == (True, [])
+        assert any(note.endswith("to raise FeatureBroken: order.") for note in driver.report()["notes"])
+        assert serve(3, "new") > 0.95
+        assert [(alert["name"], alert["feature"]) for alert in driver.report()["alerts"]] == [("FeatureBroken", "shop")]
+
+
+def test_the_calendar_and_the_weather_are_not_broken_and_a_placeholder_among_them_is(tmp_path):
+    """The stream has 24 rows a day and default periods. Its temperature falls far below its first bins."""
+    random = np.random.default_rng(0)
+    kinds = dict.fromkeys(("hour", "temp", "rain"), "numeric") | dict.fromkeys(
+        ("weekday", "month", "holiday"), "categorical"
+    )
+    weather = np.convolve(random.normal(size=90 * 24), np.ones(48), "same") / 4
+
+    def row(hour):
+        day = hour // 24
+        temp = 20 - day / 2 + 3 * np.sin(hour / 24 * 2 * np.pi) + weather[hour]
+        calendar = {"hour": hour % 24, "weekday": day % 7, "month": 1 + day // 30, "holiday": int(day in (20, 41))}
+        rain = round(random.exponential(), 1) if day % 9 == 8 else 0
+        return {"id": hour, "ts": START + hour * HOUR, "temp": temp, "rain": rain} | calendar
+
+    with Driver(tmp_path, {"features": kinds}) as driver:
+
+        def serve(days, **broken):
+            for day in days:
+                driver.feed([row(hour) | broken for hour in range(24 * day, 24 * day + 24)], at=START + (day + 1) * DAY)
+            return {(alert["name"], alert["feature"]) for alert in about_features(driver)}
+
+        assert serve(range(70)) == set()
+        assert any("no shift can raise FeatureDrift: " in note and "month" in note for note in driver.report()["notes"])
+        broken = {feature for name, feature in serve(range(70, 75), temp=-999, weekday=3) if name == "FeatureBroken"}
+        assert broken == {"temp", "weekday"}
+        assert len({alert["incident"] for alert in about_features(driver) if alert["feature"] == "weekday"}) == 1
+
+
+@pytest.mark.parametrize(
+    "sample", [np.linspace(-3, 40, 200), np.zeros(5), np.array([0.0, 1]), np.array([-1e300, 1e300])]
+)
+def test_each_number_lies_within_its_bin_and_folds_to_its_stored_range(sample):
+    feature = Feature("f", "numeric")
+    feature.fit(sample)
+    values = np.concatenate([sample, *(sign * np.geomspace(1e-3, 1e20, 300) for sign in (-1, 1))])
+    bins = feature.bins_of_numbers(values).astype(np.int64)
+    low, _, high = feature.extents(bins)
+    assert ((low <= values) & (values <= high)).all()
+    assert (feature.fold(bins) == FIRST_BIN + np.searchsorted(feature.edges, values, side="right")).all()
