@@ -168,7 +168,7 @@ def _follow_up(
     key, change, (version, segment) = alert.key, alert.change, key_codes(view, alert.key)
     assert change, "a decay always has its values"
     gaps = model.baseline.period.excluded
-    was_drop = any(gap.persisted and gap.start < alert.window_end <= gap.end for gap in gaps)
+    was_drop = any(gap.persisted and gap.feature is None and gap.start < alert.window_end <= gap.end for gap in gaps)
     at, usual, tolerated = view.settings.watched.index(key.metric or ""), change.usual, alert.announced_size / 4
     is_against_start = False
     if latest and not segment:
