@@ -20,7 +20,7 @@ from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
 from monitor.baseline.counts import BinCounts
 from monitor.baseline.distributions import BinLayout
-from monitor.baseline.period import REMEMBERED_DAYS, Baseline
+from monitor.baseline.period import EXCLUDED_DAYS, REMEMBERED_DAYS, Baseline
 from monitor.config.sections import Timing
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.cache import VersionedCache
@@ -32,7 +32,7 @@ UNITS_PER_DAY = 24
 DAYS_IN_UNITS = 30
 """For how many days the edges are a unit apart. The buckets keep their hours for as long."""
 SPARE_EDGES = 7 * UNITS_PER_DAY
-"""How many edges are added between two clean-ups."""
+"""How many edges are added between two clean-ups, at the most."""
 STEPS_PER_READ = 24
 REREAD_AT_SHARE = 0.02
 """The totals are read again from an edge once the late events after it are this share of all the events after it."""
@@ -211,7 +211,7 @@ class BinHistory:
         self.add_columns(counted)
         if (is_sampled := cells.holds(Stat.FEATURE) & (cells.read(Stat.FEATURE, "excess_weight") > 0)).any():
             self._sampled_until = int(ends[cells.segments[is_sampled].max()])
-        if self._size + len(ends) > len(self._edges):
+        if self._size + len(ends) > len(self._edges) or self.start < self._days_from(self.end - self.week):
             self._clean_up()
         shape = len(ends), len(self.columns)
         places = counted.segments * shape[1] + self._columns_of(counted)
@@ -294,4 +294,6 @@ class BinHistory:
         return floor(end - DAYS_IN_UNITS * self.day, self.day)
 
     def _days_from(self, end: int) -> int:
-        return floor(end - REMEMBERED_DAYS * self.day - 2 * self._longest, self.day)
+        # No edge may outlive the exclusions, even while it waits for a clean-up, or an old alert would count as normal.
+        kept = min(REMEMBERED_DAYS * self.day + 2 * self._longest, (EXCLUDED_DAYS - DAYS_IN_UNITS - 1) * self.day)
+        return floor(end - kept, self.day)

@@ -32,6 +32,8 @@ REVISE_AT_SHARE = 0.02
 """Late events in the baseline's period cause a refit once they are this share of its events, or after one stage."""
 REMEMBERED_DAYS = 90
 """How far back the checks remember a model's ups and downs, and its incidents."""
+EXCLUDED_DAYS = 2 * REMEMBERED_DAYS
+"""How long an exclusion is kept. It must outlast every window that the checks remember, and that window's own past."""
 WEEKEND_OFFSETS = range(-12 * HOUR, 37 * HOUR, HOUR)
 """The shifts from UTC's weekend that are tried. They reach as far as a Friday-Saturday weekend in the far east."""
 MAX_RESIDUAL_OF_UTC = 0.7
@@ -70,7 +72,7 @@ class Period(msgspec.Struct):
     end: int
     resolution: int = msgspec.field(name="grain")  # the length of the buckets that the period is kept in
     movable_until: int = MIN_TIME  # until then, on the model's clock, backfilled history may move the period
-    # The incidents within the period, and those of the last REMEMBERED_DAYS.
+    # The incidents within the period, and those of the last EXCLUDED_DAYS.
     excluded: list[Exclusion] = msgspec.field(default_factory=list)
     # How far the traffic's weekend is ahead of UTC's. It is found once the period is complete.
     weekend_offset: int | None = msgspec.field(default=None, name="zone")
@@ -182,7 +184,7 @@ class Baseline:
         """
         period = self.period
         start, end = floor(exclusion.start, period.resolution), ceil(exclusion.end, period.resolution)
-        forgotten = end - REMEMBERED_DAYS * self._day
+        forgotten = end - EXCLUDED_DAYS * self._day
         excluded = period.excluded = [gap for gap in period.excluded if gap.start < period.end or gap.end > forgotten]
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
         if last is not None and excluded[last].end >= start and not excluded[last].persisted:

@@ -128,3 +128,14 @@ def test_each_number_lies_within_its_bin_and_folds_to_its_stored_range(sample):
     low, _, high = feature.extents(bins)
     assert ((low <= values) & (values <= high)).all()
     assert (feature.fold(bins) == FIRST_BIN + np.searchsorted(feature.edges, values, side="right")).all()
+
+
+def test_an_old_fault_is_never_taken_for_normal_as_it_ages(tmp_path):
+    """The first fault becomes 90 days old while the second lasts. A day is one bucket here."""
+    random = np.random.default_rng(0)
+    with Driver(tmp_path, {"features": {"x": "numeric"}, "bucket": "1d", "windows": ["1d"]}) as driver:
+        for day in range(130):
+            values = np.full(60, 0.1) if 20 <= day < 28 or day >= 112 else random.normal(size=60)
+            driver.feed([{"id": f"{day}-{at}", "x": x} for at, x in enumerate(values.tolist())], at=START + day * DAY)
+        firing = [(alert.key.name, alert.started) for alert in driver.engine.models["m"].alerts.firing_alerts.values()]
+        assert firing == [("FeatureBroken", START + 113 * DAY)]
