@@ -5,7 +5,7 @@ a window of over a day, it is the same days of the last two alert-free weeks. On
 recent past begins with that change.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -60,7 +60,7 @@ class Past:
                 for gap in self._excluded
                 if gap.feature in history.distributions.scopes and (gap.version == self.version or gap.start < first)
             ]
-            self._gaps = [gap for gap in gaps if not self._is_part_of_cycle(gap, gaps)]
+            self._gaps = history.baseline.without_cycles(gaps)
             # A reset to an earlier period leaves out the time since, for every version and field.
             resets = (gap for gap in self._excluded if gap.scope == (0, 0, None))
             self._gaps += [replace(gap, feature=scope) for gap in resets for scope in {*history.distributions.scopes}]
@@ -166,20 +166,3 @@ class Past:
         local = ends + (self.history.baseline.period.weekend_offset or 0)
         kinds: Ints = 2 * is_weekend(local - length) + is_weekend(local - 1)
         return kinds
-
-    def _is_part_of_cycle(self, gap: Exclusion, gaps: Sequence[Exclusion]) -> bool:
-        """Says whether an alert came in the baseline's period and again a day or a week later, or is that repeat.
-
-        Such a change has been there from the start, like a Monday's batch. Left out, it would alert for ever.
-        """
-        history = self.history
-        learned_at = max(history.baseline.period.end, history.baseline.period.start + history.week)
-        return history.is_seasonal and any(
-            other.scope == gap.scope
-            and min(gap.start, other.start) < learned_at
-            and max(gap.end - gap.start, other.end - other.start) < abs(lag) / 2
-            and other.start < gap.end + lag
-            and other.end > gap.start + lag
-            for other in gaps
-            for lag in (history.day, -history.day, history.week, -history.week)
-        )

@@ -8,7 +8,7 @@ All times are event times unless they are called `clock`. A range includes its s
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -26,6 +26,7 @@ from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, is_weekend
 from monitor.windows.buckets import Buckets
 
+WEEK = 7 * DAY
 STEPS_PER_STAGE = 4, 3, 2, 1
 """A stage is divided into the first of these numbers of steps that gives whole buckets."""
 REVISE_AT_SHARE = 0.02
@@ -74,7 +75,7 @@ class Period(msgspec.Struct):
     movable_until: int = MIN_TIME  # until then, on the model's clock, backfilled history may move the period
     # The incidents within the period, and those of the last EXCLUDED_DAYS.
     excluded: list[Exclusion] = msgspec.field(default_factory=list)
-    # How far the traffic's weekend is ahead of UTC's. It is found once the period is complete.
+    # How far the traffic's weekend is ahead of UTC's. It is found from the period's first week.
     weekend_offset: int | None = msgspec.field(default=None, name="zone")
 
     @property
@@ -169,7 +170,7 @@ class Baseline:
             self._revised_at, period.weekend_offset = clock, None
             self.revise()
         self.until = max(self.until, min(floor(complete_until, period.resolution), period.end))
-        if period.weekend_offset is None and self.until >= period.end:
+        if period.weekend_offset is None and self.until >= min(period.end, period.start + WEEK):
             period.weekend_offset = self._find_weekend_offset()
 
     def revise(self) -> None:
@@ -200,6 +201,27 @@ class Baseline:
         for exclusion in exclusions:
             narrowed.exclude(exclusion)
         return narrowed
+
+    def without_cycles(self, gaps: Sequence[Exclusion]) -> list[Exclusion]:
+        """Leaves out each alert that came in the first two weeks and again a day or a week later, and that repeat.
+
+        Such a change has been there from the start, like a Monday's batch. Kept out of the past, it would always alert.
+        """
+        learned_at = max(self.period.end, self.period.start + 2 * WEEK)
+        early = [gap for gap in gaps if gap.start < learned_at + WEEK and self._day == DAY]
+
+        def repeats(gap: Exclusion) -> bool:
+            return any(
+                other.scope == gap.scope
+                and min(gap.start, other.start) < learned_at
+                and max(gap.end - gap.start, other.end - other.start) < abs(lag) / 2
+                and other.start < gap.end + lag
+                and other.end > gap.start + lag
+                for other in early
+                for lag in (DAY, -DAY, WEEK, -WEEK)
+            )
+
+        return [gap for gap in gaps if gap.start >= learned_at + WEEK or not repeats(gap)]
 
     # Reading it.
 
@@ -269,7 +291,7 @@ class Baseline:
     def _find_weekend_offset(self) -> int:
         if self.period.resolution != HOUR:
             return 0
-        hours = range(self.period.start, self.period.end, HOUR)
+        hours = range(self.period.start, min(self.period.end, self.period.start + WEEK), HOUR)
         counts = [self._buckets.read(hour, hour + HOUR, pinned=True).total(Stat.PREDICTIONS) for hour in hours]
         return weekend_offset(np.array(hours, np.int64), np.array(counts))
 

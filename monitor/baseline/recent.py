@@ -69,16 +69,23 @@ class RecentModel(MetricModel):
         self._days = MeasuredDays(baseline, self._grids, longest, segments, self._estimated, self._measure_past)
         self._first_day = baseline.period.start // timing.day
         self._learned_until = self._first_day
+        self._gaps: tuple[list[Exclusion], list[Exclusion]] = [], []  # the baseline's exclusions, and `gaps`
         self._references = VersionedCache[tuple[DayGrid, int], TrailingReference | None]()
         self._ups_and_downs = VersionedCache[DayGrid, UpsAndDowns]()
 
     @property
     def gaps(self) -> list[Exclusion]:
         """The periods of the alerts that concern these metrics."""
-        return [gap for gap in self.baseline.period.excluded if gap.feature in (None, self._scope)]
+        excluded = self.baseline.period.excluded
+        if excluded != self._gaps[0]:
+            own = [gap for gap in excluded if gap.feature in (None, self._scope)]
+            self._gaps = [*excluded], self.baseline.without_cycles(own)
+        return self._gaps[1]
 
     def learn(self, until: int) -> bool:
         """Records the ups and downs of the days that have ended before `until`. Returns whether it recorded any."""
+        if until < self.baseline.period.start + self._timing.week:
+            return False  # The first week is recorded at its end, when it has shown where the weekend begins.
         today, has_recorded = self._day_of(until), False
         for day in range(max(self._learned_until, today - REFERENCE_DAYS), today):
             for grid, table in self._tables.items():

@@ -31,7 +31,7 @@ class TrailingReference:
 
     groups: Ints  # ascending: the groups of the versions with a past of their own, and the pooled groups
     estimates: Floats  # value, variance and cases; then by window, metric and group
-    is_seen: Bools  # by window: whether any day of the same kind had a value
+    is_seen: Bools  # by window: whether those hours had a value on any day of the same kind
 
     def of(self, groups: Ints, windows: slice | list[int]) -> Floats:
         """Returns the estimates for some groups. A group with no past of its own gets that of all versions."""
@@ -102,7 +102,7 @@ def trailing_reference(
     seasonal = _mean(np.where(same_kind[2] >= MIN_CASES, same_kind, any_kind), overlap=1)
     # Where the windows show no cycle, all of them together are the more precise reference.
     estimates = np.where(_shows_cycle(seasonal, any_time, grid) & (seasonal[2] > 0), seasonal, any_time)
-    return TrailingReference(groups, estimates, same_kind[2].any(axis=(1, 2)) | ~any_kind[2].any(axis=(1, 2)))
+    return TrailingReference(groups, estimates, same_kind[2].any(axis=(1, 2)))
 
 
 def _reference_groups(latest: Sequence[MeasuredDay], every: Sequence[MeasuredDay], gaps: Sequence[Exclusion]) -> Ints:

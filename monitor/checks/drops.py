@@ -208,7 +208,9 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
         persisted: set[tuple[int, int]] = set()
         for alert in firing:
             version, segment = key_codes(view, alert.key)
-            if not any(gap.scope[:2] == (version, segment) for gap in model.gaps):
+            if not any(
+                gap.scope == (version, segment, self.excluded_feature) for gap in model.baseline.period.excluded
+            ):
                 # The alert is from a stored state that did not yet keep its period out of the recent past.
                 exclusions.append(self._exclusion(view, alert.key, alert.window_end - view.timing.longest))
                 continue

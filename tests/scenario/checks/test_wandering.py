@@ -84,6 +84,15 @@ def test_one_bad_day_pages_only_where_days_are_usually_alike(tmp_path, is_wander
     assert bool(pages(replayed(tmp_path, forecasts(errors)))) == paged
 
 
+@pytest.mark.parametrize("first", [0, 3])
+def test_a_weekday_that_has_been_worse_from_the_start_stops_paging(tmp_path, first):
+    errors = np.ones(50)
+    errors[first::7] = 1.6
+    errors[46] = 6
+    *early, fault = pages(replayed(tmp_path, forecasts(errors)))
+    assert (max(early, default=0) < 16, 46 < fault <= 47) == (True, True)
+
+
 def test_a_week_of_far_larger_errors_pages_however_bad_single_days_have_been(tmp_path):
     errors = wandering(60, seed=3)
     errors[[4, 5, 16, 30]] *= 4
