@@ -24,7 +24,7 @@ UNITS_PER_MOVE = 1, 2, 3, 4, 6, 12
 MIDDLE_DAYS, THIN_DAYS = 3, 5
 """Windows of this many days find a stuck feature sooner than a week does. Of drift, they watch only the classes.
 
-No shorter window shows that a weekday is stuck. The longer one is used only in thin traffic.
+No shorter window shows that a weekday is stuck. The longer one is used only under 100 cases a day.
 """
 
 
@@ -96,7 +96,7 @@ class Sampler:
         history, daily_cases = self.history, self.history.daily_cases
         moves = (units * history.unit for units in UNITS_PER_MOVE)
         move = next((move for move in moves if daily_cases * move >= CASES_PER_MOVE * history.day), history.day)
-        skipped = {THIN_DAYS * history.day} - self.drift_lengths if move < history.day else ()
+        skipped = {THIN_DAYS * history.day} - self.drift_lengths if daily_cases >= CASES_PER_MOVE else ()
         return {
             length: floor(latest, min(max(stride, move), length, history.day))
             for length, stride in self._strides.items()
