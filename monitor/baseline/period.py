@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Self
 
 import msgspec
@@ -181,14 +181,14 @@ class Baseline:
     def exclude(self, exclusion: Exclusion) -> None:
         """Leaves an incident out, in whole buckets. If it touches its scope's last exclusion, that one is extended.
 
-        A persisted exclusion is closed: a later incident gets an exclusion of its own.
+        A later incident does not extend a persisted exclusion. One that begins with it makes it an ordinary one again.
         """
         period = self.period
         start, end = floor(exclusion.start, period.resolution), ceil(exclusion.end, period.resolution)
         forgotten = end - EXCLUDED_DAYS * self._day
         excluded = period.excluded = [gap for gap in period.excluded if gap.start < period.end or gap.end > forgotten]
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
-        if last is not None and excluded[last].end >= start and not excluded[last].persisted:
+        if last is not None and excluded[last].end >= start and not _is_closed(excluded[last], start):
             old = excluded[last]
             excluded[last] = replace(old, end=max(old.end, end), persisted=exclusion.persisted)
         elif start < end:
@@ -203,25 +203,21 @@ class Baseline:
         return narrowed
 
     def without_cycles(self, gaps: Sequence[Exclusion]) -> list[Exclusion]:
-        """Leaves out each alert that came in the first two weeks and again a day or a week later, and that repeat.
+        """Leaves out each run of three alerts, a day or a week apart, that began in the baseline or its first 14 days.
 
         Such a change has been there from the start, like a Monday's batch. Kept out of the past, it would always alert.
         """
         learned_at = max(self.period.end, self.period.start + 2 * WEEK)
-        early = [gap for gap in gaps if gap.start < learned_at + WEEK and self._day == DAY]
-
-        def repeats(gap: Exclusion) -> bool:
-            return any(
-                other.scope == gap.scope
-                and min(gap.start, other.start) < learned_at
-                and max(gap.end - gap.start, other.end - other.start) < abs(lag) / 2
-                and other.start < gap.end + lag
-                and other.end > gap.start + lag
-                for other in early
-                for lag in (DAY, -DAY, WEEK, -WEEK)
-            )
-
-        return [gap for gap in gaps if gap.start >= learned_at + WEEK or not repeats(gap)]
+        cyclic: set[Exclusion] = set()
+        for first, lag in product((gap for gap in gaps if gap.start < learned_at and self._day == DAY), (DAY, WEEK)):
+            alike = [gap for gap in gaps if gap.scope == first.scope and gap.end - gap.start < lag / 2]
+            run = [
+                [gap for gap in alike if gap.start < first.end + shift and gap.end > first.start + shift]
+                for shift in (0, lag, 2 * lag)
+            ]
+            if all(run):
+                cyclic.update(*run)
+        return [gap for gap in gaps if gap not in cyclic]
 
     # Reading it.
 
@@ -294,6 +290,10 @@ class Baseline:
         hours = range(self.period.start, min(self.period.end, self.period.start + WEEK), HOUR)
         counts = [self._buckets.read(hour, hour + HOUR, pinned=True).total(Stat.PREDICTIONS) for hour in hours]
         return weekend_offset(np.array(hours, np.int64), np.array(counts))
+
+
+def _is_closed(exclusion: Exclusion, start: int) -> bool:
+    return exclusion.persisted and start > exclusion.start
 
 
 def weekend_offset(hours: Ints, counts: Floats) -> int:

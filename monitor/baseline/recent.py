@@ -1,11 +1,12 @@
 """Gives a window's expected metrics from the recent past, with the model's own ups and downs around them.
 
 Real traffic wanders, so a frozen first week soon stops describing it. `RecentModel` uses the trailing reference
-(trailing.py) once the model is a week old. Until then, and after a long gap in traffic, it uses the baseline or the
+(trailing.py) once the model is a week old. Until then, and after a long pause in traffic, it uses the baseline or the
 reference file, as its parent class does.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,7 +21,7 @@ from monitor.baseline.trailing import (
     REFERENCE_DAYS,
     SEARCHED_DAYS,
     TrailingReference,
-    covered_groups,
+    has_persisted,
     is_normal,
     trailing_reference,
 )
@@ -102,7 +103,9 @@ class RecentModel(MetricModel):
 
     def expect(self, window: Window, observed: Observed) -> list[Expected]:
         if not self._is_trailing(window.start, window.end):
-            return super().expect(window, observed)
+            # What has persisted is no longer held against the baseline.
+            is_held = ~has_persisted(self.gaps, observed.groups)
+            return [replace(each, estimates=each.estimates * is_held) for each in super().expect(window, observed)]
         grid, today = self._grid(window.end - window.start), self._day_of(window.end)
         own, daily = (self._ups_and_downs_of(each, today, observed.segments) for each in (grid, self._daily))
         if grid.length > grid.day:
@@ -181,9 +184,8 @@ class RecentModel(MetricModel):
             return False
         today, pooled = self._day_of(end), np.zeros(1, np.int64)
         references = (self._reference(grid, today) for grid in (self._daily, self._weekly))
-        return any(reference and reference.estimates[2].any() for reference in references) or any(
-            gap.persisted and covered_groups(gap, pooled).any() for gap in self.gaps
-        )
+        has_past = any(reference and reference.estimates[2].any() for reference in references)
+        return has_past or bool(has_persisted(self.gaps, pooled)[0])
 
     def _nearest_windows(self, grid: DayGrid, window: Window) -> Iterable[tuple[int, int]]:
         """Returns the one or two windows of a grid that lie nearest to a window, each as its day and its index."""

@@ -10,6 +10,7 @@ together. So a new version is held against the one before it.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -71,11 +72,10 @@ def trailing_reference(
 ) -> TrailingReference | None:
     """Returns the reference of the windows that end on the day `today`, or None if no earlier window has a value."""
     wanted = max(REFERENCE_DAYS - grid.days + 1, 1)
-    reach = grid.days + (SEARCHED_DAYS if gaps else wanted)
     nearest = 1 if any(gap.persisted for gap in gaps) else grid.days
-    past = [
-        (ago, day) for ago in range(nearest, min(reach, today - first_day + 1)) if (day := days.get(grid, today - ago))
-    ]
+    searched = range(nearest, min(grid.days + SEARCHED_DAYS, today - first_day + 1))
+    found = ((ago, day) for ago in searched if (day := days.get(grid, today - ago)))
+    past = [*islice(found, None if gaps else wanted)]
     if not past:
         return None
     groups = _reference_groups([day for _, day in past[:wanted]], [day for _, day in past], gaps)
@@ -83,7 +83,7 @@ def trailing_reference(
     ends = grid.ends(today) - grid.day * ago[:, None]
     usable = is_normal(gaps, ends - grid.length, ends, groups, grid.day)
     # A window that overlaps the judged one serves only while a persisted drop has left no earlier window.
-    is_first = usable & (usable[::-1].cumsum(axis=0)[::-1] == 1) & _has_persisted(gaps, groups)
+    is_first = usable & (usable[::-1].cumsum(axis=0)[::-1] == 1) & has_persisted(gaps, groups)
     usable = (usable & (ago >= grid.days)[:, None, None]) | is_first
     usable &= usable.cumsum(axis=0) <= wanted
     kinds = grid.kinds(ends, weekend_offset) == grid.kinds(grid.ends(today), weekend_offset)
@@ -114,7 +114,8 @@ def _reference_groups(latest: Sequence[MeasuredDay], every: Sequence[MeasuredDay
     return np.union1d(keys.pooled_group(groups), groups[np.isin(keys.group_version(groups), established)])
 
 
-def _has_persisted(gaps: Sequence[Exclusion], groups: Ints) -> Bools:
+def has_persisted(gaps: Sequence[Exclusion], groups: Ints) -> Bools:
+    """Marks the groups in which some drop has persisted."""
     persisted = np.zeros(len(groups), bool)
     for gap in gaps:
         if gap.persisted:

@@ -86,7 +86,7 @@ class MetricSeries:
             return EMPTY
         cells = self.view.shared_between(start, end, segments=self.segment != 0)
         cells = self.estimator(cells) if self.estimator else cells
-        return for_metrics(cells.where((cells.versions == self.version) & (cells.segments == self.segment)))
+        return for_metrics(of_version(cells.where(cells.segments == self.segment), self.version))
 
     def _measure(self, tables: Sequence[tuple[int, int, Cells]], min_cases: float) -> list[Reading]:
         if not (tables := [table for table in tables if len(table[2])]):
@@ -98,6 +98,11 @@ class MetricSeries:
         figures = np.column_stack([estimate.value, size, estimate.variance, estimate.n, support])
         usable = np.isfinite(figures).all(axis=1) & (support >= min_cases)
         return [Reading(*tables[at][:2], *figures[at].tolist()) for at in np.flatnonzero(usable)]
+
+
+def of_version(cells: Cells, version: int) -> Cells:
+    """Returns the cells of one version, or for version 0 those of all versions together."""
+    return cells.where(cells.versions == version) if version else cells.pooled()
 
 
 def find_onset(series: MetricSeries, start: int, end: int) -> int:

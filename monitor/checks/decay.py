@@ -9,17 +9,20 @@ that is still no worse than at its start. It is then held against its value befo
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import inf, sqrt
 
 import numpy as np
 
-from monitor.aggregates.cells import EMPTY
+from monitor.aggregates.cells import EMPTY, Cells, merge
+from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.aggregates.statistics import for_metrics
 from monitor.baseline.metrics import MetricModel
+from monitor.baseline.period import Exclusion
 from monitor.baseline.placement import Baselines
 from monitor.baseline.variation import VariationState
 from monitor.checks.base import BaselineCheck, BaselineSource, CheckContext, CheckResult, mature_source
-from monitor.checks.changepoints import MetricSeries, Reading
+from monitor.checks.changepoints import MetricSeries, Reading, of_version
 from monitor.checks.comparison import PAST_TOLERANCE_Z, TOLERATED_SDS, MetricComparison, compare_metrics
 from monitor.checks.drop_rules import tolerance
 from monitor.checks.drops import DropCheck
@@ -42,20 +45,22 @@ from monitor.checks.findings import (
 from monitor.checks.suspects import advice, find_suspects
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
-from monitor.core.times import floor
+from monitor.core.times import MIN_TIME, floor
 from monitor.windows.view import ModelView, Window
 
 WEEKS = 4
 DECAY_SDS = 2
 """How many SDs of the model's own variation are tolerated. The baseline may have been a lucky week."""
+MENDED_DAYS = 2
+"""A drop that was handed over is mended once this many days are back to normal."""
 
 
 @dataclass(frozen=True)
 class DecayFigures:
-    """The last week, and the weeks before it, against the model's start."""
+    """The last week, and the three weeks before it, against the model's start. Version 0 is all versions together."""
 
-    weeks: MetricComparison | None  # None if the last week is normal, or if an incident was too recent
-    week: MetricComparison
+    earlier: MetricComparison | None  # None if the last week is normal, or if those weeks lie in the baseline
+    last_week: MetricComparison
     is_near: bool = False  # These figures end on a whole day, so they can always be reused within that day.
 
 
@@ -82,19 +87,14 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         return {"weeks": WEEKS * view.timing.week}
 
     def compare(self, view: ModelView, baseline: MetricModel, firing: Firing, length: int) -> list[DecayFigures]:
-        """Compares the weeks after the baseline and after the latest incident, which has had its own alert."""
         period, week = baseline.baseline.period, view.timing.week
         end = floor(view.end(self.basis), view.timing.day)
-        incidents = (
-            gap.end for gap in period.excluded if gap.feature is None and (gap.end >= end or not gap.persisted)
-        )
-        first = period.start if baseline.baseline.is_reference else period.end
-        latest = self._compare(view, baseline, end - week, end) if end - week >= first else None
-        if not latest:
+        start = max(end - length, period.start if baseline.baseline.is_reference else period.end)
+        if start > end - week or not (last_week := self._compare(view, baseline, end - week, end)):
             return []
-        start = max(end - length, first, *incidents)
-        may_fire = start <= end - 2 * week and latest.still_breached.any()
-        return [DecayFigures(self._compare(view, baseline, start, end - week) if may_fire else None, latest)]
+        is_handing_over = any(gap.persisted and gap.feature is None and gap.end >= end for gap in period.excluded)
+        may_fire = start <= end - 2 * week and not is_handing_over and last_week.still_breached.any()
+        return [DecayFigures(self._compare(view, baseline, start, end - week) if may_fire else None, last_week)]
 
     def evaluate(
         self, view: ModelView, baseline: MetricModel, context: CheckContext[DecayFigures]
@@ -102,26 +102,33 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         figures = self.compare_all(view, baseline, context)
         if context.reusable:
             return CheckResult(figures=figures)
-        latest = next((each for of_window in figures.values() for each in of_window), None)
+        today = next((each for of_window in figures.values() for each in of_window), None)
         end = floor(view.end(self.basis), view.timing.day)
         week = Window(end - view.timing.week, end, self.basis, view.stats_by_group(EMPTY))
+        firing = [alert for key, alert in context.firing.items() if key.name == METRIC_DECAY]
         findings: list[Finding] = []
-        for key, alert in context.firing.items():
-            is_due = key.name == METRIC_DECAY and end > alert.evidence_end
-            if is_due and not context.inhibition.covers(week, np.array(key_codes(view, key)[0])):
-                findings += _follow_up(view, baseline, alert, week, latest)
-        if latest:
-            findings += _breaches(view, baseline, latest, context)
-        return CheckResult(findings, figures=figures)
+        for alert in firing:
+            is_held = context.inhibition.covers(week, np.array(key_codes(view, alert.key)[0]))
+            if end > alert.evidence_end and not is_held:
+                findings += _follow_up(view, baseline, alert, end, today)
+        exclusions = [*_mended_periods(view, baseline, firing, findings, end)]
+        if today and not exclusions:
+            findings += _breaches(view, baseline, today, context)
+        return CheckResult(findings, exclusions, figures)
 
     def _compare(self, view: ModelView, model: MetricModel, start: int, end: int) -> MetricComparison | None:
-        window = Window(start, end, self.basis, view.stats_by_group(for_metrics(view.shared_between(start, end))))
+        cells = _without_incidents(view, model.baseline.period.excluded, start, end)
+        cells = merge([cells.pooled(), cells]) if view.new_versions else cells
+        window = Window(start, end, self.basis, view.stats_by_group(cells))
         observed, checks = model.observe(window), view.settings.checks
         if not observed.estimates.any() or not (expected := model.expect_overall(window, observed)):
             return None
-        sd = np.maximum(expected.between_window_sd, self._weekly_sd(view, model, expected.estimates))
-        expected = replace(expected, between_window_sd=sd * DECAY_SDS / TOLERATED_SDS)
         tolerated = tolerance(model.metrics, expected) * checks.tolerance_factor
+        sign = np.array([[-1 if metric.better == "lower" else 1] for metric in model.metrics])
+        sd = expected.between_window_sd
+        if (sign * (expected.value - observed.value) > tolerated).any():
+            sd = np.maximum(sd, self._weekly_sd(view, model, expected.estimates))
+        expected = replace(expected, between_window_sd=sd * DECAY_SDS / TOLERATED_SDS)
         return compare_metrics(window, model.metrics, observed, [expected], [tolerated], checks.z_threshold)
 
     def _weekly_sd(self, view: ModelView, model: MetricModel, estimates: Floats) -> Floats:
@@ -141,77 +148,114 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         return sd
 
 
+def _without_incidents(view: ModelView, excluded: list[Exclusion], start: int, end: int) -> Cells:
+    """Reads all traffic, less the drops that have had their own alerts and have not persisted."""
+    gaps = [gap for gap in excluded if gap.feature is None and not gap.segment and not gap.persisted]
+    edges = {edge for gap in gaps for edge in (gap.start, gap.end) if start < edge < end}
+    parts = []
+    for low, high in pairwise(sorted({start, *edges, end})):
+        cells = for_metrics(view.shared_between(low, high))
+        for gap in gaps:
+            if gap.start < high and gap.end > low:
+                cells = cells.where(~gap.covers(cells))
+        parts.append(cells)
+    return merge(parts)
+
+
 def _breaches(
-    view: ModelView, model: MetricModel, latest: DecayFigures, context: CheckContext[DecayFigures]
+    view: ModelView, model: MetricModel, today: DecayFigures, context: CheckContext[DecayFigures]
 ) -> Iterator[Breach]:
-    """Yields the decays that the earlier weeks show, and that the last week still shows."""
-    if not (weeks := latest.weeks):
+    """Yields the decays that the earlier weeks show, and that the last week still shows.
+
+    If no version has served through those weeks, all versions are judged together, and the newest must show it too.
+    """
+    earlier, last_week = today.earlier, today.last_week
+    if not earlier:
         return
-    week = latest.week
-    for metric, group in np.argwhere(weeks.fires).tolist():
-        version = int(weeks.observed.versions[group])
-        key = alert_key(view, METRIC_DECAY, version, metric=model.metrics[metric].name)
-        if key in context.firing or not week.still_breached[metric, week.observed.versions == version].any():
+    began = {version: view.new_versions.get(version, MIN_TIME) for version in last_week.observed.versions.tolist()}
+    began.pop(ALL_VERSIONS, None)
+    lasting = [version for version in began if began[version] <= earlier.window.start and version not in view.retired]
+    shown_by = {version: version for version in lasting} or {ALL_VERSIONS: max(began, key=began.__getitem__)}
+    for at, group in np.argwhere(earlier.fires).tolist():
+        metric, version = model.metrics[at], int(earlier.observed.versions[group])
+        if version not in shown_by or context.inhibition.covers(earlier.window, np.array(shown_by[version])):
             continue
-        series = MetricSeries(view, model.metrics[metric], version, 0, float(weeks.expected[metric, group]))
-        if not context.inhibition.covers(weeks.window, np.array(version)):
-            for reading in series.read([(weeks.window.start, week.window.end)]):
+        of_all = AlertKey(METRIC_DECAY, metric=metric.name)
+        key = alert_key(view, METRIC_DECAY, version, metric=metric.name) if version else of_all
+        is_still_down = last_week.still_breached[at, last_week.observed.versions == shown_by[version]].any()
+        if is_still_down and key not in context.firing and of_all not in context.firing:
+            series = MetricSeries(view, metric, version, 0, float(earlier.expected[at, group]))
+            for reading in series.read([(earlier.window.start, last_week.window.end)]):
                 evidence = _evidence(model, key, series, reading, reading.start, is_against_start=True)
                 summary, suspects, change = evidence.summary, evidence.suspects, evidence.change
                 yield Breach(key, reading.end, "info", summary, suspects, size=reading.size, change=change)
 
 
+def _persisted_drop(view: ModelView, model: MetricModel, alert: FiringAlert) -> Exclusion | None:
+    """Returns the period of the drop that was handed over as this alert, if it was one."""
+    scope = *key_codes(view, alert.key), None
+    gaps = (gap for gap in model.baseline.period.excluded if gap.persisted and gap.scope == scope)
+    return next((gap for gap in gaps if gap.start < alert.window_end <= gap.end), None)
+
+
 def _follow_up(
-    view: ModelView, model: MetricModel, alert: FiringAlert, week: Window, latest: DecayFigures | None
+    view: ModelView, model: MetricModel, alert: FiringAlert, end: int, today: DecayFigures | None
 ) -> Iterator[Finding]:
     """Judges a firing alert by the last week. Its text is renewed weekly, and is about the last weeks together."""
-    key, change, (version, segment) = alert.key, alert.change, key_codes(view, alert.key)
+    key, change, week, (version, segment) = alert.key, alert.change, view.timing.week, key_codes(view, alert.key)
     assert change, "a decay always has its values"
-    gaps = model.baseline.period.excluded
-    was_drop = any(gap.persisted and gap.feature is None and gap.start < alert.window_end <= gap.end for gap in gaps)
     at, usual, tolerated = view.settings.watched.index(key.metric or ""), change.usual, alert.announced_size / 4
-    is_against_start = False
-    if latest and not segment:
-        for group in np.flatnonzero(latest.week.observed.versions == version).tolist():
-            drop, least = float(latest.week.drop[at, group]), float(latest.week.least_tolerance[at, group])
+    was_drop, is_against_start = bool(_persisted_drop(view, model, alert)), False
+    if today and not segment:
+        last_week = today.last_week
+        for group in np.flatnonzero(last_week.observed.versions == version).tolist():
+            drop, least = float(last_week.drop[at, group]), float(last_week.least_tolerance[at, group])
             if is_against_start := drop > (least if was_drop else -inf):
-                usual, tolerated = float(latest.week.expected[at, group]), least
+                usual, tolerated = float(last_week.expected[at, group]), least
     series = MetricSeries(view, model.metrics[at], version, segment, usual)
-    if not (readings := series.read([(week.start, week.end)])):
-        if segment and view.segment_is_gone(version, segment, view.timing.week):
-            yield Recovered(key, week.end, ending="retired")
-        return
-    (now,) = readings
-    if now.size <= tolerated:
-        if alert.announced_size > PAST_TOLERANCE_Z * sqrt(now.variance):
-            yield Recovered(key, week.end, 0 if was_drop else view.timing.week)
-    elif was_drop and not is_against_start and not segment and week.end - alert.window_end >= WEEKS * view.timing.week:
-        yield Recovered(key, week.end, ending="announced")
-    elif week.end - alert.evidence_end < view.timing.week and now.size < 2 * alert.announced_size:
-        yield StillBreached(key, week.end)
-    else:
-        start = max(week.end - WEEKS * view.timing.week, change.onset)
-        weeks = next(iter(series.read([(start, week.end)])), now)
-        evidence = _evidence(model, key, series, weeks, change.onset, is_against_start)
+    spans = (MENDED_DAYS * view.timing.day, week) if was_drop else (week,)
+    readings = series.read((end - span, end) for span in spans)
+    precise = [each for each in readings if alert.announced_size > PAST_TOLERANCE_Z * sqrt(each.variance)]
+    is_old = end - alert.window_end >= WEEKS * week
+    if any(each.size <= tolerated for each in precise):
+        yield Recovered(key, end, 0 if was_drop else week)
+    elif not readings and segment and view.segment_is_gone(version, segment, week):
+        yield Recovered(key, end, ending="retired")
+    elif is_old and was_drop and (not precise or not (segment or is_against_start)):
+        yield Recovered(key, end, ending="announced")
+    elif readings and end - alert.evidence_end < week and readings[-1].size < 2 * alert.announced_size:
+        yield StillBreached(key, end)
+    elif readings:
+        weeks = next(iter(series.read([(max(end - WEEKS * week, change.onset), end)])), readings[-1])
+        evidence = _evidence(model, key, series, weeks, change.onset, is_against_start or not was_drop)
         has_doubled = DropEvidence(evidence, sqrt(weeks.variance)).is_much_worse(alert.announced_size)
-        yield StillBreached(key, week.end, evidence, has_doubled)
+        yield StillBreached(key, end, evidence, has_doubled)
+
+
+def _mended_periods(
+    view: ModelView, model: MetricModel, firing: list[FiringAlert], findings: list[Finding], end: int
+) -> Iterator[Exclusion]:
+    """Takes each mended drop out of the recent past again, so that the same fault would page again."""
+    recovered = {each.key for each in findings if isinstance(each, Recovered) and each.ending == "recovered"}
+    periods = {alert.key: _persisted_drop(view, model, alert) for alert in firing}
+    for gap in dict.fromkeys(filter(None, periods.values())):
+        if all(key in recovered for key, period in periods.items() if period == gap):
+            yield replace(gap, end=end - MENDED_DAYS * view.timing.day, persisted=False)
 
 
 def _evidence(
     model: MetricModel, key: AlertKey, series: MetricSeries, reading: Reading, onset: int, is_against_start: bool
 ) -> Evidence:
     view, baseline = series.view, model.baseline
-    normal = baseline.whole()[1]
-    if series.version in normal.versions:
-        normal = normal.where(normal.versions == series.version)
-    cells = view.shared_between(reading.start, reading.end, segments=True)
-    suspects = find_suspects(view, key, reading.start, cells, normal).ranked
-    then = (
-        "before its drop" if not is_against_start else "on the reference" if baseline.is_reference else "at the start"
-    )
+    normal, cells = baseline.whole()[1], view.shared_between(reading.start, reading.end, segments=True)
+    normal = of_version(normal, series.version if series.version in normal.versions else ALL_VERSIONS)
+    suspects = find_suspects(view, key, reading.start, of_version(cells, series.version), normal).ranked
+    start = "on the reference" if baseline.is_reference else "at the start"
+    then = start if is_against_start else "before its drop"
+    scaled = ", allowing for any growth in volume" if series.metric.label_power else ""
     cases = evidence_phrase(view, series.version, reading.cases, reading.start, reading.end)
     summary = (
-        f"{key.metric}{key.segment_phrase} was {series.usual:.4g} {then}, and is {reading.value:.4g}, {cases} "
+        f"{key.metric}{key.segment_phrase} was {series.usual:.4g} {then}{scaled}, and is {reading.value:.4g}, {cases} "
         f"Consider retraining the model. {advice(suspects)}"
     )
     return Evidence(summary, suspects, Change(onset, series.usual, reading.value, reading.size))

@@ -34,7 +34,7 @@ LOSS_TOLERANCE = 0.05
 UNSEEN_SEASON_FACTOR = 10
 """Multiplies the tolerance in a season that the baseline has not seen. Errors must then about double to fire."""
 LASTING_DAYS, LASTING_SHARE = 2, 0.5
-"""A drop has lasted if each of the last two days shows at least half of it."""
+"""A drop spans two days if each of the last two days shows at least half of it."""
 SEVERE_LOSS, SEVERE_SKILL = 0.75, 1 / 3
 """A week is severe if its median day has a loss 75% above the usual, or has lost a third of its lead over guessing."""
 
@@ -96,7 +96,7 @@ def firing_drops(comparer: Comparer, comparison: MetricComparison, ended: Sequen
     """Marks the metrics and groups that fire in a window. `ended` has the periods of the alerts that are over."""
     fires = comparison.fires & _stands_out(comparison)
     if fires.any() and (fires & ~comparison.fires_at_once).any():
-        fires &= comparison.fires_at_once | _has_lasted(comparer, comparison)
+        fires &= comparison.fires_at_once | _spans_days(comparer, comparison)
     window = comparison.window
     if window.end - window.start > comparer.view.timing.day:
         fires |= _is_severe(comparer, comparison)
@@ -118,7 +118,7 @@ def _stands_out(comparison: MetricComparison) -> Bools:
     return marked
 
 
-def _has_lasted(comparer: Comparer, comparison: MetricComparison) -> Bools:
+def _spans_days(comparer: Comparer, comparison: MetricComparison) -> Bools:
     """Marks the drops that each of the last days shows. A day with too few cases to tell does not hold a drop back."""
     timing, groups = comparer.view.timing, comparison.observed.groups
     end, lasted = floor(comparison.window.end, timing.unit), np.ones(comparison.drop.shape, bool)

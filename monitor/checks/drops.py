@@ -126,11 +126,13 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
     def evaluate(
         self, view: ModelView, baseline: RecentModel, context: CheckContext[MetricComparison]
     ) -> CheckResult[MetricComparison]:
+        firing = [alert for key, alert in context.firing.items() if key.name == self.alert_name]
+        if missing := self._missing_exclusions(view, baseline, firing):
+            return CheckResult(exclusions=missing, could_fire=context.could_fire)
         figures, inhibition = self.compare_all(view, baseline, context), context.inhibition
         comparisons = [comparison for of_window in figures.values() for comparison in of_window]
         could_fire = context.could_fire or any(_could_fire(comparison, inhibition) for comparison in comparisons)
         comparer = Comparer(view, baseline, self.basis, self.by_segment)
-        firing = [alert for key, alert in context.firing.items() if key.name == self.alert_name]
         findings, exclusions = self._follow_up(comparer, firing, comparisons, inhibition)
         if not any(exclusion.persisted for exclusion in exclusions):
             ongoing = {exclusion.scope for exclusion in exclusions}
@@ -197,6 +199,16 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
 
     # Following an alert.
 
+    def _missing_exclusions(self, view: ModelView, model: RecentModel, firing: list[FiringAlert]) -> list[Exclusion]:
+        """Returns the periods of the alerts from a state of format 1, which kept none beyond the baseline's end."""
+        periods = (self._exclusion(view, alert.key, alert.window_end) for alert in firing if alert.change is None)
+        kept, yesterday = model.baseline.period.excluded, view.end(self.basis) - view.timing.day
+        return [
+            replace(period, start=period.start - view.timing.longest)
+            for period in periods
+            if not any(gap.scope == period.scope and gap.end > yesterday for gap in kept)
+        ]
+
     def _follow_up(
         self, comparer: Comparer, firing: list[FiringAlert], comparisons: list[MetricComparison], inhibition: Inhibition
     ) -> tuple[list[Finding], list[Exclusion]]:
@@ -208,28 +220,27 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
         persisted: set[tuple[int, int]] = set()
         for alert in firing:
             version, segment = key_codes(view, alert.key)
-            if not any(
-                gap.scope == (version, segment, self.excluded_feature) for gap in model.baseline.period.excluded
-            ):
-                # The alert is from a stored state that did not yet keep its period out of the recent past.
-                exclusions.append(self._exclusion(view, alert.key, alert.window_end - view.timing.longest))
-                continue
             drops = _deciding_drops(comparer, alert, comparisons, inhibition)
             capable = [drop for drop in drops if drop.can_show(alert.size)]
             if going := [drop for drop in drops if drop.keeps_going(alert)]:
                 breached.append((alert, going[-1]))
-                if capable and _has_persisted(view, alert, capable[0], end):
+                if capable and self._has_persisted(view, model, alert, capable[0]):
                     persisted.add((version, segment))
             elif capable:
                 findings.append(Recovered(alert.key, end, view.timing.resolve_after))
             elif segment and view.segment_is_gone(version, segment):
                 findings.append(Recovered(alert.key, end, ending="retired"))
 
+        # The recent past restarts for a whole group, so all its alerts end together.
+        handed_over = {
+            alert.key for alert in firing if persisted & {(codes := key_codes(view, alert.key)), (codes[0], 0)}
+        }
+        unclear = handed_over - {alert.key for alert, _ in breached}
+        findings = [finding for finding in findings if finding.key not in unclear]
+        findings += [Recovered(alert.key, end, ending="persisted") for alert in firing if alert.key in unclear]
         sizes = {alert.key: alert.announced_size for alert in firing}
         for alert, drop in breached:
-            # The recent past restarts for a whole group, so all its alerts are handed over together.
-            version, segment = key_codes(view, alert.key)
-            has_persisted, found = bool(persisted & {(version, segment), (version, 0)}), None
+            has_persisted, found = alert.key in handed_over, None
             if has_persisted or is_due(view, alert, end):
                 found = self._evidence(view, model, alert.key, drop, alert.change.onset if alert.change else None)
             if has_persisted:
@@ -237,17 +248,30 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
             elif found:
                 # A segment that only shares a deeper drop of all traffic is no further news.
                 announced = max(alert.announced_size, sizes.get(replace(alert.key, segment=None, value=None), 0))
-                is_much_worse = found.is_much_worse(announced if segment else alert.announced_size)
+                is_much_worse = found.is_much_worse(announced if alert.key.segment else alert.announced_size)
                 findings.append(StillBreached(alert.key, end, found.evidence, is_much_worse))
             else:
                 findings.append(StillBreached(alert.key, end))
             exclusions.append(self._exclusion(view, alert.key, alert.window_end, has_persisted))
         return findings, exclusions
 
+    def _has_persisted(self, view: ModelView, model: RecentModel, alert: FiringAlert, latest: _Drop) -> bool:
+        """Says whether a drop has fired for a week, and the second half of that week or later data still shows it.
+
+        The week includes the alerts of the versions before, or a model that is retrained daily would page every day.
+        """
+        (version, segment), timing, since = key_codes(view, alert.key), view.timing, alert.window_end
+        for gap in sorted(model.gaps, key=lambda gap: -gap.start):
+            is_predecessor = gap.version in view.retired and gap.version != version and not gap.persisted
+            if is_predecessor and gap.segment == segment and gap.end >= since - 2 * timing.day:
+                since = min(since, gap.start + timing.day)
+        is_late = latest.comparison.window.start >= since + timing.week // 2
+        return view.end(self.basis) - since >= timing.week and is_late and latest.keeps_going(alert)
+
     def _hand_over(self, view: ModelView, alert: FiringAlert, found: DropEvidence | None) -> Iterator[Breach]:
         if found and METRIC_DECAY not in view.settings.checks.disable:
             evidence, key = found.evidence, replace(alert.key, name=METRIC_DECAY)
-            summary = f"The drop has lasted, and no longer pages: {evidence.summary}"
+            summary = f"The drop has persisted, and no longer pages: {evidence.summary}"
             size, change = evidence.change.size, evidence.change
             yield Breach(key, view.end(self.basis), "info", summary, evidence.suspects, size=size, change=change)
 
@@ -313,12 +337,6 @@ def _deciding_drops(
         if drop.length > longest_short and not any(each.can_show(alert.size) for each in drops):
             drops.append(drop)
     return drops
-
-
-def _has_persisted(view: ModelView, alert: FiringAlert, latest: _Drop, end: int) -> bool:
-    """Says whether an alert has fired for a week, and data that came after it fired still shows its drop."""
-    is_after = latest.comparison.window.start >= alert.window_end
-    return end - alert.window_end >= view.timing.week and is_after and latest.keeps_going(alert)
 
 
 def _incident_start(view: ModelView, drop: _Drop, breach: Breach) -> int:

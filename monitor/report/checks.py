@@ -194,7 +194,7 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         if recent.labelled[recent.versions == codes[name]].any():
             yield (
                 f"MetricDrop cannot fire for {', '.join(blind)} of version {name}: no window up to {longest} has "
-                "enough labelled cases, and a past to compare them with. If this lasts, add a longer one to `windows`."
+                "enough labelled cases, and a steady past to compare them with. A longer one in `windows` may help."
             )
 
 

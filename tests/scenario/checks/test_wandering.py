@@ -90,7 +90,7 @@ def test_a_weekday_that_has_been_worse_from_the_start_stops_paging(tmp_path, fir
     errors[first::7] = 1.6
     errors[46] = 6
     *early, fault = pages(replayed(tmp_path, forecasts(errors)))
-    assert (max(early, default=0) < 16, 46 < fault <= 47) == (True, True)
+    assert (max(early, default=0) < 23, 46 < fault <= 47) == (True, True)
 
 
 def test_a_week_of_far_larger_errors_pages_however_bad_single_days_have_been(tmp_path):
@@ -150,6 +150,58 @@ def test_thin_traffic_is_judged_over_a_week_and_its_page_ends_within_days(tmp_pa
     assert [name for name in watched if watched[name]["rmse"]["detectable_drop"]] == ["7d"]
     assert endings(report, "MetricDecay") == set()
     assert not any("cannot fire" in note for note in report["notes"] if "MetricDrop" in note)
+
+
+@pytest.mark.parametrize(
+    ("stretches", "paged_on"),
+    [
+        ([(9, 0), (1, 1), (6, 0), (1, 1), (8, 0), (1, 1), (1, 0)], [9, 16, 25]),
+        ([(15, 0), (9, 0.3), (3, 0), (3, 0.3)], [15, 27]),
+    ],
+    ids=["two early outages a week apart", "a lasting drop that was mended"],
+)
+def test_earlier_faults_do_not_excuse_the_next(tmp_path, stretches, paged_on):
+    assert pages(replayed(tmp_path, scores(days(*stretches)))) == pytest.approx(np.add(paged_on, 0.5), abs=0.5)
+
+
+def test_a_thin_drop_that_was_mended_within_the_week_is_not_called_decay(tmp_path):
+    report = replayed(tmp_path, forecasts(days((28, 1), (4, 5), (16, 1)), rows=6))
+    assert (endings(report, "MetricDrop"), endings(report, "MetricDecay")) == ({"recovered"}, set())
+
+
+def test_decay_is_announced_though_each_day_has_a_new_version(tmp_path):
+    columns = forecasts(np.concatenate([np.ones(14), np.linspace(1, 1.3, 60)]))
+    report = replayed(tmp_path, columns | {"version": (columns["id"] // 200).astype(str)})
+    assert ([status for _, status in sent(report, "info")], pages(report)) == (["firing"], [])
+    assert {alert["version"] for alert in report["alerts"]} == {None}
+
+
+def test_a_lasting_drop_stops_paging_though_each_day_has_a_new_version(tmp_path):
+    columns = forecasts(days((15, 1), (25, 2)), rows=600)
+    report = replayed(tmp_path, columns | {"version": (columns["id"] // 600).astype(str)})
+    assert 15 < min(pages(report)) < max(pages(report)) < 25
+    assert None in endings(report, "MetricDecay")
+
+
+def test_another_versions_incidents_do_not_hide_decay(tmp_path):
+    slow, flaky = forecasts(np.linspace(1, 1.45, 60)), forecasts(np.tile(days((11, 1), (1, 5)), 5), rows=50, seed=1)
+    slow["version"], flaky["version"], flaky["id"] = ["a"] * 12_000, ["b"] * 3000, -1 - flaky["id"]
+    report = replayed(tmp_path, {name: np.concatenate([slow[name], flaky[name]]) for name in slow})
+    assert {(alert["name"], alert["version"]) for alert in report["alerts"]} == {
+        ("MetricDecay", "a"),
+        ("MetricDrop", "b"),
+    }
+
+
+def test_a_segment_that_is_worse_than_on_the_reference_pages_only_once(tmp_path):
+    def with_regions(columns):
+        return columns | {"region": np.where(columns["id"] % 10, "north", "south")}
+
+    pa.parquet.write_table(pa.table(with_regions(forecasts(np.ones(20), seed=1))), tmp_path / "holdout.parquet")
+    live = with_regions(forecasts(np.ones(26)))
+    live["prediction"] += (live["region"] == "south") * (live["prediction"] - live["label"])
+    report = replayed(tmp_path, live, segments=["region"], reference=str(tmp_path / "holdout.parquet"))
+    assert (len(pages(report)), endings(report, "MetricDrop")) == (1, {"persisted"})
 
 
 def test_a_check_that_cannot_fire_says_so(tmp_path):

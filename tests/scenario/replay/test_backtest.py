@@ -14,30 +14,28 @@ from tests.running import command
 from tests.scenario.checks.serving import apart, events, flip
 
 
-def alerts_of(settings, files, name):
+def alerts_of(settings, files):
     report = replay({"m": ModelSettings.model_validate(settings)}, [data.path(file) for file in files])
-    return [alert for alert in report["alerts"] if alert["name"] == name]
+    return [[alert for alert in report["alerts"] if alert["name"] == name] for name in ("MetricDrop", "MetricDecay")]
 
 
-def test_census_auc_drops_once_and_names_the_cause():
+def test_census_drops_once_and_names_the_cause():
     columns = data.table(data.CENSUS[0]).column_names
     features = dict.fromkeys(columns[columns.index("SCHL") : columns.index("score_weak")], "categorical")
     settings = {"task": "binary", "fields": {"score": "score_strong"}, "features": {"AGEP": "numeric", **features}}
-    drops = alerts_of(
-        settings | {"bucket": "1d", "windows": ["7d", "30d"], "baseline": "365d"}, data.CENSUS, "MetricDrop"
-    )
+    drops, decays = alerts_of(settings, data.CENSUS[2:])
 
     (auc,) = (alert for alert in drops if alert["metric"] == "auc")
     assert all("2017-11-26" < alert["started"] <= "2017-12-06" for alert in drops)
     assert {"field": "RELP", "value": "17"} in auc["suspects"][:3]
-    assert {alert["ending"] for alert in drops} == {"recovered"}
+    assert (auc["ending"], {alert["ending"] for alert in decays}) == ("persisted", {"recovered"})
 
 
 @pytest.mark.parametrize("periods", [{}, {"bucket": "1d", "windows": ["7d", "30d"], "baseline": "92d"}])
-def test_the_bike_model_is_caught_in_2012(periods):
-    drops = alerts_of({"task": "regression"} | periods, ["bike.csv.gz"], "MetricDrop")
-    assert {alert["metric"] for alert in drops} == {"rmse", "mae"}
-    assert all("2012-01-01" < alert["started"] < "2012-05-01" for alert in drops)
+def test_the_bike_model_decays_in_2012_and_never_pages(periods):
+    drops, decays = alerts_of({"task": "regression"} | periods, ["bike.csv.gz"])
+    assert (drops, {alert["metric"] for alert in decays}) == ([], {"rmse", "mae"})
+    assert "2012-01-01" < min(alert["started"] for alert in decays) < "2012-05-01"
 
 
 def export(folder, change=None, timed=True):
