@@ -188,7 +188,11 @@ class Baseline:
         forgotten = end - EXCLUDED_DAYS * self._day
         excluded = period.excluded = [gap for gap in period.excluded if gap.start < period.end or gap.end > forgotten]
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
-        if last is not None and excluded[last].end >= start and not _is_closed(excluded[last], start):
+        if (
+            last is not None
+            and excluded[last].end >= start
+            and (exclusion.persisted or not _is_closed(excluded[last], start))
+        ):
             old = excluded[last]
             excluded[last] = replace(old, end=max(old.end, end), persisted=exclusion.persisted)
         elif start < end:

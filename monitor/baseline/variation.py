@@ -15,6 +15,7 @@ import numpy as np
 
 from monitor.baseline.model import chance_factor, nan_median
 from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
+from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Floats, Ints, ratio
 
 NOISE_Z = 3.5
@@ -81,21 +82,26 @@ class VariationTable(msgspec.Struct):
         is_settled = numbers < today - max(UNSETTLED_DAYS, length // day)
         is_remembered = (numbers >= today - REMEMBERED_DAYS) & (numbers < today)
         usable = (is_settled & is_remembered).repeat(len(codes), axis=1)
+        in_median = is_remembered.repeat(len(codes), axis=1)
         for gap in gaps:
             # The day before an alert is left out too, since the onset may have been earlier than it seemed.
             is_touched = (numbers * day - length < gap.end) & ((numbers + 2) * day > gap.start)
-            usable &= ~(is_touched & ((codes == gap.segment) | (gap.segment == 0)))
+            is_touched = is_touched & ((codes == gap.segment) | (gap.segment == 0))
+            usable &= ~is_touched
+            if gap.end - gap.start >= BASELINE_STAGES * day:
+                in_median &= ~is_touched
         values = self.array()
         largest, falls = np.where(usable[:, None, :], values[:2], np.nan)
         days = (~np.isnan(largest)).sum(axis=0)
         factor = ALLOWANCE_FACTOR * (1 + ALLOWANCE_PRIOR_DAYS / np.maximum(days, 1))
         allowance = factor * np.fmax.reduce(largest, initial=0)
-        chance = chance_factor(_FREEDOM_PER_WINDOW * days * day / length)
         # The mean sees rare bad days, and only falls count in it, or a better version would make the checks lenient.
-        # The median includes the days of alerts. Without it, a model that pages for its normal days would never stop.
-        recent = values[2, is_remembered[:, 0]]
-        median = np.where(np.isfinite(recent).sum(axis=0) >= MIN_MEDIAN_DAYS, nan_median(recent), np.nan)
-        dispersion = np.fmax(np.fmax(ratio(np.nansum(falls, axis=0), days) / chance, median), 1)
+        # The median includes short alerts. Without it, a model that pages for its normal days would never stop.
+        recent = np.where(in_median[:, None, :], values[2], np.nan)
+        count = np.isfinite(recent).sum(axis=0)
+        median = np.where(count >= MIN_MEDIAN_DAYS, _beyond_chance(nan_median(recent), 2 * count), 1)
+        mean = _beyond_chance(ratio(np.nansum(falls, axis=0), days), _FREEDOM_PER_WINDOW * days * day / length)
+        dispersion = np.maximum(mean, median)
         return UpsAndDowns(np.maximum(allowance, allowance[:, :1]), np.maximum(dispersion, dispersion[:, :1]), days)
 
     def columns(self, segments: Ints) -> Ints:
@@ -110,6 +116,13 @@ class VariationTable(msgspec.Struct):
             if name in self.metrics:
                 new[:, :, at] = old[:, :, self.metrics.index(name)]
         self.metrics, self.values = [*metrics], new.astype("<f4").tobytes()
+
+
+def _beyond_chance(dispersion: Floats, freedom: Floats) -> Floats:
+    """Returns 1 for a dispersion that chance explains, and the dispersion itself from half as much again."""
+    weight = np.clip(2 * (dispersion / chance_factor(freedom) - 1), 0, 1)
+    trusted: Floats = np.fmax(1 + weight * (dispersion - 1), 1)
+    return trusted
 
 
 class VariationState(msgspec.Struct):

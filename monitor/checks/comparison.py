@@ -27,8 +27,10 @@ MAX_DISPERSION = 16
 MIN_REMEMBERED_DAYS, YOUNG_FACTOR = 3, 4
 """While fewer days than this show the ups and downs, the tolerance is multiplied by this factor."""
 AT_ONCE_ALLOWANCES, AT_ONCE_Z_FACTOR = 3, 1.5
-"""To page from a single day, a drop must exceed this many daily allowances. Where any metric's days are dispersed, it
-also needs up to this many times the z threshold."""
+"""To page from a single day, a drop must exceed this many daily allowances, or a loss must be twice the allowed one.
+
+Where any metric's days are dispersed, the drop also needs up to this many times the z threshold.
+"""
 
 PAST_TOLERANCE_Z = 3
 """The standard errors by which a drop must exceed its tolerance to fire."""
@@ -186,9 +188,11 @@ def compare_metrics(
             is_young = own.days < MIN_REMEMBERED_DAYS
             usual = np.where(is_young, np.maximum(own.allowance, daily.allowance), own.allowance)
             base = least * np.where(is_young & (daily.days < MIN_REMEMBERED_DAYS), YOUNG_FACTOR, 1)
+            at_once = AT_ONCE_ALLOWANCES * daily.allowance
+            at_once = np.where(is_loss, np.minimum(at_once, daily.allowance + np.log(2)), at_once)
             tolerance, at_once_tolerance = (
                 np.where(is_loss, (value + base) * np.exp(np.minimum(allowance, 100)) - value, base + allowance)
-                for allowance in (usual, AT_ONCE_ALLOWANCES * daily.allowance)
+                for allowance in (usual, at_once)
             )
             threshold = chance_z * np.sqrt(np.minimum(own.dispersion, MAX_DISPERSION))
             at_once_z = threshold * np.minimum(np.sqrt(daily.dispersion.max(axis=0)), AT_ONCE_Z_FACTOR)

@@ -239,7 +239,8 @@ def _mended_periods(
     recovered = {each.key for each in findings if isinstance(each, Recovered) and each.ending == "recovered"}
     periods = {alert.key: _persisted_drop(view, model, alert) for alert in firing}
     for gap in dict.fromkeys(filter(None, periods.values())):
-        if all(key in recovered for key, period in periods.items() if period == gap):
+        # A drop shows in several metrics, and the noisiest may take longer to show that it is over.
+        if np.mean([key in recovered for key, period in periods.items() if period == gap]) >= 0.5:
             yield replace(gap, end=end - MENDED_DAYS * view.timing.day, persisted=False)
 
 

@@ -100,7 +100,13 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
 
         def is_inhibited(key: AlertKey, reading: Reading) -> bool:
             window = Window(reading.start, reading.end, self.basis, view.stats_by_group(EMPTY))
-            return self.basis == "mature" and bool(context.inhibition.covers(window, np.array(key_codes(view, key)[0])))
+            if self.basis != "mature":
+                return False
+            # Coverage is judged only in the configured windows. A longer window holds lost labels for longer.
+            lost = (gap for gap in baseline.baseline.period.excluded if gap.scope == (0, 0, None))
+            if reading.end - reading.start > view.timing.longest and any(gap.end > reading.start for gap in lost):
+                return True
+            return bool(context.inhibition.covers(window, np.array(key_codes(view, key)[0])))
 
         usable = {key: [each for each in of_key if not is_inhibited(key, each)] for key, of_key in readings.items()}
         findings, exclusions = judge(view, self.basis, sampler, usable, firing)

@@ -142,6 +142,8 @@ class CheckRunner:
         findings += run(self._arrivals.name, partial(self._run_arrivals, view, context)) or []
         findings += run(self._coverage.name, partial(self._run_with_baseline, self._coverage, view, context)) or []
         findings += run(self._thresholds.name, partial(self._run_thresholds, view, context)) or []
+        if self._decay.is_enabled(self._settings) and not self._drops.is_enabled(self._settings):
+            run(self._decay.name, partial(self._learn_ups_and_downs, view))
         for check in (self._drops, self._decay, self._estimated_drops, self._input_drift, self._label_drift):
             if check.is_enabled(self._settings):
                 findings += run(check.name, partial(self._run_with_baseline, check, view, context)) or []
@@ -243,6 +245,10 @@ class CheckRunner:
         for exclusion in result.exclusions:
             baseline.exclude(exclusion)
         return [*result.findings]
+
+    def _learn_ups_and_downs(self, view: ModelView) -> None:
+        if memory := self._memory(self._drops, view):
+            self._has_learned |= self._drops.learn(view, memory.baseline)
 
     def _memory(self, check: BaselineCheck[Model, Figures], view: ModelView) -> _CheckMemory[Model, Figures] | None:
         """Returns what is kept for a check, or None while the check has no baseline to compare with."""

@@ -174,8 +174,8 @@ def _why_unjudged(model: ModelPipeline, report: ModelReport) -> str | None:
     if settings.watched and "MetricDrop" not in settings.checks.disable:
         if model.checks.drop_could_fire(model.view()):
             return None
-        alone = " To gate on the fixed limits alone, set `checks: {disable: [MetricDrop]}`." if settings.alerts else ""
-        return f"no drop could fire, since {_why_no_drop(report)}{alone}"
+        alone = " To gate on the fixed limits alone, set `checks: {disable: [MetricDrop, MetricDecay]}`."
+        return f"no drop could fire, since {_why_no_drop(report)}{alone if settings.alerts else ''}"
     if settings.alerts and not model.checks.threshold_could_fire:
         cause = _why_no_window(report) or "no window has `min_n` cases. Give the limits a longer `window`."
         return f"no fixed limit could fire, since {cause}"

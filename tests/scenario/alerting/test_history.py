@@ -171,6 +171,7 @@ def replay_days(folder, days, *options, timed=True):
         for event in positives(first, country="IN") + positives(second, country="BR")
     ]
     model = MODEL | {"bucket": "1d", "windows": ["1d"], "check_every": "1d", "segments": ["country"]}
+    model["checks"] = {"disable": [*MODEL["checks"]["disable"], "MetricDecay"]}
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "monitor.yml").write_text(yaml.safe_dump({"models": {"m": model}}))
     done = command("replay", "monitor.yml", "rows.jsonl", *options, cwd=folder)

@@ -138,7 +138,7 @@ def test_a_version_that_is_deployed_after_history_was_sent_is_held_against_it(tm
         model.feed(dated(6000, MONTH_AGO, version="good"))
         model.learn(change=flip(0.3), version="bad")
         assert starts(model) == {iso(MONTH_AGO)}
-        assert "bad" in {alert["version"] for alert in model.alerts("MetricDrop", firing=True)}
+        assert {(alert["version"], alert["ending"]) for alert in model.alerts("MetricDrop")} == {("bad", "persisted")}
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_short_history_that_gives_way_does_not_make_an_incident_normal(tmp_path)
         model.feed(dated(2400, MONTH_AGO, 40 * MINUTE))
         model.serve(30 * MINUTE)
         assert starts(model) == {iso(MONTH_AGO)}
-        model.serve(3 * HOUR, flip(0.3))
+        model.serve(2 * HOUR, flip(0.3))
         assert starts(model) == {iso(START)}
         assert model.notified == ["critical"]
         assert model.version()["watched"]["10m"]["accuracy"]["baseline"] > 0.85

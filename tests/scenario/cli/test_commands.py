@@ -51,7 +51,7 @@ def test_replay_prints_json_alone_warns_of_rejects_and_leaves_no_state(run, tmp_
     assert done.stderr.splitlines() == [
         "scores.csv, line 4: rejected (bad_score): score: 'high' is not a number",
         "m: no drop could fire, since the baseline is not learned. Shorten `baseline`, or give a `reference`. "
-        "To gate on the fixed limits alone, set `checks: {disable: [MetricDrop]}`.",
+        "To gate on the fixed limits alone, set `checks: {disable: [MetricDrop, MetricDecay]}`.",
     ]
     assert {path.name for path in tmp_path.iterdir()} == set(FILES)
 

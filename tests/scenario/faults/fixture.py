@@ -26,15 +26,20 @@ RECEIVERS = {"pager": {}}
 HEALTHY_STEPS, BROKEN_STEPS, SIZE = 30, 4, 100
 
 
-def held(report):
-    """Returns the figures that a later release must still report from this state, whatever else it reports."""
+def held(driver):
+    """Returns the figures that a later release must still have from this state, whatever else it reports."""
+    report, pipeline = driver.report(), driver.engine.models["m"]
     model, experiment = report["models"]["m"], report["experiments"]["e"]
+    view, cells = pipeline.view(), pipeline.aggregator.baselines.outcomes.whole()[1].overall()
+    baseline = view.stats_by_group(cells)
+    names = (view.codebook.versions[code].text for code in baseline.versions.tolist())
+    accuracies = dict(zip(names, view.metrics["accuracy"].estimate(baseline).value.tolist(), strict=True))
     versions = {
         name: {
             "predictions": version["total"]["predictions"],
             "confusion": version["total"]["confusion"]["counts"],
             "auc": version["total"]["metrics"]["auc"]["value"],
-            "usual accuracy": version["watched"]["30m"]["accuracy"]["baseline"],
+            "usual accuracy": accuracies[name],
             "usual x": [part["baseline"] for part in version["drift"]["x"]["bins"]],
             "countries": {key: part["total"]["labelled"] for key, part in version["segments"]["country"].items()},
         }
@@ -63,7 +68,7 @@ def main():
             for step in range(HEALTHY_STEPS + BROKEN_STEPS):
                 serve(driver, random, flip(0.5) if step >= HEALTHY_STEPS else None)
             driver.feed([{"id": "unlabelled", "version": "v2", "score": 0.9}, b"{"], [{"id": "early", "label": 0}])
-            expected = {"settings": MODEL, "now": driver.now, "held": held(driver.report())}
+            expected = {"settings": MODEL, "now": driver.now, "held": held(driver)}
         with closing(sqlite3.connect(Path(scratch, FILE_NAME))) as connection:
             (number,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
             (folder := STATES / f"format_{number}").mkdir(exist_ok=True)

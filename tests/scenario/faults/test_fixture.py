@@ -26,7 +26,7 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
     before = expected["held"]
     with Driver(shutil.copytree(STATES / name, tmp_path / "state"), expected["settings"], RECEIVERS) as driver:
         driver.now = expected["now"]
-        assert held(driver.report()) == alike(before)
+        assert held(driver) == alike(before)
         assert {part["state"] for part in before["baseline"].values()} == {"complete"}
         assert all(alert["incident"] for alert in driver.report()["alerts"])
         history = driver.report()["notifications"]
@@ -35,12 +35,12 @@ def test_a_stored_state_holds_all_that_it_did_and_goes_on(name, tmp_path):
 
         late = [{"id": "early", "version": "v2", "score": 0.9}, {"id": "unlabelled", "version": "v2", "score": 0.9}]
         assert driver.feed(late, [{"id": "unlabelled", "label": 1}]) == {"accepted": 2, "duplicate": 1}
-        after = held(driver.report())
+        after = held(driver)
         gained = np.subtract(after["versions"]["v2"]["confusion"], before["versions"]["v2"]["confusion"])
         assert (gained.tolist(), after["join"]["waiting_outcomes"]) == ([[0, 1], [0, 1]], 0)
 
         serve(driver, np.random.default_rng(1), flip(0.5))
-        after = held(driver.report())
+        after = held(driver)
         assert all(alert in after["firing"] for alert in before["firing"])
         assert driver.notifications == []
         assert after["experiment"]["n"] == before["experiment"]["n"] + SIZE // 2 + 2

@@ -43,7 +43,7 @@ def test_the_stored_state_arrives_whole_and_can_go_back(config, folder, postgres
     for state in (SecretStr(url), tmp_path / "back", folder):
         with Driver(state, expected["settings"], RECEIVERS) as driver:
             driver.now = expected["now"]
-            assert held(driver.report()) == alike(expected["held"])
+            assert held(driver) == alike(expected["held"])
             late = [{"id": name, "version": "v2", "score": 0.9} for name in ("early", "unlabelled")]
             assert driver.feed(late, [{"id": "unlabelled", "label": 1}]) == {"accepted": 2, "duplicate": 1}
             assert (driver.model()["waiting_outcomes"], driver.notifications) == (0, [])

@@ -28,7 +28,10 @@ def test_census_drops_once_and_names_the_cause():
     (auc,) = (alert for alert in drops if alert["metric"] == "auc")
     assert all("2017-11-26" < alert["started"] <= "2017-12-06" for alert in drops)
     assert {"field": "RELP", "value": "17"} in auc["suspects"][:3]
-    assert (auc["ending"], {alert["ending"] for alert in decays}) == ("persisted", {"recovered"})
+    assert (auc["ending"], [alert["ending"] for alert in decays if alert["metric"] == "auc"]) == (
+        "persisted",
+        ["recovered"],
+    )
 
 
 @pytest.mark.parametrize("periods", [{}, {"bucket": "1d", "windows": ["7d", "30d"], "baseline": "92d"}])

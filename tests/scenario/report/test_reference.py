@@ -200,7 +200,8 @@ def test_rows_with_data_warnings_are_counted(write):
     held = DRAW["multiclass"](100)
     held["probabilities"][:7] /= 2
     settings = TASKS["multiclass"] | {"reference": write(rows(held), "held.jsonl")}
-    offline, (note,) = compared(settings, "a", "b", live=DRAW["multiclass"](300))
+    offline, notes = compared(settings, "a", "b", live=DRAW["multiclass"](300))
+    (note,) = (note for note in notes if "held.jsonl" in note)
     assert offline["a"]["metrics"]["log_loss"]["n"] == 93
     assert note.startswith("m: 7 rows of held.jsonl have probabilities that do not sum to 1")
 
