@@ -117,12 +117,12 @@ def test_decay_that_was_handed_over_ends_when_the_model_is_mended(tmp_path):
 
 
 def test_slow_decay_is_announced_once_and_again_when_doubled_but_never_pages(tmp_path):
-    errors = np.concatenate([np.ones(14), np.linspace(1, 1.45, 110)])
+    errors = np.concatenate([np.ones(14), np.linspace(1, 1.6, 110)])
     report = replayed(tmp_path, forecasts(errors))
     assert pages(report) == []
     assert [status for _, status in sent(report, "info")] == ["firing", "worse"]
     for alert in report["alerts"]:
-        assert 1.3 < alert["values"]["now"] / alert["values"]["usual"] < 1.5
+        assert 1.45 < alert["values"]["now"] / alert["values"]["usual"] < 1.6
         assert "at the start" in alert["summary"]
 
 
