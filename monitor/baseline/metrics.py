@@ -15,23 +15,18 @@ from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge, side_by_side
 from monitor.baseline.model import (
     ANY_TIME,
-    EXCESS_Z,
     LEVELS,
     MIN_CASES,
-    MIN_FREEDOM,
-    MIN_PAIRS,
     SAME_DAYS,
     BaselineModel,
     BaselineWindows,
     SeasonalFit,
     Seasons,
     WindowGrid,
-    chance_factor,
     first_known,
     fit_seasons,
-    nan_median,
-    sum_by_season,
 )
+from monitor.baseline.noise import VarianceFit, accept_overdispersion
 from monitor.baseline.period import Baseline
 from monitor.baseline.variation import UpsAndDowns
 from monitor.core.arrays import Bools, Floats, Ints, ratio
@@ -40,8 +35,6 @@ from monitor.tasks.base import LabelEstimator, Task
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.view import Window
 
-_MEDIAN_OF_CHI_SQUARED = 0.455
-"""The median of the square of a standard normal variable."""
 _ABSENT_GROUP = np.iinfo(np.int64).max
 """The last group of a fit. It has no cases, and is used for any group that the baseline lacks."""
 _LABEL_SIZE = Metric("", None, "label", "", lambda stats: stats.label_size())
@@ -260,7 +253,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         of_windows = (observed.groups for windows in by_grid for observed in windows.observations)
         groups = np.unique(np.concatenate([whole.groups, *of_windows, [_ABSENT_GROUP]]))
         tables = [_MetricTable(windows, groups, self._is_relative) for windows in by_grid]
-        seasonal = fit_seasons(whole.aligned_to(groups), tables, lambda raw: _accept_overdispersion(raw, groups == 0))
+        seasonal = fit_seasons(whole.aligned_to(groups), tables, lambda raw: accept_overdispersion(raw, groups == 0))
         # A segment's SD is at least that of all traffic (column 0), since it may have too few cases to show its own.
         sd = seasonal.between_window_sd
         sd = np.where(keys.group_segment(groups) > 0, np.fmax(sd, sd[..., :1]), sd)
@@ -310,67 +303,3 @@ class _MetricTable:
 
     def between_window_sd(self, level: int, overdispersion: Floats) -> Floats:
         return self._levels[level].between_window_sd(overdispersion)
-
-
-class VarianceFit:
-    """Splits the variation of windows around their season's mean into sampling noise and true movement.
-
-    `estimates` has the shape (3, windows, metrics, groups). Where `is_relative`, a deviation is a share of the mean.
-    """
-
-    def __init__(self, estimates: Floats, seasons: Ints, overlap: float, is_relative: Bools) -> None:
-        value, variance, n = estimates
-        self.seasons, sums = sum_by_season(seasons, np.stack([n * value, n**2 * variance, n], axis=1))
-        total = sums[:, 2]
-        # The windows of a single season overlap, so their sum counts each case several times.
-        repeats = overlap if len(self.seasons) == 1 else 1
-        means = [ratio(sums[:, 0], total), repeats * ratio(sums[:, 1], total**2), total / repeats]
-        self.means: Floats = np.nan_to_num(means)  # estimates, with a row for each season
-        row = np.searchsorted(self.seasons, seasons)
-        mean = self.means[0, row]
-        scale = np.where(is_relative & (mean > 0), mean, 1)
-        # A window is part of its season's mean, so its residual keeps only this share of its deviation.
-        self._freedom = np.where(n > 0, np.nan_to_num(1 - ratio(n, total[row])), 0)
-        self._residuals = np.where(self._freedom > 0, value - mean, 0) / scale
-        self._noise = variance * self._freedom / scale**2  # each residual's variance under independent sampling
-        self._cases = n
-        self._overlap = overlap
-
-    def between_window_sd(self, overdispersion: Floats) -> Floats:
-        """Estimates the SD of the windows' true values by the method of moments. It is NaN from too few windows."""
-        freedom = self._freedom.sum(axis=0) / self._overlap
-        excess = self._residuals**2 - self._noise * overdispersion * chance_factor(freedom)
-        variance = ratio((self._cases * excess).sum(axis=0), (self._cases * self._freedom).sum(axis=0))
-        return np.where(freedom >= MIN_FREEDOM - 1e-9, np.sqrt(np.maximum(variance, 0)), np.nan)
-
-    def overdispersion(self) -> Floats:
-        """Returns two arrays: the estimated overdispersion, and the number of pairs of windows behind the estimate.
-
-        Neighbouring windows share whatever changes slowly, so their differences leave only the noise.
-        """
-        lag = int(np.ceil(self._overlap))
-        paired = (self._freedom[lag:] > 0) & (self._freedom[:-lag] > 0)
-        squares = paired * (self._residuals[lag:] - self._residuals[:-lag]) ** 2
-        noise = paired * (self._noise[lag:] + self._noise[:-lag])
-        by_mean = ratio(squares.sum(axis=0), noise.sum(axis=0))
-        # The median is the noisier estimate, so it only caps `by_mean`, at twice its own size. Unlike the mean, it is
-        # not inflated by a single jump in the values.
-        by_median = 2 * nan_median(ratio(squares, noise)) / _MEDIAN_OF_CHI_SQUARED
-        pairs = np.count_nonzero(noise, axis=0) / self._overlap
-        return np.where(pairs >= MIN_PAIRS, [np.fmin(by_mean, by_median), pairs], np.nan)
-
-
-def _accept_overdispersion(raw: Floats, is_all_traffic: Bools) -> Floats:
-    """Returns the overdispersion to use for each metric and group.
-
-    A group keeps its own estimate if that is clearly above 1, and otherwise gets 1. The result is then raised to the
-    median for all traffic, but no higher than the group's own estimate plausibly allows.
-
-    `raw` is the result of `VarianceFit.overdispersion`.
-    """
-    estimate, pairs = raw
-    relative_error = np.sqrt(3 / pairs)
-    own = np.where(estimate > 1 + EXCESS_Z * relative_error, estimate, 1)
-    shared = np.nan_to_num(nan_median(np.where(np.isnan(estimate), np.nan, own)[..., is_all_traffic].ravel()), nan=1)
-    accepted: Floats = np.maximum(own, np.fmin(shared, estimate / np.maximum(1 - 3 * relative_error, 0.1)))
-    return accepted

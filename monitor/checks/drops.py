@@ -2,12 +2,12 @@
 
 MetricDrop is measured on mature windows, for each version in all traffic and in each segment. EstimatedDrop needs no
 labels: it judges the metrics that the scores of a provisional window imply, and only warns. drop_rules.py decides what
-fires. This file starts the alerts, follows them, and after a week hands a MetricDrop over to MetricDecay.
+fires, and recovery.py what is over. This file turns that into findings, and hands a lasting drop over to MetricDecay.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from monitor.checks.base import (
     Inhibition,
     mature_source,
 )
-from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z, MetricComparison
+from monitor.checks.comparison import MetricComparison
 from monitor.checks.drop_rules import LASTING_DAYS, Comparer, firing_drops
 from monitor.checks.evidence import DropEvidence, drop_evidence, is_due
 from monitor.checks.findings import (
@@ -39,45 +39,11 @@ from monitor.checks.findings import (
     alert_key,
     key_codes,
 )
+from monitor.checks.recovery import Drop, deciding_drops, is_persistent
 from monitor.config.limits import AlertSeverity, Basis
 from monitor.config.model import ModelSettings
-from monitor.core.times import floor
 from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
-
-FOLLOW_UP_DAYS = 2, 4
-"""Where no window of up to a day has the cases to show whether a drop is over, ranges of this many days are tried."""
-
-
-class _Drop(NamedTuple):
-    """One metric of one group in one window, by its indexes in the comparison's arrays."""
-
-    comparison: MetricComparison
-    metric: int
-    group: int
-
-    @property
-    def length(self) -> int:
-        return self.comparison.window.end - self.comparison.window.start
-
-    @property
-    def size(self) -> float:
-        return float(self.comparison.drop[self.metric, self.group])
-
-    @property
-    def z(self) -> float:
-        return float(self.comparison.drop_z[self.metric, self.group])
-
-    def can_show(self, size: float) -> bool:
-        """Says whether the window has enough cases to detect a drop of that size."""
-        return bool(self.comparison.z_score(size, 0)[self.metric, self.group] > PAST_TOLERANCE_Z)
-
-    def keeps_going(self, alert: FiringAlert) -> bool:
-        """Says whether the drop keeps an alert firing. That takes less evidence than firing does."""
-        tolerated = min(float(self.comparison.tolerance[self.metric, self.group]), alert.size / 2)
-        return self.z > RECOVERY_Z and self.size > max(
-            tolerated, self.comparison.least_tolerance[self.metric, self.group]
-        )
 
 
 @dataclass(frozen=True)
@@ -153,14 +119,14 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
 
     def _drops(
         self, comparer: Comparer, comparisons: list[MetricComparison], ended: list[Exclusion], inhibition: Inhibition
-    ) -> dict[AlertKey, _Drop]:
+    ) -> dict[AlertKey, Drop]:
         """Returns the drops that fire, all traffic before the segments. Each is in the window where it is clearest."""
         drops = []
         for each in comparisons:
             if (fires := firing_drops(comparer, each, ended)).any():
                 fires = fires & ~inhibition.covers(each.window, each.observed.versions)
-                drops += [_Drop(each, int(metric), int(group)) for metric, group in np.argwhere(fires)]
-        by_key: dict[AlertKey, _Drop] = {}
+                drops += [Drop(each, int(metric), int(group)) for metric, group in np.argwhere(fires)]
+        by_key: dict[AlertKey, Drop] = {}
         for drop in sorted(drops, key=lambda drop: (drop.comparison.observed.segments[drop.group] > 0, -drop.z)):
             observed, metric = drop.comparison.observed, drop.comparison.metrics[drop.metric]
             version, segment = int(observed.versions[drop.group]), int(observed.segments[drop.group])
@@ -168,7 +134,7 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
         return by_key
 
     def _breach(
-        self, view: ModelView, model: RecentModel, key: AlertKey, drop: _Drop, all_keys: list[AlertKey]
+        self, view: ModelView, model: RecentModel, key: AlertKey, drop: Drop, all_keys: list[AlertKey]
     ) -> Breach:
         found = self._evidence(view, model, key, drop, None, all_keys)
         assert found, "a window that fires has enough cases"
@@ -182,7 +148,7 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
         view: ModelView,
         model: RecentModel,
         key: AlertKey,
-        drop: _Drop,
+        drop: Drop,
         onset: int | None,
         all_keys: Sequence[AlertKey] = (),
     ) -> DropEvidence | None:
@@ -216,15 +182,15 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
         view, model, end = comparer.view, comparer.model, comparer.view.end(self.basis)
         findings: list[Finding] = []
         exclusions: list[Exclusion] = []
-        breached: list[tuple[FiringAlert, _Drop]] = []
+        breached: list[tuple[FiringAlert, Drop]] = []
         persisted: set[tuple[int, int]] = set()
         for alert in firing:
             version, segment = key_codes(view, alert.key)
-            drops = _deciding_drops(comparer, alert, comparisons, inhibition)
+            drops = deciding_drops(comparer, alert, comparisons, inhibition)
             capable = [drop for drop in drops if drop.can_show(alert.size)]
             if going := [drop for drop in drops if drop.keeps_going(alert)]:
                 breached.append((alert, going[-1]))
-                if capable and self._has_persisted(view, model, alert, capable[0]):
+                if capable and is_persistent(comparer, alert, capable[0]):
                     persisted.add((version, segment))
             elif capable:
                 findings.append(Recovered(alert.key, end, view.timing.resolve_after))
@@ -254,19 +220,6 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
                 findings.append(StillBreached(alert.key, end))
             exclusions.append(self._exclusion(view, alert.key, alert.window_end, has_persisted))
         return findings, exclusions
-
-    def _has_persisted(self, view: ModelView, model: RecentModel, alert: FiringAlert, latest: _Drop) -> bool:
-        """Says whether a drop has fired for a week, and the second half of that week or later data still shows it.
-
-        The week includes the alerts of the versions before, or a model that is retrained daily would page every day.
-        """
-        (version, segment), timing, since = key_codes(view, alert.key), view.timing, alert.window_end
-        for gap in sorted(model.gaps, key=lambda gap: -gap.start):
-            is_predecessor = gap.version in view.retired and gap.version != version and not gap.persisted
-            if is_predecessor and gap.segment == segment and gap.end >= since - 2 * timing.day:
-                since = min(since, gap.start + timing.day)
-        is_late = latest.comparison.window.start >= since + timing.week // 2
-        return view.end(self.basis) - since >= timing.week and is_late and latest.keeps_going(alert)
 
     def _hand_over(self, view: ModelView, alert: FiringAlert, found: DropEvidence | None) -> Iterator[Breach]:
         if found and METRIC_DECAY not in view.settings.checks.disable:
@@ -309,37 +262,7 @@ class EstimatedDropCheck(DropCheck):
         return iter(())
 
 
-def _deciding_drops(
-    comparer: Comparer, alert: FiringAlert, comparisons: list[MetricComparison], inhibition: Inhibition
-) -> list[_Drop]:
-    """Returns the alert's metric and group in the windows that decide whether it is over, the shortest first.
-
-    A window of over a day holds a drop long after it has ended, so it decides only if nothing shorter can.
-    """
-    view, timing = comparer.view, comparer.view.timing
-    version, segment = key_codes(view, alert.key)
-    metric = [metric.name for metric in comparer.model.metrics].index(alert.key.metric or "")
-
-    def drops_in(comparison: MetricComparison | None) -> list[_Drop]:
-        if comparison is None or inhibition.covers(comparison.window, np.array(version)):
-            return []
-        is_alerted = (comparison.observed.versions == version) & (comparison.observed.segments == segment)
-        return [_Drop(comparison, metric, int(group)) for group in np.flatnonzero(is_alerted)]
-
-    every = [drop for comparison in comparisons for drop in drops_in(comparison)]
-    longest_short = max(timing.day, *(length for length in (0, *timing.windows.values()) if length < timing.week))
-    drops = [drop for drop in every if drop.length <= longest_short]
-    end = floor(view.end(comparer.basis), timing.unit)
-    for length in (days * timing.day for days in FOLLOW_UP_DAYS):
-        if length > longest_short and not any(drop.can_show(alert.size) for drop in drops):
-            drops += drops_in(comparer.between(end - length, end))
-    for drop in every:
-        if drop.length > longest_short and not any(each.can_show(alert.size) for each in drops):
-            drops.append(drop)
-    return drops
-
-
-def _incident_start(view: ModelView, drop: _Drop, breach: Breach) -> int:
+def _incident_start(view: ModelView, drop: Drop, breach: Breach) -> int:
     """Returns from when to keep a drop out of the past: its window's start, but at most a day before its onset."""
     start = drop.comparison.window.start
     onset = breach.change.onset if breach.change else start

@@ -9,6 +9,7 @@ from scipy.stats import chi2_contingency
 
 from monitor.baseline.metrics import Expected, Observed
 from monitor.checks.comparison import compare_metrics
+from monitor.checks.findings import AlertKey, Breach
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.tasks.catalogue import task_class
 from tests.driver import START, Driver
@@ -146,6 +147,29 @@ def test_no_drop_is_detectable_that_would_take_a_share_below_zero(expected_value
         == np.isfinite(comparison.detectable_drop()).item()
         == detectable
     )
+
+
+def test_a_loss_is_compared_on_the_log_scale():
+    (mae,) = (metric for metric in task_class("regression")().metrics if metric.name == "mae")
+    now = Observed(np.array([1]), np.array([30, 3**2, 100.0]).reshape(3, 1, 1))
+    expected = Expected(np.array([10, 0.5**2, 400.0]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
+    comparison = compare_metrics(None, [mae], now, [expected], [np.full((1, 1), 0.5)], 4.5)
+    error = np.hypot(0.1, 0.05)
+    assert comparison.drop_z.item() == pytest.approx(np.log(3) / error)
+    assert comparison.past_tolerance_z.item() == pytest.approx(np.log(30 / 10.5) / error)
+    assert comparison.detectable_drop().item() == pytest.approx(10 * np.expm1(4.5 * error))
+
+
+def test_an_alert_that_was_stored_without_its_period_is_handed_over_and_not_called_recovered(tmp_path):
+    with Served.learned(tmp_path, checks={"disable": ["MetricDrop", "MetricDecay"]}) as model:
+        fired = model.now + 10 * MINUTE
+        model.serve(3 * HOUR, flip(0.3))
+        model.restart(model.settings | {"checks": {"metrics": ["accuracy"]}})
+        breach = Breach(AlertKey("MetricDrop", "default", "accuracy"), fired, "critical", "accuracy fell.", size=0.2)
+        model.engine.models["m"].alerts.record([breach], fired, {}, fired)
+        model.serve(15 * MINUTE, flip(0.3))
+        assert [alert["ending"] for alert in model.alerts("MetricDrop")] == ["persisted"]
+        assert len(model.alerts("MetricDecay", firing=True)) == 1
 
 
 def test_missing_data_resolves_nothing(tmp_path):

@@ -204,6 +204,22 @@ def test_a_segment_that_is_worse_than_on_the_reference_pages_only_once(tmp_path)
     assert (len(pages(report)), endings(report, "MetricDrop")) == (1, {"persisted"})
 
 
+def test_the_usual_value_is_that_of_the_same_hours_on_the_last_alert_free_days_of_the_same_kind(tmp_path):
+    random, rows = np.random.default_rng(0), 2400
+    hour, day = np.arange(26 * rows) % rows // 100, np.arange(26 * rows) // rows
+    is_weekday = np.is_busday(np.datetime64(START, "us").astype("M8[D]") + day)
+    is_outage = (day == 18) & (hour >= 8) & (hour < 22)
+    is_right = random.random(len(day)) < np.where(is_outage, 0.2, 0.7 + 0.01 * hour - 0.05 * is_weekday)
+    columns = timed({"label": is_right * 1, "score": np.full(len(day), 0.9)}, rows)
+    report = replayed(
+        tmp_path, columns, windows=["1h"], bucket="1h", checks=QUIET["checks"] | {"metrics": ["accuracy"]}
+    )
+    assert [int(page) for page in pages(report)] == [18]
+    # The last window is 23:00 to 24:00 on day 25, a Monday. The alert was over by that hour of day 18.
+    alike = (hour == 23) & is_weekday & (day >= 11) & (day < 25)
+    assert version_of(report)["watched"]["1h"]["accuracy"]["baseline"] == pytest.approx(is_right[alike].mean())
+
+
 def test_a_check_that_cannot_fire_says_so(tmp_path):
     (note,) = (note for note in replayed(tmp_path, scores(np.zeros(30), rows=6))["notes"] if "MetricDrop" in note)
     assert "MetricDrop cannot fire for precision, recall, auc of version default" in note
