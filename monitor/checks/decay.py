@@ -9,7 +9,7 @@ that is still no worse than at its start. It is then held against its value befo
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import compress, pairwise
 from math import inf, sqrt
 
 import numpy as np
@@ -215,21 +215,28 @@ def _follow_up(
     series = MetricSeries(view, model.metrics[at], version, segment, usual)
     spans = (MENDED_DAYS * view.timing.day, week) if was_drop else (week,)
     readings = series.read((end - span, end) for span in spans)
-    precise = [each for each in readings if alert.announced_size > PAST_TOLERANCE_Z * sqrt(each.variance)]
-    is_old = end - alert.window_end >= WEEKS * week
-    if any(each.size <= tolerated for each in precise):
-        yield Recovered(key, end, 0 if was_drop else week)
+    is_precise = [alert.announced_size > PAST_TOLERANCE_Z * sqrt(each.variance) for each in readings]
+    is_old_news = was_drop and today and not is_against_start and end - alert.window_end >= WEEKS * week
+    if was_drop and any(each.size <= tolerated for each in compress(readings, is_precise)):
+        yield Recovered(key, end)
     elif not readings and segment and view.segment_is_gone(version, segment, week):
         yield Recovered(key, end, ending="retired")
-    elif is_old and was_drop and (not precise or not (segment or is_against_start)):
+    elif is_old_news and not (segment and any(is_precise)):
         yield Recovered(key, end, ending="announced")
-    elif readings and end - alert.evidence_end < week and readings[-1].size < 2 * alert.announced_size:
+    elif not readings:
+        return
+    elif end - alert.evidence_end < week and tolerated < readings[-1].size < 2 * alert.announced_size:
         yield StillBreached(key, end)
-    elif readings:
+    else:
         weeks = next(iter(series.read([(max(end - WEEKS * week, change.onset), end)])), readings[-1])
-        evidence = _evidence(model, key, series, weeks, change.onset, is_against_start or not was_drop)
-        has_doubled = DropEvidence(evidence, sqrt(weeks.variance)).is_much_worse(alert.announced_size)
-        yield StillBreached(key, end, evidence, has_doubled)
+        if weeks.size <= tolerated:
+            yield Recovered(key, end)
+        elif readings[-1].size <= tolerated and is_precise[-1]:
+            yield Recovered(key, end, week)
+        else:
+            evidence = _evidence(model, key, series, weeks, change.onset, is_against_start or not was_drop)
+            has_doubled = DropEvidence(evidence, sqrt(weeks.variance)).is_much_worse(alert.announced_size)
+            yield StillBreached(key, end, evidence, has_doubled)
 
 
 def _mended_periods(

@@ -35,8 +35,8 @@ UNSEEN_SEASON_FACTOR = 10
 """Multiplies the tolerance in a season that the baseline has not seen. Errors must then about double to fire."""
 LASTING_DAYS, LASTING_SHARE = 2, 0.5
 """A drop spans two days if each of the last two days shows at least half of it."""
-SEVERE_LOSS, SEVERE_SKILL = 0.75, 1 / 3
-"""A week is severe if its median day has a loss 75% above the usual, or has lost a third of its lead over guessing."""
+SEVERE_LOSS, SEVERE_SKILL = 0.6, 1 / 3
+"""A week is severe if its median day has a loss 60% above the usual, or has lost a third of its lead over guessing."""
 
 
 def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
