@@ -236,7 +236,7 @@ def _follow_up(
         else:
             evidence = _evidence(model, key, series, weeks, change.onset, is_against_start or not was_drop)
             has_doubled = DropEvidence(evidence, sqrt(weeks.variance)).is_much_worse(alert.announced_size)
-            yield StillBreached(key, end, evidence, has_doubled)
+            yield StillBreached(key, end, evidence, has_doubled and readings[0].size >= 2 * alert.announced_size)
 
 
 def _mended_periods(

@@ -92,4 +92,6 @@ def is_persistent(comparer: Comparer, alert: FiringAlert, latest: Drop) -> bool:
         if is_predecessor and gap.segment == segment and gap.end >= since - 2 * timing.day:
             since = min(since, gap.start + timing.day)
     is_late = latest.comparison.window.start >= since + timing.week // 2
-    return view.end(comparer.basis) - since >= timing.week and is_late and latest.keeps_going(alert)
+    # Noise alone keeps an alert going now and then, which must not turn a mended drop into decay.
+    is_clear = latest.z > (PAST_TOLERANCE_Z if latest.size > alert.size / 2 else view.settings.checks.z_threshold)
+    return view.end(comparer.basis) - since >= timing.week and is_late and is_clear and latest.keeps_going(alert)

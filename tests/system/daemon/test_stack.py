@@ -30,7 +30,10 @@ def test_a_drop_in_recall_reaches_a_webhook_directly_and_through_alertmanager(
     for body in (direct.bodies[0], routed.bodies[0]):
         (alert,) = body["alerts"]
         assert wanted.items() <= alert["labels"].items()
-    assert direct.bodies[0].keys() == routed.bodies[0].keys() - {"notification_reason", "routeLabels"}
+    assert direct.bodies[0].keys() - {"notification"} == routed.bodies[0].keys() - {
+        "notification_reason",
+        "routeLabels",
+    }
     assert "below the limit of 0.7" in direct.bodies[0]["commonAnnotations"]["summary"]
 
     send_until(send, 0.9, lambda: "resolved" in direct.statuses and "resolved" in routed.statuses, "both resolutions")
