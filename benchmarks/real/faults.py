@@ -15,9 +15,8 @@ import numpy as np
 
 from benchmarks.real.scoring import Period
 from benchmarks.real.streams import SAMPLE, Stream
-from monitor.core.times import DAY
+from monitor.core.times import DAY, WEEK
 
-WEEK = 7 * DAY
 ALIKE = 3
 """How many alike severe faults follow each other. Rules that learn from the first two may miss the third."""
 MIN_SPACING, MAX_SPACING = 3 * WEEK, 6 * WEEK

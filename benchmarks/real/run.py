@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.real import scoring
-from benchmarks.real.faults import ALIKE, BREAKS, WEEK, Fault, inject, plan_broken_features, plan_severe_faults
+from benchmarks.real.faults import ALIKE, BREAKS, Fault, inject, plan_broken_features, plan_severe_faults
 from benchmarks.real.streams import (
     CONFIGURATIONS,
     SOURCES,
@@ -26,7 +26,7 @@ from benchmarks.real.streams import (
     replay_stream,
 )
 from benchmarks.tables import heading, row
-from monitor.core.times import MIN_TIME, iso
+from monitor.core.times import MIN_TIME, WEEK, iso
 from monitor.report.schema import Report
 from tests import data
 

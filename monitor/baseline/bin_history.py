@@ -24,7 +24,7 @@ from monitor.baseline.period import EXCLUDED_DAYS, REMEMBERED_DAYS, Baseline
 from monitor.config.sections import Timing
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.cache import VersionedCache
-from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME, ceil, floor
 from monitor.join.features import MISSING_BIN, OTHER_BIN, OUTPUT, Feature
 from monitor.windows.buckets import Buckets
 
@@ -71,7 +71,7 @@ class BinHistory:
     def __init__(self, baseline: Baseline, timing: Timing, distributions: Distributions) -> None:
         self.baseline = baseline
         self.distributions = distributions
-        resolution = HOUR if timing.baseline >= DAY and HOUR % timing.bucket == 0 else timing.bucket
+        resolution = timing.unit
         self.unit = ceil(max(timing.day // UNITS_PER_DAY, 1), resolution)
         self.day = ceil(timing.day, self.unit)
         self.week = 7 * self.day

@@ -16,7 +16,7 @@ from monitor.aggregates.statistics import Stat, for_metrics
 from monitor.baseline.period import REVISE_AT_SHARE, Baseline
 from monitor.config.sections import Timing
 from monitor.core.arrays import Floats, Ints
-from monitor.core.times import DAY, ceil, is_weekend
+from monitor.core.times import DAY, ceil
 
 MAX_WINDOWS_PER_DAY = 24
 STRIDES_PER_WINDOW = 4
@@ -58,12 +58,6 @@ class DayGrid:
 
     def ends(self, day: int) -> Ints:
         return np.arange(day * self.day + self.stride, (day + 1) * self.day + 1, self.stride)
-
-    def kinds(self, ends: Ints, weekend_offset: int) -> Ints:
-        """Numbers the kind of day of each window: one bit for a weekend at its start, and one for that at its end."""
-        local = ends + weekend_offset
-        kinds: Ints = 2 * is_weekend(local - self.length) + is_weekend(local - 1)
-        return kinds
 
 
 @dataclass(frozen=True)

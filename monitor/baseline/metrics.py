@@ -32,7 +32,7 @@ from monitor.baseline.variation import UpsAndDowns
 from monitor.core.arrays import Bools, Floats, Ints, ratio
 from monitor.core.cache import VersionedCache
 from monitor.tasks.base import LabelEstimator, Task
-from monitor.tasks.metric import GroupedStats, Metric
+from monitor.tasks.metric import GroupedStats, Metric, signs
 from monitor.windows.view import Window
 
 _ABSENT_GROUP = np.iinfo(np.int64).max
@@ -269,7 +269,7 @@ def drops_and_errors(metrics: Sequence[Metric], observed: Floats, expected: Floa
     """
     (value, variance, cases), (usual, usual_variance, usual_cases) = observed, expected
     is_loss = np.array([[metric.is_loss] for metric in metrics])
-    sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
+    sign = signs(metrics)
     scale, usual_scale = (np.where(is_loss, np.where(each > 0, each, np.nan), 1) for each in (value, usual))
     drops = np.where(is_loss, np.log(scale / usual_scale), sign * (usual - value))
     usual_variance = usual_variance / usual_scale**2

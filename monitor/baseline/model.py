@@ -95,10 +95,8 @@ class WindowGrid:
         """Numbers the season of the windows that end at those times. Windows with the same number are alike."""
         if level == ANY_TIME or not self.is_seasonal:
             return 0 * ends
-        local = ends + self.weekend_offset
-        # A number from 0 to 3: one bit for a weekend at the window's start, and one for a weekend at its end.
-        kind_of_day = 2 * is_weekend(local - self.length) + is_weekend(local - 1) if level == SAME_DAYS else 0
-        return 4 * (ends % DAY) + kind_of_day
+        kind = kind_of_day(ends, self.length, self.weekend_offset) if level == SAME_DAYS else 0
+        return 4 * (ends % DAY) + kind
 
     def nearest_seasons(self, window: Window) -> list[Seasons]:
         """Returns the seasons of the one or two windows of the grid that lie nearest to a window."""
@@ -286,6 +284,13 @@ def _batches(tables: Iterable[Cells]) -> Iterator[list[Cells]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def kind_of_day(ends: Ends, length: int, weekend_offset: int) -> Ends:
+    """Numbers windows from 0 to 3: one bit for a weekend at the window's start, and one for a weekend at its end."""
+    local = ends + weekend_offset
+    kinds: Ends = 2 * is_weekend(local - length) + is_weekend(local - 1)
+    return kinds
 
 
 def first_known(estimates: Iterable[Floats]) -> Floats:

@@ -12,20 +12,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from monitor.baseline.bin_history import BinHistory
-from monitor.baseline.model import DAYS_TO_SEE_A_CYCLE, MIN_CASES
-from monitor.baseline.period import Exclusion
+from monitor.baseline.model import DAYS_TO_SEE_A_CYCLE, MIN_CASES, kind_of_day
+from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Exclusion
 from monitor.core.arrays import Bools, Floats, Ints
 from monitor.core.cache import VersionedCache
-from monitor.core.times import MAX_TIME, MIN_TIME, ceil, floor, is_weekend
+from monitor.core.times import MAX_TIME, MIN_TIME, ceil, floor
 
 T = TypeVar("T")
 
-RECENT_DAYS = 14
-SEARCHED_DAYS = 28
-"""How far back alert-free days are looked for."""
 MIN_RECENT_WINDOWS = 2
 CONSTANT_SHARE = 0.99
-"""A field is constant on a day if one bin holds this share of the day's cases."""
+"""A field counts as constant if one bin holds this share of its cases."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +114,9 @@ class Past:
         usable &= usable.cumsum(axis=1) <= wanted
         is_same_kind = np.ones((len(ends), len(self._scopes)), bool)
         if history.is_seasonal and step == history.day:
-            alike = usable & (self._kind_of_day(earlier, length) == self._kind_of_day(ends, length)[:, None])[..., None]
+            offset = history.baseline.period.weekend_offset or 0
+            is_alike = kind_of_day(earlier, length, offset) == kind_of_day(ends, length, offset)[:, None]
+            alike = usable & is_alike[..., None]
             is_same_kind = (cases * alike).sum(axis=1) >= MIN_CASES
             usable = np.where(is_same_kind[:, None, :], alike, usable)
         return RecentPast((counts * layout.per_bin(usable)).sum(axis=1), is_same_kind)
@@ -161,8 +160,3 @@ class Past:
                 start = max(gap.start, floor(gap.end - self.history.week, self.history.unit))
                 restarts[np.ix_(ends > start, self._scopes == gap.feature)] = start
         return restarts
-
-    def _kind_of_day(self, ends: Ints, length: int) -> Ints:
-        local = ends + (self.history.baseline.period.weekend_offset or 0)
-        kinds: Ints = 2 * is_weekend(local - length) + is_weekend(local - 1)
-        return kinds

@@ -23,16 +23,19 @@ from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
-from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, is_weekend
+from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, WEEK, ceil, floor, is_weekend
 from monitor.windows.buckets import Buckets
 
-WEEK = 7 * DAY
 STEPS_PER_STAGE = 4, 3, 2, 1
 """A stage is divided into the first of these numbers of steps that gives whole buckets."""
 REVISE_AT_SHARE = 0.02
 """Late events in the baseline's period cause a refit once they are this share of its events, or after one stage."""
+RECENT_DAYS = 14
+"""How many alert-free days make up the recent past, for metrics and distributions alike."""
+SEARCHED_DAYS = 28
+"""How far back alert-free days are looked for."""
 REMEMBERED_DAYS = 90
-"""How far back the checks remember a model's ups and downs, and its incidents."""
+"""How far back the checks remember a model's ups and downs."""
 EXCLUDED_DAYS = 2 * REMEMBERED_DAYS
 """How long an exclusion is kept. It must outlast every window that the checks remember, and that window's own past."""
 WEEKEND_OFFSETS = range(-12 * HOUR, 37 * HOUR, HOUR)

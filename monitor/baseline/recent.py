@@ -16,29 +16,22 @@ from monitor.aggregates.cells import Cells, merge
 from monitor.baseline.days import DayGrid, MeasuredDays
 from monitor.baseline.metrics import Expected, MetricModel, Observed, drops_and_errors
 from monitor.baseline.model import MIN_CASES, nan_median
-from monitor.baseline.period import Baseline, Exclusion
-from monitor.baseline.trailing import (
-    REFERENCE_DAYS,
-    SEARCHED_DAYS,
-    TrailingReference,
-    has_persisted,
-    is_normal,
-    trailing_reference,
-)
+from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Baseline, Exclusion
+from monitor.baseline.trailing import TrailingReference, has_persisted, is_normal, trailing_reference
 from monitor.baseline.variation import UpsAndDowns, VariationState, VariationTable
 from monitor.config.sections import BASELINE_STAGES, Timing
 from monitor.core.arrays import Floats, Ints
 from monitor.core.cache import VersionedCache
 from monitor.core.times import ceil, floor
 from monitor.tasks.base import LabelEstimator, Task
-from monitor.tasks.metric import Metric
+from monitor.tasks.metric import Metric, signs
 from monitor.windows.view import Window
 
 MIN_PAST_CASES = 10
 """A past window counts from this many cases, since a reference adds up several."""
 MIN_TYPICAL_DAYS = 4
 RUN_DAYS = 2
-"""Long windows are too few to show their dispersion. It is taken from the days', which come in runs of about two."""
+"""A long window's dispersion is derived from the daily one. Good and bad days come in runs of about this length."""
 
 
 class RecentModel(MetricModel):
@@ -88,7 +81,7 @@ class RecentModel(MetricModel):
         if until < self.baseline.period.start + self._timing.week:
             return False  # The first week is recorded at its end, when it has shown where the weekend begins.
         today, has_recorded = self._day_of(until), False
-        for day in range(max(self._learned_until, today - REFERENCE_DAYS), today):
+        for day in range(max(self._learned_until, today - RECENT_DAYS), today):
             for grid, table in self._tables.items():
                 has_recorded |= day not in table.days and self._record(grid, table, day)
         if today > self._learned_until:
@@ -129,7 +122,7 @@ class RecentModel(MetricModel):
     def drops_in(self, window: Window) -> tuple[Ints, Floats]:
         """Returns the groups of a window and the least by which each metric has dropped, from as few as 10 cases."""
         observed = self.observe(window, MIN_PAST_CASES)
-        sign = np.array([[-1 if metric.better == "lower" else 1] for metric in self.metrics])
+        sign = signs(self.metrics)
         drops = np.full(observed.value.shape, np.nan)
         for expected in self.expect(window, observed) if observed.estimates.any() else ():
             is_known = (observed.cases > 0) & (expected.estimates[2] > 0)
@@ -145,7 +138,7 @@ class RecentModel(MetricModel):
         days = np.arange(today - 1, max(today - BASELINE_STAGES - SEARCHED_DAYS, self._first_day) - 1, -1)
         is_earlier = is_normal(self.gaps, days * day, (days + 1) * day, pooled, day)[:, 0]
         is_earlier[:BASELINE_STAGES] = False
-        now, usual = (self._median_day(each) for each in (days[:BASELINE_STAGES], days[is_earlier][:REFERENCE_DAYS]))
+        now, usual = (self._median_day(each) for each in (days[:BASELINE_STAGES], days[is_earlier][:RECENT_DAYS]))
         if now is None or usual is None:
             return None
         count = len(self.metrics)
@@ -163,7 +156,7 @@ class RecentModel(MetricModel):
             days = days[
                 (days >= self._first_day) & is_normal(self.gaps, days * day, (days + 1) * day, group, day)[:, 0]
             ]
-            days = days[-REFERENCE_DAYS:]
+            days = days[-RECENT_DAYS:]
             breaks = [0, *(np.flatnonzero(np.diff(days) > 1) + 1).tolist(), len(days)] if len(days) else []
             runs = ((int(days[low]) * day, int(days[high - 1] + 1) * day) for low, high in pairwise(breaks))
             cells = merge([self.baseline.read_with_incidents(*run, self._segments) for run in runs])

@@ -16,14 +16,10 @@ import numpy as np
 
 from monitor.aggregates import keys
 from monitor.baseline.days import DayGrid, MeasuredDay, MeasuredDays
-from monitor.baseline.model import MIN_CASES, chance_factor
-from monitor.baseline.period import Exclusion
+from monitor.baseline.model import MIN_CASES, chance_factor, kind_of_day
+from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Exclusion
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Bools, Floats, Ints, ratio
-
-REFERENCE_DAYS = 14
-SEARCHED_DAYS = 28
-"""How far back alert-free days are looked for."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ def trailing_reference(
     days: MeasuredDays, grid: DayGrid, today: int, gaps: Sequence[Exclusion], first_day: int, weekend_offset: int
 ) -> TrailingReference | None:
     """Returns the reference of the windows that end on the day `today`, or None if no earlier window has a value."""
-    wanted = max(REFERENCE_DAYS - grid.days + 1, 1)
+    wanted = max(RECENT_DAYS - grid.days + 1, 1)
     nearest = 1 if any(gap.persisted for gap in gaps) else grid.days
     searched = range(nearest, min(grid.days + SEARCHED_DAYS, today - first_day + 1))
     found = ((ago, day) for ago in searched if (day := days.get(grid, today - ago)))
@@ -86,7 +82,7 @@ def trailing_reference(
     is_first = usable & (usable[::-1].cumsum(axis=0)[::-1] == 1) & has_persisted(gaps, groups)
     usable = (usable & (ago >= grid.days)[:, None, None]) | is_first
     usable &= usable.cumsum(axis=0) <= wanted
-    kinds = grid.kinds(ends, weekend_offset) == grid.kinds(grid.ends(today), weekend_offset)
+    kinds = kind_of_day(ends, grid.length, weekend_offset) == kind_of_day(grid.ends(today), grid.length, weekend_offset)
 
     # The sums of the weighted values, the weighted variances, the cases and the windows, by kind of day.
     sums = np.zeros((2, 4, *past[0][1].estimates.shape[1:3], len(groups)))

@@ -13,8 +13,8 @@ import numpy as np
 from monitor.baseline.bin_history import BinHistory
 from monitor.baseline.distributions import RARE_SHARE
 from monitor.baseline.model import MIN_CASES, nan_median
-from monitor.baseline.past import RECENT_DAYS, SEARCHED_DAYS, Past
-from monitor.baseline.period import REMEMBERED_DAYS
+from monitor.baseline.past import Past
+from monitor.baseline.period import RECENT_DAYS, REMEMBERED_DAYS, SEARCHED_DAYS
 from monitor.core.arrays import Bools, Floats, Ints
 from monitor.core.times import ceil, floor
 from monitor.join.features import OTHER_BIN

@@ -14,6 +14,7 @@ from scipy.special import ndtr
 from monitor.baseline.counts import unseen_share
 from monitor.baseline.distributions import BinLayout, ExpectedShares
 from monitor.baseline.model import MIN_CASES
+from monitor.baseline.past import CONSTANT_SHARE
 from monitor.checks.readings import Reading, describe_shift
 from monitor.config.sections import Checks
 from monitor.core.arrays import Bools, Floats, ratio
@@ -30,8 +31,6 @@ TOLERATED_UNTIL_SD_KNOWN = 0.3
 """The drift that a growing baseline tolerates, until its between-window SD is known."""
 TOLERATED_IN_UNSEEN_SEASON = 0.75
 """The drift that a growing baseline tolerates at a time that it has not seen, such as its first weekend."""
-CONSTANT_SHARE = 0.99
-"""A field counts as constant if one bin holds this share of its cases."""
 FALSE_DRIFT_CHANCE = 0.1 / 43_200
 """The chance of a false drift alert at one check, over all fields and windows.
 

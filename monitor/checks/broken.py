@@ -17,8 +17,8 @@ from scipy.special import rel_entr
 from monitor.baseline.bin_history import DAYS_IN_UNITS
 from monitor.baseline.counts import unseen_share
 from monitor.baseline.model import MIN_CASES
-from monitor.baseline.past import RECENT_DAYS, Past
-from monitor.baseline.period import REMEMBERED_DAYS
+from monitor.baseline.past import Past
+from monitor.baseline.period import RECENT_DAYS, REMEMBERED_DAYS
 from monitor.checks.readings import Reading, Sample, Symptom
 from monitor.config.sections import Checks
 from monitor.core.arrays import Bools, Floats, Ints

@@ -16,7 +16,7 @@ from scipy.special import rel_entr
 from monitor.baseline.metrics import Expected, Observed
 from monitor.baseline.model import MIN_CASES
 from monitor.core.arrays import Bools, Floats, ratio
-from monitor.tasks.metric import Metric
+from monitor.tasks.metric import Metric, signs
 from monitor.windows.view import Window
 
 TOLERATED_SDS = 4
@@ -172,7 +172,7 @@ def compare_metrics(
     `tolerances` has an entry for each expectation. `z_threshold` is for a single test, and is raised here for the
     number of tests: 4.5 becomes 4.8 for 4 metrics, and 5.4 for 4 metrics in 20 segments.
     """
-    sign = np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
+    sign = signs(metrics)
     is_binomial = np.array([[metric.binomial] for metric in metrics])
     is_share = np.array([[metric.unit == "share"] for metric in metrics])
     is_loss = np.array([[metric.is_loss] for metric in metrics])

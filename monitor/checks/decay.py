@@ -46,6 +46,7 @@ from monitor.checks.suspects import advice, find_suspects
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
 from monitor.core.times import MIN_TIME, floor
+from monitor.tasks.metric import signs
 from monitor.windows.view import ModelView, Window
 
 WEEKS = 4
@@ -124,7 +125,7 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         if not observed.estimates.any() or not (expected := model.expect_overall(window, observed)):
             return None
         tolerated = tolerance(model.metrics, expected) * checks.tolerance_factor
-        sign = np.array([[-1 if metric.better == "lower" else 1] for metric in model.metrics])
+        sign = signs(model.metrics)
         sd = expected.between_window_sd
         if (sign * (expected.value - observed.value) > tolerated).any():
             sd = np.maximum(sd, self._weekly_sd(view, model, expected.estimates))
@@ -136,10 +137,8 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         timing, baseline = view.timing, model.baseline
         if baseline.is_reference:
             return np.zeros(estimates.shape[1:])
-        gaps, today = (
-            [gap for gap in baseline.period.excluded if gap.feature is None],
-            view.end(self.basis) // timing.day,
-        )
+        gaps = [gap for gap in baseline.period.excluded if gap.feature is None]
+        today = view.end(self.basis) // timing.day
         dispersion = np.ones((len(model.metrics), 1))
         for length in (timing.day, timing.week):
             table = self.variation.table(DropCheck.name, length, baseline.period.start, view.settings.watched)
@@ -187,8 +186,7 @@ def _breaches(
             series = MetricSeries(view, metric, version, 0, float(earlier.expected[at, group]))
             for reading in series.read([(earlier.window.start, last_week.window.end)]):
                 evidence = _evidence(model, key, series, reading, reading.start, is_against_start=True)
-                summary, suspects, change = evidence.summary, evidence.suspects, evidence.change
-                yield Breach(key, reading.end, "info", summary, suspects, size=reading.size, change=change)
+                yield Breach.from_evidence(key, reading.end, "info", evidence, reading.size)
 
 
 def _persisted_drop(view: ModelView, model: MetricModel, alert: FiringAlert) -> Exclusion | None:

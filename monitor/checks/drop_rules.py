@@ -135,10 +135,8 @@ def _is_severe(comparer: Comparer, comparison: MetricComparison) -> Bools:
     Only losses and AUC qualify. Precision, recall and accuracy also move with the share of positives.
     """
     factor, metrics = comparer.view.settings.checks.tolerance_factor, comparison.metrics
-    is_loss, chance = (
-        comparison.is_loss,
-        np.array([[np.nan if each.chance is None else each.chance] for each in metrics]),
-    )
+    is_loss = comparison.is_loss
+    chance = np.array([[np.nan if each.chance is None else each.chance] for each in metrics])
     candidates = (is_loss | np.isfinite(chance)) & (comparison.observed.segments == 0)
     candidates &= comparison.drop_z > comparison.chance_z
     if not candidates.any() or not (typical := comparer.model.typical_days(comparison.window.end)):

@@ -138,10 +138,7 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
     ) -> Breach:
         found = self._evidence(view, model, key, drop, None, all_keys)
         assert found, "a window that fires has enough cases"
-        evidence, end = found.evidence, view.end(self.basis)
-        return Breach(
-            key, end, self.severity, evidence.summary, evidence.suspects, size=drop.size, change=evidence.change
-        )
+        return Breach.from_evidence(key, view.end(self.basis), self.severity, found.evidence, drop.size)
 
     def _evidence(
         self,
@@ -214,8 +211,7 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
             elif found:
                 # A segment that only shares a deeper drop of all traffic is no further news.
                 announced = max(alert.announced_size, sizes.get(replace(alert.key, segment=None, value=None), 0))
-                is_much_worse = found.is_much_worse(announced if alert.key.segment else alert.announced_size)
-                findings.append(StillBreached(alert.key, end, found.evidence, is_much_worse))
+                findings.append(StillBreached(alert.key, end, found.evidence, found.is_much_worse(announced)))
             else:
                 findings.append(StillBreached(alert.key, end))
             exclusions.append(self._exclusion(view, alert.key, alert.window_end, has_persisted))
@@ -223,10 +219,9 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
 
     def _hand_over(self, view: ModelView, alert: FiringAlert, found: DropEvidence | None) -> Iterator[Breach]:
         if found and METRIC_DECAY not in view.settings.checks.disable:
-            evidence, key = found.evidence, replace(alert.key, name=METRIC_DECAY)
-            summary = f"The drop has persisted, and no longer pages: {evidence.summary}"
-            size, change = evidence.change.size, evidence.change
-            yield Breach(key, view.end(self.basis), "info", summary, evidence.suspects, size=size, change=change)
+            summary = f"The drop has persisted, and no longer pages: {found.evidence.summary}"
+            evidence, key = replace(found.evidence, summary=summary), replace(alert.key, name=METRIC_DECAY)
+            yield Breach.from_evidence(key, view.end(self.basis), "info", evidence, evidence.change.size)
 
 
 class EstimatedDropCheck(DropCheck):
@@ -247,7 +242,7 @@ class EstimatedDropCheck(DropCheck):
         return BaselineSource(baselines.inputs, estimator)
 
     def is_needed(self, view: ModelView, firing: Firing) -> bool:
-        """An estimate adds nothing while every prediction has its label and is mature."""
+        """Says whether to estimate. An estimate adds nothing while every prediction has its label and is mature."""
         is_mature = view.mature_until is not None and view.now - view.mature_until <= view.timing.shortest
         if not is_mature or any(key.name == self.alert_name for key in firing):
             return True
@@ -258,7 +253,7 @@ class EstimatedDropCheck(DropCheck):
         return [metric for metric in super()._metrics(view) if metric.estimable]
 
     def _hand_over(self, view: ModelView, alert: FiringAlert, found: DropEvidence | None) -> Iterator[Breach]:
-        """An estimate is no ground for retraining, so nothing follows it."""
+        """Yields no MetricDecay, since an estimate is no reason to retrain."""
         return iter(())
 
 

@@ -96,6 +96,12 @@ class Breach:
     size: float = 0  # how large the drop or the drift is; later checks judge recovery against it
     change: Change | None = None
 
+    @classmethod
+    def from_evidence(
+        cls, key: AlertKey, window_end: int, severity: AlertSeverity, evidence: Evidence, size: float
+    ) -> "Breach":
+        return cls(key, window_end, severity, evidence.summary, evidence.suspects, size=size, change=evidence.change)
+
 
 @dataclass(frozen=True)
 class StillBreached:

@@ -4,15 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monitor.checks.base import (
-    Inhibition,
-)
+from monitor.checks.base import Inhibition
 from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z, MetricComparison
 from monitor.checks.drop_rules import Comparer
-from monitor.checks.findings import (
-    FiringAlert,
-    key_codes,
-)
+from monitor.checks.findings import FiringAlert, key_codes
 from monitor.core.times import floor
 
 FOLLOW_UP_DAYS = 2, 4

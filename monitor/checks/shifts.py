@@ -12,7 +12,8 @@ from collections.abc import Collection
 import numpy as np
 
 from monitor.baseline.bin_history import UNITS_PER_DAY
-from monitor.baseline.past import SEARCHED_DAYS, Past, RecentPast
+from monitor.baseline.past import Past, RecentPast
+from monitor.baseline.period import SEARCHED_DAYS
 from monitor.baseline.wander import Distances, usual_wander
 from monitor.checks.baseline_distance import (
     DRIFT_RECOVERY_SHARE,

@@ -13,6 +13,7 @@ SECOND = 1_000_000
 MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
+WEEK = 7 * DAY
 MIN_TIME = -(2**61)
 """A time before every real instant. It also marks a time that is not known yet."""
 MAX_TIME = 2**61

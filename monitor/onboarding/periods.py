@@ -13,10 +13,9 @@ import numpy as np
 
 from monitor.config.base import period
 from monitor.config.sections import DEFAULT_BASELINE, DEFAULT_WINDOWS
-from monitor.core.times import DAY, HOUR, about, format_duration
+from monitor.core.times import DAY, HOUR, WEEK, about, format_duration
 from monitor.onboarding.draft import Draft
 
-WEEK = 7 * DAY
 MIN_PER_DAY = 800
 """With this many predictions a day, the two longest default windows hold 200 or more, and the defaults are kept."""
 MAX_GAP = 6 * HOUR

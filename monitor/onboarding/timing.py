@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 from monitor.config.sections import Labels
-from monitor.core.times import DAY, HOUR, about, format_duration
+from monitor.core.times import DAY, HOUR, WEEK, about, format_duration
 from monitor.ingest.timestamps import DAY_OR_MONTH_FIRST, parse_timestamp
 from monitor.onboarding.draft import Draft
-from monitor.onboarding.periods import WEEK, guess_periods
+from monitor.onboarding.periods import guess_periods
 from monitor.onboarding.profile import NEARLY_ALL, FieldProfile
 from monitor.onboarding.roles import FEW_VALUES, Roles
 

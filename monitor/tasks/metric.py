@@ -4,7 +4,7 @@
 experiments and the manual all read a task's list of `Metric`s, so a new entry appears in all of them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -56,6 +56,11 @@ class Metric:
     def is_loss(self) -> bool:
         """Whether the metric is an error such as RMSE, which varies in proportion to its size."""
         return self.better == "lower" and self.family != "value" and not self.binomial
+
+
+def signs(metrics: Sequence[Metric]) -> Floats:
+    """Returns a column with 1 for each metric where higher is better, and -1 where lower is."""
+    return np.array([[-1.0 if metric.better == "lower" else 1.0] for metric in metrics])
 
 
 @dataclass(frozen=True)
