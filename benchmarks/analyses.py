@@ -17,6 +17,7 @@ from scipy.special import ndtr
 from monitor.aggregates.cells import SUM_ROWS, Cells, collect, sums_of
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.statistics import Stat, add_delays
+from monitor.aggregates.tally import Tally
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
@@ -182,7 +183,7 @@ def _mature_steps(trial: Trial) -> Ints:
         rows = np.arange(first_row[max(start // STEP, 0)], first_row[end // STEP])
         rows = rows[trial.arm[rows] == arm]
         keys = np.concatenate([predictions.keys[rows], delays.keys[rows[labelled_at[rows] <= analysis]]])
-        return collect(keys, sums_of(Stat.PREDICTIONS, np.ones(len(keys)), {}))
+        return collect(keys, sums_of(Stat.PREDICTIONS, Tally.unweighted(np.ones(len(keys))), {}))
 
     maturity, mature_steps = (
         ArmMaturity({}, partial(Maturity, settings=MODEL, value_codes={}, metrics=trial.metrics)),

@@ -5,6 +5,9 @@ sums. Two tables merge by addition, so a window is the sum of its buckets, and a
 
 Each statistic chooses its cells so that the numbers summed in one cell are of similar size. Subtracting an outlier
 therefore leaves no rounding error among the ordinary values.
+
+If some rows have weights, the sums are weighted sums, and each cell also holds Σw and Σw². A table without weights
+leaves those two out, so that a model without weights pays nothing for them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,17 +17,20 @@ import numpy as np
 
 from monitor.aggregates import keys as key
 from monitor.aggregates.keys import Statistic
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts, stable_order
 
 SUM_ROWS = 1 + key.MAX_COLUMNS
 """The rows of `sums`: the count, and then a statistic's columns."""
+WEIGHTED_SUM_ROWS = SUM_ROWS + 2
+"""In a table with weights, Σw and Σw² follow."""
 
 
 class CellTable:
     """Reads the keys and sums of `Cells` or `CellDeltas` by name. Each array has one entry per cell."""
 
     keys: Ints
-    sums: Floats  # shape (SUM_ROWS, number of cells)
+    sums: Floats  # shape (SUM_ROWS or WEIGHTED_SUM_ROWS, number of cells)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -33,6 +39,15 @@ class CellTable:
     def count(self) -> Floats:
         """The number of rows in each cell, whatever their weights."""
         return self.sums[0, :]
+
+    @property
+    def is_weighted(self) -> bool:
+        return len(self.sums) == WEIGHTED_SUM_ROWS
+
+    @property
+    def cases(self) -> Tally:
+        """The rows of each cell, with their weights."""
+        return tally_of(self.sums)
 
     @property
     def versions(self) -> Ints:
@@ -129,6 +144,15 @@ class Cells(CellTable):
         keys = key.with_version(self.keys, _replaced(self.versions, versions))
         return collect(key.with_segment(keys, _replaced(self.segments, segments)), self.sums)
 
+    def reweighted(self, factor: Floats, design_effect: Floats | float = 1.0) -> "Cells":
+        """Multiplies the weight of each cell's rows by its `factor`. The counts of rows stay as they are.
+
+        A `design_effect` multiplies the variance of whatever is computed from the cell, and leaves its value alone.
+        """
+        sums = _with_weights(self.sums) * factor
+        sums[0], sums[-1] = self.count, sums[-1] * factor * design_effect
+        return Cells(self.keys, sums)
+
     def pooled(self) -> "Cells":
         """Adds up all versions under the code ALL_VERSIONS."""
         return collect(key.with_version(self.keys, key.ALL_VERSIONS), self.sums)
@@ -143,10 +167,29 @@ def _replaced(codes: Ints, replacements: Mapping[int, int]) -> Ints:
     return table[codes]
 
 
-def sums_of(statistic: Statistic, count: Array, columns: Mapping[str, Array]) -> Floats:
-    """Lays out a count and some named columns as `sums`. A column that is left out is 0."""
-    sums = np.zeros((SUM_ROWS, len(count)))
-    sums[0] = count
+def tally_of(sums: Floats) -> Tally:
+    """Reads the counts and the weights of `sums`."""
+    return Tally(sums[0], sums[-2], sums[-1]) if len(sums) == WEIGHTED_SUM_ROWS else Tally.unweighted(sums[0])
+
+
+def _with_weights(sums: Floats) -> Floats:
+    return sums if len(sums) == WEIGHTED_SUM_ROWS else np.concatenate([sums, sums[:1], sums[:1]])
+
+
+def concatenate_sums(tables: Sequence[CellTable]) -> Floats:
+    """Returns the sums of several tables, one after the other. The result has weights if any table has."""
+    parts = [table.sums for table in tables]
+    if max(map(len, parts)) == WEIGHTED_SUM_ROWS:
+        parts = [*map(_with_weights, parts)]
+    return np.concatenate(parts, axis=1)
+
+
+def sums_of(statistic: Statistic, cases: Tally, columns: Mapping[str, Array]) -> Floats:
+    """Lays out some cells' rows and named columns as `sums`. A column that is left out is 0."""
+    sums = np.zeros((WEIGHTED_SUM_ROWS if cases.is_weighted else SUM_ROWS, len(cases.count)))
+    sums[0] = cases.count
+    if cases.is_weighted:
+        sums[SUM_ROWS:] = cases.weight, cases.squares
     for name, values in columns.items():
         sums[1 + statistic.columns.index(name)] = values
     return sums
@@ -176,7 +219,7 @@ def side_by_side(tables: Sequence[Cells]) -> tuple[Cells, list[Ints]]:
     groups = key.group_of(keys)
     first = run_starts(groups)
     first[ends[ends < len(keys)]] = True
-    together = Cells(key.with_group(keys, first.cumsum() - 1), np.concatenate([t.sums for t in tables], axis=1))
+    together = Cells(key.with_group(keys, first.cumsum() - 1), concatenate_sums(tables))
     return together, np.split(groups[first], first.nonzero()[0].searchsorted(ends[:-1]))
 
 
@@ -187,4 +230,4 @@ def merge(parts: Iterable[CellTable]) -> Cells:
         return EMPTY
     if len(filled) == 1 and isinstance(filled[0], Cells):
         return filled[0]
-    return collect(np.concatenate([p.keys for p in filled]), np.concatenate([p.sums for p in filled], axis=1))
+    return collect(np.concatenate([p.keys for p in filled]), concatenate_sums(filled))

@@ -11,9 +11,10 @@ from itertools import pairwise
 import numpy as np
 
 from monitor.aggregates import keys as key
-from monitor.aggregates.cells import SUM_ROWS, Cells, CellTable, add_up, collect, sums_of
+from monitor.aggregates.cells import SUM_ROWS, Cells, CellTable, add_up, collect, concatenate_sums, sums_of
 from monitor.aggregates.keys import Statistic
-from monitor.core.arrays import Array, Floats, Ints, run_starts, stable_order
+from monitor.aggregates.tally import Tally
+from monitor.core.arrays import Array, Floats, Ints, group_sum, run_starts, stable_order
 
 _CELLS_PER_BIN = 256
 """The fields other than `feature` and `bin` share one byte, in a statistic that is counted by feature."""
@@ -86,7 +87,7 @@ def combine(parts: Sequence[CellDeltas]) -> CellDeltas:
     order = _order(starts, key.narrowed(keys))
     starts, keys = starts.take(order), keys.take(order)
     first = run_starts(starts, keys)
-    sums = add_up(np.concatenate([part.sums for part in parts], axis=1), order, first)
+    sums = add_up(concatenate_sums(parts), order, first)
     combined, changed = CellDeltas(starts[first], keys[first], sums), np.asarray(sums.any(axis=0))
     return combined if changed.all() else combined.where(changed)
 
@@ -116,18 +117,21 @@ class DeltaBuilder:
     segments: Ints  # a column per segment field; 0 if the prediction was read before that field was configured
     bins: Array  # a column per feature; 0 if the prediction was read before that feature had bins
     _: KW_ONLY
+    weights: Floats | None = None  # None if every prediction has the weight 1
     parts: list[CellDeltas] = field(default_factory=list)  # given only by `subset`
     imputed: bool = False  # whether the cells assume that a missing outcome is negative or zero
 
     def subset(self, chosen: Array, imputed: bool = False) -> "DeltaBuilder":
         """Returns a builder for the chosen rows, which writes to the same `parts`. A row may be chosen twice."""
         columns = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
-        return DeltaBuilder(*columns, parts=self.parts, imputed=self.imputed or imputed)
+        weights = None if self.weights is None else self.weights[chosen]
+        return DeltaBuilder(*columns, weights=weights, parts=self.parts, imputed=self.imputed or imputed)
 
     def add(self, statistic: Statistic, *, by_segment: bool = True, **values: Array | int) -> None:
         """Counts each prediction once in all traffic, and once in each of its segments.
 
-        `values` has the statistic's fields, which choose the cell, and its columns, which are summed there.
+        `values` has the statistic's fields, which choose the cell, and its columns, which are summed there
+        after being multiplied by the predictions' weights.
         """
         if len(self.starts):
             overall = self._rows(statistic, values)
@@ -141,10 +145,11 @@ class DeltaBuilder:
             self._add_by_segment(self._rows(statistic, values))
 
     def _rows(self, statistic: Statistic, values: dict[str, Array | int]) -> CellDeltas:
-        cell, columns = _cell_and_columns(statistic, values)
+        cell, columns = self._cell_and_columns(statistic, values)
         keys = key.pack(self.versions, statistic, cell, self.imputed)
-        sums = sums_of(statistic, np.ones(len(keys)), columns)
-        return CellDeltas(self.starts, keys, sums)
+        ones, weights = np.ones(len(keys)), self.weights
+        cases = Tally.unweighted(ones) if weights is None else Tally(ones, weights, weights**2)
+        return CellDeltas(self.starts, keys, sums_of(statistic, cases, columns))
 
     def _add_by_segment(self, overall: CellDeltas) -> None:
         for codes in self.segments.T:
@@ -159,7 +164,7 @@ class DeltaBuilder:
         bins = self.bins[:, first_feature:]
         if not bins.any():
             return
-        cell, columns = _cell_and_columns(statistic, values)
+        cell, columns = self._cell_and_columns(statistic, values)
         # 1. Number the sets of predictions that share a bucket, a version and the statistic's other fields.
         bucket = np.searchsorted(np.unique(self.starts), self.starts)
         packed = (bucket * (key.MAX_CODE + 1) + self.versions) * _CELLS_PER_BIN + cell
@@ -173,8 +178,13 @@ class DeltaBuilder:
             used = np.arange(len(sets) * width)
         else:
             used, counter = np.unique(counter, return_inverse=True)
-        summed = {name: np.bincount(counter, each.repeat(len(widths)), len(used)) for name, each in columns.items()}
-        sums = sums_of(statistic, np.bincount(counter, None, len(used)), summed)
+
+        def total(by_prediction: Array) -> Floats:
+            return group_sum(counter, by_prediction.repeat(len(widths)), len(used))
+
+        count, weights = np.bincount(counter, None, len(used)).astype(np.float64), self.weights
+        cases = Tally.unweighted(count) if weights is None else Tally(count, total(weights), total(weights**2))
+        sums = sums_of(statistic, cases, {name: total(each) for name, each in columns.items()})
         # 3. Turn each counter back into a key.
         owner, position = np.divmod(used, width)
         feature = np.searchsorted(offsets, position, side="right") - 1
@@ -184,7 +194,9 @@ class DeltaBuilder:
         deltas = CellDeltas(self.starts[first_row[owner]], keys, sums)
         self.parts.append(deltas.where((sums[0] > 0) & (feature_bin > 0)))
 
-
-def _cell_and_columns(statistic: Statistic, values: dict[str, Array | int]) -> tuple[Array, dict[str, Array]]:
-    cell = statistic.pack(**{name: value for name, value in values.items() if name in statistic.fields})
-    return cell, {name: np.asarray(value) for name, value in values.items() if name not in statistic.fields}
+    def _cell_and_columns(self, statistic: Statistic, values: dict[str, Array | int]) -> tuple[Array, dict[str, Array]]:
+        cell = statistic.pack(**{name: value for name, value in values.items() if name in statistic.fields})
+        columns = {name: np.asarray(value) for name, value in values.items() if name not in statistic.fields}
+        if self.weights is not None:
+            columns = {name: column * self.weights for name, column in columns.items()}
+        return cell, columns

@@ -10,6 +10,7 @@ import numpy as np
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.keys import CellLayout, Statistic
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum
 
 FEATURE_BIN = CellLayout({"feature": 8, "bin": 8})
@@ -28,7 +29,7 @@ class Stat:
     FEATURE = Statistic(
         code=15, bits={**FEATURE_BIN.fields, "unused": 8}, columns=("excess_weight", "excess_weight_squared")
     )
-    """The distribution of each feature. The columns sum w - 1 and w² - 1, so a row of weight 1 adds nothing to them."""
+    """The distribution of each feature. The columns add to Σw and Σw², for the sample that the bins were fitted to."""
     LOSS = Statistic(code=16, bits=_LOSS_FIELDS, columns=("loss", "squared"))
     """How badly the predictions did. The suspects of a drop are the segments and feature bins whose loss has grown."""
     FEATURE_LOSS = Statistic(code=17, bits=FEATURE_BIN.fields | _LOSS_FIELDS, columns=("loss", "squared"))
@@ -45,9 +46,9 @@ def for_metrics(cells: Cells) -> Cells:
 
 
 def feature_weights(cells: Cells) -> tuple[Floats, Floats]:
-    """Returns Σw and Σw² for cells of Stat.FEATURE. Both equal the count, unless the rows were sampled."""
+    """Returns Σw and Σw² for cells of Stat.FEATURE. Both equal the count, unless the rows are weighted or sampled."""
     excess, excess_squared = (cells.read(Stat.FEATURE, name) for name in Stat.FEATURE.columns)
-    return cells.count + excess, cells.count + excess_squared
+    return cells.cases.weight + excess, cells.cases.squares + excess_squared
 
 
 UNTIMED = 4095
@@ -105,22 +106,23 @@ class Losses:
     """
 
     slices: Ints
-    count: Floats
+    cases: Tally
     loss: Floats
     squared: Floats
 
     def totals(self, slices: Ints) -> Floats:
-        """Returns three rows, with a column per slice: the count, the summed loss and the summed squared loss.
+        """Returns four rows, with a column per slice: Σw, Σw², the summed loss and the summed squared loss.
 
         `slices` must be sorted, and include every slice in `self.slices`.
         """
         position = np.searchsorted(slices, self.slices)
-        return np.array([group_sum(position, row, len(slices)) for row in (self.count, self.loss, self.squared)])
+        rows = self.cases.weight, self.cases.squares, self.loss, self.squared
+        return np.array([group_sum(position, row, len(slices)) for row in rows])
 
 
 def losses_by_segment(cells: Cells, kind: int) -> Losses:
     chosen = cells.where(cells.holds(Stat.LOSS) & ~cells.is_overall & (cells.read(Stat.LOSS, "kind") == kind))
-    return Losses(chosen.segments, chosen.count, chosen.read(Stat.LOSS, "loss"), chosen.read(Stat.LOSS, "squared"))
+    return Losses(chosen.segments, chosen.cases, chosen.read(Stat.LOSS, "loss"), chosen.read(Stat.LOSS, "squared"))
 
 
 def losses_by_feature(cells: Cells, kind: int) -> Losses:
@@ -128,4 +130,4 @@ def losses_by_feature(cells: Cells, kind: int) -> Losses:
     feature, feature_bin, loss, squared = (
         chosen.read(Stat.FEATURE_LOSS, name) for name in ("feature", "bin", "loss", "squared")
     )
-    return Losses(FEATURE_BIN.pack(feature=feature, bin=feature_bin), chosen.count, loss, squared)
+    return Losses(FEATURE_BIN.pack(feature=feature, bin=feature_bin), chosen.cases, loss, squared)

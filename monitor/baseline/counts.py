@@ -10,7 +10,7 @@ import numpy as np
 
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.statistics import Stat, feature_weights
-from monitor.core.arrays import Floats, Ints, run_starts
+from monitor.core.arrays import Floats, Ints, divide, run_starts
 from monitor.join.features import FIRST_BIN, Feature, fold_tails
 from monitor.tasks.base import Task
 from monitor.tasks.binary import PREDICTIONS
@@ -34,27 +34,28 @@ class BinCounts:
 def count_features(cells: Cells) -> BinCounts:
     """Counts the bins of the features. A field's number is the feature's code, and field 0 is the model's output.
 
-    Where rows were sampled, the counts are in proportion to the weights, and sum to the effective size (Kish, 1965).
+    Where rows have weights, the counts are in proportion to the weights, and sum to the effective size (Kish, 1965).
     """
     cells = cells.select(Stat.FEATURE)
     segments, versions, feature = cells.segments, cells.versions, cells.read(Stat.FEATURE, "feature")
     weights, squares = feature_weights(cells)
     if (weights != squares).any():
         histogram = np.cumsum(run_starts(segments, versions, feature)) - 1
-        weights = weights * (np.bincount(histogram, weights) / np.bincount(histogram, squares))[histogram]
+        weights = weights * divide(np.bincount(histogram, weights), np.bincount(histogram, squares))[histogram]
     return BinCounts(segments, versions, feature, cells.read(Stat.FEATURE, "bin"), weights)
 
 
 def count_features_and_served(cells: Cells, served_field: int) -> BinCounts:
     """Counts the features, and also the classes that a binary model served, as the field `served_field`."""
     features, cells = count_features(cells), cells.select(PREDICTIONS)
-    positive, size = cells.read(PREDICTIONS, "positive"), len(cells)
+    scale, size = divide(cells.cases.weight, cells.cases.squares), len(cells)
+    with_class, positive = (cells.read(PREDICTIONS, name) * scale for name in ("with_class", "positive"))
     return BinCounts(
         np.concatenate([features.segments, cells.segments, cells.segments]),
         np.concatenate([features.versions, cells.versions, cells.versions]),
         np.concatenate([features.fields, np.full(2 * size, served_field)]),
         np.concatenate([features.bins, np.full(size, FIRST_BIN), np.full(size, FIRST_BIN + 1)]),
-        np.concatenate([features.counts, cells.read(PREDICTIONS, "with_class") - positive, positive]),
+        np.concatenate([features.counts, np.maximum(with_class - positive, 0), positive]),
     )
 
 
@@ -63,8 +64,9 @@ def count_labels(cells: Cells, task: Task, binning: Feature) -> BinCounts:
     stats = task.stats_by_group(cells)
     histogram, labels = stats.label_distribution()
     bins = binning.bins_of_numbers(labels).astype(np.int64) if binning.kind == "numeric" else labels + FIRST_BIN
-    groups = histogram.group
-    return BinCounts(stats.segments[groups], stats.versions[groups], np.zeros_like(bins), bins, histogram.count)
+    groups, cases = histogram.group, histogram.group_cases
+    counts = histogram.weight * divide(cases.weight, cases.squares)[groups]
+    return BinCounts(stats.segments[groups], stats.versions[groups], np.zeros_like(bins), bins, counts)
 
 
 def unseen_share(now: Floats, past: Floats) -> tuple[Floats, Floats]:

@@ -54,7 +54,7 @@ class Observed:
         estimates = np.zeros((3, len(metrics), len(stats)))
         for at, metric in enumerate(metrics):
             estimate = metric.estimate(stats)
-            cases = metric.support(stats) if metric.support else estimate.n
+            cases = metric.support(stats) if metric.support else estimate.effective_n
             known = (cases >= min_cases) & np.isfinite(estimate.value + estimate.variance)
             estimates[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
         return cls(stats.group_codes, estimates)

@@ -93,9 +93,9 @@ class MetricSeries:
             return []
         stats = self.view.stats_by_group(side_by_side([cells for _, _, cells in tables])[0])
         estimate = self.metric.estimate(stats)
-        support = self.metric.support(stats) if self.metric.support else estimate.n
+        support = self.metric.support(stats) if self.metric.support else estimate.effective_n
         size = estimate.value - self.usual if self.metric.better == "lower" else self.usual - estimate.value
-        figures = np.column_stack([estimate.value, size, estimate.variance, estimate.n, support])
+        figures = np.column_stack([estimate.value, size, estimate.variance, estimate.effective_n, support])
         usable = np.isfinite(figures).all(axis=1) & (support >= min_cases)
         return [Reading(*tables[at][:2], *figures[at].tolist()) for at in np.flatnonzero(usable)]
 

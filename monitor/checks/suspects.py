@@ -28,7 +28,7 @@ from monitor.aggregates.statistics import (
 )
 from monitor.checks.findings import AlertKey, Suspect, key_codes
 from monitor.config.spelling import MISSING
-from monitor.core.arrays import Floats, Ints
+from monitor.core.arrays import Floats, Ints, divide
 from monitor.core.times import MIN_TIME
 from monitor.join.features import FIRST_BIN, fold_tails
 from monitor.windows.view import ModelView
@@ -164,7 +164,7 @@ def _folded(view: ModelView, losses: Losses) -> Losses:
 
 
 def _side_by_side(current: Losses, baseline: Losses) -> tuple[Ints, Floats]:
-    """Returns the slices that either side has, and both sides' totals in the shape (2, 3, slices)."""
+    """Returns the slices that either side has, and both sides' totals in the shape (2, 4, slices)."""
     slices = np.union1d(current.slices, baseline.slices)
     return slices, np.array([current.totals(slices), baseline.totals(slices)])
 
@@ -172,18 +172,18 @@ def _side_by_side(current: Losses, baseline: Losses) -> tuple[Ints, Floats]:
 def _score_field(sums: Floats, sign: int) -> _FieldScore | None:
     """Scores one field, unless none of its bins stands out.
 
-    `sums` has each bin's count, sum of losses and sum of squared losses, first for the window, then for the baseline.
+    `sums` has the rows of `Losses.totals`, first for the window, then for the baseline.
     """
-    count, total, squares = sums.swapaxes(0, 1)
-    n = count.sum(axis=1, keepdims=True)
+    weight, squared_weight, total, squares = sums.swapaxes(0, 1)
+    n = weight.sum(axis=1, keepdims=True)
     if not n.all():
         return None
-    mu, baseline_share = total[1].sum() / n[1], count[1] / n[1]
-    means, second_moments = (total - mu * count) / n, (squares - 2 * mu * total + mu**2 * count) / n
+    mu, baseline_share = total[1].sum() / n[1], weight[1] / n[1]
+    means, second_moments = (total - mu * weight) / n, (squares - 2 * mu * total + mu**2 * weight) / n
     added = sign * (means[0] - means[1])
-    error = np.sqrt(np.maximum((second_moments - means**2) / n, 0).sum(axis=0))
+    error = np.sqrt(np.maximum((second_moments - means**2) * divide(squared_weight, weight) / n, 0).sum(axis=0))
     excess = added - baseline_share * added.sum()
-    share = count[0] / n[0]
+    share = weight[0] / n[0]
     error_of_contrast = np.sqrt((1 - share) ** 2 * error**2 + share**2 * np.maximum((error**2).sum() - error**2, 0))
     is_concentrated = (added - share * added.sum() > CONCENTRATED_Z * error_of_contrast) | (share >= STUCK_SHARE)
     if not added.sum() or not (is_concentrated & (excess > SUSPECT_Z * error)).any():

@@ -88,6 +88,9 @@ class ModelSettings(Section):
     `[[country, device]]`, crosses fields into the segment `country/device`, with values such as `BR/iOS`."""
     values: Annotated[dict[Name, Value], BeforeValidator(as_mapping)] = Field({}, max_length=50)
     """Business outcomes, each a metric under its own name: `[rating]`, or `{revenue: {combine: sum}}`."""
+    weight: Name | None = None
+    """The path of a number that says how many cases a row stands for, on the prediction or on its outcome. If both have
+    one, the outcome's counts. A row with neither has the weight 1."""
     fields: Fields = Field({})
     """The path of each field that is not under its usual name: `{id: txn.id}`. `null` ignores a field."""
     time: Time = Time()

@@ -74,6 +74,12 @@ def ratio(numerator: Array | float, denominator: Array) -> Floats:
     return quotient
 
 
+def divide(numerator: Array, denominator: Array) -> Floats:
+    """Divides, and gives 0 where the denominator is zero. Use it for a term of a sum that then has no weight."""
+    quotient: Floats = numerator / np.where(denominator, denominator, np.inf)
+    return quotient
+
+
 def group_max(group: Array, values: Array, size: int, otherwise: int) -> Ints:
     """Returns the maximum of `values` for each number in `group`, up to `size - 1`.
 

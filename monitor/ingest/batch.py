@@ -29,7 +29,7 @@ NO_TIME = MIN_TIME
 # An outcome is stored as a list of outcome fields, each a field id and a number. An outcome with a label and a revenue
 # has two. An outcome that says nothing has the one field NOTHING, and a retraction has RETRACT. Business values and
 # ranked items get ids from the hashes of their names, in ranges of their own. All field ids are part of stored state.
-NOTHING, RETRACT, LABEL = 0, 1, 2
+NOTHING, RETRACT, LABEL, WEIGHT = 0, 1, 2, 3
 FIRST_VALUE_ID, FIRST_ITEM_ID = 1 << 62, 1 << 63
 
 
@@ -131,6 +131,7 @@ class Events:
 
     The other columns are `version`, `arm`, `unit` (a hash, or 0), `served` (the index of the predicted class), `output`
     (a list whose meaning depends on the task), and `segment_<n>` and `feature_<n>` in the order of the settings.
+    A model with a `weight` also has that column.
     """
     outcome_fields: pa.Table | None = None
     """One row per outcome field.

@@ -36,7 +36,9 @@ class FieldMapping:
         self.source = settings.predictions if kind == "prediction" else settings.outcomes
         self.time = self.source.time or settings.time
         self._configured = settings.fields | self.source.fields
-        self._all_paths = [*self.source.where, *(path for paths in self._configured.values() for path in paths or ())]
+        self.plain_paths = [*self.source.where, *filter(None, [settings.weight])]
+        """The paths that settings other than `fields` name."""
+        self._all_paths = [*self.plain_paths, *(path for paths in self._configured.values() for path in paths or ())]
         # A path in a composite id stays available to other fields: with `id: [customer, ts]`, `ts` is still read.
         self._taken_paths = {paths[0] for paths in self._configured.values() if paths and len(paths) == 1}
 

@@ -21,7 +21,7 @@ from monitor.core.times import iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
 from monitor.ingest.fields import Columns
-from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields
+from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
 
 UNREADABLE = np.inf
 """Marks a numeric feature's value that is not a number. A missing value is NaN."""
@@ -110,6 +110,8 @@ class ModelDecoder:
             "served": outputs.served.astype(np.int16),
             "output": pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1]),
         }
+        if settings.weight:
+            table["weight"] = np.nan_to_num(read_weights(columns, settings.weight), nan=1)
         for index, name in enumerate(settings.segments):
             table[f"segment_{index}"] = _read_segment(columns, name)
         numeric = [name for name, kind in settings.features.items() if kind == "numeric"]

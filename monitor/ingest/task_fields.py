@@ -17,11 +17,12 @@ from monitor.config.model import ModelSettings, for_version
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.ingest import parse
-from monitor.ingest.batch import LABEL, NOTHING, RETRACT, item_field_id, value_field_id
+from monitor.ingest.batch import LABEL, NOTHING, RETRACT, WEIGHT, item_field_id, value_field_id
 from monitor.ingest.fields import Columns
 
 MAX_GRADES = 100_000
 """The maximum number of items that one outcome may grade."""
+MAX_WEIGHT = 1e12
 
 ClassReader = Callable[[Any], int | None]
 """Returns the index of the class that a value names, or None if the value is missing."""
@@ -143,9 +144,19 @@ def read_outcome_fields(columns: Columns, settings: ModelSettings, read_class: C
     parts = [retractions, *parts]
     if not inline:
         parts.append(_empty_outcomes(columns, settings, np.concatenate([part.row for part in parts])))
+        if settings.weight:
+            parts.append(_one_field(WEIGHT, read_weights(columns, settings.weight)))
     row, field_id, value = (np.concatenate(column) for column in zip(*parts, strict=True))
     order = np.argsort(row, kind="stable")
     return OutcomeFields(row[order], field_id[order], value[order])
+
+
+def read_weights(columns: Columns, path: str) -> Floats:
+    """Read each event's weight, with NaN where it has none."""
+    weights = np.array(columns.parsed(columns.at_path(path), parse.number, "bad_weight", path), np.float64)
+    for row in np.flatnonzero((weights < 0) | (weights > MAX_WEIGHT)).tolist():
+        columns.reject(row, "bad_weight", f"{path}: {weights[row]:g} is not a weight from 0 to {MAX_WEIGHT:g}")
+    return weights
 
 
 def _one_field(field_id: int, values: Floats) -> OutcomeFields:

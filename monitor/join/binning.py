@@ -39,6 +39,7 @@ def sample_dtype(codebook: Codebook) -> np.dtype:
             ("began", "<i8"),  # the sampling period's start; in every row, since the earliest row may be evicted
             ("values", "<f8", (features,)),
             ("sampled", "?", (features,)),  # which features were being sampled when the row was added
+            ("excess_weight", "<f8"),  # as in the prediction's record
         ]
     )
 
@@ -137,6 +138,7 @@ class Binning:
             added[name] = records[name][chosen]
         for code in unfitted:
             added["values"][:, code], added["sampled"][:, code] = columns[code][chosen], True
+        added["excess_weight"] = records["excess_weight"][chosen].sum(axis=1)
         added["began"], added["expires"] = began, MAX_TIME
         if len(added):
             added = _lowest_hashes(added)
@@ -157,7 +159,8 @@ class Binning:
         builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
         # If the hashes of a full sample reach a tenth of their range, each row represents ten predictions. Without that
         # weight, a window that reaches past the sampling period would be biased towards its later hours.
-        weight = np.full(len(sample), 2.0**64 / sample["id_hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1)
+        represents = 2.0**64 / sample["id_hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1
+        weight = (sample["excess_weight"] + 1) * represents
         builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]
         self._journal.clear()

@@ -50,6 +50,7 @@ class StoredSchema(msgspec.Struct):
     settings_versions: list[SettingsVersion] = msgspec.field(default_factory=list, name="epochs")
     features: list[Feature] = []
     experiment_slots: int = 0  # the most experiments that have run at once
+    weighted: bool = False  # whether `weight` was ever set
 
 
 class Codebook:
@@ -76,6 +77,7 @@ class Codebook:
             schema.settings_versions.append(current)
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
         schema.experiment_slots = self.experiment_slots = max(schema.experiment_slots, experiments)
+        schema.weighted = self.weighted = schema.weighted or settings.weight is not None
         self.settings_versions = schema.settings_versions
         self.settings_version = schema.settings_versions.index(current)
         self.segment_fields = schema.segment_fields

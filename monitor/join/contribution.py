@@ -15,10 +15,11 @@ import numpy as np
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.statistics import Stat
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array
+from monitor.core.arrays import Array, Floats
 from monitor.join.codebook import Codebook, SettingsVersion
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
+from monitor.join.records import own_weights
 from monitor.tasks.values import add_values
 
 
@@ -88,13 +89,14 @@ class Contribution:
         """Returns the whole contribution of rows that never change, such as those of a hold-out set."""
         return self._count_predictions(predictions.records) + self._outcomes.count_rows(predictions, outcome_fields)
 
-    def _builder(self, predictions: Array) -> DeltaBuilder:
+    def _builder(self, predictions: Array, weights: Floats | None) -> DeltaBuilder:
         versions, segments = predictions["version"].astype(np.int64), predictions["segments"].astype(np.int64)
-        return DeltaBuilder(bucket_starts(predictions, self._settings), versions, segments, predictions["bins"])
+        starts = bucket_starts(predictions, self._settings)
+        return DeltaBuilder(starts, versions, segments, predictions["bins"], weights=weights)
 
     def _count_predictions(self, predictions: Array) -> list[CellDeltas]:
         """Counts what no outcome can change: the number of predictions, the features and the outputs."""
-        builder = self._builder(predictions)
+        builder = self._builder(predictions, own_weights(predictions))
         builder.add_by_feature(Stat.FEATURE)
         self._task.add_predictions(builder, predictions["served"].astype(np.int64), predictions["output"])
         return builder.parts
@@ -105,7 +107,7 @@ class Contribution:
         A missing outcome that is taken to be negative or zero goes into imputed cells, which are read only once the
         prediction is mature.
         """
-        builder = self._builder(outcomes.predictions)
+        builder = self._builder(outcomes.predictions, outcomes.weights)
         read_under = self._codebook.settings_versions[outcomes.predictions["settings_version"][0]]
         if self._task.has_labels:
             self._add_labels(builder, outcomes, read_under)

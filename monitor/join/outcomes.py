@@ -1,6 +1,6 @@
 """Works out which outcomes are in effect for some predictions.
 
-The join stores every outcome field that it reads: a label, a business value, the grade of an item, or a retraction.
+The join stores every outcome field that it reads: a label, a business value, an item's grade, a weight or a retraction.
 `EffectiveOutcomes` applies three rules to the fields of each prediction's id, in order of their timestamps:
 
 1. A field is late, and ignored, if its timestamp is more than `wait` after the prediction's. Exactly `wait` is in time.
@@ -21,7 +21,7 @@ from monitor.aggregates.statistics import DELIVERY_STREAM, FIRST_VALUE_STREAM, a
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME, SECOND
-from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, value_field_id
+from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
 from monitor.join.records import received
 from monitor.stats.linearization import Cases
@@ -78,6 +78,7 @@ class EffectiveOutcomes:
         self.predictions, self.key_index = predictions.records, predictions.key_index
         self._settings = settings
         self._stored_values = codebook.values
+        self._is_weighted = codebook.weighted
         # Pair each prediction with every field of its id, in order of timestamp and then of reading.
         order = np.lexsort((outcome_fields.records["seq"], outcome_fields.records["ts"], outcome_fields.key_index))
         field_keys, fields = outcome_fields.key_index[order], outcome_fields.records.take(order)
@@ -96,6 +97,16 @@ class EffectiveOutcomes:
         field_id = self._fields["field_id"]
         present, newest = self._newest((field_id == LABEL) | (field_id >= FIRST_ITEM_ID))
         return OutcomeColumn(present, self._fields["value"][newest], newest, self._settings.labels.absent == "negative")
+
+    @cached_property
+    def weights(self) -> Floats | None:
+        """The weight of each joined row: that of its outcome, or else its prediction's. None if all of them are 1."""
+        if not self._is_weighted:
+            return None
+        present, newest = self._newest(self._fields["field_id"] == WEIGHT)
+        weights: Floats = self.predictions["excess_weight"][:, 0] + 1
+        weights[present] = self._fields["value"][newest]
+        return None if (weights == 1).all() else weights
 
     def values(self, code: int) -> OutcomeColumn:
         """Returns the business value that has this code in the codebook."""

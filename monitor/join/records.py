@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from monitor.aggregates.deltas import CellDeltas
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Ints, run_starts
+from monitor.core.arrays import Array, Floats, Ints, run_starts
 from monitor.core.times import DAY, HOUR, SECOND
 from monitor.ingest.batch import Events, text_hash
 from monitor.join.codebook import Codebook
@@ -40,7 +40,7 @@ OUTCOME_FIELD = np.dtype(
         *_COMMON_FIELDS,
         ("seq", "<i8"),  # the order of reading, which decides between equal timestamps
         ("identity", "<u8"),  # equal for all the fields of an outcome and of its duplicates
-        ("field_id", "<u8"),  # the label, a business value, an item or a retraction
+        ("field_id", "<u8"),  # the label, a business value, an item, a weight or a retraction
         ("value", "<f8"),
         ("first", "?"),  # whether this is the first field of its outcome
         ("inline", "?"),  # whether the outcome came inside a prediction
@@ -53,17 +53,19 @@ OUTCOME_FIELD = np.dtype(
 def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
     """Returns the layout of a model's predictions. It has room for everything that was ever configured."""
     depth = max(max(version.cutoffs, default=0) for version in codebook.settings_versions)
-    return _dtype(settings, depth, len(codebook.segment_fields), len(codebook.features), codebook.experiment_slots)
+    segments, features = len(codebook.segment_fields), len(codebook.features)
+    return _dtype(settings, depth, segments, features, codebook.experiment_slots, codebook.weighted)
 
 
 def prediction_size(settings: ModelSettings) -> int:
     """Returns the size of a prediction record in bytes, for a new model with one experiment."""
-    return _dtype(
-        settings, max(settings.k, default=0), len(settings.segments), 1 + len(settings.features), experiments=1
-    ).itemsize
+    depth, segments, features = max(settings.k, default=0), len(settings.segments), 1 + len(settings.features)
+    return _dtype(settings, depth, segments, features, experiments=1, weighted=settings.weight is not None).itemsize
 
 
-def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, experiments: int) -> np.dtype:
+def _dtype(
+    settings: ModelSettings, depth: int, segments: int, features: int, experiments: int, weighted: bool
+) -> np.dtype:
     return np.dtype(
         [
             *_COMMON_FIELDS,
@@ -77,6 +79,7 @@ def _dtype(settings: ModelSettings, depth: int, segments: int, features: int, ex
             ("arms", "<u4", (experiments,)),  # for each experiment, the experiment's serial number and the arm
             ("unit", "<u8", (min(experiments, 1),)),  # the hash of the experimental unit, or 0
             ("lag_seconds", "<u4"),  # from its arrival until it was received
+            ("excess_weight", "<f8", (int(weighted),)),  # the weight less 1, so that padding means a weight of 1
         ]
     )
 
@@ -125,6 +128,8 @@ def encode_predictions(
     records["lag_seconds"] = np.maximum(table["lag"].to_numpy(), 0) // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
+    if settings.weight:
+        records["excess_weight"][:, 0] = table["weight"].to_numpy() - 1
 
     times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
     needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest
@@ -163,6 +168,12 @@ def _copy_columns(table: pa.Table, dtype: np.dtype, *names: str) -> Array:
     for name in ("id_hi", "id_lo", "ts", "arrival", *names):
         records[name] = table[name].to_numpy()
     return records
+
+
+def own_weights(predictions: Array) -> Floats | None:
+    """Returns the weights that the predictions came with, or None if all of them are 1."""
+    excess = predictions["excess_weight"]
+    return excess[:, 0] + 1 if excess.any() else None
 
 
 def received(records: Array) -> Ints:

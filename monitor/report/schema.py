@@ -71,10 +71,10 @@ class ThresholdRow(TypedDict):
     """What a binary model would score if every score at or above the threshold were positive."""
 
     threshold: float
-    tp: int
-    fp: int
-    fn: int
-    tn: int
+    tp: float  # these four count rows, or sum their weights
+    fp: float
+    fn: float
+    tn: float
     accuracy: float | None
     precision: float | None
     recall: float | None
@@ -98,7 +98,7 @@ class Bin(TypedDict):
 
     start: float | None
     end: float | None
-    count: int
+    count: float  # of rows, or the sum of their weights
 
 
 class Details(TypedDict, total=False):

@@ -22,6 +22,13 @@ def json_ints(counts: Floats) -> list[int]:
     return numbers
 
 
+def json_counts(counts: Floats) -> list[float]:
+    """Returns sums of weights, as integers if they are all whole."""
+    are_whole = not (counts % 1).any() and counts.max(initial=0) < 2**53
+    numbers: list[float] = (counts.astype(np.int64) if are_whole else counts).tolist()
+    return numbers
+
+
 def figures(estimate: Estimate) -> list[Figure]:
     """Returns a figure for each group of the estimate."""
     columns = json_floats(estimate.value), json_floats(estimate.low), json_floats(estimate.high), json_ints(estimate.n)

@@ -13,11 +13,11 @@ from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import MAX_CLASSES, ModelSettings
 from monitor.core.arrays import Floats
 from monitor.report.schema import Bin, CalibrationBin, ClassFigures, Details, Figure, Mistake, Summary, ThresholdRow
-from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_floats, json_ints, verdict
+from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_counts, json_floats, json_ints, verdict
 from monitor.stats import curves
 from monitor.stats.confusion import Confusion
 from monitor.stats.curves import Sweep
-from monitor.stats.intervals import Estimate, proportion
+from monitor.stats.intervals import Estimate, weighted_proportion
 from monitor.stats.scores import CALIBRATION_BINS, Scores
 from monitor.tasks import dummy_predictors
 from monitor.tasks.metric import GroupedStats, Metric, Predictor
@@ -68,7 +68,7 @@ class Summaries:
             return summary
         if confusion and self._has_class_metrics:
             summary["most_confused"] = self._most_confused(confusion, group)
-        if labelled and not segment:
+        if not segment and self._stats.labelled_weight[group]:
             summary.update(_details(self._stats, group, self._view.settings))  # type: ignore[typeddict-item]
             dummies = self._stats.dummy_predictors(group)
             summary["trivial"] = {dummy.name: _dummy_metrics(dummy) for dummy in dummies}
@@ -87,7 +87,8 @@ class Summaries:
         """Returns the figures of each class that was ever the label or the prediction."""
         by_metric = {name: _bounded_figures(*pair) for name, pair in self._stats.class_estimates(group).items()}
         counts = confusion.for_group(group)
-        columns = self._classes, json_ints(counts.actual[0]), json_ints(counts.predicted[0]), *by_metric.values()
+        rows = (json_ints(cases.count[0]) for cases in (counts.actual_cases, counts.predicted_cases))
+        columns = self._classes, *rows, *by_metric.values()
         return {
             name: {"actual": actual, "predicted": served, "metrics": dict(zip(by_metric, class_figures, strict=True))}
             for name, actual, served, *class_figures in zip(*columns, strict=True)
@@ -147,7 +148,7 @@ def _score_details(scores: Scores, settings: ModelSettings) -> Details:
     round_thresholds = curves.ROUND_THRESHOLDS if scale.is_bounded else curves.ROUND_THRESHOLDS[1:-1]
     by_label = {"score_of_negatives": scores.negatives, "score_of_positives": scores.positives}
     best = {}
-    if scores.all_positives[0] and scores.all_negatives[0]:
+    if scores.pairs[0]:
         best["f1"] = _best_threshold(sweep, sweep.f1)
         if settings.beta is not None:
             best["f_beta"] = _best_threshold(sweep, sweep.f_beta(settings.beta))
@@ -163,7 +164,7 @@ def _score_details(scores: Scores, settings: ModelSettings) -> Details:
 
 
 def _threshold_rows(sweep: Sweep) -> list[ThresholdRow]:
-    counts = [json_ints(getattr(sweep, name)) for name in COUNTS]
+    counts = [json_counts(getattr(sweep, name)) for name in COUNTS]
     rates = [json_floats(getattr(sweep, name)) for name in RATES]
     rows = zip(sweep.threshold.tolist(), *counts, *rates, strict=True)
     return [cast(ThresholdRow, dict(zip(("threshold", *COUNTS, *RATES), row, strict=True))) for row in rows]
@@ -178,8 +179,8 @@ def _best_threshold(sweep: Sweep, objective: Floats, minimize: bool = False) -> 
 
 
 def _calibration(scores: Scores) -> list[CalibrationBin]:
-    tenths = scores.deciles
-    rates = figures(proportion(tenths["positives"], tenths.count))
+    tenths = scores.deciles.histogram
+    rates = figures(weighted_proportion(scores.deciles.positive_cases, tenths.cases))
     return [
         {"start": at / CALIBRATION_BINS, "end": (at + 1) / CALIBRATION_BINS, "mean_score": mean, "positive_rate": rate}
         for at, mean, rate in zip(tenths.cell.tolist(), tenths.mean("score").tolist(), rates, strict=True)
@@ -188,4 +189,5 @@ def _calibration(scores: Scores) -> list[CalibrationBin]:
 
 def _bins(histogram: curves.Histogram) -> list[Bin]:
     edges = json_floats(histogram.edges)
-    return [{"start": edges[at], "end": edges[at + 1], "count": n} for at, n in enumerate(json_ints(histogram.counts))]
+    counts = json_counts(histogram.counts)
+    return [{"start": edges[at], "end": edges[at + 1], "count": count} for at, count in enumerate(counts)]

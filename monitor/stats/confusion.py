@@ -10,8 +10,9 @@ import numpy as np
 
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import CellLayout
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
-from monitor.stats.intervals import Estimate, Interval, bounded, difference, proportion, widened
+from monitor.stats.intervals import Estimate, Interval, bounded, difference, weighted_proportion, widened
 
 MATRIX = CellLayout({"label": 10, "served": 10})
 """Numbers the cells of a confusion matrix by the true class and the class that was served."""
@@ -19,7 +20,7 @@ MATRIX = CellLayout({"label": 10, "served": 10})
 
 @dataclass(frozen=True)
 class Gradient:
-    """A metric's value for each group, and its derivative by the count of each occupied cell."""
+    """A metric's value for each group, and its derivative by the weight of each occupied cell."""
 
     value: Floats
     slope: Floats
@@ -29,8 +30,8 @@ class Gradient:
 class Confusion:
     """The confusion matrix of each group, as its occupied cells.
 
-    `right`, `actual` and `predicted` count, for each class, the correct predictions, the labels and the predictions.
-    They have the shape (groups, classes).
+    `right`, `actual` and `predicted` sum, for each class, the weights of the correct predictions, the labels and the
+    predictions. They have the shape (groups, classes), as do the tallies behind them.
     """
 
     histogram: GroupedHistogram
@@ -45,20 +46,37 @@ class Confusion:
         return MATRIX.unpack(self.histogram.cell, "served")
 
     @cached_property
+    def right_cases(self) -> Tally:
+        return self._by_class(self.label, self.histogram.cases * (self.label == self.served))
+
+    @cached_property
+    def actual_cases(self) -> Tally:
+        return self._by_class(self.label, self.histogram.cases)
+
+    @cached_property
+    def predicted_cases(self) -> Tally:
+        return self._by_class(self.served, self.histogram.cases)
+
+    @property
     def right(self) -> Floats:
-        return self._by_class(self.label, self.histogram.count * (self.label == self.served))
+        return self.right_cases.weight
 
-    @cached_property
+    @property
     def actual(self) -> Floats:
-        return self._by_class(self.label, self.histogram.count)
+        return self.actual_cases.weight
 
-    @cached_property
+    @property
     def predicted(self) -> Floats:
-        return self._by_class(self.served, self.histogram.count)
+        return self.predicted_cases.weight
 
-    def _by_class(self, which: Ints, counts: Floats) -> Floats:
-        size = self.histogram.size * self.classes
-        return group_sum(self.histogram.group * self.classes + which, counts, size).reshape(-1, self.classes)
+    @property
+    def cases(self) -> Tally:
+        """All the rows of each group."""
+        return self.histogram.group_cases
+
+    def _by_class(self, which: Ints, cases: Tally) -> Tally:
+        size, place = self.histogram.size * self.classes, self.histogram.group * self.classes + which
+        return cases.map(lambda each: group_sum(place, each, size).reshape(-1, self.classes))
 
     def gradient(self, value: Floats, by_right: Array, by_actual: Array, by_predicted: Array) -> Gradient:
         """Applies the chain rule to a metric's derivatives by `right`, `actual` and `predicted`.
@@ -71,13 +89,13 @@ class Confusion:
 
     def variance(self, metric: Gradient) -> Floats:
         """Returns the metric's sampling variance by the delta method."""
-        return self.histogram.total(self.histogram.count * metric.slope**2)
+        return self.histogram.total(self.histogram.cases.squares * metric.slope**2)
 
     def for_group(self, group: int) -> "Confusion":
         return Confusion(self.histogram.for_group(group), self.classes)
 
     def matrix(self, group: int) -> Ints:
-        """Returns one group's full matrix, with a row for each true class."""
+        """Returns one group's full matrix of row counts, with a row for each true class."""
         counts = np.zeros((self.classes, self.classes), np.int64)
         own = self.for_group(group)
         counts[own.label, own.served] = own.histogram.count
@@ -94,19 +112,19 @@ class Confusion:
 
 
 def accuracy(confusion: Confusion) -> Estimate:
-    return proportion(confusion.right.sum(axis=1), confusion.histogram.n)
+    return weighted_proportion(confusion.right_cases.map(lambda each: each.sum(axis=1)), confusion.cases)
 
 
 def positive_rate(confusion: Confusion) -> Estimate:
-    return proportion(confusion.actual[:, 1], confusion.histogram.n)
+    return weighted_proportion(confusion.actual_cases[:, 1], confusion.cases)
 
 
 def precision(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
-    return proportion(confusion.right[:, class_index], confusion.predicted[:, class_index])
+    return weighted_proportion(confusion.right_cases[:, class_index], confusion.predicted_cases[:, class_index])
 
 
 def recall(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
-    return proportion(confusion.right[:, class_index], confusion.actual[:, class_index])
+    return weighted_proportion(confusion.right_cases[:, class_index], confusion.actual_cases[:, class_index])
 
 
 def specificity(confusion: Confusion) -> Estimate:
@@ -115,17 +133,15 @@ def specificity(confusion: Confusion) -> Estimate:
 
 def f1(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
     """F1 = 2J / (1 + J), where the Jaccard index J = TP / (TP + FP + FN) is a plain proportion."""
-    right, either = (
-        confusion.right[:, class_index],
-        confusion.actual[:, class_index] + confusion.predicted[:, class_index],
-    )
-    j = proportion(right, either - right)
-    value = ratio(2 * right, either)
+    right = confusion.right_cases[:, class_index]
+    either = confusion.actual_cases[:, class_index] + confusion.predicted_cases[:, class_index]
+    j = weighted_proportion(right, either - right)
+    value = ratio(2 * right.weight, either.weight)
 
     def interval() -> Interval:
         return np.minimum(2 * j.low / (1 + j.low), value), np.maximum(2 * j.high / (1 + j.high), value)
 
-    return Estimate.deferred(value, j.n, 4 * j.variance / (1 + j.value) ** 4, interval)
+    return Estimate.deferred(value, j.cases, 4 * j.variance / (1 + j.value) ** 4, interval)
 
 
 def mcc(confusion: Confusion) -> Estimate:
@@ -136,24 +152,32 @@ def mcc(confusion: Confusion) -> Estimate:
     """
     if confusion.classes != 2:
         return _mcc(confusion)
-    size = confusion.histogram.size
-    counts = np.ones((size, 2, 2))
-    counts[confusion.histogram.group, confusion.label, confusion.served] += confusion.histogram.count
+    histogram, size = confusion.histogram, confusion.histogram.size
+    corner, group = histogram.group * 4 + confusion.label * 2 + confusion.served, np.repeat(np.arange(size), 4)
+    extra = Tally.unweighted(np.ones(4 * size))
+    if histogram.cases.is_weighted:
+        # An added row is as heavy as the rows of the same class served are.
+        typical = np.tile(confusion.predicted_cases.typical_weight, 2).ravel()
+        extra = Tally(extra.count, typical, typical**2)
+    cases = histogram.cases.map(lambda each: group_sum(corner, each, 4 * size)) + extra
     cells = np.tile([MATRIX.pack(label=label, served=served) for label in (0, 1) for served in (0, 1)], size)
-    padded = _mcc(Confusion(GroupedHistogram(size, np.repeat(np.arange(size), 4), cells, counts.reshape(1, -1)), 2))
+    padded = _mcc(Confusion(GroupedHistogram.of_cases(size, group, cells, cases), 2))
     return widened(_mcc(confusion), padded, padded)
 
 
 def _mcc(confusion: Confusion) -> Estimate:
     gradient = mcc_gradient(confusion)
-    return bounded(gradient.value, confusion.variance(gradient), confusion.histogram.n, minimum=-1)
+    return bounded(gradient.value, confusion.variance(gradient), confusion.cases, minimum=-1)
 
 
 def mcc_gradient(confusion: Confusion) -> Gradient:
     """Uses Gorodkin's multiclass form (2004). It is undefined if the labels, or the predictions, have one class."""
-    n, right = confusion.histogram.n[:, None], confusion.right.sum(axis=1, keepdims=True)
-    label_spread = (confusion.actual * (n - confusion.actual)).sum(axis=1, keepdims=True)
-    served_spread = (confusion.predicted * (n - confusion.predicted)).sum(axis=1, keepdims=True)
+    n, right = confusion.cases.weight[:, None], confusion.right.sum(axis=1, keepdims=True)
+    # Each spread takes its own total, so that rounding cannot leave a single class with a spread.
+    label_spread, served_spread = (
+        (by_class * (by_class.sum(axis=1, keepdims=True) - by_class)).sum(axis=1, keepdims=True)
+        for by_class in (confusion.actual, confusion.predicted)
+    )
     scale = ratio(1, np.sqrt(label_spread * served_spread))
     value = (right * n - (confusion.actual * confusion.predicted).sum(axis=1, keepdims=True)) * scale
     return confusion.gradient(
@@ -189,16 +213,14 @@ def _average_gradient(
 
 
 def _average(confusion: Confusion, share_actual: float, class_weights: Array, weighted: bool = False) -> Estimate:
-    gradient, blend = (
-        _average_gradient(confusion, share_actual, class_weights, weighted),
-        _blend(confusion, share_actual),
-    )
+    gradient = _average_gradient(confusion, share_actual, class_weights, weighted)
+    blend = share_actual * confusion.actual_cases.effective + (1 - share_actual) * confusion.predicted_cases.effective
     variance, weight = confusion.variance(gradient), ratio(class_weights, class_weights.sum(axis=1, keepdims=True))
     # A class with under 5 rows shows too little spread. If those small classes have over a quarter of the weight, the
     # delta method's interval would be far too narrow, so no interval is given.
     thin = (weight * ((class_weights > 0) & (blend > 0) & (blend < 5))).sum(axis=1) > 0.25
-    estimate = bounded(gradient.value, np.where(thin, np.nan, variance), confusion.histogram.n)
-    return Estimate.deferred(estimate.value, estimate.n, variance, lambda: estimate.interval)
+    estimate = bounded(gradient.value, np.where(thin, np.nan, variance), confusion.cases)
+    return Estimate.deferred(estimate.value, estimate.cases, variance, lambda: estimate.interval)
 
 
 def balanced_accuracy(confusion: Confusion) -> Estimate:
@@ -206,9 +228,8 @@ def balanced_accuracy(confusion: Confusion) -> Estimate:
     plain = _average(confusion, share_actual=1, class_weights=confusion.actual > 0)
     if confusion.classes != 2:
         return plain
-    youden = difference(
-        recall(confusion), proportion(confusion.actual[:, 0] - confusion.right[:, 0], confusion.actual[:, 0])
-    )
+    negatives = confusion.actual_cases[:, 0]
+    youden = difference(recall(confusion), weighted_proportion(negatives - confusion.right_cases[:, 0], negatives))
     # Rounding must not put the value outside its interval.
     low, high = np.minimum((1 + youden.low) / 2, plain.value), np.maximum((1 + youden.high) / 2, plain.value)
     return plain.with_interval(lambda: (low, high))

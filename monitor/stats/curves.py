@@ -2,7 +2,7 @@
 
 A `Sweep` gives the confusion counts that a binary model would have at other thresholds, for ROC and precision-recall
 curves. A `Histogram` gathers the fine bins of scores or errors into a few bins with round edges. The counts are exact,
-because every round edge is also an edge of the fine bins.
+because every round edge is also an edge of the fine bins. With weights, each count is a sum of weights.
 """
 
 from dataclasses import dataclass
@@ -71,9 +71,10 @@ class Sweep:
 def sweep(scores: GroupedHistogram, thresholds: Floats) -> Sweep:
     """Sweeps the histogram of one group's `Scores`. It is exact for thresholds that are edges of the score bins."""
     below = np.searchsorted(scores.cell, score_bin(thresholds))
-    rows, positives = (np.append(0, np.cumsum(counts)) for counts in (scores.count, scores["positives"]))
-    fn, tn = positives[below], rows[below] - positives[below]
-    return Sweep(thresholds, positives[-1] - fn, rows[-1] - positives[-1] - tn, fn, tn)
+    by_label = scores["positives"], np.maximum(scores.weight - scores["positives"], 0)
+    positives, negatives = (np.append(0, np.cumsum(weights)) for weights in by_label)
+    fn, tn = positives[below], negatives[below]
+    return Sweep(thresholds, positives[-1] - fn, negatives[-1] - tn, fn, tn)
 
 
 def every_threshold(scores: GroupedHistogram) -> Sweep:
@@ -109,7 +110,7 @@ def magnitude_histogram(histogram: GroupedHistogram) -> Histogram:
     """Gathers magnitude bins into even steps. A step includes its upper edge, and the first step also includes 0."""
     edges = _round_edges(histogram)
     which = np.searchsorted(magnitude_bin(edges), histogram.cell)
-    return Histogram(np.array([0, *edges, np.inf]), group_sum(which, histogram.count, STEPS + 1))
+    return Histogram(np.array([0, *edges, np.inf]), group_sum(which, histogram.weight, STEPS + 1))
 
 
 def signed_histogram(histogram: GroupedHistogram) -> Histogram:
@@ -118,7 +119,7 @@ def signed_histogram(histogram: GroupedHistogram) -> Histogram:
     outwards = np.searchsorted(magnitude_bin(edges), unsigned(histogram.cell))
     which = np.where(outer_edge(histogram.cell) < 0, STEPS - outwards, STEPS + 1 + outwards)
     return Histogram(
-        np.array([-np.inf, *-edges[::-1], 0, *edges, np.inf]), group_sum(which, histogram.count, 2 * STEPS + 2)
+        np.array([-np.inf, *-edges[::-1], 0, *edges, np.inf]), group_sum(which, histogram.weight, 2 * STEPS + 2)
     )
 
 
@@ -127,7 +128,7 @@ def _round_edges(histogram: GroupedHistogram) -> Floats:
 
     The step is 1, 2 or 5 times a power of ten, so each edge is also an edge of the magnitude bins.
     """
-    covering_bin = histogram.cell[np.searchsorted(np.cumsum(histogram.count), COVERED * histogram.count.sum())]
+    covering_bin = histogram.cell[np.searchsorted(np.cumsum(histogram.weight), COVERED * histogram.weight.sum())]
     min_step = max((MAGNITUDE_EDGES[min(covering_bin, len(MAGNITUDE_EDGES) - 1)] or 1) / STEPS, MAGNITUDE_EDGES[1])
     power = int(np.floor(np.log10(min_step)))
     step = next(step for step in (1, 2, 5, 10) if step * 10.0**power >= min_step * (1 - 1e-9))

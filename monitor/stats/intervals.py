@@ -6,6 +6,8 @@ The intervals of means allow for heavy tails. Most samples of a heavy-tailed pop
 both their mean and their variance are too low. The outer end of the interval is therefore computed as if one more value
 had come, from beyond the largest value seen. A generalised Pareto fit to the tail says how far beyond. The reported
 value and variance stay as they were measured.
+
+With weights, the variance of a mean m is Σw²(x - m)² / (Σw)², and an interval rests on the effective number of rows.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import numpy as np
 from scipy.special import expit, exprel, logit, stdtrit
 
 from monitor.aggregates.histogram import GroupedHistogram
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Floats, ratio
 
 Z = 1.959963984540054
@@ -22,8 +25,10 @@ Z = 1.959963984540054
 
 Interval = tuple[Floats, Floats]
 """For each group: the low end and the high end."""
-Moments = tuple[Floats, Floats, Floats]
-"""For each group: a mean, the variance of that mean, and the number of values."""
+Moments = tuple[Floats, Floats, Tally]
+"""For each group: a mean, the variance of that mean, and the rows that it is computed from."""
+Rows = Tally | Floats
+"""The rows that a value is computed from. A plain number stands for so many rows without weights."""
 
 RECORD_QUANTILE = 0.9
 """The imagined extra value is this quantile of the values that would exceed the largest one seen."""
@@ -39,18 +44,28 @@ class Estimate:
     The value is NaN if it has no denominator. The interval is NaN if the data cannot support one.
     """
 
-    def __init__(self, value: Floats, low: Floats, high: Floats, n: Floats, variance: Floats) -> None:
+    def __init__(self, value: Floats, low: Floats, high: Floats, n: Rows, variance: Floats) -> None:
         self.value = value
-        self.n = n  # the number of rows that the value is computed from
+        self.cases = _as_tally(n)
         self.variance = variance  # the sampling variance of the value
         self._compute_interval: Callable[[], Interval] = lambda: (low, high)
 
     @classmethod
-    def deferred(cls, value: Floats, n: Floats, variance: Floats, interval: Callable[[], Interval]) -> "Estimate":
+    def deferred(cls, value: Floats, n: Rows, variance: Floats, interval: Callable[[], Interval]) -> "Estimate":
         """Returns an estimate whose interval is computed when it is first read. Checks never read it."""
         estimate = cls(value, value, value, n, variance)
         estimate._compute_interval = interval
         return estimate
+
+    @property
+    def n(self) -> Floats:
+        """The number of rows that the value is computed from."""
+        return self.cases.count
+
+    @property
+    def effective_n(self) -> Floats:
+        """The number of independent rows of equal weight that would give a value as precise."""
+        return self.cases.effective
 
     @cached_property
     def interval(self) -> Interval:
@@ -65,14 +80,20 @@ class Estimate:
         return self.interval[1]
 
     def with_interval(self, interval: Callable[[], Interval]) -> "Estimate":
-        return Estimate.deferred(self.value, self.n, self.variance, interval)
+        return Estimate.deferred(self.value, self.cases, self.variance, interval)
 
     def at(self, chosen: Array | slice | int) -> "Estimate":
-        return Estimate(self.value[chosen], self.low[chosen], self.high[chosen], self.n[chosen], self.variance[chosen])
+        cases = self.cases[chosen]
+        return Estimate(self.value[chosen], self.low[chosen], self.high[chosen], cases, self.variance[chosen])
 
 
-def _margin(variance: Floats, n: Floats) -> Floats:
+def _as_tally(rows: Rows) -> Tally:
+    return rows if isinstance(rows, Tally) else Tally.unweighted(rows)
+
+
+def _margin(variance: Floats, rows: Rows) -> Floats:
     """Returns the half-width of Student's t interval. It is NaN if all values are equal, as their spread is unknown."""
+    n = _as_tally(rows).effective
     known = (variance > 0) & (n > 1)
     margin: Floats = stdtrit(np.where(known, n - 1, 1), 0.975) * np.sqrt(np.where(known, variance, np.nan))
     return margin
@@ -90,13 +111,32 @@ def proportion(hits: Floats, n: Floats) -> Estimate:
     return Estimate.deferred(share, n, ratio(share * (1 - share), n), interval)
 
 
-def symmetric(value: Floats, variance: Floats, n: Floats) -> Estimate:
+def weighted_proportion(hits: Tally, cases: Tally) -> Estimate:
+    """Estimates the share of the cases' weight that the hits have, with Wilson's interval at the effective size.
+
+    That size is the one at which an ordinary proportion has the same variance, but no more than Kish's. A sample in
+    which the heavy rows all agree by chance would otherwise seem far more precise than it is.
+    """
+    if not cases.is_weighted:
+        return proportion(hits.count, cases.count)
+    share = np.clip(ratio(hits.weight, cases.weight), 0, 1)
+    squares = hits.squares * (1 - share) ** 2 + np.maximum(cases.squares - hits.squares, 0) * share**2
+    n = np.fmin(ratio(share * (1 - share) * cases.weight**2, squares), cases.effective)
+    plain = proportion(share * n, n)
+
+    def interval() -> Interval:
+        return np.minimum(plain.low, share), np.maximum(plain.high, share)
+
+    return Estimate.deferred(share, cases.worth(n), plain.variance, interval)
+
+
+def symmetric(value: Floats, variance: Floats, n: Rows) -> Estimate:
     """Gives a value the ordinary t interval."""
     margin = _margin(variance, n)
     return Estimate(value, value - margin, value + margin, n, variance)
 
 
-def positive(value: Floats, variance: Floats, n: Floats) -> Estimate:
+def positive(value: Floats, variance: Floats, n: Rows) -> Estimate:
     """Gives a positive value an interval that is symmetric on a log scale, which suits the skew of a mean loss."""
 
     def interval() -> Interval:
@@ -107,7 +147,7 @@ def positive(value: Floats, variance: Floats, n: Floats) -> Estimate:
     return Estimate.deferred(value, n, variance, interval)
 
 
-def bounded(value: Floats, variance: Floats, n: Floats, minimum: float = 0) -> Estimate:
+def bounded(value: Floats, variance: Floats, n: Rows, minimum: float = 0) -> Estimate:
     """Gives a value between `minimum` and 1 an interval that is symmetric on a logit scale."""
     value = np.clip(value, minimum, 1)
 
@@ -141,28 +181,42 @@ def difference(a: Estimate, b: Estimate) -> Estimate:
 
 def mean_of(histogram: GroupedHistogram, sums: Floats, squares: Floats | None = None) -> Moments:
     """Computes a mean from each cell's sum. Without `squares`, the values within a cell are taken to be equal."""
-    mean = ratio(histogram.total(sums), histogram.n)
-    second = ratio(histogram.total(sums**2 / histogram.count if squares is None else squares), histogram.n)
-    spread = second - mean**2
+    cases, squares = histogram.group_cases, histogram.per_weight(sums**2) if squares is None else squares
+    mean = ratio(histogram.total(sums), cases.weight)
+    if cases.is_weighted:
+        # A cell's values are alike, so each of its cases is taken to have the cell's typical weight.
+        typical = histogram.cases.typical_weight
+        first, second = (ratio(histogram.total(typical * each), cases.squares) for each in (sums, squares))
+        spread = second - 2 * mean * first + mean**2
+    else:
+        second = ratio(histogram.total(squares), cases.count)
+        spread = second - mean**2
     spread[spread < 1e-13 * second] = 0  # Such a small spread is rounding error.
-    return mean, ratio(spread, histogram.n - 1), histogram.n
+    return mean, ratio(spread, np.maximum(cases.effective - 1, 0)), cases
 
 
 def quantile(histogram: GroupedHistogram, q: float) -> Estimate:
     """Estimates a quantile of the column `value`, interpolated between the cells' means as numpy would.
 
-    The interval runs between the order statistics that the binomial distribution gives.
+    The interval runs between the order statistics that the binomial distribution gives. Where the weights differ, the
+    value is the one at which their sum reaches the share `q`, as in scikit-learn.
     """
-    position = q * (histogram.n - 1)
-    lower, upper = histogram.at_rank(np.floor(position)), histogram.at_rank(np.ceil(position))
-    rank_margin = Z * np.sqrt(histogram.n * q * (1 - q))
-    low, high = (
-        histogram.at_rank(np.floor(q * histogram.n - rank_margin - 0.5)),
-        histogram.at_rank(np.ceil(q * histogram.n + rank_margin - 0.5)),
-    )
-    known = np.where(np.isnan(low + high), np.nan, 1)
+    cases = histogram.group_cases
+    n = cases.effective
+
+    def at_rank(rank: Floats) -> Floats:
+        return histogram.at_share(ratio(rank + 0.5, n)) if cases.is_weighted else histogram.at_rank(rank)
+
+    position = q * (n - 1)
+    lower, upper = at_rank(np.floor(position)), at_rank(np.ceil(position))
     value = lower + (upper - lower) * (position % 1)
-    return Estimate(value, low * known, high * known, histogram.n, ((high - low) / (2 * Z)) ** 2)
+    rank_margin = Z * np.sqrt(n * q * (1 - q))
+    low, high = at_rank(np.floor(q * n - rank_margin - 0.5)), at_rank(np.ceil(q * n + rank_margin - 0.5))
+    if cases.is_weighted:
+        below, above = (histogram.at_share(np.full(len(n), q + step)) for step in (-1e-10, 1e-10))
+        value = np.where(np.isclose(n, cases.count, rtol=1e-9), value, (below + above) / 2)
+    known = np.where(np.isnan(low + high), np.nan, 1)
+    return Estimate(value, low * known, high * known, cases, ((high - low) / (2 * Z)) ** 2)
 
 
 def next_record(sizes: GroupedHistogram, sums: Floats) -> Floats:
@@ -170,7 +224,7 @@ def next_record(sizes: GroupedHistogram, sums: Floats) -> Floats:
 
     `sizes` is a histogram whose cells rise with the value, and `sums` has each cell's sum. The tail's shape parameter
     comes from the moment estimator of Dekkers, Einmahl and de Haan. It is kept between 0 (an exponential tail) and 1 (a
-    tail so heavy that the mean is infinite).
+    tail so heavy that the mean is infinite). The fit counts rows, whatever their weights.
     """
     histogram = sizes.with_columns(value=sums).where(sums > 0)
     n, is_small = histogram.n, histogram.n < MIN_VALUES_FOR_MOMENTS
@@ -205,7 +259,8 @@ def signed_mean(moments: Moments, histogram: GroupedHistogram) -> Estimate:
 
 
 def _with_one_more(moments: Moments, value: Floats) -> Moments:
-    """Returns the moments after adding one value to each group."""
-    mean, variance, n = moments
+    """Returns the moments after adding one value, of a typical weight, to each group."""
+    mean, variance, cases = moments
+    n = cases.effective
     squares = variance * n * (n - 1) + (value - mean) ** 2 * n / (n + 1)
-    return mean + (value - mean) / (n + 1), ratio(squares, n * (n + 1)), n + 1
+    return mean + (value - mean) / (n + 1), ratio(squares, n * (n + 1)), Tally.unweighted(n + 1)

@@ -9,7 +9,7 @@ Among 100 rows with an MAE of 3, a row with an error of 5 has an influence of ab
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import CellLayout
 from monitor.core.arrays import Array, Floats, Ints, ratio
 from monitor.stats.confusion import MATRIX, Confusion, Gradient
-from monitor.stats.scores import Influences, Scores
+from monitor.stats.scores import Influences, Scores, influence_scale, with_positives
 
 COARSE_FACTOR = 8
 """An experiment's histograms by unit group merge this many neighbouring cells, which must have similar influences."""
@@ -78,10 +78,10 @@ def _mean_cell(y: Floats) -> Ints:
 
 
 def _mean_influence(histogram: GroupedHistogram) -> Influence:
-    n = histogram.n
-    value = ratio(histogram.total(histogram["value"]), n)
-    slope = ratio(1, np.sqrt(n * np.maximum(n - 1, 0)))[histogram.group]
-    return Influence(value, -value[histogram.group] * slope, slope, n, np.full(histogram.size, np.inf))
+    cases = histogram.group_cases
+    value = ratio(histogram.total(histogram["value"]), cases.weight)
+    slope = influence_scale(cases)[histogram.group]
+    return Influence(value, -value[histogram.group] * slope, slope, cases.effective, np.full(histogram.size, np.inf))
 
 
 MEAN = Binning(_mean_cell, _mean_influence, is_mean=True)
@@ -114,9 +114,9 @@ def from_scores(influences: Callable[[Scores], Influences]) -> Linearization:
 
     def influence(histogram: GroupedHistogram) -> Influence:
         label, bins = (_SCORE_CELL.unpack(histogram.cell, name) for name in ("label", "bin"))
-        scores = Scores(histogram.with_columns(positives=histogram.count * label).rebinned(bins))
+        scores = Scores(with_positives(histogram, label).rebinned(bins))
         by_bin, at = influences(scores), scores.histogram.find(histogram.group, bins)
-        p, n = scores.all_positives, scores.all_negatives
+        p, n = scores.all_positives.effective, scores.all_negatives.effective
         base = np.where(label, by_bin.of_positive[at], by_bin.of_negative[at])
         effective_n = np.nan_to_num(ratio(4 * p * n, p + n))
         return Influence(by_bin.value, base, np.zeros_like(base), effective_n, np.minimum(p, n))
@@ -133,15 +133,14 @@ def from_matrix(gradient_of: Callable[[Confusion], Gradient]) -> Linearization:
         return np.where(np.isnan(cases.label), np.nan, cells)
 
     def influence(histogram: GroupedHistogram) -> Influence:
-        pairs = GroupedHistogram(
-            histogram.size, histogram.group, histogram.cell // COARSE_FACTOR, histogram.sums, MATRIX
-        )
+        pairs = replace(histogram, cell=histogram.cell // COARSE_FACTOR, layout=MATRIX)
         matrix = Confusion(pairs, int(np.maximum(pairs["label"], pairs["served"]).max(initial=0)) + 1)
         gradient = gradient_of(matrix)
         # Among many classes a few are always rare, and they weigh little in the mean. The rarest 5% are ignored.
-        sizes = np.sort(np.where(matrix.actual > 0, matrix.actual, np.inf), axis=1)
+        sizes = np.sort(np.where(matrix.actual > 0, matrix.actual_cases.effective, np.inf), axis=1)
         ignored = (np.isfinite(sizes).sum(axis=1, keepdims=True) * _RARE_CLASSES_IGNORED).astype(np.int64)
-        rarest = np.minimum(np.take_along_axis(sizes, ignored, axis=1)[:, 0], histogram.n)
-        return Influence(gradient.value, gradient.slope, np.zeros_like(gradient.slope), histogram.n, rarest)
+        n = matrix.cases.effective
+        rarest = np.minimum(np.take_along_axis(sizes, ignored, axis=1)[:, 0], n)
+        return Influence(gradient.value, gradient.slope, np.zeros_like(gradient.slope), n, rarest)
 
     return Linearization(cell, Binning(_as_cell, influence))

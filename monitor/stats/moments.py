@@ -26,6 +26,8 @@ LABEL_REMAINDER = Statistic(code=12, bits=_FIELDS, columns=("remainder", "remain
 _STEPS_PER_POWER_OF_TWO = 2**18
 _MIN_VARIANCE = 1e-9
 """In squared steps, which is a spread of about 2e-10 of the labels' size. A smaller variance counts as 0."""
+_MIN_WEIGHTED_VARIANCE = 1e-6
+"""Weighted sums of whole steps are not exact, so they resolve less."""
 
 
 def _step(edge: Floats) -> Floats:
@@ -75,31 +77,32 @@ class LabelMoments:
     @cached_property
     def mean(self) -> Floats:
         """The mean label of each group."""
-        return ratio(self.histogram.total(self.histogram.count * self.cell_means), self.histogram.n)
+        return ratio(self.histogram.total(self.histogram.weight * self.cell_means), self.histogram.group_cases.weight)
 
     @cached_property
     def squares(self) -> Floats:
-        """For each cell, the sum of its labels' squared distances from the mean of their group."""
+        """For each cell, the weighted sum of its labels' squared distances from the mean of their group."""
         histogram, remainders = self.histogram, self.remainders
-        count, steps, remainder = histogram.count, histogram["steps"], remainders["remainder"]
+        weight, steps, remainder = histogram.weight, histogram["steps"], remainders["remainder"]
         # Measure from a whole number of steps near the cell's mean, so that the large terms cancel exactly.
-        centre = np.rint(steps / count)
-        offset = steps - count * centre
+        centre = np.rint(histogram.per_weight(steps))
+        offset = steps - weight * centre
         within = (
             histogram["steps_squared"]
             - centre * (steps + offset)
             + 2 * (remainders["steps_times_remainder"] - centre * remainder)
             + remainders["remainder_squared"]
         )
-        within -= (offset + remainder) ** 2 / count
+        within -= histogram.per_weight((offset + remainder) ** 2)
         step = _step(outer_edge(histogram["bin"]))
-        squares = np.maximum(within, 0) * step**2 + count * (self.cell_means - self.mean[histogram.group]) ** 2
-        resolved = histogram.total(squares) > _MIN_VARIANCE * histogram.total(count * step**2)
+        squares = np.maximum(within, 0) * step**2 + weight * (self.cell_means - self.mean[histogram.group]) ** 2
+        least = _MIN_WEIGHTED_VARIANCE if histogram.cases.is_weighted else _MIN_VARIANCE
+        resolved = histogram.total(squares) > least * histogram.total(weight * step**2)
         return np.where(resolved[histogram.group], squares, 0)
 
     @property
     def next_record(self) -> Floats:
         """For each group, the squared distance from the mean of a plausible label that is further out than any seen."""
-        distances = magnitude_bin(np.sqrt(self.squares / self.histogram.count))
+        distances = magnitude_bin(np.sqrt(self.histogram.per_weight(self.squares)))
         by_distance = self.histogram.with_columns(squares=self.squares).rebinned(distances)
         return intervals.next_record(by_distance, by_distance["squares"])

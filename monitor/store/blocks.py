@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import zstandard
 
-from monitor.aggregates.cells import EMPTY, SUM_ROWS, Cells
+from monitor.aggregates.cells import EMPTY, SUM_ROWS, WEIGHTED_SUM_ROWS, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.core.arrays import Array
 
@@ -25,6 +25,8 @@ _STORED_NAMES = {
 No field in the code may be given one of these stored names.
 """
 _NAMES_IN_CODE = {stored: name for name, stored in _STORED_NAMES.items()}
+_HAS_WEIGHTS = b"w"
+"""Ends a block of cells that have weights. The rest is numbers of 8 bytes, so only such a block has an odd length."""
 
 
 class _Codec(threading.local):
@@ -63,29 +65,34 @@ def _renamed(dtype: np.dtype, names: Mapping[str, str]) -> np.dtype:
     return np.dtype([(names.get(name, name), dtype[name]) for name in dtype.names])
 
 
-def _pack_rows(*rows: Array) -> bytes:
-    return _codec.compress(b"".join(row.astype(row.dtype.newbyteorder("<"), copy=False).tobytes() for row in rows))
+def _pack_table(columns: list[Array], sums: Array) -> bytes:
+    parts = [each.astype(each.dtype.newbyteorder("<"), copy=False).tobytes() for each in (*columns, sums)]
+    return _codec.compress(b"".join(parts if len(sums) == SUM_ROWS else [*parts, _HAS_WEIGHTS]))
 
 
-def _unpack_rows(block: bytes, count: int) -> Array:
-    return np.frombuffer(_codec.decompress(block), "<i8").reshape(count, -1)
+def _unpack_table(block: bytes, columns: int) -> tuple[Array, Array]:
+    """Returns the leading columns of integers, and the sums."""
+    content = _codec.decompress(block)
+    sum_rows = WEIGHTED_SUM_ROWS if len(content) % 2 else SUM_ROWS
+    rows = np.frombuffer(content, "<i8", len(content) // 8).reshape(columns + sum_rows, -1)
+    return rows[:columns], rows[columns:].view("<f8")
 
 
 def pack_cells(cells: Cells) -> bytes:
-    return _pack_rows(cells.keys, cells.sums) if len(cells) else b""
+    return _pack_table([cells.keys], cells.sums) if len(cells) else b""
 
 
 def unpack_cells(block: bytes) -> Cells:
     if not block:
         return EMPTY
-    rows = _unpack_rows(block, 1 + SUM_ROWS)
-    return Cells(rows[0], rows[1:].view("<f8"))
+    columns, sums = _unpack_table(block, 1)
+    return Cells(columns[0], sums)
 
 
 def pack_deltas(changes: CellDeltas) -> bytes:
-    return _pack_rows(changes.starts, changes.keys, changes.sums)
+    return _pack_table([changes.starts, changes.keys], changes.sums)
 
 
 def unpack_deltas(block: bytes) -> CellDeltas:
-    rows = _unpack_rows(block, 2 + SUM_ROWS)
-    return CellDeltas(rows[0], rows[1], rows[2:].view("<f8"))
+    columns, sums = _unpack_table(block, 2)
+    return CellDeltas(columns[0], columns[1], sums)

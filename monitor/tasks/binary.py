@@ -16,10 +16,10 @@ from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
-from monitor.core.arrays import Array, Floats, Ints, group_sum
+from monitor.core.arrays import Array, Floats, Ints, divide, group_sum
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
-from monitor.stats.intervals import Estimate, bounded, mean_of, proportion
+from monitor.stats.intervals import Estimate, bounded, mean_of, proportion, weighted_proportion
 from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
@@ -38,8 +38,8 @@ SCORE = Statistic(code=4, bits={"bin": 12, "label": 1, "served": 1}, columns=("s
 
 class BinaryStats(ClassifierStats):
     @property
-    def labelled(self) -> Floats:
-        return self.histogram(SCORE).n
+    def labelled_histogram(self) -> GroupedHistogram:
+        return self.histogram(SCORE)
 
     @cached_property
     def confusion(self) -> Confusion:
@@ -48,8 +48,8 @@ class BinaryStats(ClassifierStats):
         corner = histogram.group * 4 + histogram["label"] * 2 + histogram["served"]
         occupied = np.bincount(corner).nonzero()[0]
         cell = MATRIX.pack(label=occupied // 2 % 2, served=occupied % 2)
-        counts = group_sum(corner, histogram.count, 0)[None, occupied]
-        return Confusion(GroupedHistogram(histogram.size, occupied // 4, cell, counts), classes=2)
+        cases = histogram.cases.map(lambda each: group_sum(corner, each, 0)[occupied])
+        return Confusion(GroupedHistogram.of_cases(histogram.size, occupied // 4, cell, cases), classes=2)
 
     @cached_property
     def scored(self) -> GroupedHistogram:
@@ -60,14 +60,13 @@ class BinaryStats(ClassifierStats):
     @cached_property
     def scores(self) -> Scores:
         scored = self.scored
-        summed = scored.with_columns(positives=scored.count * scored["label"], score=scored["score"])
-        return Scores(summed.rebinned(scored["bin"]))
+        return Scores(scores.with_positives(scored, scored["label"], score=scored["score"]).rebinned(scored["bin"]))
 
     def calibration_histogram(self, group: int) -> GroupedHistogram:
         return self.scores.histogram.for_group(group)
 
     def score_histogram(self, group: int) -> Scores | None:
-        return Scores(self.calibration_histogram(group)) if self.scored.n[group] else None
+        return Scores(self.calibration_histogram(group)) if self.scored.group_cases.weight[group] else None
 
     def dummy_predictors(self, group: int) -> list[Predictor]:
         return dummy_predictors.for_binary(*self.class_shares(group), self.classes)
@@ -83,7 +82,12 @@ def _brier(stats: BinaryStats) -> Estimate:
 
 def _selection_rate(stats: BinaryStats) -> Estimate:
     predictions = stats.histogram(PREDICTIONS)
-    return proportion(predictions.total(predictions["positive"]), predictions.total(predictions["with_class"]))
+    positive, with_class = (predictions.total(predictions[name]) for name in ("positive", "with_class"))
+    cases = predictions.group_cases
+    if not cases.is_weighted:
+        return proportion(positive, with_class)
+    cases = cases * divide(with_class, cases.weight)
+    return weighted_proportion(cases * divide(positive, with_class), cases)
 
 
 def _row_log_loss(cases: Cases) -> Floats:
@@ -194,9 +198,9 @@ class Binary(Classifier):
         """Splits each cell's predictions into expected negatives and expected positives."""
         label = np.repeat([0, 1], len(chance))
         cell = SCORE.pack(bin=np.tile(outputs["bin"], 2), label=label, served=np.tile(outputs["served"], 2))
-        count = np.concatenate([outputs.count * (1 - chance), outputs.count * chance])
+        cases = outputs.cases.map(lambda each: np.concatenate([each * (1 - chance), each * chance]))
         per_row = _score_columns(np.tile(outputs.mean("probability"), 2), label)
-        sums = sums_of(SCORE, count, {name: count * column for name, column in per_row.items()})
+        sums = sums_of(SCORE, cases, {name: cases.weight * column for name, column in per_row.items()})
         return collect(keys.pack(keys.ALL_VERSIONS, SCORE, cell), sums)
 
     def tie_breakers(self, output: Floats, threshold: float) -> Array:

@@ -55,7 +55,7 @@ class ClassifierStats(GroupedStats):
         raise NotImplementedError
 
     def calibration_histogram(self, group: int) -> GroupedHistogram:
-        """Returns one group's labelled predictions by the bins of OUTPUT. The column `positives` counts the hits."""
+        """Returns one group's labelled predictions by the bins of OUTPUT, as `Scores` reads them. Hits are positive."""
         raise NotImplementedError
 
     @cached_property
@@ -71,7 +71,7 @@ class ClassifierStats(GroupedStats):
 
     def class_shares(self, group: int) -> tuple[Floats, Floats]:
         """Returns each class's share of one group's labels, and its share of the labelled predictions."""
-        n = self.labelled[group]
+        n = self.confusion.cases.weight[group]
         return self.confusion.actual[group] / n, self.confusion.predicted[group] / n
 
 
@@ -80,8 +80,8 @@ def from_confusion(metric: Callable[..., Estimate], *arguments: float) -> Callab
 
 
 def rarest_class_count(stats: ClassifierStats) -> Floats:
-    """Counts the labels of each group's rarest class, among the classes that occur."""
-    actual = stats.confusion.actual
+    """Returns the effective number of labels of each group's rarest class, among the classes that occur."""
+    actual = stats.confusion.actual_cases.effective
     fewest: Floats = np.minimum(np.where(actual > 0, actual, np.inf).min(axis=1), stats.labelled)
     return fewest
 
@@ -189,8 +189,9 @@ def _fit_curve(stats: ClassifierStats, group: int) -> _CalibrationCurve | None:
     from scipy.optimize import isotonic_regression
 
     histogram = stats.calibration_histogram(group)
-    count, hits = histogram.count, histogram["positives"]
-    if min(hits.sum(), (count - hits).sum()) < MIN_ROWS_TO_CALIBRATE:
+    histogram = histogram.where(histogram.weight > 0)
+    labels = Scores(histogram)
+    if min(labels.all_positives.count[0], labels.all_negatives.count[0]) < MIN_ROWS_TO_CALIBRATE:
         return None
-    chances = isotonic_regression(hits / count, weights=count).x
+    chances = isotonic_regression(histogram.mean("positives"), weights=histogram.weight).x
     return _CalibrationCurve(histogram.cell, chances, stats.confusion.for_group(group))

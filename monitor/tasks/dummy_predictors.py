@@ -126,18 +126,23 @@ def _quantiles(values: Floats, weights: Floats, *shares: float) -> list[float]:
     order = np.argsort(values)
     passed = np.cumsum(weights[order])
     position = np.array(shares) * (np.rint(passed[-1]) - 1)
-    lower, upper = values[order[np.searchsorted(passed, [np.floor(position) + 0.5, np.ceil(position) + 0.5])]]
+    ranks = passed.searchsorted([np.floor(position) + 0.5, np.ceil(position) + 0.5])
+    lower, upper = values[order.take(ranks, mode="clip")]
     quantiles: list[float] = (lower + (upper - lower) * (position % 1)).tolist()
     return quantiles
 
 
 def _synthetic_labels(labels: LabelMoments, group: int, variance: float) -> tuple[Floats, Floats] | None:
     """Returns points and weights that are distributed as the labels are, or None if the bins are too wide for that."""
-    own = labels.histogram.group == group
-    which, cell_counts = np.unique(labels.histogram["bin"][own], return_inverse=True)[1], labels.histogram.count[own]
+    histogram = labels.histogram
+    own = (histogram.group == group) & (histogram.weight > 0)
+    which = np.unique(histogram["bin"][own], return_inverse=True)[1]
+    # The weights are scaled to sum to the number of rows, as `_quantiles` needs.
+    scale = histogram.n[group] / histogram.group_cases.weight[group]
+    cell_counts = histogram.weight[own] * scale
     counts = group_sum(which, cell_counts, size=0)
     centres = np.bincount(which, cell_counts * labels.cell_means[own]) / counts
-    squares = np.bincount(which, labels.squares[own]) / counts
+    squares = np.bincount(which, labels.squares[own] * scale) / counts
     within = squares - (centres - labels.mean[group]) ** 2
     within[within < 1e-12 * squares] = 0  # Such a small spread is rounding error.
     (median,), (bin_spread,) = _quantiles(centres, counts, 0.5), _quantiles(np.sqrt(within), counts, 0.5)
@@ -170,10 +175,8 @@ def for_regression(labels: LabelMoments, group: int) -> list[Predictor]:
 
     The median is left out if the label bins are too wide to locate it.
     """
-    mean, variance = (
-        labels.mean[group],
-        labels.squares[labels.histogram.group == group].sum() / labels.histogram.n[group],
-    )
+    histogram, mean = labels.histogram, labels.mean[group]
+    variance = labels.squares[histogram.group == group].sum() / histogram.group_cases.weight[group]
     synthetic = _synthetic_labels(labels, group, variance)
 
     def always(name: str, constant: float) -> Predictor:

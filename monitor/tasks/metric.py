@@ -100,7 +100,7 @@ class GroupedStats:
         if statistic not in self._histograms:
             at = np.flatnonzero(self._statistic_codes == statistic.code)
             cell, sums = keys.cell_of(self.cells.keys[at]), self.cells.sums.take(at, axis=1)
-            self._histograms[statistic] = GroupedHistogram(len(self), self._group[at], cell, sums, statistic)
+            self._histograms[statistic] = GroupedHistogram.of_cells(len(self), self._group[at], cell, sums, statistic)
         return self._histograms[statistic]
 
     @cached_property
@@ -113,8 +113,18 @@ class GroupedStats:
         return self.histogram(Stat.PREDICTIONS).n
 
     @property
+    def labelled_histogram(self) -> GroupedHistogram:
+        """A histogram that counts each labelled prediction once."""
+        return self.histogram(Stat.LABELLED)
+
+    @property
     def labelled(self) -> Floats:
-        return self.histogram(Stat.LABELLED).n
+        return self.labelled_histogram.n
+
+    @property
+    def labelled_weight(self) -> Floats:
+        """The summed weights of the labelled predictions."""
+        return self.labelled_histogram.group_cases.weight
 
     def estimates(self, metrics: Mapping[str, "Metric"]) -> dict[str, Estimate]:
         return {name: metric.estimate(self) for name, metric in metrics.items()}

@@ -4,6 +4,7 @@ Precision, recall and F1 come from the confusion matrix. Log loss, top-k accurac
 leave out the predictions that have none.
 """
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from monitor.aggregates.statistics import TASK_LOSS, add_losses
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
-from monitor.stats.intervals import Estimate, proportion
+from monitor.stats.intervals import Estimate, weighted_proportion
 from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
@@ -46,8 +47,8 @@ SUM_TOLERANCE = 0.02
 
 class MulticlassStats(ClassifierStats):
     @property
-    def labelled(self) -> Floats:
-        return self.histogram(CONFUSION).n
+    def labelled_histogram(self) -> GroupedHistogram:
+        return self.histogram(CONFUSION)
 
     @cached_property
     def confusion(self) -> Confusion:
@@ -57,26 +58,25 @@ class MulticlassStats(ClassifierStats):
     def scores(self) -> Scores:
         """Each class against the rest. With 3 classes, class c of group g is entry 3g + c here and in `auc`."""
         histogram, classes = self.histogram(CLASS_SCORE), len(self.classes)
-        summed = histogram.with_columns(positives=histogram.count * histogram["is_label"])
+        summed = scores.with_positives(histogram, histogram["is_label"])
         group = histogram.group * classes + histogram["class_index"]
-        by_class = GroupedHistogram(len(self) * classes, group, summed.cell, summed.sums, summed.layout)
-        return Scores(by_class.rebinned(histogram["bin"]))
+        return Scores(replace(summed, size=len(self) * classes, group=group).rebinned(histogram["bin"]))
 
     def calibration_histogram(self, group: int) -> GroupedHistogram:
         histogram = self.histogram(CONFIDENCE).for_group(group)
-        return histogram.with_columns(positives=histogram.count * histogram["is_right"]).rebinned(histogram["bin"])
+        return scores.with_positives(histogram, histogram["is_right"]).rebinned(histogram["bin"])
 
     def class_estimates(self, group: int) -> dict[str, tuple[Estimate, Floats | None]]:
         matrix, classes, every_class = self.confusion.for_group(group), len(self.classes), slice(None)
         entries = slice(group * classes, (group + 1) * classes)
         served = self.histogram(SERVED).for_group(group)
-        selected = group_sum(served["served"], served.count, classes)
+        selected = served.cases.map(lambda each: group_sum(served["served"], each, classes))
         return {
             "precision": (confusion.precision(matrix, every_class).at(0), None),
             "recall": (confusion.recall(matrix, every_class).at(0), None),
             "f1": (confusion.f1(matrix, every_class).at(0), None),
             "auc": (self.auc.at(entries), self.auc_error_bound[entries]),
-            "selection_rate": (proportion(selected, served.n.repeat(classes)), None),
+            "selection_rate": (weighted_proportion(selected, served.group_cases[np.zeros(classes, np.int64)]), None),
         }
 
     def dummy_predictors(self, group: int) -> list[Predictor]:
@@ -93,7 +93,7 @@ def _rank_of_label(probabilities: Floats, of_label: Floats, label: Array) -> Int
 
 def _accuracy_at_k(stats: MulticlassStats, k: int) -> Estimate:
     ranks = stats.histogram(RANK)
-    return proportion(ranks.total(ranks.count * (ranks["rank"] < k)), ranks.n)
+    return weighted_proportion(ranks.cases_where(ranks["rank"] < k), ranks.group_cases)
 
 
 def _row_in_top_k(cases: Cases, k: int) -> Floats:
@@ -204,15 +204,22 @@ class Multiclass(Classifier):
         that class was never served wrongly in the baseline, they are spread as all the baseline's mistakes were.
         """
         classes = baseline.classes
-        right = group_sum(outputs["served"], outputs.count * chance, classes)
-        wrong = group_sum(outputs["served"], outputs.count, classes) - right
         off_diagonal = 1 - np.eye(classes)
-        shares = baseline.matrix(group=0) * off_diagonal
+        shares = np.zeros((classes, classes))
+        shares[baseline.label, baseline.served] = baseline.histogram.weight / baseline.cases.typical_weight
+        shares *= off_diagonal
         shares = np.where(shares.any(axis=0), shares, (shares.sum(axis=1, keepdims=True) + 1) * off_diagonal)
-        matrix = shares * ratio(np.maximum(wrong, 0), shares.sum(axis=0)) + np.diag(right)
-        label, served = np.nonzero(matrix)
+
+        def spread(by_cell: Floats) -> Floats:
+            right = group_sum(outputs["served"], by_cell * chance, classes)
+            wrong = group_sum(outputs["served"], by_cell, classes) - right
+            matrix: Floats = shares * ratio(np.maximum(wrong, 0), shares.sum(axis=0)) + np.diag(right)
+            return matrix
+
+        cases = outputs.cases.map(spread)
+        label, served = np.nonzero(cases.count)
         cell = CONFUSION.pack(label=label, served=served)
-        return Cells(keys.pack(keys.ALL_VERSIONS, CONFUSION, cell), sums_of(CONFUSION, matrix[label, served], {}))
+        return Cells(keys.pack(keys.ALL_VERSIONS, CONFUSION, cell), sums_of(CONFUSION, cases[label, served], {}))
 
 
 def _probability_of(class_index: Ints, probabilities: Floats) -> Floats:

@@ -17,7 +17,7 @@ from monitor.aggregates.statistics import TASK_LOSS, add_losses
 from monitor.core.arrays import Array, Floats, ratio
 from monitor.stats import curves, intervals
 from monitor.stats.curves import Histogram
-from monitor.stats.intervals import Estimate, mean_of, positive, proportion, quantile, widened
+from monitor.stats.intervals import Estimate, mean_of, positive, quantile, weighted_proportion, widened
 from monitor.stats.linearization import Cases, indicator, mean, root_of_mean
 from monitor.stats.moments import LABEL_REMAINDER, LABEL_STEPS, LabelMoments, add_label_moments
 from monitor.tasks import dummy_predictors
@@ -35,8 +35,8 @@ _ROUND_DOWN = 1 - 1e-12
 
 class RegressionStats(GroupedStats):
     @property
-    def labelled(self) -> Floats:
-        return self.errors.n
+    def labelled_histogram(self) -> GroupedHistogram:
+        return self.errors
 
     @property
     def errors(self) -> GroupedHistogram:
@@ -66,15 +66,15 @@ class RegressionStats(GroupedStats):
 
     def label_size(self) -> Estimate:
         by_label = self.labels.histogram
-        size = ratio(by_label.total(by_label.count * np.abs(self.labels.cell_means)), by_label.n)
-        return Estimate(size, size, size, by_label.n, np.zeros(len(size)))
+        size = ratio(by_label.total(by_label.weight * np.abs(self.labels.cell_means)), by_label.group_cases.weight)
+        return Estimate(size, size, size, by_label.group_cases, np.zeros(len(size)))
 
     def error_histograms(self, group: int) -> dict[str, Histogram]:
         histograms = {}
-        if self.labelled[group]:
+        if self.labelled_weight[group]:
             histograms["error"] = curves.signed_histogram(self.errors.for_group(group))
             histograms["absolute_error"] = curves.magnitude_histogram(self.absolute_errors.for_group(group))
-        if self.relative_errors.n[group]:
+        if self.relative_errors.group_cases.weight[group]:
             histograms["relative_error"] = curves.magnitude_histogram(self.relative_errors.for_group(group))
         return histograms
 
@@ -85,7 +85,7 @@ class RegressionStats(GroupedStats):
 def _rmse(stats: RegressionStats) -> Estimate:
     mse = stats.mse
     variance = ratio(mse.variance, 4 * mse.value)
-    return Estimate.deferred(np.sqrt(mse.value), mse.n, variance, lambda: (np.sqrt(mse.low), np.sqrt(mse.high)))
+    return Estimate.deferred(np.sqrt(mse.value), mse.cases, variance, lambda: (np.sqrt(mse.low), np.sqrt(mse.high)))
 
 
 def _mae(stats: RegressionStats) -> Estimate:
@@ -103,19 +103,18 @@ def _wape(stats: RegressionStats) -> Estimate:
     """Estimates Σ|error| / Σ|label|. The interval is the delta method's, with room for one more very large error."""
     absolute, labels, by_label = stats.absolute_errors, stats.labels, stats.labels.histogram
     size = np.abs(labels.cell_means)
-    errors, total = absolute.total(absolute["value"]), by_label.total(by_label.count * size)
-    value = ratio(errors, total)
+    errors, total = absolute.total(absolute["value"]), by_label.total(by_label.weight * size)
+    value, cases = ratio(errors, total), absolute.group_cases
     # The variance needs Σ|error|·|label|, but the cells by label hold only Σ error². So the known Σ|error| is shared
-    # among those cells, in proportion to each cell's count times its root mean squared error.
-    shares = np.sqrt(np.maximum(by_label["squared_error"], 0) * by_label.count)
-    products = errors * np.nan_to_num(ratio(by_label.total(shares * size), by_label.total(shares)))
-    residuals = (
-        absolute.total(absolute["squared"]) - 2 * value * products + value**2 * by_label.total(by_label.count * size**2)
-    )
+    # among those cells, in proportion to each cell's weight times its root mean squared error.
+    shares, typical = np.sqrt(np.maximum(by_label["squared_error"], 0) * by_label.weight), by_label.cases.typical_weight
+    products = errors * np.nan_to_num(ratio(by_label.total(typical * shares * size), by_label.total(shares)))
+    squared_errors = by_label.total(typical * by_label["squared_error"])
+    residuals = squared_errors - 2 * value * products + value**2 * by_label.total(by_label.cases.squares * size**2)
     variance = ratio(np.maximum(residuals, 0), total**2)
-    extra = ratio(intervals.next_record(absolute, absolute["value"]), total)
-    plain = positive(value, variance, absolute.n)
-    return widened(plain, plain, positive(value + extra, variance + extra**2, absolute.n + 1))
+    extra = ratio(cases.typical_weight * intervals.next_record(absolute, absolute["value"]), total)
+    plain = positive(value, variance, cases)
+    return widened(plain, plain, positive(value + extra, variance + extra**2, cases.effective + 1))
 
 
 def _bias(stats: RegressionStats) -> Estimate:
@@ -131,21 +130,22 @@ def _r2(stats: RegressionStats) -> Estimate:
     errors, absolute, labels, by_label = stats.errors, stats.absolute_errors, stats.labels, stats.labels.histogram
     total = by_label.total(labels.squares)
     unexplained = ratio(errors.total(errors["squared"]), total)
-    error_fourths = ratio(errors.total(errors["squared"] ** 2 / errors.count), total**2)
+    cases, typical = errors.group_cases, by_label.cases.typical_weight
+    fourths = errors.total(errors.cases.typical_weight * errors.per_weight(errors["squared"] ** 2))
     share = ratio(labels.squares, total[by_label.group])
-    cross = ratio(by_label.total(by_label["squared_error"] * share / by_label.count), total)
-    variance = error_fourths - 2 * unexplained * cross + unexplained**2 * by_label.total(share**2 / by_label.count)
-    variance = np.maximum(variance, 0)
+    cross = ratio(by_label.total(typical * by_label.per_weight(by_label["squared_error"] * share)), total)
+    of_labels = by_label.total(typical * by_label.per_weight(share**2))
+    variance = np.maximum(ratio(fourths, total**2) - 2 * unexplained * cross + unexplained**2 * of_labels, 0)
     # The extra error and the extra label are both in units of SST.
-    error = ratio(intervals.next_record(absolute, absolute["squared"]), total)
-    distance = ratio(labels.next_record, total)
+    error = ratio(cases.typical_weight * intervals.next_record(absolute, absolute["squared"]), total)
+    distance = ratio(cases.typical_weight * labels.next_record, total)
     diluted = unexplained / (1 + distance)
     sse_ratio = widened(
-        positive(unexplained, variance, errors.n),
-        positive(diluted, (variance + (diluted * distance) ** 2) / (1 + distance) ** 2, errors.n + 1),
-        positive(unexplained + error, variance + error**2, errors.n + 1),
+        positive(unexplained, variance, cases),
+        positive(diluted, (variance + (diluted * distance) ** 2) / (1 + distance) ** 2, cases.effective + 1),
+        positive(unexplained + error, variance + error**2, cases.effective + 1),
     )
-    return Estimate(1 - sse_ratio.value, 1 - sse_ratio.high, 1 - sse_ratio.low, sse_ratio.n, sse_ratio.variance)
+    return Estimate(1 - sse_ratio.value, 1 - sse_ratio.high, 1 - sse_ratio.low, cases, sse_ratio.variance)
 
 
 def _error_quantile(q: float) -> Callable[[RegressionStats], Estimate]:
@@ -154,7 +154,7 @@ def _error_quantile(q: float) -> Callable[[RegressionStats], Estimate]:
 
 def _share_within(stats: RegressionStats, limit: float) -> Estimate:
     relative = stats.relative_errors
-    return proportion(relative.total(relative.count * (relative.cell <= magnitude_bin(limit))), relative.n)
+    return weighted_proportion(relative.cases_where(relative.cell <= magnitude_bin(limit)), relative.group_cases)
 
 
 def _row_error(cases: Cases) -> Floats:

@@ -42,8 +42,9 @@ class Headers:
         for model in models:
             numeric_fields = _numeric_fields(model)
             for mapping in (FieldMapping(model, kind) for kind in KINDS):
-                wanted |= _columns(mapping, [*EVENT_FIELDS, *model.inputs, *numeric_fields]) | {*mapping.source.where}
+                wanted |= _columns(mapping, [*EVENT_FIELDS, *model.inputs, *numeric_fields]) | {*mapping.plain_paths}
                 numeric |= _columns(mapping, numeric_fields)
+                numeric |= {*filter(None, [model.weight])}
                 ids |= _columns(mapping, ["id", "unit", "event_id"])
                 time_columns = _columns(mapping, ["ts", "outcome_ts"])
                 times |= time_columns
