@@ -352,8 +352,8 @@ def _field_problems(fields: Fields, validated: dict[str, Any]) -> Iterator[tuple
     if {"features", "segments", "values"} <= validated.keys():
         known = [*EVENT_FIELDS, FOLD, *_inputs(validated["features"], validated["segments"]), *validated["values"]]
         yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
-    several = [name for name, paths in fields.items() if name != "id" and len(paths or ()) > 1]
-    yield from ((name, "only `id` can be made of several fields") for name in several)
+    several = [name for name, paths in fields.items() if name not in ("id", "unit") and len(paths or ()) > 1]
+    yield from ((name, "only `id` and `unit` can be made of several fields") for name in several)
 
 
 def _label_problems(

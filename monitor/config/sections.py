@@ -151,6 +151,12 @@ class Labels(Section):
     absent: Literal["unknown", "negative"] = "unknown"
     """What it means if a prediction has no outcome by `wait`: `unknown`, or `negative` for the negative class (in
     ranking, that nothing was relevant)."""
+    join_on: Literal["id", "unit"] = "id"
+    """How an outcome finds its predictions: by `id`, or by `unit` and time. With `unit`, an outcome applies to its
+    unit's predictions of the `wait` before it, and needs no `id`."""
+    applies_to: Literal["all", "latest"] = "all"
+    """With `join_on: unit`, which of those predictions an outcome applies to: `all`, or the `latest` of each
+    version."""
 
     @field_validator("mature_after", mode="before", json_schema_input_type=Literal["auto"] | Duration | None)
     @classmethod
@@ -160,6 +166,13 @@ class Labels(Section):
         if duration(value) > info.data.get("wait", math.inf):
             raise ValueError(f"{value} is longer than `wait`, after which no outcome counts")
         return duration(value)
+
+    @field_validator("applies_to")
+    @classmethod
+    def _require_join_on_unit(cls, value: str, info: ValidationInfo) -> str:
+        if value == "latest" and info.data.get("join_on") == "id":
+            raise ValueError("`latest` chooses among a unit's predictions, so it needs `join_on: unit`")
+        return value
 
 
 class Costs(Section):

@@ -70,7 +70,6 @@ class Encoder:
                 sampled_cells += self.binning.assign_live(part.predictions, records, traffic)
                 for experiment in self._experiments.counting:
                     records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
-                    records["unit"][:, 0] = part.predictions["unit"].to_numpy()
                 predictions.append(records)
             if part.outcome_fields:
                 outcome_fields.append(encode_outcome_fields(part.outcome_fields))

@@ -52,7 +52,7 @@ class FieldMapping:
         return any(path.startswith(KEY) for path in self._all_paths)
 
     def paths(self, name: str) -> tuple[str, ...]:
-        """Return the paths of a field. Only a composite id has more than one.
+        """Return the paths of a field. Only a composite id or unit has more than one.
 
         A field has none if `fields` maps it to null, or if another field is mapped to its default path. With
         `fields: {score: prediction}`, for example, the field `prediction` has no path.

@@ -122,16 +122,18 @@ class ModelDecoder:
         return table, outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
 
 
-def read_ids(columns: Columns) -> list[str | None]:
-    """Return each event's id as text, or None if the id or any part of a composite id is missing."""
-    parts = [
-        columns.parsed(columns.at_path(path), parse.optional_id, "bad_id", path) for path in columns.mapping.paths("id")
-    ]
+def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
+    """Return each event's id as text, or None if the id or any part of a composite id is missing.
+
+    `name` is the field to read: `id`, `unit` or `event_id`.
+    """
+    reason, paths = f"bad_{name}", columns.mapping.paths(name)
+    parts = [columns.parsed(columns.at_path(path), parse.optional_id, reason, path) for path in paths]
     if len(parts) < 2:
         own: list[str | None] = parts[0] if parts else [None] * len(columns)
         if columns.mapping.source.format == "plain":
             return own
-        return columns.parsed(columns.with_defaults("id", own), parse.optional_id, "bad_id", "the envelope's id")
+        return columns.parsed(columns.with_defaults(name, own), parse.optional_id, reason, f"the envelope's {name}")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 
@@ -145,7 +147,7 @@ def _read_hashes(columns: Columns, name: str) -> Array:
     """Return the hashes of a field that holds an id, with 0 where it is missing."""
     if columns.is_absent_from_batch(name):
         return np.zeros(len(columns), np.uint64)
-    return np.array([text_hash(text) if text else 0 for text in columns.read(name, parse.optional_id)], np.uint64)
+    return np.array([text_hash(text) if text else 0 for text in read_ids(columns, name)], np.uint64)
 
 
 def _read_times(columns: Columns, name: str, latest: int) -> Ints:

@@ -77,7 +77,7 @@ def _dtype(
             ("segments", "<u2", (segments,)),  # the code of its value in each segment field
             ("bins", "u1", (features,)),
             ("arms", "<u4", (experiments,)),  # for each experiment, the experiment's serial number and the arm
-            ("unit", "<u8", (min(experiments, 1),)),  # the hash of the experimental unit, or 0
+            ("unit", "<u8", (1,)),  # the unit's hash, or 0. Older records may have this array with no entry
             ("lag_seconds", "<u4"),  # from its arrival until it was received
             ("excess_weight", "<f8", (int(weighted),)),  # the weight less 1, so that padding means a weight of 1
         ]
@@ -121,10 +121,11 @@ def encode_predictions(
 ) -> Array:
     """Returns a record for each prediction, and gives codes to new versions and segment values.
 
-    `clock` is the model's confirmed clock. The records' `bins`, `arms`, `unit` and `expires` are filled in later.
+    `clock` is the model's confirmed clock. The records' `bins`, `arms` and `expires` are filled in later.
     """
     records = _copy_columns(table, prediction_dtype(settings, codebook), "served")
     records["settings_version"] = codebook.settings_version
+    records["unit"][:, 0] = table["unit"].to_numpy()
     records["lag_seconds"] = np.maximum(table["lag"].to_numpy(), 0) // SECOND
     output = table["output"].combine_chunks().flatten().to_numpy(zero_copy_only=False).reshape(len(table), -1)
     records["output"][:, : output.shape[1]] = output
