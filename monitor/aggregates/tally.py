@@ -36,13 +36,13 @@ class Tally:
         return divide(self.weight**2, self.squares) if self.is_weighted else self.count
 
     @property
-    def typical_weight(self) -> Floats | float:
+    def typical_weight(self) -> Floats:
         """The mean weight of the cases, as opposed to that of the rows. The weights 1, 1 and 4 give 3."""
-        return divide(self.squares, self.weight) if self.is_weighted else 1.0
+        return divide(self.squares, self.weight) if self.is_weighted else np.ones(self.count.shape)
 
     def worth(self, effective: Floats) -> "Tally":
-        """Returns the same rows with another effective number. The result's weights have no other meaning."""
-        return Tally(self.count, effective, effective)
+        """Returns the same rows and weight with another effective number."""
+        return Tally(self.count, self.weight, divide(self.weight**2, effective))
 
     def map(self, function: Callable[[Floats], Floats]) -> "Tally":
         """Applies a linear function, such as a sum by group, to each of the arrays."""

@@ -65,7 +65,7 @@ class MeasuredDay:
     """The windows of one grid that end in one day."""
 
     groups: Ints  # ascending; only those with some value
-    estimates: Floats  # value, variance and cases; then by window, metric and group. All are 0 where there is no value
+    estimates: Floats  # as in metrics.py, with an axis for the window before that of the metric
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,6 @@ def _by_window(groups: Sequence[Ints], estimates: Floats) -> MeasuredDay:
     has_value = estimates[2].any(axis=0)
     windows = np.repeat(np.arange(len(groups)), [len(each) for each in groups])[has_value]
     distinct, columns = np.unique(np.concatenate(groups)[has_value], return_inverse=True)
-    arranged = np.zeros((3, len(groups), estimates.shape[1], len(distinct)))
+    arranged = np.zeros((len(estimates), len(groups), estimates.shape[1], len(distinct)))
     arranged[:, windows, :, columns] = estimates[..., has_value].transpose(2, 0, 1)
     return MeasuredDay(distinct, arranged)

@@ -3,7 +3,11 @@
 The checks for drops and for label coverage use it. model.py explains seasons, the between-window SD and overdispersion.
 
 Arrays have the shape (metrics, groups), where a group is one version in one segment. An array of *estimates* has a
-further first axis of three: the value, its variance and its number of cases. All three are 0 where there is no value.
+further first axis of four: the value, its variance, its effective number of cases, and their weight. All four are 0
+where there is no value.
+
+With unequal weights, the effective number of a thin window depends on whether it happens to hold a heavy row, and so
+does its value. Windows are therefore averaged by their weight, and are chosen for an average by their rows.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -29,7 +33,7 @@ from monitor.baseline.model import (
 from monitor.baseline.noise import VarianceFit, accept_overdispersion
 from monitor.baseline.period import Baseline
 from monitor.baseline.variation import UpsAndDowns
-from monitor.core.arrays import Bools, Floats, Ints, ratio
+from monitor.core.arrays import Bools, Floats, Ints, divide, ratio
 from monitor.core.cache import VersionedCache
 from monitor.tasks.base import LabelEstimator, Task
 from monitor.tasks.metric import GroupedStats, Metric, signs
@@ -46,17 +50,17 @@ class Observed:
     """The values of some metrics in one window."""
 
     groups: Ints  # ascending, so all traffic comes before the segments
-    estimates: Floats  # all 0 where a metric is undefined or has fewer than MIN_CASES
+    estimates: Floats  # all 0 where a metric is undefined or has too few rows
     label_size: Floats = field(default_factory=lambda: np.zeros((0, 1)))  # one row, if some metric grows with it
 
     @classmethod
-    def from_stats(cls, metrics: Sequence[Metric], stats: GroupedStats, min_cases: int = MIN_CASES) -> "Observed":
-        estimates = np.zeros((3, len(metrics), len(stats)))
+    def from_stats(cls, metrics: Sequence[Metric], stats: GroupedStats, min_rows: int = MIN_CASES) -> "Observed":
+        estimates = np.zeros((4, len(metrics), len(stats)))
         for at, metric in enumerate(metrics):
             estimate = metric.estimate(stats)
-            cases = metric.support(stats) if metric.support else estimate.effective_n
-            known = (cases >= min_cases) & np.isfinite(estimate.value + estimate.variance)
-            estimates[:, at] = np.where(known, [estimate.value, estimate.variance, cases], 0)
+            cases = metric.support(stats) if metric.support else estimate.cases
+            known = (cases.count >= min_rows) & np.isfinite(estimate.value + estimate.variance)
+            estimates[:, at] = np.where(known, [estimate.value, estimate.variance, cases.effective, cases.weight], 0)
         return cls(stats.group_codes, estimates)
 
     @property
@@ -199,8 +203,8 @@ class MetricModel(BaselineModel[Observed, Expected]):
         if not self._label_powers.any():
             return estimates
         growth = np.fmax(ratio(label_size, estimates[0, ..., -1:, :]), 1) ** self._label_powers
-        value, variance, cases = estimates[..., :-1, :]
-        return np.array([value * growth, variance * growth**2, cases])
+        value, variance, *sizes = estimates[..., :-1, :]
+        return np.array([value * growth, variance * growth**2, *sizes])
 
     def _closest(self, fit: _Fit, seasons: Seasons) -> tuple[Floats, Floats, bool]:
         """Returns each group's estimates and SD at the strictest level with data, and whether the season was seen."""
@@ -253,7 +257,9 @@ class MetricModel(BaselineModel[Observed, Expected]):
         of_windows = (observed.groups for windows in by_grid for observed in windows.observations)
         groups = np.unique(np.concatenate([whole.groups, *of_windows, [_ABSENT_GROUP]]))
         tables = [_MetricTable(windows, groups, self._is_relative) for windows in by_grid]
-        seasonal = fit_seasons(whole.aligned_to(groups), tables, lambda raw: accept_overdispersion(raw, groups == 0))
+        overall = whole.aligned_to(groups)
+        overall *= overall[2] >= MIN_CASES
+        seasonal = fit_seasons(overall, tables, lambda raw: accept_overdispersion(raw, groups == 0))
         # A segment's SD is at least that of all traffic (column 0), since it may have too few cases to show its own.
         sd = seasonal.between_window_sd
         sd = np.where(keys.group_segment(groups) > 0, np.fmax(sd, sd[..., :1]), sd)
@@ -262,12 +268,22 @@ class MetricModel(BaselineModel[Observed, Expected]):
         return _Fit(groups, established, replace(seasonal, between_window_sd=sd), is_growing)
 
 
+def comparable_cases(observed: Floats, expected: Floats) -> Floats:
+    """Returns the effective cases of some observed estimates, but no more per weight than the expected ones have.
+
+    Otherwise a window that happens to lack the rare heavy rows would look both different and precise.
+    """
+    cases: Floats = np.fmin(observed[2], observed[3] * ratio(expected[2], expected[3]))
+    return cases
+
+
 def drops_and_errors(metrics: Sequence[Metric], observed: Floats, expected: Floats) -> tuple[Floats, Floats]:
     """Returns how much worse than expected each estimate is, and the standard error of that. NaN is unknown.
 
     Both are on the log scale for a loss. The observed variance per case is taken to be at least the expected one.
     """
-    (value, variance, cases), (usual, usual_variance, usual_cases) = observed, expected
+    (value, variance, *_), (usual, usual_variance, usual_cases, _) = observed, expected
+    cases = comparable_cases(observed, expected)
     is_loss = np.array([[metric.is_loss] for metric in metrics])
     sign = signs(metrics)
     scale, usual_scale = (np.where(is_loss, np.where(each > 0, each, np.nan), 1) for each in (value, usual))
@@ -290,7 +306,11 @@ class _MetricTable:
 
     def __init__(self, windows: BaselineWindows[Observed], groups: Ints, is_relative: Bools) -> None:
         rows = np.array([observed.aligned_to(groups) for observed in windows.observations])
-        estimates, grid = rows.reshape(-1, 3, len(is_relative), len(groups)).swapaxes(0, 1), windows.grid
+        estimates, grid = rows.reshape(-1, 4, len(is_relative), len(groups)).swapaxes(0, 1), windows.grid
+        # Each window gets as many cases per weight as all the windows have together.
+        _, _, cases, weight = estimates
+        cases[:] = weight * divide(weight.sum(axis=0), (weight * divide(weight, cases)).sum(axis=0))
+        estimates *= cases >= MIN_CASES
         self._levels = [
             VarianceFit(estimates, grid.season(windows.ends, level), grid.overlap, is_relative) for level in LEVELS
         ]

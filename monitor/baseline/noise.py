@@ -22,16 +22,17 @@ _MEDIAN_OF_CHI_SQUARED = 0.455
 class VarianceFit:
     """The variation of windows around their season's mean.
 
-    `estimates` has the shape (3, windows, metrics, groups). Where `is_relative`, a deviation is a share of the mean.
+    `estimates` has the shape (4, windows, metrics, groups), and its cases are in proportion to its weights. Where
+    `is_relative`, a deviation is a share of the mean.
     """
 
     def __init__(self, estimates: Floats, seasons: Ints, overlap: float, is_relative: Bools) -> None:
-        value, variance, n = estimates
-        self.seasons, sums = sum_by_season(seasons, np.stack([n * value, n**2 * variance, n], axis=1))
+        value, variance, n, weight = estimates
+        self.seasons, sums = sum_by_season(seasons, np.stack([n * value, n**2 * variance, n, weight], axis=1))
         total = sums[:, 2]
         # The windows of a single season overlap, so their sum counts each case several times.
         repeats = overlap if len(self.seasons) == 1 else 1
-        means = [ratio(sums[:, 0], total), repeats * ratio(sums[:, 1], total**2), total / repeats]
+        means = [ratio(sums[:, 0], total), repeats * ratio(sums[:, 1], total**2), total / repeats, sums[:, 3] / repeats]
         self.means: Floats = np.nan_to_num(means)  # estimates, with a row for each season
         row = np.searchsorted(self.seasons, seasons)
         mean = self.means[0, row]

@@ -14,13 +14,13 @@ import numpy as np
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge
 from monitor.baseline.days import DayGrid, MeasuredDays
-from monitor.baseline.metrics import Expected, MetricModel, Observed, drops_and_errors
+from monitor.baseline.metrics import Expected, MetricModel, Observed, comparable_cases, drops_and_errors
 from monitor.baseline.model import MIN_CASES, nan_median
 from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Baseline, Exclusion
 from monitor.baseline.trailing import TrailingReference, has_persisted, is_normal, trailing_reference
 from monitor.baseline.variation import UpsAndDowns, VariationState, VariationTable
 from monitor.config.sections import BASELINE_STAGES, Timing
-from monitor.core.arrays import Floats, Ints
+from monitor.core.arrays import Floats, Ints, ratio
 from monitor.core.cache import VersionedCache
 from monitor.core.times import ceil, floor
 from monitor.tasks.base import LabelEstimator, Task
@@ -125,7 +125,8 @@ class RecentModel(MetricModel):
         sign = signs(self.metrics)
         drops = np.full(observed.value.shape, np.nan)
         for expected in self.expect(window, observed) if observed.estimates.any() else ():
-            is_known = (observed.cases > 0) & (expected.estimates[2] > 0)
+            is_known = comparable_cases(observed.estimates, expected.estimates) >= MIN_PAST_CASES
+            is_known &= expected.estimates[2] > 0
             drops = np.fmin(drops, np.where(is_known, sign * (expected.value - observed.value), np.nan))
         return observed.groups, drops
 
@@ -142,7 +143,7 @@ class RecentModel(MetricModel):
         if now is None or usual is None:
             return None
         count = len(self.metrics)
-        usual = self._at_volume(np.array([usual, usual, usual])[..., None], now[count:])[0, :, 0]
+        usual = self._at_volume(np.array([usual] * 4)[..., None], now[count:])[0, :, 0]
         return now[:count], usual
 
     def normal_cells(self, window: Window, version: int) -> Cells:
@@ -211,9 +212,9 @@ class RecentModel(MetricModel):
         drops, errors = drops_and_errors(self.metrics, measured.estimates[:, :, :count], expected)
         # A first weekend differs from the weekdays, which says nothing of how weekends differ from each other.
         drops[~reference.is_seen] = np.nan
-        if grid != self._daily:
-            # Days that are too thin to be judged still show whether single bad days are usual.
-            drops[measured.estimates[2, :, :count] < MIN_CASES] = np.nan
+        # Days that are too thin to be judged still show whether single bad days are usual.
+        cases = comparable_cases(measured.estimates[:, :, :count], expected)
+        drops[cases < (MIN_PAST_CASES if grid == self._daily else MIN_CASES)] = np.nan
         if has_drops := bool(np.isfinite(drops).any()):
             table.add(day, keys.group_segment(measured.groups), drops, errors)
         return has_drops
@@ -221,9 +222,8 @@ class RecentModel(MetricModel):
     def _median_day(self, days: Ints) -> Floats | None:
         values = []
         for measured in filter(None, (self._days.get(self._daily, day) for day in days.tolist())):
-            value, _, cases = measured.estimates[:, -1][..., keys.group_segment(measured.groups) == 0]
-            total = cases.sum(axis=1)
-            values.append(np.where(total > 0, (value * cases).sum(axis=1) / np.maximum(total, 1), np.nan))
+            value, _, _, weight = measured.estimates[:, -1][..., keys.group_segment(measured.groups) == 0]
+            values.append(ratio((value * weight).sum(axis=1), weight.sum(axis=1)))
         if not values:
             return None
         return np.where(np.isfinite(values).sum(axis=0) >= MIN_TYPICAL_DAYS, nan_median(np.array(values)), np.nan)

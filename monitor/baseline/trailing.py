@@ -19,7 +19,7 @@ from monitor.baseline.days import DayGrid, MeasuredDay, MeasuredDays
 from monitor.baseline.model import MIN_CASES, chance_factor, kind_of_day
 from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Exclusion
 from monitor.config.sections import BASELINE_STAGES
-from monitor.core.arrays import Bools, Floats, Ints, ratio
+from monitor.core.arrays import Bools, Floats, Ints, divide, ratio
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class TrailingReference:
     """The expected estimates of each window of one day."""
 
     groups: Ints  # ascending: the groups of the versions with a past of their own, and the pooled groups
-    estimates: Floats  # value, variance and cases; then by window, metric and group
+    estimates: Floats  # as in `MeasuredDay`
     is_seen: Bools  # by window: whether those hours had a value on any day of the same kind
 
     def of(self, groups: Ints, windows: slice | list[int]) -> Floats:
@@ -84,8 +84,8 @@ def trailing_reference(
     usable &= usable.cumsum(axis=0) <= wanted
     kinds = kind_of_day(ends, grid.length, weekend_offset) == kind_of_day(grid.ends(today), grid.length, weekend_offset)
 
-    # The sums of the weighted values, the weighted variances, the cases and the windows, by kind of day.
-    sums = np.zeros((2, 4, *past[0][1].estimates.shape[1:3], len(groups)))
+    # The sums that `_weighted` gives, by kind of day.
+    sums = np.zeros((2, 5, *past[0][1].estimates.shape[1:3], len(groups)))
     for (_, day), of_day, is_alike in zip(past, usable, kinds, strict=True):
         if of_day.any():
             weighted = _weighted(day, groups) * of_day[:, None, :]
@@ -95,7 +95,8 @@ def trailing_reference(
     any_time = _mean(any_kind.sum(axis=1, keepdims=True), grid.overlap)
     if not grid.is_seasonal:
         return TrailingReference(groups, any_time.repeat(len(ends[0]), axis=1), np.ones(len(ends[0]), bool))
-    seasonal = _mean(np.where(same_kind[2] >= MIN_CASES, same_kind, any_kind), overlap=1)
+    seasonal = _mean(same_kind, overlap=1)
+    seasonal = np.where(seasonal[2] > 0, seasonal, _mean(any_kind, overlap=1))
     # Where the windows show no cycle, all of them together are the more precise reference.
     estimates = np.where(_shows_cycle(seasonal, any_time, grid) & (seasonal[2] > 0), seasonal, any_time)
     return TrailingReference(groups, estimates, same_kind[2].any(axis=(1, 2)))
@@ -120,9 +121,12 @@ def has_persisted(gaps: Sequence[Exclusion], groups: Ints) -> Bools:
 
 
 def _weighted(day: MeasuredDay, groups: Ints) -> Floats:
-    """Returns a day's terms of the four sums. Each measured group adds to its own column and to its pooled one."""
-    value, variance, cases = day.estimates
-    terms = np.array([cases * value, cases**2 * variance, cases, cases > 0])
+    """Returns a day's terms of five sums: of weighted values, weighted variances, Σw, Σw² and windows.
+
+    Each measured group adds to its own column and to its pooled one.
+    """
+    value, variance, cases, weight = day.estimates
+    terms = np.array([weight * value, weight**2 * variance, weight, weight * divide(weight, cases), cases > 0])
     weighted = np.zeros((*terms.shape[:-1], len(groups)))
     versions = keys.group_version(day.groups)
     for version in set(versions.tolist()):
@@ -137,9 +141,11 @@ def _weighted(day: MeasuredDay, groups: Ints) -> Floats:
 
 def _mean(sums: Floats, overlap: int) -> Floats:
     """Turns the sums into estimates. Windows that overlap count each case several times."""
-    values, variances, cases, windows = sums
-    repeats, total = np.clip(windows, 1, overlap), np.maximum(cases, 1)
-    estimates: Floats = np.array([values / total, repeats * variances / total**2, cases / repeats])
+    values, variances, weight, squares, windows = sums
+    repeats, cases = np.clip(windows, 1, overlap), weight * divide(weight, squares)
+    estimates = np.array(
+        [divide(values, weight), repeats * divide(variances, weight**2), cases / repeats, weight / repeats]
+    )
     return np.where(estimates[2] >= MIN_CASES, estimates, 0)
 
 

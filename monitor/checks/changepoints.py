@@ -93,7 +93,7 @@ class MetricSeries:
             return []
         stats = self.view.stats_by_group(side_by_side([cells for _, _, cells in tables])[0])
         estimate = self.metric.estimate(stats)
-        support = self.metric.support(stats) if self.metric.support else estimate.effective_n
+        support = (self.metric.support(stats) if self.metric.support else estimate.cases).effective
         size = estimate.value - self.usual if self.metric.better == "lower" else self.usual - estimate.value
         figures = np.column_stack([estimate.value, size, estimate.variance, estimate.effective_n, support])
         usable = np.isfinite(figures).all(axis=1) & (support >= min_cases)

@@ -13,7 +13,7 @@ from functools import cached_property, reduce
 import numpy as np
 from scipy.special import rel_entr
 
-from monitor.baseline.metrics import Expected, Observed
+from monitor.baseline.metrics import Expected, Observed, comparable_cases
 from monitor.baseline.model import MIN_CASES
 from monitor.core.arrays import Bools, Floats, ratio
 from monitor.tasks.metric import Metric, signs
@@ -58,6 +58,7 @@ class MetricComparison:
     expected: Floats
     expected_variance: Floats
     expected_cases: Floats  # effective: divided by the overdispersion
+    observed_cases: Floats  # before the overdispersion
     overdispersion: Floats
     least_tolerance: Floats  # the drop that is too small to matter
     tolerance: Floats  # that, and the model's own ups and downs
@@ -67,7 +68,7 @@ class MetricComparison:
     @cached_property
     def cases(self) -> Floats:
         """The window's effective number of cases. It is NaN where there is too little to compare."""
-        cases = self.observed.cases / self.overdispersion
+        cases = self.observed_cases / self.overdispersion
         return np.where((cases >= MIN_CASES) & (self.expected_cases > 0), cases, np.nan)
 
     @cached_property
@@ -180,7 +181,7 @@ def compare_metrics(
     chance_z = np.sqrt(z_threshold**2 + 2 * np.log(tests))
 
     def against(expected: Expected, least: Floats) -> MetricComparison:
-        value, variance, cases = expected.estimates
+        value, variance, cases, _ = expected.estimates
         tolerance = at_once_tolerance = least + TOLERATED_SDS * expected.between_window_sd
         threshold = at_once_z = chance_z
         if (own := expected.ups_and_downs) and (daily := expected.daily_ups_and_downs):
@@ -209,6 +210,7 @@ def compare_metrics(
             expected=value,
             expected_variance=variance * expected.overdispersion,
             expected_cases=ratio(cases, expected.overdispersion),
+            observed_cases=comparable_cases(observed.estimates, expected.estimates),
             overdispersion=expected.overdispersion,
             least_tolerance=least,
             tolerance=tolerance,
@@ -227,6 +229,7 @@ def _smaller_drop(a: MetricComparison, b: MetricComparison) -> MetricComparison:
         expected=np.where(take_b, b.expected, a.expected),
         expected_variance=np.where(take_b, b.expected_variance, a.expected_variance),
         expected_cases=np.where(take_b, b.expected_cases, a.expected_cases),
+        observed_cases=np.where(take_b, b.observed_cases, a.observed_cases),
         least_tolerance=np.where(take_b, b.least_tolerance, a.least_tolerance),
         tolerance=np.where(take_b, b.tolerance, a.tolerance),
         at_once_tolerance=np.where(take_b, b.at_once_tolerance, a.at_once_tolerance),

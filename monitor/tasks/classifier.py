@@ -17,6 +17,7 @@ from monitor.aggregates import keys
 from monitor.aggregates.cells import EMPTY, Cells, merge
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Floats, Ints
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import Confusion
@@ -79,11 +80,16 @@ def from_confusion(metric: Callable[..., Estimate], *arguments: float) -> Callab
     return lambda stats: metric(stats.confusion, *arguments)
 
 
-def rarest_class_count(stats: ClassifierStats) -> Floats:
-    """Returns the effective number of labels of each group's rarest class, among the classes that occur."""
-    actual = stats.confusion.actual_cases.effective
-    fewest: Floats = np.minimum(np.where(actual > 0, actual, np.inf).min(axis=1), stats.labelled)
-    return fewest
+def rarest_class_count(stats: ClassifierStats) -> Tally:
+    """Returns the labels of each group's rarest class, among the classes that occur."""
+
+    def least(by_class: Floats) -> Floats:
+        fewest: Floats = np.minimum(np.where(by_class > 0, by_class, np.inf).min(axis=1), by_class.sum(axis=1))
+        return fewest
+
+    actual = stats.confusion.actual_cases
+    rarest = actual.map(least)
+    return rarest.worth(least(actual.effective)) if actual.is_weighted else rarest
 
 
 def log_loss(probability_of_label: Array) -> Floats:

@@ -16,6 +16,7 @@ from monitor.aggregates.cells import Cells
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Floats, Ints, run_starts
 from monitor.stats.confusion import Confusion
 from monitor.stats.curves import Histogram
@@ -40,7 +41,7 @@ class Metric:
     family: str = ""  # the Prometheus family, such as `ndcg_at_k` for `ndcg_at_5`
     labels: dict[str, str] = field(default_factory=dict)  # the Prometheus labels, such as k
     binomial: bool = False  # the metric is hits divided by n
-    support: Callable[[Any], Floats] | None = None  # the effective sample size, if not n: for AUC, the rarer class's
+    support: Callable[[Any], Tally] | None = None  # the rows that decide the precision, if not all: the rarer class's
     error_bound: Callable[[Any], Floats] | None = None  # the most by which binning can have moved the value
     linearization: Linearization | None = None  # an experiment can test only a metric that has one
     unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap each row's value

@@ -108,25 +108,37 @@ def test_a_thin_window_has_no_detectable_drop(tmp_path):
         assert watched["30m"]["accuracy"]["detectable_drop"] > 0.15
 
 
+def estimates(value, variance, n):
+    return np.array([value, variance, n, n], float).reshape(4, 1, 1)
+
+
 @pytest.mark.parametrize(("hits", "n"), [(0, 30), (40, 50), (700, 1000)])
 def test_a_proportion_takes_the_g_test(hits, n):
     (accuracy,) = (metric for metric in task_class("binary")().metrics if metric.name == "accuracy")
-    now = Observed(np.array([1]), np.array([hits / n, 0, n]).reshape(3, 1, 1))
-    expected = Expected(np.array([1.0, 0, 80]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
+    now = Observed(np.array([1]), estimates(hits / n, 0, n))
+    expected = Expected(estimates(1.0, 0, 80), np.zeros((1, 1)), np.ones((1, 1)), False)
     g = chi2_contingency([[hits, n - hits], [80, 0]], correction=False, lambda_="log-likelihood").statistic
     assert compare_metrics(None, [accuracy], now, [expected], [np.zeros((1, 1))], 4.5).drop_z.item() == pytest.approx(
         g**0.5
     )
 
 
+@pytest.mark.parametrize(("rows_per_weight", "fires"), [(1, True), (1 / 30, False)])
+def test_a_window_that_happens_to_lack_the_heavy_hits_is_no_drop(rows_per_weight, fires):
+    """If one caught positive in 50 is logged, 40 missed positives and no caught one are nothing unusual."""
+    (recall,) = (metric for metric in task_class("binary")().metrics if metric.name == "recall")
+    usual = np.array([0.6, 0, 30_000 * rows_per_weight, 30_000]).reshape(4, 1, 1)
+    expected = Expected(usual, np.zeros((1, 1)), np.ones((1, 1)), False)
+    now = Observed(np.array([1]), estimates(0, 0, 40))
+    assert compare_metrics(None, [recall], now, [expected], [np.zeros((1, 1))], 4.5).fires.item() == fires
+
+
 def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
     (accuracy,) = (metric for metric in task_class("binary")().metrics if metric.name == "accuracy")
 
     def judged(metric, expected_value, now):
-        now = Observed(np.array([1]), np.array([now, 0, 1000]).reshape(3, 1, 1))
-        expected = Expected(
-            np.array([expected_value, 0, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False
-        )
+        now = Observed(np.array([1]), estimates(now, 0, 1000))
+        expected = Expected(estimates(expected_value, 0, 5000), np.zeros((1, 1)), np.ones((1, 1)), False)
         comparison = compare_metrics(None, [metric], now, [expected], [np.full((1, 1), 0.001)], 4.5)
         return comparison.drop_z.item(), comparison.past_tolerance_z.item(), comparison.detectable_drop().item()
 
@@ -137,10 +149,8 @@ def test_a_proportion_that_should_be_low_is_judged_as_its_complement_is():
 @pytest.mark.parametrize(("expected_value", "detectable"), [(0.1, False), (0.9, True)])
 def test_no_drop_is_detectable_that_would_take_a_share_below_zero(expected_value, detectable):
     (ndcg,) = (metric for metric in task_class("ranking")(cutoffs=(5,)).metrics if metric.name == "ndcg_at_5")
-    now = Observed(np.array([1]), np.array([expected_value, 0.04**2, 50]).reshape(3, 1, 1))
-    expected = Expected(
-        np.array([expected_value, 0.004**2, 5000]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False
-    )
+    now = Observed(np.array([1]), estimates(expected_value, 0.04**2, 50))
+    expected = Expected(estimates(expected_value, 0.004**2, 5000), np.zeros((1, 1)), np.ones((1, 1)), False)
     comparison = compare_metrics(None, [ndcg], now, [expected], [np.zeros((1, 1))], 4.5)
     assert (
         (comparison.z_score(expected_value, 0) > comparison.z_threshold).item()
@@ -151,8 +161,8 @@ def test_no_drop_is_detectable_that_would_take_a_share_below_zero(expected_value
 
 def test_a_loss_is_compared_on_the_log_scale():
     (mae,) = (metric for metric in task_class("regression")().metrics if metric.name == "mae")
-    now = Observed(np.array([1]), np.array([30, 3**2, 100.0]).reshape(3, 1, 1))
-    expected = Expected(np.array([10, 0.5**2, 400.0]).reshape(3, 1, 1), np.zeros((1, 1)), np.ones((1, 1)), False)
+    now = Observed(np.array([1]), estimates(30, 3**2, 100.0))
+    expected = Expected(estimates(10, 0.5**2, 400.0), np.zeros((1, 1)), np.ones((1, 1)), False)
     comparison = compare_metrics(None, [mae], now, [expected], [np.full((1, 1), 0.5)], 4.5)
     error = np.hypot(0.1, 0.05)
     assert comparison.drop_z.item() == pytest.approx(np.log(3) / error)
