@@ -1,7 +1,7 @@
 """Measures how often each 95% confidence interval contains the true value, over many samples from one population."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -109,6 +109,27 @@ HEAVY_TAILED = {
 }
 
 
+def weighted(population: Population) -> Population:
+    """Gives each row a standard log-normal weight, so that 1,000 rows count as about 370."""
+
+    def draw(builder: DeltaBuilder, random: Generator, size: int) -> None:
+        population.draw(replace(builder, weights=random.lognormal(0, 1, size)), random, size)
+
+    return Population(population.task, draw)
+
+
+def _downsampled(builder: DeltaBuilder, random: Generator, size: int) -> None:
+    """Draws a binary model's rows with 2.5% positives, of which only 1 negative in 40 is logged."""
+    label = (random.random(size) < 0.5).astype(np.int64)
+    score = 1 / (1 + np.exp(-random.normal(2.5 * label - 2.5, 1.2)))
+    add_labelled(replace(builder, weights=np.where(label, 1.0, 40.0)), BINARY, label, score)
+
+
+WEIGHTED = {f"{title}, weighted": weighted(population) for title, population in ORDINARY.items()} | {
+    "binary, negatives downsampled": Population(BINARY, _downsampled)
+}
+
+
 def estimates(population: Population, random: Generator, runs: int, size: int) -> dict[str, Estimate]:
     """Returns each metric's estimates for `runs` samples of `size` cases.
 
@@ -151,7 +172,7 @@ def _describe(covered: float, given: float) -> str:
 
 
 def main() -> None:
-    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED).items():
+    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED).items():
         print(f"\n{title:40}{'n = 100':>22}{'n = 1,000':>22}")
         small, large = coverage(population, 100), coverage(population, 1000)
         for name in small:

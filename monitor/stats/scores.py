@@ -12,7 +12,7 @@ from monitor.aggregates.bins import SCORE_EDGES
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Floats, divide, ratio
-from monitor.stats.intervals import Estimate, Rows, Z, bounded, positive
+from monitor.stats.intervals import Estimate, Interval, Rows, Z, bounded, positive
 
 CALIBRATION_BINS = 10
 
@@ -124,7 +124,26 @@ def auc_error_bound(scores: Scores) -> Floats:
 
 
 def average_precision(scores: Scores) -> Estimate:
-    return average_precision_influences(scores).estimate(scores, scores.all_positives)
+    """Estimates average precision.
+
+    Where negatives are sampled more thinly than positives, most samples miss the few that score highest. The interval's
+    low end then allows for one more negative, spread over the upper half of the positives that no negative outscores.
+    """
+    plain = average_precision_influences(scores).estimate(scores, scores.all_positives)
+    if not scores.histogram.cases.is_weighted:
+        return plain
+
+    def interval() -> Interval:
+        histogram, positives = scores.histogram, scores.at_or_above(scores.positives)
+        extra = np.maximum(scores.all_negatives.typical_weight - scores.all_positives.typical_weight, 0)
+        unbeaten = histogram.total(scores.positives * (scores.at_or_above(scores.negative_cases.count) == 0))
+        flagged = scores.at_or_above(histogram.weight)
+        added = extra[histogram.group] * np.minimum(divide(positives, unbeaten[histogram.group] / 2), 1)
+        lost = histogram.total(scores.positives * (divide(positives, flagged) - divide(positives, flagged + added)))
+        margin = np.hypot(plain.value - plain.low, ratio(lost, scores.all_positives.weight))
+        return np.maximum(plain.value - margin, 0), plain.high
+
+    return plain.with_interval(interval)
 
 
 def average_precision_influences(scores: Scores) -> Influences:

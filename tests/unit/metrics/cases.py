@@ -1,6 +1,6 @@
 """Draws labelled predictions of every task, and builds the cells that they add."""
 
-import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,10 +36,11 @@ class Task:
     def metrics(self):
         return self.task.metrics or [value_metric("tip", 0, "higher")]
 
-    def cells(self, cases, versions=None, sign=1):
+    def cells(self, cases, versions=None, sign=1, weights=None):
         size = len(cases)
         versions = np.ones(size, np.int64) if versions is None else np.array(versions)
-        builder = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64))
+        weights = None if weights is None else np.array(weights, float)
+        builder = DeltaBuilder(np.zeros(size, np.int64), versions, *np.zeros((2, size, 0), np.int64), weights=weights)
         if cases:
             self.add(builder, self.task, *zip(*cases, strict=True))
         return combine([part if sign > 0 else -part for part in builder.parts]).cells()
@@ -52,8 +53,8 @@ class Task:
         found = {name: estimate.value[group] for name, estimate in self.estimates(cells).items()}
         return {name: None if np.isnan(value) else float(value) for name, value in found.items()}
 
-    def expected(self, cases):
-        return self.oracle(*zip(*cases, strict=True))
+    def expected(self, cases, weights=None):
+        return self.oracle(*zip(*cases, strict=True), weight=weights)
 
 
 def _labelled(builder, task, label, output):
@@ -81,7 +82,7 @@ TASKS = [
         "multiclass",
         st.tuples(st.integers(0, CLASSES - 1), _probabilities),
         _labelled,
-        lambda label, probabilities: oracles.multiclass(label, probabilities, CUTOFFS),
+        lambda label, probabilities, weight: oracles.multiclass(label, probabilities, CUTOFFS, weight),
     ),
     Task(
         "regression",
@@ -93,12 +94,12 @@ TASKS = [
         "ranking",
         st.tuples(st.dictionaries(_items, st.integers(-1, 3)), st.lists(_items, unique=True, min_size=1)),
         _ranking,
-        lambda judgements, lists: oracles.ranking(lists, judgements, CUTOFFS),
+        lambda judgements, lists, weight: oracles.ranking(lists, judgements, CUTOFFS, weight),
     ),
     Task(
         None,
         st.tuples(_numbers, st.none()),
         lambda builder, task, amount, _: add_values(builder, 0, np.array(amount)),
-        lambda amount, _: {"tip": math.fsum(amount) / len(amount)},
+        lambda amount, _, weight: {"tip": statistics.fmean(amount, weight)},
     ),
 ]
