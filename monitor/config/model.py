@@ -282,6 +282,8 @@ class ModelSettings(Section):
     def _validate_labels(cls, labels: Labels, info: ValidationInfo) -> Labels:
         if labels.absent == "negative" and info.data.get("task", "binary") not in ("binary", "ranking"):
             raise_problems([(("absent",), "`negative` is for binary and ranking models")])
+        if labels.possible_where and info.data.get("task", "binary") is None:
+            raise_problems([(("possible_where",), "a model without a `task` has no labels")])
         return labels
 
     @field_validator("windows")

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from monitor.config.base import Duration, Name, Period, Section, as_list, duration, period
+from monitor.config.source import Filter
 from monitor.core.times import DAY, HOUR, MINUTE, ceil, format_duration
 from monitor.tasks.metric import Better
 
@@ -157,6 +158,9 @@ class Labels(Section):
     applies_to: Literal["all", "latest"] = "all"
     """With `join_on: unit`, which of those predictions an outcome applies to: `all`, or the `latest` of each
     version."""
+    possible_where: Filter = Field({})
+    """The predictions that can get a label, written as `where` is: `{action: [allow, holdout]}`. Any other prediction
+    counts in traffic and drift, and is neither a negative nor a missing label."""
 
     @field_validator("mature_after", mode="before", json_schema_input_type=Literal["auto"] | Duration | None)
     @classmethod

@@ -22,6 +22,8 @@ EPOCH_UNITS = {"d": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 
 
 Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], BeforeValidator(as_list)]
 Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)] | None]
+Filter = dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]]
+"""For each path, the values that an event may have there."""
 Format = Literal["plain", "cloudevents", "debezium"]
 
 
@@ -74,7 +76,7 @@ class Source(Section):
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
     """The envelope around each event: `plain` (none), `cloudevents` or `debezium`."""
-    where: dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]] = Field({})
+    where: Filter = Field({})
     """A filter. An event is read only if each path has the given value, or one of a list of values. Matching
     ignores letter case, and `2.0` matches `2`. The filter applies to files and HTTP too."""
     fields: Fields = Field({})

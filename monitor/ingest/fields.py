@@ -38,6 +38,8 @@ class FieldMapping:
         self._configured = settings.fields | self.source.fields
         self.plain_paths = [*self.source.where, *filter(None, [settings.weight])]
         """The paths that settings other than `fields` name."""
+        if kind == "prediction":
+            self.plain_paths += settings.labels.possible_where
         self._all_paths = [*self.plain_paths, *(path for paths in self._configured.values() for path in paths or ())]
         # A path in a composite id stays available to other fields: with `id: [customer, ts]`, `ts` is still read.
         self._taken_paths = {paths[0] for paths in self._configured.values() if paths and len(paths) == 1}

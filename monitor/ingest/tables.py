@@ -15,6 +15,7 @@ import xxhash
 
 from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import DEFAULT_VERSION, ModelSettings
+from monitor.config.source import Filter
 from monitor.config.spelling import CROSS, MISSING, OTHER, crossed_value
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.core.times import iso
@@ -112,6 +113,8 @@ class ModelDecoder:
         }
         if settings.weight:
             table["weight"] = np.nan_to_num(read_weights(columns, settings.weight), nan=1)
+        if settings.labels.possible_where:
+            table["unlabellable"] = ~_matches(columns, settings.labels.possible_where)
         for index, name in enumerate(settings.segments):
             table[f"segment_{index}"] = _read_segment(columns, name)
         numeric = [name for name, kind in settings.features.items() if kind == "numeric"]
@@ -135,6 +138,16 @@ def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
             return own
         return columns.parsed(columns.with_defaults(name, own), parse.optional_id, reason, f"the envelope's {name}")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
+
+
+def _matches(columns: Columns, wanted: Filter) -> Bools:
+    """Return whether each event has one of the wanted values at every path."""
+    matches = np.ones(len(columns), bool)
+    for path, allowed in wanted.items():
+        values, normalized = list(map(parse.category, columns.at_path(path))), set(map(parse.normalize, allowed))
+        is_allowed = {value: parse.normalize(value) in normalized for value in set(values)}
+        matches &= np.fromiter(map(is_allowed.__getitem__, values), bool, len(values))
+    return matches
 
 
 def _read_names(columns: Columns, field: str) -> pa.Array:

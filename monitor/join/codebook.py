@@ -51,6 +51,7 @@ class StoredSchema(msgspec.Struct):
     features: list[Feature] = []
     experiment_slots: int = 0  # the most experiments that have run at once
     weighted: bool = False  # whether `weight` was ever set
+    marks_unlabellable: bool = False  # whether `labels.possible_where` was ever set
 
 
 class Codebook:
@@ -78,6 +79,8 @@ class Codebook:
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
         schema.experiment_slots = self.experiment_slots = max(schema.experiment_slots, experiments)
         schema.weighted = self.weighted = schema.weighted or settings.weight is not None
+        schema.marks_unlabellable |= bool(settings.labels.possible_where)
+        self.marks_unlabellable = schema.marks_unlabellable
         self.settings_versions = schema.settings_versions
         self.settings_version = schema.settings_versions.index(current)
         self.segment_fields = schema.segment_fields

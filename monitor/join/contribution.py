@@ -116,7 +116,7 @@ class Contribution:
 
     def _add_labels(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
         labels = outcomes.labels
-        present, absent = labels.present, ~labels.present
+        present, absent = labels.present, labels.absent
         if present.any():
             self._task.add_labels(builder.subset(present), outcomes.cases(present, read_under.cutoffs))
         outcomes.add_delays(builder, labels)

@@ -23,7 +23,7 @@ from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, g
 from monitor.core.times import HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
-from monitor.join.records import received
+from monitor.join.records import received, unlabellable
 from monitor.stats.linearization import Cases
 from monitor.tasks.base import NO_GRADES, Grades
 
@@ -57,11 +57,19 @@ class OutcomeColumn:
     newest: Ints  # for each prediction that has it, the index of its newest field
     zero_if_absent: bool  # whether the settings take a missing outcome to be negative or zero
     value_code: int | None = None  # None for the labels
+    impossible: Bools | None = None  # marks the predictions that can never have this outcome, if there are any
+
+    @property
+    def absent(self) -> Bools:
+        """Marks the predictions that could have this outcome, and do not."""
+        return ~self.present if self.impossible is None else ~(self.present | self.impossible)
 
     def filled(self) -> Floats:
         """Returns an entry for every prediction. A missing outcome is 0 if the settings say so, and otherwise NaN."""
         column = np.full(len(self.present), 0 if self.zero_if_absent else np.nan, np.float64)
         column[self.present] = self.value
+        if self.impossible is not None:
+            column[self.impossible] = np.nan
         return column
 
 
@@ -93,10 +101,27 @@ class EffectiveOutcomes:
 
     @cached_property
     def labels(self) -> OutcomeColumn:
-        """The labels. A ranked list counts as labelled once any item has a grade."""
+        """The labels. A ranked list counts as labelled once any item has a grade.
+
+        A prediction that fails `labels.possible_where` has no label, even if one came. The few labels that such
+        predictions get, as from appeals, are no fair sample of them.
+        """
+        chosen, impossible = self._is_label, unlabellable(self.predictions)
+        present, newest = self._newest(chosen if impossible is None else chosen & ~impossible[self._row])
+        zero_if_absent = self._settings.labels.absent == "negative"
+        return OutcomeColumn(present, self._fields["value"][newest], newest, zero_if_absent, impossible=impossible)
+
+    @property
+    def has_ignored_label(self) -> Bools:
+        """Marks the predictions that got a label although they fail `labels.possible_where`."""
+        ignored: Bools = self._newest(self._is_label)[0] & ~self.labels.present
+        return ignored
+
+    @property
+    def _is_label(self) -> Bools:
         field_id = self._fields["field_id"]
-        present, newest = self._newest((field_id == LABEL) | (field_id >= FIRST_ITEM_ID))
-        return OutcomeColumn(present, self._fields["value"][newest], newest, self._settings.labels.absent == "negative")
+        chosen: Bools = (field_id == LABEL) | (field_id >= FIRST_ITEM_ID)
+        return chosen
 
     @cached_property
     def weights(self) -> Floats | None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from monitor.aggregates.deltas import CellDeltas
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Floats, Ints, run_starts
+from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts
 from monitor.core.times import DAY, HOUR, SECOND
 from monitor.ingest.batch import Events, text_hash
 from monitor.join.codebook import Codebook
@@ -54,17 +54,19 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
     """Returns the layout of a model's predictions. It has room for everything that was ever configured."""
     depth = max(max(version.cutoffs, default=0) for version in codebook.settings_versions)
     segments, features = len(codebook.segment_fields), len(codebook.features)
-    return _dtype(settings, depth, segments, features, codebook.experiment_slots, codebook.weighted)
+    slots = codebook.experiment_slots
+    return _dtype(settings, depth, segments, features, slots, codebook.weighted, codebook.marks_unlabellable)
 
 
 def prediction_size(settings: ModelSettings) -> int:
     """Returns the size of a prediction record in bytes, for a new model with one experiment."""
     depth, segments, features = max(settings.k, default=0), len(settings.segments), 1 + len(settings.features)
-    return _dtype(settings, depth, segments, features, experiments=1, weighted=settings.weight is not None).itemsize
+    weighted, marked = settings.weight is not None, bool(settings.labels.possible_where)
+    return _dtype(settings, depth, segments, features, experiments=1, weighted=weighted, marked=marked).itemsize
 
 
 def _dtype(
-    settings: ModelSettings, depth: int, segments: int, features: int, experiments: int, weighted: bool
+    settings: ModelSettings, depth: int, segments: int, features: int, experiments: int, weighted: bool, marked: bool
 ) -> np.dtype:
     return np.dtype(
         [
@@ -80,6 +82,7 @@ def _dtype(
             ("unit", "<u8", (1,)),  # the unit's hash, or 0. Older records may have this array with no entry
             ("lag_seconds", "<u4"),  # from its arrival until it was received
             ("excess_weight", "<f8", (int(weighted),)),  # the weight less 1, so that padding means a weight of 1
+            ("unlabellable", "?", (int(marked),)),  # it fails `labels.possible_where`, so that padding means it passes
         ]
     )
 
@@ -131,6 +134,8 @@ def encode_predictions(
     records["output"][:, : output.shape[1]] = output
     if settings.weight:
         records["excess_weight"][:, 0] = table["weight"].to_numpy() - 1
+    if "unlabellable" in table.column_names:
+        records["unlabellable"][:, 0] = table["unlabellable"].to_numpy()
 
     times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
     needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest
@@ -175,6 +180,12 @@ def own_weights(predictions: Array) -> Floats | None:
     """Returns the weights that the predictions came with, or None if all of them are 1."""
     excess = predictions["excess_weight"]
     return excess[:, 0] + 1 if excess.any() else None
+
+
+def unlabellable(predictions: Array) -> Bools | None:
+    """Marks the predictions that can never get a label. Returns None if there is no such prediction."""
+    marks = predictions["unlabellable"]
+    return marks[:, 0] if marks.size and marks.any() else None
 
 
 def received(records: Array) -> Ints:

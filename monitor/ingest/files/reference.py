@@ -83,9 +83,10 @@ def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dic
 def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> tuple[_RowsByVersions, list[Reject]]:
     # The fold is decoded as one more segment.
     model = model.model_copy(update={"segments": model.segments | {FOLD: Segment()}})
-    # The model's envelope format and `where` filter are for live messages, and do not apply to this file.
+    # The model's envelope format, `where` and `possible_where` are for live messages, and do not apply to this file.
     source = Source(fields=model.predictions.fields | _FIELD_OVERRIDES)
-    decoder = Decoder({name: model.model_copy(update={"predictions": source})})
+    labels = model.labels.model_copy(update={"possible_where": {}})
+    decoder = Decoder({name: model.model_copy(update={"predictions": source, "labels": labels})})
     decoded: _RowsByVersions = defaultdict(list)
     rejects: dict[str, Reject] = {}
     spellings = _VersionSpellings(model.reference)
