@@ -78,7 +78,8 @@ class _Day:
 class MeasuredDays:
     """Measures and keeps the days of one baseline's traffic.
 
-    `prepare` is applied to the cells as they are read. `measure` gives the estimates of each group of a table.
+    `prepare` is applied to the cells as they are read, and `adjust` to each whole window. `measure` gives the estimates
+    of each group of a table.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class MeasuredDays:
         longest_window: int,
         segments: bool,
         prepare: Callable[[Cells], Cells],
+        adjust: Callable[[Cells], Cells],
         measure: Callable[[Cells], Floats],
     ) -> None:
         self._baseline = baseline
@@ -95,7 +97,7 @@ class MeasuredDays:
         self._day = self._grids[0].day
         self._always_from = min(self._day, longest_window)
         self._segments = segments
-        self._prepare, self._measure = prepare, measure
+        self._prepare, self._adjust, self._measure = prepare, adjust, measure
         self._days: dict[int, _Day] = {}
         self._parts: dict[tuple[int, int], Cells] = {}  # the latest ranges read, which the next day's windows share
 
@@ -147,7 +149,7 @@ class MeasuredDays:
     def _window(self, start: int, end: int, step: int) -> Cells:
         if start < self._baseline.period.start:
             return EMPTY
-        return merge([self._part(low, low + step) for low in range(start, end, step)])
+        return self._adjust(merge([self._part(low, low + step) for low in range(start, end, step)]))
 
     def _part(self, start: int, end: int) -> Cells:
         if (start, end) not in self._parts:

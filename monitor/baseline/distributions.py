@@ -135,7 +135,7 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
         self._fits = VersionedCache[tuple[int, int], tuple[SeasonalFit, Ints, Floats]]()
 
     def observe(self, window: Window) -> BinCounts:
-        return self._count(window.stats.cells)
+        return self._count(window.stats.stored)
 
     def _count(self, cells: Cells) -> BinCounts:
         return self._count_bins(cells.overall()).folded(self.fields)

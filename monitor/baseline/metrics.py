@@ -148,7 +148,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
     def stats(self, window: Window) -> GroupedStats:
         """Returns the aggregates that the metrics read: estimated if there is an estimator, and otherwise observed."""
-        return self._task.stats_by_group(self.estimator(window.stats.cells)) if self.estimator else window.stats
+        return self._task.adjusted_stats(self.estimator(window.stats.stored)) if self.estimator else window.stats
 
     def observe(self, window: Window, min_cases: int = MIN_CASES) -> Observed:
         observed, count = Observed.from_stats(self._measured_metrics, self.stats(window), min_cases), len(self.metrics)
@@ -226,7 +226,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
     def _measure(self, parts: Sequence[Cells]) -> list[Observed]:
         """Measures each version, and under version code 0 all versions together."""
-        tables = [self._estimated(cells if self._segments else cells.overall()) for cells in parts]
+        tables = [self._task.adjusted(self._estimated(cells if self._segments else cells.overall())) for cells in parts]
         # With a single version, all versions together have the same cells, so those are measured only once.
         is_single = [len(cells.distinct_versions) <= 1 for cells in tables]
         together, groups = side_by_side(

@@ -60,7 +60,9 @@ class RecentModel(MetricModel):
         names = [metric.name for metric in metrics]
         self._tables = {grid: variation.table(name, grid.length, baseline.period.start, names) for grid in self._grids}
         longest = max(timing.windows.values())
-        self._days = MeasuredDays(baseline, self._grids, longest, segments, self._estimated, self._measure_past)
+        self._days = MeasuredDays(
+            baseline, self._grids, longest, segments, self._estimated, task.adjusted, self._measure_past
+        )
         self._first_day = baseline.period.start // timing.day
         self._learned_until = self._first_day
         self._gaps: tuple[list[Exclusion], list[Exclusion]] = [], []  # the baseline's exclusions, and `gaps`

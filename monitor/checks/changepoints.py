@@ -82,16 +82,25 @@ class MetricSeries:
         return next((unit for unit in (DAY, HOUR) if bucket <= unit <= length and unit % bucket == 0), bucket)
 
     def _cells(self, start: int, end: int) -> Cells:
+        """Reads the group's cells. Adjustments also need all traffic and the other versions, which then stay in."""
         if start >= end:
             return EMPTY
         cells = self.view.shared_between(start, end, segments=self.segment != 0)
         cells = self.estimator(cells) if self.estimator else cells
-        return for_metrics(of_version(cells.where(cells.segments == self.segment), self.version))
+        if self.view.task.adjustments:
+            return for_metrics(cells.where(cells.is_overall | (cells.segments == self.segment)))
+        return for_metrics(self._own(cells))
+
+    def _own(self, cells: Cells) -> Cells:
+        return of_version(cells.where(cells.segments == self.segment), self.version)
 
     def _measure(self, tables: Sequence[tuple[int, int, Cells]], min_cases: float) -> list[Reading]:
+        task = self.view.task
+        if task.adjustments:
+            tables = [(start, end, self._own(task.adjusted(cells))) for start, end, cells in tables]
         if not (tables := [table for table in tables if len(table[2])]):
             return []
-        stats = self.view.stats_by_group(side_by_side([cells for _, _, cells in tables])[0])
+        stats = task.stats_by_group(side_by_side([cells for _, _, cells in tables])[0])
         estimate = self.metric.estimate(stats)
         support = (self.metric.support(stats) if self.metric.support else estimate.cases).effective
         size = estimate.value - self.usual if self.metric.better == "lower" else self.usual - estimate.value

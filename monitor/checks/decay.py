@@ -82,7 +82,7 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
 
     def new_model(self, view: ModelView, source: BaselineSource) -> MetricModel:
         metrics = [view.metrics[name] for name in view.settings.watched]
-        return MetricModel(source.baseline, (), view.settings.ml_task, metrics)
+        return MetricModel(source.baseline, (), view.task, metrics)
 
     def windows(self, view: ModelView) -> Mapping[str, int]:
         return {"weeks": WEEKS * view.timing.week}
@@ -118,9 +118,9 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         return CheckResult(findings, exclusions, figures)
 
     def _compare(self, view: ModelView, model: MetricModel, start: int, end: int) -> MetricComparison | None:
-        cells = _without_incidents(view, model.baseline.period.excluded, start, end)
+        cells = view.task.adjusted(_without_incidents(view, model.baseline.period.excluded, start, end))
         cells = merge([cells.pooled(), cells]) if view.new_versions else cells
-        window = Window(start, end, self.basis, view.stats_by_group(cells))
+        window = Window(start, end, self.basis, view.task.stats_by_group(cells))
         observed, checks = model.observe(window), view.settings.checks
         if not observed.estimates.any() or not (expected := model.expect_overall(window, observed)):
             return None

@@ -225,9 +225,9 @@ class LabelDriftCheck(_DriftCheck):
 
 def outgrown_features(view: ModelView) -> list[Feature]:
     """Returns the features whose recent values lie beyond their bins, as far as the codebook has room for new bins."""
-    counted = count_features(view.window(view.timing.shortest, "provisional").stats.cells)
+    counted = count_features(view.window(view.timing.shortest, "provisional").stats.stored)
     if not len(counted.counts):
-        counted = count_features(view.window(view.timing.longest, "provisional").stats.cells)
+        counted = count_features(view.window(view.timing.longest, "provisional").stats.stored)
     counted, outgrown = counted.folded(view.codebook.features), []
     for name in view.settings.features:
         code = view.codebook.feature_codes[name]

@@ -70,7 +70,7 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
         return RecentModel(
             source.baseline,
             view.timing,
-            view.settings.ml_task,
+            view.task,
             self._metrics(view),
             self.by_segment,
             source.estimator,

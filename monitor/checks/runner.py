@@ -97,7 +97,7 @@ class EvalThrottle(Generic[Figures]):
 
 @dataclass
 class _CheckMemory(Generic[Model, Figures]):
-    """What the runner keeps for one check. It starts afresh whenever the check's baseline moves."""
+    """What the runner keeps for one check. It starts afresh whenever the check's baseline or the adjustments change."""
 
     baseline: Model
     throttle: EvalThrottle[Figures]
@@ -254,8 +254,9 @@ class CheckRunner:
         """Returns what is kept for a check, or None while the check has no baseline to compare with."""
         if not (source := check.source(view, self._baselines)):
             return None
+        cache_key = source, view.task.adjustments
         return self._memories.get(
-            check.name, source, lambda: _CheckMemory(check.new_model(view, source), EvalThrottle(check))
+            check.name, cache_key, lambda: _CheckMemory(check.new_model(view, source), EvalThrottle(check))
         )
 
     def _compare(
@@ -281,7 +282,7 @@ class CheckRunner:
             return {}
         provisional = {name: view.window(length, "provisional") for name, length in windows.items()}
         return {
-            name: replace(each, stats=view.stats_by_group(estimator(each.stats.cells)))
+            name: replace(each, stats=view.stats_by_group(estimator(each.stats.stored)))
             for name, each in provisional.items()
         }
 

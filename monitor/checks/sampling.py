@@ -67,7 +67,7 @@ class Sampler:
             history.update(view.buckets, latest if is_burst else max(self._ends(latest).values()))
             ends = self._ends(min(latest, history.end))
         live = {
-            length: history.distributions.count(view.window(length, self._basis).stats.cells)
+            length: history.distributions.count(view.window(length, self._basis).stats.stored)
             for length in self._live_lengths(view, is_young)
         }
         for counted in live.values():

@@ -25,6 +25,7 @@ from monitor.join.dictionary import Dictionary, Status
 from monitor.join.records import received
 from monitor.store.buckets import BucketStore
 from monitor.store.state import Documents, StateStore
+from monitor.tasks.base import Adjustment, with_adjustments
 from monitor.tasks.values import value_metric
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, RetentionState
@@ -53,8 +54,8 @@ class Aggregator:
         self.settings = settings = codebook.settings
         self._timing = settings.timing
         values = [value_metric(name, code, settings.values[name].better) for name, code in codebook.value_codes.items()]
-        task_metrics = settings.ml_task.metrics
-        self.metrics = {metric.name: metric for metric in [*task_metrics, *values]}
+        self._task = settings.ml_task
+        self.metrics = {metric.name: metric for metric in [*self._task.metrics, *values]}
 
         self._retention = store.load("kept", RetentionState())
         self._buckets = Buckets(bucket_store, self._retention, self._timing.bucket)
@@ -102,9 +103,10 @@ class Aggregator:
 
     def view(self, clock: Clock) -> ModelView:
         """Returns a read-only view, which is valid until the next delta is applied."""
-        mature_until = self.maturity.state.until
+        mature_until, adjustments = self.maturity.state.until, self._adjustments()
         return ModelView(
             settings=self.settings,
+            task=with_adjustments(self._task, adjustments) if adjustments else self._task,
             timing=self._timing,
             metrics=self.metrics,
             codebook=self._codebook,
@@ -163,6 +165,11 @@ class Aggregator:
             "pulse": self.health,
             "baselines": self.baselines.state,
         }
+
+    def _adjustments(self) -> tuple[Adjustment, ...]:
+        """Returns the steps that correct the cells before metrics read them, in order. Most models need none."""
+        steps: list[Adjustment] = []
+        return tuple(steps)
 
     def _track_predictions(self, predictions: Array, clock: int) -> None:
         first_arrival, last_arrival = int(predictions["arrival"][0]), int(predictions["arrival"][-1])

@@ -56,7 +56,7 @@ class CheckedVersions:
         self._view = view
         self._checks = checks
         self._binning = binning
-        self._recent = count_features(view.window(max(view.timing.windows.values()), "provisional").stats.cells)
+        self._recent = count_features(view.window(max(view.timing.windows.values()), "provisional").stats.stored)
         self._watched = _watched_metrics(view, checks.drops)
         self._estimated = _estimated_windows(view, checks.estimated)
 

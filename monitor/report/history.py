@@ -102,7 +102,7 @@ class HistoryCursor:
         """Reads the next `count` steps into the timeline."""
         timeline, offset = self.timeline, len(self._is_mature)
         spans = timeline.spans[offset : offset + count]
-        cells = [view.between(start, end, segments=any(timeline.segments)) for start, end in spans]
+        cells = [view.task.adjusted(view.between(start, end, segments=any(timeline.segments))) for start, end in spans]
         for segment in timeline.segments:
             code = view.codebook.segments.code(*segment) if segment else 0
             if code is None:
@@ -126,7 +126,7 @@ def _stats_by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> Gro
     rekeyed = [
         Cells(keys.with_segment(cells.keys, step_index), cells.sums) for step_index, cells in enumerate(selected)
     ]
-    return view.stats_by_group(merge(rekeyed))
+    return view.task.stats_by_group(merge(rekeyed))
 
 
 def _resolution_at(view: ModelView, time: int) -> int:

@@ -7,7 +7,7 @@ properties. Only the settings and `init` branch on its name.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -28,6 +28,12 @@ AGREEMENT_TOLERANCE = 0.05
 
 LabelEstimator = Callable[[Cells], Cells]
 """Turns the cells of unlabelled predictions into the cells that their labels are expected to give."""
+Adjustment = Callable[[Cells], Cells]
+"""Corrects the stored cells of one range of time before metrics read them, as by giving their rows weights.
+
+An adjustment gets every version, and all traffic with any segments. What it makes of all traffic must not depend on the
+segments. It must be hashable, and equal to another adjustment that does the same, since fits are cached under it.
+"""
 
 
 class OutputReader(Protocol):
@@ -87,6 +93,7 @@ class Task:
     cutoffs: tuple[int, ...] = ()  # the values of k
     scale: Scale = field(default_factory=Scale)
     value_names: tuple[str, ...] = ()  # the model's business values
+    adjustments: tuple[Adjustment, ...] = ()  # only the task of a `ModelView` has any
 
     catalogue: ClassVar[Sequence[Metric]] = ()
     """The task's metrics. A name that ends in `_at_k` expands to one metric per cut-off."""
@@ -162,8 +169,23 @@ class Task:
 
     # Reading.
 
+    def adjusted(self, cells: Cells) -> Cells:
+        """Applies the adjustments to the stored cells of a whole window.
+
+        Call it once, after the window's parts are added up, and before its groups are filtered, pooled or renumbered.
+        """
+        for adjustment in self.adjustments:
+            cells = adjustment(cells)
+        return cells
+
+    def adjusted_stats(self, cells: Cells) -> GroupedStats:
+        """Adjusts the stored cells of a whole window, and prepares them for computing metrics."""
+        stats = self.stats_by_group(self.adjusted(cells))
+        stats.stored = cells
+        return stats
+
     def stats_by_group(self, cells: Cells) -> GroupedStats:
-        """Prepares some cells, such as those of a window, for computing metrics."""
+        """Prepares some cells for computing metrics, as they are."""
         return GroupedStats(cells)
 
     @cached_property
@@ -228,6 +250,12 @@ class Task:
         output /= np.bincount(id_index)[:, None]
         values = {code: value[control] for code, value in cases.values.items()}
         return Cases(cases.served[control], output, cases.label[control], values=values)
+
+
+@lru_cache(maxsize=1024)
+def with_adjustments(task: Task, adjustments: tuple[Adjustment, ...]) -> Task:
+    """Returns a task that reads cells through these adjustments. The result is shared, with its cached properties."""
+    return replace(task, adjustments=adjustments)
 
 
 def _undefined(stats: GroupedStats) -> Estimate:

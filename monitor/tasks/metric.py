@@ -83,6 +83,8 @@ class GroupedStats:
 
     def __init__(self, cells: Cells, classes: tuple[str, ...] = (), cutoffs: tuple[int, ...] = ()) -> None:
         self.cells = cells
+        self.stored = cells
+        """The cells before the task's adjustments. Drift is measured on these."""
         self.classes = classes
         self.cutoffs = cutoffs
         groups = keys.group_of(cells.keys)

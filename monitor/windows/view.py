@@ -16,6 +16,7 @@ from monitor.config.model import ModelSettings, for_version
 from monitor.config.sections import Timing
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.join.codebook import Codebook
+from monitor.tasks.base import Task
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.buckets import Buckets
 from monitor.windows.health import IngestHealth
@@ -37,6 +38,7 @@ class ModelView:
     """One model at one moment. A view is valid until the model next takes events."""
 
     settings: ModelSettings
+    task: Task  # the model's task, with the adjustments through which its metrics are read
     timing: Timing
     metrics: dict[str, Metric]
     codebook: Codebook
@@ -65,7 +67,7 @@ class ModelView:
         end, key = self.end(basis), (length, basis, segments)
         if key not in self._windows:
             by_segment = self._windows.get((length, basis, True))
-            cells = by_segment.stats.cells.overall() if by_segment else self._cells(key, end - length, end, segments)
+            cells = by_segment.stats.stored.overall() if by_segment else self._cells(key, end - length, end, segments)
             self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
         return self._windows[key]
 
@@ -83,7 +85,7 @@ class ModelView:
         return Window(MIN_TIME, self.now, "provisional", self.stats_by_group(cells))
 
     def between(self, start: int, end: int, segments: bool = False) -> Cells:
-        """Reads any range of time once, without keeping a sliding sum for it."""
+        """Reads the stored cells of any range of time once, without keeping a sliding sum for it."""
         return self._cells(None, start, end, segments)
 
     def shared_between(self, start: int, end: int, segments: bool = False) -> Cells:
@@ -93,8 +95,8 @@ class ModelView:
         return self._ranges[start, end, segments]
 
     def stats_by_group(self, cells: Cells) -> GroupedStats:
-        """Prepares some of the model's cells for computing metrics."""
-        return self.settings.ml_task.stats_by_group(cells)
+        """Adjusts the stored cells of a whole window, and prepares them for computing metrics."""
+        return self.task.adjusted_stats(cells)
 
     def segment_is_gone(self, version: int, segment: int, length: int = 0) -> bool:
         """Says whether a segment has had no predictions lately, while its version still has some.
