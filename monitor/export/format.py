@@ -33,6 +33,11 @@ def literal(text: str, style: str = "") -> Text:
     return Text("".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text), style)
 
 
+def thousands(amount: float) -> str:
+    """Formats a count, or a sum of weights: 12,345 or 0.25."""
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+
+
 def number(value: float | None) -> str:
     """Formats four significant digits, as in 0.5000, or a whole number from 1,000 up to a trillion, as in 12,346."""
     if value is None:

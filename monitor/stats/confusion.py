@@ -120,7 +120,24 @@ def positive_rate(confusion: Confusion) -> Estimate:
 
 
 def precision(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
-    return weighted_proportion(confusion.right_cases[:, class_index], confusion.predicted_cases[:, class_index])
+    return _share_right(confusion, class_index, confusion.predicted_cases[:, class_index])
+
+
+def _share_right(confusion: Confusion, class_index: int | slice, cases: Tally) -> Estimate:
+    """Estimates the share of some cases that are a class's correct predictions. The cases include its false positives.
+
+    If the other classes are sampled thinly, a sample may have no false positive by chance. The interval then also
+    covers that of the sample with one false positive.
+    """
+    right = confusion.right_cases[:, class_index]
+    plain = weighted_proportion(right, cases)
+    if not cases.is_weighted:
+        return plain
+    others = (confusion.cases[:, None] - confusion.actual_cases)[:, class_index]
+    has_none = confusion.predicted_cases.count[:, class_index] == right.count
+    extra = others.typical_weight * (has_none & (others.typical_weight > 2 * right.typical_weight))
+    padded = weighted_proportion(right, cases + Tally(np.sign(extra), extra, extra**2))
+    return widened(plain, padded, plain)
 
 
 def recall(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
@@ -135,7 +152,7 @@ def f1(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
     """F1 = 2J / (1 + J), where the Jaccard index J = TP / (TP + FP + FN) is a plain proportion."""
     right = confusion.right_cases[:, class_index]
     either = confusion.actual_cases[:, class_index] + confusion.predicted_cases[:, class_index]
-    j = weighted_proportion(right, either - right)
+    j = _share_right(confusion, class_index, either - right)
     value = ratio(2 * right.weight, either.weight)
 
     def interval() -> Interval:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from monitor.experiments.results import Comparison, Day
-from monitor.export.format import bin_range, day_label, interval, number
+from monitor.export.format import bin_range, day_label, interval, number, thousands
 from monitor.export.page.formats import share, value_name, visible
 from monitor.report.schema import Bin, CalibrationBin, DriftReport, Figure, ThresholdRow
 
@@ -117,7 +117,7 @@ def histogram(bins: list[Bin], title: str) -> Json:
         if count := histogram_bin["count"]:
             middles.append((end or 0) - width / 2 if start is None else start + width / 2)
             counts.append(count)
-            text.append(f"{bin_range(histogram_bin)}: {count:,} cases")
+            text.append(f"{bin_range(histogram_bin)}: {thousands(count)} cases")
             colours.append("--faint" if start is None or end is None else "--accent")
     bars = trace(middles, counts, text, type="bar", width=0.92 * width, marker={"color": colours})
     return _chart([bars], _axis(title), _axis("cases"))

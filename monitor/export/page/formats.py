@@ -44,10 +44,6 @@ def restyle_times(text: str) -> str:
     return _WITHIN_A_DAY.sub(r"\1 \2 to ", _ISO_TIME.sub(r"\1 \2", text))
 
 
-def thousands(amount: int) -> str:
-    return f"{amount:,}"
-
-
 def counted(amount: int, noun: str) -> str:
     """Formats a count with its noun, as in "1 alert" and "1,200 alerts"."""
     return f"{amount:,} {noun}" if amount == 1 else f"{amount:,} {noun}s"

@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from monitor.core.times import SECOND, about, format_duration
-from monitor.export.format import THRESHOLD_GOALS, displayable, interval, number
+from monitor.export.format import THRESHOLD_GOALS, displayable, interval, number, thousands
 from monitor.export.page import charts, formats
 from monitor.export.page.contents import PageContents
 from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
@@ -103,7 +103,7 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     filters = (
         *(number, interval, about, format_duration),
-        *(formats.thousands, formats.counted, formats.share, formats.signed, formats.p_value, formats.direction),
+        *(thousands, formats.counted, formats.share, formats.signed, formats.p_value, formats.direction),
         *(formats.timestamp, formats.restyle_times, formats.value_name),
     )
     functions = (

@@ -20,6 +20,7 @@ from monitor.export.format import (
     literal,
     number,
     table,
+    thousands,
     threshold_label,
 )
 from monitor.report.schema import (
@@ -204,7 +205,7 @@ def _classes(by_class: dict[str, ClassFigures]) -> RenderableType:
 
 def _thresholds(thresholds: list[ThresholdRow], best: dict[str, ThresholdRow]) -> RenderableType:
     def cells(row: Mapping[str, Any]) -> list[str]:
-        counts, rates = (f"{row[name]:,}" for name in COUNTS), (number(row[name]) for name in TABLE_RATES)
+        counts, rates = (thousands(row[name]) for name in COUNTS), (number(row[name]) for name in TABLE_RATES)
         return [threshold_label(row["threshold"]), *counts, *rates]
 
     lines = [
@@ -234,7 +235,7 @@ def _histogram(title: str, bins: list[Bin]) -> RenderableType:
     filled = [at for at, count in enumerate(counts) if count] or [0]
     max_count = max(counts) or 1
     rows = (
-        [bin_range(bins[at]), f"{counts[at]:,}", "█" * round(MAX_BAR_LENGTH * counts[at] / max_count)]
+        [bin_range(bins[at]), thousands(counts[at]), "█" * round(MAX_BAR_LENGTH * counts[at] / max_count)]
         for at in range(filled[0], filled[-1] + 1)
     )
     histogram = table(title, ["cases", ""], rows)
