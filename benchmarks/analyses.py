@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtr
 
-from monitor.aggregates.cells import SUM_ROWS, Cells, collect, sums_of
+from monitor.aggregates.cells import Cells, collect, sums_of
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.statistics import Stat, add_delays
 from monitor.aggregates.tally import Tally
@@ -56,6 +56,7 @@ class Trial:
     unit: Array | None = None  # the unit's hash
     delay: Ints | None = None  # the label's delay from the start of the step; without it, labels come at once
     id: Ints | None = None  # given only for a paired experiment
+    weights: Floats | None = None  # the predictions' weights
 
     @property
     def arm_count(self) -> int:
@@ -85,7 +86,7 @@ def p_values(trial: Trial) -> tuple[Floats, Floats]:
 def naive_p_values(trial: Trial) -> Floats:
     """Returns the p-values of a plain z-test of means on all labels so far, in the same shape as `p_values`.
 
-    This test knows nothing of units, strata or maturity. It starts at 30 cases in each arm.
+    This test knows nothing of units, weights, strata or maturity. It starts at 30 cases in each arm.
     """
     width = trial.analyses + 1  # The last column takes the labels that arrive after the last analysis.
     column = trial.arm * width + np.minimum(trial.labelled_at, trial.analyses)
@@ -96,7 +97,7 @@ def naive_p_values(trial: Trial) -> Floats:
     by_metric = []
     for linearization in trial.design.linearizations:
         y = linearization.per_row(trial.cases)
-        n, sums, squares = (running_sum(y**power) for power in range(3))
+        n, sums, squares = (running_sum(np.where(np.isnan(y), 0, y**power)) for power in range(3))
         mean = ratio(sums, np.where(n >= MIN_Z_TEST_CASES, n, 0))
         variance = ratio(np.maximum(ratio(squares, n) - mean**2, 0), n - 1)
         by_metric.append(2 * ndtr(-np.abs(ratio(mean[1:] - mean[0], np.sqrt(variance[1:] + variance[0])))))
@@ -115,7 +116,7 @@ def _stratified_cells(trial: Trial) -> Iterator[tuple[list[int], Strata]]:
         stratum = np.searchsorted(analyses, first_analysis) * len(cuts) + np.searchsorted(cuts, step, side="right") - 1
         position, shape = stratum * len(keys) + key_index, (len(analyses) + 1, len(cuts) * len(keys))
         added = [group_sum(position, row, shape[0] * shape[1]).reshape(shape)[:-1] for row in cells.sums]
-        sums = np.cumsum(added, axis=1).reshape(SUM_ROWS, -1)
+        sums = np.cumsum(added, axis=1).reshape(len(cells.sums), -1)
         counts, *_ = sums
         occupied = np.flatnonzero(counts)
         stratum, key = np.divmod(occupied, len(keys))
@@ -134,7 +135,7 @@ def _cells(trial: Trial) -> CellDeltas:
     unit_or_id = np.where(unit == 0, id_hashes, unit)
     codes = version_codes_of_rows(trial.arm, unit_or_id)
     mature_at = trial.step if trial.delay is None else np.searchsorted(_mature_steps(trial), trial.step, side="right")
-    builder = arm_builder(mature_at * trial.analyses + trial.step, codes)
+    builder = arm_builder(mature_at * trial.analyses + trial.step, codes, weights=trial.weights)
     builder.add(Stat.PREDICTIONS)
     parts = list(builder.parts)
 
@@ -144,11 +145,14 @@ def _cells(trial: Trial) -> CellDeltas:
     starts = np.maximum(mature_at, trial.labelled_at) * trial.analyses + trial.step
     binnings, by_metric = [linearization.binning for linearization in linearizations], row_values(trial.cases)
     if trial.id is None:
+        builder = arm_builder(starts, codes, unit_groups(unit), trial.weights)
         for metric, (binning, y) in enumerate(zip(binnings, by_metric, strict=True)):
-            parts += count_metric(metric, binning, y, starts, codes, unit_groups(unit))
+            count_metric(metric, binning, y, builder)
+        parts += builder.parts
     else:
         pairs = PairCounter(MODEL.ml_task, binnings, row_values, min_arms=trial.arm_count, tie_threshold=0.5)
-        parts += pairs.count(ArmRows(trial.id, trial.arm, starts, unit, unit_or_id, trial.cases, by_metric))
+        rows = ArmRows(trial.id, trial.arm, starts, unit, unit_or_id, trial.cases, by_metric, trial.weights)
+        parts += pairs.count(rows)
     return combine(parts)
 
 
@@ -156,10 +160,14 @@ def _allocation(trial: Trial) -> Allocation:
     position = trial.step * trial.arm_count + trial.arm
     first_of_unit = slice(None) if trial.unit is None else np.unique(trial.unit, return_index=True)[1]
 
-    def count(positions: Ints) -> Floats:
-        return np.bincount(positions, minlength=trial.analyses * trial.arm_count).reshape(-1, trial.arm_count) * 1.0
+    ones, weights = np.ones(len(position)), trial.weights
+    cases = Tally.unweighted(ones) if weights is None else Tally(ones, weights, weights**2)
 
-    return Allocation(np.arange(trial.analyses) * STEP, count(position), count(position[first_of_unit]))
+    def count(rows: Ints | slice) -> Tally:
+        size = trial.analyses * trial.arm_count
+        return cases[rows].map(lambda each: group_sum(position[rows], each, size).reshape(-1, trial.arm_count))
+
+    return Allocation(np.arange(trial.analyses) * STEP, count(slice(None)), count(first_of_unit))
 
 
 def _stratum_starts(trial: Trial) -> Iterator[tuple[int, ...]]:

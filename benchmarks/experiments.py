@@ -100,6 +100,43 @@ def many_comparisons(random: Generator) -> Trial:
     return _trial_of_values(step, arm, *(random.random((2, len(step))) < [[0.3], [0.1]]))
 
 
+def _sampled(trial: Trial, random: Generator, chance: Floats) -> Trial:
+    """Keeps each prediction with its `chance`, and gives it the inverse as its weight."""
+    kept, cases = random.random(len(chance)) < chance, trial.cases
+    values = {code: y[kept] for code, y in cases.values.items()}
+    cases = Cases(cases.served[kept], cases.output[kept], cases.label[kept], values=values)
+    return replace(trial, step=trial.step[kept], arm=trial.arm[kept], cases=cases, weights=1 / chance[kept])
+
+
+def downsampled_negatives(
+    random: Generator, effect: float = 0, shares: tuple[float, ...] = (0.5, 0.5), analyses: int = ANALYSES
+) -> Trial:
+    """5% of the cases are positive, and one negative in 20 is logged. Each false positive thus weighs 20."""
+    step = np.arange(200_000) * analyses // 200_000
+    arm, label = random.choice(2, len(step), p=shares), random.random(len(step)) < 0.05
+    trial = trial_of_scores("precision", step, arm, random.normal(np.where(label, 0.5, -2 - effect * arm)), label)
+    return _sampled(replace(trial, analyses=analyses), random, np.where(label, 1, 1 / 20))
+
+
+def lognormal_weights(
+    random: Generator, effect: float = 0, shares: tuple[float, ...] = (0.5, 0.5), analyses: int = ANALYSES
+) -> Trial:
+    """The weights are log-normal with a sigma of 1.5, and heavier rows convert more often."""
+    step = np.arange(30_000) * analyses // 30_000
+    arm, log_weight = random.choice(2, len(step), p=shares), random.normal(0, 1.5, len(step))
+    y = random.random(len(step)) < expit(log_weight / 2 - 3) + effect * arm
+    return replace(_trial_of_values(step, arm, y), analyses=analyses, weights=np.exp(log_weight))
+
+
+def hidden_ramp(random: Generator, analyses: int = ANALYSES) -> Trial:
+    """A ramp in three steps during a trend. The control is sampled so that both arms always log equally many rows."""
+    step = np.arange(100_000) * analyses // 100_000
+    share = np.array([0.05, 0.2, 0.5])[3 * step // analyses]
+    arm = 1 * (random.random(len(step)) < share)
+    trial = _trial_of_values(step, arm, random.random(len(step)) < 0.1 + 0.2 * step / analyses)
+    return _sampled(replace(trial, analyses=analyses), random, np.where(arm, 1, share / (1 - share)))
+
+
 NO_EFFECT: dict[str, Callable[[Generator], Trial]] = {
     "A proportion of 30%": partial(proportion, rate=0.3),
     "A 0.1% event": partial(proportion, rate=0.001, per_step=300),
@@ -112,6 +149,11 @@ NO_EFFECT: dict[str, Callable[[Generator], Trial]] = {
     "A smooth ramp, during a trend": partial(ramp, smooth=True),
     "Labels slower in one arm": slow_labels,
     "20 comparisons: 10 challengers, 2 metrics": many_comparisons,
+    "Weights: precision, with one negative in 20": downsampled_negatives,
+    "Weights: the same, split 90/10": partial(downsampled_negatives, shares=(0.9, 0.1)),
+    "Weights: log-normal": lognormal_weights,
+    "Weights: log-normal, split 90/10": partial(lognormal_weights, shares=(0.9, 0.1)),
+    "Weights: a ramp that the rows do not show": hidden_ramp,
 }
 WITH_EFFECT: dict[str, tuple[Callable[..., Trial], plan.PlannedMetric, float]] = {
     "A proportion, 30% to 37%": (partial(proportion, rate=0.3), plan.planned_proportion(0.3, 0.07), 0.07),

@@ -191,9 +191,10 @@ def _guardrails() -> timeseries.Panel:
 
 def _sample_ratio() -> table.Panel:
     units = max_by("arm", "experiment_units", EXPERIMENT)
+    tested = max_by("arm", "experiment_share", EXPERIMENT)  # It allows for weights, but exists only with a `split`.
     columns = [
         Column("Units", units, COUNT),
-        Column("Share", f"{units} / on () group_left () (sum({units}) > 0)", PERCENT),
+        Column("Share", f"{tested} or {units} / on () group_left () (sum({units}) > 0)", PERCENT),
         Column("Planned", max_by("arm", "experiment_planned_share", EXPERIMENT), PERCENT),
         Column("Predictions", max_by("arm", "experiment_predictions", EXPERIMENT), COUNT),
     ]

@@ -8,11 +8,13 @@ Events pass through these modules:
 
     assignment    tags each prediction with its arm, before the join
     aggregator    turns the join's row changes into cell deltas
-    cells         lays out those cells, and keeps them by time
+    cells         lays out those cells
+    buckets       keeps them by time
 
 At each check, `Experiment` runs one interim analysis of all mature data:
 
     allocation    splits time into strata in which the arms' shares were steady
+    sample_ratio  tests those shares against the planned split
     estimates     estimates one metric in one arm
     contrast      finds the difference between two arms, and its variance
     analysis      tests the differences sequentially, and decides the verdict

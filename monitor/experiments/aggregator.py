@@ -26,6 +26,7 @@ from monitor.experiments.cells import (
     PAIRS,
     UNITS,
     Role,
+    add_with_excess,
     arm_builder,
     count_joint,
     count_metric,
@@ -38,6 +39,7 @@ from monitor.join.codebook import Codebook
 from monitor.join.contribution import OutcomeCounter
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
+from monitor.join.records import own_weights
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
 from monitor.tasks.base import Task
@@ -70,6 +72,8 @@ class ArmRows:
     unit_or_id: Array  # the unit's hash, or the id's if there is no unit
     cases: Cases
     y: Sequence[Floats]  # for each metric, the row's value; NaN if the row is no case of that metric
+    weights: Floats | None = None  # the outcome's weight, or else the prediction's; None if all are 1
+    own_weights: Floats | None = None  # the prediction's weight, for what needs no outcome
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,9 @@ class PairCounter:
 
     An id counts in the bucket of its last prediction. If v1 scores it at 10:00 and v2 at 11:30, the pair belongs to
     11:30, so that it is mature only once both predictions have had their time for a label.
+
+    An id has one weight for all versions, the largest of theirs. If the control logs every id and the challenger one in
+    ten, a pair is as rare as the challenger's prediction, and stands for ten ids.
     """
 
     task: Task
@@ -96,6 +103,11 @@ class PairCounter:
         if not is_complete.any():
             return []
         starts = group_max(id_of_row, rows.starts, len(ids), MIN_TIME)
+        id_weights = _largest_by_id(rows.weights, id_of_row)
+        if self.min_arms > 2:
+            # A pair then counts only if the other versions logged its id too.
+            id_own_weights = _largest_by_id(rows.own_weights, id_of_row)
+            rows = replace(rows, weights=_take(id_weights, id_of_row), own_weights=_take(id_own_weights, id_of_row))
         parts = []
         for arm in np.unique(rows.arm[~is_control]).tolist():
             challenger = np.flatnonzero((rows.arm == arm) & is_complete[id_of_row])
@@ -103,18 +115,23 @@ class PairCounter:
             parts += self._count_pairs(rows, arm, control_row[paired_ids], challenger, starts[paired_ids])
         if self.task.has_single_label:
             consensus = self.row_values(self.task.consensus(rows.cases, id_of_row, control_row, self.tie_threshold))
+            builder = arm_builder(starts, version_code(CONSENSUS), weights=id_weights)
             for metric, (binning, y) in enumerate(zip(self.binnings, consensus, strict=True)):
-                complete_y, no_groups = np.where(is_complete, y, np.nan), np.zeros_like(starts)
-                parts += count_metric(metric, binning, complete_y, starts, version_code(CONSENSUS), no_groups)
+                count_metric(metric, binning, np.where(is_complete, y, np.nan), builder)
+            parts += builder.parts
         return parts
 
     def _count_pairs(self, rows: ArmRows, arm: int, control: Ints, challenger: Ints, starts: Ints) -> list[CellDeltas]:
         """Counts one challenger's pairs. `control` and `challenger` give the two rows of each pair."""
-        builder = arm_builder(starts, version_code(arm))
+        weights, own = (
+            None if each is None else np.maximum(each[control], each[challenger])
+            for each in (rows.weights, rows.own_weights)
+        )
+        builder = arm_builder(starts, version_code(arm), weights=own)
         builder.add(PAIRS)
         agreement = self.task.agreement(rows.cases, control, challenger)
         known = ~np.isnan(agreement)
-        builder.subset(known).add(AGREEMENT, value=agreement[known], squared=agreement[known] ** 2)
+        add_with_excess(builder.subset(known), AGREEMENT, value=agreement[known], squared=agreement[known] ** 2)
         parts = list(builder.parts)
         # A label can be late for the earlier prediction and in time for the later one. Such a pair counts for neither
         # version, or the two would be measured on different ids.
@@ -124,9 +141,13 @@ class PairCounter:
             # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the unit
             # groups, so a row without a unit is hashed into a unit group by its id.
             groups = unit_groups(rows.unit[control] if binning.is_mean else rows.unit_or_id[control])
-            parts += count_metric(metric, binning, a, starts, version_code(arm, Role.PAIRED_CONTROL), groups)
-            parts += count_metric(metric, binning, b, starts, version_code(arm), groups)
-            parts += count_joint(metric, binning, a, b, starts, arm)
+            of_control = arm_builder(starts, version_code(arm, Role.PAIRED_CONTROL), groups, weights)
+            of_challenger = arm_builder(starts, version_code(arm), groups, weights)
+            joint = arm_builder(starts, version_code(arm, Role.JOINT), weights=weights)
+            count_metric(metric, binning, a, of_control)
+            count_metric(metric, binning, b, of_challenger)
+            count_joint(metric, binning, a, b, joint)
+            parts += [*of_control.parts, *of_challenger.parts, *joint.parts]
         return parts
 
 
@@ -183,7 +204,8 @@ class ExperimentAggregator:
         if not self._pairs and has_unit.any():
             is_new_unit[has_unit], newly_in_two_arms = self._units.add(unit[has_unit], arm[has_unit])
             self._state.units_in_two_arms += newly_in_two_arms
-        builder = arm_builder(bucket_starts(records, self._model), version_codes_of_rows(arm, _unit_or_id(records)))
+        codes = version_codes_of_rows(arm, _unit_or_id(records))
+        builder = arm_builder(bucket_starts(records, self._model), codes, weights=own_weights(records))
         builder.add(Stat.PREDICTIONS)
         builder.subset(is_new_unit).add(UNITS)
         return builder.parts
@@ -199,11 +221,10 @@ class ExperimentAggregator:
         unit, unit_or_id = records["unit"][:, 0], _unit_or_id(records)
         codes = version_codes_of_rows(arm, unit_or_id)
         values = {code: outcomes.values(code) for code in self._value_codes}
-        builder = arm_builder(starts, codes)
+        builder = arm_builder(starts, codes, weights=outcomes.weights)
         builder.subset(outcomes.labels.present).add(Stat.LABELLED)
         for column in (outcomes.labels, *values.values()):
             outcomes.add_delays(builder, column)
-        parts = list(builder.parts)
 
         every_row = np.ones(len(records), bool)
         cases = outcomes.cases(every_row, self._model.ml_task.cutoffs)
@@ -211,18 +232,32 @@ class ExperimentAggregator:
         row_values = self._row_values(cases)
         # A paired challenger counts only in its pairs. The control also counts by itself, for the A/A test.
         unpaired = arm == CONTROL if self._pairs else every_row
-        groups = unit_groups(unit[unpaired])
+        by_unit = replace(builder, segments=unit_groups(unit)[:, None]).subset(unpaired)
         for metric, (linearization, y) in enumerate(zip(self._linearizations, row_values, strict=True)):
-            parts += count_metric(metric, linearization.binning, y[unpaired], starts[unpaired], codes[unpaired], groups)
-        if self._pairs:
-            parts += self._pairs.count(ArmRows(outcomes.key_index, arm, starts, unit, unit_or_id, cases, row_values))
-        return parts
+            count_metric(metric, linearization.binning, y[unpaired], by_unit)
+        if not self._pairs:
+            return builder.parts
+        weights = outcomes.weights, own_weights(records)
+        rows = ArmRows(outcomes.key_index, arm, starts, unit, unit_or_id, cases, row_values, *weights)
+        return builder.parts + self._pairs.count(rows)
 
     def _row_values(self, cases: Cases) -> list[Floats]:
         """Returns each metric's y for each row, clipped to ± the metric's `cap`."""
         cases = replace(cases, output=self._model.scale.to_unit(cases.output))
         capped = zip(self._linearizations, self._caps, strict=True)
         return [np.clip(linearization.per_row(cases), -cap, cap) for linearization, cap in capped]
+
+
+def _largest_by_id(weights: Floats | None, id_of_row: Ints) -> Floats | None:
+    if weights is None:
+        return None
+    largest = np.zeros(id_of_row.max() + 1)
+    np.maximum.at(largest, id_of_row, weights)
+    return largest
+
+
+def _take(weights: Floats | None, rows: Ints) -> Floats | None:
+    return None if weights is None else weights[rows]
 
 
 def _unit_or_id(records: Array) -> Array:

@@ -5,8 +5,8 @@ arms within each stratum. This removes the bias that arises if an arm's share is
 Say that a challenger has 5% of the traffic in a week when 10% of all users buy, and 50% in a week when 30% buy. In
 plain totals it leads by 28% to 17%, though it is no better.
 
-`SampleRatioTest` checks the shares against the planned `split`. If they differ, one arm is probably losing events or
-the assignment is not random, and no comparison can be trusted.
+With weights, time is cut where the shares of the rows change, and also where those of the weights do. A ramp leaves the
+rows' shares steady if the growing arm is logged ever more thinly.
 """
 
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from functools import cache
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import chdtri, gammaln
+from scipy.special import chdtri
 
-from monitor.config.experiment import ExperimentSettings
-from monitor.core.arrays import Floats, Ints, run_starts
+from monitor.aggregates.tally import Tally
+from monitor.core.arrays import Floats, Ints, divide, run_starts
 
 MAX_STRATA = 50
 FALSE_CUT_PROBABILITY = 1e-5
@@ -30,10 +30,6 @@ MAX_BLOCKS, MIN_BLOCK_SIZE = 200, 50
 """To measure how bursty the traffic is, it is split into up to about 200 blocks of about 50 predictions or more."""
 MIN_RUNNING_PREDICTIONS = 10
 """An arm with fewer predictions than this in a stratum was only smoke-tested there, and does not count as running."""
-PRIOR_UNITS = 1000
-"""The strength of the sample-ratio test's prior. It expects a faulty share to be off by about 1.6 points at 50/50."""
-MISMATCH_EVIDENCE, RECOVERY_EVIDENCE = 1000, 10
-"""A mismatch is flagged once the likelihood ratio reaches 1,000 (p = 0.001), and cleared when it falls under 10."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +40,23 @@ class Allocation:
     """
 
     starts: Ints  # the start of each row's bucket, in event time
-    predictions: Floats
-    units: Floats  # a unit counts where it was first seen; a prediction without a unit is a unit of its own
+    prediction_cases: Tally
+    unit_cases: Tally  # a unit counts where it was first seen; a prediction without a unit is a unit of its own
+
+    @property
+    def predictions(self) -> Floats:
+        """The number of predictions, whatever their weights."""
+        return self.prediction_cases.count
+
+    @property
+    def units(self) -> Floats:
+        """The number of new units, whatever their weights."""
+        return self.unit_cases.count
 
     def before(self, end: int) -> "Allocation":
         """Returns the buckets that start before `end`."""
         count = self.starts.searchsorted(end)
-        return Allocation(self.starts[:count], self.predictions[:count], self.units[:count])
+        return Allocation(self.starts[:count], self.prediction_cases[:count], self.unit_cases[:count])
 
     def shared_ranges(self, strata: Sequence[int]) -> list[tuple[int, int]]:
         """Returns the first row and the exclusive last row of each stratum in which two arms ran side by side."""
@@ -83,10 +89,8 @@ class Allocation:
         """
         if len(self.starts) < 2 or self.predictions.shape[1] < 2:
             return self.one_stratum()
-        # A row for each arm. Column k has the arm's predictions before bucket k.
-        cumulative = np.zeros((self.predictions.shape[1], len(self.starts) + 1))
-        cumulative[:, 1:] = self.predictions.T.cumsum(axis=1)
-        threshold = _g_threshold(FALSE_CUT_PROBABILITY, len(cumulative)) * self._overdispersion(cumulative)
+        cumulative = self.prediction_cases.map(_cumulative)
+        threshold = _g_threshold(FALSE_CUT_PROBABILITY, len(cumulative.count)) * self._overdispersion(cumulative.count)
         best_cuts = {(0, len(self.starts)): _best_cut(cumulative, 0, len(self.starts))}
         while len(best_cuts) < MAX_STRATA:
             (start, end), (g, cut) = max(best_cuts.items(), key=lambda item: item[1])
@@ -112,6 +116,13 @@ class Allocation:
         return float(np.clip(np.median(g) / _g_threshold(0.5, len(cumulative)), 1, per_unit)) if len(g) else 1.0
 
 
+def _cumulative(by_bucket: Floats) -> Floats:
+    """Returns a row for each arm. Column k has the arm's sum over the buckets before bucket k."""
+    cumulative = np.zeros((by_bucket.shape[1], len(by_bucket) + 1))
+    cumulative[:, 1:] = by_bucket.T.cumsum(axis=1)
+    return cumulative
+
+
 @cache
 def _g_threshold(probability: float, arm_count: int) -> float:
     """Returns the G statistic that steady shares exceed with this probability: 19.5 for 1e-5 and two arms."""
@@ -121,8 +132,14 @@ def _g_threshold(probability: float, arm_count: int) -> float:
 def _log_likelihood(counts: Floats) -> Floats:
     """Returns the multinomial log-likelihood of each column of counts by arm, under that column's own shares."""
     total = counts.sum(axis=0)
-    result: Floats = (counts * np.log(np.maximum(counts, 1))).sum(axis=0) - total * np.log(np.maximum(total, 1))
+    result: Floats = _x_log_x(counts).sum(axis=0) - _x_log_x(total)
     return result
+
+
+def _x_log_x(x: Floats) -> Floats:
+    """Returns x log x, and 0 for 0."""
+    product: Floats = x * np.log(np.maximum(x, np.finfo(np.float64).tiny))
+    return product
 
 
 def _g_statistic(a: Floats, b: Floats) -> Floats:
@@ -130,57 +147,29 @@ def _g_statistic(a: Floats, b: Floats) -> Floats:
     return 2 * (_log_likelihood(a) + _log_likelihood(b) - _log_likelihood(a + b))
 
 
-def _best_cut(cumulative: Floats, start: int, end: int) -> tuple[float, int]:
+def _best_cut(cumulative: Tally, start: int, end: int) -> tuple[float, int]:
     """Returns the largest G statistic of any cut between rows `start` and `end`, and the first row after the cut."""
-    at_cut = cumulative[:, start:end]
-    fits = _log_likelihood(at_cut - at_cut[:, :1]) + _log_likelihood(cumulative[:, end, None] - at_cut)
+    before = cumulative.map(lambda each: each[:, start:end] - each[:, start, None])
+    after = cumulative.map(lambda each: each[:, end, None] - each[:, start:end])
+    g = _g_of_cuts(before.count, after.count)
+    if cumulative.is_weighted:
+        g = np.maximum(g, divide(_g_of_cuts(before.weight, after.weight), _inflation(before, after)))
+    return float(g.max()), start + int(g.argmax())
+
+
+def _g_of_cuts(before: Floats, after: Floats) -> Floats:
+    fits = _log_likelihood(before) + _log_likelihood(after)
     # The first candidate leaves nothing before it, so its fit is that of making no cut.
-    return 2 * float(fits.max() - fits[0]), start + int(fits.argmax())
+    g: Floats = 2 * (fits - fits[0])
+    return g
 
 
-@dataclass(frozen=True)
-class SampleRatioTest:
-    """Tests whether the units were shared among the arms as planned.
+def _inflation(before: Tally, after: Tally) -> Floats:
+    """Returns the factor by which weights inflate each cut's G statistic. If every weight is 20, so is the factor.
 
-    Under a plan of 50/50, 4,100 units against 3,900 are chance, and 4,400 against 3,600 are a mismatch.
+    The factor is Rao and Scott's first-order correction, with each arm's typical weight from the heavier side.
     """
-
-    planned: Floats  # each arm's share; they add up to 1
-    units: Floats  # each arm's units in the test
-    log_evidence: float
-    earlier_units: float  # the units that were left out, since they were first seen before a challenger ran
-
-    def is_mismatch(self, was_mismatch: bool) -> bool:
-        """Says whether to flag a mismatch. Keeping the flag takes less evidence, so that the alert does not flap."""
-        return self.log_evidence >= float(np.log(RECOVERY_EVIDENCE if was_mismatch else MISMATCH_EVIDENCE))
-
-
-def check_sample_ratio(
-    allocation: Allocation, strata: Sequence[int], settings: ExperimentSettings
-) -> SampleRatioTest | None:
-    """Runs the sample-ratio test, or returns None if the experiment is paired or has no `split`.
-
-    Without a `start`, the time in which the control ran alone is left out, or it would look like a mismatch. The bucket
-    in which the challenger began is then left out too, since the challenger may have run for only a part of it.
-    """
-    if settings.paired or not settings.split:
-        return None
-    planned = np.array([settings.split[arm] for arm in settings.named_arms]) / sum(settings.split.values())
-    first_row = allocation.first_shared_row(strata) if settings.start is None else 0
-    if first_row > 0:
-        first_row += 1
-    units = allocation.units[first_row:].sum(axis=0)
-    return SampleRatioTest(planned, units, mismatch_evidence(units, planned), allocation.units.sum() - units.sum())
-
-
-def mismatch_evidence(counts: Floats, planned: Floats) -> float:
-    """Returns the log-likelihood ratio of a Dirichlet mixture of shares against the planned shares.
-
-    The ratio is valid however often it is read (Lindon and Malek, 2022).
-    """
-    prior = PRIOR_UNITS * planned
-    return float(_log_beta(prior + counts) - _log_beta(prior) - counts @ np.log(planned))
-
-
-def _log_beta(weights: Floats) -> float:
-    return float(gammaln(weights).sum() - gammaln(weights.sum()))
+    total = after.weight[:, 0]
+    others_share = 1 - divide(total, total.sum())
+    factor: Floats = others_share @ np.maximum(before.typical_weight, after.typical_weight)
+    return factor / max(int(np.count_nonzero(total)) - 1, 1)

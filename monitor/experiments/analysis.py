@@ -20,10 +20,11 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats
 from monitor.core.times import MIN_TIME
-from monitor.experiments.allocation import Allocation, check_sample_ratio
+from monitor.experiments.allocation import Allocation
 from monitor.experiments.cells import CONTROL, version_codes_of_arm
 from monitor.experiments.contrast import Contrast, InsufficientData, independent_contrast, paired_contrast
 from monitor.experiments.estimates import Strata
+from monitor.experiments.sample_ratio import check_sample_ratio
 from monitor.experiments.state import Evidence, ExperimentState, Verdict
 from monitor.stats.linearization import Linearization
 from monitor.stats.sequential import ConfidenceSequence, holm, p_value

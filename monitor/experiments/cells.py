@@ -1,4 +1,4 @@
-"""Lays out an experiment's cells, and keeps them by time.
+"""Lays out an experiment's cells, and counts rows into them.
 
 The roles, the statistics' codes and UNIT_GROUPS are part of the stored format, so changing one needs a migration.
 
@@ -12,25 +12,25 @@ if the prediction was right and 0 if not.
 
 The cases of one unit are correlated, so their own spread would understate the standard error. Each unit is therefore
 hashed into one unit group. The unit groups are independent, and their spread gives the standard error.
+
+With weights, a cell's columns are sums under w, and the variance of a mean also needs those sums under w². The rows
+whose weight is not 1 therefore count again in an *excess cell*, under w² - w. A cell and its excess cell add up to the
+sums under w², and rows without weights need no excess cell.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from enum import IntEnum
 from functools import cache
 
 import numpy as np
 
-from monitor.aggregates import keys as key
-from monitor.aggregates.cells import Cells, CellTable
-from monitor.aggregates.deltas import CellDeltas, DeltaBuilder, combine
+from monitor.aggregates.cells import CellTable
+from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.keys import Statistic
-from monitor.aggregates.statistics import Stat
 from monitor.config.experiment import MAX_ARMS
-from monitor.core.arrays import Array, Bools, Floats, Ints
-from monitor.core.times import MAX_TIME, MIN_TIME
-from monitor.experiments.allocation import Allocation
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum
 from monitor.stats.linearization import COARSE_FACTOR, Binning
-from monitor.windows.buckets import Buckets
 
 CONTROL = 0
 """The control's arm number. The challengers follow, from 1."""
@@ -89,9 +89,11 @@ PAIRS = Statistic(code=29)
 """The ids on which a challenger is compared with the control, in a paired experiment."""
 UNITS = Statistic(code=30)
 """The units, each counted at its first prediction. A prediction without a unit is a unit of its own."""
-AGREEMENT = Statistic(code=31, columns=("value", "squared"))
+AGREEMENT = Statistic(code=31, bits={"excess": 1, "unused": 23}, columns=("value", "squared"))
 """How far a challenger's output agrees with the control's on each id, from 0 to 1."""
 _FIRST_METRIC_CODE = 32
+_EXCESS_BIT = AGREEMENT.pack(excess=1)
+"""The field `excess` marks an excess cell. It is the same bit in every statistic that has it."""
 
 
 @cache
@@ -100,121 +102,84 @@ def metric_statistic(metric: int) -> Statistic:
 
     Only a metric that is a mean stores the sums of y and y².
     """
-    return Statistic(code=_FIRST_METRIC_CODE + metric, bits={"bin": 24}, columns=("value", "squared"))
+    return Statistic(code=_FIRST_METRIC_CODE + metric, bits={"excess": 1, "bin": 23}, columns=("value", "squared"))
 
 
 @cache
 def joint_statistic(metric: int) -> Statistic:
     """Returns the layout that the same statistic has under Role.JOINT. The columns give the covariance of a pair."""
-    return Statistic(
-        code=_FIRST_METRIC_CODE + metric, bits={"bin": 23, "differs": 1}, columns=("control", "challenger", "product")
-    )
+    bits = {"excess": 1, "bin": 22, "differs": 1}
+    return Statistic(code=_FIRST_METRIC_CODE + metric, bits=bits, columns=("control", "challenger", "product"))
 
 
 def holds_metric(cells: CellTable) -> Bools:
-    return cells.statistic_codes >= _FIRST_METRIC_CODE
+    """Marks the cells that count a metric's cases, which excess cells do not."""
+    return (cells.statistic_codes >= _FIRST_METRIC_CODE) & ~is_excess(cells)
 
 
-def arm_builder(starts: Ints, codes: Ints | int, groups: Ints | None = None) -> DeltaBuilder:
-    """Returns a builder for rows with these bucket starts, version codes and, if given, groups of units."""
+def is_excess(cells: CellTable) -> Bools:
+    marked: Bools = cells.keys & _EXCESS_BIT != 0
+    return marked
+
+
+def fold_excess(cells: CellDeltas, statistic: Statistic) -> tuple[CellDeltas, Mapping[str, Floats]]:
+    """Returns a statistic's cells without the excess cells, and for each of them its columns as sums under w²."""
+    if not cells.is_weighted:
+        return cells, {name: cells.read(statistic, name) for name in statistic.columns}
+    keys, key_index = np.unique(cells.keys & ~_EXCESS_BIT, return_inverse=True)
+    places, place = np.unique(cells.starts * len(keys) + key_index, return_inverse=True)
+    kept = ~is_excess(cells)
+    sums = {name: group_sum(place, cells.read(statistic, name), len(places))[place[kept]] for name in statistic.columns}
+    return cells.where(kept), sums
+
+
+def arm_builder(
+    starts: Ints, codes: Ints | int, groups: Ints | None = None, weights: Floats | None = None
+) -> DeltaBuilder:
+    """Returns a builder for rows with these bucket starts, version codes and, if given, groups of units and weights."""
     no_columns = np.empty((len(starts), 0), np.int64)
     segments = no_columns if groups is None else groups[:, None]
-    return DeltaBuilder(starts, np.broadcast_to(codes, starts.shape), segments, no_columns)
+    return DeltaBuilder(starts, np.broadcast_to(codes, starts.shape), segments, no_columns, weights=weights)
 
 
-def count_metric(
-    metric: int, binning: Binning, y: Floats, starts: Ints, codes: Ints | int, groups: Ints
-) -> list[CellDeltas]:
+def add_with_excess(builder: DeltaBuilder, statistic: Statistic, *, in_groups: bool = False, **values: Array) -> None:
+    """Counts rows in all traffic, or else in their unit groups. Rows with weights get excess cells for the columns."""
+
+    def add(rows: DeltaBuilder, values: Mapping[str, Array | int]) -> None:
+        if in_groups:
+            rows.add_to_segments(statistic, **values)
+        else:
+            rows.add(statistic, by_segment=False, **values)
+
+    add(builder, values)
+    if builder.weights is not None and values.keys() & statistic.columns:
+        # Only the row's own weight decides, so that a correction subtracts just the cells that the row once added.
+        chosen = builder.weights != 1
+        excess = replace(builder, weights=builder.weights**2 - builder.weights).subset(chosen)
+        add(excess, {"excess": 1, **{name: column[chosen] for name, column in values.items()}})
+
+
+def count_metric(metric: int, binning: Binning, y: Floats, rows: DeltaBuilder) -> None:
     """Counts rows into a metric's histogram, and into a coarser histogram for each group. A y of NaN is no case."""
     is_case = ~np.isnan(y)
-    y, groups = y[is_case], groups[is_case]
-    builder = arm_builder(starts[is_case], np.broadcast_to(codes, is_case.shape)[is_case], groups)
+    y, builder = y[is_case], rows.subset(is_case)
     statistic, bins = metric_statistic(metric), binning.cell(y)
     columns = {"value": y, "squared": y**2} if binning.is_mean else {}
-    builder.add(statistic, by_segment=False, bin=bins, **columns)
-    has_unit = groups > 0
+    add_with_excess(builder, statistic, in_groups=False, bin=bins, **columns)
+    has_unit = np.count_nonzero(builder.segments, axis=1) > 0
     columns = {name: column[has_unit] for name, column in columns.items()}
-    builder.subset(has_unit).add_to_segments(statistic, bin=bins[has_unit] // COARSE_FACTOR, **columns)
-    return builder.parts
+    add_with_excess(builder.subset(has_unit), statistic, in_groups=True, bin=bins[has_unit] // COARSE_FACTOR, **columns)
 
 
-def count_joint(
-    metric: int, binning: Binning, control: Floats, challenger: Floats, starts: Ints, arm: int
-) -> list[CellDeltas]:
-    """Counts the ids that are a case for both the control and the challenger `arm`, given each one's y by id."""
+def count_joint(metric: int, binning: Binning, control: Floats, challenger: Floats, pairs: DeltaBuilder) -> None:
+    """Counts the ids that are a case for both the control and a challenger, given each one's y by id."""
     in_both = ~np.isnan(control + challenger)
     a, b = control[in_both], challenger[in_both]
-    builder, statistic = arm_builder(starts[in_both], version_code(arm, Role.JOINT)), joint_statistic(metric)
+    builder, statistic = pairs.subset(in_both), joint_statistic(metric)
     if binning.is_mean:
         # A correction subtracts old values. Huge values get cells of their own, so that their rounding error cannot
         # swamp the small sums.
         size = binning.cell(np.maximum(np.abs(a), np.abs(b))) // COARSE_FACTOR
-        builder.add(statistic, bin=size, differs=a != b, control=a, challenger=b, product=a * b)
+        add_with_excess(builder, statistic, bin=size, differs=a != b, control=a, challenger=b, product=a * b)
     else:
         builder.add(statistic, differs=a != b)
-    return builder.parts
-
-
-class ExperimentBuckets:
-    """An experiment's cells by time. They never expire, but old buckets are rolled up into hours and then days.
-
-    All times are the predictions' timestamps. A range includes its start and excludes its end.
-    """
-
-    def __init__(self, buckets: Buckets) -> None:
-        self._buckets = buckets
-        # Every analysis needs the traffic of every bucket, so those few cells are also kept in memory.
-        self._traffic = [buckets.by_bucket(_is_traffic)]
-
-    def add(self, deltas: CellDeltas) -> None:
-        self._buckets.add(deltas)
-        self._traffic.append(deltas.where(_is_traffic(deltas.keys)))
-
-    def allocation(self, arm_count: int) -> Allocation:
-        """Returns each arm's traffic by bucket, at the finest resolution at which the cells can still be read."""
-        rounded = [CellDeltas(self._buckets.rounded(part.starts), part.keys, part.sums) for part in self._traffic]
-        traffic = combine(rounded)
-        self._traffic = [traffic]
-        starts, row = np.unique(traffic.starts, return_inverse=True)
-        counts = np.zeros((2, len(starts), arm_count))
-        np.add.at(counts, (traffic.holds(UNITS).astype(np.int64), row, arm_of(traffic)), traffic.count)
-        predictions, units = counts
-        return Allocation(starts, predictions, units)
-
-    def edge(self, time: int, up: bool = False) -> int:
-        """Rounds a time down, or up, to the edge of a bucket that is still kept."""
-        return int(self._buckets.rounded(np.array([time]), up)[0])
-
-    def pin_edges(self, edges: Sequence[int]) -> None:
-        """Keeps the fine buckets around these times, so a range can end exactly there. Earlier pins are dropped."""
-        self._buckets.pin_edges(edges)
-
-    def total(self, end: int | None = None) -> Cells:
-        """Adds up all time, or the time before `end`, rounded up to a bucket. Pin `end` first, to keep that exact."""
-        cells = self._buckets.read(MIN_TIME, MAX_TIME)
-        if end is not None:
-            cells -= self._buckets.read(self.edge(end, up=True), MAX_TIME, pinned=True)
-        return cells
-
-    def read_arm(self, arm: int, start: int, end: int) -> Cells:
-        cells = self._buckets.read(start, end)
-        return cells.where(arm_of(cells) == arm)
-
-    def read_between(self, cache_key: str, edges: Sequence[int], with_groups: bool) -> list[Cells]:
-        """Returns the cells between each two neighbouring edges.
-
-        A range that has not changed since the last call with this `cache_key` is returned as the same object.
-        """
-        return self._buckets.sliding_sums(cache_key, edges, with_groups)
-
-    def roll_up(self, now: int, keep_exact: int) -> None:
-        """Merges the buckets that are older than `now - keep_exact` into coarser ones."""
-        # A retention of MAX_TIME keeps the coarsest buckets for ever.
-        self._buckets.expire(now, keep_exact, MAX_TIME)
-
-    def save(self) -> None:
-        self._buckets.save()
-
-
-def _is_traffic(keys: Ints) -> Bools:
-    return np.isin(key.statistic_of(keys), (Stat.PREDICTIONS.code, UNITS.code))

@@ -8,6 +8,8 @@ A sequential test is read at every check, so a variance that is too small at any
 The *guards* below withhold the test while that is likely. They divide counts of events, classes and differences by the
 *design effect*, the factor by which correlated cases inflate the variance: 40 sales from users who each buy 4 times
 count as about 10. An *event* here is a case with the rarer result, such as a sale, and not an input event.
+
+If rows have weights, every size and count here is an effective one.
 """
 
 from collections.abc import Sequence
@@ -17,10 +19,11 @@ from enum import IntEnum
 import numpy as np
 from scipy.special import stdtr
 
-from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, ratio
-from monitor.experiments.cells import Role, joint_statistic, metric_statistic, version_code
+from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum, ratio
+from monitor.experiments.cells import Role, fold_excess, joint_statistic, metric_statistic, version_code
 from monitor.experiments.estimates import ArmEstimate, Strata
-from monitor.stats.linearization import Linearization
+from monitor.stats.linearization import ONE, ZERO, Linearization
+from monitor.stats.scores import influence_scale
 
 MIN_CASES = 100
 """Each arm needs this many cases. With 2 cases that happen to be close, an arm would seem to have no variance."""
@@ -119,14 +122,13 @@ def independent_contrast(
     variance = np.maximum(pooled, unpooled) * design_effect
 
     # The classical test is a t-test on the unit groups if there are units. Without units, it is Welch's test for a mean
-    # that is not a proportion, and a z-test for any other metric.
-    is_proportion = _is_proportion(a, b, linearization)
+    # that is not a proportion of equal rows, and a z-test for any other metric.
+    is_proportion = _is_proportion(a, b, linearization) & ~(a.has_uneven_weights | b.has_uneven_weights)
     welch_freedom = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
     freedom = np.where(groups > 0, groups - 1, np.where(binning.is_mean & ~is_proportion, welch_freedom, np.inf))
     fixed_p = _two_sided_p(d, np.where(groups > 0, clustered, np.where(is_proportion, pooled, unpooled)), freedom)
 
-    commonest_share = ratio(np.maximum(a.zeros + b.zeros, a.ones + b.ones), n) if binning.is_mean else 0
-    expected_events = np.minimum(a.n, b.n) * (1 - commonest_share) / design_effect
+    expected_events = (_expected_events(a, b) if binning.is_mean else np.minimum(a.n, b.n)) / design_effect
     failing = _shared_guards(a, b, variance, design_effect)
     failing[InsufficientData.EVENTS] = expected_events < MIN_EVENTS - _COUNT_ROUNDING
 
@@ -171,15 +173,17 @@ def paired_contrast(
     variance = ratio(observed * (n - 1) + d**2, n)
 
     is_proportion = _is_proportion(a, b, linearization)
-    freedom = np.where(groups > 0, groups - 1, np.where(is_proportion, np.inf, n - 1))
-    fixed_p = _two_sided_p(d, np.where(is_proportion & (groups == 0), variance, observed), freedom)
+    is_mcnemar = is_proportion & ~(a.has_uneven_weights | b.has_uneven_weights)
+    freedom = np.where(groups > 0, groups - 1, np.where(is_mcnemar, np.inf, n - 1))
+    fixed_p = _two_sided_p(d, np.where(is_mcnemar & (groups == 0), variance, observed), freedom)
 
     # Identical versions never reach 20 differing ids, and yet should be shown equivalent. A proportion is therefore
     # taken to differ on 20 at least. On 2,000 identical ids, that gives a standard error of √20 / 2,000 = 0.0022.
     has_floor = for_equivalence & is_proportion & (groups == 0)
     variance = np.where(has_floor, np.maximum(variance, ratio(MIN_DIFFERING_IDS, n**2)), variance)
     failing = _shared_guards(a, b, variance, design_effect)
-    failing[InsufficientData.DIFFERENCES] = (differing_ids / design_effect < MIN_DIFFERING_IDS) & ~has_floor
+    too_few_differ = differing_ids / design_effect < MIN_DIFFERING_IDS - _COUNT_ROUNDING
+    failing[InsufficientData.DIFFERENCES] = too_few_differ & ~has_floor
 
     scale = linearization.difference_scale(a.value, b.value) ** 2
     max_covariance = np.sqrt(variance * a.variance)
@@ -194,9 +198,31 @@ def paired_contrast(
         design_effect=design_effect,
         insufficient=_first_failing(failing),
         fixed_p=fixed_p,
-        fixed_test=np.select([groups > 0, is_proportion], ["t-test by groups", "McNemar's test"], "paired t-test"),
+        fixed_test=np.select([groups > 0, is_mcnemar], ["t-test by groups", "McNemar's test"], "paired t-test"),
         estimates=(a, b),
     )
+
+
+def _expected_events(a: ArmEstimate, b: ArmEstimate) -> Floats:
+    """Returns how many events the arm that expects fewer would have, if both arms had the pooled rate.
+
+    Weights make events more or less telling than their share says. A rate of 1% among 2,000 cases is 20 events, but if
+    each event weighs 20 times what other cases do, it is one.
+    """
+    zeros, ones = a.zeros + b.zeros, a.ones + b.ones
+    event_share = 1 - ratio(np.maximum(zeros, ones), a.n + b.n)
+    if not a.cases.is_weighted:
+        return np.minimum(a.n, b.n) * event_share
+    commonest = np.where(zeros >= ones, ZERO, ONE)
+    events = [arm.histogram.cases_where(arm.histogram.cell != commonest[arm.histogram.group]) for arm in (a, b)]
+    heaviness = [
+        divide(own.squares * arm.cases.weight, own.weight * arm.cases.squares)
+        for arm, own in zip((a, b), events, strict=True)
+    ]
+    # An arm with few events may not have met its heavy ones yet, so it goes by the heavier of the two arms.
+    trusted = np.where([own.effective >= MIN_EVENTS for own in events], heaviness, np.maximum(*heaviness))
+    expected: Floats = divide(np.array([a.n, b.n]) * event_share, trusted).min(axis=0)
+    return expected
 
 
 def _read_pairs(strata: Strata, metric: int, arm: int, a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Floats]:
@@ -205,16 +231,17 @@ def _read_pairs(strata: Strata, metric: int, arm: int, a: ArmEstimate, b: ArmEst
     An id also differs if it is a case for one version only, as for precision when only one predicts a positive.
     """
     statistic = joint_statistic(metric)
-    joint = strata.select([version_code(arm, Role.JOINT)], statistic)
+    joint, under_w2 = fold_excess(strata.select([version_code(arm, Role.JOINT)], statistic), statistic)
 
     def total(by_cell: Floats) -> Floats:
         return group_sum(strata.sample_of_stratum[joint.starts], by_cell, strata.sample_count)
 
-    in_both = total(joint.count)
-    sum_a, sum_b, products = (total(joint.read(statistic, name)) for name in ("control", "challenger", "product"))
-    centred = products - a.value * sum_b - b.value * sum_a + in_both * a.value * b.value
-    covariance = ratio(centred, np.sqrt(np.maximum(a.n * (a.n - 1) * b.n * (b.n - 1), 0)))
-    return covariance, total(joint.count * joint.read(statistic, "differs")) + a.count + b.count - 2 * in_both
+    in_both = joint.cases.map(total)
+    sum_a, sum_b, products = (total(under_w2[name]) for name in ("control", "challenger", "product"))
+    centred = products - a.value * sum_b - b.value * sum_a + in_both.squares * a.value * b.value
+    covariance = centred * influence_scale(a.cases) * influence_scale(b.cases)
+    differing = (joint.cases * joint.read(statistic, "differs")).map(total) + (a.cases - in_both) + (b.cases - in_both)
+    return covariance, differing.effective
 
 
 def _clustered_variance(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
@@ -257,7 +284,7 @@ def _shared_guards(
 
 
 def _has_too_few_units(estimate: ArmEstimate) -> Bools:
-    by_group, total = estimate.group_weight, estimate.sum_of_weights
+    by_group, total = estimate.group_weight, estimate.cases.weight
     mostly_in_groups = 2 * by_group.sum(axis=1) > total
     too_few_groups = mostly_in_groups & ((by_group > 0).sum(axis=1) < MIN_GROUPS)
     too_few: Bools = too_few_groups | (by_group.max(axis=1) > MAX_GROUP_SHARE * total)

@@ -3,7 +3,7 @@
 The module also breaks the effect down by day. The report shows those days, and one warning is based on them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
@@ -13,13 +13,15 @@ import numpy as np
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
+from monitor.aggregates.tally import Tally
 from monitor.config.experiment import cappable
-from monitor.core.arrays import Floats, Ints
+from monitor.core.arrays import Floats, Ints, divide
 from monitor.core.times import DAY, MIN_TIME, floor, iso
 from monitor.experiments.analysis import InterimAnalysis
-from monitor.experiments.cells import CONTROL, ExperimentBuckets, metric_statistic, version_codes_of_arm
+from monitor.experiments.buckets import ExperimentBuckets
+from monitor.experiments.cells import CONTROL, metric_statistic, version_codes_of_arm
 from monitor.experiments.contrast import InsufficientData
-from monitor.experiments.estimates import ArmEstimate, Strata
+from monitor.experiments.estimates import ArmEstimate, Strata, StratumWeights
 from monitor.experiments.state import ExperimentState
 from monitor.stats.linearization import ZERO
 
@@ -113,7 +115,7 @@ class DailyEffects:
         if [*map(id, cached_cells)] != [*map(id, by_stratum)]:
             contrast = analysis.design.contrast(Strata.one_sample(by_stratum), metric=0, arm=arm)
             variance = np.nan if contrast.insufficient[0] in _TOO_SMALL_A_DAY else contrast.independent_variance[0]
-            figures = [contrast.difference[0], variance, contrast.estimates[1].sum_of_weights[0]]
+            figures = [contrast.difference[0], variance, contrast.estimates[1].rows[0]]
             self._cache[day, arm] = by_stratum, figures
         return figures
 
@@ -205,10 +207,11 @@ def _heavy_tails(analysis: InterimAnalysis) -> Diagnostics:
 def _heavy_tail(estimate: ArmEstimate) -> tuple[float, float] | None:
     """Returns the tail's share of the variance and the size at which the tail begins, or None if it is not heavy."""
     histogram, mean = estimate.histogram, estimate.value[0]
-    squares = histogram["squared"] - 2 * mean * histogram["value"] + mean**2 * histogram.count
+    squares = histogram["squared"] - 2 * mean * histogram["value"] + mean**2 * histogram.weight
+    squares = squares * histogram.cases.typical_weight
     sizes = np.abs(histogram.mean("value"))
     order = np.argsort(-sizes)
-    in_tail = np.cumsum(histogram.count[order]) <= TAIL * histogram.count[histogram.cell != ZERO].sum()
+    in_tail = np.cumsum(histogram.weight[order]) <= TAIL * histogram.weight[histogram.cell != ZERO].sum()
     tail_squares = squares[order[in_tail]].sum()
     if not in_tail.any() or tail_squares <= MAX_TAIL_VARIANCE * squares.sum():
         return None
@@ -220,6 +223,8 @@ def _uneven_outcomes(analysis: InterimAnalysis) -> Diagnostics:
 
     If 90% of the control's users leave a rating and 70% of the challenger's, the missing 20% may be the unhappy ones.
     The challenger's mean rating would then be higher although it is no better.
+
+    The shares are by weight, so arms may be labelled at different rates if the outcomes' weights make up for that.
     """
     strata, names, model = analysis.strata, analysis.settings.metrics, analysis.design.model
     outcomes: dict[str, Statistic] = {}
@@ -229,18 +234,30 @@ def _uneven_outcomes(analysis: InterimAnalysis) -> Diagnostics:
     per_unit = analysis.allocation.predictions.sum() / max(analysis.allocation.units.sum(), 1)
     for arm, name in enumerate(analysis.arms[1:], 1):
         pair = version_codes_of_arm(CONTROL), version_codes_of_arm(arm)
-        weighted = list(zip(pair, strata.weights(*pair), strict=True))
-        predictions = np.array([weights @ strata.counts(codes) for codes, weights in weighted])
+        weights = strata.weights(*pair)
+        predictions = _totals(strata, pair, weights, Stat.PREDICTIONS).weight
         if not predictions.all():
             continue
         for outcome, statistic in outcomes.items():
-            present = np.array([weights @ strata.counts(codes, statistic) for codes, weights in weighted])
-            (control, own), pooled = present / predictions, min(present.sum() / predictions.sum(), 1)
+            present = _totals(strata, pair, weights, statistic)
+            (control, own), pooled = present.weight / predictions, present.weight.sum() / predictions.sum()
+            # A prediction's typical weight is 1 here. Without weights, `spread` is the binomial p (1 - p).
+            typical = np.where(present.weight > 0, divide(present.squares, present.weight), 1)
+            spread = np.maximum(pooled * typical - pooled**2 * (2 * np.minimum(typical, 1) - 1), 0)
             # To be safe, all predictions of a unit are taken to have or lack their outcomes together.
-            error = np.sqrt(pooled * (1 - pooled) * (1 / predictions).sum() * per_unit)
+            error = np.sqrt((spread / predictions).sum() * per_unit)
             if abs(own - control) > max(COVERAGE_GAP * pooled, COVERAGE_Z * error):
-                text = f"{own:.1%} of the predictions of {name} have {outcome}, against {control:.1%} of the control's."
+                text = f"{own:.1%} of the predictions of {name} have {outcome}, against {control:.1%} of the control's"
+                text += ", by weight." if present.is_weighted else "."
                 yield "uneven_outcomes", f"{text} The arms may be compared on different kinds of case."
+
+
+def _totals(
+    strata: Strata, arms: Sequence[Sequence[int]], weights: Sequence[StratumWeights], statistic: Statistic
+) -> Tally:
+    """Returns a statistic's rows under the strata's weights, with an entry for each of two arms."""
+    a, b = (own.apply(strata.cases(codes, statistic)) for codes, own in zip(arms, weights, strict=True))
+    return a.map(lambda each: np.array([each.sum(), 0])) + b.map(lambda each: np.array([0, each.sum()]))
 
 
 def _aa_failure(analysis: InterimAnalysis) -> Diagnostics:

@@ -2,27 +2,45 @@
 
 The cells come in strata, the periods in which the arms' shares were steady (see allocation.py). `Strata.weights` weighs
 the cases so that two arms have the same mix of those periods. `ArmEstimate` applies the weights, and contrast.py then
-compares two estimates.
+compares two estimates. A case's whole weight is its stratum's times the weight that its row came with.
 
 Every result has one entry per *sample*, a set of strata that are analysed together. An interim analysis is one
 sample, so its arrays have one entry. The benchmarks run a thousand analyses at once, by passing one sample for each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from monitor.aggregates.cells import EMPTY, Cells
+from monitor.aggregates.cells import EMPTY, Cells, concatenate_sums
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.histogram import GroupedHistogram
-from monitor.aggregates.keys import CellLayout, Statistic
+from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
-from monitor.core.arrays import Bools, Floats, Ints, group_sum, ratio
-from monitor.experiments.cells import UNIT_GROUPS
+from monitor.aggregates.tally import Tally
+from monitor.core.arrays import Bools, Floats, Ints, divide, group_sum, ratio
+from monitor.experiments.cells import UNIT_GROUPS, fold_excess, is_excess
 from monitor.stats.linearization import COARSE_FACTOR, ONE, ZERO, Binning
+
+_EQUAL_WEIGHTS_ROUNDING = 1e-9
+
+
+class StratumWeights(NamedTuple):
+    """How one arm's cases count in each stratum."""
+
+    frequency: Floats  # a case counts as this many cases
+    scale: Floats  # multiplies the rows' own weights, so that the predictions' weights add up to their effective number
+
+    def at(self, stratum: Ints) -> "StratumWeights":
+        return StratumWeights(self.frequency[stratum], self.scale[stratum])
+
+    def apply(self, cases: Tally) -> Tally:
+        if cases.is_weighted:
+            cases = Tally(cases.count, cases.weight * self.scale, cases.squares * self.scale**2)
+        return cases * self.frequency
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Strata:
     def one_sample(cls, by_stratum: Sequence[Cells]) -> "Strata":
         stratum = np.arange(len(by_stratum)).repeat([len(cells) for cells in by_stratum])
         keys = np.concatenate([cells.keys for cells in (EMPTY, *by_stratum)])
-        sums = np.concatenate([cells.sums for cells in (EMPTY, *by_stratum)], axis=1)
+        sums = concatenate_sums([EMPTY, *by_stratum])
         return cls(CellDeltas(stratum, keys, sums), np.zeros(len(by_stratum), np.int64), 1)
 
     @cached_property
@@ -50,25 +68,32 @@ class Strata:
 
     def counts(self, codes: Sequence[int], statistic: Statistic = Stat.PREDICTIONS) -> Floats:
         """Returns the number of rows in each stratum."""
-        cells = self.select(codes, statistic)
-        return group_sum(cells.starts, cells.count * cells.is_overall, len(self.sample_of_stratum))
+        return self.cases(codes, statistic).count
 
-    def weights(self, control: Sequence[int], challenger: Sequence[int]) -> tuple[Floats, Floats]:
+    def cases(self, codes: Sequence[int], statistic: Statistic = Stat.PREDICTIONS) -> Tally:
+        """Returns the rows in each stratum, with their own weights."""
+        cells = self.select(codes, statistic)
+        counted = cells.cases * (cells.is_overall & ~is_excess(cells))
+        return counted.map(lambda each: group_sum(cells.starts, each, len(self.sample_of_stratum))).cleaned()
+
+    def weights(self, control: Sequence[int], challenger: Sequence[int]) -> tuple[StratumWeights, StratumWeights]:
         """Returns the weight of one case in each stratum, for the control and for the challenger.
 
         A stratum with nA and nB predictions weighs nA nB / (nA + nB) in both arms, in proportion to how precisely it
         measures their difference. A stratum of 950 and 50 thus weighs 47.5, one of 500 and 500 weighs 250, and one in
         which an arm is absent weighs nothing. The weights are then scaled so that an arm's sum of weights is its
         effective sample size (Kish, 1965). With one stratum, every weight is 1.
-        """
-        a, b = self.counts(control), self.counts(challenger)
-        stratum_weight = np.nan_to_num(ratio(a * b, a + b))
 
-        def per_case(predictions: Floats) -> Floats:
-            weight = np.nan_to_num(ratio(stratum_weight, predictions))
+        If the predictions have weights of their own, nA and nB are their effective numbers.
+        """
+        a, b = self.cases(control), self.cases(challenger)
+        stratum_weight = np.nan_to_num(ratio(a.effective * b.effective, a.effective + b.effective))
+
+        def per_case(predictions: Tally) -> StratumWeights:
+            weight = np.nan_to_num(ratio(stratum_weight, predictions.effective))
             scale = ratio(self._sum_by_sample(stratum_weight), self._sum_by_sample(weight * stratum_weight))
-            scaled: Floats = weight * np.nan_to_num(scale)[self.sample_of_stratum]
-            return scaled
+            frequency = weight * np.nan_to_num(scale)[self.sample_of_stratum]
+            return StratumWeights(frequency, divide(predictions.weight, predictions.squares))
 
         return per_case(a), per_case(b)
 
@@ -90,18 +115,22 @@ class WeightedSums(NamedTuple):
     squared_w2: Floats  # Σw² y²
 
     @classmethod
-    def from_cells(cls, cells: CellDeltas, statistic: Statistic, w: Floats) -> "WeightedSums":
-        count, value, squared = cells.count, cells.read(statistic, "value"), cells.read(statistic, "squared")
-        return cls(count * w, value * w, squared * w, count * w**2, value * w**2, squared * w**2)
+    def from_cells(
+        cls, cells: CellDeltas, statistic: Statistic, under_w2: Mapping[str, Floats], factor: Floats
+    ) -> "WeightedSums":
+        """Reads what `fold_excess` returns, with the weights of each cell's rows multiplied by its `factor`."""
+        cases, value, squared = cells.cases.cleaned(), cells.read(statistic, "value"), cells.read(statistic, "squared")
+        sums = (each * factor for each in (cases.weight, value, squared))
+        return cls(*sums, *(each * factor**2 for each in (cases.squares, under_w2["value"], under_w2["squared"])))
 
     @classmethod
     def from_histogram(cls, histogram: GroupedHistogram) -> "WeightedSums":
-        return cls(histogram.count, *(histogram[name] for name in cls._fields[1:]))
+        return cls(histogram.weight, *(histogram[name] for name in cls._fields[1:]))
 
-    def to_histogram(self, sample_count: int, sample: Ints, cell: Ints) -> GroupedHistogram:
-        """Adds up the strata of each sample. Σw replaces the count, so a metric of the result is weighted."""
-        layout = CellLayout(columns=self._fields[1:])
-        return GroupedHistogram(sample_count, sample, cell, np.stack(self), layout).rebinned(cell)
+    def to_histogram(self, sample_count: int, sample: Ints, cell: Ints, cases: Tally) -> GroupedHistogram:
+        """Adds up the strata of each sample. The weight of `cases` must be these sums' own."""
+        columns = dict(zip(self._fields[1:], self[1:], strict=True))
+        return GroupedHistogram.of_cases(sample_count, sample, cell, cases).with_columns(**columns).rebinned(cell)
 
     def where(self, chosen: Bools) -> "WeightedSums":
         return WeightedSums(*(column[chosen] for column in self))
@@ -118,27 +147,39 @@ class ArmEstimate:
 
     A case's *influence* is how far it moves the estimate. The variance is the sum of the squared influences.
 
-    `weights` has the weight of a case in each stratum, and None gives every case the weight 1. An arm has three sizes:
+    `weights` says how a case counts in each stratum. With None, all strata count alike. An arm has these sizes:
 
-    - `count` is the number of cases, leaving out the strata that weigh nothing.
-    - `sum_of_weights` is the number of unweighted cases that would be as precise. The report shows it as `n`.
-    - `n` is the size that the test uses. It is `sum_of_weights`, except for a metric of scores such as AUC, where it is
+    - `count` is the number of rows that are cases, leaving out the strata that weigh nothing.
+    - `rows` is that number under the strata's weights, whatever the rows' own. The report shows it as `n`.
+    - `effective_rows` is the number of cases of equal weight that would be as precise.
+    - `n` is the size that the test uses. It is `effective_rows`, except for a metric of scores such as AUC, where it is
       4 P N / (P + N): 100 positives and 900 negatives give 360.
     """
 
     def __init__(
-        self, strata: Strata, codes: Sequence[int], statistic: Statistic, binning: Binning, weights: Floats | None
+        self,
+        strata: Strata,
+        codes: Sequence[int],
+        statistic: Statistic,
+        binning: Binning,
+        weights: StratumWeights | None,
     ) -> None:
-        cells, size = strata.select(codes, statistic), strata.sample_count
-        weight = np.ones(len(cells)) if weights is None else weights[cells.starts]
+        (cells, under_w2), size = fold_excess(strata.select(codes, statistic), statistic), strata.sample_count
+        by_stratum = StratumWeights(*np.ones((2, len(cells)))) if weights is None else weights.at(cells.starts)
+        factor = by_stratum.frequency * by_stratum.scale
         sample, group, cell = strata.sample_of_stratum[cells.starts], cells.segments, cells.cell
-        sums = WeightedSums.from_cells(cells, statistic, weight)
-        overall, grouped = (group == 0) & (weight > 0), (group > 0) & (weight > 0)
+        sums = WeightedSums.from_cells(cells, statistic, under_w2, factor)
+        overall, grouped = (group == 0) & (factor > 0), (group > 0) & (factor > 0)
 
-        self.histogram = sums.where(overall).to_histogram(size, sample[overall], cell[overall])
+        cases = by_stratum.apply(cells.cases.cleaned())[overall]
+        self.histogram = sums.where(overall).to_histogram(size, sample[overall], cell[overall], cases)
         self.influence = influence = binning.influence(self.histogram)
+        self.cases = self.histogram.group_cases
         self.count = group_sum(sample[overall], cells.count[overall], size)
-        self.sum_of_weights = self.histogram.n
+        self.effective_rows = self.cases.effective
+        # Whether the rows' own weights differ.
+        self.has_uneven_weights = self.effective_rows < self.cases.count * (1 - _EQUAL_WEIGHTS_ROUNDING)
+        self.rows = np.where(self.has_uneven_weights, np.minimum(self.cases.count, self.count), self.cases.count)
         self.n = influence.n
         self.value = influence.value
         by_cell = WeightedSums.from_histogram(self.histogram).variance(influence.base, influence.slope)
@@ -153,18 +194,22 @@ class ArmEstimate:
 
     @cached_property
     def zeros(self) -> Floats:
-        """For a mean, the weight of the cases whose y is exactly 0."""
-        return self.histogram.total(self.histogram.count * (self.histogram.cell == ZERO))
+        """For a mean, the part of `n` that the cases whose y is exactly 0 have, by their weight."""
+        return self.histogram.cases_where(self.histogram.cell == ZERO).weight * self._n_per_weight
 
     @cached_property
     def ones(self) -> Floats:
-        """For a mean, the weight of the cases whose y is exactly 1."""
-        return self.histogram.total(self.histogram.count * (self.histogram.cell == ONE))
+        """For a mean, the part of `n` that the cases whose y is exactly 1 have, by their weight."""
+        return self.histogram.cases_where(self.histogram.cell == ONE).weight * self._n_per_weight
+
+    @property
+    def _n_per_weight(self) -> Floats:
+        return divide(self.cases.weight, self.cases.squares)
 
     def _read_groups(self, sample: Ints, group: Ints, coarse_cell: Ints, sums: WeightedSums) -> None:
         # A unit group's histogram is coarser than the arm's, so each coarse bin takes its fine bins' mean influence.
         fine, size = self.histogram, self.histogram.size
-        influences = fine.with_columns(base=fine.count * self.influence.base, slope=fine.count * self.influence.slope)
+        influences = fine.with_columns(base=fine.weight * self.influence.base, slope=fine.weight * self.influence.slope)
         coarse = influences.rebinned(fine.cell // COARSE_FACTOR)
         at = coarse.find(sample, coarse_cell)
         base, slope = coarse.mean("base")[at], coarse.mean("slope")[at]

@@ -20,7 +20,8 @@ from monitor.experiments.aggregator import ExperimentAggregator, ModelContext
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.analysis import Design, InterimAnalysis, decide
 from monitor.experiments.assignment import is_in_experiment, read_arms
-from monitor.experiments.cells import CONTROL, ExperimentBuckets, holds_metric
+from monitor.experiments.buckets import ExperimentBuckets
+from monitor.experiments.cells import CONTROL, holds_metric
 from monitor.experiments.contrast import MIN_CASES
 from monitor.experiments.diagnostics import DailyEffects
 from monitor.experiments.results import Result, build_result
@@ -118,7 +119,7 @@ class RevisionTracker:
     def __init__(self, recent: int) -> None:
         self._recent = recent
         self._recent_revisions: deque[tuple[int, Floats]] = deque()
-        self._since_reset = np.zeros(2)
+        self.reset()
 
     def add(self, deltas: CellDeltas, mature_until: int, clock: int) -> None:
         revised = _count_cases(deltas.where(deltas.starts < mature_until))
@@ -137,7 +138,7 @@ class RevisionTracker:
         return bool(np.any(self._since_reset > MAX_REVISED * _count_cases(mature)))
 
     def reset(self) -> None:
-        self._since_reset = np.zeros(2)
+        self._since_reset = np.zeros((2, 2))
 
     def _expire(self, clock: int) -> None:
         while self._recent_revisions and self._recent_revisions[0][0] < clock - self._recent:
@@ -148,9 +149,11 @@ def _count_cases(cells: CellDeltas) -> Floats:
     """Returns two counts of the cases that are added or subtracted: all of them, and those that are not zero.
 
     Either count can exceed a limit. Among 100,000 visits with 200 sales, 50 more sales are a large revision.
+    Each count is given by rows and by weight, since a corrected weight changes no number of rows.
     """
-    counts = np.abs(cells.count) * holds_metric(cells) * cells.is_overall
-    return np.array([counts.sum(), counts[cells.cell != ZERO].sum()])
+    counted, cases = holds_metric(cells) & cells.is_overall, cells.cases
+    sizes = np.abs([cases.count[counted], cases.weight[counted]])
+    return np.array([sizes.sum(axis=1), sizes @ (cells.cell[counted] != ZERO)])
 
 
 class Experiment:

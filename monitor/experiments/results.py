@@ -11,24 +11,27 @@ from typing import Literal, TypedDict
 import numpy as np
 
 from monitor.aggregates.cells import Cells
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Floats, ratio
 from monitor.core.times import SECOND, iso
 from monitor.experiments.analysis import InterimAnalysis, TestResult, TestStatus
+from monitor.experiments.buckets import ExperimentBuckets
 from monitor.experiments.cells import (
     AGREEMENT,
     CONSENSUS,
     CONTROL,
     PAIRS,
-    ExperimentBuckets,
+    fold_excess,
     metric_statistic,
     version_code,
     version_codes_of_arm,
 )
 from monitor.experiments.diagnostics import DailyEffect, diagnose
-from monitor.experiments.estimates import ArmEstimate
+from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.experiments.state import ExperimentState, Verdict
 from monitor.experiments.templates import waiting_for
-from monitor.stats.intervals import Z, proportion
+from monitor.stats.intervals import Z, weighted_proportion
+from monitor.stats.scores import influence_scale
 from monitor.stats.sequential import p_value
 
 MAX_GROWTH = 1000
@@ -54,6 +57,8 @@ class Comparison(TypedDict):
     detectable: float | None
     n: int
     control_n: int
+    effective_n: int
+    control_effective_n: int
     design_effect: float | None
     waiting_for: str | None
 
@@ -63,6 +68,7 @@ class SampleRatio(TypedDict):
     p: float
     planned: dict[str, float]
     units: dict[str, int]
+    shares: dict[str, float | None]
 
 
 class ArmTraffic(TypedDict):
@@ -209,7 +215,8 @@ def _comparison(result: TestResult, alpha: float, mismatch: bool) -> Comparison:
     contrast, sequence = result.test.contrast, result.test.sequence
     margin = sequence.margin(alpha)
     relative, relative_low, relative_high = map(_json_number, contrast.relative(margin))
-    control_n, n = (round(float(estimate.sum_of_weights[0])) for estimate in contrast.estimates)
+    control_n, n = (round(float(estimate.rows[0])) for estimate in contrast.estimates)
+    control_effective_n, effective_n = (round(float(estimate.effective_rows[0])) for estimate in contrast.estimates)
     return {
         "control": _json_number(contrast.control),
         "value": _json_number(contrast.challenger),
@@ -227,6 +234,8 @@ def _comparison(result: TestResult, alpha: float, mismatch: bool) -> Comparison:
         "detectable": _json_number(sequence.detectable(alpha)),
         "n": n,
         "control_n": control_n,
+        "effective_n": effective_n,
+        "control_effective_n": control_effective_n,
         "design_effect": _json_number(np.where(contrast.variance > 0, contrast.design_effect, np.nan)),
         "waiting_for": waiting_for(result),
     }
@@ -240,6 +249,7 @@ def _sample_ratio(analysis: InterimAnalysis, mismatch: bool) -> SampleRatio | No
         "p": float(p_value(np.array(test.log_evidence))),
         "planned": dict(zip(analysis.arms, test.planned.tolist(), strict=True)),
         "units": dict(zip(analysis.arms, map(round, test.units), strict=True)),
+        "shares": dict(zip(analysis.arms, map(_json_number, ratio(test.shares, test.shares.sum())), strict=True)),
     }
 
 
@@ -278,14 +288,19 @@ def _days(effect: DailyEffect) -> list[Day]:
 def _agreement(arms: list[str], cells: Cells) -> dict[str, Rate]:
     """Returns each challenger's agreement with the control. It needs no labels, so `cells` need not be mature."""
     rates: dict[str, Rate] = {}
+    strata = Strata.one_sample([cells.select(AGREEMENT)])
     for arm, name in enumerate(arms[1:], 1):
-        pairs = cells.where(cells.holds(AGREEMENT) & (cells.versions == version_code(arm)))
-        n = pairs.count.sum(keepdims=True)
+        pairs, under_w2 = fold_excess(strata.select([version_code(arm)], AGREEMENT), AGREEMENT)
+        cases = pairs.cases.map(lambda each: each.sum(keepdims=True)).cleaned()
         total, squares = (pairs.read(AGREEMENT, column).sum(keepdims=True) for column in ("value", "squared"))
-        rates[name] = _rate(ratio(total, n), ratio(squares - ratio(total**2, n), n * (n - 1)), n[0])
+        mean, total_w2 = ratio(total, cases.weight), under_w2["value"].sum(keepdims=True)
+        spread = under_w2["squared"].sum() - 2 * mean * total_w2 + mean**2 * cases.squares
+        # Equal values leave only rounding error, and have no interval.
+        spread = np.where(spread > 1e-13 * total_w2, spread, 0)
+        rates[name] = _rate(mean, spread * influence_scale(cases) ** 2, cases.count[0])
         if total == squares:
             # Every pair agrees wholly or not at all. A proportion's interval has a width even if all pairs agree.
-            share = proportion(total, n)
+            share = weighted_proportion(Tally(total, total, total_w2), cases)
             rates[name] |= {"low": _json_number(share.low), "high": _json_number(share.high)}
     return rates
 

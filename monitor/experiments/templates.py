@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from itertools import compress
 
+import numpy as np
+
 from monitor.core.arrays import Bools
 from monitor.core.times import about
-from monitor.experiments.allocation import SampleRatioTest
 from monitor.experiments.analysis import InterimAnalysis, TestResult
 from monitor.experiments.cells import CONTROL
 from monitor.experiments.contrast import MIN_CASES, MIN_DIFFERING_IDS, MIN_EVENTS, MIN_PER_CLASS, InsufficientData
+from monitor.experiments.sample_ratio import SampleRatioTest
 from monitor.experiments.state import Decision, ExperimentState
 
 MAX_LISTED = 3
@@ -67,11 +69,13 @@ def _missing_arms(arms: list[str], has_traffic: Bools, outside: int) -> str:
 
 
 def _mismatch(test: SampleRatioTest, arms: list[str]) -> str:
-    shares = zip(arms, test.units / test.units.sum(), test.planned, strict=True)
+    shares = zip(arms, test.shares, test.planned, strict=True)
     listed = ", ".join(f"{arm} has {share:.1%} (planned {planned:.1%})" for arm, share, planned in shares)
+    by_weight = "" if np.allclose(test.shares, test.units / test.units.sum()) else " by weight"
     return (
-        f"Of {test.units.sum():,.0f} units, {listed}. That is not chance, so there is no verdict. Look for an arm "
-        "that loses events. After a roll-out, set `end` to when that began; after a ramp, a new `start` begins afresh."
+        f"Of {test.units.sum():,.0f} units{by_weight}, {listed}. That is not chance, so there is no verdict. Look for "
+        "an arm that loses events. After a roll-out, set `end` to when that began; after a ramp, a new `start` begins "
+        "afresh."
     )
 
 
@@ -126,8 +130,11 @@ def _collecting(analysis: InterimAnalysis) -> str:
     """Says what the first challenger's deciding metric is waiting for."""
     result, name = analysis.results[analysis.arms[1]][0], analysis.settings.metrics[0]
     contrast = result.test.contrast
-    control, challenger = (round(estimate.sum_of_weights[0]) for estimate in contrast.estimates)
+    control, challenger = (round(estimate.rows[0]) for estimate in contrast.estimates)
     text = f"Waiting for {waiting_for(result)}, to test {name}. The arms have {control:,} and {challenger:,} cases."
+    if any(estimate.has_uneven_weights[0] for estimate in contrast.estimates):
+        effective = " and ".join(f"{estimate.effective_rows[0]:,.0f}" for estimate in contrast.estimates)
+        text += f" Their weights are unequal, so they count as {effective}."
     many_predictions = MAX_PREDICTIONS_PER_CASE * max(control + challenger, MIN_CASES)
     lacks_cases = contrast.insufficient[0] == InsufficientData.CASES
     if lacks_cases and analysis.mature_allocation.predictions.sum() > many_predictions:
@@ -143,7 +150,7 @@ def _difference(analysis: InterimAnalysis, arm: str, metric: int) -> str:
     margin = result.test.sequence.margin(analysis.alpha_per_test)[0]
     interval = f", from {difference - margin:+.3g} to {difference + margin:+.3g}" if margin > 0 else ""
     relative = f"{difference / abs(control):+.1%}, or " if control else ""
-    cases = " and ".join(f"{estimate.sum_of_weights[0]:,.0f}" for estimate in reversed(contrast.estimates))
+    cases = " and ".join(f"{estimate.rows[0]:,.0f}" for estimate in reversed(contrast.estimates))
     return (
         f"{settings.metrics[metric]} is {challenger:.4g} for {arm} and {control:.4g} for {settings.control}, "
         f"on {cases} cases ({relative}{difference:+.3g}{interval}; p = {result.p:.2g})."

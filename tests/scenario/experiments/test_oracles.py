@@ -9,7 +9,7 @@ from sklearn import metrics
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import proportions_ztest
 
-from monitor.experiments.allocation import PRIOR_UNITS, mismatch_evidence
+from monitor.experiments.sample_ratio import PRIOR_UNITS, mismatch_evidence
 from monitor.stats.sequential import SCALES, ConfidenceSequence, holm
 from monitor.tasks.catalogue import task_class
 from tests.scenario.checks.serving import TASKS, events, lose_x
