@@ -109,10 +109,14 @@ def _sampled(trial: Trial, random: Generator, chance: Floats) -> Trial:
 
 
 def downsampled_negatives(
-    random: Generator, effect: float = 0, shares: tuple[float, ...] = (0.5, 0.5), analyses: int = ANALYSES
+    random: Generator,
+    effect: float = 0,
+    shares: tuple[float, ...] = (0.5, 0.5),
+    analyses: int = ANALYSES,
+    size: int = 200_000,
 ) -> Trial:
     """5% of the cases are positive, and one negative in 20 is logged. Each false positive thus weighs 20."""
-    step = np.arange(200_000) * analyses // 200_000
+    step = np.arange(size) * analyses // size
     arm, label = random.choice(2, len(step), p=shares), random.random(len(step)) < 0.05
     trial = trial_of_scores("precision", step, arm, random.normal(np.where(label, 0.5, -2 - effect * arm)), label)
     return _sampled(replace(trial, analyses=analyses), random, np.where(label, 1, 1 / 20))
@@ -150,7 +154,7 @@ NO_EFFECT: dict[str, Callable[[Generator], Trial]] = {
     "Labels slower in one arm": slow_labels,
     "20 comparisons: 10 challengers, 2 metrics": many_comparisons,
     "Weights: precision, with one negative in 20": downsampled_negatives,
-    "Weights: the same, split 90/10": partial(downsampled_negatives, shares=(0.9, 0.1)),
+    "Weights: the same, split 90/10": partial(downsampled_negatives, shares=(0.9, 0.1), size=800_000),
     "Weights: log-normal": lognormal_weights,
     "Weights: log-normal, split 90/10": partial(lognormal_weights, shares=(0.9, 0.1)),
     "Weights: a ramp that the rows do not show": hidden_ramp,

@@ -203,6 +203,20 @@ def paired_contrast(
     )
 
 
+def guarded_sizes(a: ArmEstimate, b: ArmEstimate) -> Floats:
+    """Returns each arm's `n` as it would be if its weights were as unequal as those of either arm.
+
+    A small arm that has met no heavy row yet has a large effective size just because it lacks those rows. If 1,000 rows
+    count as 200 in the control, 150 equal rows of a challenger count as 30 here.
+    """
+    sizes = np.array([a.n, b.n])
+    if not a.cases.is_weighted:
+        return sizes
+    efficiency = np.array([ratio(arm.effective_rows, arm.cases.count) for arm in (a, b)])
+    guarded: Floats = sizes * np.nan_to_num(ratio(np.fmin(*efficiency), efficiency))
+    return guarded
+
+
 def _expected_events(a: ArmEstimate, b: ArmEstimate) -> Floats:
     """Returns how many events the arm that expects fewer would have, if both arms had the pooled rate.
 
@@ -221,7 +235,7 @@ def _expected_events(a: ArmEstimate, b: ArmEstimate) -> Floats:
     ]
     # An arm with few events may not have met its heavy ones yet, so it goes by the heavier of the two arms.
     trusted = np.where([own.effective >= MIN_EVENTS for own in events], heaviness, np.maximum(*heaviness))
-    expected: Floats = divide(np.array([a.n, b.n]) * event_share, trusted).min(axis=0)
+    expected: Floats = divide(guarded_sizes(a, b) * event_share, trusted).min(axis=0)
     return expected
 
 
@@ -272,7 +286,7 @@ def _shared_guards(
     a: ArmEstimate, b: ArmEstimate, variance: Floats, design_effect: Floats
 ) -> dict[InsufficientData, Bools]:
     """Marks the samples that fail each of the guards that both kinds of contrast have."""
-    smaller = np.minimum(a.n, b.n)
+    smaller = guarded_sizes(a, b).min(axis=0)
     rarest_class_count = np.minimum(a.influence.rarest, b.influence.rarest) / design_effect
     # The negated comparisons make NaN fail too.
     return {

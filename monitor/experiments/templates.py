@@ -9,7 +9,14 @@ from monitor.core.arrays import Bools
 from monitor.core.times import about
 from monitor.experiments.analysis import InterimAnalysis, TestResult
 from monitor.experiments.cells import CONTROL
-from monitor.experiments.contrast import MIN_CASES, MIN_DIFFERING_IDS, MIN_EVENTS, MIN_PER_CLASS, InsufficientData
+from monitor.experiments.contrast import (
+    MIN_CASES,
+    MIN_DIFFERING_IDS,
+    MIN_EVENTS,
+    MIN_PER_CLASS,
+    InsufficientData,
+    guarded_sizes,
+)
 from monitor.experiments.sample_ratio import SampleRatioTest
 from monitor.experiments.state import Decision, ExperimentState
 
@@ -133,7 +140,7 @@ def _collecting(analysis: InterimAnalysis) -> str:
     control, challenger = (round(estimate.rows[0]) for estimate in contrast.estimates)
     text = f"Waiting for {waiting_for(result)}, to test {name}. The arms have {control:,} and {challenger:,} cases."
     if any(estimate.has_uneven_weights[0] for estimate in contrast.estimates):
-        effective = " and ".join(f"{estimate.effective_rows[0]:,.0f}" for estimate in contrast.estimates)
+        effective = " and ".join(f"{size:,.0f}" for size in guarded_sizes(*contrast.estimates)[:, 0])
         text += f" Their weights are unequal, so they count as {effective}."
     many_predictions = MAX_PREDICTIONS_PER_CASE * max(control + challenger, MIN_CASES)
     lacks_cases = contrast.insufficient[0] == InsufficientData.CASES

@@ -214,6 +214,14 @@ def test_the_guards_count_effective_cases_and_events(start, random):
     assert "rarer outcome" in few_heavy_sales.compared()["waiting_for"]
 
 
+def test_a_small_arm_that_has_met_no_heavy_row_yet_does_not_win(start):
+    """One false positive in 20 is logged. Arm b should have about 3 of them by now, and by chance has none."""
+    arm, label = np.repeat([0, 0, 1], [5000, 120, 130]), np.repeat([1, 0, 1], [5000, 120, 130])
+    trial = start(BINARY, metrics=["precision"])
+    result = trial.hour(rows(version=ARMS[arm], score=0.9, label=label, w=np.where(label, 1, 20)))
+    assert (result["verdict"], trial.compared()["value"]) == ("collecting", 1)
+
+
 @pytest.mark.parametrize(
     ("counts", "weights", "mismatch"),
     [((400, 4000), (10, 1), False), ((2000, 2000), (2, 1), True), ((2400, 1600), (20, 20), True)],
