@@ -23,7 +23,7 @@ class Client:
     seconds. An event that does not fit into the queue of `max_bytes` is dropped, and counted in `counts`.
 
     `model` is added to all events, and `version` to predictions, unless an event names its own. `token` is the daemon's
-    bearer token. An event without an id is sent, and the daemon rejects it.
+    bearer token. An event that lacks its id, or the `unit` that it is joined by, is sent, and the daemon rejects it.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Client:
         self._log("predictions", {"id": id, "version": self._version}, fields)
 
     def log_outcome(self, id: Any = None, label: Any = None, **fields: Any) -> None:
-        """Queues an outcome with fields such as `relevance` and `values`. `ts` defaults to now."""
+        """Queues an outcome with fields such as `relevance`, `values` and `unit`. `ts` defaults to now."""
         self._log("outcomes", {"id": id, "label": label}, fields)
 
     @property

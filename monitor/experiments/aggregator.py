@@ -238,7 +238,7 @@ class ExperimentAggregator:
         if not self._pairs:
             return builder.parts
         weights = outcomes.weights, own_weights(records)
-        rows = ArmRows(outcomes.key_index, arm, starts, unit, unit_or_id, cases, row_values, *weights)
+        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, *weights)
         return builder.parts + self._pairs.count(rows)
 
     def _row_values(self, cases: Cases) -> list[Floats]:

@@ -30,6 +30,7 @@ NO_TIME = MIN_TIME
 # has two. An outcome that says nothing has the one field NOTHING, and a retraction has RETRACT. Business values and
 # ranked items get ids from the hashes of their names, in ranges of their own. All field ids are part of stored state.
 NOTHING, RETRACT, LABEL, WEIGHT = 0, 1, 2, 3
+MARKER = 4  # no outcome has this field; see `join.successors`
 FIRST_VALUE_ID, FIRST_ITEM_ID = 1 << 62, 1 << 63
 
 
@@ -120,7 +121,8 @@ class Events:
 
     Both tables have these columns:
 
-    - `id_hi` and `id_lo`: the halves of the id's 128-bit hash.
+    - `id_hi` and `id_lo`: the halves of the id's 128-bit hash. With `join_on: unit`, `id_lo` is the unit's hash
+      instead. `id_hi` is then a hash of the id and the unit, or 0 for an outcome that is not inline.
     - `position`: the record's position in its source.
     - `ts` and `arrival`: the event's own timestamp, and its record's arrival time.
     - `lag`: the time from its arrival until the daemon received it.

@@ -50,20 +50,37 @@ class ModelDecoder:
         read_at = None if records.read_at is None else records.read_at[indexes]
         is_prediction = columns.mapping.kind == "prediction"
 
-        ids = read_ids(columns)
+        by_unit = self.settings.labels.join_on == "unit"
+        ids = read_ids(columns) if is_prediction or not by_unit else None
         ts = _read_times(columns, "ts", latest)
         outcome_ts = _read_times(columns, "outcome_ts", latest)
         outcome_ts = np.where(outcome_ts == NO_TIME, ts, outcome_ts)
         outcome_fields = read_outcome_fields(columns, self.settings, self._read_class)
-        identity = self._identity_columns(columns, ids, positions, is_prediction and arrivals is None)
+        are_file_predictions = is_prediction and arrivals is None
+        identity = self._identity_columns(columns, ids, positions, are_file_predictions)
+        units = _read_hashes(columns, "unit") if is_prediction or by_unit else np.zeros(len(columns), np.uint64)
+        if by_unit:
+            identity["id_lo"] = np.where(units == 0, identity["id_lo"], units)
+            if is_prediction:
+                identity["id_hi"] = identity["id_hi"] ^ units
+            # A live event with no timestamp takes its arrival time. For a row of a file, that would mean nothing.
+            is_from_file = arrivals is None or records.is_history
+            lacks_time = is_from_file & ((ts if is_prediction else outcome_ts) == NO_TIME)
+            self._require_unit_and_time(columns, units == 0, lacks_time, are_file_predictions)
         by_outcome = identity | _time_columns(outcome_ts, arrivals, read_at, keep_untimed=records.is_history)
 
         if not is_prediction:
             by_outcome["event_id"] = _read_hashes(columns, "event_id")
-            return Events(None, _outcome_table(outcome_fields, by_outcome, _accepted(columns), inline=False))
+            accepted = _accepted(columns)
+            untimed = (
+                np.count_nonzero(outcome_ts[accepted] == NO_TIME) if by_unit and columns.mapping.paths("ts") else 0
+            )
+            table = _outcome_table(outcome_fields, by_outcome, accepted, inline=False)
+            return Events(None, table, +Counter(untimed_outcomes=int(untimed)))
 
         by_outcome["event_id"] = np.zeros(len(columns), np.uint64)
         content, warnings = self._read_predictions(columns)
+        content["unit"] = units
         predictions, accepted = pa.table(identity | _time_columns(ts, arrivals, read_at) | content), _accepted(columns)
         if not accepted.all():
             predictions = predictions.filter(accepted) if accepted.any() else None
@@ -74,13 +91,16 @@ class ModelDecoder:
         )
 
     def _identity_columns(
-        self, columns: Columns, ids: list[str | None], positions: Ints, are_file_predictions: bool
+        self, columns: Columns, ids: list[str | None] | None, positions: Ints, are_file_predictions: bool
     ) -> dict[str, Array]:
         """Hash the ids, and reject the events that lack one.
 
         A prediction in a file needs no id if it has nothing to be joined with. Its position in the file is hashed
-        instead.
+        instead. `ids` is None for outcomes that are joined by unit.
         """
+        if ids is None:
+            no_id = np.zeros(len(columns), np.uint64)
+            return {"id_hi": no_id, "id_lo": no_id, "position": positions}
         if not all(ids):
             is_exempt = self._needs_no_join(columns) if are_file_predictions else np.zeros(len(columns), bool)
             for row, given in enumerate(ids):
@@ -91,6 +111,17 @@ class ModelDecoder:
             ]
         halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
         return {"id_hi": halves[::2], "id_lo": halves[1::2], "position": positions}
+
+    def _require_unit_and_time(
+        self, columns: Columns, lacks_unit: Bools, lacks_time: Bools, are_file_predictions: bool
+    ) -> None:
+        """Reject the events that a join by unit cannot place. As for ids, some predictions in files are exempt."""
+        for name, is_missing in {"unit": lacks_unit, "ts": lacks_time}.items():
+            if is_missing.any():
+                is_exempt = self._needs_no_join(columns) if are_file_predictions else np.zeros(len(columns), bool)
+                detail = f"the {columns.mapping.kind} has no {columns.describe(name)}, which `join_on: unit` needs"
+                for row in np.flatnonzero(is_missing & ~is_exempt).tolist():
+                    columns.reject(row, f"missing_{name}", detail)
 
     def _needs_no_join(self, columns: Columns) -> Bools:
         """Return whether each prediction needs no join, because its outcome is inline or its model expects none."""
@@ -107,7 +138,6 @@ class ModelDecoder:
         table = {
             "version": versions,
             "arm": pc.coalesce(_read_names(columns, "arm"), versions),
-            "unit": _read_hashes(columns, "unit"),
             "served": outputs.served.astype(np.int16),
             "output": pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1]),
         }

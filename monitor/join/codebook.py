@@ -21,6 +21,8 @@ from monitor.store.state import Documents, StateStore
 
 MAX_VALUES = 256
 """A business value's code is one byte. Values that were removed keep their codes, and so count too."""
+_FIXED_IF_ABSENT = {"labels.join_on": "id", "labels.applies_to": "all"}
+"""What a state that was stored before these settings existed has for them."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ def _fixed_settings(settings: ModelSettings) -> dict[str, str]:
         "scores": str(settings.scores),
         "bucket": format_duration(settings.timing.bucket),
         "labels.absent": settings.labels.absent,
+        "labels.join_on": settings.labels.join_on,
+        "labels.applies_to": settings.labels.applies_to,
     }
 
 
@@ -137,9 +141,10 @@ def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, 
 
 def _conflicts(schema: StoredSchema, fixed: dict[str, str], redefined_values: list[str]) -> Iterator[str]:
     """Yields each reason why the stored sums cannot be continued."""
+    stored = _FIXED_IF_ABSENT | schema.fixed
     for key, now in fixed.items():
-        if schema.fixed[key] != now:
-            yield f"`{key}` was {schema.fixed[key]} and is now {now}"
+        if stored[key] != now:
+            yield f"`{key}` was {stored[key]} and is now {now}"
     for name in redefined_values:
         yield f"the value {name} had another `combine` or `absent`"
     if len(schema.values) > MAX_VALUES:

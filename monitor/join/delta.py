@@ -45,7 +45,11 @@ class OutcomesChanged(NamedTuple):
 
 
 RowChange = PredictionsAdded | OutcomesChanged
-"""Joined rows before and after a change. Within one change, records of the same id have the same `key_index`."""
+"""Joined rows before and after a change. A change has every version's prediction of each of its ids.
+
+Within one change, a prediction and its outcome fields have the same `key_index`. In a join by id, that number stands
+for the id. In a join by unit it stands for the prediction, which has its own copy of the fields that apply to it.
+"""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class JoinDelta:
     A numeric feature's bins are fitted to a sample of those predictions, which can be counted only once the bins exist.
     """
     statuses: Mapping[str, int] = field(default_factory=dict)
-    """How many events were accepted, duplicate and late. An inline outcome is not an event of its own."""
+    """How many events were accepted, duplicate, late and skipped. An inline outcome is not an event of its own."""
     late_outcomes: int = 0
     """How many of `outcomes` had a timestamp after the end of `labels.wait`, including inline outcomes."""
     predictions_read: int = 0

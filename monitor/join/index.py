@@ -1,4 +1,4 @@
-"""Finds the join's records by id, a whole batch at a time.
+"""Finds the join's records by id or by unit, a whole batch at a time.
 
 The index is a small log-structured merge tree. Records are added as immutable *runs*, each with its ids' hashes in
 sorted order and a Bloom filter. A run passes through three tiers:
@@ -30,16 +30,28 @@ _POSITION_MASK = np.uint64((1 << 24) - 1)
 _RECORDS_PER_FILTER_WORD = 6
 
 
+class KeyFields(NamedTuple):
+    """The record fields that hold the halves of the hash by which records are found. The high half is searched."""
+
+    high: str
+    low: str
+
+
+BY_ID = KeyFields("id_hi", "id_lo")
+BY_UNIT = KeyFields("id_lo", "id_lo")
+"""In a join by unit, `id_lo` holds the unit's hash."""
+
+
 class Keys(NamedTuple):
-    """The distinct ids of some records, sorted by `id_hi`. An id's index in these arrays is its *key index*."""
+    """The distinct keys of some records, sorted by `id_hi`. A key's index in these arrays is its *key index*."""
 
     id_hi: Array
     id_lo: Array
 
     @classmethod
-    def from_records(cls, records: Array) -> tuple["Keys", Ints]:
-        """Returns the records' distinct ids, and the key index of each record."""
-        high, low = records["id_hi"], records["id_lo"]
+    def from_records(cls, records: Array, key: KeyFields = BY_ID) -> tuple["Keys", Ints]:
+        """Returns the records' distinct keys, and the key index of each record."""
+        high, low = records[key.high], records[key.low]
         order = np.argsort(high)
         is_first = run_starts(high[order])
         # Sorting by both halves is slower, and needed only if two ids share their high half.
@@ -57,9 +69,9 @@ class KeyedStore:
     The index starts empty. The caller loads it from the journal.
     """
 
-    def __init__(self, database: Database, owner: str, kind: str, dtype: np.dtype) -> None:
+    def __init__(self, database: Database, owner: str, kind: str, dtype: np.dtype, key: KeyFields = BY_ID) -> None:
         self.journal = Journal(database, owner, kind, dtype)
-        self.index = Index(dtype, database.folder)
+        self.index = Index(dtype, database.folder, key)
 
     def add(self, records: Array, clock: int) -> None:
         if len(records):
@@ -68,26 +80,36 @@ class KeyedStore:
 
 
 class Index:
-    """Records with the fields `id_hi`, `id_lo` and `expires`. A record has expired once `clock` reaches `expires`."""
+    """Records with the fields of `key` and with `expires`. A record has expired once `clock` reaches `expires`."""
 
-    def __init__(self, dtype: np.dtype, scratch: Path) -> None:
+    def __init__(self, dtype: np.dtype, scratch: Path, key: KeyFields = BY_ID) -> None:
         self._dtype = dtype
+        self._key = key
         self._scratch = scratch
         self._sealed: list[_Run] = []
         self._spilled: list[_Run] = []
         self._fresh: list[_Run] = []
 
     def find(self, keys: Keys, clock: int) -> tuple[Ints, Array]:
-        """Returns every unexpired record of these ids, as the key indexes and the records."""
+        """Returns every unexpired record of these keys, as the key indexes and the records."""
         bits = _filter_bits(keys.id_hi)
         hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.id_hi, bits))]
         if not hits:
             return np.empty(0, np.int64), np.empty(0, self._dtype)
         key_indexes, candidates = zip(*hits, strict=True)
         key_index, records = np.concatenate(key_indexes), stack(candidates)
-        same_id = (records["id_hi"] == keys.id_hi[key_index]) & (records["id_lo"] == keys.id_lo[key_index])
-        wanted = same_id & (records["expires"] > clock)
-        return key_index[wanted], records.compress(wanted)
+        high, low = self._key
+        same_key = (records[high] == keys.id_hi[key_index]) & (records[low] == keys.id_lo[key_index])
+        wanted = same_key & (records["expires"] > clock)
+        return (key_index, records) if wanted.all() else (key_index[wanted], records.compress(wanted))
+
+    def count(self, keys: Keys) -> Ints:
+        """Returns how many records `find` would read for each key. Some of those may have expired."""
+        bits, counts = _filter_bits(keys.id_hi), np.zeros(len(keys.id_hi), np.int64)
+        for run in (*self._sealed, *self._spilled, *self._fresh):
+            maybe, start, end = run.locate(keys.id_hi, bits)
+            counts[maybe] += end - start
+        return counts
 
     def add(self, records: Array, clock: int) -> None:
         """Adds the records as a new run, merged with the latest fresh runs that are at most twice as large."""
@@ -99,7 +121,8 @@ class Index:
         if records.nbytes >= SPILL_BYTES:
             self._spilled.append(self._spill([records], _byte_bounds(records)))
         elif len(records):
-            self._fresh.append(_Run.build(records, records["id_hi"], int(records["expires"].max()), self._scratch))
+            expires = int(records["expires"].max())
+            self._fresh.append(_Run.build(records, records[self._key.high], expires, self._scratch))
         if sum(len(run.hashes) for run in self._spilled) * self._dtype.itemsize >= SEAL_BYTES:
             self._seal()
 
@@ -121,7 +144,7 @@ class Index:
 
         def collecting_keys() -> Iterator[Array]:
             for part in parts:
-                hashes.append(part["id_hi"].copy())
+                hashes.append(part[self._key.high].copy())
                 expiries.append(int(part["expires"].max()))
                 yield part
 
@@ -178,7 +201,7 @@ def _memory_mapped(parts: Iterable[Array], dtype: np.dtype, folder: Path) -> Arr
 @dataclass(frozen=True)
 class _Run:
     records: Array | SpillFile  # in the order in which they were added
-    hashes: Array  # each record's `id_hi`, with the record's index in place of the low bits, sorted
+    hashes: Array  # the high half of each record's key, with the record's index in place of the low bits, sorted
     bloom_filter: Array  # spares nearly all the searches for ids that are not in this run
     filter_shift: np.uint64  # shifts a hash down to the index of its word in the filter
     expires: int  # the latest expiry of any record
@@ -196,18 +219,23 @@ class _Run:
 
     def find(self, id_hi: Array, bits: Array) -> tuple[Ints, Array] | None:
         """Returns the records whose hashes match in the top 40 bits, each with the index of its hash in `id_hi`."""
+        maybe, start, end = self.locate(id_hi, bits)
+        if not (end > start).any():
+            return None
+        which, at = expand(start, end)
+        return maybe[which], self.records.take((self.hashes[at] & _POSITION_MASK).view(np.int64))
+
+    def locate(self, id_hi: Array, bits: Array) -> tuple[Ints, Ints, Ints]:
+        """Returns the indexes in `id_hi` that pass the filter, and where each one's entries start and end."""
         maybe = np.flatnonzero(self.bloom_filter.take((id_hi >> self.filter_shift).view(np.int64)) & bits == bits)
         if not len(maybe):
-            return None
+            return maybe, maybe, maybe
         highest, start = id_hi[maybe] | _POSITION_MASK, self.hashes.searchsorted(id_hi[maybe] & ~_POSITION_MASK)
         # Nearly every id has one record or none, which the next two hashes show without a second search.
         end = np.minimum(start + (self.hashes.take(start, mode="clip") <= highest), len(self.hashes))
         has_more = self.hashes.take(end, mode="clip") <= highest
         end[has_more] = self.hashes.searchsorted(highest[has_more], side="right")
-        which, at = expand(start, end)
-        if not len(at):
-            return None
-        return maybe[which], self.records.take((self.hashes[at] & _POSITION_MASK).view(np.int64))
+        return maybe, start, end
 
 
 def _filter_bits(id_hi: Array) -> Array:

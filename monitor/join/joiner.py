@@ -1,12 +1,15 @@
-"""Joins one model's predictions with their outcomes by id, whichever arrives first.
+"""Joins one model's predictions with their outcomes, whichever arrives first.
 
-The joiner takes encoded records and returns a `JoinDelta`. It decides each event's status:
+The joiner takes encoded records and returns a `JoinDelta`. A `Matcher` says which records belong together, by id or by
+unit and time. The joiner stores the records, and decides each event's status:
 
 - A prediction is a *duplicate* if the same version has scored its id before. It is *late* if its timestamp lies in a
   period whose ids have been forgotten, since it could then be an undetected duplicate.
 - An outcome is a *duplicate* if an earlier outcome of its id has the same event id or, without event ids, the same
   timestamp and content. It is *late* if its timestamp is more than `wait` after that of every prediction of its id. If
   its id has no prediction yet, the outcome waits for a prediction.
+- In a join by unit, an outcome's duplicates are among those of its unit, and an outcome that applies to no prediction
+  waits. An event is *skipped* if its unit is over the limits in `unit_limits`.
 
 A record is remembered for `wait` + `grace`. An outcome field must outlive every prediction that it applies to, or a
 correction could not subtract the field's old cells. If a new prediction would outlive a field, the field is stored
@@ -20,15 +23,18 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
-from monitor.core.arrays import Array, Bools, Ints, group_max, run_ends, stack
+from monitor.aggregates.deltas import CellDeltas
+from monitor.core.arrays import Array, Bools, Ints, run_ends
 from monitor.core.times import HOUR, MIN_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
-from monitor.join.delta import JoinDelta, OutcomesChanged, PredictionsAdded, merge_deltas
+from monitor.join.delta import JoinDelta, merge_deltas
 from monitor.join.forgotten import ForgottenPeriods
 from monitor.join.index import KeyedStore, Keys
+from monitor.join.matcher import IdMatcher, Match, Matcher
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, mix, prediction_dtype
+from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, id_hashes, prediction_dtype
+from monitor.join.units import UnitMatcher
 from monitor.store.database import Database
 from monitor.store.state import Documents, StateStore
 
@@ -94,7 +100,7 @@ class JoinStats(msgspec.Struct, frozen=True):
 
 
 class Joiner:
-    """The join of one model, or of one shard of its ids. Creating a joiner rebuilds its index from the journal.
+    """The join of one model, or of one shard of its keys. Creating a joiner rebuilds its index from the journal.
 
     `clock` is the time by which records expire. It must never run backwards, even across restarts.
     """
@@ -105,11 +111,12 @@ class Joiner:
         self._state = store.load("join", JoinState())
         self._clock = clock
         self._lifetime = settings.labels.wait + settings.labels.grace
-        self._waits = codebook.waits
+        by_id = settings.labels.join_on == "id"
+        self._matcher: Matcher = IdMatcher(codebook.waits) if by_id else UnitMatcher(settings, codebook.waits)
         self._chunk_size = NUMBER_BATCH_SIZE // int(dtype["output"].shape[0] + dtype["bins"].shape[0])
         self._contribution = Contribution(settings, codebook)
-        self._predictions = KeyedStore(database, model, "predictions", dtype)
-        self._outcome_fields = KeyedStore(database, model, "facts", OUTCOME_FIELD)
+        self._predictions = KeyedStore(database, model, "predictions", dtype, self._matcher.key_fields)
+        self._outcome_fields = KeyedStore(database, model, "facts", OUTCOME_FIELD, self._matcher.key_fields)
         self._forgotten = ForgottenPeriods(database, model, settings.timing.bucket)
         self._remembered = ExpiryCounter()
         for records in self._predictions.journal.read():
@@ -129,10 +136,7 @@ class Joiner:
         """Counts a batch's data warnings, and returns its outcome fields. Sets their `seq` to the order of reading."""
         for kind, count in events.data_warnings.items():
             self._state.count_warning(kind, count)
-        fields = events.outcome_fields
-        fields["seq"] = self._state.fields_read + np.arange(len(fields))
-        self._state.fields_read += len(fields)
-        return fields
+        return self._numbered(events.outcome_fields)
 
     def join(self, predictions: Array, outcome_fields: Array, start: int) -> Iterator[JoinDelta]:
         """Joins the records of the time slice that begins at `start`, predictions first, and yields what they change.
@@ -141,10 +145,13 @@ class Joiner:
         """
         deltas: list[JoinDelta] = []
         for are_predictions, chunk in chunks(predictions, outcome_fields, self._chunk_size):
-            if sum(len(cells) for delta in deltas for cells in delta.cells) >= MIN_CELLS_PER_DELTA:
-                yield replace(merge_deltas(deltas), start=start)
-                deltas = []
-            deltas.append(self._add_predictions(chunk) if are_predictions else self._add_outcomes(chunk))
+            parts = self._matcher.split(chunk, are_predictions, self._predictions.index, self._outcome_fields.index)
+            for number, part in enumerate(parts):
+                # The parts of a chunk overlap in time, so they cannot share a delta, which is in order of arrival.
+                if number or sum(len(cells) for delta in deltas for cells in delta.cells) >= MIN_CELLS_PER_DELTA:
+                    yield replace(merge_deltas(deltas), start=start)
+                    deltas = []
+                deltas.append(self._add_predictions(part) if are_predictions else self._add_outcomes(part))
         yield replace(merge_deltas(deltas), start=start)
 
     def advance(self, clock: int) -> None:
@@ -169,78 +176,90 @@ class Joiner:
 
     def _add_predictions(self, records: Array) -> JoinDelta:
         records["expires"] = self._expiry(records)
-        keys, key_index = Keys.from_records(records)
-        known = KeyedRecords(*self._predictions.index.find(keys, self._clock))
+        keys, key_index = Keys.from_records(records, self._matcher.key_fields)
+        known, read = KeyedRecords(*self._predictions.index.find(keys, self._clock)), KeyedRecords(key_index, records)
 
         # A prediction is new if no earlier record, stored or in this chunk, has the same id and version.
-        both, stored = stack([known.records, records]), len(known.records)
-        first = _first_occurrence(np.concatenate([known.key_index, key_index]) << 32 | both["version_hash"])[stored:]
+        both = self._matcher.same_ids(known, records) + read
+        stored = len(both) - len(read)
+        first = _first_occurrence(self._matcher.identities(both))[stored:]
         is_new = first == stored + np.arange(len(records))
         if not is_new.all():
-            self._state.count_warning("conflicting_repeats", _count_conflicts(records[~is_new], both[first[~is_new]]))
-        new = KeyedRecords(key_index, records).where(is_new & ~self._forgotten.covers(records))
-        duplicate = len(records) - int(np.count_nonzero(is_new))
-        late = len(records) - duplicate - len(new.records)
-        self._state.count_warning("late_predictions", late)
-
+            conflicts = _count_conflicts(records[~is_new], both.records[first[~is_new]])
+            self._state.count_warning("conflicting_repeats", conflicts)
+        offered = read.where(is_new & ~self._forgotten.covers(records))
         fields = self._find_outcome_fields(keys)
-        change = PredictionsAdded(known, new, fields)
-        if len(fields.records):
-            expiries = group_max(new.key_index, new.records["expires"], len(keys.id_hi), MIN_TIME)
-            self._match(fields.records, expiries[fields.key_index])
+        new = offered.where(self._matcher.has_room_for_predictions(known, offered, fields))
+        duplicate, skipped = len(records) - int(np.count_nonzero(is_new)), len(offered) - len(new)
+        late = len(records) - duplicate - len(offered)
+        self._state.count_warning("late_predictions", late)
+        self._state.count_warning("busy_unit_predictions", skipped)
+
+        match = self._matcher.add_predictions(known, new, fields)
+        if len(fields):
+            self._keep_matched(fields.records, match.needed_until)
         self._predictions.add(new.records, self._clock)
         self._remembered.add(new.records["expires"])
         self._forgotten.remember(new.records)
         return JoinDelta(
             predictions=new.records,
-            row_changes=[change],
-            cells=self._contribution.count_change(change),
-            statuses={"accepted": len(new.records), "duplicate": duplicate, "late": late},
+            row_changes=match.changes,
+            cells=self._apply(match),
+            statuses=+Counter(accepted=len(new), duplicate=duplicate, late=late, skipped=skipped),
             predictions_read=len(records),
             last_arrival=int(records["arrival"][-1]),
         )
 
     def _add_outcomes(self, fields: Array) -> JoinDelta:
         """Joins a chunk of outcome fields. The fields of one outcome must be next to each other."""
-        keys, key_index = Keys.from_records(fields)
-        key_count = len(keys.id_hi)
+        keys, key_index = Keys.from_records(fields, self._matcher.key_fields)
         before = self._find_outcome_fields(keys)
 
         # A field is new if its identity first occurs in its own event. The stored fields count as event 0.
         event = np.concatenate([np.zeros(len(before.records), np.int64), np.cumsum(fields["first"])])
-        identity = np.concatenate([before.records["identity"], fields["identity"]])
-        identity ^= mix(np.concatenate([before.key_index, key_index]).view(np.uint64))
-        is_new = (event[_first_occurrence(identity)] == event)[len(before.records) :]
-
+        identity = np.concatenate([part["identity"] ^ id_hashes(part) for part in (before.records, fields)])
+        offered = KeyedRecords(key_index, fields).where((event[_first_occurrence(identity)] == event)[len(before) :])
         predictions = KeyedRecords(*self._predictions.index.find(keys, self._clock))
-        deadlines = predictions.records["ts"] + self._waits[predictions.records["settings_version"]]
-        deadline = group_max(predictions.key_index, deadlines, key_count, MIN_TIME)[key_index]
-        needed_until = group_max(predictions.key_index, predictions.records["expires"], key_count, MIN_TIME)[key_index]
-        fields["matched"] = deadline != MIN_TIME
-        fields["expires"] = np.maximum(self._expiry(fields), needed_until)
+        has_room = self._matcher.has_room_for_outcomes(predictions, before, offered)
+        self._state.count_warning("busy_unit_outcomes", int(np.count_nonzero(~has_room & offered.records["first"])))
 
-        is_event, is_late = _is_event(fields), is_new & fields["matched"] & (fields["ts"] > deadline)
-        statuses = {"duplicate": ~is_new, "late": is_late, "accepted": is_new & ~is_late}
-        self._state.count_warning("late_carried_outcomes", int(np.count_nonzero(is_late & fields["first"] & ~is_event)))
-        self._state.waiting.add(fields["expires"][is_event & is_new & ~fields["matched"]])
-
-        new = KeyedRecords(key_index, fields).where(is_new)
-        after = before + new
-        changed = predictions.where(
-            np.bincount(key_index[is_new & ~is_late], minlength=key_count)[predictions.key_index] > 0
-        )
-        change = OutcomesChanged(changed, before, after)
+        new = offered.where(has_room)
+        match, records = self._matcher.add_outcomes(predictions, before, new), new.records
+        records["matched"] = match.needed_until != MIN_TIME
+        records["expires"] = np.maximum(self._expiry(records), match.needed_until)
         # Late fields are stored too: a version that scores the id later may be in time for them.
-        self._outcome_fields.add(new.records, self._clock)
+        self._outcome_fields.add(records, self._clock)
+
+        is_event, is_late = _is_event(records), match.is_late & records["first"]
+        self._state.count_warning("late_carried_outcomes", int(np.count_nonzero(is_late & ~is_event)))
+        self._state.waiting.add(records["expires"][is_event & ~records["matched"]])
+        read, distinct, taken, late = (
+            int(np.count_nonzero(marked))
+            for marked in (_is_event(fields), _is_event(offered.records), is_event, is_event & is_late)
+        )
         return JoinDelta(
             outcomes=fields if fields["first"].all() else fields.compress(fields["first"]),
-            row_changes=[change] if len(changed) else [],
-            cells=self._contribution.count_change(change),
-            statuses={status: int(np.count_nonzero(is_event & has)) for status, has in statuses.items()},
-            late_outcomes=int(np.count_nonzero(is_late & fields["first"])),
+            row_changes=match.changes,
+            cells=self._apply(match),
+            statuses=+Counter(accepted=taken - late, duplicate=read - distinct, late=late, skipped=distinct - taken),
+            late_outcomes=int(np.count_nonzero(is_late)),
             fields_read=len(fields),
             last_arrival=int(fields["arrival"][-1]),
         )
+
+    def _apply(self, match: Match) -> list[CellDeltas]:
+        """Stores a match's markers and counts its data warnings. Returns the cells of its row changes."""
+        if len(match.markers):
+            self._outcome_fields.add(self._numbered(match.markers), self._clock)
+        for kind, count in match.data_warnings.items():
+            self._state.count_warning(kind, count)
+        return [cells for change in match.changes for cells in self._contribution.count_change(change)]
+
+    def _numbered(self, fields: Array) -> Array:
+        """Gives the fields the next values of `seq`, and returns them."""
+        fields["seq"] = self._state.fields_read + np.arange(len(fields))
+        self._state.fields_read += len(fields)
+        return fields
 
     def _expiry(self, records: Array) -> Ints:
         """Returns `wait` + `grace` after the latest of each record's timestamp, its arrival and the clock."""
@@ -249,7 +268,7 @@ class Joiner:
         return due // step * step + step
 
     def _find_outcome_fields(self, keys: Keys) -> KeyedRecords:
-        """Returns the stored outcome fields of these ids. A field that was stored twice is given as its last copy."""
+        """Returns the stored outcome fields of these keys. A field that was stored twice is given as its last copy."""
         key_index, fields = self._outcome_fields.index.find(keys, self._clock)
         if not len(fields):
             return KeyedRecords(key_index, fields)
@@ -257,10 +276,10 @@ class Joiner:
         order = order[run_ends(fields["seq"][order])]
         return KeyedRecords(key_index[order], fields.take(order))
 
-    def _match(self, fields: Array, needed_until: Ints) -> None:
-        """Marks stored outcome fields as matched, and keeps each until its id's new predictions expire.
+    def _keep_matched(self, fields: Array, needed_until: Ints) -> None:
+        """Marks stored outcome fields as matched, and keeps each until the new predictions that it meets expire.
 
-        `needed_until` is that expiry, or MIN_TIME for a field whose id has no new prediction.
+        `needed_until` is that expiry, or MIN_TIME for a field that meets no new prediction.
         """
         was_waiting = ~fields["matched"] & (needed_until != MIN_TIME)
         self._state.waiting.add(fields["expires"][was_waiting & _is_event(fields)], sign=-1)

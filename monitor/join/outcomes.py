@@ -23,7 +23,7 @@ from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, g
 from monitor.core.times import HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
-from monitor.join.records import received, unlabellable
+from monitor.join.records import id_hashes, received, unlabellable
 from monitor.stats.linearization import Cases
 from monitor.tasks.base import NO_GRADES, Grades
 
@@ -33,7 +33,7 @@ BACKFILL_AFTER = HOUR
 
 @dataclass(frozen=True)
 class KeyedRecords:
-    """Predictions or outcome fields, each with a number for its id. Records with the same number have the same id."""
+    """Predictions or outcome fields, each with a number for its key. Records with the same number belong together."""
 
     key_index: Ints
     records: Array
@@ -98,6 +98,13 @@ class EffectiveOutcomes:
         kept = in_time & (at > last_retraction[row])
         # The fields that pass rules 1 and 2, each with the row of its prediction.
         self._row, self._fields = row[kept], fields.take(at[kept])
+
+    @cached_property
+    def id_index(self) -> Ints:
+        """A number for each prediction's id. In a join by unit, the versions of one id have different keys."""
+        if self._settings.labels.join_on == "id":
+            return self.key_index
+        return np.unique(id_hashes(self.predictions), return_inverse=True)[1]
 
     @cached_property
     def labels(self) -> OutcomeColumn:

@@ -29,7 +29,7 @@ FieldTraffic = defaultdict[str, TrafficCounts]
 
 _COMMON_FIELDS = [
     ("id_hi", "<u8"),  # the two halves of the id's 128-bit hash
-    ("id_lo", "<u8"),
+    ("id_lo", "<u8"),  # in a join by unit, this is the unit's hash instead
     ("ts", "<i8"),  # the event's own timestamp
     ("arrival", "<i8"),  # when the event reached Kafka or the daemon
     ("expires", "<i8"),  # when the join forgets the record, by the model's confirmed clock
@@ -44,7 +44,7 @@ OUTCOME_FIELD = np.dtype(
         ("value", "<f8"),
         ("first", "?"),  # whether this is the first field of its outcome
         ("inline", "?"),  # whether the outcome came inside a prediction
-        ("matched", "?"),  # whether its id has had a prediction
+        ("matched", "?"),  # whether it has met a prediction
         ("lag", "<i8"),  # from its arrival until it was received, rounded to milliseconds so that it compresses
     ]
 )
@@ -186,6 +186,12 @@ def unlabellable(predictions: Array) -> Bools | None:
     """Marks the predictions that can never get a label. Returns None if there is no such prediction."""
     marks = predictions["unlabellable"]
     return marks[:, 0] if marks.size and marks.any() else None
+
+
+def id_hashes(records: Array) -> Array:
+    """Returns a 64-bit hash of each record's id. In a join by unit, the unit is part of the id."""
+    hashes: Array = records["id_hi"] ^ mix(records["id_lo"])
+    return hashes
 
 
 def received(records: Array) -> Ints:

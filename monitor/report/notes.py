@@ -17,6 +17,10 @@ from monitor.windows.view import ModelView
 MAX_NAMES_IN_NOTE = 5
 MAX_SILENT_AUC_ERROR = 0.01
 """If binning unbounded scores can have moved the AUC by more than this, a note says so."""
+_BUSY_UNIT = (
+    "since their unit had more events within `labels.wait` + `labels.grace` than the join takes. If many cases share a "
+    "unit such as `guest`, leave them out with `where`, or make the unit of several fields"
+)
 DATA_WARNINGS = {
     "conflicting_repeats": (
         "repeated an earlier prediction's id with another output or time, and were left out as duplicates. "
@@ -35,8 +39,21 @@ DATA_WARNINGS = {
         "were left out as `late`: their version has predictions of the same time whose ids are forgotten, so they are "
         "probably repeats. Ids are remembered for `labels.wait` + `labels.grace`"
     ),
+    "replaced_labels": (
+        "had their label replaced by a later outcome of their unit, which counts as a correction. If it was another "
+        "event, such as the next day's actual or a win-back, shorten `labels.wait` or map it to null in "
+        "`outcomes.label`"
+    ),
+    "busy_unit_predictions": f"were skipped, {_BUSY_UNIT}",
+    "busy_unit_outcomes": f"were skipped, {_BUSY_UNIT}. That unit's predictions lack them",
+    "untimed_outcomes": (
+        "had no `ts`, and were matched with their unit's predictions by the time at which they arrived. Name their "
+        "timestamp under `outcomes.fields`, or set `ts: null` there if they have none"
+    ),
 }
 """For each data warning, the words that follow "12 predictions" in its note."""
+OF_OUTCOMES = ("busy_unit_outcomes", "untimed_outcomes")
+"""The data warnings that count outcomes instead."""
 
 _NamedPeriods = Sequence[tuple[str, Periods]]
 """Versions or segment values, with their summaries. A segment value appears once for each version that has it."""
@@ -48,7 +65,7 @@ def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     for field, values in _categories(view).items():
         yield from lookalike_notes(field, values)
     for kind, count in model["irregular"].items():
-        yield f"{count:,} predictions {DATA_WARNINGS[kind]}."
+        yield f"{count:,} {'outcomes' if kind in OF_OUTCOMES else 'predictions'} {DATA_WARNINGS[kind]}."
     yield from _maturity_notes(model, view)
     yield from _pooling_notes(model, view)
     yield from _reference_notes(view)

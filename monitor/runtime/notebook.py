@@ -50,7 +50,7 @@ def evaluate(
 
     Args:
         predictions: A pandas, Polars or Arrow table with one prediction in each row. A row may hold its own label.
-        outcomes: A table of outcomes, which are joined with the predictions by id.
+        outcomes: A table of outcomes, which are joined with the predictions by id, or as `labels.join_on` says.
         name: The model's name in the report.
         experiments: Experiments on this model by name, each with its settings as in the configuration.
         **settings: The model's settings as in the configuration, such as `task="binary", segments=["country"]`.

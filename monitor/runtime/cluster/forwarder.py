@@ -1,4 +1,4 @@
-"""Reads a worker's share of the input, decodes and encodes it, and shuffles it to the shards by id.
+"""Reads a worker's share of the input, decodes and encodes it, and shuffles it to the shards by id or by unit.
 
 The shuffle messages and the input offsets are committed in one Kafka transaction, so each event is forwarded exactly
 once. Events that are posted over HTTP go the same way, and their request is answered once Kafka has them.

@@ -144,6 +144,7 @@ def split_by_shard(records: Array, shards: int) -> list[Array]:
     """Splits records by the hash of their ids into one array for each partition of the cluster's topic.
 
     The split uses the low half of the hash, since the index and the feature sample need the high half to stay uniform.
+    In a join by unit, the low half is the unit's hash, so all of a unit's events go to one shard.
     """
     partition = (records["id_lo"] % np.uint64(shards)).astype(np.int64)
     in_order = records.take(np.argsort(partition.astype(np.uint16), kind="stable"))

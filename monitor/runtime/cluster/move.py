@@ -1,6 +1,6 @@
 """Copies a single daemon's whole state into an empty database, for one daemon or for a cluster.
 
-For a cluster, the join's records are split among the shards by id. Everything else goes to the evaluator as it is.
+For a cluster, the join's records are split among the shards by id or by unit. The evaluator gets everything else.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Joins the ids that hash to one shard, and leaves the resulting deltas in the database for the evaluator.
+"""Joins the ids or units that hash to one shard, and leaves the resulting deltas in the database for the evaluator.
 
 A shard runs the same `Joiner` as a single daemon. Its records, its output and its position in the cluster's topic are
 written in one transaction, so each message counts exactly once.
@@ -55,7 +55,7 @@ class _ModelShard:
         self._dtype = prediction_dtype(codebook.settings, codebook)
         self._store = StateStore(database, model)
         self._joiner = Joiner(model, codebook, database, self._store, clock)
-        # A unit's predictions are spread over the shards, so experiments are counted by the evaluator, from the rows.
+        # A unit's predictions may be spread over the shards, so the evaluator counts experiments, from the rows.
         # Shard number 0 holds the evaluator's state.
         experiments = StateStore(database.for_shard(0), model).load("experiments", ExperimentSetState())
         self._sends_rows = bool(experiments.counting)

@@ -149,6 +149,44 @@ def test_days_of_traffic_give_the_report_of_one_engine(start_cluster, tmp_path, 
         assert ours["distance"] == pytest.approx(float(theirs["distance"]))
 
 
+def test_outcomes_by_unit_give_the_report_of_one_engine(start_cluster, tmp_path):
+    labels = {"wait": "1d", "mature_after": "12h", "join_on": "unit", "applies_to": "latest"}
+    model = {"task": "regression", "bucket": "1h", "windows": ["1d"], "baseline": "2d", "labels": labels}
+    experiment = {"model": "m", "control": "a", "arms": ["b"], "metrics": ["mae"], "paired": True}
+    cluster = start_cluster(models={"m": model}, experiments={"e": experiment})
+    settings, random = cluster.config.settings, np.random.default_rng(0)
+    with Database(tmp_path) as database:
+        engine = Engine(settings.models, database, experiments=settings.experiments)
+        for step in range(16):
+            at = START + step * 6 * HOUR
+            times = (at - HOUR * random.integers(20, size=160)).tolist()
+            predictions = [
+                {
+                    "id": step,
+                    "unit": n % 40,
+                    "version": "ab"[random.integers(2)],
+                    "ts": ts,
+                    "prediction": random.normal(),
+                }
+                for n, ts in enumerate(times[:100])
+            ]
+            outcomes = [{"unit": int(random.integers(45)), "ts": ts, "label": random.normal()} for ts in times[100:]]
+            batch = batch_of(settings.models, at, predictions, outcomes)
+            engine.ingest(batch, at + 6 * HOUR)
+            cluster.join(cluster.messages(batch, at + 6 * HOUR))
+            cluster.shards[step % SHARDS] = cluster.claim(step % SHARDS + 1, f"owner {step}")
+            found = cluster.report()
+        expected = build_report(engine)
+
+    own = expected["models"]["m"]
+    assert (
+        min(expected["events"]["duplicate"], own["unmatched_outcomes"], own["versions"]["a"]["total"]["labelled"]) > 0
+    )
+    assert counts_of(found) == counts_of(expected)
+    ours, theirs = (report["experiments"]["e"]["arms"]["b"]["mae"] for report in (found, expected))
+    assert (ours["difference"], ours["fixed_p"]) == pytest.approx((float(theirs["difference"]), theirs["fixed_p"]))
+
+
 def test_the_evaluator_goes_no_further_than_the_slowest_shard(start_cluster):
     cluster = start_cluster(models={"m": {"task": "binary"}})
     events = [{"id": number, "score": 0.5} for number in range(100)]

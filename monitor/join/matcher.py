@@ -1,0 +1,115 @@
+"""Defines `Matcher`, which decides which outcomes belong to which predictions, and implements it for a join by id.
+
+The joiner stores records under a *key*, removes duplicates and expires what is old. For each chunk of events, it looks
+up the stored records of the chunk's keys, and asks the matcher what the new records change. A matcher keeps no state.
+`units.UnitMatcher` is the other matcher.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from monitor.core.arrays import Array, Bools, Ints, group_max
+from monitor.core.times import MIN_TIME
+from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
+from monitor.join.index import BY_ID, Index, KeyFields
+from monitor.join.outcomes import KeyedRecords
+from monitor.join.records import OUTCOME_FIELD
+
+
+@dataclass(frozen=True)
+class Match:
+    """What some new records change. The two arrays describe the outcome fields that each method of `Matcher` names."""
+
+    changes: Sequence[RowChange]
+    needed_until: Ints
+    """The latest expiry of the predictions that each field has met, or MIN_TIME if it has met none."""
+    is_late: Bools
+    """Whether each field has met predictions, and is past the `wait` of all of them."""
+    markers: Array = field(default_factory=lambda: np.empty(0, OUTCOME_FIELD))
+    """Records that the matcher needs later. The joiner stores them among the outcome fields until they expire."""
+    data_warnings: Mapping[str, int] = field(default_factory=dict)
+
+
+class Matcher(Protocol):
+    """Within one call, all the records are numbered by the same keys. New records are in order of arrival."""
+
+    key_fields: KeyFields
+
+    def split(self, chunk: Array, are_predictions: bool, predictions: Index, fields: Index) -> Sequence[Array]:
+        """Splits a chunk into parts whose stored records fit in memory. The records of one key stay in one part."""
+
+    def same_ids(self, known: KeyedRecords, records: Array) -> KeyedRecords:
+        """Returns the known predictions that have the id of one of the `records`."""
+
+    def identities(self, predictions: KeyedRecords) -> Array:
+        """Returns a number for each prediction, which is equal only for duplicates."""
+
+    def has_room_for_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Bools:
+        """Marks the new predictions that are within their key's limits."""
+
+    def has_room_for_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Bools:
+        """Marks the new outcome fields that are within their key's limits. An outcome fits whole or not at all."""
+
+    def add_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Match:
+        """Matches new predictions with the stored `fields`. The result's arrays describe those fields."""
+
+    def add_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Match:
+        """Matches new outcome fields with the stored predictions. The result's arrays describe the new fields."""
+
+
+class IdMatcher:
+    """Gives an outcome to every version's prediction of its id. `waits` has the `wait` of each settings version."""
+
+    key_fields = BY_ID
+
+    def __init__(self, waits: Ints) -> None:
+        self._waits = waits
+
+    def split(self, chunk: Array, are_predictions: bool, predictions: Index, fields: Index) -> Sequence[Array]:
+        return [chunk]
+
+    def same_ids(self, known: KeyedRecords, records: Array) -> KeyedRecords:
+        return known
+
+    def identities(self, predictions: KeyedRecords) -> Array:
+        identities: Array = predictions.key_index << 32 | predictions.records["version_hash"]
+        return identities
+
+    def has_room_for_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Bools:
+        return np.ones(len(new), bool)
+
+    def has_room_for_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Bools:
+        return np.ones(len(new), bool)
+
+    def add_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Match:
+        needed_until = _latest_of_key(new, new.records["expires"], fields)
+        return Match([PredictionsAdded(known, new, fields)], needed_until, np.zeros(len(fields), bool))
+
+    def add_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Match:
+        deadline = _latest_of_key(predictions, deadlines(predictions.records, self._waits), new)
+        is_late = (deadline != MIN_TIME) & (new.records["ts"] > deadline)
+        in_time = np.bincount(new.key_index[~is_late], minlength=key_count(predictions))
+        changed = predictions.where(in_time[predictions.key_index] > 0)
+        changes = [OutcomesChanged(changed, before, before + new)] if len(changed) else []
+        return Match(changes, _latest_of_key(predictions, predictions.records["expires"], new), is_late)
+
+
+def deadlines(predictions: Array, waits: Ints) -> Ints:
+    """Returns the latest timestamp, inclusive, at which an outcome is in time for each prediction."""
+    times: Ints = predictions["ts"] + waits[predictions["settings_version"]]
+    return times
+
+
+def key_count(*parts: KeyedRecords) -> int:
+    """Returns the length of an array that the key indexes of all the parts can index."""
+    return 1 + max(int(part.key_index.max(initial=-1)) for part in parts)
+
+
+def _latest_of_key(predictions: KeyedRecords, times: Ints, fields: KeyedRecords) -> Ints:
+    """Returns for each field the latest of its key's `times`, which has one time per prediction, or else MIN_TIME."""
+    if not len(fields):
+        return np.empty(0, np.int64)
+    return group_max(predictions.key_index, times, key_count(predictions, fields), MIN_TIME)[fields.key_index]
