@@ -270,7 +270,7 @@ class Joiner:
     def _find_outcome_fields(self, keys: Keys) -> KeyedRecords:
         """Returns the stored outcome fields of these keys. A field that was stored twice is given as its last copy."""
         key_index, fields = self._outcome_fields.index.find(keys, self._clock)
-        if not len(fields):
+        if not len(fields) or np.diff(np.sort(fields["seq"])).all():
             return KeyedRecords(key_index, fields)
         order = np.lexsort((fields["matched"], fields["expires"], fields["seq"]))
         order = order[run_ends(fields["seq"][order])]

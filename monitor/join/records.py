@@ -15,7 +15,7 @@ from monitor.aggregates.deltas import CellDeltas
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts
 from monitor.core.times import DAY, HOUR, SECOND
-from monitor.ingest.batch import Events, text_hash
+from monitor.ingest.batch import MARKER, Events, text_hash
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import FieldLimits, TrafficCounts, in_known_spellings
 
@@ -192,6 +192,12 @@ def id_hashes(records: Array) -> Array:
     """Returns a 64-bit hash of each record's id. In a join by unit, the unit is part of the id."""
     hashes: Array = records["id_hi"] ^ mix(records["id_lo"])
     return hashes
+
+
+def is_dated(fields: Array) -> Bools:
+    """Marks the outcome fields that a join by unit matches by their timestamps: all but inline fields and markers."""
+    dated: Bools = ~fields["inline"] & (fields["field_id"] != MARKER)
+    return dated
 
 
 def received(records: Array) -> Ints:

@@ -13,11 +13,10 @@ restart changes nothing.
 import numpy as np
 
 from monitor.core.arrays import Array, Bools, Ints, group_max, run_ends, run_starts
-from monitor.ingest.batch import MARKER
 from monitor.join.index import BY_UNIT, Index, Keys
 from monitor.join.matcher import key_count
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import id_hashes, mix
+from monitor.join.records import id_hashes, is_dated, mix
 
 MAX_RECORDS = 20_000
 """The most predictions, and the most outcome fields, that the join remembers of one unit."""
@@ -77,8 +76,7 @@ def split(chunk: Array, are_predictions: bool, predictions: Index, fields: Index
 
 def _dated_fields(fields: KeyedRecords, units: int) -> Ints:
     """Counts each unit's outcome fields that are matched by time."""
-    is_dated = ~fields.records["inline"] & (fields.records["field_id"] != MARKER)
-    return np.bincount(fields.key_index[is_dated], minlength=units)
+    return np.bincount(fields.key_index[is_dated(fields.records)], minlength=units)
 
 
 def _sharing_groups(predictions: KeyedRecords, only_latest: bool) -> Array:

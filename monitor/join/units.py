@@ -17,14 +17,14 @@ import numpy as np
 
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Ints, expand, group_max, run_ends, run_starts
-from monitor.core.times import MIN_TIME
-from monitor.ingest.batch import LABEL, MARKER, RETRACT
+from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.ingest.batch import LABEL, RETRACT
 from monitor.join import unit_limits
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.index import BY_UNIT, Index
-from monitor.join.matcher import Match, deadlines
+from monitor.join.matcher import Match, deadlines, key_count
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import id_hashes, mix
+from monitor.join.records import id_hashes, is_dated, mix
 from monitor.join.successors import Successors
 
 
@@ -45,7 +45,8 @@ class UnitMatcher:
         return known.where(_has_id_of(known.records, records))
 
     def identities(self, predictions: KeyedRecords) -> Array:
-        return mix(id_hashes(predictions.records)) ^ predictions.records["version_hash"]
+        identities: Array = mix(id_hashes(predictions.records)) ^ predictions.records["version_hash"]
+        return identities
 
     def has_room_for_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Bools:
         return unit_limits.has_room_for_predictions(known, new, fields, self._only_latest)
@@ -54,16 +55,18 @@ class UnitMatcher:
         return unit_limits.has_room_for_outcomes(predictions, before, new, self._only_latest)
 
     def add_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Match:
-        outcomes, changes = _UnitOutcomes(fields), list[RowChange]()
         # The other versions' predictions of the same ids go along, so that a paired experiment can compare them.
         is_sibling = _has_id_of(known.records, new.records)
         siblings = known.where(is_sibling)
         rows = siblings + new
+        outcomes, changes = _UnitOutcomes(fields, rows), list[RowChange]()
         ends, markers = deadlines(rows.records, self._waits), fields.records[:0]
         if self._only_latest:
             successors = Successors(known + new, fields, self._waits)
             known_ends, new_ends = np.split(successors.span_ends, [len(known)])
-            changes += self._shorten_spans(known, known_ends, outcomes)
+            # A new prediction can take over an outcome only if its unit has one that is no older.
+            may_lose = np.isin(known.key_index, outcomes.units)
+            changes += self._shorten_spans(known.where(may_lose), known_ends[may_lose], fields)
             ends, markers = np.concatenate([known_ends[is_sibling], new_ends]), successors.missing_markers()
 
         row, at = outcomes.pairs(rows, ends)
@@ -78,7 +81,14 @@ class UnitMatcher:
 
     def add_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Match:
         ends = self._span_ends(predictions, before)
-        row, at = _UnitOutcomes(new).pairs(predictions, ends)
+        # Ruling out the spans that end before the unit's first new outcome is much faster than searching for them.
+        is_open = ends >= _earliest(new, key_count(predictions, new))[predictions.key_index]
+        candidates = np.flatnonzero(
+            is_open | _has_id_of(predictions.records, new.records.compress(new.records["inline"]))
+        )
+        open_predictions = KeyedRecords(predictions.key_index[candidates], predictions.records.take(candidates))
+        row, at = _UnitOutcomes(new, open_predictions).pairs(open_predictions, ends[candidates])
+        row = candidates[row]
         needed_until = group_max(at, predictions.records["expires"][row], len(new), MIN_TIME)
         # Only an inline outcome can be late. Any other outcome that lies in no span waits for a prediction.
         deadline = group_max(at, deadlines(predictions.records, self._waits)[row], len(new), MIN_TIME)
@@ -88,7 +98,7 @@ class UnitMatcher:
 
         is_changed = _has_id_of(predictions.records, predictions.records.take(row[run_starts(row)]))
         changed, fields = predictions.where(is_changed), before + new
-        row, at = _UnitOutcomes(fields).pairs(changed, ends[is_changed])
+        row, at = _UnitOutcomes(fields, changed).pairs(changed, ends[is_changed])
         after = KeyedRecords(row, fields.records.take(at))
         change = OutcomesChanged(_numbered(changed), after.where(at < len(before)), after)
         was_replaced, is_replaced = (self._has_replaced_label(part, len(changed)) for part in (change.before, after))
@@ -101,23 +111,19 @@ class UnitMatcher:
             return Successors(predictions, fields, self._waits).span_ends
         return deadlines(predictions.records, self._waits)
 
-    def _shorten_spans(self, known: KeyedRecords, ends: Ints, outcomes: "_UnitOutcomes") -> list[RowChange]:
+    def _shorten_spans(self, known: KeyedRecords, ends: Ints, fields: KeyedRecords) -> list[RowChange]:
         """Takes from the known predictions the outcomes that now belong to a later one. `ends` are the new ends."""
-        # Only the units that have an outcome after some span's new end can be affected.
-        loses = outcomes.last_in_span(known, deadlines(known.records, self._waits)) > ends
-        if not loses.any():
+        if not len(known):
             return []
-        is_affected = np.isin(known.key_index, known.key_index[loses])
-        known, ends = known.where(is_affected), ends[is_affected]
-        old_ends = self._span_ends(known, outcomes.fields)
-        loses = outcomes.last_in_span(known, old_ends) > ends
+        outcomes, old_ends = _UnitOutcomes(fields, known), self._span_ends(known, fields)
+        loses = outcomes.count(known, old_ends) > outcomes.count(known, ends)
         if not loses.any():
             return []
         is_changed = _has_id_of(known.records, known.records.compress(loses))
         changed = known.where(is_changed)
-        before, after = (outcomes.pairs(changed, times[is_changed]) for times in (old_ends, ends))
-        fields = (KeyedRecords(row, outcomes.fields.records.take(at)) for row, at in (before, after))
-        return [OutcomesChanged(_numbered(changed), *fields)]
+        pairs = (outcomes.pairs(changed, times[is_changed]) for times in (old_ends, ends))
+        before, after = (KeyedRecords(row, fields.records.take(at)) for row, at in pairs)
+        return [OutcomesChanged(_numbered(changed), before, after)]
 
     def _has_replaced_label(self, joined: KeyedRecords, rows: int) -> Bools:
         """Marks the rows whose label is replaced by another one with a later timestamp, with no retraction between.
@@ -135,12 +141,16 @@ class UnitMatcher:
 
 
 class _UnitOutcomes:
-    """The outcome fields of some units, sorted so that the fields in a span are next to each other."""
+    """The outcome fields of some units, sorted so that the fields in a span are next to each other.
 
-    def __init__(self, fields: KeyedRecords) -> None:
-        self.fields = fields
-        records = fields.records
-        dated = np.flatnonzero(~records["inline"] & (records["field_id"] != MARKER))
+    Only `predictions` can be looked up, since the fields that are older than all of their unit's are left out.
+    """
+
+    def __init__(self, fields: KeyedRecords, predictions: KeyedRecords) -> None:
+        records, since = fields.records, _earliest(predictions, key_count(fields, predictions))
+        dated = np.flatnonzero(is_dated(records) & (records["ts"] >= since[fields.key_index]))
+        self.units = np.unique(fields.key_index[dated])
+        """The key indexes of the units that have a field left, not counting inline fields."""
         # A timestamp's rank takes few bits, so one integer can hold both the unit and the time.
         self._times, rank = np.unique(records["ts"][dated], return_inverse=True)
         places = fields.key_index[dated] * len(self._times) + rank
@@ -163,18 +173,21 @@ class _UnitOutcomes:
         own_row, own_at = expand(self._ids.searchsorted(ids), self._ids.searchsorted(ids, side="right"))
         return np.concatenate([row, own_row]), np.concatenate([self._dated[at], self._inline[own_at]])
 
-    def last_in_span(self, predictions: KeyedRecords, ends: Ints) -> Ints:
-        """Returns the timestamp of the last field in each prediction's span, or MIN_TIME if the span has none."""
+    def count(self, predictions: KeyedRecords, ends: Ints) -> Ints:
+        """Counts the fields in each prediction's span."""
         starts, stops = self._ranges(predictions, ends)
-        last, has_any = np.full(len(predictions), MIN_TIME), stops > starts
-        last[has_any] = self.fields.records["ts"][self._dated[stops[has_any] - 1]]
-        return last
+        return stops - starts
 
     def _ranges(self, predictions: KeyedRecords, ends: Ints) -> tuple[Ints, Ints]:
         """Returns where the fields of each span start and stop in `_dated`."""
         unit_start = predictions.key_index * len(self._times)
         first, after_last = self._times.searchsorted(predictions.records["ts"]), self._times.searchsorted(ends, "right")
         return self._places.searchsorted(unit_start + first), self._places.searchsorted(unit_start + after_last)
+
+
+def _earliest(part: KeyedRecords, units: int) -> Ints:
+    """Returns the earliest timestamp of each unit's records, or MAX_TIME if it has none."""
+    return -group_max(part.key_index, -part.records["ts"], units, -MAX_TIME)
 
 
 def _numbered(predictions: KeyedRecords) -> KeyedRecords:
