@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-experiments bench-intervals bench-series soak fixture constraints
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-experiments bench-intervals bench-series soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -54,6 +54,9 @@ bench: $(VENV)/.installed-dev $(PEERS)/.installed ## Measure speed and size besi
 
 bench-alerts: $(VENV)/.installed ## Count false alerts, and time true ones
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.alerts $(ARGS)
+
+bench-early: $(VENV)/.installed ## Time early warnings, count false ones, and check the nowcasts' ranges
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.early $(ARGS)
 
 bench-experiments: $(VENV)/.installed ## Count false winners, and the cases that true ones take
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.experiments $(ARGS)

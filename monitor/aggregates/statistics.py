@@ -33,10 +33,12 @@ class Stat:
     LOSS = Statistic(code=16, bits=_LOSS_FIELDS, columns=("loss", "squared"))
     """How badly the predictions did. The suspects of a drop are the segments and feature bins whose loss has grown."""
     FEATURE_LOSS = Statistic(code=17, bits=FEATURE_BIN.fields | _LOSS_FIELDS, columns=("loss", "squared"))
+    LABEL_AGE = Statistic(code=20, bits={"band": 5, "label": 1, "bin": 6, "served": 1})
+    """A binary model's slow labels by how long they took. See tasks/label_ages.py."""
 
 
 _IS_FOR_METRICS = ~np.isin(
-    np.arange(128), [each.code for each in (Stat.DELAY, Stat.FEATURE, Stat.LOSS, Stat.FEATURE_LOSS)]
+    np.arange(128), [each.code for each in (Stat.DELAY, Stat.FEATURE, Stat.LOSS, Stat.FEATURE_LOSS, Stat.LABEL_AGE)]
 )
 
 

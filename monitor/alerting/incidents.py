@@ -28,6 +28,7 @@ ALERT_ORDER = (
     "MetricThreshold",
     "NoPredictions",
     "FeatureBroken",
+    "EarlyDrop",
     "EstimatedDrop",
     "NoOutcomes",
     "LabelCoverageDrop",
@@ -266,7 +267,7 @@ def _kind(alert: Alert) -> str:
         return alert.id
     if alert.key.name == "MetricDecay":
         return "decay"
-    return "quality" if alert.key.version else "pipeline"
+    return "quality" if alert.key.version or alert.key.name == "EarlyDrop" else "pipeline"
 
 
 def _explains(earlier: Alert, alert: Alert, span: int) -> bool:
@@ -287,6 +288,11 @@ def _explains(earlier: Alert, alert: Alert, span: int) -> bool:
         # The two began together if the drop's onset is near the feature's, however long the drop took to show.
         began = earlier.window_end if earlier.onset is None else earlier.onset
         return alert.onset is not None and abs(alert.onset - began) <= span
+    if known.name == "EarlyDrop" and later.name in ("EarlyDrop", "MetricDrop"):
+        # The onset is an estimate, so the drop may show in somewhat older data.
+        began = earlier.window_end if earlier.onset is None else earlier.onset
+        is_same_traffic = None in (known.version, later.version) or known.version == later.version
+        return is_same_traffic and alert.window_end >= began - (earlier.window_end - began) // 2 - span
     if known.name != "MetricDrop" or later.name == "MetricThreshold":
         return False
     covers_segment = not known.segment or (known.segment, known.value) == (later.segment, later.value)

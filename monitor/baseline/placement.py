@@ -89,6 +89,11 @@ class Baselines:
             return self.state.first_outcome
         return self.outcomes.period.start if self.outcomes.period.start > self.inputs.period.start else MIN_TIME
 
+    @property
+    def labels_lost_before(self) -> int:
+        """Like `outcomes_since`, but MIN_TIME until mature data has shown that the earliest outcomes are lost."""
+        return self.outcomes_since if self.outcomes else MIN_TIME
+
     def label_estimator(self) -> LabelEstimator | None:
         """Returns the calibration that estimates metrics without labels, once there are labels to learn it from."""
         task = self._settings.ml_task

@@ -18,9 +18,10 @@ from monitor.core.times import iso
 from monitor.windows.view import ModelView
 
 METRIC_DECAY = "MetricDecay"
+EARLY_DROP = "EarlyDrop"
 INPUT_ALERTS = ("FeatureBroken", "FeatureDrift", "PredictionDrift", "EstimatedDrop")
 """The alerts that need no labels, and compare with the baseline of inputs."""
-OUTCOME_ALERTS = ("MetricDrop", METRIC_DECAY, "LabelDrift", "LabelCoverageDrop")
+OUTCOME_ALERTS = ("MetricDrop", METRIC_DECAY, EARLY_DROP, "LabelDrift", "LabelCoverageDrop")
 """The alerts that compare with the baseline of outcomes."""
 
 Ending = Literal["recovered", "persisted", "retired", "removed", "accepted", "announced"]

@@ -2,8 +2,10 @@
 
 The pipeline calls `CheckRunner.run` with a view at each check time, and hands the findings to alerting. Checks are pure
 (see base.py), so the runner does the rest: it updates the baselines, keeps each check's baseline model, decides which
-figures can be reused, applies exclusions, and isolates errors. It stores only the model's ups and downs, since the
-rest can be rebuilt from the buckets. `CheckRunner.figures` gives the report what the checks see at any moment.
+figures can be reused, applies exclusions, and isolates errors. It stores only the model's ups and downs and
+EarlyDrop's state, since the rest can be rebuilt from the buckets.
+
+`CheckRunner.figures` gives the report what the checks see at any moment.
 """
 
 from collections.abc import Hashable, Mapping
@@ -23,7 +25,8 @@ from monitor.checks.coverage import CoverageCheck
 from monitor.checks.decay import DecayCheck
 from monitor.checks.drift import InputDriftCheck, LabelDriftCheck, outgrown_features
 from monitor.checks.drops import DropCheck, EstimatedDropCheck
-from monitor.checks.findings import INPUT_ALERTS, METRIC_DECAY, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
+from monitor.checks.early import EarlyState, check_early
+from monitor.checks.findings import EARLY_DROP, INPUT_ALERTS, METRIC_DECAY, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.thresholds import ThresholdCheck
 from monitor.checks.verdicts import FEATURE_BROKEN
@@ -33,7 +36,7 @@ from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.state import Documents, StateStore
 from monitor.windows.view import ModelView, Window
 
-VARIATION = "ups and downs"
+VARIATION, EARLY = "ups and downs", "early drops"
 REVISED_SHARE = 0.1
 """A window is compared again at once when the late events in mature buckets reach this share of its predictions."""
 MAX_THROTTLED_DAYS = 4
@@ -123,6 +126,7 @@ class CheckRunner:
         self._variation, self._has_learned = store.load(VARIATION, VariationState()), False
         self._decay = DecayCheck(self._variation)
         self._drops = DropCheck(self._variation, by_segment=bool(settings.segments))
+        self._early = self._stored_early = store.load(EARLY, EarlyState())
         self._estimated_drops = EstimatedDropCheck(self._variation)
         self._input_drift = InputDriftCheck()
         self._label_drift = LabelDriftCheck()
@@ -147,6 +151,8 @@ class CheckRunner:
         for check in (self._drops, self._decay, self._estimated_drops, self._input_drift, self._label_drift):
             if check.is_enabled(self._settings):
                 findings += run(check.name, partial(self._run_with_baseline, check, view, context)) or []
+        if view.label_ages and EARLY_DROP not in self._settings.checks.disable:
+            findings += run(EARLY, partial(self._run_early, view, firing)) or []
         return findings
 
     def figures(self, view: ModelView, has_times: bool) -> CheckFigures:
@@ -188,7 +194,9 @@ class CheckRunner:
     def save(self) -> Documents:
         """Returns the documents to store. The ups and downs may be large, so they are returned only if changed."""
         has_learned, self._has_learned = self._has_learned, False
-        return {VARIATION: self._variation} if has_learned else {}
+        early = {} if self._early is self._stored_early else {EARLY: self._early}
+        self._stored_early = self._early
+        return {VARIATION: self._variation, **early} if has_learned else early
 
     def end_at(self, last_prediction: int) -> None:
         """Tells the runner of a replay's last prediction, so that the silence after it raises no NoPredictions."""
@@ -209,6 +217,7 @@ class CheckRunner:
             # The days before an alert began are the old normal, so the new baseline starts after them.
             inputs_start = view.clock if outgrown else latest_alert(INPUT_ALERTS)
             self._baselines.reset_to_present(view, {INPUTS: inputs_start, OUTCOMES: latest_alert(OUTCOME_ALERTS)})
+            self._early = self._early.accepting(view, firing)
         else:
             self._baselines.reset_to_range(start, end, view.clock)
         self._baselines.update(view)
@@ -226,6 +235,10 @@ class CheckRunner:
         result = self._thresholds.evaluate(view, replace(context, could_fire=self.threshold_could_fire))
         self.threshold_could_fire = result.could_fire
         return [*result.findings]
+
+    def _run_early(self, view: ModelView, firing: Firing) -> list[Finding]:
+        findings, self._early = check_early(view, firing, self._early, self._baselines.labels_lost_before)
+        return findings
 
     def _run_with_baseline(
         self, check: BaselineCheck[Any, Any], view: ModelView, context: CheckContext[Any]
@@ -310,7 +323,7 @@ class CheckRunner:
         settings, checks = self._settings, self._settings.checks
         if key.name in checks.disable:
             return True
-        if key.name in (self._drops.alert_name, self._estimated_drops.alert_name, METRIC_DECAY):
+        if key.name in (self._drops.alert_name, self._estimated_drops.alert_name, METRIC_DECAY, EARLY_DROP):
             return key.metric not in self._watched_metrics or key.segment not in (None, *settings.segments)
         is_any_feature_watched = checks.features is None or key.name == FEATURE_BROKEN
         return key.feature not in (None, *(settings.features if is_any_feature_watched else checks.features or ()))

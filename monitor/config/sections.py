@@ -18,6 +18,7 @@ from monitor.tasks.metric import Better
 Automatic = Literal[
     "MetricDrop",
     "MetricDecay",
+    "EarlyDrop",
     "EstimatedDrop",
     "FeatureBroken",
     "FeatureDrift",

@@ -30,6 +30,7 @@ from monitor.tasks.values import value_metric
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, RetentionState
 from monitor.windows.health import IngestHealth, offset_notes
+from monitor.windows.label_ages import LabelAges, LabelAgeState
 from monitor.windows.maturity import Maturity, MaturityState, mature_lookback
 from monitor.windows.reference import count_reference
 from monitor.windows.view import ModelView
@@ -61,6 +62,10 @@ class Aggregator:
         self._buckets = Buckets(bucket_store, self._retention, self._timing.bucket)
         self.activity = store.load("traffic", VersionActivity())
         self.maturity = Maturity(store.load("maturity", MaturityState()), settings, codebook.value_codes)
+        self.label_ages: LabelAges | None = None
+        if self._task.has_positive_class:
+            ages = store.load("label ages", LabelAgeState())
+            self.label_ages = LabelAges(ages, settings, self._buckets, self.activity.last)
         self.health = store.load("pulse", IngestHealth())
         baseline_state = store.load("baselines", BaselinesState())
         if not baseline_state.was_reset:
@@ -93,6 +98,8 @@ class Aggregator:
     def expire(self, confirmed: int) -> None:
         """Rolls up and deletes old buckets, as of the model's confirmed clock."""
         self._buckets.expire(min(confirmed, self.end), self.lookback, self.settings.retention)
+        if self.label_ages:
+            self.label_ages.keep_buckets(min(confirmed, self.end), self.maturity.state.until)
 
     def read_arrivals(self, start: int, end: int) -> Cells:
         """Returns the cells that count the predictions of a range of event time, and their outcomes' delays."""
@@ -121,6 +128,7 @@ class Aggregator:
             references=self._references,
             revised=self._revised,
             is_final=self.is_final,
+            label_ages=self.label_ages,
         )
 
     def notes(self, clock: int) -> Iterator[str]:
@@ -154,6 +162,8 @@ class Aggregator:
         """Moves every stored time that is after `now` back to `now`."""
         for part in (self._retention, self.activity, self.maturity, self.health, self.baselines):
             part.rewind(now)
+        if self.label_ages:
+            self.label_ages.state.rewind(now)
 
     def save(self) -> Documents:
         """Writes the buckets' changes, and returns the documents to store."""
@@ -164,6 +174,7 @@ class Aggregator:
             "maturity": self.maturity.state,
             "pulse": self.health,
             "baselines": self.baselines.state,
+            **({"label ages": self.label_ages.state} if self.label_ages else {}),
         }
 
     def _adjustments(self) -> tuple[Adjustment, ...]:
@@ -196,6 +207,8 @@ class Aggregator:
             mature = deltas.between(MIN_TIME, mature_until).cells().overall()
             self._revised += abs(mature.total(Stat.PREDICTIONS)) + abs(mature.total(Stat.DELAY))
         self._buckets.add(deltas)
+        if self.label_ages:
+            self.label_ages.add(deltas)
 
     def _release_codes(self) -> None:
         """Frees the codes of merged values that no bucket and no baseline refers to any more."""

@@ -6,7 +6,7 @@ under which the stored sums would change their meaning.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -32,6 +32,7 @@ class SettingsVersion:
     wait: int
     cutoffs: tuple[int, ...]  # a ranking's `k`
     values: tuple[int, ...]  # the codes of the configured business values
+    counts_ages: bool = False  # whether its labels are counted by age too
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Codebook:
             )
 
         current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
+        current = replace(current, counts_ages=settings.ml_task.has_positive_class)
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]

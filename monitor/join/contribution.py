@@ -20,6 +20,7 @@ from monitor.join.codebook import Codebook, SettingsVersion
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
 from monitor.join.records import own_weights
+from monitor.tasks.label_ages import add_label_ages, age_bands
 from monitor.tasks.values import add_values
 
 
@@ -120,8 +121,18 @@ class Contribution:
         if present.any():
             self._task.add_labels(builder.subset(present), outcomes.cases(present, read_under.cutoffs))
         outcomes.add_delays(builder, labels)
+        if read_under.counts_ages and present.any():
+            self._add_label_ages(builder, outcomes, read_under)
         if labels.zero_if_absent and absent.any():
             self._task.add_labels(builder.subset(absent, imputed=True), outcomes.cases(absent, read_under.cutoffs))
+
+    def _add_label_ages(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
+        bands = age_bands(outcomes.label_ages, read_under.wait)
+        if bands.any():
+            is_slow = outcomes.labels.present.copy()
+            is_slow[outcomes.labels.present] = bands > 0
+            cases = outcomes.cases(is_slow, read_under.cutoffs)
+            add_label_ages(builder.subset(is_slow), cases, bands[bands > 0], self._task.scale)
 
     def _add_values(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
         has_any_value = np.zeros(len(outcomes.predictions), bool)

@@ -13,6 +13,7 @@ For example, with a `wait` of 60 minutes and the labels 0, 1 and 0 after 10, 20 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +21,18 @@ from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.statistics import DELIVERY_STREAM, FIRST_VALUE_STREAM, add_delays
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
-from monitor.core.times import HOUR, MIN_TIME, SECOND
+from monitor.core.times import DAY, HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
 from monitor.join.records import id_hashes, received, unlabellable
 from monitor.stats.linearization import Cases
 from monitor.tasks.base import NO_GRADES, Grades
+from monitor.tasks.label_ages import UNKNOWN_AGE
 
 BACKFILL_AFTER = HOUR
 """A prediction is backfill if it arrives more than this, and more than one bucket, after its own timestamp."""
+HISTORY_AFTER = 2 * DAY
+"""If a prediction arrives later than this, or than a quarter of `wait`, its label's arrival says nothing of its age."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,15 @@ class OutcomeColumn:
         return column
 
 
+class _Times(NamedTuple):
+    """The times of some outcomes and of their predictions."""
+
+    predicted: Ints
+    happened: Ints  # the outcome's own timestamp, or NO_TIME
+    known: Ints  # when the outcome reached the monitor
+    is_live: Bools  # False if the prediction was backfilled
+
+
 class EffectiveOutcomes:
     """Some predictions, joined with the outcomes that are in effect for each of them.
 
@@ -86,12 +99,13 @@ class EffectiveOutcomes:
         self.predictions, self.key_index = predictions.records, predictions.key_index
         self._settings = settings
         self._stored_values = codebook.values
+        self._waits = codebook.waits
         self._is_weighted = codebook.weighted
         # Pair each prediction with every field of its id, in order of timestamp and then of reading.
         order = np.lexsort((outcome_fields.records["seq"], outcome_fields.records["ts"], outcome_fields.key_index))
         field_keys, fields = outcome_fields.key_index[order], outcome_fields.records.take(order)
         row, at = expand(field_keys.searchsorted(self.key_index), field_keys.searchsorted(self.key_index, side="right"))
-        deadline = self.predictions["ts"] + codebook.waits[self.predictions["settings_version"]]
+        deadline = self.predictions["ts"] + self._waits[self.predictions["settings_version"]]
         in_time = fields["ts"][at] <= deadline[row]
         retracts = in_time & (fields["field_id"][at] == RETRACT)
         last_retraction = group_max(row[retracts], at[retracts], len(predictions), MIN_TIME)
@@ -164,17 +178,47 @@ class EffectiveOutcomes:
         """
         if not len(column.newest):
             return
-        present, fields = column.present, self._fields.take(column.newest)
-        builder, predicted_at = builder.subset(present), self.predictions["ts"][present]
-        backfill_after = max(BACKFILL_AFTER, self._settings.timing.bucket)
-        timed = self.predictions["arrival"][present] - predicted_at <= backfill_after
+        times = self._label_times if column.value_code is None else self._times(column)
+        builder = builder.subset(column.present)
+        add_delays(builder, self._delay_stream(column), times.known - times.predicted, times.is_live)
+        if self._settings.labels.absent == "negative":
+            is_timed = times.is_live & (times.happened != NO_TIME)
+            add_delays(builder, DELIVERY_STREAM, times.known - times.happened, is_timed)
+
+    @property
+    def label_ages(self) -> Ints:
+        """How long after its prediction each label became known, for the predictions that have one.
+
+        The label of a backfilled prediction is aged by its own timestamp. If it has none, and the prediction came so
+        late that the label may have been waiting for it, the age is UNKNOWN_AGE.
+        """
+        times = self._label_times
+        ages: Ints = np.maximum(times.known - times.predicted, 0)
+        if times.is_live.all():
+            return ages
+        has_own_time = (times.happened > times.predicted) & (times.happened != self._fields["arrival"][self.labels.newest])
+        predictions = self.predictions[self.labels.present]
+        history_after = np.minimum(self._waits[predictions["settings_version"]] // 4, HISTORY_AFTER)
+        by_arrival = np.where(predictions["arrival"] - times.predicted > history_after, UNKNOWN_AGE, ages)
+        return np.where(times.is_live, ages, np.where(has_own_time, times.happened - times.predicted, by_arrival))
+
+    @cached_property
+    def _label_times(self) -> _Times:
+        return self._times(self.labels)
+
+    @property
+    def _backfill_after(self) -> int:
+        return max(BACKFILL_AFTER, self._settings.timing.bucket)
+
+    def _times(self, column: OutcomeColumn) -> _Times:
+        present, fields, backfill_after = column.present, self._fields.take(column.newest), self._backfill_after
+        predicted_at = self.predictions["ts"][present]
+        is_live = self.predictions["arrival"][present] - predicted_at <= backfill_after
         # History may be produced to a live topic with its old record times. The time at which the monitor received
         # such an outcome is no part of its delay.
         is_backlog = self.predictions["lag_seconds"][present] > backfill_after // SECOND
-        arrival = np.where(is_backlog, np.maximum(fields["arrival"], fields["ts"]), received(fields))
-        add_delays(builder, self._delay_stream(column), arrival - predicted_at, timed)
-        if self._settings.labels.absent == "negative":
-            add_delays(builder, DELIVERY_STREAM, arrival - fields["ts"], timed & (fields["ts"] != NO_TIME))
+        known = np.where(is_backlog, np.maximum(fields["arrival"], fields["ts"]), received(fields))
+        return _Times(predicted_at, fields["ts"], known, is_live)
 
     def _delay_stream(self, column: OutcomeColumn) -> Ints | int:
         """Returns the stream of Stat.DELAY for these outcomes.

@@ -20,6 +20,7 @@ from monitor.experiments.results import Result
 from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports, drop_notes
 from monitor.report.comparisons import Comparisons
 from monitor.report.notes import data_notes
+from monitor.report.nowcasts import nowcast_windows
 from monitor.report.schema import (
     AlertReport,
     AlertValues,
@@ -130,6 +131,10 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
     report["baseline"] = baseline_reports(model)
     checks = CheckedVersions(view, model.check_figures(view, has_times), model.encoder.binning)
     report["versions"] = _versions(view, has_times, comparisons, checks)
+    if has_times and view.label_ages:
+        project = partial(nowcast_windows, view, model.aggregator.baselines.labels_lost_before)
+        for version, windows in (model.isolation.run("nowcasts in the report", project) or {}).items():
+            report["versions"][view.codebook.versions[version].text]["nowcast"] = windows
     report["version_ranking"] = comparisons.ranking()
     experiments = {}
     for name, experiment in model.experiments.experiments.items():
@@ -217,6 +222,7 @@ def _versions(
             "segments": {field: {} for field in view.settings.segments},
             "mature": comparisons.mature.get(version),
             "offline": comparisons.offline(version),
+            "nowcast": {},
         }
         for version, segment in stats.groups
         if not segment

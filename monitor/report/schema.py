@@ -223,6 +223,22 @@ class EstimatedWindow(TypedDict):
     metrics: dict[str, Figure]
 
 
+class NowcastFigure(TypedDict):
+    """What a metric will be once its labels have come. The value is None where only a range can be given."""
+
+    value: float | None
+    low: float
+    high: float
+
+
+class NowcastWindow(TypedDict):
+    """The projected metrics of a window that ends now."""
+
+    start: str
+    end: str
+    metrics: dict[str, NowcastFigure]
+
+
 class VersionChecks(TypedDict):
     """What the automatic checks see of one version."""
 
@@ -253,6 +269,7 @@ class VersionReport(Periods, VersionChecks):
     segments: dict[str, dict[str, SegmentReport]]  # by field and value
     mature: Summary | None
     offline: OfflineComparison | None
+    nowcast: dict[str, NowcastWindow]  # by window; empty unless a binary model's labels are slow
 
 
 class ModelReport(TypedDict):

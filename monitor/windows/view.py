@@ -20,6 +20,7 @@ from monitor.tasks.base import Task
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.buckets import Buckets
 from monitor.windows.health import IngestHealth
+from monitor.windows.label_ages import LabelAges
 from monitor.windows.reference import Reference
 
 
@@ -53,6 +54,7 @@ class ModelView:
     references: dict[str, Reference]  # by version name
     revised: float  # a running count of the predictions and outcomes that changed buckets which were already mature
     is_final: bool = False  # whether a replay has ended
+    label_ages: LabelAges | None = None  # only a binary model has them
     _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)
     _ranges: dict[tuple[int, int, bool], Cells] = field(default_factory=dict, init=False)
 

@@ -33,6 +33,7 @@ STORED = {
     17: ({"feature": 16, "bin": 8, "kind": 5, "magnitude": 0}, ("loss", "squared")),
     18: ({"bin": 1, "is_right": 0}, ()),
     19: ({"served": 0}, ()),
+    20: ({"band": 8, "label": 7, "bin": 1, "served": 0}, ()),
 }
 
 

@@ -17,6 +17,7 @@ from monitor.alerting.tracker import TrackerState
 from monitor.baseline.start import BaselinesState
 from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import UnclaimedRejects
+from monitor.checks.early import EarlyState
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
 from monitor.engine.pipeline import ShardJoinStats
@@ -34,6 +35,7 @@ from monitor.runtime.daemon.state import CommitCounter
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import RetentionState
 from monitor.windows.health import IngestHealth
+from monitor.windows.label_ages import LabelAgeState
 from monitor.windows.maturity import MaturityState
 
 PINNED = Path(__file__).with_name("stored_names.txt")
@@ -46,12 +48,14 @@ STORED_TYPES = {
     "commits": CommitCounter,
     "delayed settings": DelayedSettings,
     "digests table": ShardOutput,
+    "early drops": EarlyState,
     "ended_alerts table": Alert,
     "events": Counts,
     "experiments": ExperimentSetState,
     "gaps": ShuffleLosses,
     "join": JoinState,
     "kept": RetentionState,
+    "label ages": LabelAgeState,
     "leaps": Leaps,
     "maturity": MaturityState,
     "notification_history table": NotificationRecord,

@@ -1,0 +1,161 @@
+"""Projects what a young window's metrics will be once all its labels have come.
+
+The mature days show what share of each bin's labels has come by each age. The labels so far are divided by that share,
+and the task's own metrics are computed from the result. Few labels may mean few positives or slow labels, and nothing
+tells the two apart. So the window is projected both ways, at equal age and at equal count, and the range covers both.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.aggregates.cells import Cells, collect, sums_of
+from monitor.aggregates.tally import Tally
+from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts
+from monitor.core.arrays import Floats, divide
+from monitor.stats.intervals import Z
+from monitor.tasks.base import Task
+from monitor.tasks.binary import SCORE
+from monitor.tasks.label_ages import FIRST_FINE_BIN
+from monitor.tasks.metric import Metric
+from monitor.windows.label_ages import BINS, IS_FLAGGED
+
+POINT_METRICS = ("balanced_accuracy", "recall", "auc")
+"""These hardly depend on the share of positives, so they take their value at equal count."""
+RANGE_METRICS = ("accuracy", "mcc", "precision", "specificity", "f1", "positive_rate")
+"""These have only a range, until nearly all positives have come."""
+MAX_MISSING = 0.05
+"""Nearly all positives have come if neither projection adds more than this share to them."""
+MIN_POSITIVES, MIN_NEGATIVES = 10, 30
+PRIOR_LABELS = 5
+"""A bin's completeness is drawn towards that of its side of the threshold, with the weight of this many labels."""
+MAX_AUC_ERROR_BOUND = 0.05
+"""AUC is left out if the scores lie so close together that the bins could have moved it by more."""
+_SIDES = np.array([~IS_FLAGGED, IS_FLAGGED], np.float64)
+
+
+@dataclass(frozen=True)
+class Nowcast:
+    """A metric's projected value, or NaN, and its range."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class YoungWindow:
+    """One version's predictions in a window, and the labels that they have so far."""
+
+    cohorts: Cohorts
+    predictions: Tally  # by bin
+    labels: Tally  # by class and bin
+
+
+@dataclass(frozen=True)
+class Projector:
+    """Projects windows from a complete reference."""
+
+    task: Task
+    reference: AgeReference
+    absent_is_negative: bool
+    displaced: Floats  # see `AgeTable`
+    dispersion: float
+
+    def nowcasts(self, window: YoungWindow, metrics: Mapping[str, Metric]) -> dict[str, Nowcast]:
+        """Returns the metrics that can be projected, which are none if the window has too few labels."""
+        if window.labels.count[1].sum() < MIN_POSITIVES or not (positives := self._project(window, label=1)):
+            return {}
+        reported = None
+        if not self.absent_is_negative and window.labels.count[0].sum() >= MIN_NEGATIVES:
+            reported = self._project(window, label=0)
+        # For each alignment: the projection, and then each side's positives at the two ends of their interval.
+        scenarios = []
+        for at, (weight, variance) in enumerate(positives):
+            margins = Z * divide(np.sqrt(_SIDES @ variance), _SIDES @ weight)
+            shifts = [np.zeros(BINS), *(sign * margin * side for margin, side in zip(margins, _SIDES, strict=True) for sign in (-1, 1))]
+            for shift in shifts:
+                final = window.labels.weight[1] + (weight - window.labels.weight[1]) * np.exp(shift)
+                scenarios.append((self._negatives(window, final, reported and reported[at]), (final, variance)))
+        stats = self.task.stats_by_group(_as_cells(np.array(scenarios)))
+        by_age, by_count = (weight.sum() for weight, _ in positives)
+        is_settled = max(by_age, by_count) <= (1 + MAX_MISSING) * window.labels.weight[1].sum()
+        nowcasts = {}
+        for name, metric in metrics.items():
+            if name not in POINT_METRICS + RANGE_METRICS:
+                continue
+            estimate = metric.estimate(stats)
+            value, low, high = (each.reshape(2, -1) for each in (estimate.value, estimate.low, estimate.high))
+            if np.isnan(value).any() or (metric.error_bound and metric.error_bound(stats).max() > MAX_AUC_ERROR_BOUND):
+                continue
+            down, up = (np.hypot.reduce(np.maximum(sign * (value - value[:, :1]), 0), axis=1) for sign in (-1, 1))
+            lowest, highest = np.fmin(value[:, 0] - down, low[:, 0]).min(), np.fmax(value[:, 0] + up, high[:, 0]).max()
+            point = value[1, 0] if name in POINT_METRICS or is_settled else np.nan
+            least = 0 if metric.unit == "share" else -1
+            nowcasts[name] = Nowcast(float(point), max(float(lowest), least), min(float(highest), 1))
+        return nowcasts
+
+    def _project(self, window: YoungWindow, label: int) -> list[tuple[Floats, Floats]] | None:
+        """Returns one class's final weights by bin and their variances, at equal age and at equal count."""
+        reference, so_far, traffic = self.reference, window.labels[label], window.cohorts.weights.sum()
+        exposures = reference.exposures(window.cohorts, label)
+        final = reference.expect(np.full(len(reference.traffic), traffic), label, traffic).weight
+        projections = []
+        for exposure in (exposures[USUAL_SPEED], reference.at_equal_count(exposures, label, so_far.weight.sum())):
+            expected = reference.expect(exposure, label, traffic)
+            if not expected.weight.any():
+                return None
+            one_label = expected.variance.sum() / expected.weight.sum()
+            completeness = expected.weight.sum() / final.sum()
+            of_side = (_by_side(expected.weight) + one_label) / (_by_side(final) + one_label / completeness)
+            prior = PRIOR_LABELS * one_label
+            of_bin = np.minimum((expected.weight + prior) / (final + prior / of_side), 1)
+            # Half a label more on each side, so that a side with no label so far is not taken to stay empty.
+            typical = divide(_by_side(expected.squares), _by_side(expected.weight))
+            unseen = divide(final, _by_side(final)) * typical / 2
+            weight = so_far.weight + (so_far.weight + unseen) * (1 / of_bin - 1)
+            of_reference = 1 + (1 - of_bin) * expected.variance.sum() / expected.squares.sum()
+            variance = (so_far.squares + unseen * typical * (1 - of_bin)) / of_bin**2 * of_reference * self.dispersion
+            projections.append((weight, variance))
+        return projections
+
+    def _negatives(
+        self, window: YoungWindow, positives: Floats, reported: tuple[Floats, Floats] | None
+    ) -> tuple[Floats, Floats]:
+        """Returns the final negatives by bin and their variances, given the final positives.
+
+        Unless enough are `reported` so far, they are the rest of the share that usually gets a label.
+        """
+        predictions, taken = window.predictions, self.displaced * positives
+        if reported:
+            weight, variance = reported
+            # A negative may still be corrected, so the two classes together must not outnumber the predictions.
+            usual = _by_side(self.reference.labels.weight.sum(axis=(0, 1))) / _by_side(self.reference.predictions[0] + 1e-300)
+            room = np.maximum(_by_side(predictions.weight) * np.maximum(usual, 1) - _by_side(taken), 0)
+            return weight * np.minimum(divide(room, _by_side(weight)), 1), variance
+        labelled = predictions.weight
+        if not self.absent_is_negative:
+            labels = self.reference.labels.weight.sum(axis=0)
+            labelled = labelled * divide(labels[0] + self.displaced * labels[1], self.reference.predictions[0])
+        # A bin's projected positives may exceed its predictions by chance, so each side is made to add up.
+        weight = np.maximum(labelled - taken, 0)
+        weight *= divide(np.maximum(_by_side(labelled - taken), 0), _by_side(weight))
+        return weight, weight * predictions.typical_weight
+
+
+def _by_side(by_bin: Floats) -> Floats:
+    """Returns, for each bin, the sum over its side of the threshold."""
+    sums: Floats = _SIDES @ by_bin @ _SIDES
+    return sums
+
+
+def _as_cells(scenarios: Floats) -> Cells:
+    """Turns an array by scenario, class, weight or variance, and bin into cells, with a version for each scenario."""
+    scenario, label, at = np.nonzero(scenarios[:, :, 0] > 0)
+    weight, variance = scenarios[scenario, label, 0, at], scenarios[scenario, label, 1, at]
+    cell = SCORE.pack(bin=FIRST_FINE_BIN[at // 2], label=label, served=at % 2)
+    # The rows are counted so that Σw² can be the variance.
+    cases = Tally(np.maximum(divide(weight**2, variance), 1), weight, variance)
+    return collect(keys.pack(scenario, SCORE, cell), sums_of(SCORE, cases, {}))

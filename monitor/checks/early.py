@@ -1,0 +1,327 @@
+"""The check behind EarlyDrop: young predictions look worse than earlier ones did at their age.
+
+Twice a day, it judges the last 2 to 28 days of each version that is serving, and of all versions together. A version's
+reference is its own earlier days and, before those, the days of the versions before it. early_comparison.py does the
+statistics. An alert lasts until the young predictions recover, or until the days that it fired on are mature and have
+been judged by MetricDrop. A *day* is as in windows/label_ages.py.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import log, sqrt
+
+import numpy as np
+
+from monitor.aggregates.keys import ALL_VERSIONS
+from monitor.baseline.equal_age import REFERENCE_DAYS
+from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
+from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z
+from monitor.checks.early_comparison import EARLY_METRICS, EarlyComparer, EarlyFigure
+from monitor.checks.evidence import MUCH_WORSE_Z
+from monitor.checks.findings import (
+    EARLY_DROP,
+    METRIC_DECAY,
+    AlertKey,
+    Breach,
+    Change,
+    Ending,
+    Evidence,
+    Finding,
+    Firing,
+    FiringAlert,
+    Recovered,
+    StillBreached,
+    Suspect,
+    alert_key,
+    key_codes,
+)
+from monitor.checks.suspects import VERSION
+from monitor.core.arrays import Bools
+from monitor.core.times import MAX_TIME, MIN_TIME, floor, iso
+from monitor.windows.label_ages import AgeCells, AgeTable, LabelAges
+from monitor.windows.view import ModelView
+
+WINDOW_DAYS = (2, 4, 7, 10, 14, 20, 28)
+"""A window has this many whole days, and today so far."""
+LOOKS_PER_DAY = 2
+SHOWS_AT_Z = 4
+"""A window can show a recovery if the drop that fired would be this many of its standard errors."""
+RECOVERED_SHARE, RECOVERED_DAYS = 1 / 3, 2
+"""A drop is over once such a window has shown at most this share of it, for this many days."""
+JUDGED_DAYS, SLACK_DAYS = 7, 2
+"""MetricDrop has had its say once a week from the onset is mature, and the days that fired, and two days more."""
+ALLOWANCE_FACTOR = 1.25
+
+
+@dataclass(frozen=True)
+class Fall:
+    """A window of all versions that was worse than its reference by more than sampling explains, with no alert."""
+
+    metric: str
+    days: int
+    start: int
+    end: int
+    excess: float  # in log-odds
+
+
+@dataclass(frozen=True)
+class EarlyState:
+    """What the check remembers. This is a stored document."""
+
+    checked: int = MIN_TIME  # on the model's clock
+    excluded: tuple[Exclusion, ...] = ()  # the alerts' periods
+    falls: tuple[Fall, ...] = ()  # the model's own ups and downs
+
+    def accepting(self, view: ModelView, firing: Firing) -> "EarlyState":
+        """Makes the present normal. No day before the last `baseline`, or before an alert's onset, stays a reference."""
+        if not view.label_ages:
+            return self
+        onsets = (_onset(alert) for key, alert in firing.items() if key.name == EARLY_DROP)
+        start = max([view.clock - view.timing.baseline, *onsets])
+        return replace(self, excluded=(Exclusion(start, view.clock, persisted=True),))
+
+
+def early_metrics(view: ModelView) -> list[str]:
+    """Returns the watched metrics that can be judged early."""
+    return [name for name in EARLY_METRICS if name in view.settings.watched]
+
+
+def check_early(view: ModelView, firing: Firing, state: EarlyState, not_before: int) -> tuple[list[Finding], EarlyState]:
+    """Returns the findings, if a look is due, and the state to pass next time. Days before `not_before` are ignored."""
+    ages = view.label_ages
+    if not ages or view.clock // (stride := max(ages.day // LOOKS_PER_DAY, 1)) == state.checked // stride:
+        return [], state
+    is_firing = any(key.name == EARLY_DROP for key in firing)
+    if not (is_firing or (early_metrics(view) and ages.are_slow(view.now, view.mature_until))):
+        return [], state
+    look = _Look(view, firing, ages, ages.read(min(view.clock, view.now), not_before), state)
+    findings = [*look.follow_up(), *look.breaches()]
+    forgotten = look.end - ages.state.wait - REMEMBERED_DAYS * ages.day
+    excluded = tuple(gap for gap in look.excluded if gap.end > forgotten and gap.start < look.end)
+    return findings, EarlyState(view.clock, excluded, look.remembered_falls())
+
+
+@dataclass
+class _Group:
+    """One version, or all versions together, in one look."""
+
+    comparer: EarlyComparer
+    days: Bools  # marks the days that a window may hold
+    metrics: list[str]
+    _figures: dict[int, dict[str, EarlyFigure]] = field(default_factory=dict)
+
+    def since(self, start: int, metric: str) -> EarlyFigure | None:
+        """Judges the days from `start`, which is moved to the first day that has predictions."""
+        own = self.comparer.own
+        days = self.days & (own.starts >= start) & (own.traffic > 0)
+        if (count := int(days.sum())) not in self._figures:
+            self._figures[count] = self.comparer.compare(days, self.metrics)
+        return self._figures[count].get(metric)
+
+
+class _Look:
+    """One evaluation. `excluded` starts as the state's, and follows the findings."""
+
+    def __init__(self, view: ModelView, firing: Firing, ages: LabelAges, cells: AgeCells, state: EarlyState) -> None:
+        self.end = min(view.clock, view.now)
+        self.excluded = [*state.excluded]
+        self._view, self._firing, self._cells, self._day = view, firing, cells, ages.day
+        self._falls = [*state.falls]
+        self._mature_until = MIN_TIME if view.mature_until is None else view.mature_until
+        self._metrics = early_metrics(view)
+        self._is_slow = ages.are_slow(view.now, view.mature_until)
+        self._groups: dict[int, _Group] = {}
+        self._alerts: dict[int, list[FiringAlert]] = {}
+        for key, alert in firing.items():
+            if key.name == EARLY_DROP:
+                self._alerts.setdefault(key_codes(view, key)[0], []).append(alert)
+        # By each window's days: where it starts. Its first day is not wholly mature.
+        starts = {days: floor(self.end, self._day) - days * self._day for days in WINDOW_DAYS}
+        self._windows = {days: start for days, start in starts.items() if start + self._day > self._mature_until}
+
+    # Following an alert.
+
+    def follow_up(self) -> Iterator[Finding]:
+        for version, alerts in self._alerts.items():
+            first = min(alerts, key=lambda alert: alert.window_end)
+            judged_from = max(first.window_end, _onset(first) + JUDGED_DAYS * self._day) + SLACK_DAYS * self._day
+            start = min(map(_onset, alerts))
+            if self._mature_until >= judged_from:
+                # The reference restarts for the whole version, so all its alerts end together.
+                endings = [self._ending(version, alert) for alert in alerts]
+                yield from (Recovered(alert.key, self.end, 0, how) for alert, how in zip(alerts, endings, strict=True))
+                self._exclude(version, start, self.end, persisted="persisted" in endings)
+                continue
+            normal_since = [self._normal_since(version, _metric(each), _onset(each), each.size) for each in alerts]
+            for alert, since in zip(alerts, normal_since, strict=True):
+                if since is None:
+                    yield self._still_breached(version, alert)
+                else:
+                    yield Recovered(alert.key, self.end, RECOVERED_DAYS * self._day)
+            self._exclude(version, start, max(self.end if since is None else since for since in normal_since))
+
+    def _normal_since(self, version: int, metric: str, onset: int, size: float) -> int | None:
+        """Returns the start of the shortest window that could show a drop of this size, if it shows a recovery."""
+        for start in self._windows.values():
+            figure = self._group(version).since(start, metric) if start > onset else None
+            if figure and size >= SHOWS_AT_Z * figure.error:
+                return start if figure.size <= RECOVERED_SHARE * size else None
+        return None
+
+    def _latest(self, version: int, alert: FiringAlert) -> EarlyFigure | None:
+        """Judges a window as long as the one that fired, so that the values can be compared."""
+        start = floor(self.end, self._day) - (floor(alert.window_end, self._day) - _onset(alert))
+        return self._group(version).since(start, _metric(alert))
+
+    def _still_breached(self, version: int, alert: FiringAlert) -> StillBreached:
+        if not (figure := self._latest(version, alert)) or figure.size <= 0:
+            return StillBreached(alert.key, self.end)
+        has_doubled = 0 < 2 * alert.announced_size <= figure.size - MUCH_WORSE_Z * figure.error
+        return StillBreached(alert.key, self.end, self._evidence(alert.key, figure, _onset(alert)), has_doubled)
+
+    def _ending(self, version: int, alert: FiringAlert) -> Ending:
+        if not (figure := self._latest(version, alert)):
+            return "announced"
+        return "persisted" if figure.z > RECOVERY_Z or figure.size > RECOVERED_SHARE * alert.size else "recovered"
+
+    def _exclude(self, version: int, start: int, end: int, persisted: bool = False) -> None:
+        """Sets the period of a version's present alerts."""
+        own = [gap for gap in self.excluded if gap.version == version and not gap.persisted and gap.end > start]
+        others = [gap for gap in self.excluded if gap not in own]
+        start = min([start, *(gap.start for gap in own)])
+        self.excluded = [*others, Exclusion(start, end, version, persisted=persisted)]
+
+    # Starting an alert.
+
+    def breaches(self) -> Iterator[Breach]:
+        """Yields the versions' new drops. All versions together raise only what no single version does."""
+        if not (self._is_slow and self._windows and self._metrics):
+            return
+        recent = self._cells.starts >= min(self._windows.values())
+        lately = [version for version, served in self._cells.days_served.items() if (served & recent).any()]
+        serving = [version for version in lately if version not in self._view.retired]
+        is_alerting = bool(self._alerts.keys() - {ALL_VERSIONS})
+        for version in [*serving, ALL_VERSIONS] if len(lately) > 1 or not serving else serving:
+            if version == ALL_VERSIONS and is_alerting:
+                break
+            for metric in self._metrics:
+                if breach := self._breach(version, metric, is_all_traffic=version == ALL_VERSIONS or len(lately) == 1):
+                    is_alerting = True
+                    yield breach
+
+    def _breach(self, version: int, metric: str, is_all_traffic: bool) -> Breach | None:
+        view, group = self._view, self._group(version)
+        key = alert_key(view, EARLY_DROP, version, metric=metric) if version else AlertKey(EARLY_DROP, metric=metric)
+        if key in self._firing:
+            return None
+        threshold = sqrt(view.settings.checks.z_threshold**2 + 2 * log(len(self._metrics)))
+        fired = []
+        for days, start in self._windows.items():
+            if not (figure := group.since(start, metric)):
+                continue
+            allowed = self._allowance(metric, days, figure.start) / figure.error
+            if figure.z > threshold and figure.z_past_tolerance > PAST_TOLERANCE_Z + allowed:
+                fired.append(figure)
+            elif is_all_traffic and (excess := (figure.z - PAST_TOLERANCE_Z) * figure.error) > 0:
+                self._falls.append(Fall(metric, days, figure.start, self.end, excess))
+        if not fired:
+            return None
+        # The drop began where the evidence for it is the strongest.
+        starts = range(min(self._windows.values()), max(self._windows.values()) + 1, self._day)
+        figure = max(filter(None, (group.since(start, metric) for start in starts)), key=lambda each: each.z)
+        if self._is_known(key, figure.start) or self._normal_since(version, metric, figure.start, figure.size):
+            return None
+        self._exclude(version, figure.start, self.end)
+        return Breach.from_evidence(key, self.end, "warning", self._evidence(key, figure, figure.start), figure.size)
+
+    def _is_known(self, key: AlertKey, onset: int) -> bool:
+        """Says whether mature labels have already shown a drop that began within this window's reference."""
+        return any(
+            other.name in ("MetricDrop", METRIC_DECAY)
+            and not other.segment
+            and key.version in (None, other.version)
+            and _onset(alert) > onset - REFERENCE_DAYS * self._day
+            for other, alert in self._firing.items()
+        )
+
+    def _allowance(self, metric: str, days: int, start: int) -> float:
+        """Returns how far such a window has fallen without an alert, in the time before this window."""
+        alike = (fall for fall in self._falls if (fall.metric, fall.days) == (metric, days) and fall.end <= start)
+        return ALLOWANCE_FACTOR * max((fall.excess for fall in alike), default=0)
+
+    def remembered_falls(self) -> tuple[Fall, ...]:
+        """Returns each day's largest falls, without the old ones and those that touch an alert's period."""
+        kept = {}
+        for fall in sorted(self._falls, key=lambda fall: fall.excess):
+            touches_alert = any(gap.start < fall.end and fall.start < gap.end for gap in self.excluded)
+            if not touches_alert and self.end - REMEMBERED_DAYS * self._day < fall.end <= self.end:
+                kept[fall.metric, fall.days, fall.end // self._day] = fall
+        return tuple(kept.values())
+
+    def _evidence(self, key: AlertKey, figure: EarlyFigure, onset: int) -> Evidence:
+        version = key_codes(self._view, key)[0]
+        began = self._view.new_versions.get(version, MAX_TIME)
+        is_new = abs(began - onset) <= JUDGED_DAYS * self._day
+        summary = (
+            f"{key.metric} looks worse: it is {figure.now:.3g} so far, on {figure.positives:,} positive labels for the "
+            f"predictions since {iso(figure.start)}. At the same age, earlier predictions had {figure.usual:.3g}. "
+            "Labels are still coming, so neither value is final."
+        )
+        if is_new:
+            summary += f" This version began to serve at {iso(began)}."
+        suspects = (Suspect(VERSION, key.version or ""),) if is_new else ()
+        return Evidence(summary, suspects, Change(onset, figure.usual, figure.now, figure.size))
+
+    # Choosing the days.
+
+    @cached_property
+    def _pooled_past(self) -> AgeTable:
+        """All versions together, without their alerts' periods. A period that has persisted stays in."""
+        return self._table_without([gap for gap in self.excluded if not gap.persisted])
+
+    def _table_without(self, gaps: list[Exclusion], version: int = ALL_VERSIONS) -> AgeTable:
+        cells = self._cells.cells
+        versions = cells.versions
+        chosen = (versions == version) | (version == ALL_VERSIONS)
+        for gap in gaps:
+            is_within = (cells.starts + self._day > gap.start) & (cells.starts < gap.end)
+            chosen &= ~(is_within & ((versions == gap.version) | (gap.version == ALL_VERSIONS)))
+        return self._cells.table(chosen)
+
+    def _group(self, version: int) -> _Group:
+        if version not in self._groups:
+            self._groups[version] = self._new_group(version)
+        return self._groups[version]
+
+    def _new_group(self, version: int) -> _Group:
+        starts, served = self._cells.starts, self._cells.days_served
+        gaps = [gap for gap in self.excluded if not gap.persisted]
+        # A window leaves out the periods of other alerts, so that a drop is raised only once.
+        onset = min(map(_onset, self._alerts.get(version, [])), default=MAX_TIME)
+        others = [gap for gap in gaps if not (gap.version == version and gap.end > onset)]
+        if ALL_VERSIONS in self._alerts:
+            others = [gap for gap in others if gap.version != ALL_VERSIONS or gap.end < self.end]
+        is_all = version == ALL_VERSIONS or served.keys() == {version}
+        past = self._pooled_past if is_all else self._table_without(gaps, version)
+        own = past if others == gaps else self._table_without(others, version)
+        began = MIN_TIME if is_all or version not in served else int(starts[served[version].argmax()])
+        if (starts < began).any():
+            past = past.replacing(starts < began, self._pooled_past)
+        restarts = (
+            gap.start
+            for gap in self.excluded
+            if gap.persisted and (is_all or gap.version in (ALL_VERSIONS, version) or began >= gap.start)
+        )
+        is_normal = starts + self._day > max(restarts, default=MIN_TIME)
+        factor = self._view.settings.checks.tolerance_factor
+        comparer = EarlyComparer(own, past, is_normal, self._view.clock, self.end, self._mature_until, factor)
+        return _Group(comparer, is_normal, self._metrics)
+
+
+def _onset(alert: FiringAlert) -> int:
+    return alert.change.onset if alert.change else alert.window_end
+
+
+def _metric(alert: FiringAlert) -> str:
+    return alert.key.metric or ""

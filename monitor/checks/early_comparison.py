@@ -1,0 +1,227 @@
+"""Compares the labels that some young predictions have so far with those that earlier predictions had at their age.
+
+Only positive labels are compared, and every other prediction counts as a negative so far. Early labels can differ for
+harmless reasons, so the reference is *aligned* in several ways, and the alignment with the weakest evidence decides:
+
+1. At equal age, as if nothing had changed.
+2. At equal count, as if all labels had become faster or slower.
+3. At equal age and scaled to the count, as if positives had become more or less common.
+4. If negatives are reported too: scaled in each bin as the negatives are, as if other cases were now being labelled.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logit, rel_entr
+
+from monitor.aggregates.tally import Tally
+from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, ExpectedLabels, dispersion
+from monitor.baseline.model import MIN_CASES
+from monitor.checks.drop_rules import LOSS_TOLERANCE, SCORE_TOLERANCE, SCORE_TOLERANCE_RANGE
+from monitor.core.arrays import Array, Bools, Floats, divide, ratio
+from monitor.windows.label_ages import IS_FLAGGED, AgeTable
+
+PRIOR_NEGATIVES = 5
+"""A bin's change in negative labels is drawn towards the change of all bins, with the weight of this many labels."""
+
+
+@dataclass(frozen=True)
+class EarlyFigure:
+    """One metric of one window, under the alignment with the weakest evidence of a drop."""
+
+    start: int
+    now: float
+    usual: float
+    positives: int  # the window's positive labels so far
+    size: float  # how much worse `now` is than `usual`, in log-odds, which hardly change with the window's age
+    error: float  # the standard error of `size`
+    z: float
+    z_past_tolerance: float
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A metric under each alignment, and how much one more positive or negative in each bin would move it."""
+
+    value: Floats
+    by_positive: Floats
+    by_negative: Floats
+
+    def effective_n(self, positives: Floats, negatives: Floats) -> Floats:
+        """Returns the size of a plain proportion that is as precise, given the variances of the bins' weights."""
+        variance = (positives * self.by_positive**2 + negatives * self.by_negative**2).sum(axis=-1)
+        return ratio(self.value * (1 - self.value), variance)
+
+
+def _total(by_bin: Floats, chosen: Bools | bool = True) -> Floats:
+    total: Floats = (by_bin * chosen).sum(axis=-1, keepdims=True)
+    return total
+
+
+def _recall(positives: Floats, negatives: Floats) -> _Share:
+    value = ratio(_total(positives, IS_FLAGGED), _total(positives))
+    return _Share(value[..., 0], ratio(IS_FLAGGED - value, _total(positives)), np.zeros(negatives.shape))
+
+
+def _precision(positives: Floats, negatives: Floats) -> _Share:
+    per_flagged = ratio(1, _total(positives + negatives, IS_FLAGGED))
+    value = _total(positives, IS_FLAGGED) * per_flagged
+    return _Share(value[..., 0], IS_FLAGGED * (1 - value) * per_flagged, IS_FLAGGED * -value * per_flagged)
+
+
+def _auc(positives: Floats, negatives: Floats) -> _Share:
+    is_scored = np.arange(len(IS_FLAGGED)) < len(IS_FLAGGED) - 2
+    per_positive, per_negative = (ratio(is_scored, _total(each, is_scored)) for each in (positives, negatives))
+    positives, negatives = positives * per_positive, negatives * per_negative
+    beats, beaten = negatives.cumsum(axis=-1) - negatives / 2, 1 - positives.cumsum(axis=-1) + positives / 2
+    value = _total(positives * beats)
+    return _Share(value[..., 0], (beats - value) * per_positive, (beaten - value) * per_negative)
+
+
+def _score_tolerance(value: Floats) -> Floats:
+    tolerance: Floats = np.minimum(np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * value)
+    return tolerance
+
+
+def _rate_tolerance(value: Floats) -> Floats:
+    return LOSS_TOLERANCE * value * (1 - value)
+
+
+_METRICS: dict[str, tuple[Callable[[Floats, Floats], _Share], Callable[[Floats], Floats]]] = {
+    "recall": (_recall, _score_tolerance),
+    "precision": (_precision, _rate_tolerance),
+    "auc": (_auc, _score_tolerance),
+}
+EARLY_METRICS = tuple(_METRICS)
+
+
+@dataclass(frozen=True)
+class EarlyComparer:
+    """Compares windows that end now. The days of `past` may be those of other versions."""
+
+    own: AgeTable
+    past: AgeTable
+    is_normal: Bools  # marks the days of `past` that may serve as the reference
+    clock: int
+    now: int  # where the predictions end
+    mature_until: int
+    tolerance_factor: float
+
+    def compare(self, days: Bools, metrics: Collection[str]) -> dict[str, EarlyFigure]:
+        """Judges the chosen days. A metric is left out if it has too few labels, or if some age has no reference."""
+        own, days = self.own, days & self.own.has_ages & (self.own.traffic > 0)
+        labels = own.labels_so_far.map(lambda each: each[days].sum(axis=0))
+        if labels.count[1].sum() < MIN_CASES:
+            return {}
+        starts = own.starts[days]
+        earlier = self.is_normal & (own.starts < starts[0])
+        reference = AgeReference.fit(self.past, earlier, self.clock, self.mature_until)
+        cohorts = Cohorts.of_days(starts, np.minimum(starts + own.day, self.now), own.traffic[days], self.clock)
+        if not reference.covers(cohorts):
+            return {}
+        predictions = own.predictions.map(lambda each: each[days].sum(axis=0))
+        if not (expected := _align(reference, cohorts, predictions.weight, labels)):
+            return {}
+        window = _Window(int(starts[0]), predictions, labels[1], self.past.displaced, dispersion(self.past, earlier))
+        figures = {name: window.judge(name, expected, self.tolerance_factor) for name in metrics}
+        return {name: figure for name, figure in figures.items() if figure}
+
+
+def _align(reference: AgeReference, cohorts: Cohorts, predictions: Floats, labels: Tally) -> ExpectedLabels | None:
+    """Returns the expected positives under each alignment, or None if they rest on too few labels."""
+    exposures, received = reference.exposures(cohorts, label=1), float(labels.weight[1].sum())
+    equal_age = exposures[USUAL_SPEED]
+    chosen = np.array([equal_age, reference.at_equal_count(exposures, 1, received), equal_age, equal_age])
+    expected = reference.expect(chosen, 1, predictions.sum())
+    total = _total(expected.weight)
+    if reference.labels.count[equal_age > 0, 1].sum() < MIN_CASES or not total.all():
+        return None
+    factors = np.ones(expected.weight.shape)
+    factors[1:3] = divide(np.array(received), total[1:3])
+    if labels.count[0].sum() >= MIN_CASES:
+        factors[3] = _change_in_labelling(reference, cohorts, predictions, labels[0])
+    return expected.scaled(factors)
+
+
+def _change_in_labelling(reference: AgeReference, cohorts: Cohorts, predictions: Floats, negatives: Tally) -> Floats:
+    """Returns by what factor each bin's predictions have more negative labels than they used to at this age."""
+    exposure = cohorts.weights @ reference.bands_passed(cohorts.ages, label=0)
+    usual = reference.expect(exposure, 0, predictions.sum())
+    expected = divide(usual.weight * predictions, usual.predictions)
+    if not expected.any():
+        return np.ones(len(expected))
+    prior = PRIOR_NEGATIVES * negatives.weight.sum() / negatives.count.sum()
+    factors: Floats = divide(negatives.weight + prior, expected + prior * expected.sum() / max(negatives.weight.sum(), 1e-300))
+    return factors
+
+
+@dataclass(frozen=True)
+class _Window:
+    start: int
+    predictions: Tally
+    positives: Tally
+    displaced: Floats
+    dispersion: float
+
+    def judge(self, metric: str, expected: ExpectedLabels, tolerance_factor: float) -> EarlyFigure | None:
+        measure, tolerance = _METRICS[metric]
+        negatives = np.maximum(self.predictions.weight - self.displaced * self.positives.weight, 0)
+        usual_negatives = np.maximum(expected.predictions - self.displaced * expected.weight, 0)
+        now, usual = measure(self.positives.weight, negatives), measure(expected.weight, usual_negatives)
+        if np.isnan(now.value) or np.isnan(usual.value).any():
+            return None
+        # A share of exactly 0 or 1 has no variance of its own, so the sizes are those at half a label more each way.
+        extra = _half_a_label(expected)
+        padded, weight = measure(expected.weight + extra, usual_negatives), self.predictions.typical_weight
+        typical = divide(_total(expected.squares), _total(expected.weight))
+        relative_size = divide(_total(expected.variance), _total(expected.squares))
+        squares = expected.squares + extra * typical
+        n_usual = padded.effective_n(
+            expected.variance + extra * typical * relative_size, usual_negatives * weight * relative_size
+        )
+        n = np.fmin(
+            padded.effective_n(squares, usual_negatives * weight),
+            now.effective_n(self.positives.squares, negatives * weight),
+        )
+        n, n_usual = n / self.dispersion, n_usual / self.dispersion
+        if not ((n > 0) & (n_usual > 0)).all():
+            return None
+        z = _two_sample_z(usual.value, n_usual, now.value, n)
+        tolerated = usual.value - tolerance_factor * tolerance(usual.value)
+        at = int(z.argmin())
+        value, normal = _inside(now.value, n[at]), _inside(usual.value[at], n_usual[at])
+        return EarlyFigure(
+            self.start,
+            float(now.value),
+            float(usual.value[at]),
+            round(self.positives.count.sum()),
+            size=float(logit(normal) - logit(value)),
+            error=float(np.sqrt(1 / (n[at] * value * (1 - value)) + 1 / (n_usual[at] * normal * (1 - normal)))),
+            z=float(z[at]),
+            z_past_tolerance=float(_two_sample_z(tolerated, n_usual, now.value, n).min()),
+        )
+
+
+def _half_a_label(expected: ExpectedLabels) -> Floats:
+    """Returns half of one of the reference's labels for each side of the threshold, spread as the predictions are."""
+    side = np.where(IS_FLAGGED, _total(expected.predictions, IS_FLAGGED), _total(expected.predictions, ~IS_FLAGGED))
+    return divide(expected.predictions, side) * divide(_total(expected.variance), _total(expected.weight)) / 2
+
+
+def _inside(share: Array, n: float) -> float:
+    """Moves a share away from 0 and 1, so that its log-odds are finite."""
+    margin = 0.5 / (n + 1)
+    return float(np.clip(share, margin, 1 - margin))
+
+
+def _two_sample_z(usual: Floats, n_usual: Floats, now: Floats, n: Floats) -> Floats:
+    """Returns the z score of the G test of two proportions. It is positive where `now` is the lower."""
+    common = (n * now + n_usual * usual) / (n + n_usual)
+
+    def divergence(share: Floats) -> Floats:
+        nats: Floats = rel_entr(share, common) + rel_entr(np.maximum(1 - share, 0), np.maximum(1 - common, 1e-300))
+        return nats
+
+    z: Floats = np.sign(usual - now) * np.sqrt(np.maximum(2 * (n * divergence(now) + n_usual * divergence(usual)), 0))
+    return z
