@@ -85,7 +85,9 @@ def days_to_warn(job: Job, healthy_days: int, quality: Quality, seed: int) -> fl
     with Run(job, seed) as run:
         *_, began = run.serve(healthy_days, Quality())
         for _ in run.serve(TIMEOUT_DAYS, quality):
-            if starts := [each.started for each in run.engine.alerts if each.key.name == "EarlyDrop" and each.started > began]:
+            if starts := [
+                each.started for each in run.engine.alerts if each.key.name == "EarlyDrop" and each.started > began
+            ]:
                 return (min(starts) - began) / DAY
     return inf
 
@@ -152,13 +154,22 @@ def hotel(pool: Executor, options: argparse.Namespace) -> None:
     known, days = {(alert["started"], alert["metric"]) for alert in control}, []
     for plan, alerts in zip(plans, injected, strict=True):
         starts = [micros(alert["started"]) for alert in alerts if (alert["started"], alert["metric"]) not in known]
-        days += [min(((at - each.week.start) / DAY for at in starts if each.week.holds(at)), default=inf) for each in plan]
+        days += [
+            min(((at - each.week.start) / DAY for at in starts if each.week.holds(at)), default=inf) for each in plan
+        ]
     months, incidents = (span.end - span.start) / MONTH, len({alert["incident"] for alert in control})
     firing = [Period(micros(each["started"]), micros(each["ended"]) if each["ended"] else span.end) for each in control]
     share = np.mean([any(each.holds(day) for each in firing) for day in range(span.start, span.end, DAY)])
     heading("Stream", "Months", "Warnings a month", "Time warning", "Faults warned of within 4 weeks", "Median days")
     caught = f"{np.isfinite(days).sum()} of {len(days)}"
-    row("hotel", f"{months:.0f}", f"{incidents / months:.2f} ({incidents})", f"{share:.0%}", caught, f"{np.median(days):.1f}")
+    row(
+        "hotel",
+        f"{months:.0f}",
+        f"{incidents / months:.2f} ({incidents})",
+        f"{share:.0%}",
+        caught,
+        f"{np.median(days):.1f}",
+    )
 
 
 PARTS = {"detection": detection, "healthy": healthy, "hotel": hotel}

@@ -146,9 +146,9 @@ def time_series(
     return panel
 
 
-def band(low: str, high: str) -> dict[str, Style]:
+def band(low: str, high: str, colour: str = MEASURED) -> dict[str, Style]:
     """Returns the styles that shade the space between the lines with the legends `low` and `high`."""
-    edge = fixed_colour(MEASURED) | {"custom.lineWidth": 0, "custom.showPoints": "never"}
+    edge = fixed_colour(colour) | {"custom.lineWidth": 0, "custom.showPoints": "never"}
     return {low: edge, high: edge | {"custom.fillBelowTo": low, "custom.fillOpacity": 15}}
 
 

@@ -17,6 +17,8 @@ VERSION = f"{MODEL}, {selected('version')}"
 WINDOW = f"{VERSION}, {selected('window')}"
 BASIS = f"{WINDOW}, {selected('basis')}"
 MATURE = f'{WINDOW}, basis="mature"'
+NOWCAST = f'{VERSION}, basis="nowcast"'
+"""A nowcast has a window of its own, so it is shown whichever window is selected."""
 
 
 def series(name: str, *matchers: str) -> str:

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from grafana_foundation_sdk.builders import table, timeseries
 
 from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, fixed_colour, time_series
-from dashboards.promql import BASIS, MATURE, VERSION, WINDOW, coverage, max_by, rate, series, with_label
+from dashboards.promql import BASIS, MATURE, NOWCAST, VERSION, WINDOW, coverage, max_by, rate, series, with_label
 from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, table_panel
+from monitor.baseline.nowcast import POINT_METRICS, RANGE_METRICS
 from monitor.export.prometheus.series import PREFIX
 from monitor.tasks.catalogue import TASKS, TaskName
 from monitor.tasks.metric import Metric
@@ -22,16 +23,18 @@ _TITLES = {"median_ape": "Median percentage error", "r2": "R²"}
 _DIRECTIONS = {"higher": " Higher is better.", "lower": " Lower is better.", None: ""}
 _LINES = (
     "Solid: the newest window whose labels are in, with its 95% interval, drawn when it was scraped and so later than "
-    "its predictions. Dashed purple: the window that ends now, with the labels so far. Dotted: a classifier's estimate "
-    "without labels. Grey: the baseline, if the metric is watched."
+    "its predictions. Dashed purple: the window that ends now, with the labels so far. Where labels are slow, a purple "
+    "band replaces that: the nowcast, or what the last week's value will be. Dotted: a classifier's estimate without "
+    "labels. Grey: the baseline, if the metric is watched."
 )
 _BASES = {
     "mature": fixed_colour(MEASURED),
     "provisional": fixed_colour(EARLY) | DASHED | {"custom.lineWidth": 1},
+    "nowcast": fixed_colour(EARLY),
     "estimated": fixed_colour(EARLY) | DOTTED,
     "baseline": fixed_colour(REFERENCE) | DASHED,
 }
-BY_VERSION = {".* provisional": DASHED | {"custom.lineWidth": 1}, ".* (estimated|baseline)": DOTTED}
+BY_VERSION = {".* (provisional|nowcast)": DASHED | {"custom.lineWidth": 1}, ".* (estimated|baseline)": DOTTED}
 """Styles for a graph of several versions, whose legends end in the basis."""
 
 
@@ -63,21 +66,35 @@ def with_interval(metric: Metric) -> timeseries.Panel:
     """Graphs one version's metric on each basis, with its confidence interval and its baseline."""
     named = f'metric="{metric.name}"'
     baseline = with_label(max_by("", "baseline", WINDOW, named), "basis", "baseline")
-    lines = {"{{basis}}": f"{max_by('basis', metric.name, WINDOW)} or {baseline}"}
-    lines |= {"{{bound}}": max_by("bound", "interval", MATURE, named)}
-    text, styles = f"{metric_description(metric)} {_LINES}", _BASES | band("low", "high")
+    values, bounds = max_by("basis", metric.name, WINDOW), max_by("bound", "interval", MATURE, named)
+    if metric.name in POINT_METRICS + RANGE_METRICS:
+        nowcast_range = max_by("bound", "interval", NOWCAST, named)
+        values = _with_nowcast(values, max_by("basis", metric.name, NOWCAST), nowcast_range, "basis")
+        bounds += f' or label_replace({nowcast_range}, "bound", "nowcast $1", "bound", "(.+)")'
+    lines = {"{{basis}}": f"{values} or {baseline}", "{{bound}}": bounds}
+    styles = _BASES | band("low", "high") | band("nowcast low", "nowcast high", EARLY)
+    text = f"{metric_description(metric)} {_LINES}"
     empty = "Undefined in this window: it has no labels, or the events lack what this metric needs"
     return time_series(metric_title(metric), text, lines, unit=metric_unit(metric), empty=empty, styles=styles)
+
+
+def _with_nowcast(values: str, nowcast: str, present: str, labels: str) -> str:
+    """Replaces the provisional series of `values` with `nowcast`, where `present` has the same `labels`."""
+    replaced = with_label(f"max by ({labels}) ({present})", "basis", "provisional")
+    return f"({values} unless on ({labels}) {replaced} or {nowcast})"
 
 
 def main_metric(title: str, matchers: str = WINDOW) -> timeseries.Panel:
     """Graphs the main metric of one model, for any number of its versions."""
     current = max_by("version, metric, basis", "main_metric", matchers)
+    nowcast = max_by("version, metric, basis", "main_metric", NOWCAST)
+    current = _with_nowcast(current, nowcast, nowcast, "version, basis")
     baseline = f"{max_by('version, metric', 'baseline', matchers)} and on (version, metric) {current}"
     return time_series(
         title,
         "Solid: the newest window whose labels are in, drawn when it was scraped and so later than its predictions. "
-        "Dashed: the window that ends now, with the labels so far. Dotted: the baseline.",
+        "Dashed: the window that ends now, with the labels so far, or a nowcast where labels are slow. Dotted: the "
+        "baseline.",
         {"{{version}} {{metric}} {{basis}}": f"{current} or {with_label(baseline, 'basis', 'baseline')}"},
         unit="short",
         empty="No labels in this window, or the model has no window of this length",

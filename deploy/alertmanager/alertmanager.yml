@@ -51,7 +51,7 @@ inhibit_rules:
     equal: [model, version]
   # A measured drop hides its early signs.
   - source_matchers: ['alertname = "MetricDrop"']
-    target_matchers: ['alertname =~ "EstimatedDrop|FeatureDrift|PredictionDrift|LabelDrift"']
+    target_matchers: ['alertname =~ "EarlyDrop|EstimatedDrop|FeatureDrift|PredictionDrift|LabelDrift"']
     equal: [model, version]
   # Labels that have stopped are also too few, and late when they come.
   - source_matchers: ['alertname = "NoOutcomes"']

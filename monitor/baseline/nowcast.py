@@ -20,7 +20,7 @@ from monitor.tasks.base import Task
 from monitor.tasks.binary import SCORE
 from monitor.tasks.label_ages import FIRST_FINE_BIN
 from monitor.tasks.metric import Metric
-from monitor.windows.label_ages import BINS, IS_FLAGGED
+from monitor.windows.label_ages import BINS, SIDES, by_side
 
 POINT_METRICS = ("balanced_accuracy", "recall", "auc")
 """These hardly depend on the share of positives, so they take their value at equal count."""
@@ -33,7 +33,6 @@ PRIOR_LABELS = 5
 """A bin's completeness is drawn towards that of its side of the threshold, with the weight of this many labels."""
 MAX_AUC_ERROR_BOUND = 0.05
 """AUC is left out if the scores lie so close together that the bins could have moved it by more."""
-_SIDES = np.array([~IS_FLAGGED, IS_FLAGGED], np.float64)
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,11 @@ class Projector:
         # For each alignment: the projection, and then each side's positives at the two ends of their interval.
         scenarios = []
         for at, (weight, variance) in enumerate(positives):
-            margins = Z * divide(np.sqrt(_SIDES @ variance), _SIDES @ weight)
-            shifts = [np.zeros(BINS), *(sign * margin * side for margin, side in zip(margins, _SIDES, strict=True) for sign in (-1, 1))]
+            margins = Z * divide(np.sqrt(SIDES @ variance), SIDES @ weight)
+            shifts = [
+                np.zeros(BINS),
+                *(sign * margin * side for margin, side in zip(margins, SIDES, strict=True) for sign in (-1, 1)),
+            ]
             for shift in shifts:
                 final = window.labels.weight[1] + (weight - window.labels.weight[1]) * np.exp(shift)
                 scenarios.append((self._negatives(window, final, reported and reported[at]), (final, variance)))
@@ -109,12 +111,12 @@ class Projector:
                 return None
             one_label = expected.variance.sum() / expected.weight.sum()
             completeness = expected.weight.sum() / final.sum()
-            of_side = (_by_side(expected.weight) + one_label) / (_by_side(final) + one_label / completeness)
+            of_side = (by_side(expected.weight) + one_label) / (by_side(final) + one_label / completeness)
             prior = PRIOR_LABELS * one_label
             of_bin = np.minimum((expected.weight + prior) / (final + prior / of_side), 1)
             # Half a label more on each side, so that a side with no label so far is not taken to stay empty.
-            typical = divide(_by_side(expected.squares), _by_side(expected.weight))
-            unseen = divide(final, _by_side(final)) * typical / 2
+            typical = divide(by_side(expected.squares), by_side(expected.weight))
+            unseen = divide(final, by_side(final)) * typical / 2
             weight = so_far.weight + (so_far.weight + unseen) * (1 / of_bin - 1)
             of_reference = 1 + (1 - of_bin) * expected.variance.sum() / expected.squares.sum()
             variance = (so_far.squares + unseen * typical * (1 - of_bin)) / of_bin**2 * of_reference * self.dispersion
@@ -132,23 +134,19 @@ class Projector:
         if reported:
             weight, variance = reported
             # A negative may still be corrected, so the two classes together must not outnumber the predictions.
-            usual = _by_side(self.reference.labels.weight.sum(axis=(0, 1))) / _by_side(self.reference.predictions[0] + 1e-300)
-            room = np.maximum(_by_side(predictions.weight) * np.maximum(usual, 1) - _by_side(taken), 0)
-            return weight * np.minimum(divide(room, _by_side(weight)), 1), variance
+            usual = by_side(self.reference.labels.weight.sum(axis=(0, 1))) / by_side(
+                self.reference.predictions[0] + 1e-300
+            )
+            room = np.maximum(by_side(predictions.weight) * np.maximum(usual, 1) - by_side(taken), 0)
+            return weight * np.minimum(divide(room, by_side(weight)), 1), variance
         labelled = predictions.weight
         if not self.absent_is_negative:
             labels = self.reference.labels.weight.sum(axis=0)
             labelled = labelled * divide(labels[0] + self.displaced * labels[1], self.reference.predictions[0])
         # A bin's projected positives may exceed its predictions by chance, so each side is made to add up.
         weight = np.maximum(labelled - taken, 0)
-        weight *= divide(np.maximum(_by_side(labelled - taken), 0), _by_side(weight))
+        weight *= divide(np.maximum(by_side(labelled - taken), 0), by_side(weight))
         return weight, weight * predictions.typical_weight
-
-
-def _by_side(by_bin: Floats) -> Floats:
-    """Returns, for each bin, the sum over its side of the threshold."""
-    sums: Floats = _SIDES @ by_bin @ _SIDES
-    return sums
 
 
 def _as_cells(scenarios: Floats) -> Cells:

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import log, sqrt
 
-import numpy as np
-
 from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.baseline.equal_age import REFERENCE_DAYS
 from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
@@ -74,7 +72,7 @@ class EarlyState:
     falls: tuple[Fall, ...] = ()  # the model's own ups and downs
 
     def accepting(self, view: ModelView, firing: Firing) -> "EarlyState":
-        """Makes the present normal. No day before the last `baseline`, or before an alert's onset, stays a reference."""
+        """Makes the present normal. No day before the last `baseline`, or an alert's onset, stays a reference."""
         if not view.label_ages:
             return self
         onsets = (_onset(alert) for key, alert in firing.items() if key.name == EARLY_DROP)
@@ -87,7 +85,9 @@ def early_metrics(view: ModelView) -> list[str]:
     return [name for name in EARLY_METRICS if name in view.settings.watched]
 
 
-def check_early(view: ModelView, firing: Firing, state: EarlyState, not_before: int) -> tuple[list[Finding], EarlyState]:
+def check_early(
+    view: ModelView, firing: Firing, state: EarlyState, not_before: int
+) -> tuple[list[Finding], EarlyState]:
     """Returns the findings, if a look is due, and the state to pass next time. Days before `not_before` are ignored."""
     ages = view.label_ages
     if not ages or view.clock // (stride := max(ages.day // LOOKS_PER_DAY, 1)) == state.checked // stride:

@@ -10,7 +10,7 @@ harmless reasons, so the reference is *aligned* in several ways, and the alignme
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import logit, rel_entr
@@ -20,10 +20,11 @@ from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, Expec
 from monitor.baseline.model import MIN_CASES
 from monitor.checks.drop_rules import LOSS_TOLERANCE, SCORE_TOLERANCE, SCORE_TOLERANCE_RANGE
 from monitor.core.arrays import Array, Bools, Floats, divide, ratio
-from monitor.windows.label_ages import IS_FLAGGED, AgeTable
+from monitor.windows.label_ages import IS_FLAGGED, AgeTable, by_side
 
 PRIOR_NEGATIVES = 5
-"""A bin's change in negative labels is drawn towards the change of all bins, with the weight of this many labels."""
+"""A bin's change in negative labels is drawn towards that of its side, with the weight of this many labels."""
+NEW_LABELLING_Z = 2
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,9 @@ def _auc(positives: Floats, negatives: Floats) -> _Share:
 
 
 def _score_tolerance(value: Floats) -> Floats:
-    tolerance: Floats = np.minimum(np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * value)
+    tolerance: Floats = np.minimum(
+        np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * value
+    )
     return tolerance
 
 
@@ -139,21 +142,37 @@ def _align(reference: AgeReference, cohorts: Cohorts, predictions: Floats, label
         return None
     factors = np.ones(expected.weight.shape)
     factors[1:3] = divide(np.array(received), total[1:3])
+    noise = np.zeros(factors.shape)
     if labels.count[0].sum() >= MIN_CASES:
-        factors[3] = _change_in_labelling(reference, cohorts, predictions, labels[0])
-    return expected.scaled(factors)
+        factors[3], noise[3] = _change_in_labelling(reference, cohorts, predictions, labels[0])
+    scaled = expected.scaled(factors)
+    return replace(scaled, variance=scaled.variance + scaled.weight * by_side(scaled.weight) * noise)
 
 
-def _change_in_labelling(reference: AgeReference, cohorts: Cohorts, predictions: Floats, negatives: Tally) -> Floats:
-    """Returns by what factor each bin's predictions have more negative labels than they used to at this age."""
+def _change_in_labelling(
+    reference: AgeReference, cohorts: Cohorts, predictions: Floats, negatives: Tally
+) -> tuple[Floats | float, Floats | float]:
+    """Returns by what factor each bin has more negative labels than it used to at this age.
+
+    The second value is the relative variance of that factor over the bin's side. The factor is 1 unless the two sides
+    of the threshold have changed differently.
+    """
     exposure = cohorts.weights @ reference.bands_passed(cohorts.ages, label=0)
     usual = reference.expect(exposure, 0, predictions.sum())
     expected = divide(usual.weight * predictions, usual.predictions)
-    if not expected.any():
-        return np.ones(len(expected))
-    prior = PRIOR_NEGATIVES * negatives.weight.sum() / negatives.count.sum()
-    factors: Floats = divide(negatives.weight + prior, expected + prior * expected.sum() / max(negatives.weight.sum(), 1e-300))
-    return factors
+    if not by_side(expected).all():
+        return 1, 0
+    one_label = by_side(usual.squares) / by_side(usual.weight)
+    received = by_side(negatives.weight) + one_label / 2
+    of_side, noise = (
+        received / by_side(expected),
+        one_label / received + by_side(usual.variance) / by_side(usual.weight) ** 2,
+    )
+    # The first two bins are one of each side.
+    if np.log(of_side[1] / of_side[0]) ** 2 < NEW_LABELLING_Z**2 * noise[:2].sum():
+        return 1, 0
+    prior = PRIOR_NEGATIVES * one_label
+    return (negatives.weight + prior) / (expected + prior / of_side), noise
 
 
 @dataclass(frozen=True)
@@ -205,7 +224,7 @@ class _Window:
 
 def _half_a_label(expected: ExpectedLabels) -> Floats:
     """Returns half of one of the reference's labels for each side of the threshold, spread as the predictions are."""
-    side = np.where(IS_FLAGGED, _total(expected.predictions, IS_FLAGGED), _total(expected.predictions, ~IS_FLAGGED))
+    side = by_side(expected.predictions)
     return divide(expected.predictions, side) * divide(_total(expected.variance), _total(expected.weight)) / 2
 
 

@@ -26,7 +26,16 @@ from monitor.checks.decay import DecayCheck
 from monitor.checks.drift import InputDriftCheck, LabelDriftCheck, outgrown_features
 from monitor.checks.drops import DropCheck, EstimatedDropCheck
 from monitor.checks.early import EarlyState, check_early
-from monitor.checks.findings import EARLY_DROP, INPUT_ALERTS, METRIC_DECAY, OUTCOME_ALERTS, AlertKey, Finding, Firing, Recovered
+from monitor.checks.findings import (
+    EARLY_DROP,
+    INPUT_ALERTS,
+    METRIC_DECAY,
+    OUTCOME_ALERTS,
+    AlertKey,
+    Finding,
+    Firing,
+    Recovered,
+)
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.thresholds import ThresholdCheck
 from monitor.checks.verdicts import FEATURE_BROKEN

@@ -14,10 +14,11 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from monitor.experiments.results import Comparison, Day, Rate, Result
-    from monitor.report.schema import Bin, CalibrationBin, Figure, Report, VersionRanking
+    from monitor.report.schema import Bin, CalibrationBin, Figure, NowcastFigure, Report, VersionRanking
 
 UNDEFINED = "-"
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
+NOWCAST = "A nowcast is what the metric will be once all labels have come. Some metrics have only a range."
 SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
 THRESHOLD_GOALS = {"f1": "F1", "f_beta": "F-beta", "cost": "cost per prediction"}
 """What each of the report's `best_thresholds` is best at, in words."""
@@ -47,7 +48,7 @@ def number(value: float | None) -> str:
     return f"{value:#.4g}" if value else "0"
 
 
-def interval(figure: Figure | Comparison | Rate) -> str:
+def interval(figure: Figure | NowcastFigure | Comparison | Rate) -> str:
     return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
 
 

@@ -196,7 +196,9 @@ class EffectiveOutcomes:
         ages: Ints = np.maximum(times.known - times.predicted, 0)
         if times.is_live.all():
             return ages
-        has_own_time = (times.happened > times.predicted) & (times.happened != self._fields["arrival"][self.labels.newest])
+        has_own_time = (times.happened > times.predicted) & (
+            times.happened != self._fields["arrival"][self.labels.newest]
+        )
         predictions = self.predictions[self.labels.present]
         history_after = np.minimum(self._waits[predictions["settings_version"]] // 4, HISTORY_AFTER)
         by_arrival = np.where(predictions["arrival"] - times.predicted > history_after, UNKNOWN_AGE, ages)

@@ -41,14 +41,20 @@ def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, di
         # Whatever the later days do not hold is in the part of the first day that lies within the window.
         traffic = own.cases.weight.copy()
         traffic[0] = max(predictions.weight.sum() - traffic[1:].sum(), 0)
-        cohorts = Cohorts.of_days(np.maximum(own.starts, start), np.minimum(own.starts + days.day, end), traffic, view.clock)
+        cohorts = Cohorts.of_days(
+            np.maximum(own.starts, start), np.minimum(own.starts + days.day, end), traffic, view.clock
+        )
         if projected := projector.nowcasts(YoungWindow(cohorts, predictions, labels), view.metrics):
             nowcasts[version] = {
                 format_duration(week): {
                     "start": iso(start),
                     "end": iso(view.now),
                     "metrics": {
-                        name: {"value": None if np.isnan(each.value) else each.value, "low": each.low, "high": each.high}
+                        name: {
+                            "value": None if np.isnan(each.value) else each.value,
+                            "low": each.low,
+                            "high": each.high,
+                        }
                         for name, each in projected.items()
                     },
                 }

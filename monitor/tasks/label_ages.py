@@ -1,8 +1,8 @@
 """Counts a binary model's labels by their *age*: how long after its prediction each label became known.
 
 EarlyDrop and nowcasts compare young predictions with earlier ones at the same age. Ages fall into *bands*, which scale
-with `labels.wait`. Labels in the first band are not stored here, since they are the rest of the labels in SCORE. A model
-whose labels come promptly therefore writes no such cell. The bands and the score bins are part of the stored format.
+with `labels.wait`. Labels in the first band are not stored here, since they are the rest of the labels in SCORE. A
+model whose labels come promptly writes no such cell. The bands and the score bins are part of the stored format.
 """
 
 from functools import cache

@@ -28,6 +28,7 @@ from monitor.windows.maturity import max_maturity_lag
 BINS = 2 * (UNSCORED + 1)
 IS_FLAGGED: Bools = np.arange(BINS) % 2 == 1
 """Marks the bins of the predictions that were served as positive."""
+SIDES = np.array([~IS_FLAGGED, IS_FLAGGED], np.float64)
 MIN_DAYS_PER_WAIT = 7
 MIN_IMMATURE_DAYS = 3
 """Labels are *slow* if predictions take at least this many days to mature."""
@@ -45,7 +46,7 @@ _IS_READ = np.isin(np.arange(128), [each.code for each in (PREDICTIONS, OUTPUT, 
 
 @dataclass
 class LabelAgeState:
-    """Says which predictions have their labels counted in the bands of the present `wait`. This is a stored document."""
+    """Says which predictions have their labels in the bands of the present `wait`. This is a stored document."""
 
     wait: int = 0
     since: int = MIN_TIME  # in event time
@@ -143,7 +144,10 @@ class LabelAges:
     def __init__(self, state: LabelAgeState, settings: ModelSettings, buckets: Buckets, last_prediction: int) -> None:
         if state.wait != settings.labels.wait:
             # The earlier predictions were read under other bands, or by a release that counted no ages.
-            state.wait, state.since = settings.labels.wait, MIN_TIME if last_prediction == MIN_TIME else last_prediction + 1
+            state.wait, state.since = (
+                settings.labels.wait,
+                MIN_TIME if last_prediction == MIN_TIME else last_prediction + 1,
+            )
         self.state = state
         self.day = day_length(settings)
         self._buckets = buckets
@@ -194,6 +198,12 @@ class LabelAges:
             cells = cells.where(cells.count != 0)
         self._cells, self._pending = cells.between(self._start, MAX_TIME), []
         return self._cells
+
+
+def by_side(by_bin: Floats) -> Floats:
+    """Returns, for each bin, the sum over its side of the threshold. The bins are the last axis."""
+    sums: Floats = by_bin @ SIDES.T @ SIDES
+    return sums
 
 
 def day_length(settings: ModelSettings) -> int:

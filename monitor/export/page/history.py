@@ -5,7 +5,7 @@ the segments that alerts name. Shading marks provisional time and the times at w
 time of the prediction.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -18,8 +18,8 @@ from monitor.core.times import to_datetime
 from monitor.export.format import interval, number
 from monitor.export.page.charts import Json, fit_scale, horizontal_line, line_style, trace
 from monitor.export.page.formats import value_name
-from monitor.report.history import Segment, Timeline
-from monitor.report.schema import Figure
+from monitor.report.history import Segment, Span, Timeline
+from monitor.report.schema import Figure, NowcastFigure
 from monitor.report.serialize import UNDEFINED_FIGURE
 
 MAX_OTHER_VERSIONS = 4
@@ -29,6 +29,12 @@ SPARSE_SHARE, SPARSE_CASES = 0.2, 100
 A sparse step is drawn as a ring, apart from the line. The newest step often has a handful of labels, and would look
 like a plunge or a recovery.
 """
+
+
+class ShownNowcast(NamedTuple):
+    window: str
+    span: Span
+    metrics: Mapping[str, NowcastFigure]
 
 
 class _Line(NamedTuple):
@@ -48,6 +54,7 @@ class HistoryCharts:
     alerts: Sequence[Alert]  # the alerts about this version or about the whole model, in order of their start
     limits: Sequence[Limit]
     has_outcomes: bool
+    nowcast: ShownNowcast | None = None  # a metric that has one is drawn without its provisional steps
 
     @property
     def other_versions(self) -> list[str]:
@@ -88,12 +95,15 @@ class HistoryCharts:
         if baseline is not None:
             shapes.append(horizontal_line(baseline, "--muted"))
             levels = [*bounds, baseline]
-        banded = _without_sparse(self.timeline.figures(self.version, metric))
+        banded = _without_sparse(lines[-1].figures)
         traces = [
             self._band(banded, range(mature), "--band"),
             self._band(banded, range(mature, len(banded)), "--band-provisional"),
             *(line_trace for line in lines for line_trace in self._line_traces(line)),
         ]
+        if self.nowcast and (figure := self.nowcast.metrics.get(metric)):
+            traces += _nowcast_traces(self.nowcast, figure)
+            levels = [*levels, figure["low"], figure["high"]]
         return self._chart(traces, shapes, {"range": self._y_range(lines, levels)})
 
     def traffic_chart(self, with_labelled: bool) -> Json:
@@ -130,7 +140,17 @@ class HistoryCharts:
             figures = timeline.figures(self.version, metric, (field, value))
             lines.append(_Line(f"{field} = {value_name(value)}", figures, f"--segment-{position}", 1.4))
         name = self.version if others else "all traffic"
-        return [*lines, _Line(name, timeline.figures(self.version, metric), "--accent", 2)]
+        lines.append(_Line(name, timeline.figures(self.version, metric), "--accent", 2))
+        if not (self.nowcast and metric in self.nowcast.metrics):
+            return lines
+        mature = self.mature_steps
+        hidden = [UNDEFINED_FIGURE] * (len(timeline.spans) - mature)
+        return [line._replace(figures=line.figures[:mature] + hidden) for line in lines]
+
+    @property
+    def draws_provisional(self) -> bool:
+        projected = self.nowcast.metrics if self.nowcast else {}
+        return self.mature_steps < len(self.timeline.spans) and any(name not in projected for name in self.metrics)
 
     def _y_range(self, lines: list[_Line], levels: list[float]) -> list[float]:
         """Returns a range that holds the lines and `levels`, the heights of the baseline and the fixed limits.
@@ -209,6 +229,18 @@ class HistoryCharts:
                 periods.append([max(start, first), end])
         for severity, periods in merged.items():
             yield from (_shade(start, end, f"--{severity}-shade") for start, end in periods)
+
+
+def _nowcast_traces(nowcast: ShownNowcast, figure: NowcastFigure) -> list[Json]:
+    """Draws the range as a box over the window, and the value, if there is one, as a diamond."""
+    (start, end), low, high = map(_plotly_time, nowcast.span), _rounded(figure["low"]), _rounded(figure["high"])
+    corners = [start, end, end, start, start], [low, low, high, high, low]
+    box = trace(*corners, mode="lines", line=line_style("--accent", 1), fill="toself", fillcolor="--band")
+    value = figure["value"]
+    text = f"nowcast for the last {nowcast.window}: {number(value)} ({interval(figure)})"
+    marker = {"color": "--accent", "symbol": "diamond", "size": 0 if value is None else 8}
+    y = _rounded((figure["low"] + figure["high"]) / 2 if value is None else value)
+    return [box, trace([_plotly_time(sum(nowcast.span) // 2)], [y], [text], mode="markers", marker=marker)]
 
 
 def _has_value(figures: list[Figure]) -> bool:

@@ -14,7 +14,7 @@ from monitor.export.format import displayable_ranking
 from monitor.export.page.charts import Scale, fit_scale
 from monitor.export.page.contents import PageContents, Period, VersionPeriods
 from monitor.export.page.formats import element_id
-from monitor.export.page.history import HistoryCharts
+from monitor.export.page.history import HistoryCharts, ShownNowcast
 from monitor.report.build import ModelTimes
 from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import ClassFigures, DriftReport, ModelReport, Summary, VersionRanking, VersionReport
@@ -116,6 +116,13 @@ class VersionPanel:
         return watched["baseline"] if watched else None
 
     @cached_property
+    def nowcast(self) -> ShownNowcast | None:
+        for window, nowcast in self.version_report["nowcast"].items():
+            span = self.times.now - self.settings.timing.week, self.times.now
+            return ShownNowcast(window, span, nowcast["metrics"])
+        return None
+
+    @cached_property
     def history(self) -> HistoryCharts | None:
         """The charts over time, or None while the model's history has not been read."""
         if (timeline := self.contents.timelines.get(self.name)) is None:
@@ -123,16 +130,19 @@ class VersionPanel:
         model_alerts = (alert for alert in self.contents.alerts.values() if alert.model == self.name)
         alerts = [alert for alert in model_alerts if alert.key.version in (None, self.version)]
         has_metrics = bool(self.main_metric)
-        return HistoryCharts(timeline, self.version or "", self.versions, alerts, self.settings.alerts, has_metrics)
+        limits = self.settings.alerts
+        return HistoryCharts(timeline, self.version or "", self.versions, alerts, limits, has_metrics, self.nowcast)
 
     @property
     def metric_periods(self) -> list[Period]:
         """The columns of the table of metrics: each window, and all time.
 
-        If the mature windows end before now, one provisional window is added, to show the latest traffic.
+        If the mature windows end before now, one provisional window is added, to show the latest traffic. A nowcast
+        takes that window's place.
         """
         periods = self.periods.windows()
-        if self.version_report["windows"] and self.times.window_end("mature") != self.times.now:
+        has_lag = self.times.window_end("mature") != self.times.now
+        if self.version_report["windows"] and has_lag and not self.nowcast:
             window = self.latest.window or next(iter(self.version_report["provisional"]))
             periods.append(self.periods.provisional_window(window))
         return [*periods, self.periods.all_time()]

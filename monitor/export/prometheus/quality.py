@@ -1,6 +1,7 @@
 """Turns a model's windows into blocks of Prometheus series: metrics, confusion, curves, classes and segments.
 
-Each window is exported twice, with the label `basis` as "mature" and as "provisional". Totals are not exported.
+Each window is exported twice, with the label `basis` as "mature" and as "provisional". A nowcast has the basis
+"nowcast". Totals are not exported.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,16 @@ from monitor.export.format import bin_range, threshold_label
 from monitor.export.prometheus.series import Block, Detail, Family, Labels, Series
 from monitor.report.build import ModelTimes
 from monitor.report.comparisons import main_metric_candidates
-from monitor.report.schema import Details, Figure, ModelReport, OfflineComparison, Periods, Summary
+from monitor.report.schema import (
+    Details,
+    Figure,
+    ModelReport,
+    NowcastFigure,
+    NowcastWindow,
+    OfflineComparison,
+    Periods,
+    Summary,
+)
 from monitor.report.summaries import COUNTS, MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
 from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
@@ -83,6 +93,10 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
         windows = [window for window in exported_windows(version, labels, times) if window.summary["predictions"]]
         for window in windows:
             yield from _all_traffic_blocks(window, metrics, main_metric)
+        for window_name, nowcast in version["nowcast"].items():
+            nowcast_labels = labels | {"window": window_name, "basis": "nowcast"}
+            series = list(_nowcast_series(nowcast, nowcast_labels, view.metrics, main_metric))
+            yield Block(Detail.COMPARISONS, priority=view.timing.week, size=0, series=series)
         if windows and version["offline"]:
             yield Block(
                 Detail.COMPARISONS, priority=0, size=0, series=list(_offline_series(version["offline"], labels))
@@ -142,9 +156,19 @@ def _metric_series(window: ExportedWindow, metrics: list[Metric], prefix: str = 
         yield Series(family, window.labels | metric.labels, window.summary["metrics"][metric.name]["value"])
 
 
-def _bound_series(family: Family, labels: Labels, figure: Figure) -> Iterator[Series]:
+def _bound_series(family: Family, labels: Labels, figure: Figure | NowcastFigure) -> Iterator[Series]:
     yield Series(family, labels | {"bound": "low"}, figure["low"])
     yield Series(family, labels | {"bound": "high"}, figure["high"])
+
+
+def _nowcast_series(
+    nowcast: NowcastWindow, labels: Labels, metrics: Mapping[str, Metric], main_metric: str | None
+) -> Iterator[Series]:
+    for name, figure in nowcast["metrics"].items():
+        yield Series(Family(metrics[name].family, metrics[name].help), labels, figure["value"])
+        yield from _bound_series(INTERVAL, labels | {"metric": name}, figure)
+        if name == main_metric:
+            yield Series(MAIN, labels | {"metric": name}, figure["value"])
 
 
 def _interval_and_dummy_series(summary: Summary, labels: Labels) -> Iterator[Series]:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from monitor.alerting.alert import NO_MODEL, Alert
+from monitor.baseline.nowcast import POINT_METRICS, RANGE_METRICS
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND
@@ -157,6 +158,9 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     per_version = MAX_STATE_SERIES + len(settings.alerts) - limits_per_value + 2 * windows * per_window
     # A watched metric has its baseline and its detectable drop in each window.
     per_version += windows * (2 * len(settings.watched) + sum(metric.estimable for metric in task.metrics))
+    if task.has_positive_class:
+        # A nowcast has its main metric, and each metric with the two ends of its range.
+        per_version += 1 + 3 * len(POINT_METRICS + RANGE_METRICS)
     # A drift bin has its share now and its share in the baseline.
     per_version += sum(len(DRIFT) + 2 * bins for bins in drift_bins)
     if settings.reference:

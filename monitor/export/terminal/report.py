@@ -80,10 +80,12 @@ def _version(name: str, version: VersionReport, task: type[Task], brief: bool) -
     is_provisional = bool(version["provisional"]) and (not mature or mature["predictions"] < total["predictions"])
     columns = [tables.Column("total", total, is_provisional)]
     if mature and is_provisional:
-        columns.insert(0, tables.Column("mature", mature, False))
+        # A nowcast takes the place of the skewed total.
+        columns = [tables.Column("mature", mature, False), *([] if version.get("nowcast") else columns)]
     windows = version["windows"] or version["provisional"]
     columns += [tables.Column(window, summary, not version["windows"]) for window, summary in windows.items()]
     yield tables.metrics(name, columns)
+    yield from tables.nowcasts(version)
     yield from tables.watched(version)
     yield from tables.drift(version)
     yield from tables.confusion(mature or total)

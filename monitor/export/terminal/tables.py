@@ -12,6 +12,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from monitor.export.format import (
+    NOWCAST,
     PROVISIONAL,
     THRESHOLD_GOALS,
     UNDEFINED,
@@ -81,6 +82,13 @@ def metrics(version: str, columns: list[Column]) -> RenderableType:
     headings = [first_title, "95% interval", "trivial" if first.get("trivial") else "", *titles]
     is_provisional = any(column.is_provisional for column in columns)
     return _with_provisional_note(table(f"version {version}", headings, rows), is_provisional)
+
+
+def nowcasts(version: VersionReport) -> Iterator[RenderableType]:
+    # The report of an earlier release's daemon has no nowcasts.
+    for window, nowcast in version.get("nowcast", {}).items():
+        rows = ([name, number(figure["value"]), interval(figure)] for name, figure in nowcast["metrics"].items())
+        yield Group(table("nowcast", [f"last {window}", "range"], rows), literal(NOWCAST, "dim"))
 
 
 def watched(version: VersionReport) -> Iterator[RenderableType]:
