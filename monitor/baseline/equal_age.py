@@ -142,4 +142,4 @@ def dispersion(table: AgeTable, usable: Bools) -> float:
     common = (found[1:] + found[:-1]) / (weight[1:] + weight[:-1])
     variance = common * (1 - common) * (1 / n[1:] + 1 / n[:-1])
     squares = divide(np.diff(found / weight) ** 2, variance)
-    return max(float(squares.sum()) / max(np.count_nonzero(variance), 1), 1)
+    return max(float(squares.sum()) / max(int(np.count_nonzero(variance)), 1), 1)

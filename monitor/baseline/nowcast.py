@@ -80,7 +80,9 @@ class Projector:
             ]
             for shift in shifts:
                 final = window.labels.weight[1] + (weight - window.labels.weight[1]) * np.exp(shift)
-                scenarios.append((self._negatives(window, final, reported and reported[at]), (final, variance)))
+                scenarios.append(
+                    (self._negatives(window, final, reported[at] if reported else None), (final, variance))
+                )
         stats = self.task.stats_by_group(_as_cells(np.array(scenarios)))
         by_age, by_count = (weight.sum() for weight, _ in positives)
         is_settled = max(by_age, by_count) <= (1 + MAX_MISSING) * window.labels.weight[1].sum()
