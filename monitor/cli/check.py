@@ -23,7 +23,8 @@ from monitor.ingest.files.headers import Headers
 from monitor.onboarding import samples
 from monitor.onboarding.description import describe_disk_use, describe_settings
 from monitor.onboarding.diagnosis import Diagnosis
-from monitor.onboarding.mistakes import MIN_JOIN_SHARE, find_lookalikes, find_mistakes
+from monitor.onboarding.join_mistakes import MIN_JOIN_SHARE
+from monitor.onboarding.mistakes import find_lookalikes, find_mistakes
 from monitor.report.schema import Report
 from monitor.store.postgres import require_driver
 from monitor.windows.health import offset_notes
@@ -91,9 +92,10 @@ def _show_mistakes(diagnosis: Diagnosis, settings: Settings, report: Report | No
     for name, model in settings.models.items():
         predictions, outcomes = (diagnosis.samples[name, kind] for kind in KINDS)
         say(f"{name}: {describe_disk_use(model, diagnosis.times(name))}")
-        lines += [
-            f"{name}: {line}" for line in find_mistakes(model, predictions, outcomes, now(), _joins_well(report, name))
-        ]
+        # In a join by unit, one outcome labels many predictions. A sample that is the whole file judges better.
+        is_whole = model.labels.join_on == "unit" and len(predictions.columns) < samples.SAMPLE_SIZE
+        joins_well = not is_whole and _joins_well(report, name)
+        lines += [f"{name}: {line}" for line in find_mistakes(model, predictions, outcomes, now(), joins_well)]
         lines += [f"{name}: {line}" for line in find_lookalikes(model, predictions) if line not in report_notes]
         lines += [f"{name}: {line}" for line in _clock_offset_notes(diagnosis, name, model)]
     if lines:

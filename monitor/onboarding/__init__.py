@@ -1,6 +1,7 @@
 """Helps a new user to a working configuration. It runs beside the pipeline, on sample events.
 
 - `init` guesses a configuration. `infer` writes it, using `profile`, `roles`, `outputs`, `tasks` and `timing`.
+  `weights`, `units` and `blocking` find how the labels come.
 - `check` tests a configuration: `description` summarises it, `diagnosis` decodes the samples, and `mistakes` explains
-failures.
+  failures, with `join_mistakes` and `label_mistakes`.
 """

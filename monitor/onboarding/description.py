@@ -64,11 +64,13 @@ def _reference(hold_out: HoldOut) -> str:
 
 
 def _model(model: ModelSettings) -> str:
-    timing = model.timing
+    timing, by_unit = model.timing, ""
+    if model.labels.join_on == "unit":
+        by_unit = f", for {'all' if model.labels.applies_to == 'all' else 'the latest'} of their unit's predictions"
     return (
         f"{model.task or 'no task'}; buckets of {format_duration(timing.bucket)}; "
         f"windows of {', '.join(timing.windows)}; "
-        f"labels count for {format_duration(model.labels.wait)}; "
+        f"labels count for {format_duration(model.labels.wait)}{by_unit}; "
         f"baseline: {'the reference' if model.reference else f'the first {format_duration(timing.baseline)}'}; "
         f"watches {', '.join(model.watched) or 'no metric'}; fixed limits: {len(model.alerts)}"
     )

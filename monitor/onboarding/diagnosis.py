@@ -3,26 +3,28 @@
 The result keeps each model's raw fields beside its rejects, so that `mistakes.py` can look for the cause.
 """
 
+import difflib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
-import pyarrow as pa
 
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import CROSS
-from monitor.core.arrays import Ints
+from monitor.core.arrays import Array, Ints
 from monitor.core.times import iso
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Kind, Records, Reject
+from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Events, Kind, Records, Reject
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import read_json
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import timestamp_parser
+from monitor.onboarding.profile import profile
 
 MAX_PROFILED = 200
 """The number of sample events whose fields are profiled, in order to suggest another path or setting."""
@@ -35,6 +37,8 @@ OUTPUT_FIELDS = {
 """The fields that can hold a model's output, by task. The usual one comes first."""
 NESTED_OBJECTS = ("features", "segments", "values")
 """The objects in which a field may be, besides the top level of the event."""
+UNIT_JOIN_FIELDS = ("unit", "ts")
+"""With `join_on: unit`, both kinds of event need these fields."""
 
 
 @dataclass
@@ -45,26 +49,43 @@ class DecodedSample:
     rejects: list[Reject]
     bad_values: list[BadValue]
     first_messages: list[Document]  # the first messages of the sample's sources, before unwrapping and routing
-    ids: list[str | None] = field(init=False)
+    events: list[Events]  # what the decoder accepted
+    joins_on: str  # `id` or `unit`
 
-    def __post_init__(self) -> None:
-        self.ids = read_ids(self.columns)
+    @cached_property
+    def keys(self) -> list[str | None]:
+        """Each event's id, or its unit if the model joins by unit."""
+        return read_ids(self.columns, self.joins_on)
 
     def present(self, name: str) -> list[object]:
         """Returns the raw values of a field, without the missing ones."""
-        if name == "id":
-            return [key.replace(ID_SEPARATOR, ", ") for key in self.ids if key is not None]
+        if name in ("id", "unit"):
+            return [key.replace(ID_SEPARATOR, ", ") for key in read_ids(self.columns, name) if key is not None]
         return [value for value in self.columns.raw(name, NESTED_OBJECTS) if not parse.is_missing(value)]
+
+    def present_at(self, path: str) -> list[object]:
+        """Returns the raw values at a path, without the missing ones."""
+        return [value for value in self.columns.at_path(path) if not parse.is_missing(value)]
+
+    def decoded(self, name: str, of_outcomes: bool = False) -> Array:
+        """Returns a column of the accepted predictions, or of the outcome fields. `Events` lists the columns."""
+        tables = [events.outcome_fields if of_outcomes else events.predictions for events in self.events]
+        parts = [table[name].to_numpy() for table in tables if table]
+        return np.concatenate(parts) if parts else np.empty(0, np.uint64)
 
     @property
     def is_all_rejected(self) -> bool:
         return len(self.rejects) >= len(self.columns) > 0
 
+    @cached_property
+    def times(self) -> list[int | None]:
+        """Each event's timestamp, or None if it has none that can be read."""
+        return self.columns.read("ts", timestamp_parser(self.columns.mapping.time))
+
     @property
-    def times(self) -> dict[str, int]:
-        """The timestamp of each event, by id. Events that lack either are left out."""
-        times = self.columns.read("ts", timestamp_parser(self.columns.mapping.time))
-        return {key: time for key, time in zip(self.ids, times, strict=True) if key and time is not None}
+    def timed_keys(self) -> list[tuple[int, str]]:
+        """The timestamp and the key of each event that has both."""
+        return [(time, key) for time, key in zip(self.times, self.keys, strict=True) if key and time is not None]
 
 
 class Diagnosis:
@@ -74,8 +95,11 @@ class Diagnosis:
         decoder, self.batch = Decoder(models), Batch()
         documents: dict[tuple[str, Kind], list[Document]] = defaultdict(list)
         self.read = sum(len(records.payloads) for records in sources)
+        decoded: dict[tuple[str, Kind], list[Events]] = defaultdict(list)
         for records in sources:
-            self.batch.extend(decoder.decode(records))
+            self.batch.extend(batch := decoder.decode(records))
+            for name, events in batch.events:
+                decoded[name, "prediction" if events.predictions else "outcome"].append(events)
             for name, kind, routed in decoder.route(records)[0].events:
                 documents[name, kind] += routed.values()
         self.samples: dict[tuple[str, Kind], DecodedSample] = {}
@@ -86,6 +110,8 @@ class Diagnosis:
                 [reject for reject in self.batch.rejects if (reject.model, reject.kind) == (name, kind)],
                 [bad for bad in self.batch.bad_values if (bad.model, bad.kind) == (name, kind)],
                 [message for records in own_sources for message in _first_messages(records)],
+                decoded[name, kind],
+                models[name].labels.join_on,
             )
         self._models = models
 
@@ -98,13 +124,17 @@ class Diagnosis:
                 example = _example(field_name, values[0], sample) if values else ""
                 share = f"{len(values) / len(sample.columns):.0%}"
                 yield [field_name, sample.columns.describe(field_name), share, example]
+        settings = [("weight", model.weight)] if model.weight else []
+        if kind == "prediction":
+            settings += [("possible_where", path) for path in model.labels.possible_where]
+        for setting, path in settings:
+            values = sample.present_at(path)
+            example = parse.short_repr(values[0]) if values else ""
+            yield [setting, path, f"{len(values) / len(sample.columns):.0%}", example]
 
     def times(self, name: str) -> Ints:
         """Returns the timestamps of the model's predictions that were decoded."""
-        tables: list[pa.Table] = [
-            events.predictions for model_name, events in self.batch.events if model_name == name and events.predictions
-        ]
-        times: Ints = np.concatenate([np.empty(0, np.int64), *(table["ts"].to_numpy() for table in tables)])
+        times: Ints = self.samples[name, "prediction"].decoded("ts").astype(np.int64)
         return times.compress(times != NO_TIME)
 
     def counts(self) -> Iterator[str]:
@@ -115,8 +145,8 @@ class Diagnosis:
             yield f"  {count:,} as {reason}, such as {first.origin}: {first.detail}"
         for name in self._models:
             predictions, outcomes = (self.samples[name, kind] for kind in KINDS)
-            joined = f"{count_joined(predictions, outcomes):,} of {len(outcomes.ids):,} outcomes"
-            yield f"{name}: {joined} meet one of {len(predictions.ids):,} predictions."
+            joined = f"{count_joined(predictions, outcomes):,} of {len(outcomes.keys):,} outcomes"
+            yield f"{name}: {joined} meet one of {len(predictions.keys):,} predictions."
 
 
 def _example(field_name: str, value: object, sample: DecodedSample) -> str:
@@ -136,9 +166,17 @@ def _first_messages(records: Records) -> list[Document]:
 
 
 def count_joined(predictions: DecodedSample, outcomes: DecodedSample) -> int:
-    """Counts the outcomes whose id is also a prediction's."""
-    prediction_ids = set(predictions.ids) - {None}
-    return sum(key in prediction_ids for key in outcomes.ids)
+    """Counts the outcomes whose id, or whose unit in a join by unit, is also a prediction's."""
+    predicted = set(predictions.keys) - {None}
+    return sum(key in predicted for key in outcomes.keys)
+
+
+def suggest_path(wanted: str, *samples: DecodedSample) -> str:
+    """Returns a sentence with the events' path that is most like `wanted`, or else with the paths that they have."""
+    fields = [field for sample in samples for field in profile(sample.columns.documents[:MAX_PROFILED])]
+    paths = list(dict.fromkeys(field.path for field in fields))
+    similar = difflib.get_close_matches(wanted, paths, 1) or [path for path in paths if path.endswith(f".{wanted}")]
+    return f"Did you mean {similar[0]}?" if similar else f"They have {', '.join(paths[:20])}."
 
 
 def outcome_fields(model: ModelSettings) -> list[str]:
@@ -150,7 +188,7 @@ def outcome_fields(model: ModelSettings) -> list[str]:
 def readable_fields(model: ModelSettings, kind: Kind) -> list[str]:
     """Lists the fields that the decoder reads from this kind of event."""
     if kind == "outcome":
-        return ["id", "model", "ts", *outcome_fields(model), "event_id", "retract"]
+        return [model.labels.join_on, "model", "ts", *outcome_fields(model), "event_id", "retract"]
     inputs = [*OUTPUT_FIELDS.get(model.task or "", ("score",)), *model.inputs, "arm", "unit"]
     return ["id", "model", "version", "ts", *inputs, *outcome_fields(model), "outcome_ts"]
 
@@ -163,6 +201,8 @@ def is_expected(name: str, model: ModelSettings, sample: DecodedSample, kind: Ki
     mapping = sample.columns.mapping
     if not mapping.paths(name):
         return False
+    if model.labels.join_on == "unit" and name in UNIT_JOIN_FIELDS:
+        return True
     if name in outcome_fields(model):
         return kind == "outcome" and (mapping.is_remapped(name) or name in model.values)
     return mapping.is_remapped(name) or (kind == "prediction" and name in _needed_inputs(model, sample))

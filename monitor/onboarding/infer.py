@@ -1,7 +1,7 @@
 """Infers a commented configuration from sample events. This is the entry point of `init`.
 
-For each model it guesses the fields' roles, the task, the business values, the features and segments, and the time
-settings. If the events have arms, it adds an experiment.
+For each model it guesses the fields' roles, the task, the business values, the features and segments, the time
+settings, and how labels come. If the events have arms, it adds an experiment.
 """
 
 import re
@@ -12,6 +12,7 @@ from monitor.config.limits import metric_names
 from monitor.config.model import EVENT_FIELDS, FOLD, MAX_FEATURES
 from monitor.ingest.batch import Document
 from monitor.onboarding import roles as guessing
+from monitor.onboarding.blocking import ask_about_blocking, draft_blocking, find_blocking, reserve_decisions
 from monitor.onboarding.draft import Draft
 from monitor.onboarding.profile import FieldProfile, detect_envelope, profile
 from monitor.onboarding.roles import FEW_VALUES, NOT_FEATURES, Roles
@@ -22,9 +23,12 @@ from monitor.onboarding.timing import (
     follows_calendar,
     guess_labels,
     guess_timing,
+    has_only_positives,
     lacks_zone,
     times_by_row,
 )
+from monitor.onboarding.units import assign_unit, choose_join, draft_unit_join
+from monitor.onboarding.weights import draft_weight, reserve_weight_by_score, reserve_weights
 from monitor.tasks.catalogue import task_class
 
 MAX_CATEGORIES = 200
@@ -94,17 +98,12 @@ def _by_model(
 
 def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> dict[str, tuple[Any, str]]:
     """Writes one model's settings. Returns an experiment's settings with their comments, if the events have arms."""
-    outcomes = Roles(profile(outcome_rows)) if outcome_rows else None
-    predictions = guessing.guess_prediction_roles(profile(rows), outcomes)
-    if outcomes:
-        guessing.guess_outcome_roles(outcomes)
+    predictions, outcomes = _guess_roles(rows, outcome_rows)
     task = guess_task(draft, predictions, outcomes)
-    predictions.assign(
-        "unit",
-        [column for column in predictions.unassigned if column.path == "unit" and len(column.counts) > FEW_VALUES],
-    )
+    assign_unit(predictions)
+    draft_weight(draft, predictions, outcomes)
+    blocking = find_blocking(predictions, outcomes, task)
     if "arm" in predictions.assigned:
-        guessing.assign_unit(predictions)
         if task and "unit" not in predictions.assigned:
             draft.ask_in_comment("if one user makes many predictions, name the user's id as `unit` under `fields`.")
         if "version" not in predictions.assigned:
@@ -114,8 +113,15 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     times = times_by_row(predictions)
     _draft_features(draft, predictions, reserved | {*values}, times)
     _draft_fields(draft, predictions, outcomes)
-    guess_timing(draft, predictions, outcomes, times, task)
+    if outcomes and outcomes.joins_on == "unit":
+        draft_unit_join(draft, predictions, outcomes, task)
+    else:
+        guess_timing(draft, predictions, outcomes, times, task)
     guess_labels(draft, predictions, outcomes, task)
+    if blocking:
+        draft_blocking(draft, blocking, predictions, task)
+    elif has_only_positives(outcomes, task):
+        ask_about_blocking(draft)
     arm = predictions.assigned.get("arm")
     cutoffs = guessed_cutoffs(predictions) if task == "ranking" else []
     leading = [
@@ -132,6 +138,20 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
         "control": (control, f"of the values of {arm.path}"),
         "metrics": (metrics, "the first decides, and the rest guard"),
     }
+
+
+def _guess_roles(rows: list[Document], outcome_rows: list[Document]) -> tuple[Roles, Roles | None]:
+    """Guesses the roles that do not depend on the task. Weights and decisions are set aside first."""
+    predictions, outcomes = Roles(profile(rows)), Roles(profile(outcome_rows)) if outcome_rows else None
+    for roles in filter(None, (predictions, outcomes)):
+        reserve_weights(roles)
+    reserve_decisions(predictions, outcomes)
+    guessing.guess_prediction_roles(predictions, outcomes)
+    if outcomes:
+        choose_join(predictions, outcomes)
+        guessing.guess_outcome_roles(outcomes)
+    reserve_weight_by_score(predictions, outcomes)
+    return predictions, outcomes
 
 
 def _claim_name(draft: Draft, column: FieldProfile, taken: set[str], section: str = "fields") -> str:
@@ -175,6 +195,8 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str], times: di
         for role in ("score", "prediction", "label", "items")
         for column in predictions.alternatives.get(role, [])
     }
+    for column in (*predictions.reserved["decision"], *predictions.reserved["hold-out"]):
+        left_out[column.path] = "it says what was done with the prediction"
     chosen: dict[str, tuple[FieldProfile, str]] = {}
     for column in predictions.unassigned:
         if why := _why_no_feature(column, times) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):

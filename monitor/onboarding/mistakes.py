@@ -3,37 +3,33 @@
 The `find_` functions yield sentences that name a cause and its remedy, or nothing if all is well.
 """
 
-import difflib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 import numpy as np
 
 from monitor.config.model import ModelSettings
 from monitor.config.spelling import lookalike_notes
-from monitor.core.times import DAY, about, iso
+from monitor.core.times import DAY, iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import KINDS, Kind
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.onboarding.diagnosis import (
-    MAX_PROFILED,
     NESTED_OBJECTS,
     OUTPUT_FIELDS,
+    UNIT_JOIN_FIELDS,
     DecodedSample,
-    count_joined,
     is_expected,
     outcome_fields,
     readable_fields,
+    suggest_path,
 )
+from monitor.onboarding.join_mistakes import find_join_mistakes
+from monitor.onboarding.label_mistakes import find_label_mistakes
 from monitor.onboarding.profile import detect_envelope, profile
-from monitor.onboarding.roles import Roles, assign_shared_id
 
-MIN_JOIN_SHARE = 0.5
-"""A join is poor if a smaller share of the outcomes meets a prediction."""
 MIN_WINDOW_PREDICTIONS = 500
 """With fewer predictions in the longest window, only a large drop would show."""
-MAX_EXAMPLE_IDS = 3
 YEAR_2000 = 10_957 * DAY
 
 
@@ -53,10 +49,8 @@ def find_mistakes(
         yield from _implausible_times(sample, kind, now)
         yield from _unknown_labels(model, sample)
     yield from _thin_windows(model, predictions)
-    if predictions.present("id") and outcomes.present("id"):
-        if not joins_well:
-            yield from _poor_join(predictions, outcomes, count_joined(predictions, outcomes))
-        yield from _implausible_delays(model, predictions, outcomes)
+    yield from find_join_mistakes(model, predictions, outcomes, joins_well)
+    yield from find_label_mistakes(model, predictions, outcomes)
 
 
 def find_lookalikes(model: ModelSettings, predictions: DecodedSample) -> Iterator[str]:
@@ -104,7 +98,6 @@ def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, othe
     """Finds the fields that are needed or configured and that no event has, and suggests a similar path."""
     if not len(sample.columns):
         return
-    paths = [field.path for field in profile(sample.columns.documents[:MAX_PROFILED])]
     reasons = {reject.reason for reject in sample.rejects}
     fields_by_reason = {
         "missing_id": ["id"],
@@ -119,17 +112,15 @@ def _absent_fields(model: ModelSettings, sample: DecodedSample, kind: Kind, othe
     for name in readable_fields(model, kind):
         if (name in needed or is_expected(name, model, sample, kind)) and not sample.present(name):
             wanted_path = sample.columns.describe(name)
-            similar = difflib.get_close_matches(wanted_path, paths, 1) or [
-                path for path in paths if path.endswith(f".{wanted_path}")
-            ]
-            hint = f"Did you mean {similar[0]}?" if similar else f"They have {', '.join(paths[:20])}."
             subject = wanted_path if wanted_path == name else f"{wanted_path}, the path of `{name}`"
-            yield f"No {kind} has {subject}. {hint}"
+            if model.labels.join_on == "unit" and name in UNIT_JOIN_FIELDS:
+                subject += ", which `join_on: unit` needs"
+            yield f"No {kind} has {subject}. {suggest_path(wanted_path, sample)}"
 
 
 def _implausible_times(sample: DecodedSample, kind: Kind, now: int) -> Iterator[str]:
     """Finds timestamps that cannot be read, or that lie before 2000 or over a year ahead."""
-    if times := list(sample.times.values()):
+    if times := [time for time in sample.times if time is not None]:
         median, raw = int(np.median(times)), sample.present("ts")[0]
         if median < YEAR_2000 or median > now + 365 * DAY:
             unit = sample.columns.mapping.time.format
@@ -156,7 +147,8 @@ def _is_first_time_out_of_range(sample: DecodedSample) -> bool:
 
 
 def _thin_windows(model: ModelSettings, predictions: DecodedSample) -> Iterator[str]:
-    times, (name, length) = list(predictions.times.values()), [*model.timing.windows.items()][-1]
+    times = [time for time in predictions.times if time is not None]
+    name, length = [*model.timing.windows.items()][-1]
     if times and (span := np.ptp(times)) > length and (expected := len(times) * length / span) < MIN_WINDOW_PREDICTIONS:
         yield (
             f"At the sample's rate the longest window, {name}, holds {expected:,.0f} predictions, so only a large drop "
@@ -171,72 +163,4 @@ def _unknown_labels(model: ModelSettings, sample: DecodedSample) -> Iterator[str
         yield (
             f"Labels come in unknown words: {listed}. The `classes` are {', '.join(model.classes[:10])}. List yours "
             "there, or map them, as in `outcomes: {label: {chargeback: 1, paid: 0}}`."
-        )
-
-
-def _poor_join(predictions: DecodedSample, outcomes: DecodedSample, joined: int) -> Iterator[str]:
-    prediction_ids, outcome_ids = (
-        [str(key) for key in dict.fromkeys(sample.present("id"))] for sample in (predictions, outcomes)
-    )
-    if joined >= MIN_JOIN_SHARE * len(outcomes.present("id")):
-        return
-    examples = (", ".join(map(parse.short_repr, ids[:MAX_EXAMPLE_IDS])) for ids in (prediction_ids, outcome_ids))
-    sides = "Predictions have ids such as {}, and outcomes such as {}.".format(*examples)
-    remedy = _id_difference(prediction_ids, outcome_ids, joined) or _suggest_id(predictions, outcomes)
-    yield f"Few outcomes meet a prediction. {sides} {remedy}"
-
-
-def _suggest_id(predictions: DecodedSample, outcomes: DecodedSample) -> str:
-    """Looks for a prediction field and an outcome field that would make a better id, and returns the remedy."""
-    sides = [Roles(profile(sample.columns.documents)) for sample in (predictions, outcomes)]
-    assign_shared_id(*sides)
-    paths = [roles.assigned["id"].path for roles in sides if "id" in roles.assigned]
-    if paths and paths != [sample.columns.describe("id") for sample in (predictions, outcomes)]:
-        return "The predictions' {} and the outcomes' {} have values in common: name them as `id`.".format(*paths)
-    return "Name the field that both have as `id`, or take samples of the same period."
-
-
-def _common_prefix(ids: list[str]) -> str:
-    """Returns the prefix that all ids share, without trailing digits: "tx-" for "tx-101" and "tx-102"."""
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(min(ids), max(ids), strict=False))
-    return "".join(first for first, _ in shared).rstrip("0123456789")
-
-
-def _id_difference(prediction_ids: list[str], outcome_ids: list[str], joined: int) -> str | None:
-    """Explains how the ids of the two sides differ, if some simple change would make most of them match."""
-
-    def match_well(on_predictions: Sequence[str], on_outcomes: Sequence[str]) -> bool:
-        # The change must more than double the matches, and match most ids of the smaller sample.
-        return len({*on_predictions} & {*on_outcomes}) > max(
-            2 * joined, MIN_JOIN_SHARE * min(len(prediction_ids), len(outcome_ids))
-        )
-
-    own, other = _common_prefix(prediction_ids), _common_prefix(outcome_ids)
-    if match_well([key.removeprefix(own) for key in prediction_ids], [key.removeprefix(other) for key in outcome_ids]):
-        return (
-            f"The ids differ by a prefix: {own!r} on predictions, and {other!r} on outcomes. Send the same id on both."
-        )
-    changes = {
-        "by a decimal point, as pandas writes a column with gaps": lambda key: key.removesuffix(".0"),
-        "in how a date or a time is written": lambda key: ", ".join(map(parse.category, key.split(", "))),
-        "by leading zeros": lambda key: key.lstrip("0"),
-        "in case, spaces or hyphens": lambda key: key.strip().casefold().replace("-", ""),
-    }
-    for how, change in changes.items():
-        if match_well([*map(change, prediction_ids)], [*map(change, outcome_ids)]):
-            return f"The ids differ {how}, and are compared as text."
-    return None
-
-
-def _implausible_delays(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
-    """Finds outcomes that come after `labels.wait`, or before their predictions."""
-    predicted_at = predictions.times
-    delays = np.array([time - predicted_at[key] for key, time in outcomes.times.items() if key in predicted_at])
-    if len(delays) and (late := np.mean(delays > model.labels.wait)) > 0.01:
-        slowest = about(delays.max())
-        yield f"{late:.0%} of outcomes come after `labels.wait`, and would be left out. The slowest takes {slowest}."
-    if len(delays) and np.median(delays) < 0:
-        yield (
-            f"Outcomes come {about(-int(np.median(delays)))} before their predictions. "
-            "Look at `time.zone`, and at whether one side has seconds for milliseconds."
         )

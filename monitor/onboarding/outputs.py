@@ -9,6 +9,7 @@ import numpy as np
 
 from monitor.core.arrays import Floats
 from monitor.ingest import parse
+from monitor.onboarding.blocking import rows_said_blocked
 from monitor.onboarding.profile import FieldProfile
 from monitor.onboarding.roles import Roles
 
@@ -28,13 +29,17 @@ def _numbers(column: FieldProfile) -> Floats:
     )
 
 
-def _numbers_by_prediction(column: FieldProfile, predictions: Roles, outcomes: Roles | None) -> Floats:
-    """Returns a field's number for each prediction. A field of the outcomes is joined by id."""
+def numbers_by_prediction(column: FieldProfile, predictions: Roles, outcomes: Roles | None) -> Floats:
+    """Returns a field's number for each prediction. A field of the outcomes is joined by id, or by unit.
+
+    If every blocked prediction has a 0, that stands for no label, and is returned as NaN.
+    """
     numbers = _numbers(column)
-    if not outcomes or column not in outcomes.fields:
-        return numbers
-    by_key = {outcomes.key(row): number for row, number in enumerate(numbers)}
-    return np.array([by_key.get(predictions.key(row), np.nan) for row in range(predictions.fields[0].size)])
+    if outcomes and column in outcomes.fields:
+        by_key = {outcomes.key(row): number for row, number in enumerate(numbers)}
+        numbers = np.array([by_key.get(predictions.key(row), np.nan) for row in range(predictions.size)])
+    blocked = rows_said_blocked(predictions)
+    return numbers if np.nan_to_num(numbers[blocked]).any() else np.where(blocked, np.nan, numbers)
 
 
 def _correlation(a: Floats, b: Floats) -> float:
@@ -88,7 +93,7 @@ def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | Non
         if output and len(named) > 1 and named[0].name != "label":
             named.sort(
                 key=lambda column: (
-                    -abs(_correlation(output.numbers_by_row, _numbers_by_prediction(column, predictions, outcomes)))
+                    -abs(_correlation(output.numbers_by_row, numbers_by_prediction(column, predictions, outcomes)))
                 )
             )
             roles.assigned["label"], *roles.alternatives["label"] = named
@@ -118,7 +123,7 @@ def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | Non
         related = [
             (
                 max(
-                    abs(_correlation(candidate.numbers_by_row, _numbers_by_prediction(column, predictions, outcomes)))
+                    abs(_correlation(candidate.numbers_by_row, numbers_by_prediction(column, predictions, outcomes)))
                     for candidate in outputs
                 ),
                 column,
@@ -168,7 +173,7 @@ def resolve_outputs(predictions: Roles, outcomes: Roles | None, label: FieldProf
         return
     truth_field = label or output
     truth = (
-        _numbers_by_prediction(truth_field, predictions, outcomes)
+        numbers_by_prediction(truth_field, predictions, outcomes)
         if truth_field
         else np.full(assigned["score"].size, np.nan)
     )

@@ -23,7 +23,6 @@ USUAL_NAMES = {
     "outcome_ts": "outcome_ts label_ts label_time labelled_at labeled_at",
     "version": "version model_version",
     "arm": "arm variant treatment_group ab_group test_group",
-    "unit": "unit user_id userid customer_id",
     "score": "score probability prob proba y_score y_prob y_proba pred_proba pred_prob p confidence",
     "prediction": "prediction predicted pred y_pred yhat y_hat predicted_label predicted_class forecast estimate",
     "probabilities": "probabilities probs proba",
@@ -45,7 +44,18 @@ OTHER_VERSIONS = {"app", "schema", "api", "os", "sdk", "client", "browser", "spe
 """With one of these words, a version is not the model's, as in `app_version`."""
 EVENT_WORDS = {"run", "score", "scored", "scoring", "prediction", "predicted", "event", "snapshot", "request"}
 """Among several timestamps, one with such a word is preferred as the event's own."""
-UNIT_WORDS = {"user", "visitor", "customer", "member", "account", "shopper"}
+UNIT_WORDS = {
+    "user",
+    "visitor",
+    "customer",
+    "member",
+    "account",
+    "shopper",
+    "subscriber",
+    "client",
+    "patient",
+    "player",
+}
 NOT_FEATURES = ("split", "fold", "set", "dataset", "partition", "grade", "retract", "event_id")
 """These fields describe the file or the event, and are not inputs of the model."""
 
@@ -59,10 +69,18 @@ class Roles:
     alternatives: dict[str, list[FieldProfile]] = field(default_factory=dict)  # by role; these are never features
     questions: dict[str, str] = field(default_factory=dict)  # by role: what the user should settle
     id_part: FieldProfile | None = None  # the second part of the id, if it has two
+    reserved: dict[str, list[FieldProfile]] = field(default_factory=dict)  # by use, such as `weight`; these get no role
+    joins_on: str = "id"  # the role by which outcomes find their predictions: `id` or `unit`
+
+    @property
+    def size(self) -> int:
+        """The number of events in the sample."""
+        return self.fields[0].size if self.fields else 0
 
     def key(self, row: int) -> object:
-        """Returns a row's join key: its id, or its row number if the sample has no id."""
-        parts = [column.texts.get(row) for column in (self.assigned.get("id"), self.id_part) if column]
+        """Returns a row's join key: its id or its unit, or its row number if the sample has no id."""
+        columns = self.assigned.get(self.joins_on), self.id_part if self.joins_on == "id" else None
+        parts = [column.texts.get(row) for column in columns if column]
         return tuple(parts) or row
 
     def unassign(self, role: str, to: str = "") -> None:
@@ -77,7 +95,8 @@ class Roles:
     @property
     def unassigned(self) -> list[FieldProfile]:
         used = {self.id_part.path} if self.id_part else set[str]()
-        used |= {column.path for column in chain(self.assigned.values(), *self.alternatives.values())}
+        taken = chain(self.assigned.values(), *self.alternatives.values(), *self.reserved.values())
+        used |= {column.path for column in taken}
         return [column for column in self.fields if column.path not in used]
 
     def assign_by_name(
@@ -97,6 +116,7 @@ class Roles:
             column
             for column in candidates
             if loosely and column.name not in names and USUAL_WORDS[role] & {*column.words}
+            if not (column.words[-1] == "id" and column.is_unique)  # such as `prediction_id`
         ]
         self.assign(role, exact[:1] if role in self.assigned else exact[:1] + loose)
 
@@ -109,13 +129,13 @@ class Roles:
             self.assigned[role], *self.alternatives[role] = candidates
 
 
-def guess_prediction_roles(fields: list[FieldProfile], outcomes: "Roles | None") -> Roles:
-    """Returns the roles of the predictions' fields. It also assigns the roles in `outcomes` that the two share."""
-    roles = Roles(fields)
+def guess_prediction_roles(roles: Roles, outcomes: "Roles | None") -> Roles:
+    """Assigns the predictions' roles, and returns them. It also assigns the roles in `outcomes` that the two share."""
     if outcomes:
         assign_shared_id(roles, outcomes)
-    _assign_id_and_model(roles)
-    has_two_times = sum(column.is_time for column in fields) > 1
+    assign_id(roles)
+    assign_model(roles)
+    has_two_times = sum(column.is_time for column in roles.fields) > 1
     roles.assign_by_name("outcome_ts", lambda column: column.is_time, loosely=has_two_times and not outcomes)
     _assign_time(roles)
     _extend_id_with_time(roles, outcomes)
@@ -140,7 +160,9 @@ def guess_prediction_roles(fields: list[FieldProfile], outcomes: "Roles | None")
 
 
 def guess_outcome_roles(roles: Roles) -> Roles:
-    _assign_id_and_model(roles)
+    if roles.joins_on == "id":
+        assign_id(roles)
+    assign_model(roles)
     roles.assign("ts", [column for column in roles.unassigned if column.is_time and column.name == "outcome_ts"])
     _assign_time(roles)
     roles.assign_by_name("relevance", lambda column: column.is_structure)
@@ -157,12 +179,11 @@ def _is_scalar(column: FieldProfile) -> bool:
     return not (column.is_structure or column.is_time)
 
 
-def _assign_id_and_model(roles: Roles) -> None:
+def assign_id(roles: Roles) -> None:
     roles.assign_by_name("id", _is_scalar)
     roles.assign(
         "id", [column for column in roles.unassigned if column.is_id and column.is_unique and _is_scalar(column)][:1]
     )
-    assign_model(roles)
 
 
 def assign_model(roles: Roles) -> FieldProfile | None:
@@ -204,17 +225,13 @@ def _are_among(column: FieldProfile, ranked: FieldProfile) -> bool:
     return 2 * len(named & ranked.entries) > len(named) and len(ranked.entries) > 2 * max(map(len, ranked.lists))
 
 
-def assign_unit(roles: Roles) -> None:
-    """Finds the field that identifies who was randomised in an experiment."""
-    roles.assign_by_name("unit", lambda column: not column.is_unique)
-    roles.assign(
-        "unit",
-        [
-            column
-            for column in roles.unassigned
-            if column.is_id and UNIT_WORDS & {*column.words} and not column.is_unique
-        ],
-    )
+def is_named_unit(column: FieldProfile) -> bool:
+    """Whether a field identifies a customer or a user, as `customer`, `user.id` and `account_number` do."""
+    if column.words[:1] == ["features"] or not _is_scalar(column) or (column.is_numeric and not column.is_whole):
+        return False
+    names = {*UNIT_WORDS, *(f"{word}id" for word in UNIT_WORDS)}
+    # In `customer.plan_id`, the id is a plan's.
+    return column.name in names or (column.is_id and bool(UNIT_WORDS & {*column.words[-2:]}))
 
 
 def _assign_time(roles: Roles) -> None:
@@ -250,8 +267,13 @@ def assign_shared_id(predictions: Roles, outcomes: Roles) -> None:
     def candidates(roles: Roles) -> list[FieldProfile]:
         return [
             column
-            for column in roles.fields
-            if _is_scalar(column) and (column.is_id or (column.is_unique and column.is_whole))
+            for column in roles.unassigned
+            if _is_scalar(column)
+            and (
+                column.is_id
+                or (column.is_unique and column.is_whole)
+                or (is_named_unit(column) and len(column.counts) > 2)
+            )
         ]
 
     def rank(own: FieldProfile, other: FieldProfile) -> tuple[bool, ...] | None:
@@ -260,7 +282,7 @@ def assign_shared_id(predictions: Roles, outcomes: Roles) -> None:
         Two serial columns called `id` rank low, because any two tables have row numbers in common.
         """
         common = len(own.counts.keys() & other.counts.keys())
-        if not common:
+        if not common or (own.is_whole and _joins_strangers(own, other, predictions, outcomes)):
             return None
         # Samples of different periods share many user ids but few prediction ids. A unique field therefore counts
         # even with few values in common, unless it holds whole numbers that could coincide.
@@ -278,3 +300,22 @@ def assign_shared_id(predictions: Roles, outcomes: Roles) -> None:
             predictions.questions["id"] = outcomes.questions["id"] = (
                 "other fields have values in common too; is this the join?"
             )
+
+
+def _joins_strangers(own: FieldProfile, other: FieldProfile, predictions: Roles, outcomes: Roles) -> bool:
+    """Whether a join on two fields would pair the events of different customers, as running numbers do by chance."""
+    units = [
+        (a, b)
+        for a in filter(is_named_unit, predictions.fields)
+        for b in filter(is_named_unit, outcomes.fields)
+        if 2 * len(a.counts.keys() & b.counts.keys()) > min(len(a.counts), len(b.counts))
+    ]
+
+    def agree(a: FieldProfile, b: FieldProfile) -> bool:
+        if other is b and own is not a:
+            return False
+        predicted = {(text, a.texts.get(row)) for row, text in own.texts.items()}
+        known = {(text, b.texts.get(row)) for row, text in other.texts.items() if text in own.counts}
+        return 2 * len(predicted & known) > len(known)
+
+    return bool(units) and not any(agree(a, b) for a, b in units)

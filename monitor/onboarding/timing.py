@@ -64,8 +64,11 @@ def lacks_zone(time: FieldProfile | None, pattern: str | None) -> bool:
 
 def times_by_row(roles: Roles, role: str = "ts", hint: FieldProfile | None = None) -> dict[int, int]:
     """Returns the timestamps in the field with that role. `hint` is as for `date_pattern`."""
-    if not (time := roles.assigned.get(role)):
-        return {}
+    return parse_times(roles.assigned[role], hint) if role in roles.assigned else {}
+
+
+def parse_times(time: FieldProfile, hint: FieldProfile | None) -> dict[int, int]:
+    """Returns a field's timestamps by row. `hint` is as for `date_pattern`."""
     pattern, times = date_pattern(time, hint), {}
     for row, value in time.values.items():
         with suppress(ValueError):
@@ -130,14 +133,21 @@ def _guess_wait(draft: Draft, predicted: dict[object, int], known: dict[object, 
     if labelled < NEARLY_ALL and longest >= CUT_OFF_SHARE * (max(known.values()) - oldest_until):
         seen = f"labels were still coming after {about(longest)}, when {labelled:.0%} of the oldest predictions had one"
         advice = "Later labels than this are left out, and alerts may lag by this long"
-        draft.ask("labels.wait", _wait_for(max(CUT_OFF_WAIT_MARGIN * longest, Labels().wait)), f"{seen}. {advice}")
+        draft.ask("labels.wait", wait_for(max(CUT_OFF_WAIT_MARGIN * longest, Labels().wait)), f"{seen}. {advice}")
     else:
         seen = f"the slowest took {about(longest)}; a short sample hides slower ones"
-        draft.guess("labels.wait", _wait_for(WAIT_MARGIN * longest), seen)
+        draft.guess("labels.wait", wait_for(WAIT_MARGIN * longest), seen)
 
 
-def _wait_for(delay: float) -> str:
+def wait_for(delay: float) -> str:
+    """Returns the shortest of the usual waits that covers a delay."""
     return format_duration(next((wait for wait in WAIT_CHOICES if wait >= delay), WAIT_CHOICES[-1]))
+
+
+def has_only_positives(outcomes: Roles | None, task: str | None) -> bool:
+    """Whether a binary model's outcomes have no label, or always the same one."""
+    label = outcomes.assigned.get("label") if outcomes else None
+    return task == "binary" and outcomes is not None and (not label or len(label.counts) == 1)
 
 
 def guess_labels(draft: Draft, predictions: Roles, outcomes: Roles | None, task: str | None) -> None:
@@ -153,7 +163,6 @@ def guess_labels(draft: Draft, predictions: Roles, outcomes: Roles | None, task:
         draft.ask_in_comment("no field of the outcomes looks like the label. Name it under `outcomes.fields`.")
     if task == "binary" and not label:
         draft.ask("outcomes.label", 1, "the outcomes have no label, so each was taken as a positive")
-    only_positives = task == "binary" and (not label or len(label.counts) == 1)
-    if only_positives or (task == "ranking" and "item" in outcomes.assigned):
+    if has_only_positives(outcomes, task) or (task == "ranking" and "item" in outcomes.assigned):
         why = "only positives seem to be reported, so no outcome by `wait` is a negative. Alerts lag by that long"
         draft.ask("labels.absent", "negative", why)

@@ -111,3 +111,101 @@ def test_ids_whose_dates_are_written_differently_are_explained(checked):
         changed(OUTCOMES, day=lambda row: "2026-03-04 00:00:00"),
     )
     assert "differ in how a date or a time is written" in checked(predicted, observed, fields={"id": ["txn.id", "day"]})
+
+
+def mistakes(out):
+    """Returns what `check` prints after the disk use."""
+    return out.partition("besides the buckets.")[2].strip()
+
+
+@pytest.mark.parametrize(
+    ("path", "weight", "words"),
+    [
+        ("sample_weight", lambda row: 1 + row["label"], ""),
+        (
+            "sample_wieght",
+            lambda row: 2,
+            "No event has sample_wieght, the path of `weight`, so each has the weight 1. Did you mean sample_weight?",
+        ),
+        ("sample_weight", lambda row: [2, "heavy"][row["label"]], "25 of 50 outcomes are rejected for their `weight`"),
+        ("sample_weight", lambda row: [2, -1][row["label"]], "as with sample_weight: -1 is not a weight"),
+        ("sample_weight", lambda row: [0.02, 1][row["label"]], "`weight` needs its inverse"),
+        ("sample_weight", lambda row: 0, "Every outcome's sample_weight is 0"),
+    ],
+)
+def test_mistakes_in_weights(checked, path, weight, words):
+    said = mistakes(checked(observed=changed(OUTCOMES, sample_weight=weight), weight=path))
+    assert words in said if words else not said, said
+
+
+# Ten customers are scored each minute, and each of them cancels once.
+SCORED = [
+    row | {"customer": f"c{at % 10}", "ts": SECONDS + 6 * at, "score": at % 10 / 10}
+    for at, row in enumerate(PREDICTIONS)
+]
+CANCELLED = [{"customer": f"c{at}", "ts": SECONDS + 200 + at, "label": 1} for at in range(10)]
+BY_UNIT = {"fields": {"id": "txn.id", "unit": "customer"}, "labels": {"join_on": "unit"}}
+USE_UNIT = "set `labels: {join_on: unit}`, and `fields: {unit: customer}`."
+
+
+def without(rows, key):
+    return [{name: value for name, value in row.items() if name != key} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        (BY_UNIT, ""),
+        ({}, USE_UNIT),
+        ({"observed": changed(CANCELLED, txn=lambda row: {"id": f"ticket-{row['ts']}"})}, USE_UNIT),
+        ({"fields": {"id": "customer"}}, "an id of its own, such as `id: [customer, ts]`"),
+        ({"labels": {"join_on": "unit"}}, "No prediction has unit, which `join_on: unit` needs"),
+        (BY_UNIT | {"observed": without(CANCELLED, "customer")}, "No outcome has customer, the path of `unit`, which"),
+        (BY_UNIT | {"observed": without(CANCELLED, "ts")}, "No outcome has ts, which `join_on: unit` needs"),
+        (BY_UNIT | {"predicted": without(SCORED, "ts")}, "No prediction has ts, which `join_on: unit` needs"),
+        (
+            BY_UNIT | {"observed": changed(CANCELLED, customer=lambda row: row["customer"][1:])},
+            "units differ by a prefix",
+        ),
+        (BY_UNIT | {"labels": {"join_on": "unit", "wait": "5s"}}, "of outcomes come after `labels.wait`"),
+    ],
+)
+def test_mistakes_in_outcomes_by_customer(checked, wrong, words):
+    said = mistakes(checked(**{"predicted": SCORED, "observed": CANCELLED} | wrong))
+    assert words in said if words else not said, said
+
+
+# Every other payment with a score from 0.3 is fraud. From 0.5, all but one in 25 are blocked.
+PAYMENTS = [
+    {"txn": {"id": at}, "ts": SECONDS + at, "score": at / 500, "amount": 1}
+    | {"action": "allow" if at < 250 else "block" if at % 25 else "holdout"}
+    for at in range(500)
+]
+
+
+def chargebacks(*actions, below=1):
+    return [
+        {"txn": row["txn"], "ts": row["ts"] + 60, "label": 1}
+        for row in PAYMENTS[150::2]
+        if row["action"] in actions and row["score"] < below
+    ]
+
+
+@pytest.mark.parametrize(
+    ("possible_where", "observed", "words"),
+    [
+        ({"action": ["Allow", "holdout"]}, chargebacks("allow", "holdout"), ""),
+        ({}, chargebacks("allow", "holdout", "block"), ""),
+        ({"acton": "allow"}, chargebacks("allow"), "so no label would count. Did you mean action?"),
+        ({"action": "allowed"}, chargebacks("allow"), "count. In the sample, action is 'allow' (250), 'block' (240)"),
+        ({"action": ["allow", "hold_out"]}, chargebacks("allow"), "lists action 'hold_out', which no prediction has"),
+        ({"action": ["allow", "block", "holdout"]}, chargebacks("allow"), "Every prediction passes"),
+        ({"action": "allow"}, chargebacks("allow", "holdout"), "5 of the 250 predictions that fail"),
+        ({}, chargebacks("allow"), "None of the 250 flagged predictions got a positive label"),
+        ({}, chargebacks("allow", "holdout"), "Only 5 of the 250 flagged predictions got a positive label"),
+        ({}, chargebacks("allow", "holdout", "block", below=0.8), "None of the 101 highest-scored predictions"),
+    ],
+)
+def test_mistakes_about_what_was_blocked(checked, possible_where, observed, words):
+    said = mistakes(checked(PAYMENTS, observed, labels={"absent": "negative", "possible_where": possible_where}))
+    assert words in said if words else not said, said

@@ -117,7 +117,7 @@ def test_nested_payments_with_chargebacks_only(drafted):
     )
     assert (model.features, [*model.segments]) == ({"amount": "numeric", "country": "categorical"}, ["country"])
     assert total(report)["labelled"] >= len(known)
-    assert text.count("# CHECK") == 3
+    assert text.count("# CHECK") == 4
 
 
 def test_a_european_sheet_with_words_for_labels(drafted, tmp_path):

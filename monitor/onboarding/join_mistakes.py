@@ -1,0 +1,140 @@
+"""Finds why sample outcomes do not meet their predictions, by id or by unit, for `check`."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+import numpy as np
+
+from monitor.config.model import ModelSettings
+from monitor.core.times import about
+from monitor.ingest import parse
+from monitor.onboarding.diagnosis import DecodedSample, count_joined
+from monitor.onboarding.draft import to_yaml
+from monitor.onboarding.profile import NEARLY_ALL, profile
+from monitor.onboarding.roles import Roles, assign_shared_id, guess_prediction_roles
+from monitor.onboarding.units import choose_join
+
+MIN_JOIN_SHARE = 0.5
+"""A join is poor if a smaller share of the outcomes meets a prediction."""
+MAX_EXAMPLE_IDS = 3
+
+
+def find_join_mistakes(
+    model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample, joins_well: bool
+) -> Iterator[str]:
+    """Yields the likely mistakes. `joins_well` says that the whole files join, even if their samples do not."""
+    if not (len(predictions.columns) and len(outcomes.columns)):
+        return
+    key, joined = model.labels.join_on, count_joined(predictions, outcomes)
+    is_poor = not joins_well and joined < MIN_JOIN_SHARE * max(len(outcomes.present(key)), 1)
+    if key == "id" and (is_poor or _ids_recur(predictions)) and (advice := _suggest_unit(predictions, outcomes)):
+        yield advice
+    elif predictions.present(key) and outcomes.present(key):
+        if is_poor:
+            yield _poor_join(key, predictions, outcomes, joined)
+        yield from _implausible_delays(model, predictions, outcomes)
+
+
+def _ids_recur(predictions: DecodedSample) -> bool:
+    """Whether the same ids come at several times, as a customer's does."""
+    return len(set(predictions.keys)) < NEARLY_ALL * len({*zip(predictions.keys, predictions.times, strict=True)})
+
+
+def _suggest_unit(predictions: DecodedSample, outcomes: DecodedSample) -> str | None:
+    """Returns the settings of a join by unit, if `init` would draft one for these samples."""
+    known = Roles(profile(outcomes.columns.documents))
+    predicted = guess_prediction_roles(Roles(profile(predictions.columns.documents)), known)
+    choose_join(predicted, known)
+    if known.joins_on != "unit":
+        return None
+    own, other = (roles.assigned["unit"].path for roles in (predicted, known))
+    fields = f"`fields: {to_yaml({'unit': own})}`"
+    if own != other:
+        fields = f"`unit` to {own} under `predictions.fields` and to {other} under `outcomes.fields`"
+    advice = (
+        f"The outcomes name no single prediction, but they have {other}, for which there are predictions. To join by "
+        f"it and by time, set `labels: {{join_on: unit}}`, and {fields}."
+    )
+    if predictions.columns.describe("id") == own:
+        advice += (
+            f" Give each prediction an id of its own, such as `id: {to_yaml([own, predicted.assigned['ts'].path])}`."
+        )
+    return advice
+
+
+def _poor_join(key: str, predictions: DecodedSample, outcomes: DecodedSample, joined: int) -> str:
+    own, other = ([str(text) for text in dict.fromkeys(sample.present(key))] for sample in (predictions, outcomes))
+    examples = [", ".join(map(parse.short_repr, texts[:MAX_EXAMPLE_IDS])) for texts in (own, other)]
+    sides = f"Predictions have {key}s such as {examples[0]}, and outcomes such as {examples[1]}."
+    remedy = _key_difference(key, own, other, joined) or _suggest_key(key, predictions, outcomes)
+    return f"Few outcomes meet a prediction. {sides} {remedy}"
+
+
+def _suggest_key(key: str, predictions: DecodedSample, outcomes: DecodedSample) -> str:
+    """Looks for a prediction field and an outcome field that would join better, and returns the remedy."""
+    sides = [Roles(profile(sample.columns.documents)) for sample in (predictions, outcomes)]
+    assign_shared_id(*sides)
+    paths = [roles.assigned["id"].path for roles in sides if "id" in roles.assigned]
+    if paths and paths != [sample.columns.describe(key) for sample in (predictions, outcomes)]:
+        return f"The predictions' {paths[0]} and the outcomes' {paths[1]} have values in common: name them as `{key}`."
+    return f"Name the field that both have as `{key}`, or take samples of the same period."
+
+
+def _common_prefix(ids: list[str]) -> str:
+    """Returns the prefix that all ids share, without trailing digits: "tx-" for "tx-101" and "tx-102"."""
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(min(ids), max(ids), strict=False))
+    return "".join(first for first, _ in shared).rstrip("0123456789")
+
+
+def _key_difference(name: str, prediction_ids: list[str], outcome_ids: list[str], joined: int) -> str | None:
+    """Explains how the ids or units of the two sides differ, if some simple change would make most of them match."""
+
+    def match_well(on_predictions: Sequence[str], on_outcomes: Sequence[str]) -> bool:
+        # The change must more than double the matches, and match most ids of the smaller sample.
+        return len({*on_predictions} & {*on_outcomes}) > max(
+            2 * joined, MIN_JOIN_SHARE * min(len(prediction_ids), len(outcome_ids))
+        )
+
+    own, other = _common_prefix(prediction_ids), _common_prefix(outcome_ids)
+    if match_well([key.removeprefix(own) for key in prediction_ids], [key.removeprefix(other) for key in outcome_ids]):
+        return (
+            f"The {name}s differ by a prefix: {own!r} on predictions, and {other!r} on outcomes. "
+            f"Send the same {name} on both."
+        )
+    changes = {
+        "by a decimal point, as pandas writes a column with gaps": lambda key: key.removesuffix(".0"),
+        "in how a date or a time is written": lambda key: ", ".join(map(parse.category, key.split(", "))),
+        "by leading zeros": lambda key: key.lstrip("0"),
+        "in case, spaces or hyphens": lambda key: key.strip().casefold().replace("-", ""),
+    }
+    for how, change in changes.items():
+        if match_well([*map(change, prediction_ids)], [*map(change, outcome_ids)]):
+            return f"The {name}s differ {how}, and are compared as text."
+    return None
+
+
+def _delays(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[int]:
+    """Yields the time from each outcome's last prediction before it, or else from its first one, to the outcome."""
+    predicted: dict[str, list[int]] = defaultdict(list)
+    for time, key in sorted(predictions.timed_keys):
+        predicted[key].append(time)
+    last = max((times[-1] for times in predicted.values()), default=0)
+    for time, key in outcomes.timed_keys:
+        # After the sample's last prediction, a unit may have had later ones.
+        if (times := predicted.get(key)) and (model.labels.join_on == "id" or time <= last):
+            yield time - times[max(bisect_right(times, time) - 1, 0)]
+
+
+def _implausible_delays(model: ModelSettings, predictions: DecodedSample, outcomes: DecodedSample) -> Iterator[str]:
+    """Finds outcomes that come after `labels.wait`, or before their predictions."""
+    delays = np.array(list(_delays(model, predictions, outcomes)))
+    if len(delays) and (late := np.mean(delays > model.labels.wait)) > 0.01:
+        slowest = about(delays.max())
+        yield f"{late:.0%} of outcomes come after `labels.wait`, and would be left out. The slowest takes {slowest}."
+    if len(delays) and np.median(delays) < 0:
+        yield (
+            f"Outcomes come {about(-int(np.median(delays)))} before their predictions. "
+            "Look at `time.zone`, and at whether one side has seconds for milliseconds."
+        )
