@@ -33,7 +33,7 @@ from monitor.join.forgotten import ForgottenPeriods
 from monitor.join.index import KeyedStore, Keys
 from monitor.join.matcher import IdMatcher, Match, Matcher
 from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, id_hashes, prediction_dtype
+from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, mix, prediction_dtype
 from monitor.join.units import UnitMatcher
 from monitor.store.database import Database
 from monitor.store.state import Documents, StateStore
@@ -217,7 +217,9 @@ class Joiner:
 
         # A field is new if its identity first occurs in its own event. The stored fields count as event 0.
         event = np.concatenate([np.zeros(len(before.records), np.int64), np.cumsum(fields["first"])])
-        identity = np.concatenate([part["identity"] ^ id_hashes(part) for part in (before.records, fields)])
+        # In a join by unit, `id_hi` tells apart the inline outcomes of a unit's predictions.
+        identity = np.concatenate([part["identity"] ^ part["id_hi"] for part in (before.records, fields)])
+        identity ^= mix(np.concatenate([before.key_index, key_index]).view(np.uint64))
         offered = KeyedRecords(key_index, fields).where((event[_first_occurrence(identity)] == event)[len(before) :])
         predictions = KeyedRecords(*self._predictions.index.find(keys, self._clock))
         has_room = self._matcher.has_room_for_outcomes(predictions, before, offered)

@@ -85,16 +85,20 @@ class IdMatcher:
         return np.ones(len(new), bool)
 
     def add_predictions(self, known: KeyedRecords, new: KeyedRecords, fields: KeyedRecords) -> Match:
-        needed_until = _latest_of_key(new, new.records["expires"], fields)
+        needed_until = np.empty(0, np.int64)
+        if len(fields):
+            expiries = group_max(new.key_index, new.records["expires"], key_count(new, fields), MIN_TIME)
+            needed_until = expiries[fields.key_index]
         return Match([PredictionsAdded(known, new, fields)], needed_until, np.zeros(len(fields), bool))
 
     def add_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Match:
-        deadline = _latest_of_key(predictions, deadlines(predictions.records, self._waits), new)
+        ids, scored = key_count(predictions, new), predictions.key_index
+        deadline = group_max(scored, deadlines(predictions.records, self._waits), ids, MIN_TIME)[new.key_index]
+        needed_until = group_max(scored, predictions.records["expires"], ids, MIN_TIME)[new.key_index]
         is_late = (deadline != MIN_TIME) & (new.records["ts"] > deadline)
-        in_time = np.bincount(new.key_index[~is_late], minlength=key_count(predictions))
-        changed = predictions.where(in_time[predictions.key_index] > 0)
+        changed = predictions.where(np.bincount(new.key_index[~is_late], minlength=ids)[scored] > 0)
         changes = [OutcomesChanged(changed, before, before + new)] if len(changed) else []
-        return Match(changes, _latest_of_key(predictions, predictions.records["expires"], new), is_late)
+        return Match(changes, needed_until, is_late)
 
 
 def deadlines(predictions: Array, waits: Ints) -> Ints:
@@ -106,10 +110,3 @@ def deadlines(predictions: Array, waits: Ints) -> Ints:
 def key_count(*parts: KeyedRecords) -> int:
     """Returns the length of an array that the key indexes of all the parts can index."""
     return 1 + max(int(part.key_index.max(initial=-1)) for part in parts)
-
-
-def _latest_of_key(predictions: KeyedRecords, times: Ints, fields: KeyedRecords) -> Ints:
-    """Returns for each field the latest of its key's `times`, which has one time per prediction, or else MIN_TIME."""
-    if not len(fields):
-        return np.empty(0, np.int64)
-    return group_max(predictions.key_index, times, key_count(predictions, fields), MIN_TIME)[fields.key_index]
