@@ -1,4 +1,4 @@
-"""Replays customers who are scored daily, and whose cancellations come by customer."""
+"""Customers are scored daily, and their cancellations come by customer: in a replay, and to a daemon."""
 
 import json
 
@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from monitor import Client
 from tests.driver import values
 from tests.running import command
 
@@ -55,3 +56,17 @@ def test_precision_and_recall_equal_those_of_a_table_join(tmp_path, applies_to):
     assert report["events"]["accepted"] == len(scores) + len(cancellations)
     unmatched = len(cancellations) - scores[churned].customer.nunique()
     assert found["waiting_outcomes"] + found["unmatched_outcomes"] == unmatched > 0
+
+
+def test_the_client_labels_history_that_was_sent_from_files(tmp_path, start_daemon):
+    daemon = start_daemon({"models": {"m": {"task": "binary", "labels": {"wait": "2d", "join_on": "unit"}}}})
+    rows = [f"{unit}{day},{unit},2026-01-0{day},0.9" for unit in ("ann", "bob") for day in range(1, 6)]
+    (tmp_path / "scores.csv").write_text("\n".join(["id,unit,ts,score", *rows]))
+    (tmp_path / "left.csv").write_text("unit,ts,label\nann,2026-01-04,1\nann,,1\n")
+    files = tmp_path / "scores.csv", "--outcomes", tmp_path / "left.csv", "--url", daemon.url
+    assert "11 accepted, 0 duplicate, 0 late, 1 rejected" in command("send", *files).stdout
+    assert "0 accepted, 11 duplicate" in command("send", *files).stdout
+    with Client(daemon.url) as client:
+        client.log_outcome(unit="bob", label=0, ts="2026-01-02")
+    daemon.wait_until_read(25)
+    assert daemon.report()["models"]["m"]["versions"]["default"]["total"]["confusion"]["counts"] == [[0, 2], [0, 3]]
