@@ -35,6 +35,11 @@ class Stat:
     FEATURE_LOSS = Statistic(code=17, bits=FEATURE_BIN.fields | _LOSS_FIELDS, columns=("loss", "squared"))
     LABEL_AGE = Statistic(code=20, bits={"band": 5, "label": 1, "bin": 6, "served": 1})
     """A binary model's slow labels by how long they took. See tasks/label_ages.py."""
+    UNLABELLABLE = Statistic(code=22, bits={"served": 10, "bin": 12, "is_label": 1})
+    """The predictions that fail `labels.possible_where`. The cells with `is_label` count their ignored labels instead.
+
+    Only a classifier's cells of all traffic have a class and a bin.
+    """
 
 
 _IS_FOR_METRICS = ~np.isin(

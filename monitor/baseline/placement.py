@@ -23,7 +23,7 @@ from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor, iso
 from monitor.join.codebook import Codebook
 from monitor.stats.intervals import Estimate, proportion
-from monitor.tasks.base import LabelEstimator
+from monitor.tasks.base import LabelEstimator, Task
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, Pin
 from monitor.windows.reference import Reference, reference_cells
@@ -94,14 +94,13 @@ class Baselines:
         """Like `outcomes_since`, but MIN_TIME until mature data has shown that the earliest outcomes are lost."""
         return self.outcomes_since if self.outcomes else MIN_TIME
 
-    def label_estimator(self) -> LabelEstimator | None:
+    def label_estimator(self, task: Task) -> LabelEstimator | None:
         """Returns the calibration that estimates metrics without labels, once there are labels to learn it from."""
-        task = self._settings.ml_task
         baseline = self.inputs if self.uses_reference else self.outcomes
         if not (any(metric.estimable for metric in task.metrics) and baseline and baseline.is_usable):
             return None
         cache_key, cells = baseline.whole()
-        return self._estimators.get(None, (baseline, cache_key), lambda: task.label_estimator(cells))
+        return self._estimators.get(None, (baseline, cache_key, task.adjustments), lambda: task.label_estimator(cells))
 
     def notes(self) -> Iterator[str]:
         """Yields a note if older predictions are left out of a baseline of live traffic."""

@@ -25,6 +25,8 @@ NO_PREDICTIONS, NO_OUTCOMES = AlertKey("NoPredictions"), AlertKey("NoOutcomes")
 LATE_OUTCOMES, REJECTED_EVENTS = AlertKey("LateOutcomes"), AlertKey("RejectedEvents")
 EXPECT_EVERY_SLACK = 1.1
 """Multiplies `expect_every`, since a daily job does not end at the same minute each day."""
+BLOCKING_SILENCE_FACTOR = 4
+"""Multiplies the outcomes' longest silence if the model blocks what it flags, since a better version gets far fewer."""
 TOLERATED_LATE_SHARE, TOLERATED_REJECTED_SHARE = 0.05, 0.01
 MAX_TOLERATED_LATE_SHARE = 0.8
 """More late outcomes than this never become usual, since hardly any label is left."""
@@ -73,6 +75,10 @@ def predictions_due(health: IngestHealth, settings: ModelSettings) -> int:
     return MAX_TIME if predictions.last == MIN_TIME else predictions.last + predictions.max_silence(settings.timing)
 
 
+def max_outcome_silence(view: ModelView) -> int:
+    return view.health.outcomes.max_silence(view.timing) * (BLOCKING_SILENCE_FACTOR if view.blocks else 1)
+
+
 def outcomes_have_stopped(view: ModelView) -> bool:
     """Says whether predictions have gone on past the time by which another outcome was due."""
     predictions, outcomes, wait = view.health.predictions, view.health.outcomes, view.settings.labels.wait
@@ -81,7 +87,7 @@ def outcomes_have_stopped(view: ModelView) -> bool:
     if outcomes.last == MIN_TIME:
         due = predictions.first + wait
     else:
-        due = outcomes.last + outcomes.max_silence(view.timing)
+        due = outcomes.last + max_outcome_silence(view)
         # A gap in the predictions leaves a gap in their outcomes, up to `wait` later.
         began, ended = predictions.outage
         if ended + wait >= outcomes.last:

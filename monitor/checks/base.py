@@ -46,12 +46,14 @@ class Inhibition:
     before: int  # inhibits the windows that start before this event time, where the outcomes' history starts
     everything: bool  # inhibits all mature windows, because the outcomes have stopped
     doubtful_versions: Callable[[], list[int]]  # the versions whose label coverage may have dropped
+    awaits_correction: Callable[[Window], bool]  # whether a window's labels have just begun to depend on the score
 
     def covers(self, window: Window, versions: Ints) -> Bools:
         """Marks the versions that are inhibited in a window. This is expensive: call it only for a candidate alert."""
         if window.basis != "mature":
             return np.zeros(versions.shape, bool)
-        return np.isin(versions, self.doubtful_versions()) | (self.everything or window.start < self.before)
+        is_whole_window = self.everything or window.start < self.before or self.awaits_correction(window)
+        return np.isin(versions, self.doubtful_versions()) | is_whole_window
 
 
 @dataclass(frozen=True)

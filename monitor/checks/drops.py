@@ -236,7 +236,7 @@ class EstimatedDropCheck(DropCheck):
     excluded_feature = 0
 
     def source(self, view: ModelView, baselines: Baselines) -> BaselineSource | None:
-        estimator = baselines.label_estimator()
+        estimator = baselines.label_estimator(view.task)
         if not (estimator and baselines.inputs and self._metrics(view)):
             return None
         return BaselineSource(baselines.inputs, estimator)
@@ -247,7 +247,7 @@ class EstimatedDropCheck(DropCheck):
         if not is_mature or any(key.name == self.alert_name for key in firing):
             return True
         stats = view.window(max(view.timing.windows.values()), "mature").stats
-        return bool((stats.labelled < stats.predictions).any())
+        return bool((stats.labelled < stats.labellable).any())
 
     def _metrics(self, view: ModelView) -> list[Metric]:
         return [metric for metric in super()._metrics(view) if metric.estimable]

@@ -43,6 +43,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.state import Documents, StateStore
+from monitor.windows.selection import awaits_correction
 from monitor.windows.view import ModelView, Window
 
 VARIATION, EARLY = "ups and downs", "early drops"
@@ -149,6 +150,7 @@ class CheckRunner:
         """
         run = self.isolation.run
         run("baseline", partial(self._baselines.update, view))
+        self._watched_metrics = view.settings.watched  # A model that turns out to block gains one.
         findings: list[Finding] = [Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key)]
         firing = {key: alert for key, alert in firing.items() if not self._is_off(key)}
         context = CheckContext[Any](firing, self._inhibition(view))
@@ -300,7 +302,7 @@ class CheckRunner:
         }
 
     def _estimate(self, view: ModelView, windows: Mapping[str, int]) -> dict[str, Window]:
-        if not (estimator := self._baselines.label_estimator()):
+        if not (estimator := self._baselines.label_estimator(view.task)):
             return {}
         provisional = {name: view.window(length, "provisional") for name, length in windows.items()}
         return {
@@ -325,6 +327,7 @@ class CheckRunner:
             before=self._baselines.outcomes_since if self._settings.expects_outcomes else MIN_TIME,
             everything=self.isolation.run("hold without outcomes", have_stopped) or False,
             doubtful_versions=cache(lambda: self.isolation.run("hold on coverage", doubtful_versions) or []),
+            awaits_correction=partial(awaits_correction, view),
         )
 
     def _is_off(self, key: AlertKey) -> bool:

@@ -105,5 +105,5 @@ def _has_every_outcome(view: ModelView, limit: Limit, stats: GroupedStats, estim
         complete: Bools = (estimate.n >= stats.predictions) & (value.combine != "sum")
     else:
         # One click labels a ranked list, and more clicks may follow.
-        complete = (stats.labelled >= stats.predictions) & (not view.settings.ml_task.has_graded_items)
+        complete = (stats.labelled >= stats.labellable) & (not view.settings.ml_task.has_graded_items)
     return complete

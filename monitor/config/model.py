@@ -49,6 +49,8 @@ DEFAULT_THRESHOLD = 0.5
 MAX_CLASSES = 1000
 MAX_FEATURES = 200
 MAX_ALERTS = 1000
+LET_THROUGH = "false_omission_rate"
+"""The metric that is also watched if a binary model blocks what it flags. It needs no label of a flagged case."""
 FOLD = "fold"
 """The column of a reference file that names each row's cross-validation fold."""
 EVENT_FIELDS = (
@@ -167,6 +169,8 @@ class ModelSettings(Section):
     def watched(self) -> list[str]:
         """The metrics whose drops raise an alert."""
         usual = [*self.ml_task.watched_metrics, *self.values]
+        if self.labels.possible_where and self.task == "binary":
+            usual.append(LET_THROUGH)
         return list(dict.fromkeys(usual if self.checks.metrics is None else self.checks.metrics))
 
     @field_validator("features", mode="before", json_schema_input_type=dict[str, FeatureKind] | None)

@@ -14,6 +14,7 @@ from monitor.aggregates.statistics import Stat
 from monitor.baseline.placement import Baselines
 from monitor.baseline.start import BaselinesState
 from monitor.checks.findings import AlertKey, key_codes
+from monitor.config.model import LET_THROUGH
 from monitor.config.spelling import OTHER
 from monitor.core.arrays import Array
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, ceil
@@ -33,6 +34,7 @@ from monitor.windows.health import IngestHealth, offset_notes
 from monitor.windows.label_ages import LabelAges, LabelAgeState
 from monitor.windows.maturity import Maturity, MaturityState, mature_lookback
 from monitor.windows.reference import count_reference
+from monitor.windows.selection import Selection, SelectionState
 from monitor.windows.view import ModelView
 
 
@@ -66,6 +68,8 @@ class Aggregator:
         if self._task.has_positive_class:
             ages = store.load("label ages", LabelAgeState())
             self.label_ages = LabelAges(ages, settings, self._buckets, self.activity.last)
+        self.selection = Selection(store.load("selection", SelectionState()), settings)
+        self._watch_what_is_let_through()
         self.health = store.load("pulse", IngestHealth())
         baseline_state = store.load("baselines", BaselinesState())
         if not baseline_state.was_reset:
@@ -103,10 +107,21 @@ class Aggregator:
 
     def read_arrivals(self, start: int, end: int) -> Cells:
         """Returns the cells that count the predictions of a range of event time, and their outcomes' delays."""
-        return self._buckets.read_statistics((Stat.PREDICTIONS, Stat.DELAY), start, end)
+        return self._buckets.read_statistics((Stat.PREDICTIONS, Stat.UNLABELLABLE, Stat.DELAY), start, end)
 
     def update_maturity(self, clock: Clock) -> None:
         self.maturity.update(self.read_arrivals, clock.time, clock.confirmed)
+
+    def update_selection(self, view: ModelView) -> None:
+        """Learns who gets a label. That may change the adjustments, and so outdate the view."""
+        self.selection.update(view, self.activity.first)
+        self._watch_what_is_let_through()
+
+    def _watch_what_is_let_through(self) -> None:
+        settings = self.settings
+        if self.selection.state.blocked_from is not None and settings.checks.metrics is None:
+            checks = settings.checks.model_copy(update={"metrics": (*settings.watched, LET_THROUGH)})
+            self.settings = settings.model_copy(update={"checks": checks})
 
     def view(self, clock: Clock) -> ModelView:
         """Returns a read-only view, which is valid until the next delta is applied."""
@@ -127,6 +142,7 @@ class Aggregator:
             new_versions=self.activity.new_versions,
             references=self._references,
             revised=self._revised,
+            blocks=self.selection.blocks,
             is_final=self.is_final,
             label_ages=self.label_ages,
         )
@@ -172,6 +188,7 @@ class Aggregator:
             "kept": self._retention,
             "traffic": self.activity,
             "maturity": self.maturity.state,
+            "selection": self.selection.state,
             "pulse": self.health,
             "baselines": self.baselines.state,
             **({"label ages": self.label_ages.state} if self.label_ages else {}),
@@ -179,7 +196,7 @@ class Aggregator:
 
     def _adjustments(self) -> tuple[Adjustment, ...]:
         """Returns the steps that correct the cells before metrics read them, in order. Most models need none."""
-        steps: list[Adjustment] = []
+        steps = self.selection.adjustments(self._codebook.marks_unlabellable)
         return tuple(steps)
 
     def _track_predictions(self, predictions: Array, clock: int) -> None:

@@ -8,6 +8,7 @@ cluster, the first two stages run on other workers, and the evaluator's pipeline
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -188,7 +189,7 @@ class ModelPipeline:
         elapsed, mature_before = clock.time - clock.last_check, self.view().mature_until
         clock.last_check, clock.unchecked = clock.time, 0
         self.isolation.run("maturity", partial(self.aggregator.update_maturity, clock))
-        view = self.view()
+        view = self._view_after_selection()
         if mature_before is None:
             oldest = max(self.aggregator.activity.first, clock.time - max_maturity_lag(self.settings))
             mature_before, elapsed = floor(oldest, self.timing.bucket), 0
@@ -209,6 +210,12 @@ class ModelPipeline:
         if is_live or is_replay:
             result.add_due(self.alerts.notify(clock.time))
         return result
+
+    def _view_after_selection(self) -> ModelView:
+        """Learns who gets a label, and returns a view. The checks share the windows that this has read."""
+        view, before = self.view(), copy(self.aggregator.selection.state)
+        self.isolation.run("selection", partial(self.aggregator.update_selection, view))
+        return view if self.aggregator.selection.state == before else self.view()
 
     def _count_records(self, start: int, end: int) -> int:
         """Counts the predictions of a range of event time, and their outcomes."""
@@ -348,9 +355,9 @@ class ModelPipeline:
         total = self.view().total()
         if timeless or not len(total):
             maturity.advance_to(aggregator.end)
-            self.experiments.check(self.view(), self.isolation)
+            self.experiments.check(self._view_after_selection(), self.isolation)
             return result
-        if (total.labelled == total.predictions).all():
+        if (total.labelled == total.labellable).all():
             checked_until = maturity.state.until
             if checked_until is None:
                 checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)

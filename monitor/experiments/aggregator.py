@@ -39,7 +39,7 @@ from monitor.join.codebook import Codebook
 from monitor.join.contribution import OutcomeCounter
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
-from monitor.join.records import own_weights
+from monitor.join.records import own_weights, unlabellable
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
 from monitor.tasks.base import Task
@@ -207,6 +207,8 @@ class ExperimentAggregator:
         codes = version_codes_of_rows(arm, _unit_or_id(records))
         builder = arm_builder(bucket_starts(records, self._model), codes, weights=own_weights(records))
         builder.add(Stat.PREDICTIONS)
+        if (marked := unlabellable(records)) is not None:
+            builder.subset(marked).add(Stat.UNLABELLABLE)
         builder.subset(is_new_unit).add(UNITS)
         return builder.parts
 

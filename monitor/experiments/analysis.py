@@ -10,6 +10,7 @@ challenger. Nothing here changes any state: `Experiment` chooses which analyses 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as with_fields
 from typing import Literal
 
 import numpy as np
@@ -148,6 +149,7 @@ class Design:
     settings: ExperimentSettings
     model: ModelSettings
     metrics: Sequence[Metric]
+    incomparable: Sequence[str] = ()  # the metrics that get no value and no test
 
     @property
     def linearizations(self) -> list[Linearization]:
@@ -155,6 +157,13 @@ class Design:
         return [metric.linearization for metric in self.metrics if metric.linearization]
 
     def contrast(self, strata: Strata, metric: int, arm: int) -> Contrast:
+        contrast = self._contrast(strata, metric, arm)
+        if self.settings.metrics[metric] not in self.incomparable:
+            return contrast
+        unknown, why = np.full(len(contrast.n), np.nan), np.full(len(contrast.n), InsufficientData.LABELS)
+        return with_fields(contrast, control=unknown, challenger=unknown, fixed_p=unknown, insufficient=why)
+
+    def _contrast(self, strata: Strata, metric: int, arm: int) -> Contrast:
         linearization = self.linearizations[metric]
         if self.settings.paired:
             return paired_contrast(strata, metric, linearization, arm, self._min_effect(metric) is not None)

@@ -61,6 +61,7 @@ class InsufficientData(IntEnum):
     EVENTS = 4
     DIFFERENCES = 5
     SPREAD = 6  # the values do not vary
+    LABELS = 7  # the labelled rows are no fair sample of what the metric needs
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ notices when data that seemed complete changes after all. If much of it changes,
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,6 +34,7 @@ from monitor.stats.linearization import ZERO
 from monitor.store.buckets import BucketStore
 from monitor.windows.buckets import Buckets
 from monitor.windows.maturity import Maturity, MaturityState, mature_lookback
+from monitor.windows.selection import incomparable_metrics
 from monitor.windows.view import ModelView
 
 MAX_RECENTLY_REVISED = 0.01
@@ -163,7 +165,7 @@ class Experiment:
         self.settings = settings
         self.state = state
         self._model = model = context.settings
-        self._design = Design(settings, model, [context.metrics[name] for name in settings.metrics])
+        self._design = Design(settings, model, [context.metrics[name] for name in settings.metrics], state.incomparable)
         self._aggregator = ExperimentAggregator(settings, state, context, self._design.linearizations)
         store = BucketStore(context.database, context.owner(state))
         self._buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
@@ -200,6 +202,7 @@ class Experiment:
         """Analyses the mature data and, unless that data is still changing, records the evidence and the verdict."""
         state = self.state
         self._advance_maturity(view)
+        self._set_aside(sorted(incomparable_metrics(view).intersection(self.settings.metrics)))
         analysis = self._analyse()
         if view.is_final or self._revisions.is_settled(analysis.strata.cells, view.clock):
             is_rewritten = self._revisions.is_rewritten(analysis.strata.cells)
@@ -292,6 +295,16 @@ class Experiment:
         decided = decide(analysis.results, self.settings.control, earlier.winner if earlier else None)
         if not earlier or (earlier.verdict, earlier.winner) != decided:
             state.decision = Decision(*decided, clock) if decided else None
+
+    def _set_aside(self, incomparable: list[str]) -> None:
+        """Stops testing the metrics that the labels would misstate, and drops the evidence about them."""
+        state = self.state
+        if incomparable != state.incomparable:
+            state.incomparable, state.before_edits = incomparable, []
+            self._design = replace(self._design, incomparable=incomparable)
+            for by_metric in state.evidence.values():
+                for name in incomparable:
+                    by_metric.pop(name, None)
 
     def _drop_excluded_evidence(self) -> None:
         """Drops the evidence that no longer holds under edited settings.

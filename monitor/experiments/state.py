@@ -82,6 +82,7 @@ class ExperimentState(Struct):
     announcement: Announcement | None = None
     before_edits: list[EvidenceBeforeEdit] = field(default_factory=list)  # one for each edit of the last day
     missed_events: int = field(default=0, name="missed")  # read while the experiment was removed and could not count
+    incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
 
     @property
     def settings(self) -> ExperimentSettings:

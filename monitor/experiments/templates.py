@@ -31,6 +31,7 @@ WAITING_FOR = {
     InsufficientData.EVENTS: f"enough cases to expect {MIN_EVENTS} of the rarer outcome in each arm",
     InsufficientData.DIFFERENCES: f"{MIN_DIFFERING_IDS} ids on which the versions differ",
     InsufficientData.SPREAD: "values that vary",
+    InsufficientData.LABELS: "labels that stand for every score",
 }
 
 
@@ -137,6 +138,11 @@ def _collecting(analysis: InterimAnalysis) -> str:
     """Says what the first challenger's deciding metric is waiting for."""
     result, name = analysis.results[analysis.arms[1]][0], analysis.settings.metrics[0]
     contrast = result.test.contrast
+    if contrast.insufficient[0] == InsufficientData.LABELS:
+        return (
+            f"No verdict on {name}, since which predictions get a label depends on their score. Label a random sample "
+            "at every score, and give each label its `weight`."
+        )
     control, challenger = (round(estimate.rows[0]) for estimate in contrast.estimates)
     text = f"Waiting for {waiting_for(result)}, to test {name}. The arms have {control:,} and {challenger:,} cases."
     if any(estimate.has_uneven_weights[0] for estimate in contrast.estimates):

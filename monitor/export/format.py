@@ -14,11 +14,12 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from monitor.experiments.results import Comparison, Day, Rate, Result
-    from monitor.report.schema import Bin, CalibrationBin, Figure, NowcastFigure, Report, VersionRanking
+    from monitor.report.schema import Bin, CalibrationBin, Figure, NowcastFigure, Report, Summary, VersionRanking
 
 UNDEFINED = "-"
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
 NOWCAST = "A nowcast is what the metric will be once all labels have come. Some metrics have only a range."
+ADJUSTED = "Adjusted: each label is weighted, since some scores get fewer labels than others."
 SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
 THRESHOLD_GOALS = {"f1": "F1", "f_beta": "F-beta", "cost": "cost per prediction"}
 """What each of the report's `best_thresholds` is best at, in words."""
@@ -50,6 +51,16 @@ def number(value: float | None) -> str:
 
 def interval(figure: Figure | NowcastFigure | Comparison | Rate) -> str:
     return UNDEFINED if figure["low"] is None else f"{number(figure['low'])} to {number(figure['high'])}"
+
+
+def undefined_sentences(summaries: Iterable[Summary]) -> list[str]:
+    """Returns a sentence for each reason why some metrics of these summaries cannot be known."""
+    by_reason: dict[str, dict[str, None]] = {}
+    for summary in summaries:
+        for name, figure in summary["metrics"].items():
+            if "reason" in figure:
+                by_reason.setdefault(figure["reason"], {})[name] = None
+    return [f"Undefined, since {reason}: {', '.join(names)}." for reason, names in by_reason.items()]
 
 
 def threshold_label(threshold: float) -> str:

@@ -33,6 +33,7 @@ class SettingsVersion:
     cutoffs: tuple[int, ...]  # a ranking's `k`
     values: tuple[int, ...]  # the codes of the configured business values
     counts_ages: bool = False  # whether its labels are counted by age too
+    has_labels_by_output: bool = False  # whether its labels are counted by `Task.add_labels_by_output` too
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Codebook:
             )
 
         current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
-        current = replace(current, counts_ages=settings.ml_task.has_positive_class)
+        current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]

@@ -19,7 +19,7 @@ from monitor.core.arrays import Array, Floats
 from monitor.join.codebook import Codebook, SettingsVersion
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
-from monitor.join.records import own_weights
+from monitor.join.records import own_weights, unlabellable
 from monitor.tasks.label_ages import add_label_ages, age_bands
 from monitor.tasks.values import add_values
 
@@ -99,7 +99,10 @@ class Contribution:
         """Counts what no outcome can change: the number of predictions, the features and the outputs."""
         builder = self._builder(predictions, own_weights(predictions))
         builder.add_by_feature(Stat.FEATURE)
-        self._task.add_predictions(builder, predictions["served"].astype(np.int64), predictions["output"])
+        served, output = predictions["served"].astype(np.int64), predictions["output"]
+        self._task.add_predictions(builder, served, output)
+        if (marked := unlabellable(predictions)) is not None:
+            self._task.add_unlabellable(builder.subset(marked), served[marked], output[marked])
         return builder.parts
 
     def _count_outcomes(self, outcomes: EffectiveOutcomes) -> list[CellDeltas]:
@@ -119,7 +122,12 @@ class Contribution:
         labels = outcomes.labels
         present, absent = labels.present, labels.absent
         if present.any():
-            self._task.add_labels(builder.subset(present), outcomes.cases(present, read_under.cutoffs))
+            labelled, cases = builder.subset(present), outcomes.cases(present, read_under.cutoffs)
+            self._task.add_labels(labelled, cases)
+            if read_under.has_labels_by_output:
+                self._task.add_labels_by_output(labelled, cases)
+        if labels.impossible is not None:
+            builder.subset(outcomes.has_ignored_label).add(Stat.UNLABELLABLE, is_label=1, by_segment=False)
         outcomes.add_delays(builder, labels)
         if read_under.counts_ages and present.any():
             self._add_label_ages(builder, outcomes, read_under)

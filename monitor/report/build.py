@@ -32,6 +32,7 @@ from monitor.report.schema import (
     Summary,
     VersionReport,
 )
+from monitor.report.selection import ignored_labels, selection_notes
 from monitor.report.summaries import Summaries
 from monitor.windows.view import ModelView
 
@@ -129,6 +130,7 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
     comparisons = Comparisons(view, has_times)
     report = _without_figures(model, view, has_times)
     report["baseline"] = baseline_reports(model)
+    report["irregular"] = report["irregular"] | ignored_labels(view)
     checks = CheckedVersions(view, model.check_figures(view, has_times), model.encoder.binning)
     report["versions"] = _versions(view, has_times, comparisons, checks)
     if has_times and view.label_ages:
@@ -141,6 +143,7 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
         if result := model.isolation.run(f"experiment {name} in the report", partial(experiment.result, has_times)):
             experiments[name] = result
     notes = [*data_notes(report, view), *comparisons.notes(), *baseline_notes(report, view)]
+    notes += selection_notes(report, view, model.aggregator.selection.state)
     notes += drop_notes(report, view) if has_times else ()
     notes += model.checks.drift_notes(view) if has_times else ()
     return _Section(report, experiments, notes)

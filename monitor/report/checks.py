@@ -188,7 +188,9 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     longest, end = [*view.timing.judged_windows][-1], view.end("mature")
     codes = {entry.text: code for code, entry in view.codebook.versions.items() if code not in view.retired}
     for name, version in model["versions"].items():
-        if name not in codes or not (blind := _undetectable(view, version["watched"])):
+        known = (version["mature"] or version["total"])["metrics"]
+        blind = [metric for metric in _undetectable(view, version["watched"]) if "reason" not in known[metric]]
+        if name not in codes or not blind:
             continue
         recent = view.stats_by_group(view.between(end - view.timing.judged_windows[longest], end))
         if recent.labelled[recent.versions == codes[name]].any():

@@ -35,6 +35,10 @@ DATA_WARNINGS = {
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
     ),
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
+    "labels_not_possible": (
+        "got a label although they fail `labels.possible_where`. Those labels are left out, since they are seldom a "
+        "fair sample. If they are one, have their predictions pass it"
+    ),
     "late_predictions": (
         "were left out as `late`: their version has predictions of the same time whose ids are forgotten, so they are "
         "probably repeats. Ids are remembered for `labels.wait` + `labels.grace`"

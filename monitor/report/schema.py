@@ -42,6 +42,7 @@ class Figure(TypedDict):
     n: int
     error_bound: NotRequired[float | None]  # the most by which binning can have moved the value
     trivial: NotRequired[DummyScore]
+    reason: NotRequired[str]  # why the metric cannot be known from the labels that there are
 
 
 class Mistake(TypedDict):
@@ -116,6 +117,8 @@ class Summary(Details):
 
     predictions: int
     labelled: int
+    unlabellable: NotRequired[int]  # the predictions that fail `labels.possible_where`, if any do
+    adjusted: NotRequired[bool]  # True if the metrics are corrected for who gets a label, and otherwise absent
     metrics: dict[str, Figure]
     confusion: NotRequired[ConfusionMatrix]
     most_confused: NotRequired[list[Mistake]]

@@ -20,6 +20,7 @@ from monitor.stats.curves import Sweep
 from monitor.stats.intervals import Estimate, weighted_proportion
 from monitor.stats.scores import CALIBRATION_BINS, Scores
 from monitor.tasks import dummy_predictors
+from monitor.tasks.caveats import REASONS, Caveats, Needs
 from monitor.tasks.metric import GroupedStats, Metric, Predictor
 from monitor.windows.view import ModelView
 
@@ -50,6 +51,10 @@ class Summaries:
             name: _bounded_figures(metric.estimate(stats), metric.error_bound(stats) if metric.error_bound else None)
             for name, metric in view.metrics.items()
         }
+        self._is_adjusted = self._has_gap = np.zeros(len(stats), bool)
+        if stats.caveats:
+            self._is_adjusted, self._has_gap = stats.caveats.is_adjusted, stats.caveats.against(Needs()) > 0
+            self._give_reasons(stats.caveats)
         self._has_class_metrics = bool(view.settings.ml_task.class_metrics)
         self._counts = np.array([stats.predictions, stats.labelled], np.int64).T.tolist()
 
@@ -66,9 +71,14 @@ class Summaries:
             summary["confusion"] = {"classes": list(self._classes), "counts": counts}
         if group is None:
             return summary
+        if unlabellable := predictions - round(self._stats.labellable[group]):
+            summary["unlabellable"] = unlabellable
+        if self._is_adjusted[group]:
+            summary["adjusted"] = True
         if confusion and self._has_class_metrics:
             summary["most_confused"] = self._most_confused(confusion, group)
-        if not segment and self._stats.labelled_weight[group]:
+        # Curves, histograms and dummy predictors need the labels of every score.
+        if not segment and self._stats.labelled_weight[group] and not self._has_gap[group]:
             summary.update(_details(self._stats, group, self._view.settings))  # type: ignore[typeddict-item]
             dummies = self._stats.dummy_predictors(group)
             summary["trivial"] = {dummy.name: _dummy_metrics(dummy) for dummy in dummies}
@@ -78,6 +88,13 @@ class Summaries:
             if confusion and self._has_class_metrics:
                 summary["by_class"] = self._by_class(confusion, group)
         return summary
+
+    def _give_reasons(self, caveats: Caveats) -> None:
+        """Says in each figure that cannot be known why that is."""
+        for metric in self._view.task.defined_metrics:
+            for group, caveat in enumerate(caveats.against(metric.needs).tolist()):
+                if caveat and metric.needs_labels:
+                    self._figures[metric.name][group] = {**UNDEFINED_FIGURE, "reason": REASONS[caveat]}
 
     def _most_confused(self, confusion: Confusion, group: int) -> list[Mistake]:
         pairs, classes = confusion.most_confused(group, MAX_CONFUSED_PAIRS), self._classes

@@ -144,6 +144,12 @@ def recall(confusion: Confusion, class_index: int | slice = 1) -> Estimate:
     return weighted_proportion(confusion.right_cases[:, class_index], confusion.actual_cases[:, class_index])
 
 
+def false_omission_rate(confusion: Confusion) -> Estimate:
+    """Estimates the share of positives among the predictions that were negative."""
+    missed = confusion.histogram.cases_where((confusion.served == 0) & (confusion.label == 1))
+    return weighted_proportion(missed, confusion.predicted_cases[:, 0])
+
+
 def specificity(confusion: Confusion) -> Estimate:
     return recall(confusion, class_index=0)
 

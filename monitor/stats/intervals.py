@@ -82,6 +82,16 @@ class Estimate:
     def with_interval(self, interval: Callable[[], Interval]) -> "Estimate":
         return Estimate.deferred(self.value, self.cases, self.variance, interval)
 
+    def undefined_where(self, unknown: Array) -> "Estimate":
+        """Returns the estimate with no value, no interval and no cases in some groups."""
+        known = np.where(unknown, np.nan, 1)
+        return Estimate.deferred(
+            self.value * known,
+            self.cases * ~unknown,
+            self.variance * known,
+            lambda: (self.low * known, self.high * known),
+        )
+
     def at(self, chosen: Array | slice | int) -> "Estimate":
         cases = self.cases[chosen]
         return Estimate(self.value[chosen], self.low[chosen], self.high[chosen], cases, self.variance[chosen])
@@ -121,7 +131,8 @@ def weighted_proportion(hits: Tally, cases: Tally) -> Estimate:
         return proportion(hits.count, cases.count)
     share = np.clip(ratio(hits.weight, cases.weight), 0, 1)
     squares = hits.squares * (1 - share) ** 2 + np.maximum(cases.squares - hits.squares, 0) * share**2
-    n = np.fmin(ratio(share * (1 - share) * cases.weight**2, squares), cases.effective)
+    spread = np.where(share * (1 - share) > 0, share * (1 - share), np.nan)
+    n = np.fmin(ratio(spread * cases.weight**2, squares), cases.effective)
     plain = proportion(share * n, n)
 
     def interval() -> Interval:

@@ -167,6 +167,13 @@ class Task:
         """Adds predictions, all of which have a label, to the statistics behind the metrics."""
         builder.add(Stat.LABELLED)
 
+    def add_labels_by_output(self, builder: DeltaBuilder, cases: Cases) -> None:
+        """Adds what it takes to weight these labels by their scores later, if `add_labels` does not keep that."""
+
+    def add_unlabellable(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
+        """Adds predictions that can never get a label."""
+        builder.add(Stat.UNLABELLABLE)
+
     # Reading.
 
     def adjusted(self, cells: Cells) -> Cells:
@@ -198,6 +205,8 @@ class Task:
         for metric in self.catalogue:
             if metric.needs_probabilities and not self.scale.is_probability:
                 metric = replace(metric, estimate=_undefined)
+            elif metric.needs_labels:
+                metric = replace(metric, estimate=partial(_where_known, metric))
             if metric.name.endswith("_at_k"):
                 metrics += [_at_cutoff(metric, k) for k in self.cutoffs]
             elif metric.reserved or metric.name not in self.value_names:
@@ -260,6 +269,12 @@ def with_adjustments(task: Task, adjustments: tuple[Adjustment, ...]) -> Task:
 
 def _undefined(stats: GroupedStats) -> Estimate:
     return proportion(np.zeros(len(stats)), np.zeros(len(stats)))
+
+
+def _where_known(metric: Metric, stats: GroupedStats, **cutoff: int) -> Estimate:
+    """Estimates a metric, which is undefined in the groups that lack labels that it needs."""
+    estimate = metric.estimate(stats, **cutoff)
+    return estimate.undefined_where(stats.caveats.against(metric.needs) > 0) if stats.caveats else estimate
 
 
 def _at_cutoff(metric: Metric, k: int) -> Metric:

@@ -10,13 +10,14 @@ from functools import cached_property
 import numpy as np
 
 from monitor.aggregates import keys
-from monitor.aggregates.bins import NO_SCORE, score_bin
+from monitor.aggregates.bins import NO_SCORE, SCORE_EDGES, score_bin
 from monitor.aggregates.cells import Cells, collect, sums_of
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
-from monitor.core.arrays import Array, Floats, Ints, divide, group_sum
+from monitor.aggregates.tally import Tally
+from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
 from monitor.stats.intervals import Estimate, bounded, mean_of, proportion, weighted_proportion
@@ -24,8 +25,17 @@ from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores,
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
 from monitor.tasks.base import OutputReader, Outputs
-from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, from_confusion, rarest_class_count
+from monitor.tasks.caveats import Needs
+from monitor.tasks.classifier import (
+    OUTPUT,
+    Classifier,
+    ClassifierStats,
+    counts_by_bin,
+    from_confusion,
+    rarest_class_count,
+)
 from monitor.tasks.metric import Metric, Predictor
+from monitor.tasks.strata import BinTable, Counts, bin_keys
 
 PREDICTIONS = Statistic(code=Stat.PREDICTIONS.code, columns=("with_class", "positive"))
 """Counts all predictions. The columns count those that have a class, and those served as positive.
@@ -46,10 +56,28 @@ class BinaryStats(ClassifierStats):
         histogram = self.histogram(SCORE)
         # With four cells a group, counting is much quicker than the sort in `rebinned`.
         corner = histogram.group * 4 + histogram["label"] * 2 + histogram["served"]
-        occupied = np.bincount(corner).nonzero()[0]
+        cases = histogram.cases.map(lambda each: group_sum(corner, each, 4 * len(self)))
+        if self.caveats and cases.is_weighted:
+            # Of 1,000 flagged cases, the 20 that were held out may by chance have no positive. Recall then reads 0,
+            # from the many missed positives alone, and would seem precise.
+            unseen = np.tile(self.caveats.unseen_squares(classes=2), 2).ravel()
+            cases = Tally(cases.count, cases.weight, cases.squares + unseen)
+        occupied = np.flatnonzero(np.maximum(cases.count, cases.squares))
         cell = MATRIX.pack(label=occupied // 2 % 2, served=occupied % 2)
-        cases = histogram.cases.map(lambda each: group_sum(corner, each, 0)[occupied])
-        return Confusion(GroupedHistogram.of_cases(histogram.size, occupied // 4, cell, cases), classes=2)
+        return Confusion(GroupedHistogram.of_cases(histogram.size, occupied // 4, cell, cases[occupied]), classes=2)
+
+    @cached_property
+    def auc(self) -> Estimate:
+        plain = scores.auc(self.scores)
+        if not self.caveats:
+            return plain
+        # An unseen mistake would be on the wrong side of about half of the other class.
+        unflagged, flagged = self.caveats.unseen_squares(classes=2).T
+        positives, negatives = self.scores.all_positives, self.scores.all_negatives
+        unseen = divide(unflagged / 4 + flagged * (1 - plain.value) ** 2, positives.weight**2)
+        variance = plain.variance + unseen + divide(flagged / 4, negatives.weight**2)
+        wider = bounded(plain.value, variance, np.minimum(positives.effective, negatives.effective))
+        return Estimate.deferred(plain.value, plain.cases, variance, lambda: wider.interval)
 
     @cached_property
     def scored(self) -> GroupedHistogram:
@@ -107,7 +135,7 @@ _F1 = Linearization(_row_jaccard, MEAN, lambda j: 2 * j / (1 + j), lambda a, b: 
 _METRICS = (
     *classifier.SHARED_METRICS,
     Metric("precision", "higher", "share", classifier.PRECISION_HELP,
-           from_confusion(confusion.precision), binomial=True, estimable=True,
+           from_confusion(confusion.precision), binomial=True, estimable=True, needs=Needs(served=1),
            linearization=mean(lambda cases: np.where(cases.served == 1, cases.label, np.nan))),
     Metric("recall", "higher", "share", classifier.RECALL_HELP,
            from_confusion(confusion.recall), binomial=True, estimable=True,
@@ -115,6 +143,10 @@ _METRICS = (
     Metric("specificity", "higher", "share", "Share of negatives that were predicted negative",
            from_confusion(confusion.specificity), binomial=True, estimable=True,
            linearization=mean(lambda cases: indicator(cases.served == 0, cases.label == 0))),
+    Metric("false_omission_rate", "lower", "share", "Share of the cases predicted negative that were positive",
+           from_confusion(confusion.false_omission_rate), binomial=True, reserved=False,
+           needs=Needs(served=0, blocked=False),
+           linearization=mean(lambda cases: np.where(cases.served == 0, cases.label, np.nan))),
     Metric("f1", "higher", "share", classifier.F1_HELP,
            from_confusion(confusion.f1), estimable=True, linearization=_F1),
     Metric("auc", "higher", "share", classifier.AUC_HELP,
@@ -124,7 +156,7 @@ _METRICS = (
            _of_scores(scores.average_precision), support=rarest_class_count, estimable=True,
            linearization=from_scores(scores.average_precision_influences)),
     Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
-           lambda stats: classifier.mean_log_loss(stats.scored), needs_probabilities=True, estimable=True,
+           lambda stats: stats.mean_log_loss(stats.scored), needs_probabilities=True, estimable=True,
            linearization=mean(_row_log_loss), unbounded_mean=True),
     Metric("brier", "lower", "share", "Mean squared difference between score and label",
            _brier, needs_probabilities=True, estimable=True,
@@ -202,6 +234,39 @@ class Binary(Classifier):
         per_row = _score_columns(np.tile(outputs.mean("probability"), 2), label)
         sums = sums_of(SCORE, cases, {name: cases.weight * column for name, column in per_row.items()})
         return collect(keys.pack(keys.ALL_VERSIONS, SCORE, cell), sums)
+
+    def output_bins(self, served: Ints, output: Array) -> Ints:
+        score = self.scale.to_unit(output[:, 0])
+        return np.where(np.isnan(score), NO_SCORE, score_bin(score))
+
+    def bin_table(self, overall: Cells) -> BinTable:
+        all_of, scored = overall.select(PREDICTIONS), counts_by_bin(overall, OUTPUT)
+        if scored.rows.sum() >= all_of.count.sum():
+            served = Counts(scored.keys | NO_SCORE, scored.rows)
+        else:
+            # These columns are weighted sums, so where rows have weights they give the rows only roughly.
+            positive, with_class = (all_of.read(PREDICTIONS, name) for name in ("positive", "with_class"))
+            rows = np.array([with_class - positive, positive]) * divide(all_of.count, all_of.cases.weight)
+            served = Counts(bin_keys(all_of.versions, np.array([[0], [1]]), NO_SCORE).ravel(), np.rint(rows).ravel())
+        unlabellable = counts_by_bin(overall, Stat.UNLABELLABLE, is_label=0)
+        hits, misses = (counts_by_bin(overall, SCORE, label=label) for label in (1, 0))
+        return BinTable.of(SCORE_EDGES, served, scored, unlabellable, hits, misses)
+
+    def weighted_cells(self, cells: Cells, table: BinTable, weights: Floats, is_blocked: Bools) -> Cells:
+        is_score = cells.holds(SCORE)
+        bins = bin_keys(cells.versions, cells.read(SCORE, "served"), cells.read(SCORE, "bin"))
+        is_imputed = is_score & table.look_up(is_blocked, bins) & (cells.read(SCORE, "label") == 0)
+        if (weights != 1).any():
+            cells = cells.reweighted(np.where(is_score, table.look_up(weights, bins), 1))
+        return cells.where(~is_imputed)
+
+    def lacks_labels_of(self, cells: Cells, groups: Ints, served: Ints) -> Bools:
+        all_of, labelled = cells.select(PREDICTIONS), cells.select(SCORE)
+        positive, with_class = (all_of.read(PREDICTIONS, name) for name in ("positive", "with_class"))
+        first = keys.group_of(all_of.keys) * 2
+        was_served = np.concatenate([first[with_class > positive], first[positive > 0] + 1])
+        has_label = keys.group_of(labelled.keys) * 2 + labelled.read(SCORE, "served")
+        return np.isin(groups * 2 + served, np.setdiff1d(was_served, has_label))
 
     def tie_breakers(self, output: Floats, threshold: float) -> Array:
         return np.hstack([output < threshold, output >= threshold])

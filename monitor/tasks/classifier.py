@@ -15,17 +15,21 @@ import numpy as np
 
 from monitor.aggregates import keys
 from monitor.aggregates.cells import EMPTY, Cells, merge
+from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
+from monitor.aggregates.statistics import Stat
 from monitor.aggregates.tally import Tally
-from monitor.core.arrays import Array, Floats, Ints
+from monitor.core.arrays import Array, Bools, Floats, Ints, divide
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import Confusion
 from monitor.stats.intervals import Estimate, mean_of, positive
 from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks.base import LabelEstimator, Task
+from monitor.tasks.caveats import Needs
 from monitor.tasks.metric import GroupedStats, Metric
+from monitor.tasks.strata import BinTable, Counts, bin_keys
 
 OUTPUT = Statistic(code=3, bits={"bin": 14, "served": 10}, columns=("probability",))
 """Counts the predictions that have a probability, labelled or not.
@@ -35,6 +39,8 @@ event that this probability is for: a positive label (binary), or a correct pred
 """
 MIN_ROWS_TO_CALIBRATE = 10
 """A calibration curve needs at least this many hits, and this many misses."""
+UNSEEN_LOG_LOSS = 4
+"""The log loss of a mistake that an adjusted sample may lack: one that was given a probability of about 2%."""
 _EPSILON = np.finfo(np.float64).eps
 
 PRECISION_HELP = "Share of the predictions of a class that were right: the positive class, or the mean over classes"
@@ -67,6 +73,14 @@ class ClassifierStats(GroupedStats):
     def auc_error_bound(self) -> Floats:
         return scores.auc_error_bound(self.scores)
 
+    def mean_log_loss(self, histogram: GroupedHistogram) -> Estimate:
+        # After corrections, rounding can leave a cell's sum just below 0.
+        mean, variance, cases = mean_of(histogram, np.maximum(histogram["log_loss"], 0))
+        if self.caveats:
+            heaviest = self.caveats.unseen_squares(len(self.classes)).max(axis=1)
+            variance = variance + divide(heaviest * UNSEEN_LOG_LOSS**2, cases.weight**2)
+        return positive(mean, variance, cases)
+
     def label_distribution(self) -> tuple[GroupedHistogram, Array]:
         return self.confusion.histogram, self.confusion.label
 
@@ -96,11 +110,6 @@ def log_loss(probability_of_label: Array) -> Floats:
     """Returns each row's log loss. It is clipped as in scikit-learn, so a certain mistake costs 36, not infinity."""
     loss: Floats = -np.log(np.clip(probability_of_label, _EPSILON, 1 - _EPSILON))
     return loss
-
-
-def mean_log_loss(histogram: GroupedHistogram) -> Estimate:
-    # After corrections, rounding can leave a cell's sum just below 0.
-    return positive(*mean_of(histogram, np.maximum(histogram["log_loss"], 0)))
 
 
 def probability_of_label(probabilities: Floats, label: Floats) -> Floats:
@@ -145,6 +154,26 @@ class Classifier(Task):
         """Returns the cells that labels would add to one group's OUTPUT, given each cell's `chance` of a hit."""
         raise NotImplementedError
 
+    def output_bins(self, served: Ints, output: Array) -> Ints:
+        """Returns each prediction's bin in OUTPUT, or NO_SCORE if it has no probability."""
+        raise NotImplementedError
+
+    def add_unlabellable(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
+        builder.add(Stat.UNLABELLABLE, served=served, bin=self.output_bins(served, output), by_segment=False)
+        builder.add_to_segments(Stat.UNLABELLABLE)
+
+    def bin_table(self, overall: Cells) -> BinTable:
+        """Counts the predictions and the labels of all traffic by bin."""
+        raise NotImplementedError
+
+    def weighted_cells(self, cells: Cells, table: BinTable, weights: Floats, is_blocked: Bools) -> Cells:
+        """Gives the labelled rows their bins' weights, and drops the negatives that were imputed in blocked bins."""
+        raise NotImplementedError
+
+    def lacks_labels_of(self, cells: Cells, groups: Ints, served: Ints) -> Bools:
+        """Marks the groups that served a class and have no label for it, if their metrics cannot do without one."""
+        return np.zeros(len(groups), bool)
+
     def tie_breakers(self, output: Floats, threshold: float) -> Array:
         """Returns how much the mean `output` of some versions favours each class, from 0 to 1."""
         return output
@@ -152,9 +181,10 @@ class Classifier(Task):
     def label_estimator(self, baseline: Cells) -> LabelEstimator:
         """Fits a calibration curve for each version. The estimator covers all traffic, and no single segment.
 
-        A version with too few labels in the baseline uses the curve of all versions together.
+        A version with too few labels in the baseline uses the curve of all versions together. There is no curve, and
+        so no estimate, if some scores have no usable labels.
         """
-        overall = baseline.overall()
+        overall = self.adjusted(baseline.overall())
         labelled = self.stats_by_group(merge([overall.pooled(), overall]))
         curves = {version: _fit_curve(labelled, at) for at, version in enumerate(labelled.versions.tolist())}
 
@@ -189,11 +219,21 @@ class Classifier(Task):
         return replace(averaged, served=(votes + favoured / 2).argmax(axis=1))
 
 
+def counts_by_bin(cells: Cells, statistic: Statistic, **having: int) -> Counts:
+    """Reads a statistic that has the fields `served` and `bin`, from the cells whose fields have the given values."""
+    cells = cells.select(statistic)
+    for name, value in having.items():
+        cells = cells.where(cells.read(statistic, name) == value)
+    return Counts(bin_keys(cells.versions, cells.read(statistic, "served"), cells.read(statistic, "bin")), cells.count)
+
+
 def _fit_curve(stats: ClassifierStats, group: int) -> _CalibrationCurve | None:
     """Fits a rising curve by isotonic regression. Returns None if the group has too few labels."""
     # Every command that reads a configuration imports the tasks, and scipy.optimize loads 270 more modules.
     from scipy.optimize import isotonic_regression
 
+    if stats.caveats and stats.caveats.against(Needs())[group]:
+        return None
     histogram = stats.calibration_histogram(group)
     histogram = histogram.where(histogram.weight > 0)
     labels = Scores(histogram)

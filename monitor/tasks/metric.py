@@ -23,6 +23,7 @@ from monitor.stats.curves import Histogram
 from monitor.stats.intervals import Estimate
 from monitor.stats.linearization import Linearization
 from monitor.stats.scores import Scores
+from monitor.tasks.caveats import CAVEAT, Caveats, Needs
 
 Better = Literal["higher", "lower"]
 Unit = Literal["share", "number", "label"]
@@ -47,6 +48,7 @@ class Metric:
     unbounded_mean: bool = False  # the metric is a mean with no upper bound, so an experiment may cap each row's value
     needs_probabilities: bool = False  # the metric is undefined if a binary model's scores are not probabilities
     needs_labels: bool = True  # False if the metric is computed from the predictions alone
+    needs: Needs = field(default_factory=Needs)  # the metric is undefined where these labels cannot be had
     estimable: bool = False  # the metric can be estimated without labels, from calibrated probabilities
     watched: bool = True  # if it is among the task's featured metrics, a drop raises an alert by default
     label_power: int = 0  # an error grows with this power of the labels' size: 1 for RMSE, and 2 for MSE
@@ -114,6 +116,19 @@ class GroupedStats:
     @property
     def predictions(self) -> Floats:
         return self.histogram(Stat.PREDICTIONS).n
+
+    @cached_property
+    def labellable(self) -> Floats:
+        """The number of predictions that can get a label."""
+        if Stat.UNLABELLABLE.code not in self._statistic_codes:
+            return self.predictions
+        histogram = self.histogram(Stat.UNLABELLABLE)
+        return self.predictions - histogram.total(histogram.count * (histogram["is_label"] == 0))
+
+    @cached_property
+    def caveats(self) -> Caveats | None:
+        """What the adjustments say of the groups, or None if they say nothing."""
+        return Caveats(self.histogram(CAVEAT)) if CAVEAT.code in self._statistic_codes else None
 
     @property
     def labelled_histogram(self) -> GroupedHistogram:

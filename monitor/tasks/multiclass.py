@@ -10,13 +10,13 @@ from functools import cached_property, partial
 import numpy as np
 
 from monitor.aggregates import keys
-from monitor.aggregates.bins import COARSE_SCORE_EDGES, SCORE_EDGES, score_bin
-from monitor.aggregates.cells import Cells, sums_of
+from monitor.aggregates.bins import COARSE_SCORE_EDGES, NO_SCORE, SCORE_EDGES, score_bin
+from monitor.aggregates.cells import Cells, collect, merge, sums_of
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
-from monitor.aggregates.statistics import TASK_LOSS, add_losses
-from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
+from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
+from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum, ratio
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
 from monitor.stats.intervals import Estimate, weighted_proportion
@@ -24,8 +24,17 @@ from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
 from monitor.tasks.base import OutputReader, Outputs
-from monitor.tasks.classifier import OUTPUT, Classifier, ClassifierStats, from_confusion, rarest_class_count
+from monitor.tasks.caveats import Needs
+from monitor.tasks.classifier import (
+    OUTPUT,
+    Classifier,
+    ClassifierStats,
+    counts_by_bin,
+    from_confusion,
+    rarest_class_count,
+)
 from monitor.tasks.metric import Metric, Predictor
+from monitor.tasks.strata import BinTable, Counts, bin_keys
 
 CONFUSION = Statistic(code=5, bits=MATRIX.fields)
 TRUE_CLASS = Statistic(code=6, bits={"bin": 12}, columns=("log_loss",))
@@ -38,6 +47,13 @@ CONFIDENCE = Statistic(code=18, bits={"bin": 12, "is_right": 1})
 """The labelled predictions, by the probability of the class served."""
 SERVED = Statistic(code=19, bits={"served": 10})
 """All predictions, labelled or not, by the class served. A state of format 1 has none of these cells."""
+BY_OUTPUT = Statistic(code=23, bits={"served": 10, "bin": 9, "is_right": 1, "rank": 4}, columns=("log_loss",))
+"""The labelled predictions, by class served and confidence. Their weights by score are worked out on these cells.
+
+Predictions that were read before this statistic existed are not in it.
+"""
+_NO_CONFIDENCE, _LAST_RANK = 511, 15
+"""In BY_OUTPUT, the bin of a prediction without probabilities, and the rank that stands for all later ones."""
 
 MANY_CLASSES = 32
 """With more classes, AUC uses coarser bins and is not kept by segment, since its cells grow with classes times bins."""
@@ -71,11 +87,16 @@ class MulticlassStats(ClassifierStats):
         entries = slice(group * classes, (group + 1) * classes)
         served = self.histogram(SERVED).for_group(group)
         selected = served.cases.map(lambda each: group_sum(served["served"], each, classes))
+
+        def where_known(estimate: Estimate, needs: Needs) -> Estimate:
+            is_unknown = bool(self.caveats and self.caveats.against(needs)[group])
+            return estimate.undefined_where(np.full(classes, is_unknown))
+
         return {
-            "precision": (confusion.precision(matrix, every_class).at(0), None),
-            "recall": (confusion.recall(matrix, every_class).at(0), None),
-            "f1": (confusion.f1(matrix, every_class).at(0), None),
-            "auc": (self.auc.at(entries), self.auc_error_bound[entries]),
+            "precision": (where_known(confusion.precision(matrix, every_class).at(0), Needs()), None),
+            "recall": (where_known(confusion.recall(matrix, every_class).at(0), Needs()), None),
+            "f1": (where_known(confusion.f1(matrix, every_class).at(0), Needs()), None),
+            "auc": (where_known(self.auc.at(entries), Needs(unweighted=True)), self.auc_error_bound[entries]),
             "selection_rate": (weighted_proportion(selected, served.group_cases[np.zeros(classes, np.int64)]), None),
         }
 
@@ -127,9 +148,10 @@ _METRICS = (
       for name in _AVERAGED),
     # Only the probability of the class served is calibrated, so these three cannot be estimated without labels.
     Metric("auc", "higher", "share", classifier.AUC_HELP,
-           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class_count, chance=0.5),
+           lambda stats: scores.macro_auc(stats.auc, len(stats.classes)), support=rarest_class_count, chance=0.5,
+           needs=Needs(unweighted=True)),
     Metric("log_loss", "lower", "number", classifier.LOG_LOSS_HELP,
-           lambda stats: classifier.mean_log_loss(stats.histogram(TRUE_CLASS)),
+           lambda stats: stats.mean_log_loss(stats.histogram(TRUE_CLASS)),
            linearization=mean(_row_log_loss), unbounded_mean=True),
     Metric("accuracy_at_k", "higher", "share", "Share of labels that are among the k most probable classes",
            _accuracy_at_k, binomial=True, linearization=mean(_row_in_top_k)),
@@ -194,6 +216,57 @@ class Multiclass(Classifier):
         is_label, per_class = class_index == label.repeat(classes), builder.subset(np.arange(size).repeat(classes))
         per_class.add(CLASS_SCORE, class_index=class_index, bin=bins, is_label=is_label, by_segment=few)
 
+    def add_labels_by_output(self, builder: DeltaBuilder, cases: Cases) -> None:
+        label, served = cases.label.astype(np.int64), cases.served
+        of_label = _probability_of(label, cases.output)
+        builder.add(
+            BY_OUTPUT,
+            served=served,
+            bin=np.minimum(self.output_bins(served, cases.output), _NO_CONFIDENCE),
+            is_right=served == label,
+            rank=np.minimum(_rank_of_label(cases.output, of_label, label), _LAST_RANK),
+            log_loss=np.nan_to_num(classifier.log_loss(of_label)),
+        )
+
+    def output_bins(self, served: Ints, output: Array) -> Ints:
+        confidence = _probability_of(served, output)
+        return np.where(np.isnan(confidence), NO_SCORE, score_bin(confidence, COARSE_SCORE_EDGES))
+
+    def bin_table(self, overall: Cells) -> BinTable:
+        all_of, labelled = overall.select(SERVED), overall.select(BY_OUTPUT)
+        served = Counts(bin_keys(all_of.versions, all_of.read(SERVED, "served"), NO_SCORE), all_of.count)
+        bins, is_right = _bin_keys(labelled), labelled.read(BY_OUTPUT, "is_right")
+        hits, misses = (Counts(bins, labelled.count * (is_right == side)) for side in (1, 0))
+        unlabellable = counts_by_bin(overall, Stat.UNLABELLABLE, is_label=0)
+        return BinTable.of(COARSE_SCORE_EDGES, served, counts_by_bin(overall, OUTPUT), unlabellable, hits, misses)
+
+    def weighted_cells(self, cells: Cells, table: BinTable, weights: Floats, is_blocked: Bools) -> Cells:
+        """Weights BY_OUTPUT, and carries its weights over to the statistics that lack the confidence.
+
+        The mistakes of one class served share their weight, whatever their labels. CLASS_SCORE cannot be weighted.
+        """
+        labelled = cells.select(BY_OUTPUT)
+        factor = table.look_up(weights, _bin_keys(labelled))
+        is_changed = np.isin(cells.versions, labelled.versions[factor != 1])
+        changed, labelled = cells.where(is_changed), labelled.reweighted(factor)
+        labelled = labelled.where(np.isin(labelled.versions, changed.versions))
+        scored = labelled.where(labelled.read(BY_OUTPUT, "bin") != _NO_CONFIDENCE)
+        matrix, ranks, confidences = (changed.select(each) for each in (CONFUSION, RANK, CONFIDENCE))
+        served, label = (matrix.read(CONFUSION, name) for name in ("served", "label"))
+        is_replaced = np.isin(cells.statistic_codes, [each.code for each in (CONFUSION, RANK, CONFIDENCE, TRUE_CLASS)])
+        loss_bins = score_bin(np.exp(-np.maximum(divide(scored.read(BY_OUTPUT, "log_loss"), scored.cases.weight), 0)))
+        return merge(
+            [
+                cells.where(~(is_replaced & is_changed)),
+                _weighted_like(matrix, labelled, served=served, is_right=served == label),
+                _weighted_like(ranks, scored, rank=np.minimum(ranks.read(RANK, "rank"), _LAST_RANK)),
+                _weighted_like(
+                    confidences, scored, **{name: confidences.read(CONFIDENCE, name) for name in CONFIDENCE.fields}
+                ),
+                collect(keys.with_group(keys.pack(0, TRUE_CLASS, loss_bins), keys.group_of(scored.keys)), scored.sums),
+            ]
+        )
+
     def stats_by_group(self, cells: Cells) -> MulticlassStats:
         return MulticlassStats(cells, self.classes, self.cutoffs)
 
@@ -220,6 +293,27 @@ class Multiclass(Classifier):
         label, served = np.nonzero(cases.count)
         cell = CONFUSION.pack(label=label, served=served)
         return Cells(keys.pack(keys.ALL_VERSIONS, CONFUSION, cell), sums_of(CONFUSION, cases[label, served], {}))
+
+
+def _bin_keys(labelled: Cells) -> Ints:
+    bins = labelled.read(BY_OUTPUT, "bin")
+    return bin_keys(
+        labelled.versions, labelled.read(BY_OUTPUT, "served"), np.where(bins == _NO_CONFIDENCE, NO_SCORE, bins)
+    )
+
+
+def _weighted_like(cells: Cells, weighted: Cells, **fields: Array) -> Cells:
+    """Gives cells the Σw and Σw² of the cells of BY_OUTPUT that have the same group and the same `fields`."""
+    own = keys.with_group(BY_OUTPUT.pack(**fields).astype(np.int64), keys.group_of(cells.keys))
+    same = BY_OUTPUT.pack(**{name: weighted.read(BY_OUTPUT, name) for name in fields})
+    _, at = np.unique(np.concatenate([own, keys.with_group(same, keys.group_of(weighted.keys))]), return_inverse=True)
+    of_own, size = at[: len(own)], len(at)
+    rows, wanted = (
+        group_sum(of_own, cells.count, size),
+        weighted.cases.map(lambda each: group_sum(at[len(own) :], each, size)),
+    )
+    factor, squares = divide(wanted.weight, rows)[of_own], divide(wanted.squares, rows)[of_own]
+    return cells.reweighted(factor, divide(squares, factor**2))
 
 
 def _probability_of(class_index: Ints, probabilities: Floats) -> Floats:

@@ -239,6 +239,8 @@ class Maturity:
         received: list[float] = [counts[stream] for stream in self._awaited_values]
         if self._awaits_labels:
             labels = sum(count for stream, count in counts.items() if stream < FIRST_VALUE_STREAM)
+            marked = cells.select(Stat.UNLABELLABLE)
+            labels += round(float(marked.count @ (marked.read(Stat.UNLABELLABLE, "is_label") == 0)))  # not missing
             if self._awaits_each_class and predictions - labels > MAX_MISSING_OF_RARE_CLASS * min(counts[0], counts[1]):
                 return False
             received.append(labels)

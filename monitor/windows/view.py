@@ -53,6 +53,7 @@ class ModelView:
     new_versions: dict[int, int]  # by version code, since when each version but the first has been serving
     references: dict[str, Reference]  # by version name
     revised: float  # a running count of the predictions and outcomes that changed buckets which were already mature
+    blocks: bool  # whether the only labels are positives that the model let through, so a better model gets fewer
     is_final: bool = False  # whether a replay has ended
     label_ages: LabelAges | None = None  # only a binary model has them
     _windows: dict[Hashable, Window] = field(default_factory=dict, init=False)

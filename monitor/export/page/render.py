@@ -14,7 +14,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from monitor.core.times import SECOND, about, format_duration
-from monitor.export.format import THRESHOLD_GOALS, displayable, interval, number, thousands
+from monitor.export.format import (
+    ADJUSTED,
+    THRESHOLD_GOALS,
+    displayable,
+    interval,
+    number,
+    thousands,
+    undefined_sentences,
+)
 from monitor.export.page import charts, formats
 from monitor.export.page.contents import PageContents
 from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
@@ -114,4 +122,5 @@ def _environment() -> Environment:
     environment.globals |= {function.__name__: function for function in functions}
     environment.globals |= {"charts": charts, "ASSETS": ASSETS, "SECOND": SECOND}
     environment.globals |= {"COUNTS": COUNTS, "TABLE_RATES": TABLE_RATES, "THRESHOLD_GOALS": THRESHOLD_GOALS}
+    environment.globals |= {"ADJUSTED": ADJUSTED, "undefined_sentences": undefined_sentences}
     return environment

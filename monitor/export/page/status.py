@@ -41,7 +41,7 @@ class KeyFigures:
     baseline: float | None
     predictions: int  # of all versions together, in the provisional window of the period's length
     elapsed: int | None  # how much of that window has passed, since its last bucket is still filling
-    coverage: float | None  # the share of the period's predictions that have a label
+    coverage: float | None  # the share of the period's predictions that have a label, of those that can
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
     summary, elapsed, coverage = period.summary, None, None
     if period.window is not None and times.clock is not None:
         elapsed = times.windows[period.window] - max(times.now - times.clock, 0)
-    if panel.task.has_labels and summary["predictions"]:
-        coverage = summary["labelled"] / summary["predictions"]
+    if panel.task.has_labels and (labellable := summary["predictions"] - summary.get("unlabellable", 0)):
+        coverage = summary["labelled"] / labellable
     all_versions = panel.model["versions"].values()
     recent = (version["provisional"].get(period.window or "", version["total"]) for version in all_versions)
     return KeyFigures(

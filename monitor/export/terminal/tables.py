@@ -12,6 +12,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from monitor.export.format import (
+    ADJUSTED,
     NOWCAST,
     PROVISIONAL,
     THRESHOLD_GOALS,
@@ -23,6 +24,7 @@ from monitor.export.format import (
     table,
     thousands,
     threshold_label,
+    undefined_sentences,
 )
 from monitor.report.schema import (
     Bin,
@@ -53,6 +55,11 @@ class Column(NamedTuple):
     summary: Summary
     is_provisional: bool
 
+    @property
+    def heading(self) -> str:
+        title = starred(self.title, self.is_provisional)
+        return f"{title}‡" if self.summary.get("adjusted") else title
+
 
 def starred(title: str, is_provisional: bool) -> str:
     return f"{title}*" if is_provisional else title
@@ -78,10 +85,14 @@ def metrics(version: str, columns: list[Column]) -> RenderableType:
         dummy = number(figure["trivial"]["value"]) if "trivial" in figure else ""
         values = (number(other["metrics"][name]["value"]) for other in others)
         rows.append([name, number(figure["value"]), interval(figure), dummy, *values])
-    first_title, *titles = (starred(column.title, column.is_provisional) for column in columns)
+    first_title, *titles = (column.heading for column in columns)
     headings = [first_title, "95% interval", "trivial" if first.get("trivial") else "", *titles]
     is_provisional = any(column.is_provisional for column in columns)
-    return _with_provisional_note(table(f"version {version}", headings, rows), is_provisional)
+    notes = undefined_sentences(column.summary for column in columns)
+    if any(column.summary.get("adjusted") for column in columns):
+        notes.insert(0, f"‡ {ADJUSTED}")
+    content = _with_provisional_note(table(f"version {version}", headings, rows), is_provisional)
+    return Group(content, *(literal(note, "dim") for note in notes))
 
 
 def nowcasts(version: VersionReport) -> Iterator[RenderableType]:

@@ -215,7 +215,7 @@ def test_check_prints_the_expected_number(tmp_path):
     printed = command("check", tmp_path / "monitor.yml").stdout
     found = re.search(r"up to (\S+), and (\S+) for each segment value, so (\S+) at", printed)
     own, per_value, most = (int(number.replace(",", "")) for number in found.groups())
-    assert (per_value, most) == (8 * (15 + 2), own + 302 * per_value)
+    assert (per_value, most) == (8 * (16 + 2), own + 302 * per_value)
     assert "`max_series` is 10,000, and past it detail is dropped" in printed
 
 

@@ -56,6 +56,7 @@ def binary(label, score, served=None, weight=None):
             "brier": np.average((score - label) ** 2, weights=w),
             "calibration_error": sum(abs((w * (score - label))[tenth == at].sum()) for at in range(10)) / w.sum(),
             "positive_rate": np.average(label, weights=w),
+            "false_omission_rate": 1 - sk.precision_score(label, served, pos_label=0, **options),
             "selection_rate": np.average(served, weights=w),
             "calibration_ratio": (w @ score) / (w @ label) if label.any() else None,
         }

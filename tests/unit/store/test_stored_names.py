@@ -37,6 +37,7 @@ from monitor.windows.buckets import RetentionState
 from monitor.windows.health import IngestHealth
 from monitor.windows.label_ages import LabelAgeState
 from monitor.windows.maturity import MaturityState
+from monitor.windows.selection import SelectionState
 
 PINNED = Path(__file__).with_name("stored_names.txt")
 STORED_TYPES = {
@@ -66,6 +67,7 @@ STORED_TYPES = {
     "pulse": IngestHealth,
     "receivers": KnownReceivers,
     "rejects table": KeptReject,
+    "selection": SelectionState,
     "shape": StoredSchema,
     "silences": Silences,
     "topics": TopicHistory,

@@ -1,0 +1,134 @@
+"""Corrects a classifier's cells for who gets a label. `SelectionAdjustment` is one of a task's adjustments.
+
+Each window is corrected from its own counts, version by version, so a change in the sampling changes no metric. A
+segment takes the weights of its version's whole traffic. Where some scores have no usable labels, nothing is made up
+for them: they get a caveat, and the metrics that need them are undefined.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from monitor.aggregates import keys
+from monitor.aggregates.cells import Cells, merge
+from monitor.aggregates.statistics import Stat
+from monitor.core.arrays import Bools, Floats, Ints, divide, expand, group_sum, run_starts
+from monitor.stats.poststratification import find_gaps, stratum_weights
+from monitor.stats.selection import MIN_POSITIVES, fall_at
+from monitor.tasks.caveats import Caveat, caveat_cells
+from monitor.tasks.classifier import Classifier
+from monitor.tasks.strata import BinTable
+
+NEARLY_ALL = 0.98
+"""A version whose every class has labels for this share of its predictions is not weighted for the missing ones."""
+MIN_LABELS_ALONE = 100
+"""In a multiclass model, the classes that have and should have fewer labels than this share their strata."""
+UNUSUAL_Z = 4
+"""A class whose number of labels is this many standard errors from its share of them has its own strata even so."""
+STILL_BLOCKED_Z = 2.5
+
+
+@dataclass(frozen=True)
+class SelectionAdjustment:
+    """Weights the labelled predictions up to all predictions, those that fail `labels.possible_where` included."""
+
+    task: Classifier
+    by_score: bool = False  # whether the labelled share differs by score among the predictions that can get a label
+    blocked_from: int | None = None  # the `POSITION` from which the labels show a binary model's cases to be blocked
+
+    def __call__(self, cells: Cells) -> Cells:
+        overall = cells.overall()
+        if not overall.holds(Stat.PREDICTIONS).any() or not len(table := self.task.bin_table(overall)):
+            return cells
+        weights, gaps = np.ones(len(table)), np.zeros(len(table), np.int64)
+        for version in np.unique(table.versions).tolist():
+            own = table.versions == version
+            weights[own], gaps[own] = self._correct(table.where(own))
+        if has_weights(overall):
+            weights[:] = 1  # The user's weights already say how many cases a row stands for.
+        if (weights == 1).all() and not gaps.any():
+            return cells
+        corrected = self.task.weighted_cells(cells, table, weights, is_blocked=gaps == Caveat.BLOCKED)
+        return merge([corrected, *self._caveats(corrected, table, weights, gaps)])
+
+    def _correct(self, table: BinTable) -> tuple[Floats, Ints]:
+        """Returns the weight of each bin of one version, and the kind of its gap, if it is in one."""
+        weights, gaps = np.ones(len(table)), np.where(self._blocked(table), Caveat.BLOCKED, Caveat.NONE)
+        sampled = table.labelled if self.by_score and _lacks_labels(table) else table.labellable
+        if (sampled == table.predictions).all():
+            return weights, gaps
+        bins, band = table.bins, table.band
+        for own in self._sets_of_classes(table, sampled):
+            own = own & (gaps == Caveat.NONE)
+            if (sampled[own] == table.predictions[own]).all():
+                continue
+            _, first, at = np.unique(bins[own], return_index=True, return_inverse=True)
+            predictions, rows = (group_sum(at, each[own], 0) for each in (table.predictions, sampled))
+            is_gap = find_gaps(predictions, rows, table.probability[own][first])
+            weights[own] = stratum_weights(band[own][first], predictions * ~is_gap, rows)[at]
+            in_gap = np.flatnonzero(own)[is_gap[at]]
+            could_be_labelled = table.labellable[in_gap].sum() > table.unlabellable[in_gap].sum()
+            gaps[in_gap] = Caveat.UNSAMPLED if could_be_labelled else Caveat.UNLABELLABLE
+        return weights, gaps
+
+    def _blocked(self, table: BinTable) -> Bools:
+        """Marks the bins from `blocked_from` on, unless this window shows that it has their labels after all.
+
+        That is so for a reference file, once blocking has ended, and once `labels.possible_where` marks the cases.
+        """
+        nothing = np.zeros(len(table), bool)
+        if self.blocked_from is None:
+            return nothing
+        above = table.positions >= self.blocked_from
+        if above.all() or not above.any():
+            return above
+        fall = fall_at(table.bands(cut=above), len(table.where(~above).bands().hits))
+        if table.unlabellable[above].any():
+            return above if fall.z > STILL_BLOCKED_Z and fall.ratio < 1 / 2 else nothing
+        return nothing if table.hits[above].sum() >= MIN_POSITIVES and 1 <= fall.ratio < np.inf else above
+
+    def _sets_of_classes(self, table: BinTable, sampled: Floats) -> Iterator[Bools]:
+        """Marks the bins of each set of classes that is weighted by itself."""
+        served = table.served
+        predictions, rows = np.bincount(served, table.predictions), np.bincount(served, sampled)
+        expected = predictions * rows.sum() / predictions.sum()
+        is_unusual = np.abs(np.sqrt(rows) - np.sqrt(expected)) > UNUSUAL_Z / 2
+        is_alone = (np.maximum(rows, expected) >= MIN_LABELS_ALONE) | is_unusual | self.task.has_positive_class
+        for index in np.flatnonzero(is_alone & (predictions > 0)).tolist():
+            yield served == index
+        yield ~is_alone[served]
+
+    def _caveats(self, cells: Cells, table: BinTable, weights: Floats, gaps: Ints) -> Iterator[Cells]:
+        """Yields each version's caveats, for all its traffic and for each of its segments."""
+        groups = keys.group_of(cells.keys)
+        groups = groups[run_starts(groups)]
+        first = run_starts(table.versions, table.served)
+        of_class, versions, served = np.cumsum(first) - 1, table.versions[first], table.served[first]
+        wanted = keys.group_version(groups)
+        group, at = expand(versions.searchsorted(wanted), versions.searchsorted(wanted, side="right"))
+
+        def by_class(values: Floats | Bools) -> Floats:
+            return group_sum(of_class, values, len(served))[at]
+
+        for kind in np.unique(gaps[gaps != Caveat.NONE]).tolist():
+            has_gap = by_class(gaps == kind) > 0
+            yield caveat_cells(groups[group][has_gap], Caveat(kind), served[at][has_gap])
+        usable = table.predictions * (gaps == Caveat.NONE)
+        typical = divide(by_class(usable * weights), by_class(usable))
+        is_adjusted = by_class(usable * (weights != 1)) > 0
+        adjusted = groups[group][is_adjusted], served[at][is_adjusted]
+        yield caveat_cells(adjusted[0], Caveat.ADJUSTED, adjusted[1], (typical * (typical - 1))[is_adjusted])
+        unseen = self.task.lacks_labels_of(cells, *adjusted)
+        yield caveat_cells(adjusted[0][unseen], Caveat.UNSAMPLED, adjusted[1][unseen])
+
+
+def has_weights(cells: Cells) -> bool:
+    """Says whether any row has a weight other than 1."""
+    return cells.is_weighted and not np.allclose(cells.cases.weight, cells.count)
+
+
+def _lacks_labels(table: BinTable) -> bool:
+    """Says whether the version has labels, but too few in some class to take them for all."""
+    labelled, labellable = (np.bincount(table.served, each) for each in (table.labelled, table.labellable))
+    return bool(labelled.any() and (labelled < NEARLY_ALL * labellable).any())

@@ -1,0 +1,190 @@
+"""Learns from a classifier's mature data who gets a label, and so decides how its metrics are corrected.
+
+The decision is made for the whole model, and is stored. A window too thin to show that labels are selective is
+therefore corrected like any other. The weights themselves come from each window (see tasks/selection.py).
+
+Blocking is inferred only from the model's first mature data. Once that has shown positives among the flagged cases, a
+later collapse of their positive rate is a fault, and raises MetricDrop.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from monitor.aggregates.cells import Cells
+from monitor.config.model import ModelSettings
+from monitor.core.times import MIN_TIME, floor
+from monitor.stats.selection import Dependence, deepest_collapse, dependence
+from monitor.tasks.base import Adjustment, Task
+from monitor.tasks.classifier import Classifier
+from monitor.tasks.metric import GroupedStats
+from monitor.tasks.selection import SelectionAdjustment, has_weights
+from monitor.tasks.strata import POSITION
+from monitor.windows.view import ModelView, Window
+
+MAX_P_TO_ADJUST = 1e-6
+"""The tests run again and again, so only this much evidence starts the correction."""
+MAX_P_TO_HOLD = 1e-3
+"""With this much evidence, a window raises no metric alert until the correction has started."""
+KEPT_WEEKS = 5
+"""The correction goes on for this long after the last evidence, so it outlasts the checks' recent past."""
+BLOCKED_Z, DOUBTFUL_Z = 4.5, 1.5
+"""The standard errors of a collapse that show blocking, and those that keep the question open."""
+FLAGGED_POSITIVES = 30
+"""A model does not block once it has flagged this many positives, over at least a day, with no doubtful collapse."""
+MAX_POSITIVES = 2000
+"""The question is also closed once the mature data has this many positives."""
+
+
+class SelectionState(msgspec.Struct):
+    """What has been learned of who gets a label. This is a stored document."""
+
+    by_score_until: int | None = None  # labels are weighted by score until this event time is mature
+    by_class: bool = False  # whether the labels of all mature data depend on the true class alone
+    blocked_from: int | None = None  # the `POSITION` from which cases are blocked
+    is_unblocked: bool = False  # whether the first mature data has shown that no cases are blocked
+
+
+class Selection:
+    """Keeps one model's `SelectionState` up to date. A model whose predictions all get a label costs it no reads."""
+
+    def __init__(self, state: SelectionState, settings: ModelSettings) -> None:
+        self.state = state
+        self._labels, self._timing = settings.labels, settings.timing
+        task = settings.ml_task
+        self._task = task if isinstance(task, Classifier) else None
+        self._tested: dict[int, int] = {}  # by a window's length, which of its lengths the last test ended in
+        self._is_incomplete = False  # whether a window has lacked labels since all mature data was last tested
+        self._next_total = MIN_TIME  # when all mature data is tested next, in event time
+
+    @property
+    def blocks(self) -> bool:
+        """Whether the model's only labels are the positives that it lets through, so that fewer may be good news."""
+        marks = bool(self._task and self._labels.possible_where)
+        return self._labels.absent == "negative" and (marks or self.state.blocked_from is not None)
+
+    def adjustments(self, has_unlabellable: bool) -> list[Adjustment]:
+        """Returns the correction, if the model needs one. `has_unlabellable` says that stored predictions may be so."""
+        by_score, blocked_from = self.state.by_score_until is not None, self.state.blocked_from
+        if self._task and (has_unlabellable or by_score or blocked_from is not None):
+            return [SelectionAdjustment(self._task, by_score, blocked_from)]
+        return []
+
+    def update(self, view: ModelView, first_prediction: int) -> None:
+        """Tests whatever has become mature. Each window is tested once in its own length."""
+        if not self._task or (end := view.mature_until) is None or end <= first_prediction:
+            return
+        state = self.state
+        if self._labels.absent == "negative":
+            is_wanted = state.blocked_from is None and not (state.is_unblocked or self._labels.possible_where)
+        else:
+            for cells in self._due_windows(view, end):
+                self.learn_from_window(cells, end)
+            is_wanted = self._is_incomplete or view.is_final
+        has_expired = state.by_score_until is not None and end >= state.by_score_until
+        if has_expired:
+            state.by_score_until = None  # It is renewed at once, if all mature data still needs it.
+        if has_expired or (is_wanted and self._is_total_due(view, end, first_prediction)):
+            self._is_incomplete, total = False, view.mature_total()
+            if total.basis == "mature":
+                self.learn_from_total(total.stats.stored, first_prediction, end)
+
+    def learn_from_window(self, cells: Cells, end: int) -> Dependence:
+        """Tests the stored cells of some mature predictions, and starts or renews the correction if they need it."""
+        assert self._task
+        found = _dependence(self._task, cells, MAX_P_TO_ADJUST)
+        if found == "score":
+            self.state.by_score_until = floor(end, self._timing.day) + KEPT_WEEKS * self._timing.week
+        return found
+
+    def learn_from_total(self, cells: Cells, start: int, end: int) -> None:
+        """Tests the stored cells of all mature predictions, which lie between two event times."""
+        assert self._task
+        if self._labels.absent == "unknown":
+            self.state.by_class = self.learn_from_window(cells, end) == "class"
+        elif not self._labels.possible_where:
+            self._look_for_blocking(self._task, cells.overall(), has_a_day=end - start >= self._timing.day)
+
+    def _due_windows(self, view: ModelView, end: int) -> Iterator[Cells]:
+        """Yields the cells of each window that is due, and that lacks some labels."""
+        timing = view.timing
+        for length in timing.judged_windows.values():
+            turn = end // min(length, timing.day)
+            if self._tested.get(length) == turn:
+                continue
+            self._tested[length] = turn
+            if length in timing.windows.values():
+                if _lacks_labels(stats := view.window(length, "mature").stats):
+                    self._is_incomplete = True
+                    yield stats.stored
+            elif self._is_incomplete:
+                yield view.shared_between(floor(end, timing.day) - length, floor(end, timing.day))
+
+    def _is_total_due(self, view: ModelView, end: int, first_prediction: int) -> bool:
+        """Says whether the mature data has grown by a quarter or by a day, or a replay has reached its end."""
+        if end < self._next_total and not (view.is_final and end == view.now):
+            return False
+        self._next_total = end + min((end - first_prediction) // 4, view.timing.day)
+        return True
+
+    def _look_for_blocking(self, task: Classifier, cells: Cells, has_a_day: bool) -> None:
+        if has_weights(cells):
+            self.state.is_unblocked = True  # The weights may give the blocked cases' place to those held out.
+            return
+        bands = task.bin_table(cells.pooled()).bands()
+        if collapse := deepest_collapse(bands, BLOCKED_Z):
+            at = collapse.band
+            # Blocking that starts with a class covers all of it, also the lower scores that it may get later.
+            first_bin = bands.first_bin[at] if bands.served[at] == bands.served[at - 1] else 0
+            self.state.blocked_from = int(POSITION.pack(served=bands.served[at], bin=first_bin))
+        elif has_a_day:
+            has_flagged = bands.hits[bands.served == 1].sum() >= FLAGGED_POSITIVES
+            is_clear = has_flagged and not deepest_collapse(bands, DOUBTFUL_Z)
+            self.state.is_unblocked = bool(is_clear or bands.hits.sum() >= MAX_POSITIVES)
+
+
+def is_weighted_by_score(view: ModelView) -> bool:
+    return any(isinstance(step, SelectionAdjustment) and step.by_score for step in view.task.adjustments)
+
+
+def awaits_correction(view: ModelView, window: Window) -> bool:
+    """Says whether a window's labels seem to depend on the score, while its metrics are not yet corrected for that."""
+    task = view.settings.ml_task
+    if not isinstance(task, Classifier) or not _lacks_labels(window.stats):
+        return False
+    if is_weighted_by_score(view):
+        return False
+    return view.settings.labels.absent == "unknown" and _dependence(task, window.stats.stored, MAX_P_TO_HOLD) == "score"
+
+
+def incomparable_metrics(view: ModelView) -> set[str]:
+    """Returns the metrics that the labelled rows misstate unless they are weighted, or that cannot be known at all."""
+    if not _is_corrected(view.task) or not (caveats := view.mature_total().stats.caveats):
+        return set()
+    return {
+        metric.name
+        for metric in view.task.metrics
+        if metric.needs_labels and caveats.against(metric.needs._replace(unweighted=True)).any()
+    }
+
+
+def _is_corrected(task: Task) -> bool:
+    return any(isinstance(step, SelectionAdjustment) for step in task.adjustments)
+
+
+def _lacks_labels(stats: GroupedStats) -> bool:
+    return bool((stats.labelled < stats.labellable).any())
+
+
+def _dependence(task: Classifier, cells: Cells, max_p: float) -> Dependence:
+    """Returns what the labels of any version depend on. Given weights are trusted to make up for it."""
+    cells = cells.overall()
+    if has_weights(cells):
+        return "nothing"
+    table, stats, found = task.bin_table(cells), task.stats_by_group(cells), set()
+    if table.labelled.sum() < stats.labelled.sum():
+        return "nothing"  # An earlier release stored some of the labels without their scores.
+    for group, version in enumerate(stats.versions.tolist()):
+        bands = table.where((table.versions == version) & (table.labellable > 0)).bands()
+        found.add(dependence(bands, max_p, None if task.has_positive_class else stats.confusion.for_group(group)))
+    return "score" if "score" in found else "class" if "class" in found else "nothing"

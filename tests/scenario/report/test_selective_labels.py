@@ -1,0 +1,172 @@
+"""Metrics under selective labels, from JSON events to the report, against scikit-learn on all the rows."""
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from benchmarks.selective_jobs import CLASSIFIER, TOPICS, Model
+from monitor import evaluate
+from monitor.core.times import DAY, HOUR, MINUTE
+from tests.driver import START, Driver, printed, values
+
+MARKED = {"task": "binary", "labels": {"wait": "1h", "absent": "negative", "possible_where": {"do.it": ["allow", 2]}}}
+FRAUD = Model((0.9, 0.1), 2.5)
+
+
+def evaluated(cases, is_labelled, settings=None, **columns):
+    """Evaluates rows without times, all of which are mature. Returns the report and the version's part of it."""
+    classes, table = cases.output.shape[1], {"id": np.arange(len(cases.label)), **columns}
+    if classes == 1:
+        table["score"], task = cases.output[:, 0], {"task": "binary"}
+    else:
+        table["probabilities"], task = cases.output.tolist(), {"task": "multiclass", "classes": [*range(classes)]}
+        task["classes"] = [str(name) for name in task["classes"]]
+    outcomes = {"id": table["id"][is_labelled], "label": cases.label[is_labelled]}
+    report = evaluate(table, outcomes, **task, **settings or {})
+    return report, report["models"]["model"]["versions"]["default"]
+
+
+def holds(summary, name, truth):
+    return summary["metrics"][name]["low"] <= truth <= summary["metrics"][name]["high"]
+
+
+def test_a_review_of_the_unsure_cases_is_corrected_in_all_traffic_and_in_a_hard_segment():
+    random = np.random.default_rng(1)
+    cases = CLASSIFIER.draw(random, 30_000)
+    is_hard = random.random(30_000) < np.where(cases.confidence < 0.9, 0.8, 0.2)
+    is_labelled = random.random(30_000) < np.where(cases.confidence < 0.77, 0.8, 0.05)
+    report, version = evaluated(cases, is_labelled, {"segments": ["hard"]}, hard=is_hard)
+    mature, right = version["mature"], cases.served == cases.label
+    assert right[is_labelled].mean() < right.mean() - 0.15
+    assert (mature["adjusted"], mature["labelled"]) == (True, is_labelled.sum())
+    assert np.sum(mature["confusion"]["counts"]) == is_labelled.sum()
+    assert values(mature)["accuracy"] == pytest.approx(right.mean(), abs=0.01)
+    assert holds(mature, "recall", metrics.recall_score(cases.label, cases.served))
+    assert holds(mature, "auc", metrics.roc_auc_score(cases.label, cases.output[:, 0]))
+    hard = version["segments"]["hard"]["true"]["mature"]
+    assert hard["adjusted"]
+    assert holds(hard, "accuracy", right[is_hard].mean())
+    assert not holds(hard, "accuracy", right.mean())
+    assert any("The metrics are adjusted" in note for note in report["notes"])
+    assert "‡ Adjusted" in printed(report)
+    assert "‡ Adjusted" in report.html
+
+
+@pytest.mark.parametrize("by", ["confidence", "class served"])
+def test_a_multiclass_review_is_corrected(by):
+    random = np.random.default_rng(2)
+    cases = TOPICS.draw(random, 20_000)
+    is_likely = cases.confidence < 0.7 if by == "confidence" else cases.served == 4
+    mature = evaluated(cases, random.random(20_000) < np.where(is_likely, 0.9, 0.08))[1]["mature"]
+    assert mature["adjusted"]
+    assert holds(mature, "accuracy", metrics.accuracy_score(cases.label, cases.served))
+    assert holds(mature, "recall", metrics.recall_score(cases.label, cases.served, average="macro"))
+    assert holds(mature, "log_loss", metrics.log_loss(cases.label, cases.output))
+    assert holds(mature, "accuracy_at_2", metrics.top_k_accuracy_score(cases.label, cases.output, k=2))
+    assert mature["metrics"]["auc"]["value"] is None
+    assert "cannot be corrected" in mature["metrics"]["auc"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("model", "chances"),
+    [(CLASSIFIER, [0.1, 0.1]), (CLASSIFIER, [0.3, 0.9]), (CLASSIFIER, [0, 0.8]), (TOPICS, [0.2, 0.2, 0.2, 0.9, 0.9])],
+)
+def test_labels_that_are_fair_or_depend_on_the_true_class_are_not_weighted_by_score(model, chances):
+    random = np.random.default_rng(3)
+    cases = model.draw(random, 10_000)
+    chosen = random.random(10_000) < np.array(chances)[cases.label]
+    report, version = evaluated(cases, chosen)
+    assert "adjusted" not in version["mature"]
+    assert values(version["mature"])["accuracy"] == (cases.label == cases.served)[chosen].mean()
+    assert any("depend on the true class" in note for note in report["notes"]) == (len(set(chances)) > 1)
+
+
+def test_given_weights_are_not_corrected_again():
+    random = np.random.default_rng(4)
+    cases = CLASSIFIER.draw(random, 5_000)
+    chance = np.where(cases.confidence < 0.8, 1, 0.1)
+    chosen = random.random(5_000) < chance
+    mature = evaluated(cases, chosen, {"weight": "w"}, w=1 / chance)[1]["mature"]
+    expected = np.average((cases.label == cases.served)[chosen], weights=1 / chance[chosen])
+    assert "adjusted" not in mature
+    assert values(mature)["accuracy"] == pytest.approx(expected)
+
+
+def test_scores_that_are_never_reviewed_leave_undefined_only_what_needs_them():
+    cases = CLASSIFIER.draw(np.random.default_rng(5), 3_000)
+    report, version = evaluated(cases, cases.served == 1)
+    mature = version["mature"]
+    assert values(mature)["precision"] == metrics.precision_score(cases.label, cases.served)
+    for name in ("recall", "accuracy", "auc", "false_omission_rate"):
+        reason = "no prediction in some range of scores has a label"
+        assert mature["metrics"][name] == {"value": None, "low": None, "high": None, "n": 0, "reason": reason}
+    assert not {"curve", "thresholds", "trivial"} & mature.keys()
+    assert f"Undefined, since {reason}: accuracy" in printed(report)
+    assert f"no curves, since {reason}" in report.html
+
+
+def payments(cases, is_allowed):
+    """Returns the predictions, and the chargebacks of those that were allowed."""
+    predictions = [
+        {"id": at, "score": score, "do": {"it": "ALLOW" if allowed else "block"}}
+        for at, (score, allowed) in enumerate(zip(cases.output[:, 0].tolist(), is_allowed, strict=True))
+    ]
+    return predictions, [{"id": at, "label": 1} for at in np.flatnonzero(is_allowed & (cases.label == 1)).tolist()]
+
+
+@pytest.mark.parametrize("blocked_from", [0.2, 0.5, 0.8])
+def test_a_hold_out_stands_for_the_blocked_cases_wherever_blocking_starts(tmp_path, blocked_from):
+    random = np.random.default_rng(6)
+    cases = FRAUD.draw(random, 12_000)
+    is_allowed = (cases.output[:, 0] < blocked_from) | (random.random(12_000) < 0.2)
+    with Driver(tmp_path, MARKED) as driver:
+        driver.feed(*payments(cases, is_allowed))
+        driver.advance(START + 2 * HOUR)
+        driver.restart()
+        mature = driver.version()["mature"]
+    counts = mature["predictions"], mature["labelled"], mature["unlabellable"]
+    assert mature["adjusted"]
+    assert counts == (12_000, is_allowed.sum(), (~is_allowed).sum())
+    recall = metrics.recall_score(cases.label, cases.served)
+    assert holds(mature, "recall", recall)
+    assert values(mature)["recall"] == pytest.approx(recall, abs=0.05)
+    assert holds(mature, "precision", metrics.precision_score(cases.label, cases.served))
+
+
+def test_without_a_hold_out_no_limit_judges_what_cannot_be_known_and_stray_labels_are_counted(tmp_path):
+    cases = FRAUD.draw(np.random.default_rng(7), 3_000)
+    predictions, chargebacks = payments(cases, cases.served == 0)
+    appeals = [{"id": at, "label": 0} for at in np.flatnonzero(cases.served == 1)[:5].tolist()]
+    limits = [{"metric": "recall", "below": 0.3, "window": "6h"}]
+    with Driver(tmp_path, MARKED | {"alerts": limits}) as driver:
+        driver.feed(predictions, chargebacks + appeals)
+        driver.feed(outcomes=[{"id": appeals[0]["id"], "retract": True}], at=START + MINUTE)
+        driver.advance(START + 2 * HOUR)
+        report, model, version = driver.report(), driver.model(), driver.version()
+    for summary in (version["mature"], version["total"], version["windows"]["6h"], version["provisional"]["6h"]):
+        assert "can get a label" in summary["metrics"]["recall"]["reason"]
+        assert values(summary)["precision"] is None
+        assert summary["confusion"]["counts"][0][1] == 0
+        assert "adjusted" not in summary
+    assert values(version["mature"])["false_omission_rate"] == cases.label[cases.served == 0].mean()
+    assert values(version["mature"])["selection_rate"] == cases.served.mean()
+    assert (model["irregular"], report["alerts"]) == ({"labels_not_possible": 4}, [])
+
+
+def test_maturity_does_not_wait_for_labels_that_cannot_come(tmp_path):
+    cases = FRAUD.draw(np.random.default_rng(8), 2_000)
+    predictions, _ = payments(cases, cases.served == 0)
+    labels = [{"id": at, "label": int(cases.label[at])} for at in np.flatnonzero(cases.served == 0).tolist()]
+    with Driver(tmp_path, MARKED | {"labels": {"possible_where": MARKED["labels"]["possible_where"]}}) as driver:
+        driver.feed(predictions)
+        driver.feed(outcomes=labels, at=START + MINUTE)
+        driver.advance(START + DAY)
+        assert driver.model()["mature_after_seconds"] < 120
+
+
+def test_a_reference_file_needs_no_column_for_possible_where(tmp_path):
+    (tmp_path / "test.csv").write_text("score,label\n0.9,1\n0.8,0\n0.1,1\n0.2,1\n")
+    with Driver(tmp_path, MARKED | {"reference": str(tmp_path / "test.csv")}) as driver:
+        driver.feed([{"id": 1, "score": 0.3}])
+        assert driver.version()["offline"]["metrics"]["recall"]["value"] == 1 / 3
+        assert any("no prediction passes" in note for note in driver.report()["notes"])
