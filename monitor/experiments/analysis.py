@@ -161,7 +161,8 @@ class Design:
         if self.settings.metrics[metric] not in self.incomparable:
             return contrast
         unknown, why = np.full(len(contrast.n), np.nan), np.full(len(contrast.n), InsufficientData.LABELS)
-        return with_fields(contrast, control=unknown, challenger=unknown, fixed_p=unknown, insufficient=why)
+        contrast = with_fields(contrast, control=unknown, challenger=unknown, variance=unknown)
+        return with_fields(contrast, fixed_p=unknown, insufficient=why)
 
     def _contrast(self, strata: Strata, metric: int, arm: int) -> Contrast:
         linearization = self.linearizations[metric]

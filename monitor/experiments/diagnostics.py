@@ -23,6 +23,7 @@ from monitor.experiments.cells import CONTROL, metric_statistic, version_codes_o
 from monitor.experiments.contrast import InsufficientData
 from monitor.experiments.estimates import ArmEstimate, Strata, StratumWeights
 from monitor.experiments.state import ExperimentState
+from monitor.experiments.templates import why_incomparable
 from monitor.stats.linearization import ZERO
 
 CHANGE_Z = 3.5
@@ -140,6 +141,8 @@ def diagnose(
     if daily_effects is None and (settings.start is not None or settings.end is not None or settings.min_duration):
         text = "The predictions have no ts, so `start`, `end` and `min_duration` cannot work. Leave them out."
         yield "no_times", text
+    if state.incomparable:
+        yield "selective_labels", why_incomparable(state.incomparable)
     yield from _setup_problems(analysis, state)
     yield from _unit_problems(analysis, state)
     yield from _left_out(analysis, mature, compared)
@@ -192,7 +195,7 @@ def _heavy_tails(analysis: InterimAnalysis) -> Diagnostics:
     """Warns of a mean whose variance comes from a few huge values, since its test then needs far more cases."""
     design = analysis.design
     for metric, name in enumerate(analysis.settings.metrics):
-        if not design.linearizations[metric].binning.is_mean or name in analysis.settings.cap:
+        if not design.linearizations[metric].binning.is_mean or name in (*analysis.settings.cap, *design.incomparable):
             continue
         contrasts = [by_metric[metric].test.contrast for by_metric in analysis.results.values()]
         tails = [tail for contrast in contrasts for estimate in contrast.estimates if (tail := _heavy_tail(estimate))]

@@ -305,6 +305,9 @@ class Experiment:
             for by_metric in state.evidence.values():
                 for name in incomparable:
                     by_metric.pop(name, None)
+            self._daily_effects = DailyEffects(self._buckets)
+            if self.settings.metrics[0] in incomparable:
+                state.decision = None
 
     def _drop_excluded_evidence(self) -> None:
         """Drops the evidence that no longer holds under edited settings.

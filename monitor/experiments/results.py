@@ -313,6 +313,8 @@ def _consensus(analysis: InterimAnalysis) -> dict[str, Rate]:
         estimate = ArmEstimate(analysis.strata, codes, metric_statistic(metric), linearization.binning, None)
         variance = estimate.variance * linearization.difference_scale(estimate.value, estimate.value) ** 2
         rates[name] = _rate(linearization.to_metric(estimate.value), variance, estimate.count[0])
+        if name in analysis.design.incomparable:
+            rates[name] |= {"value": None, "low": None, "high": None}
     return rates
 
 

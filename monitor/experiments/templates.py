@@ -1,6 +1,6 @@
 """Describes an experiment's state in a sentence or two. The report and the alerts show this text as the summary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import compress
 
 import numpy as np
@@ -42,6 +42,8 @@ def summarize(analysis: InterimAnalysis, state: ExperimentState, learning_arms: 
     """
     if state.mismatch and analysis.sample_ratio and analysis.sample_ratio.is_mismatch(was_mismatch=True):
         return _mismatch(analysis.sample_ratio, analysis.arms)
+    if (name := analysis.settings.metrics[0]) in state.incomparable:
+        return f"No verdict on {name}. {why_incomparable([name])}"
     if state.decision:
         return _decision(analysis, state.decision)
     has_traffic = analysis.allocation.predictions.sum(axis=0) > 0
@@ -64,6 +66,15 @@ def waiting_for(result: TestResult) -> str | None:
     if result.status != "collecting":
         return None
     return WAITING_FOR[InsufficientData(result.test.contrast.insufficient[0])]
+
+
+def why_incomparable(metrics: Sequence[str]) -> str:
+    """Says why selective or blocked labels keep these metrics from being tested, and what to do."""
+    return (
+        f"The model's score decides which cases get a label, so the labelled cases misstate {', '.join(metrics)} in "
+        "each arm, and could favour the wrong one. Label a random sample at every score, blocked cases too. Give each "
+        "outcome a `weight` of 1 over its chance of a label, and set a new `start`. Or test a business value."
+    )
 
 
 def _missing_arms(arms: list[str], has_traffic: Bools, outside: int) -> str:
@@ -111,9 +122,11 @@ def _guardrail_caveats(analysis: InterimAnalysis, arms: list[str]) -> list[str]:
     untested = {
         metric for arm in arms for metric, result in _guardrails(analysis, arm) if result.status == "collecting"
     }
-    if untested:
-        names = ", ".join(analysis.settings.metrics[metric] for metric in sorted(untested))
-        caveats.append(f"There is too little data to check {names}.")
+    names, incomparable = analysis.settings.metrics, analysis.design.incomparable
+    if thin := [names[metric] for metric in sorted(untested) if names[metric] not in incomparable]:
+        caveats.append(f"There is too little data to check {', '.join(thin)}.")
+    if incomparable:
+        caveats.append(f"The labels are selective, so {', '.join(incomparable)} could not be checked.")
     return caveats
 
 
@@ -138,11 +151,6 @@ def _collecting(analysis: InterimAnalysis) -> str:
     """Says what the first challenger's deciding metric is waiting for."""
     result, name = analysis.results[analysis.arms[1]][0], analysis.settings.metrics[0]
     contrast = result.test.contrast
-    if contrast.insufficient[0] == InsufficientData.LABELS:
-        return (
-            f"No verdict on {name}, since which predictions get a label depends on their score. Label a random sample "
-            "at every score, and give each label its `weight`."
-        )
     control, challenger = (round(estimate.rows[0]) for estimate in contrast.estimates)
     text = f"Waiting for {waiting_for(result)}, to test {name}. The arms have {control:,} and {challenger:,} cases."
     if any(estimate.has_uneven_weights[0] for estimate in contrast.estimates):
