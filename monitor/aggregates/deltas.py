@@ -118,14 +118,15 @@ class DeltaBuilder:
     bins: Array  # a column per feature; 0 if the prediction was read before that feature had bins
     _: KW_ONLY
     weights: Floats | None = None  # None if every prediction has the weight 1
+    units: Array | None = None  # the hash of each prediction's unit, or 0. None if no prediction has one
     parts: list[CellDeltas] = field(default_factory=list)  # given only by `subset`
     imputed: bool = False  # whether the cells assume that a missing outcome is negative or zero
 
     def subset(self, chosen: Array, imputed: bool = False) -> "DeltaBuilder":
         """Returns a builder for the chosen rows, which writes to the same `parts`. A row may be chosen twice."""
         columns = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
-        weights = None if self.weights is None else self.weights[chosen]
-        return DeltaBuilder(*columns, weights=weights, parts=self.parts, imputed=self.imputed or imputed)
+        weights, units = (None if each is None else each[chosen] for each in (self.weights, self.units))
+        return DeltaBuilder(*columns, weights=weights, units=units, parts=self.parts, imputed=self.imputed or imputed)
 
     def add(self, statistic: Statistic, *, by_segment: bool = True, **values: Array | int) -> None:
         """Counts each prediction once in all traffic, and once in each of its segments.

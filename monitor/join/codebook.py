@@ -34,6 +34,7 @@ class SettingsVersion:
     values: tuple[int, ...]  # the codes of the configured business values
     counts_ages: bool = False  # whether its labels are counted by age too
     has_labels_by_output: bool = False  # whether its labels are counted by `Task.add_labels_by_output` too
+    sums_by_unit: bool = False  # whether its predictions add to UNIT_SUMS, which earlier releases did not keep
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Codebook:
                 "Change that back, or start afresh with another model name or `state` folder."
             )
 
-        current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()))
+        current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()), sums_by_unit=True)
         current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)

@@ -14,6 +14,7 @@ import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.statistics import Stat
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Floats
 from monitor.join.codebook import Codebook, SettingsVersion
@@ -93,7 +94,16 @@ class Contribution:
     def _builder(self, predictions: Array, weights: Floats | None) -> DeltaBuilder:
         versions, segments = predictions["version"].astype(np.int64), predictions["segments"].astype(np.int64)
         starts = bucket_starts(predictions, self._settings)
-        return DeltaBuilder(starts, versions, segments, predictions["bins"], weights=weights)
+        return DeltaBuilder(
+            starts, versions, segments, predictions["bins"], weights=weights, units=self._units(predictions)
+        )
+
+    def _units(self, predictions: Array) -> Array | None:
+        """Returns the hashes of the units, if there are any. Predictions that an earlier release read have none."""
+        has_units = predictions["unit"].any()
+        if has_units and self._codebook.settings_versions[predictions["settings_version"][0]].sums_by_unit:
+            return predictions["unit"][:, 0]
+        return None
 
     def _count_predictions(self, predictions: Array) -> list[CellDeltas]:
         """Counts what no outcome can change: the number of predictions, the features and the outputs."""
@@ -154,4 +164,6 @@ class Contribution:
             has_any_value |= column.present
         if not self._task.has_labels:
             # A model without labels counts a prediction as labelled once it has any business value.
-            builder.subset(has_any_value).add(Stat.LABELLED)
+            labelled = builder.subset(has_any_value)
+            labelled.add(Stat.LABELLED)
+            add_by_unit(labelled, Probe.LABEL)

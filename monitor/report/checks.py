@@ -5,6 +5,7 @@ distances, such as PSI, which no alert uses.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from monitor.report.schema import (
 )
 from monitor.report.serialize import figures, json_floats
 from monitor.stats import distances
+from monitor.stats.design_effects import OUTPUTS
 from monitor.windows.view import ModelView, Window
 
 _NOT_COMPARED: DriftReport = {
@@ -203,9 +205,9 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
 def _estimated_windows(view: ModelView, windows: Mapping[str, Window]) -> dict[int, dict[str, EstimatedWindow]]:
     """Returns the metrics that are estimated without labels, by version and window."""
     estimated: dict[int, dict[str, EstimatedWindow]] = {}
-    metrics = [metric for metric in view.metrics.values() if metric.estimable]
+    metrics = [replace(metric, proxy=OUTPUTS) for metric in view.metrics.values() if metric.estimable]
     for window_name, window in windows.items():
-        columns = {metric.name: figures(metric.estimate(window.stats)) for metric in metrics}
+        columns = {metric.name: figures(window.stats.estimate(metric)) for metric in metrics}
         for group, version in enumerate(window.stats.versions.tolist()):
             estimated.setdefault(version, {})[window_name] = {
                 "start": iso(window.start),

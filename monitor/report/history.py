@@ -14,8 +14,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from time import perf_counter
 
+import numpy as np
+
 from monitor.aggregates import keys
-from monitor.aggregates.cells import Cells, merge
+from monitor.aggregates.cells import Cells, collect, merge
+from monitor.aggregates.units import UNIT_SUMS
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MIN_TIME, MINUTE, SECOND, ceil, floor, format_duration, iso
@@ -108,24 +111,28 @@ class HistoryCursor:
             if code is None:
                 continue
             stats = _stats_by_step(view, cells, code)
-            columns = {name: figures(view.metrics[name].estimate(stats)) for name in timeline.metrics}
+            columns = {name: figures(stats.estimate(view.metrics[name])) for name in timeline.metrics}
             predictions, labelled = json_ints(stats.predictions), json_ints(stats.labelled)
-            for (version, step_index), group in stats.groups.items():
+            for (version, step_number), group in stats.groups.items():
                 track = timeline.tracks.setdefault((view.codebook.versions[version].text, segment), {})
                 metrics = {name: column[group] for name, column in columns.items()}
-                track[offset + step_index] = Step(predictions[group], labelled[group], metrics)
+                track[offset + step_number - 1] = Step(predictions[group], labelled[group], metrics)
         self._is_mature += [view.mature_until is not None and end <= view.mature_until for _, end in spans]
 
 
 def _stats_by_step(view: ModelView, steps: Iterable[Cells], segment: int) -> GroupedStats:
     """Groups one segment's cells by version and step, so that one pass computes a metric for all the steps.
 
-    The step's index replaces the segment code in the cells' keys.
+    The step's number, from 1, replaces the segment code in the cells' keys. A segment takes its version's sums by unit.
     """
-    selected = (cells.where(cells.segments == segment) for cells in steps)
-    rekeyed = [
-        Cells(keys.with_segment(cells.keys, step_index), cells.sums) for step_index, cells in enumerate(selected)
-    ]
+    rekeyed = []
+    for step_number, cells in enumerate(steps, 1):
+        chosen = cells.segments == segment
+        if segment:
+            chosen |= cells.holds(UNIT_SUMS) & np.isin(cells.versions, cells.versions[chosen])
+        cells = cells.where(chosen)
+        step_keys = keys.with_segment(cells.keys, step_number)
+        rekeyed.append(collect(step_keys, cells.sums) if segment else Cells(step_keys, cells.sums))
     return view.task.stats_by_group(merge(rekeyed))
 
 

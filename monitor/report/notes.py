@@ -10,6 +10,7 @@ from monitor.config.model import DEFAULT_VERSION
 from monitor.config.spelling import MISSING, OTHER, lookalike_notes
 from monitor.join.dictionary import Status
 from monitor.join.records import MAX_VERSIONS
+from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import ModelReport, Periods
 from monitor.report.serialize import UNDEFINED_FIGURE
 from monitor.windows.view import ModelView
@@ -21,6 +22,8 @@ _BUSY_UNIT = (
     "since their unit had more events within `labels.wait` + `labels.grace` than the join takes. If many cases share a "
     "unit such as `guest`, leave them out with `where`, or make the unit of several fields"
 )
+MIN_NOTED_DESIGN_EFFECT = 2
+"""From this design effect, at which an interval is 1.4 times as wide, a note says that units repeat."""
 DATA_WARNINGS = {
     "conflicting_repeats": (
         "repeated an earlier prediction's id with another output or time, and were left out as duplicates. "
@@ -70,6 +73,7 @@ def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         yield from lookalike_notes(field, values)
     for kind, count in model["irregular"].items():
         yield f"{count:,} {'outcomes' if kind in OF_OUTCOMES else 'predictions'} {DATA_WARNINGS[kind]}."
+    yield from _repeat_notes(model, view)
     yield from _maturity_notes(model, view)
     yield from _pooling_notes(model, view)
     yield from _reference_notes(view)
@@ -98,6 +102,23 @@ def _accuracy_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     bound = max((auc.get("error_bound") or 0 for auc in aucs), default=0)
     if view.settings.scores == "unbounded" and bound > MAX_SILENT_AUC_ERROR:
         yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
+
+
+def _repeat_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Names the featured metric whose interval repeated units have widened the most, if they have clearly done so."""
+    summaries = [(name, version["mature"] or version["total"]) for name, version in model["versions"].items()]
+    widened = [
+        (figure.get("design_effect", 1), figure["n"], metric, name)
+        for name, summary in summaries
+        for metric in featured_metrics(view.settings)
+        if (figure := summary["metrics"].get(metric))
+    ]
+    if widened and max(widened)[0] >= MIN_NOTED_DESIGN_EFFECT:
+        effect, cases, metric, version = max(widened)
+        yield (
+            f"the predictions of one `unit` are alike, so intervals and checks are wider than their counts suggest. "
+            f"For {metric} of version {version}, {cases:,} cases are worth {cases / effect:,.0f} independent ones."
+        )
 
 
 def _categories(view: ModelView) -> dict[str, list[str]]:

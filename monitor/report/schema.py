@@ -41,6 +41,7 @@ class Figure(TypedDict):
     high: float | None
     n: int
     error_bound: NotRequired[float | None]  # the most by which binning can have moved the value
+    design_effect: NotRequired[float]  # repeated units have multiplied the variance by this, and widened the interval
     trivial: NotRequired[DummyScore]
     reason: NotRequired[str]  # why the metric cannot be known from the labels that there are
 

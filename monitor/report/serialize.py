@@ -32,7 +32,13 @@ def json_counts(counts: Floats) -> list[float]:
 def figures(estimate: Estimate) -> list[Figure]:
     """Returns a figure for each group of the estimate."""
     columns = json_floats(estimate.value), json_floats(estimate.low), json_floats(estimate.high), json_ints(estimate.n)
-    return [{"value": value, "low": low, "high": high, "n": n} for value, low, high, n in zip(*columns, strict=True)]
+    shown: list[Figure] = [
+        {"value": value, "low": low, "high": high, "n": n} for value, low, high, n in zip(*columns, strict=True)
+    ]
+    if estimate.design_effect is not None:
+        for at in np.flatnonzero((estimate.design_effect > 1) & np.isfinite(estimate.value)).tolist():
+            shown[at]["design_effect"] = float(estimate.design_effect[at])
+    return shown
 
 
 def verdict(metric: Metric, figure: Figure, benchmark: float) -> Verdict | None:

@@ -5,6 +5,7 @@ traffic has the bulky details: curves, thresholds, histograms, dummy predictors 
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -48,7 +49,7 @@ class Summaries:
         self._classes = view.settings.classes
         self._max_matrix_classes = MAX_CLASSES if is_total else MAX_WINDOW_MATRIX_CLASSES
         self._figures = {
-            name: _bounded_figures(metric.estimate(stats), metric.error_bound(stats) if metric.error_bound else None)
+            name: _bounded_figures(stats.estimate(metric), metric.error_bound(stats) if metric.error_bound else None)
             for name, metric in view.metrics.items()
         }
         self._is_adjusted = self._has_gap = np.zeros(len(stats), bool)
@@ -79,7 +80,7 @@ class Summaries:
             summary["most_confused"] = self._most_confused(confusion, group)
         # Curves, histograms and dummy predictors need the labels of every score.
         if not segment and self._stats.labelled_weight[group] and not self._has_gap[group]:
-            summary.update(_details(self._stats, group, self._view.settings))  # type: ignore[typeddict-item]
+            summary.update(_details(self._detailed, group, self._view.settings))  # type: ignore[typeddict-item]
             dummies = self._stats.dummy_predictors(group)
             summary["trivial"] = {dummy.name: _dummy_metrics(dummy) for dummy in dummies}
             summary["metrics"] = {
@@ -96,13 +97,22 @@ class Summaries:
                 if caveat and metric.needs_labels:
                     self._figures[metric.name][group] = {**UNDEFINED_FIGURE, "reason": REASONS[caveat]}
 
+    @cached_property
+    def _detailed(self) -> GroupedStats:
+        """The aggregates behind the intervals of classes and of calibration, which have no proxy of their own."""
+        stats, task = self._stats, self._view.task
+        if not (stats.has_units and self._classes and task.label_proxy):
+            return stats
+        proxies = task.label_proxy, self._view.metrics["accuracy"].proxy or task.label_proxy
+        return stats.widened(np.maximum(*(stats.design_effects(proxy, stats.labelled) for proxy in proxies)))
+
     def _most_confused(self, confusion: Confusion, group: int) -> list[Mistake]:
         pairs, classes = confusion.most_confused(group, MAX_CONFUSED_PAIRS), self._classes
         return [{"actual": classes[actual], "predicted": classes[served], "count": n} for actual, served, n in pairs]
 
     def _by_class(self, confusion: Confusion, group: int) -> dict[str, ClassFigures]:
         """Returns the figures of each class that was ever the label or the prediction."""
-        by_metric = {name: _bounded_figures(*pair) for name, pair in self._stats.class_estimates(group).items()}
+        by_metric = {name: _bounded_figures(*pair) for name, pair in self._detailed.class_estimates(group).items()}
         counts = confusion.for_group(group)
         rows = (json_ints(cases.count[0]) for cases in (counts.actual_cases, counts.predicted_cases))
         columns = self._classes, *rows, *by_metric.values()

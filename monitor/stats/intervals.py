@@ -48,6 +48,7 @@ class Estimate:
         self.value = value
         self.cases = _as_tally(n)
         self.variance = variance  # the sampling variance of the value
+        self.design_effect: Floats | None = None  # given if repeated units have widened the interval of any group
         self._compute_interval: Callable[[], Interval] = lambda: (low, high)
 
     @classmethod
@@ -92,9 +93,24 @@ class Estimate:
             lambda: (self.low * known, self.high * known),
         )
 
+    def with_spread_of(self, wide: "Estimate", design_effect: Floats) -> "Estimate":
+        """Keeps the value, and takes the rest from `wide`, which is the same metric under a design effect."""
+        is_wider = design_effect > 1
+
+        def interval() -> Interval:
+            low, high = np.minimum(self.low, wide.low), np.maximum(self.high, wide.high)
+            return np.where(is_wider, low, self.low), np.where(is_wider, high, self.high)
+
+        cases = self.cases.worth(self.effective_n / design_effect)
+        estimate = Estimate.deferred(self.value, cases, self.variance * design_effect, interval)
+        estimate.design_effect = design_effect
+        return estimate
+
     def at(self, chosen: Array | slice | int) -> "Estimate":
         cases = self.cases[chosen]
-        return Estimate(self.value[chosen], self.low[chosen], self.high[chosen], cases, self.variance[chosen])
+        estimate = Estimate(self.value[chosen], self.low[chosen], self.high[chosen], cases, self.variance[chosen])
+        estimate.design_effect = None if self.design_effect is None else self.design_effect[chosen]
+        return estimate
 
 
 def _as_tally(rows: Rows) -> Tally:

@@ -16,7 +16,9 @@ from monitor.aggregates.bins import Scale
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.statistics import Stat
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.core.arrays import Array, Bools, Floats, Ints
+from monitor.stats.design_effects import Proxy
 from monitor.stats.intervals import Estimate, proportion
 from monitor.stats.linearization import Cases, Linearization
 from monitor.tasks.metric import GroupedStats, Metric
@@ -112,6 +114,8 @@ class Task:
     """Whether the labels are yes or no. One class may be rare or slow, so arrivals are tracked by class."""
     has_numeric_labels: ClassVar[bool] = False
     """Whether the labels are numbers on the scale of the output, so that the report has histograms of the errors."""
+    label_proxy: ClassVar[Proxy | None] = None
+    """Shows how alike the labels of one unit are, for label drift."""
     output_kind: ClassVar[Literal["numeric", "categorical"]] = "numeric"
     """How the output is binned for prediction drift."""
     has_output_drift: ClassVar[bool] = True
@@ -162,6 +166,7 @@ class Task:
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
         """Adds the predictions to the statistics that need no label."""
         builder.add(Stat.PREDICTIONS)
+        add_by_unit(builder, Probe.PREDICTION)
 
     def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
         """Adds predictions, all of which have a label, to the statistics behind the metrics."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+from scipy.special import logit
 
 from monitor.aggregates import keys
 from monitor.aggregates.bins import NO_SCORE, SCORE_EDGES, score_bin
@@ -17,9 +18,11 @@ from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
 from monitor.aggregates.tally import Tally
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
+from monitor.stats.design_effects import Gap, Mean, Proxy, Share
 from monitor.stats.intervals import Estimate, bounded, mean_of, proportion, weighted_proportion
 from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores, indicator, mean
 from monitor.stats.scores import Scores
@@ -34,7 +37,7 @@ from monitor.tasks.classifier import (
     from_confusion,
     rarest_class_count,
 )
-from monitor.tasks.metric import Metric, Predictor
+from monitor.tasks.metric import Metric, Predictor, with_proxies
 from monitor.tasks.strata import BinTable, Counts, bin_keys
 
 PREDICTIONS = Statistic(code=Stat.PREDICTIONS.code, columns=("with_class", "positive"))
@@ -44,6 +47,11 @@ In a state of format 1, both columns are 0.
 """
 SCORE = Statistic(code=4, bits={"bin": 12, "label": 1, "served": 1}, columns=("score", "log_loss", "squared_error"))
 """The labelled predictions. Those that have a class but no score are in the bin NO_SCORE."""
+TN, FP, FN, TP = range(4)
+"""The strata of Probe.LABEL, whose y is the log-odds. Probe.PREDICTION has the class served as its stratum."""
+POSITIVES, NEGATIVES = (FN, TP), (TN, FP)
+SQUARED_ERROR = Probe.FIRST_OF_TASK
+_MIN_CHANCE = 1e-6
 
 
 class BinaryStats(ClassifierStats):
@@ -174,9 +182,30 @@ _METRICS = (
 )
 # fmt: on
 
+_RECALL, _PREVALENCE = Share((TP,), among=POSITIVES), Share(POSITIVES)
+_YOUDEN = Gap(_RECALL, Share((FP,), among=NEGATIVES))
+_JACCARD = Share((TP,), among=(FP, FN, TP))
+_LOSS = Mean(SQUARED_ERROR, is_relative=True)
+_PROXIES: dict[str, Proxy] = {
+    "accuracy": Share((TN, TP)),
+    "balanced_accuracy": _YOUDEN,
+    "mcc": _YOUDEN,
+    "precision": Share((TP,), among=(FP, TP)),
+    "recall": _RECALL,
+    "specificity": Share((TN,), among=NEGATIVES),
+    "false_omission_rate": Share((FN,), among=(TN, FN)),
+    "f1": _JACCARD,
+    "auc": Gap(Mean(Probe.LABEL, POSITIVES), Mean(Probe.LABEL, NEGATIVES)),
+    "average_precision": _JACCARD,  # like F1, and unlike AUC, it moves with the share of positives
+    "log_loss": _LOSS,
+    "brier": _LOSS,
+    "selection_rate": Share((1,), probe=Probe.PREDICTION),
+}
+
 
 class Binary(Classifier):
-    catalogue = _METRICS
+    catalogue = with_proxies(_METRICS, _PREVALENCE, **_PROXIES)
+    label_proxy = _PREVALENCE
     key_families = ("accuracy", "precision", "recall", "auc")
     leading_families = ("auc", "f1")
     has_positive_class = True
@@ -207,6 +236,8 @@ class Binary(Classifier):
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
         builder.add(PREDICTIONS, with_class=1, positive=served)
         score = self.scale.to_unit(output[:, 0])
+        if builder.units is not None:
+            add_by_unit(builder, Probe.PREDICTION, _log_odds(score), stratum=served)
         scored = ~np.isnan(score)
         score = score[scored]
         builder.subset(scored).add(
@@ -222,6 +253,9 @@ class Binary(Classifier):
         # which moves with accuracy.
         wrong = cases.served != label
         add_losses(builder, TASK_LOSS, (np.where(unscored, wrong, (score - label) ** 2) + wrong) / 2)
+        if builder.units is not None:
+            add_by_unit(builder, Probe.LABEL, _log_odds(score), stratum=2 * label + cases.served)
+            add_by_unit(builder, SQUARED_ERROR, (score - label) ** 2)
 
     def stats_by_group(self, cells: Cells) -> BinaryStats:
         return BinaryStats(cells, self.classes)
@@ -270,6 +304,12 @@ class Binary(Classifier):
 
     def tie_breakers(self, output: Floats, threshold: float) -> Array:
         return np.hstack([output < threshold, output >= threshold])
+
+
+def _log_odds(score: Floats) -> Floats:
+    """Returns finite log-odds, which are 0 for a prediction with no score."""
+    log_odds: Floats = np.nan_to_num(logit(np.clip(score, _MIN_CHANCE, 1 - _MIN_CHANCE)))
+    return log_odds
 
 
 def _score_columns(score: Floats, label: Ints) -> dict[str, Floats]:

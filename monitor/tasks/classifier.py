@@ -20,6 +20,7 @@ from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
 from monitor.aggregates.tally import Tally
+from monitor.aggregates.units import UNIT_SUMS
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import Confusion
@@ -190,12 +191,14 @@ class Classifier(Task):
 
         def expected(cells: Cells) -> Cells:
             stats, parts = GroupedStats(cells.overall().select(OUTPUT)), [EMPTY]
+            by_unit = cells.select(UNIT_SUMS)
             for at, version in enumerate(stats.versions.tolist()):
                 if curve := curves.get(version) or curves.get(keys.ALL_VERSIONS):
                     outputs = stats.histogram(OUTPUT).for_group(at)
                     chance = np.interp(outputs["bin"], curve.bins, curve.chances)
                     part = self.expected_cells(outputs, chance, curve.confusion)
                     parts.append(Cells(keys.with_version(part.keys, version), part.sums))
+                    parts.append(by_unit.where(by_unit.versions == version))
             return merge(parts).without_empty()
 
         return expected

@@ -4,10 +4,10 @@
 experiments and the manual all read a task's list of `Metric`s, so a new entry appears in all of them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
-from monitor.aggregates.statistics import Stat
+from monitor.aggregates.statistics import Stat, is_for_metrics
 from monitor.aggregates.tally import Tally
+from monitor.aggregates.units import UNIT_SUMS, UnitTable
 from monitor.core.arrays import Array, Floats, Ints, run_starts
 from monitor.stats.confusion import Confusion
 from monitor.stats.curves import Histogram
+from monitor.stats.design_effects import Proxy, diluted
 from monitor.stats.intervals import Estimate
 from monitor.stats.linearization import Linearization
 from monitor.stats.scores import Scores
@@ -38,7 +40,8 @@ class Metric:
     better: Better | None  # None if neither direction is good in itself
     unit: Unit
     help: str
-    estimate: Callable[..., Estimate]  # takes the task's GroupedStats, and also k if the name ends in `_at_k`
+    # Takes the task's GroupedStats, and also k if the name ends in `_at_k`. It takes the rows to be independent.
+    estimate: Callable[..., Estimate]
     family: str = ""  # the Prometheus family, such as `ndcg_at_k` for `ndcg_at_5`
     labels: dict[str, str] = field(default_factory=dict)  # the Prometheus labels, such as k
     binomial: bool = False  # the metric is hits divided by n
@@ -53,12 +56,18 @@ class Metric:
     watched: bool = True  # if it is among the task's featured metrics, a drop raises an alert by default
     label_power: int = 0  # an error grows with this power of the labels' size: 1 for RMSE, and 2 for MSE
     chance: float | None = None  # the score of a model that guesses, if that is the same for any mix of cases
+    proxy: Proxy | None = None  # shows how much repeated units widen the metric's intervals and checks
     reserved: bool = True  # no business value may have this name. Set False on a new metric, as a value may have it
 
     @property
     def is_loss(self) -> bool:
         """Whether the metric is an error such as RMSE, which varies in proportion to its size."""
         return self.better == "lower" and self.family != "value" and not self.binomial
+
+
+def with_proxies(metrics: Iterable[Metric], default: Proxy, **by_name: Proxy) -> tuple[Metric, ...]:
+    """Gives each metric the proxy that has its name, or else the default one."""
+    return tuple(replace(metric, proxy=by_name.get(metric.name, default)) for metric in metrics)
 
 
 def signs(metrics: Sequence[Metric]) -> Floats:
@@ -97,6 +106,8 @@ class GroupedStats:
         self._group = np.cumsum(first) - 1
         self._statistic_codes = cells.statistic_codes.astype(np.uint8)
         self._histograms: dict[Statistic, GroupedHistogram] = {}
+        self._unit_effects: dict[Proxy, tuple[Floats, Floats]] = {}
+        self._widened: dict[bytes, Self] = {}
 
     def __len__(self) -> int:
         return len(self.versions)
@@ -145,7 +156,60 @@ class GroupedStats:
         return self.labelled_histogram.group_cases.weight
 
     def estimates(self, metrics: Mapping[str, "Metric"]) -> dict[str, Estimate]:
-        return {name: metric.estimate(self) for name, metric in metrics.items()}
+        return {name: self.estimate(metric) for name, metric in metrics.items()}
+
+    def estimate(self, metric: "Metric") -> Estimate:
+        """Estimates a metric to be shown. Its interval and its variance allow for repeated units."""
+        plain = metric.estimate(self)
+        if not (metric.proxy and self.has_units):
+            return plain
+        # An interval needs one effective row for a proportion, and otherwise two.
+        most = (metric.support(self) if metric.support else plain.cases).effective / (1 if metric.binomial else 2)
+        effects = np.fmax(np.fmin(self.design_effects(metric.proxy, plain.n), most), 1)
+        wide = self.widened(effects)
+        return plain if wide is self else plain.with_spread_of(metric.estimate(wide), effects)
+
+    @cached_property
+    def has_units(self) -> bool:
+        """Whether any prediction has a unit."""
+        return bool((self._statistic_codes == UNIT_SUMS.code).any())
+
+    def design_effects(self, proxy: Proxy, rows: Floats) -> Floats:
+        """Returns each group's design effect, given its `rows` with or without a unit.
+
+        Segments have no sums by unit. A segment gets the design effect of its version's rows that have a unit, and is
+        taken to hold as many of those rows as it can.
+        """
+        if not self.has_units:
+            return np.ones(len(self))
+        if proxy not in self._unit_effects:
+            residuals = proxy(self._unit_table)
+            by_group = np.array([np.ones(len(self)), np.zeros(len(self))])
+            by_group[:, self._unit_table.groups] = residuals.design_effect_or_bound(), residuals.rows
+            effects, with_unit = by_group[:, self._unit_sources]
+            self._unit_effects[proxy] = effects, with_unit
+        return diluted(*self._unit_effects[proxy], rows)
+
+    def widened(self, design_effects: Floats) -> Self:
+        """Returns the same aggregates, with every variance of each group multiplied by its design effect."""
+        if (design_effects == 1).all():
+            return self
+        if (key := design_effects.tobytes()) not in self._widened:
+            at = np.flatnonzero(is_for_metrics(self.cells) | run_starts(self._group))
+            cells = Cells(self.cells.keys[at], self.cells.sums.take(at, axis=1))
+            cells = cells.reweighted(np.ones(len(at)), design_effects[self._group[at]])
+            self._widened[key] = type(self)(cells, self.classes, self.cutoffs)
+        return self._widened[key]
+
+    @cached_property
+    def _unit_table(self) -> UnitTable:
+        return UnitTable(self.histogram(UNIT_SUMS))
+
+    @cached_property
+    def _unit_sources(self) -> Ints:
+        """For each group, the group whose sums by unit it uses: its own, or else those of its version's traffic."""
+        own, whole = np.arange(len(self)), np.minimum(self.group_codes.searchsorted(self.versions), len(self) - 1)
+        return np.where(np.isin(own, self._unit_table.groups) | (self.group_codes[whole] != self.versions), own, whole)
 
     @property
     def confusion(self) -> Confusion | None:

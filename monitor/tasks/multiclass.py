@@ -16,9 +16,11 @@ from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum, ratio
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
+from monitor.stats.design_effects import Mean, Share
 from monitor.stats.intervals import Estimate, weighted_proportion
 from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
@@ -33,7 +35,7 @@ from monitor.tasks.classifier import (
     from_confusion,
     rarest_class_count,
 )
-from monitor.tasks.metric import Metric, Predictor
+from monitor.tasks.metric import Metric, Predictor, with_proxies
 from monitor.tasks.strata import BinTable, Counts, bin_keys
 
 CONFUSION = Statistic(code=5, bits=MATRIX.fields)
@@ -54,6 +56,8 @@ Predictions that were read before this statistic existed are not in it.
 """
 _NO_CONFIDENCE, _LAST_RANK = 511, 15
 """In BY_OUTPUT, the bin of a prediction without probabilities, and the rank that stands for all later ones."""
+LOG_LOSS = Probe.FIRST_OF_TASK
+"""Probe.LABEL has the stratum 1 for a right class, and the label's index as y. Probe.PREDICTION has the confidence."""
 
 MANY_CLASSES = 32
 """With more classes, AUC uses coarser bins and is not kept by segment, since its cells grow with classes times bins."""
@@ -157,10 +161,12 @@ _METRICS = (
            _accuracy_at_k, binomial=True, linearization=mean(_row_in_top_k)),
 )
 # fmt: on
+_LOSS = Mean(LOG_LOSS, is_relative=True)
 
 
 class Multiclass(Classifier):
-    catalogue = _METRICS
+    catalogue = with_proxies(_METRICS, Share(hits=(1,)), auc=_LOSS, log_loss=_LOSS)
+    label_proxy = Mean(Probe.LABEL)
     key_families = ("accuracy", "f1", "log_loss")
     leading_families = ("accuracy",)
     class_metrics = ("precision", "recall", "f1", "auc", "selection_rate")
@@ -190,7 +196,9 @@ class Multiclass(Classifier):
         return served
 
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
-        super().add_predictions(builder, served, output)
+        builder.add(Stat.PREDICTIONS)
+        if builder.units is not None:
+            add_by_unit(builder, Probe.PREDICTION, np.nan_to_num(_probability_of(served, output)))
         builder.add(SERVED, served=served, by_segment=False)
         given = ~np.isnan(output[:, 0])
         confidence = _probability_of(served[given], output[given])
@@ -201,13 +209,16 @@ class Multiclass(Classifier):
         label, served = cases.label.astype(np.int64), cases.served
         builder.add(CONFUSION, label=label, served=served)
         add_losses(builder, TASK_LOSS, (served != label).astype(np.float64))
+        add_by_unit(builder, Probe.LABEL, label, stratum=served == label)
 
         given = ~np.isnan(cases.output[:, 0])
         builder, probabilities, label, served = builder.subset(given), cases.output[given], label[given], served[given]
         confidence = score_bin(_probability_of(served, probabilities), COARSE_SCORE_EDGES)
         builder.add(CONFIDENCE, bin=confidence, is_right=served == label, by_segment=False)
         of_label = _probability_of(label, probabilities)
-        builder.add(TRUE_CLASS, bin=score_bin(of_label), log_loss=classifier.log_loss(of_label))
+        log_loss = classifier.log_loss(of_label)
+        builder.add(TRUE_CLASS, bin=score_bin(of_label), log_loss=log_loss)
+        add_by_unit(builder, LOG_LOSS, log_loss)
         builder.add(RANK, rank=_rank_of_label(probabilities, of_label, label))
 
         size, classes = probabilities.shape

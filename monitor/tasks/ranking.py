@@ -11,7 +11,9 @@ import numpy as np
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, add_losses
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
+from monitor.stats.design_effects import Mean
 from monitor.stats.intervals import Estimate, bounded, mean_of
 from monitor.stats.linearization import Cases, mean
 from monitor.tasks.base import NO_CLASS, Grades, OutputReader, Outputs, Task
@@ -21,6 +23,8 @@ RANKING = Statistic(code=13, bits={"k": 10, "metric": 3, "is_positive": 1}, colu
 """Each list's metrics. Zeros have a cell of their own, so that a mean of zeros is exactly 0 after any correction."""
 PRECISION, RECALL, NDCG, MAP, MRR, HIT_RATE = range(6)
 """The values of the field `metric`."""
+PROBES = {NDCG: Probe.LABEL, PRECISION: Probe.FIRST_OF_TASK, RECALL: Probe.FIRST_OF_TASK + 1}
+"""These metrics are summed by unit, at the largest cut-off. NDCG is the proxy of the others."""
 RELEVANT_GRADE = 1
 """An item with this grade or a higher one is relevant."""
 NO_ITEM = 0
@@ -63,9 +67,8 @@ def _mean_over_lists(name: str, metric: int, text: str) -> Metric:
         chosen = every.where((every["k"] == k) & (every["metric"] == metric))
         return bounded(*mean_of(chosen, chosen["value"], chosen["squared"]))
 
-    return Metric(
-        name, "higher", "share", text, estimate, linearization=mean(lambda cases, k: cases.derived[k, metric])
-    )
+    linearization, proxy = mean(lambda cases, k: cases.derived[k, metric]), Mean(PROBES.get(metric, PROBES[NDCG]))
+    return Metric(name, "higher", "share", text, estimate, linearization=linearization, proxy=proxy)
 
 
 # fmt: off
@@ -114,7 +117,10 @@ class Ranking(Task):
         super().add_labels(builder, cases)
         for (k, metric), value in cases.derived.items():
             builder.add(RANKING, k=k, metric=metric, is_positive=value > 0, value=value, squared=value**2)
-        add_losses(builder, TASK_LOSS, 1 - cases.derived[max(k for k, _ in cases.derived), NDCG])
+        largest = max(k for k, _ in cases.derived)
+        add_losses(builder, TASK_LOSS, 1 - cases.derived[largest, NDCG])
+        for metric, probe in PROBES.items():
+            add_by_unit(builder, probe, cases.derived[largest, metric])
 
     def agreement(self, cases: Cases, a: Ints, b: Ints) -> Floats:
         """Returns the share of the longer list's items that are in both lists, in whatever order."""

@@ -14,20 +14,24 @@ from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, add_losses
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.core.arrays import Array, Floats, ratio
 from monitor.stats import curves, intervals
 from monitor.stats.curves import Histogram
+from monitor.stats.design_effects import Mean, Proxy, Share
 from monitor.stats.intervals import Estimate, mean_of, positive, quantile, weighted_proportion, widened
 from monitor.stats.linearization import Cases, indicator, mean, root_of_mean
 from monitor.stats.moments import LABEL_REMAINDER, LABEL_STEPS, LabelMoments, add_label_moments
 from monitor.tasks import dummy_predictors
 from monitor.tasks.base import NO_CLASS, OutputReader, Outputs, Task
-from monitor.tasks.metric import GroupedStats, Metric, Predictor
+from monitor.tasks.metric import GroupedStats, Metric, Predictor, with_proxies
 
 ERROR = Statistic(code=9, bits={"bin": 16}, columns=("value", "squared"))
 """The errors, by signed bin."""
 RELATIVE_ERROR = Statistic(code=10, bits={"bin": 16}, columns=("value",))
 """|error / label| by magnitude bin, for the labels other than zero."""
+SIGNED, ABSOLUTE, SQUARED, RELATIVE = range(Probe.FIRST_OF_TASK, Probe.FIRST_OF_TASK + 4)
+"""The probes of the errors. The strata of RELATIVE end at 10% and at 20%. Probe.LABEL has the label's bin."""
 
 _ROUND_DOWN = 1 - 1e-12
 """In floating point, 1.1 against a label of 1.0 is just over 10% off. This factor keeps it within 10%."""
@@ -197,9 +201,18 @@ _METRICS = (
 )
 # fmt: on
 
+_PROXIES: dict[str, Proxy] = {
+    **dict.fromkeys(("mse", "rmse", "r2", "abs_error_p99"), Mean(SQUARED, is_relative=True)),
+    "within_10pct": Share((0,), probe=RELATIVE),
+    "within_20pct": Share((0, 1), probe=RELATIVE),
+    "mape": Mean(RELATIVE, is_relative=True),
+    "bias": Mean(SIGNED),
+}
+
 
 class Regression(Task):
-    catalogue = _METRICS
+    catalogue = with_proxies(_METRICS, Mean(ABSOLUTE, is_relative=True), **_PROXIES)
+    label_proxy = Mean(Probe.LABEL)
     key_families = ("rmse", "mae", "bias", "r2")
     leading_families = ("rmse",)
     label_fields = ("label",)
@@ -219,6 +232,12 @@ class Regression(Task):
         relative = relative_error(error[nonzero], label[nonzero])
         builder.subset(nonzero).add(RELATIVE_ERROR, bin=magnitude_bin(relative * _ROUND_DOWN), value=relative)
         add_label_moments(builder, label, error, error_bin)
+        if builder.units is not None:
+            add_by_unit(builder, Probe.LABEL, signed_bin(label))
+            for probe, y in {SIGNED: error, ABSOLUTE: np.abs(error), SQUARED: error**2}.items():
+                add_by_unit(builder, probe, y, is_bounded=False)
+            band = np.searchsorted([0.1, 0.2], relative * _ROUND_DOWN)
+            add_by_unit(builder.subset(nonzero), RELATIVE, relative, stratum=band, is_bounded=False)
 
     def stats_by_group(self, cells: Cells) -> RegressionStats:
         return RegressionStats(cells)

@@ -9,8 +9,10 @@ from monitor.aggregates.bins import signed_bin
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import add_losses, value_loss
+from monitor.aggregates.units import Probe, add_by_unit
 from monitor.core.arrays import Floats
 from monitor.stats import intervals, linearization
+from monitor.stats.design_effects import Mean
 from monitor.stats.intervals import Estimate, mean_of
 from monitor.tasks.metric import Better, GroupedStats, Metric
 
@@ -24,6 +26,7 @@ def add_values(builder: DeltaBuilder, code: int, value: Floats) -> None:
     bins = (signed_bin(value) + _BINS_MERGED // 2) // _BINS_MERGED
     builder.add(VALUE, code=code, bin=bins, value=value, squared=value**2)
     add_losses(builder, value_loss(code), value)
+    add_by_unit(builder, Probe.FIRST_VALUE + code, value, is_bounded=False)
 
 
 def value_metric(name: str, code: int, better: Better) -> Metric:
@@ -38,6 +41,7 @@ def value_metric(name: str, code: int, better: Better) -> Metric:
         labels={"name": name},
         linearization=linearization.mean(lambda cases: cases.values[code]),
         unbounded_mean=True,
+        proxy=Mean(Probe.FIRST_VALUE + code),
     )
 
 

@@ -6,7 +6,7 @@ from importlib import import_module
 import numpy as np
 
 import monitor.tasks
-from monitor.aggregates import keys
+from monitor.aggregates import keys, units
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
 from monitor.stats import moments
@@ -37,13 +37,17 @@ STORED = {
     22: ({"served": 13, "bin": 1, "is_label": 0}, ()),
     23: ({"served": 14, "bin": 5, "is_right": 4, "rank": 0}, ("log_loss",)),
     24: ({"kind": 10, "served": 0}, ("unseen_squares",)),
+    25: (
+        {"probe": 14, "stratum": 12, "is_reported": 11, "magnitude": 6, "unit_group": 0},
+        ("value", "weighted_value", "weighted_square"),
+    ),
 }
 
 
 def test_each_statistic_has_its_own_code_and_its_stored_layout():
     tasks = [import_module(module.name) for module in pkgutil.iter_modules(monitor.tasks.__path__, "monitor.tasks.")]
     declared = {
-        each for owner in (Stat, moments, *tasks) for each in vars(owner).values() if isinstance(each, Statistic)
+        each for owner in (Stat, moments, units, *tasks) for each in vars(owner).values() if isinstance(each, Statistic)
     }
     # The binary task declares the same cells again, with columns.
     declared.remove(Stat.PREDICTIONS)
