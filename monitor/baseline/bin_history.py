@@ -26,6 +26,7 @@ from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.cache import VersionedCache
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, ceil, floor
 from monitor.join.features import MISSING_BIN, OTHER_BIN, OUTPUT, Feature
+from monitor.stats.design_effects import Proxy
 from monitor.windows.buckets import Buckets
 
 UNITS_PER_DAY = 24
@@ -49,6 +50,7 @@ class Distributions:
     count: Callable[[Cells], BinCounts]
     reads: Callable[[Ints], Bools]  # marks the keys of the cells that `count` needs
     counted: Statistic  # has about as many rows as the fields have cases
+    proxies: Sequence[Proxy] = ()  # for each of `outputs`, if it is summed by unit
 
     @cached_property
     def outputs(self) -> list[int]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from monitor.aggregates.cells import EMPTY, Cells, merge, side_by_side
 from monitor.aggregates.statistics import Stat, for_metrics
+from monitor.aggregates.units import UNIT_SUMS
 from monitor.baseline.period import REVISE_AT_SHARE, Baseline
 from monitor.config.sections import Timing
 from monitor.core.arrays import Floats, Ints
@@ -73,6 +74,7 @@ class _Day:
     by_grid: dict[DayGrid, MeasuredDay]
     late_events: float  # the baseline's count for this day, when the day was measured
     predictions: float
+    has_units: bool
 
 
 class MeasuredDays:
@@ -110,6 +112,10 @@ class MeasuredDays:
             known = self._days[day] = self._measure_day(day)
         return known.by_grid.get(grid)
 
+    def has_units(self, day: int) -> bool:
+        """Says whether any prediction of a day that `get` has returned has a unit."""
+        return self._days[day].has_units
+
     def forget_before(self, day: int) -> None:
         self._days = {at: known for at, known in self._days.items() if at >= day}
 
@@ -144,7 +150,7 @@ class MeasuredDays:
                 measured = _by_window(of_grid, estimates[..., column : (column := column + sum(map(len, of_grid)))])
                 if len(measured.groups):
                     by_grid[grid] = measured
-        return _Day(by_grid, self._baseline.late_events[day], predictions)
+        return _Day(by_grid, self._baseline.late_events[day], predictions, bool(whole.holds(UNIT_SUMS).any()))
 
     def _window(self, start: int, end: int, step: int) -> Cells:
         if start < self._baseline.period.start:

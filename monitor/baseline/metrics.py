@@ -32,9 +32,11 @@ from monitor.baseline.model import (
 )
 from monitor.baseline.noise import VarianceFit, accept_overdispersion
 from monitor.baseline.period import Baseline
+from monitor.baseline.units import UnitHistory
 from monitor.baseline.variation import UpsAndDowns
 from monitor.core.arrays import Bools, Floats, Ints, divide, ratio
 from monitor.core.cache import VersionedCache
+from monitor.stats.design_effects import OUTPUTS
 from monitor.tasks.base import LabelEstimator, Task
 from monitor.tasks.metric import GroupedStats, Metric, signs
 from monitor.windows.view import Window
@@ -145,6 +147,8 @@ class MetricModel(BaselineModel[Observed, Expected]):
         self._label_powers = np.array([[metric.label_power] for metric in metrics])
         self._fits = VersionedCache[int, _Fit]()  # by the window's length
         self._wholes: dict[Hashable, Observed] = {}
+        self._proxies = [OUTPUTS if estimator else metric.proxy or OUTPUTS for metric in metrics]
+        self._frozen_units = UnitHistory(baseline, self._proxies, scope=None, is_frozen=True)
 
     def stats(self, window: Window) -> GroupedStats:
         """Returns the aggregates that the metrics read: estimated if there is an estimator, and otherwise observed."""
@@ -153,6 +157,21 @@ class MetricModel(BaselineModel[Observed, Expected]):
     def observe(self, window: Window, min_cases: int = MIN_CASES) -> Observed:
         observed, count = Observed.from_stats(self._measured_metrics, self.stats(window), min_cases), len(self.metrics)
         return Observed(observed.groups, observed.estimates[:, :count], observed.value[count:])
+
+    def design_effects(self, window: Window, groups: Ints) -> Floats | float:
+        """Returns how much repeated units multiply the variance of each metric's change from its expected value."""
+        if not window.stats.has_units:
+            return 1.0
+
+        def rows() -> Floats:
+            stats = self.stats(window)
+            known = np.array([metric.estimate(stats).n for metric in self.metrics])
+            return known.take(stats.group_codes.searchsorted(groups), axis=1, mode="clip")
+
+        return self._units_for(window).design_effects(window.start, window.end, window.stats.stored, groups, rows)
+
+    def _units_for(self, window: Window) -> UnitHistory:
+        return self._frozen_units
 
     def expect_overall(self, window: Window, observed: Observed) -> Expected | None:
         """Returns the values of the whole baseline, and their SD between its stages, or None if it is too young."""

@@ -62,6 +62,7 @@ class Projector:
     absent_is_negative: bool
     displaced: Floats  # see `AgeTable`
     dispersion: float
+    negatives_design_effect: float = 1  # where the negatives are not reported
 
     def nowcasts(self, window: YoungWindow, metrics: Mapping[str, Metric]) -> dict[str, Nowcast]:
         """Returns the metrics that can be projected, which are none if the window has too few labels."""
@@ -148,7 +149,7 @@ class Projector:
         # A bin's projected positives may exceed its predictions by chance, so each side is made to add up.
         weight = np.maximum(labelled - taken, 0)
         weight *= divide(np.maximum(by_side(labelled - taken), 0), by_side(weight))
-        return weight, weight * predictions.typical_weight
+        return weight, weight * predictions.typical_weight * self.negatives_design_effect
 
 
 def _as_cells(scenarios: Floats) -> Cells:

@@ -122,7 +122,7 @@ class Baseline:
         self.is_reference = reference is not None
         self.late_events = Counter[int]()
         """By day, how many events have come for that day after the checks had passed them."""
-        self._day = day
+        self.day = day
         self._checked_until = MIN_TIME
         self.watchers: list[Callable[[CellDeltas], None]] = []  # each is shown every delta, whatever its time
         self._buckets = buckets
@@ -155,9 +155,9 @@ class Baseline:
 
     def count_late_events(self, deltas: CellDeltas) -> None:
         """Counts the events among the deltas that fall into time that has been learned already."""
-        if len(deltas) and deltas.first < floor(self._checked_until, self._day):
+        if len(deltas) and deltas.first < floor(self._checked_until, self.day):
             late = self._counted_in(deltas.between(MIN_TIME, self._checked_until))
-            days, position = np.unique(late.starts // self._day, return_inverse=True)
+            days, position = np.unique(late.starts // self.day, return_inverse=True)
             self.late_events.update(dict(zip(days.tolist(), np.bincount(position, np.abs(late.count)), strict=True)))
         for watcher in self.watchers:
             watcher(deltas)
@@ -188,7 +188,7 @@ class Baseline:
         """
         period = self.period
         start, end = floor(exclusion.start, period.resolution), ceil(exclusion.end, period.resolution)
-        forgotten = end - EXCLUDED_DAYS * self._day
+        forgotten = end - EXCLUDED_DAYS * self.day
         excluded = period.excluded = [gap for gap in period.excluded if gap.start < period.end or gap.end > forgotten]
         last = max((at for at, other in enumerate(excluded) if other.scope == exclusion.scope), default=None)
         if (
@@ -216,7 +216,7 @@ class Baseline:
         """
         learned_at = max(self.period.end, self.period.start + 2 * WEEK)
         cyclic: set[Exclusion] = set()
-        for first, lag in product((gap for gap in gaps if gap.start < learned_at and self._day == DAY), (DAY, WEEK)):
+        for first, lag in product((gap for gap in gaps if gap.start < learned_at and self.day == DAY), (DAY, WEEK)):
             alike = [gap for gap in gaps if gap.scope == first.scope and gap.end - gap.start < lag / 2]
             run = [
                 [gap for gap in alike if gap.start < first.end + shift and gap.end > first.start + shift]

@@ -13,11 +13,12 @@ import numpy as np
 
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge
-from monitor.baseline.days import DayGrid, MeasuredDays
+from monitor.baseline.days import DayGrid, MeasuredDay, MeasuredDays
 from monitor.baseline.metrics import Expected, MetricModel, Observed, comparable_cases, drops_and_errors
 from monitor.baseline.model import MIN_CASES, nan_median
 from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Baseline, Exclusion
 from monitor.baseline.trailing import TrailingReference, has_persisted, is_normal, trailing_reference
+from monitor.baseline.units import UnitHistory
 from monitor.baseline.variation import UpsAndDowns, VariationState, VariationTable
 from monitor.config.sections import BASELINE_STAGES, Timing
 from monitor.core.arrays import Floats, Ints, ratio
@@ -63,6 +64,7 @@ class RecentModel(MetricModel):
         self._days = MeasuredDays(
             baseline, self._grids, longest, segments, self._estimated, task.adjusted, self._measure_past
         )
+        self._recent_units = UnitHistory(baseline, self._proxies, scope, is_frozen=False)
         self._first_day = baseline.period.start // timing.day
         self._learned_until = self._first_day
         self._gaps: tuple[list[Exclusion], list[Exclusion]] = [], []  # the baseline's exclusions, and `gaps`
@@ -168,6 +170,9 @@ class RecentModel(MetricModel):
             is_own = bool(reference and version in reference.groups)
         return cells.where(cells.versions == version) if is_own and version in cells.versions else cells
 
+    def _units_for(self, window: Window) -> UnitHistory:
+        return self._recent_units if self._is_trailing(window.start, window.end) else self._frozen_units
+
     def _day_of(self, end: int) -> int:
         return (end - 1) // self._timing.day
 
@@ -218,8 +223,18 @@ class RecentModel(MetricModel):
         cases = comparable_cases(measured.estimates[:, :, :count], expected)
         drops[cases < (MIN_PAST_CASES if grid == self._daily else MIN_CASES)] = np.nan
         if has_drops := bool(np.isfinite(drops).any()):
+            if self._days.has_units(day):
+                errors = errors * np.sqrt(self._design_effects_on(grid, day, measured))
             table.add(day, keys.group_segment(measured.groups), drops, errors)
         return has_drops
+
+    def _design_effects_on(self, grid: DayGrid, day: int, measured: MeasuredDay) -> Floats | float:
+        """Returns the design effects of a day's last window or, of windows under a day, of its busiest one."""
+        at = -1 if grid.length >= grid.day else measured.estimates[2].sum(axis=(1, 2)).argmax()
+        end = int(grid.ends(day)[at])
+        cells = self.baseline.read_with_incidents(end - grid.length, end, self._segments)
+        window = Window(end - grid.length, end, "mature", self._task.adjusted_stats(cells))
+        return self.design_effects(window, measured.groups)
 
     def _median_day(self, days: Ints) -> Floats | None:
         values = []

@@ -59,7 +59,8 @@ class MetricComparison:
     expected_variance: Floats
     expected_cases: Floats  # effective: divided by the overdispersion
     observed_cases: Floats  # before the overdispersion
-    overdispersion: Floats
+    overdispersion: Floats  # as the baseline has shown it, or the design effect of repeated units if that is larger
+    least_cases: Floats  # to be compared. A design effect only widens a comparison, and never prevents it
     least_tolerance: Floats  # the drop that is too small to matter
     tolerance: Floats  # that, and the model's own ups and downs
     at_once_z: Floats  # what takes the place of `z_threshold`, for a drop that has not lasted two days
@@ -69,7 +70,7 @@ class MetricComparison:
     def cases(self) -> Floats:
         """The window's effective number of cases. It is NaN where there is too little to compare."""
         cases = self.observed_cases / self.overdispersion
-        return np.where((cases >= MIN_CASES) & (self.expected_cases > 0), cases, np.nan)
+        return np.where((cases >= self.least_cases) & (self.expected_cases > 0), cases, np.nan)
 
     @cached_property
     def drop(self) -> Floats:
@@ -167,6 +168,7 @@ def compare_metrics(
     expectations: list[Expected],
     tolerances: list[Floats],
     z_threshold: float,
+    design_effects: Floats | float = 1.0,
 ) -> MetricComparison:
     """Compares each metric with whichever of the `expectations` it has dropped from the least.
 
@@ -182,6 +184,7 @@ def compare_metrics(
 
     def against(expected: Expected, least: Floats) -> MetricComparison:
         value, variance, cases, _ = expected.estimates
+        overdispersion = np.maximum(expected.overdispersion, design_effects)
         tolerance = at_once_tolerance = least + TOLERATED_SDS * expected.between_window_sd
         threshold = at_once_z = chance_z
         if (own := expected.ups_and_downs) and (daily := expected.daily_ups_and_downs):
@@ -208,10 +211,11 @@ def compare_metrics(
             chance_z,
             threshold,
             expected=value,
-            expected_variance=variance * expected.overdispersion,
-            expected_cases=ratio(cases, expected.overdispersion),
+            expected_variance=variance * overdispersion,
+            expected_cases=ratio(cases, overdispersion),
             observed_cases=comparable_cases(observed.estimates, expected.estimates),
-            overdispersion=expected.overdispersion,
+            overdispersion=overdispersion,
+            least_cases=MIN_CASES * expected.overdispersion / overdispersion,
             least_tolerance=least,
             tolerance=tolerance,
             at_once_z=at_once_z,

@@ -32,7 +32,9 @@ from monitor.checks.findings import AlertKey, Breach, Firing, Recovered, StillBr
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Bools, ratio
 from monitor.stats import confusion
+from monitor.stats.design_effects import Coverage, Share
 from monitor.stats.intervals import Estimate, proportion
+from monitor.tasks.binary import NEGATIVES, POSITIVES, TP
 from monitor.tasks.classifier import from_confusion
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.windows.selection import is_weighted_by_score
@@ -45,7 +47,15 @@ TOLERATED_CLASS_LOSS = 0.05
 """The share of one class's labels that may be lost, beyond the share that all labels have lost."""
 TOLERATED_LOSS_AFTER_OUTAGE = 0.02
 """The share that may be lost when the feed is known to have broken, if an absent outcome counts as negative or zero."""
-_SHARE_CAUGHT = Metric("share caught", "higher", "share", "", from_confusion(confusion.recall), binomial=True)
+_SHARE_CAUGHT = Metric(
+    "share caught",
+    "higher",
+    "share",
+    "",
+    from_confusion(confusion.recall),
+    binomial=True,
+    proxy=Share((TP,), POSITIVES),
+)
 """The share of the positives that were flagged. It stays the same when a feed loses labels at random."""
 
 
@@ -85,7 +95,10 @@ class CoverageCheck(BaselineCheck[CoverageModel, CoverageResult]):
             # Streams 0 and 1 are the negative and the positive labels.
             stream_sets += [range(1), range(1, 2)]
         estimates = (partial(_coverage, streams=streams, has_labels=task.has_labels) for streams in stream_sets)
-        metrics = [Metric("", "higher", "share", "", estimate, binomial=True) for estimate in estimates]
+        metrics = [
+            Metric("", "higher", "share", "", estimate, binomial=True, proxy=Coverage(strata))
+            for estimate, strata in zip(estimates, [(), NEGATIVES, POSITIVES], strict=False)
+        ]
         if task.has_positive_class and view.settings.labels.absent == "negative":
             metrics.append(_SHARE_CAUGHT)
         return CoverageModel(source.baseline, view.timing, task, metrics)
@@ -100,10 +113,11 @@ class CoverageCheck(BaselineCheck[CoverageModel, CoverageResult]):
         feed_broke = KEY in firing or (is_affected and (not view.blocks or ended - began > max_outcome_silence(view)))
         shares = np.full((len(metrics), 1), TOLERATED_CLASS_LOSS)
         shares[0] = _tolerated_loss(settings, feed_broke, view.blocks)
+        z, effects = settings.checks.z_threshold, baseline.design_effects(window, observed.groups)
 
         def against(expected: list[Expected]) -> CoverageResult:
             tolerances = [shares * each.value * (2 if each.is_unseen_season else 1) for each in expected]
-            return _judge(compare_metrics(window, metrics, observed, expected, tolerances, settings.checks.z_threshold))
+            return _judge(compare_metrics(window, metrics, observed, expected, tolerances, z, effects))
 
         result, before = against(expectations), window.start
         # The days of an alert do not become normal, unless the metrics are corrected for the labels that they lack.

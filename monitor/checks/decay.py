@@ -130,7 +130,8 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
         if (sign * (expected.value - observed.value) > tolerated).any():
             sd = np.maximum(sd, self._weekly_sd(view, model, expected.estimates))
         expected = replace(expected, between_window_sd=sd * DECAY_SDS / TOLERATED_SDS)
-        return compare_metrics(window, model.metrics, observed, [expected], [tolerated], checks.z_threshold)
+        effects = model.design_effects(window, observed.groups)
+        return compare_metrics(window, model.metrics, observed, [expected], [tolerated], checks.z_threshold, effects)
 
     def _weekly_sd(self, view: ModelView, model: MetricModel, estimates: Floats) -> Floats:
         """Returns how much the model's weeks differ, less what the test's own standard errors already allow for."""

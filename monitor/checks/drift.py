@@ -24,6 +24,7 @@ from monitor.baseline.counts import count_features, count_features_and_served, c
 from monitor.baseline.distributions import DistributionModel
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.baseline.placement import Baselines
+from monitor.baseline.units import UnitHistory
 from monitor.checks.base import (
     SLOW_EVALS_PER_WINDOW,
     BaselineCheck,
@@ -40,7 +41,7 @@ from monitor.checks.readings import Reading, Sample, Watched
 from monitor.checks.sampling import Sampler
 from monitor.checks.shifts import read_shifts
 from monitor.checks.verdicts import FEATURE_BROKEN, FEATURE_DRIFT, judge
-from monitor.core.arrays import Bools, Ints, group_sum
+from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
 from monitor.tasks.binary import Binary
 from monitor.windows.view import ModelView, Window
@@ -59,6 +60,18 @@ class DriftModel(DistributionModel):
         super().__init__(sampler.history.baseline, view.timing.windows.values(), frozen.fields, frozen.count)
         self.sampler = sampler
         self.watched = watched
+        proxies = sampler.history.distributions.proxies
+        self._units = UnitHistory(self.baseline, proxies, OUTPUT_SCOPE, is_frozen=False)
+
+    def design_effects(self, view: ModelView, sample: Sample) -> Floats:
+        """Returns how much repeated units multiply the variance of each field's change. Features get 1."""
+        distributions, effects = sample.past.history.distributions, np.ones(len(sample.cases))
+        if distributions.proxies:
+            cells, version = view.shared_between(sample.start, sample.end), np.array([sample.past.version])
+            rows = sample.cases[distributions.outputs, None]
+            by_output = self._units.design_effects(sample.start, sample.end, cells, version, lambda: rows)
+            effects[distributions.outputs] = by_output[:, 0]
+        return effects
 
 
 class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
@@ -81,7 +94,7 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
         readings: dict[AlertKey, list[Reading]] = defaultdict(list)
         for sample in samples:
             alerting = self._alerting(view, baseline, firing, sample.past.version)
-            read = partial(self._read, view, sampler, sample, watched, alerting)
+            read = partial(self._read, view, baseline, sample, alerting)
             # What a window showed stays true until the window moves.
             slot = "readings", sample.end - sample.start, sample.is_live
             for name, reading in sample.past.remember(slot, (sample, *map(tuple, alerting.values())), read):
@@ -122,10 +135,10 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
         return [*blind_spot_notes(view, self.basis, baseline.sampler, watched, frozen, self.alert_names[0])]
 
     def _read(
-        self, view: ModelView, sampler: Sampler, sample: Sample, watched: Watched, alerting: Mapping[str, list[int]]
+        self, view: ModelView, baseline: DriftModel, sample: Sample, alerting: Mapping[str, list[int]]
     ) -> list[tuple[str, Reading]]:
         """Returns one sample's readings, each with the name of a feature's alert."""
-        checks, readings = view.settings.checks, []
+        checks, sampler, watched, readings = view.settings.checks, baseline.sampler, baseline.watched, []
         if watched.broken.any():
             broken = read_broken(sample, checks, watched.broken, alerting[FEATURE_BROKEN])
             readings += [(FEATURE_BROKEN, reading) for reading in broken]
@@ -136,9 +149,8 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
             is_judged[alerting[FEATURE_DRIFT]] = True
             sudden = sudden & is_judged
         if sudden.any():
-            shifts = read_shifts(
-                sample, checks, sudden, alerting[FEATURE_DRIFT], len(sudden) * len(view.timing.windows)
-            )
+            tests, effects = len(sudden) * len(view.timing.windows), partial(baseline.design_effects, view, sample)
+            shifts = read_shifts(sample, checks, sudden, alerting[FEATURE_DRIFT], tests, effects)
             readings += [(FEATURE_DRIFT, reading) for reading in shifts]
         return readings
 
@@ -219,7 +231,8 @@ class LabelDriftCheck(_DriftCheck):
         binning = _label_binning(view)
         assert binning, "`source` has made sure of it"
         count = partial(count_labels, task=view.settings.ml_task, binning=binning)
-        labels = Distributions([binning], [OUTPUT_SCOPE], count, _is_outcome, Stat.DELAY)
+        proxies = [*filter(None, [view.settings.ml_task.label_proxy])]
+        labels = Distributions([binning], [OUTPUT_SCOPE], count, _is_outcome, Stat.DELAY, proxies)
         return self._model(view, source.baseline, labels, labels)
 
 

@@ -89,7 +89,8 @@ class Comparer:
         if not observed.estimates.any() or not (expectations := model.expect(window, observed)):
             return None
         tolerances = [tolerance(model.metrics, expected) * checks.tolerance_factor for expected in expectations]
-        return compare_metrics(window, model.metrics, observed, expectations, tolerances, checks.z_threshold)
+        effects = model.design_effects(window, observed.groups)
+        return compare_metrics(window, model.metrics, observed, expectations, tolerances, checks.z_threshold, effects)
 
 
 def firing_drops(comparer: Comparer, comparison: MetricComparison, ended: Sequence[Exclusion]) -> Bools:

@@ -6,14 +6,15 @@ statistics. An alert lasts until the young predictions recover, or until the day
 been judged by MetricDrop. A *day* is as in windows/label_ages.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import log, sqrt
 
 from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.baseline.equal_age import REFERENCE_DAYS
 from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
+from monitor.baseline.young_units import young_design_effects
 from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z
 from monitor.checks.early_comparison import EARLY_METRICS, EarlyComparer, EarlyFigure
 from monitor.checks.evidence import MUCH_WORSE_Z
@@ -109,6 +110,8 @@ class _Group:
     comparer: EarlyComparer
     days: Bools  # marks the days that a window may hold
     metrics: list[str]
+    design_effects: Callable[[int], dict[str, float]]  # of the window with that start
+    is_alerting: bool
     _figures: dict[int, dict[str, EarlyFigure]] = field(default_factory=dict)
 
     def since(self, start: int, metric: str) -> EarlyFigure | None:
@@ -116,7 +119,12 @@ class _Group:
         own = self.comparer.own
         days = self.days & (own.starts >= start) & (own.traffic > 0)
         if (count := int(days.sum())) not in self._figures:
-            self._figures[count] = self.comparer.compare(days, self.metrics)
+            figures = self.comparer.compare(days, self.metrics, {})
+            # Repeated units only weaken the evidence, so their sums are read only where there is some.
+            matters = any(self.is_alerting or figure.z > PAST_TOLERANCE_Z for figure in figures.values())
+            if matters and (effects := self.design_effects(int(own.starts[days][0]))):
+                figures = self.comparer.compare(days, self.metrics, effects)
+            self._figures[count] = figures
         return self._figures[count].get(metric)
 
 
@@ -316,7 +324,8 @@ class _Look:
         is_normal = starts + self._day > max(restarts, default=MIN_TIME)
         factor = self._view.settings.checks.tolerance_factor
         comparer = EarlyComparer(own, past, is_normal, self._view.clock, self.end, self._mature_until, factor)
-        return _Group(comparer, is_normal, self._metrics)
+        effects = partial(young_design_effects, self._view, version, end=self._view.now, metrics=self._metrics)
+        return _Group(comparer, is_normal, self._metrics, effects, version in self._alerts)
 
 
 def _onset(alert: FiringAlert) -> int:

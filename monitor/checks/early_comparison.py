@@ -9,7 +9,7 @@ harmless reasons, so the reference is *aligned* in several ways, and the alignme
 4. If negatives are reported too: scaled in each bin as the negatives are, as if other cases were now being labelled.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -111,7 +111,9 @@ class EarlyComparer:
     mature_until: int
     tolerance_factor: float
 
-    def compare(self, days: Bools, metrics: Collection[str]) -> dict[str, EarlyFigure]:
+    def compare(
+        self, days: Bools, metrics: Collection[str], design_effects: Mapping[str, float]
+    ) -> dict[str, EarlyFigure]:
         """Judges the chosen days. A metric is left out if it has too few labels, or if some age has no reference."""
         own, days = self.own, days & self.own.has_ages & (self.own.traffic > 0)
         labels = own.labels_so_far.map(lambda each: each[days].sum(axis=0))
@@ -127,7 +129,10 @@ class EarlyComparer:
         if not (expected := _align(reference, cohorts, predictions.weight, labels)):
             return {}
         window = _Window(int(starts[0]), predictions, labels[1], self.past.displaced, dispersion(self.past, earlier))
-        figures = {name: window.judge(name, expected, self.tolerance_factor) for name in metrics}
+        windows = {
+            name: replace(window, dispersion=max(window.dispersion, design_effects.get(name, 1))) for name in metrics
+        }
+        figures = {name: each.judge(name, expected, self.tolerance_factor) for name, each in windows.items()}
         return {name: figure for name, figure in figures.items() if figure}
 
 

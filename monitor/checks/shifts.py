@@ -7,7 +7,7 @@ A window fires if its distance D from its recent past is both of these:
   classes served and the labels' classes it is relative: a share has grown or shrunk by a factor of over 1.3.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -40,8 +40,18 @@ BURST_RATIO = 1.5
 """A window with this many times the cases of the day before has had rows added. A stuck feature only changes rows."""
 
 
-def read_shifts(sample: Sample, checks: Checks, watched: Bools, firing: Collection[int], tests: int) -> list[Reading]:
-    """Returns a reading for each `watched` field that fires, and for each of the `firing` that can be judged."""
+def read_shifts(
+    sample: Sample,
+    checks: Checks,
+    watched: Bools,
+    firing: Collection[int],
+    tests: int,
+    design_effects: Callable[[], Floats],
+) -> list[Reading]:
+    """Returns a reading for each `watched` field that fires, and for each of the `firing` that can be judged.
+
+    `design_effects` returns, by field, how much repeated units multiply the variance of a change.
+    """
     past, history, length = sample.past, sample.past.history, sample.end - sample.start
     scale = np.where(history.distributions.is_class, 0, checks.tolerance_factor)
     tolerance, worthwhile = TOLERATED_DISTANCE * scale, WORTHWHILE_SHIFT * scale
@@ -70,7 +80,8 @@ def read_shifts(sample: Sample, checks: Checks, watched: Bools, firing: Collecti
 
     # 3. Turn that into limits, for firing and for holding.
     distance, freedom, size = measured.distance[fields], measured.freedom[fields], measured.size[fields]
-    size, tolerated, worthwhile = size / usual.overdispersion, tolerated[fields], worthwhile[fields]
+    size = size / np.maximum(usual.overdispersion, design_effects()[fields])
+    tolerated, worthwhile = tolerated[fields], worthwhile[fields]
     # A long window gets fewer separate looks. Classes are given that slack, since a rare one has few cases to show.
     chance = false_drift_chance(checks, tests) * np.where(
         scale[fields], 1, min(max(length // history.unit, 1), UNITS_PER_DAY)

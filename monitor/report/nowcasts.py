@@ -1,14 +1,21 @@
 """Reports each version's nowcast: what the metrics of its last week will be once their labels have come."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from monitor.aggregates.units import UNIT_SUMS
 from monitor.baseline.equal_age import AgeReference, Cohorts, dispersion
 from monitor.baseline.nowcast import Projector, YoungWindow
+from monitor.baseline.young_units import young_design_effects
 from monitor.core.times import MIN_TIME, format_duration, iso
 from monitor.report.schema import NowcastWindow
 from monitor.tasks.binary import PREDICTIONS
 from monitor.windows.label_ages import window_totals
 from monitor.windows.view import ModelView
+
+_PROXIES_OF = "recall", "precision", "specificity"
+"""Repeated units widen the positives by the larger design effect of the first two, and the negatives by the third."""
 
 
 def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, dict[str, NowcastWindow]]:
@@ -34,7 +41,9 @@ def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, di
     start = int(view.buckets.rounded(np.array([view.now - week]))[0])
     counted = days.cells.where(days.cells.holds(PREDICTIONS) & (days.cells.starts + days.day > start))
     nowcasts: dict[int, dict[str, NowcastWindow]] = {}
-    for version, (predictions, labels) in window_totals(view.buckets.sliding_sum("nowcast", start, view.now)).items():
+    cells = view.buckets.sliding_sum("nowcast", start, view.now)
+    has_units = cells.holds(UNIT_SUMS).any()
+    for version, (predictions, labels) in window_totals(cells).items():
         own = counted.where(counted.versions == version)
         if not len(own):
             continue
@@ -44,7 +53,12 @@ def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, di
         cohorts = Cohorts.of_days(
             np.maximum(own.starts, start), np.minimum(own.starts + days.day, end), traffic, view.clock
         )
-        if projected := projector.nowcasts(YoungWindow(cohorts, predictions, labels), view.metrics):
+        effects = young_design_effects(view, version, start, view.now, _PROXIES_OF) if has_units else {}
+        of_negatives = effects.pop("specificity", 1)
+        widened = replace(
+            projector, dispersion=max([projector.dispersion, *effects.values()]), negatives_design_effect=of_negatives
+        )
+        if projected := widened.nowcasts(YoungWindow(cohorts, predictions, labels), view.metrics):
             nowcasts[version] = {
                 format_duration(week): {
                     "start": iso(start),
