@@ -1,0 +1,1 @@
+"""Measures intervals and alerts where units repeat: `python -m benchmarks.units`."""
