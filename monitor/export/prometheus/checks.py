@@ -41,7 +41,7 @@ IN_TWO_ARMS = Family("experiment_units_in_two_arms", "Units that were seen in mo
 PREDICTIONS = Family("experiment_predictions", "The arm's predictions, mature or not")
 UNITS = Family("experiment_units", "The units that were first seen in the arm")
 PLANNED = Family("experiment_planned_share", "The share of units that the arm should have")
-SHARE = Family("experiment_share", "The share of units that the sample-ratio check finds in the arm, by weight")
+ARM_SHARE = Family("experiment_share", "The share of units that the sample-ratio check finds in the arm, by weight")
 MISMATCH = Family("experiment_sample_ratio_mismatch", "1 while the arms' shares are not those planned")
 MISMATCH_P = Family("experiment_sample_ratio_p", "The p-value of the arms' shares against the plan, valid at any time")
 AGREEMENT = Family("experiment_agreement", "How often the arm and the control give the same answer")
@@ -149,7 +149,7 @@ def _experiment_series(result: Result, labels: Labels) -> Iterator[Series]:
         yield Series(MISMATCH, labels, ratio["mismatch"])
         yield Series(MISMATCH_P, labels, ratio["p"])
         yield from (Series(PLANNED, labels | {"arm": arm}, share) for arm, share in ratio["planned"].items())
-        yield from (Series(SHARE, labels | {"arm": arm}, share) for arm, share in ratio["shares"].items())
+        yield from (Series(ARM_SHARE, labels | {"arm": arm}, share) for arm, share in ratio["shares"].items())
     for arm, rate in (result["agreement"] or {}).items():
         yield Series(AGREEMENT, labels | {"arm": arm}, rate["value"])
     for metric, rate in (result["consensus"] or {}).items():
