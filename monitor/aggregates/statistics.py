@@ -79,6 +79,13 @@ def add_delays(builder: DeltaBuilder, stream: Array | int, delay: Ints, timed: B
     builder.add(Stat.DELAY, stream=stream, bin=bins, by_segment=False)
 
 
+def count_labels_delayed(cells: Cells, shortest: int, longest: int) -> float:
+    """Counts the labels whose delay is within a range, to the precision of the delay bins."""
+    delays, (low, high) = cells.select(Stat.DELAY), np.searchsorted(_DELAY_EDGES[:-1], (shortest, longest))
+    stream, bins = (delays.read(Stat.DELAY, name) for name in ("stream", "bin"))
+    return float(delays.count @ ((stream < FIRST_VALUE_STREAM) & (bins >= low) & (bins <= high)))
+
+
 def longest_delay_in(delay_bin: int) -> int:
     return int(_DELAY_EDGES[delay_bin])
 

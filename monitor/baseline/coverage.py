@@ -20,6 +20,8 @@ from monitor.tasks.metric import Metric
 
 _SD_PER_MEDIAN_STEP = 1.4826 / 2**0.5
 """Turns the median change from one day to the next into an SD, to which a slow trend adds little."""
+_NOISE_FACTOR = 4
+"""An SD from so few days can be twice what sampling explains by chance. Only the variance beyond that counts."""
 
 
 class CoverageModel(MetricModel):
@@ -42,7 +44,7 @@ class CoverageModel(MetricModel):
         values = np.where(is_known, by_day[:, 0], np.nan)
         usual, known_days = nan_median(values), is_known.sum(axis=0)
         spread = _SD_PER_MEDIAN_STEP * nan_median(np.abs(np.diff(values, axis=0)))
-        sd = np.sqrt(np.fmax(spread**2 - divide(by_day[:, 1].sum(axis=0), known_days), 0))
+        sd = np.sqrt(np.fmax(spread**2 - _NOISE_FACTOR * divide(by_day[:, 1].sum(axis=0), known_days), 0))
         usual, cases = np.nan_to_num(usual), by_day[:, 2].sum(axis=0) * (known_days >= MIN_TYPICAL_DAYS)
         estimates = np.array([usual, divide(usual * (1 - usual), cases), cases, cases])
         return Expected(estimates, sd, np.ones(sd.shape), is_unseen_season=False)

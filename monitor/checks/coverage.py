@@ -186,7 +186,7 @@ def _judge(comparison: MetricComparison) -> CoverageResult:
     if comparison.metrics[-1] is _SHARE_CAUGHT:
         # The positives that were let through would have fallen as much as all of them did.
         let_through = (1 - lost_share) * ratio(1 - comparison.observed.value[-1], 1 - expected[-1])
-        is_collapse = (comparison.drop_z[-1] > comparison.z_threshold[-1]) & (let_through > 1 - lost_share / 2)
+        is_collapse = (comparison.drop_z[-1] > comparison.z_threshold) & (let_through > 1 - lost_share / 2)
         past_z = np.where(is_collapse, np.nan, past_z[:-1])
     past_tolerance_z = np.fmax.reduce(past_z)
     return CoverageResult(

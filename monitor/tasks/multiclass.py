@@ -21,7 +21,7 @@ from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum, r
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
 from monitor.stats.design_effects import Mean, Share
-from monitor.stats.intervals import Estimate, weighted_proportion
+from monitor.stats.intervals import Estimate, bounded, weighted_proportion
 from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
@@ -116,6 +116,18 @@ def _rank_of_label(probabilities: Floats, of_label: Floats, label: Array) -> Int
     return rank
 
 
+def _macro(stats: MulticlassStats, share_actual: float) -> Estimate:
+    """Averages a metric over the classes. Where labels are adjusted, each class may lack a heavy mistake by chance."""
+    plain = confusion.macro(stats.confusion, share_actual)
+    if not stats.caveats:
+        return plain
+    sizes, heaviest = stats.confusion.actual, stats.caveats.unseen_squares(len(stats.classes)).max(axis=1)
+    effects = divide(np.full(sizes.shape, 0.5), sizes * np.count_nonzero(sizes, axis=1, keepdims=True))
+    variance = plain.variance + heaviest * (effects**2).sum(axis=1)
+    wider = bounded(plain.value, np.where(np.isnan(plain.low), np.nan, variance), plain.cases)
+    return Estimate.deferred(plain.value, plain.cases, variance, lambda: wider.interval)
+
+
 def _accuracy_at_k(stats: MulticlassStats, k: int) -> Estimate:
     ranks = stats.histogram(RANK)
     return weighted_proportion(ranks.cases_where(ranks["rank"] < k), ranks.group_cases)
@@ -140,7 +152,7 @@ _AVERAGED = {
 # fmt: off
 _METRICS = (
     *classifier.SHARED_METRICS,
-    *(Metric(name, "higher", "share", text, from_confusion(confusion.macro, share),
+    *(Metric(name, "higher", "share", text, partial(_macro, share_actual=share),
              support=rarest_class_count, estimable=True,
              linearization=from_matrix(partial(confusion.macro_gradient, share_actual=share)))
       for name, (share, text) in _AVERAGED.items()),

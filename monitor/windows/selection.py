@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import msgspec
 
 from monitor.aggregates.cells import Cells
+from monitor.aggregates.statistics import count_labels_delayed
 from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, floor
 from monitor.stats.selection import Dependence, deepest_collapse, dependence
@@ -28,6 +29,11 @@ MAX_P_TO_HOLD = 1e-3
 """With this much evidence, a window raises no metric alert until the correction has started."""
 KEPT_WEEKS = 5
 """The correction goes on for this long after the last evidence, so it outlasts the checks' recent past."""
+MISSING_PER_SLOW_LABEL = 30
+"""Labels that still come in the last fifth of `wait` show that others came too late, up to this many for each.
+
+How long a label takes depends on its class, even at one score, so weights by score cannot make up for late labels.
+"""
 BLOCKED_Z, DOUBTFUL_Z = 4.5, 1.5
 """The standard errors of a collapse that show blocking, and those that keep the question open."""
 FLAGGED_POSITIVES = 30
@@ -41,6 +47,7 @@ class SelectionState(msgspec.Struct):
 
     by_score_until: int | None = None  # labels are weighted by score until this event time is mature
     by_class: bool = False  # whether the labels of all mature data depend on the true class alone
+    are_labels_late: bool = False  # whether the labels that all mature data lacks seem to have missed `wait`
     blocked_from: int | None = None  # the `POSITION` from which cases are blocked
     is_unblocked: bool = False  # whether the first mature data has shown that no cases are blocked
 
@@ -92,7 +99,9 @@ class Selection:
     def learn_from_window(self, cells: Cells, end: int) -> Dependence:
         """Tests the stored cells of some mature predictions, and starts or renews the correction if they need it."""
         assert self._task
-        found = _dependence(self._task, cells, MAX_P_TO_ADJUST)
+        if self.state.are_labels_late:
+            return "nothing"
+        found = _dependence(self._task, cells, self._labels.wait, MAX_P_TO_ADJUST)
         if found == "score":
             self.state.by_score_until = floor(end, self._timing.day) + KEPT_WEEKS * self._timing.week
         return found
@@ -101,6 +110,8 @@ class Selection:
         """Tests the stored cells of all mature predictions, which lie between two event times."""
         assert self._task
         if self._labels.absent == "unknown":
+            overall = self._task.stats_by_group(cells.overall())
+            self.state.are_labels_late = _are_missing_labels_late(overall, self._labels.wait)
             self.state.by_class = self.learn_from_window(cells, end) == "class"
         elif not self._labels.possible_where:
             self._look_for_blocking(self._task, cells.overall(), has_a_day=end - start >= self._timing.day)
@@ -154,7 +165,10 @@ def awaits_correction(view: ModelView, window: Window) -> bool:
         return False
     if is_weighted_by_score(view):
         return False
-    return view.settings.labels.absent == "unknown" and _dependence(task, window.stats.stored, MAX_P_TO_HOLD) == "score"
+    return (
+        view.settings.labels.absent == "unknown"
+        and _dependence(task, window.stats.stored, view.settings.labels.wait, MAX_P_TO_HOLD) == "score"
+    )
 
 
 def incomparable_metrics(view: ModelView) -> set[str]:
@@ -176,7 +190,12 @@ def _lacks_labels(stats: GroupedStats) -> bool:
     return bool((stats.labelled < stats.labellable).any())
 
 
-def _dependence(task: Classifier, cells: Cells, max_p: float) -> Dependence:
+def _are_missing_labels_late(stats: GroupedStats, wait: int) -> bool:
+    slow = count_labels_delayed(stats.stored, wait * 4 // 5, wait)
+    return bool(0 < (stats.labellable - stats.labelled).sum() <= MISSING_PER_SLOW_LABEL * slow)
+
+
+def _dependence(task: Classifier, cells: Cells, wait: int, max_p: float) -> Dependence:
     """Returns what the labels of any version depend on. Given weights are trusted to make up for it."""
     cells = cells.overall()
     if has_weights(cells):
@@ -184,6 +203,8 @@ def _dependence(task: Classifier, cells: Cells, max_p: float) -> Dependence:
     table, stats, found = task.bin_table(cells), task.stats_by_group(cells), set()
     if table.labelled.sum() < stats.labelled.sum():
         return "nothing"  # An earlier release stored some of the labels without their scores.
+    if _are_missing_labels_late(stats, wait):
+        return "nothing"
     for group, version in enumerate(stats.versions.tolist()):
         bands = table.where((table.versions == version) & (table.labellable > 0)).bands()
         found.add(dependence(bands, max_p, None if task.has_positive_class else stats.confusion.for_group(group)))

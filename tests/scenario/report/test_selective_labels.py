@@ -81,6 +81,20 @@ def test_labels_that_are_fair_or_depend_on_the_true_class_are_not_weighted_by_sc
     assert any("depend on the true class" in note for note in report["notes"]) == (len(set(chances)) > 1)
 
 
+@pytest.mark.parametrize(("longest_delay", "is_adjusted"), [(3 * HOUR, False), (HOUR // 2, True)])
+def test_labels_that_miss_the_wait_are_not_taken_for_a_sample(longest_delay, is_adjusted):
+    random = np.random.default_rng(9)
+    cases = CLASSIFIER.draw(random, 3_000)
+    is_slow, ids = cases.confidence > 0.9, np.arange(3_000)
+    delay = (random.random(3_000) * np.where(is_slow, longest_delay, MINUTE)).astype(np.int64)
+    sent = ~is_slow | (delay > HOUR) | (random.random(3_000) < (0.3 if is_adjusted else 1))
+    # One more prediction, days later, lets the others mature.
+    predictions = {"id": [*ids, -1], "ts": [*[START] * 3_000, START + 3 * DAY], "score": [*cases.output[:, 0], 0.5]}
+    outcomes = {"id": ids[sent], "ts": START + delay[sent], "label": cases.label[sent]}
+    report = evaluate(predictions, outcomes, task="binary", labels={"wait": "1h"})
+    assert ("adjusted" in report["models"]["model"]["versions"]["default"]["mature"]) == is_adjusted
+
+
 def test_given_weights_are_not_corrected_again():
     random = np.random.default_rng(4)
     cases = CLASSIFIER.draw(random, 5_000)
