@@ -112,7 +112,7 @@ def alerts(pool: Executor, names: list[str], seeds: range) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=("intervals", "alerts"))
+    parser.add_argument("part", nargs="?", choices=("intervals", "alerts"), help="by default both")
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--only", default="", help="run only the jobs whose name has this")
     parser.add_argument("--seed", type=int, default=0, help="the first run's seed")
@@ -120,7 +120,9 @@ def main() -> None:
     options = parser.parse_args()
     names, seeds = [name for name in JOBS if options.only in name], range(options.seed, options.seed + options.runs)
     with ProcessPoolExecutor(options.processes) as pool:
-        (intervals if options.part == "intervals" else alerts)(pool, names, seeds)
+        for part in (intervals, alerts):
+            if options.part in (None, part.__name__):
+                part(pool, names, seeds)
 
 
 if __name__ == "__main__":
