@@ -58,7 +58,9 @@ HEALTHY = {
     "Delays ±30%, and 30 to 12 days by score": Job(median_days=(30, 12), speeds=(1, 0.7, 1, 1.3, 0.7)),
     "Positives up by half, and back": Job(prevalences=(1, 1.5)),
     "Both classes reported for 30%, delays ±30%": Job(labelled=0.3, speeds=(1, 1.3, 0.7)),
+    "Reported for 10%, and for 60% where unsure": Job(labelled=0.1, labelled_if_unsure=0.6),
     "Blocks, with a 2% hold-out, delays ±30%": Job(hold_out=0.02, speeds=(1, 0.7, 1, 1.3)),
+    "Blocks, weekly batches, delays ±30%": Job(hold_out=0, delivery=in_weekly_batches, speeds=(1, 1.3, 1, 0.7)),
 }
 NOWCASTS = {
     "recall": lambda label, score: metrics.recall_score(label, score >= 0.5),
@@ -66,6 +68,7 @@ NOWCASTS = {
     "precision": lambda label, score: metrics.precision_score(label, score >= 0.5),
     "accuracy": lambda label, score: metrics.accuracy_score(label, score >= 0.5),
     "f1": lambda label, score: metrics.f1_score(label, score >= 0.5),
+    "false_omission_rate": lambda label, score: label[score < 0.5].mean(),
     "positive_rate": lambda label, score: label.mean(),
 }
 NOWCAST_EVERY = 8
@@ -77,6 +80,7 @@ HOTEL = {
     "labels": {"wait": "120d"},
     "checks": {"disable": [*OTHER_CHECKS, "LateOutcomes", "NoOutcomes", "NoPredictions"]},
 }
+HALVED = "halved"
 HOTEL_FAULT, HOTEL_FAULTS_APART = 28 * DAY, 140 * DAY
 
 
@@ -132,44 +136,48 @@ def _healthy_row(name: str, runs: list[tuple[int, dict[str, list[tuple[bool, flo
 def hotel_warnings(faults: list[Fault]) -> list[AlertReport]:
     stream = read_stream("hotel")
     for fault in faults:
-        stream = inject(stream, fault)
+        if fault.kind == HALVED:
+            rows = stream.rows_in(fault.week)
+            stream = stream.with_cells(
+                "score", rows, [f"{float(cell) / 2:.6f}" for cell in stream.columns["score"][rows]]
+            )
+        else:
+            stream = inject(stream, fault)
     report = replay_stream(stream, yaml.safe_dump({"models": {"model": HOTEL}}), stream.span.end)
     return [alert for alert in report["alerts"] if alert["name"] == "EarlyDrop"]
 
 
 def hotel(pool: Executor, options: argparse.Namespace) -> None:
-    """Shuffles half of the scores for four weeks at a time. A warning of the untouched stream earns no credit."""
+    """Spoils the scores for four weeks at a time. A warning of the untouched stream earns no credit."""
     if missing := SOURCES["hotel"].missing_files:
         print(f"Skipped the hotel: {', '.join(missing)} is missing.")
         return
     span, random = read_stream("hotel").span, np.random.default_rng(options.seed)
+    firsts = (span.start + SAMPLE + random.integers(HOTEL_FAULTS_APART, size=options.hotel_runs)).tolist()
     plans = [
         [
-            Fault("half shuffled", "score", Period(start, start + HOTEL_FAULT), int(random.integers(2**32)))
+            Fault(kind, "score", Period(start, start + HOTEL_FAULT), int(random.integers(2**32)))
             for start in range(first, span.end - HOTEL_FAULT, HOTEL_FAULTS_APART)
         ]
-        for first in (span.start + SAMPLE + random.integers(HOTEL_FAULTS_APART, size=options.hotel_runs)).tolist()
+        for kind in ("half shuffled", HALVED)
+        for first in firsts
     ]
     control, *injected = pool.map(hotel_warnings, [[], *plans])
-    known, days = {(alert["started"], alert["metric"]) for alert in control}, []
-    for plan, alerts in zip(plans, injected, strict=True):
-        starts = [micros(alert["started"]) for alert in alerts if (alert["started"], alert["metric"]) not in known]
-        days += [
-            min(((at - each.week.start) / DAY for at in starts if each.week.holds(at)), default=inf) for each in plan
-        ]
     months, incidents = (span.end - span.start) / MONTH, len({alert["incident"] for alert in control})
     firing = [Period(micros(each["started"]), micros(each["ended"]) if each["ended"] else span.end) for each in control]
     share = np.mean([any(each.holds(day) for each in firing) for day in range(span.start, span.end, DAY)])
-    heading("Stream", "Months", "Warnings a month", "Time warning", "Faults warned of within 4 weeks", "Median days")
-    caught = f"{np.isfinite(days).sum()} of {len(days)}"
-    row(
-        "hotel",
-        f"{months:.0f}",
-        f"{incidents / months:.2f} ({incidents})",
-        f"{share:.0%}",
-        caught,
-        f"{np.median(days):.1f}",
-    )
+    heading("The hotel's scores", "Warnings")
+    row("As they are", f"{incidents} in {months:.0f} months, firing for {share:.0%} of the time")
+
+    known, by_kind = {(alert["started"], alert["metric"]) for alert in control}, defaultdict(list)
+    for plan, alerts in zip(plans, injected, strict=True):
+        starts = [micros(alert["started"]) for alert in alerts if (alert["started"], alert["metric"]) not in known]
+        for fault in plan:
+            by_kind[fault.kind].append(min(filter(fault.week.holds, starts), default=inf) - fault.week.start)
+    for kind, delays in by_kind.items():
+        days = [delay / DAY for delay in delays if delay < inf]
+        median = f", after a median of {np.median(days):.0f} days" if days else ""
+        row(f"{kind.capitalize()} for 4 weeks", f"{len(days)} of {len(delays)}{median}")
 
 
 PARTS = {"detection": detection, "healthy": healthy, "hotel": hotel}
@@ -183,7 +191,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=11, help="of each fault")
     parser.add_argument("--healthy-runs", type=int, default=3, help="of each healthy job")
     parser.add_argument("--months", type=int, default=9, help="of each healthy run")
-    parser.add_argument("--hotel-runs", type=int, default=3, help="each has three or four faults")
+    parser.add_argument(
+        "--hotel-runs", type=int, default=2, help="of each kind of fault; a run has three or four faults"
+    )
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part named {min(unknown)}; choose from {', '.join(PARTS)}")

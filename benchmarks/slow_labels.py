@@ -54,6 +54,7 @@ class Job:
     speeds: tuple[float, ...] = (1,)  # the delays are multiplied by each in turn, for SPEED_LASTS
     prevalences: tuple[float, ...] = (1,)  # likewise for the share of positives
     labelled: float | None = None  # the share of both classes that is reported. By default, all positives are
+    labelled_if_unsure: float | None = None  # that share for scores from 0.1 to 0.9, if it differs
     hold_out: float | None = None  # if given, flagged cases are blocked, apart from this share
     marks_blocked: bool = True  # whether `possible_where` says which
 
@@ -123,8 +124,12 @@ class Run:
         median = np.interp(score, (0, 1), job.median_days) * job.speeds[phase % len(job.speeds)] * DAY
         happened = ts + (median * np.exp(DELAY_SIGMA * random.normal(size=size))).astype(np.int64)
         is_blocked = (margin >= 0) & (job.hold_out is not None) & (random.random(size) >= (job.hold_out or 0))
-        is_reported = (random.random(size) < job.labelled if job.labelled else label) & (happened <= ts + WAIT)
-        self.days.append(Truth(score, label & is_reported, is_reported | (job.labelled is None)))
+        chance = np.where(np.abs(score - 0.5) < 0.4, job.labelled_if_unsure or job.labelled or 0, job.labelled or 0)
+        is_in_time = happened <= ts + WAIT
+        is_reported = (random.random(size) < chance if job.labelled else label) & is_in_time
+        # Labels that depend on the score are corrected for that, so they stand for all predictions.
+        is_counted = (is_in_time if job.labelled_if_unsure else is_reported) | (job.labelled is None)
+        self.days.append(Truth(score, label & is_in_time, is_counted))
 
         ids = dict(zip(("id_hi", "id_lo"), random.integers(2**64, size=(2, size), dtype=np.uint64), strict=True))
         predictions = ids | {

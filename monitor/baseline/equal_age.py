@@ -11,6 +11,8 @@ import numpy as np
 
 from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Bools, Floats, Ints, divide
+from monitor.core.times import MIN_TIME
+from monitor.windows.blocked_labels import standing_in
 from monitor.windows.label_ages import BINS, IS_FLAGGED, AgeTable
 
 REFERENCE_DAYS, MIN_REFERENCE_DAYS = 28, 2
@@ -61,11 +63,12 @@ class AgeReference:
     is_complete: bool  # whether every band has a reference
 
     @classmethod
-    def fit(cls, table: AgeTable, usable: Bools, clock: int, mature_until: int) -> "AgeReference":
+    def fit(cls, table: AgeTable, usable: Bools, clock: int, mature_until: int | None) -> "AgeReference":
         """Adds up the `usable` days. A mature day has passed through every band."""
         ends = table.starts + table.day
-        passed = (ends + table.edges[1:, None] <= clock) | (ends <= mature_until)
-        passed[-1] = ends <= mature_until
+        is_mature = ends <= (MIN_TIME if mature_until is None else mature_until)
+        passed = (ends + table.edges[1:, None] <= clock) | is_mature
+        passed[-1] = is_mature
         passed &= usable & table.has_ages & (table.traffic > 0)
         passed &= passed[:, ::-1].cumsum(axis=1)[:, ::-1] <= REFERENCE_DAYS
         bands = int(np.count_nonzero(passed.sum(axis=1) >= MIN_REFERENCE_DAYS))
@@ -75,7 +78,8 @@ class AgeReference:
             return (chosen[:, None] @ each[:bands].reshape(bands, days, 2 * BINS)).reshape(bands, 2, BINS)
 
         predictions = chosen @ table.predictions.weight
-        return cls(table.edges[: bands + 1], predictions, table.labels.map(add_up), bands == len(passed))
+        labels = standing_in(table.labels.map(add_up), predictions, chosen @ table.labellable, table.is_blocked)
+        return cls(table.edges[: bands + 1], predictions, labels, bands == len(passed))
 
     @cached_property
     def traffic(self) -> Floats:

@@ -24,10 +24,12 @@ from monitor.windows.label_ages import BINS, SIDES, by_side
 
 POINT_METRICS = ("balanced_accuracy", "recall", "auc")
 """These hardly depend on the share of positives, so they take their value at equal count."""
-RANGE_METRICS = ("accuracy", "mcc", "precision", "specificity", "f1", "positive_rate")
+RANGE_METRICS = ("accuracy", "mcc", "precision", "specificity", "false_omission_rate", "f1", "positive_rate")
 """These have only a range, until nearly all positives have come."""
 MAX_MISSING = 0.05
 """Nearly all positives have come if neither projection adds more than this share to them."""
+MAX_WIDTH = 0.5
+"""A wider range has no value either."""
 MIN_POSITIVES, MIN_NEGATIVES = 10, 30
 PRIOR_LABELS = 5
 """A bin's completeness is drawn towards that of its side of the threshold, with the weight of this many labels."""
@@ -51,6 +53,8 @@ class YoungWindow:
     cohorts: Cohorts
     predictions: Tally  # by bin
     labels: Tally  # by class and bin
+    dispersion: float  # multiplies the variance of the labels
+    negatives_design_effect: float  # does the same for negatives that are not reported
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,7 @@ class Projector:
     reference: AgeReference
     absent_is_negative: bool
     displaced: Floats  # see `AgeTable`
-    dispersion: float
-    negatives_design_effect: float = 1  # where the negatives are not reported
+    fills_each_bin: bool  # whether the final labels will be weighted up to each bin's predictions
 
     def nowcasts(self, window: YoungWindow, metrics: Mapping[str, Metric]) -> dict[str, Nowcast]:
         """Returns the metrics that can be projected, which are none if the window has too few labels."""
@@ -81,9 +84,8 @@ class Projector:
             ]
             for shift in shifts:
                 final = window.labels.weight[1] + (weight - window.labels.weight[1]) * np.exp(shift)
-                scenarios.append(
-                    (self._negatives(window, final, reported[at] if reported else None), (final, variance))
-                )
+                negatives = self._negatives(window, final, reported[at] if reported else None)
+                scenarios.append(self._filled(window, np.array([negatives, (final, variance)])))
         stats = self.task.stats_by_group(_as_cells(np.array(scenarios)))
         by_age, by_count = (weight.sum() for weight, _ in positives)
         is_settled = max(by_age, by_count) <= (1 + MAX_MISSING) * window.labels.weight[1].sum()
@@ -97,10 +99,18 @@ class Projector:
                 continue
             down, up = (np.hypot.reduce(np.maximum(sign * (value - value[:, :1]), 0), axis=1) for sign in (-1, 1))
             lowest, highest = np.fmin(value[:, 0] - down, low[:, 0]).min(), np.fmax(value[:, 0] + up, high[:, 0]).max()
-            point = value[1, 0] if name in POINT_METRICS or is_settled else np.nan
+            point = value[1, 0] if (name in POINT_METRICS or is_settled) and highest - lowest <= MAX_WIDTH else np.nan
             least = 0 if metric.unit == "share" else -1
             nowcasts[name] = Nowcast(float(point), max(float(lowest), least), min(float(highest), 1))
         return nowcasts
+
+    def _filled(self, window: YoungWindow, final: Floats) -> Floats:
+        """Weights the final labels, by class, weight or variance, and bin, as the mature ones will be."""
+        if not self.fills_each_bin:
+            return final
+        factor = divide(window.predictions.weight, final[:, 0].sum(axis=0))
+        filled: Floats = final * np.array([factor, factor**2])
+        return filled
 
     def _project(self, window: YoungWindow, label: int) -> list[tuple[Floats, Floats]] | None:
         """Returns one class's final weights by bin and their variances, at equal age and at equal count."""
@@ -122,7 +132,7 @@ class Projector:
             unseen = divide(final, by_side(final)) * typical / 2
             weight = so_far.weight + (so_far.weight + unseen) * (1 / of_bin - 1)
             of_reference = 1 + (1 - of_bin) * expected.variance.sum() / expected.squares.sum()
-            variance = (so_far.squares + unseen * typical * (1 - of_bin)) / of_bin**2 * of_reference * self.dispersion
+            variance = (so_far.squares + unseen * typical * (1 - of_bin)) / of_bin**2 * of_reference * window.dispersion
             projections.append((weight, variance))
         return projections
 
@@ -137,9 +147,8 @@ class Projector:
         if reported:
             weight, variance = reported
             # A negative may still be corrected, so the two classes together must not outnumber the predictions.
-            usual = by_side(self.reference.labels.weight.sum(axis=(0, 1))) / by_side(
-                self.reference.predictions[0] + 1e-300
-            )
+            labelled, of = self.reference.labels.weight.sum(axis=(0, 1)), self.reference.predictions[0]
+            usual = divide(by_side(labelled), by_side(of))
             room = np.maximum(by_side(predictions.weight) * np.maximum(usual, 1) - by_side(taken), 0)
             return weight * np.minimum(divide(room, by_side(weight)), 1), variance
         labelled = predictions.weight
@@ -149,7 +158,7 @@ class Projector:
         # A bin's projected positives may exceed its predictions by chance, so each side is made to add up.
         weight = np.maximum(labelled - taken, 0)
         weight *= divide(np.maximum(by_side(labelled - taken), 0), by_side(weight))
-        return weight, weight * predictions.typical_weight * self.negatives_design_effect
+        return weight, weight * predictions.typical_weight * window.negatives_design_effect
 
 
 def _as_cells(scenarios: Floats) -> Cells:

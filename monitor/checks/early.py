@@ -1,22 +1,20 @@
 """The check behind EarlyDrop: young predictions look worse than earlier ones did at their age.
 
-Twice a day, it judges the last 2 to 28 days of each version that is serving, and of all versions together. A version's
-reference is its own earlier days and, before those, the days of the versions before it. early_comparison.py does the
-statistics. An alert lasts until the young predictions recover, or until the days that it fired on are mature and have
-been judged by MetricDrop. A *day* is as in windows/label_ages.py.
+Twice a day, it judges the last 2 to 28 days of each version that is serving, and of all versions together. An alert
+lasts until the young predictions recover, or until the days that it fired on are mature and MetricDrop has judged them.
+early_groups.py chooses the reference, and early_comparison.py does the statistics. A *day* is as in label_ages.py.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from math import log, sqrt
 
 from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.baseline.equal_age import REFERENCE_DAYS
 from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
-from monitor.baseline.young_units import young_design_effects
 from monitor.checks.comparison import PAST_TOLERANCE_Z, RECOVERY_Z
-from monitor.checks.early_comparison import EARLY_METRICS, EarlyComparer, EarlyFigure
+from monitor.checks.early_comparison import EarlyFigure
+from monitor.checks.early_groups import EarlyGroups
 from monitor.checks.evidence import MUCH_WORSE_Z
 from monitor.checks.findings import (
     EARLY_DROP,
@@ -36,9 +34,8 @@ from monitor.checks.findings import (
     key_codes,
 )
 from monitor.checks.suspects import VERSION
-from monitor.core.arrays import Bools
 from monitor.core.times import MAX_TIME, MIN_TIME, floor, iso
-from monitor.windows.label_ages import AgeCells, AgeTable, LabelAges
+from monitor.windows.label_ages import AgeCells, LabelAges
 from monitor.windows.view import ModelView
 
 WINDOW_DAYS = (2, 4, 7, 10, 14, 20, 28)
@@ -81,11 +78,6 @@ class EarlyState:
         return replace(self, excluded=(Exclusion(start, view.clock, persisted=True),))
 
 
-def early_metrics(view: ModelView) -> list[str]:
-    """Returns the watched metrics that can be judged early."""
-    return [name for name in EARLY_METRICS if name in view.settings.watched]
-
-
 def check_early(
     view: ModelView, firing: Firing, state: EarlyState, not_before: int
 ) -> tuple[list[Finding], EarlyState]:
@@ -94,38 +86,13 @@ def check_early(
     if not ages or view.clock // (stride := max(ages.day // LOOKS_PER_DAY, 1)) == state.checked // stride:
         return [], state
     is_firing = any(key.name == EARLY_DROP for key in firing)
-    if not (is_firing or (early_metrics(view) and ages.are_slow(view.now, view.mature_until))):
+    if not (is_firing or ages.are_slow(view.now, view.mature_until)):
         return [], state
     look = _Look(view, firing, ages, ages.read(min(view.clock, view.now), not_before), state)
     findings = [*look.follow_up(), *look.breaches()]
     forgotten = look.end - ages.state.wait - REMEMBERED_DAYS * ages.day
     excluded = tuple(gap for gap in look.excluded if gap.end > forgotten and gap.start < look.end)
     return findings, EarlyState(view.clock, excluded, look.remembered_falls())
-
-
-@dataclass
-class _Group:
-    """One version, or all versions together, in one look."""
-
-    comparer: EarlyComparer
-    days: Bools  # marks the days that a window may hold
-    metrics: list[str]
-    design_effects: Callable[[int], dict[str, float]]  # of the window with that start
-    is_alerting: bool
-    _figures: dict[int, dict[str, EarlyFigure]] = field(default_factory=dict)
-
-    def since(self, start: int, metric: str) -> EarlyFigure | None:
-        """Judges the days from `start`, which is moved to the first day that has predictions."""
-        own = self.comparer.own
-        days = self.days & (own.starts >= start) & (own.traffic > 0)
-        if (count := int(days.sum())) not in self._figures:
-            figures = self.comparer.compare(days, self.metrics, {})
-            # Repeated units only weaken the evidence, so their sums are read only where there is some.
-            matters = any(self.is_alerting or figure.z > PAST_TOLERANCE_Z for figure in figures.values())
-            if matters and (effects := self.design_effects(int(own.starts[days][0]))):
-                figures = self.comparer.compare(days, self.metrics, effects)
-            self._figures[count] = figures
-        return self._figures[count].get(metric)
 
 
 class _Look:
@@ -137,13 +104,13 @@ class _Look:
         self._view, self._firing, self._cells, self._day = view, firing, cells, ages.day
         self._falls = [*state.falls]
         self._mature_until = MIN_TIME if view.mature_until is None else view.mature_until
-        self._metrics = early_metrics(view)
         self._is_slow = ages.are_slow(view.now, view.mature_until)
-        self._groups: dict[int, _Group] = {}
         self._alerts: dict[int, list[FiringAlert]] = {}
         for key, alert in firing.items():
             if key.name == EARLY_DROP:
                 self._alerts.setdefault(key_codes(view, key)[0], []).append(alert)
+        onsets = {version: min(map(_onset, alerts)) for version, alerts in self._alerts.items()}
+        self._groups = EarlyGroups(view, cells, state.excluded, onsets)
         # By each window's days: where it starts. Its first day is not wholly mature.
         starts = {days: floor(self.end, self._day) - days * self._day for days in WINDOW_DAYS}
         self._windows = {days: start for days, start in starts.items() if start + self._day > self._mature_until}
@@ -172,7 +139,7 @@ class _Look:
     def _normal_since(self, version: int, metric: str, onset: int, size: float) -> int | None:
         """Returns the start of the shortest window that could show a drop of this size, if it shows a recovery."""
         for start in self._windows.values():
-            figure = self._group(version).since(start, metric) if start > onset else None
+            figure = self._groups.since(version, start, metric) if start > onset else None
             if figure and size >= SHOWS_AT_Z * figure.error:
                 return start if figure.size <= RECOVERED_SHARE * size else None
         return None
@@ -180,7 +147,7 @@ class _Look:
     def _latest(self, version: int, alert: FiringAlert) -> EarlyFigure | None:
         """Judges a window as long as the one that fired, so that the values can be compared."""
         start = floor(self.end, self._day) - (floor(alert.window_end, self._day) - _onset(alert))
-        return self._group(version).since(start, _metric(alert))
+        return self._groups.since(version, start, _metric(alert))
 
     def _still_breached(self, version: int, alert: FiringAlert) -> StillBreached:
         if not (figure := self._latest(version, alert)) or figure.size <= 0:
@@ -204,7 +171,7 @@ class _Look:
 
     def breaches(self) -> Iterator[Breach]:
         """Yields the versions' new drops. All versions together raise only what no single version does."""
-        if not (self._is_slow and self._windows and self._metrics):
+        if not (self._is_slow and self._windows and self._groups.metrics):
             return
         recent = self._cells.starts >= min(self._windows.values())
         lately = [version for version, served in self._cells.days_served.items() if (served & recent).any()]
@@ -213,20 +180,20 @@ class _Look:
         for version in [*serving, ALL_VERSIONS] if len(lately) > 1 or not serving else serving:
             if version == ALL_VERSIONS and is_alerting:
                 break
-            for metric in self._metrics:
+            for metric in self._groups.metrics:
                 if breach := self._breach(version, metric, is_all_traffic=version == ALL_VERSIONS or len(lately) == 1):
                     is_alerting = True
                     yield breach
 
     def _breach(self, version: int, metric: str, is_all_traffic: bool) -> Breach | None:
-        view, group = self._view, self._group(version)
+        view, groups = self._view, self._groups
         key = alert_key(view, EARLY_DROP, version, metric=metric) if version else AlertKey(EARLY_DROP, metric=metric)
         if key in self._firing:
             return None
-        threshold = sqrt(view.settings.checks.z_threshold**2 + 2 * log(len(self._metrics)))
+        threshold = sqrt(view.settings.checks.z_threshold**2 + 2 * log(len(self._groups.metrics)))
         fired = []
         for days, start in self._windows.items():
-            if not (figure := group.since(start, metric)):
+            if not (figure := groups.since(version, start, metric)):
                 continue
             allowed = self._allowance(metric, days, figure.start) / figure.error
             if figure.z > threshold and figure.z_past_tolerance > PAST_TOLERANCE_Z + allowed:
@@ -237,7 +204,7 @@ class _Look:
             return None
         # The drop began where the evidence for it is the strongest.
         starts = range(min(self._windows.values()), max(self._windows.values()) + 1, self._day)
-        figure = max(filter(None, (group.since(start, metric) for start in starts)), key=lambda each: each.z)
+        figure = max(filter(None, (groups.since(version, start, metric) for start in starts)), key=lambda each: each.z)
         if self._is_known(key, figure.start) or self._normal_since(version, metric, figure.start, figure.size):
             return None
         self._exclude(version, figure.start, self.end)
@@ -280,52 +247,6 @@ class _Look:
             summary += f" This version began to serve at {iso(began)}."
         suspects = (Suspect(VERSION, key.version or ""),) if is_new else ()
         return Evidence(summary, suspects, Change(onset, figure.usual, figure.now, figure.size))
-
-    # Choosing the days.
-
-    @cached_property
-    def _pooled_past(self) -> AgeTable:
-        """All versions together, without their alerts' periods. A period that has persisted stays in."""
-        return self._table_without([gap for gap in self.excluded if not gap.persisted])
-
-    def _table_without(self, gaps: list[Exclusion], version: int = ALL_VERSIONS) -> AgeTable:
-        cells = self._cells.cells
-        versions = cells.versions
-        chosen = (versions == version) | (version == ALL_VERSIONS)
-        for gap in gaps:
-            is_within = (cells.starts + self._day > gap.start) & (cells.starts < gap.end)
-            chosen &= ~(is_within & ((versions == gap.version) | (gap.version == ALL_VERSIONS)))
-        return self._cells.table(chosen)
-
-    def _group(self, version: int) -> _Group:
-        if version not in self._groups:
-            self._groups[version] = self._new_group(version)
-        return self._groups[version]
-
-    def _new_group(self, version: int) -> _Group:
-        starts, served = self._cells.starts, self._cells.days_served
-        gaps = [gap for gap in self.excluded if not gap.persisted]
-        # A window leaves out the periods of other alerts, so that a drop is raised only once.
-        onset = min(map(_onset, self._alerts.get(version, [])), default=MAX_TIME)
-        others = [gap for gap in gaps if not (gap.version == version and gap.end > onset)]
-        if ALL_VERSIONS in self._alerts:
-            others = [gap for gap in others if gap.version != ALL_VERSIONS or gap.end < self.end]
-        is_all = version == ALL_VERSIONS or served.keys() == {version}
-        past = self._pooled_past if is_all else self._table_without(gaps, version)
-        own = past if others == gaps else self._table_without(others, version)
-        began = MIN_TIME if is_all or version not in served else int(starts[served[version].argmax()])
-        if (starts < began).any():
-            past = past.replacing(starts < began, self._pooled_past)
-        restarts = (
-            gap.start
-            for gap in self.excluded
-            if gap.persisted and (is_all or gap.version in (ALL_VERSIONS, version) or began >= gap.start)
-        )
-        is_normal = starts + self._day > max(restarts, default=MIN_TIME)
-        factor = self._view.settings.checks.tolerance_factor
-        comparer = EarlyComparer(own, past, is_normal, self._view.clock, self.end, self._mature_until, factor)
-        effects = partial(young_design_effects, self._view, version, end=self._view.now, metrics=self._metrics)
-        return _Group(comparer, is_normal, self._metrics, effects, version in self._alerts)
 
 
 def _onset(alert: FiringAlert) -> int:

@@ -11,6 +11,8 @@ harmless reasons, so the reference is *aligned* in several ways, and the alignme
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from math import exp
 
 import numpy as np
 from scipy.special import logit, rel_entr
@@ -19,8 +21,12 @@ from monitor.aggregates.tally import Tally
 from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, ExpectedLabels, dispersion
 from monitor.baseline.model import MIN_CASES
 from monitor.checks.drop_rules import LOSS_TOLERANCE, SCORE_TOLERANCE, SCORE_TOLERANCE_RANGE
+from monitor.checks.early_let_through import judge_let_through
+from monitor.config.model import LET_THROUGH
 from monitor.core.arrays import Array, Bools, Floats, divide, ratio
+from monitor.windows.blocked_labels import is_knowable, sides_with_gaps, standing_in
 from monitor.windows.label_ages import IS_FLAGGED, AgeTable, by_side
+from monitor.windows.view import ModelView
 
 PRIOR_NEGATIVES = 5
 """A bin's change in negative labels is drawn towards that of its side, with the weight of this many labels."""
@@ -96,7 +102,7 @@ _METRICS: dict[str, tuple[Callable[[Floats, Floats], _Share], Callable[[Floats],
     "precision": (_precision, _rate_tolerance),
     "auc": (_auc, _score_tolerance),
 }
-EARLY_METRICS = tuple(_METRICS)
+EARLY_METRICS = (*_METRICS, LET_THROUGH)
 
 
 @dataclass(frozen=True)
@@ -106,33 +112,39 @@ class EarlyComparer:
     own: AgeTable
     past: AgeTable
     is_normal: Bools  # marks the days of `past` that may serve as the reference
-    clock: int
-    now: int  # where the predictions end
-    mature_until: int
-    tolerance_factor: float
+    view: ModelView
 
     def compare(
         self, days: Bools, metrics: Collection[str], design_effects: Mapping[str, float]
     ) -> dict[str, EarlyFigure]:
         """Judges the chosen days. A metric is left out if it has too few labels, or if some age has no reference."""
-        own, days = self.own, days & self.own.has_ages & (self.own.traffic > 0)
+        view, own, days = self.view, self.own, days & self.own.has_ages & (self.own.traffic > 0)
         labels = own.labels_so_far.map(lambda each: each[days].sum(axis=0))
         if labels.count[1].sum() < MIN_CASES:
             return {}
-        starts = own.starts[days]
-        earlier = self.is_normal & (own.starts < starts[0])
-        reference = AgeReference.fit(self.past, earlier, self.clock, self.mature_until)
-        cohorts = Cohorts.of_days(starts, np.minimum(starts + own.day, self.now), own.traffic[days], self.clock)
-        if not reference.covers(cohorts):
+        starts, factor = own.starts[days], view.settings.checks.tolerance_factor
+        earlier, start = self.is_normal & (own.starts < starts[0]), int(starts[0])
+        reference = AgeReference.fit(self.past, earlier, view.clock, view.mature_until)
+        cohorts = partial(
+            Cohorts.of_days, starts, np.minimum(starts + own.day, min(view.now, view.clock)), clock=view.clock
+        )
+        if not reference.covers(of_all := cohorts(own.traffic[days])):
             return {}
-        predictions = own.predictions.map(lambda each: each[days].sum(axis=0))
-        if not (expected := _align(reference, cohorts, predictions.weight, labels)):
-            return {}
-        window = _Window(int(starts[0]), predictions, labels[1], self.past.displaced, dispersion(self.past, earlier))
-        windows = {
-            name: replace(window, dispersion=max(window.dispersion, design_effects.get(name, 1))) for name in metrics
-        }
-        figures = {name: each.judge(name, expected, self.tolerance_factor) for name, each in windows.items()}
+        between_days = dispersion(self.past, earlier)
+        inflation = {name: max(between_days, design_effects.get(name, 1)) for name in metrics}
+        predictions, labellable = own.predictions.map(lambda each: each[days].sum(axis=0)), own.labellable[days]
+        blocked = predictions.weight, labellable.sum(axis=0), self.past.is_blocked
+        labels, gaps = standing_in(labels, *blocked), sides_with_gaps(*blocked)
+        figures: dict[str, EarlyFigure | None] = {}
+        shares = [name for name in metrics if name in _METRICS and is_knowable(view.metrics[name], gaps)]
+        if shares and (expected := _align(reference, of_all, predictions.weight, labels)):
+            window = partial(_Window, start, predictions, labels[1], self.past.displaced)
+            figures |= {name: window(inflation[name]).judge(name, expected, factor) for name in shares}
+        if LET_THROUGH in metrics and not gaps[0]:
+            unflagged = own.labels[:, :, 1].map(lambda each: (each[:, days] * ~IS_FLAGGED).sum(axis=(1, 2)))
+            let_through = cohorts(labellable @ ~IS_FLAGGED)
+            if rise := judge_let_through(reference, let_through, unflagged, inflation[LET_THROUGH], factor):
+                figures[LET_THROUGH] = EarlyFigure(start, usual=rise.now / exp(rise.size), **vars(rise))
         return {name: figure for name, figure in figures.items() if figure}
 
 
@@ -159,22 +171,22 @@ def _change_in_labelling(
 ) -> tuple[Floats | float, Floats | float]:
     """Returns by what factor each bin has more negative labels than it used to at this age.
 
-    The second value is the relative variance of that factor over the bin's side. The factor is 1 unless the two sides
-    of the threshold have changed differently.
+    The second value is the relative variance of that factor over the bin's side. The factor is 1 unless the flagged
+    side has clearly lost labels against the other.
     """
     exposure = cohorts.weights @ reference.bands_passed(cohorts.ages, label=0)
     usual = reference.expect(exposure, 0, predictions.sum())
     expected = divide(usual.weight * predictions, usual.predictions)
-    if not by_side(expected).all():
+    one_label = divide(by_side(usual.squares), by_side(usual.weight))
+    if (by_side(expected) <= PRIOR_NEGATIVES * one_label).any():
         return 1, 0
-    one_label = by_side(usual.squares) / by_side(usual.weight)
     received = by_side(negatives.weight) + one_label / 2
     of_side, noise = (
         received / by_side(expected),
         one_label / received + by_side(usual.variance) / by_side(usual.weight) ** 2,
     )
     # The first two bins are one of each side.
-    if np.log(of_side[1] / of_side[0]) ** 2 < NEW_LABELLING_Z**2 * noise[:2].sum():
+    if np.log(of_side[0] / of_side[1]) < NEW_LABELLING_Z * np.sqrt(noise[:2].sum()):
         return 1, 0
     prior = PRIOR_NEGATIVES * one_label
     return (negatives.weight + prior) / (expected + prior / of_side), noise

@@ -9,12 +9,14 @@ with the class served, so that the threshold is an edge. Days are in event time,
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, CellTable
 from monitor.aggregates.deltas import NO_DELTAS, CellDeltas, combine
+from monitor.aggregates.statistics import Stat
 from monitor.aggregates.tally import Tally
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
@@ -39,9 +41,10 @@ MAX_PENDING_CELLS = 200_000
 MAX_PENDING_BLOCKS = 200
 PIN = "label ages"
 
-_ALL_LABELS, _SCORED = 29, 30
-"""In memory, SCORE and OUTPUT take the layout of LABEL_AGE, under these numbers of bands."""
-_IS_READ = np.isin(np.arange(128), [each.code for each in (PREDICTIONS, OUTPUT, SCORE, LABEL_AGE)])
+_UNLABELLABLE, _ALL_LABELS, _SCORED = 28, 29, 30
+_AS_BANDS = {Stat.UNLABELLABLE: _UNLABELLABLE, SCORE: _ALL_LABELS, OUTPUT: _SCORED}
+"""In memory, these statistics take the layout of LABEL_AGE, each under a band that no age has."""
+_IS_READ = np.isin(np.arange(128), [each.code for each in (PREDICTIONS, LABEL_AGE, *_AS_BANDS)])
 
 
 @dataclass
@@ -63,6 +66,7 @@ class AgeTable:
     day: int
     edges: Ints  # of the bands
     predictions: Tally  # by day and bin
+    labellable: Floats  # the weights of those that can get a label
     labels: Tally  # by band, day, class and bin
     has_ages: Bools  # by day
 
@@ -88,6 +92,12 @@ class AgeTable:
         share = divide(predictions.weight * positives.count, predictions.count * positives.weight)
         return np.where(share > 0, np.minimum(share, 1), 1)
 
+    @cached_property
+    def is_blocked(self) -> Bools:
+        """Marks the bins in which most predictions fail `labels.possible_where`."""
+        blocked: Bools = 2 * self.labellable.sum(axis=0) < self.predictions.weight.sum(axis=0)
+        return blocked
+
     def replacing(self, days: Bools, other: "AgeTable") -> "AgeTable":
         """Returns the table with the chosen days taken from another."""
         return AgeTable(
@@ -95,6 +105,7 @@ class AgeTable:
             self.day,
             self.edges,
             self.predictions * ~days[:, None] + other.predictions * days[:, None],
+            np.where(days[:, None], other.labellable, self.labellable),
             self.labels * ~days[:, None, None] + other.labels * days[:, None, None],
             np.where(days, other.has_ages, self.has_ages),
         )
@@ -126,7 +137,7 @@ class AgeCells:
         cells = self.cells if chosen is None else self.cells.where(chosen)
         edges, days = band_edges(self.wait), len(self.starts)
         day = (cells.starts - self.start) // self.day
-        predictions, all_labels = totals_by_bin(cells, day, days)
+        predictions, labellable, all_labels = totals_by_bin(cells, day, days)
         band, is_age = cells.read(LABEL_AGE, "band"), cells.holds(LABEL_AGE)
         is_aged, bands = is_age & (band < len(edges) - 1), len(edges) - 1
         place = ((band * days + day) * 2 + cells.read(LABEL_AGE, "label")) * BINS + _bins(cells)
@@ -135,7 +146,7 @@ class AgeCells:
         labels.count[0], labels.weight[0], labels.squares[0] = first.count, first.weight, first.squares
         unknown = _sum_at(cells.cases, is_age & (band == UNKNOWN_BAND), day, (days,)).count
         has_ages = unknown <= MAX_UNKNOWN_AGES * all_labels.count.sum(axis=(1, 2))
-        return AgeTable(self.starts, self.day, edges, predictions, labels, has_ages)
+        return AgeTable(self.starts, self.day, edges, predictions, labellable, labels, has_ages)
 
 
 class LabelAges:
@@ -213,17 +224,27 @@ def day_length(settings: ModelSettings) -> int:
     return next((part for part in parts if MIN_DAYS_PER_WAIT * part <= settings.labels.wait), parts[-1])
 
 
-def window_totals(cells: Cells) -> dict[int, tuple[Tally, Tally]]:
-    """Returns each version's predictions by bin, and its labels by class and bin, from a window's ordinary cells."""
+class Totals(NamedTuple):
+    """Predictions and labels of any age. Each array ends in the bins."""
+
+    predictions: Tally
+    labellable: Floats
+    labels: Tally  # by class too
+
+
+def window_totals(cells: Cells) -> dict[int, Totals]:
+    """Returns each version's totals, from the ordinary cells of a window."""
     cells = cells.where(cells.is_overall & _IS_READ[cells.statistic_codes])
     versions, position = np.unique(cells.versions, return_inverse=True)
-    coarse = CellDeltas(position, _coarse_keys(cells), cells.sums)
-    predictions, labels = totals_by_bin(coarse, position, len(versions))
-    return {version: (predictions[at], labels[at]) for at, version in enumerate(versions.tolist())}
+    totals = totals_by_bin(CellDeltas(position, _coarse_keys(cells), cells.sums), position, len(versions))
+    return {
+        version: Totals(totals.predictions[at], totals.labellable[at], totals.labels[at])
+        for at, version in enumerate(versions.tolist())
+    }
 
 
-def totals_by_bin(cells: CellDeltas, row: Ints, rows: int) -> tuple[Tally, Tally]:
-    """Adds up coarse cells by `row`. Returns the predictions by row and bin, and the labels by row, class and bin."""
+def totals_by_bin(cells: CellDeltas, row: Ints, rows: int) -> Totals:
+    """Adds up coarse cells by `row`, which becomes the first axis."""
     cases, bins = cells.cases, _bins(cells)
     band = np.where(cells.holds(LABEL_AGE), cells.read(LABEL_AGE, "band"), -1)
     predictions = _sum_at(cases, band == _SCORED, row * BINS + bins, (rows, BINS))
@@ -238,16 +259,21 @@ def totals_by_bin(cells: CellDeltas, row: Ints, rows: int) -> tuple[Tally, Tally
         shares = np.zeros((rows, BINS))
         shares[:, -2], shares[:, -1] = 1 - share, share
         predictions += unscored.map(lambda each: each[:, None]) * shares
-    return predictions, labels
+    is_unlabellable = (band == _UNLABELLABLE) & (cells.read(LABEL_AGE, "label") == 0)
+    if not is_unlabellable.any():
+        return Totals(predictions, predictions.weight, labels)
+    labellable = predictions - _sum_at(cases, is_unlabellable, row * BINS + bins, (rows, BINS))
+    # The user's own weights already say how many predictions each labellable one stands for.
+    return Totals(labellable if cases.is_weighted else predictions, labellable.weight, labels)
 
 
 def _coarse_keys(cells: CellTable) -> Ints:
-    """Returns the keys with those of SCORE and OUTPUT moved into the layout of LABEL_AGE."""
+    """Returns the keys with those of `_AS_BANDS` moved into the layout of LABEL_AGE."""
     moved = cells.keys.copy()
-    for statistic, band in ((SCORE, _ALL_LABELS), (OUTPUT, _SCORED)):
+    for statistic, band in _AS_BANDS.items():
         chosen = cells.holds(statistic)
         old = cells.keys[chosen]
-        label = SCORE.unpack(old, "label") if statistic is SCORE else 0
+        label = next((statistic.unpack(old, name) for name in ("label", "is_label") if name in statistic.fields), 0)
         bins, served = COARSE_BIN[statistic.unpack(old, "bin")], statistic.unpack(old, "served")
         cell = LABEL_AGE.pack(band=band, label=label, bin=bins, served=served)
         moved[chosen] = keys.pack(keys.version_of(old), LABEL_AGE, cell)

@@ -238,7 +238,7 @@ def _nowcast_traces(nowcast: ShownNowcast, figure: NowcastFigure) -> list[Json]:
     box = trace(*corners, mode="lines", line=line_style("--accent", 1), fill="toself", fillcolor="--band")
     value = figure["value"]
     text = f"nowcast for the last {nowcast.window}: {number(value)} ({interval(figure)})"
-    marker = {"color": "--accent", "symbol": "diamond", "size": 0 if value is None else 8}
+    marker = {"color": "--accent", "symbol": "diamond", "size": 8, "opacity": 0 if value is None else 1}
     y = _rounded((figure["low"] + figure["high"]) / 2 if value is None else value)
     return [box, trace([_plotly_time(sum(nowcast.span) // 2)], [y], [text], mode="markers", marker=marker)]
 

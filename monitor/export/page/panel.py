@@ -99,7 +99,9 @@ class VersionPanel:
         figures = self.version_report["total"]["metrics"]
         label_free = self.task.label_free_metrics
         names = [*featured_metrics(self.settings), *(name for name in figures if name not in label_free)]
-        return next((name for name in names if figures[name]["value"] is not None), next(iter(names), None))
+        projected = self.nowcast.metrics if self.nowcast else {}
+        known = (name for name in names if figures[name]["value"] is not None or name in projected)
+        return next(known, next(iter(names), None))
 
     @cached_property
     def featured(self) -> list[str]:
@@ -138,14 +140,15 @@ class VersionPanel:
         """The columns of the table of metrics: each window, and all time.
 
         If the mature windows end before now, one provisional window is added, to show the latest traffic. A nowcast
-        takes that window's place.
+        takes the place of every provisional period.
         """
         periods = self.periods.windows()
         has_lag = self.times.window_end("mature") != self.times.now
         if self.version_report["windows"] and has_lag and not self.nowcast:
             window = self.latest.window or next(iter(self.version_report["provisional"]))
             periods.append(self.periods.provisional_window(window))
-        return [*periods, self.periods.all_time()]
+        overall = self.periods.all_time()
+        return periods if self.nowcast and overall.provisional else [*periods, overall]
 
     @property
     def labelled_periods(self) -> list[Period]:

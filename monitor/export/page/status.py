@@ -18,7 +18,7 @@ from monitor.export.page.contents import PageContents, Period, serving_versions
 from monitor.export.page.formats import counted
 from monitor.export.page.panel import VersionPanel
 from monitor.report.notes import why_not_mature
-from monitor.report.schema import AlertReport, Figure, ModelReport, VersionReport
+from monitor.report.schema import AlertReport, Figure, ModelReport, NowcastFigure, VersionReport
 
 Level = Literal["critical", "warning", "info", "past", "unjudged", "ok"]
 """The levels, worst first. Each is also a CSS class.
@@ -42,6 +42,7 @@ class KeyFigures:
     predictions: int  # of all versions together, in the provisional window of the period's length
     elapsed: int | None  # how much of that window has passed, since its last bucket is still filling
     coverage: float | None  # the share of the period's predictions that have a label, of those that can
+    nowcast: tuple[str, NowcastFigure] | None  # with its window; it is shown in place of a provisional `figure`
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,9 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
         coverage = summary["labelled"] / labellable
     all_versions = panel.model["versions"].values()
     recent = (version["provisional"].get(period.window or "", version["total"]) for version in all_versions)
+    nowcast = None
+    if metric and period.provisional and panel.nowcast and metric in panel.nowcast.metrics:
+        nowcast = panel.nowcast.window, panel.nowcast.metrics[metric]
     return KeyFigures(
         versions[0],
         period,
@@ -131,6 +135,7 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
         predictions=sum(window["predictions"] for window in recent),
         elapsed=elapsed,
         coverage=coverage,
+        nowcast=nowcast,
     )
 
 

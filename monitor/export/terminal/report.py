@@ -84,7 +84,10 @@ def _version(name: str, version: VersionReport, task: type[Task], brief: bool) -
         columns = [tables.Column("mature", mature, False), *([] if version.get("nowcast") else columns)]
     windows = version["windows"] or version["provisional"]
     columns += [tables.Column(window, summary, not version["windows"]) for window, summary in windows.items()]
-    yield tables.metrics(name, columns)
+    if version.get("nowcast") and not mature:
+        yield literal(f"version {name}: {total['predictions']:,} predictions, none of them mature yet.")
+    else:
+        yield tables.metrics(name, columns)
     yield from tables.nowcasts(version)
     yield from tables.watched(version)
     yield from tables.drift(version)

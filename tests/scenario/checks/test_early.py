@@ -9,6 +9,7 @@ from monitor.aggregates.statistics import Stat
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, iso
 from monitor.export.page.contents import replay_contents
 from monitor.export.page.panel import VersionPanel
+from monitor.export.page.render import standalone_page
 from monitor.export.prometheus.report import report_series
 from tests.driver import MODEL, START, Driver, alike, printed, records
 
@@ -135,6 +136,35 @@ def test_slower_labels_fewer_positives_and_other_sampling_raise_nothing(tmp_path
         assert not model.alerts()
 
 
+def blocking(hold_out):
+    def change(prediction, outcome):
+        prediction["action"] = "allow" if prediction["score"] < 0.5 or prediction["id"] % 100 < hold_out else "block"
+        return prediction["action"] == "allow"
+
+    return change
+
+
+@pytest.mark.parametrize("labels", [{}, {"possible_where": {"action": "allow"}}])
+def test_a_model_that_blocks_is_judged_by_what_it_lets_through(tmp_path, labels):
+    with Slow(tmp_path, labels=labels) as model:
+        model.serve(16, recall=0.7, change=blocking(0), version="v1")
+        model.serve(6, recall=0.7, change=blocking(0), version="v1", median=2.1)
+        assert not model.alerts()
+        assert model.nowcast("v1").keys() == {"false_omission_rate"}
+        model.serve(8, recall=0.25, change=blocking(0), version="v2", median=2.1)
+        assert [(alert.key.version, alert.key.metric) for alert in model.alerts()] == [("v2", "false_omission_rate")]
+        assert not model.alerts("MetricDrop")
+
+
+def test_a_hold_out_stands_for_all_that_is_blocked_whatever_its_size(tmp_path):
+    with Slow(tmp_path, labels={"possible_where": {"action": "allow"}}) as model:
+        model.serve(14, change=blocking(50))
+        model.serve(7, change=blocking(15))
+        assert not model.alerts()
+        recall = model.nowcast()["recall"]
+        assert 0.6 < recall["low"] < 0.8 < recall["high"]
+
+
 def test_a_fast_clock_warns_after_as_many_of_its_days(tmp_path):
     with Slow(tmp_path, day=20 * 10**6) as model:
         model.serve(8)
@@ -225,6 +255,17 @@ def test_a_nowcast_holds_the_final_value_of_a_worse_week_and_survives_a_restart(
         assert (nowcast["recall"]["value"], nowcast["precision"]["value"]) == (pytest.approx(0.6, abs=0.06), None)
         model.restart()
         assert model.nowcast() == alike(nowcast)
+
+
+def test_a_version_with_nothing_mature_is_shown_by_its_nowcast(tmp_path):
+    with Slow(tmp_path) as model:
+        model.serve(12, version="v1")
+        model.serve(5, version="v2")
+        report = model.report()
+        assert "total*" not in printed(report)
+        page = standalone_page(replay_contents(model.engine, report, []))
+        assert f"<b>{model.nowcast('v2')['auc']['value']:.4f}</b> auc" in page
+        assert "All time*<small>" not in page
 
 
 def test_every_output_shows_the_nowcast_in_place_of_the_provisional_figure(tmp_path):
