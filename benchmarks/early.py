@@ -6,6 +6,7 @@
 """
 
 import argparse
+import re
 from collections import defaultdict
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import replace
@@ -47,6 +48,7 @@ FAULTS: dict[str, tuple[Job, int, Quality]] = {
     "Precision down a quarter": (Job(), 45, LOW_PRECISION),
     "Blocks what it flags, a bad version": (Job(hold_out=0, marks_blocked=False), 100, BAD_VERSION),
     "The same, `possible_where` and a 2% hold-out": (Job(hold_out=0.02), 100, BAD_VERSION),
+    "Blocks, `possible_where`, weekly batches": (Job(hold_out=0, delivery=in_weekly_batches), 100, BAD_VERSION),
 }
 """Each fault's job, its healthy days, and the quality after them."""
 TIMEOUT_DAYS = 45
@@ -99,6 +101,8 @@ def days_to_warn(job: Job, healthy_days: int, quality: Quality, seed: int) -> fl
 def detection(pool: Executor, options: argparse.Namespace) -> None:
     heading("Fault", "Median days", "Slowest", f"Warned within {TIMEOUT_DAYS} days")
     for name, fault in FAULTS.items():
+        if not re.search(options.only, name):
+            continue
         days = np.array([*pool.map(partial(days_to_warn, *fault), range(options.seed, options.seed + options.runs))])
         row(name, f"{np.median(days):.1f}", f"{days.max():.1f}", f"{np.isfinite(days).sum()} of {len(days)}")
 
@@ -122,6 +126,8 @@ def healthy(pool: Executor, options: argparse.Namespace) -> None:
     heading("Healthy job", "Months", "False warnings", "Nowcasts", *(f"{name}: held, width" for name in NOWCASTS))
     results, seeds = {}, range(options.seed, options.seed + options.healthy_runs)
     for at, (name, job) in enumerate(HEALTHY.items()):
+        if not re.search(options.only, name):
+            continue
         results[name] = [*pool.map(partial(healthy_run, job, options.months), [seed + 1000 * at for seed in seeds])]
         _healthy_row(name, results[name], options.months)
     _healthy_row("**All**", [*chain.from_iterable(results.values())], options.months)
@@ -188,9 +194,10 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=11, help="of each fault")
-    parser.add_argument("--healthy-runs", type=int, default=3, help="of each healthy job")
-    parser.add_argument("--months", type=int, default=9, help="of each healthy run")
+    parser.add_argument("--runs", type=int, default=5, help="of each fault")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run only the faults and jobs with such a name")
+    parser.add_argument("--healthy-runs", type=int, default=2, help="of each healthy job")
+    parser.add_argument("--months", type=int, default=10, help="of each healthy run")
     parser.add_argument(
         "--hotel-runs", type=int, default=2, help="of each kind of fault; a run has three or four faults"
     )

@@ -115,16 +115,6 @@ class AgeReference:
         exposures: Floats = cohorts.weights @ self.bands_passed(SPEEDS[:, None] * cohorts.ages, label)
         return exposures
 
-    def at_equal_count(self, exposures: Floats, label: int, received: float) -> Floats:
-        """Returns the exposure at the speed that explains the labels `received`, or else at the nearest speed."""
-        totals = exposures @ self.rates[:, label]
-        # Where the total no longer grows with the speed, the slowest of those speeds is taken.
-        above = int(np.clip(totals.searchsorted(min(received, totals[-1])), 1, len(totals) - 1))
-        step = totals[above] - totals[above - 1]
-        share = np.clip((received - totals[above - 1]) / step, 0, 1) if step > 0 else 0
-        exposure: Floats = exposures[above - 1] * (1 - share) + exposures[above] * share
-        return exposure
-
     def expect(self, exposure: Floats, label: int, traffic: float) -> ExpectedLabels:
         """Returns the labels of one class that `traffic` should have. The last axis of `exposure` is the bands."""
         scale, labels = divide(exposure, self.traffic), self.labels[:, label]
@@ -132,6 +122,17 @@ class AgeReference:
         by_band = exposure * self.rates[:, label]
         mix = divide(by_band, by_band.sum(axis=-1, keepdims=True)) @ divide(self.predictions, self.traffic[:, None])
         return ExpectedLabels(scale @ labels.weight, scale**2 @ labels.squares, scale @ labels.squares, mix * traffic)
+
+
+def at_equal_count(exposures: Floats, rates: Floats, received: float) -> Floats:
+    """Returns the exposure at the speed that explains the labels `received`, or else at the nearest speed."""
+    totals = exposures @ rates
+    # Where the total no longer grows with the speed, the slowest of those speeds is taken.
+    above = int(np.clip(totals.searchsorted(min(received, totals[-1])), 1, len(totals) - 1))
+    step = totals[above] - totals[above - 1]
+    share = np.clip((received - totals[above - 1]) / step, 0, 1) if step > 0 else 0
+    exposure: Floats = exposures[above - 1] * (1 - share) + exposures[above] * share
+    return exposure
 
 
 def dispersion(table: AgeTable, usable: Bools) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, collect, sums_of
 from monitor.aggregates.tally import Tally
-from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts
+from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, at_equal_count
 from monitor.core.arrays import Floats, divide
 from monitor.stats.intervals import Z
 from monitor.tasks.base import Task
@@ -30,7 +30,8 @@ MAX_MISSING = 0.05
 """Nearly all positives have come if neither projection adds more than this share to them."""
 MAX_WIDTH = 0.5
 """A wider range has no value either."""
-MIN_POSITIVES, MIN_NEGATIVES = 10, 30
+MIN_LABELS = 30, 5
+"""A class is projected if the window should have this many of its labels by now: 30 negatives, or 5 positives."""
 PRIOR_LABELS = 5
 """A bin's completeness is drawn towards that of its side of the threshold, with the weight of this many labels."""
 MAX_AUC_ERROR_BOUND = 0.05
@@ -69,11 +70,14 @@ class Projector:
 
     def nowcasts(self, window: YoungWindow, metrics: Mapping[str, Metric]) -> dict[str, Nowcast]:
         """Returns the metrics that can be projected, which are none if the window has too few labels."""
-        if window.labels.count[1].sum() < MIN_POSITIVES or not (positives := self._project(window, label=1)):
+        if not (positives := self._project(window, label=1)):
             return {}
-        reported = None
-        if not self.absent_is_negative and window.labels.count[0].sum() >= MIN_NEGATIVES:
-            reported = self._project(window, label=0)
+        so_far = window.labels.weight[1]
+        is_settled = max(weight.sum() for weight, _ in positives) <= (1 + MAX_MISSING) * so_far.sum()
+        reported = None if self.absent_is_negative else self._project(window, label=0)
+        if self.fills_each_bin:
+            share = self._labelled_share(window, positives[0][0], reported[0][0] if reported else None)
+            positives, reported = [(weight / share, variance / share**2) for weight, variance in positives], None
         # For each alignment: the projection, and then each side's positives at the two ends of their interval.
         scenarios = []
         for at, (weight, variance) in enumerate(positives):
@@ -83,12 +87,10 @@ class Projector:
                 *(sign * margin * side for margin, side in zip(margins, SIDES, strict=True) for sign in (-1, 1)),
             ]
             for shift in shifts:
-                final = window.labels.weight[1] + (weight - window.labels.weight[1]) * np.exp(shift)
+                final = so_far + (weight - so_far) * np.exp(shift)
                 negatives = self._negatives(window, final, reported[at] if reported else None)
-                scenarios.append(self._filled(window, np.array([negatives, (final, variance)])))
+                scenarios.append((negatives, (final, variance)))
         stats = self.task.stats_by_group(_as_cells(np.array(scenarios)))
-        by_age, by_count = (weight.sum() for weight, _ in positives)
-        is_settled = max(by_age, by_count) <= (1 + MAX_MISSING) * window.labels.weight[1].sum()
         nowcasts = {}
         for name, metric in metrics.items():
             if name not in POINT_METRICS + RANGE_METRICS:
@@ -104,21 +106,28 @@ class Projector:
             nowcasts[name] = Nowcast(float(point), max(float(lowest), least), min(float(highest), 1))
         return nowcasts
 
-    def _filled(self, window: YoungWindow, final: Floats) -> Floats:
-        """Weights the final labels, by class, weight or variance, and bin, as the mature ones will be."""
-        if not self.fills_each_bin:
-            return final
-        factor = divide(window.predictions.weight, final[:, 0].sum(axis=0))
-        filled: Floats = final * np.array([factor, factor**2])
-        return filled
+    def _labelled_share(self, window: YoungWindow, positives: Floats, negatives: Floats | None) -> Floats:
+        """Returns the share of each bin that will get a label: the window's own, drawn towards the reference's."""
+        labels, predictions = self.reference.labels.weight.sum(axis=(0, 1)), self.reference.predictions[0]
+        usual = (labels + 1) / (predictions + predictions.sum() / labels.sum())
+        if negatives is None:
+            return usual
+        rows, own = window.labels.count.sum(axis=0), divide(positives + negatives, window.predictions.weight)
+        trust = rows / (rows + PRIOR_LABELS)
+        share: Floats = np.minimum(trust * own + (1 - trust) * usual, 1)
+        return share
 
     def _project(self, window: YoungWindow, label: int) -> list[tuple[Floats, Floats]] | None:
         """Returns one class's final weights by bin and their variances, at equal age and at equal count."""
         reference, so_far, traffic = self.reference, window.labels[label], window.cohorts.weights.sum()
         exposures = reference.exposures(window.cohorts, label)
         final = reference.expect(np.full(len(reference.traffic), traffic), label, traffic).weight
+        # Rows show the speed better than weights do. The gate is on the expected rows, or only lucky weeks would pass.
+        rows = reference.labels.count[:, label].sum(axis=1) / reference.traffic
+        if exposures[USUAL_SPEED] @ rows < MIN_LABELS[label] or not so_far.count.any():
+            return None
         projections = []
-        for exposure in (exposures[USUAL_SPEED], reference.at_equal_count(exposures, label, so_far.weight.sum())):
+        for exposure in (exposures[USUAL_SPEED], at_equal_count(exposures, rows, so_far.count.sum())):
             expected = reference.expect(exposure, label, traffic)
             if not expected.weight.any():
                 return None
@@ -152,7 +161,7 @@ class Projector:
             room = np.maximum(by_side(predictions.weight) * np.maximum(usual, 1) - by_side(taken), 0)
             return weight * np.minimum(divide(room, by_side(weight)), 1), variance
         labelled = predictions.weight
-        if not self.absent_is_negative:
+        if not (self.absent_is_negative or self.fills_each_bin):
             labels = self.reference.labels.weight.sum(axis=0)
             labelled = labelled * divide(labels[0] + self.displaced * labels[1], self.reference.predictions[0])
         # A bin's projected positives may exceed its predictions by chance, so each side is made to add up.

@@ -18,7 +18,7 @@ import numpy as np
 from scipy.special import logit, rel_entr
 
 from monitor.aggregates.tally import Tally
-from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, ExpectedLabels, dispersion
+from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, ExpectedLabels, at_equal_count, dispersion
 from monitor.baseline.model import MIN_CASES
 from monitor.checks.drop_rules import LOSS_TOLERANCE, SCORE_TOLERANCE, SCORE_TOLERANCE_RANGE
 from monitor.checks.early_let_through import judge_let_through
@@ -125,10 +125,8 @@ class EarlyComparer:
         starts, factor = own.starts[days], view.settings.checks.tolerance_factor
         earlier, start = self.is_normal & (own.starts < starts[0]), int(starts[0])
         reference = AgeReference.fit(self.past, earlier, view.clock, view.mature_until)
-        cohorts = partial(
-            Cohorts.of_days, starts, np.minimum(starts + own.day, min(view.now, view.clock)), clock=view.clock
-        )
-        if not reference.covers(of_all := cohorts(own.traffic[days])):
+        ends = np.minimum(starts + own.day, min(view.now, view.clock))
+        if not reference.covers(cohorts := Cohorts.of_days(starts, ends, own.traffic[days], view.clock)):
             return {}
         between_days = dispersion(self.past, earlier)
         inflation = {name: max(between_days, design_effects.get(name, 1)) for name in metrics}
@@ -137,14 +135,12 @@ class EarlyComparer:
         labels, gaps = standing_in(labels, *blocked), sides_with_gaps(*blocked)
         figures: dict[str, EarlyFigure | None] = {}
         shares = [name for name in metrics if name in _METRICS and is_knowable(view.metrics[name], gaps)]
-        if shares and (expected := _align(reference, of_all, predictions.weight, labels)):
+        if shares and (expected := _align(reference, cohorts, predictions.weight, labels)):
             window = partial(_Window, start, predictions, labels[1], self.past.displaced)
             figures |= {name: window(inflation[name]).judge(name, expected, factor) for name in shares}
         if LET_THROUGH in metrics and not gaps[0]:
-            unflagged = own.labels[:, :, 1].map(lambda each: (each[:, days] * ~IS_FLAGGED).sum(axis=(1, 2)))
-            let_through = cohorts(labellable @ ~IS_FLAGGED)
-            if rise := judge_let_through(reference, let_through, unflagged, inflation[LET_THROUGH], factor):
-                figures[LET_THROUGH] = EarlyFigure(start, usual=rise.now / exp(rise.size), **vars(rise))
+            rise = judge_let_through(own, days, reference, view.clock, inflation[LET_THROUGH], factor)
+            figures[LET_THROUGH] = EarlyFigure(start, usual=rise.now / exp(rise.size), **vars(rise)) if rise else None
         return {name: figure for name, figure in figures.items() if figure}
 
 
@@ -152,7 +148,7 @@ def _align(reference: AgeReference, cohorts: Cohorts, predictions: Floats, label
     """Returns the expected positives under each alignment, or None if they rest on too few labels."""
     exposures, received = reference.exposures(cohorts, label=1), float(labels.weight[1].sum())
     equal_age = exposures[USUAL_SPEED]
-    chosen = np.array([equal_age, reference.at_equal_count(exposures, 1, received), equal_age, equal_age])
+    chosen = np.array([equal_age, at_equal_count(exposures, reference.rates[:, 1], received), equal_age, equal_age])
     expected = reference.expect(chosen, 1, predictions.sum())
     total = _total(expected.weight)
     if reference.labels.count[equal_age > 0, 1].sum() < MIN_CASES or not total.all():

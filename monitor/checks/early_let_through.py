@@ -14,8 +14,8 @@ from monitor.aggregates.tally import Tally
 from monitor.baseline.equal_age import AgeReference, Cohorts
 from monitor.baseline.model import MIN_CASES
 from monitor.checks.drop_rules import LOSS_TOLERANCE
-from monitor.core.arrays import Floats, Ints, divide
-from monitor.windows.label_ages import IS_FLAGGED
+from monitor.core.arrays import Bools, Floats, Ints, divide
+from monitor.windows.label_ages import IS_FLAGGED, AgeTable
 
 SPEEDS = np.geomspace(1 / 2, 2, 57)
 USUAL_SPEED = len(SPEEDS) // 2
@@ -23,6 +23,7 @@ MIN_BANDS = 4
 """A level and a speed fit any two bands, so it takes more to tell them apart."""
 PROBED_FALL = 0.3
 """The level's standard error is read from how much worse a level fits that is this much lower, on the log scale."""
+BATCH_DISPERSION, BATCH_DAYS = 2, 7
 _CURVE_POINTS = 200
 
 
@@ -38,28 +39,29 @@ class Rise:
     z_past_tolerance: float
 
 
+@dataclass(frozen=True)
+class _Bands:
+    """The unflagged predictions of a window that are compared, and their positive labels, by band."""
+
+    edges: Ints
+    cohorts: list[Cohorts]
+    positives: Tally
+
+
 def judge_let_through(
-    reference: AgeReference, cohorts: Cohorts, positives: Tally, dispersion: float, tolerance_factor: float
+    table: AgeTable, days: Bools, reference: AgeReference, clock: int, dispersion: float, tolerance_factor: float
 ) -> Rise | None:
-    """Returns None if there are too few labels. `cohorts` and `positives`, by band, are of unflagged cases."""
+    """Judges the chosen days. Returns None if they, or the reference, have too few labels."""
+    bands = _choose_bands(table, days, reference, clock)
     reference = replace(
         reference, predictions=reference.predictions * ~IS_FLAGGED, labels=reference.labels * ~IS_FLAGGED
     )
-    # Faster labels would move a band to older ages, which need a reference too.
-    edges = (
-        reference.edges
-        if reference.is_complete
-        else reference.edges[reference.edges * SPEEDS[-1] <= reference.edges[-1]]
-    )
-    edges = edges[: edges.searchsorted(cohorts.ages.max()) + 1]
-    positives, usual = (
-        positives[: len(edges) - 1],
-        reference.labels[: len(edges) - 1, 1].map(lambda each: each.sum(axis=1)),
-    )
-    if len(edges) <= MIN_BANDS or min(positives.count.sum(), usual.count.sum()) < MIN_CASES:
+    positives, usual = bands.positives, reference.labels[: len(bands.cohorts), 1].map(lambda each: each.sum(axis=1))
+    if len(bands.cohorts) < MIN_BANDS or min(positives.count.sum(), usual.count.sum()) < MIN_CASES:
+        return None
+    if not (positives.weight.any() and (expected := _expected_by_band(reference, bands))[USUAL_SPEED].any()):
         return None
     one_label = positives.squares.sum() / positives.weight.sum()
-    expected = _expected_by_band(reference, cohorts, edges)
     # A band's count is worth less where the reference is small. Half a label keeps an empty band from deciding alone.
     scale = divide(expected[USUAL_SPEED], usual.weight)
     worth = 1 / (one_label + scale * divide(usual.squares, usual.weight))
@@ -84,9 +86,10 @@ def judge_let_through(
     level = min(levels[best], at_equal_age)
     if not (level > 0 and (probed := z_above(level * np.exp(-PROBED_FALL)))):
         return None
+    so_far = table.labels_so_far[days, 1].map(lambda each: (each * ~IS_FLAGGED).sum())
     return Rise(
-        float(positives.weight.sum() / cohorts.weights.sum()),
-        round(positives.count.sum()),
+        float(so_far.weight / (table.labellable[days] * ~IS_FLAGGED).sum()),
+        round(float(so_far.count)),
         size=float(np.log(level)),
         error=PROBED_FALL / probed,
         z=z_above(1),
@@ -94,10 +97,47 @@ def judge_let_through(
     )
 
 
-def _expected_by_band(reference: AgeReference, cohorts: Cohorts, edges: Ints) -> Floats:
+def _choose_bands(table: AgeTable, days: Bools, reference: AgeReference, clock: int) -> _Bands:
+    """Chooses the days that count in each band.
+
+    Where labels come in batches, a band's count depends on the weekday. It then takes only whole weeks of days that
+    have passed through it.
+    """
+    edges, starts = reference.edges, table.starts[days]
+    if not reference.is_complete:
+        # Faster labels would move a band to older ages, which need a reference too.
+        edges = edges[edges * SPEEDS[-1] <= edges[-1]]
+    counts = starts + edges[:-1, None] < clock
+    if _come_in_batches(table, reference, clock):
+        passed = (starts + table.day + edges[1:, None] <= clock).sum(axis=1)
+        span = (starts[np.maximum(passed - 1, 0)] - starts[0]) // table.day + 1
+        counts = starts < (starts[0] + span // BATCH_DAYS * BATCH_DAYS * table.day)[:, None]
+    counts = counts[counts.any(axis=1)]
+    traffic, ends = table.labellable[days] @ ~IS_FLAGGED, np.minimum(starts + table.day, clock)
+    cohorts = [Cohorts.of_days(starts, ends, traffic * chosen, clock) for chosen in counts]
+    positives = table.labels[: len(counts), :, 1].map(lambda each: (each[:, days] @ ~IS_FLAGGED * counts).sum(axis=1))
+    return _Bands(edges[: len(counts) + 1], cohorts, positives)
+
+
+def _come_in_batches(table: AgeTable, reference: AgeReference, clock: int) -> bool:
+    """Says whether a day's positive labels fall into the bands far less evenly than chance would have it."""
+    bands = len(reference.traffic)
+    passed = table.starts + table.day + reference.edges[1:, None] <= clock
+    counts = table.labels.count[:bands, :, 1].sum(axis=2) * passed
+    expected = reference.rates[:, 1, None] * passed
+    expected *= divide(counts.sum(axis=0), expected.sum(axis=0))
+    is_used = expected >= 1
+    return bool(divide((counts - expected) ** 2, expected)[is_used].sum() > BATCH_DISPERSION * is_used.sum())
+
+
+def _expected_by_band(reference: AgeReference, bands: _Bands) -> Floats:
     """Returns the positives that each band should have so far, at each of SPEEDS."""
-    ages = np.append(0, np.geomspace(edges[1] / 8, edges[-1] * SPEEDS[-1], _CURVE_POINTS))
+    ages = np.append(0, np.geomspace(bands.edges[1] / 8, bands.edges[-1] * SPEEDS[-1], _CURVE_POINTS))
     curve = reference.bands_passed(ages, label=1) @ reference.rates[:, 1]
-    at_edges, reached = (np.interp(SPEEDS[:, None] * each, ages, curve) for each in (edges, cohorts.ages))
-    so_far = cohorts.weights @ np.minimum(reached[:, :, None], at_edges[:, None, :])
-    return np.diff(so_far, axis=1)
+    at_edges, reached = (
+        np.interp(SPEEDS[:, None] * each, ages, curve) for each in (bands.edges, bands.cohorts[0].ages)
+    )
+    low, high = at_edges[:, None, :-1], at_edges[:, None, 1:]
+    weights = np.array([each.weights for each in bands.cohorts]).T
+    expected: Floats = ((np.clip(reached[:, :, None], low, high) - low) * weights).sum(axis=1)
+    return expected

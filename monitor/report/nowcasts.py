@@ -1,6 +1,5 @@
 """Reports each version's nowcast: what the metrics of its last week will be once their labels have come."""
 
-
 import numpy as np
 
 from monitor.aggregates.units import UNIT_SUMS
