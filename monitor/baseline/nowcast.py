@@ -109,7 +109,7 @@ class Projector:
     def _labelled_share(self, window: YoungWindow, positives: Floats, negatives: Floats | None) -> Floats:
         """Returns the share of each bin that will get a label: the window's own, drawn towards the reference's."""
         labels, predictions = self.reference.labels.weight.sum(axis=(0, 1)), self.reference.predictions[0]
-        usual = (labels + 1) / (predictions + predictions.sum() / labels.sum())
+        usual: Floats = (labels + 1) / (predictions + predictions.sum() / labels.sum())
         if negatives is None:
             return usual
         rows, own = window.labels.count.sum(axis=0), divide(positives + negatives, window.predictions.weight)

@@ -11,7 +11,7 @@ harmless reasons, so the reference is *aligned* in several ways, and the alignme
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from math import exp
 
 import numpy as np
@@ -21,7 +21,7 @@ from monitor.aggregates.tally import Tally
 from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, ExpectedLabels, at_equal_count, dispersion
 from monitor.baseline.model import MIN_CASES
 from monitor.checks.drop_rules import LOSS_TOLERANCE, SCORE_TOLERANCE, SCORE_TOLERANCE_RANGE
-from monitor.checks.early_let_through import judge_let_through
+from monitor.checks.early_let_through import choose_bands, come_in_batches, judge_let_through
 from monitor.config.model import LET_THROUGH
 from monitor.core.arrays import Array, Bools, Floats, divide, ratio
 from monitor.windows.blocked_labels import is_knowable, sides_with_gaps, standing_in
@@ -114,6 +114,10 @@ class EarlyComparer:
     is_normal: Bools  # marks the days of `past` that may serve as the reference
     view: ModelView
 
+    @cached_property
+    def _has_batches(self) -> bool:
+        return come_in_batches(self.past, self.view.clock)
+
     def compare(
         self, days: Bools, metrics: Collection[str], design_effects: Mapping[str, float]
     ) -> dict[str, EarlyFigure]:
@@ -139,7 +143,8 @@ class EarlyComparer:
             window = partial(_Window, start, predictions, labels[1], self.past.displaced)
             figures |= {name: window(inflation[name]).judge(name, expected, factor) for name in shares}
         if LET_THROUGH in metrics and not gaps[0]:
-            rise = judge_let_through(own, days, reference, view.clock, inflation[LET_THROUGH], factor)
+            bands = choose_bands(own, days, reference, view.clock, self._has_batches)
+            rise = judge_let_through(reference, bands, inflation[LET_THROUGH], factor)
             figures[LET_THROUGH] = EarlyFigure(start, usual=rise.now / exp(rise.size), **vars(rise)) if rise else None
         return {name: figure for name, figure in figures.items() if figure}
 

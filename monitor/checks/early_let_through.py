@@ -40,19 +40,18 @@ class Rise:
 
 
 @dataclass(frozen=True)
-class _Bands:
+class Bands:
     """The unflagged predictions of a window that are compared, and their positive labels, by band."""
 
     edges: Ints
     cohorts: list[Cohorts]
     positives: Tally
+    labels: int  # the positives of all days and bands
+    rate: float  # their weight per unflagged prediction
 
 
-def judge_let_through(
-    table: AgeTable, days: Bools, reference: AgeReference, clock: int, dispersion: float, tolerance_factor: float
-) -> Rise | None:
-    """Judges the chosen days. Returns None if they, or the reference, have too few labels."""
-    bands = _choose_bands(table, days, reference, clock)
+def judge_let_through(reference: AgeReference, bands: Bands, dispersion: float, tolerance_factor: float) -> Rise | None:
+    """Returns None if the window or the reference has too few labels."""
     reference = replace(
         reference, predictions=reference.predictions * ~IS_FLAGGED, labels=reference.labels * ~IS_FLAGGED
     )
@@ -86,10 +85,9 @@ def judge_let_through(
     level = min(levels[best], at_equal_age)
     if not (level > 0 and (probed := z_above(level * np.exp(-PROBED_FALL)))):
         return None
-    so_far = table.labels_so_far[days, 1].map(lambda each: (each * ~IS_FLAGGED).sum())
     return Rise(
-        float(so_far.weight / (table.labellable[days] * ~IS_FLAGGED).sum()),
-        round(float(so_far.count)),
+        bands.rate,
+        bands.labels,
         size=float(np.log(level)),
         error=PROBED_FALL / probed,
         z=z_above(1),
@@ -97,7 +95,7 @@ def judge_let_through(
     )
 
 
-def _choose_bands(table: AgeTable, days: Bools, reference: AgeReference, clock: int) -> _Bands:
+def choose_bands(table: AgeTable, days: Bools, reference: AgeReference, clock: int, in_batches: bool) -> Bands:
     """Chooses the days that count in each band.
 
     Where labels come in batches, a band's count depends on the weekday. It then takes only whole weeks of days that
@@ -108,7 +106,7 @@ def _choose_bands(table: AgeTable, days: Bools, reference: AgeReference, clock: 
         # Faster labels would move a band to older ages, which need a reference too.
         edges = edges[edges * SPEEDS[-1] <= edges[-1]]
     counts = starts + edges[:-1, None] < clock
-    if _come_in_batches(table, reference, clock):
+    if in_batches:
         passed = (starts + table.day + edges[1:, None] <= clock).sum(axis=1)
         span = (starts[np.maximum(passed - 1, 0)] - starts[0]) // table.day + 1
         counts = starts < (starts[0] + span // BATCH_DAYS * BATCH_DAYS * table.day)[:, None]
@@ -116,21 +114,21 @@ def _choose_bands(table: AgeTable, days: Bools, reference: AgeReference, clock: 
     traffic, ends = table.labellable[days] @ ~IS_FLAGGED, np.minimum(starts + table.day, clock)
     cohorts = [Cohorts.of_days(starts, ends, traffic * chosen, clock) for chosen in counts]
     positives = table.labels[: len(counts), :, 1].map(lambda each: (each[:, days] @ ~IS_FLAGGED * counts).sum(axis=1))
-    return _Bands(edges[: len(counts) + 1], cohorts, positives)
+    so_far = table.labels_so_far[days, 1].map(lambda each: each.sum(axis=0) @ ~IS_FLAGGED)
+    rate = float(divide(so_far.weight, traffic.sum()))
+    return Bands(edges[: len(counts) + 1], cohorts, positives, round(float(so_far.count)), rate)
 
 
-def _come_in_batches(table: AgeTable, reference: AgeReference, clock: int) -> bool:
-    """Says whether a day's positive labels fall into the bands far less evenly than chance would have it."""
-    bands = len(reference.traffic)
-    passed = table.starts + table.day + reference.edges[1:, None] <= clock
-    counts = table.labels.count[:bands, :, 1].sum(axis=2) * passed
-    expected = reference.rates[:, 1, None] * passed
-    expected *= divide(counts.sum(axis=0), expected.sum(axis=0))
-    is_used = expected >= 1
-    return bool(divide((counts - expected) ** 2, expected)[is_used].sum() > BATCH_DISPERSION * is_used.sum())
+def come_in_batches(table: AgeTable, clock: int) -> bool:
+    """Says whether the positive labels of neighbouring days fall into the bands far less alike than by chance."""
+    counts, traffic = table.labels.count[:, :, 1].sum(axis=2), table.traffic
+    pairs, share = counts[:, 1:] + counts[:, :-1], divide(traffic[1:], traffic[1:] + traffic[:-1])
+    variance = pairs * share * (1 - share) * (table.starts[1:] + table.day + table.edges[1:, None] <= clock)
+    squares = divide((counts[:, 1:] - pairs * share) ** 2, variance)
+    return bool(squares.sum() > BATCH_DISPERSION * np.count_nonzero(variance))
 
 
-def _expected_by_band(reference: AgeReference, bands: _Bands) -> Floats:
+def _expected_by_band(reference: AgeReference, bands: Bands) -> Floats:
     """Returns the positives that each band should have so far, at each of SPEEDS."""
     ages = np.append(0, np.geomspace(bands.edges[1] / 8, bands.edges[-1] * SPEEDS[-1], _CURVE_POINTS))
     curve = reference.bands_passed(ages, label=1) @ reference.rates[:, 1]
