@@ -113,6 +113,7 @@ class Run:
             "arrival": rows.ts,
             "lag": np.zeros(size, np.int64),
             "version": pa.repeat("v1", size),
+            "unit": np.zeros(size, np.uint64),
             "served": self.stream.served(rows.output).astype(np.int16),
             "segment_0": names.take(rows.segment),
             "output": pa.FixedSizeListArray.from_arrays(rows.output.ravel(), rows.output.shape[1]),

@@ -4,15 +4,16 @@
 - tasks: the same for every task, with few units, a dominant unit, rows without a unit, and weights.
 - healthy: the incidents of healthy churn models.
 - faults: how many faults of a churn model page, and how soon.
+- cost: the cells and the CPU time that units add to a busy model.
 """
 
 import argparse
 from typing import get_args
 
-from benchmarks.units import alerts, intervals
+from benchmarks.units import alerts, cost, intervals
 from benchmarks.units.churn import Outcomes
 
-PARTS = "churn", "tasks", "healthy", "faults"
+PARTS = "churn", "tasks", "healthy", "faults", "cost"
 
 
 def main() -> None:
@@ -37,6 +38,8 @@ def main() -> None:
         alerts.healthy(options.outcomes, options.customers, not options.every_check, options.runs, options.seed)
     if "faults" in chosen:
         alerts.faults(options.outcomes, options.customers, not options.every_check, options.runs, options.seed)
+    if "cost" in chosen:
+        cost.measure(options.seed)
 
 
 if __name__ == "__main__":

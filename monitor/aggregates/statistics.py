@@ -49,12 +49,7 @@ _IS_FOR_METRICS = ~np.isin(
 
 def for_metrics(cells: Cells) -> Cells:
     """Returns the cells that a task's metrics may read. The others are usually the most."""
-    return cells.where(is_for_metrics(cells))
-
-
-def is_for_metrics(cells: Cells) -> Bools:
-    chosen: Bools = _IS_FOR_METRICS[cells.statistic_codes]
-    return chosen
+    return cells.where(_IS_FOR_METRICS[cells.statistic_codes])
 
 
 def feature_weights(cells: Cells) -> tuple[Floats, Floats]:

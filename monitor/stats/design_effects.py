@@ -126,7 +126,10 @@ def _trust(mean_square: Floats, freedom: Floats | int, z_range: tuple[float, flo
 
 
 class Proxy(Protocol):
-    """Reads the residuals of a metric's proxy. It must be hashable, since metrics that share a proxy share the work."""
+    """Reads the residuals of a metric's proxy, which must count the same rows as the metric's `n`.
+
+    It must be hashable, since metrics that share a proxy share the work.
+    """
 
     def __call__(self, table: UnitTable) -> Residuals: ...
 

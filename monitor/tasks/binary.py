@@ -184,7 +184,6 @@ _METRICS = (
 
 _RECALL, _PREVALENCE = Share((TP,), among=POSITIVES), Share(POSITIVES)
 _YOUDEN = Gap(_RECALL, Share((FP,), among=NEGATIVES))
-_JACCARD = Share((TP,), among=(FP, FN, TP))
 _LOSS = Mean(SQUARED_ERROR, is_relative=True)
 _PROXIES: dict[str, Proxy] = {
     "accuracy": Share((TN, TP)),
@@ -194,9 +193,9 @@ _PROXIES: dict[str, Proxy] = {
     "recall": _RECALL,
     "specificity": Share((TN,), among=NEGATIVES),
     "false_omission_rate": Share((FN,), among=(TN, FN)),
-    "f1": _JACCARD,
+    "f1": Share((TP,), among=(FP, FN, TP)),
     "auc": Gap(Mean(Probe.LABEL, POSITIVES), Mean(Probe.LABEL, NEGATIVES)),
-    "average_precision": _JACCARD,  # like F1, and unlike AUC, it moves with the share of positives
+    "average_precision": Share((TP,)),  # unlike AUC, it moves with the share of positives
     "log_loss": _LOSS,
     "brier": _LOSS,
     "selection_rate": Share((1,), probe=Probe.PREDICTION),

@@ -15,7 +15,7 @@ from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
-from monitor.aggregates.statistics import Stat, is_for_metrics
+from monitor.aggregates.statistics import Stat
 from monitor.aggregates.tally import Tally
 from monitor.aggregates.units import UNIT_SUMS, UnitTable
 from monitor.core.arrays import Array, Floats, Ints, run_starts
@@ -108,6 +108,7 @@ class GroupedStats:
         self._histograms: dict[Statistic, GroupedHistogram] = {}
         self._unit_effects: dict[Proxy, tuple[Floats, Floats]] = {}
         self._widened: dict[bytes, Self] = {}
+        self._design_effects: Floats | None = None  # by group; given only by `widened`
 
     def __len__(self) -> int:
         return len(self.versions)
@@ -115,7 +116,10 @@ class GroupedStats:
     def histogram(self, statistic: Statistic) -> GroupedHistogram:
         if statistic not in self._histograms:
             at = np.flatnonzero(self._statistic_codes == statistic.code)
-            cell, sums = keys.cell_of(self.cells.keys[at]), self.cells.sums.take(at, axis=1)
+            cells = Cells(self.cells.keys[at], self.cells.sums.take(at, axis=1))
+            if self._design_effects is not None:
+                cells = cells.reweighted(np.ones(len(at)), self._design_effects[self._group[at]])
+            cell, sums = cells.cell, cells.sums
             self._histograms[statistic] = GroupedHistogram.of_cells(len(self), self._group[at], cell, sums, statistic)
         return self._histograms[statistic]
 
@@ -195,10 +199,8 @@ class GroupedStats:
         if (design_effects == 1).all():
             return self
         if (key := design_effects.tobytes()) not in self._widened:
-            at = np.flatnonzero(is_for_metrics(self.cells) | run_starts(self._group))
-            cells = Cells(self.cells.keys[at], self.cells.sums.take(at, axis=1))
-            cells = cells.reweighted(np.ones(len(at)), design_effects[self._group[at]])
-            self._widened[key] = type(self)(cells, self.classes, self.cutoffs)
+            wide = self._widened[key] = type(self)(self.cells, self.classes, self.cutoffs)
+            wide._design_effects = design_effects
         return self._widened[key]
 
     @cached_property

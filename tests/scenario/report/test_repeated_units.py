@@ -109,6 +109,16 @@ def test_intervals_widen_as_a_cluster_robust_variance_does_and_values_stay(tmp_p
         assert width(figure) / width(plain["metrics"][name]) > 0.75 * expected, name
 
 
+@pytest.mark.parametrize("job", [binary, multiclass, regression, ranking])
+def test_rows_that_are_sent_five_times_give_every_metric_a_design_effect_of_about_five(tmp_path, job):
+    settings, columns, _ = job(draw(icc=0))
+    originals = np.arange(ROWS) // 5
+    copies = events({name: column[originals] for name, column in columns.items()}, originals)
+    figures = total_of(tmp_path, settings, copies)["metrics"]
+    effects = {name: figure["design_effect"] for name, figure in figures.items() if figure["value"] is not None}
+    assert effects == pytest.approx(dict.fromkeys(effects, 5), rel=0.45)
+
+
 @pytest.mark.parametrize("units", [np.arange(ROWS), UNITS, UNITS % 5], ids=["no repeats", "150 units", "5 units"])
 def test_units_without_correlation_leave_intervals_nearly_as_they_are(tmp_path, units):
     settings, columns, _ = binary(draw(icc=0))
