@@ -103,6 +103,7 @@ CHARGEBACKS = table(id=IDS[LABEL & ~BLOCKED])
         ),
         ("decision", np.where(BLOCKED, "gesperrt", "frei"), ["frei"]),
         ("status", np.where(BLOCKED, "declined", "settled"), ["settled"]),
+        ("action", np.where(BLOCKED, "block", "👩\u200d🔧"), ["👩\u200d🔧"]),
         ("is_blocked", BLOCKED, [False]),
         ("approved", ~BLOCKED, [True]),
         ("action", np.where(BLOCKED, "block", None), ["__missing__"]),
