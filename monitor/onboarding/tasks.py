@@ -17,7 +17,7 @@ from monitor.tasks.catalogue import TaskName
 MAX_NUMERIC_CLASSES = 10
 """Whole-number predictions with at most this many values are classes. With more, the task is a regression."""
 MIN_BINARY_SHARE = 0.98
-"""A model with a score is binary if its two commonest labels make up this share of all labels."""
+"""A model with a score is binary if its two commonest labels make up this share of all labels, or all but one."""
 
 
 def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> TaskName | None:
@@ -46,11 +46,7 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
     is_flag = bool(label and output and output.is_probability and len(label.counts) == 2)
     given = [column for column in (label, None if is_flag else output) if column]
     seen = list({parse.normalize(text): text for column in given for text in sorted(column.counts)}.values())
-    if (
-        "score" in assigned
-        and label
-        and sum(n for _, n in label.counts.most_common(2)) >= MIN_BINARY_SHARE * len(label.values)
-    ):
+    if "score" in assigned and label and _has_two_values_and_strays(label):
         # The few other labels are strays, such as a row of totals or units.
         label = label.only(dict(label.counts.most_common(2)))
         seen = sorted(label.counts) if len(label.counts) == 2 else seen
@@ -73,6 +69,11 @@ def guess_task(draft: Draft, predictions: Roles, outcomes: Roles | None) -> Task
         draft.guess("task", "multiclass", f"there are {len(seen)} classes")
     draft.guess("classes", seen[:MAX_CLASSES], "those in the sample; a class that is not listed is rejected")
     return "multiclass"
+
+
+def _has_two_values_and_strays(label: FieldProfile) -> bool:
+    strays = len(label.values) - sum(n for _, n in label.counts.most_common(2))
+    return strays <= (1 - MIN_BINARY_SHARE) * len(label.values) or (strays == 1 and len(label.values) > FEW_VALUES)
 
 
 def guessed_cutoffs(predictions: Roles) -> list[int]:

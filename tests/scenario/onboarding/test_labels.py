@@ -129,6 +129,11 @@ def test_in_one_table_the_action_is_not_the_label(if_blocked):
     assert (model["fields"], model["labels"]) == ({"label": "is_fraud"}, {"possible_where": {"blocked": [False]}}), text
 
 
+def test_a_row_of_units_does_not_turn_a_small_binary_sample_into_a_regression():
+    model, text = drafted([{"score": "-", "label": "-"}, *table(score=SCORE, label=LABEL.astype(int))[:40]])
+    assert (model["task"], "classes" in model) == ("binary", False), text
+
+
 def test_in_two_rows_the_action_is_not_the_id():
     model, text = drafted(table(action=["allow", "block"], score=[0.1, 0.9]))
     assert ("fields" in model, model["labels"]) == (False, {"possible_where": {"action": ["allow"]}}), text
