@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, floor, iso
@@ -15,28 +16,92 @@ def _write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def fraud(folder, random, end, size=40_000):
-    """Writes 160 days of traffic. In the last 75 days, the model misses most fraud from Brazil."""
-    times = np.sort(random.integers(end - 160 * DAY, end, size))
-    countries, amounts = random.choice(["DE", "FR", "BR"], size), random.lognormal(3.5, 1, size)
-    is_fraud = random.random(size) < 0.03
-    is_seen = is_fraud & ~((countries == "BR") & (times > end - 75 * DAY))
-    scores, disputed = expit(random.normal(-4 + 5 * is_seen)), times + random.integers(7 * DAY, 42 * DAY, size)
+def fraud(folder, random, end, size=120_000):
+    """Writes 100 days of payments, and returns them with the truth.
+
+    Payments with a score of 0.5 or more are blocked, but for 2%. In the last 21 days a new version misses much fraud.
+    """
+    times = np.sort(random.integers(end - 100 * DAY, end, size))
+    countries, amounts = random.choice(["DE", "FR", "BR"], size), random.lognormal(3.5, 1, size).round(2)
+    is_fraud, is_new = random.random(size) < 0.06, times > end - 21 * DAY
+    scores = expit(random.normal(-2.6 + np.where(is_new, 2.6, 3.8) * is_fraud, 1.4)).round(4)
+    actions = np.select([scores < 0.5, random.random(size) < 0.02], ["allow", "holdout"], "block")
+    disputed = times + (random.triangular(0, 1, 35, size) * DAY).astype(int)
+    versions = np.where(is_new, "gbm-13", "gbm-12")
     payments = [
         {
-            "payment": {"ref": f"pay-{at}", "amount": round(amounts[at], 2), "country": countries[at]},
+            "payment": {"ref": f"pay-{at}", "amount": amounts[at], "country": countries[at]},
             "createdAt": iso(times[at]),
-            "risk": {"score": round(scores[at], 4), "modelVersion": "gbm-12"},
+            "risk": {"score": scores[at], "modelVersion": versions[at], "action": actions[at]},
         }
         for at in range(size)
     ]
     chargebacks = [
         {"case": f"cb-{at}", "payment_ref": f"pay-{at}", "opened": iso(disputed[at])}
         for at in np.argsort(disputed)
-        if is_fraud[at] and disputed[at] < end
+        if is_fraud[at] and actions[at] != "block" and disputed[at] < end
     ]
     _write_lines(folder / "payments.jsonl", payments)
     _write_lines(folder / "chargebacks.jsonl", chargebacks)
+    return pd.DataFrame({"ts": times, "version": versions, "score": scores, "action": actions, "label": is_fraud})
+
+
+def churn(folder, random, end, customers=1200, days=90):
+    """Writes a score for each customer on each day until they cancel, and returns the scores with the truth.
+
+    New customers keep the number steady.
+    """
+    start, count = floor(end, DAY) - days * DAY, 2 * customers
+    risk, plans = random.normal(size=count), random.choice(["basic", "plus", "pro"], count)
+    stays = random.exponential(400 * np.exp(-1.2 * risk))
+    scored, cancelled, waiting = [], [], iter(range(customers, count))
+    active = {customer: start + int(stays[customer] * DAY) for customer in range(customers)}
+    for day in range(start, start + days * DAY, DAY):
+        for customer in [customer for customer, leaves in active.items() if leaves < day]:
+            cancelled.append((active.pop(customer), customer))
+            # Whoever joins is as likely to leave as the customer who left, so that the mix stays the same.
+            new = next(waiting)
+            risk[new] = risk[customer]
+            active[new] = day + int(random.exponential(400 * np.exp(-1.2 * risk[new])) * DAY)
+        scored += [(day, customer, leaves) for customer, leaves in active.items()]
+    rows = pd.DataFrame(scored, columns=["ts", "customer", "leaves"])
+    rows["score"] = expit(-1.6 + 1.2 * risk[rows.customer] + random.normal(0, 0.2, len(rows))).round(4)
+    rows["label"] = rows.leaves <= rows.ts + 30 * DAY
+    dates = {day: iso(day)[:10] for day in rows.ts.unique().tolist()}
+    table = {"customer_id": [f"c-{each}" for each in rows.customer], "scored_on": rows.ts.map(dates)}
+    table |= {"plan": plans[rows.customer], "churn_score": rows.score}
+    pd.DataFrame(table).to_csv(folder / "scores.csv", index=False)
+    cancellations = [
+        {"customer_id": f"c-{customer}", "cancelled_at": iso(time)} for time, customer in sorted(cancelled)
+    ]
+    pd.DataFrame(cancellations).to_csv(folder / "cancellations.csv", index=False)
+    return rows
+
+
+def review(folder, random, end, size=60_000):
+    """Writes 10 days of posts, and returns them with the truth.
+
+    Reviewers see 1 in 5 of the posts with a score from 0.3 to 0.7, and 1 in 100 of the rest.
+    """
+    times = np.sort(random.integers(end - 10 * DAY, end, size))
+    scores = expit(random.normal(-2.5, 3.5, size)).round(4)
+    is_spam, languages = random.random(size) < scores, random.choice(["en", "es", "ja"], size)
+    weights = np.where((scores >= 0.3) & (scores < 0.7), 5, 100)
+    reviewed_at = times + random.integers(MINUTE, 4 * HOUR, size)
+    is_reviewed = (random.random(size) < 1 / weights) & (reviewed_at < end)
+    posts = [
+        {"post_id": f"post-{at}", "ts": iso(times[at]), "language": languages[at], "score": scores[at]}
+        for at in range(size)
+    ]
+    reviews = [
+        {"post_id": f"post-{at}", "ts": iso(reviewed_at[at]), "label": int(is_spam[at])}
+        | {"sample_weight": int(weights[at])}
+        for at in np.argsort(reviewed_at)
+        if is_reviewed[at]
+    ]
+    _write_lines(folder / "posts.jsonl", posts)
+    _write_lines(folder / "reviews.jsonl", reviews)
+    return pd.DataFrame({"ts": times, "score": scores, "label": is_spam, "weight": weights, "reviewed": is_reviewed})
 
 
 def _local(instant):

@@ -1,4 +1,4 @@
-"""The manual's shell examples, but for the three jobs. All must parse, and those that need only a daemon are run."""
+"""The shell examples of the manual, but for examples.md. All must parse, and those that need only a daemon are run."""
 
 import os
 import re

@@ -14,9 +14,11 @@ from tests.services.waiting import wait_for
 from tests.system.docs import jobs
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)
-FRAUD, DELIVERIES, RECOMMENDER = EXAMPLES
+FRAUD, CHURN, REVIEW, DELIVERIES, RECOMMENDER = EXAMPLES
 SAMPLES = {
     FRAUD: (jobs.fraud, ["payments.jsonl", "--outcomes", "chargebacks.jsonl"]),
+    CHURN: (jobs.churn, ["scores.csv", "--outcomes", "cancellations.csv"]),
+    REVIEW: (jobs.review, ["posts.jsonl", "--outcomes", "reviews.jsonl"]),
     DELIVERIES: (jobs.deliveries, ["orders.csv"]),
     RECOMMENDER: (jobs.recommender, ["slates.jsonl", "--outcomes", "clicks.jsonl"]),
 }
@@ -54,21 +56,21 @@ def names(alerts):
     return {alert["labels"]["alertname"] for alert in alerts}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=["fraud", "deliveries", "recommender"])
+@pytest.mark.parametrize("example", EXAMPLES, ids=["fraud", "churn", "review", "deliveries", "recommender"])
 def test_init_drafts_it_but_for_the_marked_lines(example, tmp_path):
     unmarked = re.sub(r"(?m)^.*# added.*\n", "", re.sub(r"\S+\} +# was (\S+)", r"\1}", example))
     drafted = command("init", *write_samples(example, tmp_path), cwd=tmp_path)
     assert yaml.safe_load(drafted.stdout) == yaml.safe_load(unmarked), drafted.stderr
 
 
-def test_missed_fraud_is_traced_to_its_country(watch, kafka, tmp_path):
+def test_a_version_that_misses_fraud_warns_before_its_labels_are_mature(watch, kafka, tmp_path):
     write_samples(FRAUD, tmp_path)
     settings = yaml.safe_load(FRAUD)
     for side, name in {"predictions": "payments", "outcomes": "chargebacks"}.items():
         topic = settings["models"]["payments"][side]["topics"] = kafka.topic()
         produce(kafka.address, topic, map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines()))
     _, webhook = watch(settings | {"kafka": {"bootstrap_servers": kafka.address}})
-    assert heard(webhook, "MetricDrop")[0]["annotations"]["suspects"].startswith("country=BR")
+    assert "gbm-13" in heard(webhook, "EarlyDrop")[0]["annotations"]["suspects"]
 
 
 def test_slow_deliveries_are_traced_to_their_city_and_a_rush_hour_raises_nothing(watch, tmp_path):
