@@ -78,6 +78,14 @@ class GroupedHistogram:
 
     def below(self, counts: Floats) -> Floats:
         """Returns, for each cell, the sum of `counts` over the earlier cells of its group."""
+        if self.weights is None:
+            return self._running_sum(counts)
+        # Each group is scaled to about 1, so that a heavy group costs a light one no precision. A power of 2 is exact.
+        scale = np.ldexp(1.0, np.frexp(self.total(np.abs(counts)))[1])[self.group]
+        earlier: Floats = self._running_sum(counts / scale) * scale
+        return earlier
+
+    def _running_sum(self, counts: Floats) -> Floats:
         by_group = self.total(counts)
         earlier: Floats = np.cumsum(counts) - counts - (np.cumsum(by_group) - by_group)[self.group]
         return earlier

@@ -6,8 +6,9 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from scipy.special import expit
-from sklearn.metrics import precision_score
+from sklearn.metrics import average_precision_score, precision_score, roc_auc_score
 
+from monitor import evaluate
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, MINUTE
 from monitor.runtime.replay.run import replay
@@ -102,3 +103,22 @@ def test_the_report_and_a_reference_file_equal_scikit_learn(tmp_path):
     (row,) = (row for row in version["total"]["thresholds"] if row["threshold"] == 0.2)
     assert row["precision"] == pytest.approx(precision_score(label, score >= 0.2, sample_weight=w))
     assert row["tp"] == pytest.approx(w[(score >= 0.2) & (label == 1)].sum())
+
+
+def test_a_heavy_version_leaves_the_auc_of_a_light_one_alone(tmp_path):
+    random = np.random.default_rng(0)
+    score = random.random(400).round(2)
+    label = 1 * (random.random(400) < score)
+    with Driver(tmp_path, WEIGHTED) as driver:
+        for version, w in {"heavy": 1e12, "light": 1e-4}.items():
+            driver.feed([scored(at, score[at].item(), w, version=version, label=int(label[at])) for at in range(400)])
+        found = values(driver.total("light"))
+    assert found["auc"] == pytest.approx(roc_auc_score(label, score))
+    assert found["average_precision"] == pytest.approx(average_precision_score(label, score))
+
+
+def test_labels_that_all_have_the_weight_0_leave_the_metrics_undefined_and_the_page_whole():
+    rows = pa.table({"prediction": [1.0, 2.0], "label": [1.5, 3.0], "w": [0, 0]})
+    report = evaluate(rows, name="m", task="regression", weight="w")
+    assert values(version_of(report)["total"])["rmse"] is None
+    assert "Errors" in report.html
