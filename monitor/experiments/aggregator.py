@@ -72,7 +72,7 @@ class ArmRows:
     unit_or_id: Array  # the unit's hash, or the id's if there is no unit
     cases: Cases
     y: Sequence[Floats]  # for each metric, the row's value; NaN if the row is no case of that metric
-    weights: Floats | None = None  # the outcome's weight, or else the prediction's; None if all are 1
+    weights: Sequence[Floats | None]  # for each metric, the outcome's weight or else the prediction's; None if all 1
     own_weights: Floats | None = None  # the prediction's weight, for what needs no outcome
 
 
@@ -103,11 +103,11 @@ class PairCounter:
         if not is_complete.any():
             return []
         starts = group_max(id_of_row, rows.starts, len(ids), MIN_TIME)
-        id_weights = _largest_by_id(rows.weights, id_of_row)
+        id_weights = [_largest_by_id(each, id_of_row) for each in rows.weights]
         if self.min_arms > 2:
             # A pair then counts only if the other versions logged its id too.
-            id_own_weights = _largest_by_id(rows.own_weights, id_of_row)
-            rows = replace(rows, weights=_take(id_weights, id_of_row), own_weights=_take(id_own_weights, id_of_row))
+            own = _take(_largest_by_id(rows.own_weights, id_of_row), id_of_row)
+            rows = replace(rows, weights=[_take(each, id_of_row) for each in id_weights], own_weights=own)
         parts = []
         for arm in np.unique(rows.arm[~is_control]).tolist():
             challenger = np.flatnonzero((rows.arm == arm) & is_complete[id_of_row])
@@ -115,17 +115,17 @@ class PairCounter:
             parts += self._count_pairs(rows, arm, control_row[paired_ids], challenger, starts[paired_ids])
         if self.task.has_single_label:
             consensus = self.row_values(self.task.consensus(rows.cases, id_of_row, control_row, self.tie_threshold))
-            builder = arm_builder(starts, version_code(CONSENSUS), weights=id_weights)
             for metric, (binning, y) in enumerate(zip(self.binnings, consensus, strict=True)):
+                builder = arm_builder(starts, version_code(CONSENSUS), weights=id_weights[metric])
                 count_metric(metric, binning, np.where(is_complete, y, np.nan), builder)
-            parts += builder.parts
+                parts += builder.parts
         return parts
 
     def _count_pairs(self, rows: ArmRows, arm: int, control: Ints, challenger: Ints, starts: Ints) -> list[CellDeltas]:
         """Counts one challenger's pairs. `control` and `challenger` give the two rows of each pair."""
-        weights, own = (
+        own, *by_metric = (
             None if each is None else np.maximum(each[control], each[challenger])
-            for each in (rows.weights, rows.own_weights)
+            for each in (rows.own_weights, *rows.weights)
         )
         builder = arm_builder(starts, version_code(arm), weights=own)
         builder.add(PAIRS)
@@ -136,7 +136,7 @@ class PairCounter:
         # A label can be late for the earlier prediction and in time for the later one. Such a pair counts for neither
         # version, or the two would be measured on different ids.
         is_comparable = np.isnan(rows.cases.label[control]) == np.isnan(rows.cases.label[challenger])
-        for metric, (binning, y) in enumerate(zip(self.binnings, rows.y, strict=True)):
+        for metric, (binning, y, weights) in enumerate(zip(self.binnings, rows.y, by_metric, strict=True)):
             a, b = np.where(is_comparable, y[control], np.nan), np.where(is_comparable, y[challenger], np.nan)
             # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the unit
             # groups, so a row without a unit is hashed into a unit group by its id.
@@ -168,6 +168,7 @@ class ExperimentAggregator:
         self._caps = [settings.cap.get(name, np.inf) for name in settings.metrics]
         self._units = SeenUnits(context.database, context.owner(state))
         self._value_codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
+        self._value_code_of_metric = [codebook.value_codes.get(name) for name in settings.metrics]
         self._outcomes = OutcomeCounter(model, codebook, self._count_outcomes, self._value_codes, by_id=settings.paired)
         self._pairs: PairCounter | None = None
         if settings.paired:
@@ -223,7 +224,9 @@ class ExperimentAggregator:
         unit, unit_or_id = records["unit"][:, 0], _unit_or_id(records)
         codes = version_codes_of_rows(arm, unit_or_id)
         values = {code: outcomes.values(code) for code in self._value_codes}
-        builder = arm_builder(starts, codes, weights=outcomes.weights)
+        weights_of = {code: outcomes.weights(code) for code in (None, *values)}
+        weights = [weights_of[code] for code in self._value_code_of_metric]
+        builder = arm_builder(starts, codes, weights=weights_of[None])
         builder.subset(outcomes.labels.present).add(Stat.LABELLED)
         for column in (outcomes.labels, *values.values()):
             outcomes.add_delays(builder, column)
@@ -236,11 +239,11 @@ class ExperimentAggregator:
         unpaired = arm == CONTROL if self._pairs else every_row
         by_unit = replace(builder, segments=unit_groups(unit)[:, None]).subset(unpaired)
         for metric, (linearization, y) in enumerate(zip(self._linearizations, row_values, strict=True)):
-            count_metric(metric, linearization.binning, y[unpaired], by_unit)
+            weighted = replace(by_unit, weights=_take(weights[metric], unpaired))
+            count_metric(metric, linearization.binning, y[unpaired], weighted)
         if not self._pairs:
             return builder.parts
-        weights = outcomes.weights, own_weights(records)
-        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, *weights)
+        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, weights, own_weights(records))
         return builder.parts + self._pairs.count(rows)
 
     def _row_values(self, cases: Cases) -> list[Floats]:
@@ -258,7 +261,7 @@ def _largest_by_id(weights: Floats | None, id_of_row: Ints) -> Floats | None:
     return largest
 
 
-def _take(weights: Floats | None, rows: Ints) -> Floats | None:
+def _take(weights: Floats | None, rows: Array) -> Floats | None:
     return None if weights is None else weights[rows]
 
 

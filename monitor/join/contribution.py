@@ -9,6 +9,7 @@ the model's buckets count, and `ExperimentAggregator` says what an experiment co
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -121,7 +122,7 @@ class Contribution:
         A missing outcome that is taken to be negative or zero goes into imputed cells, which are read only once the
         prediction is mature.
         """
-        builder = self._builder(outcomes.predictions, outcomes.weights)
+        builder = self._builder(outcomes.predictions, outcomes.weights())
         read_under = self._codebook.settings_versions[outcomes.predictions["settings_version"][0]]
         if self._task.has_labels:
             self._add_labels(builder, outcomes, read_under)
@@ -155,12 +156,12 @@ class Contribution:
     def _add_values(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
         has_any_value = np.zeros(len(outcomes.predictions), bool)
         for code in read_under.values:
-            column = outcomes.values(code)
-            add_values(builder.subset(column.present), code, column.value)
+            column, weighted = outcomes.values(code), replace(builder, weights=outcomes.weights(code))
+            add_values(weighted.subset(column.present), code, column.value)
             if column.zero_if_absent:
                 absent = ~column.present
-                add_values(builder.subset(absent, imputed=True), code, np.zeros(np.count_nonzero(absent)))
-            outcomes.add_delays(builder, column)
+                add_values(weighted.subset(absent, imputed=True), code, np.zeros(np.count_nonzero(absent)))
+            outcomes.add_delays(weighted, column)
             has_any_value |= column.present
         if not self._task.has_labels:
             # A model without labels counts a prediction as labelled once it has any business value.

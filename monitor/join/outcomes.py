@@ -22,9 +22,9 @@ from monitor.aggregates.statistics import DELIVERY_STREAM, FIRST_VALUE_STREAM, a
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
 from monitor.core.times import DAY, HOUR, MIN_TIME, SECOND
-from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, RETRACT, WEIGHT, value_field_id
+from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, NOTHING, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
-from monitor.join.records import id_hashes, received, unlabellable
+from monitor.join.records import id_hashes, mix, received, unlabellable
 from monitor.stats.linearization import Cases
 from monitor.tasks.base import NO_GRADES, Grades
 from monitor.tasks.label_ages import UNKNOWN_AGE
@@ -144,20 +144,33 @@ class EffectiveOutcomes:
         chosen: Bools = (field_id == LABEL) | (field_id >= FIRST_ITEM_ID)
         return chosen
 
-    @cached_property
-    def weights(self) -> Floats | None:
-        """The weight of each joined row: that of its outcome, or else its prediction's. None if all of them are 1."""
+    def weights(self, value_code: int | None = None) -> Floats | None:
+        """Returns each row's weight for its label, or for a business value. Returns None if all of them are 1.
+
+        The weight is that of an outcome, or else the prediction's. An outcome's weight is for the fields that came with
+        it, or for all fields if none did. A review's weight therefore leaves alone a revenue that every row reports.
+        """
         if not self._is_weighted:
             return None
-        present, newest = self._newest(self._fields["field_id"] == WEIGHT)
+        field_id = self._fields["field_id"]
+        is_weight = field_id == WEIGHT
+        if is_weight.any():
+            wanted = self._is_label if value_code is None else self._is_value(value_code)
+            outcome = self._fields["identity"] ^ mix(self._row.astype(np.uint64))
+            is_weight &= np.isin(outcome, outcome[wanted | (field_id == NOTHING)])
+        present, newest = self._newest(is_weight)
         weights: Floats = self.predictions["excess_weight"][:, 0] + 1
         weights[present] = self._fields["value"][newest]
         return None if (weights == 1).all() else weights
 
+    def _is_value(self, code: int) -> Bools:
+        chosen: Bools = self._fields["field_id"] == value_field_id(self._stored_values[code].name)
+        return chosen
+
     def values(self, code: int) -> OutcomeColumn:
         """Returns the business value that has this code in the codebook."""
         definition, numbers = self._stored_values[code], self._fields["value"]
-        chosen = self._fields["field_id"] == value_field_id(definition.name)
+        chosen = self._is_value(code)
         present, newest = self._newest(chosen)
         if definition.summed:
             value = group_sum(self._row[chosen], numbers[chosen], len(present))[present]

@@ -122,3 +122,14 @@ def test_labels_that_all_have_the_weight_0_leave_the_metrics_undefined_and_the_p
     report = evaluate(rows, name="m", task="regression", weight="w")
     assert values(version_of(report)["total"])["rmse"] is None
     assert "Errors" in report.html
+
+
+def test_an_outcomes_weight_is_only_for_the_fields_that_came_with_it(tmp_path):
+    with Driver(tmp_path, WEIGHTED | {"values": ["revenue"]}) as driver:
+        reviews = [{"id": "a", "label": 1, "meta": {"w": 9}}, {"id": "b", "label": 0}]
+        sales = [{"id": "a", "revenue": 10}, {"id": "b", "revenue": 0, "meta": {"w": 4}}]
+        driver.feed([scored("a", 0.9), scored("b", 0.9)], reviews + sales)
+        assert (accuracy(driver), values(driver.total())["revenue"]) == (9 / 10, 10 / 5)
+        driver.feed(outcomes=[{"id": "a", "label": None, "meta": {"w": 1}}], at=START + MINUTE)
+        driver.feed(outcomes=[{"id": "b", "label": None, "meta": {"w": 3}}], at=START + MINUTE)
+        assert (accuracy(driver), values(driver.total())["revenue"]) == (1 / 4, 10 / 4)

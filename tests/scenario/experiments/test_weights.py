@@ -1,6 +1,7 @@
 """Checks experiments on weighted rows: their figures against scikit-learn and statsmodels, and their verdicts."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import stats
@@ -9,6 +10,7 @@ from sklearn import metrics
 
 from benchmarks import experiments as benchmark
 from benchmarks.analyses import p_values
+from monitor import evaluate
 from tests.scenario.experiments.trials import rows
 
 ARMS = np.array(["a", "b"])
@@ -279,3 +281,20 @@ def test_constant_looking_seldom_finds_a_false_winner_and_finds_a_real_one(make,
 
     assert np.mean([decides(seed) for seed in range(80)]) < 0.05
     assert np.mean([decides(seed, effect=effect) for seed in range(10)]) >= 0.9
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_the_weight_of_a_review_is_not_that_of_a_sale(random, paired):
+    ids = np.arange(400)
+    score, label, w, sale = random.random(400).round(2), ids // 2 % 2, random.choice([1, 9], 400), random.random(400)
+    sent = np.tile(ids, 2) if paired else ids
+    arm = np.repeat([0, 1], 400) if paired else ids % 2
+    times = pd.Timestamp("2026-01-01") + pd.to_timedelta(ids, "s")
+    predictions = pd.DataFrame({"id": sent, "ts": times[sent], "version": ARMS[arm], "score": score[sent]})
+    events = pd.DataFrame({"id": ids, "ts": times})
+    outcomes = pd.concat([events.assign(label=label, w=w), events.assign(sale=sale)])
+    experiment = {"control": "a", "metrics": ["accuracy", "sale"], "paired": paired}
+    report = evaluate(predictions, outcomes, experiments={"e": experiment}, **BINARY | SALES)
+    found, own = report["experiments"]["e"]["arms"]["b"], sent[arm == 1]
+    assert found["accuracy"]["value"] == pytest.approx(oracle("accuracy", label[own], score[own], w[own]))
+    assert found["sale"]["value"] == pytest.approx(sale[own].mean())
