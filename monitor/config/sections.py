@@ -6,9 +6,9 @@ It also derives the model's `Timing`: its bucket, windows and other periods, who
 import math
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from monitor.config.base import Duration, Name, Period, Section, as_list, duration, period
 from monitor.config.source import Filter
@@ -155,7 +155,7 @@ class Labels(Section):
     ranking, that nothing was relevant)."""
     join_on: Literal["id", "unit"] = "id"
     """How an outcome finds its predictions: by `id`, or by `unit` and time. With `unit`, an outcome applies to its
-    unit's predictions of the `wait` before it, and needs no `id`."""
+    unit's predictions of the `wait` before it, and needs no `id`. `wait` must then be given."""
     applies_to: Literal["all", "latest"] = "all"
     """With `join_on: unit`, which of those predictions an outcome applies to: `all`, or the `latest` of each
     version."""
@@ -178,6 +178,12 @@ class Labels(Section):
         if value == "latest" and info.data.get("join_on") == "id":
             raise ValueError("`latest` chooses among a unit's predictions, so it needs `join_on: unit`")
         return value
+
+    @model_validator(mode="after")
+    def _require_wait(self) -> Self:
+        if self.join_on == "unit" and "wait" not in self.model_fields_set:
+            raise ValueError("`join_on: unit` needs `wait`: how far ahead the model predicts, such as 30d")
+        return self
 
 
 class Costs(Section):

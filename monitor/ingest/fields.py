@@ -35,6 +35,7 @@ class FieldMapping:
         self.kind = kind
         self.source = settings.predictions if kind == "prediction" else settings.outcomes
         self.time = self.source.time or settings.time
+        self.joins_by_unit = settings.labels.join_on == "unit"
         self._configured = settings.fields | self.source.fields
         self.plain_paths = [*self.source.where, *filter(None, [settings.weight])]
         """The paths that settings other than `fields` name."""

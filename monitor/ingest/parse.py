@@ -90,6 +90,12 @@ def optional_id(value: Any) -> str | None:
     return None if text in MISSING_WORDS else text
 
 
+def joined_unit(value: Any) -> str | None:
+    """Parse a unit that outcomes are joined by. "7.0" is 7, since pandas writes it so in a column that has gaps."""
+    text = optional_id(value)
+    return text[:-2] if text and text.endswith(".0") and text[:-2].isdecimal() else text
+
+
 def name(value: Any) -> str | None:
     """Parse a version, a class or a category as text. The number 2.0 becomes "2", and True becomes "true"."""
     if isinstance(value, str):

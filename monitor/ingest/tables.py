@@ -50,7 +50,7 @@ class ModelDecoder:
         read_at = None if records.read_at is None else records.read_at[indexes]
         is_prediction = columns.mapping.kind == "prediction"
 
-        by_unit = self.settings.labels.join_on == "unit"
+        by_unit = columns.mapping.joins_by_unit
         ids = read_ids(columns) if is_prediction or not by_unit else None
         ts = _read_times(columns, "ts", latest)
         outcome_ts = _read_times(columns, "outcome_ts", latest)
@@ -161,12 +161,13 @@ def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
     `name` is the field to read: `id`, `unit` or `event_id`.
     """
     reason, paths = f"bad_{name}", columns.mapping.paths(name)
-    parts = [columns.parsed(columns.at_path(path), parse.optional_id, reason, path) for path in paths]
+    parser = parse.joined_unit if name == "unit" and columns.mapping.joins_by_unit else parse.optional_id
+    parts = [columns.parsed(columns.at_path(path), parser, reason, path) for path in paths]
     if len(parts) < 2:
         own: list[str | None] = parts[0] if parts else [None] * len(columns)
         if columns.mapping.source.format == "plain":
             return own
-        return columns.parsed(columns.with_defaults(name, own), parse.optional_id, reason, f"the envelope's {name}")
+        return columns.parsed(columns.with_defaults(name, own), parser, reason, f"the envelope's {name}")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
 
 

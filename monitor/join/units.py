@@ -96,6 +96,7 @@ class UnitMatcher:
         if not len(row):
             return Match([], needed_until, is_late)
 
+        past_grace = self._count_past_grace(predictions.records.take(row), at, new.records)
         is_changed = _has_id_of(predictions.records, predictions.records.take(row[run_starts(row)]))
         changed, fields = predictions.where(is_changed), before + new
         row, at = _UnitOutcomes(fields, changed).pairs(changed, ends[is_changed])
@@ -103,7 +104,20 @@ class UnitMatcher:
         change = OutcomesChanged(_numbered(changed), after.where(at < len(before)), after)
         was_replaced, is_replaced = (self._has_replaced_label(part, len(changed)) for part in (change.before, after))
         replaced = int(np.count_nonzero(is_replaced & ~was_replaced))
-        return Match([change], needed_until, is_late, data_warnings={"replaced_labels": replaced})
+        warnings = {"replaced_labels": replaced, "outcomes_past_grace": past_grace}
+        return Match([change], needed_until, is_late, data_warnings=warnings)
+
+    def _count_past_grace(self, met: Array, at: Ints, fields: Array) -> int:
+        """Counts the outcomes that came after the first predictions of their `wait` would have expired.
+
+        The prediction `met[i]` has met the field `at[i]`. The expired predictions are taken to have been remembered
+        for as long as those that are left, which is longer than `wait` + `grace` for history.
+        """
+        if self._only_latest:
+            return 0
+        slack = group_max(at, met["expires"] - deadlines(met, self._waits), len(fields), MIN_TIME)
+        is_event = fields["first"] & is_dated(fields) & (slack != MIN_TIME)
+        return int(np.count_nonzero(fields["arrival"][is_event] - fields["ts"][is_event] >= slack[is_event]))
 
     def _span_ends(self, predictions: KeyedRecords, fields: KeyedRecords) -> Ints:
         """Returns the last timestamp of each prediction's span. `predictions` must have all those of its units."""

@@ -55,7 +55,7 @@ def _suggest_unit(predictions: DecodedSample, outcomes: DecodedSample) -> str | 
         fields = f"`unit` to {own} under `predictions.fields` and to {other} under `outcomes.fields`"
     advice = (
         f"The outcomes name no single prediction, but they have {other}, for which there are predictions. To join by "
-        f"it and by time, set `labels: {{join_on: unit}}`, and {fields}."
+        f"it and by time, set `labels: {{join_on: unit}}` with a `wait`, and {fields}."
     )
     if predictions.columns.describe("id") == own:
         advice += (

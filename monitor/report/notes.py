@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from monitor.config.model import DEFAULT_VERSION
 from monitor.config.spelling import MISSING, OTHER, lookalike_notes
+from monitor.core.times import format_duration
 from monitor.join.dictionary import Status
 from monitor.join.records import MAX_VERSIONS
 from monitor.report.comparisons import featured_metrics
@@ -22,6 +23,8 @@ _BUSY_UNIT = (
     "since their unit had more events within `labels.wait` + `labels.grace` than the join takes. If many cases share a "
     "unit such as `guest`, leave them out with `where`, or make the unit of several fields"
 )
+MIN_NOTED_UNMATCHED, MIN_NOTED_UNMATCHED_SHARE = 10, 0.1
+"""In a join by unit, a note says so once this many outcomes, and this share of them, have met no prediction."""
 MIN_NOTED_DESIGN_EFFECT = 2
 """From this design effect, at which an interval is 1.4 times as wide, a note says that units repeat."""
 DATA_WARNINGS = {
@@ -53,13 +56,17 @@ DATA_WARNINGS = {
     ),
     "busy_unit_predictions": f"were skipped, {_BUSY_UNIT}",
     "busy_unit_outcomes": f"were skipped, {_BUSY_UNIT}. That unit's predictions lack them",
+    "outcomes_past_grace": (
+        "were delivered more than `labels.grace` after their `ts`. Their unit's oldest predictions within `labels.wait` "
+        "were forgotten by then, and lack them. Raise `labels.grace` to the longest time that delivery takes"
+    ),
     "untimed_outcomes": (
         "had no `ts`, and were matched with their unit's predictions by the time at which they arrived. Name their "
         "timestamp under `outcomes.fields`, or set `ts: null` there if they have none"
     ),
 }
 """For each data warning, the words that follow "12 predictions" in its note."""
-OF_OUTCOMES = ("busy_unit_outcomes", "untimed_outcomes")
+OF_OUTCOMES = ("busy_unit_outcomes", "outcomes_past_grace", "untimed_outcomes")
 """The data warnings that count outcomes instead."""
 
 _NamedPeriods = Sequence[tuple[str, Periods]]
@@ -73,6 +80,7 @@ def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         yield from lookalike_notes(field, values)
     for kind, count in model["irregular"].items():
         yield f"{count:,} {'outcomes' if kind in OF_OUTCOMES else 'predictions'} {DATA_WARNINGS[kind]}."
+    yield from _unmatched_notes(model, view)
     yield from _repeat_notes(model, view)
     yield from _maturity_notes(model, view)
     yield from _pooling_notes(model, view)
@@ -102,6 +110,18 @@ def _accuracy_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     bound = max((auc.get("error_bound") or 0 for auc in aucs), default=0)
     if view.settings.scores == "unbounded" and bound > MAX_SILENT_AUC_ERROR:
         yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
+
+
+def _unmatched_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Warns if many outcomes of a join by unit meet no prediction. LateOutcomes cannot tell that `wait` is short."""
+    labels, outcomes = view.settings.labels, view.health.outcomes.count
+    unmatched = model["waiting_outcomes"] + model["unmatched_outcomes"]
+    if labels.join_on == "unit" and unmatched >= max(MIN_NOTED_UNMATCHED, MIN_NOTED_UNMATCHED_SHARE * outcomes):
+        yield (
+            f"{unmatched:,} outcomes found no prediction of their unit in the {format_duration(labels.wait)} before "
+            "them, and are left out. If those units were scored, raise `labels.wait`, or look at how each stream "
+            "writes its units and its times."
+        )
 
 
 def _repeat_notes(model: ModelReport, view: ModelView) -> Iterator[str]:

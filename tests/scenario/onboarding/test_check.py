@@ -144,8 +144,8 @@ SCORED = [
     for at, row in enumerate(PREDICTIONS)
 ]
 CANCELLED = [{"customer": f"c{at}", "ts": SECONDS + 200 + at, "label": 1} for at in range(10)]
-BY_UNIT = {"fields": {"id": "txn.id", "unit": "customer"}, "labels": {"join_on": "unit"}}
-USE_UNIT = "set `labels: {join_on: unit}`, and `fields: {unit: customer}`."
+BY_UNIT = {"fields": {"id": "txn.id", "unit": "customer"}, "labels": {"join_on": "unit", "wait": "7d"}}
+USE_UNIT = "set `labels: {join_on: unit}` with a `wait`, and `fields: {unit: customer}`."
 
 
 def without(rows, key):
@@ -159,7 +159,7 @@ def without(rows, key):
         ({}, USE_UNIT),
         ({"observed": changed(CANCELLED, txn=lambda row: {"id": f"ticket-{row['ts']}"})}, USE_UNIT),
         ({"fields": {"id": "customer"}}, "an id of its own, such as `id: [customer, ts]`"),
-        ({"labels": {"join_on": "unit"}}, "No prediction has unit, which `join_on: unit` needs"),
+        ({"labels": BY_UNIT["labels"]}, "No prediction has unit, which `join_on: unit` needs"),
         (BY_UNIT | {"observed": without(CANCELLED, "customer")}, "No outcome has customer, the path of `unit`, which"),
         (BY_UNIT | {"observed": without(CANCELLED, "ts")}, "No outcome has ts, which `join_on: unit` needs"),
         (BY_UNIT | {"predicted": without(SCORED, "ts")}, "No prediction has ts, which `join_on: unit` needs"),

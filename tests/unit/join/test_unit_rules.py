@@ -175,3 +175,37 @@ def test_predictions_give_way_before_outcomes_do(tmp_path, small_limits, applies
         driver.feed([], [outcome(6 + n) for n in range(5)], at=START + 20 * DAY)
         assert driver.feed([scored(day, id=n) for n, day in enumerate(days)])["accepted"] == taken
         assert driver.feed([], [outcome(11 + n) for n in range(5)]) == {"accepted": 5}
+
+
+def test_a_join_by_unit_has_no_default_wait():
+    with pytest.raises(ValidationError, match="`join_on: unit` needs `wait`"):
+        ModelSettings.model_validate({"task": "binary", "labels": {"join_on": "unit"}})
+
+
+def test_a_whole_number_is_one_unit_with_or_without_a_decimal_point(tmp_path):
+    with Driver(tmp_path, model()) as driver:
+        predictions = [scored(0, unit) for unit in (7, "8.0", "a", "9")]
+        driver.feed(predictions, [outcome(1, unit=unit) for unit in ("7.0", 8, "a.0", "09")], at=START + DAY)
+        assert (positives(driver), driver.model()["waiting_outcomes"]) == (2, 2)
+
+
+@pytest.mark.parametrize(("delivered", "labelled", "counted"), [(10, 11, 0), (11, 11, 0), (14, 8, 1)])
+def test_an_outcome_that_misses_forgotten_predictions_is_counted(tmp_path, delivered, labelled, counted):
+    with Driver(tmp_path, model(wait="10d", grace="1d")) as driver:
+        for day in range(delivered + 1):
+            driver.feed([scored(day)], [outcome(10)] if day == delivered else [], at=START + day * DAY)
+        assert (positives(driver), driver.model()["irregular"].get("outcomes_past_grace", 0)) == (labelled, counted)
+
+
+def test_old_outcomes_that_are_sent_with_their_history_miss_nothing(tmp_path):
+    with Driver(tmp_path, model(wait="10d")) as driver:
+        driver.feed(map(scored, range(40)), [outcome(10)], at=START + 40 * DAY)
+        assert (positives(driver), driver.model()["irregular"]) == (11, {})
+
+
+@pytest.mark.parametrize(("slow", "is_noted"), [(15, False), (50, True)])
+def test_a_wait_that_many_outcomes_miss_gets_a_note(tmp_path, slow, is_noted):
+    with Driver(tmp_path, model(wait="2d")) as driver:
+        driver.feed([scored(0, unit) for unit in range(200)], at=START)
+        driver.feed([], [outcome(2.5 if unit < slow else 2, unit=unit) for unit in range(200)], at=START + 60 * HOUR)
+        assert any(f"{slow} outcomes found no prediction" in note for note in driver.report()["notes"]) == is_noted
