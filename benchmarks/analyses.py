@@ -151,7 +151,9 @@ def _cells(trial: Trial) -> CellDeltas:
         parts += builder.parts
     else:
         pairs = PairCounter(MODEL.ml_task, binnings, row_values, min_arms=trial.arm_count, tie_threshold=0.5)
-        rows = ArmRows(trial.id, trial.arm, starts, unit, unit_or_id, trial.cases, by_metric, [trial.weights] * len(by_metric))
+        rows = ArmRows(
+            trial.id, trial.arm, starts, unit, unit_or_id, trial.cases, by_metric, [trial.weights] * len(by_metric)
+        )
         parts += pairs.count(rows)
     return combine(parts)
 

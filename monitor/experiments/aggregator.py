@@ -243,7 +243,8 @@ class ExperimentAggregator:
             count_metric(metric, linearization.binning, y[unpaired], weighted)
         if not self._pairs:
             return builder.parts
-        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, weights, own_weights(records))
+        own = own_weights(records)
+        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, weights, own)
         return builder.parts + self._pairs.count(rows)
 
     def _row_values(self, cases: Cases) -> list[Floats]:

@@ -57,8 +57,8 @@ DATA_WARNINGS = {
     "busy_unit_predictions": f"were skipped, {_BUSY_UNIT}",
     "busy_unit_outcomes": f"were skipped, {_BUSY_UNIT}. That unit's predictions lack them",
     "outcomes_past_grace": (
-        "were delivered more than `labels.grace` after their `ts`. Their unit's oldest predictions within `labels.wait` "
-        "were forgotten by then, and lack them. Raise `labels.grace` to the longest time that delivery takes"
+        "were delivered more than `labels.grace` after their `ts`. Their unit's oldest predictions were "
+        "forgotten by then, and lack them. Raise `labels.grace` to the longest time that delivery takes"
     ),
     "untimed_outcomes": (
         "had no `ts`, and were matched with their unit's predictions by the time at which they arrived. Name their "

@@ -99,8 +99,10 @@ def test_a_stream_that_outlasts_its_records_equals_the_reference(tmp_path, appli
         weights = [effective.get("w", scored["w"]) for scored, effective in rows]
         briers = [(scored["score"] - effective.get("label", 0)) ** 2 for scored, effective in rows]
         revenues = [effective.get("revenue", 0) for _, effective in rows]
+        # In this stream, an outcome's weight never comes with a revenue.
+        own_weights = [scored["w"] for scored, _ in rows]
         assert (values(version["total"])["brier"], values(version["total"])["revenue"]) == pytest.approx(
-            (np.average(briers, weights=weights), np.average(revenues, weights=weights))
+            (np.average(briers, weights=weights), np.average(revenues, weights=own_weights))
         )
 
 
@@ -138,8 +140,10 @@ def test_shards_parts_and_restarts_change_nothing(tmp_path, monkeypatch, applies
     assert sharded_counts == counts
     assert (sharded_cells.starts.tolist(), sharded_cells.keys.tolist()) == (cells.starts.tolist(), cells.keys.tolist())
     assert sharded_cells.sums == pytest.approx(cells.sums)
-    # A negative count would mean that a cell was subtracted which had never been added.
-    assert cells.sums[0].min() > 0
+    # A negative count would mean that a cell was subtracted which had never been added. A cell whose rows have
+    # all been taken back may keep a rounding error.
+    assert cells.count.min() >= 0
+    assert cells.sums[:, cells.count == 0] == pytest.approx(0, abs=1e-12)
 
 
 TASKS = {
