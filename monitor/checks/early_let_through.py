@@ -23,7 +23,7 @@ MIN_BANDS = 4
 """A level and a speed fit any two bands, so it takes more to tell them apart."""
 PROBED_FALL = 0.3
 """The level's standard error is read from how much worse a level fits that is this much lower, on the log scale."""
-BATCH_DISPERSION, BATCH_DAYS = 2, 7
+BATCH_DISPERSION, BATCH_Z, BATCH_DAYS = 2, 4, 7
 _CURVE_POINTS = 200
 
 
@@ -125,7 +125,9 @@ def come_in_batches(table: AgeTable, clock: int) -> bool:
     pairs, share = counts[:, 1:] + counts[:, :-1], divide(traffic[1:], traffic[1:] + traffic[:-1])
     variance = pairs * share * (1 - share) * (table.starts[1:] + table.day + table.edges[1:, None] <= clock)
     squares = divide((counts[:, 1:] - pairs * share) ** 2, variance)
-    return bool(squares.sum() > BATCH_DISPERSION * np.count_nonzero(variance))
+    # A band that is a whole number of weeks wide shows no batches, so each band is judged alone.
+    total, compared = squares.sum(axis=1), np.count_nonzero(variance, axis=1)
+    return bool((total > np.maximum(BATCH_DISPERSION * compared, compared + BATCH_Z * np.sqrt(2 * compared))).any())
 
 
 def _expected_by_band(reference: AgeReference, bands: Bands) -> Floats:
