@@ -14,13 +14,13 @@ from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, collect, sums_of
 from monitor.aggregates.tally import Tally
 from monitor.baseline.equal_age import USUAL_SPEED, AgeReference, Cohorts, at_equal_count
-from monitor.core.arrays import Floats, divide
+from monitor.core.arrays import Floats, divide, group_sum
 from monitor.stats.intervals import Z
 from monitor.tasks.base import Task
 from monitor.tasks.binary import SCORE
 from monitor.tasks.label_ages import FIRST_FINE_BIN
 from monitor.tasks.metric import Metric
-from monitor.windows.label_ages import BINS, SIDES, by_side
+from monitor.windows.label_ages import BINS, IS_FLAGGED, SIDES, by_side
 
 POINT_METRICS = ("balanced_accuracy", "recall", "auc")
 """These hardly depend on the share of positives, so they take their value at equal count."""
@@ -76,8 +76,13 @@ class Projector:
         is_settled = max(weight.sum() for weight, _ in positives) <= (1 + MAX_MISSING) * so_far.sum()
         reported = None if self.absent_is_negative else self._project(window, label=0)
         if self.fills_each_bin:
-            share = self._labelled_share(window, positives[0][0], reported[0][0] if reported else None)
-            positives, reported = [(weight / share, variance / share**2) for weight, variance in positives], None
+            if not reported or (factors := _stand_in_factors(window, positives[0][0] + reported[0][0])) is None:
+                return {}
+            so_far = so_far * factors
+            positives, reported = (
+                [(weight * factors, variance * factors**2) for weight, variance in each]
+                for each in (positives, reported)
+            )
         # For each alignment: the projection, and then each side's positives at the two ends of their interval.
         scenarios = []
         for at, (weight, variance) in enumerate(positives):
@@ -105,17 +110,6 @@ class Projector:
             least = 0 if metric.unit == "share" else -1
             nowcasts[name] = Nowcast(float(point), max(float(lowest), least), min(float(highest), 1))
         return nowcasts
-
-    def _labelled_share(self, window: YoungWindow, positives: Floats, negatives: Floats | None) -> Floats:
-        """Returns the share of each bin that will get a label: the window's own, drawn towards the reference's."""
-        labels, predictions = self.reference.labels.weight.sum(axis=(0, 1)), self.reference.predictions[0]
-        usual: Floats = (labels + 1) / (predictions + predictions.sum() / labels.sum())
-        if negatives is None:
-            return usual
-        rows, own = window.labels.count.sum(axis=0), divide(positives + negatives, window.predictions.weight)
-        trust = rows / (rows + PRIOR_LABELS)
-        share: Floats = np.minimum(trust * own + (1 - trust) * usual, 1)
-        return share
 
     def _project(self, window: YoungWindow, label: int) -> list[tuple[Floats, Floats]] | None:
         """Returns one class's final weights by bin and their variances, at equal age and at equal count."""
@@ -161,13 +155,27 @@ class Projector:
             room = np.maximum(by_side(predictions.weight) * np.maximum(usual, 1) - by_side(taken), 0)
             return weight * np.minimum(divide(room, by_side(weight)), 1), variance
         labelled = predictions.weight
-        if not (self.absent_is_negative or self.fills_each_bin):
+        if not self.absent_is_negative:
             labels = self.reference.labels.weight.sum(axis=0)
             labelled = labelled * divide(labels[0] + self.displaced * labels[1], self.reference.predictions[0])
         # A bin's projected positives may exceed its predictions by chance, so each side is made to add up.
         weight = np.maximum(labelled - taken, 0)
         weight *= divide(np.maximum(by_side(labelled - taken), 0), by_side(weight))
         return weight, weight * predictions.typical_weight * window.negatives_design_effect
+
+
+def _stand_in_factors(window: YoungWindow, final: Floats) -> Floats | None:
+    """Returns how many predictions each label will stand for, given each bin's `final` weight of labels.
+
+    A bin with no label so far is pooled with the nearest bin on its side that has one. The result is None if a side has
+    predictions and no labels.
+    """
+    bins, predictions = np.arange(BINS), window.predictions.weight
+    is_candidate = window.labels.count.any(axis=0) & (IS_FLAGGED[:, None] == IS_FLAGGED)
+    if (predictions[~is_candidate.any(axis=1)] > 0).any():
+        return None
+    nearest = np.where(is_candidate, np.abs(bins[:, None] - bins), BINS).argmin(axis=1)
+    return divide(group_sum(nearest, predictions, BINS), final)
 
 
 def _as_cells(scenarios: Floats) -> Cells:

@@ -26,6 +26,8 @@ def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, di
     ages, mature_until, week = view.label_ages, view.mature_until, view.timing.week
     if not ages or mature_until is None or not ages.are_slow(view.now, mature_until):
         return {}
+    if view.now - mature_until < view.timing.day:
+        return {}  # Nearly all of the week is mature.
     days = ages.read(min(view.clock, view.now), not_before)
     if not (days.starts + days.day <= mature_until).any():
         return {}

@@ -257,6 +257,21 @@ def test_a_nowcast_holds_the_final_value_of_a_worse_week_and_survives_a_restart(
         assert model.nowcast() == alike(nowcast)
 
 
+def test_a_nowcast_of_a_sampled_review_stands_for_all_predictions(tmp_path):
+    """Most of the score bins with sure predictions have no label so far."""
+
+    def review(prediction, _):
+        return prediction["id"] % (2 if abs(prediction["score"] - 0.5) < 0.2 else 25) == 0
+
+    with Slow(tmp_path, absent="unknown") as model:
+        model.serve(22, median=2, size=1000, change=review)
+        label, score = np.array(model.rows[-7 * 1000 :]).T
+        nowcast = model.nowcast()
+    final = {"recall": recall_score(label, score >= 0.5), "precision": precision_score(label, score >= 0.5)}
+    for name, value in (final | {"auc": roc_auc_score(label, score)}).items():
+        assert nowcast[name]["high"] - 0.4 < nowcast[name]["low"] < value < nowcast[name]["high"], name
+
+
 def test_a_version_with_nothing_mature_is_shown_by_its_nowcast(tmp_path):
     with Slow(tmp_path) as model:
         model.serve(12, version="v1")
