@@ -60,12 +60,13 @@ def total_rate(labels: str, counter: str, *matchers: str, span: str = "$__rate_i
 
 
 def coverage(labels: str, *matchers: str) -> str:
-    """Returns the share of predictions that have a label, pooled over the labels that `labels` leaves out."""
+    """Returns the labelled share of the predictions that can get a label, pooled over what `labels` leaves out."""
 
     def pooled(name: str) -> str:
         return f"sum by ({labels}) ({max_by('model, version, basis', name, *matchers)})"
 
-    return f"{pooled('window_labelled')} / {pooled('window_predictions')}"
+    predictions = pooled("window_predictions")
+    return f"{pooled('window_labelled')} / ({predictions} - {pooled('window_unlabellable')} or {predictions})"
 
 
 def first_match(*cases: tuple[int, str], labels: str = "") -> str:

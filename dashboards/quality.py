@@ -178,8 +178,8 @@ def traffic() -> timeseries.Panel:
 def label_coverage() -> timeseries.Panel:
     panel = time_series(
         "Label coverage",
-        "The share of the window's predictions that have a label. The dashed, provisional line is lower by nature; "
-        "a fall in the mature line means that labels go missing.",
+        "The share of the window's predictions that have a label, of those that can get one. The dashed, provisional "
+        "line is lower by nature; a fall in the mature line means that labels go missing.",
         {"{{model}} {{version}} {{basis}}": coverage("model, version, basis", WINDOW)},
         unit="percentunit",
         empty="No predictions in this window",

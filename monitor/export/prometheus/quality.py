@@ -29,6 +29,7 @@ from monitor.windows.view import ModelView
 
 WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
 WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
+WINDOW_UNLABELLABLE = Family("window_unlabellable", "Predictions in the window that can never get a label")
 MAIN = Family("main_metric", "The one metric that says best how good the model is")
 INTERVAL = Family("interval", "An end of a metric's 95% interval")
 DUMMY = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
@@ -148,6 +149,8 @@ def _count_series(window: ExportedWindow, prefix: str = "") -> Iterator[Series]:
     summary, labels = window.summary, window.labels
     yield Series(Family(prefix + WINDOW_PREDICTIONS.name, WINDOW_PREDICTIONS.help), labels, summary["predictions"])
     yield Series(Family(prefix + WINDOW_LABELLED.name, WINDOW_LABELLED.help), labels, summary["labelled"])
+    if not prefix and "unlabellable" in summary:
+        yield Series(WINDOW_UNLABELLABLE, labels, summary["unlabellable"])
 
 
 def _metric_series(window: ExportedWindow, metrics: list[Metric], prefix: str = "") -> Iterator[Series]:

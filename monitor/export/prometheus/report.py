@@ -136,6 +136,8 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
 
     # A window has two counts, its end and its main metric, and each metric with the two ends of its interval.
     per_window = 4 + 3 * metrics
+    if settings.labels.possible_where:
+        per_window += 1  # the predictions that fail it
     if task.has_single_label:
         per_window += sum(metric.better is not None for metric in task.metrics)  # the dummy predictors' scores
     if task.has_positive_class:
