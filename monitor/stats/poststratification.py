@@ -6,6 +6,7 @@ weight (predictions of its stratum) / (sampled predictions of its stratum). If 2
 
 import numpy as np
 
+from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Bools, Floats, Ints, divide, group_sum, run_starts
 
 STRATUM_SIZE = 20
@@ -62,3 +63,13 @@ def stratum_weights(band: Ints, predictions: Floats, sampled: Floats) -> Floats:
     joined = np.where((rows == 0) & (weights[lower] > weights[upper]), lower, upper)
     by_bin: Floats = divide(group_sum(joined, size, len(rows)), rows)[joined[stratum]]
     return by_bin
+
+
+def weights_include_hold_out(passed: Tally, blocked: Tally, blocked_share: Floats) -> bool:
+    """Says whether the user's weights already let the rows that passed stand for the blocked rows.
+
+    With a hold-out of 2%, such a row weighs 50 times as much as a blocked row. If the weight is only an amount, the two
+    weigh about the same. The line is drawn halfway. Each bin counts by the share that is blocked around its score.
+    """
+    passed, blocked = (each.map(lambda by_bin: by_bin @ blocked_share) for each in (passed, blocked))
+    return bool(passed.weight * blocked.count > blocked.weight * (passed.count + blocked.count / 2))

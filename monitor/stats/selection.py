@@ -166,8 +166,11 @@ def fall_at(bands: Bands, band: int) -> Fall:
         return Fall(band, np.inf, 0, False)
     expected = (hits + near_hits) * np.array([above, near]) / (above + near)
     z = np.sign(expected[0] - hits) * np.sqrt(max(2 * rel_entr([hits, near_hits], expected).sum(), 0))
-    # Predictions without scores have a single band below the edge, which can show no rise.
-    rose = band == 1 or near_hits / near > RISE_RATIO * below[0, -1] / below[1, -1]
+    rose = near_hits / near > RISE_RATIO * below[0, -1] / below[1, -1]
+    if band == 1 and bands.served[0] != bands.served[1]:
+        # Predictions without scores can show no rise. A model whose classes are swapped has the same fall, but it lets
+        # through mostly positives, or else flags most cases and still gets some of their labels.
+        rose = near_hits < near / 2 and (near > above or not hits)
     return Fall(band, (hits + 0.5) / above / (near_hits / near), float(z), bool(rose))
 
 

@@ -167,6 +167,12 @@ class Classifier(Task):
         """Counts the predictions and the labels of all traffic by bin."""
         raise NotImplementedError
 
+    def weight_table(self, overall: Cells, rows: BinTable) -> BinTable:
+        """Sums the weights of the rows that `bin_table` has counted, for the same bins."""
+        sums = overall.sums.copy()
+        sums[0] = overall.cases.weight
+        return self.bin_table(Cells(overall.keys, sums)).on_bins_of(rows)
+
     def weighted_cells(self, cells: Cells, table: BinTable, weights: Floats, is_blocked: Bools) -> Cells:
         """Gives the labelled rows their bins' weights, and drops the negatives that were imputed in blocked bins."""
         raise NotImplementedError

@@ -3,6 +3,8 @@
 Each window is corrected from its own counts, version by version, so a change in the sampling changes no metric. A
 segment takes the weights of its version's whole traffic. Where some scores have no usable labels, nothing is made up
 for them: they get a caveat, and the metrics that need them are undefined.
+
+The user's own weights are trusted to say how labels were sampled. They are corrected only for a hold-out.
 """
 
 from collections.abc import Iterator
@@ -11,11 +13,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor.aggregates import keys
+from monitor.aggregates.bins import NO_SCORE
 from monitor.aggregates.cells import Cells, merge
 from monitor.aggregates.statistics import Stat
+from monitor.aggregates.tally import Tally
+from monitor.aggregates.units import UNIT_SUMS
 from monitor.core.arrays import Bools, Floats, Ints, divide, expand, group_sum, run_starts
-from monitor.stats.poststratification import find_gaps, stratum_weights
-from monitor.stats.selection import MIN_POSITIVES, fall_at
+from monitor.stats.design_effects import Coverage
+from monitor.stats.poststratification import find_gaps, stratum_weights, weights_include_hold_out
+from monitor.stats.selection import MIN_POSITIVES
 from monitor.tasks.caveats import Caveat, caveat_cells
 from monitor.tasks.classifier import Classifier
 from monitor.tasks.strata import BinTable
@@ -42,20 +48,33 @@ class SelectionAdjustment:
         if not overall.holds(Stat.PREDICTIONS).any() or not len(table := self.task.bin_table(overall)):
             return cells
         weights, gaps = np.ones(len(table)), np.zeros(len(table), np.int64)
+        is_weighted, summed = has_weights(overall), table
+        if has_weights(overall.select(Stat.PREDICTIONS)):
+            summed = self.task.weight_table(overall, table)
+        by_score, clump = self.by_score and not is_weighted, self._rows_sampled_together(overall)
         for version in np.unique(table.versions).tolist():
             own = table.versions == version
-            weights[own], gaps[own] = self._correct(table.where(own))
-        if has_weights(overall):
-            weights[:] = 1  # The user's weights already say how many cases a row stands for.
+            weights[own], gaps[own] = self._correct(table.where(own), by_score, clump)
+            if summed is not table:
+                weights[own] = _beside_given_weights(weights[own], table.where(own), summed.where(own), gaps[own])
+            elif is_weighted:
+                weights[own] = 1  # Only outcomes have weights, so the blocked rows have none to compare them with.
         if (weights == 1).all() and not gaps.any():
             return cells
         corrected = self.task.weighted_cells(cells, table, weights, is_blocked=gaps == Caveat.BLOCKED)
-        return merge([corrected, *self._caveats(corrected, table, weights, gaps)])
+        return merge([corrected, *self._caveats(corrected, table, summed, weights, gaps)])
 
-    def _correct(self, table: BinTable) -> tuple[Floats, Ints]:
+    def _rows_sampled_together(self, overall: Cells) -> float:
+        """Returns the design effect of getting a label. If whole customers are sampled, many bins stay empty."""
+        if not overall.holds(UNIT_SUMS).any():
+            return 1
+        stats = self.task.stats_by_group(overall.pooled())
+        return float(stats.design_effects(Coverage(), stats.predictions)[0])
+
+    def _correct(self, table: BinTable, by_score: bool, clump: float) -> tuple[Floats, Ints]:
         """Returns the weight of each bin of one version, and the kind of its gap, if it is in one."""
         weights, gaps = np.ones(len(table)), np.where(self._blocked(table), Caveat.BLOCKED, Caveat.NONE)
-        sampled = table.labelled if self.by_score and _lacks_labels(table) else table.labellable
+        sampled = table.labelled if by_score and _lacks_labels(table) else table.labellable
         if (sampled == table.predictions).all():
             return weights, gaps
         bins, band = table.bins, table.band
@@ -65,7 +84,7 @@ class SelectionAdjustment:
                 continue
             _, first, at = np.unique(bins[own], return_index=True, return_inverse=True)
             predictions, rows = (group_sum(at, each[own], 0) for each in (table.predictions, sampled))
-            is_gap = find_gaps(predictions, rows, table.probability[own][first])
+            is_gap = find_gaps(predictions, rows / clump, table.probability[own][first])
             weights[own] = stratum_weights(band[own][first], predictions * ~is_gap, rows)[at]
             in_gap = np.flatnonzero(own)[is_gap[at]]
             could_be_labelled = table.labellable[in_gap].sum() > table.unlabellable[in_gap].sum()
@@ -83,7 +102,7 @@ class SelectionAdjustment:
         above = table.positions >= self.blocked_from
         if above.all() or not above.any():
             return above
-        fall = fall_at(table.bands(cut=above), len(table.where(~above).bands().hits))
+        fall = table.fall_at(self.blocked_from)
         if table.unlabellable[above].any():
             return above if fall.z > STILL_BLOCKED_Z and fall.ratio < 1 / 2 else nothing
         return nothing if table.hits[above].sum() >= MIN_POSITIVES and 1 <= fall.ratio < np.inf else above
@@ -99,7 +118,7 @@ class SelectionAdjustment:
             yield served == index
         yield ~is_alone[served]
 
-    def _caveats(self, cells: Cells, table: BinTable, weights: Floats, gaps: Ints) -> Iterator[Cells]:
+    def _caveats(self, cells: Cells, table: BinTable, summed: BinTable, weights: Floats, gaps: Ints) -> Iterator[Cells]:
         """Yields each version's caveats, for all its traffic and for each of its segments."""
         groups = keys.group_of(cells.keys)
         groups = groups[run_starts(groups)]
@@ -116,9 +135,11 @@ class SelectionAdjustment:
             yield caveat_cells(groups[group][has_gap], Caveat(kind), served[at][has_gap])
         usable = table.predictions * (gaps == Caveat.NONE)
         typical = divide(by_class(usable * weights), by_class(usable))
+        row_weight = divide(by_class(summed.predictions), by_class(table.predictions))
+        unseen_squares = typical * (typical - 1) * row_weight**2
         is_adjusted = by_class(usable * (weights != 1)) > 0
         adjusted = groups[group][is_adjusted], served[at][is_adjusted]
-        yield caveat_cells(adjusted[0], Caveat.ADJUSTED, adjusted[1], (typical * (typical - 1))[is_adjusted])
+        yield caveat_cells(adjusted[0], Caveat.ADJUSTED, adjusted[1], unseen_squares[is_adjusted])
         unseen = self.task.lacks_labels_of(cells, *adjusted)
         yield caveat_cells(adjusted[0][unseen], Caveat.UNSAMPLED, adjusted[1][unseen])
 
@@ -126,6 +147,25 @@ class SelectionAdjustment:
 def has_weights(cells: Cells) -> bool:
     """Says whether any row has a weight other than 1."""
     return cells.is_weighted and not np.allclose(cells.cases.weight, cells.count)
+
+
+def _beside_given_weights(factors: Floats, rows: BinTable, summed: BinTable, gaps: Ints) -> Floats:
+    """Turns one version's factors for rows into factors for the user's weights, whose sums by bin are `summed`.
+
+    Unless those weights include the hold-out's, the cases held out in each class take on the blocked cases' weight.
+    """
+    factors = np.where(gaps == Caveat.NONE, np.maximum(factors, 1), 1)
+    # Weighted rows without a score are counted only roughly, so their labels are counted in their place.
+    passed = Tally(
+        np.where(rows.bins == NO_SCORE, rows.labelled, rows.labellable), summed.labellable, summed.labellable
+    )
+    blocked = Tally(rows.unlabellable, summed.unlabellable, summed.unlabellable)
+    if weights_include_hold_out(passed, blocked, 1 - 1 / factors):
+        return np.ones(len(factors))
+    missing = np.bincount(rows.served, blocked.weight * (factors > 1))
+    added = np.bincount(rows.served, passed.weight * (factors - 1))
+    scaled: Floats = 1 + (factors - 1) * np.where(added > 0, divide(missing, added), 1)[rows.served]
+    return scaled
 
 
 def _lacks_labels(table: BinTable) -> bool:

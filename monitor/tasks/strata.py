@@ -13,7 +13,7 @@ from scipy.special import logit
 from monitor.aggregates.bins import NO_SCORE
 from monitor.aggregates.keys import CellLayout
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum, run_starts
-from monitor.stats.selection import Bands
+from monitor.stats.selection import Bands, Fall, fall_at
 
 POSITION = CellLayout({"served": 10, "bin": 12})
 """Orders the bins of one version. A prediction without a score is in the bin NO_SCORE, after those with one."""
@@ -102,6 +102,18 @@ class BinTable:
         columns = self.probability * self.labellable, self.labellable, self.hits, self.misses
         mass, predictions, hits, misses = (group_sum(band, column, 0) for column in columns)
         return Bands(self.served[first], self.bins[first], divide(mass, predictions), predictions, hits, misses)
+
+    def fall_at(self, edge: int) -> Fall:
+        """Says how one version's positive rate changes at a `POSITION`, which must have bins on both sides."""
+        above = self.positions >= edge
+        return fall_at(self.bands(cut=above), len(self.where(~above).bands().hits))
+
+    def on_bins_of(self, other: Self) -> Self:
+        """Returns these counts for another table's bins. They are 0 in a bin that only the other has."""
+        at, is_shared = other.keys.searchsorted(self.keys), np.isin(self.keys, other.keys)
+        columns = self.predictions, self.unlabellable, self.hits, self.misses
+        counts = (group_sum(at[is_shared], column[is_shared], len(other)) for column in columns)
+        return type(self)(other.keys, other.probability, *counts)
 
     def look_up(self, values: Array, keys: Ints) -> Array:
         """Returns the entries of `values` for some bins, which are all occupied in all traffic."""

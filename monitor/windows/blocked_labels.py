@@ -7,6 +7,7 @@ from monitor.core.arrays import Bools, Floats, divide
 from monitor.stats.selection import Bands, deepest_collapse
 from monitor.tasks.metric import Metric
 from monitor.windows.label_ages import BINS, IS_FLAGGED, AgeTable, by_side
+from monitor.windows.selection import label_design_effect
 from monitor.windows.view import ModelView
 
 MAX_GAP = 0.01
@@ -50,14 +51,14 @@ def is_knowable(metric: Metric, gaps: Bools) -> bool:
 def knowable_metrics(view: ModelView, table: AgeTable) -> dict[str, Metric]:
     """Returns the metrics that neither the mature data nor the young labels show to be unknowable."""
     gaps = sides_with_gaps(table.predictions.weight.sum(axis=0), table.labellable.sum(axis=0), table.is_blocked)
-    gaps[1] |= view.settings.labels.absent == "negative" and _has_collapse(table)
+    gaps[1] |= view.settings.labels.absent == "negative" and _has_collapse(view, table)
     metrics = {name: metric for name, metric in view.metrics.items() if is_knowable(metric, gaps)}
     if view.task.adjustments and view.mature_until is not None and (caveats := view.mature_total().stats.caveats):
         return {name: metric for name, metric in metrics.items() if not caveats.against(metric.needs).all()}
     return metrics
 
 
-def _has_collapse(table: AgeTable) -> bool:
+def _has_collapse(view: ModelView, table: AgeTable) -> bool:
     """Says whether the positive rate rises with the score and then collapses, as it does where cases are blocked."""
     predictions = table.predictions.count.sum(axis=0) * divide(
         table.labellable.sum(axis=0), table.predictions.weight.sum(axis=0)
@@ -65,4 +66,6 @@ def _has_collapse(table: AgeTable) -> bool:
     bins = _BY_SIDE_AND_SCORE[predictions[_BY_SIDE_AND_SCORE] > 0]
     hits, predictions = table.labels_so_far.count[:, 1].sum(axis=0)[bins], predictions[bins]
     bands = Bands(bins % 2, bins // 2, bins / BINS, predictions, hits, predictions - hits)
-    return deepest_collapse(bands, COLLAPSE_Z) is not None
+    if not (collapse := deepest_collapse(bands, COLLAPSE_Z)):
+        return False
+    return collapse.z**2 >= COLLAPSE_Z**2 * label_design_effect(view.task, view.total().stored.overall().pooled())

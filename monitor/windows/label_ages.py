@@ -21,6 +21,7 @@ from monitor.aggregates.tally import Tally
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
+from monitor.stats.poststratification import weights_include_hold_out
 from monitor.tasks.binary import PREDICTIONS, SCORE
 from monitor.tasks.classifier import OUTPUT
 from monitor.tasks.label_ages import COARSE_BIN, LABEL_AGE, UNKNOWN_BAND, UNSCORED, band_edges
@@ -262,9 +263,20 @@ def totals_by_bin(cells: CellDeltas, row: Ints, rows: int) -> Totals:
     is_unlabellable = (band == _UNLABELLABLE) & (cells.read(LABEL_AGE, "label") == 0)
     if not is_unlabellable.any():
         return Totals(predictions, predictions.weight, labels)
-    labellable = predictions - _sum_at(cases, is_unlabellable, row * BINS + bins, (rows, BINS))
-    # The user's own weights already say how many predictions each labellable one stands for.
-    return Totals(labellable if cases.is_weighted else predictions, labellable.weight, labels)
+    blocked = _sum_at(cases, is_unlabellable, row * BINS + bins, (rows, BINS))
+    labellable = predictions - blocked
+    is_made_up_for = cases.is_weighted and _weights_stand_in(labellable, blocked, labels)
+    return Totals(labellable if is_made_up_for else predictions, labellable.weight, labels)
+
+
+def _weights_stand_in(passed: Tally, blocked: Tally, labels: Tally) -> bool:
+    """Says whether the user's weights already stand for the blocked predictions, as tasks/selection.py decides it."""
+    passed, blocked = (each.map(lambda by_row: by_row.sum(axis=0)) for each in (passed, blocked))
+    if all(np.allclose(each.weight, each.count) for each in (passed, blocked)):
+        return not np.allclose(labels.weight, labels.count)
+    rows = np.where(np.arange(BINS) // 2 == UNSCORED, labels.count.sum(axis=(0, 1)), passed.count)
+    blocked_share = divide(blocked.count, passed.count + blocked.count)
+    return weights_include_hold_out(Tally(rows, passed.weight, passed.squares), blocked, blocked_share)
 
 
 def _coarse_keys(cells: CellTable) -> Ints:

@@ -8,14 +8,16 @@ later collapse of their positive rate is a fault, and raises MetricDrop.
 """
 
 from collections.abc import Iterator
+from math import sqrt
 
 import msgspec
 
 from monitor.aggregates.cells import Cells
+from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.aggregates.statistics import count_labels_delayed
 from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, floor
-from monitor.stats.selection import Dependence, deepest_collapse, dependence
+from monitor.stats.selection import COLLAPSE_RATIO, Dependence, deepest_collapse, dependence
 from monitor.tasks.base import Adjustment, Task
 from monitor.tasks.classifier import Classifier
 from monitor.tasks.metric import GroupedStats
@@ -62,6 +64,7 @@ class Selection:
         self._task = task if isinstance(task, Classifier) else None
         self._tested: dict[int, int] = {}  # by a window's length, which of its lengths the last test ended in
         self._is_incomplete = False  # whether a window has lacked labels since all mature data was last tested
+        self._has_marks = False  # whether some mature predictions fail `labels.possible_where`
         self._next_total = MIN_TIME  # when all mature data is tested next, in event time
 
     @property
@@ -83,7 +86,7 @@ class Selection:
             return
         state = self.state
         if self._labels.absent == "negative":
-            is_wanted = state.blocked_from is None and not (state.is_unblocked or self._labels.possible_where)
+            is_wanted = state.blocked_from is None and not (state.is_unblocked or self._has_marks)
         else:
             for cells in self._due_windows(view, end):
                 self.learn_from_window(cells, end)
@@ -113,8 +116,8 @@ class Selection:
             overall = self._task.stats_by_group(cells.overall())
             self.state.are_labels_late = _are_missing_labels_late(overall, self._labels.wait)
             self.state.by_class = self.learn_from_window(cells, end) == "class"
-        elif not self._labels.possible_where:
-            self._look_for_blocking(self._task, cells.overall(), has_a_day=end - start >= self._timing.day)
+        else:
+            self._look_for_blocking(self._task, cells.overall().pooled(), has_a_day=end - start >= self._timing.day)
 
     def _due_windows(self, view: ModelView, end: int) -> Iterator[Cells]:
         """Yields the cells of each window that is due, and that lacks some labels."""
@@ -139,19 +142,52 @@ class Selection:
         return True
 
     def _look_for_blocking(self, task: Classifier, cells: Cells, has_a_day: bool) -> None:
-        if has_weights(cells):
-            self.state.is_unblocked = True  # The weights may give the blocked cases' place to those held out.
+        """Searches pooled cells. It does so under `possible_where` too, if they are all from before that was set."""
+        table = task.bin_table(cells)
+        if table.unlabellable.any():
+            self._has_marks = True
             return
-        bands = task.bin_table(cells.pooled()).bands()
-        if collapse := deepest_collapse(bands, BLOCKED_Z):
+        bands = table.bands()
+        if collapse := deepest_collapse(bands, BLOCKED_Z * sqrt(label_design_effect(task, cells))):
             at = collapse.band
             # Blocking that starts with a class covers all of it, also the lower scores that it may get later.
             first_bin = bands.first_bin[at] if bands.served[at] == bands.served[at - 1] else 0
-            self.state.blocked_from = int(POSITION.pack(served=bands.served[at], bin=first_bin))
+            edge = int(POSITION.pack(served=bands.served[at], bin=first_bin))
+            if has_weights(cells) and task.weight_table(cells, table).fall_at(edge).ratio >= COLLAPSE_RATIO:
+                self.state.is_unblocked = True  # The weights give the blocked cases' place to those held out.
+            else:
+                self.state.blocked_from = edge
         elif has_a_day:
             has_flagged = bands.hits[bands.served == 1].sum() >= FLAGGED_POSITIVES
             is_clear = has_flagged and not deepest_collapse(bands, DOUBTFUL_Z)
             self.state.is_unblocked = bool(is_clear or bands.hits.sum() >= MAX_POSITIVES)
+
+
+def label_design_effect(task: Task, cells: Cells) -> float:
+    """Returns how much repeated units multiply the variance of the positive rate, given pooled cells of all traffic.
+
+    The ten customers with the highest scores may all stay, and their 300 rows would then pass for blocked cases.
+    """
+    stats = task.stats_by_group(cells)
+    return float(stats.design_effects(task.label_proxy, stats.labelled).max(initial=1)) if task.label_proxy else 1
+
+
+def is_unknowable(view: ModelView, metric: str, version: int, segment: int) -> bool:
+    """Says whether a metric lacks labels that it needs in every mature window. Version 0 stands for all versions."""
+    if not _is_corrected(view.task) or metric in view.settings.values or not view.metrics[metric].needs_labels:
+        return False
+    has_gap = False
+    for length in view.timing.judged_windows.values():
+        end = (
+            view.end("mature") if length in view.timing.windows.values() else floor(view.end("mature"), view.timing.day)
+        )
+        stats = view.stats_by_group(view.shared_between(end - length, end, segments=segment > 0))
+        own = ((stats.versions == version) | (version == ALL_VERSIONS)) & (stats.segments == segment)
+        if own.any():
+            if not (stats.caveats and stats.caveats.against(view.metrics[metric].needs)[own].all()):
+                return False
+            has_gap = True
+    return has_gap
 
 
 def is_weighted_by_score(view: ModelView) -> bool:

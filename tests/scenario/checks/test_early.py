@@ -165,6 +165,21 @@ def test_a_hold_out_stands_for_all_that_is_blocked_whatever_its_size(tmp_path):
         assert 0.6 < recall["low"] < 0.8 < recall["high"]
 
 
+@pytest.mark.parametrize("of_held_out", [1, 4], ids=["only an amount", "with the hold-out's weight"])
+def test_a_nowcast_counts_a_hold_out_once_beside_weights(tmp_path, of_held_out):
+    def change(prediction, outcome):
+        is_flagged = prediction["score"] >= 0.5
+        is_allowed = not is_flagged or prediction["id"] % 4 == 0
+        amount = (20 + prediction["id"] % 7) * (of_held_out if is_flagged and is_allowed else 1)
+        prediction.update(action="allow" if is_allowed else "block", amount=amount)
+        return is_allowed
+
+    with Slow(tmp_path, weight="amount", labels={"possible_where": {"action": "allow"}}) as model:
+        model.serve(17, change=change)
+        recall = model.nowcast()["recall"]
+        assert 0.6 < recall["low"] < 0.8 < recall["high"] < 0.92
+
+
 def test_a_fast_clock_warns_after_as_many_of_its_days(tmp_path):
     with Slow(tmp_path, day=20 * 10**6) as model:
         model.serve(8)

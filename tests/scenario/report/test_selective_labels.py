@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from benchmarks.selective_jobs import CLASSIFIER, TOPICS, Model
+from benchmarks.selective_jobs import CLASSIFIER, TOPICS, Cases, Model
 from monitor import evaluate
 from monitor.core.times import DAY, HOUR, MINUTE
-from tests.driver import START, Driver, printed, values
+from monitor.export.prometheus.report import report_series
+from tests.driver import MODEL, START, Driver, printed, values
 
 MARKED = {"task": "binary", "labels": {"wait": "1h", "absent": "negative", "possible_where": {"do.it": ["allow", 2]}}}
 FRAUD = Model((0.9, 0.1), 2.5)
@@ -147,6 +148,75 @@ def test_a_hold_out_stands_for_the_blocked_cases_wherever_blocking_starts(tmp_pa
     assert holds(mature, "precision", metrics.precision_score(cases.label, cases.served))
 
 
+@pytest.mark.parametrize("output", ["score", "prediction"])
+@pytest.mark.parametrize("of_held_out", [1, 10], ids=["only an amount", "with the hold-out's weight"])
+def test_a_hold_out_counts_once_beside_the_weight_of_an_amount(output, of_held_out):
+    random = np.random.default_rng(10)
+    cases = FRAUD.draw(random, 20_000)
+    amount, is_held_out = random.lognormal(3 + cases.label, 0.7), (cases.served == 1) & (random.random(20_000) < 0.1)
+    is_allowed, ids = (cases.served == 0) | is_held_out, np.arange(20_000)
+    predictions = {"id": ids, output: cases.output[:, 0] if output == "score" else cases.served}
+    predictions |= {
+        "action": np.where(is_allowed, "allow", "block"),
+        "w": amount * np.where(is_held_out, of_held_out, 1),
+    }
+    charged = ids[is_allowed & (cases.label == 1)]
+    labels = {"absent": "negative", "possible_where": {"action": "allow"}}
+    report = evaluate(predictions, {"id": charged, "label": charged * 0 + 1}, task="binary", weight="w", labels=labels)
+    mature = report["models"]["model"]["versions"]["default"]["mature"]
+    recall = metrics.recall_score(cases.label, cases.served, sample_weight=amount)
+    assert ("adjusted" in mature) == (of_held_out == 1)
+    assert holds(mature, "recall", recall)
+    assert values(mature)["recall"] == pytest.approx(recall, abs=0.05)
+
+
+@pytest.mark.parametrize("reviewed_below", [1, 0.9])
+def test_a_review_of_whole_customers_leaves_a_gap_only_where_none_is_reviewed(reviewed_below):
+    random = np.random.default_rng(13)
+    customers = CLASSIFIER.draw(random, 3_000)
+    chance = np.where(customers.confidence < 0.8, 0.6, 0.06) * (customers.confidence <= reviewed_below)
+    cases, is_reviewed = Cases(customers.label.repeat(8), customers.output.repeat(8, 0)), random.random(3_000) < chance
+    mature = evaluated(cases, is_reviewed.repeat(8), unit=np.arange(3_000).repeat(8))[1]["mature"]
+    if reviewed_below == 1:
+        assert holds(mature, "accuracy", metrics.accuracy_score(cases.label, cases.served))
+    else:
+        assert "no prediction in some range" in mature["metrics"]["accuracy"]["reason"]
+
+
+def recall_of_chargebacks(is_charged, **columns):
+    ids = np.arange(len(is_charged))
+    outcomes = {"id": ids[is_charged], "label": np.ones(is_charged.sum(), int)}
+    settings = {"task": "binary", "labels": {"absent": "negative"}} | ({"weight": "w"} if "w" in columns else {})
+    report = evaluate({"id": ids} | columns, outcomes, **settings)
+    return values(report["models"]["model"]["versions"]["default"]["mature"])["recall"]
+
+
+def test_blocking_is_seen_beside_weights_unless_they_make_up_for_it():
+    random = np.random.default_rng(11)
+    cases = FRAUD.draw(random, 20_000)
+    is_allowed = (cases.served == 0) | (random.random(20_000) < 0.05)
+    is_charged, score = is_allowed & (cases.label == 1), cases.output[:, 0]
+    assert recall_of_chargebacks(is_charged, score=score, w=random.lognormal(3, 1, 20_000)) is None
+    made_up = recall_of_chargebacks(is_charged, score=score, w=np.where(cases.served == 1, 20 * is_allowed, 1))
+    assert made_up == pytest.approx(metrics.recall_score(cases.label, cases.served), abs=0.06)
+
+
+def test_a_model_that_is_inverted_from_the_start_is_not_excused_as_blocking():
+    cases = FRAUD.draw(np.random.default_rng(12), 10_000)
+    is_fraud, recall = cases.label == 1, metrics.recall_score(cases.label, 1 - cases.served)
+    assert recall_of_chargebacks(is_fraud, score=np.round(1 - cases.output[:, 0], 2)) == pytest.approx(recall, abs=0.01)
+    assert recall_of_chargebacks(is_fraud, prediction=1 - cases.served) == pytest.approx(recall)
+    assert recall_of_chargebacks(is_fraud & (cases.served == 0), prediction=cases.served) is None
+
+
+def test_a_few_flagged_customers_who_stay_are_not_taken_for_blocked_cases():
+    score = np.repeat([0.02, 0.3, 0.6], [300, 20, 5])
+    has_left = np.isin(np.arange(325), [*range(6), *range(300, 306)])
+    is_charged, score, customer = (each.repeat(30) for each in (has_left, score, np.arange(325)))
+    assert recall_of_chargebacks(is_charged, score=score) is None
+    assert recall_of_chargebacks(is_charged, score=score, unit=customer) == 0
+
+
 def test_without_a_hold_out_no_limit_judges_what_cannot_be_known_and_stray_labels_are_counted(tmp_path):
     cases = FRAUD.draw(np.random.default_rng(7), 3_000)
     predictions, chargebacks = payments(cases, cases.served == 0)
@@ -157,6 +227,8 @@ def test_without_a_hold_out_no_limit_judges_what_cannot_be_known_and_stray_label
         driver.feed(outcomes=[{"id": appeals[0]["id"], "retract": True}], at=START + MINUTE)
         driver.advance(START + 2 * HOUR)
         report, model, version = driver.report(), driver.model(), driver.version()
+        series = report_series(report, {MODEL: driver.engine.models[MODEL].view()}, [])
+        assert {each.value for each in series if each.family.name == "window_unlabellable"} == {cases.served.sum()}
     for summary in (version["mature"], version["total"], version["windows"]["6h"], version["provisional"]["6h"]):
         assert "can get a label" in summary["metrics"]["recall"]["reason"]
         assert values(summary)["precision"] is None
