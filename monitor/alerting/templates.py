@@ -24,6 +24,7 @@ ENDINGS: dict[Ending, str] = {
     "persisted": "Not recovered: it has lasted too long to count as sudden.",
     "retired": "Ended, since its version or segment no longer has traffic.",
     "removed": "Ended, since it is no longer configured.",
+    "undefined": "Ended, since its metric can no longer be measured. The report says why.",
     "accepted": "Ended, since the baseline was reset and this is the new normal.",
     "announced": "Ended, since it is news no longer.",
 }

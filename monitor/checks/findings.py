@@ -24,13 +24,14 @@ INPUT_ALERTS = ("FeatureBroken", "FeatureDrift", "PredictionDrift", "EstimatedDr
 OUTCOME_ALERTS = ("MetricDrop", METRIC_DECAY, EARLY_DROP, "LabelDrift", "LabelCoverageDrop")
 """The alerts that compare with the baseline of outcomes."""
 
-Ending = Literal["recovered", "persisted", "retired", "removed", "accepted", "announced"]
+Ending = Literal["recovered", "persisted", "retired", "removed", "undefined", "accepted", "announced"]
 """Why an alert ended.
 
 - recovered: the data is back to normal.
 - persisted: the change has lasted a week, and is no longer sudden. A MetricDrop goes on as a MetricDecay.
 - retired: the alert's version or segment has no more traffic.
 - removed: the check, metric or limit is no longer configured.
+- undefined: the metric lacks labels that it needs, as when the model blocks what it flags.
 - accepted: the user reset the baseline, which makes the current level the new normal.
 - announced: the alert only carried news, such as an experiment's verdict, and its time is up.
 """

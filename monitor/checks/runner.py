@@ -35,6 +35,7 @@ from monitor.checks.findings import (
     Finding,
     Firing,
     Recovered,
+    key_codes,
 )
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.thresholds import ThresholdCheck
@@ -43,7 +44,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.state import Documents, StateStore
-from monitor.windows.selection import awaits_correction
+from monitor.windows.selection import awaits_correction, is_unknowable
 from monitor.windows.view import ModelView, Window
 
 VARIATION, EARLY = "ups and downs", "early drops"
@@ -153,6 +154,9 @@ class CheckRunner:
         self._watched_metrics = view.settings.watched  # A model that turns out to block gains one.
         findings: list[Finding] = [Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key)]
         firing = {key: alert for key, alert in firing.items() if not self._is_off(key)}
+        undefined = run("undefined metrics", partial(_on_undefined_metrics, view, firing)) or []
+        findings += [Recovered(key, MAX_TIME, ending="undefined") for key in undefined]
+        firing = {key: alert for key, alert in firing.items() if key not in undefined}
         context = CheckContext[Any](firing, self._inhibition(view))
         findings += run(self._arrivals.name, partial(self._run_arrivals, view, context)) or []
         findings += run(self._coverage.name, partial(self._run_with_baseline, self._coverage, view, context)) or []
@@ -339,3 +343,9 @@ class CheckRunner:
             return key.metric not in self._watched_metrics or key.segment not in (None, *settings.segments)
         is_any_feature_watched = checks.features is None or key.name == FEATURE_BROKEN
         return key.feature not in (None, *(settings.features if is_any_feature_watched else checks.features or ()))
+
+
+def _on_undefined_metrics(view: ModelView, firing: Firing) -> list[AlertKey]:
+    """Returns the alerts on mature metrics that have become undefined, so that no window could show a recovery."""
+    on_mature = (key for key in firing if key.name in (DropCheck.alert_name, METRIC_DECAY))
+    return [key for key in on_mature if is_unknowable(view, key.metric or "", *key_codes(view, key))]

@@ -53,8 +53,8 @@ def _evaluate_limit(
 ) -> CheckResult[Any]:
     window_name = limit.window or next(iter(view.timing.windows))
     window = view.window(period(window_name), limit.basis, segments=bool(limit.segment))
-    stats = window.stats
-    estimate = view.metrics[limit.metric].estimate(stats)
+    stats, metric = window.stats, view.metrics[limit.metric]
+    estimate = metric.estimate(stats)
     judged = _named_groups(view, stats, limit) & (estimate.n >= limit.min_n) & ~np.isnan(estimate.value)
     if window.basis != limit.basis:
         judged &= _has_every_outcome(view, limit, stats, estimate)
@@ -73,6 +73,11 @@ def _evaluate_limit(
             findings.append(Breach(key, window.end, limit.severity, summary, for_duration=limit.lasting))
         elif key in firing:
             findings.append(Recovered(key, window.end))
+    if firing and stats.caveats and metric.needs_labels and limit.metric not in view.settings.values:
+        gaps = stats.caveats.against(metric.needs)
+        groups = {key: stats.groups.get(key_codes(view, key)) for key in firing}
+        undefined = [key for key, group in groups.items() if group is not None and gaps[group]]
+        findings += [Recovered(key, window.end, ending="undefined") for key in undefined]
     for key in firing:
         if key.segment and view.segment_is_gone(*key_codes(view, key), period(window_name)):
             findings.append(Recovered(key, window.end, ending="retired"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.selective_jobs import CHARGEBACKS, FRAUD, MARKED, TOPICS, Job, Run, below_a_cut, blocking, evenly
+from benchmarks.selective_jobs import CHARGEBACKS, FRAUD, MARKED, TOPICS, Job, Run, below_a_cut, blocking, evenly, truth
 from monitor.report.history import read_timeline
 
 QUICK = {"segments": [], "windows": ["1d"]}
@@ -57,6 +57,29 @@ def test_a_collapse_that_starts_later_pages_unlike_a_loss_of_labels_at_every_sco
         assert expected in alerts(run)
         assert unexpected not in alerts(run)
         assert mature(run)["metrics"]["recall"]["value"] is not None
+
+
+def test_alerts_on_a_metric_that_becomes_undefined_end_by_themselves():
+    job = replace(BLOCKED, labels=MARKED, chance=lambda cases, day: blocking(day < 10)(cases, day), per_day=1_500)
+    with Run(job, 7, alerts=[{"metric": "recall", "below": 0.4}], checks={"metrics": ["recall"]}, **QUICK) as run:
+        run.feed(8)
+        run.feed(3, noise=0.8)
+        assert {("MetricDrop", "recall"), ("MetricThreshold", "recall")} <= alerts(run)
+        run.feed(29)  # The longest window that is judged has 28 days.
+        endings = {alert.key.name: alert.ending for alert in run.engine.alerts}
+        assert endings["MetricDrop"] == endings["MetricThreshold"] == "undefined"
+
+
+def test_cases_that_were_blocked_before_possible_where_was_set_are_no_negatives():
+    with Run(replace(BLOCKED, chance=blocking(0.05), labels=CHARGEBACKS | {"wait": "4d"}), 8, **QUICK) as run:
+        run.feed(3)
+        run.engine.commit()
+        run.restart(labels=MARKED | {"wait": "4d"})
+        run.feed(4)
+        assert "blocked" in mature(run)["metrics"]["recall"]["reason"]
+        run.feed(3)
+        recall = run.report()["models"]["m"]["versions"]["v1"]["windows"]["1d"]["metrics"]["recall"]
+        assert recall["low"] < truth(BLOCKED.model)["recall"] < recall["high"]
 
 
 def test_a_change_of_the_sampling_does_not_page_and_a_fault_under_it_does():
