@@ -36,7 +36,7 @@ def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, di
     reference = AgeReference.fit(table, is_mature, view.clock, mature_until)
     if not reference.is_complete:
         return {}
-    fills_each_bin = is_weighted_by_score(view) and not table.labels.is_weighted
+    fills_each_bin = is_weighted_by_score(view)
     absent_is_negative = view.settings.labels.absent == "negative"
     projector = Projector(view.task, reference, absent_is_negative, table.displaced, fills_each_bin)
     knowable, usual_dispersion = knowable_metrics(view, table), dispersion(table, is_mature)

@@ -73,3 +73,18 @@ def weights_include_hold_out(passed: Tally, blocked: Tally, blocked_share: Float
     """
     passed, blocked = (each.map(lambda by_bin: by_bin @ blocked_share) for each in (passed, blocked))
     return bool(passed.weight * blocked.count > blocked.weight * (passed.count + blocked.count / 2))
+
+
+def weights_include_sampling(labels: Floats, weights: Floats, factors: Floats) -> bool:
+    """Says whether the user's weights make up for some scores being labelled less often than others.
+
+    Each stratum has a number of `labels`, their summed `weights`, and the factor that its labelled share calls for. If
+    the rarely labelled strata need a factor 20 times that of the others, their weights must be over √20 times as large.
+    """
+    if not labels.any():
+        return True
+    logs = np.log(np.maximum(factors, 1))
+    is_rare = logs > np.average(logs, weights=labels) + 1e-9
+    rows, weight, needed = (group_sum(is_rare, each, 2) for each in (labels, weights, labels * factors))
+    (common, rare), (for_common, for_rare) = divide(weight, rows), divide(needed, rows)
+    return bool(rare**2 * for_common >= common**2 * for_rare)

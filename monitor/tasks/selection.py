@@ -4,7 +4,7 @@ Each window is corrected from its own counts, version by version, so a change in
 segment takes the weights of its version's whole traffic. Where some scores have no usable labels, nothing is made up
 for them: they get a caveat, and the metrics that need them are undefined.
 
-The user's own weights are trusted to say how labels were sampled. They are corrected only for a hold-out.
+The user's own weights are corrected too, unless they already make up for the sampling or for the hold-out.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,12 @@ from monitor.aggregates.tally import Tally
 from monitor.aggregates.units import UNIT_SUMS
 from monitor.core.arrays import Bools, Floats, Ints, divide, expand, group_sum, run_starts
 from monitor.stats.design_effects import Coverage
-from monitor.stats.poststratification import find_gaps, stratum_weights, weights_include_hold_out
+from monitor.stats.poststratification import (
+    find_gaps,
+    stratum_weights,
+    weights_include_hold_out,
+    weights_include_sampling,
+)
 from monitor.stats.selection import MIN_POSITIVES
 from monitor.tasks.caveats import Caveat, caveat_cells
 from monitor.tasks.classifier import Classifier
@@ -33,6 +38,8 @@ MIN_LABELS_ALONE = 100
 UNUSUAL_Z = 4
 """A class whose number of labels is this many standard errors from its share of them has its own strata even so."""
 STILL_BLOCKED_Z = 2.5
+MIN_LABELS_MISSED = 30
+"""A class with no labels gets none if its fair share would have been this many."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +55,18 @@ class SelectionAdjustment:
         if not overall.holds(Stat.PREDICTIONS).any() or not len(table := self.task.bin_table(overall)):
             return cells
         weights, gaps = np.ones(len(table)), np.zeros(len(table), np.int64)
-        is_weighted, summed = has_weights(overall), table
-        if has_weights(overall.select(Stat.PREDICTIONS)):
-            summed = self.task.weight_table(overall, table)
-        by_score, clump = self.by_score and not is_weighted, self._rows_sampled_together(overall)
+        given = self.task.weight_table(overall, table) if has_weights(overall) else None
+        summed = given if given and has_weights(overall.select(Stat.PREDICTIONS)) else table
+        clump = self._rows_sampled_together(overall)
         for version in np.unique(table.versions).tolist():
             own = table.versions == version
+            by_score = self.by_score and not (given and make_up_for_sampling(table.where(own), given.where(own)))
             weights[own], gaps[own] = self._correct(table.where(own), by_score, clump)
+            if by_score and _lacks_labels(table.where(own)):
+                continue  # Factors that take the labels up to all predictions serve any weights.
             if summed is not table:
                 weights[own] = _beside_given_weights(weights[own], table.where(own), summed.where(own), gaps[own])
-            elif is_weighted:
+            elif given:
                 weights[own] = 1  # Only outcomes have weights, so the blocked rows have none to compare them with.
         if (weights == 1).all() and not gaps.any():
             return cells
@@ -147,6 +156,16 @@ class SelectionAdjustment:
 def has_weights(cells: Cells) -> bool:
     """Says whether any row has a weight other than 1."""
     return cells.is_weighted and not np.allclose(cells.cases.weight, cells.count)
+
+
+def make_up_for_sampling(rows: BinTable, summed: BinTable) -> bool:
+    """Says whether one version's weights, whose sums by bin are `summed`, allow for the chance of a label."""
+    by_class, labelled = np.bincount(rows.served, rows.labellable), np.bincount(rows.served, rows.labelled)
+    if (by_class[labelled == 0] * labelled.sum() >= MIN_LABELS_MISSED * by_class.sum()).any():
+        return False  # No weight makes up for a class that gets no labels.
+    band, columns = np.cumsum(run_starts(rows.served, rows.band)) - 1, (rows.labellable, rows.labelled, summed.labelled)
+    labellable, labels, weights = (group_sum(band, column, 0) for column in columns)
+    return weights_include_sampling(labels, weights, divide(labellable, labels))
 
 
 def _beside_given_weights(factors: Floats, rows: BinTable, summed: BinTable, gaps: Ints) -> Floats:

@@ -21,7 +21,7 @@ from monitor.stats.selection import COLLAPSE_RATIO, Dependence, deepest_collapse
 from monitor.tasks.base import Adjustment, Task
 from monitor.tasks.classifier import Classifier
 from monitor.tasks.metric import GroupedStats
-from monitor.tasks.selection import SelectionAdjustment, has_weights
+from monitor.tasks.selection import SelectionAdjustment, has_weights, make_up_for_sampling
 from monitor.tasks.strata import POSITION
 from monitor.windows.view import ModelView, Window
 
@@ -232,16 +232,17 @@ def _are_missing_labels_late(stats: GroupedStats, wait: int) -> bool:
 
 
 def _dependence(task: Classifier, cells: Cells, wait: int, max_p: float) -> Dependence:
-    """Returns what the labels of any version depend on. Given weights are trusted to make up for it."""
+    """Returns what the labels of any version depend on. A version whose weights make up for it is left out."""
     cells = cells.overall()
-    if has_weights(cells):
-        return "nothing"
     table, stats, found = task.bin_table(cells), task.stats_by_group(cells), set()
     if table.labelled.sum() < stats.labelled.sum():
         return "nothing"  # An earlier release stored some of the labels without their scores.
     if _are_missing_labels_late(stats, wait):
         return "nothing"
+    summed = task.weight_table(cells, table) if has_weights(cells) else None
     for group, version in enumerate(stats.versions.tolist()):
-        bands = table.where((table.versions == version) & (table.labellable > 0)).bands()
-        found.add(dependence(bands, max_p, None if task.has_positive_class else stats.confusion.for_group(group)))
+        own = (table.versions == version) & (table.labellable > 0)
+        if not (summed and make_up_for_sampling(table.where(own), summed.where(own))):
+            confusion = None if task.has_positive_class else stats.confusion.for_group(group)
+            found.add(dependence(table.where(own).bands(), max_p, confusion))
     return "score" if "score" in found else "class" if "class" in found else "nothing"

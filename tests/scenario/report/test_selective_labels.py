@@ -107,6 +107,26 @@ def test_given_weights_are_not_corrected_again():
     assert values(mature)["accuracy"] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("has_chance", [False, True])
+def test_a_review_is_corrected_once_under_weights_that_are_amounts(has_chance):
+    random = np.random.default_rng(4)
+    cases, amount = CLASSIFIER.draw(random, 20_000), random.lognormal(3, 1, 20_000)
+    chance = np.where(cases.confidence < 0.8, 0.8, 0.05)
+    weight = amount / chance if has_chance else amount
+    mature = evaluated(cases, random.random(20_000) < chance, {"weight": "w"}, w=weight)[1]["mature"]
+    assert ("adjusted" in mature) != has_chance
+    assert holds(mature, "accuracy", metrics.accuracy_score(cases.label, cases.served, sample_weight=amount))
+    assert holds(mature, "auc", metrics.roc_auc_score(cases.label, cases.output[:, 0], sample_weight=amount))
+
+
+def test_no_weight_makes_up_for_a_class_that_is_never_reviewed():
+    random = np.random.default_rng(5)
+    cases = CLASSIFIER.draw(random, 3_000)
+    is_reviewed = (cases.served == 1) & (random.random(3_000) < 0.5)
+    mature = evaluated(cases, is_reviewed, {"weight": "w"}, w=random.lognormal(3, 1, 3_000))[1]["mature"]
+    assert values(mature)["recall"] is None
+
+
 def test_scores_that_are_never_reviewed_leave_undefined_only_what_needs_them():
     cases = CLASSIFIER.draw(np.random.default_rng(5), 3_000)
     report, version = evaluated(cases, cases.served == 1)
