@@ -172,7 +172,7 @@ class LabelAges:
 
     def are_slow(self, now: int, mature_until: int | None) -> bool:
         """Says whether labels take long enough for an early look to be worth having."""
-        lag = self.state.wait if mature_until is None else now - mature_until
+        lag = self.state.wait if mature_until is None else min(now - mature_until, self.state.wait)
         return lag >= MIN_IMMATURE_DAYS * self.day
 
     def keep_buckets(self, now: int, mature_until: int | None) -> None:
