@@ -44,6 +44,8 @@ OF_A_MODEL = {
     **{f"{kind}.{key}": value for kind in ("predictions", "outcomes") for key, value in SOURCE.items()},
     **{f"{at}time.{key}": value for at in ("", "predictions.", "outcomes.") for key, value in TIME.items()},
     **{"outcomes.label": {"fraud": "1"}, "reference": "held.csv", "baseline": "1h", "retention": "1d"},
+    **{"weight": "w", "labels.possible_where": {"kept": "yes"}, "labels.join_on": "unit"},
+    "labels.applies_to": "latest",
     **{"labels.wait": "1h", "labels.grace": "0", "labels.mature_after": "1m", "check_every": "5m"},
     **{"windows": ["10m", "2d"], "expect_every": "1d", "max_series": 100, "checks.sensitivity": "high"},
     **{"checks.metrics": "f1", "checks.features": "amount", "checks.disable": "LabelDrift"},
@@ -69,6 +71,8 @@ OF_A_CLUSTER = {"shards": 4, "topic": "another", "advertise": NOBODY, "session_t
 ALONG_WITH = {
     "token_guards": {"token": "sesame"},
     "models.*.task": {"models.*.classes": ["0", "1"]},
+    "models.*.labels.join_on": {"models.*.labels.wait": "7d"},
+    "models.*.labels.applies_to": {"models.*.labels.join_on": "unit", "models.*.labels.wait": "7d"},
     "models.*.costs.false_positive": {"models.*.costs.false_negative": 1},
     "models.*.costs.false_negative": {"models.*.costs.false_positive": 1},
     "notify.*.alertmanager": {"notify.*.webhook": None},
