@@ -171,10 +171,12 @@ class _Look:
 
     def breaches(self) -> Iterator[Breach]:
         """Yields the versions' new drops. All versions together raise only what no single version does."""
-        if not (self._is_slow and self._windows and self._groups.metrics):
+        if not (self._is_slow and self._windows):
             return
         recent = self._cells.starts >= min(self._windows.values())
         lately = [version for version, served in self._cells.days_served.items() if (served & recent).any()]
+        if not (lately and self._groups.metrics):
+            return
         serving = [version for version in lately if version not in self._view.retired]
         is_alerting = bool(self._alerts.keys() - {ALL_VERSIONS})
         for version in [*serving, ALL_VERSIONS] if len(lately) > 1 or not serving else serving:
