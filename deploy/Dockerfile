@@ -6,6 +6,7 @@ WORKDIR /source
 COPY README.md constraints.txt pyproject.toml ./
 COPY monitor monitor
 COPY dashboards/json dashboards/json
+COPY docs/runbook.md docs/runbook.md
 # The libraries' own tests, headers and notebook extensions are a tenth of the size.
 RUN python -m venv --without-pip /opt/model-monitor \
     && python -m pip --python /opt/model-monitor/bin/python install --no-cache-dir -c constraints.txt \

@@ -55,6 +55,19 @@ class Values(Struct, frozen=True):
         return {"usual": self.latest.usual, "fired": self.first.now, "now": self.latest.now, "worst": self.worst}
 
 
+class Slice(Struct, frozen=True):
+    """The rows with some values of one or two fields, which hold much of the loss that a drop has added."""
+
+    where: tuple[Suspect, ...]  # each is a filter of the rows, written as `field=value`
+    value: float  # the alert's metric on these rows, since the onset
+    usual: float  # the same in the normal past
+    share: float  # of the added loss, from 0 to 1
+
+    @property
+    def filters(self) -> dict[str, str]:
+        return {each.field: each.value for each in self.where}
+
+
 class Alert(Struct, frozen=True):
     """An alert that has fired. Its severity is fixed, while its summary, suspects and values follow the evidence."""
 
@@ -80,6 +93,12 @@ class Alert(Struct, frozen=True):
     """The suspects that clearly hold the added loss."""
     worsening: int = 0
     """Which of its incident's `worsenings` this alert last took part in, counted from 1. It is 0 for none."""
+    slices: tuple[Slice, ...] = ()
+    """Where the stored rows show the added loss to be, the worst slice first."""
+    examples: tuple[str, ...] = ()
+    """The ids of some predictions that went wrong. No notification, log or series may show them."""
+    searched_until: int | None = None
+    """The exclusive end, in event time, of the rows that were last searched for slices."""
 
     @property
     def onset(self) -> int | None:

@@ -70,6 +70,12 @@ def by_importance(alerts: Iterable[Alert]) -> list[Alert]:
     return sorted(alerts, key=rank)
 
 
+def best_located(alerts: Iterable[Alert]) -> Alert | None:
+    """Return the most important alert that has slices, or else the most important that has examples."""
+    ranked = by_importance(alert for alert in alerts if alert.slices or alert.examples)
+    return min(ranked, key=lambda alert: not alert.slices, default=None)
+
+
 class RankedSuspect(NamedTuple):
     field: str
     value: str

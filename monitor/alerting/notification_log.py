@@ -172,6 +172,7 @@ class Router:
                 current = alerts.get(alert.id.partition(_UPDATE_MARK)[0]) or alert.as_ended(wall, None)
                 if current.id == alert.id:
                     alert = replace(alert, summary=current.summary, suspects=current.suspects, values=current.values)
+                    alert = replace(alert, slices=current.slices)
                     sent[alert.id] = alert
                 if alert.model not in lagging_models and not current.is_firing:
                     ended.append(alert.as_ended(current.ended, current.ending))

@@ -18,6 +18,7 @@ import msgspec
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
+from monitor.alerting.links import DEFAULT_LINKS, Links
 from monitor.alerting.receivers.apprise import send_through_apprise
 from monitor.alerting.receivers.http import Refused, Undelivered, Unreachable, post_json, redact_errors
 from monitor.alerting.receivers.payloads import webhook_body
@@ -50,6 +51,7 @@ class BaseNotifier(ABC, Generic[ReceiverSettings, Body]):
     ) -> None:
         self.name = name
         self.receiver = receiver
+        self.links = DEFAULT_LINKS
         self.failures = 0  # failed attempts and refusals
         self.refused = 0
         self._on_delivered = on_delivered
@@ -175,16 +177,18 @@ class IncidentNotifier(BaseNotifier[Receiver, Notification]):
     body_type = Notification
 
     def _deliver(self, queue: dict[int, Notification], firing: Sequence[Alert]) -> None:
-        self._deliver_each(queue, lambda notification: send(self.receiver, notification), _describe_incident)
+        self._deliver_each(
+            queue, lambda notification: send(self.receiver, notification, self.links), _describe_incident
+        )
 
 
-def send(receiver: Receiver, notification: Notification) -> None:
+def send(receiver: Receiver, notification: Notification, links: Links = DEFAULT_LINKS) -> None:
     """Make one attempt to send a notification to a webhook or through Apprise. Raises Undelivered."""
     with redact_errors():
         if receiver.kind == "apprise":
-            send_through_apprise(receiver, notification)
+            send_through_apprise(receiver, notification, links)
         else:
-            post_json(receiver.url, webhook_body(notification))
+            post_json(receiver.url, webhook_body(notification, links))
 
 
 def _describe_incident(notification: Notification) -> str:

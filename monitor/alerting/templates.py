@@ -7,17 +7,20 @@ which anyone may have written, so every line is escaped and truncated.
 import re
 from collections.abc import Iterable, Mapping
 
-from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Notification, Reason
-from monitor.checks.findings import Ending
+from monitor.alerting.alert import Alert, Slice
+from monitor.alerting.incidents import Notification, Reason, best_located
+from monitor.alerting.links import DEFAULT_LINKS, Links
+from monitor.checks.findings import Ending, Suspect
 from monitor.config.spelling import MISSING
 from monitor.core.times import iso
 
 MAX_OTHER_ALERTS = 5
 MAX_LEAD_LENGTH = 600
 MAX_LINE_LENGTH = 165
-"""With these three limits, a message fits the 2,000 characters that the strictest chat services allow, unless the
-version's name is very long."""
+MAX_SLICE_VALUE_LENGTH = 60
+MAX_TEXT_LENGTH = 1750
+"""Other alerts are listed only up to this length. A message and its title then fit the 2,000 characters that the
+strictest chat services allow."""
 
 ENDINGS: dict[Ending, str] = {
     "recovered": "Back to normal.",
@@ -67,6 +70,13 @@ def values_sentence(onset: str, values: Mapping[str, float], has_ended: bool) ->
     return f"Began at {onset}: {', '.join(shown)}."
 
 
+def slice_sentence(alert: Alert, found: Slice) -> str:
+    """Return a sentence such as "Where country is BR: recall 0.61, usually 0.9; 95% of the added loss."."""
+    where = " and ".join(_condition(each, MAX_SLICE_VALUE_LENGTH) for each in found.where)
+    figures = f"{alert.key.metric} {found.value:.4g}, usually {found.usual:.4g}"
+    return f"Where {where}: {figures}; {found.share:.0%} of the added loss."
+
+
 def title(notification: Notification) -> str:
     """Return a title such as "[CRITICAL] fraud: MetricDrop and 2 more alerts, much worse".
 
@@ -84,26 +94,35 @@ def title(notification: Notification) -> str:
     return _safe_line(line)
 
 
-def text(notification: Notification) -> str:
-    """Return the body: the leading alert in full, the other suspects, and then a line for each of the next alerts."""
+def text(notification: Notification, links: Links = DEFAULT_LINKS) -> str:
+    """Return the body: the leading alert in full, the worst slice, other suspects, the links and the next alerts."""
     lead, *others = notification.ranked_alerts
     lines = [REASONS[notification.reason]] if notification.reason else []
     lines.append(_safe_line(summary(lead), MAX_LEAD_LENGTH))
     if lead.values:
         lines.append(values_sentence(iso(lead.values.latest.onset), lead.values.by_name, not lead.is_firing))
+    if notification.is_firing and (located := best_located(notification.alerts)) and located.slices:
+        lines.append(_safe_line(slice_sentence(located, located.slices[0]), 2 * MAX_LINE_LENGTH))
     if lead.key.version:
         lines.append(_safe_line(f"Version: {lead.key.version}"))
     if notification.is_firing and (suspects := notification.further_suspects):
-        phrases = [f"{each.field} is {'missing' if each.value == MISSING else each.value}" for each in suspects]
-        lines.append(_safe_line(f"Also look at: {'; '.join(phrases)}"))
+        lines.append(_safe_line(f"Also look at: {'; '.join(map(_condition, suspects))}"))
     if notification.still_firing:
         lines.append(_safe_line(f"Still firing: {alert_names(notification.still_firing)}"))
+    lines.append(f"Incident: {links.incident(lead)}")
+    if notification.is_firing:
+        lines.append(f"Runbook: {links.runbook(lead)}")
     if others:
         lines += ["", "Also firing:" if notification.is_firing else "Also ended:"]
+    listed = 0
     for alert in others[:MAX_OTHER_ALERTS]:
         version = f" ({alert.key.version})" if alert.key.version not in (None, lead.key.version) else ""
-        lines.append(_safe_line(f"- {alert.key.name}{version}: {alert.summary}"))
-    if unlisted := others[MAX_OTHER_ALERTS:]:
+        line = _safe_line(f"- {alert.key.name}{version}: {alert.summary}")
+        if sum(map(len, lines)) + len(line) > MAX_TEXT_LENGTH:
+            break
+        lines.append(line)
+        listed += 1
+    if unlisted := others[listed:]:
         lines.append(f"And {_more_alerts(len(unlisted))}: `model-monitor report` lists them all.")
     return "\n".join(lines)
 
@@ -119,6 +138,10 @@ def escape_unprintable(line: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
 
 
+def _condition(each: Suspect, max_length: int = MAX_LINE_LENGTH) -> str:
+    return f"{each.field} is {'missing' if each.value == MISSING else _cut(each.value, max_length)}"
+
+
 def _escape_mentions(line: str) -> str:
     """Break mentions, tags and links with an invisible space.
 
@@ -128,7 +151,10 @@ def _escape_mentions(line: str) -> str:
 
 
 def _safe_line(line: str, max_length: int = MAX_LINE_LENGTH) -> str:
-    line = _escape_mentions(escape_unprintable(line))
+    return _cut(_escape_mentions(escape_unprintable(line)), max_length)
+
+
+def _cut(line: str, max_length: int) -> str:
     return line if len(line) <= max_length else f"{line[: max_length - 1]}…"
 
 

@@ -33,12 +33,14 @@ _URL_REMEDY = "If that is where people reach the daemon, set `url` to it."
 
 
 def redact_report(report: Report, service: Service, headers: Headers) -> Report:
-    """Hides the contents of rejected reference rows from a request that may not read events.
+    """Hides slices, examples and the contents of rejected reference rows from a request that may not read events.
 
     Returns `report` itself if there is nothing to hide, so that the caller can reuse its encoded form.
     """
     if may_read_events(service.settings, headers):
         return report
+    if any(alert["slices"] or alert["examples"] for alert in report["alerts"]):
+        report = {**report, "alerts": [{**alert, "slices": [], "examples": []} for alert in report["alerts"]]}
     files = (file for by_version in service.writer.state.references.values() for file in by_version.values())
     notes = report["notes"]
     for reject in {file.rejects[0].detail: file.rejects[0] for file in files if file.rejects}.values():

@@ -27,6 +27,7 @@ from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.times import iso
 from monitor.core.version import VERSION
+from monitor.export.page.runbook import runbook_page
 from monitor.ingest.files.headers import Headers
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
@@ -59,6 +60,8 @@ def create_app(service: Service | Worker) -> FastAPI:
     @app.get("/metrics")
     def metrics() -> Response:
         return Response(service.metrics() + refusals.expose(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    app.get("/runbook", response_class=HTMLResponse)(runbook_page)
 
     @app.get("/-/columns", include_in_schema=False)
     def columns() -> Response:

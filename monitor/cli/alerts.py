@@ -114,17 +114,19 @@ def try_receivers(
     only: Annotated[str | None, typer.Option("--receiver", metavar="NAME", help="Default: every receiver.")] = None,
 ) -> None:
     """Send a test notification to each receiver, whatever its `match`. No daemon is needed."""
+    from monitor.alerting.links import Links
     from monitor.alerting.receivers.test_notification import send_test_notification
     from monitor.config.load import load
 
-    receivers = load(config).receivers
+    settings = load(config)
+    receivers, links = settings.receivers, Links.of(settings)
     if not receivers:
         raise UserError(f"{config} has no receivers. Add one under `notify`.")
     if only is not None and only not in receivers:
         raise UserError(f"--receiver: {config} has no receiver of that name; they are {', '.join(receivers)}.")
     positions = {name: position for position, name in enumerate(receivers) if only in (None, name)}
     with ThreadPoolExecutor(len(positions)) as threads:
-        causes = list(threads.map(lambda name: send_test_notification(name, receivers[name]), positions))
+        causes = list(threads.map(lambda name: send_test_notification(name, receivers[name], links), positions))
     for (name, position), cause in zip(positions.items(), causes, strict=True):
         print(f"{name} (notify[{position}]): {f'not delivered: {cause}' if cause else 'delivered'}")
     if failed := sum(map(bool, causes)):

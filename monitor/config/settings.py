@@ -179,8 +179,8 @@ class Settings(Section):
     listen: HostAndPort = DEFAULT_ADDRESS
     """The `host:port` on which the daemon serves HTTP."""
     url: str | None = None
-    """The URL at which people reach the daemon, such as `https://monitor.example.com`. Requests may name it as their
-    `Host` and `Origin`. By default `listen`."""
+    """The URL at which people reach the daemon, such as `https://monitor.example.com`. Notifications link to it, and
+    requests may name it as their `Host` and `Origin`. By default `listen`."""
     state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
     """The folder for the database, or a `postgresql://` URL."""
     token: SecretStr | None = None

@@ -108,6 +108,11 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
         "suspects": [{"field": suspect.field, "value": suspect.value} for suspect in alert.suspects],
         "onset": None if alert.onset is None else iso(alert.onset),
         "values": cast(AlertValues, alert.values.by_name) if alert.values else None,
+        "slices": [
+            {"where": each.filters, "value": each.value, "usual": each.usual, "share": each.share}
+            for each in alert.slices
+        ],
+        "examples": list(alert.examples),
         "silenced": silenced and alert.ended is None,
     }
 

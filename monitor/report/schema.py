@@ -300,6 +300,15 @@ class AlertValues(TypedDict):
     worst: float
 
 
+class SliceReport(TypedDict):
+    """The rows that hold much of the loss that a drop has added."""
+
+    where: dict[str, str]  # one or two fields. `FIELD=VALUE` is a filter of `/v1/rows` and `/v1/slice`
+    value: float  # the alert's metric on these rows, since the onset
+    usual: float
+    share: float  # of the added loss
+
+
 class AlertReport(TypedDict):
     id: str
     incident: str  # the id of the first alert of its incident
@@ -319,6 +328,8 @@ class AlertReport(TypedDict):
     suspects: list[dict[str, str]]
     onset: str | None  # the event time at which the change began
     values: AlertValues | None
+    slices: list[SliceReport]  # the worst first. This and `examples` are empty for a reader who may not read events
+    examples: list[str]  # the ids of some predictions that went wrong
     silenced: bool
 
 

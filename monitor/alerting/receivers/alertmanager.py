@@ -65,8 +65,9 @@ class AlertmanagerNotifier(BaseNotifier[Receiver, Notification]):
         }
         # After a jump of the system clock, Alertmanager's clock may agree with the old time or with the new.
         lease = LEASE + max(self._clock.offset, 0)
-        payloads = [alertmanager_firing(alert, wall, lease) for alert in by_importance([*firing, *held.values()])]
-        payloads += [alertmanager_ended(alert, wall) for alert in ended.values() if alert.id not in held]
+        ranked = by_importance([*firing, *held.values()])
+        payloads = [alertmanager_firing(alert, wall, lease, self.links) for alert in ranked]
+        payloads += [alertmanager_ended(alert, wall, self.links) for alert in ended.values() if alert.id not in held]
         self._post(payloads)
 
         if late_ids:

@@ -8,15 +8,16 @@ a further page, with a number after the id. The incident's end closes them all.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 import requests
 
 from monitor.alerting import templates
 from monitor.alerting.incidents import Notification
+from monitor.alerting.links import Links
 from monitor.alerting.receivers.http import (
     TIMEOUT_SECONDS,
     Refused,
@@ -47,7 +48,7 @@ _OPSGENIE_URL_TABLES = {"NotifyJira": "JIRA_API_LOOKUP", "NotifyOpsgenie": "OPSG
 _LOGGED_STATUS = re.compile(r"\berror=([1-5]\d\d)\b")
 
 
-def send_through_apprise(receiver: Receiver, notification: Notification) -> None:
+def send_through_apprise(receiver: Receiver, notification: Notification, links: Links) -> None:
     """Make one attempt to send a notification. Raises Undelivered; call this inside `redact_errors`."""
     service: Any = apprise_service(receiver.url)
     has_keys = type(service).__name__ in DEDUPLICATION_ATTRIBUTES
@@ -59,16 +60,18 @@ def send_through_apprise(receiver: Receiver, notification: Notification) -> None
         return
     if has_keys and not notification.is_firing:
         for page in range(1, notification.pages):
-            _send(apprise_service(receiver.url), notification, page)
-    _send(service, notification, notification.pages)
+            _send(apprise_service(receiver.url), notification, page, links)
+    _send(service, notification, notification.pages, links)
 
 
-def _send(service: Any, notification: Notification, page: int) -> None:
+def _send(service: Any, notification: Notification, page: int, links: Links) -> None:
     # Apprise takes half a second to load, and most commands do not need it.
     from apprise import Apprise, NotifyFormat, NotifyType, OverflowMode
 
     _bind_to_incident(service, notification, page)
-    text = templates.text(notification)
+    if type(service).__name__ == "NotifyPagerDuty":
+        service.click = service.click or links.incident(notification.alerts[0])
+    text = templates.text(notification, links)
     if notification.is_firing:
         types = {"critical": NotifyType.FAILURE, "warning": NotifyType.WARNING, "info": NotifyType.INFO}
         notify_type = types[notification.ranked_alerts[0].severity]
@@ -80,10 +83,26 @@ def _send(service: Any, notification: Notification, page: int) -> None:
     if service.overflow_mode == OverflowMode.UPSTREAM:
         # The service would refuse a message that is too long.
         service.overflow_mode = OverflowMode.TRUNCATE
-    result = Apprise(service).notify(text, templates.title(notification), notify_type, body_format=NotifyFormat.TEXT)
+    title, body_format = templates.title(notification), NotifyFormat.TEXT
+    if service.resolve_format(body_format) == NotifyFormat.MARKDOWN:
+        lead, body_format = notification.ranked_alerts[0], NotifyFormat.MARKDOWN
+        text = _markdown(text, links.incident(lead), links.runbook(lead))
+        title = title if service.title_maxlen > 0 else _markdown(title)  # Such a service puts the title in the body.
+    result = Apprise(service).notify(text, title, notify_type, body_format=body_format)
     with result:
         if not result:
             raise _classify_failure(entry.message for entry in result.logs())
+
+
+def _markdown(text: str, *urls: str) -> str:
+    """Escape a text as Apprise would for a service such as Teams, but keep these URLs as links."""
+    from apprise.conversion import text_to_markdown
+
+    escape = cast(Callable[[str], str], text_to_markdown)
+    text = escape(text)
+    for url in urls:
+        text = text.replace(escape(url), f"[{escape(url)}]({url})")
+    return text
 
 
 def _bind_to_incident(service: Any, notification: Notification, page: int) -> None:

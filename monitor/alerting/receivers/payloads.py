@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
-from monitor.alerting.templates import REASONS, ending, escape_unprintable, summary
+from monitor.alerting.links import DEFAULT_LINKS, Links
+from monitor.alerting.templates import REASONS, ending, escape_unprintable, slice_sentence, summary
 from monitor.core.times import SECOND, iso
 
 MAX_WEBHOOK_ALERTS = 50
@@ -25,13 +26,13 @@ _NO_END = "0001-01-01T00:00:00Z"
 """Go's zero time, which Alertmanager writes as the end of a firing alert."""
 
 
-def webhook_body(notification: Notification) -> dict[str, Any]:
+def webhook_body(notification: Notification, links: Links = DEFAULT_LINKS) -> dict[str, Any]:
     """Return the body in version 4 of Alertmanager's webhook format, which many receivers already understand.
 
     That format has no status for an update. So the body has the key `notification` besides, and the leading alert's
     summary starts with the reason.
     """
-    alerts = [_webhook_alert(alert) for alert in notification.ranked_alerts]
+    alerts = [_webhook_alert(alert, links) for alert in notification.ranked_alerts]
     if notification.reason:
         texts = alerts[0]["annotations"]
         texts["summary"] = f"{REASONS[notification.reason]} {texts['summary']}"
@@ -45,7 +46,7 @@ def webhook_body(notification: Notification) -> dict[str, Any]:
         "groupLabels": {"model": model} if model else {},
         "commonLabels": _common_items([alert["labels"] for alert in alerts]),
         "commonAnnotations": _common_items([alert["annotations"] for alert in alerts]),
-        "externalURL": "",
+        "externalURL": links.url,
         "alerts": alerts[:MAX_WEBHOOK_ALERTS],
         "notification": {
             "status": notification.status,
@@ -55,7 +56,7 @@ def webhook_body(notification: Notification) -> dict[str, Any]:
     }
 
 
-def alertmanager_firing(alert: Alert, wall: int, lease: int) -> dict[str, Any]:
+def alertmanager_firing(alert: Alert, wall: int, lease: int, links: Links = DEFAULT_LINKS) -> dict[str, Any]:
     """Return an alert for Alertmanager's API that fires from now until `wall + lease`, even if it has already ended.
 
     The start is given as now, because an older start makes Alertmanager skip `group_wait` and send one incident in two
@@ -64,29 +65,35 @@ def alertmanager_firing(alert: Alert, wall: int, lease: int) -> dict[str, Any]:
     text = alert.summary
     if alert.ended is not None:
         text += f" It has already ended, at {iso(alert.ended)}."
-    annotations = _alert_texts(alert) | {"summary": text, "started": iso(alert.started)}
-    return {"labels": _labels(alert), "annotations": annotations, "startsAt": iso(wall), "endsAt": iso(wall + lease)}
+    return {
+        "labels": _labels(alert),
+        "annotations": _alert_texts(alert, links) | {"summary": text, "started": iso(alert.started)},
+        "startsAt": iso(wall),
+        "endsAt": iso(wall + lease),
+        "generatorURL": links.incident(alert),
+    }
 
 
-def alertmanager_ended(alert: Alert, wall: int) -> dict[str, Any]:
+def alertmanager_ended(alert: Alert, wall: int, links: Links) -> dict[str, Any]:
     """Return an alert for Alertmanager's API whose end is in the past, which resolves it."""
     end = min(alert.ended or wall, wall - MAX_CLOCK_SKEW)
     return {
         "labels": _labels(alert),
-        "annotations": _alert_texts(alert) | {"started": iso(alert.started)},
+        "annotations": _alert_texts(alert, links) | {"started": iso(alert.started)},
         "startsAt": iso(min(alert.started, end)),
         "endsAt": iso(end),
+        "generatorURL": links.incident(alert),
     }
 
 
-def _webhook_alert(alert: Alert) -> dict[str, Any]:
+def _webhook_alert(alert: Alert, links: Links) -> dict[str, Any]:
     return {
         "status": "firing" if alert.is_firing else "resolved",
         "labels": _labels(alert),
-        "annotations": _alert_texts(alert),
+        "annotations": _alert_texts(alert, links),
         "startsAt": iso(alert.started),
         "endsAt": _NO_END if alert.ended is None else iso(alert.ended),
-        "generatorURL": "",
+        "generatorURL": links.incident(alert),
         "fingerprint": alert.id,
     }
 
@@ -95,9 +102,11 @@ def _labels(alert: Alert) -> dict[str, str]:
     return {"alertname": alert.key.name, **alert.labels}
 
 
-def _alert_texts(alert: Alert) -> dict[str, str]:
+def _alert_texts(alert: Alert, links: Links) -> dict[str, str]:
     """Return what Alertmanager calls an alert's annotations: texts that do not identify the alert."""
-    texts = {"summary": summary(alert)}
+    texts = {"summary": summary(alert), "incident_url": links.incident(alert), "runbook_url": links.runbook(alert)}
+    if alert.slices:
+        texts["slice"] = slice_sentence(alert, alert.slices[0])
     if alert.suspects:
         texts["suspects"] = ", ".join(f"{suspect.field}={suspect.value}" for suspect in alert.suspects)
     if alert.values:

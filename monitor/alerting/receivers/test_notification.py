@@ -5,6 +5,7 @@ from typing import cast
 
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
+from monitor.alerting.links import Links
 from monitor.alerting.notifier import send
 from monitor.alerting.receivers.alertmanager import post_alerts, time_to_notify
 from monitor.alerting.receivers.http import Undelivered
@@ -18,7 +19,7 @@ SUMMARY = "This is a test of model-monitor's notifications. Nothing is wrong."
 _KEY_LABELS = ("version", "metric", "feature", "segment", "value", "experiment")
 
 
-def send_test_notification(name: str, receiver: Receiver) -> str | None:
+def send_test_notification(name: str, receiver: Receiver, links: Links) -> str | None:
     """Make one attempt, and return why it failed, or None if the notification was delivered.
 
     The test alert has the labels of the receiver's `match`, except for its name. An Alertmanager therefore routes it
@@ -31,9 +32,9 @@ def send_test_notification(name: str, receiver: Receiver) -> str | None:
     try:
         if receiver.kind == "alertmanager":
             lease = time_to_notify(receiver)
-            post_alerts(receiver, [alertmanager_firing(alert, now(), lease)])
+            post_alerts(receiver, [alertmanager_firing(alert, now(), lease, links)])
         else:
-            send(receiver, Notification(name, alert.id, [alert]))
+            send(receiver, Notification(name, alert.id, [alert]), links)
     except Undelivered as cause:
         return str(cause)
     return None

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
+from monitor.alerting.incidents import best_located
 from monitor.alerting.notification_log import NotificationRecord
-from monitor.alerting.templates import REASONS_IN_BRIEF, values_sentence
+from monitor.alerting.templates import REASONS_IN_BRIEF, slice_sentence, values_sentence
 from monitor.core.times import SECOND, about, floor, iso
 from monitor.export.format import SEVERITY_COLOURS, literal
 from monitor.report.incidents import IncidentSummary, NotifiedIncident
@@ -48,6 +49,10 @@ def _incident(notified: NotifiedIncident) -> Iterator[RenderableType]:
         details.append(values_sentence(iso(values.latest.onset), values.by_name, has_ended=not leading.is_firing))
     if suspects := [f"{suspect.field}={suspect.value}" for suspect in incident.suspects]:
         details.append(f"Suspects: {', '.join(suspects)}")
+    if located := best_located([leading, *incident.alerts]):
+        details += [slice_sentence(located, each) for each in located.slices]
+        if located.examples:
+            details.append(f"Example ids: {', '.join(located.examples)}")
     persisted = {alert.id for alert in incident.alerts if alert.ending == "persisted"}
     details += [f"Sent {_time(sent.time)}: {_news(sent, persisted)}" for sent in notified.notifications]
     yield Padding(Group(*map(literal, details)), (0, 0, 0, 2), expand=False)

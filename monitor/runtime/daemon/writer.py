@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from time import thread_time
 from typing import Any, TypeVar
 
+from monitor.alerting.links import Links
 from monitor.alerting.notifier import IncidentNotifier, Notifier
 from monitor.alerting.receivers.alertmanager import AlertmanagerNotifier
 from monitor.alerting.receivers.grafana import GRAFANA, GrafanaNotifier
@@ -204,7 +205,7 @@ class Writer:
             known = self.notifiers.get(name)
             reusable = known if known and known.receiver.kind == receiver.kind else None
             notifiers[name] = reusable or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered, self.clock)
-            notifiers[name].receiver = receiver
+            notifiers[name].receiver, notifiers[name].links = receiver, Links.of(settings)
         self.notifiers, self._newest_outbox_id = notifiers, 0
         self.state.changed = True
 

@@ -135,10 +135,8 @@ def test_with_prometheus_beside_it_an_incident_of_many_segments_notifies_once(
 
     send_until(send_from("BR"), 0.1, lambda: team.bodies, "the notification")
     both = send_from("BR", "IN")
-    # Only Prometheus sets `generatorURL`.
-    send_until(
-        both, 0.1, lambda: sum(bool(alert.get("generatorURL")) for alert in alerts()) == 3, "Prometheus's copies"
-    )
+    # Only Prometheus's copies link to one of its graphs.
+    send_until(both, 0.1, lambda: sum("/graph?" in each["generatorURL"] for each in alerts()) == 3, "their copies")
     assert len(alerts()) == 3
     assert team.statuses == ["firing"]
 

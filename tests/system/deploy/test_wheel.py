@@ -27,6 +27,7 @@ def _copy_as_the_dockerfile_does(source):
             if (ROOT / path).is_dir():
                 shutil.copytree(ROOT / path, source / target, symlinks=True)
             else:
+                (source / target).parent.mkdir(exist_ok=True)
                 shutil.copy(ROOT / path, source / target)
 
 
@@ -79,6 +80,7 @@ def test_the_demo_serves_its_page_and_series(installed, tmp_path):
         assets = re.findall(r'(?:src|href)="(assets/[^"]+)"', requests.get(url, timeout=60).text)
         assert {requests.get(f"{url}/{asset}", timeout=60).status_code for asset in assets} == {200}
         assert 'model_monitor_auc{basis="mature",model="fraud"' in requests.get(f"{url}/metrics", timeout=60).text
+        assert 'id="metricdrop"' in requests.get(f"{url}/runbook", timeout=60).text
     finally:
         demo.stop()
     assert demo.exit_status == 0
