@@ -26,7 +26,10 @@ def matches(labels: Mapping[str, str], alert: Alert) -> bool:
 
 @dataclass(frozen=True)
 class Silence:
-    """Stops notifications about the alerts that have all its labels. The alerts still fire and are still reported."""
+    """Stops notifications about the alerts that have all its labels. The alerts still fire and are still reported.
+
+    The label `incident` selects the alerts of one incident, including those that join it later.
+    """
 
     id: str
     labels: Mapping[str, str]
@@ -35,7 +38,8 @@ class Silence:
     comment: str = ""
 
     def covers(self, alert: Alert) -> bool:
-        return matches(self.labels, alert)
+        labels = dict(self.labels)
+        return labels.pop("incident", alert.incident) == alert.incident and matches(labels, alert)
 
 
 @dataclass

@@ -90,6 +90,11 @@ def create_app(service: Service | Worker) -> FastAPI:
     async def ready(request: Request) -> Response:
         return probe_response(request, service.why_not_ready)
 
+    @app.post("/-/token", include_in_schema=False)
+    async def token() -> dict[str, Any]:
+        """Changes nothing. It passes the access control of a change, so that the page can try a token."""
+        return {}
+
     @app.post("/-/reload")
     def reload(request: Request) -> Response:
         service.reload()
@@ -139,7 +144,9 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
 
     app.get("/v1/history")(HistoryRoute(service.writer).answer)
 
-    app.post("/v1/baseline/reset")(BaselineRoute(service.writer).reset)
+    baseline = BaselineRoute(service.writer)
+    app.post("/v1/baseline/reset")(baseline.reset)
+    app.post("/v1/baseline/undo")(baseline.undo)
 
     silences = SilenceRoutes(service.writer)
     app.get("/v1/silences")(silences.list_active)

@@ -1,4 +1,4 @@
-"""Implements the routes that need the daemon's live state: history, the baseline reset, and silences.
+"""Implements the routes that need the daemon's live state: history, the baseline's reset and undo, and silences.
 
 Only the writer thread may touch that state, so each route queues a function for it and awaits the result. A route that
 changes something answers only after the change is committed.
@@ -84,8 +84,13 @@ class _ResetRequest(msgspec.Struct, forbid_unknown_fields=True):
     to: str | int | None = None
 
 
+class _UndoRequest(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+    reset: int | None = None
+
+
 class BaselineRoute:
-    """`POST /v1/baseline/reset`."""
+    """`POST /v1/baseline/reset` and `/v1/baseline/undo`."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -101,10 +106,23 @@ class BaselineRoute:
         log.info("Reset the baseline of %s", body.model)
         return answer
 
+    async def undo(self, request: Request) -> dict[str, Any]:
+        body = await read_body(request, _UndoRequest, '{"model": "fraud"}')
+        answer = await self._writer.ask(partial(_undo_reset, body.model, body.reset))
+        log.info("Undid the latest reset of the baseline of %s", body.model)
+        return answer
+
 
 def _reset_baseline(model: str, start: int | None, end: int | None, state: LoadedState) -> dict[str, Any]:
     ended = state.reset_baseline(model, start, end)
-    return {"model": model, "baseline": baseline_reports(state.engine.models[model]), "ended": ended}
+    pipeline = state.engine.models[model]
+    reset = pipeline.resets.latest
+    return {"model": model, "baseline": baseline_reports(pipeline), "ended": ended, "reset": reset and reset.number}
+
+
+def _undo_reset(model: str, number: int | None, state: LoadedState) -> dict[str, Any]:
+    state.undo_reset(model, number)
+    return {"model": model, "baseline": baseline_reports(state.engine.models[model])}
 
 
 class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -115,6 +133,7 @@ class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
     metric: _Text = None
     feature: _Text = None
     segment: _Text = None
+    incident: _Text = None
     comment: Annotated[str, msgspec.Meta(max_length=MAX_TEXT_LENGTH)] = ""
 
     @property
@@ -122,6 +141,7 @@ class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
         field, _, value = (self.segment or "").partition("=")
         labels = {"model": self.model, "alert": self.alert, "version": self.version, "metric": self.metric}
         labels |= {"feature": self.feature, "segment": field, "value": value and canonical_segment_value(field, value)}
+        labels |= {"incident": self.incident}
         return {label: text for label, text in labels.items() if text}
 
 
@@ -170,9 +190,11 @@ def _add_silence(body: _SilenceRequest, state: LoadedState) -> dict[str, Any]:
 
 
 def _check_names(body: _SilenceRequest, engine: Engine) -> None:
-    """Refuses an unknown model, alert or segment. Such a silence would match nothing, and so stop no alert."""
+    """Refuses an unknown model, alert, incident or segment. Such a silence would stop no alert."""
     _require_known("model", body.model, list(engine.models))
     _require_known("alert", body.alert, list(ALERT_NAMES))
+    if body.incident and not any(alert.incident == body.incident for alert in engine.firing):
+        raise UserError(f"incident: no incident with the id {body.incident!r} is firing.")
     models = [model for name, model in engine.models.items() if body.model in (None, name)]
     if body.segment:
         field, equals, value = body.segment.partition("=")

@@ -59,6 +59,10 @@ class Exclusion:
     def scope(self) -> tuple[int, int, int | None]:
         return self.version, self.segment, self.feature
 
+    def continued(self, open_since: int, end: int) -> "Exclusion":
+        """Extends the exclusion to `end`, if it reaches `open_since` and has not persisted."""
+        return self if self.persisted or self.end < open_since else replace(self, end=max(self.end, end))
+
     def covers(self, cells: Cells) -> Bools:
         """Marks the cells within the exclusion's scope."""
         covered: Bools = (cells.versions == self.version) | (self.version == 0)

@@ -10,12 +10,14 @@ are event times unless they are called `clock`. A range includes its start and e
 """
 
 from collections.abc import Hashable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
 
 from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.statistics import Stat
 from monitor.baseline.period import Baseline, Exclusion, Period
-from monitor.baseline.start import BaselinesState, StartFinder
+from monitor.baseline.start import CANDIDATES, LEFT_OUT, BaselinesState, StartFinder
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Ints
 from monitor.core.cache import VersionedCache
@@ -35,6 +37,15 @@ MIN_EARLY_COVERAGE = 0.95
 """The earliest predictions have lost outcomes if their labelled share is clearly under 95% of later predictions'."""
 PLACEMENTS_PER_BUCKET = 4
 """How often the start of the outcomes' period is reconsidered, in each bucket of the period's resolution."""
+
+
+@dataclass(frozen=True)
+class EarlierBaselines:
+    """The baselines as they were before a reset. This is stored."""
+
+    state: BaselinesState
+    pins: dict[str, Pin]
+    latest: dict[str, int]  # by the baseline's name, how far its data reached
 
 
 class Baselines:
@@ -166,7 +177,7 @@ class Baselines:
         """
         length, old = self._timing.baseline, self._period_to_reset()
         ranges = {}
-        for name, latest in ((INPUTS, view.clock), (OUTCOMES, view.end("mature"))):
+        for name, latest in _latest(view).items():
             start = max(latest - length, ceil(not_before[name], old.resolution), old.start)
             ranges[name] = start, start + length
         self._reset(ranges)
@@ -186,6 +197,33 @@ class Baselines:
         # The user has not accepted the time since then, so it is left out of the recent past.
         for baseline in filter(None, (self.inputs, self.outcomes)):
             baseline.exclude(Exclusion(baseline.period.end, clock))
+
+    def copy(self, view: ModelView) -> EarlierBaselines:
+        """Returns what `restore` needs to undo a reset that is made now."""
+        own = INPUTS, OUTCOMES, CANDIDATES, LEFT_OUT
+        pins = {name: pin for name, pin in self._buckets.pins.items() if name in own}
+        return EarlierBaselines(deepcopy(self.state), pins, _latest(view))
+
+    def restore(self, earlier: EarlierBaselines, view: ModelView, ended_alerts: bool) -> None:
+        """Puts the earlier baselines in the stored state. The caller must then save and load the model.
+
+        If the reset `ended_alerts`, their periods are extended to the present. The fault may have gone on with no alert
+        to exclude it, and must not have become the recent past. The periods of alerts since the reset stay excluded.
+        """
+        for name, period in earlier.state.periods.items():
+            if ended_alerts:
+                open_since, end = earlier.latest[name] - self._timing.longest, _latest(view)[name]
+                period.excluded = [gap.continued(open_since, ceil(end, period.resolution)) for gap in period.excluded]
+            later, baseline = self.state.periods[name], Baseline(period, self._buckets, Stat.DELAY, self._timing.day)
+            for gap in later.excluded:
+                # An exclusion that begins where the period ends was made by the reset, and by no alert.
+                if gap != Exclusion(later.end, gap.end):
+                    baseline.exclude(replace(gap, persisted=False))
+        earlier.state.first_outcome = self.state.first_outcome
+        self.state = earlier.state
+        for name in (INPUTS, OUTCOMES):
+            self._buckets.pins.pop(name, None)
+        self._buckets.pins.update(earlier.pins)
 
     def _period_to_reset(self) -> Period:
         if self.inputs is None:
@@ -281,3 +319,8 @@ class Baselines:
         if cache_key != self._reference[0]:
             self._reference = cache_key, reference_cells(self._references, self._codebook)
         return self._reference
+
+
+def _latest(view: ModelView) -> dict[str, int]:
+    """Returns how far the data of each baseline reaches."""
+    return {INPUTS: view.clock, OUTCOMES: view.end("mature")}

@@ -9,6 +9,7 @@ EarlyDrop's state, since the rest can be rebuilt from the buckets.
 """
 
 from collections.abc import Hashable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Generic
@@ -71,6 +72,14 @@ class BaselineReset:
 
     accepted: list[AlertKey]  # the firing alerts that were based on the old baselines, which the caller must end
     has_new_bins: bool  # some features get new bins, for which the model must be saved and loaded again
+
+
+@dataclass(frozen=True)
+class CheckMemories:
+    """What the checks have learned that a reset of the baselines discards. This is stored."""
+
+    variation: VariationState
+    early: EarlyState
 
 
 class EvalThrottle(Generic[Figures]):
@@ -239,6 +248,18 @@ class CheckRunner:
         for feature in outgrown:
             feature.replaced = True
         return BaselineReset([key for key in firing if key.name in INPUT_ALERTS + OUTCOME_ALERTS], bool(outgrown))
+
+    def copy_memories(self) -> CheckMemories:
+        return CheckMemories(deepcopy(self._variation), self._early)
+
+    def restore_memories(self, earlier: CheckMemories, view: ModelView, alerts_ended_at: int | None) -> None:
+        """Undoes a reset, as `Baselines.restore` does. The caller must then save and load the model."""
+        excluded = earlier.early.excluded
+        if alerts_ended_at is not None:
+            # EarlyDrop does not judge an alert's period twice, so the periods of the accepted alerts are forgotten.
+            excluded = tuple(gap for gap in excluded if gap.persisted or gap.end < alerts_ended_at - view.timing.day)
+        self._variation, self._has_learned = earlier.variation, True
+        self._early = replace(earlier.early, checked=MIN_TIME, excluded=excluded)
 
     def _run_arrivals(self, view: ModelView, context: CheckContext[Any]) -> list[Finding]:
         result = self._arrivals.evaluate(view, context)

@@ -1,6 +1,6 @@
-"""Implements the commands for whoever is on call: `silence`, `baseline reset` and `notify test`.
+"""Implements the commands for whoever is on call: `silence`, `baseline` and `notify test`.
 
-`silence` and `baseline reset` call a running daemon. `notify test` reads a configuration, and calls its receivers
+`silence` and `baseline` call a running daemon. `notify test` reads a configuration, and calls its receivers
 directly. Heavy modules are imported within the commands that need them, so that `silence` starts at once.
 """
 
@@ -33,13 +33,15 @@ def add(
     metric: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this metric.")] = None,
     feature: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
     segment: Annotated[Repeatable, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
+    incident: Annotated[Repeatable, typer.Option(metavar="ID", help="Only this incident's.")] = None,
     comment: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever is on call next.")] = "",
     url: Url = DEFAULT_URL,
     token: Token = None,
 ) -> None:
     """Silence the alerts that fit every option given, and print the silence's id."""
     labels = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
-    match = {name: _single_value(name, values) for name, values in (labels | {"segment": segment}).items()}
+    labels |= {"segment": segment, "incident": incident}
+    match = {name: _single_value(name, values) for name, values in labels.items()}
     added = DaemonClient(url, token).post(SILENCES_ROUTE, {"for": length, **match, "comment": comment})
     print(added["id"])
     say(f"Silenced {_describe_silence(added)}", stderr=True)
@@ -97,15 +99,26 @@ def reset(
     token: Token = None,
 ) -> None:
     """Accept a period, by default the latest, as the new normal. Drop and drift alerts end."""
+    answer = DaemonClient(url, token).post("/v1/baseline/reset", {"model": model, "from": start, "to": end})
+    say(*_describe_baselines(answer), f"Alerts ended: {answer['ended']}.")
+
+
+@baseline.command()
+def undo(model: Annotated[str, typer.Argument(metavar="MODEL")], url: Url = DEFAULT_URL, token: Token = None) -> None:
+    """Take back the latest reset, within 7 days. Alerts fire again if their cause is still there."""
+    say(*_describe_baselines(DaemonClient(url, token).post("/v1/baseline/undo", {"model": model})))
+
+
+def _describe_baselines(answer: dict[str, Any]) -> list[str]:
     from monitor.export.terminal.report import BASELINE_USES
 
-    answer = DaemonClient(url, token).post("/v1/baseline/reset", {"model": model, "from": start, "to": end})
-    lines = [
-        f"The baseline for {BASELINE_USES[name]} runs from {period['start']} to {period['end']}, "
-        f"and is {period['progress']:.0%} learned."
-        for name, period in answer["baseline"].items()
-    ]
-    say(*lines, f"Alerts ended: {answer['ended']}.")
+    lines = []
+    for name, period in answer["baseline"].items():
+        source = "is the reference file" if period["source"] == "reference" else "is not placed yet"
+        if period["start"] and period["source"] != "reference":
+            source = f"runs from {period['start']} to {period['end']}, and is {period['progress']:.0%} learned"
+        lines.append(f"The baseline for {BASELINE_USES[name]} {source}.")
+    return lines
 
 
 @notify.command("test")

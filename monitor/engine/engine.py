@@ -219,14 +219,17 @@ class Engine:
 
         Returns how many alerts ended. The next `ingest` notifies the receivers that they ended.
         """
-        if model not in self.models:
-            raise UserError(f"There is no model {model!r}; the models are {', '.join(self.models)}.")
-        ended, has_new_bins = self.models[model].reset_baseline(start, end)
+        ended, has_new_bins = self._model(model).reset_baseline(start, end)
         if has_new_bins:
             self._reopen(model)
         self._ended.extend(ended)
         self._lifted_when_notified = None
         return len(ended)
+
+    def undo_reset(self, model: str, number: int | None = None) -> None:
+        """Undoes a model's latest reset, which must be reset `number` if that is given. Raises UserError if not."""
+        self._model(model).undo_reset(number)
+        self._reopen(model)
 
     @property
     def needs_maintenance(self) -> bool:
@@ -286,6 +289,11 @@ class Engine:
         if model.clock.last_check >= max(previous_check + 1, Schedule(model.clock, model.timing).live_from(times.wall)):
             self.up_to_date.add(name)
         return result
+
+    def _model(self, name: str) -> ModelPipeline:
+        if name not in self.models:
+            raise UserError(f"There is no model {name!r}; the models are {', '.join(self.models)}.")
+        return self.models[name]
 
     def _reopen(self, name: str) -> None:
         self.models[name].save()

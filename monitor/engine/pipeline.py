@@ -28,6 +28,7 @@ from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
 from monitor.engine.aggregator import Aggregator
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
+from monitor.engine.resets import Resets, restore_bins
 from monitor.engine.schedule import BatchTimes, Schedule, Silence, load_clock
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
@@ -115,6 +116,7 @@ class ModelPipeline:
         self.checks = CheckRunner(settings, aggregator.baselines, isolation, store)
         self._alert_state = store.load("alerts", TrackerState())
         self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router, self.timing.day)
+        self.resets = Resets(store, self.view().buckets.pins)
         aggregator.baselines.update(self.view())
 
     # Taking a batch
@@ -178,6 +180,7 @@ class ModelPipeline:
             clock.confirmed = confirmed
             if self._joiner:
                 self._joiner.advance(confirmed)
+            self.resets.expire(confirmed)
             self.aggregator.expire(confirmed)
 
     def _check(self, is_live: bool = False, is_replay: bool = False) -> StepResult:
@@ -263,6 +266,7 @@ class ModelPipeline:
             "delayed settings": self._delayed,
             "experiments": self._experiment_state,
             "alerts": self._alert_state,
+            **self.resets.save(),
         }
         self._store.save({**own, **self.codebook.documents, **join, **aggregates, **self.checks.save()})
 
@@ -316,12 +320,28 @@ class ModelPipeline:
 
         Returns the alerts that ended, and whether the pipeline must be saved and loaded again to fit new feature bins.
         """
-        reset = self.checks.reset_baselines(self.view(), self.alerts.firing, start, end)
-        return self.alerts.end(reset.accepted, self.clock.time, "accepted"), reset.has_new_bins
+        view = self.view()
+        baselines, memories = self.aggregator.baselines.copy(view), self.checks.copy_memories()
+        reset = self.checks.reset_baselines(view, self.alerts.firing, start, end)
+        ended = self.alerts.end(reset.accepted, self.clock.time, "accepted")
+        incidents = tuple(dict.fromkeys(alert.incident for alert in ended))
+        self.resets.add(self.clock.time, incidents, baselines, memories, dict(self.codebook.feature_codes))
+        return ended, reset.has_new_bins
+
+    def undo_reset(self, number: int | None) -> None:
+        """Restores what the latest reset replaced. Raises UserError, having changed nothing.
+
+        The caller must then save and reload. Alerts that the reset ended fire anew, if their cause is still there.
+        """
+        saved, view = self.resets.pop(number), self.view()
+        ended_alerts = bool(saved.reset.incidents)
+        self.aggregator.baselines.restore(saved.baselines, view, ended_alerts)
+        self.checks.restore_memories(saved.checks, view, saved.reset.time if ended_alerts else None)
+        restore_bins(self.codebook.features, saved.feature_codes)
 
     def rewind(self, now: int) -> None:
         """Moves the stored times back to `now`, after a wrong clock. The caller must then save and reload."""
-        for stage in (self.clock, self.aggregator, self.alerts, self.experiments):
+        for stage in (self.clock, self.aggregator, self.alerts, self.experiments, self.resets):
             stage.rewind(now)
 
     # For a cluster's evaluator

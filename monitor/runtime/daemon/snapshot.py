@@ -10,10 +10,12 @@ from time import monotonic
 import msgspec
 
 from monitor.alerting.alert import Alert
+from monitor.alerting.routing import Silence
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND, WallClock, iso
 from monitor.engine.engine import Engine, KeptReject
+from monitor.engine.resets import Reset
 from monitor.export.prometheus.report import report_series
 from monitor.export.prometheus.series import expose
 from monitor.report.build import ModelTimes, build_report, report_times
@@ -37,6 +39,8 @@ class Snapshot:
     times: dict[str, ModelTimes]  # the report's times as numbers
     alerts: dict[str, Alert]  # the report's alerts, by id
     taken: int  # by the wall clock
+    silences: list[Silence]
+    resets: dict[str, Reset]  # by model, the reset that can be undone next
 
 
 class Snapshots:
@@ -63,10 +67,17 @@ class Snapshots:
         self._stale |= changed or notes != self._notes or began - self._taken_at >= IDLE_SECONDS
         self._notes = notes
         allowance = min(self._allowance + (began - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
-        if self._stale and (allowance > 0 or began - self._taken_at >= self._max_age):
+        # Whoever has just silenced, accepted or undone something sees the effect at once.
+        was_reset = self._resets() != self.latest.resets
+        if was_reset or (self._stale and (allowance > 0 or began - self._taken_at >= self._max_age)):
             self.latest = self._isolation.run("report", lambda: self._take(self.latest)) or self._marked_stale()
             self._taken_at, self._stale = monotonic(), False
             self._allowance = max(allowance, 0) - (self._taken_at - began)
+        if was_reset or self._engine.silences.active != self.latest.silences:
+            self.latest = replace(self.latest, silences=list(self._engine.silences.active), resets=self._resets())
+
+    def _resets(self) -> dict[str, Reset]:
+        return {name: model.resets.latest for name, model in self._engine.models.items() if model.resets.latest}
 
     def _marked_stale(self) -> Snapshot:
         """Returns the last snapshot with a note, for when the report as a whole could not be built."""
@@ -89,4 +100,7 @@ class Snapshots:
         settings = {name: view.settings for name, view in views.items()}
         rejects = list(engine.rejects.entries)
         report_json = msgspec.json.encode(report)
-        return Snapshot(report, report_json, exposition, rejects, settings, times, alerts, self._clock.now())
+        taken, silences = self._clock.now(), list(engine.silences.active)
+        return Snapshot(
+            report, report_json, exposition, rejects, settings, times, alerts, taken, silences, self._resets()
+        )

@@ -122,6 +122,12 @@ class LoadedState:
         self.changed = True
         return ended
 
+    def undo_reset(self, model: str, number: int | None) -> None:
+        """Restores the baseline that a model had before its latest reset."""
+        self.source.lock_codebooks()
+        self.engine.undo_reset(model, number)
+        self.changed = True
+
     def commit(self, delivered: Collection[int] = ()) -> None:
         """Makes events, offsets, alerts and the outbox durable together. `delivered` has the outbox ids to remove."""
         began, database = perf_counter(), self.database

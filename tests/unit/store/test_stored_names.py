@@ -21,6 +21,7 @@ from monitor.checks.early import EarlyState
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
 from monitor.engine.pipeline import ShardJoinStats
+from monitor.engine.resets import ResetsState
 from monitor.engine.schedule import Clock
 from monitor.experiments.state import ExperimentSetState
 from monitor.join.codebook import StoredSchema
@@ -67,6 +68,7 @@ STORED_TYPES = {
     "pulse": IngestHealth,
     "receivers": KnownReceivers,
     "rejects table": KeptReject,
+    "resets": ResetsState,
     "selection": SelectionState,
     "shape": StoredSchema,
     "silences": Silences,
