@@ -118,16 +118,9 @@ def _has_token(settings: Settings, headers: Headers, allow_basic: bool) -> bool:
 
 def warn_if_open(settings: Settings) -> None:
     """Logs a warning if the daemon listens beyond loopback without a token."""
-    if not settings.token and not _is_loopback(settings.listen.host):
+    if settings.is_open:
         log.warning(
             "`listen` is %s and there is no `token`: whoever can reach it can send events, silence alerts and read "
-            "rejected events. Set `token`",
+            "rejected events. Only the models that set `rows` keep any. Set `token`",
             settings.listen,
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

@@ -3,6 +3,7 @@
 The types accept the shorthands that people write in YAML, such as `15m` for a duration, or one item for a list.
 """
 
+import ipaddress
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -32,6 +33,13 @@ class Address(NamedTuple):
         if not port.isdecimal() or int(port) > 65535:
             raise ValueError(f"{text!r} is not an address; write host:port, such as 127.0.0.1:8077")
         return cls(host.strip("[]") or "127.0.0.1", int(port))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

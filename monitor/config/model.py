@@ -33,7 +33,7 @@ from monitor.config.base import (
     raise_problems,
 )
 from monitor.config.limits import Limit, defined_metrics, limit_problems, window_problems
-from monitor.config.sections import Checks, Costs, Labels, Segment, Timing, Value, derive_timing
+from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
 from monitor.core.times import DAY
@@ -49,6 +49,7 @@ DEFAULT_THRESHOLD = 0.5
 MAX_CLASSES = 1000
 MAX_FEATURES = 200
 MAX_ALERTS = 1000
+ROWS_OUTLAST_WINDOWS_BY = 14 * DAY
 LET_THROUGH = "false_omission_rate"
 """The metric that is also watched if a binary model blocks what it flags. It needs no label of a flagged case."""
 FOLD = "fold"
@@ -123,6 +124,9 @@ class ModelSettings(Section):
     learned."""
     retention: Period = 90 * DAY
     """How long history is kept."""
+    rows: RowSettings = RowSettings()
+    """The joined rows that are kept for investigating incidents, with their ids and the configured fields. `off` keeps
+    none. By default they are `on`, unless the daemon listens beyond loopback with no `token`."""
     max_series: Annotated[int, Field(ge=100)] = 10_000
     """The maximum number of Prometheus series that the model exports."""
     checks: Checks = Checks()
@@ -152,6 +156,10 @@ class ModelSettings(Section):
         )
 
     @property
+    def keep_rows_for(self) -> int:
+        return self.rows.keep or self.labels.wait + self.labels.grace + self.timing.longest + ROWS_OUTLAST_WINDOWS_BY
+
+    @property
     def scale(self) -> Scale:
         return _scale(self.scores)
 
@@ -179,6 +187,15 @@ class ModelSettings(Section):
         if isinstance(value, list | str):
             raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
         return value or {}
+
+    @field_validator("rows", mode="before", json_schema_input_type=RowSettings | Literal["on", "off"])
+    @classmethod
+    def _parse_rows(cls, value: object) -> object:
+        if isinstance(value, dict | RowSettings):
+            return value
+        if (word := str(value).lower()) not in ("on", "true", "off", "false"):
+            raise ValueError("should be on, off, or a mapping such as {per_day: 100000, keep: 30d}")
+        return {} if word in ("on", "true") else {"per_day": 0}
 
     @field_validator("threshold", mode="before", json_schema_input_type=float | dict[str, float] | None)
     @classmethod

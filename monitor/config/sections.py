@@ -186,6 +186,14 @@ class Labels(Section):
         return self
 
 
+class RowSettings(Section):
+    per_day: Annotated[int, Field(ge=0, le=10**9)] = 100_000
+    """The most rows to keep of each day's predictions. A day with more keeps a sample. 0 keeps none."""
+    keep: Period | None = None
+    """How long a day's rows are kept after its end. By default `labels.wait` + `labels.grace` + the longest window +
+    `14d`."""
+
+
 class Costs(Section):
     false_positive: Annotated[float, Field(gt=0, le=1e12)]
     """The cost of one false positive, in any unit."""

@@ -5,12 +5,14 @@ The validators here check the rules that span sections, such as that an experime
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import (
     BeforeValidator,
+    ByteSize,
     Field,
     HttpUrl,
     SecretStr,
@@ -38,10 +40,12 @@ from monitor.config.base import (
 from monitor.config.experiment import ExperimentSettings, model_problems
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
+from monitor.config.sections import RowSettings
 from monitor.config.source import Topics
 from monitor.core.times import MINUTE, SECOND
 
 MAX_SHARDS = 1024
+MIN_ROWS_DISK = 10**6
 
 OWN_KAFKA_OPTIONS = {
     "enable_auto_commit": False,
@@ -183,6 +187,8 @@ class Settings(Section):
     requests may name it as their `Host` and `Origin`. By default `listen`."""
     state: FilePath | SecretStr = Field(Path("state"), validate_default=True)
     """The folder for the database, or a `postgresql://` URL."""
+    rows_disk: int = Field("10GB", validate_default=True)
+    """The most disk space that the rows of all models may take, such as `500MB`. Beyond it, the oldest are deleted."""
     token: SecretStr | None = None
     """A bearer token that every `POST` and `DELETE` must send, and every request for the contents of events."""
     token_guards: Literal["changes", "everything"] = "changes"
@@ -207,6 +213,20 @@ class Settings(Section):
 
     def experiments_of(self, model: str) -> dict[str, ExperimentSettings]:
         return {name: experiment for name, experiment in self.experiments.items() if experiment.model == model}
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the daemon listens beyond loopback with no token."""
+        return not self.token and not self.listen.is_loopback
+
+    @property
+    def daemon_models(self) -> dict[str, ModelSettings]:
+        """The models as a daemon runs them. If it `is_open`, a model that does not set `rows` keeps none."""
+        off = {"rows": RowSettings(per_day=0)}
+        return {
+            name: model.model_copy(update=off) if self.is_open and "rows" not in model.model_fields_set else model
+            for name, model in self.models.items()
+        }
 
     @property
     def topics(self) -> dict[str, Literal["prediction", "outcome"] | None]:
@@ -259,6 +279,14 @@ class Settings(Section):
         if not is_http(url) or re.search("[@?#]", url):
             raise ValueError("should be like https://HOST[:PORT][/SUB-PATH], with no user, ? or #")
         return str(HttpUrl(url)).rstrip("/")
+
+    @field_validator("rows_disk", mode="plain", json_schema_input_type=str | int)
+    @classmethod
+    def _parse_size(cls, value: object) -> int:
+        with suppress(ValueError, OverflowError):
+            if (size := int(TypeAdapter(ByteSize).validate_python(value))) >= MIN_ROWS_DISK:
+                return size
+        raise ValueError("should be a size of at least 1MB, such as 500MB or 10GB. To keep no rows, set `rows: off`")
 
     @field_validator("token")
     @classmethod

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from monitor.aggregates.deltas import CellDeltas
 from monitor.config.sections import BASELINE_STAGES
@@ -27,6 +28,7 @@ from monitor.join.records import (
     encode_predictions,
     prediction_dtype,
 )
+from monitor.rows.capture import prediction_details
 from monitor.store.database import Database
 from monitor.store.journal import Journal
 
@@ -63,7 +65,7 @@ class Encoder:
         codebook, settings, traffic = self.codebook, self.codebook.settings, self._traffic
         predictions = [np.empty(0, prediction_dtype(settings, codebook))]
         outcome_fields = [np.empty(0, OUTCOME_FIELD)]
-        sampled_cells, data_warnings = list[CellDeltas](), Counter[str]()
+        sampled_cells, data_warnings, details = list[CellDeltas](), Counter[str](), []
         for part in events:
             if part.predictions:
                 records = encode_predictions(part.predictions, settings, codebook, traffic, clock)
@@ -71,7 +73,10 @@ class Encoder:
                 for experiment in self._experiments.counting:
                     records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
                 predictions.append(records)
+                if settings.rows.per_day:
+                    details.append(prediction_details(part.predictions, records, codebook))
             if part.outcome_fields:
                 outcome_fields.append(encode_outcome_fields(part.outcome_fields))
             data_warnings += part.data_warnings
-        return EncodedEvents(stack(predictions), stack(outcome_fields), sampled_cells, data_warnings)
+        all_details = pa.concat_tables(details) if details else None
+        return EncodedEvents(stack(predictions), stack(outcome_fields), sampled_cells, data_warnings, all_details)

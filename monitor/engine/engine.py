@@ -23,6 +23,7 @@ from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
+from monitor.rows.store import delete_rows_of_other_models, limit_disk
 from monitor.store import schema
 from monitor.store.database import Database
 from monitor.store.logs import CappedLog
@@ -75,6 +76,7 @@ class Engine:
 
     A check that raises stops the engine, unless `isolations` has an entry for its model. An engine that is `sharded` is
     a cluster's evaluator: it takes join deltas in place of events, and its caller decides when to `maintain` it.
+    `rows_disk` is the most bytes that all the models' rows may take.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class Engine:
         experiments: Mapping[str, ExperimentSettings] | None = None,
         isolations: Mapping[str, CheckIsolation] | None = None,
         sharded: bool = False,
+        rows_disk: int | None = None,
     ) -> None:
         self._configured = models
         self._database = database
@@ -93,6 +96,7 @@ class Engine:
         self._experiments = experiments or {}
         self._isolations = isolations or {}
         self._sharded = sharded
+        self._rows_disk = rows_disk
 
         self._store = store = StateStore(database)
         self.counts = store.load("events", Counts())
@@ -113,6 +117,7 @@ class Engine:
 
         self.models = {name: self._load(name) for name in models}
         self._removed_models = [name for name in stored_models(database) if name not in models]
+        delete_rows_of_other_models(database, models)
 
     @property
     def alerts(self) -> list[Alert]:
@@ -255,6 +260,8 @@ class Engine:
         """Writes the state of every model, and the engine's own, into the database's open transaction."""
         for model in self.models.values():
             model.save()
+        if self._rows_disk is not None:
+            limit_disk([model.row_store for model in self.models.values() if model.row_store], self._rows_disk)
         self._store.save(
             {
                 "events": self.counts,

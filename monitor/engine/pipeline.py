@@ -24,7 +24,7 @@ from monitor.checks.isolation import CheckIsolation
 from monitor.checks.runner import CheckFigures, CheckRunner
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor, iso
 from monitor.engine.aggregator import Aggregator
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
@@ -38,6 +38,8 @@ from monitor.join.codebook import Codebook
 from monitor.join.delta import JoinDelta
 from monitor.join.joiner import Joiner, JoinStats
 from monitor.join.queues import DeltaQueue, EventQueue
+from monitor.rows.reader import CommittedRows
+from monitor.rows.store import RowStore
 from monitor.store.buckets import BucketStore, delete_owner
 from monitor.store.database import Database
 from monitor.store.state import StateStore
@@ -105,6 +107,9 @@ class ModelPipeline:
 
         self.encoder = Encoder(name, self.codebook, database, running)
         self._joiner = None if sharded else Joiner(name, self.codebook, database, store, clock.confirmed)
+        self.row_store = None if sharded else RowStore(name, self.codebook, database)
+        self.rows = self.row_store or CommittedRows(database, name, settings)
+        """Reads the joined rows. In a cluster, the shards keep them, and may be ahead of this pipeline."""
         self._shard_stats = store.load("censuses", ShardJoinStats())
         buckets = BucketStore(database, name)
         self.aggregator = aggregator = Aggregator(self.encoder, buckets, store, hold_outs, self._delayed.longest_window)
@@ -126,6 +131,8 @@ class ModelPipeline:
         assert self._joiner, "a cluster's events are joined by its shards"
         self.encoder.count_traffic(events)
         encoded = self.encoder.encode(events, self.clock.confirmed)
+        if self.row_store:
+            self.row_store.offer(encoded)
         return self._run(EventQueue(encoded, self._joiner, min(times.watermark, times.confirmed_until)), times)
 
     def apply(self, delta: JoinDelta, times: BatchTimes) -> StepResult:
@@ -170,6 +177,8 @@ class ModelPipeline:
         self._advance(min(delta.start, times.watermark), times)
         self.aggregator.apply(delta, self.clock.time)
         self.experiments.apply(delta, self.clock.time)
+        if self.row_store:
+            self.row_store.apply(delta)
         self.clock.count_records(delta.predictions_read + delta.fields_read, delta.last_arrival)
 
     def _advance(self, instant: int, times: BatchTimes) -> None:
@@ -261,6 +270,8 @@ class ModelPipeline:
         self.encoder.binning.save(self.clock.time)
         aggregates = self.aggregator.save()
         self.experiments.save()
+        if self.row_store:
+            self.row_store.save(min(self.clock.confirmed, self.aggregator.end))
         own = {
             "clock": self.clock,
             "delayed settings": self._delayed,
@@ -289,10 +300,15 @@ class ModelPipeline:
         return self.checks.figures(view, has_times)
 
     def notes(self) -> Iterator[str]:
-        """Yields the report's notes on delayed edits and on producers whose clocks are off."""
+        """Yields the report's notes on delayed edits, on producers whose clocks are off, and on deleted rows."""
         yield from self._delayed.notes()
         yield from self.experiments.notes()
         yield from self.aggregator.notes(self.clock.time)
+        if (trimmed_until := self.rows.summary().trimmed_until) is not None:
+            yield (
+                f"rows from before {iso(trimmed_until)} were deleted early, since all models' rows reached "
+                "`rows_disk`. Metrics and alerts are not affected. Raise `rows_disk`, or lower `rows.per_day`."
+            )
 
     # Occasional work
 

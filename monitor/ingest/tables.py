@@ -81,6 +81,8 @@ class ModelDecoder:
         by_outcome["event_id"] = np.zeros(len(columns), np.uint64)
         content, warnings = self._read_predictions(columns)
         content["unit"] = units
+        if self.settings.rows.per_day:
+            content["id"] = pa.array(ids, pa.string())
         predictions, accepted = pa.table(identity | _time_columns(ts, arrivals, read_at) | content), _accepted(columns)
         if not accepted.all():
             predictions = predictions.filter(accepted) if accepted.any() else None

@@ -178,10 +178,15 @@ class EffectiveOutcomes:
             value = numbers[newest]
         return OutcomeColumn(present, value, newest, definition.zero_if_absent, code)
 
+    def timestamps(self, column: OutcomeColumn) -> Ints:
+        """Returns the timestamp of the newest field, for each prediction that has this outcome."""
+        times: Ints = self._fields["ts"][column.newest]
+        return times
+
     def cases(self, chosen: Bools, cutoffs: Sequence[int]) -> Cases:
         """Returns the chosen predictions with their labels, in the form from which a task computes its metrics."""
         served, output = self.predictions["served"][chosen].astype(np.int64), self.predictions["output"][chosen]
-        return self._settings.ml_task.cases(served, output, self.labels.filled()[chosen], self._grades(chosen), cutoffs)
+        return self._settings.ml_task.cases(served, output, self.labels.filled()[chosen], self.grades(chosen), cutoffs)
 
     def add_delays(self, builder: DeltaBuilder, column: OutcomeColumn) -> None:
         """Counts how long after its prediction each outcome came. `builder` has a row for every prediction.
@@ -251,7 +256,7 @@ class EffectiveOutcomes:
         at = at[run_ends(self._row[at])]
         return np.bincount(self._row[at], minlength=len(self.predictions)) > 0, at
 
-    def _grades(self, chosen: Bools) -> Grades:
+    def grades(self, chosen: Bools) -> Grades:
         """Returns the newest grade of each item. Rows are numbered among the chosen predictions."""
         if not self._settings.ml_task.has_graded_items:
             return NO_GRADES

@@ -95,6 +95,7 @@ class EncodedEvents:
     outcome_fields: Array
     sampled_cells: Sequence[CellDeltas] = ()  # see `JoinDelta`
     data_warnings: Mapping[str, int] = field(default_factory=dict)
+    details: pa.Table | None = None  # for each prediction, what only the row store needs; see `rows.capture`
 
 
 def chunks(predictions: Array, outcome_fields: Array, size: int) -> Iterator[tuple[bool, Array]]:

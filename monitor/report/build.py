@@ -179,6 +179,7 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
         "waiting_outcomes": join_stats.waiting,
         "unmatched_outcomes": join_stats.unmatched,
         "stored_ids": join_stats.remembered + join_stats.waiting,
+        "stored_rows": model.rows.summary().kept,
         "irregular": join_stats.data_warnings,
         "failing_checks": [],
         "baseline": {},

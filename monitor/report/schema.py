@@ -284,6 +284,7 @@ class ModelReport(TypedDict):
     waiting_outcomes: int
     unmatched_outcomes: int
     stored_ids: int
+    stored_rows: int
     irregular: dict[str, int]  # how many events had each data warning
     failing_checks: list[str]
     baseline: dict[str, BaselineReport]  # under "inputs", and under "outcomes" if the model has any

@@ -7,7 +7,8 @@ transaction, so a process that is killed midway leaves the old format whole.
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -58,6 +59,7 @@ class Database:
         throwaway: bool = False,
     ) -> None:
         self.name = display_name(state)
+        self._state = state
         self.durable = durable
         self.is_local = isinstance(state, Path)
         self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
@@ -90,6 +92,16 @@ class Database:
         view = copy(self)
         view.shard = shard
         return view
+
+    @contextmanager
+    def reading(self) -> Iterator[sql.Connection]:
+        """Yields a new read-only connection, whose queries all see the same commit. Any thread may call this."""
+        if isinstance(self._state, Path):
+            with sqlite.reading(self._state) as connection:
+                yield connection
+        else:
+            with postgres.connect(self._state.get_secret_value(), exclusive=False, idle_timeout=None) as connection:
+                yield connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
 
     def __enter__(self) -> Self:
         return self

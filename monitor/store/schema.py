@@ -59,6 +59,29 @@ buckets = Table(
 `overall` holds the cells of all traffic, and `segments` those of the segment values.
 """
 
+row_blocks = Table(
+    "row_blocks",
+    metadata,
+    Column("shard", Integer, primary_key=True),
+    Column("model", Name, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("body", Checksummed, nullable=False),
+    info={"since_format": 2},
+)
+"""The joined rows that are kept, in compressed blocks of columns."""
+
+row_days = Table(
+    "row_days",
+    metadata,
+    Column("shard", Integer, primary_key=True),
+    Column("model", Name, primary_key=True),
+    Column("day", BigInteger, primary_key=True),
+    Column("body", Checksummed, nullable=False),
+    info={"since_format": 2},
+)
+"""How each day's rows are sampled."""
+
 documents = Table(
     "documents",
     metadata,

@@ -119,6 +119,8 @@ class Task:
     output_kind: ClassVar[Literal["numeric", "categorical"]] = "numeric"
     """How the output is binned for prediction drift."""
     has_output_drift: ClassVar[bool] = True
+    sampling_stratum_count: ClassVar[int] = 1
+    """How many values `sampling_strata` can give."""
 
     @property
     def has_labels(self) -> bool:
@@ -156,6 +158,10 @@ class Task:
         If `output_kind` is numeric, the value is a number. If it is categorical, the value is a class's index.
         """
         return output[:, 0]
+
+    def sampling_strata(self, served: Array, output: Array) -> Array:
+        """Returns each prediction's stratum. If rows are sampled, a rare stratum other than 0 keeps a larger share."""
+        return np.zeros(len(served), np.int64)
 
     # Aggregating.
 

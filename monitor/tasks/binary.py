@@ -52,6 +52,7 @@ TN, FP, FN, TP = range(4)
 POSITIVES, NEGATIVES = (FN, TP), (TN, FP)
 SQUARED_ERROR = Probe.FIRST_OF_TASK
 _MIN_CHANCE = 1e-6
+_HIGH_SCORE = 0.1
 
 
 class BinaryStats(ClassifierStats):
@@ -208,6 +209,7 @@ class Binary(Classifier):
     key_families = ("accuracy", "precision", "recall", "auc")
     leading_families = ("auc", "f1")
     has_positive_class = True
+    sampling_stratum_count = 3
 
     def decode(self, reader: OutputReader) -> Outputs:
         """Reads each score and class served.
@@ -227,6 +229,10 @@ class Binary(Classifier):
         threshold = reader.thresholds()
         served = np.where(by_score, score >= np.nan_to_num(threshold, nan=scale.middle), named)
         return Outputs(served, score[:, None], {"versions_without_threshold": by_score & np.isnan(threshold)})
+
+    def sampling_strata(self, served: Array, output: Array) -> Array:
+        """Sets apart the flagged cases, and the others with a high score. Rare positives are mostly among those."""
+        return np.where(served == 1, 2, self.scale.to_unit(output[:, 0]) >= _HIGH_SCORE)
 
     def drift_values(self, served: Array, output: Array) -> Array:
         """Returns the score, or the class served if the prediction has no score."""

@@ -21,6 +21,7 @@ from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
 from monitor.ingest.files.reference import read_references
+from monitor.rows.reader import CommittedRows
 from monitor.runtime.daemon.health import SourceStatus
 from monitor.runtime.daemon.snapshot import Snapshot
 from monitor.runtime.daemon.source import DirectSource, Feed, OpenSource
@@ -83,6 +84,7 @@ class Service:
                     f"The state in {database.name} is a cluster's. Add `cluster`, which may be of one worker."
                 )
             database.end_read_transaction()
+            self._database = database
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             open_source = open_source or partial(DirectSource, feed=feed)
             self.writer = Writer(settings, references, database, self.clock, open_source, self._reschedule)
@@ -123,6 +125,10 @@ class Service:
     def accept(self, request: Callable[[Post], T]) -> Future[T]:
         """Runs a request that posts events. The future gets its result once the events are durable."""
         return self.writer.submit(lambda state: request(state.post))
+
+    def rows(self, model: str) -> CommittedRows:
+        """Returns a reader of a configured model's rows, which any thread may use."""
+        return CommittedRows(self._database, model, self.settings.daemon_models[model])
 
     def metrics(self, status: SourceStatus | None = None) -> bytes:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""

@@ -81,8 +81,10 @@ class LoadedState:
         # The counts of failed checks are those of the process, so they carry over from the previous engine.
         previous = self._health.isolations
         isolations = {name: replace(previous.get(name) or CheckIsolation(name), failing={}) for name in settings.models}
-        routes = self._receivers.routes
-        self.engine = Engine(settings.models, database, routes, references, settings.experiments, isolations, sharded)
+        routes, models = self._receivers.routes, settings.daemon_models
+        self.engine = Engine(
+            models, database, routes, references, settings.experiments, isolations, sharded, settings.rows_disk
+        )
         self._health.isolations = isolations
         self.engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._commits = store.load("commits", CommitCounter())

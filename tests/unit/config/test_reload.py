@@ -61,6 +61,7 @@ OF_AN_EXPERIMENT = {
 CHANGES = {
     **{"listen": NOBODY, "state": "elsewhere", "token": "sesame", "token_guards": "everything"},
     "url": "https://monitor.test",
+    **{"rows_disk": "1GB", "models.*.rows.per_day": 2, "models.*.rows.keep": "1d"},
     **{f"models.*.{key}": value for key, value in OF_A_MODEL.items()},
     **{f"experiments.*.{key}": value for key, value in OF_AN_EXPERIMENT.items()},
     **{"notify.*.name": "team", "notify.*.match": {"model": "m"}, "notify.*.webhook": f"http://{NOBODY}/other"},

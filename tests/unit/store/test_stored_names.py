@@ -27,12 +27,14 @@ from monitor.experiments.state import ExperimentSetState
 from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState
 from monitor.join.joiner import JoinState
+from monitor.rows.sampling import DaySample
 from monitor.runtime.cluster.evaluator import ShuffleLosses
 from monitor.runtime.cluster.messages import ShardOutput, ShuffleMessage
 from monitor.runtime.cluster.shard import ShardProgress
 from monitor.runtime.daemon.clock import Leaps
 from monitor.runtime.daemon.source import TopicHistory
 from monitor.runtime.daemon.state import CommitCounter
+from monitor.store.rows import BlockHeader
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import RetentionState
 from monitor.windows.health import IngestHealth
@@ -69,6 +71,8 @@ STORED_TYPES = {
     "receivers": KnownReceivers,
     "rejects table": KeptReject,
     "resets": ResetsState,
+    "row_blocks table": BlockHeader,
+    "row_days table": DaySample,
     "selection": SelectionState,
     "shape": StoredSchema,
     "silences": Silences,
