@@ -17,7 +17,7 @@ from typing import TypeVar
 from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from monitor.api.access import redact_report
+from monitor.api.access import may_read_events, redact_report
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, about
@@ -156,6 +156,10 @@ class PageRoutes:
             timelines={},
             taken=snapshot.taken,
             problem=problem and KNOWN_SECRETS.hide(problem),
+            rejects=snapshot.rejects,
+            shows_rejected_events=may_read_events(self._service.settings, request.headers),
+            asked_model=request.query_params.get("model"),
+            asked_version=request.query_params.get("version"),
         )
 
     async def _send(self, request: Request, render_page: Callable[[], str]) -> Response:

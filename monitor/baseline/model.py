@@ -86,6 +86,15 @@ class WindowGrid:
             return cls(length, stride, is_seasonal=True, weekend_offset=period.weekend_offset or 0)
         return cls(length, length, is_seasonal=False)
 
+    @classmethod
+    def first_judged_end(cls, period: Period, window: int) -> int:
+        """Returns the end of the first window of that length that has enough of the baseline before it to be judged."""
+        grid = cls.for_window(period, window)
+        if grid.length < window:
+            return period.end + window
+        needed = max(period.stage, ceil(period.start + grid.length, grid.stride) - period.start)
+        return min(period.start + ceil(needed, period.step), period.end) + window
+
     @property
     def overlap(self) -> float:
         """The number of windows that each instant lies in."""

@@ -110,7 +110,7 @@ def undo(model: Annotated[str, typer.Argument(metavar="MODEL")], url: Url = DEFA
 
 
 def _describe_baselines(answer: dict[str, Any]) -> list[str]:
-    from monitor.export.terminal.report import BASELINE_USES
+    from monitor.export.sentences import BASELINE_USES
 
     lines = []
     for name, period in answer["baseline"].items():

@@ -5,7 +5,7 @@ Every command imports this module as it starts, so it imports the rest of the pa
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from monitor.report.schema import Bin, CalibrationBin, Figure, NowcastFigure, Report, Summary, VersionRanking
 
 UNDEFINED = "-"
+MAX_LISTED = 3
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
 NOWCAST = "A nowcast is what the metric will be once all labels have come. Some metrics have only a range."
 ADJUSTED = "Adjusted: each label is weighted, since some scores get fewer labels than others."
@@ -47,6 +48,26 @@ def number(value: float | None) -> str:
     if 1000 <= abs(value) < 1e12:
         return f"{value:,.0f}"
     return f"{value:#.4g}" if value else "0"
+
+
+def percent(share: float, sign: str = "") -> str:
+    """Formats a share as in 12.3%, or with two digits if it is tiny, as in 0.042%. The `sign` "+" shows a plus."""
+    return f"{100 * share:{sign}.2g}%" if 1e-6 <= abs(share) < 0.001 else f"{share:{sign},.1%}"
+
+
+def duration_in_words(seconds: float, adjective: str = "") -> str:
+    """Formats a duration roughly, as in "80 minutes" or, with the adjective "more ", "2 more hours"."""
+    units = {"day": 86_400, "hour": 3_600, "minute": 60}
+    unit = next((unit for unit, length in units.items() if seconds >= 2 * length), "second")
+    amount = max(round(seconds / units.get(unit, 1)), 1)
+    return f"{amount} {adjective}{unit}{'' if amount == 1 else 's'}"
+
+
+def listed(names: Sequence[str], conjunction: str = "and") -> str:
+    """Joins names as in "a, b and c" or, if there are too many, "a, b and 5 more"."""
+    if len(names) > MAX_LISTED:
+        names = [*names[: MAX_LISTED - 1], f"{len(names) - MAX_LISTED + 1} more"]
+    return f" {conjunction} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def interval(figure: Figure | NowcastFigure | Comparison | Rate) -> str:

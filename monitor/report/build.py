@@ -34,6 +34,7 @@ from monitor.report.schema import (
 )
 from monitor.report.selection import ignored_labels, selection_notes
 from monitor.report.summaries import Summaries
+from monitor.report.waiting import with_time_left
 from monitor.windows.view import ModelView
 
 _REPORT_CHECK = "report"
@@ -143,6 +144,8 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
         for version, windows in (model.isolation.run("nowcasts in the report", project) or {}).items():
             report["versions"][view.codebook.versions[version].text]["nowcast"] = windows
     report["version_ranking"] = comparisons.ranking()
+    if has_times:
+        report = with_time_left(report, model, view)
     experiments = {}
     for name, experiment in model.experiments.experiments.items():
         if result := model.isolation.run(f"experiment {name} in the report", partial(experiment.result, has_times)):

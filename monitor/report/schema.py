@@ -247,6 +247,7 @@ class VersionChecks(TypedDict):
     """What the automatic checks see of one version."""
 
     watched: dict[str, dict[str, WatchedMetric]]  # by window and metric
+    seconds_left: NotRequired[float]  # until it has mature predictions to check; absent from then on
     held: bool  # its metric alerts are inhibited, since its mature windows lack labels
     estimated: dict[str, EstimatedWindow]
     drift: dict[str, DriftReport]
@@ -263,6 +264,7 @@ class BaselineReport(TypedDict):
     start: str | None
     end: str | None
     predictions: int
+    seconds_left: NotRequired[float]  # until a window can first be judged against it; absent from then on
 
 
 class SegmentReport(Periods):

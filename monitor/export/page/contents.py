@@ -11,7 +11,7 @@ from typing import Literal
 from monitor.alerting.alert import Alert
 from monitor.config.model import ModelSettings
 from monitor.core.times import now
-from monitor.engine.engine import Engine
+from monitor.engine.engine import Engine, KeptReject
 from monitor.report.build import ModelTimes, report_times
 from monitor.report.history import Span, Timeline, read_timeline
 from monitor.report.incidents import IncidentSummary, summarize_incidents
@@ -32,6 +32,10 @@ class PageContents:
     files: Sequence[str] | None = None  # the files that a replay read, or None for a daemon
     problem: str | None = None  # what is wrong with the daemon itself
     incidents: IncidentSummary | None = None  # a replay has this
+    rejects: Sequence[KeptReject] = ()  # the latest rejected events, oldest first
+    shows_rejected_events: bool = False  # whether the page may show their contents
+    asked_model: str | None = None  # the model and the version that the address names, which may not exist
+    asked_version: str | None = None
 
     @property
     def is_replay(self) -> bool:
@@ -49,6 +53,11 @@ class PageContents:
         """Returns the metrics of a model that have a firing MetricDecay."""
         firing = (alert for alert in self.report["alerts"] if alert["model"] == model and not alert["ended"])
         return list(dict.fromkeys(alert["metric"] or "" for alert in firing if alert["name"] == "MetricDecay"))
+
+    def has_any_outcome(self, name: str) -> bool:
+        label_free = self.settings[name].ml_task.label_free_metrics
+        totals = (version["total"]["metrics"] for version in self.report["models"][name]["versions"].values())
+        return any(figure["n"] for total in totals for metric, figure in total.items() if metric not in label_free)
 
     def versions_by_interest(self, name: str) -> list[str]:
         """Orders a model's versions: the alerting ones first, then the serving ones, then those that are not minor.
@@ -82,6 +91,7 @@ def replay_contents(engine: Engine, report: Report, files: Sequence[str]) -> Pag
         taken=now(),
         files=files,
         incidents=summarize_incidents(engine),
+        rejects=list(engine.rejects.entries),
     )
 
 

@@ -74,8 +74,11 @@ class HistoryCharts:
 
     @property
     def metrics(self) -> list[str]:
-        """The metrics that have a value to draw."""
-        return [metric for metric in self.timeline.metrics if _has_value(self.timeline.figures(self.version, metric))]
+        """The metrics that have a value or a nowcast to draw."""
+        timeline, projected = self.timeline, self.nowcast.metrics if self.nowcast else {}
+        return [
+            name for name in timeline.metrics if name in projected or _has_value(timeline.figures(self.version, name))
+        ]
 
     @property
     def has_sparse_steps(self) -> bool:

@@ -15,6 +15,7 @@ from monitor.export.page.charts import Scale, fit_scale
 from monitor.export.page.contents import PageContents, Period, VersionPeriods
 from monitor.export.page.formats import element_id
 from monitor.export.page.history import HistoryCharts, ShownNowcast
+from monitor.export.sentences import bias_sentence
 from monitor.report.build import ModelTimes
 from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import ClassFigures, DriftReport, ModelReport, Summary, VersionRanking, VersionReport
@@ -149,6 +150,33 @@ class VersionPanel:
             periods.append(self.periods.provisional_window(window))
         overall = self.periods.all_time()
         return periods if self.nowcast and overall.provisional else [*periods, overall]
+
+    def split_by_figures(self, periods: list[Period]) -> tuple[list[Period], list[Period]]:
+        """Returns the periods in which the main metric has a value, and the others. A phone fits only the first few."""
+        figures = [period.summary["metrics"][self.main_metric or ""] for period in periods]
+        filled = [period for period, figure in zip(periods, figures, strict=True) if figure["value"] is not None]
+        return filled, [period for period in periods if period not in filled]
+
+    @property
+    def metric_rows(self) -> list[str]:
+        """The rows of the table of metrics: the featured metrics and then the others, but those with no figure last."""
+        names = dict.fromkeys([*self.featured, *self.version_report["total"]["metrics"]])
+        estimated = self.version_report["estimated"].get(self.latest.window or "")
+        columns = [period.summary["metrics"] for period in self.metric_periods]
+        columns += [estimated["metrics"]] if estimated else []
+        known = {name for column in columns for name, figure in column.items() if figure["value"] is not None}
+        known.update(self.nowcast.metrics if self.nowcast else ())
+        return sorted(names, key=lambda name: name not in known)
+
+    @property
+    def bias_sentences(self) -> list[str]:
+        """Says whether a regression runs high or low, over all mature time and in the latest period."""
+        overall, latest = self.periods.all_time(), self.latest
+        periods = {"overall": overall}
+        if latest.summary["labelled"] < overall.summary["labelled"]:
+            periods[f"in the mature {latest.window}"] = latest
+        mature = ((words, period) for words, period in periods.items() if not period.provisional)
+        return [sentence for words, period in mature if (sentence := bias_sentence(self.model, period.summary, words))]
 
     @property
     def labelled_periods(self) -> list[Period]:

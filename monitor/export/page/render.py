@@ -6,6 +6,7 @@ nothing but its own assets.
 """
 
 import secrets
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 
@@ -14,21 +15,25 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from monitor.core.times import SECOND, about, format_duration
+from monitor.export.advice import shipping_advice
 from monitor.export.format import (
     ADJUSTED,
     THRESHOLD_GOALS,
     displayable,
     interval,
+    listed,
     number,
+    percent,
     thousands,
     undefined_sentences,
 )
 from monitor.export.page import charts, formats
 from monitor.export.page.contents import PageContents
 from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
-from monitor.export.page.status import ModelStatus, headline, incident_cards, model_statuses
+from monitor.export.page.rejects import latest_rejects, reason_rows, shortage_of, shortages
+from monitor.export.page.status import ModelStatus, headline, incident_cards, model_statuses, unknown_in_address
+from monitor.export.sentences import baseline_facts
 from monitor.export.terminal.experiments import experiment_facts
-from monitor.export.terminal.report import baseline_facts
 from monitor.report.summaries import COUNTS, TABLE_RATES
 
 PLOTLY = "plotly.min.js"
@@ -63,6 +68,8 @@ def live_page(contents: PageContents, model: str, version: str | None, all_time:
 
 def standalone_page(contents: PageContents) -> str:
     """Renders one file that needs no network, with every model in detail."""
+    # A file gets passed around, so it never has the contents of rejected events.
+    contents = replace(contents, shows_rejected_events=False)
     models, panels = model_statuses(contents), []
     for model in models:
         versions = contents.versions_by_interest(model.name)[:MAX_STANDALONE_VERSIONS]
@@ -110,13 +117,14 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     filters = (
-        *(number, interval, about, format_duration),
+        *(number, percent, interval, listed, about, format_duration),
         *(thousands, formats.counted, formats.share, formats.signed, formats.p_value, formats.direction),
         *(formats.timestamp, formats.restyle_times, formats.value_name),
     )
     functions = (
         *(asset, asset_hash, formats.element_id, formats.query_string, formats.time_range),
         *(class_rows, distance_to_limit_ratio, baseline_facts, experiment_facts),
+        *(shipping_advice, shortages, shortage_of, reason_rows, latest_rejects, unknown_in_address),
     )
     environment.filters |= {function.__name__: function for function in filters}
     environment.globals |= {function.__name__: function for function in functions}

@@ -12,13 +12,15 @@ from typing import Literal, NamedTuple, get_args
 from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import SEVERITY_ORDER, Incident, incidents_of
 from monitor.config.model import ModelSettings
-from monitor.config.sections import BASELINE_STAGES
 from monitor.core.times import MINUTE, about
+from monitor.export.format import listed
 from monitor.export.page.contents import PageContents, Period, serving_versions
 from monitor.export.page.formats import counted
 from monitor.export.page.panel import VersionPanel
+from monitor.export.page.rejects import shortage_of, shortages
+from monitor.export.sentences import bias_sentence, time_left_sentence, version_wait_sentence
 from monitor.report.notes import why_not_mature
-from monitor.report.schema import AlertReport, Figure, ModelReport, NowcastFigure, VersionReport
+from monitor.report.schema import AlertReport, Figure, NowcastFigure, VersionReport
 
 Level = Literal["critical", "warning", "info", "past", "unjudged", "ok"]
 """The levels, worst first. Each is also a CSS class.
@@ -27,7 +29,6 @@ Level = Literal["critical", "warning", "info", "past", "unjudged", "ok"]
 """
 MAX_CLOCK_GAP = 2 * MINUTE
 """A daemon's model is unjudged while its clock is further than this behind or ahead of the wall clock."""
-MAX_NAMES_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,11 @@ class KeyFigures:
     metric: str | None
     figure: Figure | None
     baseline: float | None
-    predictions: int  # of all versions together, in the provisional window of the period's length
+    predictions: int  # of all versions, in the provisional window of the period's length; for all time, the period's
     elapsed: int | None  # how much of that window has passed, since its last bucket is still filling
     coverage: float | None  # the share of the period's predictions that have a label, of those that can
     nowcast: tuple[str, NowcastFigure] | None  # with its window; it is shown in place of a provisional `figure`
+    bias: str | None  # a sentence, if a regression runs high or low in the period
 
 
 @dataclass(frozen=True)
@@ -82,33 +84,45 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
     sentences = []
     decayed = [model.name for model in models if model.level == "info"]
     if alerting and decayed:
-        sentences.append(f"Worse than at the start: {_listed(decayed)}.")
+        sentences.append(f"Worse than at the start: {listed(decayed)}.")
     if decayed and not alerting and ended:
         sentences.append(f"{counted(ended, 'alert')} fired and ended.")
     if alerting and ended:
         sentences.append(f"{ended:,} more fired and ended.")
     if unjudged:
-        sentences.append(f"Not fully judged: {_listed(unjudged)}.")
+        sentences.append(f"Not fully judged: {listed(unjudged)}.")
     if healthy := sum(model.level == "ok" for model in models):
         sentences.append(f"{counted(healthy, 'model')} {'is' if healthy == 1 else 'are'} checked, with no alert.")
     detail = " ".join(sentences)
 
     daemon_alerts = contents.problem_alerts(None, firing=True)
     if firing := [alert for name in alerting for alert in contents.problem_alerts(name, firing=True)] + daemon_alerts:
-        subjects = _listed([*alerting, "the monitor itself"] if daemon_alerts else alerting)
+        subjects = listed([*alerting, "the monitor itself"] if daemon_alerts else alerting)
         when = " at the end" if contents.is_replay else ""
         return Headline(_worst_severity(firing), f"{counted(len(firing), 'alert')} firing on {subjects}{when}", detail)
     if decayed:
-        return Headline("info", f"Worse than at the start: {_listed(decayed)}", detail)
+        return Headline("info", f"Worse than at the start: {listed(decayed)}", detail)
     if worst == "past":
         past = [model.name for model in models if model.level == "past"]
-        return Headline(worst, f"{counted(ended, 'alert')} fired on {_listed(past)}, and ended", detail)
+        return Headline(worst, f"{counted(ended, 'alert')} fired on {listed(past)}, and ended", detail)
     if contents.problem:
         return Headline("unjudged", "No alert is firing, but the daemon has a problem", "")
     if not any(model["versions"] for model in contents.report["models"].values()):
+        if shortages(contents):
+            return Headline("warning", "No predictions yet, and events are being rejected", "")
         return Headline(worst, "No predictions yet", "Nothing can be judged until some arrive.")
     quiet = "No alert fired" if contents.is_replay else "No alert is firing"
     return Headline(worst, f"{quiet}, but not everything can be judged" if unjudged else quiet, detail)
+
+
+def unknown_in_address(contents: PageContents, shown: VersionPanel) -> str | None:
+    """Says that the daemon lacks the model or the version that the address names, and what is shown in its place."""
+    model, version = contents.asked_model, contents.asked_version
+    if model and model not in contents.settings:
+        return f'There is no model "{model}", only {listed([*contents.settings])}. The page shows {shown.name} instead.'
+    if version and shown.version and version not in shown.versions:
+        return f'{shown.name} has no version "{version}". The page shows version {shown.version} instead.'
+    return None
 
 
 def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
@@ -122,7 +136,7 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
     if panel.task.has_labels and (labellable := summary["predictions"] - summary.get("unlabellable", 0)):
         coverage = summary["labelled"] / labellable
     all_versions = panel.model["versions"].values()
-    recent = (version["provisional"].get(period.window or "", version["total"]) for version in all_versions)
+    recent = [version["provisional"][period.window] for version in all_versions] if period.window else [summary]
     nowcast = None
     if metric and period.provisional and panel.nowcast and metric in panel.nowcast.metrics:
         nowcast = panel.nowcast.window, panel.nowcast.metrics[metric]
@@ -136,6 +150,7 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
         elapsed=elapsed,
         coverage=coverage,
         nowcast=nowcast,
+        bias=None if period.provisional else bias_sentence(panel.model, summary),
     )
 
 
@@ -147,7 +162,7 @@ def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
         return level, level.capitalize(), _alert_names(firing) + silenced
     level, label, reason = _assess_quiet(contents, name)
     if (metrics := contents.decayed_metrics(name)) and level != "unjudged":
-        return "info", "Decayed", f"Worse than at the start in {_listed(metrics)}. Consider retraining."
+        return "info", "Decayed", f"Worse than at the start in {listed(metrics)}. Consider retraining."
     return level, label, reason
 
 
@@ -157,36 +172,41 @@ def _assess_quiet(contents: PageContents, name: str) -> tuple[Level, str, str]:
     if contents.is_replay and (ended := contents.problem_alerts(name, firing=False)):
         return "past", "Alerts ended", _alert_names(ended)
     if failing := model["failing_checks"]:
-        return "unjudged", "Check failing", f"Failing: {_listed(failing)}. The notes say more."
+        return "unjudged", "Check failing", f"Failing: {listed(failing)}. The notes say more."
     if not model["versions"]:
-        return "unjudged", "No data", "No predictions yet."
+        is_rejected = shortage_of(contents, name) is not None
+        return "unjudged", "No data", "Its predictions were rejected." if is_rejected else "No predictions yet."
     if clock is None:
         return "unjudged", "Totals only", "The predictions have no times, so nothing is checked."
     if not contents.is_replay and (lag := contents.taken - clock) > MAX_CLOCK_GAP:
         return "unjudged", "Behind", f"Its events have been read up to {about(lag)} ago."
     if not contents.is_replay and clock - contents.taken > MAX_CLOCK_GAP:
         return "unjudged", "Clock ahead", "Its clock is in the future, so nothing is checked. The notes say more."
-    if label_and_reason := _why_no_alert_could_fire(model, settings):
+    if label_and_reason := _why_no_alert_could_fire(contents, name):
         return "unjudged", *label_and_reason
     return "ok", "No alert", "" if _watches_drops(settings) else "Metric drops are not checked."
 
 
-def _why_no_alert_could_fire(model: ModelReport, settings: ModelSettings) -> tuple[str, str] | None:
+def _why_no_alert_could_fire(contents: PageContents, name: str) -> tuple[str, str] | None:
     """Returns a label and a reason if the checks could not alert on some serving version, and otherwise None.
 
     For a model that watches metrics, the check in question is for drops. For any other model, it is for drift.
     """
-    watches_drops = _watches_drops(settings)
-    if watches_drops and not _has_any_outcome(model, settings):
-        return "No labels", "No prediction has its outcome yet, so no metric is known."
+    model, watches_drops = contents.report["models"][name], _watches_drops(contents.settings[name])
+    baseline = "outcomes" if watches_drops else "inputs"
+    time_left = time_left_sentence(model, baseline)
+    if watches_drops and not contents.has_any_outcome(name):
+        if (shortage := shortage_of(contents, name)) and shortage.kind == "outcome":
+            return "No labels", "Its outcomes were rejected, so no metric is known."
+        return "No labels", f"No prediction has its outcome yet, so no metric is known. {time_left or ''}".strip()
     if watches_drops and not model["mature_until"]:
-        return "Learning", f"No window is mature, since {why_not_mature(model)}."
-    baseline = model["baseline"]["outcomes" if watches_drops else "inputs"]
-    if baseline["state"] == "learning":
-        return (
-            "Learning",
-            f"Its baseline is {baseline['progress']:.0%} learned, and is used from {1 / BASELINE_STAGES:.0%}.",
-        )
+        if time_left and model["mature_after_seconds"] is None:
+            return "Learning", f"Learning how long labels take. {time_left}"
+        return "Learning", f"No window is mature, since {why_not_mature(model)}. {time_left or ''}".strip()
+    if time_left or model["baseline"][baseline]["state"] == "learning":
+        has_reference = model["baseline"][baseline]["source"] == "reference"
+        activity = "Waiting for labels to mature" if has_reference else "Learning what is normal"
+        return "Learning", f"{activity}. {time_left or ''}".strip()
     versions = {name: model["versions"][name] for name in serving_versions(model)}
     if "outcomes" in model["baseline"] and any(version["held"] for version in versions.values()):
         return "Held", "Its mature windows lack labels, so metric alerts are held."
@@ -197,15 +217,11 @@ def _why_no_alert_could_fire(model: ModelReport, settings: ModelSettings) -> tup
     lack = (
         "too few recent mature labels to show a drop" if watches_drops else "nothing recent to hold against a baseline"
     )
-    if len(unchecked) == len(versions):
-        return "Not judged", f"It has {lack}."
-    return "Partly judged", f"Version {_listed(unchecked)} has {lack}."
-
-
-def _has_any_outcome(model: ModelReport, settings: ModelSettings) -> bool:
-    label_free = settings.ml_task.label_free_metrics
-    totals = (version["total"]["metrics"] for version in model["versions"].values())
-    return any(figure["n"] for total in totals for name, figure in total.items() if name not in label_free)
+    is_partial = len(unchecked) < len(versions)
+    reason = f"Version {listed(unchecked)} has {lack}." if is_partial else f"It has {lack}."
+    if watches_drops and (wait := version_wait_sentence(model, unchecked[0])):
+        reason = wait if len(unchecked) == 1 else f"{reason} {wait}"
+    return "Partly judged" if is_partial else "Not judged", reason
 
 
 def _watches_drops(settings: ModelSettings) -> bool:
@@ -230,13 +246,6 @@ def _alert_names(alerts: list[AlertReport]) -> str:
     """Lists the alerts' names, critical ones first, as in "MetricDrop (2), FeatureDrift"."""
     counts = Counter(alert["name"] for alert in sorted(alerts, key=lambda alert: alert["severity"]))
     return ", ".join(f"{name} ({count})" if count > 1 else name for name, count in counts.items())
-
-
-def _listed(names: list[str]) -> str:
-    """Joins names as in "a, b and c" or, if there are too many, "a, b and 5 more"."""
-    if len(names) > MAX_NAMES_LISTED:
-        return f"{', '.join(names[: MAX_NAMES_LISTED - 1])} and {len(names) - MAX_NAMES_LISTED + 1} more"
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1]))) if names else ""
 
 
 class IncidentCard(NamedTuple):

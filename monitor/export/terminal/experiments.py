@@ -6,21 +6,22 @@ from rich.console import Group, RenderableType
 
 from monitor.core.times import SECOND, about
 from monitor.experiments.results import Comparison, Result
+from monitor.export.advice import shipping_advice
 from monitor.export.format import UNDEFINED, day_label, displayable, interval, literal, number, table
 
 MAX_DAYS = 14
-_COLOURS = {"winner": "green", "equivalent": "green", "invalid": "red"}
+_COLOURS = {"ok": "green", "warning": "yellow", "critical": "red"}
 
 
 def experiment(name: str, result: Result, brief: bool) -> Iterator[RenderableType]:
     """Renders one experiment. `brief` leaves out the differences by day."""
     result = displayable(result)
+    advice = shipping_advice(result)
     kind = "shadow deployment" if result["paired"] else "experiment"
     yield Group(
         literal(f"{name} ({kind} on {result['model']})", "bold underline"),
-        literal(
-            f"{result['verdict'].capitalize()}. {result['summary']}", f"bold {_COLOURS.get(result['verdict'], '')}"
-        ),
+        literal(advice.sentence, f"bold {_COLOURS.get(advice.level, '')}"),
+        literal(f"{advice.label.partition(':')[0]}. {result['summary']}"),
         *map(literal, experiment_facts(result)),
     )
     for arm, metrics in result["arms"].items():

@@ -5,23 +5,21 @@ engine. A star marks a provisional figure, whose labels are still arriving.
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import cast
 
 from rich.console import Group, RenderableType
 
 from monitor.alerting.templates import values_sentence
-from monitor.config.sections import BASELINE_STAGES
 from monitor.core.times import SECOND, about
 from monitor.export.format import SEVERITY_COLOURS, displayable_ranking, literal
+from monitor.export.sentences import baseline_facts, bias_sentence, rejected_sentence, version_wait_sentence
 from monitor.export.terminal import experiments, tables
-from monitor.report.schema import AlertReport, BaselineReport, EventCounts, ModelReport, Report, VersionReport
-from monitor.tasks.base import Task
+from monitor.report.schema import AlertReport, EventCounts, ModelReport, Report
 from monitor.tasks.catalogue import task_class
 
 MAX_SEGMENT_METRICS = 4
 MAX_ENDED_ALERTS = 20
-BASELINE_USES = {"inputs": "drift", "outcomes": "metric drops"}
-"""What each of a model's two baselines is used to detect."""
 
 
 def render(report: Report, brief: bool = False) -> Group:
@@ -30,6 +28,9 @@ def render(report: Report, brief: bool = False) -> Group:
     `brief` leaves out the classes, dummy predictors, thresholds, calibration, histograms and an experiment's days.
     """
     parts = [part for name in report["models"] for part in _model(name, report, brief)]
+    reasons = report["events"]["rejected_by_reason"]
+    if reasons and not any(model["versions"] or model["failing_checks"] for model in report["models"].values()):
+        parts.insert(0, literal(rejected_sentence("There are no predictions", "event", reasons), "bold yellow"))
     for name, result in report["experiments"].items():
         parts += experiments.experiment(name, result, brief)
     parts.append(Group(_events(report["events"]), *(literal(note, "yellow") for note in report["notes"])))
@@ -52,30 +53,15 @@ def _model(name: str, report: Report, brief: bool) -> Iterator[RenderableType]:
     if not model["versions"]:
         facts.append("No predictions yet.")
     yield Group(literal(f"{name} ({model['task'] or 'no task'})", "bold underline"), *map(literal, facts))
-    for version_name, version in model["versions"].items():
-        yield from _version(version_name, version, task_class(model["task"]), brief)
+    for version_name in model["versions"]:
+        yield from _version(version_name, model, brief)
     if ranking := displayable_ranking(report, name):
         yield tables.ranking(ranking)
 
 
-def baseline_facts(model: ModelReport) -> Iterator[str]:
-    """Yields a sentence on the state of each of the model's baselines. The page shows these too."""
-    if model["versions"] and model["clock"]:
-        for name, baseline in model["baseline"].items():
-            yield f"The baseline for {BASELINE_USES[name]} {_baseline_state(baseline)}."
-
-
-def _baseline_state(baseline: BaselineReport) -> str:
-    if baseline["source"] == "reference":
-        return "is the reference file"
-    if baseline["state"] == "complete":
-        return f"runs from {baseline['start']} to {baseline['end']}, with {baseline['predictions']:,} predictions"
-    use = "in use" if baseline["state"] == "growing" else f"used from {1 / BASELINE_STAGES:.0%}"
-    return f"is learning: {baseline['progress']:.0%} done, and {use}"
-
-
-def _version(name: str, version: VersionReport, task: type[Task], brief: bool) -> Iterator[RenderableType]:
+def _version(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableType]:
     """Renders one version. While labels are arriving the total may be skewed, so its mature part is shown first."""
+    version, task = model["versions"][name], task_class(model["task"])
     total, mature = version["total"], version["mature"]
     is_provisional = bool(version["provisional"]) and (not mature or mature["predictions"] < total["predictions"])
     columns = [tables.Column("total", total, is_provisional)]
@@ -88,6 +74,10 @@ def _version(name: str, version: VersionReport, task: type[Task], brief: bool) -
         yield literal(f"version {name}: {total['predictions']:,} predictions, none of them mature yet.")
     else:
         yield tables.metrics(name, columns)
+    if wait := version_wait_sentence(model, name):
+        yield literal(wait)
+    if biases := list(_biases(model, columns)):
+        yield Group(*map(literal, biases))
     yield from tables.nowcasts(version)
     yield from tables.watched(version)
     yield from tables.drift(version)
@@ -101,6 +91,17 @@ def _version(name: str, version: VersionReport, task: type[Task], brief: bool) -
         yield tables.offline(version["offline"])
     if not brief:
         yield from tables.details(mature or total)
+
+
+def _biases(model: ModelReport, columns: list[tables.Column]) -> Iterator[str]:
+    """Says whether a regression runs high or low over all mature time, and in the shortest window that shows either."""
+    overall, *others = columns
+    if not overall.is_provisional and (sentence := bias_sentence(model, overall.summary, "overall")):
+        yield sentence
+    windows = (column for column in others if not column.is_provisional)
+    recent = (column for column in windows if column.summary["labelled"] < overall.summary["labelled"])
+    sentences = (bias_sentence(model, column.summary, f"in the mature {column.title}") for column in recent)
+    yield from islice(filter(None, sentences), 1)
 
 
 def _events(events: EventCounts) -> RenderableType:

@@ -296,6 +296,7 @@ def test_a_version_with_nothing_mature_is_shown_by_its_nowcast(tmp_path):
         page = standalone_page(replay_contents(model.engine, report, []))
         assert f"<b>{model.nowcast('v2')['auc']['value']:.4f}</b> auc" in page
         assert "All time*<small>" not in page
+        assert "auc" in VersionPanel(replay_contents(model.engine, report, []), MODEL, "v2").history.metrics
 
 
 def test_every_output_shows_the_nowcast_in_place_of_the_provisional_figure(tmp_path):

@@ -103,10 +103,22 @@
     if (!paused) timer = setTimeout(refresh, document.hidden ? HIDDEN_REFRESH_MS : REFRESH_MS);
   }
 
+  // Says so if a saved file lacks the model or the version that the address names. The daemon does that for a live page.
+  function noteUnknown(panels) {
+    const asked = new URLSearchParams(location.search), model = asked.get("model"), version = asked.get("version");
+    const held = panels.map((panel) => new URLSearchParams(panel.dataset.queries.split(" ")[0]));
+    const versions = held.filter((query) => query.get("model") === model).map((query) => query.get("version"));
+    let text = "";
+    if (model && !versions.length) text = `This file has no model "${model}", so it shows another.`;
+    else if (model && version && !versions.includes(version)) text = `This file has no version "${version}" of ${model}.`;
+    for (const note of document.querySelectorAll(".unknown")) Object.assign(note, { textContent: text, hidden: !text });
+  }
+
   function showChosen() {
     const panels = [...document.querySelectorAll(".panel")];
     const chosen = panels.find((panel) => panel.dataset.queries.split(" ").includes(location.search.slice(1))) ?? panels[0];
     for (const panel of panels) panel.hidden = panel !== chosen;
+    noteUnknown(panels);
     updateGraphics();
   }
 
