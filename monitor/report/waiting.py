@@ -19,10 +19,10 @@ def with_time_left(report: ModelReport, model: ModelPipeline, view: ModelView) -
         if (left := _until_judged(model, view, name)) is not None:
             baselines[name] = {**baseline, "seconds_left": left / SECOND}
     if view.settings.expects_outcomes:
+        names = {code: entry.text for code, entry in view.codebook.versions.items() if entry.text in versions}
         for code, span in model.aggregator.activity.versions.items():
-            name, left = view.codebook.versions[code].text, _until_mature(model, view, span.first + 1)
-            if name in versions and left is not None:
-                versions[name] = {**versions[name], "seconds_left": left / SECOND}
+            if code in names and (left := _until_mature(model, view, span.first + 1)) is not None:
+                versions[names[code]] = {**versions[names[code]], "seconds_left": left / SECOND}
     return {**report, "baseline": baselines, "versions": versions}
 
 
