@@ -111,8 +111,8 @@ class ModelDecoder:
             ids = [
                 given or f"{ID_SEPARATOR}{position}" for given, position in zip(ids, positions.tolist(), strict=True)
             ]
-        halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, cast(list[str], ids)))), "<u8")
-        return {"id_hi": halves[::2], "id_lo": halves[1::2], "position": positions}
+        high, low = hash_ids(cast(list[str], ids))
+        return {"id_hi": high, "id_lo": low, "position": positions}
 
     def _require_unit_and_time(
         self, columns: Columns, lacks_unit: Bools, lacks_time: Bools, are_file_predictions: bool
@@ -171,6 +171,12 @@ def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
             return own
         return columns.parsed(columns.with_defaults(name, own), parser, reason, f"the envelope's {name}")
     return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
+
+
+def hash_ids(ids: list[str]) -> tuple[Array, Array]:
+    """Return the two halves of each id's 128-bit hash."""
+    halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, map(str.encode, ids))), "<u8")
+    return halves[::2], halves[1::2]
 
 
 def _matches(columns: Columns, wanted: Filter) -> Bools:

@@ -15,6 +15,7 @@ from monitor.export.prometheus.report import expected_series
 from monitor.ingest.batch import HoldOut
 from monitor.ingest.files.reference import read_references
 from monitor.join.records import OUTCOME_FIELD, prediction_size
+from monitor.rows.schema import row_size
 from monitor.store.database import display_name
 
 COPIES_PER_RECORD = 2
@@ -32,6 +33,7 @@ def describe_settings(settings: Settings) -> Iterator[str]:
     for name, model in settings.models.items():
         yield f"{name}: {_model(model)}."
         yield f"  {_series(model)}."
+        yield f"  {_rows(settings.daemon_models[name], is_set='rows' in model.model_fields_set)}."
         for version, hold_out in references[name].items():
             yield f"  Reference for version {version}: {_reference(hold_out)}."
     for name, experiment in settings.experiments.items():
@@ -84,6 +86,18 @@ def _series(model: ModelSettings) -> str:
         text += f", and {per_value:,} for each segment value, so {maximum:,} at the segments' `max`"
     text += f". `max_series` is {model.max_series:,}"
     return f"{text}, and past it detail is dropped" if maximum > model.max_series else text
+
+
+def _rows(model: ModelSettings, is_set: bool) -> str:
+    if not model.rows.per_day:
+        cause = "" if is_set else ", since the daemon listens beyond loopback with no `token`"
+        return f"Keeps no rows{cause}"
+    days = -(-model.keep_rows_for // DAY) + 1
+    size = decimal(model.rows.per_day * days * row_size(model))
+    return (
+        f"Keeps up to {model.rows.per_day:,} rows a day, with their ids and fields, for "
+        f"{format_duration(model.keep_rows_for)}: at most about {size} of disk"
+    )
 
 
 def describe_disk_use(model: ModelSettings, times: Ints) -> str:

@@ -25,6 +25,8 @@ OF_PREDICTIONS = ("version", "unit", "served", "output", "depth", "weight", "unl
 OF_OUTCOMES = ("label", "label_weight", "items", "grades")
 DETAIL_COLUMNS = ("id", "arm", "outcome_ts")
 """The columns that no metric needs."""
+_BASE_ROW_BYTES = 56
+"""The id, the key in both streams, the times and the label, after compression."""
 
 
 def feature_column(name: str, kind: str) -> str:
@@ -49,6 +51,13 @@ def columns_of(settings: ModelSettings, fields: Collection[str] | None = None, d
         *(column for name, column in inputs if fields is None or name in fields),
         *(column for name in settings.values for column in value_columns(name)),
     }
+
+
+def row_size(settings: ModelSettings) -> int:
+    """Estimates the stored bytes of a row with its outcome, if ids are UUIDs and numbers do not compress."""
+    numbers = settings.ml_task.output_dtype(max(settings.k, default=0))[1][0] + len(settings.values)
+    numbers += sum(kind == "numeric" for kind in settings.features.values())
+    return _BASE_ROW_BYTES + 8 * numbers + len(settings.features) + len(settings.segments)
 
 
 def row_keys(predictions: Array) -> Array:

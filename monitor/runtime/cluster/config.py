@@ -40,6 +40,7 @@ class ClusterConfig:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
+        settings = settings.model_copy(update={"models": settings.daemon_models})
         assert settings.kafka
         assert settings.cluster
         models = {name: model.model_dump_json(exclude={"reference"}) for name, model in settings.models.items()}

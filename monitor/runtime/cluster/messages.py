@@ -10,10 +10,12 @@ from typing import Self
 
 import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Struct, field
 
 from monitor.aggregates.deltas import combine
-from monitor.core.arrays import Array, conform
+from monitor.core.arrays import Array, Ints, conform
 from monitor.core.times import MIN_TIME
 from monitor.ingest.batch import Reject
 from monitor.join.delta import OUTCOME_TIMES, PREDICTION_TIMES, JoinDelta, OutcomesChanged, PredictionsAdded, RowChange
@@ -21,6 +23,7 @@ from monitor.join.joiner import JoinStats
 from monitor.join.outcomes import KeyedRecords
 from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks
 from monitor.store.blocks import pack_deltas, pack_records, unpack_deltas, unpack_records
+from monitor.store.rows import pack_table
 
 Partition = tuple[str, int]
 """A topic's name and a partition's number."""
@@ -38,6 +41,7 @@ class Block(Struct, omit_defaults=True):
     predictions: bytes = b""
     outcome_fields: bytes = field(default=b"", name="facts")
     data_warnings: dict[str, int] = field(default_factory=dict, name="irregular")
+    details: bytes = b""  # for each of `predictions`, what the row store needs, if the model keeps rows
 
 
 class ControlData(Struct, omit_defaults=True):
@@ -146,9 +150,13 @@ def split_by_shard(records: Array, shards: int) -> list[Array]:
     The split uses the low half of the hash, since the index and the feature sample need the high half to stay uniform.
     In a join by unit, the low half is the unit's hash, so all of a unit's events go to one shard.
     """
+    return [records.take(positions) for positions in _positions_by_shard(records, shards)]
+
+
+def _positions_by_shard(records: Array, shards: int) -> list[Ints]:
     partition = (records["id_lo"] % np.uint64(shards)).astype(np.int64)
-    in_order = records.take(np.argsort(partition.astype(np.uint16), kind="stable"))
-    return np.split(in_order, np.cumsum(np.bincount(partition, minlength=shards))[:-1])
+    order = np.argsort(partition.astype(np.uint16), kind="stable")
+    return np.split(order, np.cumsum(np.bincount(partition, minlength=shards))[:-1])
 
 
 def shuffle_messages(
@@ -175,7 +183,7 @@ def shuffle_messages(
                 yield partition, msgspec.msgpack.encode(message)
                 message, size = ShuffleMessage(cluster_id), 0
             message.blocks.append(block)
-            size += len(block.predictions) + len(block.outcome_fields)
+            size += len(block.predictions) + len(block.outcome_fields) + len(block.details)
         message.watermark = watermark
         if message != ShuffleMessage(cluster_id):
             yield partition, msgspec.msgpack.encode(message)
@@ -186,10 +194,21 @@ def _blocks_by_partition(encoded: Mapping[str, EncodedEvents], shards: int) -> S
     for model, events in encoded.items():
         if events.data_warnings:
             partitions[0].append(Block(model, data_warnings=dict(events.data_warnings)))
-        split = split_by_shard(events.predictions, shards), split_by_shard(events.outcome_fields, shards)
-        size = max(TARGET_MESSAGE_BYTES // max(events.predictions.itemsize, events.outcome_fields.itemsize), 1)
-        for blocks, predictions, outcome_fields in zip(partitions, *split, strict=True):
-            for are_predictions, records in chunks(predictions, outcome_fields, size):
-                packed = pack_records(records)
-                blocks.append(Block(model, packed) if are_predictions else Block(model, outcome_fields=packed))
+        details = events.details.combine_chunks() if events.details else None
+        split = _positions_by_shard(events.predictions, shards), split_by_shard(events.outcome_fields, shards)
+        prediction_bytes = events.predictions.itemsize + (_max_row_bytes(details) if details else 0)
+        size = max(TARGET_MESSAGE_BYTES // max(prediction_bytes, events.outcome_fields.itemsize), 1)
+        for blocks, positions, outcome_fields in zip(partitions, *split, strict=True):
+            for are_predictions, chunk in chunks(positions, outcome_fields, size):
+                if are_predictions:
+                    packed = pack_table(details.take(chunk)) if details else b""
+                    blocks.append(Block(model, pack_records(events.predictions.take(chunk)), details=packed))
+                else:
+                    blocks.append(Block(model, outcome_fields=pack_records(chunk)))
     return partitions
+
+
+def _max_row_bytes(table: pa.Table) -> int:
+    """Returns a bound on the size of one row of a table of numbers and text."""
+    texts = (column for column in table.columns if pa.types.is_string(column.type))
+    return 8 * int(table.num_columns) + sum(pc.max(pc.binary_length(text)).as_py() or 0 for text in texts)

@@ -1,6 +1,7 @@
 """Copies a single daemon's whole state into an empty database, for one daemon or for a cluster.
 
-For a cluster, the join's records are split among the shards by id or by unit. The evaluator gets everything else.
+For a cluster, the join's records and the rows are split among the shards by id or by unit. The evaluator gets
+everything else.
 """
 
 from pathlib import Path
@@ -12,12 +13,14 @@ from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.join import forgotten
 from monitor.join.joiner import JoinState
+from monitor.rows.splitting import split_rows
 from monitor.runtime.cluster.messages import split_by_shard
 from monitor.store import schema, sqlite
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.cluster import create_cluster, is_cluster
 from monitor.store.database import STORE_ERRORS, Database, explain_store_error
 from monitor.store.journal import BLOCK_BATCH_SIZE
+from monitor.store.rows import RowTables
 from monitor.store.state import StateStore, stored_models
 
 _JOIN_JOURNALS = ("predictions", "facts")
@@ -40,9 +43,13 @@ def move(old: Settings, new: Settings) -> str:
             if is_cluster(target) or _is_used(target):
                 raise UserError(f"There is state in {target.name} already. Name an empty database or folder.")
             for table in schema.metadata.sorted_tables:
-                _copy(table, source, target, shards)
+                if not (shards and table in (schema.row_blocks, schema.row_days)):
+                    _copy(table, source, target, shards)
             if shards:
                 _create_shards(target, shards)
+                for name, model in new.daemon_models.items():
+                    targets = [RowTables(target.connection, number, name) for number in range(1, shards + 1)]
+                    split_rows(RowTables(source.connection, 0, name), targets, model.labels.join_on == "unit")
             target.commit()
         except STORE_ERRORS as error:
             raise UserError(

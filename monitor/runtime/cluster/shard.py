@@ -1,7 +1,7 @@
 """Joins the ids or units that hash to one shard, and leaves the resulting deltas in the database for the evaluator.
 
-A shard runs the same `Joiner` as a single daemon. Its records, its output and its position in the cluster's topic are
-written in one transaction, so each message counts exactly once.
+A shard runs the same `Joiner` as a single daemon. Its records, its rows, its output and its position in the cluster's
+topic are written in one transaction, so each message counts exactly once.
 """
 
 from collections import Counter, defaultdict
@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from monitor.core.arrays import Array, conform, stack
 from monitor.core.times import MAX_TIME, MIN_TIME
@@ -19,6 +20,8 @@ from monitor.join.delta import merge_deltas
 from monitor.join.joiner import Joiner, JoinStats
 from monitor.join.queues import EventQueue
 from monitor.join.records import OUTCOME_FIELD, EncodedEvents, prediction_dtype
+from monitor.rows.schema import concatenate
+from monitor.rows.store import RowStore, delete_rows_of_other_models, limit_disk
 from monitor.runtime.cluster.messages import (
     Block,
     ControlData,
@@ -28,8 +31,9 @@ from monitor.runtime.cluster.messages import (
     WatermarkMessage,
 )
 from monitor.store.blocks import unpack_records
-from monitor.store.cluster import add_shard_output, advance_shard, claim_shard
+from monitor.store.cluster import add_shard_output, advance_shard, claim_shard, read_metadata
 from monitor.store.database import Database
+from monitor.store.rows import unpack_table
 from monitor.store.state import StateStore
 
 
@@ -51,10 +55,11 @@ class ShardProgress(msgspec.Struct):
 class _ModelShard:
     """One model's join within a shard."""
 
-    def __init__(self, model: str, codebook: Codebook, database: Database, clock: int) -> None:
+    def __init__(self, model: str, codebook: Codebook, database: Database, clock: int, shards: int) -> None:
         self._dtype = prediction_dtype(codebook.settings, codebook)
         self._store = StateStore(database, model)
         self._joiner = Joiner(model, codebook, database, self._store, clock)
+        self.rows = RowStore(model, codebook, database, shards)
         # A unit's predictions may be spread over the shards, so the evaluator counts experiments, from the rows.
         # Shard number 0 holds the evaluator's state.
         experiments = StateStore(database.for_shard(0), model).load("experiments", ExperimentSetState())
@@ -64,16 +69,22 @@ class _ModelShard:
     def join(self, blocks: Sequence[Block], watermark: int) -> tuple[PackedDelta, int] | None:
         """Joins and saves the blocks' events, and returns their delta and their first arrival time.
 
-        Returns None, and saves nothing, if there are no blocks and the join's gauges have not changed.
+        Returns None, and only deletes old rows, if there are no blocks and the join's gauges have not changed.
         """
         events = EncodedEvents(
             predictions=_unpack((block.predictions for block in blocks), self._dtype),
             outcome_fields=_unpack((block.outcome_fields for block in blocks), OUTCOME_FIELD),
             data_warnings=sum((Counter(block.data_warnings) for block in blocks), Counter[str]()),
+            details=_unpack_details(blocks),
         )
+        self.rows.offer(events)
         queue = EventQueue(events, self._joiner, watermark)
-        first_arrival, deltas = queue.first_arrival, queue.deltas_before(MAX_TIME)
-        delta = merge_deltas(deltas if self._sends_rows else (replace(part, row_changes=()) for part in deltas))
+        first_arrival, deltas = queue.first_arrival, []
+        for part in queue.deltas_before(MAX_TIME):
+            self.rows.apply(part)
+            deltas.append(part if self._sends_rows else replace(part, row_changes=()))
+        delta = merge_deltas(deltas)
+        self.rows.save(watermark)
         self._joiner.advance(watermark)
         if not blocks and self._joiner.stats == self._sent_stats:
             return None
@@ -86,20 +97,32 @@ def _unpack(packed: Iterable[bytes], dtype: np.dtype) -> Array:
     return stack([np.empty(0, dtype), *(conform(unpack_records(block), dtype) for block in packed if block)])
 
 
+def _unpack_details(blocks: Sequence[Block]) -> pa.Table | None:
+    """Returns the details of the blocks' predictions, or None if some were sent before the model kept rows."""
+    packed = [block.details for block in blocks if block.predictions]
+    return concatenate([unpack_table(body) for body in packed]) if packed and all(packed) else None
+
+
 class Shard:
     """One shard of every model. Creating it claims the shard for `owner`, and so fences out its previous owner.
 
-    Nothing is durable before the database's commit. After any error, drop this object.
+    Nothing is durable before the database's commit. After any error, drop this object. `rows_disk` is the most
+    bytes that the rows of all shards may take.
     """
 
-    def __init__(self, database: Database, owner: str, codebooks: Mapping[str, Codebook]) -> None:
+    def __init__(
+        self, database: Database, owner: str, codebooks: Mapping[str, Codebook], rows_disk: int | None = None
+    ) -> None:
         self.events_joined = 0
         self._database, self._owner = database, owner
         self._watermark = claim_shard(database, owner)
         self._store = StateStore(database)
         self.progress = self._store.load("progress", ShardProgress())
+        shards = read_metadata(database).shards
+        self._rows_disk = rows_disk and rows_disk // shards
+        delete_rows_of_other_models(database, codebooks)
         self._models = {
-            name: _ModelShard(name, codebook, database, self._watermark) for name, codebook in codebooks.items()
+            name: _ModelShard(name, codebook, database, self._watermark, shards) for name, codebook in codebooks.items()
         }
 
     def process(self, messages: Sequence[ShuffleMessage], position: int | None, control: Sequence[ControlData]) -> None:
@@ -122,6 +145,8 @@ class Shard:
         for name, model in self._models.items():
             if joined := model.join(blocks.pop(name, []), self._watermark):
                 deltas[name], first_arrival = joined[0], min(first_arrival, joined[1])
+        if self._rows_disk is not None:
+            limit_disk([model.rows for model in self._models.values()], self._rows_disk)
         if blocks:
             # These blocks belong to models that were removed while the messages were under way.
             control.append(ControlData(skipped=_count_events([block for left in blocks.values() for block in left])))

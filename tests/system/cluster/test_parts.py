@@ -15,6 +15,7 @@ from monitor.engine.engine import Engine
 from monitor.ingest.batch import Batch, Records
 from monitor.ingest.decoder import Decoder
 from monitor.report.build import build_report
+from monitor.rows.reader import RowSelection
 from monitor.runtime.cluster.config import ClusterConfig, register
 from monitor.runtime.cluster.evaluator import ShardSource
 from monitor.runtime.cluster.forwarder import SharedEncoder
@@ -94,6 +95,14 @@ def batch_of(models, arrival, predictions=(), outcomes=()):
     return batch
 
 
+def rows_of(engine):
+    rows = engine.models["m"].rows.read(details=True)
+    grades = np.bincount(rows.grades.row, rows.grades.grade, len(rows))
+    columns = rows.id, rows.version, rows.ts, rows.output, np.nan_to_num(rows.label, nan=-1), grades, rows.outcome_ts
+    inputs = *rows.features.values(), *rows.segments.values()
+    return sorted(zip(*(column.tolist() for column in (*columns, *inputs)), strict=True))
+
+
 TASKS = {
     "binary": ({}, "auc", lambda r: {"score": r.random()}, lambda r: {"label": int(r.integers(2))}),
     "multiclass": (
@@ -136,11 +145,16 @@ def test_days_of_traffic_give_the_report_of_one_engine(start_cluster, tmp_path, 
             engine.ingest(batch, at + 6 * HOUR)
             cluster.join(cluster.messages(batch, at + 6 * HOUR))
             found = cluster.report()
-        expected = build_report(engine)
+        expected, expected_rows = build_report(engine), rows_of(engine)
 
     assert min(expected["events"][status] for status in ("duplicate", "late", "rejected")) > 0
     assert expected["models"]["m"]["unmatched_outcomes"] > 0
     assert counts_of(found) == counts_of(expected)
+    assert rows_of(cluster.evaluator.engine) == expected_rows
+    assert found["models"]["m"]["stored_rows"] == len(expected_rows)
+    assert cluster.evaluator.engine.models["m"].rows.count(RowSelection(version="a")) == sum(
+        row[1] == "a" for row in expected_rows
+    )
     assert found["experiments"]["e"]["traffic"] == expected["experiments"]["e"]["traffic"]
     ours, theirs = (report["experiments"]["e"]["arms"]["b"][metric] for report in (found, expected))
     assert (ours["difference"], ours["fixed_p"]) == pytest.approx((theirs["difference"], theirs["fixed_p"]))
