@@ -53,9 +53,7 @@ def kept_predictions(accepted: Array, batch: EncodedEvents, codebook: Codebook, 
     records = accepted if is_kept.all() else accepted.compress(is_kept)
     keys = schema.row_keys(records)
     # Of several copies, the join accepts the first that arrived. The copies' features may differ.
-    wanted = keys ^ mix(records["arrival"].view(np.uint64))
-    offered = schema.row_keys(batch.predictions) ^ mix(batch.predictions["arrival"].view(np.uint64))
-    details = batch.details
+    details, wanted, offered = batch.details, _copy_hashes(records), _copy_hashes(batch.predictions)
     if not np.array_equal(wanted, offered):
         details = details.take(schema.first_positions(wanted, offered))
 
@@ -122,6 +120,12 @@ def kept_revisions(
         columns["items"] = pa.ListArray.from_arrays(starts, grades.item)
         columns["grades"] = pa.ListArray.from_arrays(starts, grades.grade)
     return pa.table(columns)
+
+
+def _copy_hashes(predictions: Array) -> Array:
+    """Returns a hash of each prediction's id, version, timestamp and arrival."""
+    hashes: Array = mix(schema.row_keys(predictions) ^ predictions["arrival"].view(np.uint64))
+    return hashes
 
 
 def _renumbered(parts: Sequence[KeyedRecords], offsets: Sequence[int]) -> KeyedRecords:

@@ -18,12 +18,13 @@ from monitor.rows import schema
 from monitor.rows.sampling import Sampler, by_day
 from monitor.store.rows import STREAMS, BlockHeader, RowTables, Stream, decode_text
 
-MAX_LOG_BYTES = 4 << 20
-MAX_BLOCK_BYTES = 8 << 20
-"""No merge makes a block larger than this. Both sizes are before compression."""
+MAX_LOG_BYTES, MAX_LOG_BYTES_PER_DAY = 4 << 20, 1 << 20
+"""The log is full at either size. A large commit of one day's rows thus goes straight to that day."""
+MAX_BLOCK_BYTES = 4 << 20
+"""No merge makes a block larger than this. All sizes are before compression."""
 MIN_MERGED_IN_LOG, MIN_MERGED_IN_DAY = 16, 4
 """The fewest blocks that are worth merging."""
-MAX_SURPLUS_TODAY, MAX_SURPLUS = 2, 1.1
+MAX_SURPLUS_TODAY, MAX_SURPLUS = 3, 1.1
 """A day is written again once a stream has this many times the entries that the day keeps."""
 
 
@@ -47,10 +48,14 @@ class Blocks:
 
     def save(self, today: int) -> None:
         """Writes the unsaved entries."""
-        unsaved = sum(table.nbytes for tables in self.unsaved.values() for table in tables)
+        unsaved = [table for tables in self.unsaved.values() for table in tables]
         if not unsaved:
             return
-        if unsaved + sum(header.raw_bytes for header in self.headers if header.day is None) >= MAX_LOG_BYTES:
+        log = [header for header in self.headers if header.day is None]
+        size = sum(table.nbytes for table in unsaved) + sum(header.raw_bytes for header in log)
+        times = [time for header in log for time in (header.first, header.last)]
+        times += [int(extreme(table["ts"].to_numpy())) for table in unsaved for extreme in (np.min, np.max)]
+        if size >= min(MAX_LOG_BYTES, MAX_LOG_BYTES_PER_DAY * (max(times) // DAY - min(times) // DAY + 1)):
             self.flush(today)
         elif self._durable:
             for stream, tables in self.unsaved.items():

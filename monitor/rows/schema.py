@@ -62,8 +62,7 @@ def row_size(settings: ModelSettings) -> int:
 
 def row_keys(predictions: Array) -> Array:
     """Returns a hash of each record's id, version and timestamp. An id that the join has forgotten can come again."""
-    keys: Array = mix(mix(id_hashes(predictions)) ^ predictions["version_hash"]) ^ predictions["ts"].view(np.uint64)
-    return mix(keys)
+    return mix(mix(mix(id_hashes(predictions)) ^ predictions["version_hash"]) ^ predictions["ts"].view(np.uint64))
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
@@ -93,13 +92,29 @@ def where(table: pa.Table, chosen: Bools) -> pa.Table:
     return table if chosen.all() else table.filter(chosen)
 
 
-def first_positions(wanted: Array, among: Array) -> Ints:
-    """Returns where each wanted number first occurs in `among`, or -1."""
-    positions: Ints = pc.index_in(wanted, value_set=pa.array(among)).fill_null(-1).to_numpy().astype(np.int64)
-    return positions
-
-
 def last_positions(wanted: Array, among: Array) -> Ints:
-    """Returns where each wanted number last occurs in `among`, or -1."""
-    from_end = first_positions(wanted, among[::-1].copy())
+    """Returns where each wanted hash last occurs in `among`, or -1.
+
+    Each round puts `among` into a table by the hashes' first bits, where the last entry for a slot stays. The few
+    hashes that lost their slot to another go into the next round, scrambled. That is several times faster than sorting.
+    """
+    found = np.full(len(wanted), -1)
+    open_rows, positions = np.arange(len(wanted)), np.arange(len(among))
+    while len(wanted) and len(among):
+        bits = len(among).bit_length() + 1
+        table, shift = np.zeros(1 << bits, np.int32), np.uint64(64 - bits)
+        slots = (among >> shift).view(np.int64)
+        table[slots] = np.arange(len(among), dtype=np.int32)
+        candidate = table.take((wanted >> shift).view(np.int64))
+        found[open_rows] = positions.take(candidate)
+        missed = np.flatnonzero(among.take(candidate) != wanted)
+        lost = np.flatnonzero(among.take(table.take(slots)) != among)
+        wanted, open_rows, among, positions = mix(wanted[missed]), open_rows[missed], mix(among[lost]), positions[lost]
+    found[open_rows] = -1
+    return found
+
+
+def first_positions(wanted: Array, among: Array) -> Ints:
+    """Returns where each wanted hash first occurs in `among`, or -1."""
+    from_end = last_positions(wanted, among[::-1].copy())
     return np.where(from_end < 0, -1, len(among) - 1 - from_end)

@@ -10,6 +10,7 @@ from monitor.core.times import DAY, HOUR
 from monitor.ingest.batch import NO_TIME, item_field_id
 from monitor.rows import compaction
 from monitor.rows.reader import CommittedRows, RowSelection
+from monitor.rows.schema import last_positions
 from monitor.store import rows as row_tables
 from tests.driver import MODEL, START, Driver
 
@@ -147,6 +148,15 @@ def test_a_ranking_keeps_its_lists_and_grades_when_k_changes(tmp_path):
     assert (rows.output.tolist(), rows.depth.tolist()) == ([[y, x], [x, 0], [z, 0]], [2, 1, 1])
     assert set(zip(*map(listed, rows.grades), strict=True)) == {(0, x, 2), (1, x, 1), (1, y, 3)}
     assert np.isnan(rows.label).tolist() == [False, False, True]
+
+
+def test_the_search_for_keys_equals_a_dict():
+    random = np.random.default_rng(0)
+    hashes = random.integers(2**64, size=5000, dtype=np.uint64)
+    hashes[:500] >>= np.uint64(40)  # These all want the same slot.
+    among = random.choice(hashes, 6000)
+    last = {key: at for at, key in enumerate(among.tolist())}
+    assert last_positions(hashes, among).tolist() == [last.get(key, -1) for key in hashes.tolist()]
 
 
 def traffic(numbers, **more):
