@@ -7,6 +7,7 @@ written again, it loses the rows that the sample no longer keeps.
 A day's revisions are in order of their blocks' numbers, and those in the log are the latest.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -72,11 +73,14 @@ class Blocks:
                     own = table if isinstance(positions, slice) else table.take(positions)
                     self._append(stream, day, own, MIN_MERGED_IN_DAY)
             unsaved.clear()
+        entries = Counter[tuple[Stream, int | None]]()
+        for header in self.headers:
+            entries[header.stream, header.day] += header.rows
         for number, sample in self._sampler.days.items():
             limit = sample.kept * (MAX_SURPLUS if number < today else MAX_SURPLUS_TODAY)
-            if sum(header.rows for header in self.of("predictions", number)) > limit:
+            if entries["predictions", number] > limit:
                 self.prune_predictions(number)
-            if sum(header.rows for header in self.of("outcomes", number)) > limit:
+            if entries["outcomes", number] > limit:
                 self.prune_revisions(number)
 
     def prune_predictions(self, day: int) -> None:
