@@ -17,6 +17,7 @@ models:
       baseline: 2m
       checks: {resolve_after: 30s}
       labels: {wait: 5m, grace: 1m}
+      rows: on  # also with no token, since these events are made up. Remove this for real ones
   delivery:
     task: regression
     features: {distance_km: numeric}

@@ -188,7 +188,7 @@ class ModelSettings(Section):
             raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
         return value or {}
 
-    @field_validator("rows", mode="before", json_schema_input_type=RowSettings | Literal["on", "off"])
+    @field_validator("rows", mode="before", json_schema_input_type=RowSettings | Literal["on", "off"] | bool)
     @classmethod
     def _parse_rows(cls, value: object) -> object:
         if isinstance(value, dict | RowSettings):
