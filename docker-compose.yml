@@ -131,6 +131,9 @@ services:
       # The Prometheus data source is a plugin, which would otherwise update itself at each start.
       GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/overview.json
+      # For the data source in deploy/grafana/datasources/history.yml.
+      MONITOR_URL: http://monitor:8077
+      MONITOR_TOKEN: ${MONITOR_TOKEN:-}
     ports: ["127.0.0.1:3000:3000"]
     volumes:
       - ./deploy/grafana/datasources:/etc/grafana/provisioning/datasources:ro

@@ -44,7 +44,7 @@ def experiments() -> Dashboard:
         ),
         variables.windows(),
     ]
-    by_version = quality.main_metric("The model's main metric by version", f"{MODEL}, {selected('window')}")
+    by_version = quality.main_metric("The model's main metric by version", MODEL)
     rows = {
         "Is anything wrong?": [_summary(), [_comparisons()]],
         "The difference over time": [

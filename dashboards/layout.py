@@ -8,9 +8,10 @@ from grafana_foundation_sdk.builders.dashboard import AnnotationQuery, Annotatio
 from grafana_foundation_sdk.models.common import DataSourceRef
 from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, DashboardLinkType
 
+from dashboards.history import MIXED
 from dashboards.panels import BAD, DATASOURCE, EARLY, MEASURED, Panel
 from dashboards.promql import MODEL, series
-from dashboards.variables import Variable, datasource
+from dashboards.variables import Variable, datasource, history, page
 
 TAG = "model-monitor"
 TITLES = {
@@ -39,12 +40,25 @@ def dashboard_url(name: str) -> str:
     return f"/d/{TAG}-{name}?${{datasource:queryparam}}"
 
 
+def page_url(model: str | None) -> str:
+    """Returns a link to the daemon's page. `model` is the Grafana variable that holds the model to show, if any."""
+    return "${page:raw}/" + (f"?model=${{{model}:percentencode}}" if model else "")
+
+
 def build_dashboard(
     name: str, description: str, variables: Sequence[Variable], rows: Mapping[str, Sequence[PanelLine]]
 ) -> Dashboard:
     """Builds a dashboard from its rows, by title. The first of `variables` must select the model."""
+    has_one_model = not variables[0].build().multi
     # A tag cannot stand for "All".
-    model_tags = [] if variables[0].build().multi else ["model:$model"]
+    model_tags = ["model:$model"] if has_one_model else []
+    panels = [panel for lines in rows.values() for line in lines for panel in line]
+    for panel in panels:
+        url = page_url("model" if has_one_model or panel.build().repeat == "model" else None)
+        link = DashboardLink("Open in the monitor's page").type(DashboardLinkType.LINK).url(url).target_blank(True)
+        panel.links([_always_visible(link)])
+    has_history = any(panel.build().datasource is MIXED for panel in panels)
+    sources = [datasource(), history()] if has_history else [datasource()]
     dashboard = (
         Dashboard(f"Model monitor: {TITLES[name]}")
         .uid(f"{TAG}-{name}")
@@ -54,7 +68,7 @@ def build_dashboard(
         .refresh("10s")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .links([_link(other) for other in TITLES if other != name])
-        .variables([datasource(), *variables])
+        .variables([*sources, *variables, page()])
         .annotation(alert_regions("Alerts", 'severity!="info"', BAD))
         .annotation(_daemon_annotations("Alert summaries", EARLY, "alert", *model_tags))
         .annotation(_daemon_annotations("New versions", MEASURED, "version", *model_tags))

@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders import table
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from dashboards import quality, status, variables
-from dashboards.layout import build_dashboard, dashboard_url
+from dashboards.layout import build_dashboard, dashboard_url, page_url
 from dashboards.panels import BAD, GOOD, properties
 from dashboards.promql import MATURE, MODEL, VERSION, WINDOW, coverage, max_by, rate, series, with_label
 from dashboards.tables import COUNT, PERCENT, SECONDS, Column, as_coloured_number, as_coloured_text, table_panel
@@ -63,8 +63,8 @@ def _models() -> table.Panel:
     ]
     panel = table_panel(
         "Models",
-        "The worst first; Details opens the model's dashboard. Label coverage is that of the mature window. State: "
-        f"{status.STATE_HELP}",
+        "The worst first; a name opens the model's page, and Details its dashboard. Label coverage is that of the "
+        f"mature window. State: {status.STATE_HELP}",
         {"model": "Model", "dashboard": "Details"},
         columns,
         order=["-State", "Model"],
@@ -74,6 +74,8 @@ def _models() -> table.Panel:
         dashboard_url("${__data.fields.Details}")
         + "&var-model=${__data.fields.Model:percentencode}&${__url_time_range}"
     )
+    page = {"title": "Open in the monitor's page", "url": page_url("__data.fields.Model"), "targetBlank": True}
+    panel.override_by_name("Model", properties({"links": [page]}))
     return panel.override_by_name("Details", properties({"links": [{"title": "Open", "url": url}]})).height(7)
 
 

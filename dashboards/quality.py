@@ -7,8 +7,22 @@ from collections.abc import Iterable
 
 from grafana_foundation_sdk.builders import table, timeseries
 
+from dashboards import history
+from dashboards.history import with_history, without_history
 from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, fixed_colour, time_series
-from dashboards.promql import BASIS, MATURE, NOWCAST, VERSION, WINDOW, coverage, max_by, rate, series, with_label
+from dashboards.promql import (
+    BASIS,
+    MATURE,
+    NOWCAST,
+    VERSION,
+    WINDOW,
+    coverage,
+    max_by,
+    rate,
+    selected,
+    series,
+    with_label,
+)
 from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, table_panel
 from monitor.baseline.nowcast import POINT_METRICS, RANGE_METRICS
 from monitor.export.prometheus.series import PREFIX
@@ -22,10 +36,9 @@ _ACRONYMS = {"auc", "f1", "mae", "map", "mcc", "mrr", "ndcg", "rmse"}
 _TITLES = {"median_ape": "Median percentage error", "r2": "R²"}
 _DIRECTIONS = {"higher": " Higher is better.", "lower": " Lower is better.", None: ""}
 _LINES = (
-    "Solid: the newest window whose labels are in, with its 95% interval, drawn when it was scraped and so later than "
-    "its predictions. Dashed purple: the window that ends now, with the labels so far. Where labels are slow, a purple "
-    "band replaces that: the nowcast, or what the last week's value will be. Dotted: a classifier's estimate without "
-    "labels. Grey: the baseline, if the metric is watched."
+    f"{history.LINES} Where labels are slow, a purple band replaces the dashed line: the nowcast, or what the last "
+    "week's value will be. Blue band: the 95% interval. Dotted: a classifier's estimate without labels. Grey: the "
+    f"baseline, if the metric is watched. {history.FALLBACK}"
 )
 _BASES = {
     "mature": fixed_colour(MEASURED),
@@ -66,7 +79,9 @@ def with_interval(metric: Metric) -> timeseries.Panel:
     """Graphs one version's metric on each basis, with its confidence interval and its baseline."""
     named = f'metric="{metric.name}"'
     baseline = with_label(max_by("", "baseline", WINDOW, named), "basis", "baseline")
-    values, bounds = max_by("basis", metric.name, WINDOW), max_by("bound", "interval", MATURE, named)
+    estimated = max_by("basis", metric.name, WINDOW, 'basis="estimated"')
+    values = f"({without_history(max_by('basis', metric.name, WINDOW))} or {estimated})"
+    bounds = without_history(max_by("bound", "interval", MATURE, named))
     if metric.name in POINT_METRICS + RANGE_METRICS:
         nowcast_range = max_by("bound", "interval", NOWCAST, named)
         values = _with_nowcast(values, max_by("basis", metric.name, NOWCAST), nowcast_range, "basis")
@@ -74,8 +89,11 @@ def with_interval(metric: Metric) -> timeseries.Panel:
     lines = {"{{basis}}": f"{values} or {baseline}", "{{bound}}": bounds}
     styles = _BASES | band("low", "high") | band("nowcast low", "nowcast high", EARLY)
     text = f"{metric_description(metric)} {_LINES}"
-    empty = "Undefined in this window: it has no labels, or the events lack what this metric needs"
-    return time_series(metric_title(metric), text, lines, unit=metric_unit(metric), empty=empty, styles=styles)
+    empty = "Undefined in this time range: it has no labels, or the events lack what this metric needs"
+    panel = time_series(metric_title(metric), text, lines, unit=metric_unit(metric), empty=empty, styles=styles)
+    return with_history(
+        panel, {"{{basis}}": history.values(VERSION, named), "{{stat}}": history.bounds(VERSION, named)}
+    )
 
 
 def _with_nowcast(values: str, nowcast: str, present: str, labels: str) -> str:
@@ -84,22 +102,22 @@ def _with_nowcast(values: str, nowcast: str, present: str, labels: str) -> str:
     return f"({values} unless on ({labels}) {replaced} or {nowcast})"
 
 
-def main_metric(title: str, matchers: str = WINDOW) -> timeseries.Panel:
-    """Graphs the main metric of one model, for any number of its versions."""
-    current = max_by("version, metric, basis", "main_metric", matchers)
+def main_metric(title: str, versions: str = VERSION) -> timeseries.Panel:
+    """Graphs the main metric of one model, for the versions that the matchers `versions` select."""
+    matchers, legend = f"{versions}, {selected('window')}", "{{version}} {{metric}} {{basis}}"
+    scraped = max_by("version, metric, basis", "main_metric", matchers)
     nowcast = max_by("version, metric, basis", "main_metric", NOWCAST)
-    current = _with_nowcast(current, nowcast, nowcast, "version, basis")
-    baseline = f"{max_by('version, metric', 'baseline', matchers)} and on (version, metric) {current}"
-    return time_series(
+    current = _with_nowcast(without_history(scraped), nowcast, nowcast, "version, basis")
+    baseline = f"{max_by('version, metric', 'baseline', matchers)} and on (version, metric) ({scraped} or {nowcast})"
+    panel = time_series(
         title,
-        "Solid: the newest window whose labels are in, drawn when it was scraped and so later than its predictions. "
-        "Dashed: the window that ends now, with the labels so far, or a nowcast where labels are slow. Dotted: the "
-        "baseline.",
-        {"{{version}} {{metric}} {{basis}}": f"{current} or {with_label(baseline, 'basis', 'baseline')}"},
+        f"{history.LINES} Where labels are slow, a nowcast replaces those. Dotted: the baseline. {history.FALLBACK}",
+        {legend: f"{current} or {with_label(baseline, 'basis', 'baseline')}"},
         unit="short",
-        empty="No labels in this window, or the model has no window of this length",
+        empty="No labels in this time range, or the model has no window of this length",
         styles=BY_VERSION,
     )
+    return with_history(panel, {legend: history.values(versions, 'main="true"')})
 
 
 def only_when_mature(expr: str, labels: str) -> str:

@@ -4,10 +4,11 @@ from grafana_foundation_sdk.builders import table, timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.models.dashboard import VariableHide
 
-from dashboards import quality, status, variables
+from dashboards import history, quality, status, variables
+from dashboards.history import with_history, without_history
 from dashboards.layout import build_dashboard
 from dashboards.panels import time_series
-from dashboards.promql import BASIS, MODEL, WINDOW, max_by, selected, series, with_label
+from dashboards.promql import BASIS, MODEL, VERSION, WINDOW, max_by, selected, series, with_label
 from dashboards.tables import Column, table_panel
 from monitor.tasks.catalogue import TASKS
 from monitor.tasks.metric import Metric
@@ -36,17 +37,21 @@ def ranking() -> Dashboard:
 
 def _by_k(metric: Metric) -> timeseries.Panel:
     stem = metric.name.removesuffix("k")
-    watched = series("baseline", WINDOW, f'metric=~"{stem}[0-9]+"')
+    named = f'metric=~"{stem}[0-9]+"'
+    watched = series("baseline", WINDOW, named)
     baseline = f'max by (version, k) (label_replace({watched}, "k", "$1", "metric", "{stem}(.+)"))'
-    lines = f"{max_by('version, k, basis', metric.name, BASIS)} or {with_label(baseline, 'basis', 'baseline')}"
-    return time_series(
+    scraped = without_history(max_by("version, k, basis", metric.name, BASIS))
+    lines = f"{scraped} or {with_label(baseline, 'basis', 'baseline')}"
+    panel = time_series(
         quality.metric_title(metric),
-        f"{quality.metric_description(metric)} A line for each version and k. Dotted: the baseline, if it is watched.",
+        f"{quality.metric_description(metric)} A line for each version and k. {history.LINES} "
+        f"Dotted: the baseline, if it is watched. {history.FALLBACK}",
         {"{{version}} k={{k}} {{basis}}": lines},
         unit=quality.metric_unit(metric),
         empty=NO_LISTS,
         styles=quality.BY_VERSION,
     )
+    return with_history(panel, {"{{version}} {{metric}} {{basis}}": history.values(VERSION, named)})
 
 
 def _table() -> table.Panel:
@@ -86,12 +91,12 @@ def _value() -> timeseries.Panel:
     current = max_by("version, name, basis", "value", WINDOW, selected("value", "name"))
     baseline = f'label_replace({max_by("version, metric", "baseline", WINDOW)}, "name", "$1", "metric", "(.*)")'
     context = with_label(f"max by (version, name) ({baseline}) and on (version, name) {current}", "basis", "baseline")
-    return time_series(
+    panel = time_series(
         "Mean $value",
-        "Per prediction. Solid: the newest window whose outcomes are in. Dashed: the window that ends now, which "
-        "lacks the late ones. Dotted: the baseline.",
-        {"{{version}} {{basis}}": f"{current} or {context}"},
+        f"Per prediction. {history.LINES} Dotted: the baseline. {history.FALLBACK}",
+        {"{{version}} {{basis}}": f"{without_history(current)} or {context}"},
         unit="short",
         empty=NO_VALUES,
         styles=quality.BY_VERSION,
     )
+    return with_history(panel, {"{{version}} {{basis}}": history.values(VERSION, selected("value", "metric"))})

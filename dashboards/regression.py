@@ -3,10 +3,11 @@
 from grafana_foundation_sdk.builders import barchart, timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from dashboards import quality, status, variables
+from dashboards import history, quality, status, variables
+from dashboards.history import with_history, without_history
 from dashboards.layout import build_dashboard
 from dashboards.panels import MEASURED, fixed_colour, time_series, with_line_at
-from dashboards.promql import BASIS, WINDOW, max_by
+from dashboards.promql import BASIS, VERSION, WINDOW, max_by
 from dashboards.tables import COUNT, Column, bar_chart
 from monitor.tasks.catalogue import TASKS
 from monitor.tasks.metric import Metric
@@ -50,12 +51,14 @@ def _histogram(title: str, subject: str, description: str) -> barchart.Panel:
 
 def _quantiles() -> timeseries.Panel:
     names = [metric.name for metric in TASKS["regression"].catalogue if metric.name.startswith(QUANTILE)]
-    return time_series(
+    scraped = {f"{name} {{{{basis}}}}": without_history(max_by("basis", name, WINDOW)) for name in names}
+    panel = time_series(
         "Error quantiles",
         "The absolute error that each share of the predictions stays within, in the unit of the label. If only the "
-        "top line rises, a few cases have got much worse. Dashed: the window that ends now, with the labels so far.",
-        {name.removeprefix(QUANTILE) + " {{basis}}": max_by("basis", name, WINDOW) for name in names},
+        f"top line rises, a few cases have got much worse. {history.LINES} {history.FALLBACK}",
+        scraped,
         unit="short",
         empty=quality.NO_LABELS,
         styles=quality.BY_VERSION,
     ).min(0)
+    return with_history(panel, {"{{metric}} {{basis}}": history.values(VERSION, f'metric=~"{"|".join(names)}"')})

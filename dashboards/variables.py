@@ -1,10 +1,11 @@
-"""Builds the dashboard variables: the selectors for data source, model, version, window and basis."""
+"""Builds the dashboard variables: the selectors for the data sources, model, version, window and basis."""
 
 from grafana_foundation_sdk.builders.dashboard import CustomVariable, DatasourceVariable, QueryVariable
-from grafana_foundation_sdk.models.dashboard import VariableOption, VariableRefresh, VariableSort
+from grafana_foundation_sdk.models.dashboard import VariableHide, VariableOption, VariableRefresh, VariableSort
 
 from dashboards.panels import DATASOURCE
 from dashboards.promql import MODEL, series
+from monitor.export.grafana import HISTORY_NAME, HISTORY_UID
 
 Variable = CustomVariable | DatasourceVariable | QueryVariable
 
@@ -14,10 +15,36 @@ _PROVISIONAL = 'basis="provisional"'
 def datasource() -> DatasourceVariable:
     """Selects Grafana's default data source. Without a current value, Grafana would take the first by name.
 
-    Both the text and the value have to be `default`.
+    Both the text and the value have to be `default`. The daemon's history is not offered.
     """
     default = VariableOption(text="default", value="default")
-    return DatasourceVariable("datasource").label("Data source").type("prometheus").current(default)
+    variable = DatasourceVariable("datasource").label("Data source").type("prometheus").current(default)
+    return variable.regex(f"/^(?!{HISTORY_NAME})/")
+
+
+def history() -> DatasourceVariable:
+    """Selects the daemon's history, and offers every Prometheus too.
+
+    With a filter by name, the variable would be empty where the history is absent, and its panels would fail.
+    """
+    return (
+        DatasourceVariable("history")
+        .label("History")
+        .description(f"{HISTORY_NAME} draws metrics at the time of the prediction. Any other source: when scraped.")
+        .type("prometheus")
+        .current(VariableOption(text=HISTORY_NAME, value=HISTORY_UID))
+    )
+
+
+def page() -> QueryVariable:
+    """Holds the address of the daemon that has the selected model, for links. The user does not see it."""
+    addresses, models = series("page_info"), series("model_info", MODEL)
+    now = f"max by (url) ({addresses} and on (job, instance) {models})"
+    earlier = f"max_over_time({addresses}[$__range]) and on (job, instance) max_over_time({models}[$__range])"
+    variable = query_variable("page", "Page", f"sort_desc({now} or 0 * max by (url) ({earlier}))", "url")
+    # A link to the dashboard must not be able to choose where its panels lead.
+    variable.build().skip_url_sync = True
+    return variable.hide(VariableHide.HIDE_VARIABLE)
 
 
 def query_variable(name: str, title: str, expr: str, label: str | None = None) -> QueryVariable:
@@ -60,11 +87,11 @@ def models(*tasks: str) -> QueryVariable:
 
 
 def versions() -> QueryVariable:
-    """Offers the busiest version first. Versions that stopped within the time range come last."""
+    """Offers the busiest version first. Then come those that stopped within the time range, and then older ones."""
     traffic = series("window_predictions", MODEL, _PROVISIONAL)
-    return query_variable(
-        "version", "Version", f"sort_desc(max by (version) ({traffic}) or 0 * {seen_in_range('version', traffic)})"
-    )
+    stopped = f"0 * {seen_in_range('version', traffic)}"
+    older = f"0 * max by (version) ({series('predictions_total', MODEL)}) - 1"
+    return query_variable("version", "Version", f"sort_desc(max by (version) ({traffic}) or {stopped} or {older})")
 
 
 def windows() -> QueryVariable:

@@ -6,6 +6,11 @@ services:
     deploy:
       replicas: 0
 
+  grafana:
+    environment:
+      # Any worker will do, since each passes a query on to the evaluator.
+      MONITOR_URL: http://worker:8077
+
   postgres:
     image: postgres:17.6
     restart: unless-stopped

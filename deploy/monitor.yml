@@ -1,5 +1,7 @@
 # The daemon in docker-compose.yml. Its alerts leave through Prometheus and Alertmanager, so it has no `notify`.
 listen: 0.0.0.0:8077
+# Links lead here. Without it they would name the container.
+url: http://127.0.0.1:8077
 state: /var/lib/model-monitor
 kafka:
   bootstrap_servers: kafka:19092

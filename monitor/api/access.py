@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from monitor.api.requests import Refusal, RefusalCounter
+from monitor.api.requests import QUERY_API, Refusal, RefusalCounter
 from monitor.config.settings import Settings
 from monitor.report.schema import Report
 from monitor.runtime.cluster.worker import Worker
@@ -28,6 +28,8 @@ PROBES = ("/-/healthy", "/-/ready")
 AGGREGATE_ROUTES = ("/v1/report", "/v1/history", "/v1/silences")
 """Every other route under /v1/ is assumed to return the contents of events, so a new route starts protected."""
 _READ_METHODS = ("GET", "HEAD")
+_READS_BY_POST = tuple(QUERY_API + name for name in ("query", "query_range", "series", "labels"))
+"""Prometheus's clients post their queries as forms."""
 _TOKEN_REMEDY = "Send the daemon's token: Authorization: Bearer ..."
 _URL_REMEDY = "If that is where people reach the daemon, set `url` to it."
 
@@ -56,13 +58,13 @@ class AccessControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
-        await (self._refusals.answer(refusal) if refusal else self._app)(scope, receive, send)
+        await (self._refusals.answer(refusal, scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Refusal | None:
         settings, headers, path = self._service.settings, Headers(scope=scope), scope["path"]
         if "origin" in headers and not _is_own_origin(settings, headers):
             return Refusal("foreign_origin", f"Pages at {headers['origin']!r} may not call the daemon. {_URL_REMEDY}")
-        if scope.get("method") not in _READ_METHODS:
+        if scope.get("method") not in _READ_METHODS and path not in _READS_BY_POST:
             # A change never accepts Basic auth, which a browser would also send with a form on any other site.
             if settings.token and not _has_token(settings, headers, allow_basic=False):
                 return Refusal("no_token", _TOKEN_REMEDY, {"WWW-Authenticate": "Bearer"})

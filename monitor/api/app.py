@@ -14,14 +14,22 @@ import requests
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.gzip import GZipMiddleware
-from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monitor.api.access import AccessControl, may_read, redact_report
 from monitor.api.intake import Intake
 from monitor.api.page import PageRoutes
-from monitor.api.requests import MAX_SMALL_BODY_BYTES, Refusal, RefusalCounter, body_chunks, refuse_repeated_parameters
+from monitor.api.query_api import QueryRoutes
+from monitor.api.requests import (
+    MAX_SMALL_BODY_BYTES,
+    Refusal,
+    RefusalCounter,
+    body_chunks,
+    error_response,
+    refuse_repeated_parameters,
+)
 from monitor.api.writer_routes import BaselineRoute, HistoryRoute, SilenceRoutes
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
@@ -109,17 +117,19 @@ def create_app(service: Service | Worker) -> FastAPI:
 def _new_app(refusals: RefusalCounter) -> FastAPI:
     """Returns an application without routes, which turns the daemon's errors into status codes."""
 
-    async def refuse(_: Request, refusal: Exception) -> Response:
-        return refusals.answer(cast(Refusal, refusal))
+    async def refuse(request: Request, refusal: Exception) -> Response:
+        return refusals.answer(cast(Refusal, refusal), request.scope["path"])
+
+    async def fail(request: Request, error: Exception) -> Response:
+        status = 400 if isinstance(error, UserError) else 503
+        return error_response(request.scope["path"], status, KNOWN_SECRETS.hide(str(error)))
 
     # The interactive documentation pages are turned off, because they load their scripts from the internet.
     checks = [Depends(refuse_repeated_parameters)]
     app = FastAPI(title="model-monitor", version=VERSION, docs_url=None, redoc_url=None, dependencies=checks)
     app.add_exception_handler(Refusal, refuse)
-    app.add_exception_handler(UserError, lambda _, error: JSONResponse({"detail": KNOWN_SECRETS.hide(str(error))}, 400))
-    app.add_exception_handler(
-        Unavailable, lambda _, error: JSONResponse({"detail": KNOWN_SECRETS.hide(str(error))}, 503)
-    )
+    app.add_exception_handler(UserError, fail)
+    app.add_exception_handler(Unavailable, fail)
     return app
 
 
@@ -143,6 +153,7 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
         return {"rejects": [{"time": entry.time and iso(entry.time), **asdict(entry.reject)} for entry in newest_first]}
 
     app.get("/v1/history")(HistoryRoute(service.writer).answer)
+    QueryRoutes(service).add_to(app)
 
     baseline = BaselineRoute(service.writer)
     app.post("/v1/baseline/reset")(baseline.reset)

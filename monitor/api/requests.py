@@ -50,6 +50,16 @@ MAX_SMALL_BODY_BYTES = 64 << 10
 """The limit for a body that holds no events, such as a silence."""
 BODY_SECONDS = 60
 """The time limit for a whole body. A sender that hangs would otherwise count among the waiting requests for ever."""
+QUERY_API = "/prometheus/api/v1/"
+"""The start of the routes that follow Prometheus's HTTP API."""
+
+
+def error_response(path: str, status: int, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    """Returns an error, in Prometheus's format if the request was for its API."""
+    if not path.startswith(QUERY_API):
+        return JSONResponse({"detail": detail}, status, headers)
+    kind = "unavailable" if status >= 500 else "bad_data"
+    return JSONResponse({"status": "error", "errorType": kind, "error": detail}, status, headers)
 
 
 class Refusal(Exception):
@@ -65,10 +75,10 @@ class RefusalCounter:
     def __init__(self) -> None:
         self._counts: Counter[Reason] = Counter()
 
-    def answer(self, refusal: Refusal) -> JSONResponse:
+    def answer(self, refusal: Refusal, path: str) -> JSONResponse:
         """Counts the refusal and returns its response. Only the server's event loop may call this."""
         self._counts[refusal.reason] += 1
-        return JSONResponse({"detail": str(refusal)}, STATUSES[refusal.reason], refusal.headers)
+        return error_response(path, STATUSES[refusal.reason], str(refusal), refusal.headers)
 
     def expose(self) -> bytes:
         return expose(Series(REFUSED, {"reason": reason}, self._counts[reason]) for reason in STATUSES)
@@ -112,7 +122,11 @@ async def read_body(request: Request, kind: type[T], example: str) -> T:
 
 async def refuse_repeated_parameters(request: Request) -> None:
     """Refuses a repeated query parameter on any route. FastAPI would use the last value and ignore the others."""
-    if name := _first_repeated(name for name, _ in request.query_params.multi_items()):
+    refuse_repeats(name for name, _ in request.query_params.multi_items())
+
+
+def refuse_repeats(parameters: Iterable[str]) -> None:
+    if name := _first_repeated(name for name in parameters if name != "match[]"):
         raise Refusal("bad_parameter", f"{name}: this parameter is given more than once; give one value.")
 
 

@@ -1,5 +1,6 @@
 """Implements `grafana push`, which installs the packaged dashboards in an existing Grafana."""
 
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 from monitor.alerting.receivers.grafana_api import Grafana
 from monitor.cli.printing import say
 from monitor.config.base import period
-from monitor.config.receivers import GrafanaSettings
+from monitor.config.receivers import GrafanaSettings, is_http
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND
 from monitor.core.version import VERSION
@@ -22,6 +23,12 @@ _FOLDER_HELP = f"A title or uid; made if absent. Default: that of the last push,
 _DATASOURCE_HELP = (
     "The name or uid of the Prometheus that scrapes the daemon. Default: that of the last push, or Grafana's."
 )
+_DAEMON_URL_HELP = "Where Grafana's server reaches the daemon. Adds its history as a data source, which takes an Admin."
+_DAEMON_TOKEN_HELP = "The daemon's token, for Grafana to keep. Needed only under `token_guards: everything`."
+_NO_HISTORY = (
+    "History: none. Graphs will show each metric when it was scraped, which is late by the delay of its labels. "
+    "Give --daemon-url to show it at the time of the prediction."
+)
 
 
 @grafana.command()
@@ -32,6 +39,10 @@ def push(
     ] = None,
     folder: Annotated[str | None, typer.Option(metavar="NAME", help=_FOLDER_HELP)] = None,
     datasource: Annotated[str | None, typer.Option(metavar="NAME", help=_DATASOURCE_HELP)] = None,
+    daemon_url: Annotated[str | None, typer.Option(metavar="URL", help=_DAEMON_URL_HELP)] = None,
+    daemon_token: Annotated[
+        str | None, typer.Option(envvar="GRAFANA_DAEMON_TOKEN", metavar="TOKEN", help=_DAEMON_TOKEN_HELP)
+    ] = None,
     ca_file: Annotated[Path | None, typer.Option(metavar="FILE", help="A private CA's certificate, in PEM.")] = None,
     timeout: Annotated[str, typer.Option(metavar="LENGTH", help="How long to wait for each answer.")] = "30s",
 ) -> None:
@@ -41,11 +52,17 @@ def push(
         seconds = period(timeout) / SECOND
     except ValueError as error:
         raise UserError(f"--timeout: {error}.") from None
+    if daemon_url is not None and (not is_http(daemon_url) or re.search("[@?#]", daemon_url)):
+        raise UserError("--daemon-url: should be like http://model-monitor:8077, with no login, ? or #.")
+    if daemon_token and not daemon_url:
+        raise UserError("--daemon-token or GRAFANA_DAEMON_TOKEN: give --daemon-url too, to say where it may be sent.")
     with closing(Grafana(settings, seconds)) as api:
         installer = DashboardInstaller(api, settings.address, datasource, folder)
         say(f"Folder: {installer.folder.title}")
         if installer.data_source:
             say(f"Data source: {installer.data_source.name}")
+        change = f" ({installer.install_history(daemon_url, daemon_token)})" if daemon_url else ""
+        say(f"History: {installer.history.name}{change}" if installer.history else _NO_HISTORY)
         for action, dashboard in installer.install(f"model-monitor {VERSION}"):
             say(f"{action:9}  {dashboard['title']}  {settings.address}/d/{dashboard['uid']}")
 

@@ -1,4 +1,7 @@
-"""Installs the packaged dashboards in a Grafana, for the command `grafana push`. A second push changes nothing."""
+"""Installs the packaged dashboards in a Grafana, for the command `grafana push`. A second push changes nothing.
+
+The dashboards read two data sources: the Prometheus that scrapes the daemon, and the daemon's own history.
+"""
 
 import json
 import logging
@@ -8,12 +11,16 @@ from contextlib import contextmanager
 from copy import deepcopy
 from importlib.resources import files
 
+from msgspec.structs import replace
+
 from monitor.alerting.receivers.grafana_api import DataSource, Folder, Grafana, GrafanaError, Installed, Json
 from monitor.core.errors import UserError
 
 log = logging.getLogger(__name__)
 
 DEFAULT_FOLDER = "Model monitor"
+HISTORY_NAME, HISTORY_UID = "Model monitor history", "model-monitor-history"
+"""The dashboards take any data source whose name starts with HISTORY_NAME for a daemon's history."""
 SERVER_SET_KEYS = ("id", "version")
 """Grafana sets these keys when it saves a dashboard, so a comparison ignores them."""
 
@@ -32,8 +39,8 @@ class DashboardInstaller:
     """Installs the dashboards in two phases, either of which may raise UserError.
 
     The constructor reads Grafana's state and chooses the data source and the folder, so that a wrong choice changes no
-    dashboard. `install` then saves the dashboards. If `data_source` or `folder` is None, an earlier push's choice is
-    kept.
+    dashboard. `install_history` and `install` then save. If `data_source` or `folder` is None, an earlier push's choice
+    is kept.
     """
 
     def __init__(self, grafana: Grafana, address: str, data_source: str | None, folder: str | None) -> None:
@@ -51,17 +58,41 @@ class DashboardInstaller:
                 f"Grafana at {address} loads these dashboards from files, and lets nothing else replace them. "
                 "Update those files, or remove them from its provisioning."
             )
-        self.data_source = _choose_data_source(sources, data_source, earlier)
+        histories = [source for source in sources if source.name.startswith(HISTORY_NAME)]
+        scrapers = [source for source in sources if source not in histories]
+        self.data_source = _choose_data_source(scrapers, data_source, earlier)
+        used = [source for source in histories if source.uid in _chosen_uids(earlier, "history")]
+        self.history = next(iter(used or sorted(histories, key=lambda source: source.name)), None)
         with self._user_errors("find or make the folder"):
             if earlier and folder is None:
                 self.folder = Folder(earlier[0].meta.folder_uid, earlier[0].meta.folder_title)
             else:
                 self.folder = self._find_or_add_folder(folder or DEFAULT_FOLDER)
 
+    def install_history(self, daemon_url: str, token: str | None) -> str:
+        """Points the history's data source at the daemon, and returns "created", "updated" or "unchanged".
+
+        A token that Grafana already has stays in use only while the address stays the same.
+        """
+        present, url = self.history, f"{daemon_url.rstrip('/')}/prometheus"
+        if present and present.url == url and not token:
+            return "unchanged"
+        if present and present.read_only:
+            raise UserError(
+                f'Grafana at {self._address} loads the data source "{present.name}" from a file. '
+                "Change it there, and leave out --daemon-url."
+            )
+        source = present or DataSource(HISTORY_UID, HISTORY_NAME, "prometheus", json_data={"manageAlerts": False})
+        self.history = replace(source, url=url, basic_auth=bool(token))
+        with self._user_errors(f'save the data source "{source.name}"'):
+            self._grafana.save_data_source(self.history, token, is_new=not present)
+        return "updated" if present else "created"
+
     def install(self, message: str) -> Iterator[tuple[str, Json]]:
         """Saves the dashboards that differ, and yields every dashboard with "created", "updated" or "unchanged"."""
+        sources = {"datasource": self.data_source, "history": self.history}
         for dashboard in self._dashboards:
-            wanted, present = _with_data_source(dashboard, self.data_source), self._installed[dashboard["uid"]]
+            wanted, present = _with_data_sources(dashboard, sources), self._installed[dashboard["uid"]]
             if present and present.meta.folder_uid == self.folder.uid and _is_same(present.dashboard, wanted):
                 yield "unchanged", dashboard
                 continue
@@ -110,8 +141,7 @@ def _choose_data_source(
         if not (named := [source for source in sources if name in (source.name, source.uid)]):
             raise UserError(f"--datasource: Grafana has no Prometheus data source {name!r}; it has {names}.")
         return named[0]
-    variables = [variable for installed in earlier for variable in _data_source_variables(installed.dashboard)]
-    used = [(variable.get("current") or {}).get("value") for variable in variables]
+    used = _chosen_uids(earlier, "datasource")
     defaults = [source for source in sources if source.is_default]
     candidates = [source for source in sources if source.uid in used] or defaults or sources
     if len(candidates) > 1:
@@ -119,16 +149,24 @@ def _choose_data_source(
     return candidates[0] if candidates else None
 
 
-def _data_source_variables(dashboard: Json) -> list[Json]:
+def _chosen_uids(earlier: Sequence[Installed], name: str) -> list[object]:
+    """Returns the data sources that the installed dashboards have in the variable `name`."""
+    variables = [variable for installed in earlier for variable in _variables(installed.dashboard, name)]
+    return [(variable.get("current") or {}).get("value") for variable in variables]
+
+
+def _variables(dashboard: Json, name: str) -> list[Json]:
     variables = dashboard.get("templating", {}).get("list", [])
-    return [variable for variable in variables if variable.get("name") == "datasource"]
+    return [variable for variable in variables if variable.get("name") == name]
 
 
-def _with_data_source(dashboard: Json, source: DataSource | None) -> Json:
+def _with_data_sources(dashboard: Json, sources: dict[str, DataSource | None]) -> Json:
+    """Returns a copy in which each variable that `sources` names has that data source, unless it is None."""
     dashboard = deepcopy(dashboard)
-    if source:
-        for variable in _data_source_variables(dashboard):
-            variable["current"] = {"text": source.name, "value": source.uid}
+    for name, source in sources.items():
+        if source:
+            for variable in _variables(dashboard, name):
+                variable["current"] = {"text": source.name, "value": source.uid}
     return dashboard
 
 

@@ -1,15 +1,16 @@
-"""Reads the history of a model's metrics from its buckets, for `GET /v1/history` and for the page's charts.
+"""Reads the history of a model's metrics from its buckets, for `GET /v1/history`, Grafana and the page's charts.
 
 A history is divided into *steps* of time, each a point on a chart: a day in steps of an hour has 24. A prediction
 belongs to the step of its own timestamp, so a late label revises the step of its prediction. All times are event times
 in microseconds, and a step includes its start and excludes its end.
 
 Only the daemon's writer may read the buckets. A `HistoryCursor` therefore reads a few steps in each *turn*, and the
-model takes events between turns. Its two subclasses only choose what to read: `QueryCursor` follows a user's query, and
-`ChartCursor` picks what is worth drawing.
+model takes events between turns. Its subclasses only choose what to read: `QueryCursor` follows a user's query,
+`GridCursor` the times of a Prometheus query, and `ChartCursor` picks what is worth drawing.
 """
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from time import perf_counter
@@ -50,6 +51,8 @@ EARLY_OUTLIER_SHARE = 0.001
 """A chart skips its start if over half of its steps go by before this share of its predictions has come."""
 CHART_TURN_SECONDS = 0.02
 """How long one turn at reading a chart should keep the writer busy."""
+MAX_TURN_STEPS = 128
+"""Empty steps are quick to read, and must not make the first turn that finds data a long one."""
 _CHART_STEPS = [
     *(count * unit for unit in (SECOND, MINUTE) for count in (1, 2, 5, 10, 15, 30)),
     *(count * HOUR for count in (1, 2, 3, 6, 12)),
@@ -96,10 +99,18 @@ class HistoryCursor:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self._is_mature: list[bool] = []  # for each step that has been read, whether it was mature at that moment
+        self._batch_size = 1
 
     @property
     def is_done(self) -> bool:
         return len(self._is_mature) >= len(self.timeline.spans)
+
+    def _read_for_a_turn(self, view: ModelView) -> None:
+        """Reads the next steps. Their number doubles after a quick turn, and halves after a slow one."""
+        began = perf_counter()
+        self._read_steps(view, self._batch_size)
+        was_quick = perf_counter() - began < CHART_TURN_SECONDS
+        self._batch_size = min(self._batch_size * 2, MAX_TURN_STEPS) if was_quick else max(self._batch_size // 2, 1)
 
     def _read_steps(self, view: ModelView, count: int) -> None:
         """Reads the next `count` steps into the timeline."""
@@ -216,7 +227,7 @@ def _resolve(engine: Engine, query: Query) -> tuple[ModelView, Segment | None]:
     return view, segment
 
 
-def _query_spans(view: ModelView, query: Query, has_data: bool) -> tuple[list[Span], int]:
+def _query_spans(view: ModelView, query: Query, has_data: bool, max_points: int = MAX_POINTS) -> tuple[list[Span], int]:
     """Divides the query's period into steps, and returns the steps and their length.
 
     The length is rounded up to whole buckets, at the resolution that is stored for the period's start: 61 s becomes 2
@@ -237,9 +248,9 @@ def _query_spans(view: ModelView, query: Query, has_data: bool) -> tuple[list[Sp
     if not has_data or first_edge >= end:
         return [], step
     starts = range(start, end, step)
-    if len(starts) > MAX_POINTS:
+    if len(starts) > max_points:
         raise UserError(
-            f"Steps of {format_duration(step)} make {len(starts):,} points, and the most is {MAX_POINTS:,}. "
+            f"Steps of {format_duration(step)} make {len(starts):,} points, and the most is {max_points:,}. "
             "Ask for a longer `step` or a shorter time."
         )
     last_edge = ceil(end, resolution)
@@ -248,6 +259,47 @@ def _query_spans(view: ModelView, query: Query, has_data: bool) -> tuple[list[Sp
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names) or "none"
+
+
+class GridCursor(HistoryCursor):
+    """Reads the step that holds each time of a grid. The steps are those of a query from the grid's start.
+
+    Where the buckets are longer than the grid's step, several times share a step. Raises UserError if a reload has
+    removed the model or a metric.
+    """
+
+    def __init__(
+        self, model: str, metrics: list[str], segments: list[Segment | None], grid: range, engine: Engine
+    ) -> None:
+        self._model, self._metrics = model, metrics
+        view = self._view(engine)
+        future = floor(view.clock, view.timing.bucket) + view.timing.bucket
+        grid = range(grid.start, min(grid.stop, future), grid.step)
+        spans: list[Span] = []
+        step = grid.step
+        if grid:
+            query = Query(model, metrics[0], grid.start, grid[-1] + step, step)
+            # Rounding the two ends can add a step, which holds no time of the grid.
+            spans, step = _query_spans(view, query, has_data=True, max_points=len(grid) + 2)
+            spans = [span for span in spans if span[0] <= grid[-1]]
+        first_prediction = engine.models[model].aggregator.activity.first
+        super().__init__(Timeline(spans, step, first_prediction, view.mature_until, metrics, segments))
+        starts = [start for start, _ in spans]
+        self._step_at = {time: bisect_right(starts, time) - 1 for time in grid}
+
+    def advance(self, engine: Engine) -> None:
+        self._read_for_a_turn(self._view(engine))
+
+    def steps_on_grid(self, version: str, segment: Segment | None) -> Iterator[tuple[int, Step, bool]]:
+        """Yields each time of the grid whose step has data, with that step and whether it is mature."""
+        track = self.timeline.tracks.get((version, segment), {})
+        return ((time, track[at], self._is_mature[at]) for time, at in self._step_at.items() if at in track)
+
+    def _view(self, engine: Engine) -> ModelView:
+        view, _ = _resolve(engine, Query(self._model, self._metrics[0]))
+        if removed := [metric for metric in self._metrics if metric not in view.metrics]:
+            raise UserError(f"metric: {self._model} no longer has {_listed(removed)}.")
+        return view
 
 
 class ChartCursor(HistoryCursor):
@@ -268,14 +320,10 @@ class ChartCursor(HistoryCursor):
         metrics, segments = _chart_metrics(view, firing_first), _chart_segments(view, firing_first)
         super().__init__(Timeline(spans, step, first_prediction, view.mature_until, metrics, [None, *segments]))
         self._name = name
-        self._batch_size = 1
 
     def advance(self, engine: Engine) -> None:
-        """Reads the next steps. Their number doubles after a quick turn, and halves after a slow one."""
-        began, view = perf_counter(), engine.models[self._name].view()
-        self._read_steps(view, self._batch_size)
-        was_quick = perf_counter() - began < CHART_TURN_SECONDS
-        self._batch_size = self._batch_size * 2 if was_quick else max(self._batch_size // 2, 1)
+        view = engine.models[self._name].view()
+        self._read_for_a_turn(view)
         if self.is_done:
             self._skip_early_outliers(view)
 

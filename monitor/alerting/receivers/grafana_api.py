@@ -27,6 +27,7 @@ MAX_QUOTE_LENGTH = 300
 """How many characters of Grafana's own error message are passed on."""
 
 _CHECK_THE_URL = "Check the URL: it should be Grafana's root, with its sub-path if it has one"
+_NEEDS_ADMIN = "The account needs the Admin role for that"
 _ADVICE = {
     401: "Check the token, or the user and password",
     403: "The account needs the Editor role",
@@ -51,6 +52,10 @@ class DataSource(msgspec.Struct, rename="camel"):
     name: str
     type: str
     is_default: bool = False
+    url: str = ""
+    basic_auth: bool = False
+    json_data: Json | None = None
+    read_only: bool = False  # Grafana provisions it from a file
 
 
 class Folder(msgspec.Struct):
@@ -111,6 +116,17 @@ class Grafana:
         with self._redact_errors():
             return msgspec.convert(self._client.datasource.list_datasources(), list[DataSource])
 
+    def save_data_source(self, source: DataSource, password: str | None, is_new: bool) -> None:
+        """Create or replace a data source that Grafana's server calls. `password` is for Basic auth."""
+        body = msgspec.to_builtins(source) | {"access": "proxy"}
+        if password:
+            body |= {"basicAuthUser": "grafana", "secureJsonData": {"basicAuthPassword": password}}
+        with self._redact_errors():
+            if is_new:
+                self._api.POST("/datasources", json=body)
+            else:
+                self._api.PUT(f"/datasources/uid/{quote(source.uid, safe='')}", json=body)
+
     def top_folders(self) -> Iterator[Folder]:
         for page in itertools.count(1):
             with self._redact_errors():
@@ -169,7 +185,9 @@ class Grafana:
         """
         status = response.status_code
         if status >= 400:
-            parts = f"it answered {status}{self._quote_message(response)}", _ADVICE.get(status)
+            saves_data_source = response.request.method != "GET" and "/api/datasources" in response.url
+            advice = _NEEDS_ADMIN if status == 403 and saves_data_source else _ADVICE.get(status)
+            parts = f"it answered {status}{self._quote_message(response)}", advice
             raise GrafanaError(". ".join(filter(None, parts)), status)
         if status >= 300:
             raise GrafanaError(f"it answered {status}, a redirect, as to https or a login page. {_CHECK_THE_URL}")

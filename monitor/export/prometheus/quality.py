@@ -30,6 +30,7 @@ from monitor.windows.view import ModelView
 WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
 WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
 WINDOW_UNLABELLABLE = Family("window_unlabellable", "Predictions in the window that can never get a label")
+WINDOW_ADJUSTED = Family("window_adjusted", "1 if the window's metrics are corrected for who gets a label")
 MAIN = Family("main_metric", "The one metric that says best how good the model is")
 INTERVAL = Family("interval", "An end of a metric's 95% interval")
 DUMMY = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
@@ -85,7 +86,7 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
 
     An empty window has no series, so the series of a version that has stopped sending go away.
     """
-    metrics, main_metric = [*view.metrics.values()], _main_metric(model, view.settings)
+    metrics, main = [*view.metrics.values()], main_metric(model, view.settings)
     task = view.settings.ml_task
     key_metrics = [metric for metric in metrics if task.is_key_family(metric.family)]
     extra_metrics = [metric for metric in metrics if metric not in key_metrics]
@@ -93,10 +94,10 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
         labels = model_labels | {"version": name}
         windows = [window for window in exported_windows(version, labels, times) if window.summary["predictions"]]
         for window in windows:
-            yield from _all_traffic_blocks(window, metrics, main_metric)
+            yield from _all_traffic_blocks(window, metrics, main)
         for window_name, nowcast in version["nowcast"].items():
             nowcast_labels = labels | {"window": window_name, "basis": "nowcast"}
-            series = list(_nowcast_series(nowcast, nowcast_labels, view.metrics, main_metric))
+            series = list(_nowcast_series(nowcast, nowcast_labels, view.metrics, main))
             yield Block(Detail.COMPARISONS, priority=view.timing.week, size=0, series=series)
         if windows and version["offline"]:
             yield Block(
@@ -108,14 +109,14 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
                     yield from _segment_blocks(window, key_metrics, extra_metrics)
 
 
-def _main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
+def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
     """Returns the first candidate for the main metric that has a value in some version's total.
 
     The totals decide, so that the main metric stays the same when one window happens to lack it.
     """
     totals = [version["total"]["metrics"] for version in model["versions"].values()]
     for name in main_metric_candidates(settings):
-        if any(total[name]["value"] is not None for total in totals):
+        if any(name in total and total[name]["value"] is not None for total in totals):
             return name
     return None
 
@@ -151,6 +152,8 @@ def _count_series(window: ExportedWindow, prefix: str = "") -> Iterator[Series]:
     yield Series(Family(prefix + WINDOW_LABELLED.name, WINDOW_LABELLED.help), labels, summary["labelled"])
     if not prefix and "unlabellable" in summary:
         yield Series(WINDOW_UNLABELLABLE, labels, summary["unlabellable"])
+    if not prefix and summary.get("adjusted"):
+        yield Series(WINDOW_ADJUSTED, labels, 1)
 
 
 def _metric_series(window: ExportedWindow, metrics: list[Metric], prefix: str = "") -> Iterator[Series]:

@@ -138,6 +138,8 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     per_window = 4 + 3 * metrics
     if settings.labels.possible_where:
         per_window += 1  # the predictions that fail it
+    if classes:
+        per_window += 1  # whether it is adjusted
     if task.has_single_label:
         per_window += sum(metric.better is not None for metric in task.metrics)  # the dummy predictors' scores
     if task.has_positive_class:

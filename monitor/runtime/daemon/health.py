@@ -18,6 +18,7 @@ from monitor.store.logs import Offsets
 _DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 
 BUILD = Family("build_info", "Always 1; the label gives the daemon's version")
+PAGE = Family("page_info", "Always 1; the label gives the address of the daemon's page")
 LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last checked, by the wall clock")
 DISK = Family("disk_used_bytes", "The size of the database")
 FAILED = Family("failed_commits", "Times that the daemon dropped its memory and loaded the database again", "counter")

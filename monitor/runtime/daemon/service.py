@@ -17,12 +17,14 @@ from typing import Self, TypeVar
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
+from monitor.alerting.links import Links
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
+from monitor.export.prometheus.series import Series, expose
 from monitor.ingest.files.reference import read_references
 from monitor.rows.reader import CommittedRows
-from monitor.runtime.daemon.health import SourceStatus
+from monitor.runtime.daemon.health import PAGE, SourceStatus
 from monitor.runtime.daemon.snapshot import Snapshot
 from monitor.runtime.daemon.source import DirectSource, Feed, OpenSource
 from monitor.runtime.daemon.state import Post
@@ -134,7 +136,8 @@ class Service:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
         own_series = writer.health.expose(status or writer.state.source.reader, writer.notifiers.values())
-        return self.snapshot.metrics + own_series
+        page = expose([Series(PAGE, {"url": Links.of(self.settings).url}, 1)])
+        return self.snapshot.metrics + own_series + page
 
     def reload(self) -> None:
         """Applies the configuration anew. Raises UserError, and goes on as before, if the new settings are wrong."""

@@ -22,6 +22,7 @@ KEY = {"Authorization": f"Bearer {TOKEN}".encode()}
 PASSWORD = (b"anyone", TOKEN.encode())
 GUARDED = {"token": TOKEN, "models": {"fraud": {"task": "binary"}}}
 PRIVATE = GUARDED | {"token_guards": "everything"}
+QUERIES = {("POST", f"/prometheus/api/v1/{name}") for name in ("query", "query_range", "series", "labels")}
 EVENTS = {("GET", "/v1/rejects")}
 
 
@@ -46,7 +47,8 @@ def refused(daemon, routes, **options):
 @pytest.mark.parametrize("settings", [GUARDED, PRIVATE], ids=["changes", "everything"])
 def test_each_route_is_guarded(start_daemon, routes, settings):
     daemon = start_daemon(settings)
-    changes = {route for route in routes if route[0] not in ("GET", "HEAD")}
+    changes = {route for route in routes if route[0] not in ("GET", "HEAD")} - QUERIES
+    assert routes > QUERIES
     assert {("POST", "/-/reload"), ("DELETE", "/v1/silences/page.css")} < changes
     guarded = routes - {("GET", "/-/healthy"), ("GET", "/-/ready")} if settings is PRIVATE else changes | EVENTS
     wrong = ["", "Bearer", "Bearer other", f"Bearer {TOKEN}x", TOKEN, "Basic", "Basic =é", f"Basic {TOKEN}"]

@@ -137,6 +137,7 @@ def test_a_worker_that_relays_decides_as_the_evaluator_does(kafka, postgres, sta
     assert silence(Host="other.test", Origin="http://other.test").status_code == 403
     assert silence(Origin=relay.url).ok
     assert relay.get("/v1/history", model="fraud", metric=["auc", "recall"]).status_code == 400
+    assert relay.post("/prometheus/api/v1/query", data={"query": "1+1", "time": 4}).json()["data"]["result"] == [4, "2"]
     assert len(evaluator.get("/v1/silences").json()["silences"]) == 1
 
 

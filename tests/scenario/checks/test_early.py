@@ -10,7 +10,10 @@ from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, iso
 from monitor.export.page.contents import replay_contents
 from monitor.export.page.panel import VersionPanel
 from monitor.export.page.render import standalone_page
+from monitor.export.prometheus import history
 from monitor.export.prometheus.report import report_series
+from monitor.export.prometheus.selectors import parse_query
+from monitor.report.history import GridCursor
 from tests.driver import MODEL, START, Driver, alike, printed, records
 
 QUIET = ["EstimatedDrop", "PredictionDrift", "LabelDrift", "LabelCoverageDrop", "LateOutcomes", "MetricDecay"]
@@ -314,6 +317,14 @@ def test_every_output_shows_the_nowcast_in_place_of_the_provisional_figure(tmp_p
         assert exported["recall", None, None] == nowcast["recall"]["value"]
         assert exported["interval", "precision", "low"] == nowcast["precision"]["low"]
         assert ("precision", None, None) not in exported
+
+        names = history.read_names(MODEL, report["models"][MODEL], model.engine)
+        choice = history.choose_series(parse_query('{metric=~"recall|selection_rate", basis!=""}'), names)
+        cursor = GridCursor(MODEL, choice.metrics, [None], range(model.now - 16 * DAY, model.now, DAY), model.engine)
+        while not cursor.is_done:
+            cursor.advance(model.engine)
+        young = {labels["metric"]: labels["basis"] for labels, _ in history.history_series(choice, cursor)}
+        assert young == {"recall": "incomplete", "selection_rate": "provisional"}
 
         text = printed(report)
         assert f"{nowcast['precision']['low']:.4f} to " in text

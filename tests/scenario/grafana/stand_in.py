@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "glsa_hunter2"
 PASSWORD = "hunter2/@é"
@@ -51,6 +51,14 @@ class StandIn:
         match method, *route.split("/")[1:]:
             case "GET", "api", "datasources":
                 return 200, self.sources
+            case "POST", "api", "datasources":
+                if any(body["name"] == each["name"] or body["uid"] == each["uid"] for each in self.sources):
+                    return 409, {"message": "data source with the same name already exists"}
+                self.sources.append(body)
+                return 200, {"message": "Datasource added"}
+            case "PUT", "api", "datasources", "uid", uid:
+                self.sources = [body if each["uid"] == unquote(uid) else each for each in self.sources]
+                return 200, {"message": "Datasource updated"}
             case "GET", "api", "folders":
                 limit, page = int(query.get("limit", [1000])[0]), int(query.get("page", [1])[0])
                 return 200, [each for each in self.folders if "parentUid" not in each][(page - 1) * limit :][:limit]
@@ -117,7 +125,7 @@ class Handler(BaseHTTPRequestHandler):
             if fault != HANG_UP:
                 self.reply(*answer)
 
-    do_GET = do_POST = do_PATCH = respond
+    do_GET = do_POST = do_PUT = do_PATCH = respond
 
     def reply(self, status, body, headers=()):
         content = (body if isinstance(body, str) else json.dumps(body)).encode()

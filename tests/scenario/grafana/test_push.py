@@ -36,13 +36,13 @@ def refusal(url, *flags, **options):
     return str(raised.value)
 
 
-def chosen(grafana):
+def chosen(grafana, name="datasource"):
     """Return the pairs of folder and data source that the installed dashboards have."""
     return {
         (each["meta"]["folderTitle"], variable.get("current", {}).get("value"))
         for each in grafana.dashboards.values()
         for variable in each["dashboard"]["templating"]["list"]
-        if variable["name"] == "datasource"
+        if variable["name"] == name
     }
 
 
@@ -53,6 +53,44 @@ def test_every_dashboard_is_installed_and_a_second_push_writes_nothing(grafana):
     grafana.requests.clear()
     assert push(grafana.url) == ["unchanged"] * len(COMMITTED)
     assert grafana.writes == []
+
+
+def test_the_history_is_added_once_and_is_never_taken_for_the_prometheus(grafana):
+    push(grafana.url)
+    assert len(grafana.sources) == 2
+    push(grafana.url, "--daemon-url", "http://monitor:8077/")
+    added = grafana.sources[-1]
+    assert (added["type"], added["access"], added["url"]) == ("prometheus", "proxy", "http://monitor:8077/prometheus")
+    assert not added["basicAuth"]
+    assert chosen(grafana, "history") == {("Model monitor", added["uid"])}
+    grafana.requests.clear()
+    assert {*push(grafana.url), *push(grafana.url, "--daemon-url", "http://monitor:8077")} == {"unchanged"}
+    assert grafana.writes == []
+    grafana.dashboards.clear()
+    push(grafana.url)
+    assert chosen(grafana) == {("Model monitor", "uid-Prometheus")}
+
+
+def test_the_daemons_token_is_a_password_and_does_not_follow_to_another_address(grafana):
+    grafana.sources.append(source("Model monitor history (eu)") | {"jsonData": {"tlsAuthWithCACert": True}})
+    push(grafana.url, "--daemon-url", "https://eu.test", "--daemon-token", "hunter2-daemon")
+    push(grafana.url, "--daemon-url", "https://eu.test")
+    _, _, saved = grafana.sources
+    assert (saved["basicAuth"], saved["secureJsonData"]) == (True, {"basicAuthPassword": "hunter2-daemon"})
+    assert saved["jsonData"] == {"tlsAuthWithCACert": True}
+    assert chosen(grafana, "history") == {("Model monitor", "uid-Model monitor history (eu)")}
+    push(grafana.url, "--daemon-url", "https://us.test")
+    assert (grafana.sources[-1]["url"], grafana.sources[-1]["basicAuth"]) == ("https://us.test/prometheus", False)
+
+
+def test_a_history_that_cannot_be_saved_changes_no_dashboard(grafana):
+    assert "--daemon-url: should be like" in refusal(grafana.url, "--daemon-url", "http://me:hunter2@monitor:8077")
+    assert "give --daemon-url too" in refusal(grafana.url, "--daemon-token", "hunter2")
+    grafana.faults["POST /api/datasources"] = DENIED
+    assert "needs the Admin role" in refusal(grafana.url, "--daemon-url", "http://monitor:8077")
+    grafana.sources.append(source("Model monitor history") | {"readOnly": True})
+    assert "from a file" in refusal(grafana.url, "--daemon-url", "http://monitor:8077")
+    assert grafana.dashboards == {}
 
 
 def test_a_dashboard_that_differs_is_replaced(grafana):

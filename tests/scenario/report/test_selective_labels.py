@@ -237,6 +237,24 @@ def test_a_few_flagged_customers_who_stay_are_not_taken_for_blocked_cases():
     assert recall_of_chargebacks(is_charged, score=score, unit=customer) == 0
 
 
+def test_prometheus_marks_the_windows_that_are_adjusted(tmp_path):
+    random = np.random.default_rng(2)
+    scores = random.random(6_000)
+    is_reviewed = random.random(6_000) < np.where(scores > 0.5, 0.9, 0.1)
+    events = [
+        {"id": at, "score": score} | ({"label": int(random.random() < score)} if reviewed else {})
+        for at, (score, reviewed) in enumerate(zip(scores.tolist(), is_reviewed, strict=True))
+    ]
+    settings = {"task": "binary", "windows": ["6h"], "labels": {"wait": "1h"}}
+    with Driver(tmp_path, settings) as driver:
+        driver.feed(events)
+        driver.advance(START + 3 * HOUR)
+        assert driver.version()["windows"]["6h"]["adjusted"]
+        series = report_series(driver.report(), {MODEL: driver.engine.models[MODEL].view()}, [])
+        marks = {each.family.name: each.value for each in series if each.labels.get("basis") == "mature"}
+    assert marks["window_adjusted"] == 1
+
+
 def test_without_a_hold_out_no_limit_judges_what_cannot_be_known_and_stray_labels_are_counted(tmp_path):
     cases = FRAUD.draw(np.random.default_rng(7), 3_000)
     predictions, chargebacks = payments(cases, cases.served == 0)

@@ -13,7 +13,7 @@ from tests.driver import alike
 from tests.running import parse_series
 from tests.services.prometheus import CONFIG, Prometheus
 from tests.system.dashboards.test_queries import OF_A_CLUSTER, of_demo
-from tests.system.dashboards.viewer import DASHBOARDS, Viewer, panels_of, placeholder_query
+from tests.system.dashboards.viewer import DASHBOARDS, Viewer, asks_history, panels_of, placeholder_query
 from tests.system.deploy.tools import check
 
 SINGLE = 1_700_000_000 // 7200 * 7200 + 5400
@@ -79,7 +79,7 @@ def answer(viewer, expr):
 def test_every_query_gives_what_it_does_for_one_daemon(views, name):
     for panel in (panel for panel in panels_of(DASHBOARDS[name]) if panel["title"] not in OF_A_CLUSTER):
         viewers = [of_demo(view, name, panel["title"]) for view in views]
-        for target in panel["targets"]:
+        for target in (each for each in panel["targets"] if not asks_history(each)):
             single, cluster = (answer(viewer, target["expr"]) for viewer in viewers)
             assert bool(single) == (target is not placeholder_query(panel)), panel["title"]
             if panel["title"] in BY_INSTANCE:

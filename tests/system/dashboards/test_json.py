@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from dashboards.files import FOLDER, rendered
-from tests.system.dashboards.viewer import BUILT_IN, DASHBOARDS, REFERENCE, panels_of
+from tests.system.dashboards.viewer import BUILT_IN, DASHBOARDS, REFERENCE, asks_history, panels_of
 
 CORE_PANELS = {"barchart", "stat", "table", "timeseries", "xychart"}
 NAMES = {"overview", "classification", "regression", "ranking", "drift", "experiments", "health"}
@@ -81,7 +81,11 @@ def test_every_data_source_is_the_chosen_one_or_grafana(dashboard):
     chosen = {"type": "prometheus", "uid": "${datasource}"}
     variables = variables_of(dashboard)
     assert (variables["datasource"]["type"], variables["datasource"]["query"]) == ("datasource", "prometheus")
-    users = [*panels_of(dashboard), *(target for panel in panels_of(dashboard) for target in panel["targets"])]
+    users = [target for panel in panels_of(dashboard) for target in panel["targets"] if not asks_history(target)]
+    for panel in panels_of(dashboard):
+        # Grafana sends a query to its own data source only if that of the panel is Mixed.
+        mixed = {"type": "datasource", "uid": "-- Mixed --"}
+        assert panel["datasource"] == (mixed if any(map(asks_history, panel["targets"])) else chosen)
     users += [variable for variable in variables.values() if variable["type"] == "query"]
     assert all(user["datasource"] == chosen for user in users)
     for annotation in dashboard["annotations"]["list"]:
@@ -101,7 +105,15 @@ def test_every_variable_is_defined_before_its_use_and_is_used(dashboard):
 
 def test_a_variable_enters_a_query_only_escaped_and_in_a_raw_string(dashboard):
     queries = [*everything_under("expr", dashboard), *everything_under("query", dashboard["templating"])]
-    assert referred_to([re.sub(r"=~`\$\{\w+:regex\}`", "", query) for query in queries]) <= BUILT_IN.keys()
+    allowed = r"=~`\$\{\w+:regex\}`|`\$\{history:text\}`"
+    assert referred_to([re.sub(allowed, "", query) for query in queries]) <= BUILT_IN.keys()
+
+
+def test_every_panel_links_to_the_page_of_its_model(dashboard):
+    for panel in panels_of(dashboard):
+        has_one_model = panel.get("repeat") == "model" or not variables_of(dashboard)["model"]["multi"]
+        wanted = "${page:raw}/?model=${model:percentencode}" if has_one_model else "${page:raw}/"
+        assert [link["url"] for link in panel["links"]] == [wanted]
 
 
 def test_it_links_to_each_of_the_others(dashboard):

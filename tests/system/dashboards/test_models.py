@@ -146,7 +146,7 @@ def test_histograms_keep_the_order_of_their_bins(shown):
 
 def test_the_error_quantiles(shown, basis):
     viewer, window, _ = shown("regression", "delivery")
-    wanted = {f"p{p} {basis}": window["metrics"][f"abs_error_p{p}"]["value"] for p in (50, 90, 99)}
+    wanted = {f"abs_error_p{p} {basis}": window["metrics"][f"abs_error_p{p}"]["value"] for p in (50, 90, 99)}
     assert wanted.items() <= viewer.panel("Error quantiles").latest.items()
 
 

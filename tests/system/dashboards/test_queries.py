@@ -1,10 +1,17 @@
-"""Every query against a real Prometheus."""
+"""Every query against a real Prometheus, in a Grafana that lacks the history's data source."""
 
 import re
 
 import pytest
 
-from tests.system.dashboards.viewer import ALL, DASHBOARDS, panels_of, placeholder_fields, placeholder_query
+from tests.system.dashboards.viewer import (
+    ALL,
+    DASHBOARDS,
+    asks_history,
+    panels_of,
+    placeholder_fields,
+    placeholder_query,
+)
 
 MODELS = {
     "classification": "fraud",
@@ -40,7 +47,7 @@ def test_every_query_returns_data_and_the_panel_finds_its_fields(view, name, pan
     repeated = {"model": "fraud"} if panel.get("repeat") == "model" else {}
     shown = of_demo(view, name, panel["title"]).panel(panel["title"], **repeated)
     placeholder = placeholder_query(panel)
-    assert shown.unanswered == ([placeholder["refId"]] if placeholder else [])
+    assert shown.unanswered == [each["refId"] for each in panel["targets"] if each is placeholder or asks_history(each)]
     assert all(any(value is not None for value in field["values"]) for field in shown.fields.values())
 
     options = panel["options"]

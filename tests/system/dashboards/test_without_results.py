@@ -60,5 +60,5 @@ def test_an_invalid_experiment_shows_no_verdict_and_no_earlier_interval(open_das
 
 @pytest.mark.parametrize("name", DASHBOARDS)
 def test_a_dashboard_opens_on_the_default_data_source(name):
-    (variable,) = (each for each in DASHBOARDS[name]["templating"]["list"] if each["type"] == "datasource")
+    (variable,) = (each for each in DASHBOARDS[name]["templating"]["list"] if each["name"] == "datasource")
     assert [variable["current"][key] for key in ("text", "value")] == ["default", "default"]

@@ -13,6 +13,7 @@ from pathlib import Path
 import requests
 
 from dashboards.files import FOLDER
+from monitor.export.grafana import HISTORY_NAME
 from tests.services.grafana_data import node
 
 DASHBOARDS = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))}
@@ -24,6 +25,10 @@ REFERENCE = re.compile(r"\$\{([a-z_]\w*)(?::(\w+))?\}|\$([a-z_]\w*)")
 
 def panels_of(dashboard):
     return [panel for panel in dashboard["panels"] if panel["type"] != "row"]
+
+
+def asks_history(target):
+    return target["datasource"]["uid"] == "${history}"
 
 
 def placeholder_query(panel):
@@ -90,10 +95,14 @@ class Shown:
 
 
 class Viewer:
-    """Shows one dashboard at one time. A variable that is not in `chosen` has its default value."""
+    """Shows one dashboard at one time. A variable that is not in `chosen` has its default value.
 
-    def __init__(self, grafana, prometheus, time, name, **chosen):
+    `history` is the daemon behind the second data source. Without one, Grafana falls back on the Prometheus.
+    """
+
+    def __init__(self, grafana, prometheus, time, name, history=None, **chosen):
         self._grafana, self._prometheus, self._time = grafana, prometheus, time
+        self._history = (HISTORY_NAME, f"{history.url}/prometheus") if history else ("Prometheus", prometheus.url)
         self.dashboard = DASHBOARDS[name]
         self.options, self.values = {}, {}
         for variable in self.dashboard["templating"]["list"]:
@@ -111,7 +120,10 @@ class Viewer:
         (panel,) = (panel for panel in panels_of(self.dashboard) if panel["title"] == title)
         if over := panel.get("repeat"):
             repeated.setdefault(over, [*self.options[over], ""][0] if self.values[over] == ALL else self.values[over])
-        replies = [(each, self.ask(each["expr"], each.get("instant"), **repeated)) for each in panel["targets"]]
+        replies = [
+            (each, self.ask(each["expr"], each.get("instant"), asks_history(each), **repeated))
+            for each in panel["targets"]
+        ]
         unanswered = [target["refId"] for target, reply in replies if not reply]
         replies = [(target, reply) for target, reply in replies if reply or empty_frames]
         frames = []
@@ -122,11 +134,12 @@ class Viewer:
                 frames += [self._line(target, found) for found in reply]
         return Shown(self._grafana("prepare", panel, frames), unanswered, placeholder_fields(panel))
 
-    def ask(self, expr, instant, **repeated):
+    def ask(self, expr, instant, of_history=False, **repeated):
+        url = self._history[1] if of_history else self._prometheus.url
         query = REFERENCE.sub(lambda found: self._fill(found, self.values | repeated), expr)
         span = {"start": self._time - RANGE_SECONDS, "end": self._time, "step": STEP_SECONDS}
         route, when = ("query", {"time": self._time}) if instant else ("query_range", span)
-        reply = requests.post(f"{self._prometheus.url}/api/v1/{route}", {"query": query, **when}, timeout=30).json()
+        reply = requests.post(f"{url}/api/v1/{route}", {"query": query, **when}, timeout=30).json()
         assert reply["status"] == "success", (query, reply)
         return reply["data"]["result"]
 
@@ -134,6 +147,8 @@ class Viewer:
         name = reference[1] or reference[3]
         if name in BUILT_IN:
             return BUILT_IN[name]
+        if reference[0] == "${history:text}":
+            return self._history[0]
         assert reference[2] == "regex"
         return ".*" if values[name] == ALL else self._grafana("escape", [values[name]])[0]
 

@@ -5,12 +5,14 @@ import os
 import re
 import tomllib
 from pathlib import Path
+from string import Template
 
 import pytest
 import yaml
 from sqlalchemy import make_url
 
 from monitor.config.load import load
+from monitor.export.grafana import HISTORY_NAME, HISTORY_UID
 from tests.services.packages import ROOT
 from tests.system.deploy.tools import check
 
@@ -111,7 +113,7 @@ def test_the_workers_replace_the_daemon_find_their_database_and_are_scraped(dock
     for key in ("build", "read_only", "tmpfs", "cap_drop", "security_opt"):
         assert worker[key] == services["monitor"][key]
     assert worker["deploy"]["replicas"] == 3 <= settings.cluster.shards
-    assert settings.model_copy(update={"state": single.state, "cluster": None}) == single
+    assert settings.model_copy(update={"state": single.state, "cluster": None, "url": single.url}) == single
     assert str(settings.listen) == scraped_at(services, "worker")
 
     url = make_url(settings.state.get_secret_value())
@@ -132,3 +134,12 @@ def test_grafana_is_pointed_at_the_dashboards(services):
     provisioning = yaml.safe_load((ROOT / "deploy/grafana/dashboards/model-monitor.yml").read_text())
     assert mounted(grafana, provisioning["providers"][0]["options"]["path"]) == ROOT / "dashboards" / "json"
     assert mounted(grafana, grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]).is_file()
+
+
+def test_grafana_reaches_the_history_of_the_daemon_that_runs(services):
+    grafana = services["grafana"]
+    text = mounted(grafana, "/etc/grafana/provisioning/datasources/history.yml").read_text()
+    (source,) = yaml.safe_load(Template(text).substitute(grafana["environment"]))["datasources"]
+    name = "worker" if "worker" in services else "monitor"
+    assert source["url"] == f"http://{scraped_at(services, name).replace('0.0.0.0', name)}/prometheus"
+    assert (source["name"], source["uid"]) == (HISTORY_NAME, HISTORY_UID)

@@ -1,6 +1,9 @@
 """The manifests, as kustomize builds them. No cluster is started."""
 
 import re
+from functools import partial
+from string import Template
+from urllib.parse import urlsplit
 
 import kubernetes_validate
 import pytest
@@ -8,6 +11,7 @@ import yaml
 
 from monitor.config.load import load
 from monitor.core.version import VERSION
+from monitor.export.grafana import HISTORY_NAME, HISTORY_UID
 from tests.services.packages import ROOT
 from tests.system.deploy.tools import check
 
@@ -62,3 +66,20 @@ def test_the_daemon_finds_its_files_and_answers_the_service_and_probes(built, po
         request = container[probe]["httpGet"]
         assert (ports[request["port"]], daemon.get(request["path"]).status_code) == (settings.listen.port, 200)
     assert daemon.post("/v1/predictions", []).status_code == 401
+
+
+def test_grafanas_data_source_reads_the_service_with_the_token(built, kustomize, start_daemon):
+    manifest = yaml.safe_load(check(kustomize, "build", "deploy/kubernetes-grafana"))
+    kubernetes_validate.validate(manifest, "1.37", strict=True)
+    (text,) = manifest["data"].values()
+    (source,) = yaml.safe_load(Template(text).substitute(MONITOR_TOKEN="from-the-secret"))["datasources"]
+    service, address = built["Service"], urlsplit(source["url"])
+    assert address.netloc == f"{service['metadata']['name']}.default.svc:{service['spec']['ports'][0]['port']}"
+    assert (source["name"], source["uid"], source["basicAuth"]) == (HISTORY_NAME, HISTORY_UID, True)
+
+    daemon = start_daemon(
+        {"token": "from-the-secret", "token_guards": "everything", "models": {"m": {"task": "binary"}}}
+    )
+    ask = partial(daemon.post, f"{address.path}/api/v1/query", data={"query": "1+1"})
+    assert ask().status_code == 401
+    assert ask(auth=(source["basicAuthUser"], source["secureJsonData"]["basicAuthPassword"])).ok
