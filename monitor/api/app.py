@@ -30,6 +30,7 @@ from monitor.api.requests import (
     error_response,
     refuse_repeated_parameters,
 )
+from monitor.api.rows import RowRoutes
 from monitor.api.writer_routes import BaselineRoute, HistoryRoute, SilenceRoutes
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
@@ -154,6 +155,10 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
 
     app.get("/v1/history")(HistoryRoute(service.writer).answer)
     QueryRoutes(service).add_to(app)
+
+    rows = RowRoutes(service)
+    app.get("/v1/rows")(rows.rows)
+    app.get("/v1/slice")(rows.slice)
 
     baseline = BaselineRoute(service.writer)
     app.post("/v1/baseline/reset")(baseline.reset)

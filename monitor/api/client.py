@@ -46,8 +46,17 @@ class DaemonClient:
             raise UserError(f"{self.address}{route} answered {reply.status_code}, and with no page. Is --url right?")
         return reply.text
 
+    def download(self, route: str) -> Response:
+        """Returns a good reply of any type."""
+        if not (reply := self._request("GET", route, {})).ok:
+            self._decoded(route, reply)
+        return reply
+
     def _call(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Any:
-        url, reply = self.address + route, self._request(method, route, headers, data)
+        return self._decoded(route, self._request(method, route, headers, data))
+
+    def _decoded(self, route: str, reply: Response) -> Any:
+        url = self.address + route.partition("?")[0]
         try:
             answer = reply.json()
         except requests.JSONDecodeError:

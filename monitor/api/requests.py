@@ -48,6 +48,7 @@ REFUSED = Family("http_refusals", "Requests that were turned away, with none of 
 T = TypeVar("T")
 MAX_SMALL_BODY_BYTES = 64 << 10
 """The limit for a body that holds no events, such as a silence."""
+REPEATABLE_PARAMETERS = ("where", "by", "match[]")
 BODY_SECONDS = 60
 """The time limit for a whole body. A sender that hangs would otherwise count among the waiting requests for ever."""
 QUERY_API = "/prometheus/api/v1/"
@@ -126,7 +127,7 @@ async def refuse_repeated_parameters(request: Request) -> None:
 
 
 def refuse_repeats(parameters: Iterable[str]) -> None:
-    if name := _first_repeated(name for name in parameters if name != "match[]"):
+    if name := _first_repeated(name for name in parameters if name not in REPEATABLE_PARAMETERS):
         raise Refusal("bad_parameter", f"{name}: this parameter is given more than once; give one value.")
 
 

@@ -38,6 +38,8 @@ COMMANDS = {
     "run": ("run", "Run the daemon."),
     "send": ("send", "Send files to a running daemon."),
     "report": ("report", "Print the report of a running daemon."),
+    "slice": ("rows", "Measure the stored rows that match a filter."),
+    "rows": ("rows", "Export the stored rows."),
     "notify": ("alerts", "Try the receivers of a configuration."),
     "silence": ("alerts", "Keep alerts from notifying for a while."),
     "baseline": ("alerts", "Change what a model is held against."),

@@ -117,6 +117,7 @@ class Summary(Details):
     """The figures of one version, or of one of its segments, over one period. Only a window has a start and an end."""
 
     predictions: int
+    estimated_predictions: NotRequired[int]  # in a slice of sampled rows, how many predictions they stand for
     labelled: int
     unlabellable: NotRequired[int]  # the predictions that fail `labels.possible_where`, if any do
     adjusted: NotRequired[bool]  # True if the metrics are corrected for who gets a label, and otherwise absent

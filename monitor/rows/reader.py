@@ -10,6 +10,7 @@ For example, `rows.read(start, end, fields=["country"])` decompresses no id, and
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -307,6 +308,12 @@ class CommittedRows:
         """
         with self._database.reading() as connection:
             return read_rows(self._shards(connection), self.settings, start, end, fields, details)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[list[ShardRows]]:
+        """Yields the shards, for several calls of `read_rows` that must all see the same commit."""
+        with self._database.reading() as connection:
+            yield self._shards(connection)
 
     def count(self, selection: RowSelection) -> int:
         with self._database.reading() as connection:

@@ -187,6 +187,10 @@ class Task:
 
     # Reading.
 
+    def row_loss(self, cases: Cases) -> Floats:
+        """Returns how wrong each labelled prediction was, so that the worst rows can be listed first."""
+        raise TypeError(f"{type(self).__name__} has no labels")
+
     def adjusted(self, cells: Cells) -> Cells:
         """Applies the adjustments to the stored cells of a whole window.
 

@@ -262,6 +262,11 @@ class Binary(Classifier):
             add_by_unit(builder, Probe.LABEL, _log_odds(score), stratum=2 * label + cases.served)
             add_by_unit(builder, SQUARED_ERROR, (score - label) ** 2)
 
+    def row_loss(self, cases: Cases) -> Floats:
+        """Returns the distance from the label to the score, or to the class served if there is no score."""
+        score = self.scale.to_unit(cases.output[:, 0])
+        return np.abs(np.where(np.isnan(score), cases.served, score) - cases.label)
+
     def stats_by_group(self, cells: Cells) -> BinaryStats:
         return BinaryStats(cells, self.classes)
 

@@ -290,6 +290,11 @@ class Multiclass(Classifier):
             ]
         )
 
+    def row_loss(self, cases: Cases) -> Floats:
+        """Returns 1 less the probability of the label. Without probabilities, it is 1 for a wrong class."""
+        of_label = classifier.probability_of_label(cases.output, cases.label)
+        return np.where(np.isnan(of_label), cases.served != cases.label, 1 - of_label)
+
     def stats_by_group(self, cells: Cells) -> MulticlassStats:
         return MulticlassStats(cells, self.classes, self.cutoffs)
 

@@ -122,6 +122,10 @@ class Ranking(Task):
         for metric, probe in PROBES.items():
             add_by_unit(builder, probe, cases.derived[largest, metric])
 
+    def row_loss(self, cases: Cases) -> Floats:
+        """Returns 1 less the NDCG at the largest cut-off."""
+        return 1 - cases.derived[max(self.cutoffs), NDCG]
+
     def agreement(self, cases: Cases, a: Ints, b: Ints) -> Floats:
         """Returns the share of the longer list's items that are in both lists, in whatever order."""
         one, other = cases.output[a], cases.output[b]

@@ -239,5 +239,8 @@ class Regression(Task):
             band = np.searchsorted([0.1, 0.2], relative * _ROUND_DOWN)
             add_by_unit(builder.subset(nonzero), RELATIVE, relative, stratum=band, is_bounded=False)
 
+    def row_loss(self, cases: Cases) -> Floats:
+        return np.abs(_row_error(cases))
+
     def stats_by_group(self, cells: Cells) -> RegressionStats:
         return RegressionStats(cells)

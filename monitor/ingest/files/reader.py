@@ -6,8 +6,10 @@ DuckDB's detection of dates is no substitute: where the file is ambiguous, it si
 """
 
 import io
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from re import Match
 from typing import IO
@@ -77,7 +79,27 @@ class Files:
             except (OSError, ValueError, pa.ArrowException) as error:
                 raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
-    def _reread(self, path: Path) -> Iterator[Row]:
+    def first_row(self, index: int) -> Document:
+        """Return a file's first row, or nothing if that cannot be read. Only `read` reports a file's problems."""
+        with suppress(OSError, ValueError, pa.ArrowException), closing(self._reread(self._files[index][0])) as rows:
+            for _, content, _ in islice(rows, 1):
+                return content if isinstance(content, dict) else {}
+        return {}
+
+    def is_delimited(self, index: int) -> bool:
+        """Return whether a file is CSV or other delimited text, as opposed to a format with typed values."""
+        path, _ = self._files[index]
+        if path.suffix.lower() == ".xlsx" or _is_parquet(path):
+            return False
+        with path.open("rb") as file:
+            return not _is_json(path, _text_stream(path, file))
+
+    @staticmethod
+    def index_of(records: Records) -> int:
+        """Return the index of the file that a batch was read from."""
+        return int(records.positions[0]) >> _LINE_BITS
+
+    def _reread(self, path: Path) -> Generator[Row, None, None]:
         with path.open("rb") as file:
             yield from self._rows(path, file)
 
@@ -90,11 +112,19 @@ class Files:
             return read_workbook(file, path.stat().st_size, self._headers)
         if _is_parquet(path):
             return read_parquet(file, path.stat().st_size, self._headers)
-        stream = decompress(file, _CODECS[suffix]) if suffix in _CODECS else io.BufferedReader(pa.input_stream(file))
-        first_byte = stream.peek().lstrip(_BYTE_ORDER_MARK + b" \t\r\n")[:1]
-        if first_byte in (b"{", b"[", b"") or {".jsonl", ".ndjson"} & set(path.suffixes):
+        if _is_json(path, stream := _text_stream(path, file)):
             return _read_json_lines(stream)
         return read_delimited(_read_lines(io.TextIOWrapper(stream, "utf-8-sig", newline="")), self._headers)
+
+
+def _text_stream(path: Path, file: IO[bytes]) -> io.BufferedReader:
+    codec = _CODECS.get(path.suffix.lower())
+    return decompress(file, codec) if codec else io.BufferedReader(pa.input_stream(file))
+
+
+def _is_json(path: Path, stream: io.BufferedReader) -> bool:
+    first_byte = stream.peek().lstrip(_BYTE_ORDER_MARK + b" \t\r\n")[:1]
+    return first_byte in (b"{", b"[", b"") or bool({".jsonl", ".ndjson"} & set(path.suffixes))
 
 
 def _is_parquet(path: Path) -> bool:

@@ -19,13 +19,12 @@ from monitor.core.times import MIN_TIME, format_duration
 from monitor.engine.engine import Engine, rejects_by_model
 from monitor.engine.pipeline import ModelPipeline
 from monitor.ingest.batch import Batch, Events, Kind, Reject
-from monitor.ingest.decoder import Decoder
-from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
 from monitor.ingest.files.reference import read_references
 from monitor.report.build import build_report
 from monitor.report.incidents import IncidentSummary, summarize_incidents
 from monitor.report.schema import ModelReport, Report
+from monitor.runtime.replay.exports import FileDecoder
 from monitor.runtime.replay.periods import shorter_periods
 from monitor.runtime.replay.spool import Spool
 from monitor.store.database import Database
@@ -57,13 +56,14 @@ def replay(
     callbacks = callbacks or ReplayCallbacks()
     kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
     paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
-    files = Files(paths, Headers.for_models(models.values()))
+    decoder = FileDecoder(paths, models)
+    files, models = decoder.files, decoder.models
     references = read_references(models)
     with ExitStack() as opened:
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="model-monitor-")))
         spools = {name: opened.enter_context(closing(Spool(folder / f"spool-{at}"))) for at, name in enumerate(models)}
         database = opened.enter_context(Database(folder, durable=False, throwaway=True))
-        rejects = _decode(files, Decoder(models), spools, database, callbacks)
+        rejects = _decode(files, decoder, spools, database, callbacks)
 
         fitted = {name: _fit_periods(models[name], spool) for name, spool in spools.items()}
         notes = [f"{name}: {note}" for name, (_, note) in fitted.items() if note]
@@ -88,7 +88,7 @@ def replay(
 
 
 def _decode(
-    files: Files, decoder: Decoder, spools: Mapping[str, Spool], database: Database, callbacks: ReplayCallbacks
+    files: Files, decoder: FileDecoder, spools: Mapping[str, Spool], database: Database, callbacks: ReplayCallbacks
 ) -> dict[str, RejectCounts]:
     """Decodes the files into the spools. Returns the rejects' counts by model, or NO_MODEL if that is unknown."""
     # An engine without models stores the rejects, since the models' periods cannot be chosen before all is read.
