@@ -29,6 +29,7 @@ ENDINGS: dict[Ending, str] = {
     "removed": "Ended, since it is no longer configured.",
     "undefined": "Ended, since its metric can no longer be measured. The report says why.",
     "accepted": "Ended, since the baseline was reset and this is the new normal.",
+    "forgotten": "Ended, since data that it rested on was removed with `forget`. That shows no recovery.",
     "announced": "Ended, since it is news no longer.",
 }
 REASONS: dict[Reason, str] = {

@@ -19,6 +19,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monitor.api.access import AccessControl, may_read, redact_report
+from monitor.api.forget import ForgetRoute
 from monitor.api.intake import Intake
 from monitor.api.page import PageRoutes
 from monitor.api.query_api import QueryRoutes
@@ -163,6 +164,8 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
     baseline = BaselineRoute(service.writer)
     app.post("/v1/baseline/reset")(baseline.reset)
     app.post("/v1/baseline/undo")(baseline.undo)
+
+    app.post("/v1/forget")(ForgetRoute(service.writer).answer)
 
     silences = SilenceRoutes(service.writer)
     app.get("/v1/silences")(silences.list_active)

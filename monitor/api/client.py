@@ -16,7 +16,8 @@ _TOKEN_REMEDY = "Give the daemon's token with --token, or in MONITOR_TOKEN."
 class DaemonClient:
     """Makes blocking requests, and raises UserError with a remedy for any failure."""
 
-    def __init__(self, url: str, token: str | None = None) -> None:
+    def __init__(self, url: str, token: str | None = None, timeout_seconds: int = TIMEOUT_SECONDS) -> None:
+        self._timeout = timeout_seconds
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self.address = re.sub("(?s)://.*@", "://", self._url)
         """The URL without its user and password, which is safe to show."""
@@ -70,7 +71,7 @@ class DaemonClient:
     def _request(self, method: str, route: str, headers: dict[str, str], data: bytes | None = None) -> Response:
         url = self._url + route
         try:
-            reply = requests.request(method, url, headers=self._headers | headers, timeout=TIMEOUT_SECONDS, data=data)
+            reply = requests.request(method, url, headers=self._headers | headers, timeout=self._timeout, data=data)
         except (requests.RequestException, ValueError) as error:
             raise UserError(f"Cannot reach {self.address} ({type(error).__name__}). Is the daemon running?") from None
         if reply.request.method != method:

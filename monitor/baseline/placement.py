@@ -9,7 +9,7 @@ The pipeline passes every batch to `Baselines`, and the check runner updates it 
 are event times unless they are called `clock`. A range includes its start and excludes its end.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
@@ -29,6 +29,7 @@ from monitor.tasks.base import LabelEstimator, Task
 from monitor.windows.activity import VersionActivity
 from monitor.windows.buckets import Buckets, Pin
 from monitor.windows.reference import Reference, reference_cells
+from monitor.windows.removal import RemovedTraffic
 from monitor.windows.view import ModelView
 
 INPUTS, OUTCOMES, COVERAGE = "inputs", "outcomes", "coverage"
@@ -167,6 +168,32 @@ class Baselines:
             period.excluded = [exclusion for exclusion in period.excluded if exclusion.start <= now]
             if period.end > now:
                 period.weekend_offset = None
+
+    def forget(self, traffic: RemovedTraffic, is_stale: Callable[[Exclusion], bool], clock: int) -> None:
+        """Drops the stale exclusions after a removal, and moves a baseline that has lost its whole first stage.
+
+        The baseline then starts with the traffic that is left. It stays movable for its length, so that the removed
+        predictions bring it back if they are sent again.
+        """
+        for period in self.state.periods.values():
+            period.excluded = [exclusion for exclusion in period.excluded if not is_stale(exclusion)]
+            if traffic.overlaps(period.start, period.end):
+                period.weekend_offset = None
+        if not (old := self.state.periods.get(INPUTS)) or not traffic.count(old.start, old.end):
+            return
+        length, resolution = self._timing.baseline, self._resolution(self._timing.baseline)
+        left = traffic.left(old.start).tolist()
+        if left and left[0] < old.start + old.stage:
+            return
+        starts = (floor(time, resolution) for time in left or traffic.left().tolist())
+        start = next((at for at in starts if self._buckets.resolution_over(at, at + length, resolution) == resolution), None)
+        self._start.restart(old, start)
+        if start is not None:
+            self._place_inputs(start, clock)
+            return
+        for name in self.state.periods:
+            self._buckets.pins.pop(name, None)
+        self.state.periods, self.state.was_reset, self._baselines = {}, False, {}
 
     # Resetting. Each method raises UserError, having changed nothing, if it cannot be done.
 

@@ -135,6 +135,14 @@ class StartFinder:
                 "is decades old, or is sent after the baseline is fixed. To use it, run `baseline reset --from TIME`."
             )
 
+    def restart(self, period: Period, start: int | None) -> None:
+        """Takes the traffic to have begun at `start`, after the first was removed. None means that it is yet to begin."""
+        state = self._state
+        self.release_pins(period)
+        state.earliest = [] if start is None else [start] * MIN_START_EVENTS
+        state.warmup_traffic = 0 if start is None else MAX_WARMUP_TRAFFIC
+        state.not_before, state.resumed, state.later_traffic = MIN_TIME, MAX_TIME, 0
+
     def rewind(self, now: int) -> None:
         """Forgets what a wrong clock has put after `now`."""
         self._last = min(self._last, now)

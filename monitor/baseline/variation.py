@@ -108,6 +108,11 @@ class VariationTable(msgspec.Struct):
         """Returns the column of each segment, or that of all traffic for a segment with no record."""
         return np.where(np.isin(segments, self.segments), np.searchsorted(self.segments, segments), 0)
 
+    def keep_days(self, kept: Sequence[int]) -> None:
+        """Keeps only the days at these positions."""
+        self.values = self.array()[:, [*kept]].astype("<f4").tobytes()
+        self.days = [self.days[at] for at in kept]
+
     def watch(self, metrics: Sequence[str]) -> None:
         """Changes the metrics. Those that stay keep their days."""
         old = self.array()
@@ -129,6 +134,13 @@ class VariationState(msgspec.Struct):
     """The tables of one model, by check and window length. This is a stored document."""
 
     tables: dict[str, VariationTable] = {}
+
+    def forget(self, start: int, end: int, day: int) -> None:
+        """Drops the days that have a window which overlaps a range of event time."""
+        for name, table in self.tables.items():
+            length = int(name.rpartition(" ")[2])
+            days = enumerate(table.days)
+            table.keep_days([at for at, number in days if (number + 1) * day <= start or number * day - length >= end])
 
     def table(self, check: str, length: int, since: int, metrics: Sequence[str]) -> VariationTable:
         """Returns a table of these metrics. It is empty if the baseline has moved, or has been reset."""

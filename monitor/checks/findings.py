@@ -24,7 +24,7 @@ INPUT_ALERTS = ("FeatureBroken", "FeatureDrift", "PredictionDrift", "EstimatedDr
 OUTCOME_ALERTS = ("MetricDrop", METRIC_DECAY, EARLY_DROP, "LabelDrift", "LabelCoverageDrop")
 """The alerts that compare with the baseline of outcomes."""
 
-Ending = Literal["recovered", "persisted", "retired", "removed", "undefined", "accepted", "announced"]
+Ending = Literal["recovered", "persisted", "retired", "removed", "undefined", "accepted", "forgotten", "announced"]
 """Why an alert ended.
 
 - recovered: the data is back to normal.
@@ -33,6 +33,7 @@ Ending = Literal["recovered", "persisted", "retired", "removed", "undefined", "a
 - removed: the check, metric or limit is no longer configured.
 - undefined: the metric lacks labels that it needs, as when the model blocks what it flags.
 - accepted: the user reset the baseline, which makes the current level the new normal.
+- forgotten: the user removed data that the alert rested on.
 - announced: the alert only carried news, such as an experiment's verdict, and its time is up.
 """
 

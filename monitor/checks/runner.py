@@ -8,7 +8,7 @@ EarlyDrop's state, since the rest can be rebuilt from the buckets.
 `CheckRunner.figures` gives the report what the checks see at any moment.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -16,6 +16,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from monitor.baseline.period import Exclusion
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
 from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import NO_OUTCOMES, ArrivalCheck, outcomes_have_stopped
@@ -45,6 +46,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.state import Documents, StateStore
+from monitor.windows.removal import RemovedTraffic
 from monitor.windows.selection import awaits_correction, is_unknowable
 from monitor.windows.view import ModelView, Window
 
@@ -260,6 +262,14 @@ class CheckRunner:
             excluded = tuple(gap for gap in excluded if gap.persisted or gap.end < alerts_ended_at - view.timing.day)
         self._variation, self._has_learned = earlier.variation, True
         self._early = replace(earlier.early, checked=MIN_TIME, excluded=excluded)
+
+    def forget(self, traffic: RemovedTraffic, is_stale: Callable[[Exclusion], bool]) -> None:
+        """Drops the ups and downs of removed predictions. The caller must then save and load the model."""
+        self._variation.forget(traffic.first, traffic.end, self._settings.timing.day)
+        self._has_learned = True
+        excluded = tuple(exclusion for exclusion in self._early.excluded if not is_stale(exclusion))
+        falls = tuple(fall for fall in self._early.falls if not traffic.overlaps(fall.start, fall.end))
+        self._early = EarlyState(excluded=excluded, falls=falls)
 
     def _run_arrivals(self, view: ModelView, context: CheckContext[Any]) -> list[Finding]:
         result = self._arrivals.evaluate(view, context)

@@ -43,6 +43,7 @@ COMMANDS = {
     "notify": ("alerts", "Try the receivers of a configuration."),
     "silence": ("alerts", "Keep alerts from notifying for a while."),
     "baseline": ("alerts", "Change what a model is held against."),
+    "forget": ("forget", "Remove a period, a version, a model or single rows."),
     "plan": ("plan", "Work out how long an experiment needs."),
     "effect": ("effect", "Estimate an effect where nothing was randomised."),
     "grafana": ("grafana", "Set up an existing Grafana."),

@@ -19,11 +19,13 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
+from monitor.engine.forget.plans import Forgotten, ModelPlan, ScopePlan
 from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
 from monitor.rows.store import delete_rows_of_other_models, limit_disk
+from monitor.join.scope import Scope
 from monitor.store import schema
 from monitor.store.database import Database
 from monitor.store.logs import CappedLog
@@ -114,6 +116,8 @@ class Engine:
         self.up_to_date: set[str] = set()
         """The models for which the last `ingest` produced every notification that was due."""
         self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
+        self.removals = 0
+        """How often this engine has carried out a `forget`."""
 
         self.models = {name: self._load(name) for name in models}
         self._removed_models = [name for name in stored_models(database) if name not in models]
@@ -235,6 +239,36 @@ class Engine:
         """Undoes a model's latest reset, which must be reset `number` if that is given. Raises UserError if not."""
         self._model(model).undo_reset(number)
         self._reopen(model)
+
+    def forget(self, name: str, scope: Scope | None, confirm: bool, with_outcomes: bool = False) -> Forgotten:
+        """Returns what a scope holds, or with None a whole model, and removes that if `confirm` is set.
+
+        Raises UserError, having changed no figure. The next `ingest` notifies the receivers of the alerts that ended.
+        """
+        if model := self.models.get(name):
+            model.save()
+        elif name not in (stored := stored_models(self._database)):
+            raise UserError(f"There is no model {name!r}; the models are {', '.join(sorted({*self.models, *stored}))}.")
+        elif scope:
+            raise UserError(f"The model {name} has left the configuration. Forget all of it, or put it back first.")
+        plan = ScopePlan(name, model, self._database, scope) if model and scope else ModelPlan(name, model, self._database)
+        if not confirm:
+            return plan.forgotten
+        self.removals += 1
+        if model:
+            keys = [alert.key for alert in plan.forgotten.alerts]
+            self._ended.extend(model.alerts.end(keys, model.clock.time, "forgotten"))
+            self._lifted_when_notified = None
+            model.save()
+        if isinstance(plan, ScopePlan):
+            plan.carry_out(with_outcomes)
+            self._reopen(name)
+            self.models[name].aggregator.update_selection(self.models[name].view())
+        else:
+            plan.carry_out(keeps_alerts=model is not None or name in self._removed_models)
+            if model:
+                self.models[name] = self._load(name)
+        return plan.forgotten
 
     @property
     def needs_maintenance(self) -> bool:

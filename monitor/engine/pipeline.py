@@ -289,6 +289,11 @@ class ModelPipeline:
         return self.aggregator.settings
 
     @property
+    def joiner(self) -> Joiner | None:
+        """The model's join, or None in a cluster, whose shards have it."""
+        return self._joiner
+
+    @property
     def join_stats(self) -> JoinStats:
         return self._joiner.stats if self._joiner else sum(self._shard_stats.by_shard.values(), JoinStats())
 

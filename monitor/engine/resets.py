@@ -87,6 +87,11 @@ class Resets:
         self._keep(earlier)
         return saved
 
+    def clear(self) -> None:
+        """Makes the resets final. After `forget`, the earlier baselines may rest on predictions that are gone."""
+        if self._state.saved:
+            self._keep([])
+
     def expire(self, confirmed: int) -> None:
         if self._state.saved and self._state.saved[0].reset.undo_until <= confirmed:
             self._keep([saved for saved in self._state.saved if saved.reset.undo_until > confirmed])

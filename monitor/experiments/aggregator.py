@@ -6,7 +6,7 @@ experiment as they revise the model's metrics. In a paired experiment, `PairCoun
 versions on the same ids.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -16,9 +16,9 @@ from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.statistics import Stat
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Floats, Ints, group_max
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_max, stack
 from monitor.core.times import MIN_TIME
-from monitor.experiments.assignment import OUTSIDE, SeenUnits, is_in_experiment, read_arms
+from monitor.experiments.assignment import OUTSIDE, SeenUnits, is_in_experiment, read_arms, sightings
 from monitor.experiments.cells import (
     AGREEMENT,
     CONSENSUS,
@@ -34,12 +34,13 @@ from monitor.experiments.cells import (
     version_code,
     version_codes_of_rows,
 )
-from monitor.experiments.state import ExperimentState
+from monitor.experiments.state import ExperimentState, experiment_owner
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import OutcomeCounter
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
 from monitor.join.records import own_weights, unlabellable
+from monitor.join.scope import Scope
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
 from monitor.tasks.base import Task
@@ -57,8 +58,7 @@ class ModelContext:
     database: Database
 
     def owner(self, state: ExperimentState) -> str:
-        """Returns the name under which an experiment's cells and units are stored, in place of a model's name."""
-        return f"{self.name}\x1fexperiment {state.serial}"
+        return experiment_owner(self.name, state)
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,33 @@ class ExperimentAggregator:
         if not len(new):
             return []
         own_change = PredictionsAdded(self._in_experiment(change.known), new, change.outcomes)
-        return self._count_predictions(new.records) + self._outcomes.count_change(own_change)
+        parts = self._count_predictions(new.records)
+        if (has_unit := self._has_tracked_unit(new.records)).any():
+            parts += self._add_units(self._sightings(new.records.compress(has_unit)))
+        return parts + self._outcomes.count_change(own_change)
+
+    def count_removal(self, undone: PredictionsAdded) -> list[CellDeltas]:
+        """Returns the cells that undo a change. Call `recount_units` after the last removal."""
+        self._state.outside -= int(np.count_nonzero(read_arms(self._state, undone.new.records) == OUTSIDE))
+        if not len(gone := self._in_experiment(undone.new)):
+            return []
+        own_change = PredictionsAdded(self._in_experiment(undone.known), gone, undone.outcomes)
+        return [-part for part in self._count_predictions(gone.records) + self._outcomes.count_change(own_change)]
+
+    def recount_units(self, scope: Scope, remembered: Iterable[Array]) -> list[CellDeltas]:
+        """Uncounts the units that were first seen in a scope, and counts each at its first `remembered` prediction."""
+        removed, others, self._state.units_in_two_arms = self._units.remove(scope)
+        if not len(removed):
+            return []
+        parts = [-part for part in self._count_units(removed.compress(~removed["is_repeat"]))]
+        units, blocks = np.unique(removed["id_hi"]), []
+        for block in remembered:
+            is_wanted = units.take(units.searchsorted(block["unit"][:, 0]), mode="clip") == block["unit"][:, 0]
+            blocks.append(block.compress(is_wanted & is_in_experiment(read_arms(self._state, block))))
+        if blocks:
+            later = stack(blocks)
+            others = stack([self._sightings(later.take(np.argsort(later["arrival"], kind="stable"))), others])
+        return parts + self._add_units(others) if len(others) else parts
 
     def save(self) -> None:
         self._units.save()
@@ -199,18 +225,32 @@ class ExperimentAggregator:
         return predictions.where(is_in_experiment(read_arms(self._state, predictions.records)))
 
     def _count_predictions(self, records: Array) -> list[CellDeltas]:
-        """Counts predictions and new units. A paired experiment tracks no units, since each unit is in every arm."""
-        arm, unit = read_arms(self._state, records), records["unit"][:, 0]
-        is_new_unit, has_unit = np.ones(len(records), bool), unit != 0
-        if not self._pairs and has_unit.any():
-            is_new_unit[has_unit], newly_in_two_arms = self._units.add(unit[has_unit], arm[has_unit])
-            self._state.units_in_two_arms += newly_in_two_arms
-        codes = version_codes_of_rows(arm, _unit_or_id(records))
+        """Counts predictions. Each one whose unit is not tracked counts as a unit too."""
+        codes = version_codes_of_rows(read_arms(self._state, records), _unit_or_id(records))
         builder = arm_builder(bucket_starts(records, self._model), codes, weights=own_weights(records))
         builder.add(Stat.PREDICTIONS)
         if (marked := unlabellable(records)) is not None:
             builder.subset(marked).add(Stat.UNLABELLABLE)
-        builder.subset(is_new_unit).add(UNITS)
+        builder.subset(~self._has_tracked_unit(records)).add(UNITS)
+        return builder.parts
+
+    def _has_tracked_unit(self, records: Array) -> Bools:
+        """Marks the predictions that have a unit. A paired experiment tracks none, since each unit is in every arm."""
+        return np.zeros(len(records), bool) if self._pairs else records["unit"][:, 0] != 0
+
+    def _sightings(self, records: Array) -> Array:
+        return sightings(records, read_arms(self._state, records))
+
+    def _add_units(self, seen: Array) -> list[CellDeltas]:
+        """Records some sightings, and counts the units that are new."""
+        is_new, newly_in_two_arms = self._units.add(seen)
+        self._state.units_in_two_arms += newly_in_two_arms
+        return self._count_units(seen.compress(is_new))
+
+    def _count_units(self, seen: Array) -> list[CellDeltas]:
+        codes = version_codes_of_rows(seen["arm"].astype(np.int64), seen["id_hi"])
+        builder = arm_builder(bucket_starts(seen, self._model), codes, weights=own_weights(seen))
+        builder.add(UNITS)
         return builder.parts
 
     def _count_outcomes(self, outcomes: EffectiveOutcomes) -> list[CellDeltas]:

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from monitor.config.experiment import MAX_ARMS
-from monitor.core.arrays import Array, Bools, Ints
+from monitor.core.arrays import Array, Bools, Ints, stack
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.experiments.state import ExperimentState
 from monitor.join.dictionary import in_known_spellings
 from monitor.join.index import KeyedStore, Keys
 from monitor.join.records import FieldTraffic
+from monitor.join.scope import Scope
 from monitor.store.database import Database
 
 RESERVED_ARMS = 8
@@ -26,8 +27,19 @@ OUTSIDE = _TAGS_PER_SERIAL - 1
 UNTAGGED = -1
 """The arm of a prediction that was read before the experiment existed, or lies outside its period."""
 
-_UNIT_IN_ARM = np.dtype([("id_hi", "<u8"), ("id_lo", "u1"), ("expires", "<i8"), ("arm", "u1")])
-"""The stored record of one unit in one arm. `id_hi` is the unit's hash. The index needs `id_lo` and `expires` too."""
+SIGHTING = np.dtype(
+    [
+        ("id_hi", "<u8"),  # the unit's hash
+        ("id_lo", "u1"),  # the index needs this field, and the next
+        ("expires", "<i8"),
+        ("arm", "u1"),
+        ("ts", "<i8"),  # of the unit's first prediction in the arm; 0 if an earlier release stored the record
+        ("version_hash", "<u4"),  # of that prediction, as is the weight
+        ("excess_weight", "<f8", (1,)),
+        ("is_repeat", "?"),  # whether the unit was counted in another arm before
+    ]
+)
+"""The stored record of one unit in one arm."""
 
 
 def assign_arms(state: ExperimentState, predictions: pa.Table, traffic: FieldTraffic) -> Ints:
@@ -60,6 +72,15 @@ def is_in_experiment(arm: Ints) -> Bools:
     return inside
 
 
+def sightings(predictions: Array, arm: Ints) -> Array:
+    """Returns a SIGHTING for each prediction. The predictions must have units."""
+    records = np.zeros(len(predictions), SIGHTING)
+    records["id_hi"], records["arm"], records["expires"] = predictions["unit"][:, 0], arm, MAX_TIME
+    records["ts"], records["version_hash"] = predictions["ts"], predictions["version_hash"]
+    records["excess_weight"][:, 0] = predictions["excess_weight"].sum(axis=1)
+    return records
+
+
 class SeenUnits:
     """Remembers every arm in which each unit has been seen, exactly and for as long as the experiment exists.
 
@@ -68,28 +89,50 @@ class SeenUnits:
     """
 
     def __init__(self, database: Database, owner: str) -> None:
-        self._store = KeyedStore(database, owner, "units", _UNIT_IN_ARM)
-        for records in self._store.journal.read():
-            self._store.index.add(records, MIN_TIME)
+        self._database, self._owner = database, owner
+        self._store = self._load()
 
-    def add(self, unit_hashes: Array, arm: Ints) -> tuple[Bools, int]:
-        """Records the unit and the arm of some predictions.
+    def add(self, records: Array) -> tuple[Bools, int]:
+        """Records the `sightings` of some predictions.
 
         Returns which predictions are the first of their unit, and how many units have just got their second arm.
         """
-        records = np.zeros(len(unit_hashes), _UNIT_IN_ARM)
-        records["id_hi"], records["arm"], records["expires"] = unit_hashes, arm, MAX_TIME
+        arm = records["arm"].astype(np.int64)
         keys, unit = Keys.from_records(records)
         known_unit, known = self._store.index.find(keys, MIN_TIME)
         pairs, first_of_pair = np.unique(unit * MAX_ARMS + arm, return_index=True)
         new = np.sort(first_of_pair[~np.isin(pairs, known_unit * MAX_ARMS + known["arm"])])
-        self._store.add(records[new], MIN_TIME)
 
         arms_before = np.bincount(known_unit, minlength=len(keys.id_hi))
         arms_after = arms_before + np.bincount(unit[new], minlength=len(arms_before))
-        is_first = np.zeros(len(unit_hashes), bool)
+        is_first = np.zeros(len(records), bool)
         is_first[np.unique(unit, return_index=True)[1][arms_before == 0]] = True
+        records["is_repeat"] = ~is_first
+        self._store.add(records[new], MIN_TIME)
         return is_first, int(np.count_nonzero((arms_before < 2) & (arms_after >= 2)))
+
+    def remove(self, scope: Scope) -> tuple[Array, Array, int]:
+        """Removes the saved sightings in a scope. A unit that was counted there loses its other sightings too.
+
+        Returns the sightings in the scope, those others, and how many units are still in two arms.
+        """
+        journal = self._store.journal
+        stored = stack([np.empty(0, SIGHTING), *journal.read()])
+        in_scope = scope.holds(stored) & (stored["ts"] != 0)
+        is_uncounted = np.isin(stored["id_hi"], stored["id_hi"][in_scope & ~stored["is_repeat"]])
+        kept = stored.compress(~(in_scope | is_uncounted))
+        journal.clear()
+        journal.append(kept)
+        journal.save(MIN_TIME)
+        self._store = self._load()
+        in_two_arms = int(np.count_nonzero(np.unique(kept["id_hi"], return_counts=True)[1] >= 2))
+        return stored.compress(in_scope), stored.compress(is_uncounted & ~in_scope), in_two_arms
 
     def save(self) -> None:
         self._store.journal.save(MIN_TIME)
+
+    def _load(self) -> KeyedStore:
+        store = KeyedStore(self._database, self._owner, "units", SIGHTING)
+        for records in store.journal.read():
+            store.index.add(records, MIN_TIME)
+        return store

@@ -22,17 +22,17 @@ class ExperimentBuckets:
     """
 
     def __init__(self, buckets: Buckets) -> None:
-        self._buckets = buckets
+        self.stored = buckets
         # Every analysis needs the traffic of every bucket, so those few cells are also kept in memory.
         self._traffic = [buckets.by_bucket(_is_traffic)]
 
     def add(self, deltas: CellDeltas) -> None:
-        self._buckets.add(deltas)
+        self.stored.add(deltas)
         self._traffic.append(deltas.where(_is_traffic(deltas.keys)))
 
     def allocation(self, arm_count: int) -> Allocation:
         """Returns each arm's traffic by bucket, at the finest resolution at which the cells can still be read."""
-        rounded = [CellDeltas(self._buckets.rounded(part.starts), part.keys, part.sums) for part in self._traffic]
+        rounded = [CellDeltas(self.stored.rounded(part.starts), part.keys, part.sums) for part in self._traffic]
         traffic = combine(rounded)
         self._traffic = [traffic]
         starts, row = np.unique(traffic.starts, return_inverse=True)
@@ -43,21 +43,21 @@ class ExperimentBuckets:
 
     def edge(self, time: int, up: bool = False) -> int:
         """Rounds a time down, or up, to the edge of a bucket that is still kept."""
-        return int(self._buckets.rounded(np.array([time]), up)[0])
+        return int(self.stored.rounded(np.array([time]), up)[0])
 
     def pin_edges(self, edges: Sequence[int]) -> None:
         """Keeps the fine buckets around these times, so a range can end exactly there. Earlier pins are dropped."""
-        self._buckets.pin_edges(edges)
+        self.stored.pin_edges(edges)
 
     def total(self, end: int | None = None) -> Cells:
         """Adds up all time, or the time before `end`, rounded up to a bucket. Pin `end` first, to keep that exact."""
-        cells = self._buckets.read(MIN_TIME, MAX_TIME)
+        cells = self.stored.read(MIN_TIME, MAX_TIME)
         if end is not None:
-            cells -= self._buckets.read(self.edge(end, up=True), MAX_TIME, pinned=True)
+            cells -= self.stored.read(self.edge(end, up=True), MAX_TIME, pinned=True)
         return cells
 
     def read_arm(self, arm: int, start: int, end: int) -> Cells:
-        cells = self._buckets.read(start, end)
+        cells = self.stored.read(start, end)
         return cells.where(arm_of(cells) == arm)
 
     def read_between(self, cache_key: str, edges: Sequence[int], with_groups: bool) -> list[Cells]:
@@ -65,15 +65,15 @@ class ExperimentBuckets:
 
         A range that has not changed since the last call with this `cache_key` is returned as the same object.
         """
-        return self._buckets.sliding_sums(cache_key, edges, with_groups)
+        return self.stored.sliding_sums(cache_key, edges, with_groups)
 
     def roll_up(self, now: int, keep_exact: int) -> None:
         """Merges the buckets that are older than `now - keep_exact` into coarser ones."""
         # A retention of MAX_TIME keeps the coarsest buckets for ever.
-        self._buckets.expire(now, keep_exact, MAX_TIME)
+        self.stored.expire(now, keep_exact, MAX_TIME)
 
     def save(self) -> None:
-        self._buckets.save()
+        self.stored.save()
 
 
 def _is_traffic(keys: Ints) -> Bools:

@@ -15,7 +15,7 @@ import numpy as np
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.config.experiment import ExperimentSettings
-from monitor.core.arrays import Floats, Ints
+from monitor.core.arrays import Array, Floats, Ints
 from monitor.core.times import MAX_TIME, MIN_TIME, MINUTE, floor
 from monitor.experiments.aggregator import ExperimentAggregator, ModelContext
 from monitor.experiments.allocation import Allocation
@@ -26,7 +26,7 @@ from monitor.experiments.cells import CONTROL, holds_metric
 from monitor.experiments.contrast import MIN_CASES
 from monitor.experiments.diagnostics import DailyEffects
 from monitor.experiments.results import Result, build_result
-from monitor.experiments.state import Decision, ExperimentState
+from monitor.experiments.state import SEVERAL_VERSIONS, Decision, ExperimentState
 from monitor.experiments.templates import summarize
 from monitor.join.delta import JoinDelta, PredictionsAdded
 from monitor.join.records import received
@@ -166,10 +166,10 @@ class Experiment:
         self.state = state
         self._model = model = context.settings
         self._design = Design(settings, model, [context.metrics[name] for name in settings.metrics], state.incomparable)
-        self._aggregator = ExperimentAggregator(settings, state, context, self._design.linearizations)
+        self.aggregator = ExperimentAggregator(settings, state, context, self._design.linearizations)
         store = BucketStore(context.database, context.owner(state))
-        self._buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
-        self._daily_effects = DailyEffects(self._buckets)
+        self.buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
+        self._daily_effects = DailyEffects(self.buckets)
         new_maturity = partial(
             Maturity, settings=model, value_codes=context.codebook.value_codes, metrics=settings.metrics
         )
@@ -183,15 +183,16 @@ class Experiment:
         """Counts the joined rows that a delta changed. `clock` is the model's clock."""
         parts = []
         for change in delta.row_changes:
-            parts += self._aggregator.count_change(change)
+            parts += self.aggregator.count_change(change)
             if isinstance(change, PredictionsAdded):
                 arms = read_arms(self.state, change.new.records)
                 inside = is_in_experiment(arms)
+                self._note_versions(arms[inside], change.new.records["version_hash"][inside])
                 self._maturity.record_predictions(arms[inside], change.new.records["arrival"][inside])
         if len(delta.outcomes):
             self._maturity.record_outcomes(int(received(delta.outcomes).max()))
         if len(deltas := combine(parts)):
-            self._buckets.add(deltas)
+            self.buckets.add(deltas)
             mature_until = self.state.mature_until
             if mature_until is None:
                 # Until the delays are known, any past time may turn out to be mature.
@@ -212,7 +213,7 @@ class Experiment:
                 analysis = self._analyse()
             self._record(analysis, view.clock)
         self._last_analysis, self._cached_result = analysis, None
-        self._buckets.roll_up(min(view.confirmed, view.now), mature_lookback(self._model))
+        self.buckets.roll_up(min(view.confirmed, view.now), mature_lookback(self._model))
 
     def rewind(self, now: int) -> None:
         """Goes back to a clock of `now`, and drops the evidence from time that only a wrong clock had made mature."""
@@ -226,8 +227,8 @@ class Experiment:
             state.announcement.live_since = min(state.announcement.live_since, now)
 
     def save(self) -> None:
-        self._buckets.save()
-        self._aggregator.save()
+        self.buckets.save()
+        self.aggregator.save()
 
     @property
     def summary(self) -> str:
@@ -240,8 +241,17 @@ class Experiment:
         if self._cached_result is None or self._last_analysis is None:
             analysis, summary = self._latest_analysis(), self.summary
             daily_effects = self._daily_effects.compute(analysis) if timed else None
-            self._cached_result = build_result(analysis, self.state, summary, self._buckets, daily_effects)
+            self._cached_result = build_result(analysis, self.state, summary, self.buckets, daily_effects)
         return self._cached_result
+
+    def _note_versions(self, arms: Ints, version_hashes: Array) -> None:
+        """Keeps track of the arms that only one version serves. `forget` can remove such a version at any age."""
+        state = self.state
+        for pair in np.unique(arms << 32 | version_hashes).tolist():
+            arm, version = divmod(pair, 1 << 32)
+            is_new = arm not in state.maturity and arm not in state.version_by_arm
+            is_same = is_new or state.version_by_arm.get(arm) == version
+            state.version_by_arm[arm] = version if is_same else SEVERAL_VERSIONS
 
     def _latest_analysis(self) -> InterimAnalysis:
         return self._last_analysis or self._analyse()
@@ -249,17 +259,17 @@ class Experiment:
     @property
     def _end(self) -> int:
         """The setting `end`, rounded up to a bucket's edge."""
-        return MAX_TIME if self.settings.end is None else self._buckets.edge(self.settings.end, up=True)
+        return MAX_TIME if self.settings.end is None else self.buckets.edge(self.settings.end, up=True)
 
     def _allocation(self) -> Allocation:
-        return self._buckets.allocation(len(self.state.arms)).before(self._end)
+        return self.buckets.allocation(len(self.state.arms)).before(self._end)
 
     def _advance_maturity(self, view: ModelView) -> None:
         state, now = self.state, view.now
-        reached = self._maturity.update(self._buckets.read_arm, self._allocation(), view.clock, view.confirmed)
+        reached = self._maturity.update(self.buckets.read_arm, self._allocation(), view.clock, view.confirmed)
         if view.is_final and view.mature_until == now:
             # A replay has ended with all its labels, but a slower arm's business values may still be incomplete.
-            lag = self._maturity.lag_at_end(self._buckets.total())
+            lag = self._maturity.lag_at_end(self.buckets.total())
             reached = floor(view.clock - lag, self._model.timing.bucket) if lag else now
         if reached is not None:
             state.mature_until = max(min(reached, now), MIN_TIME if state.mature_until is None else state.mature_until)
@@ -269,12 +279,12 @@ class Experiment:
         # The versions of a paired experiment meet on the same ids, so changing shares cannot bias it.
         stratum_rows = allocation.one_stratum() if self.settings.paired else allocation.strata()
         starts = allocation.starts[stratum_rows].tolist()
-        until = MIN_TIME if self.state.mature_until is None else min(self._buckets.edge(self.state.mature_until), end)
-        self._buckets.pin_edges([*starts, until, end])
+        until = MIN_TIME if self.state.mature_until is None else min(self.buckets.edge(self.state.mature_until), end)
+        self.buckets.pin_edges([*starts, until, end])
         edges = [start for start in starts if start < until]
         if edges:
             edges.append(until)
-        cells = self._buckets.read_between("strata", edges, with_groups=True)
+        cells = self.buckets.read_between("strata", edges, with_groups=True)
         return InterimAnalysis(self._design, self.state, allocation, stratum_rows, edges, cells)
 
     def _record(self, analysis: InterimAnalysis, clock: int) -> None:
@@ -305,7 +315,7 @@ class Experiment:
             for by_metric in state.evidence.values():
                 for name in incomparable:
                     by_metric.pop(name, None)
-            self._daily_effects = DailyEffects(self._buckets)
+            self._daily_effects = DailyEffects(self.buckets)
             if self.settings.metrics[0] in incomparable:
                 state.decision = None
 

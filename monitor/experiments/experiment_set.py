@@ -140,12 +140,12 @@ class ExperimentSet:
 
         self._state = state
         self.experiments = {name: load(stored) for name, stored in state.experiments.items()}
-        self._counting = [*self.experiments.values()]
-        self._counting += [load(removed.state) for removed in state.removed if removed.can_count]
+        self.counting = [*self.experiments.items()]
+        self.counting += [(removed.name, load(removed.state)) for removed in state.removed if removed.can_count]
 
     def apply(self, delta: JoinDelta, clock: int) -> None:
         """Counts a join delta in each experiment."""
-        for experiment in self._counting:
+        for _, experiment in self.counting:
             experiment.apply(delta, clock)
         for removed in self._state.removed:
             if not removed.can_count:
@@ -187,8 +187,14 @@ class ExperimentSet:
         """Says whether `configure_experiments` would now delete a removed experiment."""
         return any(clock >= removed.undo.end for removed in self._state.removed)
 
+    def drop_idle(self) -> list[ExperimentState]:
+        """Drops the removed experiments that cannot count, and so cannot forget. The caller deletes their cells."""
+        idle = [removed.state for removed in self._state.removed if not removed.can_count]
+        self._state.removed = [removed for removed in self._state.removed if removed.can_count]
+        return idle
+
     def rewind(self, now: int) -> None:
-        for experiment in self._counting:
+        for _, experiment in self.counting:
             experiment.rewind(now)
 
     def notes(self) -> Iterator[str]:
@@ -207,7 +213,7 @@ class ExperimentSet:
 
     def save(self) -> None:
         """Writes each experiment's cells and units. The caller saves the `ExperimentSetState`."""
-        for experiment in self._counting:
+        for _, experiment in self.counting:
             experiment.save()
 
 

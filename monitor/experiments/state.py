@@ -15,6 +15,8 @@ from monitor.windows.buckets import RetentionState
 from monitor.windows.maturity import MaturityState
 
 Verdict = Literal["collecting", "running", "winner", "equivalent", "invalid"]
+SEVERAL_VERSIONS = -1
+"""Stands in place of a version's hash for an arm that more than one version has served."""
 
 
 class Evidence(Struct, frozen=True):
@@ -83,6 +85,8 @@ class ExperimentState(Struct):
     before_edits: list[EvidenceBeforeEdit] = field(default_factory=list)  # one for each edit of the last day
     missed_events: int = field(default=0, name="missed")  # read while the experiment was removed and could not count
     incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
+    # By the arm's number, the hash of the one version that has served it. An arm with no entry may have had several.
+    version_by_arm: dict[int, int] = field(default_factory=dict)
 
     @property
     def settings(self) -> ExperimentSettings:
@@ -97,6 +101,11 @@ class ExperimentState(Struct):
         """
         ends = [self.settings.end, *(_parse_settings(before.definition).end for before in self.before_edits)]
         return max(MAX_TIME if end is None else end for end in ends)
+
+
+def experiment_owner(model: str, state: ExperimentState) -> str:
+    """Returns the name under which an experiment's cells and units are stored, in place of a model's name."""
+    return f"{model}\x1fexperiment {state.serial}"
 
 
 def _parse_settings(definition: str) -> ExperimentSettings:

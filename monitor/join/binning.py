@@ -20,6 +20,7 @@ from monitor.core.times import MAX_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.features import OUTPUT
 from monitor.join.records import FieldTraffic
+from monitor.join.scope import Scope
 from monitor.store.journal import Journal
 
 MAX_SAMPLE_SIZE = 10_000
@@ -95,6 +96,15 @@ class Binning:
         """Returns the share of a version's sampled predictions that lack an unfitted feature; None if unsampled."""
         rows = self._sample[self._sample["sampled"][:, code] & (self._sample["version"] == version)]
         return float(np.isnan(rows["values"][:, code]).mean()) if len(rows) else None
+
+    def forget(self, scope: Scope) -> None:
+        """Takes a scope's predictions out of the saved sample. The sampling period begins with those that are left."""
+        self._journal.remove(scope.holds)
+        self.read_sample()
+        if len(self._sample) and scope.start <= self._sample["began"].min() < scope.end:
+            self._sample["began"] = self._sample["ts"].min()
+            self._journal.clear()
+            self._journal.append(self._sample)
 
     def save(self, clock: int) -> None:
         self._journal.save(clock)

@@ -88,6 +88,13 @@ class Contribution:
         parts = self._count_predictions(change.new.records) if isinstance(change, PredictionsAdded) else []
         return parts + self._outcomes.count_change(change)
 
+    def count_removal(self, undone: PredictionsAdded) -> list[CellDeltas]:
+        """Returns the cells that undo a change, whose predictions may have been read under different settings."""
+        records, parts = undone.new.records, self._outcomes.count_change(undone)
+        for code in np.unique(records["settings_version"]):
+            parts += self._count_predictions(records.compress(records["settings_version"] == code))
+        return [-part for part in parts]
+
     def count_rows(self, predictions: KeyedRecords, outcome_fields: KeyedRecords) -> list[CellDeltas]:
         """Returns the whole contribution of rows that never change, such as those of a hold-out set."""
         return self._count_predictions(predictions.records) + self._outcomes.count_rows(predictions, outcome_fields)

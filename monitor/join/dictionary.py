@@ -65,6 +65,10 @@ class DictEntry:
         """Whether this is `__other__` or `__missing__`, which take no place."""
         return self.text in (OTHER, MISSING)
 
+    @property
+    def is_merged(self) -> bool:
+        return self.status is Status.MERGED
+
 
 @dataclass
 class DictState:

@@ -9,6 +9,7 @@ import numpy as np
 
 from monitor.core.arrays import Array, Bools, run_starts, stack
 from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.join.scope import Scope
 from monitor.store.database import Database
 from monitor.store.journal import Journal
 
@@ -77,6 +78,25 @@ class ForgottenPeriods:
             before = periods["first"].searchsorted(times, side="right") - 1
             covered[rows] = (before >= 0) & (times <= periods["last"][before])
         return covered
+
+    def overlaps(self, scope: Scope) -> bool:
+        """Says whether some ids of a scope may have expired."""
+        return bool(self._touched_by(scope).any())
+
+    def reopen(self, scope: Scope) -> None:
+        """Cuts a scope out of the periods, after its predictions were removed. They then count if they come again."""
+        is_touched = self._touched_by(scope)
+        before, after = self._forgotten.compress(is_touched), self._forgotten.compress(is_touched)
+        before["last"], after["first"] = scope.start - 1, scope.end
+        periods = stack([self._forgotten.compress(~is_touched), before, after])
+        periods = periods.compress(periods["first"] <= periods["last"])
+        self._forgotten, self._unsaved = periods.take(np.lexsort((periods["first"], periods["version_hash"]))), True
+
+    def _touched_by(self, scope: Scope) -> Bools:
+        self._merge_forgotten()
+        periods = self._forgotten
+        touched: Bools = (periods["first"] < scope.end) & (periods["last"] >= scope.start)
+        return touched if scope.version is None else touched & (periods["version_hash"] == scope.version_hash)
 
     def save(self) -> None:
         if self._unsaved:

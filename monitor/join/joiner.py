@@ -24,7 +24,7 @@ import msgspec
 import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas
-from monitor.core.arrays import Array, Bools, Ints, run_ends
+from monitor.core.arrays import Array, Bools, Ints, run_ends, stack
 from monitor.core.times import HOUR, MIN_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
@@ -34,6 +34,8 @@ from monitor.join.index import KeyedStore, Keys
 from monitor.join.matcher import IdMatcher, Match, Matcher
 from monitor.join.outcomes import KeyedRecords
 from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, mix, prediction_dtype
+from monitor.join.removal import Removal, keys_in_scope, remove_predictions
+from monitor.join.scope import Scope
 from monitor.join.units import UnitMatcher
 from monitor.store.database import Database
 from monitor.store.state import Documents, StateStore
@@ -160,6 +162,30 @@ class Joiner:
             self._clock = clock
             self._expire()
 
+    def remove(self, scope: Scope, with_outcomes: bool) -> Iterator[Removal]:
+        """Removes a scope's predictions from a joiner that has just been saved, and yields what that changes.
+
+        The index still has them afterwards, so the caller must save the joiner and create a new one.
+        """
+        predictions, fields, matcher = self._predictions, self._outcome_fields, self._matcher
+        in_scope, replaced = keys_in_scope(predictions.journal, fields.journal, scope, matcher), [np.empty(0, np.int64)]
+        wait_until = int(self._expiry_after(np.array(self._clock)))
+        for at in range(0, len(in_scope), self._chunk_size):
+            for part in matcher.split(in_scope[at : at + self._chunk_size], False, predictions.index, fields.index):
+                keys = Keys.from_records(part, matcher.key_fields)[0]
+                known, stored = KeyedRecords(*predictions.index.find(keys, self._clock)), self._find_outcome_fields(keys)
+                removal = remove_predictions(matcher, known, stored, scope, with_outcomes, wait_until)
+                for records, sign in ((removal.old_fields, -1), (removal.new_fields, 1)):
+                    self._state.waiting.add(records["expires"][_is_event(records) & ~records["matched"]], sign)
+                replaced.append(removal.old_fields["seq"])
+                fields.journal.append(stack([removal.new_fields, self._numbered(removal.markers)]))
+                yield removal
+        numbers = np.sort(np.concatenate(replaced))
+        if len(numbers):
+            fields.journal.remove(lambda old: numbers.take(numbers.searchsorted(old["seq"]), mode="clip") == old["seq"])
+        predictions.journal.remove(scope.holds)
+        self._forgotten.reopen(scope)
+
     def save(self, clock: int) -> Documents:
         """Writes new records to the journal, and deletes those expired by `clock`. Returns the counters to store."""
         self._predictions.journal.save(clock)
@@ -265,9 +291,11 @@ class Joiner:
 
     def _expiry(self, records: Array) -> Ints:
         """Returns `wait` + `grace` after the latest of each record's timestamp, its arrival and the clock."""
+        return self._expiry_after(np.maximum(np.maximum(records["ts"], records["arrival"]), self._clock))
+
+    def _expiry_after(self, times: Ints) -> Ints:
         step = max(self._lifetime // EXPIRY_STEPS, 1)
-        due: Ints = np.maximum(np.maximum(records["ts"], records["arrival"]), self._clock) + self._lifetime
-        return due // step * step + step
+        return (times + self._lifetime) // step * step + step
 
     def _find_outcome_fields(self, keys: Keys) -> KeyedRecords:
         """Returns the stored outcome fields of these keys. A field that was stored twice is given as its last copy."""

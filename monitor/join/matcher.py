@@ -33,10 +33,21 @@ class Match:
     data_warnings: Mapping[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class JoinedRows:
+    """Stored predictions with their outcome fields, numbered as in a `RowChange`."""
+
+    predictions: KeyedRecords
+    outcomes: KeyedRecords
+    field_index: Ints  # which of the stored fields each of `outcomes` is
+    markers: Array = field(default_factory=lambda: np.empty(0, OUTCOME_FIELD))  # those that these predictions lack
+
+
 class Matcher(Protocol):
     """Within one call, all the records are numbered by the same keys. New records are in order of arrival."""
 
     key_fields: KeyFields
+    has_markers: bool
 
     def split(self, chunk: Array, are_predictions: bool, predictions: Index, fields: Index) -> Sequence[Array]:
         """Splits a chunk into parts whose stored records fit in memory. The records of one key stay in one part."""
@@ -59,11 +70,15 @@ class Matcher(Protocol):
     def add_outcomes(self, predictions: KeyedRecords, before: KeyedRecords, new: KeyedRecords) -> Match:
         """Matches new outcome fields with the stored predictions. The result's arrays describe the new fields."""
 
+    def join_rows(self, known: KeyedRecords, fields: KeyedRecords, chosen: Bools) -> JoinedRows:
+        """Joins the chosen predictions as if the others had never come. Their numbers do not depend on the choice."""
+
 
 class IdMatcher:
     """Gives an outcome to every version's prediction of its id. `waits` has the `wait` of each settings version."""
 
     key_fields = BY_ID
+    has_markers = False
 
     def __init__(self, waits: Ints) -> None:
         self._waits = waits
@@ -99,6 +114,10 @@ class IdMatcher:
         changed = predictions.where(np.bincount(new.key_index[~is_late], minlength=ids)[scored] > 0)
         changes = [OutcomesChanged(changed, before, before + new)] if len(changed) else []
         return Match(changes, needed_until, is_late)
+
+    def join_rows(self, known: KeyedRecords, fields: KeyedRecords, chosen: Bools) -> JoinedRows:
+        has_prediction = np.isin(fields.key_index, known.key_index[chosen])
+        return JoinedRows(known.where(chosen), fields.where(has_prediction), np.flatnonzero(has_prediction))
 
 
 def deadlines(predictions: Array, waits: Ints) -> Ints:

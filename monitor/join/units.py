@@ -22,7 +22,7 @@ from monitor.ingest.batch import LABEL, RETRACT
 from monitor.join import unit_limits
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.index import BY_UNIT, Index
-from monitor.join.matcher import Match, deadlines, key_count
+from monitor.join.matcher import JoinedRows, Match, deadlines, key_count
 from monitor.join.outcomes import KeyedRecords
 from monitor.join.records import id_hashes, is_dated, mix
 from monitor.join.successors import Successors
@@ -35,7 +35,7 @@ class UnitMatcher:
 
     def __init__(self, settings: ModelSettings, waits: Ints) -> None:
         self._waits = waits
-        self._only_latest = settings.labels.applies_to == "latest"
+        self._only_latest = self.has_markers = settings.labels.applies_to == "latest"
         self._has_positive_class = settings.ml_task.has_positive_class
 
     def split(self, chunk: Array, are_predictions: bool, predictions: Index, fields: Index) -> Sequence[Array]:
@@ -106,6 +106,16 @@ class UnitMatcher:
         replaced = int(np.count_nonzero(is_replaced & ~was_replaced))
         warnings = {"replaced_labels": replaced, "outcomes_past_grace": past_grace}
         return Match([change], needed_until, is_late, data_warnings=warnings)
+
+    def join_rows(self, known: KeyedRecords, fields: KeyedRecords, chosen: Bools) -> JoinedRows:
+        rows, numbers = known.where(chosen), np.flatnonzero(chosen)
+        ends, markers = deadlines(rows.records, self._waits), fields.records[:0]
+        if self._only_latest:
+            successors = Successors(rows, fields, self._waits)
+            ends, markers = successors.span_ends, successors.missing_markers()
+        row, at = _UnitOutcomes(fields, rows).pairs(rows, ends)
+        outcomes = KeyedRecords(numbers[row], fields.records.take(at))
+        return JoinedRows(KeyedRecords(numbers, rows.records), outcomes, at, markers)
 
     def _count_past_grace(self, met: Array, at: Ints, fields: Array) -> int:
         """Counts the outcomes that came after the first predictions of their `wait` would have expired.

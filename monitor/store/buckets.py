@@ -6,12 +6,13 @@ bucket appends a row, called a *part*, so that a late label does not rewrite the
 Times are the buckets' start times. In a range, `start` is inclusive and `end` is exclusive.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import sqlalchemy as sql
 
 from monitor.aggregates.cells import Cells, merge
 from monitor.aggregates.deltas import CellDeltas
+from monitor.core.arrays import Bools
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.blocks import pack_cells, pack_deltas, unpack_cells, unpack_deltas
 from monitor.store.database import Database
@@ -19,6 +20,8 @@ from monitor.store.schema import buckets, changes, journal
 
 MAX_PARTS = 8
 """A bucket that reaches this many parts is rewritten as one."""
+TOTAL = 0
+"""The resolution under which the total is stored, as a single bucket that starts at 0."""
 
 
 class BucketStore:
@@ -73,6 +76,16 @@ class BucketStore:
     def delete(self, resolution: int, start: int, end: int) -> None:
         self._connection.execute(buckets.delete().where(self._in_range), _range(resolution, start, end))
 
+    def remove_cells(self, resolution: int, start: int, end: int, is_removed: Callable[[Cells], Bools]) -> None:
+        """Rewrites the buckets of a range without the cells that `is_removed` marks."""
+        starts = sql.select(buckets.c.start).where(self._in_range).distinct()
+        for bucket in self._connection.scalars(starts, _range(resolution, start, end)).all():
+            cells = merge(self.read(resolution, bucket, bucket + 1, segments=True))
+            if (gone := is_removed(cells)).any():
+                self.delete(resolution, bucket, bucket + 1)
+                if len(left := cells.where(~gone).without_empty()):
+                    self._insert(resolution, [(bucket, left)])
+
     def read_log(self) -> list[CellDeltas]:
         """Returns the deltas that are committed and not yet in any part, oldest first."""
         query = sql.select(changes.c.block).filter_by(**self._owner).order_by(changes.c.id)
@@ -99,6 +112,12 @@ class BucketStore:
             overall, segments = map(pack_cells, cells.split())
             rows.append({**self._owner, "width": resolution, "start": start, "overall": overall, "segments": segments})
         self._connection.execute(buckets.insert(), rows)
+
+
+def read_total(store: BucketStore) -> Cells:
+    """Returns the saved total of all traffic, without the segments' cells."""
+    stored = store.read(TOTAL, start=0, end=1, segments=False)
+    return merge([*stored, *(block.overall for block in store.read_log())]).without_empty()
 
 
 def delete_owner(database: Database, owner: str) -> None:

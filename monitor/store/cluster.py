@@ -74,6 +74,20 @@ def advance_shard(database: Database, owner: str, watermark: int) -> None:
         raise Fenced(f"shard {database.shard} has another owner")
 
 
+def fence_shards(database: Database) -> None:
+    """Takes every shard from its owner. No shard commits until this transaction ends, and each is then loaded again.
+
+    The shards are locked in ascending order, as a worker locks its own, so the two cannot deadlock.
+    """
+    for shard in shard_watermarks(database):
+        claim_shard(database.for_shard(shard), owner="")
+
+
+def shard_watermarks(database: Database) -> dict[int, int]:
+    """Returns each shard's watermark, in order of the shards. A single daemon has no shards."""
+    return {row.shard: row.until for row in database.connection.execute(shards.select().order_by(shards.c.shard))}
+
+
 def min_shard_watermark(database: Database) -> int:
     """Returns the lowest of the shards' watermarks."""
     return int(database.connection.execute(sql.select(sql.func.min(shards.c.until))).scalar_one())
@@ -88,15 +102,17 @@ def add_shard_output(database: Database, body: bytes, first_arrival: int = MAX_T
     database.connection.execute(shard_outputs.insert(), {"first": first_arrival, "reach": watermark, "body": body})
 
 
-def take_shard_outputs(database: Database) -> tuple[list[bytes], int]:
+def take_shard_outputs(database: Database, also_early: bool = False) -> tuple[list[bytes], int]:
     """Removes the outputs that are ready, up to a batch. Returns them in order, with the evaluator's watermark.
 
-    Every event that arrived before that watermark is in these outputs or in earlier ones.
+    Every event that arrived before that watermark is in these outputs or in earlier ones. With `also_early`, an
+    output need not wait for the slowest shard.
     """
     connection = database.connection
     # The watermarks are read first, since an output is committed together with the watermark that covers its events.
     slowest = min_shard_watermark(database)
-    due = sql.select(shard_outputs.c.id, sql.func.length(shard_outputs.c.body)).where(shard_outputs.c.reach <= slowest)
+    due = sql.select(shard_outputs.c.id, sql.func.length(shard_outputs.c.body))
+    due = due.where(shard_outputs.c.reach <= (MAX_TIME if also_early else slowest))
     sizes = connection.execute(due.order_by(shard_outputs.c.id).limit(OUTPUT_BATCH_SIZE)).all()
     running_total = accumulate((size for _, size in sizes), initial=0)
     bodies = _remove(
@@ -105,6 +121,10 @@ def take_shard_outputs(database: Database) -> tuple[list[bytes], int]:
     )
     first_unmerged = connection.scalar(sql.select(sql.func.min(shard_outputs.c.first)))
     return bodies, slowest if first_unmerged is None else min(slowest, first_unmerged)
+
+
+def has_shard_outputs(database: Database) -> bool:
+    return database.connection.scalar(sql.select(shard_outputs.c.id).limit(1)) is not None
 
 
 def _remove(database: Database, ids: Collection[int]) -> list[bytes]:

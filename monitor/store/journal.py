@@ -3,12 +3,12 @@
 Each commit appends its records as one compressed block. A block is deleted whole once its last record has expired.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import sqlalchemy as sql
 
-from monitor.core.arrays import Array, conform, stack
+from monitor.core.arrays import Array, Bools, conform, stack
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.database import Database
 from monitor.store.schema import journal
@@ -44,6 +44,23 @@ class Journal:
         """Keeps records in memory for the next `save`."""
         if self._database.durable:
             self._unsaved.append(records)
+
+    def rewrite(self, change: Callable[[Array], Array]) -> None:
+        """Replaces each saved block with what `change` returns for it. To leave a block alone, return that object."""
+        connection = self._database.connection
+        for block_id in connection.scalars(sql.select(journal.c.id).filter_by(**self._owner)).all():
+            is_block = journal.c.id == block_id
+            if (block := connection.scalar(sql.select(journal.c.block).where(is_block))) is None:
+                continue
+            old = conform(unpack_records(block), self._dtype)
+            if not len(new := change(old)):
+                connection.execute(journal.delete().where(is_block))
+            elif new is not old:
+                connection.execute(journal.update().where(is_block), {"size": len(new), "block": pack_records(new)})
+
+    def remove(self, is_removed: Callable[[Array], Bools]) -> None:
+        """Removes the saved records that `is_removed` marks."""
+        self.rewrite(lambda records: records.compress(~gone) if (gone := is_removed(records)).any() else records)
 
     def clear(self) -> None:
         self._database.connection.execute(journal.delete().filter_by(**self._owner))

@@ -4,7 +4,7 @@ Each stage loads its own documents, owns the objects that it gets, and returns t
 keeps no reference to those objects, so only what is passed to `save` is ever written.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -27,6 +27,12 @@ def stored_models(database: Database) -> list[str]:
     """Returns the names of the models that have state in the database, whether or not they are still configured."""
     names = sql.select(_TABLE.c.model).distinct().filter_by(shard=database.shard).where(_TABLE.c.model != "")
     return list(database.connection.scalars(names))
+
+
+def delete_documents(database: Database, model: str, kept: Collection[str] = ()) -> None:
+    """Deletes a model's documents, except for those named in `kept`. A `StateStore` of the model is then outdated."""
+    removal = _TABLE.delete().filter_by(shard=database.shard, model=model)
+    database.connection.execute(removal.where(_TABLE.c.name.not_in(list(kept))))
 
 
 class StateStore:

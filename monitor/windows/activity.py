@@ -11,6 +11,7 @@ import numpy as np
 
 from monitor.core.arrays import Array
 from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.windows.removal import RemovedTraffic
 
 
 @dataclass
@@ -61,6 +62,21 @@ class VersionActivity:
     def remove(self, versions: Collection[int]) -> None:
         self.earliest = self.first
         self.versions = {code: span for code, span in self.versions.items() if code not in versions}
+
+    def forget(self, traffic: RemovedTraffic, versions_left: Collection[int]) -> None:
+        """Shortens the spans to the predictions that a removal leaves. An end that moves is exact to a bucket."""
+        self.versions = {code: span for code, span in self.versions.items() if code in versions_left}
+        for code, span in self.versions.items():
+            if traffic.version not in (0, code):
+                continue
+            left = traffic.left(version=code)
+            if traffic.overlaps(span.first, span.first + 1):
+                span.first = int(left[left >= traffic.end].min(initial=span.last))
+            if traffic.overlaps(span.last, span.last + 1):
+                span.last = int(left[left < traffic.first].max(initial=span.first))
+            span.since = min(max(span.since, span.first), span.last)
+        if not self.versions or (not traffic.version and traffic.overlaps(self.earliest, self.earliest + 1)):
+            self.earliest = MAX_TIME
 
     def rewind(self, now: int) -> None:
         """Moves back to `now` the times that a wrong clock has put in the future."""

@@ -21,7 +21,7 @@ from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.keys import Statistic
 from monitor.core.arrays import Bools, Ints
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, ceil, floor
-from monitor.store.buckets import BucketStore
+from monitor.store.buckets import TOTAL, BucketStore
 from monitor.windows.waiting import WaitingDays, slices
 
 COMPACT_AT_ROWS = 500_000
@@ -29,8 +29,6 @@ COMPACT_AT_BLOCKS = 200
 """The waiting deltas are compacted once they have this many rows or blocks, which bounds memory and reads."""
 HISTORY_STEPS = 720
 """How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
-_TOTAL = 0
-"""The resolution under which the total is stored, as a single bucket that starts at 0."""
 
 _Parts = list[Cells | CellDeltas]
 """Stored cells and waiting deltas that are still to be added up."""
@@ -75,9 +73,9 @@ class Buckets:
     """The buckets of one model or one experiment. A read includes the cells of segments only with `segments=True`."""
 
     def __init__(self, store: BucketStore, retention: RetentionState, bucket: int) -> None:
-        self._store = store
-        self._resolutions = [bucket, *(unit for unit in (HOUR, DAY) if unit > bucket and unit % bucket == 0)]
-        retention.since = retention.since or dict.fromkeys(self._resolutions, MIN_TIME)
+        self.store = store
+        self.resolutions = [bucket, *(unit for unit in (HOUR, DAY) if unit > bucket and unit % bucket == 0)]
+        retention.since = retention.since or dict.fromkeys(self.resolutions, MIN_TIME)
         self._kept_since, self.pins = retention.since, retention.pins
         self._waiting = store.read_log()
         self._waiting_days = WaitingDays(self._waiting)
@@ -99,7 +97,7 @@ class Buckets:
         """Appends the new deltas to the log. They become durable with the database's commit."""
         unlogged = self._waiting[self._logged :]
         if unlogged:
-            self._store.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
+            self.store.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
         self._logged = len(self._waiting)
 
     def compact(self) -> None:
@@ -108,24 +106,27 @@ class Buckets:
             sliding.add(self._unapplied(sliding))
             sliding.applied = 0
         deltas = combine(self._waiting)
-        for resolution in self._resolutions:
-            if resolution != self._resolutions[0]:
+        for resolution in self.resolutions:
+            if resolution != self.resolutions[0]:
                 deltas = deltas.widened(resolution)
             expired_from = MIN_TIME
             for start, end in self._kept_ranges(resolution):
-                self._store.delete(resolution, expired_from, start)
-                self._store.add(resolution, deltas.between(start, end))
+                self.store.delete(resolution, expired_from, start)
+                self.store.add(resolution, deltas.between(start, end))
                 expired_from = end
-        self._store.add(_TOTAL, combine([CellDeltas(deltas.starts * 0, deltas.keys, deltas.sums)]))
-        self._store.clear_log()
+        self.store.add(TOTAL, combine([CellDeltas(deltas.starts * 0, deltas.keys, deltas.sums)]))
+        self.store.clear_log()
         self._waiting, self._waiting_days, self._logged = [], WaitingDays(), 0
 
     def recode_total(self, versions: Mapping[int, int], segments: Mapping[int, int]) -> None:
         """Moves the totals of some version and segment codes to other codes. The buckets stay as they are."""
         self.compact()
-        total = self.read(MIN_TIME, MAX_TIME, segments=True).recoded(versions, segments)
-        self._store.delete(_TOTAL, start=0, end=1)
-        self._store.add(_TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))
+        self.replace_total(self.read(MIN_TIME, MAX_TIME, segments=True).recoded(versions, segments))
+
+    def replace_total(self, total: Cells) -> None:
+        """Stores another total. No deltas may be waiting."""
+        self.store.delete(TOTAL, start=0, end=1)
+        self.store.add(TOTAL, CellDeltas(np.zeros(len(total), np.int64), total.keys, total.sums))
         self._sliding = {key: sliding for key, sliding in self._sliding.items() if sliding.start != MIN_TIME}
 
     # Retention.
@@ -137,7 +138,7 @@ class Buckets:
 
         For example, buckets of a minute are kept for `needed` plus 12 hours, and hours for `needed` plus 30 days.
         """
-        for resolution, coarser in zip(self._resolutions, [*self._resolutions[1:], None], strict=True):
+        for resolution, coarser in zip(self.resolutions, [*self.resolutions[1:], None], strict=True):
             keep = min(retention, needed + HISTORY_STEPS * resolution) if coarser else retention
             since = floor(now - max(keep, needed), coarser or resolution)
             self._kept_since[resolution] = max(self._kept_since[resolution], since)
@@ -145,15 +146,15 @@ class Buckets:
     @property
     def kept_since(self) -> int:
         """The start of the oldest unpinned bucket that has not expired, at the coarsest resolution."""
-        return self._kept_since[self._resolutions[-1]]
+        return self._kept_since[self.resolutions[-1]]
 
     def resolution_at(self, instant: int) -> int | None:
         """Returns the finest resolution that is kept at that time, without regard to pins."""
-        return next((resolution for resolution in self._resolutions if instant >= self._kept_since[resolution]), None)
+        return next((resolution for resolution in self.resolutions if instant >= self._kept_since[resolution]), None)
 
     def resolution_over(self, start: int, end: int, finest: int) -> int | None:
         """Returns the finest resolution, no finer than `finest`, that is kept for the whole range, pinned or not."""
-        for resolution in self._resolutions:
+        for resolution in self.resolutions:
             if resolution >= finest and any(
                 low <= start and end <= high for low, high in self._kept_ranges(resolution)
             ):
@@ -162,8 +163,8 @@ class Buckets:
 
     def rounded(self, instants: Ints, up: bool = False) -> Ints:
         """Rounds each time to a bucket's edge, at the finest resolution that is kept there, pinned or not."""
-        resolution = np.full(len(instants), self._resolutions[-1])
-        for finer in self._resolutions[-2::-1]:
+        resolution = np.full(len(instants), self.resolutions[-1])
+        for finer in self.resolutions[-2::-1]:
             resolution[self._are_kept(instants, finer)] = finer
         if up:
             instants = instants + (resolution - 1)
@@ -175,7 +176,7 @@ class Buckets:
         pins = [
             Pin(floor(edge, coarser), ceil(edge, coarser), resolution)
             for edge in edges
-            for resolution, coarser in pairwise(self._resolutions)
+            for resolution, coarser in pairwise(self.resolutions)
             if MIN_TIME < edge < MAX_TIME and edge % coarser
         ]
         self.pins.clear()
@@ -247,8 +248,8 @@ class Buckets:
     def by_bucket(self, wanted: Callable[[Ints], Bools]) -> CellDeltas:
         """Returns the cells of all traffic whose keys are `wanted`, by bucket, at the finest resolution kept there."""
         blocks = [block.where(wanted(block.keys)) for block in self._waiting]
-        for finer, resolution in pairwise([0, *self._resolutions]):
-            for start, cells in self._store.iter_overall(resolution):
+        for finer, resolution in pairwise([0, *self.resolutions]):
+            for start, cells in self.store.iter_overall(resolution):
                 starts = np.array([start])
                 if self._are_kept(starts, resolution)[0] and not (finer and self._are_kept(starts, finer)[0]):
                     cells = cells.where(wanted(cells.keys))
@@ -257,13 +258,13 @@ class Buckets:
 
     def divisible_since(self, step: int) -> int:
         """Returns since when `by_step` can read steps of this length, which must be a whole number of buckets."""
-        return min(self._kept_since[resolution] for resolution in self._resolutions if step % resolution == 0)
+        return min(self._kept_since[resolution] for resolution in self.resolutions if step % resolution == 0)
 
     def by_step(self, start: int, end: int, step: int, wanted: Callable[[Ints], Bools]) -> CellDeltas:
         """Returns the cells of all traffic whose keys are `wanted`, for each `step` of a range of whole steps."""
-        resolution = max(resolution for resolution in self._resolutions if step % resolution == 0)
+        resolution = max(resolution for resolution in self.resolutions if step % resolution == 0)
         blocks = [block.between(start, end) for block in self._waiting if block.first < end and block.last >= start]
-        for bucket, cells in self._store.iter_overall(resolution, start, end):
+        for bucket, cells in self.store.iter_overall(resolution, start, end):
             blocks.append(CellDeltas(np.full(len(cells), bucket), cells.keys, cells.sums))
         blocks = [block.where(block.is_overall & wanted(block.keys)) for block in blocks]
         return combine([CellDeltas(block.starts // step * step, block.keys, block.sums) for block in blocks])
@@ -274,7 +275,7 @@ class Buckets:
         The time that has left its range must still be readable exactly, and be at most half of the range.
         """
         is_total = sliding.start == start == MIN_TIME
-        is_exact = pinned or is_total or sliding.start >= self._kept_since[self._resolutions[0]]
+        is_exact = pinned or is_total or sliding.start >= self._kept_since[self.resolutions[0]]
         return is_exact and sliding.start <= start <= (sliding.start + sliding.end) // 2 and sliding.end <= end
 
     def _aligned(self, instant: int) -> int:
@@ -285,11 +286,11 @@ class Buckets:
 
     def _parts(self, start: int, end: int, segments: bool, pinned: bool) -> _Parts:
         if start == MIN_TIME:
-            stored = self._store.read(_TOTAL, start=0, end=1, segments=segments)
+            stored = self.store.read(TOTAL, start=0, end=1, segments=segments)
             return [*stored, *slices(self._waiting, start, end, segments)]
         if not pinned:
             start, end = self._aligned(start), self._aligned(end)
-        stored = [part for run in _cover(start, end, self._resolutions) for part in self._store.read(*run, segments)]
+        stored = [part for run in _cover(start, end, self.resolutions) for part in self.store.read(*run, segments)]
         return [*stored, *self._waiting_days.read(start, end, segments)]
 
     def _unapplied(self, sliding: _SlidingSum) -> _Parts:

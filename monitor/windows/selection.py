@@ -99,6 +99,15 @@ class Selection:
             if total.basis == "mature":
                 self.learn_from_total(total.stats.stored, first_prediction, end)
 
+    def forget(self, takes_first_data: bool) -> None:
+        """Has the next `update` decide afresh, after some mature predictions were removed.
+
+        Only the model's first data can show that it blocks nothing, so that finding stays unless it loses that data.
+        """
+        old = self.state
+        by_score_until = None if old.by_score_until is None else MIN_TIME  # An expired correction is tested at once.
+        self.state = SelectionState(by_score_until, is_unblocked=old.is_unblocked and not takes_first_data)
+
     def learn_from_window(self, cells: Cells, end: int) -> Dependence:
         """Tests the stored cells of some mature predictions, and starts or renews the correction if they need it."""
         assert self._task

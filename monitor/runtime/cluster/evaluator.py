@@ -27,7 +27,7 @@ from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.source import CheckpointStore, Input, Losses, SourceContext
 from monitor.store import postgres
 from monitor.store.blocks import unpack_deltas
-from monitor.store.cluster import read_metadata, take_shard_outputs, update_metadata
+from monitor.store.cluster import fence_shards, has_shard_outputs, read_metadata, take_shard_outputs, update_metadata
 from monitor.store.database import Database, StateLocked
 from monitor.store.state import Documents
 
@@ -81,9 +81,9 @@ class ShardSource:
                 f"{iso(losses.noticed_at)}. No metric has the events that were in it."
             )
 
-    def poll(self) -> Input:
+    def poll(self, also_early: bool = False) -> Input:
         """Takes the shards' outputs up to the slowest shard's watermark, and merges their deltas by model."""
-        bodies, watermark = take_shard_outputs(self._database)
+        bodies, watermark = take_shard_outputs(self._database, also_early)
         # The codebooks are reloaded after the outputs are read, so that they have every code that the outputs use.
         self._reload_codebooks(lock=self._engine.needs_maintenance)
         if self._has_lock:
@@ -109,6 +109,12 @@ class ShardSource:
 
     def lock_codebooks(self) -> None:
         self._reload_codebooks(lock=True)
+
+    def take_over_join(self) -> Iterator[Input]:
+        self.lock_codebooks()
+        fence_shards(self._database)
+        while has_shard_outputs(self._database):
+            yield self.poll(also_early=True)
 
     def save(self) -> Documents:
         if self._has_lock:

@@ -58,6 +58,7 @@ class Snapshots:
         self._taken_at = monotonic()
         self._notes: list[str] = []
         self._stale = False
+        self._removals = engine.removals
         self._isolation = CheckIsolation("the monitor")
         self.latest = self._take(None)
 
@@ -67,8 +68,9 @@ class Snapshots:
         self._stale |= changed or notes != self._notes or began - self._taken_at >= IDLE_SECONDS
         self._notes = notes
         allowance = min(self._allowance + (began - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
-        # Whoever has just silenced, accepted or undone something sees the effect at once.
-        was_reset = self._resets() != self.latest.resets
+        # Whoever has just silenced, accepted, undone or forgotten something sees the effect at once.
+        was_reset = self._resets() != self.latest.resets or self._engine.removals != self._removals
+        self._removals = self._engine.removals
         if was_reset or (self._stale and (allowance > 0 or began - self._taken_at >= self._max_age)):
             self.latest = self._isolation.run("report", lambda: self._take(self.latest)) or self._marked_stale()
             self._taken_at, self._stale = monotonic(), False

@@ -67,6 +67,9 @@ class Source(Protocol):
     def poll(self) -> Input:
         """Returns what has come in since the last call, without waiting."""
 
+    def take_over_join(self) -> Iterator[Input]:
+        """Keeps other processes from changing the join until the commit, and yields all that they have joined."""
+
     def lock_codebooks(self) -> None:
         """Makes sure that no other process changes a codebook before the next commit."""
 
@@ -196,6 +199,9 @@ class DirectSource:
 
     def lock_codebooks(self) -> None:
         """Does nothing: a single daemon shares its codebooks with no one."""
+
+    def take_over_join(self) -> Iterator[Input]:
+        return iter(())
 
     def save(self) -> Documents:
         self._leaps_changed = False
