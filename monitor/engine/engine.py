@@ -19,13 +19,13 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
-from monitor.engine.forget.plans import Forgotten, ModelPlan, ScopePlan
+from monitor.engine.forget.plans import plan_removal
+from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
 from monitor.rows.store import delete_rows_of_other_models, limit_disk
-from monitor.join.scope import Scope
 from monitor.store import schema
 from monitor.store.database import Database
 from monitor.store.logs import CappedLog
@@ -240,18 +240,15 @@ class Engine:
         self._model(model).undo_reset(number)
         self._reopen(model)
 
-    def forget(self, name: str, scope: Scope | None, confirm: bool, with_outcomes: bool = False) -> Forgotten:
-        """Returns what a scope holds, or with None a whole model, and removes that if `confirm` is set.
+    def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
+        """Returns what a request would remove, and removes that if `confirm` is set.
 
         Raises UserError, having changed no figure. The next `ingest` notifies the receivers of the alerts that ended.
         """
-        if model := self.models.get(name):
+        name, model = request.model, self.models.get(request.model)
+        if model:
             model.save()
-        elif name not in (stored := stored_models(self._database)):
-            raise UserError(f"There is no model {name!r}; the models are {', '.join(sorted({*self.models, *stored}))}.")
-        elif scope:
-            raise UserError(f"The model {name} has left the configuration. Forget all of it, or put it back first.")
-        plan = ScopePlan(name, model, self._database, scope) if model and scope else ModelPlan(name, model, self._database)
+        plan = plan_removal(request, self.models, self._database, owes_endings=name in self._removed_models)
         if not confirm:
             return plan.forgotten
         self.removals += 1
@@ -260,14 +257,16 @@ class Engine:
             self._ended.extend(model.alerts.end(keys, model.clock.time, "forgotten"))
             self._lifted_when_notified = None
             model.save()
-        if isinstance(plan, ScopePlan):
-            plan.carry_out(with_outcomes)
+        plan.carry_out()
+        if request.scope:
             self._reopen(name)
             self.models[name].aggregator.update_selection(self.models[name].view())
-        else:
-            plan.carry_out(keeps_alerts=model is not None or name in self._removed_models)
-            if model:
-                self.models[name] = self._load(name)
+        elif model and request.ids is None:
+            self.models[name] = self._load(name)
+        # The code of a version that is gone may be given to a new one, whose start Grafana must be told of.
+        left = self.models[name].aggregator.activity.versions if model else {}
+        if annotated := self.notification_log.annotated_versions.get(name):
+            annotated[:] = [code for code in annotated if code in left]
         return plan.forgotten
 
     @property

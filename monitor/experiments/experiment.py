@@ -15,7 +15,7 @@ import numpy as np
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.config.experiment import ExperimentSettings
-from monitor.core.arrays import Array, Floats, Ints
+from monitor.core.arrays import Floats, Ints
 from monitor.core.times import MAX_TIME, MIN_TIME, MINUTE, floor
 from monitor.experiments.aggregator import ExperimentAggregator, ModelContext
 from monitor.experiments.allocation import Allocation
@@ -26,7 +26,7 @@ from monitor.experiments.cells import CONTROL, holds_metric
 from monitor.experiments.contrast import MIN_CASES
 from monitor.experiments.diagnostics import DailyEffects
 from monitor.experiments.results import Result, build_result
-from monitor.experiments.state import SEVERAL_VERSIONS, Decision, ExperimentState
+from monitor.experiments.state import Decision, ExperimentState
 from monitor.experiments.templates import summarize
 from monitor.join.delta import JoinDelta, PredictionsAdded
 from monitor.join.records import received
@@ -187,7 +187,8 @@ class Experiment:
             if isinstance(change, PredictionsAdded):
                 arms = read_arms(self.state, change.new.records)
                 inside = is_in_experiment(arms)
-                self._note_versions(arms[inside], change.new.records["version_hash"][inside])
+                for pair in np.unique(arms[inside] << 32 | change.new.records["version_hash"][inside]).tolist():
+                    self.state.record_version(*divmod(pair, 1 << 32))
                 self._maturity.record_predictions(arms[inside], change.new.records["arrival"][inside])
         if len(delta.outcomes):
             self._maturity.record_outcomes(int(received(delta.outcomes).max()))
@@ -243,15 +244,6 @@ class Experiment:
             daily_effects = self._daily_effects.compute(analysis) if timed else None
             self._cached_result = build_result(analysis, self.state, summary, self.buckets, daily_effects)
         return self._cached_result
-
-    def _note_versions(self, arms: Ints, version_hashes: Array) -> None:
-        """Keeps track of the arms that only one version serves. `forget` can remove such a version at any age."""
-        state = self.state
-        for pair in np.unique(arms << 32 | version_hashes).tolist():
-            arm, version = divmod(pair, 1 << 32)
-            is_new = arm not in state.maturity and arm not in state.version_by_arm
-            is_same = is_new or state.version_by_arm.get(arm) == version
-            state.version_by_arm[arm] = version if is_same else SEVERAL_VERSIONS
 
     def _latest_analysis(self) -> InterimAnalysis:
         return self._last_analysis or self._analyse()

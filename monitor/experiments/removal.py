@@ -17,7 +17,7 @@ from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.experiments.cells import CONSENSUS, CONTROL, UNITS, arm_of
 from monitor.experiments.experiment import Experiment
-from monitor.experiments.state import SEVERAL_VERSIONS
+from monitor.experiments.state import ANY_VERSION
 from monitor.join.removal import Removal
 from monitor.join.scope import Scope
 from monitor.windows.removal import CellFilter, RemovedTraffic, read_unexpired, remove_from_buckets
@@ -43,7 +43,7 @@ class ExperimentRemoval:
         self._arms = [
             arm
             for arm in self._running
-            if scope.version is None or self._version_of(arm) in (scope.version_hash, SEVERAL_VERSIONS)
+            if scope.version is None or {scope.version_hash, ANY_VERSION} & {*self._state.versions_of(arm)}
         ]
         self.is_affected = bool(self._arms)
         mature_until = self._state.mature_until
@@ -77,15 +77,15 @@ class ExperimentRemoval:
         left = set(arm_of(total.select(Stat.PREDICTIONS)).tolist())
         for arm in state.maturity.keys() - left:
             del state.maturity[arm]
-            state.version_by_arm.pop(arm, None)
+            state.versions_by_arm.pop(arm, None)
+        if not scope.has_period:
+            for versions in state.versions_by_arm.values():
+                versions[:] = [each for each in versions if each != scope.version_hash]
         if may_drop_arms and not experiment.settings.named_arms:
             del state.arms[max(left, default=CONTROL) + 1 :]
         state.mismatch, state.before_edits = False, []
         if self.loses_evidence:
             state.evidence, state.aa_evidence, state.decision = {}, {}, None
-
-    def _version_of(self, arm: int) -> int:
-        return self._state.version_by_arm.get(arm, SEVERAL_VERSIONS)
 
     def _version_filter(self) -> CellFilter:
         """Returns the filter for the cells that rest on the version. Raises UserError if they hold others' too."""
@@ -95,7 +95,7 @@ class ExperimentRemoval:
         has_mixed_pairs = settings.paired and (
             self._scope.has_period or (not loses_all_pairs and bool(set(self._running) - {CONTROL, *arms}))
         )
-        if has_mixed_pairs or any(self._version_of(arm) == SEVERAL_VERSIONS for arm in arms):
+        if has_mixed_pairs or any(self._state.versions_of(arm) != [self._scope.version_hash] for arm in arms):
             raise UserError(
                 f"The experiment {self.name} has summed the version {self._scope.version} together with others, and "
                 "some of its predictions are past `labels.wait` + `labels.grace`, so they cannot be taken out one by "

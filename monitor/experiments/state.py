@@ -15,8 +15,9 @@ from monitor.windows.buckets import RetentionState
 from monitor.windows.maturity import MaturityState
 
 Verdict = Literal["collecting", "running", "winner", "equivalent", "invalid"]
-SEVERAL_VERSIONS = -1
-"""Stands in place of a version's hash for an arm that more than one version has served."""
+ANY_VERSION = -1
+"""Stands in an arm's list of versions for those that are not known."""
+MAX_VERSIONS_OF_ARM = 50
 
 
 class Evidence(Struct, frozen=True):
@@ -85,8 +86,17 @@ class ExperimentState(Struct):
     before_edits: list[EvidenceBeforeEdit] = field(default_factory=list)  # one for each edit of the last day
     missed_events: int = field(default=0, name="missed")  # read while the experiment was removed and could not count
     incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
-    # By the arm's number, the hash of the one version that has served it. An arm with no entry may have had several.
-    version_by_arm: dict[int, int] = field(default_factory=dict)
+    versions_by_arm: dict[int, list[int]] = field(default_factory=dict)  # their hashes; see `versions_of`
+
+    def versions_of(self, arm: int) -> list[int]:
+        """Returns the hashes of the versions that have served an arm. An earlier release did not record them."""
+        return self.versions_by_arm.get(arm, [ANY_VERSION] if arm in self.maturity else [])
+
+    def record_version(self, arm: int, version_hash: int) -> None:
+        """Notes that a version serves an arm. Call it before the arm's `maturity` learns of the prediction."""
+        known = self.versions_of(arm)
+        if version_hash not in known and ANY_VERSION not in known:
+            self.versions_by_arm[arm] = [*known, version_hash] if len(known) < MAX_VERSIONS_OF_ARM else [ANY_VERSION]
 
     @property
     def settings(self) -> ExperimentSettings:

@@ -1,4 +1,4 @@
-"""Reaches a model's join wherever it is: in the pipeline of a single daemon, or in the shards of a cluster."""
+"""Reaches a model's join and rows wherever they are: in the pipeline of a single daemon, or in the shards of a cluster."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,11 +7,14 @@ import numpy as np
 
 from monitor.core.arrays import Array, Ints
 from monitor.engine.pipeline import ModelPipeline
+from monitor.join.delta import JoinDelta
 from monitor.join.forgotten import ForgottenPeriods
 from monitor.join.joiner import Joiner
-from monitor.join.records import prediction_dtype
+from monitor.join.records import OUTCOME_FIELD, EncodedEvents, prediction_dtype
 from monitor.join.removal import Removal
 from monitor.join.scope import Scope
+from monitor.rows.reader import RowSelection
+from monitor.rows.store import RowStore
 from monitor.store.cluster import shard_watermarks
 from monitor.store.database import Database
 from monitor.store.journal import Journal
@@ -27,7 +30,7 @@ class Remembered:
 
 
 class StoredJoins:
-    """The stored joins of a model that has just been saved. In a cluster, `remove` needs the shards to be fenced."""
+    """The stored joins of a model that has just been saved. In a cluster, the shards must be fenced for a change."""
 
     def __init__(self, name: str, model: ModelPipeline, database: Database) -> None:
         self._name, self._model = name, model
@@ -51,15 +54,27 @@ class StoredJoins:
             yield from (block.compress(block["expires"] > clock) for block in self._blocks(database))
 
     def remove(self, scope: Scope, with_outcomes: bool) -> Iterator[Removal]:
-        """Removes the scope from each join, and yields what that changes."""
-        if joiner := self._model.joiner:
-            yield from joiner.remove(scope, with_outcomes)
-            return
+        """Removes the scope from each join and from its rows, and yields what that changes in the join."""
         for database, clock in self._shards:
-            store = StateStore(database, self._name)
-            joiner = Joiner(self._name, self._model.codebook, database, store, clock)
-            yield from joiner.remove(scope, with_outcomes)
-            store.save(joiner.save(clock))
+            store, rows = StateStore(database, self._name), self._row_store(database)
+            joiner = self._model.joiner or Joiner(self._name, self._model.codebook, database, store, clock)
+            rows.offer(EncodedEvents(np.empty(0, self._dtype), np.empty(0, OUTCOME_FIELD)))
+            for removal in joiner.remove(scope, with_outcomes):
+                rows.apply(JoinDelta(row_changes=removal.changes))
+                yield removal
+            rows.forget(RowSelection(scope.start, scope.end, scope.version))
+            rows.save(clock)
+            if joiner is not self._model.joiner:
+                store.save(joiner.save(clock))
+
+    def remove_rows(self, selection: RowSelection) -> None:
+        for database, clock in self._shards:
+            rows = self._row_store(database)
+            rows.forget(selection)
+            rows.save(clock)
+
+    def _row_store(self, database: Database) -> RowStore:
+        return self._model.row_store or RowStore(self._name, self._model.codebook, database, len(self._shards))
 
     def _blocks(self, database: Database) -> Iterator[Array]:
         return Journal(database, self._name, "predictions", self._dtype).read()

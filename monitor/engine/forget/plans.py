@@ -1,17 +1,18 @@
-"""Plans and carries out the removal of a period or a version, and that of a whole model.
+"""Plans and carries out the removal of a period or a version, of a whole model, and of some ids' rows.
 
 Creating a plan changes no figure, and raises UserError if the removal cannot be done exactly. A plan is valid until the
 model next takes events.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 from monitor.aggregates.deltas import combine
 from monitor.aggregates.statistics import Stat
-from monitor.alerting.alert import Alert
+from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.engine.forget.joins import StoredJoins
 from monitor.engine.forget.learned import alerts_resting_on, release_codes, unlearn
+from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.forget.totals import TotalsRemoval, in_stored_spelling, require_whole_buckets
 from monitor.engine.pipeline import ModelPipeline
 from monitor.experiments.experiment_set import DECIDED_ALERT
@@ -20,30 +21,22 @@ from monitor.experiments.state import ExperimentSetState, ExperimentState, exper
 from monitor.join.contribution import Contribution
 from monitor.join.dictionary import DictState
 from monitor.join.scope import Scope
+from monitor.rows.reader import RowSelection
 from monitor.store.buckets import BucketStore, delete_owner, read_total
 from monitor.store.cluster import shard_watermarks
 from monitor.store.database import Database
-from monitor.store.state import StateStore, delete_documents
+from monitor.store.rows import delete_rows
+from monitor.store.state import StateStore, delete_documents, stored_models
 
 _SHARED_WITH_WORKERS = ("shape", "versions", "segments", "experiments", "delayed settings", "clock")
 """The documents that a cluster keeps of a model that is forgotten, since events that are under way depend on them."""
 
 
-@dataclass(frozen=True)
-class Forgotten:
-    """What a removal takes."""
-
-    predictions: dict[str, int] = field(default_factory=dict)  # by version
-    remembered: int = 0  # how many of those the join still has, with their outcomes
-    experiments: list[str] = field(default_factory=list)  # those that lose predictions
-    baselines: list[str] = field(default_factory=list)  # the baseline periods that lose predictions
-    alerts: list[Alert] = field(default_factory=list)  # the firing alerts that end
-
-
 class ScopePlan:
     """Removes a period or a version from a model that has just been saved."""
 
-    def __init__(self, name: str, model: ModelPipeline, database: Database, scope: Scope) -> None:
+    def __init__(self, name: str, model: ModelPipeline, database: Database, scope: Scope, with_outcomes: bool) -> None:
+        self._with_outcomes = with_outcomes
         self._name, self._model, self._database = name, model, database
         self.scope = scope = in_stored_spelling(scope, model.codebook.versions)
         view, experiments = model.view(), model.experiments.counting
@@ -69,17 +62,18 @@ class ScopePlan:
         baselines = [name for name, period in periods.items() if traffic.count(period.start, period.end)]
         self._on_windows = alerts_resting_on(traffic, model)
         alerts = [*self._on_windows, *of_experiments]
-        self.forgotten = Forgotten(predictions, remembered, [*affected], baselines, alerts)
+        rows = model.rows.count(RowSelection(scope.start, scope.end, scope.version))
+        self.forgotten = Forgotten(predictions, remembered, [*affected], baselines, alerts, rows)
 
-    def carry_out(self, with_outcomes: bool) -> None:
+    def carry_out(self) -> None:
         """Removes the scope from every stage. The caller ends the alerts, and saves and loads the model."""
         if not self.forgotten.predictions:
             return
         model, scope, buckets = self._model, self.scope, self._model.view().buckets
         before = buckets.read(MIN_TIME, MAX_TIME, segments=True)
-        # 1. Take the predictions that the join remembers out of it, and subtract their cells.
+        # 1. Take the predictions that the join remembers out of it, and subtract their cells. The rows go too.
         contribution = Contribution(model.settings, model.codebook)
-        for removal in self._joins.remove(scope, with_outcomes):
+        for removal in self._joins.remove(scope, self._with_outcomes):
             parts = contribution.count_removal(removal.undone)
             buckets.add(combine([*parts, *(part for each in removal.changes for part in contribution.count_change(each))]))
             for experiment in self._experiments:
@@ -98,9 +92,13 @@ class ScopePlan:
 
 
 class ModelPlan:
-    """Removes all of a model. `model` has just been saved, or is None if the model has left the configuration."""
+    """Removes all of a model. `model` has just been saved, or is None if the model has left the configuration.
 
-    def __init__(self, name: str, model: ModelPipeline | None, database: Database) -> None:
+    With `keeps_alerts`, the model's incidents stay, so that their end can still be sent.
+    """
+
+    def __init__(self, name: str, model: ModelPipeline | None, database: Database, keeps_alerts: bool) -> None:
+        self._kept_documents = ["alerts"] if keeps_alerts else []
         self._name, self._model, self._database = name, model, database
         store = StateStore(database, name)
         self._experiments = store.load("experiments", ExperimentSetState())
@@ -114,19 +112,22 @@ class ModelPlan:
             experiments=[*self._experiments.experiments],
             baselines=[*model.aggregator.baselines.state.periods] if model else [],
             alerts=[*model.alerts.firing_alerts.values()] if model else [],
+            rows=model.rows.summary().kept if model else 0,
         )
 
-    def carry_out(self, keeps_alerts: bool) -> None:
-        """Deletes the model's state. With `keeps_alerts`, its incidents stay, so that their end can still be sent."""
+    def carry_out(self) -> None:
+        """Deletes the model's state. The caller loads a configured model again, without saving it."""
         name, database, experiments = self._name, self._database, self._experiments
         for state in (*experiments.experiments.values(), *(removed.state for removed in experiments.removed)):
             delete_owner(database, experiment_owner(name, state))
         for shard in shard_watermarks(database):
             delete_owner(database.for_shard(shard), name)
+            delete_rows(database.for_shard(shard), name)
             delete_documents(database.for_shard(shard), name)
         is_shared = self._model is not None and self._model.joiner is None
         delete_owner(database, name)
-        delete_documents(database, name, [*(["alerts"] if keeps_alerts else []), *(_SHARED_WITH_WORKERS if is_shared else [])])
+        delete_rows(database, name)
+        delete_documents(database, name, [*self._kept_documents, *(_SHARED_WITH_WORKERS if is_shared else [])])
         if is_shared:
             store = StateStore(database, name)
             experiments.experiments = {key: _emptied(state) for key, state in experiments.experiments.items()}
@@ -135,6 +136,34 @@ class ModelPlan:
             for entry in (entry for each in dictionaries.values() for entry in each.entries):
                 entry.merged = entry.since = 0
             store.save({"experiments": experiments, **dictionaries})
+
+
+class IdsPlan:
+    """Removes some ids' rows from a model that has just been saved. The join has only their hashes, and keeps those."""
+
+    def __init__(self, name: str, model: ModelPipeline, database: Database, ids: frozenset[str]) -> None:
+        self._joins, self._selection = StoredJoins(name, model, database), RowSelection(ids=ids)
+        self.forgotten = Forgotten(rows=model.rows.count(self._selection))
+
+    def carry_out(self) -> None:
+        self._joins.remove_rows(self._selection)
+
+
+def plan_removal(
+    request: ForgetRequest, models: Mapping[str, ModelPipeline], database: Database, owes_endings: bool
+) -> ScopePlan | ModelPlan | IdsPlan:
+    """Returns a request's plan. `owes_endings` says that the model has left, and its alerts are still to be ended."""
+    name = request.model
+    if model := models.get(name):
+        if request.scope:
+            return ScopePlan(name, model, database, request.scope, request.with_outcomes)
+        if request.ids is not None:
+            return IdsPlan(name, model, database, request.ids)
+    elif name not in (stored := stored_models(database)):
+        raise UserError(f"There is no model {name!r}; the models are {', '.join(sorted({*models, *stored}))}.")
+    elif request.scope or request.ids is not None:
+        raise UserError(f"The model {name} has left the configuration. Forget all of it, or put it back first.")
+    return ModelPlan(name, model, database, keeps_alerts=model is not None or owes_endings)
 
 
 def _emptied(state: ExperimentState) -> ExperimentState:

@@ -21,10 +21,9 @@ from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
 from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
 from monitor.engine.engine import Counts, Engine
-from monitor.engine.forget.plans import Forgotten
+from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import StepResult
 from monitor.ingest.batch import Records, References, Reject
-from monitor.join.scope import Scope
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
 from monitor.store.cluster import read_metadata
@@ -132,17 +131,17 @@ class LoadedState:
         self.engine.undo_reset(model, number)
         self.changed = True
 
-    def forget(self, model: str, scope: Scope | None, confirm: bool, with_outcomes: bool) -> Forgotten:
-        """Says what a scope holds, or with None a whole model, and removes that if `confirm` is set."""
+    def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
+        """Returns what a request would remove, and removes that if `confirm` is set."""
         self.catch_up()
         self.changed = True  # Even a plan saves the model and compacts its buckets.
         if confirm:
             # A plan that is refused must not disturb a cluster's shards.
             if self.settings.cluster:
-                self.engine.forget(model, scope, confirm=False)
+                self.engine.forget(request, confirm=False)
             for joined in self.source.take_over_join():
                 self._process(joined)
-        return self.engine.forget(model, scope, confirm, with_outcomes)
+        return self.engine.forget(request, confirm)
 
     def commit(self, delivered: Collection[int] = ()) -> None:
         """Makes events, offsets, alerts and the outbox durable together. `delivered` has the outbox ids to remove."""

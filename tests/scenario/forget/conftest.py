@@ -1,0 +1,1 @@
+from tests.scenario.faults.conftest import start_inside  # noqa: F401
