@@ -5,7 +5,7 @@ router what the receivers must be sent about each incident. It reads no clock: e
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -129,6 +129,11 @@ class AlertTracker:
         ended = [self._store(firing[key].as_ended(clock, ending)) for key in keys]
         self._drop_closed_incidents()
         return ended
+
+    def revise(self, change: Callable[[Alert], Alert]) -> None:
+        """Replace each alert of the stored incidents with what `change` returns for it."""
+        for incident in self._state.incidents:
+            incident.alerts = [*map(change, incident.alerts)]
 
     def rewind(self, now: int) -> None:
         """Move every time back to at most `now`, after a wrong system clock had moved it into the future.

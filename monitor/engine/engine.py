@@ -19,6 +19,7 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
+from monitor.engine.forget.examples import remove_examples
 from monitor.engine.forget.plans import plan_removal
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import ModelPipeline, StepResult
@@ -252,6 +253,8 @@ class Engine:
         if not confirm:
             return plan.forgotten
         self.removals += 1
+        if not request.scope:
+            remove_examples(request, model, self._ended, self.notification_log, self._database)
         if model:
             keys = [alert.key for alert in plan.forgotten.alerts]
             self._ended.extend(model.alerts.end(keys, model.clock.time, "forgotten"))

@@ -1,7 +1,7 @@
 """Stores the daemon's lists: recent rejects, ended alerts and notifications, the outbox, and the Kafka offsets."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -36,6 +36,13 @@ class CappedLog(Generic[T]):
             too_old = sql.select(table.c.id).order_by(table.c.id.desc()).offset(limit).limit(1).scalar_subquery()
             self._connection.execute(table.delete().where(table.c.id <= too_old))
 
+    def revise(self, change: Callable[[T], T]) -> None:
+        """Replaces each entry with what `change` returns for it."""
+        if (revised := [*map(change, self.entries)]) != [*self.entries]:
+            self._connection.execute(self._table.delete())
+            self.entries.clear()
+            self.extend(revised)
+
 
 class OutboxEntry(NamedTuple):
     """A notification that is waiting for delivery. `body` is its JSON."""
@@ -53,6 +60,10 @@ def read_outbox(database: Database, after: int = 0) -> list[OutboxEntry]:
     """Returns the entries whose id is above `after`, oldest first."""
     rows = database.connection.execute(outbox.select().where(outbox.c.id > after).order_by(outbox.c.id))
     return [OutboxEntry(*row) for row in rows]
+
+
+def replace_in_outbox(database: Database, entry_id: int, body: bytes) -> None:
+    database.connection.execute(outbox.update().where(outbox.c.id == entry_id).values(body=body))
 
 
 def remove_from_outbox(database: Database, ids: Iterable[int]) -> None:

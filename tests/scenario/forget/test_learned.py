@@ -1,11 +1,15 @@
 """Tests what `forget` does to alerts, baselines and all else that a model has learned from the removed predictions."""
 
+import msgspec
 import numpy as np
+import sqlalchemy as sql
 
 from monitor.baseline.variation import VariationState
 from monitor.core.times import DAY, HOUR, MINUTE, iso
 from monitor.engine.forget.request import ForgetRequest
 from monitor.join.scope import Scope
+from monitor.store import schema
+from monitor.store.logs import add_to_outbox
 from tests.driver import MODEL, START, Driver
 from tests.scenario.checks.serving import Served, flip
 from tests.scenario.forget.batches import LABELS, carry_out, forget, hours, steady
@@ -52,6 +56,28 @@ def test_a_fault_that_goes_on_fires_again(tmp_path):
         carry_out(model, ForgetRequest(MODEL, Scope(start, start + 5 * MINUTE)))
         model.serve(10 * MINUTE, flip(0.4))
         assert model.notified == ["critical", "resolved", "critical"]
+
+
+def test_an_id_leaves_the_examples_of_every_stored_alert(tmp_path):
+    def stored():
+        tables = schema.documents, schema.ended_alerts, schema.outbox
+        return [b"".join(model.database.connection.scalars(sql.select(table.c.body))) for table in tables]
+
+    with Served.learned(tmp_path) as model:
+        model.serve(10 * MINUTE, flip(0.4))
+        engine, alerts = model.engine, model.engine.models[MODEL].alerts
+        alerts.revise(lambda alert: msgspec.structs.replace(alert, examples=("ann-7", "bob-8")))
+        engine.notification_log.alertmanagers["pager"] = {alert.id: alert for alert in engine.firing}
+        engine.reset_baseline(MODEL, None, None)
+        model.advance(model.now)
+        add_to_outbox(model.database, "all", msgspec.json.encode(model.notifications[-1]))
+        assert all(b"ann-7" in text for text in stored())
+
+        carry_out(model, ForgetRequest(MODEL, ids=frozenset({"ann-7"})))
+        assert all(b"ann-7" not in text and b"bob-8" in text for text in stored())
+        assert {tuple(alert["examples"]) for alert in model.alerts()} == {("bob-8",)}
+        carry_out(model, ForgetRequest(MODEL))
+        assert not any(b"bob-8" in text for text in stored())
 
 
 def test_a_baseline_that_loses_its_start_moves_on_and_comes_back_with_the_batch(tmp_path):

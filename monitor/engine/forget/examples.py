@@ -1,0 +1,47 @@
+"""Takes forgotten ids out of the alerts' `examples`, wherever an alert is stored."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from monitor.alerting.alert import Alert
+from monitor.alerting.incidents import Notification
+from monitor.alerting.notification_log import NotificationLog
+from monitor.alerting.receivers.grafana import GRAFANA
+from monitor.engine.forget.request import ForgetRequest
+from monitor.engine.pipeline import ModelPipeline
+from monitor.store.database import Database
+from monitor.store.logs import CappedLog, read_outbox, replace_in_outbox
+
+
+def remove_examples(
+    request: ForgetRequest,
+    model: ModelPipeline | None,
+    ended: CappedLog[Alert],
+    sent: NotificationLog,
+    database: Database,
+) -> None:
+    """Removes the request's ids from the model's alerts, or all their examples if the request has no ids."""
+
+    def without_ids(alert: Alert) -> Alert:
+        if alert.model != request.model:
+            return alert
+        kept = () if request.ids is None else tuple(each for each in alert.examples if each not in request.ids)
+        return msgspec.structs.replace(alert, examples=kept)
+
+    if model:
+        model.alerts.revise(without_ids)
+    ended.revise(without_ids)
+    for alerts in sent.alertmanagers.values():
+        alerts.update({identity: without_ids(alert) for identity, alert in alerts.items()})
+    _revise_outbox(database, without_ids)
+
+
+def _revise_outbox(database: Database, change: Callable[[Alert], Alert]) -> None:
+    for entry in read_outbox(database):
+        if entry.receiver != GRAFANA:
+            notification = msgspec.json.decode(entry.body, type=Notification)
+            for alerts in (notification.alerts, notification.still_firing):
+                alerts[:] = map(change, alerts)
+            if (body := msgspec.json.encode(notification)) != entry.body:
+                replace_in_outbox(database, entry.id, body)
