@@ -186,7 +186,9 @@ class Baselines:
         if left and left[0] < old.start + old.stage:
             return
         starts = (floor(time, resolution) for time in left or traffic.left().tolist())
-        start = next((at for at in starts if self._buckets.resolution_over(at, at + length, resolution) == resolution), None)
+        start = next(
+            (at for at in starts if self._buckets.resolution_over(at, at + length, resolution) == resolution), None
+        )
         self._start.restart(old, start)
         if start is not None:
             self._place_inputs(start, clock)

@@ -136,7 +136,7 @@ class StartFinder:
             )
 
     def restart(self, period: Period, start: int | None) -> None:
-        """Takes the traffic to have begun at `start`, after the first was removed. None means that it is yet to begin."""
+        """Takes the traffic to begin at `start`, after its first part was removed. None means that none is left."""
         state = self._state
         self.release_pins(period)
         state.earliest = [] if start is None else [start] * MIN_START_EVENTS

@@ -54,7 +54,10 @@ def forget(
         if not yes and not _user_agrees():
             raise UserError("Nothing was removed. Answer y, or give --yes.")
         answer = client.post(ROUTE, body | {"confirm": True})
-        say(f"Removed {plural(answer['predictions'], 'prediction')} and {plural(answer['rows'], 'row')}.", stderr=as_json)
+        say(
+            f"Removed {plural(answer['predictions'], 'prediction')} and {plural(answer['rows'], 'row')}.",
+            stderr=as_json,
+        )
     if as_json:
         print(json.dumps(answer, indent=2))
 
@@ -84,6 +87,7 @@ def _describe(answer: dict[str, Any], everything: bool, with_outcomes: bool) -> 
         yield "The ids are also taken out of the alerts' examples. The metrics stay as they are."
     elif remembered:
         fate = "are removed too" if with_outcomes else "will wait for them to be sent again"
-        yield f"The outcomes of {'these' if remembered == predictions else f'{remembered:,} of the'} predictions {fate}."
+        which = "these" if remembered == predictions else f"{remembered:,} of the"
+        yield f"The outcomes of {which} predictions {fate}."
     if remembered < predictions and not everything:
         yield f"The join no longer remembers {predictions - remembered:,} of them. Send their outcomes again too."

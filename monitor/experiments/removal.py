@@ -1,8 +1,8 @@
 """Removes the predictions that `forget` names from one experiment.
 
-While the join remembers a prediction, its cells are subtracted exactly. The cells of older predictions can be told apart
-only by their bucket and their arm. That is enough for a period, and for a version that has arms of its own. Any other
-removal of a version is refused.
+While the join remembers a prediction, its cells are subtracted exactly. The cells of older predictions can be told
+apart only by their bucket and their arm. That is enough for a period, and for a version that has arms of its own. Any
+other removal of a version is refused.
 """
 
 from collections.abc import Iterable

@@ -173,7 +173,10 @@ class Joiner:
         for at in range(0, len(in_scope), self._chunk_size):
             for part in matcher.split(in_scope[at : at + self._chunk_size], False, predictions.index, fields.index):
                 keys = Keys.from_records(part, matcher.key_fields)[0]
-                known, stored = KeyedRecords(*predictions.index.find(keys, self._clock)), self._find_outcome_fields(keys)
+                known, stored = (
+                    KeyedRecords(*predictions.index.find(keys, self._clock)),
+                    self._find_outcome_fields(keys),
+                )
                 removal = remove_predictions(matcher, known, stored, scope, with_outcomes, wait_until)
                 for records, sign in ((removal.old_fields, -1), (removal.new_fields, 1)):
                     self._state.waiting.add(records["expires"][_is_event(records) & ~records["matched"]], sign)

@@ -1,8 +1,8 @@
 """Removes a range of time from stored buckets, and describes the traffic that goes with it.
 
 The same cells are stored at each resolution, and once more in the total. A bucket that lies within the range loses its
-cells. A coarser bucket that lies across an edge loses the sum of its finer buckets within the range, so those must still
-be kept. All times are event times. A range includes its start and excludes its end.
+cells. A coarser bucket that lies across an edge loses the sum of its finer buckets within the range, so those must
+still be kept. All times are event times. A range includes its start and excludes its end.
 """
 
 from collections.abc import Callable

@@ -91,6 +91,7 @@ def daemon_answers():
                 "GET /v1/silences": daemon.get("/v1/silences"),
                 "GET /v1/history": daemon.get("/v1/history", model="m", metric="recall"),
                 "GET /v1/rejects": daemon.get("/v1/rejects"),
+                "POST /v1/forget": daemon.post("/v1/forget", {"model": "m", "ids": ["1"]}),
             }
             for route, answer in answers.items():
                 answer.raise_for_status()

@@ -1,4 +1,4 @@
-"""Reaches a model's join and rows wherever they are: in the pipeline of a single daemon, or in the shards of a cluster."""
+"""Reaches a model's join and rows wherever they are: in a single daemon's pipeline, or in a cluster's shards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -75,7 +75,9 @@ class ScopePlan:
         contribution = Contribution(model.settings, model.codebook)
         for removal in self._joins.remove(scope, self._with_outcomes):
             parts = contribution.count_removal(removal.undone)
-            buckets.add(combine([*parts, *(part for each in removal.changes for part in contribution.count_change(each))]))
+            buckets.add(
+                combine([*parts, *(part for each in removal.changes for part in contribution.count_change(each))])
+            )
             for experiment in self._experiments:
                 experiment.subtract(removal)
         # 2. Remove the cells of the older ones. In a cluster, events that are under way may hold any code.

@@ -1,7 +1,7 @@
 """Works out what a period or a version holds in a model's buckets and totals, and refuses what cannot be told apart.
 
-Three things may stand in the way. An edge of the period may split a bucket. The period may reach into time whose buckets
-have expired, so that only the total has its predictions. And a version may have been pooled with others as `__other__`.
+Three things may stand in the way. An edge of the period may split a bucket. The period may reach into time whose
+buckets have expired, so that only the total has its predictions. And a version may have been pooled as `__other__`.
 """
 
 from collections import Counter

@@ -23,7 +23,12 @@ BASE = {
     "check_every": "30m",
 }
 EXPERIMENTS = {
-    "ab": {"control": "a", "split": {"a": 1, "b": 1}, "metrics": ["accuracy", "spend"], "start": "2026-01-01T00:00:00Z"},
+    "ab": {
+        "control": "a",
+        "split": {"a": 1, "b": 1},
+        "metrics": ["accuracy", "spend"],
+        "start": "2026-01-01T00:00:00Z",
+    },
     "shadow": {"control": "v1", "paired": True, "metrics": ["accuracy"]},
 }
 
@@ -36,7 +41,11 @@ def hour_of_traffic(random, hour, join, size=40):
     """Returns the predictions and outcomes of an hour. Two versions score most ids, a few minutes apart."""
     predictions, outcomes = [], []
     for number in range(size):
-        identity, unit, ts = f"{hour}-{number}", int(random.integers(30)), hours(hour) + int(random.integers(55 * MINUTE))
+        identity, unit, ts = (
+            f"{hour}-{number}",
+            int(random.integers(30)),
+            hours(hour) + int(random.integers(55 * MINUTE)),
+        )
         shared = {"id": identity, "unit": unit, "arm": "ab"[unit % 2], "country": str(random.choice(["BR", "DE"]))}
         for version, delay in (("v1", 0), ("v2", 4 * MINUTE)):
             if random.random() < 0.9:
@@ -44,7 +53,11 @@ def hour_of_traffic(random, hour, join, size=40):
                 predictions.append(shared | own)
         key = {"id": identity} if join == "id" else {"unit": unit}
         for _ in range(random.integers(3)):
-            outcome = {"label": int(random.integers(2)), "spend": int(random.integers(9)), "w": int(random.integers(1, 3))}
+            outcome = {
+                "label": int(random.integers(2)),
+                "spend": int(random.integers(9)),
+                "w": int(random.integers(1, 3)),
+            }
             outcomes.append(key | outcome | {"ts": ts + int(random.integers(5 * MINUTE))})
     return predictions, outcomes
 
@@ -81,14 +94,16 @@ def figures(driver):
         name: {key: version[key] for key in ("total", "windows", "provisional", "segments", "mature")}
         for name, version in model["versions"].items()
     }
-    experiments = {name: _without_history(result) for name, result in report["experiments"].items()}
+    experiments = {name: without_history(result) for name, result in report["experiments"].items()}
     rows = driver.engine.models[MODEL].rows.read(details=True)
-    labelled = sorted(zip(rows.id.to_pylist(), rows.ts.tolist(), np.nan_to_num(rows.label, nan=-1).tolist(), strict=True))
+    labelled = sorted(
+        zip(rows.id.to_pylist(), rows.ts.tolist(), np.nan_to_num(rows.label, nan=-1).tolist(), strict=True)
+    )
     return {"versions": versions, "experiments": experiments, "stored_ids": model["stored_ids"], "rows": labelled}
 
 
-def _without_history(result):
+def without_history(result):
     """Leaves out the p-values, which are the smallest of all the analyses so far."""
     if isinstance(result, dict):
-        return {key: _without_history(value) for key, value in result.items() if key not in ("p", "p_value")}
-    return [_without_history(each) for each in result] if isinstance(result, list) else result
+        return {key: without_history(value) for key, value in result.items() if key not in ("p", "p_value")}
+    return [without_history(each) for each in result] if isinstance(result, list) else result

@@ -5,7 +5,17 @@ import pytest
 
 from monitor.join.scope import Scope
 from tests.driver import Driver, alike
-from tests.scenario.forget.batches import BASE, EXPERIMENTS, JOINS, LABELS, figures, forget, hour_of_traffic, hours, is_in
+from tests.scenario.forget.batches import (
+    BASE,
+    EXPERIMENTS,
+    JOINS,
+    LABELS,
+    figures,
+    forget,
+    hour_of_traffic,
+    hours,
+    is_in,
+)
 
 SCOPES = {"period": (1.5, 3.25, None), "version": (None, None, "v2"), "control in a period": (1, 2.5, "v1")}
 
@@ -71,7 +81,9 @@ def test_a_batch_whose_ids_have_expired_counts_when_it_is_sent_again(tmp_path, j
         for hour in (0, 1, 2, 8, 9):
             predictions, _ = hour_of_traffic(random, hour, join)
             # Each hour has units of its own, and each prediction brings its label.
-            predictions = [each | {"unit": each["unit"] + 30 * hour, "label": each["unit"] % 3 % 2} for each in predictions]
+            predictions = [
+                each | {"unit": each["unit"] + 30 * hour, "label": each["unit"] % 3 % 2} for each in predictions
+            ]
             corrected += [each for each in predictions if is_in(bad, each)]
             sent = [each | {"score": 0.5, "country": "??"} if is_in(bad, each) else each for each in predictions]
             forgetful.feed(sent, at=hours(hour + 1))

@@ -121,7 +121,9 @@ def test_labels_are_no_longer_adjusted_once_the_selective_ones_are_forgotten(tmp
         scores = random.random(1500).tolist()
         rows = [{"id": f"{hour}-{at}", "ts": hours(hour), "score": score} for at, score in enumerate(scores)]
         return [
-            row | {"label": int(random.random() < row["score"])} if random.random() < chance_of_label(row["score"]) else row
+            row | {"label": int(random.random() < row["score"])}
+            if random.random() < chance_of_label(row["score"])
+            else row
             for row in rows
         ]
 
@@ -152,7 +154,9 @@ def test_a_verdict_that_rests_on_a_bad_batch_is_dropped(tmp_path):
     with Driver(tmp_path, PLAIN | {"experiments": {"x": experiment}}) as driver:
         for hour in range(4):
             broken = {"label": 0} if hour == 1 else {}
-            driver.feed(steady(400, hours(hour), arm="a", **broken) + steady(400, hours(hour), "b", arm="b"), at=hours(hour))
+            driver.feed(
+                steady(400, hours(hour), arm="a", **broken) + steady(400, hours(hour), "b", arm="b"), at=hours(hour)
+            )
         driver.advance(hours(5))
         assert driver.report()["experiments"]["x"]["verdict"] == "winner"
         forget(driver, 1, 2)

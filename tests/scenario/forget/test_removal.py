@@ -68,7 +68,9 @@ def test_a_prediction_takes_the_outcome_of_a_forgotten_successor_that_has_expire
 def test_a_plan_and_a_kill_before_the_commit_remove_nothing(state):
     with Driver(state, PLAIN | {"experiments": {"x": {"control": "a", "metrics": ["accuracy"]}}}) as driver:
         for hour in (0, 8, 9):
-            driver.feed(steady(8, hours(hour), arm="a", unit=hour) + steady(4, hours(hour), "b", arm="b"), at=hours(hour))
+            driver.feed(
+                steady(8, hours(hour), arm="a", unit=hour) + steady(4, hours(hour), "b", arm="b"), at=hours(hour)
+            )
         driver.restart()
         before = figures(driver)
         planned = forget(driver, 0, 9, confirm=False)
@@ -93,10 +95,10 @@ def test_a_period_that_splits_a_bucket_is_refused_with_the_nearest(tmp_path):
     with Driver(tmp_path, PLAIN | {"baseline": "1d"}) as driver:
         for hour in (0.25, 0.75, 1.25, 2.25, 2.75, 71.25, 71.75):
             driver.feed(steady(4, hours(hour)), at=hours(hour))
-        with pytest.raises(UserError, match="to: .* splits a stored bucket of 1m") as refusal:
+        with pytest.raises(UserError, match=r"to: .* splits a stored bucket of 1m") as refusal:
             forget(driver, 71, 71.51)
         assert suggested(refusal)[0] == (iso(hours(71)), iso(hours(71) + 31 * MINUTE))
-        with pytest.raises(UserError, match="from: .* splits a stored bucket of 1h") as refusal:
+        with pytest.raises(UserError, match=r"from: .* splits a stored bucket of 1h") as refusal:
             forget(driver, 0.5, 2.5)
         assert suggested(refusal) == [(iso(hours(0)), iso(hours(3))), (iso(hours(1)), iso(hours(2)))]
         # Nothing is stored in hour 30, so that edge splits nothing.
@@ -174,7 +176,7 @@ def test_an_old_version_leaves_an_experiment_only_if_it_has_arms_of_its_own(tmp_
         with pytest.raises(UserError, match="The experiment x has summed the version v2 together with others"):
             forget(driver, version="v2")
         forget(driver, version="v3")
-        arms = driver.report()["experiments"]["x"]["arms"]
+        arms = driver.report()["experiments"]["x"]["traffic"]
         assert {name: arm["predictions"] for name, arm in arms.items()} == {"a": 8}
 
 
@@ -200,7 +202,7 @@ def test_a_model_that_has_left_the_configuration_can_be_forgotten(tmp_path):
         driver.feed(steady(4, START, model=MODEL, arm="a", unit="u") + steady(3, START, model="kept"))
         driver.restart({"models": {"kept": PLAIN}})
         driver.advance(hours(1))
-        with pytest.raises(UserError, match="has left the configuration. Forget all of it"):
+        with pytest.raises(UserError, match=r"has left the configuration\. Forget all of it"):
             forget(driver, 0, 1)
         assert carry_out(driver, ForgetRequest(MODEL)).predictions == {"default": 4}
         assert owners(driver) == {"kept"}

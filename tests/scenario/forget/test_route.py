@@ -18,7 +18,9 @@ PERIOD = {"from": iso(START), "to": iso(START + HOUR)}
 @pytest.fixture
 def daemon(start_inside):
     daemon = start_inside({"models": {"m": {"task": "binary"}}, "token": "a-long-enough-token"})
-    daemon.post("/v1/predictions", steady(4, START, version=2) + steady(3, START + HOUR), headers=TOKEN).raise_for_status()
+    daemon.post(
+        "/v1/predictions", steady(4, START, version=2) + steady(3, START + HOUR), headers=TOKEN
+    ).raise_for_status()
     return daemon
 
 

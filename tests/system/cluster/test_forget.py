@@ -8,7 +8,17 @@ from monitor.engine.forget.request import ForgetRequest
 from monitor.join.scope import Scope
 from monitor.store.cluster import Fenced
 from tests.driver import Driver, alike
-from tests.scenario.forget.batches import BASE, EXPERIMENTS, JOINS, LABELS, hour_of_traffic, hours, is_in, steady
+from tests.scenario.forget.batches import (
+    BASE,
+    EXPERIMENTS,
+    JOINS,
+    LABELS,
+    hour_of_traffic,
+    hours,
+    is_in,
+    steady,
+    without_history,
+)
 from tests.system.cluster.test_parts import batch_of, start_cluster  # noqa: F401
 from tests.system.cluster.workers import clustered, counts_of, report_after, settle
 
@@ -16,15 +26,18 @@ from tests.system.cluster.workers import clustered, counts_of, report_after, set
 def figures(report):
     """Leaves out the counts of events, which a removal does not lower."""
     counts = {key: found for key, found in counts_of(report).items() if key not in ("events", "m")}
-    arms = {name: result["arms"] for name, result in report["experiments"].items()}
-    return {"counts": counts, "arms": arms, "stored_ids": report["models"]["m"]["stored_ids"]}
+    arms = {name: result["traffic"] for name, result in report["experiments"].items()}
+    values = {name: without_history(result["arms"]) for name, result in report["experiments"].items()}
+    return {"counts": counts, "traffic": arms, "values": values, "stored_ids": report["models"]["m"]["stored_ids"]}
 
 
 @pytest.mark.parametrize("join", ["id", "latest"])
 def test_the_shards_forget_what_the_evaluator_has_yet_to_take(start_cluster, tmp_path, join):  # noqa: F811
     model, random, bad = BASE | {"labels": LABELS | JOINS[join]}, np.random.default_rng(0), Scope(hours(1), hours(3))
     experiments = {"ab": EXPERIMENTS["ab"], "shadow": EXPERIMENTS["shadow"] | {"arms": ["v2"]}}
-    cluster = start_cluster(models={"m": model}, experiments={k: each | {"model": "m"} for k, each in experiments.items()})
+    cluster = start_cluster(
+        models={"m": model}, experiments={k: each | {"model": "m"} for k, each in experiments.items()}
+    )
 
     def messages(at, predictions=(), outcomes=()):
         return cluster.messages(batch_of(cluster.config.settings.models, at, predictions, outcomes), at)
@@ -70,7 +83,9 @@ def test_a_worker_goes_on_after_a_removal(start_daemon, postgres, kafka):
     settle([worker])
     worker.predict(steady(60, start, score=0.1))
     report_after(worker, 60)
-    answer = worker.post("/v1/forget", {"model": "m", "from": iso(start), "to": iso(start + HOUR), "confirm": True}).json()
+    answer = worker.post(
+        "/v1/forget", {"model": "m", "from": iso(start), "to": iso(start + HOUR), "confirm": True}
+    ).json()
     assert (answer["predictions"], answer["remembered"]) == (60, 60)
     worker.predict(steady(60, start))
     total = report_after(worker, 120)["models"]["m"]["versions"]["default"]["total"]
