@@ -105,6 +105,7 @@ class ExperimentRemoval:
         def removed(cells: Cells) -> Bools:
             arm = arm_of(cells)
             of_pairs = (arm != CONTROL) & ~np.isin(cells.statistic_codes, _OF_ONE_PREDICTION)
-            return np.isin(arm, [*arms, CONSENSUS]) | (of_pairs & loses_all_pairs)
+            chosen: Bools = np.isin(arm, [*arms, CONSENSUS]) | (of_pairs & loses_all_pairs)
+            return chosen
 
         return removed

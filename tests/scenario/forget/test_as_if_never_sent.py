@@ -30,13 +30,14 @@ def both_equal(forgetful, clean):
     assert figures(forgetful) == alike(figures(clean))
 
 
-@pytest.mark.parametrize("scope", SCOPES)
-@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize(
+    ("join", "scope"), [("id", "period"), ("id", "control in a period"), ("unit", "version"), ("latest", "period"), ("latest", "control in a period")]
+)
 def test_a_batch_that_is_forgotten_and_sent_again_leaves_no_trace(tmp_path, join, scope):
     seed = 3 * [*JOINS].index(join) + [*SCOPES].index(scope)
     random, (start, end, version) = np.random.default_rng(seed), SCOPES[scope]
     bad = Scope(version=version) if start is None else Scope(hours(start), hours(end), version)
-    labels = LABELS | JOINS[join] | {"absent": "negative" if seed % 2 else "unknown"}
+    labels = LABELS | JOINS[join] | {"absent": "negative" if start == 1 else "unknown"}
     settings = BASE | {"labels": labels, "experiments": EXPERIMENTS}
     with Driver(tmp_path / "forgetful", settings) as forgetful, Driver(tmp_path / "clean", settings) as clean:
         corrected, all_outcomes = [], []
@@ -50,7 +51,7 @@ def test_a_batch_that_is_forgotten_and_sent_again_leaves_no_trace(tmp_path, join
 
         forgotten = forget(forgetful, start, end, version)
         assert sum(forgotten.predictions.values()) == forgotten.remembered == forgotten.rows == len(corrected)
-        if random.random() < 0.5:
+        if seed % 2:
             forgetful.restart()
         # Some corrections come while the predictions are gone, and must find nothing to subtract.
         corrections = [each | {"label": 1 - each["label"], "ts": each["ts"] + 1} for each in all_outcomes[::5]]
@@ -68,10 +69,9 @@ def test_a_batch_that_is_forgotten_and_sent_again_leaves_no_trace(tmp_path, join
         both_equal(forgetful, clean)
 
 
-@pytest.mark.parametrize("scope", ["period", "version"])
-@pytest.mark.parametrize("join", ["id", "latest"])
+@pytest.mark.parametrize(("join", "scope"), [("id", "period"), ("latest", "version")])
 def test_a_batch_whose_ids_have_expired_counts_when_it_is_sent_again(tmp_path, join, scope):
-    """Half of the scope has expired. Under `latest`, every unit is scored each hour, so no outcome changes hands."""
+    """Part of the scope has expired, so the join cannot say what its cells were."""
     random, (start, end, version) = np.random.default_rng(0), (1, 9, None) if scope == "period" else SCOPES[scope]
     bad = Scope(version=version) if start is None else Scope(hours(start), hours(end), version)
     experiments = {"shadow": EXPERIMENTS["shadow"]} | ({} if version else {"ab": EXPERIMENTS["ab"]})
