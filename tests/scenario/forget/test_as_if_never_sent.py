@@ -31,7 +31,14 @@ def both_equal(forgetful, clean):
 
 
 @pytest.mark.parametrize(
-    ("join", "scope"), [("id", "period"), ("id", "control in a period"), ("unit", "version"), ("latest", "period"), ("latest", "control in a period")]
+    ("join", "scope"),
+    [
+        ("id", "period"),
+        ("id", "control in a period"),
+        ("unit", "version"),
+        ("latest", "period"),
+        ("latest", "control in a period"),
+    ],
 )
 def test_a_batch_that_is_forgotten_and_sent_again_leaves_no_trace(tmp_path, join, scope):
     seed = 3 * [*JOINS].index(join) + [*SCOPES].index(scope)
