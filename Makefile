@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-selective bench-experiments bench-intervals bench-series bench-units soak fixture constraints
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-selective bench-slices bench-experiments bench-intervals bench-series bench-units soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -63,6 +63,9 @@ bench-experiments: $(VENV)/.installed ## Count false winners, and the cases that
 
 bench-intervals: $(VENV)/.installed ## Measure how often the intervals hold the truth
 	$(BIN)/python -m benchmarks.coverage
+
+bench-slices: $(VENV)/.installed ## Measure what the search for an incident's slices names
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.slices $(ARGS)
 
 bench-selective: $(VENV)/.installed ## Measure intervals and alerts where labels are selective
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.selective $(ARGS)

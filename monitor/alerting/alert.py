@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from monitor.checks.findings import AlertKey, Breach, Change, Ending, Evidence, Suspect
+from monitor.checks.suspects import NO_SUSPECT
 from monitor.config.limits import AlertSeverity
 from monitor.ingest.batch import text_hash
 
@@ -62,6 +63,8 @@ class Slice(Struct, frozen=True):
     value: float  # the alert's metric on these rows, since the onset
     usual: float  # the same in the normal past
     share: float  # of the added loss, from 0 to 1
+    traffic: float | None = None  # the share of the predictions since the onset
+    usual_traffic: float | None = None
 
     @property
     def filters(self) -> dict[str, str]:
@@ -140,8 +143,13 @@ class Alert(Struct, frozen=True):
 
     def with_evidence(self, evidence: Evidence, window_end: int) -> "Alert":
         values = _updated(self.values, evidence.change, window_end)
+        alert = replace(self, summary=evidence.summary, suspects=evidence.suspects, causes=evidence.causes)
+        return replace(alert, values=values).with_slices(self.slices)
+
+    def with_slices(self, slices: tuple[Slice, ...]) -> "Alert":
+        """Return the alert with these slices. If there are any, its summary no longer says that nothing stands out."""
         return replace(
-            self, summary=evidence.summary, suspects=evidence.suspects, causes=evidence.causes, values=values
+            self, slices=slices, summary=self.summary.replace(f" {NO_SUSPECT}", "") if slices else self.summary
         )
 
 

@@ -76,6 +76,12 @@ def best_located(alerts: Iterable[Alert]) -> Alert | None:
     return min(ranked, key=lambda alert: not alert.slices, default=None)
 
 
+def worst_slice(alerts: Iterable[Alert]) -> tuple[Suspect, ...]:
+    """Return the conditions of the slice that a notification of these alerts names, if any."""
+    located = best_located(alerts)
+    return located.slices[0].where if located and located.slices else ()
+
+
 class RankedSuspect(NamedTuple):
     field: str
     value: str
@@ -148,7 +154,9 @@ class Incident(Struct):
                     size = max(size, 2 * announced)
                 worsening = self.worsenings if size >= ALSO_WORSE * announced else alert.worsening
                 values = replace(values, announced_size=max(size, announced))
-                self.alerts[at] = replace(alert, values=values, worsening=worsening)
+                # A deeper fall may be in another slice.
+                searched_until = None if worsening > alert.worsening else alert.searched_until
+                self.alerts[at] = replace(alert, values=values, worsening=worsening, searched_until=searched_until)
 
 
 def rank_suspects(alerts: Sequence[Alert]) -> list[RankedSuspect]:
@@ -235,7 +243,7 @@ class Notification:
     @property
     def named_fields(self) -> set[str]:
         """The features and segment fields that even the shortest form of this message names."""
-        return self._fields_of_summary | {suspect.field for suspect in self.further_suspects}
+        return self._fields_of_summary | {each.field for each in (*self.further_suspects, *worst_slice(self.alerts))}
 
     @property
     def _fields_of_summary(self) -> set[str]:

@@ -18,6 +18,8 @@ MAX_OTHER_ALERTS = 5
 MAX_LEAD_LENGTH = 600
 MAX_LINE_LENGTH = 165
 MAX_SLICE_VALUE_LENGTH = 60
+GROWN = 1.3
+"""A slice's usual share of the cases is given if the share has grown by this factor."""
 MAX_TEXT_LENGTH = 1750
 """Other alerts are listed only up to this length. A message and its title then fit the 2,000 characters that the
 strictest chat services allow."""
@@ -72,10 +74,15 @@ def values_sentence(onset: str, values: Mapping[str, float], has_ended: bool) ->
 
 
 def slice_sentence(alert: Alert, found: Slice) -> str:
-    """Return a sentence such as "Where country is BR: recall 0.61, usually 0.9; 95% of the added loss."."""
+    """Return a sentence such as "Where country is BR: recall 0.61, usually 0.9; 95% of the added loss, ..."."""
     where = " and ".join(_condition(each, MAX_SLICE_VALUE_LENGTH) for each in found.where)
     figures = f"{alert.key.metric} {found.value:.4g}, usually {found.usual:.4g}"
-    return f"Where {where}: {figures}; {found.share:.0%} of the added loss."
+    sentence = f"Where {where}: {figures}; {found.share:.0%} of the added loss"
+    if found.traffic is None or found.usual_traffic is None:
+        return f"{sentence}."
+    has_grown = found.traffic > GROWN * found.usual_traffic
+    usual = f" (usually {_percent(found.usual_traffic)})" if has_grown else ""
+    return f"{sentence}, in {_percent(found.traffic)} of the cases{usual}."
 
 
 def title(notification: Notification) -> str:
@@ -141,6 +148,10 @@ def escape_unprintable(line: str) -> str:
 
 def _condition(each: Suspect, max_length: int = MAX_LINE_LENGTH) -> str:
     return f"{each.field} is {'missing' if each.value == MISSING else _cut(each.value, max_length)}"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
 
 
 def _escape_mentions(line: str) -> str:

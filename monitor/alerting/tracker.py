@@ -135,6 +135,10 @@ class AlertTracker:
         for incident in self._state.incidents:
             incident.alerts = [*map(change, incident.alerts)]
 
+    def amend(self, alert: Alert) -> None:
+        """Replace a firing alert with a copy that has other slices or examples."""
+        self._store(alert)
+
     def rewind(self, now: int) -> None:
         """Move every time back to at most `now`, after a wrong system clock had moved it into the future.
 
@@ -205,7 +209,8 @@ def _rewound(alert: Alert, now: int) -> Alert:
         latest = dataclasses.replace(values.latest, onset=min(values.latest.onset, now))
         values = replace(values, latest=latest, window_end=min(values.window_end, now))
     started, window_end = min(alert.started, now), min(alert.window_end, now)
-    return replace(alert, started=started, window_end=window_end, recovering_since=None, values=values)
+    alert = replace(alert, recovering_since=None, searched_until=None)
+    return replace(alert, started=started, window_end=window_end, values=values)
 
 
 def _recover(alert: Alert, finding: Recovered, clock: int) -> Alert:

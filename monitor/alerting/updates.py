@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from monitor.alerting.alert import Alert
-from monitor.alerting.incidents import Notification, Reason, likely_causes, page_is_over
+from monitor.alerting.incidents import Notification, Reason, likely_causes, page_is_over, worst_slice
 from monitor.config.limits import Severity
 
 
@@ -50,7 +50,8 @@ def find_news(told: Told, firing: Sequence[Alert]) -> Reason | None:
         return "doubled"
     if told.has_cause or not _has_drop(firing):
         return None
-    return "cause" if any(cause.field not in told.fields for cause in likely_causes(firing)) else None
+    causes = *likely_causes(firing), *worst_slice(firing)
+    return "cause" if any(cause.field not in told.fields for cause in causes) else None
 
 
 def next_notification(

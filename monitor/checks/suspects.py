@@ -47,6 +47,7 @@ MIN_SCORE = 0.05
 """A field that holds less of the added loss is no suspect, however many cases show it."""
 CAUSE_SCORE, CAUSE_Z = 0.4, 5
 """A suspect is a likely cause if its field holds this share of the added loss, at this many standard errors."""
+NO_SUSPECT = "No version, segment or feature stands out; look at what all traffic shares, and at the labels."
 VERSION = "version"
 """The field under which a version is a suspect."""
 
@@ -120,7 +121,7 @@ def dropped_segments(key: AlertKey, drops: Sequence[AlertKey]) -> tuple[Suspect,
 def advice(suspects: tuple[Suspect, ...]) -> str:
     """Returns the last sentence of a drop's summary, which says where to look."""
     if not suspects:
-        return "No version, segment or feature stands out; look at what all traffic shares, and at the labels."
+        return NO_SUSPECT
     phrases = [
         f"the new version {suspect.value}"
         if suspect.field == VERSION

@@ -30,6 +30,7 @@ from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
 from monitor.engine.resets import Resets, restore_bins
 from monitor.engine.schedule import BatchTimes, Schedule, Silence, load_clock
+from monitor.engine.slice_finder import SliceFinder
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
 from monitor.experiments.state import ExperimentSetState
@@ -218,6 +219,7 @@ class ModelPipeline:
         before = self.alerts.firing_alerts
         result.ended += self._apply_findings(findings, view)
         self._follow_alerts(findings, before)
+        SliceFinder(view, self.rows, self.aggregator.baselines.outcomes).update(self.alerts, self.isolation)
         result.check_seconds.append(perf_counter() - began)
         if is_live or is_replay:
             result.add_due(self.alerts.notify(clock.time))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from monitor.alerting.alert import Alert
+from monitor.alerting.alert import Alert, Slice
 from monitor.alerting.notification_log import NotificationRecord
 from monitor.config.limits import Basis
 from monitor.core.times import MIN_TIME, SECOND, iso
@@ -29,6 +29,7 @@ from monitor.report.schema import (
     NotificationReport,
     Periods,
     Report,
+    SliceReport,
     Summary,
     VersionReport,
 )
@@ -109,12 +110,20 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
         "suspects": [{"field": suspect.field, "value": suspect.value} for suspect in alert.suspects],
         "onset": None if alert.onset is None else iso(alert.onset),
         "values": cast(AlertValues, alert.values.by_name) if alert.values else None,
-        "slices": [
-            {"where": each.filters, "value": each.value, "usual": each.usual, "share": each.share}
-            for each in alert.slices
-        ],
+        "slices": [_slice_report(each) for each in alert.slices],
         "examples": list(alert.examples),
         "silenced": silenced and alert.ended is None,
+    }
+
+
+def _slice_report(found: Slice) -> SliceReport:
+    return {
+        "where": found.filters,
+        "value": found.value,
+        "usual": found.usual,
+        "share": found.share,
+        "traffic": found.traffic,
+        "usual_traffic": found.usual_traffic,
     }
 
 

@@ -311,6 +311,8 @@ class SliceReport(TypedDict):
     value: float  # the alert's metric on these rows, since the onset
     usual: float
     share: float  # of the added loss
+    traffic: float | None  # the share of the predictions since the onset
+    usual_traffic: float | None
 
 
 class AlertReport(TypedDict):

@@ -26,7 +26,7 @@ class Conditions:
     """The conditions on one field. Condition i holds in the bins from `first[i]` to `last[i]` inclusive."""
 
     field: str
-    bins: Ints  # of each row. Bin 0 has the missing values
+    bins: Ints  # of each row. Bin 0 has the missing numbers
     first: Ints
     last: Ints
     categories: Sequence[str] = ()  # of the bins from 1 on. One more bin has the rare categories
@@ -63,19 +63,18 @@ class Conditions:
 
 
 def of_categories(field: str, codes: Ints, names: Sequence[str], is_now: Bools) -> Conditions:
-    """Lists the conditions on a segment or a categorical feature. `codes` index `names`, and -1 is missing."""
-    counts = np.bincount(codes[is_now & (codes >= 0)], minlength=len(names))
+    """Lists the conditions on a segment or a categorical feature. `codes` index `names`."""
+    counts = np.bincount(codes[is_now], minlength=len(names))
     common = np.argsort(-counts, kind="stable")[: min(MAX_CATEGORIES, np.count_nonzero(counts))]
-    bin_of = np.append(np.full(len(names), len(common) + 1), 0)
-    bin_of[common] = np.arange(1, len(common) + 1)
-    each = np.arange(len(common) + 1)
+    bin_of = np.full(len(names), len(common) + 1)
+    bin_of[common] = each = np.arange(1, len(common) + 1)
     return Conditions(field, bin_of[codes], each, each, categories=[names[code] for code in common.tolist()])
 
 
 def of_numbers(field: str, values: Floats, is_now: Bools) -> Conditions:
-    """Lists the conditions on a numeric feature, which is NaN where it is missing. A range excludes its upper end."""
-    is_missing = np.isnan(values)
-    edges = _edges(np.sort(values[is_now & np.isfinite(values)]))
+    """Lists the conditions on a numeric feature, which is missing unless finite. A range excludes its upper end."""
+    is_missing = ~np.isfinite(values)
+    edges = _edges(np.sort(values[is_now & ~is_missing]))
     first, last = np.triu_indices(len(edges) + 1)
     is_part = last - first < len(edges)
     bins = np.where(is_missing, 0, np.searchsorted(edges, values, side="right") + 1)

@@ -56,21 +56,27 @@ class _Candidate(NamedTuple):
     contrast: Contrast
 
 
-def find_slices(change: LossChange, fields: Sequence[Conditions]) -> list[FoundSlice]:
-    """Returns the slices that hold the added loss, the one with the most first. An even rise gives none."""
+def find_slices(change: LossChange, fields: Sequence[Conditions], spill: float = 0) -> list[FoundSlice]:
+    """Returns the slices that hold the added loss, the one with the most first. An even rise gives none.
+
+    `spill` is the part of a slice's added loss that shows in all rows alike. The slice's share includes that part.
+    """
     left = np.ones(len(change.loss), bool)
     rise = float(change.sums(left)[NOW, 1, 0])
     found: list[tuple[_Candidate, float]] = []
     while len(found) < MAX_SLICES:
-        least = MIN_SHARE * max(rise, sum(added for _, added in found))
+        least = MIN_SHARE * (1 - spill) * max(rise, sum(added for _, added in found))
         if not (best := _Search(change, fields, left, least).best()):
             break
-        found.append((best, float(best.contrast.added[0])))
+        spilled_into = spill * max(rise, 0) * best.contrast.fair_share[0]
+        found.append((best, float(best.contrast.added[0] - spilled_into) / (1 - spill)))
         left = left & ~best.rows
     # The rest may have got better, by chance or not. The slices then share all of the added loss.
     whole = max(rise, sum(added for _, added in found))
     return [
-        FoundSlice({each.among.field: each.among.text(each.at) for each in slice_.conditions}, slice_.rows, added / whole)
+        FoundSlice(
+            {each.among.field: each.among.text(each.at) for each in slice_.conditions}, slice_.rows, added / whole
+        )
         for slice_, added in sorted(found, key=lambda pair: -pair[1])
     ]
 
