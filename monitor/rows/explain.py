@@ -92,7 +92,7 @@ class Explainer:
                 continue
             # No filter can name a category that is blank or very long.
             with suppress(UserError):
-                if measured := self._measured(found, *periods, np.count_nonzero(found.rows[: len(past)])):
+                if measured := self._measured(found, *periods, int(found.rows[: len(past)].sum())):
                     yield measured
 
     def _searched_fields(self, past: Rows, now: Rows) -> list[Field]:

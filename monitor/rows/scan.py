@@ -106,7 +106,7 @@ class Scan:
             rows = read_rows(source.shards, source.settings, start, end, self._names, self._details)
             if not len(rows):
                 continue
-            rows = _with_absent_outcomes(rows, source.settings, source.mature_until)
+            rows = with_absent_outcomes(rows, source.settings, source.mature_until)
             chosen = self._choose(rows)
             if self._cache is not None:
                 self._cache.append((rows, chosen))
@@ -187,7 +187,7 @@ def _rows_by_day(shards: Sequence[ShardRows], start: int, end: int) -> Counter[i
     return +by_day
 
 
-def _with_absent_outcomes(rows: Rows, settings: ModelSettings, mature_until: int | None) -> Rows:
+def with_absent_outcomes(rows: Rows, settings: ModelSettings, mature_until: int | None) -> Rows:
     """Takes a mature row's missing label as negative, and its missing value as 0, where the settings say so."""
     if mature_until is None:
         return rows

@@ -8,7 +8,7 @@ whatever the filter. Those rows are counted without the sampling rate, which dif
 weight that makes up for selective labels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +24,7 @@ from monitor.aggregates.units import UNIT_SUMS, Probe, add_by_unit
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.core.errors import UserError
 from monitor.rows.reader import Rows
-from monitor.rows.scan import Deadline, Scan
+from monitor.rows.scan import Deadline
 from monitor.tasks.base import Task
 from monitor.tasks.caveats import CAVEAT
 from monitor.tasks.values import add_values
@@ -88,7 +88,7 @@ class SliceCounter:
         self._versions: dict[str, int] = {}
         self._rates = np.zeros((2, len(task.classes)))  # by class served, Σr and Σr² of the inverse rates r
 
-    def count(self, scan: Scan, groups: Array | None, size: int) -> SliceCells:
+    def count(self, scan: Iterable[tuple[Rows, Bools]], groups: Array | None, size: int) -> SliceCells:
         """`groups` has the group of each matching row, from 0 to `size - 1`. None puts them all into one."""
         traffic, done, versions = np.zeros(size), 0, set[str]()
         for rows, chosen in scan:

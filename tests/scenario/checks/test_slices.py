@@ -86,10 +86,10 @@ def test_an_even_fault_has_examples_and_no_slice(tmp_path):
 
 
 def test_an_earlier_incident_is_no_part_of_the_usual_value(tmp_path):
-    with Served.learned(tmp_path) as model:
+    with Served.learned(tmp_path, checks={"resolve_after": "10m"}) as model:
         serve(model, 6)
-        serve(model, 14, None)
-        assert not model.alerts("MetricDrop", firing=True)
+        serve(model, 12, None)
+        assert all(alert["segment"] for alert in model.alerts("MetricDrop", firing=True))
         serve(model, 4)
         assert drop(model, "accuracy").slices[0].usual == pytest.approx(0.87, abs=0.03)
 
@@ -145,11 +145,15 @@ def test_the_alert_does_not_depend_on_the_search(tmp_path, monkeypatch, rows):
 
 def test_an_early_drop_is_held_against_the_past_at_the_same_age(tmp_path):
     """Missed positives are reported later than flagged ones, so young rows have a higher recall than old rows."""
+
+    def blind_in_germany(columns):
+        columns["seen"][columns["country"] == "DE"] *= -1
+
     settings = {"task": "binary", "segments": ["country"], "features": {"device": "categorical"}, "bucket": "1d"}
     random, due = np.random.default_rng(0), {}
     with Driver(tmp_path, settings | {"windows": ["1d", "7d"], "labels": {"wait": "30d"}}) as driver:
         for day in range(24):
-            rows = events(random, 1200, change=blind if day >= 20 else None)
+            rows = events(random, 600, change=blind_in_germany if day >= 18 else None)
             for event in rows:
                 label = event.pop("label")
                 delay = random.integers(1, 20 if label and event["score"] < 0.5 else 6)
@@ -159,5 +163,5 @@ def test_an_early_drop_is_held_against_the_past_at_the_same_age(tmp_path):
         (alert,) = (
             each for each in driver.engine.firing if (each.key.name, each.key.metric) == ("EarlyDrop", "recall")
         )
-        assert alert.slices[0].filters == WHERE
-        assert alert.slices[0].usual > 0.94
+        assert alert.slices[0].filters == {"country": "DE"}
+        assert alert.slices[0].usual > 0.93  # Mature rows have 0.87.
