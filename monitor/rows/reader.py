@@ -146,12 +146,17 @@ class ShardRows:
         log = self._log("predictions", start, end, columns)
         revision_log = self._log("outcomes", midnight, end, columns) if revised else None
         for number, day in self.days_in(start, end).items():
-            if (table := self._day("predictions", number, start, end, columns, log)) is None:
+            wanted = {*columns} if any(day.floors) else {*columns} - {"priority"}
+            if (table := self._day("predictions", number, start, end, wanted, log)) is None:
                 continue
-            times, priority = table["ts"].to_numpy(), table["priority"].to_numpy()
-            chosen = kept_priorities(day)[priority] & (times >= start) & (times < end)
-            table = schema.where(table.append_column("inverse_rate", [inverse_rates(day)[priority]]), chosen)
-            wanted = {*columns} - {"ts", "priority"}
+            if start > number * DAY or end < (number + 1) * DAY:
+                times = table["ts"].to_numpy()
+                table = schema.where(table, (times >= start) & (times < end))
+            if any(day.floors):
+                priority = table["priority"].to_numpy()
+                table = table.append_column("inverse_rate", [inverse_rates(day)[priority]])
+                table = schema.where(table, kept_priorities(day)[priority])
+            wanted -= {"ts", "priority"}
             if revised and (revisions := self._day("outcomes", number, midnight, end, wanted, revision_log)):
                 last = schema.last_positions(table["key"].to_numpy(), revisions["key"].to_numpy())
                 positions = pa.array(last, mask=last < 0)

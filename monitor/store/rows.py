@@ -82,9 +82,10 @@ class RowTables:
         raw_bytes, names, times = table.nbytes, tuple(table.column_names), table["ts"].to_numpy()
         by_column = day is not None and raw_bytes >= MIN_BYTES_BY_COLUMN
         parts = tuple((name,) for name in names) if by_column else (names,)
-        # The log is soon written again, so speed counts for more there than size does.
-        encoded, codec = encode_text(table.combine_chunks()), "lz4" if day is None else "zstd"
-        bodies = [pack_table(encoded.select(part), codec) for part in parts]
+        encoded = encode_text(table.combine_chunks())
+        tables = [encoded.select(part) for part in parts] if by_column else [encoded]
+        # LZ4 is several times faster. It serves the log, which is soon written again, and what hardly compresses.
+        bodies = [pack_table(part, "lz4" if day is None or _is_noise(part) else "zstd") for part in tables]
         sizes = len(table), raw_bytes, sum(map(len, bodies))
         header = BlockHeader(number, stream, day, int(times.min()), int(times.max()), *sizes, parts)
         numbered = enumerate([msgspec.json.encode(header), *bodies], _HEADER)
@@ -130,6 +131,11 @@ def delete_rows(database: Database, model: str) -> None:
     """Deletes all of a model's rows in the database's shard."""
     for table in (row_blocks, row_days):
         database.connection.execute(table.delete().filter_by(shard=database.shard, model=model))
+
+
+def _is_noise(table: pa.Table) -> bool:
+    """Whether a table has only hashes and floating-point numbers."""
+    return all(kind in (pa.uint64(), pa.float64()) or pa.types.is_fixed_size_list(kind) for kind in table.schema.types)
 
 
 def pack_table(table: pa.Table, codec: str = "zstd") -> bytes:

@@ -6,8 +6,9 @@ import shutil
 import pytest
 from pydantic import SecretStr
 
-from monitor.config.load import load
+from monitor.config.load import load, validated
 from monitor.core.errors import UserError
+from monitor.rows.reader import CommittedRows
 from monitor.runtime.cluster.move import move
 from monitor.store.cluster import create_cluster
 from monitor.store.database import Database
@@ -47,6 +48,18 @@ def test_the_stored_state_arrives_whole_and_can_go_back(config, folder, postgres
             late = [{"id": name, "version": "v2", "score": 0.9} for name in ("early", "unlabelled")]
             assert driver.feed(late, [{"id": "unlabelled", "label": 1}]) == {"accepted": 2, "duplicate": 1}
             assert (driver.model()["waiting_outcomes"], driver.notifications) == (0, [])
+
+
+def test_a_cluster_gets_all_the_rows(config, folder, postgres):
+    cluster = {"state": postgres.database(), "kafka": {"bootstrap_servers": "unused:1"}, "cluster": {"shards": 3}}
+    old, new = load(config(folder, "old")), validated(cluster | {"models": ["m"]}, "the test")
+    move(old, new)
+    found = []
+    for settings in (old, new):
+        with Database(settings.state) as database:
+            rows = CommittedRows(database, "m", settings.models["m"]).read(details=True)
+            found.append(sorted(zip(rows.key, rows.id.tolist(), rows.outcome_ts, strict=True)))
+    assert found[0] == found[1] != []
 
 
 def test_what_it_refuses(config, folder, postgres, tmp_path):
