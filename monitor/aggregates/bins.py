@@ -4,6 +4,7 @@ The bins need no fitting, so histograms from any time or any worker can be added
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import expit, logit
@@ -71,6 +72,9 @@ COARSE_SCORE_EDGES = np.concatenate([[0], _logistic(256)])
 """Fewer bins, for statistics that are kept once per class."""
 NO_SCORE = 4095
 """The bin of a prediction that has a class but no score."""
+_STEPS = 2**16
+"""A power of two, so that multiplying a score by it is exact."""
+_MIN_LOOKED_UP = 1000
 
 _MANTISSAS = [*range(100, 200), *range(200, 500, 2), *range(500, 1000, 5)]
 MAGNITUDE_EDGES = np.array([0, *(float(f"{m}e{power}") for power in range(-42, 38) for m in _MANTISSAS)])
@@ -80,7 +84,22 @@ _ZERO = 2**15
 
 
 def score_bin(scores: Array, edges: Floats = SCORE_EDGES) -> Ints:
-    return np.searchsorted(edges, scores, side="right") - 1
+    if edges is not SCORE_EDGES or np.size(scores) < _MIN_LOOKED_UP:
+        return np.searchsorted(edges, scores, side="right") - 1
+    # A table is five times quicker than a search. Only NaN, and the few scores close to an edge, are left to search.
+    is_inside = (scores >= 0) & (scores < 1)
+    bins = _bins_of_steps()[np.where(is_inside, scores * _STEPS, _STEPS).astype(np.intp)].astype(np.int64)
+    unknown = np.nonzero(bins < 0)
+    bins[unknown] = np.searchsorted(edges, scores[unknown], side="right") - 1
+    return bins
+
+
+@cache
+def _bins_of_steps() -> Array:
+    """Returns the bin of each equal step from 0 to 1, or -1 if the step has several. One more -1 follows."""
+    ends = np.arange(_STEPS + 1) / _STEPS
+    first, last = SCORE_EDGES.searchsorted(ends[:-1], side="right"), SCORE_EDGES.searchsorted(ends[1:])
+    return np.append(np.where(first == last, first - 1, -1), -1).astype(np.int16)
 
 
 def magnitude_bin(sizes: Array | float) -> Ints:

@@ -73,8 +73,10 @@ class Rows:
         return len(self.ts)
 
     def take(self, chosen: Bools | Ints) -> Self:
-        """Returns the rows that a mask marks, or those at some positions."""
+        """Returns the rows that a mask marks, or those at some positions. A run of rows shares this one's arrays."""
         at = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        is_run = len(at) and at[0] >= 0 and at[-1] - at[0] == len(at) - 1 and (np.diff(at) == 1).all()
+        index = slice(at[0], at[-1] + 1) if is_run else at
 
         def taken(column: Any) -> Any:
             if isinstance(column, Grades):
@@ -83,8 +85,8 @@ class Rows:
             if isinstance(column, dict):
                 return {name: taken(each) for name, each in column.items()}
             if isinstance(column, pa.Array):
-                return column.take(at)
-            return column[at] if isinstance(column, np.ndarray) else column
+                return column[index] if is_run else column.take(at)
+            return column[index] if isinstance(column, np.ndarray) else column
 
         return replace(self, **{each.name: taken(getattr(self, each.name)) for each in fields(self)})
 

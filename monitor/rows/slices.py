@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from monitor.aggregates import keys
-from monitor.aggregates.cells import EMPTY, Cells, collect, merge, sums_of
+from monitor.aggregates.cells import EMPTY, Cells, merge, sums_of
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
@@ -26,13 +26,15 @@ from monitor.core.errors import UserError
 from monitor.rows.reader import Rows
 from monitor.rows.scan import Deadline
 from monitor.tasks.base import Task
-from monitor.tasks.caveats import CAVEAT
+from monitor.tasks.caveats import CAVEAT, Caveat, caveat_cells
 from monitor.tasks.values import add_values
 
 BATCH_SIZE = 100_000
 NUMBER_BATCH_SIZE = 1_000_000
 """The most output numbers in one batch. A model with 500 classes gets batches of 2,000 rows."""
 MAX_CELLS = 2_000_000
+MIN_RATE_RATIO = 2
+"""Rows are heavy if they stand for over this many times as many predictions as the lightest rows do."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class SliceCounter:
         self._parts: list[CellDeltas] = []
         self._cells = EMPTY
         self._versions: dict[str, int] = {}
-        self._rates = np.zeros((2, len(task.classes)))  # by class served, Σr and Σr² of the inverse rates r
+        self._rates = _Rates(len(task.classes))
 
     def count(self, scan: Iterable[tuple[Rows, Bools]], groups: Array | None, size: int) -> SliceCells:
         """`groups` has the group of each matching row, from 0 to `size - 1`. None puts them all into one."""
@@ -100,16 +102,18 @@ class SliceCounter:
                 group = np.zeros(len(batch), np.int64) if groups is None else groups[done : done + len(batch)]
                 self._add(batch, group.astype(np.int64) + 1, batch.inverse_rate, is_whole=groups is None)
                 traffic += group_sum(group, batch.inverse_rate, size)
-                versions.update(batch.version.dictionary.take(batch.version.indices.unique()).to_pylist())
+                if not versions.issuperset(names := batch.version.dictionary.to_pylist()):
+                    versions.update(names[at] for at in batch.version.indices.unique().to_pylist())
                 done += len(batch)
             if self._task.adjustments:
                 for start in range(0, len(rows), batch_size):
                     batch = rows.take(np.arange(start, min(start + batch_size, len(rows))))
                     self._add(batch, np.zeros(len(batch), np.int64), np.ones(len(batch)), is_whole=True)
-                self._rates += [group_sum(rows.served, rows.inverse_rate**n, self._rates.shape[1]) for n in (1, 2)]
+            if rows.sampled and self._task.classes:
+                self._rates.add(rows)
         self._merge()
         _, cells = self._task.adjusted(self._cells).split()
-        return SliceCells(self._with_heavier_unseen_rows(cells).pooled(), traffic, sorted(versions))
+        return SliceCells(self._rates.with_unseen_rows(cells.pooled()), traffic, sorted(versions))
 
     def _add(self, rows: Rows, segments: Ints, rate: Floats, is_whole: bool) -> None:
         self._deadline.check()
@@ -171,13 +175,36 @@ class SliceCounter:
         if len(self._cells) > MAX_CELLS:
             raise UserError("The groups' metrics take too much memory. Ask for fewer groups with `limit`.")
 
-    def _with_heavier_unseen_rows(self, cells: Cells) -> Cells:
-        """An adjusted interval allows for one more labelled row. In a sample, that row has a sampling weight too."""
-        if not (is_caveat := cells.holds(CAVEAT)).any():
+
+class _Rates:
+    """The inverse sampling rates of a classifier's rows, by class served."""
+
+    def __init__(self, classes: int) -> None:
+        self._sums = np.zeros((4, classes))  # the number of rows, Σw, Σr and Σr²
+        self._lowest = np.inf
+
+    def add(self, rows: Rows) -> None:
+        columns = np.ones(len(rows)), rows.label_weight, rows.inverse_rate, rows.inverse_rate**2
+        self._sums += [group_sum(rows.served, column, self._sums.shape[1]) for column in columns]
+        self._lowest = min(self._lowest, rows.inverse_rate.min())
+
+    def with_unseen_rows(self, cells: Cells) -> Cells:
+        """Makes each group's intervals allow for one more mistake among the rows that are sampled least.
+
+        A slice often lacks the rare positives with a low score by chance, and its AUC would then seem both high and
+        precise. The row that an adjustment allows for has a sampling weight too.
+        """
+        count, weight, rates, squares = self._sums
+        if not count.any() or not len(cells):
             return cells
-        typical, sums = np.maximum(divide(self._rates[1], self._rates[0]), 1), cells.sums.copy()
+        typical, is_caveat, sums = np.maximum(divide(squares, rates), 1), cells.holds(CAVEAT), cells.sums.copy()
         sums[1, is_caveat] *= typical[cells.read(CAVEAT, "served")[is_caveat]] ** 2
-        return collect(cells.keys, sums)
+        unseen = (typical**2 - self._lowest**2) * divide(weight, count) ** 2
+        served, groups = np.flatnonzero(typical > MIN_RATE_RATIO * self._lowest), np.unique(keys.group_of(cells.keys))
+        if not len(served):
+            return Cells(cells.keys, sums)
+        groups, served = groups.repeat(len(served)), np.tile(served, len(groups))
+        return Cells(cells.keys, sums) + caveat_cells(groups, Caveat.NONE, served, unseen[served])
 
 
 def _unless_ones(weights: Floats) -> Floats | None:

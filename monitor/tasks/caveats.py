@@ -28,7 +28,7 @@ mistakes among its heavy rows by chance, so the variances that depend on those a
 class Caveat(IntEnum):
     """The kinds of caveat. Every kind after ADJUSTED is a *gap*: some predictions have no usable labels."""
 
-    NONE = 0
+    NONE = 0  # a cell of this kind only has unseen squares, as for sampled rows
     ADJUSTED = 1  # the labels were weighted to stand for all predictions
     UNSAMPLED = 2  # they could have got a label, and none did
     UNLABELLABLE = 3  # they fail `labels.possible_where`

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
+from benchmarks.sampled_slices import coverage
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, iso
 from monitor.rows import scan, slices
@@ -246,3 +247,8 @@ def test_a_hold_out_stands_for_the_blocked_rows_of_a_slice(tmp_path, budget):
         else:
             assert found["predictions"] < budget
             assert found["estimated_predictions"] == pytest.approx(is_web.sum(), rel=0.1)
+
+
+def test_sampled_slices_with_rare_positives_have_honest_intervals():
+    counts = coverage("binary, 2% positive", budget=4000, shops=20, trials=2)
+    assert min(held[True] for held in counts.values()) >= 36, counts
