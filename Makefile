@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-selective bench-slices bench-experiments bench-intervals bench-series bench-units soak fixture constraints
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -72,6 +72,9 @@ bench-selective: $(VENV)/.installed ## Measure intervals and alerts where labels
 
 bench-units: $(VENV)/.installed ## Measure intervals and alerts where units repeat
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.units $(ARGS)
+
+bench-samples: $(VENV)/.installed ## Measure the intervals of slices of sampled rows
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.sampled_slices $(ARGS)
 
 bench-series: $(VENV)/.installed ## Count the series of two large models
 	$(BIN)/python -m benchmarks.series

@@ -90,14 +90,14 @@ def _edges(ordered: Floats) -> list[float]:
         ordered[(shares * len(ordered)).astype(np.int64)]
         for shares in (QUANTILES - SLACK * steps[:-1], QUANTILES + SLACK * steps[1:])
     )
-    edges = {_roundest(low, high) for low, high in zip(lows.tolist(), highs.tolist(), strict=True)}
+    edges = {roundest(low, high) for low, high in zip(lows.tolist(), highs.tolist(), strict=True)}
     after_ties = ordered.searchsorted(lows[lows == highs], side="right")
     edges.update(ordered[after_ties[after_ties < len(ordered)]].tolist())
     # Adding 0 turns -0 into 0.
     return sorted(edge + 0.0 for edge in edges)
 
 
-def _roundest(low: float, high: float) -> float:
+def roundest(low: float, high: float) -> float:
     """Returns a number with few digits that is over `low` and at most `high`: 20 for 17.3 and 22.1."""
     if low < 0 <= high:
         return 0.0

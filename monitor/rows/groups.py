@@ -7,7 +7,6 @@ used in a condition again. Past a limit, the smallest groups are pooled as `__ot
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import floor, log10
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Array, Bools, Floats
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, ceil
+from monitor.rows.conditions import roundest
 from monitor.rows.fields import UNRECORDED, NumberField, TextField
 from monitor.rows.filters import range_text
 from monitor.rows.reader import Rows
@@ -144,16 +144,3 @@ def _round_edges(sample: Floats, distinct: Floats, ranges: int) -> Floats:
             slack = float(min(point - points[at - 1], points[at + 1] - point)) / 4
             edges.append(roundest(point - slack, point + slack))
     return np.unique(edges)
-
-
-def roundest(low: float, high: float) -> float:
-    """Returns a number with few digits that is over `low` and at most `high`: 20 for 17.3 and 22.1."""
-    if low < 0 <= high:
-        return 0.0
-    if low < high:
-        coarsest = -floor(log10(max(abs(low), abs(high))))
-        for digits in range(coarsest, coarsest + 16):
-            for rounded in (round(low / 2 + high / 2, digits), round(high, digits)):
-                if low < rounded <= high:
-                    return rounded
-    return high

@@ -90,6 +90,8 @@ def daemon_answers():
                 "POST /v1/silences": daemon.post("/v1/silences", silence),
                 "GET /v1/silences": daemon.get("/v1/silences"),
                 "GET /v1/history": daemon.get("/v1/history", model="m", metric="recall"),
+                "GET /v1/rows": daemon.get("/v1/rows", model="m"),
+                "GET /v1/slice": daemon.get("/v1/slice", model="m", by="c"),
                 "GET /v1/rejects": daemon.get("/v1/rejects"),
                 "POST /v1/forget": daemon.post("/v1/forget", {"model": "m", "ids": ["1"]}),
             }

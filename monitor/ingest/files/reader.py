@@ -86,11 +86,11 @@ class Files:
                 return content if isinstance(content, dict) else {}
         return {}
 
-    def is_delimited(self, index: int) -> bool:
-        """Return whether a file is CSV or other delimited text, as opposed to a format with typed values."""
+    def is_spreadsheet(self, index: int) -> bool:
+        """Return whether a file is delimited text or a workbook, as opposed to JSON or Parquet."""
         path, _ = self._files[index]
         if path.suffix.lower() == ".xlsx" or _is_parquet(path):
-            return False
+            return not _is_parquet(path)
         with path.open("rb") as file:
             return not _is_json(path, _text_stream(path, file))
 

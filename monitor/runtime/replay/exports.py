@@ -37,9 +37,11 @@ class FileDecoder:
 
     def __init__(self, paths: Sequence[tuple[Path, Kind]], models: Mapping[str, ModelSettings]) -> None:
         exported = {name: _as_exported(model) for name, model in models.items()}
-        self.files = Files(paths, Headers.for_models([*models.values(), *exported.values()]))
+        headers = Headers.for_models([*models.values(), *exported.values()])
+        weights = {ROW_WEIGHT, *(value_weight_column(name) for model in models.values() for name in model.values)}
+        self.files = Files(paths, replace(headers, wanted=headers.wanted | weights, numeric=headers.numeric | weights))
         candidates = (at for at, (_, kind) in enumerate(paths) if kind == "prediction")
-        self._is_csv = {at: self.files.is_delimited(at) for at in candidates if is_export(self.files.first_row(at))}
+        self._is_csv = {at: self.files.is_spreadsheet(at) for at in candidates if is_export(self.files.first_row(at))}
         if self._is_csv:
             models = {
                 name: each.model_copy(update={"weight": each.weight or ROW_WEIGHT}) for name, each in models.items()

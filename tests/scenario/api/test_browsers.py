@@ -139,6 +139,13 @@ def test_a_worker_that_relays_decides_as_the_evaluator_does(kafka, postgres, sta
     assert relay.get("/v1/history", model="fraud", metric=["auc", "recall"]).status_code == 400
     assert relay.post("/prometheus/api/v1/query", data={"query": "1+1", "time": 4}).json()["data"]["result"] == [4, "2"]
     assert len(evaluator.get("/v1/silences").json()["silences"]) == 1
+    relay.predict([{"id": at, "score": at / 10, "label": 1} for at in range(10)])
+    asked = {"model": "fraud", "where": ["score>=0.2", "label=1"]}
+    wait_for(lambda: relay.get("/v1/rows", **asked).json()["matched"] == 8, "the rows of every shard")
+    assert relay.get("/v1/slice", **asked).json()["groups"][0]["summary"]["metrics"]["recall"]["value"] == 5 / 8
+    file = relay.get("/v1/rows", **asked, format="parquet")
+    assert (file.content[:4], '"matched": 8' in file.headers["X-Model-Monitor-Rows"]) == (b"PAR1", True)
+    assert ask(relay, "/v1/slice?model=fraud", Host="other.test").status_code == 403
 
 
 SCRIPT = """async (base) => {
