@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar, get_args
 
 import msgspec
+import pyarrow as pa
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
@@ -94,6 +95,8 @@ class RowRoutes:
                 return query(view, RowSource(shards, view.settings, view.mature_until, Deadline()))
         except STORE_ERRORS as error:
             raise Unavailable(f"The rows cannot be read at the moment ({type(error).__name__}). Try again") from None
+        finally:
+            pa.default_memory_pool().release_unused()
 
 
 def _view(model: str, engine: Engine) -> ModelView:
