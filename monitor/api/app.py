@@ -137,9 +137,11 @@ def _new_app(refusals: RefusalCounter) -> FastAPI:
 
 def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
     """Adds the routes that only a single daemon or a cluster's evaluator can answer."""
-    page = PageRoutes(service)
+    rows = RowRoutes(service)
+    page = PageRoutes(service, rows)
     app.get("/", response_class=HTMLResponse)(page.live)
     app.get("/report.html", response_class=HTMLResponse)(page.file)
+    app.get("/-/drilldown", include_in_schema=False)(page.drilldown)
     app.get("/assets/{name}", include_in_schema=False)(page.asset)
 
     @app.get("/v1/report")
@@ -157,7 +159,6 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
     app.get("/v1/history")(HistoryRoute(service.writer).answer)
     QueryRoutes(service).add_to(app)
 
-    rows = RowRoutes(service)
     app.get("/v1/rows")(rows.rows)
     app.get("/v1/slice")(rows.slice)
 

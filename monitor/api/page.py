@@ -1,4 +1,4 @@
-"""Serves the daemon's web page: `GET /`, its assets, and the self-contained `GET /report.html`.
+"""Serves the daemon's web page: `GET /`, its assets, its drill-down, and the self-contained `GET /report.html`.
 
 The page's graphs need each model's *timeline*, the history of its metrics, which only the writer thread can read.
 `Timelines` reads it only while someone has the page open, and shares the result among all viewers. Times here are
@@ -10,7 +10,7 @@ import gzip
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from time import monotonic
 from typing import TypeVar
 
@@ -18,12 +18,17 @@ from fastapi import HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from monitor.api.access import may_read_events, redact_report
+from monitor.api.requests import Refusal
+from monitor.api.rows import RowRoutes
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, about
 from monitor.engine.engine import Engine
+from monitor.export.page.address import Address
 from monitor.export.page.contents import PageContents
-from monitor.export.page.render import ASSETS, asset, live_page, standalone_page
+from monitor.export.page.drilldown import question_of, read_drilldown
+from monitor.export.page.incident import with_address_completed
+from monitor.export.page.render import ASSETS, asset, drilldown_part, live_page, standalone_page
 from monitor.export.page.status import model_statuses
 from monitor.report.history import ChartCursor, Timeline
 from monitor.runtime.daemon.commands import Unavailable
@@ -46,6 +51,8 @@ LIVE_TIMEOUT_SECONDS = 0.7
 FILE_TIMEOUT_SECONDS = 45
 STALE_SECONDS = 3 * IDLE_SECONDS
 """If the snapshot is older than this, the page says that the daemon is busy or stuck."""
+_NO_FRAMING = {"Content-Security-Policy": "frame-ancestors 'none'", "X-Frame-Options": "DENY"}
+"""Another site could otherwise lay the page under its own, and have the user click Silence or Accept unawares."""
 _GZIP = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
 
 
@@ -115,24 +122,41 @@ class Timelines:
 class PageRoutes:
     """Renders and compresses one page at a time on a pool thread, which holds up neither intake nor the writer."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, rows: RowRoutes) -> None:
         self._service = service
+        self._rows = rows
         self._timelines = Timelines(service)
         self._lock = asyncio.Lock()
 
-    async def live(self, request: Request, model: str = "", version: str | None = None, span: str = "") -> Response:
+    async def live(self, request: Request) -> Response:
         contents = self._contents(request)
+        model, version, span = contents.address.model or "", contents.address.version, contents.address.span
         name = model if model in contents.settings else model_statuses(contents)[0].name
         timelines = await self._timelines.get([name], span == "all", LIVE_TIMEOUT_SECONDS)
         contents = replace(contents, timelines=timelines)
-        return await self._send(request, lambda: live_page(contents, name, version, span == "all"))
+        return await self._send(request, lambda: live_page(contents, name, version, span == "all"), _NO_FRAMING)
+
+    async def drilldown(self, request: Request) -> Response:
+        """Reads rows. The page asks for this when its address changes, and not at each refresh."""
+        contents = self._contents(request)
+        if not contents.may_read_events:
+            if contents.has_token:
+                raise Refusal("no_token", "Rows need the daemon's token.", {"WWW-Authenticate": "Bearer"})
+            raise Refusal("unknown_host", "Rows are not served under this host name. Set `url` to it.")
+        try:
+            question = question_of(contents)
+            found = await self._rows.run(question.model, partial(read_drilldown, question=question))
+            render = partial(drilldown_part, contents, found)
+        except (UserError, Unavailable) as error:
+            render = partial(drilldown_part, contents, None, KNOWN_SECRETS.hide(str(error)))
+        return await self._send(request, render, _NO_FRAMING)
 
     async def file(self, request: Request) -> Response:
         timelines = await self._timelines.get(
             self._service.snapshot.settings, all_time=False, timeout=FILE_TIMEOUT_SECONDS
         )
         contents = replace(self._contents(request), timelines=timelines)
-        return await self._send(request, lambda: standalone_page(contents))
+        return await self._send(request, lambda: standalone_page(contents), {})
 
     def asset(self, request: Request, name: str) -> Response:
         if name not in ASSETS:
@@ -148,7 +172,8 @@ class PageRoutes:
         if not problem and (age := self._service.clock.now() - snapshot.taken) > STALE_SECONDS * SECOND:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
         report = redact_report(snapshot.report, self._service, request.headers)
-        return PageContents(
+        may_read, now = may_read_events(self._service.settings, request.headers), self._service.clock.now()
+        contents = PageContents(
             report,
             snapshot.settings,
             snapshot.times,
@@ -157,15 +182,21 @@ class PageRoutes:
             taken=snapshot.taken,
             problem=problem and KNOWN_SECRETS.hide(problem),
             rejects=snapshot.rejects,
-            shows_rejected_events=may_read_events(self._service.settings, request.headers),
+            shows_rejected_events=may_read,
             asked_model=request.query_params.get("model"),
             asked_version=request.query_params.get("version"),
+            address=Address.parse(request.query_params.multi_items()),
+            silences=[silence for silence in snapshot.silences if silence.ends > now],
+            resets=snapshot.resets,
+            has_token=bool(self._service.settings.token),
+            may_read_events=may_read,
         )
+        return with_address_completed(contents)
 
-    async def _send(self, request: Request, render_page: Callable[[], str]) -> Response:
+    async def _send(self, request: Request, render_page: Callable[[], str], headers: dict[str, str]) -> Response:
         async with self._lock:
             body = await run_in_threadpool(lambda: render_page().encode())
-        headers = {"Cache-Control": "no-store"}
+        headers = headers | {"Cache-Control": "no-store"}
         if _accepts_gzip(request):
             body, headers = await run_in_threadpool(gzip.compress, body, compresslevel=1), headers | _GZIP
         return Response(body, media_type="text/html", headers=headers)

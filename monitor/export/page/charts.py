@@ -1,7 +1,8 @@
 """Describes the page's charts as Plotly's JSON, and scales the small interval bars in its tables.
 
 The templates put each chart in an attribute, and charts.js draws it. A colour here is the name of a CSS variable, such
-as "--accent", which charts.js looks up for the current theme. The charts over time are in `history`.
+as "--accent", which charts.js looks up for the current theme. The charts over time are in `history`. A bar's
+`customdata` has the parameters that a click on it puts into the address.
 """
 
 import html
@@ -11,6 +12,7 @@ from typing import Any
 
 from monitor.experiments.results import Comparison, Day
 from monitor.export.format import bin_range, day_label, interval, number, thousands
+from monitor.export.page.address import is_filterable
 from monitor.export.page.formats import share, value_name, visible
 from monitor.report.schema import Bin, CalibrationBin, DriftReport, Figure, ThresholdRow
 
@@ -123,10 +125,11 @@ def histogram(bins: list[Bin], title: str) -> Json:
     return _chart([bars], _axis(title), _axis("cases"))
 
 
-def distribution(drift: DriftReport) -> Json:
+def distribution(drift: DriftReport, field: str | None = None) -> Json:
     """Draws each bin's share now and in the baseline.
 
-    The MAX_DRIFT_BINS bins that moved most are drawn separately, and any others as one.
+    The MAX_DRIFT_BINS bins that moved most are drawn separately, and any others as one. With the `field` of the rows
+    that the bins are of, a click on a bar filters by its bin.
     """
     # Square roots make a move from 1% to 4% count for more than a move from 50% to 53%.
     by_change = sorted(drift["bins"], key=lambda item: -abs(item["share"] ** 0.5 - item["baseline"] ** 0.5))
@@ -143,6 +146,10 @@ def distribution(drift: DriftReport) -> Json:
         trace(lengths, positions, text, type="bar", orientation="h", marker={"color": colour})
         for lengths, colour in ((baseline_shares, "--faint"), (shares, "--warning" if drift["drifted"] else "--accent"))
     ]
+    if field:
+        bars[0]["customdata"] = [
+            {"where": f"{field}={each['name']}"} if is_filterable(each["name"]) else None for each in shown
+        ]
     ticks = [_escape(name if len(name) <= MAX_TICK_LENGTH + 4 else name[:MAX_TICK_LENGTH] + "…") for name in names]
     y_axis = {"tickvals": positions, "ticktext": ticks, "autorange": "reversed", "showgrid": False}
     return _chart(bars, {"tickformat": ".0%"}, y_axis, barmode="group", hovermode="y")

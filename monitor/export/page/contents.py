@@ -5,13 +5,16 @@ its times as text, so the contents also have them as numbers, in `times` and `al
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from monitor.alerting.alert import Alert
+from monitor.alerting.routing import Silence
 from monitor.config.model import ModelSettings
 from monitor.core.times import now
 from monitor.engine.engine import Engine, KeptReject
+from monitor.engine.resets import Reset
+from monitor.export.page.address import Address
 from monitor.report.build import ModelTimes, report_times
 from monitor.report.history import Span, Timeline, read_timeline
 from monitor.report.incidents import IncidentSummary, summarize_incidents
@@ -36,6 +39,11 @@ class PageContents:
     shows_rejected_events: bool = False  # whether the page may show their contents
     asked_model: str | None = None  # the model and the version that the address names, which may not exist
     asked_version: str | None = None
+    address: Address = field(default_factory=Address)
+    silences: Sequence[Silence] = ()  # those in force
+    resets: Mapping[str, Reset] = field(default_factory=dict)  # by model, the reset that can be undone next
+    has_token: bool = False  # whether the daemon has a token
+    may_read_events: bool = True  # whether the reader may see rows, slices and example ids
 
     @property
     def is_replay(self) -> bool:

@@ -14,6 +14,7 @@ from monitor.export.format import UNDEFINED, literal, number
 from monitor.tasks.metric import Better
 
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(?:\.\d+)?Z")
+_OPERATOR = re.compile(r"(>=|<=|!=|=|>|<)")
 _WITHIN_A_DAY = re.compile(r"(\d{4}-\d\d-\d\d) (\d\d:\d\d:\d\d) to \1 ")
 
 
@@ -25,6 +26,12 @@ def visible(text: str) -> str:
 def value_name(value: str) -> str:
     """Shows a segment's or a feature's value, with plainer names for `__missing__` and `__other__`."""
     return {MISSING: "(missing)", OTHER: "(other)"}.get(value, value)
+
+
+def condition_name(condition: str) -> str:
+    """Shows a filter as its chip does: `amount=__missing__` is "amount = (missing)"."""
+    field, *rest = _OPERATOR.split(condition, maxsplit=1)
+    return f"{field} {rest[0]} {restyle_times(value_name(rest[1]))}" if rest else condition
 
 
 def timestamp(time: int) -> str:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from monitor.alerting.alert import Alert
 from monitor.config.limits import Limit
-from monitor.core.times import to_datetime
+from monitor.core.times import iso, to_datetime
 from monitor.export.format import interval, number
 from monitor.export.page.charts import Json, fit_scale, horizontal_line, line_style, trace
 from monitor.export.page.formats import value_name
@@ -127,6 +127,7 @@ class HistoryCharts:
             trace(x, counts, [f"{n:,} {name}" for n in counts], type="bar", width=widths_ms, marker={"color": colour})
             for name, (counts, colour) in columns.items()
         ]
+        bars[0]["customdata"] = [{"from": iso(spans[at][0]), "to": iso(spans[at][1])} for at in track]
         charted = self.metrics
         shapes = self._alert_shading(alert for alert in self.alerts if alert.key.metric not in charted)
         return self._chart(bars, [*shapes], {"rangemode": "tozero"}, barmode="overlay")

@@ -18,6 +18,7 @@ from monitor.export.page.history import HistoryCharts, ShownNowcast
 from monitor.export.sentences import bias_sentence
 from monitor.report.build import ModelTimes
 from monitor.report.comparisons import featured_metrics
+from monitor.report.history import Span
 from monitor.report.schema import ClassFigures, DriftReport, ModelReport, Summary, VersionRanking, VersionReport
 from monitor.tasks.base import Task
 from monitor.tasks.metric import Better
@@ -227,6 +228,11 @@ class VersionPanel:
         """Returns the scale on which the rows' main metric is drawn against that of all traffic."""
         summaries = [period.summary, *(row.summary for row in rows)]
         return fit_scale(summary["metrics"][self.main_metric] for summary in summaries if self.main_metric)
+
+    def drift_span(self, drift: DriftReport) -> Span:
+        """Returns the window that a distribution is of. Only that of the labels is mature."""
+        end = self.times.window_end("mature" if drift is self.version_report["label_drift"] else "provisional")
+        return end - self.times.windows.get(drift["window"] or "", max(self.times.windows.values())), end
 
     @property
     def drift_rows(self) -> list[tuple[str, DriftReport]]:

@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from monitor.core.times import SECOND, about, format_duration
+from monitor.engine.engine import ENDED_ALERTS_KEPT
 from monitor.export.advice import shipping_advice
 from monitor.export.format import (
     ADJUSTED,
@@ -27,8 +28,10 @@ from monitor.export.format import (
     thousands,
     undefined_sentences,
 )
-from monitor.export.page import charts, formats
+from monitor.export.page import charts, formats, incident
+from monitor.export.page.address import Address, is_filterable
 from monitor.export.page.contents import PageContents
+from monitor.export.page.drilldown import MAX_COLUMNS, DrillDown
 from monitor.export.page.panel import VersionPanel, class_rows, distance_to_limit_ratio
 from monitor.export.page.rejects import latest_rejects, reason_rows, shortage_of, shortages
 from monitor.export.page.status import ModelStatus, headline, incident_cards, model_statuses, unknown_in_address
@@ -37,7 +40,9 @@ from monitor.export.terminal.experiments import experiment_facts
 from monitor.report.summaries import COUNTS, TABLE_RATES
 
 PLOTLY = "plotly.min.js"
-ASSETS = {"page.css": "text/css", **dict.fromkeys((PLOTLY, "charts.js", "page.js"), "text/javascript")}
+LIVE_SCRIPTS = "daemon.js", "drilldown.js", "actions.js"
+"""The scripts that a standalone page does without."""
+ASSETS = {"page.css": "text/css", **dict.fromkeys((PLOTLY, "charts.js", "page.js", *LIVE_SCRIPTS), "text/javascript")}
 """The style sheet and the scripts with their media types, in the order that they load."""
 MAX_STANDALONE_VERSIONS = 4
 """The versions of each model that the standalone page shows in detail."""
@@ -79,6 +84,15 @@ def standalone_page(contents: PageContents) -> str:
     return _render(contents, models, panels, live=False, all_time=False)
 
 
+def drilldown_part(contents: PageContents, found: DrillDown | None, error: str | None = None) -> str:
+    """Renders the inside of the live page's drill-down, or the error that kept it from being read."""
+    has_labels = found and contents.settings[found.question.model].ml_task.has_labels
+    template = _environment().get_template("rows.html")
+    return template.render(
+        address=contents.address, found=found, error=error, has_labels=has_labels, read_at=contents.taken
+    )
+
+
 def _render(
     contents: PageContents, models: list[ModelStatus], panels: list[VersionPanel], live: bool, all_time: bool
 ) -> str:
@@ -94,6 +108,7 @@ def _render(
         headline=headline(contents, models),
         firing=firing,
         past=past,
+        chosen=next((card for card in firing + past if live and card.incident.id == contents.address.incident), None),
         panels=panels,
         experiments={name: displayable(result) for name, result in contents.report["experiments"].items()},
     )
@@ -119,16 +134,21 @@ def _environment() -> Environment:
     filters = (
         *(number, percent, interval, listed, about, format_duration),
         *(thousands, formats.counted, formats.share, formats.signed, formats.p_value, formats.direction),
-        *(formats.timestamp, formats.restyle_times, formats.value_name),
+        *(formats.timestamp, formats.restyle_times, formats.value_name, formats.condition_name),
     )
     functions = (
         *(asset, asset_hash, formats.element_id, formats.query_string, formats.time_range),
         *(class_rows, distance_to_limit_ratio, baseline_facts, experiment_facts),
         *(shipping_advice, shortages, shortage_of, reason_rows, latest_rejects, unknown_in_address),
+        *(Address, is_filterable, incident.keeps_rows, incident.filter_link, incident.example_link),
+        *(incident.drift_field, incident.evidence_of, incident.incident_title),
+        *(incident.can_accept, incident.silenced_until),
     )
     environment.filters |= {function.__name__: function for function in filters}
     environment.globals |= {function.__name__: function for function in functions}
     environment.globals |= {"charts": charts, "ASSETS": ASSETS, "SECOND": SECOND}
     environment.globals |= {"COUNTS": COUNTS, "TABLE_RATES": TABLE_RATES, "THRESHOLD_GOALS": THRESHOLD_GOALS}
     environment.globals |= {"ADJUSTED": ADJUSTED, "undefined_sentences": undefined_sentences}
+    environment.globals |= {"LIVE_SCRIPTS": LIVE_SCRIPTS, "MAX_COLUMNS": MAX_COLUMNS}
+    environment.globals |= {"ENDED_ALERTS_KEPT": ENDED_ALERTS_KEPT}
     return environment

@@ -48,6 +48,11 @@ const Charts = (() => {
     const plot = chart.firstElementChild ?? chart.appendChild(document.createElement("div"));
     const { data, layout } = parseWithColours(chart.dataset.figure);
     Plotly.react(plot, data, themed(layout, chart), { displayModeBar: false, doubleClick: "reset" });
+    plot.removeAllListeners("plotly_click");
+    plot.on("plotly_click", ({ points }) => {
+      const detail = data.find((trace) => trace.customdata)?.customdata[points[0].pointIndex];
+      if (detail) chart.dispatchEvent(new CustomEvent("barclick", { detail, bubbles: true }));
+    });
   }
 
   function drawNear() {

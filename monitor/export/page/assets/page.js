@@ -1,7 +1,7 @@
 // Shows the model that the address names, and keeps a live page up to date.
 // A live page fetches itself again and merges the answer into the document. A standalone page holds every panel, and
 // hides all but one.
-(() => {
+const Page = (() => {
   const REFRESH_MS = 3000;
   const HIDDEN_REFRESH_MS = 30000;
   const TIMEOUT_MS = 8000;
@@ -17,6 +17,8 @@
 
   // Makes `old` equal to `fresh` by changing only what differs, so that scrolling, focus and selection are kept.
   function morph(old, fresh) {
+    // drilldown.js owns this element.
+    if (old.id === "drilldown-content") return;
     if (!(old instanceof Element)) {
       if (old.data !== fresh.data) old.data = fresh.data;
       return;
@@ -73,7 +75,7 @@
   // Returns the new page as a document, or null if the daemon gives none.
   async function fetchPage() {
     try {
-      const reply = await fetch(location.pathname + queryString(), { signal: AbortSignal.timeout(TIMEOUT_MS) });
+      const reply = await Daemon.request(location.pathname + queryString(), { signal: AbortSignal.timeout(TIMEOUT_MS) });
       const page = new DOMParser().parseFromString(await reply.text(), "text/html");
       return reply.ok && page.getElementById("headline") ? page : null;
     } catch {
@@ -100,6 +102,7 @@
     const age = `These figures are from ${byId("taken").textContent} UTC.`;
     warn(!page ? `The daemon does not answer. ${age}` : paused ? `Refreshing is paused. ${age}` : "");
     updateGraphics();
+    if (page) document.dispatchEvent(new Event("refreshed"));
     if (!paused) timer = setTimeout(refresh, document.hidden ? HIDDEN_REFRESH_MS : REFRESH_MS);
   }
 
@@ -119,27 +122,44 @@
     const chosen = panels.find((panel) => panel.dataset.queries.split(" ").includes(location.search.slice(1))) ?? panels[0];
     for (const panel of panels) panel.hidden = panel !== chosen;
     noteUnknown(panels);
+    showIncident(new URLSearchParams(location.search).get("incident"));
     updateGraphics();
+  }
+
+  // Opens the incident that the address of a saved file names.
+  function showIncident(id) {
+    const card = [...document.querySelectorAll(".incident")].find((each) => each.dataset.incident === id);
+    const text = id && !card ? `This file has no incident "${id}".` : "";
+    Object.assign(byId("no-incident"), { textContent: text, hidden: !text });
+    card?.closest("details")?.setAttribute("open", "");
+    card?.focus();
   }
 
   const show = live ? refresh : showChosen;
 
-  document.addEventListener("click", async (event) => {
-    const link = event.target.closest("a[data-show]");
-    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    const { search, hash } = link;
+  // Shows another address, and moves the focus to the section that `hash` names.
+  async function go(search, hash) {
     try {
-      history.pushState(null, "", search);
+      history.pushState(null, "", search || location.pathname);
     } catch {
       // Some browsers forbid pushState on a local file. Loading the new address has the same effect.
-      return location.assign(link.href);
+      return location.assign(search + hash);
     }
     await show();
     if (hash) {
-      shownPanel().querySelector("h2").focus({ preventScroll: true });
-      byId("model").scrollIntoView();
+      const section = byId(hash.slice(1));
+      (hash === "#model" ? shownPanel().querySelector("h2") : section)?.focus({ preventScroll: true });
+      section?.scrollIntoView();
+    } else if (document.activeElement === document.body) {
+      byId("drilldown")?.focus({ preventScroll: true });
     }
+  }
+
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest("a[data-show]");
+    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(link.search, link.hash);
   });
   addEventListener("popstate", show);
 
@@ -156,4 +176,5 @@
   } else {
     showChosen();
   }
+  return { go, refresh };
 })();
