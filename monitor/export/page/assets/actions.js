@@ -93,13 +93,13 @@
     cancel: (_, button) => button.closest("dialog").close(),
   };
 
-  // A plain link would not carry the token.
+  // A plain link would not carry the token, or say why a file is refused.
   async function download(link) {
     tell("Preparing the file…");
     try {
       const href = URL.createObjectURL(await (await Daemon.read(link.href)).blob());
       Object.assign(document.createElement("a"), { href, download: link.download }).click();
-      URL.revokeObjectURL(href);
+      setTimeout(() => URL.revokeObjectURL(href), NOTICE_MS);
       tell(`Downloaded ${link.download}.`);
     } catch (failure) {
       tell(failure.message);
@@ -109,7 +109,7 @@
   document.addEventListener("click", (event) => {
     const button = event.target.closest("button[data-action]"), link = event.target.closest("a[download]");
     if (button) ACTIONS[button.dataset.action](button.dataset, button);
-    if (link && Daemon.hasToken()) {
+    if (link) {
       event.preventDefault();
       download(link);
     }

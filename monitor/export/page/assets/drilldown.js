@@ -17,7 +17,9 @@
       const text = await (await Daemon.read(source, { signal })).text();
       nodes = [...new DOMParser().parseFromString(text, "text/html").body.childNodes];
     } catch (failure) {
-      nodes = [Object.assign(document.createElement("p"), { className: "problem", textContent: failure.message })];
+      const create = (tag, properties) => Object.assign(document.createElement(tag), properties);
+      nodes = [create("p", { className: "problem", textContent: `${failure.message} ` })];
+      nodes[0].append(create("button", { id: "drilldown-update", type: "button", textContent: "Try again" }));
     }
     if (signal.aborted) return;
     const focused = target.contains(document.activeElement) ? document.activeElement : null;
