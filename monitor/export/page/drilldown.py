@@ -26,7 +26,7 @@ from monitor.export.page.panel import VersionPanel
 from monitor.ingest.timestamps import parse_timestamp
 from monitor.report.build import ModelTimes
 from monitor.report.history import Span, Step, Timeline
-from monitor.report.schema import Figure
+from monitor.report.schema import Figure, Summary
 from monitor.report.slices import Slice, SliceGroup, SliceQuery, measure_slice
 from monitor.rows.export import export_rows
 from monitor.rows.fields import IdField, TextField, fields_of
@@ -38,6 +38,8 @@ MAX_CONDITIONS = 20
 MAX_ROWS, MAX_GROUPS, MAX_COLUMNS = 50, 50, 12
 MAX_CHARTS = 2
 MIN_STEPS, MAX_STEPS, ROWS_PER_STEP = 10, 60, 100
+MIN_STEPS_AFTER = 4
+"""A young incident gets about this many steps, however long the time before it is."""
 CHOSEN, EVERYTHING = "these rows", "all traffic"
 _STEPS = [
     *(count * unit for unit in (SECOND, MINUTE) for count in (1, 2, 5, 10, 15, 30)),
@@ -95,8 +97,8 @@ def question_of(contents: PageContents) -> Question:
     length = max(after[1] - after[0], *times.windows.values())
     before = _period("against_from", address.against_start, "against_to", address.against_end, (onset - length, onset))
 
-    named = [each.field for found in (lead.slices if lead else ()) for each in found.where]
-    named += [suspect.field for suspect in (incident.suspects if incident else ())]
+    named = [suspect.field for suspect in (incident.suspects if incident else ())]
+    named += [each.field for found in (lead.slices if lead else ()) for each in found.where]
     configured = [*settings.segments, *settings.features]
     filtered = [name for name in configured if any(text.startswith(name) for text in address.where)]
     inputs = [name for name in dict.fromkeys([*filtered, *named, *configured]) if name in configured]
@@ -173,6 +175,12 @@ class DrillDown:
         # The other notes of a slice say what the table and the sentences above already do.
         return notes + [note for note in self.chosen["notes"] if not note.startswith(("Against:", "The oldest"))]
 
+    def share_of_traffic(self, side: Literal["summary", "against"]) -> float | None:
+        """Returns the filtered rows' share of all predictions. A fault may show as a slice that has grown."""
+        if not self.everything or not (own := self.total[side]) or not (whole := self.everything["groups"][0][side]):
+            return None
+        return _predictions(own) / _predictions(whole) if whole["predictions"] else None
+
     @property
     def other_metrics(self) -> list[str]:
         figures = self.total["summary"]["metrics"]
@@ -244,6 +252,11 @@ def read_drilldown(view: ModelView, source: RowSource, question: Question) -> Dr
     )
 
 
+def _predictions(summary: Summary) -> int:
+    """Returns how many predictions a summary's rows stand for. In a sample, they are more than the rows."""
+    return summary.get("estimated_predictions", summary["predictions"])
+
+
 def _counts(answer: Slice) -> tuple[int, int]:
     """Returns how many rows an ungrouped slice has after and before."""
     (group,) = answer["groups"]
@@ -266,7 +279,8 @@ def _history(view: ModelView, source: RowSource, question: Question, chosen: Sli
     start = max(min(question.before[0], question.after[0]), since)
     end = max(question.before[1], question.after[1])
     end = max(min(2 * end - start, question.now), start + SECOND)
-    least = (end - start) // min(max(matched // ROWS_PER_STEP, MIN_STEPS), MAX_STEPS)
+    wanted = (end - start) // max(matched // ROWS_PER_STEP, MIN_STEPS)
+    least = max(min(wanted, (question.after[1] - question.after[0]) // MIN_STEPS_AFTER), (end - start) // MAX_STEPS)
     step = next((each for each in _STEPS if each >= least), ceil(least, DAY))
     edges = range(floor(start, step), end + step, step)
     spans = [(low, min(high, end)) for low, high in pairwise(edges)]
@@ -279,8 +293,7 @@ def _history(view: ModelView, source: RowSource, question: Question, chosen: Sli
         track = timeline.tracks[name, None] = {}
         for group in measure_slice(view, source, SliceQuery(rows, ["ts"], limit=len(spans), step=step))["groups"]:
             summary, first = group["summary"], parse_timestamp(group["by"]["ts"].partition(" to ")[0]) or 0
-            # In a sample, the bars show the predictions that the rows stand for.
-            predictions = summary.get("estimated_predictions", summary["predictions"])
+            predictions = _predictions(summary)
             labelled = round(summary["labelled"] * predictions / summary["predictions"])
             track[edges.index(first)] = Step(predictions, labelled, summary["metrics"])
     return HistoryCharts(timeline, CHOSEN, [*queries], alerts=(), limits=(), has_outcomes=bool(metrics))

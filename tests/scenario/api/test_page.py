@@ -56,6 +56,7 @@ def test_the_drilldown_compares_a_slice_before_and_after_for_every_task(start_in
         before, after = ([r for r in half if r["country"] == "DE" and r["x"] >= 0] for half in (rows[:600], rows[600:]))
         part = daemon.get("/-/drilldown", **query).text
         assert re.search(f"^{len(after)} rows from .* against {len(before)} before", text_of(part)), name
+        assert f"They are {len(after) / 600:.1%} of all traffic, and were {len(before) / 600:.1%}" in text_of(part)
         (download,) = (link for link in links_of(part) if link.endswith("format=csv"))
         assert len(daemon.get(f"/{download}").text.splitlines()) == len(after) + 1
         assert "country = DE" in text_of(daemon.get("/", **query).text)
