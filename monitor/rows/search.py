@@ -147,7 +147,7 @@ class _Search:
 
     def _stands_out(self, contrast: Contrast, rows: Bools, within: Bools, tried: int) -> bool:
         needed_z = -ndtri(ALPHA / tried)
-        if contrast.z[0] < needed_z or not contrast.has_lift(MIN_LIFT)[0]:
+        if not (contrast.z[0] >= needed_z and contrast.has_lift(MIN_LIFT)[0] and contrast.is_apart[0]):
             return False
         effect = self.change.design_effect(within & rows, within & ~rows)
         return bool(contrast.z[0] / sqrt(effect) >= needed_z and contrast.rows[0] / effect >= MIN_ROWS)

@@ -20,6 +20,9 @@ from monitor.core.arrays import Bools, Floats, Ints, divide, group_sum
 PAST, NOW = 0, 1
 TESTED_LIFT = 1.5
 """The test asks whether a slice has added over this many times as much loss as the rest, each for its fair share."""
+MIN_GAP = 1 / 3
+"""A slice's mean loss must differ from that of the rest by this part of its own rise."""
+MIN_PAST_ROWS = 20
 
 
 class Moments(NamedTuple):
@@ -43,6 +46,12 @@ class Moments(NamedTuple):
         """Returns Σw²(r - around)²."""
         return self.wwrr - 2 * around * self.wwr + around**2 * self.ww
 
+    def rebased(self, origin: Floats, factor: Floats | float = 1) -> "Moments":
+        """Returns the moments of r - origin, with every weight multiplied by a factor."""
+        first = factor * self.w, factor * (self.wr - origin * self.w)
+        second = self.ww, self.wwr - origin * self.ww, self.scatter(origin)
+        return Moments(*first, *(factor**2 * each for each in second))
+
 
 @dataclass(frozen=True)
 class Contrast:
@@ -52,6 +61,7 @@ class Contrast:
     whole: Floats  # the added loss of the slice and the rest together
     fair_share: Floats
     rows: Floats  # the slice's effective number of rows now
+    is_apart: Bools  # False where the slice has merely come down to the rest, as when a model guesses everywhere
     z: Floats  # the standard errors by which the slice's lift exceeds TESTED_LIFT
     fit: Floats  # the root of the sum of squares that the slice explains, in units of a typical row's variance
 
@@ -95,22 +105,35 @@ class LossChange:
         return np.array([self.terms @ (rows & (self.period == period)) for period in (PAST, NOW)])[..., None]
 
     def contrast(self, inside: Floats, whole: Floats) -> Contrast:
-        """Compares slices with the rest of `whole`. Both arguments are moments, in the shape (2, 5, slices)."""
+        """Compares slices with the rest of `whole`. Both arguments are moments, in the shape (2, 5, slices).
+
+        `whole` takes the place of all rows, if it has a past. Among hard cases, a slice that is no harder than the
+        others then adds no loss by growing.
+        """
         # Subtraction leaves a trace of rounding where the rest is empty.
         rest = np.where(whole[:, :1] - inside[:, :1] > 1e-12, whole - inside, 0)
-        (added, variance, sizes), (added_by_rest, rest_variance, rest_sizes) = self._part(inside), self._part(rest)
-        fair = divide(sizes, sizes + rest_sizes).max(axis=0)
+        before = Moments(*whole[PAST])
+        has_past = before.effective >= MIN_PAST_ROWS
+        origin, growth = before.mean * has_past, np.where(has_past, divide(Moments(*whole[NOW]).w, before.w), 1)
+        past, rest_past = (Moments(*each[PAST]).rebased(origin, growth) for each in (inside, rest))
+        now, rest_now = (Moments(*each[NOW]).rebased(origin) for each in (inside, rest))
+        added, variance, sizes = self._part(past, now, origin)
+        added_by_rest, rest_variance, rest_sizes = self._part(rest_past, rest_now, origin)
+        shares = divide(sizes, sizes + rest_sizes)
+        # The part of the rise that is only a change of the mix is no fault's, so it is shared by rows alone.
+        worsening = now.wr - now.w * past.mean + rest_now.wr - rest_now.w * rest_past.mean
+        by_fault = np.where(added + added_by_rest > 0, divide(worsening, added + added_by_rest), 1).clip(0, 1)
+        fair = shares[0] + by_fault * (shares.max(axis=0) - shares[0])
         tested = TESTED_LIFT * fair / (TESTED_LIFT * fair + 1 - fair)
         error = np.sqrt((1 - tested) ** 2 * variance + tested**2 * rest_variance)
         z = divide((1 - tested) * added - tested * added_by_rest, error)
-        now, rest_now = Moments(*inside[NOW]), Moments(*rest[NOW])
         typical_error = np.sqrt(self._typical_variances[NOW] * ((1 - fair) ** 2 * now.ww + fair**2 * rest_now.ww))
         fit = divide((1 - fair) * added - fair * added_by_rest, typical_error)
-        return Contrast(added, added + added_by_rest, fair, now.effective, z, fit)
+        is_apart = np.abs(now.mean - rest_now.mean) > MIN_GAP * (now.mean - past.mean)
+        return Contrast(added, added + added_by_rest, fair, now.effective, is_apart, z, fit)
 
-    def _part(self, sums: Floats) -> tuple[Floats, Floats, Floats]:
-        """Returns the added loss, its variance, and the part's size under each kind of even fault."""
-        past, now = Moments(*sums[PAST]), Moments(*sums[NOW])
+    def _part(self, past: Moments, now: Moments, origin: Floats) -> tuple[Floats, Floats, Floats]:
+        """Returns the added loss, its variance, and the part's size under each even fault, by rows first."""
         # A good slice that has shrunk raises the mean loss too, but its rows are not where to look.
         counted = np.where((past.wr < 0) & (now.w < past.w), now.w, past.w)
         # A few rows can all be wrong by chance, so no part is taken to vary less than typical rows do.
@@ -118,7 +141,7 @@ class LossChange:
             np.maximum(each.scatter(each.mean), typical * each.ww) + past.mean**2 * each.ww
             for each, typical in zip((past, now), self._typical_variances, strict=True)
         )
-        sizes = [now.w, *(now.w * np.abs(self.usual + past.mean - bound) for bound in self.bounds)]
+        sizes = [now.w, *(now.w * np.abs(self.usual + origin + past.mean - bound) for bound in self.bounds)]
         return now.wr - counted * past.mean, np.asarray(variance), np.array(sizes)
 
     def design_effect(self, inside: Bools, rest: Bools) -> float:

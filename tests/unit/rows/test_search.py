@@ -141,3 +141,23 @@ def test_odd_numbers_have_conditions_that_say_what_they_hold(values):
         text = conditions.text(at).replace("under", "-inf to").replace("or more", "to inf")
         low, high = map(float, text.split(" to "))
         assert (conditions.holds(at) == (low <= values) & (values < high)).all()
+
+
+def test_a_drift_among_hard_cases_is_no_slice():
+    """Hard cases with a high `x0` have become commoner, but only at the cost of the hard cases with a low `x0`."""
+    table = Table(0, 10_000, 10_000)
+    table.chance = np.where(table.country == 0, 0.6, 0.02)
+    assert not table.search()
+
+
+def test_a_model_that_guesses_everywhere_has_no_slice():
+    table = Table(0, 5000)
+    table.chance = np.where(table.country == 0, 0.02, 0.5)
+    assert not table.fail(True, 0.5).search()
+
+
+def test_a_hard_slice_that_has_grown_is_named():
+    table = Table(0, 5000)
+    table.country[table.is_now & (table.random.random(len(table.chance)) < 0.25)] = 0
+    table.chance = np.where(table.country == 0, 0.6, 0.02)
+    assert wheres(table.search()) == [{"country": "BR"}]
