@@ -71,9 +71,14 @@ def by_importance(alerts: Iterable[Alert]) -> list[Alert]:
 
 
 def best_located(alerts: Iterable[Alert]) -> Alert | None:
-    """Return the most important alert that has slices, or else the most important that has examples."""
+    """Return the alert whose worst slice has the fields that most metrics agree on, or else one that has examples.
+
+    Among equals, the most important alert is chosen.
+    """
     ranked = by_importance(alert for alert in alerts if alert.slices or alert.examples)
-    return min(ranked, key=lambda alert: not alert.slices, default=None)
+    fields = {alert.id: frozenset(alert.slices[0].filters if alert.slices else ()) for alert in ranked}
+    votes = Counter(each for each, _ in {(fields[alert.id], alert.key.metric) for alert in ranked} if each)
+    return max(ranked, key=lambda alert: votes[fields[alert.id]], default=None)
 
 
 def worst_slice(alerts: Iterable[Alert]) -> tuple[Suspect, ...]:

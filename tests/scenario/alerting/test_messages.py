@@ -158,3 +158,13 @@ def test_the_served_runbook_has_each_alert_and_no_dead_link():
     anchors = {f"#{anchor}" for anchor in re.findall(r'<h\d id="(.*?)"', page)}
     assert {f"#{name.lower()}" for name in ALERT_NAMES} <= anchors
     assert set(re.findall(r'<a [^>]*?href="(.*?)"', page)) <= {"./", *anchors}
+
+
+def test_the_slice_that_most_metrics_agree_on_is_named():
+    def drop(metric, *fields):
+        slices = tuple(Slice((Suspect(field, "7"),), 0.6, 0.9, 1, 0.25, 0.004) for field in fields)
+        return replace(alert("MetricDrop"), id=metric, key=AlertKey("MetricDrop", "v1", metric), slices=slices)
+
+    message = notification(drop("precision"), drop("recall", "age"), drop("accuracy", "store"), drop("auc", "store"))
+    figures = "accuracy 0.6, usually 0.9; 100% of the added loss, in 25% of the cases (usually 0.4%)."
+    assert f"Where store is 7: {figures}" in templates.text(message).splitlines()
