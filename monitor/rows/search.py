@@ -28,6 +28,8 @@ MIN_LIFT = 3
 """A slice must have added this many times as much loss as the rest, each for its fair share."""
 MIN_SHARE_OF_PARENT = 0.6
 """A pair must keep this share of the added loss of either condition alone."""
+MAX_ROWS_OF_PARENT = 2 / 3
+"""A pair may have at most this share of the rows of either condition alone."""
 ANCHORS = 5
 """The number of fields within whose best condition a second one is sought."""
 TWO_ENDS_COST = 6
@@ -140,8 +142,8 @@ class _Search:
         for parent, other in (conditions, conditions[::-1]):
             within = self.left & parent.rows
             inner = self._contrast(rows, within)
-            keeps_loss = inner.added[0] >= MIN_SHARE_OF_PARENT * inner.whole[0]
-            if not (keeps_loss and self._stands_out(inner, rows, within, len(self.fields) * len(other.among))):
+            narrows = inner.added[0] >= MIN_SHARE_OF_PARENT * inner.whole[0] and inner.share[0] <= MAX_ROWS_OF_PARENT
+            if not (narrows and self._stands_out(inner, rows, within, len(self.fields) * len(other.among))):
                 return False
         return True
 

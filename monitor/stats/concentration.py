@@ -59,6 +59,7 @@ class Contrast:
 
     added: Floats
     whole: Floats  # the added loss of the slice and the rest together
+    share: Floats  # of the rows now, by weight
     fair_share: Floats
     rows: Floats  # the slice's effective number of rows now
     is_apart: Bools  # False where the slice has merely come down to the rest, as when a model guesses everywhere
@@ -130,7 +131,7 @@ class LossChange:
         typical_error = np.sqrt(self._typical_variances[NOW] * ((1 - fair) ** 2 * now.ww + fair**2 * rest_now.ww))
         fit = divide((1 - fair) * added - fair * added_by_rest, typical_error)
         is_apart = np.abs(now.mean - rest_now.mean) > MIN_GAP * (now.mean - past.mean)
-        return Contrast(added, added + added_by_rest, fair, now.effective, is_apart, z, fit)
+        return Contrast(added, added + added_by_rest, shares[0], fair, now.effective, is_apart, z, fit)
 
     def _part(self, past: Moments, now: Moments, origin: Floats) -> tuple[Floats, Floats, Floats]:
         """Returns the added loss, its variance, and the part's size under each even fault, by rows first."""

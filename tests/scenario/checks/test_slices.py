@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import requests
 from sklearn import metrics
 
 from monitor.alerting import templates
@@ -56,6 +57,21 @@ def test_the_first_page_has_the_slice(tmp_path, task):
         model.restart()
         assert model.alerts() == before
         assert not model.report()["notes"]
+
+
+def test_slices_and_examples_need_the_token(tmp_path, start_daemon):
+    with Served.learned(tmp_path / "state") as model:
+        serve(model, 3, edit=lambda event: event | {"id": f"private-{event['id']}"})
+        alert = drop(model)
+    daemon = start_daemon({"state": str(model.folder), "token": "sesame", "models": {"m": model.settings}})
+    report = requests.get(f"{daemon.url}/v1/report", headers={"Authorization": "Bearer sesame"}, timeout=30).json()
+    shown = next(each for each in report["alerts"] if each["id"] == alert.id)
+    assert (shown["slices"][0]["where"], shown["examples"]) == (WHERE, list(alert.examples))
+    assert not any(each["slices"] for each in daemon.report()["alerts"])
+    for route in ("/v1/report", f"/?incident={alert.incident}", "/metrics", "/runbook"):
+        reply = daemon.get(route)
+        assert reply.ok
+        assert "private-" not in reply.text + daemon.log
 
 
 def test_a_slice_has_the_weighted_metric_of_its_rows(tmp_path):
