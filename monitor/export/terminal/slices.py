@@ -27,9 +27,12 @@ def render_slice(answer: Slice, metrics: Sequence[str] = ()) -> RenderableType:
         rows += [[name, *_cells(first, name)] for name in metrics or first["summary"]["metrics"]]
         return Group(table("", ["value", "95% interval", "n", *against], rows), *notes)
     tables: list[RenderableType] = []
-    for name in metrics or answer["featured"] or [""]:
+    for name in metrics or answer["featured"]:
         rows = [[_name(group), f"{group['summary']['predictions']:,}", *_cells(group, name)] for group in groups]
         tables += [table(", ".join(first["by"]), ["predictions", name, "95% interval", "n", *against], rows), ""]
+    if not tables:
+        rows = [[_name(group), *(f"{side['predictions']:,}" for side in _sides(group))] for group in groups]
+        tables.append(table(", ".join(first["by"]), ["predictions", *against[:1]], rows))
     return Group(*tables, *notes)
 
 
