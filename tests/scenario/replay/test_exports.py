@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 
+from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR, MINUTE, to_datetime
@@ -163,3 +164,16 @@ def test_no_cell_of_a_csv_is_a_formula_and_json_keeps_the_text(tmp_path, monkeyp
         with pytest.raises(UserError, match=r"More than \d+ rows match"):
             exported(driver, to="csv")
         assert len(exported(driver, to="csv", limit=10).table) == 10
+
+
+def test_an_export_keeps_the_arms_for_an_experiment_on_the_past(tmp_path):
+    settings = QUIET | {"task": "binary", "fields": {"arm": "bucket"}}
+    with Driver(tmp_path, settings) as driver:
+        events = traffic(
+            lambda rng, at: {"score": 0.9, "bucket": "ab"[at % 2]}, lambda rng, at: [{"label": at % 4 > 0}]
+        )
+        driver.feed(*events, at=START + 5 * HOUR)
+        path = write(driver, tmp_path / "rows.parquet")
+    experiments = {"x": ExperimentSettings.model_validate({"model": MODEL, "control": "a", "metrics": ["accuracy"]})}
+    report = replay({MODEL: ModelSettings.model_validate(settings)}, [path], experiments=experiments)
+    assert report["experiments"]["x"]["arms"]["b"]["accuracy"]["difference"] == pytest.approx(0.5)

@@ -252,3 +252,18 @@ def test_a_hold_out_stands_for_the_blocked_rows_of_a_slice(tmp_path, budget):
 def test_sampled_slices_with_rare_positives_have_honest_intervals():
     counts = coverage("binary, 2% positive", budget=4000, shops=20, trials=2)
     assert min(held[True] for held in counts.values()) >= 36, counts
+
+
+def test_the_sampling_rate_is_not_taken_for_a_weight_that_makes_up_for_selective_labels(tmp_path):
+    rng, size = np.random.default_rng(5), 30_000
+    score = rng.beta(0.3, 3, size)
+    label, is_reviewed = rng.random(size) < score, rng.random(size) < np.where(score >= 0.1, 0.9, 0.15)
+    settings = {"task": "binary", "rows": {"per_day": 6000}, "labels": {"mature_after": "1h"}, "check_every": "2h"}
+    with Driver(tmp_path, QUIET | settings) as driver:
+        labels = np.where(is_reviewed, label, None).tolist()
+        driver.feed([{"id": at, "score": s, "label": labels[at]} for at, s in enumerate(score.tolist())])
+        driver.advance(START + 5 * HOUR)
+        found = summary(driver, "score<0.4")
+        rate, chosen = found["metrics"]["positive_rate"], score < 0.4
+        assert found["adjusted"]
+        assert rate["low"] < label[chosen].mean() < rate["high"] < label[chosen & is_reviewed].mean()
