@@ -19,7 +19,7 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
-from monitor.engine.forget.examples import remove_examples
+from monitor.engine.forget.examples import remove_examples, remove_examples_without_rows
 from monitor.engine.forget.plans import plan_removal
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import ModelPipeline, StepResult
@@ -123,6 +123,7 @@ class Engine:
         self.models = {name: self._load(name) for name in models}
         self._removed_models = [name for name in stored_models(database) if name not in models]
         delete_rows_of_other_models(database, models)
+        remove_examples_without_rows(self.models, self._removed_models, self._ended, self.notification_log, database)
 
     @property
     def alerts(self) -> list[Alert]:

@@ -1,6 +1,6 @@
 """Takes forgotten ids out of the alerts' `examples`, wherever an alert is stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -8,10 +8,12 @@ from monitor.alerting.alert import Alert
 from monitor.alerting.incidents import Notification
 from monitor.alerting.notification_log import NotificationLog
 from monitor.alerting.receivers.grafana import GRAFANA
+from monitor.alerting.tracker import TrackerState
 from monitor.engine.forget.request import ForgetRequest
 from monitor.engine.pipeline import ModelPipeline
 from monitor.store.database import Database
 from monitor.store.logs import CappedLog, read_outbox, replace_in_outbox
+from monitor.store.state import StateStore
 
 
 def remove_examples(
@@ -35,6 +37,29 @@ def remove_examples(
     for alerts in sent.alertmanagers.values():
         alerts.update({identity: without_ids(alert) for identity, alert in alerts.items()})
     _revise_outbox(database, without_ids)
+
+
+def remove_examples_without_rows(
+    models: Mapping[str, ModelPipeline],
+    removed_models: Iterable[str],
+    ended: CappedLog[Alert],
+    sent: NotificationLog,
+    database: Database,
+) -> None:
+    """Removes the examples of each model that keeps no rows any more, or that has left the configuration."""
+    firing = (alert for model in models.values() for alert in model.alerts.firing_alerts.values())
+    names = {alert.model for alert in (*ended.entries, *firing) if alert.examples}
+    for name in removed_models:
+        store = StateStore(database, name)
+        state = store.load("alerts", TrackerState())
+        if any(alert.examples for incident in state.incidents for alert in incident.alerts):
+            for incident in state.incidents:
+                incident.alerts = [msgspec.structs.replace(alert, examples=()) for alert in incident.alerts]
+            store.save({"alerts": state})
+            names.add(name)
+    for name in sorted(names):
+        if not (model := models.get(name)) or not model.settings.rows.per_day:
+            remove_examples(ForgetRequest(name), model, ended, sent, database)
 
 
 def _revise_outbox(database: Database, change: Callable[[Alert], Alert]) -> None:

@@ -2,6 +2,7 @@
 
 import msgspec
 import numpy as np
+import pytest
 import sqlalchemy as sql
 
 from monitor.baseline.variation import VariationState
@@ -78,6 +79,26 @@ def test_an_id_leaves_the_examples_of_every_stored_alert(tmp_path):
         assert {tuple(alert["examples"]) for alert in model.alerts()} == {("bob-8",)}
         carry_out(model, ForgetRequest(MODEL))
         assert not any(b"bob-8" in text for text in stored())
+
+
+@pytest.mark.parametrize("stays", [True, False])
+def test_the_examples_go_with_the_rows(tmp_path, stays):
+    def has_id():
+        tables = schema.documents, schema.ended_alerts
+        bodies = (body for table in tables for body in model.database.connection.scalars(sql.select(table.c.body)))
+        return any(b"ann-7" in body for body in bodies)
+
+    with Served.learned(tmp_path) as model:
+        model.serve(10 * MINUTE, flip(0.4))
+        model.engine.models[MODEL].alerts.revise(lambda alert: msgspec.structs.replace(alert, examples=("ann-7",)))
+        model.engine.commit()
+        model.restart()
+        model.advance(model.now)
+        assert has_id()
+        model.restart(model.settings | {"rows": "off"} if stays else {"models": {"other": PLAIN}})
+        model.advance(model.now)
+        assert {tuple(alert["examples"]) for alert in model.report()["alerts"]} == {()}
+        assert not has_id()
 
 
 def test_a_baseline_that_loses_its_start_moves_on_and_comes_back_with_the_batch(tmp_path):
