@@ -128,9 +128,10 @@ class PageRoutes:
         self._timelines = Timelines(service)
         self._lock = asyncio.Lock()
 
-    async def live(self, request: Request) -> Response:
+    async def live(self, request: Request, model: str = "", version: str | None = None, span: str = "") -> Response:
+        """Serves the page. With the parameter `incident`, that incident chooses the model and the default version."""
         contents = self._contents(request)
-        model, version, span = contents.address.model or "", contents.address.version, contents.address.span
+        model, version = contents.address.model or model, contents.address.version or version
         name = model if model in contents.settings else model_statuses(contents)[0].name
         timelines = await self._timelines.get([name], span == "all", LIVE_TIMEOUT_SECONDS)
         contents = replace(contents, timelines=timelines)

@@ -23,7 +23,7 @@ PASSWORD = (b"anyone", TOKEN.encode())
 GUARDED = {"token": TOKEN, "models": {"fraud": {"task": "binary"}}}
 PRIVATE = GUARDED | {"token_guards": "everything"}
 QUERIES = {("POST", f"/prometheus/api/v1/{name}") for name in ("query", "query_range", "series", "labels")}
-EVENTS = {("GET", "/v1/rejects")}
+EVENTS = {("GET", route) for route in ("/v1/rejects", "/v1/rows", "/v1/slice", "/-/drilldown")}
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,7 @@ KEY = {"Authorization": "Bearer sesame"}
 CHANGES = {
     ("POST", "/v1/silences"): {"for": "1000d"},
     ("POST", "/v1/baseline/reset"): {"model": "fraud"},
+    ("POST", "/v1/baseline/undo"): {"model": "fraud"},
     ("POST", "/v1/predictions"): {"id": 1, "score": 0.5},
     ("POST", "/-/reload"): None,
     ("DELETE", "/v1/silences/1"): None,
@@ -51,7 +52,7 @@ def test_a_page_of_another_origin_changes_nothing(start_inside):
             assert ask(daemon, route, method, body, **headers).status_code == 403, (route, headers)
     assert daemon.get("/v1/silences").json() == {"silences": []}
     assert daemon.report()["events"]["read"] == 0
-    assert daemon.series("http_refusals_total", reason="foreign_origin") == [30]
+    assert daemon.series("http_refusals_total", reason="foreign_origin") == [len(pages) * (len(CHANGES) + 1)]
     assert ask(daemon, "/v1/silences", "POST", {"for": "1h"}, Origin=daemon.url).ok
 
 

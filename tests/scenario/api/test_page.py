@@ -81,6 +81,8 @@ def test_the_page_says_why_rows_are_absent_and_keeps_text_as_text(start_inside):
     assert "have expired" in said("/-/drilldown", "all", **{"from": "2020-01-01", "to": "2020-01-02"})
     assert "the rows have no field" in said("/-/drilldown", "all", where=MARKUP)
     assert "from must be before to" in said("/-/drilldown", "all", to="2020-01-01")
+    for start, end in (("0001-01-01", "9999-12-31"), ("1970-01-02", "2200-01-01"), ("9999-12-31", ""), ("soon", "")):
+        assert daemon.get("/-/drilldown", model="all", to=end, **{"from": start}).status_code == 200, start
     assert f'There is no incident "{MARKUP}"' in said("/", "all", incident=MARKUP)
     (narrower,) = (link for link in links_of(daemon.get("/-/drilldown", **queries["all"]).text) if "country" in link)
     assert text_of(daemon.get(f"/-/drilldown{narrower}").text).startswith("600 rows")
