@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from monitor.aggregates.cells import SUM_ROWS
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.statistics import Stat
 from monitor.aggregates.units import Probe, add_by_unit
@@ -92,7 +93,8 @@ class Contribution:
         """Returns the cells that undo a change, whose predictions may have been read under different settings."""
         records, parts = undone.new.records, self._outcomes.count_change(undone)
         for code in np.unique(records["settings_version"]):
-            parts += self._count_predictions(records.compress(records["settings_version"] == code))
+            counted = self._count_predictions(records.compress(records["settings_version"] == code))
+            parts += counted if self._codebook.settings_versions[code].sums_by_unit else map(_as_in_format_1, counted)
         return [-part for part in parts]
 
     def count_rows(self, predictions: KeyedRecords, outcome_fields: KeyedRecords) -> list[CellDeltas]:
@@ -175,3 +177,10 @@ class Contribution:
             labelled = builder.subset(has_any_value)
             labelled.add(Stat.LABELLED)
             add_by_unit(labelled, Probe.LABEL)
+
+
+def _as_in_format_1(part: CellDeltas) -> CellDeltas:
+    """Leaves out the columns of PREDICTIONS, since a release of format 1 kept only the count there."""
+    sums = part.sums.copy()
+    sums[1:SUM_ROWS, part.statistic_codes == Stat.PREDICTIONS.code] = 0
+    return CellDeltas(part.starts, part.keys, sums)
