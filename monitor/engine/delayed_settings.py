@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # These names appear in the notes, and are also the stored keys.
 WAIT, GRACE, MATURE_AFTER, RETENTION = "`labels.wait`", "`labels.grace`", "`labels.mature_after`", "`retention`"
-LONGEST_WINDOW = "the longest window"
+LONGEST_WINDOW, KEEP_ROWS = "the longest window", "`rows.keep`"
 
 
 @dataclass
@@ -52,7 +52,7 @@ class DelayedSettings:
             is_shorter = current is not None and wanted < current
             if not is_shorter or value == setting.established or clock >= setting.undo.end:
                 setting.in_force = value
-            elif edited:
+            elif edited and self._is_own_edit(name):
                 log.warning("%s: %s", model, _describe(name, setting))
 
     def note_time(self, wall: int, clock: int) -> None:
@@ -74,9 +74,9 @@ class DelayedSettings:
         values = _values(settings) | {name: setting.in_force for name, setting in self.by_name.items()}
         wait, mature_after = values[WAIT] or 0, values[MATURE_AFTER]
         labels = {"wait": wait, "grace": values[GRACE], "mature_after": mature_after and min(mature_after, wait)}
-        return settings.model_copy(
-            update={"labels": settings.labels.model_copy(update=labels), "retention": values[RETENTION]}
-        )
+        rows = {} if values[KEEP_ROWS] == settings.keep_rows_for else {"keep": values[KEEP_ROWS]}
+        sections = {"labels": settings.labels.model_copy(update=labels), "rows": settings.rows.model_copy(update=rows)}
+        return settings.model_copy(update={**sections, "retention": values[RETENTION]})
 
     @property
     def longest_window(self) -> int:
@@ -85,8 +85,13 @@ class DelayedSettings:
 
     def notes(self) -> Iterator[str]:
         for name, setting in self.by_name.items():
-            if setting.in_force != setting.configured and name != LONGEST_WINDOW:
+            if setting.in_force != setting.configured and name != LONGEST_WINDOW and self._is_own_edit(name):
                 yield _describe(name, setting)
+
+    def _is_own_edit(self, name: str) -> bool:
+        """Says whether a delayed setting was itself edited. The default `rows.keep` follows three others."""
+        sources = (self.by_name[each] for each in (WAIT, GRACE, LONGEST_WINDOW))
+        return name != KEEP_ROWS or all(source.in_force == source.configured for source in sources)
 
 
 def load_delayed_settings(store: StateStore, model: str, configured: ModelSettings, clock: int) -> DelayedSettings:
@@ -108,6 +113,7 @@ def _values(settings: ModelSettings) -> dict[str, int | None]:
         MATURE_AFTER: labels.mature_after,
         RETENTION: settings.retention,
         LONGEST_WINDOW: settings.timing.longest,
+        KEEP_ROWS: settings.keep_rows_for,
     }
 
 

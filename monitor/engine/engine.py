@@ -26,7 +26,7 @@ from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
-from monitor.rows.store import delete_rows_of_other_models, limit_disk
+from monitor.rows.store import RemovedModels, limit_disk
 from monitor.store import schema
 from monitor.store.database import Database
 from monitor.store.logs import CappedLog
@@ -122,7 +122,8 @@ class Engine:
 
         self.models = {name: self._load(name) for name in models}
         self._removed_models = [name for name in stored_models(database) if name not in models]
-        delete_rows_of_other_models(database, models)
+        self._removed_rows = store.load("removed rows", RemovedModels())
+        self._removed_rows.configure(database, models)
         remove_examples_without_rows(self.models, self._removed_models, self._ended, self.notification_log, database)
 
     @property
@@ -171,6 +172,7 @@ class Engine:
         result = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
         if wall is not None:
             self.silences.expire(wall)
+            self._removed_rows.expire(self._database, wall, min(wall, confirmed_until))
         while self._removed_models:
             result.extend(self._end_alerts_of(self._removed_models.pop(), watermark))
         if not self._sharded:
@@ -303,6 +305,7 @@ class Engine:
             {
                 "events": self.counts,
                 "unclaimed rejects": self._unclaimed_rejects,
+                "removed rows": self._removed_rows,
                 "silences": self.silences,
                 "notifications": self.notification_log,
                 "alerts": self._own_alert_state,

@@ -5,12 +5,13 @@ part of the budgets. A store writes into the database's open transaction, so row
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from monitor.core.arrays import Array, Bools, stack
-from monitor.core.times import DAY, MAX_TIME, MIN_TIME
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME, UndoPeriod
 from monitor.join.codebook import Codebook
 from monitor.join.delta import JoinDelta
 from monitor.join.outcomes import KeyedRecords
@@ -181,8 +182,20 @@ def limit_disk(stores: Collection[RowStore], max_bytes: int) -> None:
         oldest.trim(day, keep_half=day == max(map(max, days.values())))
 
 
-def delete_rows_of_other_models(database: Database, models: Collection[str]) -> None:
-    """Deletes the rows of the models that have left the configuration, since nothing else would ever delete them."""
-    for model in models_with_rows(database):
-        if model not in models:
-            delete_rows(database, model)
+@dataclass
+class RemovedModels:
+    """The models that have left the configuration and still have rows. This is a stored document."""
+
+    undo: dict[str, UndoPeriod] = field(default_factory=dict)
+
+    def configure(self, database: Database, models: Collection[str]) -> None:
+        removed = (name for name in models_with_rows(database) if name not in models)
+        self.undo = {name: self.undo.get(name) or UndoPeriod() for name in removed}
+
+    def expire(self, database: Database, now: int, confirmed: int) -> None:
+        """Deletes a removed model's rows once its undo period is over by the `confirmed` time."""
+        for name, undo in list(self.undo.items()):
+            undo.begin(now)
+            if confirmed >= undo.end:
+                delete_rows(database, name)
+                del self.undo[name]

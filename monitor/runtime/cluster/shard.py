@@ -21,7 +21,7 @@ from monitor.join.joiner import Joiner, JoinStats
 from monitor.join.queues import EventQueue
 from monitor.join.records import OUTCOME_FIELD, EncodedEvents, prediction_dtype
 from monitor.rows.schema import concatenate
-from monitor.rows.store import RowStore, delete_rows_of_other_models, limit_disk
+from monitor.rows.store import RemovedModels, RowStore, limit_disk
 from monitor.runtime.cluster.messages import (
     Block,
     ControlData,
@@ -120,7 +120,8 @@ class Shard:
         self.progress = self._store.load("progress", ShardProgress())
         shards = read_metadata(database).shards
         self._rows_disk = rows_disk and rows_disk // shards
-        delete_rows_of_other_models(database, codebooks)
+        self._removed_rows = self._store.load("removed rows", RemovedModels())
+        self._removed_rows.configure(database, codebooks)
         self._models = {
             name: _ModelShard(name, codebook, database, self._watermark, shards) for name, codebook in codebooks.items()
         }
@@ -156,7 +157,9 @@ class Shard:
             output = msgspec.msgpack.encode(ShardOutput(self._database.shard, deltas, control))
             add_shard_output(self._database, output, first_arrival, self._watermark)
         self.progress.position = position
-        self._store.save({"progress": self.progress})
+        if self._watermark > previous_watermark:
+            self._removed_rows.expire(self._database, self._watermark, self._watermark)
+        self._store.save({"progress": self.progress, "removed rows": self._removed_rows})
         self.events_joined += sum(sum(delta.statuses.values()) for delta in deltas.values())
 
 

@@ -195,16 +195,29 @@ def test_a_removed_field_is_deleted_and_an_added_one_is_unrecorded(tmp_path):
     }
 
 
-@pytest.mark.parametrize("after", [SETTINGS | {"rows": "off"}, {"models": {"other": SETTINGS}}])
-def test_turning_rows_off_or_removing_the_model_deletes_them(tmp_path, after):
+def test_turning_rows_off_deletes_them(tmp_path):
     with Driver(tmp_path, SETTINGS) as driver:
         driver.feed(traffic(range(3)))
-        driver.restart(after)
+        driver.restart(SETTINGS | {"rows": "off"})
         driver.feed(traffic([4], label=1))
         assert stored_text(driver) == "[]"
         driver.restart(SETTINGS)
         driver.feed(outcomes=[{"id": "id-1.", "label": 1}])
         assert (labels(driver), driver.model()["stored_rows"]) == ({}, 0)
+
+
+@pytest.mark.parametrize("edited", [SETTINGS | {"rows": {"keep": "1h"}}, {"models": {"other": SETTINGS}}])
+@pytest.mark.parametrize(("hours", "left"), [(23, 3), (25, 0)])
+def test_a_shorter_keep_or_a_removed_model_can_be_undone_for_a_day(tmp_path, edited, hours, left):
+    with Driver(tmp_path, SETTINGS) as driver:
+        driver.feed(traffic(range(3)))
+        driver.advance(START + 2 * DAY)
+        driver.restart(edited)
+        for hour in (0, hours, hours):
+            driver.advance(START + 2 * DAY + hour * HOUR)
+            driver.restart()
+        driver.restart(SETTINGS)
+        assert driver.model()["stored_rows"] == left
 
 
 def test_a_day_is_deleted_once_it_is_older_than_keep(tmp_path):

@@ -28,6 +28,7 @@ from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState
 from monitor.join.joiner import JoinState
 from monitor.rows.sampling import DaySample
+from monitor.rows.store import RemovedModels
 from monitor.runtime.cluster.evaluator import ShuffleLosses
 from monitor.runtime.cluster.messages import ShardOutput, ShuffleMessage
 from monitor.runtime.cluster.shard import ShardProgress
@@ -70,6 +71,7 @@ STORED_TYPES = {
     "pulse": IngestHealth,
     "receivers": KnownReceivers,
     "rejects table": KeptReject,
+    "removed rows": RemovedModels,
     "resets": ResetsState,
     "row_blocks table": BlockHeader,
     "row_days table": DaySample,
