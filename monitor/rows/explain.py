@@ -34,6 +34,8 @@ MAX_EXAMPLES = 5
 MIN_PAST_ROWS = 50
 MAX_SEARCHED_ROWS = 20_000
 """A period with more rows is thinned to about this many. Rows with an unusual loss are the likeliest to stay."""
+MIN_GROWTH = 1.25
+"""A slice has grown if its share of the predictions is this many times the usual one."""
 _MAX_CLASSES_APART = 32
 """Adjusted weights are worked out for each class served, but the classes from this one on share theirs."""
 
@@ -108,7 +110,9 @@ class Explainer:
     def _measured(self, found: FoundSlice, past: Rows, now: Rows, past_rows: int) -> MeasuredSlice | None:
         """Returns a slice's figures, unless the metric itself is undefined there or is no worse.
 
-        A slice that the past hardly had, such as a newly missing value, is held against all the past rows.
+        A slice that the past hardly had, such as a newly missing value, is held against all the past rows. A slice
+        must have fallen half as far as all traffic, or have grown. Otherwise labels that are wrong everywhere would be
+        blamed on the cases that the model always missed.
         """
         was, is_in = (self._matches(rows, found.where) for rows in (past, now))
         value, overall = self._value(now, is_in), self._value(past, np.ones(len(past), bool))
@@ -117,7 +121,12 @@ class Explainer:
         is_worse = value > min(usual, overall) if self.metric.better == "lower" else value < max(usual, overall)
         if not (is_worse and isfinite(value + usual)):
             return None
-        return MeasuredSlice(found.where, value, usual, found.share, _traffic(now, is_in), _traffic(past, was))
+        traffic, usual_traffic = _traffic(now, is_in), _traffic(past, was)
+        whole_change = self._value(now, np.ones(len(now), bool)) - overall
+        has_fallen = (value - usual) * np.sign(whole_change) >= abs(whole_change) / 2
+        if not has_fallen and traffic < MIN_GROWTH * usual_traffic:
+            return None
+        return MeasuredSlice(found.where, value, usual, found.share, traffic, usual_traffic)
 
     def _examples(self, rows: Rows, losses: RowLosses, among: Bools) -> list[str]:
         """Returns the ids of the rows with the largest loss. Of equal losses, the surest mistake comes first."""
