@@ -181,7 +181,7 @@ class Run:
     def restart(self, **settings: Any) -> None:
         """Loads the engine from its last commit, with any changed settings."""
         self._settings |= settings
-        models = {"m": ModelSettings.model_validate(self._settings)}
+        models = {"m": ModelSettings.model_validate(self._settings | {"rows": "off"})}
         self.engine = Engine(models, self._database, {"all": {}}, experiments=self._experiments)
 
     def feed(self, days: int, versions: dict[str, Model] | None = None, noise: float = 0) -> None:

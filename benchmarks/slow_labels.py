@@ -96,7 +96,8 @@ class Run:
         self.days: list[Truth] = []
         self._folder = tempfile.TemporaryDirectory()
         self._database = Database(Path(self._folder.name), durable=False, throwaway=True)
-        self.engine = Engine({"m": ModelSettings.model_validate(self.job.settings | self.settings)}, self._database)
+        settings = ModelSettings.model_validate(self.job.settings | self.settings | {"rows": "off"})
+        self.engine = Engine({"m": settings}, self._database)
         self._outcomes: pa.Table | None = None
         return self
 

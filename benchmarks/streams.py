@@ -100,7 +100,7 @@ class Run:
 
     def _load_engine(self, check_every: int) -> None:
         periods = {"bucket": format_duration(self._bucket), "check_every": format_duration(check_every)}
-        settings = ModelSettings.model_validate(self.stream.settings | periods)
+        settings = ModelSettings.model_validate(self.stream.settings | periods | {"rows": "off"})
         self.engine, self._check_every = Engine({"m": settings}, self._database, {"all": {}}), check_every
 
     def _events(self, rows: Rows) -> Events:

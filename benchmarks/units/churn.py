@@ -98,7 +98,7 @@ def settings_for(outcomes: Outcomes, is_quick: bool) -> ModelSettings:
     model = {"task": "binary", "threshold": THRESHOLD, "features": {"seen": "numeric", "other": "numeric"}}
     quick = {"bucket": "1d", "windows": ["1d"], "checks": {"disable": NEVER_PAGE}}
     pace = quick if is_quick else {"bucket": "1h", "check_every": "12h"}
-    return ModelSettings.model_validate(model | {"labels": labels} | pace)
+    return ModelSettings.model_validate(model | {"labels": labels, "rows": "off"} | pace)
 
 
 def run_engine(customers: Customers, outcomes: Outcomes, is_quick: bool, random: np.random.Generator) -> Report:

@@ -39,6 +39,7 @@ def write_files(folder):
     rows, coin = np.arange(SIZE), random.integers(2, size=SIZE)
     times = pd.date_range("2026-03-01", "2026-03-10", SIZE, tz="UTC")
     scores = pd.DataFrame({"id": rows, "ts": times, "score": random.random(SIZE), "country": "BR"})
+    scores = scores.assign(amount=rows, device="iOS", version=np.where(rows % 2, "v1", "v2"))
     labels = pd.DataFrame({"id": rows, "ts": times, "label": coin})
     for frame, lines, table in [(scores, "predictions", "scores"), (labels, "outcomes", "labels")]:
         frame.to_json(folder / f"{lines}.jsonl", orient="records", lines=True, date_format="iso")
@@ -65,6 +66,7 @@ def run_line(line, **options):
 
 def test_they_run(start_daemon, start_webhook):
     model = {"task": "binary", "segments": ["country"], "bucket": "1d", "windows": ["7d"], "labels": {"wait": "3650d"}}
+    model["features"] = {"amount": "numeric", "device": "categorical"}
     daemon = start_daemon({"models": {"fraud": model}, "notify": [{"webhook": start_webhook().url}]})
     write_files(folder := daemon.config.parent)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
