@@ -50,7 +50,9 @@ def find_news(told: Told, firing: Sequence[Alert]) -> Reason | None:
         return "doubled"
     if told.has_cause or not _has_drop(firing):
         return None
-    causes = *likely_causes(firing), *worst_slice(firing)
+    # A slice of a feature that has its own alert tells the receiver little more.
+    alerting = {alert.key.feature for alert in firing}
+    causes = *likely_causes(firing), *(each for each in worst_slice(firing) if each.field not in alerting)
     return "cause" if any(cause.field not in told.fields for cause in causes) else None
 
 
