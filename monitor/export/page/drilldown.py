@@ -27,6 +27,7 @@ from monitor.ingest.timestamps import parse_timestamp
 from monitor.report.build import ModelTimes
 from monitor.report.history import Span, Step, Timeline
 from monitor.report.schema import Figure, Summary
+from monitor.report.serialize import UNDEFINED_FIGURE
 from monitor.report.slices import Slice, SliceGroup, SliceQuery, measure_slice
 from monitor.rows.export import export_rows
 from monitor.rows.fields import IdField, TextField, fields_of
@@ -37,6 +38,7 @@ from monitor.windows.view import ModelView
 MAX_CONDITIONS = 20
 MAX_ROWS, MAX_GROUPS, MAX_COLUMNS = 50, 50, 12
 MAX_CHARTS = 2
+MIN_ROWS_BEFORE = 30
 MIN_STEPS, MAX_STEPS, ROWS_PER_STEP = 10, 60, 100
 MIN_STEPS_AFTER = 4
 """A young incident gets about this many steps, however long the time before it is."""
@@ -172,6 +174,8 @@ class DrillDown:
             notes.append(f"{oldest}, so the start of this period is missing.")
         elif before_end <= since:
             notes.append(f"{oldest}, so there is nothing to compare with.")
+        elif _is_new(self.chosen):
+            notes.append("There were too few such rows before to compare with. Compare them with all traffic.")
         # The other notes of a slice say what the table and the sentences above already do.
         return notes + [note for note in self.chosen["notes"] if not note.startswith(("Against:", "The oldest"))]
 
@@ -244,6 +248,10 @@ def read_drilldown(view: ModelView, source: RowSource, question: Question) -> Dr
         groups = measure_slice(view, source, SliceQuery(rows, [question.by], before, MAX_GROUPS))["groups"]
         if isinstance(fields[question.by], TextField) and question.metrics:
             groups.sort(key=lambda group: _hope(group, question.metrics[0], directions[question.metrics[0]]))
+        groups.sort(key=lambda group: not group["summary"]["predictions"])
+    if _is_new(chosen):
+        for against in filter(None, (group["against"] for group in (*chosen["groups"], *groups))):
+            against["metrics"] = dict.fromkeys(against["metrics"], UNDEFINED_FIGURE)
     worst = export_rows(question.model, source, rows, "loss" if view.task.has_labels else "ts", MAX_ROWS)
     groupable = [name for name, field in fields.items() if not isinstance(field, IdField)]
     history = _history(view, source, question, chosen)
@@ -261,6 +269,12 @@ def _counts(answer: Slice) -> tuple[int, int]:
     """Returns how many rows an ungrouped slice has after and before."""
     (group,) = answer["groups"]
     return group["summary"]["predictions"], group["against"]["predictions"] if group["against"] else 0
+
+
+def _is_new(answer: Slice) -> bool:
+    """Says whether a slice had only stray rows before. Those are often the fault's own first rows."""
+    after, before = _counts(answer)
+    return before < MIN_ROWS_BEFORE <= after / 3
 
 
 def _hope(group: SliceGroup, metric: str, better: Better | None) -> float:

@@ -65,6 +65,19 @@ def test_the_drilldown_compares_a_slice_before_and_after_for_every_task(start_in
     assert [*map(float, shown)] == pytest.approx(truth, abs=1e-4)
 
 
+def test_a_new_kind_of_row_leads_its_breakdown_and_is_not_held_against_a_few_strays(start_inside):
+    daemon, start = start_inside({"models": {"m": {"task": "binary"} | HOURLY}}), int(time.time()) - 3 * 3600
+    rows = events(np.random.default_rng(0), 1200)
+    daemon.predict([row | {"ts": start + 6 * at} | ({"x": None} if at >= 592 else {}) for at, row in enumerate(rows)])
+    wait_for(lambda: daemon.report()["models"]["m"]["versions"], "the predictions")
+    query = {"model": "m", "from": start + 3600, "to": start + 7200}
+    breakdown = daemon.get("/-/drilldown", **query, by="x").text.partition("The rows by x")[2]
+    assert "missing" in text_of(re.findall(r'<th scope="row">(.*?)</th>', breakdown)[0])
+    part = daemon.get("/-/drilldown", **query, where="x=__missing__").text
+    assert "too few such rows before" in text_of(part)
+    assert not re.search(r"accuracy \d", text_of(part.partition("Before and after")[2]))
+
+
 def test_the_page_says_why_rows_are_absent_and_keeps_text_as_text(start_inside):
     binary = {"task": "binary"} | HOURLY
     models = {"all": binary, "few": binary | {"rows": {"per_day": 100}}, "none": binary | {"rows": "off"}}
