@@ -43,7 +43,9 @@ HOURS_SAVED, HOURS_TO_RECOVER = 42, 14
 BROKEN_HOURS = {26, 27, 39, 40, 41}
 EVENTS_PER_HOUR = 120
 SAVED = START + HOURS_SAVED * HOUR + MINUTE
-"""A run takes far less than a bucket, so no figure depends on how long it takes."""
+"""A run takes far less than a bucket, so no metric depends on how long it takes."""
+RESUMED = SAVED + 27 * SECOND
+"""Ids expire in steps of 43.2 seconds. One has just passed here, so the number of stored ids holds until the next."""
 
 
 def hour_of_traffic(hour):
@@ -205,8 +207,8 @@ class Deployment:
 
     def resume(self):
         """Carry on from the restored state until the model has recovered. Return what could be seen at each stage."""
-        self.start(SAVED + MINUTE)
-        report = self.caught_up(SAVED + MINUTE)
+        self.start(RESUMED)
+        report = self.caught_up(RESUMED)
         self._wait_for_empty_outbox()
         wait_for(lambda: self.alertmanager.bodies, "the alerts that Alertmanager is to keep firing")
         seen = {"opened": self._figures(report) | self._deliveries()}
@@ -215,7 +217,7 @@ class Deployment:
         predictions, outcomes = traffic_around_the_save()
         corrections = [{"id": f"41-{number}", "label": 1, "ts": SAVED} for number in range(20)]
         self.send(predictions[99:110], outcomes[80:100] + corrections)
-        seen["joined"] = self._figures(self.caught_up(SAVED + MINUTE))
+        seen["joined"] = self._figures(self.caught_up(RESUMED))
 
         self.daemon.process.stop()
         self.send_hours(range(HOURS_SAVED + 1, HOURS_SAVED + HOURS_TO_RECOVER))
