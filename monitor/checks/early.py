@@ -237,17 +237,19 @@ class _Look:
         return tuple(kept.values())
 
     def _evidence(self, key: AlertKey, figure: EarlyFigure, onset: int) -> Evidence:
-        version = key_codes(self._view, key)[0]
-        began = self._view.new_versions.get(version, MAX_TIME)
-        is_new = abs(began - onset) <= JUDGED_DAYS * self._day
+        """Suspects a version that began about when the drop did. For all versions together, that is the newest."""
+        view, slack = self._view, JUDGED_DAYS * self._day
+        version = key_codes(view, key)[0] or max(view.new_versions, key=view.new_versions.__getitem__, default=0)
+        began = view.new_versions.get(version, MAX_TIME)
+        is_new = min(onset, figure.start) - slack <= began <= onset + slack
         summary = (
             f"{key.metric} looks worse: it is {figure.now:.3g} so far, on {figure.positives:,} positive labels for the "
             f"predictions since {iso(figure.start)}. At the same age, earlier predictions had {figure.usual:.3g}. "
             "Labels are still coming, so neither value is final."
         )
-        if is_new:
-            summary += f" This version began to serve at {iso(began)}."
-        suspects = (Suspect(VERSION, key.version or ""),) if is_new else ()
+        suspects = (Suspect(VERSION, view.codebook.versions[version].text),) if is_new else ()
+        if suspects:
+            summary += f" Version {suspects[0].value} began to serve at {iso(began)}."
         return Evidence(summary, suspects, Change(onset, figure.usual, figure.now, figure.size))
 
 
