@@ -65,10 +65,12 @@ def test_init_drafts_it_but_for_the_marked_lines(example, tmp_path):
 
 def test_a_version_that_misses_fraud_warns_before_its_labels_are_mature(watch, kafka, tmp_path):
     write_samples(FRAUD, tmp_path)
-    settings = yaml.safe_load(FRAUD)
+    # All records get one time. The early check looks twice a day, so its first look must see the chargebacks too.
+    settings, produced_at = yaml.safe_load(FRAUD), now() // 1000
     for side, name in {"predictions": "payments", "outcomes": "chargebacks"}.items():
         topic = settings["models"]["payments"][side]["topics"] = kafka.topic()
-        produce(kafka.address, topic, map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines()))
+        events = map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines())
+        produce(kafka.address, topic, events, lambda _: produced_at)
     _, webhook = watch(settings | {"kafka": {"bootstrap_servers": kafka.address}})
     assert "gbm-13" in heard(webhook, "EarlyDrop")[0]["annotations"]["suspects"]
 

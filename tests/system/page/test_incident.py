@@ -1,6 +1,7 @@
 """Follows an incident in Chromium as the engineer on call would: from the notification to the rows, and to acting."""
 
 import csv
+import re
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -90,6 +91,8 @@ def test_from_a_notification_to_the_bad_rows_and_back_through_restarts(start_dae
 
     with faulty_model(daemon):
         wait_for(lambda: webhook.bodies, "the notification")
+        # A notification is sent at the commit, and the report is rebuilt after that.
+        wait_for(lambda: daemon.report()["alerts"], "the alert in the report")
         first_baseline, link = baseline(), link_in(webhook.bodies[0])
         page = visit(daemon.url)
         page.goto(link)
@@ -116,6 +119,9 @@ def test_from_a_notification_to_the_bad_rows_and_back_through_restarts(start_dae
             page.get_by_role("link", name="CSV").click()
         rows = [*csv.DictReader(download.value.path().read_text().splitlines())]
         assert {(row["country"], row["device"]) for row in rows} == {("BR", "ios")}
+        # The period's last rows may have come after the page read it. The ids are in the order of sending.
+        shown = page.locator("#drilldown").get_by_role("link", name=re.compile(r"^[\d,]+ rows$")).first.inner_text()
+        rows = sorted(rows, key=lambda row: int(row["id"][1:]))[: int(re.sub(r"\D", "", shown))]
         assert abs(np.mean([row["label"] == row["prediction"] for row in rows]) - after) < 1e-3
         expect(page.locator("#worst-rows tbody th").first).to_have_text(max(rows, key=lambda r: float(r["loss"]))["id"])
 
