@@ -23,7 +23,7 @@ from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts, stable_o
 SUM_ROWS = 1 + key.MAX_COLUMNS
 """The rows of `sums`: the count, and then a statistic's columns."""
 WEIGHTED_SUM_ROWS = SUM_ROWS + 2
-"""In a table with weights, Σw and Σw² follow."""
+"""The rows of `sums` in a table with weights, where Σw and Σw² follow the columns."""
 
 
 class CellTable:

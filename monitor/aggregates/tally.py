@@ -37,7 +37,7 @@ class Tally:
 
     @property
     def typical_weight(self) -> Floats:
-        """The mean weight of the cases, as opposed to that of the rows. The weights 1, 1 and 4 give 3."""
+        """The weighted mean of the weights, Σw² / Σw. The weights 1, 1 and 4 give 3."""
         return divide(self.squares, self.weight) if self.is_weighted else np.ones(self.count.shape)
 
     def worth(self, effective: Floats) -> "Tally":

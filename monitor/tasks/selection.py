@@ -39,7 +39,7 @@ UNUSUAL_Z = 4
 """A class whose number of labels is this many standard errors from its share of them has its own strata even so."""
 STILL_BLOCKED_Z = 2.5
 MIN_LABELS_MISSED = 30
-"""A class with no labels gets none if its fair share would have been this many."""
+"""A class counts as never labelled if it has no labels, although an even sample would have given it this many."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,13 @@ class SelectionAdjustment:
         clump = self._rows_sampled_together(overall)
         for version in np.unique(table.versions).tolist():
             own = table.versions == version
-            by_score = self.by_score and not (given and make_up_for_sampling(table.where(own), given.where(own)))
-            weights[own], gaps[own] = self._correct(table.where(own), by_score, clump)
-            if by_score and _lacks_labels(table.where(own)):
+            rows = table.where(own)
+            by_score = self.by_score and not (given and make_up_for_sampling(rows, given.where(own)))
+            weights[own], gaps[own] = self._correct(rows, by_score, clump)
+            if by_score and _lacks_labels(rows):
                 continue  # Factors that take the labels up to all predictions serve any weights.
             if summed is not table:
-                weights[own] = _beside_given_weights(weights[own], table.where(own), summed.where(own), gaps[own])
+                weights[own] = _beside_given_weights(weights[own], rows, summed.where(own), gaps[own])
             elif given:
                 weights[own] = 1  # Only outcomes have weights, so the blocked rows have none to compare them with.
         if (weights == 1).all() and not gaps.any():
@@ -163,9 +164,8 @@ def make_up_for_sampling(rows: BinTable, summed: BinTable) -> bool:
     by_class, labelled = np.bincount(rows.served, rows.labellable), np.bincount(rows.served, rows.labelled)
     if (by_class[labelled == 0] * labelled.sum() >= MIN_LABELS_MISSED * by_class.sum()).any():
         return False  # No weight makes up for a class that gets no labels.
-    band, columns = np.cumsum(run_starts(rows.served, rows.band)) - 1, (rows.labellable, rows.labelled, summed.labelled)
-    labellable, labels, weights = (group_sum(band, column, 0) for column in columns)
-    return weights_include_sampling(labels, weights, divide(labellable, labels))
+    bands = rows.bands()
+    return weights_include_sampling(bands.labelled, summed.bands().labelled, divide(bands.predictions, bands.labelled))
 
 
 def _beside_given_weights(factors: Floats, rows: BinTable, summed: BinTable, gaps: Ints) -> Floats:
