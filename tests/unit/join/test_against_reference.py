@@ -102,16 +102,23 @@ def check_periods(periods, joined):
         check_summary(window, [pair for pair in joined if start <= pair[0]["ts"] < end])
 
 
+def check_deliveries(driver, batches, reference):
+    """Holds each batch's statuses and waiting outcomes to the reference, and returns the statuses' totals."""
+    counts = Counter()
+    for scored, observed, statuses in deliver(driver, batches):
+        expected = Counter([*map(reference.predict, scored), *map(reference.observe, observed)])
+        assert statuses == expected
+        assert driver.engine.models["m"].join_stats.waiting == reference.waiting
+        counts += expected
+    return counts
+
+
 @settings(max_examples=120)
 @given(st.lists(predictions | outcomes, min_size=6, max_size=30).flatmap(deliveries))
 def test_the_join_equals_the_reference(batches):
-    reference, counts = Reference(WAIT), Counter()
+    reference = Reference(WAIT)
     with TemporaryDirectory() as folder, Driver(Path(folder), SETTINGS) as driver:
-        for scored, observed, statuses in deliver(driver, batches):
-            expected = Counter([*map(reference.predict, scored), *map(reference.observe, observed)])
-            assert statuses == expected
-            assert driver.engine.models["m"].join_stats.waiting == reference.waiting
-            counts += expected
+        counts = check_deliveries(driver, batches, reference)
         # Late enough for all to be mature, and early enough for the windows to begin among the predictions.
         driver.advance(START + 30 * HOUR)
         report = driver.report()

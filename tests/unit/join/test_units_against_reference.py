@@ -46,13 +46,9 @@ def with_unit(events):
 @settings(max_examples=25)
 @given(st.lists(with_unit(by_id.predictions | by_id.outcomes), min_size=10, max_size=30).flatmap(by_id.deliveries))
 def test_the_join_equals_the_reference(applies_to, batches):
-    reference, counts = UnitReference(by_id.WAIT, applies_to), Counter()
+    reference = UnitReference(by_id.WAIT, applies_to)
     with TemporaryDirectory() as folder, Driver(Path(folder), by_unit(applies_to)) as driver:
-        for scored, observed, statuses in by_id.deliver(driver, batches):
-            expected = Counter([*map(reference.predict, scored), *map(reference.observe, observed)])
-            assert statuses == expected
-            assert driver.engine.models["m"].join_stats.waiting == reference.waiting
-            counts += expected
+        counts = by_id.check_deliveries(driver, batches, reference)
         driver.advance(START + 30 * HOUR)
         report = driver.report()
 
