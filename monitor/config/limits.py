@@ -8,12 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from monitor.aggregates.bins import Scale
 from monitor.config.base import Duration, PeriodName, Problem, Section, crossed_name, period
 from monitor.config.spelling import canonical_segment_value
+from monitor.config.task import defined_metrics, metric_names, metrics_are_known
 from monitor.core.times import format_duration
-from monitor.tasks.catalogue import task_class
-from monitor.tasks.metric import Metric
 
 Severity = Literal["warning", "critical"]
 AlertSeverity = Literal["info", Severity]
@@ -87,19 +85,6 @@ class Limit(Section):
         return self
 
 
-def defined_metrics(validated: dict[str, Any]) -> list[Metric]:
-    """Return the metrics that a model can have, from those of its settings that have been validated so far."""
-    scale = Scale(is_probability=validated.get("scores", "probability") == "probability")
-    task = task_class(validated.get("task"))(
-        cutoffs=validated.get("k", ()), scale=scale, value_names=tuple(validated.get("values", ()))
-    )
-    return task.defined_metrics
-
-
-def metric_names(validated: dict[str, Any]) -> list[str]:
-    return [metric.name for metric in defined_metrics(validated)]
-
-
 def window_problems(name: str, validated: dict[str, Any]) -> Iterator[str]:
     if period(name) % (validated.get("bucket") or 1):
         yield f"{name} is not a whole number of buckets of {format_duration(validated['bucket'])}"
@@ -107,7 +92,7 @@ def window_problems(name: str, validated: dict[str, Any]) -> Iterator[str]:
 
 def limit_problems(index: int, limit: Limit, validated: dict[str, Any]) -> Iterator[Problem]:
     """Yield what is wrong with the limit at `index` in `alerts`: its metric, bounds, segment or window."""
-    if {"task", "k", "values"} <= validated.keys():
+    if metrics_are_known(validated):
         names = [*metric_names(validated), *validated["values"]]
         if limit.metric not in names:
             remedy = f"it has {', '.join(names)}" if names else "give it a `task`"

@@ -8,7 +8,6 @@ therefore declared after those that it depends on, and a rule is skipped if a ke
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -20,7 +19,7 @@ from pydantic import (
     field_validator,
 )
 
-from monitor.aggregates.bins import MAX_MAGNITUDE, UNBOUNDED, Scale
+from monitor.aggregates.bins import MAX_MAGNITUDE, Scale
 from monitor.config.base import (
     FilePath,
     Name,
@@ -32,13 +31,14 @@ from monitor.config.base import (
     as_segment_mapping,
     raise_problems,
 )
-from monitor.config.limits import Limit, defined_metrics, limit_problems, window_problems
+from monitor.config.limits import Limit, limit_problems, window_problems
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
+from monitor.config.task import defined_metrics, directed_metrics, metrics_are_known, scale_of, task_of
 from monitor.core.times import DAY
 from monitor.tasks.base import Task
-from monitor.tasks.catalogue import TaskName, task_class
+from monitor.tasks.catalogue import TaskName
 
 T = TypeVar("T")
 FeatureKind = Literal["numeric", "categorical"]
@@ -161,12 +161,12 @@ class ModelSettings(Section):
 
     @property
     def scale(self) -> Scale:
-        return _scale(self.scores)
+        return scale_of(self.scores)
 
     @property
     def ml_task(self) -> Task:
         """The object that knows how this model's task is decoded, aggregated and measured."""
-        return _task(self.task, self.classes, self.k, self.scores, tuple(self.values))
+        return task_of(vars(self))
 
     @property
     def expects_outcomes(self) -> bool:
@@ -209,7 +209,7 @@ class ModelSettings(Section):
     @field_validator("threshold")
     @classmethod
     def _validate_threshold(cls, thresholds: dict[str, float], info: ValidationInfo) -> dict[str, float]:
-        scale = _scale(info.data.get("scores", "unbounded"))
+        scale = scale_of(info.data.get("scores", "unbounded"))
         text = f"should be from {scale.low:g} to {scale.high:g}, or else set `scores`"
         raise_problems(((version,), text) for version, cut in thresholds.items() if not scale.low <= cut <= scale.high)
         return thresholds
@@ -234,8 +234,8 @@ class ModelSettings(Section):
     @field_validator("main_metric")
     @classmethod
     def _validate_main_metric(cls, name: str | None, info: ValidationInfo) -> str | None:
-        if name is not None and {"task", "k", "values"} <= info.data.keys():
-            names = _directed_metrics(info.data)
+        if name is not None and metrics_are_known(info.data):
+            names = directed_metrics(info.data)
             if name not in names:
                 raise ValueError(
                     f"{name!r} cannot rank this model's versions; choose from {', '.join(names) or 'none'}"
@@ -318,8 +318,8 @@ class ModelSettings(Section):
     @field_validator("checks")
     @classmethod
     def _validate_checks(cls, checks: Checks, info: ValidationInfo) -> Checks:
-        if {"task", "k", "values", "features"} <= info.data.keys():
-            choices = {"metrics": _directed_metrics(info.data), "features": list(info.data["features"])}
+        if metrics_are_known(info.data) and "features" in info.data:
+            choices = {"metrics": directed_metrics(info.data), "features": list(info.data["features"])}
             raise_problems(
                 ((key, index), f"{name!r} cannot be watched; choose from {', '.join(names) or 'none'}")
                 for key, names in choices.items()
@@ -354,23 +354,6 @@ def _inputs(features: Iterable[str], segments: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*features, *segment_fields]))
 
 
-@cache
-def _task(
-    name: TaskName | None,
-    classes: tuple[str, ...],
-    cutoffs: tuple[int, ...],
-    scores: str | tuple[float, float],
-    values: tuple[str, ...],
-) -> Task:
-    return task_class(name)(classes, cutoffs, _scale(scores), values)
-
-
-def _scale(scores: str | tuple[float, float]) -> Scale:
-    if isinstance(scores, str):
-        return Scale() if scores == "probability" else UNBOUNDED
-    return Scale(*scores, is_probability=False)
-
-
 def _field_problems(fields: Fields, validated: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if {"features", "segments", "values"} <= validated.keys():
         known = [*EVENT_FIELDS, FOLD, *_inputs(validated["features"], validated["segments"]), *validated["values"]]
@@ -390,8 +373,3 @@ def _label_problems(
         yield "only a binary or multiclass model's labels can be set or mapped"
     elif wrong := [text for text in meanings if canonical_text(text) not in known]:
         yield f"{wrong[0]!r} is not one of the `classes` ({', '.join(classes[:10])})"
-
-
-def _directed_metrics(validated: dict[str, Any]) -> list[str]:
-    """Return the metrics and values for which higher or lower is better, and which can therefore get worse."""
-    return [*(metric.name for metric in defined_metrics(validated) if metric.better), *validated["values"]]

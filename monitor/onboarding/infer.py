@@ -8,8 +8,8 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from monitor.config.limits import metric_names
 from monitor.config.model import EVENT_FIELDS, FOLD, MAX_FEATURES
+from monitor.config.task import metric_names
 from monitor.ingest.batch import Document
 from monitor.onboarding import roles as guessing
 from monitor.onboarding.blocking import ask_about_blocking, draft_blocking, find_blocking, reserve_decisions

@@ -1,0 +1,58 @@
+"""Builds a model's `Task` from its settings, and lists the metrics that other settings may name.
+
+The argument `settings` maps a model's keys to their values. While a model is being validated, it holds only the keys
+that have passed so far.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from monitor.aggregates.bins import UNBOUNDED, Scale
+from monitor.tasks.base import Task
+from monitor.tasks.catalogue import task_class
+from monitor.tasks.metric import Metric
+
+_METRIC_KEYS = {"task", "k", "values"}
+"""The keys that decide which metrics a model has."""
+
+
+def task_of(settings: Mapping[str, Any]) -> Task:
+    return _shared(
+        task_class(settings.get("task"))(
+            classes=settings.get("classes", ()),
+            cutoffs=settings.get("k", ()),
+            scale=scale_of(settings.get("scores", "probability")),
+            value_names=tuple(settings.get("values", ())),
+        )
+    )
+
+
+@cache
+def _shared(task: Task) -> Task:
+    """Returns one object for all equal tasks, so that they share their cached properties."""
+    return task
+
+
+def scale_of(scores: str | tuple[float, float]) -> Scale:
+    if isinstance(scores, str):
+        return Scale() if scores == "probability" else UNBOUNDED
+    return Scale(*scores, is_probability=False)
+
+
+def metrics_are_known(settings: Mapping[str, Any]) -> bool:
+    """Says whether every key that adds metrics is valid. If one is not, a rule about a metric's name is skipped."""
+    return settings.keys() >= _METRIC_KEYS
+
+
+def defined_metrics(settings: Mapping[str, Any]) -> list[Metric]:
+    return task_of(settings).defined_metrics
+
+
+def metric_names(settings: Mapping[str, Any]) -> list[str]:
+    return [metric.name for metric in defined_metrics(settings)]
+
+
+def directed_metrics(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the metrics and values for which higher or lower is better, and which can therefore get worse."""
+    return [*(metric.name for metric in defined_metrics(settings) if metric.better), *settings["values"]]
