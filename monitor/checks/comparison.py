@@ -179,6 +179,7 @@ def compare_metrics(
     is_binomial = np.array([[metric.binomial] for metric in metrics])
     is_share = np.array([[metric.unit == "share"] for metric in metrics])
     is_loss = np.array([[metric.is_loss] for metric in metrics])
+    nominal = np.array([[metric.nominal] for metric in metrics], np.float64)
     tests = len(metrics) * np.where(observed.segments > 0, len(set(observed.segments.tolist())), 1)
     chance_z = np.sqrt(z_threshold**2 + 2 * np.log(tests))
 
@@ -200,6 +201,11 @@ def compare_metrics(
             )
             threshold = chance_z * np.sqrt(np.minimum(own.dispersion, MAX_DISPERSION))
             at_once_z = threshold * np.minimum(np.sqrt(daily.dispersion.max(axis=0)), AT_ONCE_Z_FACTOR)
+        # A metric that was better than its nominal level may fall to that level, and by the least tolerance beyond.
+        to_nominal = sign * (value - nominal) + least
+        least, tolerance, at_once_tolerance = (
+            np.fmax(each, to_nominal) for each in (least, tolerance, at_once_tolerance)
+        )
         return MetricComparison(
             window,
             metrics,

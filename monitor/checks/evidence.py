@@ -99,9 +99,9 @@ def _figures(series: MetricSeries, course: Course) -> str:
     verb = "rose" if drop.value > series.usual else "fell"
     cases = evidence_phrase(series.view, series.version, drop.cases, drop.start, drop.end)
     text = f"{verb} from {series.usual:.4g} to {drop.value:.4g}, {cases}"
-    if abs(now.value - drop.value) <= DIFFERENT_Z * sqrt(now.variance):
-        return text
-    return f"{text} It is now {now.value:.4g}, on {now.cases:,.0f} cases since {iso(now.start)}."
+    if not abs(now.value - drop.value) <= DIFFERENT_Z * sqrt(now.variance):
+        text += f" It is now {now.value:.4g}, on {now.cases:,.0f} cases since {iso(now.start)}."
+    return text if series.metric.nominal is None else f"{text} Its nominal level is {series.metric.nominal:g}."
 
 
 def _suspects(view: ModelView, key: AlertKey, course: Course, reference: Cells) -> Suspects:

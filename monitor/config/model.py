@@ -32,6 +32,7 @@ from monitor.config.base import (
     raise_problems,
 )
 from monitor.config.limits import Limit, limit_problems, window_problems
+from monitor.config.quantiles import QuantileLevels
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
@@ -83,6 +84,9 @@ class ModelSettings(Section):
     ] = ()
     """The cut-offs of the top-k metrics. For a ranking model by default `[5, 10]`. For a multiclass model by default
     those of `[2, 3, 5]` that are below the number of classes."""
+    quantiles: QuantileLevels = ()
+    """The quantiles that a regression model forecasts, such as `[0.1, 0.5, 0.9]`. A prediction has them as `quantiles`,
+    a list in this order or a mapping, or as the fields `p10`, `p50` and `p90`. The field of 0.025 is `p2_5`."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
     """The inputs to watch for drift and to search for an alert's suspects, each with its kind: `{amount: numeric,
     device: categorical}`."""
@@ -104,7 +108,8 @@ class ModelSettings(Section):
     """Where the model's outcomes come from, and how they are written."""
     main_metric: str | None = None
     """The metric that versions are ranked by. By default AUC for binary (F1 without scores), accuracy for multiclass,
-    RMSE for regression, NDCG at the largest `k` for ranking, and the first of `values` without a task."""
+    RMSE for regression (`pinball` with `quantiles`), NDCG at the largest `k` for ranking, and the first of `values`
+    without a task."""
     reference: dict[Name, FilePath] = Field({})
     """A labelled hold-out file, or one for each version. It also serves as the baseline."""
     labels: Labels = Labels()
@@ -355,8 +360,9 @@ def _inputs(features: Iterable[str], segments: Iterable[str]) -> list[str]:
 
 
 def _field_problems(fields: Fields, validated: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if {"features", "segments", "values"} <= validated.keys():
+    if {"quantiles", "features", "segments", "values"} <= validated.keys():
         known = [*EVENT_FIELDS, FOLD, *_inputs(validated["features"], validated["segments"]), *validated["values"]]
+        known += task_of(validated).output_fields
         yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
     several = [name for name, paths in fields.items() if name not in ("id", "unit") and len(paths or ()) > 1]
     yield from ((name, "only `id` and `unit` can be made of several fields") for name in several)

@@ -12,8 +12,9 @@ from monitor.aggregates.bins import UNBOUNDED, Scale
 from monitor.tasks.base import Task
 from monitor.tasks.catalogue import task_class
 from monitor.tasks.metric import Metric
+from monitor.tasks.quantiles import level_of
 
-_METRIC_KEYS = {"task", "k", "values"}
+_METRIC_KEYS = {"task", "k", "quantiles", "values"}
 """The keys that decide which metrics a model has."""
 
 
@@ -23,6 +24,7 @@ def task_of(settings: Mapping[str, Any]) -> Task:
             classes=settings.get("classes", ()),
             cutoffs=settings.get("k", ()),
             scale=scale_of(settings.get("scores", "probability")),
+            levels=tuple(filter(None, map(level_of, settings.get("quantiles", ())))),
             value_names=tuple(settings.get("values", ())),
         )
     )

@@ -97,12 +97,16 @@ class Columns:
     def __len__(self) -> int:
         return len(self.documents)
 
-    def read(self, name: str, parse: Callable[[Any], T], under: tuple[str, ...] = ()) -> list[T | None]:
-        """Return a field's parsed values, with None where it is missing or bad."""
-        reason = f"bad_{name}" if name in EVENT_FIELDS else "bad_value"
+    def read(
+        self, name: str, parse: Callable[[Any], T], under: tuple[str, ...] = (), reason: str = ""
+    ) -> list[T | None]:
+        """Return a field's parsed values, with None where it is missing or bad. `reason` is that of a reject."""
+        reason = reason or (f"bad_{name}" if name in EVENT_FIELDS else "bad_value")
         return self.parsed(self.raw(name, under), parse, reason, self.describe(name))
 
-    def numbers(self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = ()) -> Floats:
+    def numbers(
+        self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = (), reason: str = ""
+    ) -> Floats:
         """Return a field's parsed values as an array, with NaN where it is missing or bad."""
         if not under and self.is_absent_from_batch(name):
             return np.full(len(self), np.nan)
@@ -112,7 +116,7 @@ class Columns:
                 numbers = np.array(values, np.float64)
                 if not (np.abs(numbers) >= MAX_MAGNITUDE).any():
                     return numbers
-        return np.array(self.read(name, parse, under), np.float64)
+        return np.array(self.read(name, parse, under, reason), np.float64)
 
     def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
         """Return whether each event has the field, even if its value is null."""

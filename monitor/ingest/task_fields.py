@@ -5,9 +5,10 @@ and parses them. For an outcome, `read_outcome_fields` gives the label, the rele
 any retraction. `tables.ModelDecoder` puts both into its tables.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.ingest import parse
 from monitor.ingest.batch import LABEL, NOTHING, RETRACT, WEIGHT, item_field_id, value_field_id
 from monitor.ingest.fields import Columns
+from monitor.tasks.quantiles import level_of, quantile_name
 
 MAX_GRADES = 100_000
 """The maximum number of items that one outcome may grade."""
@@ -72,6 +74,18 @@ class PredictionFields:
             given = [None if p is None else parse.number(p) for p in given]
         return np.array(given, np.float64)
 
+    def quantiles(self, levels: Sequence[int]) -> tuple[Floats, Ints]:
+        """Read `quantiles`, a list or a mapping by quantile. An event without it has fields such as `p10`."""
+        columns, names = self.columns, [*map(quantile_name, levels)]
+        values = np.column_stack([columns.numbers(name, parse.number, reason="bad_quantiles") for name in names])
+        if columns.is_absent_from_batch("quantiles"):
+            return values, np.zeros(len(columns), np.int64)
+        lists = columns.read("quantiles", partial(_in_level_order, names), reason="bad_quantiles")
+        lengths = np.array([len(given or ()) for given in lists], np.int64)
+        if len(rows := np.flatnonzero(lengths == len(levels))):
+            values[rows] = np.array([lists[row] for row in rows.tolist()], np.float64)
+        return values, lengths
+
     def item_lists(self, name: str, depth: int) -> list[list[int] | None]:
         def first_items(value: Any) -> list[int] | None:
             given = parse.structure(value)
@@ -97,6 +111,24 @@ class PredictionFields:
 
     def reject(self, row: int, reason: str, detail: str) -> None:
         self.columns.reject(row, reason, detail)
+
+
+def _in_level_order(names: Sequence[str], value: Any) -> list[float | None]:
+    """Parse an event's quantiles. A mapping's keys that are none of the `names` are ignored."""
+    given = parse.structure(value) or []
+    if isinstance(given, dict):
+        by_name = {_quantile_key(str(key)): number for key, number in given.items()}
+        given = [by_name.get(name) for name in names]
+    return [None if number is None else parse.number(number) for number in given]
+
+
+@lru_cache(maxsize=256)
+def _quantile_key(key: str) -> str | None:
+    """Return the name of the quantile that a mapping's key means: `p5` for 0.05, p5 and P05, and `p2_5` for p2.5."""
+    with suppress(ValueError):
+        level = level_of(float(key[1:].replace("_", ".")) / 100 if key.startswith(("p", "P")) else float(key))
+        return quantile_name(level) if level else None
+    return None
 
 
 def _read_item(value: Any) -> int:

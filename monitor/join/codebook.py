@@ -18,6 +18,7 @@ from monitor.core.times import format_duration
 from monitor.join.dictionary import Dictionary, DictState
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
 from monitor.store.state import Documents, StateStore
+from monitor.tasks.quantiles import share_a_code
 
 MAX_VALUES = 256
 """A business value's code is one byte. Values that were removed keep their codes, and so count too."""
@@ -35,6 +36,7 @@ class SettingsVersion:
     counts_ages: bool = False  # whether its labels are counted by age too
     has_labels_by_output: bool = False  # whether its labels are counted by `Task.add_labels_by_output` too
     sums_by_unit: bool = False  # whether its predictions add to UNIT_SUMS, which earlier releases did not keep
+    levels: tuple[int, ...] = ()  # a forecast's quantiles
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,10 @@ class Codebook:
         self._schema = schema = store.load("shape", StoredSchema(fixed))
         self.values, self.value_codes = schema.values, _value_codes(schema.values, settings)
         self.features, self.feature_codes = schema.features, _feature_codes(schema.features, settings)
-        if changed := [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]:
+        changed = [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]
+        if any(share_a_code(settings.ml_task.levels, version.levels) for version in schema.settings_versions):
+            changed.append("by a rare chance, the sums of these `quantiles` would mix with those of earlier ones")
+        if changed:
             raise UserError(
                 f"The stored metrics of the model {model} cannot be continued: {'; '.join(changed)}. "
                 "Change that back, or start afresh with another model name or `state` folder."
@@ -80,6 +85,7 @@ class Codebook:
 
         current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()), sums_by_unit=True)
         current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)
+        current = replace(current, levels=settings.ml_task.levels)
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]

@@ -6,7 +6,7 @@ A stored record that lacks a newer field is padded with zeros.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -53,20 +53,23 @@ OUTCOME_FIELD = np.dtype(
 def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
     """Returns the layout of a model's predictions. It has room for everything that was ever configured."""
     depth = max(max(version.cutoffs, default=0) for version in codebook.settings_versions)
+    levels = max((version.levels for version in codebook.settings_versions), key=len)
+    output = replace(settings.ml_task, levels=levels).output_dtype(depth)
     segments, features = len(codebook.segment_fields), len(codebook.features)
     slots = codebook.experiment_slots
-    return _dtype(settings, depth, segments, features, slots, codebook.weighted, codebook.marks_unlabellable)
+    return _dtype(output, segments, features, slots, codebook.weighted, codebook.marks_unlabellable)
 
 
 def prediction_size(settings: ModelSettings) -> int:
     """Returns the size of a prediction record in bytes, for a new model with one experiment."""
     depth, segments, features = max(settings.k, default=0), len(settings.segments), 1 + len(settings.features)
     weighted, marked = settings.weight is not None, bool(settings.labels.possible_where)
-    return _dtype(settings, depth, segments, features, experiments=1, weighted=weighted, marked=marked).itemsize
+    output = settings.ml_task.output_dtype(depth)
+    return _dtype(output, segments, features, experiments=1, weighted=weighted, marked=marked).itemsize
 
 
 def _dtype(
-    settings: ModelSettings, depth: int, segments: int, features: int, experiments: int, weighted: bool, marked: bool
+    output: tuple[str, tuple[int]], segments: int, features: int, experiments: int, weighted: bool, marked: bool
 ) -> np.dtype:
     return np.dtype(
         [
@@ -75,7 +78,7 @@ def _dtype(
             ("version", "<u2"),  # the version's code
             ("settings_version", "<u2"),  # the code of the settings that the prediction was read under
             ("served", "<i2"),  # the predicted class
-            ("output", *settings.ml_task.output_dtype(depth)),
+            ("output", *output),
             ("segments", "<u2", (segments,)),  # the code of its value in each segment field
             ("bins", "u1", (features,)),
             ("arms", "<u4", (experiments,)),  # for each experiment, the experiment's serial number and the arm

@@ -36,6 +36,15 @@ DATA_WARNINGS = {
     "probabilities_not_summing_to_1": (
         "have probabilities that do not sum to 1. Their class counts; log loss, AUC and top-k accuracy leave them out"
     ),
+    "crossed_quantiles": (
+        "have a quantile below one of a lower level. Each is scored as it was served, and an interval whose ends are "
+        "crossed has no width and covers nothing. If all are crossed, check the order of `quantiles`"
+    ),
+    "missing_quantiles": (
+        "lack a quantile, and are left out of the metrics that need it. If it has another name, point to it with "
+        "`fields`"
+    ),
+    "quantiles_of_wrong_length": "have a list of quantiles of another length than `quantiles`, which was not read",
     "lists_with_repeated_items": "list an item twice. The repeat keeps its place and gains nothing",
     "unreadable_features": (
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"

@@ -80,11 +80,11 @@ class Export:
         return bytes(sink.getvalue())
 
     def _file_names(self) -> list[str]:
-        names = []
+        names, taken = [], {*_TAKEN, *self.settings.ml_task.output_fields}
         for name in self.table.column_names:
             parent, _, own = name.partition(".")
             is_shared = parent == "features" and own in self.settings.values
-            is_free = not (own in _TAKEN or own.startswith(_TAKEN_PREFIXES) or is_shared)
+            is_free = not (own in taken or own.startswith(_TAKEN_PREFIXES) or is_shared)
             names.append(own if parent in ("features", "values") and is_free else name)
         return names
 
@@ -174,7 +174,9 @@ def _outputs_and_labels(settings: ModelSettings, rows: Rows) -> Iterator[tuple[s
     if task.has_graded_items:
         yield from _lists_and_grades(rows)
     elif task.has_numeric_labels:
-        yield from {"prediction": _numbers(rows.output[:, 0]), "label": _numbers(rows.label)}.items()
+        yield "prediction", _numbers(rows.output[:, 0])
+        yield from ((name, _numbers(read(rows.output))) for name, read in task.named_outputs.items())
+        yield "label", _numbers(rows.label)
     elif task.output_kind == "categorical":
         yield from ((f"proba_{name}", _numbers(rows.output[:, at])) for at, name in enumerate(classes))
     else:

@@ -124,6 +124,7 @@ def _built_in(settings: ModelSettings) -> list[Field]:
         fields.append(TextField("label", lambda rows: class_names(classes, rows.label), spell))
     if task.has_numeric_labels:
         fields.append(NumberField("prediction", lambda rows: rows.output[:, 0]))
+        fields += [NumberField(name, partial(_named_output, read)) for name, read in task.named_outputs.items()]
         fields.append(NumberField("label", lambda rows: rows.label))
     elif task.output_kind == "categorical":
         fields.append(NumberField("confidence", lambda rows: rows.output[np.arange(len(rows)), rows.served]))
@@ -149,6 +150,10 @@ def _has_unit(rows: Rows, text: str) -> Bools:
     if len(text) == len(hash_text(0)) and text[0] == "h" and set(text[1:]) <= set("0123456789abcdef"):
         hashes.append(int(text[1:], 16))
     return np.isin(rows.unit, np.array(hashes, np.uint64))
+
+
+def _named_output(read: Callable[[Floats], Floats], rows: Rows) -> Floats:
+    return read(rows.output)
 
 
 def _value(name: str, rows: Rows) -> Floats:

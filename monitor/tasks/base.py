@@ -52,6 +52,12 @@ class OutputReader(Protocol):
     def probabilities(self) -> Floats:
         """Reads the probabilities, with a column per class. A missing probability is NaN."""
 
+    def quantiles(self, levels: Sequence[int]) -> tuple[Floats, Ints]:
+        """Reads the quantiles, with a column per level and NaN where one is missing.
+
+        The second array has the length of each event's list, or 0. A list of another length than `levels` is not read.
+        """
+
     def item_lists(self, name: str, depth: int) -> list[list[int] | None]:
         """Reads the hashes of the first `depth` items of each list."""
 
@@ -94,6 +100,7 @@ class Task:
     classes: tuple[str, ...] = ()
     cutoffs: tuple[int, ...] = ()  # the values of k
     scale: Scale = field(default_factory=Scale)
+    levels: tuple[int, ...] = ()  # a forecast's quantiles in thousandths, in the configured order
     value_names: tuple[str, ...] = ()  # the model's business values
     adjustments: tuple[Adjustment, ...] = ()  # only the task of a `ModelView` has any
 
@@ -151,6 +158,16 @@ class Task:
     def output_dtype(self, max_cutoff: int) -> tuple[str, tuple[int]]:
         """Returns the type and shape of `output` in the join's records, which are part of the stored format."""
         return "<f8", (1,)
+
+    @property
+    def named_outputs(self) -> dict[str, Callable[[Array], Floats]]:
+        """The numbers that the settings add to the output, such as `p10`, each with how to read it from outputs."""
+        return {}
+
+    @property
+    def output_fields(self) -> list[str]:
+        """The fields of a prediction that the settings add to the usual ones."""
+        return []
 
     def drift_values(self, served: Array, output: Array) -> Array:
         """Returns the value that prediction drift compares, for each prediction.
@@ -210,6 +227,11 @@ class Task:
         """Prepares some cells for computing metrics, as they are."""
         return GroupedStats(cells)
 
+    @property
+    def built_in_metrics(self) -> list[Metric]:
+        """The catalogue, with the metrics that this model's settings add to it."""
+        return [*self.catalogue]
+
     @cached_property
     def metrics(self) -> list[Metric]:
         """The catalogue, adapted to this model's cut-offs and scale of scores.
@@ -217,7 +239,7 @@ class Task:
         A metric that is not `reserved` is left out if a business value has the same name.
         """
         metrics = []
-        for metric in self.catalogue:
+        for metric in self.built_in_metrics:
             if metric.needs_probabilities and not self.scale.is_probability:
                 metric = replace(metric, estimate=_undefined)
             elif metric.needs_labels:

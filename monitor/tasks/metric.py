@@ -56,6 +56,8 @@ class Metric:
     watched: bool = True  # if it is among the task's featured metrics, a drop raises an alert by default
     label_power: int = 0  # an error grows with this power of the labels' size: 1 for RMSE, and 2 for MSE
     chance: float | None = None  # the score of a model that guesses, if that is the same for any mix of cases
+    nominal: float | None = None  # what the model promises, as a coverage of 0.8. A move towards it is no drop
+    definition: str = ""  # the settings that give the name its meaning. An experiment starts again if they change
     proxy: Proxy | None = None  # shows how much repeated units widen the metric's intervals and checks
     reserved: bool = True  # no business value may have this name. Set False on a new metric, as a value may have it
 

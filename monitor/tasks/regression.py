@@ -1,9 +1,11 @@
 """The regression task: the prediction and the label are numbers, and the error is the prediction minus the label.
 
 Errors are summed in bins that are at most 1% wide. Means such as RMSE are therefore exact, and quantiles are within 1%.
+A model that forecasts `quantiles` has the metrics of quantile_metrics.py too.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,7 +17,7 @@ from monitor.aggregates.histogram import GroupedHistogram
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, add_losses
 from monitor.aggregates.units import Probe, add_by_unit
-from monitor.core.arrays import Array, Floats, ratio
+from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.stats import curves, intervals
 from monitor.stats.curves import Histogram
 from monitor.stats.design_effects import Mean, Proxy, Share
@@ -25,6 +27,8 @@ from monitor.stats.moments import LABEL_REMAINDER, LABEL_STEPS, LabelMoments, ad
 from monitor.tasks import dummy_predictors
 from monitor.tasks.base import NO_CLASS, OutputReader, Outputs, Task
 from monitor.tasks.metric import GroupedStats, Metric, Predictor, with_proxies
+from monitor.tasks.quantile_metrics import add_quantile_labels, add_widths, level_metrics, overall_metrics
+from monitor.tasks.quantiles import MEDIAN, Quantiles, as_output, decode_forecasts, quantile_name
 
 ERROR = Statistic(code=9, bits={"bin": 16}, columns=("value", "squared"))
 """The errors, by signed bin."""
@@ -161,6 +165,10 @@ def _share_within(stats: RegressionStats, limit: float) -> Estimate:
     return weighted_proportion(relative.cases_where(relative.cell <= magnitude_bin(limit)), relative.group_cases)
 
 
+def _quantile_at(level: int, output: Array) -> Floats:
+    return Quantiles.from_output(output).at(level)
+
+
 def _row_error(cases: Cases) -> Floats:
     error: Floats = cases.output[:, 0] - cases.label
     return error
@@ -213,17 +221,38 @@ _PROXIES: dict[str, Proxy] = {
 class Regression(Task):
     catalogue = with_proxies(_METRICS, Mean(ABSOLUTE, is_relative=True), **_PROXIES)
     label_proxy = Mean(Probe.LABEL)
-    key_families = ("rmse", "mae", "bias", "r2")
+    key_families = ("rmse", "mae", "bias", "r2", "pinball", "interval_coverage", "interval_width")
     leading_families = ("rmse",)
     label_fields = ("label",)
     has_numeric_labels = True
 
     def decode(self, reader: OutputReader) -> Outputs:
+        if self.levels:
+            return decode_forecasts(reader, self.levels)
         value = reader.numbers("prediction")
         reader.require(~np.isnan(value), "prediction")
         return Outputs(np.full(len(reader), NO_CLASS), value[:, None])
 
+    def output_dtype(self, max_cutoff: int) -> tuple[str, tuple[int]]:
+        return "<f8", (1 + 2 * len(self.levels),)
+
+    @property
+    def named_outputs(self) -> dict[str, Callable[[Array], Floats]]:
+        return {quantile_name(level): partial(_quantile_at, level) for level in sorted(self.levels)}
+
+    @property
+    def output_fields(self) -> list[str]:
+        return ["quantiles", *self.named_outputs] if self.levels else []
+
+    def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
+        super().add_predictions(builder, served, output)
+        if output.shape[1] > 1:
+            add_widths(builder, output)
+
     def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
+        # The output decides, and not the settings, since a correction must take out what its prediction once added.
+        if cases.output.shape[1] > 1:
+            add_quantile_labels(builder, cases)
         error, label = _row_error(cases), cases.label
         error_bin = signed_bin(error)
         builder.add(ERROR, bin=error_bin, value=error, squared=error**2)
@@ -244,3 +273,31 @@ class Regression(Task):
 
     def stats_by_group(self, cells: Cells) -> RegressionStats:
         return RegressionStats(cells)
+
+    @property
+    def built_in_metrics(self) -> list[Metric]:
+        if not self.levels:
+            return [*self.catalogue]
+        return [*overall_metrics(self.levels), *self.catalogue, *level_metrics(self.levels)]
+
+    @property
+    def watched_metrics(self) -> list[str]:
+        """A forecast also has its pinball loss watched, and the coverage of its interval or of its only quantile."""
+        if len(self.levels) > 1:
+            return ["pinball", "interval_coverage", "rmse", "mae"]
+        coverage = [f"coverage_{quantile_name(level)}" for level in self.levels if level != MEDIAN]
+        return ["pinball", *coverage, "rmse", "mae"] if self.levels else ["rmse", "mae"]
+
+    @property
+    def leading_metrics(self) -> list[str]:
+        return ["pinball", *self.leading_families] if self.levels else [*self.leading_families]
+
+    def consensus(self, cases: Cases, id_index: Ints, control: Ints, threshold: float) -> Cases:
+        """Averages the quantiles level by level. The consensus lacks a level that any version lacks."""
+        points = super().consensus(replace(cases, output=cases.output[:, :1]), id_index, control, threshold)
+        if not self.levels:
+            return points
+        quantiles = Quantiles.from_output(cases.output)
+        sums = np.column_stack([group_sum(id_index, quantiles.at(level), len(control)) for level in self.levels])
+        means = sums / np.bincount(id_index)[:, None]
+        return replace(points, output=as_output(points.output[:, 0], self.levels, means))

@@ -43,6 +43,7 @@ class Headers:
             numeric_fields = _numeric_fields(model)
             for mapping in (FieldMapping(model, kind) for kind in KINDS):
                 wanted |= _columns(mapping, [*EVENT_FIELDS, *model.inputs, *numeric_fields]) | {*mapping.plain_paths}
+                wanted |= _columns(mapping, model.ml_task.output_fields)
                 numeric |= _columns(mapping, numeric_fields)
                 numeric |= {*filter(None, [model.weight])}
                 ids |= _columns(mapping, ["id", "unit", "event_id"])
@@ -84,7 +85,7 @@ class Headers:
 def _numeric_fields(model: ModelSettings) -> list[str]:
     fields = ["score", "grade", *(f"proba_{name}" for name in model.classes), *model.values]
     if not model.classes:
-        fields += ["prediction", "label"]
+        fields += ["prediction", "label", *model.ml_task.named_outputs]
     return fields + [name for name, kind in model.features.items() if kind == "numeric"]
 
 

@@ -29,7 +29,10 @@ MODEL = {
     "alerts": [{"metric": "recall", "below": 0.1}],
 }
 BEFORE = {
-    "models": {"m": MODEL, "twin": {"task": "binary", "values": ["tip"]}, "r": {"task": "ranking", "k": [2]}},
+    "models": {
+        **{"m": MODEL, "twin": {"task": "binary", "values": ["tip"]}, "r": {"task": "ranking", "k": [2]}},
+        "f": {"task": "regression"},
+    },
     "experiments": {"e": {"model": "m", "control": "v1", "metrics": ["accuracy", "tip"]}},
     "notify": [{"webhook": f"http://{NOBODY}"}],
     "grafana": {"url": f"http://{NOBODY}"},
@@ -46,6 +49,7 @@ OF_A_MODEL = {
     **{"outcomes.label": {"fraud": "1"}, "reference": "held.csv", "baseline": "1h", "retention": "1d"},
     **{"weight": "w", "labels.possible_where": {"kept": "yes"}, "labels.join_on": "unit"},
     "labels.applies_to": "latest",
+    "quantiles": [0.1, 0.9],
     **{"labels.wait": "1h", "labels.grace": "0", "labels.mature_after": "1m", "check_every": "5m"},
     **{"windows": ["10m", "2d"], "expect_every": "1d", "max_series": 100, "checks.sensitivity": "high"},
     **{"checks.metrics": "f1", "checks.features": "amount", "checks.disable": "LabelDrift"},
@@ -167,7 +171,7 @@ def test_every_setting_is_tried_and_documented():
 def test_a_change_carries_on_or_is_refused_with_the_remedy(tmp_path, monkeypatch, setting):
     # The daemon then takes a snapshot at each reload, instead of after each request too.
     monkeypatch.setattr("monitor.runtime.daemon.snapshot.BURST_SECONDS", 0)
-    path = "models.r.k" if setting == "models.*.k" else setting
+    path = {"models.*.k": "models.r.k", "models.*.quantiles": "models.f.quantiles"}.get(setting, setting)
     after, effect = changed(BEFORE, {path: CHANGES[setting]} | ALONG_WITH.get(setting, {})), documented(setting)
     began = now() - 2 * MINUTE
     with running(tmp_path / "changed", BEFORE) as daemon:

@@ -41,6 +41,8 @@ STORED = {
         {"probe": 14, "stratum": 12, "is_reported": 11, "magnitude": 6, "unit_group": 0},
         ("value", "weighted_value", "weighted_square"),
     ),
+    26: ({"level": 11, "bin": 1, "is_covered": 0}, ("value", "squared")),
+    27: ({"kind": 22, "set": 10, "bin": 0}, ("value", "squared")),
 }
 
 
