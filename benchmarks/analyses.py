@@ -7,9 +7,9 @@ p-values.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.special import ndtr
@@ -24,8 +24,9 @@ from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.core.times import MINUTE
 from monitor.experiments.aggregator import ArmRows, PairCounter
 from monitor.experiments.allocation import Allocation
-from monitor.experiments.analysis import Design
+from monitor.experiments.analysis import Design, SequentialTest
 from monitor.experiments.cells import arm_builder, count_metric, unit_groups, version_codes_of_rows
+from monitor.experiments.covariate_sums import count_covariate, count_products
 from monitor.experiments.estimates import Strata
 from monitor.experiments.experiment import ArmMaturity
 from monitor.stats.linearization import Cases
@@ -57,6 +58,7 @@ class Trial:
     delay: Ints | None = None  # the label's delay from the start of the step; without it, labels come at once
     id: Ints | None = None  # given only for a paired experiment
     weights: Floats | None = None  # the predictions' weights
+    covariate: Floats | None = None  # that of the first metric; NaN if it is missing
 
     @property
     def arm_count(self) -> int:
@@ -65,6 +67,8 @@ class Trial:
     @property
     def design(self) -> Design:
         settings = {"model": "m", "control": "0", "metrics": self.metrics, "paired": self.id is not None}
+        if self.covariate is not None:
+            settings["covariates"] = {self.metrics[0]: "earlier"}
         return Design(ExperimentSettings.model_validate(settings), MODEL, [_METRICS[name] for name in self.metrics])
 
     @property
@@ -72,15 +76,26 @@ class Trial:
         """The step in which each label arrives."""
         return self.step if self.delay is None else self.step + self.delay // STEP
 
+    @cached_property
+    def cells(self) -> CellDeltas:
+        return _cells(self)
+
 
 def p_values(trial: Trial) -> tuple[Floats, Floats]:
     """Returns what the product reports as `p` and as `fixed_p`, with a row per comparison and a column per analysis."""
-    design, shape = trial.design, ((trial.arm_count - 1) * len(trial.metrics), trial.analyses)
+    shape = ((trial.arm_count - 1) * len(trial.metrics), trial.analyses)
     sequential, fixed = np.ones(shape), np.ones(shape)
-    for analyses, strata in _stratified_cells(trial):
-        for comparison, test in enumerate(design.tests(strata, trial.arm_count)):
+    for analyses, tests in tests_at(trial, range(trial.analyses)):
+        for comparison, test in enumerate(tests):
             sequential[comparison, analyses], fixed[comparison, analyses] = test.p, test.contrast.fixed_p
     return holm(np.minimum.accumulate(sequential, axis=1)), fixed
+
+
+def tests_at(trial: Trial, chosen: Sequence[int]) -> Iterator[tuple[list[int], list[SequentialTest]]]:
+    """Yields the `chosen` analyses, which must be in order, in sets. Each set has a test for each comparison."""
+    design = trial.design
+    for analyses, strata in _stratified_cells(trial, chosen):
+        yield analyses, design.tests(strata, trial.arm_count)
 
 
 def naive_p_values(trial: Trial) -> Floats:
@@ -104,10 +119,10 @@ def naive_p_values(trial: Trial) -> Floats:
     return np.vstack(by_metric)
 
 
-def _stratified_cells(trial: Trial) -> Iterator[tuple[list[int], Strata]]:
+def _stratified_cells(trial: Trial, chosen: Sequence[int]) -> Iterator[tuple[list[int], Strata]]:
     """Yields each set of analyses that cut time into the same strata, with their cells as one sample per analysis."""
-    cells, analyses_by_cuts = _cells(trial), defaultdict(list)
-    for analysis, cuts in enumerate(_stratum_starts(trial)):
+    cells, analyses_by_cuts = trial.cells, defaultdict(list)
+    for analysis, cuts in zip(chosen, _stratum_starts(trial, chosen), strict=True):
         analyses_by_cuts[cuts].append(analysis)
     first_analysis, step = np.divmod(cells.starts, trial.analyses)
     keys, key_index = np.unique(cells.keys, return_inverse=True)
@@ -137,6 +152,8 @@ def _cells(trial: Trial) -> CellDeltas:
     mature_at = trial.step if trial.delay is None else np.searchsorted(_mature_steps(trial), trial.step, side="right")
     builder = arm_builder(mature_at * trial.analyses + trial.step, codes, weights=trial.weights)
     builder.add(Stat.PREDICTIONS)
+    if trial.covariate is not None:
+        count_covariate(0, trial.covariate, replace(builder, segments=unit_groups(unit)[:, None]))
     parts = list(builder.parts)
 
     def row_values(cases: Cases) -> list[Floats]:
@@ -148,6 +165,8 @@ def _cells(trial: Trial) -> CellDeltas:
         builder = arm_builder(starts, codes, unit_groups(unit), trial.weights)
         for metric, (binning, y) in enumerate(zip(binnings, by_metric, strict=True)):
             count_metric(metric, binning, y, builder)
+        if trial.covariate is not None:
+            count_products(0, binnings[0], by_metric[0], trial.covariate, builder, trial.weights)
         parts += builder.parts
     else:
         pairs = PairCounter(MODEL.ml_task, binnings, row_values, min_arms=trial.arm_count, tie_threshold=0.5)
@@ -172,10 +191,10 @@ def _allocation(trial: Trial) -> Allocation:
     return Allocation(np.arange(trial.analyses) * STEP, count(slice(None)), count(first_of_unit))
 
 
-def _stratum_starts(trial: Trial) -> Iterator[tuple[int, ...]]:
-    """Yields, for each analysis, the first step of each of its strata."""
+def _stratum_starts(trial: Trial, chosen: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yields, for each chosen analysis, the first step of each of its strata."""
     allocation = _allocation(trial)
-    for analysis in range(trial.analyses):
+    for analysis in chosen:
         yield tuple(allocation.before((analysis + 1) * STEP).strata()) if trial.id is None else (0,)
 
 

@@ -1,8 +1,10 @@
-"""Simulates experiments that are analysed 1,000 times each, and prints three tables for docs/benchmarks.md.
+"""Simulates experiments that are analysed 1,000 times each, and prints five tables for docs/benchmarks.md.
 
 1. How often equal arms get a false winner, against a plain z-test.
 2. How many cases it takes to find a real effect, against a test of fixed size.
 3. How many ids a shadow deployment needs when it is tested in pairs, and when it is not.
+4. How often equal arms get a false winner with a covariate, and how often the covariate is flagged.
+5. How many cases it takes to find a real effect with a covariate, and without it.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import expit, ndtri
 
+from benchmarks import covariates
 from benchmarks.analyses import STEP, Trial, naive_p_values, p_values
 from monitor.core.arrays import Array, Floats, Ints
 from monitor.core.times import HOUR, MINUTE
@@ -240,6 +243,10 @@ def main() -> None:
     def against_unpaired(_: str, results: Array) -> str:
         return f"{np.median(results[:, 0]):,.0f} | {np.median(results[:, 1]):,.0f} | {results[:, 2].mean():.1%}"
 
+    def against_unadjusted(_: str, results: Array) -> str:
+        adjusted, unadjusted, saved = np.median(results, axis=0)
+        return f"{saved:.0%} | {unadjusted:,.0f} | {adjusted:,.0f} | {1 - adjusted / unadjusted:.0%}"
+
     with ProcessPoolExecutor() as pool:
         header = "No difference | False winners | z-test at every look | z-test at the end"
         _table(pool, header, chosen(NO_EFFECT), _false_winners, seeds, shares)
@@ -247,6 +254,10 @@ def main() -> None:
         _table(pool, header, chosen(WITH_EFFECT), _with_effect, seeds[::5], against_fixed)
         header = "Shadow | Median ids, paired | Unpaired | False winners, paired"
         _table(pool, header, chosen(["accuracy", "log_loss", "auc"]), _with_pairs, seeds[::5], against_unpaired)
+        header = "No difference | False winners | Flagged as unbalanced"
+        _table(pool, header, chosen(covariates.NO_EFFECT), covariates.false_winners, seeds, shares)
+        header = "Effect | Variance saved | Median, unadjusted | Median, adjusted | Fewer cases"
+        _table(pool, header, chosen(covariates.WITH_EFFECT), covariates.sample_sizes, seeds[::5], against_unadjusted)
 
 
 if __name__ == "__main__":

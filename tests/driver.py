@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from monitor.config.experiment import ExperimentSettings
+from monitor.config.experiment import ExperimentSettings, with_covariate_fields
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY
 from monitor.engine.engine import Engine
@@ -81,7 +81,7 @@ class Driver:
             name: ExperimentSettings.model_validate({"model": MODEL} | experiment)
             for name, experiment in settings.get("experiments", {}).items()
         }
-        given = settings.get("models", {MODEL: own})
+        given = with_covariate_fields(settings.get("models", {MODEL: own}), experiments)
         models = {name: ModelSettings.model_validate(model) for name, model in given.items()}
         self.decoder = Decoder(models)
         self.database = Database(self.folder)

@@ -26,7 +26,7 @@ SETTINGS = {
 def _leaves(annotation):
     """Returns the key path of each setting under a type. In a path, `*` stands for a name or a position."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
-        fields = annotation.model_fields.items()
+        fields = [(name, field) for name, field in annotation.model_fields.items() if not field.exclude]
         return [(field.alias or name, *rest) for name, field in fields for rest in _leaves(field.annotation) or [()]]
     found = [path for part in get_args(annotation) for path in _leaves(part)]
     return [("*", *path) for path in found] if get_origin(annotation) in (dict, tuple) else found

@@ -28,6 +28,7 @@ def plan(
     alpha: Annotated[float, typer.Option(min=1e-9, max=0.5)] = 0.05,
     power: Annotated[float, typer.Option(min=0.5, max=0.9999)] = POWER,
     design_effect: Annotated[float, typer.Option(min=1, max=1e9, help="Where units repeat: an earlier test's.")] = 1,
+    correlation: Annotated[float, typer.Option(help="That of the metric with its covariate, if it has one.")] = 0,
     tuned: Annotated[bool, typer.Option("--as-min-effect", help="The effect will be set as `min_effect`.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -48,8 +49,10 @@ def plan(
     else:
         variance = _require_positive("--sd", sd) ** 2
         metric = planning.PlannedMetric(variance, variance)
+    if not abs(correlation) < 1:
+        raise UserError(f"--correlation should be between -1 and 1, and is {correlation:g}.")
     comparisons = metrics * (len(shares) - 1)
-    sizes = planning.sample_sizes(metric, size, shares, alpha / comparisons, power, tuned)
+    sizes = planning.sample_sizes(metric.adjusted(correlation), size, shares, alpha / comparisons, power, tuned)
     cases = {kind: math.ceil(count * design_effect) for kind, count in asdict(sizes).items()}
     daily = None if per_day is None else _require_positive("--per-day", per_day)
     days = {kind: count / daily for kind, count in cases.items()} if daily else None

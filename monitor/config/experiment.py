@@ -4,18 +4,23 @@ A stored experiment is identified by its dumped settings, so the field names her
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from monitor.aggregates.bins import MAX_MAGNITUDE
-from monitor.config.base import Duration, Name, Problem, Section, as_list, raise_problems
+from monitor.config.base import Duration, Name, Problem, Section, as_list, as_mapping, raise_problems
 from monitor.config.model import ModelSettings
 from monitor.core.times import from_datetime
 
 MAX_ARMS = 32
 MAX_METRICS = 20
+MAX_COVARIATES = 10
+MAX_CLASSES_WITH_COVARIATE = 64
+"""A covariate of a metric that is no mean, such as MCC, is summed by pair of classes. Its cells hold this many."""
+_OUTCOME_FIELDS = ("label", "relevance", "item", "grade", "retract", "outcome_ts")
 
 
 def _parse_timestamp(value: object) -> int:
@@ -27,6 +32,8 @@ def _parse_timestamp(value: object) -> int:
 
 Timestamp = Annotated[int, BeforeValidator(_parse_timestamp, json_schema_input_type=str)]
 Positive = Annotated[float, Field(ge=1 / MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
+Covariates = Annotated[dict[Name, Name], Field(max_length=MAX_COVARIATES)]
+_COVARIATES: TypeAdapter[dict[str, str]] = TypeAdapter(Covariates, config={"coerce_numbers_to_str": True})
 
 
 class ExperimentSettings(Section):
@@ -55,6 +62,9 @@ class ExperimentSettings(Section):
     cap: dict[Name, Positive] = Field({})
     """Clips each case of a metric to a maximum size, as in `{revenue: 500}`. For `values`, `mse`, `mae`, `mape` and
     `log_loss`."""
+    covariates: Covariates = Field({})
+    """For a metric, a numeric field of the prediction that was known before the experiment, as in `{revenue:
+    prior_revenue}`. The test removes the variance that the field explains, and so decides sooner."""
     start: Timestamp | None = None
     """Only predictions whose `ts` is at or after this time count. Write it in ISO 8601."""
     end: Timestamp | None = None
@@ -66,6 +76,11 @@ class ExperimentSettings(Section):
         control."""
         challengers = sorted({*self.split, *self.arms} - {self.control})
         return [self.control, *challengers] if challengers else []
+
+    @property
+    def adjusted_metrics(self) -> list[str]:
+        """The metrics that have a covariate, in the order of `metrics`."""
+        return [name for name in self.metrics if name in self.covariates]
 
     @model_validator(mode="after")
     def _validate_together(self) -> Self:
@@ -81,6 +96,8 @@ class ExperimentSettings(Section):
             yield "split" if self.split else "arms", "name at least one arm besides the control"
         if len(set(self.metrics)) < len(self.metrics):
             yield "metrics", "a metric is listed twice"
+        if self.covariates and self.paired:
+            yield "covariates", "a pair shares its id's past, so pairing already removes all that a covariate could"
         if self.end is not None and self.start is not None and self.end - self.start < max(self.min_duration, 1):
             yield "end", "should be after `start`, by `min_duration` at least"
 
@@ -102,6 +119,41 @@ def model_problems(experiment: ExperimentSettings, model: ModelSettings) -> Iter
     for name in experiment.cap:
         if name not in experiment.metrics or name not in cappable(model):
             yield ("cap", name), "only a value, mse, mae, mape or log_loss that is among `metrics` can be capped"
+    for name, field in experiment.covariates.items():
+        linearization = task_metrics[name].linearization if name in task_metrics else None
+        if name not in experiment.metrics:
+            yield ("covariates", name), f"not among `metrics`, which are {', '.join(experiment.metrics)}"
+        elif field in (*_OUTCOME_FIELDS, *model.values):
+            yield ("covariates", name), f"{field!r} is an outcome; name a field that was known before the experiment"
+        elif linearization and not linearization.binning.is_mean and len(model.classes) > MAX_CLASSES_WITH_COVARIATE:
+            text = f"with over {MAX_CLASSES_WITH_COVARIATE} classes, only a mean such as accuracy can have a covariate"
+            yield ("covariates", name), text
     first, effect = task_metrics.get(experiment.metrics[0]), experiment.min_effect or 0
     if first and first.unit == "share" and effect >= 1:
         yield ("min_effect",), f"{first.name} runs from 0 to 1; for {effect:g} points, write {effect / 100:g}"
+
+
+def with_covariate_fields(models: Any, experiments: Any) -> Any:
+    """Return the section `models`, in which each model also lists the fields that its experiments use as covariates.
+
+    Both sections are as the user wrote them, since a model's `fields` can be validated only once it knows these names.
+    Whatever is malformed is passed over here, and is reported by its own section.
+    """
+    wanted: dict[str, set[str]] = {}
+    with suppress(ValueError):
+        for experiment in as_mapping(experiments).values():
+            keys = vars(experiment) if isinstance(experiment, ExperimentSettings) else experiment
+            with suppress(ValidationError):
+                if isinstance(keys, dict) and keys.get("covariates"):
+                    fields = _COVARIATES.validate_python(keys["covariates"]).values()
+                    wanted.setdefault(str(keys.get("model")), set()).update(fields)
+        if wanted:
+            return {name: _with_fields(model, wanted.get(name, set())) for name, model in as_mapping(models).items()}
+    return models
+
+
+def _with_fields(model: Any, fields: set[str]) -> Any:
+    update = {"covariate_fields": tuple(sorted(fields))}
+    if isinstance(model, ModelSettings):
+        return model.model_copy(update=update)
+    return model | update if isinstance(model, dict) else model

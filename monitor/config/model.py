@@ -18,6 +18,7 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     field_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from monitor.aggregates.bins import MAX_MAGNITUDE, Scale
 from monitor.config.base import (
@@ -98,6 +99,8 @@ class ModelSettings(Section):
     weight: Name | None = None
     """The path of a number that says how many cases a row stands for, on the prediction or on its outcome. If both have
     one, the outcome's counts. A row with neither has the weight 1."""
+    covariate_fields: SkipJsonSchema[tuple[str, ...]] = Field((), exclude=True)
+    """Not a setting: `Settings` fills in the fields that the model's experiments name under `covariates`."""
     fields: Fields = Field({})
     """The path of each field that is not under its usual name: `{id: txn.id}`. `null` ignores a field."""
     time: Time = Time()
@@ -363,6 +366,7 @@ def _field_problems(fields: Fields, validated: dict[str, Any]) -> Iterator[tuple
     if {"quantiles", "features", "segments", "values"} <= validated.keys():
         known = [*EVENT_FIELDS, FOLD, *_inputs(validated["features"], validated["segments"]), *validated["values"]]
         known += task_of(validated).output_fields
+        known += [name for name in validated.get("covariate_fields", ()) if name not in known]
         yield from ((name, f"not a field; the fields are {', '.join(known)}") for name in fields if name not in known)
     several = [name for name, paths in fields.items() if name not in ("id", "unit") and len(paths or ()) > 1]
     yield from ((name, "only `id` and `unit` can be made of several fields") for name in several)

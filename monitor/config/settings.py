@@ -37,7 +37,7 @@ from monitor.config.base import (
     duration,
     raise_problems,
 )
-from monitor.config.experiment import ExperimentSettings, model_problems
+from monitor.config.experiment import ExperimentSettings, model_problems, with_covariate_fields
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
 from monitor.config.sections import RowSettings
@@ -309,6 +309,13 @@ class Settings(Section):
         if guards == "everything" and info.data.get("token", True) is None:
             raise ValueError("there is no `token` to guard with; set one")
         return guards
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pass_covariates_to_models(cls, document: Any) -> Any:
+        if not isinstance(document, dict) or "models" not in document:
+            return document
+        return document | {"models": with_covariate_fields(document["models"], document.get("experiments"))}
 
     @field_validator("experiments")
     @classmethod

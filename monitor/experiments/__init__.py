@@ -6,18 +6,20 @@ a user. A *case* is a row that a metric counts: for recall, a prediction whose l
 
 Events pass through these modules:
 
-    assignment    tags each prediction with its arm, before the join
-    aggregator    turns the join's row changes into cell deltas
-    cells         lays out those cells
-    buckets       keeps them by time
+    assignment      tags each prediction with its arm, before the join
+    aggregator      turns the join's row changes into cell deltas
+    cells           lays out those cells
+    covariate_sums  lays out and reads the cells of the covariates
+    buckets         keeps them by time
 
 At each check, `Experiment` runs one interim analysis of all mature data:
 
-    allocation    splits time into strata in which the arms' shares were steady
-    sample_ratio  tests those shares against the planned split
-    estimates     estimates one metric in one arm
-    contrast      finds the difference between two arms, and its variance
-    analysis      tests the differences sequentially, and decides the verdict
+    allocation      splits time into strata in which the arms' shares were steady
+    sample_ratio    tests those shares against the planned split
+    estimates       estimates one metric in one arm
+    contrast        finds the difference between two arms, and its variance
+    covariates      removes the part of that variance that a covariate explains
+    analysis        tests the differences sequentially, and decides the verdict
 
 `results`, `templates` and `diagnostics` describe an analysis for the report. docs/sequential.md has the formulas.
 """

@@ -34,6 +34,7 @@ from monitor.experiments.cells import (
     version_code,
     version_codes_of_rows,
 )
+from monitor.experiments.covariate_sums import count_covariate, count_products
 from monitor.experiments.state import ExperimentState, experiment_owner
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import OutcomeCounter
@@ -166,6 +167,11 @@ class ExperimentAggregator:
         self._model = model
         self._linearizations = linearizations
         self._caps = [settings.cap.get(name, np.inf) for name in settings.metrics]
+        # For each covariate, the index of its metric and its slot in a prediction's record.
+        self._covariates = [
+            (settings.metrics.index(name), codebook.covariate_fields.index(settings.covariates[name]))
+            for name in settings.adjusted_metrics
+        ]
         self._units = SeenUnits(context.database, context.owner(state))
         self._value_codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
         self._value_code_of_metric = [codebook.value_codes.get(name) for name in settings.metrics]
@@ -232,6 +238,9 @@ class ExperimentAggregator:
         if (marked := unlabellable(records)) is not None:
             builder.subset(marked).add(Stat.UNLABELLABLE)
         builder.subset(~self._has_tracked_unit(records)).add(UNITS)
+        for covariate, (_, slot) in enumerate(self._covariates):
+            by_unit = replace(builder, segments=unit_groups(records["unit"][:, 0])[:, None])
+            count_covariate(covariate, records["covariates"][:, slot], by_unit)
         return builder.parts
 
     def _has_tracked_unit(self, records: Array) -> Bools:
@@ -281,6 +290,10 @@ class ExperimentAggregator:
         for metric, (linearization, y) in enumerate(zip(self._linearizations, row_values, strict=True)):
             weighted = replace(by_unit, weights=_take(weights[metric], unpaired))
             count_metric(metric, linearization.binning, y[unpaired], weighted)
+        for covariate, (metric, slot) in enumerate(self._covariates):
+            binning, x = self._linearizations[metric].binning, records["covariates"][:, slot]
+            weighted = replace(by_unit, weights=weights[metric])
+            count_products(covariate, binning, row_values[metric], x, weighted, own_weights(records))
         if not self._pairs:
             return builder.parts
         own = own_weights(records)

@@ -23,7 +23,8 @@ from monitor.core.arrays import Floats
 from monitor.core.times import MIN_TIME
 from monitor.experiments.allocation import Allocation
 from monitor.experiments.cells import CONTROL, version_codes_of_arm
-from monitor.experiments.contrast import Contrast, InsufficientData, independent_contrast, paired_contrast
+from monitor.experiments.contrast import Adjustment, Contrast, InsufficientData, independent_contrast, paired_contrast
+from monitor.experiments.covariates import adjusted_contrast
 from monitor.experiments.estimates import Strata
 from monitor.experiments.sample_ratio import check_sample_ratio
 from monitor.experiments.state import Evidence, ExperimentState, Verdict
@@ -33,6 +34,9 @@ from monitor.tasks.metric import Metric
 
 MIN_DURATION_SHARE = 0.99
 """This share of `min_duration` is enough, since a file of exactly two weeks seldom has predictions at its very ends."""
+
+IMBALANCE_SHARE_OF_ALPHA, BALANCED_P = 0.02, 0.1
+"""A covariate is flagged as unbalanced at a corrected p-value of `alpha` / 50, and cleared once its p is over 0.1."""
 
 TestStatus = Literal["collecting", "undecided", "better", "worse"]
 """How a challenger compares with the control on one metric. It is `collecting` until the contrast passes its guards."""
@@ -55,7 +59,21 @@ class SequentialTest:
     @property
     def p(self) -> Floats:
         """The p-value of this analysis alone, before the correction for multiple tests."""
-        return p_value(self.sequence.log_evidence(self.contrast.difference))
+        p = p_value(self.sequence.log_evidence(self.contrast.difference))
+        if not (adjustment := self.contrast.adjustment):
+            return p
+        # A doubtful adjustment shows no more than the unadjusted test does.
+        unadjusted = SequentialTest(adjustment.unadjusted, self.min_effect)
+        unadjusted_p = np.where(unadjusted.contrast.difference * self.contrast.difference > 0, unadjusted.p, 1)
+        return np.where(adjustment.is_doubtful, np.maximum(p, unadjusted_p), p)
+
+    def shows_equivalence(self, alpha: float) -> bool:
+        """Says whether this analysis has its interval inside ± `min_effect`. The contrast must have one sample."""
+        adjustment, min_effect = self.contrast.adjustment, self.min_effect or 0
+        is_inside = bool(abs(self.contrast.difference[0]) + self.sequence.margin(alpha)[0] < min_effect)
+        if is_inside and adjustment and adjustment.is_doubtful[0]:
+            return SequentialTest(adjustment.unadjusted, min_effect).shows_equivalence(alpha)
+        return is_inside
 
     def updated_evidence(self, earlier: Evidence, alpha: float, mature_until: int) -> Evidence:
         """Adds this analysis to the earlier evidence. The contrast must have exactly one sample (see estimates.py).
@@ -68,8 +86,8 @@ class SequentialTest:
         p, difference = float(self.p[0]), float(self.contrast.difference[0])
         margin, min_effect = float(self.sequence.margin(alpha)[0]), self.min_effect or 0
         sign = int(np.sign(difference)) if p < max(earlier.p, alpha) else earlier.sign
-        is_inside, is_beyond = abs(difference) + margin < min_effect, abs(difference) - margin > min_effect
-        equivalent = is_inside or (earlier.equivalent and not is_beyond)
+        is_beyond = abs(difference) - margin > min_effect
+        equivalent = self.shows_equivalence(alpha) or (earlier.equivalent and not is_beyond)
         evidence = Evidence(min(p, earlier.p), sign, equivalent, earlier.mature_until)
         return earlier if evidence == earlier else replace(evidence, mature_until=mature_until)
 
@@ -150,6 +168,7 @@ class Design:
     model: ModelSettings
     metrics: Sequence[Metric]
     incomparable: Sequence[str] = ()  # the metrics that get no value and no test
+    unbalanced: Sequence[str] = ()  # the metrics that are not adjusted, since their covariate differs between arms
 
     @property
     def linearizations(self) -> list[Linearization]:
@@ -162,15 +181,25 @@ class Design:
             return contrast
         unknown, why = np.full(len(contrast.n), np.nan), np.full(len(contrast.n), InsufficientData.LABELS)
         contrast = with_fields(contrast, control=unknown, challenger=unknown, variance=unknown)
-        return with_fields(contrast, fixed_p=unknown, insufficient=why)
+        return with_fields(contrast, fixed_p=unknown, insufficient=why, adjustment=None)
 
     def _contrast(self, strata: Strata, metric: int, arm: int) -> Contrast:
-        linearization = self.linearizations[metric]
         if self.settings.paired:
-            return paired_contrast(strata, metric, linearization, arm, self._min_effect(metric) is not None)
-        return independent_contrast(
-            strata, metric, linearization, version_codes_of_arm(CONTROL), version_codes_of_arm(arm)
-        )
+            for_equivalence = self._min_effect(metric) is not None
+            return paired_contrast(strata, metric, self.linearizations[metric], arm, for_equivalence)
+        return self._independent(strata, metric, version_codes_of_arm(CONTROL), version_codes_of_arm(arm))
+
+    def _independent(self, strata: Strata, metric: int, control: Sequence[int], challenger: Sequence[int]) -> Contrast:
+        name, linearization = self.settings.metrics[metric], self.linearizations[metric]
+        plain = independent_contrast(strata, metric, linearization, control, challenger)
+        if name not in self.settings.covariates:
+            return plain
+        covariate, is_applied = self.settings.adjusted_metrics.index(name), name not in self.unbalanced
+        return adjusted_contrast(plain, strata, covariate, linearization, (control, challenger), is_applied)
+
+    def imbalance_p(self, arm_count: int) -> float:
+        """Returns the `balance_p` at or below which a covariate is flagged."""
+        return IMBALANCE_SHARE_OF_ALPHA * self.settings.alpha / max((arm_count - 1) * len(self.settings.covariates), 1)
 
     def tests(self, strata: Strata, arm_count: int) -> list[SequentialTest]:
         """Returns the test of each challenger on each metric, with one challenger's tests next to each other."""
@@ -187,8 +216,8 @@ class Design:
         """
         first_half, second_half = version_codes_of_arm(CONTROL)
         return [
-            SequentialTest(independent_contrast(strata, metric, linearization, [first_half], [second_half]))
-            for metric, linearization in enumerate(self.linearizations)
+            SequentialTest(self._independent(strata, metric, [first_half], [second_half]))
+            for metric in range(len(self.metrics))
         ]
 
     def _min_effect(self, metric: int) -> float | None:
@@ -234,6 +263,22 @@ class InterimAnalysis:
 
         aa_tests, earlier = design.aa_tests(self.strata), [state.aa_evidence.get(name, Evidence()) for name in names]
         self.aa_results = run_tests(aa_tests, earlier, higher_is_better, settings.alpha, self.mature_until)
+
+    def adjustments(self, name: str) -> dict[str, Adjustment]:
+        """Returns what a metric's covariate did in each challenger's comparison."""
+        metric = self.settings.metrics.index(name)
+        by_arm = {arm: by_metric[metric].test.contrast.adjustment for arm, by_metric in self.results.items()}
+        return {arm: adjustment for arm, adjustment in by_arm.items() if adjustment}
+
+    @property
+    def unbalanced(self) -> list[str]:
+        """The metrics whose covariate differs between the control and any challenger, as of this analysis."""
+        flagged = []
+        for name in self.settings.adjusted_metrics:
+            limit = BALANCED_P if name in self.design.unbalanced else self.design.imbalance_p(len(self.arms))
+            if any(adjustment.balance_p[0] <= limit for adjustment in self.adjustments(name).values()):
+                flagged.append(name)
+        return flagged
 
     @property
     def has_ended(self) -> bool:

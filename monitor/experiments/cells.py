@@ -92,6 +92,8 @@ UNITS = Statistic(code=30)
 AGREEMENT = Statistic(code=31, bits={"excess": 1, "unused": 23}, columns=("value", "squared"))
 """How far a challenger's output agrees with the control's on each id, from 0 to 1."""
 _FIRST_METRIC_CODE = 32
+FIRST_COVARIATE_CODE = 52
+"""The codes from here on are those of covariate_sums.py."""
 _EXCESS_BIT = AGREEMENT.pack(excess=1)
 """The field `excess` marks an excess cell. It is the same bit in every statistic that has it."""
 
@@ -114,7 +116,8 @@ def joint_statistic(metric: int) -> Statistic:
 
 def holds_metric(cells: CellTable) -> Bools:
     """Marks the cells that count a metric's cases, which excess cells do not."""
-    return (cells.statistic_codes >= _FIRST_METRIC_CODE) & ~is_excess(cells)
+    codes = cells.statistic_codes
+    return (codes >= _FIRST_METRIC_CODE) & (codes < FIRST_COVARIATE_CODE) & ~is_excess(cells)
 
 
 def is_excess(cells: CellTable) -> Bools:

@@ -21,7 +21,7 @@ from scipy.special import stdtr
 
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum, ratio
 from monitor.experiments.cells import Role, fold_excess, joint_statistic, metric_statistic, version_code
-from monitor.experiments.estimates import ArmEstimate, Strata
+from monitor.experiments.estimates import ArmEstimate, Moments, Strata
 from monitor.stats.linearization import ONE, ZERO, Linearization
 from monitor.stats.scores import influence_scale
 
@@ -65,6 +65,19 @@ class InsufficientData(IntEnum):
 
 
 @dataclass(frozen=True)
+class Adjustment:
+    """What a covariate did to a contrast (see covariates.py). Each array has one entry per sample."""
+
+    unadjusted: "Contrast"
+    is_applied: bool  # False once the covariate is known to differ between the arms
+    is_doubtful: Bools  # whether the adjustment is larger than chance usually makes it
+    varies: Bools  # whether the covariate explains anything at all
+    balance_p: Floats  # the always-valid p-value for "the covariate is alike in both arms"; NaN until the guards pass
+    means: Floats  # the mean of its known values, with a row for the control and one for the challenger
+    missing: Floats  # the number of predictions without a usable value, likewise
+
+
+@dataclass(frozen=True)
 class Contrast:
     """A challenger against the control, on the metric's own scale.
 
@@ -78,11 +91,13 @@ class Contrast:
     control_variance: Floats
     covariance: Floats  # between the difference and the control's value
     n: Floats  # how many independent cases, split evenly, would be as precise
+    events: Floats  # the count that its guard needs: of expected events or, for pairs, of ids that differ
     design_effect: Floats  # the variance by unit divided by the variance by row, and at least 1
     insufficient: Ints  # an InsufficientData
     fixed_p: Floats  # the p-value of the classical test, which is valid only if it is read once
     fixed_test: Array  # the name of that test
     estimates: tuple[ArmEstimate, ArmEstimate]  # the control's and the challenger's
+    adjustment: Adjustment | None = None  # None if the metric has no covariate
 
     @property
     def difference(self) -> Floats:
@@ -103,6 +118,37 @@ class Contrast:
         return ratio(d, size), (linear - root) / quadratic, (linear + root) / quadratic
 
 
+@dataclass(frozen=True)
+class DifferenceVariance:
+    """The variance of the difference between two arms of different ids, under several assumptions."""
+
+    unpooled: Floats
+    pooled: Floats
+    clustered: Floats
+    groups: Ints  # the number of unit groups in use
+    design_effect: Floats
+    n: Floats  # as in `Contrast`
+
+    @classmethod
+    def between(cls, a: Moments, b: Moments) -> "DifferenceVariance":
+        d, n, unpooled = b.value - a.value, a.n + b.n, a.variance + b.variance
+        within_arms = a.variance * a.n * (a.n - 1) + b.variance * b.n * (b.n - 1)
+        pooled = ratio(within_arms + d**2 * ratio(a.n * b.n, n), n) * ratio(n, a.n * b.n)
+        clustered, groups = _clustered_variance(a, b)
+        design_effect = np.fmax(ratio(clustered, unpooled), 1)
+        return cls(unpooled, pooled, clustered, groups, design_effect, ratio(4 * a.n * b.n, n) / design_effect)
+
+    @property
+    def tested(self) -> Floats:
+        """The variance that the sequential test uses, which is from the larger of the pooled and the unpooled one.
+
+        The unpooled one allows for arms that vary differently. The pooled one protects against a small arm that has not
+        met its rare cases yet: no sale in 500 cases would have no variance.
+        """
+        variance: Floats = np.maximum(self.pooled, self.unpooled) * self.design_effect
+        return variance
+
+
 def independent_contrast(
     strata: Strata, metric: int, linearization: Linearization, control: Sequence[int], challenger: Sequence[int]
 ) -> Contrast:
@@ -111,38 +157,40 @@ def independent_contrast(
     weights_a, weights_b = strata.weights(control, challenger)
     a = ArmEstimate(strata, control, statistic, binning, weights_a)
     b = ArmEstimate(strata, challenger, statistic, binning, weights_b)
-    d, n = b.value - a.value, a.n + b.n
+    return compare_estimates(a, b, linearization, a.moments, b.moments)
 
-    # The test uses the larger of two variances. The unpooled one allows for arms that vary differently. The pooled one
-    # protects against a small arm that has not met its rare cases yet: no sale in 500 cases would have no variance.
-    unpooled = a.variance + b.variance
-    per_case = ratio(a.variance * a.n * (a.n - 1) + b.variance * b.n * (b.n - 1) + d**2 * ratio(a.n * b.n, n), n)
-    pooled = per_case * ratio(n, a.n * b.n)
-    clustered, groups = _clustered_variance(a, b)
-    design_effect = np.fmax(ratio(clustered, unpooled), 1)
-    variance = np.maximum(pooled, unpooled) * design_effect
+
+def compare_estimates(
+    a: ArmEstimate, b: ArmEstimate, linearization: Linearization, control: Moments, challenger: Moments
+) -> Contrast:
+    """Compares two arms of different ids. `control` and `challenger` are their moments, as they are or adjusted."""
+    d, spread = challenger.value - control.value, DifferenceVariance.between(control, challenger)
+    variance, unpooled, groups, design_effect = spread.tested, spread.unpooled, spread.groups, spread.design_effect
 
     # The classical test is a t-test on the unit groups if there are units. Without units, it is Welch's test for a mean
     # that is not a proportion of equal rows, and a z-test for any other metric.
-    is_proportion = _is_proportion(a, b, linearization) & ~(a.has_uneven_weights | b.has_uneven_weights)
-    welch_freedom = ratio(unpooled**2, ratio(a.variance**2, a.n - 1) + ratio(b.variance**2, b.n - 1))
-    freedom = np.where(groups > 0, groups - 1, np.where(binning.is_mean & ~is_proportion, welch_freedom, np.inf))
-    fixed_p = _two_sided_p(d, np.where(groups > 0, clustered, np.where(is_proportion, pooled, unpooled)), freedom)
+    is_share = is_proportion(a, b, linearization) & ~(a.has_uneven_weights | b.has_uneven_weights)
+    welch_freedom = ratio(unpooled**2, ratio(control.variance**2, a.n - 1) + ratio(challenger.variance**2, b.n - 1))
+    is_mean = linearization.binning.is_mean
+    freedom = np.where(groups > 0, groups - 1, np.where(is_mean & ~is_share, welch_freedom, np.inf))
+    by_row = np.where(is_share, spread.pooled, unpooled)
+    fixed_p = two_sided_p(d, np.where(groups > 0, spread.clustered, by_row), freedom)
 
-    expected_events = (_expected_events(a, b) if binning.is_mean else np.minimum(a.n, b.n)) / design_effect
+    expected_events = (_expected_events(a, b) if is_mean else np.minimum(a.n, b.n)) / design_effect
     failing = _shared_guards(a, b, variance, design_effect)
     failing[InsufficientData.EVENTS] = expected_events < MIN_EVENTS - _COUNT_ROUNDING
 
-    scale = linearization.difference_scale(a.value, b.value) ** 2
-    control_variance = variance * ratio(a.variance, unpooled) * scale
+    scale = linearization.difference_scale(control.value, challenger.value) ** 2
+    control_variance = variance * ratio(control.variance, unpooled) * scale
     return Contrast(
-        control=linearization.to_metric(a.value),
-        challenger=linearization.to_metric(b.value),
+        control=linearization.to_metric(control.value),
+        challenger=linearization.to_metric(challenger.value),
         variance=variance * scale,
         independent_variance=unpooled * scale,
         control_variance=control_variance,
         covariance=-control_variance,
-        n=ratio(4 * a.n * b.n, n) / design_effect,
+        n=spread.n,
+        events=expected_events,
         design_effect=design_effect,
         insufficient=_first_failing(failing),
         fixed_p=fixed_p,
@@ -166,21 +214,21 @@ def paired_contrast(
 
     covariance, differing_ids = _read_pairs(strata, metric, arm, a, b)
     by_row = np.maximum(a.variance + b.variance - 2 * covariance, 0)
-    clustered, groups = _clustered_variance(a, b)
+    clustered, groups = _clustered_variance(a.moments, b.moments)
     observed = np.where(groups > 0, clustered, by_row)
     observed = np.where(observed > _RELATIVE_ROUNDING * (a.variance + b.variance), observed, 0)
     design_effect = np.fmax(ratio(observed, by_row), 1) if binning.is_mean else np.ones(strata.sample_count)
     # The test uses the variance under "no difference". For a proportion that is McNemar's: differing ids / n².
     variance = ratio(observed * (n - 1) + d**2, n)
 
-    is_proportion = _is_proportion(a, b, linearization)
-    is_mcnemar = is_proportion & ~(a.has_uneven_weights | b.has_uneven_weights)
+    is_share = is_proportion(a, b, linearization)
+    is_mcnemar = is_share & ~(a.has_uneven_weights | b.has_uneven_weights)
     freedom = np.where(groups > 0, groups - 1, np.where(is_mcnemar, np.inf, n - 1))
-    fixed_p = _two_sided_p(d, np.where(is_mcnemar & (groups == 0), variance, observed), freedom)
+    fixed_p = two_sided_p(d, np.where(is_mcnemar & (groups == 0), variance, observed), freedom)
 
     # Identical versions never reach 20 differing ids, and yet should be shown equivalent. A proportion is therefore
     # taken to differ on 20 at least. On 2,000 identical ids, that gives a standard error of √20 / 2,000 = 0.0022.
-    has_floor = for_equivalence & is_proportion & (groups == 0)
+    has_floor = for_equivalence & is_share & (groups == 0)
     variance = np.where(has_floor, np.maximum(variance, ratio(MIN_DIFFERING_IDS, n**2)), variance)
     failing = _shared_guards(a, b, variance, design_effect)
     too_few_differ = differing_ids / design_effect < MIN_DIFFERING_IDS - _COUNT_ROUNDING
@@ -196,6 +244,7 @@ def paired_contrast(
         control_variance=a.variance * scale,
         covariance=np.clip((b.variance - a.variance - variance) / 2, -max_covariance, max_covariance) * scale,
         n=2 * n / design_effect,
+        events=differing_ids / design_effect,
         design_effect=design_effect,
         insufficient=_first_failing(failing),
         fixed_p=fixed_p,
@@ -259,7 +308,7 @@ def _read_pairs(strata: Strata, metric: int, arm: int, a: ArmEstimate, b: ArmEst
     return covariance, differing.effective
 
 
-def _clustered_variance(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
+def _clustered_variance(a: Moments, b: Moments) -> tuple[Floats, Ints]:
     """Returns the variance of the difference if unit groups are independent, and the number of unit groups in use.
 
     If 1,000 users each repeat the same outcome 4 times, this is 4 times the variance by row. Cases without a unit are
@@ -272,13 +321,13 @@ def _clustered_variance(a: ArmEstimate, b: ArmEstimate) -> tuple[Floats, Ints]:
     return np.where(groups > 0, between, 0) + np.maximum(without_unit, 0), groups
 
 
-def _is_proportion(a: ArmEstimate, b: ArmEstimate, linearization: Linearization) -> Bools:
+def is_proportion(a: ArmEstimate, b: ArmEstimate, linearization: Linearization) -> Bools:
     """Says whether the metric is a mean in which every value so far is 0 or 1."""
     zeros_and_ones = a.zeros + a.ones + b.zeros + b.ones
     return linearization.binning.is_mean & (zeros_and_ones >= (a.n + b.n) * (1 - _RELATIVE_ROUNDING))
 
 
-def _two_sided_p(difference: Floats, variance: Floats, degrees_of_freedom: Floats) -> Floats:
+def two_sided_p(difference: Floats, variance: Floats, degrees_of_freedom: Floats) -> Floats:
     p: Floats = 2 * stdtr(degrees_of_freedom, -np.abs(ratio(difference, np.sqrt(variance))))
     return p
 

@@ -147,6 +147,7 @@ def diagnose(
     yield from _unit_problems(analysis, state)
     yield from _left_out(analysis, mature, compared)
     yield from _heavy_tails(analysis)
+    yield from _covariate_problems(analysis)
     if not settings.paired:
         yield from _uneven_outcomes(analysis)
     yield from _aa_failure(analysis)
@@ -219,6 +220,30 @@ def _heavy_tail(estimate: ArmEstimate) -> tuple[float, float] | None:
     if not in_tail.any() or tail_squares <= MAX_TAIL_VARIANCE * squares.sum():
         return None
     return float(tail_squares / squares.sum()), float(sizes[order[~in_tail][0]])
+
+
+def _covariate_problems(analysis: InterimAnalysis) -> Diagnostics:
+    """Warns of a covariate that is not used, because it differs between the arms or because it explains nothing."""
+    for name, field in analysis.settings.covariates.items():
+        tested = {arm: each for arm, each in analysis.adjustments(name).items() if not np.isnan(each.balance_p[0])}
+        if not tested:
+            continue
+        if name in analysis.design.unbalanced:
+            arm = min(tested, key=lambda arm: tested[arm].balance_p[0])
+            control, own = (
+                f"missing for {missing:,.0f} predictions" + ("" if np.isnan(mean) else f", with a mean of {mean:.4g}")
+                for mean, missing in zip(tested[arm].means[:, 0], tested[arm].missing[:, 0], strict=True)
+            )
+            text = (
+                f"The covariate {field} differs between the arms, so {name} is tested without it. In {arm} it is "
+                f"{own}; in {analysis.settings.control} it is {control}. Check that it is fixed before a unit enters "
+                "the experiment. If it is, the arms have different traffic, which may bias the unadjusted test too."
+            )
+            yield "covariate_imbalance", text
+        elif not any(each.varies[0] for each in tested.values()):
+            is_absent = all(np.isnan(each.means).all() for each in tested.values())
+            cause = "is a number in no mature prediction" if is_absent else "explains none of its variance"
+            yield "covariate_unused", f"{name} is tested as if it had no covariate, since {field} {cause}."
 
 
 def _uneven_outcomes(analysis: InterimAnalysis) -> Diagnostics:

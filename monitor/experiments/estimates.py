@@ -142,6 +142,18 @@ class WeightedSums(NamedTuple):
         return variance
 
 
+@dataclass(frozen=True)
+class Moments:
+    """An arm's value, with what the variance of a difference needs. `ArmEstimate` explains the fields."""
+
+    value: Floats
+    n: Floats
+    variance: Floats
+    variance_in_groups: Floats
+    group_weight: Floats
+    group_influence: Floats
+
+
 class ArmEstimate:
     """One metric in one arm. Values and variances refer to the tested quantity, such as MSE for RMSE.
 
@@ -192,6 +204,11 @@ class ArmEstimate:
         if grouped.any():
             self._read_groups(sample[grouped], group[grouped] - 1, cell[grouped], sums.where(grouped))
 
+    @property
+    def moments(self) -> Moments:
+        groups = self.variance_in_groups, self.group_weight, self.group_influence
+        return Moments(self.value, self.n, self.variance, *groups)
+
     @cached_property
     def zeros(self) -> Floats:
         """For a mean, the part of `n` that the cases whose y is exactly 0 have, by their weight."""
@@ -206,13 +223,16 @@ class ArmEstimate:
     def _n_per_weight(self) -> Floats:
         return divide(self.cases.weight, self.cases.squares)
 
-    def _read_groups(self, sample: Ints, group: Ints, coarse_cell: Ints, sums: WeightedSums) -> None:
-        # A unit group's histogram is coarser than the arm's, so each coarse bin takes its fine bins' mean influence.
-        fine, size = self.histogram, self.histogram.size
+    def coarse_influence(self, sample: Ints, coarse_cell: Ints) -> tuple[Floats, Floats]:
+        """Returns the `base` and the `slope` of some occupied coarse cells. Each is the mean over their fine cells."""
+        fine = self.histogram
         influences = fine.with_columns(base=fine.weight * self.influence.base, slope=fine.weight * self.influence.slope)
         coarse = influences.rebinned(fine.cell // COARSE_FACTOR)
         at = coarse.find(sample, coarse_cell)
-        base, slope = coarse.mean("base")[at], coarse.mean("slope")[at]
+        return coarse.mean("base")[at], coarse.mean("slope")[at]
+
+    def _read_groups(self, sample: Ints, group: Ints, coarse_cell: Ints, sums: WeightedSums) -> None:
+        (base, slope), size = self.coarse_influence(sample, coarse_cell), self.histogram.size
 
         def sum_by_group(values: Floats) -> Floats:
             return group_sum(sample * UNIT_GROUPS + group, values, size * UNIT_GROUPS).reshape(size, UNIT_GROUPS)

@@ -165,7 +165,8 @@ class Experiment:
         self.settings = settings
         self.state = state
         self._model = model = context.settings
-        self._design = Design(settings, model, [context.metrics[name] for name in settings.metrics], state.incomparable)
+        metrics = [context.metrics[name] for name in settings.metrics]
+        self._design = Design(settings, model, metrics, state.incomparable, state.unbalanced)
         self.aggregator = ExperimentAggregator(settings, state, context, self._design.linearizations)
         store = BucketStore(context.database, context.owner(state))
         self.buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
@@ -211,6 +212,9 @@ class Experiment:
             self._revisions.reset()
             if is_rewritten:
                 state.evidence, state.aa_evidence, state.before_edits = {}, {}, []
+                analysis = self._analyse()
+            if (unbalanced := analysis.unbalanced) != state.unbalanced:
+                self._switch_adjustments(unbalanced)
                 analysis = self._analyse()
             self._record(analysis, view.clock)
         self._last_analysis, self._cached_result = analysis, None
@@ -310,6 +314,19 @@ class Experiment:
             self._daily_effects = DailyEffects(self.buckets)
             if self.settings.metrics[0] in incomparable:
                 state.decision = None
+
+    def _switch_adjustments(self, unbalanced: list[str]) -> None:
+        """Tests the `unbalanced` metrics without their covariates from now on, and the other metrics with them.
+
+        A metric whose test changes loses its evidence, so a verdict that rested on a biased adjustment is withdrawn.
+        """
+        state = self.state
+        for name in {*unbalanced} ^ {*state.unbalanced}:
+            for by_metric in (*state.evidence.values(), state.aa_evidence):
+                by_metric.pop(name, None)
+        state.unbalanced, state.before_edits = unbalanced, []
+        self._design = replace(self._design, unbalanced=unbalanced)
+        self._daily_effects = DailyEffects(self.buckets)
 
     def _drop_excluded_evidence(self) -> None:
         """Drops the evidence that no longer holds under edited settings.

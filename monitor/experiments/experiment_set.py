@@ -95,7 +95,8 @@ def _definition(settings: ExperimentSettings) -> str:
 def _cells_key(settings: ExperimentSettings) -> Hashable:
     """Returns the settings that decide what the cells hold. The others, such as `alpha`, only affect the test."""
     arms, cap = tuple(settings.named_arms), frozenset(settings.cap.items())
-    return settings.control, settings.metrics, arms, settings.paired, cap, settings.start
+    covariates = frozenset(settings.covariates.items())
+    return settings.control, settings.metrics, arms, settings.paired, cap, covariates, settings.start
 
 
 def _apply_edit(state: ExperimentState, settings: ExperimentSettings) -> None:

@@ -4,7 +4,7 @@ The sizes use the same variances, guards and confidence sequence as a running ex
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri, owens_t
@@ -22,6 +22,13 @@ class PlannedMetric:
     challenger_variance: float  # the variance of one case in a challenger that has the effect
     min_cases: float = MIN_CASES  # the fewest cases in an arm that pass the guards
     is_proportion: bool = False
+
+    def adjusted(self, correlation: float) -> "PlannedMetric":
+        """Describes the same metric with a covariate. A correlation of 0.7 leaves 51% of the variance."""
+        left = 1 - correlation**2
+        return replace(
+            self, control_variance=self.control_variance * left, challenger_variance=self.challenger_variance * left
+        )
 
 
 def planned_proportion(rate: float, effect: float) -> PlannedMetric:

@@ -26,6 +26,7 @@ from monitor.experiments.cells import (
     version_code,
     version_codes_of_arm,
 )
+from monitor.experiments.contrast import Adjustment
 from monitor.experiments.diagnostics import DailyEffect, diagnose
 from monitor.experiments.estimates import ArmEstimate, Strata
 from monitor.experiments.state import ExperimentState, Verdict
@@ -36,6 +37,19 @@ from monitor.stats.sequential import p_value
 
 MAX_GROWTH = 1000
 """If a difference would show only with this many times the data so far, it is too near 0 to give a time for it."""
+
+
+class Covariate(TypedDict):
+    """A metric's covariate, in one challenger and in the control."""
+
+    field: str
+    applied: bool
+    control_mean: float | None
+    mean: float | None
+    control_missing: int
+    missing: int
+    balance_p: float | None
+    unadjusted_difference: float | None
 
 
 class Comparison(TypedDict):
@@ -61,6 +75,8 @@ class Comparison(TypedDict):
     control_effective_n: int
     design_effect: float | None
     waiting_for: str | None
+    variance_saved: float | None
+    covariate: Covariate | None
 
 
 class SampleRatio(TypedDict):
@@ -178,7 +194,7 @@ def build_result(
         "strata": len(analysis.edges[1:]),
         "arms": {
             arm: {
-                name: _comparison(result, analysis.alpha_per_test, state.mismatch)
+                name: _comparison(result, analysis.alpha_per_test, state.mismatch, settings.covariates.get(name))
                 for name, result in zip(settings.metrics, by_metric, strict=True)
             }
             for arm, by_metric in analysis.results.items()
@@ -211,9 +227,10 @@ def _rate(value: Floats | float, variance: Floats | float, n: float) -> Rate:
     return {"value": _json_number(value), "low": low, "high": high, "n": round(n)}
 
 
-def _comparison(result: TestResult, alpha: float, mismatch: bool) -> Comparison:
+def _comparison(result: TestResult, alpha: float, mismatch: bool, covariate: str | None) -> Comparison:
     contrast, sequence = result.test.contrast, result.test.sequence
-    margin = sequence.margin(alpha)
+    margin, adjustment = sequence.margin(alpha), contrast.adjustment
+    saved = 1 - ratio(sequence.variance, adjustment.unadjusted.variance) if adjustment else np.nan
     relative, relative_low, relative_high = map(_json_number, contrast.relative(margin))
     control_n, n = (round(float(estimate.rows[0])) for estimate in contrast.estimates)
     control_effective_n, effective_n = (round(float(estimate.effective_rows[0])) for estimate in contrast.estimates)
@@ -238,6 +255,23 @@ def _comparison(result: TestResult, alpha: float, mismatch: bool) -> Comparison:
         "control_effective_n": control_effective_n,
         "design_effect": _json_number(np.where(contrast.variance > 0, contrast.design_effect, np.nan)),
         "waiting_for": waiting_for(result),
+        "variance_saved": _json_number(saved),
+        "covariate": _covariate(covariate, adjustment) if covariate and adjustment else None,
+    }
+
+
+def _covariate(field: str, adjustment: Adjustment) -> Covariate:
+    control_mean, mean = map(_json_number, adjustment.means)
+    control_missing, missing = (round(float(count[0])) for count in adjustment.missing)
+    return {
+        "field": field,
+        "applied": adjustment.is_applied,
+        "control_mean": control_mean,
+        "mean": mean,
+        "control_missing": control_missing,
+        "missing": missing,
+        "balance_p": _json_number(adjustment.balance_p),
+        "unadjusted_difference": _json_number(adjustment.unadjusted.difference),
     }
 
 

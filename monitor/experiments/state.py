@@ -87,6 +87,7 @@ class ExperimentState(Struct):
     missed_events: int = field(default=0, name="missed")  # read while the experiment was removed and could not count
     incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
     versions_by_arm: dict[int, list[int]] = field(default_factory=dict)  # their hashes; see `versions_of`
+    unbalanced: list[str] = field(default_factory=list)  # the metrics whose covariate differs between the arms
 
     def versions_of(self, arm: int) -> list[int]:
         """Returns the hashes of the versions that have served an arm. An earlier release did not record them."""

@@ -144,7 +144,11 @@ def _undecided(analysis: InterimAnalysis) -> str:
         return " ".join(blocked[:MAX_LISTED])
     if not analysis.is_testable:
         return _collecting(analysis)
-    return f"No verdict on {analysis.settings.metrics[0]} so far."
+    name = analysis.settings.metrics[0]
+    if any(adjustment.is_doubtful[0] for adjustment in analysis.adjustments(name).values()):
+        gap = f"The arms are a little apart in {analysis.settings.covariates[name]}, which may well be chance."
+        return f"No verdict on {name} so far. {gap} While that lasts, a verdict needs the unadjusted test to agree."
+    return f"No verdict on {name} so far."
 
 
 def _collecting(analysis: InterimAnalysis) -> str:
@@ -172,7 +176,10 @@ def _difference(analysis: InterimAnalysis, arm: str, metric: int) -> str:
     interval = f", from {difference - margin:+.3g} to {difference + margin:+.3g}" if margin > 0 else ""
     relative = f"{difference / abs(control):+.1%}, or " if control else ""
     cases = " and ".join(f"{estimate.rows[0]:,.0f}" for estimate in reversed(contrast.estimates))
+    name = settings.metrics[metric]
+    if contrast.adjustment and contrast.adjustment.is_applied:
+        name += f", adjusted for {settings.covariates[name]},"
     return (
-        f"{settings.metrics[metric]} is {challenger:.4g} for {arm} and {control:.4g} for {settings.control}, "
+        f"{name} is {challenger:.4g} for {arm} and {control:.4g} for {settings.control}, "
         f"on {cases} cases ({relative}{difference:+.3g}{interval}; p = {result.p:.2g})."
     )

@@ -134,7 +134,7 @@ class Events:
     The other columns are `version`, `arm`, `unit` (a hash, or 0), `served` (the index of the predicted class), `output`
     (a list whose meaning depends on the task), and `segment_<n>` and `feature_<n>` in the order of the settings.
     A model with a `weight` also has that column, and a model with `labels.possible_where` has `unlabellable`.
-    A model that keeps rows has `id`, as text.
+    A model that keeps rows has `id`, as text. `covariate_<n>` follows `covariate_fields`, and is NaN if unknown.
     """
     outcome_fields: pa.Table | None = None
     """One row per outcome field.

@@ -154,7 +154,13 @@ class ModelDecoder:
         for index, name in enumerate(settings.features):
             is_numeric = name in numeric
             table[f"feature_{index}"] = numbers[numeric.index(name)] if is_numeric else _read_categories(columns, name)
-        return table, outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
+        warnings = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
+        if settings.covariate_fields:
+            covariates = _read_numeric_features(columns, [*settings.covariate_fields])
+            warnings["unreadable_covariates"] = np.any(covariates == UNREADABLE, axis=0)
+            for index, values in enumerate(covariates):
+                table[f"covariate_{index}"] = np.where(values == UNREADABLE, np.nan, values)
+        return table, warnings
 
 
 def read_ids(columns: Columns, name: str = "id") -> list[str | None]:

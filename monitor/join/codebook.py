@@ -59,6 +59,7 @@ class StoredSchema(msgspec.Struct):
     experiment_slots: int = 0  # the most experiments that have run at once
     weighted: bool = False  # whether `weight` was ever set
     marks_unlabellable: bool = False  # whether `labels.possible_where` was ever set
+    covariate_fields: list[str] = []
 
 
 class Codebook:
@@ -96,6 +97,8 @@ class Codebook:
         self.settings_versions = schema.settings_versions
         self.settings_version = schema.settings_versions.index(current)
         self.segment_fields = schema.segment_fields
+        schema.covariate_fields += [name for name in settings.covariate_fields if name not in schema.covariate_fields]
+        self.covariate_fields = schema.covariate_fields
         self.versions = Dictionary(store.load("versions", DictState()))
         self.segments = Dictionary(store.load("segments", DictState()))
 

@@ -56,8 +56,8 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
     levels = max((version.levels for version in codebook.settings_versions), key=len)
     output = replace(settings.ml_task, levels=levels).output_dtype(depth)
     segments, features = len(codebook.segment_fields), len(codebook.features)
-    slots = codebook.experiment_slots
-    return _dtype(output, segments, features, slots, codebook.weighted, codebook.marks_unlabellable)
+    slots, covariates = codebook.experiment_slots, len(codebook.covariate_fields)
+    return _dtype(output, segments, features, slots, covariates, codebook.weighted, codebook.marks_unlabellable)
 
 
 def prediction_size(settings: ModelSettings) -> int:
@@ -65,11 +65,17 @@ def prediction_size(settings: ModelSettings) -> int:
     depth, segments, features = max(settings.k, default=0), len(settings.segments), 1 + len(settings.features)
     weighted, marked = settings.weight is not None, bool(settings.labels.possible_where)
     output = settings.ml_task.output_dtype(depth)
-    return _dtype(output, segments, features, experiments=1, weighted=weighted, marked=marked).itemsize
+    return _dtype(output, segments, features, 1, len(settings.covariate_fields), weighted, marked).itemsize
 
 
 def _dtype(
-    output: tuple[str, tuple[int]], segments: int, features: int, experiments: int, weighted: bool, marked: bool
+    output: tuple[str, tuple[int]],
+    segments: int,
+    features: int,
+    experiments: int,
+    covariates: int,
+    weighted: bool,
+    marked: bool,
 ) -> np.dtype:
     return np.dtype(
         [
@@ -86,6 +92,7 @@ def _dtype(
             ("lag_seconds", "<u4"),  # from its arrival until it was received
             ("excess_weight", "<f8", (int(weighted),)),  # the weight less 1, so that padding means a weight of 1
             ("unlabellable", "?", (int(marked),)),  # it fails `labels.possible_where`, so that padding means it passes
+            ("covariates", "<f8", (covariates,)),  # NaN if unknown. No experiment reads one that is padding
         ]
     )
 
@@ -140,6 +147,11 @@ def encode_predictions(
         records["excess_weight"][:, 0] = table["weight"].to_numpy() - 1
     if "unlabellable" in table.column_names:
         records["unlabellable"][:, 0] = table["unlabellable"].to_numpy()
+    for slot, name in enumerate(codebook.covariate_fields):
+        # A removed experiment goes on counting for a day, though its covariate is no longer read.
+        is_read = name in settings.covariate_fields
+        values = table[f"covariate_{settings.covariate_fields.index(name)}"].to_numpy() if is_read else np.nan
+        records["covariates"][:, slot] = values
 
     times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
     needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest

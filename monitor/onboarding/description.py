@@ -46,9 +46,10 @@ def _experiment(experiment: ExperimentSettings) -> str:
     first, *guardrails = experiment.metrics
     arms = ", ".join(experiment.named_arms[1:]) or "every other arm"
     pairing = ", paired by id" if experiment.paired else ""
+    adjusted = "".join(f"{name} is adjusted for {field}; " for name, field in experiment.covariates.items())
     return (
         f"{arms} against {experiment.control} on {experiment.model}{pairing}; "
-        f"{first} decides; guardrails: {', '.join(guardrails) or 'none'}; "
+        f"{first} decides; guardrails: {', '.join(guardrails) or 'none'}; {adjusted}"
         f"{'a' if experiment.split and not experiment.paired else 'no'} sample-ratio check"
     )
 

@@ -190,6 +190,7 @@ def readable_fields(model: ModelSettings, kind: Kind) -> list[str]:
     if kind == "outcome":
         return [model.labels.join_on, "model", "ts", *outcome_fields(model), "event_id", "retract"]
     inputs = [*OUTPUT_FIELDS.get(model.task or "", ("score",)), *model.inputs, "arm", "unit"]
+    inputs += [name for name in model.covariate_fields if name not in inputs]
     return ["id", "model", "version", "ts", *inputs, *outcome_fields(model), "outcome_ts"]
 
 
@@ -209,11 +210,11 @@ def is_expected(name: str, model: ModelSettings, sample: DecodedSample, kind: Ki
 
 
 def _needed_inputs(model: ModelSettings, sample: DecodedSample) -> set[str]:
-    """Returns the fields that the predictions need for the model's features and segments.
+    """Returns the fields that the predictions need for the model's features, segments and covariates.
 
     A segment such as country/device needs its parts, unless the events have a field with that very name.
     """
-    needed = set(model.features)
+    needed = {*model.features, *model.covariate_fields}
     for name in model.segments:
         is_crossed = CROSS in name and not sample.columns.mapping.is_remapped(name) and not sample.present(name)
         needed.update(name.split(CROSS) if is_crossed else [name])

@@ -49,6 +49,7 @@ DATA_WARNINGS = {
     "unreadable_features": (
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
     ),
+    "unreadable_covariates": "have a covariate that is no number. The experiment takes it as missing",
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
     "labels_not_possible": (
         "got a label although they fail `labels.possible_where`. Those labels are left out, since they are seldom a "

@@ -60,6 +60,7 @@ COMPARISON = {
     "fixed_p": "The classical p-value, uncorrected, and valid only at a planned end",
     "detectable": "The smallest difference that the data so far would detect four times in five",
     "n": "The arm's mature cases in the metric's denominator",
+    "variance_saved": "The share of the difference's variance that the metric's covariate removes",
 }
 
 

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from monitor.core.times import SECOND, about
 from monitor.experiments.results import Comparison, Result
 from monitor.export.advice import shipping_advice
-from monitor.export.format import UNDEFINED, day_label, displayable, interval, literal, number, table
+from monitor.export.format import UNDEFINED, day_label, displayable, interval, listed, literal, number, table
 
 MAX_DAYS = 14
 _COLOURS = {"ok": "green", "warning": "yellow", "critical": "red"}
@@ -77,8 +77,24 @@ def experiment_facts(result: Result) -> Iterator[str]:
     for arm, rate in (result["agreement"] or {}).items():
         if rate["value"] is not None:
             yield f"{arm} agrees with {result['control']} {rate['value']:.1%} of the time, on {rate['n']:,} ids."
+    yield from _adjustments(result)
     deciding = result["metrics"][0]
     detectable = [size for metrics in result["arms"].values() if (size := metrics[deciding]["detectable"])]
     if detectable and result["verdict"] == "running":
         left = f" About {about(round(seconds * SECOND))} to go." if (seconds := result["seconds_left"]) else ""
         yield f"So far it could detect a difference of {max(detectable):.2g} in {deciding}.{left}"
+
+
+def _adjustments(result: Result) -> Iterator[str]:
+    """Yields a sentence for each metric that a covariate adjusts, with the variance saved."""
+    for metric in result["metrics"]:
+        savings, missing, field = [], dict[str, int](), ""
+        for arm, metrics in result["arms"].items():
+            covariate, saved = metrics[metric]["covariate"], metrics[metric]["variance_saved"]
+            if covariate and covariate["applied"] and saved:
+                savings.append(f"{saved:.0%}" if len(result["arms"]) == 1 else f"{saved:.0%} for {arm}")
+                missing |= {result["control"]: covariate["control_missing"], arm: covariate["missing"]}
+                field = covariate["field"]
+        if savings:
+            lacking = f" It is missing for {count:,} predictions." if (count := sum(missing.values())) else ""
+            yield f"The figures of {metric} are adjusted for {field}. Variance saved: {listed(savings)}.{lacking}"

@@ -83,7 +83,7 @@ class Headers:
 
 
 def _numeric_fields(model: ModelSettings) -> list[str]:
-    fields = ["score", "grade", *(f"proba_{name}" for name in model.classes), *model.values]
+    fields = ["score", "grade", *(f"proba_{name}" for name in model.classes), *model.values, *model.covariate_fields]
     if not model.classes:
         fields += ["prediction", "label", *model.ml_task.named_outputs]
     return fields + [name for name, kind in model.features.items() if kind == "numeric"]

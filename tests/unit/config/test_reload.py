@@ -60,7 +60,7 @@ OF_A_MODEL = {
 OF_AN_EXPERIMENT = {
     **{"model": "twin", "control": "v2", "metrics": ["recall"], "split": {"v1": 1, "v2": 1}, "arms": ["v2"]},
     **{"paired": True, "alpha": 0.01, "min_effect": 0.1, "min_duration": "7d", "cap": {"tip": 9}},
-    **{"start": "2020-01-01", "end": "2999-01-01"},
+    **{"start": "2020-01-01", "end": "2999-01-01", "covariates": {"tip": "earlier_tip"}},
 }
 CHANGES = {
     **{"listen": NOBODY, "state": "elsewhere", "token": "sesame", "token_guards": "everything"},
