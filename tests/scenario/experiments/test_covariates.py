@@ -12,13 +12,13 @@ from scipy.special import expit
 from benchmarks import covariates as benchmark
 from benchmarks.analyses import p_values
 from monitor import evaluate
+from monitor.cli.plan import plan
 from monitor.config.load import validated
 from monitor.core.errors import UserError
 from monitor.core.times import HOUR
 from monitor.export.prometheus.checks import experiment_blocks
 from tests import data
 from tests.driver import alike, printed
-from tests.running import command
 from tests.scenario.experiments.trials import rows
 
 ARMS = np.array(["a", "b", "c"])
@@ -148,6 +148,15 @@ def test_a_linearized_metric_varies_as_much_as_its_test_says(random, name):
         saved.append(found.variance_saved[0])
     assert np.sqrt(np.mean(np.square(z))) == pytest.approx(1, abs=0.15)
     assert np.median(saved) > 0.25
+
+
+def test_units_without_any_case_still_count_in_the_covariates_mean(start, random):
+    arm, x, y = users(random, 3000)
+    y, ones = np.where(random.random(3000) < 0.2, y, np.nan), np.ones(3000)
+    trial = start(**EARLIER)
+    trial.hour(rows(version=ARMS[arm], unit=np.arange(3000), earlier=x, sale=y))
+    assert trial.compared()["difference"] == pytest.approx(by_formula(arm, x, y, ones, ones)[0])
+    assert error_of(trial.compared(), 127) == pytest.approx(by_formula(arm, x, y, ones, ones)[1], rel=0.15)
 
 
 def test_rmse_is_adjusted_as_the_mean_of_the_squares(start, random):
@@ -314,9 +323,9 @@ def test_the_benchmark_computes_what_the_engine_does_and_skips_no_verdict(start,
     assert trial.compared()["p"] == pytest.approx(p_values(simulated)[0][0, 0], rel=1e-6, abs=0)
 
 
-def test_the_plan_takes_the_correlation():
-    call = "plan", "--sd", 1, "--effect", 0.1, "--json"
-    adjusted = json.loads(command(*call, "--correlation", 0.7).stdout)["cases"]
+def test_the_plan_takes_the_correlation(capsys):
+    plan(effect="0.1", sd=1, correlation=0.7, as_json=True)
+    adjusted = json.loads(capsys.readouterr().out)["cases"]
     assert adjusted["fixed"] == pytest.approx(
         0.51 * 4 * (stats.norm.isf(0.025) + stats.norm.ppf(0.8)) ** 2 / 0.01, abs=1
     )

@@ -27,6 +27,7 @@ EXPERIMENTS = {
         "control": "a",
         "split": {"a": 1, "b": 1},
         "metrics": ["accuracy", "spend"],
+        "covariates": {"spend": "earlier_spend"},
         "start": "2026-01-01T00:00:00Z",
     },
     "shadow": {"control": "v1", "paired": True, "metrics": ["accuracy"]},
@@ -47,6 +48,7 @@ def hour_of_traffic(random, hour, join, size=40):
             hours(hour) + int(random.integers(55 * MINUTE)),
         )
         shared = {"id": identity, "unit": unit, "arm": "ab"[unit % 2], "country": str(random.choice(["BR", "DE"]))}
+        shared["earlier_spend"] = unit % 7 if unit % 5 else None
         for version, delay in (("v1", 0), ("v2", 4 * MINUTE)):
             if random.random() < 0.9:
                 own = {"version": version, "ts": ts + delay, "score": random.random(), "w": int(random.integers(1, 4))}
