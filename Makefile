@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-fairness bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -60,6 +60,9 @@ bench-early: $(VENV)/.installed ## Time early warnings, count false ones, and ch
 
 bench-experiments: $(VENV)/.installed ## Count false winners, and the cases that true ones take
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.experiments $(ARGS)
+
+bench-fairness: $(VENV)/.installed ## Measure the fairness ratios' intervals, and the alerts of limits on them
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.fairness $(ARGS)
 
 bench-intervals: $(VENV)/.installed ## Measure how often the intervals hold the truth
 	$(BIN)/python -m benchmarks.coverage

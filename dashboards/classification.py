@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.builders import barchart, table
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from dashboards import quality, status, variables
+from dashboards import fairness, quality, status, variables
 from dashboards.layout import PanelLine, build_dashboard
 from dashboards.panels import EARLY, MEASURED, fixed_colour
 from dashboards.promql import BASIS, max_by
@@ -28,6 +28,7 @@ def classification() -> Dashboard:
             [quality.worst_segments(_metric(name)) for name in ("auc", "accuracy")],
         ],
         "Curves and thresholds: for binary models with scores": [_curves(), [_thresholds()], [_scores()]],
+        "Fairness: for binary models that set it": [[fairness.selection_ratios(), fairness.ratios()]],
         "Classes: for multiclass models": [[_classes(), _mistakes()]],
     }
     return build_dashboard("classification", "How well a classifier does, and where it errs.", selectors, rows)

@@ -11,6 +11,7 @@ models:
     task: binary
     features: {amount: numeric, account_days: numeric, device: categorical}
     segments: [country]
+    fairness: {country: US}
     <<: &periods
       bucket: 5s
       check_every: 10s

@@ -82,7 +82,7 @@ class CellLayout:
 class Statistic(CellLayout):
     """One kind of cell, such as a histogram of errors. Its code, fields and columns are part of the stored format.
 
-    A model's statistics have the codes from 0 up, and an experiment's own have those from 29. The test
+    A model's statistics have the codes from 0 up, and an experiment's own have 29 to 31. The test
     tests/unit/metrics/test_statistics.py lists a model's codes that are in use.
     """
 

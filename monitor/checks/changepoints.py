@@ -82,21 +82,26 @@ class MetricSeries:
         return next((unit for unit in (DAY, HOUR) if bucket <= unit <= length and unit % bucket == 0), bucket)
 
     def _cells(self, start: int, end: int) -> Cells:
-        """Reads the group's cells. Adjustments also need all traffic and the other versions, which then stay in."""
+        """Reads the group's cells. All traffic, the other versions and a reference group stay in if needed."""
         if start >= end:
             return EMPTY
         cells = self.view.shared_between(start, end, segments=self.segment != 0)
         cells = self.estimator(cells) if self.estimator else cells
-        if self.view.task.adjustments:
-            return for_metrics(cells.where(cells.is_overall | (cells.segments == self.segment)))
+        if self._needs_others:
+            reference = dict(self.view.task.reference_groups).get(self.segment, 0)
+            return for_metrics(cells.where(np.isin(cells.segments, (0, self.segment, reference))))
         return for_metrics(self._own(cells))
+
+    @property
+    def _needs_others(self) -> bool:
+        return bool(self.view.task.adjustments) or self.metric.compares_groups
 
     def _own(self, cells: Cells) -> Cells:
         return of_version(cells.where(cells.segments == self.segment), self.version)
 
     def _measure(self, tables: Sequence[tuple[int, int, Cells]], min_cases: float) -> list[Reading]:
         task = self.view.task
-        if task.adjustments:
+        if self._needs_others:
             tables = [(start, end, self._own(task.adjusted(cells))) for start, end, cells in tables]
         if not (tables := [table for table in tables if len(table[2])]):
             return []

@@ -313,7 +313,8 @@ class CheckRunner:
         """Returns what is kept for a check, or None while the check has no baseline to compare with."""
         if not (source := check.source(view, self._baselines)):
             return None
-        cache_key = source, view.task.adjustments
+        watches_ratio = not view.task.ratio_metrics.isdisjoint(view.settings.watched)
+        cache_key = source, view.task.adjustments, view.task.reference_groups if watches_ratio else ()
         return self._memories.get(
             check.name, cache_key, lambda: _CheckMemory(check.new_model(view, source), EvalThrottle(check))
         )

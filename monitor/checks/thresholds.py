@@ -5,12 +5,14 @@ names. An alert's key holds the limit's settings as text, called its *rule*, so 
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from monitor.checks.base import CheckContext, CheckResult, Inhibition
 from monitor.checks.findings import AlertKey, Breach, Finding, Recovered, alert_key, key_codes, retired_note
+from monitor.checks.ratio_limits import evaluate_ratio_limit
 from monitor.config.base import period
 from monitor.config.limits import Limit
 from monitor.core.arrays import Bools
@@ -35,7 +37,8 @@ class ThresholdCheck:
         could_fire = context.could_fire
         for rule, limit in self._limits.items():
             firing = [key for key in context.firing if key.rule == rule]
-            result = _evaluate_limit(view, limit, rule, firing, context.inhibition, could_fire)
+            evaluate = _evaluate_ratio if view.metrics[limit.metric].compares_groups else _evaluate_limit
+            result = evaluate(view, limit, rule, firing, context.inhibition, could_fire)
             findings += result.findings
             could_fire = result.could_fire
         removed = [key for key in context.firing if key.name == ALERT_NAME and key.rule not in self._limits]
@@ -52,12 +55,12 @@ def _evaluate_limit(
     view: ModelView, limit: Limit, rule: str, firing: list[AlertKey], inhibition: Inhibition, could_fire: bool
 ) -> CheckResult[Any]:
     window_name = limit.window or next(iter(view.timing.windows))
-    window = view.window(period(window_name), limit.basis, segments=bool(limit.segment))
-    stats, metric = window.stats, view.metrics[limit.metric]
+    metric = view.metrics[limit.metric]
+    basis = limit.basis if metric.needs_labels else "provisional"
+    window = view.window(period(window_name), basis, segments=bool(limit.segment))
+    stats = window.stats
     estimate = metric.estimate(stats)
-    judged = _named_groups(view, stats, limit) & (estimate.n >= limit.min_n) & ~np.isnan(estimate.value)
-    if window.basis != limit.basis:
-        judged &= _has_every_outcome(view, limit, stats, estimate)
+    judged = _named_groups(view, stats, limit) & _judgeable(view, limit, window, estimate)
     under = estimate.value < (-np.inf if limit.below is None else limit.below)
     over = estimate.value > (np.inf if limit.above is None else limit.above)
     # The inhibition is expensive, so it is consulted only if it could change the result.
@@ -69,30 +72,62 @@ def _evaluate_limit(
         version, segment = int(stats.versions[group]), int(stats.segments[group])
         key = alert_key(view, ALERT_NAME, version, segment, metric=limit.metric, window=window_name, rule=rule)
         if under[group] or over[group]:
-            summary = _summary(limit, key, window, estimate, group, under[group]) + retired_note(view, version)
+            summary = _summary(limit, key, window, estimate, group, under[group])
+            if limit.basis == "provisional" and metric.needs_labels:
+                summary += " The window is provisional: some of its labels are still to come."
+            summary += retired_note(view, version)
             findings.append(Breach(key, window.end, limit.severity, summary, for_duration=limit.lasting))
         elif key in firing:
             findings.append(Recovered(key, window.end))
+    findings += _ended(view, limit, firing, window)
+    return CheckResult(findings, could_fire=could_fire or bool(judged.any()))
+
+
+def _evaluate_ratio(
+    view: ModelView, limit: Limit, rule: str, firing: list[AlertKey], inhibition: Inhibition, could_fire: bool
+) -> CheckResult[Any]:
+    details = {"metric": limit.metric, "rule": rule} | ({"window": limit.window} if limit.window else {})
+
+    def key_of(version: int, segment: int) -> AlertKey:
+        return alert_key(view, ALERT_NAME, version, segment, **details)
+
+    judgeable = partial(_judgeable, view, limit)
+    findings, was_judged = evaluate_ratio_limit(view, limit, firing, key_of, judgeable, inhibition)
+    if firing:
+        length = period(limit.window) if limit.window else max(view.timing.windows.values())
+        basis = limit.basis if view.metrics[limit.metric].needs_labels else "provisional"
+        findings += _ended(view, limit, firing, view.window(length, basis, segments=True))
+    return CheckResult(findings, could_fire=could_fire or was_judged)
+
+
+def _judgeable(view: ModelView, limit: Limit, window: Window, estimate: Estimate) -> Bools:
+    """Marks the groups that have a value, enough cases, and the outcomes that the limit's basis asks for."""
+    judgeable: Bools = (estimate.n >= limit.min_n) & ~np.isnan(estimate.value)
+    if window.basis != limit.basis and view.metrics[limit.metric].needs_labels:
+        judgeable &= _has_every_outcome(view, limit, window.stats, estimate)
+    return judgeable
+
+
+def _ended(view: ModelView, limit: Limit, firing: list[AlertKey], window: Window) -> list[Finding]:
+    """Ends the alerts whose recovery no window could show, as their metric is unknowable or their segment gone."""
+    stats, metric, findings = window.stats, view.metrics[limit.metric], list[Finding]()
     if firing and stats.caveats and metric.needs_labels and limit.metric not in view.settings.values:
         gaps = stats.caveats.against(metric.needs)
         groups = {key: stats.groups.get(key_codes(view, key)) for key in firing}
         undefined = [key for key, group in groups.items() if group is not None and gaps[group]]
         findings += [Recovered(key, window.end, ending="undefined") for key in undefined]
     for key in firing:
-        if key.segment and view.segment_is_gone(*key_codes(view, key), period(window_name)):
+        if key.segment and view.segment_is_gone(*key_codes(view, key), window.end - window.start):
             findings.append(Recovered(key, window.end, ending="retired"))
-    return CheckResult(findings, could_fire=could_fire or bool(judged.any()))
+    return findings
 
 
 def _summary(limit: Limit, key: AlertKey, window: Window, estimate: Estimate, group: int, is_under: bool) -> str:
     side = f"below the limit of {limit.below:g}" if is_under else f"above the limit of {limit.above:g}"
-    summary = (
+    return (
         f"{limit.metric}{key.segment_phrase} is {estimate.value[group]:.4g}, {side}, on {estimate.n[group]:,.0f} "
         f"cases in the {format_duration(window.end - window.start)} up to {iso(window.end)}."
     )
-    if limit.basis == "provisional":
-        summary += " The window is provisional: some of its labels are still to come."
-    return summary
 
 
 def _named_groups(view: ModelView, stats: GroupedStats, limit: Limit) -> Bools:

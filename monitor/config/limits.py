@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from monitor.config.base import Duration, PeriodName, Problem, Section, crossed_name, period
+from monitor.config.fairness import ratio_limit_problems
 from monitor.config.spelling import canonical_segment_value
-from monitor.config.task import defined_metrics, metric_names, metrics_are_known
+from monitor.config.task import defined_metrics, metric_names, metrics_are_known, task_of
 from monitor.core.times import format_duration
+from monitor.tasks.fairness import RATIOS
 
 Severity = Literal["warning", "critical"]
 AlertSeverity = Literal["info", Severity]
@@ -61,13 +63,15 @@ class Limit(Section):
     above: float | None = None
     """The alert fires when the metric is over this. Give `below`, `above` or both."""
     window: PeriodName | None = None
-    """The window to measure over, which may be any whole number of buckets. By default the shortest of `windows`."""
+    """The window to measure over, which may be any whole number of buckets. By default the shortest of `windows`, and
+    for a fairness ratio each of them."""
     segment: _Segment = Field({}, max_length=1)
     """`country` watches each value of that segment, and `country=BR` watches one. Crossed segments work alike:
-    `country/device` or `country/device=BR/iOS`. By default all traffic."""
+    `country/device` or `country/device=BR/iOS`. By default all traffic, and for a fairness ratio each group of each
+    field of `fairness`."""
     basis: Basis = "mature"
     """Which window is measured: the latest `mature` one, or the `provisional` one that ends now and whose labels are
-    incomplete."""
+    incomplete. A metric that needs no labels is always measured up to now."""
     min_n: Annotated[int, Field(ge=1)] = 30
     """The minimum number of cases that the metric must rest on. For recall, the cases are the positives."""
     # The name `lasting` is stored, in the settings that the workers of a cluster compare.
@@ -96,13 +100,19 @@ def limit_problems(index: int, limit: Limit, validated: dict[str, Any]) -> Itera
         names = [*metric_names(validated), *validated["values"]]
         if limit.metric not in names:
             remedy = f"it has {', '.join(names)}" if names else "give it a `task`"
+            if limit.metric in RATIOS.values():
+                remedy = "a binary model gets it from `fairness`, as in {sex: M}"
             yield (index, "metric"), f"this model has no metric {limit.metric!r}; {remedy}"
         shares = [metric.name for metric in defined_metrics(validated) if metric.unit == "share"]
         for side, bound in {"below": limit.below, "above": limit.above}.items():
             if limit.metric in shares and bound is not None and bound >= LIKELY_A_PERCENTAGE:
                 yield (index, side), f"{limit.metric} runs from 0 to 1; for {bound:g}%, write {bound / 100:g}"
+        if limit.metric in task_of(validated).ratio_metrics:
+            yield from ratio_limit_problems(index, limit.metric, limit.segment, validated)
+            if (bound := limit.below or 0) >= LIKELY_A_PERCENTAGE:
+                yield (index, "below"), f"{limit.metric} is 1 at parity; for {bound:g}%, write {bound / 100:g}"
     for field in limit.segment:
-        if field not in validated.get("segments", limit.segment):
+        if "fairness" in validated and field not in validated.get("segments", limit.segment):
             yield (index, "segment"), f"{field!r} is not among this model's `segments`"
     if limit.window:
         yield from (((index, "window"), text) for text in window_problems(limit.window, validated))

@@ -32,6 +32,7 @@ from monitor.config.base import (
     as_segment_mapping,
     raise_problems,
 )
+from monitor.config.fairness import MAX_SEGMENTS, Fairness
 from monitor.config.limits import Limit, limit_problems, window_problems
 from monitor.config.quantiles import QuantileLevels
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
@@ -91,7 +92,12 @@ class ModelSettings(Section):
     features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
     """The inputs to watch for drift and to search for an alert's suspects, each with its kind: `{amount: numeric,
     device: categorical}`."""
-    segments: Annotated[dict[Name, Segment], BeforeValidator(as_segment_mapping)] = Field({}, max_length=20)
+    fairness: Fairness = Field({})
+    """For a binary model, the fields whose groups are compared, each with the reference group that the others are held
+    against: `{sex: M}`, or for a crossed field `{sex/race: M/White}`. Each field is also one of the `segments`."""
+    segments: Annotated[dict[Name, Segment], BeforeValidator(as_segment_mapping)] = Field(
+        {}, max_length=MAX_SEGMENTS, validate_default=True
+    )
     """Fields whose values each get their own metrics: `[country]`, or `{country: {max: 300}}`. A list within the list,
     `[[country, device]]`, crosses fields into the segment `country/device`, with values such as `BR/iOS`."""
     values: Annotated[dict[Name, Value], BeforeValidator(as_mapping)] = Field({}, max_length=50)
@@ -196,6 +202,14 @@ class ModelSettings(Section):
             raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
         return value or {}
 
+    @field_validator("segments")
+    @classmethod
+    def _add_fairness_fields(cls, segments: dict[str, Segment], info: ValidationInfo) -> dict[str, Segment]:
+        segments = segments | {field: Segment() for field in info.data.get("fairness", ()) if field not in segments}
+        if len(segments) > MAX_SEGMENTS:
+            raise ValueError(f"with the fields of `fairness`, there are over {MAX_SEGMENTS} segments")
+        return segments
+
     @field_validator("rows", mode="before", json_schema_input_type=RowSettings | Literal["on", "off"] | bool)
     @classmethod
     def _parse_rows(cls, value: object) -> object:
@@ -243,7 +257,7 @@ class ModelSettings(Section):
     @classmethod
     def _validate_main_metric(cls, name: str | None, info: ValidationInfo) -> str | None:
         if name is not None and metrics_are_known(info.data):
-            names = directed_metrics(info.data)
+            names = [each for each in directed_metrics(info.data) if each not in task_of(info.data).ratio_metrics]
             if name not in names:
                 raise ValueError(
                     f"{name!r} cannot rank this model's versions; choose from {', '.join(names) or 'none'}"

@@ -11,16 +11,17 @@ from typing import Any
 from monitor.aggregates.bins import UNBOUNDED, Scale
 from monitor.tasks.base import Task
 from monitor.tasks.catalogue import task_class
+from monitor.tasks.fairness import BinaryWithFairness
 from monitor.tasks.metric import Metric
 from monitor.tasks.quantiles import level_of
 
-_METRIC_KEYS = {"task", "k", "quantiles", "values"}
+_METRIC_KEYS = {"task", "k", "quantiles", "values", "fairness"}
 """The keys that decide which metrics a model has."""
 
 
 def task_of(settings: Mapping[str, Any]) -> Task:
     return _shared(
-        task_class(settings.get("task"))(
+        _task_class(settings)(
             classes=settings.get("classes", ()),
             cutoffs=settings.get("k", ()),
             scale=scale_of(settings.get("scores", "probability")),
@@ -28,6 +29,11 @@ def task_of(settings: Mapping[str, Any]) -> Task:
             value_names=tuple(settings.get("values", ())),
         )
     )
+
+
+def _task_class(settings: Mapping[str, Any]) -> type[Task]:
+    has_ratios = settings.get("fairness") and settings.get("task") == "binary"
+    return BinaryWithFairness if has_ratios else task_class(settings.get("task"))
 
 
 @cache

@@ -126,9 +126,10 @@ class Aggregator:
     def view(self, clock: Clock) -> ModelView:
         """Returns a read-only view, which is valid until the next delta is applied."""
         mature_until, adjustments = self.maturity.state.until, self._adjustments()
+        references = self._codebook.reference_groups
         return ModelView(
             settings=self.settings,
-            task=with_adjustments(self._task, adjustments) if adjustments else self._task,
+            task=with_adjustments(self._task, adjustments, references) if adjustments or references else self._task,
             timing=self._timing,
             metrics=self.metrics,
             codebook=self._codebook,

@@ -59,6 +59,8 @@ class SliceFinder:
         key = alert.key
         if not (alert.values and key.metric in self.view.metrics and self.view.settings.rows.per_day):
             return False
+        if key.metric in self.view.task.ratio_metrics:
+            return False  # A ratio is not a mean over rows.
         if key.name == EARLY_DROP:
             return key.metric == "recall" and not self.view.task.adjustments
         return key.name in ("MetricDrop", METRIC_DECAY)

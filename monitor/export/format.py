@@ -21,6 +21,7 @@ MAX_LISTED = 3
 PROVISIONAL = Text("* Provisional: some labels are still to come.", "dim")
 NOWCAST = "A nowcast is what the metric will be once all labels have come. Some metrics have only a range."
 ADJUSTED = "Adjusted: each label is weighted, since some scores get fewer labels than others."
+UNDEFINED_RATIO = "A ratio is undefined where either group has too few cases, or lacks the labels that the rate needs."
 SEVERITY_COLOURS = {"critical": "red", "warning": "yellow", "info": "cyan"}
 THRESHOLD_GOALS = {"f1": "F1", "f_beta": "F-beta", "cost": "cost per prediction"}
 """What each of the report's `best_thresholds` is best at, in words."""

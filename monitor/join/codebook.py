@@ -18,6 +18,7 @@ from monitor.core.times import format_duration
 from monitor.join.dictionary import Dictionary, DictState
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
 from monitor.store.state import Documents, StateStore
+from monitor.tasks.base import ReferenceGroups
 from monitor.tasks.quantiles import share_a_code
 
 MAX_VALUES = 256
@@ -36,6 +37,7 @@ class SettingsVersion:
     counts_ages: bool = False  # whether its labels are counted by age too
     has_labels_by_output: bool = False  # whether its labels are counted by `Task.add_labels_by_output` too
     sums_by_unit: bool = False  # whether its predictions add to UNIT_SUMS, which earlier releases did not keep
+    fairness_fields: tuple[int, ...] = ()  # the codes of the segment fields whose groups are counted by unit
     levels: tuple[int, ...] = ()  # a forecast's quantiles
 
 
@@ -87,9 +89,10 @@ class Codebook:
         current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()), sums_by_unit=True)
         current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)
         current = replace(current, levels=settings.ml_task.levels)
+        schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
+        current = replace(current, fairness_fields=tuple(sorted(map(schema.segment_fields.index, settings.fairness))))
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)
-        schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
         schema.experiment_slots = self.experiment_slots = max(schema.experiment_slots, experiments)
         schema.weighted = self.weighted = schema.weighted or settings.weight is not None
         schema.marks_unlabellable |= bool(settings.labels.possible_where)
@@ -106,6 +109,16 @@ class Codebook:
     def waits(self) -> Ints:
         """The `wait` of each settings version, by its code."""
         return np.array([version.wait for version in self.settings_versions])
+
+    @property
+    def reference_groups(self) -> ReferenceGroups:
+        """The code of each value of the `fairness` fields, with that of its reference group."""
+        if not (fairness := self.settings.fairness):
+            return ()
+        references = {field: self.segments.code(field, group) or 0 for field, group in fairness.items()}
+        return tuple(
+            (code, references[entry.field]) for code, entry in self.segments.items() if entry.field in fairness
+        )
 
     @property
     def documents(self) -> Documents:

@@ -23,6 +23,7 @@ from monitor.join.codebook import Codebook, SettingsVersion
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
 from monitor.join.records import own_weights, unlabellable
+from monitor.tasks.fairness import add_group_units
 from monitor.tasks.label_ages import add_label_ages, age_bands
 from monitor.tasks.values import add_values
 
@@ -121,6 +122,9 @@ class Contribution:
         builder.add_by_feature(Stat.FEATURE)
         served, output = predictions["served"].astype(np.int64), predictions["output"]
         self._task.add_predictions(builder, served, output)
+        if builder.units is not None:
+            read_under = self._codebook.settings_versions[predictions["settings_version"][0]]
+            add_group_units(builder, read_under.fairness_fields, served)
         if (marked := unlabellable(predictions)) is not None:
             self._task.add_unlabellable(builder.subset(marked), served[marked], output[marked])
         return builder.parts
@@ -144,6 +148,7 @@ class Contribution:
         if present.any():
             labelled, cases = builder.subset(present), outcomes.cases(present, read_under.cutoffs)
             self._task.add_labels(labelled, cases)
+            add_group_units(labelled, read_under.fairness_fields, cases.served, cases.label)
             if read_under.has_labels_by_output:
                 self._task.add_labels_by_output(labelled, cases)
         if labels.impossible is not None:
@@ -152,7 +157,9 @@ class Contribution:
         if read_under.counts_ages and present.any():
             self._add_label_ages(builder, outcomes, read_under)
         if labels.zero_if_absent and absent.any():
-            self._task.add_labels(builder.subset(absent, imputed=True), outcomes.cases(absent, read_under.cutoffs))
+            imputed, cases = builder.subset(absent, imputed=True), outcomes.cases(absent, read_under.cutoffs)
+            self._task.add_labels(imputed, cases)
+            add_group_units(imputed, read_under.fairness_fields, cases.served, cases.label)
 
     def _add_label_ages(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:
         bands = age_bands(outcomes.label_ages, read_under.wait)

@@ -137,6 +137,7 @@ class FieldLimits:
     fields: int  # how many fields share the dictionary
     stopped_after: int  # a value that is unseen for this long has stopped, and a new value may displace it
     needed_for: int  # how long ids and windows refer to a prediction
+    kept: str | None = None  # a value that always has metrics of its own, beside the places: a reference group
 
 
 class Dictionary:
@@ -211,7 +212,7 @@ class Dictionary:
                 text = texts[at]
                 is_known = self.code(field, text) is not None
                 has_code = is_known or vacancies.has_code(len(self._codes))
-                if text not in (OTHER, MISSING) and not (has_code and vacancies.take(text, is_known)):
+                if text not in (OTHER, MISSING, limits.kept) and not (has_code and vacancies.take(text, is_known)):
                     text = OTHER
                 codes[at] = self.add(field, text)
                 entry = self[codes[at]]
@@ -264,7 +265,7 @@ class _Vacancies:
 
     def __init__(self, entries: list[DictEntry], traffic: TrafficCounts, clock: int, limits: FieldLimits) -> None:
         self._traffic, self._limits, self._today = traffic, limits, clock // DAY
-        entries = [entry for entry in entries if not entry.is_special]
+        entries = [entry for entry in entries if not entry.is_special and entry.text != limits.kept]
         placed = sorted((entry for entry in entries if entry.status is Status.PLACED), key=self._rank, reverse=True)
         # A segment's values are timed by the day, and versions by the hour.
         step = HOUR if limits.stopped_after < DAY else DAY

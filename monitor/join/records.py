@@ -164,7 +164,8 @@ def encode_predictions(
     records["version"] = codebook.versions.encode("", versions, times, traffic["version"], limits)
     for at, (name, segment) in enumerate(settings.segments.items()):
         column = f"segment_{at}"
-        limits = FieldLimits(segment.max, len(settings.segments), max(settings.retention, DAY), needed_for)
+        stopped_after, reference = max(settings.retention, DAY), settings.fairness.get(name)
+        limits = FieldLimits(segment.max, len(settings.segments), stopped_after, needed_for, kept=reference)
         codes = codebook.segments.encode(name, table[column], times, traffic[column], limits)
         records["segments"][:, codebook.segment_fields.index(name)] = codes
     return records

@@ -19,6 +19,7 @@ from monitor.engine.pipeline import ModelPipeline
 from monitor.experiments.results import Result
 from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports, drop_notes
 from monitor.report.comparisons import Comparisons
+from monitor.report.fairness import fairness_notes, fairness_of
 from monitor.report.notes import data_notes
 from monitor.report.nowcasts import nowcast_windows
 from monitor.report.schema import (
@@ -160,6 +161,7 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
         if result := model.isolation.run(f"experiment {name} in the report", partial(experiment.result, has_times)):
             experiments[name] = result
     notes = [*data_notes(report, view), *comparisons.notes(), *baseline_notes(report, view)]
+    notes += fairness_notes(report)
     notes += selection_notes(report, view, model.aggregator.selection.state)
     notes += drop_notes(report, view) if has_times else ()
     notes += model.checks.drift_notes(view) if has_times else ()
@@ -197,6 +199,7 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
         "baseline": {},
         "versions": {},
         "version_ranking": None,
+        "reference_groups": dict(model.settings.fairness),
     }
 
 
@@ -244,6 +247,7 @@ def _versions(
             "mature": comparisons.mature.get(version),
             "offline": comparisons.offline(version),
             "nowcast": {},
+            "fairness": {},
         }
         for version, segment in stats.groups
         if not segment
@@ -256,6 +260,8 @@ def _versions(
                 **periods(version, segment),
                 "mature": mature_totals.summary(version, segment) if version in comparisons.mature else None,
             }
+    for report in versions.values():
+        report["fairness"] = fairness_of(report, view)
     return dict(sorted((codebook.versions[code].text, report) for code, report in versions.items()))
 
 

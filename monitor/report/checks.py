@@ -162,21 +162,27 @@ def _watched_metrics(
             watched.setdefault(version, {})[window_name] = {
                 metric.name: {"baseline": baseline, "tolerance": tolerated, "detectable_drop": drop}
                 for metric, baseline, tolerated, drop in rows
+                if not metric.compares_groups
             }
     unknown: WatchedMetric = {"baseline": None, "tolerance": None, "detectable_drop": None}
     for version, by_window in watched.items():
         configured = {
-            name: by_window.get(name) or dict.fromkeys(view.settings.watched, unknown) for name in view.timing.windows
+            name: by_window.get(name) or dict.fromkeys(_watched(view), unknown) for name in view.timing.windows
         }
         watched[version] = configured | by_window if _undetectable(view, configured) else configured
     return watched
+
+
+def _watched(view: ModelView) -> list[str]:
+    """Returns the watched metrics that all traffic has."""
+    return [name for name in view.settings.watched if name not in view.task.ratio_metrics]
 
 
 def _undetectable(view: ModelView, watched: Mapping[str, Mapping[str, WatchedMetric]]) -> list[str]:
     """Returns the watched metrics in which no window could detect a drop."""
     return [
         name
-        for name in view.settings.watched
+        for name in _watched(view)
         if all(by_metric[name]["detectable_drop"] is None for by_metric in watched.values())
     ]
 

@@ -35,9 +35,13 @@ def main_metric_candidates(settings: ModelSettings) -> list[str]:
 
 
 def featured_metrics(settings: ModelSettings) -> list[str]:
-    """Lists the metrics that the page shows first: the preferred one, the watched ones, and those with a limit."""
+    """Lists the metrics that the page shows first: the preferred one, the watched ones, and those with a limit.
+
+    Fairness ratios are left out, since all traffic has none.
+    """
     limited = [limit.metric for limit in settings.alerts]
-    return list(dict.fromkeys([*_preferred_metrics(settings)[:1], *settings.watched, *limited]))
+    featured = dict.fromkeys([*_preferred_metrics(settings)[:1], *settings.watched, *limited])
+    return [name for name in featured if name not in settings.ml_task.ratio_metrics]
 
 
 def _preferred_metrics(settings: ModelSettings) -> list[str]:
@@ -54,6 +58,7 @@ class Comparisons:
         self._view = view
         self._has_times = has_times
         self._live = view.mature_total()
+        self._metrics = {name: metric for name, metric in view.metrics.items() if not metric.compares_groups}
         self.mature: dict[int, Summary] = {}
         """The summary of each version's mature data, by the version's code."""
         if self._live.basis == "mature":
@@ -109,7 +114,7 @@ class Comparisons:
 
     @cached_property
     def _live_estimates(self) -> dict[str, Estimate]:
-        return self._live.stats.estimates(self._view.metrics)
+        return self._live.stats.estimates(self._metrics)
 
     @cached_property
     def _window_estimates(self) -> dict[str, tuple[GroupedStats, dict[str, Estimate]]]:
@@ -117,10 +122,10 @@ class Comparisons:
         if not self._has_times or view.mature_until is None:
             return {}
         windows = {name: view.window(length, "mature").stats for name, length in view.timing.windows.items()}
-        return {name: (stats, stats.estimates(view.metrics)) for name, stats in windows.items()}
+        return {name: (stats, stats.estimates(self._metrics)) for name, stats in windows.items()}
 
     def _gaps(self, live: dict[str, Estimate], offline: dict[str, Estimate]) -> dict[str, Gap]:
-        return {name: self._gap(metric, live[name], offline[name]) for name, metric in self._view.metrics.items()}
+        return {name: self._gap(metric, live[name], offline[name]) for name, metric in self._metrics.items()}
 
     def _gap(self, metric: Metric, estimate: Estimate, benchmark: Estimate) -> Gap:
         """Returns `estimate` minus `benchmark`. While no data is mature, the verdict is never better or worse."""

@@ -216,6 +216,8 @@ def _resolve(engine: Engine, query: Query) -> tuple[ModelView, Segment | None]:
     if query.metric not in view.metrics:
         problem = f"{query.model} has no metric {query.metric!r}; it" if query.metric else f"missing; {query.model}"
         raise UserError(f"metric: {problem} has {_listed([*view.metrics])}.")
+    if query.segment is None and view.metrics[query.metric].compares_groups:
+        raise UserError(f"segment: {query.metric} is a metric of a group, so give one as field=value.")
     if query.segment is None:
         return view, None
     field, equals, value = query.segment.partition("=")

@@ -164,7 +164,7 @@ def _categories(view: ModelView) -> dict[str, list[str]]:
 def _maturity_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     if model["versions"] and model["clock"] and not model["mature_until"]:
         yield f"no window is mature yet, since {why_not_mature(model)}."
-        if any(limit.basis == "mature" for limit in view.settings.alerts):
+        if any(limit.basis == "mature" and view.metrics[limit.metric].needs_labels for limit in view.settings.alerts):
             yield (
                 "until a window is mature, fixed limits judge only windows in which every prediction has its outcome. "
                 "A limit with `basis: provisional` judges the others too."

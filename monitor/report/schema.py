@@ -272,11 +272,20 @@ class SegmentReport(Periods):
     mature: Summary | None
 
 
+class Ratio(TypedDict):
+    """A group's rate divided by that of the reference group, with the ends of its 95% interval."""
+
+    ratio: float | None
+    low: float | None
+    high: float | None
+
+
 class VersionReport(Periods, VersionChecks):
     segments: dict[str, dict[str, SegmentReport]]  # by field and value
     mature: Summary | None
     offline: OfflineComparison | None
     nowcast: dict[str, NowcastWindow]  # by window; empty unless a binary model's labels are slow
+    fairness: dict[str, dict[str, dict[str, Ratio]]]  # by field, group and rate
 
 
 class ModelReport(TypedDict):
@@ -293,6 +302,7 @@ class ModelReport(TypedDict):
     baseline: dict[str, BaselineReport]  # under "inputs", and under "outcomes" if the model has any
     versions: dict[str, VersionReport]
     version_ranking: VersionRanking | None
+    reference_groups: dict[str, str]  # by the field of `fairness`
 
 
 class AlertValues(TypedDict):

@@ -1,7 +1,7 @@
 """Answers `GET /v1/slice`: summarises the rows that match a query, by group and against another period or version."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NotRequired, TypedDict
 
 from monitor.aggregates.keys import ALL_VERSIONS
@@ -17,6 +17,7 @@ from monitor.rows.filters import unknown_field
 from monitor.rows.groups import GroupField, Groups, find_groups
 from monitor.rows.scan import RowQuery, RowSource, Scan
 from monitor.rows.slices import SliceCounter
+from monitor.tasks.base import ReferenceGroups
 from monitor.windows.view import ModelView
 
 DEFAULT_GROUPS, MAX_GROUPS = 100, 1000
@@ -57,6 +58,9 @@ def measure_slice(view: ModelView, source: RowSource, query: SliceQuery) -> Slic
     sides = [query.rows] if query.against is None else [query.rows, query.against]
     scans = [Scan(source, side, by, cache=bool(by) and side is query.rows) for side in sides]
     groups = find_groups(scans, by, query.limit, query.step) if by else Groups([()], [])
+    if view.settings.fairness:
+        references = _reference_groups(view.settings.fairness, query.by, groups)
+        view = replace(view, task=replace(view.task, reference_groups=references))
     summaries, notes = [], []
     for at, scan in enumerate(scans):
         own, versions = _summaries(view, source, scan, groups.of_rows[at] if by else None, len(groups.values))
@@ -75,7 +79,7 @@ def measure_slice(view: ModelView, source: RowSource, query: SliceQuery) -> Slic
         "against_basis": scans[1].basis if query.against else None,
         "mature_until": None if source.mature_until is None else iso(source.mature_until),
         "since": None if scans[0].since is None else iso(scans[0].since),
-        "featured": featured_metrics(view.settings),
+        "featured": [*featured_metrics(view.settings), *_ratios(view)],
         "groups": answer,
         "notes": notes,
     }
@@ -98,13 +102,29 @@ def _group_fields(source: RowSource, query: SliceQuery) -> list[GroupField]:
     return chosen
 
 
+def _reference_groups(fairness: Mapping[str, str], by: Sequence[str], groups: Groups) -> ReferenceGroups:
+    """Pairs each group with the one that has the reference value in each field of `fairness`, and is otherwise alike.
+
+    Group g is segment g + 1. The group that pools the small ones has no reference.
+    """
+    if not fairness.keys() & by:
+        return ()
+    codes = {values: code for code, values in enumerate(groups.values, 1)}
+    pairs = [(code, codes.get(tuple(map(fairness.get, by, values)), 0)) for code, values in enumerate(groups.values, 1)]
+    return (*pairs[:-1], (len(pairs), 0)) if groups.pooled else tuple(pairs)
+
+
+def _ratios(view: ModelView) -> list[str]:
+    return [name for name, metric in view.metrics.items() if metric.compares_groups and view.task.reference_groups]
+
+
 def _summaries(
     view: ModelView, source: RowSource, scan: Scan, groups: Array | None, size: int
 ) -> tuple[list[Summary], list[str]]:
     """Returns each group's summary, and the versions that have rows in any. Only an ungrouped slice has curves."""
     counted = SliceCounter(view.task, view.codebook.value_codes, source.deadline).count(scan, groups, size)
     cells = counted.cells.recoded({}, {1: 0}) if groups is None else counted.cells
-    summaries = Summaries(view, view.task.stats_by_group(cells))
+    summaries = Summaries(view, view.task.stats_by_group(view.task.with_references(cells)))
     own = [summaries.summary(ALL_VERSIONS, 0 if groups is None else at + 1) for at in range(size)]
     if scan.sampled:
         for summary, traffic in zip(own, counted.traffic.tolist(), strict=True):

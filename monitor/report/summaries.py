@@ -56,6 +56,7 @@ class Summaries:
         if stats.caveats:
             self._is_adjusted, self._has_gap = stats.caveats.is_adjusted, stats.caveats.against(Needs()) > 0
             self._give_reasons(stats.caveats)
+        self._compared = {segment for segment, _ in view.task.reference_groups}
         self._has_class_metrics = bool(view.settings.ml_task.class_metrics)
         self._counts = np.array([stats.predictions, stats.labelled], np.int64).T.tolist()
 
@@ -64,6 +65,9 @@ class Summaries:
         group = self._stats.groups.get((version, segment))
         predictions, labelled = (0, 0) if group is None else self._counts[group]
         metrics = {name: UNDEFINED_FIGURE if group is None else column[group] for name, column in self._figures.items()}
+        if segment not in self._compared:
+            for name in self._view.task.ratio_metrics:
+                del metrics[name]
         summary: Summary = {"predictions": predictions, "labelled": labelled, "metrics": metrics}
         confusion = self._stats.confusion
         if confusion and len(self._classes) <= (MAX_SMALL_MATRIX_CLASSES if segment else self._max_matrix_classes):

@@ -25,7 +25,7 @@ from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.core.errors import UserError
 from monitor.rows.reader import Rows
 from monitor.rows.scan import Deadline
-from monitor.tasks.base import Task
+from monitor.tasks.base import Task, with_adjustments
 from monitor.tasks.caveats import CAVEAT, Caveat, caveat_cells
 from monitor.tasks.values import add_values
 
@@ -84,7 +84,9 @@ class SliceCounter:
     """Counts the rows of one scan. `task` has the model's adjustments, and `value_codes` its business values."""
 
     def __init__(self, task: Task, value_codes: Mapping[str, int], deadline: Deadline) -> None:
-        self._task, self._value_codes, self._deadline = task, value_codes, deadline
+        # The groups of a slice take the place of the segments, so the codes of the reference groups do not apply.
+        self._task = with_adjustments(task, task.adjustments) if task.reference_groups else task
+        self._value_codes, self._deadline = value_codes, deadline
         self._parts: list[CellDeltas] = []
         self._cells = EMPTY
         self._versions: dict[str, int] = {}

@@ -36,6 +36,8 @@ Adjustment = Callable[[Cells], Cells]
 An adjustment gets every version, and all traffic with any segments. What it makes of all traffic must not depend on the
 segments. It must be hashable, and equal to another adjustment that does the same, since fits are cached under it.
 """
+ReferenceGroups = tuple[tuple[int, int], ...]
+"""Pairs the code of each segment that has fairness ratios with that of its reference group, or 0 if that has none."""
 
 
 class OutputReader(Protocol):
@@ -103,6 +105,7 @@ class Task:
     levels: tuple[int, ...] = ()  # a forecast's quantiles in thousandths, in the configured order
     value_names: tuple[str, ...] = ()  # the model's business values
     adjustments: tuple[Adjustment, ...] = ()  # only the task of a `ModelView` has any
+    reference_groups: ReferenceGroups = ()  # likewise, and only with `fairness`
 
     catalogue: ClassVar[Sequence[Metric]] = ()
     """The task's metrics. A name that ends in `_at_k` expands to one metric per cut-off."""
@@ -215,6 +218,10 @@ class Task:
         """
         for adjustment in self.adjustments:
             cells = adjustment(cells)
+        return self.with_references(cells)
+
+    def with_references(self, cells: Cells) -> Cells:
+        """Gives each segment of `reference_groups` what its ratios need to know of its reference group."""
         return cells
 
     def adjusted_stats(self, cells: Cells) -> GroupedStats:
@@ -260,6 +267,11 @@ class Task:
         """The metrics that have a value before any label has come."""
         return {metric.name for metric in self.metrics if not metric.needs_labels}
 
+    @cached_property
+    def ratio_metrics(self) -> set[str]:
+        """The metrics that compare a segment with its reference group. All traffic does not have them."""
+        return {metric.name for metric in self.metrics if metric.compares_groups}
+
     @property
     def watched_metrics(self) -> list[str]:
         """The metrics whose drops raise an alert, unless the user chooses others."""
@@ -299,9 +311,9 @@ class Task:
 
 
 @lru_cache(maxsize=1024)
-def with_adjustments(task: Task, adjustments: tuple[Adjustment, ...]) -> Task:
+def with_adjustments(task: Task, adjustments: tuple[Adjustment, ...], reference_groups: ReferenceGroups = ()) -> Task:
     """Returns a task that reads cells through these adjustments. The result is shared, with its cached properties."""
-    return replace(task, adjustments=adjustments)
+    return replace(task, adjustments=adjustments, reference_groups=reference_groups)
 
 
 def _undefined(stats: GroupedStats) -> Estimate:

@@ -59,6 +59,8 @@ class Metric:
     nominal: float | None = None  # what the model promises, as a coverage of 0.8. A move towards it is no drop
     definition: str = ""  # the settings that give the name its meaning. An experiment starts again if they change
     proxy: Proxy | None = None  # shows how much repeated units widen the metric's intervals and checks
+    compares_groups: bool = False  # a fairness ratio: only a segment that has a reference group has this metric
+    own_design_effects: Callable[[Any], Floats] | None = None  # by group, if it keeps its own counts by unit
     reserved: bool = True  # no business value may have this name. Set False on a new metric, as a value may have it
 
     @property
@@ -171,9 +173,17 @@ class GroupedStats:
             return plain
         # An interval needs one effective row for a proportion, and otherwise two.
         most = (metric.support(self) if metric.support else plain.cases).effective / (1 if metric.binomial else 2)
-        effects = np.fmax(np.fmin(self.design_effects(metric.proxy, plain.n), most), 1)
+        effects = self.design_effects(metric.proxy, plain.n)
+        if metric.own_design_effects:
+            effects = np.maximum(effects, metric.own_design_effects(self))
+        effects = np.fmax(np.fmin(effects, most), 1)
         wide = self.widened(effects)
-        return plain if wide is self else plain.with_spread_of(metric.estimate(wide), effects)
+        if wide is self:
+            return plain
+        widened = metric.estimate(wide)
+        if metric.compares_groups:  # Many rows of a few units are a small group too.
+            plain = plain.undefined_where(np.isnan(widened.value))
+        return plain.with_spread_of(widened, effects)
 
     @cached_property
     def has_units(self) -> bool:

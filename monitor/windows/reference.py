@@ -72,6 +72,7 @@ def count_reference(
 
     cells = merge(parts).with_imputed()
     overall = cells.overall()
+    metrics = {name: metric for name, metric in metrics.items() if not metric.compares_groups}
     whole, folds = (
         settings.ml_task.stats_by_group(overall.pooled()),
         settings.ml_task.stats_by_group(overall.where(overall.versions > 0)),

@@ -105,7 +105,8 @@ def question_of(contents: PageContents) -> Question:
     filtered = [name for name in configured if any(text.startswith(name) for text in address.where)]
     inputs = [name for name in dict.fromkeys([*filtered, *named, *configured]) if name in configured]
     by = address.by or next((name for name in inputs if name not in filtered), None)
-    chosen = [*dict.fromkeys(map(str, metrics))]
+    # The filtered rows as a whole have no fairness ratio.
+    chosen = [name for name in dict.fromkeys(map(str, metrics)) if name not in panel.task.ratio_metrics]
     return Question(model, address.version or None, address.where, after, before, times.now, chosen, by, inputs)
 
 

@@ -21,6 +21,7 @@ from monitor.export.page.formats import value_name
 from monitor.report.history import Segment, Span, Timeline
 from monitor.report.schema import Figure, NowcastFigure
 from monitor.report.serialize import UNDEFINED_FIGURE
+from monitor.tasks.fairness import RATIOS
 
 MAX_OTHER_VERSIONS = 4
 SPARSE_SHARE, SPARSE_CASES = 0.2, 100
@@ -74,10 +75,13 @@ class HistoryCharts:
 
     @property
     def metrics(self) -> list[str]:
-        """The metrics that have a value or a nowcast to draw."""
+        """The metrics that have a value or a nowcast to draw. Only a segment has a value for a fairness ratio."""
         timeline, projected = self.timeline, self.nowcast.metrics if self.nowcast else {}
         return [
-            name for name in timeline.metrics if name in projected or _has_value(timeline.figures(self.version, name))
+            name
+            for name in timeline.metrics
+            if name in projected
+            or any(_has_value(timeline.figures(self.version, name, segment)) for segment in (None, *self.segments))
         ]
 
     @property
@@ -86,9 +90,11 @@ class HistoryCharts:
         return any(_without_sparse(line.figures) != line.figures for line in lines)
 
     def metric_chart(self, metric: str, baseline: float | None) -> Json:
-        """Draws one metric, with its baseline and its fixed limits on all traffic as horizontal lines."""
+        """Draws one metric, with its baseline and its limits on all traffic, or on a ratio, as horizontal lines."""
         lines, mature = self._lines(metric), self.mature_steps
-        limits = [limit for limit in self.limits if limit.metric == metric and not limit.segment]
+        limits = [limit for limit in self.limits if limit.metric == metric]
+        if _has_value(lines[-1].figures) or metric not in RATIOS.values():
+            limits = [limit for limit in limits if not limit.segment]
         bounds = [bound for limit in limits for bound in (limit.below, limit.above) if bound is not None]
         shapes = [
             *self._alert_shading(alert for alert in self.alerts if alert.key.metric == metric),

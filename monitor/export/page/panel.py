@@ -5,7 +5,7 @@ only lay things out.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 
@@ -19,9 +19,10 @@ from monitor.export.sentences import bias_sentence
 from monitor.report.build import ModelTimes
 from monitor.report.comparisons import featured_metrics
 from monitor.report.history import Span
-from monitor.report.schema import ClassFigures, DriftReport, ModelReport, Summary, VersionRanking, VersionReport
+from monitor.report.schema import ClassFigures, DriftReport, Figure, ModelReport, Summary, VersionRanking, VersionReport
 from monitor.tasks.base import Task
-from monitor.tasks.metric import Better
+from monitor.tasks.fairness import RATIOS
+from monitor.tasks.metric import Better, Metric
 
 MAX_SEGMENT_METRICS = 4
 
@@ -79,6 +80,8 @@ class VersionPanel:
     def descriptions(self) -> dict[str, MetricDescription]:
         """The good direction and the help text of each metric."""
         descriptions = {metric.name: MetricDescription(metric.better, metric.help) for metric in self.task.metrics}
+        for name in self.task.ratio_metrics:  # A ratio is best at 1, although its drop check has a direction.
+            descriptions[name] = replace(descriptions[name], better=None)
         for name, value in self.settings.values.items():
             descriptions[name] = MetricDescription(value.better, "Mean of this business value per prediction")
         return descriptions
@@ -228,6 +231,30 @@ class VersionPanel:
         """Returns the scale on which the rows' main metric is drawn against that of all traffic."""
         summaries = [period.summary, *(row.summary for row in rows)]
         return fit_scale(summary["metrics"][self.main_metric] for summary in summaries if self.main_metric)
+
+    @cached_property
+    def ratios(self) -> dict[str, Metric]:
+        """The fairness ratios, by the rate that each compares."""
+        metrics = {metric.name: metric for metric in self.task.metrics if metric.compares_groups}
+        return {rate: metrics[name] for rate, name in RATIOS.items() if name in metrics}
+
+    def fairness_rows(self, field: str, period: Period) -> list[SegmentRow]:
+        """Returns a field's groups but the reference: those with an alert on a ratio first, and then the largest."""
+        firing = self.contents.problem_alerts(self.name, firing=True)
+        own = (alert for alert in firing if alert["version"] == self.version)
+        alerting = {(alert["segment"] or {}).get(field) for alert in own if alert["metric"] in self.task.ratio_metrics}
+        rows = (
+            replace(row, alerting=row.value in alerting)
+            for row in self.segment_rows(field, period)
+            if row.value != self.model["reference_groups"][field]
+        )
+        return sorted(rows, key=lambda row: (not row.alerting, -row.summary["predictions"]))
+
+    def ratio_scale(self, rows: list[SegmentRow]) -> Scale:
+        """Returns the scale on which the rows' first ratio is drawn against 1."""
+        first = next(iter(self.ratios.values()))
+        parity: Figure = {"value": 1, "low": None, "high": None, "n": 0}
+        return fit_scale([parity, *(row.summary["metrics"][first.name] for row in rows)])
 
     def drift_span(self, drift: DriftReport) -> Span:
         """Returns the window that a distribution is of. Only that of the labels is mature."""

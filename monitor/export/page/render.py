@@ -20,6 +20,7 @@ from monitor.export.advice import shipping_advice
 from monitor.export.format import (
     ADJUSTED,
     THRESHOLD_GOALS,
+    UNDEFINED_RATIO,
     displayable,
     interval,
     listed,
@@ -148,6 +149,7 @@ def _environment() -> Environment:
     environment.globals |= {function.__name__: function for function in functions}
     environment.globals |= {"charts": charts, "ASSETS": ASSETS, "SECOND": SECOND}
     environment.globals |= {"COUNTS": COUNTS, "TABLE_RATES": TABLE_RATES, "THRESHOLD_GOALS": THRESHOLD_GOALS}
+    environment.globals["UNDEFINED_RATIO"] = UNDEFINED_RATIO
     environment.globals |= {"ADJUSTED": ADJUSTED, "undefined_sentences": undefined_sentences}
     environment.globals |= {"LIVE_SCRIPTS": LIVE_SCRIPTS, "MAX_COLUMNS": MAX_COLUMNS}
     environment.globals |= {"ENDED_ALERTS_KEPT": ENDED_ALERTS_KEPT}

@@ -33,6 +33,7 @@ WINDOW_UNLABELLABLE = Family("window_unlabellable", "Predictions in the window t
 WINDOW_ADJUSTED = Family("window_adjusted", "1 if the window's metrics are corrected for who gets a label")
 MAIN = Family("main_metric", "The one metric that says best how good the model is")
 INTERVAL = Family("interval", "An end of a metric's 95% interval")
+SEGMENT_INTERVAL = Family("segment_interval", "An end of a fairness ratio's 95% interval")
 DUMMY = Family("trivial", "What the best predictor that ignores its input would score on the window's labels")
 OFFLINE = Family("offline", "A metric on the reference file")
 GAP = Family("offline_gap", "A metric in the mature window, minus its value on the reference file")
@@ -86,7 +87,9 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
 
     An empty window has no series, so the series of a version that has stopped sending go away.
     """
-    metrics, main = [*view.metrics.values()], main_metric(model, view.settings)
+    metrics = [metric for metric in view.metrics.values() if not metric.compares_groups]
+    ratios = [metric for metric in view.metrics.values() if metric.compares_groups]
+    main = main_metric(model, view.settings)
     task = view.settings.ml_task
     key_metrics = [metric for metric in metrics if task.is_key_family(metric.family)]
     extra_metrics = [metric for metric in metrics if metric not in key_metrics]
@@ -107,6 +110,10 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
             for value, periods in segments.items():
                 for window in exported_windows(periods, labels | {"segment": field, "value": value}, times):
                     yield from _segment_blocks(window, key_metrics, extra_metrics)
+                    if field in view.settings.fairness:
+                        yield window.block(
+                            Detail.SEGMENTS, window.summary["predictions"], _ratio_series(window, ratios)
+                        )
 
 
 def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
@@ -144,6 +151,13 @@ def _segment_blocks(window: ExportedWindow, key_metrics: list[Metric], extra_met
         series = [*_count_series(window, "segment_"), *_metric_series(window, key_metrics, "segment_")]
         yield window.block(Detail.SEGMENTS, size, series)
         yield window.block(Detail.SEGMENT_EXTRAS, size, _metric_series(window, extra_metrics, "segment_"))
+
+
+def _ratio_series(window: ExportedWindow, ratios: list[Metric]) -> Iterator[Series]:
+    yield from _metric_series(window, ratios, "segment_")
+    for metric in ratios:
+        figure = window.summary["metrics"][metric.name]
+        yield from _bound_series(SEGMENT_INTERVAL, window.labels | {"metric": metric.name}, figure)
 
 
 def _count_series(window: ExportedWindow, prefix: str = "") -> Iterator[Series]:

@@ -132,7 +132,8 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     Returns the most that one version needs without its segments, and how many each segment value adds.
     """
     task, classes, windows = settings.ml_task, len(settings.classes), len(settings.timing.windows)
-    metrics = len(task.metrics) + len(settings.values)
+    ratios = len(task.ratio_metrics)
+    metrics = len(task.metrics) - ratios + len(settings.values)
 
     # A window has two counts, its end and its main metric, and each metric with the two ends of its interval.
     per_window = 4 + 3 * metrics
@@ -157,7 +158,9 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
         drift_bins.append(classes or TYPICAL_DRIFT_BINS)  # the labels
 
     # A limit on a segment field without a value, such as `country`, can fire once for each segment value.
-    limits_per_value = sum(None in limit.segment.values() for limit in settings.alerts)
+    limits_per_value = sum(
+        None in limit.segment.values() or limit.metric in task.ratio_metrics for limit in settings.alerts
+    )
     # Each window is exported twice: mature and provisional.
     per_version = MAX_STATE_SERIES + len(settings.alerts) - limits_per_value + 2 * windows * per_window
     # A watched metric has its baseline and its detectable drop in each window.
@@ -170,5 +173,5 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     if settings.reference:
         # A metric has its offline value, and in each window its gap with the two ends of the gap's interval.
         per_version += metrics * (1 + 3 * windows)
-    # In each exported window, a segment value has two counts and the metrics.
-    return per_version, 2 * windows * (2 + metrics) + limits_per_value
+    # In each exported window, a segment value has two counts and the metrics, and may have ratios with intervals.
+    return per_version, 2 * windows * (2 + metrics + 3 * ratios) + limits_per_value

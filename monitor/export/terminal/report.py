@@ -87,6 +87,9 @@ def _version(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableT
         summaries = {value: segment["mature"] or segment["total"] for value, segment in segments.items()}
         title = f"{field}, mature" if mature and is_provisional else tables.starred(field, is_provisional)
         yield tables.segments(title, summaries, key_metrics)
+    # The report of an earlier release's daemon has no reference groups.
+    for field, reference in model.get("reference_groups", {}).items():
+        yield tables.fairness(version, field, reference)
     if version["offline"]:
         yield tables.offline(version["offline"])
     if not brief:

@@ -12,6 +12,7 @@ from monitor.export.format import ADJUSTED, interval, literal, number, table, un
 if TYPE_CHECKING:
     from monitor.report.schema import Summary
     from monitor.report.slices import Slice, SliceGroup
+from monitor.report.serialize import UNDEFINED_FIGURE
 
 
 def render_slice(answer: Slice, metrics: Sequence[str] = ()) -> RenderableType:
@@ -50,7 +51,7 @@ def _cells(group: SliceGroup, metric: str = "") -> Iterator[str]:
         if not metric:
             yield from (f"{summary['predictions']:,}", "", "")
         else:
-            figure = summary["metrics"][metric]
+            figure = summary["metrics"].get(metric, UNDEFINED_FIGURE)
             yield from (number(figure["value"]), interval(figure), f"{figure['n']:,}")
 
 

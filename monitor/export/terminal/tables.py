@@ -17,6 +17,7 @@ from monitor.export.format import (
     PROVISIONAL,
     THRESHOLD_GOALS,
     UNDEFINED,
+    UNDEFINED_RATIO,
     bin_range,
     interval,
     literal,
@@ -33,12 +34,14 @@ from monitor.report.schema import (
     DriftReport,
     Gap,
     OfflineComparison,
+    Ratio,
     Summary,
     ThresholdRow,
     VersionRanking,
     VersionReport,
 )
 from monitor.report.summaries import COUNTS, TABLE_RATES
+from monitor.tasks.fairness import RATIOS
 
 MAX_ROWS = 12
 """The rows shown of a table of segment values, drifting fields or classes."""
@@ -161,6 +164,22 @@ def segments(title: str, summaries: dict[str, Summary], metric_names: list[str])
         for value, summary in largest_first[:MAX_ROWS]
     ]
     return _with_hidden_count(table(title, ["labelled", *metric_names], rows), len(summaries), "smaller ones")
+
+
+def fairness(version: VersionReport, field: str, reference: str) -> RenderableType:
+    """Tabulates the ratios of one field's groups to its reference group, the largest group first."""
+    groups, segments = version["fairness"][field], version["segments"][field]
+    names = sorted(groups.keys() - {reference}, key=lambda name: (-segments[name]["total"]["predictions"], name))
+    rows = [[name, *map(_ratio_cell, groups[name].values())] for name in names[:MAX_ROWS]]
+    content = table(f"{field}, ratio to {reference}", [rate.replace("_", " ") for rate in RATIOS], rows)
+    notes = [literal(UNDEFINED_RATIO, "dim")] if any(UNDEFINED in row[1:] for row in rows) else []
+    return Group(_with_hidden_count(content, len(names), "smaller groups"), *notes)
+
+
+def _ratio_cell(ratio: Ratio) -> str:
+    if ratio["ratio"] is None or ratio["low"] is None or ratio["high"] is None:
+        return UNDEFINED
+    return f"{ratio['ratio']:.3f} ({ratio['low']:.2f} to {ratio['high']:.2f})"
 
 
 def offline(comparison: OfflineComparison) -> RenderableType:

@@ -50,6 +50,7 @@ OF_A_MODEL = {
     **{"weight": "w", "labels.possible_where": {"kept": "yes"}, "labels.join_on": "unit"},
     "labels.applies_to": "latest",
     "quantiles": [0.1, 0.9],
+    "fairness": {"country": "BR"},
     **{"labels.wait": "1h", "labels.grace": "0", "labels.mature_after": "1m", "check_every": "5m"},
     **{"windows": ["10m", "2d"], "expect_every": "1d", "max_series": 100, "checks.sensitivity": "high"},
     **{"checks.metrics": "f1", "checks.features": "amount", "checks.disable": "LabelDrift"},
