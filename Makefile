@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-early bench-fairness bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-custom bench-early bench-fairness bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -78,6 +78,9 @@ bench-units: $(VENV)/.installed ## Measure intervals and alerts where units repe
 
 bench-samples: $(VENV)/.installed ## Measure the intervals of slices of sampled rows
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.sampled_slices $(ARGS)
+
+bench-custom: $(VENV)/.installed ## Count true and false pages on a metric that is weighted by money
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.custom_metrics $(ARGS)
 
 bench-series: $(VENV)/.installed ## Count the series of two large models
 	$(BIN)/python -m benchmarks.series

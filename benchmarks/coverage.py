@@ -13,6 +13,8 @@ from monitor.stats import confusion
 from monitor.stats.intervals import Estimate
 from monitor.tasks.base import NO_GRADES, Grades, Task
 from monitor.tasks.binary import Binary
+from monitor.tasks.custom import Evaluated, add_custom
+from monitor.tasks.definitions import CustomMetric, Definition, RowValues
 from monitor.tasks.multiclass import Multiclass
 from monitor.tasks.ranking import Ranking
 from monitor.tasks.regression import Regression
@@ -130,6 +132,38 @@ WEIGHTED = {f"{title}, weighted": weighted(population) for title, population in 
 }
 
 
+def _custom(rows: Callable[[Generator, Floats], Array], sigma: float | None, is_share: bool = True) -> Population:
+    """Returns a custom metric whose y is drawn by `rows` from a normal z. Its weight is exp(sigma * z), if any."""
+    definition = Definition("y", None, "amount" if sigma else None, (), is_share)
+
+    def draw(builder: DeltaBuilder, random: Generator, size: int) -> None:
+        z, never = random.normal(size=size), np.zeros(size, bool)
+        values = RowValues(rows(random, z).astype(np.float64), np.exp((sigma or 0) * z), never, never)
+        add_custom(builder, 0, definition, Evaluated(values, None), np.zeros(size, np.int64))
+
+    return Population(Task(custom=(CustomMetric("custom", definition, None, 0),)), draw)
+
+
+def _hits(logit: float, slope: float) -> Callable[[Generator, Floats], Array]:
+    return lambda random, z: random.logistic(size=len(z)) < logit + slope * z
+
+
+CUSTOM = {
+    "a share": _custom(_hits(0.5, 0), None),
+    **{
+        f"{title}, amounts with sigma {sigma}": _custom(_hits(*odds), sigma)
+        for title, odds in {"a share": (0.5, 0), "large ones missed": (2, -1.5), "a share of 95%": (3, 0)}.items()
+        for sigma in (0.5, 1, 1.5, 2)
+    },
+    "a normal number": _custom(lambda random, z: random.normal(size=len(z)), None, False),
+    "a cost: 5% have one, lognormal": _custom(
+        lambda random, z: (random.random(len(z)) < 0.05) * np.exp(1.5 * z), None, False
+    ),
+    "a number that grows with the amount": _custom(lambda random, z: z + random.normal(size=len(z)), 1.5, False),
+    "a lognormal number, lognormal amounts": _custom(lambda random, z: random.lognormal(0, 1, len(z)), 1.5, False),
+}
+
+
 def estimates(population: Population, random: Generator, runs: int, size: int) -> dict[str, Estimate]:
     """Returns each metric's estimates for `runs` samples of `size` cases.
 
@@ -172,7 +206,7 @@ def _describe(covered: float, given: float) -> str:
 
 
 def main() -> None:
-    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED).items():
+    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED | CUSTOM).items():
         print(f"\n{title:40}{'n = 100':>22}{'n = 1,000':>22}")
         small, large = coverage(population, 100), coverage(population, 1000)
         for name in small:

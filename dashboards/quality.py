@@ -135,11 +135,12 @@ def interval_columns(labels: str, *matchers: str) -> list[Column]:
 
 def every_metric(tasks: Iterable[TaskName]) -> table.Panel:
     families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in TASKS[task].catalogue))
+    custom = f'label_replace({series("custom_metric", BASIS)}, "metric", "$1", "name", "(.+)")'
     # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.
     selector = f'{{__name__=~"{PREFIX}({families})", {BASIS}}}'
     stems = f'label_replace({selector}, "metric", "$1$2", "__name__", "{PREFIX}(?:(.+_at_)k|(.+))")'
     columns = [
-        Column("Measured", f'max by (metric) (label_join({stems}, "metric", "", "metric", "k"))'),
+        Column("Measured", f'max by (metric) (label_join({stems}, "metric", "", "metric", "k") or {custom})'),
         *interval_columns("metric"),
         Column("Baseline", only_when_mature(max_by("metric", "baseline", WINDOW), "")),
         Column("Detectable drop", only_when_mature(max_by("metric", "detectable_drop", WINDOW), "")),

@@ -10,19 +10,20 @@ from dashboards.layout import build_dashboard
 from dashboards.panels import time_series
 from dashboards.promql import BASIS, MODEL, VERSION, WINDOW, max_by, selected, series, with_label
 from dashboards.tables import Column, table_panel
+from monitor.export.prometheus.series import PREFIX
 from monitor.tasks.catalogue import TASKS
 from monitor.tasks.metric import Metric
 
 NO_LISTS = "Needs a ranking model, and outcomes in this window"
-NO_VALUES = "The model has no `values`, or none has arrived in this window"
+NO_VALUES = "The model has no `values` or `metrics`, or none has arrived in this window"
 
 
 def ranking() -> Dashboard:
     rankers = variables.seen_in_range("model", series("model_info", 'task="ranking"'))
     models = variables.query_variable(
-        "model", "Model", f"sort_desc({rankers} or 0 * {variables.seen_in_range('model', series('value'))})"
+        "model", "Model", f"sort_desc({rankers} or 0 * {variables.seen_in_range('model', _means())})"
     )
-    values = variables.multi_select(variables.label_variable("value", "Business value", series("value", MODEL), "name"))
+    values = variables.multi_select(variables.label_variable("value", "Business value", _means(MODEL), "name"))
     selectors = [models, variables.multi_select(variables.versions()), variables.windows(), variables.basis()]
     precision, recall, ndcg, mean_precision, mrr, hit_rate = map(_by_k, TASKS["ranking"].catalogue)
     rows = {
@@ -68,9 +69,14 @@ def _table() -> table.Panel:
     ).height(7)
 
 
+def _means(*matchers: str) -> str:
+    """Selects the business values and the custom metrics, which both have the label `name`."""
+    return "{" + ", ".join([f'__name__=~"{PREFIX}(value|custom_metric)"', *matchers]) + "}"
+
+
 def _as_metric(matchers: str, labels: str) -> str:
     """Selects the business values with their name in the label `metric`, as their intervals and baselines have it."""
-    return f'max by ({labels}) (label_replace({series("value", matchers)}, "metric", "$1", "name", "(.*)"))'
+    return f'max by ({labels}) (label_replace({_means(matchers)}, "metric", "$1", "name", "(.*)"))'
 
 
 def _values() -> table.Panel:
@@ -80,7 +86,7 @@ def _values() -> table.Panel:
     context.append(Column("Baseline", quality.only_when_mature(max_by(labels, "baseline", WINDOW), "version")))
     return table_panel(
         "Business values",
-        "The mean of each value per prediction, with its 95% interval, and its baseline in the mature window.",
+        "The mean of each value and each custom metric, with its 95% interval, and its baseline in the mature window.",
         {"metric": "Business value", "version": "Version"},
         [Column("Mean", means), *(Column(column.heading, f"{column.expr} and {means}") for column in context)],
         empty=NO_VALUES,
@@ -88,7 +94,7 @@ def _values() -> table.Panel:
 
 
 def _value() -> timeseries.Panel:
-    current = max_by("version, name, basis", "value", WINDOW, selected("value", "name"))
+    current = f"max by (version, name, basis) ({_means(WINDOW, selected('value', 'name'))})"
     baseline = f'label_replace({max_by("version, metric", "baseline", WINDOW)}, "name", "$1", "metric", "(.*)")'
     context = with_label(f"max by (version, name) ({baseline}) and on (version, name) {current}", "basis", "baseline")
     panel = time_series(

@@ -23,7 +23,7 @@ UNIT_GROUPS = 64
 """A variance from this many groups is off by about 18%, and an interval's width by 9%."""
 UNIT_SUMS = Statistic(
     code=25,
-    bits={"probe": 9, "stratum": 2, "is_reported": 1, "magnitude": 5, "unit_group": 6},
+    bits={"probe": 10, "stratum": 2, "is_reported": 1, "magnitude": 5, "unit_group": 6},
     columns=("value", "weighted_value", "weighted_square"),
 )
 """The columns are Σwy, Σw²y and Σw²y². `is_reported` is 0 where a missing outcome was taken as negative or zero."""
@@ -36,6 +36,7 @@ class Probe(IntEnum):
     LABEL = 1  # every labelled prediction
     FIRST_OF_TASK = 2
     FIRST_VALUE = 256  # plus a business value's code
+    FIRST_CUSTOM = 512  # plus the code of a custom metric's definition
 
 
 def add_by_unit(

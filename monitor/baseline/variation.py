@@ -7,7 +7,7 @@ so they are stored.
 A drop of a loss is on the log scale here, so ln 2 means that the errors doubled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +17,7 @@ from monitor.baseline.model import chance_factor, nan_median
 from monitor.baseline.period import REMEMBERED_DAYS, Exclusion
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Floats, Ints, ratio
+from monitor.tasks.definitions import Definition
 
 NOISE_Z = 3.5
 """The standard errors that are taken off a drop before it is recorded. Steady traffic seldom leaves anything."""
@@ -134,6 +135,12 @@ class VariationState(msgspec.Struct):
     """The tables of one model, by check and window length. This is a stored document."""
 
     tables: dict[str, VariationTable] = {}
+    definitions: dict[str, Definition] = {}  # those of the custom metrics, as of the last round of checks
+
+    def forget_metrics(self, names: Collection[str]) -> None:
+        for table in self.tables.values():
+            if any(name in names for name in table.metrics):
+                table.watch([name for name in table.metrics if name not in names])
 
     def forget(self, start: int, end: int, day: int) -> None:
         """Drops the days that have a window which overlaps a range of event time."""

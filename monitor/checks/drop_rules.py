@@ -45,7 +45,7 @@ def tolerance(metrics: Sequence[Metric], expected: Expected) -> Floats:
     if_bounded = np.minimum(
         np.clip(SCORE_TOLERANCE * (1 - value), *SCORE_TOLERANCE_RANGE), SCORE_TOLERANCE * np.abs(value)
     )
-    is_unbounded = np.array([[metric.better == "lower" or metric.family == "value"] for metric in metrics])
+    is_unbounded = np.array([[metric.better == "lower" or metric.is_amount] for metric in metrics])
     tolerated: Floats = np.where(is_unbounded, LOSS_TOLERANCE * np.abs(value), if_bounded)
     return tolerated * UNSEEN_SEASON_FACTOR if expected.is_unseen_season else tolerated
 

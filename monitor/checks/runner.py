@@ -46,6 +46,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.state import Documents, StateStore
+from monitor.tasks.definitions import redefined
 from monitor.windows.removal import RemovedTraffic
 from monitor.windows.selection import awaits_correction, is_unknowable
 from monitor.windows.view import ModelView, Window
@@ -146,6 +147,9 @@ class CheckRunner:
         self._coverage = CoverageCheck()
         self._thresholds = ThresholdCheck(settings.alerts)
         self._variation, self._has_learned = store.load(VARIATION, VariationState()), False
+        self._redefined = redefined(self._variation.definitions, settings.definitions)
+        """The custom metrics that have changed since the last round. Their alerts and their ups and downs are void."""
+        self._variation.forget_metrics(self._redefined)
         self._decay = DecayCheck(self._variation)
         self._drops = DropCheck(self._variation, by_segment=bool(settings.segments))
         self._early = self._stored_early = store.load(EARLY, EarlyState())
@@ -165,6 +169,8 @@ class CheckRunner:
         self._watched_metrics = view.settings.watched  # A model that turns out to block gains one.
         findings: list[Finding] = [Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key)]
         firing = {key: alert for key, alert in firing.items() if not self._is_off(key)}
+        if self._redefined:
+            self._redefined, self._variation.definitions, self._has_learned = set(), self._settings.definitions, True
         undefined = run("undefined metrics", partial(_on_undefined_metrics, view, firing)) or []
         findings += [Recovered(key, MAX_TIME, ending="undefined") for key in undefined]
         firing = {key: alert for key, alert in firing.items() if key not in undefined}
@@ -369,7 +375,7 @@ class CheckRunner:
     def _is_off(self, key: AlertKey) -> bool:
         """Says whether an alert's check, metric, segment or feature is no longer watched."""
         settings, checks = self._settings, self._settings.checks
-        if key.name in checks.disable:
+        if key.name in checks.disable or key.metric in self._redefined:
             return True
         if key.name in (self._drops.alert_name, self._estimated_drops.alert_name, METRIC_DECAY, EARLY_DROP):
             return key.metric not in self._watched_metrics or key.segment not in (None, *settings.segments)

@@ -143,6 +143,8 @@ def _has_every_outcome(view: ModelView, limit: Limit, stats: GroupedStats, estim
     """Marks the groups in which every prediction has its outcome. Before maturity, only those are unbiased."""
     if value := view.settings.values.get(limit.metric):
         complete: Bools = (estimate.n >= stats.predictions) & (value.combine != "sum")
+    elif (definition := view.settings.definitions.get(limit.metric)) and definition.values:
+        complete = np.zeros(len(stats), bool)  # A label does not show that the values have come too.
     else:
         # One click labels a ranked list, and more clicks may follow.
         complete = (stats.labelled >= stats.labellable) & (not view.settings.ml_task.has_graded_items)

@@ -60,8 +60,8 @@ class ExperimentSettings(Section):
     """There is no verdict until the arms have run side by side for this much mature time, to within 1%. Use whole
     weeks."""
     cap: dict[Name, Positive] = Field({})
-    """Clips each case of a metric to a maximum size, as in `{revenue: 500}`. For `values`, `mse`, `mae`, `mape` and
-    `log_loss`."""
+    """Clips each case of a metric to a maximum size, as in `{revenue: 500}`. For `values`, `mse`, `mae`, `mape`,
+    `log_loss` and the custom metrics that are numbers."""
     covariates: Covariates = Field({})
     """For a metric, a numeric field of the prediction that was known before the experiment, as in `{revenue:
     prior_revenue}`. The test removes the variance that the field explains, and so decides sooner."""
@@ -118,7 +118,7 @@ def model_problems(experiment: ExperimentSettings, model: ModelSettings) -> Iter
             yield ("metrics", index), f"{name!r} cannot be tested on the model {experiment.model}; {remedy}"
     for name in experiment.cap:
         if name not in experiment.metrics or name not in cappable(model):
-            yield ("cap", name), "only a value, mse, mae, mape or log_loss that is among `metrics` can be capped"
+            yield ("cap", name), "only a value or an unbounded mean such as mae, among `metrics`, can be capped"
     for name, field in experiment.covariates.items():
         linearization = task_metrics[name].linearization if name in task_metrics else None
         if name not in experiment.metrics:

@@ -57,7 +57,7 @@ _Segment = Annotated[
 
 class Limit(Section):
     metric: str
-    """The name of a metric, or of one of `values`."""
+    """The name of a built-in metric, or of one of `values` or `metrics`."""
     below: float | None = None
     """The alert fires when the metric is under this."""
     above: float | None = None

@@ -32,6 +32,7 @@ from monitor.config.base import (
     as_segment_mapping,
     raise_problems,
 )
+from monitor.config.custom_metrics import MAX_CUSTOM_METRICS, MetricSettings, with_definitions
 from monitor.config.fairness import MAX_SEGMENTS, Fairness
 from monitor.config.limits import Limit, limit_problems, window_problems
 from monitor.config.quantiles import QuantileLevels
@@ -42,6 +43,7 @@ from monitor.config.task import defined_metrics, directed_metrics, metrics_are_k
 from monitor.core.times import DAY
 from monitor.tasks.base import Task
 from monitor.tasks.catalogue import TaskName
+from monitor.tasks.definitions import Definition
 
 T = TypeVar("T")
 FeatureKind = Literal["numeric", "categorical"]
@@ -102,6 +104,9 @@ class ModelSettings(Section):
     `[[country, device]]`, crosses fields into the segment `country/device`, with values such as `BR/iOS`."""
     values: Annotated[dict[Name, Value], BeforeValidator(as_mapping)] = Field({}, max_length=50)
     """Business outcomes, each a metric under its own name: `[rating]`, or `{revenue: {combine: sum}}`."""
+    metrics: dict[Name, MetricSettings] = Field({}, max_length=MAX_CUSTOM_METRICS)
+    """Custom metrics, each the weighted mean of a SQL expression: `{dollar_recall: {mean: "predicted = 1", where:
+    "label = 1", weight: amount, better: higher}}`."""
     weight: Name | None = None
     """The path of a number that says how many cases a row stands for, on the prediction or on its outcome. If both have
     one, the outcome's counts. A row with neither has the weight 1."""
@@ -183,6 +188,11 @@ class ModelSettings(Section):
         return task_of(vars(self))
 
     @property
+    def definitions(self) -> dict[str, Definition]:
+        """The definitions of the custom metrics, by name."""
+        return {metric.name: metric.definition for metric in self.ml_task.custom}
+
+    @property
     def expects_outcomes(self) -> bool:
         """Whether the model has labels or business values to wait for."""
         return bool(self.task or self.values)
@@ -191,6 +201,7 @@ class ModelSettings(Section):
     def watched(self) -> list[str]:
         """The metrics whose drops raise an alert."""
         usual = [*self.ml_task.watched_metrics, *self.values]
+        usual += [name for name, metric in self.metrics.items() if metric.better]
         if self.labels.possible_where and self.task == "binary":
             usual.append(LET_THROUGH)
         return list(dict.fromkeys(usual if self.checks.metrics is None else self.checks.metrics))
@@ -303,6 +314,11 @@ class ModelSettings(Section):
         remedy = "is the name of a metric or an event field; choose another, and point to the data with `fields`"
         raise_problems(((name,), f"{name!r} {remedy}") for name in values if name in taken)
         return values
+
+    @field_validator("metrics")
+    @classmethod
+    def _validate_metrics(cls, metrics: dict[str, MetricSettings], info: ValidationInfo) -> dict[str, MetricSettings]:
+        return with_definitions(metrics, info.data, built_in=[metric.name for metric in task_of(info.data).metrics])
 
     @field_validator("fields")
     @classmethod

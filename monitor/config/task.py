@@ -9,13 +9,14 @@ from functools import cache
 from typing import Any
 
 from monitor.aggregates.bins import UNBOUNDED, Scale
+from monitor.config.custom_metrics import custom_metrics
 from monitor.tasks.base import Task
 from monitor.tasks.catalogue import task_class
 from monitor.tasks.fairness import BinaryWithFairness
 from monitor.tasks.metric import Metric
 from monitor.tasks.quantiles import level_of
 
-_METRIC_KEYS = {"task", "k", "quantiles", "values", "fairness"}
+_METRIC_KEYS = {"task", "k", "quantiles", "values", "fairness", "metrics"}
 """The keys that decide which metrics a model has."""
 
 
@@ -27,6 +28,7 @@ def task_of(settings: Mapping[str, Any]) -> Task:
             scale=scale_of(settings.get("scores", "probability")),
             levels=tuple(filter(None, map(level_of, settings.get("quantiles", ())))),
             value_names=tuple(settings.get("values", ())),
+            custom=custom_metrics(settings),
         )
     )
 
@@ -50,7 +52,7 @@ def scale_of(scores: str | tuple[float, float]) -> Scale:
 
 def metrics_are_known(settings: Mapping[str, Any]) -> bool:
     """Says whether every key that adds metrics is valid. If one is not, a rule about a metric's name is skipped."""
-    return settings.keys() >= _METRIC_KEYS
+    return settings.keys() >= _METRIC_KEYS and all(each.definition for each in settings["metrics"].values())
 
 
 def defined_metrics(settings: Mapping[str, Any]) -> list[Metric]:

@@ -7,7 +7,7 @@ versions on the same ids.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import numpy as np
@@ -38,6 +38,7 @@ from monitor.experiments.covariate_sums import count_covariate, count_products
 from monitor.experiments.state import ExperimentState, experiment_owner
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import OutcomeCounter
+from monitor.join.custom_metrics import evaluate_outcomes
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
 from monitor.join.records import own_weights, unlabellable
@@ -45,6 +46,7 @@ from monitor.join.scope import Scope
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
 from monitor.tasks.base import Task
+from monitor.tasks.custom import with_row_values
 from monitor.tasks.metric import Metric
 
 
@@ -75,6 +77,7 @@ class ArmRows:
     y: Sequence[Floats]  # for each metric, the row's value; NaN if the row is no case of that metric
     weights: Sequence[Floats | None]  # for each metric, the outcome's weight or else the prediction's; None if all 1
     own_weights: Floats | None = None  # the prediction's weight, for what needs no outcome
+    factors: Mapping[int, Floats] = field(default_factory=dict)  # by metric, the results of a custom metric's `weight`
 
 
 @dataclass(frozen=True)
@@ -142,8 +145,13 @@ class PairCounter:
             # Only a mean's covariance follows from the joint cells. For a metric such as AUC it comes from the unit
             # groups, so a row without a unit is hashed into a unit group by its id.
             groups = unit_groups(rows.unit[control] if binning.is_mean else rows.unit_or_id[control])
-            of_control = arm_builder(starts, version_code(arm, Role.PAIRED_CONTROL), groups, weights)
-            of_challenger = arm_builder(starts, version_code(arm), groups, weights)
+            weights_a = weights_b = weights
+            if (factor := rows.factors.get(metric)) is not None:
+                # A metric's own weight may depend on the version's output. The covariance needs the product of the two.
+                weights_a, weights_b = _times(weights, factor[control]), _times(weights, factor[challenger])
+                weights = np.sqrt(weights_a * weights_b)
+            of_control = arm_builder(starts, version_code(arm, Role.PAIRED_CONTROL), groups, weights_a)
+            of_challenger = arm_builder(starts, version_code(arm), groups, weights_b)
             joint = arm_builder(starts, version_code(arm, Role.JOINT), weights=weights)
             count_metric(metric, binning, a, of_control)
             count_metric(metric, binning, b, of_challenger)
@@ -173,7 +181,10 @@ class ExperimentAggregator:
             for name in settings.adjusted_metrics
         ]
         self._units = SeenUnits(context.database, context.owner(state))
-        self._value_codes = [code for name, code in codebook.value_codes.items() if name in settings.metrics]
+        self._value_codes = [code for name, code in codebook.value_codes.items() if name in state.reads]
+        self._codebook = codebook
+        custom = codebook.custom_codes
+        self._custom_code_of_metric = {at: custom[name] for at, name in enumerate(settings.metrics) if name in custom}
         self._value_code_of_metric = [codebook.value_codes.get(name) for name in settings.metrics]
         self._outcomes = OutcomeCounter(model, codebook, self._count_outcomes, self._value_codes, by_id=settings.paired)
         self._pairs: PairCounter | None = None
@@ -283,21 +294,28 @@ class ExperimentAggregator:
         every_row = np.ones(len(records), bool)
         cases = outcomes.cases(every_row, self._model.ml_task.cutoffs)
         cases = replace(cases, values={code: column.filled() for code, column in values.items()})
+        factors = {}
+        for metric, code in self._custom_code_of_metric.items():
+            evaluated = evaluate_outcomes(outcomes, self._codebook, code)
+            cases, weights[metric] = with_row_values(cases, {code: evaluated}), evaluated.weights
+            if self._codebook.definitions[code].weight:
+                factors[metric] = evaluated.values.weight
+        whole = [_times(each, factors[metric]) if metric in factors else each for metric, each in enumerate(weights)]
         row_values = self._row_values(cases)
         # A paired challenger counts only in its pairs. The control also counts by itself, for the A/A test.
         unpaired = arm == CONTROL if self._pairs else every_row
         by_unit = replace(builder, segments=unit_groups(unit)[:, None]).subset(unpaired)
         for metric, (linearization, y) in enumerate(zip(self._linearizations, row_values, strict=True)):
-            weighted = replace(by_unit, weights=_take(weights[metric], unpaired))
+            weighted = replace(by_unit, weights=_take(whole[metric], unpaired))
             count_metric(metric, linearization.binning, y[unpaired], weighted)
         for covariate, (metric, slot) in enumerate(self._covariates):
             binning, x = self._linearizations[metric].binning, records["covariates"][:, slot]
-            weighted = replace(by_unit, weights=weights[metric])
+            weighted = replace(by_unit, weights=whole[metric])
             count_products(covariate, binning, row_values[metric], x, weighted, own_weights(records))
         if not self._pairs:
             return builder.parts
         own = own_weights(records)
-        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, weights, own)
+        rows = ArmRows(outcomes.id_index, arm, starts, unit, unit_or_id, cases, row_values, weights, own, factors)
         return builder.parts + self._pairs.count(rows)
 
     def _row_values(self, cases: Cases) -> list[Floats]:
@@ -313,6 +331,10 @@ def _largest_by_id(weights: Floats | None, id_of_row: Ints) -> Floats | None:
     largest = np.zeros(id_of_row.max() + 1)
     np.maximum.at(largest, id_of_row, weights)
     return largest
+
+
+def _times(weights: Floats | None, factors: Floats) -> Floats:
+    return factors if weights is None else weights * factors
 
 
 def _take(weights: Floats | None, rows: Array) -> Floats | None:

@@ -28,6 +28,7 @@ from monitor.experiments.state import (
     RemovedExperiment,
 )
 from monitor.join.delta import JoinDelta
+from monitor.tasks.definitions import Definition, redefined
 from monitor.windows.view import ModelView
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def configure_experiments(
     """
     # 1. Set aside each experiment that is gone, or whose cells do not fit its new settings.
     for name, stored in list(state.experiments.items()):
-        if name not in configured or _cells_key(configured[name]) != _cells_key(stored.settings):
+        if name not in configured or not _fits(stored, configured[name], model):
             change = "has a new definition, and starts again" if name in configured else "was removed"
             log.warning("The experiment %s %s. Undoing the edit within 24 hours brings its sums back", name, change)
             state.removed.append(RemovedExperiment(name, state.experiments.pop(name)))
@@ -58,7 +59,7 @@ def configure_experiments(
     # 2. Bring back each experiment whose edit has been undone.
     for name, settings in configured.items():
         for removed in list(state.removed):
-            if removed.name == name and _cells_key(removed.state.settings) == _cells_key(settings):
+            if removed.name == name and _fits(removed.state, settings, model):
                 state.removed.remove(removed)
                 state.experiments[name] = removed.state
 
@@ -67,7 +68,8 @@ def configure_experiments(
     deleted = [removed for removed in state.removed if clock >= removed.undo.end or not removed.state.maturity]
     state.removed = [removed for removed in state.removed if removed not in deleted]
     for removed in state.removed:
-        removed.can_count = not any(model_problems(removed.state.settings, model))
+        own = removed.state.settings
+        removed.can_count = not any(model_problems(own, model)) and _fits(removed.state, own, model)
 
     # 4. Apply the edits that keep the cells, and create the new experiments.
     for name, settings in configured.items():
@@ -83,6 +85,7 @@ def configure_experiments(
             arms=settings.named_arms or [settings.control],
             thresholds=dict(model.threshold),
             min_duration=settings.min_duration,
+            definitions=_custom_definitions(settings, model),
         )
     return [removed.state for removed in deleted]
 
@@ -90,6 +93,16 @@ def configure_experiments(
 def _definition(settings: ExperimentSettings) -> str:
     """Returns the settings as they are stored. Any change in this text is treated as an edit by the user."""
     return settings.model_dump_json(exclude_defaults=True)
+
+
+def _fits(state: ExperimentState, settings: ExperimentSettings, model: ModelSettings) -> bool:
+    """Says whether an experiment's cells can be continued under these settings."""
+    is_same = _cells_key(settings) == _cells_key(state.settings)
+    return is_same and not redefined(state.definitions, _custom_definitions(settings, model))
+
+
+def _custom_definitions(settings: ExperimentSettings, model: ModelSettings) -> dict[str, Definition]:
+    return {name: definition for name, definition in model.definitions.items() if name in settings.metrics}
 
 
 def _cells_key(settings: ExperimentSettings) -> Hashable:

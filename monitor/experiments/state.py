@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from monitor.config.experiment import ExperimentSettings
 from monitor.core.times import MAX_TIME, MIN_TIME, UndoPeriod
+from monitor.tasks.definitions import Definition
 from monitor.windows.buckets import RetentionState
 from monitor.windows.maturity import MaturityState
 
@@ -88,6 +89,7 @@ class ExperimentState(Struct):
     incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
     versions_by_arm: dict[int, list[int]] = field(default_factory=dict)  # their hashes; see `versions_of`
     unbalanced: list[str] = field(default_factory=list)  # the metrics whose covariate differs between the arms
+    definitions: dict[str, Definition] = field(default_factory=dict)  # of the custom metrics among its `metrics`
 
     def versions_of(self, arm: int) -> list[int]:
         """Returns the hashes of the versions that have served an arm. An earlier release did not record them."""
@@ -102,6 +104,12 @@ class ExperimentState(Struct):
     @property
     def settings(self) -> ExperimentSettings:
         return _parse_settings(self.definition)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The names of the metrics, followed by those of the business values that the custom ones read."""
+        values = (column.name for definition in self.definitions.values() for column in definition.values)
+        return *self.settings.metrics, *values
 
     @property
     def counts_until(self) -> int:

@@ -17,8 +17,11 @@ from monitor.core.errors import UserError
 from monitor.core.times import format_duration
 from monitor.join.dictionary import Dictionary, DictState
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
+from monitor.join.metric_inputs import MetricInputs
 from monitor.store.state import Documents, StateStore
 from monitor.tasks.base import ReferenceGroups
+from monitor.tasks.custom import MAX_DEFINITIONS
+from monitor.tasks.definitions import Definition
 from monitor.tasks.quantiles import share_a_code
 
 MAX_VALUES = 256
@@ -38,6 +41,7 @@ class SettingsVersion:
     has_labels_by_output: bool = False  # whether its labels are counted by `Task.add_labels_by_output` too
     sums_by_unit: bool = False  # whether its predictions add to UNIT_SUMS, which earlier releases did not keep
     fairness_fields: tuple[int, ...] = ()  # the codes of the segment fields whose groups are counted by unit
+    custom_metrics: tuple[int, ...] = ()  # the codes of the definitions of its `metrics`
     levels: tuple[int, ...] = ()  # a forecast's quantiles
 
 
@@ -62,6 +66,7 @@ class StoredSchema(msgspec.Struct):
     weighted: bool = False  # whether `weight` was ever set
     marks_unlabellable: bool = False  # whether `labels.possible_where` was ever set
     covariate_fields: list[str] = []
+    definitions: list[Definition] = []  # of custom metrics. An edited metric gets a new entry
 
 
 class Codebook:
@@ -77,6 +82,8 @@ class Codebook:
         self._schema = schema = store.load("shape", StoredSchema(fixed))
         self.values, self.value_codes = schema.values, _value_codes(schema.values, settings)
         self.features, self.feature_codes = schema.features, _feature_codes(schema.features, settings)
+        self.definitions, self.custom_codes = schema.definitions, _custom_codes(schema.definitions, settings)
+        self.metric_inputs = MetricInputs(schema.definitions)
         changed = [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]
         if any(share_a_code(settings.ml_task.levels, version.levels) for version in schema.settings_versions):
             changed.append("by a rare chance, the sums of these `quantiles` would mix with those of earlier ones")
@@ -91,6 +98,7 @@ class Codebook:
         current = replace(current, levels=settings.ml_task.levels)
         schema.segment_fields += [name for name in settings.segments if name not in schema.segment_fields]
         current = replace(current, fairness_fields=tuple(sorted(map(schema.segment_fields.index, settings.fairness))))
+        current = replace(current, custom_metrics=tuple(sorted(set(self.custom_codes.values()))))
         if current not in schema.settings_versions:
             schema.settings_versions.append(current)
         schema.experiment_slots = self.experiment_slots = max(schema.experiment_slots, experiments)
@@ -153,6 +161,16 @@ def _value_codes(stored: list[StoredValue], settings: ModelSettings) -> dict[str
     return {value.name: stored.index(value) for value in wanted if value in stored}
 
 
+def _custom_codes(stored: list[Definition], settings: ModelSettings) -> dict[str, int]:
+    """Appends new definitions to `stored`, and returns the codes by name. A renamed metric keeps its code."""
+    codes = {}
+    for name, definition in settings.definitions.items():
+        codes[name] = next((code for code, old in enumerate(stored) if old.means_the_same(definition)), len(stored))
+        if codes[name] == len(stored):
+            stored.append(definition)
+    return codes
+
+
 def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, int]:
     """Appends new features to `stored`, and returns the codes by name. A feature whose kind changed is a new one."""
     output = OUTPUT, settings.ml_task.output_kind
@@ -175,5 +193,7 @@ def _conflicts(schema: StoredSchema, fixed: dict[str, str], redefined_values: li
         yield f"the value {name} had another `combine` or `absent`"
     if len(schema.values) > MAX_VALUES:
         yield f"it would have had more than {MAX_VALUES} values in all"
+    if len(schema.definitions) > MAX_DEFINITIONS:
+        yield f"its `metrics` would have had more than {MAX_DEFINITIONS} definitions in all"
     if len(schema.features) > MAX_STORED_FEATURES:
         yield f"it would have had more than {MAX_STORED_FEATURES - 1} features in all"

@@ -19,6 +19,7 @@ from monitor.aggregates.statistics import Stat
 from monitor.aggregates.units import Probe, add_by_unit
 from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Floats
+from monitor.join import custom_metrics
 from monitor.join.codebook import Codebook, SettingsVersion
 from monitor.join.delta import OutcomesChanged, PredictionsAdded, RowChange
 from monitor.join.outcomes import EffectiveOutcomes, KeyedRecords, bucket_starts
@@ -140,6 +141,8 @@ class Contribution:
         if self._task.has_labels:
             self._add_labels(builder, outcomes, read_under)
         self._add_values(builder, outcomes, read_under)
+        for code in read_under.custom_metrics:
+            custom_metrics.add_outcomes(builder, outcomes, self._codebook, code)
         return builder.parts
 
     def _add_labels(self, builder: DeltaBuilder, outcomes: EffectiveOutcomes, read_under: SettingsVersion) -> None:

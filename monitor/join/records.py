@@ -18,6 +18,7 @@ from monitor.core.times import DAY, HOUR, SECOND
 from monitor.ingest.batch import MARKER, Events, text_hash
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import FieldLimits, TrafficCounts, in_known_spellings
+from monitor.join.metric_inputs import MetricInputs
 
 MAX_VERSIONS = 200
 """The most versions that have metrics of their own. The others are pooled as `__other__`."""
@@ -57,7 +58,8 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
     output = replace(settings.ml_task, levels=levels).output_dtype(depth)
     segments, features = len(codebook.segment_fields), len(codebook.features)
     slots, covariates = codebook.experiment_slots, len(codebook.covariate_fields)
-    return _dtype(output, segments, features, slots, covariates, codebook.weighted, codebook.marks_unlabellable)
+    dtype = _dtype(output, segments, features, slots, covariates, codebook.weighted, codebook.marks_unlabellable)
+    return _with_inputs(dtype, codebook.metric_inputs)
 
 
 def prediction_size(settings: ModelSettings) -> int:
@@ -65,7 +67,12 @@ def prediction_size(settings: ModelSettings) -> int:
     depth, segments, features = max(settings.k, default=0), len(settings.segments), 1 + len(settings.features)
     weighted, marked = settings.weight is not None, bool(settings.labels.possible_where)
     output = settings.ml_task.output_dtype(depth)
-    return _dtype(output, segments, features, 1, len(settings.covariate_fields), weighted, marked).itemsize
+    dtype = _dtype(output, segments, features, 1, len(settings.covariate_fields), weighted, marked)
+    return _with_inputs(dtype, MetricInputs(settings.definitions.values())).itemsize
+
+
+def _with_inputs(dtype: np.dtype, inputs: MetricInputs) -> np.dtype:
+    return np.dtype([*dtype.descr, *inputs.fields]) if inputs.fields else dtype
 
 
 def _dtype(
@@ -152,6 +159,8 @@ def encode_predictions(
         is_read = name in settings.covariate_fields
         values = table[f"covariate_{settings.covariate_fields.index(name)}"].to_numpy() if is_read else np.nan
         records["covariates"][:, slot] = values
+    if settings.metrics:
+        codebook.metric_inputs.fill(records, table, settings)
 
     times = np.maximum(np.maximum(records["arrival"], records["ts"]), clock)
     needed_for = settings.labels.wait + 2 * settings.labels.grace + settings.timing.longest

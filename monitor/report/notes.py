@@ -10,6 +10,7 @@ from monitor.config.model import DEFAULT_VERSION
 from monitor.config.spelling import MISSING, OTHER, lookalike_notes
 from monitor.core.times import format_duration
 from monitor.join.dictionary import Status
+from monitor.join.metric_inputs import TEXT_BYTES
 from monitor.join.records import MAX_VERSIONS
 from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import ModelReport, Periods
@@ -25,6 +26,8 @@ _BUSY_UNIT = (
 )
 MIN_NOTED_UNMATCHED, MIN_NOTED_UNMATCHED_SHARE = 10, 0.1
 """In a join by unit, a note says so once this many outcomes, and this share of them, have met no prediction."""
+MIN_NOTED_NULL_SHARE = 0.05
+"""A note says so once a custom metric is NULL for more than this share of the predictions that it could count."""
 MIN_NOTED_DESIGN_EFFECT = 2
 """From this design effect, at which an interval is 1.4 times as wide, a note says that units repeat."""
 DATA_WARNINGS = {
@@ -90,6 +93,7 @@ def data_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         yield from lookalike_notes(field, values)
     for kind, count in model["irregular"].items():
         yield f"{count:,} {'outcomes' if kind in OF_OUTCOMES else 'predictions'} {DATA_WARNINGS[kind]}."
+    yield from _custom_metric_notes(model, view)
     yield from _unmatched_notes(model, view)
     yield from _repeat_notes(model, view)
     yield from _maturity_notes(model, view)
@@ -120,6 +124,28 @@ def _accuracy_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
     bound = max((auc.get("error_bound") or 0 for auc in aucs), default=0)
     if view.settings.scores == "unbounded" and bound > MAX_SILENT_AUC_ERROR:
         yield f"AUC may be off by {bound:.2g}, since the scores lie close together. Give `scores` their range."
+
+
+def _custom_metric_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
+    """Says how many rows each custom metric failed on, and if many were NULL. Only mature data has imputed rows."""
+    for name in view.settings.metrics:
+        counted = failed = nulls = 0
+        for version in model["versions"].values():
+            figures = [summary["metrics"][name] for summary in (version["total"], version["mature"]) if summary]
+            counted += max(figure["n"] for figure in figures)
+            failed += max(figure.get("failed", 0) for figure in figures)
+            nulls += max(figure.get("nulls", 0) for figure in figures)
+        if failed:
+            yield (
+                f"{name} failed on {failed:,} predictions, and leaves them out. An expression gave an error, a number "
+                f"that is not finite or a negative weight, or it read a numeric feature that is no number or a text of "
+                f"over {TEXT_BYTES} bytes."
+            )
+        if nulls > MIN_NOTED_NULL_SHARE * (counted + nulls):
+            yield (
+                f"{name} is NULL for {nulls:,} predictions, and leaves them out. Give a missing input a value with "
+                "`coalesce`, or leave those predictions out with `where`."
+            )
 
 
 def _unmatched_notes(model: ModelReport, view: ModelView) -> Iterator[str]:

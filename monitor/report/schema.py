@@ -44,6 +44,8 @@ class Figure(TypedDict):
     design_effect: NotRequired[float]  # repeated units have multiplied the variance by this, and widened the interval
     trivial: NotRequired[DummyScore]
     reason: NotRequired[str]  # why the metric cannot be known from the labels that there are
+    failed: NotRequired[int]  # the rows that a custom metric left out, since an expression failed on them
+    nulls: NotRequired[int]  # those that it left out since an expression was NULL
 
 
 class Mistake(TypedDict):

@@ -52,6 +52,7 @@ class Summaries:
             name: _bounded_figures(stats.estimate(metric), metric.error_bound(stats) if metric.error_bound else None)
             for name, metric in view.metrics.items()
         }
+        self._count_left_out()
         self._is_adjusted = self._has_gap = np.zeros(len(stats), bool)
         if stats.caveats:
             self._is_adjusted, self._has_gap = stats.caveats.is_adjusted, stats.caveats.against(Needs()) > 0
@@ -93,6 +94,13 @@ class Summaries:
             if confusion and self._has_class_metrics:
                 summary["by_class"] = self._by_class(confusion, group)
         return summary
+
+    def _count_left_out(self) -> None:
+        for name, metric in self._view.metrics.items():
+            if metric.left_out:
+                for key, counts in metric.left_out(self._stats).items():
+                    for group in np.flatnonzero(counts).tolist():
+                        self._figures[name][group][key] = round(counts[group])  # type: ignore[literal-required]
 
     def _give_reasons(self, caveats: Caveats) -> None:
         """Says in each figure that cannot be known why that is."""

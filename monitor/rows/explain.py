@@ -18,6 +18,7 @@ from monitor.config.spelling import CROSS
 from monitor.core.arrays import Bools, Floats, Ints, divide, group_sum
 from monitor.core.errors import UserError
 from monitor.rows.conditions import Conditions, of_categories, of_numbers
+from monitor.rows.custom_metrics import evaluate_rows
 from monitor.rows.fields import Field, NumberField, TextField, fields_of
 from monitor.rows.filters import parse_condition
 from monitor.rows.reader import Rows
@@ -26,6 +27,7 @@ from monitor.rows.search import MIN_ROWS, MIN_SHARE, FoundSlice, find_slices
 from monitor.rows.slices import SliceCounter
 from monitor.stats.concentration import NOW, PAST, LossChange
 from monitor.stats.linearization import Cases
+from monitor.tasks.custom import with_row_values
 from monitor.tasks.metric import GroupedStats, Metric
 from monitor.tasks.row_losses import RowLosses, row_losses
 from monitor.windows.view import ModelView
@@ -137,7 +139,10 @@ class Explainer:
         least = losses.loss[counts].min()
         at = np.flatnonzero(counts & among & (losses.loss > least) & np.asarray(rows.id.is_valid()))
         task_loss = self.view.task.row_loss(self._cases(rows.take(at))) if self.view.task.has_labels else at * 0
-        worst = at[np.lexsort((rows.key[at], -task_loss, -losses.loss[at]))[:MAX_EXAMPLES]]
+        harm = losses.loss[at]
+        if (definition := self.view.settings.definitions.get(self.metric.name)) and definition.weight:
+            harm = (harm - least) * losses.weight[at]  # The largest missed payments come first.
+        worst = at[np.lexsort((rows.key[at], -task_loss, -harm))[:MAX_EXAMPLES]]
         return [*dict.fromkeys(rows.id.take(worst).to_pylist())]
 
     def _matches(self, rows: Rows, where: Mapping[str, str]) -> Bools:
@@ -158,7 +163,12 @@ class Explainer:
         weight = (rows.value_weights[self.metric.name] if is_value else rows.label_weight) * rows.inverse_rate
         if self.view.task.adjustments and not is_value:
             weight = self._adjusted(rows, weight)
-        return row_losses(self.view.task, self.metric, self._cases(rows), weight)
+        task, cases = self.view.task, self._cases(rows)
+        if custom := next((each for each in task.custom if each.name == self.metric.name), None):
+            evaluated = evaluate_rows(custom.definition, task, rows, rows.inverse_rate)
+            adjustment = divide(weight, rows.label_weight * rows.inverse_rate) if task.adjustments else 1
+            cases, weight = with_row_values(cases, {custom.code: evaluated}), evaluated.whole_weights * adjustment
+        return row_losses(task, self.metric, cases, weight)
 
     def _adjusted(self, rows: Rows, weight: Floats) -> Floats:
         """Gives a classifier's labelled rows the weights that its adjustments give to rows like them."""

@@ -17,6 +17,7 @@ from monitor.core.arrays import Bools
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, iso
 from monitor.ingest.parse import short_repr
+from monitor.rows.custom_metrics import input_names
 from monitor.rows.fields import Field, fields_of
 from monitor.rows.filters import Condition, parse_condition, version_condition
 from monitor.rows.reader import Rows, ShardRows, read_rows
@@ -81,6 +82,7 @@ class Scan:
             self._conditions.append(version_condition(query.version))
         used = [*(fields.values() if wanted is None else wanted), *(each.field for each in self._conditions)]
         self._names = {field.stored for field in used if field.stored}
+        self._names |= input_names(settings.ml_task)
         if wanted is None:
             self._names |= {*settings.features, *settings.segments}
         self._details = wanted is None or any(field.needs_details for field in used)

@@ -23,10 +23,13 @@ from monitor.aggregates.tally import Tally
 from monitor.aggregates.units import UNIT_SUMS, Probe, add_by_unit
 from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
 from monitor.core.errors import UserError
+from monitor.join.custom_metrics import strata
+from monitor.rows.custom_metrics import evaluate_rows, input_names
 from monitor.rows.reader import Rows
 from monitor.rows.scan import Deadline
 from monitor.tasks.base import Task, with_adjustments
 from monitor.tasks.caveats import CAVEAT, Caveat, caveat_cells
+from monitor.tasks.custom import add_custom
 from monitor.tasks.values import add_values
 
 BATCH_SIZE = 100_000
@@ -95,9 +98,11 @@ class SliceCounter:
     def count(self, scan: Iterable[tuple[Rows, Bools]], groups: Array | None, size: int) -> SliceCells:
         """`groups` has the group of each matching row, from 0 to `size - 1`. None puts them all into one."""
         traffic, done, versions = np.zeros(size), 0, set[str]()
+        inputs = input_names(self._task)
         for rows, chosen in scan:
             batch_size = min(BATCH_SIZE, NUMBER_BATCH_SIZE // rows.output.shape[1])
-            rows = replace(rows, features={}, segments={}, id=None, arm=None, outcome_ts=None)
+            features, segments = ({name: of[name] for name in inputs & {*of}} for of in (rows.features, rows.segments))
+            rows = replace(rows, features=features, segments=segments, id=None, arm=None, outcome_ts=None)
             matching = np.flatnonzero(chosen)
             for start in range(0, len(matching), batch_size):
                 batch = rows.take(matching[start : start + batch_size])
@@ -145,6 +150,9 @@ class SliceCounter:
         if not task.has_labels:
             labelled.subset(has_any_value).add(Stat.LABELLED)
             add_by_unit(labelled.subset(has_any_value), Probe.LABEL)
+        for code, definition in {metric.code: metric.definition for metric in task.custom}.items():
+            evaluated = evaluate_rows(definition, task, rows, rate)
+            add_custom(builder, code, definition, evaluated, strata(task, rows.served, rows.output))
         if sum(map(len, self._parts)) > MAX_CELLS:
             self._merge()
 

@@ -21,6 +21,9 @@ from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.stats.design_effects import Proxy
 from monitor.stats.intervals import Estimate, proportion
 from monitor.stats.linearization import Cases, Linearization
+from monitor.tasks.custom import FAMILY as CUSTOM_FAMILY
+from monitor.tasks.custom import custom_metric
+from monitor.tasks.definitions import CustomMetric
 from monitor.tasks.metric import GroupedStats, Metric
 
 NO_CLASS = -1
@@ -104,6 +107,7 @@ class Task:
     scale: Scale = field(default_factory=Scale)
     levels: tuple[int, ...] = ()  # a forecast's quantiles in thousandths, in the configured order
     value_names: tuple[str, ...] = ()  # the model's business values
+    custom: tuple[CustomMetric, ...] = ()  # the model's `metrics`
     adjustments: tuple[Adjustment, ...] = ()  # only the task of a `ModelView` has any
     reference_groups: ReferenceGroups = ()  # likewise, and only with `fairness`
 
@@ -144,7 +148,7 @@ class Task:
     @classmethod
     def is_key_family(cls, family: str) -> bool:
         """Says whether a metric family is featured. For a model without a task, every business value is featured."""
-        return family in cls.key_families or not cls.key_families
+        return family in (*cls.key_families, CUSTOM_FAMILY) or not cls.key_families
 
     @classmethod
     def is_key_metric(cls, name: str) -> bool:
@@ -255,7 +259,8 @@ class Task:
                 metrics += [_at_cutoff(metric, k) for k in self.cutoffs]
             elif metric.reserved or metric.name not in self.value_names:
                 metrics.append(replace(metric, family=metric.name))
-        return metrics
+        custom = (custom_metric(each, self.has_positive_class) for each in self.custom)
+        return metrics + [replace(metric, estimate=partial(_where_known, metric)) for metric in custom]
 
     @property
     def defined_metrics(self) -> list[Metric]:

@@ -62,11 +62,13 @@ class Metric:
     compares_groups: bool = False  # a fairness ratio: only a segment that has a reference group has this metric
     own_design_effects: Callable[[Any], Floats] | None = None  # by group, if it keeps its own counts by unit
     reserved: bool = True  # no business value may have this name. Set False on a new metric, as a value may have it
+    is_amount: bool = False  # the metric is a mean of the user's numbers, which may have any size and either sign
+    left_out: Callable[[Any], dict[str, Floats]] | None = None  # the rows that it could not use, by a `Figure`'s key
 
     @property
     def is_loss(self) -> bool:
         """Whether the metric is an error such as RMSE, which varies in proportion to its size."""
-        return self.better == "lower" and self.family != "value" and not self.binomial
+        return self.better == "lower" and not self.is_amount and not self.binomial
 
 
 def with_proxies(metrics: Iterable[Metric], default: Proxy, **by_name: Proxy) -> tuple[Metric, ...]:

@@ -29,6 +29,7 @@ from monitor.stats.poststratification import (
 from monitor.stats.selection import MIN_POSITIVES
 from monitor.tasks.caveats import Caveat, caveat_cells
 from monitor.tasks.classifier import Classifier
+from monitor.tasks.custom import weighted_by_score
 from monitor.tasks.strata import BinTable
 
 NEARLY_ALL = 0.98
@@ -72,6 +73,8 @@ class SelectionAdjustment:
         if (weights == 1).all() and not gaps.any():
             return cells
         corrected = self.task.weighted_cells(cells, table, weights, is_blocked=gaps == Caveat.BLOCKED)
+        if self.task.has_positive_class and self.task.custom:
+            corrected = weighted_by_score(corrected, table, weights)
         return merge([corrected, *self._caveats(corrected, table, summed, weights, gaps)])
 
     def _rows_sampled_together(self, overall: Cells) -> float:

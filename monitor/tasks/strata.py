@@ -28,6 +28,12 @@ def bin_keys(versions: Ints, served: Ints | int, bins: Ints | int) -> Ints:
     return packed
 
 
+def score_bands(bins: Ints, probability: Floats) -> Ints:
+    """Returns the band of each bin, given its lower edge. The bin NO_SCORE has the band NO_SCORE."""
+    steps = np.floor(BANDS_PER_LOGIT * np.clip(logit(probability), -MAX_LOGIT, MAX_LOGIT) + 1e-4)
+    return np.where(bins == NO_SCORE, NO_SCORE, steps).astype(np.int64)
+
+
 class Counts(NamedTuple):
     """Some counts under `bin_keys`, in any order."""
 
@@ -92,8 +98,7 @@ class BinTable:
     @property
     def band(self) -> Ints:
         """Numbers the bands of half a logit. The predictions without a score have a band of their own."""
-        steps = np.floor(BANDS_PER_LOGIT * np.clip(logit(self.probability), -MAX_LOGIT, MAX_LOGIT) + 1e-4)
-        return np.where(self.bins == NO_SCORE, NO_SCORE, steps).astype(np.int64)
+        return score_bands(self.bins, self.probability)
 
     def bands(self, cut: Bools | None = None) -> Bands:
         """Adds up the bins of a table of one version. A band also ends wherever `cut` changes."""

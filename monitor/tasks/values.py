@@ -41,6 +41,7 @@ def value_metric(name: str, code: int, better: Better) -> Metric:
         labels={"name": name},
         linearization=linearization.mean(lambda cases: cases.values[code]),
         unbounded_mean=True,
+        is_amount=True,
         proxy=Mean(Probe.FIRST_VALUE + code),
     )
 

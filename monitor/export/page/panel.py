@@ -84,6 +84,8 @@ class VersionPanel:
             descriptions[name] = replace(descriptions[name], better=None)
         for name, value in self.settings.values.items():
             descriptions[name] = MetricDescription(value.better, "Mean of this business value per prediction")
+        for custom in self.task.custom:
+            descriptions[custom.name] = MetricDescription(custom.better, str(custom.definition))
         return descriptions
 
     @property

@@ -31,6 +31,7 @@ WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
 WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
 WINDOW_UNLABELLABLE = Family("window_unlabellable", "Predictions in the window that can never get a label")
 WINDOW_ADJUSTED = Family("window_adjusted", "1 if the window's metrics are corrected for who gets a label")
+LEFT_OUT = Family("custom_metric_left_out", "Predictions in the window on which a custom metric failed or was NULL")
 MAIN = Family("main_metric", "The one metric that says best how good the model is")
 INTERVAL = Family("interval", "An end of a metric's 95% interval")
 SEGMENT_INTERVAL = Family("segment_interval", "An end of a fairness ratio's 95% interval")
@@ -131,6 +132,7 @@ def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
 def _all_traffic_blocks(window: ExportedWindow, metrics: list[Metric], main_metric: str | None) -> Iterator[Block]:
     summary, labels, size = window.summary, window.labels, window.summary["predictions"]
     series = [*_count_series(window), *_metric_series(window, metrics)]
+    series += _left_out_series(window, metrics)
     if main_metric:
         series.append(Series(MAIN, labels | {"metric": main_metric}, summary["metrics"][main_metric]["value"]))
     yield window.block(Detail.METRICS, size, series)
@@ -174,6 +176,14 @@ def _metric_series(window: ExportedWindow, metrics: list[Metric], prefix: str = 
     for metric in metrics:
         family = Family(prefix + metric.family, metric.help)
         yield Series(family, window.labels | metric.labels, window.summary["metrics"][metric.name]["value"])
+
+
+def _left_out_series(window: ExportedWindow, metrics: list[Metric]) -> Iterator[Series]:
+    for metric in metrics:
+        if metric.left_out:
+            figure, labels = window.summary["metrics"][metric.name], window.labels | metric.labels
+            yield Series(LEFT_OUT, labels | {"reason": "failed"}, figure.get("failed", 0))
+            yield Series(LEFT_OUT, labels | {"reason": "null"}, figure.get("nulls", 0))
 
 
 def _bound_series(family: Family, labels: Labels, figure: Figure | NowcastFigure) -> Iterator[Series]:

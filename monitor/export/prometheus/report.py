@@ -137,6 +137,7 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
 
     # A window has two counts, its end and its main metric, and each metric with the two ends of its interval.
     per_window = 4 + 3 * metrics
+    per_window += 2 * len(settings.metrics)  # the rows that a custom metric left out
     if settings.labels.possible_where:
         per_window += 1  # the predictions that fail it
     if classes:

@@ -20,6 +20,7 @@ ORACLES = {
     "accuracy": lambda rows, **weights: metrics.accuracy_score(rows.label, rows.score >= 0.5, **weights),
     "recall": lambda rows, **weights: metrics.recall_score(rows.label, rows.score >= 0.5, **weights),
     "precision": lambda rows, **weights: metrics.precision_score(rows.label, rows.score >= 0.5, **weights),
+    "dollar_recall": lambda rows: metrics.recall_score(rows.label, rows.score >= 0.5, sample_weight=rows.amount),
     "auc": lambda rows: metrics.roc_auc_score(rows.label, rows.score),
     "false_omission_rate": lambda rows: rows.label[rows.score < 0.5].mean(),
 }
@@ -45,7 +46,7 @@ def mature(rows, model):
 
 def check_table(section, summary, truth):
     table = re.findall(r"(?m)^\| `(\w+)` \| ([\d.]+) \| ([\d.]+) to ([\d.]+) \| ([\d.]+) \|$", section)
-    assert (len(table), summary["predictions"]) == (3, len(truth))
+    assert (len(table), summary["predictions"]) == (4 if section is FRAUD else 3, len(truth))
     for name, *texts in table:
         figure, true = summary["metrics"][name], ORACLES[name](truth)
         assert [figure["value"], figure["low"], figure["high"], true] == list(map(printed, texts)), name

@@ -43,7 +43,8 @@ def fraud(folder, random, end, size=120_000):
     ]
     _write_lines(folder / "payments.jsonl", payments)
     _write_lines(folder / "chargebacks.jsonl", chargebacks)
-    return pd.DataFrame({"ts": times, "version": versions, "score": scores, "action": actions, "label": is_fraud})
+    truth = {"ts": times, "version": versions, "score": scores, "action": actions, "label": is_fraud}
+    return pd.DataFrame(truth | {"amount": amounts})
 
 
 def churn(folder, random, end, customers=1200, days=90):

@@ -26,6 +26,7 @@ MODEL = {
     "features": {"amount": "numeric"},
     "segments": {"country": {}},
     "values": {"tip": {}},
+    "metrics": {"own": {"mean": "label = 1"}},
     "alerts": [{"metric": "recall", "below": 0.1}],
 }
 BEFORE = {
@@ -51,6 +52,8 @@ OF_A_MODEL = {
     "labels.applies_to": "latest",
     "quantiles": [0.1, 0.9],
     "fairness": {"country": "BR"},
+    **{"metrics.*.mean": "label = 0", "metrics.*.where": "amount > 1", "metrics.*.weight": "amount"},
+    "metrics.*.better": "lower",
     **{"labels.wait": "1h", "labels.grace": "0", "labels.mature_after": "1m", "check_every": "5m"},
     **{"windows": ["10m", "2d"], "expect_every": "1d", "max_series": 100, "checks.sensitivity": "high"},
     **{"checks.metrics": "f1", "checks.features": "amount", "checks.disable": "LabelDrift"},

@@ -34,6 +34,7 @@ STORED = {
     18: ({"bin": 1, "is_right": 0}, ()),
     19: ({"served": 0}, ()),
     20: ({"band": 8, "label": 7, "bin": 1, "served": 0}, ()),
+    21: ({"code": 17, "stratum": 10, "size": 1, "is_squared": 0}, ("one", "y", "y2")),
     22: ({"served": 13, "bin": 1, "is_label": 0}, ()),
     23: ({"served": 14, "bin": 5, "is_right": 4, "rank": 0}, ("log_loss",)),
     24: ({"kind": 10, "served": 0}, ("unseen_squares",)),

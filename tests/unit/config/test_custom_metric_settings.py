@@ -1,0 +1,89 @@
+"""Loading the settings refuses each expression that could not be counted exactly, and says why."""
+
+import duckdb
+import pytest
+
+from monitor.config.load import validated
+from monitor.core.errors import UserError
+from monitor.tasks import expressions
+
+MODEL = {
+    "task": "binary",
+    "features": {"amount": "numeric", "user.age": "numeric", "day": "categorical"},
+    "segments": ["country"],
+    "values": ["refund"],
+}
+
+
+def model(name="own", others=None, **metric):
+    return validated({"models": {"m": MODEL | {"metrics": {name: metric}} | (others or {})}}, "The test").models["m"]
+
+
+@pytest.mark.parametrize(
+    ("mean", "message"),
+    [
+        ("amout > 1", "no column 'amout'; the columns are score, prediction, predicted, label, amount"),
+        ("user.age", 'write "user.age" in double quotes'),
+        ("country", "gives VARCHAR, and should give a number"),
+        ("country > 1", "country is text"),
+        ("label = 'fraud'", "label is 0 or 1"),
+        ("amount +", "not one SQL expression"),
+        ("1; SELECT 2", "not one SQL expression"),
+        ("amount FROM other", "not one SQL expression"),
+        ("amount) + (1", "not one SQL expression"),
+        ("random() < 0.5", "another result for the same row"),
+        ("epoch(now())", "another result for the same row"),
+        ("epoch(age(day::TIMESTAMP))", "another result for the same row"),
+        ("current_date > day::DATE", "no column 'current_date'"),
+        ("current_setting('threads') = 1", "current_setting is not allowed"),
+        ("(SELECT 1)", "a subquery is not allowed"),
+        ("avg(amount)", "avg is an aggregate"),
+        ("sum(amount) OVER ()", "a window function is not allowed"),
+        ("pg_sleep(1)", "the macro pg_sleep"),
+        ("length(repeat(country, 1000))", "any amount of memory"),
+        ("no_such(amount)", "no function no_such"),
+        ("$1", "parameter is not allowed"),
+    ],
+)
+def test_a_bad_expression_is_refused_with_its_place_and_cause(mean, message):
+    with pytest.raises(UserError) as raised:
+        model(mean=mean)
+    assert "metrics.own.mean" in str(raised.value)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        'CASE WHEN "user.age" BETWEEN 18 AND 30 THEN -Amount ELSE refund / 2 END',
+        "if(country IN ('BR', 'PT'), least(amount, 500), nullif(amount % 2, 0))",
+        "country ILIKE 'b%' OR regexp_matches(upper(trim(country)), 'X') AND country IS DISTINCT FROM 'DE'",
+        "round(ln(1 + abs(amount)) ** 2, 1) + sqrt(exp(score)) // 1 + sign(floor(amount)) + length(country[1:2])",
+        "dayofweek(day::DATE) IN (0, 6) AND year(TRY_CAST(day AS DATE)) > 2000",
+    ],
+)
+def test_ordinary_sql_is_allowed(mean):
+    assert "own" in model(mean=mean, better="lower").watched
+
+
+def test_the_other_settings_are_checked_with_it():
+    with pytest.raises(UserError, match="should be a condition"):
+        model(mean="label", where="amount")
+    with pytest.raises(UserError, match="name of a built-in metric"):
+        model("recall", mean="label")
+    with pytest.raises(UserError, match="use one of its `values`"):
+        model(others={"task": None}, mean="amount")
+    with pytest.raises(UserError, match="'own' cannot be watched"):
+        model(others={"checks": {"metrics": ["own"]}}, mean="label")
+    with pytest.raises(UserError, match=r"for 80%, write 0\.8"):
+        model(others={"alerts": [{"metric": "own", "below": 80}]}, mean="label = 1")
+    with pytest.raises(UserError) as raised:
+        model(others={"features": ["amount"], "main_metric": "own"}, mean="amount", better="higher")
+    assert "own" not in str(raised.value)
+
+
+def test_the_database_reads_no_file_and_keeps_its_settings(tmp_path):
+    (tmp_path / "a.csv").write_text("a\n1\n")
+    for statement in (f"FROM '{tmp_path / 'a.csv'}'", "SET memory_limit = '1GB'"):
+        with expressions._database().cursor() as cursor, pytest.raises(duckdb.Error, match=r"disabled|locked"):
+            cursor.execute(statement)
