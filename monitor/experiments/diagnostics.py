@@ -230,13 +230,10 @@ def _covariate_problems(analysis: InterimAnalysis) -> Diagnostics:
             continue
         if name in analysis.design.unbalanced:
             arm = min(tested, key=lambda arm: tested[arm].balance_p[0])
-            control, own = (
-                f"missing for {missing:,.0f} predictions" + ("" if np.isnan(mean) else f", with a mean of {mean:.4g}")
-                for mean, missing in zip(tested[arm].means[:, 0], tested[arm].missing[:, 0], strict=True)
-            )
+            control, own = map(_describe_covariate, tested[arm].means[:, 0], tested[arm].missing[:, 0])
             text = (
-                f"The covariate {field} differs between the arms, so {name} is tested without it. In {arm} it is "
-                f"{own}; in {analysis.settings.control} it is {control}. Check that it is fixed before a unit enters "
+                f"The covariate {field} differs between the arms, so {name} is tested without it. In {arm} it "
+                f"{own}; in {analysis.settings.control} it {control}. Check that it is fixed before a unit enters "
                 "the experiment. If it is, the arms have different traffic, which may bias the unadjusted test too."
             )
             yield "covariate_imbalance", text
@@ -244,6 +241,12 @@ def _covariate_problems(analysis: InterimAnalysis) -> Diagnostics:
             is_absent = all(np.isnan(each.means).all() for each in tested.values())
             cause = "is a number in no mature prediction" if is_absent else "explains none of its variance"
             yield "covariate_unused", f"{name} is tested as if it had no covariate, since {field} {cause}."
+
+
+def _describe_covariate(mean: float, missing: float) -> str:
+    if np.isnan(mean):
+        return "is always missing"
+    return f"averages {mean:.4g}" + (f" and is missing for {missing:,.0f} predictions" if missing else "")
 
 
 def _uneven_outcomes(analysis: InterimAnalysis) -> Diagnostics:

@@ -145,10 +145,17 @@ def _undecided(analysis: InterimAnalysis) -> str:
     if not analysis.is_testable:
         return _collecting(analysis)
     name = analysis.settings.metrics[0]
-    if any(adjustment.is_doubtful[0] for adjustment in analysis.adjustments(name).values()):
+    if any(_is_held_back(by_metric[0], analysis.alpha_per_test) for by_metric in analysis.results.values()):
         gap = f"The arms are a little apart in {analysis.settings.covariates[name]}, which may well be chance."
         return f"No verdict on {name} so far. {gap} While that lasts, a verdict needs the unadjusted test to agree."
     return f"No verdict on {name} so far."
+
+
+def _is_held_back(result: TestResult, alpha: float) -> bool:
+    """Says whether the interval alone would give a verdict, if the covariate's adjustment were not doubtful."""
+    contrast, margin = result.test.contrast, result.test.sequence.margin(alpha)[0]
+    size, is_doubtful = abs(contrast.difference[0]), contrast.adjustment and contrast.adjustment.is_doubtful[0]
+    return bool(is_doubtful and (size > margin or size + margin < (result.test.min_effect or 0)))
 
 
 def _collecting(analysis: InterimAnalysis) -> str:
