@@ -159,6 +159,17 @@ def test_units_without_any_case_still_count_in_the_covariates_mean(start, random
     assert error_of(trial.compared(), 127) == pytest.approx(by_formula(arm, x, y, ones, ones)[1], rel=0.15)
 
 
+def test_a_custom_metric_is_adjusted_under_its_own_weight(start, random):
+    (arm, x, y), amount = users(random, 1500, 0.05), random.lognormal(0, 0.7, 1500)
+    metric = {"mean": "label", "where": "amount > 0.5", "weight": "amount", "better": "higher"}
+    model = {"task": "regression", "features": {"amount": "numeric"}, "metrics": {"paid": metric}}
+    trial = start(model, metrics=["paid"], covariates={"paid": "earlier"})
+    trial.hour(rows(version=ARMS[arm], earlier=x, amount=amount, prediction=0, label=y))
+    difference, error = by_formula(arm, x, np.where(amount > 0.5, y, np.nan), np.ones(1500), amount)
+    assert trial.compared()["difference"] == pytest.approx(difference)
+    assert error_of(trial.compared(), 800) == pytest.approx(error, rel=0.003)
+
+
 def test_rmse_is_adjusted_as_the_mean_of_the_squares(start, random):
     arm, x, squared = users(random, 1000, 0.1)
     trial = start({"task": "regression"}, metrics=["rmse"], covariates={"rmse": "earlier"})
