@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 # The tests start many Python processes. Without a bytecode cache, each one compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-custom bench-early bench-fairness bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
+.PHONY: help demo test test-system lint kafka postgres dashboards docs surface bench bench-alerts bench-custom bench-early bench-embeddings bench-fairness bench-selective bench-slices bench-samples bench-experiments bench-intervals bench-series bench-units soak fixture constraints
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-18s %s\n", $$1, $$2 }'
@@ -57,6 +57,9 @@ bench-alerts: $(VENV)/.installed ## Count false alerts, and time true ones
 
 bench-early: $(VENV)/.installed ## Time early warnings, count false ones, and check the nowcasts' ranges
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.early $(ARGS)
+
+bench-embeddings: $(VENV)/.installed ## Count false alerts about an embedding, and time true ones
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.embeddings $(ARGS)
 
 bench-experiments: $(VENV)/.installed ## Count false winners, and the cases that true ones take
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.experiments $(ARGS)

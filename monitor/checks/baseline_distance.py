@@ -15,7 +15,8 @@ from monitor.baseline.counts import unseen_share
 from monitor.baseline.distributions import BinLayout, ExpectedShares
 from monitor.baseline.model import MIN_CASES
 from monitor.baseline.past import CONSTANT_SHARE
-from monitor.checks.readings import Reading, describe_shift
+from monitor.checks.embeddings import describe_any_shift
+from monitor.checks.readings import Reading
 from monitor.config.sections import Checks
 from monitor.core.arrays import Bools, Floats, ratio
 from monitor.core.times import DAY
@@ -82,7 +83,7 @@ class DriftResult:
         detail = f"The distance from the baseline is {distance:.3g} and its limit {limit:.3g}."
         feature, (observed, expected) = self.fields[field], self.shares(field)
         bins = np.arange(MISSING_BIN, len(observed))
-        symptom = describe_shift(feature, bins, observed[MISSING_BIN:], expected[MISSING_BIN:], detail)
+        symptom = describe_any_shift(feature, bins, observed[MISSING_BIN:], expected[MISSING_BIN:], detail)
         size = float(self.beyond_noise(self.distance)[field])
         return Reading(*window, replace(symptom, is_folded=True), distance > limit, size, may_persist=False)
 

@@ -18,6 +18,7 @@ from monitor.config.limits import Basis
 from monitor.core.arrays import Bools
 from monitor.core.times import format_duration
 from monitor.stats.distances import MAX_DISTANCE
+from monitor.stats.projection import RESIDUAL
 from monitor.windows.view import ModelView
 
 
@@ -38,7 +39,9 @@ def blind_spot_notes(
         return
 
     def names(chosen: Bools) -> str:
-        return ", ".join(fields[field].name for field in np.flatnonzero(chosen).tolist() if fields[field].name)
+        # An embedding is still watched for new inputs while its residual is, however much its directions vary.
+        named = (fields[field] for field in np.flatnonzero(chosen).tolist() if fields[field].kind != "embedding")
+        return ", ".join(feature.name for feature in named if feature.name and feature.component in ("", RESIDUAL))
 
     lowest_limit = np.full(len(fields), np.nan)
     for sample in samples:

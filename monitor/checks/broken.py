@@ -4,11 +4,14 @@ Each *fault* is a share of the feature's cases, such as the share that is missin
 share has been in the feature's alert-free windows of the same length. A window fires if its share is clearly past the
 ceiling by the fault's *margin*, which is a part of the way from the ceiling to 100%. With a ceiling of 20% and a margin
 of 0.1, that is 28%. No distance is involved, so a feature that wanders is watched as well as a steady one.
+
+An embedding is broken if its vectors cannot be used, if their norm is far out, or if their residual is stuck or is
+above nearly all of the baseline's. Its other components have no faults.
 """
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -19,11 +22,13 @@ from monitor.baseline.counts import unseen_share
 from monitor.baseline.model import MIN_CASES
 from monitor.baseline.past import Past
 from monitor.baseline.period import RECENT_DAYS, REMEMBERED_DAYS
+from monitor.checks import embeddings
 from monitor.checks.readings import Reading, Sample, Symptom
 from monitor.config.sections import Checks
 from monitor.core.arrays import Bools, Floats, Ints
 from monitor.core.times import ceil
 from monitor.join.features import FIRST_BIN, MISSING_BIN, OTHER_BIN, Feature
+from monitor.stats.projection import NORM, RESIDUAL
 
 T = TypeVar("T")
 
@@ -122,8 +127,15 @@ def _are_suspicious(sample: Sample) -> Bools:
     rest = values - np.maximum.reduceat(sample.counts * (history.bins >= FIRST_BIN), layout.offsets)
     may_be_stuck = (rest <= (1 - STUCK_SHARE) * usual_rest * values) & (usual_rest * values >= MIN_CASES / 3)
     has_odd_values = (odd > usually_odd + LOST_MARGIN / 2 * (1 - usually_odd)) | (usually_odd > 0.5)
-    suspicious: Bools = has_odd_values | may_be_stuck
+    # An embedding's faults have bins of their own, which need not have been rare.
+    fields = history.distributions.fields
+    has_own_faults = past.remember("own faults", None, lambda: np.array([_has_own_faults(each) for each in fields]))
+    suspicious: Bools = has_odd_values | may_be_stuck | has_own_faults
     return suspicious
+
+
+def _has_own_faults(feature: Feature) -> bool:
+    return feature.kind == "embedding" or feature.component == RESIDUAL
 
 
 class _FeatureWindow:
@@ -142,6 +154,9 @@ class _FeatureWindow:
 
     def faults(self) -> Iterator[_Fault]:
         """Yields each fault of which the window has more than usual, the most telling first."""
+        if self.feature.is_of_embedding:
+            yield from self._embedding_faults()
+            return
         yield from self._lost("is missing", self._bins == MISSING_BIN)
         if self.usual[1:].sum() < MIN_CASES or not self.now[1:].any():
             return
@@ -152,10 +167,26 @@ class _FeatureWindow:
             yield from self._lost("is far out of its range", self._remember("far", self._far_bins))
         yield from self._stuck()
 
-    def _lost(self, phrase: str, chosen: Bools) -> Iterator[_Fault]:
+    def _embedding_faults(self) -> Iterator[_Fault]:
+        feature = self.feature
+        if feature.kind == "embedding":
+            for fault, phrase in embeddings.FAULTS.items():
+                yield from self._lost(phrase, self._bins == fault, embeddings.advice(feature, fault))
+        elif feature.component == NORM:
+            far = self._remember("far", self._far_bins)
+            yield from self._lost("has a norm far out of its range", far, embeddings.OTHER_ENCODER)
+        elif feature.component == RESIDUAL:
+            is_high = feature.fold(self._bins) == feature.width - 1
+            yield from self._lost(embeddings.UNLIKE, is_high, embeddings.OTHER_ENCODER, UNSEEN_MARGIN)
+            for stuck in self._stuck():
+                yield replace(stuck, symptom=replace(stuck.symptom, phrase="is stuck at or near one vector"))
+
+    def _lost(
+        self, phrase: str, chosen: Bools, detail: str | None = None, margin: float = LOST_MARGIN
+    ) -> Iterator[_Fault]:
         cases = float(self.now.sum())
         share, usual = float(self.now @ chosen) / cases, float(self.usual @ chosen / self.usual.sum())
-        if share <= usual + LOST_MARGIN / 2 * (1 - usual):
+        if share <= usual + margin / 2 * (1 - usual):
             return
 
         def highest() -> float:
@@ -166,9 +197,10 @@ class _FeatureWindow:
         ceiling = min(self._remember(phrase, highest) * ceil(self._length, self._history.unit) / self._length, 1)
         commonest = int((self.now * chosen).argmax())
         is_one_value = self.now[commonest] >= STUCK_SHARE * share * cases
-        detail = "" if self._bins[commonest] < FIRST_BIN else f"Most often it is {self._name(commonest)}."
+        if detail is None:
+            detail = "" if self._bins[commonest] < FIRST_BIN else f"Most often it is {self._name(commonest)}."
         symptom = self._symptom(phrase, chosen, detail)
-        yield _Fault(symptom, share, cases, ceiling, LOST_MARGIN, may_persist=not is_one_value)
+        yield _Fault(symptom, share, cases, ceiling, margin, may_persist=not is_one_value)
 
     def _unseen(self) -> Iterator[_Fault]:
         share, cases = map(float, unseen_share(self.now[1:], self.usual[1:]))
@@ -288,7 +320,8 @@ class _FeatureWindow:
         return Symptom(phrase, self._bins[chosen], usual, now, self._name(int((self.now * chosen).argmax())), detail)
 
     def _name(self, column: int | np.integer) -> str:
-        return self.feature.describe(int(self._bins[column]))
+        name = self.feature.describe(int(self._bins[column]))
+        return f"at {self.feature.component} {name}" if self.feature.component else name
 
 
 def _spelling(value: str) -> str:

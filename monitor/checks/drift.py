@@ -5,7 +5,8 @@ Each distribution is called a *field*. Field 0 is the prediction for input drift
 feature's field is its code in the codebook. A binary model's last field is the class that it served.
 
 Three rules give readings: broken.py, shifts.py for sudden drift, and baseline_distance.py for the features that
-`checks.features` names. verdicts.py turns the readings into findings.
+`checks.features` names. verdicts.py turns the readings into findings. An embedding has several fields, which
+embeddings.py merges.
 """
 
 from collections import defaultdict
@@ -25,6 +26,7 @@ from monitor.baseline.distributions import DistributionModel
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.baseline.placement import Baselines
 from monitor.baseline.units import UnitHistory
+from monitor.checks import embeddings
 from monitor.checks.base import (
     SLOW_EVALS_PER_WINDOW,
     BaselineCheck,
@@ -111,6 +113,10 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
                     if key in firing or result.still_breached[field]:
                         readings[key].append(result.reading(field))
 
+        for key in readings:
+            if key.feature in view.codebook.embedding_codes:
+                readings[key] = embeddings.one_per_window(readings[key])
+
         def is_inhibited(key: AlertKey, reading: Reading) -> bool:
             window = Window(reading.start, reading.end, self.basis, view.stats_by_group(EMPTY))
             if self.basis != "mature":
@@ -123,6 +129,7 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
 
         usable = {key: [each for each in of_key if not is_inhibited(key, each)] for key, of_key in readings.items()}
         findings, exclusions = judge(view, self.basis, sampler, usable, firing)
+        exclusions += [*embeddings.for_components(view.codebook, exclusions)]
         return CheckResult(findings, [*exclusions, *self._from_frozen(baseline.baseline, exclusions)], figures)
 
     def notes(self, view: ModelView, baseline: DriftModel) -> list[str]:
@@ -160,7 +167,7 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
         for key in firing:
             if key_codes(view, key)[0] == version:
                 outputs = baseline.sampler.history.distributions.outputs
-                fields = [view.codebook.feature_codes[key.feature]] if key.feature else outputs
+                fields = view.codebook.codes_of(key.feature) if key.feature else outputs
                 alerting[FEATURE_BROKEN if key.name == FEATURE_BROKEN else FEATURE_DRIFT] += fields
         return alerting
 
@@ -175,11 +182,13 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
         if FEATURE_DRIFT in self.alert_names:
             # A score or a number that is stuck or far out raises PredictionDrift, however much it usually wanders.
             broken[0] = sudden[0] and not distributions.is_class[0]
-            codes = view.codebook.feature_codes
-            broken[[codes[name] for name in view.settings.features]] = FEATURE_BROKEN not in checks.disable
+            codes_of = view.codebook.codes_of
+            broken[[code for name in view.settings.features for code in codes_of(name)]] = (
+                FEATURE_BROKEN not in checks.disable
+            )
             drifting = view.settings.features if checks.features is None else checks.features
             rule = sudden if checks.features is None else named
-            rule[[codes[name] for name in drifting]] = FEATURE_DRIFT not in checks.disable
+            rule[[code for name in drifting for code in codes_of(name)]] = FEATURE_DRIFT not in checks.disable
         return Watched(broken, sudden, named)
 
     def _key(self, view: ModelView, baseline: DriftModel, name: str, version: int, field: int) -> AlertKey:
@@ -242,12 +251,20 @@ def outgrown_features(view: ModelView) -> list[Feature]:
     if not len(counted.counts):
         counted = count_features(view.window(view.timing.longest, "provisional").stats.stored)
     counted, outgrown = counted.folded(view.codebook.features), []
+    room = MAX_STORED_FEATURES - len(view.codebook.features)
     for name in view.settings.features:
-        code = view.codebook.feature_codes[name]
+        code, needed = view.codebook.feature_codes[name], len(view.codebook.codes_of(name))
         feature, of_feature = view.codebook.features[code], counted.fields == code
-        if feature.has_outgrown(group_sum(counted.bins[of_feature], counted.counts[of_feature], feature.width)):
+        if feature.kind == "embedding":
+            has_outgrown = embeddings.has_outgrown(view, name)
+        else:
+            has_outgrown = feature.has_outgrown(
+                group_sum(counted.bins[of_feature], counted.counts[of_feature], feature.width)
+            )
+        if has_outgrown and needed <= room:
             outgrown.append(feature)
-    return outgrown[: MAX_STORED_FEATURES - len(view.codebook.features)]
+            room -= needed
+    return outgrown
 
 
 def _label_binning(view: ModelView) -> Feature | None:

@@ -21,7 +21,8 @@ from monitor.checks.baseline_distance import (
     TOLERATED_IN_UNSEEN_SEASON,
     false_drift_chance,
 )
-from monitor.checks.readings import Reading, Sample, Symptom, describe_shift
+from monitor.checks.embeddings import describe_any_shift
+from monitor.checks.readings import Reading, Sample, Symptom
 from monitor.config.sections import Checks
 from monitor.core.arrays import Bools, Floats
 from monitor.core.times import ceil, floor
@@ -166,7 +167,7 @@ def _has_persisted(past: Past) -> Bools:
 def _follows_the_calendar(sample: Sample, field: int) -> bool:
     """Says whether a feature has one value on most days, and still has only one at a time. A new month is no drift."""
     past, history = sample.past, sample.past.history
-    if history.distributions.fields[field].name == OUTPUT:
+    if (feature := history.distributions.fields[field]).name == OUTPUT or feature.is_of_embedding:
         return False
     if not past.is_constant_by_day(field, past.settled(sample.start)):
         return False
@@ -183,6 +184,10 @@ def _wait_for_fault(sample: Sample, expected: Floats, field: int, distance: floa
     history, length = sample.past.history, sample.end - sample.start
     if (feature := history.distributions.fields[field]).name == OUTPUT:
         return 0
+    if feature.component:
+        # Another encoder moves every component, and FeatureBroken needs half a window to show that. Only a live window
+        # waits: by the time that another one moves, the shift could be among the field's own ups and downs.
+        return min(length, history.unit) // 2 if sample.is_live else 0
 
     def is_explained_by(bins: Bools) -> bool:
         rest = Distances.between(history, sample.counts * ~bins, expected * ~bins)
@@ -206,4 +211,4 @@ def _wait_for_fault(sample: Sample, expected: Floats, field: int, distance: floa
 def _describe(sample: Sample, expected: Floats, field: int, detail: str) -> Symptom:
     history, columns = sample.past.history, sample.past.history.layout.bins(field)
     observed, usual = (counts[columns] / counts[columns].sum() for counts in (sample.counts, expected))
-    return describe_shift(history.distributions.fields[field], history.bins[columns], observed, usual, detail)
+    return describe_any_shift(history.distributions.fields[field], history.bins[columns], observed, usual, detail)

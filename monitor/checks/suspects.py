@@ -31,6 +31,7 @@ from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats, Ints, divide
 from monitor.core.times import MIN_TIME
 from monitor.join.features import FIRST_BIN, fold_tails
+from monitor.stats.projection import RESIDUAL
 from monitor.windows.view import ModelView
 
 MAX_SUSPECTS = 5
@@ -142,9 +143,11 @@ def _segment_suspects(view: ModelView, current: Cells, baseline: Cells, kind: in
 
 def _feature_suspects(view: ModelView, current: Cells, baseline: Cells, kind: int, sign: int) -> _Scored:
     slices, sums = _side_by_side(*(_folded(view, losses_by_feature(cells, kind)) for cells in (current, baseline)))
-    for name in view.settings.features:
-        code = view.codebook.feature_codes[name]
+    for code in (code for name in view.settings.features for code in view.codebook.codes_of(name)):
         feature, of_feature = view.codebook.features[code], FEATURE_BIN.unpack(slices, "feature") == code
+        # Of an embedding's components, only the residual tells a reader which cases are meant.
+        if feature.component not in ("", RESIDUAL):
+            continue
         if scored := _score_field(sums[..., of_feature], sign):
             bins = FEATURE_BIN.unpack(slices[of_feature], "bin")
             first = last = int(bins[scored.worst])
@@ -155,7 +158,8 @@ def _feature_suspects(view: ModelView, current: Cells, baseline: Cells, kind: in
                     first -= 1
                 while last + 1 in affected:
                     last += 1
-            yield scored, Suspect(name, feature.describe(first, last))
+            value = feature.describe(first, last)
+            yield scored, Suspect(feature.name, f"at {feature.component} {value}" if feature.component else value)
 
 
 def _folded(view: ModelView, losses: Losses) -> Losses:

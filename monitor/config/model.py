@@ -46,13 +46,14 @@ from monitor.tasks.catalogue import TaskName
 from monitor.tasks.definitions import Definition
 
 T = TypeVar("T")
-FeatureKind = Literal["numeric", "categorical"]
+FeatureKind = Literal["numeric", "categorical", "embedding"]
 
 DEFAULT_VERSION = "default"
 """The version of an event that names none. In a setting by version, this key applies to all unlisted versions."""
 DEFAULT_THRESHOLD = 0.5
 MAX_CLASSES = 1000
 MAX_FEATURES = 200
+MAX_EMBEDDINGS, MAX_EMBEDDING_LENGTH = 5, 4096
 MAX_ALERTS = 1000
 ROWS_OUTLAST_WINDOWS_BY = 14 * DAY
 LET_THROUGH = "false_omission_rate"
@@ -93,7 +94,7 @@ class ModelSettings(Section):
     a list in this order or a mapping, or as the fields `p10`, `p50` and `p90`. The field of 0.025 is `p2_5`."""
     features: dict[Name, FeatureKind] = Field({}, max_length=MAX_FEATURES)
     """The inputs to watch for drift and to search for an alert's suspects, each with its kind: `{amount: numeric,
-    device: categorical}`."""
+    device: categorical, text: embedding}`. An [embedding](checks.md#embeddings) is a list of up to 4,096 numbers."""
     fairness: Fairness = Field({})
     """For a binary model, the fields whose groups are compared, each with the reference group that the others are held
     against: `{sex: M}`, or for a crossed field `{sex/race: M/White}`. Each field is also one of the `segments`."""
@@ -167,6 +168,15 @@ class ModelSettings(Section):
         return _inputs(self.features, self.segments)
 
     @property
+    def embeddings(self) -> list[str]:
+        return [name for name, kind in self.features.items() if kind == "embedding"]
+
+    @property
+    def scalar_features(self) -> dict[str, FeatureKind]:
+        """The features that are no embeddings. Only these are kept in rows."""
+        return {name: kind for name, kind in self.features.items() if kind != "embedding"}
+
+    @property
     def timing(self) -> Timing:
         windows = tuple(self.windows or ())
         limit_windows = tuple(limit.window for limit in self.alerts if limit.window)
@@ -211,6 +221,8 @@ class ModelSettings(Section):
     def _require_feature_kinds(cls, value: object) -> object:
         if isinstance(value, list | str):
             raise ValueError("give each feature its kind, as in {amount: numeric, device: categorical}")
+        if isinstance(value, dict) and [*value.values()].count("embedding") > MAX_EMBEDDINGS:
+            raise ValueError(f"a model may have at most {MAX_EMBEDDINGS} embeddings")
         return value or {}
 
     @field_validator("segments")

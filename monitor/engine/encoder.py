@@ -6,6 +6,7 @@ feature its bin, and marks each prediction with its experiment arms. In a cluste
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from monitor.core.arrays import stack
 from monitor.experiments.assignment import assign_arms
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Events
-from monitor.join.binning import Binning, sample_dtype
+from monitor.join.binning import Binning
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import TrafficCounts
 from monitor.join.records import (
@@ -51,10 +52,8 @@ class Encoder:
         self._traffic = FieldTraffic(TrafficCounts) if traffic is None else traffic
         self.codebook = codebook
         self._experiments = experiments
-        sample = Journal(database, model, "sample", sample_dtype(codebook))
-        self.binning = Binning(
-            codebook.settings, codebook, sample, codebook.settings.timing.baseline // BASELINE_STAGES
-        )
+        sampling_period = codebook.settings.timing.baseline // BASELINE_STAGES
+        self.binning = Binning(codebook, partial(Journal, database, model), sampling_period)
 
     def count_traffic(self, events: Sequence[Events]) -> None:
         """Counts a batch's versions and segment values. Call this once for a batch, however often it is encoded."""
@@ -70,6 +69,7 @@ class Encoder:
             if part.predictions:
                 records = encode_predictions(part.predictions, settings, codebook, traffic, clock)
                 sampled_cells += self.binning.assign_live(part.predictions, records, traffic)
+                data_warnings += self.binning.data_warnings(records)
                 for experiment in self._experiments.counting:
                     records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
                 predictions.append(records)

@@ -123,5 +123,5 @@ def restore_bins(features: list[Feature], earlier_codes: dict[str, int]) -> None
         if features[earlier].replaced:
             identity = features[earlier].name, features[earlier].kind
             for code, feature in enumerate(features):
-                if (feature.name, feature.kind) == identity:
+                if (feature.name, feature.kind) == identity and not feature.component:
                     feature.replaced = code != earlier

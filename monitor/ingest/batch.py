@@ -135,6 +135,7 @@ class Events:
     (a list whose meaning depends on the task), and `segment_<n>` and `feature_<n>` in the order of the settings.
     A model with a `weight` also has that column, and a model with `labels.possible_where` has `unlabellable`.
     A model that keeps rows has `id`, as text. `covariate_<n>` follows `covariate_fields`, and is NaN if unknown.
+    vectors.py describes the column of an embedding.
     """
     outcome_fields: pa.Table | None = None
     """One row per outcome field.

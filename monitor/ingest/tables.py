@@ -23,6 +23,7 @@ from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
 from monitor.ingest.fields import Columns
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
+from monitor.ingest.vectors import read_vectors
 
 UNREADABLE = np.inf
 """Marks a numeric feature's value that is not a number. A missing value is NaN."""
@@ -151,9 +152,13 @@ class ModelDecoder:
             table[f"segment_{index}"] = _read_segment(columns, name)
         numeric = [name for name, kind in settings.features.items() if kind == "numeric"]
         numbers = _read_numeric_features(columns, numeric).reshape(len(numeric), len(columns))
-        for index, name in enumerate(settings.features):
-            is_numeric = name in numeric
-            table[f"feature_{index}"] = numbers[numeric.index(name)] if is_numeric else _read_categories(columns, name)
+        for index, (name, kind) in enumerate(settings.features.items()):
+            if kind == "numeric":
+                table[f"feature_{index}"] = numbers[numeric.index(name)]
+            elif kind == "embedding":
+                table[f"feature_{index}"] = read_vectors(columns.raw(name, _INPUT_PARENTS))
+            else:
+                table[f"feature_{index}"] = _read_categories(columns, name)
         warnings = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
         if settings.covariate_fields:
             covariates = _read_numeric_features(columns, [*settings.covariate_fields])

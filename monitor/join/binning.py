@@ -5,22 +5,27 @@ period* get no bins for the unfitted features, and are only sampled. When the fi
 the bins are fitted. The sample is then counted, with weights, to represent all the predictions of the period.
 
 The sample is the ids with the lowest hashes, so it does not depend on the order or the size of the batches.
+Embeddings have samples of their own, and embeddings.py gives them their bins.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from monitor.aggregates.deltas import CellDeltas, DeltaBuilder
 from monitor.aggregates.statistics import Stat
-from monitor.config.model import ModelSettings
 from monitor.core.arrays import Array, Bools, Floats, run_starts, stack
 from monitor.core.times import MAX_TIME
+from monitor.ingest.tables import hash_ids
+from monitor.ingest.vectors import Vectors
 from monitor.join.codebook import Codebook
+from monitor.join.embeddings import Embedding, count_unusable
 from monitor.join.features import OUTPUT
 from monitor.join.records import FieldTraffic
 from monitor.join.scope import Scope
+from monitor.join.vector_sample import PIECE, VectorSample
 from monitor.store.journal import Journal
 
 MAX_SAMPLE_SIZE = 10_000
@@ -46,17 +51,26 @@ def sample_dtype(codebook: Codebook) -> np.dtype:
 
 
 class Binning:
-    """Bins one model's features. `journal` stores the sample. `sampling_period` is in event time (`ts`)."""
+    """Bins one model's features. `open_journal` opens a sample's journal. `sampling_period` is in event time."""
 
-    def __init__(self, settings: ModelSettings, codebook: Codebook, journal: Journal, sampling_period: int) -> None:
-        self._settings = settings
+    def __init__(
+        self, codebook: Codebook, open_journal: Callable[[str, np.dtype], Journal], sampling_period: int
+    ) -> None:
+        self._settings = settings = codebook.settings
         self._bucket = settings.timing.bucket
         self._features = codebook.features
         self._codes = codebook.feature_codes
-        self._journal = journal
         self._sampling_period = sampling_period
         self._dtype = sample_dtype(codebook)
+        self._journal = open_journal("sample", self._dtype)
         self.read_sample()
+        stored = (code for code, feature in enumerate(self._features) if feature.kind == "embedding")
+        self._vectors = {code: VectorSample(open_journal(f"vectors {code}", PIECE)) for code in stored}
+        self._embedding_codes = codebook.embedding_codes
+        self._embeddings = {
+            name: Embedding(self._features[codes.start : codes.stop], self._vectors[codes.start], sampling_period)
+            for name, codes in codebook.embedding_codes.items()
+        }
 
     def read_sample(self) -> None:
         """Loads the sample from the journal, to which a cluster's other workers add too."""
@@ -64,9 +78,12 @@ class Binning:
 
     def fit_to(self, tables: Iterable[pa.Table]) -> None:
         """Fits each unfitted feature to the predictions of the reference files, if those have values for it."""
+        tables = list(tables)
         columns = [dict(self._columns(table)) for table in tables]
         if not columns:
             return
+        for name, embedding in self._embeddings.items():
+            embedding.fit_to([(table, self._vectors_in(table, name)) for table in tables])
         for code in self._unfitted:
             values = np.concatenate([by_code[code] for by_code in columns])
             if np.isfinite(values).any():
@@ -75,12 +92,38 @@ class Binning:
     def assign(self, table: pa.Table, records: Array, traffic: FieldTraffic) -> None:
         """Fills in the bins of a reference file's records, for the features that have bins. Nothing is sampled."""
         self._assign(dict(self._columns(table)), records, traffic)
+        for name, codes in self._embedding_codes.items():
+            records["bins"][:, codes] = self._embeddings[name].bins_of_reference(table, self._vectors_in(table, name))
 
     def assign_live(self, table: pa.Table, records: Array, traffic: FieldTraffic) -> list[CellDeltas]:
         """Fills in the bins of live records, and samples the unfitted features.
 
         If these records end the sampling period, returns the sample's counts by bin. Otherwise returns an empty list.
         """
+        return [*self._assign_scalars(table, records, traffic), *self._assign_embeddings(table, records)]
+
+    def data_warnings(self, records: Array) -> Counter[str]:
+        """Counts the records that have an embedding that cannot be used, once they have their bins."""
+        first_codes = [codes.start for codes in self._embedding_codes.values()]
+        return count_unusable(records["bins"][:, first_codes]) if first_codes else Counter()
+
+    def _assign_embeddings(self, table: pa.Table, records: Array) -> Iterator[CellDeltas]:
+        for name, codes in self._embedding_codes.items():
+            # In a join by unit, `id_hi` has the unit's hash mixed in.
+            ids = (
+                records["id_hi"] ^ records["unit"][:, 0]
+                if self._settings.labels.join_on == "unit"
+                else records["id_hi"]
+            )
+            bins, sampled = self._embeddings[name].bins_of_live(table, self._vectors_in(table, name), records, ids)
+            records["bins"][:, codes] = bins
+            if sampled:
+                yield from self._count(sampled.heads, np.pad(sampled.bins, ((0, 0), (codes[1], 0))), sampled.represents)
+
+    def _vectors_in(self, table: pa.Table, name: str) -> Vectors:
+        return Vectors.of(table[f"feature_{[*self._settings.features].index(name)}"].combine_chunks())
+
+    def _assign_scalars(self, table: pa.Table, records: Array, traffic: FieldTraffic) -> list[CellDeltas]:
         columns, unfitted = dict(self._columns(table)), self._unfitted
         if not unfitted:
             self._assign(columns, records, traffic)
@@ -99,6 +142,8 @@ class Binning:
 
     def forget(self, scope: Scope) -> None:
         """Takes a scope's predictions out of the saved sample. The sampling period begins with those that are left."""
+        for vectors in self._vectors.values():
+            vectors.remove(scope.holds)
         self._journal.remove(scope.holds)
         self.read_sample()
         if len(self._sample) and scope.start <= self._sample["began"].min() < scope.end:
@@ -106,8 +151,19 @@ class Binning:
             self._journal.clear()
             self._journal.append(self._sample)
 
+    def forget_vectors(self, ids: Collection[str]) -> None:
+        """Takes some ids' vectors out of the saved samples."""
+        for vectors in self._vectors.values():
+            vectors.remove(lambda pieces: np.isin(pieces["id_hi"], hash_ids([*ids])[0]))
+
     def save(self, clock: int) -> None:
+        """Writes the samples. Vectors are deleted if their embedding is fitted, replaced or no longer configured."""
         self._journal.save(clock)
+        for code, vectors in self._vectors.items():
+            if self._features[code].projections or code not in self._codes.values():
+                vectors.clear()
+            else:
+                vectors.save(clock)
 
     @property
     def _unfitted(self) -> list[int]:
@@ -124,8 +180,9 @@ class Binning:
             values = task.drift_values(table["served"].to_numpy(), output)
             yield self._codes[OUTPUT], values if task.output_kind == "numeric" else pa.array(task.classes).take(values)
         for at, (name, kind) in enumerate(self._settings.features.items()):
-            column = table[f"feature_{at}"]
-            yield self._codes[name], column.to_numpy() if kind == "numeric" else column.combine_chunks()
+            if kind != "embedding":
+                column = table[f"feature_{at}"]
+                yield self._codes[name], column.to_numpy() if kind == "numeric" else column.combine_chunks()
 
     def _assign(self, columns: dict[int, Floats | pa.Array], records: Array, traffic: FieldTraffic) -> None:
         for code, column in columns.items():
@@ -165,15 +222,19 @@ class Binning:
             if (rows := sample["sampled"][:, code]).sum() >= min(MIN_SAMPLE_SIZE, len(sample)):
                 self._features[code].fit(sample["values"][rows, code])
                 bins[rows, code] = self._features[code].bins_of_numbers(sample["values"][rows, code])
-        starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
-        builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
         # If the hashes of a full sample reach a tenth of their range, each row represents ten predictions. Without that
         # weight, a window that reaches past the sampling period would be biased towards its later hours.
         represents = 2.0**64 / sample["id_hi"][-1] if len(sample) == MAX_SAMPLE_SIZE else 1
-        weight = (sample["excess_weight"] + 1) * represents
-        builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         self._sample = sample[:0]
         self._journal.clear()
+        return self._count(sample, bins, represents)
+
+    def _count(self, sample: Array, bins: Array, represents: Floats | float) -> list[CellDeltas]:
+        """Counts a sample's rows by bin, each with the weight of the predictions that it represents."""
+        starts, no_segments = sample["ts"] // self._bucket * self._bucket, np.empty((len(sample), 0), np.int64)
+        builder = DeltaBuilder(starts, sample["version"].astype(np.int64), no_segments, bins)
+        weight = (sample["excess_weight"] + 1) * represents
+        builder.add_by_feature(Stat.FEATURE, excess_weight=weight - 1, excess_weight_squared=weight**2 - 1)
         return builder.parts
 
 

@@ -18,6 +18,7 @@ from monitor.core.times import format_duration
 from monitor.join.dictionary import Dictionary, DictState
 from monitor.join.features import MAX_STORED_FEATURES, OUTPUT, Feature
 from monitor.join.metric_inputs import MetricInputs
+from monitor.stats.projection import COMPONENTS
 from monitor.store.state import Documents, StateStore
 from monitor.tasks.base import ReferenceGroups
 from monitor.tasks.custom import MAX_DEFINITIONS
@@ -84,6 +85,7 @@ class Codebook:
         self.features, self.feature_codes = schema.features, _feature_codes(schema.features, settings)
         self.definitions, self.custom_codes = schema.definitions, _custom_codes(schema.definitions, settings)
         self.metric_inputs = MetricInputs(schema.definitions)
+        self.embedding_codes = {name: self.codes_of(name) for name in settings.embeddings}
         changed = [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]
         if any(share_a_code(settings.ml_task.levels, version.levels) for version in schema.settings_versions):
             changed.append("by a rare chance, the sums of these `quantiles` would mix with those of earlier ones")
@@ -112,6 +114,11 @@ class Codebook:
         self.covariate_fields = schema.covariate_fields
         self.versions = Dictionary(store.load("versions", DictState()))
         self.segments = Dictionary(store.load("segments", DictState()))
+
+    def codes_of(self, name: str) -> range:
+        """Returns a feature's code, followed by those of its components if it is an embedding."""
+        code = self.feature_codes[name]
+        return range(code, code + 1 + (len(COMPONENTS) if self.features[code].kind == "embedding" else 0))
 
     @property
     def waits(self) -> Ints:
@@ -174,12 +181,14 @@ def _custom_codes(stored: list[Definition], settings: ModelSettings) -> dict[str
 def _feature_codes(stored: list[Feature], settings: ModelSettings) -> dict[str, int]:
     """Appends new features to `stored`, and returns the codes by name. A feature whose kind changed is a new one."""
     output = OUTPUT, settings.ml_task.output_kind
-    known = {(feature.name, feature.kind): code for code, feature in enumerate(stored) if not feature.replaced}
+    known = {(each.name, each.kind): code for code, each in enumerate(stored) if not (each.replaced or each.component)}
     codes = {}
     for name, kind in (output, *settings.features.items()):
         codes[name] = known.get((name, kind), len(stored))
         if codes[name] == len(stored):
             stored.append(Feature(name, kind))
+            if kind == "embedding":
+                stored += [Feature(name, "numeric", component=component) for component in COMPONENTS]
     return codes
 
 

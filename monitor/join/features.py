@@ -5,6 +5,9 @@ to each category as it appears. Bin numbers are part of the stored format.
 
 A number that is well beyond the fitted ranges is counted in a *tail bin*, which says how far beyond it is. That tells
 -999 from a cold day, although both are under the lowest edge. Whoever needs only the ranges calls `Feature.fold`.
+
+An embedding is stored as several features: one whose bins say whether a vector is usable, and then a numeric one for
+each of its components. embeddings.py fills them.
 """
 
 import sys
@@ -18,6 +21,7 @@ from monitor.config.spelling import MISSING, OTHER
 from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.ingest.tables import UNREADABLE
 from monitor.join.dictionary import TrafficCounts
+from monitor.stats.projection import Projection
 
 OUTPUT = ""
 """The name of the first feature, which is the model's own output."""
@@ -30,6 +34,9 @@ CONFIRMED_AT = 3
 QUANTILES = 10
 MISSING_BIN, OTHER_BIN, FIRST_BIN = 1, 2, 3
 """Bin 0 means that the value is not counted. For a numeric feature, OTHER_BIN has the values that are not numbers."""
+USABLE_BIN, WRONG_LENGTH_BIN, ZEROS_BIN = range(FIRST_BIN, FIRST_BIN + 3)
+CONDITIONS = "usable", "wrong length", "all zeros"
+"""The bins of an embedding's first feature. Its OTHER_BIN has the values that are not lists of finite numbers."""
 FIRST_TAIL_BIN, TAIL_STEPS = 64, 96
 """A numeric feature's tail bins alternate: one step below the ranges, one step above, two steps below, and so on."""
 TAIL_DENSITY = 24
@@ -45,7 +52,7 @@ OUTGROWN_AT = 0.3
 
 @dataclass
 class Feature:
-    """One feature's bins, as stored in the codebook. `kind` is "numeric" or "categorical"."""
+    """One feature's bins, as stored in the codebook. `kind` is "numeric", "categorical" or "embedding"."""
 
     name: str
     kind: str
@@ -54,16 +61,26 @@ class Feature:
     categories: list[str] = field(default_factory=list)
     unconfirmed: dict[str, int] = field(default_factory=dict)  # how often each unconfirmed category has been seen
     replaced: bool = False  # whether it was replaced by a feature of the same name with new bins
+    component: str = ""  # which component of an embedding a numeric feature counts, if any
+    projections: list[Projection] = field(default_factory=list)  # an embedding's, one for each encoder
+
+    @property
+    def is_of_embedding(self) -> bool:
+        return self.kind == "embedding" or bool(self.component)
 
     @property
     def is_ready(self) -> bool:
         """Whether values can be given bins."""
-        return self.kind == "categorical" or self.edges is not None
+        return self.kind != "numeric" or self.edges is not None
 
     @property
     def width(self) -> int:
         """The number of bins, including those below FIRST_BIN, but not the tail bins."""
-        return FIRST_BIN + (len(self.categories) if self.kind == "categorical" else len(self.centres))
+        return FIRST_BIN + len(self.centres if self.kind == "numeric" else self._names)
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return CONDITIONS if self.kind == "embedding" else self.categories
 
     @property
     def overflows(self) -> bool:
@@ -73,9 +90,11 @@ class Feature:
     def has_outgrown(self, counts: Floats) -> bool:
         """Returns whether an outer range holds so many of the numbers that more drift would not show.
 
-        `counts` has one entry per bin.
+        `counts` has one entry per bin. An embedding has outgrown its projections if so many have another length.
         """
         numbers = counts[FIRST_BIN:]
+        if self.kind == "embedding":
+            return bool(self.projections and counts[WRONG_LENGTH_BIN] > OUTGROWN_AT * numbers.sum())
         return self.edges is not None and bool(max(numbers[0], numbers[-1]) > OUTGROWN_AT * numbers.sum())
 
     def fit(self, values: Floats) -> None:
@@ -86,6 +105,13 @@ class Feature:
         means = ratio(group_sum(which, values, size), group_sum(which, np.ones(len(values)), size))
         nearest_edge = np.append(edges[:1], edges) if len(edges) else np.zeros(1)
         self.edges, self.centres = edges.tolist(), np.where(np.isnan(means), nearest_edge, means).tolist()
+
+    def set_edges(self, edges: Floats) -> None:
+        """Takes ranges that need no fitting. Each has its middle as its centre, and an outer range has its edge."""
+        self.edges, self.centres = (
+            edges.tolist(),
+            [edges[0].item(), *((edges[1:] + edges[:-1]) / 2).tolist(), edges[-1].item()],
+        )
 
     def bins_of_numbers(self, values: Floats) -> Array:
         # For a dozen edges, comparing is faster than searching.
@@ -155,8 +181,8 @@ class Feature:
         """Names the bin `first`, or the ranges from `first` to `last` inclusive, as in "10 to 25" for a report."""
         if first < FIRST_BIN:
             return MISSING if first == MISSING_BIN else OTHER
-        if self.kind == "categorical":
-            return self.categories[first - FIRST_BIN]
+        if self.kind != "numeric":
+            return self._names[first - FIRST_BIN]
         if first >= FIRST_TAIL_BIN:
             lows, _, highs = self.extents(np.array([first]))
             return f"{lows[0]:.4g} to {highs[0]:.4g}"

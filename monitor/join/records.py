@@ -19,6 +19,7 @@ from monitor.ingest.batch import MARKER, Events, text_hash
 from monitor.join.codebook import Codebook
 from monitor.join.dictionary import FieldLimits, TrafficCounts, in_known_spellings
 from monitor.join.metric_inputs import MetricInputs
+from monitor.stats.projection import COMPONENTS
 
 MAX_VERSIONS = 200
 """The most versions that have metrics of their own. The others are pooled as `__other__`."""
@@ -65,6 +66,7 @@ def prediction_dtype(settings: ModelSettings, codebook: Codebook) -> np.dtype:
 def prediction_size(settings: ModelSettings) -> int:
     """Returns the size of a prediction record in bytes, for a new model with one experiment."""
     depth, segments, features = max(settings.k, default=0), len(settings.segments), 1 + len(settings.features)
+    features += len(COMPONENTS) * len(settings.embeddings)
     weighted, marked = settings.weight is not None, bool(settings.labels.possible_where)
     output = settings.ml_task.output_dtype(depth)
     dtype = _dtype(output, segments, features, 1, len(settings.covariate_fields), weighted, marked)

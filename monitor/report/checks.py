@@ -6,6 +6,7 @@ distances, such as PSI, which no alert uses.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +14,16 @@ from monitor.aggregates.statistics import Stat
 from monitor.baseline.counts import count_features
 from monitor.baseline.period import Baseline
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
-from monitor.checks.baseline_distance import DriftResult
+from monitor.checks import embeddings
+from monitor.checks.baseline_distance import TOLERATED_UNTIL_SD_KNOWN, DriftResult
 from monitor.checks.comparison import MetricComparison
 from monitor.checks.runner import CheckFigures
 from monitor.core.arrays import Floats, ratio
 from monitor.core.times import iso
 from monitor.engine.pipeline import ModelPipeline
 from monitor.join.binning import Binning
-from monitor.join.features import FIRST_BIN, MISSING_BIN, Feature
+from monitor.join.embeddings import MIN_VECTORS
+from monitor.join.features import FIRST_BIN, MISSING_BIN, OTHER_BIN, Feature
 from monitor.report.schema import (
     BaselineReport,
     DriftReport,
@@ -50,6 +53,8 @@ _NOT_COMPARED: DriftReport = {
     "bins": [],
 }
 
+_NO_DISTANCE: Any = dict.fromkeys(("distance", "limit", "psi", "jensen_shannon"))
+
 
 class CheckedVersions:
     """Arranges one model's check figures by version. `binning` has the samples of features that have no bins yet."""
@@ -64,18 +69,35 @@ class CheckedVersions:
 
     def report(self, version: int) -> VersionChecks:
         view, checks = self._view, self._checks
-        codes = {name: view.codebook.feature_codes[name] for name in view.settings.features}
         return {
             "watched": self._watched.get(version, {}),
             "held": version in checks.inhibited_versions,
             "estimated": self._estimated.get(version, {}),
-            "drift": {
-                name: _drift_report(checks.input_drift, version, code) or self._not_compared(version, code)
-                for name, code in codes.items()
-            },
+            "drift": {name: self._feature_drift(version, name) for name in view.settings.features},
             # Field 0 is the prediction in the input drift, and the label in the label drift.
             "prediction_drift": _drift_report(checks.input_drift, version, 0),
             "label_drift": _drift_report(checks.label_drift, version, 0),
+        }
+
+    def _feature_drift(self, version: int, name: str) -> DriftReport:
+        """Reports a feature's drift. An embedding has that of the field that is furthest against its limit."""
+        features, (code, *components) = self._view.codebook.features, self._view.codebook.codes_of(name)
+        own = _drift_report(self._checks.input_drift, version, code) or self._not_compared(version, code)
+        if not components:
+            return own | _NO_DISTANCE if _is_unreadable(features[code], own) else own
+        compared = {features[at].component: _drift_report(self._checks.input_drift, version, at) for at in components}
+        reports = {component: report for component, report in compared.items() if report}
+        if not reports:
+            # Usable vectors that cannot be compared must not read as unchanged.
+            return own if own["drifted"] else own | _NO_DISTANCE
+        component = max(reports, key=lambda each: _urgency(reports[each]))
+        if _urgency(own) > _urgency(reports[component]):
+            return own
+        return reports[component] | {
+            "component": component,
+            "missing_rate": own["missing_rate"],
+            "baseline_missing_rate": own["baseline_missing_rate"],
+            "unseen_rate": own["unseen_rate"],
         }
 
     def _not_compared(self, version: int, feature: int) -> DriftReport:
@@ -105,10 +127,27 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
             yield f"the metric alerts of version {name} are held, since its mature windows lack labels."
     compared = [version for version in versions.values() if version["prediction_drift"]]
     for name in view.settings.features:
+        feature = view.codebook.features[view.codebook.feature_codes[name]]
         drifts = [version["drift"][name] for version in versions.values()]
         if {drift["missing_rate"] for drift in drifts} - {None} == {1}:
             yield f"no recent prediction has the feature {name}. If it has another name there, say so in `fields`."
-        elif any(_has_outgrown_bins(view, name, drift) for drift in drifts):
+        elif any(_is_unreadable(feature, drift) for drift in drifts):
+            yield (
+                f"no value of the feature {name} can be read as {feature.kind}, so its drift is unknown. "
+                "If its values are lists of numbers, give it the kind `embedding`."
+            )
+        elif feature.kind == "embedding" and not feature.projections:
+            if compared:
+                yield (
+                    f"the embedding {name} has no directions yet, so its drift is not checked. They are fitted after "
+                    f"a seventh of the baseline, once {MIN_VECTORS} usable vectors of one length have come."
+                )
+        elif feature.kind == "embedding" and embeddings.has_outgrown(view, name):
+            yield (
+                f"many vectors of the embedding {name} do not suit its directions, so a further move would not show. "
+                "`baseline reset` with no times fits them again."
+            )
+        elif feature.kind != "embedding" and any(_has_outgrown_bins(feature, drift) for drift in drifts):
             yield (
                 f"many values of the feature {name} are beyond its bins, so a further move would not show. "
                 "`baseline reset` with no times fits them again."
@@ -117,8 +156,19 @@ def baseline_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
             yield f"the baseline lacks the feature {name}, so its drift is not checked. `baseline reset` takes it in."
 
 
-def _has_outgrown_bins(view: ModelView, name: str, drift: DriftReport) -> bool:
-    feature = view.codebook.features[view.codebook.feature_codes[name]]
+def _urgency(drift: DriftReport) -> tuple[bool, float]:
+    """Orders the fields of an embedding. One that has no limit yet counts as having a young baseline's."""
+    return drift["drifted"], (drift["distance"] or 0) / (drift["limit"] or TOLERATED_UNTIL_SD_KNOWN)
+
+
+def _is_unreadable(feature: Feature, drift: DriftReport) -> bool:
+    """Says whether a scalar feature has had values, and none that could be read, as when each is a list."""
+    if feature.kind == "embedding" or feature.categories or drift["drifted"]:
+        return False
+    return max((entry["bin"] for entry in drift["bins"]), default=0) == OTHER_BIN
+
+
+def _has_outgrown_bins(feature: Feature, drift: DriftReport) -> bool:
     shares = {entry["bin"]: entry["share"] for entry in drift["bins"]}
     return feature.has_outgrown(np.array([shares.get(at, 0) for at in range(feature.width)]))
 

@@ -53,6 +53,14 @@ DATA_WARNINGS = {
         "have a numeric feature that is no plain number, such as 1,200 or 12 kg. Its drift counts that as `__other__`"
     ),
     "unreadable_covariates": "have a covariate that is no number. The experiment takes it as missing",
+    "unreadable_embeddings": (
+        "have an embedding that is not a flat list of finite numbers. Its drift counts that as `__other__`"
+    ),
+    "embeddings_of_wrong_length": (
+        "have an embedding of the wrong length: another than their version's usual one, or over 4,096 numbers. If the "
+        "encoder was changed on purpose, `baseline reset` learns the new one"
+    ),
+    "zero_embeddings": "have an embedding that is all zeros",
     "late_carried_outcomes": "carry an outcome whose `outcome_ts` is past `labels.wait`, which was left out",
     "labels_not_possible": (
         "got a label although they fail `labels.possible_where`. Those labels are left out, since they are seldom a "

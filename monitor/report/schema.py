@@ -211,6 +211,7 @@ class DriftReport(TypedDict):
     window: str | None
     n: int
     bins: list[DriftBin]
+    component: NotRequired[str]  # the component of an embedding that the distances and the bins are of
 
 
 class WatchedMetric(TypedDict):

@@ -36,7 +36,8 @@ def prediction_details(table: pa.Table, records: Array, codebook: Codebook) -> p
         versions = pc.coalesce(versions, table["version"])
     columns = {"id": table["id"], "version": versions, "arm": table["arm"]}
     for at, (name, kind) in enumerate(settings.features.items()):
-        columns[schema.feature_column(name, kind)] = table[f"feature_{at}"]
+        if kind != "embedding":
+            columns[schema.feature_column(name, kind)] = table[f"feature_{at}"]
     for at, name in enumerate(settings.segments):
         columns[schema.segment_column(name)] = table[f"segment_{at}"]
     return pa.table(columns)

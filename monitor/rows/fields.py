@@ -88,7 +88,7 @@ def fields_of(settings: ModelSettings) -> dict[str, Field]:
     fields += [NumberField(name, partial(_value, name), stored=name) for name in settings.values]
     for name in (name for name in settings.segments if CROSS in name):
         fields += [TextField(part, partial(_part, name, at), stored=name) for at, part in enumerate(name.split(CROSS))]
-    for name, kind in settings.features.items():
+    for name, kind in settings.scalar_features.items():
         fields.append((NumberField if kind == "numeric" else TextField)(name, partial(_feature, name), stored=name))
     for name in settings.segments:
         spell, is_numeric = partial(canonical_segment_value, name), settings.features.get(name) == "numeric"

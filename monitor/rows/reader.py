@@ -206,7 +206,7 @@ def read_rows(
     for name in settings.segments:
         if (column := schema.segment_column(name)) in columns:
             segments[name], unrecorded[name] = found.text(column), found.nulls(column)
-    for name, kind in settings.features.items():
+    for name, kind in settings.scalar_features.items():
         if (column := schema.feature_column(name, kind)) in columns:
             features[name] = found.numbers(column, np.nan) if kind == "numeric" else found.text(column)
             unrecorded[name] = found.nulls(column) | unrecorded.get(name, False)

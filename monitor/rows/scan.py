@@ -84,7 +84,7 @@ class Scan:
         self._names = {field.stored for field in used if field.stored}
         self._names |= input_names(settings.ml_task)
         if wanted is None:
-            self._names |= {*settings.features, *settings.segments}
+            self._names |= {*settings.scalar_features, *settings.segments}
         self._details = wanted is None or any(field.needs_details for field in used)
         _, (outputs,) = settings.ml_task.output_dtype(max(settings.k, default=0))
         columns = _FIXED_COLUMNS + _DETAIL_COLUMNS * self._details + outputs + 2 * len(settings.values)

@@ -44,7 +44,7 @@ def value_columns(name: str) -> tuple[str, str, str]:
 
 def columns_of(settings: ModelSettings, fields: Collection[str] | None = None, details: bool = True) -> set[str]:
     """Returns the columns of both streams that these settings allow. `fields` limits the features and segments."""
-    inputs = [(name, feature_column(name, kind)) for name, kind in settings.features.items()]
+    inputs = [(name, feature_column(name, kind)) for name, kind in settings.scalar_features.items()]
     inputs += [(name, segment_column(name)) for name in settings.segments]
     return {
         *(*SHARED, *OF_PREDICTIONS, *OF_OUTCOMES, *(DETAIL_COLUMNS if details else ())),
@@ -57,7 +57,7 @@ def row_size(settings: ModelSettings) -> int:
     """Estimates the stored bytes of a row with its outcome, if ids are UUIDs and numbers do not compress."""
     numbers = settings.ml_task.output_dtype(max(settings.k, default=0))[1][0] + len(settings.values)
     numbers += sum(kind == "numeric" for kind in settings.features.values())
-    return _BASE_ROW_BYTES + 8 * numbers + len(settings.features) + len(settings.segments)
+    return _BASE_ROW_BYTES + 8 * numbers + len(settings.scalar_features) + len(settings.segments)
 
 
 def row_keys(predictions: Array) -> Array:

@@ -62,6 +62,12 @@ class Journal:
         """Removes the saved records that `is_removed` marks."""
         self.rewrite(lambda records: records.compress(~gone) if (gone := is_removed(records)).any() else records)
 
+    def take(self) -> list[Array]:
+        """Deletes the saved blocks and returns them, in one step, so that no other writer's block is lost."""
+        removal = journal.delete().filter_by(**self._owner).returning(journal.c.block)
+        self._small.clear()
+        return [conform(unpack_records(block), self._dtype) for block in self._database.connection.scalars(removal)]
+
     def clear(self) -> None:
         self._database.connection.execute(journal.delete().filter_by(**self._owner))
         self._small.clear()

@@ -56,10 +56,12 @@ def count_reference(
     file_codebook.versions, file_codebook.segments = Dictionary(DictState()), Dictionary(DictState())
     traffic = FieldTraffic(TrafficCounts)
     count_traffic(hold_out.events, settings, traffic)
+    data_warnings = sum((events.data_warnings for events in hold_out.events), Counter[str]())
     for events in hold_out.events:
         assert events.predictions
         records = encode_predictions(events.predictions, settings, file_codebook, traffic, clock=0)
         binning.assign(events.predictions, records, traffic)
+        data_warnings += binning.data_warnings(records)
         records["version"] = [fold_codes.setdefault(fold, len(fold_codes)) for fold in fold_names(events, settings)]
         # Each row carries its own outcome, so the row's position in the file serves as the join key.
         outcomes = KeyedRecords(np.empty(0, np.int64), np.empty(0, OUTCOME_FIELD))
@@ -77,7 +79,6 @@ def count_reference(
         settings.ml_task.stats_by_group(overall.pooled()),
         settings.ml_task.stats_by_group(overall.where(overall.versions > 0)),
     )
-    data_warnings = sum((events.data_warnings for events in hold_out.events), Counter[str]())
     # The warning about a missing decision threshold applies only to live versions.
     del data_warnings["versions_without_threshold"]
     segments = [(entry.field, entry.text) for _, entry in file_codebook.segments.items()]

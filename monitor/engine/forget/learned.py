@@ -83,7 +83,8 @@ def release_codes(model: ModelPipeline, before: Cells, after: Cells) -> None:
                 dictionary.release(code)
     if not len(after):
         for feature in codebook.features:
-            vars(feature).update(vars(Feature(feature.name, feature.kind, replaced=feature.replaced)))
+            unfitted = Feature(feature.name, feature.kind, replaced=feature.replaced, component=feature.component)
+            vars(feature).update(vars(unfitted))
 
 
 def _fired_on(alert: Alert, model: ModelPipeline) -> tuple[int, int]:

@@ -141,14 +141,16 @@ class ModelPlan:
 
 
 class IdsPlan:
-    """Removes some ids' rows from a model that has just been saved. The join has only their hashes, and keeps those."""
+    """Removes some ids' rows and sampled vectors from a model that has just been saved. The join keeps their hashes."""
 
     def __init__(self, name: str, model: ModelPipeline, database: Database, ids: frozenset[str]) -> None:
         self._joins, self._selection = StoredJoins(name, model, database), RowSelection(ids=ids)
+        self._binning, self._ids = model.encoder.binning, ids
         self.forgotten = Forgotten(rows=model.rows.count(self._selection))
 
     def carry_out(self) -> None:
         self._joins.remove_rows(self._selection)
+        self._binning.forget_vectors(self._ids)
 
 
 def plan_removal(

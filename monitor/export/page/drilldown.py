@@ -101,7 +101,7 @@ def question_of(contents: PageContents) -> Question:
 
     named = [suspect.field for suspect in (incident.suspects if incident else ())]
     named += [each.field for found in (lead.slices if lead else ()) for each in found.where]
-    configured = [*settings.segments, *settings.features]
+    configured = [*settings.segments, *settings.scalar_features]
     filtered = [name for name in configured if any(text.startswith(name) for text in address.where)]
     inputs = [name for name in dict.fromkeys([*filtered, *named, *configured]) if name in configured]
     by = address.by or next((name for name in inputs if name not in filtered), None)

@@ -93,7 +93,7 @@ def drift_field(contents: PageContents, model: str, name: str, drift: DriftRepor
     if not keeps_rows(contents, model):
         return None
     if is_feature:
-        return name
+        return name if name in settings.scalar_features else None
     field = name.strip("()")
     if field == "prediction" and settings.ml_task.has_positive_class:
         field = field if any(each["name"] in settings.classes for each in drift["bins"]) else "score"

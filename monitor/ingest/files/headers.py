@@ -5,7 +5,7 @@ numbers, times and ids.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 
@@ -33,6 +33,8 @@ class Headers:
     """The error message for a file that has none of the wanted columns."""
     ids: frozenset[str] = frozenset()
     """The columns that make up an id, except timestamp columns to which a `time.zone` other than UTC applies."""
+    vectors: frozenset[str] = frozenset()
+    """The columns whose lists of numbers a Parquet file may give as numpy arrays, which only the decoder reads."""
 
     @classmethod
     def for_models(cls, models: Iterable[ModelSettings]) -> "Headers":
@@ -56,6 +58,11 @@ class Headers:
         return cls(
             frozenset(wanted), frozenset(numeric), frozenset(times - formatted_times), ids=frozenset(ids - zoned_times)
         )
+
+    def with_vectors(self, models: Iterable[ModelSettings]) -> "Headers":
+        """Add the columns of the models' embeddings to `vectors`."""
+        paths = {path for model in models for path in _columns(FieldMapping(model, "prediction"), model.embeddings)}
+        return replace(self, vectors=frozenset({*paths, *(f"features.{path}" for path in paths)}))
 
     @cached_property
     def _by_normalized_name(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ therefore measured before it is read.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import IO, Any
 
 import pyarrow as pa
@@ -49,9 +50,38 @@ def read_parquet(file: IO[bytes], file_bytes: int, headers: Headers) -> Iterator
             fields = [_cast_field(field, name in headers.ids) for field, name in zip(batch.schema, names, strict=True)]
             batch = batch.cast(pa.schema(fields), safe=False).rename_columns(names)
             values_per_row = max(batch.nbytes // BYTES_PER_VALUE // len(batch), len(names))
-            for row in batch.to_pylist(maps_as_pydicts="lossy"):
+            for row in _as_dicts(batch, headers.vectors):
                 row_number += 1
                 yield row_number, row, values_per_row
+
+
+def _as_dicts(batch: pa.RecordBatch, vectors: frozenset[str]) -> list[Any]:
+    """Return the rows. The lists at the paths in `vectors` become numpy arrays, with no Python object for a number."""
+    if not vectors:
+        return list(batch.to_pylist(maps_as_pydicts="lossy"))
+    columns = [_values(column, name, vectors) for name, column in zip(batch.schema.names, batch.columns, strict=True)]
+    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _values(column: pa.Array, path: str, vectors: frozenset[str]) -> list[Any]:
+    kind = column.type
+    if pa.types.is_struct(kind) and any(each.startswith(f"{path}.") for each in vectors):
+        children = [
+            _values(each, f"{path}.{name}", vectors) for name, each in zip(kind.names, column.flatten(), strict=True)
+        ]
+        values: list[Any] = [dict(zip(kind.names, row, strict=True)) for row in zip(*children, strict=True)]
+    elif path in vectors and _is_list_of_numbers(kind):
+        numbers = column.flatten().to_numpy(zero_copy_only=False)
+        ends = pc.list_value_length(column).fill_null(0).to_numpy().cumsum().tolist()
+        values = [numbers[start:end] for start, end in pairwise([0, *ends])]
+    else:
+        return list(column.to_pylist(maps_as_pydicts="lossy"))
+    return [value if is_valid else None for value, is_valid in zip(values, column.is_valid().to_pylist(), strict=True)]
+
+
+def _is_list_of_numbers(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return bool(is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)))
 
 
 def _cast_field(field: pa.Field, is_id: bool) -> pa.Field:

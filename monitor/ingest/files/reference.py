@@ -91,7 +91,8 @@ def _decode_file(name: str, model: ModelSettings, version: str, path: Path) -> t
     decoded: _RowsByVersions = defaultdict(list)
     rejects: dict[str, Reject] = {}
     spellings = _VersionSpellings(model.reference)
-    for records in Files([(path, "prediction")], replace(Headers.for_models([model]), times=frozenset())).read():
+    headers = replace(Headers.for_models([model]).with_vectors([model]), times=frozenset())
+    for records in Files([(path, "prediction")], headers).read():
         for named, rows in _rows_by_version(records, model, spellings).items():
             # The threshold decides a row's class, so a row for all versions is decoded once for each threshold.
             targets = [named] if named else list({DEFAULT_VERSION: None} | model.threshold)

@@ -37,7 +37,7 @@ class FileDecoder:
 
     def __init__(self, paths: Sequence[tuple[Path, Kind]], models: Mapping[str, ModelSettings]) -> None:
         exported = {name: _as_exported(model) for name, model in models.items()}
-        headers = Headers.for_models([*models.values(), *exported.values()])
+        headers = Headers.for_models([*models.values(), *exported.values()]).with_vectors(models.values())
         weights = {ROW_WEIGHT, *(value_weight_column(name) for model in models.values() for name in model.values)}
         self.files = Files(paths, replace(headers, wanted=headers.wanted | weights, numeric=headers.numeric | weights))
         candidates = (at for at, (_, kind) in enumerate(paths) if kind == "prediction")
@@ -47,7 +47,7 @@ class FileDecoder:
                 name: each.model_copy(update={"weight": each.weight or ROW_WEIGHT}) for name, each in models.items()
             }
         else:
-            self.files = Files(paths, Headers.for_models(models.values()))
+            self.files = Files(paths, Headers.for_models(models.values()).with_vectors(models.values()))
         self.models = models
         self._usual, self._exported = Decoder(models), Decoder(exported)
 

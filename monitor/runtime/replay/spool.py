@@ -16,10 +16,11 @@ import pyarrow as pa
 
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.ingest.batch import NO_TIME, Events
+from monitor.ingest.vectors import NUMBER
 
 ROW_BATCH_SIZE = 50_000
 NUMBER_BATCH_SIZE = 2_000_000
-"""The most output numbers in one batch. A model with 500 classes gets batches of 4,000 rows."""
+"""The most numbers of outputs and embeddings in one batch. A model with 500 classes gets batches of 4,000 rows."""
 MEMORY_LIMIT = "512MB"
 THREADS = 1
 """With more threads, DuckDB can run out of memory while it sorts a table that is larger than MEMORY_LIMIT."""
@@ -47,7 +48,7 @@ class Spool:
         self._folder = path.parent
         self._database.execute("SET enable_progress_bar = false")
         self._sizes: Counter[str] = Counter()  # the rows added to each table. A table with none does not exist
-        self._output_width = 1
+        self._width = 1  # how many of those numbers a prediction has
         self.data_warnings: Counter[str] = Counter()
         self.timeless = False
         """Whether no prediction has a timestamp."""
@@ -61,7 +62,9 @@ class Spool:
     def add(self, events: Events) -> None:
         self.data_warnings += events.data_warnings
         if events.predictions:
-            self._output_width = events.predictions.schema.field("output").type.list_size
+            vectors = [column for column in events.predictions.columns if column.type == pa.binary()]
+            numbers = sum(column.nbytes for column in vectors) // NUMBER.itemsize // len(events.predictions)
+            self._width = max(self._width, numbers + events.predictions.schema.field("output").type.list_size)
         for name, table in {_PREDICTIONS: events.predictions, _OUTCOMES: events.outcome_fields}.items():
             if table:
                 numbered = table.append_column("seq", [self._sizes[name] + np.arange(len(table))])
@@ -126,7 +129,7 @@ class Spool:
 
     def in_time_order(self) -> Iterator[tuple[Events, int]]:
         """Yields batches in order of arrival, each with its watermark: no later batch has an earlier event."""
-        size = min(ROW_BATCH_SIZE, NUMBER_BATCH_SIZE // self._output_width)
+        size = min(ROW_BATCH_SIZE, NUMBER_BATCH_SIZE // self._width)
         predictions, outcomes = (_SortedReader(self._batches(name, size)) for name in (_PREDICTIONS, _OUTCOMES))
         while predictions.buffer or outcomes.buffer:
             watermark = min(predictions.last_arrival, outcomes.last_arrival)
