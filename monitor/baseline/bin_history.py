@@ -27,6 +27,7 @@ from monitor.core.cache import VersionedCache
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, ceil, floor
 from monitor.join.features import MISSING_BIN, OTHER_BIN, OUTPUT, Feature
 from monitor.stats.design_effects import Proxy
+from monitor.stats.projection import RESIDUAL
 from monitor.windows.buckets import Buckets
 
 UNITS_PER_DAY = 24
@@ -61,6 +62,11 @@ class Distributions:
     def is_class(self) -> Bools:
         """Marks the fields that hold a class served or a label's class."""
         return np.array([field.name == OUTPUT and field.kind == "categorical" for field in self.fields])
+
+    @cached_property
+    def is_residual(self) -> Bools:
+        """Marks the fields that hold an embedding's residual."""
+        return np.array([field.component == RESIDUAL for field in self.fields])
 
 
 class BinHistory:

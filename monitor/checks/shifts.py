@@ -30,6 +30,11 @@ from monitor.join.features import FIRST_BIN, MISSING_BIN, OUTPUT
 from monitor.stats import distances
 
 WORTHWHILE_SHIFT = 0.3
+WORTHWHILE_RESIDUAL_SHIFT = 0.15
+"""An embedding's residual is about this far off once a fifth of its vectors have moved by 0.8 standard deviations.
+
+A new topic moves only its own vectors, and the rest dilute it.
+"""
 UNSURE_DAYS = 2
 """A field that has been steady for only n days may yet wander, so its shift must be 1 + 2 / n times as large."""
 TOLERATED_CLASS_CHANGE = 0.3
@@ -55,7 +60,8 @@ def read_shifts(
     """
     past, history, length = sample.past, sample.past.history, sample.end - sample.start
     scale = np.where(history.distributions.is_class, 0, checks.tolerance_factor)
-    tolerance, worthwhile = TOLERATED_DISTANCE * scale, WORTHWHILE_SHIFT * scale
+    tolerance = TOLERATED_DISTANCE * scale
+    worthwhile = np.where(history.distributions.is_residual, WORTHWHILE_RESIDUAL_SHIFT, WORTHWHILE_SHIFT) * scale
     class_factor = 1 + TOLERATED_CLASS_CHANGE * checks.tolerance_factor
     is_firing = np.zeros(len(watched), bool)
     is_firing[list(firing)] = True
