@@ -5,7 +5,7 @@ from grafana_foundation_sdk.builders import table, timeseries
 from dashboards import history
 from dashboards.history import with_history, without_history
 from dashboards.panels import time_series, with_line_at
-from dashboards.promql import BASIS, VERSION, max_by
+from dashboards.promql import BASIS, VERSION, max_by, series
 from dashboards.tables import COUNT, DECIMAL, Column, table_panel
 from monitor.tasks.fairness import RATIOS
 
@@ -23,7 +23,7 @@ def selection_ratios() -> timeseries.Panel:
         unit="none",
         empty=NO_RATIOS,
     )
-    from_history = history.values(VERSION, f'metric="{_SELECTION}"', 'segment!=""')
+    from_history = series("history", VERSION, f'metric="{_SELECTION}"', 'segment!=""', 'stat="value"')
     return with_history(with_line_at(panel, 1), {legend: from_history})
 
 

@@ -170,6 +170,8 @@ class QueryCursor(HistoryCursor):
 
     def __init__(self, engine: Engine, query: Query) -> None:
         view, segment = _resolve(engine, query)
+        if segment is None and view.metrics[query.metric].compares_groups:
+            raise UserError(f"segment: {query.metric} is a metric of a group, so give one as field=value.")
         versions = sorted(view.codebook.versions[code].text for code in view.total().versions.tolist())
         if query.version is not None and query.version not in versions:
             raise UserError(f"version: {query.model} has no version {query.version!r}; it has {_listed(versions)}.")
@@ -216,8 +218,6 @@ def _resolve(engine: Engine, query: Query) -> tuple[ModelView, Segment | None]:
     if query.metric not in view.metrics:
         problem = f"{query.model} has no metric {query.metric!r}; it" if query.metric else f"missing; {query.model}"
         raise UserError(f"metric: {problem} has {_listed([*view.metrics])}.")
-    if query.segment is None and view.metrics[query.metric].compares_groups:
-        raise UserError(f"segment: {query.metric} is a metric of a group, so give one as field=value.")
     if query.segment is None:
         return view, None
     field, equals, value = query.segment.partition("=")

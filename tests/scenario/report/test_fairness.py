@@ -14,7 +14,7 @@ from monitor import evaluate
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.export.prometheus.report import report_series
-from monitor.report.history import Query, QueryCursor
+from monitor.report.history import GridCursor, Query, QueryCursor
 from monitor.stats.intervals import proportion
 from monitor.stats.ratios import rate_ratio
 from monitor.tasks.fairness import GROUP_UNITS, RATIOS
@@ -289,6 +289,10 @@ def test_the_history_prometheus_and_the_terminal_show_the_same_ratio(tmp_path):
         cursor = QueryCursor(driver.engine, Query(MODEL, "recall_ratio", START, START + DAY, DAY, segment="sex=F"))
         cursor.advance(driver.engine)
         assert cursor.points()["default"][0]["value"] == alike(expected)
+        grid = GridCursor(MODEL, ["recall_ratio"], [None, ("sex", "F")], range(START, START + DAY, DAY), driver.engine)
+        grid.advance(driver.engine)
+        steps = (step for segment in (None, ("sex", "F")) for _, step, _ in grid.steps_on_grid("default", segment))
+        assert [step.metrics["recall_ratio"]["value"] for step in steps] == alike([None, expected])
         own = {"value": "F", "window": "6h", "basis": "mature"}.items()
         exported = {
             (series.family.name, series.labels.get("metric"), series.labels.get("bound")): series.value

@@ -85,6 +85,8 @@ def test_each_main_graph_has_the_past_of_a_backfill_in_place_of_the_scraped_valu
             viewer = view(name)
             assert viewer.values["page"] == "https://monitor.test/ml"
             for panel in (each for each in panels_of(viewer.dashboard) if any(map(asks_history, each["targets"]))):
+                if panel["title"] == "Selection rate ratio":
+                    continue  # These models have no `fairness`, and too few cases in a step for a ratio.
                 # A scraped line beside its history would have the same name, which `panel` refuses.
                 mature = [each for line, each in viewer.panel(panel["title"]).fields.items() if "mature" in line]
                 assert mature, panel["title"]
