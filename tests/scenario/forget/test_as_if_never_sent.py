@@ -46,6 +46,8 @@ def test_a_batch_that_is_forgotten_and_sent_again_leaves_no_trace(tmp_path, join
     bad = Scope(version=version) if start is None else Scope(hours(start), hours(end), version)
     labels = LABELS | JOINS[join] | {"absent": "negative" if start == 1 else "unknown"}
     settings = BASE | {"labels": labels, "experiments": EXPERIMENTS}
+    if join == "id":
+        settings["metrics"] = {"own": {"mean": "label + spend", "where": "country != 'BR'", "weight": "score"}}
     with Driver(tmp_path / "forgetful", settings) as forgetful, Driver(tmp_path / "clean", settings) as clean:
         corrected, all_outcomes = [], []
         for hour in range(4):
