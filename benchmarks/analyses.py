@@ -38,7 +38,9 @@ STEP = 10 * MINUTE
 """The length of a bucket, and the time between two analyses."""
 MIN_Z_TEST_CASES = 30
 VALUES = ("first", "second")
-MODEL = ModelSettings.model_validate({"task": "binary", "values": VALUES, "bucket": "10m"})
+MODEL = ModelSettings.model_validate(
+    {"task": "binary", "values": VALUES, "bucket": "10m", "operating_points": {"fpr": 0.05, "top": 0.05}}
+)
 _METRICS = {
     metric.name: metric
     for metric in [*MODEL.ml_task.metrics, *(value_metric(name, at, "higher") for at, name in enumerate(VALUES))]

@@ -26,6 +26,7 @@ CUTOFFS = (3,)
 ROW_BATCH_SIZE = 100_000
 MIN_POPULATION = 1_000_000
 BINARY, REGRESSION, RANKING, NO_TASK = Binary(("0", "1")), Regression(), Ranking(cutoffs=CUTOFFS), Task()
+POINTS = Binary(("0", "1"), false_positive_rates=(0.01, 0.1), top_shares=(0.02, 0.1))
 MULTICLASS = Multiclass(tuple("abcde"), CUTOFFS)
 
 
@@ -164,6 +165,21 @@ CUSTOM = {
 }
 
 
+def _coarse_scores(builder: DeltaBuilder, random: Generator, size: int) -> None:
+    """Draws scores in steps of 0.1, as from a forest of ten trees, so that every threshold falls among ties."""
+    label = (random.random(size) < 0.1).astype(np.int64)
+    add_labelled(builder, BINARY, label, np.round(1 / (1 + np.exp(-random.normal(2.5 * label - 2, 1.2))), 1))
+
+
+OPERATING_POINTS = {
+    "operating points, 30% positives": Population(POINTS, _binary(0.3)),
+    "operating points, 3% positives": Population(POINTS, _binary(0.03)),
+    "operating points, tied scores": Population(POINTS, _coarse_scores),
+    "operating points, weighted": weighted(Population(POINTS, _binary(0.3))),
+    "operating points, downsampled": Population(POINTS, _downsampled),
+}
+
+
 def estimates(population: Population, random: Generator, runs: int, size: int) -> dict[str, Estimate]:
     """Returns each metric's estimates for `runs` samples of `size` cases.
 
@@ -206,7 +222,7 @@ def _describe(covered: float, given: float) -> str:
 
 
 def main() -> None:
-    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED | CUSTOM).items():
+    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED | CUSTOM | OPERATING_POINTS).items():
         print(f"\n{title:40}{'n = 100':>22}{'n = 1,000':>22}")
         small, large = coverage(population, 100), coverage(population, 1000)
         for name in small:

@@ -1,15 +1,16 @@
 """Builds the Classification dashboard, which shows one version of a binary or multiclass model."""
 
-from grafana_foundation_sdk.builders import barchart, table
+from grafana_foundation_sdk.builders import barchart, table, timeseries
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from dashboards import fairness, quality, status, variables
+from dashboards import fairness, history, quality, status, variables
 from dashboards.layout import PanelLine, build_dashboard
-from dashboards.panels import EARLY, MEASURED, fixed_colour
-from dashboards.promql import BASIS, max_by
+from dashboards.panels import EARLY, MEASURED, fixed_colour, time_series
+from dashboards.promql import BASIS, VERSION, WINDOW, max_by
 from dashboards.tables import COUNT, DECIMAL, PERCENT, Column, bar_chart, curve_panel, matrix_panel, table_panel
 from monitor.report.summaries import MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
 from monitor.tasks.metric import Metric
+from monitor.tasks.operating_points import FAMILIES
 
 NO_SCORES = "Needs a binary model with scores, and labels in this window"
 NO_CLASSES = "Needs a multiclass model, and labels in this window"
@@ -24,9 +25,10 @@ def classification() -> Dashboard:
         "Is anything wrong?": status.model_summary(),
         "Metrics": [[quality.with_interval(_metric(name)) for name in line] for line in graphs],
         "The window in figures": [
-            [_confusion(), quality.every_metric(["binary", "multiclass"])],
+            [_confusion(), quality.every_metric(["binary", "multiclass"], FAMILIES)],
             [quality.worst_segments(_metric(name)) for name in ("auc", "accuracy")],
         ],
+        "Operating points: for binary models that set them": [[_operating_point(family) for family in FAMILIES]],
         "Curves and thresholds: for binary models with scores": [_curves(), [_thresholds()], [_scores()]],
         "Fairness: for binary models that set it": [[fairness.selection_ratios(), fairness.ratios()]],
         "Classes: for multiclass models": [[_classes(), _mistakes()]],
@@ -36,6 +38,22 @@ def classification() -> Dashboard:
 
 def _metric(name: str) -> Metric:
     return quality.find_metric("binary", name)
+
+
+def _operating_point(family: str) -> timeseries.Panel:
+    """Graphs one version's metrics of a family, such as recall at each configured false-positive rate."""
+    label, named = family.rpartition("_")[2], f'metric=~"{family}_.+"'
+    scraped = f'label_replace({max_by(f"{label}, basis", family, WINDOW)}, "metric", "{family}_$1", "{label}", "(.+)")'
+    legend = "{{metric}} {{basis}}"
+    panel = time_series(
+        family.replace("_", " ").capitalize().replace("fpr", "FPR"),
+        f"{FAMILIES[family]}. {history.LINES} {history.FALLBACK}",
+        {legend: history.without_history(scraped)},
+        unit="percentunit",
+        empty=f"Needs `{label}` under `operating_points`, and labels in this time range",
+        styles=quality.BY_VERSION,
+    )
+    return history.with_history(panel, {legend: history.values(VERSION, named)})
 
 
 def _confusion() -> table.Panel:

@@ -133,12 +133,16 @@ def interval_columns(labels: str, *matchers: str) -> list[Column]:
     ]
 
 
-def every_metric(tasks: Iterable[TaskName]) -> table.Panel:
+def every_metric(tasks: Iterable[TaskName], patterns: Iterable[str] = ()) -> table.Panel:
+    """Lists the tasks' metrics, and those that settings add if their names match one of the `patterns`."""
     families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in TASKS[task].catalogue))
     custom = f'label_replace({series("custom_metric", BASIS)}, "metric", "$1", "name", "(.+)")'
+    families = "|".join([families, *patterns])
     # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.
     selector = f'{{__name__=~"{PREFIX}({families})", {BASIS}}}'
     stems = f'label_replace({selector}, "metric", "$1$2", "__name__", "{PREFIX}(?:(.+_at_)k|(.+))")'
+    for point in ("fpr", "top"):
+        stems = f'label_replace({stems}, "k", "_$1", "{point}", "(.+)")'
     columns = [
         Column("Measured", f'max by (metric) (label_join({stems}, "metric", "", "metric", "k") or {custom})'),
         *interval_columns("metric"),

@@ -87,7 +87,8 @@ class RecentModel(MetricModel):
         today, has_recorded = self._day_of(until), False
         for day in range(max(self._learned_until, today - RECENT_DAYS), today):
             for grid, table in self._tables.items():
-                has_recorded |= day not in table.days and self._record(grid, table, day)
+                if day not in table.days or day in table.incomplete:
+                    has_recorded |= self._record(grid, table, day)
         if today > self._learned_until:
             self._days.forget_before(today - SEARCHED_DAYS - self._grids[-1].days)
             self._references.keep(lambda key: key[1] >= today - 1)
@@ -117,7 +118,7 @@ class RecentModel(MetricModel):
     def _ups_and_downs_of(self, grid: DayGrid, today: int, segments: Ints) -> UpsAndDowns:
         """Returns the ups and downs of some segments, from the remembered days that no alert touches."""
         table, day = self._tables[grid], self._timing.day
-        cache_key = today, len(table.values), *table.days[-1:], self._gaps_key(today)
+        cache_key = today, len(table.values), len(table.incomplete), *table.days[-1:], self._gaps_key(today)
         known = self._ups_and_downs.get(
             grid, cache_key, lambda: table.ups_and_downs(self.gaps, today, grid.length, day)
         )

@@ -49,6 +49,7 @@ class VariationTable(msgspec.Struct):
     days: list[int] = []
     segments: list[int] = msgspec.field(default_factory=lambda: [0])  # ascending, so all traffic is first
     values: bytes = b""  # little-endian float32: the three numbers, by day, metric and segment. NaN is unknown
+    incomplete: list[int] = []  # the days that were recorded before one of the metrics was watched
 
     def array(self) -> Floats:
         shape = 3, len(self.days), len(self.metrics), len(self.segments)
@@ -71,6 +72,12 @@ class VariationTable(msgspec.Struct):
         z = drops / errors
         squares = np.nansum([2 * np.maximum(z, 0) ** 2, z**2], axis=1)
         new[1:, -1] = ratio(squares @ in_segment, (~np.isnan(z)).sum(axis=0) @ in_segment)
+        if day in self.incomplete and day in self.days:
+            # The other metrics keep their figures, since the buckets behind those may be gone.
+            known = np.full(new[:, -1].shape, np.nan)
+            known[..., np.isin(codes, self.segments)] = old[:, self.days.index(day)][..., np.isin(self.segments, codes)]
+            new[:, -1] = np.where(np.isnan(known), new[:, -1], known)
+        self.incomplete = [each for each in self.incomplete if each > day]
         self.days, self.segments = [*(self.days[at] for at in kept.tolist()), day], codes.tolist()
         self.values = np.clip(new, -1e30, 1e30).astype("<f4").tobytes()
 
@@ -115,12 +122,14 @@ class VariationTable(msgspec.Struct):
         self.days = [self.days[at] for at in kept]
 
     def watch(self, metrics: Sequence[str]) -> None:
-        """Changes the metrics. Those that stay keep their days."""
+        """Changes the metrics. Those that stay keep their days, and the days become incomplete if a metric is new."""
         old = self.array()
         new = np.full((3, len(self.days), len(metrics), len(self.segments)), np.nan)
         for at, name in enumerate(metrics):
             if name in self.metrics:
                 new[:, :, at] = old[:, :, self.metrics.index(name)]
+        if not {*metrics} <= {*self.metrics}:
+            self.incomplete = [*self.days]
         self.metrics, self.values = [*metrics], new.astype("<f4").tobytes()
 
 

@@ -35,6 +35,7 @@ from monitor.config.base import (
 from monitor.config.custom_metrics import MAX_CUSTOM_METRICS, MetricSettings, with_definitions
 from monitor.config.fairness import MAX_SEGMENTS, Fairness
 from monitor.config.limits import Limit, limit_problems, window_problems
+from monitor.config.operating_points import NO_POINTS, OperatingPoints
 from monitor.config.quantiles import QuantileLevels
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
 from monitor.config.source import Fields, OutcomeSource, Source, Time
@@ -79,6 +80,9 @@ class ModelSettings(Section):
     """For a binary model, also find the threshold with the best F-beta for this beta."""
     costs: Costs | None = None
     """For a binary model, also find the threshold with the least cost."""
+    operating_points: OperatingPoints = NO_POINTS
+    """For a binary model, also measure recall at fixed false-positive rates, and precision and recall among the highest
+    scores: `{fpr: [0.01], top: [0.02]}`."""
     classes: Annotated[tuple[Name, ...], Field(max_length=MAX_CLASSES, validate_default=True)] = ()
     """The names of the classes. For a binary model `[negative, positive]`, by default 0 and 1. Required for a
     multiclass model."""
@@ -275,6 +279,13 @@ class ModelSettings(Section):
         if value is not None and info.data.get("task", "binary") != "binary":
             raise ValueError("this is for choosing a threshold, which only a binary model has")
         return value
+
+    @field_validator("operating_points")
+    @classmethod
+    def _validate_operating_points(cls, points: OperatingPoints, info: ValidationInfo) -> OperatingPoints:
+        if points != NO_POINTS and info.data.get("task", "binary") != "binary":
+            raise ValueError("only a binary model has operating points")
+        return points
 
     @field_validator("main_metric")
     @classmethod

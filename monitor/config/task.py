@@ -10,21 +10,25 @@ from typing import Any
 
 from monitor.aggregates.bins import UNBOUNDED, Scale
 from monitor.config.custom_metrics import custom_metrics
+from monitor.config.operating_points import NO_POINTS
 from monitor.tasks.base import Task
 from monitor.tasks.catalogue import task_class
 from monitor.tasks.fairness import BinaryWithFairness
 from monitor.tasks.metric import Metric
 from monitor.tasks.quantiles import level_of
 
-_METRIC_KEYS = {"task", "k", "quantiles", "values", "fairness", "metrics"}
+_METRIC_KEYS = {"task", "k", "operating_points", "quantiles", "values", "fairness", "metrics"}
 """The keys that decide which metrics a model has."""
 
 
 def task_of(settings: Mapping[str, Any]) -> Task:
+    points = settings.get("operating_points", NO_POINTS)
     return _shared(
         _task_class(settings)(
             classes=settings.get("classes", ()),
             cutoffs=settings.get("k", ()),
+            false_positive_rates=points.fpr,
+            top_shares=points.top,
             scale=scale_of(settings.get("scores", "probability")),
             levels=tuple(filter(None, map(level_of, settings.get("quantiles", ())))),
             value_names=tuple(settings.get("values", ())),

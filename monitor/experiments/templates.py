@@ -27,7 +27,7 @@ MAX_PREDICTIONS_PER_CASE = 4
 WAITING_FOR = {
     InsufficientData.CASES: f"{MIN_CASES} mature cases in each arm",
     InsufficientData.UNITS: "about 100 units in each arm, none with a quarter of its cases",
-    InsufficientData.CLASSES: f"{MIN_PER_CLASS} cases of each class in each arm",
+    InsufficientData.CLASSES: f"{MIN_PER_CLASS} cases of each class in each arm, within any operating point",
     InsufficientData.EVENTS: f"enough cases to expect {MIN_EVENTS} of the rarer outcome in each arm",
     InsufficientData.DIFFERENCES: f"{MIN_DIFFERING_IDS} ids on which the versions differ",
     InsufficientData.SPREAD: "values that vary",

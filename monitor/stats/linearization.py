@@ -104,22 +104,28 @@ def _as_cell(y: Floats) -> Ints:
     return y.astype(np.int64)
 
 
-def from_scores(influences: Callable[[Scores], Influences]) -> Linearization:
-    """Linearizes a metric of a binary model's scores, such as AUC."""
+def from_scores(influences: Callable[[Scores], Influences], is_smooth: bool = True) -> Linearization:
+    """Linearizes a metric of a binary model's scores, such as AUC.
+
+    If the influences jump at a threshold, the metric is not smooth. Its cells are then spread out, so that no two of
+    them merge in a histogram by unit group.
+    """
+    spread = 1 if is_smooth else COARSE_FACTOR
 
     def cell(cases: Cases) -> Floats:
         score, label = cases.output[:, 0], cases.label
         cells = _SCORE_CELL.pack(label=np.nan_to_num(label).astype(np.int64), bin=score_bin(score))
-        return np.where(np.isnan(score) | np.isnan(label), np.nan, cells)
+        return np.where(np.isnan(score) | np.isnan(label), np.nan, cells * spread)
 
     def influence(histogram: GroupedHistogram) -> Influence:
-        label, bins = (_SCORE_CELL.unpack(histogram.cell, name) for name in ("label", "bin"))
+        label, bins = (_SCORE_CELL.unpack(histogram.cell // spread, name) for name in ("label", "bin"))
         scores = Scores(with_positives(histogram, label).rebinned(bins))
         by_bin, at = influences(scores), scores.histogram.find(histogram.group, bins)
         p, n = scores.all_positives.effective, scores.all_negatives.effective
         base = np.where(label, by_bin.of_positive[at], by_bin.of_negative[at])
         effective_n = np.nan_to_num(ratio(4 * p * n, p + n))
-        return Influence(by_bin.value, base, np.zeros_like(base), effective_n, np.minimum(p, n))
+        rarest = np.minimum(np.minimum(p, n), by_bin.rarest)
+        return Influence(by_bin.value, base, np.zeros_like(base), effective_n, rarest)
 
     return Linearization(cell, Binning(_as_cell, influence))
 

@@ -89,6 +89,7 @@ class Influences:
     value: Floats
     of_positive: Floats
     of_negative: Floats
+    rarest: Floats | float = np.inf  # the effective number of rows that decide the value, if fewer than a class has
 
     def estimate(self, scores: Scores, n: Rows) -> Estimate:
         variance = np.where(np.isnan(self.value), np.nan, scores.sum_of_squares(self.of_positive, self.of_negative))

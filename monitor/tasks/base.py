@@ -104,6 +104,8 @@ class Task:
 
     classes: tuple[str, ...] = ()
     cutoffs: tuple[int, ...] = ()  # the values of k
+    false_positive_rates: tuple[float, ...] = ()  # with `top_shares`, a binary model's operating points
+    top_shares: tuple[float, ...] = ()
     scale: Scale = field(default_factory=Scale)
     levels: tuple[int, ...] = ()  # a forecast's quantiles in thousandths, in the configured order
     value_names: tuple[str, ...] = ()  # the model's business values
@@ -258,7 +260,7 @@ class Task:
             if metric.name.endswith("_at_k"):
                 metrics += [_at_cutoff(metric, k) for k in self.cutoffs]
             elif metric.reserved or metric.name not in self.value_names:
-                metrics.append(replace(metric, family=metric.name))
+                metrics.append(replace(metric, family=metric.family or metric.name))
         custom = (custom_metric(each, self.has_positive_class) for each in self.custom)
         return metrics + [replace(metric, estimate=partial(_where_known, metric)) for metric in custom]
 

@@ -26,7 +26,7 @@ from monitor.stats.design_effects import Gap, Mean, Proxy, Share
 from monitor.stats.intervals import Estimate, bounded, mean_of, proportion, weighted_proportion
 from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores, indicator, mean
 from monitor.stats.scores import Scores
-from monitor.tasks import classifier, dummy_predictors
+from monitor.tasks import classifier, dummy_predictors, operating_points
 from monitor.tasks.base import OutputReader, Outputs
 from monitor.tasks.caveats import Needs
 from monitor.tasks.classifier import (
@@ -185,6 +185,7 @@ _METRICS = (
 
 _RECALL, _PREVALENCE = Share((TP,), among=POSITIVES), Share(POSITIVES)
 _YOUDEN = Gap(_RECALL, Share((FP,), among=NEGATIVES))
+_SEPARATION = Gap(Mean(Probe.LABEL, POSITIVES), Mean(Probe.LABEL, NEGATIVES))
 _LOSS = Mean(SQUARED_ERROR, is_relative=True)
 _PROXIES: dict[str, Proxy] = {
     "accuracy": Share((TN, TP)),
@@ -195,7 +196,7 @@ _PROXIES: dict[str, Proxy] = {
     "specificity": Share((TN,), among=NEGATIVES),
     "false_omission_rate": Share((FN,), among=(TN, FN)),
     "f1": Share((TP,), among=(FP, FN, TP)),
-    "auc": Gap(Mean(Probe.LABEL, POSITIVES), Mean(Probe.LABEL, NEGATIVES)),
+    "auc": _SEPARATION,
     "average_precision": Share((TP,)),  # unlike AUC, it moves with the share of positives
     "log_loss": _LOSS,
     "brier": _LOSS,
@@ -210,6 +211,20 @@ class Binary(Classifier):
     leading_families = ("auc", "f1")
     has_positive_class = True
     sampling_stratum_count = 3
+
+    @classmethod
+    def is_key_family(cls, family: str) -> bool:
+        return family.startswith(tuple(operating_points.FAMILIES)) or super().is_key_family(family)
+
+    @property
+    def built_in_metrics(self) -> list[Metric]:
+        points = operating_points.point_metrics(self.false_positive_rates, self.top_shares, _SEPARATION)
+        return [*self.catalogue, *points]
+
+    @property
+    def watched_metrics(self) -> list[str]:
+        points = [metric.name for metric in self.metrics if metric.family in operating_points.FAMILIES]
+        return [*super().watched_metrics, *points]
 
     def decode(self, reader: OutputReader) -> Outputs:
         """Reads each score and class served.

@@ -9,6 +9,7 @@ import numpy as np
 
 from monitor.core.arrays import Bools, Floats, divide, group_sum, ratio
 from monitor.stats.linearization import Cases
+from monitor.tasks import operating_points
 from monitor.tasks.base import Task
 from monitor.tasks.metric import Metric
 
@@ -31,7 +32,7 @@ def row_losses(task: Task, metric: Metric, cases: Cases, weight: Floats) -> RowL
         return RowLosses(np.abs(score - label) ** (2 if metric.name == "r2" else 1), weight, (0,))
     if metric.needs_probabilities:
         return RowLosses((score - label) ** 2, weight)
-    if task.has_positive_class and metric.name in ("auc", "average_precision"):
+    if task.has_positive_class and metric.family in ("auc", "average_precision", *operating_points.FAMILIES):
         counts = ~np.isnan(score + label)
         weight = _balanced(label, weight, counts)
         # A pair in the wrong order is charged to both of its rows.

@@ -64,7 +64,7 @@ def test_each_main_graph_has_the_past_of_a_backfill_in_place_of_the_scraped_valu
     require(programs.prometheus)
     periods = {"bucket": "20s", "windows": ["100s"], "check_every": "1s", "labels": {"mature_after": "20s"}}
     tasks = {
-        "fraud": {"task": "binary"},
+        "fraud": {"task": "binary", "operating_points": {"fpr": [0.5], "top": [0.5]}},
         "eta": {"task": "regression"},
         "shelf": {"task": "ranking", "values": ["tip"]},
     }

@@ -20,6 +20,7 @@ MODELS = {
     "drift": "fraud",
     "experiments": "picks",
 }
+OPERATING_POINTS = {"Recall at FPR", "Precision at top", "Recall at top"}
 MULTICLASS = {"Classes", "Commonest mistakes"}
 OF_A_CLUSTER = {"Workers", "Shards without an owner", "Events read by worker", "Lag by shard"}
 """The demo has nothing for these; test_cluster.py has."""
@@ -32,6 +33,8 @@ PANELS = [
 
 
 def of_demo(view, name, title=None):
+    if title in OPERATING_POINTS:
+        return view(name, model="timid")
     if name not in MODELS:
         return view(name, window="30s")
     return view(name, model="tickets" if title in MULTICLASS else MODELS[name])

@@ -54,6 +54,7 @@ OF_A_MODEL = {
     "fairness": {"country": "BR"},
     **{"metrics.*.mean": "label = 0", "metrics.*.where": "amount > 1", "metrics.*.weight": "amount"},
     "metrics.*.better": "lower",
+    **{"operating_points.fpr": [0.5], "operating_points.top": [0.5]},
     **{"labels.wait": "1h", "labels.grace": "0", "labels.mature_after": "1m", "check_every": "5m"},
     **{"windows": ["10m", "2d"], "expect_every": "1d", "max_series": 100, "checks.sensitivity": "high"},
     **{"checks.metrics": "f1", "checks.features": "amount", "checks.disable": "LabelDrift"},
