@@ -9,12 +9,16 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from monitor.config.model import EVENT_FIELDS, FOLD, MAX_FEATURES
-from monitor.config.task import metric_names
+from monitor.config.sections import Segment
+from monitor.config.task import metric_names, task_of
 from monitor.ingest.batch import Document
 from monitor.onboarding import roles as guessing
 from monitor.onboarding.blocking import ask_about_blocking, draft_blocking, find_blocking, reserve_decisions
 from monitor.onboarding.draft import Draft
+from monitor.onboarding.embeddings import embedding_length, reserve_embeddings
+from monitor.onboarding.horizons import draft_shared_actuals, join_shared_actuals, reserve_horizon
 from monitor.onboarding.profile import FieldProfile, detect_envelope, profile
+from monitor.onboarding.quantiles import Forecast, draft_forecast, reserve_quantiles
 from monitor.onboarding.roles import FEW_VALUES, NOT_FEATURES, Roles
 from monitor.onboarding.samples import SAMPLE_SIZE
 from monitor.onboarding.tasks import guess_task, guessed_cutoffs
@@ -29,7 +33,6 @@ from monitor.onboarding.timing import (
 )
 from monitor.onboarding.units import assign_unit, choose_join, draft_unit_join
 from monitor.onboarding.weights import draft_weight, reserve_weight_by_score, reserve_weights
-from monitor.tasks.catalogue import task_class
 
 MAX_CATEGORIES = 200
 """A text field with more distinct values is not used as a feature."""
@@ -39,6 +42,7 @@ SEGMENT_WORDS = {"country", "region", "city", "market", "device", "platform", "c
 """A feature whose path has one of these words is preferred as a segment."""
 EARNINGS = {"revenue", "value", "amount", "gmv", "spend", "profit", "sales"}
 """A number on a click whose path has one of these words is taken for a business value."""
+_PARTS = {"unit": "what is forecast", "id": "one forecast of it"}
 
 
 class Configuration(NamedTuple):
@@ -98,22 +102,32 @@ def _by_model(
 
 def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document]) -> dict[str, tuple[Any, str]]:
     """Writes one model's settings. Returns an experiment's settings with their comments, if the events have arms."""
-    predictions, outcomes = _guess_roles(rows, outcome_rows)
-    task = guess_task(draft, predictions, outcomes)
+    predictions, outcomes, forecast = _guess_roles(rows, outcome_rows)
+    quantiles = draft_forecast(draft, forecast, predictions, outcomes)
+    task = "regression" if quantiles else guess_task(draft, predictions, outcomes)
+    if task != "regression":
+        predictions.reserved["horizon"] = []
+    settings = {
+        "task": task,
+        "quantiles": quantiles,
+        "k": tuple(guessed_cutoffs(predictions) if task == "ranking" else ()),
+    }
     assign_unit(predictions)
     draft_weight(draft, predictions, outcomes)
     blocking = find_blocking(predictions, outcomes, task)
     if "arm" in predictions.assigned:
-        if task and "unit" not in predictions.assigned:
+        if task and "unit" not in {*predictions.assigned, *predictions.parts}:
             draft.ask_in_comment("if one user makes many predictions, name the user's id as `unit` under `fields`.")
         if "version" not in predictions.assigned:
             predictions.assigned["version"] = predictions.assigned["arm"]
-    reserved = {*EVENT_FIELDS, FOLD, *metric_names({"task": task})}
+    reserved = {*EVENT_FIELDS, FOLD, *metric_names(settings), *task_of(settings).output_fields}
     values = _draft_values(draft, outcomes if task else outcomes or predictions, task, reserved)
     times = times_by_row(predictions)
     _draft_features(draft, predictions, reserved | {*values}, times)
     _draft_fields(draft, predictions, outcomes)
-    if outcomes and outcomes.joins_on == "unit":
+    if outcomes and outcomes.parts:
+        draft_shared_actuals(draft, predictions, outcomes)
+    elif outcomes and outcomes.joins_on == "unit":
         draft_unit_join(draft, predictions, outcomes, task)
     else:
         guess_timing(draft, predictions, outcomes, times, task)
@@ -123,12 +137,7 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     elif has_only_positives(outcomes, task):
         ask_about_blocking(draft)
     arm = predictions.assigned.get("arm")
-    cutoffs = guessed_cutoffs(predictions) if task == "ranking" else []
-    leading = [
-        name
-        for name in task_class(task)(cutoffs=tuple(cutoffs)).leading_metrics
-        if name != "auc" or "score" in predictions.assigned
-    ]
+    leading = [name for name in task_of(settings).leading_metrics if name != "auc" or "score" in predictions.assigned]
     metrics = [*leading[:1], *values]
     if not (arm and metrics):
         return {}
@@ -140,18 +149,25 @@ def _draft_model(draft: Draft, rows: list[Document], outcome_rows: list[Document
     }
 
 
-def _guess_roles(rows: list[Document], outcome_rows: list[Document]) -> tuple[Roles, Roles | None]:
-    """Guesses the roles that do not depend on the task. Weights and decisions are set aside first."""
+def _guess_roles(rows: list[Document], outcome_rows: list[Document]) -> tuple[Roles, Roles | None, Forecast | None]:
+    """Guesses the roles that do not depend on the task. Fields with a use of their own are set aside first."""
     predictions, outcomes = Roles(profile(rows)), Roles(profile(outcome_rows)) if outcome_rows else None
+    forecast = reserve_quantiles(predictions)
+    reserve_embeddings(predictions)
+    reserve_horizon(predictions)
     for roles in filter(None, (predictions, outcomes)):
         reserve_weights(roles)
     reserve_decisions(predictions, outcomes)
+    if outcomes:
+        join_shared_actuals(predictions, outcomes)
     guessing.guess_prediction_roles(predictions, outcomes)
+    if predictions.parts and "id" not in predictions.assigned:
+        predictions.parts["id"] = [*predictions.parts["unit"], *predictions.reserved["horizon"]]
     if outcomes:
         choose_join(predictions, outcomes)
         guessing.guess_outcome_roles(outcomes)
     reserve_weight_by_score(predictions, outcomes)
-    return predictions, outcomes
+    return predictions, outcomes, forecast
 
 
 def _claim_name(draft: Draft, column: FieldProfile, taken: set[str], section: str = "fields") -> str:
@@ -197,9 +213,11 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str], times: di
     }
     for column in (*predictions.reserved["decision"], *predictions.reserved["hold-out"]):
         left_out[column.path] = "it says what was done with the prediction"
+    horizons = {_claim_name(draft, column, taken): len(column.counts) for column in predictions.reserved["horizon"]}
     chosen: dict[str, tuple[FieldProfile, str]] = {}
+    room = MAX_FEATURES - len(predictions.reserved["embeddings"])
     for column in predictions.unassigned:
-        if why := _why_no_feature(column, times) or ("past the limit" if len(chosen) == MAX_FEATURES else ""):
+        if why := _why_no_feature(column, times) or ("past the limit" if len(chosen) == room else ""):
             left_out[column.path] = why
         else:
             is_numeric_category = column.is_whole and len(column.counts) <= min(FEW_VALUES, len(column.values) / 5)
@@ -209,25 +227,35 @@ def _draft_features(draft: Draft, predictions: Roles, taken: set[str], times: di
             )
     for name, (column, kind) in chosen.items():
         draft.guess(("features", name), kind, f"{len(column.counts):,} values")
+    for column in predictions.reserved["embeddings"]:
+        draft.guess(
+            ("features", _claim_name(draft, column, taken)), "embedding", f"{embedding_length(column):,} numbers"
+        )
+    _draft_segments(draft, chosen, horizons)
+    for path, why in list(left_out.items())[:FEW_VALUES]:
+        draft.comment(f"{path} is left out: {why}.")
+
+
+def _draft_segments(draft: Draft, features: dict[str, tuple[FieldProfile, str]], horizons: dict[str, int]) -> None:
+    """Picks segments among the features. A forecast's horizon, given with its number of values, is always one."""
     # Sorting these puts first the usual segment names, then text before numbers, then the fewest values.
     segment_candidates = [
         (not SEGMENT_WORDS & {*column.words}, column.is_numeric, len(column.counts), name)
-        for name, (column, kind) in chosen.items()
+        for name, (column, kind) in features.items()
         if kind == "categorical" and len(column.counts) <= MAX_SEGMENT_VALUES
     ]
-    if segments := [name for unnamed, numeric, _, name in sorted(segment_candidates) if not (unnamed and numeric)][
-        :MAX_SEGMENTS
-    ]:
+    likely = [name for unnamed, numeric, _, name in sorted(segment_candidates) if not (unnamed and numeric)]
+    first = [{name: {"max": count}} if count > Segment().max else name for name, count in horizons.items()]
+    if segments := [*first, *likely][:MAX_SEGMENTS]:
         draft.guess("segments", segments, "each value gets metrics and alerts of its own")
     elif segment_candidates:
         draft.comment(f"segments: [{min(segment_candidates)[3]}]  # to give each value metrics and alerts of its own")
-    for path, why in list(left_out.items())[:FEW_VALUES]:
-        draft.comment(f"{path} is left out: {why}.")
 
 
 def _why_no_feature(column: FieldProfile, times: dict[int, int]) -> str:
     """Returns the reason to leave a field out, or "" if it can be a feature."""
     tests = {
+        "an embedding past the limit of their number or length": embedding_length(column) > 0,
         "a list or an object": column.is_structure,
         "a time": column.is_time,
         "it looks like a spreadsheet's day numbers; save the column as dates": column.is_day_number,
@@ -257,12 +285,17 @@ def _draft_fields(draft: Draft, predictions: Roles, outcomes: Roles | None) -> N
                 draft.ask((*keys, role), path, f"{question}; or {others}" if others else question)
             elif others or path != role:
                 draft.guess((*keys, role), path, f"or {others}" if others else "")
+        for role, parts in roles.parts.items():
+            paths = [column.path for column in parts]
+            draft.guess((*keys, role), paths if len(paths) > 1 else paths[0], _PARTS[role])
+        for role in roles.ignored:
+            draft.put((*keys, role), None, "not used")
         for column in roles.fields:
             # An unused column with the name of an event field must be switched off, or it would be read as that field.
             if (
                 column.name in EVENT_FIELDS
                 and column.leaf == column.path
-                and column.name not in roles.assigned
+                and column.name not in {*roles.assigned, *roles.parts}
                 and column not in roles.assigned.values()
             ):
                 draft.put((*keys, column.name), None, "not used")
@@ -271,7 +304,7 @@ def _draft_fields(draft: Draft, predictions: Roles, outcomes: Roles | None) -> N
             draft.ask((*time, "format"), pattern, "is the day first, or the month?")
         if lacks_zone(roles.assigned.get("ts"), pattern):
             draft.ask((*time, "zone"), "UTC", "the times have no zone; name theirs, such as Europe/Berlin")
-    if "id" not in predictions.assigned and outcomes:
+    if "id" not in {*predictions.assigned, *predictions.parts} and outcomes:
         draft.ask_in_comment(
             "no field looks like an id, which joins an outcome to its prediction. Name it under `fields`."
         )

@@ -79,10 +79,11 @@ def _match_by_shared_classes(predictions: Roles, outcomes: Roles) -> None:
                 return
 
 
-def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | None:
+def find_label(predictions: Roles, outcomes: Roles | None, is_amount: bool = False) -> FieldProfile | None:
     """Assigns the label and returns its field.
 
     If no field has a label's name, the field that fits the output best is taken, with a question for the user.
+    With `is_amount`, an output from 0 to 1 is known not to be a score.
     """
     roles = outcomes or predictions
     if outcomes and "prediction" not in predictions.assigned:
@@ -111,7 +112,7 @@ def find_label(predictions: Roles, outcomes: Roles | None) -> FieldProfile | Non
             if (column.counts.keys() & classes if classes else outcomes and not column.is_numeric)
         ]
     else:
-        is_score = "prediction" not in predictions.assigned or output.is_probability
+        is_score = "prediction" not in predictions.assigned or (output.is_probability and not is_amount)
         outputs = [output, *predictions.alternatives.get("score", [])]
         rest = [column for column in rest if len(column.counts) == 2 or (column.is_numeric and not is_score)]
         if decisions := [

@@ -27,6 +27,8 @@ MAX_DEPTH = 6
 """Objects that are nested deeper are not searched for fields."""
 ATOMIC_KEYS = ("probabilities", "probs", "proba", "relevance", "items", "recommendations")
 """An object or a list under such a key is one field, whatever it contains."""
+QUANTILE_KEY = re.compile(r"0\.\d+|[pP]\d+(?:[._]\d+)?")
+"""Matches a key of a mapping of quantiles, such as 0.1 or p10."""
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _FORMATTED = re.compile(r"\W{0,2}\d[\d., ]*(?:[.,]\d+ ?\D{0,5}| \D{1,5})")
 _TIME_WORDS = {"ts", "time", "timestamp", "date", "datetime", "at", "epoch"}
@@ -93,15 +95,15 @@ class FieldProfile:
         first = next(iter(self.values.values()), None)
         return isinstance(first, list | dict) or (isinstance(first, str) and first.startswith(("[", "{")))
 
+    def structures(self) -> Iterator[tuple[int, Any]]:
+        """Yields each row that holds a list or an object, also as JSON text, with that value."""
+        for row, value in self.values.items() if self.is_structure else ():
+            with suppress(ValueError):
+                yield row, parse.structure(value)
+
     @cached_property
     def lists(self) -> list[list[Any]]:
-        if not self.is_structure:
-            return []
-        parsed = []
-        for value in self.values.values():
-            with suppress(ValueError):
-                parsed.append(parse.structure(value))
-        return [value for value in parsed if isinstance(value, list)]
+        return [value for _, value in self.structures() if isinstance(value, list)]
 
     @cached_property
     def entries(self) -> set[str]:
@@ -129,8 +131,10 @@ class FieldProfile:
 
     @cached_property
     def is_numeric(self) -> bool:
+        if self.is_structure:
+            return False
         given = sum(count for text, count in self.counts.items() if text.lower() not in parse.NULL_WORDS)
-        return not self.is_structure and len(self.numbers) >= NEARLY_ALL * given > 0
+        return len(self.numbers) >= NEARLY_ALL * given > 0
 
     @property
     def is_formatted(self) -> bool:
@@ -254,7 +258,7 @@ def _leaves(entries: Iterable[tuple[str, Any]], prefix: str, depth: int) -> Iter
             and (isinstance(value[0], dict | list) or _is_one_number(value))
         ):
             path, value = f"{path}[0]", value[0]
-        if isinstance(value, dict) and depth and key not in ATOMIC_KEYS:
+        if isinstance(value, dict) and depth and key not in ATOMIC_KEYS and not _is_by_quantile(key, value):
             yield from _leaves(value.items(), f"{path}.", depth - 1)
         else:
             yield path, value
@@ -268,6 +272,12 @@ def _keys_of_objects(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and len(value) > 1 and all(isinstance(entry, dict) for entry in value):
         for key in [key for key, first in value[0].items() if isinstance(first, str | int)]:
             yield f"{path}{EACH}.{key}", [entry.get(key) for entry in value]
+
+
+def _is_by_quantile(key: str, value: dict[str, Any]) -> bool:
+    """Whether an object is one field of quantiles. Under another name, keys such as p10 are fields of their own."""
+    is_one_field = key == "quantiles" or any("." in str(name) for name in value)
+    return is_one_field and all(QUANTILE_KEY.fullmatch(str(name)) for name in value)
 
 
 def _is_one_number(value: list[Any]) -> bool:

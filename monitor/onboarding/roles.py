@@ -69,6 +69,8 @@ class Roles:
     alternatives: dict[str, list[FieldProfile]] = field(default_factory=dict)  # by role; these are never features
     questions: dict[str, str] = field(default_factory=dict)  # by role: what the user should settle
     id_part: FieldProfile | None = None  # the second part of the id, if it has two
+    parts: dict[str, list[FieldProfile]] = field(default_factory=dict)  # the `id` and `unit` of a forecast's events
+    ignored: list[str] = field(default_factory=list)  # roles whose usual path holds something else
     reserved: dict[str, list[FieldProfile]] = field(default_factory=dict)  # by use, such as `weight`; these get no role
     joins_on: str = "id"  # the role by which outcomes find their predictions: `id` or `unit`
 
@@ -80,7 +82,7 @@ class Roles:
     def key(self, row: int) -> object:
         """Returns a row's join key: its id or its unit, or its row number if the sample has no id."""
         columns = self.assigned.get(self.joins_on), self.id_part if self.joins_on == "id" else None
-        parts = [column.texts.get(row) for column in columns if column]
+        parts = [column.texts.get(row) for column in self.parts.get(self.joins_on, columns) if column]
         return tuple(parts) or row
 
     def unassign(self, role: str, to: str = "") -> None:
@@ -131,7 +133,7 @@ class Roles:
 
 def guess_prediction_roles(roles: Roles, outcomes: "Roles | None") -> Roles:
     """Assigns the predictions' roles, and returns them. It also assigns the roles in `outcomes` that the two share."""
-    if outcomes:
+    if outcomes and outcomes.joins_on == "id":
         assign_shared_id(roles, outcomes)
     assign_id(roles)
     assign_model(roles)

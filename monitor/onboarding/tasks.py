@@ -1,9 +1,5 @@
 """Guesses a model's task for `init`, and writes the task's settings: classes, cut-offs, score range and threshold."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
-
 import numpy as np
 
 from monitor.config.model import MAX_CLASSES
@@ -104,15 +100,10 @@ def _draft_ranking(draft: Draft, predictions: Roles, outcomes: Roles | None) -> 
     return "ranking"
 
 
-def _structures(column: FieldProfile) -> Iterator[Any]:
-    for value in column.values.values():
-        with suppress(ValueError):
-            yield parse.structure(value) or ()
-
-
 def _draft_multiclass_from_probabilities(draft: Draft, predictions: Roles, label: FieldProfile | None) -> TaskName:
     predictions.assigned.pop("score", None)
-    given = list(_structures(predictions.assigned["probabilities"])) if "probabilities" in predictions.assigned else []
+    probabilities = predictions.assigned.get("probabilities")
+    given = [value or () for _, value in probabilities.structures()] if probabilities else []
     named = [column.path.removeprefix("proba_") for column in predictions.alternatives.get("proba_", [])]
     named = named or list(dict.fromkeys(str(key) for column in given if isinstance(column, dict) for key in column))
     draft.guess("task", "multiclass", "each class has a probability")

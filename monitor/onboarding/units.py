@@ -30,6 +30,8 @@ def assign_unit(roles: Roles) -> None:
 
     A few values are more likely tenants or kinds of customer, and count only as the units of an experiment.
     """
+    if "unit" in roles.parts:
+        return
     fewest = 1 if "arm" in roles.assigned else FEW_VALUES
     repeated_id = [roles.assigned["id"]] if roles.id_part else []
     candidates = [
