@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import ndtri
 
 from monitor.aggregates.cells import merge
 from monitor.aggregates.deltas import DeltaBuilder, combine
@@ -16,6 +17,7 @@ from monitor.tasks.binary import Binary
 from monitor.tasks.custom import Evaluated, add_custom
 from monitor.tasks.definitions import CustomMetric, Definition, RowValues
 from monitor.tasks.multiclass import Multiclass
+from monitor.tasks.quantiles import LEVELS, as_output
 from monitor.tasks.ranking import Ranking
 from monitor.tasks.regression import Regression
 from monitor.tasks.values import add_values, value_metric
@@ -27,6 +29,7 @@ ROW_BATCH_SIZE = 100_000
 MIN_POPULATION = 1_000_000
 BINARY, REGRESSION, RANKING, NO_TASK = Binary(("0", "1")), Regression(), Ranking(cutoffs=CUTOFFS), Task()
 POINTS = Binary(("0", "1"), false_positive_rates=(0.01, 0.1), top_shares=(0.02, 0.1))
+FORECAST = Regression(levels=(25, 100, 500, 900, 975))
 MULTICLASS = Multiclass(tuple("abcde"), CUTOFFS)
 
 
@@ -69,6 +72,21 @@ def _prices(builder: DeltaBuilder, random: Generator, size: int) -> None:
 def _skewed_labels(builder: DeltaBuilder, random: Generator, size: int) -> None:
     label = random.lognormal(3, 1, size)
     add_labelled(builder, REGRESSION, label, label + random.normal(0, 10, size))
+
+
+def _forecast(sigma: float, copies: int = 1) -> Callable[[DeltaBuilder, Generator, int], None]:
+    """Draws log-normal labels and noisy forecasts of their quantiles. `copies` forecasts share each label and unit."""
+
+    def draw(builder: DeltaBuilder, random: Generator, size: int) -> None:
+        actual = np.arange(size) // copies
+        usual, luck = random.normal(3, 0.5, size)[actual], random.normal(0, sigma, size)[actual]
+        median = usual + random.normal(0, 0.3 * sigma, size)
+        quantiles = np.exp(median[:, None] + sigma * ndtri(np.array(FORECAST.levels) / LEVELS))
+        if copies > 1:
+            builder = replace(builder, units=random.integers(1, 2**63, size, np.uint64)[actual])
+        add_labelled(builder, FORECAST, np.exp(usual + luck), as_output(np.exp(median), FORECAST.levels, quantiles))
+
+    return draw
 
 
 def _ranking(builder: DeltaBuilder, random: Generator, size: int) -> None:
@@ -163,6 +181,12 @@ CUSTOM = {
     "a number that grows with the amount": _custom(lambda random, z: z + random.normal(size=len(z)), 1.5, False),
     "a lognormal number, lognormal amounts": _custom(lambda random, z: random.lognormal(0, 1, len(z)), 1.5, False),
 }
+FORECASTS = {
+    "quantiles, mild skew": Population(FORECAST, _forecast(0.2)),
+    "quantiles, heavy tail": Population(FORECAST, _forecast(1)),
+    "quantiles, weighted": weighted(Population(FORECAST, _forecast(0.2))),
+    "quantiles, 5 horizons of each actual": Population(FORECAST, _forecast(0.2, copies=5)),
+}
 
 
 def _coarse_scores(builder: DeltaBuilder, random: Generator, size: int) -> None:
@@ -192,7 +216,7 @@ def estimates(population: Population, random: Generator, runs: int, size: int) -
         parts.append(combine(builder.parts).cells())
     sample = population.task.stats_by_group(merge(parts))
     metrics = population.task.metrics or [value_metric("mean", 0, "higher")]
-    found = {metric.name: metric.estimate(sample) for metric in metrics}
+    found = {metric.name: sample.estimate(metric) for metric in metrics}
     if population.task is MULTICLASS:
         for rate in (confusion.precision, confusion.recall, confusion.f1):
             found[f"{rate.__name__} of the rarest class"] = rate(sample.confusion, CLASSES - 1)
@@ -222,7 +246,8 @@ def _describe(covered: float, given: float) -> str:
 
 
 def main() -> None:
-    for title, population in (ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED | CUSTOM | OPERATING_POINTS).items():
+    populations = ORDINARY | RARE_CLASS | HEAVY_TAILED | WEIGHTED | CUSTOM | OPERATING_POINTS | FORECASTS
+    for title, population in populations.items():
         print(f"\n{title:40}{'n = 100':>22}{'n = 1,000':>22}")
         small, large = coverage(population, 100), coverage(population, 1000)
         for name in small:

@@ -9,10 +9,11 @@ from grafana_foundation_sdk.builders import table, timeseries
 
 from dashboards import history
 from dashboards.history import with_history, without_history
-from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, REFERENCE, band, fixed_colour, time_series
+from dashboards.panels import DASHED, DOTTED, EARLY, MEASURED, NEUTRAL, REFERENCE, band, fixed_colour, time_series
 from dashboards.promql import (
     BASIS,
     MATURE,
+    MODEL,
     NOWCAST,
     VERSION,
     WINDOW,
@@ -68,7 +69,8 @@ def metric_unit(metric: Metric) -> str:
 
 def metric_description(metric: Metric) -> str:
     unit = ", in the unit of the label" if metric.unit == "label" else ""
-    return f"{metric.help}{unit}.{_DIRECTIONS[metric.better]}"
+    direction = _DIRECTIONS[metric.better] if metric.nominal is None else " It should be near its nominal level."
+    return f"{metric.help}{unit}.{direction}"
 
 
 def metric_style(metric: Metric) -> dict:
@@ -89,6 +91,8 @@ def with_interval(metric: Metric) -> timeseries.Panel:
     lines = {"{{basis}}": f"{values} or {baseline}", "{{bound}}": bounds}
     styles = _BASES | band("low", "high") | band("nowcast low", "nowcast high", EARLY)
     text = f"{metric_description(metric)} {_LINES}"
+    if metric.nominal is not None:
+        lines["nominal"], styles["nominal"] = max_by("", "nominal", MODEL, named), fixed_colour(NEUTRAL)
     empty = "Undefined in this time range: it has no labels, or the events lack what this metric needs"
     panel = time_series(metric_title(metric), text, lines, unit=metric_unit(metric), empty=empty, styles=styles)
     return with_history(
@@ -136,6 +140,7 @@ def interval_columns(labels: str, *matchers: str) -> list[Column]:
 def every_metric(tasks: Iterable[TaskName], patterns: Iterable[str] = ()) -> table.Panel:
     """Lists the tasks' metrics, and those that settings add if their names match one of the `patterns`."""
     families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in TASKS[task].catalogue))
+    families = "|".join([families, *patterns])
     custom = f'label_replace({series("custom_metric", BASIS)}, "metric", "$1", "name", "(.+)")'
     families = "|".join([families, *patterns])
     # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.

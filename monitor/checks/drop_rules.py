@@ -16,6 +16,7 @@ from monitor.baseline.period import Exclusion
 from monitor.baseline.recent import RecentModel
 from monitor.baseline.trailing import covered_groups
 from monitor.checks.comparison import PAST_TOLERANCE_Z, MetricComparison, compare_metrics
+from monitor.checks.trade_offs import with_trade_offs
 from monitor.config.limits import Basis
 from monitor.core.arrays import Bools, Floats
 from monitor.core.times import floor
@@ -99,8 +100,9 @@ def firing_drops(comparer: Comparer, comparison: MetricComparison, ended: Sequen
     if fires.any() and (fires & ~comparison.fires_at_once).any():
         fires &= comparison.fires_at_once | _spans_days(comparer, comparison)
     window = comparison.window
-    if window.end - window.start > comparer.view.timing.day:
-        fires |= _is_severe(comparer, comparison)
+    is_long = window.end - window.start > comparer.view.timing.day
+    fires = with_trade_offs(comparison, fires | _is_severe(comparer, comparison) if is_long else fires)
+    if is_long:
         # A long window still holds an incident that shorter windows have shown to be over.
         for gap in ended:
             if gap.end > window.start:

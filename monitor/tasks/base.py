@@ -280,6 +280,11 @@ class Task:
         return {metric.name for metric in self.metrics if metric.compares_groups}
 
     @property
+    def nominal_levels(self) -> dict[str, float]:
+        """What each coverage of a forecast should be, by the metric's name."""
+        return {metric.name: metric.nominal for metric in self.metrics if metric.nominal is not None}
+
+    @property
     def watched_metrics(self) -> list[str]:
         """The metrics whose drops raise an alert, unless the user chooses others."""
         by_name = {metric.name: metric for metric in self.catalogue}

@@ -189,7 +189,8 @@ def overall_metrics(levels: Sequence[int]) -> Iterator[Metric]:
             partial(_interval_coverage, ends), binomial=True, nominal=(ends[1] - ends[0]) / LEVELS)
         yield of_set(Kind.WIDTH, ends)(
             "interval_width", "lower", "label", "Mean gap from the lowest quantile to the highest, labelled or not",
-            partial(_mean_of_set, Kind.WIDTH, ends), unbounded_mean=True, label_power=1, needs_labels=False)
+            partial(_mean_of_set, Kind.WIDTH, ends), unbounded_mean=True, label_power=1, needs_labels=False,
+            traded_for="interval_coverage")
     # fmt: on
 
 

@@ -282,9 +282,9 @@ class Regression(Task):
 
     @property
     def watched_metrics(self) -> list[str]:
-        """A forecast also has its pinball loss watched, and the coverage of its interval or of its only quantile."""
+        """A forecast also has its pinball loss watched, and its interval or else the coverage of its only quantile."""
         if len(self.levels) > 1:
-            return ["pinball", "interval_coverage", "rmse", "mae"]
+            return ["pinball", "interval_coverage", "interval_width", "rmse", "mae"]
         coverage = [f"coverage_{quantile_name(level)}" for level in self.levels if level != MEDIAN]
         return ["pinball", *coverage, "rmse", "mae"] if self.levels else ["rmse", "mae"]
 

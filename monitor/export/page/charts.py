@@ -99,6 +99,17 @@ def calibration(tenths: list[CalibrationBin]) -> Json:
     return _chart([_guide_line(0, 1), points], x_axis, y_axis)
 
 
+def coverage(figures: Mapping[float, Figure]) -> Json:
+    """Draws the share of labels at or under each quantile of a forecast, by the quantile's nominal level."""
+    text = [
+        f"the {level} quantile: {number(figure['value'])} covered ({interval(figure)}), of {figure['n']:,}"
+        for level, figure in figures.items()
+    ]
+    points = _with_error_bars([*figures], [*figures.values()], text, "lines+markers")
+    x_axis, y_axis = _axis("nominal level", range=_UNIT_RANGE), _axis("labels at or under", range=_UNIT_RANGE)
+    return _chart([_guide_line(0, 1), points], x_axis, y_axis)
+
+
 def by_day(days: list[Day]) -> Json:
     """Draws the difference between an arm and the control on each day."""
     dates = [day_label(day) for day in days]

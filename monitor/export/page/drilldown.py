@@ -156,6 +156,7 @@ class DrillDown:
     groups: list[SliceGroup]
     history: HistoryCharts | None
     rows: list[dict[str, Any]]  # as `GET /v1/rows` has them, the worst first if they have a loss
+    named_outputs: list[str]  # such as a forecast's `p10`
 
     @property
     def total(self) -> SliceGroup:
@@ -203,7 +204,7 @@ class DrillDown:
     @property
     def columns(self) -> list[str]:
         """The rows' own keys that are worth a column."""
-        keys = ("score", "prediction", "label", "loss")
+        keys = ("score", "prediction", *self.named_outputs, "label", "loss")
         versions = ["version"] if len({row["version"] for row in self.rows}) > 1 else []
         return [*versions, *(key for key in keys if any(row.get(key) is not None for row in self.rows))]
 
@@ -256,8 +257,9 @@ def read_drilldown(view: ModelView, source: RowSource, question: Question) -> Dr
     worst = export_rows(question.model, source, rows, "loss" if view.task.has_labels else "ts", MAX_ROWS)
     groupable = [name for name, field in fields.items() if not isinstance(field, IdField)]
     history = _history(view, source, question, chosen)
+    listed, outputs = worst.as_json(), [*view.task.named_outputs]
     return DrillDown(
-        question, directions, groupable, chosen, everything, is_new_version, groups, history, worst.as_json()
+        question, directions, groupable, chosen, everything, is_new_version, groups, history, listed, outputs
     )
 
 

@@ -89,8 +89,8 @@ class HistoryCharts:
         lines = (line for metric in self.metrics for line in self._lines(metric))
         return any(_without_sparse(line.figures) != line.figures for line in lines)
 
-    def metric_chart(self, metric: str, baseline: float | None) -> Json:
-        """Draws one metric, with its baseline and its limits on all traffic, or on a ratio, as horizontal lines."""
+    def metric_chart(self, metric: str, baseline: float | None, nominal: float | None = None) -> Json:
+        """Draws one metric, with its baseline, its nominal level and its limits on all traffic or a ratio as lines."""
         lines, mature = self._lines(metric), self.mature_steps
         limits = [limit for limit in self.limits if limit.metric == metric]
         if _has_value(lines[-1].figures) or metric not in RATIOS.values():
@@ -104,6 +104,9 @@ class HistoryCharts:
         if baseline is not None:
             shapes.append(horizontal_line(baseline, "--muted"))
             levels = [*bounds, baseline]
+        if nominal is not None:
+            shapes.append(horizontal_line(nominal, "--muted", "solid"))
+            levels = [*levels, nominal]
         banded = _without_sparse(lines[-1].figures)
         traces = [
             self._band(banded, range(mature), "--band"),

@@ -184,6 +184,12 @@ class VersionPanel:
         mature = ((words, period) for words, period in periods.items() if not period.provisional)
         return [sentence for words, period in mature if (sentence := bias_sentence(self.model, period.summary, words))]
 
+    def quantile_coverages(self, summary: Summary) -> dict[float, Figure]:
+        """Returns the coverage of each of a forecast's quantiles that has one, by its nominal level."""
+        nominal = self.task.nominal_levels
+        names = (name for quantile in self.task.named_outputs if (name := f"coverage_{quantile}") in nominal)
+        return {nominal[name]: figure for name in names if (figure := summary["metrics"][name])["value"] is not None}
+
     @property
     def labelled_periods(self) -> list[Period]:
         """The periods that the confusion matrix and the curves can be shown for."""

@@ -34,6 +34,7 @@ CLOCK = Family("clock_timestamp_seconds", "The time up to which the model's inpu
 MATURE_UNTIL = Family("mature_until_timestamp_seconds", "Predictions before this time have their labels")
 MATURE_AFTER = Family("mature_after_seconds", "The age at which a prediction's labels are taken as complete")
 PROGRESS = Family("baseline_progress", "How much of the baseline of the inputs or the outcomes is learned, from 0 to 1")
+NOMINAL = Family("nominal", "The share of labels that a coverage metric should have, by the model's quantiles")
 WINDOW_END = Family("window_end_timestamp_seconds", "Where the window ends")
 EXPORTED = Family("series_exported", "How many series the model has")
 DROPPED = Family("series_dropped", "Series left out to stay within the model's max_series, by their kind of detail")
@@ -109,6 +110,8 @@ def _state_series(model: ModelReport, labels: Labels, view: ModelView, times: Mo
     yield Series(MATURE_AFTER, labels, model["mature_after_seconds"])
     for name, baseline in model["baseline"].items():
         yield Series(PROGRESS, labels | {"of": name}, baseline["progress"])
+    for name, level in view.task.nominal_levels.items():
+        yield Series(NOMINAL, labels | {"metric": name}, level)
     for kind, count in model["irregular"].items():
         yield Series(DATA_WARNINGS, labels | {"kind": kind}, count)
     for name, version in model["versions"].items():
@@ -164,6 +167,7 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     )
     # Each window is exported twice: mature and provisional.
     per_version = MAX_STATE_SERIES + len(settings.alerts) - limits_per_value + 2 * windows * per_window
+    per_version += len(task.nominal_levels)
     # A watched metric has its baseline and its detectable drop in each window.
     per_version += windows * (2 * len(settings.watched) + sum(metric.estimable for metric in task.metrics))
     if task.has_positive_class:

@@ -14,7 +14,7 @@ from tests.driver import START
 from tests.services.packages import ROOT
 from tests.system.docs import jobs
 
-_, FRAUD, CHURN, REVIEW, *_ = (ROOT / "docs/examples.md").read_text().split("\n## ")
+_, FRAUD, CHURN, REVIEW, *_, DEMAND = (ROOT / "docs/examples.md").read_text().split("\n## ")
 END = START + 100 * DAY
 ORACLES = {
     "accuracy": lambda rows, **weights: metrics.accuracy_score(rows.label, rows.score >= 0.5, **weights),
@@ -98,3 +98,30 @@ def test_sampled_review(tmp_path):
     assert summary["adjusted"]
     assert f"Accuracy then reads {accuracy['value']:.2f}." in REVIEW
     assert accuracy["low"] < ORACLES["accuracy"](truth) < accuracy["high"]
+
+
+def test_demand_at_several_horizons(tmp_path):
+    def oracles(rows):
+        losses = [metrics.mean_pinball_loss(rows.label, rows[f"p{p}"], alpha=p / 100) for p in (10, 50, 90)]
+        coverage = rows.label.between(rows.p10, rows.p90).mean()
+        wape = (rows.label - rows.p50).abs().sum() / rows.label.abs().sum()
+        return {"pinball": np.mean(losses), "interval_coverage": coverage, "wape": wape}
+
+    truth = jobs.demand(tmp_path, np.random.default_rng(0), END)
+    model, alerts = replayed(DEMAND, tmp_path, "forecasts.csv", "sales.csv")
+    version, truth = model["versions"]["default"], mature(truth, model).dropna()
+    assert (alerts, model["irregular"], version["mature"]["labelled"]) == ([], {}, len(truth))
+    for horizon, rows in truth.groupby("horizon"):
+        expected, figures = oracles(rows), version["segments"]["horizon"][str(horizon)]["mature"]["metrics"]
+        assert {name: figures[name]["value"] for name in expected} == pytest.approx(expected)
+    figures = version["mature"]["metrics"]
+    for name, true in oracles(truth).items():
+        [texts] = re.findall(rf"(?m)^\| `{name}` \| ([\d.]+) \| ([\d.]+) to ([\d.]+) \|$", DEMAND)
+        assert [figures[name][key] for key in ("value", "low", "high")] == list(map(printed, texts))
+        assert figures[name]["value"] == pytest.approx(true)
+
+    coverage, inside = figures["interval_coverage"], truth.label.between(truth.p10, truth.p90)
+    by_actual = (inside - inside.mean()).groupby([truth.store, truth.date]).sum()
+    width = coverage["high"] - coverage["low"]
+    assert width == pytest.approx(2 * 1.96 * np.sqrt((by_actual**2).sum()) / len(truth), rel=0.2)
+    assert 1.6 < width / (2 * 1.96 * inside.sem()) < 2

@@ -17,6 +17,7 @@ SETTINGS = {
         | {
             "task": "regression",
             "main_metric": "mae",
+            "quantiles": [0.1, 0.9],
             "features": {"km": "numeric"},
             "alerts": [{"metric": "mae", "above": 1, "severity": "warning"}],
         },
@@ -41,7 +42,8 @@ def events():
             made.append({"model": NAME, "version": version, "prediction": served, "label": label})
     for at in range(100):
         made += [
-            {"model": "eta", "prediction": 12 + at % 3, "label": 10, "features": {"km": at if at % 4 else None}},
+            {"model": "eta", "prediction": 12 + at % 3, "label": 10, "features": {"km": at if at % 4 else None}}
+            | {"quantiles": [7.5 + at % 4, 16]},
             {"model": "shelf", "version": "ab"[at % 2], "items": ["x", "y", "z"], "relevance": ["xyz"[at % 3]]},
             {"model": "scoreless", "prediction": at % 2, "label": int(at % 3 > 0)},
             {"model": "unlabelled", "score": 0.5},

@@ -54,7 +54,7 @@ def backfill(now):
             {"id": at, "ts": at} | event
             for event in (
                 classified | {"label": label},
-                {"model": "eta", "prediction": 12 + at % 3, "label": 10},
+                {"model": "eta", "prediction": 12 + at % 3, "quantiles": [9, 14], "label": 10},
                 {"model": "shelf", "items": ["x", "y"], "relevance": ["xy"[at % 2]], "tip": at % 5},
             )
         )
@@ -65,7 +65,7 @@ def test_each_main_graph_has_the_past_of_a_backfill_in_place_of_the_scraped_valu
     periods = {"bucket": "20s", "windows": ["100s"], "check_every": "1s", "labels": {"mature_after": "20s"}}
     tasks = {
         "fraud": {"task": "binary", "operating_points": {"fpr": [0.5], "top": [0.5]}},
-        "eta": {"task": "regression"},
+        "eta": {"task": "regression", "quantiles": [0.1, 0.9]},
         "shelf": {"task": "ranking", "values": ["tip"]},
     }
     models = {name: periods | task for name, task in tasks.items()}

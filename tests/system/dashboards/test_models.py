@@ -181,6 +181,12 @@ def test_each_dashboard_offers_its_own_models_and_starts_with_the_shortest_windo
     assert view("regression", model="delivery").options["window"] == ["30s", "1m", "2m"]
 
 
+def test_coverage_stands_beside_its_nominal_level(view):
+    table = view("regression", model="eta").panel("Coverage against its nominal level")
+    assert table["Metric"] == ["coverage_p10", "interval_coverage", "coverage_p90"]
+    assert (table["Nominal"], table["Measured"]) == ([0.1, 0.8, 0.9], [0.25, 0.75, 1])
+
+
 def test_cut_offs_are_in_the_order_of_numbers(view):
     assert view("ranking", model="shelf").panel("Each metric by k")["k"] == [2, 2, 10, 10]
 

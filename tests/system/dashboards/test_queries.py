@@ -22,6 +22,7 @@ MODELS = {
 }
 OPERATING_POINTS = {"Recall at FPR", "Precision at top", "Recall at top"}
 MULTICLASS = {"Classes", "Commonest mistakes"}
+OF_A_FORECAST = {"Pinball", "Interval coverage", "Interval width", "Coverage against its nominal level"}
 OF_A_CLUSTER = {"Workers", "Shards without an owner", "Events read by worker", "Lag by shard"}
 """The demo has nothing for these; test_cluster.py has."""
 PANELS = [
@@ -37,6 +38,8 @@ def of_demo(view, name, title=None):
         return view(name, model="timid")
     if name not in MODELS:
         return view(name, window="30s")
+    if title in OF_A_FORECAST:
+        return view(name, model="eta")
     return view(name, model="tickets" if title in MULTICLASS else MODELS[name])
 
 

@@ -151,3 +151,26 @@ def recommender(folder, random, end, size=20_000):
             clicks.append({"request_id": f"req-{at}", "clicked_at": iso(clicked), "sku": sku, "revenue": revenue})
     _write_lines(folder / "slates.jsonl", slates)
     _write_lines(folder / "clicks.jsonl", clicks)
+
+
+def demand(folder, random, end, stores=12, days=70):
+    """Writes each morning's forecasts of every store's next seven days, and the sales. Returns the joined forecasts.
+
+    Most of a forecast's error is the luck of its target day, which all horizons share. The quantiles are the true ones.
+    """
+    start, size = floor(end, DAY) - days * DAY, random.uniform(80, 300, stores)
+    usual = size[:, None] * (1 + 0.2 * np.sin(2 * np.pi * np.arange(days + 7) / 7))
+    sold = (usual + size[:, None] * random.normal(0, 0.1, usual.shape)).round(1)
+    day, store, horizon = (each.ravel() for each in np.mgrid[:days, :stores, 1:8])
+    target, own_error = day + horizon, 0.015 * horizon
+    median = usual[store, target] + size[store] * random.normal(0, own_error)
+    margin = 1.2816 * size[store] * np.hypot(0.1, own_error)
+    dates = np.array([iso(start + at * DAY)[:10] for at in range(days + 7)])
+    rows = pd.DataFrame({"store": [f"s-{each}" for each in store], "made_at": dates[day], "date": dates[target]})
+    rows = rows.assign(made_at=rows.made_at + "T06:00:00Z", horizon=horizon, p10=median - margin, p50=median)
+    rows = rows.assign(p90=median + margin).round(1)
+    rows.to_csv(folder / "forecasts.csv", index=False)
+    rows = rows.assign(ts=start + day * DAY + 6 * HOUR, label=np.where(target < days, sold[store, target], np.nan))
+    sales = rows.dropna().drop_duplicates(["store", "date"]).sort_values("date")
+    sales[["store", "date", "label"]].rename(columns={"label": "sold"}).to_csv(folder / "sales.csv", index=False)
+    return rows

@@ -14,7 +14,7 @@ from tests.services.waiting import wait_for
 from tests.system.docs import jobs
 
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/examples.md").read_text(), re.DOTALL)
-FRAUD, CHURN, REVIEW, DELIVERIES, RECOMMENDER = EXAMPLES
+FRAUD, CHURN, REVIEW, DELIVERIES, RECOMMENDER, _ = EXAMPLES
 SAMPLES = {
     FRAUD: (jobs.fraud, ["payments.jsonl", "--outcomes", "chargebacks.jsonl"]),
     CHURN: (jobs.churn, ["scores.csv", "--outcomes", "cancellations.csv"]),
@@ -56,7 +56,7 @@ def names(alerts):
     return {alert["labels"]["alertname"] for alert in alerts}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=["fraud", "churn", "review", "deliveries", "recommender"])
+@pytest.mark.parametrize("example", SAMPLES, ids=["fraud", "churn", "review", "deliveries", "recommender"])
 def test_init_drafts_it_but_for_the_marked_lines(example, tmp_path):
     unmarked = re.sub(r"(?m)^.*# added.*\n", "", re.sub(r"\S+\} +# was (\S+)", r"\1}", example))
     drafted = command("init", *write_samples(example, tmp_path), cwd=tmp_path)
