@@ -18,11 +18,11 @@ def with_trade_offs(comparison: MetricComparison, fires: Bools) -> Bools:
     - A coverage of all traffic that has clearly fallen fires whatever its ups and downs are, if the interval has
       narrowed by more than it could have widened without firing.
     """
-    names = [metric.name for metric in comparison.metrics]
+    coverages = {metric.name: at for at, metric in enumerate(comparison.metrics) if metric.nominal is not None}
     for width, metric in enumerate(comparison.metrics):
-        if metric.traded_for not in names:
+        if metric.traded_for not in coverages:
             continue
-        coverage, fires = names.index(metric.traded_for), fires.copy()
+        coverage, fires = coverages[metric.traded_for], fires.copy()
         drop, expected = comparison.drop, comparison.expected
         up_to_nominal = np.zeros(drop.shape)
         up_to_nominal[coverage] = np.minimum(expected[coverage] - comparison.metrics[coverage].nominal, 0)

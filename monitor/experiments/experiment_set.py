@@ -84,6 +84,7 @@ def configure_experiments(
             created_after=last_event,
             arms=settings.named_arms or [settings.control],
             thresholds=dict(model.threshold),
+            meanings=_meanings(settings, model),
             min_duration=settings.min_duration,
             definitions=_custom_definitions(settings, model),
         )
@@ -97,12 +98,16 @@ def _definition(settings: ExperimentSettings) -> str:
 
 def _fits(state: ExperimentState, settings: ExperimentSettings, model: ModelSettings) -> bool:
     """Says whether an experiment's cells can be continued under these settings."""
-    is_same = _cells_key(settings) == _cells_key(state.settings)
+    is_same = _cells_key(settings) == _cells_key(state.settings) and _meanings(settings, model) == state.meanings
     return is_same and not redefined(state.definitions, _custom_definitions(settings, model))
 
 
 def _custom_definitions(settings: ExperimentSettings, model: ModelSettings) -> dict[str, Definition]:
     return {name: definition for name, definition in model.definitions.items() if name in settings.metrics}
+
+
+def _meanings(settings: ExperimentSettings, model: ModelSettings) -> dict[str, str]:
+    return {each.name: each.meaning for each in model.ml_task.metrics if each.meaning and each.name in settings.metrics}
 
 
 def _cells_key(settings: ExperimentSettings) -> Hashable:

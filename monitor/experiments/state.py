@@ -73,6 +73,7 @@ class ExperimentState(Struct):
     arms: list[str]  # the names, with the control first
     thresholds: dict[str, float]  # the model's thresholds when the experiment was created
     min_duration: int  # the `min_duration` under which `evidence` was gathered
+    meanings: dict[str, str] = field(default_factory=dict)  # each metric's `Metric.meaning`, if it has one
     outside: int = 0  # how many predictions belonged to none of `arms`
     units_in_two_arms: int = field(default=0, name="in_two_arms")
     retention: RetentionState = field(default_factory=RetentionState, name="kept")

@@ -176,8 +176,8 @@ def overall_metrics(levels: Sequence[int]) -> Iterator[Metric]:
 
     def of_set(kind: Kind, own: Sequence[int]) -> Callable[..., Metric]:
         proxy = Mean(_FIRST_SET_PROBE + kind, is_relative=kind != Kind.INSIDE)
-        linearization, definition = mean(partial(_row_of_set, kind, own)), " ".join(map(quantile_name, own))
-        return partial(Metric, linearization=linearization, proxy=proxy, definition=definition, reserved=False)
+        linearization, meaning = mean(partial(_row_of_set, kind, own)), " ".join(map(quantile_name, own))
+        return partial(Metric, linearization=linearization, proxy=proxy, meaning=meaning, reserved=False)
 
     # fmt: off
     yield of_set(Kind.PINBALL, levels)(

@@ -222,7 +222,6 @@ class Regression(Task):
     catalogue = with_proxies(_METRICS, Mean(ABSOLUTE, is_relative=True), **_PROXIES)
     label_proxy = Mean(Probe.LABEL)
     key_families = ("rmse", "mae", "bias", "r2", "pinball", "interval_coverage", "interval_width")
-    leading_families = ("rmse",)
     label_fields = ("label",)
     has_numeric_labels = True
 
@@ -283,14 +282,16 @@ class Regression(Task):
     @property
     def watched_metrics(self) -> list[str]:
         """A forecast also has its pinball loss watched, and its interval or else the coverage of its only quantile."""
+        names = ["pinball"] if self.levels else []
         if len(self.levels) > 1:
-            return ["pinball", "interval_coverage", "interval_width", "rmse", "mae"]
-        coverage = [f"coverage_{quantile_name(level)}" for level in self.levels if level != MEDIAN]
-        return ["pinball", *coverage, "rmse", "mae"] if self.levels else ["rmse", "mae"]
+            names += ["interval_coverage", "interval_width"]
+        else:
+            names += [f"coverage_{quantile_name(level)}" for level in self.levels if level != MEDIAN]
+        return [*(name for name in names if name not in self.value_names), "rmse", "mae"]
 
     @property
     def leading_metrics(self) -> list[str]:
-        return ["pinball", *self.leading_families] if self.levels else [*self.leading_families]
+        return ["pinball", "rmse"] if "pinball" in self.watched_metrics else ["rmse"]
 
     def consensus(self, cases: Cases, id_index: Ints, control: Ints, threshold: float) -> Cases:
         """Averages the quantiles level by level. The consensus lacks a level that any version lacks."""

@@ -102,13 +102,13 @@ def test_an_experiment_starts_again_only_if_new_quantiles_change_what_it_measure
     assert [results[name]["traffic"]["a"]["predictions"] for name in experiments] == [5, 25]
 
 
-def drops(width, noise=1.0, usual_width=1.0, usual_noise=(1,)):
+def drops(width, noise=1.0, usual_width=1.0, wander=0.0):
     """Returns the metrics that page when intervals and noise change on the last of 24 days.
 
-    A width of 1 is right for a noise of 1. The earlier days take their noise in turn from `usual_noise`.
+    A width of 1 is right for a noise of 1. `wander` is the SD of the earlier days' log noise, which is not forecast.
     """
     random, day = np.random.default_rng(0), np.arange(24).repeat(500)
-    scale = np.where(day < 23, np.resize(usual_noise, 24)[day], noise)
+    scale = np.where(day < 23, np.exp(random.normal(0, wander, 24))[day], noise)
     margin = 1.2816 * np.where(day < 23, usual_width, width) * random.uniform(0.95, 1.05, len(day))
     columns = {"ts": START + np.arange(len(day)) * (DAY // 500), "p10": 50 - margin, "p50": 50, "p90": 50 + margin}
     table = pd.DataFrame(columns | {"label": 50 + scale * random.normal(size=len(day))})
@@ -116,10 +116,10 @@ def drops(width, noise=1.0, usual_width=1.0, usual_noise=(1,)):
     return {alert["metric"]: alert["summary"] for alert in report["alerts"] if alert["name"] == "MetricDrop"}
 
 
-def test_narrowed_intervals_page_although_coverage_has_fallen_as_far_before():
-    stormy = (1, 2, 1, 1)
-    assert drops(width=1, noise=2, usual_noise=stormy) == {}
-    found = drops(width=0.5, usual_noise=stormy)
+def test_narrowed_intervals_page_where_a_stormy_day_with_the_same_coverage_does_not():
+    """Both days have a coverage of 0.48."""
+    assert "interval_coverage" not in drops(width=1, noise=2, wander=0.4)
+    found = drops(width=0.5, wander=0.4)
     assert list(found) == ["interval_coverage"]
     assert "Its nominal level is 0.8." in found["interval_coverage"]
 
@@ -138,5 +138,5 @@ def test_the_intervals_cover_where_horizons_share_their_actual():
     truths, found = estimates(population, random, 1, 100_000), estimates(population, random, 200, 1000)
     names = [name for name in found if name.startswith(("pinball", "coverage", "interval"))]
     held = [np.mean((found[key].low <= truths[key].value) & (truths[key].value <= found[key].high)) for key in names]
-    # With 200 runs, one metric's share has a standard error of 1.5 points. Taken as independent, the rows give about 0.7.
+    # With 200 runs, one metric's share has a standard error of 1.5 points.
     assert (len(names), np.mean(held) >= 0.93, min(held) >= 0.9) == (13, True, True), held
