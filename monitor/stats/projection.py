@@ -3,7 +3,8 @@
 This is how process control watches many sensors at once. A vector is first divided by its norm. Its *components* are:
 
 - `norm`: its Euclidean norm, as a multiple of the sample's median.
-- `residual`: how far it lies from the space that the directions span, which is the root of the Q statistic.
+- `residual`: how far it lies from the space that the directions span, which is the root of the Q statistic. Familiar
+  topics differ in that too, so the part that its position in the space predicts, by a linear regression, is taken off.
 - `spread`: how far it lies from the sample's mean within that space, which is the root of Hotelling's T².
 - `direction 1` and so on: where it lies along each of the first directions.
 
@@ -44,6 +45,7 @@ class Projection:
     length: int  # how many numbers a vector has
     basis: bytes  # the mean of the unit vectors and then each direction, as 32-bit floats
     deviations: list[float]  # the standard deviation along each direction
+    slopes: list[float]  # how the residual changes along each direction
     norm: float  # the median norm
     quantiles: list[list[float]]  # for each component but the norm, its value at each of SCORE_EDGES
     versions: tuple[int, ...] = ()  # the hashes of the versions that are known to use this encoder
@@ -58,7 +60,10 @@ class Projection:
         directions = _principal_directions(centred.astype(_STORED), max(count, 1))
         deviations = np.maximum(((units[held_out] - mean) @ directions.T).std(axis=0), MIN_WIDTH / 10)
         basis = np.vstack([mean, directions]).astype(_STORED).tobytes()
-        unscaled = cls(length, basis, deviations.tolist(), float(np.median(norms)), [])
+        along = centred @ directions.T
+        residuals = _residuals(centred, along.T)
+        slopes = np.linalg.lstsq(along, residuals - residuals.mean(), rcond=MIN_WIDTH)[0]
+        unscaled = cls(length, basis, deviations.tolist(), slopes.tolist(), float(np.median(norms)), [])
         quantiles = np.quantile(unscaled._figures(units[held_out]), ndtr(SCORE_EDGES), axis=1, method="nearest")
         return replace(unscaled, quantiles=quantiles.T.tolist())
 
@@ -72,12 +77,17 @@ class Projection:
         basis = np.frombuffer(self.basis, _STORED).reshape(-1, self.length).astype(np.float64)
         centred = units - basis[0]
         along = basis[1:] @ centred.T
-        missed = np.einsum("ij,ij->i", centred, centred) - (along**2).sum(axis=0)
         figures = np.zeros((len(COMPONENTS) - 1, len(units)))
-        figures[0] = np.sqrt(np.maximum(missed, (MIN_WIDTH / 2) ** 2))
+        figures[0] = _residuals(centred, along) - np.array(self.slopes) @ along
         figures[1] = np.sqrt(((along / np.array(self.deviations)[:, None]) ** 2).mean(axis=0)) / 10
         figures[2 : 2 + len(along)] = along[:WATCHED_DIRECTIONS]
         return figures.round(DECIMALS)
+
+
+def _residuals(centred: Floats, along: Floats) -> Floats:
+    missed = np.einsum("ij,ij->i", centred, centred) - (along**2).sum(axis=0)
+    residuals: Floats = np.sqrt(np.maximum(missed, (MIN_WIDTH / 2) ** 2))
+    return residuals
 
 
 def _normalized(vectors: Array) -> tuple[Floats, Floats]:

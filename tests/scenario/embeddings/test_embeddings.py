@@ -23,9 +23,13 @@ from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
 from monitor.ingest.tables import hash_ids
 from monitor.join import vector_sample
+from monitor.join.codebook import Codebook
 from monitor.join.scope import Scope
+from monitor.runtime.cluster import forwarder
 from monitor.store.blocks import unpack_records
+from monitor.store.database import Database
 from monitor.store.schema import journal
+from monitor.store.state import StateStore
 from tests.driver import MODEL, START, Driver
 
 SETTINGS = {"features": {"text": "embedding"}, "bucket": "1h", "check_every": "4h", "windows": ["4h", "24h"]}
@@ -264,3 +268,26 @@ def test_a_shift_of_three_deviations_never_reads_as_no_distance(kind):
     else:
         assert drift["distance"] is None
         assert any("give it the kind `embedding`" in note for note in report["notes"])
+
+
+def test_two_forwarders_share_one_sample_and_fit_what_a_single_daemon_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(vector_sample, "MAX_VECTORS", 400)
+    metadata = SimpleNamespace(revision=0)
+    monkeypatch.setattr(forwarder, "min_shard_watermark", lambda _: START)
+    monkeypatch.setattr(forwarder, "update_metadata", lambda _, revision: setattr(metadata, "revision", revision))
+    models = {MODEL: ModelSettings.model_validate(SETTINGS)}
+    config = SimpleNamespace(
+        settings=SimpleNamespace(models=models),
+        agreed_metadata=lambda *_: metadata,
+        load_codebook=lambda name, store: Codebook(name, models[name], store, 0),
+    )
+    with Service(tmp_path / "single") as single, closing(Database(tmp_path / "shared")) as shared:
+        workers = [forwarder.SharedEncoder(config, shared) for _ in range(2)]
+        for at in range(DAY // STEP + 2):
+            batch = single.send(single.vectors(OLD))
+            encoded = workers[at % 2].encode(batch)[MODEL]
+            single.ingest(batch, single.now + STEP, single.now)
+        fitted = config.load_codebook(MODEL, StateStore(shared, MODEL)).features
+        assert fitted == single.engine.models[MODEL].codebook.features
+        assert encoded.predictions["bins"][:, 1:].all()
+        assert not shared.connection.scalar(sql.select(sql.func.count()).where(journal.c.kind.like("vectors%")))
