@@ -41,10 +41,10 @@ SAME_LENGTH = SimpleNamespace(draw=lambda *args, **options: OLD.draw(*args, **op
 class Service(Driver):
     def __init__(self, folder, **settings):
         super().__init__(folder, SETTINGS | settings)
-        self.random = np.random.default_rng(0)
+        self.random, self.rows = np.random.default_rng(0), ROWS
 
-    def vectors(self, source, count=ROWS):
-        return source.draw(self.random.integers(12, size=count), self.random, swapped=False)
+    def vectors(self, source, count=None):
+        return source.draw(self.random.integers(12, size=count or self.rows), self.random, swapped=False)
 
     def send(self, vectors, version="default"):
         times = self.now + np.arange(len(vectors)) * (STEP // len(vectors))
@@ -115,6 +115,8 @@ def _in_a_fifth(vectors):
     ],
 )
 def test_one_alert_says_what_moved_and_ends_with_it(service, change, name, words):
+    if change is _in_a_fifth:
+        service.rows = 2 * ROWS  # With half as many, a distance of 0.75 is only just beyond sampling.
     service.serve(4 * DAY)
     assert not service.drift()["drifted"]
     service.serve(DAY, change)
