@@ -22,6 +22,8 @@ ROW_BATCH_SIZE = 50_000
 NUMBER_BATCH_SIZE = 2_000_000
 """The most numbers of outputs and embeddings in one batch. A model with 500 classes gets batches of 4,000 rows."""
 MEMORY_LIMIT = "512MB"
+MEGABYTES_PER_NUMBER = 1
+"""DuckDB sorts thousands of whole rows at once, so embeddings of over 512 numbers raise MEMORY_LIMIT."""
 THREADS = 1
 """With more threads, DuckDB can run out of memory while it sorts a table that is larger than MEMORY_LIMIT."""
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4")
@@ -48,6 +50,7 @@ class Spool:
         self._folder = path.parent
         self._database.execute("SET enable_progress_bar = false")
         self._sizes: Counter[str] = Counter()  # the rows added to each table. A table with none does not exist
+        self._megabytes = int(MEMORY_LIMIT.removesuffix("MB"))
         self._width = 1  # how many of those numbers a prediction has
         self.data_warnings: Counter[str] = Counter()
         self.timeless = False
@@ -65,6 +68,9 @@ class Spool:
             vectors = [column for column in events.predictions.columns if column.type == pa.binary()]
             numbers = sum(column.nbytes for column in vectors) // NUMBER.itemsize // len(events.predictions)
             self._width = max(self._width, numbers + events.predictions.schema.field("output").type.list_size)
+            if (memory := numbers * MEGABYTES_PER_NUMBER) > self._megabytes:
+                self._megabytes = memory
+                self._database.execute(f"SET memory_limit = '{memory}MB'")
         for name, table in {_PREDICTIONS: events.predictions, _OUTCOMES: events.outcome_fields}.items():
             if table:
                 numbered = table.append_column("seq", [self._sizes[name] + np.arange(len(table))])
