@@ -68,6 +68,9 @@ EVENT_FIELDS = (
 
 
 class ModelSettings(Section):
+    # `ml_task` is read many times for each batch. A `cached_property` would outlive the updates of `model_copy`.
+    __slots__ = ("_ml_task",)
+
     task: TaskName | None = None
     """What the model predicts: `binary`, `multiclass`, `regression` or `ranking`. Without a task, a model is monitored
     for drift and `values` only."""
@@ -199,7 +202,11 @@ class ModelSettings(Section):
     @property
     def ml_task(self) -> Task:
         """The object that knows how this model's task is decoded, aggregated and measured."""
-        return task_of(vars(self))
+        task: Task | None = getattr(self, "_ml_task", None)
+        if task is None:
+            task = task_of(vars(self))
+            object.__setattr__(self, "_ml_task", task)
+        return task
 
     @property
     def definitions(self) -> dict[str, Definition]:

@@ -4,6 +4,7 @@ import duckdb
 import pytest
 
 from monitor.config.load import validated
+from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.tasks import expressions
 
@@ -87,3 +88,9 @@ def test_the_database_reads_no_file_and_keeps_its_settings(tmp_path):
     for statement in (f"FROM '{tmp_path / 'a.csv'}'", "SET memory_limit = '1GB'"):
         with expressions._database().cursor() as cursor, pytest.raises(duckdb.Error, match=r"disabled|locked"):
             cursor.execute(statement)
+
+
+def test_a_copy_with_other_metrics_has_its_own_task():
+    model = ModelSettings.model_validate({"task": "binary", "metrics": {"flagged": {"mean": "predicted"}}})
+    assert [*model.definitions] == ["flagged"]
+    assert model.model_copy(update={"metrics": {}}).definitions == {}
