@@ -26,7 +26,8 @@ from monitor.runtime.daemon.state import DaemonContext, LoadedState
 from monitor.store.cluster import Fenced, read_metadata
 from monitor.store.database import Database
 from monitor.store.state import StateStore
-from tests.system.cluster.workers import counts_of
+from tests.driver import alike
+from tests.system.cluster.workers import counts_of, odd_vector
 
 SHARDS, INPUT = 3, ("predictions", 0)
 START = floor(now(), DAY) - 30 * DAY
@@ -263,6 +264,34 @@ def test_a_baseline_reset_that_refits_a_feature_reaches_the_forwarders(start_clu
     cluster.evaluator.commit()
     cluster.shards = [cluster.claim(number, "again") for number in range(1, SHARDS + 1)]
     assert (hours(66, 108, 50), hours(108, 120, 52)) == (False, True)
+
+
+def test_an_embedding_is_fitted_to_all_forwarders_vectors_and_again_after_a_reset(start_cluster, tmp_path):
+    model = {"features": {"text": "embedding"}, "bucket": "1h", "windows": ["6h"], "baseline": "2d"}
+    cluster, random = start_cluster(models={"m": model}), np.random.default_rng(0)
+    models = cluster.config.settings.models
+
+    def hours(first, last, scale):
+        for hour in range(first, last, 3):
+            vectors = ([scale * each for each in odd_vector(random, n)] for n in range(200))
+            events = [{"id": f"{hour} {n}", "text": vector} for n, vector in enumerate(vectors)]
+            batch = batch_of(models, START + hour * HOUR, events)
+            engine.ingest(batch, START + (hour + 3) * HOUR)
+            engine.commit()
+            cluster.join(cluster.messages(batch, START + (hour + 3) * HOUR))
+            found = cluster.report()
+        ours, theirs = (each["models"]["m"]["versions"]["default"]["drift"] for each in (found, build_report(engine)))
+        assert ours["text"] == alike(theirs["text"])
+        return ours["text"]["drifted"]
+
+    with Database(tmp_path) as database:
+        engine = Engine(models, database)
+        assert (hours(0, 54, 1), hours(54, 84, 50)) == (False, True)
+        engine.reset_baseline("m", None, None)
+        cluster.evaluator.reset_baseline("m", None, None)
+        cluster.evaluator.commit()
+        cluster.shards = [cluster.claim(number, "again") for number in range(1, SHARDS + 1)]
+        assert (hours(84, 138, 50), hours(138, 150, 80)) == (False, True)
 
 
 def test_a_cluster_names_all_that_it_lacks():

@@ -50,7 +50,10 @@ def report_after(worker, count):
 
 
 class Load:
-    """A thread that sends predictions and their labels, out of order, with repeats, corrections and broken events."""
+    """A thread that sends predictions and their labels, out of order, with repeats, corrections and broken events.
+
+    Most are of the binary model `m`. Every fifth id also has a forecast, of the model `f`.
+    """
 
     def __init__(self, broker, topics):
         self.sent, self.recall = 0, 0.95
@@ -71,7 +74,7 @@ class Load:
         with KafkaProducer(bootstrap_servers=self._broker.address, linger_ms=50) as producer:
 
             def send(side, event):
-                producer.send(self._topics[side], json.dumps(event).encode())
+                producer.send(self._topics[side], json.dumps({"model": "m"} | event).encode())
                 self.sent += 1
 
             while not self._stopping.wait(0.1):
@@ -80,6 +83,7 @@ class Load:
                     number, label, arm = number + 1, int(random.random() < 0.5), int(random.integers(2))
                     served = label if random.random() < (self.recall if label else 0.9) else 1 - label
                     features = {"x": random.normal(), "shop": f"s{random.integers(2 + number // 400)}"}
+                    features["text"] = odd_vector(random, number)
                     prediction = {
                         "id": number,
                         "ts": now,
@@ -87,6 +91,7 @@ class Load:
                         "features": features,
                     }
                     prediction |= {"arm": "ab"[arm], "unit": 2 * int(random.integers(300)) + arm}
+                    prediction |= {"past": label + random.normal()} if number % 9 else {}
                     events = [(0, prediction), (1, {"id": number, "ts": now, "label": label})]
                     if number % 7 == 0:  # a duplicate
                         events.append((0, prediction))
@@ -96,8 +101,23 @@ class Load:
                         events.append((0, {"id": number, "score": 7}))
                     if number % 13 == 0:  # an outcome without a prediction
                         events.append((1, {"id": f"stray {number}", "ts": now, "label": 1}))
+                    if number % 5 == 0:
+                        events += _forecast(random, number, now)
                     for at in random.permutation(len(events)):
                         send(*events[at])
+
+
+def odd_vector(random, number):
+    """Returns an embedding of 16 numbers. One in 50 is all zeros, and one in 50 is too short."""
+    vector = random.normal(size=16).round(3).tolist()
+    return {1: [0.0] * 16, 2: vector[:15]}.get(number % 50, vector)
+
+
+def _forecast(random, number, now):
+    """Returns a forecast, whose quantiles may cross, its label, and an earlier label that the other one corrects."""
+    head = {"model": "f", "id": number, "ts": now}
+    forecast = head | {"quantiles": random.normal([-1.3, 0, 1.3], 0.6).tolist()}
+    return [(0, forecast), (1, head | {"label": random.normal()}), (1, head | {"ts": now - 1, "label": 9})]
 
 
 def counts_of(report):
@@ -107,7 +127,8 @@ def counts_of(report):
         means = {
             name: round(each["value"], 9) for name, each in summary["metrics"].items() if each["value"] is not None
         }
-        return summary["predictions"], summary["labelled"], summary.get("confusion"), means
+        left_out = {name: (each.get("failed"), each.get("nulls")) for name, each in summary["metrics"].items()}
+        return summary["predictions"], summary["labelled"], summary.get("confusion"), means, left_out
 
     found = {"events": report["events"]}
     for name, model in report["models"].items():
