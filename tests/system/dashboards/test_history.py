@@ -15,6 +15,7 @@ from tests.system.deploy.tools import check
 
 DAY = 86_400
 MODELS = {"regression": "eta", "ranking": "shelf"}
+RATIO_PANEL = "Selection rate ratio"
 ODD = 'v1.0+"é"\\'
 
 
@@ -58,6 +59,10 @@ def backfill(now):
                 {"model": "shelf", "items": ["x", "y"], "relevance": ["xy"[at % 2]], "tip": at % 5},
             )
         )
+        # A ratio needs 30 cases of each group in a step. Half of the men are selected, and a quarter of the women.
+        for number, (sex, selects_one_in) in enumerate([("M", 2), ("F", 4)] * 2):
+            is_selected = (2 * at + number // 2) % selects_one_in == 0
+            yield {"model": "loan", "id": f"{at} {number}", "ts": at, "sex": sex, "prediction": int(is_selected)}
 
 
 def test_each_main_graph_has_the_past_of_a_backfill_in_place_of_the_scraped_values(start_daemon, grafana, tmp_path):
@@ -65,6 +70,7 @@ def test_each_main_graph_has_the_past_of_a_backfill_in_place_of_the_scraped_valu
     periods = {"bucket": "20s", "windows": ["100s"], "check_every": "1s", "labels": {"mature_after": "20s"}}
     tasks = {
         "fraud": {"task": "binary", "operating_points": {"fpr": [0.5], "top": [0.5]}},
+        "loan": {"task": "binary", "fairness": {"sex": "M"}},
         "eta": {"task": "regression", "quantiles": [0.1, 0.9]},
         "shelf": {"task": "ranking", "values": ["tip"]},
     }
@@ -79,18 +85,22 @@ def test_each_main_graph_has_the_past_of_a_backfill_in_place_of_the_scraped_valu
         at = (int(time.time()) // 5 + 1) * 5
 
         def view(name, history=daemon, **chosen):
-            return Viewer(grafana, prometheus, at, name, history, model=MODELS.get(name, "fraud"), **chosen)
+            return Viewer(grafana, prometheus, at, name, history, **{"model": MODELS.get(name, "fraud")} | chosen)
 
         for name in ("overview", "classification", "regression", "ranking", "drift"):
             viewer = view(name)
             assert viewer.values["page"] == "https://monitor.test/ml"
             for panel in (each for each in panels_of(viewer.dashboard) if any(map(asks_history, each["targets"]))):
-                if panel["title"] == "Selection rate ratio":
-                    continue  # These models have no `fairness`, and too few cases in a step for a ratio.
+                if panel["title"] == RATIO_PANEL:
+                    continue  # It has a line for each group, and is checked below.
                 # A scraped line beside its history would have the same name, which `panel` refuses.
                 mature = [each for line, each in viewer.panel(panel["title"]).fields.items() if "mature" in line]
                 assert mature, panel["title"]
                 assert all(len(line["values"]) >= 16 for line in mature), panel["title"]
+
+        ratios = view("classification", model="loan").panel(RATIO_PANEL)
+        assert {line: set(ratios[line]) for line in ratios.fields} == {"sex = F": {0.5}, "sex = M": {1}}
+        assert len(ratios["sex = F"]) >= 16
 
         assert view("classification").options["version"] == [ODD, "old"]
         old, new = (view("classification", version=name).panel("Accuracy") for name in ("old", ODD))
