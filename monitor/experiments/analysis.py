@@ -38,6 +38,15 @@ MIN_DURATION_SHARE = 0.99
 IMBALANCE_SHARE_OF_ALPHA, BALANCED_P = 0.02, 0.1
 """A covariate is flagged as unbalanced at a corrected p-value of `alpha` / 50, and cleared once its p is over 0.1."""
 
+DOUBTFUL_Z, DOUBTFUL_Z_FOR_EQUIVALENCE = 1.0, 2.0
+"""A *doubtful* adjustment counts only as far as the unadjusted test agrees.
+
+If the treatment moves the covariate, the adjustment invents a difference, and may do so before the imbalance is proven.
+So it is doubtful if it adds over 1 of its own standard errors in the direction of the difference, as chance does at 16%
+of looks. A lower limit would leave less than 40% of the cases saved at a correlation of 0.7. For equivalence, it is
+doubtful beyond 2 standard errors in either direction.
+"""
+
 TestStatus = Literal["collecting", "undecided", "better", "worse"]
 """How a challenger compares with the control on one metric. It is `collecting` until the contrast passes its guards."""
 
@@ -62,16 +71,16 @@ class SequentialTest:
         p = p_value(self.sequence.log_evidence(self.contrast.difference))
         if not (adjustment := self.contrast.adjustment):
             return p
-        # A doubtful adjustment shows no more than the unadjusted test does.
+        is_doubtful = adjustment.z * np.sign(self.contrast.difference) > DOUBTFUL_Z
         unadjusted = SequentialTest(adjustment.unadjusted, self.min_effect)
         unadjusted_p = np.where(unadjusted.contrast.difference * self.contrast.difference > 0, unadjusted.p, 1)
-        return np.where(adjustment.is_doubtful, np.maximum(p, unadjusted_p), p)
+        return np.where(is_doubtful, np.maximum(p, unadjusted_p), p)
 
     def shows_equivalence(self, alpha: float) -> bool:
         """Says whether this analysis has its interval inside ± `min_effect`. The contrast must have one sample."""
         adjustment, min_effect = self.contrast.adjustment, self.min_effect or 0
         is_inside = bool(abs(self.contrast.difference[0]) + self.sequence.margin(alpha)[0] < min_effect)
-        if is_inside and adjustment and adjustment.is_doubtful[0]:
+        if is_inside and adjustment and abs(adjustment.z[0]) > DOUBTFUL_Z_FOR_EQUIVALENCE:
             return SequentialTest(adjustment.unadjusted, min_effect).shows_equivalence(alpha)
         return is_inside
 

@@ -70,7 +70,7 @@ class Adjustment:
 
     unadjusted: "Contrast"
     is_applied: bool  # False once the covariate is known to differ between the arms
-    is_doubtful: Bools  # whether the adjustment is larger than chance usually makes it
+    z: Floats  # what it added to the difference, in its own standard errors
     varies: Bools  # whether the covariate explains anything at all
     balance_p: Floats  # the always-valid p-value for "the covariate is alike in both arms"; NaN until the guards pass
     means: Floats  # the mean of its known values, with a row for the control and one for the challenger

@@ -31,13 +31,6 @@ from monitor.experiments.estimates import ArmEstimate, Moments, Strata
 from monitor.stats.linearization import Linearization
 from monitor.stats.sequential import ConfidenceSequence, p_value
 
-DOUBTFUL_Z = 2.0
-"""An adjustment of more than this many of its own standard errors is *doubtful*. Chance does that at 5% of looks.
-
-If the treatment moves the covariate, the adjustment invents a difference, and may do so before the imbalance is proven.
-A doubtful adjustment therefore counts only as far as the unadjusted test agrees.
-"""
-
 _Arms = Sequence[CovariateSums]
 
 
@@ -69,7 +62,7 @@ def adjusted_contrast(
     adjustment = Adjustment(
         unadjusted=plain,
         is_applied=is_applied,
-        is_doubtful=is_applied & (gap**2 > DOUBTFUL_Z**2 * gap_variance),
+        z=divide(-gap, np.sqrt(gap_variance)) * is_applied,
         varies=np.asarray(fitted.any(axis=1)),
         balance_p=np.where(is_tested, balance_p, np.nan),
         means=np.array([ratio(arm.totals[:, 2], arm.totals[:, 1]) for arm in arms]),

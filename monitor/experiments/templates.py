@@ -153,9 +153,11 @@ def _undecided(analysis: InterimAnalysis) -> str:
 
 def _is_held_back(result: TestResult, alpha: float) -> bool:
     """Says whether the interval alone would give a verdict, if the covariate's adjustment were not doubtful."""
-    contrast, margin = result.test.contrast, result.test.sequence.margin(alpha)[0]
-    size, is_doubtful = abs(contrast.difference[0]), contrast.adjustment and contrast.adjustment.is_doubtful[0]
-    return bool(is_doubtful and (size > margin or size + margin < (result.test.min_effect or 0)))
+    test = result.test
+    size, margin = abs(test.contrast.difference[0]), test.sequence.margin(alpha)[0]
+    holds_difference = size > margin and test.p[0] > alpha
+    holds_equivalence = size + margin < (test.min_effect or 0) and not test.shows_equivalence(alpha)
+    return bool(test.contrast.adjustment and (holds_difference or holds_equivalence))
 
 
 def _collecting(analysis: InterimAnalysis) -> str:

@@ -248,7 +248,7 @@ def mirrored(random, size, shift):
 
 def test_a_verdict_from_a_slightly_moved_covariate_is_withdrawn_once_that_shows(start, random):
     trial = start(**EARLIER)
-    assert trial.hour(mirrored(random, 500, 0.1))["winner"] == "b"
+    assert trial.hour(mirrored(random, 300, 0.075))["winner"] == "b"
     assert trial.hour(mirrored(random, 5000, 0.1))["verdict"] == "running"
     assert (trial.compared()["p"], [*trial.warnings]) == (1, ["covariate_imbalance"])
 
@@ -261,6 +261,16 @@ def test_a_doubtful_adjustment_decides_nothing_alone(start, random, min_effect):
     assert (result["winner"], trial.warnings) == (None, {})
     if min_effect is None:
         assert "needs the unadjusted test to agree" in result["summary"]
+
+
+@pytest.mark.parametrize(("effect", "winner"), [(0, None), (-0.2, "a")])
+def test_a_small_gap_in_the_covariate_holds_back_only_the_verdict_that_it_favours(start, random, effect, winner):
+    """The gap is 1.6 standard errors, and the adjustment adds 0.1 to b."""
+    served = mirrored(random, 500, 0.1)
+    served = [row | {"sale": row["sale"] + effect * (row["version"] == "b")} for row in served]
+    trial = start(**EARLIER)
+    assert trial.hour(served)["winner"] == winner
+    assert trial.compared()["low"] * trial.compared()["high"] > 0
 
 
 def test_an_experiment_without_covariates_is_stored_as_before_and_an_edit_starts_it_again(start, random):
