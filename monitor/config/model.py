@@ -213,6 +213,12 @@ class ModelSettings(Section):
         """The definitions of the custom metrics, by name."""
         return {metric.name: metric.definition for metric in self.ml_task.custom}
 
+    def values_read_by(self, metrics: Iterable[str]) -> set[str]:
+        """Returns the business values that are among these metrics, or that the custom ones among them read."""
+        names, definitions = set(metrics), self.definitions
+        columns = {column.name for name in names & definitions.keys() for column in definitions[name].values}
+        return (names & self.values.keys()) | columns
+
     @property
     def expects_outcomes(self) -> bool:
         """Whether the model has labels or business values to wait for."""

@@ -181,7 +181,8 @@ class ExperimentAggregator:
             for name in settings.adjusted_metrics
         ]
         self._units = SeenUnits(context.database, context.owner(state))
-        self._value_codes = [code for name, code in codebook.value_codes.items() if name in state.reads]
+        read = model.values_read_by(settings.metrics)
+        self._value_codes = [code for name, code in codebook.value_codes.items() if name in read]
         self._codebook = codebook
         custom = codebook.custom_codes
         self._custom_code_of_metric = {at: custom[name] for at, name in enumerate(settings.metrics) if name in custom}

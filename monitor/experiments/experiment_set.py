@@ -86,7 +86,6 @@ def configure_experiments(
             thresholds=dict(model.threshold),
             meanings=_meanings(settings, model),
             min_duration=settings.min_duration,
-            definitions=_custom_definitions(settings, model),
         )
     return [removed.state for removed in deleted]
 
@@ -98,16 +97,13 @@ def _definition(settings: ExperimentSettings) -> str:
 
 def _fits(state: ExperimentState, settings: ExperimentSettings, model: ModelSettings) -> bool:
     """Says whether an experiment's cells can be continued under these settings."""
-    is_same = _cells_key(settings) == _cells_key(state.settings) and _meanings(settings, model) == state.meanings
-    return is_same and not redefined(state.definitions, _custom_definitions(settings, model))
+    is_same = _cells_key(settings) == _cells_key(state.settings)
+    return is_same and not redefined(state.meanings, _meanings(settings, model))
 
 
-def _custom_definitions(settings: ExperimentSettings, model: ModelSettings) -> dict[str, Definition]:
-    return {name: definition for name, definition in model.definitions.items() if name in settings.metrics}
-
-
-def _meanings(settings: ExperimentSettings, model: ModelSettings) -> dict[str, str]:
-    return {each.name: each.meaning for each in model.ml_task.metrics if each.meaning and each.name in settings.metrics}
+def _meanings(settings: ExperimentSettings, model: ModelSettings) -> dict[str, Definition | str]:
+    meanings = {metric.name: metric.meaning for metric in model.ml_task.metrics} | model.definitions
+    return {name: meanings[name] for name in settings.metrics if meanings.get(name)}
 
 
 def _cells_key(settings: ExperimentSettings) -> Hashable:

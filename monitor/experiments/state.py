@@ -73,7 +73,8 @@ class ExperimentState(Struct):
     arms: list[str]  # the names, with the control first
     thresholds: dict[str, float]  # the model's thresholds when the experiment was created
     min_duration: int  # the `min_duration` under which `evidence` was gathered
-    meanings: dict[str, str] = field(default_factory=dict)  # each metric's `Metric.meaning`, if it has one
+    # What the names in `metrics` measure: a custom metric's definition, or a built-in one's `Metric.meaning`, if any.
+    meanings: dict[str, Definition | str] = field(default_factory=dict)
     outside: int = 0  # how many predictions belonged to none of `arms`
     units_in_two_arms: int = field(default=0, name="in_two_arms")
     retention: RetentionState = field(default_factory=RetentionState, name="kept")
@@ -90,7 +91,6 @@ class ExperimentState(Struct):
     incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
     versions_by_arm: dict[int, list[int]] = field(default_factory=dict)  # their hashes; see `versions_of`
     unbalanced: list[str] = field(default_factory=list)  # the metrics whose covariate differs between the arms
-    definitions: dict[str, Definition] = field(default_factory=dict)  # of the custom metrics among its `metrics`
 
     def versions_of(self, arm: int) -> list[int]:
         """Returns the hashes of the versions that have served an arm. An earlier release did not record them."""
@@ -105,12 +105,6 @@ class ExperimentState(Struct):
     @property
     def settings(self) -> ExperimentSettings:
         return _parse_settings(self.definition)
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        """The names of the metrics, followed by those of the business values that the custom ones read."""
-        values = (column.name for definition in self.definitions.values() for column in definition.values)
-        return *self.settings.metrics, *values
 
     @property
     def counts_until(self) -> int:

@@ -101,6 +101,10 @@ class CustomMetric(NamedTuple):
     code: int = NO_CODE
 
 
-def redefined(old: Mapping[str, Definition], new: Mapping[str, Definition]) -> set[str]:
-    """Returns the names of the metrics that were added, removed or changed."""
-    return {name for name in {*old, *new} if not (name in old and name in new and old[name].means_the_same(new[name]))}
+def redefined(old: Mapping[str, Definition | str], new: Mapping[str, Definition | str]) -> set[str]:
+    """Returns the names of the metrics that were added, removed or changed. A text is a built-in `Metric.meaning`."""
+
+    def is_same(a: Definition | str | None, b: Definition | str | None) -> bool:
+        return a.means_the_same(b) if isinstance(a, Definition) and isinstance(b, Definition) else a == b
+
+    return {name for name in {*old, *new} if not is_same(old.get(name), new.get(name))}

@@ -98,7 +98,7 @@ class Maturity:
     """Learns the delays of a model, or of one arm of an experiment, and moves `state.until` forwards.
 
     Given `metrics`, it considers only the outcomes that those metrics need. When it waits for labels, it does not wait
-    for a business value that may never come, unless that value is the first of `metrics`.
+    for a business value that may never come, unless the first of `metrics` is that value or reads it.
     """
 
     def __init__(
@@ -109,14 +109,15 @@ class Maturity:
         self._awaits_labels = settings.ml_task.has_labels and not (metrics and set(metrics) <= settings.values.keys())
         self._awaits_each_class = self._awaits_labels and settings.ml_task.has_positive_class
         self._bucket = settings.timing.bucket
-        values = {name: value for name, value in settings.values.items() if not metrics or name in metrics}
+        read, deciding = settings.values_read_by(metrics), settings.values_read_by(metrics[:1])
+        values = {name: value for name, value in settings.values.items() if not metrics or name in read}
         streams = {name: FIRST_VALUE_STREAM + value_codes[name] for name in values}
         self._zero_if_absent = [streams[name] for name, value in values.items() if value.zero_if_absent]
         # A model that has labels does not wait for a value that may never come.
         self._awaited_values = [
             streams[name]
             for name, value in values.items()
-            if value.zero_if_absent or not self._awaits_labels or name in metrics[:1]
+            if value.zero_if_absent or not self._awaits_labels or name in deciding
         ]
         # A later outcome can always add to a value with `combine: sum`, so a cohort with such a value is never
         # complete.

@@ -285,6 +285,21 @@ def test_an_experiment_tests_a_ratio_with_the_variance_of_the_delta_method(paire
     assert -ndtri(found["fixed_p"] / 2) == pytest.approx(abs(challenger - control) / error, rel=0.02)
 
 
+def test_an_experiment_waits_for_a_value_that_its_deciding_metric_reads(tmp_path):
+    """The labels come at once, and the refunds six hours later."""
+    model = with_metrics(FRAUD, refunded={"mean": "coalesce(refund, 0)", "better": "lower"}) | {"values": ["refund"]}
+    model |= {"bucket": "1h", "windows": ["1h"], "check_every": "1h", "checks": {"metrics": []}, "rows": "off"}
+    model |= {"experiments": {name: {"control": "a", "metrics": [name]} for name in ("refunded", "accuracy")}}
+    with Driver(tmp_path, model | {"labels": {"wait": "12h"}}) as driver:
+        for hour in range(30):
+            scored = [{"id": f"{hour}-{at}", "arm": "ab"[at % 2], "score": 0.9, "label": at % 3 > 0} for at in range(40)]
+            refunds = [{"id": f"{hour - 6}-{at}", "refund": 5} for at in range(40 * (hour >= 6))]
+            driver.feed(scored, refunds, at=START + hour * HOUR)
+        results = driver.report()["experiments"]
+    assert results["refunded"]["arms"]["b"]["refunded"]["value"] == 5
+    assert results["refunded"]["mature_until"] < results["accuracy"]["mature_until"]
+
+
 def test_a_covariate_reads_the_weights_of_the_metric():
     random, rows = np.random.default_rng(0), payments(6000).drop(columns="ts")
     rows = rows.assign(version=np.where(rows.id % 2, "a", "b"), before=random.normal(size=6000))
