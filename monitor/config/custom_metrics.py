@@ -4,19 +4,20 @@ The argument `validated` holds those of the model's settings that have passed va
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
 
 import pyarrow as pa
 from pydantic import Field
 
 from monitor.config.base import Problem, Section, raise_problems
+from monitor.config.spelling import MISSING, canonical_text
 from monitor.tasks import expressions
 from monitor.tasks.definitions import Column, CustomMetric, Definition
 from monitor.tasks.metric import Better
 
 MAX_CUSTOM_METRICS = 20
-MAX_COLUMNS_LISTED = 30
+MAX_NAMES_LISTED = 30
 _COLUMN_KEYS = {"task", "classes", "features", "segments", "values"}
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,14}")
 
@@ -56,7 +57,7 @@ def with_definitions(
     for name, settings in metrics.items():
         if name in built_in or name in validated["values"]:
             problems.append(((name,), f"{name!r} is the name of a built-in metric or of a value; choose another"))
-        definition, own = _define(settings, available)
+        definition, own = _define(settings, available, validated["classes"])
         problems += [((name, *keys), text) for keys, text in own]
         if definition and not (validated["task"] or definition.values):
             problems.append(((name,), "a model without a `task` has no labels, so use one of its `values` here"))
@@ -92,13 +93,15 @@ def _task_columns(task: str | None, classes: tuple[str, ...]) -> list[Column]:
     ]
 
 
-def _define(settings: MetricSettings, available: list[Column]) -> tuple[Definition | None, list[Problem]]:
+def _define(settings: MetricSettings, available: list[Column], classes: tuple[str, ...]) -> tuple[Definition | None, list[Problem]]:
     used, types, problems = set[Column](), {}, list[Problem]()
     for key, expression in {"mean": settings.mean, "where": settings.where, "weight": settings.weight}.items():
         if expression is None:
             continue
         try:
             columns = {_column(path, available) for path in expressions.column_names(expression)}
+            for name, constant in expressions.compared_constants(expression):
+                _check_constant(_column((name,), available), constant, classes)
             types[key] = _result_type(expression, columns)
             used |= columns
         except ValueError as error:
@@ -116,8 +119,7 @@ def _column(path: tuple[str, ...], available: list[Column]) -> Column:
     name = ".".join(path)
     found = [column for column in available if column.name.lower() == name.lower()]
     if not found:
-        names = [column.name for column in available]
-        listed = ", ".join(names if len(names) <= MAX_COLUMNS_LISTED else [*names[:MAX_COLUMNS_LISTED], "..."])
+        listed = _listed([column.name for column in available])
         remedy = "Add a field to `features` or `segments` to use it, and put a text in single quotes"
         raise ValueError(f"there is no column {name!r}; the columns are {listed or 'none'}. {remedy}")
     if len(found) > 1:
@@ -125,6 +127,29 @@ def _column(path: tuple[str, ...], available: list[Column]) -> Column:
     if len(path) > 1:
         raise ValueError(f'write "{name}" in double quotes, since it has a dot')
     return found[0]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= MAX_NAMES_LISTED else [*names[:MAX_NAMES_LISTED], "..."])
+
+
+def _check_constant(column: Column, constant: expressions.Constant, classes: tuple[str, ...]) -> None:
+    """Raises ValueError if the column can never equal the constant. The metric would then be wrong with no sign."""
+    text, spelled = constant.text, canonical_text(constant.text)
+    never = f"{column.name} is never {repr(text) if constant.is_quoted else text}"
+    is_compared_as_text = column.type == "text" and constant.is_quoted
+    if column.names_class:
+        if (text if is_compared_as_text else spelled) not in classes:
+            raise ValueError(f"{never}; the classes are {_listed(classes)}")
+    elif column.type == "integer":
+        if spelled not in ("0", "1", "false", "true"):
+            meaning = "" if classes == ("0", "1") else f", where 1 stands for the class {classes[1]}"
+            raise ValueError(f"{never}; {column.name} is 0 or 1{meaning}")
+    elif is_compared_as_text and text:
+        if spelled == MISSING:
+            raise ValueError(f"{never}; test for a missing value with IS NULL")
+        if spelled != text:
+            raise ValueError(f"{never}, since that value is read as {spelled!r}; write it so")
 
 
 def _result_type(expression: str, columns: set[Column]) -> str:

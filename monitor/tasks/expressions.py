@@ -29,6 +29,7 @@ _ALLOWED_NODES = frozenset(
     {"BETWEEN", "CASE", "CAST", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT", "FUNCTION", "OPERATOR", "TYPE"}
 )
 _NODE_NAMES = {"SUBQUERY": "a subquery", "WINDOW": "a window function", "STAR": "* or COLUMNS", "LAMBDA": "a lambda"}
+_EQUALITIES = {f"COMPARE_{each}" for each in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN", "DISTINCT_FROM", "NOT_DISTINCT_FROM")}
 _ALLOWED_BY_NAME = frozenset(
     {
         *("+", "-", "&", "|", "~", "<<", ">>", "xor", "||", "concat", "if", "nullif", "fdiv", "list_value"),
@@ -42,6 +43,13 @@ DuckDB's memory limit does not cover the values within a batch, so `repeat(text,
 """
 _FIXED_SIZE = re.compile(r"BOOLEAN|U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL.*|DATE|TIME.*|INTERVAL")
 _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\)")
+
+
+class Constant(NamedTuple):
+    """A text or a number, as it is written in an expression."""
+
+    text: str
+    is_quoted: bool
 
 
 class Result(NamedTuple):
@@ -107,6 +115,18 @@ def column_names(expression: str) -> list[tuple[str, ...]]:
         elif kind == "COLUMN_REF":
             names.append(tuple(node["column_names"]))
     return names
+
+
+def compared_constants(expression: str) -> Iterator[tuple[str, Constant]]:
+    """Yields each column's name with each text or number that it is tested for, as by `=`, `!=` or `IN`."""
+    for node in _nodes(parse(expression)):
+        if node["type"] in _EQUALITIES:
+            first, *others = node.get("children") or (node["left"], node["right"])
+            for column, constant in (pair for other in others for pair in ((first, other), (other, first))):
+                if column["class"] == "COLUMN_REF" and constant["class"] == "CONSTANT":
+                    name, literal = ".".join(column["column_names"]), constant["literal"]
+                    if literal["kind"] in ("STRING", "INTEGER", "NUMERIC"):
+                        yield name, Constant(literal.get("text", ""), is_quoted=literal["kind"] == "STRING")
 
 
 def _nodes(tree: Any) -> Iterator[Tree]:

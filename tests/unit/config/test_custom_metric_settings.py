@@ -14,6 +14,7 @@ MODEL = {
     "segments": ["country"],
     "values": ["refund"],
 }
+PETS = {"task": "multiclass", "classes": ["Cat", "dog", 3]}
 
 
 def model(name="own", others=None, **metric):
@@ -65,6 +66,24 @@ def test_a_bad_expression_is_refused_with_its_place_and_cause(mean, message):
 )
 def test_ordinary_sql_is_allowed(mean):
     assert "own" in model(mean=mean, better="lower").watched
+
+
+@pytest.mark.parametrize(
+    ("others", "wrong", "message", "right"),
+    [
+        ({"classes": [-1, 1]}, "predicted = -1", "predicted is never -1; predicted is 0 or 1", "predicted = 0.0"),
+        ({"classes": ["ok", "fraud"]}, "'fraud' = label", "1 stands for the class fraud", "label = true"),
+        (PETS, "label NOT IN ('dog', 'cat')", "never 'cat'; the classes are Cat, dog, 3", "label IN ('Cat', '3')"),
+        (PETS, "CASE predicted WHEN 1 THEN 5 END", "predicted is never 1", "predicted != label"),
+        (PETS | {"classes": [1, 2, 3]}, "label != 0", "the classes are 1, 2, 3", "label IN (1, '2', NULL)"),
+        ({}, "country = 'True'", "that value is read as 'true'", "country IN ('true', '007', '')"),
+        ({}, "day IS NOT DISTINCT FROM '__missing__'", "with IS NULL", "day IS NULL OR day = 1"),
+    ],
+)
+def test_a_test_for_what_a_column_can_never_be_is_refused(others, wrong, message, right):
+    with pytest.raises(UserError, match=message):
+        model(others=others, mean=wrong)
+    assert model(others=others, mean=right).definitions
 
 
 def test_the_other_settings_are_checked_with_it():
