@@ -42,7 +42,8 @@ class Tally:
 
     def worth(self, effective: Floats) -> "Tally":
         """Returns the same rows and weight with another effective number."""
-        return Tally(self.count, self.weight, divide(self.weight**2, effective))
+        # The copy makes the result count as weighted, so that `effective` reads the squares.
+        return Tally(self.count, self.weight.copy(), divide(self.weight**2, effective))
 
     def map(self, function: Callable[[Floats], Floats]) -> "Tally":
         """Applies a linear function, such as a sum by group, to each of the arrays."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import median_absolute_error
 
 from benchmarks.coverage import WEIGHTED, coverage
+from monitor.aggregates.tally import Tally
 from monitor.aggregates.cells import merge
 from monitor.store.blocks import pack_cells, unpack_cells
 from tests.unit.metrics.cases import TASKS
@@ -81,3 +82,7 @@ def test_weighted_intervals_hold_the_truth(title):
     """With 200 runs, a coverage of 95% reads under 88% about once in 50,000 tries."""
     found = coverage(WEIGHTED[title], size=500, runs=200)
     assert {name: covered for name, (covered, _) in found.items() if covered < 0.88} == {}
+
+
+def test_rows_without_weights_can_be_worth_fewer():
+    assert Tally.unweighted(np.array([100.0, 0])).worth(np.array([25.0, 0])).effective.tolist() == [25, 0]
