@@ -93,7 +93,9 @@ def _task_columns(task: str | None, classes: tuple[str, ...]) -> list[Column]:
     ]
 
 
-def _define(settings: MetricSettings, available: list[Column], classes: tuple[str, ...]) -> tuple[Definition | None, list[Problem]]:
+def _define(
+    settings: MetricSettings, available: list[Column], classes: tuple[str, ...]
+) -> tuple[Definition | None, list[Problem]]:
     used, types, problems = set[Column](), {}, list[Problem]()
     for key, expression in {"mean": settings.mean, "where": settings.where, "weight": settings.weight}.items():
         if expression is None:

@@ -171,7 +171,9 @@ class Experiment:
         store = BucketStore(context.database, context.owner(state))
         self.buckets = ExperimentBuckets(Buckets(store, state.retention, model.timing.bucket))
         self._daily_effects = DailyEffects(self.buckets)
-        new_maturity = partial(Maturity, settings=model, value_codes=context.codebook.value_codes, metrics=settings.metrics)
+        new_maturity = partial(
+            Maturity, settings=model, value_codes=context.codebook.value_codes, metrics=settings.metrics
+        )
         self._maturity = ArmMaturity(state.maturity, new_maturity)
         self._revisions = RevisionTracker(min(model.timing.check_every, MINUTE))
         self._last_analysis: InterimAnalysis | None = None  # None until the first check after loading

@@ -200,6 +200,7 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
         "versions": {},
         "version_ranking": None,
         "reference_groups": dict(model.settings.fairness),
+        "custom_metrics": list(model.settings.metrics),
     }
 
 

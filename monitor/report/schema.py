@@ -306,6 +306,7 @@ class ModelReport(TypedDict):
     versions: dict[str, VersionReport]
     version_ranking: VersionRanking | None
     reference_groups: dict[str, str]  # by the field of `fairness`
+    custom_metrics: list[str]  # the names under `metrics`
 
 
 class AlertValues(TypedDict):

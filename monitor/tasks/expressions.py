@@ -29,7 +29,9 @@ _ALLOWED_NODES = frozenset(
     {"BETWEEN", "CASE", "CAST", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT", "FUNCTION", "OPERATOR", "TYPE"}
 )
 _NODE_NAMES = {"SUBQUERY": "a subquery", "WINDOW": "a window function", "STAR": "* or COLUMNS", "LAMBDA": "a lambda"}
-_EQUALITIES = {f"COMPARE_{each}" for each in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN", "DISTINCT_FROM", "NOT_DISTINCT_FROM")}
+_EQUALITIES = {
+    f"COMPARE_{each}" for each in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN", "DISTINCT_FROM", "NOT_DISTINCT_FROM")
+}
 _ALLOWED_BY_NAME = frozenset(
     {
         *("+", "-", "&", "|", "~", "<<", ">>", "xor", "||", "concat", "if", "nullif", "fdiv", "list_value"),

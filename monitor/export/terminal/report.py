@@ -82,12 +82,15 @@ def _version(name: str, model: ModelReport, brief: bool) -> Iterator[RenderableT
     yield from tables.watched(version)
     yield from tables.drift(version)
     yield from tables.confusion(mature or total)
-    key_metrics = [metric for metric in total["metrics"] if task.is_key_metric(metric)][:MAX_SEGMENT_METRICS]
+    # The report of an earlier release's daemon has no custom metrics and no reference groups.
+    custom = model.get("custom_metrics", [])
+    key_metrics = [metric for metric in total["metrics"] if task.is_key_metric(metric) and metric not in custom]
     for field, segments in version["segments"].items():
         summaries = {value: segment["mature"] or segment["total"] for value, segment in segments.items()}
         title = f"{field}, mature" if mature and is_provisional else tables.starred(field, is_provisional)
-        yield tables.segments(title, summaries, key_metrics)
-    # The report of an earlier release's daemon has no reference groups.
+        yield tables.segments(title, summaries, key_metrics[:MAX_SEGMENT_METRICS])
+        for first in range(0, len(custom), MAX_SEGMENT_METRICS):
+            yield tables.segments(title, summaries, custom[first : first + MAX_SEGMENT_METRICS])
     for field, reference in model.get("reference_groups", {}).items():
         yield tables.fairness(version, field, reference)
     if version["offline"]:

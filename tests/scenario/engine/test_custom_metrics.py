@@ -1,5 +1,6 @@
 """Custom metrics through the engine, against pandas and against the built-in metrics that they can restate."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from benchmarks import coverage
 from benchmarks import custom_metrics as benchmark
 from monitor.core.times import DAY, HOUR, MINUTE
 from monitor.join.records import prediction_dtype
-from tests.driver import MODEL, START, Driver, alike, values
+from tests.driver import MODEL, START, Driver, alike, printed, values
 from tests.unit.export.test_outputs import scrape
 from tests.unit.rows.querying import QUIET, summary
 
@@ -292,7 +293,9 @@ def test_an_experiment_waits_for_a_value_that_its_deciding_metric_reads(tmp_path
     model |= {"experiments": {name: {"control": "a", "metrics": [name]} for name in ("refunded", "accuracy")}}
     with Driver(tmp_path, model | {"labels": {"wait": "12h"}}) as driver:
         for hour in range(30):
-            scored = [{"id": f"{hour}-{at}", "arm": "ab"[at % 2], "score": 0.9, "label": at % 3 > 0} for at in range(40)]
+            scored = [
+                {"id": f"{hour}-{at}", "arm": "ab"[at % 2], "score": 0.9, "label": at % 3 > 0} for at in range(40)
+            ]
             refunds = [{"id": f"{hour - 6}-{at}", "refund": 5} for at in range(40 * (hour >= 6))]
             driver.feed(scored, refunds, at=START + hour * HOUR)
         results = driver.report()["experiments"]
@@ -326,6 +329,13 @@ def test_the_interval_covers_the_truth_with_lognormal_amounts(title):
     covered, given = coverage.coverage(coverage.CUSTOM[title], size=1000, runs=400)["custom"]
     assert covered >= 0.93
     assert given == 1
+
+
+def test_the_terminal_gives_the_metric_by_segment(tmp_path):
+    with Driver(tmp_path, FRAUD | {"segments": ["country"]}) as driver:
+        caught = {"score": 0.9, "amount": 30, "label": 1, "country": "BR"}
+        driver.feed([caught | {"id": 0}, caught | {"id": 1, "score": 0.1, "amount": 10}])
+        assert re.search(r"country\W+labelled\W+dollar_recall\W+BR\W+2\W+0\.75", printed(driver.report()))
 
 
 def test_a_reference_file_has_the_metric(tmp_path):

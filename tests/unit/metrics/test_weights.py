@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import median_absolute_error
 
 from benchmarks.coverage import WEIGHTED, coverage
-from monitor.aggregates.tally import Tally
 from monitor.aggregates.cells import merge
+from monitor.aggregates.tally import Tally
 from monitor.store.blocks import pack_cells, unpack_cells
 from tests.unit.metrics.cases import TASKS
 from tests.unit.metrics.oracles import close_to
