@@ -46,7 +46,8 @@ from monitor.join.scope import Scope
 from monitor.stats.linearization import Binning, Cases, Linearization
 from monitor.store.database import Database
 from monitor.tasks.base import Task
-from monitor.tasks.custom import with_row_values
+from monitor.tasks.custom import custom_metric, with_row_values
+from monitor.tasks.definitions import CustomMetric
 from monitor.tasks.metric import Metric
 
 
@@ -62,6 +63,13 @@ class ModelContext:
 
     def owner(self, state: ExperimentState) -> str:
         return experiment_owner(self.name, state)
+
+    def metric(self, name: str, state: ExperimentState) -> Metric:
+        """Returns one of an experiment's metrics. A custom one keeps the definition that the experiment began with."""
+        definition = state.custom_definitions.get(name)
+        if definition is None or (code := self.codebook.code_of(definition)) == self.codebook.custom_codes.get(name):
+            return self.metrics[name]
+        return custom_metric(CustomMetric(name, definition, None, code), self.settings.ml_task.has_positive_class)
 
 
 @dataclass(frozen=True)
@@ -181,12 +189,13 @@ class ExperimentAggregator:
             for name in settings.adjusted_metrics
         ]
         self._units = SeenUnits(context.database, context.owner(state))
-        read = model.values_read_by(settings.metrics)
-        self._value_codes = [code for name, code in codebook.value_codes.items() if name in read]
+        custom = {name: codebook.code_of(definition) for name, definition in state.custom_definitions.items()}
+        values = {name: code for name, code in codebook.value_codes.items() if name not in custom}
+        read = {*settings.metrics, *state.values_of_custom_metrics}
+        self._value_codes = [code for name, code in values.items() if name in read]
         self._codebook = codebook
-        custom = codebook.custom_codes
         self._custom_code_of_metric = {at: custom[name] for at, name in enumerate(settings.metrics) if name in custom}
-        self._value_code_of_metric = [codebook.value_codes.get(name) for name in settings.metrics]
+        self._value_code_of_metric = [values.get(name) for name in settings.metrics]
         self._outcomes = OutcomeCounter(model, codebook, self._count_outcomes, self._value_codes, by_id=settings.paired)
         self._pairs: PairCounter | None = None
         if settings.paired:

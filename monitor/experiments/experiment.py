@@ -165,7 +165,7 @@ class Experiment:
         self.settings = settings
         self.state = state
         self._model = model = context.settings
-        metrics = [context.metrics[name] for name in settings.metrics]
+        metrics = [context.metric(name, state) for name in settings.metrics]
         self._design = Design(settings, model, metrics, state.incomparable, state.unbalanced)
         self.aggregator = ExperimentAggregator(settings, state, context, self._design.linearizations)
         store = BucketStore(context.database, context.owner(state))

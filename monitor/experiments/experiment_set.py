@@ -68,8 +68,7 @@ def configure_experiments(
     deleted = [removed for removed in state.removed if clock >= removed.undo.end or not removed.state.maturity]
     state.removed = [removed for removed in state.removed if removed not in deleted]
     for removed in state.removed:
-        own = removed.state.settings
-        removed.can_count = not any(model_problems(own, model)) and _fits(removed.state, own, model)
+        removed.can_count = _can_count(removed.state, model)
 
     # 4. Apply the edits that keep the cells, and create the new experiments.
     for name, settings in configured.items():
@@ -99,6 +98,21 @@ def _fits(state: ExperimentState, settings: ExperimentSettings, model: ModelSett
     """Says whether an experiment's cells can be continued under these settings."""
     is_same = _cells_key(settings) == _cells_key(state.settings)
     return is_same and not redefined(state.meanings, _meanings(settings, model))
+
+
+def _can_count(state: ExperimentState, model: ModelSettings) -> bool:
+    """Says whether a removed experiment can go on counting.
+
+    An edit of a custom metric does not stop it, since the earlier predictions still have that metric's inputs. If it
+    missed their outcomes, a correction after the edit is undone would subtract what was never added.
+    """
+    settings, custom = state.settings, state.custom_definitions
+    of_custom = [place for name in custom for place in (("metrics", settings.metrics.index(name)), ("cap", name))]
+    return (
+        all(place in of_custom for place, _ in model_problems(settings, model))
+        and redefined(state.meanings, _meanings(settings, model)) <= custom.keys()
+        and state.values_of_custom_metrics <= model.values.keys()
+    )
 
 
 def _meanings(settings: ExperimentSettings, model: ModelSettings) -> dict[str, Definition | str]:
@@ -157,6 +171,13 @@ class ExperimentSet:
         self.experiments = {name: load(stored) for name, stored in state.experiments.items()}
         self.counting = [*self.experiments.items()]
         self.counting += [(removed.name, load(removed.state)) for removed in state.removed if removed.can_count]
+        # A new prediction lacks the inputs of a definition that is not configured.
+        configured = set(context.codebook.custom_codes.values())
+        self._missing_predictions = [
+            stored
+            for stored in state.counting
+            if not configured.issuperset(map(context.codebook.code_of, stored.custom_definitions.values()))
+        ]
 
     def apply(self, delta: JoinDelta, clock: int) -> None:
         """Counts a join delta in each experiment."""
@@ -165,6 +186,8 @@ class ExperimentSet:
         for removed in self._state.removed:
             if not removed.can_count:
                 removed.state.missed_events += delta.predictions_read + len(delta.outcomes)
+        for stored in self._missing_predictions:
+            stored.missed_events += delta.predictions_read
 
     def check(self, view: ModelView, isolation: CheckIsolation) -> None:
         for name, experiment in self.experiments.items():

@@ -107,6 +107,15 @@ class ExperimentState(Struct):
         return _parse_settings(self.definition)
 
     @property
+    def custom_definitions(self) -> dict[str, Definition]:
+        """The definitions of its custom metrics. Those of a removed experiment may no longer be the model's."""
+        return {name: meaning for name, meaning in self.meanings.items() if isinstance(meaning, Definition)}
+
+    @property
+    def values_of_custom_metrics(self) -> set[str]:
+        return {column.name for definition in self.custom_definitions.values() for column in definition.values}
+
+    @property
     def counts_until(self) -> int:
         """The exclusive end of the timestamps that are counted.
 
@@ -137,7 +146,7 @@ class RemovedExperiment(Struct):
 
     name: str
     state: ExperimentState
-    can_count: bool = True  # False if one of its metrics was removed from the model too
+    can_count: bool = True  # False if the model has lost a built-in metric or a value that it needs
     undo: UndoPeriod = field(default_factory=UndoPeriod)
 
 

@@ -120,6 +120,10 @@ class Codebook:
         code = self.feature_codes[name]
         return range(code, code + 1 + (len(COMPONENTS) if self.features[code].kind == "embedding" else 0))
 
+    def code_of(self, definition: Definition) -> int:
+        """Returns the code of a custom metric's definition, which must have been configured at some time."""
+        return next(code for code, stored in enumerate(self.definitions) if stored.means_the_same(definition))
+
     @property
     def waits(self) -> Ints:
         """The `wait` of each settings version, by its code."""

@@ -245,6 +245,25 @@ def test_a_changed_definition_ends_its_alert_and_starts_its_experiment_again(tmp
         assert not driver.engine.models[MODEL].experiments.experiments["e"].state.maturity
 
 
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_an_experiment_follows_corrections_while_an_edit_of_its_metric_can_be_undone(tmp_path, is_removed):
+    plain = with_metrics(FRAUD) | {"values": ["refund"], "labels": {"mature_after": "0"}}
+    model = with_metrics(plain, lost={"mean": "amount * label - coalesce(refund, 0)", "better": "lower"})
+    model |= {"experiments": {"e": {"control": "a", "metrics": ["lost"], "cap": {"lost": 100}}}}
+    with Driver(tmp_path, model) as driver:
+        driver.feed([{"id": at, "arm": "ab"[at % 2], "score": 0.9, "amount": 10, "label": 1} for at in range(4)])
+        driver.restart(plain if is_removed else with_metrics(model, lost={"mean": "score", "better": "lower"}))
+        unrecorded = {"id": 4, "arm": "a", "score": 0.9, "amount": 50, "label": 1}
+        driver.feed([unrecorded], [{"id": 0, "label": 0}, {"id": 2, "refund": 3}], at=START + HOUR)
+        driver.restart(model)
+        driver.feed(outcomes=[{"id": 0, "label": 1}, {"id": 4, "label": 0}], at=START + 2 * HOUR)
+        driver.advance(START + 4 * HOUR)
+        report = driver.report()
+    found = report["experiments"]["e"]["arms"]["b"]["lost"]
+    assert (found["control"], found["control_n"]) == ((10 + 7) / 2, 2)
+    assert any("the experiment e lacks 1 events" in note for note in report["notes"])
+
+
 def test_a_drop_is_judged_only_against_the_same_definition(tmp_path):
     model = {"task": "regression", "bucket": "1h", "windows": ["1d"], "check_every": "1d", "rows": "off"}
     model |= {"labels": {"mature_after": "0"}, "checks": {"metrics": ["own"]}}
