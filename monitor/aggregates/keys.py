@@ -82,8 +82,9 @@ class CellLayout:
 class Statistic(CellLayout):
     """One kind of cell, such as a histogram of errors. Its code, fields and columns are part of the stored format.
 
-    A model's statistics have the codes from 0 up, and an experiment's own have 29 to 31. The test
-    tests/unit/metrics/test_statistics.py lists a model's codes that are in use.
+    A code must be unique among a model's statistics, which tests/unit/metrics/test_statistics.py lists. An experiment's
+    cells are stored and read apart from its model's. They share the codes 0 to 2 with it, and give those from 29 up
+    their own meaning (experiments/cells.py).
     """
 
     def __init__(self, code: int, bits: Mapping[str, int] | None = None, columns: tuple[str, ...] = ()) -> None:

@@ -5,7 +5,6 @@ the baselines, when each version served, how mature the labels are, and how stea
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -58,8 +57,7 @@ class Aggregator:
         self.settings = settings = codebook.settings
         self._timing = settings.timing
         values = [value_metric(name, code, settings.values[name].better) for name, code in codebook.value_codes.items()]
-        custom = tuple(each._replace(code=codebook.custom_codes[each.name]) for each in settings.ml_task.custom)
-        self._task = replace(settings.ml_task, custom=custom) if custom else settings.ml_task
+        self._task = codebook.task
         self.metrics = {metric.name: metric for metric in [*self._task.metrics, *values]}
 
         self._retention = store.load("kept", RetentionState())

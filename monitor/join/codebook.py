@@ -23,7 +23,7 @@ from monitor.store.state import Documents, StateStore
 from monitor.tasks.base import ReferenceGroups
 from monitor.tasks.custom import MAX_DEFINITIONS
 from monitor.tasks.definitions import Definition
-from monitor.tasks.quantiles import share_a_code
+from monitor.tasks.quantiles import MAX_LEVEL_SETS, level_sets
 
 MAX_VALUES = 256
 """A business value's code is one byte. Values that were removed keep their codes, and so count too."""
@@ -87,13 +87,20 @@ class Codebook:
         self.metric_inputs = MetricInputs(schema.definitions)
         self.embedding_codes = {name: self.codes_of(name) for name in settings.embeddings}
         changed = [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]
-        if any(share_a_code(settings.ml_task.levels, version.levels) for version in schema.settings_versions):
-            changed.append("by a rare chance, the sums of these `quantiles` would mix with those of earlier ones")
+        level_history = [version.levels for version in schema.settings_versions if version.levels]
+        if len(level_sets([*level_history, settings.ml_task.levels])) > MAX_LEVEL_SETS:
+            changed.append(f"it would have had more than {MAX_LEVEL_SETS:,} sets of `quantiles` in all")
         if changed:
             raise UserError(
                 f"The stored metrics of the model {model} cannot be continued: {'; '.join(changed)}. "
                 "Change that back, or start afresh with another model name or `state` folder."
             )
+
+        custom = tuple(each._replace(code=self.custom_codes[each.name]) for each in settings.ml_task.custom)
+        self.task = settings.ml_task
+        """The model's task, with the codes under which its sums are stored."""
+        if custom or level_history:
+            self.task = replace(self.task, custom=custom, level_history=tuple(level_history))
 
         current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()), sums_by_unit=True)
         current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)

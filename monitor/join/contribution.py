@@ -83,7 +83,7 @@ class Contribution:
 
     def __init__(self, settings: ModelSettings, codebook: Codebook) -> None:
         self._settings = settings
-        self._task = settings.ml_task
+        self._task = codebook.task
         self._codebook = codebook
         self._outcomes = OutcomeCounter(settings, codebook, self._count_outcomes, range(len(codebook.values)))
 

@@ -108,6 +108,7 @@ class Task:
     top_shares: tuple[float, ...] = ()
     scale: Scale = field(default_factory=Scale)
     levels: tuple[int, ...] = ()  # a forecast's quantiles in thousandths, in the configured order
+    level_history: tuple[tuple[int, ...], ...] = ()  # all the `levels` so far; only the task of a `Codebook` has any
     value_names: tuple[str, ...] = ()  # the model's business values
     custom: tuple[CustomMetric, ...] = ()  # the model's `metrics`
     adjustments: tuple[Adjustment, ...] = ()  # only the task of a `ModelView` has any
@@ -278,6 +279,11 @@ class Task:
     def ratio_metrics(self) -> set[str]:
         """The metrics that compare a segment with its reference group. All traffic does not have them."""
         return {metric.name for metric in self.metrics if metric.compares_groups}
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        """What each metric measures, by its name, if the settings can change that."""
+        return {metric.name: metric.meaning for metric in self.metrics if metric.meaning}
 
     @property
     def nominal_levels(self) -> dict[str, float]:

@@ -58,7 +58,7 @@ class Metric:
     chance: float | None = None  # the score of a model that guesses, if that is the same for any mix of cases
     nominal: float | None = None  # what the model promises, as a coverage of 0.8. A move towards it is no drop
     traded_for: str = ""  # the coverage that a width buys. The drop check judges the two together
-    meaning: str = ""  # the settings that say what the name measures. An experiment starts again if they change
+    meaning: str = ""  # the settings that say what the name measures. Experiments and alerts end if they change
     proxy: Proxy | None = None  # shows how much repeated units widen the metric's intervals and checks
     compares_groups: bool = False  # a fairness ratio: only a segment that has a reference group has this metric
     own_design_effects: Callable[[Any], Floats] | None = None  # by group, if it keeps its own counts by unit

@@ -21,12 +21,12 @@ from monitor.stats.design_effects import Mean, Share
 from monitor.stats.intervals import Estimate, mean_of, positive_mean, weighted_proportion
 from monitor.stats.linearization import Cases, indicator, mean
 from monitor.tasks.metric import Better, GroupedStats, Metric
-from monitor.tasks.quantiles import LEVELS, MEDIAN, Quantiles, quantile_name, set_code
+from monitor.tasks.quantiles import LEVELS, MEDIAN, LevelSets, Quantiles, quantile_name
 
 OF_LEVEL = Statistic(code=26, bits={"level": 10, "bin": 10, "is_covered": 1}, columns=("value", "squared"))
 """The pinball losses of each quantile, by size and by whether the label was at or under the quantile."""
 OF_LEVEL_SET = Statistic(code=27, bits={"kind": 2, "set": 12, "bin": 10}, columns=("value", "squared"))
-"""A number that several quantiles give each prediction, by size. `set` is the `set_code` of their levels."""
+"""A number that several quantiles give each prediction, by size. `set` is their index in the `LevelSets`."""
 
 
 class Kind(IntEnum):
@@ -44,17 +44,17 @@ _BINS_MERGED = 32
 """The bins are this many times as wide as an error's. Only the tail fit for a confidence interval reads them."""
 
 
-def add_widths(builder: DeltaBuilder, output: Array) -> None:
+def add_widths(builder: DeltaBuilder, output: Array, sets: LevelSets) -> None:
     """Counts the widths of the intervals, which need no label."""
     interval = Quantiles.from_output(output).outermost
-    _add_of_set(builder, Kind.WIDTH, interval, _width(interval))
+    _add_of_set(builder, Kind.WIDTH, interval, _width(interval), sets)
 
 
-def add_quantile_labels(builder: DeltaBuilder, cases: Cases) -> None:
+def add_quantile_labels(builder: DeltaBuilder, cases: Cases, sets: LevelSets) -> None:
     """Counts labelled predictions. A quantile that is missing adds nothing."""
     quantiles, label = Quantiles.from_output(cases.output), cases.label
-    _add_of_set(builder, Kind.PINBALL, quantiles, _mean_pinball(quantiles, label))
-    _add_of_set(builder, Kind.INSIDE, quantiles.outermost, _inside(quantiles.outermost, label))
+    _add_of_set(builder, Kind.PINBALL, quantiles, _mean_pinball(quantiles, label), sets)
+    _add_of_set(builder, Kind.INSIDE, quantiles.outermost, _inside(quantiles.outermost, label), sets)
     row, place = np.nonzero(~np.isnan(quantiles.values))
     level, value = quantiles.levels[row, place], quantiles.values[row, place]
     loss, is_covered = _pinball(level, value, label[row]), (label[row] <= value).astype(np.int64)
@@ -69,9 +69,9 @@ def add_quantile_labels(builder: DeltaBuilder, cases: Cases) -> None:
             add_by_unit(builder.subset(chosen), each, loss[chosen], is_covered[chosen], is_bounded=False)
 
 
-def _add_of_set(builder: DeltaBuilder, kind: Kind, quantiles: Quantiles, y: Floats) -> None:
-    known = ~np.isnan(y)
-    builder, code, y = builder.subset(known), set_code(quantiles.levels[known]), y[known]
+def _add_of_set(builder: DeltaBuilder, kind: Kind, quantiles: Quantiles, y: Floats, sets: LevelSets) -> None:
+    known, codes = ~np.isnan(y), np.argmax([*map(quantiles.have_levels, sets)], axis=0)
+    builder, code, y = builder.subset(known), codes[known], y[known]
     builder.add(OF_LEVEL_SET, kind=int(kind), set=code, bin=_size_bin(y), value=y, squared=y**2)
     add_by_unit(builder, _FIRST_SET_PROBE + kind, y, is_bounded=kind == Kind.INSIDE)
 
@@ -122,7 +122,7 @@ def _row_of_set(kind: Kind, levels: Sequence[int], cases: Cases) -> Floats:
     else:
         quantiles = quantiles.outermost
         y = _inside(quantiles, cases.label) if kind == Kind.INSIDE else _width(quantiles)
-    return np.where((set_code(quantiles.levels) == set_code(levels)) & ~np.isnan(cases.label), y, np.nan)
+    return np.where(quantiles.have_levels(levels) & ~np.isnan(cases.label), y, np.nan)
 
 
 def _row_pinball(level: int, cases: Cases) -> Floats:
@@ -137,9 +137,9 @@ def _row_covered(level: int, cases: Cases) -> Floats:
 # The estimates.
 
 
-def _cells_of_set(stats: GroupedStats, kind: Kind, levels: Sequence[int]) -> GroupedHistogram:
+def _cells_of_set(stats: GroupedStats, kind: Kind, code: int) -> GroupedHistogram:
     every = stats.histogram(OF_LEVEL_SET)
-    return every.where((every["kind"] == kind) & (every["set"] == set_code(levels)))
+    return every.where((every["kind"] == kind) & (every["set"] == code))
 
 
 def _cells_of_level(stats: GroupedStats, level: int) -> GroupedHistogram:
@@ -151,12 +151,12 @@ def _mean_size(cells: GroupedHistogram) -> Estimate:
     return positive_mean(mean_of(cells, cells["value"], cells["squared"]), cells, cells["value"])
 
 
-def _mean_of_set(kind: Kind, levels: Sequence[int], stats: GroupedStats) -> Estimate:
-    return _mean_size(_cells_of_set(stats, kind, levels))
+def _mean_of_set(kind: Kind, code: int, stats: GroupedStats) -> Estimate:
+    return _mean_size(_cells_of_set(stats, kind, code))
 
 
-def _interval_coverage(levels: Sequence[int], stats: GroupedStats) -> Estimate:
-    cells = _cells_of_set(stats, Kind.INSIDE, levels)
+def _interval_coverage(code: int, stats: GroupedStats) -> Estimate:
+    cells = _cells_of_set(stats, Kind.INSIDE, code)
     return weighted_proportion(cells.cases_where(cells["bin"] > 0), cells.group_cases)
 
 
@@ -170,9 +170,9 @@ def _level_coverage(level: int, stats: GroupedStats) -> Estimate:
     return weighted_proportion(cells.cases_where(cells["is_covered"] == 1), cells.group_cases)
 
 
-def overall_metrics(levels: Sequence[int]) -> Iterator[Metric]:
+def overall_metrics(levels: Sequence[int], sets: LevelSets) -> Iterator[Metric]:
     """Yields the mean pinball loss and, if there are at least two levels, the metrics of the interval."""
-    levels, ends = sorted(levels), (min(levels), max(levels))
+    levels, ends = tuple(sorted(levels)), (min(levels), max(levels))
 
     def of_set(kind: Kind, own: Sequence[int]) -> Callable[..., Metric]:
         proxy = Mean(_FIRST_SET_PROBE + kind, is_relative=kind != Kind.INSIDE)
@@ -182,15 +182,15 @@ def overall_metrics(levels: Sequence[int]) -> Iterator[Metric]:
     # fmt: off
     yield of_set(Kind.PINBALL, levels)(
         "pinball", "lower", "label", "Mean pinball loss over all the quantiles",
-        partial(_mean_of_set, Kind.PINBALL, levels), unbounded_mean=True, label_power=1)
+        partial(_mean_of_set, Kind.PINBALL, sets.index(levels)), unbounded_mean=True, label_power=1)
     if len(levels) > 1:
         yield of_set(Kind.INSIDE, ends)(
             "interval_coverage", "higher", "share", "Share of labels from the lowest quantile to the highest",
-            partial(_interval_coverage, ends), binomial=True, nominal=(ends[1] - ends[0]) / LEVELS)
+            partial(_interval_coverage, sets.index(ends)), binomial=True, nominal=(ends[1] - ends[0]) / LEVELS)
         yield of_set(Kind.WIDTH, ends)(
             "interval_width", "lower", "label", "Mean gap from the lowest quantile to the highest, labelled or not",
-            partial(_mean_of_set, Kind.WIDTH, ends), unbounded_mean=True, label_power=1, needs_labels=False,
-            traded_for="interval_coverage")
+            partial(_mean_of_set, Kind.WIDTH, sets.index(ends)), unbounded_mean=True, label_power=1,
+            needs_labels=False, traded_for="interval_coverage")
     # fmt: on
 
 

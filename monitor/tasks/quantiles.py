@@ -8,7 +8,6 @@ the prediction 20 with p10 = 14 and p90 = 31. A prediction therefore keeps the l
 the settings say later. The zeros that pad an older, shorter output are no level. A value that was not sent is NaN.
 """
 
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,9 +19,10 @@ from monitor.tasks.base import NO_CLASS, OutputReader, Outputs
 
 LEVELS = 1000
 MEDIAN = LEVELS // 2
-_SET_CODES = 4093
-"""The largest prime of 12 bits."""
-_LEVEL_HASHES = np.array([0, *(zlib.crc32(str(level).encode()) for level in range(1, LEVELS))])
+MAX_LEVEL_SETS = 1 << 12
+
+LevelSets = tuple[tuple[int, ...], ...]
+"""Some sets of levels, each in ascending order. A metric of several levels keeps its sums under its set's index."""
 
 
 def level_of(quantile: float) -> int | None:
@@ -45,21 +45,14 @@ def quantile_name(level: int) -> str:
     return f"p{percent}_{tenths}" if tenths else f"p{percent}"
 
 
-def set_code(levels: Array | Sequence[int]) -> Ints:
-    """Hashes each row of levels into 12 bits, whatever their order and padding. The code is part of the stored format.
+def level_sets(history: Iterable[Sequence[int]]) -> LevelSets:
+    """Lists the levels of each setting in a model's `history`, and their outermost pair. The order is stored format.
 
-    A metric of several levels keeps its sums under this code, so that it never mixes with that of other levels.
+    >>> level_sets([(900, 500, 100), (), (100, 250, 900)])
+    ((100, 500, 900), (100, 900), (100, 250, 900))
     """
-    codes: Ints = _LEVEL_HASHES[np.asarray(levels, np.int64)].sum(axis=-1) % _SET_CODES
-    return codes
-
-
-def share_a_code(levels: Sequence[int], others: Sequence[int]) -> bool:
-    """Says whether two settings would mix their sums, since different levels or outermost pairs hash alike."""
-    if not (levels and others):
-        return False
-    sets = (levels, others), ((min(levels), max(levels)), (min(others), max(others)))
-    return any(set(one) != set(other) and set_code(one) == set_code(other) for one, other in sets)
+    sets = (each for levels in history if levels for each in (levels, {min(levels), max(levels)}))
+    return tuple(dict.fromkeys(tuple(sorted(each)) for each in sets))
 
 
 @dataclass(frozen=True)
@@ -78,6 +71,13 @@ class Quantiles:
         """Returns each prediction's value at a level, or NaN if it has none. `level` may differ by prediction."""
         is_wanted = self.levels == np.reshape(level, (-1, 1))
         return np.where(is_wanted.any(axis=1), np.where(is_wanted, self.values, 0).sum(axis=1), np.nan)
+
+    def have_levels(self, levels: Sequence[int]) -> Bools:
+        """Marks the predictions that have exactly these levels, which are in ascending order."""
+        padding = self.levels.shape[1] - len(levels)
+        if padding < 0:
+            return np.zeros(len(self.levels), bool)
+        return np.asarray((self.levels == [*levels, *[0] * padding]).all(axis=1))
 
     @cached_property
     def outermost(self) -> "Quantiles":

@@ -28,7 +28,7 @@ from monitor.tasks import dummy_predictors
 from monitor.tasks.base import NO_CLASS, OutputReader, Outputs, Task
 from monitor.tasks.metric import GroupedStats, Metric, Predictor, with_proxies
 from monitor.tasks.quantile_metrics import add_quantile_labels, add_widths, level_metrics, overall_metrics
-from monitor.tasks.quantiles import MEDIAN, Quantiles, as_output, decode_forecasts, quantile_name
+from monitor.tasks.quantiles import MEDIAN, LevelSets, Quantiles, as_output, decode_forecasts, level_sets, quantile_name
 
 ERROR = Statistic(code=9, bits={"bin": 16}, columns=("value", "squared"))
 """The errors, by signed bin."""
@@ -225,6 +225,10 @@ class Regression(Task):
     label_fields = ("label",)
     has_numeric_labels = True
 
+    @cached_property
+    def _level_sets(self) -> LevelSets:
+        return level_sets([*self.level_history, self.levels])
+
     def decode(self, reader: OutputReader) -> Outputs:
         if self.levels:
             return decode_forecasts(reader, self.levels)
@@ -246,12 +250,12 @@ class Regression(Task):
     def add_predictions(self, builder: DeltaBuilder, served: Ints, output: Array) -> None:
         super().add_predictions(builder, served, output)
         if output.shape[1] > 1:
-            add_widths(builder, output)
+            add_widths(builder, output, self._level_sets)
 
     def add_labels(self, builder: DeltaBuilder, cases: Cases) -> None:
         # The output decides, and not the settings, since a correction must take out what its prediction once added.
         if cases.output.shape[1] > 1:
-            add_quantile_labels(builder, cases)
+            add_quantile_labels(builder, cases, self._level_sets)
         error, label = _row_error(cases), cases.label
         error_bin = signed_bin(error)
         builder.add(ERROR, bin=error_bin, value=error, squared=error**2)
@@ -277,7 +281,7 @@ class Regression(Task):
     def built_in_metrics(self) -> list[Metric]:
         if not self.levels:
             return [*self.catalogue]
-        return [*overall_metrics(self.levels), *self.catalogue, *level_metrics(self.levels)]
+        return [*overall_metrics(self.levels, self._level_sets), *self.catalogue, *level_metrics(self.levels)]
 
     @property
     def watched_metrics(self) -> list[str]:

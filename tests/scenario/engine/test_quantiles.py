@@ -17,7 +17,7 @@ from monitor.core.errors import UserError
 from monitor.core.times import MINUTE
 from monitor.join.records import prediction_dtype
 from monitor.tasks.quantile_metrics import OF_LEVEL, OF_LEVEL_SET
-from monitor.tasks.quantiles import set_code
+from monitor.tasks.quantiles import level_sets
 from tests.driver import MODEL, START, Driver, alike, values
 
 POINT = {"task": "regression"}
@@ -181,21 +181,10 @@ def test_quantiles_can_be_added_changed_removed_and_put_back(tmp_path):
             assert driver.total()["metrics"]["interval_coverage"]["n"] == same_pair.sum()
 
 
-def test_quantiles_whose_sums_would_mix_with_earlier_ones_are_refused(tmp_path):
-    pairs = np.column_stack(np.triu_indices(1000, 1))[999:]
-    twin = next(pair for pair in pairs[set_code(pairs) == set_code([100, 900])].tolist() if pair != [100, 900])
-    with Driver(tmp_path, POINT | {"quantiles": [0.1, 0.9]}) as driver:
-        driver.feed([{"id": 1, "prediction": 2, "quantiles": [1, 3]}])
-        with pytest.raises(UserError, match="would mix"):
-            driver.restart(POINT | {"quantiles": [level / 1000 for level in twin]})
-
-
-def test_the_stored_codes_of_levels_stay_and_tell_the_usual_settings_apart():
-    pairs = [(level, 1000 - level) for level in (1, 5, 10, 25, 50, 100, 150, 200, 250, 300)]
-    sets = [*pairs, *((low, 500, high) for low, high in pairs), (500,), (900,), tuple(range(100, 1000, 100))]
-    sets += [(low, 250, 500, 750, high) for low, high in pairs[:6]] + [(50, 100, 500, 900, 950)]
-    assert len({int(set_code(levels)) for levels in sets}) == len(sets)
-    assert set_code([[100, 500, 900, 0], [900, 500, 100, 0]]).tolist() == [3966, 3966]
+def test_the_sets_of_levels_keep_their_stored_codes_as_settings_are_added():
+    history = [(900, 100, 500), (), (500,), (100, 900), (50, 900)]
+    assert level_sets(history) == ((100, 500, 900), (100, 900), (500,), (50, 900))
+    assert level_sets([*history, (25, 50, 975)])[:4] == level_sets(history)
 
 
 def test_a_business_value_keeps_its_name(tmp_path):
