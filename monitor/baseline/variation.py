@@ -145,6 +145,7 @@ class VariationState(msgspec.Struct):
 
     tables: dict[str, VariationTable] = {}
     definitions: dict[str, Definition] = {}  # those of the custom metrics, as of the last round of checks
+    meanings: dict[str, str] = {}  # likewise, `Task.meanings`
 
     def forget_metrics(self, names: Collection[str]) -> None:
         for table in self.tables.values():

@@ -102,6 +102,18 @@ def test_an_experiment_starts_again_only_if_new_quantiles_change_what_it_measure
     assert [results[name]["traffic"]["a"]["predictions"] for name in experiments] == [5, 25]
 
 
+def test_an_alert_ends_when_new_quantiles_change_what_its_metric_measures(tmp_path):
+    limits = [{"metric": name, "above": 0.1} for name in ("pinball", "interval_width")]
+    model = FORECAST | {"labels": {"mature_after": "0"}, "alerts": limits}
+    with Driver(tmp_path, model) as driver:
+        driver.feed(forecasts(40).to_dict("records"))
+        driver.advance(START + 2 * MINUTE)
+        driver.restart(model | {"quantiles": [0.1, 0.25, 0.5, 0.9]})
+        driver.advance(START + 4 * MINUTE)
+        endings = {alert["metric"]: alert["ended"] and alert["ending"] for alert in driver.report()["alerts"]}
+    assert endings == {"pinball": "removed", "interval_width": None}
+
+
 def drops(width, noise=1.0, usual_width=1.0, wander=0.0):
     """Returns the metrics that page when intervals and noise change on the last of 24 days.
 
