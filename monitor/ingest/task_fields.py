@@ -77,11 +77,19 @@ class PredictionFields:
     def quantiles(self, levels: Sequence[int]) -> tuple[Floats, Ints]:
         """Read `quantiles`, a list or a mapping by quantile. An event without it has fields such as `p10`."""
         columns, names = self.columns, [*map(quantile_name, levels)]
-        values = np.column_stack([columns.numbers(name, parse.number, reason="bad_quantiles") for name in names])
-        if columns.is_absent_from_batch("quantiles"):
-            return values, np.zeros(len(columns), np.int64)
-        lists = columns.read("quantiles", partial(_in_level_order, names), reason="bad_quantiles")
-        lengths = np.array([len(given or ()) for given in lists], np.int64)
+        values, lengths = np.full((len(columns), len(levels)), np.nan), np.zeros(len(columns), np.int64)
+        lists = []
+        if not columns.is_absent_from_batch("quantiles"):
+            lists = columns.read("quantiles", partial(_in_level_order, names), reason="bad_quantiles")
+            lengths[:] = [len(given or ()) for given in lists]
+        for at, name in enumerate(names):
+            if not lengths.any():
+                values[:, at] = columns.numbers(name, parse.number, reason="bad_quantiles")
+            elif not lengths.all():
+                # Beside a list, a field such as `p10` may be anything, such as a feature.
+                own = [None if length else value for value, length in zip(columns.raw(name), lengths, strict=True)]
+                parsed = columns.parsed(own, parse.number, "bad_quantiles", columns.describe(name))
+                values[:, at] = np.array(parsed, np.float64)
         if len(rows := np.flatnonzero(lengths == len(levels))):
             values[rows] = np.array([lists[row] for row in rows.tolist()], np.float64)
         return values, lengths

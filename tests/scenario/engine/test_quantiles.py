@@ -19,6 +19,7 @@ from monitor.join.records import prediction_dtype
 from monitor.tasks.quantile_metrics import OF_LEVEL, OF_LEVEL_SET
 from monitor.tasks.quantiles import level_sets
 from tests.driver import MODEL, START, Driver, alike, values
+from tests.scenario.forget.batches import figures, forget, hours
 
 POINT = {"task": "regression"}
 FORECAST = POINT | {"quantiles": [0.1, 0.5, 0.9]}
@@ -104,6 +105,14 @@ def test_every_form_of_quantiles_reads_alike_and_the_median_stands_in(tmp_path):
         assert [found[name] for name in ("pinball_p2_5", "pinball_p50", "pinball_p90", "mae")] == [0.225, 3, 0.9, 6]
 
 
+def test_a_feature_with_a_quantiles_name_is_not_read_beside_a_list(tmp_path):
+    with Driver(tmp_path, FORECAST | {"features": {"p10": "categorical"}}) as driver:
+        listed = {"quantiles": [1, 2, 4], "p10": "a category"}
+        assert driver.feed([listed | {"id": 1}]) == {"accepted": 1}
+        assert driver.feed([listed | {"id": 2}, {"id": 3, "p10": 1, "p50": 2, "p90": 7}]) == {"accepted": 2}
+        assert values(driver.total())["interval_width"] == 4
+
+
 def test_odd_quantiles_are_counted_and_lose_no_point_prediction(tmp_path):
     events = [
         {"quantiles": [8, 5, 2]},
@@ -179,6 +188,26 @@ def test_quantiles_can_be_added_changed_removed_and_put_back(tmp_path):
             }
             assert {name: found[name] for name in expected} == alike(expected)
             assert driver.total()["metrics"]["interval_coverage"]["n"] == same_pair.sum()
+
+
+def test_forget_takes_out_predictions_that_were_read_with_other_quantiles(tmp_path):
+    model = {"segments": ["store"], "labels": {"mature_after": "0"}} | FORECAST
+    model["experiments"] = {"e": {"control": "a", "paired": True, "metrics": ["pinball_p90", "coverage_p90"]}}
+    found = []
+    for spoiled in (True, False):
+        with Driver(tmp_path / str(spoiled), model) as driver:
+            for step, levels in enumerate(([0.1, 0.5, 0.9], [0.025, 0.1, 0.25, 0.9], [0.1, 0.9])):
+                driver.restart(model | {"quantiles": levels})
+                rows = forecasts(20, 20 * step, step).assign(store=lambda rows: rows.id % 2, ts=hours(step))
+                for version in "abc" if spoiled else "ab":
+                    own = rows.assign(version=version, unit=rows.id % 7, p90=rows.p90 + ord(version) - 97)
+                    driver.feed(own.to_dict("records"), at=hours(step + 0.5))
+            if spoiled:
+                assert forget(driver, version="c").remembered == 60
+            driver.feed(outcomes=[{"id": at, "label": 70} for at in range(0, 60, 3)])
+            driver.advance(hours(3))
+            found.append(figures(driver))
+    assert found[0] == alike(found[1])
 
 
 def test_the_sets_of_levels_keep_their_stored_codes_as_settings_are_added():
