@@ -21,6 +21,8 @@ from monitor.tasks.quantiles import LEVELS, MEDIAN, level_of, quantile_name
 
 MIN_IN_ORDER = 0.8
 """Quantiles may cross. At least this share of the neighbouring pairs of values must be in order."""
+NEAR_WIDTHS, NAMED_WIDTHS = 2, 20
+"""How far a point forecast may lie from quantiles, in their own width. Those named as outputs may be p95 and p99."""
 OUTPUT_WORDS = {*USUAL_WORDS["prediction"], "y", "yhat", "hat", "output", "outputs", "quantiles", "percentiles"}
 """Before a quantile's name, as in `forecast_p10`, these say that it is the model's own."""
 PAST_WORDS = {"lag", "past", "last", "prev", "previous", "rolling", "hist", "historical", "history", "trailing"}
@@ -46,12 +48,12 @@ class Forecast:
         steps = np.diff(self.values, axis=1)
         return bool((steps > 0).any() and (steps >= 0).sum() >= MIN_IN_ORDER * np.isfinite(steps).sum())
 
-    def surrounds(self, point: FieldProfile) -> bool:
-        """Whether a field mostly lies near the quantiles, as a point forecast of the same thing does."""
+    def surrounds(self, point: FieldProfile, widths: float = NEAR_WIDTHS) -> bool:
+        """Whether a field mostly lies within some `widths` of the quantiles' middle, as their point forecast does."""
         if not point.is_numeric:
             return False
         low, high = self.values[:, 0], self.values[:, -1]
-        is_near = np.abs(point.numbers_by_row - (low + high) / 2) <= 2 * (high - low)
+        is_near = np.abs(point.numbers_by_row - (low + high) / 2) <= widths * (high - low)
         return bool(2 * is_near.sum() > np.isfinite(point.numbers_by_row + low + high).sum())
 
 
@@ -139,11 +141,7 @@ def draft_forecast(draft: Draft, forecast: Forecast | None, predictions: Roles, 
     if not forecast.has_known_levels:
         draft.ask("quantiles", quantiles, f"which quantiles does {paths} hold, and in which order?")
     elif not forecast.is_named_output:
-        draft.ask(
-            "quantiles",
-            quantiles,
-            f"{paths} were taken for the forecast; or are they inputs?",
-        )
+        draft.ask("quantiles", quantiles, f"{paths} were taken for the forecast; or are they inputs?")
     else:
         draft.guess("quantiles", quantiles, f"from {paths}")
     if any(column.path.startswith("quantiles.") for column in forecast.fields.values()):
@@ -171,7 +169,7 @@ def _is_the_output(forecast: Forecast, predictions: Roles, outcomes: Roles | Non
         return False
     if point and point.name in USUAL_NAMES["prediction"].split():
         is_class = len(point.counts) <= 2 < len(np.unique(forecast.values[:, -1]))
-        return point.is_numeric and not is_class and (forecast.is_named_output or forecast.surrounds(point))
+        return not is_class and forecast.surrounds(point, NAMED_WIDTHS if forecast.is_named_output else NEAR_WIDTHS)
     return forecast.is_named_output or not point or forecast.surrounds(point)
 
 

@@ -93,6 +93,7 @@ def test_a_point_forecast_beside_an_interval_and_a_label_of_any_name(drafted, po
         forecasts(lambda low, median, high: {"prediction": median, "p10": median % 7, "p90": median % 5}),
         forecasts(lambda low, median, high: {"prediction": median, "lag_p10": low, "lag_p90": high}),
         forecasts(lambda low, median, high: {"prediction": median, "wind_p50": low / 90, "wind_p99": high / 90}),
+        forecasts(lambda low, median, high: {"prediction": median, "p50": low / 90, "p99": high / 90}),
     ],
 )
 def test_columns_that_only_look_like_quantiles_are_features(drafted, rows):
