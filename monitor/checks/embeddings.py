@@ -65,7 +65,7 @@ def describe_any_shift(feature: Feature, bins: Ints, observed: Floats, expected:
     at = int(np.where(q <= 0.5, (np.sqrt(p) - np.sqrt(q)) * np.where(is_tail, 1.5, 1), -np.inf).argmax())
     where = feature.describe(FIRST_BIN + int(first[at]), FIRST_BIN + int(last[at]))
     phrase, cause = _in_words(feature.component, is_low=first[at] == 0, is_high=last[at] == len(edges) - 2)
-    unit = "times the baseline's median" if feature.component == NORM else "in standard deviations"
+    unit = "as a multiple of the baseline's median" if feature.component == NORM else "in standard deviations"
     detail = f"{cause} In those cases its {feature.component}, {unit}, is {where}. {detail}"
     return Symptom(phrase, bins[choices[at]], float(q[at]), float(p[at]), f"at {feature.component} {where}", detail)
 

@@ -248,6 +248,9 @@ class ModelSettings(Section):
         segments = segments | {field: Segment() for field in info.data.get("fairness", ()) if field not in segments}
         if len(segments) > MAX_SEGMENTS:
             raise ValueError(f"with the fields of `fairness`, there are over {MAX_SEGMENTS} segments")
+        features = info.data.get("features", {})
+        if vectors := [field for field in _inputs((), segments) if features.get(field) == "embedding"]:
+            raise ValueError(f"{vectors[0]} is an embedding, so it cannot be a segment or a field of `fairness`")
         return segments
 
     @field_validator("rows", mode="before", json_schema_input_type=RowSettings | Literal["on", "off"] | bool)

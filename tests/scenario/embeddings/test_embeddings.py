@@ -233,6 +233,12 @@ def test_every_unusable_value_is_counted_before_and_after_the_fit(service, days)
     assert service.model()["irregular"] == counts
 
 
+@pytest.mark.parametrize("settings", [{"segments": [["city", "text"]]}, {"task": "binary", "fairness": {"text": "a"}}])
+def test_an_embedding_is_refused_as_a_segment(settings):
+    with pytest.raises(ValueError, match="text is an embedding"):
+        ModelSettings.model_validate(SETTINGS | settings)
+
+
 def test_every_format_decodes_to_the_same_numbers(tmp_path):
     model = ModelSettings(features={"text": "embedding"})
     vectors = [np.array([0.5, -2, 3], np.float32), None, np.array([1, 2, 4], np.float32)]
