@@ -28,6 +28,7 @@ from monitor.report.comparisons import featured_metrics
 from monitor.report.schema import AlertReport, Figure, Point
 from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_ints
 from monitor.tasks.metric import GroupedStats
+from monitor.tasks.operating_points import FAMILIES as POINT_FAMILIES
 from monitor.windows.view import ModelView
 
 MAX_POINTS = 2000
@@ -369,10 +370,13 @@ def _chart_spans(view: ModelView, start: int) -> tuple[list[Span], int]:
 def _chart_metrics(view: ModelView, alerts: Iterable[AlertReport]) -> list[str]:
     """Chooses up to MAX_CHART_METRICS metrics, and returns them in drawing order, with the featured metrics first.
 
-    The first featured metric has the highest priority, then the alerts' metrics, and then the other featured metrics.
+    The first featured metric has the highest priority, then the alerts' metrics, then the custom metrics and the
+    operating points, which the user asked for, and then the other featured metrics.
     """
     featured = featured_metrics(view.settings)
-    by_priority = dict.fromkeys([*featured[:1], *(alert["metric"] or "" for alert in alerts), *featured])
+    asked_for = [name for name in featured if name in view.settings.metrics]
+    asked_for += [name for name in featured if name in view.metrics and view.metrics[name].family in POINT_FAMILIES]
+    by_priority = dict.fromkeys([*featured[:1], *(alert["metric"] or "" for alert in alerts), *asked_for, *featured])
     chosen = [metric for metric in by_priority if metric in view.metrics][:MAX_CHART_METRICS]
     return [metric for metric in dict.fromkeys([*featured, *chosen]) if metric in chosen]
 

@@ -173,7 +173,12 @@ class HistoryCharts:
         mature = self.mature_steps
         in_view = [line.figures[:mature] + _without_sparse(line.figures)[mature:] for line in lines]
         scales = [fit_scale(figures) for figures in in_view if _has_value(figures)]
-        ends = [*levels, *(end for scale in scales for end in (scale.low, scale.high))]
+        ends = [end for scale in scales for end in (scale.low, scale.high)]
+        drawn = (figure[key] for figures in in_view for figure in figures for key in ("value", "low", "high"))
+        if all(0 <= each <= 1 for each in drawn if each is not None):
+            # Wide intervals must not stretch the axis of a share from -0.5 to 1.5.
+            ends = [min(max(end, 0), 1) for end in ends]
+        ends += levels
         # The margin is 5% of the range. A flat line gets 5% of its value, and a flat line at zero gets 0.05.
         margin = 0.05 * (max(ends) - min(ends)) or 0.05 * abs(ends[0]) or 0.05
         return [min(ends) - margin, max(ends) + margin]
