@@ -83,8 +83,8 @@ class Statistic(CellLayout):
     """One kind of cell, such as a histogram of errors. Its code, fields and columns are part of the stored format.
 
     A code must be unique among a model's statistics, which tests/unit/metrics/test_statistics.py lists. An experiment's
-    cells are stored and read apart from its model's. They share the codes 0 to 2 with it, and give those from 29 up
-    their own meaning (experiments/cells.py).
+    cells are stored and read apart from its model's. The codes from 29 up have another meaning there, which
+    experiments/cells.py gives.
     """
 
     def __init__(self, code: int, bits: Mapping[str, int] | None = None, columns: tuple[str, ...] = ()) -> None:
