@@ -29,14 +29,18 @@ class OperatingPoint:
     scores: Scores
     share: float
     of_negatives: bool
+    unlabelled: Floats | float = 0  # for the precision, how many more cases lie under the threshold
 
     def recall(self, unseen_squares: Floats | float = 0) -> Estimate:
         """Estimates the share of the positives that are flagged. `unseen_squares` is as in `Caveats`."""
-        return self._estimate(self.recall_influences(), self.scores.all_positives, unseen_squares)
+        influences = self.recall_influences()
+        return self._estimate(influences, self.scores.all_positives, unseen_squares * influences.value**2)
 
     def precision(self) -> Estimate:
         """Estimates the share of the flagged cases that are positive, where the budget is of all cases."""
-        return self._estimate(self.precision_influences(), self._flagged_cases, 0)
+        influences = self.precision_influences()
+        of_unlabelled = self.share * (self._slope - influences.value)
+        return self._estimate(influences, self._flagged_cases, self.unlabelled * of_unlabelled**2)
 
     def recall_influences(self) -> Influences:
         return self._influences(self.scores.all_positives.weight, of_positive=1, of_negative=0)
@@ -63,7 +67,7 @@ class OperatingPoint:
 
     @cached_property
     def _budget(self) -> Floats:
-        return self.share * self._total
+        return self.share * (self._total + self.unlabelled)
 
     @cached_property
     def _spent_above(self) -> Floats:
@@ -89,9 +93,9 @@ class OperatingPoint:
 
     @cached_property
     def _known(self) -> Floats:
-        """NaN where the budget is less than one row, or there are no negatives, and otherwise 1."""
+        """NaN where the budget is less than one row, or all cases are positives, and otherwise 1."""
         has_row = self._flagged_cases.count >= 1 - 1e-9
-        return np.where(has_row & (self.scores.all_negatives.weight > 0), 1, np.nan)
+        return np.where(has_row & (self.scores.all_negatives.weight + self.unlabelled > 0), 1, np.nan)
 
     @property
     def _uncertain_positives(self) -> Floats:
@@ -108,7 +112,7 @@ class OperatingPoint:
     @cached_property
     def _margin(self) -> Floats:
         """The weight above the true threshold is within this of the budget, in 95% of samples."""
-        squares = self.scores.histogram.total(self._spenders.squares)
+        squares = self.scores.histogram.total(self._spenders.squares) + self.unlabelled
         flagged = self._flagged_cases.squares
         margin: Floats = Z * np.sqrt(flagged * (1 - self.share) ** 2 + np.maximum(squares - flagged, 0) * self.share**2)
         return margin
@@ -140,14 +144,15 @@ class OperatingPoint:
         found = (self.scores.positive_cases * self._flagged).map(self.scores.histogram.total)
         return np.minimum(found.effective, self._flagged_cases.effective)
 
-    def _estimate(self, influences: Influences, cases: Tally, unseen_squares: Floats | float) -> Estimate:
+    def _estimate(self, influences: Influences, cases: Tally, of_unseen: Floats) -> Estimate:
         """Gives Wilson's interval, for the number of cases at which a plain proportion has the same variance.
 
-        A short list of flagged cases often lacks negatives by chance, so the variance allows for one more.
+        A short list of flagged cases often lacks negatives by chance, so the variance allows for one more. `of_unseen`
+        is what other cases that the scores lack add to the variance, before it is divided by the cases' squared weight.
         """
         scores, value = self.scores, influences.value
         near = (scores.histogram.cases * self._flagged_at_most).map(scores.histogram.total)
-        unseen = (near.typical_weight * self._slope) ** 2 + unseen_squares * value**2
+        unseen = (near.typical_weight * self._slope) ** 2 + of_unseen
         variance = scores.sum_of_squares(influences.of_positive, influences.of_negative)
         variance = variance + divide(unseen, cases.weight**2)
         spread = value * (1 - value)

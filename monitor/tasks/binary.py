@@ -19,7 +19,7 @@ from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import TASK_LOSS, Stat, add_losses
 from monitor.aggregates.tally import Tally
 from monitor.aggregates.units import Probe, add_by_unit
-from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_sum
+from monitor.core.arrays import Array, Bools, Floats, Ints, divide, group_max, group_sum
 from monitor.stats import confusion, scores
 from monitor.stats.confusion import MATRIX, Confusion
 from monitor.stats.design_effects import Gap, Mean, Proxy, Share
@@ -28,7 +28,7 @@ from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores,
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors, operating_points
 from monitor.tasks.base import OutputReader, Outputs
-from monitor.tasks.caveats import Needs
+from monitor.tasks.caveats import GAP_SCORES, Needs
 from monitor.tasks.classifier import (
     OUTPUT,
     Classifier,
@@ -98,6 +98,15 @@ class BinaryStats(ClassifierStats):
     def scores(self) -> Scores:
         scored = self.scored
         return Scores(scores.with_positives(scored, scored["label"], score=scored["score"]).rebinned(scored["bin"]))
+
+    @property
+    def labelled_top(self) -> Floats:
+        gaps = self.histogram(GAP_SCORES)
+        if not len(gaps.cell):
+            return super().labelled_top
+        scored, highest = self.scored, group_max(gaps.group, gaps["bin"], len(self), -1)
+        above = scored.total(scored.weight * (scored["bin"] > highest[scored.group]))
+        return divide(above, scored.group_cases.weight + gaps.total(gaps["cases"])) * (highest >= 0)
 
     def calibration_histogram(self, group: int) -> GroupedHistogram:
         return self.scores.histogram.for_group(group)

@@ -23,6 +23,11 @@ CAVEAT = Statistic(code=24, bits={"kind": 3, "served": 10}, columns=("unseen_squ
 For an adjusted class, the column has the squared weight of one typical labelled row. A sample often lacks the rare
 mistakes among its heavy rows by chance, so the variances that depend on those allow for one more such row.
 """
+GAP_SCORES = Statistic(code=28, bits={"bin": 12}, columns=("cases",))
+"""A binary model's predictions that are in a gap, by score bin. Only all traffic has these, and they are never stored.
+
+The column counts them on the scale of the adjusted labels: if half of the other predictions are labelled, it has half.
+"""
 
 
 class Caveat(IntEnum):
@@ -50,6 +55,7 @@ class Needs(NamedTuple):
     served: int | None = None  # it reads only the predictions of this class; None is all of them
     blocked: bool = True  # False if it is about the cases that were let through
     unweighted: bool = False  # True if its cells cannot be weighted by score
+    top: float | None = None  # it reads only this share of the predictions, those with the highest scores
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Caveats:
     """The caveats of some groups."""
 
     histogram: GroupedHistogram
+    labelled_top: Floats  # for each group, the share of its predictions that is known to score above every gap
 
     @property
     def is_adjusted(self) -> Bools:
@@ -75,7 +82,15 @@ class Caveats:
             applies &= self.histogram["served"] == needs.served
         if not needs.blocked:
             applies &= kind < Caveat.UNLABELLABLE
+        if needs.top is not None and not needs.unweighted:
+            applies &= (needs.top > self.labelled_top)[self.histogram.group]
         return group_max(self.histogram.group[applies], kind[applies], self.histogram.size, Caveat.NONE)
+
+
+def gap_score_cells(versions: Ints, bins: Ints, cases: Floats) -> Cells:
+    """Returns a cell of all traffic for each entry."""
+    sums = sums_of(GAP_SCORES, Tally.unweighted(np.ones(len(bins))), {"cases": cases})
+    return collect(keys.pack(versions, GAP_SCORES, GAP_SCORES.pack(bin=bins)), sums)
 
 
 def caveat_cells(groups: Ints, kind: Ints | Caveat, served: Ints, unseen_squares: Floats | None = None) -> Cells:

@@ -150,7 +150,12 @@ class GroupedStats:
     @cached_property
     def caveats(self) -> Caveats | None:
         """What the adjustments say of the groups, or None if they say nothing."""
-        return Caveats(self.histogram(CAVEAT)) if CAVEAT.code in self._statistic_codes else None
+        return Caveats(self.histogram(CAVEAT), self.labelled_top) if CAVEAT.code in self._statistic_codes else None
+
+    @property
+    def labelled_top(self) -> Floats:
+        """The share of the predictions that is known to score above every gap in the labels."""
+        return np.zeros(len(self))
 
     @property
     def labelled_histogram(self) -> GroupedHistogram:

@@ -18,6 +18,7 @@ from monitor.stats.intervals import Estimate
 from monitor.stats.linearization import from_scores
 from monitor.stats.operating_points import OperatingPoint
 from monitor.stats.scores import Scores
+from monitor.tasks.caveats import GAP_SCORES, Needs
 from monitor.tasks.classifier import ClassifierStats
 from monitor.tasks.metric import Metric
 
@@ -66,9 +67,16 @@ def _recall(family: str, at: Callable[[Scores], OperatingPoint], share: float, s
 
 
 def _precision(at: Callable[[Scores], OperatingPoint], share: float, separation: Gap) -> Metric:
+    """Unlike a recall, the precision needs no labels under the top share. It only needs to know how many lie there."""
+
+    def above_gaps(stats: ClassifierStats) -> OperatingPoint:
+        gaps = stats.histogram(GAP_SCORES)
+        return replace(at(stats.scores), unlabelled=gaps.total(gaps["cases"]))
+
     return replace(
-        _metric("precision_at_top", share, lambda stats: at(stats.scores).precision(), separation),
-        error_bound=lambda stats: at(stats.scores).precision_error_bound(),
+        _metric("precision_at_top", share, lambda stats: above_gaps(stats).precision(), separation),
+        needs=Needs(top=share),
+        error_bound=lambda stats: above_gaps(stats).precision_error_bound(),
         linearization=from_scores(lambda scores: at(scores).precision_influences(), is_smooth=False),
     )
 

@@ -27,7 +27,7 @@ from monitor.stats.poststratification import (
     weights_include_sampling,
 )
 from monitor.stats.selection import MIN_POSITIVES
-from monitor.tasks.caveats import Caveat, caveat_cells
+from monitor.tasks.caveats import Caveat, caveat_cells, gap_score_cells
 from monitor.tasks.classifier import Classifier
 from monitor.tasks.custom import weighted_by_score
 from monitor.tasks.strata import BinTable
@@ -75,7 +75,11 @@ class SelectionAdjustment:
         corrected = self.task.weighted_cells(cells, table, weights, is_blocked=gaps == Caveat.BLOCKED)
         if self.task.has_positive_class and self.task.custom:
             corrected = weighted_by_score(corrected, table, weights)
-        return merge([corrected, *self._caveats(corrected, table, summed, weights, gaps)])
+        caveats = [*self._caveats(corrected, table, summed, weights, gaps)]
+        # The user's weights may be on the outcomes, and then nothing says what the predictions in a gap weigh.
+        if self.task.top_shares and not given:
+            caveats += _gap_scores(table, weights, gaps)
+        return merge([corrected, *caveats])
 
     def _rows_sampled_together(self, overall: Cells) -> float:
         """Returns the design effect of getting a label. If whole customers are sampled, many bins stay empty."""
@@ -155,6 +159,16 @@ class SelectionAdjustment:
         yield caveat_cells(adjusted[0], Caveat.ADJUSTED, adjusted[1], unseen_squares[is_adjusted])
         unseen = self.task.lacks_labels_of(cells, *adjusted)
         yield caveat_cells(adjusted[0][unseen], Caveat.UNSAMPLED, adjusted[1][unseen])
+
+
+def _gap_scores(table: BinTable, weights: Floats, gaps: Ints) -> Iterator[Cells]:
+    """Yields each version's cells of GAP_SCORES, which say whether a top share of the scores reaches into a gap."""
+    in_gap, has_score = gaps != Caveat.NONE, table.bins != NO_SCORE
+    for version in np.unique(table.versions[in_gap & has_score]).tolist():
+        own = (table.versions == version) & has_score
+        usable, chosen = own & ~in_gap, own & in_gap
+        scale = (weights * table.labelled)[usable].sum() / max(table.predictions[usable].sum(), 1)
+        yield gap_score_cells(table.versions[chosen], table.bins[chosen], scale * table.predictions[chosen])
 
 
 def has_weights(cells: Cells) -> bool:

@@ -1,5 +1,8 @@
 """Operating points from JSON events to alerts, Prometheus, slices and experiments."""
 
+from itertools import compress, product
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -9,9 +12,10 @@ from monitor import evaluate
 from monitor.baseline.variation import VariationState
 from monitor.checks.runner import VARIATION
 from monitor.core.times import HOUR, MINUTE
+from monitor.export.page.history import HistoryCharts
 from monitor.store.state import StateStore
 from tests.driver import START, Driver, printed, values
-from tests.scenario.checks.serving import Served
+from tests.scenario.checks.serving import STEP, Served, apart, events
 from tests.unit.export.test_outputs import scrape
 from tests.unit.rows.querying import summary
 
@@ -87,10 +91,56 @@ def test_the_top_share_is_of_all_predictions_when_labels_are_selective(elsewhere
     recall = np.interp(0.01, *roc_curve(label, score, sample_weight=weight)[:2])
     truths = {PRECISION: top.mean(), "recall_at_top_2pct": top.sum() / (weight @ label), RECALL: recall}
     for name, truth in truths.items():
-        if elsewhere:
+        if elsewhere or name == PRECISION:
             assert found[name]["value"] == pytest.approx(truth, abs=0.015)
         else:
             assert (found[name]["value"], "no prediction in some range" in found[name]["reason"]) == (None, True)
+
+
+def test_a_top_share_has_a_precision_only_as_far_down_as_every_version_is_reviewed():
+    label, score, random = payments(30_000)
+    ids, version = np.arange(len(label)), np.arange(len(label)) % 2
+    is_reviewed = (score >= np.where(version, 0.45, 0.2)) & (random.random(len(label)) < 0.9)
+    predictions = {"id": ids, "score": score, "version": version, "city": ids // 2 % 2}
+    outcomes = {"id": ids[is_reviewed], "label": label[is_reviewed]}
+    report = evaluate(predictions, outcomes, task="binary", segments=["city"], operating_points={"top": [0.02, 0.1]})
+    for code, (share, is_known) in product((0, 1), {0.02: (True, True), 0.1: (True, False)}.items()):
+        found, name = report["models"]["model"]["versions"][str(code)], f"precision_at_top_{share * 100:g}pct"
+        figure, own = found["mature"]["metrics"][name], version == code
+        if is_known[code]:
+            truth = label[own][np.argsort(-score[own])[: round(share * own.sum())]].mean()
+            assert figure["value"] == pytest.approx(truth, abs=0.02)
+            assert figure["low"] < truth < figure["high"]
+        else:
+            assert (figure["value"], "no prediction in some range" in figure["reason"]) == (None, True)
+        assert found["segments"]["city"]["0"]["mature"]["metrics"][name]["value"] is None
+
+
+def test_a_team_that_reviews_only_flagged_cases_is_paged_on_its_top_share(tmp_path):
+    def serve(length, change=None):
+        for _ in range(length // STEP):
+            predictions, outcomes = apart(events(model.random, 300, change=change))
+            model.feed(predictions, compress(outcomes, (each["score"] >= 0.5 for each in predictions)))
+            model.advance(model.now + STEP)
+
+    with Served(tmp_path, operating_points={"top": 0.02}) as model:
+        serve(3 * HOUR)
+        assert model.alerts() == []
+        serve(30 * MINUTE, promote_flagged_negatives)
+        assert {alert["metric"] for alert in model.alerts("MetricDrop")} == {PRECISION}
+        assert not model.model()["failing_checks"]
+
+
+def test_a_crowded_page_draws_what_the_user_asked_for_on_the_scale_of_a_share():
+    label, score, _ = payments(3000)
+    table = {"ts": START + np.arange(3000) * MINUTE, "score": score, "label": label}
+    points, own = {"fpr": [0.05, 0.1], "top": [0.02, 0.1]}, {"own": {"mean": "label", "better": "lower"}}
+    settings = {"bucket": "1h", "windows": ["1d"], "check_every": "1d", "labels": {"mature_after": "0"}}
+    with patch.object(HistoryCharts, "_chart", autospec=True, side_effect=HistoryCharts._chart) as drawn:
+        page = evaluate(table, task="binary", operating_points=points, metrics=own, **settings).html
+    assert "Not drawn: accuracy, precision, recall." in page
+    ranges = [call.args[3]["range"] for call in drawn.call_args_list if "range" in call.args[3]]
+    assert (len(ranges), np.min(ranges) >= -0.05, np.max(ranges) <= 1.05) == (8, True, True)
 
 
 def test_an_experiment_compares_each_arm_at_its_own_threshold():

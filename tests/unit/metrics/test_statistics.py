@@ -44,6 +44,7 @@ STORED = {
     ),
     26: ({"level": 11, "bin": 1, "is_covered": 0}, ("value", "squared")),
     27: ({"kind": 22, "set": 10, "bin": 0}, ("value", "squared")),
+    28: ({"bin": 0}, ("cases",)),
     62: ({"probe": 8, "stratum": 6, "unit_group": 0}, ("value", "weighted_value", "weighted_square")),
     63: ({"is_own": 20, "statistic": 14, "cell": 0}, ()),
 }
