@@ -144,8 +144,7 @@ class VariationState(msgspec.Struct):
     """The tables of one model, by check and window length. This is a stored document."""
 
     tables: dict[str, VariationTable] = {}
-    definitions: dict[str, Definition] = {}  # those of the custom metrics, as of the last round of checks
-    meanings: dict[str, str] = {}  # likewise, `Task.meanings`
+    definitions: dict[str, Definition | str] = {}  # `Task.meanings`, as of the last round of checks
 
     def forget_metrics(self, names: Collection[str]) -> None:
         for table in self.tables.values():

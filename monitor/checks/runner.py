@@ -147,9 +147,8 @@ class CheckRunner:
         self._coverage = CoverageCheck()
         self._thresholds = ThresholdCheck(settings.alerts)
         self._variation, self._has_learned = store.load(VARIATION, VariationState()), False
-        self._redefined = redefined(self._variation.definitions, settings.definitions)
+        self._redefined = redefined(self._variation.definitions, settings.ml_task.meanings)
         """The metrics whose meaning has changed since the last round. Their alerts and their ups and downs are void."""
-        self._redefined |= {name for name, _ in self._variation.meanings.items() ^ settings.ml_task.meanings.items()}
         self._variation.forget_metrics(self._redefined)
         self._decay = DecayCheck(self._variation)
         self._drops = DropCheck(self._variation, by_segment=bool(settings.segments))
@@ -171,8 +170,7 @@ class CheckRunner:
         findings: list[Finding] = [Recovered(key, MAX_TIME, ending="removed") for key in firing if self._is_off(key)]
         firing = {key: alert for key, alert in firing.items() if not self._is_off(key)}
         if self._redefined:
-            self._variation.meanings = self._settings.ml_task.meanings
-            self._redefined, self._variation.definitions, self._has_learned = set(), self._settings.definitions, True
+            self._redefined, self._variation.definitions, self._has_learned = set(), view.task.meanings, True
         undefined = run("undefined metrics", partial(_on_undefined_metrics, view, firing)) or []
         findings += [Recovered(key, MAX_TIME, ending="undefined") for key in undefined]
         firing = {key: alert for key, alert in firing.items() if key not in undefined}

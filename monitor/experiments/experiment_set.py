@@ -116,8 +116,7 @@ def _can_count(state: ExperimentState, model: ModelSettings) -> bool:
 
 
 def _meanings(settings: ExperimentSettings, model: ModelSettings) -> dict[str, Definition | str]:
-    meanings = {metric.name: metric.meaning for metric in model.ml_task.metrics} | model.definitions
-    return {name: meanings[name] for name in settings.metrics if meanings.get(name)}
+    return {name: meaning for name, meaning in model.ml_task.meanings.items() if name in settings.metrics}
 
 
 def _cells_key(settings: ExperimentSettings) -> Hashable:

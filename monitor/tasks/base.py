@@ -23,7 +23,7 @@ from monitor.stats.intervals import Estimate, proportion
 from monitor.stats.linearization import Cases, Linearization
 from monitor.tasks.custom import FAMILY as CUSTOM_FAMILY
 from monitor.tasks.custom import custom_metric
-from monitor.tasks.definitions import CustomMetric
+from monitor.tasks.definitions import CustomMetric, Definition
 from monitor.tasks.metric import GroupedStats, Metric
 
 NO_CLASS = -1
@@ -281,9 +281,10 @@ class Task:
         return {metric.name for metric in self.metrics if metric.compares_groups}
 
     @property
-    def meanings(self) -> dict[str, str]:
+    def meanings(self) -> dict[str, Definition | str]:
         """What each metric measures, by its name, if the settings can change that."""
-        return {metric.name: metric.meaning for metric in self.metrics if metric.meaning}
+        built_in = {metric.name: metric.meaning for metric in self.metrics if metric.meaning}
+        return {**built_in, **{metric.name: metric.definition for metric in self.custom}}
 
     @property
     def nominal_levels(self) -> dict[str, float]:
