@@ -87,7 +87,7 @@ def _relative_to_config(path: Path, info: ValidationInfo) -> Path:
 
 def as_list(value: object) -> object:
     """Accept a single item in place of a list of one."""
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 def as_mapping(value: Any) -> Any:

@@ -4,14 +4,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from monitor.config.base import Section
+from monitor.config.base import Section, as_list
 
 MAX_POINTS = 5
 DECIMALS = 6
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | int | float) else value
 
 
 def _validate_share(share: float) -> float:
@@ -24,7 +20,7 @@ def _validate_share(share: float) -> float:
 
 Shares = Annotated[
     tuple[Annotated[float, AfterValidator(_validate_share)], ...],
-    BeforeValidator(_as_list),
+    BeforeValidator(as_list),
     Field(max_length=MAX_POINTS),
     AfterValidator(lambda shares: tuple(sorted(set(shares)))),
 ]

@@ -156,6 +156,10 @@ def test_a_bad_setting_is_refused(model, message):
         ModelSettings.model_validate(model)
 
 
+def test_one_quantile_needs_no_list():
+    assert ModelSettings.model_validate(POINT | {"quantiles": 0.9}).watched[:2] == ["pinball", "coverage_p90"]
+
+
 def forecasts(size, first_id=0, seed=0):
     """Returns rows that have every quantile of LEVELS, and a label."""
     random = np.random.default_rng(seed)
