@@ -211,12 +211,13 @@ class ExperimentAggregator:
     def count_change(self, change: RowChange) -> list[CellDeltas]:
         """Returns what a change adds to the experiment's cells, in parts. Pass each change once, and in order."""
         if isinstance(change, OutcomesChanged):
-            return self._outcomes.count_change(change._replace(predictions=self._in_experiment(change.predictions)))
+            before, after = self._not_missed(change.before), self._not_missed(change.after)
+            return self._outcomes.count_change(OutcomesChanged(self._in_experiment(change.predictions), before, after))
         self._state.outside += int(np.count_nonzero(read_arms(self._state, change.new.records) == OUTSIDE))
         new = self._in_experiment(change.new)
         if not len(new):
             return []
-        own_change = PredictionsAdded(self._in_experiment(change.known), new, change.outcomes)
+        own_change = PredictionsAdded(self._in_experiment(change.known), new, self._not_missed(change.outcomes))
         parts = self._count_predictions(new.records)
         if (has_unit := self._has_tracked_unit(new.records)).any():
             parts += self._add_units(self._sightings(new.records.compress(has_unit)))
@@ -227,7 +228,7 @@ class ExperimentAggregator:
         self._state.outside -= int(np.count_nonzero(read_arms(self._state, undone.new.records) == OUTSIDE))
         if not len(gone := self._in_experiment(undone.new)):
             return []
-        own_change = PredictionsAdded(self._in_experiment(undone.known), gone, undone.outcomes)
+        own_change = PredictionsAdded(self._in_experiment(undone.known), gone, self._not_missed(undone.outcomes))
         return [-part for part in self._count_predictions(gone.records) + self._outcomes.count_change(own_change)]
 
     def recount_units(self, scope: Scope, remembered: Iterable[Array]) -> list[CellDeltas]:
@@ -250,6 +251,12 @@ class ExperimentAggregator:
 
     def _in_experiment(self, predictions: KeyedRecords) -> KeyedRecords:
         return predictions.where(is_in_experiment(read_arms(self._state, predictions.records)))
+
+    def _not_missed(self, fields: KeyedRecords) -> KeyedRecords:
+        """Leaves out the outcome fields that the experiment missed, or a correction would subtract them."""
+        for first, last in self._state.missed_arrivals:
+            fields = fields.where((fields.records["arrival"] < first) | (fields.records["arrival"] > last))
+        return fields
 
     def _count_predictions(self, records: Array) -> list[CellDeltas]:
         """Counts predictions. Each one whose unit is not tracked counts as a unit too."""

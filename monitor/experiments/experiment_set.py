@@ -69,6 +69,7 @@ def configure_experiments(
     state.removed = [removed for removed in state.removed if removed not in deleted]
     for removed in state.removed:
         removed.can_count = _can_count(removed.state, model)
+        removed.is_missing_outcomes &= not removed.can_count
 
     # 4. Apply the edits that keep the cells, and create the new experiments.
     for name, settings in configured.items():
@@ -184,7 +185,7 @@ class ExperimentSet:
             experiment.apply(delta, clock)
         for removed in self._state.removed:
             if not removed.can_count:
-                removed.state.missed_events += delta.predictions_read + len(delta.outcomes)
+                removed.miss(delta.predictions_read, delta.outcomes["arrival"])
         for stored in self._missing_predictions:
             stored.missed_events += delta.predictions_read
 

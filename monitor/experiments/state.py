@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from monitor.config.experiment import ExperimentSettings
+from monitor.core.arrays import Ints
 from monitor.core.times import MAX_TIME, MIN_TIME, UndoPeriod
 from monitor.tasks.definitions import Definition
 from monitor.windows.buckets import RetentionState
@@ -88,6 +89,8 @@ class ExperimentState(Struct):
     announcement: Announcement | None = None
     before_edits: list[EvidenceBeforeEdit] = field(default_factory=list)  # one for each edit of the last day
     missed_events: int = field(default=0, name="missed")  # read while the experiment was removed and could not count
+    # The first and the last arrival of the outcomes that it missed, for each such time. It never reads those outcomes.
+    missed_arrivals: list[tuple[int, int]] = field(default_factory=list)
     incomparable: list[str] = field(default_factory=list)  # the metrics that selective labels would misstate
     versions_by_arm: dict[int, list[int]] = field(default_factory=dict)  # their hashes; see `versions_of`
     unbalanced: list[str] = field(default_factory=list)  # the metrics whose covariate differs between the arms
@@ -148,6 +151,16 @@ class RemovedExperiment(Struct):
     state: ExperimentState
     can_count: bool = True  # False if the model has lost a built-in metric or a value that it needs
     undo: UndoPeriod = field(default_factory=UndoPeriod)
+    is_missing_outcomes: bool = False  # whether the last of `state.missed_arrivals` is still growing
+
+    def miss(self, predictions: int, outcome_arrivals: Ints) -> None:
+        """Records events that the experiment cannot count."""
+        self.state.missed_events += predictions + len(outcome_arrivals)
+        if len(outcome_arrivals):
+            first, last = int(outcome_arrivals.min()), int(outcome_arrivals.max())
+            so_far = self.state.missed_arrivals.pop() if self.is_missing_outcomes else (first, last)
+            self.state.missed_arrivals.append((min(first, so_far[0]), max(last, so_far[1])))
+            self.is_missing_outcomes = True
 
 
 class ExperimentSetState(Struct):

@@ -156,6 +156,17 @@ def test_events_that_a_removed_experiment_could_not_count_are_reported(won):
     assert "the experiment e lacks 3 events" in str(won.report()["notes"])
 
 
+def test_a_correction_does_not_subtract_an_outcome_that_the_experiment_missed(tmp_path):
+    with Trial(tmp_path, metrics=["sale", "kept"]) as trial:
+        trial.hour(rows(id=[0, 1, 2, 3], version=["a", "a", "b", "b"], sale=10, kept=1))
+        trial.restart(trial.model_settings | {"values": ["sale"]})
+        trial.feed(outcomes=[{"id": 0, "sale": 2}])
+        trial.advance(trial.now + HOUR)
+        trial.restart(trial.settings())
+        trial.hour(outcomes=[{"id": 0, "sale": 6}])
+        assert (trial.compared()["control"], trial.compared()["control_n"]) == ((6 + 10) / 2, 2)
+
+
 @pytest.mark.parametrize("slip", [{"min_duration": "2w"}, {"min_effect": 0.01}, {"end": iso(START - DAY)}])
 def test_undoing_an_edit_brings_back_the_evidence_of_earlier_analyses(won, slip):
     best = won.compared()["p"]
