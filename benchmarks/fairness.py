@@ -107,16 +107,19 @@ def breached_days(random: Generator, per_day: int, rate: float, ratio: float) ->
     """
 
     def running_counts(per_day: int, rate: float) -> Floats:
-        cases = random.poisson(per_day / 1440, (NOISE_DAYS + 1) * 1440)
+        cases = random.poisson(per_day / 1440, (NOISE_DAYS + 7) * 1440)
         return np.cumsum([random.binomial(cases, rate), cases], axis=1, dtype=np.float64)
 
-    sides = running_counts(per_day, rate * ratio), running_counts(10_000, rate)
+    both = running_counts(per_day, rate * ratio), running_counts(10_000, rate)
+    sides, midnights = [each[:, 6 * 1440 :] for each in both], [each[:, ::1440] for each in both]
+    weeks = rate_ratio(*(proportion(*(each[:, 7:] - each[:, :-7])) for each in midnights), LIMIT_Z)
     breached = np.zeros((2, NOISE_DAYS * 1440), bool)
     for minutes in (length // MINUTE for length in DEFAULT_WINDOWS.values()):
         estimate = rate_ratio(
             *(proportion(*(each[:, 1440:] - each[:, 1440 - minutes : -minutes])) for each in sides), LIMIT_Z
         )
         breached |= np.array([estimate.high, estimate.value]) < LIMIT
+    breached[0] |= np.repeat(weeks.high < LIMIT, 1440)
     clear, plain = breached.reshape(2, NOISE_DAYS, -1).any(axis=2).mean(axis=1)
     return clear, plain
 

@@ -16,7 +16,7 @@ from monitor.config.base import period
 from monitor.config.limits import Limit
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Bools, Floats
-from monitor.core.times import format_duration, iso
+from monitor.core.times import WEEK, format_duration, iso
 from monitor.stats.intervals import Estimate
 from monitor.windows.view import ModelView, Window
 
@@ -44,11 +44,13 @@ def evaluate_ratio_limit(
     """Returns the findings, and whether any group could be judged.
 
     A limit with no `window` is judged in every window: a short one shows a sudden gap first, and only a long one has
-    enough cases of a small group. `key_of` takes a version's and a segment's code. `judgeable` marks the groups whose
-    labels are complete enough.
+    enough cases of a small group. If the windows are shorter than a week, the last seven whole days are judged too.
+    `key_of` takes a version's and a segment's code. `judgeable` marks the groups whose labels are complete enough.
     """
     lengths = [period(limit.window)] if limit.window else [*view.timing.windows.values()]
-    readings = [_read(view, limit, length, judgeable, inhibition) for length in lengths]
+    basis = limit.basis if view.metrics[limit.metric].needs_labels else "provisional"
+    read = partial(_read, view, limit, judgeable, inhibition)
+    readings = [read(view.window(length, basis, segments=True)) for length in lengths]
     findings: dict[AlertKey, Finding] = {}
     # A later window is longer, and its finding replaces that of a shorter one.
     for key in firing:
@@ -59,6 +61,10 @@ def evaluate_ratio_limit(
                 findings[key] = (
                     _breach(view, limit, key, reading, group) if is_past else Recovered(key, reading.window.end)
                 )
+    # The week can only show a breach, since a recovery that waited for it would come days late. It goes first, so that
+    # a window that ends later replaces its finding.
+    if not limit.window and max(lengths) < WEEK:
+        readings.insert(0, read(view.whole_days(WEEK, basis, segments=True)))
     for reading in readings:
         stats, estimate = reading.window.stats, reading.estimate
         for group in np.flatnonzero(reading.judged & _is_past(limit, estimate.low, estimate.high)).tolist():
@@ -68,11 +74,13 @@ def evaluate_ratio_limit(
 
 
 def _read(
-    view: ModelView, limit: Limit, length: int, judgeable: Callable[[Window, Estimate], Bools], inhibition: Inhibition
+    view: ModelView,
+    limit: Limit,
+    judgeable: Callable[[Window, Estimate], Bools],
+    inhibition: Inhibition,
+    window: Window,
 ) -> _Reading:
-    metric = view.metrics[limit.metric]
-    window = view.window(length, limit.basis if metric.needs_labels else "provisional", segments=True)
-    stats = window.stats
+    metric, stats = view.metrics[limit.metric], window.stats
     estimate = stats.estimate(replace(metric, estimate=partial(metric.estimate, z=LIMIT_Z)))
     is_named = np.array([_is_named(view, limit, code) for code in stats.segments.tolist()], bool)
     judged = is_named & judgeable(window, estimate)

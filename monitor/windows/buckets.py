@@ -274,8 +274,9 @@ class Buckets:
 
         The time that has left its range must still be readable exactly, and be at most half of the range.
         """
-        is_total = sliding.start == start == MIN_TIME
-        is_exact = pinned or is_total or sliding.start >= self._kept_since[self.resolutions[0]]
+        # A range that still starts at the same midnight has lost nothing to rolling up.
+        stands = sliding.start == start and (start == MIN_TIME or (start % DAY == 0 and start >= self.kept_since))
+        is_exact = pinned or stands or sliding.start >= self._kept_since[self.resolutions[0]]
         return is_exact and sliding.start <= start <= (sliding.start + sliding.end) // 2 and sliding.end <= end
 
     def _aligned(self, instant: int) -> int:

@@ -14,7 +14,7 @@ from monitor.aggregates.cells import Cells
 from monitor.config.limits import Basis
 from monitor.config.model import ModelSettings, for_version
 from monitor.config.sections import Timing
-from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor
 from monitor.join.codebook import Codebook
 from monitor.tasks.base import Task
 from monitor.tasks.metric import GroupedStats, Metric
@@ -71,6 +71,16 @@ class ModelView:
         if key not in self._windows:
             by_segment = self._windows.get((length, basis, True))
             cells = by_segment.stats.stored.overall() if by_segment else self._cells(key, end - length, end, segments)
+            self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
+        return self._windows[key]
+
+    def whole_days(self, length: int, basis: Basis, segments: bool = False) -> Window:
+        """Returns the latest window that ends at midnight. It may be longer than the buckets keep their resolution."""
+        if self.mature_until is None:
+            basis = "provisional"
+        end, key = floor(self.end(basis), DAY), ("days", length, basis, segments)
+        if key not in self._windows:
+            cells = self._cells(key, end - length, end, segments)
             self._windows[key] = Window(end - length, end, basis, self.stats_by_group(cells))
         return self._windows[key]
 

@@ -230,6 +230,20 @@ def test_the_four_fifths_rule_needs_no_labels_and_ends_with_the_gap(tmp_path):
         assert [alert["ending"] for alert in alerts_of(driver)] == ["recovered"]
 
 
+def test_a_gap_that_no_single_window_can_show_breaches_within_a_week(tmp_path):
+    def day_of(day, women_selected):
+        scores = [0.9] * 80 + [0.1] * 120 + [0.9] * women_selected + [0.1] * (200 - women_selected)
+        return [{"id": f"{day}-{at}", "sex": "MF"[at // 200], "score": score} for at, score in enumerate(scores)]
+
+    with Driver(tmp_path, SETTINGS | {"bucket": "1h", "windows": ["24h"], "alerts": [FOUR_FIFTHS]}) as driver:
+        for day in range(17):
+            driver.feed(day_of(day, 48 if day < 9 else 80), at=START + day * 24 * HOUR)
+            if day == 8:
+                (alert,) = alerts_of(driver)
+                assert "is 0.6 (" in alert["summary"]
+        assert [alert["ending"] for alert in alerts_of(driver)] == ["recovered"]
+
+
 def test_a_limit_on_a_small_group_needs_more_than_its_noise(tmp_path):
     rows = applicants(0, 2000, shares=(0.98, 0, 0.02))
     small = rows.index[rows.sex == "X"]
