@@ -68,8 +68,12 @@ def create_app(service: Service | Worker) -> FastAPI:
     app.add_middleware(AccessControl, service=service, refusals=refusals)
 
     @app.get("/metrics")
-    def metrics() -> Response:
-        return Response(service.metrics() + refusals.expose(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    def metrics(request: Request) -> Response:
+        scrape = service.metrics() + refusals.expose()
+        if "gzip" in request.headers.get("accept-encoding", ""):
+            headers = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
+            return Response(scrape.gzipped(), media_type=CONTENT_TYPE_PLAIN_0_0_4, headers=headers)
+        return Response(scrape.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app.get("/runbook", response_class=HTMLResponse)(runbook_page)
 

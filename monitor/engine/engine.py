@@ -178,8 +178,12 @@ class Engine:
         if not self._sharded:
             self.maintain()
         self.up_to_date, rejects = set(), rejects_by_model(batch.rejects, self.models)
-        for name in self.models:
-            if only in (None, name):
+        with_input = {*(owner for owner, _ in batch.events), *rejects}
+        with_input.update(name for name, delta in (deltas or {}).items() if not delta.is_empty)
+        for name, model in self.models.items():
+            if name in with_input:
+                model.mark_edited()
+            if only in (None, name) and not model.rest(times):
                 result.extend(self._run_model(name, batch, deltas or {}, rejects.get(name, []), times))
         if wall is not None and watermark >= wall - LIVE_WITHIN:
             result.extend(self._notify_between_checks())
@@ -256,6 +260,8 @@ class Engine:
         if not confirm:
             return plan.forgotten
         self.removals += 1
+        if model:
+            model.mark_edited()
         if not request.scope:
             remove_examples(request, model, self._ended, self.notification_log, self._database)
         if model:
@@ -277,11 +283,13 @@ class Engine:
 
     @property
     def needs_maintenance(self) -> bool:
-        return any(model.must_reopen or model.must_recycle for model in self.models.values())
+        return any(model.must_reopen or model.must_recycle for model in self.models.values() if not model.is_resting)
 
     def maintain(self) -> None:
         """Recycles codes and puts delayed edits in force. Both change codebooks, so a cluster must lock them first."""
         for name, model in self.models.items():
+            if model.is_resting:
+                continue
             if model.must_recycle:
                 model.recycle_codes()
             if model.must_reopen:
@@ -295,10 +303,15 @@ class Engine:
             model.rewind(now)
             self._reopen(name)
 
-    def save(self) -> None:
-        """Writes the state of every model, and the engine's own, into the database's open transaction."""
+    def save(self, resting_too: bool = True) -> None:
+        """Writes the state of the models, and the engine's own, into the database's open transaction.
+
+        Without `resting_too`, a model of which only the clock has moved is left out. After a crash, that model goes
+        through the same time again, in which no check was due and no id expired.
+        """
         for model in self.models.values():
-            model.save()
+            if resting_too or model.has_unsaved_changes:
+                model.save()
         if self._rows_disk is not None:
             limit_disk([model.row_store for model in self.models.values() if model.row_store], self._rows_disk)
         self._store.save(

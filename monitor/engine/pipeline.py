@@ -29,7 +29,7 @@ from monitor.engine.aggregator import Aggregator
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
 from monitor.engine.resets import Resets, restore_bins
-from monitor.engine.schedule import BatchTimes, Schedule, Silence, load_clock
+from monitor.engine.schedule import BatchTimes, Rest, Schedule, Silence, load_clock
 from monitor.engine.slice_finder import SliceFinder
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
@@ -99,6 +99,12 @@ class ModelPipeline:
         self._store = store = StateStore(database, name)
         self.clock = clock = load_clock(store)
         self._schedule = Schedule(clock, self.timing, configured.alerts)
+        self._rest, self._expired_until = Rest(), clock.confirmed
+        self.is_resting = False
+        """Whether the latest batch moved only the clock."""
+        self.edits = self.revision = 0
+        """`edits` counts the changes by events and commands. `revision` counts those by the passing of time too."""
+        self._saved_revision: int | None = None
         self._delayed = load_delayed_settings(store, name, configured, clock.confirmed)
         settings = self._delayed.applied_to(configured)
         self._experiment_state = running = store.load("experiments", ExperimentSetState())
@@ -140,8 +146,29 @@ class ModelPipeline:
         """Counts what a cluster's shards have joined, and runs the checks that are due up to the watermark."""
         return self._run(DeltaQueue(delta, self.settings), times)
 
+    def rest(self, times: BatchTimes) -> bool:
+        """Takes a batch that has nothing for this model by moving only its clock. Returns False if work is due."""
+        self.is_resting = self._rest.covers(times)
+        if self.is_resting:
+            clock = self.clock
+            clock.time = max(clock.time, times.watermark)
+            clock.confirmed = max(clock.confirmed, min(clock.time, times.confirmed_until))
+        return self.is_resting
+
+    def mark_edited(self) -> None:
+        """Records that events or a command change the model. The next commit saves it, and its report is rebuilt."""
+        self.edits, self.revision = self.edits + 1, self.revision + 1
+        self._rest, self.is_resting = Rest(), False
+        self._expire()
+
+    @property
+    def has_unsaved_changes(self) -> bool:
+        """Whether anything has changed since the last `save`, apart from the clock of a model that rests."""
+        return self.revision != self._saved_revision
+
     def _run(self, queue: EventQueue | DeltaQueue, times: BatchTimes) -> StepResult:
         clock, result = self.clock, StepResult()
+        self.revision += 1
         if clock.time == MIN_TIME:
             clock.time = clock.last_check = min(times.watermark, queue.first_arrival)
         if self.aggregator.health.since == MIN_TIME:
@@ -163,6 +190,7 @@ class ModelPipeline:
         if times.wall is not None:
             self._delayed.note_time(times.wall, clock.confirmed)
             self.experiments.note_time(times.wall, clock.confirmed)
+            self._rest = self._schedule.rest(self._joiner.next_expiry if self._joiner else MAX_TIME)
         return result
 
     def _silences(self) -> tuple[Silence, Silence]:
@@ -186,8 +214,12 @@ class ModelPipeline:
         """Moves the model's clock forward to `instant`, and expires ids and buckets by the confirmed clock."""
         clock = self.clock
         clock.time = max(clock.time, instant)
-        if (confirmed := min(clock.time, times.confirmed_until)) > clock.confirmed:
-            clock.confirmed = confirmed
+        clock.confirmed = max(clock.confirmed, min(clock.time, times.confirmed_until))
+        self._expire()
+
+    def _expire(self) -> None:
+        if (confirmed := self.clock.confirmed) > self._expired_until:
+            self._expired_until = confirmed
             if self._joiner:
                 self._joiner.advance(confirmed)
             self.resets.expire(confirmed)
@@ -263,6 +295,7 @@ class ModelPipeline:
 
     def save(self) -> None:
         """Writes each stage's changes and documents. They become durable with the database's commit."""
+        self._saved_revision = self.revision
         if self._joiner and self.clock.last_event == MIN_TIME:
             # A model that has had no event stores no codebook, so that any of its settings may still change. A cluster
             # cannot wait, since its forwarders need the codebook for the first event.
@@ -335,6 +368,7 @@ class ModelPipeline:
         return is_needed
 
     def recycle_codes(self) -> None:
+        self.mark_edited()
         self._recycled_on_day = self.clock.confirmed // DAY
         self.aggregator.recycle_codes(self.clock, self.alerts.firing)
 
@@ -346,6 +380,7 @@ class ModelPipeline:
         view = self.view()
         baselines, memories = self.aggregator.baselines.copy(view), self.checks.copy_memories()
         reset = self.checks.reset_baselines(view, self.alerts.firing, start, end)
+        self.mark_edited()
         ended = self.alerts.end(reset.accepted, self.clock.time, "accepted")
         incidents = tuple(dict.fromkeys(alert.incident for alert in ended))
         self.resets.add(self.clock.time, incidents, baselines, memories, dict(self.codebook.feature_codes))
@@ -370,10 +405,13 @@ class ModelPipeline:
     # For a cluster's evaluator
 
     def set_shard_stats(self, shard: int, stats: JoinStats) -> None:
-        self._shard_stats.by_shard[shard] = stats
+        if stats != self._shard_stats.by_shard.get(shard):
+            self._shard_stats.by_shard[shard] = stats
+            self.mark_edited()
 
     def reload_codebook(self) -> None:
         """Loads the codes, bins and sampled rows that the forwarders have stored."""
+        self.revision += 1
         self.codebook.reload(self._store)
         self.encoder.binning.read_sample()
 

@@ -14,7 +14,7 @@ from monitor.config.base import period
 from monitor.config.limits import Limit
 from monitor.config.sections import Timing
 from monitor.core.arrays import Ints
-from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, SECOND, ceil, floor
+from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, MINUTE, SECOND, ceil, floor
 from monitor.store.state import StateStore
 
 CHECKS_PER_WINDOW = 4
@@ -34,6 +34,8 @@ MAX_CATCH_UP_CHECKS = 100
 """The most checks that are spent on a period which has become mature all at once."""
 LIVE_WITHIN = 10 * SECOND
 """A check that runs this soon after its due time is live, even if `check_every` is shorter."""
+MAX_REST = MINUTE
+"""An idle model's stages run at each multiple of this, so its stored clock lags the last commit by less than that."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,16 @@ class BatchTimes:
     """The wall clock, or None in a replay. Only a check close to this time is live, which lets a daemon notify."""
     confirmed_until: int = MAX_TIME
     """Nothing expires beyond this time. It is set while the daemon doubts a leap of the system clock."""
+
+
+class Rest(NamedTuple):
+    """How far an idle model's clock can move with nothing else to do. Both times are exclusive."""
+
+    until: int = MIN_TIME  # the next check or bucket, on the model's clock
+    next_expiry: int = MIN_TIME  # when the next id expires, on the confirmed clock
+
+    def covers(self, times: BatchTimes) -> bool:
+        return times.watermark < self.until and min(times.watermark, times.confirmed_until) < self.next_expiry
 
 
 @dataclass
@@ -119,6 +131,7 @@ class Schedule:
     def __init__(self, clock: Clock, timing: Timing, limits: Sequence[Limit] = ()) -> None:
         self._clock = clock
         self._live_step = timing.check_every
+        self._bucket = timing.bucket
         self._shortest_window = timing.shortest
         # Every row must fall into some window that is checked.
         longest = max(timing.windows.values())
@@ -146,6 +159,15 @@ class Schedule:
             due = min(due, *(self._paced_check(pace, queued, soonest) for pace in self._paces))
             due = min(due, self._silence_check(queued, silences, due))
         return ceil(max(soonest, due), self._live_step)
+
+    def rest(self, next_expiry: int) -> Rest:
+        """Returns how long the model can rest if no events come. `next_expiry` is when its next id expires."""
+        clock = self._clock
+        if clock.time == MIN_TIME:
+            return Rest(MIN_TIME + 1, next_expiry)
+        earliest_check = ceil(max(clock.last_check + 1, clock.time), self._live_step)
+        edges = (ceil(clock.time + 1, step) for step in (self._bucket, MAX_REST))
+        return Rest(min(earliest_check, *edges), next_expiry)
 
     def follow_alerts(self, pending: Sequence[tuple[int, int]], recovering: Sequence[int]) -> None:
         """Schedules a check for the alerts that the last check left undecided.

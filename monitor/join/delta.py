@@ -82,6 +82,11 @@ class JoinDelta:
     last_arrival: int = MIN_TIME
     """The latest arrival time of any event, whatever its status."""
 
+    @property
+    def is_empty(self) -> bool:
+        parts = self.predictions, self.outcomes, self.row_changes, self.cells, self.sampled_cells, self.statuses
+        return not any(len(part) for part in parts)
+
 
 def merge_deltas(deltas: Iterable[JoinDelta]) -> JoinDelta:
     """Returns one delta with the effect of all the given deltas, in their order."""

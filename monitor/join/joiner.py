@@ -25,7 +25,7 @@ import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas
 from monitor.core.arrays import Array, Bools, Ints, run_ends, stack
-from monitor.core.times import HOUR, MIN_TIME
+from monitor.core.times import HOUR, MAX_TIME, MIN_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
 from monitor.join.delta import JoinDelta, merge_deltas
@@ -133,6 +133,11 @@ class Joiner:
     def stats(self) -> JoinStats:
         waiting = self._state.waiting
         return JoinStats(waiting.count, waiting.expired, self._remembered.count, dict(self._state.data_warnings))
+
+    @property
+    def next_expiry(self) -> int:
+        """When `stats` next change unless events come, or MAX_TIME if no id is stored."""
+        return min([MAX_TIME, *self._state.waiting.by_expiry, *self._remembered.by_expiry])
 
     def admit(self, events: EncodedEvents) -> Array:
         """Counts a batch's data warnings, and returns its outcome fields. Sets their `seq` to the order of reading."""

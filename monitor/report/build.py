@@ -6,15 +6,15 @@ that needs times as numbers gets them from `report_times`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import cast
 
 from monitor.alerting.alert import Alert, Slice
 from monitor.alerting.notification_log import NotificationRecord
 from monitor.config.limits import Basis
 from monitor.core.times import MIN_TIME, SECOND, iso
-from monitor.engine.engine import Counts, Engine
+from monitor.engine.engine import NOTIFICATIONS_KEPT, Counts, Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.experiments.results import Result
 from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports, drop_notes
@@ -35,7 +35,7 @@ from monitor.report.schema import (
     VersionReport,
 )
 from monitor.report.selection import ignored_labels, selection_notes
-from monitor.report.summaries import Summaries
+from monitor.report.summaries import Summaries, Summarize, SummarySource
 from monitor.report.waiting import with_time_left
 from monitor.windows.view import ModelView
 
@@ -44,37 +44,57 @@ _REPORT_CHECK = "report"
 
 
 @dataclass(frozen=True)
-class _Section:
-    """The part of the report that is about one model."""
+class Section:
+    """The part of the report that is about one model. Its notes lack the model's name."""
 
     model: ModelReport
     experiments: dict[str, Result]
     notes: list[str]
 
 
-def build_report(engine: Engine, timeless: frozenset[str] = frozenset(), previous: Report | None = None) -> Report:
-    """Builds the report of all the engine's models.
+def build_report(engine: Engine, timeless: frozenset[str] = frozenset()) -> Report:
+    """Builds the report of all the engine's models from scratch.
 
-    The models in `timeless` had no timestamps, so they get totals and no windows. If building a model's section
-    raises, the model keeps its section of the `previous` report, with a note that it is stale.
+    The models in `timeless` had no timestamps, so they get totals and no windows.
     """
-    models, notes = {}, []
-    experiments: dict[str, Result] = {}
-    for name, model in engine.models.items():
-        isolation = model.isolation
-        section = isolation.run(_REPORT_CHECK, partial(_section, model, name in timeless))
-        section = section or _fallback_section(name, model, previous)
-        models[name] = section.model | {"failing_checks": sorted(isolation.failing)}
-        experiments |= section.experiments
-        notes += [f"{name}: {note}" for note in (*isolation.notes(), *model.notes(), *section.notes)]
+    sections = {
+        name: with_status(build_section(model, name in timeless) or fallback_section(model), model)
+        for name, model in engine.models.items()
+    }
+    alerts = [alert_report(alert, engine.silences.covers(alert)) for alert in engine.alerts]
+    return assemble_report(engine, sections, alerts)
+
+
+def assemble_report(engine: Engine, sections: Mapping[str, Section], alerts: list[AlertReport]) -> Report:
+    """Joins the models' sections, which have been through `with_status`, with what belongs to no single model."""
     return {
         "events": event_counts(engine.counts),
-        "models": models,
-        "experiments": experiments,
-        "alerts": [alert_report(alert, engine.silences.covers(alert)) for alert in engine.alerts],
+        "models": {name: section.model for name, section in sections.items()},
+        "experiments": {name: result for each in sections.values() for name, result in each.experiments.items()},
+        "alerts": alerts,
         "notifications": [_notification_report(record) for record in engine.notification_history],
-        "notes": notes,
+        "notes": [f"{name}: {note}" for name, section in sections.items() for note in section.notes],
     }
+
+
+def build_section(model: ModelPipeline, is_timeless: bool = False, summarize: Summarize = Summaries) -> Section | None:
+    """Builds a model's section. Returns None if that raised an error, which the model's isolation has caught."""
+    return model.isolation.run(_REPORT_CHECK, partial(_section, model, is_timeless, summarize))
+
+
+def with_clock(section: Section, model: ModelPipeline) -> Section:
+    """Moves a section on to the model's clock. The model must have rested, within one bucket, since it was built."""
+    view = model.view()
+    if view.clock == MIN_TIME:
+        return section
+    report = section.model | {"clock": iso(view.clock), "stored_rows": model.rows.summary().kept}
+    return replace(section, model=with_time_left(report, model, view))
+
+
+def with_status(section: Section, model: ModelPipeline) -> Section:
+    """Adds the model's failing checks, and its notes on its settings and its input."""
+    notes = [*model.isolation.notes(), *model.notes(), *section.notes]
+    return Section(section.model | {"failing_checks": sorted(model.isolation.failing)}, section.experiments, notes)
 
 
 def event_counts(counts: Counts) -> EventCounts:
@@ -128,6 +148,7 @@ def _slice_report(found: Slice) -> SliceReport:
     }
 
 
+@lru_cache(maxsize=2 * NOTIFICATIONS_KEPT)
 def _notification_report(record: NotificationRecord) -> NotificationReport:
     return {
         "time": iso(record.time),
@@ -140,15 +161,15 @@ def _notification_report(record: NotificationRecord) -> NotificationReport:
     }
 
 
-def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
+def _section(model: ModelPipeline, is_timeless: bool, summarize: Summarize) -> Section:
     view = model.view()
     has_times = not is_timeless and view.clock != MIN_TIME
-    comparisons = Comparisons(view, has_times)
+    comparisons = Comparisons(view, has_times, summarize)
     report = _without_figures(model, view, has_times)
     report["baseline"] = baseline_reports(model)
     report["irregular"] = report["irregular"] | ignored_labels(view)
     checks = CheckedVersions(view, model.check_figures(view, has_times), model.encoder.binning)
-    report["versions"] = _versions(view, has_times, comparisons, checks)
+    report["versions"] = _versions(view, has_times, comparisons, checks, summarize)
     if has_times and view.label_ages:
         project = partial(nowcast_windows, view, model.aggregator.baselines.labels_lost_before)
         for version, windows in (model.isolation.run("nowcasts in the report", project) or {}).items():
@@ -165,21 +186,21 @@ def _section(model: ModelPipeline, is_timeless: bool) -> _Section:
     notes += selection_notes(report, view, model.aggregator.selection.state)
     notes += drop_notes(report, view) if has_times else ()
     notes += model.checks.drift_notes(view) if has_times else ()
-    return _Section(report, experiments, notes)
+    return Section(report, experiments, notes)
 
 
-def _fallback_section(name: str, model: ModelPipeline, previous: Report | None) -> _Section:
+def fallback_section(model: ModelPipeline, previous: Section | None = None) -> Section:
     """Returns a substitute for a section that could not be built.
 
-    If the previous report has figures for the model, its section is reused. Otherwise the section has no figures.
+    If the `previous` section has figures, it is reused, with a note that it is stale. Otherwise there are no figures.
     """
     reassurance = "Its events are still counted and checked."
-    if previous and name in previous["models"] and (old := previous["models"][name])["versions"]:
-        experiments = {key: result for key, result in previous["experiments"].items() if result["model"] == name}
-        return _Section(old, experiments, [f"its figures are stale: they are those of {old['clock']}. {reassurance}"])
+    if previous and previous.model["versions"]:
+        note = f"its figures are stale: they are those of {previous.model['clock']}. {reassurance}"
+        return replace(previous, notes=[note])
     view = model.view()
     report = _without_figures(model, view, has_times=view.clock != MIN_TIME)
-    return _Section(report, {}, [f"its figures are missing. {reassurance}"])
+    return Section(report, {}, [f"its figures are missing. {reassurance}"])
 
 
 def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> ModelReport:
@@ -207,12 +228,12 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
 class _WindowSummaries:
     """The summaries of all of a model's windows on one basis. If `exist` is false, there are no windows."""
 
-    def __init__(self, view: ModelView, basis: Basis, exist: bool) -> None:
-        self._windows: dict[str, tuple[str, str, Summaries]] = {}
+    def __init__(self, view: ModelView, basis: Basis, exist: bool, summarize: Summarize) -> None:
+        self._windows: dict[str, tuple[str, str, SummarySource]] = {}
         if exist:
             for name, length in view.timing.windows.items():
                 window = view.window(length, basis, segments=True)
-                self._windows[name] = iso(window.start), iso(window.end), Summaries(view, window.stats)
+                self._windows[name] = iso(window.start), iso(window.end), summarize(view, window.stats)
 
     def by_window(self, version: int, segment: int) -> dict[str, Summary]:
         return {
@@ -222,13 +243,13 @@ class _WindowSummaries:
 
 
 def _versions(
-    view: ModelView, has_times: bool, comparisons: Comparisons, checks: CheckedVersions
+    view: ModelView, has_times: bool, comparisons: Comparisons, checks: CheckedVersions, summarize: Summarize
 ) -> dict[str, VersionReport]:
     """Returns the report of each version that has data. Versions and segment values are sorted by name."""
     codebook, stats = view.codebook, view.total(segments=True)
-    totals = Summaries(view, stats, is_total=True)
-    mature_windows = _WindowSummaries(view, "mature", exist=has_times and view.mature_until is not None)
-    provisional_windows = _WindowSummaries(view, "provisional", exist=has_times)
+    totals = summarize(view, stats, is_total=True)
+    mature_windows = _WindowSummaries(view, "mature", has_times and view.mature_until is not None, summarize)
+    provisional_windows = _WindowSummaries(view, "provisional", has_times, summarize)
 
     def periods(version: int, segment: int) -> Periods:
         summaries: Periods = {
@@ -253,7 +274,7 @@ def _versions(
         for version, segment in stats.groups
         if not segment
     }
-    mature_totals = Summaries(view, view.mature_total(segments=bool(view.settings.segments)).stats)
+    mature_totals = summarize(view, view.mature_total(segments=bool(view.settings.segments)).stats)
     segment_groups = [(version, segment) for version, segment in stats.groups if segment]
     for version, segment in sorted(segment_groups, key=lambda group: codebook.segments[group[1]].text):
         if (entry := codebook.segments[segment]).field in view.settings.segments:
@@ -286,17 +307,6 @@ class ModelTimes:
         return self.mature_until if basis == "mature" and self.mature_until is not None else self.now
 
 
-def report_times(
-    engine: Engine, report: Report, previous: Mapping[str, ModelTimes] | None = None
-) -> dict[str, ModelTimes]:
-    """Returns each model's times. Call it straight after `build_report`, before the engine takes more events.
-
-    A model whose section is stale keeps its `previous` times, so that they match its figures.
-    """
-    times = {}
-    for name, section in report["models"].items():
-        if previous and section["versions"] and _REPORT_CHECK in section["failing_checks"]:
-            times[name] = previous[name]
-        else:
-            times[name] = ModelTimes.from_view(engine.models[name].view(), section)
-    return times
+def report_times(engine: Engine, report: Report) -> dict[str, ModelTimes]:
+    """Returns each model's times. Call it straight after `build_report`, before the engine takes more events."""
+    return {name: ModelTimes.from_view(engine.models[name].view(), each) for name, each in report["models"].items()}

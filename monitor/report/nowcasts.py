@@ -1,12 +1,14 @@
 """Reports each version's nowcast: what the metrics of its last week will be once their labels have come."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from monitor.aggregates.units import UNIT_SUMS
 from monitor.baseline.equal_age import AgeReference, Cohorts, dispersion
 from monitor.baseline.nowcast import Nowcast, Projector, YoungWindow
 from monitor.baseline.young_units import young_design_effects
-from monitor.core.times import MIN_TIME, floor, format_duration, iso
+from monitor.core.times import MIN_TIME, MINUTE, ceil, floor, format_duration, iso
 from monitor.report.schema import NowcastFigure, NowcastWindow
 from monitor.tasks.binary import PREDICTIONS
 from monitor.windows.blocked_labels import is_knowable, knowable_metrics, sides_with_gaps, standing_in
@@ -28,6 +30,8 @@ def nowcast_windows(view: ModelView, not_before: int = MIN_TIME) -> dict[int, di
         return {}
     if view.now - mature_until < view.timing.day:
         return {}  # Nearly all of the week is mature.
+    # Ages are read at the end of the minute, so that an idle model's nowcast need not follow every second.
+    view = replace(view, clock=max(view.clock, min(ceil(view.clock, MINUTE), view.now)))
     days = ages.read(min(view.clock, view.now), not_before)
     if not (days.starts + days.day <= mature_until).any():
         return {}

@@ -6,7 +6,7 @@ traffic has the bulky details: curves, thresholds, histograms, dummy predictors 
 
 from dataclasses import replace
 from functools import cached_property
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -38,6 +38,16 @@ COUNTS = ("tp", "fp", "fn", "tn")
 RATES = ("accuracy", "precision", "recall", "specificity", "false_positive_rate", "f1")
 TABLE_RATES = ("accuracy", "precision", "recall", "specificity", "f1")
 """The rates that the outputs show in a table of thresholds."""
+
+
+class SummarySource(Protocol):
+    def summary(self, version: int, segment: int) -> Summary: ...
+
+
+class Summarize(Protocol):
+    """Prepares a period's summaries. `Summaries` computes them, and a `SummaryCache` reuses them where it can."""
+
+    def __call__(self, view: ModelView, stats: GroupedStats, is_total: bool = False) -> SummarySource: ...
 
 
 class Summaries:

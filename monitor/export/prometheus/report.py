@@ -1,24 +1,23 @@
-"""Turns the whole report into Prometheus series. The daemon does this once for each snapshot.
+"""Turns the report into Prometheus series, one model at a time.
 
 This module writes the series that are never dropped: the counts of events, the alerts, and each model's clocks and
-join. `quality` and `checks` give the rest as blocks, which must fit in the model's `max_series`.
+join. `quality` and `checks` give a model's *figures* as blocks, which must fit in the model's `max_series`.
 """
 
 from collections.abc import Container, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.baseline.nowcast import POINT_METRICS, RANGE_METRICS
-from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND
 from monitor.engine.engine import STATUSES
+from monitor.experiments.results import Result
 from monitor.export.prometheus.checks import DRIFT, check_blocks, experiment_blocks
 from monitor.export.prometheus.quality import exported_windows, quality_blocks
 from monitor.export.prometheus.series import Detail, Family, Labels, Series, fit_budget
 from monitor.report.build import ModelTimes
-from monitor.report.schema import ModelReport, Report
+from monitor.report.schema import EventCounts, ModelReport, Report
 from monitor.report.summaries import MAX_CONFUSED_PAIRS, MAX_SMALL_MATRIX_CLASSES
 from monitor.windows.view import ModelView
 
@@ -51,31 +50,35 @@ TYPICAL_DRIFT_BINS = 13
 
 
 def report_series(
-    report: Report,
-    views: Mapping[str, ModelView],
-    firing: list[Alert],
-    silenced: Container[str] = (),
-    isolations: Mapping[str, CheckIsolation] | None = None,
-    times: Mapping[str, ModelTimes] | None = None,
+    report: Report, views: Mapping[str, ModelView], firing: list[Alert], silenced: Container[str] = ()
 ) -> Iterator[Series]:
-    """Yields all the series of a report. `silenced` has the ids of the firing alerts that a silence covers.
+    """Yields all the series of a report, which must be of the same moment as the views.
 
-    If building a model's series raises, its entry in `isolations` catches the error, and only the series of its alerts
-    are yielded. Without `times`, the report must be of the same moment as the views.
+    `silenced` has the ids of the firing alerts that a silence covers.
     """
-    counts: Mapping[str, Any] = report["events"]
+    yield from engine_series(report["events"], [alert for alert in firing if alert.model == NO_MODEL], silenced)
+    for name, model in report["models"].items():
+        view, times = views[name], ModelTimes.from_view(views[name], model)
+        state = alert_series(name, [alert for alert in firing if alert.model == name], silenced)
+        state += state_series(name, model, view, times)
+        experiments = {key: result for key, result in report["experiments"].items() if result["model"] == name}
+        yield from state
+        yield from figure_series(name, model, experiments, view, times, reserved=len(state))
+
+
+def engine_series(events: EventCounts, own_alerts: list[Alert], silenced: Container[str]) -> Iterator[Series]:
+    """Yields the series that belong to no model: the counts of events, and the alerts about the daemon itself."""
+    counts: Mapping[str, Any] = events
     for status in STATUSES:
         yield Series(EVENTS, {"status": status}, counts[status])
-    for reason, count in report["events"]["rejected_by_reason"].items():
+    for reason, count in events["rejected_by_reason"].items():
         yield Series(REJECTED, {"reason": reason}, count)
-    yield from _alert_series([alert for alert in firing if alert.model == NO_MODEL], silenced)
-    for name, model in report["models"].items():
-        model_alerts = [alert for alert in firing if alert.model == name]
-        alert_series = [Series(FIRING, {"model": name}, len(model_alerts)), *_alert_series(model_alerts, silenced)]
-        model_times = times[name] if times else ModelTimes.from_view(views[name], model)
-        build = partial(_model_series, report, name, views[name], model_times, alert_series)
-        isolation = isolations[name] if isolations else CheckIsolation(name, strict=True)
-        yield from isolation.run("series", build) or alert_series
+    yield from _alert_series(own_alerts, silenced)
+
+
+def alert_series(name: str, firing: list[Alert], silenced: Container[str]) -> list[Series]:
+    """Returns the series of a model's firing alerts."""
+    return [Series(FIRING, {"model": name}, len(firing)), *_alert_series(firing, silenced)]
 
 
 def _alert_series(firing: list[Alert], silenced: Container[str]) -> Iterator[Series]:
@@ -83,21 +86,24 @@ def _alert_series(firing: list[Alert], silenced: Container[str]) -> Iterator[Ser
     yield from (Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced)
 
 
-def _model_series(
-    report: Report, name: str, view: ModelView, times: ModelTimes, alert_series: list[Series]
+def state_series(name: str, model: ModelReport, view: ModelView, times: ModelTimes) -> list[Series]:
+    """Returns the series of a model's clocks, join and baselines, which share no family with its figures."""
+    return [series for series in _state_series(model, {"model": name}, view, times) if series.value is not None]
+
+
+def figure_series(
+    name: str, model: ModelReport, experiments: Mapping[str, Result], view: ModelView, times: ModelTimes, reserved: int
 ) -> list[Series]:
-    """Returns one model's series: its alerts and its state, and as many blocks as fit beside them."""
-    model, labels = report["models"][name], {"model": name}
-    state = [series for series in _state_series(model, labels, view, times) if series.value is not None]
+    """Returns as many of a model's blocks as fit in `max_series` beside the `reserved` series of alerts and state."""
+    labels = {"model": name}
     blocks = [*quality_blocks(model, labels, view, times), *check_blocks(model, labels, view.metrics, times)]
-    for experiment, result in report["experiments"].items():
-        if result["model"] == name:
-            blocks += experiment_blocks(experiment, result)
+    for experiment, result in experiments.items():
+        blocks += experiment_blocks(experiment, result)
     # The series that describe the budget count towards it: one for each detail, and the total.
-    reserved = len(alert_series) + len(state) + len(Detail) + 1
+    reserved += len(Detail) + 1
     kept, dropped = fit_budget(blocks, view.settings.max_series - reserved)
     dropped_series = [Series(DROPPED, labels | {"detail": detail.name.lower()}, dropped[detail]) for detail in Detail]
-    return [*alert_series, *state, *dropped_series, Series(EXPORTED, labels, reserved + len(kept)), *kept]
+    return [*dropped_series, Series(EXPORTED, labels, reserved + len(kept)), *kept]
 
 
 def _state_series(model: ModelReport, labels: Labels, view: ModelView, times: ModelTimes) -> Iterator[Series]:

@@ -6,10 +6,9 @@ least important blocks, and `expose` writes what is left in Prometheus's text fo
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import lru_cache
-from itertools import chain
 from typing import Literal, NamedTuple
 
 from prometheus_client import Metric, generate_latest
@@ -18,6 +17,8 @@ PREFIX = "model_monitor_"
 LABEL_CACHE_SIZE = 50_000
 
 Labels = dict[str, str]
+_HEADERS: dict[str, bytes] = {}
+"""Each family's header by its name. Models may word a family's help differently, and a scrape may have only one."""
 
 
 class Family(NamedTuple):
@@ -76,20 +77,37 @@ def fit_budget(blocks: Iterable[Block], budget: int) -> tuple[list[Series], Coun
     return kept, dropped
 
 
-def expose(series: Iterable[Series]) -> bytes:
-    """Writes the series in Prometheus's text format, grouped by family.
+Rendered = dict[bytes, bytes]
+"""Series in the text format: for each family's HELP and TYPE lines, the lines of its samples."""
 
-    The client library writes only each family's header, because it is slow to write thousands of samples.
-    """
-    lines: dict[str, list[bytes]] = {}
+
+def expose(series: Iterable[Series]) -> bytes:
+    """Writes the series in Prometheus's text format, grouped by family."""
+    return b"".join(by_family([render(series)]))
+
+
+def by_family(parts: Iterable[Rendered]) -> Iterator[bytes]:
+    """Yields the text of each family, since the format wants all of a family's samples in one place."""
+    families: dict[bytes, list[bytes]] = {}
+    for part in parts:
+        for header, samples in part.items():
+            families.setdefault(header, [header]).append(samples)
+    return map(b"".join, families.values())
+
+
+def render(series: Iterable[Series]) -> Rendered:
+    """Writes the samples. The client library writes only the headers, because it is slow at thousands of samples."""
+    lines: dict[Family, list[bytes]] = {}
     for family, labels, value in series:
         if value is not None:
-            name = f"{PREFIX}{family.name}_total" if family.kind == "counter" else PREFIX + family.name
-            if name not in lines:
-                lines[name] = [generate_latest(_EmptyFamily(family))]
             braces = b"{%b}" % b",".join(map(_encode_label, sorted(labels.items()))) if labels else b""
-            lines[name].append(b"%b%b %a\n" % (name.encode(), braces, float(value)))
-    return b"".join(chain.from_iterable(lines.values()))
+            lines.setdefault(family, []).append(b"%b %a\n" % (braces, float(value)))
+    rendered: Rendered = {}
+    for family, samples in lines.items():
+        name = f"{PREFIX}{family.name}_total" if family.kind == "counter" else PREFIX + family.name
+        header = _HEADERS.get(name) or _HEADERS.setdefault(name, generate_latest(_EmptyFamily(family)))
+        rendered[header] = rendered.get(header, b"") + name.encode().join([b"", *samples])
+    return rendered
 
 
 class _EmptyFamily:

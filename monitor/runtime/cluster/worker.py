@@ -14,6 +14,7 @@ from monitor.config.base import Address
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
+from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Family, Series, expose
 from monitor.ingest.files.reference import read_references
 from monitor.runtime.cluster.config import ClusterConfig, register
@@ -66,10 +67,10 @@ class Worker:
         """Runs a request that posts events. The future gets its result once Kafka has the events."""
         return self._forwarder.accept(request)
 
-    def metrics(self) -> bytes:
+    def metrics(self) -> Scrape:
         """Returns the Prometheus exposition. Only the evaluator has the models' series, so no sum counts them twice."""
         service, status = self.election.service, self._forwarder.kafka_status
-        daemon_series = service.metrics(status) if service else self._standby_health.expose(status, ())
+        daemon_series = service.metrics(status) if service else Scrape() + self._standby_health.expose(status, ())
         return daemon_series + expose(self._series(is_evaluator=service is not None))
 
     def reload(self) -> None:

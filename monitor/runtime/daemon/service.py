@@ -21,6 +21,7 @@ from monitor.alerting.links import Links
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
+from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Series, expose
 from monitor.ingest.files.reference import read_references
 from monitor.rows.reader import CommittedRows
@@ -132,12 +133,12 @@ class Service:
         """Returns a reader of a configured model's rows, which any thread may use."""
         return CommittedRows(self._database, model, self.settings.daemon_models[model])
 
-    def metrics(self, status: SourceStatus | None = None) -> bytes:
+    def metrics(self, status: SourceStatus | None = None) -> Scrape:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
         own_series = writer.health.expose(status or writer.state.source.reader, writer.notifiers.values())
         page = expose([Series(PAGE, {"url": Links.of(self.settings).url}, 1)])
-        return self.snapshot.metrics + own_series + page
+        return self.snapshot.scrape() + own_series + page
 
     def reload(self) -> None:
         """Applies the configuration anew. Raises UserError, and goes on as before, if the new settings are wrong."""

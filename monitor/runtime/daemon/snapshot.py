@@ -1,39 +1,46 @@
 """Builds the snapshot that readers see: the report and the models' Prometheus series.
 
 This is the last stage of a batch. The writer builds the snapshot after a commit, so a scrape or a request for the
-report computes nothing and never waits for the writer.
+report computes no figure and never waits for the writer. A snapshot is the sum of one part for each model (see
+parts.py), and only the parts that are outdated are built again.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from time import monotonic
 
 import msgspec
 
-from monitor.alerting.alert import Alert
+from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.alerting.routing import Silence
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND, WallClock, iso
 from monitor.engine.engine import Engine, KeptReject
 from monitor.engine.resets import Reset
-from monitor.export.prometheus.report import report_series
-from monitor.export.prometheus.series import expose
-from monitor.report.build import ModelTimes, build_report, report_times
-from monitor.report.schema import Report
+from monitor.export.prometheus.report import engine_series
+from monitor.export.prometheus.scrape import Exposition, Scrape
+from monitor.export.prometheus.series import render
+from monitor.report.build import ModelTimes, alert_report, assemble_report
+from monitor.report.schema import AlertReport, Report
+from monitor.runtime.daemon.parts import FiringAlerts, ModelPart, PartBuilder
 
 SHARE_OF_TIME = 0.1
 """The share of the writer's time that snapshots may take. A snapshot that takes 2 s is followed by a pause of 20 s."""
 BURST_SECONDS = 1.0
 """The limit on the time allowance for snapshots, which grows by SHARE_OF_TIME of each second between them."""
 IDLE_SECONDS = 10
-"""An idle daemon takes a snapshot this often, since its clocks move on without events or checks."""
+"""The clocks that the snapshot shows for idle models move on this often."""
+SLICE_SECONDS = 0.1
+"""The time that one snapshot spends on models that only time has changed. The next snapshots take the others."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
     report: Report
-    report_json: bytes
-    metrics: bytes
+    figures: Exposition  # the same object for as long as no model's figures change
+    state: Exposition  # the series of events, alerts, clocks and joins
     rejects: list[KeptReject]
     settings: dict[str, ModelSettings]  # the settings that the report was built under
     times: dict[str, ModelTimes]  # the report's times as numbers
@@ -41,6 +48,19 @@ class Snapshot:
     taken: int  # by the wall clock
     silences: list[Silence]
     resets: dict[str, Reset]  # by model, the reset that can be undone next
+
+    @cached_property
+    def report_json(self) -> bytes:
+        """The report, encoded by its first reader. Each model takes a call of its own, so other threads get a turn."""
+        models = {name: msgspec.Raw(msgspec.json.encode(model)) for name, model in self.report["models"].items()}
+        return msgspec.json.encode({**self.report, "models": models})
+
+    @property
+    def metrics(self) -> bytes:
+        return self.scrape().text()
+
+    def scrape(self) -> Scrape:
+        return Scrape(self.figures, self.state.text)
 
 
 class Snapshots:
@@ -60,23 +80,33 @@ class Snapshots:
         self._stale = False
         self._removals = engine.removals
         self._isolation = CheckIsolation("the monitor")
-        self.latest = self._take(None)
+        self._builders: dict[str, PartBuilder] = {}
+        self._alert_reports: dict[str, tuple[Alert, bool, AlertReport]] = {}
+        self._figures = Exposition(())
+        self._clocks_moved_at = monotonic()
+        self.is_behind = False
+        """Whether the latest snapshot has left some outdated parts to the next."""
+        self.latest = self._take()
 
     def refresh(self, changed: bool, notes: list[str]) -> None:
         """Takes a new snapshot if one is due. `notes` are the daemon's own, which go first in the report."""
         began = monotonic()
-        self._stale |= changed or notes != self._notes or began - self._taken_at >= IDLE_SECONDS
+        self._stale |= changed or notes != self._notes or self.is_behind or self._clocks_are_due
         self._notes = notes
         allowance = min(self._allowance + (began - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
         # Whoever has just silenced, accepted, undone or forgotten something sees the effect at once.
         was_reset = self._resets() != self.latest.resets or self._engine.removals != self._removals
         self._removals = self._engine.removals
         if was_reset or (self._stale and (allowance > 0 or began - self._taken_at >= self._max_age)):
-            self.latest = self._isolation.run("report", lambda: self._take(self.latest)) or self._marked_stale()
+            self.latest = self._isolation.run("report", self._take) or self._marked_stale()
             self._taken_at, self._stale = monotonic(), False
             self._allowance = max(allowance, 0) - (self._taken_at - began)
         if was_reset or self._engine.silences.active != self.latest.silences:
             self.latest = replace(self.latest, silences=list(self._engine.silences.active), resets=self._resets())
+
+    @property
+    def _clocks_are_due(self) -> bool:
+        return monotonic() - self._clocks_moved_at >= IDLE_SECONDS
 
     def _resets(self) -> dict[str, Reset]:
         return {name: model.resets.latest for name, model in self._engine.models.items() if model.resets.latest}
@@ -86,23 +116,69 @@ class Snapshots:
         latest = self.latest
         note = f"This report is stale: none could be made since {iso(latest.taken)}. The log has the traceback."
         report = latest.report | {"notes": [note, *(old for old in latest.report["notes"] if old != note)]}
-        return replace(latest, report=report, report_json=msgspec.json.encode(report))
+        return replace(latest, report=report)
 
-    def _take(self, previous: Snapshot | None) -> Snapshot:
+    def _take(self) -> Snapshot:
         engine = self._engine
-        report = build_report(engine, previous=previous.report if previous else None)
-        times = report_times(engine, report, previous.times if previous else None)
-        report["notes"][:0] = self._notes
-        views = {name: model.view() for name, model in engine.models.items()}
         alerts = {alert.id: alert for alert in engine.alerts}
-        firing = [alert for alert in alerts.values() if alert.ended is None]
-        silenced = {alert.id for alert in firing if engine.silences.covers(alert)}
-        isolations = {name: model.isolation for name, model in engine.models.items()}
-        exposition = expose(report_series(report, views, firing, silenced, isolations, times))
-        settings = {name: view.settings for name, view in views.items()}
-        rejects = list(engine.rejects.entries)
-        report_json = msgspec.json.encode(report)
-        taken, silences = self._clock.now(), list(engine.silences.active)
+        firing: dict[str, FiringAlerts] = defaultdict(FiringAlerts)
+        for alert in alerts.values():
+            if alert.ended is None:
+                firing[alert.model].add(alert, engine.silences.covers(alert))
+        parts = self._parts(firing)
+        sections = {name: part.section for name, part in parts.items()}
+        silenced = {identity for each in firing.values() for identity in each.silenced}
+        report = assemble_report(engine, sections, self._report_alerts(alerts, silenced))
+        report["notes"][:0] = self._notes
+        own_series = render(engine_series(report["events"], firing[NO_MODEL].alerts, silenced))
+        if (figures := tuple(part.figures for part in parts.values())) != self._figures.parts:
+            self._figures = Exposition(figures)
         return Snapshot(
-            report, report_json, exposition, rejects, settings, times, alerts, taken, silences, self._resets()
+            report,
+            self._figures,
+            Exposition((own_series, *(part.state for part in parts.values()))),
+            rejects=list(engine.rejects.entries),
+            settings={name: part.settings for name, part in parts.items()},
+            times={name: part.times for name, part in parts.items()},
+            alerts=alerts,
+            taken=self._clock.now(),
+            silences=list(engine.silences.active),
+            resets=self._resets(),
         )
+
+    def _parts(self, firing: dict[str, FiringAlerts]) -> dict[str, ModelPart]:
+        """Brings the models' parts up to date, and returns them by name.
+
+        A model that events or a command have changed is built at once. Time changes all the models at the same moment,
+        so those are built a few at a time, the oldest part first.
+        """
+        models, move_clocks = self._engine.models, self._clocks_are_due
+        if move_clocks:
+            self._clocks_moved_at = monotonic()
+        self._builders = builders = {name: self._builders.get(name) or PartBuilder(name) for name in models}
+        aged = []
+        for name, model in models.items():
+            builder = builders[name]
+            if builder.is_edited(model, firing[name]):
+                builder.build(model, firing[name])
+            elif builder.has_aged(model):
+                aged.append(name)
+            elif move_clocks:
+                builder.move_clock(model)
+        aged.sort(key=lambda name: builders[name].built_at, reverse=True)
+        deadline = monotonic() + SLICE_SECONDS
+        while aged and monotonic() < deadline:
+            name = aged.pop()
+            builders[name].build(models[name], firing[name])
+        self.is_behind = bool(aged)
+        return {name: builder.part for name, builder in builders.items()}
+
+    def _report_alerts(self, alerts: dict[str, Alert], silenced: set[str]) -> list[AlertReport]:
+        """Returns the alerts' reports, reusing that of each alert that is unchanged."""
+        known, self._alert_reports = self._alert_reports, {}
+        for identity, alert in alerts.items():
+            entry, is_silenced = known.get(identity), identity in silenced
+            if not entry or entry[0] is not alert or entry[1] != is_silenced:
+                entry = alert, is_silenced, alert_report(alert, is_silenced)
+            self._alert_reports[identity] = entry
+        return [report for _, _, report in self._alert_reports.values()]

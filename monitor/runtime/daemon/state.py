@@ -153,8 +153,8 @@ class LoadedState:
         self._commits.count(self.clock.now())
         documents = {"commits": self._commits, "receivers": self._receivers}
         self._store.save({**self.source.save(), **documents})
-        # 3. Write every model's records, buckets and documents.
-        self.engine.save()
+        # 3. Write the records, buckets and documents of the models that have changed.
+        self.engine.save(resting_too=False)
         # 4. Commit. A crash before this point loses all of the above, and Kafka's events are then read again.
         database.commit()
         self.changed = False
@@ -206,7 +206,7 @@ class LoadedState:
             add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))
             self.changed = True
         if self.settings.grafana:
-            views = {name: model.view() for name, model in engine.models.items()}
+            views = {name: model.view() for name, model in engine.models.items() if not model.is_resting}
             for annotation in engine.router.for_grafana(views, engine.alert_history, result.ended, wall):
                 add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
                 self.changed = True

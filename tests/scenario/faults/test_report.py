@@ -21,14 +21,14 @@ def predictions(daemon, model):
 
 
 def break_the_report_of_bad(patch):
-    summaries = build.Summaries
+    comparisons = build.Comparisons
 
     def failing(view, *others, **options):
         if view.settings.values:
             raise ZeroDivisionError
-        return summaries(view, *others, **options)
+        return comparisons(view, *others, **options)
 
-    patch.setattr(build, "Summaries", failing)
+    patch.setattr(build, "Comparisons", failing)
 
 
 def test_only_the_failing_model_is_stale_and_it_says_so(start_inside, start_webhook):
