@@ -105,9 +105,12 @@ class Router:
     """
 
     def __init__(self, routes: Routes, silences: Silences, log: NotificationLog) -> None:
-        self._routes: Routes = {**routes, HISTORY: {}}
+        self.set_routes(routes)
         self._silences = silences
         self._log = log
+
+    def set_routes(self, routes: Routes) -> None:
+        self._routes: Routes = {**routes, HISTORY: {}}
 
     def owes_end(self, incident: Incident) -> bool:
         """Return whether some receiver was sent an incident's start and has not been sent its end."""

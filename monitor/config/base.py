@@ -58,6 +58,10 @@ class Section(BaseModel):
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
+    def is_same(self, other: "Section") -> bool:
+        """Says whether two sections are equal, also in the order of their mappings, which `==` ignores."""
+        return self == other and self.model_dump_json() == other.model_dump_json()
+
 
 def duration(value: object) -> int:
     """Parse a duration such as `15m` into microseconds. Zero may be written without a unit."""

@@ -24,6 +24,7 @@ from monitor.engine.forget.plans import plan_removal
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
+from monitor.engine.specs import ModelSpec, model_specs
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
 from monitor.rows.store import RemovedModels, limit_disk
@@ -93,11 +94,8 @@ class Engine:
         sharded: bool = False,
         rows_disk: int | None = None,
     ) -> None:
-        self._configured = models
+        self._specs = model_specs(models, references or {}, experiments or {})
         self._database = database
-        self._references = references or {}
-        self._experiments = experiments or {}
-        self._isolations = isolations or {}
         self._sharded = sharded
         self._rows_disk = rows_disk
 
@@ -120,7 +118,10 @@ class Engine:
         self.removals = 0
         """How often this engine has carried out a `forget`."""
 
-        self.models = {name: self._load(name) for name in models}
+        self.models = {
+            name: self.load(name, spec, (isolations or {}).get(name) or CheckIsolation(name, strict=True))
+            for name, spec in self._specs.items()
+        }
         self._removed_models = [name for name in stored_models(database) if name not in models]
         self._removed_rows = store.load("removed rows", RemovedModels())
         self._removed_rows.configure(database, models)
@@ -226,6 +227,32 @@ class Engine:
         if ended or self.own_alerts.firing:
             self.up_to_date.add(NO_MODEL)
         return result
+
+    def changed(self, specs: Mapping[str, ModelSpec]) -> list[str]:
+        """Returns the models among `specs` that are new, or that the engine has under another spec."""
+        return [name for name, spec in specs.items() if name not in self._specs or not spec.is_same(self._specs[name])]
+
+    def load(self, name: str, spec: ModelSpec, isolation: CheckIsolation) -> ModelPipeline:
+        """Loads a model as it was last saved, without adding it. Raises UserError if it does not fit the spec."""
+        return ModelPipeline(name, spec, self._database, self.router, isolation, self._sharded)
+
+    def reconfigure(
+        self, specs: Mapping[str, ModelSpec], loaded: Mapping[str, ModelPipeline], routes: Routes, rows_disk: int | None
+    ) -> None:
+        """Adds, replaces and removes single models. `loaded` has a pipeline for each model that has `changed`.
+
+        The other models keep their objects. The next `ingest` ends the alerts of the removed models.
+        """
+        removed = [name for name in self.models if name not in specs]
+        for name in removed:
+            self.models[name].save()
+        self._specs, self._rows_disk = dict(specs), rows_disk
+        self.models = {name: loaded.get(name) or self.models[name] for name in specs}
+        self.router.set_routes(routes)
+        self._lifted_when_notified = None
+        self._removed_models = [name for name in (*self._removed_models, *removed) if name not in specs]
+        self._removed_rows.configure(self._database, specs)
+        remove_examples_without_rows(self.models, removed, self._ended, self.notification_log, self._database)
 
     def finish(self, model: str, timeless: bool = False) -> None:
         """Ends a model's replay. See `ModelPipeline.finish`."""
@@ -360,16 +387,7 @@ class Engine:
         self.models[name] = self._load(name)
 
     def _load(self, name: str) -> ModelPipeline:
-        return ModelPipeline(
-            name,
-            self._configured[name],
-            self._database,
-            self.router,
-            hold_outs=self._references.get(name, {}),
-            experiments={key: experiment for key, experiment in self._experiments.items() if experiment.model == name},
-            isolation=self._isolations.get(name) or CheckIsolation(name, strict=True),
-            sharded=self._sharded,
-        )
+        return self.load(name, self._specs[name], self.models[name].isolation)
 
     def _notify_between_checks(self) -> StepResult:
         """Notifies after a silence has ended, and after a start, which may bring new receivers.

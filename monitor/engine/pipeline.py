@@ -22,7 +22,6 @@ from monitor.checks.arrivals import RejectCounts, predictions_due
 from monitor.checks.findings import AlertKey, Breach, Finding, Recovered
 from monitor.checks.isolation import CheckIsolation
 from monitor.checks.runner import CheckFigures, CheckRunner
-from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor, iso
 from monitor.engine.aggregator import Aggregator
@@ -31,10 +30,11 @@ from monitor.engine.encoder import Encoder
 from monitor.engine.resets import Resets, restore_bins
 from monitor.engine.schedule import BatchTimes, Rest, Schedule, Silence, load_clock
 from monitor.engine.slice_finder import SliceFinder
+from monitor.engine.specs import ModelSpec
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
 from monitor.experiments.state import ExperimentSetState
-from monitor.ingest.batch import Events, HoldOut
+from monitor.ingest.batch import Events
 from monitor.join.codebook import Codebook
 from monitor.join.delta import JoinDelta
 from monitor.join.joiner import Joiner, JoinStats
@@ -85,16 +85,9 @@ class ModelPipeline:
     """
 
     def __init__(
-        self,
-        name: str,
-        configured: ModelSettings,
-        database: Database,
-        router: Router,
-        hold_outs: Mapping[str, HoldOut],
-        experiments: Mapping[str, ExperimentSettings],
-        isolation: CheckIsolation,
-        sharded: bool = False,
+        self, name: str, spec: ModelSpec, database: Database, router: Router, isolation: CheckIsolation, sharded: bool
     ) -> None:
+        configured, hold_outs, experiments = spec.settings, spec.hold_outs, spec.experiments
         self.timing = configured.timing
         self._store = store = StateStore(database, name)
         self.clock = clock = load_clock(store)

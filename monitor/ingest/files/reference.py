@@ -4,8 +4,10 @@ Their rows go through the same decoder as live events, so offline and live metri
 which rows belong to which version. Later stages aggregate them into the model's offline metrics and its baseline.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,6 +54,32 @@ def read_references(models: Mapping[str, ModelSettings]) -> References:
             except UserError as error:
                 raise UserError(f"models.{name}.reference: {error}") from None
     return references
+
+
+class ReferenceFiles:
+    """Reads the hold-out sets at each reload, apart from those of the models whose settings and files are as before."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[ModelSettings, list[bytes], dict[str, HoldOut]]] = {}
+
+    def read(self, models: Mapping[str, ModelSettings]) -> References:
+        """Return what `read_references` would. A model that has not changed gets the same object as last time."""
+        found = {}
+        for name, model in models.items():
+            digests, known = [*map(_digest, model.reference.values())], self._known.get(name)
+            is_known = known and known[1] == digests and known[0].is_same(model)
+            found[name] = known if known and is_known else (model, digests, read_references({name: model})[name])
+        self._known = found
+        return {name: hold_outs for name, (_, _, hold_outs) in found.items()}
+
+
+def _digest(path: Path) -> bytes:
+    """Return a hash of a file's content. It is empty if the file cannot be read, which reading it then explains."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+    return b""
 
 
 def _read_file(name: str, model: ModelSettings, version: str, path: Path) -> dict[str, HoldOut]:

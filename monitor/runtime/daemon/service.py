@@ -23,7 +23,7 @@ from monitor.core.errors import UserError
 from monitor.core.times import WallClock
 from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Series, expose
-from monitor.ingest.files.reference import read_references
+from monitor.ingest.files.reference import ReferenceFiles
 from monitor.rows.reader import CommittedRows
 from monitor.runtime.daemon.health import PAGE, SourceStatus
 from monitor.runtime.daemon.snapshot import Snapshot
@@ -78,7 +78,8 @@ class Service:
         self._reloading = threading.Lock()
         settings = read_settings()
         # The files are read first, because a cluster's database ends a connection that is idle for long.
-        references = read_references(settings.models)
+        self._references = ReferenceFiles()
+        references = self._references.read(settings.models)
         with ExitStack() as opened:
             idle_timeout = settings.cluster.session_timeout if settings.cluster else None
             database = opened.enter_context(Database(settings.state, idle_timeout=idle_timeout))
@@ -146,7 +147,7 @@ class Service:
         with self._reloading:
             new = self._read_settings()
             require_reloadable(self.settings, new)
-            self.writer.reload(new, read_references(new.models)).result()
+            self.writer.reload(new, self._references.read(new.models)).result()
         log.info("Reloaded the configuration")
 
     def _reschedule(self) -> None:

@@ -197,6 +197,14 @@ class DirectSource:
         batch = self._decode([replace(records, arrivals=np.full(len(records.payloads), wall))], wall)
         return self._input(batch, wall, needs_commit=True)
 
+    def reconfigure(self, settings: Settings) -> None:
+        """Takes the settings of a reload, which the engine has already. The reader goes on unless its own change."""
+        before, self._settings = self._settings, settings
+        self._decoder = Decoder(settings.models)
+        if _of_the_reader(before) != _of_the_reader(settings):
+            self.close()
+            self.reader, self._kafka_watermark = self._open_reader(), MIN_TIME
+
     def lock_codebooks(self) -> None:
         """Does nothing: a single daemon shares its codebooks with no one."""
 
@@ -285,6 +293,11 @@ class DirectSource:
         self._leaps.rewind(wall)
         self._engine.rewind(wall)
         self._leaps_changed = True
+
+
+def _of_the_reader(settings: Settings) -> object:
+    """Returns all that a reader is opened with."""
+    return settings.kafka and (settings.kafka, settings.topics, keyed_topics(settings))
 
 
 def _as_read_at(instant: int, records: Records) -> Records:

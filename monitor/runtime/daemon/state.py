@@ -2,7 +2,7 @@
 
     Source.poll -> Engine.ingest -> outbox -> commit
 
-If a commit fails or the settings change, the writer drops the `LoadedState` and loads a new one.
+If a commit fails, the writer drops the `LoadedState` and loads a new one. A reload changes only what it must.
 """
 
 import logging
@@ -19,10 +19,12 @@ from monitor.alerting.routing import KnownReceivers
 from monitor.checks.disk import DiskWatch
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
+from monitor.core.errors import UserError
 from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import StepResult
+from monitor.engine.specs import model_specs
 from monitor.ingest.batch import Records, References, Reject
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
@@ -73,15 +75,10 @@ class LoadedState:
             read_metadata(database, lock=True)
 
         self._store = store = StateStore(database)
-        receivers = settings.receivers
-        self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
-        others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
         self._receivers = store.load("receivers", KnownReceivers())
-        self._receivers.configure([*receivers, GRAFANA] if settings.grafana else receivers, others, database)
+        self._configure_receivers()
 
-        # The counts of failed checks are those of the process, so they carry over from the previous engine.
-        previous = self._health.isolations
-        isolations = {name: replace(previous.get(name) or CheckIsolation(name), failing={}) for name in settings.models}
+        isolations = {name: self._isolation_of(name) for name in settings.models}
         routes, models = self._receivers.routes, settings.daemon_models
         self.engine = Engine(
             models, database, routes, references, settings.experiments, isolations, sharded, settings.rows_disk
@@ -96,6 +93,25 @@ class LoadedState:
         )
         if sharded:
             self.commit()
+
+    def reload(self, settings: Settings, references: References) -> None:
+        """Loads the models that are new or have changed, and puts the settings in force. Call this after a commit.
+
+        Raises UserError, having changed nothing, if a model's stored state cannot be continued.
+        """
+        assert isinstance(self.source, DirectSource), "a cluster's worker starts its evaluator again instead"
+        engine, specs = self.engine, model_specs(settings.daemon_models, references, settings.experiments)
+        try:
+            loaded = {name: engine.load(name, specs[name], self._isolation_of(name)) for name in engine.changed(specs)}
+        except UserError:
+            self.database.rollback()
+            raise
+        self.settings, self.references, self.changed = settings, references, True
+        self._configure_receivers()
+        engine.reconfigure(specs, loaded, self._receivers.routes, settings.rows_disk)
+        engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
+        self._health.isolations = {name: model.isolation for name, model in engine.models.items()}
+        self.source.reconfigure(settings)
 
     def close(self) -> None:
         """Stops reading, and drops what is not committed."""
@@ -163,6 +179,17 @@ class LoadedState:
             self._commits.write_file(database.folder)
         self.source.on_commit()
         self._health.commits.observe(perf_counter() - began)
+
+    def _configure_receivers(self) -> None:
+        receivers = self.settings.receivers
+        self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
+        others = {name: each.labels for name, each in receivers.items() if name not in self._alertmanagers}
+        names = [*receivers, GRAFANA] if self.settings.grafana else [*receivers]
+        self._receivers.configure(names, others, self.database)
+
+    def _isolation_of(self, model: str) -> CheckIsolation:
+        """Returns an isolation for a new pipeline. The counts of failed checks are the process's, and carry over."""
+        return replace(self._health.isolations.get(model) or CheckIsolation(model), failing={})
 
     def _process(self, step_input: Input) -> StepResult:
         """Runs the engine and the check of the disk, and puts the resulting notifications in the outbox."""

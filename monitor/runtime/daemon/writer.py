@@ -118,7 +118,7 @@ class Writer:
         return answer
 
     def reload(self, settings: Settings, references: References) -> Future[None]:
-        """Loads the state under new settings. If the stored state does not fit them, the old settings stay."""
+        """Puts new settings in force. If the stored state does not fit them, the old settings stay."""
         return self._reloads.add((settings, references))
 
     def stop(self) -> None:
@@ -200,6 +200,10 @@ class Writer:
         self.snapshots = Snapshots(self.state.engine, self.clock)
         # If these counters were 0 until the first commit, each restart would look like a new loss.
         self.health.lost_records, self.health.remade_topics = self.state.source.losses
+        self._configure_notifiers(settings)
+        self.state.changed = True
+
+    def _configure_notifiers(self, settings: Settings) -> None:
         notifiers = {}
         for name, receiver in (settings.receivers | ({GRAFANA: settings.grafana} if settings.grafana else {})).items():
             known = self.notifiers.get(name)
@@ -207,20 +211,23 @@ class Writer:
             notifiers[name] = reusable or NOTIFIERS[receiver.kind](name, receiver, self._on_delivered, self.clock)
             notifiers[name].receiver, notifiers[name].links = receiver, Links.of(settings)
         self.notifiers, self._newest_outbox_id = notifiers, 0
-        self.state.changed = True
 
     def _replace_state(self, settings: Settings, references: References) -> None:
         self.state.close()
         self._load(settings, references)
 
     def _reload(self, settings: Settings, references: References, future: Future[None]) -> None:
-        previous = self.state
+        self.state.commit()
         try:
-            self._replace_state(settings, references)
+            self.state.reload(settings, references)
         except UserError as error:
-            self._replace_state(previous.settings, previous.references)
             future.set_exception(error)
         else:
+            self._configure_notifiers(settings)
+            self.state.catch_up()
+            self.state.commit()
+            self._publish_commit()
+            self.snapshots = Snapshots(self.state.engine, self.clock)
             future.set_result(None)
 
     def _on_delivered(self, outbox_id: int) -> None:

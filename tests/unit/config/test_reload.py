@@ -190,8 +190,8 @@ def test_a_change_carries_on_or_is_refused_with_the_remedy(tmp_path, monkeypatch
             daemon.reload(after)
             assert daemon.service.settings == load(daemon.config) != old
         later_events(daemon, began)
-        # An experiment's result is as of its last check, or else of its loading.
-        daemon.reload(BEFORE if effect in REMEDIES else after)
+    # An experiment's result is as of its last check, or else of its loading.
+    with running(tmp_path / "changed", BEFORE if effect in REMEDIES else after) as daemon:
         report = daemon.report()
 
     assert [report["events"][status] for status in ("read", "accepted", "duplicate")] == [14, 12, 2]
@@ -210,6 +210,54 @@ def test_a_change_carries_on_or_is_refused_with_the_remedy(tmp_path, monkeypatch
             first_events(daemon, began)
             later_events(daemon, began)
             assert list(totals(report)) == alike(list(totals(daemon.report())))
+
+
+def test_a_reload_loads_only_the_models_that_changed(tmp_path):
+    settings = changed(BEFORE, {"models.twin.reference": "held.csv", "models.m.features.age": "numeric"})
+    with running(tmp_path, settings) as daemon:
+        first_events(daemon, now())
+
+        def loaded_by(edits):
+            nonlocal settings
+            before, settings = dict(daemon.service.writer.state.engine.models), changed(settings, edits)
+            daemon.reload(settings)
+            after = daemon.service.writer.state.engine.models
+            assert [*after] == [*settings["models"]] == [*daemon.service.snapshot.report["models"]]
+            return [name for name, model in after.items() if model is not before.get(name)]
+
+        assert loaded_by({"token": "sesame", "notify.*.name": "team"}) == []
+        assert loaded_by({"models.new": {"task": "binary"}}) == ["new"]
+        assert loaded_by({"models.r.k": [1]}) == ["r"]
+        assert loaded_by({"experiments.e.alpha": 0.01}) == ["m"]
+        # The decoder numbers the features' columns, so their order matters.
+        assert loaded_by({"models.m.features": {"age": "numeric", "amount": "numeric"}}) == ["m"]
+        (tmp_path / "held.csv").write_text("score,label\n0.9,0\n0.1,1\n")
+        assert loaded_by({}) == ["twin"]
+        del settings["models"]["r"]
+        assert loaded_by({}) == []
+
+
+def test_a_refused_reload_changes_no_model(tmp_path):
+    with running(tmp_path, BEFORE) as daemon:
+        first_events(daemon, now())
+        models, rows = dict(daemon.service.writer.state.engine.models), daemon.report()["models"]["m"]["stored_rows"]
+        with pytest.raises(UserError, match="model r cannot be continued"):
+            daemon.reload(changed(BEFORE, {"models.m.rows": "off", "models.r.bucket": "5m"}))
+        assert daemon.service.writer.state.engine.models == models
+    with running(tmp_path, BEFORE) as daemon:
+        assert daemon.report()["models"]["m"]["stored_rows"] == rows == 3
+
+
+def test_the_kafka_reader_goes_on_unless_its_settings_change(tmp_path, kafka):
+    reading = {"bootstrap_servers": kafka.address, "predictions": kafka.topic(), "outcomes": kafka.topic()}
+    settings = {"kafka": reading, "models": {"m": {"task": "binary"}}}
+    with running(tmp_path, settings) as daemon:
+        source = daemon.service.writer.state.source
+        reader = source.reader
+        daemon.reload(changed(settings, {"models.m.threshold": 0.7}))
+        assert source.reader is reader
+        daemon.reload(changed(settings, {"kafka.outcomes": kafka.topic()}))
+        assert source.reader is not reader
 
 
 def test_no_change_of_kafka_skips_a_record_or_reads_one_again(tmp_path, kafka):
