@@ -20,6 +20,7 @@ from monitor.core.times import DAY, MINUTE, about, now
 from monitor.export.format import literal, table
 from monitor.ingest.batch import KINDS, Kind
 from monitor.ingest.files.headers import Headers
+from monitor.ingest.kafka.connection import client_class
 from monitor.onboarding import samples
 from monitor.onboarding.description import describe_disk_use, describe_settings
 from monitor.onboarding.diagnosis import Diagnosis
@@ -44,6 +45,8 @@ def check(
         raise UserError("Give either sample files or --topics.")
     if not isinstance(settings.state, Path):
         require_driver()
+    if settings.kafka:
+        client_class(settings.kafka)
     say(f"{config} is valid.", *map(KNOWN_SECRETS.hide, describe_settings(settings)))
     warn_if_open(settings)
     if topics:

@@ -38,6 +38,7 @@ from monitor.config.base import (
     raise_problems,
 )
 from monitor.config.experiment import ExperimentSettings, model_problems, with_covariate_fields
+from monitor.config.kafka_options import confluent_options, is_secret_option, kafka_python_options
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
 from monitor.config.sections import RowSettings
@@ -47,17 +48,6 @@ from monitor.core.times import MINUTE, SECOND
 MAX_SHARDS = 1024
 MIN_ROWS_DISK = 10**6
 
-OWN_KAFKA_OPTIONS = {
-    "enable_auto_commit": False,
-    "auto_offset_reset": "none",
-    "allow_auto_create_topics": False,
-    "key_deserializer": None,
-    "value_deserializer": None,
-    "group_id": None,
-}
-"""The client options that counting each event exactly once depends on. `kafka.options` cannot change them."""
-SECURITY_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
-"""These are validated here, because the client silently treats any other word as PLAINTEXT."""
 MAX_MODELS = 1000
 MAX_EXPERIMENTS = 1000
 MAX_RECEIVERS = 1000
@@ -117,8 +107,11 @@ class KafkaSettings(Section):
     start: Literal["earliest", "latest"] | int = "earliest"
     """Where to start in a topic that the daemon has not looked for before: `earliest`, `latest`, or a duration back
     such as `6h`."""
+    client: Literal["kafka-python", "confluent"] = "kafka-python"
+    """The library that reads Kafka: `kafka-python`, or `confluent`, which takes less CPU. `confluent` needs the extra
+    of that name, and is for a single daemon."""
     options: dict[str, Any] = Field({}, repr=False)
-    """Options for kafka-python's consumer, such as those for TLS and SASL."""
+    """Options for the client's consumer, under that client's own names, such as those for TLS and SASL."""
     schema_registry: SchemaRegistry | None = None
     """A Confluent Schema Registry, for Avro or for JSON under a schema. Give its URL alone, or its keys."""
 
@@ -148,29 +141,10 @@ class KafkaSettings(Section):
 
     @field_validator("options")
     @classmethod
-    def _validate_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Refuse unknown and reserved options. Convert each number and flag, which YAML left as text, to its type."""
-        # A replay needs nothing else of kafka-python, which is slow to import.
-        from kafka import KafkaConsumer
-
-        typed, problems = {}, []
-        for name, value in options.items():
-            default = KafkaConsumer.DEFAULT_CONFIG.get(name)
-            if name not in KafkaConsumer.DEFAULT_CONFIG:
-                problems.append(((name,), "kafka-python has no such option; its names are like security_protocol"))
-            elif name in OWN_KAFKA_OPTIONS or name == "bootstrap_servers":
-                problems.append(((name,), "the daemon sets this option itself"))
-            elif name == "security_protocol" and value not in SECURITY_PROTOCOLS:
-                problems.append(((name,), f"should be one of {', '.join(SECURITY_PROTOCOLS)}"))
-            elif isinstance(default, int | float):
-                try:
-                    typed[name] = TypeAdapter(type(default)).validate_python(value)
-                except ValueError:
-                    problems.append(((name,), f"should be of the same kind as its default, {default}"))
-            else:
-                typed[name] = value
-        raise_problems(problems)
-        return typed
+    def _validate_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if "client" not in info.data:  # the client is invalid, and its error is reported instead
+            return options
+        return confluent_options(options) if info.data["client"] == "confluent" else kafka_python_options(options)
 
     @model_validator(mode="after")
     def _require_separate_topics(self) -> Self:
@@ -254,7 +228,7 @@ class Settings(Section):
         registry, grafana = self.kafka and self.kafka.schema_registry, self.grafana
         yield from (token.get_secret_value() for token in (self.token, grafana and grafana.token) if token)
         options = self.kafka.options if self.kafka else {}
-        yield from (str(value) for name, value in options.items() if value and name.endswith("password"))
+        yield from (str(value) for name, value in options.items() if value and is_secret_option(name))
         yield from (receiver.url for receiver in self.notify)
         urls = [service.url.get_secret_value() for service in (registry, grafana) if service]
         if isinstance(self.state, SecretStr):
@@ -370,6 +344,8 @@ class Settings(Section):
         # An invalid `kafka` is absent from `info.data`, and already has an error of its own.
         if info.data.get("kafka", True) is None:
             problems.append("needs `kafka`, which shares out the work")
+        if (kafka := info.data.get("kafka")) and kafka.client == "confluent":
+            problems.append("cannot run with `kafka.client: confluent`, which is for a single daemon; remove that line")
         if isinstance(info.data.get("state"), Path):
             problems.append("needs a postgresql:// URL as `state`, which all the workers use")
         if "listen" in info.data and not (cluster.advertise or info.data["listen"].port):

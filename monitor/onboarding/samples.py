@@ -5,8 +5,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kafka.errors import KafkaError
-
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
@@ -15,6 +13,7 @@ from monitor.ingest.batch import Kind, Records
 from monitor.ingest.decoder import keyed_topics
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
+from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
 from monitor.ingest.kafka.registry import Registry, RegistryDown
 
@@ -73,6 +72,6 @@ def read_topics(settings: Settings) -> tuple[list[Records], list[str]]:
                     sample += (polled := connection.poll().records)
                     count, is_first = count + sum(len(records.payloads) for records in polled), False
                 missing += connection.missing
-    except (KafkaError, RegistryDown, ValueError, OSError) as error:
+    except (ClientError, RegistryDown, ValueError, OSError) as error:
         raise UserError(f"Cannot read Kafka at {','.join(kafka.servers)}: {error}.") from None
     return sample, missing

@@ -109,7 +109,10 @@ class Broker:
 
 
 class SecureBroker(Broker):
-    """A broker that also listens on `secure_address`, with SASL/PLAIN over TLS. Connect with `client_options`."""
+    """A broker that also listens on `secure_address`, with SASL/PLAIN over TLS.
+
+    Connect with `client_options`, or under confluent-kafka with `confluent_options`.
+    """
 
     def __init__(self, folder: Path):
         self.secure_address = f"127.0.0.1:{free_port()}"
@@ -122,6 +125,13 @@ class SecureBroker(Broker):
             "sasl_mechanism": "PLAIN",
             "sasl_plain_username": "monitor",
             "sasl_plain_password": self._password,
+        }
+        self.confluent_options = {
+            "security.protocol": "SASL_SSL",
+            "ssl.ca.location": str(certificate),
+            "sasl.mechanism": "PLAIN",
+            "sasl.username": "monitor",
+            "sasl.password": self._password,
         }
         store = ("-keystore", self._keystore, "-storepass", self._password, "-alias", "broker")
         subject = ("-dname", "CN=localhost", "-ext", "SAN=ip:127.0.0.1,dns:localhost")

@@ -10,11 +10,10 @@ import threading
 from collections.abc import Callable, Set
 from contextlib import closing, suppress
 
-from kafka.errors import KafkaError, KafkaTimeoutError
-
 from monitor.config.settings import KafkaSettings
 from monitor.core.times import MAX_TIME, MINUTE, SECOND, WallClock
-from monitor.ingest.kafka.connection import Connection, Polled, SourceCheckpoint, Topics
+from monitor.ingest.kafka.client import ClientError
+from monitor.ingest.kafka.connection import Bounds, Connection, Polled, SourceCheckpoint, Topics, client_class
 from monitor.ingest.kafka.registry import Registry
 from monitor.store.logs import Offsets
 
@@ -25,10 +24,6 @@ RETRY_SECONDS = 1
 PUBLISH_EVERY = 5 * SECOND
 """How often to set the consumer group's offsets."""
 LOG_FAILURE_EVERY = MINUTE
-_CLOSED_BY_BROKER = ("socket disconnected",)
-"""The arguments of the client's error when the broker closes a socket. That error has no type of its own."""
-_CLOSED_BY_BROKER_HINT = "A broker also hangs up when authentication fails or it expects TLS: check `kafka.options`"
-"""A hint is needed because the client drops the broker's own reason if it arrives together with the disconnect."""
 
 
 class Reader:
@@ -47,12 +42,17 @@ class Reader:
         only: Set[tuple[str, int]] | None = None,
         peer_watermark: int = MAX_TIME,
         keyed: Set[str] | None = None,
+        bounds: Bounds | None = None,
     ) -> None:
         """Start reading at `checkpoint`. `on_ready` is called on the reader's thread whenever records are queued.
 
         `only` limits reading to a cluster worker's share of the partitions. The reader then leaves the consumer group's
         offsets to the cluster. `keyed` has the topics whose message keys some model reads, by default all.
+
+        With `bounds`, the reader sets no offsets of the group, and ends after it has queued the poll that `is_last`.
+        Raises UserError if the settings need an extra that is not installed.
         """
+        client_class(settings)
         self._settings = settings
         self._topics = topics
         self._checkpoint = checkpoint
@@ -60,11 +60,11 @@ class Reader:
         self._on_ready = on_ready
         self._only = only
         self._keyed = keyed
+        self._bounds = bounds
         self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
         self._servers = ",".join(settings.servers)
         self._polls: queue.Queue[Polled] = queue.Queue(MAX_QUEUED_POLLS)
         self._stopping = threading.Event()
-        self._disconnect_cause = ""
         self._failure_logged_at = self._published_at = 0
         self._publish_refusal_logged = False
         self.failure: str | None = None
@@ -108,7 +108,7 @@ class Reader:
             self._registry,
             self._only,
             self._keyed,
-            self._note_disconnect,
+            self._bounds,
         )
 
     def _poll(self, connection: Connection) -> None:
@@ -119,36 +119,32 @@ class Reader:
             log.info("Connected to Kafka at %s", self._servers)
         for topic in sorted({*connection.missing} - {*self.missing}):
             log.warning("Kafka has no topic %s; it will be read once it exists", topic)
-        self.problem, self.failure, self.missing, self.lag = None, None, connection.missing, connection.watermarks.lag
-        self._disconnect_cause, self._failure_logged_at = "", 0
+        self.problem, self.failure, self.missing = None, None, connection.missing
+        self.lag = dict(connection.watermarks.lag.items())
+        self._failure_logged_at = 0
         while not self._stopping.is_set():
             with suppress(queue.Full):
                 self._polls.put(polled, timeout=RETRY_SECONDS)
                 break
         self._checkpoint = polled.checkpoint
-        if polled.records:
+        if polled.is_last:
+            self.stop()
+        if polled.records or polled.is_last:
             self._on_ready()
-        if self._only is None and self._clock.now() >= self._published_at + PUBLISH_EVERY:
+        if self._only is None and not self._bounds and self._clock.now() >= self._published_at + PUBLISH_EVERY:
             self._publish_offsets(connection)
 
     def _publish_offsets(self, connection: Connection) -> None:
         self._published_at = self._clock.now()
         try:
             connection.publish(self.committed_offsets)
-        except KafkaError as error:
-            if not self._publish_refusal_logged and not error.retriable:
+        except ClientError as error:
+            if not self._publish_refusal_logged and not error.is_temporary:
                 log.warning("Cannot set the offsets of the group %s, for lag tools: %s", self._settings.group, error)
                 self._publish_refusal_logged = True
 
-    def _note_disconnect(self, error: Exception) -> None:
-        """Keep the reason why a socket closed, to explain the bare timeout that the client raises afterwards."""
-        if error.args == _CLOSED_BY_BROKER:
-            self._disconnect_cause = f"{error}. {_CLOSED_BY_BROKER_HINT}"
-        elif not isinstance(error, KafkaTimeoutError):
-            self._disconnect_cause = str(error)
-
     def _note_failure(self, error: Exception) -> None:
-        self.failure = f"Cannot read Kafka at {self._servers}: {error}. {self._disconnect_cause}".strip()
+        self.failure = f"Cannot read Kafka at {self._servers}: {error}."
         self.problem = self.failure
         if self._clock.now() >= self._failure_logged_at + LOG_FAILURE_EVERY and not self._stopping.is_set():
             self._failure_logged_at = self._clock.now()

@@ -14,7 +14,7 @@ from monitor.config.settings import ClusterSettings, KafkaSettings, Settings
 from monitor.core.errors import UserError
 from monitor.core.times import MINUTE, WallClock, about, from_datetime
 from monitor.engine.delayed_settings import DelayedSettings
-from monitor.ingest.kafka.connection import client_options
+from monitor.ingest.kafka.kafka_python import client_options
 from monitor.join.codebook import Codebook
 from monitor.store import postgres
 from monitor.store.cluster import ClusterMetadata, create_cluster, is_cluster, read_metadata, update_metadata

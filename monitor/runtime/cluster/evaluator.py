@@ -12,11 +12,11 @@ from dataclasses import replace
 from time import monotonic
 
 import msgspec
-from kafka.errors import KafkaError
 
 from monitor.core.errors import UserError
 from monitor.core.times import MIN_TIME, MINUTE, SECOND, WallClock, iso
 from monitor.ingest.batch import Batch
+from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
 from monitor.join.delta import JoinDelta, merge_deltas
 from monitor.join.records import prediction_dtype
@@ -147,7 +147,7 @@ class ShardSource:
             try:
                 with closing(Connection(kafka, new, checkpoint, self._clock, None)) as connection:
                     self._checkpoints.update(connection.start_checkpoint(), self._clock.now())
-            except KafkaError as error:
+            except ClientError as error:
                 raise UserError(f"Kafka at {','.join(kafka.servers)} cannot be read: {error}") from None
 
     def _count_shuffle_losses(self, control: ControlData, wall: int) -> None:

@@ -24,7 +24,8 @@ from monitor.engine.engine import Counts
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Batch, Records, Reject
 from monitor.ingest.decoder import Decoder, keyed_topics
-from monitor.ingest.kafka.connection import TIMEOUT_MS, SourceCheckpoint
+from monitor.ingest.kafka.client import TIMEOUT_MS
+from monitor.ingest.kafka.connection import SourceCheckpoint
 from monitor.ingest.kafka.reader import Reader
 from monitor.join.dictionary import TrafficCounts
 from monitor.join.records import EncodedEvents, FieldTraffic, count_traffic

@@ -92,6 +92,7 @@ OF_KAFKA = {
     "kafka.bootstrap_servers": lambda broker, _: [broker.address, broker.address],
     "kafka.group": lambda *_: "another",
     "kafka.start": lambda *_: "latest",
+    "kafka.client": lambda *_: "confluent",
     "kafka.options": lambda *_: {"client_id": "another"},
     "kafka.schema_registry.url": lambda *_: f"http://{NOBODY}/other",
     "kafka.schema_registry.ca_file": lambda *_: "ca.pem",
