@@ -12,7 +12,7 @@ from monitor.report.summaries import MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
 from monitor.tasks.metric import Metric
 from monitor.tasks.operating_points import FAMILIES
 
-NO_SCORES = "Needs a binary model with scores, and labels in this window"
+NO_SCORES = "Needs a binary model with scores, and labels in this window: 500 if the daemon has over 50 models"
 NO_CLASSES = "Needs a multiclass model, and labels in this window"
 OUTCOMES = {"tp": "True positives", "fp": "False positives", "fn": "False negatives", "tn": "True negatives"}
 _PLAIN = {"unit": "none"}

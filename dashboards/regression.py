@@ -16,6 +16,7 @@ from monitor.tasks.quantile_metrics import overall_metrics
 
 QUANTILE = "abs_error_"
 OF_QUANTILES = ("pinball", "interval_(?:coverage|width)", "(?:pinball|coverage)_p[0-9_]+")
+NO_HISTOGRAM = "Needs labels in this window: 500 if the daemon has over 50 models"
 NO_QUANTILES = "The model has no `quantiles`, or no labels in this window"
 
 
@@ -55,7 +56,7 @@ def _histogram(title: str, subject: str, description: str) -> barchart.Panel:
     cases = Column(
         "Cases", max_by("bin, range", "distribution", BASIS, f'of="{subject}"'), COUNT | fixed_colour(MEASURED)
     )
-    return bar_chart(title, description, "range", [cases], order="bin", empty=quality.NO_LABELS)
+    return bar_chart(title, description, "range", [cases], order="bin", empty=NO_HISTOGRAM)
 
 
 def _coverages() -> table.Panel:

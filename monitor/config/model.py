@@ -155,7 +155,8 @@ class ModelSettings(Section):
     """The joined rows that are kept for investigating incidents, with their ids and the configured fields. `off` keeps
     none. By default they are `on`, unless the daemon listens beyond loopback with no `token`."""
     max_series: Annotated[int, Field(ge=100)] = 10_000
-    """The maximum number of Prometheus series that the model exports."""
+    """The maximum number of Prometheus series that the model exports. Setting it also keeps a daemon with over
+    50 models from abridging the model's thin windows."""
     checks: Checks = Checks()
     """The settings of the automatic alerts."""
     alerts: tuple[Limit, ...] = Field((), max_length=MAX_ALERTS)

@@ -4,7 +4,7 @@ Each window is exported twice, with the label `basis` as "mature" and as "provis
 "nowcast". Totals are not exported.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from monitor.config.limits import Basis
@@ -12,7 +12,7 @@ from monitor.config.model import ModelSettings
 from monitor.export.format import bin_range, threshold_label
 from monitor.export.prometheus.series import Block, Detail, Family, Labels, Series
 from monitor.report.build import ModelTimes
-from monitor.report.comparisons import main_metric_candidates
+from monitor.report.comparisons import featured_metrics, main_metric_candidates
 from monitor.report.schema import (
     Details,
     Figure,
@@ -26,6 +26,9 @@ from monitor.report.schema import (
 from monitor.report.summaries import COUNTS, MAX_SMALL_MATRIX_CLASSES, TABLE_RATES
 from monitor.tasks.metric import Metric
 from monitor.windows.view import ModelView
+
+THIN_BELOW = 500
+"""A window with fewer labels is *thin*: a binary model's full detail would take about one series for each label."""
 
 WINDOW_PREDICTIONS = Family("window_predictions", "Predictions in the window")
 WINDOW_LABELLED = Family("window_labelled", "Predictions in the window that have a label")
@@ -68,6 +71,10 @@ class ExportedWindow(NamedTuple):
     basis: Basis
     length: int
 
+    @property
+    def is_thin(self) -> bool:
+        return 0 < self.summary["labelled"] < THIN_BELOW
+
     def block(self, detail: Detail, size: int, series: Iterable[Series]) -> Block:
         """Makes a block of this window. The curves, classes and segments of a provisional window are dropped first."""
         if self.basis == "provisional" and detail >= Detail.CURVES:
@@ -83,10 +90,13 @@ def exported_windows(periods: Periods, labels: Labels, times: ModelTimes) -> Ite
             yield ExportedWindow(summary, labels | {"window": name, "basis": basis}, basis, times.windows[name])
 
 
-def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, times: ModelTimes) -> Iterator[Block]:
+def quality_blocks(
+    model: ModelReport, model_labels: Labels, view: ModelView, times: ModelTimes, abridge: bool
+) -> Iterator[Block]:
     """Yields the blocks of every version and segment.
 
-    An empty window has no series, so the series of a version that has stopped sending go away.
+    An empty window has no series, so the series of a version that has stopped sending go away. With `abridge`, a thin
+    window has no curves, and has intervals and dummy predictors only for the key and the featured metrics.
     """
     metrics = [metric for metric in view.metrics.values() if not metric.compares_groups]
     ratios = [metric for metric in view.metrics.values() if metric.compares_groups]
@@ -94,11 +104,12 @@ def quality_blocks(model: ModelReport, model_labels: Labels, view: ModelView, ti
     task = view.settings.ml_task
     key_metrics = [metric for metric in metrics if task.is_key_family(metric.family)]
     extra_metrics = [metric for metric in metrics if metric not in key_metrics]
+    leading = {*(metric.name for metric in key_metrics), *featured_metrics(view.settings), main}
     for name, version in model["versions"].items():
         labels = model_labels | {"version": name}
         windows = [window for window in exported_windows(version, labels, times) if window.summary["predictions"]]
         for window in windows:
-            yield from _all_traffic_blocks(window, metrics, main)
+            yield from _all_traffic_blocks(window, metrics, main, leading if abridge and window.is_thin else None)
         for window_name, nowcast in version["nowcast"].items():
             nowcast_labels = labels | {"window": window_name, "basis": "nowcast"}
             series = list(_nowcast_series(nowcast, nowcast_labels, view.metrics, main))
@@ -129,16 +140,23 @@ def main_metric(model: ModelReport, settings: ModelSettings) -> str | None:
     return None
 
 
-def _all_traffic_blocks(window: ExportedWindow, metrics: list[Metric], main_metric: str | None) -> Iterator[Block]:
+def _all_traffic_blocks(
+    window: ExportedWindow, metrics: list[Metric], main_metric: str | None, abridged_to: Container[str | None] | None
+) -> Iterator[Block]:
+    """Yields one window's blocks. If the window is abridged, `abridged_to` has the metrics that keep their interval."""
     summary, labels, size = window.summary, window.labels, window.summary["predictions"]
     series = [*_count_series(window), *_metric_series(window, metrics)]
     series += _left_out_series(window, metrics)
     if main_metric:
         series.append(Series(MAIN, labels | {"metric": main_metric}, summary["metrics"][main_metric]["value"]))
     yield window.block(Detail.METRICS, size, series)
-    yield window.block(Detail.COMPARISONS, size, _interval_and_dummy_series(summary, labels))
+    compared = {
+        name: figure for name, figure in summary["metrics"].items() if abridged_to is None or name in abridged_to
+    }
+    yield window.block(Detail.COMPARISONS, size, _interval_and_dummy_series(compared, labels))
     yield window.block(Detail.CONFUSION, size, _confusion_series(summary, labels))
-    yield window.block(Detail.CURVES, size, _curve_series(summary, labels))
+    if abridged_to is None:
+        yield window.block(Detail.CURVES, size, _curve_series(summary, labels))
     for name, class_figures in summary.get("by_class", {}).items():
         class_labels = labels | {"class": name}
         series = [Series(CLASS_LABELLED, class_labels, class_figures["actual"])]
@@ -201,8 +219,8 @@ def _nowcast_series(
             yield Series(MAIN, labels | {"metric": name}, figure["value"])
 
 
-def _interval_and_dummy_series(summary: Summary, labels: Labels) -> Iterator[Series]:
-    for name, figure in summary["metrics"].items():
+def _interval_and_dummy_series(figures: Mapping[str, Figure], labels: Labels) -> Iterator[Series]:
+    for name, figure in figures.items():
         yield from _bound_series(INTERVAL, labels | {"metric": name}, figure)
         if "trivial" in figure:
             yield Series(DUMMY, labels | {"metric": name}, figure["trivial"]["value"])

@@ -37,10 +37,13 @@ NOMINAL = Family("nominal", "The share of labels that a coverage metric should h
 WINDOW_END = Family("window_end_timestamp_seconds", "Where the window ends")
 EXPORTED = Family("series_exported", "How many series the model has")
 DROPPED = Family("series_dropped", "Series left out to stay within the model's max_series, by their kind of detail")
+ABRIDGED = Family("windows_abridged", "Windows with so few labels that a daemon with many models exports less detail")
 ALERT = Family("alert_active", "1 for each alert that is firing")
 SILENCED = Family("alert_silenced", "1 for each firing alert that a silence covers")
 FIRING = Family("alerts_firing", "How many of the model's alerts are firing")
 
+MAX_UNABRIDGED_MODELS = 50
+"""A daemon with more models abridges their thin windows. Each binary model would otherwise add up to 4,000 series."""
 MAX_STATE_SERIES = 30
 """The most series that a model needs for its clocks, its join, its baselines and its budget."""
 MAX_SCORE_CURVE_SERIES, MAX_ERROR_HISTOGRAM_SERIES = 429, 44
@@ -59,11 +62,24 @@ def report_series(
     yield from engine_series(report["events"], [alert for alert in firing if alert.model == NO_MODEL], silenced)
     for name, model in report["models"].items():
         view, times = views[name], ModelTimes.from_view(views[name], model)
-        state = alert_series(name, [alert for alert in firing if alert.model == name], silenced)
-        state += state_series(name, model, view, times)
+        own_alerts = [alert for alert in firing if alert.model == name]
+        state = alert_series(name, own_alerts, silenced) + state_series(name, model, view, times)
+        abridge = is_large_fleet(len(views)) and may_abridge(view.settings, own_alerts)
         experiments = {key: result for key, result in report["experiments"].items() if result["model"] == name}
         yield from state
-        yield from figure_series(name, model, experiments, view, times, reserved=len(state))
+        yield from figure_series(name, model, experiments, view, times, len(state), abridge)
+
+
+def is_large_fleet(models: int) -> bool:
+    return models > MAX_UNABRIDGED_MODELS
+
+
+def may_abridge(settings: ModelSettings, firing: list[Alert]) -> bool:
+    """Says whether a model of a large fleet has its thin windows abridged.
+
+    A model keeps all of its detail if the user has set its `max_series`, or while an alert on one of its metrics fires.
+    """
+    return "max_series" not in settings.model_fields_set and not any(alert.key.metric for alert in firing)
 
 
 def engine_series(events: EventCounts, own_alerts: list[Alert], silenced: Container[str]) -> Iterator[Series]:
@@ -92,18 +108,27 @@ def state_series(name: str, model: ModelReport, view: ModelView, times: ModelTim
 
 
 def figure_series(
-    name: str, model: ModelReport, experiments: Mapping[str, Result], view: ModelView, times: ModelTimes, reserved: int
+    name: str,
+    model: ModelReport,
+    experiments: Mapping[str, Result],
+    view: ModelView,
+    times: ModelTimes,
+    reserved: int,
+    abridge: bool,
 ) -> list[Series]:
     """Returns as many of a model's blocks as fit in `max_series` beside the `reserved` series of alerts and state."""
     labels = {"model": name}
-    blocks = [*quality_blocks(model, labels, view, times), *check_blocks(model, labels, view.metrics, times)]
+    blocks = [*quality_blocks(model, labels, view, times, abridge), *check_blocks(model, labels, view.metrics, times)]
     for experiment, result in experiments.items():
         blocks += experiment_blocks(experiment, result)
+    windows = (window for version in model["versions"].values() for window in exported_windows(version, labels, times))
+    thin = sum(window.is_thin for window in windows) if abridge else 0
+    abridged = [Series(ABRIDGED, labels, thin)] if thin else []
     # The series that describe the budget count towards it: one for each detail, and the total.
-    reserved += len(Detail) + 1
+    reserved += len(abridged) + len(Detail) + 1
     kept, dropped = fit_budget(blocks, view.settings.max_series - reserved)
     dropped_series = [Series(DROPPED, labels | {"detail": detail.name.lower()}, dropped[detail]) for detail in Detail]
-    return [*dropped_series, Series(EXPORTED, labels, reserved + len(kept)), *kept]
+    return [*abridged, *dropped_series, Series(EXPORTED, labels, reserved + len(kept)), *kept]
 
 
 def _state_series(model: ModelReport, labels: Labels, view: ModelView, times: ModelTimes) -> Iterator[Series]:

@@ -17,7 +17,7 @@ from monitor.alerting.alert import Alert
 from monitor.config.model import ModelSettings
 from monitor.core.times import MINUTE, ceil
 from monitor.engine.pipeline import ModelPipeline
-from monitor.export.prometheus.report import alert_series, figure_series, state_series
+from monitor.export.prometheus.report import alert_series, figure_series, may_abridge, state_series
 from monitor.export.prometheus.series import Rendered, Series, render
 from monitor.report.build import ModelTimes, Section, build_section, fallback_section, with_clock, with_status
 from monitor.report.summary_cache import SummaryCache
@@ -62,7 +62,8 @@ class PartBuilder:
 
     part: ModelPart
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, in_large_fleet: bool = False) -> None:
+        self.in_large_fleet = in_large_fleet
         self.built_at = 0.0
         """When the part was last built, by `time.monotonic`."""
         self._name = name
@@ -114,9 +115,10 @@ class PartBuilder:
         def render_series() -> tuple[list[Series], Rendered]:
             state = alerts + state_series(name, section.model, view, times)
             if not has_same_figures:
-                source = _without_times(section), view.settings, len(state)
+                abridge = self.in_large_fleet and may_abridge(view.settings, self._firing.alerts)
+                source = _without_times(section), view.settings, len(state), abridge
                 if source != self._rendered[0]:
-                    figures = figure_series(name, section.model, section.experiments, view, times, len(state))
+                    figures = figure_series(name, section.model, section.experiments, view, times, len(state), abridge)
                     self._rendered = source, render(figures)
             return state, self._rendered[1]
 

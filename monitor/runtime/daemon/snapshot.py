@@ -19,7 +19,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND, WallClock, iso
 from monitor.engine.engine import Engine, KeptReject
 from monitor.engine.resets import Reset
-from monitor.export.prometheus.report import engine_series
+from monitor.export.prometheus.report import engine_series, is_large_fleet
 from monitor.export.prometheus.scrape import Exposition, Scrape
 from monitor.export.prometheus.series import render
 from monitor.report.build import ModelTimes, alert_report, assemble_report
@@ -155,7 +155,9 @@ class Snapshots:
         models, move_clocks = self._engine.models, self._clocks_are_due
         if move_clocks:
             self._clocks_moved_at = monotonic()
-        self._builders = builders = {name: self._builders.get(name) or PartBuilder(name) for name in models}
+        is_large = is_large_fleet(len(models))
+        kept = {name: builder for name, builder in self._builders.items() if builder.in_large_fleet == is_large}
+        self._builders = builders = {name: kept.get(name) or PartBuilder(name, is_large) for name in models}
         aged = []
         for name, model in models.items():
             builder = builders[name]
