@@ -35,7 +35,7 @@ from monitor.report.schema import (
     VersionReport,
 )
 from monitor.report.selection import ignored_labels, selection_notes
-from monitor.report.summaries import Summaries, Summarize, SummarySource
+from monitor.report.summaries import Summarizer, SummarySource
 from monitor.report.waiting import with_time_left
 from monitor.windows.view import ModelView
 
@@ -77,9 +77,11 @@ def assemble_report(engine: Engine, sections: Mapping[str, Section], alerts: lis
     }
 
 
-def build_section(model: ModelPipeline, is_timeless: bool = False, summarize: Summarize = Summaries) -> Section | None:
+def build_section(
+    model: ModelPipeline, is_timeless: bool = False, summarize: Summarizer | None = None
+) -> Section | None:
     """Builds a model's section. Returns None if that raised an error, which the model's isolation has caught."""
-    return model.isolation.run(_REPORT_CHECK, partial(_section, model, is_timeless, summarize))
+    return model.isolation.run(_REPORT_CHECK, partial(_section, model, is_timeless, summarize or Summarizer()))
 
 
 def with_clock(section: Section, model: ModelPipeline) -> Section:
@@ -161,14 +163,14 @@ def _notification_report(record: NotificationRecord) -> NotificationReport:
     }
 
 
-def _section(model: ModelPipeline, is_timeless: bool, summarize: Summarize) -> Section:
+def _section(model: ModelPipeline, is_timeless: bool, summarize: Summarizer) -> Section:
     view = model.view()
     has_times = not is_timeless and view.clock != MIN_TIME
     comparisons = Comparisons(view, has_times, summarize)
     report = _without_figures(model, view, has_times)
     report["baseline"] = baseline_reports(model)
     report["irregular"] = report["irregular"] | ignored_labels(view)
-    checks = CheckedVersions(view, model.check_figures(view, has_times), model.encoder.binning)
+    checks = CheckedVersions(view, model.check_figures(view, has_times), model.encoder.binning, summarize)
     report["versions"] = _versions(view, has_times, comparisons, checks, summarize)
     if has_times and view.label_ages:
         project = partial(nowcast_windows, view, model.aggregator.baselines.labels_lost_before)
@@ -228,7 +230,7 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
 class _WindowSummaries:
     """The summaries of all of a model's windows on one basis. If `exist` is false, there are no windows."""
 
-    def __init__(self, view: ModelView, basis: Basis, exist: bool, summarize: Summarize) -> None:
+    def __init__(self, view: ModelView, basis: Basis, exist: bool, summarize: Summarizer) -> None:
         self._windows: dict[str, tuple[str, str, SummarySource]] = {}
         if exist:
             for name, length in view.timing.windows.items():
@@ -243,7 +245,7 @@ class _WindowSummaries:
 
 
 def _versions(
-    view: ModelView, has_times: bool, comparisons: Comparisons, checks: CheckedVersions, summarize: Summarize
+    view: ModelView, has_times: bool, comparisons: Comparisons, checks: CheckedVersions, summarize: Summarizer
 ) -> dict[str, VersionReport]:
     """Returns the report of each version that has data. Versions and segment values are sorted by name."""
     codebook, stats = view.codebook, view.total(segments=True)

@@ -5,7 +5,6 @@ distances, such as PSI, which no alert uses.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,9 @@ from monitor.report.schema import (
     VersionChecks,
     WatchedMetric,
 )
-from monitor.report.serialize import figures, json_floats
+from monitor.report.serialize import json_floats
+from monitor.report.summaries import Summarizer
 from monitor.stats import distances
-from monitor.stats.design_effects import OUTPUTS
 from monitor.windows.view import ModelView, Window
 
 _NOT_COMPARED: DriftReport = {
@@ -59,13 +58,13 @@ _NO_DISTANCE: Any = dict.fromkeys(("distance", "limit", "psi", "jensen_shannon")
 class CheckedVersions:
     """Arranges one model's check figures by version. `binning` has the samples of features that have no bins yet."""
 
-    def __init__(self, view: ModelView, checks: CheckFigures, binning: Binning) -> None:
+    def __init__(self, view: ModelView, checks: CheckFigures, binning: Binning, summarize: Summarizer) -> None:
         self._view = view
         self._checks = checks
         self._binning = binning
         self._recent = count_features(view.window(max(view.timing.windows.values()), "provisional").stats.stored)
         self._watched = _watched_metrics(view, checks.drops)
-        self._estimated = _estimated_windows(view, checks.estimated)
+        self._estimated = _estimated_windows(view, checks.estimated, summarize)
 
     def report(self, version: int) -> VersionChecks:
         view, checks = self._view, self._checks
@@ -258,12 +257,13 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
             )
 
 
-def _estimated_windows(view: ModelView, windows: Mapping[str, Window]) -> dict[int, dict[str, EstimatedWindow]]:
+def _estimated_windows(
+    view: ModelView, windows: Mapping[str, Window], summarize: Summarizer
+) -> dict[int, dict[str, EstimatedWindow]]:
     """Returns the metrics that are estimated without labels, by version and window."""
     estimated: dict[int, dict[str, EstimatedWindow]] = {}
-    metrics = [replace(metric, proxy=OUTPUTS) for metric in view.metrics.values() if metric.estimable]
     for window_name, window in windows.items():
-        columns = {metric.name: figures(window.stats.estimate(metric)) for metric in metrics}
+        columns = summarize.estimates(view, window.stats)
         for group, version in enumerate(window.stats.versions.tolist()):
             estimated.setdefault(version, {})[window_name] = {
                 "start": iso(window.start),

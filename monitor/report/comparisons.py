@@ -13,7 +13,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.arrays import Floats, Ints
 from monitor.report.schema import FoldSpread, Gap, OfflineComparison, RankedVersion, Summary, VersionRanking
 from monitor.report.serialize import figures, verdict
-from monitor.report.summaries import Summarize
+from monitor.report.summaries import Summarizer
 from monitor.stats.intervals import Estimate, difference
 from monitor.tasks import dummy_predictors
 from monitor.tasks.metric import GroupedStats, Metric
@@ -54,7 +54,7 @@ class Comparisons:
     They use the model's *live* data: all of its mature data or, while no data is mature yet, all of its data.
     """
 
-    def __init__(self, view: ModelView, has_times: bool, summarize: Summarize) -> None:
+    def __init__(self, view: ModelView, has_times: bool, summarize: Summarizer) -> None:
         self._view = view
         self._has_times = has_times
         self._live = view.mature_total()

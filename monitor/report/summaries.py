@@ -18,6 +18,7 @@ from monitor.report.serialize import UNDEFINED_FIGURE, figures, json_counts, jso
 from monitor.stats import curves
 from monitor.stats.confusion import Confusion
 from monitor.stats.curves import Sweep
+from monitor.stats.design_effects import OUTPUTS
 from monitor.stats.intervals import Estimate, weighted_proportion
 from monitor.stats.scores import CALIBRATION_BINS, Scores
 from monitor.tasks import dummy_predictors
@@ -44,10 +45,16 @@ class SummarySource(Protocol):
     def summary(self, version: int, segment: int) -> Summary: ...
 
 
-class Summarize(Protocol):
-    """Prepares a period's summaries. `Summaries` computes them, and a `SummaryCache` reuses them where it can."""
+class Summarizer:
+    """Computes the figures of periods afresh. A `SummaryCache` reuses them where it can."""
 
-    def __call__(self, view: ModelView, stats: GroupedStats, is_total: bool = False) -> SummarySource: ...
+    def __call__(self, view: ModelView, stats: GroupedStats, is_total: bool = False) -> SummarySource:
+        return Summaries(view, stats, is_total)
+
+    def estimates(self, view: ModelView, stats: GroupedStats) -> dict[str, list[Figure]]:
+        """Returns each group's figure of the metrics that can be estimated, from cells with estimated labels."""
+        metrics = [replace(metric, proxy=OUTPUTS) for metric in view.metrics.values() if metric.estimable]
+        return {metric.name: figures(stats.estimate(metric)) for metric in metrics}
 
 
 class Summaries:

@@ -134,6 +134,7 @@ def test_a_nowcast_follows_the_clock_of_an_idle_model(tmp_path):
         for wait in (5 * HOUR + SECOND, 20 * SECOND, 39 * SECOND, SECOND):
             step(driver, driver.now + wait)
             assert_as_from_scratch(refreshed(snapshots), driver)
+            assert snapshots.latest.report["models"]["m"]["versions"]["default"]["estimated"]["24h"]
             nowcasts.append(snapshots.latest.report["models"]["m"]["versions"]["default"]["nowcast"])
     assert nowcasts[0] == nowcasts[2] != nowcasts[3]
 
