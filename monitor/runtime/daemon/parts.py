@@ -7,7 +7,7 @@ The work is in proportion to what has changed:
 - Its figures are rendered for Prometheus only if some of them differ.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -15,7 +15,7 @@ from weakref import ref
 
 from monitor.alerting.alert import Alert
 from monitor.config.model import ModelSettings
-from monitor.core.times import MINUTE, ceil
+from monitor.core.times import MIN_TIME, MINUTE, ceil
 from monitor.engine.pipeline import ModelPipeline
 from monitor.export.prometheus.report import alert_series, figure_series, may_abridge, state_series
 from monitor.export.prometheus.series import Rendered, Series, render
@@ -69,7 +69,8 @@ class PartBuilder:
         self._name = name
         self._model: ref[ModelPipeline] | None = None
         self._edits = 0
-        self._moment: Hashable = None  # None after a build that failed, so that it is tried again
+        self._revision: int | None = None  # None after a build that failed, so that it is tried again
+        self._valid_until = MIN_TIME
         self._firing = FiringAlerts()
         self._summaries = SummaryCache()
         self._section: Section | None = None  # the latest that could be built
@@ -81,16 +82,16 @@ class PartBuilder:
 
     def has_aged(self, model: ModelPipeline) -> bool:
         """Says whether time has changed more than `move_clock` can bring up to date."""
-        return _moment(model) != self._moment
+        return model.revision != self._revision or model.clock.time > self._valid_until
 
     def build(self, model: ModelPipeline, firing: FiringAlerts) -> None:
         """Builds the part. If the section cannot be built, the last one is kept, with a note that it is stale."""
         if not self._is_of(model):
             self._model, self._summaries, self._rendered = ref(model), SummaryCache(), (None, {})
-        self.built_at, self._edits, self._firing, self._moment = monotonic(), model.edits, firing, None
+        self.built_at, self._edits, self._firing, self._revision = monotonic(), model.edits, firing, None
         if section := build_section(model, summarize=self._summaries):
             self._summaries.drop_unused()
-            self._section, self._moment = section, _moment(model)
+            self._section, self._revision, self._valid_until = section, model.revision, _valid_until(model)
             self._publish(section, model)
         else:
             section = fallback_section(model, self._section)
@@ -123,16 +124,16 @@ class PartBuilder:
             return state, self._rendered[1]
 
         if not (series := model.isolation.run("series", render_series)):
-            series, self._moment = (alerts, {}), None
+            series, self._revision = (alerts, {}), None
         self.part = ModelPart(with_status(section, model), times, view.settings, render(series[0]), series[1])
 
 
-def _moment(model: ModelPipeline) -> Hashable:
-    """Returns all that a model's figures can see of the time. It stays the same while the model rests in one bucket."""
-    clock = model.clock
-    # Events that are dated or read ahead of the clock take effect as the clock passes them.
-    reached = min(clock.time, max(clock.last_event, model.aggregator.activity.last))
-    return model.revision, ceil(clock.time, model.timing.bucket), ceil(clock.time, MINUTE), reached
+def _valid_until(model: ModelPipeline) -> int:
+    """Returns the latest time on a resting model's clock (inclusive) at which its figures are still those of now."""
+    now = model.clock.time
+    if max(model.clock.last_event, model.aggregator.activity.last) > now:
+        return now  # Events that are dated or read ahead of the clock take effect as the clock passes them.
+    return min(ceil(now, model.timing.bucket), ceil(now, MINUTE))
 
 
 def _without_times(section: Section) -> object:
