@@ -36,7 +36,7 @@ def regression() -> Dashboard:
     )
     # The levels only stand in for a model's own, which no name or query here depends on.
     pinball, coverage, width = (
-        quality.with_interval(metric).no_value(NO_QUANTILES) for metric in overall_metrics([100, 900])
+        quality.with_interval(metric).no_value(NO_QUANTILES) for metric in overall_metrics((100, 900), ((100, 900),))
     )
     rows = {
         "Is anything wrong?": status.model_summary(),
