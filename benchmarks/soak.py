@@ -1,4 +1,4 @@
-"""Kills the daemon again and again under traffic, and compares its counts with an undisturbed daemon's.
+"""Kills the daemon under traffic, damages its index, and compares its counts with an undisturbed daemon's.
 
 python -m benchmarks.soak [--kills N] [--restarts N] [--incidents N] [--seed N]
 """
@@ -6,6 +6,7 @@ python -m benchmarks.soak [--kills N] [--restarts N] [--incidents N] [--seed N]
 import argparse
 import math
 import random
+import re
 import sys
 import tempfile
 import time
@@ -18,6 +19,7 @@ from pathlib import Path
 
 from benchmarks.soak_traffic import Traffic
 from benchmarks.soak_victim import MOMENTS, TIMEOUT_SECONDS, Victim
+from tests.index_damage import FAULTS
 from tests.running import Daemon, Webhook
 from tests.services.broker import Broker
 from tests.services.waiting import wait_for
@@ -47,6 +49,8 @@ class Result:
     """What a soak did. `faults` describes each wrong figure or notification, and is empty if the soak passed."""
 
     kills: Counter[str] = field(default_factory=Counter)
+    damaged_files: Counter[str] = field(default_factory=Counter)
+    rebuilt_files: int = 0
     events: int = 0
     figures: int = 0
     notifications: int = 0
@@ -85,6 +89,10 @@ def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int
             repair_at = dict.fromkeys(notified("firing"), at + KILLS_TO_REPAIR) | repair_at
             traffic.broken = {name for start, name in planted.items() if start <= at < repair_at.get(name, kills)}
             result.kills[victim.live_once(moment, restart_broker if at in restart_at else None)] += 1
+            fault = FAULTS[result.damaged_files.total() % len(FAULTS)]
+            # Only every second start meets new damage, so that sound files are loaded and merged too.
+            if at % 2 and victim.damage_index(fault):
+                result.damaged_files[fault] += 1
             print(f"kill {at + 1} of {kills}, after {time.time() - began:.0f} s", file=sys.stderr)
 
         disturbed.process.start()
@@ -108,6 +116,9 @@ def soak(folder: Path, broker: Broker, kills: int, restarts: int, incidents: int
     sent = _as_sent(traffic)
     result.faults += differences({key: found.get(key) for key in sent}, sent, "sent")
     result.faults += wrong_notifications(webhook.bodies, [*planted.values()])
+    result.rebuilt_files = len(set(re.findall(r"from the journal: (\S+) is ", disturbed.log)))
+    if "does not fit the state" in disturbed.log:
+        result.faults.append("A kill has left an index file that does not fit the state")
     if "Traceback" in disturbed.log:
         result.faults.append("The daemon's log has a traceback")
     return result
@@ -190,6 +201,8 @@ def main() -> None:
         result = soak(Path(scratch), broker, **vars(options))
     kills = ", ".join(f"{count} while {moment}" for moment, count in result.kills.items())
     print(f"{options.kills} kills ({kills}) and {options.restarts} broker restarts in {time.monotonic() - began:.0f} s")
+    damage = ", ".join(f"{count} {fault}" for fault, count in result.damaged_files.items())
+    print(f"Index files: {damage}; {result.rebuilt_files} rebuilt")
     print(f"{result.events:,} events; {result.figures:,} figures compared")
     print(f"{options.incidents} incidents; {result.notifications} notifications, and {result.repeats} repeats")
     print(*result.faults, f"{len(result.faults)} faults", sep="\n")

@@ -1,4 +1,4 @@
-"""Runs the soak's daemon, and chooses the moments at which to kill it."""
+"""Runs the soak's daemon, chooses the moments at which to kill it, and damages its index."""
 
 import multiprocessing
 import os
@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from monitor.cli import app
 from monitor.store.sqlite import FILE_NAME
+from tests import index_damage
 from tests.running import Daemon, Webhook
 from tests.services.process import answers
 
@@ -27,7 +27,7 @@ def run_daemon(config: Path, log: Path) -> None:
     with log.open("ab") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     sys.argv[1:] = "run", str(config)
-    app.main()
+    index_damage.main()
 
 
 class Victim:
@@ -36,6 +36,7 @@ class Victim:
     def __init__(self, daemon: Daemon, webhook: Webhook, rng: random.Random) -> None:
         self._daemon, self._webhook, self._rng = daemon, webhook, rng
         self._state = daemon.config.parent / "state"
+        self._older_file = b""
         # Forked with its imports done, since they are most of a start and a kill among them shows nothing.
         self._forks = multiprocessing.get_context("forkserver")
         self._forks.set_forkserver_preload([__name__])
@@ -60,6 +61,15 @@ class Victim:
         if self._child.exitcode != -signal.SIGKILL:
             raise RuntimeError(f"The daemon exited by itself:\n{self._daemon.process.last_output()}")
         return moment
+
+    def damage_index(self, fault: str) -> bool:
+        """Damages one index file of the stopped daemon. Returns False if there is none yet."""
+        if not (files := index_damage.index_files(self._state)):
+            return False
+        victim, content = self._rng.choice(files[1:] or files), files[0].read_bytes()
+        index_damage.damage(victim, fault, self._rng, self._older_file or content)
+        self._older_file = content
+        return True
 
     def _serve(self, moment: str, meanwhile: Callable[[], object] | None) -> str:
         self._until(lambda: answers(f"{self._daemon.url}/-/healthy"), "the daemon to answer", 0.05)

@@ -4,7 +4,20 @@ import argparse
 import subprocess
 import sys
 
-PARTS = ("engine", "join", "rows", "broker", "cluster", "checks", "replay", "revision", "months", "slices", "fleet")
+PARTS = (
+    "engine",
+    "start",
+    "join",
+    "rows",
+    "broker",
+    "cluster",
+    "checks",
+    "replay",
+    "revision",
+    "months",
+    "slices",
+    "fleet",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")

@@ -12,6 +12,8 @@ from typing import Any
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import Batch, Records
 from monitor.ingest.decoder import Decoder
+from monitor.store import sqlite
+from tests.index_damage import index_files
 
 PEERS = [Path(__file__).parents[2] / ".venv-peers/bin/python", "-P", Path(__file__).with_name("peers.py")]
 MEGABYTE = 1e6
@@ -61,10 +63,5 @@ def cpu_with_children(pid: int) -> float:
 
 
 def disk(folder: Path) -> tuple[int, int]:
-    """Returns the bytes in the state folder's files, and in this process's unnamed scratch files there."""
-    scratch = {}
-    for link in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):
-            if link.readlink().parent == folder and not link.stat().st_nlink:
-                scratch[link.stat().st_ino] = link.stat().st_size
-    return sum(path.stat().st_size for path in folder.iterdir()), sum(scratch.values())
+    """Returns the bytes of a state folder's database, and those of its index files."""
+    return sqlite.bytes_used(folder), sum(path.stat().st_size for path in index_files(folder))

@@ -13,7 +13,7 @@ from monitor.core.arrays import Array, Bools, Ints, stack
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.experiments.state import ExperimentState
 from monitor.join.dictionary import in_known_spellings
-from monitor.join.index import KeyedStore, Keys
+from monitor.join.index import Index, Keys
 from monitor.join.records import FieldTraffic
 from monitor.join.scope import Scope
 from monitor.store.database import Database
@@ -99,7 +99,7 @@ class SeenUnits:
         """
         arm = records["arm"].astype(np.int64)
         keys, unit = Keys.from_records(records)
-        known_unit, known = self._store.index.find(keys, MIN_TIME)
+        known_unit, known = self._store.find(keys, MIN_TIME)
         pairs, first_of_pair = np.unique(unit * MAX_ARMS + arm, return_index=True)
         new = np.sort(first_of_pair[~np.isin(pairs, known_unit * MAX_ARMS + known["arm"])])
 
@@ -116,7 +116,7 @@ class SeenUnits:
 
         Returns the sightings in the scope, those others, and how many units are still in two arms.
         """
-        journal = self._store.journal
+        journal = self._store.abandon()
         stored = stack([np.empty(0, SIGHTING), *journal.read()])
         in_scope = scope.holds(stored) & (stored["ts"] != 0)
         is_uncounted = np.isin(stored["id_hi"], stored["id_hi"][in_scope & ~stored["is_repeat"]])
@@ -129,10 +129,7 @@ class SeenUnits:
         return stored.compress(in_scope), stored.compress(is_uncounted & ~in_scope), in_two_arms
 
     def save(self) -> None:
-        self._store.journal.save(MIN_TIME)
+        self._store.save(MIN_TIME)
 
-    def _load(self) -> KeyedStore:
-        store = KeyedStore(self._database, self._owner, "units", SIGHTING)
-        for records in store.journal.read():
-            store.index.add(records, MIN_TIME)
-        return store
+    def _load(self) -> Index:
+        return Index(self._database, self._owner, "units", SIGHTING, MIN_TIME)

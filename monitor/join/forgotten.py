@@ -5,10 +5,13 @@ For example, with `wait: 7d` and `grace: 1d`, the predictions of 1 March count o
 on 20 March.
 """
 
+from functools import partial
+
 import numpy as np
 
-from monitor.core.arrays import Array, Bools, run_starts, stack
+from monitor.core.arrays import Array, Bools, conform, run_starts, stack
 from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.join.run_files import Summariser
 from monitor.join.scope import Scope
 from monitor.store.database import Database
 from monitor.store.journal import Journal
@@ -16,6 +19,8 @@ from monitor.store.journal import Journal
 JOURNAL_KIND = "forgotten"
 PERIOD = np.dtype([("version_hash", "<u4"), ("first", "<i8"), ("last", "<i8"), ("expires", "<i8")])
 """The timestamps of a version's first and last prediction in a period, inclusive, and when its first id expires."""
+PERIOD_SUMMARY = np.dtype([*PERIOD.descr, ("count", "<i8")])
+"""A period whose predictions all expire together, with their number."""
 MAX_PERIODS = 20_000
 """Beyond this number, the closest periods are merged. If that is not enough, the oldest are dropped."""
 SUMMARY_BATCH_SIZE = 50_000
@@ -32,20 +37,23 @@ class ForgottenPeriods:
         self._latest = int(self._forgotten["last"].max(initial=MIN_TIME))
         self._unmerged: list[Array] = []  # forgotten too, but merged only when they are next searched or saved
         self._unsaved = False
-        # The periods whose ids are still remembered. They are not stored, since a start rebuilds them from the ids.
+        # The periods whose ids are still remembered. They are not stored, since a start gets them from the index.
         self._remembered = [np.empty(0, PERIOD)]
         self._unsummarised = 0
         self._next_expiry = MAX_TIME
 
     def remember(self, predictions: Array) -> None:
         """Notes the times of accepted predictions, which will be forgotten when they expire."""
-        if not len(predictions):
-            return
-        periods = np.empty(len(predictions), PERIOD)
-        periods["version_hash"], periods["expires"] = predictions["version_hash"], predictions["expires"]
-        periods["first"] = periods["last"] = predictions["ts"]
+        if len(predictions):
+            self._remember(_as_periods(predictions))
+
+    def remember_summary(self, summary: Array) -> None:
+        """Does what `remember` does, for the predictions of a summary from `summarise_periods`."""
+        self._remember(summary[list(PERIOD.names or ())].astype(PERIOD))
+
+    def _remember(self, periods: Array) -> None:
         self._remembered.append(periods)
-        self._next_expiry = min(self._next_expiry, int(predictions["expires"].min()))
+        self._next_expiry = min(self._next_expiry, int(periods["expires"].min()))
         self._unsummarised += len(periods)
         if self._unsummarised >= max(SUMMARY_BATCH_SIZE, len(self._remembered[0])):
             self._remembered, self._unsummarised = [self._by_bucket(stack(self._remembered))], 0
@@ -131,6 +139,32 @@ class ForgottenPeriods:
             max_gap = max(max_gap, min(int(np.sort(gaps)[-MAX_PERIODS - 1]), MAX_TIME - 1))
         periods = _merge_runs(periods, gaps > max_gap)
         return periods.take(np.sort(np.argsort(periods["last"])[-MAX_PERIODS:]))
+
+
+def period_summariser(bucket: int) -> Summariser:
+    return Summariser(f"periods of {bucket}", partial(summarise_periods, bucket=bucket))
+
+
+def summarise_periods(predictions: Array, bucket: int) -> Array:
+    """Returns a PERIOD_SUMMARY for each expiry time, version and bucket of the predictions, in order of expiry."""
+    periods = _as_periods(predictions)
+    columns = [periods["first"] // bucket, periods["version_hash"], periods["expires"]]
+    # Neighbours mostly belong together, and merging those first leaves little to sort.
+    begins = run_starts(*columns)
+    counts = np.diff(np.flatnonzero(begins), append=len(begins))
+    periods, columns = _merge_runs(periods, begins), [column[begins] for column in columns]
+    order = np.lexsort(columns)
+    begins = run_starts(*(column[order] for column in columns))
+    summary = conform(_merge_runs(periods.take(order), begins), PERIOD_SUMMARY)
+    summary["count"] = np.add.reduceat(counts[order], np.flatnonzero(begins))
+    return summary
+
+
+def _as_periods(predictions: Array) -> Array:
+    periods = np.empty(len(predictions), PERIOD)
+    periods["version_hash"], periods["expires"] = predictions["version_hash"], predictions["expires"]
+    periods["first"] = periods["last"] = predictions["ts"]
+    return periods
 
 
 def _merge_runs(periods: Array, begins: Bools) -> Array:

@@ -1,33 +1,30 @@
 """Finds the join's records by id or by unit, a whole batch at a time.
 
-The index is a small log-structured merge tree. Records are added as immutable *runs*, each with its ids' hashes in
-sorted order and a Bloom filter. A run passes through three tiers:
+The index is a small log-structured merge tree. Records are added as immutable *runs*, which pass through three tiers:
 
 1. *Fresh* runs are on the heap. Runs of similar size are merged.
-2. A run of 8 MB is *spilled* to a memory-mapped scratch file.
+2. Once the fresh runs have 8 MB, the next commit *spills* them to one file.
 3. Spilled runs are merged into one *sealed* run once they have 64 MB. A run is dropped once its records have expired.
 
-The index is never stored. The journal has the same records, and rebuilds the index at each start.
+The journal has the same records. A start opens the files, and reads only the journal's blocks that are in none.
 """
 
-import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from monitor.core.arrays import Array, Ints, expand, run_starts, stack
+from monitor.core.arrays import Array, Bools, Ints, run_starts, stack
+from monitor.join.run_files import NO_SUMMARY, RunFiles, Summariser
+from monitor.join.runs import FileRun, HeapRun, Probe
+from monitor.store.checked_file import DamagedFile
 from monitor.store.database import Database
-from monitor.store.journal import Journal
+from monitor.store.journal import Blocks, Journal
 
+T = TypeVar("T")
 SPILL_BYTES = 8 << 20
 SEAL_BYTES = 64 << 20
 """A sealed run is merged no further, so that it spans little time and expires soon after its records do."""
-_POSITION_MASK = np.uint64((1 << 24) - 1)
-"""Selects the low 24 bits of an entry in `_Run.hashes`. They are overwritten with the record's index in its run."""
-_RECORDS_PER_FILTER_WORD = 6
 
 
 class KeyFields(NamedTuple):
@@ -63,41 +60,50 @@ class Keys(NamedTuple):
         return cls(high[order[is_first]], low[order[is_first]]), key_index
 
 
-class KeyedStore:
-    """Records of one kind, with the journal that stores them and the index that finds them.
+class Index:
+    """Records with the fields of `key` and with `expires`, in a journal and in runs. Creating an index loads it.
 
-    The index starts empty. The caller loads it from the journal.
+    A record has expired once the clock reaches `expires`. A file that proves damaged is rebuilt from the journal,
+    before any lookup is answered from it.
     """
 
-    def __init__(self, database: Database, owner: str, kind: str, dtype: np.dtype, key: KeyFields = BY_ID) -> None:
+    def __init__(
+        self,
+        database: Database,
+        owner: str,
+        kind: str,
+        dtype: np.dtype,
+        clock: int,
+        key: KeyFields = BY_ID,
+        summariser: Summariser = NO_SUMMARY,
+    ) -> None:
         self.journal = Journal(database, owner, kind, dtype)
-        self.index = Index(dtype, database.folder, key)
+        """For reading. Saved records may be changed only after `abandon`."""
+        self._dtype, self._key, self._is_durable = dtype, key, database.durable
+        self._summarise = summariser.summarise
+        self._files = RunFiles(database, self.journal, key.high, summariser)
+        self._fresh: list[HeapRun] = []
+        self._fresh_blocks: Blocks = {}  # the journal's blocks that are in no file
+        self._expired: list[FileRun] = []  # those that are still listed
+        self._is_abandoned = False
+        self._stored, unlisted, dropped = self._files.open(self.journal.blocks(), clock)
+        opened = len(self._stored)
+        self._load(unlisted, clock)
+        if len(self._stored) > opened and not dropped:
+            self._files.report_unlisted(len(self._stored) - opened)
 
-    def add(self, records: Array, clock: int) -> None:
-        if len(records):
-            self.journal.append(records)
-            self.index.add(records, clock)
-
-
-class Index:
-    """Records with the fields of `key` and with `expires`. A record has expired once `clock` reaches `expires`."""
-
-    def __init__(self, dtype: np.dtype, scratch: Path, key: KeyFields = BY_ID) -> None:
-        self._dtype = dtype
-        self._key = key
-        self._scratch = scratch
-        self._sealed: list[_Run] = []
-        self._spilled: list[_Run] = []
-        self._fresh: list[_Run] = []
+    def summaries(self) -> Iterator[Array]:
+        """Yields the summaries of all the runs. Right after loading, those cover every record of the journal."""
+        yield from (run.summary for run in self._stored)
+        yield from (self._summarise(run.records) for run in self._fresh)
 
     def find(self, keys: Keys, clock: int) -> tuple[Ints, Array]:
         """Returns every unexpired record of these keys, as the key indexes and the records."""
-        bits = _filter_bits(keys.id_hi)
-        hits = [hit for run in (*self._sealed, *self._spilled, *self._fresh) if (hit := run.find(keys.id_hi, bits))]
+        hits = self._repairing(lambda: self._read(Probe(keys.id_hi))) if self._stored or self._fresh else []
         if not hits:
             return np.empty(0, np.int64), np.empty(0, self._dtype)
         key_indexes, candidates = zip(*hits, strict=True)
-        key_index, records = np.concatenate(key_indexes), stack(candidates)
+        key_index, records = hits[0] if len(hits) == 1 else (np.concatenate(key_indexes), stack(candidates))
         high, low = self._key
         same_key = (records[high] == keys.id_hi[key_index]) & (records[low] == keys.id_lo[key_index])
         wanted = same_key & (records["expires"] > clock)
@@ -105,142 +111,121 @@ class Index:
 
     def count(self, keys: Keys) -> Ints:
         """Returns how many records `find` would read for each key. Some of those may have expired."""
-        bits, counts = _filter_bits(keys.id_hi), np.zeros(len(keys.id_hi), np.int64)
-        for run in (*self._sealed, *self._spilled, *self._fresh):
-            maybe, start, end = run.locate(keys.id_hi, bits)
-            counts[maybe] += end - start
-        return counts
+        probe = Probe(keys.id_hi)
+        return self._repairing(lambda: sum((run.count(probe) for run in self._runs), np.zeros(len(keys.id_hi), int)))
 
     def add(self, records: Array, clock: int) -> None:
         """Adds the records as a new run, merged with the latest fresh runs that are at most twice as large."""
+        if not len(records):
+            return
+        self.journal.append(records)
         parts, size = [records], len(records)
-        while self._fresh and len(self._fresh[-1].hashes) <= 2 * size:
-            parts.insert(0, cast(Array, self._fresh.pop().records))
+        while self._fresh and self._fresh[-1].size <= 2 * size:
+            parts.insert(0, self._fresh.pop().records)
             size += len(parts[0])
-        records = _unexpired(stack(parts), clock)
-        if records.nbytes >= SPILL_BYTES:
-            self._spilled.append(self._spill([records], _byte_bounds(records)))
-        elif len(records):
-            expires = int(records["expires"].max())
-            self._fresh.append(_Run.build(records, records[self._key.high], expires, self._scratch))
-        if sum(len(run.hashes) for run in self._spilled) * self._dtype.itemsize >= SEAL_BYTES:
-            self._seal()
+        records = stack(parts)
+        if (is_expired := records["expires"] <= clock).any():
+            records = records.compress(~is_expired)
+        if len(records):
+            self._fresh.append(HeapRun(records, self._key.high))
+        # A file holds whole blocks of the journal, so a durable index spills only in `save`.
+        if not self._is_durable and self._must_spill:
+            self._spill(clock)
 
     def expire(self, clock: int) -> None:
         """Drops the runs in which every record has expired."""
-        for runs in (self._sealed, self._spilled, self._fresh):
-            runs[:] = [run for run in runs if run.expires > clock]
+        self._fresh = [run for run in self._fresh if run.expires > clock]
+        self._expired += [run for run in self._stored if run.expires <= clock]
+        self._stored = [run for run in self._stored if run.expires > clock]
+        if not self._is_durable:
+            self._drop_expired()
 
-    def _seal(self) -> None:
-        """Merges the spilled runs into one, with only one of them on the heap at a time."""
-        bounds = _byte_bounds(stack([cast(SpillFile, run.records).bounds for run in self._spilled]))
-        parts = (run.records.take(np.arange(len(run.hashes))) for run in self._spilled)
-        self._sealed.append(self._spill(parts, bounds))
-        self._spilled.clear()
+    def save(self, clock: int) -> None:
+        """Writes the added records to the journal, deletes the blocks that have expired by `clock`, and spills."""
+        must_spill = self._must_spill and not self._is_abandoned
+        deleted, written = self.journal.save(clock, merge=must_spill)
+        if self._is_abandoned:
+            return
+        self._drop_expired()
+        if deleted:
+            self._files.on_deleted(deleted, clock)
+            self._fresh_blocks = {block: at for block, at in self._fresh_blocks.items() if block not in deleted}
+        self._fresh_blocks |= written
+        self._repair()
+        if must_spill:
+            self._spill(clock)
 
-    def _spill(self, parts: Iterable[Array], bounds: Array) -> "_Run":
-        """Writes the parts to a scratch file as one run. The parts are read only once."""
-        hashes, expiries = [], []
+    def abandon(self) -> Journal:
+        """Gives up every file, and returns the journal to be changed. The caller then saves, and loads a new index.
 
-        def collecting_keys() -> Iterator[Array]:
-            for part in parts:
-                hashes.append(part[self._key.high].copy())
-                expiries.append(int(part["expires"].max()))
-                yield part
+        Even a file whose blocks stay as they are must go, since it may still hold expired records.
+        """
+        self._files.drop_all()
+        self._stored, self._fresh, self._is_abandoned = [], [], True
+        return self.journal
 
-        file = SpillFile(collecting_keys(), bounds, self._scratch)
-        return _Run.build(file, np.concatenate(hashes), max(expiries), self._scratch)
+    def remove(self, is_removed: Callable[[Array], Bools]) -> None:
+        """Abandons the index, and removes the saved records that `is_removed` marks."""
+        self.abandon().remove(is_removed)
 
+    @property
+    def _runs(self) -> Sequence[FileRun | HeapRun]:
+        return (*self._stored, *self._fresh)
 
-def _unexpired(records: Array, clock: int) -> Array:
-    is_alive = records["expires"] > clock
-    return records if is_alive.all() else records.compress(is_alive)
+    @property
+    def _must_spill(self) -> bool:
+        return self._bytes(self._fresh) >= SPILL_BYTES
 
+    def _bytes(self, runs: Sequence[FileRun | HeapRun]) -> int:
+        return sum(run.size for run in runs) * self._dtype.itemsize
 
-class SpillFile:
-    """Records in a memory-mapped scratch file, which keeps them off the heap.
+    def _load(self, blocks: Blocks, clock: int) -> None:
+        """Reads the blocks that are in no file, and writes a file for each SEAL_BYTES of them."""
+        parts, size = [], 0
+        for block, records in self.journal.read_blocks(blocks):
+            parts.append(records)
+            self._fresh_blocks[block], size = blocks[block], size + records.nbytes
+            if size >= SEAL_BYTES or (size >= SPILL_BYTES and block == next(reversed(blocks))):
+                self._stored.append(self._files.write(parts, self._fresh_blocks, clock))
+                parts, size, self._fresh_blocks = [], 0, {}
+        if parts:
+            self._fresh.append(HeapRun(stack(parts), self._key.high))
 
-    The file leaves out the bytes that all the records share, such as their version and the high end of their times.
-    `bounds` must be the `_byte_bounds` of all the parts together.
-    """
+    def _read(self, probe: Probe) -> list[tuple[Ints, Array]]:
+        """Returns the matching records of each run that has some, with their indexes in the probe."""
+        located = ((run, *run.locate(probe)) for run in self._runs)
+        return [(indexes, run.take(positions)) for run, indexes, positions in located if len(positions)]
 
-    def __init__(self, parts: Iterable[Array], bounds: Array, folder: Path) -> None:
-        self.bounds = bounds
-        least, most = bounds.view(np.uint8).reshape(2, -1)
-        is_kept = least != most
-        is_kept[0] = True  # Keep at least one byte, since a stored record cannot be empty.
-        spans = np.flatnonzero(np.diff(is_kept, prepend=0, append=0)).reshape(-1, 2).tolist()
-        names, formats = [f"at{start}" for start, _ in spans], [f"V{end - start}" for start, end in spans]
-        offsets = [start for start, _ in spans]
-        # Two layouts of the kept spans of bytes: packed together, and at their offsets in a whole record.
-        packed = np.dtype({"names": names, "formats": formats})
-        self._spread = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": bounds.itemsize})
-        self._stored = _memory_mapped((part.view(self._spread).astype(packed) for part in parts), packed, folder)
+    def _spill(self, clock: int) -> None:
+        self._stored.append(self._files.write([run.records for run in self._fresh], self._fresh_blocks, clock))
+        self._fresh, self._fresh_blocks = [], {}
+        self._repairing(lambda: self._seal(clock))
 
-    def take(self, positions: Ints) -> Array:
-        """Returns the whole records at these positions."""
-        records = self.bounds[:1].repeat(len(positions))
-        records.view(self._spread)[:] = self._stored.take(positions)
-        return records
+    def _seal(self, clock: int) -> None:
+        """Merges the spilled runs if they are large enough. A run from before a field was added stays as it is."""
+        spilled = [run for run in self._stored if self._bytes([run]) < SEAL_BYTES and run.bounds.dtype == self._dtype]
+        if self._bytes(spilled) >= SEAL_BYTES:
+            sealed = self._files.merge(spilled, clock)
+            self._stored = [*(run for run in self._stored if run not in spilled), sealed]
 
+    def _drop_expired(self) -> None:
+        self._files.drop(self._expired)
+        self._expired = []
 
-def _byte_bounds(records: Array) -> Array:
-    """Returns two records, with the minimum and the maximum of each byte."""
-    octets = records.view(np.uint8).reshape(len(records), -1)
-    return np.concatenate([octets.min(axis=0), octets.max(axis=0)]).view(records.dtype)
+    def _repairing(self, action: Callable[[], T]) -> T:
+        """Runs an action that reads the files, and runs it again after rebuilding any that it finds damaged.
 
+        Gives up, as on any error of the disk, once there has been more damage than there are files.
+        """
+        for _ in range(len(self._stored)):
+            try:
+                return action()
+            except DamagedFile:
+                self._repair()
+        return action()
 
-def _memory_mapped(parts: Iterable[Array], dtype: np.dtype, folder: Path) -> Array:
-    """Writes the parts to a file and maps it. The file has no name, so it disappears even if the process is killed."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.writelines(part.view(np.uint8).data for part in parts)
-        file.flush()
-        return np.asarray(np.memmap(file, dtype, "r"))
-
-
-@dataclass(frozen=True)
-class _Run:
-    records: Array | SpillFile  # in the order in which they were added
-    hashes: Array  # the high half of each record's key, with the record's index in place of the low bits, sorted
-    bloom_filter: Array  # spares nearly all the searches for ids that are not in this run
-    filter_shift: np.uint64  # shifts a hash down to the index of its word in the filter
-    expires: int  # the latest expiry of any record
-
-    @classmethod
-    def build(cls, records: Array | SpillFile, id_hi: Array, expires: int, scratch: Path) -> "_Run":
-        hashes = id_hi & ~_POSITION_MASK | np.arange(len(id_hi), dtype=np.uint64)
-        hashes.sort()
-        index_bits = max((len(hashes) // _RECORDS_PER_FILTER_WORD).bit_length(), 1)
-        shift, bloom_filter = np.uint64(64 - index_bits), np.zeros(1 << index_bits, np.uint64)
-        np.bitwise_or.at(bloom_filter, (hashes >> shift).view(np.int64), _filter_bits(hashes))
-        if isinstance(records, SpillFile):
-            hashes = _memory_mapped([hashes], hashes.dtype, scratch)
-        return cls(records, hashes, bloom_filter, shift, expires)
-
-    def find(self, id_hi: Array, bits: Array) -> tuple[Ints, Array] | None:
-        """Returns the records whose hashes match in the top 40 bits, each with the index of its hash in `id_hi`."""
-        maybe, start, end = self.locate(id_hi, bits)
-        if not (end > start).any():
-            return None
-        which, at = expand(start, end)
-        return maybe[which], self.records.take((self.hashes[at] & _POSITION_MASK).view(np.int64))
-
-    def locate(self, id_hi: Array, bits: Array) -> tuple[Ints, Ints, Ints]:
-        """Returns the indexes in `id_hi` that pass the filter, and where each one's entries start and end."""
-        maybe = np.flatnonzero(self.bloom_filter.take((id_hi >> self.filter_shift).view(np.int64)) & bits == bits)
-        if not len(maybe):
-            return maybe, maybe, maybe
-        highest, start = id_hi[maybe] | _POSITION_MASK, self.hashes.searchsorted(id_hi[maybe] & ~_POSITION_MASK)
-        # Nearly every id has one record or none, which the next two hashes show without a second search.
-        end = np.minimum(start + (self.hashes.take(start, mode="clip") <= highest), len(self.hashes))
-        has_more = self.hashes.take(end, mode="clip") <= highest
-        end[has_more] = self.hashes.searchsorted(highest[has_more], side="right")
-        return maybe, start, end
-
-
-def _filter_bits(id_hi: Array) -> Array:
-    """Returns each hash's three bits in its word of a blocked Bloom filter (Putze, Sanders and Singler, 2007)."""
-    # These three 6-bit slices lie above the low 24 bits, which a run overwrites.
-    first, second, third = (np.uint64(1) << (id_hi >> np.uint64(shift) & np.uint64(63)) for shift in (24, 30, 36))
-    bits: Array = first | second | third
-    return bits
+    def _repair(self) -> None:
+        """Rebuilds the runs in which a lookup or the background check has found damage."""
+        for run in [run for run in self._stored if run.file.damage]:
+            at = self._stored.index(run)
+            self._stored[at : at + 1] = self._files.rebuild(run)

@@ -24,13 +24,13 @@ import msgspec
 import numpy as np
 
 from monitor.aggregates.deltas import CellDeltas
-from monitor.core.arrays import Array, Bools, Ints, run_ends, stack
+from monitor.core.arrays import Array, Bools, Ints, run_ends, run_starts, stack
 from monitor.core.times import HOUR, MAX_TIME, MIN_TIME
 from monitor.join.codebook import Codebook
 from monitor.join.contribution import Contribution
 from monitor.join.delta import JoinDelta, merge_deltas
-from monitor.join.forgotten import ForgottenPeriods
-from monitor.join.index import KeyedStore, Keys
+from monitor.join.forgotten import ForgottenPeriods, period_summariser
+from monitor.join.index import Index, Keys
 from monitor.join.matcher import IdMatcher, Match, Matcher
 from monitor.join.outcomes import KeyedRecords
 from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks, mix, prediction_dtype
@@ -63,11 +63,15 @@ class ExpiryCounter:
         return sum(self.by_expiry.values())
 
     def add(self, expiries: Ints, sign: int = 1) -> None:
-        if not len(expiries):
-            return
-        times, counts = np.unique(expiries, return_counts=True)
-        for time, count in zip(times.tolist(), counts.tolist(), strict=True):
-            self.by_expiry[time] = self.by_expiry.get(time, 0) + sign * count
+        if len(expiries):
+            times, counts = np.unique(expiries, return_counts=True)
+            self.add_counts(times, sign * counts)
+
+    def add_counts(self, times: Ints, counts: Ints) -> None:
+        """Adds `counts[i]` records that expire at `times[i]`. A time may repeat."""
+        starts = np.flatnonzero(run_starts(times))
+        for time, count in zip(times[starts].tolist(), np.add.reduceat(counts, starts).tolist(), strict=True):
+            self.by_expiry[time] = self.by_expiry.get(time, 0) + count
             if not self.by_expiry[time]:
                 del self.by_expiry[time]
 
@@ -102,7 +106,7 @@ class JoinStats(msgspec.Struct, frozen=True):
 
 
 class Joiner:
-    """The join of one model, or of one shard of its keys. Creating a joiner rebuilds its index from the journal.
+    """The join of one model, or of one shard of its keys. Creating a joiner loads its index.
 
     `clock` is the time by which records expire. It must never run backwards, even across restarts.
     """
@@ -117,16 +121,14 @@ class Joiner:
         self._matcher: Matcher = IdMatcher(codebook.waits) if by_id else UnitMatcher(settings, codebook.waits)
         self._chunk_size = NUMBER_BATCH_SIZE // int(dtype["output"].shape[0] + dtype["bins"].shape[0])
         self._contribution = Contribution(settings, codebook)
-        self._predictions = KeyedStore(database, model, "predictions", dtype, self._matcher.key_fields)
-        self._outcome_fields = KeyedStore(database, model, "facts", OUTCOME_FIELD, self._matcher.key_fields)
-        self._forgotten = ForgottenPeriods(database, model, settings.timing.bucket)
+        key, bucket = self._matcher.key_fields, settings.timing.bucket
+        self._predictions = Index(database, model, "predictions", dtype, clock, key, period_summariser(bucket))
+        self._outcome_fields = Index(database, model, "facts", OUTCOME_FIELD, clock, key)
+        self._forgotten = ForgottenPeriods(database, model, bucket)
         self._remembered = ExpiryCounter()
-        for records in self._predictions.journal.read():
-            self._predictions.index.add(records, clock)
-            self._remembered.add(records["expires"])
-            self._forgotten.remember(records)
-        for records in self._outcome_fields.journal.read():
-            self._outcome_fields.index.add(records, clock)
+        for summary in self._predictions.summaries():
+            self._remembered.add_counts(summary["expires"], summary["count"])
+            self._forgotten.remember_summary(summary)
         self._expire()
 
     @property
@@ -152,7 +154,7 @@ class Joiner:
         """
         deltas: list[JoinDelta] = []
         for are_predictions, chunk in chunks(predictions, outcome_fields, self._chunk_size):
-            parts = self._matcher.split(chunk, are_predictions, self._predictions.index, self._outcome_fields.index)
+            parts = self._matcher.split(chunk, are_predictions, self._predictions, self._outcome_fields)
             for number, part in enumerate(parts):
                 # The parts of a chunk overlap in time, so they cannot share a delta, which is in order of arrival.
                 if number or sum(len(cells) for delta in deltas for cells in delta.cells) >= MIN_CELLS_PER_DELTA:
@@ -170,16 +172,16 @@ class Joiner:
     def remove(self, scope: Scope, with_outcomes: bool) -> Iterator[Removal]:
         """Removes a scope's predictions from a joiner that has just been saved, and yields what that changes.
 
-        The index still has them afterwards, so the caller must save the joiner and create a new one.
+        The index is given up, so the caller must then save the joiner and create a new one.
         """
         predictions, fields, matcher = self._predictions, self._outcome_fields, self._matcher
         in_scope, replaced = keys_in_scope(predictions.journal, fields.journal, scope, matcher), [np.empty(0, np.int64)]
         wait_until = int(self._expiry_after(np.array(self._clock)))
         for at in range(0, len(in_scope), self._chunk_size):
-            for part in matcher.split(in_scope[at : at + self._chunk_size], False, predictions.index, fields.index):
+            for part in matcher.split(in_scope[at : at + self._chunk_size], False, predictions, fields):
                 keys = Keys.from_records(part, matcher.key_fields)[0]
                 known, stored = (
-                    KeyedRecords(*predictions.index.find(keys, self._clock)),
+                    KeyedRecords(*predictions.find(keys, self._clock)),
                     self._find_outcome_fields(keys),
                 )
                 removal = remove_predictions(matcher, known, stored, scope, with_outcomes, wait_until)
@@ -189,15 +191,16 @@ class Joiner:
                 fields.journal.append(stack([removal.new_fields, self._numbered(removal.markers)]))
                 yield removal
         numbers = np.sort(np.concatenate(replaced))
+        fields.abandon()
         if len(numbers):
-            fields.journal.remove(lambda old: numbers.take(numbers.searchsorted(old["seq"]), mode="clip") == old["seq"])
-        predictions.journal.remove(scope.holds)
+            fields.remove(lambda old: numbers.take(numbers.searchsorted(old["seq"]), mode="clip") == old["seq"])
+        predictions.remove(scope.holds)
         self._forgotten.reopen(scope)
 
     def save(self, clock: int) -> Documents:
         """Writes new records to the journal, and deletes those expired by `clock`. Returns the counters to store."""
-        self._predictions.journal.save(clock)
-        self._outcome_fields.journal.save(clock)
+        self._predictions.save(clock)
+        self._outcome_fields.save(clock)
         self._forgotten.save()
         return {"join": self._state}
 
@@ -205,13 +208,13 @@ class Joiner:
         self._state.waiting.advance(self._clock)
         self._remembered.advance(self._clock)
         self._forgotten.advance(self._clock)
-        self._predictions.index.expire(self._clock)
-        self._outcome_fields.index.expire(self._clock)
+        self._predictions.expire(self._clock)
+        self._outcome_fields.expire(self._clock)
 
     def _add_predictions(self, records: Array) -> JoinDelta:
         records["expires"] = self._expiry(records)
         keys, key_index = Keys.from_records(records, self._matcher.key_fields)
-        known, read = KeyedRecords(*self._predictions.index.find(keys, self._clock)), KeyedRecords(key_index, records)
+        known, read = KeyedRecords(*self._predictions.find(keys, self._clock)), KeyedRecords(key_index, records)
 
         # A prediction is new if no earlier record, stored or in this chunk, has the same id and version.
         both = self._matcher.same_ids(known, records) + read
@@ -255,7 +258,7 @@ class Joiner:
         identity = np.concatenate([part["identity"] ^ part["id_hi"] for part in (before.records, fields)])
         identity ^= mix(np.concatenate([before.key_index, key_index]).view(np.uint64))
         offered = KeyedRecords(key_index, fields).where((event[_first_occurrence(identity)] == event)[len(before) :])
-        predictions = KeyedRecords(*self._predictions.index.find(keys, self._clock))
+        predictions = KeyedRecords(*self._predictions.find(keys, self._clock))
         has_room = self._matcher.has_room_for_outcomes(predictions, before, offered)
         self._state.count_warning("busy_unit_outcomes", int(np.count_nonzero(~has_room & offered.records["first"])))
 
@@ -307,7 +310,7 @@ class Joiner:
 
     def _find_outcome_fields(self, keys: Keys) -> KeyedRecords:
         """Returns the stored outcome fields of these keys. A field that was stored twice is given as its last copy."""
-        key_index, fields = self._outcome_fields.index.find(keys, self._clock)
+        key_index, fields = self._outcome_fields.find(keys, self._clock)
         if not len(fields) or np.diff(np.sort(fields["seq"])).all():
             return KeyedRecords(key_index, fields)
         order = np.lexsort((fields["matched"], fields["expires"], fields["seq"]))

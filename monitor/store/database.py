@@ -1,4 +1,4 @@
-"""Opens the state and holds the one transaction in which everything is written. It also verifies and backs up SQLite.
+"""Opens the state and holds the one transaction in which everything is written. It also backs up SQLite.
 
 Opening takes the writer's lock, checks a SQLite file for damage, and migrates an older format. A migration is one
 transaction, so a process that is killed midway leaves the old format whole.
@@ -20,6 +20,8 @@ from pydantic import SecretStr
 from monitor.core.errors import UserError
 from monitor.store import postgres, schema, sqlite
 from monitor.store.columns import CorruptState
+from monitor.store.index_folder import FOLDER_NAME, IndexFolder, temporary_folder
+from monitor.store.verification import BackgroundCheck, verify, verify_for_start
 
 State = Path | SecretStr
 """The setting `state`: a folder for SQLite, or the URL of a PostgreSQL database."""
@@ -29,7 +31,7 @@ _DAMAGE_REMEDY = "Stop the daemon, move that folder aside, and put a backup in i
 
 
 class DiskUsage(NamedTuple):
-    """The bytes of the volume that holds the state. With PostgreSQL, this is the volume of the scratch files."""
+    """The bytes of the volume that holds the state. With PostgreSQL, this is the volume of the index files."""
 
     free: int
     total: int
@@ -63,22 +65,31 @@ class Database:
         self.durable = durable
         self.is_local = isinstance(state, Path)
         self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
-        """Where the join's index keeps its scratch files."""
+        """The folder that holds the folder of the join's index."""
+        self._check: BackgroundCheck | None = None
         with ExitStack() as opened:
             try:
                 if isinstance(state, Path):
-                    self.connection = _open_folder(state, durable, opened)
+                    self.connection, is_verified = _open_folder(state, durable, opened)
+                    index_path = state / FOLDER_NAME
                 else:
                     connection = postgres.connect(state.get_secret_value(), exclusive, idle_timeout)
                     self.connection = opened.enter_context(connection)
                     postgres.lock_schema(connection)
+                    index_path, is_verified = temporary_folder(postgres.identity(connection)), True
+                self.index_folder = IndexFolder(index_path, is_private=not self.is_local)
+                opened.callback(self.index_folder.close)
                 if throwaway:
                     schema.metadata.create_all(self.connection)
                 else:
                     from monitor.store import formats
 
                     formats.upgrade(self.connection, self.name)
+                self.index_folder.needs_sweep = True
                 self.commit()
+                if not is_verified:
+                    self._check = BackgroundCheck(self.folder)
+                    opened.callback(self._check.stop)
             except (Timeout, postgres.InUse):
                 raise StateLocked(
                     f"Another daemon is using {self.name}. Stop it, or give this one its own `state`."
@@ -114,9 +125,14 @@ class Database:
         self._opened.close()
 
     def commit(self) -> None:
+        """Commits, and deletes the index files that are no longer listed. A state that has proved damaged refuses."""
+        self._require_sound()
+        leftovers = self.index_folder.find_leftovers(self.connection)
         self.connection.commit()
+        self.index_folder.on_commit(leftovers)
 
     def rollback(self) -> None:
+        self.index_folder.on_rollback()
         self.connection.rollback()
         if self.is_local:
             # SQLAlchemy assumes that a failed COMMIT has ended the transaction, but SQLite may have kept it open.
@@ -127,6 +143,7 @@ class Database:
 
         Returns False, and does nothing, if the transaction has written.
         """
+        self._require_sound()
         if self.is_local or not self.connection.in_transaction():
             return True
         if postgres.has_written(self.connection):
@@ -144,56 +161,33 @@ class Database:
         usage = shutil.disk_usage(self.folder)
         return DiskUsage(usage.free, usage.total)
 
+    def _require_sound(self) -> None:
+        if self._check and self._check.damage:
+            raise CorruptState(self._check.damage)
+
 
 def display_name(state: State) -> str:
     """Returns the folder, or the URL without any secret, for messages."""
     return str(state) if isinstance(state, Path) else postgres.url_without_secrets(state.get_secret_value())
 
 
-def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> sql.Connection:
+def _open_folder(folder: Path, durable: bool, opened: ExitStack) -> tuple[sql.Connection, bool]:
+    """Returns the connection, and whether the whole state has been verified."""
     folder.mkdir(parents=True, exist_ok=True)
     opened.enter_context(FileLock(folder / "lock", timeout=0, thread_local=False))
+    is_verified = True
     if sqlite.has_state(folder):
         with sqlite.reading(folder) as connection:
-            verify(connection, folder)
+            is_verified = verify_for_start(connection, folder)
     else:
         sqlite.create(folder)
-    return opened.enter_context(sqlite.writing(folder, durable))
+    return opened.enter_context(sqlite.writing(folder, durable)), is_verified
 
 
 def explain_store_error(error: BaseException) -> str:
     """Describes one of `STORE_ERRORS` for a message, without the SQL or its values. For damage, it adds a remedy."""
     cause = " ".join(str(getattr(error, "orig", error)).partition("\nLINE ")[0].split())
     return f"it is damaged ({cause}). {_DAMAGE_REMEDY}" if sqlite.is_damage(error) else cause
-
-
-def verify(connection: sql.Connection, folder: Path) -> None:
-    """Reads a whole SQLite state. Raises one of `STORE_ERRORS` for damage, or UserError for a newer format."""
-    from monitor.store import formats
-
-    try:
-        sqlite.check_pages(connection)
-        if sql.inspect(connection).get_table_names() and formats.stored_format(connection) is None:
-            raise CorruptState("it names no format")
-        formats.is_current(connection, folder)
-        if stored := formats.stored_format(connection):
-            for table in schema.metadata.sorted_tables:
-                if table.info.get("since_format", 1) <= int(stored):
-                    _verify_table(connection, table)
-    except UnicodeDecodeError:
-        raise CorruptState("its list of tables cannot be read") from None
-
-
-def _verify_table(connection: sql.Connection, table: sql.Table) -> None:
-    inspector = sql.inspect(connection)
-    columns = inspector.get_columns(table.name) if inspector.has_table(table.name) else []
-    if [column["name"] for column in columns] != table.columns.keys():
-        raise CorruptState(f"the table {table.name} lacks its columns")
-    try:
-        for _ in connection.execute(table.select()):
-            pass
-    except CorruptState as error:
-        raise CorruptState(f"in the table {table.name}, {error}") from None
 
 
 def back_up(state: Path, destination: Path) -> int:

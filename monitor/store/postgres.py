@@ -65,6 +65,12 @@ def connect(url: str, exclusive: bool, idle_timeout: int | None) -> sql.Connecti
     return engine.connect()
 
 
+def identity(connection: sql.Connection) -> str:
+    """Returns a text that differs between monitors, and stays the same when the login or a parameter changes."""
+    url, query = connection.engine.url, "SELECT current_database(), current_schema()"
+    return repr((url.host, url.port, *connection.exec_driver_sql(query).one()))
+
+
 def has_writer(connection: sql.Connection) -> bool:
     """Whether any connection holds the writer's lock of this schema."""
     in_database = "database = (SELECT oid FROM pg_database WHERE datname = current_database())"

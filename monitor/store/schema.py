@@ -2,7 +2,7 @@
 
 In the column `shard`, 0 means a single daemon or a cluster's evaluator. A cluster's shards count from 1.
 
-In SQLite, damage is detected at the next start. Each blob has a checksum. Most other columns are in an index, which
+In SQLite, each start looks for damage. Each blob has a checksum. Most other columns are in an index, which
 SQLite's integrity check compares with the table.
 """
 
@@ -30,6 +30,18 @@ journal = Table(
     Index("journal_by_expiry", "shard", "model", "kind", "expires"),
 )
 """The records that the join remembers, in compressed blocks."""
+
+index_runs = Table(
+    "index_runs",
+    metadata,
+    Column("shard", Integer, primary_key=True),
+    Column("model", Name, primary_key=True),
+    Column("kind", Name, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("body", Checksummed, nullable=False),
+    info={"since_format": 2},
+)
+"""The files of the join's index, each with the journal's blocks that it holds."""
 
 changes = Table(
     "changes",

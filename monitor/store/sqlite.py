@@ -1,7 +1,7 @@
 """Holds what is particular to SQLite: creating and opening its file, detecting damage, and copying it while in use."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _PRIMARY_CODE = 0xFF
 """The mask that turns one of SQLite's extended result codes into its primary code."""
 _HEADER_BYTES = 100
+_STEPS_PER_INTERRUPT_CHECK = 10_000
 
 
 def create(folder: Path) -> None:
@@ -65,6 +66,28 @@ def check_pages(connection: sql.Connection) -> None:
         raise
     if verdict != "ok":
         raise CorruptState(verdict.splitlines()[-1])
+
+
+def check_indexes(connection: sql.Connection, table: str) -> None:
+    """Raises `CorruptState` unless a table's indexes match its rows. Unlike `check_pages`, it reads no blob."""
+    run = connection.exec_driver_sql
+    rows = run(f'SELECT count(*) FROM "{table}" NOT INDEXED WHERE +rowid IS NOT NULL').scalar_one()
+    for index in run("SELECT name FROM pragma_index_list(?)", (table,)).scalars().all():
+        columns = [*run("SELECT name FROM pragma_index_info(?)", (index,)).scalars(), "rowid"]
+        # The plus signs keep SQLite from reading the row's own values out of an index.
+        same = " AND ".join(f'entry."{column}" = +own."{column}"' for column in columns)
+        entries = f'"{table}" AS entry INDEXED BY "{index}"'
+        matched = (
+            f'SELECT count(*) FROM "{table}" AS own NOT INDEXED WHERE EXISTS (SELECT 1 FROM {entries} WHERE {same})'
+        )
+        listed = f'SELECT count(entry."{columns[0]}") FROM {entries}'
+        if not rows == run(matched).scalar_one() == run(listed).scalar_one():
+            raise CorruptState(f"the index {index} does not match its table")
+
+
+def interrupt_when(connection: sql.Connection, condition: Callable[[], bool]) -> None:
+    """Makes the connection's statements fail soon after `condition` becomes true."""
+    connection.connection.set_progress_handler(condition, _STEPS_PER_INTERRUPT_CHECK)
 
 
 def is_damage(error: BaseException) -> bool:

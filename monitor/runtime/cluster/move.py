@@ -43,7 +43,8 @@ def move(old: Settings, new: Settings) -> str:
             if is_cluster(target) or _is_used(target):
                 raise UserError(f"There is state in {target.name} already. Name an empty database or folder.")
             for table in schema.metadata.sorted_tables:
-                if not (shards and table in (schema.row_blocks, schema.row_days)):
+                # The index's files name the journal's blocks by ids that the target assigns anew.
+                if table is not schema.index_runs and not (shards and table in (schema.row_blocks, schema.row_days)):
                     _copy(table, source, target, shards)
             if shards:
                 _create_shards(target, shards)

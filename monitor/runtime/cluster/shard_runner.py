@@ -5,7 +5,7 @@ Shards are numbered from 1, so shard 1 reads partition 0. One database commit co
 """
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from uuid import uuid4
 
 import msgspec
@@ -44,7 +44,7 @@ MIN_COMMITS_PER_SESSION = 6
 
 
 class ShardRunner(Role):
-    """Feeds this worker's shards from the cluster's topic. Other threads may read `shards` and `lag`."""
+    """Feeds this worker's shards from the cluster's topic. Other threads may read its public attributes."""
 
     name = "join events"
 
@@ -52,6 +52,7 @@ class ShardRunner(Role):
         super().__init__(config, clock)
         self.shards: dict[int, Shard] = {}
         self.lag: Offsets = {}
+        self.index_rebuilds: Counter[str] = Counter()  # by reason
         self._revision, self._last_join_duration = -1, 0  # a revision of -1 means that no codebooks are loaded
         self._codebooks: dict[str, Codebook] = {}
 
@@ -59,6 +60,7 @@ class ShardRunner(Role):
         config = self._config
         self.shards, self.lag, self._revision = {}, {}, -1
         with config.connect() as database:
+            database.index_folder.rebuilds = self.index_rebuilds
             cluster_id = config.agreed_metadata(database).id
             topic_id = ensure_topic(config)
             with Membership(config, config.topic, [config.topic], StickyPartitionAssignor) as membership:
@@ -122,6 +124,9 @@ class ShardRunner(Role):
             database.commit()
             # A new dict, since another thread may be iterating over the old one.
             self.shards = self.shards | {number: shard}
+        # This machine may have index files of shards that have moved, or from before a `forget`.
+        database.index_folder.needs_sweep = True
+        database.commit()
         log.info("This worker has %s of the %s shards", len(numbers), self._config.cluster.shards)
 
     def _gather(self, reader: Reader) -> list[Polled]:

@@ -25,6 +25,7 @@ from monitor.runtime.cluster.shard_runner import ShardRunner
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.service import require_reloadable
 from monitor.runtime.daemon.state import Post
+from monitor.store.index_folder import REBUILD_REASONS
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ EVALUATOR = Family("cluster_evaluator", "1 on the worker that checks, notifies a
 FORWARDED = Family("cluster_forwarded_events", "Events that this worker has read and passed on", "counter")
 SHARDS = Family("cluster_shards", "The shards that the cluster has")
 JOINED = Family("shard_events", "Events that the shard has joined since this worker took it", "counter")
+SHARD_REBUILT = Family("shard_index_rebuilds", "Index files that the worker's shards had to build again", "counter")
 SHARD_LAG = Family("shard_lag_records", "Messages of the cluster's topic that the shard has not read yet")
 
 
@@ -108,6 +110,8 @@ class Worker:
         yield Series(EVALUATOR, {}, is_evaluator)
         yield Series(FORWARDED, {}, self._forwarder.forwarded)
         yield Series(SHARDS, {}, self._shard_count)
+        for reason in REBUILD_REASONS:
+            yield Series(SHARD_REBUILT, {"reason": reason}, self._shard_runner.index_rebuilds[reason])
         lag = {partition + 1: count for (_, partition), count in self._shard_runner.lag.items()}
         for number, shard in self._shard_runner.shards.items():
             yield Series(JOINED, {"shard": str(number)}, shard.events_joined)

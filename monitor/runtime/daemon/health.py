@@ -3,6 +3,7 @@
 The models' series come from the snapshot. The daemon's own are read at the scrape, so they can show a stuck writer.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from monitor.checks.isolation import CheckIsolation
 from monitor.core.times import SECOND, WallClock
 from monitor.core.version import VERSION
 from monitor.export.prometheus.series import PREFIX, Family, Series, expose
+from monitor.store.index_folder import REBUILD_REASONS
 from monitor.store.logs import Offsets
 
 _DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -22,6 +24,7 @@ PAGE = Family("page_info", "Always 1; the label gives the address of the daemon'
 LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last checked, by the wall clock")
 DISK = Family("disk_used_bytes", "The size of the database")
 FAILED = Family("failed_commits", "Times that the daemon dropped its memory and loaded the database again", "counter")
+REBUILT = Family("index_rebuilds", "Index files that had to be built again from the database", "counter")
 WRITER_CPU = Family("writer_cpu_seconds", "CPU time of the one thread that counts and checks", "counter")
 KAFKA_UP = Family("kafka_up", "1 while Kafka can be read")
 LAG = Family("kafka_lag_records", "Records that have not been read yet")
@@ -54,6 +57,7 @@ class Health:
         self.last_check: int | None = None
         self.disk_used: int | None = None
         self.failed_commits = 0
+        self.index_rebuilds: Counter[str] = Counter()  # by reason
         self.writer_cpu: float | None = None
         self.disk_free: int | None = None
         self.lost_records: int | None = None
@@ -71,6 +75,8 @@ class Health:
         yield Series(LAST_CHECK, {}, self.last_check and self.last_check / SECOND)
         yield Series(DISK, {}, self.disk_used)
         yield Series(FAILED, {}, self.failed_commits)
+        for reason in REBUILD_REASONS:
+            yield Series(REBUILT, {"reason": reason}, self.index_rebuilds[reason])
         yield Series(WRITER_CPU, {}, self.writer_cpu)
         yield Series(FREE, {}, self.disk_free)
         yield Series(OFFSET, {}, self._clock.offset / SECOND)

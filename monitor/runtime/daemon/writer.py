@@ -66,6 +66,7 @@ class Writer:
     ) -> None:
         self.clock = clock
         self.health = Health(clock)
+        self.health.index_rebuilds = database.index_folder.rebuilds
         self.problem: str | None = None
         """Why the last step failed, if it did."""
         self.notifiers: dict[str, Notifier] = {}

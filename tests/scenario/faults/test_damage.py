@@ -1,5 +1,6 @@
 """Tests that a database whose bytes have changed is refused, and left as it is."""
 
+import re
 import resource
 import shutil
 import sqlite3
@@ -11,8 +12,8 @@ import pytest
 
 from monitor.core.errors import UserError
 from monitor.core.times import MINUTE
-from monitor.store import logs, schema
-from monitor.store.columns import Checksummed
+from monitor.store import logs, schema, verification
+from monitor.store.columns import Checksummed, CorruptState
 from monitor.store.database import Database, back_up
 from monitor.store.sqlite import FILE_NAME
 from monitor.store.state import stored_models
@@ -35,6 +36,7 @@ def sound(tmp_path_factory):
     settings |= {"windows": ["1m"], "alerts": [{"metric": "recall", "below": 0.7}]}
     with pytest.MonkeyPatch.context() as patch, Driver(folder, settings) as driver:
         patch.setattr("monitor.windows.buckets.COMPACT_AT_BLOCKS", 7)
+        patch.setattr("monitor.join.index.SPILL_BYTES", 50_000)
         for minute in range(12):
             ids = range(100 * minute, 100 * minute + 100)
             driver.feed([*scored(ids, score=0.1 if minute < 2 else 0.9), b"{"], labelled(ids), START + minute * MINUTE)
@@ -156,6 +158,46 @@ def test_a_flipped_bit_anywhere_is_refused_or_changes_no_row(sound, tmp_path):
         else:
             assert rows_of(state) == expected, at
     assert 0 < refused < len(places)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Makes every state count as too large to be read whole at a start."""
+    monkeypatch.setattr(verification, "VERIFY_AT_ONCE_BYTES", 0)
+
+
+def test_a_large_state_is_verified_in_the_background_and_takes_no_commit_once_damage_is_found(state, large, caplog):
+    caplog.set_level("INFO")
+    with Database(state):
+        wait_for(lambda: "Verified the state" in caplog.text, "the check")
+    with closing(sqlite3.connect(state / FILE_NAME)) as connection, connection:
+        spoil(connection, schema.journal.c.block)
+    with Database(state) as database:
+        wait_for(lambda: database._check.damage, "the check")
+        for step in (database.commit, database.end_read_transaction):
+            with pytest.raises(CorruptState, match="in the table journal"):
+                step()
+
+
+def test_a_flipped_bit_in_a_key_of_a_large_state_is_refused_at_the_start(sound, large, tmp_path):
+    data = (sound / FILE_NAME).read_bytes()
+    places = [found.start() for found in re.finditer(b"predictions|topic\x01\x23\x45\x67|pager", data)]
+    expected, refused = rows_of(sound), 0
+    for at in places[:: max(len(places) // 25, 1)]:
+        state = shutil.copytree(sound, tmp_path / str(at))
+        flip(state, at)
+        try:
+            Database(state).close()
+        except UserError:
+            refused += 1
+        else:
+            # The bit was in free space, or in a blob, which is verified when it is read.
+            found = rows_of(state)
+            assert all([row[:-1] for row in found[name]] == [row[:-1] for row in expected[name]] for name in found)
+            assert found["offsets"] == expected["offsets"]
+            with closing(sqlite3.connect(state / FILE_NAME)) as connection:
+                assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert refused >= 5
 
 
 def test_the_commands_give_no_traceback_and_leave_the_log_of_a_killed_daemon_alone(start_daemon, tmp_path):

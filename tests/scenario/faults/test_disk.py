@@ -4,7 +4,7 @@ import resource
 import shutil
 import subprocess
 from functools import partial
-from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -15,6 +15,7 @@ from monitor.checks.disk import DiskWatch
 from monitor.core.times import HOUR, MAX_TIME, MINUTE, SECOND
 from monitor.store.database import Database, DiskUsage
 from tests.driver import START, printed, version_of
+from tests.index_damage import damage, index_files
 from tests.running import COMMAND, produce
 from tests.scenario.faults.inside import PLAIN, kafka_settings, labelled, scored
 from tests.services.waiting import free_port, wait_for
@@ -59,7 +60,7 @@ def test_a_database_that_cannot_grow_says_so_and_goes_on_when_it_can(start_insid
     assert daemon.post("/v1/predictions", scored(range(5000))).json()["accepted"] == 4900
 
 
-def test_no_room_for_the_index_is_like_any_full_disk_and_damage_to_it_ends_with_the_process(start_daemon):
+def test_no_room_for_the_index_is_like_any_full_disk_and_a_damaged_file_is_rebuilt(start_daemon):
     """Probabilities that repeat take room in the index, and next to none in the database."""
     classes, size, limit = [f"c{at}" for at in range(100)], 4000, 4 << 20
     daemon = start_daemon({"models": {"m": PLAIN | {"task": "multiclass", "classes": classes}}})
@@ -81,23 +82,21 @@ def test_no_room_for_the_index_is_like_any_full_disk_and_damage_to_it_ends_with_
     assert wait_for(post, "a retry to succeed").json()["accepted"] == size
     stored += size
 
-    opened = Path(f"/proc/{daemon.process.pid}/fd").iterdir()
-    scratch = [
-        path for path in opened if path.is_file() and path.stat().st_nlink == 0 and path.readlink().parent == state
-    ]
-    assert max(path.stat().st_size for path in scratch) > limit
-    for path in scratch:
-        with path.open("r+b") as file:
-            file.write(bytes(path.stat().st_size))
+    (file,) = index_files(state / "index")
+    assert file.stat().st_size > limit
+    damage(file, "truncated", Random(0))
+    assert daemon.post("/v1/outcomes", [{"id": 0, "label": "c0"}]).ok
+    assert (daemon.series("index_rebuilds_total", reason="damaged"), file.name in daemon.log) == ([1], True)
     daemon.process.kill()
-    assert {path.name for path in state.iterdir() if "monitor.sqlite" not in path.name} == {"lock", "last-commit"}
+    index_files(state / "index")[0].unlink()
     run = [*COMMAND, "run", daemon.config]
     refused = subprocess.run(
         run, capture_output=True, text=True, timeout=120, preexec_fn=partial(limit_files, 0, limit)
     )
-    assert (refused.returncode, refused.stderr.startswith(f"Cannot load the state in {state}")) == (2, True)
+    assert (refused.returncode, f"Cannot load the state in {state}" in refused.stderr) == (2, True)
+    assert index_files(state / "index") == []
     daemon.process.start()
-    daemon.post("/v1/outcomes", [{"id": at, "label": "c0"} for at in range(stored)])
+    daemon.post("/v1/outcomes", [{"id": at, "label": "c0"} for at in range(1, stored)])
     assert version_of(daemon.wait_until_read(2 * stored))["total"]["labelled"] == stored
     assert "Traceback" not in daemon.log
 

@@ -7,6 +7,7 @@ def test_kills_and_a_broker_restart_change_no_count_and_hide_no_incident(own_kaf
     result = soak(tmp_path, own_kafka, kills=6, restarts=1, incidents=2, seed=0)
     assert result.faults == []
     assert (result.kills.total(), result.notifications) == (6, 4)
+    assert min(result.damaged_files.total(), result.rebuilt_files) > 0
     assert min(result.events, result.figures) > 1000
 
 

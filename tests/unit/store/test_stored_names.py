@@ -27,6 +27,7 @@ from monitor.experiments.state import ExperimentSetState
 from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState
 from monitor.join.joiner import JoinState
+from monitor.join.run_files import Listing
 from monitor.rows.sampling import DaySample
 from monitor.rows.store import RemovedModels
 from monitor.runtime.cluster.evaluator import ShuffleLosses
@@ -58,6 +59,7 @@ STORED_TYPES = {
     "events": Counts,
     "experiments": ExperimentSetState,
     "gaps": ShuffleLosses,
+    "index_runs table": Listing,
     "join": JoinState,
     "kept": RetentionState,
     "label ages": LabelAgeState,

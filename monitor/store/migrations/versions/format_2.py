@@ -7,9 +7,9 @@ log, waiting predictions, and the shard outputs that a cluster's evaluator has n
 Format 1 also recorded in three places what had been sent to the receivers. The migration moves those records into one
 document, and gives each alert the id of its incident.
 
-The tables `notification_history`, `row_blocks` and `row_days` are new, and start empty. Records and documents have more
-fields, which are read as their defaults where they are absent. This file works on the stored names, and not on the
-classes that read them.
+The tables `notification_history`, `row_blocks`, `row_days` and `index_runs` are new, and start empty. Records and
+documents have more fields, which are read as their defaults where they are absent. This file works on the stored names,
+and not on the classes that read them.
 """
 
 import json
@@ -109,9 +109,10 @@ def upgrade() -> None:
     op.create_table("notification_history", serial, sql.Column("body", sql.LargeBinary, nullable=False))
     _create_row_table("row_blocks", number=sql.BigInteger(), part=sql.Integer())
     _create_row_table("row_days", day=sql.BigInteger())
+    _create_row_table("index_runs", kind=sql.Text(), name=sql.Text())
 
 
-def _create_row_table(name: str, **own_key: sql.Integer) -> None:
+def _create_row_table(name: str, /, **own_key: sql.Integer | sql.Text) -> None:
     key: dict[str, Any] = {"shard": sql.Integer(), "model": sql.Text(), **own_key}
     columns = (sql.Column(column, kind, primary_key=True) for column, kind in key.items())
     op.create_table(name, *columns, sql.Column("body", sql.LargeBinary, nullable=False))
