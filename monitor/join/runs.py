@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from monitor.core.arrays import Array, Ints, conform, expand, run_starts
+from monitor.join.records import mix
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.checked_file import CheckedFile, FileWriter
 
@@ -18,6 +19,13 @@ _POSITION_MASK = np.uint64((1 << 24) - 1)
 _RECORDS_PER_FILTER_WORD = 6
 _WORD = np.dtype("<u8")
 _ROWS_PER_REDUCTION = 64
+_PATTERNS = np.bitwise_or.reduce(
+    [np.uint64(1) << (mix(np.arange(4096, dtype=np.uint64)) >> np.uint64(at) & np.uint64(63)) for at in (0, 6, 12, 18)]
+)
+"""Words with up to four scattered bits. Looking one up is several times quicker than setting the bits of each hash."""
+_INTERPOLATE_FROM = 256, 100_000
+"""The numbers of searches and of entries from which interpolation is quicker than a binary search."""
+_INTERPOLATION_STEPS, _WINDOW = 3, 16
 
 
 class Probe:
@@ -178,7 +186,7 @@ def _sorted_hashes(id_hi: Array) -> Array:
 def _search(hashes: Array, probe: Probe, maybe: Ints) -> tuple[Ints, Ints]:
     """Searches a run for some of a probe's hashes. Returns each match's index in the probe, and its position."""
     highest = probe.id_hi[maybe] | _POSITION_MASK
-    start = hashes.searchsorted(highest ^ _POSITION_MASK)
+    start = _lower_bounds(hashes, highest ^ _POSITION_MASK)
     # Nearly every id has one record or none, which the next two hashes show without a second search.
     entries = hashes.take(start, mode="clip")
     found = ((entries | _POSITION_MASK) == highest).nonzero()[0]
@@ -190,6 +198,26 @@ def _search(hashes: Array, probe: Probe, maybe: Ints) -> tuple[Ints, Ints]:
         which, at = expand(start, end)
         maybe, entries = maybe[which], hashes[at]
     return maybe, (entries & _POSITION_MASK).view(np.int64)
+
+
+def _lower_bounds(hashes: Array, wanted: Array) -> Ints:
+    """Returns `hashes.searchsorted(wanted)`, with fewer reads from memory if there are many of both.
+
+    Hashes are spread evenly, so interpolating a few times comes within a few entries of the place. A binary search
+    finds the places that this misses.
+    """
+    if len(wanted) < _INTERPOLATE_FROM[0] or len(hashes) < _INTERPOLATE_FROM[1]:
+        return hashes.searchsorted(wanted)
+    entries_per_value = len(hashes) / 2**64
+    guess = (wanted * entries_per_value).astype(np.int64)
+    for _ in range(_INTERPOLATION_STEPS):
+        guess += ((wanted - hashes.take(guess, mode="clip")).view(np.int64) * entries_per_value).astype(np.int64)
+    first = np.clip(guess - _WINDOW // 2, 0, len(hashes) - _WINDOW)
+    below = (hashes.take(np.arange(_WINDOW)[:, None] + first) < wanted).sum(axis=0, dtype=np.uint8)
+    places: Ints = first + below
+    missed = ((below == 0) | (below == _WINDOW)).nonzero()[0]
+    places[missed] = hashes.searchsorted(wanted[missed])
+    return places
 
 
 def _count(hashes: Array, probe: Probe, maybe: Ints) -> Ints:
@@ -213,8 +241,6 @@ def _filter_words(id_hi: Array, length: int) -> Ints:
 
 
 def _filter_bits(id_hi: Array) -> Array:
-    """Returns each hash's three bits in its word of a filter."""
-    # These three 6-bit slices lie above the low 24 bits, which a run overwrites.
-    first, second, third = (np.uint64(1) << (id_hi >> np.uint64(shift) & np.uint64(63)) for shift in (24, 30, 36))
-    bits: Array = first | second | third
+    """Returns each hash's bits in its word of a filter: the pattern that the 12 bits above its low 24 select."""
+    bits: Array = _PATTERNS.take((id_hi >> np.uint64(24)).view(np.int64) & len(_PATTERNS) - 1)
     return bits

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
 from monitor.core.errors import UserError
-from monitor.store import postgres, schema, sqlite
+from monitor.store import formats, postgres, schema, sqlite
 from monitor.store.columns import CorruptState
 from monitor.store.index_folder import FOLDER_NAME, IndexFolder, temporary_folder
 from monitor.store.verification import BackgroundCheck, verify, verify_for_start
@@ -82,8 +82,6 @@ class Database:
                 if throwaway:
                     schema.metadata.create_all(self.connection)
                 else:
-                    from monitor.store import formats
-
                     formats.upgrade(self.connection, self.name)
                 self.index_folder.needs_sweep = True
                 self.commit()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import sqlalchemy as sql
 
-from monitor.store import schema, sqlite
+from monitor.store import formats, schema, sqlite
 from monitor.store.columns import CorruptState
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,6 @@ def verify_for_start(connection: sql.Connection, folder: Path) -> bool:
 
     Returns whether that was the whole state, as it is for a small one and for one that is about to be migrated.
     """
-    from monitor.store import formats
-
     if sqlite.bytes_used(folder) > VERIFY_AT_ONCE_BYTES:
         # Whatever is wrong, the whole check finds it too, and describes it best.
         with suppress(CorruptState, UnicodeDecodeError, sql.exc.StatementError):
@@ -88,8 +86,6 @@ class BackgroundCheck:
 
 def _stored_tables(connection: sql.Connection, folder: Path) -> list[sql.Table]:
     """Returns the tables of the state's format. Raises `CorruptState` if one of them lacks its columns."""
-    from monitor.store import formats
-
     inspector, stored = sql.inspect(connection), formats.stored_format(connection)
     if inspector.get_table_names() and stored is None:
         raise CorruptState("it names no format")

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xxhash import xxh3_64_hexdigest
 
 from monitor.core.arrays import conform
-from monitor.join import index
+from monitor.join import index, runs
 from monitor.join.index import Index, Keys
+from monitor.join.records import mix
+from monitor.join.run_files import FILE_FORMAT
 from monitor.store import checked_file, journal
 from monitor.store.buckets import delete_owner
 from monitor.store.database import Database, back_up
@@ -93,6 +96,23 @@ def test_the_index_equals_a_dictionary(shared, spill, seal, history):
             alive = [(key, number) for key, expires, number in stored if key in wanted and expires > clock]
             assert found_in(table, wanted, clock) == sorted(alive)
     assert not shared.index_folder.rebuilds["stale"]
+
+
+@pytest.mark.parametrize("repeats", [1, 40])
+def test_interpolation_finds_the_places_that_a_binary_search_does(repeats):
+    random = np.random.default_rng(0)
+    hashes = np.sort(random.integers(2**64, size=120_000 // repeats, dtype=np.uint64).repeat(repeats))
+    extremes = np.array([0, hashes[0], hashes[-1], 2**64 - 1], np.uint64)
+    wanted = np.concatenate([extremes, hashes[::97], random.integers(2**64, size=1000, dtype=np.uint64)])
+    for sorted_hashes in (hashes, hashes >> np.uint64(9)):
+        assert runs._lower_bounds(sorted_hashes, wanted).tolist() == sorted_hashes.searchsorted(wanted).tolist()
+
+
+def test_the_files_of_this_format_have_the_same_filter_as_ever():
+    """A changed filter would hide the records of stored files, so it needs a new FILE_FORMAT."""
+    hashes = runs._sorted_hashes(mix(np.arange(1000, dtype=np.uint64)))
+    digest = xxh3_64_hexdigest(hashes.tobytes() + runs._bloom_filter(hashes).tobytes())
+    assert (FILE_FORMAT, digest) == (1, "cd51940f93153c79")
 
 
 def load(database, clock=0, dtype=RECORD, **options):
