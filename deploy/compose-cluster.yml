@@ -37,7 +37,7 @@ services:
       replicas: ${WORKERS:-3}
     environment:
       PGPASSWORD: ${POSTGRES_PASSWORD:-}
-      # The index's scratch files belong on a disk, and /tmp is memory.
+      # The index's files belong on a disk, and /tmp is memory.
       TMPDIR: /var/lib/model-monitor
     # Each gets a free port: `docker compose port worker 8077`.
     ports: ["127.0.0.1::8077"]
