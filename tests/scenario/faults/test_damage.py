@@ -227,6 +227,7 @@ def test_damage_under_a_running_daemon_stops_it_from_taking_events(start_inside,
         state.changed = True
 
     daemon.service.writer.submit(damage).result()
+    daemon.configure({"models": {"m": PLAIN | {"windows": ["20m"]}}})  # A reload reads only the models that changed.
     assert daemon.post("/-/reload").status_code == 503
     reply = daemon.post("/v1/outcomes", labelled(range(100)))
     assert (reply.status_code, "put a backup in its place" in reply.text) == (503, True)
