@@ -48,8 +48,8 @@ def page_url(model: str | None) -> str:
 def build_dashboard(
     name: str, description: str, variables: Sequence[Variable], rows: Mapping[str, Sequence[PanelLine]]
 ) -> Dashboard:
-    """Builds a dashboard from its rows, by title. The first of `variables` must select the model."""
-    has_one_model = not variables[0].build().multi
+    """Builds a dashboard from its rows, by title. One of `variables` must be `model`."""
+    has_one_model = not any(each.build().name == "model" and each.build().multi for each in variables)
     # A tag cannot stand for "All".
     model_tags = ["model:$model"] if has_one_model else []
     panels = [panel for lines in rows.values() for line in lines for panel in line]

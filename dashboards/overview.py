@@ -16,11 +16,13 @@ DASHBOARD_OF_TASKS = {
     "drift": "none",
 }
 GRAPHS_PER_LINE = 2
+MAX_MODELS_IN_GRAPH = 20
 
 
 def overview() -> Dashboard:
     selectors = [
-        variables.multi_select(variables.models()),
+        variables.tags(),
+        variables.tagged_models(),
         variables.multi_select(variables.versions()),
         variables.windows(),
     ]
@@ -30,10 +32,12 @@ def overview() -> Dashboard:
         "Is anything wrong?": [
             [*numbers, status.last_check(), status.rejected()],
             [_models()],
-            [status.alerts().height(7)],
+            [status.alerts().filterable(True).height(7)],
         ],
-        "Main metric against its baseline": [[_main_metrics()], [per_model]],
-        "Traffic and labels": [[quality.traffic(), quality.label_coverage()]],
+        "Main metric against its baseline": [[_main_metrics()]],
+        "Traffic and labels": [[quality.traffic(MAX_MODELS_IN_GRAPH), quality.label_coverage(MAX_MODELS_IN_GRAPH)]],
+        # Grafana loads a graph only once it is scrolled to, so a fleet's many graphs come last.
+        "Each model's main metric": [[per_model]],
     }
     return build_dashboard("overview", "The state, main metric, traffic and labels of every model.", selectors, rows)
 
@@ -76,7 +80,8 @@ def _models() -> table.Panel:
     )
     page = {"title": "Open in the monitor's page", "url": page_url("__data.fields.Model"), "targetBlank": True}
     panel.override_by_name("Model", properties({"links": [page]}))
-    return panel.override_by_name("Details", properties({"links": [{"title": "Open", "url": url}]})).height(7)
+    panel.override_by_name("Details", properties({"links": [{"title": "Open", "url": url}]}))
+    return panel.filterable(True).height(11)
 
 
 def _main_metrics() -> table.Panel:
@@ -100,4 +105,4 @@ def _main_metrics() -> table.Panel:
         {"model": "Model", "version": "Version", "metric": "Metric"},
         columns,
         empty=quality.NO_LABELS,
-    )
+    ).filterable(True)

@@ -193,22 +193,35 @@ def worst_segments(metric: Metric) -> table.Panel:
     )
 
 
-def traffic() -> timeseries.Panel:
+def _of_busiest(expr: str, max_models: int | None) -> str:
+    """Keeps the series of the models with the most predictions in the time range, if a maximum is given."""
+    if max_models is None:
+        return expr
+    busiest = f"topk({max_models}, sum by (model) (increase({series('predictions_total', VERSION)}[$__range] @ end())))"
+    return f"({expr}) and on (model) {busiest}"
+
+
+def _busiest_note(max_models: int | None) -> str:
+    return f" Only the {max_models} busiest of the selected models are drawn." if max_models else ""
+
+
+def traffic(max_models: int | None = None) -> timeseries.Panel:
     return time_series(
         "Predictions",
-        "Predictions accepted per second. It runs above the real rate while the daemon works off a backlog.",
-        {"{{model}} {{version}}": rate("model, version", "predictions_total", VERSION)},
+        "Predictions accepted per second. It runs above the real rate while the daemon works off a backlog."
+        + _busiest_note(max_models),
+        {"{{model}} {{version}}": _of_busiest(rate("model, version", "predictions_total", VERSION), max_models)},
         unit="cps",
         empty="No predictions yet",
     ).min(0)
 
 
-def label_coverage() -> timeseries.Panel:
+def label_coverage(max_models: int | None = None) -> timeseries.Panel:
     panel = time_series(
         "Label coverage",
         "The share of the window's predictions that have a label, of those that can get one. The dashed, provisional "
-        "line is lower by nature; a fall in the mature line means that labels go missing.",
-        {"{{model}} {{version}} {{basis}}": coverage("model, version, basis", WINDOW)},
+        "line is lower by nature; a fall in the mature line means that labels go missing." + _busiest_note(max_models),
+        {"{{model}} {{version}} {{basis}}": _of_busiest(coverage("model, version, basis", WINDOW), max_models)},
         unit="percentunit",
         empty="No predictions in this window",
         styles=BY_VERSION,

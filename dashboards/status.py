@@ -52,6 +52,7 @@ _ALERT_LABELS = {
     "value": "Segment value",
     "window": "Window",
     "experiment": "Experiment",
+    "file": "File",
 }
 
 

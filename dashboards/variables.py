@@ -1,10 +1,10 @@
-"""Builds the dashboard variables: the selectors for the data sources, model, version, window and basis."""
+"""Builds the dashboard variables: the selectors for the data sources, tag, model, version, window and basis."""
 
 from grafana_foundation_sdk.builders.dashboard import CustomVariable, DatasourceVariable, QueryVariable
 from grafana_foundation_sdk.models.dashboard import VariableHide, VariableOption, VariableRefresh, VariableSort
 
 from dashboards.panels import DATASOURCE
-from dashboards.promql import MODEL, series
+from dashboards.promql import MODEL, selected, series
 from monitor.export.grafana import HISTORY_NAME, HISTORY_UID
 
 Variable = CustomVariable | DatasourceVariable | QueryVariable
@@ -84,6 +84,21 @@ def multi_select(variable: QueryVariable) -> QueryVariable:
 def models(*tasks: str) -> QueryVariable:
     matchers = [f'task=~"{"|".join(tasks)}"'] if tasks else []
     return label_variable("model", "Model", series("model_info", *matchers))
+
+
+def tags() -> QueryVariable:
+    return multi_select(label_variable("tag", "Tag", series("tagged_info")))
+
+
+def tagged_models() -> QueryVariable:
+    """Offers the models that have any of the selected tags. Here, All stands for just those models.
+
+    `model_info` has no label `tag`, so it matches only while all tags are selected, and adds the untagged models.
+    """
+    seen = (seen_in_range("model", series(name, selected("tag"))) for name in ("model_info", "tagged_info"))
+    variable = multi_select(query_variable("model", "Model", " or ".join(seen)).sort(VariableSort.ALPHABETICAL_ASC))
+    variable.build().all_value = None
+    return variable
 
 
 def versions() -> QueryVariable:

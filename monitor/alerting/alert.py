@@ -8,6 +8,7 @@ never fires again: a new breach of the same key makes a new alert with a new id.
 The times of a model's alert are on that model's clock. The times of an alert about the daemon are on the wall clock.
 """
 
+from collections.abc import Mapping
 from enum import Enum
 from math import isfinite
 from typing import NamedTuple
@@ -102,6 +103,14 @@ class Alert(Struct, frozen=True):
     """The ids of some predictions that went wrong. No notification, log or series may show them."""
     searched_until: int | None = None
     """The exclusive end, in event time, of the rows that were last searched for slices."""
+    tags: dict[str, str] = {}
+    """The model's tags. They follow the configuration until the alert's incident is over."""
+    fired_tags: dict[str, str] = {}
+    """The model's tags when the alert fired."""
+    file: str | None = None
+    """The included file that an alert about the configuration is about."""
+    models: tuple[str, ...] = ()
+    """The models of that file which have these tags. A receiver that matches one of them gets the alert."""
 
     @property
     def onset(self) -> int | None:
@@ -118,10 +127,16 @@ class Alert(Struct, frozen=True):
 
     @property
     def labels(self) -> dict[str, str]:
-        """The labels that routes and silences match.
+        """The labels that routes and silences match, and that notifications carry."""
+        return self._own_labels | self.tags
 
-        They never change during an alert's life, because Alertmanager identifies an alert by its labels.
-        """
+    @property
+    def fired_labels(self) -> dict[str, str]:
+        """The labels of the alert's series. They never change, because Prometheus would take that for a new alert."""
+        return self._own_labels | self.fired_tags
+
+    @property
+    def _own_labels(self) -> dict[str, str]:
         key = self.key
         labels = {
             "alert": key.name,
@@ -135,6 +150,7 @@ class Alert(Struct, frozen=True):
             "severity": self.severity,
             "id": self.id,
             "experiment": key.experiment,
+            "file": self.file,
         }
         return {name: text for name, text in labels.items() if text}
 
@@ -153,8 +169,9 @@ class Alert(Struct, frozen=True):
         )
 
 
-def fire(model: str, breach: Breach, clock: int) -> Alert:
-    """Return the firing alert that a breach starts at the time `clock`."""
+def fire(model: str, breach: Breach, clock: int, tags: Mapping[str, str] | None = None) -> Alert:
+    """Return the firing alert that a breach starts at the time `clock`, on a model that has these tags."""
+    tags = dict(tags or breach.tags)
     return Alert(
         id=_alert_id(model, breach.key, clock, breach.window_end),
         model=model,
@@ -166,6 +183,10 @@ def fire(model: str, breach: Breach, clock: int) -> Alert:
         window_end=breach.window_end,
         size=breach.size,
         values=_updated(None, breach.change, breach.window_end),
+        tags=tags,
+        fired_tags=tags,
+        file=breach.file,
+        models=breach.models,
     )
 
 

@@ -35,6 +35,7 @@ ALERT_ORDER = (
     "RejectedEvents",
     "LateOutcomes",
     "LowDiskSpace",
+    "ConfigFileError",
     "SampleRatioMismatch",
     "MetricDecay",
     "ExperimentDecided",
@@ -281,6 +282,8 @@ def _kind(alert: Alert) -> str:
     """Return the kind of incident that an alert can belong to. Alerts of different kinds are never grouped."""
     if alert.model == NO_MODEL and alert.key.name == "RejectedEvents":
         return "rejects"
+    if alert.file:
+        return f"file {alert.file}"
     if alert.key.experiment:
         # An experiment's alert is grouped with no other, so its kind is unique.
         return alert.id

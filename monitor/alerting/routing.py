@@ -5,23 +5,31 @@ clock.
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from monitor.alerting.alert import Alert
+from monitor.config.match import Patterns, fits
 from monitor.core.times import UndoPeriod
 from monitor.store.database import Database
 from monitor.store.logs import read_outbox, remove_from_outbox
 
 log = logging.getLogger(__name__)
 
-Routes = Mapping[str, Mapping[str, str]]
+Routes = Mapping[str, Mapping[str, str | tuple[str, ...]]]
 """For each receiver's name, the labels that an alert must have to be sent there (the receiver's `match`)."""
 
 
-def matches(labels: Mapping[str, str], alert: Alert) -> bool:
-    """Return whether an alert has all of these labels. If `labels` is empty, every alert matches."""
-    return not labels or labels.items() <= alert.labels.items()
+def matches(route: Mapping[str, Patterns], alert: Alert) -> bool:
+    """Return whether an alert has each label of a route, with a value that fits. An empty route matches every alert."""
+    labels = alert.labels if route else {}
+
+    def values(label: str) -> Sequence[str]:
+        if label in labels:
+            return [labels[label]]
+        return alert.models if label == "model" else ()
+
+    return all(any(fits(patterns, text) for text in values(label)) for label, patterns in route.items())
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Silence:
 
     def covers(self, alert: Alert) -> bool:
         labels = dict(self.labels)
-        return labels.pop("incident", alert.incident) == alert.incident and matches(labels, alert)
+        return labels.pop("incident", alert.incident) == alert.incident and labels.items() <= alert.labels.items()
 
 
 @dataclass
@@ -73,7 +81,7 @@ class KnownReceivers:
     back, it gets every notification that it missed.
     """
 
-    routes: dict[str, dict[str, str]] = field(default_factory=dict)  # includes the removed receivers
+    routes: dict[str, dict[str, str | tuple[str, ...]]] = field(default_factory=dict)  # includes the removed receivers
     removed: dict[str, UndoPeriod] = field(default_factory=dict)
 
     def configure(self, names: Collection[str], routes: Routes, database: Database) -> None:

@@ -113,6 +113,8 @@ def text(notification: Notification, links: Links = DEFAULT_LINKS) -> str:
         lines.append(_safe_line(slice_sentence(located, located.slices[0]), 2 * MAX_LINE_LENGTH))
     if lead.key.version:
         lines.append(_safe_line(f"Version: {lead.key.version}"))
+    if lead.tags:
+        lines.append(_safe_line(f"Tags: {', '.join(f'{name}={value}' for name, value in lead.tags.items())}"))
     if notification.is_firing and (suspects := notification.further_suspects):
         lines.append(_safe_line(f"Also look at: {'; '.join(map(_condition, suspects))}"))
     if notification.still_firing:

@@ -16,6 +16,7 @@ from monitor.alerting.notification_log import Due, Router
 from monitor.checks.findings import (
     INPUT_ALERTS,
     AlertKey,
+    Breach,
     Ending,
     Finding,
     Firing,
@@ -42,15 +43,26 @@ class AlertTracker:
     """The state machine of one model's alerts, or of the daemon's own. It changes `state` in place.
 
     `incident_span` is how far apart two alerts' `window_end`s may be for the alerts to share an incident. `day` is
-    the model's `Timing.day`.
+    the model's `Timing.day`. The model's `tags` replace those of its stored alerts, which then reach their new team.
     """
 
-    def __init__(self, model: str, state: TrackerState, incident_span: int, router: Router, day: int = DAY) -> None:
+    def __init__(
+        self,
+        model: str,
+        state: TrackerState,
+        incident_span: int,
+        router: Router,
+        day: int = DAY,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
         self._model = model
         self._state = state
         self._incident_span = incident_span
         self._router = router
         self._day = day
+        self._tags = tags
+        if tags is not None:
+            self.revise(lambda alert: replace(alert, tags=dict(tags)))
 
     @property
     def firing_alerts(self) -> dict[AlertKey, Alert]:
@@ -111,7 +123,7 @@ class AlertTracker:
                 state.pending.append(PendingAlert(key, pending_since.get(key, clock)))
                 continue
             else:
-                self._add(fire(self._model, finding, clock))
+                self._add(fire(self._model, finding, clock, self._tags))
             latest_window_ends[key] = finding.window_end
 
         for incident in state.incidents:
@@ -134,6 +146,13 @@ class AlertTracker:
         """Replace each alert of the stored incidents with what `change` returns for it."""
         for incident in self._state.incidents:
             incident.alerts = [*map(change, incident.alerts)]
+
+    def restate(self, breaches: Iterable[Breach]) -> None:
+        """Give the firing alerts of these breaches the breaches' summaries and models. That notifies nobody again."""
+        firing = self.firing_alerts
+        for breach in breaches:
+            if breach.key in firing:
+                self._store(replace(firing[breach.key], summary=breach.summary, models=breach.models))
 
     def amend(self, alert: Alert) -> None:
         """Replace a firing alert with a copy that has other slices or examples."""

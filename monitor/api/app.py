@@ -33,6 +33,7 @@ from monitor.api.requests import (
 )
 from monitor.api.rows import RowRoutes
 from monitor.api.writer_routes import BaselineRoute, HistoryRoute, SilenceRoutes
+from monitor.checks.config_files import consequence
 from monitor.config.secrets import KNOWN_SECRETS
 from monitor.core.errors import UserError
 from monitor.core.times import iso
@@ -111,7 +112,11 @@ def create_app(service: Service | Worker) -> FastAPI:
 
     @app.post("/-/reload")
     def reload(request: Request) -> Response:
+        """Answers 200 if the main file was applied. The body is `OK`, or lists the included files that were not."""
         service.reload()
+        if wrong := service.settings.files.wrong:
+            errors = "".join(f"\n{consequence(file)}\n{file.error}\n" for file in wrong)
+            return PlainTextResponse(KNOWN_SECRETS.hide(f"Reloaded, apart from these files.\n{errors}"))
         return probe_response(request, None)
 
     if isinstance(service, Service):

@@ -16,7 +16,7 @@ from fastapi import HTTPException, Query, Request
 from monitor.alerting.routing import Silence
 from monitor.api.requests import parse_time_parameter, read_body
 from monitor.config.base import period
-from monitor.config.receivers import ALERT_NAMES
+from monitor.config.match import ALERT_NAMES
 from monitor.config.spelling import canonical_segment_value
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, ceil, floor, iso
@@ -134,6 +134,7 @@ class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
     feature: _Text = None
     segment: _Text = None
     incident: _Text = None
+    tags: dict[str, Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TEXT_LENGTH)]] = {}
     comment: Annotated[str, msgspec.Meta(max_length=MAX_TEXT_LENGTH)] = ""
 
     @property
@@ -141,7 +142,7 @@ class _SilenceRequest(msgspec.Struct, forbid_unknown_fields=True):
         field, _, value = (self.segment or "").partition("=")
         labels = {"model": self.model, "alert": self.alert, "version": self.version, "metric": self.metric}
         labels |= {"feature": self.feature, "segment": field, "value": value and canonical_segment_value(field, value)}
-        labels |= {"incident": self.incident}
+        labels |= {"incident": self.incident, **self.tags}
         return {label: text for label, text in labels.items() if text}
 
 
@@ -190,11 +191,15 @@ def _add_silence(body: _SilenceRequest, state: LoadedState) -> dict[str, Any]:
 
 
 def _check_names(body: _SilenceRequest, engine: Engine) -> None:
-    """Refuses an unknown model, alert, incident or segment. Such a silence would stop no alert."""
+    """Refuses an unknown model, alert, incident, tag or segment. Such a silence would stop no alert."""
     _require_known("model", body.model, list(engine.models))
     _require_known("alert", body.alert, list(ALERT_NAMES))
     if body.incident and not any(alert.incident == body.incident for alert in engine.firing):
         raise UserError(f"incident: no incident with the id {body.incident!r} is firing.")
+    tagged = [*(model.settings.tags for model in engine.models.values()), *(alert.tags for alert in engine.firing)]
+    for name, value in body.tags.items():
+        _require_known("tag", name, sorted({name for tags in tagged for name in tags}))
+        _require_known("tag", f"{name}={value}", sorted({f"{name}={tags[name]}" for tags in tagged if name in tags}))
     models = [model for name, model in engine.models.items() if body.model in (None, name)]
     if body.segment:
         field, equals, value = body.segment.partition("=")

@@ -98,6 +98,10 @@ class Breach:
     for_duration: int = 0  # measured on the model's clock
     size: float = 0  # how large the drop or the drift is; later checks judge recovery against it
     change: Change | None = None
+    # A breach about an included file belongs to no model, and says itself whom it concerns.
+    file: str | None = None
+    models: tuple[str, ...] = ()
+    tags: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def from_evidence(

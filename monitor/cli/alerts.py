@@ -34,6 +34,7 @@ def add(
     feature: Annotated[Repeatable, typer.Option(metavar="NAME", help="Only those on this feature.")] = None,
     segment: Annotated[Repeatable, typer.Option(metavar="FIELD[=VALUE]", help="Only those on this segment.")] = None,
     incident: Annotated[Repeatable, typer.Option(metavar="ID", help="Only this incident's.")] = None,
+    tag: Annotated[Repeatable, typer.Option(metavar="NAME=VALUE", help="Only those of models with this tag.")] = None,
     comment: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever is on call next.")] = "",
     url: Url = DEFAULT_URL,
     token: Token = None,
@@ -42,7 +43,8 @@ def add(
     labels = {"model": model, "alert": alert, "version": version, "metric": metric, "feature": feature}
     labels |= {"segment": segment, "incident": incident}
     match = {name: _single_value(name, values) for name, values in labels.items()}
-    added = DaemonClient(url, token).post(SILENCES_ROUTE, {"for": length, **match, "comment": comment})
+    tags = {"tags": _parse_tags(tag)} if tag else {}
+    added = DaemonClient(url, token).post(SILENCES_ROUTE, {"for": length, **match, **tags, "comment": comment})
     print(added["id"])
     say(f"Silenced {_describe_silence(added)}", stderr=True)
 
@@ -82,6 +84,17 @@ def _single_value(option: str, values: Repeatable) -> str | None:
     if values and len(values) > 1:
         raise UserError(f"--{option} is given more than once. A silence takes one value; add a silence for each.")
     return values[0] if values else None
+
+
+def _parse_tags(texts: list[str]) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for name, _, value in (text.partition("=") for text in texts):
+        if not (name and value):
+            raise UserError("--tag: write NAME=VALUE, as in team=risk.")
+        if name in tags:
+            raise UserError(f"--tag: {name} is given more than once. A silence takes one value; add one for each.")
+        tags[name] = value
+    return tags
 
 
 def _describe_silence(entry: dict[str, Any]) -> str:
@@ -129,9 +142,9 @@ def try_receivers(
     """Send a test notification to each receiver, whatever its `match`. No daemon is needed."""
     from monitor.alerting.links import Links
     from monitor.alerting.receivers.test_notification import send_test_notification
-    from monitor.config.load import load
+    from monitor.config.load import own_settings, read_configuration
 
-    settings = load(config)
+    settings = own_settings(read_configuration(config))
     receivers, links = settings.receivers, Links.of(settings)
     if not receivers:
         raise UserError(f"{config} has no receivers. Add one under `notify`.")

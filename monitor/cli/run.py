@@ -4,7 +4,6 @@ import logging
 import queue
 import signal
 import tempfile
-from collections.abc import Callable
 from importlib.resources import as_file
 from pathlib import Path
 from typing import Annotated
@@ -16,13 +15,14 @@ from monitor.api.server import serving
 from monitor.cli.options import Config
 from monitor.cli.printing import escape_log_record, say
 from monitor.config.base import DEFAULT_ADDRESS, Address
-from monitor.config.load import load
+from monitor.config.configuration import Configuration
+from monitor.config.load import load, own_settings, read_configuration
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import now
 from monitor.runtime.cluster.worker import Worker
 from monitor.runtime.daemon.commands import Unavailable
-from monitor.runtime.daemon.service import Service
+from monitor.runtime.daemon.service import ReadSettings, Service
 from monitor.runtime.daemon.source import Feed
 from monitor.simulate.traffic import CONFIGURATION, DEFAULT_RATE, HISTORY, Traffic
 
@@ -38,16 +38,16 @@ Four models are serving, and their labels come up to 10 seconds late. What to wa
 """
 
 
-def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greeting: str = "") -> None:
+def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str = "") -> None:
     """Runs a single daemon, or a cluster's worker, with its HTTP server. Returns after SIGTERM or SIGINT.
 
     `read_settings` is called at the start and for each reload. `feed` is a source of events within the process.
     `greeting` is printed once the server listens, with `{address}` filled in.
     """
 
-    def read_and_warn() -> Settings:
+    def read_and_warn() -> Settings | Configuration:
         settings = read_settings()
-        warn_if_open(settings)
+        warn_if_open(own_settings(settings))
         return settings
 
     for handler in logging.getLogger().handlers:
@@ -58,10 +58,13 @@ def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greet
     # The first settings decide between a daemon and a worker, which then gets them without a second read.
     first = [read_and_warn()]
 
-    def read() -> Settings:
+    def read() -> Settings | Configuration:
         return first.pop() if first else read_and_warn()
 
-    with Worker(read) if first[0].cluster else Service(read, feed) as service, serving(service) as address:
+    with (
+        Worker(read) if own_settings(first[0]).cluster else Service(read, feed) as service,
+        serving(service) as address,
+    ):
         log.info("Watching %s on http://%s", ", ".join(service.settings.models), address)
         say(*greeting.format(address=address).splitlines())
         while signals.get() == signal.SIGHUP:
@@ -77,7 +80,7 @@ def serve(read_settings: Callable[[], Settings], feed: Feed | None = None, greet
 
 def run(config: Config) -> None:
     """Run the daemon. SIGTERM commits and exits; SIGHUP reloads the configuration."""
-    serve(lambda: load(config))
+    serve(lambda: read_configuration(config))
 
 
 def demo(

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from monitor.cli.options import Config
 from monitor.cli.printing import say
-from monitor.config.load import load
+from monitor.config.load import load, own_settings, read_configuration
 from monitor.core.errors import UserError
 from monitor.runtime.cluster.move import move as move_state
 from monitor.store.database import back_up
@@ -18,7 +18,7 @@ def backup(
     config: Config, destination: Annotated[Path, typer.Argument(metavar="DEST", help="A folder to make.")]
 ) -> None:
     """Copy the daemon's state as of one commit, while it runs or not. The copy can serve as `state`."""
-    state = load(config).state
+    state = own_settings(read_configuration(config)).state
     if not isinstance(state, Path):
         raise UserError("This state is in PostgreSQL. Back it up with pg_dump, which also gives it as of one commit.")
     say(f"Backed up {state} to {destination}, and verified the copy ({decimal(back_up(state, destination))}).")

@@ -16,7 +16,8 @@ from monitor.core.times import DAY, SECOND, parse_duration
 
 MAX_DURATION = 36_500 * DAY
 
-Problem = tuple[tuple[str | int, ...], str]
+KeyPath = tuple[str | int, ...]
+Problem = tuple[KeyPath, str]
 """The path of keys to a setting, and a message that says what is wrong with it."""
 
 
@@ -86,7 +87,10 @@ def period_name(value: object) -> str:
 
 
 def _relative_to_config(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", ""), path.expanduser())
+    try:
+        return Path((info.context or {}).get("folder", ""), path.expanduser())
+    except RuntimeError:
+        raise ValueError("starts with ~ and a user who does not exist") from None
 
 
 def as_list(value: object) -> object:

@@ -40,6 +40,7 @@ from monitor.config.quantiles import QuantileLevels
 from monitor.config.sections import Checks, Costs, Labels, RowSettings, Segment, Timing, Value, derive_timing
 from monitor.config.source import Fields, OutcomeSource, Source, Time
 from monitor.config.spelling import CROSS, canonical_text
+from monitor.config.tags import Tags
 from monitor.config.task import defined_metrics, directed_metrics, metrics_are_known, scale_of, task_of
 from monitor.core.times import DAY
 from monitor.tasks.base import Task
@@ -74,6 +75,9 @@ class ModelSettings(Section):
     task: TaskName | None = None
     """What the model predicts: `binary`, `multiclass`, `regression` or `ranking`. Without a task, a model is monitored
     for drift and `values` only."""
+    tags: Tags = Field({})
+    """Labels for the model's alerts, such as `{team: risk}`. A receiver's `match`, a silence, the page and the overview
+    dashboard can select by them."""
     scores: Literal["probability", "unbounded"] | tuple[float, float] = "probability"
     """The scale of a binary model's scores: `probability`, `unbounded`, or a range such as `[0, 1000]`."""
     threshold: dict[str, float] = Field(None, validate_default=True)

@@ -13,20 +13,17 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from monitor.config.base import FilePath, Section, raise_problems
-from monitor.config.limits import AlertSeverity
-from monitor.config.sections import Automatic
+from monitor.config.base import FilePath, Section
+from monitor.config.match import Match
 
 if TYPE_CHECKING:
     from apprise import NotifyBase
 
-ALERT_NAMES = ("MetricThreshold", *get_args(Automatic), "LowDiskSpace", "SampleRatioMismatch", "ExperimentDecided")
 NAME_HASH_DIGITS = 6
 """A receiver's default name has this many digits of its URL's hash: enough to tell receivers apart, and too few to
 reveal the URL."""
 
 Kind = Literal["webhook", "alertmanager", "apprise"]
-Label = Literal["model", "severity", "alert", "version", "metric", "feature", "segment", "value", "experiment"]
 
 
 class GrafanaSettings(Section):
@@ -94,9 +91,10 @@ class Receiver(Section):
     apprise: SecretStr | None = None
     """An Apprise URL, for Slack, Teams, e-mail, PagerDuty and more. `apprise --details` lists the forms of these
     URLs."""
-    match: dict[Label, str] = Field({})
-    """The receiver gets only the alerts that have all of these labels: `model`, `severity`, `alert`, `version`,
-    `metric`, `feature`, `experiment`, `segment` (the field) and `value`. By default it gets every alert."""
+    match: Match = Field({})
+    """The receiver gets only the alerts that have all of these labels: a model's tags, `model`, `severity`, `alert`,
+    `version`, `metric`, `feature`, `experiment`, `file`, `segment` (the field) and `value`. A list means any of its
+    entries, and `*` stands for any characters. By default it gets every alert."""
 
     @property
     def kind(self) -> Kind:
@@ -108,22 +106,9 @@ class Receiver(Section):
         return secret.get_secret_value()
 
     @property
-    def labels(self) -> dict[str, str]:
-        """The labels that an alert must have to reach this receiver."""
-        return {str(label): text for label, text in self.match.items()}
-
-    @field_validator("match")
-    @classmethod
-    def _validate_match(cls, match: dict[str, str]) -> dict[str, str]:
-        problems = {}
-        if match.get("severity", "critical") not in get_args(AlertSeverity):
-            problems["severity"] = "should be info, warning or critical"
-        if match.get("alert", ALERT_NAMES[0]) not in ALERT_NAMES:
-            problems["alert"] = f"no such alert; the alerts are {', '.join(ALERT_NAMES)}"
-        if "=" in match.get("segment", ""):
-            problems["segment"] = "should be the field alone, as in {segment: country, value: BR}"
-        raise_problems(((label,), text) for label, text in problems.items())
-        return match
+    def labels(self) -> dict[str, str | tuple[str, ...]]:
+        """The receiver's `match`. A list of one pattern is given as that pattern, as default names have it."""
+        return {label: patterns[0] if len(patterns) == 1 else patterns for label, patterns in self.match.items()}
 
     @field_validator("webhook", "alertmanager")
     @classmethod
@@ -156,7 +141,7 @@ def receiver_names(receivers: Sequence[Receiver]) -> list[str]:
 
     def default_name(receiver: Receiver) -> str:
         shared = uses[receiver.kind, receiver.url] > 1
-        identity = repr((receiver.url, sorted(receiver.match.items()) if shared else []))
+        identity = repr((receiver.url, sorted(receiver.labels.items()) if shared else []))
         return f"{receiver.kind}-{hashlib.sha256(identity.encode()).hexdigest()[:NAME_HASH_DIGITS]}"
 
     return [receiver.name or default_name(receiver) for receiver in receivers]

@@ -20,6 +20,10 @@ _NULL = {"type": "null"}
 
 def json_schema() -> JsonSchemaValue:
     generated = Settings.model_json_schema(schema_generator=_FileSchemaGenerator)
+    # `defaults` stays as it was written until it is merged into a model, whose keys it has.
+    defaults = generated["properties"]["defaults"]
+    generated["properties"]["defaults"] = {"$ref": "#/$defs/ModelSettings", "description": defaults["description"]}
+    generated["anyOf"] = [{"required": [key]} for key in ("models", "include", "experiments")]
     return {"$schema": _FileSchemaGenerator.schema_dialect, **generated, "title": "model-monitor"}
 
 

@@ -15,6 +15,7 @@ from pydantic import (
     ByteSize,
     Field,
     HttpUrl,
+    PrivateAttr,
     SecretStr,
     TypeAdapter,
     ValidationInfo,
@@ -39,6 +40,8 @@ from monitor.config.base import (
 )
 from monitor.config.experiment import ExperimentSettings, model_problems, with_covariate_fields
 from monitor.config.kafka_options import confluent_options, is_secret_option, kafka_python_options
+from monitor.config.last_good import FileStatus
+from monitor.config.match import named_models, no_such_model, unknown_labels
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
 from monitor.config.sections import RowSettings
@@ -51,6 +54,10 @@ MIN_ROWS_DISK = 10**6
 MAX_MODELS = 1000
 MAX_EXPERIMENTS = 1000
 MAX_RECEIVERS = 1000
+
+FilePatterns = Annotated[
+    tuple[Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=1000)], ...], BeforeValidator(as_list)
+]
 
 _FOLDER: TypeAdapter[Path] = TypeAdapter(FilePath)
 _UNESCAPED = re.compile(r"^[^@/?]*[@/?].*@|%(?![0-9a-fA-F]{2})", re.DOTALL)
@@ -154,6 +161,9 @@ class KafkaSettings(Section):
 
 
 class Settings(Section):
+    # A file's models and experiments are validated one by one, so the rest has the context `without_models`.
+    _files: FileStatus = PrivateAttr(default_factory=FileStatus)
+
     listen: HostAndPort = DEFAULT_ADDRESS
     """The `host:port` on which the daemon serves HTTP."""
     url: str | None = None
@@ -170,10 +180,14 @@ class Settings(Section):
     too."""
     kafka: KafkaSettings | None = None
     """The connection to Kafka. Without it, events come over HTTP only."""
-    models: Annotated[
-        dict[Name, ModelSettings], BeforeValidator(as_mapping), Field(min_length=1, max_length=MAX_MODELS)
-    ]
-    """Each model's settings, by its name."""
+    include: FilePatterns = ()
+    """More files, each with `models` and `experiments`: a list of paths or patterns, such as `[models/*.yml]`."""
+    defaults: dict[str, Any] = Field({}, repr=False)
+    """Settings for every model. Mappings merge, and the model's own value wins."""
+    models: Annotated[dict[Name, ModelSettings], BeforeValidator(as_mapping)] = Field(
+        {}, max_length=MAX_MODELS, validate_default=True
+    )
+    """Each model's settings, by its name. There must be at least one, here or in an included file."""
     experiments: Annotated[dict[Name, ExperimentSettings], BeforeValidator(as_mapping)] = Field(
         {}, max_length=MAX_EXPERIMENTS
     )
@@ -184,6 +198,16 @@ class Settings(Section):
     """A Grafana to write annotations to."""
     cluster: ClusterSettings | None = None
     """Shares the work among several daemons. Leave it out for a single daemon. `{}` takes every default."""
+
+    @property
+    def files(self) -> FileStatus:
+        """Which included files are wrong, and the definitions that these settings were made of."""
+        return self._files
+
+    def with_files(self, files: FileStatus) -> Self:
+        settings = self.model_copy()
+        settings._files = files
+        return settings
 
     def experiments_of(self, model: str) -> dict[str, ExperimentSettings]:
         return {name: experiment for name, experiment in self.experiments.items() if experiment.model == model}
@@ -291,6 +315,20 @@ class Settings(Section):
             return document
         return document | {"models": with_covariate_fields(document["models"], document.get("experiments"))}
 
+    @field_validator("include", "defaults")
+    @classmethod
+    def _require_file(cls, value: object, info: ValidationInfo) -> object:
+        if value and not (info.context or {}).get("without_models"):
+            raise ValueError("can be given only in a configuration file")
+        return value
+
+    @field_validator("models")
+    @classmethod
+    def _require_models(cls, models: dict[str, ModelSettings], info: ValidationInfo) -> dict[str, ModelSettings]:
+        if not models and not (info.context or {}).get("without_models"):
+            raise ValueError("required")
+        return models
+
     @field_validator("experiments")
     @classmethod
     def _validate_experiments(
@@ -302,7 +340,7 @@ class Settings(Section):
             return experiments
         for name, experiment in experiments.items():
             if experiment.model not in models:
-                problems.append(((name, "model"), f"no such model; the models are {', '.join(models)}"))
+                problems.append(((name, "model"), no_such_model(models)))
             else:
                 problems += [((name, *at), text) for at, text in model_problems(experiment, models[experiment.model])]
         raise_problems(problems)
@@ -314,8 +352,11 @@ class Settings(Section):
         problems: list[Problem] = []
         models, names = info.data.get("models"), receiver_names(receivers)
         for at, (name, receiver) in enumerate(zip(names, receivers, strict=True)):
-            if models and "model" in receiver.match and receiver.match["model"] not in models:
-                problems.append(((at, "match", "model"), f"no such model; the models are {', '.join(models)}"))
+            if models:
+                tag_names = {tag for model in models.values() for tag in model.tags}
+                problems += [((at, "match", *keys), text) for keys, text in unknown_labels(receiver.match, tag_names)]
+                if not models.keys() >= {*named_models(receiver.match)}:
+                    problems.append(((at, "match", "model"), no_such_model(models)))
             if (first := names.index(name)) < at:
                 problems.append(((at,), f"cannot be told from notify[{first}]; give each a `name` of its own"))
         raise_problems(problems)
@@ -351,7 +392,12 @@ class Settings(Section):
         if "listen" in info.data and not (cluster.advertise or info.data["listen"].port):
             problems.append("needs a fixed port in `listen`, where the other workers can reach this one")
         for name, experiment in info.data.get("experiments", {}).items():
-            if not experiment.named_arms:
-                problems.append(f"needs the arms of the experiment {name} named, by `split` or `arms`")
+            if text := arms_problem(name, experiment):
+                problems.append(text)
         raise_problems(((), text) for text in problems)
         return cluster
+
+
+def arms_problem(name: str, experiment: ExperimentSettings) -> str | None:
+    """Say what a cluster lacks to run an experiment, if anything."""
+    return None if experiment.named_arms else f"needs the arms of the experiment {name} named, by `split` or `arms`"

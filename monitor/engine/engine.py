@@ -80,7 +80,8 @@ class Engine:
 
     A check that raises stops the engine, unless `isolations` has an entry for its model. An engine that is `sharded` is
     a cluster's evaluator: it takes join deltas in place of events, and its caller decides when to `maintain` it.
-    `rows_disk` is the most bytes that all the models' rows may take.
+    `rows_disk` is the most bytes that all the models' rows may take. The `suspended` models are absent only because
+    their file is wrong. They do not count as removed, so their rows and their alerts stay as they are.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Engine:
         isolations: Mapping[str, CheckIsolation] | None = None,
         sharded: bool = False,
         rows_disk: int | None = None,
+        suspended: Collection[str] = (),
     ) -> None:
         self._specs = model_specs(models, references or {}, experiments or {})
         self._database = database
@@ -122,10 +124,13 @@ class Engine:
             name: self.load(name, spec, (isolations or {}).get(name) or CheckIsolation(name, strict=True))
             for name, spec in self._specs.items()
         }
-        self._removed_models = [name for name in stored_models(database) if name not in models]
+        self._suspended, kept = suspended, {*models, *suspended}
+        self._removed_models = [name for name in stored_models(database) if name not in kept]
         self._removed_rows = store.load("removed rows", RemovedModels())
-        self._removed_rows.configure(database, models)
-        remove_examples_without_rows(self.models, self._removed_models, self._ended, self.notification_log, database)
+        self._removed_rows.configure(database, kept)
+        remove_examples_without_rows(
+            self.models, self._removed_models, self._ended, self.notification_log, database, suspended
+        )
 
     @property
     def alerts(self) -> list[Alert]:
@@ -237,22 +242,31 @@ class Engine:
         return ModelPipeline(name, spec, self._database, self.router, isolation, self._sharded)
 
     def reconfigure(
-        self, specs: Mapping[str, ModelSpec], loaded: Mapping[str, ModelPipeline], routes: Routes, rows_disk: int | None
+        self,
+        specs: Mapping[str, ModelSpec],
+        loaded: Mapping[str, ModelPipeline],
+        routes: Routes,
+        rows_disk: int | None,
+        suspended: Collection[str] = (),
     ) -> None:
         """Adds, replaces and removes single models. `loaded` has a pipeline for each model that has `changed`.
 
         The other models keep their objects. The next `ingest` ends the alerts of the removed models.
         """
-        removed = [name for name in self.models if name not in specs]
-        for name in removed:
+        for name in self.models.keys() - specs.keys():
             self.models[name].save()
+        kept = {*specs, *suspended}
+        removed = [name for name in (*self.models, *sorted(self._suspended)) if name not in kept]
+        self._suspended = suspended
         self._specs, self._rows_disk = dict(specs), rows_disk
         self.models = {name: loaded.get(name) or self.models[name] for name in specs}
         self.router.set_routes(routes)
         self._lifted_when_notified = None
-        self._removed_models = [name for name in (*self._removed_models, *removed) if name not in specs]
-        self._removed_rows.configure(self._database, specs)
-        remove_examples_without_rows(self.models, removed, self._ended, self.notification_log, self._database)
+        self._removed_models = [name for name in (*self._removed_models, *removed) if name not in kept]
+        self._removed_rows.configure(self._database, kept)
+        remove_examples_without_rows(
+            self.models, removed, self._ended, self.notification_log, self._database, suspended
+        )
 
     def finish(self, model: str, timeless: bool = False) -> None:
         """Ends a model's replay. See `ModelPipeline.finish`."""

@@ -120,7 +120,7 @@ class ModelPipeline:
         self.isolation = isolation
         self.checks = CheckRunner(settings, aggregator.baselines, isolation, store)
         self._alert_state = store.load("alerts", TrackerState())
-        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router, self.timing.day)
+        self.alerts = AlertTracker(name, self._alert_state, self.timing.longest, router, self.timing.day, settings.tags)
         self.resets = Resets(store, self.view().buckets.pins)
         aggregator.baselines.update(self.view())
 

@@ -6,6 +6,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from monitor.config.experiment import ExperimentSettings
+from monitor.config.match import fits_model
 from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
 from monitor.config.spelling import MISSING, OTHER
@@ -30,8 +31,11 @@ def describe_settings(settings: Settings) -> Iterator[str]:
         yield f"Kafka at {','.join(kafka.servers)}: reads {topics}."
     yield f"Listens on {settings.listen}, and keeps its state in {display_name(settings.state)}."
     yield f"Notifies {', '.join(settings.receivers) or 'nobody: alerts show in /metrics and the report'}."
+    yield from _routing(settings)
     for name, model in settings.models.items():
         yield f"{name}: {_model(model)}."
+        if model.tags:
+            yield f"  Tags: {', '.join(f'{tag}={value}' for tag, value in model.tags.items())}."
         yield f"  {_series(model)}."
         yield f"  {_rows(settings.daemon_models[name], is_set='rows' in model.model_fields_set)}."
         for version, hold_out in references[name].items():
@@ -116,3 +120,16 @@ def describe_disk_use(model: ModelSettings, times: Ints) -> str:
             f"for {about(lifetime)}. They take up to {decimal(round(ids * id_bytes))} of disk, besides the buckets."
         )
     return f"A million remembered ids take up to {decimal(10**6 * id_bytes)} of disk, besides the buckets."
+
+
+def _routing(settings: Settings) -> Iterator[str]:
+    """Names the receivers whose `match` fits no model, and the models that no receiver's `match` fits."""
+    unrouted = dict.fromkeys(settings.models if settings.notify else ())
+    for receiver_name, receiver in settings.receivers.items():
+        fitting = [name for name, model in settings.models.items() if fits_model(receiver.match, name, model.tags)]
+        if not fitting:
+            yield f"The `match` of {receiver_name} fits no model."
+        for name in fitting:
+            unrouted.pop(name, None)
+    if unrouted:
+        yield f"No receiver gets the alerts of {', '.join(unrouted)}."

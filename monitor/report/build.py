@@ -125,6 +125,8 @@ def alert_report(alert: Alert, silenced: bool) -> AlertReport:
         "segment": {key.segment: key.value or ""} if key.segment else None,
         "window": key.window,
         "experiment": key.experiment,
+        "tags": alert.tags,
+        "file": alert.file,
         "started": iso(alert.started),
         "ended": None if alert.ended is None else iso(alert.ended),
         "ending": alert.ending,
@@ -210,6 +212,7 @@ def _without_figures(model: ModelPipeline, view: ModelView, has_times: bool) -> 
     join_stats, mature_after = model.join_stats, model.aggregator.maturity.mature_after
     return {
         "task": model.settings.task,
+        "tags": model.settings.tags,
         "clock": iso(view.clock) if has_times else None,
         "mature_until": iso(view.mature_until) if has_times and view.mature_until is not None else None,
         "mature_after_seconds": mature_after / SECOND if has_times and mature_after is not None else None,

@@ -293,6 +293,7 @@ class VersionReport(Periods, VersionChecks):
 
 class ModelReport(TypedDict):
     task: str | None
+    tags: dict[str, str]
     clock: str | None  # the event time up to which the input has been read; None without timestamps
     mature_until: str | None
     mature_after_seconds: float | None
@@ -340,6 +341,8 @@ class AlertReport(TypedDict):
     segment: dict[str, str] | None
     window: str | None
     experiment: str | None
+    tags: dict[str, str]  # those of its model
+    file: str | None  # the included file that a ConfigFileError is about
     started: str
     ended: str | None
     ending: str | None

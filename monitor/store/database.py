@@ -112,6 +112,13 @@ class Database:
             with postgres.connect(self._state.get_secret_value(), exclusive=False, idle_timeout=None) as connection:
                 yield connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
 
+    @contextmanager
+    def committed(self) -> Iterator[Self]:
+        """Yields a read-only view of the last commit. Any thread may call this."""
+        view = copy(self)
+        with self.reading() as view.connection:
+            yield view
+
     def __enter__(self) -> Self:
         return self
 

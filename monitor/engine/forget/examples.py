@@ -1,6 +1,6 @@
 """Takes forgotten ids out of the alerts' `examples`, wherever an alert is stored."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import msgspec
 
@@ -45,6 +45,7 @@ def remove_examples_without_rows(
     ended: CappedLog[Alert],
     sent: NotificationLog,
     database: Database,
+    suspended: Collection[str] = (),
 ) -> None:
     """Removes the examples of each model that keeps no rows any more, or that has left the configuration."""
     firing = (alert for model in models.values() for alert in model.alerts.firing_alerts.values())
@@ -57,7 +58,7 @@ def remove_examples_without_rows(
                 incident.alerts = [msgspec.structs.replace(alert, examples=()) for alert in incident.alerts]
             store.save({"alerts": state})
             names.add(name)
-    for name in sorted(names):
+    for name in sorted(names.difference(suspended)):
         if not (model := models.get(name)) or not model.settings.rows.per_day:
             remove_examples(ForgetRequest(name), model, ended, sent, database)
 

@@ -6,6 +6,7 @@ its times as text, so the contents also have them as numbers, in `times` and `al
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from monitor.alerting.alert import Alert
@@ -49,17 +50,33 @@ class PageContents:
     def is_replay(self) -> bool:
         return self.files is not None
 
+    @cached_property
+    def _alerts_by_model(self) -> dict[str | None, list[AlertReport]]:
+        by_model: dict[str | None, list[AlertReport]] = {}
+        for alert in self.report["alerts"]:
+            by_model.setdefault(alert["model"], []).append(alert)
+        return by_model
+
+    @property
+    def tag_values(self) -> dict[str, list[str]]:
+        """The name of each tag that some model has, with its values. Both are sorted."""
+        values: dict[str, set[str]] = {}
+        for model in self.report["models"].values():
+            for name, value in model["tags"].items():
+                values.setdefault(name, set()).add(value)
+        return {name: sorted(values[name]) for name in sorted(values)}
+
     def problem_alerts(self, model: str | None, firing: bool) -> list[AlertReport]:
         """Returns a model's firing or ended alerts, without those of severity info.
 
         The model None is the daemon itself.
         """
-        alerts = (alert for alert in self.report["alerts"] if alert["model"] == model and alert["severity"] != "info")
+        alerts = (alert for alert in self._alerts_by_model.get(model, ()) if alert["severity"] != "info")
         return [alert for alert in alerts if (alert["ended"] is None) == firing]
 
     def decayed_metrics(self, model: str) -> list[str]:
         """Returns the metrics of a model that have a firing MetricDecay."""
-        firing = (alert for alert in self.report["alerts"] if alert["model"] == model and not alert["ended"])
+        firing = (alert for alert in self._alerts_by_model.get(model, ()) if not alert["ended"])
         return list(dict.fromkeys(alert["metric"] or "" for alert in firing if alert["name"] == "MetricDecay"))
 
     def has_any_outcome(self, name: str) -> bool:

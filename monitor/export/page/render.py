@@ -43,7 +43,10 @@ from monitor.report.summaries import COUNTS, TABLE_RATES
 PLOTLY = "plotly.min.js"
 LIVE_SCRIPTS = "daemon.js", "drilldown.js", "actions.js"
 """The scripts that a standalone page does without."""
-ASSETS = {"page.css": "text/css", **dict.fromkeys((PLOTLY, "charts.js", "page.js", *LIVE_SCRIPTS), "text/javascript")}
+ASSETS = {
+    "page.css": "text/css",
+    **dict.fromkeys((PLOTLY, "charts.js", "filter.js", "page.js", *LIVE_SCRIPTS), "text/javascript"),
+}
 """The style sheet and the scripts with their media types, in the order that they load."""
 MAX_STANDALONE_VERSIONS = 4
 """The versions of each model that the standalone page shows in detail."""

@@ -97,7 +97,8 @@ def headline(contents: PageContents, models: list[ModelStatus]) -> Headline:
 
     daemon_alerts = contents.problem_alerts(None, firing=True)
     if firing := [alert for name in alerting for alert in contents.problem_alerts(name, firing=True)] + daemon_alerts:
-        subjects = listed([*alerting, "the monitor itself"] if daemon_alerts else alerting)
+        own = dict.fromkeys(alert["file"] or "the monitor itself" for alert in daemon_alerts)
+        subjects = listed([*alerting, *own])
         when = " at the end" if contents.is_replay else ""
         return Headline(_worst_severity(firing), f"{counted(len(firing), 'alert')} firing on {subjects}{when}", detail)
     if decayed:

@@ -24,6 +24,8 @@ from monitor.windows.view import ModelView
 EVENTS = Family("events", "Events read, by what became of them", "counter")
 REJECTED = Family("rejected_events", "Events rejected, by reason", "counter")
 INFO = Family("model_info", "Always 1; the label gives the model's task")
+TAGS = Family("model_tags_info", "Always 1; the labels are the model's tags")
+TAGGED = Family("tagged_info", "Always 1, for each of the model's tags; the label gives it as NAME=VALUE")
 PREDICTIONS = Family("predictions", "Predictions accepted", "counter")
 DATA_WARNINGS = Family("irregular_predictions", "Predictions that got a special treatment, by its kind", "counter")
 UNMATCHED = Family("unmatched_outcomes", "Outcomes that expired without meeting a prediction", "counter")
@@ -98,8 +100,8 @@ def alert_series(name: str, firing: list[Alert], silenced: Container[str]) -> li
 
 
 def _alert_series(firing: list[Alert], silenced: Container[str]) -> Iterator[Series]:
-    yield from (Series(ALERT, alert.labels, 1) for alert in firing)
-    yield from (Series(SILENCED, alert.labels, 1) for alert in firing if alert.id in silenced)
+    yield from (Series(ALERT, alert.fired_labels, 1) for alert in firing)
+    yield from (Series(SILENCED, alert.fired_labels, 1) for alert in firing if alert.id in silenced)
 
 
 def state_series(name: str, model: ModelReport, view: ModelView, times: ModelTimes) -> list[Series]:
@@ -133,6 +135,9 @@ def figure_series(
 
 def _state_series(model: ModelReport, labels: Labels, view: ModelView, times: ModelTimes) -> Iterator[Series]:
     yield Series(INFO, labels | {"task": model["task"] or "none"}, 1)
+    if tags := model["tags"]:
+        yield Series(TAGS, labels | tags, 1)
+        yield from (Series(TAGGED, labels | {"tag": f"{name}={value}"}, 1) for name, value in tags.items())
     yield Series(WAITING, labels, model["waiting_outcomes"])
     yield Series(UNMATCHED, labels, model["unmatched_outcomes"])
     yield Series(STORED, labels, model["stored_ids"])
@@ -199,6 +204,8 @@ def expected_series(settings: ModelSettings) -> tuple[int, int]:
     # Each window is exported twice: mature and provisional.
     per_version = MAX_STATE_SERIES + len(settings.alerts) - limits_per_value + 2 * windows * per_window
     per_version += len(task.nominal_levels)
+    if settings.tags:
+        per_version += 1 + len(settings.tags)
     # A watched metric has its baseline and its detectable drop in each window.
     per_version += windows * (2 * len(settings.watched) + sum(metric.estimable for metric in task.metrics))
     if task.has_positive_class:

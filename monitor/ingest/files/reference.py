@@ -6,10 +6,11 @@ which rows belong to which version. Later stages aggregate them into the model's
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -41,36 +42,65 @@ with. In a shared file with thresholds for v1 and v2, a row that names no versio
 
 
 def read_references(models: Mapping[str, ModelSettings]) -> References:
-    """Read the hold-out sets of all models. Raises UserError.
-
-    A version's own file takes precedence over its rows in the file that all versions share.
-    """
-    references: References = {name: {} for name in models}
+    """Read the hold-out sets of all models. Raises UserError."""
+    references: References = {}
     for name, model in models.items():
-        # The shared file is read first, so that a version's own file overrides it.
-        for version, path in sorted(model.reference.items(), key=lambda entry: entry[0] != DEFAULT_VERSION):
-            try:
-                references[name] |= _read_file(name, model, version, path)
-            except UserError as error:
-                raise UserError(f"models.{name}.reference: {error}") from None
+        with _naming(name):
+            references[name] = _read_model(name, model)
     return references
+
+
+class _Read(NamedTuple):
+    model: ModelSettings
+    digests: list[bytes]
+    hold_outs: dict[str, HoldOut]
 
 
 class ReferenceFiles:
     """Reads the hold-out sets at each reload, apart from those of the models whose settings and files are as before."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[ModelSettings, list[bytes], dict[str, HoldOut]]] = {}
+        self._known: dict[str, _Read] = {}
+        self._tried: dict[str, _Read] = {}
 
-    def read(self, models: Mapping[str, ModelSettings]) -> References:
-        """Return what `read_references` would. A model that has not changed gets the same object as last time."""
+    def read(self, models: Mapping[str, ModelSettings], kept: Collection[str] = ()) -> References:
+        """Return what `read_references` would. A model that has not changed gets the same object as last time.
+
+        A model in `kept` runs under its last good settings, and keeps its hold-out sets even if its files have changed.
+        """
         found = {}
         for name, model in models.items():
-            digests, known = [*map(_digest, model.reference.values())], self._known.get(name)
-            is_known = known and known[1] == digests and known[0].is_same(model)
-            found[name] = known if known and is_known else (model, digests, read_references({name: model})[name])
-        self._known = found
-        return {name: hold_outs for name, (_, _, hold_outs) in found.items()}
+            with _naming(name):
+                found[name] = self._read(name, model, name in kept)
+        self._known, self._tried = found, {}
+        return {name: read.hold_outs for name, read in found.items()}
+
+    def try_model(self, name: str, model: ModelSettings, is_kept: bool) -> None:
+        """Read one model's files ahead of `read`. Raises UserError, which does not name the setting."""
+        self._tried[name] = self._read(name, model, is_kept)
+
+    def _read(self, name: str, model: ModelSettings, is_kept: bool) -> _Read:
+        digests = [*map(_digest, model.reference.values())]
+        for known in (self._known.get(name), self._tried.get(name)):
+            if known and (is_kept or known.digests == digests) and known.model.is_same(model):
+                return known
+        return _Read(model, digests, _read_model(name, model))
+
+
+@contextmanager
+def _naming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"models.{model}.reference: {error}") from None
+
+
+def _read_model(name: str, model: ModelSettings) -> dict[str, HoldOut]:
+    """Return a model's hold-out sets. The file that all versions share is read first, so a version's own file wins."""
+    hold_outs: dict[str, HoldOut] = {}
+    for version, path in sorted(model.reference.items(), key=lambda entry: entry[0] != DEFAULT_VERSION):
+        hold_outs |= _read_file(name, model, version, path)
+    return hold_outs
 
 
 def _digest(path: Path) -> bytes:

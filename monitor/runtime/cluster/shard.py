@@ -5,7 +5,7 @@ topic are written in one transaction, so each message counts exactly once.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -111,7 +111,12 @@ class Shard:
     """
 
     def __init__(
-        self, database: Database, owner: str, codebooks: Mapping[str, Codebook], rows_disk: int | None = None
+        self,
+        database: Database,
+        owner: str,
+        codebooks: Mapping[str, Codebook],
+        rows_disk: int | None = None,
+        suspended: Collection[str] = (),
     ) -> None:
         self.events_joined = 0
         self._database, self._owner = database, owner
@@ -121,7 +126,7 @@ class Shard:
         shards = read_metadata(database).shards
         self._rows_disk = rows_disk and rows_disk // shards
         self._removed_rows = self._store.load("removed rows", RemovedModels())
-        self._removed_rows.configure(database, codebooks)
+        self._removed_rows.configure(database, {*codebooks, *suspended})
         self._models = {
             name: _ModelShard(name, codebook, database, self._watermark, shards) for name, codebook in codebooks.items()
         }

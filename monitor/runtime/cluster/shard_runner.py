@@ -117,7 +117,8 @@ class ShardRunner(Role):
         """Keeps exactly the shards with these numbers, and loads those that are new to this worker."""
         self.shards = {number: shard for number, shard in self.shards.items() if number in numbers}
         for number in [number for number in numbers if number not in self.shards]:
-            shard = Shard(database.for_shard(number), uuid4().hex, self._codebooks, self._config.settings.rows_disk)
+            settings, part = self._config.settings, database.for_shard(number)
+            shard = Shard(part, uuid4().hex, self._codebooks, settings.rows_disk, settings.files.suspended)
             if shard.progress.topic_id != topic_id:
                 is_remade, shard.progress.topic_id = bool(shard.progress.topic_id), topic_id
                 shard.process([], None, [ControlData(remade_as=topic_id)] if is_remade else [])

@@ -11,20 +11,24 @@ from concurrent.futures import Future
 from typing import Self, TypeVar
 
 from monitor.config.base import Address
+from monitor.config.configuration import Configuration
+from monitor.config.load import own_settings
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
 from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Family, Series, expose
-from monitor.ingest.files.reference import read_references
+from monitor.ingest.files.reference import ReferenceFiles
 from monitor.runtime.cluster.config import ClusterConfig, register
 from monitor.runtime.cluster.evaluator import LeaderElection
 from monitor.runtime.cluster.forwarder import Forwarder
 from monitor.runtime.cluster.role import Role
 from monitor.runtime.cluster.shard_runner import ShardRunner
-from monitor.runtime.daemon.health import Health
-from monitor.runtime.daemon.service import require_reloadable
+from monitor.runtime.daemon.health import Health, file_series
+from monitor.runtime.daemon.included import complete
+from monitor.runtime.daemon.service import ReadSettings, require_reloadable
 from monitor.runtime.daemon.state import Post
+from monitor.store.database import Database
 from monitor.store.index_folder import REBUILD_REASONS
 
 log = logging.getLogger(__name__)
@@ -41,14 +45,14 @@ SHARD_LAG = Family("shard_lag_records", "Messages of the cluster's topic that th
 class Worker:
     """Registers with the cluster and starts the three roles. `read_settings` is called now and at each reload."""
 
-    def __init__(self, read_settings: Callable[[], Settings]) -> None:
+    def __init__(self, read_settings: ReadSettings) -> None:
         self.clock = WallClock()
         self._read_settings = read_settings
         self._reloading = threading.Lock()
         self._standby_health = Health(self.clock)  # exported while another worker is the evaluator
-        settings = read_settings()
-        self._address = str(_advertised_address(settings))
-        self._start(self._register(settings))
+        read = read_settings()
+        self._address = str(_advertised_address(own_settings(read)))
+        self._start(self._register(read))
 
     def __enter__(self) -> Self:
         return self
@@ -78,16 +82,21 @@ class Worker:
     def reload(self) -> None:
         """Restarts the roles under new settings. Raises UserError, and goes on as before, if those are wrong."""
         with self._reloading:
-            settings = self._read_settings()
-            require_reloadable(self.settings, settings)
-            config = self._register(settings)
+            read = self._read_settings()
+            require_reloadable(self.settings, own_settings(read))
+            config = self._register(read)
             self._stop()
             self._start(config)
         log.info("Reloaded the configuration")
 
-    def _register(self, settings: Settings) -> ClusterConfig:
+    def _register(self, settings: Settings | Configuration) -> ClusterConfig:
+        references = ReferenceFiles()
+        if isinstance(settings, Configuration):
+            # The last good definitions are in the shared database, so all workers put the same in a wrong file's place.
+            with Database(settings.daemon.state, exclusive=False) as database:
+                settings = complete(settings, database, references, running={})
         # Any worker may become the evaluator, so each proves now that it can read the reference files.
-        read_references(settings.models)
+        references.read(settings.models)
         config = ClusterConfig.from_settings(settings)
         register(config, self.clock)
         return config
@@ -108,6 +117,8 @@ class Worker:
 
     def _series(self, is_evaluator: bool) -> Iterator[Series]:
         yield Series(EVALUATOR, {}, is_evaluator)
+        if not is_evaluator:
+            yield from file_series(self.settings)
         yield Series(FORWARDED, {}, self._forwarder.forwarded)
         yield Series(SHARDS, {}, self._shard_count)
         for reason in REBUILD_REASONS:

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 
 from monitor.alerting.notifier import Notifier
 from monitor.checks.isolation import CheckIsolation
+from monitor.config.settings import Settings
 from monitor.core.times import SECOND, WallClock
 from monitor.core.version import VERSION
 from monitor.export.prometheus.series import PREFIX, Family, Series, expose
@@ -21,6 +22,7 @@ _DURATION_BUCKETS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 
 BUILD = Family("build_info", "Always 1; the label gives the daemon's version")
 PAGE = Family("page_info", "Always 1; the label gives the address of the daemon's page")
+WRONG_FILE = Family("config_file_wrong", "1 for each included file that was not applied at the last start or reload")
 LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last checked, by the wall clock")
 DISK = Family("disk_used_bytes", "The size of the database")
 FAILED = Family("failed_commits", "Times that the daemon dropped its memory and loaded the database again", "counter")
@@ -36,6 +38,10 @@ OFFSET = Family("system_clock_offset_seconds", "How far a jump has put the syste
 PENDING = Family("notifications_pending", "Notifications that have not been delivered yet")
 UNDELIVERED = Family("notification_failures", "Failed attempts to deliver a notification", "counter")
 REFUSED = Family("notifications_refused", "Notifications that the receiver refused for good", "counter")
+
+
+def file_series(settings: Settings) -> list[Series]:
+    return [Series(WRONG_FILE, {"file": file.name}, 1) for file in settings.files.wrong]
 
 
 class SourceStatus(Protocol):

@@ -18,6 +18,8 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
 from monitor.alerting.links import Links
+from monitor.config.configuration import Configuration
+from monitor.config.load import own_settings
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
@@ -25,7 +27,8 @@ from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Series, expose
 from monitor.ingest.files.reference import ReferenceFiles
 from monitor.rows.reader import CommittedRows
-from monitor.runtime.daemon.health import PAGE, SourceStatus
+from monitor.runtime.daemon.health import PAGE, SourceStatus, file_series
+from monitor.runtime.daemon.included import complete
 from monitor.runtime.daemon.snapshot import Snapshot
 from monitor.runtime.daemon.source import DirectSource, Feed, OpenSource
 from monitor.runtime.daemon.state import Post
@@ -36,6 +39,7 @@ from monitor.store.database import Database
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ReadSettings = Callable[[], Settings | Configuration]
 TICK_SECONDS = 0.25
 LAST_DELIVERY_SECONDS = 3
 """How long a stop waits for deliveries under way. A delivery that is cut short is sent again after the next start."""
@@ -68,7 +72,7 @@ class Service:
 
     def __init__(
         self,
-        read_settings: Callable[[], Settings],
+        read_settings: ReadSettings,
         feed: Feed | None = None,
         open_source: OpenSource | None = None,
         clock: WallClock | None = None,
@@ -76,7 +80,8 @@ class Service:
         self.clock = clock or WallClock()
         self._read_settings = read_settings
         self._reloading = threading.Lock()
-        settings = read_settings()
+        read = read_settings()
+        settings = own_settings(read)
         # The files are read first, because a cluster's database ends a connection that is idle for long.
         self._references = ReferenceFiles()
         references = self._references.read(settings.models)
@@ -89,6 +94,9 @@ class Service:
                 )
             database.end_read_transaction()
             self._database = database
+            if isinstance(read, Configuration):
+                settings = complete(read, database, self._references, running={})
+                references = self._references.read(settings.models, settings.files.kept)
             self._scheduler = BackgroundScheduler(job_defaults={"misfire_grace_time": None}, timezone=UTC)
             open_source = open_source or partial(DirectSource, feed=feed)
             self.writer = Writer(settings, references, database, self.clock, open_source, self._reschedule)
@@ -138,16 +146,21 @@ class Service:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
         own_series = writer.health.expose(status or writer.state.source.reader, writer.notifiers.values())
-        page = expose([Series(PAGE, {"url": Links.of(self.settings).url}, 1)])
+        page = expose([Series(PAGE, {"url": Links.of(self.settings).url}, 1), *file_series(self.settings)])
         return self.snapshot.scrape() + own_series + page
 
     def reload(self) -> None:
-        """Applies the configuration anew. Raises UserError, and goes on as before, if the new settings are wrong."""
+        """Applies the configuration anew. Raises UserError, and goes on as before, if the main file is wrong.
+
+        A wrong included file raises nothing. `settings.files` lists it afterwards.
+        """
         # One at a time, or a reload with large files to read could finish after a newer one and undo it.
         with self._reloading:
             new = self._read_settings()
-            require_reloadable(self.settings, new)
-            self.writer.reload(new, self._references.read(new.models)).result()
+            require_reloadable(self.settings, own_settings(new))
+            if isinstance(new, Configuration):
+                new = complete(new, self._database, self._references, self.settings.models)
+            self.writer.reload(new, self._references.read(new.models, new.files.kept)).result()
         log.info("Reloaded the configuration")
 
     def _reschedule(self) -> None:

@@ -16,7 +16,9 @@ import msgspec
 
 from monitor.alerting.receivers.grafana import GRAFANA
 from monitor.alerting.routing import KnownReceivers
+from monitor.checks.config_files import check_files, summary
 from monitor.checks.disk import DiskWatch
+from monitor.checks.findings import Breach
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
@@ -27,6 +29,7 @@ from monitor.engine.pipeline import StepResult
 from monitor.engine.specs import model_specs
 from monitor.ingest.batch import Records, References, Reject
 from monitor.runtime.daemon.health import Health
+from monitor.runtime.daemon.included import LAST_GOOD
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
 from monitor.store.cluster import read_metadata
 from monitor.store.database import Database
@@ -77,11 +80,20 @@ class LoadedState:
         self._store = store = StateStore(database)
         self._receivers = store.load("receivers", KnownReceivers())
         self._configure_receivers()
+        self._note_files()
 
         isolations = {name: self._isolation_of(name) for name in settings.models}
         routes, models = self._receivers.routes, settings.daemon_models
         self.engine = Engine(
-            models, database, routes, references, settings.experiments, isolations, sharded, settings.rows_disk
+            models,
+            database,
+            routes,
+            references,
+            settings.experiments,
+            isolations,
+            sharded,
+            settings.rows_disk,
+            settings.files.suspended,
         )
         self._health.isolations = isolations
         self.engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
@@ -108,7 +120,8 @@ class LoadedState:
             raise
         self.settings, self.references, self.changed = settings, references, True
         self._configure_receivers()
-        engine.reconfigure(specs, loaded, self._receivers.routes, settings.rows_disk)
+        self._note_files()
+        engine.reconfigure(specs, loaded, self._receivers.routes, settings.rows_disk, settings.files.suspended)
         engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._health.isolations = {name: model.isolation for name, model in engine.models.items()}
         self.source.reconfigure(settings)
@@ -119,7 +132,8 @@ class LoadedState:
         self.database.rollback()
 
     def notes(self) -> Iterator[str]:
-        """Yields the report's notes on lost input, lost commits and a doubted clock."""
+        """Yields the report's notes on wrong files, lost input, lost commits and a doubted clock."""
+        yield from map(summary, self.settings.files.wrong)
         yield from self.source.notes()
         yield from self._commits.notes()
 
@@ -180,6 +194,12 @@ class LoadedState:
         self.source.on_commit()
         self._health.commits.observe(perf_counter() - began)
 
+    def _note_files(self) -> None:
+        """Stores the definitions that are now the last good ones, and has the next step alert on the wrong files."""
+        if (last_good := self.settings.files.last_good).definitions:
+            self._store.save({LAST_GOOD: last_good})
+        self._are_files_checked = False
+
     def _configure_receivers(self) -> None:
         receivers = self.settings.receivers
         self._alertmanagers = {name: each.labels for name, each in receivers.items() if each.kind == "alertmanager"}
@@ -205,6 +225,8 @@ class LoadedState:
         self.changed |= engine.silences.lifted != lifted_before
         self.changed |= self._receivers.expire(wall, step_input.confirmed_until, self.database)
         result.extend(self._check_disk(wall))
+        if not self._are_files_checked:
+            result.extend(self._check_files(wall))
         self.changed |= bool(result.records)
         for seconds in result.check_seconds:
             self._health.checks.observe(seconds)
@@ -223,11 +245,19 @@ class LoadedState:
         self.changed |= set(own_alerts.firing) != firing_before
         return result
 
+    def _check_files(self, wall: int) -> StepResult:
+        own_alerts = self.engine.own_alerts
+        findings = [*check_files(self.settings.files.wrong, wall, own_alerts.firing)]
+        own_alerts.restate(finding for finding in findings if isinstance(finding, Breach))
+        self._are_files_checked = True
+        self.changed |= bool(findings)
+        return self.engine.record_own_findings(findings, wall)
+
     def _fill_outbox(self, result: StepResult, wall: int) -> None:
         """Adds what is due after a step to the outbox: incidents, alerts for Alertmanager, and annotations."""
         engine, notifications = self.engine, list(result.notifications)
         if self._alertmanagers and engine.up_to_date:
-            lagging = engine.models.keys() - engine.up_to_date
+            lagging = (engine.models.keys() - engine.up_to_date) | self.settings.files.suspended
             notifications += engine.router.for_alertmanagers(self._alertmanagers, engine.alert_history, lagging, wall)
         for notification in notifications:
             add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))

@@ -16,7 +16,8 @@ from monitor.alerting.links import Links
 from monitor.alerting.notifier import send
 from monitor.alerting.receivers.payloads import alertmanager_ended, alertmanager_firing, webhook_body
 from monitor.checks.findings import AlertKey, Ending, Suspect
-from monitor.config.receivers import ALERT_NAMES, Receiver
+from monitor.config.match import ALERT_NAMES
+from monitor.config.receivers import Receiver
 from monitor.config.settings import Settings
 from monitor.export.page.runbook import runbook_page
 

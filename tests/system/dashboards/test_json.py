@@ -100,7 +100,7 @@ def test_every_variable_is_defined_before_its_use_and_is_used(dashboard):
         known.add(name)
     assert referred_to([dashboard["panels"], dashboard["annotations"], dashboard["links"]]) <= known
     assert {"datasource", "model", "version", "window"} <= variables_of(dashboard).keys()
-    assert variables_of(dashboard).keys() <= referred_to(dashboard["panels"])
+    assert variables_of(dashboard).keys() <= referred_to([dashboard["panels"], variables_of(dashboard)["model"]])
 
 
 def test_a_variable_enters_a_query_only_escaped_and_in_a_raw_string(dashboard):

@@ -150,7 +150,10 @@ class Viewer:
         if reference[0] == "${history:text}":
             return self._history[0]
         assert reference[2] == "regex"
-        return ".*" if values[name] == ALL else self._grafana("escape", [values[name]])[0]
+        if values[name] != ALL:
+            return self._grafana("escape", [values[name]])[0]
+        (variable,) = (each for each in self.dashboard["templating"]["list"] if each["name"] == name)
+        return variable.get("allValue") or f"({'|'.join(self._grafana('escape', self.options[name]))})"
 
     def _options(self, variable):
         if variable["type"] == "custom":

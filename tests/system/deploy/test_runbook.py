@@ -5,7 +5,7 @@ import re
 import yaml
 
 from monitor.alerting.receivers.grafana import GRAFANA
-from monitor.config.receivers import ALERT_NAMES
+from monitor.config.match import ALERT_NAMES
 from monitor.core.times import WallClock
 from monitor.export.prometheus import report
 from monitor.export.prometheus.series import Family, Series, expose

@@ -10,7 +10,7 @@ from monitor.core.errors import UserError
     ("setting", "message"),
     [
         ("features: [amount]", "features: give each feature its kind"),
-        ("features: {amount: number}", "features.amount: should be 'numeric' or 'categorical'"),
+        ("features: {amount: number}", "features.amount: should be 'numeric', 'categorical' or 'embedding'"),
         ("checks: {metrics: [rmse]}", "checks.metrics[0]: 'rmse' cannot be watched; choose from accuracy,"),
         ("checks: {metrics: positive_rate}", "checks.metrics[0]: 'positive_rate' cannot be watched"),
         ("checks: {features: [amount]}", "checks.features[0]: 'amount' cannot be watched; choose from none"),

@@ -70,6 +70,7 @@ OF_AN_EXPERIMENT = {
 CHANGES = {
     **{"listen": NOBODY, "state": "elsewhere", "token": "sesame", "token_guards": "everything"},
     "url": "https://monitor.test",
+    **{"include": "more.yml", "defaults": {"max_series": 500}, "models.*.tags": {"team": "risk"}},
     **{"rows_disk": "1GB", "models.*.rows.per_day": 2, "models.*.rows.keep": "1d"},
     **{f"models.*.{key}": value for key, value in OF_A_MODEL.items()},
     **{f"experiments.*.{key}": value for key, value in OF_AN_EXPERIMENT.items()},
@@ -137,6 +138,7 @@ class Running:
 def running(folder, settings):
     folder.mkdir(exist_ok=True)
     (folder / "held.csv").write_text("score,label\n0.9,1\n0.1,0\n")
+    (folder / "more.yml").write_text("models: {more: {task: binary}}")
     (config := folder / "monitor.yml").write_text(json.dumps(settings))
     with Service(lambda: load(config)) as service:
         yield Running(config, service)

@@ -18,6 +18,7 @@ from monitor.baseline.start import BaselinesState
 from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import UnclaimedRejects
 from monitor.checks.early import EarlyState
+from monitor.config.last_good import LastGood
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
 from monitor.engine.pipeline import ShardJoinStats
@@ -63,6 +64,7 @@ STORED_TYPES = {
     "join": JoinState,
     "kept": RetentionState,
     "label ages": LabelAgeState,
+    "last good": LastGood,
     "leaps": Leaps,
     "maturity": MaturityState,
     "notification_history table": NotificationRecord,

@@ -4,6 +4,7 @@
 const Page = (() => {
   const REFRESH_MS = 3000;
   const HIDDEN_REFRESH_MS = 30000;
+  const TYPING_MS = 300;
   const TIMEOUT_MS = 8000;
   // The user changes these attributes, so a refresh leaves them alone.
   const USER_ATTRIBUTES = ["open", "checked"];
@@ -17,8 +18,8 @@ const Page = (() => {
 
   // Makes `old` equal to `fresh` by changing only what differs, so that scrolling, focus and selection are kept.
   function morph(old, fresh) {
-    // drilldown.js owns this element.
-    if (old.id === "drilldown-content") return;
+    // drilldown.js and filter.js own these elements.
+    if (old.id === "drilldown-content" || old.matches?.("[data-scripted]")) return;
     if (!(old instanceof Element)) {
       if (old.data !== fresh.data) old.data = fresh.data;
       return;
@@ -68,8 +69,8 @@ const Page = (() => {
   // Returns the query string to fetch. Without a chosen model, the daemon shows the one with the worst status.
   // Once the user has scrolled or moved the focus into the panel, its model stays.
   function queryString() {
-    if (location.search) return location.search;
-    return scrollY > 0 || shownPanel().contains(document.activeElement) ? `?${shownPanel().dataset.model}` : "";
+    if (Filter.without(location.search)) return Filter.without(location.search);
+    return scrollY > 0 || shownPanel().contains(document.activeElement) ? `?${shownPanel().dataset.model}` : Filter.worst();
   }
 
   // Returns the new page as a document, or null if the daemon gives none.
@@ -90,6 +91,7 @@ const Page = (() => {
     if (page.title !== document.title) byId("announcer").textContent = page.querySelector("h1").textContent;
     document.title = page.title;
     for (const id of ["header", "main"]) morph(byId(id), page.getElementById(id));
+    Filter.apply();
     if (focused && document.activeElement === document.body) byId(focused)?.focus({ preventScroll: true });
   }
 
@@ -119,7 +121,8 @@ const Page = (() => {
 
   function showChosen() {
     const panels = [...document.querySelectorAll(".panel")];
-    const chosen = panels.find((panel) => panel.dataset.queries.split(" ").includes(location.search.slice(1))) ?? panels[0];
+    const query = (Filter.without(location.search) || Filter.worst()).slice(1);
+    const chosen = panels.find((panel) => panel.dataset.queries.split(" ").includes(query)) ?? panels[0];
     for (const panel of panels) panel.hidden = panel !== chosen;
     noteUnknown(panels);
     showIncident(new URLSearchParams(location.search).get("incident"));
@@ -138,7 +141,8 @@ const Page = (() => {
   const show = live ? refresh : showChosen;
 
   // Shows another address, and moves the focus to the section that `hash` names.
-  async function go(search, hash) {
+  async function go(wanted, hash) {
+    const search = Filter.keptIn(wanted);
     try {
       history.pushState(null, "", search || location.pathname);
     } catch {
@@ -162,6 +166,12 @@ const Page = (() => {
     go(link.search, link.hash);
   });
   addEventListener("popstate", show);
+  // The panel follows the filter once the typing pauses.
+  document.addEventListener("filtered", () => {
+    if (Filter.without(location.search) || paused) return;
+    clearTimeout(timer);
+    timer = setTimeout(show, TYPING_MS);
+  });
 
   if (live) {
     document.addEventListener("visibilitychange", () => document.hidden || paused || refresh());
@@ -171,7 +181,7 @@ const Page = (() => {
       byId("pause").textContent = paused ? "Resume refreshing" : "Pause refreshing";
       refresh();
     });
-    timer = setTimeout(refresh, REFRESH_MS);
+    timer = setTimeout(refresh, Filter.worst() ? 0 : REFRESH_MS);
     updateGraphics();
   } else {
     showChosen();

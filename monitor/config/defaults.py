@@ -1,0 +1,69 @@
+"""Puts the main file's `defaults` under each model. Everything here works on settings as they were written."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from monitor.config.base import KeyPath, Problem, Section
+from monitor.config.problems import explained
+
+_INVALID: Any = [[[]]]
+"""A value that no setting accepts."""
+
+
+def merged(defaults: Any, own: Any) -> Any:
+    """Merge mappings key by key, at any depth. Any other value of the model's own replaces the default.
+
+    >>> merged({"labels": {"wait": "2d", "grace": "1d"}, "k": [5, 10]}, {"labels": {"wait": "9d"}, "k": [3]})
+    {'labels': {'wait': '9d', 'grace': '1d'}, 'k': [3]}
+    """
+    if not (isinstance(defaults, dict) and isinstance(own, dict)):
+        return own
+    return defaults | {key: merged(defaults.get(key), value) for key, value in own.items()}
+
+
+def is_inherited(defaults: Any, own: Any, key_path: KeyPath) -> bool:
+    """Say whether the merged settings have the value at this key path from the defaults."""
+    for key in key_path:
+        if not (isinstance(defaults, dict) and isinstance(own, dict) and key in defaults):
+            return False
+        if key not in own:
+            return True
+        defaults, own = defaults[key], own[key]
+    return False
+
+
+def with_full_paths(defaults: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Start the defaults' relative paths at the main file's `folder`, wherever the models are defined."""
+
+    def full(path: Any) -> Any:
+        if isinstance(path, dict):
+            return {version: full(each) for version, each in path.items()}
+        return str(folder.absolute() / path) if path and isinstance(path, str) and not path.startswith("~") else path
+
+    return defaults | {"reference": full(defaults["reference"])} if "reference" in defaults else defaults
+
+
+def own_problems(section: type[Section], defaults: dict[str, Any]) -> Iterator[Problem]:
+    """Yield what is wrong with the defaults whatever a model adds to them, such as an unknown key.
+
+    A rule that spans several keys is skipped if one of them is invalid. So each key is validated among invalid others.
+    """
+    fields = {field.alias or name: field.annotation for name, field in section.model_fields.items()}
+    plain: list[dict[str, Any]] = [{key: value for key, value in defaults.items() if key not in fields}]
+    for key in (key for key in defaults if key in fields):
+        kind = fields[key]
+        if isinstance(kind, type) and issubclass(kind, Section) and isinstance(defaults[key], dict):
+            yield from (((key, *at), text) for at, text in own_problems(kind, defaults[key]))
+        else:
+            plain.append({key: defaults[key]})
+    for keys in filter(None, plain):
+        try:
+            section.model_validate(dict.fromkeys(fields, _INVALID) | keys)
+        except ValidationError as error:
+            names = {*map(str, keys)}
+            yield from explained(
+                detail for detail in error.errors() if str(detail["loc"][0]) in names and detail["type"] != "missing"
+            )
