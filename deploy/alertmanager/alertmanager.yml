@@ -3,7 +3,8 @@ route:
   # One fault tends to move several metrics, windows and segments of a model, so they share a notification.
   # The daemon's health alerts have no model, and form one group of their own.
   # An experiment's news is no part of an incident.
-  group_by: [model, experiment]
+  # Nor is a wrong included file, which belongs to one team.
+  group_by: [model, experiment, file]
   group_wait: 15s
   group_interval: 1m
   repeat_interval: 12h

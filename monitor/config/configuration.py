@@ -187,6 +187,6 @@ def _layout_problems(document: Any) -> Iterator[Problem]:
     elif all(section is None for section in (document or {}).values()):
         yield (), "defines nothing; to remove its models, write `models: {}` or delete the file"
     else:
-        for kind, section in document.items():
+        for kind, section in (document or {}).items():
             if isinstance(section, str):
                 yield (kind,), "should be a mapping from each name to its settings"

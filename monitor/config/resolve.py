@@ -294,7 +294,7 @@ class _Resolver:
         stopped = tuple(printable(name) for name in own if name not in self.models)
         return WrongFile(file, "\n".join(lines), kept, stopped, tags)
 
-    def _other_owners(self, file: str) -> Iterator[tuple[str, Mapping[str, str]]]:
+    def _other_owners(self, file: str) -> Iterator[tuple[str, dict[str, str]]]:
         """Yield whom a file without models of its own concerns: its duplicates, or its experiments' models."""
         written = self._config.definitions.get(file, {})
         yield from (

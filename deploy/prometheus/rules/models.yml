@@ -43,6 +43,7 @@ groups:
             {{- with $labels.model }} on {{ . }}{{ end }}
             {{- with $labels.version }} {{ . }}{{ end }}
             {{- with $labels.experiment }}: {{ . }}{{ end }}
+            {{- with $labels.file }}: {{ . }}{{ end }}
             {{- with $labels.metric }}: {{ . }}{{ end }}
             {{- with $labels.feature }}: {{ . }}{{ end }}
             {{- with $labels.window }} over {{ . }}{{ end }}

@@ -25,7 +25,8 @@ SETTINGS = {
         "scoreless": _PERIODS | {"task": "binary"},
         "unlabelled": _PERIODS | {"task": "binary"},
         "patient": _PERIODS | {"task": "binary", "labels": {"mature_after": "1h"}},
-        "timid": _PERIODS | {"task": "binary", "operating_points": {"fpr": [0.1], "top": [0.105]}},
+        "timid": _PERIODS
+        | {"task": "binary", "tags": {"team": "a (b|c)"}, "operating_points": {"fpr": [0.1], "top": [0.105]}},
         "silent": _PERIODS | {"task": "binary"},
         "tips": _PERIODS | {"values": ["tip"]},
     },

@@ -37,6 +37,10 @@ def test_each_model_has_its_state_and_the_worst_come_first(view, moment, colours
     assert view("regression", model="delivery").panel("Firing alerts").status == ("0", colours["green"])
 
 
+def test_a_tag_narrows_the_overview(view):
+    assert view("overview", tag="team=a (b|c)").panel("Models")["Model"] == ["timid"]
+
+
 def test_coverage_is_pooled_over_versions_and_blank_without_the_window(view, moment):
     table = view("overview", window=WINDOW).panel("Models")
     windows = [version["windows"][WINDOW] for version in moment.report["models"]["picks"]["versions"].values()]

@@ -1,6 +1,7 @@
 """Tests `include`, `defaults`, `tags` and `match` as `check` and `replay` load them: any wrong file is an error."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from monitor.core.errors import UserError
 from monitor.core.times import DAY, HOUR
 from monitor.onboarding.description import describe_settings
 from tests.running import command
+from tests.services.packages import ROOT
+from tests.system.docs.test_manual import schema_errors
 
 MAIN = "include: [models/*.yml]\n"
 HOOK = "webhook: 'http://127.0.0.1:1/'"
@@ -219,3 +222,11 @@ def test_each_model_is_validated_once(read, monkeypatch):
     settings = read(**{f"team{team}": f"models: {[f'm{team}-{at}' for at in range(10)]}" for team in range(20)})
     assert names == [*settings.models]
     assert len(names) == 200
+
+
+def test_the_manuals_example_loads_and_fits_the_schema(read):
+    main, risk = re.findall(r"```yml\n(.*?)```", (ROOT / "docs/fleet.md").read_text(), re.DOTALL)
+    labels = read(main, risk=risk).models["fraud"].labels
+    assert (labels.wait, labels.grace) == (2 * DAY, 6 * HOUR)
+    assert schema_errors(main) == schema_errors(risk) == []
+    assert schema_errors(main.replace("wait", "wiat")) == ["$.defaults.labels"]
