@@ -148,19 +148,20 @@ def _add_state_routes(app: FastAPI, service: Service) -> FastAPI:
     """Adds the routes that only a single daemon or a cluster's evaluator can answer."""
     rows = RowRoutes(service)
     page = PageRoutes(service, rows)
-    app.get("/", response_class=HTMLResponse)(page.live)
-    app.get("/report.html", response_class=HTMLResponse)(page.file)
-    app.get("/-/drilldown", include_in_schema=False)(page.drilldown)
+    fresh = [Depends(service.writer.freshness.wait)]
+    app.get("/", response_class=HTMLResponse, dependencies=fresh)(page.live)
+    app.get("/report.html", response_class=HTMLResponse, dependencies=fresh)(page.file)
+    app.get("/-/drilldown", include_in_schema=False, dependencies=fresh)(page.drilldown)
     app.get("/assets/{name}", include_in_schema=False)(page.asset)
 
-    @app.get("/v1/report")
+    @app.get("/v1/report", dependencies=fresh)
     def report(request: Request) -> Response:
         snapshot = service.snapshot
         redacted = redact_report(snapshot.report, service, request.headers)
         body = snapshot.report_json if redacted is snapshot.report else msgspec.json.encode(redacted)
         return Response(body, media_type="application/json")
 
-    @app.get("/v1/rejects")
+    @app.get("/v1/rejects", dependencies=fresh)
     def rejects() -> dict[str, Any]:
         newest_first = reversed(service.snapshot.rejects)
         return {"rejects": [{"time": entry.time and iso(entry.time), **asdict(entry.reject)} for entry in newest_first]}

@@ -1,6 +1,6 @@
 """Serves the daemon's web page: `GET /`, its assets, its drill-down, and the self-contained `GET /report.html`.
 
-The page's graphs need each model's *timeline*, the history of its metrics, which only the writer thread can read.
+The page's graphs need each model's *timeline*, the history of its metrics, which only a job of the writer can read.
 `Timelines` reads it only while someone has the page open, and shares the result among all viewers. Times here are
 seconds on the monotonic clock.
 """
@@ -34,13 +34,12 @@ from monitor.report.history import ChartCursor, Timeline
 from monitor.runtime.daemon.commands import Unavailable
 from monitor.runtime.daemon.service import Service
 from monitor.runtime.daemon.snapshot import IDLE_SECONDS
-from monitor.runtime.daemon.state import LoadedState
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-MAX_WRITER_SHARE = 0.05
-"""The share of the writer's time that refreshing one timeline may take. A read of 0.5 s is repeated after 10 s."""
+MAX_SHARE_OF_TIME = 0.05
+"""The share of the time that refreshing one timeline may take. A read of 0.5 s is repeated after 10 s."""
 FRESH_SECONDS = 2
 """The shortest time between two reads of a timeline."""
 MAX_OVERDUE_SECONDS = 60
@@ -70,7 +69,7 @@ class Timelines:
         self._service = service
         self._cache: dict[tuple[str, bool], _CachedTimeline] = {}
         self._lock = asyncio.Lock()
-        self._writer_seconds = 0.0
+        self._read_seconds = 0.0
 
     async def get(self, names: Iterable[str], all_time: bool, timeout: float) -> dict[str, Timeline]:
         """Returns the models' timelines, after waiting at most `timeout` seconds for those being refreshed.
@@ -88,35 +87,34 @@ class Timelines:
 
     async def _refresh(self, name: str, all_time: bool, cached: _CachedTimeline) -> None:
         async with self._lock:
-            self._writer_seconds = 0
+            self._read_seconds = 0
             try:
                 alerts = self._service.snapshot.report["alerts"]
-                cursor = await self._on_writer(name, lambda engine: ChartCursor(engine, name, alerts, all_time))
+                cursor = await self._read(name, lambda engine: ChartCursor(engine, name, alerts, all_time))
                 while not cursor.is_done:
-                    await self._on_writer(name, cursor.advance)
+                    await self._read(name, cursor.advance)
                 cached.timeline = cursor.timeline
             except (UserError, Unavailable):
                 cached.timeline = None
             finally:
                 cached.refresh, cached.due = (
                     None,
-                    monotonic() + max(FRESH_SECONDS, self._writer_seconds / MAX_WRITER_SHARE),
+                    monotonic() + max(FRESH_SECONDS, self._read_seconds / MAX_SHARE_OF_TIME),
                 )
 
-    async def _on_writer(self, name: str, read: Callable[[Engine], T]) -> T:
-        def task(state: LoadedState) -> T:
+    async def _read(self, name: str, read: Callable[[Engine], T]) -> T:
+        def task(engine: Engine) -> T:
             began = monotonic()
             try:
-                return read(state.engine)
+                return read(engine)
             except Exception as error:
-                # A reload may have removed the model or a metric. Any error but UserError would make the writer reload
-                # its state, and would fail the other requests of its step.
+                # A reload may have removed the model or a metric. The page is then shown without its charts.
                 log.warning("Cannot read the history of %s for the page: %r", name, error)
                 raise UserError(str(error)) from error
             finally:
-                self._writer_seconds += monotonic() - began
+                self._read_seconds += monotonic() - began
 
-        return await self._service.writer.ask(task)
+        return await self._service.writer.read(name, task)
 
 
 class PageRoutes:

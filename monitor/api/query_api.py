@@ -119,9 +119,10 @@ class QueryRoutes:
         return choices
 
     async def _choose(self, selector: Selector) -> list[Choice]:
+        await run_in_threadpool(self._service.writer.freshness.wait)
         reports, choices = self._service.snapshot.report["models"], []
         for model in await run_in_threadpool(history.choose_models, selector, sorted(self._service.settings.models)):
-            names = await self._take_turn(partial(history.read_names, model, reports.get(model)))
+            names = await self._take_turn(model, partial(history.read_names, model, reports.get(model)))
             choices.append(await run_in_threadpool(history.choose_series, selector, names))
         return [choice for choice in choices if len(choice)]
 
@@ -136,17 +137,17 @@ class QueryRoutes:
                 for first in range(0, len(choice.segments), count):
                     part = replace(choice, segments=choice.segments[first : first + count])
                     cursor = await self._take_turn(
-                        partial(GridCursor, part.names.model, part.metrics, part.segments, grid)
+                        part.names.model, partial(GridCursor, part.names.model, part.metrics, part.segments, grid)
                     )
                     while not cursor.is_done:
-                        await self._take_turn(cursor.advance)
+                        await self._take_turn(part.names.model, cursor.advance)
                     result += await run_in_threadpool(_matrix, part, cursor)
         return result
 
-    async def _take_turn(self, read: Callable[[Engine], T]) -> T:
-        """Reads on the writer. Queries take turns, so a step of the writer has one however many panels are asking."""
+    async def _take_turn(self, model: str, read: Callable[[Engine], T]) -> T:
+        """Reads in the background. Queries take turns, so a round has one however many panels are asking."""
         async with self._turn:
-            return await self._service.writer.read(read)
+            return await self._service.writer.read(model, read)
 
 
 @asynccontextmanager

@@ -69,7 +69,7 @@ class RowRoutes:
         """Runs a query on a model's rows when its turn comes. The query must not read the view's buckets."""
         await self._await_turn()
         try:
-            view = await self._service.writer.read(partial(_view, model))
+            view = await self._service.writer.read(model, partial(_view, model))
             return await run_in_threadpool(self._run, model, view, query)
         finally:
             self._turn.release()

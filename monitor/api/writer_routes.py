@@ -1,6 +1,6 @@
 """Implements the routes that need the daemon's live state: history, the baseline's reset and undo, and silences.
 
-Only the writer thread may touch that state, so each route queues a function for it and awaits the result. A route that
+The writer decides who may touch that state, so each route queues a function with it and awaits the result. A route that
 changes something answers only after the change is committed.
 """
 
@@ -37,7 +37,7 @@ HISTORY_PARAMETERS = ("model", "metric", "from", "to", "step", "version", "segme
 
 
 class HistoryRoute:
-    """`GET /v1/history`. The writer reads one query at a time, in batches, so that it keeps taking events."""
+    """`GET /v1/history`. One query is read at a time, in batches, so that no check waits long for it."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -64,9 +64,9 @@ class HistoryRoute:
         )
         query = history.Query(model, metric, *times, version or None, segment or None)
         async with self._lock:
-            cursor = await self._writer.read(partial(history.QueryCursor, query=query))
+            cursor = await self._writer.read(model, partial(history.QueryCursor, query=query))
             while not cursor.is_done:
-                await self._writer.read(cursor.advance)
+                await self._writer.read(model, cursor.advance)
         timeline = cursor.timeline
         return {
             "model": model,
@@ -153,16 +153,16 @@ class SilenceRoutes:
         self._writer = writer
 
     async def list_active(self) -> dict[str, Any]:
-        return {"silences": await self._writer.ask(_active_silences)}
+        return {"silences": await self._writer.ask_at_once(_active_silences)}
 
     async def add(self, request: Request) -> dict[str, Any]:
         body = await read_body(request, _SilenceRequest, '{"for": "2h", "model": "fraud"}')
-        added = await self._writer.ask(partial(_add_silence, body))
+        added = await self._writer.ask_at_once(partial(_add_silence, body))
         log.info("Added the silence %s of %s, until %s", added["id"], added["match"] or "every alert", added["ends"])
         return added
 
     async def remove(self, identity: str) -> dict[str, Any]:
-        removed = await self._writer.ask(partial(_remove_silence, identity))
+        removed = await self._writer.ask_at_once(partial(_remove_silence, identity))
         if removed is None:
             raise HTTPException(404, f"No silence has the id {identity}. It may have expired.")
         log.info("Removed the silence %s", identity)

@@ -49,19 +49,19 @@ class Encoder:
         experiments: ExperimentSetState,
         traffic: FieldTraffic | None = None,
     ) -> None:
-        self._traffic = FieldTraffic(TrafficCounts) if traffic is None else traffic
+        self.traffic = FieldTraffic(TrafficCounts) if traffic is None else traffic
         self.codebook = codebook
-        self._experiments = experiments
+        self.experiments = experiments
         sampling_period = codebook.settings.timing.baseline // BASELINE_STAGES
         self.binning = Binning(codebook, partial(Journal, database, model), sampling_period)
 
     def count_traffic(self, events: Sequence[Events]) -> None:
         """Counts a batch's versions and segment values. Call this once for a batch, however often it is encoded."""
-        count_traffic(events, self.codebook.settings, self._traffic)
+        count_traffic(events, self.codebook.settings, self.traffic)
 
     def encode(self, events: Sequence[Events], clock: int) -> EncodedEvents:
         """Encodes a batch that has been passed to `count_traffic`. `clock` is the model's confirmed clock."""
-        codebook, settings, traffic = self.codebook, self.codebook.settings, self._traffic
+        codebook, settings, traffic = self.codebook, self.codebook.settings, self.traffic
         predictions = [np.empty(0, prediction_dtype(settings, codebook))]
         outcome_fields = [np.empty(0, OUTCOME_FIELD)]
         sampled_cells, data_warnings, details = list[CellDeltas](), Counter[str](), []
@@ -70,7 +70,7 @@ class Encoder:
                 records = encode_predictions(part.predictions, settings, codebook, traffic, clock)
                 sampled_cells += self.binning.assign_live(part.predictions, records, traffic)
                 data_warnings += self.binning.data_warnings(records)
-                for experiment in self._experiments.counting:
+                for experiment in self.experiments.counting:
                     records["arms"][:, experiment.slot] = assign_arms(experiment, part.predictions, traffic)
                 predictions.append(records)
                 if settings.rows.per_day:

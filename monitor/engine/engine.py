@@ -5,7 +5,8 @@ and the alerts about the daemon itself.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 
 from monitor.alerting.alert import NO_MODEL, Alert
@@ -19,11 +20,13 @@ from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
+from monitor.engine import acceptance, replay_end
 from monitor.engine.forget.examples import remove_examples, remove_examples_without_rows
 from monitor.engine.forget.plans import plan_removal
 from monitor.engine.forget.request import ForgetRequest, Forgotten
-from monitor.engine.pipeline import ModelPipeline, StepResult
-from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, Schedule, load_clock
+from monitor.engine.inbox import statuses_of
+from monitor.engine.pipeline import ChecksInPlace, ModelPipeline, StepResult
+from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, load_clock
 from monitor.engine.specs import ModelSpec, model_specs
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
@@ -39,6 +42,7 @@ ENDED_ALERTS_KEPT = 1000
 """How many ended alerts a daemon keeps. A replay keeps all of them."""
 NOTIFICATIONS_KEPT = 1000
 """How many notifications a daemon keeps for its report. A replay keeps all of them."""
+_NO_DELTA = JoinDelta()
 
 
 @dataclass
@@ -117,6 +121,13 @@ class Engine:
         self.up_to_date: set[str] = set()
         """The models for which the last `ingest` produced every notification that was due."""
         self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
+        self._to_notify: set[str] = set()  # the models that have yet to notify for that
+        self._unreported = StepResult()  # what has happened between two calls of `ingest`
+        self._checked_live: set[str] = set()  # the models that have had a live check in that time
+        self.checks_in_place: ChecksInPlace = lambda *_: True
+        """A caller that replaces this must run each model's `due_check`, and pass the result to `end_check`."""
+        self.recall: Callable[[], None] = lambda: None
+        """A caller that lends models must replace this with a function that takes them all back."""
         self.removals = 0
         """How often this engine has carried out a `forget`."""
 
@@ -124,6 +135,8 @@ class Engine:
             name: self.load(name, spec, (isolations or {}).get(name) or CheckIsolation(name, strict=True))
             for name, spec in self._specs.items()
         }
+        for model in self.models.values():
+            model.open()
         self._suspended, kept = suspended, {*models, *suspended}
         self._removed_models = [name for name in stored_models(database) if name not in kept]
         self._removed_rows = store.load("removed rows", RemovedModels())
@@ -139,8 +152,8 @@ class Engine:
 
     @property
     def firing(self) -> list[Alert]:
-        trackers = [self.own_alerts, *(model.alerts for model in self.models.values())]
-        return [alert for tracker in trackers for alert in tracker.firing_alerts.values()]
+        of_models = (alert for model in self.models.values() for alert in model.firing)
+        return [*self.own_alerts.firing_alerts.values(), *of_models]
 
     @property
     def alert_history(self) -> AlertHistory:
@@ -160,6 +173,26 @@ class Engine:
         """The latest of the models' clocks."""
         return max(model.clock.time for model in self.models.values())
 
+    @property
+    def inbox_load(self) -> int:
+        """How much is waiting in all the inboxes. See `Inbox.load`."""
+        return sum(model.inbox.load for model in self.models.values() if model.inbox)
+
+    @property
+    def oldest_request(self) -> int | None:
+        """The number of the first request whose events have not been counted yet."""
+        numbers = (model.inbox.oldest_request for model in self.models.values() if model.inbox and model.inbox.load)
+        return min((number for number in numbers if number is not None), default=None)
+
+    def frozen(self) -> "Engine":
+        """Returns a copy that another thread can report on, once the models are lent to it. The models are shared."""
+        frozen = copy(self)
+        frozen.models = dict(self.models)
+        frozen.counts, frozen.silences = deepcopy(self.counts), Silences([*self.silences.active])
+        frozen.rejects, frozen._ended, frozen._records = self.rejects.copy(), self._ended.copy(), self._records.copy()
+        frozen.own_alerts = AlertTracker(NO_MODEL, deepcopy(self._own_alert_state), MAX_TIME, self.router)
+        return frozen
+
     def ingest(
         self,
         batch: Batch,
@@ -168,14 +201,22 @@ class Engine:
         only: str | None = None,
         confirmed_until: int = MAX_TIME,
         deltas: Mapping[str, JoinDelta] | None = None,
+        request: int | None = None,
     ) -> StepResult:
         """Counts a batch, moves the models' clocks to the watermark, and runs the checks that are due on the way.
 
         `BatchTimes` explains `watermark`, `wall` and `confirmed_until`. If `only` names a model, the other models are
         not run, and their clocks stand still. A sharded engine takes `deltas`, by model, instead of the batch's events.
+
+        The events of a model that `is_held` are counted by a later call. If the batch is that of an HTTP request, whose
+        number is `request`, the result's `answer` has their statuses all the same.
         """
         times = BatchTimes(watermark, wall, confirmed_until)
         result = StepResult(Counter(rejected=len(batch.rejects), skipped=batch.skipped))
+        result.answer.update(result.statuses)
+        received = result.statuses.total()
+        result.extend(self._unreported)
+        self._unreported = StepResult()
         if wall is not None:
             self.silences.expire(wall)
             self._removed_rows.expire(self._database, wall, min(wall, confirmed_until))
@@ -183,14 +224,24 @@ class Engine:
             result.extend(self._end_alerts_of(self._removed_models.pop(), watermark))
         if not self._sharded:
             self.maintain()
-        self.up_to_date, rejects = set(), rejects_by_model(batch.rejects, self.models)
-        with_input = {*(owner for owner, _ in batch.events), *rejects}
-        with_input.update(name for name, delta in (deltas or {}).items() if not delta.is_empty)
+        self.up_to_date, self._checked_live = self._checked_live, set()
+        events, rejects = defaultdict(list), rejects_by_model(batch.rejects, self.models)
+        for name, part in batch.events:
+            events[name].append(part)
         for name, model in self.models.items():
-            if name in with_input:
-                model.mark_edited()
-            if only in (None, name) and not model.rest(times):
-                result.extend(self._run_model(name, batch, deltas or {}, rejects.get(name, []), times))
+            if only not in (None, name):
+                continue
+            if self._sharded:
+                applied = self._apply(name, (deltas or {}).get(name) or _NO_DELTA, rejects.get(name, []), times)
+                received += applied.statuses.total()
+                result.extend(applied)
+                continue
+            if name in events or name in rejects:
+                taken = model.take(events.get(name, []), RejectCounts().add(rejects.get(name, [])), times, request)
+                received += taken.size
+                result.answer.update(statuses_of(taken))
+            if not model.loan and not model.rest(times):
+                result.extend(self._run_model(name, times))
         if wall is not None and watermark >= wall - LIVE_WITHIN:
             result.extend(self._notify_between_checks())
         self.counts.add(result.statuses, batch.rejects)
@@ -198,9 +249,15 @@ class Engine:
         self._keep(result)
         if wall is not None:
             unclaimed = rejects.get(NO_MODEL, [])
-            other_events = result.statuses.total() - len(unclaimed)
-            result.extend(self.check_unclaimed_rejects(RejectCounts().add(unclaimed), other_events, wall))
+            result.extend(self.check_unclaimed_rejects(RejectCounts().add(unclaimed), received - len(unclaimed), wall))
         return result
+
+    def end_check(self, name: str, result: StepResult) -> None:
+        """Takes the result of a model's `due_check`. The next `ingest` returns it, and must come before a commit."""
+        model = self.models[name]
+        if model.due_check and model.due_check.is_live:
+            self._checked_live.add(name)
+        self._unreported.extend(model.end_check(result))
 
     def check_unclaimed_rejects(self, rejects: RejectCounts, other_events: int, wall: int) -> StepResult:
         """Records the rejects that belong to no known model, and checks their share of all events.
@@ -238,7 +295,10 @@ class Engine:
         return [name for name, spec in specs.items() if name not in self._specs or not spec.is_same(self._specs[name])]
 
     def load(self, name: str, spec: ModelSpec, isolation: CheckIsolation) -> ModelPipeline:
-        """Loads a model as it was last saved, without adding it. Raises UserError if it does not fit the spec."""
+        """Loads a model as it was last saved, without adding it. Raises UserError if it does not fit the spec.
+
+        A thread that has its own connection may call this.
+        """
         return ModelPipeline(name, spec, self._database, self.router, isolation, self._sharded)
 
     def reconfigure(
@@ -251,10 +311,13 @@ class Engine:
     ) -> None:
         """Adds, replaces and removes single models. `loaded` has a pipeline for each model that has `changed`.
 
-        The other models keep their objects. The next `ingest` ends the alerts of the removed models.
+        The other models keep their objects, and none may be lent. The next `ingest` ends the removed models' alerts.
         """
         for name in self.models.keys() - specs.keys():
+            self._unreported.extend(self.models[name].empty_inbox())
             self.models[name].save()
+        for model in loaded.values():
+            model.open()
         kept = {*specs, *suspended}
         removed = [name for name in (*self.models, *sorted(self._suspended)) if name not in kept]
         self._suspended = suspended
@@ -269,15 +332,15 @@ class Engine:
         )
 
     def finish(self, model: str, timeless: bool = False) -> None:
-        """Ends a model's replay. See `ModelPipeline.finish`."""
-        self._keep(self.models[model].finish(timeless))
+        """Ends a model's replay. See `replay_end.finish`."""
+        self._keep(replay_end.finish(self.models[model], timeless))
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline. Raises UserError, having changed nothing.
 
         Returns how many alerts ended. The next `ingest` notifies the receivers that they ended.
         """
-        ended, has_new_bins = self._model(model).reset_baseline(start, end)
+        ended, has_new_bins = acceptance.reset_baseline(self._model(model), start, end)
         if has_new_bins:
             self._reopen(model)
         self._ended.extend(ended)
@@ -286,13 +349,14 @@ class Engine:
 
     def undo_reset(self, model: str, number: int | None = None) -> None:
         """Undoes a model's latest reset, which must be reset `number` if that is given. Raises UserError if not."""
-        self._model(model).undo_reset(number)
+        acceptance.undo_reset(self._model(model), number)
         self._reopen(model)
 
     def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
         """Returns what a request would remove, and removes that if `confirm` is set.
 
         Raises UserError, having changed no figure. The next `ingest` notifies the receivers of the alerts that ended.
+        The model's inbox must be empty.
         """
         name, model = request.model, self.models.get(request.model)
         if model:
@@ -329,7 +393,7 @@ class Engine:
     def maintain(self) -> None:
         """Recycles codes and puts delayed edits in force. Both change codebooks, so a cluster must lock them first."""
         for name, model in self.models.items():
-            if model.is_resting:
+            if model.is_resting or model.loan:
                 continue
             if model.must_recycle:
                 model.recycle_codes()
@@ -338,9 +402,11 @@ class Engine:
 
     def rewind(self, now: int) -> None:
         """Moves the stored times back to `now`, after a system clock that was ahead has been corrected."""
+        self.recall()
         self.own_alerts.rewind(now)
         self._unclaimed_rejects.of_unknown_models.steps, self._unclaimed_rejects.others.steps = {}, {}
         for name, model in self.models.items():
+            self._unreported.extend(model.empty_inbox())
             model.rewind(now)
             self._reopen(name)
 
@@ -354,7 +420,8 @@ class Engine:
             if resting_too or model.has_unsaved_changes:
                 model.save()
         if self._rows_disk is not None:
-            limit_disk([model.row_store for model in self.models.values() if model.row_store], self._rows_disk)
+            at_home = (model for model in self.models.values() if not model.loan)
+            limit_disk([model.row_store for model in at_home if model.row_store], self._rows_disk)
         self._store.save(
             {
                 "events": self.counts,
@@ -376,20 +443,31 @@ class Engine:
         self._ended.extend(result.ended)
         self._records.extend(result.records)
 
-    def _run_model(
-        self, name: str, batch: Batch, deltas: Mapping[str, JoinDelta], rejects: Sequence[Reject], times: BatchTimes
-    ) -> StepResult:
+    def _run_model(self, name: str, times: BatchTimes) -> StepResult:
         model = self.models[name]
         previous_check = model.clock.last_check
-        if self._sharded:
-            result = model.apply(deltas.get(name) or JoinDelta(), times)
-        else:
-            result = model.ingest([events for owner, events in batch.events if owner == name], times)
+        result = model.run(times, self.checks_in_place)
+        self._note_live_check(name, previous_check, times)
+        return result
+
+    def _apply(self, name: str, delta: JoinDelta, rejects: Sequence[Reject], times: BatchTimes) -> StepResult:
+        """Runs a model of a cluster's evaluator."""
+        model = self.models[name]
+        if rejects or not delta.is_empty:
+            model.mark_edited()
+        if model.rest(times):
+            return StepResult()
+        previous_check = model.clock.last_check
+        result = model.apply(delta, times)
         if times.wall is not None and (result.statuses.total() or rejects):
             model.count_rejects(RejectCounts().add(rejects), result.statuses.total())
-        if model.clock.last_check >= max(previous_check + 1, Schedule(model.clock, model.timing).live_from(times.wall)):
-            self.up_to_date.add(name)
+        self._note_live_check(name, previous_check, times)
         return result
+
+    def _note_live_check(self, name: str, previous_check: int, times: BatchTimes) -> None:
+        model = self.models[name]
+        if model.clock.last_check >= max(previous_check + 1, model.schedule.live_from(times.wall)):
+            self.up_to_date.add(name)
 
     def _model(self, name: str) -> ModelPipeline:
         if name not in self.models:
@@ -401,7 +479,9 @@ class Engine:
         self.models[name] = self._load(name)
 
     def _load(self, name: str) -> ModelPipeline:
-        return self.load(name, self._specs[name], self.models[name].isolation)
+        model = self.load(name, self._specs[name], self.models[name].isolation)
+        model.open()
+        return model
 
     def _notify_between_checks(self) -> StepResult:
         """Notifies after a silence has ended, and after a start, which may bring new receivers.
@@ -410,9 +490,11 @@ class Engine:
         """
         result = StepResult()
         if self._lifted_when_notified != self.silences.lifted:
-            self._lifted_when_notified = self.silences.lifted
-            self.up_to_date = set(self.models)
-            for model in self.models.values():
+            self._lifted_when_notified, self._to_notify = self.silences.lifted, set(self.models)
+        for name, model in self.models.items():
+            if name in self._to_notify and not model.is_held:
+                self._to_notify.remove(name)
+                self.up_to_date.add(name)
                 result.add_due(model.alerts.notify(model.clock.time))
         return result
 

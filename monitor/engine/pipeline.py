@@ -1,16 +1,18 @@
 """Moves one model's events through its stages, and pauses between events to run each check that is due.
 
-    Events -> Encoder -> Joiner -> JoinDelta -> Aggregator, experiments -> ModelView -> checks -> alerts
+    Events -> Encoder -> Inbox -> Joiner -> JoinDelta -> Aggregator, experiments -> ModelView -> checks -> alerts
 
-Events are taken in order of arrival, so a check sees what it would have seen live, however large the batch is. In a
-cluster, the first two stages run on other workers, and the evaluator's pipeline starts at the `JoinDelta`.
+Events are taken in order of arrival, so a check sees what it would have seen live, however large the batch is. A daemon
+may stop a model at a check, and lend it to another thread. Later events then wait in the inbox. In a cluster, the
+stages up to the join run on other workers, and the evaluator's pipeline starts at the `JoinDelta`.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from time import perf_counter
 
 from monitor.aggregates.statistics import Stat
@@ -25,20 +27,24 @@ from monitor.checks.runner import CheckFigures, CheckRunner
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, MAX_TIME, MIN_TIME, floor, iso
 from monitor.engine.aggregator import Aggregator
+from monitor.engine.batches import WaitingBatch
 from monitor.engine.delayed_settings import load_delayed_settings
 from monitor.engine.encoder import Encoder
-from monitor.engine.resets import Resets, restore_bins
+from monitor.engine.inbox import Inbox
+from monitor.engine.loans import Loan, follow_codes
+from monitor.engine.resets import Resets
 from monitor.engine.schedule import BatchTimes, Rest, Schedule, Silence, load_clock
 from monitor.engine.slice_finder import SliceFinder
 from monitor.engine.specs import ModelSpec
 from monitor.experiments.aggregator import ModelContext
 from monitor.experiments.experiment_set import ExperimentSet, configure_experiments
-from monitor.experiments.state import ExperimentSetState
+from monitor.experiments.state import ExperimentSetState, experiment_owner
 from monitor.ingest.batch import Events
 from monitor.join.codebook import Codebook
 from monitor.join.delta import JoinDelta
 from monitor.join.joiner import Joiner, JoinStats
-from monitor.join.queues import DeltaQueue, EventQueue
+from monitor.join.queues import DeltaQueue
+from monitor.join.records import prediction_dtype
 from monitor.rows.reader import CommittedRows
 from monitor.rows.store import RowStore
 from monitor.store.buckets import BucketStore, delete_owner
@@ -52,7 +58,8 @@ from monitor.windows.view import ModelView
 class StepResult:
     """What a step of the engine produced, apart from the changes to the models' own state."""
 
-    statuses: Counter[str] = field(default_factory=Counter)  # how many events got each status
+    statuses: Counter[str] = field(default_factory=Counter)  # how many events were counted with each status
+    answer: Counter[str] = field(default_factory=Counter)  # the same for a request, whose events may not be counted yet
     ended: list[Alert] = field(default_factory=list)
     notifications: list[Notification] = field(default_factory=list)
     records: list[NotificationRecord] = field(default_factory=list)  # the notifications that the report lists
@@ -64,6 +71,7 @@ class StepResult:
 
     def extend(self, other: "StepResult") -> None:
         self.statuses.update(other.statuses)
+        self.answer.update(other.answer)
         self.ended += other.ended
         self.notifications += other.notifications
         self.records += other.records
@@ -77,45 +85,56 @@ class ShardJoinStats:
     by_shard: dict[int, JoinStats] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class DueCheck:
+    """A check at which a model has stopped. It stays live however long it has to wait."""
+
+    is_live: bool
+
+
+ChecksInPlace = Callable[["ModelPipeline", bool], bool]
+"""Says whether a model is to run a due check at once, given whether the check is live."""
+
+
 class ModelPipeline:
-    """One model's stages, loaded from the database.
+    """One model's stages. Creating a pipeline only reads the database, and `open` must follow.
 
     A pipeline that is `sharded` belongs to a cluster's evaluator. It has no joiner, and takes deltas with `apply`.
-    Any other pipeline takes events with `ingest`.
+    Any other pipeline takes events with `take`, and counts them with `run`.
     """
 
     def __init__(
         self, name: str, spec: ModelSpec, database: Database, router: Router, isolation: CheckIsolation, sharded: bool
     ) -> None:
         configured, hold_outs, experiments = spec.settings, spec.hold_outs, spec.experiments
+        self.name, self._database, self._sharded = name, database, sharded
         self.timing = configured.timing
         self._store = store = StateStore(database, name)
         self.clock = clock = load_clock(store)
-        self._schedule = Schedule(clock, self.timing, configured.alerts)
+        self.schedule = Schedule(clock, self.timing, configured.alerts)
         self._rest, self._expired_until = Rest(), clock.confirmed
         self.is_resting = False
         """Whether the latest batch moved only the clock."""
         self.edits = self.revision = 0
         """`edits` counts the changes by events and commands. `revision` counts those by the passing of time too."""
         self._saved_revision: int | None = None
+        self.loan: Loan | None = None
+        """Set while the model is lent. The lender may then only call `take` and `save`, and read the inbox."""
+        self.due_check: DueCheck | None = None
+        self.check_seconds = inf
+        """How long the latest check took."""
         self._delayed = load_delayed_settings(store, name, configured, clock.confirmed)
         settings = self._delayed.applied_to(configured)
         self._experiment_state = running = store.load("experiments", ExperimentSetState())
-        deleted = configure_experiments(running, experiments, settings, clock.last_event, clock.confirmed)
+        self._deleted = configure_experiments(running, experiments, settings, clock.last_event, clock.confirmed)
         self.codebook = Codebook(name, settings, store, max(running.slots, default=-1) + 1)
         self._recycled_on_day = MIN_TIME // DAY
 
         self.encoder = Encoder(name, self.codebook, database, running)
-        self._joiner = None if sharded else Joiner(name, self.codebook, database, store, clock.confirmed)
-        self.row_store = None if sharded else RowStore(name, self.codebook, database)
-        self.rows = self.row_store or CommittedRows(database, name, settings)
-        """Reads the joined rows. In a cluster, the shards keep them, and may be ahead of this pipeline."""
         self._shard_stats = store.load("censuses", ShardJoinStats())
         buckets = BucketStore(database, name)
         self.aggregator = aggregator = Aggregator(self.encoder, buckets, store, hold_outs, self._delayed.longest_window)
         context = ModelContext(name, settings, self.codebook, aggregator.metrics, database)
-        for experiment in deleted:
-            delete_owner(database, context.owner(experiment))
         self.experiments = ExperimentSet(running, context)
         self.isolation = isolation
         self.checks = CheckRunner(settings, aggregator.baselines, isolation, store)
@@ -124,20 +143,91 @@ class ModelPipeline:
         self.resets = Resets(store, self.view().buckets.pins)
         aggregator.baselines.update(self.view())
 
+    def open(self) -> None:
+        """Loads the stages that the lender of a model keeps, and deletes what the settings no longer allow."""
+        name, database, codebook = self.name, self._database, self.codebook
+        for experiment in self._deleted:
+            delete_owner(database, experiment_owner(name, experiment))
+        self._joiner = None if self._sharded else Joiner(name, codebook, database, self._store, self.clock.confirmed)
+        self.row_store = None if self._sharded else RowStore(name, codebook, database)
+        self.rows = self.row_store or CommittedRows(database, name, codebook.settings)
+        """Reads the joined rows. In a cluster, the shards keep them, and may be ahead of this pipeline."""
+        self.inbox: Inbox | None = None
+        if self._joiner and self.row_store:
+            dtype = prediction_dtype(codebook.settings, codebook)
+            self.inbox = Inbox(name, database, self._joiner, dtype, self.row_store.offer)
+
+    def succeed(self, old: "ModelPipeline") -> bool:
+        """Takes over from a saved pipeline that was lent while this one was loaded. Call this before `open`.
+
+        Returns False if this pipeline cannot, and must be dropped.
+        """
+        loaded_from, self._store = self._store, StateStore(self._database, self.name)
+        if not follow_codes(self.encoder, loaded_from, self._store):
+            return False
+        self.encoder = Encoder(self.name, self.codebook, self._database, self._experiment_state, old.encoder.traffic)
+        return True
+
     # Taking a batch
 
-    def ingest(self, events: Sequence[Events], times: BatchTimes) -> StepResult:
-        """Encodes, joins and counts a batch of events, and runs the checks that are due up to the watermark."""
-        assert self._joiner, "a cluster's events are joined by its shards"
-        self.encoder.count_traffic(events)
-        encoded = self.encoder.encode(events, self.clock.confirmed)
-        if self.row_store:
-            self.row_store.offer(encoded)
-        return self._run(EventQueue(encoded, self._joiner, min(times.watermark, times.confirmed_until)), times)
+    def take(
+        self, events: Sequence[Events], rejects: RejectCounts, times: BatchTimes, request: int | None
+    ) -> WaitingBatch:
+        """Encodes a batch, and puts it in the inbox. `request` numbers the HTTP request that brought it, if one did."""
+        assert self.inbox, "a cluster's events are joined by its shards"
+        encoder, clock = self.encoder, self.clock
+        if not self.loan:
+            self.mark_edited()
+        elif any(part.predictions or part.outcome_fields for part in events):
+            encoder, clock = self.loan.open_encoder(self.name, encoder, self._database, self._store), self.loan.clock
+        encoder.count_traffic(events)
+        return self.inbox.add(encoder.encode(events, clock.confirmed), rejects, times, request)
+
+    def run(self, times: BatchTimes, in_place: ChecksInPlace) -> StepResult:
+        """Counts the inbox's events, and runs the checks that are due up to the watermark.
+
+        At a check that is not to run `in_place`, the model stops with a `due_check`. The caller then runs `check` and
+        `end_check`, before the model can go on.
+        """
+        inbox, result = self.inbox, StepResult()
+        assert inbox
+        if self.due_check:
+            if not in_place(self, self.due_check.is_live):
+                return result
+            result = self.end_check(self.check(self.due_check.is_live))
+        if inbox.load:
+            self.mark_edited()
+            times = replace(times, watermark=max(times.watermark, inbox.watermark))
+        inbox.open()
+        result.extend(self._run(inbox, times, in_place))
+        for batch in inbox.take_finished():
+            if times.wall is not None and (batch.size or batch.rejects.total):
+                self.count_rejects(batch.rejects, batch.size)
+        return result
+
+    def empty_inbox(self) -> StepResult:
+        """Counts all the waiting events, without any check and without moving the clock."""
+        result = StepResult()
+        if self.inbox and self.inbox.load:
+            self.mark_edited()
+            self.inbox.open()
+            self._count_before(MAX_TIME, self.inbox, BatchTimes(MIN_TIME, confirmed_until=MIN_TIME), result)
+        return result
 
     def apply(self, delta: JoinDelta, times: BatchTimes) -> StepResult:
         """Counts what a cluster's shards have joined, and runs the checks that are due up to the watermark."""
-        return self._run(DeltaQueue(delta, self.settings), times)
+        return self._run(DeltaQueue(delta, self.settings), times, lambda *_: True)
+
+    def lend(self) -> None:
+        """Leaves the stages after the join to another thread. What they have written must have been committed."""
+        self.loan = Loan(self.clock, self._experiment_state, self.firing, self.join_stats)
+
+    def take_back(self) -> None:
+        assert self.loan
+        loan, self.loan = self.loan, None
+        self.encoder = loan.hand_back(self.name, self.encoder, self._database)
+        if self.inbox and self.inbox.load:
+            self.mark_edited()
 
     def rest(self, times: BatchTimes) -> bool:
         """Takes a batch that has nothing for this model by moving only its clock. Returns False if work is due."""
@@ -157,9 +247,9 @@ class ModelPipeline:
     @property
     def has_unsaved_changes(self) -> bool:
         """Whether anything has changed since the last `save`, apart from the clock of a model that rests."""
-        return self.revision != self._saved_revision
+        return bool(self.inbox and self.inbox.load) if self.loan else self.revision != self._saved_revision
 
-    def _run(self, queue: EventQueue | DeltaQueue, times: BatchTimes) -> StepResult:
+    def _run(self, queue: Inbox | DeltaQueue, times: BatchTimes, in_place: ChecksInPlace) -> StepResult:
         clock, result = self.clock, StepResult()
         self.revision += 1
         if clock.time == MIN_TIME:
@@ -167,23 +257,28 @@ class ModelPipeline:
         if self.aggregator.health.since == MIN_TIME:
             self.aggregator.health.since = clock.time
         self._advance(clock.time, times)  # The confirmed clock catches up, if a leap has just been confirmed.
-        while times.watermark != MIN_TIME:
-            due = self._schedule.next_check(queue.arrivals, times.wall, self._silences())
-            if due > times.watermark:
-                break
-            for delta in queue.deltas_before(due):
-                self._count(delta, times)
-                result.statuses.update(delta.statuses)
-            self._advance(due, times)
-            result.extend(self._check(due >= self._schedule.live_from(times.wall), is_replay=times.wall is None))
-        for delta in queue.deltas_before(MAX_TIME):
-            self._count(delta, times)
-            result.statuses.update(delta.statuses)
+        while clock.is_check_due or times.watermark != MIN_TIME:
+            if not clock.is_check_due:
+                due = self.schedule.next_check(queue.arrivals, times.wall, self._silences())
+                if due > times.watermark:
+                    break
+                self._count_before(due, queue, times, result)
+                self._advance(due, times)
+                clock.is_check_due = True
+            is_live = clock.time >= self.schedule.live_from(times.wall)
+            if not in_place(self, is_live):
+                self.due_check, self._rest = DueCheck(is_live), Rest()
+                return result
+            result.extend(self.check(is_live))
+            # In a daemon, only a live check notifies. A replay stands for a daemon that is never behind.
+            if is_live or times.wall is None:
+                result.add_due(self.alerts.notify(clock.time))
+        self._count_before(MAX_TIME, queue, times, result)
         self._advance(times.watermark, times)
         if times.wall is not None:
             self._delayed.note_time(times.wall, clock.confirmed)
             self.experiments.note_time(times.wall, clock.confirmed)
-            self._rest = self._schedule.rest(self._joiner.next_expiry if self._joiner else MAX_TIME)
+            self._rest = self.schedule.rest(self._joiner.next_expiry if self._joiner else MAX_TIME)
         return result
 
     def _silences(self) -> tuple[Silence, Silence]:
@@ -194,6 +289,11 @@ class ModelPipeline:
         return predictions, Silence(
             last, MAX_TIME if last == MIN_TIME else last + health.outcomes.max_silence(self.timing)
         )
+
+    def _count_before(self, end: int, queue: Inbox | DeltaQueue, times: BatchTimes, result: StepResult) -> None:
+        for delta in queue.deltas_before(end):
+            self._count(delta, times)
+            result.statuses.update(delta.statuses)
 
     def _count(self, delta: JoinDelta, times: BatchTimes) -> None:
         self._advance(min(delta.start, times.watermark), times)
@@ -218,22 +318,19 @@ class ModelPipeline:
             self.resets.expire(confirmed)
             self.aggregator.expire(confirmed)
 
-    def _check(self, is_live: bool = False, is_replay: bool = False) -> StepResult:
-        """Runs the checks and experiments once, at the model's clock.
-
-        In a daemon, only a live check notifies. In a replay every check does, as in a daemon that is never behind.
-        """
+    def check(self, is_live: bool) -> StepResult:
+        """Runs the checks and experiments once, at the model's clock. It writes nothing, and notifies nobody."""
         began, clock, result = perf_counter(), self.clock, StepResult()
         elapsed, mature_before = clock.time - clock.last_check, self.view().mature_until
-        clock.last_check, clock.unchecked = clock.time, 0
+        clock.last_check, clock.unchecked, clock.is_check_due = clock.time, 0, False
         self.isolation.run("maturity", partial(self.aggregator.update_maturity, clock))
-        view = self._view_after_selection()
+        view = self.view_after_selection()
         if mature_before is None:
             oldest = max(self.aggregator.activity.first, clock.time - max_maturity_lag(self.settings))
             mature_before, elapsed = floor(oldest, self.timing.bucket), 0
         # Whole windows can become mature between two checks, so the skipped ones are checked first. Experiments have
         # no windows, and so miss nothing.
-        ends = self._schedule.skipped_window_ends(mature_before, view.mature_until, elapsed, self._count_records)
+        ends = self.schedule.skipped_window_ends(mature_before, view.mature_until, elapsed, self.count_records)
         for window_end in ends:
             skipped = replace(view, mature_until=window_end)
             result.ended += self._apply_findings(self.checks.run(skipped, self.alerts.firing), skipped)
@@ -245,18 +342,25 @@ class ModelPipeline:
         result.ended += self._apply_findings(findings, view)
         self._follow_alerts(findings, before)
         SliceFinder(view, self.rows, self.aggregator.baselines.outcomes).update(self.alerts, self.isolation)
-        result.check_seconds.append(perf_counter() - began)
-        if is_live or is_replay:
-            result.add_due(self.alerts.notify(clock.time))
+        self.check_seconds = perf_counter() - began
+        result.check_seconds.append(self.check_seconds)
         return result
 
-    def _view_after_selection(self) -> ModelView:
+    def end_check(self, result: StepResult) -> StepResult:
+        """Takes the result of the `due_check`, and returns it with the notifications that are due."""
+        assert self.due_check
+        if self.due_check.is_live:
+            result.add_due(self.alerts.notify(self.clock.time))
+        self.due_check, self.revision = None, self.revision + 1
+        return result
+
+    def view_after_selection(self) -> ModelView:
         """Learns who gets a label, and returns a view. The checks share the windows that this has read."""
         view, before = self.view(), copy(self.aggregator.selection.state)
         self.isolation.run("selection", partial(self.aggregator.update_selection, view))
         return view if self.aggregator.selection.state == before else self.view()
 
-    def _count_records(self, start: int, end: int) -> int:
+    def count_records(self, start: int, end: int) -> int:
         """Counts the predictions of a range of event time, and their outcomes."""
         cells = self.aggregator.read_arrivals(start, end)
         return round(cells.total(Stat.PREDICTIONS) + cells.total(Stat.DELAY))
@@ -271,7 +375,7 @@ class ModelPipeline:
                 pending.append((pending_since[key], finding.for_duration))
             elif isinstance(finding, Recovered) and key in firing and before[key].recovering_since is None:
                 recovering.append(finding.for_duration)
-        self._schedule.follow_alerts(pending, recovering)
+        self.schedule.follow_alerts(pending, recovering)
 
     def _apply_findings(self, findings: Sequence[Finding], view: ModelView) -> list[Alert]:
         """Hands the findings to alerting, with the versions that have stopped serving. Returns the ended alerts."""
@@ -288,8 +392,14 @@ class ModelPipeline:
 
     def save(self) -> None:
         """Writes each stage's changes and documents. They become durable with the database's commit."""
+        if self.inbox:
+            self.inbox.save()
+        if self.loan:
+            if self.loan.encoder and self._joiner:
+                self._store.save({**self._joiner.save(self.loan.clock.confirmed), **self.loan.save(self._delayed)})
+            return
         self._saved_revision = self.revision
-        if self._joiner and self.clock.last_event == MIN_TIME:
+        if self.inbox and self.clock.last_event == MIN_TIME and not self.inbox.has_events:
             # A model that has had no event stores no codebook, so that any of its settings may still change. A cluster
             # cannot wait, since its forwarders need the codebook for the first event.
             self._store.save({"alerts": self._alert_state, "pulse": self.aggregator.health})
@@ -322,7 +432,19 @@ class ModelPipeline:
         return self._joiner
 
     @property
+    def firing(self) -> list[Alert]:
+        """The firing alerts. For a lent model they are as before the loan, since a check may be half done."""
+        return self.loan.firing if self.loan else [*self.alerts.firing_alerts.values()]
+
+    @property
+    def is_held(self) -> bool:
+        """Whether events have to wait for this model."""
+        return bool(self.loan or self.due_check)
+
+    @property
     def join_stats(self) -> JoinStats:
+        if self.loan:
+            return self.loan.join_stats
         return self._joiner.stats if self._joiner else sum(self._shard_stats.by_shard.values(), JoinStats())
 
     def view(self) -> ModelView:
@@ -365,31 +487,6 @@ class ModelPipeline:
         self._recycled_on_day = self.clock.confirmed // DAY
         self.aggregator.recycle_codes(self.clock, self.alerts.firing)
 
-    def reset_baseline(self, start: int | None, end: int | None) -> tuple[list[Alert], bool]:
-        """Accepts a period as the new baseline. Raises UserError, having changed nothing.
-
-        Returns the alerts that ended, and whether the pipeline must be saved and loaded again to fit new feature bins.
-        """
-        view = self.view()
-        baselines, memories = self.aggregator.baselines.copy(view), self.checks.copy_memories()
-        reset = self.checks.reset_baselines(view, self.alerts.firing, start, end)
-        self.mark_edited()
-        ended = self.alerts.end(reset.accepted, self.clock.time, "accepted")
-        incidents = tuple(dict.fromkeys(alert.incident for alert in ended))
-        self.resets.add(self.clock.time, incidents, baselines, memories, dict(self.codebook.feature_codes))
-        return ended, reset.has_new_bins
-
-    def undo_reset(self, number: int | None) -> None:
-        """Restores what the latest reset replaced. Raises UserError, having changed nothing.
-
-        The caller must then save and reload. Alerts that the reset ended fire anew, if their cause is still there.
-        """
-        saved, view = self.resets.pop(number), self.view()
-        ended_alerts = bool(saved.reset.incidents)
-        self.aggregator.baselines.restore(saved.baselines, view, ended_alerts)
-        self.checks.restore_memories(saved.checks, view, saved.reset.time if ended_alerts else None)
-        restore_bins(self.codebook.features, saved.feature_codes)
-
     def rewind(self, now: int) -> None:
         """Moves the stored times back to `now`, after a wrong clock. The caller must then save and reload."""
         for stage in (self.clock, self.aggregator, self.alerts, self.experiments, self.resets):
@@ -407,38 +504,3 @@ class ModelPipeline:
         self.revision += 1
         self.codebook.reload(self._store)
         self.encoder.binning.read_sample()
-
-    # For a replay
-
-    def keep_all_buckets(self) -> None:
-        """Keeps buckets from being deleted. The limits on versions and segment values still use `retention`."""
-        self.aggregator.settings = self.settings.model_copy(update={"retention": MAX_TIME})
-
-    def end_at(self, last_prediction: int) -> None:
-        """Stops the windows at the bucket of the last prediction's timestamp, however long outcomes go on."""
-        self.aggregator.end = floor(last_prediction, self.timing.bucket) + self.timing.bucket
-        self.checks.end_at(last_prediction)
-
-    def finish(self, timeless: bool) -> StepResult:
-        """Runs the last checks. `timeless` means that no prediction had a `ts`.
-
-        If every prediction has its outcome, all the predictions become mature, and are checked as such.
-        """
-        aggregator, maturity, result = self.aggregator, self.aggregator.maturity, StepResult()
-        aggregator.is_final = True
-        total = self.view().total()
-        if timeless or not len(total):
-            maturity.advance_to(aggregator.end)
-            self.experiments.check(self._view_after_selection(), self.isolation)
-            return result
-        if (total.labelled == total.labellable).all():
-            checked_until = maturity.state.until
-            if checked_until is None:
-                checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)
-            records = self._count_records(checked_until, aggregator.end)
-            for window_end in self._schedule.sweep(checked_until, aggregator.end, records):
-                maturity.advance_to(floor(window_end, self.timing.bucket))
-                result.extend(self._check(is_replay=True))
-            maturity.advance_to(aggregator.end)
-        result.extend(self._check(is_replay=True))
-        return result

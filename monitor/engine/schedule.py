@@ -71,6 +71,7 @@ class Clock:
     unchecked: int = 0  # records since the last check
     confirmed: int = MIN_TIME  # `time`, without a leap that no input has confirmed yet. Ids and buckets expire by this
     recheck_at: int = MAX_TIME  # when an alert that is pending or recovering needs its next check
+    is_check_due: bool = False  # whether the clock stands at a check, with exactly the earlier events counted
 
     def count_records(self, count: int, last_arrival: int) -> None:
         """Records that `count` predictions and outcome fields have just been joined."""
@@ -83,7 +84,7 @@ class Clock:
         self.time, self.confirmed = min(self.time, now), min(self.confirmed, now)
         self.last_join = min(self.last_join, now)
         self.last_check, self.last_event = min(self.last_check, now), min(self.last_event, now)
-        self.recheck_at = MAX_TIME
+        self.recheck_at, self.is_check_due = MAX_TIME, False
 
 
 def load_clock(store: StateStore) -> Clock:

@@ -38,7 +38,7 @@ class RowStore:
         self._codebook = codebook
         if not settings.rows.per_day:
             delete_rows(database, model)
-        self._tables = tables = RowTables(database.connection, database.shard, model)
+        self._tables = tables = RowTables(database, database.shard, model)
         budget = -(-settings.rows.per_day // shards)
         self._sampler = Sampler(tables.days(DaySample), budget, settings.ml_task.sampling_stratum_count)
         self._blocks = Blocks(tables, self._sampler, schema.columns_of(settings), database.durable)
@@ -52,8 +52,9 @@ class RowStore:
 
     def offer(self, batch: EncodedEvents) -> None:
         """Takes a batch that is about to be joined. Its deltas must be applied before the next `offer` or `save`."""
-        self._capture()
-        self._batch = batch if self.settings.rows.per_day else None
+        if batch is not self._batch:
+            self._capture()
+            self._batch = batch if self.settings.rows.per_day else None
 
     def apply(self, delta: JoinDelta) -> None:
         if self._batch is None:

@@ -29,7 +29,6 @@ class BucketStore:
 
     def __init__(self, database: Database, model: str) -> None:
         self._database = database
-        self._connection = database.connection
         self._owner = {"shard": database.shard, "model": model}
         self._in_range = sql.and_(
             buckets.c.shard == database.shard,
@@ -47,7 +46,7 @@ class BucketStore:
         # Most reads are of the newest buckets, whose cells are all still in the log.
         if start > self._latest_start(resolution):
             return []
-        rows = self._connection.execute(
+        rows = self._database.connection.execute(
             self._read_all if segments else self._read_overall, _range(resolution, start, end)
         )
         return [unpack_cells(block) for row in rows.all() for block in row]
@@ -57,7 +56,7 @@ class BucketStore:
         if start > self._latest_start(resolution):
             return
         query = self._read_overall.add_columns(buckets.c.start)
-        for block, bucket in self._connection.execute(query, _range(resolution, start, end)):
+        for block, bucket in self._database.connection.execute(query, _range(resolution, start, end)):
             yield bucket, unpack_cells(block)
 
     def add(self, resolution: int, deltas: CellDeltas) -> None:
@@ -68,18 +67,18 @@ class BucketStore:
         crowded = sql.select(buckets.c.start).where(self._in_range).group_by(buckets.c.start)
         crowded = crowded.having(sql.func.count() >= MAX_PARTS)
         touched = _range(resolution, int(deltas.starts[0]), int(deltas.starts[-1]) + 1)
-        for start in self._connection.scalars(crowded, touched).all():
+        for start in self._database.connection.scalars(crowded, touched).all():
             merged = merge(self.read(resolution, start, start + 1, segments=True)).without_empty()
             self.delete(resolution, start, start + 1)
             self._insert(resolution, [(start, merged)])
 
     def delete(self, resolution: int, start: int, end: int) -> None:
-        self._connection.execute(buckets.delete().where(self._in_range), _range(resolution, start, end))
+        self._database.connection.execute(buckets.delete().where(self._in_range), _range(resolution, start, end))
 
     def remove_cells(self, resolution: int, start: int, end: int, is_removed: Callable[[Cells], Bools]) -> None:
         """Rewrites the buckets of a range without the cells that `is_removed` marks."""
         starts = sql.select(buckets.c.start).where(self._in_range).distinct()
-        for bucket in self._connection.scalars(starts, _range(resolution, start, end)).all():
+        for bucket in self._database.connection.scalars(starts, _range(resolution, start, end)).all():
             cells = merge(self.read(resolution, bucket, bucket + 1, segments=True))
             if (gone := is_removed(cells)).any():
                 self.delete(resolution, bucket, bucket + 1)
@@ -89,19 +88,19 @@ class BucketStore:
     def read_log(self) -> list[CellDeltas]:
         """Returns the deltas that are committed and not yet in any part, oldest first."""
         query = sql.select(changes.c.block).filter_by(**self._owner).order_by(changes.c.id)
-        return [unpack_deltas(block) for block in self._connection.scalars(query)]
+        return [unpack_deltas(block) for block in self._database.connection.scalars(query)]
 
     def append_to_log(self, deltas: CellDeltas) -> None:
         if self._database.durable and len(deltas):
-            self._connection.execute(changes.insert(), self._owner | {"block": pack_deltas(deltas)})
+            self._database.connection.execute(changes.insert(), self._owner | {"block": pack_deltas(deltas)})
 
     def clear_log(self) -> None:
-        self._connection.execute(changes.delete().filter_by(**self._owner))
+        self._database.connection.execute(changes.delete().filter_by(**self._owner))
 
     def _latest_start(self, resolution: int) -> int:
         if resolution not in self._latest:
             query = sql.select(sql.func.max(buckets.c.start)).where(self._in_range)
-            latest = self._connection.scalar(query, _range(resolution, MIN_TIME, MAX_TIME))
+            latest = self._database.connection.scalar(query, _range(resolution, MIN_TIME, MAX_TIME))
             self._latest[resolution] = MIN_TIME if latest is None else latest
         return self._latest[resolution]
 
@@ -111,7 +110,7 @@ class BucketStore:
         for start, cells in parts:
             overall, segments = map(pack_cells, cells.split())
             rows.append({**self._owner, "width": resolution, "start": start, "overall": overall, "segments": segments})
-        self._connection.execute(buckets.insert(), rows)
+        self._database.connection.execute(buckets.insert(), rows)
 
 
 def read_total(store: BucketStore) -> Cells:

@@ -7,6 +7,7 @@ transaction, so a process that is killed midway leaves the old format whole.
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -41,6 +42,12 @@ class StateLocked(UserError):
     """Another daemon is writing to the state."""
 
 
+class _OwnConnection(threading.local):
+    """The connection of a thread that does not use the database's transaction."""
+
+    connection: sql.Connection | None = None
+
+
 class Database:
     """An open state with its transaction, for one thread at a time. Raises UserError if the state cannot be opened.
 
@@ -62,6 +69,8 @@ class Database:
     ) -> None:
         self.name = display_name(state)
         self._state = state
+        self._own = _OwnConnection()
+        self._changes_at_commit = 0
         self.durable = durable
         self.is_local = isinstance(state, Path)
         self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
@@ -96,6 +105,15 @@ class Database:
                 raise UserError(f"Cannot open the state in {self.name}: {explain_store_error(error)}.") from None
             self._opened = opened.pop_all()
 
+    @property
+    def connection(self) -> sql.Connection:
+        """The connection for the calling thread. Do not keep it, since a model moves between threads."""
+        return self._own.connection or self._connection
+
+    @connection.setter
+    def connection(self, connection: sql.Connection) -> None:
+        self._connection = connection
+
     def for_shard(self, shard: int) -> Self:
         """Returns a view of another shard's rows, in the same transaction."""
         view = copy(self)
@@ -119,6 +137,15 @@ class Database:
         with self.reading() as view.connection:
             yield view
 
+    @contextmanager
+    def reading_on_this_thread(self) -> Iterator[None]:
+        """Makes `connection` a read-only one of its own for the calling thread. Its `rollback` shows later commits."""
+        with self.reading() as self._own.connection:
+            try:
+                yield
+            finally:
+                self._own.connection = None
+
     def __enter__(self) -> Self:
         return self
 
@@ -135,6 +162,8 @@ class Database:
         leftovers = self.index_folder.find_leftovers(self.connection)
         self.connection.commit()
         self.index_folder.on_commit(leftovers)
+        if self.is_local:
+            self._changes_at_commit = self.connection.connection.total_changes
 
     def rollback(self) -> None:
         self.index_folder.on_rollback()
@@ -149,8 +178,10 @@ class Database:
         Returns False, and does nothing, if the transaction has written.
         """
         self._require_sound()
-        if self.is_local or not self.connection.in_transaction():
+        if not self.connection.in_transaction():
             return True
+        if self.is_local:
+            return bool(self.connection.connection.total_changes == self._changes_at_commit)
         if postgres.has_written(self.connection):
             return False
         # A rollback would make the driver prepare its statements again, so the empty transaction is committed.

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -23,6 +24,12 @@ class CappedLog(Generic[T]):
         self._table = table
         bodies = self._connection.scalars(sql.select(table.c.body).order_by(table.c.id))
         self.entries = deque((msgspec.json.decode(body, type=kind) for body in bodies), limit)
+
+    def copy(self) -> "CappedLog[T]":
+        """Returns a log for reading, which keeps the present entries."""
+        copied = copy(self)
+        copied.entries = self.entries.copy()
+        return copied
 
     def extend(self, added: Sequence[T]) -> None:
         if not added:

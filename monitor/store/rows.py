@@ -12,7 +12,7 @@ import pyarrow as pa
 import sqlalchemy as sql
 
 from monitor.store.database import Database
-from monitor.store.schema import row_blocks, row_days
+from monitor.store.schema import inbox, row_blocks, row_days
 
 T = TypeVar("T")
 Stream = Literal["predictions", "outcomes"]
@@ -54,11 +54,15 @@ class BlockHeader(msgspec.Struct, frozen=True):
 
 
 class RowTables:
-    """One model's blocks and days in one shard."""
+    """One model's blocks and days in one shard, as one connection or as the calling thread's sees them."""
 
-    def __init__(self, connection: sql.Connection, shard: int, model: str) -> None:
-        self._connection = connection
+    def __init__(self, source: sql.Connection | Database, shard: int, model: str) -> None:
+        self._source = source
         self._owner = {"shard": shard, "model": model}
+
+    @property
+    def _connection(self) -> sql.Connection:
+        return self._source.connection if isinstance(self._source, Database) else self._source
 
     def headers(self) -> list[BlockHeader]:
         """Returns the blocks' headers, in order of their numbers."""
@@ -131,6 +135,7 @@ def delete_rows(database: Database, model: str) -> None:
     """Deletes all of a model's rows in the database's shard."""
     for table in (row_blocks, row_days):
         database.connection.execute(table.delete().filter_by(shard=database.shard, model=model))
+    database.connection.execute(inbox.update().filter_by(model=model).values(details=b""))
 
 
 def _is_noise(table: pa.Table) -> bool:

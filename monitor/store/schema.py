@@ -104,6 +104,19 @@ documents = Table(
 )
 """Small pieces of state as JSON. `model` is empty for those of the daemon itself."""
 
+inbox = Table(
+    "inbox",
+    metadata,
+    _serial(),
+    Column("model", Name, nullable=False),
+    Column("joined_until", BigInteger, nullable=False),  # the events that arrived before this have been counted
+    Column("body", Checksummed, nullable=False),
+    Column("details", Checksummed, nullable=False),  # what only the row store needs
+    Index("inbox_by_model", "model", "joined_until"),
+    info={"since_format": 2},
+)
+"""The batches of events that a single daemon has taken, and not yet counted because their model was busy."""
+
 offsets = Table(
     "offsets",
     metadata,

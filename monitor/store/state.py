@@ -39,9 +39,9 @@ class StateStore:
     """The documents of one model or, without a model's name, those of the daemon. All are read on creation."""
 
     def __init__(self, database: Database, model: str = "") -> None:
-        self._connection = database.connection
+        self._database = database
         self._owner = {"shard": database.shard, "model": model}
-        rows = self._connection.execute(sql.select(_TABLE.c.name, _TABLE.c.body).filter_by(**self._owner))
+        rows = self._database.connection.execute(sql.select(_TABLE.c.name, _TABLE.c.body).filter_by(**self._owner))
         self._stored: dict[str, bytes] = {row.name: row.body for row in rows}
 
     def load(self, name: str, default: T) -> T:
@@ -54,7 +54,7 @@ class StateStore:
         The caller must bring its own copy up to date, or its next `save` would undo the other process's change.
         """
         query = sql.select(_TABLE.c.body).filter_by(**self._owner, name=name)
-        document = msgspec.json.decode(self._connection.execute(query).scalar_one(), type=kind)
+        document = msgspec.json.decode(self._database.connection.execute(query).scalar_one(), type=kind)
         # Keep this process's encoding. The stored bytes may differ for equal content, such as 1 for 1.0, and `save`
         # would take that for a change.
         self._stored[name] = msgspec.json.encode(document)
@@ -69,8 +69,8 @@ class StateStore:
         for name, document in documents.items():
             body = msgspec.json.encode(document)
             if name not in self._stored:
-                self._connection.execute(_TABLE.insert(), self._owner | {"name": name, "body": body})
+                self._database.connection.execute(_TABLE.insert(), self._owner | {"name": name, "body": body})
             elif body != self._stored[name]:
                 key = {"of_shard": self._owner["shard"], "of_model": self._owner["model"], "of_name": name}
-                self._connection.execute(_UPDATE, key | {"body": body})
+                self._database.connection.execute(_UPDATE, key | {"body": body})
             self._stored[name] = body

@@ -25,6 +25,7 @@ from monitor.rows.reader import RowSelection
 from monitor.store.buckets import BucketStore, delete_owner, read_total
 from monitor.store.cluster import shard_watermarks
 from monitor.store.database import Database
+from monitor.store.inbox import clear_inbox
 from monitor.store.rows import delete_rows
 from monitor.store.state import StateStore, delete_documents, stored_models
 
@@ -129,6 +130,7 @@ class ModelPlan:
         is_shared = self._model is not None and self._model.joiner is None
         delete_owner(database, name)
         delete_rows(database, name)
+        clear_inbox(database, name)
         delete_documents(database, name, [*self._kept_documents, *(_SHARED_WITH_WORKERS if is_shared else [])])
         if is_shared:
             store = StateStore(database, name)

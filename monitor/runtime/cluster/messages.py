@@ -18,10 +18,10 @@ from monitor.aggregates.deltas import combine
 from monitor.core.arrays import Array, Ints, conform
 from monitor.core.times import MIN_TIME
 from monitor.ingest.batch import Reject
-from monitor.join.delta import OUTCOME_TIMES, PREDICTION_TIMES, JoinDelta, OutcomesChanged, PredictionsAdded, RowChange
+from monitor.join.delta import OUTCOME_TIMES, PREDICTION_TIMES, JoinDelta
 from monitor.join.joiner import JoinStats
-from monitor.join.outcomes import KeyedRecords
-from monitor.join.records import OUTCOME_FIELD, EncodedEvents, chunks
+from monitor.join.packed import PackedRowChange
+from monitor.join.records import EncodedEvents, chunks
 from monitor.store.blocks import pack_deltas, pack_records, unpack_deltas, unpack_records
 from monitor.store.rows import pack_table
 
@@ -71,26 +71,6 @@ class ShuffleMessage(Struct, omit_defaults=True):
     blocks: list[Block] = []
     control: ControlData | None = field(default=None, name="remarks")
     watermark: WatermarkMessage | None = field(default=None, name="mark")
-
-
-class PackedRowChange(Struct):
-    """A `RowChange` as bytes."""
-
-    adds_predictions: bool = field(name="are_predictions")
-    parts: list[tuple[bytes, bytes]] = field(name="entries")  # (key indexes, records) for each of its three parts
-
-    @classmethod
-    def pack(cls, change: RowChange) -> Self:
-        parts = [(pack_records(part.key_index), pack_records(part.records)) for part in change]
-        return cls(isinstance(change, PredictionsAdded), parts)
-
-    def unpack(self, prediction_dtype: np.dtype) -> RowChange:
-        dtypes = prediction_dtype, prediction_dtype if self.adds_predictions else OUTCOME_FIELD, OUTCOME_FIELD
-        parts = [
-            KeyedRecords(unpack_records(key_index), conform(unpack_records(records), dtype))
-            for (key_index, records), dtype in zip(self.parts, dtypes, strict=True)
-        ]
-        return PredictionsAdded(*parts) if self.adds_predictions else OutcomesChanged(*parts)
 
 
 class PackedDelta(Struct):

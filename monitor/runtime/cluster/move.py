@@ -19,6 +19,7 @@ from monitor.store import schema, sqlite
 from monitor.store.blocks import pack_records, unpack_records
 from monitor.store.cluster import create_cluster, is_cluster
 from monitor.store.database import STORE_ERRORS, Database, explain_store_error
+from monitor.store.inbox import models_with_inbox
 from monitor.store.journal import BLOCK_BATCH_SIZE
 from monitor.store.rows import RowTables
 from monitor.store.state import StateStore, stored_models
@@ -42,6 +43,11 @@ def move(old: Settings, new: Settings) -> str:
                 raise UserError(f"There is no state in {source.name} to move.")
             if is_cluster(target) or _is_used(target):
                 raise UserError(f"There is state in {target.name} already. Name an empty database or folder.")
+            if shards and (busy := [name for name in models_with_inbox(source) if name in new.models]):
+                raise UserError(
+                    f"Some events of {', '.join(busy)} in {source.name} are not counted yet, since the daemon was "
+                    "killed. Start it once more, and stop it with SIGTERM."
+                )
             for table in schema.metadata.sorted_tables:
                 # The index's files name the journal's blocks by ids that the target assigns anew.
                 if table is not schema.index_runs and not (shards and table in (schema.row_blocks, schema.row_days)):

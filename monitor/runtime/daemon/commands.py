@@ -47,6 +47,21 @@ class CommandQueue(Generic[Command]):
         refuse(self.take(), reason)
 
 
+class HeldCommands(Generic[Command]):
+    """Commands that wait until the events of the requests before them have been counted. It is not thread-safe."""
+
+    def __init__(self) -> None:
+        self._held: dict[Future[Any], tuple[int, Command]] = {}
+
+    def hold(self, commands: dict[Future[Any], Command], after_request: int) -> None:
+        self._held |= {future: (after_request, command) for future, command in commands.items()}
+
+    def release(self, counted_requests: int) -> dict[Future[Any], Command]:
+        """Removes and returns the commands that need wait no longer, oldest first."""
+        ready = [future for future, (after_request, _) in self._held.items() if after_request <= counted_requests]
+        return {future: self._held.pop(future)[1] for future in ready}
+
+
 def refuse(futures: Iterable[Future[Any]], reason: str) -> None:
     """Fails with Unavailable each future that has no result yet."""
     for future in futures:

@@ -27,7 +27,7 @@ LAST_CHECK = Family("last_check_timestamp_seconds", "When a model was last check
 DISK = Family("disk_used_bytes", "The size of the database")
 FAILED = Family("failed_commits", "Times that the daemon dropped its memory and loaded the database again", "counter")
 REBUILT = Family("index_rebuilds", "Index files that had to be built again from the database", "counter")
-WRITER_CPU = Family("writer_cpu_seconds", "CPU time of the one thread that counts and checks", "counter")
+WRITER_CPU = Family("writer_cpu_seconds", "CPU time of the two threads that count and check", "counter")
 KAFKA_UP = Family("kafka_up", "1 while Kafka can be read")
 LAG = Family("kafka_lag_records", "Records that have not been read yet")
 LOST = Family("kafka_lost_records", "Records that Kafka deleted before they were read", "counter")
@@ -65,6 +65,7 @@ class Health:
         self.failed_commits = 0
         self.index_rebuilds: Counter[str] = Counter()  # by reason
         self.writer_cpu: float | None = None
+        self.background_cpu = 0.0
         self.disk_free: int | None = None
         self.lost_records: int | None = None
         self.remade_topics: int | None = None
@@ -83,7 +84,7 @@ class Health:
         yield Series(FAILED, {}, self.failed_commits)
         for reason in REBUILD_REASONS:
             yield Series(REBUILT, {"reason": reason}, self.index_rebuilds[reason])
-        yield Series(WRITER_CPU, {}, self.writer_cpu)
+        yield Series(WRITER_CPU, {}, self.writer_cpu and self.writer_cpu + self.background_cpu)
         yield Series(FREE, {}, self.disk_free)
         yield Series(OFFSET, {}, self._clock.offset / SECOND)
         for model, isolation in self.isolations.items():

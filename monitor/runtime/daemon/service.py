@@ -103,7 +103,7 @@ class Service:
             opened.callback(self.writer.stop)
             if feed:
                 # Wait for one step, so that the first page has the feed's history.
-                self.writer.submit(lambda state: None).result()
+                self.writer.submit(lambda state: state.settle(settings.models)).result()
             opened.callback(self._await_deliveries)
             for job in (self.writer.wake, self._deliver):
                 self._scheduler.add_job(job, _Tick())
@@ -136,7 +136,7 @@ class Service:
 
     def accept(self, request: Callable[[Post], T]) -> Future[T]:
         """Runs a request that posts events. The future gets its result once the events are durable."""
-        return self.writer.submit(lambda state: request(state.post))
+        return self.writer.accept(request)
 
     def rows(self, model: str) -> CommittedRows:
         """Returns a reader of a configured model's rows, which any thread may use."""
@@ -145,6 +145,7 @@ class Service:
     def metrics(self, status: SourceStatus | None = None) -> Scrape:
         """Returns the Prometheus exposition. In a cluster, `status` is that of the worker's forwarder."""
         writer = self.writer
+        writer.freshness.wait()
         own_series = writer.health.expose(status or writer.state.source.reader, writer.notifiers.values())
         page = expose([Series(PAGE, {"url": Links.of(self.settings).url}, 1), *file_series(self.settings)])
         return self.snapshot.scrape() + own_series + page

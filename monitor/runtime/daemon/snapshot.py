@@ -1,11 +1,12 @@
 """Builds the snapshot that readers see: the report and the models' Prometheus series.
 
-This is the last stage of a batch. The writer builds the snapshot after a commit, so a scrape or a request for the
-report computes no figure and never waits for the writer. A snapshot is the sum of one part for each model (see
-parts.py), and only the parts that are outdated are built again.
+This is the last stage of a batch. The background thread builds the snapshot after a commit, so a scrape or a request
+for the report computes no figure. A snapshot is the sum of one part for each model (see parts.py), and only the parts
+that are outdated are built again.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from time import monotonic
@@ -27,7 +28,7 @@ from monitor.report.schema import AlertReport, Report
 from monitor.runtime.daemon.parts import FiringAlerts, ModelPart, PartBuilder
 
 SHARE_OF_TIME = 0.1
-"""The share of the writer's time that snapshots may take. A snapshot that takes 2 s is followed by a pause of 20 s."""
+"""The share of the time that snapshots may take. A snapshot that takes 2 s is followed by a pause of 20 s."""
 BURST_SECONDS = 1.0
 """The limit on the time allowance for snapshots, which grows by SHARE_OF_TIME of each second between them."""
 IDLE_SECONDS = 10
@@ -73,11 +74,11 @@ class Snapshots:
     def __init__(self, engine: Engine, clock: WallClock) -> None:
         self._engine = engine
         self._clock = clock
-        self._max_age = min(model.timing.check_every for model in engine.models.values()) / SECOND / 2
+        self._max_age = _max_age(engine)
         self._allowance = BURST_SECONDS
         self._taken_at = monotonic()
         self._notes: list[str] = []
-        self._stale = False
+        self._stale = self._is_urgent = False
         self._removals = engine.removals
         self._isolation = CheckIsolation("the monitor")
         self._builders: dict[str, PartBuilder] = {}
@@ -86,50 +87,80 @@ class Snapshots:
         self._clocks_moved_at = monotonic()
         self.is_behind = False
         """Whether the latest snapshot has left some outdated parts to the next."""
-        self.latest = self._take()
+        self.latest = self._take(engine, self._notes)
 
     def refresh(self, changed: bool, notes: list[str]) -> None:
-        """Takes a new snapshot if one is due. `notes` are the daemon's own, which go first in the report."""
-        began = monotonic()
-        self._stale |= changed or notes != self._notes or self.is_behind or self._clocks_are_due
+        """Takes a new snapshot on the calling thread, if one is due."""
+        self.note(changed, notes)
+        if self.is_due:
+            self.publish(self.begin()())
+
+    def note(self, changed: bool, notes: list[str]) -> None:
+        """Records what a step has done. `notes` are the daemon's own, which go first in the report."""
+        self._stale |= changed or notes != self._notes
         self._notes = notes
-        allowance = min(self._allowance + (began - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
+        self._show_silences()
+
+    def hurry(self) -> None:
+        """Makes a snapshot due, whatever time the last ones took."""
+        self._is_urgent = True
+
+    @property
+    def is_due(self) -> bool:
         # Whoever has just silenced, accepted, undone or forgotten something sees the effect at once.
-        was_reset = self._resets() != self.latest.resets or self._engine.removals != self._removals
-        self._removals = self._engine.removals
-        if was_reset or (self._stale and (allowance > 0 or began - self._taken_at >= self._max_age)):
-            self.latest = self._isolation.run("report", self._take) or self._marked_stale()
-            self._taken_at, self._stale = monotonic(), False
+        if self._is_urgent or _resets(self._engine) != self.latest.resets or self._engine.removals != self._removals:
+            return True
+        is_stale = self._stale or self.is_behind or self._clocks_are_due
+        return is_stale and (self._allowance_now() > 0 or monotonic() - self._taken_at >= self._max_age)
+
+    def begin(self) -> Callable[[], Snapshot]:
+        """Returns a function that takes a snapshot of this moment. It may run on a thread that has all the models."""
+        engine, notes = self._engine.frozen(), self._notes
+        self._removals, self._max_age = engine.removals, _max_age(engine)
+        self._stale = self._is_urgent = False
+
+        def take() -> Snapshot:
+            began, allowance = monotonic(), self._allowance_now()
+            snapshot = self._isolation.run("report", lambda: self._take(engine, notes)) or self._marked_stale(engine)
+            self._taken_at = monotonic()
             self._allowance = max(allowance, 0) - (self._taken_at - began)
-        if was_reset or self._engine.silences.active != self.latest.silences:
-            self.latest = replace(self.latest, silences=list(self._engine.silences.active), resets=self._resets())
+            return snapshot
+
+        return take
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self.latest = snapshot
+        self._show_silences()
+
+    def _show_silences(self) -> None:
+        if self._engine.silences.active != self.latest.silences:
+            self.latest = replace(self.latest, silences=list(self._engine.silences.active))
+
+    def _allowance_now(self) -> float:
+        return min(self._allowance + (monotonic() - self._taken_at) * SHARE_OF_TIME, BURST_SECONDS)
 
     @property
     def _clocks_are_due(self) -> bool:
         return monotonic() - self._clocks_moved_at >= IDLE_SECONDS
 
-    def _resets(self) -> dict[str, Reset]:
-        return {name: model.resets.latest for name, model in self._engine.models.items() if model.resets.latest}
-
-    def _marked_stale(self) -> Snapshot:
+    def _marked_stale(self, engine: Engine) -> Snapshot:
         """Returns the last snapshot with a note, for when the report as a whole could not be built."""
         latest = self.latest
         note = f"This report is stale: none could be made since {iso(latest.taken)}. The log has the traceback."
         report = latest.report | {"notes": [note, *(old for old in latest.report["notes"] if old != note)]}
-        return replace(latest, report=report)
+        return replace(latest, report=report, resets=_resets(engine))
 
-    def _take(self) -> Snapshot:
-        engine = self._engine
+    def _take(self, engine: Engine, notes: list[str]) -> Snapshot:
         alerts = {alert.id: alert for alert in engine.alerts}
         firing: dict[str, FiringAlerts] = defaultdict(FiringAlerts)
         for alert in alerts.values():
             if alert.ended is None:
                 firing[alert.model].add(alert, engine.silences.covers(alert))
-        parts = self._parts(firing)
+        parts = self._parts(engine, firing)
         sections = {name: part.section for name, part in parts.items()}
         silenced = {identity for each in firing.values() for identity in each.silenced}
         report = assemble_report(engine, sections, self._report_alerts(alerts, silenced))
-        report["notes"][:0] = self._notes
+        report["notes"][:0] = notes
         own_series = render(engine_series(report["events"], firing[NO_MODEL].alerts, silenced))
         if (figures := tuple(part.figures for part in parts.values())) != self._figures.parts:
             self._figures = Exposition(figures)
@@ -143,16 +174,16 @@ class Snapshots:
             alerts=alerts,
             taken=self._clock.now(),
             silences=list(engine.silences.active),
-            resets=self._resets(),
+            resets=_resets(engine),
         )
 
-    def _parts(self, firing: dict[str, FiringAlerts]) -> dict[str, ModelPart]:
+    def _parts(self, engine: Engine, firing: dict[str, FiringAlerts]) -> dict[str, ModelPart]:
         """Brings the models' parts up to date, and returns them by name.
 
         A model that events or a command have changed is built at once. Time changes all the models at the same moment,
         so those are built a few at a time, the oldest part first.
         """
-        models, move_clocks = self._engine.models, self._clocks_are_due
+        models, move_clocks = engine.models, self._clocks_are_due
         if move_clocks:
             self._clocks_moved_at = monotonic()
         is_large = is_large_fleet(len(models))
@@ -184,3 +215,11 @@ class Snapshots:
                 entry = alert, is_silenced, alert_report(alert, is_silenced)
             self._alert_reports[identity] = entry
         return [report for _, _, report in self._alert_reports.values()]
+
+
+def _resets(engine: Engine) -> dict[str, Reset]:
+    return {name: model.resets.latest for name, model in engine.models.items() if model.resets.latest}
+
+
+def _max_age(engine: Engine) -> float:
+    return min(model.timing.check_every for model in engine.models.values()) / SECOND / 2

@@ -21,15 +21,15 @@ from monitor.checks.disk import DiskWatch
 from monitor.checks.findings import Breach
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
-from monitor.core.errors import UserError
 from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
 from monitor.engine.engine import Counts, Engine
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import StepResult
-from monitor.engine.specs import model_specs
-from monitor.ingest.batch import Records, References, Reject
+from monitor.ingest.batch import Batch, Records, References, Reject
+from monitor.runtime.daemon.background import Background
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.included import LAST_GOOD
+from monitor.runtime.daemon.reload import Reload
 from monitor.runtime.daemon.source import DirectSource, Input, OpenSource, SourceContext
 from monitor.store.cluster import read_metadata
 from monitor.store.database import Database
@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 LOG_REJECTS_EVERY = MINUTE
 MAX_COMMIT_INTERVAL = 10 * MINUTE
 """The stored time must be recent, or the next start would look like a leap of the clock."""
+MAX_INBOX_FOR_KAFKA, MAX_INBOX_FOR_REQUESTS = 250_000, 500_000
+"""While the inboxes' load is this high, Kafka is not read, and requests with events wait. See `Inbox.load`."""
 
 Post = Callable[[Records], tuple[Counts, list[Reject]]]
 """Takes the events of one HTTP request, and returns what became of them."""
@@ -65,7 +67,9 @@ class LoadedState:
     Loading raises UserError if the stored state cannot be continued under these settings.
     """
 
-    def __init__(self, settings: Settings, references: References, context: DaemonContext) -> None:
+    def __init__(self, settings: Settings, references: References, context: DaemonContext, requests: int = 0) -> None:
+        self.requests = requests
+        """The number of the latest request or command. It goes on from that of the state before."""
         self.settings, self.references = settings, references
         self.database = database = context.database
         self.clock = context.clock
@@ -95,6 +99,10 @@ class LoadedState:
             settings.rows_disk,
             settings.files.suspended,
         )
+        # A cluster's forwarders take its events, so its evaluator keeps nobody waiting.
+        self.background = Background(database, self._health, context.wake, lends=not sharded)
+        self.engine.checks_in_place, self.engine.recall = self.background.checks_in_place, self.background.recall
+        self._last_input: Input | None = None
         self._health.isolations = isolations
         self.engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._commits = store.load("commits", CommitCounter())
@@ -106,19 +114,34 @@ class LoadedState:
         if sharded:
             self.commit()
 
-    def reload(self, settings: Settings, references: References) -> None:
-        """Loads the models that are new or have changed, and puts the settings in force. Call this after a commit.
+    @property
+    def counted_requests(self) -> int:
+        """The number up to which the events of all requests have been counted."""
+        oldest = self.engine.oldest_request
+        return self.requests if oldest is None else oldest - 1
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the inboxes can take more requests."""
+        return self.engine.inbox_load < MAX_INBOX_FOR_REQUESTS
+
+    def begin_reload(self, settings: Settings, references: References) -> Reload:
+        """Commits the models that the settings change, for the returned reload to load. No model may be lent."""
+        reload = Reload(self.engine, settings, references, {name: self._isolation_of(name) for name in settings.models})
+        if reload.replaced:
+            for model in reload.replaced.values():
+                model.save()
+            self.commit()
+        return reload
+
+    def finish_reload(self, reload: Reload) -> None:
+        """Puts the settings of a loaded reload in force. No model may be lent.
 
         Raises UserError, having changed nothing, if a model's stored state cannot be continued.
         """
         assert isinstance(self.source, DirectSource), "a cluster's worker starts its evaluator again instead"
-        engine, specs = self.engine, model_specs(settings.daemon_models, references, settings.experiments)
-        try:
-            loaded = {name: engine.load(name, specs[name], self._isolation_of(name)) for name in engine.changed(specs)}
-        except UserError:
-            self.database.rollback()
-            raise
-        self.settings, self.references, self.changed = settings, references, True
+        engine, settings, specs, loaded = self.engine, reload.settings, reload.specs, reload.pipelines()
+        self.settings, self.references, self.changed = settings, reload.references, True
         self._configure_receivers()
         self._note_files()
         engine.reconfigure(specs, loaded, self._receivers.routes, settings.rows_disk, settings.files.suspended)
@@ -129,6 +152,7 @@ class LoadedState:
     def close(self) -> None:
         """Stops reading, and drops what is not committed."""
         self.source.close()
+        self.background.close()
         self.database.rollback()
 
     def notes(self) -> Iterator[str]:
@@ -138,15 +162,29 @@ class LoadedState:
         yield from self._commits.notes()
 
     def catch_up(self) -> None:
-        """Takes what the source has brought, and moves the models' clocks on."""
-        self._process(self.source.poll())
+        """Takes what the source has brought, unless the inboxes are full, and moves the models' clocks on."""
+        if (last := self._last_input) and self.engine.inbox_load >= MAX_INBOX_FOR_KAFKA:
+            self._process(replace(last, wall=self.clock.now()))
+        else:
+            self._process(self.source.poll())
+
+    def settle(self, models: Collection[str]) -> None:
+        """Catches up, and empties these models' inboxes by running their checks on this thread. None may be lent."""
+        policy = self.engine.checks_in_place
+        self.engine.checks_in_place = lambda model, is_live: model.name in models or policy(model, is_live)
+        try:
+            self.catch_up()
+        finally:
+            self.engine.checks_in_place = policy
 
     def post(self, records: Records) -> tuple[Counts, list[Reject]]:
         """Takes the events of one HTTP request, and returns what became of them."""
         assert isinstance(self.source, DirectSource), "in a cluster, the forwarders take the requests"
         received = self.source.receive(records)
         rejects = received.batch.rejects
-        return Counts().add(self._process(received).statuses, rejects), rejects
+        self.requests += 1
+        self.background.note_request()
+        return Counts().add(self._process(received, self.requests).answer, rejects), rejects
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline, and returns how many alerts ended."""
@@ -163,7 +201,7 @@ class LoadedState:
 
     def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
         """Returns what a request would remove, and removes that if `confirm` is set."""
-        self.catch_up()
+        self.settle([request.model])
         self.changed = True  # Even a plan saves the model and compacts its buckets.
         if confirm:
             # A plan that is refused must not disturb a cluster's shards.
@@ -211,7 +249,7 @@ class LoadedState:
         """Returns an isolation for a new pipeline. The counts of failed checks are the process's, and carry over."""
         return replace(self._health.isolations.get(model) or CheckIsolation(model), failing={})
 
-    def _process(self, step_input: Input) -> StepResult:
+    def _process(self, step_input: Input, request: int | None = None) -> StepResult:
         """Runs the engine and the check of the disk, and puts the resulting notifications in the outbox."""
         engine, wall, lifted_before = self.engine, step_input.wall, self.engine.silences.lifted
         result = engine.ingest(
@@ -220,7 +258,10 @@ class LoadedState:
             wall,
             confirmed_until=step_input.confirmed_until,
             deltas=step_input.deltas,
+            request=request,
         )
+        self._last_input = replace(step_input, batch=Batch(), deltas={}, needs_commit=False)
+        self.changed |= bool(result.statuses.total())
         self.changed |= step_input.needs_commit or wall - self._commits.time > MAX_COMMIT_INTERVAL
         self.changed |= engine.silences.lifted != lifted_before
         self.changed |= self._receivers.expire(wall, step_input.confirmed_until, self.database)
@@ -263,7 +304,9 @@ class LoadedState:
             add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))
             self.changed = True
         if self.settings.grafana:
-            views = {name: model.view() for name, model in engine.models.items() if not model.is_resting}
+            views = {
+                name: model.view() for name, model in engine.models.items() if not (model.is_resting or model.loan)
+            }
             for annotation in engine.router.for_grafana(views, engine.alert_history, result.ended, wall):
                 add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
                 self.changed = True

@@ -1,8 +1,9 @@
-"""Runs the writer, the only thread that changes the daemon's state.
+"""Runs the writer, the only thread that writes the daemon's state.
 
-Each step of the writer runs the queued commands, catches up with the source, commits, and refreshes the snapshot. Other
-threads hand it commands, and get their results only once those are durable. After any error, the writer drops what it
-has in memory and loads the last commit again.
+Each step of the writer takes back the models that the background thread is done with, takes the waiting events, runs
+the queued commands, commits, and starts the next round of long work (see rounds.py). Other threads hand it commands,
+and get their results only once those are durable. After any error, the writer drops what it has in memory and loads the
+last commit again.
 """
 
 import asyncio
@@ -25,18 +26,24 @@ from monitor.core.times import WallClock
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import References
 from monitor.runtime.daemon.clock import ClockNotes
-from monitor.runtime.daemon.commands import CommandQueue, refuse
+from monitor.runtime.daemon.commands import CommandQueue, HeldCommands, refuse
+from monitor.runtime.daemon.freshness import Freshness
 from monitor.runtime.daemon.health import Health
+from monitor.runtime.daemon.rounds import Query, Rounds
 from monitor.runtime.daemon.snapshot import Snapshots
 from monitor.runtime.daemon.source import OpenSource
-from monitor.runtime.daemon.state import DaemonContext, LoadedState
+from monitor.runtime.daemon.state import DaemonContext, LoadedState, Post
 from monitor.store.database import STORE_ERRORS, Database, explain_store_error
 from monitor.store.logs import read_outbox
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Command = Callable[[LoadedState], Any]
+Answers = list[tuple[Future[Any], Any]]
 RETRY_SECONDS = 2
+SHORT_ROUND_SECONDS = 0.05
+"""The writer waits this long for a round that it has started. Most are over by then, and no event needs the inbox."""
 MAX_SLEEP_SECONDS = 1
 """The writer also wakes by itself, since the service's ticks stop when the system clock jumps back."""
 _STOPPING = "The daemon is stopping, or is no longer its cluster's evaluator. Try again"
@@ -52,7 +59,7 @@ class Writer:
     """Loads the state and starts the thread. Raises UserError if the state cannot be loaded.
 
     Other threads may read `state.settings`, `state.source.reader`, `snapshots.latest`, `notifiers`, `health`,
-    `clock` and `problem`.
+    `clock`, `freshness` and `problem`.
     """
 
     def __init__(
@@ -76,13 +83,19 @@ class Writer:
         self._clock_notes = ClockNotes(clock, on_clock_jump)
         self._awake = threading.Event()
         self._stopping = threading.Event()
-        self._commands: CommandQueue[Callable[[LoadedState], Any]] = CommandQueue(self.wake)
+        self.freshness = Freshness()
+        self._requests: CommandQueue[Command] = CommandQueue(self.wake)
+        self._quick_commands: CommandQueue[Command] = CommandQueue(self.wake)
+        self._commands: CommandQueue[Command] = CommandQueue(self.wake)
+        self._queries: CommandQueue[Query] = CommandQueue(self.wake)
         self._reloads: CommandQueue[tuple[Settings, References]] = CommandQueue(self.wake)
+        self._unanswered: list[Future[Any]] = []  # of all that has been taken from those queues
+        self._awaiting_snapshot: list[tuple[int, Answers]] = []  # each with the request that must be shown first
         self._logged_as_firing: set[str] = set()
         self._newest_outbox_id = 0  # the notifiers have been handed the entries up to this one
         self._delivered_ids: set[int] = set()
         try:
-            self._load(settings, references)
+            self._load(settings, references, requests=0)
         except STORE_ERRORS as error:
             raise UserError(f"Cannot load the state in {database.name}: {explain_store_error(error)}.") from None
         self._thread = threading.Thread(target=self._run, name="writer")
@@ -95,27 +108,30 @@ class Writer:
     def wake(self) -> None:
         self._awake.set()
 
+    def accept(self, request: Callable[[Post], T]) -> Future[T]:
+        """Queues a request that posts events. It waits for no long work, unless the inboxes are full."""
+        return self._requests.add(lambda state: request(state.post))
+
     def submit(self, command: Callable[[LoadedState], T]) -> Future[T]:
-        """Queues a command for the next step. A command may raise UserError, but only before it changes anything."""
+        """Queues a command that may use any model. It may raise UserError, but only before it changes anything.
+
+        The command runs when no model is lent, and the events that were posted before it have been counted. It is
+        answered after the snapshot that is then due.
+        """
         return self._commands.add(command)
 
     async def ask(self, command: Callable[[LoadedState], T]) -> T:
         """Submits a command, and awaits its result."""
         return await asyncio.wrap_future(self.submit(command))
 
-    async def read(self, query: Callable[[Engine], T]) -> T:
-        """Runs a query that changes nothing, and awaits its result. An error in the query fails no other command."""
+    async def ask_at_once(self, command: Callable[[LoadedState], T]) -> T:
+        """Runs a command in the next step. Models may be lent, so it may read only their settings and firing alerts."""
+        answer: T = await asyncio.wrap_future(self._quick_commands.add(command))
+        return answer
 
-        def command(state: LoadedState) -> T | Exception:
-            try:
-                return query(state.engine)
-            except STORE_ERRORS:
-                raise
-            except Exception as error:
-                return error
-
-        if isinstance(answer := await self.ask(command), Exception):
-            raise answer
+    async def read(self, model: str, query: Callable[[Engine], T]) -> T:
+        """Runs a query of one model in the background, and awaits its result. An error in it fails nothing else."""
+        answer: T = await asyncio.wrap_future(self._queries.add(Query(model, query)))
         return answer
 
     def reload(self, settings: Settings, references: References) -> Future[None]:
@@ -136,43 +152,95 @@ class Writer:
             self._awake.clear()
             self.health.writer_cpu = thread_time()
             is_last = self._stopping.is_set()
-            commands, reloads = self._commands.take(), self._reloads.take()
             try:
-                if self.problem:
-                    self._replace_state(self.state.settings, self.state.references)
-                self._step(commands, must_commit=is_last)
-                for future, (settings, references) in reloads.items():
-                    self._reload(settings, references, future)
+                self._step(is_last)
             except Exception as error:
-                self._fail(error, [*commands, *reloads])
-        self._commands.close(_STOPPING)
-        self._reloads.close(_STOPPING)
+                self._fail(error)
+        for queue in self._queues:
+            queue.close(_STOPPING)
+        refuse(self._unanswered, _STOPPING)
 
-    def _step(self, commands: dict[Future[Any], Callable[[LoadedState], Any]], must_commit: bool) -> None:
-        state, results = self.state, []
-        # 1. Run the commands, and take the source's input.
-        for future, command in commands.items():
-            try:
-                results.append((future, command(state)))
-            except UserError as error:
-                future.set_exception(error)
+    @property
+    def _queues(self) -> tuple[CommandQueue[Any], ...]:
+        return self._requests, self._quick_commands, self._commands, self._queries, self._reloads
+
+    def _step(self, is_last: bool) -> None:
+        if self.problem:
+            self._replace_state()
+        state, background = self.state, self.state.background
+        # 1. Take back the models whose jobs are done. A daemon that is stopping does the rest of its work itself.
+        if is_last:
+            background.wait()
+            background.lends = False
+        background.collect()
+        # 2. Take the events, and run the commands that can run now.
+        has_reloaded = self._finish_reload()
+        at_once = self._run_commands(self._take(self._requests) if state.has_room else {})
+        at_once += self._run_commands(self._take(self._quick_commands))
         state.catch_up()
-        # 2. Commit.
+        self._held.hold(self._take(self._commands), state.requests)
+        self._rounds.queries.hold(self._take(self._queries), state.requests)
+        self._rounds.reloads |= self._take(self._reloads)
+        after_snapshot = self._run_commands({} if background.is_busy else self._held.release(state.counted_requests))
+        if after_snapshot:
+            state.catch_up()
+        after_snapshot += has_reloaded
+        # 3. Commit.
         delivered = set(self._delivered_ids)
         has_changed = state.changed or bool(delivered)
-        if has_changed or must_commit:
+        if has_changed or is_last or not self._database.end_read_transaction():
             state.commit(delivered)
             self._publish_commit()
         self._delivered_ids -= delivered
-        # 3. Refresh what readers see. A transaction that has written anything stays open for the next commit.
-        self.snapshots.refresh(has_changed, [*self._clock_notes.update(state.engine.latest_clock), *state.notes()])
-        state.changed |= not self._database.end_read_transaction()
+        self.snapshots.note(has_changed, [*self._clock_notes.update(state.engine.latest_clock), *state.notes()])
         if self.problem:
             log.info("The state can be updated again")
         self.problem = None
-        # 4. Answer the commands, now that their effects are durable.
-        for future, result in results:
-            future.set_result(result)
+        # 4. Answer, now that the effects are durable.
+        if at_once or after_snapshot:
+            state.requests += 1
+            self.freshness.answer(state.requests)
+        if after_snapshot:
+            self._awaiting_snapshot.append((state.requests, after_snapshot))
+        _answer(at_once)
+        # 5. Start the next round of long work.
+        has_started = not is_last and self._rounds.start_next()
+        if is_last:
+            self.freshness.show(state.requests)
+        while self._awaiting_snapshot and self._awaiting_snapshot[0][0] <= self.freshness.shown:
+            _answer(self._awaiting_snapshot.pop(0)[1])
+        self._unanswered = [future for future in self._unanswered if not future.done()]
+        state.changed |= not self._database.end_read_transaction()
+        if has_started:
+            background.wait(SHORT_ROUND_SECONDS)
+
+    def _take(self, queue: CommandQueue[T]) -> dict[Future[Any], T]:
+        taken = queue.take()
+        self._unanswered += taken
+        return taken
+
+    def _run_commands(self, commands: dict[Future[Any], Command]) -> Answers:
+        answers = []
+        for future, command in commands.items():
+            try:
+                answers.append((future, command(self.state)))
+            except UserError as error:
+                future.set_exception(error)
+        return answers
+
+    def _finish_reload(self) -> Answers:
+        """Puts a reload in force if its models have been loaded, and returns its answer."""
+        if not self._rounds.loaded:
+            return []
+        (future, reload), self._rounds.loaded = self._rounds.loaded, None
+        try:
+            self.state.finish_reload(reload)
+        except UserError as error:
+            future.set_exception(error)
+            return []
+        self._configure_notifiers(reload.settings)
+        self.snapshots.hurry()
+        return [(future, None)]
 
     def _publish_commit(self) -> None:
         """Hands the committed outbox entries to the notifiers, and updates the daemon's own series and its log."""
@@ -196,9 +264,10 @@ class Writer:
                 log.info("%s on %s has ended (%s)", alert.key.name, owner, alert.ending)
         self._logged_as_firing = {alert.id for alert in alerts if alert.ended is None}
 
-    def _load(self, settings: Settings, references: References) -> None:
-        self.state = LoadedState(settings, references, self._context)
+    def _load(self, settings: Settings, references: References, requests: int) -> None:
+        self.state = LoadedState(settings, references, self._context, requests)
         self.snapshots = Snapshots(self.state.engine, self.clock)
+        self._rounds, self._held = Rounds(self.state, self.snapshots, self.freshness), HeldCommands[Command]()
         # If these counters were 0 until the first commit, each restart would look like a new loss.
         self.health.lost_records, self.health.remade_topics = self.state.source.losses
         self._configure_notifiers(settings)
@@ -213,23 +282,9 @@ class Writer:
             notifiers[name].receiver, notifiers[name].links = receiver, Links.of(settings)
         self.notifiers, self._newest_outbox_id = notifiers, 0
 
-    def _replace_state(self, settings: Settings, references: References) -> None:
+    def _replace_state(self) -> None:
         self.state.close()
-        self._load(settings, references)
-
-    def _reload(self, settings: Settings, references: References, future: Future[None]) -> None:
-        self.state.commit()
-        try:
-            self.state.reload(settings, references)
-        except UserError as error:
-            future.set_exception(error)
-        else:
-            self._configure_notifiers(settings)
-            self.state.catch_up()
-            self.state.commit()
-            self._publish_commit()
-            self.snapshots = Snapshots(self.state.engine, self.clock)
-            future.set_result(None)
+        self._load(self.state.settings, self.state.references, self.state.requests)
 
     def _on_delivered(self, outbox_id: int) -> None:
         """Remembers a delivered entry until its removal from the outbox is committed.
@@ -239,8 +294,8 @@ class Writer:
         self._delivered_ids.add(outbox_id)
         self.wake()
 
-    def _fail(self, error: Exception, unanswered: list[Future[Any]]) -> None:
-        """Refuses the step's commands. Memory may be ahead of the database, so the next step loads the state again."""
+    def _fail(self, error: Exception) -> None:
+        """Refuses all that is unanswered. Memory may be ahead of the database, so the next step loads it again."""
         is_expected = isinstance(error, STORE_ERRORS)
         cause = explain_store_error(error) if is_expected else repr(error)
         problem = f"Cannot update the state in {self._database.name}: {cause}"
@@ -248,8 +303,15 @@ class Writer:
             log.error("%s. Going back to the last commit", problem, exc_info=not is_expected)
         self.problem = problem
         self.health.failed_commits += 1
-        refuse(unanswered, problem)
+        refuse([*self._unanswered, *(future for queue in self._queues for future in queue.take())], problem)
+        self._unanswered, self._awaiting_snapshot = [], []
+        self.freshness.show(self.state.requests)
         # Each attempt drops a state and a Kafka client. Both hold reference cycles, and are too few objects to trigger
         # the garbage collector.
         gc.collect()
         self._stopping.wait(RETRY_SECONDS)
+
+
+def _answer(answers: Answers) -> None:
+    for future, result in answers:
+        future.set_result(result)

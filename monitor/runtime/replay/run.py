@@ -18,6 +18,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, format_duration
 from monitor.engine.engine import Engine, rejects_by_model
 from monitor.engine.pipeline import ModelPipeline
+from monitor.engine.replay_end import end_at, keep_all_buckets
 from monitor.ingest.batch import Batch, Events, Kind, Reject
 from monitor.ingest.files.reader import Files
 from monitor.ingest.files.reference import read_references
@@ -71,7 +72,7 @@ def replay(
         engine = Engine(settings, database, references=references, experiments=experiments)
         for name, spool in spools.items():
             if callbacks.finished:
-                engine.models[name].keep_all_buckets()
+                keep_all_buckets(engine.models[name])
             _feed(engine, name, spool, rejects[name], callbacks)
         if (unclaimed := rejects[NO_MODEL]).reasons:
             other_events = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
@@ -143,7 +144,7 @@ def _fit_periods(settings: ModelSettings, spool: Spool) -> tuple[ModelSettings, 
 def _feed(engine: Engine, name: str, spool: Spool, rejected: RejectCounts, callbacks: ReplayCallbacks) -> None:
     """Runs one model on the time of its own events. Rejected rows have no time, so all are counted at the end."""
     model, rows_done, events_read = engine.models[name], 0, 0
-    model.end_at(spool.extent().last)
+    end_at(model, spool.extent().last)
     newest = spool.newest_time()
     spool.bring_forward_late_outcomes(model.settings.labels.wait)
     engine.ingest(Batch([(name, Events(data_warnings=spool.data_warnings))]), MIN_TIME)

@@ -77,7 +77,7 @@ def calls(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, **named: counts.update([name]) or original(*given, **named))
 
-    for name in ("_run", "_check", "save"):
+    for name in ("_run", "check", "save"):
         count(ModelPipeline, name)
     for name in ("build_section", "state_series", "figure_series"):
         count(parts, name)
@@ -186,7 +186,7 @@ def test_a_check_that_finds_the_same_cells_summarises_and_renders_nothing(fleet,
     figures = snapshots.latest.figures
     step(driver, driver.now + MINUTE)
     assert refreshed(snapshots).figures is figures
-    assert (calls["_check"], calls["Summaries"], calls["figure_series"]) == (5, 0, 0)
+    assert (calls["check"], calls["Summaries"], calls["figure_series"]) == (5, 0, 0)
 
 
 def test_the_models_that_time_has_changed_are_built_a_few_at_a_time(fleet, calls, monkeypatch):

@@ -19,6 +19,7 @@ from monitor.baseline.variation import VariationState
 from monitor.checks.arrivals import UnclaimedRejects
 from monitor.checks.early import EarlyState
 from monitor.config.last_good import LastGood
+from monitor.engine.batches import StoredBatch
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
 from monitor.engine.pipeline import ShardJoinStats
@@ -60,6 +61,7 @@ STORED_TYPES = {
     "events": Counts,
     "experiments": ExperimentSetState,
     "gaps": ShuffleLosses,
+    "inbox table": StoredBatch,
     "index_runs table": Listing,
     "join": JoinState,
     "kept": RetentionState,

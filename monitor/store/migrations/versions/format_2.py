@@ -110,6 +110,19 @@ def upgrade() -> None:
     _create_row_table("row_blocks", number=sql.BigInteger(), part=sql.Integer())
     _create_row_table("row_days", day=sql.BigInteger())
     _create_row_table("index_runs", kind=sql.Text(), name=sql.Text())
+    _create_inbox()
+
+
+def _create_inbox() -> None:
+    op.create_table(
+        "inbox",
+        sql.Column("id", sql.BigInteger().with_variant(sql.Integer, "sqlite"), primary_key=True),
+        sql.Column("model", sql.Text, nullable=False),
+        sql.Column("joined_until", sql.BigInteger, nullable=False),
+        sql.Column("body", sql.LargeBinary, nullable=False),
+        sql.Column("details", sql.LargeBinary, nullable=False),
+    )
+    op.create_index("inbox_by_model", "inbox", ["model", "joined_until"])
 
 
 def _create_row_table(name: str, /, **own_key: sql.Integer | sql.Text) -> None:
