@@ -43,8 +43,8 @@ def river(predictions: list[bytes], outcomes: list[bytes]) -> float:
     return process_time() - began
 
 
-def produce(address: str, topic: str, keys: list[str], payloads: list[bytes], times: list[int]) -> None:
-    producer = Producer({"bootstrap.servers": address, "linger.ms": 50})
+def produce(address: str, topic: str, keys: list[str], payloads: list[bytes], times: list[int], batch: int) -> None:
+    producer = Producer({"bootstrap.servers": address, "linger.ms": 50, "batch.num.messages": batch})
     for key, payload, time in zip(keys, payloads, times, strict=True):
         producer.produce(topic, payload, key, timestamp=time // 1000)
     assert not producer.flush(60)
