@@ -20,6 +20,8 @@ from monitor.store.logs import Offsets
 log = logging.getLogger(__name__)
 
 MAX_QUEUED_POLLS = 2
+ENOUGH_RECORDS, ENOUGH_BYTES = 10_000, 8 << 20
+"""`take` adds no further poll to this much, since an HTTP request may have to wait until all of it is processed."""
 RETRY_SECONDS = 1
 PUBLISH_EVERY = 5 * SECOND
 """How often to set the consumer group's offsets."""
@@ -44,7 +46,7 @@ class Reader:
         keyed: Set[str] | None = None,
         bounds: Bounds | None = None,
     ) -> None:
-        """Start reading at `checkpoint`. `on_ready` is called on the reader's thread whenever records are queued.
+        """Start reading at `checkpoint`. `on_ready` is called, on any thread, when there are records to take.
 
         `only` limits reading to a cluster worker's share of the partitions. The reader then leaves the consumer group's
         offsets to the cluster. `keyed` has the topics whose message keys some model reads, by default all.
@@ -82,8 +84,15 @@ class Reader:
         threading.Thread(target=self._run, name="kafka", daemon=True).start()
 
     def take(self) -> list[Polled]:
-        """Return the queued polls in order, without waiting."""
-        return [self._polls.get() for _ in range(self._polls.qsize())]
+        """Return the next queued polls in order, without waiting. If it leaves some, it calls `on_ready` again."""
+        polls, count, size = list[Polled](), 0, 0
+        for _ in range(self._polls.qsize()):
+            if count >= ENOUGH_RECORDS or size >= ENOUGH_BYTES:
+                self._on_ready()
+                break
+            polls.append(polled := self._polls.get())
+            count, size = count + sum(len(records.payloads) for records in polled.records), size + polled.size
+        return polls
 
     def stop(self) -> None:
         """Ask the thread to stop, without waiting. The next reader fetches the records of any queued polls again."""

@@ -24,6 +24,9 @@ class CommandQueue(Generic[Command]):
         self._queued: dict[Future[Any], Command] = {}
         self._why_closed: str | None = None
 
+    def __len__(self) -> int:
+        return len(self._queued)
+
     def add(self, command: Command) -> Future[Any]:
         """Queues a command. Raises Unavailable after `close`."""
         future: Future[Any] = Future()

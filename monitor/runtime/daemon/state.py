@@ -27,6 +27,7 @@ from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import StepResult
 from monitor.ingest.batch import Batch, Records, References, Reject
 from monitor.runtime.daemon.background import Background
+from monitor.runtime.daemon.backlog import Uncommitted
 from monitor.runtime.daemon.health import Health
 from monitor.runtime.daemon.included import LAST_GOOD
 from monitor.runtime.daemon.reload import Reload
@@ -75,6 +76,7 @@ class LoadedState:
         self.clock = context.clock
         self.changed = False
         """Whether there is something to commit."""
+        self.uncommitted = Uncommitted()
         self._health, self._disk = context.health, context.disk
         self._rejects_logged_at = MIN_TIME
         if sharded := settings.cluster is not None:
@@ -225,7 +227,7 @@ class LoadedState:
         self.engine.save(resting_too=False)
         # 4. Commit. A crash before this point loses all of the above, and Kafka's events are then read again.
         database.commit()
-        self.changed = False
+        self.changed, self.uncommitted = False, Uncommitted()
         # 5. Record the commit outside the database: in the file that shows a lost commit, and in Kafka's offsets.
         if database.is_local:
             self._commits.write_file(database.folder)
@@ -260,6 +262,7 @@ class LoadedState:
             deltas=step_input.deltas,
             request=request,
         )
+        self.uncommitted.add(step_input.batch)
         self._last_input = replace(step_input, batch=Batch(), deltas={}, needs_commit=False)
         self.changed |= bool(result.statuses.total())
         self.changed |= step_input.needs_commit or wall - self._commits.time > MAX_COMMIT_INTERVAL

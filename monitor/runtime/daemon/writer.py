@@ -44,6 +44,8 @@ Answers = list[tuple[Future[Any], Any]]
 RETRY_SECONDS = 2
 SHORT_ROUND_SECONDS = 0.05
 """The writer waits this long for a round that it has started. Most are over by then, and no event needs the inbox."""
+MAX_POLL_WAIT_SECONDS = 0.3
+"""On a backlog, the writer waits this long for the reader's next records before it looks again."""
 MAX_SLEEP_SECONDS = 1
 """The writer also wakes by itself, since the service's ticks stop when the system clock jumps back."""
 _STOPPING = "The daemon is stopping, or is no longer its cluster's evaluator. Try again"
@@ -178,6 +180,8 @@ class Writer:
         at_once = self._run_commands(self._take(self._requests) if state.has_room else {})
         at_once += self._run_commands(self._take(self._quick_commands))
         state.catch_up()
+        if not is_last:
+            at_once += self._read_backlog()
         self._held.hold(self._take(self._commands), state.requests)
         self._rounds.queries.hold(self._take(self._queries), state.requests)
         self._rounds.reloads |= self._take(self._reloads)
@@ -213,6 +217,29 @@ class Writer:
         state.changed |= not self._database.end_read_transaction()
         if has_started:
             background.wait(SHORT_ROUND_SECONDS)
+
+    def _read_backlog(self) -> Answers:
+        """Goes on taking Kafka's backlog for one large commit, while nobody waits for an answer or for a check.
+
+        A request that comes meanwhile ends the reading, and joins that commit. Returns the answers to such requests.
+        """
+        state = self.state
+        while state.uncommitted.may_grow(state.source.reader) and not self._is_waited_for:
+            self._awake.wait(0 if any(self._queues) else MAX_POLL_WAIT_SECONDS)
+            self._awake.clear()
+            if self._stopping.is_set() or any(self._queues):
+                self.wake()
+                return self._run_commands(self._take(self._requests) if state.has_room else {})
+            state.background.collect()
+            state.catch_up()
+        return []
+
+    @property
+    def _is_waited_for(self) -> bool:
+        """Whether a request, a reader of the report or a due check waits for this step to end."""
+        state = self.state
+        has_due_check = any(model.due_check and not model.loan for model in state.engine.models.values())
+        return bool(self._unanswered) or self.freshness.shown < state.requests or has_due_check
 
     def _take(self, queue: CommandQueue[T]) -> dict[Future[Any], T]:
         taken = queue.take()
