@@ -6,6 +6,7 @@ The decoder follows these settings. They refer to fields by paths such as `txn.i
 
 import re
 from datetime import UTC, datetime, tzinfo
+from functools import lru_cache
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
@@ -27,6 +28,7 @@ Filter = dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(m
 Format = Literal["plain", "cloudevents", "debezium"]
 
 
+@lru_cache(maxsize=16_384)
 def steps(path: str) -> tuple[str | int, ...]:
     """Split a path into its keys and list indexes. Text that is not a valid path is one key.
 

@@ -4,11 +4,10 @@
 batch of parsed events, and applies the parsers in parse.py. The decoder builds its tables from the resulting columns.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
-from operator import itemgetter
-from types import NoneType
+from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,16 +15,20 @@ import numpy as np
 from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.source import EACH, steps
-from monitor.config.spelling import MISSING_WORDS
+from monitor.config.spelling import CROSS, MISSING
 from monitor.core.arrays import Floats
 from monitor.ingest.batch import Document, Kind
 from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_placeholder
-from monitor.ingest.parse import MAX_ID_LENGTH, number, optional_id, structure
+from monitor.ingest.objects import ABSENT, Dicts, Objects
+from monitor.ingest.parse import category, normalize, number, structure
+from monitor.ingest.usual import NUMBER_TYPES, parse_usual, set_aside
+from monitor.tasks.quantiles import quantile_name
 
 T = TypeVar("T")
-_ABSENT = object()
-_CACHEABLE_TYPES: tuple[set[type], ...] = (set(), {str}, {int}, {bool})
-"""A column of one such type is parsed once per distinct value. Mixed types cannot be cached, because 1 == True."""
+INPUT_PARENTS = ("features", "segments")
+"""The nested objects in which features and segments are looked for, before the event's top level."""
+VALUE_PARENTS = ("values",)
+"""The same for business values."""
 
 
 class FieldMapping:
@@ -33,6 +36,7 @@ class FieldMapping:
 
     def __init__(self, settings: ModelSettings, kind: Kind) -> None:
         self.kind = kind
+        self._settings = settings
         self.source = settings.predictions if kind == "prediction" else settings.outcomes
         self.time = self.source.time or settings.time
         self.joins_by_unit = settings.labels.join_on == "unit"
@@ -44,6 +48,25 @@ class FieldMapping:
         self._all_paths = [*self.plain_paths, *(path for paths in self._configured.values() for path in paths or ())]
         # A path in a composite id stays available to other fields: with `id: [customer, ts]`, `ts` is still read.
         self._taken_paths = {paths[0] for paths in self._configured.values() if paths and len(paths) == 1}
+
+    @cached_property
+    def where(self) -> dict[str, set[str | float]]:
+        """The source's filter, with the allowed values in the form that `Columns.normalized` gives."""
+        return {path: set(map(normalize, allowed)) for path, allowed in self.source.where.items()}
+
+    def routes(self) -> set[tuple[str, ...]]:
+        """Return the keys that lead to each value that decoding may read. A route ends where its path enters a list."""
+        settings = self._settings
+        crossed = [part for name in settings.segments for part in name.split(CROSS)]
+        inputs = [*settings.features, *settings.segments, *crossed, *settings.covariate_fields]
+        outputs = ["quantiles", *map(quantile_name, settings.ml_task.levels)]
+        outputs += [f"proba_{name}" for name in settings.classes]
+        names = [*EVENT_FIELDS, *outputs, *inputs, *settings.values]
+        paths = [*self._all_paths, *(path for name in names for path in self.paths(name))]
+        nested = [(parent, name) for parent in INPUT_PARENTS for name in inputs]
+        nested += [(parent, name) for parent in VALUE_PARENTS for name in (*EVENT_FIELDS, *settings.values)]
+        flat = [(path,) for path in (*paths, *map(".".join, nested))]
+        return {*flat, *nested, *(_leading_keys(steps(path)) for path in paths)}
 
     @property
     def reads_key_or_headers(self) -> bool:
@@ -86,23 +109,28 @@ class Columns:
     The argument `absent` is the value to give for an event that lacks the field.
     """
 
-    def __init__(self, documents: list[Document], mapping: FieldMapping) -> None:
-        self.documents = documents
+    def __init__(self, objects: Objects, mapping: FieldMapping) -> None:
         self.mapping = mapping
         self.problems: dict[int, Problem] = {}
-        # The event in an envelope may be a Parquet map, whose keys need not be text.
-        self._keys = {key for key in set[object]().union(*documents) if isinstance(key, str)}
-        self._nested_cache: dict[str, list[Any]] = {}
+        self._objects = objects
+        self._size = len(objects)
+        self._keys = objects.keys
+        self._nested_cache: dict[tuple[str, ...], Objects] = {(): objects}
 
     def __len__(self) -> int:
-        return len(self.documents)
+        return self._size
+
+    @property
+    def documents(self) -> list[Document]:
+        """The whole events, which must have been parsed into dicts."""
+        assert isinstance(self._objects, Dicts)
+        return self._objects.documents
 
     def read(
         self, name: str, parse: Callable[[Any], T], under: tuple[str, ...] = (), reason: str = ""
     ) -> list[T | None]:
         """Return a field's parsed values, with None where it is missing or bad. `reason` is that of a reject."""
-        reason = reason or (f"bad_{name}" if name in EVENT_FIELDS else "bad_value")
-        return self.parsed(self.raw(name, under), parse, reason, self.describe(name))
+        return self.parsed(self.raw(name, under), parse, reason or _reason(name), self.describe(name))
 
     def numbers(
         self, name: str, parse: Callable[[Any], float | None], under: tuple[str, ...] = (), reason: str = ""
@@ -110,17 +138,28 @@ class Columns:
         """Return a field's parsed values as an array, with NaN where it is missing or bad."""
         if not under and self.is_absent_from_batch(name):
             return np.full(len(self), np.nan)
-        # A fast path for a column of plain numbers, none of which is too large.
-        if parse is number and set(map(type, values := self.raw(name, under))) <= {float, int, NoneType}:
-            with suppress(OverflowError):
-                numbers = np.array(values, np.float64)
-                if not (np.abs(numbers) >= MAX_MAGNITUDE).any():
+        values, reason = self.raw(name, under), reason or _reason(name)
+        if parse is number:
+            # Plain numbers are converted at once. Only the other values, and those that are too large, are parsed.
+            usual, odd_rows = set_aside(values, NUMBER_TYPES)
+            if len(odd_rows) <= len(values) // 2:
+                with suppress(OverflowError):
+                    numbers = np.fromiter(usual, np.float64, len(usual))
+                    if rows := odd_rows + np.flatnonzero(np.abs(numbers) >= MAX_MAGNITUDE).tolist():
+                        parsed = self.parsed([values[row] for row in rows], parse, reason, self.describe(name), rows)
+                        numbers[rows] = np.array(parsed, np.float64)
                     return numbers
-        return np.array(self.read(name, parse, under, reason), np.float64)
+        return np.fromiter(self.parsed(values, parse, reason, self.describe(name)), np.float64, len(values))
+
+    def normalized(self, path: str) -> list[str | float]:
+        """Return the values at a path in the form in which a filter compares them."""
+        texts = self.parsed(self.at_path(path), category, "", path)
+        by_text = {text: normalize(text or MISSING) for text in set(texts)}
+        return list(map(by_text.__getitem__, texts))
 
     def has(self, name: str, under: tuple[str, ...] = ()) -> list[bool]:
         """Return whether each event has the field, even if its value is null."""
-        return [value is not _ABSENT for value in self.raw(name, under, _ABSENT)]
+        return [value is not ABSENT for value in self.raw(name, under, ABSENT)]
 
     def is_absent_from_batch(self, name: str) -> bool:
         """Return True if the events' keys show that none has the field. False does not prove that any has it."""
@@ -131,34 +170,34 @@ class Columns:
     def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
         """Return a field's unparsed values. `under` is ignored for a field whose path is configured."""
         paths, under = self.mapping.paths(name), () if self.mapping.is_remapped(name) else under
-        if under and (nested_values := _get_from_all(self._nested(under[0]), name)):
+        parents = [parent for parent in under if parent in self._keys]
+        if parents and parents[0] == under[0] and (nested_values := self._nested(under[0]).values_of_all(name)):
             return self.with_defaults(name, nested_values, absent)
         values = self.at_path(paths[0], absent) if paths else [absent] * len(self)
         for parent in reversed(under):
-            if (flattened := f"{parent}.{name}") in self._keys:
-                values = [d.get(flattened, value) for d, value in zip(self.documents, values, strict=True)]
-            if parent in self._keys:
-                values = [
-                    nested[name] if type(nested) is dict and name in nested else value
-                    for nested, value in zip(self._nested(parent), values, strict=True)
-                ]
+            values = _overlaid(values, self._objects, f"{parent}.{name}")
+            if parent in parents:
+                values = _overlaid(values, self._nested(parent), name)
         return self.with_defaults(name, values, absent)
 
     def at_path(self, path: str, absent: object = None) -> list[Any]:
         """Return the values at a path. A key spelled like the whole path, as in a CSV header, takes precedence."""
         route = steps(path)
-        if len(route) > 1 and route[0] in self._keys:
-            follow = _follow_each if EACH in route else _follow
-            return [d[path] if path in d else follow(d, route, absent) for d in self.documents]
-        if path not in self._keys:
-            return [absent] * len(self)
-        return _get_from_all(self.documents, path) or [d.get(path, absent) for d in self.documents]
+        if len(route) == 1 or route[0] not in self._keys:
+            return self._objects.values(path, absent) if path in self._keys else [absent] * len(self)
+        *parents, key = _leading_keys(route)
+        if rest := route[len(parents) + 1 :]:
+            follow = _follow_each if EACH in rest else _follow
+            values = [follow(value, rest, absent) for value in self._nested(*parents).values(key, None)]
+        else:
+            values = self._nested(*parents).values(key, absent)
+        return _overlaid(values, self._objects, path)
 
     def interleaved(self, names: list[str], under: tuple[str, ...]) -> Iterator[Any]:
         """Iterate over what `raw` gives for several fields, event by event, which is faster than field by field.
 
         This fast path needs several fields under their default names, all in the same object of every plain event.
-        Otherwise it raises KeyError or TypeError, possibly midway, and the caller must use `raw`.
+        Otherwise it raises KeyError, possibly midway, and the caller must use `raw`.
         """
         parents = [key for key in self._keys if key.partition(".")[0] in under]
         has_default_paths = all(
@@ -167,7 +206,7 @@ class Columns:
         is_plain = self.mapping.source.format == "plain"
         if len(names) < 2 or not has_default_paths or not is_plain or (parents and under[0] not in parents):
             raise KeyError(names)
-        return chain.from_iterable(map(itemgetter(*names), self._nested(under[0]) if parents else self.documents))
+        return (self._nested(under[0]) if parents else self._objects).interleaved(names)
 
     def with_defaults(self, name: str, values: list[Any], absent: object = None) -> list[Any]:
         """Fill the gaps in a field's values from the events' envelopes, such as `ts` from a CloudEvent's time.
@@ -180,27 +219,23 @@ class Columns:
             defaults[name]
             if defaults.get(name) is not None and (value in (None, "", absent) or is_placeholder(value, defaults))
             else value
-            for value, defaults in zip(values, map(itemgetter(DEFAULTS), self.documents), strict=True)
+            for value, defaults in zip(values, self._objects.values(DEFAULTS), strict=True)
         ]
 
-    def parsed(self, values: list[Any], parse: Callable[[Any], T], reason: str, field: str) -> list[T | None]:
-        """Parse one value per event. A bad value rejects its row for `reason`, with a detail that names `field`."""
-        types = set(map(type, values)) - {NoneType}
-        # A fast path for ids that are already valid text.
-        if parse is optional_id and types == {str} and _are_valid_ids(values):
-            return values
-        # Values that repeat, such as classes and categories, are parsed once each.
-        if types in _CACHEABLE_TYPES and len(distinct := set(values)) <= len(values) // 2:
-            with suppress(ValueError):
-                by_value = {value: None if value is None else parse(value) for value in distinct}
-                return list(map(by_value.__getitem__, values))
-        results: list[T | None] = [None] * len(values)
-        for row, value in enumerate(values):
-            if value is not None:
-                try:
-                    results[row] = parse(value)
-                except ValueError as error:
-                    self.reject(row, reason, f"{field}: {error}", value)
+    def parsed(
+        self, values: list[Any], parse: Callable[[Any], T], reason: str, field: str, rows: Sequence[int] = ()
+    ) -> list[T | None]:
+        """Parse a value for each event, or for each of the `rows`.
+
+        A bad value rejects its row for `reason`, with a detail that names `field`.
+        """
+        results, odd_rows = parse_usual(values, parse)
+        for at in odd_rows:
+            try:
+                results[at] = None if values[at] is None else parse(values[at])
+            except ValueError as error:
+                results[at] = None
+                self.reject(rows[at] if rows else at, reason, f"{field}: {error}", values[at])
         return results
 
     def describe(self, name: str) -> str:
@@ -211,22 +246,29 @@ class Columns:
         """Mark a row as rejected, unless an earlier problem has done so."""
         self.problems.setdefault(row, Problem(reason, detail, value))
 
-    def _nested(self, key: str) -> list[Any]:
-        if key not in self._nested_cache:
-            self._nested_cache[key] = self.at_path(key)
-        return self._nested_cache[key]
+    def _nested(self, *keys: str) -> Objects:
+        if keys not in self._nested_cache:
+            self._nested_cache[keys] = self._nested(*keys[:-1]).nested(keys[-1])
+        return self._nested_cache[keys]
 
 
-def _are_valid_ids(texts: list[str | None]) -> bool:
-    return MISSING_WORDS.isdisjoint(texts) and max(map(len, filter(None, texts))) <= MAX_ID_LENGTH
+def _reason(name: str) -> str:
+    return f"bad_{name}" if name in EVENT_FIELDS else "bad_value"
 
 
-def _get_from_all(objects: list[Any], key: str) -> list[Any] | None:
-    """Return each object's value for `key`, or None if any lacks it. This is the usual case, without a Python loop."""
-    try:
-        return list(map(itemgetter(key), objects))
-    except (KeyError, TypeError):
-        return None
+def _leading_keys(route: tuple[str | int, ...]) -> tuple[str, ...]:
+    """Return the steps of a route up to the first that enters a list. The first step is always a key."""
+    later = takewhile(lambda step: isinstance(step, str) and step != EACH, route[1:])
+    return tuple(map(str, (route[0], *later)))
+
+
+def _overlaid(values: list[Any], objects: Objects, key: str) -> list[Any]:
+    """Return the objects' values of a key, and the entry of `values` for an object that lacks the key."""
+    if key not in objects.keys:
+        return values
+    if (own := objects.values_of_all(key)) is not None:
+        return own
+    return [other if value is ABSENT else value for value, other in zip(objects.values(key), values, strict=True)]
 
 
 def _follow(node: Any, route: tuple[str | int, ...], absent: object) -> Any:

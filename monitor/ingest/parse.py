@@ -33,6 +33,7 @@ _TRUTH_WORDS = {"true": 1, "false": 0, "t": 1, "f": 0, "yes": 1, "no": 0}
 _MAX_NUMBER_LENGTH = 80
 _MAX_PYTHON_LITERAL_LENGTH = 100_000
 _MAX_CLASSES_LISTED = 10
+_canonical_name = lru_cache(maxsize=16_384)(canonical_text)
 
 _GROUP_SEPARATORS = " \xa0\u202f\u2009'\u2019"
 """The spaces and apostrophes that separate thousands, as in 1 234 and 1'234."""
@@ -132,7 +133,7 @@ def category(value: Any) -> str:
     if len(text) > MAX_ID_LENGTH:
         # Unicode normalization takes quadratic time on a long run of accents, so it must not see such a text.
         return OTHER
-    text = canonical_text(text)
+    text = _canonical_name(text) if len(text) <= MAX_NAME_LENGTH else canonical_text(text)
     return text if len(text) <= MAX_NAME_LENGTH else OTHER
 
 

@@ -4,6 +4,7 @@ A bad id, timestamp, output or label rejects its event. A bad feature or segment
 reason to lose the prediction.
 """
 
+import math
 from collections import Counter
 from contextlib import suppress
 from typing import Any, cast
@@ -21,16 +22,15 @@ from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.core.times import iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
-from monitor.ingest.fields import Columns
+from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS, Columns
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
+from monitor.ingest.usual import NUMBER_TYPES, set_aside
 from monitor.ingest.vectors import read_vectors
 
 UNREADABLE = np.inf
 """Marks a numeric feature's value that is not a number. A missing value is NaN."""
 ID_SEPARATOR = "\x1f"
 """Joins the parts of a composite id, so that (1, 23) and (12, 3) stay different."""
-_INPUT_PARENTS = ("features", "segments")
-"""The nested objects in which features and segments are looked for, before the event's top level."""
 
 
 class ModelDecoder:
@@ -131,7 +131,7 @@ class ModelDecoder:
         if not self.settings.expects_outcomes:
             return np.ones(len(columns), bool)
         names = ("label", "relevance", *self.settings.values)
-        return np.asarray(np.any([columns.has(name, ("values",)) for name in names], axis=0))
+        return np.asarray(np.any([columns.has(name, VALUE_PARENTS) for name in names], axis=0))
 
     def _read_predictions(self, columns: Columns) -> tuple[dict[str, Any], dict[str, Bools]]:
         """Return the columns that only predictions have, and the rows that each kind of data warning applies to."""
@@ -156,7 +156,7 @@ class ModelDecoder:
             if kind == "numeric":
                 table[f"feature_{index}"] = numbers[numeric.index(name)]
             elif kind == "embedding":
-                table[f"feature_{index}"] = read_vectors(columns.raw(name, _INPUT_PARENTS))
+                table[f"feature_{index}"] = read_vectors(columns.raw(name, INPUT_PARENTS))
             else:
                 table[f"feature_{index}"] = _read_categories(columns, name)
         warnings = outputs.data_warnings | {"unreadable_features": np.any(numbers == UNREADABLE, axis=0)}
@@ -194,9 +194,8 @@ def _matches(columns: Columns, wanted: Filter) -> Bools:
     """Return whether each event has one of the wanted values at every path."""
     matches = np.ones(len(columns), bool)
     for path, allowed in wanted.items():
-        values, normalized = list(map(parse.category, columns.at_path(path))), set(map(parse.normalize, allowed))
-        is_allowed = {value: parse.normalize(value) in normalized for value in set(values)}
-        matches &= np.fromiter(map(is_allowed.__getitem__, values), bool, len(values))
+        is_allowed = set(map(parse.normalize, allowed)).__contains__
+        matches &= np.fromiter(map(is_allowed, columns.normalized(path)), bool, len(columns))
     return matches
 
 
@@ -217,10 +216,11 @@ def _read_times(columns: Columns, name: str, latest: int) -> Ints:
     """Return a field of timestamps, with NO_TIME where it is missing. Reject the events that are after `latest`."""
     if columns.is_absent_from_batch(name):
         return np.full(len(columns), NO_TIME)
-    times = timestamps.parse_column(columns.raw(name), columns.mapping.time)
-    if times is None:
-        parsed = columns.read(name, timestamps.timestamp_parser(columns.mapping.time))
-        times = np.array([NO_TIME if time is None else time for time in parsed], np.int64)
+    values, setting = columns.raw(name), columns.mapping.time
+    times, odd_rows = timestamps.parse_usual_times(values, setting)
+    parser, field = timestamps.timestamp_parser(setting), columns.describe(name)
+    parsed = columns.parsed([values[row] for row in odd_rows], parser, f"bad_{name}", field, odd_rows)
+    times[odd_rows] = [NO_TIME if time is None else time for time in parsed]
     for row in np.flatnonzero(times > latest).tolist():
         detail = f"{columns.describe(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
         columns.reject(row, "future_ts", detail)
@@ -269,7 +269,7 @@ def _outcome_table(fields: OutcomeFields, by_event: dict[str, Array], accepted: 
 
 
 def _read_categories(columns: Columns, name: str) -> pa.Array:
-    return pa.array(columns.read(name, parse.category, _INPUT_PARENTS), pa.string()).fill_null(MISSING)
+    return pa.array(columns.read(name, parse.category, INPUT_PARENTS), pa.string()).fill_null(MISSING)
 
 
 def _read_segment(columns: Columns, name: str) -> pa.Array:
@@ -285,23 +285,29 @@ def _read_segment(columns: Columns, name: str) -> pa.Array:
     joined = {parts: crossed_value(parts) for parts in set(rows)}
     joined = {parts: text if len(text) <= parse.MAX_NAME_LENGTH else OTHER for parts, text in joined.items()}
     crossed = pa.array(map(joined.__getitem__, rows), pa.string())
-    return pc.if_else(pa.array(columns.has(name, _INPUT_PARENTS), pa.bool_()), own, crossed)
+    return pc.if_else(pa.array(columns.has(name, INPUT_PARENTS), pa.bool_()), own, crossed)
 
 
 def _read_numeric_features(columns: Columns, names: list[str]) -> Floats:
     """Return a matrix with a row for each feature. The fast path needs every feature as a number in every event."""
     with suppress(KeyError, ValueError, TypeError, OverflowError):
         numbers = _clip_features(
-            np.fromiter(columns.interleaved(names, _INPUT_PARENTS), np.float64, len(columns) * len(names))
+            np.fromiter(columns.interleaved(names, INPUT_PARENTS), np.float64, len(columns) * len(names))
         )
         return numbers.reshape(len(columns), len(names)).T.copy()
-    return np.array([_feature_column(columns.raw(name, _INPUT_PARENTS)) for name in names])
+    return np.array([_feature_column(columns.raw(name, INPUT_PARENTS)) for name in names])
 
 
 def _feature_column(values: list[Any]) -> Floats:
     with suppress(ValueError, TypeError, OverflowError):
         return _clip_features(np.fromiter(values, np.float64, len(values)))
-    return np.array([_feature_value(value) for value in values], np.float64)
+    usual, odd_rows = set_aside(values, NUMBER_TYPES)
+    try:
+        numbers = _clip_features(np.fromiter(usual, np.float64, len(usual)))
+    except OverflowError:
+        numbers, odd_rows = np.empty(len(values)), list(range(len(values)))
+    numbers[odd_rows] = np.array([_feature_value(values[row]) for row in odd_rows], np.float64)
+    return numbers
 
 
 def _clip_features(numbers: Floats) -> Floats:
@@ -313,7 +319,7 @@ def _clip_features(numbers: Floats) -> Floats:
 def _feature_value(value: Any) -> float | None:
     with suppress(ValueError, TypeError, OverflowError):
         number = float(value)
-        return None if np.isinf(number) else min(max(number, -MAX_MAGNITUDE), MAX_MAGNITUDE)
+        return None if math.isinf(number) else min(max(number, -MAX_MAGNITUDE), MAX_MAGNITUDE)
     try:
         return None if value is None else parse.number(value)
     except ValueError:

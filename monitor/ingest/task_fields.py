@@ -19,7 +19,7 @@ from monitor.config.spelling import MISSING
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.ingest import parse
 from monitor.ingest.batch import LABEL, NOTHING, RETRACT, WEIGHT, item_field_id, value_field_id
-from monitor.ingest.fields import Columns
+from monitor.ingest.fields import VALUE_PARENTS, Columns
 from monitor.tasks.quantiles import level_of, quantile_name
 
 MAX_GRADES = 100_000
@@ -177,7 +177,7 @@ def read_outcome_fields(columns: Columns, settings: ModelSettings, read_class: C
         labels = _read_labels(columns, settings, read_class if settings.classes else parse.number)
         parts.append(_one_field(LABEL, labels))
     for name in settings.values:
-        parts.append(_one_field(value_field_id(name), columns.numbers(name, parse.number, ("values",))))
+        parts.append(_one_field(value_field_id(name), columns.numbers(name, parse.number, VALUE_PARENTS)))
     if columns.mapping.source.format == "debezium":
         # A deleted database row comes with the values that it had, which must not count again.
         parts = [part.select(~np.isin(part.row, retractions.row)) for part in parts]
@@ -243,7 +243,7 @@ def _empty_outcomes(columns: Columns, settings: ModelSettings, filled_rows: Ints
     empty = np.flatnonzero(np.bincount(filled_rows, minlength=len(columns)) == 0)
     if len(empty):
         names = [*(settings.ml_task.label_fields or ("label",)), *settings.values]
-        present = np.any([columns.has(name, ("values",)) for name in (*names, "retract")], axis=0)
+        present = np.any([columns.has(name, VALUE_PARENTS) for name in (*names, "retract")], axis=0)
         for row in empty[~present[empty]].tolist():
             columns.reject(row, "missing_label", f"the outcome has no {' or '.join(map(columns.describe, names))}")
     return OutcomeFields(empty, np.full(len(empty), NOTHING, np.uint64), np.zeros(len(empty)))

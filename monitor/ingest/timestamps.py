@@ -24,7 +24,9 @@ from dateutil import parser
 from monitor.config.source import EPOCH_UNITS, Time
 from monitor.core.arrays import Array, Ints
 from monitor.core.times import SECOND, from_datetime
+from monitor.ingest.batch import NO_TIME
 from monitor.ingest.parse import NULL_WORDS, number, short_repr
+from monitor.ingest.usual import of_usual_type
 
 DAY_OR_MONTH_FIRST = re.compile(r"(\d{1,2})([/-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
 """Matches a date such as 03/04/2026 or 3-4-26. The groups are the first part, the separator, the second, the year."""
@@ -42,6 +44,7 @@ _YEAR_OR_MONTH_NAME = re.compile(r"(?<![\d+])(19|2\d)\d\d(?!\d)|[A-Za-z]{3}")
 _ZONE_NAME_BESIDE_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| \([\w ]+\)$")
 """Removed before parsing, because dateutil reads GMT+0500 as POSIX does: five hours behind UTC instead of ahead."""
 _MAX_TEXT_LENGTH = 80
+_PIECE_SIZE = 128
 _NO_DATE = datetime.min
 
 
@@ -54,6 +57,27 @@ def timestamp_parser(time: Time) -> Callable[[Any], int | None]:
     return parse_timestamp if time == Time() else partial(parse_timestamp, pattern=time.format, zone=time.tzinfo)
 
 
+def parse_usual_times(values: list[Any], time: Time) -> tuple[Ints, list[int]]:
+    """Parse as much of a column as `parse_column` can, with NO_TIME for None. Returns the rows that are left, too.
+
+    A value of an odd type is left alone. Any other odd value takes with it the piece of the column that it is in.
+    """
+    if (times := parse_column(values, time)) is not None:
+        return times, []
+    _, usual, odd_rows = of_usual_type(values)
+    times, rows = np.full(len(values), NO_TIME), [row for row, value in enumerate(usual) if value is not None]
+    if len(rows) < len(values) and (whole := parse_column([usual[row] for row in rows], time)) is not None:
+        times[rows] = whole
+        return times, odd_rows
+    for start in range(0, len(rows), _PIECE_SIZE):
+        piece = rows[start : start + _PIECE_SIZE]
+        if len(rows) > _PIECE_SIZE and (part := parse_column([usual[row] for row in piece], time)) is not None:
+            times[piece] = part
+        else:
+            odd_rows += piece
+    return times, odd_rows
+
+
 def parse_column(values: list[Any], time: Time) -> Ints | None:
     """Parse a whole column at once, with the same result as `parse_timestamp` gives for each value.
 
@@ -61,12 +85,16 @@ def parse_column(values: list[Any], time: Time) -> Ints | None:
     caller then parses them one by one.
     """
     types = set(map(type, values))
-    if time.format or types not in ({str}, {int}, {float}):
+    is_in_unit = time.format in EPOCH_UNITS and types == {int}
+    if (time.format and not is_in_unit) or types not in ({str}, {int}, {float}):
         return None
     with suppress(ValueError, OverflowError):
-        times = (
-            _iso_column(pa.array(values), time.tzinfo) if types == {str} else _epoch_column(np.array(values, *types))
-        )
+        if types == {str}:
+            times = _iso_column(pa.array(values, pa.string()), time.tzinfo)
+        elif time.format:
+            times = _column_in_unit(np.array(values, np.int64), EPOCH_UNITS[time.format])
+        else:
+            times = _epoch_column(np.array(values, *types))
         if times is not None and times.min() >= _MIN_TIMESTAMP and times.max() < _MAX_COLUMN_TIMESTAMP:
             return times
     return None
@@ -81,6 +109,11 @@ def _iso_column(texts: pa.Array, zone: tzinfo) -> Ints | None:
         return None
     times: Ints = texts.cast(pa.timestamp("ns", "UTC" if has_offset else None)).cast(pa.int64()).to_numpy() // 1000
     return times
+
+
+def _column_in_unit(numbers: Ints, nanoseconds: int) -> Ints | None:
+    """Convert whole epoch numbers of a known unit, or return None if any is negative or would overflow."""
+    return numbers * nanoseconds // 1000 if numbers.min() >= 0 and numbers.max() < 2**63 // nanoseconds else None
 
 
 def _epoch_column(numbers: Array) -> Ints | None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from monitor.ingest.batch import KINDS, NO_TIME, BadValue, Batch, Document, Even
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import read_json
+from monitor.ingest.objects import Dicts
 from monitor.ingest.tables import ID_SEPARATOR, read_ids
 from monitor.ingest.timestamps import timestamp_parser
 from monitor.onboarding.profile import profile
@@ -101,12 +103,12 @@ class Diagnosis:
             for name, events in batch.events:
                 decoded[name, "prediction" if events.predictions else "outcome"].append(events)
             for name, kind, routed in decoder.route(records)[0].events:
-                documents[name, kind] += routed.values()
+                documents[name, kind] += cast(Dicts, routed.objects).documents
         self.samples: dict[tuple[str, Kind], DecodedSample] = {}
         for name, kind in product(models, KINDS):
             own_sources = [records for records in sources if (name, kind) in decoder.router.readers(records)]
             self.samples[name, kind] = DecodedSample(
-                Columns(documents[name, kind], FieldMapping(models[name], kind)),
+                Columns(Dicts(documents[name, kind]), FieldMapping(models[name], kind)),
                 [reject for reject in self.batch.rejects if (reject.model, reject.kind) == (name, kind)],
                 [bad for bad in self.batch.bad_values if (bad.model, bad.kind) == (name, kind)],
                 [message for records in own_sources for message in _first_messages(records)],

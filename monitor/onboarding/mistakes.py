@@ -14,6 +14,7 @@ from monitor.core.times import DAY, iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import KINDS, Kind
 from monitor.ingest.fields import Columns, FieldMapping
+from monitor.ingest.objects import Dicts
 from monitor.onboarding.diagnosis import (
     NESTED_OBJECTS,
     OUTPUT_FIELDS,
@@ -64,7 +65,7 @@ def _are_swapped(model: ModelSettings, predictions: DecodedSample, outcomes: Dec
     """Whether the predictions have no output, and look like outcomes or the outcomes look like predictions."""
 
     def has(sample: DecodedSample, kind: Kind, names: Sequence[str]) -> bool:
-        columns = Columns(sample.columns.documents, FieldMapping(model, kind))
+        columns = Columns(Dicts(sample.columns.documents), FieldMapping(model, kind))
         return not all(parse.is_missing(value) for name in names for value in columns.raw(name, NESTED_OBJECTS))
 
     outputs = OUTPUT_FIELDS.get(model.task or "", ())

@@ -25,6 +25,7 @@ from monitor.ingest.decoder import Decoder
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files
+from monitor.ingest.objects import as_dicts
 
 MAX_FOLDS = 100
 _ID, _VERSION = "__id__", "__version__"
@@ -194,7 +195,7 @@ class _VersionSpellings:
 
 def _rows_by_version(records: Records, model: ModelSettings, spellings: _VersionSpellings) -> dict[str, list[int]]:
     """Group the indexes of the records by the version that each names."""
-    documents = [payload if isinstance(payload, dict) else {} for payload in records.payloads]
+    documents = as_dicts(list(records.payloads))
     rows = defaultdict(list)
     for row, named in enumerate(Columns(documents, FieldMapping(model, "prediction")).read("version", parse.version)):
         rows[spellings.unify(named) if named else _UNNAMED].append(row)
