@@ -43,6 +43,18 @@ def river(predictions: list[bytes], outcomes: list[bytes]) -> float:
     return process_time() - began
 
 
+def river_nested(predictions: list[bytes], outcomes: list[bytes]) -> float:
+    """Does what `river` does, for the workload's nested events."""
+    began = process_time()
+    for payload in predictions:
+        event = json.loads(payload)
+        waiting[event["request"]["id"]] = event["output"]["score"]
+    for payload in outcomes:
+        event = json.loads(payload)
+        learn(bool(event["review"]["result"]["label"]), waiting.pop(event["request"]["id"]))
+    return process_time() - began
+
+
 def produce(address: str, topic: str, keys: list[str], payloads: list[bytes], times: list[int], batch: int) -> None:
     producer = Producer({"bootstrap.servers": address, "linger.ms": 50, "batch.num.messages": batch})
     for key, payload, time in zip(keys, payloads, times, strict=True):
