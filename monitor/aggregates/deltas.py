@@ -4,7 +4,7 @@ The join writes rows into a `DeltaBuilder`, `combine` adds them up into `CellDel
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from monitor.aggregates import keys as key
 from monitor.aggregates.cells import SUM_ROWS, Cells, CellTable, add_up, collect, concatenate_sums, sums_of
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.tally import Tally
-from monitor.core.arrays import Array, Floats, Ints, group_sum, run_starts, stable_order
+from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum, run_starts, stable_order
 
 _CELLS_PER_BIN = 256
 """The fields other than `feature` and `bin` share one byte, in a statistic that is counted by feature."""
@@ -84,25 +84,33 @@ def combine(parts: Sequence[CellDeltas]) -> CellDeltas:
         return NO_DELTAS
     starts = np.concatenate([part.starts for part in parts])
     keys = np.concatenate([part.keys for part in parts])
-    order = _order(starts, key.narrowed(keys))
-    starts, keys = starts.take(order), keys.take(order)
-    first = run_starts(starts, keys)
-    sums = add_up(concatenate_sums(parts), order, first)
-    combined, changed = CellDeltas(starts[first], keys[first], sums), np.asarray(sums.any(axis=0))
+    order, first = _order(starts, key.narrowed(keys))
+    sums, distinct = add_up(concatenate_sums(parts), order, first), order.compress(first)
+    combined, changed = CellDeltas(starts.take(distinct), keys.take(distinct), sums), np.asarray(sums.any(axis=0))
     return combined if changed.all() else combined.where(changed)
 
 
-def _order(starts: Ints, keys: Ints) -> Ints:
-    """Returns the order by (start, key). The sorts are stable, which is quick on runs that are in order already."""
+def _order(starts: Ints, keys: Ints) -> tuple[Ints, Bools]:
+    """Returns the order by (start, key), and marks the first of each run of equal pairs in that order.
+
+    The sorts are stable, which is quick on runs that are in order already.
+    """
     steps = starts - starts.min()
-    steps //= max(np.gcd.reduce(steps), 1)
+    # The divisor of a few steps nearly always divides them all, and checking that is several times quicker.
+    divisor = max(int(np.gcd.reduce(steps[:: len(steps) // 64 + 1], initial=steps.max())), 1)
+    quotients = steps // divisor
+    steps = quotients if np.array_equal(quotients * divisor, steps) else steps // np.gcd.reduce(steps)
     key_bits = int(keys.max()).bit_length()
     if int(steps.max()).bit_length() + key_bits < 64:
         # Both fit in one number, so one sort is enough.
-        return stable_order(steps << key_bits | keys)
+        steps <<= key_bits
+        steps |= keys
+        order = stable_order(steps)
+        return order, run_starts(steps.take(order))
     order = np.argsort(keys, kind="stable")
     # numpy sorts 16-bit numbers by radix, several times faster than wider ones.
-    return order[np.argsort(steps.astype(np.min_scalar_type(steps.max()))[order], kind="stable")]
+    order = order[np.argsort(steps.astype(np.min_scalar_type(steps.max()))[order], kind="stable")]
+    return order, run_starts(steps.take(order), keys.take(order))
 
 
 @dataclass(frozen=True)
@@ -124,6 +132,8 @@ class DeltaBuilder:
 
     def subset(self, chosen: Array, imputed: bool = False) -> "DeltaBuilder":
         """Returns a builder for the chosen rows, which writes to the same `parts`. A row may be chosen twice."""
+        if chosen.dtype == bool and chosen.all():
+            return replace(self, imputed=self.imputed or imputed)
         columns = self.starts[chosen], self.versions[chosen], self.segments[chosen], self.bins[chosen]
         weights, units = (None if each is None else each[chosen] for each in (self.weights, self.units))
         return DeltaBuilder(*columns, weights=weights, units=units, parts=self.parts, imputed=self.imputed or imputed)

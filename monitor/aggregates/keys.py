@@ -136,12 +136,18 @@ def version_of(keys: Ints) -> Ints:
 
 
 def narrowed(keys: Ints) -> Ints:
-    """Returns numbers in the same order as the keys, without the version's unused bits. Small numbers sort faster."""
+    """Returns numbers in the same order as the keys, without the bits under the segment's in which all keys agree.
+
+    Those are the version's unused bits, and often the whole version. Small numbers sort faster.
+    """
     used = int(np.bitwise_or.reduce(keys))
     if used < FIRST_SEGMENT_KEY:
         return keys
-    below_segment = FIRST_SEGMENT_KEY - 1
-    return keys >> _SEGMENT_SHIFT << (used & below_segment).bit_length() | keys & below_segment
+    low_bits = ((used ^ int(np.bitwise_and.reduce(keys))) & FIRST_SEGMENT_KEY - 1).bit_length()
+    numbers = keys >> _SEGMENT_SHIFT
+    numbers <<= low_bits
+    numbers |= keys & (1 << low_bits) - 1
+    return numbers
 
 
 def statistic_of(keys: Ints) -> Ints:

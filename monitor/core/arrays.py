@@ -15,6 +15,7 @@ Bools = NDArray[np.bool_]
 Array = NDArray[Any]
 
 _MIN_PACKED_SIZE, _MIN_PACKED_STRETCHES = 1000, 12
+_MIN_RADIX_STRETCHES = 200
 
 
 def run_starts(*columns: Array) -> Bools:
@@ -39,18 +40,23 @@ def stable_order(numbers: Ints) -> Ints:
     """Returns the indexes that sort numbers of 0 or more. Equal numbers keep their order.
 
     numpy's stable sort is quick on a few long stretches that are sorted already. On many short ones, it is several
-    times quicker to sort the numbers themselves, each with its index in its low bits.
+    times quicker to sort the numbers themselves, each with its index in its low bits. Numbers that leave no room for
+    the index are sorted by their low bits first, and then by the highest 16, which numpy sorts by radix.
     """
     size = len(numbers)
-    if size >= _MIN_PACKED_SIZE and np.count_nonzero(numbers[1:] < numbers[:-1]) >= _MIN_PACKED_STRETCHES:
-        index_bits = size.bit_length()
-        if int(numbers.max()).bit_length() + index_bits < 64:
-            packed = numbers << index_bits
-            packed |= np.arange(size)
-            packed.sort()
-            packed &= (1 << index_bits) - 1
-            return packed
-    return numbers.argsort(kind="stable")
+    if size < _MIN_PACKED_SIZE or (stretches := np.count_nonzero(numbers[1:] < numbers[:-1])) < _MIN_PACKED_STRETCHES:
+        return numbers.argsort(kind="stable")
+    index_bits, bits = size.bit_length(), int(numbers.max()).bit_length()
+    if bits + index_bits < 64:
+        packed = numbers << index_bits
+        packed |= np.arange(size)
+        packed.sort()
+        packed &= (1 << index_bits) - 1
+        return packed
+    if stretches < _MIN_RADIX_STRETCHES or (low_bits := bits - 16) + index_bits >= 64:
+        return numbers.argsort(kind="stable")
+    order = stable_order(numbers & (1 << low_bits) - 1)
+    return order.take((numbers >> low_bits).astype(np.uint16).take(order).argsort(kind="stable"))
 
 
 def expand(starts: Array, ends: Array) -> tuple[Ints, Ints]:

@@ -31,6 +31,7 @@ UNREADABLE = np.inf
 """Marks a numeric feature's value that is not a number. A missing value is NaN."""
 ID_SEPARATOR = "\x1f"
 """Joins the parts of a composite id, so that (1, 23) and (12, 3) stay different."""
+_DEFAULT_VERSION = pa.scalar(DEFAULT_VERSION, pa.string())
 
 
 class ModelDecoder:
@@ -136,11 +137,11 @@ class ModelDecoder:
     def _read_predictions(self, columns: Columns) -> tuple[dict[str, Any], dict[str, Bools]]:
         """Return the columns that only predictions have, and the rows that each kind of data warning applies to."""
         settings = self.settings
-        versions = _read_names(columns, "version").fill_null(DEFAULT_VERSION)
+        versions = _read_names(columns, "version", pa.repeat(_DEFAULT_VERSION, len(columns)))
         outputs = settings.ml_task.decode(PredictionFields(columns, settings, versions, self._read_class))
         table = {
             "version": versions,
-            "arm": pc.coalesce(_read_names(columns, "arm"), versions),
+            "arm": _read_names(columns, "arm", versions),
             "served": outputs.served.astype(np.int16),
             "output": pa.FixedSizeListArray.from_arrays(outputs.output.ravel(), outputs.output.shape[1]),
         }
@@ -199,10 +200,11 @@ def _matches(columns: Columns, wanted: Filter) -> Bools:
     return matches
 
 
-def _read_names(columns: Columns, field: str) -> pa.Array:
+def _read_names(columns: Columns, field: str, otherwise: pa.Array) -> pa.Array:
     if columns.is_absent_from_batch(field):
-        return pa.nulls(len(columns), pa.string())
-    return pa.array(columns.read(field, parse.version), pa.string())
+        return otherwise
+    names = pa.array(columns.read(field, parse.version), pa.string())
+    return pc.coalesce(names, otherwise) if names.null_count else names
 
 
 def _read_hashes(columns: Columns, name: str) -> Array:
@@ -218,9 +220,10 @@ def _read_times(columns: Columns, name: str, latest: int) -> Ints:
         return np.full(len(columns), NO_TIME)
     values, setting = columns.raw(name), columns.mapping.time
     times, odd_rows = timestamps.parse_usual_times(values, setting)
-    parser, field = timestamps.timestamp_parser(setting), columns.describe(name)
-    parsed = columns.parsed([values[row] for row in odd_rows], parser, f"bad_{name}", field, odd_rows)
-    times[odd_rows] = [NO_TIME if time is None else time for time in parsed]
+    if odd_rows:
+        parser, field = timestamps.timestamp_parser(setting), columns.describe(name)
+        parsed = columns.parsed([values[row] for row in odd_rows], parser, f"bad_{name}", field, odd_rows)
+        times[odd_rows] = [NO_TIME if time is None else time for time in parsed]
     for row in np.flatnonzero(times > latest).tolist():
         detail = f"{columns.describe(name)}: {iso(int(times[row]))} is more than an hour ahead of the daemon's clock"
         columns.reject(row, "future_ts", detail)
@@ -269,7 +272,8 @@ def _outcome_table(fields: OutcomeFields, by_event: dict[str, Array], accepted: 
 
 
 def _read_categories(columns: Columns, name: str) -> pa.Array:
-    return pa.array(columns.read(name, parse.category, INPUT_PARENTS), pa.string()).fill_null(MISSING)
+    texts = pa.array(columns.read(name, parse.category, INPUT_PARENTS), pa.string())
+    return texts.fill_null(MISSING) if texts.null_count else texts
 
 
 def _read_segment(columns: Columns, name: str) -> pa.Array:

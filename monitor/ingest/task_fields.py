@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from monitor.config.model import ModelSettings, for_version
+from monitor.config.model import DEFAULT_VERSION, ModelSettings, for_version
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.ingest import parse
@@ -104,6 +104,8 @@ class PredictionFields:
         return self.columns.read(name, first_items)
 
     def thresholds(self) -> Floats:
+        if self.settings.threshold.keys() <= {DEFAULT_VERSION}:
+            return np.full(len(self), self.settings.threshold.get(DEFAULT_VERSION, np.nan), np.float64)
         encoded = self.versions.dictionary_encode()
         by_version = [for_version(self.settings.threshold, version) for version in encoded.dictionary.to_pylist()]
         thresholds: Floats = np.array(by_version, np.float64)[np.asarray(encoded.indices)]

@@ -43,6 +43,7 @@ _YEAR_OR_MONTH_NAME = re.compile(r"(?<![\d+])(19|2\d)\d\d(?!\d)|[A-Za-z]{3}")
 """A free-form date must have one of these. Otherwise dateutil would read a date into text such as 1.2.10."""
 _ZONE_NAME_BESIDE_OFFSET = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| \([\w ]+\)$")
 """Removed before parsing, because dateutil reads GMT+0500 as POSIX does: five hours behind UTC instead of ahead."""
+_NANOSECONDS = re.compile(r"\.\d{7}")
 _MAX_TEXT_LENGTH = 80
 _PIECE_SIZE = 128
 _NO_DATE = datetime.min
@@ -90,7 +91,7 @@ def parse_column(values: list[Any], time: Time) -> Ints | None:
         return None
     with suppress(ValueError, OverflowError):
         if types == {str}:
-            times = _iso_column(pa.array(values, pa.string()), time.tzinfo)
+            times = _iso_column(values, time.tzinfo)
         elif time.format:
             times = _column_in_unit(np.array(values, np.int64), EPOCH_UNITS[time.format])
         else:
@@ -100,14 +101,19 @@ def parse_column(values: list[Any], time: Time) -> Ints | None:
     return None
 
 
-def _iso_column(texts: pa.Array, zone: tzinfo) -> Ints | None:
+def _iso_column(values: list[str], zone: tzinfo) -> Ints | None:
     """Convert ISO 8601 texts with Arrow. Raises ValueError if some have a UTC offset and others do not."""
-    first, last = pc.min_max(texts).as_py().values()
-    has_offset = datetime.fromisoformat(first).tzinfo is not None
-    # The cast is to nanoseconds, which Java writes. 64-bit nanoseconds overflow not far outside the years 1900 to 2199.
-    if not ("19" < first <= last < "22" and (has_offset or zone is UTC)):
+    has_offset = datetime.fromisoformat(values[0]).tzinfo is not None
+    if not has_offset and zone is not UTC:
         return None
-    times: Ints = texts.cast(pa.timestamp("ns", "UTC" if has_offset else None)).cast(pa.int64()).to_numpy() // 1000
+    texts, utc = pa.array(values, pa.string()), "UTC" if has_offset else None
+    if not any(map(_NANOSECONDS.search, values[:: len(values) // 8 + 1])):
+        return np.array(texts.cast(pa.timestamp("us", utc)).view(pa.int64()))
+    # Java writes nanoseconds. In 64 bits, they overflow not far outside the years 1900 to 2199.
+    first, last = pc.min_max(texts).as_py().values()
+    if not "19" < first <= last < "22":
+        return None
+    times: Ints = texts.cast(pa.timestamp("ns", utc)).view(pa.int64()).to_numpy() // 1000
     return times
 
 

@@ -14,7 +14,7 @@ from monitor.config.spelling import MISSING_WORDS
 from monitor.ingest.parse import MAX_ID_LENGTH, optional_id
 
 T = TypeVar("T")
-NUMBER_TYPES = frozenset({float, int, NoneType})
+NUMBER_TYPES = frozenset[type]({float, int, NoneType})
 _CACHEABLE_TYPES = (str, int, bool, NoneType)
 """A column of one such type is parsed once per distinct value. Mixed types cannot be cached, because 1 == True."""
 _MISSING_LENGTHS = frozenset(map(len, MISSING_WORDS))

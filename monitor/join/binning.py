@@ -197,7 +197,8 @@ class Binning:
         times = records["ts"]
         began = min(times.min(), self._sample["began"].min(initial=MAX_TIME))
         in_period: Bools = times < began + self._sampling_period
-        in_period[np.argsort(times, kind="stable")[: max(MIN_SAMPLE_SIZE - len(self._sample), 0)]] = True
+        if (lacking := MIN_SAMPLE_SIZE - len(self._sample)) > 0:
+            in_period[np.argsort(times, kind="stable")[:lacking]] = True
         is_full = len(self._sample) == MAX_SAMPLE_SIZE
         chosen = in_period & (records["id_hi"] < self._sample["id_hi"][-1]) if is_full else in_period
         added = np.zeros(np.count_nonzero(chosen), self._dtype)

@@ -338,6 +338,9 @@ def _is_event(fields: Array) -> Bools:
 
 def _first_occurrence(values: Array) -> Ints:
     """Returns the position at which each value first occurs: [7, 8, 7] gives [0, 1, 0]."""
+    # Repeats are rare, and a plain sort shows that there are none in a fifth of the time.
+    if run_starts(np.sort(values)).all():
+        return np.arange(len(values))
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
 

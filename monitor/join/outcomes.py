@@ -20,7 +20,19 @@ import numpy as np
 from monitor.aggregates.deltas import DeltaBuilder
 from monitor.aggregates.statistics import DELIVERY_STREAM, FIRST_VALUE_STREAM, add_delays
 from monitor.config.model import ModelSettings
-from monitor.core.arrays import Array, Bools, Floats, Ints, expand, group_max, group_sum, run_ends, stack
+from monitor.core.arrays import (
+    Array,
+    Bools,
+    Floats,
+    Ints,
+    expand,
+    group_max,
+    group_sum,
+    run_ends,
+    run_starts,
+    stable_order,
+    stack,
+)
 from monitor.core.times import DAY, HOUR, MIN_TIME, SECOND
 from monitor.ingest.batch import FIRST_ITEM_ID, LABEL, NO_TIME, NOTHING, RETRACT, WEIGHT, value_field_id
 from monitor.join.codebook import Codebook
@@ -102,9 +114,11 @@ class EffectiveOutcomes:
         self._waits = codebook.waits
         self._is_weighted = codebook.weighted
         # Pair each prediction with every field of its id, in order of timestamp and then of reading.
-        order = np.lexsort((outcome_fields.records["seq"], outcome_fields.records["ts"], outcome_fields.key_index))
+        order = _in_time_order(outcome_fields)
         field_keys, fields = outcome_fields.key_index[order], outcome_fields.records.take(order)
-        row, at = expand(field_keys.searchsorted(self.key_index), field_keys.searchsorted(self.key_index, side="right"))
+        counts = np.bincount(field_keys, minlength=self.key_index.max(initial=0) + 1)
+        ends = counts.cumsum()[self.key_index]
+        row, at = expand(ends - counts[self.key_index], ends)
         deadline = self.predictions["ts"] + self._waits[self.predictions["settings_version"]]
         in_time = fields["ts"][at] <= deadline[row]
         retracts = in_time & (fields["field_id"][at] == RETRACT)
@@ -265,6 +279,14 @@ class EffectiveOutcomes:
         at = at[np.lexsort((item[at], self._row[at]))]
         at = at[run_ends(self._row[at], item[at])]
         return Grades(np.flatnonzero(chosen).searchsorted(self._row[at]), item[at], self._fields["value"][at])
+
+
+def _in_time_order(fields: KeyedRecords) -> Ints:
+    """Returns the order by key, timestamp and reading. Most keys have one field, and need only the first sort."""
+    order = stable_order(fields.key_index)
+    if run_starts(fields.key_index[order]).all():
+        return order
+    return np.lexsort((fields.records["seq"], fields.records["ts"], fields.key_index))
 
 
 def bucket_starts(predictions: Array, settings: ModelSettings) -> Ints:

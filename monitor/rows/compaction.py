@@ -53,9 +53,10 @@ class Blocks:
         if not unsaved:
             return
         log = [header for header in self.headers if header.day is None]
-        size = sum(table.nbytes for table in unsaved) + sum(header.raw_bytes for header in log)
+        size = sum(table.get_total_buffer_size() for table in unsaved) + sum(header.raw_bytes for header in log)
         times = [time for header in log for time in (header.first, header.last)]
-        times += [int(extreme(table["ts"].to_numpy())) for table in unsaved for extreme in (np.min, np.max)]
+        for own in (table["ts"].to_numpy() for table in unsaved):
+            times += [int(own.min()), int(own.max())]
         if size >= min(MAX_LOG_BYTES, MAX_LOG_BYTES_PER_DAY * (max(times) // DAY - min(times) // DAY + 1)):
             self.flush(today)
         elif self._durable:
@@ -117,7 +118,7 @@ class Blocks:
 
         A block is merged once those after it are twice as large. An entry is thus written again only a few times.
         """
-        blocks, later, start = self.of(stream, day), table.nbytes, None
+        blocks, later, start = self.of(stream, day), table.get_total_buffer_size(), None
         for at in reversed(range(len(blocks))):
             if later + blocks[at].raw_bytes > MAX_BLOCK_BYTES:
                 break
@@ -130,7 +131,7 @@ class Blocks:
 
     def _take(self, headers: Sequence[BlockHeader]) -> list[pa.Table]:
         """Deletes blocks, and returns their contents."""
-        tables = [decode_text(self._tables.read(header, self._columns)) for header in headers]
+        tables = [decode_text(self._tables.read_as_stored(header, self._columns)) for header in headers]
         self.delete(headers)
         return tables
 

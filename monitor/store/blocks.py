@@ -3,6 +3,7 @@
 import io
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 import zstandard
@@ -27,6 +28,10 @@ No field in the code may be given one of these stored names.
 _NAMES_IN_CODE = {stored: name for name, stored in _STORED_NAMES.items()}
 _HAS_WEIGHTS = b"w"
 """Ends a block of cells that have weights. The rest is numbers of 8 bytes, so only such a block has an odd length."""
+_HEADER_TEXT_START = 12
+"""From this byte on, a .npy header of any version is text, and ends with its first line."""
+_TRANSPOSED_AT_ONCE = 256
+"""Records are transposed this many at a time, which keeps them in the processor's cache and is four times faster."""
 
 
 class _Codec(threading.local):
@@ -34,6 +39,7 @@ class _Codec(threading.local):
 
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        self.compress_quickly = zstandard.ZstdCompressor(level=-3, write_checksum=True).compress
         self.decompress = zstandard.ZstdDecompressor().decompress
 
 
@@ -47,16 +53,34 @@ def pack_records(records: Array) -> bytes:
     after fields are added. Then come the first bytes of all the records, their second bytes, and so on, since that
     order compresses better and faster.
     """
-    header = io.BytesIO()
-    np.save(header, np.empty(0, _renamed(records.dtype, _STORED_NAMES)), allow_pickle=False)
-    return _codec.compress(header.getvalue() + records.view(np.uint8).reshape(-1, records.itemsize).T.tobytes())
+    header, by_record = _header(records.dtype), records.view(np.uint8).reshape(-1, records.itemsize)
+    content = np.empty(len(header) + by_record.size, np.uint8)
+    content[: len(header)] = np.frombuffer(header, np.uint8)
+    by_byte = content[len(header) :].reshape(by_record.shape[::-1])
+    for at in range(0, len(records), _TRANSPOSED_AT_ONCE):
+        by_byte[:, at : at + _TRANSPOSED_AT_ONCE] = by_record[at : at + _TRANSPOSED_AT_ONCE].T
+    return _codec.compress(content.data)
 
 
 def unpack_records(block: bytes) -> Array:
-    content = io.BytesIO(_codec.decompress(block))
-    dtype = _renamed(np.load(content, allow_pickle=False).dtype, _NAMES_IN_CODE)
-    records: Array = np.frombuffer(content.read(), np.uint8).reshape(dtype.itemsize, -1).T.flatten().view(dtype)
+    content = _codec.decompress(block)
+    start = content.index(b"\n", _HEADER_TEXT_START) + 1
+    dtype = _dtype(content[:start])
+    records: Array = np.frombuffer(content, np.uint8, offset=start).reshape(dtype.itemsize, -1).T.flatten().view(dtype)
     return records
+
+
+@lru_cache(maxsize=1024)
+def _header(dtype: np.dtype) -> bytes:
+    """Writing or reading a header costs more than the rest of a small block, so both are cached."""
+    header = io.BytesIO()
+    np.save(header, np.empty(0, _renamed(dtype, _STORED_NAMES)), allow_pickle=False)
+    return header.getvalue()
+
+
+@lru_cache(maxsize=1024)
+def _dtype(header: bytes) -> np.dtype:
+    return _renamed(np.load(io.BytesIO(header), allow_pickle=False).dtype, _NAMES_IN_CODE)
 
 
 def _renamed(dtype: np.dtype, names: Mapping[str, str]) -> np.dtype:
@@ -65,9 +89,9 @@ def _renamed(dtype: np.dtype, names: Mapping[str, str]) -> np.dtype:
     return np.dtype([(names.get(name, name), dtype[name]) for name in dtype.names])
 
 
-def _pack_table(columns: list[Array], sums: Array) -> bytes:
-    parts = [each.astype(each.dtype.newbyteorder("<"), copy=False).tobytes() for each in (*columns, sums)]
-    return _codec.compress(b"".join(parts if len(sums) == SUM_ROWS else [*parts, _HAS_WEIGHTS]))
+def _table_bytes(columns: list[Array], sums: Array) -> bytes:
+    parts = [np.ascontiguousarray(each, each.dtype.newbyteorder("<")).data for each in (*columns, sums)]
+    return b"".join(parts if len(sums) == SUM_ROWS else [*parts, _HAS_WEIGHTS])
 
 
 def _unpack_table(block: bytes, columns: int) -> tuple[Array, Array]:
@@ -79,7 +103,7 @@ def _unpack_table(block: bytes, columns: int) -> tuple[Array, Array]:
 
 
 def pack_cells(cells: Cells) -> bytes:
-    return _pack_table([cells.keys], cells.sums) if len(cells) else b""
+    return _codec.compress(_table_bytes([cells.keys], cells.sums)) if len(cells) else b""
 
 
 def unpack_cells(block: bytes) -> Cells:
@@ -90,7 +114,8 @@ def unpack_cells(block: bytes) -> Cells:
 
 
 def pack_deltas(changes: CellDeltas) -> bytes:
-    return _pack_table([changes.starts, changes.keys], changes.sums)
+    """Deltas are not kept for long, so speed matters more than size."""
+    return _codec.compress_quickly(_table_bytes([changes.starts, changes.keys], changes.sums))
 
 
 def unpack_deltas(block: bytes) -> CellDeltas:

@@ -1,7 +1,7 @@
 """Stores blocks of rows, and a small record about each day of rows. `monitor.rows` decides what they hold.
 
-A block is a header and some *parts*. Each part is a compressed Arrow stream. A large block has a part for each column,
-so that a reader fetches only the columns that it wants. A small block has one part.
+A block is a header and some *parts*. Each part is an Arrow stream, compressed unless it is a small one of the log. A
+large block has a part for each column, so that a reader fetches only the columns that it wants. A small block has one.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,6 +20,8 @@ STREAMS: tuple[Stream, ...] = ("predictions", "outcomes")
 
 MIN_BYTES_BY_COLUMN = 256 << 10
 """A day's block of this size or more, before compression, has a part for each column."""
+MIN_COMPRESSED_BYTES = 32 << 10
+"""A smaller block of the log is written as it is. Encoding and compressing it would take longer than all the rest."""
 _HEADER = 0
 """The number of the part that holds the header. The columns' parts count from 1."""
 
@@ -71,25 +73,33 @@ class RowTables:
 
     def read(self, header: BlockHeader, columns: Collection[str]) -> pa.Table:
         """Returns those of the `columns` that the block has. Text, apart from the id, is dictionary-encoded."""
+        return encode_text(self.read_as_stored(header, columns))
+
+    def read_as_stored(self, header: BlockHeader, columns: Collection[str]) -> pa.Table:
+        """Returns what `read` does, but with text that may be encoded or plain."""
         indexes = ([at for at, name in enumerate(names) if name in columns] for names in header.parts)
         wanted = {part: included for part, included in enumerate(indexes, 1) if included}
         bodies = self._connection.scalars(_READ, {**self._owner, "number": header.number, "parts": list(wanted)})
-        found: dict[str, pa.ChunkedArray] = {}
+        parts = []
         for included, body in zip(wanted.values(), bodies, strict=True):
             options = pa.ipc.IpcReadOptions(included_fields=included, use_threads=False)
-            part = pa.ipc.open_stream(body, options=options).read_all()
-            found.update(zip(part.column_names, part.columns, strict=True))
-        return pa.table(found)
+            parts.append(pa.ipc.open_stream(body, options=options).read_all())
+        if len(parts) == 1:
+            return parts[0]
+        return pa.table({name: part[name] for part in parts for name in part.column_names})
 
     def write(self, number: int, stream: Stream, day: int | None, table: pa.Table) -> BlockHeader:
         """Stores a table that has the column `ts` and at least one row."""
         raw_bytes, names, times = table.nbytes, tuple(table.column_names), table["ts"].to_numpy()
         by_column = day is not None and raw_bytes >= MIN_BYTES_BY_COLUMN
         parts = tuple((name,) for name in names) if by_column else (names,)
-        encoded = encode_text(table.combine_chunks())
-        tables = [encoded.select(part) for part in parts] if by_column else [encoded]
-        # LZ4 is several times faster. It serves the log, which is soon written again, and what hardly compresses.
-        bodies = [pack_table(part, "lz4" if day is None or _is_noise(part) else "zstd") for part in tables]
+        if day is None and raw_bytes < MIN_COMPRESSED_BYTES:
+            bodies = [pack_table(table.combine_chunks(), None)]
+        else:
+            encoded = encode_text(table.combine_chunks())
+            tables = [encoded.select(part) for part in parts] if by_column else [encoded]
+            # LZ4 is several times faster. It serves the log, which is soon written again, and what hardly compresses.
+            bodies = [pack_table(part, "lz4" if day is None or _is_noise(part) else "zstd") for part in tables]
         sizes = len(table), raw_bytes, sum(map(len, bodies))
         header = BlockHeader(number, stream, day, int(times.min()), int(times.max()), *sizes, parts)
         numbered = enumerate([msgspec.json.encode(header), *bodies], _HEADER)
@@ -143,7 +153,7 @@ def _is_noise(table: pa.Table) -> bool:
     return all(kind in (pa.uint64(), pa.float64()) or pa.types.is_fixed_size_list(kind) for kind in table.schema.types)
 
 
-def pack_table(table: pa.Table, codec: str = "zstd") -> bytes:
+def pack_table(table: pa.Table, codec: str | None = "zstd") -> bytes:
     sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)

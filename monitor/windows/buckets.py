@@ -27,6 +27,7 @@ from monitor.windows.waiting import WaitingDays, slices
 COMPACT_AT_ROWS = 500_000
 COMPACT_AT_BLOCKS = 200
 """The waiting deltas are compacted once they have this many rows or blocks, which bounds memory and reads."""
+LOGGED_ALONE_ROWS = 20_000
 HISTORY_STEPS = 720
 """How many buckets of a finer resolution are kept for history, beyond those that windows and late labels need."""
 
@@ -96,8 +97,11 @@ class Buckets:
     def save(self) -> None:
         """Appends the new deltas to the log. They become durable with the database's commit."""
         unlogged = self._waiting[self._logged :]
-        if unlogged:
-            self.store.append_to_log(unlogged[0] if len(unlogged) == 1 else combine(unlogged))
+        # Small blocks share a row of the log. Adding up a large one again would cost more than its own row does.
+        small = [block for block in unlogged if len(block) < LOGGED_ALONE_ROWS]
+        large = [block for block in unlogged if len(block) >= LOGGED_ALONE_ROWS]
+        for block in [*([combine(small)] if len(small) > 1 else small), *large]:
+            self.store.append_to_log(block)
         self._logged = len(self._waiting)
 
     def compact(self) -> None:

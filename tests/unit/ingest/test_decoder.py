@@ -218,6 +218,16 @@ def test_a_column_of_times_reads_as_each_does_alone(values, zone):
     assert found is None or found.tolist() == [*map(timestamps.timestamp_parser(Time(zone=zone)), values)]
 
 
+@pytest.mark.parametrize("unit", ["d", "s", "ms", "us", "ns"])
+def test_whole_numbers_in_a_given_unit_read_as_each_does_alone(unit):
+    time, read_as_columns = Time(format=unit), 0
+    for number in (sign * (10**power + 7) for power in range(21) for sign in (1, -1)):
+        if (found := timestamps.parse_column([number], time)) is not None:
+            assert found.tolist() == [timestamps.timestamp_parser(time)(number)]
+            read_as_columns += 1
+    assert read_as_columns >= 5
+
+
 @pytest.mark.parametrize(
     "noon", ["2026-03-01T12:00:00Z", "2026-03-01 12:00:00.000000000", NOON, NOON * 1000, NOON * 10**9, float(NOON)]
 )
