@@ -6,6 +6,7 @@ import sys
 
 PARTS = (
     "engine",
+    "decoding",
     "start",
     "join",
     "rows",

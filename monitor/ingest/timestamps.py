@@ -14,6 +14,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -61,21 +62,23 @@ def timestamp_parser(time: Time) -> Callable[[Any], int | None]:
 def parse_usual_times(values: list[Any], time: Time) -> tuple[Ints, list[int]]:
     """Parse as much of a column as `parse_column` can, with NO_TIME for None. Returns the rows that are left, too.
 
-    A value of an odd type is left alone. Any other odd value takes with it the piece of the column that it is in.
+    A value of an odd type is left alone. Any other odd value takes with it the small piece of the column that it is in.
     """
     if (times := parse_column(values, time)) is not None:
         return times, []
-    _, usual, odd_rows = of_usual_type(values)
-    times, rows = np.full(len(values), NO_TIME), [row for row, value in enumerate(usual) if value is not None]
-    if len(rows) < len(values) and (whole := parse_column([usual[row] for row in rows], time)) is not None:
-        times[rows] = whole
+    times, (_, usual, odd_rows) = np.full(len(values), NO_TIME), of_usual_type(values)
+    if NoneType in map(type, usual):
+        rows = [row for row, value in enumerate(usual) if value is not None]
+        if rows:
+            times[rows], left = parse_usual_times([usual[row] for row in rows], time)
+            odd_rows += [rows[at] for at in left]
         return times, odd_rows
-    for start in range(0, len(rows), _PIECE_SIZE):
-        piece = rows[start : start + _PIECE_SIZE]
-        if len(rows) > _PIECE_SIZE and (part := parse_column([usual[row] for row in piece], time)) is not None:
-            times[piece] = part
-        else:
-            odd_rows += piece
+    if len(values) <= _PIECE_SIZE:
+        return times, list(range(len(values)))
+    size = max(len(values) // 8 + 1, _PIECE_SIZE)
+    for start in range(0, len(values), size):
+        times[start : start + size], left = parse_usual_times(values[start : start + size], time)
+        odd_rows += [start + at for at in left]
     return times, odd_rows
 
 
@@ -108,7 +111,7 @@ def _iso_column(values: list[str], zone: tzinfo) -> Ints | None:
         return None
     texts, utc = pa.array(values, pa.string()), "UTC" if has_offset else None
     if not any(map(_NANOSECONDS.search, values[:: len(values) // 8 + 1])):
-        return np.array(texts.cast(pa.timestamp("us", utc)).view(pa.int64()))
+        return np.asarray(texts.cast(pa.timestamp("us", utc)).view(pa.int64()).to_numpy())
     # Java writes nanoseconds. In 64 bits, they overflow not far outside the years 1900 to 2199.
     first, last = pc.min_max(texts).as_py().values()
     if not "19" < first <= last < "22":
