@@ -48,6 +48,8 @@ ASSETS = {
     **dict.fromkeys((PLOTLY, "charts.js", "filter.js", "page.js", *LIVE_SCRIPTS), "text/javascript"),
 }
 """The style sheet and the scripts with their media types, in the order that they load."""
+MAX_CARDS = 24
+"""With more models than this, a table replaces the cards, and the tabs that switch the model."""
 MAX_STANDALONE_VERSIONS = 4
 """The versions of each model that the standalone page shows in detail."""
 
@@ -155,5 +157,5 @@ def _environment() -> Environment:
     environment.globals["UNDEFINED_RATIO"] = UNDEFINED_RATIO
     environment.globals |= {"ADJUSTED": ADJUSTED, "undefined_sentences": undefined_sentences}
     environment.globals |= {"LIVE_SCRIPTS": LIVE_SCRIPTS, "MAX_COLUMNS": MAX_COLUMNS}
-    environment.globals |= {"ENDED_ALERTS_KEPT": ENDED_ALERTS_KEPT}
+    environment.globals |= {"ENDED_ALERTS_KEPT": ENDED_ALERTS_KEPT, "MAX_CARDS": MAX_CARDS}
     return environment

@@ -30,6 +30,7 @@ def test_a_filter_narrows_the_page_and_outlasts_refreshes_and_links(start_daemon
     expect(page.locator("#alerts > .incident:visible")).to_have_count(0)
     page.get_by_role("link", name="m25", exact=True).click()
     expect(page.locator(".panel h2")).to_contain_text("m25")
+    expect(page.get_by_role("navigation", name="Models")).to_have_count(0)
     page.reload()
     expect(names).to_have_text(wanted)
     expect(page.get_by_role("searchbox")).to_have_value("M2")
