@@ -9,7 +9,7 @@ import numpy as np
 
 from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import DeltaBuilder
-from monitor.aggregates.keys import CellLayout, Statistic
+from monitor.aggregates.keys import CellLayout, Statistic, statistic_of
 from monitor.aggregates.tally import Tally
 from monitor.core.arrays import Array, Bools, Floats, Ints, group_sum
 
@@ -50,6 +50,13 @@ _IS_FOR_METRICS = ~np.isin(
 def for_metrics(cells: Cells) -> Cells:
     """Returns the cells that a task's metrics may read. The others are usually the most."""
     return cells.where(_IS_FOR_METRICS[cells.statistic_codes])
+
+
+def is_for_metrics_or_coverage(cell_keys: Ints) -> Bools:
+    """Marks the cells that `for_metrics` keeps, and the delays, from which label coverage is counted."""
+    codes = statistic_of(cell_keys)
+    chosen: Bools = _IS_FOR_METRICS[codes] | (codes == Stat.DELAY.code)
+    return chosen
 
 
 def feature_weights(cells: Cells) -> tuple[Floats, Floats]:

@@ -154,8 +154,8 @@ class BinHistory:
 
     def dense(self, counted: BinCounts, version: int) -> Floats:
         """Lays out one version's counts, or those of all versions for POOLED. `add_columns` must have seen them."""
-        chosen = (counted.versions == version) | (version == POOLED)
-        return group_sum(self._columns_of(counted)[chosen], counted.counts[chosen], len(self.columns))
+        own = counted.of_version(version)
+        return group_sum(self._columns_of(own), own.counts, len(self.columns))
 
     def baseline_counts(self, version: int) -> Floats:
         """Returns the counts of the reference, or of the frozen baseline once that is complete. Until then all 0."""
@@ -222,20 +222,22 @@ class BinHistory:
         if self._size + len(ends) > len(self._edges) or self.start < self._days_from(self.end - self.week):
             self._clean_up()
         shape = len(ends), len(self.columns)
-        places = counted.segments * shape[1] + self._columns_of(counted)
-        pooled = group_sum(places, counted.counts, shape[0] * shape[1]).reshape(shape)
+
+        def by_step(part: BinCounts) -> Floats:
+            places = part.segments * shape[1] + self._columns_of(part)
+            return group_sum(places, part.counts, shape[0] * shape[1]).reshape(shape)
+
+        pooled = by_step(counted)
         added = {POOLED: pooled}
-        for version in (versions := set(counted.versions.tolist())):
-            own = counted.versions == version
-            steps = counted.segments[own]
-            first, last = int(ends[steps.min()]) - step, int(ends[steps.max()])
+        for version in (versions := set(np.unique(counted.versions).tolist())):
+            own = counted.of_version(version)
+            first, last = int(ends[own.segments.min()]) - step, int(ends[own.segments.max()])
             if version not in self.served:
                 self._forget_stopped_versions(versions)
                 self._totals[version] = self._totals[POOLED].copy()
             first = min(first, self.served.get(version, (MAX_TIME,))[0])
             self.served[version] = first, last
-            rows = group_sum(places[own], counted.counts[own], pooled.size).reshape(shape)
-            added[version] = np.where(ends[:, None] <= first, pooled, rows)
+            added[version] = np.where(ends[:, None] <= first, pooled, by_step(own))
         new = slice(self._size, self._size + len(ends))
         for version, totals in self._totals.items():
             totals[new] = totals[self._size - 1] + (added[version].cumsum(axis=0) if version in added else 0)

@@ -5,10 +5,12 @@ A *field* is one binned distribution: a feature, the model's output, the class s
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from monitor.aggregates.cells import Cells
+from monitor.aggregates.keys import ALL_VERSIONS
 from monitor.aggregates.statistics import Stat, feature_weights
 from monitor.core.arrays import Floats, Ints, divide, run_starts
 from monitor.join.features import FIRST_BIN, Feature, fold_tails
@@ -25,6 +27,32 @@ class BinCounts:
     fields: Ints
     bins: Ints
     counts: Floats
+
+    @classmethod
+    def stacked(cls, parts: Sequence["BinCounts"]) -> "BinCounts":
+        """Puts several counts of all traffic into one. The number of each part takes the place of the segment."""
+        numbers = np.repeat(np.arange(len(parts)), [len(part.counts) for part in parts])
+        versions, fields, bins, counts = (
+            np.concatenate([np.empty(0, np.int64), *(getattr(part, name) for part in parts)])
+            for name in ("versions", "fields", "bins", "counts")
+        )
+        return cls(numbers, versions, fields, bins, counts)
+
+    def of_version(self, version: int) -> "BinCounts":
+        """Returns the entries of one version, or all entries for ALL_VERSIONS. It does not scan the other versions."""
+        if version == ALL_VERSIONS:
+            return self
+        order, versions = self._by_version
+        low, high = versions.searchsorted((version, version + 1))
+        if high - low == len(order):
+            return self
+        at = order[low:high]
+        return BinCounts(self.segments[at], self.versions[at], self.fields[at], self.bins[at], self.counts[at])
+
+    @cached_property
+    def _by_version(self) -> tuple[Ints, Ints]:
+        order = self.versions.argsort(kind="stable")
+        return order, self.versions[order]
 
     def folded(self, fields: Sequence[Feature]) -> "BinCounts":
         """Moves the counts of the tail bins to the outer ranges. A bin may then have several entries."""

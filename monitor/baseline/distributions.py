@@ -10,7 +10,7 @@ example, two fields of 5 and 13 bins make an axis of 18. Other arrays have an en
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -43,6 +43,8 @@ from monitor.windows.view import Window
 
 RARE_SHARE = 0.005
 """In a field with more categories than bins, the categories with a smaller share of the baseline are pooled."""
+_Fit = tuple[SeasonalFit, Ints, Floats]
+"""One version's fit, its pooling of bins, and the baseline's unpooled counts."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,18 @@ class BinLayout:
 
     def dense(self, counted: BinCounts, version: int, pooling: Ints | None = None) -> Floats:
         """Returns the count of every bin for one version, or for all versions together if `version` is 0."""
-        chosen = (counted.versions == version) | (version == 0)
-        columns = self.offsets[counted.fields[chosen]] + counted.bins[chosen]
-        return group_sum(columns if pooling is None else pooling[columns], counted.counts[chosen], sum(self.widths))
+        own = counted.of_version(version)
+        return group_sum(self._columns(own, pooling), own.counts, sum(self.widths))
+
+    def by_window(self, stacked: BinCounts, windows: int, version: int, pooling: Ints) -> Floats:
+        """Returns a row as `dense` gives it for each of some windows, whose counts are `BinCounts.stacked`."""
+        own, width = stacked.of_version(version), sum(self.widths)
+        places = own.segments * width + self._columns(own, pooling)
+        return group_sum(places, own.counts, windows * width).reshape(windows, width)
+
+    def _columns(self, counted: BinCounts, pooling: Ints | None) -> Ints:
+        columns: Ints = self.offsets[counted.fields] + counted.bins
+        return columns if pooling is None else pooling[columns]
 
     def pooling(self, baseline_counts: Floats) -> Ints:
         """Returns the bin in which to count each bin. An overflowing field's rare categories go to its OTHER_BIN.
@@ -127,12 +138,13 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
         window_lengths: Iterable[int],
         fields: Sequence[Feature],
         count: Callable[[Cells], BinCounts],
+        reads: Callable[[Ints], Bools],
     ) -> None:
-        super().__init__(baseline, window_lengths, segments=False)
+        super().__init__(baseline, window_lengths, segments=False, reads=reads)
         self.fields = fields
         self._count_bins = count
-        # A fit, its pooling of bins and the baseline's unpooled counts, by the version and the window's length.
-        self._fits = VersionedCache[tuple[int, int], tuple[SeasonalFit, Ints, Floats]]()
+        self._fits = VersionedCache[tuple[int, int], _Fit]()  # by the version and the window's length
+        self._in_reference = VersionedCache[None, set[int]]()
 
     def observe(self, window: Window) -> BinCounts:
         return self._count(window.stats.stored)
@@ -149,11 +161,25 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
         # A categorical field gains a bin with each new category, so the layout is part of the cache key.
         layout = BinLayout(tuple(field.width for field in self.fields), tuple(field.overflows for field in self.fields))
         length, cache_key = window.end - window.start, (self.baseline.cache_key_before(before), grid, layout)
-        self._fits.keep(lambda key: key[0] in versions or key[1] != length)
+        whole = cache(lambda: self._count(self.baseline.whole(before)[1]))
+        by_grid = cache(
+            lambda: [(each, BinCounts.stacked(each.observations)) for each in self._windows_up_to(grid, before)]
+        )
+        with_past = self._versions_with_a_past(before)
+        self._fits.keep(lambda key: key[0] in with_past or key[0] == 0 or key[1] != length)
+
+        def make_fit(version: int) -> _Fit:
+            unpooled = layout.dense(whole(), version)
+            pooling = layout.pooling(unpooled)
+            tables = [_CountTable(*windows, layout, version, pooling) for windows in by_grid()]
+            fit = fit_seasons(layout.dense(whole(), version, pooling), tables, partial(np.nan_to_num, nan=1))
+            return fit, pooling, unpooled
+
         expected = []
         for version in versions:
-            make_fit = partial(self._fit, version, grid, before, layout)
-            fit, pooling, unpooled = self._fits.get((version, length), cache_key, make_fit)
+            # For a version with no baseline of its own, all versions together serve as one.
+            source = version if version in with_past else 0
+            fit, pooling, unpooled = self._fits.get((source, length), cache_key, partial(make_fit, source))
             observed_shares, observed_cases = layout.shares(layout.dense(observed, version, pooling))
             if self.baseline.is_reference:
                 shares, cases = layout.shares(fit.whole)
@@ -180,15 +206,11 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
             )
         return expected
 
-    def _fit(self, version: int, grid: WindowGrid, before: int, layout: BinLayout) -> tuple[SeasonalFit, Ints, Floats]:
-        whole = self._count(self.baseline.whole(before)[1])
-        if version not in (whole.versions if self.baseline.is_reference else self.established_versions(before)):
-            version = 0  # The version has no baseline of its own, so all versions together serve as one.
-        unpooled = layout.dense(whole, version)
-        pooling = layout.pooling(unpooled)
-        tables = [_CountTable(windows, layout, version, pooling) for windows in self._windows_up_to(grid, before)]
-        fit = fit_seasons(layout.dense(whole, version, pooling), tables, partial(np.nan_to_num, nan=1))
-        return fit, pooling, unpooled
+    def _versions_with_a_past(self, before: int) -> set[int]:
+        if not self.baseline.is_reference:
+            return self.established_versions(before)
+        cache_key, cells = self.baseline.whole()
+        return self._in_reference.get(None, cache_key, lambda: set(self._count(cells).versions.tolist()))
 
 
 def _blend_nearest_seasons(
@@ -215,9 +237,10 @@ def _blend_nearest_seasons(
 class _CountTable:
     """The `WindowTable` of distributions: one version's counts, with a row for each baseline window."""
 
-    def __init__(self, windows: BaselineWindows[BinCounts], layout: BinLayout, version: int, pooling: Ints) -> None:
-        rows = [layout.dense(counted, version, pooling) for counted in windows.observations]
-        self._counts = np.reshape(rows, (-1, sum(layout.widths)))
+    def __init__(
+        self, windows: BaselineWindows[BinCounts], stacked: BinCounts, layout: BinLayout, version: int, pooling: Ints
+    ) -> None:
+        self._counts = layout.by_window(stacked, len(windows.ends), version, pooling)
         self._layout = layout
         self._overlap = windows.grid.overlap
         self._seasons = [windows.grid.season(windows.ends, level) for level in LEVELS]

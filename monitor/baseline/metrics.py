@@ -17,6 +17,7 @@ import numpy as np
 
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge, side_by_side
+from monitor.aggregates.statistics import is_for_metrics_or_coverage
 from monitor.baseline.model import (
     ANY_TIME,
     LEVELS,
@@ -85,6 +86,11 @@ class Observed:
     def segments(self) -> Ints:
         return keys.group_segment(self.groups)
 
+    def with_values(self) -> "Observed":
+        """Leaves out the groups in which no metric has a value."""
+        has_value = self.estimates.any(axis=(0, 1))
+        return Observed(self.groups[has_value], self.estimates[..., has_value])
+
     def aligned_to(self, groups: Ints) -> Floats:
         """Returns the estimates with a column for each of `groups`, which is sorted and includes `self.groups`."""
         estimates = np.zeros((*self.estimates.shape[:2], len(groups)))
@@ -137,7 +143,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
         segments: bool = False,
         estimator: LabelEstimator | None = None,
     ) -> None:
-        super().__init__(baseline, window_lengths, segments)
+        super().__init__(baseline, window_lengths, segments, is_for_metrics_or_coverage)
         self.metrics = metrics
         self._measured_metrics = [*metrics, _LABEL_SIZE] if any(each.label_power for each in metrics) else metrics
         self._task = task
@@ -266,7 +272,7 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
         The last two results are cached, since a long window may begin in an earlier stage than a short window.
         """
-        cache_key, cells = self.baseline.whole(before)
+        cache_key, cells = self.baseline.whole(before, self._segments)
         if cache_key not in self._wholes:
             self._wholes = dict([*self._wholes.items()][-1:]) | {cache_key: self._measure([cells])[0]}
         return self._wholes[cache_key]
@@ -321,11 +327,14 @@ def _with_pooled_copy(single: Observed) -> Observed:
 
 
 class _MetricTable:
-    """The `WindowTable` of metrics."""
+    """The `WindowTable` of metrics. Of many groups, most have no value in any short window, so those are left out."""
 
     def __init__(self, windows: BaselineWindows[Observed], groups: Ints, is_relative: Bools) -> None:
-        rows = np.array([observed.aligned_to(groups) for observed in windows.observations])
-        estimates, grid = rows.reshape(-1, 4, len(is_relative), len(groups)).swapaxes(0, 1), windows.grid
+        filled = [observed.with_values() for observed in windows.observations]
+        own = np.unique(np.concatenate([[_ABSENT_GROUP], *(observed.groups for observed in filled)]))
+        self._columns = np.where(np.isin(groups, own), own.searchsorted(groups), -1)
+        rows = np.array([observed.aligned_to(own) for observed in filled])
+        estimates, grid = rows.reshape(-1, 4, len(is_relative), len(own)).swapaxes(0, 1), windows.grid
         # Each window gets as many cases per weight as all the windows have together.
         _, _, cases, weight = estimates
         cases[:] = weight * divide(weight.sum(axis=0), (weight * divide(weight, cases)).sum(axis=0))
@@ -335,10 +344,12 @@ class _MetricTable:
         ]
 
     def by_season(self, level: int) -> tuple[Ints, Floats]:
-        return self._levels[level].seasons, self._levels[level].means.swapaxes(0, 1)
+        return self._levels[level].seasons, self._levels[level].means.swapaxes(0, 1)[..., self._columns]
 
     def estimate_overdispersion(self) -> Floats:
-        return first_known(self._levels[level].overdispersion() for level in (SAME_DAYS, ANY_TIME))
+        return first_known(self._levels[level].overdispersion() for level in (SAME_DAYS, ANY_TIME))[..., self._columns]
 
     def between_window_sd(self, level: int, overdispersion: Floats) -> Floats:
-        return self._levels[level].between_window_sd(overdispersion)
+        own = np.ones((len(overdispersion), self._levels[level].means.shape[-1]))
+        own[:, self._columns] = overdispersion
+        return self._levels[level].between_window_sd(own)[..., self._columns]

@@ -18,7 +18,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import astuple, dataclass
-from functools import reduce
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -190,13 +189,18 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
 
     A baseline model never changes its baseline. It memoises measurements and fits under the baseline's cache keys.
     `window_lengths` are those of all configured windows, and `segments` says whether segments are measured too.
+    `reads` marks the keys of the cells that a measurement needs, which must include those that count predictions.
     """
 
-    def __init__(self, baseline: Baseline, window_lengths: Iterable[int], segments: bool) -> None:
+    def __init__(
+        self, baseline: Baseline, window_lengths: Iterable[int], segments: bool, reads: Callable[[Ints], Bools]
+    ) -> None:
+        self._reads = reads
         self.baseline = baseline
         self._window_lengths = tuple(window_lengths)
         self._segments = segments
         self._measured = VersionedCache[tuple[int, int], _MeasuredWindow[Observation]]()  # by start and end
+        self._established = VersionedCache[int, set[int]]()  # by the number of windows
 
     @abstractmethod
     def observe(self, window: Window) -> Observation:
@@ -216,10 +220,17 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
 
         Such a version is compared with its own past. Any other version is compared with all versions together.
         """
-        finest = WindowGrid.for_window(self.baseline.period, 0)
-        served = [window.versions for window in self._measured_windows(finest, before) if window.versions]
-        counts = Counter(version for versions in served for version in versions)
-        return {version for version, count in counts.items() if 2 * count >= len(served)}
+        period = self.baseline.period
+        finest = WindowGrid.for_window(period, 0)
+        if not (ends := self._ends(finest, before)):
+            return set()
+
+        def count() -> set[int]:
+            served = [window.versions for window in self._measured_windows([finest], before)[0] if window.versions]
+            counts = Counter(version for versions in served for version in versions)
+            return {version for version, count in counts.items() if 2 * count >= len(served)}
+
+        return self._established.get(len(ends), self.baseline.cache_key(period.start, ends[-1]), count)
 
     def excluding(self, exclusions: Iterable[Exclusion]) -> Self:
         """Returns the model as it will be once the exclusions are applied. This model's baseline does not change."""
@@ -238,14 +249,10 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
     def _windows_up_to(self, longest: WindowGrid, before: int) -> list[BaselineWindows[Observation]]:
         """Measures the baseline on the grid of each shorter window, the shortest first, and last on `longest`."""
         grids = {WindowGrid.for_window(self.baseline.period, length) for length in (0, *self._window_lengths)}
-        shorter = sorted((grid for grid in grids if grid.length < longest.length), key=astuple)
+        chosen = [*sorted((grid for grid in grids if grid.length < longest.length), key=astuple), longest]
         return [
-            BaselineWindows(
-                grid,
-                np.array(self._ends(grid, before), np.int64),
-                [window.observation for window in self._measured_windows(grid, before)],
-            )
-            for grid in (*shorter, longest)
+            BaselineWindows(grid, np.array(self._ends(grid, before), np.int64), [each.observation for each in windows])
+            for grid, windows in zip(chosen, self._measured_windows(chosen, before), strict=True)
         ]
 
     def _daily_cycle_sd(self, between_window_sd: Floats, before: int) -> Floats:
@@ -273,12 +280,16 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
         start, until = self.baseline.period.start, min(self.baseline.until, before)
         return range(ceil(start + grid.length, grid.stride), until + 1, grid.stride)
 
-    def _measured_windows(self, grid: WindowGrid, before: int) -> list[_MeasuredWindow[Observation]]:
-        spans = ((end - grid.length, end) for end in self._ends(grid, before))
-        return self._measured.get_all({span: self.baseline.cache_key(*span) for span in spans}, self._read)
+    def _measured_windows(self, grids: Sequence[WindowGrid], before: int) -> list[list[_MeasuredWindow[Observation]]]:
+        """Returns the windows of each grid. They are read together, since they share their buckets."""
+        by_grid = [[(end - grid.length, end) for end in self._ends(grid, before)] for grid in grids]
+        spans = sorted({span for of_grid in by_grid for span in of_grid}, key=lambda span: span[::-1])
+        measured = self._measured.get_all({span: self.baseline.cache_key(*span) for span in spans}, self._read)
+        by_span = dict(zip(spans, measured, strict=True))
+        return [[by_span[span] for span in of_grid] for of_grid in by_grid]
 
     def _read(self, spans: Sequence[tuple[int, int]]) -> Iterator[_MeasuredWindow[Observation]]:
-        for batch in _batches(self.baseline.read(*span, self._segments) for span in spans):
+        for batch in _batches(self.baseline.read_windows(spans, self._segments, self._reads)):
             for cells, observation in zip(batch, self._measure(batch), strict=True):
                 yield _MeasuredWindow(cells.overall().distinct_versions, observation)
 
@@ -303,8 +314,12 @@ def kind_of_day(ends: Ends, length: int, weekend_offset: int) -> Ends:
 
 
 def first_known(estimates: Iterable[Floats]) -> Floats:
-    """Returns, for each entry, the first of the estimates that is not NaN."""
-    return reduce(lambda known, other: np.where(np.isnan(known), other, known), estimates)
+    """Returns, for each entry, the first of the estimates that is not NaN. It takes no more of them than it needs."""
+    remaining = iter(estimates)
+    known = next(remaining)
+    while np.isnan(known).any() and (other := next(remaining, None)) is not None:
+        known = np.where(np.isnan(known), other, known)
+    return known
 
 
 def sum_by_season(seasons: Ints, rows: Floats) -> tuple[Ints, Floats]:

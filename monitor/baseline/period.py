@@ -8,7 +8,7 @@ All times are event times unless they are called `clock`. A range includes its s
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
@@ -40,6 +40,8 @@ EXCLUDED_DAYS = 2 * REMEMBERED_DAYS
 """How long an exclusion is kept. It must outlast every window that the checks remember, and that window's own past."""
 WEEKEND_OFFSETS = range(-12 * HOUR, 37 * HOUR, HOUR)
 """The shifts from UTC's weekend that are tried. They reach as far as a Friday-Saturday weekend in the far east."""
+MAX_SHARED_BUCKETS = 24
+"""A longer baseline window is read by itself, from the coarser buckets where it can be."""
 MAX_RESIDUAL_OF_UTC = 0.7
 """A shifted weekend is chosen only if its residual variation is under this share of that with UTC's weekend."""
 
@@ -135,7 +137,7 @@ class Baseline:
         self._unrevised = 0.0  # how many late events the next revision will include
         self._revised_at = MIN_TIME
         self._learned: tuple[Hashable, Cells] = None, EMPTY
-        self._wholes: dict[Hashable, Cells] = {}
+        self._wholes: dict[bool, dict[Hashable, Cells]] = {False: {}, True: {}}  # by whether they have segments
 
     # How far it has grown.
 
@@ -234,7 +236,27 @@ class Baseline:
 
     def read(self, start: int, end: int, segments: bool) -> Cells:
         """Returns the cells of a range, without any scope that is excluded at any time within the range."""
-        cells = self._buckets.read(start, end, segments, pinned=True)
+        return self._without_exclusions(self._buckets.read(start, end, segments, pinned=True), start, end)
+
+    def read_windows(
+        self, spans: Sequence[tuple[int, int]], segments: bool, wanted: Callable[[Ints], Bools]
+    ) -> Iterator[Cells]:
+        """Yields the `wanted` cells of each range, as `read` would. The ranges must be in the order of their ends.
+
+        Short ranges overlap, so they are added up from single buckets, each of which is read once.
+        """
+        step, shared = self.period.resolution, dict[int, Cells]()
+        for start, end in spans:
+            if end - start > MAX_SHARED_BUCKETS * step:
+                cells = self._buckets.read_chosen(start, end, segments, wanted)
+            else:
+                shared = {low: cells for low, cells in shared.items() if low >= end - MAX_SHARED_BUCKETS * step}
+                for low in set(range(start, end, step)) - shared.keys():
+                    shared[low] = self._buckets.read_chosen(low, low + step, segments, wanted)
+                cells = merge(shared[low] for low in range(start, end, step))
+            yield self._without_exclusions(cells, start, end)
+
+    def _without_exclusions(self, cells: Cells, start: int, end: int) -> Cells:
         for exclusion in self._exclusions_within(start, end):
             cells = cells.where(~exclusion.covers(cells))
         return cells.with_imputed() if self._counted == Stat.DELAY else cells
@@ -247,26 +269,26 @@ class Baseline:
         cells = self._buckets.read(start, end, segments, pinned=True)
         return cells.with_imputed() if self._counted == Stat.DELAY else cells
 
-    def whole(self, before: int = MAX_TIME) -> tuple[Hashable, Cells]:
+    def whole(self, before: int = MAX_TIME, segments: bool = False) -> tuple[Hashable, Cells]:
         """Returns a cache key and the baseline's cells.
 
-        With a reference, those are the reference's cells. Otherwise they are the sum of the stages that end by
-        `before`.
+        With a reference, those are the reference's cells, with their segments. Otherwise they are the sum of the
+        stages that end by `before`.
         """
         if self._reference:
             return self._reference()
         period, end = self.period, self._whole_steps_before(before, self.period.stage)
-        cache_key = self.cache_key(period.start, end)
-        if cache_key not in self._wholes:
+        cache_key, wholes = self.cache_key(period.start, end), self._wholes[segments]
+        if cache_key not in wholes:
             # Read between the exclusions' edges, so that an exclusion removes no more than its own time.
             edges = {edge for gap in period.excluded for edge in (gap.start, gap.end) if period.start < edge < end}
             pieces = pairwise(sorted({period.start, *edges, end}))
-            cells = merge([self.read(*piece, segments=self._counted == Stat.DELAY) for piece in pieces])
+            cells = merge([self.read(*piece, segments) for piece in pieces])
             # While the baseline grows, a long window may begin in an earlier stage than a short one, so two are kept.
-            kept = [*self._wholes.items()][-1:] if end < period.end else []
-            self._wholes.clear()
-            self._wholes.update([*kept, (cache_key, cells)])
-        return cache_key, self._wholes[cache_key]
+            kept = [*wholes.items()][-1:] if end < period.end else []
+            wholes.clear()
+            wholes.update([*kept, (cache_key, cells)])
+        return cache_key, wholes[cache_key]
 
     def total(self, statistic: Statistic) -> float:
         """Counts the rows of a statistic in the part that has been learned, including those that are excluded."""
@@ -281,7 +303,7 @@ class Baseline:
 
     def cache_key_before(self, end: int) -> Hashable:
         """Returns the cache key of a fit's inputs: the buckets up to `end`, and `whole`."""
-        return self.cache_key(self.period.start, end), self.whole(end)[0]
+        return self.cache_key(self.period.start, end), self._reference()[0] if self._reference else None
 
     def _counted_in(self, deltas: CellDeltas) -> CellDeltas:
         return deltas.where(deltas.is_overall & deltas.holds(self._counted))

@@ -154,7 +154,7 @@ class RecentModel(MetricModel):
     def normal_cells(self, window: Window, version: int) -> Cells:
         """Returns the cells that the suspects of a version's drop in a window are found against."""
         if not self._is_trailing(window.start, window.end):
-            cells = self.baseline.whole(window.start)[1]
+            cells = self.baseline.whole(window.start, self._segments)[1]
             is_own = self.baseline.is_reference or version in self.established_versions(window.start)
         else:
             day, group = self._timing.day, np.array([version])
@@ -166,7 +166,7 @@ class RecentModel(MetricModel):
             breaks = [0, *(np.flatnonzero(np.diff(days) > 1) + 1).tolist(), len(days)] if len(days) else []
             runs = ((int(days[low]) * day, int(days[high - 1] + 1) * day) for low, high in pairwise(breaks))
             cells = merge([self.baseline.read_with_incidents(*run, self._segments) for run in runs])
-            cells = cells if len(cells) else self.baseline.whole(window.start)[1]
+            cells = cells if len(cells) else self.baseline.whole(window.start, self._segments)[1]
             reference = self._reference(self._daily, self._day_of(window.end))
             is_own = bool(reference and version in reference.groups)
         return cells.where(cells.versions == version) if is_own and version in cells.versions else cells

@@ -19,7 +19,7 @@ from monitor.baseline.days import DayGrid, MeasuredDay, MeasuredDays
 from monitor.baseline.model import MIN_CASES, chance_factor, kind_of_day
 from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Exclusion
 from monitor.config.sections import BASELINE_STAGES
-from monitor.core.arrays import Bools, Floats, Ints, divide, ratio
+from monitor.core.arrays import Bools, Floats, Ints, divide, ratio, run_starts
 
 
 @dataclass(frozen=True)
@@ -128,14 +128,12 @@ def _weighted(day: MeasuredDay, groups: Ints) -> Floats:
     value, variance, cases, weight = day.estimates
     terms = np.array([weight * value, weight**2 * variance, weight, weight * divide(weight, cases), cases > 0])
     weighted = np.zeros((*terms.shape[:-1], len(groups)))
-    versions = keys.group_version(day.groups)
-    for version in set(versions.tolist()):
-        of_version = np.flatnonzero(versions == version)
-        own = day.groups[of_version]
-        weighted[..., groups.searchsorted(keys.pooled_group(own))] += terms[..., of_version]
-        columns = np.minimum(groups.searchsorted(own), len(groups) - 1)
-        if groups[columns[0]] == own[0]:
-            weighted[..., columns] = terms[..., of_version]
+    pooled = keys.pooled_group(day.groups)
+    firsts = np.flatnonzero(run_starts(pooled))
+    weighted[..., groups.searchsorted(pooled[firsts])] = np.add.reduceat(terms, firsts, axis=-1)
+    columns = np.minimum(groups.searchsorted(day.groups), len(groups) - 1)
+    has_own_past = groups[columns] == day.groups
+    weighted[..., columns[has_own_past]] = terms[..., has_own_past]
     return weighted
 
 

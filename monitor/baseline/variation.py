@@ -67,11 +67,13 @@ class VariationTable(msgspec.Struct):
         new = np.full((3, len(kept) + 1, len(self.metrics), len(codes)), np.nan)
         new[:, :-1][..., np.isin(codes, self.segments)] = old[:, kept][..., np.isin(self.segments, codes)]
 
-        columns, in_segment = codes.searchsorted(segments), segments[:, None] == codes
+        columns = codes.searchsorted(segments)
         np.fmax.at(new[0, -1].T, columns, np.fmax.reduce(drops - NOISE_Z * errors).T)
         z = drops / errors
         squares = np.nansum([2 * np.maximum(z, 0) ** 2, z**2], axis=1)
-        new[1:, -1] = ratio(squares @ in_segment, (~np.isnan(z)).sum(axis=0) @ in_segment)
+        sums = np.zeros(new[:, -1].shape)
+        np.add.at(sums.T, columns, np.array([(~np.isnan(z)).sum(axis=0), *squares]).T)
+        new[1:, -1] = ratio(sums[1:], sums[0])
         if day in self.incomplete and day in self.days:
             # The other metrics keep their figures, since the buckets behind those may be gone.
             known = np.full(new[:, -1].shape, np.nan)

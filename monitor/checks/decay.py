@@ -254,7 +254,7 @@ def _evidence(
     model: MetricModel, key: AlertKey, series: MetricSeries, reading: Reading, onset: int, is_against_start: bool
 ) -> Evidence:
     view, baseline = series.view, model.baseline
-    normal, cells = baseline.whole()[1], view.shared_between(reading.start, reading.end, segments=True)
+    normal, cells = baseline.whole(segments=True)[1], view.shared_between(reading.start, reading.end, segments=True)
     normal = of_version(normal, series.version if series.version in normal.versions else ALL_VERSIONS)
     suspects = find_suspects(view, key, reading.start, of_version(cells, series.version), normal).ranked
     start = "on the reference" if baseline.is_reference else "at the start"

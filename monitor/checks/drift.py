@@ -59,7 +59,8 @@ class DriftModel(DistributionModel):
     """The frozen baseline of some fields, together with the sampler that reads their recent history."""
 
     def __init__(self, view: ModelView, frozen: Distributions, sampler: Sampler, watched: Watched) -> None:
-        super().__init__(sampler.history.baseline, view.timing.windows.values(), frozen.fields, frozen.count)
+        baseline, lengths = sampler.history.baseline, view.timing.windows.values()
+        super().__init__(baseline, lengths, frozen.fields, frozen.count, frozen.reads)
         self.sampler = sampler
         self.watched = watched
         proxies = sampler.history.distributions.proxies

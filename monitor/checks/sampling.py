@@ -6,6 +6,8 @@ their end moves. Only the short windows of busy traffic are also *live*: they en
 
 from functools import partial
 
+import numpy as np
+
 from monitor.baseline.bin_history import BinHistory
 from monitor.baseline.model import MIN_CASES
 from monitor.baseline.past import Past
@@ -73,7 +75,7 @@ class Sampler:
         for counted in live.values():
             history.add_columns(counted)
 
-        versions = {*history.served, *(version for counted in live.values() for version in counted.versions.tolist())}
+        versions = {*history.served}.union(*(np.unique(counted.versions).tolist() for counted in live.values()))
         self.pasts = {version: self.pasts.get(version) or Past(history, version) for version in sorted(versions)}
         samples = []
         for version, past in self.pasts.items():

@@ -4,7 +4,9 @@ The figures come from the check runner as a `CheckFigures`. This module only arr
 distances, such as PSI, which no alert uses.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -62,6 +64,7 @@ class CheckedVersions:
         self._view = view
         self._checks = checks
         self._binning = binning
+        self._input_drift, self._label_drift = _by_version(checks.input_drift), _by_version(checks.label_drift)
         self._recent = count_features(view.window(max(view.timing.windows.values()), "provisional").stats.stored)
         self._watched = _watched_metrics(view, checks.drops)
         self._estimated = _estimated_windows(view, checks.estimated, summarize)
@@ -74,17 +77,17 @@ class CheckedVersions:
             "estimated": self._estimated.get(version, {}),
             "drift": {name: self._feature_drift(version, name) for name in view.settings.features},
             # Field 0 is the prediction in the input drift, and the label in the label drift.
-            "prediction_drift": _drift_report(checks.input_drift, version, 0),
-            "label_drift": _drift_report(checks.label_drift, version, 0),
+            "prediction_drift": _drift_report(self._input_drift[version], 0),
+            "label_drift": _drift_report(self._label_drift[version], 0),
         }
 
     def _feature_drift(self, version: int, name: str) -> DriftReport:
         """Reports a feature's drift. An embedding has that of the field that is furthest against its limit."""
         features, (code, *components) = self._view.codebook.features, self._view.codebook.codes_of(name)
-        own = _drift_report(self._checks.input_drift, version, code) or self._not_compared(version, code)
+        own = _drift_report(self._input_drift[version], code) or self._not_compared(version, code)
         if not components:
             return own | _NO_DISTANCE if _is_unreadable(features[code], own) else own
-        compared = {features[at].component: _drift_report(self._checks.input_drift, version, at) for at in components}
+        compared = {features[at].component: _drift_report(self._input_drift[version], at) for at in components}
         reports = {component: report for component, report in compared.items() if report}
         if not reports:
             # Usable vectors that cannot be compared must not read as unchanged.
@@ -101,8 +104,8 @@ class CheckedVersions:
 
     def _not_compared(self, version: int, feature: int) -> DriftReport:
         """Reports a feature that has no baseline to compare with. Only its missing rate is known."""
-        recent = self._recent
-        counts = recent.counts * ((recent.versions == version) & (recent.fields == feature))
+        recent = self._recent.of_version(version)
+        counts = recent.counts * (recent.fields == feature)
         (rate,) = json_floats(ratio(counts[recent.bins == MISSING_BIN].sum(), counts.sum(keepdims=True)))
         if rate is None:
             rate = self._binning.sampled_missing_rate(feature, version)
@@ -244,13 +247,16 @@ def drop_notes(model: ModelReport, view: ModelView) -> Iterator[str]:
         return
     longest, end = [*view.timing.judged_windows][-1], view.end("mature")
     codes = {entry.text: code for code, entry in view.codebook.versions.items() if code not in view.retired}
+
+    @cache
+    def with_labels() -> set[int]:
+        recent = view.stats_by_group(view.between(end - view.timing.judged_windows[longest], end))
+        return set(recent.versions[recent.labelled != 0].tolist())
+
     for name, version in model["versions"].items():
         known = (version["mature"] or version["total"])["metrics"]
         blind = [metric for metric in _undetectable(view, version["watched"]) if "reason" not in known[metric]]
-        if name not in codes or not blind:
-            continue
-        recent = view.stats_by_group(view.between(end - view.timing.judged_windows[longest], end))
-        if recent.labelled[recent.versions == codes[name]].any():
+        if name in codes and blind and codes[name] in with_labels():
             yield (
                 f"MetricDrop cannot fire for {', '.join(blind)} of version {name}: no window up to {longest} has "
                 "enough labelled cases, and a steady past to compare them with. A longer one in `windows` may help."
@@ -274,18 +280,21 @@ def _estimated_windows(
     return estimated
 
 
-def _drift_report(by_window: Mapping[str, list[DriftResult]], version: int, field: int) -> DriftReport | None:
+def _by_version(by_window: Mapping[str, list[DriftResult]]) -> defaultdict[int, dict[str, DriftResult]]:
+    by_version = defaultdict[int, dict[str, DriftResult]](dict)
+    for window_name, results in by_window.items():
+        for result in results:
+            by_version[result.version][window_name] = result
+    return by_version
+
+
+def _drift_report(by_window: Mapping[str, DriftResult], field: int) -> DriftReport | None:
     """Reports the drift of one feature, or of the prediction or the label. Returns None if no window compares it.
 
     If the field has drifted, the window is the one in which it is furthest past its limit. Otherwise it is the first
     window that compares the field, which is the longest.
     """
-    compared = [
-        (window_name, result)
-        for window_name, results in by_window.items()
-        for result in results
-        if result.version == version and np.isfinite(result.distance[field])
-    ]
+    compared = [(name, result) for name, result in by_window.items() if np.isfinite(result.distance[field])]
     if not compared:
         return None
     window_name, result = max(compared, key=lambda pair: np.fmax(pair[1].distance[field] / pair[1].limit[field], 1))

@@ -4,7 +4,7 @@ One statistic, SCORE, counts the labelled predictions by score bin, label and cl
 calibration, log loss and the Brier score are all computed from it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -294,14 +294,16 @@ class Binary(Classifier):
     def stats_by_group(self, cells: Cells) -> BinaryStats:
         return BinaryStats(cells, self.classes)
 
-    def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
+    def expected_cells(
+        self, outputs: GroupedHistogram, chance: Floats, versions: Ints, baselines: Sequence[Confusion]
+    ) -> Cells:
         """Splits each cell's predictions into expected negatives and expected positives."""
         label = np.repeat([0, 1], len(chance))
         cell = SCORE.pack(bin=np.tile(outputs["bin"], 2), label=label, served=np.tile(outputs["served"], 2))
         cases = outputs.cases.map(lambda each: np.concatenate([each * (1 - chance), each * chance]))
         per_row = _score_columns(np.tile(outputs.mean("probability"), 2), label)
         sums = sums_of(SCORE, cases, {name: cases.weight * column for name, column in per_row.items()})
-        return collect(keys.pack(keys.ALL_VERSIONS, SCORE, cell), sums)
+        return collect(keys.pack(np.tile(versions[outputs.group], 2), SCORE, cell), sums)
 
     def output_bins(self, served: Ints, output: Array) -> Ints:
         score = self.scale.to_unit(output[:, 0])

@@ -7,9 +7,10 @@ The predictions of a window then give expected labels, which are written as ordi
 usual formulas read the estimated metrics from those cells.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -151,8 +152,13 @@ class Classifier(Task):
     def stats_by_group(self, cells: Cells) -> ClassifierStats:
         raise NotImplementedError
 
-    def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
-        """Returns the cells that labels would add to one group's OUTPUT, given each cell's `chance` of a hit."""
+    def expected_cells(
+        self, outputs: GroupedHistogram, chance: Floats, versions: Ints, baselines: Sequence[Confusion]
+    ) -> Cells:
+        """Returns the cells that labels would add to OUTPUT, given each cell's `chance` of a hit.
+
+        `versions` has the version of each group, and `baselines` its confusion matrix in the baseline.
+        """
         raise NotImplementedError
 
     def output_bins(self, served: Ints, output: Array) -> Ints:
@@ -195,17 +201,26 @@ class Classifier(Task):
         labelled = self.stats_by_group(merge([overall.pooled(), overall]))
         curves = {version: _fit_curve(labelled, at) for at, version in enumerate(labelled.versions.tolist())}
 
+        calibrated = {version: curve for version, curve in curves.items() if curve}
+        shared = calibrated.get(keys.ALL_VERSIONS)
+
         def expected(cells: Cells) -> Cells:
-            stats, parts = GroupedStats(cells.overall().select(OUTPUT)), [EMPTY]
-            by_unit = cells.select(UNIT_SUMS)
-            for at, version in enumerate(stats.versions.tolist()):
-                if curve := curves.get(version) or curves.get(keys.ALL_VERSIONS):
-                    outputs = stats.histogram(OUTPUT).for_group(at)
-                    chance = np.interp(outputs["bin"], curve.bins, curve.chances)
-                    part = self.expected_cells(outputs, chance, curve.confusion)
-                    parts.append(Cells(keys.with_version(part.keys, version), part.sums))
-                    parts.append(by_unit.where(by_unit.versions == version))
-            return merge(parts).without_empty()
+            outputs, by_unit = cells.overall().select(OUTPUT), cells.select(UNIT_SUMS)
+            stats = GroupedStats(outputs if shared else outputs.where(np.isin(outputs.versions, [*calibrated])))
+            own = [curve for version in stats.versions.tolist() if (curve := calibrated.get(version, shared))]
+            if not own:
+                return EMPTY
+            histogram = stats.histogram(OUTPUT)
+            bins, edges = histogram["bin"], histogram.group.searchsorted(np.arange(len(own) + 1)).tolist()
+            chances = [
+                np.interp(bins[low:high], curve.bins, curve.chances)
+                for (low, high), curve in zip(pairwise(edges), own, strict=True)
+            ]
+            confusions = [curve.confusion for curve in own]
+            labelled = self.expected_cells(histogram, np.concatenate(chances), stats.versions, confusions)
+            if len(by_unit):
+                labelled += by_unit.where(np.isin(by_unit.versions, stats.versions))
+            return labelled.without_empty()
 
         return expected
 

@@ -4,6 +4,7 @@ Precision, recall and F1 come from the confusion matrix. Log loss, top-k accurac
 leave out the predictions that have none.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -298,8 +299,17 @@ class Multiclass(Classifier):
     def stats_by_group(self, cells: Cells) -> MulticlassStats:
         return MulticlassStats(cells, self.classes, self.cutoffs)
 
-    def expected_cells(self, outputs: GroupedHistogram, chance: Floats, baseline: Confusion) -> Cells:
-        """Builds the expected confusion matrix.
+    def expected_cells(
+        self, outputs: GroupedHistogram, chance: Floats, versions: Ints, baselines: Sequence[Confusion]
+    ) -> Cells:
+        chances = np.split(chance, outputs.group.searchsorted(np.arange(1, len(versions))))
+        return merge(
+            self._expected_matrix(outputs.for_group(at), chances[at], version, baselines[at])
+            for at, version in enumerate(versions.tolist())
+        )
+
+    def _expected_matrix(self, outputs: GroupedHistogram, chance: Floats, version: int, baseline: Confusion) -> Cells:
+        """Builds one version's expected confusion matrix.
 
         The wrong predictions of each class served are spread over the true classes as they were in the baseline. If
         that class was never served wrongly in the baseline, they are spread as all the baseline's mistakes were.
@@ -320,7 +330,7 @@ class Multiclass(Classifier):
         cases = outputs.cases.map(spread)
         label, served = np.nonzero(cases.count)
         cell = CONFUSION.pack(label=label, served=served)
-        return Cells(keys.pack(keys.ALL_VERSIONS, CONFUSION, cell), sums_of(CONFUSION, cases[label, served], {}))
+        return Cells(keys.pack(version, CONFUSION, cell), sums_of(CONFUSION, cases[label, served], {}))
 
 
 def _bin_keys(labelled: Cells) -> Ints:

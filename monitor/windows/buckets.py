@@ -210,6 +210,11 @@ class Buckets:
         """
         return merge(self._parts(start, end, segments, pinned)).without_empty()
 
+    def read_chosen(self, start: int, end: int, segments: bool, wanted: Callable[[Ints], Bools]) -> Cells:
+        """Returns what `read` would for a pinned range, but only the cells whose keys are `wanted`."""
+        parts = self._parts(start, end, segments, pinned=True)
+        return merge(part.where(wanted(part.keys)) for part in parts).without_empty()
+
     def read_statistics(self, statistics: Sequence[Statistic], start: int, end: int) -> Cells:
         """Returns what `read` would, for all traffic and these statistics only, without adding up the other cells."""
         chosen = []
