@@ -13,6 +13,7 @@ PARTS = (
     "broker",
     "cluster",
     "checks",
+    "growth",
     "replay",
     "revision",
     "months",

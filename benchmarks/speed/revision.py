@@ -68,9 +68,10 @@ def cases(folder: Path) -> dict[str, Case]:
     }
 
 
-def unpack(revision: str, folder: Path) -> Path:
-    """Writes a revision's package into a new folder. It runs on this environment's libraries."""
-    archive = subprocess.run(["git", "archive", revision, "monitor"], cwd=ROOT, check=True, capture_output=True).stdout
+def unpack(revision: str, folder: Path, *more: str) -> Path:
+    """Writes a revision's package, and any `more` paths, into a new folder. It runs on this environment's libraries."""
+    command = ["git", "archive", revision, "monitor", *more]
+    archive = subprocess.run(command, cwd=ROOT, check=True, capture_output=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     # Otherwise the first replay would pay for compiling the package.

@@ -1,7 +1,7 @@
 """Keeps running totals of some fields' bin counts, so that the counts of any recent window are one subtraction.
 
 The totals are kept at *edges*. Recent edges are a *unit* apart, which is an hour by default, and older edges are a day
-apart. Nothing here is stored: after a restart the totals are read from the buckets again.
+apart. After a restart the totals are added up again, from the stored counts of whole days and from the buckets.
 
 Each occupied bin of each field has a column. All times are event times, and a range excludes its end.
 """
@@ -9,7 +9,7 @@ Each occupied bin of each field has a column. All times are event times, and a r
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -18,8 +18,9 @@ from monitor.aggregates.cells import Cells
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
-from monitor.baseline.counts import BinCounts
+from monitor.baseline.counts import BinCounts, binning_of
 from monitor.baseline.distributions import BinLayout
+from monitor.baseline.fits import CheckFits, Extent, digest
 from monitor.baseline.period import EXCLUDED_DAYS, REMEMBERED_DAYS, Baseline
 from monitor.config.sections import Timing
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
@@ -40,6 +41,8 @@ REREAD_AT_SHARE = 0.02
 """The totals are read again from an edge once the late events after it are this share of all the events after it."""
 BINS_PER_FIELD = 256
 POOLED = keys.ALL_VERSIONS
+_DAY = "counts of day"
+"""Begins the name of each stored day."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,14 @@ class Distributions:
         return np.array([field.component == RESIDUAL for field in self.fields])
 
 
+@dataclass(frozen=True)
+class _Steps:
+    """The counts of a range of whole steps. Each step's number takes the place of a segment."""
+
+    counted: BinCounts
+    last_sampled: int | None  # the last step that has sampled rows
+
+
 class BinHistory:
     """The bin counts of each version since the baseline's start, as far as the checks remember.
 
@@ -76,9 +87,12 @@ class BinHistory:
     versions before it, and over time against itself.
     """
 
-    def __init__(self, baseline: Baseline, timing: Timing, distributions: Distributions) -> None:
+    def __init__(
+        self, baseline: Baseline, buckets: Buckets, timing: Timing, distributions: Distributions, stored: CheckFits
+    ) -> None:
         self.baseline = baseline
         self.distributions = distributions
+        self._buckets, self._stored = buckets, stored
         resolution = timing.unit
         self.unit = ceil(max(timing.day // UNITS_PER_DAY, 1), resolution)
         self.day = ceil(timing.day, self.unit)
@@ -166,7 +180,7 @@ class BinHistory:
 
     # Following the buckets.
 
-    def update(self, buckets: Buckets, end: int) -> None:
+    def update(self, end: int) -> None:
         """Brings the totals up to the edge `end`."""
         if self._baseline_revision != self.baseline.revision:
             self._baseline_revision = self.baseline.revision
@@ -180,7 +194,7 @@ class BinHistory:
                 self.add_columns(self._whole[1])
                 self.revision += 1
         if end > self.end:
-            self._read_until(buckets, end)
+            self._read_until(end)
             self.unread_cases = 0
 
     def add_columns(self, counted: BinCounts) -> None:
@@ -193,7 +207,17 @@ class BinHistory:
             self._set_columns(np.insert(self.columns, at, new))
             self.revision += 1
 
-    def _read_until(self, buckets: Buckets, end: int) -> None:
+    def renew_stored(self) -> None:
+        """Stores the counts of the whole days that were read a unit at a time, or that late events have changed."""
+        first = ceil(max(self._units_from(self.end), self.start), self.day)
+        self._stored.drop_before(_DAY, first)
+        key = cache(self._stored_key)
+        for start in range(first, self.end - self.day + 1, self.day):
+            compute = partial(self._count, start, start + self.day, self.unit)
+            self._stored.renew(f"{_DAY} {start // self.day}", self._extent_of_day(start), key, compute)
+
+    def _read_until(self, end: int) -> None:
+        buckets, key = self._buckets, cache(self._stored_key)
         first_unit = ceil(max(buckets.divisible_since(self.unit), self._units_from(end)), self.unit)
         oldest = ceil(max(buckets.divisible_since(self.day), self._days_from(end)), self.day)
         if self.end < (oldest := min(oldest, first_unit)):
@@ -201,7 +225,7 @@ class BinHistory:
         while self.end < end:
             start = self.end
             if start >= first_unit:
-                step, until = self.unit, end
+                step, until = self.unit, floor(start + self.day, self.day)
             else:
                 # Only whole days may be left here. The baseline's own first day is pinned, so its units are too.
                 step = self.unit if start % self.day else self.day
@@ -209,16 +233,32 @@ class BinHistory:
             until = min(until, end, start + STEPS_PER_READ * step)
             if (until - start) % step:
                 step = self.unit
-            deltas = buckets.by_step(start, until, step, self.distributions.reads)
-            self._append(np.arange(start + step, until + 1, step), step, deltas)
+            count = partial(self._count, start, until, step)
+            if step == self.unit and until - start == self.day and start % self.day == 0:
+                steps = self._stored.get(f"{_DAY} {start // self.day}", self._extent_of_day(start), key, _Steps, count)
+            else:
+                steps = count()
+            self._append(np.arange(start + step, until + 1, step), step, steps)
 
-    def _append(self, ends: Ints, step: int, deltas: CellDeltas) -> None:
+    def _extent_of_day(self, start: int) -> Extent:
+        return self.baseline.extent(start, start + self.day, self.unit)
+
+    def _stored_key(self) -> tuple[bytes]:
+        return (digest(binning_of(self.distributions.fields)),)
+
+    def _count(self, start: int, end: int, step: int) -> _Steps:
+        deltas = self._buckets.by_step(start, end, step, self.distributions.reads)
         # Each step takes the place of a segment, so that one call counts all the steps.
-        cells = Cells(keys.in_segment(deltas.keys, (deltas.starts - self.end) // step), deltas.sums)
-        counted = self.distributions.count(cells.without_empty().with_imputed())
+        cells = Cells(keys.in_segment(deltas.keys, (deltas.starts - start) // step), deltas.sums)
+        is_sampled = cells.holds(Stat.FEATURE) & (cells.read(Stat.FEATURE, "excess_weight") > 0)
+        last_sampled = int(cells.segments[is_sampled].max()) if is_sampled.any() else None
+        return _Steps(self.distributions.count(cells.without_empty().with_imputed()), last_sampled)
+
+    def _append(self, ends: Ints, step: int, steps: _Steps) -> None:
+        counted = steps.counted
         self.add_columns(counted)
-        if (is_sampled := cells.holds(Stat.FEATURE) & (cells.read(Stat.FEATURE, "excess_weight") > 0)).any():
-            self._sampled_until = int(ends[cells.segments[is_sampled].max()])
+        if steps.last_sampled is not None:
+            self._sampled_until = int(ends[steps.last_sampled])
         if self._size + len(ends) > len(self._edges) or self.start < self._days_from(self.end - self.week):
             self._clean_up()
         shape = len(ends), len(self.columns)

@@ -59,6 +59,11 @@ class BinCounts:
         return replace(self, bins=fold_tails(fields, self.fields, self.bins))
 
 
+def binning_of(fields: Sequence[Feature]) -> list[tuple[str, list[float] | None]]:
+    """Returns all that counting and folding read of some fields, for the key of a stored fit."""
+    return [(field.kind, field.edges) for field in fields]
+
+
 def count_features(cells: Cells) -> BinCounts:
     """Counts the bins of the features. A field's number is the feature's code, and field 0 is the model's output.
 

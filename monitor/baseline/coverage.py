@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from monitor.baseline.fits import CheckFits
 from monitor.baseline.metrics import Expected, MetricModel, Observed
 from monitor.baseline.model import nan_median
 from monitor.baseline.period import RECENT_DAYS, Baseline
@@ -25,8 +26,10 @@ _NOISE_FACTOR = 4
 
 
 class CoverageModel(MetricModel):
-    def __init__(self, baseline: Baseline, timing: Timing, task: Task, metrics: Sequence[Metric]) -> None:
-        super().__init__(baseline, timing.windows.values(), task, metrics)
+    def __init__(
+        self, baseline: Baseline, timing: Timing, task: Task, metrics: Sequence[Metric], stored: CheckFits
+    ) -> None:
+        super().__init__(baseline, timing.windows.values(), task, metrics, stored=stored)
         self._day = timing.day
         self._days = VersionedCache[int, Observed]()
 

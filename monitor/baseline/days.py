@@ -2,11 +2,12 @@
 
 A *day* here is `Timing.day`, which is shorter than 24 hours under a short baseline. Days are numbered from the Unix
 epoch. A window belongs to the day in which it ends, so a day's last 24h window is that day itself, and its last 7d
-window is the week up to it. Everything here can be measured again from the buckets, so nothing is stored.
+window is the week up to it. Measured days are stored as fits (fits.py).
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import gcd
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from monitor.aggregates.cells import EMPTY, Cells, merge, side_by_side
 from monitor.aggregates.statistics import Stat, for_metrics
 from monitor.aggregates.units import UNIT_SUMS
+from monitor.baseline.fits import CheckFits, Extent
 from monitor.baseline.period import REVISE_AT_SHARE, Baseline
 from monitor.config.sections import Timing
 from monitor.core.arrays import Floats, Ints
@@ -24,6 +26,8 @@ STRIDES_PER_WINDOW = 4
 """Windows of 24 hours end 6 hours apart."""
 MIN_MEAN_PREDICTIONS = 60
 """Windows under a day are skipped on days when they hold fewer predictions on average, unless none is longer."""
+_DAY = "windows of day"
+"""Begins the name of each stored day."""
 
 
 @dataclass(frozen=True, order=True)
@@ -72,7 +76,6 @@ class MeasuredDay:
 @dataclass(frozen=True)
 class _Day:
     by_grid: dict[DayGrid, MeasuredDay]
-    late_events: float  # the baseline's count for this day, when the day was measured
     predictions: float
     has_units: bool
 
@@ -93,6 +96,7 @@ class MeasuredDays:
         prepare: Callable[[Cells], Cells],
         adjust: Callable[[Cells], Cells],
         measure: Callable[[Cells], Floats],
+        stored: CheckFits,
     ) -> None:
         self._baseline = baseline
         self._grids = sorted(set(grids))
@@ -101,16 +105,41 @@ class MeasuredDays:
         self._segments = segments
         self._prepare, self._adjust, self._measure = prepare, adjust, measure
         self._days: dict[int, _Day] = {}
-        self._parts: dict[tuple[int, int], Cells] = {}  # the latest ranges read, which the next day's windows share
+        self._stored = stored
+        self._late_events: dict[int, float] = {}  # by day, the baseline's count when the day was measured
+        self._all_late_events, self._revision = baseline.late_events.total(), 0
+        # The latest ranges read, which the next day's windows share. Each has its day's `Baseline.changes` by then.
+        self._parts: dict[tuple[int, int], tuple[int, Cells]] = {}
 
     def get(self, grid: DayGrid, day: int) -> MeasuredDay | None:
         """Returns a day that is over, or None if none of its windows has a value."""
-        known, late_events = self._days.get(day), self._baseline.late_events[day]
-        if known and late_events - known.late_events > REVISE_AT_SHARE * known.predictions:
-            known, self._parts = None, {}
-        if not known:
-            known = self._days[day] = self._measure_day(day)
-        return known.by_grid.get(grid)
+        self.revise()
+        if day not in self._days:
+            measure = partial(self._measure_day, day)
+            self._days[day] = self._stored.get(f"{_DAY} {day}", self._extent(day), self._key, _Day, measure)
+            self._late_events[day] = self._baseline.late_events[day]
+        return self._days[day].by_grid.get(grid)
+
+    def revise(self) -> int:
+        """Drops each day that has had many late events, with the days whose windows reach back into it.
+
+        Returns a number that changes whenever that happens.
+        """
+        late_events = self._baseline.late_events
+        if (total := late_events.total()) != self._all_late_events:
+            self._all_late_events = total
+            for day, known in [*self._days.items()]:
+                if late_events[day] - self._late_events[day] > REVISE_AT_SHARE * known.predictions:
+                    self._revision += 1
+                    for later in range(day, day + self._grids[-1].days + 1):
+                        if self._extent(later).start < (day + 1) * self._day:
+                            self._days.pop(later, None)
+        return self._revision
+
+    def renew_stored(self) -> None:
+        """Measures the days again whose stored copies late events have removed. The days in memory stay as they are."""
+        for day in sorted(self._days):
+            self._stored.renew(f"{_DAY} {day}", self._extent(day), self._key, partial(self._measure_day, day))
 
     def has_units(self, day: int) -> bool:
         """Says whether any prediction of a day that `get` has returned has a unit."""
@@ -118,18 +147,28 @@ class MeasuredDays:
 
     def forget_before(self, day: int) -> None:
         self._days = {at: known for at, known in self._days.items() if at >= day}
+        self._late_events = {at: count for at, count in self._late_events.items() if at >= day}
+        self._stored.drop_before(_DAY, day * self._day)
+
+    def _extent(self, day: int) -> Extent:
+        start = day * self._day
+        earliest = max(min(start + grid.stride - grid.length for grid in self._grids), self._baseline.period.start)
+        return self._baseline.extent(min(start, earliest), start + self._day, gcd(*(g.stride for g in self._grids)))
+
+    def _key(self) -> tuple[object, ...]:
+        return self._grids, self._baseline.period.start
 
     def _measure_day(self, day: int) -> _Day:
         start, end = day * self._day, (day + 1) * self._day
         longest = self._grids[-1].length
         self._parts = {
-            (low, high): cells
-            for (low, high), cells in self._parts.items()
+            (low, high): part
+            for (low, high), part in self._parts.items()
             if end - (longest if high - low == self._day else self._day) <= low < end
         }
         whole = self._baseline.read_with_incidents(start, end, self._segments)
         predictions = whole.overall().total(Stat.PREDICTIONS)
-        self._parts[start, end] = for_metrics(self._prepare(whole))
+        self._parts[start, end] = self._baseline.changes[day], for_metrics(self._prepare(whole))
         grids = [
             grid
             for grid in self._grids
@@ -150,7 +189,7 @@ class MeasuredDays:
                 measured = _by_window(of_grid, estimates[..., column : (column := column + sum(map(len, of_grid)))])
                 if len(measured.groups):
                     by_grid[grid] = measured
-        return _Day(by_grid, self._baseline.late_events[day], predictions, bool(whole.holds(UNIT_SUMS).any()))
+        return _Day(by_grid, predictions, bool(whole.holds(UNIT_SUMS).any()))
 
     def _window(self, start: int, end: int, step: int) -> Cells:
         if start < self._baseline.period.start:
@@ -158,10 +197,11 @@ class MeasuredDays:
         return self._adjust(merge([self._part(low, low + step) for low in range(start, end, step)]))
 
     def _part(self, start: int, end: int) -> Cells:
-        if (start, end) not in self._parts:
+        changes, known = self._baseline.changes[start // self._day], self._parts.get((start, end))
+        if not known or known[0] != changes:
             cells = self._baseline.read_with_incidents(start, end, self._segments)
-            self._parts[start, end] = for_metrics(self._prepare(cells))
-        return self._parts[start, end]
+            known = self._parts[start, end] = changes, for_metrics(self._prepare(cells))
+        return known[1]
 
 
 def _by_window(groups: Sequence[Ints], estimates: Floats) -> MeasuredDay:

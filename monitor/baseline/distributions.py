@@ -11,11 +11,13 @@ example, two fields of 5 and 13 bins make an axis of 18. Other arrays have an en
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from monitor.aggregates.cells import Cells
-from monitor.baseline.counts import BinCounts
+from monitor.baseline.counts import BinCounts, binning_of
+from monitor.baseline.fits import CheckFits, digest
 from monitor.baseline.model import (
     ANY_TIME,
     EXCESS_Z,
@@ -43,8 +45,14 @@ from monitor.windows.view import Window
 
 RARE_SHARE = 0.005
 """In a field with more categories than bins, the categories with a smaller share of the baseline are pooled."""
-_Fit = tuple[SeasonalFit, Ints, Floats]
-"""One version's fit, its pooling of bins, and the baseline's unpooled counts."""
+
+
+class _Fit(NamedTuple):
+    """One version's fit, for windows of one length."""
+
+    seasonal: SeasonalFit
+    pooling: Ints  # as `BinLayout.pooling` gives it
+    unpooled: Floats  # the baseline's counts, before that pooling
 
 
 @dataclass(frozen=True)
@@ -139,8 +147,9 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
         fields: Sequence[Feature],
         count: Callable[[Cells], BinCounts],
         reads: Callable[[Ints], Bools],
+        stored: CheckFits,
     ) -> None:
-        super().__init__(baseline, window_lengths, segments=False, reads=reads)
+        super().__init__(baseline, window_lengths, segments=False, reads=reads, stored=stored)
         self.fields = fields
         self._count_bins = count
         self._fits = VersionedCache[tuple[int, int], _Fit]()  # by the version and the window's length
@@ -173,13 +182,19 @@ class DistributionModel(BaselineModel[BinCounts, ExpectedShares]):
             pooling = layout.pooling(unpooled)
             tables = [_CountTable(*windows, layout, version, pooling) for windows in by_grid()]
             fit = fit_seasons(layout.dense(whole(), version, pooling), tables, partial(np.nan_to_num, nan=1))
-            return fit, pooling, unpooled
+            return _Fit(fit, pooling, unpooled)
+
+        bins = cache(lambda: digest(layout, binning_of(self.fields)))
+
+        def load_fit(version: int) -> _Fit:
+            name = f"windows of {length}, version {version}"
+            return self._stored_fit(name, before, _Fit, partial(make_fit, version), grid, bins())
 
         expected = []
         for version in versions:
             # For a version with no baseline of its own, all versions together serve as one.
             source = version if version in with_past else 0
-            fit, pooling, unpooled = self._fits.get((source, length), cache_key, partial(make_fit, source))
+            fit, pooling, unpooled = self._fits.get((source, length), cache_key, partial(load_fit, source))
             observed_shares, observed_cases = layout.shares(layout.dense(observed, version, pooling))
             if self.baseline.is_reference:
                 shares, cases = layout.shares(fit.whole)

@@ -12,12 +12,14 @@ does its value. Windows are therefore averaged by their weight, and are chosen f
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge, side_by_side
 from monitor.aggregates.statistics import is_for_metrics_or_coverage
+from monitor.baseline.fits import NO_FITS, CheckFits
 from monitor.baseline.model import (
     ANY_TIME,
     LEVELS,
@@ -142,8 +144,9 @@ class MetricModel(BaselineModel[Observed, Expected]):
         metrics: Sequence[Metric],
         segments: bool = False,
         estimator: LabelEstimator | None = None,
+        stored: CheckFits = NO_FITS,
     ) -> None:
-        super().__init__(baseline, window_lengths, segments, is_for_metrics_or_coverage)
+        super().__init__(baseline, window_lengths, segments, is_for_metrics_or_coverage, stored)
         self.metrics = metrics
         self._measured_metrics = [*metrics, _LABEL_SIZE] if any(each.label_power for each in metrics) else metrics
         self._task = task
@@ -206,7 +209,8 @@ class MetricModel(BaselineModel[Observed, Expected]):
 
     def _fit_for(self, length: int, groups: Ints, grid: WindowGrid, before: int) -> tuple[_Fit, Ints]:
         """Returns the fit for windows of a length, and the column that each of the groups is compared with."""
-        fit = self._fits.get(length, (self.baseline.cache_key_before(before), grid), lambda: self._fit(grid, before))
+        load = partial(self._stored_fit, f"windows of {length}", before, _Fit, partial(self._fit, grid, before), grid)
+        fit = self._fits.get(length, (self.baseline.cache_key_before(before), grid), load)
         is_established = np.isin(keys.group_version(groups), fit.established)
         has_own_past = is_established | (self.baseline.is_reference and fit.has(groups))
         wanted = np.where(has_own_past, groups, keys.pooled_group(groups))

@@ -18,11 +18,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 from monitor.aggregates.cells import Cells
+from monitor.baseline.fits import CheckFits
 from monitor.baseline.period import Baseline, Exclusion, Period
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Array, Bools, Floats, Ints, run_starts
@@ -32,6 +34,7 @@ from monitor.windows.view import Window
 
 Observation = TypeVar("Observation")
 Expectation = TypeVar("Expectation")
+T = TypeVar("T")
 Ends = TypeVar("Ends", int, Ints)
 
 SAME_DAYS, SAME_HOURS, ANY_TIME = LEVELS = range(3)
@@ -190,13 +193,20 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
     A baseline model never changes its baseline. It memoises measurements and fits under the baseline's cache keys.
     `window_lengths` are those of all configured windows, and `segments` says whether segments are measured too.
     `reads` marks the keys of the cells that a measurement needs, which must include those that count predictions.
+    The fits are also kept in `stored`, for the next start.
     """
 
     def __init__(
-        self, baseline: Baseline, window_lengths: Iterable[int], segments: bool, reads: Callable[[Ints], Bools]
+        self,
+        baseline: Baseline,
+        window_lengths: Iterable[int],
+        segments: bool,
+        reads: Callable[[Ints], Bools],
+        stored: CheckFits,
     ) -> None:
-        self._reads = reads
         self.baseline = baseline
+        self._reads = reads
+        self._stored = stored
         self._window_lengths = tuple(window_lengths)
         self._segments = segments
         self._measured = VersionedCache[tuple[int, int], _MeasuredWindow[Observation]]()  # by start and end
@@ -230,13 +240,25 @@ class BaselineModel(ABC, Generic[Observation, Expectation]):
             counts = Counter(version for versions in served for version in versions)
             return {version for version, count in counts.items() if 2 * count >= len(served)}
 
-        return self._established.get(len(ends), self.baseline.cache_key(period.start, ends[-1]), count)
+        load = partial(self._stored_fit, "established versions", ends[-1], set[int], count)
+        return self._established.get(len(ends), self.baseline.cache_key(period.start, ends[-1]), load)
 
     def excluding(self, exclusions: Iterable[Exclusion]) -> Self:
         """Returns the model as it will be once the exclusions are applied. This model's baseline does not change."""
         narrowed = copy(self)
         narrowed.baseline = self.baseline.excluding(exclusions)
         return narrowed
+
+    def renew_stored(self) -> None:
+        """Stores what the next start will need of the recent past. This changes nothing that the model expects."""
+
+    def _stored_fit(self, name: str, before: int, kind: type[T], compute: Callable[[], T], *key: object) -> T:
+        """Loads or computes a fit to the baseline up to `before`. `key` has what it rests on besides the baseline."""
+        baseline = self.baseline
+        if not baseline.is_current:
+            return compute()
+        extent = baseline.extent(baseline.period.start, before)
+        return self._stored.get(name, extent, lambda: (*baseline.stored_key(before), *key), kind, compute)
 
     @abstractmethod
     def _measure(self, parts: Sequence[Cells]) -> list[Observation]:

@@ -21,6 +21,7 @@ from monitor.aggregates.cells import EMPTY, Cells, merge
 from monitor.aggregates.deltas import CellDeltas
 from monitor.aggregates.keys import Statistic
 from monitor.aggregates.statistics import Stat
+from monitor.baseline.fits import Extent, digest, is_changed_by
 from monitor.config.sections import BASELINE_STAGES
 from monitor.core.arrays import Bools, Floats, Ints, group_sum
 from monitor.core.times import DAY, HOUR, MAX_TIME, MIN_TIME, WEEK, ceil, floor, is_weekend
@@ -103,6 +104,14 @@ class Period(msgspec.Struct):
         return self.stage // steps
 
 
+@dataclass
+class _Reads:
+    """What has been read of a period since its last revision. The copies that `excluding` makes share it."""
+
+    until: int = MIN_TIME
+    are_current: bool = True
+
+
 class Baseline:
     """Reads the cells of one period, less its exclusions.
 
@@ -128,7 +137,10 @@ class Baseline:
         self.is_reference = reference is not None
         self.late_events = Counter[int]()
         """By day, how many events have come for that day after the checks had passed them."""
+        self.changes = Counter[int]()
+        """By day, how many blocks of deltas have changed it."""
         self.day = day
+        self._reads = _Reads()
         self._checked_until = MIN_TIME
         self.watchers: list[Callable[[CellDeltas], None]] = []  # each is shown every delta, whatever its time
         self._buckets = buckets
@@ -165,6 +177,9 @@ class Baseline:
             late = self._counted_in(deltas.between(MIN_TIME, self._checked_until))
             days, position = np.unique(late.starts // self.day, return_inverse=True)
             self.late_events.update(dict(zip(days.tolist(), np.bincount(position, np.abs(late.count)), strict=True)))
+        self.changes.update(_days_of(deltas, self.day))
+        if self._reads.are_current and is_changed_by(self.extent(self.period.start, self._reads.until), deltas):
+            self._reads.are_current = False
         for watcher in self.watchers:
             watcher(deltas)
         if len(deltas) and deltas.first < self.until and deltas.last >= self.period.start:
@@ -185,7 +200,7 @@ class Baseline:
     def revise(self) -> None:
         """Changes the cache keys, so that the next fits read the buckets again."""
         self.revision += 1
-        self._unrevised = 0
+        self._unrevised, self._reads = 0, _Reads()
 
     def exclude(self, exclusion: Exclusion) -> None:
         """Leaves an incident out, in whole buckets. If it touches its scope's last exclusion, that one is extended.
@@ -257,6 +272,7 @@ class Baseline:
             yield self._without_exclusions(cells, start, end)
 
     def _without_exclusions(self, cells: Cells, start: int, end: int) -> Cells:
+        self._reads.until = max(self._reads.until, end)
         for exclusion in self._exclusions_within(start, end):
             cells = cells.where(~exclusion.covers(cells))
         return cells.with_imputed() if self._counted == Stat.DELAY else cells
@@ -305,6 +321,24 @@ class Baseline:
         """Returns the cache key of a fit's inputs: the buckets up to `end`, and `whole`."""
         return self.cache_key(self.period.start, end), self._reference()[0] if self._reference else None
 
+    # Storing what is fitted to it.
+
+    @property
+    def is_current(self) -> bool:
+        """Whether no late event awaits a revision, so that what is cached is what a new read would give."""
+        return self._reads.are_current
+
+    def extent(self, start: int, end: int, step: int | None = None) -> Extent:
+        """Describes a fit's reading of a range, by default at the period's resolution."""
+        return Extent(start, end, step or self.period.resolution, reads_outcomes=self._counted == Stat.DELAY)
+
+    def stored_key(self, end: int) -> tuple[object, ...]:
+        """Returns what a fit up to `end` rests on besides its buckets. Unlike a cache key, this outlives a restart."""
+        period = self.period
+        exclusions = [(*gap.scope, gap.start, min(gap.end, end)) for gap in self._exclusions_within(period.start, end)]
+        reference = digest((cells := self._reference()[1]).keys, cells.sums) if self._reference else None
+        return period.end, period.weekend_offset, exclusions, reference
+
     def _counted_in(self, deltas: CellDeltas) -> CellDeltas:
         return deltas.where(deltas.is_overall & deltas.holds(self._counted))
 
@@ -323,6 +357,13 @@ class Baseline:
         hours = range(self.period.start, min(self.period.end, self.period.start + WEEK), HOUR)
         counts = [self._buckets.read(hour, hour + HOUR, pinned=True).total(Stat.PREDICTIONS) for hour in hours]
         return weekend_offset(np.array(hours, np.int64), np.array(counts))
+
+
+def _days_of(deltas: CellDeltas, day: int) -> Iterator[int]:
+    at = 0
+    while at < len(deltas):
+        yield (number := int(deltas.starts[at]) // day)
+        at = int(deltas.starts.searchsorted((number + 1) * day))
 
 
 def _is_closed(exclusion: Exclusion, start: int) -> bool:

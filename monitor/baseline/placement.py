@@ -11,11 +11,14 @@ are event times unless they are called `clock`. A range includes its start and e
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from monitor.aggregates.cells import EMPTY, Cells
 from monitor.aggregates.deltas import CellDeltas
-from monitor.aggregates.statistics import Stat
+from monitor.aggregates.statistics import Stat, for_metrics
+from monitor.baseline.fits import Fits, digest
 from monitor.baseline.period import Baseline, Exclusion, Period
 from monitor.baseline.start import CANDIDATES, LEFT_OUT, BaselinesState, StartFinder
 from monitor.config.model import ModelSettings
@@ -49,6 +52,24 @@ class EarlierBaselines:
     latest: dict[str, int]  # by the baseline's name, how far its data reached
 
 
+@dataclass(frozen=True, eq=False)
+class _Estimator:
+    """A `LabelEstimator` whose `repr` says what it was fitted to, so that it can be part of a stored fit's key."""
+
+    fitted_to: bytes
+    estimate: LabelEstimator = field(repr=False)
+
+    @classmethod
+    def fit(cls, task: Task, cells: Cells) -> "_Estimator":
+        read = for_metrics(cells.overall())
+        # The last bits of a sum depend on the order of its terms, which compacting the buckets changes.
+        mantissas, exponents = np.frexp(read.sums)
+        return cls(digest(read.keys, mantissas.astype(np.float32), exponents), task.label_estimator(cells))
+
+    def __call__(self, cells: Cells) -> Cells:
+        return self.estimate(cells)
+
+
 class Baselines:
     """The baselines of one model. Each is None until it has been placed, and is a new object whenever it moves."""
 
@@ -60,8 +81,10 @@ class Baselines:
         codebook: Codebook,
         references: Mapping[str, Reference],
         activity: VersionActivity,
+        fits: Fits | None,
     ) -> None:
         self.state = state
+        self.fits = fits
         self._settings = settings
         self._timing = settings.timing
         self._buckets = buckets
@@ -112,7 +135,7 @@ class Baselines:
         if not (any(metric.estimable for metric in task.metrics) and baseline and baseline.is_usable):
             return None
         cache_key, cells = baseline.whole()
-        return self._estimators.get(None, (baseline, cache_key, task.adjustments), lambda: task.label_estimator(cells))
+        return self._estimators.get(None, (baseline, cache_key, task.adjustments), lambda: _Estimator.fit(task, cells))
 
     def notes(self) -> Iterator[str]:
         """Yields a note if older predictions are left out of a baseline of live traffic."""
@@ -163,6 +186,8 @@ class Baselines:
     def rewind(self, now: int) -> None:
         """Forgets what a wrong clock has put after `now`."""
         self._start.rewind(now)
+        if self.fits:
+            self.fits.clear()
         for period in self.state.periods.values():
             period.movable_until = min(period.movable_until, now + period.length)
             period.excluded = [exclusion for exclusion in period.excluded if exclusion.start <= now]
@@ -175,6 +200,8 @@ class Baselines:
         The baseline then starts with the traffic that is left. It stays movable for its length, so that the removed
         predictions bring it back if they are sent again.
         """
+        if self.fits:
+            self.fits.clear()
         for period in self.state.periods.values():
             period.excluded = [exclusion for exclusion in period.excluded if not is_stale(exclusion)]
             if traffic.overlaps(period.start, period.end):

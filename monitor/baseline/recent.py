@@ -14,6 +14,7 @@ import numpy as np
 from monitor.aggregates import keys
 from monitor.aggregates.cells import Cells, merge
 from monitor.baseline.days import DayGrid, MeasuredDay, MeasuredDays
+from monitor.baseline.fits import CheckFits
 from monitor.baseline.metrics import Expected, MetricModel, Observed, comparable_cases, drops_and_errors
 from monitor.baseline.model import MIN_CASES, nan_median
 from monitor.baseline.period import RECENT_DAYS, SEARCHED_DAYS, Baseline, Exclusion
@@ -52,8 +53,9 @@ class RecentModel(MetricModel):
         variation: VariationState,
         name: str,
         scope: int | None,
+        stored: CheckFits,
     ) -> None:
-        super().__init__(baseline, timing.windows.values(), task, metrics, segments, estimator)
+        super().__init__(baseline, timing.windows.values(), task, metrics, segments, estimator, stored)
         self._timing, self._scope = timing, scope
         self._daily, self._weekly = (DayGrid.for_window(length, timing) for length in (timing.day, timing.week))
         grids = {DayGrid.for_window(length, timing) for length in timing.judged_windows.values()}
@@ -62,7 +64,7 @@ class RecentModel(MetricModel):
         self._tables = {grid: variation.table(name, grid.length, baseline.period.start, names) for grid in self._grids}
         longest = max(timing.windows.values())
         self._days = MeasuredDays(
-            baseline, self._grids, longest, segments, self._estimated, task.adjusted, self._measure_past
+            baseline, self._grids, longest, segments, self._estimated, task.adjusted, self._measure_past, stored
         )
         self._recent_units = UnitHistory(baseline, self._proxies, scope, is_frozen=False)
         self._first_day = baseline.period.start // timing.day
@@ -94,6 +96,9 @@ class RecentModel(MetricModel):
             self._references.keep(lambda key: key[1] >= today - 1)
         self._learned_until = max(today, self._first_day)
         return has_recorded
+
+    def renew_stored(self) -> None:
+        self._days.renew_stored()
 
     def can_judge(self, start: int, end: int) -> bool:
         """Says whether a window may have an expected value. This is cheaper than measuring the window."""
@@ -209,7 +214,8 @@ class RecentModel(MetricModel):
             offset = self.baseline.period.weekend_offset or 0
             return trailing_reference(self._days, grid, today, gaps, self._first_day, offset)
 
-        cache_key = self.baseline.revision, self.baseline.period.weekend_offset, self._gaps_key(today)
+        revisions = self.baseline.revision, self._days.revise()
+        cache_key = revisions, self.baseline.period.weekend_offset, self._gaps_key(today)
         return self._references.get((grid, today), cache_key, compute)
 
     def _record(self, grid: DayGrid, table: VariationTable, day: int) -> bool:

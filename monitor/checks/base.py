@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from monitor.baseline.fits import NO_FITS, CheckFits
 from monitor.baseline.model import BaselineModel
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.baseline.placement import Baselines
@@ -83,6 +84,7 @@ class BaselineSource(NamedTuple):
 
     baseline: Baseline
     estimator: LabelEstimator | None = None
+    stored: CheckFits = NO_FITS  # where the model keeps its fits; the runner supplies this
 
 
 class BaselineCheck(ABC, Generic[Model, Figures]):

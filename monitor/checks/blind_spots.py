@@ -44,8 +44,11 @@ def blind_spot_notes(
         return ", ".join(feature.name for feature in named if feature.name and feature.component in ("", RESIDUAL))
 
     lowest_limit = np.full(len(fields), np.nan)
-    for sample in samples:
-        if watched.sudden.any() and (length := sample.end - sample.start) in sampler.drift_lengths:
+    for sample in reversed(samples):
+        # One window that can show a field's shift is enough, and the ups and downs of long windows cost the least.
+        if (lowest_limit[watched.sudden] < MAX_DISTANCE).all():
+            break
+        if (length := sample.end - sample.start) in sampler.drift_lengths:
             limit = TOLERATED_DISTANCE + usual_wander(sample.past, length, sample.start).allowance
             lowest_limit = np.fmin(lowest_limit, np.where(watched.sudden, limit, np.nan))
     for result in frozen:

@@ -101,7 +101,7 @@ class CoverageCheck(BaselineCheck[CoverageModel, CoverageResult]):
         ]
         if task.has_positive_class and view.settings.labels.absent == "negative":
             metrics.append(_SHARE_CAUGHT)
-        return CoverageModel(source.baseline, view.timing, task, metrics)
+        return CoverageModel(source.baseline, view.timing, task, metrics, source.stored)
 
     def compare(self, view: ModelView, baseline: CoverageModel, firing: Firing, length: int) -> list[CoverageResult]:
         window, settings, metrics = view.window(length, self.basis), view.settings, baseline.metrics

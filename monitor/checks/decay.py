@@ -82,7 +82,7 @@ class DecayCheck(BaselineCheck[MetricModel, DecayFigures]):
 
     def new_model(self, view: ModelView, source: BaselineSource) -> MetricModel:
         metrics = [view.metrics[name] for name in view.settings.watched]
-        return MetricModel(source.baseline, (), view.task, metrics)
+        return MetricModel(source.baseline, (), view.task, metrics, stored=source.stored)
 
     def windows(self, view: ModelView) -> Mapping[str, int]:
         return {"weeks": WEEKS * view.timing.week}

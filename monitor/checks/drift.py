@@ -23,6 +23,7 @@ from monitor.aggregates.statistics import Stat
 from monitor.baseline.bin_history import BinHistory, Distributions
 from monitor.baseline.counts import count_features, count_features_and_served, count_labels
 from monitor.baseline.distributions import DistributionModel
+from monitor.baseline.fits import CheckFits
 from monitor.baseline.period import Baseline, Exclusion
 from monitor.baseline.placement import Baselines
 from monitor.baseline.units import UnitHistory
@@ -58,13 +59,18 @@ No feature has this code, so their periods stay apart from those of the drops, a
 class DriftModel(DistributionModel):
     """The frozen baseline of some fields, together with the sampler that reads their recent history."""
 
-    def __init__(self, view: ModelView, frozen: Distributions, sampler: Sampler, watched: Watched) -> None:
+    def __init__(
+        self, view: ModelView, frozen: Distributions, sampler: Sampler, watched: Watched, stored: CheckFits
+    ) -> None:
         baseline, lengths = sampler.history.baseline, view.timing.windows.values()
-        super().__init__(baseline, lengths, frozen.fields, frozen.count, frozen.reads)
+        super().__init__(baseline, lengths, frozen.fields, frozen.count, frozen.reads, stored)
         self.sampler = sampler
         self.watched = watched
         proxies = sampler.history.distributions.proxies
         self._units = UnitHistory(self.baseline, proxies, OUTPUT_SCOPE, is_frozen=False)
+
+    def renew_stored(self) -> None:
+        self.sampler.history.renew_stored()
 
     def design_effects(self, view: ModelView, sample: Sample) -> Floats:
         """Returns how much repeated units multiply the variance of each field's change. Features get 1."""
@@ -172,9 +178,12 @@ class _DriftCheck(BaselineCheck[DriftModel, DriftResult]):
                 alerting[FEATURE_BROKEN if key.name == FEATURE_BROKEN else FEATURE_DRIFT] += fields
         return alerting
 
-    def _model(self, view: ModelView, baseline: Baseline, frozen: Distributions, recent: Distributions) -> DriftModel:
-        sampler = Sampler(BinHistory(baseline, view.timing, recent), view.timing, self.basis, self.evals_per_window)
-        return DriftModel(view, frozen, sampler, self._watched(view, recent))
+    def _model(
+        self, view: ModelView, source: BaselineSource, frozen: Distributions, recent: Distributions
+    ) -> DriftModel:
+        history = BinHistory(source.baseline, view.buckets, view.timing, recent, source.stored)
+        sampler = Sampler(history, view.timing, self.basis, self.evals_per_window)
+        return DriftModel(view, frozen, sampler, self._watched(view, recent), source.stored)
 
     def _watched(self, view: ModelView, distributions: Distributions) -> Watched:
         checks = view.settings.checks
@@ -223,7 +232,7 @@ class InputDriftCheck(_DriftCheck):
         if isinstance(view.settings.ml_task, Binary):
             count = partial(count_features_and_served, served_field=len(features))
             recent = replace(frozen, fields=[*features, _classes(view)], scopes=[*scopes, OUTPUT_SCOPE], count=count)
-        return self._model(view, source.baseline, frozen, recent)
+        return self._model(view, source, frozen, recent)
 
 
 class LabelDriftCheck(_DriftCheck):
@@ -243,7 +252,7 @@ class LabelDriftCheck(_DriftCheck):
         count = partial(count_labels, task=view.settings.ml_task, binning=binning)
         proxies = [*filter(None, [view.settings.ml_task.label_proxy])]
         labels = Distributions([binning], [OUTPUT_SCOPE], count, _is_outcome, Stat.DELAY, proxies)
-        return self._model(view, source.baseline, labels, labels)
+        return self._model(view, source, labels, labels)
 
 
 def outgrown_features(view: ModelView) -> list[Feature]:

@@ -77,6 +77,7 @@ class DropCheck(BaselineCheck[RecentModel, MetricComparison]):
             self.variation,
             self.name,
             self.excluded_feature,
+            source.stored,
         )
 
     def windows(self, view: ModelView) -> Mapping[str, int]:

@@ -2,8 +2,8 @@
 
 The pipeline calls `CheckRunner.run` with a view at each check time, and hands the findings to alerting. Checks are pure
 (see base.py), so the runner does the rest: it updates the baselines, keeps each check's baseline model, decides which
-figures can be reused, applies exclusions, and isolates errors. It stores only the model's ups and downs and
-EarlyDrop's state, since the rest can be rebuilt from the buckets.
+figures can be reused, applies exclusions, and isolates errors. It stores the model's ups and downs and EarlyDrop's
+state. The rest can be rebuilt from the buckets, and the baseline models keep what is slow to rebuild as fits.
 
 `CheckRunner.figures` gives the report what the checks see at any moment.
 """
@@ -16,6 +16,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from monitor.baseline.fits import NO_FITS
 from monitor.baseline.period import Exclusion
 from monitor.baseline.placement import INPUTS, OUTCOMES, Baselines
 from monitor.baseline.variation import VariationState
@@ -44,7 +45,7 @@ from monitor.checks.thresholds import ThresholdCheck
 from monitor.checks.verdicts import FEATURE_BROKEN
 from monitor.config.model import ModelSettings
 from monitor.core.cache import VersionedCache
-from monitor.core.times import MAX_TIME, MIN_TIME
+from monitor.core.times import DAY, MAX_TIME, MIN_TIME
 from monitor.store.state import Documents, StateStore
 from monitor.tasks.definitions import redefined
 from monitor.windows.removal import RemovedTraffic
@@ -56,6 +57,8 @@ REVISED_SHARE = 0.1
 """A window is compared again at once when the late events in mature buckets reach this share of its predictions."""
 MAX_THROTTLED_DAYS = 4
 """A longer window is compared as often as one of this many days."""
+RENEWALS_PER_DAY = 4
+"""How often the fits that late events have removed from the store are computed again."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,7 @@ class CheckRunner:
         self._input_drift = InputDriftCheck()
         self._label_drift = LabelDriftCheck()
         self._memories = VersionedCache[str, _CheckMemory[Any, Any]]()  # by the check's name
+        self._renewed_at: int | None = None
 
     def run(self, view: ModelView, firing: Firing) -> list[Finding]:
         """Brings the baselines up to the view, evaluates every check, and returns the findings.
@@ -185,6 +189,7 @@ class CheckRunner:
                 findings += run(check.name, partial(self._run_with_baseline, check, view, context)) or []
         if view.label_ages and EARLY_DROP not in self._settings.checks.disable:
             findings += run(EARLY, partial(self._run_early, view, firing)) or []
+        run("storing fits", partial(self._renew_stored_fits, view))
         return findings
 
     def figures(self, view: ModelView, has_times: bool) -> CheckFigures:
@@ -321,9 +326,27 @@ class CheckRunner:
             return None
         watches_ratio = not view.task.ratio_metrics.isdisjoint(view.settings.watched)
         cache_key = source, view.task.adjustments, view.task.reference_groups if watches_ratio else ()
-        return self._memories.get(
-            check.name, cache_key, lambda: _CheckMemory(check.new_model(view, source), EvalThrottle(check))
-        )
+
+        def new_memory() -> _CheckMemory[Model, Figures]:
+            stored = NO_FITS
+            if fits := self._baselines.fits:
+                context = view.settings, view.task, view.codebook.value_codes, source.estimator
+                stored = fits.of_check(check.name, *context)
+            return _CheckMemory(check.new_model(view, source._replace(stored=stored)), EvalThrottle(check))
+
+        return self._memories.get(check.name, cache_key, new_memory)
+
+    def _renew_stored_fits(self, view: ModelView) -> None:
+        at, fits = view.clock * RENEWALS_PER_DAY // max(view.timing.day, DAY), self._baselines.fits
+        if fits and self._renewed_at not in (None, at):
+            fits.settle()
+            checks: list[BaselineCheck[Any, Any]] = [self._drops, self._input_drift, self._label_drift]
+            if self._estimated_drops.is_enabled(self._settings):
+                checks.append(self._estimated_drops)
+            for check in checks:
+                if memory := self._memory(check, view):
+                    memory.baseline.renew_stored()
+        self._renewed_at = at
 
     def _compare(
         self, check: BaselineCheck[Model, Figures], view: ModelView, windows: Mapping[str, int]

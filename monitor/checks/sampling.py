@@ -61,12 +61,12 @@ class Sampler:
         latest = ceil(now, history.unit) if is_last else floor(min(now, view.clock), history.unit)
         is_young = latest < history.start + history.day
         if is_last or is_young:
-            history.update(view.buckets, latest)
+            history.update(latest)
             ends = dict.fromkeys(self._strides, latest)
         else:
             # A burst in thin traffic is read at once, which then makes the windows move more often.
             is_burst = history.unread_cases >= 2 * CASES_PER_MOVE and self._basis == "provisional"
-            history.update(view.buckets, latest if is_burst else max(self._ends(latest).values()))
+            history.update(latest if is_burst else max(self._ends(latest).values()))
             ends = self._ends(min(latest, history.end))
         live = {
             length: history.distributions.count(view.window(length, self._basis).stats.stored)

@@ -11,6 +11,7 @@ import numpy as np
 from monitor.aggregates.cells import Cells, merge
 from monitor.aggregates.deltas import CellDeltas, combine
 from monitor.aggregates.statistics import Stat
+from monitor.baseline.fits import Fits
 from monitor.baseline.placement import Baselines
 from monitor.baseline.start import BaselinesState
 from monitor.checks.findings import AlertKey, key_codes
@@ -25,6 +26,7 @@ from monitor.join.delta import JoinDelta
 from monitor.join.dictionary import Dictionary, Status
 from monitor.join.records import received
 from monitor.store.buckets import BucketStore
+from monitor.store.fits import FitStore
 from monitor.store.state import Documents, StateStore
 from monitor.tasks.base import Adjustment, with_adjustments
 from monitor.tasks.values import value_metric
@@ -42,7 +44,8 @@ class Aggregator:
     """One model's aggregates.
 
     `hold_outs` has the model's reference files by version. `longest_window` is the longest window whose buckets must
-    be kept. For a day after an edit shortens the longest window, it is still the old, longer value.
+    be kept. For a day after an edit shortens the longest window, it is still the old, longer value. Without a
+    `fit_store`, as in a replay, no fits are stored.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Aggregator:
         store: StateStore,
         hold_outs: Mapping[str, HoldOut],
         longest_window: int,
+        fit_store: FitStore | None,
     ) -> None:
         self._codebook = codebook = encoder.codebook
         self.settings = settings = codebook.settings
@@ -62,6 +66,7 @@ class Aggregator:
 
         self._retention = store.load("kept", RetentionState())
         self._buckets = Buckets(bucket_store, self._retention, self._timing.bucket)
+        self._fits = Fits(fit_store, self._buckets) if fit_store else None
         self.activity = store.load("traffic", VersionActivity())
         self.maturity = Maturity(store.load("maturity", MaturityState()), settings, codebook.value_codes)
         self.label_ages: LabelAges | None = None
@@ -78,7 +83,9 @@ class Aggregator:
             version: count_reference(file, settings, self.metrics, codebook, encoder.binning)
             for version, file in hold_outs.items()
         }
-        self.baselines = Baselines(baseline_state, settings, self._buckets, codebook, self._references, self.activity)
+        self.baselines = Baselines(
+            baseline_state, settings, self._buckets, codebook, self._references, self.activity, self._fits
+        )
 
         self.lookback = mature_lookback(settings) + longest_window - self._timing.longest
         """How far behind the clock a mature window can begin. Buckets stay at full resolution for this long."""
@@ -183,8 +190,10 @@ class Aggregator:
             self.label_ages.state.rewind(now)
 
     def save(self) -> Documents:
-        """Writes the buckets' changes, and returns the documents to store."""
+        """Writes the changes to the buckets and the fits, and returns the documents to store."""
         self._buckets.save()
+        if self._fits:
+            self._fits.save()
         return {
             "kept": self._retention,
             "traffic": self.activity,

@@ -49,6 +49,7 @@ from monitor.rows.reader import CommittedRows
 from monitor.rows.store import RowStore
 from monitor.store.buckets import BucketStore, delete_owner
 from monitor.store.database import Database
+from monitor.store.fits import FitStore
 from monitor.store.state import StateStore
 from monitor.windows.maturity import max_maturity_lag
 from monitor.windows.view import ModelView
@@ -132,8 +133,10 @@ class ModelPipeline:
 
         self.encoder = Encoder(name, self.codebook, database, running)
         self._shard_stats = store.load("censuses", ShardJoinStats())
-        buckets = BucketStore(database, name)
-        self.aggregator = aggregator = Aggregator(self.encoder, buckets, store, hold_outs, self._delayed.longest_window)
+        buckets, fits = BucketStore(database, name), FitStore(database, name) if database.durable else None
+        self.aggregator = aggregator = Aggregator(
+            self.encoder, buckets, store, hold_outs, self._delayed.longest_window, fits
+        )
         context = ModelContext(name, settings, self.codebook, aggregator.metrics, database)
         self.experiments = ExperimentSet(running, context)
         self.isolation = isolation
@@ -247,7 +250,10 @@ class ModelPipeline:
     @property
     def has_unsaved_changes(self) -> bool:
         """Whether anything has changed since the last `save`, apart from the clock of a model that rests."""
-        return bool(self.inbox and self.inbox.load) if self.loan else self.revision != self._saved_revision
+        if self.loan:
+            return bool(self.inbox and self.inbox.load)
+        fits = self.aggregator.baselines.fits  # The report may add some, while the model rests.
+        return self.revision != self._saved_revision or bool(fits and fits.has_unsaved_changes)
 
     def _run(self, queue: Inbox | DeltaQueue, times: BatchTimes, in_place: ChecksInPlace) -> StepResult:
         clock, result = self.clock, StepResult()

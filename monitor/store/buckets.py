@@ -16,7 +16,7 @@ from monitor.core.arrays import Bools
 from monitor.core.times import MAX_TIME, MIN_TIME
 from monitor.store.blocks import pack_cells, pack_deltas, unpack_cells, unpack_deltas
 from monitor.store.database import Database
-from monitor.store.schema import buckets, changes, index_runs, journal
+from monitor.store.schema import buckets, changes, fits, index_runs, journal
 
 MAX_PARTS = 8
 """A bucket that reaches this many parts is rewritten as one."""
@@ -120,8 +120,8 @@ def read_total(store: BucketStore) -> Cells:
 
 
 def delete_owner(database: Database, owner: str) -> None:
-    """Deletes the buckets, the delta log, the journal and the index of a model or an experiment."""
-    for table in (buckets, changes, journal, index_runs):
+    """Deletes the buckets, the delta log, the fits, the journal and the index of a model or an experiment."""
+    for table in (buckets, changes, fits, journal, index_runs):
         database.connection.execute(table.delete().filter_by(shard=database.shard, model=owner))
     database.index_folder.needs_sweep = True
 

@@ -6,7 +6,7 @@ In SQLite, each start looks for damage. Each blob has a checksum. Most other col
 SQLite's integrity check compares with the table.
 """
 
-from sqlalchemy import BigInteger, Column, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text
 
 from monitor.store.columns import Checksummed, Name
 
@@ -93,6 +93,18 @@ row_days = Table(
     info={"since_format": 2},
 )
 """How each day's rows are sampled."""
+
+fits = Table(
+    "fits",
+    metadata,
+    Column("shard", Integer, primary_key=True),
+    Column("model", Name, primary_key=True),
+    Column("name", Name, primary_key=True),
+    Column("header", LargeBinary, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    info={"since_format": 2},
+)
+"""What the checks have fitted to the buckets. Any row may be deleted, so `store/fits.py` has its own checksum."""
 
 documents = Table(
     "documents",

@@ -78,6 +78,7 @@ class Buckets:
         self.resolutions = [bucket, *(unit for unit in (HOUR, DAY) if unit > bucket and unit % bucket == 0)]
         retention.since = retention.since or dict.fromkeys(self.resolutions, MIN_TIME)
         self._kept_since, self.pins = retention.since, retention.pins
+        self.watchers: list[Callable[[CellDeltas], None]] = []  # each is shown every block of deltas that is added
         self._waiting = store.read_log()
         self._waiting_days = WaitingDays(self._waiting)
         self._logged = len(self._waiting)  # how many of the waiting blocks are in the log
@@ -93,6 +94,8 @@ class Buckets:
                 self.compact()
             self._waiting.append(deltas)
             self._waiting_days.add(deltas)
+            for watcher in self.watchers:
+                watcher(deltas)
 
     def save(self) -> None:
         """Appends the new deltas to the log. They become durable with the database's commit."""

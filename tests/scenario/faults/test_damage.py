@@ -24,8 +24,8 @@ from tests.services.waiting import wait_for
 
 PAGE = 4096
 REMEDY = "it is damaged .* move that folder aside, and put a backup in its place"
-TABLES = [table for table in schema.metadata.sorted_tables if table.name not in ("charter", "shards", "digests")]
-"""The other tables are a cluster's, and stay empty in a folder."""
+TABLES = [each for each in schema.metadata.sorted_tables if each.name not in ("charter", "shards", "digests", "fits")]
+"""A cluster's tables stay empty in a folder. A damaged fit is no error, which test_stored_fits.py shows."""
 CHECKSUMMED = [column for table in TABLES for column in table.c if isinstance(column.type, Checksummed)]
 
 

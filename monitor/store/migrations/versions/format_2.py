@@ -7,9 +7,9 @@ log, waiting predictions, and the shard outputs that a cluster's evaluator has n
 Format 1 also recorded in three places what had been sent to the receivers. The migration moves those records into one
 document, and gives each alert the id of its incident.
 
-The tables `notification_history`, `row_blocks`, `row_days` and `index_runs` are new, and start empty. Records and
-documents have more fields, which are read as their defaults where they are absent. This file works on the stored names,
-and not on the classes that read them.
+The tables `notification_history`, `row_blocks`, `row_days`, `index_runs`, `inbox` and `fits` are new, and start empty.
+Records and documents have more fields, which are read as their defaults where they are absent. This file works on the
+stored names, and not on the classes that read them.
 """
 
 import json
@@ -111,6 +111,12 @@ def upgrade() -> None:
     _create_row_table("row_days", day=sql.BigInteger())
     _create_row_table("index_runs", kind=sql.Text(), name=sql.Text())
     _create_inbox()
+    op.create_table(
+        "fits",
+        sql.Column("shard", sql.Integer(), primary_key=True),
+        *(sql.Column(name, sql.Text(), primary_key=True) for name in ("model", "name")),
+        *(sql.Column(name, sql.LargeBinary, nullable=False) for name in ("header", "body")),
+    )
 
 
 def _create_inbox() -> None:
