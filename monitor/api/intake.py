@@ -5,6 +5,7 @@ take all the waiting requests together over a MAX_..._WAITING limit gets status 
 """
 
 import asyncio
+import sys
 from dataclasses import asdict, replace
 from typing import Any
 from urllib.parse import unquote
@@ -29,6 +30,9 @@ MAX_REQUESTS_WAITING = 256
 EVENT_BATCH_SIZE = 20_000
 """A request is decoded in batches, because each event becomes a row as wide as its model's classes and features."""
 MAX_REJECTS_IN_ANSWER = 20
+SWITCH_INTERVAL_SECONDS = 0.0002
+"""While a request waits, a thread asks for Python's lock after this long. Storing one event gives the lock up hundreds
+of times, in calls to SQLite, numpy and Arrow. With Python's 5 ms, it would take seconds beside a check or a page."""
 _JSON, _LINES = "application/json", "application/x-ndjson"
 _CLOUDEVENTS = "application/cloudevents+json", "application/cloudevents-batch+json"
 
@@ -39,6 +43,7 @@ class Intake:
     def __init__(self, service: Service | Worker) -> None:
         self._service = service
         self._requests = self._bytes = self._events = 0
+        self._usual_interval = sys.getswitchinterval()
 
     async def take(self, request: Request, kind: Kind) -> dict[str, Any]:
         """Reads a request, and answers with the count of each status once its events are durable."""
@@ -51,6 +56,7 @@ class Intake:
         parts: list[bytes] = []
         size = count = 0
         self._requests += 1
+        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
         try:
             self._require_capacity()
             async for chunk in body_chunks(request, MAX_BODY_BYTES, "send it in parts"):
@@ -69,6 +75,8 @@ class Intake:
             self._requests -= 1
             self._bytes -= size
             self._events -= count
+            if not self._requests:
+                sys.setswitchinterval(self._usual_interval)
         events = event_counts(counts)
         return {**events, "events": events, "rejects": [asdict(reject) for reject in rejects]}
 

@@ -3,7 +3,6 @@
 import logging
 import queue
 import signal
-import sys
 import tempfile
 from importlib.resources import as_file
 from pathlib import Path
@@ -37,9 +36,6 @@ Four models are serving, and their labels come up to 10 seconds late. What to wa
   in about 70 s   v2 of the recommender `picks` wins its A/B test
   in about 4 min  the feature is back, and the alerts have ended. It breaks again every 9 minutes
 """
-SWITCH_INTERVAL_SECONDS = 0.0002
-"""How long a thread waits for Python's lock before it asks for it. A request gives the lock up hundreds of times, in
-calls to SQLite, numpy and Arrow. With Python's 5 ms, it would take seconds beside a check or a page."""
 
 
 def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str = "") -> None:
@@ -54,7 +50,6 @@ def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str =
         warn_if_open(own_settings(settings))
         return settings
 
-    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     for handler in logging.getLogger().handlers:
         handler.addFilter(escape_log_record)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
