@@ -19,6 +19,7 @@ PARTS = (
     "months",
     "slices",
     "fleet",
+    "latency",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)

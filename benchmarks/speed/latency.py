@@ -1,6 +1,6 @@
 """Times one-event POSTs to a real daemon during a reload, a first check, a report, a page view and queries.
 
-A POST is due every 50 ms, whether or not the earlier ones have been answered, and its time counts from when it was due.
+A POST is due every 0.2 s, whether or not the earlier ones have been answered, and its time counts from when it was due.
 They go in turn to the model that the work is about, and to another model.
 """
 
@@ -27,8 +27,8 @@ from monitor.core.times import DAY, HOUR, now
 from tests.running import Daemon
 from tests.services.process import Process, answers
 
-EVERY_SECONDS, TARGET_SECONDS, TIMEOUT_SECONDS = 0.05, 0.5, 600
-MIN_SECONDS = 3
+EVERY_SECONDS, TARGET_SECONDS, TIMEOUT_SECONDS = 0.2, 0.5, 600
+MIN_SECONDS = 6
 """Quick work is repeated for this long."""
 BUSY, OTHER = "m0", "other"
 SMALL = {"task": "binary", "features": {"x0": "numeric"}, "segments": ["country"], "labels": {"mature_after": "1m"}}
