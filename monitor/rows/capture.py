@@ -24,6 +24,9 @@ from monitor.join.records import EncodedEvents, mix
 from monitor.rows import schema
 from monitor.rows.sampling import Sampler, priorities
 
+_COPY_FIELDS = ("id_hi", "id_lo", "version_hash", "ts", "arrival")
+"""If these are equal row by row, the join has accepted a whole batch in the order in which it was read."""
+
 
 def prediction_details(table: pa.Table, records: Array, codebook: Codebook) -> pa.Table:
     """Returns the details of the decoder's predictions. `records` are the same predictions, encoded."""
@@ -53,10 +56,12 @@ def kept_predictions(accepted: Array, batch: EncodedEvents, codebook: Codebook, 
         return None
     records = accepted if is_kept.all() else accepted.compress(is_kept)
     keys = schema.row_keys(records)
-    # Of several copies, the join accepts the first that arrived. The copies' features may differ.
-    details, wanted, offered = batch.details, _copy_hashes(records), _copy_hashes(batch.predictions)
-    if not np.array_equal(wanted, offered):
-        details = details.take(schema.first_positions(wanted, offered))
+    details = batch.details
+    if not all(np.array_equal(accepted[name], batch.predictions[name]) for name in _COPY_FIELDS):
+        # Of several copies, the join accepts the first that arrived. The copies' features may differ.
+        details = details.take(schema.first_positions(_copy_hashes(records), _copy_hashes(batch.predictions)))
+    elif len(records) < len(accepted):
+        details = details.take(np.flatnonzero(is_kept))
 
     columns: dict[str, Any] = {"key": keys, "ts": records["ts"].copy(), "priority": priority[is_kept]}
     columns |= {"served": records["served"].copy(), "output": schema.to_lists(records["output"])}
@@ -73,8 +78,8 @@ def kept_predictions(accepted: Array, batch: EncodedEvents, codebook: Codebook, 
         expects = np.array([code in version.values for version in codebook.settings_versions])
         columns[schema.value_columns(name)[0]] = expects[records["settings_version"]]
     # In a cluster, the details may have been read under earlier settings.
-    allowed = schema.columns_of(codebook.settings)
-    return pa.table(columns | {name: details[name] for name in details.column_names if name in allowed})
+    allowed, named = schema.columns_of(codebook.settings), zip(details.column_names, details.columns, strict=True)
+    return pa.table(columns | {name: column for name, column in named if name in allowed})
 
 
 def revised_rows(change: RowChange) -> tuple[KeyedRecords, KeyedRecords]:
