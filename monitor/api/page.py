@@ -172,6 +172,7 @@ class PageRoutes:
             problem = f"The daemon is busy or stuck: its figures are {about(age)} old"
         report = redact_report(snapshot.report, self._service, request.headers)
         may_read, now = may_read_events(self._service.settings, request.headers), self._service.clock.now()
+        catching_up = self._service.writer.health.catching_up
         contents = PageContents(
             report,
             snapshot.settings,
@@ -187,6 +188,7 @@ class PageRoutes:
             address=Address.parse(request.query_params.multi_items()),
             silences=[silence for silence in snapshot.silences if silence.ends > now],
             resets=snapshot.resets,
+            catching_up={name: KNOWN_SECRETS.hide(each.describe()) for name, each in catching_up.items()},
             has_token=bool(self._service.settings.token),
             may_read_events=may_read,
         )

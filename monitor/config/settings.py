@@ -113,7 +113,7 @@ class KafkaSettings(Section):
     """The consumer group whose offsets the daemon sets, so that tools can show its lag."""
     start: Literal["earliest", "latest"] | int = "earliest"
     """Where to start in a topic that the daemon has not looked for before: `earliest`, `latest`, or a duration back
-    such as `6h`."""
+    such as `6h`. A model that is added later starts there too, at most `wait` + `grace` + `baseline` back."""
     client: Literal["kafka-python", "confluent"] = "kafka-python"
     """The library that reads Kafka: `kafka-python`, or `confluent`, which takes less CPU. `confluent` needs the extra
     of that name, and is for a single daemon."""

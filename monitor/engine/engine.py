@@ -7,7 +7,7 @@ and the alerts about the daemon itself.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.alerting.notification_log import AlertHistory, NotificationLog, NotificationRecord, Router
@@ -26,6 +26,7 @@ from monitor.engine.forget.plans import plan_removal
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.inbox import statuses_of
 from monitor.engine.pipeline import ChecksInPlace, ModelPipeline, StepResult
+from monitor.engine.recounts import Recounts, net
 from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, load_clock
 from monitor.engine.specs import ModelSpec, model_specs
 from monitor.ingest.batch import Batch, References, Reject
@@ -57,6 +58,10 @@ class Counts:
             self.statuses[status] += count
         self.reasons = dict(Counter(self.reasons) + Counter(reject.reason for reject in rejects))
         return self
+
+    def without(self, recounts: Recounts) -> "Counts":
+        statuses = {status: count - recounts.statuses.get(status, 0) for status, count in self.statuses.items()}
+        return Counts(statuses, net(self.reasons, {}, recounts.reasons))
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class Engine:
 
         self._store = store = StateStore(database)
         self.counts = store.load("events", Counts())
+        self.recounts = store.load("recounts", Recounts())
         self.rejects = CappedLog(database, schema.rejects, KeptReject, REJECTS_KEPT)
         self._unclaimed_rejects = store.load("unclaimed rejects", UnclaimedRejects())
         self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
@@ -187,7 +193,7 @@ class Engine:
     def frozen(self) -> "Engine":
         """Returns a copy that another thread can report on, once the models are lent to it. The models are shared."""
         frozen = copy(self)
-        frozen.models = dict(self.models)
+        frozen.models, frozen.recounts = dict(self.models), deepcopy(self.recounts)
         frozen.counts, frozen.silences = deepcopy(self.counts), Silences([*self.silences.active])
         frozen.rejects, frozen._ended, frozen._records = self.rejects.copy(), self._ended.copy(), self._records.copy()
         frozen.own_alerts = AlertTracker(NO_MODEL, deepcopy(self._own_alert_state), MAX_TIME, self.router)
@@ -202,11 +208,13 @@ class Engine:
         confirmed_until: int = MAX_TIME,
         deltas: Mapping[str, JoinDelta] | None = None,
         request: int | None = None,
+        own_watermarks: Mapping[str, int] | None = None,
     ) -> StepResult:
         """Counts a batch, moves the models' clocks to the watermark, and runs the checks that are due on the way.
 
         `BatchTimes` explains `watermark`, `wall` and `confirmed_until`. If `only` names a model, the other models are
         not run, and their clocks stand still. A sharded engine takes `deltas`, by model, instead of the batch's events.
+        The models in `own_watermarks` are catching up, and follow those instead of `watermark`.
 
         The events of a model that `is_held` are counted by a later call. If the batch is that of an HTTP request, whose
         number is `request`, the result's `answer` has their statuses all the same.
@@ -228,6 +236,8 @@ class Engine:
         events, rejects = defaultdict(list), rejects_by_model(batch.rejects, self.models)
         for name, part in batch.events:
             events[name].append(part)
+        self.recounts.expect(batch.recounted)
+        own_times = {name: replace(times, watermark=own) for name, own in (own_watermarks or {}).items()}
         for name, model in self.models.items():
             if only not in (None, name):
                 continue
@@ -236,14 +246,16 @@ class Engine:
                 received += applied.statuses.total()
                 result.extend(applied)
                 continue
+            own = own_times.get(name, times)
             if name in events or name in rejects:
-                taken = model.take(events.get(name, []), RejectCounts().add(rejects.get(name, [])), times, request)
+                self._recount(name, {}, rejects.get(name, []))
+                taken = model.take(events.get(name, []), RejectCounts().add(rejects.get(name, [])), own, request)
                 received += taken.size
                 result.answer.update(statuses_of(taken))
-            if not model.loan and not model.rest(times):
-                result.extend(self._run_model(name, times))
+            if not model.loan and not model.rest(own):
+                result.extend(self._run_model(name, own))
         if wall is not None and watermark >= wall - LIVE_WITHIN:
-            result.extend(self._notify_between_checks())
+            result.extend(self._notify_between_checks(own_times.keys()))
         self.counts.add(result.statuses, batch.rejects)
         self.rejects.extend([KeptReject(wall, reject) for reject in batch.rejects[-REJECTS_KEPT:]])
         self._keep(result)
@@ -314,7 +326,7 @@ class Engine:
         The other models keep their objects, and none may be lent. The next `ingest` ends the removed models' alerts.
         """
         for name in self.models.keys() - specs.keys():
-            self._unreported.extend(self.models[name].empty_inbox())
+            self._empty_inbox(name)
             self.models[name].save()
         for model in loaded.values():
             model.open()
@@ -406,7 +418,7 @@ class Engine:
         self.own_alerts.rewind(now)
         self._unclaimed_rejects.of_unknown_models.steps, self._unclaimed_rejects.others.steps = {}, {}
         for name, model in self.models.items():
-            self._unreported.extend(model.empty_inbox())
+            self._empty_inbox(name)
             model.rewind(now)
             self._reopen(name)
 
@@ -425,6 +437,7 @@ class Engine:
         self._store.save(
             {
                 "events": self.counts,
+                "recounts": self.recounts,
                 "unclaimed rejects": self._unclaimed_rejects,
                 "removed rows": self._removed_rows,
                 "silences": self.silences,
@@ -447,6 +460,7 @@ class Engine:
         model = self.models[name]
         previous_check = model.clock.last_check
         result = model.run(times, self.checks_in_place)
+        self._recount(name, result.statuses)
         self._note_live_check(name, previous_check, times)
         return result
 
@@ -469,6 +483,16 @@ class Engine:
         if model.clock.last_check >= max(previous_check + 1, model.schedule.live_from(times.wall)):
             self.up_to_date.add(name)
 
+    def _empty_inbox(self, name: str) -> None:
+        result = self.models[name].empty_inbox()
+        self._recount(name, result.statuses)
+        self._unreported.extend(result)
+
+    def _recount(self, name: str, statuses: Mapping[str, int], rejects: Sequence[Reject] = ()) -> None:
+        """Takes a model's recounted events off their first statuses, now that they are getting new ones."""
+        if name in self.recounts.owed:
+            self.counts = self.counts.without(self.recounts.settle(name, statuses, rejects))
+
     def _model(self, name: str) -> ModelPipeline:
         if name not in self.models:
             raise UserError(f"There is no model {name!r}; the models are {', '.join(self.models)}.")
@@ -483,7 +507,7 @@ class Engine:
         model.open()
         return model
 
-    def _notify_between_checks(self) -> StepResult:
+    def _notify_between_checks(self, catching_up: Collection[str]) -> StepResult:
         """Notifies after a silence has ended, and after a start, which may bring new receivers.
 
         The notifications cannot wait for the next check, which may be a day away.
@@ -492,7 +516,7 @@ class Engine:
         if self._lifted_when_notified != self.silences.lifted:
             self._lifted_when_notified, self._to_notify = self.silences.lifted, set(self.models)
         for name, model in self.models.items():
-            if name in self._to_notify and not model.is_held:
+            if name in self._to_notify and not model.is_held and name not in catching_up:
                 self._to_notify.remove(name)
                 self.up_to_date.add(name)
                 result.add_due(model.alerts.notify(model.clock.time))

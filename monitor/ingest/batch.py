@@ -5,8 +5,8 @@ that cannot be used. All times are microseconds since the Unix epoch.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -95,6 +95,33 @@ class Records:
     """The latest Kafka timestamp of these records that a producer or the broker set."""
     is_history: bool = False
     """Whether the records were sent from a file, so that an outcome's arrival says nothing about when it happened."""
+
+    def take(self, indexes: Ints) -> "Records":
+        """Return the records at these indexes."""
+        chosen, envelope = indexes.tolist(), self.envelope
+        return replace(
+            self,
+            payloads=[self.payloads[index] for index in chosen],
+            positions=self.positions[indexes],
+            arrivals=None if self.arrivals is None else self.arrivals[indexes],
+            read_at=None if self.read_at is None else self.read_at[indexes],
+            envelope=envelope and (lambda index: envelope(chosen[index])),
+        )
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of some records that is to be decoded, if several readers of Kafka come by the same records."""
+
+    models: Set[str] | None = None
+    """The models whose events are wanted, or None for all. Another model's events are neither decoded nor counted."""
+    is_reread: bool = False
+    """Whether the records that belong to no model have been counted already."""
+
+
+WHOLE = Share()
+UNCLAIMED_REASONS = ("skipped", "unknown_model", "bad_envelope")
+"""Why no model took a record that another model might take. A reason is stored as its place in this list."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +221,12 @@ class Batch:
     """The number of records that were left out on purpose, such as tombstones and those that `where` filters out."""
     bad_values: list[BadValue] = field(default_factory=list)
     """The offending value of each reject that a single field value caused."""
+    unclaimed: list[tuple[str, Ints]] = field(default_factory=list)
+    """The positions of the records that no model took, each group with one of UNCLAIMED_REASONS."""
+    claimed: list[tuple[str, Ints]] = field(default_factory=list)
+    """If the records were reread, each model with the positions of the records that it took or rejected."""
+    recounted: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many of the claimed records were unclaimed when they were first read, by model and reason."""
 
     @property
     def count(self) -> int:
@@ -211,3 +244,6 @@ class Batch:
         self.rejects += other.rejects
         self.skipped += other.skipped
         self.bad_values += other.bad_values
+        self.unclaimed += other.unclaimed
+        self.claimed += other.claimed
+        self.recounted += other.recounted

@@ -6,7 +6,7 @@ as a prediction or an outcome. Last, each model's `ModelDecoder` turns its event
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import cast
 
@@ -16,7 +16,7 @@ from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
 from monitor.core.times import MAX_TIME
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, BadValue, Batch, Events, Kind, Records, Reject, Unreadable
+from monitor.ingest.batch import KINDS, WHOLE, BadValue, Batch, Events, Kind, Records, Reject, Share, Unreadable
 from monitor.ingest.envelopes import HEADERS, KEY
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt
@@ -37,32 +37,32 @@ _Decoded = list[tuple[str, Kind, Events]]
 
 
 class Decoder:
-    """Decodes records for all configured models."""
+    """Decodes records for all configured models. `EventRouter` explains `removed`."""
 
-    def __init__(self, models: Mapping[str, ModelSettings]) -> None:
+    def __init__(self, models: Mapping[str, ModelSettings], removed: Mapping[str, Set[str]] | None = None) -> None:
         self._models = {name: ModelDecoder(settings) for name, settings in models.items()}
         self._listed = ", ".join(models)[:MAX_EXCERPT_LENGTH]
-        self.router = EventRouter(models)
+        self.router = EventRouter(models, removed)
         self._reads_key_or_headers = any(mapping.reads_key_or_headers for mapping in self.router.mappings.values())
         self._chunk_sizes: dict[tuple[str | None, Kind | None], int] = {}
         self._logged_error_types: set[type[Exception]] = set()
 
-    def decode(self, records: Records, latest: int = MAX_TIME) -> Batch:
-        """Decode the records. An event whose own timestamp is strictly later than `latest` is rejected.
+    def decode(self, records: Records, latest: int = MAX_TIME, share: Share = WHOLE) -> Batch:
+        """Decode a share of the records. An event whose own timestamp is strictly later than `latest` is rejected.
 
         If a bug makes decoding raise, the batch is halved until the record that causes it is alone. Only that record
         is rejected.
         """
         try:
-            return self._decode(records, latest)
+            return self._decode(records, latest, share)
         except MemoryError:
             raise
         except Exception as error:
             if len(records.payloads) <= 1:
                 return Batch(rejects=[self._reject_undecodable(records, error)])
         middle = len(records.payloads) // 2
-        batch = self.decode(_slice(records, 0, middle), latest)
-        batch.extend(self.decode(_slice(records, middle, len(records.payloads)), latest))
+        batch = self.decode(_slice(records, 0, middle), latest, share)
+        batch.extend(self.decode(_slice(records, middle, len(records.payloads)), latest, share))
         return batch
 
     def route(self, records: Records, typed: bool = False) -> tuple[Routed, dict[int, Unreadable]]:
@@ -85,14 +85,14 @@ class Decoder:
         routed.skipped += len(records.payloads) - len(parsed.indexes) - len(unreadable)  # the tombstones
         return routed, unreadable
 
-    def _decode(self, records: Records, latest: int) -> Batch:
+    def _decode(self, records: Records, latest: int, share: Share) -> Batch:
         source, size, start = (records.topic, records.kind), len(records.payloads), 0
         batch, parts = Batch(), defaultdict[tuple[str, Kind], list[Events]](list)
         while start < size:
             step = self._chunk_sizes.get(source, CHUNK_SIZE)
             # Chunks do nothing for rows that their source has already parsed. A short rest joins the last chunk.
             end = size if isinstance(records.payloads[start], dict) or size - start < 1.5 * step else start + step
-            decoded, others = self._decode_chunk(_slice(records, start, end), latest)
+            decoded, others = self._decode_chunk(_slice(records, start, end), latest, share)
             batch.extend(others)
             for name, kind, events in decoded:
                 parts[name, kind].append(events)
@@ -104,9 +104,10 @@ class Decoder:
         batch.events = [(name, _concatenate(parts[name, kind])) for name, kind in ordered]
         return batch
 
-    def _decode_chunk(self, records: Records, latest: int) -> tuple[_Decoded, Batch]:
+    def _decode_chunk(self, records: Records, latest: int, share: Share) -> tuple[_Decoded, Batch]:
         """Return the events of some records, and a batch that has only their rejects and skips."""
         routed, unreadable = self.route(records, typed=True)
+        routed, unreadable = routed.cut_to(share), {} if share.is_reread else unreadable
         events, bad_values, rejects = [], [], defaultdict[int, list[Reject]](list)
 
         topic_owner = self._sole_reading_model(records) if unreadable else None
@@ -126,7 +127,11 @@ class Decoder:
                 if value is not None:
                     bad_values.append(BadValue(name, kind, reason, value))
         in_order = [reject for index in sorted(rejects) for reject in rejects[index]]
-        return events, Batch([], in_order, routed.skipped, bad_values)
+        others = Batch([], in_order, routed.skipped, bad_values)
+        others.unclaimed = [(reason, records.positions[indexes]) for reason, indexes in routed.unclaimed()]
+        if share.is_reread:
+            others.claimed = [(name, records.positions[parsed.indexes]) for name, _, parsed in routed.events]
+        return events, others
 
     def _reject_undecodable(self, records: Records, error: Exception) -> Reject:
         reject = _reject(records, 0, "undecodable", f"decoding it failed: {error!r}")

@@ -4,8 +4,8 @@ The work for a record does not grow with the number of models. An envelope is un
 filter's path is read once. Each model then looks up its records by those values.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from monitor.config.source import Format
 from monitor.config.spelling import MISSING_WORDS
 from monitor.core.arrays import Ints, stable_order
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, Kind, Records, Unreadable
+from monitor.ingest.batch import KINDS, Kind, Records, Share, Unreadable
 from monitor.ingest.envelopes import UNWRAPPERS
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.objects import Dicts, Parsed
@@ -37,6 +37,20 @@ class Routed:
     """The other records that belong to no model, each with the model name that it gives, or an empty name."""
     skipped: int = 0
     """The number of records that are left out on purpose: filtered by `where`, or holding no event."""
+    filtered: list[Ints] = field(default_factory=list)
+    """The skipped records that are not tombstones."""
+
+    def cut_to(self, share: Share) -> "Routed":
+        """Return what a share has of these records."""
+        events = [each for each in self.events if share.models is None or each[0] in share.models]
+        return Routed(events) if share.is_reread else replace(self, events=events)
+
+    def unclaimed(self) -> Iterator[tuple[str, Ints]]:
+        """Yield the records that no model took and that another model might, each group with its reason."""
+        yield from (("skipped", indexes) for indexes in self.filtered if len(indexes))
+        for reason, rejected in (("unknown_model", self.unknown), ("bad_envelope", self.bad_envelopes)):
+            if rejected:
+                yield reason, np.fromiter(rejected, np.int64, len(rejected))
 
 
 @dataclass(frozen=True)
@@ -62,10 +76,18 @@ class EventRouter:
     A model with its own topic, envelope format or `where` filter selects its events, and several models may select the
     same record. Each remaining record goes to the model that its `model` field names. A record may omit that field if
     only one model could be meant.
+
+    `removed` has the models that have left the configuration, each with those that ran beside it. These do not select
+    the records that name the removed model, just as they did not before.
     """
 
-    def __init__(self, models: Mapping[str, ModelSettings]) -> None:
-        self._models = models
+    def __init__(self, models: Mapping[str, ModelSettings], removed: Mapping[str, Set[str]] | None = None) -> None:
+        removed = removed or {}
+        self._known_names = models.keys() | removed.keys()
+        self._accepted_names = {
+            name: [name, _ANY_MODEL, *(other for other, beside in removed.items() if name not in beside)]
+            for name in models
+        }
         self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
         self._readers: dict[tuple[str | None, Kind | None], Readers] = {}
 
@@ -100,11 +122,11 @@ class EventRouter:
         last_reader: dict[_Selector, tuple[str, Kind]] = {}
         for name, mapping in readers.selecting:
             if (way := (mapping.kind, mapping.source.format, mapping.paths("model"))) not in selectors:
-                selectors[way] = _Selector(parsed, mapping, self._models)
+                selectors[way] = _Selector(parsed, mapping, self._known_names)
             selector = selectors[way]
             last_reader.pop(selector, None)
             last_reader[selector] = name, mapping.kind
-            if len(rows := selector.select(name, mapping)):
+            if len(rows := selector.select(self._accepted_names[name], mapping)):
                 routed.events.append((name, mapping.kind, events := selector.events.take(rows)))
                 is_selected[events.indexes] = True
 
@@ -119,7 +141,8 @@ class EventRouter:
                 routed.events.append((name, readers.plain[name].kind, remaining.take(rows)))
                 continue
             indexes = remaining.indexes[rows]
-            routed.skipped += int(np.count_nonzero(is_skipped[indexes]))
+            routed.filtered.append(indexes[is_skipped[indexes]])
+            routed.skipped += len(routed.filtered[-1])
             for index in indexes[~is_skipped[indexes]].tolist():
                 if index in bad_envelopes:
                     routed.bad_envelopes[index] = bad_envelopes[index]
@@ -160,15 +183,15 @@ class _RowsByValue:
 class _Selector:
     """Selects the events of the models that share a kind of event, an envelope format and a path for `model`."""
 
-    def __init__(self, parsed: Parsed, mapping: FieldMapping, models: Mapping[str, ModelSettings]) -> None:
+    def __init__(self, parsed: Parsed, mapping: FieldMapping, models: Set[str]) -> None:
         self.events, self._empty, self.bad_envelopes = _unwrap(parsed, mapping.source.format, mapping.kind)
         self._columns = Columns(self.events.objects, mapping)
         self._by_name = _RowsByValue([name if name in models else _ANY_MODEL for name in _model_names(self._columns)])
         self._by_path: dict[str, _RowsByValue] = {}
 
-    def select(self, name: str, mapping: FieldMapping) -> Ints:
-        """Return the rows of `events` that pass a model's filter and name no other configured model."""
-        conditions: list[tuple[_RowsByValue, list[Hashable]]] = [(self._by_name, [name, _ANY_MODEL])]
+    def select(self, names: list[Hashable], mapping: FieldMapping) -> Ints:
+        """Return the rows of `events` that pass a model's filter and give one of the model names that it accepts."""
+        conditions: list[tuple[_RowsByValue, list[Hashable]]] = [(self._by_name, names)]
         conditions += [(self._at(path), [*allowed, _ANY_MODEL]) for path, allowed in mapping.where.items()]
         (narrowest, values), *others = sorted(conditions, key=lambda each: each[0].count(each[1]))
         rows = narrowest.rows(values)

@@ -83,6 +83,14 @@ def _dtype(header: bytes) -> np.dtype:
     return _renamed(np.load(io.BytesIO(header), allow_pickle=False).dtype, _NAMES_IN_CODE)
 
 
+def pack_bytes(values: Array) -> bytes:
+    return _codec.compress(values.tobytes())
+
+
+def unpack_bytes(block: bytes) -> Array:
+    return np.frombuffer(_codec.decompress(block), np.uint8).copy()
+
+
 def _renamed(dtype: np.dtype, names: Mapping[str, str]) -> np.dtype:
     if dtype.names is None:
         return dtype

@@ -139,6 +139,19 @@ offsets = Table(
 )
 """The next Kafka record to read in each partition."""
 
+unclaimed = Table(
+    "unclaimed",
+    metadata,
+    Column("topic", Name, primary_key=True),  # its name and id
+    Column("partition", Integer, primary_key=True),
+    Column("block", BigInteger, primary_key=True),
+    Column("written", BigInteger, nullable=False),  # by the wall clock
+    Column("body", Checksummed, nullable=False),
+    Index("unclaimed_by_time", "written"),
+    info={"since_format": 2},
+)
+"""Which Kafka records no model took, and why. It holds nothing of their content."""
+
 rejects = Table("rejects", metadata, _serial(), Column("body", Checksummed, nullable=False))
 
 ended_alerts = Table("ended_alerts", metadata, _serial(), Column("body", Checksummed, nullable=False))

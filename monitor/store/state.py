@@ -44,6 +44,9 @@ class StateStore:
         rows = self._database.connection.execute(sql.select(_TABLE.c.name, _TABLE.c.body).filter_by(**self._owner))
         self._stored: dict[str, bytes] = {row.name: row.body for row in rows}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
     def load(self, name: str, default: T) -> T:
         """Returns a new copy of the stored document, of the same type as `default`, or `default` if there is none."""
         return msgspec.json.decode(self._stored[name], type=type(default)) if name in self._stored else default

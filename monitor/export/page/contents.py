@@ -43,6 +43,7 @@ class PageContents:
     address: Address = field(default_factory=Address)
     silences: Sequence[Silence] = ()  # those in force
     resets: Mapping[str, Reset] = field(default_factory=dict)  # by model, the reset that can be undone next
+    catching_up: Mapping[str, str] = field(default_factory=dict)  # by model, how far its catch-up has come
     has_token: bool = False  # whether the daemon has a token
     may_read_events: bool = True  # whether the reader may see rows, slices and example ids
 

@@ -157,6 +157,9 @@ def _key_figures(contents: PageContents, name: str) -> KeyFigures | None:
 
 def _assess(contents: PageContents, name: str) -> tuple[Level, str, str]:
     """Returns a model's level, with the label and the reason for its card."""
+    if progress := contents.catching_up.get(name):
+        # An alert that is firing by the model's own clock may be long over.
+        return "unjudged", "Catching up", progress
     if firing := contents.problem_alerts(name, firing=True):
         level = _worst_severity(firing)
         silenced = " (silenced)" if all(alert["silenced"] for alert in firing) else ""

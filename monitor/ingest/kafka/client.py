@@ -5,8 +5,8 @@ rules, and so are the same under both libraries.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from monitor.core.arrays import Ints
 from monitor.ingest.batch import Unreadable
@@ -52,19 +52,6 @@ class Messages:
     """The library's own objects. Few models read keys or headers, so those stay in here until they are asked for."""
     key_of: Callable[[Any], bytes | None]
     headers_of: Callable[[Any], Headers]
-
-    def before(self, offset: int) -> Self:
-        """Return the records whose offsets are lower than `offset`. `size` stays, as an upper bound."""
-        count = int(self.offsets.searchsorted(offset))
-        if count == len(self.offsets):
-            return self
-        return replace(
-            self,
-            offsets=self.offsets[:count],
-            timestamps_ms=self.timestamps_ms[:count],
-            values=self.values[:count],
-            originals=self.originals[:count],
-        )
 
 
 class Client(Protocol):

@@ -5,7 +5,8 @@ checkpoint together with the state, which is how each event counts exactly once.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Set
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -49,20 +50,20 @@ class SourceCheckpoint:
     """Kafka's id of each topic, which changes if the topic is recreated. It is empty for a topic not found so far."""
     lost: int = 0
     """The number of records that Kafka deleted before they were read."""
+    start_times: dict[str, int] = field(default_factory=dict)
+    """For some topics, a time to skip forward to, in place of `kafka.start`. The first poll does that, and clears this.
 
-
-@dataclass(frozen=True)
-class Bounds:
-    """Limits a reader to a stretch of the past."""
-
-    until: SourceCheckpoint
-    """Where to stop. Only its partitions are read, each up to but not including its offset.
-
-    A topic that no longer has the id that it has here is not read.
+    Each partition then starts at its offset or at its first record of this Kafka timestamp, whichever is further.
     """
-    since: int = 0
-    """A partition with no offset in the reader's checkpoint starts at its first record of this Kafka timestamp or
-    later. `kafka.start` does not apply."""
+    lost_by_topic: Counter[str] = field(default_factory=Counter)
+    """What this reader has added to `lost`."""
+    passed_over: Counter[str] = field(default_factory=Counter)
+    """By topic, the number of records after `offsets` that `start_times` has skipped."""
+
+    def of_topics(self, topics: Container[str]) -> "SourceCheckpoint":
+        """Return the offsets and ids of some topics alone."""
+        offsets = {key: offset for key, offset in self.offsets.items() if key[0] in topics}
+        return SourceCheckpoint(offsets, {name: each for name, each in self.topic_ids.items() if name in topics})
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,6 @@ class Polled:
     """All partitions of the topics, including those that other workers read."""
     size: int = 0
     """The bytes of the records' values."""
-    is_last: bool = False
-    """Whether a reader with `Bounds` has reached their end in every partition.
-
-    A partition that has reached its end no longer holds the watermark back, so the last watermark is about the present.
-    """
 
 
 def client_class(settings: KafkaSettings) -> Callable[[KafkaSettings], Client]:
@@ -113,7 +109,6 @@ class Connection:
         registry: Registry | None,
         only: Set[tuple[str, int]] | None = None,
         keyed: Set[str] | None = None,
-        bounds: Bounds | None = None,
     ) -> None:
         """Connect to the brokers. This and every other method raise ClientError if Kafka cannot be read.
 
@@ -127,7 +122,6 @@ class Connection:
         self._registry = registry
         self._only = only
         self._keyed = topics.keys() if keyed is None else keyed
-        self._bounds = bounds
         self._all_partitions: list[tuple[str, int]] = []
         self._discovered_at = self._probed_at = 0
         self.watermarks: WatermarkTracker[Partition] = WatermarkTracker()
@@ -144,15 +138,13 @@ class Connection:
             self._discover()
         if self._clock.now() >= self._probed_at + PROBE_EVERY:
             self._probe_ends()
-        self._client.pause(self.watermarks.ahead | self._finished)
+        self._client.pause(self.watermarks.ahead)
         fetched = self._client.fetch(RECORD_BATCH_SIZE, MAX_BATCH_BYTES, MAX_BATCH_WAIT)
         if fetched:
             self._check_topic_ids({key.topic for key in fetched})
         records, size = self._advance(fetched), sum(messages.size for messages in fetched.values())
-        positions = self.watermarks.positions
         self._checkpoint = replace(self._checkpoint, offsets=self._offsets)
-        is_last = self._bounds is not None and self._finished == positions.keys()
-        return Polled(records, self._checkpoint, self.watermarks.watermark, self._all_partitions, size, is_last)
+        return Polled(records, self._checkpoint, self.watermarks.watermark, self._all_partitions, size)
 
     def start_checkpoint(self) -> SourceCheckpoint:
         """Return the checkpoint at which reading would begin, without reading any record."""
@@ -168,14 +160,6 @@ class Connection:
     def _offsets(self) -> Offsets:
         """The checkpoint's offsets, moved on to the present positions."""
         return {**self._checkpoint.offsets, **dict(self.watermarks.positions.items())}
-
-    @property
-    def _finished(self) -> set[Partition]:
-        """The partitions that have been read to the end of the bounds."""
-        return {key for key, lag in self.watermarks.lag.items() if not lag} if self._bounds else set()
-
-    def _within_bounds(self, key: Partition, offset: int) -> int:
-        return min(offset, self._bounds.until.offsets[key]) if self._bounds else offset
 
     def _check_topic_ids(self, names: Set[str]) -> None:
         """Raise if a topic was recreated.
@@ -194,7 +178,7 @@ class Connection:
         partitions = {Partition(name, number) for name, topic in found.items() for number in topic.partitions}
         self.missing = sorted(self._topics.keys() - {partition.topic for partition in partitions})
         self._all_partitions = sorted(partitions)
-        assigned = {key for key in partitions if self._reads(key, ids[key.topic])}
+        assigned = {key for key in partitions if self._only is None or key in self._only}
 
         recreated = {name for name in ids if old_ids.get(name) not in (None, "", ids[name])}
         for name in recreated:
@@ -211,12 +195,7 @@ class Connection:
         if new or gone:
             self._client.assign(self.watermarks.positions)
             self._probe_ends()
-
-    def _reads(self, key: Partition, topic_id: str) -> bool:
-        if self._only is not None and key not in self._only:
-            return False
-        until = self._bounds and self._bounds.until
-        return not until or (key in until.offsets and until.topic_ids.get(key.topic) == topic_id)
+        self._checkpoint = replace(self._checkpoint, start_times={})
 
     def _start_partitions(self, partitions: Set[Partition], known_topics: Set[str]) -> None:
         """Start each partition at its offset in the checkpoint, or at its beginning if that offset is gone.
@@ -225,20 +204,32 @@ class Connection:
         appears later is read whole.
         """
         firsts, ends = self._client.first_offsets(partitions), self._client.end_offsets(partitions)
-        unread = {key for key in partitions if key not in self._checkpoint.offsets}
-        if self._bounds:
-            starts = self._starts_at(unread, self._bounds.since, ends)
-        else:
-            starts = self._configured_starts({key for key in unread if key.topic not in known_topics}, ends)
+        offsets, start_times = self._checkpoint.offsets, self._checkpoint.start_times
+        unknown = {key for key in partitions if key.topic not in known_topics and key.topic not in start_times}
+        starts = self._configured_starts(unknown - offsets.keys(), ends)
+        not_before: dict[Partition, int] = {}
+        for time in set(start_times.values()):
+            not_before |= self._starts_at({key for key in partitions if start_times.get(key.topic) == time}, time, ends)
+        deleted, passed_over = Counter[str](), Counter[str]()
         for key in partitions:
-            position = self._checkpoint.offsets.get(key, starts.get(key, firsts[key]))
-            if (lost := self._within_bounds(key, firsts[key]) - position) > 0:
+            position = offsets.get(key, starts.get(key, firsts[key]))
+            if (lost := firsts[key] - position) > 0:
                 log.error("Kafka deleted %s records of %s[%s] before they were read", lost, *key)
-                self._checkpoint = replace(self._checkpoint, lost=self._checkpoint.lost + lost)
+                deleted[key.topic] += lost
             elif position > ends[key]:
                 log.warning("%s[%s] now ends before the stored offset; reading it from its start", *key)
             start = position if firsts[key] <= position <= ends[key] else firsts[key]
-            self.watermarks.start(key, self._within_bounds(key, start))
+            skipped = max(not_before.get(key, start) - start, 0)
+            if key in offsets:
+                passed_over[key.topic] += skipped
+            self.watermarks.start(key, start + skipped)
+        before = self._checkpoint
+        self._checkpoint = replace(
+            before,
+            lost=before.lost + deleted.total(),
+            lost_by_topic=before.lost_by_topic + deleted,
+            passed_over=before.passed_over + passed_over,
+        )
 
     def _configured_starts(self, partitions: Set[Partition], ends: Mapping[Partition, int]) -> dict[Partition, int]:
         """Return the offsets that `kafka.start` asks for, or an empty mapping for `earliest`."""
@@ -260,7 +251,7 @@ class Connection:
         self._probed_at = self._clock.now()
         partitions = list(self.watermarks.positions)
         ends = self._client.end_offsets(partitions) if partitions else {}
-        self.watermarks.note_ends({key: self._within_bounds(key, end) for key, end in ends.items()}, self._probed_at)
+        self.watermarks.note_ends(ends, self._probed_at)
 
     def _advance(self, fetched: Mapping[Partition, Messages]) -> list[Records]:
         """Move the watermarks past a batch. Returns one `Records` for each topic that had messages."""
@@ -269,9 +260,9 @@ class Connection:
         for key, previous in self.watermarks.positions.items():
             messages = fetched.get(key)
             after_messages = int(messages.offsets[-1]) + 1 if messages else previous
-            position = self._within_bounds(key, max(self._client.position(key), after_messages))
-            if messages and messages.offsets[0] < position:
-                by_topic.setdefault(key.topic, {})[key.partition] = messages = messages.before(position)
+            position = max(self._client.position(key), after_messages)
+            if messages:
+                by_topic.setdefault(key.topic, {})[key.partition] = messages
                 record_times = messages.timestamps_ms.clip(0, wall // 1000 + 1) * 1000
                 times[key] = self.watermarks.note_records(key, position, record_times, wall)
             else:

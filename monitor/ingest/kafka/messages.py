@@ -51,6 +51,11 @@ def partitions_of(records: Records) -> Ints:
     return records.positions >> _OFFSET_BITS
 
 
+def split_positions(positions: Ints) -> tuple[Ints, Ints]:
+    """Return the partitions and the offsets of some records' positions."""
+    return positions >> _OFFSET_BITS, positions & (1 << _OFFSET_BITS) - 1
+
+
 def _limit_size(value: bytes | Unreadable | None) -> bytes | Unreadable | None:
     if not isinstance(value, bytes) or len(value) <= MAX_MESSAGE_BYTES:
         return value

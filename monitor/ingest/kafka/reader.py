@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from monitor.config.settings import KafkaSettings
 from monitor.core.times import MAX_TIME, MINUTE, SECOND, WallClock
 from monitor.ingest.kafka.client import ClientError
-from monitor.ingest.kafka.connection import Bounds, Connection, Polled, SourceCheckpoint, Topics, client_class
+from monitor.ingest.kafka.connection import Connection, Polled, SourceCheckpoint, Topics, client_class
 from monitor.ingest.kafka.registry import Registry
 from monitor.store.logs import Offsets
 
@@ -44,14 +44,14 @@ class Reader:
         only: Set[tuple[str, int]] | None = None,
         peer_watermark: int = MAX_TIME,
         keyed: Set[str] | None = None,
-        bounds: Bounds | None = None,
+        publishes: bool = True,
     ) -> None:
         """Start reading at `checkpoint`. `on_ready` is called, on any thread, when there are records to take.
 
         `only` limits reading to a cluster worker's share of the partitions. The reader then leaves the consumer group's
         offsets to the cluster. `keyed` has the topics whose message keys some model reads, by default all.
 
-        With `bounds`, the reader sets no offsets of the group, and ends after it has queued the poll that `is_last`.
+        Without `publishes`, the reader sets no offsets of the group either, as a catch-up's must not.
         Raises UserError if the settings need an extra that is not installed.
         """
         client_class(settings)
@@ -62,7 +62,7 @@ class Reader:
         self._on_ready = on_ready
         self._only = only
         self._keyed = keyed
-        self._bounds = bounds
+        self._publishes = publishes and only is None
         self._registry = Registry(settings.schema_registry) if settings.schema_registry else None
         self._servers = ",".join(settings.servers)
         self._polls: queue.Queue[Polled] = queue.Queue(MAX_QUEUED_POLLS)
@@ -77,6 +77,8 @@ class Reader:
         """The topics that do not exist."""
         self.lag: Offsets = {}
         """The number of unread records in each partition."""
+        self.ends: Offsets = {}
+        """The end offset of each partition, as far as it is known."""
         self.committed_offsets = checkpoint.offsets
         """The offsets that were last committed with the state, which the reader publishes to the consumer group."""
         self.peer_watermark = peer_watermark
@@ -117,7 +119,6 @@ class Reader:
             self._registry,
             self._only,
             self._keyed,
-            self._bounds,
         )
 
     def _poll(self, connection: Connection) -> None:
@@ -130,17 +131,16 @@ class Reader:
             log.warning("Kafka has no topic %s; it will be read once it exists", topic)
         self.problem, self.failure, self.missing = None, None, connection.missing
         self.lag = dict(connection.watermarks.lag.items())
+        self.ends = {key: polled.checkpoint.offsets[key] + lag for key, lag in self.lag.items()}
         self._failure_logged_at = 0
         while not self._stopping.is_set():
             with suppress(queue.Full):
                 self._polls.put(polled, timeout=RETRY_SECONDS)
                 break
         self._checkpoint = polled.checkpoint
-        if polled.is_last:
-            self.stop()
-        if polled.records or polled.is_last:
+        if polled.records:
             self._on_ready()
-        if self._only is None and not self._bounds and self._clock.now() >= self._published_at + PUBLISH_EVERY:
+        if self._publishes and self._clock.now() >= self._published_at + PUBLISH_EVERY:
             self._publish_offsets(connection)
 
     def _publish_offsets(self, connection: Connection) -> None:

@@ -23,8 +23,11 @@ from monitor.join.records import prediction_dtype
 from monitor.runtime.cluster.config import ClusterConfig
 from monitor.runtime.cluster.messages import ControlData, ShardOutput
 from monitor.runtime.cluster.role import Role
+from monitor.runtime.daemon.bookmarks import load_bookmarks
+from monitor.runtime.daemon.catch_up import Progress
+from monitor.runtime.daemon.checkpoints import CheckpointStore, Losses
 from monitor.runtime.daemon.service import Service
-from monitor.runtime.daemon.source import CheckpointStore, Input, Losses, SourceContext
+from monitor.runtime.daemon.source import Input, SourceContext
 from monitor.store import postgres
 from monitor.store.blocks import unpack_deltas
 from monitor.store.cluster import fence_shards, has_shard_outputs, read_metadata, take_shard_outputs, update_metadata
@@ -63,15 +66,27 @@ class ShardSource:
         self._reloaded_at = self._clock.now()
         self._checkpoints = CheckpointStore(self._database, context.store)
         self._shuffle_losses = context.store.load("gaps", ShuffleLosses())
+        settings, checkpoint = context.settings, self._checkpoints.latest
+        self._bookmarks = load_bookmarks(self._database, context.store, settings, checkpoint)
+        self._bookmarks.configure(settings, checkpoint, self._clock.now())
+        self._bookmarks.give_up(settings, checkpoint, self._clock.now())
         self._set_start_offsets()
+
+    @property
+    def catching_up(self) -> dict[str, Progress]:
+        """Always empty. The shards have one clock for all the models, so no model can be behind the others."""
+        return {}
 
     @property
     def losses(self) -> Losses:
         inputs, shuffle = self._checkpoints.losses, self._shuffle_losses
-        return Losses(inputs.records + shuffle.messages, inputs.remade_topics + len(shuffle.remade_as))
+        return Losses(
+            inputs.records + shuffle.messages + self._bookmarks.lost, inputs.remade_topics + len(shuffle.remade_as)
+        )
 
     def notes(self) -> Iterator[str]:
         yield from self._checkpoints.notes()
+        yield from self._bookmarks.notes(self._engine.models, self._clock.now())
         topic_ids, losses = self._checkpoints.latest.topic_ids, self._shuffle_losses
         yield from (f"Kafka has no topic {name}." for name in self._config.settings.topics if not topic_ids.get(name))
         if losses.messages or losses.remade_as:
@@ -107,6 +122,9 @@ class ShardSource:
         merged = {name: merge_deltas(parts) for name, parts in deltas.items()}
         return Input(batch, wall, watermark, deltas=merged, needs_commit=has_moved or bool(bodies) or self._has_lock)
 
+    def forget(self, model: str) -> None:
+        self._bookmarks.forget(model, self._checkpoints.latest, self._clock.now())
+
     def lock_codebooks(self) -> None:
         self._reload_codebooks(lock=True)
 
@@ -120,7 +138,7 @@ class ShardSource:
         if self._has_lock:
             self._revision, self._has_lock = self._revision + 1, False
             update_metadata(self._database, revision=self._revision, prepared=self._config.fingerprint)
-        return {**self._checkpoints.documents, "gaps": self._shuffle_losses}
+        return {**self._checkpoints.documents, "gaps": self._shuffle_losses, "bookmarks": self._bookmarks}
 
     def on_commit(self) -> None:
         """Does nothing: the forwarders commit their own offsets to Kafka."""

@@ -33,9 +33,9 @@ from monitor.runtime.cluster.config import ClusterConfig
 from monitor.runtime.cluster.kafka import Assignment, Membership, TransactionalProducer
 from monitor.runtime.cluster.messages import ControlData, ShardOutput, WatermarkMessage, shuffle_messages
 from monitor.runtime.cluster.role import RETRY_SECONDS, Role
+from monitor.runtime.daemon.checkpoints import CheckpointStore
 from monitor.runtime.daemon.clock import max_event_time
 from monitor.runtime.daemon.commands import CommandQueue, Unavailable, refuse
-from monitor.runtime.daemon.source import CheckpointStore
 from monitor.runtime.daemon.state import Post
 from monitor.store.blocks import pack_deltas
 from monitor.store.cluster import add_shard_output, min_shard_watermark, update_metadata

@@ -15,6 +15,7 @@ from monitor.config.settings import Settings
 from monitor.core.times import SECOND, WallClock
 from monitor.core.version import VERSION
 from monitor.export.prometheus.series import PREFIX, Family, Series, expose
+from monitor.runtime.daemon.catch_up import Progress
 from monitor.store.index_folder import REBUILD_REASONS
 from monitor.store.logs import Offsets
 
@@ -32,6 +33,8 @@ KAFKA_UP = Family("kafka_up", "1 while Kafka can be read")
 LAG = Family("kafka_lag_records", "Records that have not been read yet")
 LOST = Family("kafka_lost_records", "Records that Kafka deleted before they were read", "counter")
 REMADE = Family("kafka_remade_topics", "Times that a topic was found deleted and made again", "counter")
+CATCHING_UP = Family("catching_up", "1 while a model that was added or put back catches up from Kafka")
+CATCH_UP_LAG = Family("catch_up_lag_records", "Records of its topics that a model's catch-up has not read yet")
 FREE = Family("disk_free_bytes", "The room left on the volume that holds the state")
 FAILED_CHECKS = Family("check_failures", "Times that a check raised an error, and was passed over", "counter")
 OFFSET = Family("system_clock_offset_seconds", "How far a jump has put the system clock ahead of the daemon's")
@@ -69,6 +72,7 @@ class Health:
         self.disk_free: int | None = None
         self.lost_records: int | None = None
         self.remade_topics: int | None = None
+        self.catching_up: dict[str, Progress] = {}  # by model
         self.isolations: dict[str, CheckIsolation] = {}  # by model
 
     def expose(self, source: SourceStatus | None, notifiers: Iterable[Notifier]) -> bytes:
@@ -90,6 +94,9 @@ class Health:
         for model, isolation in self.isolations.items():
             for check, count in dict(isolation.counts).items():
                 yield Series(FAILED_CHECKS, {"model": model, "check": check}, count)
+        for model, progress in self.catching_up.items():
+            yield Series(CATCHING_UP, {"model": model}, 1)
+            yield Series(CATCH_UP_LAG, {"model": model}, progress.records_left)
         if source:
             yield Series(KAFKA_UP, {}, source.problem is None)
             yield Series(LOST, {}, self.lost_records)

@@ -23,7 +23,7 @@ from monitor.engine.resets import Reset
 from monitor.export.prometheus.report import engine_series, is_large_fleet
 from monitor.export.prometheus.scrape import Exposition, Scrape
 from monitor.export.prometheus.series import render
-from monitor.report.build import ModelTimes, alert_report, assemble_report
+from monitor.report.build import ModelTimes, alert_report, assemble_report, event_counts
 from monitor.report.schema import AlertReport, Report
 from monitor.runtime.daemon.parts import FiringAlerts, ModelPart, PartBuilder
 
@@ -161,7 +161,8 @@ class Snapshots:
         silenced = {identity for each in firing.values() for identity in each.silenced}
         report = assemble_report(engine, sections, self._report_alerts(alerts, silenced))
         report["notes"][:0] = notes
-        own_series = render(engine_series(report["events"], firing[NO_MODEL].alerts, silenced))
+        first_counts = engine.counts.without(engine.recounts)  # A counter may never fall.
+        own_series = render(engine_series(event_counts(first_counts), firing[NO_MODEL].alerts, silenced))
         if (figures := tuple(part.figures for part in parts.values())) != self._figures.parts:
             self._figures = Exposition(figures)
         return Snapshot(

@@ -6,9 +6,9 @@ together.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -16,13 +16,14 @@ from monitor.config.settings import Settings
 from monitor.core.times import MAX_TIME, MIN_JUMP, MIN_TIME, MINUTE, WallClock, iso
 from monitor.engine.engine import Engine
 from monitor.ingest.batch import NO_TIME, Batch, Records
-from monitor.ingest.decoder import Decoder, keyed_topics
-from monitor.ingest.kafka.connection import SourceCheckpoint
+from monitor.ingest.decoder import Decoder
 from monitor.ingest.kafka.reader import Reader
 from monitor.join.delta import JoinDelta
+from monitor.runtime.daemon.catch_up import Progress
+from monitor.runtime.daemon.checkpoints import Losses
 from monitor.runtime.daemon.clock import MAX_AHEAD_OF_CLOCK, Leaps, events_agree_with, max_event_time
+from monitor.runtime.daemon.kafka_input import KafkaInput, Part
 from monitor.store.database import Database
-from monitor.store.logs import read_offsets, remove_offsets, write_offsets
 from monitor.store.state import Documents, StateStore
 
 log = logging.getLogger(__name__)
@@ -42,13 +43,7 @@ class Input:
     deltas: Mapping[str, JoinDelta] = field(default_factory=dict)
     needs_commit: bool = False
     """Whether there is something to store, even if no check runs."""
-
-
-class Losses(NamedTuple):
-    """Input that is gone for good."""
-
-    records: int  # how many records Kafka deleted before they were read
-    remade_topics: int  # how often a topic was found deleted and created again
+    own_watermarks: Mapping[str, int] = field(default_factory=dict)
 
 
 class Source(Protocol):
@@ -61,6 +56,10 @@ class Source(Protocol):
     @property
     def losses(self) -> Losses: ...
 
+    @property
+    def catching_up(self) -> dict[str, Progress]:
+        """The progress of each model that is catching up."""
+
     def notes(self) -> Iterator[str]:
         """Yields the source's notes for the report."""
 
@@ -69,6 +68,9 @@ class Source(Protocol):
 
     def take_over_join(self) -> Iterator[Input]:
         """Keeps other processes from changing the join until the commit, and yields all that they have joined."""
+
+    def forget(self, model: str) -> None:
+        """Is called when all of a model's data has been removed, so that none of it is read again."""
 
     def lock_codebooks(self) -> None:
         """Makes sure that no other process changes a codebook before the next commit."""
@@ -97,62 +99,6 @@ class SourceContext:
 OpenSource = Callable[[SourceContext], Source]
 
 
-@dataclass
-class TopicHistory:
-    """What is stored about the input topics besides their offsets: their ids, and what they have lost."""
-
-    ids: dict[str, str] = field(default_factory=dict)
-    lost: int = 0
-    lost_at: int = MIN_TIME  # when the latest loss was noticed
-    remade: dict[str, list[int]] = field(default_factory=dict)  # when each topic was found to have a new id
-
-
-class CheckpointStore:
-    """Keeps the checkpoint of the input topics in the database. `latest` is the one that the next commit stores."""
-
-    def __init__(self, database: Database, store: StateStore) -> None:
-        self._database = database
-        self._topics = store.load("topics", TopicHistory())
-        self.latest = SourceCheckpoint(read_offsets(database), self._topics.ids, self._topics.lost)
-
-    @property
-    def documents(self) -> Documents:
-        return {"topics": self._topics}
-
-    @property
-    def losses(self) -> Losses:
-        return Losses(self._topics.lost, sum(map(len, self._topics.remade.values())))
-
-    def update(self, checkpoint: SourceCheckpoint, wall: int) -> bool:
-        """Writes the offsets that have moved, and records new losses. Returns whether anything changed."""
-        if checkpoint == self.latest:
-            return False
-        remove_offsets(self._database, self.latest.offsets.keys() - checkpoint.offsets.keys())
-        write_offsets(self._database, dict(checkpoint.offsets.items() - self.latest.offsets.items()))
-        topics = self._topics
-        for name, topic_id in checkpoint.topic_ids.items():
-            if topics.ids.get(name) not in (None, "", topic_id):
-                topics.remade.setdefault(name, []).append(wall)
-        if checkpoint.lost > topics.lost:
-            topics.lost_at = wall
-        topics.ids, topics.lost = checkpoint.topic_ids, checkpoint.lost
-        self.latest = checkpoint
-        return True
-
-    def notes(self) -> Iterator[str]:
-        """Yields a note for each loss. These notes never go away, since the totals lack those events for good."""
-        if self._topics.lost:
-            yield (
-                f"Kafka deleted {self._topics.lost:,} records before they were read, and no metric has them. "
-                f"The latest loss was found at {iso(self._topics.lost_at)}."
-            )
-        for name, times in self._topics.remade.items():
-            yield (
-                f"The topic {name} was found deleted and made again at {iso(times[-1])}. "
-                "Records of the old one that had not been read are lost, and cannot be counted."
-            )
-
-
 class DirectSource:
     """A single daemon's `Source`: Kafka, HTTP requests and the demo's feed.
 
@@ -161,49 +107,51 @@ class DirectSource:
 
     def __init__(self, context: SourceContext, feed: Feed | None = None) -> None:
         self._settings, self._engine, self._clock = context.settings, context.engine, context.clock
-        self._wake, self._feed = context.wake, feed
-        self._decoder = Decoder(self._settings.models)
+        self._feed = feed
         self._leaps = context.store.load("leaps", Leaps(self._engine.latest_clock))
         self._leaps_changed = False
-        self._checkpoints = CheckpointStore(context.database, context.store)
-        self._kafka_watermark = MIN_TIME
-        self.reader = self._open_reader()
+        self._kafka = KafkaInput(
+            self._settings, context.database, context.store, self._engine.counts, self._clock, context.wake
+        )
+        self._decoder = Decoder(self._settings.models, self._kafka.bookmarks.removed_beside)
+
+    @property
+    def reader(self) -> Reader | None:
+        return self._kafka.reader
 
     @property
     def losses(self) -> Losses:
-        return self._checkpoints.losses
+        return self._kafka.losses
+
+    @property
+    def catching_up(self) -> dict[str, Progress]:
+        return self._kafka.progress
 
     def notes(self) -> Iterator[str]:
-        if self.reader:
-            yield from (f"Kafka has no topic {topic}." for topic in self.reader.missing)
-        yield from self._checkpoints.notes()
+        yield from self._kafka.notes()
         yield from self._leaps.notes()
 
     def poll(self) -> Input:
-        wall, checkpoint = self._read_clock(), self._checkpoints.latest
-        parts = self._feed(self._engine.latest_clock, wall) if self._feed else []
-        was_fed = bool(parts)
-        if self.reader:
-            for polled in self.reader.take():
-                parts += polled.records
-                checkpoint, self._kafka_watermark = polled.checkpoint, polled.watermark
-        batch = self._decode(parts, wall)
-        has_moved = self._checkpoints.update(checkpoint, wall)
-        return self._input(batch, wall, needs_commit=was_fed or has_moved)
+        wall = self._read_clock()
+        fed = self._feed(self._engine.latest_clock, wall) if self._feed else []
+        parts = [*map(Part, fed), *self._kafka.take(wall, self._inbox_load)]
+        return self._input(parts, wall, needs_commit=bool(fed) or self._kafka.has_moved)
 
     def receive(self, records: Records) -> Input:
         """Returns the input for the events of one HTTP request, which arrive now."""
         wall = self._read_clock()
-        batch = self._decode([replace(records, arrivals=np.full(len(records.payloads), wall))], wall)
-        return self._input(batch, wall, needs_commit=True)
+        part = Part(replace(records, arrivals=np.full(len(records.payloads), wall)))
+        return self._input([part], wall, needs_commit=True)
+
+    def forget(self, model: str) -> None:
+        self._kafka.forget(model)
+        self._decoder = Decoder(self._settings.models, self._kafka.bookmarks.removed_beside)
 
     def reconfigure(self, settings: Settings) -> None:
-        """Takes the settings of a reload, which the engine has already. The reader goes on unless its own change."""
-        before, self._settings = self._settings, settings
-        self._decoder = Decoder(settings.models)
-        if _of_the_reader(before) != _of_the_reader(settings):
-            self.close()
-            self.reader, self._kafka_watermark = self._open_reader(), MIN_TIME
+        """Takes the settings of a reload, which the engine has already."""
+        self._settings = settings
+        self._kafka.reconfigure(settings)
+        self._decoder = Decoder(settings.models, self._kafka.bookmarks.removed_beside)
 
     def lock_codebooks(self) -> None:
         """Does nothing: a single daemon shares its codebooks with no one."""
@@ -213,33 +161,39 @@ class DirectSource:
 
     def save(self) -> Documents:
         self._leaps_changed = False
-        return {**self._checkpoints.documents, "leaps": self._leaps}
+        return {**self._kafka.save(may_expire=not self._leaps.doubted), "leaps": self._leaps}
 
     def on_commit(self) -> None:
-        if self.reader:
-            self.reader.committed_offsets = self._checkpoints.latest.offsets
+        self._kafka.on_commit()
 
     def close(self) -> None:
-        if self.reader:
-            self.reader.stop()
+        self._kafka.close()
 
-    def _open_reader(self) -> Reader | None:
-        settings = self._settings
-        if not settings.kafka:
-            return None
-        return Reader(
-            settings.kafka,
-            settings.topics,
-            self._checkpoints.latest,
-            self._clock,
-            self._wake,
-            keyed=keyed_topics(settings),
-        )
+    def _input(self, parts: list[Part], wall: int, needs_commit: bool) -> Input:
+        """Decodes records, and adds the times. Without Kafka there is no backlog: the watermark is the wall clock."""
+        batch, leaps = Batch(), self._leaps
+        for part, decoded in zip(parts, self._decode(parts, wall), strict=True):
+            batch.recounted += self._kafka.note_decoded(part, decoded)
+            batch.extend(decoded)
+        watermark = min(self._kafka.watermark if self._settings.kafka else wall, leaps.paused_at)
+        needs_commit |= self._leaps_changed
+        return Input(batch, wall, watermark, leaps.confirmed_until, {}, needs_commit, self._own_watermarks(batch))
 
-    def _input(self, batch: Batch, wall: int, needs_commit: bool) -> Input:
-        """Adds the times to a batch. Without Kafka there is no backlog, so the watermark is the wall clock."""
-        watermark = min(self._kafka_watermark if self._settings.kafka else wall, self._leaps.paused_at)
-        return Input(batch, wall, watermark, self._leaps.confirmed_until, {}, needs_commit or self._leaps_changed)
+    def _inbox_load(self, model: str) -> int:
+        inbox = self._engine.models[model].inbox
+        return inbox.load if inbox else 0
+
+    def _own_watermarks(self, batch: Batch) -> dict[str, int]:
+        """Returns the watermarks of the models that are catching up.
+
+        The clock of a new model starts with its first event. The time before it, which a shared topic may reach far
+        into, is no silence of that model.
+        """
+        with_events, watermarks = {name for name, _ in batch.events}, {}
+        for name, watermark in self._kafka.own_watermarks.items():
+            has_begun = name in with_events or self._engine.models[name].clock.last_event != MIN_TIME
+            watermarks[name] = min(watermark, self._leaps.paused_at) if has_begun else MIN_TIME
+        return watermarks
 
     def _read_clock(self) -> int:
         """Returns the wall clock. Records a new leap, and rewinds the engine if a leap has been disproved."""
@@ -252,10 +206,7 @@ class DirectSource:
             ended = [silence for silence in disproved[0].silences if silence not in silences.active]
             silences.active += [silence for silence in ended if wall < silence.ends <= leaps.last_seen + MINUTE]
             self._rewind(wall)
-            if self.reader:
-                # The reader's own times are ahead too.
-                self.reader.stop()
-                self.reader, self._kafka_watermark = self._open_reader(), MIN_TIME
+            self._kafka.restart()  # The readers' own times are ahead too.
         doubted_before = len(leaps.doubted)
         leaps.observe_wall(wall, silences.active)
         if len(leaps.doubted) > doubted_before:
@@ -263,22 +214,21 @@ class DirectSource:
             self._leaps_changed = True
         return wall
 
-    def _decode(self, parts: list[Records], wall: int) -> Batch:
-        """Decodes records, and lets their timestamps confirm or disprove a leap of the clock."""
-        batch = self._decode_all(parts)
+    def _decode(self, parts: list[Part], wall: int) -> list[Batch]:
+        """Decodes each part, and lets the events' timestamps confirm or disprove a leap of the clock."""
+        batches, whole = self._decode_all(parts), Batch()
+        whole.events = [events for batch in batches for events in batch.events]
         is_in_future = self._engine.latest_clock > wall + MIN_JUMP
-        if is_in_future and self._may_have_leapt_over(wall) and events_agree_with(batch, wall):
+        if is_in_future and self._may_have_leapt_over(wall) and events_agree_with(whole, wall):
             self._rewind(wall)
-        self._leaps.observe_events(batch, max((records.newest_record_time for records in parts), default=NO_TIME))
+        self._leaps.observe_events(whole, max((part.records.newest_record_time for part in parts), default=NO_TIME))
         if (paused_at := self._leaps.paused_at) < MAX_TIME:
-            return self._decode_all(_as_read_at(paused_at, records) for records in parts)
-        return batch
+            return self._decode_all([replace(part, records=_as_read_at(paused_at, part.records)) for part in parts])
+        return batches
 
-    def _decode_all(self, parts: Iterable[Records]) -> Batch:
-        batch, max_ts = Batch(), max_event_time(self._clock, self._engine.latest_clock)
-        for records in parts:
-            batch.extend(self._decoder.decode(records, max_ts))
-        return batch
+    def _decode_all(self, parts: list[Part]) -> list[Batch]:
+        max_ts = max_event_time(self._clock, self._engine.latest_clock)
+        return [self._decoder.decode(part.records, max_ts, part.share) for part in parts]
 
     def _may_have_leapt_over(self, wall: int) -> bool:
         """Returns whether the stored clock may have skipped `wall` in a leap, so that a rewind to `wall` is safe.
@@ -293,11 +243,6 @@ class DirectSource:
         self._leaps.rewind(wall)
         self._engine.rewind(wall)
         self._leaps_changed = True
-
-
-def _of_the_reader(settings: Settings) -> object:
-    """Returns all that a reader is opened with."""
-    return settings.kafka and (settings.kafka, settings.topics, keyed_topics(settings))
 
 
 def _as_read_at(instant: int, records: Records) -> Records:

@@ -150,6 +150,7 @@ class LoadedState:
         engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._health.isolations = {name: model.isolation for name, model in engine.models.items()}
         self.source.reconfigure(settings)
+        self._last_input = None  # It lacks the watermarks of the models that now catch up.
 
     def close(self) -> None:
         """Stops reading, and drops what is not committed."""
@@ -211,7 +212,10 @@ class LoadedState:
                 self.engine.forget(request, confirm=False)
             for joined in self.source.take_over_join():
                 self._process(joined)
-        return self.engine.forget(request, confirm)
+        forgotten = self.engine.forget(request, confirm)
+        if confirm and request.scope is None and request.ids is None:
+            self.source.forget(request.model)
+        return forgotten
 
     def commit(self, delivered: Collection[int] = ()) -> None:
         """Makes events, offsets, alerts and the outbox durable together. `delivered` has the outbox ids to remove."""
@@ -261,6 +265,7 @@ class LoadedState:
             confirmed_until=step_input.confirmed_until,
             deltas=step_input.deltas,
             request=request,
+            own_watermarks=step_input.own_watermarks,
         )
         self.uncommitted.add(step_input.batch)
         self._last_input = replace(step_input, batch=Batch(), deltas={}, needs_commit=False)

@@ -197,6 +197,7 @@ class Writer:
             self._publish_commit()
         self._delivered_ids -= delivered
         self.snapshots.note(has_changed, [*self._clock_notes.update(state.engine.latest_clock), *state.notes()])
+        self.health.catching_up = state.source.catching_up
         if self.problem:
             log.info("The state can be updated again")
         self.problem = None
@@ -295,6 +296,7 @@ class Writer:
         self.state = LoadedState(settings, references, self._context, requests)
         self.snapshots = Snapshots(self.state.engine, self.clock)
         self._rounds, self._held = Rounds(self.state, self.snapshots, self.freshness), HeldCommands[Command]()
+        self.health.catching_up = self.state.source.catching_up
         # If these counters were 0 until the first commit, each restart would look like a new loss.
         self.health.lost_records, self.health.remade_topics = self.state.source.losses
         self._configure_notifiers(settings)

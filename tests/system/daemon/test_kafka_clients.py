@@ -5,7 +5,6 @@ The file has a broker of its own, since one test stops it.
 
 import json
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -16,7 +15,7 @@ from monitor.config.settings import KafkaSettings
 from monitor.core.times import HOUR, MINUTE, SECOND, WallClock, now
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.kafka.client import ClientError
-from monitor.ingest.kafka.connection import Bounds, Connection, SourceCheckpoint, client_class
+from monitor.ingest.kafka.connection import Connection, SourceCheckpoint, client_class
 from monitor.ingest.kafka.messages import partitions_of
 from monitor.ingest.kafka.reader import Reader
 from tests.running import command, produce
@@ -37,10 +36,10 @@ class Seen(NamedTuple):
 class Reading:
     """A reader of one topic, and all that it has given."""
 
-    def __init__(self, settings, topic, checkpoint=None, bounds=None):
+    def __init__(self, settings, topic, checkpoint=None):
         self.polls = []
         self.reader = Reader(
-            settings, {topic: "prediction"}, checkpoint or SourceCheckpoint(), WallClock(), lambda: None, bounds=bounds
+            settings, {topic: "prediction"}, checkpoint or SourceCheckpoint(), WallClock(), lambda: None
         )
 
     def until(self, condition, what):
@@ -108,9 +107,9 @@ def admin(broker):
 def read_with(broker):
     with ExitStack() as readers:
 
-        def start(client, topic, checkpoint=None, bounds=None, **more):
+        def start(client, topic, checkpoint=None, **more):
             settings = KafkaSettings(**{"bootstrap_servers": broker.address, "client": client, "group": topic} | more)
-            reading = Reading(settings, topic, checkpoint, bounds)
+            reading = Reading(settings, topic, checkpoint)
             readers.callback(reading.reader.stop)
             return reading
 
@@ -307,27 +306,13 @@ def test_the_group_gets_the_committed_offsets_and_not_the_read_ones(broker, admi
     assert read(topic).catch_up().numbers == [*range(10)]
 
 
-def test_a_bounded_reader_reads_its_stretch_and_ends(broker, admin, read, client):
+def test_a_reader_skips_forward_to_a_start_time_once(broker, read):
     topic, start = broker.topic(3), now() - HOUR
     send(broker, topic, range(90), 3, lambda n: start + n * SECOND)
-    until = replace(read(topic).catch_up().checkpoint, offsets={(topic, 0): 20, (topic, 1): 10})
-
-    def stretch(checkpoint, since=0):
-        reading = read(topic, checkpoint, Bounds(until, since), start="latest")
-        return reading.until(lambda polled: polled.is_last, "the last poll")
-
-    whole = stretch(None)
-    assert whole.numbers == sorted([*range(0, 60, 3), *range(1, 30, 3)])
-    assert whole.checkpoint.offsets == until.offsets
-    assert stretch(SourceCheckpoint({(topic, 1): 8}), start + 51 * SECOND).numbers == [25, 28, 51, 54, 57]
-    assert stretch(None, start + 80 * SECOND).numbers == []
-
-    admin.delete_records({TopicPartition(topic, 1): 25})
-    late = stretch(SourceCheckpoint({(topic, 0): 19, (topic, 1): 4}))
-    assert (late.numbers, late.checkpoint.lost) == ([57], 6)
-    recreate(broker, admin, topic)
-    send(broker, topic, range(30))
-    assert stretch(None).numbers == []
+    checkpoint = SourceCheckpoint({(topic, 0): 20, (topic, 1): 29}, start_times={topic: start + 81 * SECOND})
+    reading = read(topic, checkpoint, start="latest").catch_up()
+    assert reading.numbers == [81, 83, 84, 86, 87, 88, 89]
+    assert (reading.checkpoint.passed_over, reading.checkpoint.start_times) == ({topic: 7}, {})
 
 
 def test_the_clients_store_the_same_checkpoint(broker):

@@ -23,6 +23,7 @@ from monitor.engine.batches import StoredBatch
 from monitor.engine.delayed_settings import DelayedSettings
 from monitor.engine.engine import Counts, KeptReject
 from monitor.engine.pipeline import ShardJoinStats
+from monitor.engine.recounts import Recounts
 from monitor.engine.resets import ResetsState
 from monitor.engine.schedule import Clock
 from monitor.experiments.state import ExperimentSetState
@@ -35,8 +36,10 @@ from monitor.rows.store import RemovedModels
 from monitor.runtime.cluster.evaluator import ShuffleLosses
 from monitor.runtime.cluster.messages import ShardOutput, ShuffleMessage
 from monitor.runtime.cluster.shard import ShardProgress
+from monitor.runtime.daemon.bookmarks import Bookmarks
+from monitor.runtime.daemon.checkpoints import TopicHistory
 from monitor.runtime.daemon.clock import Leaps
-from monitor.runtime.daemon.source import TopicHistory
+from monitor.runtime.daemon.first_reads import ReadRanges
 from monitor.runtime.daemon.state import CommitCounter
 from monitor.store.rows import BlockHeader
 from monitor.windows.activity import VersionActivity
@@ -50,6 +53,7 @@ PINNED = Path(__file__).with_name("stored_names.txt")
 STORED_TYPES = {
     "alerts": TrackerState,
     "baselines": BaselinesState,
+    "bookmarks": Bookmarks,
     "censuses": ShardJoinStats,
     "clock": Clock,
     "cluster topic": ShuffleMessage,
@@ -75,7 +79,9 @@ STORED_TYPES = {
     "outbox notification": Notification,
     "progress": ShardProgress,
     "pulse": IngestHealth,
+    "read ranges": ReadRanges,
     "receivers": KnownReceivers,
+    "recounts": Recounts,
     "rejects table": KeptReject,
     "removed rows": RemovedModels,
     "resets": ResetsState,

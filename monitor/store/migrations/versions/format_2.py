@@ -117,6 +117,7 @@ def upgrade() -> None:
         *(sql.Column(name, sql.Text(), primary_key=True) for name in ("model", "name")),
         *(sql.Column(name, sql.LargeBinary, nullable=False) for name in ("header", "body")),
     )
+    _create_unclaimed_table()
 
 
 def _create_inbox() -> None:
@@ -129,6 +130,18 @@ def _create_inbox() -> None:
         sql.Column("details", sql.LargeBinary, nullable=False),
     )
     op.create_index("inbox_by_model", "inbox", ["model", "joined_until"])
+
+
+def _create_unclaimed_table() -> None:
+    op.create_table(
+        "unclaimed",
+        sql.Column("topic", sql.Text, primary_key=True),
+        sql.Column("partition", sql.Integer, primary_key=True),
+        sql.Column("block", sql.BigInteger, primary_key=True),
+        sql.Column("written", sql.BigInteger, nullable=False),
+        sql.Column("body", sql.LargeBinary, nullable=False),
+    )
+    op.create_index("unclaimed_by_time", "unclaimed", ["written"])
 
 
 def _create_row_table(name: str, /, **own_key: sql.Integer | sql.Text) -> None:

@@ -1,0 +1,84 @@
+"""Stores a small code for each Kafka record that no model took, by the record's offset.
+
+A row holds the codes of BLOCK_SIZE consecutive offsets, compressed. A block in which every record found its model has
+no row, so a healthy stream stores nothing here.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import sqlalchemy as sql
+
+from monitor.core.arrays import Array, Bools, Ints
+from monitor.store.blocks import pack_bytes, unpack_bytes
+from monitor.store.database import Database
+from monitor.store.schema import unclaimed
+
+BLOCK_SIZE = 8192
+_KEY = ("topic", "partition", "block")
+_BY_KEY = [unclaimed.c[name] == sql.bindparam(f"of_{name}") for name in _KEY]
+_SELECT = sql.select(unclaimed.c.body).where(*_BY_KEY)
+_DELETE = unclaimed.delete().where(*_BY_KEY)
+
+_BlockKey = tuple[str, int, int]
+
+
+class UnclaimedCodes:
+    """Maps a topic, a partition and an offset to a code from 1 to 255. Any other record has the code 0."""
+
+    def __init__(self, database: Database) -> None:
+        self._connection = database.connection
+        self._changed: dict[_BlockKey, Array] = {}
+
+    def set(self, topic: str, partition: int, offsets: Ints, code: int) -> None:
+        for key, _, places in _by_block(topic, partition, offsets):
+            self._changed[key] = codes = self._read(key)
+            codes[places] = code
+
+    def pop(self, topic: str, partition: int, offsets: Ints) -> Array:
+        """Returns the codes of some distinct offsets, and sets them to 0."""
+        found = np.zeros(len(offsets), np.uint8)
+        for key, chosen, places in _by_block(topic, partition, offsets):
+            codes = self._read(key)
+            found[chosen] = codes[places]
+            if found[chosen].any():
+                codes[places], self._changed[key] = 0, codes
+        return found
+
+    def clear(self, topic: str, partition: int) -> None:
+        self._changed = {key: codes for key, codes in self._changed.items() if key[:2] != (topic, partition)}
+        self._connection.execute(unclaimed.delete().filter_by(topic=topic, partition=partition))
+
+    def save(self, wall: int) -> None:
+        """Writes the changed blocks. They become durable with the database's commit."""
+        changed, self._changed = self._changed, {}
+        if changed:
+            self._connection.execute(_DELETE, [_parameters(key) for key in changed])
+        if rows := [
+            dict(zip(_KEY, key, strict=True), written=wall, body=pack_bytes(codes))
+            for key, codes in changed.items()
+            if codes.any()
+        ]:
+            self._connection.execute(unclaimed.insert(), rows)
+
+    def expire(self, before: int) -> None:
+        """Deletes the blocks that were last written before a wall-clock time."""
+        self._connection.execute(unclaimed.delete().where(unclaimed.c.written < before))
+
+    def _read(self, key: _BlockKey) -> Array:
+        if key in self._changed:
+            return self._changed[key]
+        body = self._connection.scalar(_SELECT, _parameters(key))
+        return np.zeros(BLOCK_SIZE, np.uint8) if body is None else unpack_bytes(body)
+
+
+def _parameters(key: _BlockKey) -> dict[str, object]:
+    return {f"of_{name}": value for name, value in zip(_KEY, key, strict=True)}
+
+
+def _by_block(topic: str, partition: int, offsets: Ints) -> Iterator[tuple[_BlockKey, Bools, Ints]]:
+    """Yields each block's key, which of the offsets are in that block, and their places in it."""
+    blocks, places = np.divmod(offsets, BLOCK_SIZE)
+    for block in np.unique(blocks).tolist():
+        chosen = blocks == block
+        yield (topic, partition, block), chosen, places[chosen]
