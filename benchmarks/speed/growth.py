@@ -23,7 +23,7 @@ from monitor.ingest.decoder import Decoder
 from monitor.report.build import build_report
 from monitor.store.database import Database
 
-HISTORY_HOURS, LATER_CHECKS = 9 * 24, 20
+HISTORY_HOURS, LATER_CHECKS = 9 * 24, 10
 QUICKLY = {"check_every": "24h", "checks": {"disable": ["MetricDrop", "MetricDecay", "EstimatedDrop"]}}
 """The history is made under these settings. No fit of it can then be used, so the first check measures everything."""
 
@@ -87,7 +87,7 @@ def measure(folder: Path, shape: Shape) -> list[float]:
         def check() -> None:
             """Takes a minute's events at a time, until a check has run."""
             for parts, watermark in minutes:
-                if engine.ingest(decoded(decoder, parts), watermark).check_seconds:
+                if engine.ingest(decoded(decoder, parts), watermark, wall=watermark).check_seconds:
                     return
             raise AssertionError("no check ran")
 
