@@ -63,7 +63,7 @@ class Configuration:
         self.problems = [Fault(MAIN, *problem) for problem in problems]
         """What is wrong with the main file, apart from its models and experiments."""
 
-        patterns, _ = attempt(lambda: _PATTERNS.validate_python(filled.get("include", ())))
+        patterns, _ = attempt(lambda: _PATTERNS.validate_python(own.get("include", ())))
         self.files = {MAIN: main, **read_included(path, patterns or ())}
         self.definitions: dict[str, dict[Kind, dict[str, Definition]]] = {}
         """What each file defines. A file whose models cannot even be listed has no entry."""

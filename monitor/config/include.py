@@ -12,6 +12,7 @@ from glob import glob
 from pathlib import Path
 
 from monitor.config.file import ConfigFile, read_file
+from monitor.config.variables import fill_variables
 from monitor.core.errors import UserError
 
 MAX_FILES = 1000
@@ -22,6 +23,8 @@ _BACKUP = re.compile(r"#.*#|.*(~|\.(bak|orig|old|rej|save|tmp|sw[a-p]|dpkg-\w+|r
 
 def read_included(main: Path, patterns: Sequence[str]) -> dict[str, ConfigFile]:
     """Return the files by their paths from the main file's folder: pattern by pattern, and then alphabetically.
+
+    The patterns are as written. If one finds nothing, its variables are not shown, since they may hold a secret.
 
     A pattern that matches nothing counts as a file that cannot be read, since a volume may have failed to mount. If
     links change during the reading, the files are read again, so that all come from one update of a ConfigMap.
@@ -45,13 +48,14 @@ def _find(main: Path, patterns: Sequence[str]) -> Iterator[tuple[str, str | None
     """Yield each file's name and real path, once for each file. A pattern that matches nothing has no real path."""
     folder, seen = main.parent, {os.path.realpath(main)}
     for written in patterns:
-        pattern = str(Path.home() / written[2:]) if written.startswith("~/") else written
-        names = [pattern]
+        filled = fill_variables(written)
+        pattern = str(Path.home() / filled[2:]) if filled.startswith("~/") else filled
+        names = [pattern] if filled == written or os.path.lexists(folder / pattern) else []
         if re.search(r"[*?[]", pattern) and not os.path.lexists(folder / pattern):
             matches = sorted(glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207 (Path's has hidden files)
             names = [name for name in matches if not (_BACKUP.fullmatch(Path(name).name) or _is_folder(folder / name))]
         if not names:
-            yield str(Path(pattern)), None
+            yield str(Path(pattern)) if filled == written else written, None
         for name in names:
             if (target := os.path.realpath(folder / name)) not in seen:
                 seen.add(target)

@@ -94,10 +94,11 @@ def test_no_output_of_a_daemon_in_trouble_has_a_secret(start_daemon, start_webho
 @pytest.mark.parametrize("secret", ["hush", 'hush\'s\\\t"secret"', "hush+base64==", "ftp://user:hush@host:port"])
 def test_no_setting_quotes_a_value_from_the_environment(tmp_path, monkeypatch, secret):
     monkeypatch.setenv("SECRET", secret)
-    messages = []
+    messages, with_metric = [], changed(SETTINGS, {"models.*.metrics": {"own": {"mean": "score"}}})
     for setting in EVERY_SETTING:
+        settings = with_metric if setting.startswith("models.*.metrics.") else SETTINGS
         for value in ("${SECRET}", ["${SECRET}"]):
-            (tmp_path / "monitor.yml").write_text(json.dumps(changed(SETTINGS, {setting: value})))
+            (tmp_path / "monitor.yml").write_text(json.dumps(changed(settings, {setting: value})))
             try:
                 load(tmp_path / "monitor.yml")
             except UserError as error:
