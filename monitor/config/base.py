@@ -60,8 +60,12 @@ class Section(BaseModel):
     )
 
     def is_same(self, other: "Section") -> bool:
-        """Says whether two sections are equal, also in the order of their mappings, which `==` ignores."""
-        return self == other and self.model_dump_json() == other.model_dump_json()
+        """Says whether two sections are equal, also in which keys were set and in the order of their mappings.
+
+        `==` ignores both. Yet setting `max_series` to its default has an effect, as has the order of `features`.
+        """
+        has_same_keys = self.model_fields_set == other.model_fields_set
+        return has_same_keys and self == other and self.model_dump_json() == other.model_dump_json()
 
 
 def duration(value: object) -> int:

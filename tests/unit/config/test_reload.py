@@ -231,6 +231,8 @@ def test_a_reload_loads_only_the_models_that_changed(tmp_path):
         assert loaded_by({"token": "sesame", "notify.*.name": "team"}) == []
         assert loaded_by({"models.new": {"task": "binary"}}) == ["new"]
         assert loaded_by({"models.r.k": [1]}) == ["r"]
+        # That is the default, but setting it keeps a large fleet from abridging the model.
+        assert loaded_by({"models.new.max_series": 10_000}) == ["new"]
         assert loaded_by({"experiments.e.alpha": 0.01}) == ["m"]
         # The decoder numbers the features' columns, so their order matters.
         assert loaded_by({"models.m.features": {"age": "numeric", "amount": "numeric"}}) == ["m"]
