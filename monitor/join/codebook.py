@@ -87,8 +87,10 @@ class Codebook:
         self.metric_inputs = MetricInputs(schema.definitions)
         self.embedding_codes = {name: self.codes_of(name) for name in settings.embeddings}
         changed = [*_conflicts(schema, fixed, [name for name in settings.values if name not in self.value_codes])]
-        level_history = [version.levels for version in schema.settings_versions if version.levels]
-        if len(level_sets([*level_history, settings.ml_task.levels])) > MAX_LEVEL_SETS:
+        # The history has today's levels once, whether or not they are stored yet, since it is part of each fit's key.
+        all_levels = [*(version.levels for version in schema.settings_versions), settings.ml_task.levels]
+        level_history = tuple(dict.fromkeys(filter(None, all_levels)))
+        if len(level_sets(level_history)) > MAX_LEVEL_SETS:
             changed.append(f"it would have had more than {MAX_LEVEL_SETS:,} sets of `quantiles` in all")
         if changed:
             raise UserError(
@@ -100,7 +102,7 @@ class Codebook:
         self.task = settings.ml_task
         """The model's task, with the codes under which its sums are stored."""
         if custom or level_history:
-            self.task = replace(self.task, custom=custom, level_history=tuple(level_history))
+            self.task = replace(self.task, custom=custom, level_history=level_history)
 
         current = SettingsVersion(settings.labels.wait, settings.k, tuple(self.value_codes.values()), sums_by_unit=True)
         current = replace(current, counts_ages=settings.ml_task.has_positive_class, has_labels_by_output=True)

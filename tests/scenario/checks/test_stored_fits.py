@@ -107,6 +107,19 @@ def test_a_restart_gives_the_same_reports_and_alerts_with_its_fits_as_without_an
             assert len(model.notifications) == len(running.notifications) > 0
 
 
+def test_the_first_restart_of_a_model_with_quantiles_uses_its_fits(tmp_path, measured):
+    with Served(tmp_path, "regression", quantiles=[0.1, 0.9], rows="off", features={}, segments=[]) as model:
+        model.serve(HISTORY, size=30, p10=5, p90=15)
+        expected = judged(model)
+        model.engine.commit()
+        assert measured["baseline"]
+        assert measured["days"]
+        clear(measured)
+        model.restart()
+        assert judged(model) == alike(expected)
+        assert (measured["baseline"], measured["days"]) == ([], [])
+
+
 def send_late_rows(model, size=SIZE):
     """Sends wrong predictions with their labels, for a time in the baseline and for one in the recent past."""
     for ts in (START + 30 * MINUTE, model.now - HOUR):
