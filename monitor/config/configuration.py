@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from monitor.config.base import KeyPath, Name, Problem, as_mapping
-from monitor.config.defaults import is_inherited, merged, own_problems, with_full_paths
+from monitor.config.defaults import is_inherited, merged, own_problems, with_defaults, with_full_paths
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.file import ConfigFile, read_file
 from monitor.config.include import printable, read_included
@@ -87,7 +87,7 @@ class Configuration:
     def document(self, definition: Definition) -> Any:
         """Return a definition's keys with its defaults and its variables filled in."""
         defaults = with_full_paths(fill_variables(definition.defaults), self._main.path.parent)
-        return merged(defaults, fill_variables(definition.keys))
+        return with_defaults(defaults, fill_variables(definition.keys))
 
     def validate(self, kind: Kind, name: str, definition: Definition, document: Any) -> tuple[Any, list[Problem]]:
         """Return the settings of a definition's `document`, or None. Each problem's key path starts with the name."""

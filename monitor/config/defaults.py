@@ -7,10 +7,38 @@ from typing import Any
 from pydantic import ValidationError
 
 from monitor.config.base import KeyPath, Problem, Section
+from monitor.config.model import DEFAULT_VERSION, ROWS_ON
 from monitor.config.problems import explained
 
 _INVALID: Any = [[[]]]
 """A value that no setting accepts."""
+_BY_VERSION = ("threshold", "reference")
+"""The settings in which a single value is short for `{default: value}`."""
+_NEVER_DROPPED = ("labels", "checks", "rows", "time", "predictions", "outcomes")
+"""The sections that a model overrides key by key. A null there is more likely a slip, and stays an error."""
+
+
+def with_defaults(defaults: dict[str, Any], own: Any) -> Any:
+    """Return a model's keys with the defaults under them. A key that is null drops its default.
+
+    >>> with_defaults({"threshold": "0.7", "fairness": {"sex": "M"}}, {"threshold": {"v2": "0.8"}, "fairness": None})
+    {'threshold': {'default': '0.7', 'v2': '0.8'}}
+    >>> with_defaults({"rows": {"keep": "7d"}}, {"rows": "on"})
+    {'rows': {'keep': '7d'}}
+    """
+    if not isinstance(own, dict):
+        return own
+    keys = merged(defaults, own)
+    for key in own.keys() & defaults.keys():
+        default, value = defaults[key], own[key]
+        if value is None and key not in _NEVER_DROPPED:
+            del keys[key]
+        elif key in _BY_VERSION and isinstance(value, dict) and default and not isinstance(default, dict):
+            keys[key] = {DEFAULT_VERSION: default} | value
+        elif key == "rows" and isinstance(default, dict) and str(value).lower() in ROWS_ON:
+            # `on` keeps the default limits, apart from the `per_day: 0` that means `off`.
+            keys[key] = {name: limit for name, limit in default.items() if (name, limit) != ("per_day", "0")}
+    return keys
 
 
 def merged(defaults: Any, own: Any) -> Any:

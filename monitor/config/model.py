@@ -58,6 +58,7 @@ MAX_FEATURES = 200
 MAX_EMBEDDINGS, MAX_EMBEDDING_LENGTH = 5, 4096
 MAX_ALERTS = 1000
 ROWS_OUTLAST_WINDOWS_BY = 14 * DAY
+ROWS_ON, ROWS_OFF = ("on", "true"), ("off", "false")
 LET_THROUGH = "false_omission_rate"
 """The metric that is also watched if a binary model blocks what it flags. It needs no label of a flagged case."""
 FOLD = "fold"
@@ -263,9 +264,9 @@ class ModelSettings(Section):
     def _parse_rows(cls, value: object) -> object:
         if isinstance(value, dict | RowSettings):
             return value
-        if (word := str(value).lower()) not in ("on", "true", "off", "false"):
+        if (word := str(value).lower()) not in ROWS_ON + ROWS_OFF:
             raise ValueError("should be on, off, or a mapping such as {per_day: 100000, keep: 30d}")
-        return {} if word in ("on", "true") else {"per_day": 0}
+        return {} if word in ROWS_ON else {"per_day": 0}
 
     @field_validator("threshold", mode="before", json_schema_input_type=float | dict[str, float] | None)
     @classmethod

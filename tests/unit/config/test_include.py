@@ -55,6 +55,40 @@ def test_mappings_merge_and_the_models_own_value_wins(read):
     ]
 
 
+@pytest.mark.parametrize(
+    ("defaults", "own", "alone"),
+    [
+        ("threshold: 0.7", "threshold: {v2: 0.8}", "threshold: {default: 0.7, v2: 0.8}"),
+        ("threshold: 0.7", "threshold: {default: 0.6}", "threshold: 0.6"),
+        ("threshold: {v1: 0.7}", "threshold: 0.8", "threshold: 0.8"),
+        ("reference: /a.csv", "reference: {v2: /b.csv}", "reference: {default: /a.csv, v2: /b.csv}"),
+        ("rows: {per_day: 10, keep: 7d}", "rows: on", "rows: {per_day: 10, keep: 7d}"),
+        ("rows: {per_day: 0, keep: 7d}", "rows: on", "rows: {keep: 7d}"),
+        ("rows: {keep: 7d}", "rows: off", "rows: off"),
+        ("rows: off", "rows: on", "rows: on"),
+        ("segments: [a]", "segments: {b: {max: 3}}", "segments: {b: {max: 3}}"),
+    ],
+)
+def test_a_short_form_inherits_what_its_long_form_would(read, defaults, own, alone):
+    merged = read(f"defaults: {{{defaults}}}\nmodels: {{m: {{task: binary, {own}}}}}")
+    assert merged.models == read(f"models: {{m: {{task: binary, {alone}}}}}").models
+
+
+def test_null_drops_a_default_that_does_not_suit_a_model(read, error):
+    defaults = """defaults:
+      scores: [0, 10]
+      threshold: 7
+      fairness: {sex: M}
+      operating_points: {fpr: [0.1]}
+      metrics: {missed: {mean: label > predicted}}
+      labels: {wait: 2d}
+"""
+    nulls = "scores: null, threshold: null, fairness: null, operating_points: null, metrics: null"
+    dropped = read(f"{defaults}models: {{m: {{task: regression, {nulls}}}}}")
+    assert dropped.models == read("models: {m: {task: regression, labels: {wait: 2d}}}").models
+    assert "models.m.labels: should be a mapping" in error(f"{defaults}models: {{m: {{task: binary, labels: }}}}")
+
+
 def test_defaults_may_depend_on_what_each_model_adds(read):
     defaults = """defaults:
       threshold: 0.7
