@@ -140,7 +140,6 @@ def interval_columns(labels: str, *matchers: str) -> list[Column]:
 def every_metric(tasks: Iterable[TaskName], patterns: Iterable[str] = ()) -> table.Panel:
     """Lists the tasks' metrics, and those that settings add if their names match one of the `patterns`."""
     families = "|".join(dict.fromkeys(metric.name for task in tasks for metric in TASKS[task].catalogue))
-    families = "|".join([families, *patterns])
     custom = f'label_replace({series("custom_metric", BASIS)}, "metric", "$1", "name", "(.+)")'
     families = "|".join([families, *patterns])
     # From the family and its k to the name that `interval` uses: accuracy_at_k and 3 make accuracy_at_3.
@@ -159,7 +158,8 @@ def every_metric(tasks: Iterable[TaskName], patterns: Iterable[str] = ()) -> tab
         "Every metric",
         "With its 95% interval. A watched metric has a baseline in the mature window, and the smallest drop that "
         "would raise an alert: where that is large or missing, silence says little. A model should beat the trivial "
-        "predictor, which ignores its input.",
+        "predictor, which ignores its input. On a daemon with over 50 models, a window with under 500 labels has no "
+        "interval and no trivial predictor for minor metrics.",
         {"metric": "Metric"},
         columns,
         empty=NO_LABELS,

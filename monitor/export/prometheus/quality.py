@@ -96,7 +96,7 @@ def quality_blocks(
     """Yields the blocks of every version and segment.
 
     An empty window has no series, so the series of a version that has stopped sending go away. With `abridge`, a thin
-    window has no curves, and has intervals and dummy predictors only for the key and the featured metrics.
+    window has no curves, and lacks the intervals and dummy predictors of minor metrics.
     """
     metrics = [metric for metric in view.metrics.values() if not metric.compares_groups]
     ratios = [metric for metric in view.metrics.values() if metric.compares_groups]
@@ -105,6 +105,8 @@ def quality_blocks(
     key_metrics = [metric for metric in metrics if task.is_key_family(metric.family)]
     extra_metrics = [metric for metric in metrics if metric not in key_metrics]
     leading = {*(metric.name for metric in key_metrics), *featured_metrics(view.settings), main}
+    # The dashboards judge a coverage or a business value by its interval.
+    leading |= {*task.nominal_levels, *view.settings.values}
     for name, version in model["versions"].items():
         labels = model_labels | {"version": name}
         windows = [window for window in exported_windows(version, labels, times) if window.summary["predictions"]]

@@ -15,15 +15,17 @@ MODELS = {
     "thick": MODEL,
     "budgeted": MODEL | {"max_series": 10_000},
     "alerting": MODEL | {"alerts": [{"metric": "recall", "below": 0.99}]},
+    "forecast": MODEL | {"task": "regression", "quantiles": [0.1, 0.9], "values": ["tip"], "checks": {"metrics": []}},
 }
 
 
 @pytest.fixture(scope="module")
 def scrapes(tmp_path_factory):
-    """The series of the four models where that many are not yet a large fleet, and where they are."""
+    """The series of the five models where that many are not yet a large fleet, and where they are."""
     random = np.random.default_rng(0)
     events = [
         {"model": name, "id": at, "score": score, "label": int(draw < score), "shop": "ab"[at % 2]}
+        | ({"prediction": score, "p10": score - 0.5, "p90": score + 0.5, "tip": draw} if name == "forecast" else {})
         for name in MODELS
         for at, (score, draw) in enumerate(random.random((500 if name == "thick" else 499, 2)).tolist())
     ]
@@ -31,7 +33,7 @@ def scrapes(tmp_path_factory):
         driver.feed(events)
         driver.advance(START + 3 * MINUTE)
         found = []
-        for limit in (4, 3):
+        for limit in (5, 4):
             patch.setattr(report, "MAX_UNABRIDGED_MODELS", limit)
             found.append(parse_series(Snapshots(driver.engine, WallClock()).latest.metrics.decode()))
     return found
@@ -59,3 +61,9 @@ def test_a_thin_window_loses_only_its_curves_and_the_intervals_of_minor_metrics(
     assert {labels["metric"] for labels, _ in abridged["interval"]} == {"accuracy", "precision", "recall", "auc", "mcc"}
     assert abridged["windows_abridged"] == [({"model": "thin"}, 2)]
     assert abridged["series_exported"][0][1] == sum(map(len, abridged.values()))
+
+
+def test_coverage_and_business_values_keep_the_intervals_that_they_are_judged_by(scrapes):
+    abridged = of(scrapes[1], "forecast")
+    assert "distribution" not in abridged
+    assert {"coverage_p10", "coverage_p90", "tip"} <= {labels["metric"] for labels, _ in abridged["interval"]}
