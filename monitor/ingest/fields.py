@@ -15,14 +15,13 @@ import numpy as np
 from monitor.aggregates.bins import MAX_MAGNITUDE
 from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.source import EACH, steps
-from monitor.config.spelling import CROSS, MISSING
+from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats
 from monitor.ingest.batch import Document, Kind
 from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_placeholder
 from monitor.ingest.objects import ABSENT, Dicts, Objects
 from monitor.ingest.parse import category, normalize, number, structure
 from monitor.ingest.usual import NUMBER_TYPES, parse_usual, set_aside
-from monitor.tasks.quantiles import quantile_name
 
 T = TypeVar("T")
 INPUT_PARENTS = ("features", "segments")
@@ -57,10 +56,8 @@ class FieldMapping:
     def routes(self) -> set[tuple[str, ...]]:
         """Return the keys that lead to each value that decoding may read. A route ends where its path enters a list."""
         settings = self._settings
-        crossed = [part for name in settings.segments for part in name.split(CROSS)]
-        inputs = [*settings.features, *settings.segments, *crossed, *settings.covariate_fields]
-        outputs = ["quantiles", *map(quantile_name, settings.ml_task.levels)]
-        outputs += [f"proba_{name}" for name in settings.classes]
+        inputs = [*settings.inputs, *settings.covariate_fields]
+        outputs = [*settings.ml_task.output_fields, *(f"proba_{name}" for name in settings.classes)]
         names = [*EVENT_FIELDS, *outputs, *inputs, *settings.values]
         paths = [*self._all_paths, *(path for name in names for path in self.paths(name))]
         nested = [(parent, name) for parent in INPUT_PARENTS for name in inputs]

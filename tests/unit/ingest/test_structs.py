@@ -70,6 +70,29 @@ def test_typed_and_plain_decoding_agree(monkeypatch):
     assert typed_streams >= 25
 
 
+@pytest.mark.parametrize("first", [0, 299], ids=["in every message", "only in the last"])
+@pytest.mark.parametrize(
+    ("settings", "sent"),
+    [
+        ({"covariate_fields": ["spent"], "fields": {"spent": "user.spent[0]"}}, {"user": {"spent": [3]}}),
+        ({"fairness": {"sex/age": "M/old"}}, {"segments": {"sex": "F", "age": "old"}}),
+        ({"features": {"text": "embedding"}}, {"text": [1, 2]}),
+        ({"weight": "sample.weight"}, {"sample": {"weight": 4}}),
+        ({"task": "multiclass", "classes": ["0", "1"]}, {"proba_0": 0.2, "proba_1": 0.8}),
+        ({"task": "regression", "quantiles": [0.1, 0.5, 0.9]}, {"quantiles": [1, 2, 3]}),
+    ],
+)
+def test_a_field_is_read_whether_or_not_the_sample_has_it(monkeypatch, settings, sent, first):
+    models = {"m": MODEL | settings}
+    messages = records("prediction", [usual(at) | (sent if at >= first else {}) for at in range(300)], START)
+    routed = count_calls(monkeypatch, Decoder, "route")
+    typed = contents(decode(models, messages))
+    assert len(routed) == 1, "decoding raised, and was tried again in halves"
+    monkeypatch.setattr(structs, "MIN_TYPED", np.inf)
+    assert typed == contents(decode(models, messages))
+    assert typed[0] != contents(decode(models, records("prediction", [*map(usual, range(300))], START)))[0]
+
+
 def test_a_fault_in_a_value_that_no_model_reads_still_rejects_its_message():
     texts = [json.dumps(usual(number) | {"unread": [1]}).encode() for number in range(300)]
     odd = [texts[0].replace(b"[1]", value) for value in RAW_VALUES]
