@@ -59,6 +59,8 @@ MAX_THROTTLED_DAYS = 4
 """A longer window is compared as often as one of this many days."""
 RENEWALS_PER_DAY = 4
 """How often the fits that late events have removed from the store are computed again."""
+_NOT_IN_FITS = ("tags", "rows", "max_series")
+"""No check reads these settings. Editing them in `defaults` must not make a whole fleet measure its past again."""
 
 
 @dataclass(frozen=True)
@@ -330,7 +332,8 @@ class CheckRunner:
         def new_memory() -> _CheckMemory[Model, Figures]:
             stored = NO_FITS
             if fits := self._baselines.fits:
-                context = view.settings, view.task, view.codebook.value_codes, source.estimator
+                settings = [(key, value) for key, value in view.settings if key not in _NOT_IN_FITS]
+                context = settings, view.task, view.codebook.value_codes, source.estimator
                 stored = fits.of_check(check.name, *context)
             return _CheckMemory(check.new_model(view, source._replace(stored=stored)), EvalThrottle(check))
 

@@ -192,6 +192,14 @@ def test_a_fit_of_other_settings_or_of_another_reference_file_is_not_used(tmp_pa
         assert starts_alike(running, settings)
 
 
+def test_new_tags_leave_the_fits_in_use(tmp_path, measured):
+    with learned(tmp_path) as running:
+        clear(measured)
+        with restarted(running, settings=running.settings | {"tags": {"team": "risk"}, "max_series": 500}) as copy:
+            copy.report()
+        assert (measured["baseline"], measured["days"]) == ([], [])
+
+
 def test_a_fit_under_other_adjustments_is_not_used(tmp_path, measured):
     with learned(tmp_path) as running:
         running.engine.models["m"].aggregator.selection.state.by_score_until = running.now + DAY
