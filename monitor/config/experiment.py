@@ -148,7 +148,8 @@ def with_covariate_fields(models: Any, experiments: Any) -> Any:
                     fields = _COVARIATES.validate_python(keys["covariates"]).values()
                     wanted.setdefault(str(keys.get("model")), set()).update(fields)
         if wanted:
-            return {name: _with_fields(model, wanted.get(name, set())) for name, model in as_mapping(models).items()}
+            given = as_mapping(models).items()
+            return {name: _with_fields(model, wanted[name]) if name in wanted else model for name, model in given}
     return models
 
 

@@ -208,6 +208,13 @@ def test_an_included_file_reads_variables_but_shows_none_and_gets_no_secret(read
     assert ("${TEAM}" in found, "hunter2" in found, "open-sesame" in found) == (True, False, False)
 
 
+def test_an_experiments_covariates_change_only_its_own_model(read):
+    models = "models: {a: {values: [spend]}, b: {values: [spend]}}\n"
+    experiment = "experiments: {e: {model: a, control: v1, metrics: [spend], covariates: {spend: earlier}}}"
+    before, after = read(models).models, read(models + experiment).models
+    assert [name for name in before if not before[name].is_same(after[name])] == ["a"]
+
+
 def test_an_experiment_may_be_in_another_file_than_its_model(read):
     experiment = "experiments: {e: {model: m, control: a, metrics: tip, covariates: {tip: before}}}"
     settings = read(a=experiment, b="models: {m: {values: tip, fields: {before: user.tip}}}")
