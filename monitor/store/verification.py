@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 VERIFY_AT_ONCE_BYTES = 64 << 20
 """A start reads all of a database up to this size, so that it can refuse a damaged one before writing to it."""
+DAMAGE_FILE = "damage-found"
+"""The background check leaves this empty file in a damaged state's folder, so that the next start reads all of it."""
 STOP_SECONDS = 1
 """How long a stop waits for the background check. Older versions of SQLite cannot interrupt the check of pages."""
 
@@ -35,9 +37,10 @@ def verify(connection: sql.Connection, folder: Path) -> None:
 def verify_for_start(connection: sql.Connection, folder: Path) -> bool:
     """Verifies what must be right before the state is used, and raises as `verify` does.
 
-    Returns whether that was the whole state, as it is for a small one and for one that is about to be migrated.
+    Returns whether that was the whole state. It is for a state that is small, is about to be migrated, or has been
+    found damaged before.
     """
-    if sqlite.bytes_used(folder) > VERIFY_AT_ONCE_BYTES:
+    if sqlite.bytes_used(folder) > VERIFY_AT_ONCE_BYTES and not (folder / DAMAGE_FILE).exists():
         # Whatever is wrong, the whole check finds it too, and describes it best.
         with suppress(CorruptState, UnicodeDecodeError, sql.exc.StatementError):
             if formats.is_current(connection, folder):
@@ -45,6 +48,7 @@ def verify_for_start(connection: sql.Connection, folder: Path) -> bool:
                     sqlite.check_indexes(connection, table.name)
                 return False
     verify(connection, folder)
+    (folder / DAMAGE_FILE).unlink(missing_ok=True)
     return True
 
 
@@ -77,6 +81,8 @@ class BackgroundCheck:
             if self._stopping.is_set():
                 return
             if sqlite.is_damage(error):
+                with suppress(OSError):
+                    (self._folder / DAMAGE_FILE).touch()
                 self.damage = cause
             else:
                 log.error("Cannot verify the state in %s: %s", self._folder, cause)

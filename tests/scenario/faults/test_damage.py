@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import numpy as np
 import pytest
 
 from monitor.core.errors import UserError
@@ -15,8 +16,10 @@ from monitor.core.times import MINUTE
 from monitor.store import logs, schema, verification
 from monitor.store.columns import Checksummed, CorruptState
 from monitor.store.database import Database, back_up
+from monitor.store.inbox import add_to_inbox
 from monitor.store.sqlite import FILE_NAME
 from monitor.store.state import stored_models
+from monitor.store.unclaimed import UnclaimedCodes
 from tests.driver import START, Driver
 from tests.running import command
 from tests.scenario.faults.inside import PLAIN, labelled, scored
@@ -42,6 +45,10 @@ def sound(tmp_path_factory):
             driver.feed([*scored(ids, score=0.1 if minute < 2 else 0.9), b"{"], labelled(ids), START + minute * MINUTE)
         logs.write_offsets(driver.database, {("topic", 0): 0x1234567})
         logs.add_to_outbox(driver.database, "pager", b"a notification")
+        add_to_inbox(driver.database, "gone", 0, b"a batch", b"its details")
+        codes = UnclaimedCodes(driver.database)
+        codes.set("topic id", 0, np.arange(5), 1)
+        codes.save(START)
         driver.database.commit()
     assert {name for name, rows in rows_of(folder).items() if rows} == {table.name for table in TABLES}
     return folder
@@ -166,7 +173,9 @@ def large(monkeypatch):
     monkeypatch.setattr(verification, "VERIFY_AT_ONCE_BYTES", 0)
 
 
-def test_a_large_state_is_verified_in_the_background_and_takes_no_commit_once_damage_is_found(state, large, caplog):
+def test_a_large_state_is_verified_in_the_background_and_takes_no_commit_once_damage_is_found(
+    sound, state, large, caplog
+):
     caplog.set_level("INFO")
     with Database(state):
         wait_for(lambda: "Verified the state" in caplog.text, "the check")
@@ -177,6 +186,12 @@ def test_a_large_state_is_verified_in_the_background_and_takes_no_commit_once_da
         for step in (database.commit, database.end_read_transaction):
             with pytest.raises(CorruptState, match="in the table journal"):
                 step()
+    # A restart must not take events again while it looks for the same damage.
+    assert_refused_untouched(state, "in the table journal")
+    shutil.copy(sound / FILE_NAME, state)
+    with Database(state) as database:
+        database.commit()
+    assert not (state / verification.DAMAGE_FILE).exists()
 
 
 def test_a_flipped_bit_in_a_key_of_a_large_state_is_refused_at_the_start(sound, large, tmp_path):
