@@ -26,6 +26,7 @@ from monitor.core.times import WallClock
 from monitor.export.prometheus.scrape import Scrape
 from monitor.export.prometheus.series import Series, expose
 from monitor.ingest.files.reference import ReferenceFiles
+from monitor.ingest.kafka.connection import client_class
 from monitor.rows.reader import CommittedRows
 from monitor.runtime.daemon.health import PAGE, SourceStatus, file_series
 from monitor.runtime.daemon.included import complete
@@ -159,6 +160,8 @@ class Service:
         with self._reloading:
             new = self._read_settings()
             require_reloadable(self.settings, own_settings(new))
+            if kafka := own_settings(new).kafka:
+                client_class(kafka)  # A missing library must be refused before the running readers are stopped.
             if isinstance(new, Configuration):
                 new = complete(new, self._database, self._references, self.settings.models)
             self.writer.reload(new, self._references.read(new.models, new.files.kept)).result()

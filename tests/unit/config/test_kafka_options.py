@@ -7,10 +7,12 @@ import pytest
 
 from monitor.config.load import load
 from monitor.config.secrets import KNOWN_SECRETS
+from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import WallClock
 from monitor.ingest.kafka.connection import SourceCheckpoint
 from monitor.ingest.kafka.reader import Reader
+from monitor.runtime.daemon.service import Service
 
 
 @pytest.fixture
@@ -84,3 +86,14 @@ def test_without_the_extra_the_configuration_loads_and_reading_names_the_extra(c
     settings = configure({"security.protocol": "SSL"})
     with pytest.raises(UserError, match=r"pip install '\.\[confluent\]'"):
         Reader(settings.kafka, settings.topics, SourceCheckpoint(), WallClock(), lambda: None)
+
+
+def test_without_the_extra_a_reload_to_that_client_changes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "confluent_kafka", None)
+    monkeypatch.delitem(sys.modules, "monitor.ingest.kafka.confluent", raising=False)
+    document = {"state": str(tmp_path), "models": {"m": {"task": "binary"}}}
+    with Service(lambda: Settings.model_validate(document)) as service:
+        document["kafka"] = {"bootstrap_servers": "127.0.0.1:1", "client": "confluent"}
+        with pytest.raises(UserError, match="needs the extra `confluent`"):
+            service.reload()
+        assert service.settings.kafka is None
