@@ -213,19 +213,20 @@ def load_bookmarks(database: Database, store: StateStore, settings: Settings, ma
 
     Format 1 moved the clocks of all its models together, so a model whose clock is behind had been removed. In a topic
     that the others went on reading, that model starts at its clock. The join recognises what it then reads twice.
+
+    No model counts as having run beside such a model, since it may have been renamed. Whichever model has been taking
+    the events that name it goes on doing so.
     """
     if "bookmarks" in store:
         return store.load("bookmarks", Bookmarks())
     clocks = {name: load_clock(StateStore(database, name)).time for name in stored_models(database)}
     latest = max(clocks.values(), default=MIN_TIME)
+    # A model that never had an event has no clock, and so has a place to keep only if it is configured.
+    clocks = {name: clock for name, clock in clocks.items() if clock != MIN_TIME or name in settings.models}
     current = [name for name, clock in clocks.items() if clock in (latest, MIN_TIME)]
     read_on = topics_of(settings, [name for name in current if name in settings.models])
     left_unread = main.of_topics(main.topic_ids.keys() - read_on.keys())
-    removed = [
-        Bookmark([name], clock, beside=list(current)).move_to(left_unread)
-        for name, clock in clocks.items()
-        if name not in current
-    ]
+    removed = [Bookmark([name], clock).move_to(left_unread) for name, clock in clocks.items() if name not in current]
     return Bookmarks(current, removed=removed)
 
 

@@ -10,11 +10,13 @@ from monitor.config.settings import Settings
 from monitor.core.times import DAY
 from monitor.engine.engine import Counts
 from monitor.engine.recounts import Recounts
+from monitor.engine.schedule import Clock
 from monitor.ingest.batch import Records, Reject, Share
 from monitor.ingest.decoder import Decoder
 from monitor.ingest.kafka.connection import SourceCheckpoint
-from monitor.runtime.daemon.bookmarks import Bookmarks
+from monitor.runtime.daemon.bookmarks import Bookmarks, load_bookmarks
 from monitor.store.database import Database
+from monitor.store.state import StateStore
 from monitor.store.unclaimed import BLOCK_SIZE, UnclaimedCodes
 from tests.driver import START
 
@@ -82,6 +84,20 @@ def test_a_renamed_model_takes_the_events_of_its_old_name_and_a_neighbour_does_n
     decoder = Decoder(settings(a=on_topic("t")).models, {"gone": beside})
     batch = decoder.decode(records("t", {"model": "gone", "id": 1, "score": 1}))
     assert (len(batch.events), len(batch.rejects), len(batch.unclaimed)) == (taken, 1 - taken, 1 - taken)
+
+
+@pytest.mark.parametrize("documents", [{"clock": Clock(time=START - DAY)}, {"alerts": {}}], ids=["events", "none"])
+def test_a_model_that_was_renamed_before_the_upgrade_keeps_its_events_and_reads_nothing_again(tmp_path, documents):
+    configured = settings(new=on_topic("t"), idle=on_topic("t2"))
+    main = SourceCheckpoint({("t", 0): 9}, dict.fromkeys(configured.topics, "1"))
+    with Database(tmp_path) as database:
+        for name, own in {"old": documents, "new": {"clock": Clock(time=START)}, "idle": {"alerts": {}}}.items():
+            StateStore(database, name).save(own)
+        bookmarks = load_bookmarks(database, StateStore(database), configured, main)
+    bookmarks.configure(configured, main, START)
+    assert (sorted(bookmarks.current), bookmarks.catching_up) == (["idle", "new"], [])
+    decoder = Decoder(configured.models, bookmarks.removed_beside)
+    assert [name for name, _ in decoder.decode(records("t", {"model": "old", "id": 1, "score": 1})).events] == ["new"]
 
 
 def test_a_cluster_says_what_each_model_has_missed():
