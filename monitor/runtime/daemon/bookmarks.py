@@ -117,7 +117,7 @@ class Bookmarks:
         return {name: frozenset(each.beside) for each in self.removed for name in each.models}
 
     def configure(self, settings: Settings, main: SourceCheckpoint, wall: int) -> None:
-        """Gives a bookmark to each model that has left or joined. `main` is the main reader's checkpoint."""
+        """Gives a bookmark to each model that has left, joined or got a new topic. `main` is the main reader's."""
         configured, running = settings.models, [*self.current, *_models_of(self.catching_up)]
         main_topics = topics_of(settings, [name for name in self.current if name in configured])
         # 1. A model that has left keeps its place.
@@ -128,7 +128,13 @@ class Bookmarks:
                 beside = [*dict.fromkeys([*running, *gone_before])]
                 self.removed.append(replace(bookmark, models=left, beside=beside))
                 self._withdraw(left, keep=self.removed[-1])
-        # 2. Models that start at the same place share a bookmark, and so a reader.
+        # 2. A model that names a topic for the first time reads it apart. The topic's backlog, or a refusal to read it,
+        # then holds up no other model.
+        unread = settings.topics.keys() - main.topic_ids.keys() if settings.kafka and main.topic_ids else set()
+        if unread and (edited := [name for name in self.current if unread & topics_of(settings, [name]).keys()]):
+            self._withdraw(edited)
+            self.catching_up.append(Bookmark(edited, wall).move_to(main))
+        # 3. Models that start at the same place share a bookmark, and so a reader.
         starts: list[Bookmark] = []
         for name in configured:
             if name in running:

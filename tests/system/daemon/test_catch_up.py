@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from kafka import KafkaAdminClient, TopicPartition
 
+from monitor.config.settings import Settings
+from monitor.ingest.kafka.connection import SourceCheckpoint
 from monitor.runtime.daemon.bookmarks import Bookmarks
 from monitor.store import schema
 from monitor.store.database import Database
@@ -308,6 +310,35 @@ def test_a_state_without_bookmarks_goes_by_the_models_clocks(kafka, start_site):
     report = site.settle()
     assert predictions(report) == dict.fromkeys("abc", 12)
     assert statuses(report) == {"accepted": 36}
+
+
+def test_the_backlog_of_a_models_new_topic_holds_up_no_other_model(kafka, start_site):
+    before, after = kafka.topic(), kafka.topic()
+    site = start_site({"a": BINARY, "b": reading(before)}, options=SLOW)
+    site.send("b", [-1], before)
+    site.send("b", range(4000), after, timestamp_ms=lambda _: int(time.time() * 1000) - 2 * HOUR_MS)
+    site.settle()
+    site.run({"a": BINARY, "b": reading([before, after])})
+    now = time.time()
+    site.send("b", [-2], before)
+    site.send("a", [1])
+    report = wait_for(lambda: seconds((found := site.daemon.report())["models"]["a"]["clock"]) > now and found, "a")
+    assert predictions(report)["b"] < 4000
+    site.settle()
+    site.send("b", [-3], after)
+    report = site.settle()
+    assert (predictions(report), statuses(report)) == ({"a": 1, "b": 4003}, {"accepted": 4004})
+
+
+def test_two_hundred_models_share_a_reader():
+    def configure(main, names):
+        kafka, models = {"bootstrap_servers": "127.0.0.1:1"}, {name: reading(name) for name in names}
+        bookmarks.configure(Settings.model_validate({"kafka": kafka, "models": models}), main, 10**15)
+        return [len(bookmark.models) for bookmark in bookmarks.catching_up]
+
+    bookmarks, names = Bookmarks(), [f"m{number}" for number in range(400)]
+    assert configure(SourceCheckpoint(), names[:200]) == []
+    assert configure(SourceCheckpoint({}, dict.fromkeys([*names[:200], "outcomes"], "1")), names) == [200]
 
 
 def test_the_only_model_can_be_replaced(kafka, start_site):
