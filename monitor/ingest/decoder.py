@@ -59,7 +59,8 @@ class Decoder:
             raise
         except Exception as error:
             if len(records.payloads) <= 1:
-                return Batch(rejects=[self._reject_undecodable(records, error)])
+                is_counted = share.is_reread and not self._can_route(records)
+                return Batch() if is_counted else Batch(rejects=[self._reject_undecodable(records, error)])
         middle = len(records.payloads) // 2
         batch = self.decode(_slice(records, 0, middle), latest, share)
         batch.extend(self.decode(_slice(records, middle, len(records.payloads)), latest, share))
@@ -132,6 +133,14 @@ class Decoder:
         if share.is_reread:
             others.claimed = [(name, records.positions[parsed.indexes]) for name, _, parsed in routed.events]
         return events, others
+
+    def _can_route(self, records: Records) -> bool:
+        """Return whether routing raises nothing. If it raises, it did so for the records' first reader too."""
+        try:
+            self.route(records, typed=True)
+        except Exception:
+            return False
+        return True
 
     def _reject_undecodable(self, records: Records, error: Exception) -> Reject:
         reject = _reject(records, 0, "undecodable", f"decoding it failed: {error!r}")

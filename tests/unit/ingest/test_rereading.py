@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -77,6 +78,15 @@ def test_a_reread_gives_only_the_events_of_its_share():
     again = decoder.decode(events, share=Share({"b"}, is_reread=True))
     assert (again.count, [reject.reason for reject in again.rejects]) == (1, ["bad_score"])
     assert [(name, positions.tolist()) for name, positions in again.claimed] == [("b", [1])]
+
+
+def test_a_record_whose_headers_cannot_be_read_is_rejected_by_its_first_reader_alone():
+    def envelope(_):
+        raise ValueError("the name of a Kafka header is not UTF-8")
+
+    decoder = Decoder(settings(a=on_topic("t") | {"fields": {"id": "$key"}}).models)
+    events = replace(records("t", {"score": 1}), envelope=envelope)
+    assert [decoder.decode(events, share=Share(None, is_reread)).count for is_reread in (False, True)] == [1, 0]
 
 
 @pytest.mark.parametrize(("beside", "taken"), [({"a"}, 0), (set(), 1)])
