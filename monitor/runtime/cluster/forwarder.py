@@ -4,7 +4,7 @@ The shuffle messages and the input offsets are committed in one Kafka transactio
 once. Events that are posted over HTTP go the same way, and their request is answered once Kafka has them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -33,6 +33,7 @@ from monitor.runtime.cluster.config import ClusterConfig
 from monitor.runtime.cluster.kafka import Assignment, Membership, TransactionalProducer
 from monitor.runtime.cluster.messages import ControlData, ShardOutput, WatermarkMessage, shuffle_messages
 from monitor.runtime.cluster.role import RETRY_SECONDS, Role
+from monitor.runtime.daemon.bookmarks import Bookmarks
 from monitor.runtime.daemon.checkpoints import CheckpointStore
 from monitor.runtime.daemon.clock import max_event_time
 from monitor.runtime.daemon.commands import CommandQueue, Unavailable, refuse
@@ -62,7 +63,7 @@ class SharedEncoder:
     def __init__(self, config: ClusterConfig, database: Database) -> None:
         self._config = config
         self._database = database
-        self._revision = -1  # the revision of the loaded codebooks, or -1 before any are loaded
+        self.revision = -1  # the revision of the loaded codebooks, or -1 before any are loaded
         self._loaded: dict[str, tuple[StateStore, Encoder]] = {}
         self._traffic = {name: FieldTraffic(TrafficCounts) for name in config.settings.models}
 
@@ -80,8 +81,8 @@ class SharedEncoder:
             encoded = self._encode(batch, clock, lock=True)
             for store, encoder in self._loaded.values():
                 store.save(encoder.codebook.documents)
-            self._revision += 1
-            update_metadata(self._database, revision=self._revision)
+            self.revision += 1
+            update_metadata(self._database, revision=self.revision)
         sampled_cells = {}
         for name, records in encoded.items():
             self._loaded[name][1].binning.save(MIN_TIME)
@@ -93,8 +94,8 @@ class SharedEncoder:
         return encoded
 
     def _encode(self, batch: Batch, clock: int, lock: bool) -> dict[str, EncodedEvents]:
-        if (revision := self._config.agreed_metadata(self._database, lock).revision) != self._revision:
-            self._revision, self._loaded = revision, {}
+        if (revision := self._config.agreed_metadata(self._database, lock).revision) != self.revision:
+            self.revision, self._loaded = revision, {}
         encoded = {}
         for name in dict(batch.events):
             if name not in self._loaded:
@@ -196,6 +197,7 @@ class Forwarder(Role):
         super().__init__(config, clock)
         self.kafka_status = KafkaStatus()
         self.forwarded = 0
+        self._removed: dict[str, Set[str]] = {}  # as in `EventRouter`
         self._decoder = Decoder(config.settings.models)
         self._requests: CommandQueue[Callable[[Post], Any]] = CommandQueue(self._awake.set)
         self._replies: dict[Future[Any], Any] = {}  # held back until Kafka has the requests' events
@@ -240,6 +242,7 @@ class Forwarder(Role):
     def _forward(self, cluster_id: str, membership: Membership, database: Database) -> None:
         config, encoder = self._config, SharedEncoder(self._config, database)
         self._inputs, self._batch = None, Batch()
+        self._load_removed_models(database)
         with TransactionalProducer(config, self._transactional_id) as producer, ExitStack() as reading:
             while not self._stopping.is_set():
                 if (assignment := membership.assignment) is not (self._inputs and self._inputs.assignment):
@@ -258,7 +261,9 @@ class Forwarder(Role):
                 if self._inputs:
                     self._inputs.reader.peer_watermark = min_shard_watermark(database)
                 control.rejects, control.skipped = batch.rejects, batch.skipped
-                encoded = encoder.encode(batch)
+                revision, encoded = encoder.revision, encoder.encode(batch)
+                if encoder.revision != revision:
+                    self._load_removed_models(database)
                 messages = list(shuffle_messages(cluster_id, config.cluster.shards, encoded, control, watermark))
                 # Offsets are committed even if they have not moved. The broker refuses those of a worker that has lost
                 # its partitions, and that keeps the worker's watermark from reaching the shards.
@@ -267,6 +272,13 @@ class Forwarder(Role):
                 self.forwarded += batch.count
                 self._reply()
                 self._require_progress()
+
+    def _load_removed_models(self, database: Database) -> None:
+        """Tells the decoder of the removed models, which the evaluator stores with a new revision of the codebooks."""
+        removed = StateStore(database).load("bookmarks", Bookmarks()).removed_beside
+        database.commit()
+        if removed != self._removed:
+            self._removed, self._decoder = removed, Decoder(self._config.settings.models, removed)
 
     def _gather(self) -> tuple[ControlData, WatermarkMessage | None]:
         """Fills the batch until it is due to be sent, and returns the input's progress and its latest watermark."""
