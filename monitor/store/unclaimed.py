@@ -1,7 +1,7 @@
 """Stores a small code for each Kafka record that no model took, by the record's offset.
 
 A row holds the codes of BLOCK_SIZE consecutive offsets, compressed. A block in which every record found its model has
-no row, so a healthy stream stores nothing here.
+no row. Rows come of a `where` filter and of unknown model names, and take less than a byte for each record.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class UnclaimedCodes:
     """Maps a topic, a partition and an offset to a code from 1 to 255. Any other record has the code 0."""
 
     def __init__(self, database: Database) -> None:
-        self._connection = database.connection
+        self._database = database
         self._changed: dict[_BlockKey, Array] = {}
 
     def set(self, topic: str, partition: int, offsets: Ints, code: int) -> None:
@@ -47,28 +47,28 @@ class UnclaimedCodes:
 
     def clear(self, topic: str, partition: int) -> None:
         self._changed = {key: codes for key, codes in self._changed.items() if key[:2] != (topic, partition)}
-        self._connection.execute(unclaimed.delete().filter_by(topic=topic, partition=partition))
+        self._database.connection.execute(unclaimed.delete().filter_by(topic=topic, partition=partition))
 
     def save(self, wall: int) -> None:
         """Writes the changed blocks. They become durable with the database's commit."""
         changed, self._changed = self._changed, {}
         if changed:
-            self._connection.execute(_DELETE, [_parameters(key) for key in changed])
+            self._database.connection.execute(_DELETE, [_parameters(key) for key in changed])
         if rows := [
             dict(zip(_KEY, key, strict=True), written=wall, body=pack_bytes(codes))
             for key, codes in changed.items()
             if codes.any()
         ]:
-            self._connection.execute(unclaimed.insert(), rows)
+            self._database.connection.execute(unclaimed.insert(), rows)
 
     def expire(self, before: int) -> None:
         """Deletes the blocks that were last written before a wall-clock time."""
-        self._connection.execute(unclaimed.delete().where(unclaimed.c.written < before))
+        self._database.connection.execute(unclaimed.delete().where(unclaimed.c.written < before))
 
     def _read(self, key: _BlockKey) -> Array:
         if key in self._changed:
             return self._changed[key]
-        body = self._connection.scalar(_SELECT, _parameters(key))
+        body = self._database.connection.scalar(_SELECT, _parameters(key))
         return np.zeros(BLOCK_SIZE, np.uint8) if body is None else unpack_bytes(body)
 
 

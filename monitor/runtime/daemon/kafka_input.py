@@ -1,7 +1,7 @@
 """Runs a single daemon's Kafka readers, and says which models are to get each record.
 
-The *main reader* reads the topics of the current models. Models that were added or put back have a `CatchUp` until the
-main reader can take them over. All progress is stored in the daemon's one commit.
+The *main reader* reads the topics of the current models. A model that was added, put back or given a new topic has a
+`CatchUp` until the main reader can take it over. All progress is stored in the daemon's one commit.
 """
 
 import logging
