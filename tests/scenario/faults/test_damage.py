@@ -8,7 +8,6 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
-import numpy as np
 import pytest
 
 from monitor.core.errors import UserError
