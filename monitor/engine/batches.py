@@ -108,15 +108,16 @@ def merge_batches(batches: Iterable[WaitingBatch]) -> Iterator[WaitingBatch]:
     """Merges neighbours, since each batch has a fixed cost. All must have `deltas`, or none.
 
     A batch stays apart if its join has begun, if it was read under other settings, or if only its neighbour is stored.
+    So does a batch with sampled cells: after a restart, only its own predictions can tell whether those were counted.
     """
     group: list[WaitingBatch] = []
     columns: list[str] | None = None  # of the group's details, once it has a prediction
     for batch in batches:
         events = batch.events
         own = (events.details.column_names if events.details else []) if len(events.predictions) else None
-        has_begun = any(each.joined_until > MIN_TIME for each in (batch, *group[-1:]))
+        is_apart = any(each.joined_until > MIN_TIME or each.events.sampled_cells for each in (batch, *group[-1:]))
         differs = None not in (own, columns) and own != columns
-        if group and (has_begun or differs or bool(batch.ids) != bool(group[-1].ids)):
+        if group and (is_apart or differs or bool(batch.ids) != bool(group[-1].ids)):
             yield _merged(group)
             group, columns = [], None
         group.append(batch)
@@ -138,7 +139,7 @@ def _merged(batches: Sequence[WaitingBatch]) -> WaitingBatch:
     events = EncodedEvents(
         stack([part.predictions for part in parts]),
         stack([part.outcome_fields for part in parts]),
-        [cells for part in parts for cells in part.sampled_cells],
+        (),
         warnings,
         pa.concat_tables(details) if details else None,
     )

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from monitor.core.times import MINUTE
+from monitor.aggregates.statistics import Stat
+from monitor.core.times import MAX_TIME, MIN_TIME, MINUTE
 from monitor.engine.pipeline import ModelPipeline
 from monitor.ingest.batch import Batch
 from monitor.store.inbox import read_inbox
@@ -166,3 +167,17 @@ def test_a_model_that_has_only_had_rejects_during_a_loan_may_still_change_its_ta
         assert driver.feed([{"id": 1, "prediction": "many"}]) == {"rejected": 1}
         driver.restart({"task": "regression"})
         assert driver.feed([{"id": 1, "prediction": 3}]) == {"accepted": 1}
+
+
+def test_a_kill_between_merged_batches_counts_the_sample_of_the_features_once(tmp_path):
+    """The sampling period ends in minute 12, which waits behind the checks of minutes 5 and 10."""
+
+    def feature_counts(folder, **how):
+        with Driver(folder, SETTINGS | {"baseline": "84m"}) as driver:
+            lender = Lender(driver, as_requests=False, **how)
+            for minute in range(16):
+                lender.feed([minute])
+            lender.finish()
+            return driver.engine.models[MODEL].view().buckets.read(MIN_TIME, MAX_TIME).total(Stat.FEATURE)
+
+    assert feature_counts(tmp_path / "killed", delay=8, killed_at=(14,)) == feature_counts(tmp_path / "plain")
