@@ -142,6 +142,7 @@ class RunFiles:
         return None
 
     def _write(self, parts: Iterable[Array], bounds: Array, summary: Array, blocks: Blocks, clock: int) -> FileRun:
+        self._database.require_writable()
         with self._folder.create(is_kept=self._database.durable) as writer:
             run = FileRun.write(writer, parts, self._high, bounds, summary)
         self._listings[run.file.name] = listing = Listing(self._layout, blocks, clock)
@@ -153,6 +154,7 @@ class RunFiles:
 
     def _give_up(self, name: str, reason: str, cause: str) -> None:
         """Drops a file that cannot be used. It is deleted at once, to make room for its replacement."""
+        self._database.require_writable()
         level = logging.WARNING if reason == "damaged" else logging.INFO
         log.log(level, "Rebuilding a part of the index of %s from the journal: %s", self._name, cause)
         self._folder.rebuilds[reason] += 1

@@ -146,6 +146,11 @@ class Database:
             finally:
                 self._own.connection = None
 
+    def require_writable(self) -> None:
+        """Raises one of STORE_ERRORS on a thread that only reads. Call it before a change outside the database."""
+        if self._own.connection:
+            raise PermissionError("this thread may only read the state")
+
     def __enter__(self) -> Self:
         return self
 

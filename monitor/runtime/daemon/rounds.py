@@ -7,10 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from math import inf
+from time import monotonic
 from typing import Any
 
 from monitor.config.settings import Settings
 from monitor.engine.engine import Engine
+from monitor.engine.pipeline import ModelPipeline, StepResult
 from monitor.ingest.batch import References
 from monitor.runtime.daemon.background import Job
 from monitor.runtime.daemon.commands import HeldCommands
@@ -21,6 +24,7 @@ from monitor.runtime.daemon.state import LoadedState
 from monitor.store.database import STORE_ERRORS
 
 Jobs = list[Job[Any]]
+SLOW_CHECK_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Rounds:
         """A reload whose models have been loaded, for the writer to put in force."""
         self._kinds = [self._checks, self._snapshot, self._queries, self._reload]
         self._turn = 0
+        self._checked_at: dict[str, float] = {}  # by model
         self._is_taking_snapshot = False
 
     def start_next(self) -> bool:
@@ -63,13 +68,32 @@ class Rounds:
         return False
 
     def _checks(self) -> Jobs:
-        """Returns the due checks. Those that were quick last time go first, so that a slow one holds up few others."""
-        engine = self._state.engine
-        due = [(name, model, model.due_check) for name, model in engine.models.items() if model.due_check]
-        return [
-            Job([model], partial(model.check, check.is_live), partial(engine.end_check, name))
-            for name, model, check in sorted(due, key=lambda entry: entry[1].check_seconds)
-        ]
+        """Returns the due checks. The round ends with its first slow check, and the rest of them stay due.
+
+        The checks that were quick last time go first. Of the others, the one that has gone unchecked longest is next.
+        """
+        engine, is_over = self._state.engine, False
+
+        def place(model: ModelPipeline) -> tuple[bool, float]:
+            is_slow = model.check_seconds > SLOW_CHECK_SECONDS
+            return is_slow, self._checked_at.get(model.name, -inf) if is_slow else model.check_seconds
+
+        def check(model: ModelPipeline) -> StepResult | None:
+            nonlocal is_over
+            if is_over:
+                return None
+            assert model.due_check
+            result = model.check(model.due_check.is_live)
+            is_over = model.check_seconds > SLOW_CHECK_SECONDS
+            return result
+
+        def end(model: ModelPipeline, result: StepResult | None) -> None:
+            if result:
+                self._checked_at[model.name] = monotonic()
+                engine.end_check(model.name, result)
+
+        due = sorted((model for model in engine.models.values() if model.due_check), key=place)
+        return [Job([model], partial(check, model), partial(end, model)) for model in due]
 
     def _snapshot(self) -> Jobs:
         if not self._snapshots.is_due:

@@ -9,10 +9,12 @@ import pytest
 
 from monitor.checks.runner import CheckRunner
 from monitor.engine.engine import Engine
+from monitor.engine.pipeline import ModelPipeline
 from monitor.report.history import QueryCursor
 from monitor.runtime.daemon.parts import PartBuilder
 from monitor.store.database import Database
 from monitor.store.inbox import models_with_inbox
+from monitor.store.index_folder import IndexFolder
 from tests.running import produce
 from tests.scenario.faults.inside import PLAIN, kafka_settings, labelled, scored
 from tests.services.waiting import wait_for
@@ -100,6 +102,53 @@ def test_an_error_in_a_check_goes_back_to_the_last_commit_which_has_the_waiting_
         post_to_both(daemon)
     wait_for(lambda: daemon.service.writer.health.failed_commits == 1, "the failure")
     assert_all_counted(daemon)
+
+
+def test_a_quick_check_waits_for_one_slow_check_at_most_and_the_slow_ones_take_turns(start_inside, monkeypatch):
+    order, daemons, check = [], [], ModelPipeline.check
+
+    def timed_check(model, is_live):
+        """Has each model but "a" report a long time, and go on until the next check of "a" is due."""
+        result = check(model, is_live)
+        if len(order) < 8:
+            order.append(model.name)
+            model.check_seconds = 0 if model.name == "a" else 30
+            if model.name != "a":
+                quick = wait_for(lambda: daemons, "the start")[0].service.writer.state.engine.models["a"]
+                wait_for(lambda: len(order) == 8 or (quick.due_check and quick.clock.is_check_due), "a due check")
+        return result
+
+    monkeypatch.setattr(ModelPipeline, "check", timed_check)
+    daemons.append(start_inside({"models": {name: PLAIN | {"check_every": "1s"} for name in "abcd"}}))
+    wait_for(lambda: len(order) == 8, "eight checks")
+    assert "".join(order) == "abacadab"
+
+
+def test_a_reload_writes_no_index_file_on_the_background_thread(start_inside, monkeypatch):
+    """The writer closes the descriptors of all new files at each commit, so no other thread may be writing to one."""
+    settings = {"models": {"m": PLAIN}, "experiments": {"e": {"model": "m", "control": "v1", "metrics": ["accuracy"]}}}
+    daemon = start_inside(settings)
+    post(daemon, "predictions", [{"id": at, "unit": at, "score": 0.9, "version": "v1"} for at in range(300)])
+    daemon.wait_until_read(300)
+    threads, create = [], IndexFolder.create
+
+    def recording(folder, is_kept):
+        threads.append(threading.current_thread().name)
+        return create(folder, is_kept)
+
+    def load_with_small_files(engine, *given):
+        """Has the units' index need a file, as does a large one from before there were files."""
+        with monkeypatch.context() as patch:
+            patch.setattr("monitor.join.index.SPILL_BYTES", 1000)
+            return load(engine, *given)
+
+    load = Engine.load
+    monkeypatch.setattr(IndexFolder, "create", recording)
+    monkeypatch.setattr(Engine, "load", load_with_small_files)
+    daemon.configure(changed(settings, {"models.m.segments": ["country"]}))
+    daemon.service.reload()
+    assert threads == ["writer"]
+    assert daemon.service.writer.health.failed_commits == 0
 
 
 def test_forget_removes_the_events_that_were_waiting(daemon):
