@@ -14,7 +14,7 @@ import numpy as np
 from fastapi import Request
 
 from monitor.api.requests import Refusal, body_chunks
-from monitor.engine.engine import Counts
+from monitor.engine.counts import Counts
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
 from monitor.report.build import event_counts

@@ -11,7 +11,7 @@ from monitor.api.client import DaemonClient
 from monitor.cli.options import DEFAULT_URL, Outcomes, Token, Url
 from monitor.cli.printing import ProgressDisplay, say, warn
 from monitor.core.errors import UserError
-from monitor.engine.engine import STATUSES
+from monitor.engine.counts import STATUSES
 from monitor.ingest.batch import Kind, Records, Reject, Unreadable
 from monitor.ingest.files.headers import Headers
 from monitor.ingest.files.reader import Files

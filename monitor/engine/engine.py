@@ -1,33 +1,31 @@
-"""Hands each batch to the pipelines of its models, and keeps the state that belongs to no single model.
+"""Hands each batch to the pipelines of its models, and adds, replaces and removes models.
 
-That state is the count of events by status, the latest rejects, the ended alerts, the past notifications, the silences,
-and the alerts about the daemon itself.
+The engine also has what belongs to no single model: the `counts` of events, the latest rejects, and `alerting`.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from monitor.alerting.alert import NO_MODEL, Alert
-from monitor.alerting.notification_log import AlertHistory, NotificationLog, NotificationRecord, Router
+from monitor.alerting.notification_log import AlertHistory
 from monitor.alerting.routing import Routes, Silences
-from monitor.alerting.tracker import AlertTracker, TrackerState
-from monitor.checks.arrivals import REJECTED_EVENTS, RejectCounts, UnclaimedRejects
-from monitor.checks.findings import Finding, Recovered
+from monitor.checks.arrivals import RejectCounts
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.core.times import MAX_TIME
-from monitor.engine import acceptance, replay_end
+from monitor.engine import replay_end
+from monitor.engine.alerting import Alerting
+from monitor.engine.counts import Counts, KeptReject, Recounts, rejects_by_model
 from monitor.engine.forget.examples import remove_examples, remove_examples_without_rows
 from monitor.engine.forget.plans import plan_removal
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.inbox import statuses_of
 from monitor.engine.pipeline import ChecksInPlace, ModelPipeline, StepResult
-from monitor.engine.recounts import Recounts, net
-from monitor.engine.schedule import LIVE_WITHIN, BatchTimes, load_clock
+from monitor.engine.schedule import LIVE_WITHIN, BatchTimes
 from monitor.engine.specs import ModelSpec, model_specs
 from monitor.ingest.batch import Batch, References, Reject
 from monitor.join.delta import JoinDelta
@@ -37,49 +35,8 @@ from monitor.store.database import Database
 from monitor.store.logs import CappedLog
 from monitor.store.state import StateStore, stored_models
 
-STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
 REJECTS_KEPT = 1000
-ENDED_ALERTS_KEPT = 1000
-"""How many ended alerts a daemon keeps. A replay keeps all of them."""
-NOTIFICATIONS_KEPT = 1000
-"""How many notifications a daemon keeps for its report. A replay keeps all of them."""
 _NO_DELTA = JoinDelta()
-
-
-@dataclass
-class Counts:
-    """How many events got each status, and how many were rejected for each reason."""
-
-    statuses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
-    reasons: dict[str, int] = field(default_factory=dict)
-
-    def add(self, statuses: Mapping[str, int], rejects: Iterable[Reject] = ()) -> "Counts":
-        for status, count in statuses.items():
-            self.statuses[status] += count
-        self.reasons = dict(Counter(self.reasons) + Counter(reject.reason for reject in rejects))
-        return self
-
-    def without(self, recounts: Recounts) -> "Counts":
-        statuses = {status: count - recounts.statuses.get(status, 0) for status, count in self.statuses.items()}
-        return Counts(statuses, net(self.reasons, {}, recounts.reasons))
-
-
-@dataclass(frozen=True)
-class KeptReject:
-    time: int | None  # by the wall clock; None in a replay
-    reject: Reject
-
-
-def rejects_by_model(rejects: Iterable[Reject], models: Collection[str]) -> dict[str, list[Reject]]:
-    """Groups rejects by model.
-
-    If exactly one model is configured, it also gets the rejects that name no known model. Otherwise those rejects are
-    *unclaimed*, and are listed under NO_MODEL.
-    """
-    by_model, fallback = defaultdict(list), next(iter(models)) if len(models) == 1 else NO_MODEL
-    for reject in rejects:
-        by_model[reject.model or fallback].append(reject)
-    return by_model
 
 
 class Engine:
@@ -114,20 +71,7 @@ class Engine:
         self.counts = store.load("events", Counts())
         self.recounts = store.load("recounts", Recounts())
         self.rejects = CappedLog(database, schema.rejects, KeptReject, REJECTS_KEPT)
-        self._unclaimed_rejects = store.load("unclaimed rejects", UnclaimedRejects())
-        self._ended = CappedLog(database, schema.ended_alerts, Alert, ENDED_ALERTS_KEPT if database.durable else None)
-        records_kept = NOTIFICATIONS_KEPT if database.durable else None
-        self._records = CappedLog(database, schema.notification_history, NotificationRecord, records_kept)
-        self.silences = store.load("silences", Silences())
-        self.notification_log = store.load("notifications", NotificationLog())
-        self.router = Router(routes or {}, self.silences, self.notification_log)
-        self._own_alert_state = store.load("alerts", TrackerState())
-        self.own_alerts = AlertTracker(NO_MODEL, self._own_alert_state, MAX_TIME, self.router)
-        """Alerts about the daemon itself. They use the wall clock, since the disk fills fastest on a backlog."""
-        self.up_to_date: set[str] = set()
-        """The models for which the last `ingest` produced every notification that was due."""
-        self._lifted_when_notified: int | None = None  # `silences.lifted` when all the models last notified
-        self._to_notify: set[str] = set()  # the models that have yet to notify for that
+        self.alerting = Alerting(database, store, routes or {})
         self._unreported = StepResult()  # what has happened between two calls of `ingest`
         self._checked_live: set[str] = set()  # the models that have had a live check in that time
         self.checks_in_place: ChecksInPlace = lambda *_: True
@@ -148,31 +92,26 @@ class Engine:
         self._removed_rows = store.load("removed rows", RemovedModels())
         self._removed_rows.configure(database, kept)
         remove_examples_without_rows(
-            self.models, self._removed_models, self._ended, self.notification_log, database, suspended
+            self.models, self._removed_models, self.alerting.ended, self.alerting.notification_log, database, suspended
         )
 
     @property
     def alerts(self) -> list[Alert]:
         """The firing and the ended alerts, in the order in which they started."""
-        return sorted([*self._ended.entries, *self.firing], key=lambda alert: alert.started)
+        return sorted([*self.alerting.ended.entries, *self.firing], key=lambda alert: alert.started)
 
     @property
     def firing(self) -> list[Alert]:
         of_models = (alert for model in self.models.values() for alert in model.firing)
-        return [*self.own_alerts.firing_alerts.values(), *of_models]
+        return [*self.alerting.own_alerts.firing_alerts.values(), *of_models]
 
     @property
     def alert_history(self) -> AlertHistory:
-        return AlertHistory(self.firing, self._ended.entries)
+        return AlertHistory(self.firing, self.alerting.ended.entries)
 
     @property
-    def notification_history(self) -> list[NotificationRecord]:
-        """What a receiver with no `match` has been sent, oldest first."""
-        if self._database.durable:
-            # The order of sending is right even if the system clock has been set back.
-            return list(self._records.entries)
-        # A replay runs one model after the other.
-        return sorted(self._records.entries, key=lambda record: record.time)
+    def silences(self) -> Silences:
+        return self.alerting.silences
 
     @property
     def latest_clock(self) -> int:
@@ -194,9 +133,8 @@ class Engine:
         """Returns a copy that another thread can report on, once the models are lent to it. The models are shared."""
         frozen = copy(self)
         frozen.models, frozen.recounts = dict(self.models), deepcopy(self.recounts)
-        frozen.counts, frozen.silences = deepcopy(self.counts), Silences([*self.silences.active])
-        frozen.rejects, frozen._ended, frozen._records = self.rejects.copy(), self._ended.copy(), self._records.copy()
-        frozen.own_alerts = AlertTracker(NO_MODEL, deepcopy(self._own_alert_state), MAX_TIME, self.router)
+        frozen.counts, frozen.rejects = deepcopy(self.counts), self.rejects.copy()
+        frozen.alerting = self.alerting.frozen()
         return frozen
 
     def ingest(
@@ -229,10 +167,10 @@ class Engine:
             self.silences.expire(wall)
             self._removed_rows.expire(self._database, wall, min(wall, confirmed_until))
         while self._removed_models:
-            result.extend(self._end_alerts_of(self._removed_models.pop(), watermark))
+            result.extend(self.alerting.end_alerts_of(self._removed_models.pop(), watermark))
         if not self._sharded:
             self.maintain()
-        self.up_to_date, self._checked_live = self._checked_live, set()
+        self.alerting.up_to_date, self._checked_live = self._checked_live, set()
         events, rejects = defaultdict(list), rejects_by_model(batch.rejects, self.models)
         for name, part in batch.events:
             events[name].append(part)
@@ -255,13 +193,14 @@ class Engine:
             if not model.loan and not model.rest(own):
                 result.extend(self._run_model(name, own))
         if wall is not None and watermark >= wall - LIVE_WITHIN:
-            result.extend(self._notify_between_checks(own_times.keys()))
+            result.extend(self.alerting.notify_between_checks(self.models, own_times.keys()))
         self.counts.add(result.statuses, batch.rejects)
         self.rejects.extend([KeptReject(wall, reject) for reject in batch.rejects[-REJECTS_KEPT:]])
-        self._keep(result)
+        self.alerting.keep(result)
         if wall is not None:
             unclaimed = rejects.get(NO_MODEL, [])
-            result.extend(self.check_unclaimed_rejects(RejectCounts().add(unclaimed), received - len(unclaimed), wall))
+            counted, others = RejectCounts().add(unclaimed), received - len(unclaimed)
+            result.extend(self.alerting.check_unclaimed_rejects(self.models.values(), counted, others, wall))
         return result
 
     def end_check(self, name: str, result: StepResult) -> None:
@@ -270,37 +209,6 @@ class Engine:
         if model.due_check and model.due_check.is_live:
             self._checked_live.add(name)
         self._unreported.extend(model.end_check(result))
-
-    def check_unclaimed_rejects(self, rejects: RejectCounts, other_events: int, wall: int) -> StepResult:
-        """Records the rejects that belong to no known model, and checks their share of all events.
-
-        `other_events` counts the events that came in the same period, without these rejects.
-        """
-        firing = self.own_alerts.firing
-        watching = [
-            model for model in self.models.values() if REJECTED_EVENTS.name not in model.settings.checks.disable
-        ]
-        if not watching:
-            findings = [Recovered(REJECTED_EVENTS, MAX_TIME, ending="removed")] if REJECTED_EVENTS in firing else []
-            return self.record_own_findings(findings, wall)
-        if not (other_events or rejects.reasons or REJECTED_EVENTS in firing):
-            return StepResult()
-        span = max(model.timing.resolve_after for model in watching)
-        tolerance_factor = min(model.settings.checks.tolerance_factor for model in watching)
-        self._unclaimed_rejects.record(rejects, other_events, wall, span)
-        share_findings = self._unclaimed_rejects.evaluate(wall, tolerance_factor, firing)
-        self._unclaimed_rejects.expire(wall, span)
-        return self.record_own_findings(share_findings, wall)
-
-    def record_own_findings(self, findings: Iterable[Finding], wall: int) -> StepResult:
-        """Applies findings about the daemon itself to its own alerts. Call this after `ingest`."""
-        ended = self.own_alerts.record(findings, wall, {}, mature_until=MAX_TIME)
-        result = StepResult(ended=ended)
-        result.add_due(self.own_alerts.notify(wall))
-        self._keep(result)
-        if ended or self.own_alerts.firing:
-            self.up_to_date.add(NO_MODEL)
-        return result
 
     def changed(self, specs: Mapping[str, ModelSpec]) -> list[str]:
         """Returns the models among `specs` that are new, or that the engine has under another spec."""
@@ -311,7 +219,7 @@ class Engine:
 
         A thread that has its own connection may call this.
         """
-        return ModelPipeline(name, spec, self._database, self.router, isolation, self._sharded)
+        return ModelPipeline(name, spec, self._database, self.alerting.router, isolation, self._sharded)
 
     def reconfigure(
         self,
@@ -335,33 +243,34 @@ class Engine:
         self._suspended = suspended
         self._specs, self._rows_disk = dict(specs), rows_disk
         self.models = {name: loaded.get(name) or self.models[name] for name in specs}
-        self.router.set_routes(routes)
-        self._lifted_when_notified = None
+        self.alerting.router.set_routes(routes)
+        self.alerting.notify_soon()
         self._removed_models = [name for name in (*self._removed_models, *removed) if name not in kept]
         self._removed_rows.configure(self._database, kept)
         remove_examples_without_rows(
-            self.models, removed, self._ended, self.notification_log, self._database, suspended
+            self.models, removed, self.alerting.ended, self.alerting.notification_log, self._database, suspended
         )
 
     def finish(self, model: str, timeless: bool = False) -> None:
         """Ends a model's replay. See `replay_end.finish`."""
-        self._keep(replay_end.finish(self.models[model], timeless))
+        self.alerting.keep(replay_end.finish(self.models[model], timeless))
 
     def reset_baseline(self, model: str, start: int | None, end: int | None) -> int:
         """Accepts a period as a model's new baseline. Raises UserError, having changed nothing.
 
         Returns how many alerts ended. The next `ingest` notifies the receivers that they ended.
         """
-        ended, has_new_bins = acceptance.reset_baseline(self._model(model), start, end)
+        ended, has_new_bins = self._model(model).reset_baseline(start, end)
+        self.models[model].mark_edited()
         if has_new_bins:
             self._reopen(model)
-        self._ended.extend(ended)
-        self._lifted_when_notified = None
+        self.alerting.ended.extend(ended)
+        self.alerting.notify_soon()
         return len(ended)
 
     def undo_reset(self, model: str, number: int | None = None) -> None:
         """Undoes a model's latest reset, which must be reset `number` if that is given. Raises UserError if not."""
-        acceptance.undo_reset(self._model(model), number)
+        self._model(model).undo_reset(number)
         self._reopen(model)
 
     def forget(self, request: ForgetRequest, confirm: bool) -> Forgotten:
@@ -380,11 +289,11 @@ class Engine:
         if model:
             model.mark_edited()
         if not request.scope:
-            remove_examples(request, model, self._ended, self.notification_log, self._database)
+            remove_examples(request, model, self.alerting.ended, self.alerting.notification_log, self._database)
         if model:
             keys = [alert.key for alert in plan.forgotten.alerts]
-            self._ended.extend(model.alerts.end(keys, model.clock.time, "forgotten"))
-            self._lifted_when_notified = None
+            self.alerting.ended.extend(model.alerts.end(keys, model.clock.time, "forgotten"))
+            self.alerting.notify_soon()
             model.save()
         plan.carry_out()
         if request.scope:
@@ -394,7 +303,7 @@ class Engine:
             self.models[name] = self._load(name)
         # The code of a version that is gone may be given to a new one, whose start Grafana must be told of.
         left = self.models[name].aggregator.activity.versions if model else {}
-        if annotated := self.notification_log.annotated_versions.get(name):
+        if annotated := self.alerting.notification_log.annotated_versions.get(name):
             annotated[:] = [code for code in annotated if code in left]
         return plan.forgotten
 
@@ -415,8 +324,7 @@ class Engine:
     def rewind(self, now: int) -> None:
         """Moves the stored times back to `now`, after a system clock that was ahead has been corrected."""
         self.recall()
-        self.own_alerts.rewind(now)
-        self._unclaimed_rejects.of_unknown_models.steps, self._unclaimed_rejects.others.steps = {}, {}
+        self.alerting.rewind(now)
         for name, model in self.models.items():
             self._empty_inbox(name)
             model.rewind(now)
@@ -438,11 +346,8 @@ class Engine:
             {
                 "events": self.counts,
                 "recounts": self.recounts,
-                "unclaimed rejects": self._unclaimed_rejects,
                 "removed rows": self._removed_rows,
-                "silences": self.silences,
-                "notifications": self.notification_log,
-                "alerts": self._own_alert_state,
+                **self.alerting.documents,
             }
         )
 
@@ -450,11 +355,6 @@ class Engine:
         """Saves and commits, for a caller that has no state of its own to commit with the engine's."""
         self.save()
         self._database.commit()
-
-    def _keep(self, result: StepResult) -> None:
-        """Stores a step's ended alerts and notifications for the report."""
-        self._ended.extend(result.ended)
-        self._records.extend(result.records)
 
     def _run_model(self, name: str, times: BatchTimes) -> StepResult:
         model = self.models[name]
@@ -481,7 +381,7 @@ class Engine:
     def _note_live_check(self, name: str, previous_check: int, times: BatchTimes) -> None:
         model = self.models[name]
         if model.clock.last_check >= max(previous_check + 1, model.schedule.live_from(times.wall)):
-            self.up_to_date.add(name)
+            self.alerting.up_to_date.add(name)
 
     def _empty_inbox(self, name: str) -> None:
         result = self.models[name].empty_inbox()
@@ -506,29 +406,3 @@ class Engine:
         model = self.load(name, self._specs[name], self.models[name].isolation)
         model.open()
         return model
-
-    def _notify_between_checks(self, catching_up: Collection[str]) -> StepResult:
-        """Notifies after a silence has ended, and after a start, which may bring new receivers.
-
-        The notifications cannot wait for the next check, which may be a day away.
-        """
-        result = StepResult()
-        if self._lifted_when_notified != self.silences.lifted:
-            self._lifted_when_notified, self._to_notify = self.silences.lifted, set(self.models)
-        for name, model in self.models.items():
-            if name in self._to_notify and not model.is_held and name not in catching_up:
-                self._to_notify.remove(name)
-                self.up_to_date.add(name)
-                result.add_due(model.alerts.notify(model.clock.time))
-        return result
-
-    def _end_alerts_of(self, removed_model: str, watermark: int) -> StepResult:
-        """Ends the alerts of a model that has left the configuration. Its metrics stay, in case it is put back."""
-        store = StateStore(self._database, removed_model)
-        state = store.load("alerts", TrackerState())
-        tracker = AlertTracker(removed_model, state, incident_span=0, router=self.router)
-        clock = max(load_clock(store).time, watermark)
-        result = StepResult(ended=tracker.end(tracker.firing, clock, "removed"))
-        result.add_due(tracker.notify(clock))
-        store.save({"alerts": state})
-        return result

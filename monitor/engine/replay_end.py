@@ -1,6 +1,7 @@
 """Tells a model where its replay ends, and runs its last checks."""
 
 from monitor.core.times import MAX_TIME, floor
+from monitor.engine.checking import count_records, view_after_selection
 from monitor.engine.pipeline import ModelPipeline, StepResult
 
 
@@ -30,13 +31,13 @@ def finish(model: ModelPipeline, timeless: bool) -> StepResult:
     total = model.view().total()
     if timeless or not len(total):
         maturity.advance_to(aggregator.end)
-        model.experiments.check(model.view_after_selection(), model.isolation)
+        model.experiments.check(view_after_selection(model), model.isolation)
         return result
     if (total.labelled == total.labellable).all():
         checked_until = maturity.state.until
         if checked_until is None:
             checked_until = max(aggregator.end - aggregator.lookback, aggregator.activity.first)
-        records = model.count_records(checked_until, aggregator.end)
+        records = count_records(model, checked_until, aggregator.end)
         for window_end in model.schedule.sweep(checked_until, aggregator.end, records):
             maturity.advance_to(floor(window_end, model.timing.bucket))
             check()

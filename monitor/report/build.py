@@ -14,7 +14,9 @@ from monitor.alerting.alert import Alert, Slice
 from monitor.alerting.notification_log import NotificationRecord
 from monitor.config.limits import Basis
 from monitor.core.times import MIN_TIME, SECOND, iso
-from monitor.engine.engine import NOTIFICATIONS_KEPT, Counts, Engine
+from monitor.engine.alerting import NOTIFICATIONS_KEPT
+from monitor.engine.counts import Counts
+from monitor.engine.engine import Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.experiments.results import Result
 from monitor.report.checks import CheckedVersions, baseline_notes, baseline_reports, drop_notes
@@ -72,7 +74,7 @@ def assemble_report(engine: Engine, sections: Mapping[str, Section], alerts: lis
         "models": {name: section.model for name, section in sections.items()},
         "experiments": {name: result for each in sections.values() for name, result in each.experiments.items()},
         "alerts": alerts,
-        "notifications": [_notification_report(record) for record in engine.notification_history],
+        "notifications": [_notification_report(record) for record in engine.alerting.notification_history],
         "notes": [f"{name}: {note}" for name, section in sections.items() for note in section.notes],
     }
 

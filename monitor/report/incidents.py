@@ -71,7 +71,7 @@ class IncidentSummary:
 def summarize_incidents(engine: Engine) -> IncidentSummary:
     """Sums up the incidents of an engine that has finished a replay."""
     sent: defaultdict[str, list[NotificationRecord]] = defaultdict(list)
-    for record in engine.notification_history:
+    for record in engine.alerting.notification_history:
         sent[record.incident].append(record)
     incidents = incidents_of(alert for alert in engine.alerts if alert.key.name != DECIDED_ALERT)
     notified = [NotifiedIncident(incident, sent[incident.id]) for incident in incidents if incident.id in sent]

@@ -13,7 +13,8 @@ from monitor.alerting.alert import Alert
 from monitor.alerting.routing import Silence
 from monitor.config.model import ModelSettings
 from monitor.core.times import now
-from monitor.engine.engine import Engine, KeptReject
+from monitor.engine.counts import KeptReject
+from monitor.engine.engine import Engine
 from monitor.engine.resets import Reset
 from monitor.export.page.address import Address
 from monitor.report.build import ModelTimes, report_times

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from monitor.alerting.alert import NO_MODEL
-from monitor.engine.engine import KeptReject, rejects_by_model
+from monitor.engine.counts import KeptReject, rejects_by_model
 from monitor.export.page.contents import PageContents
 from monitor.export.page.formats import timestamp
 from monitor.export.sentences import rejected_sentence

@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from monitor.core.times import SECOND, about, format_duration
-from monitor.engine.engine import ENDED_ALERTS_KEPT
+from monitor.engine.alerting import ENDED_ALERTS_KEPT
 from monitor.export.advice import shipping_advice
 from monitor.export.format import (
     ADJUSTED,

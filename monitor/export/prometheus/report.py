@@ -11,7 +11,7 @@ from monitor.alerting.alert import NO_MODEL, Alert
 from monitor.baseline.nowcast import POINT_METRICS, RANGE_METRICS
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND
-from monitor.engine.engine import STATUSES
+from monitor.engine.counts import STATUSES
 from monitor.experiments.results import Result
 from monitor.export.prometheus.checks import DRIFT, check_blocks, experiment_blocks
 from monitor.export.prometheus.quality import exported_windows, quality_blocks

@@ -19,8 +19,8 @@ from kafka.errors import KafkaError
 
 from monitor.aggregates.deltas import combine
 from monitor.core.times import MIN_TIME, SECOND, WallClock, monotonic_us
+from monitor.engine.counts import Counts
 from monitor.engine.encoder import Encoder
-from monitor.engine.engine import Counts
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.batch import Batch, Records, Reject
 from monitor.ingest.decoder import Decoder, keyed_topics

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from monitor.core.arrays import Bools, Ints
-from monitor.engine.engine import Counts
+from monitor.engine.counts import Counts
 from monitor.ingest.batch import UNCLAIMED_REASONS, Batch, Records
 from monitor.ingest.kafka.connection import Polled, SourceCheckpoint
 from monitor.ingest.kafka.messages import split_positions

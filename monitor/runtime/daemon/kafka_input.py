@@ -14,7 +14,7 @@ import numpy as np
 from monitor.config.settings import Settings
 from monitor.core.arrays import Bools
 from monitor.core.times import DAY, HOUR, MIN_TIME, WallClock
-from monitor.engine.engine import Counts
+from monitor.engine.counts import Counts
 from monitor.ingest.batch import WHOLE, Batch, Records, Share
 from monitor.ingest.decoder import keyed_topics
 from monitor.ingest.kafka.connection import Polled, SourceCheckpoint, Topics

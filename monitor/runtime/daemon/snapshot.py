@@ -18,7 +18,8 @@ from monitor.alerting.routing import Silence
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.model import ModelSettings
 from monitor.core.times import SECOND, WallClock, iso
-from monitor.engine.engine import Engine, KeptReject
+from monitor.engine.counts import KeptReject
+from monitor.engine.engine import Engine
 from monitor.engine.resets import Reset
 from monitor.export.prometheus.report import engine_series, is_large_fleet
 from monitor.export.prometheus.scrape import Exposition, Scrape

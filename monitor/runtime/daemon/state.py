@@ -22,7 +22,8 @@ from monitor.checks.findings import Breach
 from monitor.checks.isolation import CheckIsolation
 from monitor.config.settings import Settings
 from monitor.core.times import MIN_TIME, MINUTE, WallClock, iso
-from monitor.engine.engine import Counts, Engine
+from monitor.engine.counts import Counts
+from monitor.engine.engine import Engine
 from monitor.engine.forget.request import ForgetRequest, Forgotten
 from monitor.engine.pipeline import StepResult
 from monitor.ingest.batch import Batch, Records, References, Reject
@@ -106,7 +107,7 @@ class LoadedState:
         self.engine.checks_in_place, self.engine.recall = self.background.checks_in_place, self.background.recall
         self._last_input: Input | None = None
         self._health.isolations = isolations
-        self.engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
+        self.engine.alerting.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._commits = store.load("commits", CommitCounter())
         if database.is_local:
             self._commits.compare_with_file(database.folder)
@@ -147,7 +148,7 @@ class LoadedState:
         self._configure_receivers()
         self._note_files()
         engine.reconfigure(specs, loaded, self._receivers.routes, settings.rows_disk, settings.files.suspended)
-        engine.notification_log.forget_other_alertmanagers(self._alertmanagers)
+        engine.alerting.notification_log.forget_other_alertmanagers(self._alertmanagers)
         self._health.isolations = {name: model.isolation for name, model in engine.models.items()}
         self.source.reconfigure(settings)
         self._last_input = None  # It lacks the watermarks of the models that now catch up.
@@ -287,27 +288,29 @@ class LoadedState:
         return result
 
     def _check_disk(self, wall: int) -> StepResult:
-        usage, own_alerts = self.database.disk_usage(), self.engine.own_alerts
+        usage, own_alerts = self.database.disk_usage(), self.engine.alerting.own_alerts
         self._health.disk_free = usage.free
         firing_before = set(own_alerts.firing)
-        result = self.engine.record_own_findings([*self._disk.check(usage, wall, own_alerts.firing)], wall)
+        result = self.engine.alerting.record_own_findings([*self._disk.check(usage, wall, own_alerts.firing)], wall)
         self.changed |= set(own_alerts.firing) != firing_before
         return result
 
     def _check_files(self, wall: int) -> StepResult:
-        own_alerts = self.engine.own_alerts
+        own_alerts = self.engine.alerting.own_alerts
         findings = [*check_files(self.settings.files.wrong, wall, own_alerts.firing)]
         own_alerts.restate(finding for finding in findings if isinstance(finding, Breach))
         self._are_files_checked = True
         self.changed |= bool(findings)
-        return self.engine.record_own_findings(findings, wall)
+        return self.engine.alerting.record_own_findings(findings, wall)
 
     def _fill_outbox(self, result: StepResult, wall: int) -> None:
         """Adds what is due after a step to the outbox: incidents, alerts for Alertmanager, and annotations."""
         engine, notifications = self.engine, list(result.notifications)
-        if self._alertmanagers and engine.up_to_date:
-            lagging = (engine.models.keys() - engine.up_to_date) | self.settings.files.suspended
-            notifications += engine.router.for_alertmanagers(self._alertmanagers, engine.alert_history, lagging, wall)
+        if self._alertmanagers and engine.alerting.up_to_date:
+            lagging = (engine.models.keys() - engine.alerting.up_to_date) | self.settings.files.suspended
+            notifications += engine.alerting.router.for_alertmanagers(
+                self._alertmanagers, engine.alert_history, lagging, wall
+            )
         for notification in notifications:
             add_to_outbox(self.database, notification.receiver, msgspec.json.encode(notification))
             self.changed = True
@@ -315,7 +318,7 @@ class LoadedState:
             views = {
                 name: model.view() for name, model in engine.models.items() if not (model.is_resting or model.loan)
             }
-            for annotation in engine.router.for_grafana(views, engine.alert_history, result.ended, wall):
+            for annotation in engine.alerting.router.for_grafana(views, engine.alert_history, result.ended, wall):
                 add_to_outbox(self.database, GRAFANA, msgspec.json.encode(annotation))
                 self.changed = True
 

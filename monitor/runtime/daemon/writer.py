@@ -278,7 +278,7 @@ class Writer:
         if entries:
             self._newest_outbox_id = entries[-1].id
         for notifier in self.notifiers.values():
-            notifier.accept(entries, self.state.engine.notification_log.firing_at(notifier.name))
+            notifier.accept(entries, self.state.engine.alerting.notification_log.firing_at(notifier.name))
         self._log_alerts()
 
     def _log_alerts(self) -> None:

@@ -16,7 +16,8 @@ from monitor.checks.arrivals import RejectCounts
 from monitor.config.experiment import ExperimentSettings
 from monitor.config.model import ModelSettings
 from monitor.core.times import MIN_TIME, format_duration
-from monitor.engine.engine import Engine, rejects_by_model
+from monitor.engine.counts import rejects_by_model
+from monitor.engine.engine import Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.engine.replay_end import end_at, keep_all_buckets
 from monitor.ingest.batch import Batch, Events, Kind, Reject
@@ -77,7 +78,7 @@ def replay(
         if (unclaimed := rejects[NO_MODEL]).reasons:
             other_events = sum(engine.counts.statuses.values()) - unclaimed.reasons.total()
             end = max(0, *(model.clock.time for model in engine.models.values()))
-            engine.check_unclaimed_rejects(unclaimed, other_events, end)
+            engine.alerting.check_unclaimed_rejects(engine.models.values(), unclaimed, other_events, end)
         report = build_report(engine, frozenset(name for name, spool in spools.items() if spool.timeless))
         report["notes"][:0] = notes
         for reason in unjudged_models(engine, report):

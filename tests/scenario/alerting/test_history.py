@@ -8,7 +8,7 @@ import yaml
 from monitor.alerting.routing import Silence
 from monitor.config.model import ModelSettings
 from monitor.core.times import DAY, HOUR, MINUTE, SECOND, iso
-from monitor.engine import engine
+from monitor.engine import alerting
 from monitor.runtime.replay.run import replay
 from tests.driver import START, Driver
 from tests.running import WATCHED, command, positives, send_until
@@ -152,7 +152,7 @@ def test_a_removed_model_is_listed_as_resolved(tmp_path):
 
 
 def test_a_daemon_keeps_the_latest_and_a_replay_keeps_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "NOTIFICATIONS_KEPT", 3)
+    monkeypatch.setattr(alerting, "NOTIFICATIONS_KEPT", 3)
     minutes = [POOR, GOOD, GOOD] * 3
     everything = listed(replayed(tmp_path, m=minutes))
     assert len(everything) == 6

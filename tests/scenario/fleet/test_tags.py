@@ -37,7 +37,7 @@ def test_a_firing_alert_moves_to_its_new_team_and_ends_for_both(tmp_path):
 
         def for_alertmanager():
             engine = driver.engine
-            sent = engine.router.for_alertmanagers({"am": LIMITS_ONLY}, engine.alert_history, (), driver.now)
+            sent = engine.alerting.router.for_alertmanagers({"am": LIMITS_ONLY}, engine.alert_history, (), driver.now)
             engine.commit()
             return [(alert.is_firing, alert.labels) for notification in sent for alert in notification.alerts]
 

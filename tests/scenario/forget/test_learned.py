@@ -68,7 +68,7 @@ def test_an_id_leaves_the_examples_of_every_stored_alert(tmp_path):
         model.serve(10 * MINUTE, flip(0.4))
         engine, alerts = model.engine, model.engine.models[MODEL].alerts
         alerts.revise(lambda alert: msgspec.structs.replace(alert, examples=("ann-7", "bob-8")))
-        engine.notification_log.alertmanagers["pager"] = {alert.id: alert for alert in engine.firing}
+        engine.alerting.notification_log.alertmanagers["pager"] = {alert.id: alert for alert in engine.firing}
         engine.reset_baseline(MODEL, None, None)
         model.advance(model.now)
         add_to_outbox(model.database, "all", msgspec.json.encode(model.notifications[-1]))

@@ -9,8 +9,7 @@ import pytest
 
 from monitor.config.settings import Settings
 from monitor.core.times import DAY
-from monitor.engine.engine import Counts
-from monitor.engine.recounts import Recounts
+from monitor.engine.counts import Counts, Recounts
 from monitor.engine.schedule import Clock
 from monitor.ingest.batch import Records, Reject, Share
 from monitor.ingest.decoder import Decoder

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor.core.times import DAY, HOUR, MINUTE, from_datetime
-from monitor.engine.engine import STATUSES
+from monitor.engine.counts import STATUSES
 from tests.driver import START, Driver, alike, values
 from tests.unit.join.reference import Reference
 

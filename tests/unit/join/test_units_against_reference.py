@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from monitor.aggregates.deltas import combine
 from monitor.config.model import ModelSettings
 from monitor.core.times import HOUR, MAX_TIME
+from monitor.engine.counts import STATUSES
 from monitor.engine.encoder import Encoder
-from monitor.engine.engine import STATUSES
 from monitor.experiments.state import ExperimentSetState
 from monitor.ingest.decoder import Decoder
 from monitor.join import unit_limits

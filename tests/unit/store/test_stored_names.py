@@ -20,12 +20,11 @@ from monitor.checks.arrivals import UnclaimedRejects
 from monitor.checks.early import EarlyState
 from monitor.config.last_good import LastGood
 from monitor.engine.batches import StoredBatch
+from monitor.engine.counts import Counts, KeptReject, Recounts
 from monitor.engine.delayed_settings import DelayedSettings
-from monitor.engine.engine import Counts, KeptReject
-from monitor.engine.pipeline import ShardJoinStats
-from monitor.engine.recounts import Recounts
 from monitor.engine.resets import ResetsState
 from monitor.engine.schedule import Clock
+from monitor.engine.stages import ShardJoinStats
 from monitor.experiments.state import ExperimentSetState
 from monitor.join.codebook import StoredSchema
 from monitor.join.dictionary import DictState

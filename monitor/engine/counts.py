@@ -1,15 +1,36 @@
-"""Moves events from the status under which they were first counted to the status that a catch-up has given them.
+"""Counts the events by status, and the rejects by reason and by model.
 
-An event of a removed model is rejected as `unknown_model`. Once the model is back and has read it, the report counts
-that event as `accepted`, and no longer as rejected. A Prometheus counter may never fall, so there the event keeps its
-first status. Either way it counts once.
+A catch-up can give an event a new status. An event of a removed model is rejected as `unknown_model`. Once the model is
+back and has read it, the report counts that event as `accepted`, and no longer as rejected. A Prometheus counter may
+never fall, so there the event keeps its first status. Either way it counts once.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from monitor.alerting.alert import NO_MODEL
 from monitor.ingest.batch import Reject
+
+STATUSES = ("accepted", "duplicate", "late", "rejected", "skipped")
+
+
+@dataclass
+class Counts:
+    """How many events got each status, and how many were rejected for each reason."""
+
+    statuses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
+    reasons: dict[str, int] = field(default_factory=dict)
+
+    def add(self, statuses: Mapping[str, int], rejects: Iterable[Reject] = ()) -> "Counts":
+        for status, count in statuses.items():
+            self.statuses[status] += count
+        self.reasons = dict(Counter(self.reasons) + Counter(reject.reason for reject in rejects))
+        return self
+
+    def without(self, recounts: "Recounts") -> "Counts":
+        statuses = {status: count - recounts.statuses.get(status, 0) for status, count in self.statuses.items()}
+        return Counts(statuses, net(self.reasons, {}, recounts.reasons))
 
 
 @dataclass
@@ -41,6 +62,24 @@ class Recounts:
         self.statuses = net(self.statuses, added, removed.statuses)
         self.reasons = net(self.reasons, Counter(reject.reason for reject in rejects[: added["rejected"]]), first)
         return removed
+
+
+@dataclass(frozen=True)
+class KeptReject:
+    time: int | None  # by the wall clock; None in a replay
+    reject: Reject
+
+
+def rejects_by_model(rejects: Iterable[Reject], models: Collection[str]) -> dict[str, list[Reject]]:
+    """Groups rejects by model.
+
+    If exactly one model is configured, it also gets the rejects that name no known model. Otherwise those rejects are
+    *unclaimed*, and are listed under NO_MODEL.
+    """
+    by_model, fallback = defaultdict(list), next(iter(models)) if len(models) == 1 else NO_MODEL
+    for reject in rejects:
+        by_model[reject.model or fallback].append(reject)
+    return by_model
 
 
 def _at_most(total: int, counts: Mapping[str, int]) -> Counter[str]:
