@@ -57,6 +57,7 @@ def break_commits(connection, monkeypatch):
 @pytest.mark.parametrize("fault", [break_each_statement_once, break_commits])
 def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_webhook, monkeypatch, request, caplog):
     monkeypatch.setattr("monitor.windows.buckets.COMPACT_AT_BLOCKS", 3)
+    monkeypatch.setattr("monitor.join.index.SPILL_BYTES", 1000)
     webhook = start_webhook()
     settings = {"models": {"m": WATCHED}, "notify": [{"webhook": webhook.url, "match": LIMITS_ONLY}]}
     if source == "kafka":
@@ -112,4 +113,5 @@ def test_nothing_is_lost_or_counted_twice(fault, source, start_inside, start_web
         written = {found[1] for key in broken if (found := re.match(r'INSERT INTO "?(\w+)', key))}
         assert "BEGIN" in broken
         unused = {"charter", "shards", "digests"} | ({"offsets"} if source == "http" else set())
-        assert written | {"inbox"} == schema.metadata.tables.keys() - unused
+        # The inbox is written only if events come during a job, and the others only after longer traffic.
+        assert written | {"inbox", "fits", "unclaimed"} == schema.metadata.tables.keys() - unused

@@ -10,10 +10,11 @@ def test_a_start_says_when_commits_are_missing(start_daemon, fate):
     daemon = start_daemon({"models": {"m": PLAIN}})
     daemon.predict(scored(range(10)))
     daemon.process.stop()
+    log = daemon.config.parent / "state" / "monitor.sqlite-wal"
+    assert not log.exists(), f"a clean stop moves the log into the database: {daemon.log}"
     daemon.process.start()
     daemon.predict(scored(range(10, 30)))
     daemon.process.kill()
-    log = daemon.config.parent / "state" / "monitor.sqlite-wal"
     if fate == "deleted":
         log.unlink()
     elif fate == "damaged":

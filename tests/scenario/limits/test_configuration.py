@@ -15,7 +15,7 @@ BOMBS = {
     "long aliases": (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 100_000}]", "it has over 4 MiB"),
     "a loop": ("models: &a {m: *a}", "an alias stands for what holds it"),
     "nesting": ("models: " + "[" * 1_000_000, "nested over 32 deep"),
-    "errors": (json.dumps({f"key{n}": 0 for n in range(20_000)}), "20,001 errors, and these are the first 100"),
+    "errors": (json.dumps({f"key{n}": 0 for n in range(20_000)}), "20,000 errors, and these are the first 100"),
 }
 
 

@@ -257,6 +257,7 @@ def test_a_state_from_a_backup_ignores_and_deletes_the_newer_files(tmp_path, sma
         assert database.index_folder.rebuilds == {"missing": 2}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("state", ["postgres"], indirect=True)
 def test_machines_that_share_a_database_never_use_each_others_outdated_files(state, small, tmp_path, monkeypatch):
     def on(machine):
