@@ -47,7 +47,9 @@ def test_a_curve_without_points_says_what_it_needs(open_dashboard, title, empty_
     shown = open_dashboard("classification").panel(title, empty_frames)
     series = [[each[axis]["matcher"]["options"] for axis in "xy"] for each in panel["options"]["series"]]
     drawn = [y for x, y in series if {x, y} <= shown.fields.keys()]
-    assert drawn == ["Needs a binary model with scores, and labels in this window"]
+    assert drawn == [
+        "Needs a binary model with scores, and labels in this window: 500 if the daemon has over 50 models"
+    ]
     assert shown.fields[drawn[0]]["config"]["color"]["fixedColor"] == "transparent"
 
 
