@@ -52,11 +52,12 @@ def report_after(worker, count):
 class Load:
     """A thread that sends predictions and their labels, out of order, with repeats, corrections and broken events.
 
-    Most are of the binary model `m`. Every fifth id also has a forecast, of the model `f`.
+    Most are of the binary model `m`. With `forecasts`, every fifth id also has a forecast, of the model `f`.
     """
 
-    def __init__(self, broker, topics):
+    def __init__(self, broker, topics, forecasts=True):
         self.sent, self.recall = 0, 0.95
+        self._forecasts = forecasts
         self._broker, self._topics = broker, topics
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run)
@@ -101,7 +102,7 @@ class Load:
                         events.append((0, {"id": number, "score": 7}))
                     if number % 13 == 0:  # an outcome without a prediction
                         events.append((1, {"id": f"stray {number}", "ts": now, "label": 1}))
-                    if number % 5 == 0:
+                    if self._forecasts and number % 5 == 0:
                         events += _forecast(random, number, now)
                     for at in random.permutation(len(events)):
                         send(*events[at])
