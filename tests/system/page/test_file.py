@@ -152,7 +152,7 @@ def test_users_text_stays_text(visit, tmp_path):
     expect(section(page, "drift").locator(".ytick").filter(has_text="lt;")).to_have_text(r"<b>x</b>\n&lt;")
     history_of(page, "accuracy").hover()
     expect(page.locator(".hoverlayer").filter(has_text="country")).to_contain_text(f"country = {ODD_SHOWN}s: 0.5000")
-    assert (page.locator("script").count(), page.locator("a[*|href='/y']").count()) == (3, 0)
+    assert (page.locator("script").count(), page.locator("a[*|href='/y']").count()) == (4, 0)
 
 
 def test_long_tables_start_short_and_count_what_they_leave_out(visit, tmp_path):
