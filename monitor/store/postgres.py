@@ -1,5 +1,6 @@
 """Holds what is particular to PostgreSQL: connecting, and the advisory lock that allows only one writer."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from importlib.util import find_spec
 from typing import Any
@@ -62,7 +63,16 @@ def connect(url: str, exclusive: bool, idle_timeout: int | None) -> sql.Connecti
             raise InUse("another daemon is using it")
         connection.commit()
 
+    if idle_timeout:
+        sql.event.listen(engine, "do_executemany", _execute_one_by_one)
     return engine.connect()
+
+
+def _execute_one_by_one(cursor: Any, statement: str, rows: Sequence[Any], _: object) -> bool:
+    """Replaces the driver's pipeline. Within a pipeline the session is never idle, so it would never time out."""
+    for row in rows:
+        cursor.execute(statement, row)
+    return True
 
 
 def identity(connection: sql.Connection) -> str:
