@@ -246,6 +246,7 @@ class ModelPipeline(ModelStages):
 
     def check(self, is_live: bool) -> StepResult:
         """Runs the checks and experiments once, at the model's clock. It writes nothing, and notifies nobody."""
+        self._database.keep_alive()  # On a backlog, a cluster's evaluator runs many checks in one transaction.
         began = perf_counter()
         ended = run_checks(self, is_live)
         self.check_seconds = perf_counter() - began

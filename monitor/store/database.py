@@ -71,6 +71,7 @@ class Database:
         self._state = state
         self._own = _OwnConnection()
         self._changes_at_commit = 0
+        self._may_time_out = bool(idle_timeout)
         self.durable = durable
         self.is_local = isinstance(state, Path)
         self.folder = state if isinstance(state, Path) else Path(tempfile.gettempdir())
@@ -192,6 +193,11 @@ class Database:
         # A rollback would make the driver prepare its statements again, so the empty transaction is committed.
         self.commit()
         return True
+
+    def keep_alive(self) -> None:
+        """Restarts the `idle_timeout`, if there is one. Call it between the parts of long work that reads nothing."""
+        if self._may_time_out:
+            self.connection.execute(sql.select(1)).close()
 
     def bytes_used(self) -> int:
         if self.is_local:
