@@ -48,7 +48,7 @@ def evaluate_ratio_limit(
     `key_of` takes a version's and a segment's code. `judgeable` marks the groups whose labels are complete enough.
     """
     lengths = [period(limit.window)] if limit.window else [*view.timing.windows.values()]
-    basis = limit.basis if view.metrics[limit.metric].needs_labels else "provisional"
+    basis = limit.basis_for(view.metrics[limit.metric].needs_labels)
     read = partial(_read, view, limit, judgeable, inhibition)
     readings = [read(view.window(length, basis, segments=True)) for length in lengths]
     findings: dict[AlertKey, Finding] = {}
@@ -90,7 +90,7 @@ def _read(
 
 
 def _is_named(view: ModelView, limit: Limit, segment: int) -> bool:
-    """Says whether a limit is about a group. Unless it names them, it is not about the cases that have no group."""
+    """Says whether a limit watches a group. The reference group and `__missing__` are watched only if named."""
     if not segment:
         return False
     entry, references = view.codebook.segments[segment], view.settings.fairness
@@ -112,8 +112,7 @@ def _is_past(limit: Limit, low: Floats, high: Floats) -> Bools:
 def _breach(view: ModelView, limit: Limit, key: AlertKey, reading: _Reading, group: int) -> Breach:
     window = reading.window
     shown = window.stats.estimate(view.metrics[limit.metric]).at(group)
-    is_under = limit.below is not None and shown.value < limit.below
-    side = f"below the limit of {limit.below:g}" if is_under else f"above the limit of {limit.above:g}"
+    side = limit.describe_breach(is_under=limit.below is not None and bool(shown.value < limit.below))
     summary = (
         f"{limit.metric}{key.segment_phrase} is {shown.value:.3g} ({shown.low:.3g} to {shown.high:.3g}) against the "
         f"reference group {view.settings.fairness[key.segment or '']}, {side}, on {shown.n:,.0f} cases in the "

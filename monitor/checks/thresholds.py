@@ -56,7 +56,7 @@ def _evaluate_limit(
 ) -> CheckResult[Any]:
     window_name = limit.window or next(iter(view.timing.windows))
     metric = view.metrics[limit.metric]
-    basis = limit.basis if metric.needs_labels else "provisional"
+    basis = limit.basis_for(metric.needs_labels)
     window = view.window(period(window_name), basis, segments=bool(limit.segment))
     stats = window.stats
     estimate = metric.estimate(stats)
@@ -95,7 +95,7 @@ def _evaluate_ratio(
     findings, was_judged = evaluate_ratio_limit(view, limit, firing, key_of, judgeable, inhibition)
     if firing:
         length = period(limit.window) if limit.window else max(view.timing.windows.values())
-        basis = limit.basis if view.metrics[limit.metric].needs_labels else "provisional"
+        basis = limit.basis_for(view.metrics[limit.metric].needs_labels)
         findings += _ended(view, limit, firing, view.window(length, basis, segments=True))
     return CheckResult(findings, could_fire=could_fire or was_judged)
 
@@ -123,7 +123,7 @@ def _ended(view: ModelView, limit: Limit, firing: list[AlertKey], window: Window
 
 
 def _summary(limit: Limit, key: AlertKey, window: Window, estimate: Estimate, group: int, is_under: bool) -> str:
-    side = f"below the limit of {limit.below:g}" if is_under else f"above the limit of {limit.above:g}"
+    side = limit.describe_breach(is_under)
     return (
         f"{limit.metric}{key.segment_phrase} is {estimate.value[group]:.4g}, {side}, on {estimate.n[group]:,.0f} "
         f"cases in the {format_duration(window.end - window.start)} up to {iso(window.end)}."

@@ -88,6 +88,13 @@ class Limit(Section):
             raise ValueError("`below` must be less than `above`, or every value raises the alert")
         return self
 
+    def basis_for(self, needs_labels: bool) -> Basis:
+        """Return the basis of the window to judge. A metric that needs no labels does not wait for them."""
+        return self.basis if needs_labels else "provisional"
+
+    def describe_breach(self, is_under: bool) -> str:
+        return f"below the limit of {self.below:g}" if is_under else f"above the limit of {self.above:g}"
+
 
 def window_problems(name: str, validated: dict[str, Any]) -> Iterator[str]:
     if period(name) % (validated.get("bucket") or 1):
