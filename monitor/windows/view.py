@@ -75,7 +75,7 @@ class ModelView:
         return self._windows[key]
 
     def whole_days(self, length: int, basis: Basis, segments: bool = False) -> Window:
-        """Returns the latest window that ends at midnight. It may be longer than the buckets keep their resolution."""
+        """Returns the latest window that ends at midnight UTC. Its edges stay exact after buckets are rolled up."""
         if self.mature_until is None:
             basis = "provisional"
         end, key = floor(self.end(basis), DAY), ("days", length, basis, segments)
