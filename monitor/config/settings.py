@@ -1,4 +1,4 @@
-"""Defines `Settings`, the root of the configuration, and its sections for Kafka and the cluster.
+"""Defines `Settings`, the root of the configuration, and its section for the cluster.
 
 The validators here check the rules that span sections, such as that an experiment's model exists.
 """
@@ -35,17 +35,16 @@ from monitor.config.base import (
     Section,
     as_list,
     as_mapping,
-    duration,
     raise_problems,
 )
 from monitor.config.experiment import ExperimentSettings, model_problems, with_covariate_fields
-from monitor.config.kafka_options import confluent_options, is_secret_option, kafka_python_options
+from monitor.config.kafka import KafkaSettings
+from monitor.config.kafka_options import is_secret_option
 from monitor.config.last_good import FileStatus
 from monitor.config.match import named_models, no_such_model, unknown_labels
 from monitor.config.model import ModelSettings
 from monitor.config.receivers import GrafanaSettings, Receiver, is_http, receiver_names
 from monitor.config.sections import RowSettings
-from monitor.config.source import Topics
 from monitor.core.times import MINUTE, SECOND
 
 MAX_SHARDS = 1024
@@ -86,78 +85,6 @@ class ClusterSettings(Section):
         if not 6 * SECOND <= timeout <= 15 * MINUTE:
             raise ValueError("should be from 6s to 15m, which is what a broker allows by default")
         return timeout
-
-
-class SchemaRegistry(Section):
-    url: SecretStr
-    """The registry's URL. It may hold `USER:PASSWORD@`."""
-    ca_file: FilePath | None = None
-    """The file with a private CA's certificate, in PEM format."""
-
-    @field_validator("url")
-    @classmethod
-    def _validate_url(cls, url: SecretStr) -> SecretStr:
-        if not is_http(url.get_secret_value()):
-            raise ValueError("should be a URL that starts with http:// or https://")
-        return url
-
-
-class KafkaSettings(Section):
-    bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)]
-    """The brokers to connect to: one `host:port`, or a list."""
-    predictions: Topics = ("predictions",)
-    """The topic of predictions, or a list of topics, for the models that name no topics of their own."""
-    outcomes: Topics = ("outcomes",)
-    """The topic of outcomes, or a list of topics. A topic cannot be under both `predictions` and `outcomes`."""
-    group: Name = "model-monitor"
-    """The consumer group whose offsets the daemon sets, so that tools can show its lag."""
-    start: Literal["earliest", "latest"] | int = "earliest"
-    """Where to start in a topic that the daemon has not looked for before: `earliest`, `latest`, or a duration back
-    such as `6h`. A model that is added later starts there too, at most `wait` + `grace` + `baseline` back."""
-    client: Literal["kafka-python", "confluent"] = "kafka-python"
-    """The library that reads Kafka: `kafka-python`, or `confluent`, which takes less CPU. `confluent` needs the extra
-    of that name, and is for a single daemon."""
-    options: dict[str, Any] = Field({}, repr=False)
-    """Options for the client's consumer, under that client's own names, such as those for TLS and SASL."""
-    schema_registry: SchemaRegistry | None = None
-    """A Confluent Schema Registry, for Avro or for JSON under a schema. Give its URL alone, or its keys."""
-
-    @property
-    def servers(self) -> list[str]:
-        return [server.strip() for entry in self.bootstrap_servers for server in entry.split(",")]
-
-    @field_validator("schema_registry", mode="before", json_schema_input_type=SchemaRegistry | str | None)
-    @classmethod
-    def _accept_bare_url(cls, value: object) -> object:
-        return {"url": value} if isinstance(value, str) else value
-
-    @field_validator("bootstrap_servers")
-    @classmethod
-    def _refuse_credentials(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
-        if any("@" in server for server in servers):
-            raise ValueError("should be host:port; a user and a password go under `options`")
-        return servers
-
-    @field_validator("start", mode="before", json_schema_input_type=Literal["earliest", "latest"] | Duration)
-    @classmethod
-    def _parse_start(cls, value: object) -> object:
-        try:
-            return value if value in ("earliest", "latest") else duration(value)
-        except ValueError:
-            raise ValueError(f"{value!r} is not earliest, latest or a duration such as 6h") from None
-
-    @field_validator("options")
-    @classmethod
-    def _validate_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        if "client" not in info.data:  # the client is invalid, and its error is reported instead
-            return options
-        return confluent_options(options) if info.data["client"] == "confluent" else kafka_python_options(options)
-
-    @model_validator(mode="after")
-    def _require_separate_topics(self) -> Self:
-        if shared := set(self.predictions) & set(self.outcomes):
-            raise ValueError(f"the topic {min(shared)} is under both `predictions` and `outcomes`")
-        return self
 
 
 class Settings(Section):

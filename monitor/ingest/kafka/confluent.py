@@ -26,8 +26,8 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
+from monitor.config.kafka import KafkaSettings
 from monitor.config.kafka_options import OWN_CONFLUENT_OPTIONS
-from monitor.config.settings import KafkaSettings
 from monitor.core.times import SECOND, monotonic_us
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.kafka.client import NO_TOPIC_ID, TIMEOUT_MS, ClientError, Headers, Messages, Partition, Topic

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from monitor.config.settings import KafkaSettings
+from monitor.config.kafka import KafkaSettings
 from monitor.core.errors import UserError
 from monitor.core.times import SECOND, WallClock
 from monitor.ingest.batch import NO_TIME, Kind, Records

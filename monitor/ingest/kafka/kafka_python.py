@@ -14,8 +14,8 @@ from kafka.net.compat import KafkaNetClient
 from kafka.net.manager import KafkaConnectionManager
 from kafka.net.selector import NetworkSelector
 
+from monitor.config.kafka import KafkaSettings
 from monitor.config.kafka_options import OWN_KAFKA_PYTHON_OPTIONS
-from monitor.config.settings import KafkaSettings
 from monitor.core.times import monotonic_us
 from monitor.ingest.kafka.batches import UnreadableValue, checked_batches
 from monitor.ingest.kafka.client import NO_TOPIC_ID, TIMEOUT_MS, ClientError, Messages, Partition, Topic

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Set
 from contextlib import closing, suppress
 
-from monitor.config.settings import KafkaSettings
+from monitor.config.kafka import KafkaSettings
 from monitor.core.times import MAX_TIME, MINUTE, SECOND, WallClock
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, Polled, SourceCheckpoint, Topics, client_class

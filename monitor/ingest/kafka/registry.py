@@ -19,7 +19,7 @@ from urllib.parse import quote
 import requests
 from urllib3.exceptions import HTTPError
 
-from monitor.config.settings import SchemaRegistry
+from monitor.config.kafka import SchemaRegistry
 from monitor.core.errors import UserError
 from monitor.core.times import MIN_TIME, MINUTE, monotonic_us
 from monitor.ingest.batch import Unreadable

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from xxhash import xxh3_64_hexdigest
 
-from monitor.config.settings import ClusterSettings, KafkaSettings, Settings
+from monitor.config.kafka import KafkaSettings
+from monitor.config.settings import ClusterSettings, Settings
 from monitor.core.errors import UserError
 from monitor.core.times import MINUTE, WallClock, about, from_datetime
 from monitor.engine.delayed_settings import DelayedSettings

@@ -11,7 +11,7 @@ import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.errors import KafkaError
 
-from monitor.config.settings import KafkaSettings
+from monitor.config.kafka import KafkaSettings
 from monitor.core.times import HOUR, MINUTE, SECOND, WallClock, now
 from monitor.ingest.batch import Unreadable
 from monitor.ingest.kafka.client import ClientError

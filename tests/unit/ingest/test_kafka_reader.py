@@ -5,7 +5,7 @@ import time
 from socketserver import BaseRequestHandler, TCPServer
 from threading import Thread
 
-from monitor.config.settings import KafkaSettings
+from monitor.config.kafka import KafkaSettings
 from monitor.core.times import WallClock
 from monitor.ingest.kafka.connection import SourceCheckpoint
 from monitor.ingest.kafka.reader import Reader

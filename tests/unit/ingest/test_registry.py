@@ -8,7 +8,7 @@ from decimal import Decimal
 import fastavro
 import pytest
 
-from monitor.config.settings import SchemaRegistry
+from monitor.config.kafka import SchemaRegistry
 from monitor.core.times import MINUTE, monotonic_us
 from monitor.ingest.kafka.registry import Registry, RegistryDown
 from tests.unit.ingest.registry import StandIn, framed, zigzag

@@ -1,0 +1,82 @@
+"""Defines the section `kafka`: the brokers, the topics, the client's options and the schema registry."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationInfo, field_validator, model_validator
+
+from monitor.config.base import Duration, FilePath, Name, Section, as_list, duration
+from monitor.config.kafka_options import confluent_options, kafka_python_options
+from monitor.config.receivers import is_http
+from monitor.config.source import Topics
+
+
+class SchemaRegistry(Section):
+    url: SecretStr
+    """The registry's URL. It may hold `USER:PASSWORD@`."""
+    ca_file: FilePath | None = None
+    """The file with a private CA's certificate, in PEM format."""
+
+    @field_validator("url")
+    @classmethod
+    def _validate_url(cls, url: SecretStr) -> SecretStr:
+        if not is_http(url.get_secret_value()):
+            raise ValueError("should be a URL that starts with http:// or https://")
+        return url
+
+
+class KafkaSettings(Section):
+    bootstrap_servers: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)]
+    """The brokers to connect to: one `host:port`, or a list."""
+    predictions: Topics = ("predictions",)
+    """The topic of predictions, or a list of topics, for the models that name no topics of their own."""
+    outcomes: Topics = ("outcomes",)
+    """The topic of outcomes, or a list of topics. A topic cannot be under both `predictions` and `outcomes`."""
+    group: Name = "model-monitor"
+    """The consumer group whose offsets the daemon sets, so that tools can show its lag."""
+    start: Literal["earliest", "latest"] | int = "earliest"
+    """Where to start in a topic that the daemon has not looked for before: `earliest`, `latest`, or a duration back
+    such as `6h`. A model that is added later starts there too, at most `wait` + `grace` + `baseline` back."""
+    client: Literal["kafka-python", "confluent"] = "kafka-python"
+    """The library that reads Kafka: `kafka-python`, or `confluent`, which takes less CPU. `confluent` needs the extra
+    of that name, and is for a single daemon."""
+    options: dict[str, Any] = Field({}, repr=False)
+    """Options for the client's consumer, under that client's own names, such as those for TLS and SASL."""
+    schema_registry: SchemaRegistry | None = None
+    """A Confluent Schema Registry, for Avro or for JSON under a schema. Give its URL alone, or its keys."""
+
+    @property
+    def servers(self) -> list[str]:
+        return [server.strip() for entry in self.bootstrap_servers for server in entry.split(",")]
+
+    @field_validator("schema_registry", mode="before", json_schema_input_type=SchemaRegistry | str | None)
+    @classmethod
+    def _accept_bare_url(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
+
+    @field_validator("bootstrap_servers")
+    @classmethod
+    def _refuse_credentials(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
+        if any("@" in server for server in servers):
+            raise ValueError("should be host:port; a user and a password go under `options`")
+        return servers
+
+    @field_validator("start", mode="before", json_schema_input_type=Literal["earliest", "latest"] | Duration)
+    @classmethod
+    def _parse_start(cls, value: object) -> object:
+        try:
+            return value if value in ("earliest", "latest") else duration(value)
+        except ValueError:
+            raise ValueError(f"{value!r} is not earliest, latest or a duration such as 6h") from None
+
+    @field_validator("options")
+    @classmethod
+    def _validate_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if "client" not in info.data:  # the client is invalid, and its error is reported instead
+            return options
+        return confluent_options(options) if info.data["client"] == "confluent" else kafka_python_options(options)
+
+    @model_validator(mode="after")
+    def _require_separate_topics(self) -> Self:
+        if shared := set(self.predictions) & set(self.outcomes):
+            raise ValueError(f"the topic {min(shared)} is under both `predictions` and `outcomes`")
+        return self
