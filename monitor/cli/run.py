@@ -1,7 +1,7 @@
 """Implements `run` and `demo`, which run the daemon in this process until a signal ends it."""
 
 import logging
-import queue
+import os
 import signal
 import tempfile
 from importlib.resources import as_file
@@ -52,9 +52,7 @@ def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str =
 
     for handler in logging.getLogger().handlers:
         handler.addFilter(escape_log_record)
-    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda received, _: signals.put(received))
+    signals = _catch_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     # The first settings decide between a daemon and a worker, which then gets them without a second read.
     first = [read_and_warn()]
 
@@ -67,7 +65,7 @@ def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str =
     ):
         log.info("Watching %s on http://%s", ", ".join(service.settings.models), address)
         say(*greeting.format(address=address).splitlines())
-        while signals.get() == signal.SIGHUP:
+        while os.read(signals, 1)[0] == signal.SIGHUP:
             try:
                 service.reload()
             except (UserError, Unavailable) as error:
@@ -76,6 +74,20 @@ def serve(read_settings: ReadSettings, feed: Feed | None = None, greeting: str =
             except Exception:
                 log.exception("The configuration was not reloaded")
     log.info("Stopped")
+
+
+def _catch_signals(*numbers: int) -> int:
+    """Returns a pipe from which each of these signals can be read, as one byte.
+
+    A handler in Python cannot wake the main thread if the signal comes just before that thread blocks, or reaches
+    another thread.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    return reading
 
 
 def run(config: Config) -> None:

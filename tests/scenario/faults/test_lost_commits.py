@@ -11,7 +11,7 @@ def test_a_start_says_when_commits_are_missing(start_daemon, fate):
     daemon.predict(scored(range(10)))
     daemon.process.stop()
     log = daemon.config.parent / "state" / "monitor.sqlite-wal"
-    assert not log.exists(), f"a clean stop moves the log into the database: {daemon.log}"
+    assert not log.exists(), "a clean stop moves the log into the database"
     daemon.process.start()
     daemon.predict(scored(range(10, 30)))
     daemon.process.kill()
