@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from monitor.config.base import Name, Section, as_list
 
@@ -26,6 +26,9 @@ Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(m
 Filter = dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]]
 """For each path, the values that an event may have there."""
 Format = Literal["plain", "cloudevents", "debezium"]
+ONE_EVENT_FORMATS = ("plain", "cloudevents", "debezium")
+"""The formats in which a message is one event, unless `each` is set. Any other format splits a call into its rows."""
+MAX_COLUMNS = 20_000
 
 
 @lru_cache(maxsize=16_384)
@@ -78,6 +81,11 @@ class Source(Section):
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
     """The envelope around each event: `plain` (none), `cloudevents` or `debezium`."""
+    each: Name | None = None
+    """The path of a list in the message, each element of which is one event. Other paths then start at the element.
+    `$message.` reaches the rest of the message, and `$element` is the element itself."""
+    columns: Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(max_length=MAX_COLUMNS)] = ()
+    """Names for the values of a row that is a list or a single value, in order, such as `[amount, age]`."""
     where: Filter = Field({})
     """A filter. An event is read only if each path has the given value, or one of a list of values. Matching
     ignores letter case, and `2.0` matches `2`. The filter applies to files and HTTP too."""
@@ -85,6 +93,43 @@ class Source(Section):
     """Overrides entries of the model's `fields`, for this kind of event only."""
     time: Time | None = None
     """Replaces the model's `time`, for this kind of event only."""
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether a message may hold several events."""
+        return self.each is not None or self.format not in ONE_EVENT_FORMATS
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a message is an event as it stands."""
+        return self.format == "plain" and self.each is None
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """The settings that decide which events a message holds."""
+        return self.format, self.each, self.columns
+
+    @field_validator("each")
+    @classmethod
+    def _validate_each(cls, path: str | None, info: ValidationInfo) -> str | None:
+        if path and info.data.get("format", "plain") not in ONE_EVENT_FORMATS:
+            raise ValueError(f"`format: {info.data['format']}` splits a call into its rows already; remove `each`")
+        if path and path.startswith(("$message", "$element")):
+            raise ValueError("this path starts at the message; write it as `predictions` or `result.rows`")
+        if path == EACH:
+            raise ValueError("a message is an object; give the path of the list within it, such as `predictions`")
+        return path and path.removesuffix(EACH)
+
+    @field_validator("columns")
+    @classmethod
+    def _validate_columns(cls, columns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if columns and info.data.get("format") in ONE_EVENT_FORMATS and info.data.get("each", "") is None:
+            raise ValueError("this names the values of a row, so it needs `each`, or a serving platform's `format`")
+        if len(set(columns)) < len(columns):
+            raise ValueError("a column is listed twice")
+        if any(name.startswith("$") for name in columns):
+            raise ValueError("a column's name cannot start with $")
+        return columns
 
 
 class OutcomeSource(Source):

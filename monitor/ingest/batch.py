@@ -57,6 +57,8 @@ class Unreadable:
     detail: str
     text: str
     """The record's text, as far as it is known, for the reject's excerpt."""
+    context: Document | None = field(default=None, compare=False, repr=False)
+    """For a row of a call, its reserved keys. They tell which model the row was meant for."""
 
 
 Row = tuple[int, Document | Unreadable, int]
@@ -150,7 +152,7 @@ class Events:
 
     - `id_hi` and `id_lo`: the halves of the id's 128-bit hash. With `join_on: unit`, `id_lo` is the unit's hash
       instead. `id_hi` is then a hash of the id and the unit, or 0 for an outcome that is not inline.
-    - `position`: the record's position in its source.
+    - `position`: the record's position in its source. The events of one message share it.
     - `ts` and `arrival`: the event's own timestamp, and its record's arrival time.
     - `lag`: the time from its arrival until the daemon received it.
     """
@@ -218,13 +220,18 @@ class Batch:
     """Pairs of a model's name and its events. A model may occur more than once."""
     rejects: list[Reject] = field(default_factory=list)
     skipped: int = 0
-    """The number of records that were left out on purpose, such as tombstones and those that `where` filters out."""
+    """The number of events that were left out on purpose, such as tombstones and those that `where` filters out."""
     bad_values: list[BadValue] = field(default_factory=list)
     """The offending value of each reject that a single field value caused."""
     unclaimed: list[tuple[str, Ints]] = field(default_factory=list)
     """The positions of the records that no model took, each group with one of UNCLAIMED_REASONS."""
+    unclaimed_rows: list[tuple[str, Ints]] = field(default_factory=list)
+    """The same for the rows of calls. A record's position is repeated for each row that no model took."""
     claimed: list[tuple[str, Ints]] = field(default_factory=list)
-    """If the records were reread, each model with the positions of the records that it took or rejected."""
+    """If the records were reread, each model with a position for each event that it took or rejected.
+
+    A row that another reader's model has too is left out.
+    """
     recounted: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many of the claimed records were unclaimed when they were first read, by model and reason."""
 
@@ -245,5 +252,6 @@ class Batch:
         self.skipped += other.skipped
         self.bad_values += other.bad_values
         self.unclaimed += other.unclaimed
+        self.unclaimed_rows += other.unclaimed_rows
         self.claimed += other.claimed
         self.recounted += other.recounted

@@ -16,7 +16,20 @@ from monitor.config.model import ModelSettings
 from monitor.config.settings import Settings
 from monitor.core.times import MAX_TIME
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, WHOLE, BadValue, Batch, Events, Kind, Records, Reject, Share, Unreadable
+from monitor.ingest.batch import (
+    KINDS,
+    WHOLE,
+    BadValue,
+    Batch,
+    Document,
+    Events,
+    Kind,
+    Records,
+    Reject,
+    Share,
+    Unreadable,
+)
+from monitor.ingest.calls import ROW, row_excerpt
 from monitor.ingest.envelopes import HEADERS, KEY
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt
@@ -108,6 +121,7 @@ class Decoder:
     def _decode_chunk(self, records: Records, latest: int, share: Share) -> tuple[_Decoded, Batch]:
         """Return the events of some records, and a batch that has only their rejects and skips."""
         routed, unreadable = self.route(records, typed=True)
+        claimed = list(self.router.claimed(routed, share)) if share.is_reread else []
         routed, unreadable = routed.cut_to(share), {} if share.is_reread else unreadable
         events, bad_values, rejects = [], [], defaultdict[int, list[Reject]](list)
 
@@ -116,22 +130,24 @@ class Decoder:
             rejects[index].append(_reject(records, index, problem.reason, problem.detail, topic_owner))
         for index, (name, kind, problem) in routed.bad_envelopes.items():
             rejects[index].append(_reject(records, index, problem.reason, problem.detail, name, kind))
-        for index, name in routed.unknown.items():
-            reject = _reject(records, index, "unknown_model", self._explain_unknown_model(name))
+        for index, name, event in [*((*each, None) for each in routed.unknown.items()), *routed.unknown_rows]:
+            reject = _reject(records, index, "unknown_model", self._explain_unknown_model(name), row=event)
             rejects[index].append(replace(reject, unknown_model=name[: parse.MAX_NAME_LENGTH] or None))
         for name, kind, (indexes, objects) in routed.events:
             columns = Columns(objects, self.router.mappings[name, kind])
+            source = columns.mapping.source
             events.append((name, kind, self._models[name].decode(columns, records, indexes, latest)))
             for row, (reason, detail, value) in sorted(columns.problems.items()):
                 index = int(indexes[row])
-                rejects[index].append(_reject(records, index, reason, detail, name, kind))
+                event = columns.documents[row] if source.has_rows else None
+                rejects[index].append(_reject(records, index, reason, detail, name, kind, event, source.each))
                 if value is not None:
                     bad_values.append(BadValue(name, kind, reason, value))
         in_order = [reject for index in sorted(rejects) for reject in rejects[index]]
         others = Batch([], in_order, routed.skipped, bad_values)
         others.unclaimed = [(reason, records.positions[indexes]) for reason, indexes in routed.unclaimed()]
-        if share.is_reread:
-            others.claimed = [(name, records.positions[parsed.indexes]) for name, _, parsed in routed.events]
+        others.unclaimed_rows = [(reason, records.positions[indexes]) for reason, indexes in routed.unclaimed_rows()]
+        others.claimed = [(name, records.positions[indexes]) for name, indexes in claimed]
         return events, others
 
     def _can_route(self, records: Records) -> bool:
@@ -168,10 +184,21 @@ class Decoder:
 
 
 def _reject(
-    records: Records, index: int, reason: str, detail: str, model: str | None = None, kind: Kind | None = None
+    records: Records,
+    index: int,
+    reason: str,
+    detail: str,
+    model: str | None = None,
+    kind: Kind | None = None,
+    row: Document | None = None,
+    each: str | None = None,
 ) -> Reject:
+    """Return the reject for a record, or for one `row` of it. `each` is the path of the list that the row is from."""
     origin, kind = records.origin(int(records.positions[index])), kind or records.kind or "prediction"
-    return Reject(kind, origin, reason, detail[:MAX_EXCERPT_LENGTH], model, excerpt(records.payloads[index]))
+    if row is None or (number := row.get(ROW)) is None:
+        return Reject(kind, origin, reason, detail[:MAX_EXCERPT_LENGTH], model, excerpt(records.payloads[index]))
+    detail = f"{each}[{number}]: {detail}" if each else f"row {number}: {detail}"
+    return Reject(kind, origin, reason, detail[:MAX_EXCERPT_LENGTH], model, row_excerpt(row))
 
 
 def _slice(records: Records, start: int, end: int) -> Records:

@@ -13,6 +13,8 @@ from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.json import as_document, excerpt, read_json
 
 KEY, HEADERS, ENVELOPE, DEFAULTS = "$key", "$headers", "$envelope", "$defaults"
+CARRIED = (KEY, HEADERS)
+"""The reserved keys that a message gets from its source, and passes on to its events."""
 _ATTRIBUTE_PREFIX = "ce_"
 _STRUCTURED_CONTENT_TYPE = "application/cloudevents"
 
@@ -39,7 +41,7 @@ def _unwrap_cloudevent(message: Document, kind: Kind) -> Unwrapped:
     # An outcome's CloudEvent has an id of its own, so the id of its prediction is in `subject`.
     subject = attributes.get("subject") if kind == "outcome" else None
     defaults = {"id": subject or attributes.get("id"), "ts": attributes.get("time")}
-    return event if isinstance(event, Unreadable) else _with_reserved_keys(event, message, attributes, defaults)
+    return event if isinstance(event, Unreadable) else with_reserved_keys(event, message, attributes, defaults)
 
 
 def _is_binary_mode(message: Document, headers: Document) -> bool:
@@ -82,7 +84,7 @@ def _unwrap_debezium(message: Document, kind: Kind) -> Unwrapped:
     if operation not in ("c", "r", "u", "d") or not isinstance(row, dict):
         return Unreadable("bad_envelope", "not a Debezium change: it has no op with its row", excerpt(message))
     defaults = {"ts": source.get("ts_ms") if isinstance(source, dict) else None, "retract": operation == "d"}
-    return _with_reserved_keys(row, message, change, defaults)
+    return with_reserved_keys(row, message, change, defaults)
 
 
 def is_placeholder(value: Any, defaults: Document) -> bool:
@@ -93,8 +95,8 @@ def is_placeholder(value: Any, defaults: Document) -> bool:
     return bool(defaults.get("retract")) and (value == 0 or str(value).startswith("1970-01-01"))
 
 
-def _with_reserved_keys(event: Document, message: Document, envelope: Document, defaults: Document) -> Document:
-    return event | {ENVELOPE: envelope, DEFAULTS: defaults} | {name: message.get(name) for name in (KEY, HEADERS)}
+def with_reserved_keys(event: Document, message: Document, envelope: Document, defaults: Document) -> Document:
+    return event | {ENVELOPE: envelope, DEFAULTS: defaults} | {name: message.get(name) for name in CARRIED}
 
 
 UNWRAPPERS: dict[Format, Callable[[Document, Kind], Unwrapped]] = {

@@ -17,10 +17,12 @@ from monitor.config.model import EVENT_FIELDS, ModelSettings
 from monitor.config.source import EACH, steps
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats
-from monitor.ingest.batch import Document, Kind
+from monitor.ingest.batch import Document, Kind, Unreadable
+from monitor.ingest.calls import ELEMENT, MESSAGE, PROBLEM, ROW
 from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_placeholder
 from monitor.ingest.objects import ABSENT, Dicts, Objects
-from monitor.ingest.parse import category, normalize, number, structure
+from monitor.ingest.parse import category, normalize, number
+from monitor.ingest.paths import IN_MESSAGE, follow, follow_each, is_shared, value_at
 from monitor.ingest.usual import NUMBER_TYPES, parse_usual, set_aside
 
 T = TypeVar("T")
@@ -28,6 +30,8 @@ INPUT_PARENTS = ("features", "segments")
 """The nested objects in which features and segments are looked for, before the event's top level."""
 VALUE_PARENTS = ("values",)
 """The same for business values."""
+INHERITED_FIELDS = ("id", "model", "version", "ts", "arm", "unit", "event_id", "outcome_ts", "retract")
+"""Under `each`, an element that lacks one of these fields takes its message's, unless `fields` gives it a path."""
 
 
 class FieldMapping:
@@ -39,14 +43,34 @@ class FieldMapping:
         self.source = settings.predictions if kind == "prediction" else settings.outcomes
         self.time = self.source.time or settings.time
         self.joins_by_unit = settings.labels.join_on == "unit"
-        self._configured = settings.fields | self.source.fields
+        self._configured = {
+            name: paths and tuple(map(self.own_path, paths))
+            for name, paths in (settings.fields | self.source.fields).items()
+            # A source with no elements, such as a reference file, has such a field under its own name.
+            if self.source.each or not any(path.startswith(ELEMENT) for path in paths or ())
+        }
         self.plain_paths = [*self.source.where, *filter(None, [settings.weight])]
         """The paths that settings other than `fields` name."""
         if kind == "prediction":
             self.plain_paths += settings.labels.possible_where
+        self.plain_paths = list(map(self.own_path, self.plain_paths))
         self._all_paths = [*self.plain_paths, *(path for paths in self._configured.values() for path in paths or ())]
         # A path in a composite id stays available to other fields: with `id: [customer, ts]`, `ts` is still read.
         self._taken_paths = {paths[0] for paths in self._configured.values() if paths and len(paths) == 1}
+
+    def own_path(self, path: str) -> str:
+        """Return a path as this source reads it. Where a message is one event, `$message.id` is just `id`."""
+        return path if self.source.has_rows else path.removeprefix(IN_MESSAGE)
+
+    def inherits(self, name: str) -> bool:
+        """Return whether an element that lacks a field takes the field of its message."""
+        return bool(self.source.each) and name in INHERITED_FIELDS and not self.is_remapped(name)
+
+    @cached_property
+    def shared_paths(self) -> tuple[str, ...]:
+        """The paths at which all rows of a call read the same value."""
+        inherited = [IN_MESSAGE + name for name in INHERITED_FIELDS if self.inherits(name)]
+        return (*inherited, *sorted(filter(is_shared, self._all_paths))) if self.source.has_rows else ()
 
     @cached_property
     def where(self) -> dict[str, set[str | float]]:
@@ -161,7 +185,7 @@ class Columns:
     def is_absent_from_batch(self, name: str) -> bool:
         """Return True if the events' keys show that none has the field. False does not prove that any has it."""
         paths = self.mapping.paths(name)
-        has_defaults = self.mapping.source.format != "plain"
+        has_defaults = not self.mapping.source.is_plain
         return not (has_defaults or any(path in self._keys or steps(path)[0] in self._keys for path in paths))
 
     def raw(self, name: str, under: tuple[str, ...] = (), absent: object = None) -> list[Any]:
@@ -179,13 +203,15 @@ class Columns:
 
     def at_path(self, path: str, absent: object = None) -> list[Any]:
         """Return the values at a path. A key spelled like the whole path, as in a CSV header, takes precedence."""
-        route = steps(path)
+        route = steps(path := self.mapping.own_path(path))
+        if self.mapping.source.has_rows and is_shared(path):
+            return self._shared_values(path, absent)
         if len(route) == 1 or route[0] not in self._keys:
             return self._objects.values(path, absent) if path in self._keys else [absent] * len(self)
         *parents, key = _leading_keys(route)
         if rest := route[len(parents) + 1 :]:
-            follow = _follow_each if EACH in rest else _follow
-            values = [follow(value, rest, absent) for value in self._nested(*parents).values(key, None)]
+            find = follow_each if EACH in rest else follow
+            values = [find(value, rest, absent) for value in self._nested(*parents).values(key, None)]
         else:
             values = self._nested(*parents).values(key, absent)
         return _overlaid(values, self._objects, path)
@@ -210,6 +236,9 @@ class Columns:
 
         A placeholder, such as the 1970 timestamp in a row that Debezium deleted, counts as a gap.
         """
+        if self.mapping.inherits(name) and any(gaps := [value in (None, "", absent) for value in values]):
+            inherited = zip(values, self._shared_values(IN_MESSAGE + name, absent), gaps, strict=True)
+            values = [other if is_gap and other is not absent else value for value, other, is_gap in inherited]
         if self.mapping.source.format == "plain":
             return values
         return [
@@ -243,6 +272,26 @@ class Columns:
         """Mark a row as rejected, unless an earlier problem has done so."""
         self.problems.setdefault(row, Problem(reason, detail, value))
 
+    @cached_property
+    def row_numbers(self) -> list[int | None]:
+        """Each event's number within its call, or None if it is its message's only event."""
+        return self._objects.values(ROW, None) if self.mapping.source.has_rows else [None] * len(self)
+
+    @cached_property
+    def unreadable(self) -> dict[int, Unreadable]:
+        """The rows that their adapter could not read."""
+        problems = enumerate(self._objects.values(PROBLEM) if self.mapping.source.has_rows else ())
+        return {row: problem for row, problem in problems if isinstance(problem, Unreadable)}
+
+    def _shared_values(self, path: str, absent: object) -> list[Any]:
+        """Return the values at a path that leads out of the row. The path is followed once for each call."""
+        values, call, value = [], None, absent
+        for event in self.documents:
+            if (own := event.get(MESSAGE, event)) is not call:
+                call, value = own, value_at(event, path, absent)
+            values.append(value)
+        return values
+
     def _nested(self, *keys: str) -> Objects:
         if keys not in self._nested_cache:
             self._nested_cache[keys] = self._nested(*keys[:-1]).nested(keys[-1])
@@ -266,28 +315,3 @@ def _overlaid(values: list[Any], objects: Objects, key: str) -> list[Any]:
     if (own := objects.values_of_all(key)) is not None:
         return own
     return [other if value is ABSENT else value for value, other in zip(objects.values(key), values, strict=True)]
-
-
-def _follow(node: Any, route: tuple[str | int, ...], absent: object) -> Any:
-    for step in route:
-        if not isinstance(node, list if isinstance(step, int) else dict):
-            return absent
-        try:
-            node = node[step]  # type: ignore[index]
-        except LookupError:
-            return absent
-    return node
-
-
-def _follow_each(node: Any, route: tuple[str | int, ...], absent: object) -> Any:
-    """Follow a path such as `slate[*].sku`, which gives a list.
-
-    An entry that lacks the rest of the path gives None, so that the entries after it keep their ranks.
-    """
-    if EACH not in route:
-        return _follow(node, route, absent)
-    split = route.index(EACH)
-    entries = _follow(node, route[:split], None)
-    with suppress(ValueError):
-        entries = structure(entries)
-    return [_follow_each(entry, route[split + 1 :], None) for entry in entries] if isinstance(entries, list) else absent

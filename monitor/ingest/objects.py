@@ -91,7 +91,7 @@ class Parsed(NamedTuple):
     """Some records of a batch, as objects."""
 
     indexes: Ints
-    """Each record's index in the batch, in ascending order."""
+    """Each record's index in the batch, in ascending order. It is repeated for each row of a call."""
     objects: Objects
 
     def take(self, rows: Ints) -> "Parsed":

@@ -2,6 +2,8 @@
 
 The work for a record does not grow with the number of models. An envelope is unwrapped once, and a model's name or a
 filter's path is read once. Each model then looks up its records by those values.
+
+A message that holds several events is a *call*. Each of its rows is routed alone.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
@@ -11,14 +13,15 @@ from typing import cast
 import numpy as np
 
 from monitor.config.model import ModelSettings
-from monitor.config.source import Format
 from monitor.config.spelling import MISSING_WORDS
-from monitor.core.arrays import Ints, stable_order
+from monitor.core.arrays import Bools, Ints, stable_order
 from monitor.ingest import parse
-from monitor.ingest.batch import KINDS, Kind, Records, Share, Unreadable
-from monitor.ingest.envelopes import UNWRAPPERS
+from monitor.ingest.adapters import unpack_all
+from monitor.ingest.batch import KINDS, Document, Kind, Records, Share, Unreadable
+from monitor.ingest.calls import MAX_ROWS, ROW
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.objects import Dicts, Parsed
+from monitor.ingest.paths import is_shared
 from monitor.ingest.structs import Wanted, wanted_keys
 
 _ANY_MODEL = object()
@@ -36,9 +39,13 @@ class Routed:
     unknown: dict[int, str] = field(default_factory=dict)
     """The other records that belong to no model, each with the model name that it gives, or an empty name."""
     skipped: int = 0
-    """The number of records that are left out on purpose: filtered by `where`, or holding no event."""
+    """The number of records and rows that are left out on purpose: filtered by `where`, or holding no event."""
     filtered: list[Ints] = field(default_factory=list)
     """The skipped records that are not tombstones."""
+    filtered_rows: list[int] = field(default_factory=list)
+    """The record of each skipped row of a call."""
+    unknown_rows: list[tuple[int, str, Document]] = field(default_factory=list)
+    """The other rows that belong to no model, each as its record, the model name that it gives, and its content."""
 
     def cut_to(self, share: Share) -> "Routed":
         """Return what a share has of these records."""
@@ -51,6 +58,13 @@ class Routed:
         for reason, rejected in (("unknown_model", self.unknown), ("bad_envelope", self.bad_envelopes)):
             if rejected:
                 yield reason, np.fromiter(rejected, np.int64, len(rejected))
+
+    def unclaimed_rows(self) -> Iterator[tuple[str, Ints]]:
+        """Yield the record of each row that no model took, in groups by reason."""
+        unknown = [index for index, _, _ in self.unknown_rows]
+        for reason, indexes in (("skipped", self.filtered_rows), ("unknown_model", unknown)):
+            if indexes:
+                yield reason, np.array(indexes, np.int64)
 
 
 @dataclass(frozen=True)
@@ -105,42 +119,49 @@ class EventRouter:
             for name, kind in self.readers(records):
                 mapping = self.mappings[name, kind]
                 routes |= mapping.routes()
-                if mapping.source.where or mapping.source.format != "plain" or records.topic in mapping.source.topics:
+                if mapping.source.where or not mapping.source.is_plain or records.topic in mapping.source.topics:
                     selecting.append((name, mapping))
                 else:
                     plain[name] = mapping
-            has_envelopes = any(mapping.source.format != "plain" for _, mapping in selecting)
+            has_envelopes = any(not mapping.source.is_plain for _, mapping in selecting)
             self._readers[source] = Readers(selecting, plain, wanted_keys(routes), has_envelopes)
         return self._readers[source]
 
     def route(self, parsed: Parsed, records: Records) -> Routed:
         """Route the parsed records. They must be `Dicts` if the source's readers have envelopes."""
         readers, routed = self.readers_of(records), Routed()
-        is_selected, is_skipped = np.zeros((2, len(records.payloads)), bool)
+        is_selected, is_skipped, is_taken_whole, is_split = np.zeros((4, len(records.payloads)), bool)
         # Models that find the event and its model's name in the same way share the work of selecting.
         selectors: dict[Hashable, _Selector] = {}
         last_reader: dict[_Selector, tuple[str, Kind]] = {}
         for name, mapping in readers.selecting:
-            if (way := (mapping.kind, mapping.source.format, mapping.paths("model"))) not in selectors:
+            way = mapping.kind, mapping.source.layout, mapping.paths("model"), mapping.shared_paths
+            if way not in selectors:
                 selectors[way] = _Selector(parsed, mapping, self._known_names)
             selector = selectors[way]
             last_reader.pop(selector, None)
             last_reader[selector] = name, mapping.kind
-            if len(rows := selector.select(self._accepted_names[name], mapping)):
+            if len(rows := selector.select(name, self._accepted_names[name], mapping)):
                 routed.events.append((name, mapping.kind, events := selector.events.take(rows)))
                 is_selected[events.indexes] = True
+                if not mapping.source.has_rows:
+                    is_taken_whole[events.indexes] = True
 
         bad_envelopes: dict[int, tuple[str, Kind, Unreadable]] = {}
         for selector, (name, kind) in last_reader.items():
             is_skipped[selector.skipped_unless_selected] = True
-            bad_envelopes |= {index: (name, kind, problem) for index, problem in selector.bad_envelopes.items()}
+            is_split[selector.split] = True
+            for index, problem in selector.bad_envelopes.items():
+                bad_envelopes[index] = selector.meant_for.get(index, name), kind, problem
 
         remaining = parsed.take(np.flatnonzero(~is_selected[parsed.indexes])) if selectors else parsed
         for name, rows in _group_by_model(remaining, readers.plain, records.kind or "prediction"):
             if name in readers.plain:
                 routed.events.append((name, readers.plain[name].kind, remaining.take(rows)))
+                is_taken_whole[remaining.indexes[rows]] = True
                 continue
             indexes = remaining.indexes[rows]
+            indexes = indexes[~is_split[indexes]]
             routed.filtered.append(indexes[is_skipped[indexes]])
             routed.skipped += len(routed.filtered[-1])
             for index in indexes[~is_skipped[indexes]].tolist():
@@ -148,7 +169,28 @@ class EventRouter:
                     routed.bad_envelopes[index] = bad_envelopes[index]
                 else:
                     routed.unknown[index] = name
+        if splitting := [selector for selector in selectors.values() if len(selector.split)]:
+            routed.filtered_rows, routed.unknown_rows = _rows_left_over(splitting, is_taken_whole)
+            routed.skipped += len(routed.filtered_rows)
         return routed
+
+    def claimed(self, routed: Routed, share: Share) -> Iterator[tuple[str, Ints]]:
+        """Yield each model of a share with the record of each of its events, for `Batch.claimed`."""
+        others: dict[Hashable, list[Ints]] = {}
+        own = []
+        for name, kind, events in routed.events:
+            source = self.mappings[name, kind].source
+            if share.models is None or name in share.models:
+                own.append((name, source, events))
+            elif source.has_rows:
+                others.setdefault((source.format, source.each), []).append(_row_keys(events))
+        for name, source, events in own:
+            if not source.has_rows:
+                yield name, events.indexes
+                continue
+            keys, taken = _row_keys(events), others.setdefault((source.format, source.each), [])
+            yield name, events.indexes[~np.isin(keys, np.concatenate([keys[:0], *taken]))]
+            taken.append(keys)
 
 
 class _RowsByValue:
@@ -181,15 +223,35 @@ class _RowsByValue:
 
 
 class _Selector:
-    """Selects the events of the models that share a kind of event, an envelope format and a path for `model`."""
+    """Selects the events of the models that share a kind of event, a layout of messages and a path for `model`."""
 
     def __init__(self, parsed: Parsed, mapping: FieldMapping, models: Set[str]) -> None:
-        self.events, self._empty, self.bad_envelopes = _unwrap(parsed, mapping.source.format, mapping.kind)
+        contents, self.source = unpack_all(parsed, mapping), mapping.source
+        self.events, self.bad_envelopes = contents.events, contents.bad_envelopes
+        self._empty = np.array(contents.empty, np.int64)
         self._columns = Columns(self.events.objects, mapping)
-        self._by_name = _RowsByValue([name if name in models else _ANY_MODEL for name in _model_names(self._columns)])
+        self.names = _model_names(self._columns)
+        self._by_name = _RowsByValue([name if name in models else _ANY_MODEL for name in self.names])
         self._by_path: dict[str, _RowsByValue] = {}
+        self.is_taken = np.zeros(len(self.names), bool)
+        self.is_row = np.zeros(len(self.names), bool)
+        """Marks the events that are rows of a call. The others are whole messages, or stand for bad envelopes."""
+        if self.source.has_rows:
+            self.is_row = ~np.isin(self.events.indexes, list(self.bad_envelopes))
+        self.meant_for: dict[int, str] = {}
+        """The bad envelopes that pass a model's filter, each with that model."""
 
-    def select(self, names: list[Hashable], mapping: FieldMapping) -> Ints:
+    @property
+    def has_filter(self) -> bool:
+        return bool(self._by_path)
+
+    @property
+    def split(self) -> Ints:
+        """The index of each row's record."""
+        indexes: Ints = self.events.indexes[self.is_row]
+        return indexes
+
+    def select(self, model: str, names: list[Hashable], mapping: FieldMapping) -> Ints:
         """Return the rows of `events` that pass a model's filter and give one of the model names that it accepts."""
         conditions: list[tuple[_RowsByValue, list[Hashable]]] = [(self._by_name, names)]
         conditions += [(self._at(path), [*allowed, _ANY_MODEL]) for path, allowed in mapping.where.items()]
@@ -197,15 +259,26 @@ class _Selector:
         rows = narrowest.rows(values)
         for column, values in others:
             rows = column.among(rows, values)
+        if self.source.has_rows:
+            self.meant_for |= dict.fromkeys(self.events.indexes[rows[~self.is_row[rows]]].tolist(), model)
+            rows = rows[self.is_row[rows]]
+            self.is_taken[rows] = True
         return rows
 
     @property
     def skipped_unless_selected(self) -> Ints:
         """The indexes of the records that hold no event and, if any of the models has a filter, of all events."""
-        return np.concatenate([self._empty, self.events.indexes]) if self._by_path else self._empty
+        if not self.has_filter:
+            return self._empty
+        indexes = self.events.indexes
+        unwanted = indexes[~np.isin(indexes, list(self.meant_for))] if self.meant_for else indexes
+        return np.concatenate([self._empty, unwanted])
 
     def _at(self, path: str) -> _RowsByValue:
-        """A deleted database row passes a filter if it has no value there: a delete may carry only the primary key."""
+        """A deleted database row passes a filter if it has no value there: a delete may carry only the primary key.
+
+        So does an unreadable row of a call, whose own values are not known.
+        """
         if path not in self._by_path:
             columns = self._columns
             column: list[Hashable] = [*columns.normalized(path)]
@@ -213,22 +286,44 @@ class _Selector:
                 for row, (value, is_deleted) in enumerate(zip(columns.at_path(path), deleted, strict=True)):
                     if is_deleted and value in (None, ""):
                         column[row] = _ANY_MODEL
+            if columns.unreadable and not is_shared(path):
+                for row in columns.unreadable:
+                    column[row] = _ANY_MODEL
             self._by_path[path] = _RowsByValue(column)
         return self._by_path[path]
 
 
-def _unwrap(parsed: Parsed, envelope: Format, kind: Kind) -> tuple[Parsed, Ints, dict[int, Unreadable]]:
-    """Return the events in some records, the indexes of the records that hold none, and the bad envelopes by index."""
-    if envelope not in UNWRAPPERS:
-        return parsed, parsed.indexes[:0], {}
-    unwrap, indexes = UNWRAPPERS[envelope], parsed.indexes
-    results = [unwrap(message, kind) for message in cast(Dicts, parsed.objects).documents]
-    events = {row: result for row, result in enumerate(results) if isinstance(result, dict)}
-    return (
-        Parsed(indexes[list(events)], Dicts(list(events.values()))),
-        indexes[[row for row, result in enumerate(results) if result is None]],
-        {int(indexes[row]): result for row, result in enumerate(results) if isinstance(result, Unreadable)},
-    )
+def _row_keys(events: Parsed) -> Ints:
+    """Return a number for each row of some calls, which is the same for all models that split the calls alike."""
+    rows = np.array([row or 0 for row in events.objects.values(ROW, None)], np.int64)
+    return events.indexes * MAX_ROWS + rows
+
+
+def _rows_left_over(
+    selectors: list[_Selector], is_taken_whole: Bools
+) -> tuple[list[int], list[tuple[int, str, Document]]]:
+    """Return the rows that no model took, as `Routed.filtered_rows` and `Routed.unknown_rows`.
+
+    A row counts once, however many models have turned it down. It does not count if a model took its whole message.
+    """
+    filtered, unknown = list[int](), list[tuple[int, str, Document]]()
+    by_list: dict[Hashable, list[_Selector]] = {}
+    for selector in sorted(selectors, key=lambda selector: not selector.has_filter):
+        by_list.setdefault((selector.source.format, selector.source.each), []).append(selector)
+    for alike in by_list.values():
+        if all(selector.is_taken.all() for selector in alike):
+            continue
+        keys = [_row_keys(selector.events) for selector in alike]
+        counted = np.concatenate([own[selector.is_taken] for selector, own in zip(alike, keys, strict=True)])
+        for selector, own in zip(alike, keys, strict=True):
+            indexes, documents = selector.events.indexes, cast(Dicts, selector.events.objects).documents
+            rows = np.flatnonzero(selector.is_row & ~is_taken_whole[indexes] & ~np.isin(own, counted))
+            counted = np.concatenate([counted, own[rows]])
+            if selector.has_filter:
+                filtered += indexes[rows].tolist()
+            else:
+                unknown += [(int(indexes[row]), selector.names[row], documents[row]) for row in rows.tolist()]
+    return filtered, unknown
 
 
 def _group_by_model(parsed: Parsed, models: Mapping[str, FieldMapping], kind: Kind) -> list[tuple[str, Ints]]:

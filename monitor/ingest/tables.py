@@ -22,7 +22,9 @@ from monitor.core.arrays import Array, Bools, Floats, Ints
 from monitor.core.times import iso
 from monitor.ingest import parse, timestamps
 from monitor.ingest.batch import NO_TIME, Events, Records, text_hash
+from monitor.ingest.calls import row_id
 from monitor.ingest.fields import INPUT_PARENTS, VALUE_PARENTS, Columns
+from monitor.ingest.paths import is_shared
 from monitor.ingest.task_fields import OutcomeFields, PredictionFields, read_outcome_fields, read_weights
 from monitor.ingest.usual import NUMBER_TYPES, set_aside
 from monitor.ingest.vectors import read_vectors
@@ -47,6 +49,8 @@ class ModelDecoder:
         The result leaves out the events that `columns` rejects while they are read. An event's first problem is the one
         that is reported, so the order of reading matters. An event with a timestamp after `latest` is rejected.
         """
+        for row, problem in columns.unreadable.items():
+            columns.reject(row, problem.reason, problem.detail)
         positions = records.positions[indexes]
         arrivals = None if records.arrivals is None else records.arrivals[indexes]
         read_at = None if records.read_at is None else records.read_at[indexes]
@@ -110,9 +114,8 @@ class ModelDecoder:
             for row, given in enumerate(ids):
                 if given is None and not is_exempt[row]:
                     columns.reject(row, "missing_id", f"the {columns.mapping.kind} has no {columns.describe('id')}")
-            ids = [
-                given or f"{ID_SEPARATOR}{position}" for given, position in zip(ids, positions.tolist(), strict=True)
-            ]
+            places = zip(ids, positions.tolist(), columns.row_numbers, strict=True)
+            ids = [given or row_id(f"{ID_SEPARATOR}{position}", row) for given, position, row in places]
         high, low = hash_ids(cast(list[str], ids))
         return {"id_hi": high, "id_lo": low, "position": positions}
 
@@ -172,17 +175,26 @@ class ModelDecoder:
 def read_ids(columns: Columns, name: str = "id") -> list[str | None]:
     """Return each event's id as text, or None if the id or any part of a composite id is missing.
 
-    `name` is the field to read: `id`, `unit` or `event_id`.
+    `name` is the field to read: `id`, `unit` or `event_id`. An id that is a whole call's gets the number of the row.
+    The rows of a call do share their unit.
     """
     reason, paths = f"bad_{name}", columns.mapping.paths(name)
     parser = parse.joined_unit if name == "unit" and columns.mapping.joins_by_unit else parse.optional_id
     parts = [columns.parsed(columns.at_path(path), parser, reason, path) for path in paths]
-    if len(parts) < 2:
-        own: list[str | None] = parts[0] if parts else [None] * len(columns)
-        if columns.mapping.source.format == "plain":
-            return own
-        return columns.parsed(columns.with_defaults(name, own), parser, reason, f"the envelope's {name}")
-    return [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
+    source = columns.mapping.source
+    own: list[str | None] = parts[0] if parts else [None] * len(columns)
+    if len(parts) > 1:
+        ids = own = [None if None in row else ID_SEPARATOR.join(row) for row in zip(*parts, strict=True)]
+    elif source.is_plain:
+        return own
+    else:
+        whose = "message" if source.format == "plain" else "envelope"
+        ids = columns.parsed(columns.with_defaults(name, own), parser, reason, f"the {whose}'s {name}")
+    if not source.has_rows or name == "unit":
+        return ids
+    of_call = all(map(is_shared, paths))
+    numbered = zip(ids, own, columns.row_numbers, strict=True)
+    return [row_id(text, row) if of_call or given is None else text for text, given, row in numbered]
 
 
 def hash_ids(ids: list[str]) -> tuple[Array, Array]:

@@ -92,6 +92,7 @@ class FirstReads:
         recounted = Counter[tuple[str, str]]()
         for model, positions in batch.claimed:
             for partition, _, offsets in _by_partition(positions):
+                offsets = np.unique(offsets)
                 counts = np.bincount(self._codes.pop(topic, partition, offsets), minlength=len(UNCLAIMED_REASONS) + 1)
                 by_reason = Counter(dict(zip(UNCLAIMED_REASONS, counts[1:].tolist(), strict=True)))
                 by_reason += self._take_unmarked(topic, partition, offsets)

@@ -28,6 +28,9 @@ THREADS = 1
 """With more threads, DuckDB can run out of memory while it sorts a table that is larger than MEMORY_LIMIT."""
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4")
 _PREDICTIONS, _OUTCOMES = "predictions", "outcome_fields"
+_IS_CARRIED = """inline AND outcome_fields.position = predictions.position
+    AND outcome_fields.id_hi = predictions.id_hi AND outcome_fields.id_lo = predictions.id_lo"""
+"""Pairs an inline outcome with its prediction. The position alone would not do, since a call's rows share it."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ class Spool:
             return []
         dropped = f"SELECT position FROM predictions WHERE ts = {NO_TIME}"
         positions = [position for (position,) in self._database.execute(f"{dropped} ORDER BY position").fetchall()]
-        self._delete(_OUTCOMES, f"inline AND position IN ({dropped})")
+        own = f"SELECT 1 FROM predictions WHERE predictions.ts = {NO_TIME} AND {_IS_CARRIED}"
+        self._delete(_OUTCOMES, f"EXISTS ({own})")
         self._delete(_PREDICTIONS, f"ts = {NO_TIME}")
         self._update(
             _OUTCOMES,
@@ -120,8 +124,7 @@ class Spool:
             self._update(
                 _OUTCOMES,
                 f"""SET arrival = predictions.ts + {wait} FROM predictions
-                    WHERE inline AND outcome_fields.position = predictions.position
-                        AND outcome_fields.arrival > predictions.ts + {wait}""",
+                    WHERE {_IS_CARRIED} AND outcome_fields.arrival > predictions.ts + {wait}""",
             )
 
     def newest_time(self) -> int:
