@@ -97,6 +97,8 @@ class Records:
     """The latest Kafka timestamp of these records that a producer or the broker set."""
     is_history: bool = False
     """Whether the records were sent from a file, so that an outcome's arrival says nothing about when it happened."""
+    zero_is_no_time: bool = False
+    """Whether a timestamp of exactly 0 is missing, because that is how a schema gives a number that was not set."""
 
     def take(self, indexes: Ints) -> "Records":
         """Return the records at these indexes."""

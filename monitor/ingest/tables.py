@@ -60,6 +60,8 @@ class ModelDecoder:
         ids = read_ids(columns) if is_prediction or not by_unit else None
         ts = _read_times(columns, "ts", latest)
         outcome_ts = _read_times(columns, "outcome_ts", latest)
+        if records.zero_is_no_time:
+            ts, outcome_ts = (np.where(times == 0, NO_TIME, times) for times in (ts, outcome_ts))
         outcome_ts = np.where(outcome_ts == NO_TIME, ts, outcome_ts)
         outcome_fields = read_outcome_fields(columns, self.settings, self._read_class)
         are_file_predictions = is_prediction and arrivals is None

@@ -1,20 +1,25 @@
 """Decodes Kafka messages whose schemas are in a Confluent Schema Registry, before they reach the decoder.
 
-Such a message is a zero byte, a schema id in four bytes, and then Avro or JSON.
+Such a message is a prefix and then Avro, Protobuf or JSON. The prefix is the byte 0 and a schema's id in four bytes, or
+the byte 1 and its GUID in sixteen. For Protobuf it goes on with the message indexes. The prefix may be in a Kafka
+header instead.
 
 While the whole registry is down, reading waits, and no message is lost. When the registry works but cannot give one
 schema, only the messages of that schema are rejected. To distinguish the two, a failed request is followed by a
 *control request*, which asks for a schema that was fetched before.
 """
 
+import base64
 import io
 import json
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
+from uuid import UUID
 
 import requests
 from urllib3.exceptions import HTTPError
@@ -34,18 +39,27 @@ MAX_ATTEMPTS = 5
 RETRY_UNAVAILABLE_AFTER = MINUTE
 """A schema that was given up is requested again after this long, since a replica may be behind or being restored."""
 _MAX_UNAVAILABLE_SCHEMAS = 10_000
-_HEADER_BYTES = 5
+_PREFIX_BYTES = {b"\0": 5, b"\1": 17}
+"""The length of a prefix without its message indexes, by its first byte."""
 _UNUSED_ID = 2**31 - 1
 """The control request asks for this id until a real schema has been fetched. A working registry answers "not found"."""
 _NOT_FOUND_CODES = (40401, 40402, 40403)
 """The registry's own error codes for a subject, a version and a schema that it does not have."""
 _NON_RETRYABLE_STATUSES = (400, 404, 410, 422)
+_TYPE_NAMES = {"AVRO": "Avro", "PROTOBUF": "Protobuf", "JSON": "JSON"}
 
-_Reader = Callable[[io.BytesIO], Any]
+
+class _Reader(NamedTuple):
+    type_name: str
+    read: Callable[[io.BytesIO], Any]
 
 
 class RegistryDown(Exception):
     """The registry gave no usable answer. The message may be valid, so it must be read again later."""
+
+
+class MissingExtra(RegistryDown):
+    """A schema needs a library that is not installed. Its messages are valid, so reading waits for that too."""
 
 
 class _SchemaUnavailable(Exception):
@@ -72,99 +86,130 @@ class Registry:
     """Decodes messages, fetching each schema from the registry once."""
 
     def __init__(self, settings: SchemaRegistry) -> None:
-        try:
-            import fastavro
-        except ImportError:
+        if not (find_spec("fastavro") or (find_spec("google") and find_spec("google.protobuf"))):
             raise UserError(
-                "`kafka.schema_registry` needs the extra `avro`: pip install '.[avro]' in the project."
-            ) from None
-        self._avro = fastavro
+                "`kafka.schema_registry` needs the extra `avro` or `protobuf`: "
+                "pip install '.[avro,protobuf]' in the project."
+            )
         self._settings = settings
-        self._readers: dict[int, _Reader] = {}
-        self._unavailable: dict[int, tuple[int, str]] = {}  # by schema id: the monotonic time of giving up, and why
+        self._readers: dict[bytes, _Reader] = {}  # by prefix
+        self._unavailable: dict[bytes, tuple[int, str]] = {}  # by prefix: the monotonic time of giving up, and why
         self._failures_by_route: Counter[str] = Counter()
         self._control_route = f"/schemas/ids/{_UNUSED_ID}"
 
-    def read(self, message: bytes | Unreadable | None) -> Any:
+    def read(self, message: bytes | Unreadable | None, header: bytes | None = None) -> Any:
         """Return a message's decoded value, or an `Unreadable` if it cannot be decoded. Raises RegistryDown.
 
-        A message that is not in the registry's format, such as plain JSON, is returned unchanged.
+        `header` is the Kafka header that holds the prefix, if there is one. Without it, a message that is not in the
+        registry's format, such as plain JSON, is returned unchanged.
         """
-        if not isinstance(message, bytes) or len(message) < _HEADER_BYTES or message[0] != 0:
+        if not isinstance(message, bytes):
             return message
-        return self._decode(message, io.BytesIO(message[_HEADER_BYTES:]))
+        if header is None:
+            return self._decode(message, must_end=False) if _has_prefix(message) else message
+        if not _has_prefix(header):
+            return Unreadable("unknown_schema", "the Kafka header for its schema holds no id or GUID", excerpt(message))
+        # A program that rewrites a message may pass on its old header. Bytes that are left over are the sign of that.
+        return self._decode(header + message, must_end=True)
 
     def read_key(self, key: bytes | Unreadable | None) -> Any:
-        """Decode a message's key. Raises RegistryDown.
+        """Decode a message's key that has no header for its schema. Raises RegistryDown.
 
-        A key that fits no schema is returned unchanged, because a binary UUID or number may also start with a zero.
+        A key that fits no schema is returned unchanged, because a binary UUID or number may also start with 0 or 1.
         """
-        if not isinstance(key, bytes) or len(key) < _HEADER_BYTES or key[0] != 0:
+        if not isinstance(key, bytes) or not _has_prefix(key):
             return key
-        value = self._decode(key, body := io.BytesIO(key[_HEADER_BYTES:]))
-        return key if isinstance(value, Unreadable) or body.read(1) else value
+        return key if isinstance(value := self._decode(key, must_end=True), Unreadable) else value
 
-    def _decode(self, message: bytes, body: io.BytesIO) -> Any:
-        schema_id = int.from_bytes(message[1:_HEADER_BYTES], signed=True)
+    def _decode(self, message: bytes, must_end: bool) -> Any:
+        """Decode a message that has a prefix. If `must_end`, no bytes may follow the value."""
+        prefix = message[: _PREFIX_BYTES[message[:1]]]
         try:
-            reader = self._readers.get(schema_id) or self._load_reader(schema_id)
+            reader = self._readers.get(prefix) or self._load_reader(prefix)
         except _SchemaUnavailable as error:
-            return Unreadable("unknown_schema", f"schema {schema_id}: {error}", excerpt(message))
+            return Unreadable("unknown_schema", f"schema {_schema_id(prefix)}: {error}", excerpt(message))
         try:
-            return reader(body)
+            value = reader.read(body := io.BytesIO(message[len(prefix) :]))
+            if must_end and body.read(1):
+                raise ValueError("bytes are left over")
         except TooLarge as error:
             return Unreadable("too_large", str(error), excerpt(message))
-        except Exception as error:  # fastavro can raise any type of exception on bad bytes
-            return Unreadable("invalid_avro", f"not Avro of the schema {schema_id}: {error!r}", excerpt(message))
+        except Exception as error:  # the libraries can raise any type of exception on bad bytes
+            detail = f"not {reader.type_name} of the schema {_schema_id(prefix)}: {error!r}"
+            return Unreadable(f"invalid_{reader.type_name.lower()}", detail, excerpt(message))
+        return value
 
-    def _load_reader(self, schema_id: int) -> _Reader:
+    def _load_reader(self, prefix: bytes) -> _Reader:
         """Fetch a schema and cache its reader. Raises _SchemaUnavailable, which is cached too, or RegistryDown."""
-        if schema_id < 0:
+        schema_id = _schema_id(prefix)
+        if isinstance(schema_id, int) and schema_id < 0:
             raise _SchemaUnavailable("no schema has a negative id")
-        given_up_at, reason = self._unavailable.get(schema_id, (MIN_TIME, ""))
+        given_up_at, reason = self._unavailable.get(prefix, (MIN_TIME, ""))
         if monotonic_us() < given_up_at + RETRY_UNAVAILABLE_AFTER:
             raise _SchemaUnavailable(reason)
-        route = f"/schemas/ids/{schema_id}"
+        route = f"/schemas/{'guids' if isinstance(schema_id, UUID) else 'ids'}/{schema_id}"
         try:
-            self._readers[schema_id] = self._build_reader(self._fetch(route))
+            self._readers[prefix] = self._build_reader(route, schema_id)
         except _SchemaUnavailable as error:
             if len(self._unavailable) >= _MAX_UNAVAILABLE_SCHEMAS:
                 self._unavailable.clear()
-            self._unavailable[schema_id] = monotonic_us(), str(error)
+            self._unavailable[prefix] = monotonic_us(), str(error)
             raise
         self._control_route = route
-        return self._readers[schema_id]
+        return self._readers[prefix]
 
-    def _build_reader(self, entry: dict[str, Any]) -> _Reader:
-        schema_type = entry.get("schemaType", "AVRO")
-        if schema_type == "JSON":
-            return lambda body: read_json(body.read())
-        if schema_type != "AVRO":
-            raise _SchemaUnavailable(f"it is {schema_type}; only Avro and JSON are read")
+    def _build_reader(self, route: str, schema_id: int | UUID) -> _Reader:
+        entry = self._fetch(route)
+        schema_type = str(entry.get("schemaType", "AVRO"))
+        if not (name := _TYPE_NAMES.get(schema_type)):
+            raise _SchemaUnavailable(f"it is {schema_type}; only Avro, Protobuf and JSON are read")
+        if name == "JSON":
+            return _Reader(name, lambda body: read_json(body.read()))
         try:
-            return avro_reader(*self._parse_avro(entry))
+            return _Reader(name, avro_reader(*self._parse_avro(entry)) if name == "Avro" else self._protobuf(route))
         except (RegistryDown, _SchemaUnavailable):
             raise
+        except ImportError:
+            extra = name.lower()
+            raise MissingExtra(
+                f"the schema {schema_id} is {name}, which needs the extra `{extra}`: "
+                f"pip install '.[{extra}]' in the project, and restart"
+            ) from None
         except Exception as error:  # a reply may hold anything
-            raise _SchemaUnavailable(f"it is not valid Avro: {error!r}") from None
+            raise _SchemaUnavailable(f"it is not valid {name}: {error!r}") from None
+
+    def _protobuf(self, route: str) -> Callable[[io.BytesIO], Any]:
+        """Return the reader of a Protobuf schema. Of two references with one name, the nearer to the schema stands."""
+        from monitor.ingest.kafka.protobuf import protobuf_reader
+
+        root = self._fetch(f"{route}?format=serialized")
+        schema, files, waiting = _descriptor(root), dict[str, bytes](), deque(root.get("references") or ())
+        while waiting:
+            if (reference := waiting.popleft())["name"] not in files:
+                if len(files) >= MAX_REFERENCES:
+                    raise _SchemaUnavailable(f"it refers to over {MAX_REFERENCES} other schemas")
+                entry = self._fetch(f"{_reference_route(reference)}&format=serialized")
+                files[reference["name"]] = _descriptor(entry)
+                waiting += entry.get("references") or ()
+        return protobuf_reader(schema, files)
 
     def _parse_avro(self, root: dict[str, Any]) -> tuple[Any, NamedTypes]:
         """Parse an entry's schema, after the schemas that it refers to. Return the schema and all the named types."""
+        from fastavro import parse_schema
+
         named_types: NamedTypes = {}
         fetched_routes = set[str]()
 
         def parse(entry: dict[str, Any]) -> Any:
             for reference in entry.get("references") or ():
-                subject, version = quote(reference["subject"], safe=""), int(reference["version"])
-                # A soft-deleted version still serves the schemas that refer to it.
-                route = f"/subjects/{subject}/versions/{version}?deleted=true"
+                route = _reference_route(reference)
                 if reference["name"] not in named_types and route not in fetched_routes:
                     fetched_routes.add(route)
                     if len(fetched_routes) > MAX_REFERENCES:
                         raise _SchemaUnavailable(f"it refers to over {MAX_REFERENCES} other schemas")
                     parse(self._fetch(route))
             # A registry accepts a default of the wrong type, and reading with the writer's schema uses no default.
-            return self._avro.parse_schema(json.loads(entry["schema"]), named_types, _ignore_default_error=True)
+            return parse_schema(json.loads(entry["schema"]), named_types, _ignore_default_error=True)
 
         return parse(root), named_types
 
@@ -203,3 +248,26 @@ class Registry:
         body = read_json(bytes(content))
         summary = f"answered {reply.status_code}{' with no schema' if reply.ok else ''}"
         return _Reply(reply.status_code, body if isinstance(body, dict) else {}, summary)
+
+
+def _has_prefix(message: bytes) -> bool:
+    return message[:1] in _PREFIX_BYTES and len(message) >= _PREFIX_BYTES[message[:1]]
+
+
+def _schema_id(prefix: bytes) -> int | UUID:
+    return UUID(bytes=prefix[1:]) if prefix[0] else int.from_bytes(prefix[1:], signed=True)
+
+
+def _reference_route(reference: dict[str, Any]) -> str:
+    # A soft-deleted version still serves the schemas that refer to it.
+    return f"/subjects/{quote(reference['subject'], safe='')}/versions/{int(reference['version'])}?deleted=true"
+
+
+def _descriptor(entry: dict[str, Any]) -> bytes:
+    """Return the file descriptor in an entry that was requested with `format=serialized`."""
+    try:
+        return base64.b64decode(entry["schema"], validate=True)
+    except ValueError:
+        raise _SchemaUnavailable(
+            "the registry gave .proto text, and Protobuf needs a registry that supports `format=serialized`"
+        ) from None

@@ -35,7 +35,7 @@ class StandIn(ThreadingHTTPServer):
 
     def answer(self, path):
         route, _, query = path.partition("?")
-        known = self.routes | (self.soft_deleted if query == "deleted=true" else {})
+        known = self.routes | (self.soft_deleted if "deleted=true" in query.split("&") else {})
         if self.is_down:
             return 503, b"<html>"
         if route in known:
