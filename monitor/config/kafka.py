@@ -42,7 +42,7 @@ class KafkaSettings(Section):
     options: dict[str, Any] = Field({}, repr=False)
     """Options for the client's consumer, under that client's own names, such as those for TLS and SASL."""
     schema_registry: SchemaRegistry | None = None
-    """A Confluent Schema Registry, for Avro or for JSON under a schema. Give its URL alone, or its keys."""
+    """A Confluent Schema Registry, for Avro, Protobuf, or JSON under a schema. Give its URL alone, or its keys."""
 
     @property
     def servers(self) -> list[str]:

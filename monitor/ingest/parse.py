@@ -1,8 +1,8 @@
 """Parses the value of one field of an event: an id, a name, a number, a list or a class.
 
-The same value arrives in many forms, because it may come from JSON, a CSV cell, Parquet or Avro. Each parser here
-accepts all of those forms. It returns None for a missing value, and raises a ValueError that says what is wrong with a
-bad one. `fields.Columns` applies the parsers to whole columns.
+The same value arrives in many forms, because it may come from JSON, a CSV cell, Parquet, Avro or Protobuf. Each parser
+here accepts all of those forms. It returns None for a missing value, and raises a ValueError that says what is wrong
+with a bad one. `fields.Columns` applies the parsers to whole columns.
 """
 
 import ast
