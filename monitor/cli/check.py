@@ -8,8 +8,8 @@ import numpy as np
 import typer
 
 from monitor.api.access import warn_if_open
-from monitor.cli.options import Config, Outcomes
-from monitor.cli.printing import say, terminal
+from monitor.cli.options import LOCATIONS, Config, Outcomes
+from monitor.cli.printing import say, terminal, warn
 from monitor.cli.replay import replay_with_progress
 from monitor.config.load import load
 from monitor.config.model import ModelSettings
@@ -18,8 +18,9 @@ from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.core.times import DAY, MINUTE, about, now
 from monitor.export.format import literal, table
-from monitor.ingest.batch import KINDS, Kind
+from monitor.ingest.batch import KINDS
 from monitor.ingest.files.headers import Headers
+from monitor.ingest.files.listing import Listing, list_files
 from monitor.ingest.kafka.connection import client_class
 from monitor.onboarding import samples
 from monitor.onboarding.description import describe_disk_use, describe_settings
@@ -35,7 +36,7 @@ MAX_LISTED_VALUES = 8
 
 def check(
     config: Config,
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="Sample predictions.")] = None,
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help=f"Sample predictions: {LOCATIONS}.")] = None,
     outcomes: Outcomes = None,
     topics: Annotated[bool, typer.Option("--topics", help="Take the first messages of the topics as samples.")] = False,
 ) -> None:
@@ -58,18 +59,19 @@ def check(
         _show_mistakes(diagnosis, settings)
         _require_events(diagnosis)
     elif file or outcomes:
-        _try_files(settings, [file] if file else [], outcomes or [])
+        _try_files(settings, list_files([file] if file else [], outcomes or []))
 
 
-def _try_files(settings: Settings, predictions: list[Path], outcomes: list[Path]) -> None:
+def _try_files(settings: Settings, listing: Listing) -> None:
     """Shows the fields from the first rows of the files, and the join from a replay of all rows."""
-    kinds: dict[Kind, list[Path]] = {"prediction": predictions, "outcome": outcomes}
-    paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
-    diagnosis = Diagnosis(settings.models, samples.read_files(paths, Headers.for_models(settings.models.values())))
+    warn(*listing.notes)
+    diagnosis = Diagnosis(
+        settings.models, samples.read_files(listing.files, Headers.for_models(settings.models.values()))
+    )
     _show_fields(diagnosis, settings)
     report = None
     try:
-        report = replay_with_progress(_join_only_settings(settings), predictions, outcomes)
+        report = replay_with_progress(_join_only_settings(settings), listing)
         say("", *_describe_replay(report))
     finally:
         _show_mistakes(diagnosis, settings, report)

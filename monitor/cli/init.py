@@ -6,30 +6,34 @@ from typing import Annotated
 
 import typer
 
-from monitor.cli.options import Outcomes
+from monitor.cli.options import LOCATIONS, Outcomes
 from monitor.cli.printing import plural, warn
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Document, Kind, Unreadable
+from monitor.ingest.files.listing import Listing, list_files
 from monitor.onboarding import samples
 from monitor.onboarding.infer import infer_configuration
 
 
 def init(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="Sample predictions: JSON lines, CSV, Parquet or xlsx.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help=f"Sample predictions: {LOCATIONS}.")],
     outcomes: Outcomes = None,
 ) -> None:
     """Print a commented configuration that suits some sample events."""
-    predictions = _read_samples([file], "prediction")
-    name = re.sub(r"\W+", "_", file.name.partition(".")[0]).strip("_") or "model"
-    text, questions = infer_configuration(predictions, _read_samples(outcomes, "outcome") if outcomes else None, name)
+    listing = list_files([file], outcomes or [])
+    warn(*listing.notes, *listing.unreadable)
+    predictions = _read_samples(listing, "prediction")
+    name = re.sub(r"\W+", "_", Path(listing.names[0]).name.partition(".")[0]).strip("_") or "model"
+    text, questions = infer_configuration(predictions, _read_samples(listing, "outcome") if outcomes else None, name)
     # The configuration is read as UTF-8, whatever the terminal's encoding is.
     typer.echo(text.encode())
     if questions:
         warn(f"Settle the {plural(questions, 'line')} marked CHECK, and then run `model-monitor check`.")
 
 
-def _read_samples(paths: list[Path], kind: Kind) -> list[Document]:
+def _read_samples(listing: Listing, kind: Kind) -> list[Document]:
     """Returns the first events of the files, and warns of unreadable rows. Raises UserError if none can be read."""
+    paths = [file for file, of_kind in listing.files if of_kind == kind]
     read = samples.read_files([(path, kind) for path in paths], samples.ANY)
     rows = [(records, index, row) for records in read for index, row in enumerate(records.payloads)]
     bad = [
@@ -39,7 +43,7 @@ def _read_samples(paths: list[Path], kind: Kind) -> list[Document]:
     ]
     if len(bad) == len(rows):
         raise UserError(
-            f"No event could be read from {', '.join(map(str, paths))}: {bad[0] if bad else 'it is empty'}."
+            f"No event could be read from {', '.join(map(str, paths[:3]))}: {bad[0] if bad else 'it is empty'}."
         )
     if bad:
         warn(f"Left out {len(bad):,} rows that cannot be read, such as {bad[0]}.")

@@ -8,10 +8,11 @@ import typer
 from monitor.config.base import DEFAULT_ADDRESS
 
 DEFAULT_URL = f"http://{DEFAULT_ADDRESS}"
+LOCATIONS = "a file, a folder, a pattern in quotes or an s3:// URL"
 
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The configuration, in YAML.")]
 Outcomes = Annotated[
-    list[Path] | None, typer.Option("--outcomes", metavar="FILE", help="A file of outcomes. May be repeated.")
+    list[str] | None, typer.Option("--outcomes", metavar="FILE", help=f"Outcomes: {LOCATIONS}. May be repeated.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Html = Annotated[

@@ -1,13 +1,13 @@
 """Implements `replay`, which runs the pipeline over files and prints the report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from monitor.cli import printing
-from monitor.cli.options import Brief, Config, Html, Json, Outcomes
+from monitor.cli.options import LOCATIONS, Brief, Config, Html, Json, Outcomes
 from monitor.cli.printing import ProgressDisplay
 from monitor.cli.report import check_writable, print_report, write_page
 from monitor.config.load import load
@@ -15,6 +15,7 @@ from monitor.config.settings import Settings
 from monitor.core.errors import UserError
 from monitor.engine.engine import Engine
 from monitor.export.terminal.incidents import render_incidents
+from monitor.ingest.files.listing import Listing, list_files
 from monitor.report.incidents import IncidentSummary
 from monitor.report.schema import Report
 from monitor.runtime.replay import run
@@ -22,7 +23,7 @@ from monitor.runtime.replay import run
 
 def replay(
     config: Config,
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Predictions: JSON lines, CSV or Parquet.")],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=f"Predictions: {LOCATIONS}.")],
     outcomes: Outcomes = None,
     as_json: Json = False,
     brief: Brief = False,
@@ -32,7 +33,8 @@ def replay(
     ] = False,
 ) -> None:
     """Run the engine over files, on their own time. The daemon's state is left alone."""
-    settings, inputs = load(config), [*files, *(outcomes or [])]
+    settings, listing = load(config), list_files(files, outcomes or [])
+    printing.warn(*listing.notes)
     pages: list[str] = []
     unjudged: list[str] = []
     summaries: list[IncidentSummary] = []
@@ -41,13 +43,13 @@ def replay(
         from monitor.export.page.contents import replay_contents
         from monitor.export.page.render import standalone_page
 
-        pages.append(standalone_page(replay_contents(engine, report, files=[path.name for path in inputs])))
+        pages.append(
+            standalone_page(replay_contents(engine, report, files=[Path(name).name or name for name in listing.names]))
+        )
 
     if html:
-        check_writable(html, [config, *inputs])
-    report = replay_with_progress(
-        settings, files, outcomes or [], draw if html else None, unjudged.append, summaries.append
-    )
+        check_writable(html, [config, *(Path(file.path) for file, _ in listing.files if not file.bucket)])
+    report = replay_with_progress(settings, listing, draw if html else None, unjudged.append, summaries.append)
     if html:
         write_page(html, pages[0])
     if not as_json:
@@ -66,17 +68,18 @@ def replay(
 
 def replay_with_progress(
     settings: Settings,
-    files: Sequence[Path],
-    outcomes: Sequence[Path],
+    listing: Listing,
     finished: Callable[[Engine, Report], None] | None = None,
     unjudged: Callable[[str], None] = lambda reason: None,
     incidents: Callable[[IncidentSummary], None] = lambda summary: None,
 ) -> Report:
     """Replays with a progress bar, and with warnings about rejected rows. Raises UserError if no event is accepted."""
     with ProgressDisplay() as display:
-        callbacks = run.ReplayCallbacks(display.progress, display.rejected, unjudged, finished, incidents)
-        report = run.replay(settings.models, files, outcomes, callbacks, settings.experiments)
+        callbacks = run.ReplayCallbacks(
+            display.progress, display.rejected, unjudged, finished, incidents, printing.warn
+        )
+        report = run.replay_listing(settings.models, listing, callbacks, settings.experiments)
     if not report["events"]["accepted"]:
         cause = "every row was rejected" if display.reasons else "the files hold no rows, or none that `where` wants"
-        raise UserError(f"No event was accepted from {', '.join(map(str, [*files, *outcomes]))}: {cause}.")
+        raise UserError(f"No event was accepted from {', '.join(listing.names)}: {cause}.")
     return report

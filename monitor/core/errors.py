@@ -1,4 +1,4 @@
-"""Defines the one error that users are meant to read."""
+"""Defines the errors that users are meant to read."""
 
 
 class UserError(Exception):
@@ -6,3 +6,7 @@ class UserError(Exception):
 
     A command prints the message and exits with 2. A route answers with status 400.
     """
+
+
+class Unreachable(UserError):
+    """A server is down or busy, so the same call may succeed later."""

@@ -13,7 +13,11 @@ from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.json import as_document, excerpt, read_json
 
 KEY, HEADERS, ENVELOPE, DEFAULTS = "$key", "$headers", "$envelope", "$defaults"
-CARRIED = (KEY, HEADERS)
+PATH = "$path"
+"""The absolute path or the URL of a message's file. The file's reader adds it, and `send` posts it with the message."""
+FORMATS_WITH_PATH: tuple[str, ...] = ("sagemaker",)
+"""The formats whose adapters read PATH."""
+CARRIED = (KEY, HEADERS, PATH)
 """The reserved keys that a message gets from its source, and passes on to its events."""
 _ATTRIBUTE_PREFIX = "ce_"
 _STRUCTURED_CONTENT_TYPE = "application/cloudevents"

@@ -19,7 +19,7 @@ from monitor.config.spelling import MISSING
 from monitor.core.arrays import Floats
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import ELEMENT, MESSAGE, PROBLEM, ROW
-from monitor.ingest.envelopes import DEFAULTS, HEADERS, KEY, is_placeholder
+from monitor.ingest.envelopes import DEFAULTS, FORMATS_WITH_PATH, HEADERS, KEY, PATH, is_placeholder
 from monitor.ingest.objects import ABSENT, Dicts, Objects
 from monitor.ingest.parse import category, normalize, number
 from monitor.ingest.paths import IN_MESSAGE, follow, follow_each, is_shared, value_at
@@ -93,6 +93,12 @@ class FieldMapping:
     def reads_key_or_headers(self) -> bool:
         """Whether decoding needs the key or the headers of a Kafka message."""
         return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in self._all_paths)
+
+    @property
+    def reads_path(self) -> bool:
+        """Whether decoding needs the path of the file that a message is from."""
+        is_named = any(PATH in (path, path.partition(".")[2]) for path in self._all_paths)
+        return is_named or self.source.format in FORMATS_WITH_PATH
 
     @property
     def reads_key(self) -> bool:

@@ -4,6 +4,7 @@ Bad JSON raises nothing here. It becomes an `Unreadable`, so that one bad record
 """
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ MAX_EXCERPT_LENGTH = 1000
 _MARK_BATCH_SIZE = 1 << 20
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE_BY_BYTE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_SENT_PATH = re.compile(rb',?"\$path":"(?:[^"\\]|\\.)*"?')
 _decode_strictly = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict).decode
 
@@ -81,11 +83,13 @@ def as_document(value: Any) -> Document | Unreadable:
 
 
 def excerpt(payload: object) -> str:
-    """Return the start of a payload as text, to be kept with its reject."""
+    """Return the start of a payload as text, to be kept with its reject. The path of a sender's file is not kept."""
     if isinstance(payload, bytes):
-        return payload[:MAX_EXCERPT_LENGTH].decode(errors="backslashreplace")
+        return _SENT_PATH.sub(b"", payload[:MAX_EXCERPT_LENGTH]).decode(errors="backslashreplace")
     if isinstance(payload, Unreadable):
         return payload.text[:MAX_EXCERPT_LENGTH]
+    if isinstance(payload, dict):
+        payload = {key: value for key, value in payload.items() if key != "$path"}
     try:
         return json.dumps(payload, default=str)[:MAX_EXCERPT_LENGTH]
     except (TypeError, ValueError, RecursionError):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import groupby
 
 from monitor.config.settings import Settings
 from monitor.core.errors import UserError
@@ -12,6 +12,7 @@ from monitor.ingest import parse
 from monitor.ingest.batch import Kind, Records
 from monitor.ingest.decoder import keyed_topics
 from monitor.ingest.files.headers import Headers
+from monitor.ingest.files.location import DataFile
 from monitor.ingest.files.reader import Files
 from monitor.ingest.kafka.client import ClientError
 from monitor.ingest.kafka.connection import Connection, SourceCheckpoint
@@ -44,8 +45,18 @@ class AnyHeaders(Headers):
 ANY = AnyHeaders(frozenset(), frozenset(), frozenset(), "it has no header that names its columns")
 
 
-def read_files(paths: Sequence[tuple[Path, Kind]], headers: Headers) -> list[Records]:
-    return [records for path in paths for records in _limit(Files([path], headers).read())]
+def read_files(files: Sequence[tuple[DataFile, Kind]], headers: Headers) -> list[Records]:
+    """Returns the first events of each named file, and of the files of each kind that were found in folders.
+
+    Raises UserError if a named file cannot be read, or none of the found files of a kind.
+    """
+    sample: list[Records] = []
+    for _, group in groupby(enumerate(files), lambda each: each[0] if each[1][0].is_named else each[1][1]):
+        source = Files([file for _, file in group], headers)
+        if not (parts := list(_limit(source.read()))) and source.unreadable:
+            raise UserError(next(iter(source.unreadable.values())))
+        sample += parts
+    return sample
 
 
 def _limit(parts: Iterable[Records]) -> Iterator[Records]:

@@ -1,4 +1,4 @@
-"""Reads the rows of CSV and other delimited text, for `reader.Files`.
+"""Reads the rows of CSV and other delimited text, for `formats.read_rows`.
 
 The standard library's `csv` splits the cells. Every cell stays text, so the id `007` keeps its zeros and a long id
 keeps its digits. This module adds what depends on the model's settings: it finds the header by the column names that

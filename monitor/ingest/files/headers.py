@@ -35,17 +35,21 @@ class Headers:
     """The columns that make up an id, except timestamp columns to which a `time.zone` other than UTC applies."""
     vectors: frozenset[str] = frozenset()
     """The columns whose lists of numbers a Parquet file may give as numpy arrays, which only the decoder reads."""
+    reads_path: bool = False
+    """Whether each row gets its file's path as `$path`. Unless a model reads the path, it stays on this machine."""
 
     @classmethod
     def for_models(cls, models: Iterable[ModelSettings]) -> "Headers":
         """Collect the columns that any of the models reads, in predictions or in outcomes."""
         wanted, numeric, times, formatted_times = set[str](), set[str](), set[str](), set[str]()
         ids, zoned_times = set[str](), set[str]()
+        reads_path = False
         for model in models:
             numeric_fields = _numeric_fields(model)
             for mapping in (FieldMapping(model, kind) for kind in KINDS):
                 wanted |= _columns(mapping, [*EVENT_FIELDS, *model.inputs, *numeric_fields]) | {*mapping.plain_paths}
                 wanted |= _columns(mapping, model.ml_task.output_fields)
+                reads_path |= mapping.reads_path
                 numeric |= _columns(mapping, numeric_fields)
                 numeric |= {*filter(None, [model.weight])}
                 ids |= _columns(mapping, ["id", "unit", "event_id"])
@@ -56,7 +60,11 @@ class Headers:
                 if mapping.time.tzinfo.utcoffset(None) != timedelta():
                     zoned_times |= time_columns
         return cls(
-            frozenset(wanted), frozenset(numeric), frozenset(times - formatted_times), ids=frozenset(ids - zoned_times)
+            frozenset(wanted),
+            frozenset(numeric),
+            frozenset(times - formatted_times),
+            ids=frozenset(ids - zoned_times),
+            reads_path=reads_path,
         )
 
     def with_vectors(self, models: Iterable[ModelSettings]) -> "Headers":

@@ -1,4 +1,4 @@
-"""Reads the rows of a Parquet file, for `reader.Files`.
+"""Reads the rows of a Parquet file, for `formats.read_rows`.
 
 Parquet stores a repeated value once, so a small file can expand to more than the machine's memory. Each row group is
 therefore measured before it is read.

@@ -1,4 +1,4 @@
-"""Reads the rows of an Excel workbook, for `reader.Files`.
+"""Reads the rows of an Excel workbook, for `formats.read_rows`.
 
 The first sheet that has a header is turned into tab-separated lines and handed to `read_delimited`. A workbook
 therefore gives the same events as its CSV export.

@@ -7,7 +7,7 @@ file is an export if its first row has the columns that every export has.
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,7 @@ from monitor.ingest.files.exported import (
     value_weight_column,
 )
 from monitor.ingest.files.headers import Headers
+from monitor.ingest.files.location import DataFile
 from monitor.ingest.files.reader import Files
 from monitor.ingest.task_fields import MAX_WEIGHT
 
@@ -35,13 +36,19 @@ from monitor.ingest.task_fields import MAX_WEIGHT
 class FileDecoder:
     """Decodes a replay's files, of which any may be exports. `models` has the settings to replay them under."""
 
-    def __init__(self, paths: Sequence[tuple[Path, Kind]], models: Mapping[str, ModelSettings]) -> None:
+    def __init__(self, paths: Sequence[tuple[DataFile, Kind]], models: Mapping[str, ModelSettings]) -> None:
         exported = {name: _as_exported(model) for name, model in models.items()}
         headers = Headers.for_models([*models.values(), *exported.values()]).with_vectors(models.values())
         weights = {ROW_WEIGHT, *(value_weight_column(name) for model in models.values() for name in model.values)}
         self.files = Files(paths, replace(headers, wanted=headers.wanted | weights, numeric=headers.numeric | weights))
-        candidates = (at for at, (_, kind) in enumerate(paths) if kind == "prediction")
-        self._is_csv = {at: self.files.is_spreadsheet(at) for at in candidates if is_export(self.files.first_row(at))}
+        named, found = (
+            [at for at, (file, kind) in enumerate(paths) if kind == "prediction" and file.is_named == is_named]
+            for is_named in (True, False)
+        )
+        # A look at each file would double the requests to a bucket, so the first file of the folders speaks for all.
+        looked_at = named + (found if self._exports_among(found[:1]) else [])
+        self._is_csv = self._exports_among(looked_at)
+        self._unseen = set(found).difference(looked_at)
         if self._is_csv:
             models = {
                 name: each.model_copy(update={"weight": each.weight or ROW_WEIGHT}) for name, each in models.items()
@@ -52,7 +59,27 @@ class FileDecoder:
         self._usual, self._exported = Decoder(models), Decoder(exported)
 
     def decode(self, records: Records) -> Batch:
-        if (is_csv := self._is_csv.get(self.files.index_of(records))) is None:
+        indexes, starts = np.unique(self.files.indexes_of(records), return_index=True)
+        for index, start in zip(indexes.tolist(), starts.tolist(), strict=True):
+            if index in self._unseen and isinstance(row := records.payloads[start], dict) and is_export(row):
+                origin = records.origin(int(records.positions[start]))
+                raise UserError(f"{origin}: an export of `rows` lies among other files. Name the exports one by one.")
+            self._unseen.discard(index)
+        if not self._is_csv:
+            return self._usual.decode(records)
+        batch, ways = Batch(), [self._is_csv.get(index) for index in self.files.indexes_of(records).tolist()]
+        for is_csv, rows in groupby(range(len(ways)), ways.__getitem__):
+            batch.extend(self._decode(records.take(np.fromiter(rows, np.int64)), is_csv))
+        return batch
+
+    def _exports_among(self, indexes: Sequence[int]) -> dict[int, bool]:
+        """Returns the indexes of the exports, each with whether it is a spreadsheet."""
+        firsts = zip(indexes, map(self.files.first_row, indexes), strict=True)
+        return {index: is_spreadsheet for index, (row, is_spreadsheet) in firsts if is_export(row)}
+
+    def _decode(self, records: Records, is_csv: bool | None) -> Batch:
+        """Decodes the rows of exports, or of other files if `is_csv` is None."""
+        if is_csv is None:
             return self._usual.decode(records)
         rows = [_plain(row, is_csv) if isinstance(row, dict) else row for row in records.payloads]
         batch = self._exported.decode(replace(records, payloads=rows))

@@ -20,7 +20,8 @@ from monitor.engine.counts import rejects_by_model
 from monitor.engine.engine import Engine
 from monitor.engine.pipeline import ModelPipeline
 from monitor.engine.replay_end import end_at, keep_all_buckets
-from monitor.ingest.batch import Batch, Events, Kind, Reject
+from monitor.ingest.batch import Batch, Events, Reject
+from monitor.ingest.files.listing import Listing, describe_unreadable, list_files
 from monitor.ingest.files.reader import Files
 from monitor.ingest.files.reference import read_references
 from monitor.report.build import build_report
@@ -40,25 +41,36 @@ class ReplayCallbacks:
     """Is called with the name of the current stage, and the share of that stage that is done."""
     rejected: Callable[[Reject], None] = lambda reject: None
     unjudged: Callable[[str], None] = lambda reason: None
-    """Is called for each model that could not have raised an alert, with the cause and the remedy."""
+    """Is called for each model that could not have raised an alert, with the cause and the remedy. It is also
+    called if some files could not be read."""
     finished: Callable[[Engine, Report], None] | None = None
     """Is called at the end, while the engine can still be read. If this is set, `retention` deletes no bucket."""
     incidents: Callable[[IncidentSummary], None] = lambda summary: None
     """Is called once, at the end."""
+    unreadable: Callable[[str], None] = lambda problem: None
+    """Is called with sentences about the files of a folder that could not be read."""
 
 
 def replay(
     models: Mapping[str, ModelSettings],
-    predictions: Sequence[Path],
-    outcomes: Sequence[Path] = (),
+    predictions: Sequence[str | Path],
+    outcomes: Sequence[str | Path] = (),
     callbacks: ReplayCallbacks | None = None,
     experiments: Mapping[str, ExperimentSettings] | None = None,
 ) -> Report:
-    """Replays files of predictions and of outcomes. The state lives in a temporary folder, which is then deleted."""
+    """Replays the files, folders, patterns or `s3://` URLs of predictions and of outcomes."""
+    return replay_listing(models, list_files(predictions, outcomes), callbacks, experiments)
+
+
+def replay_listing(
+    models: Mapping[str, ModelSettings],
+    listing: Listing,
+    callbacks: ReplayCallbacks | None = None,
+    experiments: Mapping[str, ExperimentSettings] | None = None,
+) -> Report:
+    """Replays files that are already listed. The state lives in a temporary folder, which is then deleted."""
     callbacks = callbacks or ReplayCallbacks()
-    kinds: dict[Kind, Sequence[Path]] = {"prediction": predictions, "outcome": outcomes}
-    paths = [(path, kind) for kind, of_kind in kinds.items() for path in of_kind]
-    decoder = FileDecoder(paths, models)
+    decoder = FileDecoder(listing.files, models)
     files, models = decoder.files, decoder.models
     references = read_references(models)
     with ExitStack() as opened:
@@ -69,6 +81,12 @@ def replay(
 
         fitted = {name: _fit_periods(models[name], spool) for name, spool in spools.items()}
         notes = [f"{name}: {note}" for name, (_, note) in fitted.items() if note]
+        if unreadable := [*listing.unreadable, *files.unreadable.values()]:
+            *problems, count = describe_unreadable(unreadable)
+            for problem in problems:
+                callbacks.unreadable(problem)
+            callbacks.unjudged(count)
+            notes.insert(0, count)
         settings = {name: model for name, (model, _) in fitted.items()}
         engine = Engine(settings, database, references=references, experiments=experiments)
         for name, spool in spools.items():

@@ -16,7 +16,7 @@ from monitor.config.model import ModelSettings
 from monitor.core.errors import UserError
 from monitor.ingest.batch import Batch
 from monitor.ingest.decoder import Decoder
-from monitor.ingest.files import reader
+from monitor.ingest.files import formats, reader
 from monitor.ingest.files.headers import Headers
 from tests.driver import column
 
@@ -121,7 +121,7 @@ def test_a_bad_row_is_named_by_its_line_and_the_rest_are_read(read, monkeypatch,
 
 
 def test_no_line_is_lost_between_blocks(read, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_LINE_LENGTH", 200)
+    monkeypatch.setattr(formats, "MAX_LINE_LENGTH", 200)
     assert column(read("a.jsonl", LINES * 50), "position") == list(range(1, 101))
 
 
