@@ -25,9 +25,11 @@ Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], Befo
 Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)] | None]
 Filter = dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]]
 """For each path, the values that an event may have there."""
-Format = Literal["plain", "cloudevents", "debezium"]
+Format = Literal["plain", "cloudevents", "debezium", "kserve"]
 ONE_EVENT_FORMATS = ("plain", "cloudevents", "debezium")
 """The formats in which a message is one event, unless `each` is set. Any other format splits a call into its rows."""
+KSERVE_SERVICE, KSERVE_COMPONENT = "$envelope.inferenceservicename", "$envelope.component"
+"""The paths by which `where` chooses an InferenceService and its component, in place of the usual ones."""
 MAX_COLUMNS = 20_000
 
 
@@ -80,7 +82,8 @@ class Source(Section):
     topics: Topics = ()
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
-    """The envelope around each event: `plain` (none), `cloudevents` or `debezium`."""
+    """The envelope around each event: `plain` (none), `cloudevents` or `debezium`. Predictions may also be a
+    [serving platform's](platforms.md) log: `kserve`."""
     each: Name | None = None
     """The path of a list in the message, each element of which is one event. Other paths then start at the element.
     `$message.` reaches the rest of the message, and `$element` is the element itself."""
@@ -105,9 +108,21 @@ class Source(Section):
         return self.format == "plain" and self.each is None
 
     @property
+    def is_shared_by_services(self) -> bool:
+        """Whether each message names its service. One that names no configured model is then nobody's."""
+        return self.format == "kserve"
+
+    @property
     def layout(self) -> tuple[object, ...]:
         """The settings that decide which events a message holds."""
-        return self.format, self.each, self.columns
+        return self.format, self.each, self.columns, KSERVE_SERVICE in self.where, KSERVE_COMPONENT in self.where
+
+    @field_validator("where")
+    @classmethod
+    def _require_one_component(cls, where: Filter, info: ValidationInfo) -> Filter:
+        if info.data.get("format") == "kserve" and len(where.get(KSERVE_COMPONENT, ())) > 1:
+            raise ValueError(f"{KSERVE_COMPONENT} should be one component, since each of them logs the same calls")
+        return where
 
     @field_validator("each")
     @classmethod

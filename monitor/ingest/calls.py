@@ -15,6 +15,8 @@ from monitor.ingest.json import excerpt
 MESSAGE, ELEMENT, ROW, PROBLEM = "$message", "$element", "$row", "$problem"
 """The reserved keys of a row: its whole message, its element of the list under `each`, its number if the call has
 several rows, and the `Unreadable` that it is to be rejected for."""
+OUTPUT = "$output"
+"""The reserved key of a row's answer as the model server gave it. `outputs.py` decides which field that is."""
 MAX_ROWS = 20_000
 """The most events in one message. An adapter tests its count with `too_many_rows` before it builds any row."""
 

@@ -92,7 +92,9 @@ class FieldMapping:
     @property
     def reads_key_or_headers(self) -> bool:
         """Whether decoding needs the key or the headers of a Kafka message."""
-        return self.source.format == "cloudevents" or any(path.startswith((KEY, HEADERS)) for path in self._all_paths)
+        return self.source.format in ("cloudevents", "kserve") or any(
+            path.startswith((KEY, HEADERS)) for path in self._all_paths
+        )
 
     @property
     def reads_path(self) -> bool:

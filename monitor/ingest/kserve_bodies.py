@@ -5,6 +5,7 @@ Every function raises a ValueError that says what is wrong with a bad body.
 
 import json
 import math
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ import numpy as np
 
 from monitor.ingest import parse
 from monitor.ingest.batch import Document, Unreadable
+from monitor.ingest.calls import MAX_ROWS
 from monitor.ingest.json import read_json
 
-MAX_ROWS = 100_000
 MAX_TENSORS = 1000
 MAX_AXES = 8
 MAX_VALUES = 4_000_000
@@ -59,8 +60,72 @@ def read_body(body: Document | bytes, is_request: bool) -> Body | None:
     else:
         raise ValueError(f"`{key}` is {parse.short_repr(given)}, and not a list with an entry for each row")
     _require_at_most(len(columns), MAX_TENSORS, "tensors")
-    _require_at_most(max(map(len, columns.values())), MAX_ROWS, "rows")
+    _require_at_most(rows := max(map(len, columns.values())), MAX_ROWS, "rows")
+    _require_at_most(rows * len(columns), MAX_VALUES, "values")
     return Body(document, columns)
+
+
+def output_rows(response: Body) -> list[Any]:
+    """Return a response's rows. A row of named tensors is an object."""
+    if None not in response.columns:
+        counts = {len(column) for column in response.columns.values()}
+        if len(counts) > 1:
+            raise ValueError(f"the response's tensors have different numbers of rows: {sorted(counts)}")
+        return _transposed(response.columns)
+    rows = response.columns[None]
+    return _with_float_scores(rows) if {int, float} <= set(map(type, rows)) else rows
+
+
+def input_rows(request: Body, count: int, width: int) -> list[Any]:
+    """Return the request's rows, of which its response has `count`. `width` is the length of `columns`."""
+    columns = request.columns
+    given = max(map(len, columns.values()))
+    if count == 1 < given == width and len(columns) == 1:
+        ((name, values),) = columns.items()
+        if not {list, dict} & set(map(type, values)):  # one row that was sent without an axis for the rows
+            columns, given = {name: [values]}, 1
+    if None in columns:
+        rows = _frame_rows(columns[None], count) or columns[None]
+        if (given := len(rows)) == count:
+            return rows
+    elif given == count:
+        # A tensor of one row beside longer ones, such as a temperature, applies to them all.
+        columns = {name: column * count if len(column) == 1 else column for name, column in columns.items()}
+        if (given := min(map(len, columns.values()))) == count:
+            return _transposed(columns)
+    raise ValueError(f"the numbers of rows differ: {given:,} in the request and {count:,} in the response")
+
+
+def _transposed(columns: Mapping[Any, list[Any]]) -> list[Document]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _frame_rows(instances: list[Any], count: int) -> list[Any] | None:
+    """Return the rows of V1 instances that are tables, if there are `count` in all.
+
+    KServe's Python servers make a pandas DataFrame of an instance such as {"amount": [12.5, 80], "age": [3, 41]}.
+    """
+    rows: list[Any] = []
+    for instance in instances:
+        if isinstance(instance, list) and instance and all(isinstance(row, dict) for row in instance):
+            rows += instance
+            continue
+        if not isinstance(instance, dict) or set(map(type, instance.values())) not in ({list}, {dict}):
+            return None
+        first = next(iter(instance.values()))
+        if any(len(column) != len(first) for column in instance.values()) or len(rows) + len(first) > count:
+            return None
+        if isinstance(first, dict):  # each column by the rows' labels
+            if any(column.keys() != first.keys() for column in instance.values()):
+                return None
+            instance = {name: [column[label] for label in first] for name, column in instance.items()}
+        rows += _transposed(instance)
+    return rows if len(rows) == count else None
+
+
+def _with_float_scores(values: list[Any]) -> list[Any]:
+    """Some servers write the score 1.0 as 1, which would look like a class."""
+    return [float(value) if type(value) is int and value in (0, 1) else value for value in values]
 
 
 def _is_metadata(document: Document) -> bool:
@@ -158,10 +223,7 @@ def _from_json(tensor: Document) -> list[Any]:
         values = [*chain.from_iterable(values)]
     if list in types:
         raise ValueError("has both lists and single values")
-    if int in types and str(tensor["datatype"]).startswith(("FP", "BF")):
-        # Some servers write the score 1.0 as 1, which would look like a class.
-        return [float(value) if type(value) is int and value in (0, 1) else value for value in values]
-    return values
+    return _with_float_scores(values) if int in types and str(tensor["datatype"]).startswith(("FP", "BF")) else values
 
 
 def _from_binary(tensor: Document, data: bytes) -> list[Any]:
@@ -191,8 +253,8 @@ def _texts(data: bytes) -> list[str]:
 
 
 def _as_rows(values: list[Any], shape: list[int]) -> list[Any]:
-    """Return a value for each row of a tensor of one axis, and otherwise a flat list for each row."""
+    """Return a flat list for each row, or the value itself if a row has only one."""
     if len(values) != math.prod(shape):
         raise ValueError(f"has {len(values):,} values, but its shape is {shape}")
     width = math.prod(shape[1:])
-    return values if len(shape) == 1 else [values[row * width : (row + 1) * width] for row in range(shape[0])]
+    return values if width == 1 else [values[row * width : (row + 1) * width] for row in range(shape[0])]

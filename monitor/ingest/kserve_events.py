@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from monitor.ingest import parse
-from monitor.ingest.batch import Document, Unreadable
+from monitor.ingest.batch import Document
+from monitor.ingest.envelopes import HEADERS
 from monitor.ingest.json import read_json
 
 REQUEST_TYPE, RESPONSE_TYPE = TYPES = (
     "org.kubeflow.serving.inference.request",
     "org.kubeflow.serving.inference.response",
 )
-_HEADERS, _PREFIX = "$headers", "ce_"
+_PREFIX = "ce_"
 _RECORD_KEYS = {
     "reqtype": "type",
     "id": "id",
@@ -44,20 +45,20 @@ def is_logged(headers: Mapping[str, Any]) -> bool:
     return headers.get(f"{_PREFIX}type") in TYPES
 
 
-def as_message(body: bytes, headers: Mapping[str, Any]) -> Document:
+def as_message(body: bytes) -> Document:
     """Return the body of an event in binary mode as a JSON object, which is what the decoder takes.
 
-    The logger passes on any body, such as an empty one, or JSON that binary tensors follow. Such a body becomes a
-    structured CloudEvent.
+    The logger passes on any body, such as an empty one, or JSON that binary tensors follow. Such a body is wrapped
+    as in a structured CloudEvent.
     """
     if b"binary_data_size" not in body and isinstance(parsed := read_json(body), dict):
         return parsed
-    return _from_headers(headers) | {"specversion": "1.0", "data_base64": base64.b64encode(body).decode()}
+    return {"specversion": "1.0", "data_base64": base64.b64encode(body).decode()}
 
 
 def read_event(message: Document) -> LoggedEvent:
     """Unwrap a message. Raises ValueError if it is no event of the logger."""
-    headers = message.get(_HEADERS)
+    headers = message.get(HEADERS)
     if "specversion" in message and message.get("type") in TYPES:
         attributes = {name: value for name, value in _own(message).items() if name not in ("data", "data_base64")}
         event = LoggedEvent(attributes, _structured_data(message))
@@ -80,7 +81,7 @@ def passed_on(attributes: Document, name: str) -> Document:
     given = attributes.get(name)
     if isinstance(given, str):
         given = read_json(given.encode())
-    if isinstance(given, Unreadable) or not isinstance(given, dict):
+    if not isinstance(given, dict):
         return {}
     return {key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in given.items()}
 

@@ -21,6 +21,7 @@ from monitor.ingest.batch import KINDS, Document, Kind, Records, Share, Unreadab
 from monitor.ingest.calls import MAX_ROWS, ROW
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.objects import Dicts, Parsed
+from monitor.ingest.outputs import with_named_outputs
 from monitor.ingest.paths import is_shared
 from monitor.ingest.structs import Wanted, wanted_keys
 
@@ -97,9 +98,10 @@ class EventRouter:
 
     def __init__(self, models: Mapping[str, ModelSettings], removed: Mapping[str, Set[str]] | None = None) -> None:
         removed = removed or {}
+        self._models = models
         self._known_names = models.keys() | removed.keys()
         self._accepted_names = {
-            name: [name, _ANY_MODEL, *(other for other, beside in removed.items() if name not in beside)]
+            name: [name, "", _ANY_MODEL, *(other for other, beside in removed.items() if name not in beside)]
             for name in models
         }
         self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
@@ -141,8 +143,12 @@ class EventRouter:
             selector = selectors[way]
             last_reader.pop(selector, None)
             last_reader[selector] = name, mapping.kind
-            if len(rows := selector.select(name, self._accepted_names[name], mapping)):
-                routed.events.append((name, mapping.kind, events := selector.events.take(rows)))
+            accepted: list[Hashable] = (
+                [name, ""] if mapping.source.is_shared_by_services else self._accepted_names[name]
+            )
+            if len(rows := selector.select(name, accepted, mapping)):
+                events = with_named_outputs(selector.events.take(rows), mapping, self._models[name].ml_task)
+                routed.events.append((name, mapping.kind, events))
                 is_selected[events.indexes] = True
                 if not mapping.source.has_rows:
                     is_taken_whole[events.indexes] = True
@@ -231,7 +237,7 @@ class _Selector:
         self._empty = np.array(contents.empty, np.int64)
         self._columns = Columns(self.events.objects, mapping)
         self.names = _model_names(self._columns)
-        self._by_name = _RowsByValue([name if name in models else _ANY_MODEL for name in self.names])
+        self._by_name = _RowsByValue([name if name in models or not name else _ANY_MODEL for name in self.names])
         self._by_path: dict[str, _RowsByValue] = {}
         self.is_taken = np.zeros(len(self.names), bool)
         self.is_row = np.zeros(len(self.names), bool)

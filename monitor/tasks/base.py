@@ -33,6 +33,9 @@ AGREEMENT_TOLERANCE = 0.05
 
 LabelEstimator = Callable[[Cells], Cells]
 """Turns the cells of unlabelled predictions into the cells that their labels are expected to give."""
+SUM_TOLERANCE = 0.02
+"""How far from 1 the probabilities may sum. It allows for rounding, but not for a list of only the top few classes."""
+
 Adjustment = Callable[[Cells], Cells]
 """Corrects the stored cells of one range of time before metrics read them, as by giving their rows weights.
 
@@ -87,6 +90,18 @@ class Outputs:
     data_warnings: dict[str, Bools] = field(default_factory=dict)  # marks the accepted rows that had each oddity
 
 
+class Meaning(NamedTuple):
+    """The field that a model server's unnamed answer is. With an `entry`, the field is at that index of it."""
+
+    field: str
+    entry: int | None = None
+
+
+def sole_value(answer: object) -> tuple[object, int | None]:
+    """Returns the value in a list of one with its index, and any other answer as it is."""
+    return (answer[0], 0) if isinstance(answer, list) and len(answer) == 1 else (answer, None)
+
+
 class Grades(NamedTuple):
     """Relevance judgements. Judgement j gave `grade[j]` to `item[j]`, in the list of prediction `row[j]`."""
 
@@ -123,6 +138,8 @@ class Task:
     class_metrics: ClassVar[tuple[str, ...]] = ()
     """The metrics that are also reported for each class."""
 
+    answer_fields: ClassVar[tuple[str, ...]] = ("score",)
+    """The fields of a prediction that may hold the model's answer, with the most telling first."""
     label_fields: ClassVar[tuple[str, ...]] = ()
     """The fields of an outcome that may hold its label. The first field may also be inline in the prediction."""
     has_graded_items: ClassVar[bool] = False
@@ -164,6 +181,11 @@ class Task:
     def decode(self, reader: OutputReader) -> Outputs:
         """Reads what each prediction served, and rejects the predictions whose output is missing or invalid."""
         return Outputs(np.full(len(reader), NO_CLASS), reader.numbers("score")[:, None])
+
+    def meaning_of(self, answer: object) -> Meaning | None:
+        """Says which field a model server's unnamed answer is, or None if that is not clear."""
+        value, index = sole_value(answer)
+        return Meaning(self.answer_fields[0], index) if type(value) in (int, float) else None
 
     def output_dtype(self, max_cutoff: int) -> tuple[str, tuple[int]]:
         """Returns the type and shape of `output` in the join's records, which are part of the stored format."""

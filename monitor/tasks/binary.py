@@ -27,7 +27,7 @@ from monitor.stats.intervals import Estimate, bounded, mean_of, proportion, weig
 from monitor.stats.linearization import MEAN, Cases, Linearization, from_scores, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors, operating_points
-from monitor.tasks.base import OutputReader, Outputs
+from monitor.tasks.base import SUM_TOLERANCE, Meaning, OutputReader, Outputs, sole_value
 from monitor.tasks.caveats import GAP_SCORES, Needs
 from monitor.tasks.classifier import (
     OUTPUT,
@@ -214,6 +214,7 @@ _PROXIES: dict[str, Proxy] = {
 
 
 class Binary(Classifier):
+    answer_fields = ("score", "prediction")
     catalogue = with_proxies(_METRICS, _PREVALENCE, **_PROXIES)
     label_proxy = _PREVALENCE
     key_families = ("accuracy", "precision", "recall", "auc")
@@ -234,6 +235,20 @@ class Binary(Classifier):
     def watched_metrics(self) -> list[str]:
         points = [metric.name for metric in self.metrics if metric.family in operating_points.FAMILIES]
         return [*super().watched_metrics, *points]
+
+    def meaning_of(self, answer: object) -> Meaning | None:
+        """A fraction is the score, and so is the second of two probabilities. A word is a class.
+
+        A whole number is a class too, unless `scores` gives a scale on which it may be a score.
+        """
+        value, index = sole_value(answer)
+        if type(value) is float or (type(value) is int and not self.scale.is_probability):
+            return Meaning("score", index)
+        if isinstance(value, str | int):
+            return Meaning("prediction", index)
+        if isinstance(value, list) and len(value) == 2 and all(type(p) in (int, float) and 0 <= p <= 1 for p in value):
+            return Meaning("score", 1) if index is None and abs(sum(value) - 1) <= SUM_TOLERANCE else None
+        return None
 
     def decode(self, reader: OutputReader) -> Outputs:
         """Reads each score and class served.

@@ -26,7 +26,7 @@ from monitor.stats.intervals import Estimate, bounded, weighted_proportion
 from monitor.stats.linearization import Cases, from_matrix, indicator, mean
 from monitor.stats.scores import Scores
 from monitor.tasks import classifier, dummy_predictors
-from monitor.tasks.base import OutputReader, Outputs
+from monitor.tasks.base import SUM_TOLERANCE, Meaning, OutputReader, Outputs, sole_value
 from monitor.tasks.caveats import Needs
 from monitor.tasks.classifier import (
     OUTPUT,
@@ -62,8 +62,6 @@ LOG_LOSS = Probe.FIRST_OF_TASK
 
 MANY_CLASSES = 32
 """With more classes, AUC uses coarser bins and is not kept by segment, since its cells grow with classes times bins."""
-SUM_TOLERANCE = 0.02
-"""How far from 1 the probabilities may sum. It allows for rounding, but not for a list of only the top few classes."""
 
 
 class MulticlassStats(ClassifierStats):
@@ -178,12 +176,20 @@ _LOSS = Mean(LOG_LOSS, is_relative=True)
 
 
 class Multiclass(Classifier):
+    answer_fields = ("probabilities", "prediction")
     catalogue = with_proxies(_METRICS, Share(hits=(1,)), auc=_LOSS, log_loss=_LOSS)
     label_proxy = Mean(Probe.LABEL)
     key_families = ("accuracy", "f1", "log_loss")
     leading_families = ("accuracy",)
     class_metrics = ("precision", "recall", "f1", "auc", "selection_rate")
     output_kind = "categorical"
+
+    def meaning_of(self, answer: object) -> Meaning | None:
+        """A list of numbers is the probabilities, and a single value is the class."""
+        value, index = sole_value(answer)
+        if isinstance(value, list):
+            return Meaning("probabilities", index) if set(map(type, value)) <= {int, float} else None
+        return Meaning("prediction", index) if isinstance(value, str | int | float) else None
 
     def decode(self, reader: OutputReader) -> Outputs:
         """Reads the probabilities, and the class served: `prediction` if given, and otherwise the most probable class.

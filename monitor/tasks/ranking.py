@@ -16,7 +16,7 @@ from monitor.core.arrays import Array, Floats, Ints, group_sum, ratio
 from monitor.stats.design_effects import Mean
 from monitor.stats.intervals import Estimate, bounded, mean_of
 from monitor.stats.linearization import Cases, mean
-from monitor.tasks.base import NO_CLASS, Grades, OutputReader, Outputs, Task
+from monitor.tasks.base import NO_CLASS, Grades, Meaning, OutputReader, Outputs, Task
 from monitor.tasks.metric import GroupedStats, Metric
 
 RANKING = Statistic(code=13, bits={"k": 10, "metric": 3, "is_positive": 1}, columns=("value", "squared"))
@@ -85,12 +85,17 @@ _METRICS = (
 
 
 class Ranking(Task):
+    answer_fields = ("items",)
     catalogue = _METRICS
     key_families = ("ndcg_at_k", "recall_at_k")
     leading_families = ("ndcg_at_k",)
     label_fields = ("relevance", "item")
     has_graded_items = True
     has_output_drift = False
+
+    def meaning_of(self, answer: object) -> Meaning | None:
+        """A list of ids is the items. Fractions would be their scores."""
+        return Meaning("items") if isinstance(answer, list) and set(map(type, answer)) <= {int, str} else None
 
     def decode(self, reader: OutputReader) -> Outputs:
         """Reads each list, up to the largest cut-off. A repeated item still takes up a rank, but has no gain."""

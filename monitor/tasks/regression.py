@@ -25,7 +25,7 @@ from monitor.stats.intervals import Estimate, mean_of, positive, quantile, weigh
 from monitor.stats.linearization import Cases, indicator, mean, root_of_mean
 from monitor.stats.moments import LABEL_REMAINDER, LABEL_STEPS, LabelMoments, add_label_moments
 from monitor.tasks import dummy_predictors
-from monitor.tasks.base import NO_CLASS, OutputReader, Outputs, Task
+from monitor.tasks.base import NO_CLASS, Meaning, OutputReader, Outputs, Task
 from monitor.tasks.metric import GroupedStats, Metric, Predictor, with_proxies
 from monitor.tasks.quantile_metrics import add_quantile_labels, add_widths, level_metrics, overall_metrics
 from monitor.tasks.quantiles import MEDIAN, LevelSets, Quantiles, as_output, decode_forecasts, level_sets, quantile_name
@@ -219,6 +219,7 @@ _PROXIES: dict[str, Proxy] = {
 
 
 class Regression(Task):
+    answer_fields = ("prediction",)
     catalogue = with_proxies(_METRICS, Mean(ABSOLUTE, is_relative=True), **_PROXIES)
     label_proxy = Mean(Probe.LABEL)
     key_families = ("rmse", "mae", "bias", "r2", "pinball", "interval_coverage", "interval_width")
@@ -228,6 +229,12 @@ class Regression(Task):
     @cached_property
     def _level_sets(self) -> LevelSets:
         return level_sets([*self.level_history, self.levels])
+
+    def meaning_of(self, answer: object) -> Meaning | None:
+        """A number is the prediction, and a list as long as the setting `quantiles` is the quantiles."""
+        if self.levels and isinstance(answer, list) and len(answer) == len(self.levels):
+            return Meaning("quantiles")
+        return super().meaning_of(answer)
 
     def decode(self, reader: OutputReader) -> Outputs:
         if self.levels:
