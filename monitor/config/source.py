@@ -25,11 +25,13 @@ Topics = Annotated[tuple[Annotated[str, Field(pattern=r"^[\w.-]+$")], ...], Befo
 Fields = dict[str, Annotated[tuple[Name, ...], BeforeValidator(as_list), Field(min_length=1)] | None]
 Filter = dict[Name, Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]]
 """For each path, the values that an event may have there."""
-Format = Literal["plain", "cloudevents", "debezium", "kserve"]
+Format = Literal["plain", "cloudevents", "debezium", "kserve", "sagemaker"]
 ONE_EVENT_FORMATS = ("plain", "cloudevents", "debezium")
 """The formats in which a message is one event, unless `each` is set. Any other format splits a call into its rows."""
 KSERVE_SERVICE, KSERVE_COMPONENT = "$envelope.inferenceservicename", "$envelope.component"
 """The paths by which `where` chooses an InferenceService and its component, in place of the usual ones."""
+SAGEMAKER_ENDPOINT = "$envelope.endpoint"
+"""The same for a SageMaker endpoint."""
 MAX_COLUMNS = 20_000
 
 
@@ -83,7 +85,8 @@ class Source(Section):
     """The model's own topics, in place of those under `kafka`. Events on them need not name the model."""
     format: Format = "plain"
     """The envelope around each event: `plain` (none), `cloudevents` or `debezium`. Predictions may also be a
-    [serving platform's](platforms.md) log: `kserve`."""
+    [serving platform's](platforms.md) log: `kserve`. `sagemaker` is data capture for predictions, and ground truth for
+    outcomes."""
     each: Name | None = None
     """The path of a list in the message, each element of which is one event. Other paths then start at the element.
     `$message.` reaches the rest of the message, and `$element` is the element itself."""
@@ -110,12 +113,19 @@ class Source(Section):
     @property
     def is_shared_by_services(self) -> bool:
         """Whether each message names its service. One that names no configured model is then nobody's."""
-        return self.format == "kserve"
+        return self.format in ("kserve", "sagemaker")
+
+    @property
+    def output_is_one_value(self) -> bool | None:
+        """Whether `fields` reads a row's `output` as one value, and not as a list. None if it does not read it."""
+        paths = {name: path for name, each in self.fields.items() for path in each or () if steps(path)[0] == "output"}
+        return "output" in (paths.get("score"), paths.get("prediction")) if paths else None
 
     @property
     def layout(self) -> tuple[object, ...]:
         """The settings that decide which events a message holds."""
-        return self.format, self.each, self.columns, KSERVE_SERVICE in self.where, KSERVE_COMPONENT in self.where
+        chosen = (path in self.where for path in (KSERVE_SERVICE, KSERVE_COMPONENT, SAGEMAKER_ENDPOINT))
+        return self.format, self.each, self.columns, self.format == "sagemaker" and self.output_is_one_value, *chosen
 
     @field_validator("where")
     @classmethod
@@ -151,3 +161,7 @@ class OutcomeSource(Source):
     label: str | dict[str, str | None] | None = None
     """Either one class for all outcomes, such as `1` on a topic of chargebacks, or a mapping from the label's values to
     classes, such as `{chargeback: 1, paid: 0, pending: null}`. A value that maps to `null` means no label yet."""
+
+    @property
+    def is_shared_by_services(self) -> bool:
+        return False

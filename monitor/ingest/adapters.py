@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from monitor.config.source import Format, Source
-from monitor.ingest import kserve, parse
+from monitor.ingest import kserve, parse, sagemaker
 from monitor.ingest.batch import Document, Kind, Unreadable
 from monitor.ingest.calls import ELEMENT, PROBLEM, ROW, Unpacked, call_events, named_inputs, too_many_rows
 from monitor.ingest.envelopes import DEFAULTS, ENVELOPE, UNWRAPPERS
@@ -38,6 +38,7 @@ ADAPTERS: dict[Format, Adapter] = {
     "cloudevents": partial(_unwrap, "cloudevents"),
     "debezium": partial(_unwrap, "debezium"),
     "kserve": kserve.unpack,
+    "sagemaker": sagemaker.unpack,
 }
 
 
