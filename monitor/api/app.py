@@ -20,7 +20,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from monitor.api.access import AccessControl, may_read, redact_report
 from monitor.api.forget import ForgetRoute
-from monitor.api.intake import Intake
+from monitor.api.intake import Intake, is_from_logger
+from monitor.api.kserve import LoggerGate, LostEvents
 from monitor.api.page import PageRoutes
 from monitor.api.query_api import QueryRoutes
 from monitor.api.requests import (
@@ -63,14 +64,15 @@ _DROPPED_REPLY_HEADERS = (
 
 def create_app(service: Service | Worker) -> FastAPI:
     """Returns the application of a single daemon, or of a cluster's worker."""
-    refusals = RefusalCounter()
+    refusals, lost = RefusalCounter(), LostEvents()
     app, intake = _new_app(refusals), Intake(service)
     app.add_middleware(GZipMiddleware, compresslevel=1)
     app.add_middleware(AccessControl, service=service, refusals=refusals)
+    app.add_middleware(LoggerGate, service=service, intake=intake, refusals=refusals, lost=lost)
 
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
-        scrape = service.metrics() + refusals.expose()
+        scrape = service.metrics() + refusals.expose() + lost.expose(service.settings)
         if "gzip" in request.headers.get("accept-encoding", ""):
             headers = {"Content-Encoding": "gzip", "Vary": "Accept-Encoding"}
             return Response(scrape.gzipped(), media_type=CONTENT_TYPE_PLAIN_0_0_4, headers=headers)
@@ -86,7 +88,8 @@ def create_app(service: Service | Worker) -> FastAPI:
 
     @app.post("/v1/predictions")
     async def predictions(request: Request) -> dict[str, Any]:
-        return await intake.take(request, "prediction")
+        is_logged = is_from_logger(request.headers) and service.settings.reads_kserve
+        return await intake.take(request, "prediction", is_logged)
 
     @app.post("/v1/outcomes")
     async def outcomes(request: Request) -> dict[str, Any]:

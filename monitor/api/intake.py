@@ -12,9 +12,11 @@ from urllib.parse import unquote
 
 import numpy as np
 from fastapi import Request
+from starlette.datastructures import Headers
 
 from monitor.api.requests import Refusal, body_chunks
 from monitor.engine.counts import Counts
+from monitor.ingest import kserve_events
 from monitor.ingest.batch import Kind, Records, Reject
 from monitor.ingest.json import MAX_DEPTH, as_document, json_shape, read_json
 from monitor.report.build import event_counts
@@ -35,6 +37,13 @@ SWITCH_INTERVAL_SECONDS = 0.0002
 of times, in calls to SQLite, numpy and Arrow. With Python's 5 ms, it would take seconds beside a check or a page."""
 _JSON, _LINES = "application/json", "application/x-ndjson"
 _CLOUDEVENTS = "application/cloudevents+json", "application/cloudevents-batch+json"
+_LOGGED = "kserve"
+"""Stands for the media type of an event of KServe's logger, which is one message whatever its body is."""
+
+
+def is_from_logger(headers: Headers) -> bool:
+    """Whether a request is an event of KServe's inference logger."""
+    return headers.get("ce-type") in kserve_events.TYPES
 
 
 class Intake:
@@ -45,11 +54,20 @@ class Intake:
         self._requests = self._bytes = self._events = 0
         self._usual_interval = sys.getswitchinterval()
 
-    async def take(self, request: Request, kind: Kind) -> dict[str, Any]:
-        """Reads a request, and answers with the count of each status once its events are durable."""
+    async def take(self, request: Request, kind: Kind, is_logged: bool = False) -> dict[str, Any]:
+        """Reads a request, and answers with the count of each status once its events are durable.
+
+        If `is_logged`, the request is an event of KServe's logger, which only models with `format: kserve` may take.
+        """
         media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         media = _JSON if media in _CLOUDEVENTS else media
-        if media not in (_JSON, _LINES) or request.headers.get("content-encoding", "identity") != "identity":
+        # The logger passes on its caller's content type, which may be a form's. A page on another site still cannot
+        # post such an event, since a browser asks first before it sends a header such as Ce-Type.
+        if is_logged:
+            media = _LOGGED
+        elif media not in (_JSON, _LINES):
+            media = ""
+        if not media or request.headers.get("content-encoding", "identity") != "identity":
             raise Refusal("wrong_type", f"Send uncompressed events with the Content-Type {_JSON} or {_LINES}.")
         if request.query_params.get("history", "false") not in ("true", "false"):
             raise Refusal("bad_parameter", "history: should be true or false.")
@@ -91,9 +109,7 @@ class Intake:
     async def _store(self, request: Request, body: bytes, media: str, kind: Kind) -> tuple[Counts, list[Reject]]:
         sender = f"POST {request.url.path} from {request.client.host if request.client else 'unknown'}"
         is_history = request.query_params.get("history") == "true"
-        # The decoder expects a CloudEvent's headers under their Kafka names: ce_id for ce-id.
-        headers = {f"ce_{name[3:]}": unquote(text) for name, text in request.headers.items() if name.startswith("ce-")}
-        headers["content-type"] = request.headers["content-type"]
+        headers = _as_kafka_headers(request.headers, is_escaped=media != _LOGGED)
 
         def task(post: Post) -> tuple[Counts, list[Reject]]:
             whole = replace(
@@ -112,6 +128,18 @@ class Intake:
         return await asyncio.wrap_future(self._service.accept(task))
 
 
+def _as_kafka_headers(headers: Headers, is_escaped: bool) -> dict[str, str]:
+    """Returns a CloudEvent's headers under the names that the decoder expects: ce_id for ce-id.
+
+    The standard has their values percent-encoded, but KServe's logger sends a caller's id as it came, in UTF-8.
+    """
+    return {
+        f"ce_{name[3:]}": unquote(text) if is_escaped else text.encode("latin-1").decode(errors="backslashreplace")
+        for name, text in headers.items()
+        if name.startswith("ce-")
+    } | {"content-type": headers.get("content-type", "")}
+
+
 def _count_events(body: bytes, media: str) -> int:
     """Counts a body's events without parsing it, and raises Refusal for too many.
 
@@ -120,7 +148,7 @@ def _count_events(body: bytes, media: str) -> int:
     if media == _LINES:
         count = body.count(b"\n") + (body.count(b"\r") - body.count(b"\r\n") if b"\r" in body else 0)
         count += not body.endswith((b"\n", b"\r"))
-    elif body.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
+    elif media != _LOGGED and body.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"["):
         depth, count = json_shape(body)
         if depth > MAX_DEPTH + 1:  # The array itself is one level.
             raise Refusal("too_deep", f"An event in the array is nested over {MAX_DEPTH} deep; leave it out.")
@@ -133,6 +161,9 @@ def _count_events(body: bytes, media: str) -> int:
 
 
 def _to_records(body: bytes, media: str, kind: Kind, sender: str) -> Records:
+    if media == _LOGGED:
+        message = kserve_events.as_message(body)
+        return Records(kind, [message], np.ones(1, np.int64), lambda _: sender, format="kserve")
     if media == _LINES:
         lines = {number: line for number, line in enumerate(body.splitlines(), 1) if line.strip()}
         return Records(

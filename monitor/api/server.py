@@ -4,7 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -51,15 +51,24 @@ class TimedConnection(H11Protocol):
             self.transport.abort()
 
 
-@contextmanager
-def serving(service: Service | Worker) -> Iterator[Address]:
-    """Serves the routes during the block, and yields the bound address. With port 0, the system chooses the port."""
-    address = service.settings.listen
+def _listen(address: Address, setting: str) -> socket.socket:
     try:
         listener = socket.create_server(address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET)
     except OSError as error:
-        raise UserError(f"Cannot listen on {address}: {error.strerror}. Choose another `listen` address.") from None
+        raise UserError(f"Cannot listen on {address}: {error.strerror}. Choose another `{setting}` address.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def serving(service: Service | Worker) -> Iterator[Address]:
+    """Serves the routes during the block, and yields the bound address. With port 0, the system chooses the port."""
+    address, for_logger = service.settings.listen, service.settings.kserve_listen
+    with ExitStack() as opened:
+        listeners = [opened.enter_context(_listen(address, "listen"))]
+        if for_logger:
+            listeners.append(_listen(for_logger, "kserve_listen"))
+        opened.pop_all()
     options = uvicorn.Config(
         create_app(service),
         http=TimedConnection,
@@ -69,8 +78,8 @@ def serving(service: Service | Worker) -> Iterator[Address]:
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(options)
-    bound = Address(address.host, listener.getsockname()[1])
-    thread = threading.Thread(target=server.run, args=([listener],), name="http")
+    bound = Address(address.host, listeners[0].getsockname()[1])
+    thread = threading.Thread(target=server.run, args=(listeners,), name="http")
     thread.start()
     try:
         yield bound

@@ -27,6 +27,7 @@ from sqlalchemy.exc import ArgumentError
 
 from monitor.config.base import (
     DEFAULT_ADDRESS,
+    Address,
     Duration,
     FilePath,
     HostAndPort,
@@ -93,6 +94,9 @@ class Settings(Section):
 
     listen: HostAndPort = DEFAULT_ADDRESS
     """The `host:port` on which the daemon serves HTTP."""
+    kserve_listen: HostAndPort | None = None
+    """A second `host:port` for [KServe's logger](platforms.md#kserve), which cannot send the token. It takes that
+    logger's events from anyone who can reach it, and serves nothing else. By default there is none."""
     url: str | None = None
     """The URL at which people reach the daemon, such as `https://monitor.example.com`. Notifications link to it, and
     requests may name it as their `Host` and `Origin`. By default `listen`."""
@@ -145,6 +149,10 @@ class Settings(Section):
         return not self.token and not self.listen.is_loopback
 
     @property
+    def reads_kserve(self) -> bool:
+        return any(model.predictions.format == "kserve" for model in self.models.values())
+
+    @property
     def daemon_models(self) -> dict[str, ModelSettings]:
         """The models as a daemon runs them. If it `is_open`, a model that does not set `rows` keeps none."""
         off = {"rows": RowSettings(per_day=0)}
@@ -191,6 +199,13 @@ class Settings(Section):
         for url in [*urls, *(receiver.url for receiver in self.notify if receiver.kind != "apprise")]:
             password = urlsplit(url).password or ""
             yield from (password, unquote(password))
+
+    @field_validator("kserve_listen")
+    @classmethod
+    def _require_own_port(cls, address: Address | None, info: ValidationInfo) -> Address | None:
+        if address and "listen" in info.data and address.port in (0, info.data["listen"].port):
+            raise ValueError("should have a fixed port, other than that of `listen`")
+        return address
 
     @field_validator("url")
     @classmethod

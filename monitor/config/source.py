@@ -165,3 +165,10 @@ class OutcomeSource(Source):
     @property
     def is_shared_by_services(self) -> bool:
         return False
+
+    @field_validator("format")
+    @classmethod
+    def _refuse_kserve(cls, name: Format) -> Format:
+        if name == "kserve":
+            raise ValueError("KServe logs no outcomes; put `format: kserve` under `predictions`")
+        return name

@@ -14,6 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from monitor.config.model import FOLD, ModelSettings
+from monitor.config.source import Format
 from monitor.config.spelling import MISSING
 from monitor.core.arrays import Ints
 from monitor.core.times import MIN_TIME
@@ -97,6 +98,8 @@ class Records:
     """The latest Kafka timestamp of these records that a producer or the broker set."""
     is_history: bool = False
     """Whether the records were sent from a file, so that an outcome's arrival says nothing about when it happened."""
+    format: Format | None = None
+    """The format that the records are known to have. Only the models with that format may then take them."""
     zero_is_no_time: bool = False
     """Whether a timestamp of exactly 0 is missing, because that is how a schema gives a number that was not set."""
 

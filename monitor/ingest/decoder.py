@@ -33,6 +33,7 @@ from monitor.ingest.calls import ROW, row_excerpt
 from monitor.ingest.envelopes import HEADERS, KEY
 from monitor.ingest.fields import Columns, FieldMapping
 from monitor.ingest.json import MAX_EXCERPT_LENGTH, excerpt
+from monitor.ingest.kserve_events import with_any_bodies
 from monitor.ingest.objects import Dicts
 from monitor.ingest.routing import EventRouter, Routed
 from monitor.ingest.structs import read_dicts, read_structs
@@ -85,6 +86,8 @@ class Decoder:
         The events are whole `Dicts`, unless `typed`. Then they may hold only what the models read.
         """
         readers = self.router.readers_of(records)
+        if "kserve" in readers.formats:
+            records = with_any_bodies(records)
         may_read_key = readers.has_envelopes or KEY in readers.wanted or HEADERS in readers.wanted
         envelope = records.envelope if self._reads_key_or_headers and may_read_key else None
         if typed and not readers.has_envelopes and not envelope:

@@ -6,10 +6,11 @@ A broker may pass that on in structured mode. To a bucket, the logger writes a r
 
 import base64
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from monitor.ingest import parse
-from monitor.ingest.batch import Document
+from monitor.ingest.batch import Document, Records
 from monitor.ingest.envelopes import HEADERS
 from monitor.ingest.json import read_json
 
@@ -54,6 +55,18 @@ def as_message(body: bytes) -> Document:
     if b"binary_data_size" not in body and isinstance(parsed := read_json(body), dict):
         return parsed
     return {"specversion": "1.0", "data_base64": base64.b64encode(body).decode()}
+
+
+def with_any_bodies(records: Records) -> Records:
+    """Return Kafka's records with `as_message` applied to those that are events of the logger in binary mode."""
+    envelope = records.envelope
+    if envelope is None or records.topic is None:
+        return records
+    payloads = [
+        as_message(payload) if isinstance(payload, bytes) and is_logged(envelope(index)[1]) else payload
+        for index, payload in enumerate(records.payloads)
+    ]
+    return replace(records, payloads=payloads)
 
 
 def read_event(message: Document) -> LoggedEvent:

@@ -8,11 +8,13 @@ A message that holds several events is a *call*. Each of its rows is routed alon
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import cast
 
 import numpy as np
 
 from monitor.config.model import ModelSettings
+from monitor.config.source import Format
 from monitor.config.spelling import MISSING_WORDS
 from monitor.core.arrays import Bools, Ints, stable_order
 from monitor.ingest import parse
@@ -80,6 +82,11 @@ class Readers:
     """The keys that any of the models reads."""
     has_envelopes: bool
 
+    @cached_property
+    def formats(self) -> set[Format]:
+        """The formats of the models that select their events."""
+        return {mapping.source.format for _, mapping in self.selecting}
+
     @property
     def names(self) -> set[str]:
         return {name for name, _ in self.selecting} | self.plain.keys()
@@ -105,18 +112,20 @@ class EventRouter:
             for name in models
         }
         self.mappings = {(name, kind): FieldMapping(model, kind) for name, model in models.items() for kind in KINDS}
-        self._readers: dict[tuple[str | None, Kind | None], Readers] = {}
+        self._readers: dict[tuple[str | None, Kind | None, Format | None], Readers] = {}
 
     def readers(self, records: Records) -> Iterator[tuple[str, Kind]]:
         """Yield each model that reads the records' source, with the kind of event that it expects there."""
         for (name, kind), mapping in self.mappings.items():
+            if records.format not in (None, mapping.source.format):
+                continue
             topics = mapping.source.topics
             if (records.topic in topics) if topics and records.topic else (kind == records.kind):
                 yield name, kind
 
     def readers_of(self, records: Records) -> Readers:
         """Return the readers of the records' source. They are worked out once for each source."""
-        if (source := (records.topic, records.kind)) not in self._readers:
+        if (source := (records.topic, records.kind, records.format)) not in self._readers:
             selecting, plain, routes = [], {}, set[tuple[str, ...]]([("model",)])
             for name, kind in self.readers(records):
                 mapping = self.mappings[name, kind]

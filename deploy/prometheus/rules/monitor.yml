@@ -118,6 +118,15 @@ groups:
           description: Its alerts neither start nor end. The daemon's log has the traceback.
           runbook: docs/runbook.md#monitorcheckfailing
 
+      - alert: MonitorRefusesKServeEvents
+        expr: sum without (code) (increase(model_monitor_kserve_refusals_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The model monitor has refused events of KServe's logger
+          description: The logger does not send them again, so the metrics lack them for good.
+          runbook: docs/runbook.md#monitorrefuseskserveevents
+
       - alert: MonitorClockJumped
         expr: abs(model_monitor_system_clock_offset_seconds) > 0
         for: 5m

@@ -204,3 +204,20 @@ tests:
               runbook: docs/runbook.md#monitorlostrecords
           - {exp_labels: {instance: new, severity: warning}, exp_annotations: *lost}
       - {alertname: MonitorLostRecords, eval_time: 4h10m}
+
+  - name: a refused event of KServe's logger is told for a quarter of an hour
+    interval: 1m
+    input_series:
+      - {series: 'model_monitor_kserve_refusals_total{instance="a", code="429"}', values: 0x4 3x30}
+      - {series: 'model_monitor_kserve_refusals_total{instance="a", code="401"}', values: 7x35}
+    alert_rule_test:
+      - {alertname: MonitorRefusesKServeEvents, eval_time: 4m}
+      - alertname: MonitorRefusesKServeEvents
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: The model monitor has refused events of KServe's logger
+              description: The logger does not send them again, so the metrics lack them for good.
+              runbook: docs/runbook.md#monitorrefuseskserveevents
+      - {alertname: MonitorRefusesKServeEvents, eval_time: 25m}

@@ -60,6 +60,8 @@ def require_reloadable(old: Settings, new: Settings) -> None:
     """Raises UserError if the change from the old settings to the new takes a restart."""
     if (new.listen, new.state) != (old.listen, old.state):
         raise UserError("A change of `listen` or `state` takes a restart.")
+    if new.kserve_listen != old.kserve_listen:
+        raise UserError("A change of `kserve_listen` takes a restart.")
     if new.cluster != old.cluster:
         raise UserError("A change of `cluster` takes a restart.")
 

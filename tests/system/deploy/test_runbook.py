@@ -5,6 +5,7 @@ import re
 import yaml
 
 from monitor.alerting.receivers.grafana import GRAFANA
+from monitor.api import kserve
 from monitor.config.match import ALERT_NAMES
 from monitor.core.times import WallClock
 from monitor.export.prometheus import report
@@ -48,7 +49,10 @@ def test_alertmanager_names_no_alert_that_does_not_exist():
 
 def test_the_rules_read_only_series_that_the_daemon_has():
     families = [
-        each for module in (health, report, worker) for each in vars(module).values() if isinstance(each, Family)
+        each
+        for module in (health, report, worker, kserve)
+        for each in vars(module).values()
+        if isinstance(each, Family)
     ]
     exposition = expose(Series(family, {}, 1) for family in families) + health.Health(WallClock()).expose(None, [])
     used = {name for rule in WITH_RECORDS for name in re.findall(r"model_monitor_(\w+)", rule["expr"])}

@@ -69,7 +69,7 @@ OF_AN_EXPERIMENT = {
 }
 CHANGES = {
     **{"listen": NOBODY, "state": "elsewhere", "token": "sesame", "token_guards": "everything"},
-    "url": "https://monitor.test",
+    **{"url": "https://monitor.test", "kserve_listen": "127.0.0.1:2"},
     **{"include": "more.yml", "defaults": {"max_series": 500}, "models.*.tags": {"team": "risk"}},
     **{"rows_disk": "1GB", "models.*.rows.per_day": 2, "models.*.rows.keep": "1d"},
     **{f"models.*.{key}": value for key, value in OF_A_MODEL.items()},
